@@ -1,0 +1,2 @@
+//! The `bnxt-re` command.
+fn main() {}

@@ -1,0 +1,280 @@
+//! Completion queue entries: three words that depend on the type, then a control word.
+
+use bitfield_struct::bitfield;
+use core::fmt;
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+code! {
+    /// Which layout a CQE has.
+    CqeType {
+        /// Send WQEs have finished.
+        REQUESTER = 0,
+        /// An RC receive has finished.
+        RC_RECEIVE = 1,
+        /// A UD receive has finished.
+        UD_RECEIVE = 2,
+        /// The QP will put nothing more on this CQ.
+        TERMINAL = 14,
+        /// The CQ goes on in its resized ring.
+        CUT_OFF = 15,
+    }
+}
+
+code! {
+    /// How a send WQE ended.
+    RequesterStatus {
+        /// It succeeded.
+        OK = 0,
+        /// The answer made no sense.
+        BAD_RESPONSE = 1,
+        /// The message is too long.
+        LOCAL_LENGTH = 2,
+        /// The WQE is malformed.
+        LOCAL_QP_OPERATION = 3,
+        /// A local key check failed.
+        LOCAL_PROTECTION = 4,
+        /// A bind or an invalidation failed.
+        MEMORY_MANAGEMENT = 5,
+        /// The responder found the request invalid.
+        REMOTE_INVALID_REQUEST = 6,
+        /// The responder's key check failed.
+        REMOTE_ACCESS = 7,
+        /// The responder could not use its own receive.
+        REMOTE_OPERATION = 8,
+        /// The responder never had a receive.
+        RNR_RETRIES_EXCEEDED = 9,
+        /// The responder never answered.
+        RETRIES_EXCEEDED = 10,
+        /// The QP had already failed.
+        FLUSHED = 11,
+    }
+}
+
+code! {
+    /// How a receive ended.
+    ReceiveStatus {
+        /// It succeeded.
+        OK = 0,
+        /// The key check of a WRITE with immediate failed.
+        LOCAL_ACCESS = 1,
+        /// The message is longer than the receive.
+        LOCAL_LENGTH = 2,
+        /// The receive's own key check failed.
+        LOCAL_PROTECTION = 3,
+        /// The WQE is malformed.
+        LOCAL_QP_OPERATION = 4,
+        /// An invalidation failed.
+        MEMORY_MANAGEMENT = 5,
+        /// The request was invalid.
+        REMOTE_INVALID_REQUEST = 6,
+        /// The QP failed while the receive was in use.
+        FLUSHED = 7,
+        /// The NIC flushed the receive.
+        HARDWARE_FLUSH = 8,
+    }
+}
+
+code! {
+    /// The network header that a datagram came under.
+    NetworkType {
+        /// RoCE v1.
+        ROCE_V1 = 0,
+        /// RoCE v2 on IPv4.
+        IPV4 = 2,
+        /// RoCE v2 on IPv6.
+        IPV6 = 3,
+    }
+}
+
+/// What a receive CQE says of its message.
+#[bitfield(u16)]
+#[derive(PartialEq, Eq)]
+pub struct ReceiveFlags {
+    /// The receive came from an SRQ.
+    pub shared: bool,
+    /// The CQE holds an immediate.
+    pub immediate: bool,
+    /// The CQE holds a key that the message invalidated.
+    pub invalidated: bool,
+    /// The message was an RDMA WRITE.
+    pub rdma_write: bool,
+    /// On UD, the network header.
+    #[bits(2)]
+    pub network: NetworkType,
+    #[bits(10)]
+    __: u16,
+}
+
+/// A CQE's last word. The NIC writes it last and the driver reads it first.
+#[bitfield(u64)]
+#[derive(PartialEq, Eq)]
+pub struct CqeControl {
+    /// Set on the first lap of the ring, then alternating.
+    pub phase: bool,
+    /// The layout of the other three words.
+    #[bits(4)]
+    pub kind: CqeType,
+    #[bits(3)]
+    __: u8,
+    /// A [`RequesterStatus`] or a [`ReceiveStatus`].
+    pub status: u8,
+    /// For receives.
+    #[bits(16)]
+    pub flags: ReceiveFlags,
+    /// The receive WQE's tag.
+    #[bits(20)]
+    pub tag: u32,
+    #[bits(4)]
+    __: u8,
+    /// On UD, bits 16 to 23 of the sender's QP number.
+    pub source_qp_high: u8,
+}
+
+/// The body of a `REQUESTER` CQE.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RequesterCqe {
+    /// The value given when the QP was created.
+    pub handle: U64,
+    /// One past the last finished WQE. In a variable queue's error CQE, the WQE's first slot.
+    pub index: U16,
+    /// Zero.
+    pub reserved: [u8; 14],
+}
+layout!(RequesterCqe: 3 words, index @ 8);
+
+/// The body of an `RC_RECEIVE` CQE.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RcCqe {
+    /// Bytes in the message.
+    pub length: U32,
+    /// The immediate, as an integer, or the invalidated key.
+    pub immediate: U32,
+    /// The value given when the QP was created.
+    pub handle: U64,
+    /// For kernel users.
+    pub region_cookie: U64,
+}
+layout!(RcCqe: 3 words, immediate @ 4, handle @ 8, region_cookie @ 16);
+
+/// The body of a `UD_RECEIVE` CQE.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct UdCqe {
+    /// Bytes received, with the network header, in 14 bits.
+    pub length: U16,
+    /// The VLAN tag.
+    pub vlan: U16,
+    /// The immediate, as an integer.
+    pub immediate: U32,
+    /// The value given when the QP was created.
+    pub handle: U64,
+    /// The sender's MAC address.
+    pub source_mac: [u8; 6],
+    /// Bits 0 to 15 of the sender's QP number.
+    pub source_qp_low: U16,
+}
+layout!(UdCqe: 3 words, immediate @ 4, handle @ 8, source_mac @ 16, source_qp_low @ 22);
+
+impl UdCqe {
+    /// The bits of the length.
+    pub const LENGTH_MASK: u16 = 0x3fff;
+}
+
+/// The body of a `TERMINAL` CQE.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct TerminalCqe {
+    /// The value given when the QP was created.
+    pub handle: U64,
+    /// One past the last finished send WQE.
+    pub sq_index: U16,
+    /// One past the last finished receive WQE.
+    pub rq_index: U16,
+    /// Zero.
+    pub reserved: [u8; 12],
+}
+layout!(TerminalCqe: 3 words, sq_index @ 8, rq_index @ 10);
+
+impl TerminalCqe {
+    /// The index of a queue that the CQE says nothing of.
+    pub const NO_INDEX: u16 = 0xffff;
+}
+
+/// A whole CQE of any type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cqe {
+    /// The words whose layout the type gives.
+    pub body: [u64; 3],
+    /// The phase, type and status.
+    pub control: CqeControl,
+}
+static_assertions::assert_eq_size!(Cqe, [u64; Cqe::WORDS]);
+
+impl Cqe {
+    /// Eight-byte words in a CQE.
+    pub const WORDS: usize = 4;
+
+    /// Reads a CQE from words copied out of a ring.
+    #[inline]
+    pub const fn from_words([a, b, c, control]: [u64; Self::WORDS]) -> Self {
+        Self { body: [a, b, c], control: CqeControl::from_bits(u64::from_le(control)) }
+    }
+
+    /// Which word of the body holds the QP's handle.
+    #[inline]
+    pub const fn handle_word(&self) -> usize {
+        matches!(self.control.kind(), CqeType::RC_RECEIVE | CqeType::UD_RECEIVE) as usize
+    }
+
+    /// The value given when the QP was created.
+    #[inline]
+    pub const fn handle(&self) -> u64 {
+        u64::from_le(self.body[self.handle_word()])
+    }
+
+    /// The QP that sent a datagram.
+    #[inline]
+    pub fn source_qp(&self) -> u32 {
+        let low = UdCqe::from_words(self.body).source_qp_low.get();
+        u32::from(self.control.source_qp_high()) << 16 | u32::from(low)
+    }
+}
+
+impl fmt::Display for Cqe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (control, flags) = (self.control, self.control.flags());
+        write!(
+            f,
+            "{} phase={} handle={:#x}",
+            control.kind(),
+            control.phase() as u8,
+            self.handle()
+        )?;
+        let RcCqe { length, immediate, .. } = RcCqe::from_words(self.body);
+        match control.kind() {
+            CqeType::REQUESTER => {
+                let index = RequesterCqe::from_words(self.body).index;
+                return write!(f, " status={} index={index}", RequesterStatus(control.status()));
+            }
+            CqeType::TERMINAL => {
+                let TerminalCqe { sq_index, rq_index, .. } = TerminalCqe::from_words(self.body);
+                return write!(f, " sq_index={sq_index} rq_index={rq_index}");
+            }
+            CqeType::RC_RECEIVE => write!(f, " length={length}")?,
+            CqeType::UD_RECEIVE => {
+                let length = UdCqe::from_words(self.body).length.get() & UdCqe::LENGTH_MASK;
+                write!(f, " length={length} source_qp={:#x}", self.source_qp())?;
+            }
+            _ => return Ok(()),
+        }
+        if flags.immediate() {
+            write!(f, " immediate={immediate:#x}")?;
+        } else if flags.invalidated() {
+            write!(f, " invalidated={immediate:#x}")?;
+        }
+        write!(f, " status={} tag={}", ReceiveStatus(control.status()), control.tag())
+    }
+}

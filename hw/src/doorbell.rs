@@ -1,0 +1,78 @@
+//! The doorbell word.
+
+use bitfield_struct::bitfield;
+use core::fmt;
+
+code! {
+    /// Which queue a doorbell is for, and what it says.
+    DoorbellType {
+        /// The send queue's next free WQE (static) or slot (variable).
+        SQ = 0,
+        /// The receive queue's next free entry.
+        RQ = 1,
+        /// The SRQ's next free entry.
+        SRQ = 2,
+        /// Arms the SRQ's limit, which is in the index.
+        SRQ_ARM = 3,
+        /// The CQ's next unread entry.
+        CQ = 4,
+        /// As `CQ`, and asks for an event on the next solicited completion.
+        CQ_ARM_SOLICITED = 5,
+        /// As `CQ`, and asks for an event on the next completion.
+        CQ_ARM_ANY = 6,
+        /// The driver has moved to the resized ring.
+        CQ_CUT_OFF_ACK = 9,
+    }
+}
+
+/// The eight bytes by which a driver tells the NIC that a queue has moved.
+#[bitfield(u64)]
+#[derive(PartialEq, Eq)]
+pub struct Doorbell {
+    /// The position in the queue.
+    #[bits(24)]
+    pub index: u32,
+    /// Flips each time the index wraps.
+    pub epoch: bool,
+    /// On arming doorbells, the queue's toggle word.
+    #[bits(2)]
+    pub toggle: u8,
+    #[bits(5)]
+    __: u8,
+    /// The QP, CQ or SRQ.
+    #[bits(20)]
+    pub id: u32,
+    #[bits(6)]
+    __: u8,
+    /// Set by every current driver.
+    pub valid: bool,
+    __: bool,
+    /// What the doorbell says.
+    #[bits(4)]
+    pub kind: DoorbellType,
+}
+
+impl Doorbell {
+    /// The largest queue id.
+    pub const MAX_ID: u32 = (1 << 20) - 1;
+
+    /// A valid doorbell for the start of a queue's first lap.
+    pub const fn start(kind: DoorbellType, id: u32) -> Self {
+        Self::new().with_valid(true).with_kind(kind).with_id(id & Self::MAX_ID)
+    }
+
+    /// Moves on by `step` in a ring of `size`, flipping the epoch at the wrap.
+    #[inline]
+    #[must_use]
+    pub const fn advanced(self, step: u32, size: u32) -> Self {
+        let next = Self(self.0 + step as u64);
+        if next.index() < size { next } else { Self((next.0 - size as u64) ^ (1 << 24)) }
+    }
+}
+
+impl fmt::Display for Doorbell {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, id, index, epoch) = (self.kind(), self.id(), self.index(), self.epoch() as u8);
+        write!(f, "{kind} id={id:#x} index={index} epoch={epoch} toggle={}", self.toggle())
+    }
+}

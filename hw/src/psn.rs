@@ -1,0 +1,90 @@
+//! Packet sequence numbers, and the tables that record them for each WQE.
+
+use bitfield_struct::bitfield;
+use core::fmt;
+
+/// A packet sequence number: 24 bits that wrap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Psn(u32);
+
+impl Psn {
+    /// The number in the low 24 bits of `value`.
+    #[inline]
+    pub const fn from_bits(value: u32) -> Self {
+        Self(value & 0xff_ffff)
+    }
+
+    /// The number.
+    #[inline]
+    pub const fn into_bits(self) -> u32 {
+        self.0
+    }
+
+    /// The number `packets` later.
+    #[inline]
+    #[must_use]
+    pub const fn plus(self, packets: u32) -> Self {
+        Self::from_bits(self.0.wrapping_add(packets))
+    }
+
+    /// The packets that `bytes` take at an MTU of `1 << mtu_shift`. An empty message takes one.
+    #[inline]
+    pub const fn packets(bytes: u32, mtu_shift: u8) -> u32 {
+        (bytes.saturating_sub(1) >> mtu_shift) + 1
+    }
+}
+
+impl fmt::Display for Psn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#08x}", self.0)
+    }
+}
+
+/// Thor's record of a WQE's packets, stored at the WQE's own index.
+#[bitfield(u128)]
+#[derive(PartialEq, Eq)]
+pub struct PsnEntry {
+    /// The WQE's first PSN; 0 on UD.
+    #[bits(24)]
+    pub first: Psn,
+    /// Software's own: the verbs opcode.
+    pub opcode: u8,
+    /// The next WQE's first PSN; 0 on UD.
+    #[bits(24)]
+    pub next: Psn,
+    __: u8,
+    /// The WQE's index.
+    pub start: u16,
+    #[bits(48)]
+    __: u64,
+}
+
+impl PsnEntry {
+    /// The words to store in the table.
+    #[inline]
+    pub const fn to_words(self) -> [u64; 2] {
+        [(self.0 as u64).to_le(), ((self.0 >> 64) as u64).to_le()]
+    }
+}
+
+/// Thor2's record of a WQE's packets. Entries are written in sequence.
+#[bitfield(u64)]
+#[derive(PartialEq, Eq)]
+pub struct MsnEntry {
+    /// The WQE's first PSN.
+    #[bits(24)]
+    pub first: Psn,
+    /// The next WQE's first PSN.
+    #[bits(24)]
+    pub next: Psn,
+    /// The WQE's first slot.
+    pub start: u16,
+}
+
+impl MsnEntry {
+    /// The word to store in the table.
+    #[inline]
+    pub const fn to_words(self) -> [u64; 1] {
+        [self.0.to_le()]
+    }
+}
