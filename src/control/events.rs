@@ -1,0 +1,118 @@
+//! Events, and the pollable queues that carry them.
+
+use super::{CqId, OsContext, QpNum, Result, SrqId};
+use crate::memory::Lineage;
+use crate::memory::sync::{Mutex, lock};
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+/// Something that happened outside any request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AsyncEvent {
+    /// A CQ overran, and takes no more completions.
+    CqError(CqId),
+    /// A QP failed in a way that no completion could report.
+    QpFatal(QpNum),
+    /// A QP failed on an invalid request from its peer.
+    QpRequestError(QpNum),
+    /// A QP failed on an access violation by its peer.
+    QpAccessError(QpNum),
+    /// A QP in RTR got its first request.
+    CommunicationEstablished(QpNum),
+    /// A QP in SQD has finished the sends that it had begun.
+    SendQueueDrained(QpNum),
+    /// A failed QP will take no more receives from its SRQ.
+    LastWqeReached(QpNum),
+    /// An SRQ holds fewer receives than its limit.
+    SrqLimitReached(SrqId),
+}
+
+impl AsyncEvent {
+    /// The QP that the event is about, if it is about one.
+    pub fn qp(self) -> Option<QpNum> {
+        match self {
+            Self::QpFatal(qp)
+            | Self::QpRequestError(qp)
+            | Self::QpAccessError(qp)
+            | Self::CommunicationEstablished(qp)
+            | Self::SendQueueDrained(qp)
+            | Self::LastWqeReached(qp) => Some(qp),
+            Self::CqError(_) | Self::SrqLimitReached(_) => None,
+        }
+    }
+}
+
+/// A queue whose descriptor is readable exactly while it holds something.
+#[derive(Debug)]
+pub struct EventQueue<T> {
+    events: Mutex<VecDeque<T>>,
+    ready: EventFd,
+    lineage: Lineage,
+}
+
+impl<T> EventQueue<T> {
+    /// An empty queue. Its descriptor's blocking mode is its user's to choose.
+    pub fn new() -> Result<Self> {
+        let ready =
+            EventFd::from_flags(EfdFlags::EFD_CLOEXEC).in_order_to("make an event queue")?;
+        Ok(Self { events: Mutex::new(VecDeque::new()), ready, lineage: Lineage::current() })
+    }
+
+    /// Adds an event.
+    pub fn push(&self, event: T) {
+        let mut events = lock(&self.events);
+        events.push_back(event);
+        // Only a program that has closed the descriptor can make this fail.
+        let _ = self.ready.write(1);
+    }
+
+    /// Takes the oldest event.
+    pub fn pop(&self) -> Option<T> {
+        self.remove(VecDeque::pop_front).flatten()
+    }
+
+    /// Discards the events of an object that is gone.
+    pub fn discard(&self, unwanted: impl Fn(&T) -> bool) {
+        self.remove(|events| events.retain(|event| !unwanted(event)));
+    }
+
+    fn remove<R>(&self, remove: impl FnOnce(&mut VecDeque<T>) -> R) -> Option<R> {
+        // A child shares the descriptor, and must not take its parent's wake-up.
+        if self.lineage.is_inherited() {
+            return None;
+        }
+        let mut events = lock(&self.events);
+        if events.is_empty() {
+            return None;
+        }
+        let removed = remove(&mut events);
+        if events.is_empty() {
+            // The write keeps the read from blocking if the program has read it itself.
+            let _ = self.ready.write(1).and_then(|_| self.ready.read());
+        }
+        Some(removed)
+    }
+
+    /// Sleeps until the queue holds something, a signal comes or the deadline passes.
+    pub fn sleep(&self, deadline: Option<Instant>) -> Result<()> {
+        if self.lineage.is_inherited() {
+            return Err(super::Error::Inherited);
+        }
+        let left =
+            deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
+        match ppoll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], left, None) {
+            Ok(_) | Err(nix::Error::EINTR) => Ok(()),
+            Err(error) => Err(error).in_order_to("wait for an event"),
+        }
+    }
+}
+
+impl<T> AsFd for EventQueue<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ready.as_fd()
+    }
+}

@@ -1,0 +1,21 @@
+//! All that a driver knows of a device: the calls that a kernel driver would serve, and the
+//! two entry points of the data path.
+
+mod attributes;
+mod cause;
+mod counters;
+mod error;
+mod events;
+mod names;
+mod queues;
+
+pub use attributes::{Access, AttributeMask, Mtu, Path, QpAttributes, QpState, Transport};
+pub use cause::{Cause, KeyFault, KeyRefusal, Refusal, WqeFault};
+pub use counters::{Counters, Traffic};
+pub use error::{Error, Result};
+pub(crate) use error::{OsContext, within};
+pub use events::{AsyncEvent, EventQueue};
+pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType};
+pub use queues::{
+    Capabilities, Control, CqSpec, Progress, QpSpec, ReceiveRing, ReceiveSource, Side, SrqSpec,
+};

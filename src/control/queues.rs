@@ -1,0 +1,162 @@
+//! The calls that make and drive queues.
+
+use super::{Cause, CqId, EventQueue, PdId, QpAttributes, QpNum, Result, SrqId, Transport, within};
+use crate::memory::{DoorbellRegister, QueueRegisters, Words};
+use bnxt_re_hw::{Depths, Profile, ReceiveGeometry, SendGeometry};
+use std::sync::Arc;
+
+/// How much a QP can hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capabilities {
+    /// Outstanding send requests.
+    pub max_send_wr: u32,
+    /// Outstanding receives.
+    pub max_recv_wr: u32,
+    /// Scatter entries in a send request.
+    pub max_send_sge: u32,
+    /// Scatter entries in a receive.
+    pub max_recv_sge: u32,
+    /// Inline bytes in a send request.
+    pub max_inline: u32,
+}
+
+impl Capabilities {
+    /// What a chip grants when asked for these. A QP on an SRQ has no receives of its own.
+    pub fn granted(self, profile: Profile, on_srq: bool) -> Result<Self> {
+        let mut granted =
+            if on_srq { Self { max_recv_wr: 0, max_recv_sge: 0, ..self } } else { self };
+        within("max_send_wr", granted.max_send_wr, profile.max_wr())?;
+        within("max_recv_wr", granted.max_recv_wr, profile.max_wr())?;
+        within("max_send_sge", granted.max_send_sge, profile.max_sge())?;
+        within("max_recv_sge", granted.max_recv_sge, profile.max_sge())?;
+        within("max_inline_data", granted.max_inline, profile.max_inline())?;
+        if !profile.is_variable() && granted.max_inline > 0 {
+            granted.max_inline = profile.max_inline();
+        }
+        Ok(granted)
+    }
+
+    pub(crate) fn send_geometry(self, profile: Profile) -> SendGeometry {
+        SendGeometry::new(
+            profile,
+            Depths::Exact,
+            self.max_send_wr,
+            self.max_send_sge,
+            self.max_inline,
+        )
+    }
+}
+
+/// A completion ring.
+#[derive(Clone, Debug)]
+pub struct CqSpec {
+    /// The CQEs, zeroed. One entry always stays free.
+    pub ring: Words,
+    /// Its doorbell and toggle.
+    pub registers: Arc<QueueRegisters>,
+}
+
+/// A ring of receive WQEs.
+#[derive(Clone, Debug)]
+pub struct ReceiveRing {
+    /// The WQEs.
+    pub ring: Words,
+    /// Their number and size.
+    pub geometry: ReceiveGeometry,
+    /// Its doorbell and toggle.
+    pub registers: Arc<QueueRegisters>,
+}
+
+/// A shared receive queue.
+#[derive(Clone, Debug)]
+pub struct SrqSpec {
+    /// The domain whose keys its receives use.
+    pub pd: PdId,
+    /// Its ring.
+    pub receives: ReceiveRing,
+}
+
+/// Where a QP's receives come from.
+#[derive(Clone, Debug)]
+pub enum ReceiveSource {
+    /// Its own ring.
+    Own(ReceiveRing),
+    /// An SRQ.
+    Shared(SrqId),
+}
+
+/// A queue pair.
+#[derive(Clone, Debug)]
+pub struct QpSpec {
+    /// The domain whose keys it uses.
+    pub pd: PdId,
+    /// RC or UD.
+    pub transport: Transport,
+    /// The value for the device to put in its CQEs.
+    pub handle: u64,
+    /// The send WQEs. The PSN or MSN table may follow them.
+    pub send_ring: Words,
+    /// Their number and kind.
+    pub send_geometry: SendGeometry,
+    /// Its receives.
+    pub receives: ReceiveSource,
+    /// Where sends complete.
+    pub send_cq: CqId,
+    /// Where receives complete.
+    pub recv_cq: CqId,
+}
+
+/// What came of letting the device run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// It had nothing to do.
+    Idle,
+    /// It may have written CQEs.
+    Moved,
+    /// The CQ will never get another: [`Control::check_cq`] says why.
+    Stopped,
+}
+
+/// One of a QP's two work queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// The send queue.
+    Send,
+    /// The receive queue.
+    Receive,
+}
+
+/// A device, as a driver of its queues sees it. Once a call that destroys or resets a queue
+/// has returned, the device has stopped touching that queue and its requests' memory.
+#[allow(missing_docs)] // The calls named as in verbs do as in verbs.
+pub trait Control: Send + Sync {
+    fn profile(&self) -> Profile;
+
+    fn create_cq(&self, spec: CqSpec) -> Result<CqId>;
+    /// Says where the CQ's events go.
+    fn attach_channel(&self, cq: CqId, channel: Arc<EventQueue<CqId>>) -> Result<()>;
+    /// Ends the old ring with a cut-off CQE, and goes on in `ring`.
+    fn resize_cq(&self, cq: CqId, ring: Words) -> Result<()>;
+    /// Fails if the CQ has stopped.
+    fn check_cq(&self, cq: CqId) -> Result<()>;
+    fn destroy_cq(&self, cq: CqId) -> Result<()>;
+
+    fn create_srq(&self, spec: SrqSpec) -> Result<SrqId>;
+    fn set_srq_limit(&self, srq: SrqId, limit: u32) -> Result<()>;
+    /// The limit, which is 0 once its event has been raised.
+    fn srq_limit(&self, srq: SrqId) -> Result<u32>;
+    fn destroy_srq(&self, srq: SrqId) -> Result<()>;
+
+    fn create_qp(&self, spec: QpSpec) -> Result<QpNum>;
+    fn modify_qp(&self, qp: QpNum, change: &QpAttributes) -> Result<()>;
+    fn query_qp(&self, qp: QpNum) -> Result<QpAttributes>;
+    fn destroy_qp(&self, qp: QpNum) -> Result<()>;
+
+    /// Why the next error completion on this queue came about.
+    fn cause(&self, qp: QpNum, side: Side) -> Option<Arc<Cause>>;
+
+    /// Acts on the word in the register, in the calling thread.
+    fn doorbell(&self, register: &DoorbellRegister);
+    /// Lends the calling thread to the parts of the device that write to this CQ.
+    fn progress(&self, cq: CqId) -> Progress;
+}

@@ -1,0 +1,237 @@
+//! A lock that costs no atomic instruction while one thread keeps using it.
+
+use super::Barrier;
+use super::sync::{self, AtomicBool, AtomicPtr, AtomicU32, Mutex, MutexGuard, thread_identity};
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// Turns in a row that earn a thread the bias. They cost about as much as one revocation.
+const TURNS_FOR_BIAS: u32 = if cfg!(loom) { 1 } else { 256 };
+
+/// One thread's flag. A thread that has lost the bias may still be about to set its flag, so
+/// no seat is ever given to another.
+#[repr(align(128))]
+struct Seat {
+    thread: usize,
+    inside: AtomicBool,
+}
+
+/// What the mutex guards besides the value.
+struct Turns {
+    last_thread: usize,
+    in_a_row: u32,
+    seats: Vec<Arc<Seat>>,
+}
+
+/// A mutex that one thread at a time, its favourite, passes with plain loads and stores.
+///
+/// Any other thread takes the real mutex and revokes the bias, with a system call. It is not
+/// re-entrant: locking twice on one thread deadlocks.
+pub struct BiasedLock<T> {
+    favourite: AtomicPtr<Seat>,
+    /// The favourite when there is none.
+    nobody: Arc<Seat>,
+    turns: Mutex<Turns>,
+    /// The guard of `turns`, kept here so that a [`BiasedGuard`] stays two words.
+    held: UnsafeCell<Option<MutexGuard<'static, Turns>>>,
+    waiting: AtomicU32,
+    barrier: Barrier,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: as for a mutex, only one thread at a time reaches the value. `held` is filled and
+// emptied by one thread, since a guard is not `Send`.
+unsafe impl<T: Send> Sync for BiasedLock<T> {}
+// SAFETY: as above. A lock cannot move while a guard borrows it.
+unsafe impl<T: Send> Send for BiasedLock<T> {}
+
+/// Access to a [`BiasedLock`]'s value.
+pub struct BiasedGuard<'a, T> {
+    lock: &'a BiasedLock<T>,
+    /// The favourite's seat, or `None` if the mutex is held.
+    seat: Option<&'a Seat>,
+    thread_bound: PhantomData<NonNull<T>>,
+}
+
+impl<T> BiasedLock<T> {
+    /// A lock with no favourite yet.
+    pub fn new(value: T, barrier: Barrier) -> Self {
+        let nobody = Arc::new(Seat { thread: 0, inside: AtomicBool::new(false) });
+        Self {
+            favourite: AtomicPtr::new(Arc::as_ptr(&nobody).cast_mut()),
+            nobody,
+            turns: Mutex::new(Turns { last_thread: 0, in_a_row: 0, seats: Vec::new() }),
+            held: UnsafeCell::new(None),
+            waiting: AtomicU32::new(0),
+            barrier,
+            value: UnsafeCell::new(value),
+        }
+    }
+
+    /// Waits for the lock.
+    #[inline(always)]
+    pub fn lock(&self) -> BiasedGuard<'_, T> {
+        let seat = self.take_seat();
+        if seat.is_none() {
+            self.wait_for_mutex();
+        }
+        BiasedGuard { lock: self, seat, thread_bound: PhantomData }
+    }
+
+    /// Takes the lock unless another thread holds the mutex or waits for it. Loops use this,
+    /// so that they starve nobody.
+    #[inline(always)]
+    pub fn try_lock(&self) -> Option<BiasedGuard<'_, T>> {
+        let seat = self.take_seat();
+        (seat.is_some() || self.try_mutex(false)).then(|| BiasedGuard {
+            lock: self,
+            seat,
+            thread_bound: PhantomData,
+        })
+    }
+
+    /// As [`Self::try_lock`], but only if this thread was the last to hold it.
+    pub fn try_lock_again(&self) -> Option<BiasedGuard<'_, T>> {
+        let seat = self.take_seat();
+        (seat.is_some() || (!self.has_favourite() && self.try_mutex(true))).then(|| BiasedGuard {
+            lock: self,
+            seat,
+            thread_bound: PhantomData,
+        })
+    }
+
+    /// Whether some thread has the bias.
+    pub fn has_favourite(&self) -> bool {
+        self.favourite().thread != 0
+    }
+
+    #[inline(always)]
+    fn favourite(&self) -> &Seat {
+        // SAFETY: it points to `nobody` or into `turns.seats`, which live as long as the lock.
+        unsafe { &*self.favourite.load(Acquire) }
+    }
+
+    #[inline(always)]
+    fn take_seat(&self) -> Option<&Seat> {
+        let seat = self.favourite();
+        if seat.thread != thread_identity() || seat.inside.load(Relaxed) {
+            return None;
+        }
+        seat.inside.store(true, Relaxed);
+        // Pairs with the heavy half in `enter`: either we see the revocation, or it sees us.
+        Barrier::free_half();
+        if std::ptr::eq(self.favourite.load(Relaxed), seat) {
+            return Some(seat);
+        }
+        seat.inside.store(false, Release);
+        None
+    }
+
+    #[cold]
+    fn wait_for_mutex(&self) {
+        let turns = self.turns.try_lock().unwrap_or_else(|_| {
+            self.waiting.fetch_add(1, Relaxed);
+            let turns = sync::lock(&self.turns);
+            self.waiting.fetch_sub(1, Relaxed);
+            turns
+        });
+        self.enter(turns);
+    }
+
+    #[cold]
+    fn try_mutex(&self, only_again: bool) -> bool {
+        if self.waiting.load(Relaxed) != 0 {
+            return false;
+        }
+        let turns = match self.turns.try_lock() {
+            Ok(turns) => turns,
+            Err(std::sync::TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(std::sync::TryLockError::WouldBlock) => return false,
+        };
+        let welcome = !only_again || turns.last_thread == thread_identity();
+        if welcome {
+            self.enter(turns);
+        }
+        welcome
+    }
+
+    fn enter(&self, mut turns: MutexGuard<'_, Turns>) {
+        let seat = self.favourite();
+        if seat.thread != 0 {
+            self.favourite.store(Arc::as_ptr(&self.nobody).cast_mut(), Release);
+            self.barrier.heavy_here();
+            while seat.inside.load(Acquire) {
+                sync::yield_now();
+            }
+        }
+        let thread = thread_identity();
+        turns.in_a_row = if turns.last_thread == thread { turns.in_a_row + 1 } else { 1 };
+        turns.last_thread = thread;
+        // SAFETY: only the mutex's holder touches `held`. The guard is dropped in `leave`
+        // while the lock is still borrowed, or else never, since `Drop` forgets it.
+        unsafe {
+            *self.held.get() = Some(std::mem::transmute::<
+                MutexGuard<'_, Turns>,
+                MutexGuard<'static, Turns>,
+            >(turns));
+        }
+    }
+
+    #[cold]
+    fn leave(&self) {
+        // SAFETY: the caller holds the mutex.
+        let Some(mut turns) = (unsafe { (*self.held.get()).take() }) else { return };
+        if turns.in_a_row < TURNS_FOR_BIAS {
+            return;
+        }
+        turns.in_a_row = 0;
+        if self.barrier.is_lopsided() && self.waiting.load(Relaxed) == 0 {
+            let thread = turns.last_thread;
+            let known = turns.seats.iter().position(|seat| seat.thread == thread);
+            let index = known.unwrap_or_else(|| {
+                turns.seats.push(Arc::new(Seat { thread, inside: AtomicBool::new(false) }));
+                turns.seats.len() - 1
+            });
+            self.favourite.store(Arc::as_ptr(&turns.seats[index]).cast_mut(), Release);
+        }
+    }
+}
+
+impl<T> Drop for BiasedLock<T> {
+    fn drop(&mut self) {
+        // Only a leaked guard leaves one here, and the mutex may have moved since.
+        std::mem::forget(self.held.get_mut().take());
+    }
+}
+
+impl<T> Deref for BiasedGuard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the guard's thread is the seated favourite, or holds the mutex with none.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for BiasedGuard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as in `deref`.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}
+
+impl<T> Drop for BiasedGuard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        match self.seat {
+            Some(seat) => seat.inside.store(false, Release),
+            None => self.lock.leave(),
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! Memory that more than one party touches. This is the home of `unsafe`.
+#![allow(unsafe_code)]
+
+mod barrier;
+mod biased;
+mod descriptors;
+mod fork;
+mod owned;
+mod registered;
+mod registers;
+mod shared;
+mod span;
+pub(crate) mod sync;
+mod words;
+
+pub use barrier::Barrier;
+pub use biased::{BiasedGuard, BiasedLock};
+pub(crate) use descriptors::receive_with_descriptors;
+pub use fork::{Lineage, Uninherited};
+pub(crate) use owned::{Allocation, Piece};
+pub use registered::Registered;
+pub use registers::{DoorbellRegister, QueueRegisters};
+pub use shared::SharedMemory;
+pub(crate) use shared::{map_sealed, sealed_file};
+pub use span::Span;
+pub use words::{Ring, Words};
