@@ -1,0 +1,23 @@
+//! Ringing doorbells.
+
+use crate::control::Control;
+use crate::memory::{DoorbellRegister, QueueRegisters};
+use bnxt_re_hw::Doorbell;
+
+/// Has the device act on a doorbell now.
+#[inline(always)]
+pub fn deliver(device: &dyn Control, doorbell: Doorbell) {
+    let register = DoorbellRegister::default();
+    register.write(doorbell);
+    device.doorbell(&register);
+}
+
+/// Leaves a doorbell for the device to find when it needs more room.
+#[inline(always)]
+pub fn latch(device: &dyn Control, registers: &QueueRegisters, doorbell: Doorbell) {
+    registers.ring(doorbell);
+    if registers.is_watched() {
+        std::hint::cold_path();
+        deliver(device, doorbell);
+    }
+}

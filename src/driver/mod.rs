@@ -1,0 +1,27 @@
+//! The driver: turns requests into WQEs and doorbells, and CQEs into completions.
+//!
+//! It is generic over a [`Token`], which travels with each request and comes back with its
+//! completion. The safe API's token owns the request's buffers; a raw user's is `()`.
+
+mod completion;
+mod cq;
+mod cq_ring;
+mod doorbell;
+mod handle;
+mod header;
+mod opcode;
+mod qp;
+mod receive;
+mod request;
+mod retire;
+mod send;
+mod srq;
+
+pub use completion::{CompletionFlags, CompletionOpcode, Polled, Status, WorkCompletion};
+pub use cq::Cq;
+pub use opcode::Opcode;
+pub use qp::{Qp, QpConfig};
+pub use receive::ReceiveQueue;
+pub use request::{Bind, Datagram, Inline, Payload, Refused, SendFlags, SendRequest, Token};
+pub use send::{SendChain, SendQueue};
+pub use srq::{Srq, SrqChain};

@@ -1,0 +1,263 @@
+//! Queue pairs: their creation, changes of state and teardown.
+
+use super::handle::Handle;
+use super::retire::{Attached, Receives, Sends};
+use super::{Cq, ReceiveQueue, SendQueue, Srq, Token, send};
+use crate::control::{
+    Capabilities, Error, OsContext, PdId, QpAttributes, QpNum, QpSpec, QpState, ReceiveRing,
+    ReceiveSource, Result, Side, Transport,
+};
+use crate::memory::sync::{AtomicBool, AtomicU32};
+use crate::memory::{Barrier, Words};
+use bnxt_re_hw::{Depths, ReceiveGeometry};
+use rtrb::RingBuffer;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+/// What a QP is made of.
+pub struct QpConfig<T: Token> {
+    /// The domain whose keys it uses.
+    pub pd: PdId,
+    /// RC or UD.
+    pub transport: Transport,
+    /// How much it must hold.
+    pub capabilities: Capabilities,
+    /// Whether every send is signalled.
+    pub signal_all: bool,
+    /// Where sends complete.
+    pub send_cq: Arc<Cq<T>>,
+    /// Where receives complete.
+    pub recv_cq: Arc<Cq<T>>,
+    /// Where receives come from, if not from its own queue.
+    pub srq: Option<Arc<Srq<T>>>,
+}
+
+/// What a QP's posting and polling ends share.
+pub(super) struct Shared {
+    pub handle: Handle,
+    /// A running count of the send slots that polls have freed.
+    pub freed_slots: AtomicU32,
+    flushing: [AtomicBool; 2],
+    barrier: Barrier,
+}
+
+impl Shared {
+    fn new(handle: Handle) -> Arc<Self> {
+        let (freed_slots, flushing) = Default::default();
+        Arc::new(Self { handle, freed_slots, flushing, barrier: Barrier::new() })
+    }
+
+    /// A poster asks this after recording a request: either it sees the flush, or the flush
+    /// sees its request.
+    #[inline(always)]
+    pub fn is_flushing(&self, side: Side) -> bool {
+        self.barrier.light();
+        self.flushing[side as usize].load(Acquire)
+    }
+
+    pub fn start_flushing(&self, side: Side) {
+        if !self.flushing[side as usize].swap(true, Release) {
+            self.barrier.heavy_here();
+        }
+    }
+
+    fn stop_flushing(&self, side: Side) {
+        self.flushing[side as usize].store(false, Release);
+    }
+}
+
+/// A queue pair. Dropping it stops the device, and only then frees its requests' tokens.
+pub struct Qp<T: Token> {
+    /// Its send queue.
+    pub send: SendQueue<T>,
+    /// Its receive queue, unless it has an SRQ.
+    pub receive: Option<ReceiveQueue<T>>,
+    number: QpNum,
+    config: QpConfig<T>,
+    shared: Arc<Shared>,
+    destroyed: bool,
+}
+
+impl<T: Token> QpConfig<T> {
+    /// Its one or two CQs, each with the side that gives the QP's place there.
+    fn cqs(&self) -> impl Iterator<Item = (&Arc<Cq<T>>, Side)> {
+        let count = if Arc::ptr_eq(&self.send_cq, &self.recv_cq) { 1 } else { 2 };
+        [(&self.send_cq, Side::Send), (&self.recv_cq, Side::Receive)].into_iter().take(count)
+    }
+
+    /// Takes a place in each CQ's table.
+    fn reserve(&self) -> Handle {
+        let shared = Shared::new(Handle::PENDING);
+        let placeholder = || Attached {
+            handle: Handle::PENDING,
+            qp: QpNum(0),
+            shared: shared.clone(),
+            sends: None,
+            receives: Receives::Elsewhere,
+            other_cq: None,
+        };
+        let places: Vec<usize> =
+            self.cqs().map(|(cq, _)| cq.with_qps(|qps| qps.insert(placeholder()))).collect();
+        Handle::new(places[0], places[places.len() - 1])
+    }
+
+    fn vacate(&self, handle: Handle) {
+        for (cq, side) in self.cqs() {
+            drop(cq.with_qps(|qps| qps.remove(handle.place(side))));
+        }
+    }
+}
+
+impl<T: Token> Qp<T> {
+    /// Creates a QP in RESET.
+    pub fn create(mut config: QpConfig<T>) -> Result<Self> {
+        let device = config.send_cq.device().clone();
+        let is_foreign = |other| !Arc::ptr_eq(other, &device);
+        if is_foreign(config.recv_cq.device())
+            || config.srq.as_ref().is_some_and(|srq| is_foreign(srq.device()))
+        {
+            return Err(Error::Invalid("a QP's CQs and SRQ must be on one device".into()));
+        }
+        let profile = device.profile();
+        let limits = config.capabilities.granted(profile, config.srq.is_some())?;
+        config.capabilities = limits;
+        let Capabilities { max_recv_wr, max_recv_sge, .. } = limits;
+        let geometry = limits.send_geometry(profile);
+        let memory = Words::private(geometry.words()).in_order_to("map a send queue")?;
+        let source = match &config.srq {
+            Some(srq) => ReceiveSource::Shared(srq.id()),
+            None => {
+                // Even an empty receive has one entry.
+                let geometry =
+                    ReceiveGeometry::own(profile, Depths::Exact, max_recv_wr, max_recv_sge.max(1));
+                let ring = Words::private(geometry.words()).in_order_to("map a receive queue")?;
+                ReceiveSource::Own(ReceiveRing { ring, geometry, registers: Arc::default() })
+            }
+        };
+
+        let handle = config.reserve();
+        let spec = QpSpec {
+            pd: config.pd,
+            transport: config.transport,
+            handle: handle.0,
+            send_ring: memory.clone(),
+            send_geometry: geometry,
+            receives: source.clone(),
+            send_cq: config.send_cq.id(),
+            recv_cq: config.recv_cq.id(),
+        };
+        let number = device.create_qp(spec).inspect_err(|_| config.vacate(handle))?;
+
+        let shared = Shared::new(handle);
+        let (records, sent) = RingBuffer::new(geometry.most_wqes() as usize);
+        let send = SendQueue::new(send::Parts {
+            qp: number,
+            memory,
+            geometry,
+            transport: config.transport,
+            limits,
+            signal_all: config.signal_all,
+            records,
+            shared: shared.clone(),
+            cq: config.send_cq.clone(),
+        });
+        let (receive, receives) = match source {
+            ReceiveSource::Own(ring) => {
+                let (records, received) = RingBuffer::new(max_recv_wr as usize);
+                let cq = config.recv_cq.clone();
+                let queue =
+                    ReceiveQueue::new(number, ring, max_recv_sge, records, shared.clone(), cq);
+                (Some(queue), Receives::Own(received))
+            }
+            ReceiveSource::Shared(_) => {
+                (None, config.srq.clone().map_or(Receives::Elsewhere, Receives::Shared))
+            }
+        };
+        let qp = Self { send, receive, number, config, shared, destroyed: false };
+        qp.attach(Side::Send, |attached| attached.sends = Some(Sends::new(sent, geometry)));
+        qp.attach(Side::Receive, |attached| attached.receives = receives);
+        Ok(qp)
+    }
+
+    fn attach(&self, side: Side, add_queue: impl FnOnce(&mut Attached<T>)) {
+        let QpConfig { send_cq, recv_cq, .. } = &self.config;
+        let (cq, other) = if side == Side::Send { (send_cq, recv_cq) } else { (recv_cq, send_cq) };
+        cq.with_qps(|qps| {
+            let attached = &mut qps[self.shared.handle.place(side)];
+            (attached.handle, attached.qp) = (self.shared.handle, self.number);
+            attached.shared = self.shared.clone();
+            attached.other_cq = (!Arc::ptr_eq(cq, other)).then(|| other.clone());
+            add_queue(attached);
+        });
+    }
+
+    /// The QP's number.
+    #[inline]
+    pub fn number(&self) -> QpNum {
+        self.number
+    }
+
+    /// What it was made of, with the capabilities as granted.
+    pub fn config(&self) -> &QpConfig<T> {
+        &self.config
+    }
+
+    /// Its attributes, as the device has them now.
+    pub fn query(&self) -> Result<QpAttributes> {
+        self.config.send_cq.device().query_qp(self.number)
+    }
+
+    /// Changes its state or attributes. A move to RESET returns the discarded requests' tokens.
+    pub fn modify(&mut self, change: &QpAttributes) -> Result<T> {
+        let resuming =
+            change.state == Some(QpState::Rts) && self.query()?.state == Some(QpState::Sqe);
+        if resuming && self.send.outstanding() != 0 {
+            return Err(Error::Invalid(format!(
+                "QP {} cannot leave SQE until its {} flushed sends have been polled",
+                self.number,
+                self.send.outstanding()
+            )));
+        }
+        self.config.send_cq.device().modify_qp(self.number, change)?;
+        self.send.follow(change);
+        if let (Some(receive), Some(state)) = (&mut self.receive, change.state) {
+            receive.follow(state);
+        }
+        if resuming {
+            self.shared.stop_flushing(Side::Send);
+        }
+        Ok(if change.state == Some(QpState::Reset) { self.purge() } else { T::default() })
+    }
+
+    fn purge(&self) -> T {
+        let mut tokens = T::default();
+        for (cq, _) in self.config.cqs() {
+            cq.purge(self.shared.handle, &mut tokens);
+        }
+        self.shared.stop_flushing(Side::Send);
+        self.shared.stop_flushing(Side::Receive);
+        tokens.release()
+    }
+
+    /// Destroys the QP, and returns the tokens of its outstanding requests.
+    pub fn destroy(mut self) -> T {
+        self.tear_down()
+    }
+
+    fn tear_down(&mut self) -> T {
+        let device = self.config.send_cq.device();
+        // It fails in a fork child, where another thread may have left the CQs locked.
+        if std::mem::replace(&mut self.destroyed, true) || device.destroy_qp(self.number).is_err() {
+            return T::default();
+        }
+        let tokens = self.purge();
+        self.config.vacate(self.shared.handle);
+        tokens
+    }
+}
+
+impl<T: Token> Drop for Qp<T> {
+    fn drop(&mut self) {
+        self.tear_down();
+    }
+}
