@@ -1,0 +1,357 @@
+//! The thread that runs the NIC when the program does not.
+
+use super::common::{Common, bits};
+use super::lease::{Leases, Role, Wake};
+use super::{Nic, NicConfig};
+use crate::control::{OsContext, Result};
+use crate::link::{Channel, Lane, Message, Place, Received};
+use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use slab::Slab;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+/// A lease ends when this passes with no poll.
+const TICK: Duration = Duration::from_millis(1);
+/// How long to spin for more traffic before sleeping.
+const SPIN: Duration = Duration::from_micros(50);
+/// While busy, how often to look at sockets and timers.
+const LOOK_AROUND: Duration = Duration::from_micros(200);
+/// The most wake-ups for which spinning is given up after it has not paid.
+const MAX_SPIN_PENALTY: u32 = 256;
+
+/// What has become readable.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Listener,
+    Caller { index: u32 },
+    Waker { engine: u8 },
+    Timer { engine: u8 },
+    Outbound { engine: u8, index: u32 },
+    Inbound { engine: u8, index: u32 },
+}
+
+impl Source {
+    fn encode(self) -> u64 {
+        let (kind, engine, index) = match self {
+            Self::Listener => (0, 0, 0),
+            Self::Caller { index } => (1, 0, index),
+            Self::Waker { engine } => (2, engine, 0),
+            Self::Timer { engine } => (3, engine, 0),
+            Self::Outbound { engine, index } => (4, engine, index),
+            Self::Inbound { engine, index } => (5, engine, index),
+        };
+        kind << 40 | u64::from(engine) << 32 | u64::from(index)
+    }
+
+    fn decode(word: u64) -> Self {
+        let (engine, index) = ((word >> 32) as u8, word as u32);
+        match word >> 40 {
+            0 => Self::Listener,
+            1 => Self::Caller { index },
+            2 => Self::Waker { engine },
+            3 => Self::Timer { engine },
+            4 => Self::Outbound { engine, index },
+            _ => Self::Inbound { engine, index },
+        }
+    }
+
+    pub fn register(self, descriptor: impl AsFd, common: &Common) -> io::Result<()> {
+        // A caller that cannot be accepted, for want of a descriptor, must not make us spin.
+        let edge =
+            if matches!(self, Self::Listener) { EpollFlags::EPOLLET } else { EpollFlags::empty() };
+        Ok(common
+            .epoll
+            .add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN | edge, self.encode()))?)
+    }
+
+    /// Closing is not enough: a child between `vfork` and `exec` may hold the descriptor too.
+    pub fn unregister(descriptor: impl AsFd, common: &Common) {
+        let _ = common.epoll.delete(descriptor);
+    }
+}
+
+/// A NIC with its background thread, which stops when this is dropped.
+pub struct RunningNic {
+    nic: Arc<Nic>,
+    stopping: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl RunningNic {
+    /// Joins a fabric and starts to answer on it.
+    pub fn start(config: NicConfig) -> Result<Self> {
+        let nic = Arc::new(Nic::new(config)?);
+        let stopping = Arc::new(AtomicBool::new(false));
+        let background = Background::new(nic.clone(), stopping.clone())
+            .in_order_to("watch the device's descriptors")?;
+        // The program's signals are for its own threads. A new thread inherits the mask.
+        let mut blocked = SigSet::all();
+        [Signal::SIGSEGV, Signal::SIGBUS].into_iter().for_each(|fault| blocked.remove(fault));
+        let before =
+            blocked.thread_swap_mask(SigmaskHow::SIG_SETMASK).in_order_to("block signals")?;
+        let thread = std::thread::Builder::new().name("bnxt-re".into()).spawn(|| background.run());
+        let _ = before.thread_set_mask();
+        Ok(Self { nic, stopping, thread: Some(thread.in_order_to("start the device's thread")?) })
+    }
+}
+
+impl std::ops::Deref for RunningNic {
+    type Target = Arc<Nic>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Nic> {
+        &self.nic
+    }
+}
+
+impl Drop for RunningNic {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.nic.lineage.is_inherited() {
+            // The thread does not exist here. Its reference keeps the NIC from being dropped.
+            return std::mem::forget(thread);
+        }
+        self.stopping.store(true, Release);
+        self.nic.cells[0].watch.wake(Wake::LEASED);
+        let _ = thread.join();
+    }
+}
+
+/// Decides whether to spin, by whether it has paid. With no core free it cannot: the thread
+/// that would send more is the one kept waiting.
+#[derive(Default)]
+struct Spinning {
+    /// Wake-ups left for which not to spin, and how many there will be after the next failure.
+    barred: u32,
+    penalty: u32,
+    /// Whether it is spinning now, having found nothing.
+    idle: bool,
+}
+
+impl Spinning {
+    fn found_work(&mut self) {
+        if std::mem::take(&mut self.idle) {
+            self.penalty /= 2;
+        }
+    }
+
+    /// Having found nothing for this long, whether to look again.
+    fn goes_on(&mut self, idle_for: Duration) -> bool {
+        if self.barred != 0 {
+            self.barred -= 1;
+            return false;
+        }
+        self.idle = idle_for < SPIN;
+        if !self.idle {
+            self.barred = self.penalty;
+            self.penalty = (2 * self.penalty + 1).min(MAX_SPIN_PENALTY);
+        }
+        self.idle
+    }
+}
+
+struct Background {
+    nic: Arc<Nic>,
+    stopping: Arc<AtomicBool>,
+    /// Connections whose greeting has not come.
+    callers: Slab<Channel>,
+    /// Whether callers were left waiting for want of a descriptor.
+    must_accept: bool,
+    /// A bit for each engine that this thread is running, and for each whose peers know it.
+    running: u32,
+    attending: u32,
+    /// Each engine's heartbeat at the last tick, and when this thread began to run it.
+    beats_at_tick: Vec<u32>,
+    beats_at_start: Vec<u32>,
+    next_tick: Instant,
+    last_work: Instant,
+    /// Whether an earlier turn since the last sleep found work.
+    worked_before: bool,
+    spinning: Spinning,
+}
+
+impl Background {
+    fn new(nic: Arc<Nic>, stopping: Arc<AtomicBool>) -> io::Result<Self> {
+        Source::Listener.register(nic.common.member.listener(), &nic.common)?;
+        for (engine, cell) in (0..).zip(&nic.cells) {
+            Source::Waker { engine }.register(&*cell.watch, &nic.common)?;
+            Source::Timer { engine }.register(&cell.engine.lock().cx.timers, &nic.common)?;
+        }
+        Ok(Self {
+            stopping,
+            callers: Slab::new(),
+            must_accept: false,
+            running: 0,
+            attending: 0,
+            beats_at_tick: vec![0; nic.cells.len()],
+            beats_at_start: vec![0; nic.cells.len()],
+            next_tick: Instant::now(),
+            last_work: Instant::now(),
+            worked_before: false,
+            spinning: Spinning::default(),
+            nic,
+        })
+    }
+
+    fn run(mut self) {
+        let mut events = [EpollEvent::empty(); 32];
+        while !self.stopping.load(Acquire) {
+            let ticking = self.nic.cells.iter().any(|cell| cell.watch.holds_any());
+            let timeout = match () {
+                () if self.running != 0 => EpollTimeout::ZERO,
+                () if ticking => EpollTimeout::from(TICK.as_millis() as u8),
+                () if self.must_accept => EpollTimeout::from(100_u8),
+                () => EpollTimeout::NONE,
+            };
+            let count = match self.nic.common.epoll.wait(&mut events, timeout) {
+                Ok(count) => count,
+                Err(nix::Error::EINTR) => 0,
+                // The program has closed our descriptors, so nothing can reach us again.
+                Err(_) => return,
+            };
+            events[..count].iter().for_each(|event| self.handle(Source::decode(event.data())));
+            if self.must_accept {
+                self.accept();
+            }
+            let now = Instant::now();
+            if now >= self.next_tick || !ticking {
+                self.tick(now, ticking);
+            }
+            while self.running != 0 && self.turn() < now + LOOK_AROUND {}
+        }
+    }
+
+    fn handle(&mut self, source: Source) {
+        let cell = |engine: u8| &self.nic.cells[usize::from(engine)];
+        match source {
+            Source::Listener => self.must_accept = true,
+            Source::Caller { index } => self.greet(index as usize),
+            Source::Timer { engine } => cell(engine).engine.lock().run_timers(Instant::now()),
+            Source::Outbound { engine, index } => cell(engine).engine.lock().hear_responder(index),
+            Source::Inbound { engine, index } => cell(engine).engine.lock().hear_requester(index),
+            Source::Waker { engine } => {
+                let watch = &cell(engine).watch;
+                let wake = watch.take_wakes();
+                if wake.has(Wake::TAKE_OVER) {
+                    self.take_over(engine.into());
+                } else if wake.has(Wake::REQUEST) && !watch.holds(Role::Responder)
+                    || wake.has(Wake::ANSWER) && !watch.holds(Role::Requester)
+                {
+                    self.start(engine.into());
+                }
+            }
+        }
+    }
+
+    fn accept(&mut self) {
+        loop {
+            match Channel::accept(self.nic.common.member.listener()) {
+                Ok(channel) => {
+                    let source = Source::Caller { index: self.callers.vacant_key() as u32 };
+                    if source.register(&channel, &self.nic.common).is_ok() {
+                        self.callers.insert(channel);
+                    }
+                }
+                Err(error) => return self.must_accept = error.kind() != ErrorKind::WouldBlock,
+            }
+        }
+    }
+
+    /// Takes a caller's lane. Hanging up on any other greeting tells it all it needs to know.
+    fn greet(&mut self, index: usize) {
+        let Some(greeting) = self.callers.get_mut(index).map(Channel::receive) else { return };
+        if matches!(greeting, Received::Nothing) {
+            return;
+        }
+        let channel = self.callers.remove(index);
+        Source::unregister(&channel, &self.nic.common);
+        if let Received::Message(Message::Hello { engine, member, from_engine }, mut descriptors) =
+            greeting
+            && let Some(cell) = self.nic.cells.get(usize::from(engine))
+            && let Some(Ok(lane)) = descriptors.pop().map(|file| Lane::attach(&file.into()))
+        {
+            let place = Place { member, engine: from_engine };
+            if cell.engine.lock().lanes.admit(lane, channel, place, &self.nic.common).is_ok() {
+                self.start(engine.into());
+            }
+        }
+    }
+
+    /// Ends the leases of engines that were not polled during a whole tick.
+    fn tick(&mut self, now: Instant, was_ticking: bool) {
+        self.next_tick = now + TICK;
+        for engine in 0..self.nic.cells.len() {
+            let cell = &self.nic.cells[engine];
+            let beats = cell.heartbeat.load(Relaxed);
+            if std::mem::replace(&mut self.beats_at_tick[engine], beats) == beats
+                && was_ticking
+                && cell.watch.holds_any()
+            {
+                self.take_over(engine);
+            }
+        }
+    }
+
+    fn take_over(&mut self, engine: usize) {
+        self.nic.cells[engine].engine.lock().end_leases(Leases::AFTER_EXPIRY);
+        self.start(engine);
+    }
+
+    fn start(&mut self, engine: usize) {
+        self.beats_at_start[engine] = self.nic.cells[engine].heartbeat.load(Relaxed);
+        self.running |= 1 << engine;
+        self.last_work = Instant::now();
+    }
+
+    /// Runs each engine once, lets go of those that can do without, and gives the time.
+    fn turn(&mut self) -> Instant {
+        let mut worked = false;
+        for index in bits(self.running) {
+            let cell = &self.nic.cells[index];
+            if cell.heartbeat.load(Relaxed) != self.beats_at_start[index] {
+                // The program is polling, so it is best left alone.
+                self.let_go(index);
+            } else if let Some(mut engine) = cell.engine.try_lock()
+                && engine.run()
+            {
+                // Traffic is flowing, so peers can be spared their fences.
+                if self.worked_before && self.attending & 1 << index == 0 {
+                    Role::BOTH.into_iter().for_each(|role| engine.attend(role));
+                    self.attending |= 1 << index;
+                }
+                worked = true;
+            }
+        }
+        let now = Instant::now();
+        if worked {
+            (self.last_work, self.worked_before) = (now, self.spinning.barred == 0);
+            self.spinning.found_work();
+        } else if self.running != 0 && !self.spinning.goes_on(now - self.last_work) {
+            bits(self.running).for_each(|index| self.let_go(index));
+        }
+        if self.running == 0 {
+            (self.worked_before, self.spinning.idle) = (false, false);
+        }
+        now
+    }
+
+    /// Stops running an engine, unless work came just as its peers were told.
+    fn let_go(&mut self, index: usize) {
+        self.attending &= !(1 << index);
+        let cell = &self.nic.cells[index];
+        if Role::BOTH.into_iter().all(|role| cell.watch.holds(role)) {
+            return self.running &= !(1 << index);
+        }
+        let mut engine = cell.engine.lock();
+        if !engine.park() {
+            engine.cx.counters.wakeups += 1;
+            self.running &= !(1 << index);
+        }
+    }
+}

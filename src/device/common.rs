@@ -1,0 +1,131 @@
+//! What all of a NIC's engines share.
+
+use super::datagram::AddressHandle;
+use super::keys::Keys;
+use super::port::MAX_CQ;
+use crate::control::{AsyncEvent, Cause, CqId, EventQueue, OsContext, QpNum, Result};
+use crate::link::Member;
+use crate::memory::Barrier;
+use crate::memory::sync::{Mutex, lock};
+use nix::sys::epoll::{Epoll, EpollCreateFlags};
+use slab::Slab;
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use zerocopy::FromZeros;
+
+const QP_NUMBERS: usize = 1 << 20;
+const INCIDENTS_KEPT: usize = 64;
+
+/// A failure or a drop that the device has recorded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Incident {
+    /// The local QP that it happened to.
+    pub qp: QpNum,
+    /// What happened.
+    pub cause: Arc<Cause>,
+}
+
+impl std::fmt::Display for Incident {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "QP {}: {}", self.qp, self.cause)
+    }
+}
+
+/// Where a QP lives.
+#[derive(Clone, Copy, Debug)]
+pub struct Home {
+    pub engine: usize,
+    /// Its place in that engine's table.
+    pub slot: usize,
+}
+
+pub struct Common {
+    /// By QP number: zero, or the slot above one more than the engine. Untouched pages are free.
+    qp_homes: Box<[AtomicU32; QP_NUMBERS]>,
+    /// By CQ number: a bit for each engine that writes to it, and [`Self::STOPPED`].
+    cq_engines: Box<[AtomicU32; MAX_CQ]>,
+    keys: RwLock<Keys>,
+    pub address_handles: Mutex<Slab<AddressHandle>>,
+    pub events: EventQueue<AsyncEvent>,
+    incidents: Mutex<VecDeque<Incident>>,
+    pub member: Member,
+    /// What the background thread waits on.
+    pub epoll: Epoll,
+    pub barrier: Barrier,
+}
+
+impl Common {
+    pub const STOPPED: u32 = 1 << 31;
+
+    pub fn new(member: Member) -> Result<Self> {
+        let no_memory = |_| nix::Error::ENOMEM;
+        Ok(Self {
+            qp_homes: FromZeros::new_box_zeroed()
+                .map_err(no_memory)
+                .in_order_to("make the QP table")?,
+            cq_engines: FromZeros::new_box_zeroed()
+                .map_err(no_memory)
+                .in_order_to("make the CQ table")?,
+            keys: RwLock::default(),
+            address_handles: Mutex::default(),
+            events: EventQueue::new()?,
+            incidents: Mutex::default(),
+            member,
+            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).in_order_to("make an epoll set")?,
+            barrier: Barrier::new(),
+        })
+    }
+
+    #[inline(always)]
+    pub fn home(&self, qp: u32) -> Option<Home> {
+        let word = self.qp_homes.get(qp as usize)?.load(Acquire) as usize;
+        Some(Home { engine: (word & 0xff).checked_sub(1)?, slot: word >> 8 })
+    }
+
+    pub fn set_home(&self, qp: QpNum, home: Option<Home>) {
+        let word = home.map_or(0, |home| home.slot << 8 | (home.engine + 1));
+        self.qp_homes[qp.0 as usize].store(word as u32, Release);
+    }
+
+    /// The engines that write to a CQ. A number out of range names some other CQ's.
+    #[inline(always)]
+    pub fn cq_engines(&self, cq: CqId) -> &AtomicU32 {
+        &self.cq_engines[cq.0 as usize % MAX_CQ]
+    }
+
+    pub fn keys(&self) -> RwLockReadGuard<'_, Keys> {
+        self.keys.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn keys_mut(&self) -> RwLockWriteGuard<'_, Keys> {
+        self.keys.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[cold]
+    pub fn record(&self, qp: QpNum, cause: Cause) -> Arc<Cause> {
+        let cause = Arc::new(cause);
+        let mut incidents = lock(&self.incidents);
+        if incidents.len() == INCIDENTS_KEPT {
+            incidents.pop_front();
+        }
+        incidents.push_back(Incident { qp, cause: cause.clone() });
+        cause
+    }
+
+    pub fn incidents(&self) -> Vec<Incident> {
+        lock(&self.incidents).iter().cloned().collect()
+    }
+}
+
+/// The indices of a mask's set bits.
+#[inline(always)]
+pub fn bits(mut mask: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (mask != 0).then(|| mask.trailing_zeros() as usize);
+        mask &= mask.wrapping_sub(1);
+        lowest
+    })
+}

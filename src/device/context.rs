@@ -1,0 +1,110 @@
+//! What a QP may touch besides itself and its lanes.
+
+use super::common::Common;
+use super::cq::CqWriter;
+use super::key_cache::KeyCache;
+use super::placed::Placements;
+use super::receives::ReceiveReader;
+use super::timers::Timers;
+use crate::control::{AsyncEvent, Counters, CqId, Result, Traffic};
+use bnxt_re_hw::{Cqe, WqeType};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Work that must wait until the engine has published its answers and completions.
+#[derive(Clone, Copy)]
+pub enum Deferred {
+    /// The QP in this slot has stopped, and owes its terminal CQEs.
+    Terminate(usize),
+    /// This CQ has overrun, so its QPs must stop.
+    Overrun(CqId),
+}
+
+pub struct Context {
+    pub cqs: Placements<CqWriter>,
+    pub srqs: Placements<ReceiveReader>,
+    pub keys: KeyCache,
+    pub timers: Timers,
+    pub counters: Counters,
+    pub deferred: Vec<Deferred>,
+    /// Receive CQEs, held until their fragments are acknowledged: a program may exit on one.
+    staged: Vec<(CqId, Cqe, bool)>,
+    attempts: u32,
+    pub common: Arc<Common>,
+}
+
+impl Context {
+    pub fn new(common: Arc<Common>) -> Result<Self> {
+        Ok(Self {
+            cqs: Placements::default(),
+            srqs: Placements::default(),
+            keys: KeyCache::new(common.clone()),
+            timers: Timers::new()?,
+            counters: Counters::default(),
+            deferred: Vec::new(),
+            staged: Vec::new(),
+            attempts: 0,
+            common,
+        })
+    }
+
+    /// A number for a run of fragments, by which answers to older runs are known. Never zero.
+    pub fn next_attempt(&mut self) -> u32 {
+        self.attempts = self.attempts.wrapping_add(1).max(1);
+        self.attempts
+    }
+
+    /// Writes a CQE now.
+    #[inline(always)]
+    pub fn complete(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
+        if let Some(Err(_)) = self.cqs.with(cq.0, |writer| writer.push(cqe, solicited)) {
+            self.overrun(cq);
+        }
+    }
+
+    #[cold]
+    fn overrun(&mut self, cq: CqId) {
+        if self.common.cq_engines(cq).fetch_or(Common::STOPPED, Relaxed) & Common::STOPPED == 0 {
+            self.common.events.push(AsyncEvent::CqError(cq));
+        }
+        if !self
+            .deferred
+            .iter()
+            .any(|work| matches!(work, &Deferred::Overrun(other) if other == cq))
+        {
+            self.deferred.push(Deferred::Overrun(cq));
+        }
+    }
+
+    /// Writes a CQE at the next [`Self::commit`].
+    #[inline(always)]
+    pub fn stage(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
+        self.staged.push((cq, cqe, solicited));
+    }
+
+    #[inline(always)]
+    pub fn has_staged(&self) -> bool {
+        !self.staged.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn commit(&mut self) {
+        for index in 0..self.staged.len() {
+            let (cq, cqe, solicited) = self.staged[index];
+            self.complete(cq, cqe, solicited);
+        }
+        self.staged.clear();
+    }
+}
+
+/// Counts a fragment that succeeded, and its message if that is now whole.
+#[inline(always)]
+pub fn count(traffic: &mut Traffic, kind: WqeType, bytes: u32, last: bool) {
+    traffic.bytes += u64::from(bytes);
+    *match kind {
+        _ if kind.is_send() => &mut traffic.sends,
+        _ if kind.is_write() => &mut traffic.writes,
+        WqeType::RDMA_READ => &mut traffic.reads,
+        _ => &mut traffic.atomics,
+    } += u64::from(last);
+}

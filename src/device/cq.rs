@@ -1,0 +1,187 @@
+//! Writing CQEs, and raising a CQ's events.
+
+use crate::control::{Cause, CqId, CqSpec, Error, EventQueue, Result};
+use crate::memory::{QueueRegisters, Words};
+use bnxt_re_hw::{Cqe, CqeControl, CqeType, Doorbell, DoorbellType, MAX_CQE};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+/// Which completions raise the next event.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Armed {
+    No,
+    Solicited,
+    Any,
+}
+
+/// A CQE found no room. The CQ takes no more.
+#[derive(Debug)]
+pub struct Overrun;
+
+/// The device's end of a completion ring.
+pub struct CqWriter {
+    ring: Words,
+    /// The next entry to write. The epoch is the opposite of its phase.
+    tail: Doorbell,
+    entries: u32,
+    /// Entries known to be free.
+    room: u32,
+    armed: Armed,
+    /// CQEs written since the last solicited one, or at least a ringful.
+    since_solicited: u64,
+    overrun: bool,
+    /// Until the driver has moved to a resized ring, its doorbells speak of the old one.
+    resizing: bool,
+    toggles: bool,
+    id: CqId,
+    registers: Arc<QueueRegisters>,
+    channel: Option<Arc<EventQueue<CqId>>>,
+}
+
+fn count_entries(ring: &Words) -> Result<u32> {
+    let entries = ring.all().len() / Cqe::WORDS;
+    match (2..=MAX_CQE as usize + 1).contains(&entries) {
+        true => Ok(entries as u32),
+        false => Err(Error::Invalid(format!("a CQ's ring cannot have {entries} entries"))),
+    }
+}
+
+impl CqWriter {
+    /// A writer at the start of a zeroed ring. `toggles` says whether events move the toggle.
+    pub fn new(id: CqId, CqSpec { ring, registers }: CqSpec, toggles: bool) -> Result<Self> {
+        let entries = count_entries(&ring)?;
+        Ok(Self {
+            ring,
+            tail: Doorbell::new(),
+            entries,
+            room: entries - 1,
+            armed: Armed::No,
+            since_solicited: u32::MAX.into(),
+            overrun: false,
+            resizing: false,
+            toggles,
+            id,
+            registers,
+            channel: None,
+        })
+    }
+
+    /// Says where events go.
+    pub fn attach(&mut self, channel: Arc<EventQueue<CqId>>) {
+        self.channel = Some(channel);
+    }
+
+    /// Why the CQ has stopped, if it has.
+    pub fn failure(&self) -> Option<Cause> {
+        self.overrun.then_some(Cause::Overrun { cq: self.id, entries: self.entries - 1 })
+    }
+
+    /// Writes a CQE, whose phase is not yet set. Failures count as solicited.
+    #[inline(always)]
+    pub fn push(&mut self, cqe: Cqe, solicited: bool) -> Result<(), Overrun> {
+        if self.room == 0 {
+            self.find_room()?;
+        }
+        self.room -= 1;
+        self.write(cqe);
+        self.since_solicited = if solicited { 0 } else { self.since_solicited + 1 };
+        if self.armed != Armed::No && (solicited || self.armed == Armed::Any) {
+            self.notify();
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn write(&mut self, cqe: Cqe) {
+        let tail = self.tail;
+        let [a, b, c, control] = self.ring.group(Cqe::WORDS * tail.index() as usize);
+        a.store(cqe.body[0], Relaxed);
+        b.store(cqe.body[1], Relaxed);
+        c.store(cqe.body[2], Relaxed);
+        control.store(cqe.control.with_phase(!tail.epoch()).into_bits().to_le(), Release);
+        self.tail = tail.advanced(1, self.entries);
+    }
+
+    /// Entries from the driver's index up to the tail. An index out of range frees nothing.
+    fn unread_from(&self, head: u32) -> u32 {
+        if head >= self.entries {
+            return self.entries - 1;
+        }
+        (self.tail.index() + self.entries - head) % self.entries
+    }
+
+    #[cold]
+    fn find_room(&mut self) -> Result<(), Overrun> {
+        if !self.overrun {
+            self.room = self.entries - 1 - self.unread_from(self.registers.latched().index());
+            self.overrun = self.room == 0;
+        }
+        if self.overrun {
+            // A waiter must not sleep on a CQ that will never move.
+            self.wake();
+            return Err(Overrun);
+        }
+        Ok(())
+    }
+
+    /// Raises the event if the CQ is armed, for something that needs no CQE.
+    pub fn wake(&mut self) {
+        if self.armed != Armed::No {
+            self.notify();
+        }
+    }
+
+    #[cold]
+    fn notify(&mut self) {
+        self.armed = Armed::No;
+        if self.toggles {
+            self.registers.set_toggle(self.registers.toggle() + 1);
+        }
+        if let Some(channel) = &self.channel {
+            channel.push(self.id);
+        }
+    }
+
+    /// Acts on any of the CQ's doorbells.
+    pub fn doorbell(&mut self, doorbell: Doorbell) {
+        let wanted = match doorbell.kind() {
+            DoorbellType::CQ_ARM_ANY => Armed::Any,
+            DoorbellType::CQ_ARM_SOLICITED => Armed::Solicited,
+            DoorbellType::CQ_CUT_OFF_ACK => return self.resizing = false,
+            _ => Armed::No,
+        };
+        self.armed = self.armed.max(wanted);
+        if self.resizing {
+            return;
+        }
+        self.registers.ring(doorbell);
+        let unread = self.unread_from(doorbell.index());
+        if wanted == Armed::Any && unread != 0
+            || wanted == Armed::Solicited && self.since_solicited < unread.into()
+        {
+            self.notify();
+        }
+    }
+
+    /// Ends the ring with a cut-off CQE, in the entry that is kept free, and goes on in another.
+    pub fn resize(&mut self, ring: Words) -> Result<()> {
+        let entries = count_entries(&ring)?;
+        if let Some(cause) = self.failure() {
+            return Err(Error::Invalid(format!("the CQ cannot be resized: {cause}")));
+        }
+        self.write(Cqe { body: [0; 3], control: CqeControl::new().with_kind(CqeType::CUT_OFF) });
+        self.registers.ring(Doorbell::new());
+        (self.ring, self.tail, self.entries, self.room) =
+            (ring, Doorbell::new(), entries, entries - 1);
+        self.resizing = true;
+        Ok(())
+    }
+}
+
+impl Drop for CqWriter {
+    fn drop(&mut self) {
+        if let Some(channel) = &self.channel {
+            channel.discard(|&cq| cq == self.id);
+        }
+    }
+}

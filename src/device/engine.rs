@@ -1,0 +1,290 @@
+//! An engine: the loop that moves fragments and answers between its QPs and its lanes.
+
+use super::common::Common;
+use super::context::{Context, Deferred};
+use super::datagram::record_drop;
+use super::direct::catch_up;
+use super::lanes::Lanes;
+use super::lease::{Leases, Role, Wake, Watch};
+use super::qp::Qp;
+use crate::control::{QpNum, QpState, Refusal, Result, Transport};
+use crate::link::{Fragment, Presence};
+use bnxt_re_hw::Doorbell;
+use slab::Slab;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// Fragments served before they are acknowledged. Each 512 bytes counts as one more.
+const BATCH: u32 = 64;
+
+pub struct Engine {
+    pub qps: Slab<Qp>,
+    pub lanes: Lanes,
+    pub cx: Context,
+    leases: Leases,
+    /// Empty polls left before the next idle spell.
+    pub until_spell: u32,
+    pub index: usize,
+}
+
+impl Engine {
+    pub fn new(index: usize, common: Arc<Common>, watch: Arc<Watch>) -> Result<Self> {
+        let (lanes, cx) = (Lanes::new(index as u8, watch), Context::new(common)?);
+        Ok(Self { qps: Slab::new(), lanes, cx, leases: Leases::new(), until_spell: 1, index })
+    }
+
+    /// Acts on a send queue's doorbell.
+    #[inline(always)]
+    pub fn ring_send(&mut self, slot: usize, doorbell: Doorbell) {
+        let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.number.0 == doorbell.id()) else {
+            return;
+        };
+        match qp.sq.announce(doorbell.index()) {
+            Err(fault) => qp.fail_fatally(qp.sq.malformed(fault), &mut self.cx),
+            Ok(()) if qp.sq.open => qp.transmit(&mut self.lanes, &mut self.cx),
+            // The driver flushes the request, and a waiter must hear of that.
+            Ok(()) if qp.state >= QpState::Sqe => {
+                drop(self.cx.cqs.with(qp.send_cq.0, |cq| cq.wake()))
+            }
+            Ok(()) => {}
+        }
+        if qp.transport == Transport::Ud {
+            self.reclaim();
+        }
+        self.settle();
+    }
+
+    /// A sender of datagrams always finds completions waiting, so it never runs the engine.
+    #[inline(never)]
+    fn reclaim(&mut self) {
+        if self.lanes.outbound.iter().any(|(_, lane)| lane.ring.is_half_full()) {
+            self.collect_all();
+        }
+    }
+
+    /// Runs for a program's poll, and says whether anything moved.
+    #[inline(always)]
+    pub fn poll(&mut self) -> bool {
+        let (collected, served) = self.turn();
+        if collected && !self.leases.holds(Role::Requester) {
+            self.earn(Role::Requester);
+        }
+        if served && !self.leases.holds(Role::Responder) {
+            self.earn(Role::Responder);
+        }
+        collected | served
+    }
+
+    /// Runs for anyone else, and says whether anything moved.
+    #[inline(never)]
+    pub fn run(&mut self) -> bool {
+        self.turn() != (false, false)
+    }
+
+    /// Answers go first, as on the wire: a request is acknowledged before its reply is sent.
+    #[inline(always)]
+    fn turn(&mut self) -> (bool, bool) {
+        let collected = self.collect_all();
+        let mut served = false;
+        for index in 0..self.lanes.inbound_end {
+            if let Some(lane) = self.lanes.inbound.get(index) {
+                if lane.ring.has_work() {
+                    self.serve(index);
+                    served = true;
+                } else {
+                    lane.ring.look_ahead(1);
+                }
+            }
+        }
+        (collected, served)
+    }
+
+    #[inline(always)]
+    fn collect_all(&mut self) -> bool {
+        let mut collected = false;
+        for index in 0..self.lanes.outbound_end {
+            if self
+                .lanes
+                .outbound
+                .get_mut(index)
+                .is_some_and(|lane| lane.ring.is_waiting() && lane.ring.refresh())
+            {
+                self.collect(index);
+                collected = true;
+            }
+        }
+        collected
+    }
+
+    /// Takes the answers that a lane has found, and lets its waiting QPs go on.
+    #[inline(never)]
+    pub fn collect(&mut self, index: usize) {
+        let lane = &mut self.lanes.outbound[index];
+        while let Some(answer) = lane.ring.take() {
+            // A datagram's attempt is zero, which no QP's is.
+            if let Some(qp) = self.qps.get_mut(answer.note.qp as usize)
+                && qp.sq.attempt == answer.note.attempt
+            {
+                qp.on_answer(&answer, &mut self.cx);
+            }
+        }
+        if !lane.waiters.is_empty() {
+            self.resume_waiters(index);
+        }
+        self.settle();
+    }
+
+    #[inline(never)]
+    fn resume_waiters(&mut self, index: usize) {
+        for _ in 0..self.lanes.outbound[index].waiters.len() {
+            let lane = &mut self.lanes.outbound[index];
+            // The rest keep their places until there is room for any fragment.
+            if lane.ring.reserve(crate::link::MAX_FRAGMENT_BYTES).is_none() {
+                break;
+            }
+            if let Some(qp) =
+                lane.waiters.pop_front().and_then(|slot| self.qps.get_mut(slot as usize))
+            {
+                qp.sq.waiting = false;
+                qp.transmit(&mut self.lanes, &mut self.cx);
+            }
+        }
+    }
+
+    /// Serves a batch of a lane's fragments.
+    #[inline(never)]
+    pub fn serve(&mut self, index: usize) {
+        let (lane, cx) = (&mut self.lanes.inbound[index], &mut self.cx);
+        let (mut spent, mut quiet) = (0, true);
+        while spent < BATCH
+            && let Some((fragment, payload)) = lane.ring.peek()
+        {
+            let tag = fragment.tag;
+            let home = cx.common.home(fragment.route.to()).filter(|home| home.engine == self.index);
+            let mut qp = home.and_then(|home| self.qps.get_mut(home.slot));
+            let verdict = match (qp.as_deref_mut(), payload) {
+                (Some(qp), Some(payload)) => {
+                    if tag.after_direct() {
+                        catch_up(&mut lane.issued, &lane.issuer, qp);
+                    }
+                    qp.respond(&fragment, payload, &lane.ring, cx)
+                }
+                // A fragment whose payload lies outside the lane is addressed to nobody.
+                _ => Err(Refusal::NoSuchQp),
+            };
+            match (verdict, qp) {
+                (Ok(()), Some(qp)) => {
+                    if !tag.kind().is_send() && tag.first() {
+                        lane.offer_grant(qp, &fragment, cx);
+                    }
+                    lane.ring.accept();
+                }
+                // The program may post another receive once it sees those just filled.
+                (Err(Refusal::NotReady { .. }), _) if cx.has_staged() => break,
+                (verdict, qp) => {
+                    let refusal = verdict.err().unwrap_or(Refusal::NoSuchQp);
+                    refused(qp, fragment, refusal, cx);
+                    lane.ring.refuse(&refusal);
+                }
+            }
+            quiet &= tag.quiet();
+            spent += 1 + u32::from(tag.length()) / 512;
+        }
+        lane.ring.acknowledge();
+        cx.commit();
+        if !quiet && lane.ring.lane().requester().needs_waking(cx.common.barrier) {
+            lane.channel.wake(Wake::ANSWER);
+        }
+        self.settle();
+    }
+
+    /// Does what had to wait for answers and completions to be published.
+    #[inline(always)]
+    pub fn settle(&mut self) {
+        if !self.cx.deferred.is_empty() {
+            self.run_deferred();
+        }
+    }
+
+    #[cold]
+    fn run_deferred(&mut self) {
+        while !self.cx.deferred.is_empty() {
+            for work in std::mem::take(&mut self.cx.deferred) {
+                match work {
+                    Deferred::Terminate(slot) => {
+                        self.revoke_grants_of(slot);
+                        self.qps[slot].terminate(&mut self.cx);
+                    }
+                    Deferred::Overrun(cq) => {
+                        let Some(Some(cause)) = self.cx.cqs.with(cq.0, |cq| cq.failure()) else {
+                            continue;
+                        };
+                        let users = self
+                            .qps
+                            .iter_mut()
+                            .filter(|(_, qp)| qp.send_cq == cq || qp.recv_cq == cq);
+                        users.for_each(|(_, qp)| qp.fail_fatally(cause.clone(), &mut self.cx));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Resends for the QPs whose waits are over at `now`.
+    pub fn run_timers(&mut self, now: Instant) {
+        for alarm in self.cx.timers.take_due(now) {
+            if let Some(qp) =
+                self.qps.get_mut(alarm.slot as usize).filter(|qp| qp.sq.attempt == alarm.attempt)
+            {
+                qp.on_alarm(&mut self.lanes, &mut self.cx);
+            }
+        }
+        self.settle();
+    }
+
+    #[cold]
+    fn earn(&mut self, role: Role) {
+        if self.leases.earn(role, &self.lanes.watch) {
+            self.attend(role);
+        }
+    }
+
+    /// Tells peers that they need not wake anyone for this role.
+    pub fn attend(&self, role: Role) {
+        self.lanes.presences(role).for_each(|presence| presence.attend(self.cx.common.barrier));
+    }
+
+    /// Ends the leases, and says whether any was held. If so, [`Self::park`] must follow.
+    pub fn end_leases(&mut self, price: u8) -> bool {
+        self.leases.end(price, &self.lanes.watch)
+    }
+
+    /// Asks peers to wake the background thread for each role that is not leased, then looks
+    /// once more. If that finds work there may be more, and the caller must come back.
+    pub fn park(&mut self) -> bool {
+        let roles = Role::BOTH.into_iter().filter(|&role| !self.leases.holds(role));
+        let heavy = roles
+            .flat_map(|role| self.lanes.presences(role))
+            .fold(false, |heavy, word| heavy | word.retire());
+        Presence::settle(self.cx.common.barrier, heavy);
+        self.run()
+    }
+
+    /// Hands the engine to the background thread, since the program may be about to sleep.
+    pub fn surrender(&mut self) {
+        if self.end_leases(Leases::AFTER_ARMING) && self.park() && self.run() {
+            self.lanes.watch.wake(Wake::TAKE_OVER);
+        }
+    }
+}
+
+#[cold]
+fn refused(qp: Option<&mut Qp>, fragment: Fragment, refusal: Refusal, cx: &mut Context) {
+    let (from, to) = (QpNum(fragment.route.from()), QpNum(fragment.route.to()));
+    match (qp, fragment.tag.datagram()) {
+        (Some(qp), false) => qp.on_refused(fragment, refusal, cx),
+        (Some(qp), true) => qp.on_datagram_refused(fragment, refusal, cx),
+        (None, true) => record_drop(to, from, to, refusal, cx),
+        (None, false) => {}
+    }
+}

@@ -1,0 +1,219 @@
+//! An engine's lanes: making, finding and waking them.
+
+use super::background::Source;
+use super::common::Common;
+use super::direct::Issued;
+use super::lease::{Role, Wake, Watch};
+use super::qp::Qp;
+use super::requester::Cursor;
+use crate::control::{QpNum, Refusal};
+use crate::link::{
+    BLOCK_SIZE, Channel, Fragment, GrantIssuer, Lane, Message, Place, Presence, RequestRing,
+    ServingRing,
+};
+use crate::memory::Barrier;
+use slab::Slab;
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+/// What a requester needs to know when a fragment is answered.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Note {
+    /// The QP's slot.
+    pub qp: u32,
+    pub attempt: u32,
+    pub at: Cursor,
+}
+
+/// A lane that carries this engine's requests.
+pub struct Outbound {
+    pub ring: RequestRing<Note>,
+    pub channel: Channel,
+    barrier: Barrier,
+    place: Place,
+    /// The slots of QPs that go on when answers come.
+    pub waiters: VecDeque<u32>,
+    /// The count of answers at which the lane was found to stand still.
+    pub stuck_at: Option<u32>,
+    /// The count of answers at the last idle spell, and how many spells it has stood for.
+    unmoved: (u32, u8),
+}
+
+/// A lane that brings this engine requests.
+pub struct Inbound {
+    pub ring: ServingRing,
+    pub channel: Channel,
+    pub issuer: GrantIssuer,
+    pub issued: Vec<Issued>,
+}
+
+impl Outbound {
+    #[inline(always)]
+    pub fn send(&mut self, fragment: &Fragment, note: Note) {
+        self.ring.send(fragment, note);
+        if self.ring.lane().responder().needs_waking(self.barrier) {
+            self.channel.wake(Wake::REQUEST);
+        }
+    }
+
+    /// After an idle spell: wakes a peer that holds its lease but has stopped polling, if a
+    /// one-sided request is waiting. The peer's program has no reason to poll for that.
+    pub fn chase(&mut self) {
+        const SPELLS: u8 = 4;
+        let taken = self.ring.taken();
+        let waited =
+            if self.ring.is_waiting() && self.unmoved.0 == taken { self.unmoved.1 } else { 0 };
+        self.unmoved = (taken, waited.saturating_add(1));
+        if waited == SPELLS && self.ring.outstanding().any(|(tag, _)| !tag.kind().is_send()) {
+            self.channel.wake(Wake::TAKE_OVER);
+        }
+    }
+}
+
+pub struct Lanes {
+    pub outbound: Slab<Outbound>,
+    pub inbound: Slab<Inbound>,
+    /// One past the highest index that each table has used.
+    pub outbound_end: usize,
+    pub inbound_end: usize,
+    /// The lane to each block of QP numbers. A member keeps its blocks until it leaves.
+    routes: BTreeMap<u32, u32>,
+    /// A bit for each other engine of this NIC that has shared a lane with this one.
+    pub siblings: u32,
+    engine: u8,
+    pub watch: Arc<Watch>,
+}
+
+impl Lanes {
+    pub fn new(engine: u8, watch: Arc<Watch>) -> Self {
+        Self {
+            outbound: Slab::new(),
+            inbound: Slab::new(),
+            outbound_end: 0,
+            inbound_end: 0,
+            routes: BTreeMap::new(),
+            siblings: 0,
+            engine,
+            watch,
+        }
+    }
+
+    /// This engine's presence word on each lane where it has that role.
+    pub fn presences(&self, role: Role) -> impl Iterator<Item = Presence<'_>> {
+        let serving = self.inbound.iter().map(|(_, lane)| lane.ring.lane().responder());
+        let asking = self.outbound.iter().map(|(_, lane)| lane.ring.lane().requester());
+        let (is_serving, is_asking) = (role == Role::Responder, role == Role::Requester);
+        serving.take_while(move |_| is_serving).chain(asking.take_while(move |_| is_asking))
+    }
+
+    /// Has a QP go on when its lane next brings answers.
+    pub fn enqueue(&mut self, qp: &mut Qp) {
+        if let Some(lane) = qp.sq.lane.and_then(|lane| self.outbound.get_mut(lane as usize))
+            && !std::mem::replace(&mut qp.sq.waiting, true)
+        {
+            lane.waiters.push_back(qp.slot);
+        }
+    }
+
+    /// The lane to a QP, as last found.
+    #[inline]
+    pub fn route(&mut self, to: QpNum, common: &Common) -> Result<u32, Refusal> {
+        match self.routes.get(&(to.0 / BLOCK_SIZE)) {
+            Some(&lane) => Ok(lane),
+            None => self.look_up(to, common),
+        }
+    }
+
+    /// The lane to a QP, as the fabric has it now.
+    #[cold]
+    pub fn look_up(&mut self, to: QpNum, common: &Common) -> Result<u32, Refusal> {
+        let failed = |error: io::Error| match error.kind() {
+            ErrorKind::NotFound
+            | ErrorKind::ConnectionRefused
+            | ErrorKind::BrokenPipe
+            | ErrorKind::ConnectionReset => Refusal::PeerGone,
+            _ => Refusal::LinkFailed { errno: error.raw_os_error().unwrap_or(nix::libc::EIO) },
+        };
+        let place = common.member.find(to).map_err(failed)?.ok_or(Refusal::NoSuchQp)?;
+        let known =
+            self.outbound.iter().find(|(_, lane)| lane.place == place).map(|(index, _)| index);
+        let lane = known.map_or_else(|| self.open(place, common), Ok).map_err(failed)? as u32;
+        self.routes.insert(to.0 / BLOCK_SIZE, lane);
+        Ok(lane)
+    }
+
+    /// Makes a lane, which can be filled before the responder has heard of it.
+    fn open(&mut self, place: Place, common: &Common) -> io::Result<usize> {
+        let channel = common.member.connect(place.member)?;
+        let (lane, file) = Lane::create()?;
+        if self.watch.holds(Role::Requester) {
+            lane.requester().attend(common.barrier);
+        } else {
+            lane.requester().retire();
+        }
+        let hello = Message::Hello {
+            engine: place.engine,
+            member: common.member.id(),
+            from_engine: self.engine,
+        };
+        channel.send(&hello, &[file.as_fd(), self.watch.as_fd()])?;
+        let index = self.outbound.vacant_key();
+        Source::Outbound { engine: self.engine, index: index as u32 }.register(&channel, common)?;
+        self.note_sibling(place, common);
+        self.outbound_end = self.outbound_end.max(index + 1);
+        Ok(self.outbound.insert(Outbound {
+            ring: RequestRing::new(lane),
+            channel,
+            barrier: common.barrier,
+            place,
+            waiters: VecDeque::new(),
+            stuck_at: None,
+            unmoved: (0, 0),
+        }))
+    }
+
+    /// Adds the lane that a requester at `place` has sent.
+    pub fn admit(
+        &mut self,
+        lane: Lane,
+        channel: Channel,
+        place: Place,
+        common: &Common,
+    ) -> io::Result<()> {
+        // A requester that has already left may still have datagrams in the lane.
+        match channel.send(&Message::Welcome, &[self.watch.as_fd()]) {
+            Err(error)
+                if !matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
+            {
+                return Err(error);
+            }
+            _ => {}
+        }
+        Source::Inbound { engine: self.engine, index: self.inbound.vacant_key() as u32 }
+            .register(&channel, common)?;
+        if self.watch.holds(Role::Responder) {
+            lane.responder().attend(common.barrier);
+        }
+        self.note_sibling(place, common);
+        let (issuer, ring) = (GrantIssuer::new(lane.clone()), ServingRing::new(lane));
+        let index = self.inbound.insert(Inbound { ring, channel, issuer, issued: Vec::new() });
+        self.inbound_end = self.inbound_end.max(index + 1);
+        Ok(())
+    }
+
+    fn note_sibling(&mut self, place: Place, common: &Common) {
+        if place.member == common.member.id() && place.engine != self.engine {
+            self.siblings |= 1_u32.checked_shl(place.engine.into()).unwrap_or(0);
+        }
+    }
+
+    /// Removes a lane whose responder has gone.
+    pub fn remove_outbound(&mut self, index: u32, common: &Common) -> Outbound {
+        self.routes.retain(|_, &mut lane| lane != index);
+        let lane = self.outbound.remove(index as usize);
+        Source::unregister(&lane.channel, common);
+        lane
+    }
+}

@@ -1,0 +1,38 @@
+//! The emulated NIC. It learns of requests from ring bytes and doorbell words alone.
+//!
+//! A [`Nic`] has a few *engines*. Each owns some QPs, with their lanes and the device's side of
+//! their CQs, under one lock. Locks are taken in this order: a driver's, the NIC's object
+//! table, one engine, a CQ or SRQ that several engines share, the key table.
+
+mod background;
+mod common;
+mod context;
+mod cq;
+mod datagram;
+mod direct;
+mod engine;
+mod key_cache;
+mod keys;
+mod lanes;
+mod lease;
+mod nic;
+mod objects;
+mod placed;
+mod port;
+mod qp;
+mod queues;
+mod receives;
+mod requester;
+mod resources;
+mod responder;
+mod retries;
+mod scatter;
+mod states;
+mod timers;
+mod upkeep;
+mod wqe;
+
+pub use background::RunningNic;
+pub use common::Incident;
+pub use nic::{Nic, NicConfig};
+pub use port::{GidEntry, GidType, Limits};

@@ -1,0 +1,234 @@
+//! The NIC, and the two ways into its data path: a doorbell and a poll.
+
+use super::common::{Common, Incident, bits};
+use super::engine::Engine;
+use super::lease::Watch;
+use super::objects::Objects;
+use crate::control::{
+    AsyncEvent, Counters, CqId, Error, EventQueue, OsContext, Progress, Result, SrqId,
+};
+use crate::link::{Fabric, Member};
+use crate::memory::sync::{Mutex, MutexGuard, lock};
+use crate::memory::{BiasedLock, Lineage};
+use bnxt_re_hw::{Doorbell, DoorbellType, Profile};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::{Duration, Instant};
+
+const MAX_ENGINES: usize = 8;
+/// Empty polls between idle spells: a few microseconds, so longer than a round trip.
+const POLLS_PER_SPELL: u32 = 512;
+/// The same, when the last spell showed that another thread wants this core.
+const POLLS_PER_SPELL_WHEN_CROWDED: u32 = 8;
+
+/// What a NIC is and where it is plugged in.
+#[derive(Clone, Debug)]
+pub struct NicConfig {
+    /// The fabric to join.
+    pub fabric: Fabric,
+    /// The chip to be.
+    pub profile: Profile,
+}
+
+/// An engine, and what can be seen of it without its lock.
+#[repr(align(128))]
+pub(super) struct Cell {
+    pub engine: BiasedLock<Engine>,
+    /// Moves with each poll. Racing polls may lose a count, which does no harm.
+    pub heartbeat: AtomicU32,
+    polls_per_spell: AtomicU32,
+    pub watch: Arc<Watch>,
+}
+
+impl Cell {
+    #[inline(always)]
+    fn beat(&self) {
+        self.heartbeat.store(self.heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+}
+
+/// An emulated NIC. [`super::RunningNic`] starts one.
+pub struct Nic {
+    pub(super) cells: Box<[Cell]>,
+    pub(super) common: Arc<Common>,
+    pub(super) lineage: Lineage,
+    pub(super) profile: Profile,
+    objects: Mutex<Objects>,
+}
+
+impl Nic {
+    pub(super) fn new(NicConfig { fabric, profile }: NicConfig) -> Result<Self> {
+        let common = Arc::new(Common::new(Member::join(fabric)?)?);
+        // Threads may be pinned one to a core, so this thread's own affinity says too little.
+        let cores = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN).ok().flatten();
+        let engines = (cores.unwrap_or(1) as usize).clamp(1, MAX_ENGINES);
+        let cell = |index| {
+            let watch = Arc::new(Watch::new()?);
+            let engine =
+                BiasedLock::new(Engine::new(index, common.clone(), watch.clone())?, common.barrier);
+            Ok(Cell {
+                engine,
+                heartbeat: AtomicU32::new(0),
+                polls_per_spell: POLLS_PER_SPELL.into(),
+                watch,
+            })
+        };
+        let cells = (0..engines).map(cell).collect::<Result<_>>()?;
+        Ok(Self {
+            cells,
+            common,
+            lineage: Lineage::current(),
+            profile,
+            objects: Mutex::new(Objects::new(engines)),
+        })
+    }
+
+    /// Fails in a `fork` child, where locks may be held by threads that no longer exist.
+    pub fn check_owner(&self) -> Result<()> {
+        if self.lineage.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
+    }
+
+    pub(super) fn objects(&self) -> Result<MutexGuard<'_, Objects>> {
+        self.check_owner().map(|()| lock(&self.objects))
+    }
+
+    /// The fabric that it is on.
+    pub fn fabric(&self) -> &Fabric {
+        self.common.member.fabric()
+    }
+
+    /// How many other NICs are open on that fabric.
+    pub fn neighbours(&self) -> Result<usize> {
+        self.check_owner()?;
+        Ok(self.common.member.others().in_order_to("list the fabric")?.len())
+    }
+
+    /// Its asynchronous events.
+    pub fn events(&self) -> &EventQueue<AsyncEvent> {
+        &self.common.events
+    }
+
+    /// Its totals so far.
+    pub fn counters(&self) -> Result<Counters> {
+        self.check_owner()?;
+        let mut total = Counters::default();
+        self.cells.iter().for_each(|cell| total += cell.engine.lock().cx.counters);
+        Ok(total)
+    }
+
+    /// Its most recent failures and drops, oldest first.
+    pub fn incidents(&self) -> Result<Vec<Incident>> {
+        self.check_owner().map(|()| self.common.incidents())
+    }
+
+    /// Acts on a doorbell word. As on a card, one that names no queue is ignored.
+    #[inline(always)]
+    pub fn ring(&self, doorbell: Doorbell) {
+        if self.lineage.is_inherited() {
+            return;
+        }
+        if doorbell.kind() != DoorbellType::SQ {
+            return self.ring_other(doorbell);
+        }
+        if let Some(home) = self.common.home(doorbell.id())
+            && let Some(cell) = self.cells.get(home.engine)
+        {
+            cell.engine.lock().ring_send(home.slot, doorbell);
+        }
+    }
+
+    #[inline(never)]
+    fn ring_other(&self, doorbell: Doorbell) {
+        let (cq, srq) = (CqId(doorbell.id()), SrqId(doorbell.id()));
+        let _ = match doorbell.kind() {
+            DoorbellType::RQ => {
+                self.with_qp(crate::control::QpNum(doorbell.id()), |engine, slot| {
+                    let qp = &engine.qps[slot];
+                    qp.rq.latch(doorbell);
+                    if qp.state == crate::control::QpState::Error {
+                        // The driver flushes the receive, and a waiter must hear of that.
+                        engine.cx.cqs.with(qp.recv_cq.0, |cq| cq.wake());
+                    }
+                })
+            }
+            DoorbellType::SRQ => self.with_srq(srq, |reader| reader.latch(doorbell)),
+            // A limit whose event has been raised stays spent.
+            DoorbellType::SRQ_ARM => self.with_srq(srq, |reader| {
+                if reader.limit != 0 {
+                    reader.limit = doorbell.index();
+                }
+            }),
+            DoorbellType::CQ | DoorbellType::CQ_CUT_OFF_ACK => {
+                self.with_cq(cq, |writer| writer.doorbell(doorbell))
+            }
+            DoorbellType::CQ_ARM_ANY | DoorbellType::CQ_ARM_SOLICITED => {
+                self.engines_of(cq).for_each(|cell| cell.engine.lock().surrender());
+                self.with_cq(cq, |writer| writer.doorbell(doorbell))
+            }
+            _ => Ok(()),
+        };
+    }
+
+    pub(super) fn engines_of(&self, cq: CqId) -> impl Iterator<Item = &Cell> {
+        bits(self.common.cq_engines(cq).load(Acquire)).filter_map(|index| self.cells.get(index))
+    }
+
+    /// Runs the engines that write to a CQ.
+    #[inline(always)]
+    pub(super) fn poll(&self, cq: CqId) -> Progress {
+        let engines = self.common.cq_engines(cq).load(Relaxed);
+        if engines & Common::STOPPED != 0 || self.lineage.is_inherited() {
+            return Progress::Stopped;
+        }
+        let mut progress = Progress::Idle;
+        for cell in bits(engines).filter_map(|index| self.cells.get(index)) {
+            cell.beat();
+            let Some(mut engine) = cell.engine.try_lock() else {
+                // Its holder may be waiting for this core.
+                std::thread::yield_now();
+                progress = Progress::Moved;
+                continue;
+            };
+            if engine.poll() {
+                engine.until_spell = cell.polls_per_spell.load(Relaxed);
+                progress = Progress::Moved;
+                continue;
+            }
+            engine.until_spell -= 1;
+            let (spell, siblings) = (engine.until_spell == 0, engine.lanes.siblings);
+            if spell {
+                engine.until_spell = cell.polls_per_spell.load(Relaxed);
+                engine.lanes.outbound.iter_mut().for_each(|(_, lane)| lane.chase());
+            }
+            drop(engine);
+            if siblings != 0 || spell {
+                self.idle(cell, siblings, spell);
+            }
+        }
+        progress
+    }
+
+    /// Spends an empty poll on others: the engines that this one talks to in this process,
+    /// unless another thread is running them, and now and then the rest of the machine.
+    #[inline(never)]
+    fn idle(&self, cell: &Cell, siblings: u32, spell: bool) {
+        let mut helped = false;
+        for sibling in bits(siblings).filter_map(|index| self.cells.get(index)) {
+            let eager = spell && !sibling.engine.has_favourite();
+            if let Some(mut engine) =
+                if eager { sibling.engine.try_lock() } else { sibling.engine.try_lock_again() }
+            {
+                sibling.beat();
+                helped |= engine.poll();
+            }
+        }
+        if spell && !helped {
+            let start = Instant::now();
+            std::thread::yield_now();
+            let crowded = start.elapsed() > Duration::from_nanos(1200);
+            let polls = if crowded { POLLS_PER_SPELL_WHEN_CROWDED } else { POLLS_PER_SPELL };
+            cell.polls_per_spell.store(polls, Relaxed);
+        }
+    }
+}

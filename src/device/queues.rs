@@ -1,0 +1,219 @@
+//! The control calls on queues.
+
+use super::Nic;
+use super::common::bits;
+use super::cq::CqWriter;
+use super::engine::Engine;
+use super::objects::{QpUses, Queue};
+use super::placed::{Placed, Placements};
+use super::port::{Destination, MAX_CQ, MAX_QP};
+use super::receives::ReceiveReader;
+use crate::control::{
+    AsyncEvent, Cause, Control, CqId, CqSpec, Error, EventQueue, Progress, QpAttributes, QpNum,
+    QpSpec, ReceiveSource, Result, Side, SrqId, SrqSpec, within,
+};
+use crate::memory::{DoorbellRegister, Words};
+use bnxt_re_hw::Profile;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+
+/// Picks an engine's CQs or its SRQs.
+type Shelf<T> = fn(&mut Engine) -> &mut Placements<T>;
+const CQS: Shelf<CqWriter> = |engine| &mut engine.cx.cqs;
+const SRQS: Shelf<ReceiveReader> = |engine| &mut engine.cx.srqs;
+
+fn missing(what: &str, id: u32) -> Error {
+    Error::Invalid(format!("there is no {what} {id:#x}"))
+}
+
+impl Nic {
+    /// Runs `act` on a QP's engine and slot.
+    pub(super) fn with_qp<R>(
+        &self,
+        qp: QpNum,
+        act: impl FnOnce(&mut Engine, usize) -> R,
+    ) -> Result<R> {
+        self.check_owner()?;
+        let home = self.common.home(qp.0).ok_or_else(|| missing("QP", qp.0))?;
+        let mut engine = self.cells[home.engine].engine.lock();
+        // It may have been destroyed since.
+        engine
+            .qps
+            .get(home.slot)
+            .filter(|found| found.number == qp)
+            .ok_or_else(|| missing("QP", qp.0))?;
+        Ok(act(&mut engine, home.slot))
+    }
+
+    pub(super) fn with_cq<R>(&self, cq: CqId, act: impl FnOnce(&mut CqWriter) -> R) -> Result<R> {
+        self.check_owner()?;
+        // Arming comes this way, so a CQ that is in use is found without the object table.
+        match self.engines_of(cq).next().filter(|_| (cq.0 as usize) < MAX_CQ) {
+            Some(cell) => cell.engine.lock().cx.cqs.with(cq.0, act),
+            None => self.with_queue(self.objects()?.cqs.get(cq.0)?, CQS, cq.0, act),
+        }
+        .ok_or_else(|| missing("CQ", cq.0))
+    }
+
+    pub(super) fn with_srq<R>(
+        &self,
+        srq: SrqId,
+        act: impl FnOnce(&mut ReceiveReader) -> R,
+    ) -> Result<R> {
+        self.with_queue(&mut self.objects()?.srqs.get(srq.0)?.1, SRQS, srq.0, act)
+            .ok_or_else(|| missing("SRQ", srq.0))
+    }
+
+    fn with_queue<T, R>(
+        &self,
+        queue: &mut Queue<T>,
+        shelf: Shelf<T>,
+        id: u32,
+        act: impl FnOnce(&mut T) -> R,
+    ) -> Option<R> {
+        match bits(queue.engines).next() {
+            Some(holder) => shelf(&mut self.cells[holder].engine.lock()).with(id, act),
+            None => queue.unplaced.as_mut().map(act),
+        }
+    }
+
+    /// Gives an engine a hold on a queue.
+    fn place<T>(&self, queue: &mut Queue<T>, shelf: Shelf<T>, id: u32, engine: usize) {
+        if queue.engines & 1 << engine == 0 {
+            let placed = match bits(queue.engines).next() {
+                Some(holder) => shelf(&mut self.cells[holder].engine.lock()).share(id),
+                None => queue.unplaced.take().map_or(Placed::Absent, Placed::Own),
+            };
+            shelf(&mut self.cells[engine].engine.lock()).set(id, placed);
+            queue.engines |= 1 << engine;
+        }
+    }
+
+    fn displace<T>(&self, queue: &Queue<T>, shelf: Shelf<T>, id: u32) {
+        bits(queue.engines).for_each(|holder| {
+            shelf(&mut self.cells[holder].engine.lock()).set(id, Placed::Absent)
+        });
+    }
+}
+
+impl Control for Nic {
+    fn profile(&self) -> Profile {
+        self.profile
+    }
+
+    fn create_cq(&self, spec: CqSpec) -> Result<CqId> {
+        let toggles = self.profile == Profile::Thor2;
+        self.objects()?
+            .cqs
+            .insert(|id| CqWriter::new(CqId(id), spec, toggles).map(Queue::new))
+            .map(CqId)
+    }
+
+    fn attach_channel(&self, cq: CqId, channel: Arc<EventQueue<CqId>>) -> Result<()> {
+        self.with_cq(cq, |writer| writer.attach(channel))
+    }
+
+    fn resize_cq(&self, cq: CqId, ring: Words) -> Result<()> {
+        self.with_cq(cq, |writer| writer.resize(ring))?
+    }
+
+    fn check_cq(&self, cq: CqId) -> Result<()> {
+        match self.with_cq(cq, |writer| writer.failure())? {
+            None => Ok(()),
+            Some(cause) => Err(Error::Failed {
+                summary: "the CQ has stopped".into(),
+                cause: Some(Arc::new(cause)),
+            }),
+        }
+    }
+
+    fn destroy_cq(&self, cq: CqId) -> Result<()> {
+        let mut objects = self.objects()?;
+        let queue = objects.cqs.remove(cq.0)?;
+        self.common.cq_engines(cq).store(0, Release);
+        self.displace(&queue, CQS, cq.0);
+        drop(queue);
+        self.common.events.discard(|&event| event == AsyncEvent::CqError(cq));
+        Ok(())
+    }
+
+    fn create_srq(&self, SrqSpec { pd, receives }: SrqSpec) -> Result<SrqId> {
+        let mut objects = self.objects()?;
+        objects.pds.get(pd.0)?;
+        let id =
+            objects.srqs.insert(|_| Ok((pd, Queue::new(ReceiveReader::new(receives, pd)?))))?;
+        objects.pds.count_user(pd.0, 1);
+        Ok(SrqId(id))
+    }
+
+    fn set_srq_limit(&self, srq: SrqId, limit: u32) -> Result<()> {
+        self.with_srq(srq, |reader| {
+            within("srq_limit", limit, reader.capacity()).map(|()| reader.limit = limit)
+        })?
+    }
+
+    fn srq_limit(&self, srq: SrqId) -> Result<u32> {
+        self.with_srq(srq, |reader| reader.limit)
+    }
+
+    fn destroy_srq(&self, srq: SrqId) -> Result<()> {
+        let mut objects = self.objects()?;
+        let (pd, queue) = objects.srqs.remove(srq.0)?;
+        objects.pds.count_user(pd.0, -1);
+        self.displace(&queue, SRQS, srq.0);
+        self.common.events.discard(|&event| event == AsyncEvent::SrqLimitReached(srq));
+        Ok(())
+    }
+
+    fn create_qp(&self, spec: QpSpec) -> Result<QpNum> {
+        let mut objects = self.objects()?;
+        if objects.qps.len() == MAX_QP {
+            return Err(Error::Exhausted { what: "QPs", limit: MAX_QP });
+        }
+        objects.pds.get(spec.pd.0)?;
+        let srq = if let ReceiveSource::Shared(srq) = spec.receives { Some(srq) } else { None };
+        let cqs = [spec.send_cq, spec.recv_cq];
+        let engine = objects.choose_engine(cqs, srq)?;
+        let uses = QpUses { pd: spec.pd, cqs, srq, transport: spec.transport, engine };
+        let number = objects.next_number(&uses, &self.common.member)?;
+        for cq in cqs {
+            self.place(objects.cqs.get(cq.0)?, CQS, cq.0, engine);
+            self.common.cq_engines(cq).fetch_or(1 << engine, Release);
+        }
+        if let Some(srq) = srq {
+            self.place(&mut objects.srqs.get(srq.0)?.1, SRQS, srq.0, engine);
+        }
+        self.cells[engine].engine.lock().add_qp(number, spec)?;
+        objects.add_qp(number, uses);
+        Ok(number)
+    }
+
+    fn modify_qp(&self, qp: QpNum, change: &QpAttributes) -> Result<()> {
+        let destination = change.path.map(Destination::resolve).transpose()?;
+        self.with_qp(qp, |engine, slot| engine.modify_qp(slot, change, destination))?
+    }
+
+    fn query_qp(&self, qp: QpNum) -> Result<QpAttributes> {
+        self.with_qp(qp, Engine::query_qp)
+    }
+
+    fn destroy_qp(&self, qp: QpNum) -> Result<()> {
+        let mut objects = self.objects()?;
+        self.with_qp(qp, Engine::remove_qp)?;
+        self.common.events.discard(|event| event.qp() == Some(qp));
+        objects.remove_qp(qp);
+        Ok(())
+    }
+
+    fn cause(&self, qp: QpNum, side: Side) -> Option<Arc<Cause>> {
+        self.with_qp(qp, |engine, slot| engine.qps[slot].cause(side)).ok()?
+    }
+
+    fn doorbell(&self, register: &DoorbellRegister) {
+        self.ring(register.read());
+    }
+
+    fn progress(&self, cq: CqId) -> Progress {
+        self.poll(cq)
+    }
+}

@@ -1,0 +1,124 @@
+//! Taking receive WQEs from an RQ or an SRQ.
+
+use crate::control::{Error, PdId, ReceiveRing, Refusal, Result, within};
+use bnxt_re_hw::{Doorbell, HEADER_SLOTS, MAX_SGE, ReceiveHeader, Sge, WqeType};
+
+/// A receive, copied out of its ring, whose entry the driver may then use again.
+#[derive(Default)]
+pub struct Receive {
+    pub tag: u32,
+    /// The domain whose keys it uses.
+    pub pd: PdId,
+    count: usize,
+    entries: [Sge; MAX_SGE],
+}
+
+impl Receive {
+    #[inline(always)]
+    pub fn entries(&self) -> impl Iterator<Item = Sge> + Clone {
+        self.entries[..self.count.min(MAX_SGE)].iter().copied()
+    }
+
+    /// The bytes that it holds.
+    pub fn room(&self) -> u32 {
+        self.entries().fold(0, |room, sge| room.saturating_add(sge.length.get()))
+    }
+}
+
+/// The device's end of a receive ring.
+pub struct ReceiveReader {
+    receives: ReceiveRing,
+    pd: PdId,
+    head: u32,
+    /// The driver's index when the doorbell was last looked at.
+    tail: u32,
+    /// For an SRQ: raise an event when fewer than this remain.
+    pub limit: u32,
+}
+
+/// What came of asking for a receive.
+pub type Taken = Option<Result<(), Refusal>>;
+
+impl ReceiveReader {
+    pub fn new(receives: ReceiveRing, pd: PdId) -> Result<Self> {
+        let geometry = receives.geometry;
+        within("the receive ring's entries", geometry.entries, ReceiveHeader::TAG_MASK)?;
+        let fits = (HEADER_SLOTS..=HEADER_SLOTS + MAX_SGE as u32).contains(&geometry.entry_slots)
+            && (1..=receives.ring.all().len()).contains(&geometry.words());
+        if !fits {
+            return Err(Error::Invalid(format!(
+                "the receive ring does not have the shape {geometry:?}"
+            )));
+        }
+        Ok(Self { receives, pd, head: 0, tail: 0, limit: 0 })
+    }
+
+    /// One past the last receive taken.
+    pub fn head(&self) -> u32 {
+        self.head
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.receives.geometry.entries - 1
+    }
+
+    pub fn latch(&self, doorbell: Doorbell) {
+        self.receives.registers.ring(doorbell);
+    }
+
+    pub fn reset(&mut self) {
+        (self.head, self.tail) = (0, 0);
+        self.latch(Doorbell::new());
+    }
+
+    /// Looks at the doorbell. One that points outside the ring announces nothing.
+    #[inline(always)]
+    fn refresh(&mut self) {
+        let tail = self.receives.registers.latched().index();
+        if tail < self.receives.geometry.entries {
+            self.tail = tail;
+        }
+    }
+
+    /// Copies the next receive into `receive`. A malformed one is used up too.
+    #[inline(always)]
+    pub fn take(&mut self, receive: &mut Receive) -> Taken {
+        if self.head == self.tail {
+            self.refresh();
+            if self.head == self.tail {
+                return None;
+            }
+        }
+        let (ring, geometry) = (&*self.receives.ring, self.receives.geometry);
+        let at = 2 * (self.head * geometry.entry_slots) as usize;
+        self.head = if self.head + 1 == geometry.entries { 0 } else { self.head + 1 };
+        let header = ReceiveHeader::from_words(ring.load(at));
+        (receive.tag, receive.pd) = (header.tag.get() & ReceiveHeader::TAG_MASK, self.pd);
+        let count = u32::from(header.control.size).wrapping_sub(HEADER_SLOTS);
+        if header.control.kind != WqeType::RECEIVE || count > geometry.entry_slots - HEADER_SLOTS {
+            return Some(Err(Refusal::ReceiveMalformed));
+        }
+        receive.count = count as usize;
+        for (slot, sge) in
+            (HEADER_SLOTS as usize..).zip(receive.entries.iter_mut().take(count as usize))
+        {
+            *sge = Sge::from_words(ring.load(at + 2 * slot));
+        }
+        Some(Ok(()))
+    }
+
+    /// Whether an SRQ has just fallen below its limit, which is then spent.
+    #[inline]
+    pub fn passed_limit(&mut self) -> bool {
+        if self.limit == 0 {
+            return false;
+        }
+        self.refresh();
+        let entries = self.receives.geometry.entries;
+        let passed = (self.tail + entries - self.head) % entries < self.limit;
+        if passed {
+            self.limit = 0;
+        }
+        passed
+    }
+}

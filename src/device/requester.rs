@@ -1,0 +1,451 @@
+//! The requester: turns send WQEs into fragments, and their answers into CQEs.
+
+use super::context::{Context, count};
+use super::direct::Grant;
+use super::lanes::{Lanes, Note};
+use super::qp::Qp;
+use super::scatter::{self, Direction, ListFault};
+use super::wqe::Wqe;
+use crate::control::{
+    AsyncEvent, Cause, Error, Key, QpAttributes, QpState, Refusal, Result, Transport, WqeFault,
+};
+use crate::link::{Answer, FRAGMENT_BYTES, Fragment, MAX_FRAGMENT_BYTES, Route, Tag};
+use crate::memory::{Span, Words};
+use bnxt_re_hw::{
+    AtomicHeader, BindHeader, Cqe, CqeControl, MAX_MESSAGE, Psn, RdmaHeader, RequesterCqe,
+    RequesterStatus, STATIC_SLOTS, SendGeometry, WqeFlags, WqeType,
+};
+
+/// A place in the stream of requests, from which sending can start again.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cursor {
+    pub route: Route,
+    /// Bytes of the message that come before.
+    pub offset: u32,
+    /// The WQE's first slot.
+    pub slot: u32,
+    /// The WQE's number, as CQEs count.
+    pub index: u16,
+}
+
+/// Why no fragment could be sent.
+pub enum Stop {
+    /// Not until the lane has brought answers.
+    Wait,
+    /// The QP has dealt with it, and is no longer sending.
+    Handled,
+    /// The WQE at the cursor fails, once all before it have finished.
+    Fail(Box<Cause>),
+}
+
+impl From<Cause> for Stop {
+    #[cold]
+    fn from(cause: Cause) -> Self {
+        Self::Fail(Box::new(cause))
+    }
+}
+
+/// The sending half of a QP.
+pub struct Requester {
+    pub ring: Words,
+    pub variable: bool,
+    /// Where the doorbell's and the CQEs' indices wrap.
+    indices: u32,
+    /// The slot that the last doorbell announced.
+    pub tail: u32,
+    /// The slot at which to stop: the tail, unless draining.
+    end: u32,
+    pub next: Cursor,
+    /// One past the last WQE that succeeded, unless an error CQE has said more.
+    pub finished: Option<u16>,
+    /// Whether it may send: it is in RTS or SQD, and no timer holds it.
+    pub open: bool,
+    pub paused: bool,
+    /// In SQD, whether an event is still owed.
+    draining: Option<bool>,
+    pub attempt: u32,
+    /// Fragments of this attempt that await answers.
+    pub in_flight: u32,
+    /// Reads and atomics among them, and how many there may be.
+    pub fetches: u8,
+    max_fetches: u8,
+    /// Resends since the last success: to a silent peer, and to one that was not ready.
+    pub retries: [u8; 2],
+    /// Why the peer was silent, while the timeout for that runs.
+    pub silence: Option<Refusal>,
+    /// The bits that every fragment's tag starts with.
+    pub tag: Tag,
+    pub mtu_shift: u8,
+    /// The lane to the peer; for UD, the one last waited for.
+    pub lane: Option<u32>,
+    /// Whether it is in that lane's queue.
+    pub waiting: bool,
+    /// For UD, a full lane that a timer is watching, and its count of answers then.
+    pub watched_lane: Option<(u32, u32)>,
+    pub grants: Vec<Grant>,
+}
+
+impl Requester {
+    pub fn new(memory: Words, geometry: SendGeometry) -> Result<Self> {
+        let words = 2 * geometry.slots as usize;
+        if !(2..=1 << 16).contains(&geometry.indices())
+            || !geometry.slots.is_multiple_of(STATIC_SLOTS)
+            || words > memory.all().len()
+        {
+            return Err(Error::Invalid(format!(
+                "the send ring does not have the shape {geometry:?}"
+            )));
+        }
+        Ok(Self::idle(memory.part(0, words), geometry.variable, geometry.indices()))
+    }
+
+    fn idle(ring: Words, variable: bool, indices: u32) -> Self {
+        Self {
+            ring,
+            variable,
+            indices,
+            tail: 0,
+            end: 0,
+            next: Cursor::default(),
+            finished: Some(0),
+            open: false,
+            paused: false,
+            draining: None,
+            attempt: 0,
+            in_flight: 0,
+            fetches: 0,
+            max_fetches: 1,
+            retries: [0; 2],
+            silence: None,
+            tag: Tag::new(),
+            mtu_shift: 0,
+            lane: None,
+            waiting: false,
+            watched_lane: None,
+            grants: Vec::new(),
+        }
+    }
+
+    pub fn reset(&mut self) {
+        *self = Self {
+            attempt: self.attempt,
+            ..Self::idle(self.ring.clone(), self.variable, self.indices)
+        };
+    }
+
+    pub fn configure(&mut self, attributes: &QpAttributes, state: QpState) {
+        let mtu = attributes.path_mtu.unwrap_or_default();
+        (self.tag, self.mtu_shift) = (self.tag.with_mtu(mtu as u8), mtu.shift());
+        self.max_fetches = attributes.max_rd_atomic.unwrap_or(1).max(1);
+        self.open = matches!(state, QpState::Rts | QpState::Sqd) && !self.paused;
+        if state != QpState::Sqd {
+            (self.draining, self.end) = (None, self.tail);
+        }
+    }
+
+    /// Stops sending, and disowns the answers that are still to come.
+    pub fn disown(&mut self, cx: &mut Context) {
+        (self.open, self.waiting, self.in_flight, self.fetches) = (false, false, 0, 0);
+        self.attempt = cx.next_attempt();
+    }
+
+    /// As [`Self::disown`], for good.
+    pub fn halt(&mut self, slot: u32, cx: &mut Context) {
+        if std::mem::take(&mut self.paused) | self.watched_lane.take().is_some() {
+            cx.timers.cancel(slot);
+        }
+        self.disown(cx);
+        self.grants.clear();
+    }
+
+    /// Takes a doorbell's index, unless it lies outside the ring.
+    #[inline(always)]
+    pub fn announce(&mut self, index: u32) -> Result<(), WqeFault> {
+        if index >= self.indices {
+            return Err(WqeFault::Doorbell { index, size: self.indices });
+        }
+        self.tail = if self.variable { index } else { index * STATIC_SLOTS };
+        if self.draining.is_none() {
+            self.end = self.tail;
+        }
+        Ok(())
+    }
+
+    /// Lets only the WQE that has been begun go on.
+    pub fn begin_drain(&mut self, notify: bool) {
+        let begun = self.next.slot != self.tail && (self.next.offset != 0 || self.paused);
+        let current = self.wqe_at(self.next.slot).ok().filter(|_| begun);
+        (self.end, self.draining) = (current.map_or(self.next.slot, |wqe| wqe.end), Some(notify));
+    }
+
+    /// Moves past the WQEs that the driver has flushed.
+    pub fn skip_flushed(&mut self) {
+        while self.next.slot != self.tail {
+            let end = self.wqe_at(self.next.slot).map_or(self.tail, |wqe| wqe.end);
+            self.pass(end);
+        }
+        self.finished = Some(self.next.index);
+    }
+
+    #[inline(always)]
+    pub fn wqe_at(&self, slot: u32) -> Result<Wqe<'_>, WqeFault> {
+        Wqe::read(&self.ring, self.variable, slot, self.tail)
+    }
+
+    #[inline(always)]
+    pub fn index_after(&self, index: u16) -> u16 {
+        if u32::from(index) + 1 == self.indices { 0 } else { index.wrapping_add(1) }
+    }
+
+    /// Moves the cursor to the next WQE, which starts at slot `end`.
+    #[inline(always)]
+    pub fn pass(&mut self, end: u32) {
+        (self.next.slot, self.next.offset) = (end, 0);
+        self.next.index = self.index_after(self.next.index);
+    }
+
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.open && self.next.slot != self.end
+    }
+
+    #[cold]
+    pub fn malformed(&self, fault: WqeFault) -> Cause {
+        Cause::Malformed { slot: self.next.slot, fault }
+    }
+}
+
+/// Why the list of the WQE at `slot` could not serve.
+#[cold]
+pub fn list_cause(slot: u32, fault: ListFault) -> Cause {
+    match fault {
+        ListFault::Key(refusal) => Cause::LocalKey(refusal),
+        ListFault::Short(missing) => {
+            Cause::Malformed { slot, fault: WqeFault::ShortData { missing } }
+        }
+    }
+}
+
+impl Qp {
+    /// Sends as much as it can.
+    #[inline(always)]
+    pub fn transmit(&mut self, lanes: &mut Lanes, cx: &mut Context) {
+        while self.sq.has_work() {
+            if let Err(stop) = self.send_next(lanes, cx) {
+                self.stall(stop, lanes, cx);
+                break;
+            }
+        }
+        if self.sq.draining.is_some() {
+            self.check_drained(cx);
+        }
+    }
+
+    #[cold]
+    fn stall(&mut self, stop: Stop, lanes: &mut Lanes, cx: &mut Context) {
+        match stop {
+            Stop::Handled => {}
+            Stop::Fail(cause) if self.sq.in_flight == 0 => self.fail_send(self.sq.next, *cause, cx),
+            // A failure is met again, in its turn, when the answers have come.
+            Stop::Wait | Stop::Fail(_) => lanes.enqueue(self),
+        }
+    }
+
+    #[cold]
+    fn check_drained(&mut self, cx: &mut Context) {
+        let drained = self.sq.in_flight == 0 && self.sq.open && !self.sq.has_work();
+        if drained && self.sq.draining.replace(false) == Some(true) {
+            cx.common.events.push(AsyncEvent::SendQueueDrained(self.number));
+        }
+    }
+
+    /// Fills `target` from a WQE's data, starting `offset` bytes in.
+    #[inline(always)]
+    pub fn gather(
+        &self,
+        wqe: &Wqe<'_>,
+        offset: u32,
+        target: Span<'_>,
+        cx: &mut Context,
+    ) -> Result<(), Stop> {
+        if wqe.is_inline() {
+            return wqe
+                .copy_inline(offset, target)
+                .map_err(|fault| self.sq.malformed(fault).into());
+        }
+        scatter::copy(Direction::Gather, wqe.entries(), offset, target, self.pd, &mut cx.keys)
+            .map_err(|fault| list_cause(self.sq.next.slot, fault).into())
+    }
+
+    /// Sends one fragment, or does one request that needs none.
+    #[inline(always)]
+    fn send_next(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
+        let at = self.sq.next;
+        let wqe = self.sq.wqe_at(at.slot).map_err(|fault| self.sq.malformed(fault))?;
+        let (kind, flags, end, length) = (wqe.kind, wqe.flags, wqe.end, wqe.header.length());
+        if self.transport == Transport::Ud {
+            return self.send_datagram(lanes, cx);
+        }
+        if flags.intersects(WqeFlags::FENCE | WqeFlags::READ_FENCE)
+            && at.offset == 0
+            && self.sq.in_flight != 0
+        {
+            return Err(Stop::Wait);
+        }
+        if !kind.is_send() {
+            if !kind.is_write() && !kind.fetches() {
+                return self.run_local(cx);
+            }
+            if kind.fetches() && wqe.is_inline() {
+                return Err(self.sq.malformed(WqeFault::Inline(kind)).into());
+            }
+            if !self.sq.grants.is_empty()
+                && self.sq.in_flight == 0
+                && at.offset == 0
+                && self.run_direct(&wqe, lanes, cx)?
+            {
+                self.finish_direct(kind, flags, end, length, cx);
+                return Ok(());
+            }
+            if kind.fetches() && at.offset == 0 && self.sq.fetches >= self.sq.max_fetches {
+                return Err(Stop::Wait);
+            }
+        }
+        // A program can change a WQE under the cursor, so the length is checked every time.
+        if length > MAX_MESSAGE || length < at.offset {
+            return Err(Cause::TooLong { length, limit: MAX_MESSAGE }.into());
+        }
+        let Some(lane) = self.sq.lane.and_then(|lane| lanes.outbound.get_mut(lane as usize)) else {
+            return self.connect(lanes, cx);
+        };
+
+        let remaining = length - at.offset;
+        let last = remaining <= MAX_FRAGMENT_BYTES;
+        let bytes = if last { remaining } else { FRAGMENT_BYTES };
+        let payload = lane.ring.reserve(bytes).ok_or(Stop::Wait)?;
+        let header = RdmaHeader::from_words(wqe.header.0);
+        let (mut key, mut address) =
+            (header.rkey.get(), header.address.get().wrapping_add(at.offset.into()));
+        if !kind.fetches() {
+            self.gather(&wqe, at.offset, payload, cx)?;
+        } else {
+            if kind.is_atomic() {
+                let atomic = AtomicHeader::from_words(wqe.header.0);
+                (key, address) = (atomic.rkey.get(), atomic.address.get());
+                lane.ring.set_operands(atomic.operand.get(), atomic.compare.get());
+            }
+            self.sq.fetches += u8::from(at.offset == 0);
+        }
+        let tag = (self.sq.tag.with_length(bytes as u16).with_kind(kind))
+            .with_first(at.offset == 0)
+            .with_last(last)
+            .with_solicited(flags.contains(WqeFlags::SOLICITED))
+            .with_signalled(flags.contains(WqeFlags::SIGNALLED));
+        let immediate = header.immediate.get();
+        let fragment =
+            Fragment { tag, route: at.route, immediate, key: Key(key), address, remaining };
+        lane.send(&fragment, Note { qp: self.slot, attempt: self.sq.attempt, at });
+
+        self.sq.tag.set_after_direct(false);
+        self.sq.in_flight += 1;
+        self.sq.next.route = at.route.plus(Psn::packets(bytes, self.sq.mtu_shift));
+        if last {
+            self.sq.pass(end)
+        } else {
+            self.sq.next.offset += bytes
+        }
+        Ok(())
+    }
+
+    /// Carries out a bind or an invalidation, in its turn.
+    #[cold]
+    fn run_local(&mut self, cx: &mut Context) -> Result<(), Stop> {
+        if self.sq.in_flight != 0 {
+            return Err(Stop::Wait);
+        }
+        let wqe = self.sq.wqe_at(self.sq.next.slot).map_err(|fault| self.sq.malformed(fault))?;
+        let Wqe { header, kind, flags, end, .. } = wqe;
+        match kind {
+            WqeType::BIND => {
+                cx.common.keys_mut().bind(&BindHeader::from_words(header.0), self.number, self.pd)
+            }
+            WqeType::LOCAL_INV => {
+                let key = Key(RdmaHeader::from_words(header.0).immediate.get());
+                cx.common.keys_mut().invalidate(key, self.pd, None)
+            }
+            _ => {
+                return Err(self
+                    .sq
+                    .malformed(WqeFault::Type { kind, transport: self.transport })
+                    .into());
+            }
+        }
+        .map_err(Cause::Window)?;
+        self.finish_now(flags, end, cx);
+        Ok(())
+    }
+
+    /// Completes the WQE at the cursor, which needs no answer.
+    #[inline(always)]
+    pub fn finish_now(&mut self, flags: WqeFlags, end: u32, cx: &mut Context) {
+        self.sq.pass(end);
+        self.finish_before(self.sq.next.index, flags.contains(WqeFlags::SIGNALLED), cx);
+    }
+
+    #[inline(always)]
+    fn finish_before(&mut self, index: u16, signalled: bool, cx: &mut Context) {
+        self.sq.finished = Some(index);
+        if signalled {
+            cx.complete(self.send_cq, self.requester_cqe(index, RequesterStatus::OK), false);
+        }
+    }
+
+    #[inline(always)]
+    pub fn requester_cqe(&self, index: u16, status: RequesterStatus) -> Cqe {
+        let body = RequesterCqe {
+            handle: self.handle.into(),
+            index: index.into(),
+            ..RequesterCqe::default()
+        };
+        Cqe { body: body.to_words(), control: CqeControl::new().with_status(status.0) }
+    }
+
+    /// Takes the answer to a fragment of the current attempt.
+    #[inline(always)]
+    pub fn on_answer(&mut self, answer: &Answer<'_, Note>, cx: &mut Context) {
+        let (tag, at) = (answer.tag, answer.note.at);
+        if answer.may_be_refused()
+            && let Some(refusal) = answer.refusal()
+        {
+            return self.on_refusal(at, refusal, cx);
+        }
+        if tag.kind().fetches() {
+            if let Err(cause) = self.land_answer(at, answer.payload(), cx) {
+                return self.fail_send(at, *cause, cx);
+            }
+            self.sq.fetches = self.sq.fetches.saturating_sub(tag.last().into());
+        }
+        self.sq.in_flight -= 1;
+        self.sq.retries = [0; 2];
+        count(&mut cx.counters.requested, tag.kind(), tag.length().into(), tag.last());
+        if tag.last() {
+            self.finish_before(self.sq.index_after(at.index), tag.signalled(), cx);
+        }
+        if self.sq.draining.is_some() {
+            self.check_drained(cx);
+        }
+    }
+
+    #[inline(never)]
+    fn land_answer(
+        &self,
+        at: Cursor,
+        fetched: Span<'_>,
+        cx: &mut Context,
+    ) -> Result<(), Box<Cause>> {
+        let wqe =
+            self.sq.wqe_at(at.slot).map_err(|fault| Cause::Malformed { slot: at.slot, fault })?;
+        scatter::copy(Direction::Scatter, wqe.entries(), at.offset, fetched, self.pd, &mut cx.keys)
+            .map_err(|fault| Box::new(list_cause(at.slot, fault)))
+    }
+}

@@ -1,0 +1,126 @@
+//! The control calls on domains, regions, windows and address handles.
+
+use super::Nic;
+use super::datagram::AddressHandle;
+use super::port::{Destination, MAX_AH};
+use crate::control::{Access, AhId, Error, Key, OsContext, Path, PdId, Result, WindowType};
+use crate::link::{GrantIssuer, Lane};
+use crate::memory::sync::lock;
+use crate::memory::{Registered, SharedMemory};
+use std::time::{Duration, Instant};
+
+/// How long a peer gets to finish a copy before its region is moved from under it.
+const GRACE: Duration = Duration::from_millis(2);
+
+impl Nic {
+    /// Makes a protection domain.
+    pub fn alloc_pd(&self) -> Result<PdId> {
+        self.objects()?.pds.insert(|_| Ok(())).map(PdId)
+    }
+
+    /// Destroys a protection domain that nothing uses.
+    pub fn dealloc_pd(&self, pd: PdId) -> Result<()> {
+        self.objects()?.pds.remove(pd.0)
+    }
+
+    /// Registers memory, which requests will address from `start`. The key is local and remote.
+    pub fn register(
+        &self,
+        pd: PdId,
+        memory: Registered,
+        start: u64,
+        access: Access,
+    ) -> Result<Key> {
+        if access.lets_peers_write() && !access.contains(Access::LOCAL_WRITE) {
+            return Err(Error::Invalid(format!("{access} also needs LOCAL_WRITE")));
+        }
+        let length = memory.span().len();
+        if start.checked_add(length as u64).is_none() {
+            return Err(Error::Invalid(format!(
+                "{length} bytes from {start:#x} pass the last address"
+            )));
+        }
+        let mut objects = self.objects()?;
+        objects.pds.get(pd.0)?;
+        let key = self.common.keys_mut().add_region(pd, access, start, memory)?;
+        objects.pds.count_user(pd.0, 1);
+        Ok(key)
+    }
+
+    /// Unbinds every window on a region.
+    pub fn close_windows(&self, region: Key) -> Result<()> {
+        self.check_owner().map(|()| self.common.keys_mut().close_windows(region))
+    }
+
+    /// Deregisters a region with no windows. On return, nothing touches its memory.
+    pub fn deregister(&self, key: Key) -> Result<()> {
+        self.check_owner()?;
+        let region = self.common.keys_mut().remove_region(key)?;
+        let shared = region.memory.shared();
+        let forget =
+            |cell: &super::nic::Cell| cell.engine.lock().forget_region(key, shared.is_some());
+        let lanes: Vec<Lane> = self.cells.iter().flat_map(forget).collect();
+        self.objects()?.pds.count_user(region.pd.0, -1);
+        match shared {
+            Some(memory) if !lanes.is_empty() => self.evict_peers(memory, key, &lanes),
+            _ => Ok(()),
+        }
+    }
+
+    /// Waits briefly for peers to leave a shared region, and leaves it to those that do not.
+    fn evict_peers(&self, memory: &SharedMemory, key: Key, lanes: &[Lane]) -> Result<()> {
+        self.common.barrier.heavy_everywhere();
+        let deadline = Instant::now() + GRACE;
+        while lanes.iter().any(|lane| GrantIssuer::is_using(lane, key)) {
+            if Instant::now() > deadline {
+                lanes.iter().for_each(|lane| GrantIssuer::abandon(lane, key));
+                self.common.barrier.heavy_everywhere();
+                return memory
+                    .leave_behind()
+                    .in_order_to("move a region from under a stopped peer");
+            }
+            std::thread::sleep(Duration::from_micros(20));
+        }
+        Ok(())
+    }
+
+    /// Makes a window, and gives its first key.
+    pub fn alloc_window(&self, pd: PdId, kind: WindowType) -> Result<Key> {
+        let mut objects = self.objects()?;
+        objects.pds.get(pd.0)?;
+        let key = self.common.keys_mut().add_window(pd, kind)?;
+        objects.pds.count_user(pd.0, 1);
+        Ok(key)
+    }
+
+    /// Destroys the window that has, or has had, this key.
+    pub fn dealloc_window(&self, key: Key) -> Result<()> {
+        let mut objects = self.objects()?;
+        let pd = self.common.keys_mut().remove_window(key)?;
+        objects.pds.count_user(pd.0, -1);
+        Ok(())
+    }
+
+    /// Makes an address handle.
+    pub fn create_ah(&self, pd: PdId, path: Path) -> Result<AhId> {
+        let destination = Destination::resolve(path)?;
+        let mut objects = self.objects()?;
+        objects.pds.get(pd.0)?;
+        let mut handles = lock(&self.common.address_handles);
+        if handles.len() == MAX_AH {
+            return Err(Error::Exhausted { what: "address handles", limit: MAX_AH });
+        }
+        objects.pds.count_user(pd.0, 1);
+        Ok(AhId(handles.insert(AddressHandle { pd, destination }) as u32))
+    }
+
+    /// Destroys an address handle.
+    pub fn destroy_ah(&self, ah: AhId) -> Result<()> {
+        let mut objects = self.objects()?;
+        let handle = lock(&self.common.address_handles).try_remove(ah.0 as usize);
+        let handle =
+            handle.ok_or_else(|| Error::Invalid(format!("there is no address handle {ah}")))?;
+        objects.pds.count_user(handle.pd.0, -1);
+        Ok(())
+    }
+}

@@ -1,0 +1,400 @@
+//! The responder: checks fragments, carries them out and completes receives.
+
+use super::context::{Context, count};
+use super::keys::Claim;
+use super::qp::Qp;
+use super::receives::{Receive, ReceiveReader};
+use super::retries::Reply;
+use super::scatter::{self, Direction, ListFault};
+use crate::control::{
+    Access, AsyncEvent, Cause, Key, Mtu, PdId, QpAttributes, QpNum, QpState, ReceiveSource,
+    Refusal, Result, SrqId, Transport,
+};
+use crate::link::{Fragment, Route, ServingRing};
+use crate::memory::Span;
+use bnxt_re_hw::{
+    Cqe, CqeControl, CqeType, Doorbell, MAX_MESSAGE, Psn, RcCqe, ReceiveFlags, ReceiveStatus,
+    RequesterStatus, WqeType,
+};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+enum Source {
+    Own(ReceiveReader),
+    Shared(SrqId),
+}
+
+/// The receiving half of a QP.
+pub struct Responder {
+    /// The route of the next fragment.
+    pub expected: Route,
+    /// Whether a fragment with that route needs no further admission.
+    settled: bool,
+    /// Whether it has had a fragment since it was reset.
+    established: bool,
+    pub access: Access,
+    pub takes_fetches: bool,
+    pub mtu: Mtu,
+    /// The type of the message that is part done.
+    within: Option<WqeType>,
+    /// Bytes of that message so far.
+    offset: u32,
+    source: Source,
+    /// Whether `receive` has been taken and not yet completed.
+    holds_receive: bool,
+    receive: Receive,
+}
+
+impl Responder {
+    pub fn new(source: ReceiveSource, pd: PdId) -> Result<Self> {
+        Ok(Self {
+            expected: Route::new(),
+            settled: false,
+            established: false,
+            access: Access::empty(),
+            takes_fetches: false,
+            mtu: Mtu::default(),
+            within: None,
+            offset: 0,
+            source: match source {
+                ReceiveSource::Own(ring) => Source::Own(ReceiveReader::new(ring, pd)?),
+                ReceiveSource::Shared(srq) => Source::Shared(srq),
+            },
+            holds_receive: false,
+            receive: Receive::default(),
+        })
+    }
+
+    pub fn reset(&mut self) {
+        (self.expected, self.established, self.within, self.offset, self.holds_receive) =
+            Default::default();
+        if let Source::Own(reader) = &mut self.source {
+            reader.reset();
+        }
+    }
+
+    pub fn configure(&mut self, attributes: &QpAttributes) {
+        self.settled = false;
+        self.access = attributes.access.unwrap_or_default();
+        self.takes_fetches = attributes.max_dest_rd_atomic.unwrap_or(0) != 0;
+        self.mtu = attributes.path_mtu.unwrap_or_default();
+    }
+
+    pub fn is_shared(&self) -> bool {
+        matches!(self.source, Source::Shared(_))
+    }
+
+    /// One past the last receive that has completed, unless they are an SRQ's.
+    pub fn finished(&self) -> Option<u16> {
+        let Source::Own(reader) = &self.source else { return None };
+        let entries = reader.capacity() + 1;
+        Some(((reader.head() + entries - u32::from(self.holds_receive)) % entries) as u16)
+    }
+
+    pub fn latch(&self, doorbell: Doorbell) {
+        if let Source::Own(reader) = &self.source {
+            reader.latch(doorbell);
+        }
+    }
+}
+
+/// The right that a one-sided request needs.
+#[inline(always)]
+pub fn right_for(kind: WqeType) -> Access {
+    match kind {
+        _ if kind.is_write() => Access::REMOTE_WRITE,
+        WqeType::RDMA_READ => Access::REMOTE_READ,
+        _ => Access::REMOTE_ATOMIC,
+    }
+}
+
+/// Applies an atomic, and gives the value before.
+#[inline(always)]
+pub fn apply_atomic(kind: WqeType, word: &AtomicU64, operand: u64, compare: u64) -> u64 {
+    if kind == WqeType::FETCH_AND_ADD {
+        return word.fetch_add(operand, SeqCst);
+    }
+    let (Ok(before) | Err(before)) = word.compare_exchange(compare, operand, SeqCst, SeqCst);
+    before
+}
+
+impl Qp {
+    /// Carries out a fragment. After [`Refusal::NotReady`] the same one may be offered again.
+    #[inline(always)]
+    pub fn respond(
+        &mut self,
+        fragment: &Fragment,
+        payload: Span<'_>,
+        ring: &ServingRing,
+        cx: &mut Context,
+    ) -> Result<(), Refusal> {
+        let (tag, kind, bytes) =
+            (fragment.tag, fragment.tag.kind(), u32::from(fragment.tag.length()));
+        if tag.datagram() {
+            return self.receive_datagram(*fragment, payload, cx);
+        }
+        if !self.rq.settled || fragment.route != self.rq.expected || tag.mtu() != self.rq.mtu as u8
+        {
+            self.admit(*fragment, cx)?;
+        }
+        let in_sequence = self.rq.within == (!tag.first()).then_some(kind)
+            && if tag.last() { bytes == fragment.remaining } else { bytes < fragment.remaining }
+            && fragment.remaining <= MAX_MESSAGE - self.rq.offset;
+        if !in_sequence {
+            return Err(Refusal::Malformed);
+        }
+        if kind.is_send() {
+            self.accept_send(fragment, payload, cx)?;
+        } else {
+            self.accept_one_sided(fragment, payload, ring, cx)?;
+        }
+        (self.rq.within, self.rq.offset) =
+            if tag.last() { (None, 0) } else { (Some(kind), self.rq.offset + bytes) };
+        self.rq.expected = fragment.route.plus(Psn::packets(bytes, self.rq.mtu.shift()));
+        count(&mut cx.counters.served, kind, bytes, tag.last());
+        Ok(())
+    }
+
+    /// Whether this QP takes anything of that transport now.
+    pub fn check_open(&self, transport: Transport) -> Result<(), Refusal> {
+        if self.transport != transport {
+            return Err(Refusal::Transport(self.transport));
+        }
+        if !(QpState::Rtr..QpState::Error).contains(&self.state) {
+            return Err(Refusal::State(self.state));
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn admit(
+        &mut self,
+        Fragment { tag, route, remaining, .. }: Fragment,
+        cx: &mut Context,
+    ) -> Result<(), Refusal> {
+        self.check_open(Transport::Rc)?;
+        if route.from() != self.peer().0 {
+            return Err(Refusal::OtherPeer(self.peer()));
+        }
+        if tag.after_direct() {
+            self.rq.expected = route;
+        }
+        if route != self.rq.expected {
+            return Err(Refusal::Psn {
+                expected: self.rq.expected.psn().into_bits(),
+                got: route.psn().into_bits(),
+            });
+        }
+        if !std::mem::replace(&mut self.rq.established, true) && self.state == QpState::Rtr {
+            cx.common.events.push(AsyncEvent::CommunicationEstablished(self.number));
+        }
+        self.rq.settled = true;
+        // As on the wire, MTUs that differ matter only to a message that one of them splits.
+        let (own, senders) = (self.rq.mtu.bytes(), 128 << tag.mtu());
+        if own != senders && remaining > own.min(senders) {
+            return Err(Refusal::Mtu { own, senders });
+        }
+        Ok(())
+    }
+
+    /// Takes the next receive, for the message that is arriving.
+    #[inline(always)]
+    pub fn take_receive(&mut self, cx: &mut Context) -> Result<(), Refusal> {
+        let receive = &mut self.rq.receive;
+        let taken = match &mut self.rq.source {
+            Source::Own(reader) => reader.take(receive),
+            Source::Shared(srq) => take_shared(*srq, receive, cx),
+        };
+        let Some(taken) = taken else {
+            return Err(Refusal::NotReady { timer: self.attributes.min_rnr_timer.unwrap_or(0) });
+        };
+        self.rq.holds_receive = true;
+        taken
+    }
+
+    /// Copies part of a message of `length` bytes into the receive that is held.
+    #[inline(always)]
+    pub fn fill_receive(
+        &self,
+        offset: u32,
+        part: Span<'_>,
+        length: u32,
+        cx: &mut Context,
+    ) -> Result<(), Refusal> {
+        let receive = &self.rq.receive;
+        scatter::copy(Direction::Scatter, receive.entries(), offset, part, receive.pd, &mut cx.keys)
+            .map_err(|fault| match fault {
+                ListFault::Key(refusal) => Refusal::ReceiveKey(refusal),
+                ListFault::Short(_) => Refusal::ReceiveTooShort { length, room: receive.room() },
+            })
+    }
+
+    #[inline(always)]
+    fn accept_send(
+        &mut self,
+        fragment: &Fragment,
+        payload: Span<'_>,
+        cx: &mut Context,
+    ) -> Result<(), Refusal> {
+        let tag = fragment.tag;
+        if tag.first() {
+            self.take_receive(cx)?;
+        }
+        self.fill_receive(self.rq.offset, payload, self.rq.offset + fragment.remaining, cx)?;
+        if tag.last() {
+            let invalidates = tag.kind() == WqeType::SEND_WITH_INV;
+            if invalidates {
+                self.invalidate_for_peer(Key(fragment.immediate), cx)?;
+            }
+            let flags = ReceiveFlags::new().with_immediate(tag.kind() == WqeType::SEND_WITH_IMM);
+            self.complete_message(fragment, flags.with_invalidated(invalidates), cx);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn invalidate_for_peer(&self, key: Key, cx: &Context) -> Result<(), Refusal> {
+        cx.common
+            .keys_mut()
+            .invalidate(key, self.pd, Some(self.number))
+            .map_err(Refusal::Invalidate)
+    }
+
+    #[inline(always)]
+    fn accept_one_sided(
+        &mut self,
+        fragment: &Fragment,
+        payload: Span<'_>,
+        ring: &ServingRing,
+        cx: &mut Context,
+    ) -> Result<(), Refusal> {
+        let &Fragment { tag, key, address, remaining, .. } = fragment;
+        let (kind, needed) = (tag.kind(), right_for(tag.kind()));
+        if !(kind.is_write() || kind.fetches())
+            || kind.is_atomic() && (remaining != 8 || !tag.last())
+        {
+            return Err(Refusal::Malformed);
+        }
+        let notifies = kind == WqeType::RDMA_WRITE_WITH_IMM && tag.last();
+        if notifies {
+            self.take_receive(cx)?;
+        }
+        if !self.rq.access.contains(needed) {
+            return Err(Refusal::QpAccess(needed));
+        }
+        if kind.fetches() && !self.rq.takes_fetches {
+            return Err(Refusal::NoReadDepth);
+        }
+        if kind.is_atomic() && !address.is_multiple_of(8) {
+            return Err(Refusal::Misaligned { address });
+        }
+        // An empty transfer names no memory. The claim covers the rest of the message, so
+        // nothing of one that overruns is written.
+        if remaining != 0 {
+            let claim = Claim { key, pd: self.pd, needed, address, length: remaining.into() };
+            let done = cx.keys.remote(claim, self.number, |memory| {
+                let memory = memory.split(payload.len()).0;
+                if kind.is_write() {
+                    if tag.last() { memory.land_from(payload) } else { memory.copy_from(payload) }
+                } else if kind == WqeType::RDMA_READ {
+                    payload.copy_from(memory);
+                } else {
+                    let [operand, compare] = ring.operands();
+                    let before = apply_atomic(
+                        kind,
+                        memory.word()?,
+                        operand.load(Relaxed),
+                        compare.load(Relaxed),
+                    );
+                    operand.store(before, Relaxed);
+                }
+                Some(())
+            });
+            done.map_err(Refusal::Key)?.ok_or(Refusal::Misaligned { address })?;
+        }
+        if notifies {
+            self.complete_message(
+                fragment,
+                ReceiveFlags::new().with_immediate(true).with_rdma_write(true),
+                cx,
+            );
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn complete_message(&mut self, last: &Fragment, flags: ReceiveFlags, cx: &mut Context) {
+        let (length, immediate) = ((self.rq.offset + last.remaining).into(), last.immediate.into());
+        let body = RcCqe { length, immediate, handle: self.handle.into(), ..RcCqe::default() };
+        let control = self.release_receive(CqeType::RC_RECEIVE, flags);
+        cx.stage(self.recv_cq, Cqe { body: body.to_words(), control }, last.tag.solicited());
+    }
+
+    /// Lets go of the receive that is held, and starts its CQE.
+    #[inline(always)]
+    pub fn release_receive(&mut self, kind: CqeType, flags: ReceiveFlags) -> CqeControl {
+        self.rq.holds_receive = false;
+        let flags = flags.with_shared(self.rq.is_shared());
+        CqeControl::new().with_kind(kind).with_flags(flags).with_tag(self.rq.receive.tag)
+    }
+
+    /// The CQE that fails the receive that is held.
+    pub fn fail_receive(&mut self, status: ReceiveStatus) -> Cqe {
+        let kind =
+            if self.transport == Transport::Rc { CqeType::RC_RECEIVE } else { CqeType::UD_RECEIVE };
+        let body = RcCqe { handle: self.handle.into(), ..RcCqe::default() };
+        Cqe {
+            body: body.to_words(),
+            control: self.release_receive(kind, ReceiveFlags::new()).with_status(status.0),
+        }
+    }
+
+    /// An SRQ is never flushed, so a QP that stops in mid-message must give its receive back.
+    pub fn return_shared_receive(&mut self, cx: &mut Context) {
+        if self.rq.holds_receive && self.rq.is_shared() {
+            let cqe = self.fail_receive(ReceiveStatus::FLUSHED);
+            cx.complete(self.recv_cq, cqe, true);
+        }
+    }
+
+    /// Takes the consequences of having refused a fragment.
+    #[cold]
+    pub fn on_refused(&mut self, fragment: Fragment, refusal: Refusal, cx: &mut Context) {
+        let Reply::Fatal(status) = Reply::from(&refusal) else {
+            cx.counters.rnr_naks_sent += u64::from(matches!(refusal, Refusal::NotReady { .. }));
+            return;
+        };
+        if self.check_open(self.transport).is_err() {
+            return;
+        }
+        let (peer, request) = (QpNum(fragment.route.from()), fragment.tag.kind());
+        self.stop(self.record_failure(Cause::RefusedRequest { peer, request, refusal }, cx), cx);
+        if self.rq.holds_receive {
+            let cqe = self.fail_receive(match refusal {
+                Refusal::ReceiveTooShort { .. } => ReceiveStatus::LOCAL_LENGTH,
+                Refusal::ReceiveKey(_) => ReceiveStatus::LOCAL_PROTECTION,
+                Refusal::ReceiveMalformed => ReceiveStatus::LOCAL_QP_OPERATION,
+                Refusal::Invalidate(_) => ReceiveStatus::MEMORY_MANAGEMENT,
+                Refusal::Key(_) | Refusal::QpAccess(_) => ReceiveStatus::LOCAL_ACCESS,
+                _ => ReceiveStatus::REMOTE_INVALID_REQUEST,
+            });
+            cx.stage(self.recv_cq, cqe, true);
+        } else if status == RequesterStatus::REMOTE_ACCESS {
+            cx.common.events.push(AsyncEvent::QpAccessError(self.number));
+        } else {
+            cx.common.events.push(AsyncEvent::QpRequestError(self.number));
+        }
+    }
+}
+
+#[inline(never)]
+fn take_shared(srq: SrqId, receive: &mut Receive, cx: &mut Context) -> super::receives::Taken {
+    let (taken, passed_limit) = cx.srqs.with(srq.0, |reader| {
+        let taken = reader.take(receive);
+        (taken, taken.is_some() && reader.passed_limit())
+    })?;
+    if passed_limit {
+        cx.common.events.push(AsyncEvent::SrqLimitReached(srq));
+    }
+    taken
+}

@@ -1,0 +1,188 @@
+//! What a requester does when it is refused: wait and resend, or fail.
+
+use super::context::Context;
+use super::lanes::Lanes;
+use super::qp::Qp;
+use super::requester::{Cursor, Stop};
+use super::timers::Alarm;
+use crate::control::{Cause, QpState, Refusal, Transport, WqeFault};
+use bnxt_re_hw::RequesterStatus;
+use std::time::Duration;
+
+const RNR_FOR_EVER: u8 = 7;
+
+/// What a real responder would put on the wire for a refusal.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reply {
+    /// Nothing, so the requester times out.
+    Silence,
+    /// An RNR NAK.
+    NotReady { timer: u8 },
+    /// A NAK that stops both QPs.
+    Fatal(RequesterStatus),
+}
+
+impl From<&Refusal> for Reply {
+    fn from(refusal: &Refusal) -> Self {
+        use Refusal::*;
+        match *refusal {
+            NotReady { timer } => Self::NotReady { timer },
+            NoSuchQp
+            | PeerGone
+            | Congested
+            | NoRoute(_)
+            | LinkFailed { .. }
+            | State(_)
+            | Transport(_)
+            | OtherPeer(_)
+            | Psn { .. }
+            | QKey { .. } => Self::Silence,
+            Key(_) | QpAccess(_) | Invalidate(_) => Self::Fatal(RequesterStatus::REMOTE_ACCESS),
+            Mtu { .. } | Malformed | NoReadDepth | Misaligned { .. } | ReceiveTooShort { .. } => {
+                Self::Fatal(RequesterStatus::REMOTE_INVALID_REQUEST)
+            }
+            ReceiveKey(_) | ReceiveMalformed => Self::Fatal(RequesterStatus::REMOTE_OPERATION),
+        }
+    }
+}
+
+fn status_of(cause: &Cause) -> RequesterStatus {
+    match cause {
+        Cause::LocalKey(_) => RequesterStatus::LOCAL_PROTECTION,
+        Cause::TooLong { .. } | Cause::Malformed { fault: WqeFault::ShortData { .. }, .. } => {
+            RequesterStatus::LOCAL_LENGTH
+        }
+        Cause::Window(_) => RequesterStatus::MEMORY_MANAGEMENT,
+        Cause::RetriesExceeded { .. } => RequesterStatus::RETRIES_EXCEEDED,
+        Cause::RnrRetriesExceeded { .. } => RequesterStatus::RNR_RETRIES_EXCEEDED,
+        Cause::RefusedByPeer { refusal, .. } => match refusal.into() {
+            Reply::Fatal(status) => status,
+            _ => RequesterStatus::BAD_RESPONSE,
+        },
+        _ => RequesterStatus::LOCAL_QP_OPERATION,
+    }
+}
+
+/// InfiniBand's RNR timer: 10, 20, 30, 40, 60, 80, 120... µs, with 0 the longest.
+fn rnr_delay(timer: u8) -> Duration {
+    let code = if timer % 32 == 0 { 32 } else { timer % 32 };
+    Duration::from_micros(match code {
+        1 => 10,
+        _ if code % 2 == 0 => 10 << (code / 2),
+        _ => 15 << (code / 2),
+    })
+}
+
+impl Qp {
+    /// Completes the WQE at `at` with an error, and stops.
+    #[cold]
+    pub fn fail_send(&mut self, at: Cursor, cause: Cause, cx: &mut Context) {
+        let status = status_of(&cause);
+        let cause = self.record_failure(cause, cx);
+        if self.transport == Transport::Ud {
+            (self.state, self.failure) = (QpState::Sqe, Some(cause));
+            self.sq.halt(self.slot, cx);
+        } else {
+            self.stop(cause, cx);
+        }
+        self.sq.finished = None;
+        let index = if self.sq.variable { at.slot as u16 } else { self.sq.index_after(at.index) };
+        cx.complete(self.send_cq, self.requester_cqe(index, status), true);
+    }
+
+    /// Takes a refusal of the fragment at `at`. The responder discards those behind it.
+    #[cold]
+    pub fn on_refusal(&mut self, at: Cursor, refusal: Refusal, cx: &mut Context) {
+        let peer = self.peer();
+        let delay = match Reply::from(&refusal) {
+            Reply::Fatal(_) => {
+                return self.fail_send(at, Cause::RefusedByPeer { peer, refusal }, cx);
+            }
+            Reply::NotReady { timer } => {
+                cx.counters.rnr_naks_received += 1;
+                let (limit, tries) =
+                    (self.attributes.rnr_retry.unwrap_or(0), self.sq.retries[1].saturating_add(1));
+                if limit != RNR_FOR_EVER && tries > limit {
+                    return self.fail_send(at, Cause::RnrRetriesExceeded { peer, tries }, cx);
+                }
+                self.sq.retries = [0, tries];
+                Some(rnr_delay(timer))
+            }
+            Reply::Silence => {
+                // The peer's number may have passed to another process.
+                (self.sq.lane, self.sq.silence) = (None, Some(refusal));
+                self.sq.grants.clear();
+                self.sq.retries[0] += 1;
+                match self.attributes.timeout.unwrap_or(0) {
+                    // A card would wait for ever, but a dead peer must fail its connections.
+                    0 if refusal == Refusal::PeerGone => {
+                        return self.fail_send(
+                            at,
+                            Cause::RetriesExceeded { peer, tries: 1, last: refusal },
+                            cx,
+                        );
+                    }
+                    0 => None,
+                    timeout => Some(Duration::from_nanos(4096 << timeout)),
+                }
+            }
+        };
+        self.sq.disown(cx);
+        (self.sq.next, self.sq.paused) = (at, true);
+        if let Some(delay) = delay {
+            cx.timers.start(delay, Alarm { slot: self.slot, attempt: self.sq.attempt });
+        }
+    }
+
+    /// The wait after a refusal is over.
+    pub fn on_alarm(&mut self, lanes: &mut Lanes, cx: &mut Context) {
+        if self.transport == Transport::Ud {
+            return self.on_datagram_alarm(lanes, cx);
+        }
+        self.sq.paused = false;
+        if let Some(last) = self.sq.silence.take() {
+            let tries = self.sq.retries[0];
+            if tries > self.attributes.retry_count.unwrap_or(0) {
+                return self.fail_send(
+                    self.sq.next,
+                    Cause::RetriesExceeded { peer: self.peer(), tries, last },
+                    cx,
+                );
+            }
+            cx.counters.retries += 1;
+        }
+        self.sq.open = true;
+        self.transmit(lanes, cx);
+    }
+
+    /// Finds the lane to the peer. Having none is the same as getting no answer.
+    #[cold]
+    pub fn connect(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
+        let lane = match self.destination {
+            Some(destination) if !destination.is_local => {
+                Err(Refusal::NoRoute(destination.path.gid))
+            }
+            _ => lanes.look_up(self.peer(), &cx.common),
+        };
+        match lane {
+            Ok(lane) => {
+                self.sq.lane = Some(lane);
+                Ok(())
+            }
+            Err(refusal) => {
+                self.on_refusal(self.sq.next, refusal, cx);
+                Err(Stop::Handled)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rnr_delays_follow_the_specification() {
+        let micros =
+            [0, 1, 2, 3, 4, 5, 12, 14, 28, 31].map(|code| super::rnr_delay(code).as_micros());
+        assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 1_280, 163_840, 491_520]);
+    }
+}

@@ -1,0 +1,68 @@
+//! Copying between a fragment and a list of scatter entries.
+
+use super::key_cache::KeyCache;
+use super::keys::Claim;
+use crate::control::{Access, Key, KeyRefusal, PdId};
+use crate::memory::Span;
+use bnxt_re_hw::Sge;
+
+/// Why a list could not serve.
+pub enum ListFault {
+    Key(KeyRefusal),
+    /// It ended this many bytes early.
+    Short(u32),
+}
+
+/// Which way the bytes go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    /// From the list's memory.
+    Gather,
+    /// Into the list's memory.
+    Scatter,
+}
+
+/// Copies between `flat` and the list's bytes from `offset` on. An entry that is used at all is
+/// checked whole, and an empty one is not checked.
+#[inline(always)]
+pub fn copy(
+    direction: Direction,
+    list: impl Iterator<Item = Sge>,
+    offset: u32,
+    mut flat: Span<'_>,
+    pd: PdId,
+    keys: &mut KeyCache,
+) -> Result<(), ListFault> {
+    if flat.is_empty() {
+        return Ok(());
+    }
+    let needed =
+        if direction == Direction::Scatter { Access::LOCAL_WRITE } else { Access::empty() };
+    let mut skip = offset as usize;
+    for sge in list {
+        let length = sge.length.get() as usize;
+        if skip >= length {
+            skip -= length;
+            continue;
+        }
+        let claim = Claim {
+            key: Key(sge.lkey.get()),
+            pd,
+            needed,
+            address: sge.address.get(),
+            length: length as u64,
+        };
+        let memory = keys.local(claim).map_err(ListFault::Key)?.split(skip).1.split(flat.len()).0;
+        let piece;
+        (piece, flat) = flat.split(memory.len());
+        match direction {
+            Direction::Gather => piece.copy_from(memory),
+            Direction::Scatter => memory.copy_from(piece),
+        }
+        if flat.is_empty() {
+            return Ok(());
+        }
+        skip = 0;
+    }
+    Err(ListFault::Short(flat.len() as u32))
+}

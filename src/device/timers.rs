@@ -1,0 +1,74 @@
+//! An engine's timers. The requester says how long to wait, and never reads a clock.
+
+use crate::control::{OsContext, Result};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+/// Whom a timer is for. It is stale if that QP has moved on to another attempt.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Alarm {
+    pub slot: u32,
+    pub attempt: u32,
+}
+
+pub struct Timers {
+    pending: BinaryHeap<Reverse<(Instant, Alarm)>>,
+    /// Readable, for the background thread, once the first is due.
+    descriptor: TimerFd,
+}
+
+impl Timers {
+    pub fn new() -> Result<Self> {
+        let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
+        let descriptor =
+            TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).in_order_to("make a timer")?;
+        Ok(Self { pending: BinaryHeap::new(), descriptor })
+    }
+
+    pub fn start(&mut self, delay: Duration, alarm: Alarm) {
+        let now = Instant::now();
+        let is_first = self.pending.peek().is_none_or(|Reverse((first, _))| now + delay < *first);
+        self.pending.push(Reverse((now + delay, alarm)));
+        if is_first {
+            self.rearm(now);
+        }
+    }
+
+    /// Takes the alarms that are due at `now`.
+    pub fn take_due(&mut self, now: Instant) -> Vec<Alarm> {
+        let mut due = Vec::new();
+        while let Some(&Reverse((_, alarm))) =
+            self.pending.peek().filter(|Reverse((at, _))| *at <= now)
+        {
+            self.pending.pop();
+            due.push(alarm);
+        }
+        self.rearm(now);
+        due
+    }
+
+    /// Drops the timers that are no longer wanted.
+    pub fn cancel(&mut self, slot: u32) {
+        self.pending.retain(|Reverse((_, alarm))| alarm.slot != slot);
+    }
+
+    fn rearm(&self, now: Instant) {
+        // Setting the timer also clears its readiness. A delay of zero would disarm it.
+        let _ = match self.pending.peek() {
+            None => self.descriptor.unset(),
+            Some(Reverse((at, _))) => {
+                let delay = at.saturating_duration_since(now).max(Duration::from_nanos(1));
+                self.descriptor.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty())
+            }
+        };
+    }
+}
+
+impl AsFd for Timers {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}

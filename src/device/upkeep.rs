@@ -1,0 +1,160 @@
+//! An engine's work off the data path: control calls, and news from its lanes' sockets.
+
+use super::background::Source;
+use super::common::Home;
+use super::direct::catch_up;
+use super::engine::Engine;
+use super::port::Destination;
+use super::qp::Qp;
+use crate::control::{Key, QpAttributes, QpNum, QpSpec, Refusal, Result};
+use crate::link::{GrantOffer, Lane, Message, Received};
+use std::fs::File;
+
+/// The most messages, or batches of fragments, taken from one peer in one go.
+const PER_TURN: usize = 1024;
+
+impl Engine {
+    pub fn add_qp(&mut self, number: QpNum, spec: QpSpec) -> Result<()> {
+        let slot = self.qps.vacant_key();
+        let mut qp = Qp::new(number, slot as u32, spec)?;
+        qp.sq.attempt = self.cx.next_attempt();
+        self.qps.insert(qp);
+        self.cx.common.set_home(number, Some(Home { engine: self.index, slot }));
+        Ok(())
+    }
+
+    pub fn remove_qp(&mut self, slot: usize) {
+        self.revoke_grants_of(slot);
+        let mut qp = self.qps.remove(slot);
+        qp.reset(&mut self.cx);
+        self.cx.common.set_home(qp.number, None);
+        self.settle();
+    }
+
+    pub fn modify_qp(
+        &mut self,
+        slot: usize,
+        change: &QpAttributes,
+        destination: Option<Destination>,
+    ) -> Result<()> {
+        // What has already arrived came before the change.
+        self.run();
+        // A grant vouches for the attributes as they were.
+        self.revoke_grants_of(slot);
+        let qp = &mut self.qps[slot];
+        qp.modify(change, destination, &mut self.cx)?;
+        qp.transmit(&mut self.lanes, &mut self.cx);
+        self.settle();
+        Ok(())
+    }
+
+    pub fn query_qp(&mut self, slot: usize) -> QpAttributes {
+        self.run();
+        for (_, lane) in &mut self.lanes.inbound {
+            catch_up(&mut lane.issued, &lane.issuer, &mut self.qps[slot]);
+        }
+        self.qps[slot].query()
+    }
+
+    pub fn revoke_grants_of(&mut self, slot: usize) {
+        for (_, lane) in &mut self.lanes.inbound {
+            catch_up(&mut lane.issued, &lane.issuer, &mut self.qps[slot]);
+            lane.revoke(|issued| issued.qp as usize == slot);
+        }
+    }
+
+    /// Stops using a region, and gives the lanes whose requesters may still be inside it.
+    pub fn forget_region(&mut self, key: Key, is_shared: bool) -> Vec<Lane> {
+        self.cx.keys.forget(key);
+        let lanes = self.lanes.inbound.iter_mut().filter(|_| is_shared);
+        lanes
+            .map(|(_, lane)| {
+                let holders = lane.issued.iter().filter(|issued| issued.ticket.key == key);
+                for slot in holders.map(|issued| issued.qp as usize).collect::<Vec<_>>() {
+                    catch_up(&mut lane.issued, &lane.issuer, &mut self.qps[slot]);
+                }
+                lane.revoke(|issued| issued.ticket.key == key);
+                lane.ring.lane().clone()
+            })
+            .collect()
+    }
+
+    /// Reads the socket of a lane that carries this engine's requests.
+    pub fn hear_responder(&mut self, index: u32) {
+        for _ in 0..PER_TURN {
+            let Some(lane) = self.lanes.outbound.get_mut(index as usize) else { return };
+            match lane.channel.receive() {
+                Received::Nothing => return,
+                Received::Closed => return self.lose_responder(index),
+                Received::Message(Message::Grant(offer), mut descriptors) => {
+                    if let Some(file) = descriptors.pop() {
+                        self.take_grant(index, offer, &file.into());
+                    }
+                }
+                Received::Message(Message::Revoked, _) => {
+                    for (_, qp) in self.qps.iter_mut().filter(|(_, qp)| qp.sq.lane == Some(index)) {
+                        qp.sq.grants.retain(|grant| grant.ticket.is_live(lane.ring.lane()));
+                    }
+                }
+                Received::Message(..) => {}
+            }
+        }
+    }
+
+    fn take_grant(&mut self, index: u32, offer: GrantOffer, file: &File) {
+        let home = self.cx.common.home(offer.requester.0).filter(|home| home.engine == self.index);
+        if let Some(qp) =
+            home.map(|home| &mut self.qps[home.slot]).filter(|qp| qp.sq.lane == Some(index))
+        {
+            qp.accept_grant(
+                offer,
+                file,
+                &self.lanes.outbound[index as usize],
+                self.cx.common.barrier,
+            );
+        }
+    }
+
+    /// What the responder accepted before it went still succeeds. The rest goes unanswered.
+    fn lose_responder(&mut self, index: u32) {
+        if self.lanes.outbound[index as usize].ring.refresh() {
+            self.collect(index as usize);
+        }
+        let lane = self.lanes.remove_outbound(index, &self.cx.common);
+        for (_, note) in lane.ring.outstanding() {
+            if let Some(qp) =
+                self.qps.get_mut(note.qp as usize).filter(|qp| qp.sq.attempt == note.attempt)
+            {
+                qp.on_refusal(note.at, Refusal::PeerGone, &mut self.cx);
+            }
+        }
+        // All let go of the index before any can be given it again.
+        let mut orphans = Vec::new();
+        for (slot, qp) in self.qps.iter_mut().filter(|(_, qp)| qp.sq.lane == Some(index)) {
+            (qp.sq.lane, qp.sq.waiting) = (None, false);
+            qp.sq.grants.clear();
+            orphans.push(slot);
+        }
+        for slot in orphans {
+            self.qps[slot].transmit(&mut self.lanes, &mut self.cx);
+        }
+        self.settle();
+    }
+
+    /// Reads the socket of a lane that brings requests. All it can bring is its own end.
+    pub fn hear_requester(&mut self, index: u32) {
+        let index = index as usize;
+        let Some(lane) = self.lanes.inbound.get_mut(index) else { return };
+        if matches!(lane.channel.receive(), Received::Nothing) {
+            return;
+        }
+        for _ in 0..PER_TURN {
+            if self.lanes.inbound[index].ring.has_work() {
+                self.serve(index);
+            }
+        }
+        let mut lane = self.lanes.inbound.remove(index);
+        lane.revoke(|_| true);
+        Source::unregister(&lane.channel, &self.cx.common);
+    }
+}

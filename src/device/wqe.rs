@@ -1,0 +1,91 @@
+//! Reading send WQEs. Each header is copied once, and the copy is checked.
+
+use crate::control::WqeFault;
+use crate::memory::{Ring, Span};
+use bnxt_re_hw::{HEADER_SLOTS, MAX_SGE, STATIC_SLOTS, SendHeader, Sge, WqeFlags, WqeType};
+
+/// A send WQE in its ring.
+#[derive(Clone, Copy)]
+pub struct Wqe<'a> {
+    pub header: SendHeader,
+    pub kind: WqeType,
+    pub flags: WqeFlags,
+    /// The first slot of the next WQE.
+    pub end: u32,
+    ring: &'a Ring,
+    /// The word at which the data starts.
+    data_at: usize,
+    data_slots: u32,
+}
+
+impl<'a> Wqe<'a> {
+    /// The WQE at `slot`, which must end by slot `tail`.
+    #[inline(always)]
+    pub fn read(ring: &'a Ring, variable: bool, slot: u32, tail: u32) -> Result<Self, WqeFault> {
+        let ring_slots = (ring.all().len() / 2) as u32;
+        let [a, b] = ring.load(2 * slot as usize);
+        let second = ring.after(2 * slot as usize, 2);
+        let [c, d] = ring.load(second);
+        let header = SendHeader([a, b, c, d]);
+        let control = header.control();
+        let slots = control.slots();
+        let (limit, stride) = if variable {
+            let announced = if tail > slot { tail - slot } else { tail + ring_slots - slot };
+            (announced.min(HEADER_SLOTS + MAX_SGE as u32), slots)
+        } else {
+            (STATIC_SLOTS, STATIC_SLOTS)
+        };
+        if slots < HEADER_SLOTS || slots > limit {
+            return Err(WqeFault::Size { slots, limit });
+        }
+        let end = slot + stride;
+        Ok(Self {
+            header,
+            kind: control.kind,
+            flags: control.flags,
+            end: if end < ring_slots { end } else { end - ring_slots },
+            ring,
+            data_at: ring.after(second, 2),
+            data_slots: slots - HEADER_SLOTS,
+        })
+    }
+
+    #[inline(always)]
+    pub fn is_inline(&self) -> bool {
+        self.flags.contains(WqeFlags::INLINE)
+    }
+
+    /// The scatter entries of a WQE that is not inline.
+    #[inline(always)]
+    pub fn entries(&self) -> impl Iterator<Item = Sge> + use<'a> {
+        let (ring, mut at) = (self.ring, self.data_at);
+        (0..self.data_slots).map(move |_| {
+            let sge = Sge::from_words(ring.load(at));
+            at = ring.after(at, 2);
+            sge
+        })
+    }
+
+    /// Fills `target` from the inline data, starting `offset` bytes in.
+    #[inline(always)]
+    pub fn copy_inline(&self, offset: u32, target: Span<'_>) -> Result<(), WqeFault> {
+        let (end, held) = (offset + target.len() as u32, 16 * self.data_slots);
+        if end > held {
+            return Err(WqeFault::ShortData { missing: end - held });
+        }
+        let (bytes, at) = (self.ring.bytes(), 8 * self.data_at + offset as usize);
+        match bytes.get(at, target.len()) {
+            Some(source) => target.copy_from(source),
+            None => copy_wrapped(bytes, at % bytes.len(), target),
+        }
+        Ok(())
+    }
+}
+
+#[cold]
+fn copy_wrapped(ring: Span<'_>, at: usize, target: Span<'_>) {
+    let before_wrap = ring.split(at).1.split(target.len()).0;
+    let (first, second) = target.split(before_wrap.len());
+    first.copy_from(before_wrap);
+    second.copy_from(ring.split(second.len()).0);
+}

@@ -1,0 +1,78 @@
+//! The unit that a requester sends and a responder answers.
+
+use crate::control::Key;
+use bitfield_struct::bitfield;
+use bnxt_re_hw::{Psn, WqeType};
+
+/// What a fragment is.
+#[bitfield(u32)]
+#[derive(PartialEq, Eq)]
+pub struct Tag {
+    /// Payload bytes, or bytes asked for.
+    pub length: u16,
+    /// The request's type.
+    #[bits(4)]
+    pub kind: WqeType,
+    /// It begins its message.
+    pub first: bool,
+    /// It ends its message.
+    pub last: bool,
+    /// The message is solicited.
+    pub solicited: bool,
+    /// The request is signalled. Only the requester cares.
+    pub signalled: bool,
+    /// The sender's path MTU, as [`crate::control::Mtu`] numbers it.
+    #[bits(3)]
+    pub mtu: u8,
+    /// It is a whole UD message, after its network header.
+    pub datagram: bool,
+    /// The PSNs since the last fragment went to requests on shared regions.
+    pub after_direct: bool,
+    /// A sleeping requester need not be woken for the answer.
+    pub quiet: bool,
+    /// Set by the responder: the slot now holds a refusal.
+    pub refused: bool,
+    __: bool,
+}
+
+/// Between whom a fragment goes, and its place in their sequence.
+#[bitfield(u64)]
+#[derive(PartialEq, Eq)]
+pub struct Route {
+    /// The responder's number.
+    #[bits(20)]
+    pub to: u32,
+    /// The requester's number.
+    #[bits(20)]
+    pub from: u32,
+    /// The PSN of the fragment's first packet.
+    #[bits(24)]
+    pub psn: Psn,
+}
+
+impl Route {
+    /// The route of the fragment `packets` later.
+    #[inline(always)]
+    #[must_use]
+    pub fn plus(self, packets: u32) -> Self {
+        // The PSN is at the top, so it wraps by itself.
+        Self(self.0.wrapping_add(u64::from(packets) << 40))
+    }
+}
+
+/// Part of a request, or all of a small one.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fragment {
+    /// What it is.
+    pub tag: Tag,
+    /// Between whom.
+    pub route: Route,
+    /// The immediate, or the key to invalidate.
+    pub immediate: u32,
+    /// The remote key, or a datagram's Q_Key.
+    pub key: Key,
+    /// The remote address of this fragment's first byte, or a datagram's network type.
+    pub address: u64,
+    /// Bytes from this fragment's first to the end of the message.
+    pub remaining: u32,
+}

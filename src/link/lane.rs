@@ -1,0 +1,207 @@
+//! The layout of a lane's memory.
+//!
+//! A header, whose words each have a cache line and one writer (presence words apart), then a
+//! ring of 64-byte slots, then a pool for payloads that do not fit a slot.
+
+use super::{Fragment, Presence, Route, Tag};
+use crate::control::{Key, Refusal};
+use crate::memory::sync::AtomicU64;
+use crate::memory::{Span, Words, map_sealed, sealed_file};
+use std::fs::File;
+use std::io;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// Bytes in each fragment of a long message: a whole number of packets at any MTU.
+pub const FRAGMENT_BYTES: u32 = 32 << 10;
+/// A message's last fragment may be this long, so that its last word is never split.
+pub const MAX_FRAGMENT_BYTES: u32 = FRAGMENT_BYTES + Span::MAX_TAIL as u32;
+
+pub(super) const SLOTS: u32 = if cfg!(loom) { 2 } else { 512 };
+pub(super) const POOL_BYTES: u32 = if cfg!(loom) { 0 } else { 1 << 20 };
+pub(super) const GRANTS: usize = if cfg!(loom) { 2 } else { 256 };
+/// Payload bytes that travel in the slot itself.
+pub(super) const SLOT_PAYLOAD: u32 = 24;
+
+/// Two cache lines, since processors fetch them in pairs.
+const APART: usize = if cfg!(loom) { 1 } else { 16 };
+/// Responder: fragments answered, and in the high half how many of them it refused.
+pub(super) const ANSWERED: usize = 0;
+const RESPONDER_PRESENCE: usize = APART;
+const REQUESTER_PRESENCE: usize = 2 * APART;
+/// Requester: the grant that it is using now.
+pub(super) const GRANT_IN_USE: usize = 3 * APART;
+/// Responder: the grant whose memory it last left behind.
+pub(super) const GRANT_ABANDONED: usize = 4 * APART;
+/// Responder: the generation of each live grant.
+pub(super) const GRANT_LIVE: usize = 5 * APART;
+/// Requester: the packets that each grant has stood in for.
+pub(super) const GRANT_PACKETS: usize = GRANT_LIVE + GRANTS;
+const FIRST_SLOT: usize = GRANT_PACKETS + GRANTS;
+const SLOT_WORDS: usize = 8;
+const PAYLOAD_WORD: usize = 5;
+const POOL: usize = FIRST_SLOT + SLOTS as usize * SLOT_WORDS;
+/// A payload never wraps: the last one of a lap runs on past the pool's end.
+const POOL_OVERHANG: usize = if cfg!(loom) { 0 } else { 2 * FRAGMENT_BYTES as usize };
+const WORDS: usize = POOL + (POOL_BYTES as usize + POOL_OVERHANG) / 8;
+
+/// One end's mapping of a lane. The peer may write anything anywhere in it.
+#[derive(Clone, Debug)]
+pub struct Lane(Words);
+
+impl Lane {
+    /// Makes a lane, and the file for the responder to map.
+    pub fn create() -> io::Result<(Self, File)> {
+        let file = sealed_file("bnxt-re-lane", 8 * WORDS)?;
+        Ok((Self::attach(&file)?, file))
+    }
+
+    /// Maps a requester's lane.
+    pub fn attach(file: &File) -> io::Result<Self> {
+        let words = Words::over(map_sealed(file)?);
+        if words.all().len() != WORDS {
+            return Err(io::Error::other("the peer's lane has the wrong size"));
+        }
+        Ok(Self(words))
+    }
+
+    /// A lane that only this process maps.
+    pub fn private() -> io::Result<Self> {
+        Words::private(WORDS).map(Self)
+    }
+
+    /// The whole lane.
+    #[inline(always)]
+    pub fn words(&self) -> &[AtomicU64; WORDS] {
+        self.0.group(0)
+    }
+
+    /// Whether the responder needs waking for a request.
+    #[inline(always)]
+    pub fn responder(&self) -> Presence<'_> {
+        Presence::new(&self.words()[RESPONDER_PRESENCE])
+    }
+
+    /// Whether the requester needs waking for an answer.
+    #[inline(always)]
+    pub fn requester(&self) -> Presence<'_> {
+        Presence::new(&self.words()[REQUESTER_PRESENCE])
+    }
+
+    /// The first word of the slot of fragment number `sequence`.
+    #[inline(always)]
+    pub fn slot_at(sequence: u32) -> usize {
+        FIRST_SLOT + (sequence % SLOTS) as usize * SLOT_WORDS
+    }
+
+    #[inline(always)]
+    fn slot(&self, sequence: u32) -> &[AtomicU64; SLOT_WORDS] {
+        self.words()[Self::slot_at(sequence)..][..SLOT_WORDS].try_into().expect("a whole slot")
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_slot_for_write(&self, sequence: u32) {
+        self.0.prefetch_for_write(Self::slot_at(sequence));
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_slot(&self, sequence: u32) {
+        self.0.prefetch(Self::slot_at(sequence));
+    }
+
+    /// A fragment's payload: in its slot if it fits, or else at `pool_at`.
+    #[inline(always)]
+    pub(super) fn payload(&self, sequence: u32, pool_at: u32, length: u32) -> Option<Span<'_>> {
+        let at = match length <= SLOT_PAYLOAD {
+            true => 8 * (Self::slot_at(sequence) + PAYLOAD_WORD),
+            false => 8 * POOL + pool_at as usize,
+        };
+        self.0.bytes().split(8 * WORDS).0.get(at, length as usize)
+    }
+
+    /// An atomic's operand and compare value. The answer replaces the first.
+    #[inline(always)]
+    pub(super) fn operands(&self, sequence: u32) -> &[AtomicU64; 2] {
+        self.slot(sequence)[PAYLOAD_WORD..][..2].try_into().expect("two words")
+    }
+
+    /// Writes a fragment. Its first word, which holds its number, goes last.
+    #[inline(always)]
+    pub(super) fn write(&self, sequence: u32, fragment: &Fragment, pool_at: u32) {
+        let slot = self.slot(sequence);
+        slot[1].store(fragment.route.into_bits(), Relaxed);
+        slot[2].store(pair(fragment.immediate, fragment.key.0), Relaxed);
+        slot[3].store(fragment.address, Relaxed);
+        slot[4].store(pair(fragment.remaining, pool_at), Relaxed);
+        slot[0].store(pair(sequence.wrapping_add(1), fragment.tag.into_bits()), Release);
+    }
+
+    /// Whether fragment number `sequence` has come.
+    #[inline(always)]
+    pub(super) fn holds(&self, sequence: u32) -> bool {
+        self.slot(sequence)[0].load(Relaxed) as u32 == sequence.wrapping_add(1)
+    }
+
+    /// Copies out fragment number `sequence` and its place in the pool, if it has come.
+    #[inline(always)]
+    pub(super) fn read(&self, sequence: u32) -> Option<(Fragment, u32)> {
+        let slot = self.slot(sequence);
+        let (stamp, tag) = halves(slot[0].load(Acquire));
+        if stamp != sequence.wrapping_add(1) {
+            return None;
+        }
+        let (immediate, key) = halves(slot[2].load(Relaxed));
+        let (remaining, pool_at) = halves(slot[4].load(Relaxed));
+        let (tag, route) = (Tag::from_bits(tag), Route::from_bits(slot[1].load(Relaxed)));
+        let address = slot[3].load(Relaxed);
+        Some((Fragment { tag, route, immediate, key: Key(key), address, remaining }, pool_at))
+    }
+
+    /// Replaces a fragment with the reason for refusing it.
+    pub(super) fn write_refusal(&self, sequence: u32, refusal: &Refusal) {
+        let mut words = [0u64; SLOT_WORDS - 1];
+        postcard::to_slice(refusal, zerocopy::IntoBytes::as_mut_bytes(&mut words))
+            .expect("every refusal fits");
+        let slot = self.slot(sequence);
+        slot[1..].iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+        slot[0].store(
+            pair(sequence.wrapping_add(1), Tag::new().with_refused(true).into_bits()),
+            Relaxed,
+        );
+    }
+
+    /// Why an answered fragment was refused, if it was.
+    pub(super) fn read_refusal(&self, sequence: u32) -> Option<Refusal> {
+        let slot = self.slot(sequence);
+        Tag::from_bits(halves(slot[0].load(Relaxed)).1).refused().then(|| {
+            let words: [u64; SLOT_WORDS - 1] = std::array::from_fn(|at| slot[at + 1].load(Relaxed));
+            postcard::from_bytes(zerocopy::IntoBytes::as_bytes(&words))
+                .unwrap_or(Refusal::Malformed)
+        })
+    }
+}
+
+#[inline(always)]
+pub(super) fn pair(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+#[inline(always)]
+pub(super) fn halves(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::control::{KeyFault, KeyRefusal};
+
+    #[test]
+    fn the_widest_refusal_fits_a_slot() {
+        let fault = KeyFault::Bounds { start: u64::MAX, length: u64::MAX };
+        let widest = KeyRefusal { key: Key(u32::MAX), address: u64::MAX, length: u64::MAX, fault };
+        let lane = Lane::private().unwrap();
+        assert_eq!(lane.read_refusal(7), None);
+        lane.write_refusal(7, &Refusal::ReceiveKey(widest));
+        assert_eq!(lane.read_refusal(7), Some(Refusal::ReceiveKey(widest)));
+    }
+}

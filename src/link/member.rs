@@ -1,0 +1,209 @@
+//! A device's place on a fabric: its socket, and its leases on QP numbers.
+//!
+//! The file `numbers` has a word for each block of QP numbers, naming the engine that leased it
+//! last. A lease is a lock on that word, which is tried and never waited for, and which the
+//! kernel drops when its holder dies. A lock far past the end shows that a member is alive.
+
+use super::{Channel, Fabric};
+use crate::control::{Error, OsContext, QpNum, Result, Transport};
+use crate::memory::Uninherited;
+use crate::memory::sync::{Mutex, lock};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use nix::sys::socket::{Backlog, UnixAddr, bind, listen};
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+
+/// QP numbers in a block.
+pub const BLOCK_SIZE: u32 = 64;
+/// Changes with the layout of lanes or messages. Members with different formats cannot talk.
+const LINK_FORMAT: u32 = 1;
+/// UD numbers stay below 65,536, since Broadcom's provider damages higher ones.
+const FIRST_RC_BLOCK: u32 = (1 << 16) / BLOCK_SIZE;
+const BLOCKS: u32 = (1 << 20) / BLOCK_SIZE;
+const ID_BITS: u32 = 48;
+
+/// An engine of a member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The member's id.
+    pub member: u64,
+    /// Which of its engines.
+    pub engine: u8,
+}
+
+/// A device's membership of a fabric.
+#[derive(Debug)]
+pub struct Member {
+    id: u64,
+    numbers: Uninherited<File>,
+    listener: Uninherited<OwnedFd>,
+    /// A file's own locks do not conflict with each other.
+    leased: Mutex<HashSet<u32>>,
+    fabric: Fabric,
+}
+
+fn socket_name(id: u64) -> String {
+    format!("nic-{LINK_FORMAT}-{id:x}")
+}
+
+fn parse_socket_name(name: &str) -> Option<(u32, u64)> {
+    let (format, id) = name.strip_prefix("nic-")?.split_once('-')?;
+    Some((format.parse().ok()?, u64::from_str_radix(id, 16).ok()?))
+}
+
+fn byte_lock(at: u64) -> libc::flock {
+    let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+    libc::flock { l_type, l_whence, l_start: at as _, l_len: 8, l_pid: 0 }
+}
+
+fn try_lock(file: &File, at: u64) -> io::Result<bool> {
+    match fcntl(file, FcntlArg::F_OFD_SETLK(&byte_lock(at))) {
+        Ok(_) => Ok(true),
+        Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Runs `act` on a socket's address, which may be too long to give in full.
+fn with_address<R>(
+    fabric: &Fabric,
+    id: u64,
+    act: impl FnOnce(&UnixAddr) -> io::Result<R>,
+) -> io::Result<R> {
+    if let Ok(address) = UnixAddr::new(&fabric.path().join(socket_name(id))) {
+        return act(&address);
+    }
+    let directory = File::open(fabric.path())?;
+    act(&UnixAddr::new(&*format!("/proc/self/fd/{}/{}", directory.as_raw_fd(), socket_name(id)))?)
+}
+
+impl Member {
+    /// Joins a fabric, and clears away what dead members left.
+    pub fn join(fabric: Fabric) -> Result<Self> {
+        let action = format!("join the fabric in {}", fabric.path().display());
+        let mut options = File::options();
+        options.read(true).write(true).create(true).mode(0o600);
+        let numbers = Uninherited::open(|| options.open(fabric.path().join("numbers")))
+            .in_order_to(&action)?;
+        let id = loop {
+            // Children of one parent start with the same random state.
+            let random =
+                RandomState::new().hash_one((std::process::id(), std::time::Instant::now()));
+            let id = (random >> (64 - ID_BITS) | 1 << (ID_BITS - 1)) & !7;
+            if try_lock(&numbers, id).in_order_to(&action)? {
+                break id;
+            }
+        };
+        let listener = Channel::new_socket().in_order_to(&action)?;
+        with_address(&fabric, id, |address| Ok(bind(listener.as_raw_fd(), address)?))
+            .in_order_to(&action)?;
+        let member = Self { id, numbers, listener, leased: Mutex::default(), fabric };
+        listen(&*member.listener, Backlog::MAXALLOWABLE).in_order_to(&action)?;
+        let formats = member.others().in_order_to(&action)?;
+        match formats.into_iter().find(|&format| format != LINK_FORMAT) {
+            None => Ok(member),
+            Some(other) => Err(Error::Invalid(format!(
+                "cannot {action}: a process there has link format {other}, and this build has \
+                 {LINK_FORMAT}; use one version of bnxt-re, or separate fabrics"
+            ))),
+        }
+    }
+
+    /// The link format of each other live member. Dead members' sockets are removed.
+    pub fn others(&self) -> io::Result<Vec<u32>> {
+        let mut formats = Vec::new();
+        for entry in fs::read_dir(self.fabric.path())? {
+            let entry = entry?;
+            let named = entry.file_name().to_str().and_then(parse_socket_name);
+            let Some((format, id)) = named.filter(|&(_, id)| id != self.id) else { continue };
+            let mut holder = byte_lock(id & ((1 << ID_BITS) - 1));
+            fcntl(&*self.numbers, FcntlArg::F_OFD_GETLK(&mut holder))?;
+            if i32::from(holder.l_type) == libc::F_UNLCK {
+                // Another member may have been quicker.
+                let _ = fs::remove_file(entry.path());
+            } else {
+                formats.push(format);
+            }
+        }
+        Ok(formats)
+    }
+
+    /// This member's id.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The fabric.
+    pub fn fabric(&self) -> &Fabric {
+        &self.fabric
+    }
+
+    /// Leases the next free block for an engine, until the member leaves. Blocks are taken in
+    /// rotation, so that a dead process's numbers are not soon seen again.
+    pub fn lease(
+        &self,
+        transport: Transport,
+        engine: u8,
+    ) -> Result<impl Iterator<Item = QpNum> + use<>> {
+        // Block 0 holds the special QPs' numbers, so its word is free for the two cursors.
+        let (blocks, cursor_at) = match transport {
+            Transport::Ud => (1..FIRST_RC_BLOCK, 0),
+            Transport::Rc => (FIRST_RC_BLOCK..BLOCKS, 4),
+        };
+        let mut leased = lock(&self.leased);
+        let mut search = || -> io::Result<Option<u32>> {
+            let mut cursor = [0; 4];
+            self.numbers.read_at(&mut cursor, cursor_at)?;
+            let start = u32::from_le_bytes(cursor).clamp(blocks.start, blocks.end);
+            for block in (start..blocks.end).chain(blocks.start..start) {
+                let at = 8 * u64::from(block);
+                if !leased.contains(&block) && try_lock(&self.numbers, at)? {
+                    self.numbers
+                        .write_all_at(&(self.id << 8 | u64::from(engine)).to_le_bytes(), at)?;
+                    self.numbers.write_all_at(&(block + 1).to_le_bytes(), cursor_at)?;
+                    leased.insert(block);
+                    return Ok(Some(block));
+                }
+            }
+            Ok(None)
+        };
+        let limit = blocks.len() * BLOCK_SIZE as usize;
+        let found = search().in_order_to("lease QP numbers")?;
+        let block = found
+            .ok_or(Error::Exhausted { what: "QP numbers of this type on the fabric", limit })?;
+        Ok((block * BLOCK_SIZE..(block + 1) * BLOCK_SIZE).map(QpNum))
+    }
+
+    /// The engine that last leased a QP's number. It may have died since.
+    pub fn find(&self, qp: QpNum) -> io::Result<Option<Place>> {
+        let block = qp.0 / BLOCK_SIZE;
+        let mut word = [0; 8];
+        if (1..BLOCKS).contains(&block) {
+            self.numbers.read_at(&mut word, 8 * u64::from(block))?;
+        }
+        let word = u64::from_le_bytes(word);
+        Ok((word != 0).then_some(Place { member: word >> 8, engine: word as u8 }))
+    }
+
+    /// Connects to a member. It does not wait for that member to run.
+    pub fn connect(&self, member: u64) -> io::Result<Channel> {
+        with_address(&self.fabric, member, Channel::connect)
+    }
+
+    /// The socket on which other members call.
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        // If this fails, the next member to join clears it away.
+        let _ = fs::remove_file(self.fabric.path().join(socket_name(self.id)));
+    }
+}

@@ -1,0 +1,24 @@
+//! Moves requests and their answers between devices on one host.
+//!
+//! A *lane* carries one engine's requests to another and brings the answers back in place. It
+//! is a sealed memfd, with a socket beside it that hands it over and shows the peer's death.
+
+mod channel;
+mod fabric;
+mod fragment;
+mod grant;
+mod lane;
+mod member;
+mod presence;
+mod requests;
+mod serving;
+
+pub use channel::{Channel, Message, Received};
+pub use fabric::Fabric;
+pub use fragment::{Fragment, Route, Tag};
+pub use grant::{GrantIssuer, GrantOffer, Pass, Ticket};
+pub use lane::{FRAGMENT_BYTES, Lane, MAX_FRAGMENT_BYTES};
+pub use member::{BLOCK_SIZE, Member, Place};
+pub use presence::Presence;
+pub use requests::{Answer, RequestRing};
+pub use serving::ServingRing;

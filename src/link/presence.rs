@@ -1,0 +1,53 @@
+//! How one end of a lane sleeps without missing what the other end writes.
+
+use crate::memory::Barrier;
+use crate::memory::sync::{AtomicU64, fence};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+/// The reader will look without being woken, but may fall asleep after an ordinary fence.
+const AWAKE: u64 = 0;
+/// The reader must be woken.
+const ASLEEP: u64 = 1;
+/// The reader will look, and pays for the writer's fence too before it sleeps.
+const POLLING: u64 = 2;
+
+/// A word by which a reader tells a writer whether it needs waking.
+#[derive(Clone, Copy, Debug)]
+pub struct Presence<'a>(&'a AtomicU64);
+
+impl<'a> Presence<'a> {
+    #[inline(always)]
+    pub(super) fn new(word: &'a AtomicU64) -> Self {
+        Self(word)
+    }
+
+    /// Reader: says that it is looking all the time.
+    pub fn attend(self, barrier: Barrier) {
+        self.0.store(if barrier.is_lopsided() { POLLING } else { AWAKE }, Relaxed);
+    }
+
+    /// Reader: asks to be woken, and says whether [`Self::settle`] must be heavy. After that
+    /// it must look once more.
+    pub fn retire(self) -> bool {
+        self.0.swap(ASLEEP, Relaxed) == POLLING
+    }
+
+    /// Reader: the fence between retiring from any number of lanes and looking at them again.
+    pub fn settle(barrier: Barrier, heavy: bool) {
+        if heavy { barrier.heavy_everywhere() } else { fence(SeqCst) }
+    }
+
+    /// Writer: after a write, whether it falls to this call to wake the reader.
+    #[inline(always)]
+    pub fn needs_waking(self, barrier: Barrier) -> bool {
+        barrier.light();
+        self.0.load(Relaxed) != POLLING && self.rouse()
+    }
+
+    #[cold]
+    fn rouse(self) -> bool {
+        fence(SeqCst);
+        self.0.load(Relaxed) == ASLEEP
+            && self.0.compare_exchange(ASLEEP, AWAKE, Relaxed, Relaxed).is_ok()
+    }
+}

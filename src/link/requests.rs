@@ -1,0 +1,177 @@
+//! The requester's end of a lane.
+
+use super::lane::{ANSWERED, POOL_BYTES, SLOT_PAYLOAD, SLOTS, halves};
+use super::{Fragment, Lane, Tag};
+use crate::control::Refusal;
+use crate::memory::Span;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+/// How many slots ahead to claim a cache line, so that a store need not wait for it.
+const CLAIM_AHEAD: u32 = 8;
+
+/// Sends fragments in order, and hands back a note `N` with the answer to each.
+#[derive(Debug)]
+pub struct RequestRing<N> {
+    lane: Lane,
+    /// Fragments sent.
+    sent: u32,
+    /// Fragments whose answers have been taken.
+    taken: u32,
+    /// Fragments known to be answered.
+    answered: u32,
+    refusals_taken: u32,
+    refusals_known: u32,
+    /// Pool bytes handed out, and given back. Both go in order.
+    pool_used: u32,
+    pool_freed: u32,
+    /// Kept here, since the peer can change what is in the lane.
+    notes: Box<[(Tag, N); SLOTS as usize]>,
+}
+
+/// What became of a fragment.
+#[derive(Debug)]
+pub struct Answer<'a, N> {
+    /// What the fragment was.
+    pub tag: Tag,
+    /// The note that it was sent with.
+    pub note: N,
+    ring: &'a RequestRing<N>,
+    refusals_pending: bool,
+    pool_at: u32,
+}
+
+impl<N> Answer<'_, N> {
+    /// Whether [`Self::refusal`] is worth asking.
+    #[inline(always)]
+    pub fn may_be_refused(&self) -> bool {
+        self.refusals_pending
+    }
+
+    /// Why it was refused, if it was.
+    pub fn refusal(&self) -> Option<Refusal> {
+        self.ring.lane.read_refusal(self.ring.taken.wrapping_sub(1))
+    }
+
+    /// What an accepted READ or atomic fetched.
+    #[inline(always)]
+    pub fn payload(&self) -> Span<'_> {
+        let sequence = self.ring.taken.wrapping_sub(1);
+        self.ring
+            .lane
+            .payload(sequence, self.pool_at, self.tag.length().into())
+            .expect("it was reserved")
+    }
+}
+
+/// Pool bytes that a payload takes: whole cache lines, or none.
+#[inline(always)]
+fn pooled(length: u32) -> u32 {
+    if length <= SLOT_PAYLOAD { 0 } else { length.next_multiple_of(64) }
+}
+
+impl<N: Copy + Default> RequestRing<N> {
+    /// The requester's end of a fresh lane.
+    pub fn new(lane: Lane) -> Self {
+        let notes = Box::new([Default::default(); SLOTS as usize]);
+        let (sent, taken, answered, refusals_taken, refusals_known, pool_used, pool_freed) =
+            Default::default();
+        Self {
+            lane,
+            sent,
+            taken,
+            answered,
+            refusals_taken,
+            refusals_known,
+            pool_used,
+            pool_freed,
+            notes,
+        }
+    }
+
+    /// The lane.
+    #[inline(always)]
+    pub fn lane(&self) -> &Lane {
+        &self.lane
+    }
+
+    /// A count that moves whenever an answer is taken.
+    pub fn taken(&self) -> u32 {
+        self.taken
+    }
+
+    /// Whether any fragment's answer has yet to be taken.
+    #[inline(always)]
+    pub fn is_waiting(&self) -> bool {
+        self.sent != self.taken
+    }
+
+    /// Whether half of the slots or of the pool is in use.
+    #[inline]
+    pub fn is_half_full(&self) -> bool {
+        self.sent.wrapping_sub(self.taken) >= SLOTS / 2
+            || self.pool_used.wrapping_sub(self.pool_freed) > POOL_BYTES / 2
+    }
+
+    /// The fragments that await their answers, oldest first.
+    pub fn outstanding(&self) -> impl Iterator<Item = (Tag, N)> {
+        (0..self.sent.wrapping_sub(self.taken))
+            .map(|at| self.notes[(self.taken.wrapping_add(at) % SLOTS) as usize])
+    }
+
+    /// Where the next fragment's payload goes, if there is room for it.
+    #[inline(always)]
+    pub fn reserve(&self, length: u32) -> Option<Span<'_>> {
+        if self.sent.wrapping_sub(self.taken) == SLOTS
+            || length > SLOT_PAYLOAD
+                && self.pool_used.wrapping_sub(self.pool_freed) + pooled(length) > POOL_BYTES
+        {
+            return None;
+        }
+        self.lane.payload(self.sent, self.pool_used & POOL_BYTES.wrapping_sub(1), length)
+    }
+
+    /// Sets the operand and compare value of the reserved fragment.
+    #[inline(always)]
+    pub fn set_operands(&self, operand: u64, compare: u64) {
+        let words = self.lane.operands(self.sent);
+        words[0].store(operand, Relaxed);
+        words[1].store(compare, Relaxed);
+    }
+
+    /// Sends the reserved fragment.
+    #[inline(always)]
+    pub fn send(&mut self, fragment: &Fragment, note: N) {
+        let sequence = self.sent;
+        self.lane.write(sequence, fragment, self.pool_used & POOL_BYTES.wrapping_sub(1));
+        self.lane.prefetch_slot_for_write(sequence.wrapping_add(CLAIM_AHEAD));
+        self.notes[(sequence % SLOTS) as usize] = (fragment.tag, note);
+        self.pool_used = self.pool_used.wrapping_add(pooled(fragment.tag.length().into()));
+        self.sent = sequence.wrapping_add(1);
+    }
+
+    /// Looks at the responder's count, and says whether there are answers to take.
+    #[inline(always)]
+    pub fn refresh(&mut self) -> bool {
+        let (answered, refusals) = halves(self.lane.words()[ANSWERED].load(Acquire));
+        // A count outside what is outstanding is a peer's nonsense, and answers nothing.
+        if answered.wrapping_sub(self.taken) <= self.sent.wrapping_sub(self.taken) {
+            (self.answered, self.refusals_known) = (answered, refusals);
+        }
+        self.answered != self.taken
+    }
+
+    /// The next answer that [`Self::refresh`] found.
+    #[inline(always)]
+    pub fn take(&mut self) -> Option<Answer<'_, N>> {
+        if self.answered == self.taken {
+            self.refusals_taken = self.refusals_known;
+            return None;
+        }
+        let (tag, note) = self.notes[(self.taken % SLOTS) as usize];
+        let pool_at = self.pool_freed & POOL_BYTES.wrapping_sub(1);
+        self.pool_freed = self.pool_freed.wrapping_add(pooled(tag.length().into()));
+        self.taken = self.taken.wrapping_add(1);
+        let refusals_pending = self.refusals_known != self.refusals_taken;
+        Some(Answer { tag, note, ring: self, refusals_pending, pool_at })
+    }
+}

@@ -1,0 +1,74 @@
+//! The responder's end of a lane.
+
+use super::lane::{ANSWERED, pair};
+use super::{Fragment, Lane};
+use crate::control::Refusal;
+use crate::memory::Span;
+use crate::memory::sync::AtomicU64;
+use std::sync::atomic::Ordering::Release;
+
+/// Takes fragments in order. One that is passed without a refusal has been accepted.
+#[derive(Debug)]
+pub struct ServingRing {
+    lane: Lane,
+    served: u32,
+    refusals: u32,
+}
+
+impl ServingRing {
+    /// The responder's end of a fresh lane.
+    pub fn new(lane: Lane) -> Self {
+        Self { lane, served: 0, refusals: 0 }
+    }
+
+    /// The lane.
+    #[inline(always)]
+    pub fn lane(&self) -> &Lane {
+        &self.lane
+    }
+
+    /// Whether a fragment is waiting.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.lane.holds(self.served)
+    }
+
+    /// A copy of the next fragment, and its payload unless that lies outside the lane. A READ
+    /// or an atomic is answered by writing to the payload.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<(Fragment, Option<Span<'_>>)> {
+        let (fragment, pool_at) = self.lane.read(self.served)?;
+        Some((fragment, self.lane.payload(self.served, pool_at, fragment.tag.length().into())))
+    }
+
+    /// Starts fetching the slot `distance` past the next.
+    #[inline(always)]
+    pub fn look_ahead(&self, distance: u32) {
+        self.lane.prefetch_slot(self.served.wrapping_add(distance));
+    }
+
+    /// The next fragment's operand and compare value.
+    #[inline(always)]
+    pub fn operands(&self) -> &[AtomicU64; 2] {
+        self.lane.operands(self.served)
+    }
+
+    /// Accepts the next fragment.
+    #[inline(always)]
+    pub fn accept(&mut self) {
+        self.served = self.served.wrapping_add(1);
+    }
+
+    /// Refuses the next fragment.
+    pub fn refuse(&mut self, refusal: &Refusal) {
+        self.lane.write_refusal(self.served, refusal);
+        self.refusals = self.refusals.wrapping_add(1);
+        self.accept();
+    }
+
+    /// Lets the requester see every answer so far.
+    #[inline(always)]
+    pub fn acknowledge(&self) {
+        self.lane.words()[ANSWERED].store(pair(self.served, self.refusals), Release);
+    }
+}
