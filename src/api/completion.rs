@@ -1,0 +1,150 @@
+//! Completions.
+
+use super::{Buffer, Buffers};
+use crate::control::{Cause, Error, Key, QpNum, Result};
+use crate::driver::{CompletionFlags, CompletionOpcode, Polled, Status};
+use std::fmt;
+
+/// The end of a request, with the buffers that it was lent.
+#[must_use = "the request may have failed: call `ok` or `status`"]
+pub struct Completion(pub(super) Polled<Buffers>);
+
+impl Completion {
+    /// Bytes at the start of a UD receive that hold the network header.
+    pub const GRH_BYTES: usize = 40;
+
+    /// The request's id.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.work.id
+    }
+
+    /// The QP that the request was on.
+    #[inline]
+    pub fn qp(&self) -> QpNum {
+        self.0.work.qp
+    }
+
+    /// What kind of request it was.
+    #[inline]
+    pub fn opcode(&self) -> CompletionOpcode {
+        self.0.work.opcode
+    }
+
+    /// How it ended.
+    #[inline]
+    pub fn status(&self) -> Status {
+        self.0.work.status
+    }
+
+    /// The hardware's own status, as `vendor_err` has it in verbs.
+    pub fn vendor_error(&self) -> u8 {
+        self.0.work.vendor_error
+    }
+
+    /// Why it failed or, if it was flushed, why its QP did.
+    pub fn cause(&self) -> Option<&Cause> {
+        self.0.cause.as_deref()
+    }
+
+    /// The completion if it succeeded, or else an error that explains it. To keep a failed
+    /// request's buffers, use [`Self::error`].
+    #[inline(always)]
+    pub fn ok(self) -> Result<Self> {
+        if self.status() == Status::Success { Ok(self) } else { Err(into_error(self)) }
+    }
+
+    /// An error that explains it, if it failed.
+    #[inline]
+    pub fn error(&self) -> Option<Error> {
+        (self.status() != Status::Success).then(|| self.explain())
+    }
+
+    #[cold]
+    fn explain(&self) -> Error {
+        let (opcode, id, qp, status) = (self.opcode(), self.id(), self.qp(), self.status());
+        let since = if status == Status::Flushed { ", as the QP had stopped" } else { "" };
+        let summary = format!("{opcode} (id {id}) on QP {qp} failed with {status}{since}");
+        Error::Failed { summary, cause: self.0.cause.clone() }
+    }
+
+    /// Bytes that the request moved. A UD receive counts its network header.
+    #[inline]
+    pub fn byte_len(&self) -> usize {
+        self.0.work.length as usize
+    }
+
+    /// The message that a receive got, or the bytes that another request moved, as far as the
+    /// first buffer holds them. A UD receive's network header is left out.
+    #[inline]
+    pub fn data(&self) -> &[u8] {
+        let first = self.0.token.slices().next().unwrap_or_default();
+        let start =
+            if self.0.work.flags.contains(CompletionFlags::GRH) { Self::GRH_BYTES } else { 0 };
+        let end = if self.opcode() == CompletionOpcode::ReceiveWrite { 0 } else { self.byte_len() };
+        first.get(start..end.min(first.len())).unwrap_or_default()
+    }
+
+    /// The value that a successful atomic found.
+    #[inline]
+    pub fn fetched(&self) -> Option<u64> {
+        let is_atomic =
+            matches!(self.opcode(), CompletionOpcode::CompareSwap | CompletionOpcode::FetchAdd);
+        self.data().try_into().ok().filter(|_| is_atomic).map(u64::from_ne_bytes)
+    }
+
+    /// The value that came with a received message.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        self.0.work.flags.contains(CompletionFlags::WITH_IMM).then_some(self.0.work.immediate)
+    }
+
+    /// The key that a received message invalidated.
+    pub fn invalidated(&self) -> Option<Key> {
+        self.0.work.flags.contains(CompletionFlags::WITH_INV).then_some(Key(self.0.work.immediate))
+    }
+
+    /// The QP that sent a received datagram.
+    pub fn source_qp(&self) -> Option<QpNum> {
+        self.0.work.flags.contains(CompletionFlags::GRH).then_some(self.0.work.source_qp)
+    }
+
+    /// Takes the request's first buffer.
+    #[inline]
+    pub fn into_buffer(mut self) -> Option<Buffer> {
+        self.0.token.next()
+    }
+
+    /// Takes all of the request's buffers.
+    #[inline]
+    pub fn into_buffers(self) -> Buffers {
+        self.0.token
+    }
+
+    /// Takes the buffers of the unsignalled requests that came before it, in posting order.
+    #[inline]
+    pub fn take_unsignalled(&mut self) -> Buffers {
+        std::mem::take(&mut self.0.earlier)
+    }
+}
+
+#[cold]
+fn into_error(completion: Completion) -> Error {
+    completion.explain()
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.error() {
+            Some(error) => write!(f, "{error}"),
+            None => write!(
+                f,
+                "{} (id {}) on QP {} moved {} bytes",
+                self.opcode(),
+                self.id(),
+                self.qp(),
+                self.byte_len()
+            ),
+        }
+    }
+}

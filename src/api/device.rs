@@ -1,0 +1,139 @@
+//! Opening a device.
+
+use super::{CompletionQueue, ProtectionDomain};
+use crate::control::{AsyncEvent, Control, Counters, Error, Gid, Result};
+use crate::device::{GidEntry, Incident, Limits, Nic, NicConfig, RunningNic};
+use crate::link::Fabric;
+use bnxt_re_hw::Profile;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// An emulated NIC. Clones are handles to the same one, which closes when the last handle to
+/// it or to anything made from it is dropped.
+///
+/// It has one background thread, which serves peers while the program makes no calls and
+/// sleeps otherwise. After a `fork`, the child must open a device of its own.
+#[derive(Clone)]
+pub struct Device(Arc<RunningNic>);
+
+impl Device {
+    /// The environment variable that selects the chip: `thor`, the default, or `thor2`.
+    pub const PROFILE_VARIABLE: &str = "BNXT_RE_PROFILE";
+
+    /// Opens a device on [`Fabric::from_env`], where this user's other processes are.
+    pub fn open() -> Result<Self> {
+        Self::open_on(&Fabric::from_env()?)
+    }
+
+    /// Opens a device on a fabric of its own, as a test needs.
+    pub fn private() -> Result<Self> {
+        Self::open_on(&Fabric::private()?)
+    }
+
+    /// Opens a device on a fabric, as the chip that [`Self::PROFILE_VARIABLE`] selects.
+    pub fn open_on(fabric: &Fabric) -> Result<Self> {
+        let name = std::env::var_os(Self::PROFILE_VARIABLE).unwrap_or_default();
+        let name = name.to_string_lossy();
+        let known = Profile::ALL
+            .into_iter()
+            .find(|profile| profile.name().eq_ignore_ascii_case(name.trim()));
+        match known.or(name.is_empty().then(Profile::default)) {
+            Some(profile) => Self::open_as(fabric, profile),
+            None => Err(Error::Invalid(format!(
+                "{} is {name:?}, and must be thor or thor2",
+                Self::PROFILE_VARIABLE
+            ))),
+        }
+    }
+
+    /// Opens a device on a fabric, as this chip. Chips of both kinds can talk to each other.
+    pub fn open_as(fabric: &Fabric, profile: Profile) -> Result<Self> {
+        Ok(Self(Arc::new(RunningNic::start(NicConfig { fabric: fabric.clone(), profile })?)))
+    }
+
+    pub(super) fn nic(&self) -> &Arc<Nic> {
+        &self.0
+    }
+
+    /// The name that verbs would give it.
+    pub fn name(&self) -> &str {
+        "bnxt_re0"
+    }
+
+    /// The chip that it is.
+    pub fn profile(&self) -> Profile {
+        self.0.profile()
+    }
+
+    /// The fabric that it is on.
+    pub fn fabric(&self) -> &Fabric {
+        self.0.fabric()
+    }
+
+    /// The most of each thing that it takes.
+    pub fn limits(&self) -> Limits {
+        Limits::of(self.profile())
+    }
+
+    /// The addresses of its one port.
+    pub fn gids(&self) -> &[GidEntry] {
+        &GidEntry::TABLE
+    }
+
+    /// The address to give to peers: RoCE v2 on IPv4 loopback.
+    pub fn gid(&self) -> Gid {
+        GidEntry::TABLE[3].gid
+    }
+
+    /// Makes a protection domain, from which memory and QPs are made.
+    pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
+        ProtectionDomain::new(self.clone())
+    }
+
+    /// Makes a queue that holds `capacity` completions, for QPs to share.
+    pub fn create_cq(&self, capacity: u32) -> Result<CompletionQueue> {
+        CompletionQueue::new(self.clone(), capacity)
+    }
+
+    /// Its totals so far. It fails only in a `fork` child.
+    pub fn counters(&self) -> Result<Counters> {
+        self.0.counters()
+    }
+
+    /// Its last 64 failures and dropped datagrams, oldest first, each with its cause.
+    pub fn incidents(&self) -> Result<Vec<Incident>> {
+        self.0.incidents()
+    }
+
+    /// Takes the oldest asynchronous event, waiting up to `timeout` for one.
+    pub fn next_event(&self, timeout: Duration) -> Result<Option<AsyncEvent>> {
+        let (events, deadline) = (self.0.events(), Instant::now().checked_add(timeout));
+        self.0.check_owner()?;
+        loop {
+            let expired = deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            match events.pop() {
+                None if !expired => events.sleep(deadline)?,
+                event => return Ok(event),
+            }
+        }
+    }
+
+    /// A descriptor that is readable while an asynchronous event is waiting.
+    pub fn event_descriptor(&self) -> BorrowedFd<'_> {
+        self.0.events().as_fd()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Device({}, {}, on {})",
+            self.name(),
+            self.profile(),
+            self.fabric().path().display()
+        )
+    }
+}

@@ -1,0 +1,99 @@
+//! Protection domains, and the small objects that belong to them.
+
+use super::{Device, QpBuilder, QueuePair};
+use crate::control::{Access, AhId, Key, Path, PdId, Result};
+use crate::memory::Registered;
+use std::sync::Arc;
+
+/// A group of QPs and the memory that they may use. Clones are handles to the same one.
+#[derive(Clone, Debug)]
+pub struct ProtectionDomain(Arc<Domain>);
+
+#[derive(Debug)]
+struct Domain {
+    id: PdId,
+    device: Device,
+}
+
+impl ProtectionDomain {
+    pub(super) fn new(device: Device) -> Result<Self> {
+        Ok(Self(Arc::new(Domain { id: device.nic().alloc_pd()?, device })))
+    }
+
+    /// Its number, as error messages give it.
+    pub fn id(&self) -> PdId {
+        self.0.id
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Starts to describe a QP. `pd.qp().rc()` gives one with the defaults.
+    pub fn qp(&self) -> QpBuilder {
+        QpBuilder::new(self.clone())
+    }
+
+    /// Two RC QPs with the defaults, connected to each other, each with a CQ of its own.
+    pub fn connected_pair(&self) -> Result<(QueuePair, QueuePair)> {
+        let (mut a, mut b) = (self.qp().rc()?, self.qp().rc()?);
+        a.connect(b.endpoint())?;
+        b.connect(a.endpoint())?;
+        Ok((a, b))
+    }
+
+    /// Makes the handle by which datagrams follow a path, such as `Path::to(endpoint.gid)`.
+    pub fn address_handle(&self, path: Path) -> Result<AddressHandle> {
+        Ok(AddressHandle { id: self.device().nic().create_ah(self.id(), path)?, pd: self.clone() })
+    }
+
+    pub(super) fn register_memory(
+        &self,
+        memory: Registered,
+        access: Access,
+    ) -> Result<Registration> {
+        let start = memory.span().address() as u64;
+        Ok(Registration {
+            key: self.device().nic().register(self.id(), memory, start, access)?,
+            pd: self.clone(),
+        })
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // All that uses it holds a handle, so this fails only in a fork child.
+        let _ = self.device.nic().dealloc_pd(self.id);
+    }
+}
+
+/// A key. Once this is dropped, nothing touches its memory.
+#[derive(Debug)]
+pub(super) struct Registration {
+    pub key: Key,
+    pub pd: ProtectionDomain,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let nic = self.pd.device().nic();
+        // Another thread may bind a window between the two calls.
+        while let Err(crate::Error::Busy { .. }) = nic.deregister(self.key) {
+            let _ = nic.close_windows(self.key);
+        }
+    }
+}
+
+/// The way to a port, for datagrams. Keep it until the sends that use it have completed.
+#[derive(Debug)]
+pub struct AddressHandle {
+    pub(super) id: AhId,
+    pd: ProtectionDomain,
+}
+
+impl Drop for AddressHandle {
+    fn drop(&mut self) {
+        let _ = self.pd.device().nic().destroy_ah(self.id);
+    }
+}

@@ -1,0 +1,38 @@
+//! The public API: a driver on a device, with ownership that keeps it safe.
+
+mod buffer;
+mod builder;
+mod completion;
+mod connect;
+mod cq;
+mod device;
+mod domain;
+pub mod inspect;
+mod qp;
+mod raw;
+mod region;
+mod request;
+mod srq;
+mod window;
+
+pub use buffer::{Buffer, Buffers};
+pub use builder::QpBuilder;
+pub use completion::Completion;
+pub use connect::{ConnectOptions, Endpoint};
+pub use cq::CompletionQueue;
+pub use device::Device;
+pub use domain::{AddressHandle, ProtectionDomain};
+pub use qp::{Chain, QueuePair};
+pub use raw::RawRegion;
+pub use region::{Region, RemoteAddress};
+pub use request::{Destination, Request, Source};
+pub use srq::SharedReceiveQueue;
+pub use window::Window;
+
+static_assertions::assert_impl_all!(QueuePair: Send);
+static_assertions::assert_impl_all!(Buffer: Send, Sync);
+static_assertions::assert_impl_all!(Completion: Send, Sync);
+static_assertions::assert_impl_all!(CompletionQueue: Send, Sync);
+static_assertions::assert_impl_all!(SharedReceiveQueue: Send, Sync);
+static_assertions::assert_impl_all!(Region: Send, Sync);
+static_assertions::assert_impl_all!(crate::Error: Send, Sync);

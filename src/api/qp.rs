@@ -1,0 +1,139 @@
+//! Queue pairs: posting, and changing state.
+
+use super::{
+    Buffers, CompletionQueue, Destination, ProtectionDomain, Request, SharedReceiveQueue, Source,
+};
+use crate::control::{Capabilities, Error, QpAttributes, QpNum, QpState, Result, Transport};
+use crate::driver::{Payload, Qp, Refused, SendChain};
+use std::fmt;
+
+/// One end of a connection, or a socket for datagrams. [`ProtectionDomain::qp`] makes one.
+///
+/// Dropping it stops the device, and then frees the buffers of its outstanding requests.
+pub struct QueuePair {
+    // This goes first, so that it is destroyed before what it uses.
+    pub(super) driver: Qp<Buffers>,
+    pub(super) first_psn: u32,
+    pub(super) send_cq: CompletionQueue,
+    pub(super) recv_cq: CompletionQueue,
+    pub(super) srq: Option<SharedReceiveQueue>,
+    pub(super) pd: ProtectionDomain,
+}
+
+impl QueuePair {
+    /// Its number, which no other QP on the fabric has.
+    #[inline]
+    pub fn number(&self) -> QpNum {
+        self.driver.number()
+    }
+
+    /// RC or UD.
+    pub fn transport(&self) -> Transport {
+        self.driver.config().transport
+    }
+
+    /// Its sizes, as granted.
+    pub fn capabilities(&self) -> Capabilities {
+        self.driver.config().capabilities
+    }
+
+    /// The domain that it is in.
+    pub fn pd(&self) -> &ProtectionDomain {
+        &self.pd
+    }
+
+    /// Where its sends complete.
+    #[inline]
+    pub fn send_cq(&self) -> &CompletionQueue {
+        &self.send_cq
+    }
+
+    /// Where its receives complete. By default that is where its sends do.
+    #[inline]
+    pub fn recv_cq(&self) -> &CompletionQueue {
+        &self.recv_cq
+    }
+
+    /// The shared queue that its receives come from, if any.
+    pub fn srq(&self) -> Option<&SharedReceiveQueue> {
+        self.srq.as_ref()
+    }
+
+    /// Posts a request. A refusal hands its data back, and leaves the queue as it was.
+    #[inline(always)]
+    pub fn post_send<D: Source>(&mut self, request: Request<D>) -> Result<(), Refused<D>> {
+        self.driver.send.post(&request.raw, request.data)
+    }
+
+    /// Starts a chain of requests, which one doorbell announces when it is dropped.
+    #[inline]
+    pub fn chain(&mut self) -> Chain<'_> {
+        Chain(self.driver.send.chain())
+    }
+
+    /// Posts a receive. On UD, its first 40 bytes are for the network header.
+    #[inline(always)]
+    pub fn post_recv<D: Destination>(&mut self, id: u64, into: D) -> Result<(), Refused<D>> {
+        self.post_any_recv(id, into)
+    }
+
+    #[inline(always)]
+    pub(super) fn post_any_recv<D: Payload<Buffers>>(
+        &mut self,
+        id: u64,
+        data: D,
+    ) -> Result<(), Refused<D>> {
+        match &mut self.driver.receive {
+            Some(queue) => queue.post(id, data),
+            None => Err(Refused {
+                error: Error::Malformed("this QP takes its receives from an SRQ"),
+                data,
+            }),
+        }
+    }
+
+    /// Its attributes, as the device has them now.
+    pub fn query(&self) -> Result<QpAttributes> {
+        self.driver.query()
+    }
+
+    /// Its state. A failure changes it with no call from the program.
+    pub fn state(&self) -> Result<QpState> {
+        Ok(self.query()?.state.unwrap_or_default())
+    }
+
+    /// Changes its state or attributes, by the rules of verbs. A refusal changes nothing.
+    ///
+    /// A move to [`QpState::Error`] flushes every request. A move to [`QpState::Reset`]
+    /// discards them and their unread completions, and returns their buffers.
+    pub fn modify(&mut self, change: &QpAttributes) -> Result<Buffers> {
+        self.driver.modify(change)
+    }
+
+    /// Destroys it, and returns the buffers of the requests whose completions were not polled.
+    pub fn destroy(self) -> Buffers {
+        self.driver.destroy()
+    }
+}
+
+impl fmt::Debug for QueuePair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "QueuePair({} {})", self.transport(), self.number())
+    }
+}
+
+/// Requests that share a doorbell, which rings when this is dropped.
+pub struct Chain<'a>(SendChain<'a, Buffers>);
+
+impl Chain<'_> {
+    /// Adds a request. A refusal hands its data back, and does not undo those before it.
+    #[inline(always)]
+    pub fn post_send<D: Source>(&mut self, request: Request<D>) -> Result<(), Refused<D>> {
+        self.0.push(&request.raw, request.data)
+    }
+
+    /// How many requests have been accepted, which is also the index of one just refused.
+    pub fn accepted(&self) -> usize {
+        self.0.accepted()
+    }
+}

@@ -1,0 +1,207 @@
+//! Send requests, and the data that they can carry.
+
+use super::{AddressHandle, Buffer, Buffers, RemoteAddress};
+use crate::control::{Key, QpNum};
+use crate::driver::{Datagram, Opcode, Payload, SendFlags, SendRequest};
+
+mod sealed {
+    /// Data that keeps its own memory alive. Only this crate can vouch for that.
+    pub trait Owned {}
+}
+
+/// Data that a request can take its bytes from.
+///
+/// | Type | What happens |
+/// |---|---|
+/// | [`Buffer`] | It is lent to the device, and comes back in the completion |
+/// | [`Buffers`] | The same, as a scatter list |
+/// | `&[u8]`, `&[u8; N]` | The bytes are copied into the WQE, up to the QP's `max_inline` |
+/// | `()` | The message is empty |
+pub trait Source: sealed::Owned + Payload<Buffers> {}
+
+/// Data that a request can put bytes in: a [`Buffer`], [`Buffers`], or `()` for none.
+///
+/// ```compile_fail,E0277
+/// # let pd = bnxt_re::Device::private()?.alloc_pd()?;
+/// # let (mut qp, _) = pd.connected_pair()?;
+/// qp.post_recv(0, b"borrowed bytes cannot be written later")?;
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
+pub trait Destination: Source {}
+
+macro_rules! data {
+    ($($type:ty: $($trait:ident),*;)*) => {$(
+        impl sealed::Owned for $type {}
+        $(impl $trait for $type {})*
+    )*};
+}
+
+data! {
+    Buffer: Source, Destination;
+    Buffers: Source, Destination;
+    (): Source, Destination;
+    &[u8]: Source;
+}
+impl<const N: usize> sealed::Owned for &[u8; N] {}
+impl<const N: usize> Source for &[u8; N] {}
+
+impl Payload<Buffers> for () {
+    #[inline(always)]
+    fn into_token(self) -> Buffers {
+        Buffers::default()
+    }
+}
+
+/// Borrowed bytes go inline.
+macro_rules! inline_payload {
+    () => {
+        #[inline(always)]
+        fn is_inline(&self) -> bool {
+            true
+        }
+
+        #[inline(always)]
+        fn measure(&self) -> (usize, u64) {
+            // Joined bytes use no scatter entry.
+            (0, self.len() as u64)
+        }
+
+        #[inline(always)]
+        fn bytes(&self) -> impl Iterator<Item = &[u8]> {
+            std::iter::once(&self[..])
+        }
+
+        #[inline(always)]
+        fn into_token(self) -> Buffers {
+            Buffers::default()
+        }
+    };
+}
+
+impl Payload<Buffers> for &[u8] {
+    inline_payload!();
+}
+
+impl<const N: usize> Payload<Buffers> for &[u8; N] {
+    inline_payload!();
+}
+
+/// A request for [`QueuePair::post_send`](crate::QueuePair::post_send).
+///
+/// It has id 0 and is signalled, unless its methods say otherwise.
+#[derive(Debug)]
+#[must_use = "a request does nothing until it is posted"]
+pub struct Request<D> {
+    pub(super) raw: SendRequest,
+    pub(super) data: D,
+}
+
+impl<D> Request<D> {
+    #[inline(always)]
+    pub(super) fn new(opcode: Opcode, data: D) -> Self {
+        Self {
+            raw: SendRequest { opcode, flags: SendFlags::SIGNALLED, ..SendRequest::default() },
+            data,
+        }
+    }
+
+    #[inline(always)]
+    fn with(mut self, change: impl FnOnce(&mut SendRequest)) -> Self {
+        change(&mut self.raw);
+        self
+    }
+
+    #[inline(always)]
+    fn aimed(opcode: Opcode, data: D, at: RemoteAddress) -> Self {
+        Self::new(opcode, data).with(|raw| (raw.address, raw.rkey) = (at.address, at.key))
+    }
+
+    /// A SEND, which fills the peer's next receive.
+    #[inline(always)]
+    pub fn send(data: D) -> Self {
+        Self::new(Opcode::SEND, data)
+    }
+
+    /// A SEND with a value that appears in the peer's completion.
+    #[inline(always)]
+    pub fn send_with_immediate(data: D, immediate: u32) -> Self {
+        Self::new(Opcode::SEND_WITH_IMM, data).with(|raw| raw.immediate = immediate)
+    }
+
+    /// A SEND that also invalidates one of the peer's type 2 windows.
+    #[inline(always)]
+    pub fn send_with_invalidate(data: D, key: Key) -> Self {
+        Self::new(Opcode::SEND_WITH_INV, data).with(|raw| raw.immediate = key.0)
+    }
+
+    /// An RDMA WRITE into the peer's memory. The peer gets no completion.
+    #[inline(always)]
+    pub fn write(data: D, to: RemoteAddress) -> Self {
+        Self::aimed(Opcode::RDMA_WRITE, data, to)
+    }
+
+    /// An RDMA WRITE that then completes the peer's next receive with a value.
+    #[inline(always)]
+    pub fn write_with_immediate(data: D, to: RemoteAddress, immediate: u32) -> Self {
+        Self::aimed(Opcode::RDMA_WRITE_WITH_IMM, data, to).with(|raw| raw.immediate = immediate)
+    }
+
+    /// An RDMA READ of the peer's memory. `into` must be a [`Destination`].
+    #[inline(always)]
+    pub fn read(into: D, from: RemoteAddress) -> Self {
+        Self::aimed(Opcode::RDMA_READ, into, from)
+    }
+
+    /// Replaces the peer's word with `new` if it is `expected`. `into`, a [`Destination`] of 8
+    /// bytes, gets the value before: see [`Completion::fetched`](crate::Completion::fetched).
+    #[inline(always)]
+    pub fn compare_swap(into: D, word: RemoteAddress, expected: u64, new: u64) -> Self {
+        Self::aimed(Opcode::ATOMIC_CMP_AND_SWP, into, word)
+            .with(|raw| (raw.compare_add, raw.swap) = (expected, new))
+    }
+
+    /// Adds to the peer's word, with wrapping. `into` gets the value before.
+    #[inline(always)]
+    pub fn fetch_add(into: D, word: RemoteAddress, addend: u64) -> Self {
+        Self::aimed(Opcode::ATOMIC_FETCH_AND_ADD, into, word).with(|raw| raw.compare_add = addend)
+    }
+
+    /// Sets the id that comes back in the completion.
+    #[inline(always)]
+    pub fn id(self, id: u64) -> Self {
+        self.with(|raw| raw.id = id)
+    }
+
+    /// Gives no completion unless it fails. Its buffers, and its place in the queue, come back
+    /// with the next completion of that queue.
+    #[inline(always)]
+    pub fn unsignalled(self) -> Self {
+        self.with(|raw| raw.flags.remove(SendFlags::SIGNALLED))
+    }
+
+    /// Starts only when all earlier requests have finished.
+    #[inline(always)]
+    pub fn fenced(self) -> Self {
+        self.with(|raw| raw.flags.insert(SendFlags::FENCE))
+    }
+
+    /// Wakes a peer that has called [`arm_solicited`](crate::CompletionQueue::arm_solicited).
+    #[inline(always)]
+    pub fn solicited(self) -> Self {
+        self.with(|raw| raw.flags.insert(SendFlags::SOLICITED))
+    }
+
+    /// On UD, says where the SEND goes.
+    #[inline(always)]
+    pub fn to(self, way: &AddressHandle, qp: QpNum, qkey: u32) -> Self {
+        self.with(|raw| raw.datagram = Some(Datagram { ah: way.id, qp, qkey }))
+    }
+}
+
+impl Request<()> {
+    /// Invalidates one of this domain's type 2 windows.
+    #[inline(always)]
+    pub fn invalidate(key: Key) -> Self {
+        Self::new(Opcode::LOCAL_INV, ()).with(|raw| raw.immediate = key.0)
+    }
+}

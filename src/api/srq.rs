@@ -1,0 +1,53 @@
+//! Shared receive queues.
+
+use super::{Buffers, Destination, ProtectionDomain};
+use crate::control::{Result, SrqId};
+use crate::driver::{Refused, Srq};
+use std::fmt;
+use std::sync::Arc;
+
+/// Receives that several QPs draw on. Clones are handles to the same queue.
+#[derive(Clone)]
+pub struct SharedReceiveQueue {
+    pub(super) driver: Arc<Srq<Buffers>>,
+    _pd: ProtectionDomain,
+}
+
+impl ProtectionDomain {
+    /// A queue for `depth` receives of up to `max_sge` buffers each. QPs join it through
+    /// [`QpBuilder::srq`](crate::QpBuilder::srq).
+    pub fn srq(&self, depth: u32, max_sge: u32) -> Result<SharedReceiveQueue> {
+        let driver = Srq::create(self.device().nic().clone(), self.id(), depth, max_sge)?;
+        Ok(SharedReceiveQueue { driver: Arc::new(driver), _pd: self.clone() })
+    }
+}
+
+impl SharedReceiveQueue {
+    /// Its number, as events give it.
+    pub fn id(&self) -> SrqId {
+        self.driver.id()
+    }
+
+    /// Posts a receive. It completes on the CQ of whichever QP uses it.
+    #[inline]
+    pub fn post_recv<D: Destination>(&self, id: u64, into: D) -> Result<(), Refused<D>> {
+        self.driver.chain().push(id, into)
+    }
+
+    /// Asks for one [`SrqLimitReached`](crate::AsyncEvent::SrqLimitReached) when a message
+    /// leaves fewer than `limit` receives.
+    pub fn set_limit(&self, limit: u32) -> Result<()> {
+        self.driver.set_limit(limit)
+    }
+
+    /// The limit, which is 0 once its event has been raised.
+    pub fn limit(&self) -> Result<u32> {
+        self.driver.limit()
+    }
+}
+
+impl fmt::Debug for SharedReceiveQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SharedReceiveQueue({})", self.id())
+    }
+}

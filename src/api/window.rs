@@ -1,0 +1,91 @@
+//! Memory windows.
+
+use super::{ProtectionDomain, Region, RemoteAddress, Request};
+use crate::control::{Access, Key, Result, WindowType};
+use crate::driver::{Bind, Opcode};
+use std::ops::Range;
+
+/// A key that opens part of a [`Region`], and that a request can move or withdraw.
+///
+/// ```
+/// # use bnxt_re::*;
+/// # let second = std::time::Duration::from_secs(5);
+/// # let pd = Device::private()?.alloc_pd()?;
+/// # let (mut client, mut server) = pd.connected_pair()?;
+/// let region = pd.region(4096, Access::WINDOW_BIND)?;
+/// let mut window = pd.window(WindowType::Two)?;
+/// server.post_send(window.bind(&region, 64..72, Access::REMOTE_WRITE))?;
+/// server.send_cq().wait(second)?.ok()?;
+///
+/// client.post_send(Request::write(b"8 bytes!", window.remote()))?;
+/// client.send_cq().wait(second)?.ok()?;
+/// assert_eq!(&region.to_vec()[64..72], b"8 bytes!");
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Window {
+    remote: RemoteAddress,
+    kind: WindowType,
+    pd: ProtectionDomain,
+}
+
+impl ProtectionDomain {
+    /// A window that is not yet bound.
+    pub fn window(&self, kind: WindowType) -> Result<Window> {
+        let key = self.device().nic().alloc_window(self.id(), kind)?;
+        Ok(Window { remote: RemoteAddress { address: 0, key }, kind, pd: self.clone() })
+    }
+}
+
+impl Window {
+    /// A request that opens `range` of a region, which needs [`Access::WINDOW_BIND`], under a
+    /// new key. An empty range unbinds a type 1 window.
+    pub fn bind(&mut self, region: &Region, range: Range<usize>, access: Access) -> Request<()> {
+        self.bind_from(region, range, access, false)
+    }
+
+    /// As [`Self::bind`], but peers address the window from zero.
+    pub fn bind_zero_based(
+        &mut self,
+        region: &Region,
+        range: Range<usize>,
+        access: Access,
+    ) -> Request<()> {
+        self.bind_from(region, range, access, true)
+    }
+
+    fn bind_from(
+        &mut self,
+        region: &Region,
+        range: Range<usize>,
+        access: Access,
+        zero_based: bool,
+    ) -> Request<()> {
+        let RemoteAddress { address, key } = region.remote().at(range.start);
+        self.remote = RemoteAddress {
+            address: if zero_based { 0 } else { address },
+            key: self.remote.key.next(),
+        };
+        let (window, window_type, length) = (self.remote.key, self.kind, range.len() as u64);
+        let mut request = Request::new(Opcode::BIND_MW, ());
+        request.raw.bind =
+            Some(Bind { window, window_type, region: key, address, length, access, zero_based });
+        request
+    }
+
+    /// What a peer needs to reach its first byte, once the last bind has completed.
+    pub fn remote(&self) -> RemoteAddress {
+        self.remote
+    }
+
+    /// Its key as of the last bind, which is the one to invalidate.
+    pub fn key(&self) -> Key {
+        self.remote.key
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        let _ = self.pd.device().nic().dealloc_window(self.remote.key);
+    }
+}

@@ -1,0 +1,77 @@
+//! RDMA on any Linux machine, with no card, root, daemon or kernel module.
+//!
+//! This crate is a userspace driver for the queues of Broadcom's bnxt_re NICs, and an emulated
+//! NIC behind them. Every request is written as a real WQE, announced by a real doorbell and
+//! answered by a real CQE. Every failure says why it happened.
+//!
+//! ```
+//! use bnxt_re::{Device, Request};
+//! use std::time::Duration;
+//!
+//! let pd = Device::private()?.alloc_pd()?;
+//! let (mut a, mut b) = pd.connected_pair()?;
+//!
+//! b.post_recv(1, pd.buffer(64)?)?;
+//! a.post_send(Request::send(b"hello"))?;
+//! let received = b.recv_cq().wait(Duration::from_secs(5))?.ok()?;
+//! assert_eq!(received.data(), b"hello");
+//! # Ok::<(), bnxt_re::Error>(())
+//! ```
+//!
+//! # Where to start
+//!
+//! - A [`Device`] is a NIC on a [`Fabric`]. [`Device::open`] meets this user's other processes.
+//! - A [`ProtectionDomain`] makes memory and queues.
+//! - A [`Buffer`] is memory for this process's own requests. It moves into a post and comes
+//!   back in the [`Completion`].
+//! - A [`Region`] is memory that peers may read and write, so it is reached by copy or atomic.
+//! - A [`QueuePair`] connects to a peer's [`Endpoint`], and takes each [`Request`].
+//! - A [`CompletionQueue`] is polled, waited on, or awaited through its descriptor.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("bnxt-re needs 64-bit Linux");
+
+mod api;
+mod control;
+mod device;
+mod driver;
+mod link;
+mod memory;
+
+pub use api::{
+    AddressHandle, Buffer, Buffers, Chain, Completion, CompletionQueue, ConnectOptions,
+    Destination, Device, Endpoint, ProtectionDomain, QpBuilder, QueuePair, RawRegion, Region,
+    RemoteAddress, Request, SharedReceiveQueue, Source, Window,
+};
+pub use bnxt_re_hw as hw;
+pub use bnxt_re_hw::{Profile, Sge};
+pub use control::{
+    Access, AhId, AsyncEvent, AttributeMask, Capabilities, Cause, Counters, CqId, Error, Gid, Key,
+    KeyFault, KeyRefusal, Mtu, Path, PdId, QpAttributes, QpNum, QpState, Refusal, Result, SrqId,
+    Traffic, Transport, WindowType, WqeFault,
+};
+pub use device::{GidEntry, GidType, Incident, Limits};
+pub use driver::{CompletionOpcode, Refused, Status};
+pub use link::Fabric;
+
+/// The layers under the API, for the command and the tests. Nothing here is stable, and its
+/// posting calls trust their scatter entries without being marked `unsafe`.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::api::inspect;
+    pub mod control {
+        pub use crate::control::*;
+    }
+    pub mod device {
+        pub use crate::device::*;
+    }
+    pub mod driver {
+        pub use crate::driver::*;
+    }
+    pub mod link {
+        pub use crate::link::*;
+    }
+    pub mod memory {
+        pub use crate::memory::*;
+    }
+}
