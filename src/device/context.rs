@@ -57,7 +57,7 @@ impl Context {
     /// Writes a CQE now.
     #[inline(always)]
     pub fn complete(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
-        if let Some(Err(_)) = self.cqs.with(cq.0, |writer| writer.push(cqe, solicited)) {
+        if let Some(Err(_)) = self.cqs.with(cq.0, #[inline(always)] |writer| writer.push(cqe, solicited)) {
             self.overrun(cq);
         }
     }
@@ -97,14 +97,14 @@ impl Context {
     }
 }
 
-/// Counts a fragment that succeeded, and its message if that is now whole.
+/// Counts bytes that were moved, and the messages that they made whole.
 #[inline(always)]
-pub fn count(traffic: &mut Traffic, kind: WqeType, bytes: u32, last: bool) {
+pub fn count(traffic: &mut Traffic, kind: WqeType, bytes: u32, messages: u32) {
     traffic.bytes += u64::from(bytes);
     *match kind {
         _ if kind.is_send() => &mut traffic.sends,
         _ if kind.is_write() => &mut traffic.writes,
         WqeType::RDMA_READ => &mut traffic.reads,
         _ => &mut traffic.atomics,
-    } += u64::from(last);
+    } += u64::from(messages);
 }

@@ -27,8 +27,10 @@ pub struct CqWriter {
     /// Entries known to be free.
     room: u32,
     armed: Armed,
-    /// CQEs written since the last solicited one, or at least a ringful.
-    since_solicited: u64,
+    /// All the room that there has been. Less `room`, it counts the CQEs written.
+    room_ever: u64,
+    /// That count at the last solicited CQE.
+    last_solicited: Option<u64>,
     overrun: bool,
     /// Until the driver has moved to a resized ring, its doorbells speak of the old one.
     resizing: bool,
@@ -56,7 +58,8 @@ impl CqWriter {
             entries,
             room: entries - 1,
             armed: Armed::No,
-            since_solicited: u32::MAX.into(),
+            room_ever: (entries - 1).into(),
+            last_solicited: None,
             overrun: false,
             resizing: false,
             toggles,
@@ -83,22 +86,34 @@ impl CqWriter {
             self.find_room()?;
         }
         self.room -= 1;
-        self.write(cqe);
-        self.since_solicited = if solicited { 0 } else { self.since_solicited + 1 };
+        self.write(cqe, true);
+        if solicited {
+            self.last_solicited = Some(self.written());
+        }
         if self.armed != Armed::No && (solicited || self.armed == Armed::Any) {
             self.notify();
         }
         Ok(())
     }
 
+    /// Starts a run of unsolicited CQEs, which the driver sees all at once.
     #[inline(always)]
-    fn write(&mut self, cqe: Cqe) {
+    pub fn batch(&mut self) -> CqBatch<'_> {
+        CqBatch { first: self.tail, len: 0, writer: self }
+    }
+
+    fn written(&self) -> u64 {
+        self.room_ever - u64::from(self.room)
+    }
+
+    #[inline(always)]
+    fn write(&mut self, cqe: Cqe, valid: bool) {
         let tail = self.tail;
         let [a, b, c, control] = self.ring.group(Cqe::WORDS * tail.index() as usize);
         a.store(cqe.body[0], Relaxed);
         b.store(cqe.body[1], Relaxed);
         c.store(cqe.body[2], Relaxed);
-        control.store(cqe.control.with_phase(!tail.epoch()).into_bits().to_le(), Release);
+        control.store(cqe.control.with_phase(valid != tail.epoch()).into_bits().to_le(), Release);
         self.tail = tail.advanced(1, self.entries);
     }
 
@@ -114,6 +129,7 @@ impl CqWriter {
     fn find_room(&mut self) -> Result<(), Overrun> {
         if !self.overrun {
             self.room = self.entries - 1 - self.unread_from(self.registers.latched().index());
+            self.room_ever += u64::from(self.room);
             self.overrun = self.room == 0;
         }
         if self.overrun {
@@ -157,7 +173,7 @@ impl CqWriter {
         self.registers.ring(doorbell);
         let unread = self.unread_from(doorbell.index());
         if wanted == Armed::Any && unread != 0
-            || wanted == Armed::Solicited && self.since_solicited < unread.into()
+            || wanted == Armed::Solicited && self.last_solicited.is_some_and(|last| self.written() - last < unread.into())
         {
             self.notify();
         }
@@ -169,12 +185,51 @@ impl CqWriter {
         if let Some(cause) = self.failure() {
             return Err(Error::Invalid(format!("the CQ cannot be resized: {cause}")));
         }
-        self.write(Cqe { body: [0; 3], control: CqeControl::new().with_kind(CqeType::CUT_OFF) });
+        self.write(Cqe { body: [0; 3], control: CqeControl::new().with_kind(CqeType::CUT_OFF) }, true);
+        self.room_ever = self.written() + u64::from(entries - 1);
         self.registers.ring(Doorbell::new());
         (self.ring, self.tail, self.entries, self.room) =
             (ring, Doorbell::new(), entries, entries - 1);
         self.resizing = true;
         Ok(())
+    }
+}
+
+/// CQEs that are hidden behind the first, whose phase is not yet valid.
+pub struct CqBatch<'a> {
+    writer: &'a mut CqWriter,
+    first: Doorbell,
+    len: u32,
+}
+
+impl CqBatch<'_> {
+    /// How many CQEs it may take, which is fewer than would overrun the CQ.
+    #[inline(always)]
+    pub fn room(&self) -> u32 {
+        self.writer.room
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> u32 {
+        self.len
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, cqe: Cqe) {
+        self.writer.write(cqe, self.len != 0);
+        self.len += 1;
+    }
+
+    /// Shows the CQEs, of which there must be at least one, to the driver.
+    #[inline(always)]
+    pub fn reveal(self) {
+        let Self { writer, first, len } = self;
+        let [.., control] = writer.ring.group::<{ Cqe::WORDS }>(Cqe::WORDS * first.index() as usize);
+        control.store(control.load(Relaxed) ^ CqeControl::new().with_phase(true).into_bits().to_le(), Release);
+        writer.room -= len;
+        if writer.armed == Armed::Any {
+            writer.notify();
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use super::lanes::{Lanes, Note};
 use super::port::Destination;
 use super::qp::Qp;
 use super::requester::{Cursor, Stop};
+use super::responder::{Verdict, refuse};
 use super::retries::Reply;
 use super::timers::Alarm;
 use crate::control::{AhId, Cause, Key, Mtu, PdId, QpNum, Refusal, Transport, WqeFault};
@@ -160,7 +161,7 @@ impl Qp {
             record_drop(self.number, self.number, to, refusal, cx);
         }
         self.sq.next.route = self.sq.next.route.plus(1);
-        count(&mut cx.counters.requested, kind, length, true);
+        count(&mut cx.counters.requested, kind, length, 1);
         self.finish_now(flags, end, cx);
         Ok(())
     }
@@ -193,15 +194,15 @@ impl Qp {
         fragment: Fragment,
         payload: Span<'_>,
         cx: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Verdict {
         self.check_open(Transport::Ud)?;
         let (expected, got) = (self.attributes.qkey.unwrap_or(0), fragment.key.0);
         if expected != got {
-            return Err(Refusal::QKey { expected, got });
+            return refuse(Refusal::QKey { expected, got });
         }
         let length = payload.len() as u32;
         if !(HEADER_BYTES..=HEADER_BYTES + MAX_PAYLOAD).contains(&length) {
-            return Err(Refusal::Malformed);
+            return refuse(Refusal::Malformed);
         }
         self.take_receive(cx)?;
         self.fill_receive(0, payload, length, cx)?;
@@ -221,7 +222,7 @@ impl Qp {
             .release_receive(CqeType::UD_RECEIVE, flags)
             .with_source_qp_high((from >> 16) as u8);
         cx.stage(self.recv_cq, Cqe { body: body.to_words(), control }, fragment.tag.solicited());
-        count(&mut cx.counters.served, WqeType::SEND, length - HEADER_BYTES, true);
+        count(&mut cx.counters.served, WqeType::SEND, length - HEADER_BYTES, 1);
         Ok(())
     }
 

@@ -6,18 +6,20 @@
 
 use super::context::{Context, count};
 use super::keys::{Claim, Region};
-use super::lanes::{Inbound, Lanes, Outbound};
+use super::lanes::{Inbound, Outbound};
 use super::qp::Qp;
-use super::requester::{Stop, list_cause};
+use super::requester::Requester;
 use super::responder::{apply_atomic, right_for};
-use super::scatter::{self, Direction};
-use super::wqe::Wqe;
 use crate::control::{Access, Key, PdId};
 use crate::link::{Fragment, GrantIssuer, GrantOffer, Message, Ticket};
 use crate::memory::{Barrier, SharedMemory, Span};
-use bnxt_re_hw::{AtomicHeader, MAX_MESSAGE, Psn, RdmaHeader, WqeFlags, WqeType};
+use bnxt_re_hw::{AtomicHeader, MAX_MESSAGE, Psn, RdmaHeader, SendHeader, WqeControl, WqeType};
 use std::fs::File;
 use std::os::fd::AsFd;
+
+/// Requests that may follow others into the lane, after one that went directly, before the
+/// lane is drained for the next.
+const DETOURS: u8 = 64;
 
 /// A grant that a requester holds.
 pub struct Grant {
@@ -35,80 +37,53 @@ pub struct Issued {
     packets_seen: u32,
 }
 
-impl Qp {
-    /// Carries out a WQE directly, and says whether it could.
-    #[inline(always)]
-    pub fn run_direct(&self, wqe: &Wqe<'_>, lanes: &Lanes, cx: &mut Context) -> Result<bool, Stop> {
-        let (kind, length) = (wqe.kind, wqe.header.length());
-        let (rdma, atomic) =
-            (RdmaHeader::from_words(wqe.header.0), AtomicHeader::from_words(wqe.header.0));
-        let (key, address) = if kind.is_atomic() {
-            (atomic.rkey, atomic.address)
-        } else {
-            (rdma.rkey, rdma.address)
-        };
-        let (key, address) = (Key(key.get()), address.get());
-        let lane = self.sq.lane.and_then(|lane| lanes.outbound.get(lane as usize));
-        let (Some(lane), Some(grant)) =
-            (lane, self.sq.grants.iter().find(|grant| grant.ticket.key == key))
-        else {
-            return Ok(false);
-        };
-        let claim = Claim {
-            key,
-            pd: grant.region.pd,
-            needed: right_for(kind),
-            address,
-            length: length.into(),
-        };
-        let Ok(memory) = grant.region.check(claim) else { return Ok(false) };
-        if kind == WqeType::RDMA_WRITE_WITH_IMM || length > MAX_MESSAGE {
-            return Ok(false);
-        }
-        let Some(pass) = grant.ticket.enter(lane.ring.lane(), grant.barrier) else {
-            return Ok(false);
-        };
+/// The key and the address that a one-sided WQE names.
+#[inline(always)]
+fn target(header: SendHeader) -> (Key, u64) {
+    let (rdma, atomic) = (RdmaHeader::from_words(header.0), AtomicHeader::from_words(header.0));
+    let (key, address) = if rdma.control.kind.is_atomic() { (atomic.rkey, atomic.address) } else { (rdma.rkey, rdma.address) };
+    (Key(key.get()), address.get())
+}
 
-        let mut staging = Staging([0; 16]);
-        let staging = Span::from(&mut staging.0[..]);
-        if kind.is_write() {
-            let (body, tail) = memory.split_tail();
-            let staged = staging.split(tail.len()).0;
-            self.gather(wqe, body.len() as u32, staged, cx)?;
-            if !body.is_empty() {
-                self.gather(wqe, 0, body, cx)?;
-            }
-            tail.land_from(staged);
+impl Requester {
+    /// The grant that may cover a WQE.
+    #[inline(always)]
+    pub fn grant_for(&self, header: SendHeader) -> Option<&Grant> {
+        let (kind, (key, _)) = (header.control().kind, target(header));
+        let needs_no_responder = kind == WqeType::RDMA_WRITE || kind.fetches();
+        self.grants.iter().find(|grant| needs_no_responder && grant.ticket.key == key)
+    }
+}
+
+impl Qp {
+    /// Carries out a WQE whose own bytes are `local`, if a grant lets it.
+    #[inline(always)]
+    pub fn run_direct(&self, header: SendHeader, local: Span<'_>, lane: &Outbound) -> Option<()> {
+        let grant = self.sq.grant_for(header).filter(|_| self.sq.in_flight == 0 && local.len() <= MAX_MESSAGE as usize)?;
+        let (kind, (key, address)) = (header.control().kind, target(header));
+        let claim = Claim { key, pd: grant.region.pd, needed: right_for(kind), address, length: local.len() as u64 };
+        let memory = grant.region.check(claim).ok()?;
+        let pass = grant.ticket.enter(lane.ring.lane(), grant.barrier)?;
+        if kind.is_atomic() {
+            let word = memory.word().filter(|_| address.is_multiple_of(8))?;
+            let AtomicHeader { operand, compare, .. } = AtomicHeader::from_words(header.0);
+            local.store_word(apply_atomic(kind, word, operand.get(), compare.get()));
+        } else if kind.is_write() {
+            memory.land_from(local);
         } else {
-            let mut fetched = memory;
-            if kind.is_atomic() {
-                let Some(word) = memory.word().filter(|_| address.is_multiple_of(8)) else {
-                    return Ok(false);
-                };
-                fetched = staging.split(8).0;
-                let before = apply_atomic(kind, word, atomic.operand.get(), atomic.compare.get());
-                fetched.copy_from_slice(&Staging(before.to_ne_bytes()).0);
-            }
-            scatter::copy(Direction::Scatter, wqe.entries(), 0, fetched, self.pd, &mut cx.keys)
-                .map_err(|fault| list_cause(self.sq.next.slot, fault))?;
+            local.copy_from(memory);
         }
-        Ok(pass.finish(Psn::packets(length, self.sq.mtu_shift)))
+        pass.finish(Psn::packets(local.len() as u32, self.sq.mtu_shift)).then_some(())
     }
 
     #[inline(always)]
-    pub fn finish_direct(
-        &mut self,
-        kind: WqeType,
-        flags: WqeFlags,
-        end: u32,
-        length: u32,
-        cx: &mut Context,
-    ) {
+    pub fn finish_direct(&mut self, control: WqeControl, end: u32, length: u32, cx: &mut Context) {
         self.sq.next.route = self.sq.next.route.plus(Psn::packets(length, self.sq.mtu_shift));
         self.sq.tag.set_after_direct(true);
+        self.sq.detours = DETOURS;
         cx.counters.direct += 1;
-        count(&mut cx.counters.requested, kind, length, true);
-        self.finish_now(flags, end, cx);
+        count(&mut cx.counters.requested, control.kind, length, 1);
+        self.finish_now(control.flags, end, cx);
     }
 
     /// Takes up a grant that came on this QP's lane. One that cannot be mapped is left unused.
@@ -133,10 +108,6 @@ impl Qp {
         }
     }
 }
-
-/// Bytes on the stack, aligned so that a word of them is copied in one move.
-#[repr(align(8))]
-struct Staging<const N: usize>([u8; N]);
 
 impl Inbound {
     /// After serving a one-sided fragment: offers a grant, if the region is shared.

@@ -4,18 +4,17 @@ use super::common::Common;
 use super::context::{Context, Deferred};
 use super::datagram::record_drop;
 use super::direct::catch_up;
-use super::lanes::Lanes;
+use super::express::{BATCH, weight};
+use super::lanes::{Lanes, Note};
 use super::lease::{Leases, Role, Wake, Watch};
 use super::qp::Qp;
+use super::responder::refuse;
 use crate::control::{QpNum, QpState, Refusal, Result, Transport};
-use crate::link::{Fragment, Presence};
+use crate::link::{Fragment, Presence, Tag};
 use bnxt_re_hw::Doorbell;
 use slab::Slab;
 use std::sync::Arc;
 use std::time::Instant;
-
-/// Fragments served before they are acknowledged. Each 512 bytes counts as one more.
-const BATCH: u32 = 64;
 
 pub struct Engine {
     pub qps: Slab<Qp>,
@@ -39,13 +38,20 @@ impl Engine {
         let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.number.0 == doorbell.id()) else {
             return;
         };
-        match qp.sq.announce(doorbell.index()) {
+        if qp.sq.announce(doorbell.index()).is_err() || qp.send_short(&mut self.lanes).is_none() || qp.sq.has_work() {
+            self.ring_send_fully(slot, doorbell.index());
+        }
+    }
+
+    #[inline(never)]
+    fn ring_send_fully(&mut self, slot: usize, index: u32) {
+        let qp = &mut self.qps[slot];
+        match qp.sq.announce(index) {
             Err(fault) => qp.fail_fatally(qp.sq.malformed(fault), &mut self.cx),
+            Ok(()) if qp.send_plain(&mut self.lanes, &mut self.cx).is_some() && !qp.sq.has_work() => {}
             Ok(()) if qp.sq.open => qp.transmit(&mut self.lanes, &mut self.cx),
             // The driver flushes the request, and a waiter must hear of that.
-            Ok(()) if qp.state >= QpState::Sqe => {
-                drop(self.cx.cqs.with(qp.send_cq.0, |cq| cq.wake()))
-            }
+            Ok(()) if qp.state >= QpState::Sqe => _ = self.cx.cqs.with(qp.send_cq.0, |cq| cq.wake()),
             Ok(()) => {}
         }
         if qp.transport == Transport::Ud {
@@ -120,7 +126,9 @@ impl Engine {
     #[inline(never)]
     pub fn collect(&mut self, index: usize) {
         let lane = &mut self.lanes.outbound[index];
-        while let Some(answer) = lane.ring.take() {
+        let is_silent = |tag: Tag| !(tag.signalled() && tag.last() || tag.kind().fetches());
+        let same_attempt = |a: &Note, b: &Note| a.attempt == b.attempt;
+        while let Some(answer) = lane.ring.take_run(is_silent, same_attempt) {
             // A datagram's attempt is zero, which no QP's is.
             if let Some(qp) = self.qps.get_mut(answer.note.qp as usize)
                 && qp.sq.attempt == answer.note.attempt
@@ -155,6 +163,18 @@ impl Engine {
     #[inline(never)]
     pub fn serve(&mut self, index: usize) {
         let (lane, cx) = (&mut self.lanes.inbound[index], &mut self.cx);
+        if let Some(home) = cx.common.home(lane.ring.addressee())
+            && let Some(qp) = self.qps.get_mut(home.slot)
+            && qp.receive_plain(&mut lane.ring, cx)
+        {
+            return lane.announce_answers(cx.common.barrier);
+        }
+        self.serve_fully(index);
+    }
+
+    #[inline(never)]
+    fn serve_fully(&mut self, index: usize) {
+        let (lane, cx) = (&mut self.lanes.inbound[index], &mut self.cx);
         let (mut spent, mut quiet) = (0, true);
         while spent < BATCH
             && let Some((fragment, payload)) = lane.ring.peek()
@@ -170,7 +190,7 @@ impl Engine {
                     qp.respond(&fragment, payload, &lane.ring, cx)
                 }
                 // A fragment whose payload lies outside the lane is addressed to nobody.
-                _ => Err(Refusal::NoSuchQp),
+                _ => refuse(Refusal::NoSuchQp),
             };
             match (verdict, qp) {
                 (Ok(()), Some(qp)) => {
@@ -180,20 +200,20 @@ impl Engine {
                     lane.ring.accept();
                 }
                 // The program may post another receive once it sees those just filled.
-                (Err(Refusal::NotReady { .. }), _) if cx.has_staged() => break,
+                (Err(refusal), _) if matches!(*refusal, Refusal::NotReady { .. }) && cx.has_staged() => break,
                 (verdict, qp) => {
-                    let refusal = verdict.err().unwrap_or(Refusal::NoSuchQp);
+                    let refusal = verdict.err().map_or(Refusal::NoSuchQp, |refusal| *refusal);
                     refused(qp, fragment, refusal, cx);
                     lane.ring.refuse(&refusal);
                 }
             }
             quiet &= tag.quiet();
-            spent += 1 + u32::from(tag.length()) / 512;
+            spent += weight(tag);
         }
         lane.ring.acknowledge();
         cx.commit();
-        if !quiet && lane.ring.lane().requester().needs_waking(cx.common.barrier) {
-            lane.channel.wake(Wake::ANSWER);
+        if !quiet {
+            lane.announce_answers(cx.common.barrier);
         }
         self.settle();
     }

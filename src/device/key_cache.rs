@@ -31,43 +31,38 @@ impl KeyCache {
         self.regions[key.index() % PLACES].as_ref().filter(|region| region.key == key)
     }
 
-    /// The bytes that a local scatter entry claims.
+    /// The claimed bytes, if the region is cached and the claim is good.
     #[inline(always)]
-    pub fn local(&mut self, claim: Claim) -> Result<Span<'_>, KeyRefusal> {
-        if self.cached(claim.key).is_none() {
-            self.fetch(claim.key).map_err(|fault| claim.refused(fault))?;
-        }
-        let region = self.cached(claim.key).ok_or(KeyFault::Unknown);
-        region.and_then(|region| region.check(claim)).map_err(|fault| claim.refused(fault))
+    pub fn find(&self, claim: Claim) -> Option<Span<'_>> {
+        self.cached(claim.key)?.check(claim).ok()
+    }
+
+    /// Makes [`Self::find`] succeed, or says why it cannot.
+    #[cold]
+    pub fn load(&mut self, claim: Claim) -> Result<(), Box<KeyRefusal>> {
+        let refused = |fault| Box::new(claim.refused(fault));
+        let region = self.common.keys().region(claim.key).map_err(refused)?.clone();
+        self.regions[claim.key.index() % PLACES].insert(region).check(claim).map(drop).map_err(refused)
     }
 
     /// Runs `access` on the bytes that a peer claims through `qp`.
     #[inline(always)]
-    pub fn remote<R>(
-        &mut self,
-        claim: Claim,
-        qp: QpNum,
-        access: impl FnOnce(Span<'_>) -> R,
-    ) -> Result<R, KeyRefusal> {
+    pub fn remote<R>(&mut self, claim: Claim, qp: QpNum, access: impl FnOnce(Span<'_>) -> R) -> Result<R, Box<KeyRefusal>> {
         // The lock is held during the access, so that none outlasts a window's invalidation.
         let table;
-        let span = match self.local(claim) {
-            Err(KeyRefusal { fault: KeyFault::NotARegion, .. }) => {
-                std::hint::cold_path();
-                table = self.common.keys();
-                let window = table.window(claim.key, qp);
-                window
-                    .and_then(|window| window.check(claim))
-                    .map_err(|fault| claim.refused(fault))?
+        let span = loop {
+            if let Some(span) = self.find(claim) {
+                break span;
             }
-            checked => checked?,
+            match self.load(claim) {
+                Err(refusal) if refusal.fault == KeyFault::NotARegion => {
+                    table = self.common.keys();
+                    let window = table.window(claim.key, qp).and_then(|window| window.check(claim));
+                    break window.map_err(|fault| claim.refused(fault))?;
+                }
+                loaded => loaded?,
+            }
         };
         Ok(access(span))
-    }
-
-    #[cold]
-    fn fetch(&mut self, key: Key) -> Result<(), KeyFault> {
-        self.regions[key.index() % PLACES] = Some(self.common.keys().region(key)?.clone());
-        Ok(())
     }
 }

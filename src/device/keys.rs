@@ -3,7 +3,7 @@
 use super::port::MAX_KEYS;
 use crate::control::{Access, Error, Key, KeyFault, KeyRefusal, PdId, QpNum, Result, WindowType};
 use crate::memory::{Registered, Span};
-use bnxt_re_hw::{BindAccess, BindFlags, BindHeader};
+use bnxt_re_hw::{BindAccess, BindFlags, BindHeader, Sge};
 use std::collections::VecDeque;
 
 /// Free indices held back, so that a stale key stays stale for long.
@@ -31,6 +31,12 @@ pub struct Claim {
 }
 
 impl Claim {
+    /// The claim on all of a scatter entry.
+    #[inline(always)]
+    pub fn of(sge: Sge, pd: PdId, needed: Access) -> Self {
+        Self { key: Key(sge.lkey.get()), pd, needed, address: sge.address.get(), length: sge.length.get().into() }
+    }
+
     pub fn refused(self, fault: KeyFault) -> KeyRefusal {
         KeyRefusal { key: self.key, address: self.address, length: self.length, fault }
     }

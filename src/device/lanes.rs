@@ -72,6 +72,16 @@ impl Outbound {
     }
 }
 
+impl Inbound {
+    /// After acknowledging: wakes the requester if it is asleep.
+    #[inline(always)]
+    pub fn announce_answers(&mut self, barrier: Barrier) {
+        if self.ring.lane().requester().needs_waking(barrier) {
+            self.channel.wake(Wake::ANSWER);
+        }
+    }
+}
+
 pub struct Lanes {
     pub outbound: Slab<Outbound>,
     pub inbound: Slab<Inbound>,

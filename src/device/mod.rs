@@ -11,6 +11,7 @@ mod cq;
 mod datagram;
 mod direct;
 mod engine;
+mod express;
 mod key_cache;
 mod keys;
 mod lanes;

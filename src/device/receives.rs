@@ -1,6 +1,6 @@
 //! Taking receive WQEs from an RQ or an SRQ.
 
-use crate::control::{Error, PdId, ReceiveRing, Refusal, Result, within};
+use crate::control::{Error, PdId, ReceiveRing, Result, within};
 use bnxt_re_hw::{Doorbell, HEADER_SLOTS, MAX_SGE, ReceiveHeader, Sge, WqeType};
 
 /// A receive, copied out of its ring, whose entry the driver may then use again.
@@ -36,8 +36,8 @@ pub struct ReceiveReader {
     pub limit: u32,
 }
 
-/// What came of asking for a receive.
-pub type Taken = Option<Result<(), Refusal>>;
+/// If there was a receive, whether it is well formed.
+pub type Taken = Option<bool>;
 
 impl ReceiveReader {
     pub fn new(receives: ReceiveRing, pd: PdId) -> Result<Self> {
@@ -80,23 +80,53 @@ impl ReceiveReader {
         }
     }
 
+    #[inline(always)]
+    fn is_empty(&mut self) -> bool {
+        self.head == self.tail && {
+            self.refresh();
+            self.head == self.tail
+        }
+    }
+
+    /// The word at which the next receive starts.
+    #[inline(always)]
+    fn head_word(&self) -> usize {
+        2 * (self.head * self.receives.geometry.entry_slots) as usize
+    }
+
+    /// Moves past the next receive.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.head = if self.head + 1 == self.receives.geometry.entries { 0 } else { self.head + 1 };
+    }
+
+    /// The next receive's tag and scatter entry, if it has exactly one.
+    #[inline(always)]
+    pub fn peek_single(&mut self) -> Option<(u32, Sge)> {
+        const SLOTS: u32 = HEADER_SLOTS + 1;
+        if self.is_empty() || self.receives.geometry.entry_slots < SLOTS {
+            return None;
+        }
+        let words = self.receives.ring.get(self.head_word(), 2 * SLOTS as usize)?;
+        let header = ReceiveHeader::from_words(words.load(0));
+        ((header.control.kind, header.control.size) == (WqeType::RECEIVE, SLOTS as u8))
+            .then(|| (header.tag.get() & ReceiveHeader::TAG_MASK, Sge::from_words(words.load(4))))
+    }
+
     /// Copies the next receive into `receive`. A malformed one is used up too.
     #[inline(always)]
     pub fn take(&mut self, receive: &mut Receive) -> Taken {
-        if self.head == self.tail {
-            self.refresh();
-            if self.head == self.tail {
-                return None;
-            }
+        if self.is_empty() {
+            return None;
         }
+        let at = self.head_word();
+        self.advance();
         let (ring, geometry) = (&*self.receives.ring, self.receives.geometry);
-        let at = 2 * (self.head * geometry.entry_slots) as usize;
-        self.head = if self.head + 1 == geometry.entries { 0 } else { self.head + 1 };
         let header = ReceiveHeader::from_words(ring.load(at));
         (receive.tag, receive.pd) = (header.tag.get() & ReceiveHeader::TAG_MASK, self.pd);
         let count = u32::from(header.control.size).wrapping_sub(HEADER_SLOTS);
         if header.control.kind != WqeType::RECEIVE || count > geometry.entry_slots - HEADER_SLOTS {
-            return Some(Err(Refusal::ReceiveMalformed));
+            return Some(false);
         }
         receive.count = count as usize;
         for (slot, sge) in
@@ -104,7 +134,7 @@ impl ReceiveReader {
         {
             *sge = Sge::from_words(ring.load(at + 2 * slot));
         }
-        Some(Ok(()))
+        Some(true)
     }
 
     /// Whether an SRQ has just fallen below its limit, which is then spent.

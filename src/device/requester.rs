@@ -2,7 +2,7 @@
 
 use super::context::{Context, count};
 use super::direct::Grant;
-use super::lanes::{Lanes, Note};
+use super::lanes::{Lanes, Note, Outbound};
 use super::qp::Qp;
 use super::scatter::{self, Direction, ListFault};
 use super::wqe::Wqe;
@@ -13,7 +13,7 @@ use crate::link::{Answer, FRAGMENT_BYTES, Fragment, MAX_FRAGMENT_BYTES, Route, T
 use crate::memory::{Span, Words};
 use bnxt_re_hw::{
     AtomicHeader, BindHeader, Cqe, CqeControl, MAX_MESSAGE, Psn, RdmaHeader, RequesterCqe,
-    RequesterStatus, STATIC_SLOTS, SendGeometry, WqeFlags, WqeType,
+    RequesterStatus, STATIC_SLOTS, SendGeometry, WqeControl, WqeFlags, WqeType,
 };
 
 /// A place in the stream of requests, from which sending can start again.
@@ -54,7 +54,7 @@ pub struct Requester {
     /// The slot that the last doorbell announced.
     pub tail: u32,
     /// The slot at which to stop: the tail, unless draining.
-    end: u32,
+    pub end: u32,
     pub next: Cursor,
     /// One past the last WQE that succeeded, unless an error CQE has said more.
     pub finished: Option<u16>,
@@ -83,6 +83,8 @@ pub struct Requester {
     /// For UD, a full lane that a timer is watching, and its count of answers then.
     pub watched_lane: Option<(u32, u32)>,
     pub grants: Vec<Grant>,
+    /// How many more requests that a grant covers may follow others into the lane.
+    pub detours: u8,
 }
 
 impl Requester {
@@ -123,6 +125,7 @@ impl Requester {
             waiting: false,
             watched_lane: None,
             grants: Vec::new(),
+            detours: 0,
         }
     }
 
@@ -209,6 +212,15 @@ impl Requester {
         self.open && self.next.slot != self.end
     }
 
+    /// The tag of a fragment of `bytes`, but for its place in the message.
+    #[inline(always)]
+    pub fn tag_for(&self, control: WqeControl, bytes: u32) -> Tag {
+        let asked = (Tag::new().with_length(bytes as u16).with_kind(control.kind))
+            .with_solicited(control.flags.contains(WqeFlags::SOLICITED))
+            .with_signalled(control.flags.contains(WqeFlags::SIGNALLED));
+        Tag::from_bits(self.tag.into_bits() | asked.into_bits())
+    }
+
     #[cold]
     pub fn malformed(&self, fault: WqeFault) -> Cause {
         Cause::Malformed { slot: self.next.slot, fault }
@@ -219,7 +231,7 @@ impl Requester {
 #[cold]
 pub fn list_cause(slot: u32, fault: ListFault) -> Cause {
     match fault {
-        ListFault::Key(refusal) => Cause::LocalKey(refusal),
+        ListFault::Key(refusal) => Cause::LocalKey(*refusal),
         ListFault::Short(missing) => {
             Cause::Malformed { slot, fault: WqeFault::ShortData { missing } }
         }
@@ -228,10 +240,13 @@ pub fn list_cause(slot: u32, fault: ListFault) -> Cause {
 
 impl Qp {
     /// Sends as much as it can.
-    #[inline(always)]
+    #[inline(never)]
     pub fn transmit(&mut self, lanes: &mut Lanes, cx: &mut Context) {
         while self.sq.has_work() {
-            if let Err(stop) = self.send_next(lanes, cx) {
+            if self.send_short(lanes).is_none()
+                && self.send_plain(lanes, cx).is_none()
+                && let Err(stop) = self.send_next(lanes, cx)
+            {
                 self.stall(stop, lanes, cx);
                 break;
             }
@@ -278,7 +293,7 @@ impl Qp {
     }
 
     /// Sends one fragment, or does one request that needs none.
-    #[inline(always)]
+    #[inline(never)]
     fn send_next(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
         let at = self.sq.next;
         let wqe = self.sq.wqe_at(at.slot).map_err(|fault| self.sq.malformed(fault))?;
@@ -292,6 +307,7 @@ impl Qp {
         {
             return Err(Stop::Wait);
         }
+        let mut detours_left = self.sq.detours;
         if !kind.is_send() {
             if !kind.is_write() && !kind.fetches() {
                 return self.run_local(cx);
@@ -299,13 +315,10 @@ impl Qp {
             if kind.fetches() && wqe.is_inline() {
                 return Err(self.sq.malformed(WqeFault::Inline(kind)).into());
             }
-            if !self.sq.grants.is_empty()
-                && self.sq.in_flight == 0
-                && at.offset == 0
-                && self.run_direct(&wqe, lanes, cx)?
-            {
-                self.finish_direct(kind, flags, end, length, cx);
-                return Ok(());
+            if at.offset == 0 && self.sq.in_flight != 0 && self.sq.grant_for(wqe.header).is_some() {
+                // A steady stream would never leave the lane empty, as a grant needs it to be.
+                let Some(detours) = self.sq.detours.checked_sub(1) else { return Err(Stop::Wait) };
+                detours_left = detours;
             }
             if kind.fetches() && at.offset == 0 && self.sq.fetches >= self.sq.max_fetches {
                 return Err(Stop::Wait);
@@ -336,25 +349,29 @@ impl Qp {
             }
             self.sq.fetches += u8::from(at.offset == 0);
         }
-        let tag = (self.sq.tag.with_length(bytes as u16).with_kind(kind))
-            .with_first(at.offset == 0)
-            .with_last(last)
-            .with_solicited(flags.contains(WqeFlags::SOLICITED))
-            .with_signalled(flags.contains(WqeFlags::SIGNALLED));
+        let tag = self.sq.tag_for(header.control, bytes).with_first(at.offset == 0).with_last(last);
         let immediate = header.immediate.get();
-        let fragment =
-            Fragment { tag, route: at.route, immediate, key: Key(key), address, remaining };
-        lane.send(&fragment, Note { qp: self.slot, attempt: self.sq.attempt, at });
-
-        self.sq.tag.set_after_direct(false);
-        self.sq.in_flight += 1;
-        self.sq.next.route = at.route.plus(Psn::packets(bytes, self.sq.mtu_shift));
+        let fragment = Fragment { tag, route: at.route, immediate, key: Key(key), address, remaining };
+        self.sq.detours = detours_left;
+        self.emit(lane, &fragment, at, Psn::packets(bytes, self.sq.mtu_shift));
         if last {
             self.sq.pass(end)
         } else {
             self.sq.next.offset += bytes
         }
         Ok(())
+    }
+
+    /// Sends the fragment whose payload is in place, and moves the cursor's PSN past it.
+    #[inline(always)]
+    pub fn emit(&mut self, lane: &mut Outbound, fragment: &Fragment, at: Cursor, packets: u32) {
+        if self.sq.tag.after_direct() {
+            std::hint::cold_path();
+            self.sq.tag.set_after_direct(false);
+        }
+        self.sq.in_flight += 1;
+        self.sq.next.route = at.route.plus(packets);
+        lane.send(fragment, Note { qp: self.slot, attempt: self.sq.attempt, at });
     }
 
     /// Carries out a bind or an invalidation, in its turn.
@@ -410,7 +427,7 @@ impl Qp {
         Cqe { body: body.to_words(), control: CqeControl::new().with_status(status.0) }
     }
 
-    /// Takes the answer to a fragment of the current attempt.
+    /// Takes the answer to fragments of the current attempt.
     #[inline(always)]
     pub fn on_answer(&mut self, answer: &Answer<'_, Note>, cx: &mut Context) {
         let (tag, at) = (answer.tag, answer.note.at);
@@ -425,9 +442,10 @@ impl Qp {
             }
             self.sq.fetches = self.sq.fetches.saturating_sub(tag.last().into());
         }
-        self.sq.in_flight -= 1;
+        self.sq.in_flight -= answer.count;
         self.sq.retries = [0; 2];
-        count(&mut cx.counters.requested, tag.kind(), tag.length().into(), tag.last());
+        let bytes = answer.count * u32::from(tag.length());
+        count(&mut cx.counters.requested, tag.kind(), bytes, answer.count * u32::from(tag.last()));
         if tag.last() {
             self.finish_before(self.sq.index_after(at.index), tag.signalled(), cx);
         }

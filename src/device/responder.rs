@@ -19,9 +19,17 @@ use bnxt_re_hw::{
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-enum Source {
+pub enum Source {
     Own(ReceiveReader),
     Shared(SrqId),
+}
+
+/// Whether a fragment was carried out. The box keeps the usual answer in a register.
+pub type Verdict = Result<(), Box<Refusal>>;
+
+#[cold]
+pub fn refuse(refusal: Refusal) -> Verdict {
+    Err(Box::new(refusal))
 }
 
 /// The receiving half of a QP.
@@ -29,17 +37,17 @@ pub struct Responder {
     /// The route of the next fragment.
     pub expected: Route,
     /// Whether a fragment with that route needs no further admission.
-    settled: bool,
+    pub settled: bool,
     /// Whether it has had a fragment since it was reset.
     established: bool,
     pub access: Access,
     pub takes_fetches: bool,
     pub mtu: Mtu,
     /// The type of the message that is part done.
-    within: Option<WqeType>,
+    pub within: Option<WqeType>,
     /// Bytes of that message so far.
     offset: u32,
-    source: Source,
+    pub source: Source,
     /// Whether `receive` has been taken and not yet completed.
     holds_receive: bool,
     receive: Receive,
@@ -98,6 +106,13 @@ impl Responder {
     }
 }
 
+/// The CQE of an RC receive that succeeded.
+#[inline(always)]
+pub fn received(handle: u64, tag: u32, flags: ReceiveFlags, length: u32, immediate: u32) -> Cqe {
+    let body = RcCqe { length: length.into(), immediate: immediate.into(), handle: handle.into(), ..RcCqe::default() };
+    Cqe { body: body.to_words(), control: CqeControl::new().with_kind(CqeType::RC_RECEIVE).with_flags(flags).with_tag(tag) }
+}
+
 /// The right that a one-sided request needs.
 #[inline(always)]
 pub fn right_for(kind: WqeType) -> Access {
@@ -127,7 +142,7 @@ impl Qp {
         payload: Span<'_>,
         ring: &ServingRing,
         cx: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Verdict {
         let (tag, kind, bytes) =
             (fragment.tag, fragment.tag.kind(), u32::from(fragment.tag.length()));
         if tag.datagram() {
@@ -141,7 +156,7 @@ impl Qp {
             && if tag.last() { bytes == fragment.remaining } else { bytes < fragment.remaining }
             && fragment.remaining <= MAX_MESSAGE - self.rq.offset;
         if !in_sequence {
-            return Err(Refusal::Malformed);
+            return refuse(Refusal::Malformed);
         }
         if kind.is_send() {
             self.accept_send(fragment, payload, cx)?;
@@ -151,7 +166,7 @@ impl Qp {
         (self.rq.within, self.rq.offset) =
             if tag.last() { (None, 0) } else { (Some(kind), self.rq.offset + bytes) };
         self.rq.expected = fragment.route.plus(Psn::packets(bytes, self.rq.mtu.shift()));
-        count(&mut cx.counters.served, kind, bytes, tag.last());
+        count(&mut cx.counters.served, kind, bytes, tag.last().into());
         Ok(())
     }
 
@@ -171,16 +186,16 @@ impl Qp {
         &mut self,
         Fragment { tag, route, remaining, .. }: Fragment,
         cx: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Verdict {
         self.check_open(Transport::Rc)?;
         if route.from() != self.peer().0 {
-            return Err(Refusal::OtherPeer(self.peer()));
+            return refuse(Refusal::OtherPeer(self.peer()));
         }
         if tag.after_direct() {
             self.rq.expected = route;
         }
         if route != self.rq.expected {
-            return Err(Refusal::Psn {
+            return refuse(Refusal::Psn {
                 expected: self.rq.expected.psn().into_bits(),
                 got: route.psn().into_bits(),
             });
@@ -192,24 +207,24 @@ impl Qp {
         // As on the wire, MTUs that differ matter only to a message that one of them splits.
         let (own, senders) = (self.rq.mtu.bytes(), 128 << tag.mtu());
         if own != senders && remaining > own.min(senders) {
-            return Err(Refusal::Mtu { own, senders });
+            return refuse(Refusal::Mtu { own, senders });
         }
         Ok(())
     }
 
     /// Takes the next receive, for the message that is arriving.
     #[inline(always)]
-    pub fn take_receive(&mut self, cx: &mut Context) -> Result<(), Refusal> {
+    pub fn take_receive(&mut self, cx: &mut Context) -> Verdict {
         let receive = &mut self.rq.receive;
         let taken = match &mut self.rq.source {
             Source::Own(reader) => reader.take(receive),
             Source::Shared(srq) => take_shared(*srq, receive, cx),
         };
         let Some(taken) = taken else {
-            return Err(Refusal::NotReady { timer: self.attributes.min_rnr_timer.unwrap_or(0) });
+            return refuse(Refusal::NotReady { timer: self.attributes.min_rnr_timer.unwrap_or(0) });
         };
         self.rq.holds_receive = true;
-        taken
+        if taken { Ok(()) } else { refuse(Refusal::ReceiveMalformed) }
     }
 
     /// Copies part of a message of `length` bytes into the receive that is held.
@@ -220,12 +235,12 @@ impl Qp {
         part: Span<'_>,
         length: u32,
         cx: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Verdict {
         let receive = &self.rq.receive;
         scatter::copy(Direction::Scatter, receive.entries(), offset, part, receive.pd, &mut cx.keys)
             .map_err(|fault| match fault {
-                ListFault::Key(refusal) => Refusal::ReceiveKey(refusal),
-                ListFault::Short(_) => Refusal::ReceiveTooShort { length, room: receive.room() },
+                ListFault::Key(refusal) => Box::new(Refusal::ReceiveKey(*refusal)),
+                ListFault::Short(_) => Box::new(Refusal::ReceiveTooShort { length, room: receive.room() }),
             })
     }
 
@@ -235,7 +250,7 @@ impl Qp {
         fragment: &Fragment,
         payload: Span<'_>,
         cx: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Verdict {
         let tag = fragment.tag;
         if tag.first() {
             self.take_receive(cx)?;
@@ -253,11 +268,11 @@ impl Qp {
     }
 
     #[cold]
-    fn invalidate_for_peer(&self, key: Key, cx: &Context) -> Result<(), Refusal> {
+    fn invalidate_for_peer(&self, key: Key, cx: &Context) -> Verdict {
         cx.common
             .keys_mut()
             .invalidate(key, self.pd, Some(self.number))
-            .map_err(Refusal::Invalidate)
+            .or_else(|refusal| refuse(Refusal::Invalidate(refusal)))
     }
 
     #[inline(always)]
@@ -267,26 +282,26 @@ impl Qp {
         payload: Span<'_>,
         ring: &ServingRing,
         cx: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Verdict {
         let &Fragment { tag, key, address, remaining, .. } = fragment;
         let (kind, needed) = (tag.kind(), right_for(tag.kind()));
         if !(kind.is_write() || kind.fetches())
             || kind.is_atomic() && (remaining != 8 || !tag.last())
         {
-            return Err(Refusal::Malformed);
+            return refuse(Refusal::Malformed);
         }
         let notifies = kind == WqeType::RDMA_WRITE_WITH_IMM && tag.last();
         if notifies {
             self.take_receive(cx)?;
         }
         if !self.rq.access.contains(needed) {
-            return Err(Refusal::QpAccess(needed));
+            return refuse(Refusal::QpAccess(needed));
         }
         if kind.fetches() && !self.rq.takes_fetches {
-            return Err(Refusal::NoReadDepth);
+            return refuse(Refusal::NoReadDepth);
         }
         if kind.is_atomic() && !address.is_multiple_of(8) {
-            return Err(Refusal::Misaligned { address });
+            return refuse(Refusal::Misaligned { address });
         }
         // An empty transfer names no memory. The claim covers the rest of the message, so
         // nothing of one that overruns is written.
@@ -310,7 +325,11 @@ impl Qp {
                 }
                 Some(())
             });
-            done.map_err(Refusal::Key)?.ok_or(Refusal::Misaligned { address })?;
+            match done {
+                Ok(Some(())) => {}
+                Ok(None) => return refuse(Refusal::Misaligned { address }),
+                Err(refusal) => return refuse(Refusal::Key(*refusal)),
+            }
         }
         if notifies {
             self.complete_message(
@@ -324,10 +343,10 @@ impl Qp {
 
     #[inline(always)]
     fn complete_message(&mut self, last: &Fragment, flags: ReceiveFlags, cx: &mut Context) {
-        let (length, immediate) = ((self.rq.offset + last.remaining).into(), last.immediate.into());
-        let body = RcCqe { length, immediate, handle: self.handle.into(), ..RcCqe::default() };
-        let control = self.release_receive(CqeType::RC_RECEIVE, flags);
-        cx.stage(self.recv_cq, Cqe { body: body.to_words(), control }, last.tag.solicited());
+        self.rq.holds_receive = false;
+        let (flags, length) = (flags.with_shared(self.rq.is_shared()), self.rq.offset + last.remaining);
+        let cqe = received(self.handle, self.rq.receive.tag, flags, length, last.immediate);
+        cx.stage(self.recv_cq, cqe, last.tag.solicited());
     }
 
     /// Lets go of the receive that is held, and starts its CQE.

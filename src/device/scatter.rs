@@ -2,13 +2,13 @@
 
 use super::key_cache::KeyCache;
 use super::keys::Claim;
-use crate::control::{Access, Key, KeyRefusal, PdId};
+use crate::control::{Access, KeyRefusal, PdId};
 use crate::memory::Span;
 use bnxt_re_hw::Sge;
 
 /// Why a list could not serve.
 pub enum ListFault {
-    Key(KeyRefusal),
+    Key(Box<KeyRefusal>),
     /// It ended this many bytes early.
     Short(u32),
 }
@@ -45,14 +45,13 @@ pub fn copy(
             skip -= length;
             continue;
         }
-        let claim = Claim {
-            key: Key(sge.lkey.get()),
-            pd,
-            needed,
-            address: sge.address.get(),
-            length: length as u64,
+        let claim = Claim::of(sge, pd, needed);
+        let memory = loop {
+            match keys.find(claim) {
+                Some(memory) => break memory.split(skip).1.split(flat.len()).0,
+                None => keys.load(claim).map_err(ListFault::Key)?,
+            }
         };
-        let memory = keys.local(claim).map_err(ListFault::Key)?.split(skip).1.split(flat.len()).0;
         let piece;
         (piece, flat) = flat.split(memory.len());
         match direction {

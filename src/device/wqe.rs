@@ -89,3 +89,49 @@ fn copy_wrapped(ring: Span<'_>, at: usize, target: Span<'_>) {
     first.copy_from(before_wrap);
     second.copy_from(ring.split(second.len()).0);
 }
+
+/// A send WQE that has no fence, does not reach the end of the ring, and whose data is inline
+/// or in one scatter entry.
+pub struct PlainWqe<'a> {
+    pub header: SendHeader,
+    /// The first slot of the next WQE.
+    pub end: u32,
+    /// Room for the widest static WQE, and one word more.
+    words: &'a Ring,
+    slots: u32,
+}
+
+impl<'a> PlainWqe<'a> {
+    /// The WQE at `slot`, if it is plain and ends by slot `tail`.
+    #[inline(always)]
+    pub fn read(ring: &'a Ring, variable: bool, slot: u32, tail: u32) -> Option<Self> {
+        let words = ring.get(2 * slot as usize, 2 * STATIC_SLOTS as usize + 1)?;
+        let header = SendHeader(words.load(0));
+        let control = header.control();
+        let slots = if control.kind.is_atomic() { HEADER_SLOTS + 1 } else { control.size.into() };
+        let stride = if variable { slots } else { STATIC_SLOTS };
+        let plain = !control.flags.intersects(WqeFlags::FENCE | WqeFlags::READ_FENCE)
+            && (HEADER_SLOTS..=STATIC_SLOTS).contains(&slots)
+            && tail.wrapping_sub(slot) >= stride;
+        plain.then_some(Self { header, end: slot + stride, words, slots })
+    }
+
+    /// The first `length` bytes of the inline data, if there are that many.
+    #[inline(always)]
+    pub fn inline(&self, length: u32) -> Option<Span<'a>> {
+        let held = self.header.control().flags.contains(WqeFlags::INLINE) && length <= 16 * (self.slots - HEADER_SLOTS);
+        self.words.bytes().get(16 * HEADER_SLOTS as usize, length as usize).filter(|_| held)
+    }
+
+    /// The one scatter entry, if that is what it has.
+    #[inline(always)]
+    pub fn entry(&self) -> Option<Sge> {
+        let single = !self.header.control().flags.contains(WqeFlags::INLINE) && self.slots == HEADER_SLOTS + 1;
+        single.then(|| Sge::from_words(self.data_slot(0)))
+    }
+
+    #[inline(always)]
+    pub fn data_slot(&self, slot: usize) -> [u64; 2] {
+        self.words.load(2 * (HEADER_SLOTS as usize + slot))
+    }
+}

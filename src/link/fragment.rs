@@ -17,21 +17,22 @@ pub struct Tag {
     pub first: bool,
     /// It ends its message.
     pub last: bool,
-    /// The message is solicited.
-    pub solicited: bool,
-    /// The request is signalled. Only the requester cares.
-    pub signalled: bool,
-    /// The sender's path MTU, as [`crate::control::Mtu`] numbers it.
-    #[bits(3)]
-    pub mtu: u8,
     /// It is a whole UD message, after its network header.
     pub datagram: bool,
     /// The PSNs since the last fragment went to requests on shared regions.
     pub after_direct: bool,
+    /// The request is signalled. Only the requester cares. This bit, the type and `solicited`
+    /// are spaced as in a WQE, so that one shift moves all three.
+    pub signalled: bool,
     /// A sleeping requester need not be woken for the answer.
     pub quiet: bool,
     /// Set by the responder: the slot now holds a refusal.
     pub refused: bool,
+    /// The message is solicited.
+    pub solicited: bool,
+    /// The sender's path MTU, as [`crate::control::Mtu`] numbers it.
+    #[bits(3)]
+    pub mtu: u8,
     __: bool,
 }
 

@@ -6,7 +6,7 @@
 use super::{Fragment, Presence, Route, Tag};
 use crate::control::{Key, Refusal};
 use crate::memory::sync::AtomicU64;
-use crate::memory::{Span, Words, map_sealed, sealed_file};
+use crate::memory::{Span, WordArray, Words, map_sealed, sealed_file};
 use std::fs::File;
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -20,7 +20,7 @@ pub(super) const SLOTS: u32 = if cfg!(loom) { 2 } else { 512 };
 pub(super) const POOL_BYTES: u32 = if cfg!(loom) { 0 } else { 1 << 20 };
 pub(super) const GRANTS: usize = if cfg!(loom) { 2 } else { 256 };
 /// Payload bytes that travel in the slot itself.
-pub(super) const SLOT_PAYLOAD: u32 = 24;
+pub const SLOT_PAYLOAD: u32 = 32;
 
 /// Two cache lines, since processors fetch them in pairs.
 const APART: usize = if cfg!(loom) { 1 } else { 16 };
@@ -38,7 +38,9 @@ pub(super) const GRANT_LIVE: usize = 5 * APART;
 pub(super) const GRANT_PACKETS: usize = GRANT_LIVE + GRANTS;
 const FIRST_SLOT: usize = GRANT_PACKETS + GRANTS;
 const SLOT_WORDS: usize = 8;
-const PAYLOAD_WORD: usize = 5;
+/// A short payload starts here. A fragment that short ends its message, so it needs neither of
+/// the things that this word otherwise holds: the bytes that remain, and a place in the pool.
+const PAYLOAD_WORD: usize = 4;
 const POOL: usize = FIRST_SLOT + SLOTS as usize * SLOT_WORDS;
 /// A payload never wraps: the last one of a lap runs on past the pool's end.
 const POOL_OVERHANG: usize = if cfg!(loom) { 0 } else { 2 * FRAGMENT_BYTES as usize };
@@ -46,7 +48,7 @@ const WORDS: usize = POOL + (POOL_BYTES as usize + POOL_OVERHANG) / 8;
 
 /// One end's mapping of a lane. The peer may write anything anywhere in it.
 #[derive(Clone, Debug)]
-pub struct Lane(Words);
+pub struct Lane(WordArray<WORDS>);
 
 impl Lane {
     /// Makes a lane, and the file for the responder to map.
@@ -57,16 +59,16 @@ impl Lane {
 
     /// Maps a requester's lane.
     pub fn attach(file: &File) -> io::Result<Self> {
-        let words = Words::over(map_sealed(file)?);
-        if words.all().len() != WORDS {
-            return Err(io::Error::other("the peer's lane has the wrong size"));
-        }
-        Ok(Self(words))
+        Self::over(Words::over(map_sealed(file)?))
+    }
+
+    fn over(words: Words) -> io::Result<Self> {
+        WordArray::new(words).map(Self).ok_or_else(|| io::Error::other("the lane has the wrong size"))
     }
 
     /// A lane that only this process maps.
     pub fn private() -> io::Result<Self> {
-        Words::private(WORDS).map(Self)
+        Self::over(Words::private(WORDS)?)
     }
 
     /// The whole lane.
@@ -115,13 +117,14 @@ impl Lane {
             true => 8 * (Self::slot_at(sequence) + PAYLOAD_WORD),
             false => 8 * POOL + pool_at as usize,
         };
-        self.0.bytes().split(8 * WORDS).0.get(at, length as usize)
+        self.0.bytes().get(at, length as usize)
     }
 
-    /// An atomic's operand and compare value. The answer replaces the first.
+    /// The words of a short payload. An atomic's are its operand, which the answer replaces,
+    /// and its compare value.
     #[inline(always)]
-    pub(super) fn operands(&self, sequence: u32) -> &[AtomicU64; 2] {
-        self.slot(sequence)[PAYLOAD_WORD..][..2].try_into().expect("two words")
+    pub(super) fn short_payload(&self, sequence: u32) -> &[AtomicU64; 4] {
+        self.slot(sequence)[PAYLOAD_WORD..].try_into().expect("four words")
     }
 
     /// Writes a fragment. Its first word, which holds its number, goes last.
@@ -131,7 +134,9 @@ impl Lane {
         slot[1].store(fragment.route.into_bits(), Relaxed);
         slot[2].store(pair(fragment.immediate, fragment.key.0), Relaxed);
         slot[3].store(fragment.address, Relaxed);
-        slot[4].store(pair(fragment.remaining, pool_at), Relaxed);
+        if u32::from(fragment.tag.length()) > SLOT_PAYLOAD {
+            slot[PAYLOAD_WORD].store(pair(fragment.remaining, pool_at), Relaxed);
+        }
         slot[0].store(pair(sequence.wrapping_add(1), fragment.tag.into_bits()), Release);
     }
 
@@ -139,6 +144,11 @@ impl Lane {
     #[inline(always)]
     pub(super) fn holds(&self, sequence: u32) -> bool {
         self.slot(sequence)[0].load(Relaxed) as u32 == sequence.wrapping_add(1)
+    }
+
+    #[inline(always)]
+    pub(super) fn route(&self, sequence: u32) -> Route {
+        Route::from_bits(self.slot(sequence)[1].load(Relaxed))
     }
 
     /// Copies out fragment number `sequence` and its place in the pool, if it has come.
@@ -150,9 +160,12 @@ impl Lane {
             return None;
         }
         let (immediate, key) = halves(slot[2].load(Relaxed));
-        let (remaining, pool_at) = halves(slot[4].load(Relaxed));
         let (tag, route) = (Tag::from_bits(tag), Route::from_bits(slot[1].load(Relaxed)));
         let address = slot[3].load(Relaxed);
+        let (remaining, pool_at) = match u32::from(tag.length()) {
+            length @ ..=SLOT_PAYLOAD => (length, 0),
+            _ => halves(slot[PAYLOAD_WORD].load(Relaxed)),
+        };
         Some((Fragment { tag, route, immediate, key: Key(key), address, remaining }, pool_at))
     }
 

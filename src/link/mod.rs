@@ -17,7 +17,7 @@ pub use channel::{Channel, Message, Received};
 pub use fabric::Fabric;
 pub use fragment::{Fragment, Route, Tag};
 pub use grant::{GrantIssuer, GrantOffer, Pass, Ticket};
-pub use lane::{FRAGMENT_BYTES, Lane, MAX_FRAGMENT_BYTES};
+pub use lane::{FRAGMENT_BYTES, Lane, MAX_FRAGMENT_BYTES, SLOT_PAYLOAD};
 pub use member::{BLOCK_SIZE, Member, Place};
 pub use presence::Presence;
 pub use requests::{Answer, RequestRing};

@@ -35,6 +35,8 @@ pub struct Answer<'a, N> {
     pub tag: Tag,
     /// The note that it was sent with.
     pub note: N,
+    /// How many fragments it answers. The note is the last one's.
+    pub count: u32,
     ring: &'a RequestRing<N>,
     refusals_pending: bool,
     pool_at: u32,
@@ -133,9 +135,21 @@ impl<N: Copy + Default> RequestRing<N> {
     /// Sets the operand and compare value of the reserved fragment.
     #[inline(always)]
     pub fn set_operands(&self, operand: u64, compare: u64) {
-        let words = self.lane.operands(self.sent);
-        words[0].store(operand, Relaxed);
-        words[1].store(compare, Relaxed);
+        self.set_words(0, [operand, compare]);
+    }
+
+    /// Sets one half of the reserved fragment's short payload.
+    #[inline(always)]
+    pub fn set_words(&self, half: usize, [first, second]: [u64; 2]) {
+        let words = self.lane.short_payload(self.sent);
+        words[2 * half].store(first, Relaxed);
+        words[2 * half + 1].store(second, Relaxed);
+    }
+
+    /// Starts to claim the next slot's cache line, for a fragment that is likely to follow.
+    #[inline(always)]
+    pub fn expect_send(&self) {
+        self.lane.prefetch_slot_for_write(self.sent);
     }
 
     /// Sends the reserved fragment.
@@ -163,15 +177,30 @@ impl<N: Copy + Default> RequestRing<N> {
     /// The next answer that [`Self::refresh`] found.
     #[inline(always)]
     pub fn take(&mut self) -> Option<Answer<'_, N>> {
+        self.take_run(|_| false, |_, _| false)
+    }
+
+    /// As [`Self::take`]. If `merges` the fragment's tag, the answer also covers those behind it
+    /// that were accepted, have the same tag and are `alike` in their notes.
+    #[inline(always)]
+    pub fn take_run(&mut self, merges: impl Fn(Tag) -> bool, alike: impl Fn(&N, &N) -> bool) -> Option<Answer<'_, N>> {
         if self.answered == self.taken {
             self.refusals_taken = self.refusals_known;
             return None;
         }
-        let (tag, note) = self.notes[(self.taken % SLOTS) as usize];
-        let pool_at = self.pool_freed & POOL_BYTES.wrapping_sub(1);
-        self.pool_freed = self.pool_freed.wrapping_add(pooled(tag.length().into()));
-        self.taken = self.taken.wrapping_add(1);
         let refusals_pending = self.refusals_known != self.refusals_taken;
-        Some(Answer { tag, note, ring: self, refusals_pending, pool_at })
+        let note_of = |sequence: u32| &self.notes[(sequence % SLOTS) as usize];
+        let &(tag, ref first) = note_of(self.taken);
+        let mut end = self.taken.wrapping_add(1);
+        if merges(tag) && !refusals_pending {
+            while end != self.answered && note_of(end).0 == tag && alike(first, &note_of(end).1) {
+                end = end.wrapping_add(1);
+            }
+        }
+        let (note, count) = (note_of(end.wrapping_sub(1)).1, end.wrapping_sub(self.taken));
+        let pool_at = self.pool_freed & POOL_BYTES.wrapping_sub(1);
+        self.pool_freed = self.pool_freed.wrapping_add(count * pooled(tag.length().into()));
+        self.taken = end;
+        Some(Answer { tag, note, count, ring: self, refusals_pending, pool_at })
     }
 }

@@ -41,6 +41,12 @@ impl ServingRing {
         Some((fragment, self.lane.payload(self.served, pool_at, fragment.tag.length().into())))
     }
 
+    /// The QP that the waiting fragment is probably for. Only [`Self::peek`] can be trusted.
+    #[inline(always)]
+    pub fn addressee(&self) -> u32 {
+        self.lane.route(self.served).to()
+    }
+
     /// Starts fetching the slot `distance` past the next.
     #[inline(always)]
     pub fn look_ahead(&self, distance: u32) {
@@ -50,7 +56,7 @@ impl ServingRing {
     /// The next fragment's operand and compare value.
     #[inline(always)]
     pub fn operands(&self) -> &[AtomicU64; 2] {
-        self.lane.operands(self.served)
+        self.lane.short_payload(self.served).first_chunk().expect("two of four")
     }
 
     /// Accepts the next fragment.

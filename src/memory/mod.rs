@@ -23,4 +23,4 @@ pub use registers::{DoorbellRegister, QueueRegisters};
 pub use shared::SharedMemory;
 pub(crate) use shared::{map_sealed, sealed_file};
 pub use span::Span;
-pub use words::{Ring, Words};
+pub use words::{Ring, WordArray, Words};

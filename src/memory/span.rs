@@ -90,6 +90,12 @@ impl<'a> Span<'a> {
         unsafe { copy(self.base, source.as_ptr(), self.len) }
     }
 
+    /// Stores a word in a span of 8 bytes, which need not be aligned.
+    #[inline(always)]
+    pub fn store_word(self, value: u64) {
+        self.copy_from_slice(zerocopy::IntoBytes::as_bytes(&value));
+    }
+
     /// Copies as an RDMA WRITE ends: the last aligned word lands whole and after all before
     /// it, and then any bytes past it, in order. Programs spin on those.
     #[inline(always)]

@@ -71,6 +71,28 @@ impl std::ops::Deref for Words {
     }
 }
 
+/// Words whose number is known, so that constant and masked indices need no check.
+#[derive(Clone, Debug)]
+pub struct WordArray<const N: usize>(Words);
+
+impl<const N: usize> WordArray<N> {
+    /// The same words, if there are exactly `N`.
+    pub fn new(words: Words) -> Option<Self> {
+        (words.len == N).then_some(Self(words))
+    }
+}
+
+impl<const N: usize> std::ops::Deref for WordArray<N> {
+    type Target = Ring;
+
+    #[inline(always)]
+    fn deref(&self) -> &Ring {
+        // SAFETY: `new` checked it.
+        unsafe { std::hint::assert_unchecked(self.0.len == N) };
+        &self.0
+    }
+}
+
 /// The words behind a [`Words`]. They are atomics, so this promises nothing of their values.
 #[repr(transparent)]
 pub struct Ring([AtomicU64]);
@@ -92,6 +114,13 @@ impl Ring {
     #[inline(always)]
     pub fn group<const N: usize>(&self, at: usize) -> &[AtomicU64; N] {
         self.all()[at..at + N].try_into().expect("the range has N words")
+    }
+
+    /// `len` words from `at`, unless they pass the end.
+    #[inline(always)]
+    pub fn get(&self, at: usize, len: usize) -> Option<&Self> {
+        // SAFETY: `Ring` is transparent.
+        self.0.get(at..at + len).map(|words| unsafe { &*(std::ptr::from_ref(words) as *const Self) })
     }
 
     /// Copies out `N` words. The caller orders this after whatever announced them.
