@@ -81,8 +81,15 @@ impl Common {
 
     #[inline(always)]
     pub fn home(&self, qp: u32) -> Option<Home> {
-        let word = self.qp_homes.get(qp as usize)?.load(Acquire) as usize;
-        Some(Home { engine: (word & 0xff).checked_sub(1)?, slot: word >> 8 })
+        Some(self.claimed_home(qp))
+            .filter(|home| (qp as usize) < QP_NUMBERS && home.engine != usize::MAX)
+    }
+
+    /// The home of a number's low 20 bits. If there is none, its engine does not exist.
+    #[inline(always)]
+    pub fn claimed_home(&self, qp: u32) -> Home {
+        let word = self.qp_homes[qp as usize % QP_NUMBERS].load(Acquire) as usize;
+        Home { engine: (word & 0xff).wrapping_sub(1), slot: word >> 8 }
     }
 
     pub fn set_home(&self, qp: QpNum, home: Option<Home>) {

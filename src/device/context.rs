@@ -57,7 +57,11 @@ impl Context {
     /// Writes a CQE now.
     #[inline(always)]
     pub fn complete(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
-        if let Some(Err(_)) = self.cqs.with(cq.0, #[inline(always)] |writer| writer.push(cqe, solicited)) {
+        if let Some(Err(_)) = self.cqs.with(
+            cq.0,
+            #[inline(always)]
+            |writer| writer.push(cqe, solicited),
+        ) {
             self.overrun(cq);
         }
     }

@@ -86,7 +86,7 @@ impl CqWriter {
             self.find_room()?;
         }
         self.room -= 1;
-        self.write(cqe, true);
+        self.write(cqe);
         if solicited {
             self.last_solicited = Some(self.written());
         }
@@ -96,10 +96,16 @@ impl CqWriter {
         Ok(())
     }
 
-    /// Starts a run of unsolicited CQEs, which the driver sees all at once.
+    /// Starts a run of up to `max` unsolicited CQEs, which the driver sees all at once.
     #[inline(always)]
-    pub fn batch(&mut self) -> CqBatch<'_> {
-        CqBatch { first: self.tail, len: 0, writer: self }
+    pub fn batch(&mut self, max: u32) -> CqBatch<'_> {
+        if self.room == 0 && !self.overrun {
+            self.look_for_room();
+        }
+        let first = self.tail.index();
+        let (end, phase) =
+            (first + max.min(self.room).min(self.entries - first), self.tail.epoch());
+        CqBatch { next: first, end, phase, valid_phase: !phase, writer: self }
     }
 
     fn written(&self) -> u64 {
@@ -107,14 +113,18 @@ impl CqWriter {
     }
 
     #[inline(always)]
-    fn write(&mut self, cqe: Cqe, valid: bool) {
-        let tail = self.tail;
-        let [a, b, c, control] = self.ring.group(Cqe::WORDS * tail.index() as usize);
+    fn write(&mut self, cqe: Cqe) {
+        self.write_at(self.tail.index(), cqe, !self.tail.epoch());
+        self.tail = self.tail.advanced(1, self.entries);
+    }
+
+    #[inline(always)]
+    fn write_at(&self, index: u32, cqe: Cqe, phase: bool) {
+        let [a, b, c, control] = self.ring.group(Cqe::WORDS * index as usize);
         a.store(cqe.body[0], Relaxed);
         b.store(cqe.body[1], Relaxed);
         c.store(cqe.body[2], Relaxed);
-        control.store(cqe.control.with_phase(valid != tail.epoch()).into_bits().to_le(), Release);
-        self.tail = tail.advanced(1, self.entries);
+        control.store(cqe.control.with_phase(phase).into_bits().to_le(), Release);
     }
 
     /// Entries from the driver's index up to the tail. An index out of range frees nothing.
@@ -126,10 +136,15 @@ impl CqWriter {
     }
 
     #[cold]
+    fn look_for_room(&mut self) {
+        self.room = self.entries - 1 - self.unread_from(self.registers.latched().index());
+        self.room_ever += u64::from(self.room);
+    }
+
+    #[cold]
     fn find_room(&mut self) -> Result<(), Overrun> {
         if !self.overrun {
-            self.room = self.entries - 1 - self.unread_from(self.registers.latched().index());
-            self.room_ever += u64::from(self.room);
+            self.look_for_room();
             self.overrun = self.room == 0;
         }
         if self.overrun {
@@ -173,7 +188,8 @@ impl CqWriter {
         self.registers.ring(doorbell);
         let unread = self.unread_from(doorbell.index());
         if wanted == Armed::Any && unread != 0
-            || wanted == Armed::Solicited && self.last_solicited.is_some_and(|last| self.written() - last < unread.into())
+            || wanted == Armed::Solicited
+                && self.last_solicited.is_some_and(|last| self.written() - last < unread.into())
         {
             self.notify();
         }
@@ -185,7 +201,7 @@ impl CqWriter {
         if let Some(cause) = self.failure() {
             return Err(Error::Invalid(format!("the CQ cannot be resized: {cause}")));
         }
-        self.write(Cqe { body: [0; 3], control: CqeControl::new().with_kind(CqeType::CUT_OFF) }, true);
+        self.write(Cqe { body: [0; 3], control: CqeControl::new().with_kind(CqeType::CUT_OFF) });
         self.room_ever = self.written() + u64::from(entries - 1);
         self.registers.ring(Doorbell::new());
         (self.ring, self.tail, self.entries, self.room) =
@@ -198,35 +214,42 @@ impl CqWriter {
 /// CQEs that are hidden behind the first, whose phase is not yet valid.
 pub struct CqBatch<'a> {
     writer: &'a mut CqWriter,
-    first: Doorbell,
-    len: u32,
+    next: u32,
+    /// The batch stops short of an overrun, and of the end of the ring.
+    end: u32,
+    phase: bool,
+    valid_phase: bool,
 }
 
 impl CqBatch<'_> {
-    /// How many CQEs it may take, which is fewer than would overrun the CQ.
     #[inline(always)]
-    pub fn room(&self) -> u32 {
-        self.writer.room
+    pub fn is_full(&self) -> bool {
+        self.next == self.end
     }
 
     #[inline(always)]
     pub fn len(&self) -> u32 {
-        self.len
+        self.next - self.writer.tail.index()
     }
 
+    /// Adds a CQE to a batch that is not full.
     #[inline(always)]
     pub fn push(&mut self, cqe: Cqe) {
-        self.writer.write(cqe, self.len != 0);
-        self.len += 1;
+        self.writer.write_at(self.next, cqe, self.phase);
+        (self.next, self.phase) = (self.next + 1, self.valid_phase);
     }
 
     /// Shows the CQEs, of which there must be at least one, to the driver.
     #[inline(always)]
     pub fn reveal(self) {
-        let Self { writer, first, len } = self;
-        let [.., control] = writer.ring.group::<{ Cqe::WORDS }>(Cqe::WORDS * first.index() as usize);
-        control.store(control.load(Relaxed) ^ CqeControl::new().with_phase(true).into_bits().to_le(), Release);
-        writer.room -= len;
+        let (len, writer) = (self.len(), self.writer);
+        let [.., control] =
+            writer.ring.group::<{ Cqe::WORDS }>(Cqe::WORDS * writer.tail.index() as usize);
+        control.store(
+            control.load(Relaxed) ^ CqeControl::new().with_phase(true).into_bits().to_le(),
+            Release,
+        );
+        (writer.tail, writer.room) = (writer.tail.advanced(len, writer.entries), writer.room - len);
         if writer.armed == Armed::Any {
             writer.notify();
         }

@@ -4,10 +4,9 @@ use super::context::{Context, count};
 use super::lanes::{Lanes, Note};
 use super::port::Destination;
 use super::qp::Qp;
-use super::requester::{Cursor, Stop};
+use super::requester::Stop;
 use super::responder::{Verdict, refuse};
 use super::retries::Reply;
-use super::timers::Alarm;
 use crate::control::{AhId, Cause, Key, Mtu, PdId, QpNum, Refusal, Transport, WqeFault};
 use crate::link::{Fragment, Tag};
 use crate::memory::Span;
@@ -89,7 +88,8 @@ impl Qp {
     /// Sends the WQE at the cursor. It completes at once, whatever becomes of it.
     #[inline(never)]
     pub fn send_datagram(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
-        let wqe = self.sq.wqe_at(self.sq.next.slot).map_err(|fault| self.sq.malformed(fault))?;
+        let wqe =
+            self.sq.wqe_at(self.sq.next.wqe.slot()).map_err(|fault| self.sq.malformed(fault))?;
         let (header, kind, flags, end) =
             (UdHeader::from_words(wqe.header.0), wqe.kind, wqe.flags, wqe.end);
         let (length, to) = (header.length.get(), QpNum(header.remote_qp.get() & 0xff_ffff));
@@ -144,8 +144,8 @@ impl Qp {
                         address: destination.source.network().0.into(),
                         remaining: bytes,
                     };
-                    let at = Cursor { route: fragment.route, ..Cursor::default() };
-                    lane.send(&fragment, Note { qp: self.slot, attempt: 0, at });
+                    lane.ring.send(&fragment, Note::default());
+                    lane.announce();
                     None
                 }
             },
@@ -173,7 +173,7 @@ impl Qp {
         self.sq.lane = Some(lane);
         if self.sq.watched_lane.is_none() {
             self.sq.watched_lane = Some((lane, taken));
-            cx.timers.start(PATIENCE, Alarm { slot: self.slot, attempt: self.sq.attempt });
+            cx.timers.start(PATIENCE, self.sq.sender);
         }
         Stop::Wait
     }

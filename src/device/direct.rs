@@ -41,7 +41,11 @@ pub struct Issued {
 #[inline(always)]
 fn target(header: SendHeader) -> (Key, u64) {
     let (rdma, atomic) = (RdmaHeader::from_words(header.0), AtomicHeader::from_words(header.0));
-    let (key, address) = if rdma.control.kind.is_atomic() { (atomic.rkey, atomic.address) } else { (rdma.rkey, rdma.address) };
+    let (key, address) = if rdma.control.kind.is_atomic() {
+        (atomic.rkey, atomic.address)
+    } else {
+        (rdma.rkey, rdma.address)
+    };
     (Key(key.get()), address.get())
 }
 
@@ -59,9 +63,18 @@ impl Qp {
     /// Carries out a WQE whose own bytes are `local`, if a grant lets it.
     #[inline(always)]
     pub fn run_direct(&self, header: SendHeader, local: Span<'_>, lane: &Outbound) -> Option<()> {
-        let grant = self.sq.grant_for(header).filter(|_| self.sq.in_flight == 0 && local.len() <= MAX_MESSAGE as usize)?;
+        let grant = self
+            .sq
+            .grant_for(header)
+            .filter(|_| self.sq.in_flight == 0 && local.len() <= MAX_MESSAGE as usize)?;
         let (kind, (key, address)) = (header.control().kind, target(header));
-        let claim = Claim { key, pd: grant.region.pd, needed: right_for(kind), address, length: local.len() as u64 };
+        let claim = Claim {
+            key,
+            pd: grant.region.pd,
+            needed: right_for(kind),
+            address,
+            length: local.len() as u64,
+        };
         let memory = grant.region.check(claim).ok()?;
         let pass = grant.ticket.enter(lane.ring.lane(), grant.barrier)?;
         if kind.is_atomic() {

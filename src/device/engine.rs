@@ -5,7 +5,7 @@ use super::context::{Context, Deferred};
 use super::datagram::record_drop;
 use super::direct::catch_up;
 use super::express::{BATCH, weight};
-use super::lanes::{Lanes, Note};
+use super::lanes::{Lanes, Note, Outbound};
 use super::lease::{Leases, Role, Wake, Watch};
 use super::qp::Qp;
 use super::responder::refuse;
@@ -32,26 +32,32 @@ impl Engine {
         Ok(Self { qps: Slab::new(), lanes, cx, leases: Leases::new(), until_spell: 1, index })
     }
 
+    #[inline(always)]
+    fn rung(qps: &mut Slab<Qp>, slot: usize, doorbell: Doorbell) -> Option<&mut Qp> {
+        qps.get_mut(slot).filter(|qp| qp.number.0 == doorbell.id())
+    }
+
+    /// Acts on a send queue's doorbell if it announces one short message, and gives the lane.
+    #[inline(always)]
+    pub fn ring_short(&mut self, slot: usize, doorbell: Doorbell) -> Option<&mut Outbound> {
+        let qp = Self::rung(&mut self.qps, slot, doorbell)?;
+        qp.sq.announce(doorbell.index()).ok()?;
+        qp.send_short(&mut self.lanes, |announced, stride| announced == stride)
+    }
+
     /// Acts on a send queue's doorbell.
     #[inline(always)]
     pub fn ring_send(&mut self, slot: usize, doorbell: Doorbell) {
-        let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.number.0 == doorbell.id()) else {
-            return;
-        };
-        if qp.sq.announce(doorbell.index()).is_err() || qp.send_short(&mut self.lanes).is_none() || qp.sq.has_work() {
-            self.ring_send_fully(slot, doorbell.index());
-        }
-    }
-
-    #[inline(never)]
-    fn ring_send_fully(&mut self, slot: usize, index: u32) {
-        let qp = &mut self.qps[slot];
-        match qp.sq.announce(index) {
+        let Some(qp) = Self::rung(&mut self.qps, slot, doorbell) else { return };
+        match qp.sq.announce(doorbell.index()) {
             Err(fault) => qp.fail_fatally(qp.sq.malformed(fault), &mut self.cx),
-            Ok(()) if qp.send_plain(&mut self.lanes, &mut self.cx).is_some() && !qp.sq.has_work() => {}
+            Ok(())
+                if qp.send_plain(&mut self.lanes, &mut self.cx).is_some() && !qp.sq.has_work() => {}
             Ok(()) if qp.sq.open => qp.transmit(&mut self.lanes, &mut self.cx),
             // The driver flushes the request, and a waiter must hear of that.
-            Ok(()) if qp.state >= QpState::Sqe => _ = self.cx.cqs.with(qp.send_cq.0, |cq| cq.wake()),
+            Ok(()) if qp.state >= QpState::Sqe => {
+                _ = self.cx.cqs.with(qp.send_cq.0, |cq| cq.wake())
+            }
             Ok(()) => {}
         }
         if qp.transport == Transport::Ud {
@@ -127,12 +133,9 @@ impl Engine {
     pub fn collect(&mut self, index: usize) {
         let lane = &mut self.lanes.outbound[index];
         let is_silent = |tag: Tag| !(tag.signalled() && tag.last() || tag.kind().fetches());
-        let same_attempt = |a: &Note, b: &Note| a.attempt == b.attempt;
+        let same_attempt = |a: &Note, b: &Note| a.sender == b.sender;
         while let Some(answer) = lane.ring.take_run(is_silent, same_attempt) {
-            // A datagram's attempt is zero, which no QP's is.
-            if let Some(qp) = self.qps.get_mut(answer.note.qp as usize)
-                && qp.sq.attempt == answer.note.attempt
-            {
+            if let Some(qp) = answer.note.sender.find(&mut self.qps) {
                 qp.on_answer(&answer, &mut self.cx);
             }
         }
@@ -200,7 +203,11 @@ impl Engine {
                     lane.ring.accept();
                 }
                 // The program may post another receive once it sees those just filled.
-                (Err(refusal), _) if matches!(*refusal, Refusal::NotReady { .. }) && cx.has_staged() => break,
+                (Err(refusal), _)
+                    if matches!(*refusal, Refusal::NotReady { .. }) && cx.has_staged() =>
+                {
+                    break;
+                }
                 (verdict, qp) => {
                     let refusal = verdict.err().map_or(Refusal::NoSuchQp, |refusal| *refusal);
                     refused(qp, fragment, refusal, cx);
@@ -253,9 +260,7 @@ impl Engine {
     /// Resends for the QPs whose waits are over at `now`.
     pub fn run_timers(&mut self, now: Instant) {
         for alarm in self.cx.timers.take_due(now) {
-            if let Some(qp) =
-                self.qps.get_mut(alarm.slot as usize).filter(|qp| qp.sq.attempt == alarm.attempt)
-            {
+            if let Some(qp) = alarm.find(&mut self.qps) {
                 qp.on_alarm(&mut self.lanes, &mut self.cx);
             }
         }

@@ -8,59 +8,61 @@ use super::key_cache::KeyCache;
 use super::keys::Claim;
 use super::lanes::{Lanes, Outbound};
 use super::qp::Qp;
-use super::requester::{Cursor, Requester};
-use super::responder::Source;
-use super::wqe::PlainWqe;
-use crate::control::{Access, Key, Transport};
+use super::requester::Cursor;
+use super::responder::{Source, received};
+use super::wqe::{PlainWqe, ShortWqe};
+use crate::control::{Access, Key};
 use crate::link::{Fragment, MAX_FRAGMENT_BYTES, SLOT_PAYLOAD, ServingRing, Tag};
 use bnxt_re_hw::{Psn, RdmaHeader, ReceiveFlags, WqeType};
 
-/// Fragments served before they are acknowledged. Each 512 bytes counts as one more.
+/// Fragments served before they are acknowledged, and the bytes that count as one.
 pub const BATCH: u32 = 64;
+const BYTES_PER_FRAGMENT: u32 = 512;
+const IMMEDIATE: u16 = ReceiveFlags::new().with_immediate(true).into_bits();
 
 /// What a fragment counts for in a batch.
 #[inline(always)]
 pub fn weight(tag: Tag) -> u32 {
-    1 + u32::from(tag.length()) / 512
-}
-
-impl Requester {
-    /// The WQE at the cursor, if it may be sent now, has not been begun and is plain.
-    #[inline(always)]
-    fn plain_wqe(&self) -> Option<PlainWqe<'_>> {
-        if !self.open || self.next.offset != 0 {
-            return None;
-        }
-        PlainWqe::read(&self.ring, self.variable, self.next.slot, self.end)
-    }
+    1 + u32::from(tag.length()) / BYTES_PER_FRAGMENT
 }
 
 impl Qp {
-    /// Sends an inline message that fits a slot.
+    /// Sends an inline message of one data slot, and gives the lane to announce it on. `fits`
+    /// compares the slots that have been announced with those that it occupies.
     #[inline(always)]
-    pub fn send_short(&mut self, lanes: &mut Lanes) -> Option<()> {
-        let wqe = self.sq.plain_wqe()?;
-        let (header, end) = (RdmaHeader::from_words(wqe.header.0), wqe.end);
-        let (kind, length) = (header.control.kind, header.length.get());
-        let travels = kind.is_send() || kind.is_write() && self.sq.grants.is_empty();
-        if !travels || length > SLOT_PAYLOAD || wqe.inline(length).is_none() {
+    pub fn send_short<'a>(
+        &mut self,
+        lanes: &'a mut Lanes,
+        fits: impl Fn(u32, u32) -> bool,
+    ) -> Option<&'a mut Outbound> {
+        let (at, stride) = (self.sq.next, self.sq.short_stride);
+        if !self.sq.express
+            || at.offset != 0
+            || !fits(self.sq.tail.wrapping_sub(at.wqe.slot()), stride)
+        {
             return None;
         }
-        let lane = self.connected_lane(lanes)?;
-        lane.ring.reserve(length)?;
-        lane.ring.set_words(0, wqe.data_slot(0));
-        if length > SLOT_PAYLOAD / 2 {
-            lane.ring.set_words(1, wqe.data_slot(1));
+        let wqe = ShortWqe::read(&self.sq.ring, at.wqe.slot())?;
+        if !wqe.header.control.kind.is_send() && !self.sq.grants.is_empty() {
+            return None;
         }
-        self.send_whole(lane, header, end, 1);
-        Some(())
+        let lane = lanes.outbound.get_mut(self.sq.lane? as usize)?;
+        lane.ring.reserve(wqe.header.length.get())?;
+        lane.ring.set_words(wqe.data());
+        self.send_whole(lane, wqe.header, at.wqe.slot() + stride, 1);
+        Some(lane)
     }
 
     /// Carries out a plain WQE on a peer's shared region, or sends it in one fragment.
-    #[inline(never)]
+    #[inline(always)]
     pub fn send_plain(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Option<()> {
-        let wqe = self.sq.plain_wqe()?;
-        let (header, end, length) = (RdmaHeader::from_words(wqe.header.0), wqe.end, wqe.header.length());
+        if !self.sq.express || self.sq.next.offset != 0 {
+            return None;
+        }
+        let wqe =
+            PlainWqe::read(&self.sq.ring, self.sq.variable, self.sq.next.wqe.slot(), self.sq.tail)?;
+        let (header, end, length) =
+            (RdmaHeader::from_words(wqe.header.0), wqe.end, wqe.header.length());
         let kind = header.control.kind;
         let local = match wqe.entry() {
             None if kind.fetches() => return None,
@@ -70,22 +72,18 @@ impl Qp {
                 cx.keys.find(Claim::of(sge, self.pd, needed))?.get(0, length as usize)?
             }
         };
-        let lane = self.connected_lane(lanes)?;
+        let lane = lanes.outbound.get_mut(self.sq.lane? as usize)?;
         if !kind.is_send() && !self.sq.grants.is_empty() {
             self.run_direct(wqe.header, local, lane)?;
             self.finish_direct(header.control, end, length, cx);
         } else if (kind.is_send() || kind.is_write()) && length <= MAX_FRAGMENT_BYTES {
             lane.ring.reserve(length)?.copy_from(local);
             self.send_whole(lane, header, end, Psn::packets(length, self.sq.mtu_shift));
+            lane.announce();
         } else {
             return None;
         }
         Some(())
-    }
-
-    #[inline(always)]
-    fn connected_lane<'a>(&self, lanes: &'a mut Lanes) -> Option<&'a mut Outbound> {
-        lanes.outbound.get_mut(self.sq.lane.filter(|_| self.transport == Transport::Rc)? as usize)
     }
 
     #[inline(always)]
@@ -99,8 +97,8 @@ impl Qp {
             address: header.address.get(),
             remaining: length,
         };
-        self.emit(lane, &fragment, at, packets);
         self.sq.pass(end);
+        self.emit(lane, &fragment, at, packets);
     }
 
     /// Takes a run of whole SENDs into receives of one entry, acknowledges them and completes
@@ -112,38 +110,56 @@ impl Qp {
             return false;
         }
         let plain = Tag::new().with_first(true).with_last(true).with_mtu(self.rq.mtu as u8);
-        let free = Tag::new().with_length(u16::MAX).with_kind(WqeType::SEND_WITH_IMM).with_signalled(true);
+        let free =
+            Tag::new().with_length(u16::MAX).with_kind(WqeType::SEND_WITH_IMM).with_signalled(true);
         let (keys, served): (&KeyCache, _) = (&cx.keys, &mut cx.counters.served);
-        let (handle, pd, mtu_shift, expected) = (self.handle, self.pd, self.rq.mtu.shift(), &mut self.rq.expected);
-        let received = cx.cqs.with(self.recv_cq.0, #[inline(always)] |cq| {
-            let mut batch = cq.batch();
-            let mut budget = batch.room().min(BATCH) as i32;
-            while budget > 0
-                && let Some((fragment, Some(payload))) = ring.peek()
-                && let (tag, length) = (fragment.tag, fragment.remaining)
-                && tag.into_bits() & !free.into_bits() == plain.into_bits()
-                && (fragment.route, length) == (*expected, tag.length().into())
-                && let Some((receive, sge)) = reader.peek_single()
-                && let Some(memory) = keys.find(Claim::of(sge, pd, Access::LOCAL_WRITE))
-                && let Some(memory) = memory.get(0, payload.len())
-            {
-                memory.copy_from(payload);
-                reader.advance();
-                ring.accept();
-                let flags = ReceiveFlags::new().with_immediate(tag.kind() == WqeType::SEND_WITH_IMM);
-                batch.push(super::responder::received(handle, receive, flags, length, fragment.immediate));
-                *expected = fragment.route.plus(Psn::packets(length, mtu_shift));
-                served.bytes += u64::from(length);
-                budget -= weight(tag) as i32;
-            }
-            let count = batch.len();
-            if count != 0 {
-                served.sends += u64::from(count);
-                ring.acknowledge();
-                batch.reveal();
-            }
-            count != 0
-        });
+        let (handle, pd, mtu_shift, expected) =
+            (self.handle, self.pd, self.rq.mtu.shift(), &mut self.rq.expected);
+        let received = cx.cqs.with(
+            self.recv_cq.0,
+            #[inline(always)]
+            |cq| {
+                let (mut receives, mut cqes, mut bytes) = (reader.run(), cq.batch(BATCH), 0);
+                ring.accept_while(
+                    #[inline(always)]
+                    |fragment, payload| {
+                        let (tag, length) = (fragment.tag, payload.len() as u32);
+                        if tag.into_bits() & !free.into_bits() != plain.into_bits()
+                            || fragment.route != *expected
+                            || fragment.remaining != length
+                            || bytes >= BATCH * BYTES_PER_FRAGMENT
+                            || cqes.is_full()
+                        {
+                            return None;
+                        }
+                        let (receive, sge) = receives.peek_single()?;
+                        keys.find(Claim::of(sge, pd, Access::LOCAL_WRITE))?
+                            .get(0, payload.len())?
+                            .copy_from(payload);
+                        receives.advance();
+                        let flags =
+                            ReceiveFlags::from_bits(IMMEDIATE * u16::from(tag.kind().0 & 1));
+                        cqes.push(received(handle, receive, flags, length, fragment.immediate));
+                        *expected = fragment.route.plus(if length <= SLOT_PAYLOAD {
+                            1
+                        } else {
+                            Psn::packets(length, mtu_shift)
+                        });
+                        bytes += length;
+                        Some(())
+                    },
+                );
+                let count = cqes.len();
+                if count != 0 {
+                    (served.sends, served.bytes) =
+                        (served.sends + u64::from(count), served.bytes + u64::from(bytes));
+                    ring.acknowledge();
+                    cqes.reveal();
+                    reader.skip(count);
+                }
+                count != 0
+            },
+        );
         received == Some(true)
     }
 }

@@ -42,12 +42,21 @@ impl KeyCache {
     pub fn load(&mut self, claim: Claim) -> Result<(), Box<KeyRefusal>> {
         let refused = |fault| Box::new(claim.refused(fault));
         let region = self.common.keys().region(claim.key).map_err(refused)?.clone();
-        self.regions[claim.key.index() % PLACES].insert(region).check(claim).map(drop).map_err(refused)
+        self.regions[claim.key.index() % PLACES]
+            .insert(region)
+            .check(claim)
+            .map(drop)
+            .map_err(refused)
     }
 
     /// Runs `access` on the bytes that a peer claims through `qp`.
     #[inline(always)]
-    pub fn remote<R>(&mut self, claim: Claim, qp: QpNum, access: impl FnOnce(Span<'_>) -> R) -> Result<R, Box<KeyRefusal>> {
+    pub fn remote<R>(
+        &mut self,
+        claim: Claim,
+        qp: QpNum,
+        access: impl FnOnce(Span<'_>) -> R,
+    ) -> Result<R, Box<KeyRefusal>> {
         // The lock is held during the access, so that none outlasts a window's invalidation.
         let table;
         let span = loop {

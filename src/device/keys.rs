@@ -34,7 +34,13 @@ impl Claim {
     /// The claim on all of a scatter entry.
     #[inline(always)]
     pub fn of(sge: Sge, pd: PdId, needed: Access) -> Self {
-        Self { key: Key(sge.lkey.get()), pd, needed, address: sge.address.get(), length: sge.length.get().into() }
+        Self {
+            key: Key(sge.lkey.get()),
+            pd,
+            needed,
+            address: sge.address.get(),
+            length: sge.length.get().into(),
+        }
     }
 
     pub fn refused(self, fault: KeyFault) -> KeyRefusal {

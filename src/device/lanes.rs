@@ -8,22 +8,38 @@ use super::qp::Qp;
 use super::requester::Cursor;
 use crate::control::{QpNum, Refusal};
 use crate::link::{
-    BLOCK_SIZE, Channel, Fragment, GrantIssuer, Lane, Message, Place, Presence, RequestRing,
-    ServingRing,
+    BLOCK_SIZE, Channel, GrantIssuer, Lane, Message, Place, Presence, RequestRing, ServingRing,
 };
 use crate::memory::Barrier;
+use bitfield_struct::bitfield;
 use slab::Slab;
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+/// Who sent a fragment: a QP, in one run between rewinds. The default is nobody.
+#[bitfield(u64)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sender {
+    /// The QP's slot.
+    pub qp: u32,
+    /// A number that no other run on the engine has.
+    pub attempt: u32,
+}
+
+impl Sender {
+    /// The QP, unless it has since disowned the run.
+    #[inline(always)]
+    pub fn find(self, qps: &mut Slab<Qp>) -> Option<&mut Qp> {
+        qps.get_mut(self.qp() as usize).filter(|qp| qp.sq.sender == self)
+    }
+}
+
 /// What a requester needs to know when a fragment is answered.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Note {
-    /// The QP's slot.
-    pub qp: u32,
-    pub attempt: u32,
+    pub sender: Sender,
     pub at: Cursor,
 }
 
@@ -50,9 +66,22 @@ pub struct Inbound {
 }
 
 impl Outbound {
+    /// After sending: wakes the responder if it is asleep.
     #[inline(always)]
-    pub fn send(&mut self, fragment: &Fragment, note: Note) {
-        self.ring.send(fragment, note);
+    pub fn announce(&mut self) {
+        if !self.is_seen() {
+            self.rouse();
+        }
+    }
+
+    /// After sending: whether the responder is sure to look.
+    #[inline(always)]
+    pub fn is_seen(&self) -> bool {
+        self.ring.lane().responder().is_polling(self.barrier)
+    }
+
+    #[cold]
+    fn rouse(&mut self) {
         if self.ring.lane().responder().needs_waking(self.barrier) {
             self.channel.wake(Wake::REQUEST);
         }

@@ -9,7 +9,7 @@ use crate::control::{
 };
 use crate::link::{Fabric, Member};
 use crate::memory::sync::{Mutex, MutexGuard, lock};
-use crate::memory::{BiasedLock, Lineage};
+use crate::memory::{BiasedGuard, BiasedLock, Lineage};
 use bnxt_re_hw::{Doorbell, DoorbellType, Profile};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -131,10 +131,33 @@ impl Nic {
         if doorbell.kind() != DoorbellType::SQ {
             return self.ring_other(doorbell);
         }
-        if let Some(home) = self.common.home(doorbell.id())
-            && let Some(cell) = self.cells.get(home.engine)
-        {
-            cell.engine.lock().ring_send(home.slot, doorbell);
+        let home = self.common.claimed_home(doorbell.id());
+        let Some(cell) = self.cells.get(home.engine) else { return };
+        // Every call out is the last thing done, so that the short way saves few registers.
+        let Some(mut engine) = cell.engine.lock_as_favourite() else {
+            return Self::ring_unbiased(cell, home.slot, doorbell);
+        };
+        match engine.ring_short(home.slot, doorbell).map(|lane| lane.is_seen()) {
+            Some(true) => {}
+            Some(false) => Self::announce(engine, home.slot),
+            None => Self::ring_send(engine, home.slot, doorbell),
+        }
+    }
+
+    #[cold]
+    fn ring_unbiased(cell: &Cell, slot: usize, doorbell: Doorbell) {
+        Self::ring_send(cell.engine.lock(), slot, doorbell);
+    }
+
+    #[inline(never)]
+    fn ring_send(mut engine: BiasedGuard<'_, Engine>, slot: usize, doorbell: Doorbell) {
+        engine.ring_send(slot, doorbell);
+    }
+
+    #[cold]
+    fn announce(mut engine: BiasedGuard<'_, Engine>, slot: usize) {
+        if let Some(lane) = engine.qps[slot].sq.lane {
+            engine.lanes.outbound[lane as usize].announce();
         }
     }
 
@@ -181,38 +204,58 @@ impl Nic {
         if engines & Common::STOPPED != 0 || self.lineage.is_inherited() {
             return Progress::Stopped;
         }
-        let mut progress = Progress::Idle;
-        for cell in bits(engines).filter_map(|index| self.cells.get(index)) {
-            cell.beat();
-            let Some(mut engine) = cell.engine.try_lock() else {
-                // Its holder may be waiting for this core.
-                std::thread::yield_now();
-                progress = Progress::Moved;
-                continue;
-            };
-            if engine.poll() {
-                engine.until_spell = cell.polls_per_spell.load(Relaxed);
-                progress = Progress::Moved;
-                continue;
-            }
-            engine.until_spell -= 1;
-            let (spell, siblings) = (engine.until_spell == 0, engine.lanes.siblings);
-            if spell {
-                engine.until_spell = cell.polls_per_spell.load(Relaxed);
-                engine.lanes.outbound.iter_mut().for_each(|(_, lane)| lane.chase());
-            }
-            drop(engine);
-            if siblings != 0 || spell {
-                self.idle(cell, siblings, spell);
-            }
+        let cell = self
+            .cells
+            .get(engines.trailing_zeros() as usize)
+            .filter(|_| engines & engines.wrapping_sub(1) == 0);
+        match cell.and_then(|cell| Some((cell, cell.engine.lock_as_favourite()?))) {
+            Some((cell, engine)) => self.poll_engine(cell, engine),
+            None => self.poll_each(cq),
         }
-        progress
+    }
+
+    #[inline(never)]
+    fn poll_each(&self, cq: CqId) -> Progress {
+        let poll = |cell: &Cell| match cell.engine.try_lock() {
+            Some(engine) => self.poll_engine(cell, engine) == Progress::Moved,
+            None => {
+                // Its holder may be waiting for this core.
+                cell.beat();
+                std::thread::yield_now();
+                true
+            }
+        };
+        if self.engines_of(cq).fold(false, |moved, cell| moved | poll(cell)) {
+            Progress::Moved
+        } else {
+            Progress::Idle
+        }
+    }
+
+    #[inline(always)]
+    fn poll_engine(&self, cell: &Cell, mut engine: BiasedGuard<'_, Engine>) -> Progress {
+        cell.beat();
+        if engine.poll() {
+            engine.until_spell = cell.polls_per_spell.load(Relaxed);
+            return Progress::Moved;
+        }
+        engine.until_spell -= 1;
+        if engine.until_spell == 0 || engine.lanes.siblings != 0 {
+            self.idle(cell, engine);
+        }
+        Progress::Idle
     }
 
     /// Spends an empty poll on others: the engines that this one talks to in this process,
     /// unless another thread is running them, and now and then the rest of the machine.
     #[inline(never)]
-    fn idle(&self, cell: &Cell, siblings: u32, spell: bool) {
+    fn idle(&self, cell: &Cell, mut engine: BiasedGuard<'_, Engine>) {
+        let (spell, siblings) = (engine.until_spell == 0, engine.lanes.siblings);
+        if spell {
+            engine.until_spell = cell.polls_per_spell.load(Relaxed);
+            engine.lanes.outbound.iter_mut().for_each(|(_, lane)| lane.chase());
+        }
+        drop(engine);
         let mut helped = false;
         for sibling in bits(siblings).filter_map(|index| self.cells.get(index)) {
             let eager = spell && !sibling.engine.has_favourite();

@@ -1,6 +1,7 @@
 //! Taking receive WQEs from an RQ or an SRQ.
 
 use crate::control::{Error, PdId, ReceiveRing, Result, within};
+use crate::memory::Ring;
 use bnxt_re_hw::{Doorbell, HEADER_SLOTS, MAX_SGE, ReceiveHeader, Sge, WqeType};
 
 /// A receive, copied out of its ring, whose entry the driver may then use again.
@@ -34,6 +35,32 @@ pub struct ReceiveReader {
     tail: u32,
     /// For an SRQ: raise an event when fewer than this remain.
     pub limit: u32,
+}
+
+/// Receives that lie one after another.
+pub struct ReceiveRun<'a> {
+    words: &'a Ring,
+    at: usize,
+    stride: usize,
+}
+
+impl ReceiveRun<'_> {
+    const SLOTS: u8 = HEADER_SLOTS as u8 + 1;
+    const WORDS: usize = 2 * Self::SLOTS as usize;
+
+    /// The next receive's tag and scatter entry, if it has exactly one.
+    #[inline(always)]
+    pub fn peek_single(&self) -> Option<(u32, Sge)> {
+        let words = self.words.get(self.at as u32 as usize, Self::WORDS)?;
+        let header = ReceiveHeader::from_words(words.load(0));
+        ((header.control.kind, header.control.size) == (WqeType::RECEIVE, Self::SLOTS))
+            .then(|| (header.tag.get() & ReceiveHeader::TAG_MASK, Sge::from_words(words.load(4))))
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.at += self.stride;
+    }
 }
 
 /// If there was a receive, whether it is well formed.
@@ -94,23 +121,26 @@ impl ReceiveReader {
         2 * (self.head * self.receives.geometry.entry_slots) as usize
     }
 
-    /// Moves past the next receive.
+    /// Moves past `count` receives, which do not go beyond the end of the ring.
     #[inline(always)]
-    pub fn advance(&mut self) {
-        self.head = if self.head + 1 == self.receives.geometry.entries { 0 } else { self.head + 1 };
+    pub fn skip(&mut self, count: u32) {
+        self.head =
+            if self.head + count == self.receives.geometry.entries { 0 } else { self.head + count };
     }
 
-    /// The next receive's tag and scatter entry, if it has exactly one.
+    /// The receives from the next up to the tail or the end of the ring.
     #[inline(always)]
-    pub fn peek_single(&mut self) -> Option<(u32, Sge)> {
-        const SLOTS: u32 = HEADER_SLOTS + 1;
-        if self.is_empty() || self.receives.geometry.entry_slots < SLOTS {
-            return None;
+    pub fn run(&mut self) -> ReceiveRun<'_> {
+        self.refresh();
+        let geometry = self.receives.geometry;
+        let end = if self.tail < self.head { geometry.entries } else { self.tail };
+        let stride = 2 * geometry.entry_slots as usize;
+        let usable = if stride < ReceiveRun::WORDS { 0 } else { end as usize * stride };
+        ReceiveRun {
+            words: self.receives.ring.get(0, usable).unwrap_or(&self.receives.ring),
+            at: self.head_word(),
+            stride,
         }
-        let words = self.receives.ring.get(self.head_word(), 2 * SLOTS as usize)?;
-        let header = ReceiveHeader::from_words(words.load(0));
-        ((header.control.kind, header.control.size) == (WqeType::RECEIVE, SLOTS as u8))
-            .then(|| (header.tag.get() & ReceiveHeader::TAG_MASK, Sge::from_words(words.load(4))))
     }
 
     /// Copies the next receive into `receive`. A malformed one is used up too.
@@ -120,7 +150,7 @@ impl ReceiveReader {
             return None;
         }
         let at = self.head_word();
-        self.advance();
+        self.skip(1);
         let (ring, geometry) = (&*self.receives.ring, self.receives.geometry);
         let header = ReceiveHeader::from_words(ring.load(at));
         (receive.tag, receive.pd) = (header.tag.get() & ReceiveHeader::TAG_MASK, self.pd);

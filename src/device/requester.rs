@@ -2,7 +2,7 @@
 
 use super::context::{Context, count};
 use super::direct::Grant;
-use super::lanes::{Lanes, Note, Outbound};
+use super::lanes::{Lanes, Note, Outbound, Sender};
 use super::qp::Qp;
 use super::scatter::{self, Direction, ListFault};
 use super::wqe::Wqe;
@@ -11,21 +11,28 @@ use crate::control::{
 };
 use crate::link::{Answer, FRAGMENT_BYTES, Fragment, MAX_FRAGMENT_BYTES, Route, Tag};
 use crate::memory::{Span, Words};
+use bitfield_struct::bitfield;
 use bnxt_re_hw::{
-    AtomicHeader, BindHeader, Cqe, CqeControl, MAX_MESSAGE, Psn, RdmaHeader, RequesterCqe,
-    RequesterStatus, STATIC_SLOTS, SendGeometry, WqeControl, WqeFlags, WqeType,
+    AtomicHeader, BindHeader, Cqe, CqeControl, HEADER_SLOTS, MAX_MESSAGE, Psn, RdmaHeader,
+    RequesterCqe, RequesterStatus, STATIC_SLOTS, SendGeometry, WqeControl, WqeFlags, WqeType,
 };
+
+/// Where a WQE is. It is one word, since it is copied for every fragment.
+#[bitfield(u64)]
+pub struct Position {
+    /// The WQE's first slot.
+    pub slot: u32,
+    /// The WQE's number, as CQEs count.
+    pub index: u32,
+}
 
 /// A place in the stream of requests, from which sending can start again.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cursor {
     pub route: Route,
+    pub wqe: Position,
     /// Bytes of the message that come before.
     pub offset: u32,
-    /// The WQE's first slot.
-    pub slot: u32,
-    /// The WQE's number, as CQEs count.
-    pub index: u16,
 }
 
 /// Why no fragment could be sent.
@@ -53,17 +60,20 @@ pub struct Requester {
     indices: u32,
     /// The slot that the last doorbell announced.
     pub tail: u32,
-    /// The slot at which to stop: the tail, unless draining.
-    pub end: u32,
+    slots_per_index: u32,
+    /// The slots that a WQE of one data slot occupies.
+    pub short_stride: u32,
     pub next: Cursor,
     /// One past the last WQE that succeeded, unless an error CQE has said more.
     pub finished: Option<u16>,
     /// Whether it may send: it is in RTS or SQD, and no timer holds it.
     pub open: bool,
     pub paused: bool,
-    /// In SQD, whether an event is still owed.
-    draining: Option<bool>,
-    pub attempt: u32,
+    /// In SQD, the slot at which to stop, and whether an event is still owed.
+    draining: Option<(u32, bool)>,
+    /// Whether the short ways are open: it is an open RC QP that is not draining.
+    pub express: bool,
+    pub sender: Sender,
     /// Fragments of this attempt that await answers.
     pub in_flight: u32,
     /// Reads and atomics among them, and how many there may be.
@@ -107,13 +117,15 @@ impl Requester {
             variable,
             indices,
             tail: 0,
-            end: 0,
+            slots_per_index: if variable { 1 } else { STATIC_SLOTS },
+            short_stride: if variable { HEADER_SLOTS + 1 } else { STATIC_SLOTS },
             next: Cursor::default(),
             finished: Some(0),
             open: false,
             paused: false,
             draining: None,
-            attempt: 0,
+            express: false,
+            sender: Sender::new(),
             in_flight: 0,
             fetches: 0,
             max_fetches: 1,
@@ -131,7 +143,7 @@ impl Requester {
 
     pub fn reset(&mut self) {
         *self = Self {
-            attempt: self.attempt,
+            sender: self.sender,
             ..Self::idle(self.ring.clone(), self.variable, self.indices)
         };
     }
@@ -142,14 +154,16 @@ impl Requester {
         self.max_fetches = attributes.max_rd_atomic.unwrap_or(1).max(1);
         self.open = matches!(state, QpState::Rts | QpState::Sqd) && !self.paused;
         if state != QpState::Sqd {
-            (self.draining, self.end) = (None, self.tail);
+            self.draining = None;
         }
+        // Only an RC QP has a peer.
+        self.express = self.open && self.draining.is_none() && attributes.dest_qp.is_some();
     }
 
     /// Stops sending, and disowns the answers that are still to come.
     pub fn disown(&mut self, cx: &mut Context) {
-        (self.open, self.waiting, self.in_flight, self.fetches) = (false, false, 0, 0);
-        self.attempt = cx.next_attempt();
+        (self.open, self.express, self.waiting, self.in_flight, self.fetches) = Default::default();
+        self.sender.set_attempt(cx.next_attempt());
     }
 
     /// As [`Self::disown`], for good.
@@ -167,27 +181,24 @@ impl Requester {
         if index >= self.indices {
             return Err(WqeFault::Doorbell { index, size: self.indices });
         }
-        self.tail = if self.variable { index } else { index * STATIC_SLOTS };
-        if self.draining.is_none() {
-            self.end = self.tail;
-        }
+        self.tail = index * self.slots_per_index;
         Ok(())
     }
 
     /// Lets only the WQE that has been begun go on.
     pub fn begin_drain(&mut self, notify: bool) {
-        let begun = self.next.slot != self.tail && (self.next.offset != 0 || self.paused);
-        let current = self.wqe_at(self.next.slot).ok().filter(|_| begun);
-        (self.end, self.draining) = (current.map_or(self.next.slot, |wqe| wqe.end), Some(notify));
+        let begun = self.next.wqe.slot() != self.tail && (self.next.offset != 0 || self.paused);
+        let current = self.wqe_at(self.next.wqe.slot()).ok().filter(|_| begun);
+        self.draining = Some((current.map_or(self.next.wqe.slot(), |wqe| wqe.end), notify));
     }
 
     /// Moves past the WQEs that the driver has flushed.
     pub fn skip_flushed(&mut self) {
-        while self.next.slot != self.tail {
-            let end = self.wqe_at(self.next.slot).map_or(self.tail, |wqe| wqe.end);
+        while self.next.wqe.slot() != self.tail {
+            let end = self.wqe_at(self.next.wqe.slot()).map_or(self.tail, |wqe| wqe.end);
             self.pass(end);
         }
-        self.finished = Some(self.next.index);
+        self.finished = Some(self.next.wqe.index() as u16);
     }
 
     #[inline(always)]
@@ -196,20 +207,20 @@ impl Requester {
     }
 
     #[inline(always)]
-    pub fn index_after(&self, index: u16) -> u16 {
-        if u32::from(index) + 1 == self.indices { 0 } else { index.wrapping_add(1) }
+    pub fn index_after(&self, index: u32) -> u32 {
+        if index + 1 == self.indices { 0 } else { index + 1 }
     }
 
-    /// Moves the cursor to the next WQE, which starts at slot `end`.
+    /// Moves the cursor, which is at the start of a WQE, to the next one at slot `end`.
     #[inline(always)]
     pub fn pass(&mut self, end: u32) {
-        (self.next.slot, self.next.offset) = (end, 0);
-        self.next.index = self.index_after(self.next.index);
+        self.next.wqe =
+            Position::new().with_slot(end).with_index(self.index_after(self.next.wqe.index()));
     }
 
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        self.open && self.next.slot != self.end
+        self.open && self.next.wqe.slot() != self.draining.map_or(self.tail, |(end, _)| end)
     }
 
     /// The tag of a fragment of `bytes`, but for its place in the message.
@@ -223,7 +234,7 @@ impl Requester {
 
     #[cold]
     pub fn malformed(&self, fault: WqeFault) -> Cause {
-        Cause::Malformed { slot: self.next.slot, fault }
+        Cause::Malformed { slot: self.next.wqe.slot(), fault }
     }
 }
 
@@ -243,7 +254,10 @@ impl Qp {
     #[inline(never)]
     pub fn transmit(&mut self, lanes: &mut Lanes, cx: &mut Context) {
         while self.sq.has_work() {
-            if self.send_short(lanes).is_none()
+            if self
+                .send_short(lanes, |announced, stride| announced >= stride)
+                .map(Outbound::announce)
+                .is_none()
                 && self.send_plain(lanes, cx).is_none()
                 && let Err(stop) = self.send_next(lanes, cx)
             {
@@ -269,7 +283,7 @@ impl Qp {
     #[cold]
     fn check_drained(&mut self, cx: &mut Context) {
         let drained = self.sq.in_flight == 0 && self.sq.open && !self.sq.has_work();
-        if drained && self.sq.draining.replace(false) == Some(true) {
+        if drained && self.sq.draining.as_mut().is_some_and(|(_, owed)| std::mem::take(owed)) {
             cx.common.events.push(AsyncEvent::SendQueueDrained(self.number));
         }
     }
@@ -289,14 +303,14 @@ impl Qp {
                 .map_err(|fault| self.sq.malformed(fault).into());
         }
         scatter::copy(Direction::Gather, wqe.entries(), offset, target, self.pd, &mut cx.keys)
-            .map_err(|fault| list_cause(self.sq.next.slot, fault).into())
+            .map_err(|fault| list_cause(self.sq.next.wqe.slot(), fault).into())
     }
 
     /// Sends one fragment, or does one request that needs none.
     #[inline(never)]
     fn send_next(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
         let at = self.sq.next;
-        let wqe = self.sq.wqe_at(at.slot).map_err(|fault| self.sq.malformed(fault))?;
+        let wqe = self.sq.wqe_at(at.wqe.slot()).map_err(|fault| self.sq.malformed(fault))?;
         let (kind, flags, end, length) = (wqe.kind, wqe.flags, wqe.end, wqe.header.length());
         if self.transport == Transport::Ud {
             return self.send_datagram(lanes, cx);
@@ -351,13 +365,16 @@ impl Qp {
         }
         let tag = self.sq.tag_for(header.control, bytes).with_first(at.offset == 0).with_last(last);
         let immediate = header.immediate.get();
-        let fragment = Fragment { tag, route: at.route, immediate, key: Key(key), address, remaining };
+        let fragment =
+            Fragment { tag, route: at.route, immediate, key: Key(key), address, remaining };
         self.sq.detours = detours_left;
         self.emit(lane, &fragment, at, Psn::packets(bytes, self.sq.mtu_shift));
+        lane.announce();
         if last {
-            self.sq.pass(end)
+            self.sq.next.offset = 0;
+            self.sq.pass(end);
         } else {
-            self.sq.next.offset += bytes
+            self.sq.next.offset += bytes;
         }
         Ok(())
     }
@@ -365,13 +382,12 @@ impl Qp {
     /// Sends the fragment whose payload is in place, and moves the cursor's PSN past it.
     #[inline(always)]
     pub fn emit(&mut self, lane: &mut Outbound, fragment: &Fragment, at: Cursor, packets: u32) {
-        if self.sq.tag.after_direct() {
-            std::hint::cold_path();
-            self.sq.tag.set_after_direct(false);
-        }
+        self.sq.tag = Tag::from_bits(
+            self.sq.tag.into_bits() & !Tag::new().with_after_direct(true).into_bits(),
+        );
         self.sq.in_flight += 1;
         self.sq.next.route = at.route.plus(packets);
-        lane.send(fragment, Note { qp: self.slot, attempt: self.sq.attempt, at });
+        lane.ring.send(fragment, Note { sender: self.sq.sender, at });
     }
 
     /// Carries out a bind or an invalidation, in its turn.
@@ -380,7 +396,8 @@ impl Qp {
         if self.sq.in_flight != 0 {
             return Err(Stop::Wait);
         }
-        let wqe = self.sq.wqe_at(self.sq.next.slot).map_err(|fault| self.sq.malformed(fault))?;
+        let wqe =
+            self.sq.wqe_at(self.sq.next.wqe.slot()).map_err(|fault| self.sq.malformed(fault))?;
         let Wqe { header, kind, flags, end, .. } = wqe;
         match kind {
             WqeType::BIND => {
@@ -406,22 +423,22 @@ impl Qp {
     #[inline(always)]
     pub fn finish_now(&mut self, flags: WqeFlags, end: u32, cx: &mut Context) {
         self.sq.pass(end);
-        self.finish_before(self.sq.next.index, flags.contains(WqeFlags::SIGNALLED), cx);
+        self.finish_before(self.sq.next.wqe.index(), flags.contains(WqeFlags::SIGNALLED), cx);
     }
 
     #[inline(always)]
-    fn finish_before(&mut self, index: u16, signalled: bool, cx: &mut Context) {
-        self.sq.finished = Some(index);
+    fn finish_before(&mut self, index: u32, signalled: bool, cx: &mut Context) {
+        self.sq.finished = Some(index as u16);
         if signalled {
             cx.complete(self.send_cq, self.requester_cqe(index, RequesterStatus::OK), false);
         }
     }
 
     #[inline(always)]
-    pub fn requester_cqe(&self, index: u16, status: RequesterStatus) -> Cqe {
+    pub fn requester_cqe(&self, index: u32, status: RequesterStatus) -> Cqe {
         let body = RequesterCqe {
             handle: self.handle.into(),
-            index: index.into(),
+            index: (index as u16).into(),
             ..RequesterCqe::default()
         };
         Cqe { body: body.to_words(), control: CqeControl::new().with_status(status.0) }
@@ -447,7 +464,7 @@ impl Qp {
         let bytes = answer.count * u32::from(tag.length());
         count(&mut cx.counters.requested, tag.kind(), bytes, answer.count * u32::from(tag.last()));
         if tag.last() {
-            self.finish_before(self.sq.index_after(at.index), tag.signalled(), cx);
+            self.finish_before(self.sq.index_after(at.wqe.index()), tag.signalled(), cx);
         }
         if self.sq.draining.is_some() {
             self.check_drained(cx);
@@ -461,9 +478,11 @@ impl Qp {
         fetched: Span<'_>,
         cx: &mut Context,
     ) -> Result<(), Box<Cause>> {
-        let wqe =
-            self.sq.wqe_at(at.slot).map_err(|fault| Cause::Malformed { slot: at.slot, fault })?;
+        let wqe = self
+            .sq
+            .wqe_at(at.wqe.slot())
+            .map_err(|fault| Cause::Malformed { slot: at.wqe.slot(), fault })?;
         scatter::copy(Direction::Scatter, wqe.entries(), at.offset, fetched, self.pd, &mut cx.keys)
-            .map_err(|fault| Box::new(list_cause(at.slot, fault)))
+            .map_err(|fault| Box::new(list_cause(at.wqe.slot(), fault)))
     }
 }

@@ -109,8 +109,16 @@ impl Responder {
 /// The CQE of an RC receive that succeeded.
 #[inline(always)]
 pub fn received(handle: u64, tag: u32, flags: ReceiveFlags, length: u32, immediate: u32) -> Cqe {
-    let body = RcCqe { length: length.into(), immediate: immediate.into(), handle: handle.into(), ..RcCqe::default() };
-    Cqe { body: body.to_words(), control: CqeControl::new().with_kind(CqeType::RC_RECEIVE).with_flags(flags).with_tag(tag) }
+    let body = RcCqe {
+        length: length.into(),
+        immediate: immediate.into(),
+        handle: handle.into(),
+        ..RcCqe::default()
+    };
+    Cqe {
+        body: body.to_words(),
+        control: CqeControl::new().with_kind(CqeType::RC_RECEIVE).with_flags(flags).with_tag(tag),
+    }
 }
 
 /// The right that a one-sided request needs.
@@ -240,17 +248,14 @@ impl Qp {
         scatter::copy(Direction::Scatter, receive.entries(), offset, part, receive.pd, &mut cx.keys)
             .map_err(|fault| match fault {
                 ListFault::Key(refusal) => Box::new(Refusal::ReceiveKey(*refusal)),
-                ListFault::Short(_) => Box::new(Refusal::ReceiveTooShort { length, room: receive.room() }),
+                ListFault::Short(_) => {
+                    Box::new(Refusal::ReceiveTooShort { length, room: receive.room() })
+                }
             })
     }
 
     #[inline(always)]
-    fn accept_send(
-        &mut self,
-        fragment: &Fragment,
-        payload: Span<'_>,
-        cx: &mut Context,
-    ) -> Verdict {
+    fn accept_send(&mut self, fragment: &Fragment, payload: Span<'_>, cx: &mut Context) -> Verdict {
         let tag = fragment.tag;
         if tag.first() {
             self.take_receive(cx)?;
@@ -344,7 +349,8 @@ impl Qp {
     #[inline(always)]
     fn complete_message(&mut self, last: &Fragment, flags: ReceiveFlags, cx: &mut Context) {
         self.rq.holds_receive = false;
-        let (flags, length) = (flags.with_shared(self.rq.is_shared()), self.rq.offset + last.remaining);
+        let (flags, length) =
+            (flags.with_shared(self.rq.is_shared()), self.rq.offset + last.remaining);
         let cqe = received(self.handle, self.rq.receive.tag, flags, length, last.immediate);
         cx.stage(self.recv_cq, cqe, last.tag.solicited());
     }

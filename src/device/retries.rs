@@ -4,7 +4,6 @@ use super::context::Context;
 use super::lanes::Lanes;
 use super::qp::Qp;
 use super::requester::{Cursor, Stop};
-use super::timers::Alarm;
 use crate::control::{Cause, QpState, Refusal, Transport, WqeFault};
 use bnxt_re_hw::RequesterStatus;
 use std::time::Duration;
@@ -86,7 +85,8 @@ impl Qp {
             self.stop(cause, cx);
         }
         self.sq.finished = None;
-        let index = if self.sq.variable { at.slot as u16 } else { self.sq.index_after(at.index) };
+        let index =
+            if self.sq.variable { at.wqe.slot() } else { self.sq.index_after(at.wqe.index()) };
         cx.complete(self.send_cq, self.requester_cqe(index, status), true);
     }
 
@@ -130,7 +130,7 @@ impl Qp {
         self.sq.disown(cx);
         (self.sq.next, self.sq.paused) = (at, true);
         if let Some(delay) = delay {
-            cx.timers.start(delay, Alarm { slot: self.slot, attempt: self.sq.attempt });
+            cx.timers.start(delay, self.sq.sender);
         }
     }
 
@@ -151,7 +151,7 @@ impl Qp {
             }
             cx.counters.retries += 1;
         }
-        self.sq.open = true;
+        self.sq.configure(&self.attributes, self.state);
         self.transmit(lanes, cx);
     }
 

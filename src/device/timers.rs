@@ -1,5 +1,6 @@
 //! An engine's timers. The requester says how long to wait, and never reads a clock.
 
+use super::lanes::Sender;
 use crate::control::{OsContext, Result};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use std::cmp::Reverse;
@@ -7,15 +8,9 @@ use std::collections::BinaryHeap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-/// Whom a timer is for. It is stale if that QP has moved on to another attempt.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Alarm {
-    pub slot: u32,
-    pub attempt: u32,
-}
-
+/// Each timer is for one attempt of a QP, and is stale once that QP has begun another.
 pub struct Timers {
-    pending: BinaryHeap<Reverse<(Instant, Alarm)>>,
+    pending: BinaryHeap<Reverse<(Instant, Sender)>>,
     /// Readable, for the background thread, once the first is due.
     descriptor: TimerFd,
 }
@@ -28,7 +23,7 @@ impl Timers {
         Ok(Self { pending: BinaryHeap::new(), descriptor })
     }
 
-    pub fn start(&mut self, delay: Duration, alarm: Alarm) {
+    pub fn start(&mut self, delay: Duration, alarm: Sender) {
         let now = Instant::now();
         let is_first = self.pending.peek().is_none_or(|Reverse((first, _))| now + delay < *first);
         self.pending.push(Reverse((now + delay, alarm)));
@@ -38,7 +33,7 @@ impl Timers {
     }
 
     /// Takes the alarms that are due at `now`.
-    pub fn take_due(&mut self, now: Instant) -> Vec<Alarm> {
+    pub fn take_due(&mut self, now: Instant) -> Vec<Sender> {
         let mut due = Vec::new();
         while let Some(&Reverse((_, alarm))) =
             self.pending.peek().filter(|Reverse((at, _))| *at <= now)
@@ -52,7 +47,7 @@ impl Timers {
 
     /// Drops the timers that are no longer wanted.
     pub fn cancel(&mut self, slot: u32) {
-        self.pending.retain(|Reverse((_, alarm))| alarm.slot != slot);
+        self.pending.retain(|Reverse((_, alarm))| alarm.qp() != slot);
     }
 
     fn rearm(&self, now: Instant) {

@@ -4,6 +4,7 @@ use super::background::Source;
 use super::common::Home;
 use super::direct::catch_up;
 use super::engine::Engine;
+use super::lanes::Sender;
 use super::port::Destination;
 use super::qp::Qp;
 use crate::control::{Key, QpAttributes, QpNum, QpSpec, Refusal, Result};
@@ -17,7 +18,7 @@ impl Engine {
     pub fn add_qp(&mut self, number: QpNum, spec: QpSpec) -> Result<()> {
         let slot = self.qps.vacant_key();
         let mut qp = Qp::new(number, slot as u32, spec)?;
-        qp.sq.attempt = self.cx.next_attempt();
+        qp.sq.sender = Sender::new().with_qp(qp.slot).with_attempt(self.cx.next_attempt());
         self.qps.insert(qp);
         self.cx.common.set_home(number, Some(Home { engine: self.index, slot }));
         Ok(())
@@ -122,9 +123,7 @@ impl Engine {
         }
         let lane = self.lanes.remove_outbound(index, &self.cx.common);
         for (_, note) in lane.ring.outstanding() {
-            if let Some(qp) =
-                self.qps.get_mut(note.qp as usize).filter(|qp| qp.sq.attempt == note.attempt)
-            {
+            if let Some(qp) = note.sender.find(&mut self.qps) {
                 qp.on_refusal(note.at, Refusal::PeerGone, &mut self.cx);
             }
         }

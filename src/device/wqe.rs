@@ -2,7 +2,9 @@
 
 use crate::control::WqeFault;
 use crate::memory::{Ring, Span};
-use bnxt_re_hw::{HEADER_SLOTS, MAX_SGE, STATIC_SLOTS, SendHeader, Sge, WqeFlags, WqeType};
+use bnxt_re_hw::{
+    HEADER_SLOTS, MAX_SGE, RdmaHeader, SLOT_BYTES, STATIC_SLOTS, SendHeader, Sge, WqeFlags, WqeType,
+};
 
 /// A send WQE in its ring.
 #[derive(Clone, Copy)]
@@ -90,13 +92,15 @@ fn copy_wrapped(ring: Span<'_>, at: usize, target: Span<'_>) {
     second.copy_from(ring.split(second.len()).0);
 }
 
+/// The widest static WQE, and one word more, so that the next WQE starts within the ring.
+const PLAIN_WORDS: usize = 2 * STATIC_SLOTS as usize + 1;
+
 /// A send WQE that has no fence, does not reach the end of the ring, and whose data is inline
 /// or in one scatter entry.
 pub struct PlainWqe<'a> {
     pub header: SendHeader,
     /// The first slot of the next WQE.
     pub end: u32,
-    /// Room for the widest static WQE, and one word more.
     words: &'a Ring,
     slots: u32,
 }
@@ -105,7 +109,7 @@ impl<'a> PlainWqe<'a> {
     /// The WQE at `slot`, if it is plain and ends by slot `tail`.
     #[inline(always)]
     pub fn read(ring: &'a Ring, variable: bool, slot: u32, tail: u32) -> Option<Self> {
-        let words = ring.get(2 * slot as usize, 2 * STATIC_SLOTS as usize + 1)?;
+        let words = ring.get(2 * slot as usize, PLAIN_WORDS)?;
         let header = SendHeader(words.load(0));
         let control = header.control();
         let slots = if control.kind.is_atomic() { HEADER_SLOTS + 1 } else { control.size.into() };
@@ -119,19 +123,49 @@ impl<'a> PlainWqe<'a> {
     /// The first `length` bytes of the inline data, if there are that many.
     #[inline(always)]
     pub fn inline(&self, length: u32) -> Option<Span<'a>> {
-        let held = self.header.control().flags.contains(WqeFlags::INLINE) && length <= 16 * (self.slots - HEADER_SLOTS);
+        let held = self.header.control().flags.contains(WqeFlags::INLINE)
+            && length <= 16 * (self.slots - HEADER_SLOTS);
         self.words.bytes().get(16 * HEADER_SLOTS as usize, length as usize).filter(|_| held)
     }
 
     /// The one scatter entry, if that is what it has.
     #[inline(always)]
     pub fn entry(&self) -> Option<Sge> {
-        let single = !self.header.control().flags.contains(WqeFlags::INLINE) && self.slots == HEADER_SLOTS + 1;
-        single.then(|| Sge::from_words(self.data_slot(0)))
+        let single = !self.header.control().flags.contains(WqeFlags::INLINE)
+            && self.slots == HEADER_SLOTS + 1;
+        single.then(|| Sge::from_words(self.words.load(2 * HEADER_SLOTS as usize)))
+    }
+}
+
+/// A plain SEND or WRITE, with or without an immediate, whose inline data is one slot.
+pub struct ShortWqe<'a> {
+    pub header: RdmaHeader,
+    words: &'a Ring,
+}
+
+impl<'a> ShortWqe<'a> {
+    const CONTROL: u32 =
+        u32::from_le_bytes([WqeType::SEND.0, WqeFlags::INLINE.bits(), HEADER_SLOTS as u8 + 1, 0]);
+    const FREE_BITS: u32 = u32::from_le_bytes([
+        WqeType::SEND_WITH_IMM.0 | WqeType::RDMA_WRITE.0,
+        WqeFlags::SIGNALLED.union(WqeFlags::SOLICITED).bits(),
+        0,
+        0,
+    ]);
+
+    /// The WQE at `slot`, if it is short.
+    #[inline(always)]
+    pub fn read(ring: &'a Ring, slot: u32) -> Option<Self> {
+        let words = ring.get(2 * slot as usize, PLAIN_WORDS)?;
+        let copy = words.load(0);
+        let header = RdmaHeader::from_words(copy);
+        (u64::from_le(copy[0]) as u32 & !Self::FREE_BITS == Self::CONTROL
+            && header.length.get() <= SLOT_BYTES)
+            .then_some(Self { header, words })
     }
 
     #[inline(always)]
-    pub fn data_slot(&self, slot: usize) -> [u64; 2] {
-        self.words.load(2 * (HEADER_SLOTS as usize + slot))
+    pub fn data(&self) -> [u64; 2] {
+        self.words.load(2 * HEADER_SLOTS as usize)
     }
 }

@@ -63,7 +63,9 @@ impl Lane {
     }
 
     fn over(words: Words) -> io::Result<Self> {
-        WordArray::new(words).map(Self).ok_or_else(|| io::Error::other("the lane has the wrong size"))
+        WordArray::new(words)
+            .map(Self)
+            .ok_or_else(|| io::Error::other("the lane has the wrong size"))
     }
 
     /// A lane that only this process maps.
@@ -134,7 +136,7 @@ impl Lane {
         slot[1].store(fragment.route.into_bits(), Relaxed);
         slot[2].store(pair(fragment.immediate, fragment.key.0), Relaxed);
         slot[3].store(fragment.address, Relaxed);
-        if u32::from(fragment.tag.length()) > SLOT_PAYLOAD {
+        if fragment.remaining > SLOT_PAYLOAD {
             slot[PAYLOAD_WORD].store(pair(fragment.remaining, pool_at), Relaxed);
         }
         slot[0].store(pair(sequence.wrapping_add(1), fragment.tag.into_bits()), Release);

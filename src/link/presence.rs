@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 /// The reader will look without being woken, but may fall asleep after an ordinary fence.
 const AWAKE: u64 = 0;
 /// The reader must be woken.
-const ASLEEP: u64 = 1;
+const ASLEEP: u64 = 2;
 /// The reader will look, and pays for the writer's fence too before it sleeps.
-const POLLING: u64 = 2;
+const POLLING: u64 = 1;
 
 /// A word by which a reader tells a writer whether it needs waking.
 #[derive(Clone, Copy, Debug)]
@@ -37,11 +37,18 @@ impl<'a> Presence<'a> {
         if heavy { barrier.heavy_everywhere() } else { fence(SeqCst) }
     }
 
+    /// Writer: after a write, whether the reader is sure to see it.
+    #[inline(always)]
+    pub fn is_polling(self, barrier: Barrier) -> bool {
+        Barrier::free_half();
+        // A writer that the reader's fence does not reach must make its own.
+        self.0.load(Relaxed) & POLLING & u64::from(barrier.is_lopsided()) != 0
+    }
+
     /// Writer: after a write, whether it falls to this call to wake the reader.
     #[inline(always)]
     pub fn needs_waking(self, barrier: Barrier) -> bool {
-        barrier.light();
-        self.0.load(Relaxed) != POLLING && self.rouse()
+        !self.is_polling(barrier) && self.rouse()
     }
 
     #[cold]

@@ -135,15 +135,15 @@ impl<N: Copy + Default> RequestRing<N> {
     /// Sets the operand and compare value of the reserved fragment.
     #[inline(always)]
     pub fn set_operands(&self, operand: u64, compare: u64) {
-        self.set_words(0, [operand, compare]);
+        self.set_words([operand, compare]);
     }
 
-    /// Sets one half of the reserved fragment's short payload.
+    /// Sets the first two words of the reserved fragment's short payload.
     #[inline(always)]
-    pub fn set_words(&self, half: usize, [first, second]: [u64; 2]) {
+    pub fn set_words(&self, [first, second]: [u64; 2]) {
         let words = self.lane.short_payload(self.sent);
-        words[2 * half].store(first, Relaxed);
-        words[2 * half + 1].store(second, Relaxed);
+        words[0].store(first, Relaxed);
+        words[1].store(second, Relaxed);
     }
 
     /// Starts to claim the next slot's cache line, for a fragment that is likely to follow.
@@ -159,7 +159,9 @@ impl<N: Copy + Default> RequestRing<N> {
         self.lane.write(sequence, fragment, self.pool_used & POOL_BYTES.wrapping_sub(1));
         self.lane.prefetch_slot_for_write(sequence.wrapping_add(CLAIM_AHEAD));
         self.notes[(sequence % SLOTS) as usize] = (fragment.tag, note);
-        self.pool_used = self.pool_used.wrapping_add(pooled(fragment.tag.length().into()));
+        if fragment.remaining > SLOT_PAYLOAD {
+            self.pool_used = self.pool_used.wrapping_add(pooled(fragment.tag.length().into()));
+        }
         self.sent = sequence.wrapping_add(1);
     }
 
@@ -183,7 +185,11 @@ impl<N: Copy + Default> RequestRing<N> {
     /// As [`Self::take`]. If `merges` the fragment's tag, the answer also covers those behind it
     /// that were accepted, have the same tag and are `alike` in their notes.
     #[inline(always)]
-    pub fn take_run(&mut self, merges: impl Fn(Tag) -> bool, alike: impl Fn(&N, &N) -> bool) -> Option<Answer<'_, N>> {
+    pub fn take_run(
+        &mut self,
+        merges: impl Fn(Tag) -> bool,
+        alike: impl Fn(&N, &N) -> bool,
+    ) -> Option<Answer<'_, N>> {
         if self.answered == self.taken {
             self.refusals_taken = self.refusals_known;
             return None;

@@ -1,10 +1,11 @@
 //! The responder's end of a lane.
 
-use super::lane::{ANSWERED, pair};
+use super::lane::{ANSWERED, SLOT_PAYLOAD, pair};
 use super::{Fragment, Lane};
 use crate::control::Refusal;
 use crate::memory::Span;
 use crate::memory::sync::AtomicU64;
+use std::convert::Infallible;
 use std::sync::atomic::Ordering::Release;
 
 /// Takes fragments in order. One that is passed without a refusal has been accepted.
@@ -39,6 +40,28 @@ impl ServingRing {
     pub fn peek(&self) -> Option<(Fragment, Option<Span<'_>>)> {
         let (fragment, pool_at) = self.lane.read(self.served)?;
         Some((fragment, self.lane.payload(self.served, pool_at, fragment.tag.length().into())))
+    }
+
+    /// Accepts fragments for as long as `take` gives something for them.
+    #[inline(always)]
+    pub fn accept_while(
+        &mut self,
+        mut take: impl FnMut(Fragment, Span<'_>) -> Option<()>,
+    ) -> Option<Infallible> {
+        loop {
+            let (fragment, pool_at) = self.lane.read(self.served)?;
+            let length = fragment.tag.length().into();
+            // Each arm gets its own copy of `take`, and the first knows that the payload is short.
+            if length <= SLOT_PAYLOAD {
+                take(
+                    Fragment { remaining: length, ..fragment },
+                    self.lane.payload(self.served, 0, length)?,
+                )?;
+            } else {
+                take(fragment, self.lane.payload(self.served, pool_at, length)?)?;
+            }
+            self.accept();
+        }
     }
 
     /// The QP that the waiting fragment is probably for. Only [`Self::peek`] can be trusted.

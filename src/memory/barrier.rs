@@ -27,6 +27,7 @@ impl Barrier {
     }
 
     /// Whether [`Self::light`] is free, and the heavy halves make up for it.
+    #[inline(always)]
     pub fn is_lopsided(self) -> bool {
         self.lopsided
     }
@@ -44,7 +45,7 @@ impl Barrier {
 
     /// The frequent side, for a caller that knows the barrier to be lopsided.
     #[inline(always)]
-    pub(super) fn free_half() {
+    pub(crate) fn free_half() {
         if cfg!(loom) { fence(SeqCst) } else { compiler_fence(SeqCst) }
     }
 

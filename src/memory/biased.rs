@@ -94,6 +94,12 @@ impl<T> BiasedLock<T> {
         })
     }
 
+    /// Takes the lock if this thread is its favourite. This never calls out.
+    #[inline(always)]
+    pub fn lock_as_favourite(&self) -> Option<BiasedGuard<'_, T>> {
+        Some(BiasedGuard { lock: self, seat: Some(self.take_seat()?), thread_bound: PhantomData })
+    }
+
     /// As [`Self::try_lock`], but only if this thread was the last to hold it.
     pub fn try_lock_again(&self) -> Option<BiasedGuard<'_, T>> {
         let seat = self.take_seat();

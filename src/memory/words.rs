@@ -120,7 +120,9 @@ impl Ring {
     #[inline(always)]
     pub fn get(&self, at: usize, len: usize) -> Option<&Self> {
         // SAFETY: `Ring` is transparent.
-        self.0.get(at..at + len).map(|words| unsafe { &*(std::ptr::from_ref(words) as *const Self) })
+        self.0
+            .get(at..at + len)
+            .map(|words| unsafe { &*(std::ptr::from_ref(words) as *const Self) })
     }
 
     /// Copies out `N` words. The caller orders this after whatever announced them.
