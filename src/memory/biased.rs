@@ -139,7 +139,7 @@ impl<T> BiasedLock<T> {
 
     #[cold]
     fn wait_for_mutex(&self) {
-        let turns = self.turns.try_lock().unwrap_or_else(|_| {
+        let turns = self.turns.try_lock().ok().unwrap_or_else(|| {
             self.waiting.fetch_add(1, Relaxed);
             let turns = sync::lock(&self.turns);
             self.waiting.fetch_sub(1, Relaxed);
