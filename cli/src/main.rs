@@ -1,2 +1,69 @@
 //! The `bnxt-re` command.
-fn main() {}
+
+mod bench;
+mod demo;
+mod devices;
+mod pair;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use pair::{Partner, Role};
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+/// RDMA with no card, root or kernel module, on an emulated Broadcom bnxt_re NIC.
+#[derive(Parser)]
+#[command(name = "bnxt-re", version, after_help = ENVIRONMENT)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const ENVIRONMENT: &str = "Environment:
+  BNXT_RE_PROFILE  The chip: thor (the default) or thor2
+  BNXT_RE_FABRIC   The fabric that `devices` looks at, by name or by path";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Do each kind of RDMA between two processes, and show what goes through the rings
+    Demo,
+    /// Describe the device and the fabric that it is on
+    Devices {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Measure latency and rate between two processes
+    Bench(bench::Options),
+    /// The second process of a demo or a benchmark
+    #[command(hide = true)]
+    Partner,
+}
+
+fn run(command: Command, out: &mut impl Write) -> Result<()> {
+    match command {
+        Command::Demo => demo::run(out),
+        Command::Devices { json } => devices::run(json, out),
+        Command::Bench(options) => bench::run(&options, out),
+        Command::Partner => match Partner::join()? {
+            (Role::Demo, mut partner) => demo::serve(&mut partner),
+            (Role::Bench, mut partner) => bench::serve(&mut partner),
+        },
+    }
+}
+
+/// Prints an error. There is nothing more to do if that fails too.
+fn complain(error: &anyhow::Error) {
+    let _ = writeln!(io::stderr(), "bnxt-re: {error:#}");
+}
+
+fn main() -> ExitCode {
+    let is_closed_pipe = |error: &io::Error| error.kind() == ErrorKind::BrokenPipe;
+    match run(Arguments::parse().command, &mut io::stdout()) {
+        Err(error) if !error.downcast_ref().is_some_and(is_closed_pipe) => {
+            complain(&error);
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

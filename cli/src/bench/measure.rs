@@ -1,0 +1,164 @@
+//! Running one case, in short slices of each measurement.
+//!
+//! A virtual machine's cores drift nearer and further apart, so figures can be compared only
+//! if they are taken in turns.
+
+use super::cache_line::CacheLines;
+use super::case::Case;
+use super::cores::{self, Pinned};
+use super::payload::PLACES;
+use super::report::Report;
+use super::station::{Mode, Station};
+use crate::pair::{Partner, Role};
+use anyhow::{Context, Result};
+use bnxt_re::Device;
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+/// Round trips for each reading of the clock, which would otherwise be part of the figure.
+const GROUP: u64 = 32;
+/// Above this size, one round trip is long enough to time.
+const GROUPED_SIZE: usize = 4096;
+/// The share of the time that warms up and finds the slices' sizes, and is not counted.
+const WARM_UP: f64 = 0.1;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Phase {
+    CacheLine,
+    Latency,
+    Rate,
+}
+
+/// One process's side of a case.
+struct Side<'a> {
+    partner: &'a mut Partner,
+    station: Station,
+    lines: CacheLines,
+    _pinned: Option<Pinned>,
+}
+
+impl<'a> Side<'a> {
+    fn open(case: Case, partner: &'a mut Partner, cpu: Option<usize>) -> Result<Self> {
+        let station = Station::connect(case, &Device::open_on(partner.fabric())?, partner)?;
+        let lines = CacheLines::open(partner.fabric().path())?;
+        // This comes last, so that the device's own thread may use any core.
+        let _pinned = cpu.map(Pinned::to).transpose().context("cannot pin to a core")?;
+        Ok(Self { partner, station, lines, _pinned })
+    }
+
+    /// Runs a slice, and gives the time that each group in it took. A target with no part in
+    /// the exchange goes straight on to sleep on its socket.
+    fn run(&mut self, phase: Phase, batch: Range<u64>, group: u64) -> Result<Vec<Duration>> {
+        match phase {
+            Phase::CacheLine => self.lines.next_pair(),
+            Phase::Latency => self.station.prepare(Mode::Latency, batch.clone()),
+            Phase::Rate => self.station.prepare(Mode::Rate, batch.clone()),
+        }
+        let starts = batch.step_by(group as usize);
+        let mut readings = Vec::with_capacity(starts.size_hint().0 + 1);
+        self.partner.swap(&())?;
+        readings.push(Instant::now());
+        for numbers in starts.map(|start| start..start + group) {
+            match phase {
+                Phase::CacheLine => self.lines.ping_pong(self.partner.is_first(), numbers),
+                _ => self.station.exchange(numbers)?,
+            }
+            readings.push(Instant::now());
+        }
+        self.station.drain()?;
+        self.partner.swap(&())?;
+        if !matches!(phase, Phase::CacheLine) {
+            self.station.verify()?;
+        }
+        Ok(readings.array_windows().map(|[start, end]| *end - *start).collect())
+    }
+}
+
+/// The slices of one phase.
+struct Series {
+    phase: Phase,
+    /// How long a slice should take.
+    aim: Duration,
+    /// Messages in each timed group, or none to time a slice as a whole.
+    group: Option<u64>,
+    most: u64,
+    next: Range<u64>,
+    /// Each group's messages and time.
+    samples: Vec<(u64, Duration)>,
+}
+
+impl Series {
+    fn new(phase: Phase, millis: u64, group: Option<u64>, has_places: bool) -> Self {
+        let (aim, next) = (Duration::from_millis(millis), 1..1 + group.unwrap_or(1));
+        let most = if has_places { PLACES as u64 } else { u64::MAX };
+        Self { phase, aim, group, most, next, samples: Vec::new() }
+    }
+
+    fn slice(&mut self, side: &mut Side<'_>) -> Result<()> {
+        let count = self.next.end - self.next.start;
+        side.partner.tell(&Some((self.phase, &self.next)))?;
+        let group = self.group.unwrap_or(count);
+        let times = side.run(self.phase, self.next.clone(), group)?;
+        let scale = self.aim.div_duration_f64(times.iter().sum()).min(16.0);
+        let count = ((count as f64 * scale) as u64).clamp(1, self.most);
+        self.next = self.next.end..self.next.end + count.next_multiple_of(self.group.unwrap_or(1));
+        self.samples.extend(times.into_iter().map(|time| (group, time)));
+        Ok(())
+    }
+
+    fn median_ns(mut self) -> f64 {
+        let middle = self.samples.len() / 2;
+        let (_, (count, time), _) = self.samples.select_nth_unstable_by_key(middle, |s| s.1);
+        time.as_nanos() as f64 / *count as f64
+    }
+
+    fn per_second(&self) -> f64 {
+        let count: u64 = self.samples.iter().map(|sample| sample.0).sum();
+        count as f64 / self.samples.iter().map(|sample| sample.1).sum::<Duration>().as_secs_f64()
+    }
+}
+
+/// Measures a case for about `time`, as the initiator.
+pub fn measure(case: Case, time: Duration) -> Result<Report> {
+    let mut partner = Partner::start(Role::Bench)?;
+    let cpus = cores::choose_two();
+    partner.tell(&(case, cpus.map(|[_, theirs]| theirs)))?;
+    let mut side = Side::open(case, &mut partner, cpus.map(|[ours, _]| ours))?;
+    let group = if case.size <= GROUPED_SIZE { GROUP } else { 1 };
+    let mut all = [
+        Series::new(Phase::CacheLine, 2, Some(GROUP), false),
+        Series::new(Phase::Latency, 5, Some(group), case.has_places(Mode::Latency)),
+        Series::new(Phase::Rate, 12, None, case.has_places(Mode::Rate)),
+    ];
+    for share in [WARM_UP, 1.0 - WARM_UP] {
+        all.iter_mut().for_each(|series| series.samples.clear());
+        let start = Instant::now();
+        while all[0].samples.is_empty() || start.elapsed() < time.mul_f64(share) {
+            all.iter_mut().try_for_each(|series| series.slice(&mut side))?;
+        }
+    }
+    drop(side);
+    partner.tell(&None::<()>)?;
+    partner.finish()?;
+
+    let [cache_line, latency, rate] = all;
+    let trips = if case.operation.is_ping_pong() { 2.0 } else { 1.0 };
+    Ok(Report {
+        case,
+        latency_ns: latency.median_ns() / trips,
+        messages_per_second: rate.per_second(),
+        bytes_per_second: rate.per_second() * case.size as f64,
+        cache_line_ns: cache_line.median_ns() / 2.0,
+    })
+}
+
+/// Runs the target's side of a case.
+pub fn serve(partner: &mut Partner) -> Result<()> {
+    let (case, cpu) = partner.hear()?;
+    let mut side = Side::open(case, partner, cpu)?;
+    while let Some((phase, batch)) = side.partner.hear::<Option<(Phase, Range<u64>)>>()? {
+        side.run(phase, batch.clone(), batch.end - batch.start)?;
+    }
+    Ok(())
+}

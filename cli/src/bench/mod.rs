@@ -1,0 +1,98 @@
+//! `bnxt-re bench`: latency and rate between two processes, through the safe API.
+
+mod cache_line;
+mod case;
+mod cores;
+mod loops;
+mod measure;
+mod payload;
+mod report;
+mod station;
+
+pub use measure::serve;
+
+use anyhow::{Result, ensure};
+use case::{Case, Memory, Operation};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use std::io::Write;
+use std::time::Duration;
+
+const SWEEP_SIZES: [usize; 4] = [8, 4 << 10, 64 << 10, 1 << 20];
+
+/// What to measure.
+#[derive(clap::Args)]
+pub struct Options {
+    /// What to measure; every operation if none is given
+    #[arg(value_name = "OP")]
+    operation: Option<Operation>,
+    /// Bytes in a message, such as 8, 64K or 1MiB [default: 8 with OP, else several]
+    #[arg(long, value_name = "BYTES", value_parser = case::parse_size)]
+    size: Option<usize>,
+    /// The memory that one-sided operations aim at [default: ordinary with OP, else both]
+    #[arg(long)]
+    memory: Option<Memory>,
+    /// Connect this many more QPs on the same CQs, and leave them idle
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    idle_qps: usize,
+    /// How long to measure each case [default: 2 with OP, else 0.4]
+    #[arg(long, value_parser = parse_seconds)]
+    seconds: Option<Duration>,
+    /// Print one JSON object for each case
+    #[arg(long)]
+    json: bool,
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.filter(|time| !time.is_zero()).ok_or("it must be a number above 0")
+}
+
+impl Options {
+    fn cases(&self) -> Result<Vec<Case>> {
+        let idle_qps = self.idle_qps;
+        if let Some(operation) = self.operation {
+            let (size, mut memory) = (self.size.unwrap_or(8), self.memory.unwrap_or_default());
+            ensure!(operation.takes_size(size), "{operation} works on 8 bytes, not {size}");
+            if !operation.takes_memory(memory) {
+                eprintln!("bnxt-re: a SEND lands in a posted buffer, which is ordinary memory");
+                memory = Memory::Ordinary;
+            }
+            return Ok(vec![Case { operation, size, memory, idle_qps }]);
+        }
+        let sizes = self.size.map_or(SWEEP_SIZES.to_vec(), |size| vec![size]);
+        let memories = self.memory.map_or(Memory::ALL.to_vec(), |memory| vec![memory]);
+        let mut cases = Vec::new();
+        for operation in Operation::ALL {
+            for &memory in memories.iter().filter(|&&memory| operation.takes_memory(memory)) {
+                let sizes = sizes.iter().filter(|&&size| operation.takes_size(size));
+                cases.extend(sizes.map(|&size| Case { operation, size, memory, idle_qps }));
+            }
+        }
+        Ok(cases)
+    }
+}
+
+/// Measures each case that the options select, and prints the results.
+pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
+    let cases = options.cases()?;
+    let is_sweep = options.operation.is_none();
+    let time = options.seconds.unwrap_or(Duration::from_millis(if is_sweep { 400 } else { 2000 }));
+    let bar = if is_sweep { ProgressBar::new(cases.len() as u64) } else { ProgressBar::hidden() }
+        .with_style(ProgressStyle::with_template("{bar:32} {pos}/{len}  {msg}")?)
+        .with_finish(ProgressFinish::AndClear);
+    for (index, case) in cases.into_iter().enumerate() {
+        bar.set_message(case.to_string());
+        let report = measure::measure(case, time)?;
+        let line = if options.json { serde_json::to_string(&report)? } else { report.row() };
+        if index == 0 && !options.json {
+            bar.suspend(|| writeln!(out, "{}", report::heading()))?;
+        }
+        bar.suspend(|| writeln!(out, "{line}"))?;
+        bar.inc(1);
+    }
+    bar.finish_and_clear();
+    if !options.json {
+        writeln!(out, "\n{}", report::LEGEND)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! Leaving no process and no fabric behind, however a run ends.
+//!
+//! The main thread may be spinning on a process that has died, so another takes the signals.
+
+use anyhow::{Context, Result, ensure};
+use bnxt_re::Fabric;
+use nix::sys::signal::{SigSet, Signal, raise};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+const WATCHED: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGCHLD];
+
+struct Leftovers {
+    child: Option<Child>,
+    fabric: Option<PathBuf>,
+    watched: bool,
+}
+
+fn leftovers() -> MutexGuard<'static, Leftovers> {
+    static LEFTOVERS: Mutex<Leftovers> =
+        Mutex::new(Leftovers { child: None, fabric: None, watched: false });
+    LEFTOVERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Leftovers {
+    /// Either process may have got to these first, so errors mean nothing.
+    fn clear(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+        if let Some(fabric) = self.fabric.take() {
+            let _ = std::fs::remove_dir_all(fabric);
+        }
+    }
+
+    /// The child's status once it has exited. A failure is an error.
+    fn check_child(&mut self) -> Result<Option<ExitStatus>> {
+        let status = self.child.as_mut().map(Child::try_wait).transpose()?.flatten();
+        if let Some(status) = status {
+            ensure!(status.success(), "the other process failed ({status})");
+        }
+        Ok(status)
+    }
+}
+
+/// Clears up when it is dropped, on a fatal signal, or when the child fails.
+pub struct Cleanup(());
+
+impl Cleanup {
+    /// Call this before any other thread starts, so that none of them takes a signal.
+    pub fn begin() -> Result<Self> {
+        if !std::mem::replace(&mut leftovers().watched, true) {
+            let signals = SigSet::from_iter(WATCHED);
+            signals.thread_block()?;
+            std::thread::Builder::new().spawn(move || watch(signals))?;
+        }
+        Ok(Self(()))
+    }
+
+    /// Makes or joins a fabric that is to be removed.
+    pub fn own_fabric(&self, open: impl FnOnce() -> Result<Fabric>) -> Result<Fabric> {
+        let mut leftovers = leftovers();
+        let fabric = open()?;
+        leftovers.fabric = Some(fabric.path().to_owned());
+        Ok(fabric)
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Result<()> {
+        let mut leftovers = leftovers();
+        leftovers.child = Some(command.spawn().context("cannot start the second process")?);
+        Ok(())
+    }
+
+    /// Waits for the child, without keeping the lock from the thread that takes signals.
+    pub fn wait(&self) -> Result<()> {
+        while leftovers().check_child()?.is_none() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Cleanup {
+    fn drop(&mut self) {
+        leftovers().clear();
+    }
+}
+
+/// Has this process clear up and exit if its parent is killed outright.
+pub fn follow_parent() -> Result<()> {
+    Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)
+}
+
+fn watch(signals: SigSet) {
+    while let Ok(signal) = signals.wait() {
+        // The lock is held until the exit, so the main thread cannot start anything new.
+        let mut leftovers = leftovers();
+        if signal != Signal::SIGCHLD {
+            leftovers.clear();
+            // A shell stops its script only if the command dies of the signal.
+            let _ = SigSet::from(signal).thread_unblock().and_then(|()| raise(signal));
+            std::process::exit(128 + signal as i32);
+        }
+        if let Err(error) = leftovers.check_child() {
+            leftovers.clear();
+            crate::complain(&error);
+            std::process::exit(1);
+        }
+    }
+}
