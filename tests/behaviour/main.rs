@@ -1,0 +1,21 @@
+//! The device's rules, through the public API, on both chips.
+
+// The helpers check each completion before they return it.
+#![allow(unused_must_use)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod completion_queues;
+mod datagrams;
+mod posting;
+mod protection;
+mod raw_memory;
+mod retries;
+mod setup;
+mod shared_receives;
+mod shared_regions;
+mod states;
+mod transfers;
+mod waiting;
+mod windows;

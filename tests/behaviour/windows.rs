@@ -1,0 +1,162 @@
+//! Memory windows of both types.
+
+use crate::support::*;
+use bnxt_re::*;
+
+const TYPES: [WindowType; 2] = [WindowType::One, WindowType::Two];
+
+/// A connected pair, whose far end has bound a window for WRITEs to bytes 64 to 72 of a region.
+struct Bound {
+    a: QueuePair,
+    b: QueuePair,
+    region: Region,
+    window: Window,
+}
+
+impl Bound {
+    fn new(net: &Net, kind: WindowType) -> Self {
+        let (a, mut b) = net.pair();
+        let region = net.far.region(256, Access::WINDOW_BIND).unwrap();
+        let mut window = net.far.window(kind).unwrap();
+        let bound = run(&mut b, window.bind(&region, 64..72, Access::REMOTE_WRITE));
+        assert_eq!(bound.opcode(), CompletionOpcode::Bind);
+        let mut bound = Self { a, b, region, window };
+        bound.writes_at(64);
+        bound
+    }
+
+    #[track_caller]
+    fn writes_at(&mut self, offset: usize) {
+        self.region.write(0, &[0; 256]);
+        run(&mut self.a, Request::write(b"a window", self.window.remote()));
+        let mut expected = [0; 256];
+        expected[offset..][..8].copy_from_slice(b"a window");
+        same_bytes(&self.region.to_vec(), &expected);
+    }
+}
+
+#[track_caller]
+fn refused(qp: &mut QueuePair, at: RemoteAddress) -> Error {
+    fails(qp, Request::write(b"refused!", at), Status::RemoteAccess)
+}
+
+#[test]
+fn a_window_opens_only_its_range_and_rights() {
+    each_layout(|net| {
+        for kind in TYPES {
+            let mut it = Bound::new(net, kind);
+            says(refused(&mut it.a, it.window.remote().at(1)), "1 byte past the 8-byte region");
+            let mut it = Bound::new(net, kind);
+            let read = Request::read(room(&it.a, 8), it.window.remote());
+            says(fails(&mut it.a, read, Status::RemoteAccess), "lacks REMOTE_READ");
+            let mut it = Bound::new(net, kind);
+            says(refused(&mut it.a, it.region.remote().at(64)), "lacks REMOTE_WRITE");
+        }
+    });
+}
+
+#[test]
+fn type_1_rebinds_at_will_and_the_old_key_dies() {
+    each_layout(|net| {
+        let mut it = Bound::new(net, WindowType::One);
+        let old = it.window.remote();
+        run(&mut it.b, it.window.bind(&it.region, 128..136, Access::REMOTE_WRITE));
+        it.writes_at(128);
+        says(refused(&mut it.a, old), format!("key {} has been", old.key));
+
+        let mut it = Bound::new(net, WindowType::One);
+        run(&mut it.b, it.window.bind(&it.region, 64..64, Access::REMOTE_WRITE));
+        refused(&mut it.a, it.window.remote());
+        let mut it = Bound::new(net, WindowType::One);
+        let error = fails(&mut it.b, Request::invalidate(it.window.key()), Status::WindowBind);
+        says(error, "not a type 2 window");
+    });
+}
+
+#[test]
+fn type_2_rebinds_only_after_an_invalidation() {
+    each_layout(|net| {
+        let mut it = Bound::new(net, WindowType::Two);
+        let invalidated = run(&mut it.b, Request::invalidate(it.window.key()));
+        assert_eq!(invalidated.opcode(), CompletionOpcode::LocalInvalidate);
+        run(&mut it.b, it.window.bind_zero_based(&it.region, 16..24, Access::REMOTE_WRITE));
+        assert_eq!(it.window.remote().address, 0);
+        it.writes_at(16);
+        let again = it.window.bind(&it.region, 0..8, Access::REMOTE_WRITE);
+        says(fails(&mut it.b, again, Status::WindowBind), "still bound");
+
+        let mut it = Bound::new(net, WindowType::Two);
+        run(&mut it.b, Request::invalidate(it.window.key()));
+        says(refused(&mut it.a, it.window.remote()), "invalidated");
+    });
+}
+
+#[test]
+fn a_send_invalidates_a_type_2_window_and_no_other_key() {
+    each_layout(|net| {
+        let mut it = Bound::new(net, WindowType::Two);
+        receive(&mut it.b, 1, 8);
+        run(&mut it.a, Request::send_with_invalidate(b"done", it.window.key()));
+        let got = done(it.b.recv_cq());
+        assert_eq!((got.invalidated(), got.immediate()), (Some(it.window.key()), None));
+        says(refused(&mut it.a, it.window.remote()), "invalidated");
+
+        let mut it = Bound::new(net, WindowType::Two);
+        receive(&mut it.b, 1, 8);
+        let send = Request::send_with_invalidate((), it.region.remote().key);
+        says(fails(&mut it.a, send, Status::RemoteAccess), "not a type 2 window");
+        assert!(completes(it.b.recv_cq(), 1, Status::WindowBind).cause().is_some());
+    });
+}
+
+#[test]
+fn only_type_1_serves_other_qps() {
+    each_layout(|net| {
+        let (mut other, _its_peer) = net.pair();
+        let it = Bound::new(net, WindowType::One);
+        run(&mut other, Request::write(b"any QP", it.window.remote()));
+        let mut it = Bound::new(net, WindowType::Two);
+        let message = format!("is bound to QP {}", it.b.number());
+        says(refused(&mut other, it.window.remote()), &message);
+        let (mut other, mut its_peer) = net.pair();
+        receive(&mut its_peer, 1, 8);
+        let send = Request::send_with_invalidate((), it.window.key());
+        says(fails(&mut other, send, Status::RemoteAccess), &message);
+        it.writes_at(64);
+    });
+}
+
+#[test]
+fn dropping_the_region_or_the_window_closes_it() {
+    each_layout(|net| {
+        for kind in TYPES {
+            let mut it = Bound::new(net, kind);
+            assert_eq!(&it.region.revoke()[64..72], b"a window");
+            says(refused(&mut it.a, it.window.remote()), "deregistered");
+            let mut it = Bound::new(net, kind);
+            let remote = it.window.remote();
+            drop(it.window);
+            says(refused(&mut it.a, remote), "deregistered");
+        }
+    });
+}
+
+#[test]
+fn a_bind_is_checked_against_its_region() {
+    each_layout(|net| {
+        let other = net.far.device().alloc_pd().unwrap();
+        let cases = [
+            (&net.far, Access::REMOTE, 0..8, "lacks WINDOW_BIND"),
+            (&net.far, Access::WINDOW_BIND, 8..65, "ends 1 byte past"),
+            (&other, Access::WINDOW_BIND, 0..8, "belongs to protection domain"),
+        ];
+        for (pd, access, range, message) in cases {
+            for kind in TYPES {
+                let (region, (_a, mut b)) = (pd.region(64, access).unwrap(), net.pair());
+                let mut window = net.far.window(kind).unwrap();
+                let bind = window.bind(&region, range.clone(), Access::REMOTE_READ);
+                says(fails(&mut b, bind, Status::WindowBind), message);
+            }
+        }
+    });
+}
