@@ -35,5 +35,7 @@ mod wqe;
 
 pub use background::RunningNic;
 pub use common::Incident;
+#[cfg(loom)]
+pub use cq::CqWriter;
 pub use nic::{Nic, NicConfig};
 pub use port::{GidEntry, GidType, Limits};

@@ -3,9 +3,9 @@
 //! Where one party stores then loads on every message and the other does so rarely, the first
 //! only restrains the compiler and the second has the kernel fence every running thread.
 
-use super::sync::fence;
+use super::sync::{fence, free_fence};
 use nix::libc;
-use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+use std::sync::atomic::Ordering::SeqCst;
 
 const GLOBAL_EXPEDITED: libc::c_int = 1 << 1;
 const REGISTER_GLOBAL_EXPEDITED: libc::c_int = 1 << 2;
@@ -46,7 +46,7 @@ impl Barrier {
     /// The frequent side, for a caller that knows the barrier to be lopsided.
     #[inline(always)]
     pub(crate) fn free_half() {
-        if cfg!(loom) { fence(SeqCst) } else { compiler_fence(SeqCst) }
+        free_fence();
     }
 
     /// The rare side, against threads of this process.

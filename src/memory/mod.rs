@@ -23,4 +23,6 @@ pub use registers::{DoorbellRegister, QueueRegisters};
 pub use shared::SharedMemory;
 pub(crate) use shared::{map_sealed, sealed_file};
 pub use span::Span;
+#[cfg(loom)]
+pub use sync::HEAVY_HALF_COMES;
 pub use words::{Ring, WordArray, Words};

@@ -18,6 +18,28 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
+/// The free half of a lopsided barrier.
+#[cfg(not(loom))]
+#[inline(always)]
+pub fn free_fence() {
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+}
+
+/// The free half of a lopsided barrier. loom has no `membarrier`, so this is a whole fence,
+/// unless the model has said that no heavy half will pair with it.
+#[cfg(loom)]
+pub fn free_fence() {
+    if HEAVY_HALF_COMES.get() {
+        fence(std::sync::atomic::Ordering::SeqCst);
+    }
+}
+
+#[cfg(loom)]
+std::thread_local! {
+    /// Whether the model has a heavy barrier. All of a model's threads share one real thread.
+    pub static HEAVY_HALF_COMES: std::cell::Cell<bool> = const { std::cell::Cell::new(true) };
+}
+
 /// A number that no other live thread has. It is never zero.
 #[inline(always)]
 pub fn thread_identity() -> usize {
@@ -32,10 +54,16 @@ pub fn thread_identity() -> usize {
         }
         block
     }
-    #[cfg(not(all(target_arch = "x86_64", not(loom), not(miri))))]
+    // An address could be used again, and loom does not see the allocator order the two threads.
+    #[cfg(loom)]
     {
-        #[cfg(loom)]
-        use loom::thread_local;
+        use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+        static NEXT: AtomicUsize = AtomicUsize::new(1);
+        loom::thread_local!(static NUMBER: usize = NEXT.fetch_add(1, Relaxed));
+        NUMBER.with(|&number| number)
+    }
+    #[cfg(all(not(loom), any(not(target_arch = "x86_64"), miri)))]
+    {
         thread_local!(static ANCHOR: Box<u8> = Box::new(0));
         ANCHOR.with(|anchor| std::ptr::from_ref::<u8>(anchor).addr())
     }

@@ -1,0 +1,128 @@
+//! The driver's CQ against the device's writer: publication, resizing and arming.
+
+use crate::cq_device::CqDevice;
+use crate::explore;
+use bnxt_re::Sge;
+use bnxt_re::internals::control::*;
+use bnxt_re::internals::driver::{Cq, Qp, QpConfig};
+use loom::thread::{self, JoinHandle};
+use std::sync::Arc;
+
+const RECEIVES: u32 = 4;
+
+/// A CQ with one QP, whose receives are posted. Each one's length will be 100 more than its id.
+struct Receiver {
+    device: Arc<CqDevice>,
+    cq: Arc<Cq<()>>,
+    polled: u32,
+    _qp: Qp<()>,
+}
+
+impl Receiver {
+    fn new(capacity: u32) -> Self {
+        let device = Arc::new(CqDevice::default());
+        let cq = Arc::new(Cq::create(device.clone(), capacity).unwrap());
+        let mut qp = Qp::create(QpConfig {
+            pd: PdId(0),
+            transport: Transport::Rc,
+            capabilities: Capabilities {
+                max_send_wr: 0,
+                max_recv_wr: RECEIVES,
+                max_send_sge: 0,
+                max_recv_sge: 1,
+                max_inline: 0,
+            },
+            signal_all: false,
+            send_cq: cq.clone(),
+            recv_cq: cq.clone(),
+            srq: None,
+        })
+        .unwrap();
+        qp.modify(&QpAttributes::to(QpState::Init)).unwrap();
+        for id in 0..RECEIVES {
+            qp.receive.as_mut().unwrap().post(id.into(), &[] as &[Sge]).unwrap();
+        }
+        Self { device, cq, polled: 0, _qp: qp }
+    }
+
+    /// Starts a thread that completes a receive for each flag, and says how many found room.
+    fn complete(&self, solicited: &'static [bool]) -> JoinHandle<u32> {
+        let device = self.device.clone();
+        thread::spawn(move || {
+            (100..)
+                .zip(solicited)
+                .take_while(|&(length, &flag)| device.complete(length, flag))
+                .count() as u32
+        })
+    }
+
+    fn poll(&mut self) -> bool {
+        let Some(polled) = self.cq.poll_one().unwrap() else { return false };
+        assert_eq!((polled.work.id, polled.work.length), (self.polled.into(), 100 + self.polled));
+        self.polled += 1;
+        true
+    }
+
+    fn drain(&mut self) -> u32 {
+        while self.poll() {}
+        self.polled
+    }
+
+    fn events(&self) -> Arc<EventQueue<CqId>> {
+        let events = Arc::new(EventQueue::new().unwrap());
+        self.device.attach_channel(self.cq.id(), events.clone()).unwrap();
+        events
+    }
+}
+
+#[test]
+fn cqes_arrive_whole_and_none_is_overwritten_at_the_wrap() {
+    explore(3, || {
+        // The ring has three entries, so the fourth CQE is on the second lap.
+        let mut receiver = Receiver::new(1);
+        let writer = receiver.complete(&[false; RECEIVES as usize]);
+        for _ in 0..RECEIVES {
+            receiver.poll();
+        }
+        assert_eq!(writer.join().unwrap(), receiver.drain());
+    });
+}
+
+#[test]
+fn a_resize_keeps_racing_completions_in_order() {
+    explore(3, || {
+        let mut receiver = Receiver::new(2);
+        let writer = receiver.complete(&[false; 2]);
+        receiver.poll();
+        receiver.cq.resize(3).unwrap();
+        receiver.poll();
+        assert_eq!((writer.join().unwrap(), receiver.drain()), (2, 2));
+    });
+}
+
+/// Polls, then arms: there must be one event exactly if a wanted completion was not polled.
+fn arm_against(solicited: &'static [bool], solicited_only: bool) {
+    explore(4, move || {
+        let mut receiver = Receiver::new(2);
+        let events = receiver.events();
+        let writer = receiver.complete(solicited);
+        receiver.poll();
+        receiver.poll();
+        receiver.cq.arm(solicited_only);
+        writer.join().unwrap();
+        let unread = &solicited[receiver.polled as usize..];
+        let wanted = unread.iter().any(|&flag| flag || !solicited_only);
+        assert_eq!(std::iter::from_fn(|| events.pop()).count(), usize::from(wanted));
+    });
+}
+
+#[test]
+fn arming_loses_no_completion() {
+    arm_against(&[false, false], false);
+}
+
+#[test]
+fn arming_for_solicited_completions_loses_none_and_ignores_the_rest() {
+    arm_against(&[true, false], true);
+    arm_against(&[false, true], true);
+}

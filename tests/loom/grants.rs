@@ -1,0 +1,78 @@
+//! Revoking a grant against a requester that is using it.
+
+use crate::explore;
+use bnxt_re::Key;
+use bnxt_re::internals::link::{GrantIssuer, Lane, Ticket};
+use bnxt_re::internals::memory::Barrier;
+use loom::cell::UnsafeCell;
+use loom::sync::Arc;
+use loom::sync::atomic::AtomicU32;
+use loom::thread;
+use std::sync::atomic::Ordering::Relaxed;
+
+const KEY: Key = Key(0x1234);
+
+fn granted() -> (Lane, GrantIssuer, Ticket) {
+    let lane = Lane::private().unwrap();
+    let mut issuer = GrantIssuer::new(lane.clone());
+    let ticket = issuer.issue(KEY).unwrap();
+    (lane, issuer, ticket)
+}
+
+/// Starts a requester that uses the grant twice. It gives the number of uses that succeeded.
+fn use_twice(lane: &Lane, ticket: Ticket, touch: impl Fn() + 'static) -> thread::JoinHandle<u32> {
+    let lane = lane.clone();
+    thread::spawn(move || {
+        let once = || {
+            ticket.enter(&lane, Barrier::new()).is_some_and(|pass| {
+                touch();
+                pass.finish(1)
+            })
+        };
+        u32::from(once()) + u32::from(once())
+    })
+}
+
+#[test]
+fn nothing_touches_memory_once_it_is_not_in_use() {
+    for reissued in [false, true] {
+        explore(5, move || {
+            let (lane, mut issuer, ticket) = granted();
+            // loom fails the model if two accesses to this are not ordered.
+            let memory = Arc::new(UnsafeCell::new(()));
+            let touch = move || memory.with_mut(|_| ());
+            let requester = use_twice(&lane, ticket, touch.clone());
+            issuer.revoke(ticket);
+            if reissued {
+                // The next grant takes the same place, and must not revive the old ticket.
+                issuer.issue(Key(KEY.0 + 1)).unwrap();
+            }
+            Barrier::new().heavy_everywhere();
+            while GrantIssuer::is_using(&lane, KEY) {
+                thread::yield_now();
+            }
+            touch();
+            let packets = issuer.packets(ticket);
+            assert_eq!(packets, requester.join().unwrap());
+        });
+    }
+}
+
+#[test]
+fn a_use_that_succeeds_is_in_the_copy_that_replaces_the_memory() {
+    explore(5, || {
+        let (lane, mut issuer, ticket) = granted();
+        let memory = Arc::new(AtomicU32::new(0));
+        let mapped = memory.clone();
+        let requester =
+            use_twice(&lane, ticket, move || mapped.store(mapped.load(Relaxed) + 1, Relaxed));
+        issuer.revoke(ticket);
+        Barrier::new().heavy_everywhere();
+        if GrantIssuer::is_using(&lane, KEY) {
+            GrantIssuer::abandon(&lane, KEY);
+            Barrier::new().heavy_everywhere();
+        }
+        let copy = memory.load(Relaxed);
+        assert!(requester.join().unwrap() <= copy, "a write succeeded, and the owner lacks it");
+    });
+}

@@ -1,0 +1,22 @@
+//! Runs the production code's races under loom. `scripts/loom` builds and runs this.
+#![cfg(loom)]
+
+mod biased_lock;
+mod completions;
+mod cq_device;
+mod grants;
+mod lane;
+mod presence;
+
+use bnxt_re::internals::memory::HEAVY_HALF_COMES;
+
+/// Checks every order of events that has up to `preemptions` forced switches of thread.
+fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(preemptions);
+    builder.max_branches = 10_000;
+    builder.check(move || {
+        HEAVY_HALF_COMES.set(true);
+        model();
+    });
+}

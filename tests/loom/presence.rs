@@ -1,0 +1,92 @@
+//! A reader that goes to sleep either sees what was written or is woken, and only once.
+
+use crate::explore;
+use bnxt_re::internals::link::{Fragment, Lane, Presence, RequestRing, ServingRing};
+use bnxt_re::internals::memory::{Barrier, HEAVY_HALF_COMES};
+use loom::thread;
+
+/// What the reader last told the writer.
+#[derive(Clone, Copy, PartialEq)]
+enum Start {
+    Awake,
+    Asleep,
+    Polling,
+}
+
+const STARTS: [Start; 3] = [Start::Awake, Start::Asleep, Start::Polling];
+
+/// Each process may or may not have `membarrier`.
+fn barriers() -> [Barrier; 2] {
+    [Barrier::new(), Barrier::new().towards(false)]
+}
+
+fn begin(presence: Presence<'_>, start: Start, barrier: Barrier) {
+    match start {
+        Start::Awake => {}
+        Start::Asleep => assert!(!presence.retire()),
+        Start::Polling => presence.attend(barrier),
+    }
+    HEAVY_HALF_COMES.set(start == Start::Polling && barrier.is_lopsided());
+}
+
+fn fall_asleep(presence: Presence<'_>, barrier: Barrier) {
+    let heavy = presence.retire();
+    assert_eq!(heavy, HEAVY_HALF_COMES.get(), "the writer's free fence needs its other half");
+    Presence::settle(barrier, heavy);
+}
+
+fn explore_each_start(model: fn(Start, Barrier, Barrier)) {
+    for start in STARTS {
+        for reader in 0..2 {
+            for writer in 0..2 {
+                explore(6, move || model(start, barriers()[reader], barriers()[writer]));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_request_is_seen_or_wakes_the_responder() {
+    explore_each_start(|start, reader, writer| {
+        let lane = Lane::private().unwrap();
+        begin(lane.responder(), start, reader);
+        let mut requests = RequestRing::new(lane.clone());
+        let requester = thread::spawn(move || {
+            requests.send(&Fragment::default(), ());
+            requests.lane().responder().needs_waking(writer)
+        });
+        fall_asleep(lane.responder(), reader);
+        let seen = ServingRing::new(lane).has_work();
+        assert!(requester.join().unwrap() || seen, "the request was lost");
+    });
+}
+
+#[test]
+fn an_answer_is_seen_or_wakes_the_requester() {
+    explore_each_start(|start, reader, writer| {
+        let lane = Lane::private().unwrap();
+        begin(lane.requester(), start, reader);
+        let mut requests = RequestRing::new(lane.clone());
+        requests.send(&Fragment::default(), ());
+        let mut serving = ServingRing::new(lane.clone());
+        let responder = thread::spawn(move || {
+            serving.accept();
+            serving.acknowledge();
+            serving.lane().requester().needs_waking(writer)
+        });
+        fall_asleep(lane.requester(), reader);
+        let seen = requests.refresh();
+        assert!(responder.join().unwrap() || seen, "the answer was lost");
+    });
+}
+
+#[test]
+fn one_sleep_costs_one_wake() {
+    explore(6, || {
+        let (lane, barrier) = (Lane::private().unwrap(), Barrier::new());
+        begin(lane.responder(), Start::Asleep, barrier);
+        let other = lane.clone();
+        let writer = thread::spawn(move || other.responder().needs_waking(barrier));
+        assert_ne!(lane.responder().needs_waking(barrier), writer.join().unwrap());
+    });
+}
