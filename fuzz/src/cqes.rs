@@ -1,0 +1,223 @@
+//! Arbitrary CQEs into the driver, among posts, polls, resets, resizes and destructions.
+//!
+//! Each request's token must come back exactly once, and in a completion only with its own id.
+
+use crate::input::Input;
+use crate::mock_device::MockDevice;
+use crate::rings::scribble;
+use bnxt_re::hw::{Cqe, CqeControl, CqeType, ReceiveFlags};
+use bnxt_re::internals::control::*;
+use bnxt_re::internals::driver::*;
+use bnxt_re::{Profile, Sge};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// The ids of some requests.
+#[derive(Default)]
+struct Ids(Vec<u64>);
+
+impl Token for Ids {
+    fn absorb(&mut self, later: Self) {
+        self.0.extend(later.0);
+    }
+
+    fn release(&mut self) -> Self {
+        std::mem::take(self)
+    }
+}
+
+struct Data {
+    id: u64,
+    entries: usize,
+}
+
+impl Payload<Ids> for Data {
+    fn entries(&self) -> impl Iterator<Item = Sge> {
+        std::iter::repeat_n(Sge::new(0x1000, 1, 8), self.entries)
+    }
+
+    fn into_token(self) -> Ids {
+        Ids(vec![self.id])
+    }
+}
+
+/// The requests whose tokens the driver holds, each with its QP unless it is the SRQ's.
+#[derive(Default)]
+struct Ledger(BTreeMap<u64, Option<QpNum>>);
+
+impl Ledger {
+    fn settle(&mut self, tokens: Ids, qp: QpNum) {
+        for id in tokens.0 {
+            let owner = self.0.remove(&id).expect("a token came back twice, or was never taken");
+            assert!(owner.is_none_or(|owner| owner == qp), "a token came back on another QP");
+        }
+    }
+
+    fn complete(&mut self, Polled { work, token, earlier, .. }: Polled<Ids>) {
+        assert_eq!(token.0, [work.id]);
+        assert!(earlier.0.iter().all(|&id| id < work.id));
+        self.settle(token, work.qp);
+        self.settle(earlier, work.qp);
+    }
+
+    /// Takes what a reset or a destruction gave back, which must be all that the QP held.
+    fn close(&mut self, tokens: Ids, qp: QpNum) {
+        self.settle(tokens, qp);
+        assert!(!self.0.values().any(|&owner| owner == Some(qp)), "a token was lost");
+    }
+}
+
+struct Driver {
+    device: Arc<MockDevice>,
+    cqs: [Arc<Cq<Ids>>; 2],
+    srq: Arc<Srq<Ids>>,
+    qps: Vec<Qp<Ids>>,
+    ledger: Ledger,
+    last_id: u64,
+}
+
+/// Runs one sequence.
+pub fn run(bytes: &[u8]) {
+    let input = &mut Input::new(bytes);
+    let device = Arc::new(MockDevice::new(input.pick(&Profile::ALL)));
+    let mut cq = |()| Arc::new(Cq::create(device.clone(), 1 + input.below(12) as u32).unwrap());
+    let cqs = [cq(()), cq(())];
+    let srq = Arc::new(Srq::create(device.clone(), PdId(0), 4, 2).unwrap());
+    let (qps, ledger) = Default::default();
+    let mut driver = Driver { device, cqs, srq, qps, ledger, last_id: 0 };
+    driver.create(input);
+    driver.create(input);
+    while input.goes_on() {
+        driver.step(input);
+    }
+    while !driver.qps.is_empty() {
+        driver.destroy(0);
+    }
+}
+
+impl Driver {
+    fn create(&mut self, input: &mut Input) {
+        let shape = input.below(32);
+        let mut qp = Qp::create(QpConfig {
+            pd: PdId(0),
+            transport: if shape & 8 == 0 { Transport::Rc } else { Transport::Ud },
+            capabilities: Capabilities {
+                max_send_wr: input.pick(&[4, 1, 0, 100]),
+                max_recv_wr: input.pick(&[4, 1, 0]),
+                max_send_sge: 2,
+                max_recv_sge: 2,
+                max_inline: 0,
+            },
+            signal_all: shape & 16 != 0,
+            send_cq: self.cqs[shape & 1].clone(),
+            recv_cq: self.cqs[shape >> 1 & 1].clone(),
+            srq: (shape & 4 != 0).then(|| self.srq.clone()),
+        })
+        .unwrap();
+        for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
+            qp.modify(&QpAttributes::to(state)).unwrap();
+        }
+        self.qps.push(qp);
+    }
+
+    fn destroy(&mut self, index: usize) {
+        let qp = self.qps.swap_remove(index);
+        let number = qp.number();
+        self.ledger.close(qp.destroy(), number);
+    }
+
+    fn step(&mut self, input: &mut Input) {
+        let (index, cq) = (input.below(self.qps.len()), input.below(2));
+        match input.below(32) {
+            0..6 => (0..input.pick(&[1, 1, 3, 100])).for_each(|_| self.send(index, input)),
+            6..10 => self.receive(index, input),
+            10..18 => self.write_cqe(cq, input),
+            18..24 => self.poll(cq, input),
+            24 | 25 => {
+                use QpState::*;
+                let (qp, state) =
+                    (&mut self.qps[index], input.pick(&[Rts, Reset, Error, Sqe, Init]));
+                match qp.modify(&QpAttributes::to(state)) {
+                    Ok(tokens) if state == Reset => self.ledger.close(tokens, qp.number()),
+                    Ok(tokens) => assert!(tokens.0.is_empty()),
+                    Err(_) => assert_ne!(qp.send.outstanding(), 0),
+                }
+            }
+            26 => drop(self.cqs[cq].resize(input.below(12) as u32)),
+            27 => self.cqs[cq].arm(input.any()),
+            28 => {
+                self.destroy(index);
+                self.create(input);
+            }
+            29 if self.qps.len() < 4 => self.create(input),
+            30 => self.srq.set_limit(input.below(5) as u32).unwrap(),
+            _ => scribble(&self.device.state().cqs[cq].spec.ring, input),
+        }
+    }
+
+    fn data(&mut self, input: &mut Input) -> Data {
+        self.last_id += 1;
+        Data { id: self.last_id, entries: input.pick(&[1, 1, 0, 2, 3]) }
+    }
+
+    fn send(&mut self, index: usize, input: &mut Input) {
+        let data = self.data(input);
+        let request = SendRequest {
+            id: data.id,
+            opcode: Opcode((2 + input.below(11) as u32) % 11),
+            flags: SendFlags::from_bits_truncate(input.any()),
+            datagram: Some(Datagram { ah: AhId(0), qp: QpNum(1), qkey: 1 }),
+            ..SendRequest::default()
+        };
+        let qp = &mut self.qps[index];
+        if qp.send.post(&request, data).is_ok() {
+            self.ledger.0.insert(request.id, Some(qp.number()));
+        }
+    }
+
+    fn receive(&mut self, index: usize, input: &mut Input) {
+        let data = self.data(input);
+        let (id, number) = (data.id, self.qps[index].number());
+        let posted = match &mut self.qps[index].receive {
+            Some(own) => own.post(id, data).map(|()| Some(number)),
+            None => self.srq.chain().push(id, data).map(|()| None),
+        };
+        if let Ok(owner) = posted {
+            self.ledger.0.insert(id, owner);
+        }
+    }
+
+    /// Writes a CQE for a QP that is or was, whether or not the ring has room.
+    fn write_cqe(&mut self, cq: usize, input: &mut Input) {
+        let mut state = self.device.state();
+        let newest = state.qps.len() - 1;
+        let handle = state.qps[newest - input.below(newest.min(5) + 1)].0;
+        let usual =
+            [CqeType::REQUESTER, CqeType::RC_RECEIVE, CqeType::UD_RECEIVE, CqeType::TERMINAL];
+        let control = CqeControl::new()
+            .with_kind(input.pick(&usual))
+            .with_status(input.below(48).saturating_sub(32) as u8)
+            .with_flags(ReceiveFlags::from_bits(input.any::<u8>().into()))
+            .with_tag(input.below(8) as u32);
+        let control = CqeControl::from_bits(input.mostly(control.into_bits()));
+        let index = input.any::<u8>().into();
+        let mut cqe = Cqe { body: [input.mostly(index); 3], control };
+        cqe.body[cqe.handle_word()] = input.mostly(handle);
+        state.cqs[cq].write(cqe);
+    }
+
+    /// A poll with no limit must end too.
+    fn poll(&mut self, cq: usize, input: &mut Input) {
+        let news = [Progress::Idle, Progress::Moved, Progress::Moved, Progress::Stopped];
+        self.device.state().progress = Some(input.pick(&news));
+        let (cq, ledger) = (&self.cqs[cq], &mut self.ledger);
+        match input.pick(&[usize::MAX, 1, 2, 0]) {
+            1 => cq.poll_one().into_iter().flatten().for_each(|polled| ledger.complete(polled)),
+            max => {
+                let before = ledger.0.len();
+                let count = cq.poll(max, |polled| ledger.complete(polled)).unwrap_or(0);
+                assert!(count <= max.min(before - ledger.0.len()));
+            }
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The fuzz targets' bodies. Each reads its input as a sequence of mostly valid operations.
+//!
+//! libfuzzer-sys aborts on a panic in any thread, so one in a device's thread is a crash too.
+
+pub mod cqes;
+mod input;
+mod memory;
+mod mock_device;
+pub mod peer;
+mod program;
+mod rings;
+mod wqe;
+
+use input::Input;
+use program::{Device, Program};
+
+/// Writes WQEs and doorbells to QPs that are connected to each other.
+pub fn wqes(bytes: &[u8]) {
+    let input = &mut Input::new(bytes);
+    let mut program = Program::start(Device::pick(input), None, input);
+    while input.goes_on() {
+        program.step(input);
+    }
+    program.finish();
+}

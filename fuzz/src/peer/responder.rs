@@ -1,0 +1,119 @@
+//! A lane from the device to the peer.
+
+use super::{IDENTITY, Socket, scribble};
+use crate::input::Input;
+use crate::program::Program;
+use bnxt_re::internals::link::*;
+use bnxt_re::{Access, Refusal};
+use nix::poll::PollFlags;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Where a grant starts in its memory. The words before it must stay zero.
+const GRANT_OFFSET: usize = 256;
+const MORE_THAN_A_LANE: u32 = 600;
+
+pub struct Responder {
+    socket: Socket,
+    ring: ServingRing,
+    served: u32,
+    issuer: GrantIssuer,
+    tickets: Vec<Ticket>,
+    granted: Vec<Lane>,
+}
+
+impl Responder {
+    /// Takes the next lane that the device has opened.
+    pub fn accept() -> Option<Self> {
+        let mut socket = Socket(Channel::accept(IDENTITY.member.listener()).ok()?);
+        socket.wait_for(PollFlags::POLLIN);
+        let Received::Message(Message::Hello { .. }, mut descriptors) = socket.0.receive() else {
+            panic!("the device did not begin with a greeting");
+        };
+        let lane = Lane::attach(&descriptors.pop().unwrap().into()).unwrap();
+        socket.0.send(&Message::Welcome, &[IDENTITY.waker.as_fd()]).unwrap();
+        let (issuer, ring) = (GrantIssuer::new(lane.clone()), ServingRing::new(lane));
+        Some(Self { socket, ring, served: 0, issuer, tickets: Vec::new(), granted: Vec::new() })
+    }
+
+    pub fn step(&mut self, program: &mut Program, input: &mut Input) {
+        match input.below(16) {
+            0..6 => (0..input.pick(&[1, 2, MORE_THAN_A_LANE])).for_each(|_| self.answer(None)),
+            6..8 => self.answer(Some(refusal(input))),
+            8..11 => self.grant(program, input),
+            11..14 => scribble(self.ring.lane(), self.served + 1, input),
+            14 => {
+                self.tickets.drain(..).for_each(|ticket| self.issuer.revoke(ticket));
+                let _ = self.socket.0.send(&Message::Revoked, &[]);
+            }
+            _ if input.any() => self.socket.send_noise(input),
+            _ => self.socket.0.wake(1 << input.below(64)),
+        }
+        if !input.any::<bool>() {
+            program.poll();
+        }
+    }
+
+    fn answer(&mut self, refusal: Option<Refusal>) {
+        if self.ring.has_work() {
+            match refusal {
+                Some(refusal) => self.ring.refuse(&refusal),
+                None => self.ring.accept(),
+            }
+            self.served += 1;
+            self.ring.acknowledge();
+        }
+    }
+
+    /// Accepts all that has come, and offers memory for the first request or for a later one.
+    fn grant(&mut self, program: &mut Program, input: &mut Input) {
+        let (key, start, index) = match self.ring.peek() {
+            Some((Fragment { key, address, route, .. }, _)) => {
+                (key, address, program.qps.iter().position(|qp| qp.number.0 == route.from()))
+            }
+            None => {
+                let (key, address) = program.memory.remote(0, input);
+                (key, address, None)
+            }
+        };
+        (0..MORE_THAN_A_LANE).for_each(|_| self.answer(None));
+        program.poll();
+        let Some(ticket) = self.issuer.issue(key) else { return };
+        // A lane serves as any other sealed memory would.
+        let (memory, file) = Lane::create().unwrap();
+        let qp = &program.qps[index.unwrap_or(0)];
+        let offer = GrantOffer {
+            ticket,
+            requester: bnxt_re::QpNum(input.mostly(qp.number.0)),
+            responder: qp.peer,
+            access: Access::from_bits_retain(input.mostly(Access::all().bits())),
+            start,
+            length: input.mostly(72 << 10),
+            offset: input.mostly(0_u64).saturating_add(GRANT_OFFSET as u64),
+            lopsided: input.any(),
+        };
+        let descriptors = [file.as_fd(), IDENTITY.waker.as_fd()];
+        let count = if input.rarely() { input.below(3) } else { 1 };
+        let _ = self.socket.0.send(&Message::Grant(offer), &descriptors[..count]);
+        self.tickets.push(ticket);
+        self.granted.push(memory);
+        program.nap();
+        program.send(index.unwrap_or(0), input);
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        for memory in &self.granted {
+            let margin = &memory.words()[..GRANT_OFFSET / 8];
+            assert!(margin.iter().all(|word| word.load(Relaxed) == 0), "a write outside a grant");
+        }
+    }
+}
+
+fn refusal(input: &mut Input) -> Refusal {
+    match input.below(3) {
+        0 => Refusal::NotReady { timer: input.mostly(1) },
+        _ => postcard::from_bytes(&input.any::<[u8; 12]>()).unwrap_or(Refusal::PeerGone),
+    }
+}
