@@ -42,6 +42,10 @@ fn body(
     input: &mut Input,
 ) -> (WqeControl, Vec<u64>) {
     let mut flags = WqeFlags::from_bits_retain(input.any());
+    if input.below(4) != 3 {
+        // Fences keep a WQE off the device's short ways.
+        flags &= WqeFlags::SIGNALLED | WqeFlags::SOLICITED | WqeFlags::INLINE;
+    }
     if (kind.fetches() || length > 96) && !input.rarely() {
         flags -= WqeFlags::INLINE;
     }

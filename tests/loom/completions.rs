@@ -5,8 +5,10 @@ use crate::explore;
 use bnxt_re::Sge;
 use bnxt_re::internals::control::*;
 use bnxt_re::internals::driver::{Cq, Qp, QpConfig};
+use loom::sync::atomic::AtomicBool;
 use loom::thread::{self, JoinHandle};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 const RECEIVES: u32 = 4;
 
@@ -125,4 +127,21 @@ fn arming_loses_no_completion() {
 fn arming_for_solicited_completions_loses_none_and_ignores_the_rest() {
     arm_against(&[true, false], true);
     arm_against(&[false, true], true);
+}
+
+#[test]
+fn a_batch_shows_whole_after_its_acknowledgement_and_raises_the_event() {
+    explore(4, || {
+        let mut receiver = Receiver::new(2);
+        let (events, device) = (receiver.events(), receiver.device.clone());
+        let acknowledged = Arc::new(AtomicBool::new(false));
+        let flag = acknowledged.clone();
+        let writer =
+            thread::spawn(move || device.complete_batch(100..102, || flag.store(true, Relaxed)));
+        let seen = receiver.poll();
+        assert!(!seen || acknowledged.load(Relaxed) && receiver.poll());
+        receiver.cq.arm(false);
+        writer.join().unwrap();
+        assert_eq!((events.pop().is_some(), receiver.drain()), (!seen, 2));
+    });
 }

@@ -5,6 +5,7 @@ use bnxt_re::internals::control::*;
 use bnxt_re::internals::device::CqWriter;
 use bnxt_re::internals::memory::{DoorbellRegister, Words};
 use loom::sync::Mutex;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 #[derive(Default)]
@@ -18,13 +19,26 @@ impl CqDevice {
         act(&mut self.writer.get().expect("the CQ exists").lock().unwrap())
     }
 
-    /// Completes the QP's next receive, and says whether the CQ had room.
-    pub fn complete(&self, length: u32, solicited: bool) -> bool {
+    fn received(&self, length: u32) -> Cqe {
         let handle = *self.qp_handle.get().expect("the QP exists");
         let body = RcCqe { length: length.into(), handle: handle.into(), ..RcCqe::default() };
         let control = CqeControl::new().with_kind(CqeType::RC_RECEIVE);
-        let cqe = Cqe { body: body.to_words(), control };
-        self.with_writer(|writer| writer.push(cqe, solicited).is_ok())
+        Cqe { body: body.to_words(), control }
+    }
+
+    /// Completes the QP's next receive, and says whether the CQ had room.
+    pub fn complete(&self, length: u32, solicited: bool) -> bool {
+        self.with_writer(|writer| writer.push(self.received(length), solicited).is_ok())
+    }
+
+    /// Completes a receive for each length in one batch, running `acknowledge` before it shows.
+    pub fn complete_batch(&self, lengths: Range<u32>, acknowledge: impl FnOnce()) {
+        self.with_writer(|writer| {
+            let mut batch = writer.batch(lengths.len() as u32);
+            lengths.for_each(|length| batch.push(self.received(length)));
+            acknowledge();
+            batch.reveal();
+        });
     }
 }
 

@@ -17,7 +17,7 @@ fn fragment(number: u32) -> Fragment {
         immediate: 20 + number,
         key: Key(30 + number),
         address: (40 + number).into(),
-        remaining: 50 + number,
+        remaining: number,
     }
 }
 

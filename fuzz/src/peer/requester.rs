@@ -72,8 +72,12 @@ impl Requester {
         program.stock(index, input);
         let (psn, rest) = &mut self.streams[index];
         let mut fragment = rest.take().unwrap_or_else(|| Self::begin(index, program, input));
-        let most = if input.any() { input.length() } else { FRAGMENT_BYTES };
-        let bytes = fragment.remaining.min(most).min(u16::MAX.into());
+        let most = if input.any() {
+            SLOT_PAYLOAD + input.length() % FRAGMENT_BYTES
+        } else {
+            FRAGMENT_BYTES
+        };
+        let bytes = fragment.remaining.min(most);
         fragment.tag =
             fragment.tag.with_length(bytes as u16).with_last(bytes == fragment.remaining);
         fragment.route.set_psn(*psn);
@@ -86,6 +90,11 @@ impl Requester {
         });
         while input.rarely() {
             fragment.tag = Tag::from_bits(fragment.tag.into_bits() ^ 1 << input.below(32));
+        }
+        // The peer's own ring counts on this. A scribble can break it for the device.
+        fragment.remaining = fragment.remaining.max(fragment.tag.length().into());
+        if u32::from(fragment.tag.length()) <= SLOT_PAYLOAD {
+            fragment.remaining = fragment.tag.length().into();
         }
         fragment.route = Route::from_bits(input.mostly(fragment.route.into_bits()));
         if let Some(payload) = self.ring.reserve(fragment.tag.length().into()) {
