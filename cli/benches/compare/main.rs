@@ -1,0 +1,87 @@
+//! Runs `bnxt-re bench` in turns with its peers, and writes the ratios and a chart into `docs/`.
+//!
+//! `cargo bench -p bnxt-re-cli --bench compare -- --conda PREFIX`
+
+mod chart;
+mod copies;
+#[path = "../../src/bench/cores.rs"]
+mod cores;
+mod loopback;
+mod peers;
+mod plan;
+mod table;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use indicatif::ProgressBar;
+use plan::{Pair, Rig};
+use std::fs;
+use std::path::PathBuf;
+
+/// Measures bnxt-re in turns with UCX, libfabric, process_vm_writev and memcpy.
+#[derive(Parser)]
+struct Options {
+    /// A prefix with conda-forge's ucx and libfabric, to run beside Debian's
+    #[arg(long, env = "BNXT_RE_CONDA", value_name = "PREFIX")]
+    conda: Option<PathBuf>,
+    /// How often to measure each pair
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// About how long each measurement takes
+    #[arg(long, default_value_t = 400, value_parser = clap::value_parser!(u64).range(1..))]
+    millis: u64,
+    /// Measure only the rows whose name contains this, and print them without writing files
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
+    /// The folder of performance.md and its chart
+    #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs"))]
+    docs: PathBuf,
+    /// Given by `cargo bench`
+    #[arg(long, hide = true)]
+    bench: bool,
+    /// Be the sleeping target of process_vm_writev, with this many bytes
+    #[arg(long, hide = true)]
+    lend: Option<usize>,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    if let Some(size) = options.lend {
+        return copies::lend(size);
+    }
+    if !options.bench {
+        println!("compare is a benchmark: run it with `cargo bench`");
+        return Ok(());
+    }
+    let mut rows = plan::rows(&peers::Builds::find(options.conda.as_deref())?);
+    rows.retain(|row| row.name.contains(options.only.as_deref().unwrap_or_default()));
+    ensure!(!rows.is_empty(), "no row has that in its name");
+    let cpus = cores::choose_two().context("the comparison needs two cores")?;
+    let rig = Rig { cpus, seconds: options.millis as f64 / 1e3 };
+    loopback::isolate()?;
+
+    let pairs: usize = rows.iter().map(|row| row.rivals.len()).sum();
+    let bar = ProgressBar::new(pairs as u64 * u64::from(options.rounds));
+    for round in 0..options.rounds {
+        for row in &mut rows {
+            for rival in &mut row.rivals {
+                // Neither side always goes first.
+                let pair = Pair::measure(&row.ours, &rival.probe, round % 2 == 0, rig);
+                rival.pairs.push(pair.with_context(|| format!("{}, {}", row.name, rival.name))?);
+                bar.inc(1);
+            }
+        }
+    }
+    bar.finish_and_clear();
+
+    let section = table::markdown(&rows, options.rounds, chart::FILE);
+    println!("{section}");
+    if options.only.is_none() {
+        let page = options.docs.join("performance.md");
+        fs::create_dir_all(&options.docs)?;
+        let old = if page.exists() { fs::read_to_string(&page)? } else { String::new() };
+        fs::write(&page, table::splice(&old, &section))?;
+        fs::write(options.docs.join(chart::FILE), chart::svg(&rows))?;
+    }
+    Ok(())
+}
