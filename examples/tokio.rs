@@ -1,0 +1,68 @@
+//! Awaits completions in tokio, through a completion queue's descriptor.
+//!
+//! `cargo run --example tokio`
+
+use bnxt_re::{Completion, CompletionQueue, Device, Request};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+use tokio::io::{Interest, unix::AsyncFd};
+use tokio::time::{sleep, timeout};
+
+const MESSAGES: [&[u8]; 3] = [b"one", b"two", b"three"];
+
+struct AsyncCq {
+    cq: CompletionQueue,
+    descriptor: AsyncFd<OwnedFd>,
+}
+
+impl AsyncCq {
+    fn new(cq: CompletionQueue) -> io::Result<Self> {
+        let descriptor = cq.descriptor()?.try_clone_to_owned()?;
+        Ok(Self { cq, descriptor: AsyncFd::with_interest(descriptor, Interest::READABLE)? })
+    }
+
+    /// The next completion. Dropping the future loses none.
+    async fn next(&mut self) -> io::Result<Completion> {
+        loop {
+            // Arming comes first, so that a completion just after the poll wakes this task.
+            self.cq.arm()?;
+            if let Some(completion) = self.cq.poll()? {
+                return Ok(completion);
+            }
+            self.descriptor.readable().await?.clear_ready();
+        }
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let pd = Device::private()?.alloc_pd()?;
+    let (mut sender, mut receiver) = pd.connected_pair()?;
+    for buffer in pd.buffers(MESSAGES.len(), 64)? {
+        receiver.post_recv(0, buffer)?;
+    }
+    let mut sent = AsyncCq::new(sender.send_cq().clone())?;
+    let mut received = AsyncCq::new(receiver.recv_cq().clone())?;
+
+    let sending = tokio::spawn(async move {
+        for message in MESSAGES {
+            sleep(Duration::from_millis(20)).await;
+            sender.post_send(Request::send(message))?;
+            assert_eq!(sent.next().await?.ok()?.byte_len(), message.len());
+        }
+        io::Result::Ok(())
+    });
+    let receiving = tokio::spawn(async move {
+        for message in MESSAGES {
+            let completion = received.next().await?.ok()?;
+            assert_eq!(completion.data(), message);
+            println!("received {:?}", String::from_utf8_lossy(completion.data()));
+        }
+        io::Result::Ok(())
+    });
+    for task in [sending, receiving] {
+        timeout(Duration::from_secs(30), task).await???;
+    }
+    Ok(())
+}
