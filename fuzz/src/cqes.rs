@@ -3,7 +3,7 @@
 //! Each request's token must come back exactly once, and in a completion only with its own id.
 
 use crate::input::Input;
-use crate::mock_device::MockDevice;
+use crate::mock_device::{MockDevice, config, start};
 use crate::rings::scribble;
 use bnxt_re::hw::{Cqe, CqeControl, CqeType, ReceiveFlags};
 use bnxt_re::internals::control::*;
@@ -68,10 +68,12 @@ impl Ledger {
 }
 
 struct Driver {
-    device: Arc<MockDevice>,
+    device: Arc<MockDevice<false>>,
     cqs: [Arc<Cq<Ids>>; 2],
     srq: Arc<Srq<Ids>>,
     qps: Vec<Qp<Ids>>,
+    /// The handle of every QP that there has been.
+    handles: Vec<u64>,
     ledger: Ledger,
     last_id: u64,
 }
@@ -79,12 +81,12 @@ struct Driver {
 /// Runs one sequence.
 pub fn run(bytes: &[u8]) {
     let input = &mut Input::new(bytes);
-    let device = Arc::new(MockDevice::new(input.pick(&Profile::ALL)));
+    let device = MockDevice::new(input.pick(&Profile::ALL));
     let mut cq = |()| Arc::new(Cq::create(device.clone(), 1 + input.below(12) as u32).unwrap());
     let cqs = [cq(()), cq(())];
     let srq = Arc::new(Srq::create(device.clone(), PdId(0), 4, 2).unwrap());
-    let (qps, ledger) = Default::default();
-    let mut driver = Driver { device, cqs, srq, qps, ledger, last_id: 0 };
+    let (qps, handles, ledger) = Default::default();
+    let mut driver = Driver { device, cqs, srq, qps, handles, ledger, last_id: 0 };
     driver.create(input);
     driver.create(input);
     while input.goes_on() {
@@ -98,25 +100,17 @@ pub fn run(bytes: &[u8]) {
 impl Driver {
     fn create(&mut self, input: &mut Input) {
         let shape = input.below(32);
+        let sizes = [input.pick(&[4, 1, 0, 100]), input.pick(&[4, 1, 0]), 2, 2, 0];
         let mut qp = Qp::create(QpConfig {
-            pd: PdId(0),
             transport: if shape & 8 == 0 { Transport::Rc } else { Transport::Ud },
-            capabilities: Capabilities {
-                max_send_wr: input.pick(&[4, 1, 0, 100]),
-                max_recv_wr: input.pick(&[4, 1, 0]),
-                max_send_sge: 2,
-                max_recv_sge: 2,
-                max_inline: 0,
-            },
             signal_all: shape & 16 != 0,
-            send_cq: self.cqs[shape & 1].clone(),
             recv_cq: self.cqs[shape >> 1 & 1].clone(),
             srq: (shape & 4 != 0).then(|| self.srq.clone()),
+            ..config(&self.cqs[shape & 1], sizes)
         })
         .unwrap();
-        for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
-            qp.modify(&QpAttributes::to(state)).unwrap();
-        }
+        start(&mut qp, 0, Mtu::default());
+        self.handles.push(self.device.state().qps[&qp.number().0].handle);
         self.qps.push(qp);
     }
 
@@ -151,7 +145,7 @@ impl Driver {
             }
             29 if self.qps.len() < 4 => self.create(input),
             30 => self.srq.set_limit(input.below(5) as u32).unwrap(),
-            _ => scribble(&self.device.state().cqs[cq].spec.ring, input),
+            _ => scribble(&self.device.state().cqs[&self.cqs[cq].id().0].ring, input),
         }
     }
 
@@ -189,9 +183,7 @@ impl Driver {
 
     /// Writes a CQE for a QP that is or was, whether or not the ring has room.
     fn write_cqe(&mut self, cq: usize, input: &mut Input) {
-        let mut state = self.device.state();
-        let newest = state.qps.len() - 1;
-        let handle = state.qps[newest - input.below(newest.min(5) + 1)].0;
+        let handle = input.pick(&self.handles[self.handles.len().saturating_sub(6)..]);
         let usual =
             [CqeType::REQUESTER, CqeType::RC_RECEIVE, CqeType::UD_RECEIVE, CqeType::TERMINAL];
         let control = CqeControl::new()
@@ -203,13 +195,12 @@ impl Driver {
         let index = input.any::<u8>().into();
         let mut cqe = Cqe { body: [input.mostly(index); 3], control };
         cqe.body[cqe.handle_word()] = input.mostly(handle);
-        state.cqs[cq].write(cqe);
+        let ([a, b, c], control) = (cqe.body, control.with_phase(false).into_bits().to_le());
+        self.device.complete(self.cqs[cq].id(), [a, b, c, control]);
     }
 
     /// A poll with no limit must end too.
     fn poll(&mut self, cq: usize, input: &mut Input) {
-        let news = [Progress::Idle, Progress::Moved, Progress::Moved, Progress::Stopped];
-        self.device.state().progress = Some(input.pick(&news));
         let (cq, ledger) = (&self.cqs[cq], &mut self.ledger);
         match input.pick(&[usize::MAX, 1, 2, 0]) {
             1 => cq.poll_one().into_iter().flatten().for_each(|polled| ledger.complete(polled)),

@@ -5,6 +5,7 @@
 pub mod cqes;
 mod input;
 mod memory;
+#[path = "../../tests/mock_device/mod.rs"]
 mod mock_device;
 pub mod peer;
 mod program;

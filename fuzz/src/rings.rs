@@ -80,10 +80,10 @@ impl Receives {
     }
 }
 
-/// A completion ring, and one party's place in it.
+/// A completion ring, and the next entry to read.
 pub struct Completions {
     pub spec: CqSpec,
-    pub at: Doorbell,
+    at: Doorbell,
 }
 
 impl Completions {
@@ -105,11 +105,5 @@ impl Completions {
             self.spec.registers.ring(self.at);
             cqe
         })
-    }
-
-    pub fn write(&mut self, Cqe { body: [a, b, c], control }: Cqe) {
-        let control = control.with_phase(!self.at.epoch()).into_bits().to_le();
-        self.spec.ring.store(Cqe::WORDS * self.at.index() as usize, [a, b, c, control]);
-        self.at = self.at.advanced(1, self.entries());
     }
 }

@@ -2,9 +2,10 @@
 
 use crate::cq_device::CqDevice;
 use crate::explore;
+use crate::mock_device::config;
 use bnxt_re::Sge;
 use bnxt_re::internals::control::*;
-use bnxt_re::internals::driver::{Cq, Qp, QpConfig};
+use bnxt_re::internals::driver::{Cq, Qp};
 use loom::sync::atomic::AtomicBool;
 use loom::thread::{self, JoinHandle};
 use std::sync::Arc;
@@ -24,22 +25,7 @@ impl Receiver {
     fn new(capacity: u32) -> Self {
         let device = Arc::new(CqDevice::default());
         let cq = Arc::new(Cq::create(device.clone(), capacity).unwrap());
-        let mut qp = Qp::create(QpConfig {
-            pd: PdId(0),
-            transport: Transport::Rc,
-            capabilities: Capabilities {
-                max_send_wr: 0,
-                max_recv_wr: RECEIVES,
-                max_send_sge: 0,
-                max_recv_sge: 1,
-                max_inline: 0,
-            },
-            signal_all: false,
-            send_cq: cq.clone(),
-            recv_cq: cq.clone(),
-            srq: None,
-        })
-        .unwrap();
+        let mut qp = Qp::create(config(&cq, [0, RECEIVES, 0, 1, 0])).unwrap();
         qp.modify(&QpAttributes::to(QpState::Init)).unwrap();
         for id in 0..RECEIVES {
             qp.receive.as_mut().unwrap().post(id.into(), &[] as &[Sge]).unwrap();

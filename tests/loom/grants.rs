@@ -19,6 +19,13 @@ fn granted() -> (Lane, GrantIssuer, Ticket) {
     (lane, issuer, ticket)
 }
 
+fn wait_until_unused(lane: &Lane) {
+    Barrier::new().heavy_everywhere();
+    while GrantIssuer::is_using(lane, KEY) {
+        thread::yield_now();
+    }
+}
+
 /// Starts a requester that uses the grant twice. It gives the number of uses that succeeded.
 fn use_twice(lane: &Lane, ticket: Ticket, touch: impl Fn() + 'static) -> thread::JoinHandle<u32> {
     let lane = lane.clone();
@@ -47,15 +54,30 @@ fn nothing_touches_memory_once_it_is_not_in_use() {
                 // The next grant takes the same place, and must not revive the old ticket.
                 issuer.issue(Key(KEY.0 + 1)).unwrap();
             }
-            Barrier::new().heavy_everywhere();
-            while GrantIssuer::is_using(&lane, KEY) {
-                thread::yield_now();
-            }
+            wait_until_unused(&lane);
             touch();
             let packets = issuer.packets(ticket);
             assert_eq!(packets, requester.join().unwrap());
         });
     }
+}
+
+#[test]
+fn a_use_that_is_given_up_is_over_too() {
+    explore(5, || {
+        let (lane, mut issuer, ticket) = granted();
+        let memory = Arc::new(UnsafeCell::new(()));
+        let (mapped, peers_lane) = (memory.clone(), lane.clone());
+        let requester = thread::spawn(move || {
+            if let Some(_pass) = ticket.enter(&peers_lane, Barrier::new()) {
+                mapped.with_mut(|_| ());
+            }
+        });
+        issuer.revoke(ticket);
+        wait_until_unused(&lane);
+        memory.with_mut(|_| ());
+        requester.join().unwrap();
+    });
 }
 
 #[test]

@@ -6,6 +6,8 @@ mod completions;
 mod cq_device;
 mod grants;
 mod lane;
+#[path = "../mock_device/mod.rs"]
+mod mock_device;
 mod presence;
 
 use bnxt_re::internals::memory::HEAVY_HALF_COMES;
