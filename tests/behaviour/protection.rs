@@ -19,7 +19,10 @@ impl OneSided {
 
     /// A request for 8 bytes, which changes zeroed memory unless it is a READ.
     pub fn at(self, pd: &ProtectionDomain, at: RemoteAddress) -> Request<Buffer> {
-        let data = pd.buffer_from(&[1; 8]).unwrap();
+        self.with(pd.buffer_from(&[1; 8]).unwrap(), at)
+    }
+
+    pub fn with(self, data: Buffer, at: RemoteAddress) -> Request<Buffer> {
         match self {
             Self::Write => Request::write(data, at),
             Self::Read => Request::read(data, at),

@@ -4,23 +4,28 @@ use crate::protection::OneSided;
 use crate::support::*;
 use bnxt_re::*;
 
-/// A pair whose near end goes direct to a new region of 4,096 bytes.
-fn direct(net: &Net, access: Access) -> (QueuePair, QueuePair, Region) {
+/// A pair whose near end goes direct to a new region of 4,096 bytes, with that buffer.
+fn direct(net: &Net, access: Access) -> (QueuePair, QueuePair, Region, Buffer) {
     let ((mut a, b), region) = (net.pair(), net.far.shared_region(4096, access).unwrap());
-    go_direct(&mut a, region.remote());
-    (a, b, region)
+    let buffer = go_direct(&mut a, region.remote());
+    (a, b, region, buffer)
 }
 
 #[test]
 fn direct_requests_bypass_the_responder() {
     each_layout(|net| {
-        let (mut a, b, region) = direct(net, Access::REMOTE);
-        let (before, served) = (counters(&a).direct, counters(&b).served);
-        let (at, word) = (region.remote().at(8), || net.near.buffer(8).unwrap());
+        let (mut a, b, region, word) = direct(net, Access::REMOTE);
+        let (before, served, at) =
+            (counters(&a).direct, counters(&b).served, region.remote().at(8));
         run(&mut a, Request::write(&5_u64.to_ne_bytes(), at));
-        assert_eq!(run(&mut a, Request::fetch_add(word(), at, 2)).fetched(), Some(5));
-        assert_eq!(run(&mut a, Request::compare_swap(word(), at, 7, 9)).fetched(), Some(7));
-        assert_eq!(run(&mut a, Request::read(word(), at)).data(), 9_u64.to_ne_bytes());
+        let added = run(&mut a, Request::fetch_add(word, at, 2));
+        assert_eq!(added.fetched(), Some(5));
+        let swapped = run(&mut a, Request::compare_swap(added.into_buffers(), at, 7, 9));
+        assert_eq!(swapped.fetched(), Some(7));
+        assert_eq!(
+            run(&mut a, Request::read(swapped.into_buffers(), at)).data(),
+            9_u64.to_ne_bytes()
+        );
         assert_eq!(region.to_vec()[8..16], 9_u64.to_ne_bytes());
         assert_eq!((counters(&a).direct, counters(&b).served), (before + 4, served));
     });
@@ -33,11 +38,13 @@ fn psns_stay_right_when_direct_and_ordinary_requests_mix() {
         let region = net.far.shared_region(4096, Access::REMOTE).unwrap();
         go_direct(&mut a, region.remote());
         let mut psn = a.query().unwrap().sq_psn.unwrap();
-        let mut random = fastrand::Rng::with_seed(4);
+        let (mut random, mut buffer) = (fastrand::Rng::with_seed(4), room(&a, 4096));
         for _ in 0..200 {
             let len = random.usize(1..=4096);
             let packets = if random.bool() {
-                run(&mut a, Request::write(net.near.buffer(len).unwrap(), region.remote()));
+                buffer.set_len(len);
+                buffer =
+                    run(&mut a, Request::write(buffer, region.remote())).into_buffer().unwrap();
                 len.div_ceil(256) as u32
             } else {
                 exchange(&mut a, &mut b);
@@ -49,13 +56,14 @@ fn psns_stay_right_when_direct_and_ordinary_requests_mix() {
                 assert_eq!([a.query().unwrap().sq_psn, b.query().unwrap().rq_psn], [Some(psn); 2]);
             }
         }
+        assert!(counters(&a).direct > 50);
     });
 }
 
 #[test]
 fn a_direct_write_does_not_overtake_a_waiting_send() {
     each_layout(|net| {
-        let (mut a, mut b, region) = direct(net, Access::REMOTE);
+        let (mut a, mut b, region, _) = direct(net, Access::REMOTE);
         a.post_send(Request::send(()).id(1)).unwrap();
         a.post_send(Request::write(&[1], region.remote()).id(2)).unwrap();
         stays_empty(a.send_cq());
@@ -63,6 +71,8 @@ fn a_direct_write_does_not_overtake_a_waiting_send() {
         receive(&mut b, 0, 8);
         assert_eq!([done(a.send_cq()).id(), done(a.send_cq()).id()], [1, 2]);
         assert_eq!(region.to_vec()[0], 1);
+        // The wait has not cost it the short way.
+        go_direct(&mut a, region.remote());
     });
 }
 
@@ -77,9 +87,9 @@ fn rights_bounds_and_alignment_still_hold() {
             (Access::REMOTE, OneSided::Add, 4, Status::RemoteInvalidRequest, "multiple of 8"),
         ];
         for (access, operation, offset, status, message) in cases {
-            let (mut a, b, region) = direct(net, access);
+            let (mut a, b, region, buffer) = direct(net, access);
             says(
-                fails(&mut a, operation.at(&net.near, region.remote().at(offset)), status),
+                fails(&mut a, operation.with(buffer, region.remote().at(offset)), status),
                 message,
             );
             assert_eq!(b.state().unwrap(), QpState::Error);
@@ -92,12 +102,12 @@ fn rights_bounds_and_alignment_still_hold() {
 fn revocation_ends_direct_access() {
     each_layout(|net| {
         for (operation, _) in OneSided::ALL {
-            let (mut a, _b, region) = direct(net, Access::REMOTE);
+            let (mut a, _b, region, buffer) = direct(net, Access::REMOTE);
             let remote = region.remote();
             run(&mut a, Request::write(b"kept", remote));
             assert_eq!(&region.revoke()[..4], b"kept");
             says(
-                fails(&mut a, operation.at(&net.near, remote), Status::RemoteAccess),
+                fails(&mut a, operation.with(buffer, remote), Status::RemoteAccess),
                 "deregistered",
             );
         }

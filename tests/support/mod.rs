@@ -15,7 +15,7 @@ pub const QUIET: Duration = Duration::from_millis(20);
 pub const FRAGMENT: usize = internals::link::FRAGMENT_BYTES as usize;
 
 /// Where a region's bytes live.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Memory {
     Ordinary,
     Shared,
@@ -185,19 +185,22 @@ pub fn fails<D: Source>(qp: &mut QueuePair, request: Request<D>, status: Status)
 #[track_caller]
 pub fn exchange(from: &mut QueuePair, to: &mut QueuePair) {
     receive(to, 0xec, 8);
-    run(from, Request::send(b"exchange"));
+    drop(run(from, Request::send(b"exchange")));
     assert_eq!(completes(to.recv_cq(), 0xec, Status::Success).data(), b"exchange");
 }
 
-/// Reads a shared region until the QP does so without the responder.
+/// Reads a shared region until the QP does so without the responder. It gives the buffer that
+/// it used, full of ones, since a buffer's first request may take the long way.
 #[track_caller]
-pub fn go_direct(qp: &mut QueuePair, remote: RemoteAddress) {
-    let direct = |qp: &QueuePair| counters(qp).direct;
-    let before = direct(qp);
+pub fn go_direct(qp: &mut QueuePair, remote: RemoteAddress) -> Buffer {
+    let (before, mut buffer) = (counters(qp).direct, Some(room(qp, 8)));
     eventually("a request goes direct", || {
-        run(qp, Request::read(room(qp, 1), remote));
-        direct(qp) > before
+        buffer = run(qp, Request::read(buffer.take().unwrap(), remote)).into_buffer();
+        counters(qp).direct > before
     });
+    let mut buffer = buffer.unwrap();
+    buffer.fill(1);
+    buffer
 }
 
 pub fn counters(qp: &QueuePair) -> Counters {
