@@ -1,0 +1,196 @@
+//! What a device takes from its process. Each figure is a peer's, where no other test runs;
+//! `--nocapture` prints them.
+
+use crate::peer::*;
+use crate::support::*;
+use bnxt_re::*;
+use std::collections::BTreeSet;
+use std::fs;
+use std::time::Duration;
+
+/// A number from a `status` file in `/proc`.
+fn status(path: impl AsRef<std::path::Path>, field: &str) -> u64 {
+    let text = fs::read_to_string(path.as_ref().join("status")).unwrap();
+    let rest = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+    rest.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+fn kib(peer: &Peer, field: &str) -> u64 {
+    status(format!("/proc/{}", peer.pid()), field)
+}
+
+fn entries(peer: &Peer, directory: &str) -> impl Iterator<Item = std::path::PathBuf> {
+    fs::read_dir(format!("/proc/{}/{directory}", peer.pid())).unwrap().map(|it| it.unwrap().path())
+}
+
+/// What each of its descriptors is open on.
+fn descriptors(peer: &Peer) -> Vec<String> {
+    let targets = entries(peer, "fd").filter_map(|path| fs::read_link(path).ok());
+    targets.map(|target| target.display().to_string()).collect()
+}
+
+/// A peer's part: waits to be measured, then connects and echoes a message, and sleeps.
+fn echo_once(line: &mut Line) {
+    line.meet();
+    line.meet();
+    let mut qp = line.connect(&open());
+    receive(&mut qp, 0, 8);
+    let message = done(qp.recv_cq()).into_buffers();
+    run(&mut qp, Request::send(message));
+    line.meet();
+    line.listen::<()>();
+}
+
+/// Starts a peer that plays [`echo_once`], and measures it before it opens its device.
+fn after_one_echo<T>(stage: &Stage, measure: impl Fn(&Peer) -> T) -> (Peer, QueuePair, T) {
+    let mut peer = stage.start();
+    peer.meet();
+    let before = measure(&peer);
+    peer.meet();
+    let mut qp = peer.connect(&stage.pd);
+    run(&mut qp, Request::send(b"one echo"));
+    receive(&mut qp, 0, 8);
+    assert_eq!(done(qp.recv_cq()).data(), b"one echo");
+    peer.meet();
+    (peer, qp, before)
+}
+
+#[test]
+fn a_device_with_one_connected_qp_takes_under_4_mib() {
+    let stage = Stage::with_peer(echo_once);
+    let (peer, _qp, before) = after_one_echo(&stage, |peer| kib(peer, "VmRSS"));
+    let taken = kib(&peer, "VmRSS") - before;
+    println!("{taken} KiB resident, with the code, on top of {before} KiB");
+    assert!(taken < 4096);
+}
+
+#[test]
+fn an_idle_device_is_never_scheduled() {
+    let stage = Stage::with_peer(echo_once);
+    let (peer, _qp, ()) = after_one_echo(&stage, |_| ());
+    let switches = || -> Option<u64> {
+        let of_thread = |task: std::path::PathBuf| {
+            let asleep = fs::read_to_string(task.join("status")).unwrap().contains("State:\tS");
+            asleep.then(|| {
+                status(&task, "voluntary_ctxt_switches")
+                    + status(&task, "nonvoluntary_ctxt_switches")
+            })
+        };
+        entries(&peer, "task").map(of_thread).sum()
+    };
+    eventually("it sleeps through a whole second", || {
+        let before = switches();
+        before.is_some() && {
+            std::thread::sleep(Duration::from_secs(1));
+            switches() == before
+        }
+    });
+}
+
+#[test]
+fn its_only_sockets_are_unix_ones_in_the_fabrics_directory() {
+    let stage = Stage::with_peer(echo_once);
+    let sockets = |peer: &Peer| -> BTreeSet<String> {
+        let inode =
+            |target: &String| Some(target.strip_prefix("socket:[")?.strip_suffix(']')?.into());
+        descriptors(peer).iter().filter_map(inode).collect()
+    };
+    let (peer, _qp, inherited) = after_one_echo(&stage, sockets);
+    let opened = &sockets(&peer) - &inherited;
+    assert!(!opened.is_empty());
+    for inode in opened {
+        // The table is not read in one step, so an entry may be missed while others come and go.
+        let mut name = None;
+        eventually("the socket is listed as a Unix one", || {
+            let table = fs::read_to_string("/proc/net/unix").unwrap();
+            let mut rows =
+                table.lines().map(|row| row.split_whitespace().skip(6).collect::<Vec<_>>());
+            name = rows.find(|row| row[0] == inode).map(|row| row[1..].join(" "));
+            name.is_some()
+        });
+        let name = std::path::PathBuf::from(name.unwrap());
+        assert!(
+            name.as_os_str().is_empty() || name.starts_with(stage.pd.device().fabric().path()),
+            "{name:?}"
+        );
+    }
+}
+
+#[test]
+fn ten_thousand_idle_qps_take_no_descriptor_and_little_memory() {
+    const QPS: u64 = 10_000;
+    let connect = |line: &mut Line, pd: &ProtectionDomain, cq: &CompletionQueue, count| {
+        let mut qps: Vec<_> = (0..count).map(|_| pd.qp().cq(cq).rc().unwrap()).collect();
+        for batch in qps.chunks_mut(500) {
+            line.tell(batch.iter().map(QueuePair::endpoint).collect::<Vec<_>>());
+            batch
+                .iter_mut()
+                .zip(line.hear::<Vec<_>>())
+                .for_each(|(qp, peer)| qp.connect(peer).unwrap());
+        }
+        qps
+    };
+    let stage = Stage::with_peer(|line| {
+        let pd = open();
+        let (cq, mut kept) = (pd.device().create_cq(64).unwrap(), Vec::new());
+        while let Some(count) = line.listen() {
+            kept.extend(connect(line, &pd, &cq, count));
+            line.meet();
+            line.meet();
+        }
+    });
+    let (mut peer, cq) = (stage.start(), stage.pd.device().create_cq(64).unwrap());
+    let [(open_before, before), (open_after, after)] = [1, QPS].map(|count| {
+        peer.tell(count);
+        let mut qps = connect(&mut peer, &stage.pd, &cq, count);
+        peer.meet();
+        for qp in qps.iter_mut().step_by(10) {
+            run(qp, Request::write((), RemoteAddress::default()));
+        }
+        let figures = (descriptors(&peer).len(), kib(&peer, "VmRSS"));
+        peer.meet();
+        figures
+    });
+    let each = (after - before) * 1024 / QPS;
+    println!("{each} bytes resident for each QP; {open_before} descriptors, then {open_after}");
+    assert_eq!(open_after, open_before);
+    assert!(each < 16 << 10);
+    peer.finish();
+}
+
+#[test]
+fn a_message_of_1_gib_takes_no_memory_in_proportion() {
+    const GIB: usize = 1 << 30;
+    // A length that shares no factor with a fragment's, so that a misplaced one shows.
+    let piece = pattern(1, (1 << 20) + 1);
+    let stage = Stage::with_peer(|line| {
+        let mut qp = line.connect(&open());
+        let mut buffer = room(&qp, GIB);
+        buffer.fill(0xff);
+        line.meet();
+        line.meet();
+        qp.post_recv(0, buffer).unwrap();
+        let received = done(qp.recv_cq());
+        assert_eq!(received.byte_len(), GIB);
+        run(&mut qp, Request::send(received.into_buffers()));
+        line.meet();
+        line.listen::<()>();
+    });
+    let (mut peer, mut qp) = stage.connected();
+    let mut buffer = room(&qp, GIB);
+    buffer.chunks_mut(piece.len()).for_each(|part| part.copy_from_slice(&piece[..part.len()]));
+    peer.meet();
+    let before = kib(&peer, "VmRSS");
+    peer.meet();
+    let mut buffer = run(&mut qp, Request::send(buffer)).into_buffer().unwrap();
+    buffer.fill(0);
+    qp.post_recv(0, buffer).unwrap();
+    let echo = done(qp.recv_cq());
+    assert_eq!(echo.byte_len(), GIB);
+    echo.data().chunks(piece.len()).for_each(|part| same_bytes(part, &piece[..part.len()]));
+    peer.meet();
+    let extra = kib(&peer, "VmHWM") - before;
+    println!("{extra} KiB beyond the buffer, to receive 1 GiB and send it back");
+    assert!(extra < 16 << 10);
+    peer.finish();
+}

@@ -1,0 +1,84 @@
+//! Once deregistration has returned, nothing touches the memory.
+
+use crate::peer::*;
+use crate::support::*;
+use bnxt_re::*;
+use internals::inspect::nic;
+use internals::memory::{Registered, SharedMemory};
+use std::time::Duration;
+
+/// A peer's part: writes ones over each region that it is offered, until it is refused.
+fn writer(line: &mut Line) {
+    let pd = open();
+    let mut ones = pd.buffer_from(&vec![1; TARGET_BYTES]).unwrap();
+    while let Some(()) = line.listen() {
+        let mut qp = line.connect(&pd);
+        let remote = line.accept(&mut qp);
+        for round in 0.. {
+            qp.post_send(Request::write(ones, remote)).unwrap();
+            let completion = qp.send_cq().wait(PATIENCE).unwrap();
+            let status = completion.status();
+            ones = completion.into_buffer().unwrap();
+            if round == 0 || status != Status::Success {
+                line.tell(status.to_string());
+            }
+            if status != Status::Success {
+                break;
+            }
+        }
+    }
+}
+
+/// Deregisters memory at various moments of a stream of WRITEs, between two actions on the
+/// writer. A `Region` gives up its memory with its key, so this goes under it to keep watching.
+fn nothing_lands(before: fn(&Peer), after: fn(&Peer)) {
+    let stage = Stage::with_peer(writer);
+    let (mut peer, nic, zeros) = (stage.start(), nic(stage.pd.device()), vec![0; TARGET_BYTES]);
+    for (trial, kind) in (0..24).zip(Memory::ALL.into_iter().cycle()) {
+        let memory = match kind {
+            Memory::Ordinary => Registered::from_vec(zeros.clone()),
+            Memory::Shared => SharedMemory::allocate(TARGET_BYTES).unwrap(),
+        };
+        let (address, access) =
+            (memory.span().address() as u64, Access::LOCAL_WRITE | Access::REMOTE);
+        let key = nic.register(stage.pd.id(), memory.clone(), address, access).unwrap();
+        peer.tell(());
+        let _qp = peer.connect(&stage.pd);
+        peer.tell((kind, RemoteAddress { address, key }));
+        assert_eq!(peer.hear::<String>(), "SUCCESS");
+        std::thread::sleep(Duration::from_micros(70 * trial));
+
+        before(&peer);
+        nic.deregister(key).unwrap();
+        assert!(!memory.clone().into_vec().contains(&0), "{kind:?} memory lost its contents");
+        memory.span().copy_from_slice(&zeros);
+        after(&peer);
+        assert_eq!(peer.hear::<String>(), "REM_ACCESS_ERR");
+        same_bytes(&memory.into_vec(), &zeros);
+    }
+    peer.finish();
+}
+
+#[test]
+fn nothing_lands_from_a_running_writer() {
+    nothing_lands(|_| (), |_| ());
+}
+
+#[test]
+fn nothing_lands_from_a_writer_that_was_stopped_in_mid_copy() {
+    nothing_lands(Peer::stop, Peer::resume);
+}
+
+#[test]
+fn a_writer_killed_in_mid_copy_does_not_hold_up_revocation() {
+    let stage = Stage::with_peer(writer);
+    for memory in Memory::ALL {
+        let mut peer = stage.start();
+        peer.tell(());
+        let _qp = peer.connect(&stage.pd);
+        let region = peer.offer(&stage.pd, memory, TARGET_BYTES);
+        assert_eq!(peer.hear::<String>(), "SUCCESS");
+        peer.kill();
+        same_bytes(&region.revoke(), &vec![1; TARGET_BYTES]);
+    }
+}
