@@ -1,3 +1,7 @@
+//! The README's example: a SEND and a WRITE between two QPs of one process.
+//!
+//! `cargo run --example hello`
+
 use bnxt_re::{Access, Device, Request};
 use std::time::Duration;
 
@@ -17,4 +21,9 @@ fn main() -> bnxt_re::Result<()> {
     println!("{:?}", a.send_cq().wait(timeout)?.ok()?);
     assert_eq!(region.to_vec(), b"world");
     Ok(())
+}
+
+#[test]
+fn runs() {
+    main().unwrap();
 }

@@ -17,9 +17,13 @@ struct AsyncCq {
 }
 
 impl AsyncCq {
+    #[allow(unsafe_code)]
     fn new(cq: CompletionQueue) -> io::Result<Self> {
         let descriptor = cq.descriptor()?.try_clone_to_owned()?;
-        Ok(Self { cq, descriptor: AsyncFd::with_interest(descriptor, Interest::READABLE)? })
+        // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.
+        let descriptor =
+            unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE)? };
+        Ok(Self { cq, descriptor })
     }
 
     /// The next completion. Dropping the future loses none.
@@ -48,7 +52,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let sending = tokio::spawn(async move {
         for message in MESSAGES {
             sleep(Duration::from_millis(20)).await;
-            sender.post_send(Request::send(message))?;
+            sender.post_send(Request::send(message)).map_err(|refused| refused.error)?;
             assert_eq!(sent.next().await?.ok()?.byte_len(), message.len());
         }
         io::Result::Ok(())
@@ -65,4 +69,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         timeout(Duration::from_secs(30), task).await???;
     }
     Ok(())
+}
+
+#[test]
+fn runs() {
+    main().unwrap();
 }

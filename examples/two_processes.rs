@@ -37,7 +37,7 @@ fn server() -> Result<(), Box<dyn Error>> {
     qp.connect(line.parse()?)?;
 
     let counter = pd.region(8, Access::REMOTE_ATOMIC)?;
-    qp.post_send(Request::send(&counter.remote().to_bytes()))?;
+    qp.post_send(Request::send(pd.buffer_from(&counter.remote().to_bytes())?))?;
     let _sent = qp.send_cq().wait(TIMEOUT)?.ok()?;
 
     // The device's own thread serves the client meanwhile.
