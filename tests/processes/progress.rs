@@ -8,6 +8,8 @@ use nix::unistd::Pid;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
+const POLLING_TIME: Duration = Duration::from_secs(2);
+
 /// Confines this thread, and the threads and processes that it starts, to one core.
 fn take_one_core() {
     let mut cores = CpuSet::new();
@@ -36,42 +38,51 @@ fn awaited(cq: &CompletionQueue) -> Completion {
     }
 }
 
-/// Sends each number and takes the other end's, in the order that `serves` says.
-fn rally(
+/// Sends numbers and takes their echoes, for so many rounds or until the time is up. On a busy
+/// machine a poller can lose a time slice in each round.
+fn call(
     qp: &mut QueuePair,
     rounds: u64,
-    serves: bool,
+    time: Duration,
     mut next: impl FnMut(&CompletionQueue) -> Completion,
 ) {
-    let mut buffer = room(qp, 8);
-    for round in 0..rounds {
-        qp.post_recv(round, buffer).unwrap();
-        let send = |qp: &mut QueuePair| qp.post_send(Request::send(&round.to_ne_bytes())).unwrap();
-        let mut take = |qp: &QueuePair| next(qp.recv_cq());
-        let received = if serves {
-            send(qp);
-            let both = [take(qp), take(qp)];
-            both.into_iter().find(|it| it.opcode() == CompletionOpcode::Receive).unwrap()
-        } else {
-            let received = take(qp);
-            send(qp);
-            assert_eq!(take(qp).opcode(), CompletionOpcode::Send);
-            received
-        };
-        assert_eq!(received.data(), round.to_ne_bytes());
-        buffer = received.into_buffer().unwrap();
+    let (start, mut buffer) = (Instant::now(), room(qp, 8));
+    for round in 1..=rounds {
+        let is_last = round == rounds || start.elapsed() > time;
+        qp.post_recv(0, buffer).unwrap();
+        qp.post_send(Request::send_with_immediate(&round.to_ne_bytes(), is_last.into())).unwrap();
+        let both = [(); 2].map(|()| next(qp.recv_cq()));
+        let echo = both.into_iter().find(|it| it.opcode() == CompletionOpcode::Receive).unwrap();
+        assert_eq!(echo.data(), round.to_ne_bytes());
+        buffer = echo.into_buffer().unwrap();
+        if is_last {
+            return;
+        }
     }
 }
 
-/// Plays a rally with a peer that waits in the same way.
-fn rally_with_peer(rounds: u64, next: impl FnMut(&CompletionQueue) -> Completion + Clone) {
+/// The other end of [`call`].
+fn answer(qp: &mut QueuePair, mut next: impl FnMut(&CompletionQueue) -> Completion) {
+    let (mut buffer, mut is_last) = (room(qp, 8), false);
+    while !is_last {
+        qp.post_recv(0, buffer).unwrap();
+        let message = next(qp.recv_cq());
+        qp.post_send(Request::send(message.data())).unwrap();
+        assert_eq!(next(qp.recv_cq()).opcode(), CompletionOpcode::Send);
+        is_last = message.immediate() == Some(1);
+        buffer = message.into_buffer().unwrap();
+    }
+}
+
+/// Calls a peer that waits in the same way.
+fn rally(rounds: u64, time: Duration, next: impl FnMut(&CompletionQueue) -> Completion + Clone) {
     let options = ConnectOptions { min_rnr_timer: 1, ..Default::default() };
     let stage = Stage::with_peer(|line| {
-        rally(&mut line.connect_with(&open().qp(), options), rounds, false, next.clone());
+        answer(&mut line.connect_with(&open().qp(), options), next.clone());
     });
     let mut peer = stage.start();
     let mut qp = peer.connect_with(&stage.pd.qp(), options);
-    rally(&mut qp, rounds, true, next);
+    call(&mut qp, rounds, time, next);
     peer.finish();
 }
 
@@ -89,10 +100,12 @@ fn sleeping_target_serves() {
 fn computing_target_serves() {
     let stage = Stage::with_peer(|line| {
         let mut qp = line.connect(&open());
-        while let Some((memory, messages)) = line.listen() {
+        while let Some((memory, messages)) = line.listen::<(_, u64)>() {
             let region = line.offer(qp.pd(), memory, TARGET_BYTES + 8);
             qp.recv_cq().poll().unwrap();
-            rally(&mut qp, messages, false, polled);
+            if messages != 0 {
+                answer(&mut qp, polled);
+            }
             while region.word(TARGET_BYTES).load(Acquire) == 0 {
                 std::hint::spin_loop();
             }
@@ -102,7 +115,7 @@ fn computing_target_serves() {
     for (memory, messages) in Memory::ALL.into_iter().flat_map(|it| [(it, 0), (it, 1), (it, 50)]) {
         peer.tell((memory, messages));
         let remote = peer.accept(&mut qp);
-        rally(&mut qp, messages, true, polled);
+        call(&mut qp, messages, POLLING_TIME, polled);
         use_every_one_sided_opcode(&mut qp, remote);
         run(&mut qp, Request::write(&[1; 8], remote.at(TARGET_BYTES)));
     }
@@ -134,19 +147,19 @@ fn a_computing_target_serves_on_one_core() {
 #[test]
 fn two_pollers_share_one_core() {
     take_one_core();
-    rally_with_peer(500, polled);
+    rally(500, POLLING_TIME, polled);
 }
 
 #[test]
 fn a_long_send_goes_on_while_both_programs_sleep() {
     let stage = Stage::with_peer(|line| {
         let mut qp = line.connect(&open());
-        rally(&mut qp, 50, false, polled);
+        answer(&mut qp, polled);
         qp.post_send(Request::send(holding(&qp, &pattern(1, 8 * TARGET_BYTES)))).unwrap();
         line.listen::<()>();
     });
     let (peer, mut qp) = stage.connected();
-    rally(&mut qp, 50, true, polled);
+    call(&mut qp, 50, POLLING_TIME, polled);
     receive(&mut qp, 1, 8 * TARGET_BYTES);
     same_bytes(awaited(qp.recv_cq()).data(), &pattern(1, 8 * TARGET_BYTES));
     peer.finish();
@@ -154,14 +167,14 @@ fn a_long_send_goes_on_while_both_programs_sleep() {
 
 #[test]
 fn no_wake_up_is_lost_in_armed_round_trips() {
-    rally_with_peer(5000, awaited);
+    rally(5000, Duration::MAX, awaited);
 }
 
 #[test]
 fn no_wake_up_is_lost_between_polling_and_sleeping() {
     let mut random = fastrand::Rng::with_seed(5);
     let mut polls_left = 0;
-    rally_with_peer(5000, move |cq| {
+    rally(20_000, POLLING_TIME, move |cq| {
         // Runs of polls earn a lease, which the next sleep must give up.
         if polls_left != 0 {
             polls_left -= 1;
