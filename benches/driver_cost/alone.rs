@@ -3,7 +3,7 @@
 use crate::mock_device::{self, MockDevice};
 use crate::{BATCH, CHAIN, Post, Subject};
 use bnxt_re::hw::{CqeControl, CqeType};
-use bnxt_re::internals::driver::{Cq, Inline, Opcode, Payload, Qp, SendFlags, SendRequest};
+use bnxt_re::internals::driver::{Cq, Inline, Opcode, Payload, Polled, Qp, SendFlags, SendRequest};
 use bnxt_re::{Mtu, Profile, Result, Sge};
 use std::hint::black_box;
 use std::sync::Arc;
@@ -21,6 +21,17 @@ fn signalled(opcode: Opcode) -> SendRequest {
     SendRequest { opcode, flags: SendFlags::SIGNALLED, ..SendRequest::default() }
 }
 
+/// The calling loop. The compiler must assume that the arguments, and all that they point to,
+/// are read and changed between one call and the next.
+#[inline(never)]
+fn repeat<A>(count: usize, mut arguments: A, call: impl Fn(&mut A)) {
+    let arguments = black_box(&mut arguments);
+    for _ in 0..count {
+        call(arguments);
+        black_box(());
+    }
+}
+
 impl Alone {
     pub fn new(profile: Profile) -> Result<Self> {
         let (device, depth) = (MockDevice::new(profile), BATCH as u32);
@@ -30,21 +41,20 @@ impl Alone {
         Ok(Self { device, cq, qp, sends_done: 0 })
     }
 
-    #[inline(never)]
     fn post(&mut self, count: usize, request: &SendRequest, data: impl Payload<()> + Copy) {
-        for _ in 0..count {
-            black_box(&mut self.qp.send).post(black_box(request), black_box(data)).unwrap();
-        }
+        repeat(count, (&mut self.qp.send, request, data), |(queue, request, data)| {
+            queue.post(request, *data).unwrap();
+        });
     }
 
-    #[inline(never)]
     fn post_chains(&mut self, request: &SendRequest) {
-        for _ in 0..BATCH / CHAIN {
-            let mut chain = black_box(&mut self.qp.send).chain();
-            for _ in 0..black_box(CHAIN) {
-                chain.push(black_box(request), black_box(ONE_SGE)).unwrap();
+        let arguments = (&mut self.qp.send, [(request, ONE_SGE); CHAIN]);
+        repeat(BATCH / CHAIN, arguments, |(queue, requests)| {
+            let mut chain = queue.chain();
+            for (request, data) in black_box(&requests[..]) {
+                chain.push(request, *data).unwrap();
             }
-        }
+        });
     }
 
     fn complete(&self, kind: CqeType, [first, second]: [u64; 2]) {
@@ -70,9 +80,7 @@ impl Subject for Alone {
 
     fn post_receives(&mut self) {
         let queue = self.qp.receive.as_mut().expect("the QP has no SRQ");
-        for _ in 0..BATCH {
-            black_box(&mut *queue).post(black_box(0), black_box(ONE_SGE)).unwrap();
-        }
+        repeat(BATCH, (queue, 0, ONE_SGE), |(queue, id, data)| queue.post(*id, *data).unwrap());
     }
 
     fn complete_sends(&mut self, post: Post) {
@@ -90,24 +98,23 @@ impl Subject for Alone {
         (0..BATCH).for_each(|_| self.complete(CqeType::RC_RECEIVE, [8, handle]));
     }
 
+    /// Each completion is stored whole, as verbs stores it in the caller's array.
     fn poll(&mut self, count: usize, per_call: usize) {
-        let cq = &*self.cq;
         if per_call == 1 {
-            for _ in 0..count {
-                black_box(black_box(cq).poll_one().unwrap().expect("a CQE is waiting").work);
-            }
-            return;
+            return repeat(count, (&*self.cq, None), |(cq, work)| {
+                assert!(cq.poll_one_into(|polled| *work = Some(polled.work)).unwrap().is_some());
+            });
         }
-        for _ in 0..count / per_call {
-            let polled = black_box(cq).poll(per_call, |polled| _ = black_box(polled.work));
-            assert!(polled.unwrap() == per_call);
-        }
+        repeat(count / per_call, (&*self.cq, per_call, [None; CHAIN]), |(cq, max, works)| {
+            let mut places = works.iter_mut();
+            let store = |polled: Polled<()>| *places.next().unwrap() = Some(polled.work);
+            assert!(cq.poll(*max, store).unwrap() == *max);
+        });
     }
 
     fn poll_empty(&mut self) {
-        let cq = &*self.cq;
-        for _ in 0..BATCH {
-            assert!(black_box(cq).poll_one().unwrap().is_none());
-        }
+        repeat(BATCH, (&*self.cq, None), |(cq, work)| {
+            assert!(cq.poll_one_into(|polled| *work = Some(polled.work)).unwrap().is_none());
+        });
     }
 }

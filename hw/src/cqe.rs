@@ -106,6 +106,14 @@ pub struct ReceiveFlags {
     __: u16,
 }
 
+impl ReceiveFlags {
+    /// Whether the CQE holds an immediate or a key.
+    #[inline]
+    pub const fn has_value(self) -> bool {
+        self.0 & Self::new().with_immediate(true).with_invalidated(true).0 != 0
+    }
+}
+
 /// A CQE's last word. The NIC writes it last and the driver reads it first.
 #[bitfield(u64)]
 #[derive(PartialEq, Eq)]
@@ -129,6 +137,15 @@ pub struct CqeControl {
     __: u8,
     /// On UD, bits 16 to 23 of the sender's QP number.
     pub source_qp_high: u8,
+}
+
+impl CqeControl {
+    /// Whether it has this type and no error.
+    #[inline]
+    pub const fn is_successful(self, kind: CqeType) -> bool {
+        const TYPE_AND_STATUS: u64 = CqeControl::new().with_kind(CqeType(15)).with_status(255).0;
+        self.0 & TYPE_AND_STATUS == Self::new().with_kind(kind).0
+    }
 }
 
 /// The body of a `REQUESTER` CQE.

@@ -61,12 +61,22 @@ impl Doorbell {
         Self::new().with_valid(true).with_kind(kind).with_id(id & Self::MAX_ID)
     }
 
+    /// Moves on by `step`, which must not reach the end of the ring.
+    #[inline]
+    #[must_use]
+    pub const fn plus(self, step: u32) -> Self {
+        Self(self.0 + step as u64)
+    }
+
     /// Moves on by `step` in a ring of `size`, flipping the epoch at the wrap.
     #[inline]
     #[must_use]
     pub const fn advanced(self, step: u32, size: u32) -> Self {
-        let next = Self(self.0 + step as u64);
-        if next.index() < size { next } else { Self((next.0 - size as u64) ^ (1 << 24)) }
+        if self.index() + step < size {
+            return self.plus(step);
+        }
+        core::hint::cold_path();
+        Self((self.plus(step).0 - size as u64) ^ (1 << Self::EPOCH_OFFSET))
     }
 }
 

@@ -27,6 +27,17 @@ impl Psn {
         Self::from_bits(self.0.wrapping_add(packets))
     }
 
+    /// The number that follows a message of `bytes`, at an `mtu` that is a power of two.
+    #[inline]
+    #[must_use]
+    pub const fn after(self, bytes: u32, mtu: u32) -> Self {
+        if bytes <= mtu {
+            return self.plus(1);
+        }
+        core::hint::cold_path();
+        self.plus(Self::packets(bytes, mtu.trailing_zeros() as u8))
+    }
+
     /// The packets that `bytes` take at an MTU of `1 << mtu_shift`. An empty message takes one.
     #[inline]
     pub const fn packets(bytes: u32, mtu_shift: u8) -> u32 {
@@ -60,6 +71,16 @@ pub struct PsnEntry {
 }
 
 impl PsnEntry {
+    /// The entry of the WQE at index `start`.
+    #[inline]
+    pub const fn of(first: Psn, next: Psn, opcode: u8, start: u16) -> Self {
+        // The setters would check again that each PSN fits.
+        let low = first.0 as u64
+            | (opcode as u64) << Self::OPCODE_OFFSET
+            | (next.0 as u64) << Self::NEXT_OFFSET;
+        Self(low as u128).with_start(start)
+    }
+
     /// The words to store in the table.
     #[inline]
     pub const fn to_words(self) -> [u64; 2] {
@@ -82,6 +103,16 @@ pub struct MsnEntry {
 }
 
 impl MsnEntry {
+    /// The entry of the WQE at slot `start`.
+    #[inline]
+    pub const fn of(first: Psn, next: Psn, start: u16) -> Self {
+        Self(
+            first.0 as u64
+                | (next.0 as u64) << Self::NEXT_OFFSET
+                | (start as u64) << Self::START_OFFSET,
+        )
+    }
+
     /// The word to store in the table.
     #[inline]
     pub const fn to_words(self) -> [u64; 1] {

@@ -61,6 +61,7 @@ impl SendGeometry {
     }
 
     /// The most slots that requests may occupy at once.
+    #[inline]
     pub const fn usable_slots(self) -> u32 {
         self.slots - SPARE_WQES * self.widest - 1
     }

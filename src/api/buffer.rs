@@ -163,9 +163,11 @@ impl Iterator for Buffers {
 impl Drop for Buffers {
     #[inline(always)]
     fn drop(&mut self) {
-        /// One at a time, since recursion would overflow the stack on a long list.
+        /// One at a time, since recursion would overflow the stack on a long list. It is
+        /// `extern` so that it cannot unwind, which would keep its callers' values in memory.
+        #[cold]
         #[inline(never)]
-        fn free(first: Box<Node>) {
+        extern "C" fn free(first: Box<Node>) {
             Buffers(Some(first)).for_each(drop);
         }
         if let Some(first) = self.0.take() {
@@ -238,6 +240,11 @@ impl Payload<Buffers> for Buffer {
 }
 
 impl Payload<Buffers> for Buffers {
+    #[inline(always)]
+    fn is_whole(&self) -> bool {
+        self.0.as_ref().is_some_and(|first| first.next.is_empty())
+    }
+
     #[inline(always)]
     fn entries(&self) -> impl Iterator<Item = Sge> {
         self.nodes().map(|node| node.sge)

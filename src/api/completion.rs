@@ -4,6 +4,7 @@ use super::{Buffer, Buffers};
 use crate::control::{Cause, Error, Key, QpNum, Result};
 use crate::driver::{CompletionFlags, CompletionOpcode, Polled, Status};
 use std::fmt;
+use std::sync::Arc;
 
 /// The end of a request, with the buffers that it was lent.
 #[must_use = "the request may have failed: call `ok` or `status`"]
@@ -39,7 +40,7 @@ impl Completion {
 
     /// The hardware's own status, as `vendor_err` has it in verbs.
     pub fn vendor_error(&self) -> u8 {
-        self.0.work.vendor_error
+        self.0.work.vendor_error as u8
     }
 
     /// Why it failed or, if it was flushed, why its QP did.
@@ -51,21 +52,20 @@ impl Completion {
     /// request's buffers, use [`Self::error`].
     #[inline(always)]
     pub fn ok(self) -> Result<Self> {
-        if self.status() == Status::Success { Ok(self) } else { Err(into_error(self)) }
+        if self.status() == Status::Success {
+            return Ok(self);
+        }
+        std::hint::cold_path();
+        let Polled { work, token, earlier, cause } = self.0;
+        drop((token, earlier));
+        Err(explain(work.opcode, work.id, work.qp, work.status, cause))
     }
 
     /// An error that explains it, if it failed.
     #[inline]
     pub fn error(&self) -> Option<Error> {
-        (self.status() != Status::Success).then(|| self.explain())
-    }
-
-    #[cold]
-    fn explain(&self) -> Error {
         let (opcode, id, qp, status) = (self.opcode(), self.id(), self.qp(), self.status());
-        let since = if status == Status::Flushed { ", as the QP had stopped" } else { "" };
-        let summary = format!("{opcode} (id {id}) on QP {qp} failed with {status}{since}");
-        Error::Failed { summary, cause: self.0.cause.clone() }
+        (status != Status::Success).then(|| explain(opcode, id, qp, status, self.0.cause.clone()))
     }
 
     /// Bytes that the request moved. A UD receive counts its network header.
@@ -110,15 +110,18 @@ impl Completion {
     }
 
     /// Takes the request's first buffer.
-    #[inline]
-    pub fn into_buffer(mut self) -> Option<Buffer> {
-        self.0.token.next()
+    #[inline(always)]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.into_buffers().next()
     }
 
     /// Takes all of the request's buffers.
-    #[inline]
+    #[inline(always)]
     pub fn into_buffers(self) -> Buffers {
-        self.0.token
+        let Polled { token, earlier, cause, .. } = self.0;
+        drop(earlier);
+        drop(cause);
+        token
     }
 
     /// Takes the buffers of the unsignalled requests that came before it, in posting order.
@@ -128,9 +131,18 @@ impl Completion {
     }
 }
 
+/// It takes fields, since a reference would keep every completion in memory.
 #[cold]
-fn into_error(completion: Completion) -> Error {
-    completion.explain()
+fn explain(
+    opcode: CompletionOpcode,
+    id: u64,
+    qp: QpNum,
+    status: Status,
+    cause: Option<Arc<Cause>>,
+) -> Error {
+    let since = if status == Status::Flushed { ", as the QP had stopped" } else { "" };
+    let summary = format!("{opcode} (id {id}) on QP {qp} failed with {status}{since}");
+    Error::Failed { summary, cause }
 }
 
 impl fmt::Debug for Completion {

@@ -153,28 +153,32 @@ bitflags::bitflags! {
 
 /// The fields of a verbs work completion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)] // The fields that are usually zero lie together.
 pub struct WorkCompletion {
     /// The request's id.
     pub id: u64,
+    /// The QP that the request was on.
+    pub qp: QpNum,
     /// Bytes moved; 0 on failure.
     pub length: u32,
     /// The immediate, as an integer, or the invalidated key.
     pub immediate: u32,
-    /// The QP that the request was on.
-    pub qp: QpNum,
     /// The sender of a datagram.
     pub source_qp: QpNum,
+    /// The hardware's own status.
+    pub vendor_error: u32,
     /// How it ended.
     pub status: Status,
-    /// The hardware's own status.
-    pub vendor_error: u8,
-    /// What it was.
-    pub opcode: CompletionOpcode,
-    /// What came with it.
-    pub flags: CompletionFlags,
     /// The header that a datagram came under.
     pub network: NetworkType,
+    /// What came with it.
+    pub flags: CompletionFlags,
+    /// What it was.
+    pub opcode: CompletionOpcode,
 }
+
+// Padding would be copied piece by piece at every move.
+static_assertions::assert_eq_size!(WorkCompletion, [u8; 8 + 5 * 4 + 4]);
 
 impl WorkCompletion {
     #[inline(always)]

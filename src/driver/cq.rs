@@ -1,19 +1,21 @@
 //! Completion queues: polling, flushing, arming and resizing.
 
-use super::cq_ring::CqRing;
-use super::handle::Handle;
-use super::qp::Shared;
-use super::retire::{Attached, Receives, Retired};
-use super::{Polled, Status, Token, doorbell};
-use crate::control::{Control, CqId, CqSpec, Error, OsContext, Progress, Result, Side, within};
+use super::cq_ring::{self, CqRing};
+use super::handle::{Handle, Table};
+use super::raw::Device;
+use super::retire::Attached;
+use super::shared::Shared;
+use super::{Polled, Status, Token, success};
+use crate::control::{Control, CqId, CqSpec, Error, Progress, Result, Side, within};
 use crate::memory::sync::{AtomicBool, Mutex, lock};
 use crate::memory::{Barrier, BiasedLock, Words};
 use bnxt_re_hw::{
-    Cqe, CqeType, Depths, DoorbellType, MAX_CQE, RcCqe, ReceiveStatus, RequesterCqe,
-    RequesterStatus, cq_request,
+    Cqe, CqeType, Depths, DoorbellType, MAX_CQE, ReceiveStatus, RequesterCqe, RequesterStatus,
+    cq_request,
 };
-use slab::Slab;
 use std::collections::VecDeque;
+use std::convert::identity;
+use std::hint::cold_path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -25,13 +27,21 @@ pub struct Cq<T: Token> {
     /// The handles of QPs with requests to flush: sends, then receives.
     to_flush: Mutex<[VecDeque<Handle>; 2]>,
     id: CqId,
-    device: Arc<dyn Control>,
+    device: Device,
 }
 
 struct Reader<T: Token> {
     ring: CqRing,
-    qps: Slab<Attached<T>>,
+    qps: Table<T>,
     capacity: u32,
+}
+
+/// What the quick part of a poll came upon.
+enum Usual<R> {
+    Found(R),
+    Empty,
+    /// Something that it has left for the rest.
+    Other,
 }
 
 /// A ring for `capacity` completions, and whether it is doubled.
@@ -41,8 +51,7 @@ fn allocate(capacity: u32) -> Result<(Words, bool)> {
         return Err(Error::Invalid("a CQ needs room for at least 1 completion".into()));
     }
     let (request, doubled) = cq_request(capacity);
-    let words = Cqe::WORDS * Depths::Exact.entries(request) as usize;
-    Ok((Words::private(words).in_order_to("map a CQ")?, doubled))
+    Ok((cq_ring::map(Depths::Exact.entries(request))?, doubled))
 }
 
 impl<T: Token> Cq<T> {
@@ -51,7 +60,9 @@ impl<T: Token> Cq<T> {
         let (ring, doubled) = allocate(capacity)?;
         let spec = CqSpec { ring, registers: Arc::default() };
         let id = device.create_cq(spec.clone())?;
-        let reader = Reader { ring: CqRing::new(id, spec, doubled), qps: Slab::new(), capacity };
+        let device = Device::new(device);
+        let ring = CqRing::new(id, spec, doubled, device.clone());
+        let reader = Reader { ring, qps: Table::default(), capacity };
         Ok(Self {
             reader: BiasedLock::new(reader, Barrier::new()),
             flush_wanted: AtomicBool::new(false),
@@ -69,7 +80,7 @@ impl<T: Token> Cq<T> {
     /// The device that writes to it.
     #[inline(always)]
     pub fn device(&self) -> &Arc<dyn Control> {
-        &self.device
+        self.device.owner()
     }
 
     /// How many completions it holds.
@@ -80,64 +91,125 @@ impl<T: Token> Cq<T> {
     /// The CQEs, and the index of the next unread one, for inspection.
     pub fn ring(&self) -> (Words, u32) {
         let reader = self.reader.lock();
-        (reader.ring.words().clone(), reader.ring.doorbell(DoorbellType::CQ).index())
+        (reader.ring.words().clone(), reader.ring.head().index())
     }
 
     /// Takes the next completion.
     #[inline(always)]
     pub fn poll_one(&self) -> Result<Option<Polled<T>>> {
-        self.read_or_progress(|reader| self.next(reader))
+        self.poll_one_into(identity)
+    }
+
+    /// Gives `sink` the next completion. It must not use this CQ.
+    #[inline(always)]
+    pub fn poll_one_into<R>(&self, mut sink: impl FnMut(Polled<T>) -> R) -> Result<Option<R>> {
+        self.read_or_progress(
+            #[inline(always)]
+            || {
+                if let Some(mut reader) = self.reader.lock_as_favourite() {
+                    match self.next_usual(&mut reader, &mut sink) {
+                        Usual::Found(found) => return Some(found),
+                        Usual::Empty => return None,
+                        Usual::Other => {}
+                    }
+                }
+                // Returning it would put the quick path's result in memory as well.
+                let mut polled = None;
+                self.poll_any(&mut polled);
+                polled.take().map(&mut sink)
+            },
+        )
     }
 
     /// Gives `sink` up to `max` completions, and says how many. It must not use this CQ.
     #[inline(always)]
     pub fn poll(&self, max: usize, mut sink: impl FnMut(Polled<T>)) -> Result<usize> {
-        let count = self.read_or_progress(|reader| {
-            let mut count = 0;
-            while count < max
-                && let Some(polled) = self.next(reader)
-            {
-                sink(polled);
-                count += 1;
-            }
-            (count != 0).then_some(count)
-        });
+        let count = self.read_or_progress(
+            #[inline(always)]
+            || {
+                let (reader, mut count) = (&mut *self.reader.lock(), 0);
+                while count < max {
+                    match self.next_usual(reader, &mut sink) {
+                        Usual::Found(()) => {}
+                        Usual::Empty => break,
+                        Usual::Other => match self.next_of_any_kind(reader) {
+                            Some(polled) => sink(polled),
+                            None => break,
+                        },
+                    }
+                    count += 1;
+                }
+                reader.ring.finish();
+                (count != 0).then_some(count)
+            },
+        );
         Ok(count?.unwrap_or(0))
     }
 
     /// Reads the ring and, if that gives nothing, lets the device run and reads it again.
     #[inline(always)]
-    fn read_or_progress<R>(
-        &self,
-        mut read: impl FnMut(&mut Reader<T>) -> Option<R>,
-    ) -> Result<Option<R>> {
-        let mut device_has_run = false;
-        loop {
-            let mut reader = self.reader.lock();
-            let found = read(&mut reader);
-            reader.ring.finish(&*self.device);
-            drop(reader);
-            if found.is_some() || device_has_run {
-                return Ok(found);
-            }
-            match self.device.progress(self.id) {
-                Progress::Idle => return Ok(None),
-                Progress::Moved => device_has_run = true,
-                Progress::Stopped => return self.device.check_cq(self.id).map(|()| None),
+    fn read_or_progress<R>(&self, mut read: impl FnMut() -> Option<R>) -> Result<Option<R>> {
+        if let Some(found) = read() {
+            return Ok(Some(found));
+        }
+        match self.device.progress(self.id) {
+            Progress::Idle => Ok(None),
+            Progress::Moved => Ok(read()),
+            Progress::Stopped => {
+                cold_path();
+                self.device.check_cq(self.id)?;
+                Ok(None)
             }
         }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn poll_any(&self, polled: &mut Option<Polled<T>>) {
+        let reader = &mut *self.reader.lock();
+        *polled = self.next_of_any_kind(reader);
+        reader.ring.finish();
+    }
+
+    /// Delivers the next completion if it is of the two commonest kinds, which need no call.
     #[inline(always)]
-    fn next(&self, reader: &mut Reader<T>) -> Option<Polled<T>> {
+    fn next_usual<R>(
+        &self,
+        reader: &mut Reader<T>,
+        deliver: &mut impl FnMut(Polled<T>) -> R,
+    ) -> Usual<R> {
+        match reader.ring.peek_connected() {
+            None if !self.flush_wanted.load(Acquire) => return Usual::Empty,
+            Some((cqe, place)) if cqe.control.is_successful(CqeType::REQUESTER) => {
+                if let Some(polled) = success::quick_send(&mut reader.qps, cqe, place) {
+                    return Usual::Found(deliver(polled));
+                }
+            }
+            Some((cqe, place)) if cqe.control.is_successful(CqeType::RC_RECEIVE) => {
+                if let Some(polled) = success::quick_receive(&mut reader.qps, cqe, place) {
+                    return Usual::Found(deliver(polled));
+                }
+            }
+            _ => {}
+        }
+        cold_path();
+        Usual::Other
+    }
+
+    #[inline(never)]
+    fn next_of_any_kind(&self, reader: &mut Reader<T>) -> Option<Polled<T>> {
         loop {
             let polled = match reader.ring.peek() {
                 None if !self.flush_wanted.load(Acquire) => return None,
                 None => self.flush(reader),
                 Some(cqe) => match (cqe.control.kind(), cqe.control.status()) {
-                    (CqeType::REQUESTER, 0) => self.on_sent(reader, cqe),
-                    (CqeType::RC_RECEIVE | CqeType::UD_RECEIVE, 0) => self.on_received(reader, cqe),
-                    _ => self.on_failure(reader),
+                    (CqeType::REQUESTER, 0) => {
+                        success::any_send(&mut reader.qps, cqe, &mut reader.ring)
+                    }
+                    (CqeType::RC_RECEIVE | CqeType::UD_RECEIVE, 0) => {
+                        success::any_receive(&mut reader.qps, cqe, &mut reader.ring)
+                    }
+                    _ => self.on_failure(reader, cqe),
                 },
             };
             if polled.is_some() {
@@ -146,55 +218,22 @@ impl<T: Token> Cq<T> {
         }
     }
 
-    /// One CQE retires every WQE up to its index, over as many calls as that takes.
-    #[inline(always)]
-    fn on_sent(&self, reader: &mut Reader<T>, cqe: Cqe) -> Option<Polled<T>> {
-        let body = RequesterCqe::from_words(cqe.body);
-        let (polled, more) = match Handle(body.handle.get()).find(Side::Send, &mut reader.qps) {
-            None => (None, false),
-            Some(attached) => match attached.retire_send() {
-                Retired::Nothing => (None, false),
-                Retired::Silent { index } => (None, index != body.index.get().into()),
-                Retired::Signalled { index, polled } => {
-                    (Some(polled), index != body.index.get().into())
-                }
-            },
-        };
-        if !more {
-            reader.ring.consume(&*self.device);
-        }
-        polled
-    }
-
-    #[inline(always)]
-    fn on_received(&self, reader: &mut Reader<T>, cqe: Cqe) -> Option<Polled<T>> {
-        reader.ring.consume(&*self.device);
-        let handle = Handle(RcCqe::from_words(cqe.body).handle.get());
-        handle.find(Side::Receive, &mut reader.qps)?.retire_receive(&cqe)
-    }
-
     #[cold]
-    fn on_failure(&self, reader: &mut Reader<T>) -> Option<Polled<T>> {
-        let cqe = reader.ring.peek()?;
+    fn on_failure(&self, reader: &mut Reader<T>, cqe: Cqe) -> Option<Polled<T>> {
         let (handle, kind, status) =
             (Handle(cqe.handle()), cqe.control.kind(), cqe.control.status());
-        let Some(attached) = handle.find_either(&mut reader.qps) else {
-            reader.ring.consume(&*self.device);
+        let Some(attached) = reader.qps.find_either(handle) else {
+            reader.ring.consume();
             return None;
         };
         // Sends before the one that failed have succeeded, and are retired first.
         let index = RequesterCqe::from_words(cqe.body).index.get();
-        if attached.sends.as_ref().is_some_and(|sends| match kind {
-            CqeType::REQUESTER => sends.blames_later(index.into()),
-            CqeType::TERMINAL => sends.finished_before(index),
-            _ => false,
-        }) {
-            return match attached.retire_send() {
-                Retired::Signalled { polled, .. } => Some(polled),
-                _ => None,
-            };
+        if kind == CqeType::REQUESTER && attached.blames_later(index)
+            || kind == CqeType::TERMINAL && attached.finished_before(index)
+        {
+            return attached.retire_send();
         }
-        reader.ring.consume(&*self.device);
+        reader.ring.consume();
         match kind {
             CqeType::REQUESTER => {
                 self.start_flush(attached, Side::Send);
@@ -218,24 +257,25 @@ impl<T: Token> Cq<T> {
     }
 
     fn start_flush(&self, attached: &Attached<T>, side: Side) {
-        let here = match side {
-            Side::Send => attached.sends.is_some(),
-            Side::Receive => !matches!(attached.receives, Receives::Elsewhere),
-        };
         attached.shared.start_flushing(side);
-        let cq = if here { self } else { attached.other_cq.as_deref().unwrap_or(self) };
-        cq.request_flush(&attached.shared, side);
+        let cq = attached.other_cq[side as usize].as_deref().unwrap_or(self);
+        cq.flush_if_failed(&attached.shared, side);
     }
 
-    /// Has later polls flush what a failed QP's queue holds.
+    /// If this side of the QP has failed, has later polls flush what it holds, and says so.
     #[cold]
-    pub(super) fn request_flush(&self, qp: &Shared, side: Side) {
+    #[inline(never)]
+    pub(super) fn flush_if_failed(&self, qp: &Shared, side: Side) -> bool {
+        if !qp.is_flushing(side) {
+            return false;
+        }
         let mut to_flush = lock(&self.to_flush);
         let queue = &mut to_flush[side as usize];
         if queue.back() != Some(&qp.handle) {
             queue.push_back(qp.handle);
         }
         self.flush_wanted.store(true, Release);
+        true
     }
 
     /// Flushes one request, once the real CQEs are used up: sends first, then receives.
@@ -248,14 +288,12 @@ impl<T: Token> Cq<T> {
         }
         for side in [Side::Send, Side::Receive] {
             let queue = &mut to_flush[side as usize];
-            while let Some(handle) = queue.front() {
-                let attached = handle.find(side, &mut reader.qps);
+            while let Some(&handle) = queue.front() {
+                let attached = reader.qps.find(handle, side);
                 let flushing = attached.filter(|attached| attached.shared.is_flushing(side));
-                let polled = flushing.and_then(|attached| match (side, &attached.receives) {
+                let polled = flushing.and_then(|attached| match (side, &attached.srq) {
                     (Side::Send, _) => attached.fail_send(Status::Flushed, 0, &*self.device),
-                    (_, Receives::Own(_)) => {
-                        attached.fail_receive(0, ReceiveStatus::OK, &*self.device)
-                    }
+                    (_, None) => attached.fail_receive(0, ReceiveStatus::OK, &*self.device),
                     _ => None,
                 });
                 if polled.is_some() {
@@ -273,8 +311,7 @@ impl<T: Token> Cq<T> {
         let kind =
             if solicited_only { DoorbellType::CQ_ARM_SOLICITED } else { DoorbellType::CQ_ARM_ANY };
         // The lock keeps the index from going stale.
-        let reader = self.reader.lock();
-        doorbell::deliver(&*self.device, reader.ring.doorbell(kind));
+        self.reader.lock().ring.signal(kind);
     }
 
     /// Changes the capacity, keeping every unread completion.
@@ -287,14 +324,13 @@ impl<T: Token> Cq<T> {
                 format!("the CQ holds {unread} completions, so it cannot shrink to {capacity}");
             return Err(Error::Invalid(reason));
         }
-        self.device.resize_cq(self.id, ring.clone())?;
-        reader.ring.switch_to(ring, doubled, &*self.device);
+        reader.ring.switch_to(ring, doubled)?;
         reader.capacity = capacity;
         Ok(())
     }
 
     /// Runs `change` on the table of QPs, with no poll under way.
-    pub(super) fn with_qps<R>(&self, change: impl FnOnce(&mut Slab<Attached<T>>) -> R) -> R {
+    pub(super) fn with_qps<R>(&self, change: impl FnOnce(&mut Table<T>) -> R) -> R {
         change(&mut self.reader.lock().qps)
     }
 
@@ -302,7 +338,7 @@ impl<T: Token> Cq<T> {
     pub(super) fn purge(&self, handle: Handle, tokens: &mut T) {
         let reader = &mut *self.reader.lock();
         let purged = reader.ring.purge(handle.0);
-        if let Some(attached) = handle.find_either(&mut reader.qps) {
+        if let Some(attached) = reader.qps.find_either(handle) {
             attached.empty_into(tokens, &purged);
         }
     }

@@ -1,127 +1,196 @@
 //! Reading CQEs from a completion ring.
 
 use super::doorbell;
-use crate::control::{Control, CqId, CqSpec};
+use super::raw::{Cursor, Device, Place};
+use crate::control::{CqId, CqSpec, OsContext, Result};
 use crate::memory::Words;
+use crate::memory::sync::AtomicU64;
 use bnxt_re_hw::{Cqe, CqeControl, CqeType, Doorbell, DoorbellType};
-use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
+type Entry = [AtomicU64; Cqe::WORDS];
+
 /// The reading end of a completion ring.
+///
+/// It reads in runs, which end where the ring does or the doorbell is due.
 pub struct CqRing {
-    spec: CqSpec,
-    /// The next unread entry, as the doorbell that would announce it.
-    head: Doorbell,
-    entries: u32,
-    /// Whether the doorbell can wait for half a ring.
-    doubled: bool,
-    /// CQEs to read before the doorbell is due.
+    cursor: Cursor,
+    /// The phase of this lap's CQEs.
+    phase: bool,
+    run_start: u32,
+    /// CQEs from the start of the run until the doorbell is due.
     until_doorbell: u32,
-    /// Unread CQEs from before a resize.
-    carried: VecDeque<Cqe>,
+    /// Whether the doorbell can wait for half a ring. If not, each poll ends with one.
+    doubled: bool,
+    doorbell_owed: bool,
+    /// If not zero, the cursor is in a copy of this many CQEs from before a resize.
+    carried: u32,
+    spec: CqSpec,
+    id: CqId,
+    device: Device,
+}
+
+/// Maps room for `entries` CQEs.
+pub fn map(entries: u32) -> Result<Words> {
+    Words::private(Cqe::WORDS * entries as usize).in_order_to("map a CQ")
+}
+
+fn entries(ring: &Words) -> &[Entry] {
+    ring.all().as_chunks().0
+}
+
+/// The CQE in an entry, if it has this phase, with only the first `BODY` words of its body.
+#[inline(always)]
+fn read<const BODY: usize>(entry: &Entry, phase: bool) -> Option<Cqe> {
+    let control = CqeControl::from_bits(u64::from_le(entry[3].load(Acquire)));
+    if control.phase() != phase {
+        return None;
+    }
+    let word = |at: usize| if at < BODY { entry[at].load(Relaxed) } else { 0 };
+    Some(Cqe { body: [word(0), word(1), word(2)], control })
 }
 
 impl CqRing {
-    pub fn new(id: CqId, spec: CqSpec, doubled: bool) -> Self {
-        let entries = (spec.ring.all().len() / Cqe::WORDS) as u32;
-        let head = Doorbell::start(DoorbellType::CQ, id.0);
-        let mut ring =
-            Self { spec, head, entries, doubled, until_doorbell: 0, carried: VecDeque::new() };
-        ring.until_doorbell = ring.doorbell_interval();
+    pub fn new(id: CqId, spec: CqSpec, doubled: bool, device: Device) -> Self {
+        let mut ring = Self {
+            cursor: Cursor::new(spec.ring.clone(), 0..1),
+            phase: true,
+            run_start: 0,
+            until_doorbell: 0,
+            doubled,
+            doorbell_owed: false,
+            carried: 0,
+            spec,
+            id,
+            device,
+        };
+        ring.start_run(0);
         ring
     }
 
-    fn doorbell_interval(&self) -> u32 {
-        if self.doubled { self.entries / 2 } else { u32::MAX }
+    fn len(&self) -> u32 {
+        entries(&self.spec.ring).len() as u32
+    }
+
+    fn start_run(&mut self, index: u32) {
+        if self.until_doorbell == 0 {
+            self.until_doorbell = if self.doubled { self.len() / 2 } else { 1 };
+        }
+        self.run_start = index;
+        self.cursor.seek(index..self.len().min(index + self.until_doorbell));
     }
 
     pub fn words(&self) -> &Words {
         &self.spec.ring
     }
 
-    /// The doorbell of this type for the next unread entry.
-    pub fn doorbell(&self, kind: DoorbellType) -> Doorbell {
-        self.head.with_kind(kind).with_toggle(self.spec.registers.toggle())
+    /// The next unread entry, as the doorbell that would announce it.
+    pub fn head(&self) -> Doorbell {
+        let index = if self.carried == 0 { self.cursor.index() } else { 0 };
+        Doorbell::start(DoorbellType::CQ, self.id.0).with_index(index).with_epoch(!self.phase)
     }
 
-    #[inline(always)]
-    fn read(&self, at: Doorbell) -> Option<Cqe> {
-        let [a, b, c, control] = self.spec.ring.group(Cqe::WORDS * at.index() as usize);
-        let control = control.load(Acquire);
-        // The phase is 1 on the first lap, when the epoch is 0.
-        (CqeControl::from_bits(u64::from_le(control)).phase() != at.epoch())
-            .then(|| Cqe::from_words([a.load(Relaxed), b.load(Relaxed), c.load(Relaxed), control]))
+    /// Rings a doorbell of this type for the next unread entry.
+    pub fn signal(&self, kind: DoorbellType) {
+        let toggle = self.spec.registers.toggle();
+        doorbell::deliver(&*self.device, self.head().with_kind(kind).with_toggle(toggle));
     }
 
     /// The oldest unread CQE.
     #[inline(always)]
-    pub fn peek(&self) -> Option<Cqe> {
-        if !self.carried.is_empty() {
-            std::hint::cold_path();
-            return self.carried.front().copied();
-        }
-        self.read(self.head)
+    pub fn peek(&mut self) -> Option<Cqe> {
+        read::<3>(self.cursor.place().entry(), self.phase)
     }
 
-    /// Moves past the CQE that `peek` gave.
+    /// As [`Self::peek`], without the word that only a datagram's CQE needs. A step from its
+    /// place consumes it, if that succeeds.
     #[inline(always)]
-    pub fn consume(&mut self, device: &dyn Control) {
-        if !self.carried.is_empty() {
-            std::hint::cold_path();
-            self.carried.pop_front();
-            return;
-        }
-        self.head = self.head.advanced(1, self.entries);
-        self.until_doorbell -= 1;
-        if self.until_doorbell == 0 {
-            self.announce(device);
-        }
+    pub fn peek_connected(&mut self) -> Option<(Cqe, Place<'_>)> {
+        let place = self.cursor.place();
+        Some((read::<2>(place.entry(), self.phase)?, place))
     }
 
-    /// Ends a poll.
+    /// Moves past the CQE that `peek` gave. The poll must end with [`Self::finish`].
     #[inline(always)]
-    pub fn finish(&mut self, device: &dyn Control) {
-        if !self.doubled && self.until_doorbell != u32::MAX {
-            self.announce(device);
+    pub fn consume(&mut self) {
+        if !self.cursor.place().step() {
+            self.end_run();
         }
     }
 
     #[cold]
-    fn announce(&mut self, device: &dyn Control) {
-        self.until_doorbell = self.doorbell_interval();
-        doorbell::latch(device, &self.spec.registers, self.head);
+    #[inline(never)]
+    fn end_run(&mut self) {
+        if std::mem::take(&mut self.carried) != 0 {
+            self.cursor = Cursor::new(self.spec.ring.clone(), 0..1);
+            return self.start_run(0);
+        }
+        let next = self.cursor.index() + 1;
+        let wraps = next == self.len();
+        self.phase ^= wraps;
+        self.until_doorbell -= next - self.run_start;
+        self.doorbell_owed |= self.until_doorbell == 0;
+        self.start_run(if wraps { 0 } else { next });
+        if self.doubled {
+            self.finish();
+        }
     }
 
-    /// The CQEs that wait in the ring, each with its index.
-    fn waiting(&self) -> impl Iterator<Item = (u32, Cqe)> {
-        std::iter::successors(Some(self.head), |at| Some(at.advanced(1, self.entries)))
-            .map_while(|at| Some((at.index(), self.read(at)?)))
-            .take(self.entries as usize)
+    /// Ends a poll that has used a CQE.
+    #[inline(always)]
+    pub fn finish(&mut self) {
+        if self.doorbell_owed {
+            self.announce();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn announce(&mut self) {
+        self.doorbell_owed = false;
+        doorbell::latch(&self.device, &self.spec.registers, self.head());
+    }
+
+    /// The unread CQEs, oldest first, each with its entry.
+    fn waiting(&self) -> impl Iterator<Item = (&Entry, Cqe)> {
+        let carried = &entries(self.cursor.ring())[..self.carried as usize];
+        let carried = carried.iter().skip(self.cursor.index() as usize);
+        let (behind, ahead) = entries(&self.spec.ring).split_at(self.head().index() as usize);
+        let this_lap = carried.chain(ahead).map(|entry| (entry, self.phase));
+        this_lap
+            .chain(behind.iter().map(|entry| (entry, !self.phase)))
+            .map_while(|(entry, phase)| Some((entry, read::<3>(entry, phase)?)))
     }
 
     pub fn unread(&self) -> usize {
-        self.carried.len() + self.waiting().count()
+        self.waiting().count()
     }
 
     /// Blanks a stopped QP's unread CQEs, so that polls pass over them, and returns them.
     pub fn purge(&mut self, handle: u64) -> Vec<Cqe> {
-        let mut purged: Vec<Cqe> =
-            self.carried.iter().copied().filter(|cqe| cqe.handle() == handle).collect();
-        self.carried.retain(|cqe| cqe.handle() != handle);
-        for (index, cqe) in self.waiting().filter(|(_, cqe)| cqe.handle() == handle) {
-            self.spec.ring.store(Cqe::WORDS * index as usize + cqe.handle_word(), [0]);
-            purged.push(cqe);
-        }
-        purged
+        let blank = |(entry, cqe): (&Entry, Cqe)| {
+            entry[cqe.handle_word()].store(0, Relaxed);
+            cqe
+        };
+        self.waiting().filter(|(_, cqe)| cqe.handle() == handle).map(blank).collect()
     }
 
-    /// Moves to the ring that the device has just cut off to, keeping what is unread.
-    pub fn switch_to(&mut self, ring: Words, doubled: bool, device: &dyn Control) {
-        let mut carried = std::mem::take(&mut self.carried);
-        let waiting = self.waiting().map(|(_, cqe)| cqe);
-        carried.extend(waiting.take_while(|cqe| cqe.control.kind() != CqeType::CUT_OFF));
+    /// Has the device cut off to another ring, and keeps what is unread in this one.
+    pub fn switch_to(&mut self, ring: Words, doubled: bool) -> Result<()> {
+        let (copy, mut carried) = (map(self.carried + self.len())?, 0);
+        self.device.resize_cq(self.id, ring.clone())?;
+        for (_, cqe) in self.waiting().take_while(|(_, cqe)| cqe.control.kind() != CqeType::CUT_OFF)
+        {
+            let ([a, b, c], control) = (cqe.body, cqe.control.with_phase(true));
+            copy.store(Cqe::WORDS * carried as usize, [a, b, c, control.into_bits().to_le()]);
+            carried += 1;
+        }
         let spec = CqSpec { ring, registers: self.spec.registers.clone() };
-        *self = Self { carried, ..Self::new(CqId(self.head.id()), spec, doubled) };
-        doorbell::deliver(device, self.doorbell(DoorbellType::CQ_CUT_OFF_ACK));
+        *self = Self::new(self.id, spec, doubled, self.device.clone());
+        if carried != 0 {
+            (self.cursor, self.carried) = (Cursor::new(copy, 0..carried), carried);
+        }
+        self.signal(DoorbellType::CQ_CUT_OFF_ACK);
+        Ok(())
     }
 }

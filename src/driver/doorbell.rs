@@ -1,5 +1,6 @@
 //! Ringing doorbells.
 
+use super::raw::Device;
 use crate::control::Control;
 use crate::memory::{DoorbellRegister, QueueRegisters};
 use bnxt_re_hw::Doorbell;
@@ -14,10 +15,10 @@ pub fn deliver(device: &dyn Control, doorbell: Doorbell) {
 
 /// Leaves a doorbell for the device to find when it needs more room.
 #[inline(always)]
-pub fn latch(device: &dyn Control, registers: &QueueRegisters, doorbell: Doorbell) {
+pub fn latch(device: &Device, registers: &QueueRegisters, doorbell: Doorbell) {
     registers.ring(doorbell);
     if registers.is_watched() {
         std::hint::cold_path();
-        deliver(device, doorbell);
+        deliver(&**device, doorbell);
     }
 }

@@ -8,14 +8,17 @@ mod cq;
 mod cq_ring;
 mod doorbell;
 mod handle;
-mod header;
 mod opcode;
 mod qp;
+mod raw;
 mod receive;
 mod request;
 mod retire;
 mod send;
+mod shared;
 mod srq;
+mod success;
+mod wqe;
 
 pub use completion::{CompletionFlags, CompletionOpcode, Polled, Status, WorkCompletion};
 pub use cq::Cq;

@@ -20,22 +20,48 @@ impl Opcode {
     pub const BIND_MW: Self = Self(8);
     pub const SEND_WITH_INV: Self = Self(9);
 
-    /// The WQE's type and the completion's opcode, if the hardware has this request.
+    /// What the hardware calls this request, if it has it.
     #[inline(always)]
-    pub(super) const fn translate(self) -> Option<(WqeType, CompletionOpcode)> {
-        use CompletionOpcode as Done;
-        Some(match self {
-            Self::RDMA_WRITE => (WqeType::RDMA_WRITE, Done::Write),
-            Self::RDMA_WRITE_WITH_IMM => (WqeType::RDMA_WRITE_WITH_IMM, Done::Write),
-            Self::SEND => (WqeType::SEND, Done::Send),
-            Self::SEND_WITH_IMM => (WqeType::SEND_WITH_IMM, Done::Send),
-            Self::RDMA_READ => (WqeType::RDMA_READ, Done::Read),
-            Self::ATOMIC_CMP_AND_SWP => (WqeType::CMP_AND_SWP, Done::CompareSwap),
-            Self::ATOMIC_FETCH_AND_ADD => (WqeType::FETCH_AND_ADD, Done::FetchAdd),
-            Self::LOCAL_INV => (WqeType::LOCAL_INV, Done::LocalInvalidate),
-            Self::BIND_MW => (WqeType::BIND, Done::Bind),
-            Self::SEND_WITH_INV => (WqeType::SEND_WITH_INV, Done::Send),
-            _ => return None,
-        })
+    pub(super) fn translate(self) -> Option<&'static Translation> {
+        TRANSLATIONS.get(self.0 as usize)
     }
 }
+
+/// All that follows from an opcode.
+#[derive(Clone, Copy)]
+#[repr(C, align(4))]
+pub(super) struct Translation {
+    pub kind: WqeType,
+    pub completion: CompletionOpcode,
+    pub form: Form,
+}
+
+/// What a request does with its local data.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    Carries,
+    Reads,
+    Atomic,
+    /// It has none, and sends no packet.
+    Local,
+}
+
+/// Indexed by opcode. A table costs no jump when the opcode is not a constant.
+const TRANSLATIONS: &[Translation] = &{
+    use CompletionOpcode as Done;
+    const fn to(kind: WqeType, completion: Done, form: Form) -> Translation {
+        Translation { kind, completion, form }
+    }
+    [
+        to(WqeType::RDMA_WRITE, Done::Write, Form::Carries),
+        to(WqeType::RDMA_WRITE_WITH_IMM, Done::Write, Form::Carries),
+        to(WqeType::SEND, Done::Send, Form::Carries),
+        to(WqeType::SEND_WITH_IMM, Done::Send, Form::Carries),
+        to(WqeType::RDMA_READ, Done::Read, Form::Reads),
+        to(WqeType::CMP_AND_SWP, Done::CompareSwap, Form::Atomic),
+        to(WqeType::FETCH_AND_ADD, Done::FetchAdd, Form::Atomic),
+        to(WqeType::LOCAL_INV, Done::LocalInvalidate, Form::Local),
+        to(WqeType::BIND, Done::Bind, Form::Local),
+        to(WqeType::SEND_WITH_INV, Done::Send, Form::Carries),
+    ]
+};

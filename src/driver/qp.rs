@@ -1,18 +1,17 @@
 //! Queue pairs: their creation, changes of state and teardown.
 
-use super::handle::Handle;
-use super::retire::{Attached, Receives, Sends};
+use super::handle::{Handle, Table};
+use super::raw::records;
+use super::retire::Attached;
+use super::shared::Shared;
 use super::{Cq, ReceiveQueue, SendQueue, Srq, Token, send};
 use crate::control::{
     Capabilities, Error, OsContext, PdId, QpAttributes, QpNum, QpSpec, QpState, ReceiveRing,
     ReceiveSource, Result, Side, Transport,
 };
-use crate::memory::sync::{AtomicBool, AtomicU32};
-use crate::memory::{Barrier, Words};
+use crate::memory::Words;
 use bnxt_re_hw::{Depths, ReceiveGeometry};
-use rtrb::RingBuffer;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// What a QP is made of.
 pub struct QpConfig<T: Token> {
@@ -30,40 +29,6 @@ pub struct QpConfig<T: Token> {
     pub recv_cq: Arc<Cq<T>>,
     /// Where receives come from, if not from its own queue.
     pub srq: Option<Arc<Srq<T>>>,
-}
-
-/// What a QP's posting and polling ends share.
-pub(super) struct Shared {
-    pub handle: Handle,
-    /// A running count of the send slots that polls have freed.
-    pub freed_slots: AtomicU32,
-    flushing: [AtomicBool; 2],
-    barrier: Barrier,
-}
-
-impl Shared {
-    fn new(handle: Handle) -> Arc<Self> {
-        let (freed_slots, flushing) = Default::default();
-        Arc::new(Self { handle, freed_slots, flushing, barrier: Barrier::new() })
-    }
-
-    /// A poster asks this after recording a request: either it sees the flush, or the flush
-    /// sees its request.
-    #[inline(always)]
-    pub fn is_flushing(&self, side: Side) -> bool {
-        self.barrier.light();
-        self.flushing[side as usize].load(Acquire)
-    }
-
-    pub fn start_flushing(&self, side: Side) {
-        if !self.flushing[side as usize].swap(true, Release) {
-            self.barrier.heavy_here();
-        }
-    }
-
-    fn stop_flushing(&self, side: Side) {
-        self.flushing[side as usize].store(false, Release);
-    }
 }
 
 /// A queue pair. Dropping it stops the device, and only then frees its requests' tokens.
@@ -87,23 +52,13 @@ impl<T: Token> QpConfig<T> {
 
     /// Takes a place in each CQ's table.
     fn reserve(&self) -> Handle {
-        let shared = Shared::new(Handle::PENDING);
-        let placeholder = || Attached {
-            handle: Handle::PENDING,
-            qp: QpNum(0),
-            shared: shared.clone(),
-            sends: None,
-            receives: Receives::Elsewhere,
-            other_cq: None,
-        };
-        let places: Vec<usize> =
-            self.cqs().map(|(cq, _)| cq.with_qps(|qps| qps.insert(placeholder()))).collect();
+        let places: Vec<usize> = self.cqs().map(|(cq, _)| cq.with_qps(Table::reserve)).collect();
         Handle::new(places[0], places[places.len() - 1])
     }
 
     fn vacate(&self, handle: Handle) {
         for (cq, side) in self.cqs() {
-            drop(cq.with_qps(|qps| qps.remove(handle.place(side))));
+            drop(cq.with_qps(|qps| qps.vacate(handle.place(side))));
         }
     }
 }
@@ -135,6 +90,9 @@ impl<T: Token> Qp<T> {
             }
         };
 
+        let (send_records, sends) = records::queue(geometry.indices()).in_order_to("map a QP")?;
+        let (receive_records, receives) = records::queue(max_recv_wr).in_order_to("map a QP")?;
+
         let handle = config.reserve();
         let spec = QpSpec {
             pd: config.pd,
@@ -149,7 +107,6 @@ impl<T: Token> Qp<T> {
         let number = device.create_qp(spec).inspect_err(|_| config.vacate(handle))?;
 
         let shared = Shared::new(handle);
-        let (records, sent) = RingBuffer::new(geometry.most_wqes() as usize);
         let send = SendQueue::new(send::Parts {
             qp: number,
             memory,
@@ -157,36 +114,32 @@ impl<T: Token> Qp<T> {
             transport: config.transport,
             limits,
             signal_all: config.signal_all,
-            records,
+            records: send_records,
             shared: shared.clone(),
             cq: config.send_cq.clone(),
         });
-        let (receive, receives) = match source {
+        let receive = match source {
             ReceiveSource::Own(ring) => {
-                let (records, received) = RingBuffer::new(max_recv_wr as usize);
-                let cq = config.recv_cq.clone();
-                let queue =
-                    ReceiveQueue::new(number, ring, max_recv_sge, records, shared.clone(), cq);
-                (Some(queue), Receives::Own(received))
+                let (shared, cq) = (shared.clone(), config.recv_cq.clone());
+                Some(ReceiveQueue::new(number, ring, max_recv_sge, receive_records, shared, cq))
             }
-            ReceiveSource::Shared(_) => {
-                (None, config.srq.clone().map_or(Receives::Elsewhere, Receives::Shared))
-            }
+            ReceiveSource::Shared(_) => None,
         };
         let qp = Self { send, receive, number, config, shared, destroyed: false };
-        qp.attach(Side::Send, |attached| attached.sends = Some(Sends::new(sent, geometry)));
-        qp.attach(Side::Receive, |attached| attached.receives = receives);
+        qp.attach(Side::Send, |to| (to.sends, to.send_geometry) = (sends, Some(geometry)));
+        qp.attach(Side::Receive, |to| (to.receives, to.srq) = (receives, qp.config.srq.clone()));
         Ok(qp)
     }
 
     fn attach(&self, side: Side, add_queue: impl FnOnce(&mut Attached<T>)) {
         let QpConfig { send_cq, recv_cq, .. } = &self.config;
-        let (cq, other) = if side == Side::Send { (send_cq, recv_cq) } else { (recv_cq, send_cq) };
+        let cqs = [send_cq, recv_cq];
+        let cq = cqs[side as usize];
         cq.with_qps(|qps| {
-            let attached = &mut qps[self.shared.handle.place(side)];
+            let attached = qps.at(self.shared.handle.place(side));
             (attached.handle, attached.qp) = (self.shared.handle, self.number);
             attached.shared = self.shared.clone();
-            attached.other_cq = (!Arc::ptr_eq(cq, other)).then(|| other.clone());
+            attached.other_cq = cqs.map(|other| (!Arc::ptr_eq(cq, other)).then(|| other.clone()));
             add_queue(attached);
         });
     }

@@ -1,9 +1,12 @@
 //! Posting to a QP's own receive queue.
 
-use super::qp::Shared;
+use super::raw::records::Producer;
 use super::retire::ReceiveRecord;
+use super::shared::Shared;
+use super::wqe::{store, store_entries};
 use super::{Cq, Payload, Refused, Token, doorbell};
 use crate::control::{Error, QpNum, QpState, ReceiveRing, Result, Side};
+use crate::memory::sync::AtomicU64;
 use bnxt_re_hw::{Doorbell, DoorbellType, HEADER_SLOTS, ReceiveHeader, Sge};
 use std::sync::Arc;
 
@@ -13,8 +16,10 @@ pub struct ReceiveQueue<T: Token> {
     /// The next free entry, as the doorbell that would announce it.
     tail: Doorbell,
     max_sge: u32,
+    /// Whether its state and its sizes let it take a receive of one entry.
+    takes_whole: bool,
     open: bool,
-    records: rtrb::Producer<ReceiveRecord<T>>,
+    records: Producer<ReceiveRecord<T>>,
     shared: Arc<Shared>,
     cq: Arc<Cq<T>>,
 }
@@ -31,20 +36,16 @@ pub(super) fn count_entries<T>(data: &impl Payload<T>, max_sge: u32) -> Result<u
     }
 }
 
-/// Writes a receive WQE of `slots` slots in entry `index`.
+/// Writes a receive WQE, whose second slot is unused.
 #[inline(always)]
 pub(super) fn write_wqe(
-    receives: &ReceiveRing,
-    index: u32,
+    wqe: &[AtomicU64],
     header: ReceiveHeader,
     entries: impl Iterator<Item = Sge>,
 ) {
-    let ring = &*receives.ring;
-    let at = 2 * (index * receives.geometry.entry_slots) as usize;
-    ring.store(at, header.to_words());
-    for (slot, sge) in (HEADER_SLOTS as usize..).zip(entries) {
-        ring.store(at + 2 * slot, sge.to_words());
-    }
+    let (head, body) = wqe.split_at(2 * HEADER_SLOTS as usize);
+    store(head, header.to_words());
+    store_entries(body, entries);
 }
 
 impl<T: Token> ReceiveQueue<T> {
@@ -52,20 +53,25 @@ impl<T: Token> ReceiveQueue<T> {
         qp: QpNum,
         receives: ReceiveRing,
         max_sge: u32,
-        records: rtrb::Producer<ReceiveRecord<T>>,
+        records: Producer<ReceiveRecord<T>>,
         shared: Arc<Shared>,
         cq: Arc<Cq<T>>,
     ) -> Self {
         let tail = Doorbell::start(DoorbellType::RQ, qp.0);
-        Self { receives, tail, max_sge, open: false, records, shared, cq }
+        Self { receives, tail, max_sge, takes_whole: false, open: false, records, shared, cq }
     }
 
     /// Follows a change of state that the device has accepted.
     pub(super) fn follow(&mut self, state: QpState) {
         self.open = state != QpState::Reset;
+        self.takes_whole = self.open && self.max_sge > 0 && self.depth() > 0;
         if !self.open {
             self.tail = Doorbell::start(DoorbellType::RQ, self.tail.id());
         }
+    }
+
+    fn depth(&self) -> usize {
+        self.receives.geometry.entries as usize - 1
     }
 
     /// Posts one receive.
@@ -79,52 +85,72 @@ impl<T: Token> ReceiveQueue<T> {
     /// Writes a receive that the device will not see before [`Self::announce`].
     #[inline(always)]
     pub fn push<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
-        let entries = match count_entries(&data, self.max_sge) {
-            Ok(entries) if self.open && !self.records.is_full() => entries,
-            checked => return Err(Refused { error: self.why_refused(checked.err()), data }),
+        if self.takes_whole && data.is_whole() && !data.is_inline() && data.measure().0 == 1 {
+            return self.write(id, 1, data).map_err(|data| self.full(data));
+        }
+        std::hint::cold_path();
+        self.push_any(id, data)
+    }
+
+    #[inline(never)]
+    fn push_any<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
+        let error = match count_entries(&data, self.max_sge) {
+            Err(error) => error,
+            Ok(_) if !self.open => {
+                let qp = QpNum(self.tail.id());
+                Error::NotReady { qp, state: QpState::Reset, needed: QpState::Init }
+            }
+            Ok(_) if self.depth() == 0 => return Err(self.full(data)),
+            Ok(entries) => return self.write(id, entries, data).map_err(|data| self.full(data)),
         };
-        let index = self.tail.index();
+        Err(Refused { error, data })
+    }
+
+    /// Writes a receive that has passed its checks, unless the queue is full.
+    #[inline(always)]
+    fn write<P: Payload<T>>(&mut self, id: u64, entries: u32, data: P) -> Result<(), P> {
+        let Some(vacancy) = self.records.vacancy() else {
+            std::hint::cold_path();
+            return Err(data);
+        };
+        let (ReceiveRing { ring, geometry, .. }, tail) = (&self.receives, self.tail);
         // The hardware wants at least one entry, so an empty receive has an empty one.
-        let header = ReceiveHeader::new((HEADER_SLOTS + entries.max(1)) as u8, index);
+        let slots = HEADER_SLOTS + entries.max(1);
+        let at = 2 * (tail.index() * geometry.entry_slots) as usize;
+        let wqe = &ring.all()[at..at + 2 * slots as usize];
+        let header = ReceiveHeader::new(slots as u8, tail.index());
+        self.tail = tail.advanced(1, geometry.entries);
         if entries == 0 {
-            write_wqe(&self.receives, index, header, [Sge::default()].into_iter());
+            write_wqe(wqe, header, [Sge::default()].into_iter());
         } else {
-            write_wqe(&self.receives, index, header, data.entries());
+            write_wqe(wqe, header, data.entries());
         }
-        self.tail = self.tail.advanced(1, self.receives.geometry.entries);
-        if let Err(lost) = self.records.push(ReceiveRecord { id, token: data.into_token() }) {
-            std::mem::forget(lost);
-            unreachable!("the queue was not full");
-        }
+        vacancy.fill(ReceiveRecord { id, token: data.into_token() });
         Ok(())
+    }
+
+    #[inline(always)]
+    fn full<P>(&self, data: P) -> Refused<P> {
+        Refused { error: Error::ReceiveQueueFull { outstanding: self.depth() }, data }
     }
 
     /// Rings the doorbell for all that has been pushed.
     #[inline(always)]
     pub fn announce(&self) {
-        doorbell::latch(&**self.cq.device(), &self.receives.registers, self.tail);
-        if self.shared.is_flushing(Side::Receive) {
-            self.flush_again();
+        let registers = &*self.receives.registers;
+        registers.ring(self.tail);
+        if registers.is_watched() || self.shared.may_be_flushing(Side::Receive) {
+            self.deliver_if_wanted();
         }
     }
 
     #[cold]
-    fn flush_again(&self) {
-        self.cq.request_flush(&self.shared, Side::Receive);
-        // The device wakes whoever waits on the CQ.
-        if !self.receives.registers.is_watched() {
+    #[inline(never)]
+    fn deliver_if_wanted(&self) {
+        // After a flush, the device wakes whoever waits on the CQ.
+        let flushed = self.cq.flush_if_failed(&self.shared, Side::Receive);
+        if flushed || self.receives.registers.is_watched() {
             doorbell::deliver(&**self.cq.device(), self.tail);
         }
-    }
-
-    #[cold]
-    fn why_refused(&self, malformed: Option<Error>) -> Error {
-        malformed.unwrap_or_else(|| match self.open {
-            true => Error::ReceiveQueueFull { outstanding: self.records.buffer().capacity() },
-            false => {
-                let qp = QpNum(self.tail.id());
-                Error::NotReady { qp, state: QpState::Reset, needed: QpState::Init }
-            }
-        })
     }
 }

@@ -97,6 +97,12 @@ pub trait Payload<T>: Sized {
         false
     }
 
+    /// Whether to post it by the path that is tuned for one piece. Either answer is correct.
+    #[inline(always)]
+    fn is_whole(&self) -> bool {
+        true
+    }
+
     /// The number of pieces, and their bytes in all.
     #[inline(always)]
     fn measure(&self) -> (usize, u64) {
@@ -122,6 +128,11 @@ pub trait Payload<T>: Sized {
 
 impl<T: Token> Payload<T> for &[Sge] {
     #[inline(always)]
+    fn is_whole(&self) -> bool {
+        self.len() == 1
+    }
+
+    #[inline(always)]
     fn entries(&self) -> impl Iterator<Item = Sge> {
         self.iter().copied()
     }
@@ -137,6 +148,11 @@ impl<T: Token> Payload<T> for &[Sge] {
 pub struct Inline<'a>(pub &'a [&'a [u8]]);
 
 impl<T: Token> Payload<T> for Inline<'_> {
+    #[inline(always)]
+    fn is_whole(&self) -> bool {
+        self.0.len() == 1
+    }
+
     #[inline(always)]
     fn is_inline(&self) -> bool {
         true

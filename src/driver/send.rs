@@ -1,41 +1,51 @@
 //! Posting to a send queue.
 
-use super::qp::Shared;
+use super::opcode::{Form, Translation};
+use super::raw::Device;
+use super::raw::records::Producer;
 use super::retire::SendRecord;
-use super::{Cq, Payload, Refused, SendRequest, Token, doorbell, header};
-use crate::control::{Capabilities, Control, Error, Mtu, QpNum, QpState, Result, Side, Transport};
+use super::shared::Shared;
+use super::wqe::{BRIEF, Fault, Rules, Shape};
+use super::{Cq, Payload, Refused, SendRequest, Token, doorbell};
+use crate::control::{Capabilities, Error, Mtu, QpNum, QpState, Result, Side, Transport};
 use crate::memory::Words;
+use crate::memory::sync::AtomicU64;
 use bnxt_re_hw::{
-    Doorbell, DoorbellType, HEADER_SLOTS, MAX_MESSAGE, MsnEntry, Psn, PsnEntry, SLOT_BYTES,
-    STATIC_SLOTS, SendGeometry, SendHeader, WqeControl, WqeFlags,
+    Doorbell, DoorbellType, HEADER_SLOTS, MAX_SGE, MsnEntry, Psn, PsnEntry, STATIC_SLOTS,
+    SendGeometry,
 };
+use std::hint::cold_path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 /// The posting end of a QP's send queue. It takes no lock.
 pub struct SendQueue<T: Token> {
+    /// Whether the QP is RC and in RTS, which is all that [`Self::push_usual`] serves.
+    usual: bool,
+    rules: Rules,
     ring: Words,
-    table: Words,
-    /// The next free index, as the doorbell that would announce it.
-    tail: Doorbell,
-    /// Where that index wraps.
-    indices: u32,
-    /// Slots known to be free. It is zero until the QP can send.
-    room: u32,
-    /// The count of freed slots that `room` includes.
-    freed_seen: u32,
-    psn: Psn,
-    next_msn: u32,
-    mtu_shift: u8,
-    forced_flags: WqeFlags,
+    ledger: Ledger,
+    records: Producer<SendRecord<T>>,
     transport: Transport,
     state: QpState,
     geometry: SendGeometry,
-    limits: Capabilities,
-    records: rtrb::Producer<SendRecord<T>>,
     shared: Arc<Shared>,
     cq: Arc<Cq<T>>,
-    device: Arc<dyn Control>,
+    device: Device,
+}
+
+/// What each accepted request moves on.
+struct Ledger {
+    /// The next free index, as the doorbell that would announce it.
+    tail: Doorbell,
+    /// A running count of the slots that have been filled.
+    filled_slots: u64,
+    /// How far that count is known to be free to go. It stays 0 unless the QP is `usual`.
+    usual_limit: u64,
+    psn: Psn,
+    mtu: u32,
+    table: Words,
+    next_msn: usize,
 }
 
 /// What a send queue is made from.
@@ -46,7 +56,7 @@ pub(super) struct Parts<T: Token> {
     pub transport: Transport,
     pub limits: Capabilities,
     pub signal_all: bool,
-    pub records: rtrb::Producer<SendRecord<T>>,
+    pub records: Producer<SendRecord<T>>,
     pub shared: Arc<Shared>,
     pub cq: Arc<Cq<T>>,
 }
@@ -55,43 +65,49 @@ impl<T: Token> SendQueue<T> {
     pub(super) fn new(parts: Parts<T>) -> Self {
         let Parts { memory, geometry, .. } = parts;
         let ring_words = 2 * geometry.slots as usize;
+        // The position in an MSN table wraps at half of it.
+        let table_words = (geometry.words() - ring_words) / if geometry.variable { 2 } else { 1 };
         Self {
+            usual: false,
+            rules: Rules::new(parts.limits, parts.signal_all),
             ring: memory.part(0, ring_words),
-            table: memory.part(ring_words, geometry.words() - ring_words),
-            tail: Doorbell::start(DoorbellType::SQ, parts.qp.0),
-            indices: geometry.indices(),
-            room: 0,
-            freed_seen: geometry.usable_slots().wrapping_neg(),
-            psn: Psn::default(),
-            next_msn: 0,
-            mtu_shift: Mtu::default().shift(),
-            forced_flags: if parts.signal_all { WqeFlags::SIGNALLED } else { WqeFlags::empty() },
+            ledger: Ledger {
+                tail: Doorbell::start(DoorbellType::SQ, parts.qp.0),
+                filled_slots: 0,
+                usual_limit: 0,
+                psn: Psn::default(),
+                mtu: Mtu::default().bytes(),
+                table: memory.part(ring_words, table_words),
+                next_msn: 0,
+            },
+            records: parts.records,
             transport: parts.transport,
             state: QpState::Reset,
             geometry,
-            limits: parts.limits,
-            records: parts.records,
             shared: parts.shared,
-            device: parts.cq.device().clone(),
+            device: Device::new(parts.cq.device().clone()),
             cq: parts.cq,
         }
     }
 
     /// Follows a change that the device has accepted.
     pub(super) fn follow(&mut self, change: &crate::control::QpAttributes) {
+        let ledger = &mut self.ledger;
         self.state = change.state.unwrap_or(self.state);
-        self.psn = change.sq_psn.map_or(self.psn, Psn::from_bits);
-        self.mtu_shift = change.path_mtu.map_or(self.mtu_shift, Mtu::shift);
+        ledger.psn = change.sq_psn.map_or(ledger.psn, Psn::from_bits);
+        ledger.mtu = change.path_mtu.map_or(ledger.mtu, Mtu::bytes);
         if self.state == QpState::Reset {
-            self.tail = Doorbell::start(DoorbellType::SQ, self.tail.id());
-            (self.room, self.next_msn) = (0, 0);
-            self.freed_seen = self.geometry.usable_slots().wrapping_neg();
+            ledger.tail = Doorbell::start(DoorbellType::SQ, ledger.tail.id());
+            (ledger.filled_slots, ledger.next_msn) = (0, 0);
+            self.records.rewind();
         }
+        self.usual = (self.transport, self.state) == (Transport::Rc, QpState::Rts);
+        ledger.usual_limit = 0;
     }
 
     /// Requests whose completion has not been polled.
     pub fn outstanding(&self) -> usize {
-        self.records.buffer().capacity() - self.records.slots()
+        self.records.waiting()
     }
 
     /// The WQEs, for inspection.
@@ -101,7 +117,7 @@ impl<T: Token> SendQueue<T> {
 
     /// The doorbell that announces all that has been posted.
     pub fn doorbell(&self) -> Doorbell {
-        self.tail
+        self.ledger.tail
     }
 
     /// Posts one request.
@@ -124,154 +140,215 @@ impl<T: Token> SendQueue<T> {
 
     #[inline(always)]
     fn push<P: Payload<T>>(&mut self, request: &SendRequest, data: P) -> Result<(), Refused<P>> {
-        let (header, record) = match self.admit(request, &data) {
-            Ok(admitted) => admitted,
-            Err(error) => {
-                std::hint::cold_path();
-                return Err(Refused { error, data });
-            }
+        let pushed = match request.opcode.translate() {
+            Some(translation) if data.is_whole() => self.push_whole(translation, request, data),
+            _ => Err(data),
         };
-        let index = self.tail.index();
-        let slots = u32::from(record.slots);
-        let (first_slot, step) =
-            if self.geometry.variable { (index, slots) } else { (index * STATIC_SLOTS, 1) };
-        self.write_wqe(2 * first_slot as usize, header, &data);
-        if !header.control().kind.is_local() {
-            self.write_table(index, request.opcode.0 as u8, record.length);
+        let Err(data) = pushed else { return Ok(()) };
+        cold_path();
+        // Only this path needs the request in memory, so it makes a copy of its own.
+        self.push_any(&{ *request }, data)
+    }
+
+    /// Each arm has its own copy of the code, from which the compiler drops what the arm settles.
+    #[inline(always)]
+    fn push_whole<P: Payload<T>>(
+        &mut self,
+        translation: &Translation,
+        request: &SendRequest,
+        data: P,
+    ) -> Result<(), P> {
+        macro_rules! push_as {
+            ($form:expr) => {
+                match (self.geometry.variable, Translation { form: $form, ..*translation }) {
+                    (false, known) => self.push_usual(false, known, request, data),
+                    (true, known) => self.push_usual(true, known, request, data),
+                }
+            };
         }
-        self.room -= slots;
-        self.tail = self.tail.advanced(step, self.indices);
-        // There is a record for each WQE that the ring has room for.
-        if let Err(lost) = self.records.push(record.holding(data.into_token())) {
-            std::mem::forget(lost);
-            unreachable!("the ring had room and its records had none");
+        let is_brief = !data.is_inline() || BRIEF.contains(&(data.measure().1 as usize));
+        if translation.form == Form::Carries && is_brief {
+            return push_as!(Form::Carries);
         }
+        // This only lays the code out, so that the first test is not folded into a jump table.
+        cold_path();
+        match translation.form {
+            Form::Carries => push_as!(Form::Carries),
+            Form::Reads => push_as!(Form::Reads),
+            Form::Atomic => push_as!(Form::Atomic),
+            Form::Local => Err(data),
+        }
+    }
+
+    /// Posts a valid RC request whose WQE ends before the ring does, or else changes nothing.
+    #[inline(always)]
+    fn push_usual<P: Payload<T>>(
+        &mut self,
+        variable: bool,
+        translation: Translation,
+        request: &SendRequest,
+        data: P,
+    ) -> Result<(), P> {
+        if let Ok(shape) = self.rules.check(Transport::Rc, translation, request, &data)
+            && let (slots, step) = footprint(variable, &shape)
+            && let filled = self.ledger.filled_slots + u64::from(slots)
+            && self.has_usual_room(filled)
+            && let Some(vacancy) = self.records.vacancy()
+            && let tail = self.ledger.tail
+            && let Some(room) = self.ring.get(first_word(variable, tail), 2 * slots as usize + 1)
+        {
+            let record = vacancy.stage(record(filled, &shape, request));
+            (self.ledger.filled_slots, self.ledger.tail) = (filled, tail.plus(step));
+            shape.write(&room.all()[..shape.words()], request, &data);
+            self.ledger.write_table(variable, tail, &shape, request);
+            record.publish(|record| hold(record, data));
+            return Ok(());
+        }
+        cold_path();
+        Err(data)
+    }
+
+    #[inline(never)]
+    fn push_any<P: Payload<T>>(
+        &mut self,
+        request: &SendRequest,
+        data: P,
+    ) -> Result<(), Refused<P>> {
+        let shape = match self.admit(request, &data) {
+            Ok(shape) => shape,
+            Err(error) => return Err(Refused { error, data }),
+        };
+        let vacancy = self.records.vacancy().expect("there are more records than the ring holds");
+        let (ring, variable, tail) = (self.ring.all(), self.geometry.variable, self.ledger.tail);
+        let at = first_word(variable, tail);
+        let (slots, step) = footprint(variable, &shape);
+        self.ledger.tail = tail.advanced(step, self.geometry.indices());
+        self.ledger.filled_slots += u64::from(slots);
+        let record = vacancy.stage(record(self.ledger.filled_slots, &shape, request));
+        self.ledger.write_table(variable, tail, &shape, request);
+        match ring.get(at..at + shape.words()) {
+            Some(wqe) => shape.write(wqe, request, &data),
+            None => {
+                let whole: [AtomicU64; 2 * (HEADER_SLOTS as usize + MAX_SGE)] = Default::default();
+                let whole = &whole[..shape.words()];
+                shape.write(whole, request, &data);
+                for (to, from) in ring[at..].iter().chain(ring).zip(whole) {
+                    to.store(from.load(Relaxed), Relaxed);
+                }
+            }
+        }
+        record.publish(|record| hold(record, data));
         Ok(())
     }
 
     /// Makes every check, and changes nothing that a refusal would have to undo.
     #[inline(always)]
-    fn admit(
-        &mut self,
-        request: &SendRequest,
-        data: &impl Payload<T>,
-    ) -> Result<(SendHeader, SendRecord<()>)> {
-        let Some((kind, opcode)) = request.opcode.translate() else {
-            return Err(Error::Opcode { opcode: request.opcode.0, transport: self.transport });
-        };
-        let (entries, length) = data.measure();
-        if entries > self.limits.max_send_sge as usize {
-            return Err(Error::TooManySges { given: entries, limit: self.limits.max_send_sge });
-        }
-        let data_slots = if data.is_inline() {
-            if length > self.limits.max_inline.into() {
-                return Err(Error::InlineTooLong { length, limit: self.limits.max_inline });
-            }
-            (length as u32).div_ceil(SLOT_BYTES)
-        } else {
-            if length > MAX_MESSAGE.into() {
-                return Err(Error::TooLong { length, limit: MAX_MESSAGE });
-            }
-            entries as u32
-        };
-        let (size, length) = (HEADER_SLOTS + data_slots, length as u32);
-        let flags = header::flags(request.flags, data.is_inline()) | self.forced_flags;
-        let control = WqeControl { kind, flags, size: size as u8, reserved: 0 };
-        let header = match self.transport {
-            Transport::Rc => header::connected(control, request, entries, length)?,
-            Transport::Ud => header::datagram(control, request, length)?,
-        };
-        let slots = if self.geometry.variable { size } else { STATIC_SLOTS };
-        if slots > self.room && !self.find_room(slots) {
-            return Err(self.why_no_room());
-        }
-        let signalled = flags.contains(WqeFlags::SIGNALLED);
-        let record =
-            SendRecord { id: request.id, token: (), length, opcode, signalled, slots: slots as u8 };
-        Ok((header, record))
-    }
-
-    #[inline(never)]
-    fn find_room(&mut self, slots: u32) -> bool {
-        if self.state >= QpState::Rts {
-            let freed = self.shared.freed_slots.load(Acquire);
-            self.room += freed.wrapping_sub(self.freed_seen);
-            self.freed_seen = freed;
-        }
-        slots <= self.room
-    }
-
-    #[cold]
-    fn why_no_room(&self) -> Error {
-        let qp = QpNum(self.tail.id());
+    fn admit(&self, request: &SendRequest, data: &impl Payload<T>) -> Result<Shape> {
+        let (qp, transport) = (QpNum(self.ledger.tail.id()), self.transport);
+        let shape = (request.opcode.translate().ok_or(Fault::Opcode))
+            .and_then(|translation| self.rules.check(transport, *translation, request, data))
+            .map_err(|fault| self.rules.explain(fault, transport, request, data.measure()))?;
         if self.state < QpState::Rts {
-            return Error::NotReady { qp, state: self.state, needed: QpState::Rts };
+            return Err(Error::NotReady { qp, state: self.state, needed: QpState::Rts });
         }
-        Error::SendQueueFull { qp, outstanding: self.outstanding() }
+        let (slots, _) = footprint(self.geometry.variable, &shape);
+        if self.ledger.filled_slots + u64::from(slots) > self.slot_limit() {
+            return Err(Error::SendQueueFull { qp, outstanding: self.outstanding() });
+        }
+        Ok(shape)
     }
 
-    /// Writes a WQE at word `at`. A variable one may wrap after any slot.
+    /// How far the count of filled slots can go now.
     #[inline(always)]
-    fn write_wqe(
-        &self,
-        mut at: usize,
-        SendHeader([a, b, c, d]): SendHeader,
-        data: &impl Payload<T>,
-    ) {
-        let ring = &*self.ring;
-        ring.store(at, [a, b]);
-        at = ring.after(at, 2);
-        ring.store(at, [c, d]);
-        at = ring.after(at, 2);
-        if data.is_inline() {
-            let mut room = ring.bytes().split(8 * at).1;
-            for mut piece in data.bytes() {
-                if piece.len() > room.len() {
-                    std::hint::cold_path();
-                    let (fits, rest) = piece.split_at(room.len());
-                    room.copy_from_slice(fits);
-                    (room, piece) = (ring.bytes(), rest);
-                }
-                let target;
-                (target, room) = room.split(piece.len());
-                target.copy_from_slice(piece);
-            }
-        } else {
-            for sge in data.entries() {
-                ring.store(at, sge.to_words());
-                at = ring.after(at, 2);
-            }
-        }
+    fn slot_limit(&self) -> u64 {
+        self.shared.freed_slots.load(Acquire) + u64::from(self.geometry.usable_slots())
     }
 
     #[inline(always)]
-    fn write_table(&mut self, index: u32, opcode: u8, length: u32) {
-        let connected = self.transport == Transport::Rc;
-        let (mut first, mut next) = Default::default();
-        if connected {
-            (first, next) = (self.psn, self.psn.plus(Psn::packets(length, self.mtu_shift)));
-            self.psn = next;
+    fn has_usual_room(&mut self, filled: u64) -> bool {
+        if filled <= self.ledger.usual_limit {
+            return true;
         }
-        if !self.geometry.variable {
-            let entry = PsnEntry::new().with_first(first).with_next(next);
-            let entry = entry.with_opcode(opcode).with_start(index as u16);
-            self.table.store(2 * index as usize, entry.to_words());
-        } else if connected {
-            let entry = MsnEntry::new().with_first(first).with_next(next).with_start(index as u16);
-            self.table.store(self.next_msn as usize, entry.to_words());
-            // The position wraps at half of the table, whose size is a power of two.
-            self.next_msn = (self.next_msn + 1) & (self.table.all().len() as u32 / 2 - 1);
-        } else {
-            self.table.store(0, MsnEntry::new().to_words());
-        }
+        cold_path();
+        self.ledger.usual_limit = if self.usual { self.slot_limit() } else { 0 };
+        filled <= self.ledger.usual_limit
     }
 
     #[inline(always)]
     fn announce(&self) {
-        if self.shared.is_flushing(Side::Send) {
-            self.cq.request_flush(&self.shared, Side::Send);
+        if self.shared.may_be_flushing(Side::Send) {
+            self.cq.flush_if_failed(&self.shared, Side::Send);
         }
-        doorbell::deliver(&*self.device, self.tail);
+        doorbell::deliver(&*self.device, self.ledger.tail);
+    }
+}
+
+/// The slots that a WQE occupies, and how far it moves the doorbell's index.
+#[inline(always)]
+fn footprint(variable: bool, shape: &Shape) -> (u32, u32) {
+    if variable { (shape.slots, shape.slots) } else { (STATIC_SLOTS, 1) }
+}
+
+/// Where in the ring the WQE after this doorbell starts.
+#[inline(always)]
+fn first_word(variable: bool, tail: Doorbell) -> usize {
+    2 * tail.index() as usize * if variable { 1 } else { STATIC_SLOTS as usize }
+}
+
+/// A request's record, with no token yet.
+#[inline(always)]
+fn record<T: Token>(filled_slots: u64, shape: &Shape, request: &SendRequest) -> SendRecord<T> {
+    let (id, Shape { length, flags, translation, .. }) = (request.id, *shape);
+    SendRecord {
+        id,
+        token: T::default(),
+        filled_slots,
+        length,
+        opcode: translation.completion,
+        flags,
+    }
+}
+
+/// Puts a request's token in place of the empty one that its record was staged with.
+#[inline(always)]
+fn hold<T>(record: &mut SendRecord<T>, data: impl Payload<T>) {
+    std::mem::forget(std::mem::replace(&mut record.token, data.into_token()));
+}
+
+impl Ledger {
+    /// Counts the packets of the WQE after `tail`, and writes its table entry.
+    #[inline(always)]
+    fn write_table(
+        &mut self,
+        variable: bool,
+        tail: Doorbell,
+        shape: &Shape,
+        request: &SendRequest,
+    ) {
+        if shape.translation.form == Form::Local {
+            return;
+        }
+        let (connected, index) = (shape.transport == Transport::Rc, tail.index());
+        let (mut first, mut next) = Default::default();
+        if connected {
+            (first, next) = (self.psn, self.psn.after(shape.length, self.mtu));
+            self.psn = next;
+        }
+        if !variable {
+            let entry = PsnEntry::of(first, next, request.opcode.0 as u8, index as u16);
+            self.table.store(2 * index as usize, entry.to_words());
+        } else if connected {
+            let table = self.table.all();
+            let entry = table.get(self.next_msn).unwrap_or_else(|| {
+                cold_path();
+                self.next_msn = 0;
+                &table[0]
+            });
+            self.next_msn += 1;
+            entry.store(MsnEntry::of(first, next, index as u16).to_words()[0], Relaxed);
+        } else {
+            self.table.store(0, MsnEntry::new().to_words());
+        }
     }
 }
 

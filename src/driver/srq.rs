@@ -1,5 +1,6 @@
 //! Shared receive queues.
 
+use super::raw::Device;
 use super::receive::{count_entries, write_wqe};
 use super::retire::ReceiveRecord;
 use super::{Payload, Refused, Token, doorbell};
@@ -13,6 +14,9 @@ use bnxt_re_hw::{
 };
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+const WQE_WORDS: usize = 2 * STATIC_SLOTS as usize;
 
 /// A receive queue that several QPs draw on. Any thread may post to it.
 pub struct Srq<T: Token> {
@@ -20,7 +24,7 @@ pub struct Srq<T: Token> {
     receives: ReceiveRing,
     max_sge: u32,
     posted: BiasedLock<Posted<T>>,
-    device: Arc<dyn Control>,
+    device: Device,
 }
 
 struct Posted<T> {
@@ -48,6 +52,7 @@ impl<T: Token> Srq<T> {
             free_tags: (0..geometry.entries).collect(),
             limit_to_arm: None,
         };
+        let device = Device::new(device);
         Ok(Self { id, receives, max_sge, posted: BiasedLock::new(posted, Barrier::new()), device })
     }
 
@@ -62,7 +67,7 @@ impl<T: Token> Srq<T> {
     }
 
     pub(super) fn device(&self) -> &Arc<dyn Control> {
-        &self.device
+        self.device.owner()
     }
 
     /// Asks for one event when fewer than `limit` receives remain.
@@ -122,9 +127,9 @@ impl<T: Token> SrqChain<'_, T> {
             Err(error) => return Err(Refused { error, data }),
         };
         let index = posted.tail.index();
-        receives.ring.store(2 * (index * STATIC_SLOTS) as usize, [0; 2 * STATIC_SLOTS as usize]);
-        let header = ReceiveHeader::new((HEADER_SLOTS + entries) as u8, tag);
-        write_wqe(receives, index, header, data.entries());
+        let wqe = receives.ring.group::<WQE_WORDS>(WQE_WORDS * index as usize);
+        wqe.iter().for_each(|word| word.store(0, Relaxed));
+        write_wqe(wqe, ReceiveHeader::new((HEADER_SLOTS + entries) as u8, tag), data.entries());
         posted.records[tag as usize] = Some(ReceiveRecord { id, token: data.into_token() });
         posted.tail = posted.tail.advanced(1, receives.geometry.entries);
         self.unannounced = true;
@@ -144,7 +149,7 @@ impl<T: Token> SrqChain<'_, T> {
     #[inline(always)]
     fn announce(&mut self) {
         if std::mem::take(&mut self.unannounced) {
-            doorbell::latch(&*self.srq.device, &self.srq.receives.registers, self.posted.tail);
+            doorbell::latch(&self.srq.device, &self.srq.receives.registers, self.posted.tail);
         }
     }
 }
