@@ -163,6 +163,7 @@ fn a_message_of_1_gib_takes_no_memory_in_proportion() {
     const GIB: usize = 1 << 30;
     // A length that shares no factor with a fragment's, so that a misplaced one shows.
     let piece = pattern(1, (1 << 20) + 1);
+    let slowly = |qp: &QueuePair| qp.send_cq().wait(10 * PATIENCE).unwrap().ok().unwrap();
     let stage = Stage::with_peer(|line| {
         let mut qp = line.connect(&open());
         let mut buffer = room(&qp, GIB);
@@ -170,9 +171,10 @@ fn a_message_of_1_gib_takes_no_memory_in_proportion() {
         line.meet();
         line.meet();
         qp.post_recv(0, buffer).unwrap();
-        let received = done(qp.recv_cq());
+        let received = slowly(&qp);
         assert_eq!(received.byte_len(), GIB);
-        run(&mut qp, Request::send(received.into_buffers()));
+        qp.post_send(Request::send(received.into_buffers())).unwrap();
+        slowly(&qp);
         line.meet();
         line.listen::<()>();
     });
@@ -182,10 +184,11 @@ fn a_message_of_1_gib_takes_no_memory_in_proportion() {
     peer.meet();
     let before = kib(&peer, "VmRSS");
     peer.meet();
-    let mut buffer = run(&mut qp, Request::send(buffer)).into_buffer().unwrap();
+    qp.post_send(Request::send(buffer)).unwrap();
+    let mut buffer = slowly(&qp).into_buffer().unwrap();
     buffer.fill(0);
     qp.post_recv(0, buffer).unwrap();
-    let echo = done(qp.recv_cq());
+    let echo = slowly(&qp);
     assert_eq!(echo.byte_len(), GIB);
     echo.data().chunks(piece.len()).for_each(|part| same_bytes(part, &piece[..part.len()]));
     peer.meet();

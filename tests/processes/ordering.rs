@@ -32,19 +32,23 @@ fn the_last_word_of_a_write_lands_last_and_whole() {
         for (start, len) in shapes {
             let (begun, last, mut seen) =
                 (Instant::now(), region.word(start + len - 8), vec![0; len]);
-            for byte in
-                (1..=255).cycle().take_while(|_| begun.elapsed() < Duration::from_millis(100))
-            {
+            let goes_on = |&(round, _): &(u32, u8)| {
+                round < 20 || begun.elapsed() < Duration::from_millis(100)
+            };
+            for (_, byte) in (0..).zip((1..=255).cycle()).take_while(goes_on) {
                 last.store(0, SeqCst);
                 peer.tell((start, len, byte));
                 let word = (1_u32..).find_map(|spins| {
-                    if spins % 4096 == 0 {
+                    if spins % (1 << 16) == 0 {
                         assert!(begun.elapsed() < PATIENCE, "the WRITE never landed");
                         std::thread::yield_now();
                     }
                     Some(last.load(Acquire)).filter(|&word| word != 0)
                 });
-                region.read(start, &mut seen);
+                // From the back, since a look from the front would only follow the copy.
+                for (index, part) in seen.chunks_mut(512).enumerate().rev() {
+                    region.read(start + 512 * index, part);
+                }
                 assert_eq!(word.unwrap().to_ne_bytes(), [byte; 8], "{memory:?}, {len} bytes");
                 same_bytes(&seen, &vec![byte; len]);
             }
