@@ -2,6 +2,9 @@
 //!
 //! It reruns itself under callgrind, and prints a Markdown table. With `-- --time` it prints
 //! nanoseconds instead, and needs no valgrind.
+//!
+//! The counts for the driver alone repeat exactly. Those with the device do not: callgrind is so
+//! slow that the background thread steps in, and takes work or the bias of a lock.
 
 mod alone;
 #[path = "../../tests/mock_device/mod.rs"]

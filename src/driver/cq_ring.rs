@@ -15,8 +15,8 @@ type Entry = [AtomicU64; Cqe::WORDS];
 /// It reads in runs, which end where the ring does or the doorbell is due.
 pub struct CqRing {
     cursor: Cursor,
-    /// The phase of this lap's CQEs.
-    phase: bool,
+    /// The phase of this lap's CQEs, as it lies in their last word.
+    phase: u64,
     run_start: u32,
     /// CQEs from the start of the run until the doorbell is due.
     until_doorbell: u32,
@@ -40,10 +40,11 @@ fn entries(ring: &Words) -> &[Entry] {
 }
 
 /// The CQE in an entry, if it has this phase, with only the first `BODY` words of its body.
+/// The copy's own phase is left clear.
 #[inline(always)]
-fn read<const BODY: usize>(entry: &Entry, phase: bool) -> Option<Cqe> {
-    let control = CqeControl::from_bits(u64::from_le(entry[3].load(Acquire)));
-    if control.phase() != phase {
+fn read<const BODY: usize>(entry: &Entry, phase: u64) -> Option<Cqe> {
+    let control = CqeControl::from_bits(u64::from_le(entry[3].load(Acquire)) ^ phase);
+    if control.phase() {
         return None;
     }
     let word = |at: usize| if at < BODY { entry[at].load(Relaxed) } else { 0 };
@@ -54,7 +55,7 @@ impl CqRing {
     pub fn new(id: CqId, spec: CqSpec, doubled: bool, device: Device) -> Self {
         let mut ring = Self {
             cursor: Cursor::new(spec.ring.clone(), 0..1),
-            phase: true,
+            phase: 1,
             run_start: 0,
             until_doorbell: 0,
             doubled,
@@ -87,7 +88,7 @@ impl CqRing {
     /// The next unread entry, as the doorbell that would announce it.
     pub fn head(&self) -> Doorbell {
         let index = if self.carried == 0 { self.cursor.index() } else { 0 };
-        Doorbell::start(DoorbellType::CQ, self.id.0).with_index(index).with_epoch(!self.phase)
+        Doorbell::start(DoorbellType::CQ, self.id.0).with_index(index).with_epoch(self.phase == 0)
     }
 
     /// Rings a doorbell of this type for the next unread entry.
@@ -127,7 +128,7 @@ impl CqRing {
         }
         let next = self.cursor.index() + 1;
         let wraps = next == self.len();
-        self.phase ^= wraps;
+        self.phase ^= u64::from(wraps);
         self.until_doorbell -= next - self.run_start;
         self.doorbell_owed |= self.until_doorbell == 0;
         self.start_run(if wraps { 0 } else { next });
@@ -158,7 +159,7 @@ impl CqRing {
         let (behind, ahead) = entries(&self.spec.ring).split_at(self.head().index() as usize);
         let this_lap = carried.chain(ahead).map(|entry| (entry, self.phase));
         this_lap
-            .chain(behind.iter().map(|entry| (entry, !self.phase)))
+            .chain(behind.iter().map(|entry| (entry, self.phase ^ 1)))
             .map_while(|(entry, phase)| Some((entry, read::<3>(entry, phase)?)))
     }
 
