@@ -52,7 +52,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let sending = tokio::spawn(async move {
         for message in MESSAGES {
             sleep(Duration::from_millis(20)).await;
-            sender.post_send(Request::send(message)).map_err(|refused| refused.error)?;
+            sender.post_send(Request::send(message))?;
             assert_eq!(sent.next().await?.ok()?.byte_len(), message.len());
         }
         io::Result::Ok(())

@@ -146,8 +146,11 @@ impl CompletionQueue {
     }
 
     fn arm_for(&self, solicited_only: bool) -> Result<()> {
-        self.channel()?.discard(|_| true);
-        self.driver.arm(solicited_only);
+        let channel = self.channel()?;
+        channel.discard(|_| true);
+        if self.driver.arm(solicited_only) {
+            channel.push(self.id());
+        }
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Queue pairs: posting, and changing state.
 
+use super::request::hand_back;
 use super::{
     Buffers, CompletionQueue, Destination, ProtectionDomain, Request, SharedReceiveQueue, Source,
 };
@@ -61,8 +62,11 @@ impl QueuePair {
 
     /// Posts a request. A refusal hands its data back, and leaves the queue as it was.
     #[inline(always)]
-    pub fn post_send<D: Source>(&mut self, request: Request<D>) -> Result<(), Refused<D>> {
-        self.driver.send.post(&request.raw, request.data)
+    pub fn post_send<D: Source>(
+        &mut self,
+        request: Request<D>,
+    ) -> Result<(), Refused<D::Returned>> {
+        self.driver.send.post(&request.raw, request.data).map_err(hand_back)
     }
 
     /// Starts a chain of requests, which one doorbell announces when it is dropped.
@@ -128,8 +132,11 @@ pub struct Chain<'a>(SendChain<'a, Buffers>);
 impl Chain<'_> {
     /// Adds a request. A refusal hands its data back, and does not undo those before it.
     #[inline(always)]
-    pub fn post_send<D: Source>(&mut self, request: Request<D>) -> Result<(), Refused<D>> {
-        self.0.push(&request.raw, request.data)
+    pub fn post_send<D: Source>(
+        &mut self,
+        request: Request<D>,
+    ) -> Result<(), Refused<D::Returned>> {
+        self.0.push(&request.raw, request.data).map_err(hand_back)
     }
 
     /// How many requests have been accepted, which is also the index of one just refused.

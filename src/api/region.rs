@@ -57,7 +57,8 @@ impl ProtectionDomain {
     /// As [`Self::region`], in the device's own memory, which takes a descriptor.
     ///
     /// After their first request, peers on this host copy to and from it by themselves, at the
-    /// speed of `memcpy`, and use the processor's atomics on it.
+    /// speed of `memcpy`, and use the processor's atomics on it. That holds for unfenced
+    /// requests of one buffer, or inline; the others go the ordinary way.
     pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
         let memory =
             SharedMemory::allocate(len).in_order_to(format_args!("allocate {len} shared bytes"))?;

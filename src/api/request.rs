@@ -2,7 +2,7 @@
 
 use super::{AddressHandle, Buffer, Buffers, RemoteAddress};
 use crate::control::{Key, QpNum};
-use crate::driver::{Datagram, Opcode, Payload, SendFlags, SendRequest};
+use crate::driver::{Datagram, Opcode, Payload, Refused, SendFlags, SendRequest};
 
 mod sealed {
     /// Data that keeps its own memory alive. Only this crate can vouch for that.
@@ -17,7 +17,20 @@ mod sealed {
 /// | [`Buffers`] | The same, as a scatter list |
 /// | `&[u8]`, `&[u8; N]` | The bytes are copied into the WQE, up to the QP's `max_inline` |
 /// | `()` | The message is empty |
-pub trait Source: sealed::Owned + Payload<Buffers> {}
+pub trait Source: sealed::Owned + Payload<Buffers> {
+    /// What a refusal hands back: what was lent, or `()` for bytes that were only borrowed, so
+    /// that the error borrows nothing.
+    type Returned: Send + Sync + 'static;
+
+    #[doc(hidden)]
+    fn returned(self) -> Self::Returned;
+}
+
+/// Keeps of a refused request's data only what was lent.
+#[inline(always)]
+pub(super) fn hand_back<D: Source>(Refused { error, data }: Refused<D>) -> Refused<D::Returned> {
+    Refused { error, data: data.returned() }
+}
 
 /// Data that a request can put bytes in: a [`Buffer`], [`Buffers`], or `()` for none.
 ///
@@ -29,21 +42,36 @@ pub trait Source: sealed::Owned + Payload<Buffers> {}
 /// ```
 pub trait Destination: Source {}
 
-macro_rules! data {
-    ($($type:ty: $($trait:ident),*;)*) => {$(
+macro_rules! lent {
+    ($($type:ty),*) => {$(
         impl sealed::Owned for $type {}
-        $(impl $trait for $type {})*
+        impl Destination for $type {}
+        impl Source for $type {
+            type Returned = Self;
+
+            #[inline(always)]
+            fn returned(self) -> Self {
+                self
+            }
+        }
     )*};
 }
 
-data! {
-    Buffer: Source, Destination;
-    Buffers: Source, Destination;
-    (): Source, Destination;
-    &[u8]: Source;
+lent!(Buffer, Buffers, ());
+
+impl sealed::Owned for &[u8] {}
+impl Source for &[u8] {
+    type Returned = ();
+
+    fn returned(self) {}
 }
+
 impl<const N: usize> sealed::Owned for &[u8; N] {}
-impl<const N: usize> Source for &[u8; N] {}
+impl<const N: usize> Source for &[u8; N] {
+    type Returned = ();
+
+    fn returned(self) {}
+}
 
 impl Payload<Buffers> for () {
     #[inline(always)]

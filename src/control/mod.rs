@@ -17,5 +17,6 @@ pub(crate) use error::{OsContext, within};
 pub use events::{AsyncEvent, EventQueue};
 pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType};
 pub use queues::{
-    Capabilities, Control, CqSpec, Progress, QpSpec, ReceiveRing, ReceiveSource, Side, SrqSpec,
+    Capabilities, Control, CqSpec, DoorbellPage, Progress, QpSpec, ReceiveRing, ReceiveSource,
+    Side, SrqSpec,
 };

@@ -126,10 +126,16 @@ pub enum Side {
     Receive,
 }
 
+/// Where doorbells are rung.
+pub trait DoorbellPage: Send + Sync {
+    /// Acts on the word in the register, in the calling thread.
+    fn doorbell(&self, register: &DoorbellRegister);
+}
+
 /// A device, as a driver of its queues sees it. Once a call that destroys or resets a queue
 /// has returned, the device has stopped touching that queue and its requests' memory.
 #[allow(missing_docs)] // The calls named as in verbs do as in verbs.
-pub trait Control: Send + Sync {
+pub trait Control: DoorbellPage {
     fn profile(&self) -> Profile;
 
     fn create_cq(&self, spec: CqSpec) -> Result<CqId>;
@@ -155,8 +161,10 @@ pub trait Control: Send + Sync {
     /// Why the next error completion on this queue came about.
     fn cause(&self, qp: QpNum, side: Side) -> Option<Arc<Cause>>;
 
-    /// Acts on the word in the register, in the calling thread.
-    fn doorbell(&self, register: &DoorbellRegister);
+    /// A page for this QP's send doorbells alone, if that is quicker than the device's own.
+    fn doorbell_page(&self, _qp: QpNum) -> Option<Arc<dyn DoorbellPage>> {
+        None
+    }
     /// Lends the calling thread to the parts of the device that write to this CQ.
     fn progress(&self, cq: CqId) -> Progress;
 }

@@ -22,6 +22,7 @@ const TICK: Duration = Duration::from_millis(1);
 const SPIN: Duration = Duration::from_micros(50);
 /// While busy, how often to look at sockets and timers.
 const LOOK_AROUND: Duration = Duration::from_micros(200);
+const LOOKS_PER_TURN: u32 = 32;
 /// The most wake-ups for which spinning is given up after it has not paid.
 const MAX_SPIN_PENALTY: u32 = 256;
 
@@ -312,13 +313,15 @@ impl Background {
     /// Runs each engine once, lets go of those that can do without, and gives the time.
     fn turn(&mut self) -> Instant {
         let mut worked = false;
+        // Reading the clock costs more than a look.
+        let looks = if self.spinning.barred == 0 { LOOKS_PER_TURN } else { 1 };
         for index in bits(self.running) {
             let cell = &self.nic.cells[index];
             if cell.heartbeat.load(Relaxed) != self.beats_at_start[index] {
                 // The program is polling, so it is best left alone.
                 self.let_go(index);
             } else if let Some(mut engine) = cell.engine.try_lock()
-                && engine.run()
+                && (0..looks).any(|_| engine.run())
             {
                 // Traffic is flowing, so peers can be spared their fences.
                 if self.worked_before && self.attending & 1 << index == 0 {

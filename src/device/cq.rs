@@ -222,9 +222,10 @@ pub struct CqBatch<'a> {
 }
 
 impl CqBatch<'_> {
+    /// How many more CQEs it takes.
     #[inline(always)]
-    pub fn is_full(&self) -> bool {
-        self.next == self.end
+    pub fn room(&self) -> u32 {
+        self.end - self.next
     }
 
     #[inline(always)]

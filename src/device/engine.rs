@@ -5,7 +5,7 @@ use super::context::{Context, Deferred};
 use super::datagram::record_drop;
 use super::direct::catch_up;
 use super::express::{BATCH, weight};
-use super::lanes::{Lanes, Note, Outbound};
+use super::lanes::{Lanes, Note};
 use super::lease::{Leases, Role, Wake, Watch};
 use super::qp::Qp;
 use super::responder::refuse;
@@ -23,36 +23,51 @@ pub struct Engine {
     leases: Leases,
     /// Empty polls left before the next idle spell.
     pub until_spell: u32,
+    /// Whether the last turn found no request.
+    was_idle: bool,
     pub index: usize,
 }
 
 impl Engine {
     pub fn new(index: usize, common: Arc<Common>, watch: Arc<Watch>) -> Result<Self> {
         let (lanes, cx) = (Lanes::new(index as u8, watch), Context::new(common)?);
-        Ok(Self { qps: Slab::new(), lanes, cx, leases: Leases::new(), until_spell: 1, index })
-    }
-
-    #[inline(always)]
-    fn rung(qps: &mut Slab<Qp>, slot: usize, doorbell: Doorbell) -> Option<&mut Qp> {
-        qps.get_mut(slot).filter(|qp| qp.number.0 == doorbell.id())
-    }
-
-    /// Acts on a send queue's doorbell if it announces one short message, and gives the lane.
-    #[inline(always)]
-    pub fn ring_short(&mut self, slot: usize, doorbell: Doorbell) -> Option<&mut Outbound> {
-        let qp = Self::rung(&mut self.qps, slot, doorbell)?;
-        qp.sq.announce(doorbell.index()).ok()?;
-        qp.send_short(&mut self.lanes, |announced, stride| announced == stride)
+        Ok(Self {
+            qps: Slab::new(),
+            lanes,
+            cx,
+            leases: Leases::new(),
+            until_spell: 1,
+            was_idle: true,
+            index,
+        })
     }
 
     /// Acts on a send queue's doorbell.
     #[inline(always)]
     pub fn ring_send(&mut self, slot: usize, doorbell: Doorbell) {
-        let Some(qp) = Self::rung(&mut self.qps, slot, doorbell) else { return };
+        let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.number.0 == doorbell.id()) else {
+            return;
+        };
+        if qp.sq.announce(doorbell.index()).is_ok() {
+            if let Some(lane) =
+                qp.send_short(&mut self.lanes, |announced, stride| announced == stride)
+            {
+                return lane.announce();
+            }
+            if qp.send_plain(&mut self.lanes, &mut self.cx).is_some()
+                && qp.sq.next.wqe.slot() == qp.sq.tail
+            {
+                return self.settle();
+            }
+        }
+        self.ring_send_fully(slot, doorbell);
+    }
+
+    #[inline(never)]
+    fn ring_send_fully(&mut self, slot: usize, doorbell: Doorbell) {
+        let qp = &mut self.qps[slot];
         match qp.sq.announce(doorbell.index()) {
             Err(fault) => qp.fail_fatally(qp.sq.malformed(fault), &mut self.cx),
-            Ok(())
-                if qp.send_plain(&mut self.lanes, &mut self.cx).is_some() && !qp.sq.has_work() => {}
             Ok(()) if qp.sq.open => qp.transmit(&mut self.lanes, &mut self.cx),
             // The driver flushes the request, and a waiter must hear of that.
             Ok(()) if qp.state >= QpState::Sqe => {
@@ -70,14 +85,14 @@ impl Engine {
     #[inline(never)]
     fn reclaim(&mut self) {
         if self.lanes.outbound.iter().any(|(_, lane)| lane.ring.is_half_full()) {
-            self.collect_all();
+            self.collect_all(true);
         }
     }
 
     /// Runs for a program's poll, and says whether anything moved.
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
-        let (collected, served) = self.turn();
+        let (collected, served) = self.turn(false);
         if collected && !self.leases.holds(Role::Requester) {
             self.earn(Role::Requester);
         }
@@ -90,37 +105,34 @@ impl Engine {
     /// Runs for anyone else, and says whether anything moved.
     #[inline(never)]
     pub fn run(&mut self) -> bool {
-        self.turn() != (false, false)
+        self.turn(true) != (false, false)
     }
 
     /// Answers go first, as on the wire: a request is acknowledged before its reply is sent.
+    /// Unless `thorough`, answers that nobody is waiting for are left for later.
     #[inline(always)]
-    fn turn(&mut self) -> (bool, bool) {
-        let collected = self.collect_all();
+    fn turn(&mut self, thorough: bool) -> (bool, bool) {
+        let collected = self.collect_all(thorough);
         let mut served = false;
         for index in 0..self.lanes.inbound_end {
-            if let Some(lane) = self.lanes.inbound.get(index) {
-                if lane.ring.has_work() {
-                    self.serve(index);
-                    served = true;
-                } else {
-                    lane.ring.look_ahead(1);
-                }
+            if self.lanes.inbound.get(index).is_some_and(|lane| lane.ring.has_work()) {
+                self.serve(index);
+                served = true;
             }
         }
+        self.was_idle = !served;
         (collected, served)
     }
 
     #[inline(always)]
-    fn collect_all(&mut self) -> bool {
+    pub fn collect_all(&mut self, thorough: bool) -> bool {
         let mut collected = false;
         for index in 0..self.lanes.outbound_end {
-            if self
-                .lanes
-                .outbound
-                .get_mut(index)
-                .is_some_and(|lane| lane.ring.is_waiting() && lane.ring.refresh())
-            {
+            if self.lanes.outbound.get_mut(index).is_some_and(|lane| {
+                lane.ring.is_waiting()
+                    && (thorough || lane.ring.is_expecting())
+                    && lane.ring.refresh()
+            }) {
                 self.collect(index);
                 collected = true;
             }
@@ -166,11 +178,24 @@ impl Engine {
     #[inline(never)]
     pub fn serve(&mut self, index: usize) {
         let (lane, cx) = (&mut self.lanes.inbound[index], &mut self.cx);
-        if let Some(home) = cx.common.home(lane.ring.addressee())
-            && let Some(qp) = self.qps.get_mut(home.slot)
-            && qp.receive_plain(&mut lane.ring, cx)
-        {
-            return lane.announce_answers(cx.common.barrier);
+        // The short ways check the route, so they decline a QP that has been found by mistake.
+        let (tag, route) = lane.ring.glance();
+        if let Some(qp) = self.qps.get_mut(cx.common.claimed_home(route.to()).slot) {
+            let served = if tag.kind().is_send() {
+                // A QP that has sent, and then waited for this, will probably reply. Its slot
+                // is claimed meanwhile, and no time is spent on fetching the next to look at.
+                let has_sent =
+                    std::mem::replace(&mut qp.rq.route_sent, qp.sq.next.route) != qp.sq.next.route;
+                let reply_lane = qp.sq.lane.filter(|_| has_sent && self.was_idle);
+                let reply_lane = reply_lane.and_then(|lane| self.lanes.outbound.get(lane as usize));
+                reply_lane.inspect(|lane| lane.ring.expect_send());
+                qp.receive_plain(&mut lane.ring, if reply_lane.is_some() { 1 } else { BATCH }, cx)
+            } else {
+                tag.kind().is_write() && qp.write_plain(&mut lane.ring, cx)
+            };
+            if served {
+                return lane.announce_answers(cx.common.barrier);
+            }
         }
         self.serve_fully(index);
     }
@@ -197,7 +222,13 @@ impl Engine {
             };
             match (verdict, qp) {
                 (Ok(()), Some(qp)) => {
-                    if !tag.kind().is_send() && tag.first() {
+                    if !tag.kind().is_send()
+                        && tag.first()
+                        && cx
+                            .keys
+                            .cached(fragment.key)
+                            .is_some_and(|region| region.memory.is_shared())
+                    {
                         lane.offer_grant(qp, &fragment, cx);
                     }
                     lane.ring.accept();

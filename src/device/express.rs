@@ -3,7 +3,7 @@
 //! Each function does exactly what the requester or the responder would, or declines having
 //! changed nothing. None can fail a request, so every rule about failure lives with those two.
 
-use super::context::Context;
+use super::context::{self, Context};
 use super::key_cache::KeyCache;
 use super::keys::Claim;
 use super::lanes::{Lanes, Outbound};
@@ -11,19 +11,37 @@ use super::qp::Qp;
 use super::requester::Cursor;
 use super::responder::{Source, received};
 use super::wqe::{PlainWqe, ShortWqe};
-use crate::control::{Access, Key};
-use crate::link::{Fragment, MAX_FRAGMENT_BYTES, SLOT_PAYLOAD, ServingRing, Tag};
+use crate::control::{Access, Key, Mtu};
+use crate::link::{Fragment, MAX_FRAGMENT_BYTES, Route, SLOT_PAYLOAD, ServingRing, Tag};
 use bnxt_re_hw::{Psn, RdmaHeader, ReceiveFlags, WqeType};
 
 /// Fragments served before they are acknowledged, and the bytes that count as one.
 pub const BATCH: u32 = 64;
 const BYTES_PER_FRAGMENT: u32 = 512;
+const BATCH_BYTES: u32 = BATCH * BYTES_PER_FRAGMENT;
 const IMMEDIATE: u16 = ReceiveFlags::new().with_immediate(true).into_bits();
 
 /// What a fragment counts for in a batch.
 #[inline(always)]
 pub fn weight(tag: Tag) -> u32 {
     1 + u32::from(tag.length()) / BYTES_PER_FRAGMENT
+}
+
+/// If a fragment is the expected one and a whole message of this type, the route of the next.
+/// A SEND may have an immediate.
+#[inline(always)]
+fn whole(fragment: &Fragment, kind: WqeType, expected: Route, mtu: Mtu) -> Option<Route> {
+    let plain = Tag::new().with_kind(kind).with_first(true).with_last(true).with_mtu(mtu as u8);
+    let free_kind = if kind.is_send() { WqeType::SEND_WITH_IMM } else { WqeType(0) };
+    let free = Tag::new().with_length(u16::MAX).with_kind(free_kind).with_signalled(true);
+    let length = fragment.remaining;
+    if fragment.tag.into_bits() & !free.into_bits() != plain.into_bits()
+        || fragment.route != expected
+        || length != fragment.tag.length().into()
+    {
+        return None;
+    }
+    Some(expected.plus(if length <= SLOT_PAYLOAD { 1 } else { Psn::packets(length, mtu.shift()) }))
 }
 
 impl Qp {
@@ -59,17 +77,44 @@ impl Qp {
         if !self.sq.express || self.sq.next.offset != 0 {
             return None;
         }
-        let wqe =
-            PlainWqe::read(&self.sq.ring, self.sq.variable, self.sq.next.wqe.slot(), self.sq.tail)?;
+        macro_rules! by_type {
+            ($($kind:ident),*) => {
+                match PlainWqe::kind_at(&self.sq.ring, self.sq.next.wqe.slot())? {
+                    $(WqeType::$kind => self.send_plain_as::<{ WqeType::$kind.0 }>(lanes, cx),)*
+                    _ => None,
+                }
+            };
+        }
+        by_type!(
+            SEND,
+            SEND_WITH_IMM,
+            RDMA_WRITE,
+            RDMA_WRITE_WITH_IMM,
+            RDMA_READ,
+            CMP_AND_SWP,
+            FETCH_AND_ADD
+        )
+    }
+
+    /// Each type of request gets a copy of this, with only its own branches.
+    #[inline(never)]
+    fn send_plain_as<const KIND: u8>(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Option<()> {
+        let (kind, slot) = (WqeType(KIND), self.sq.next.wqe.slot());
+        let wqe = PlainWqe::read(&self.sq.ring, kind, self.sq.variable, slot, self.sq.tail)?;
         let (header, end, length) =
             (RdmaHeader::from_words(wqe.header.0), wqe.end, wqe.header.length());
-        let kind = header.control.kind;
         let local = match wqe.entry() {
             None if kind.fetches() => return None,
             None => wqe.inline(length)?,
             Some(sge) => {
                 let needed = if kind.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
-                cx.keys.find(Claim::of(sge, self.pd, needed))?.get(0, length as usize)?
+                let claim = Claim::of(sge, self.pd, needed);
+                loop {
+                    match cx.keys.find(claim) {
+                        Some(memory) => break memory.get(0, length as usize)?,
+                        None => cx.keys.load(claim).ok()?,
+                    }
+                }
             }
         };
         let lane = lanes.outbound.get_mut(self.sq.lane? as usize)?;
@@ -101,35 +146,64 @@ impl Qp {
         self.emit(lane, &fragment, at, packets);
     }
 
+    /// Takes a run of whole WRITEs to ordinary memory and acknowledges them, if there is one.
+    #[inline(never)]
+    pub fn write_plain(&mut self, ring: &mut ServingRing, cx: &mut Context) -> bool {
+        if !self.rq.awaits_message() || !self.rq.access.contains(Access::REMOTE_WRITE) {
+            return false;
+        }
+        let (mut count, mut bytes) = (0, 0);
+        ring.accept_while(
+            BATCH,
+            #[inline(always)]
+            |fragment, payload| {
+                let after = whole(&fragment, WqeType::RDMA_WRITE, self.rq.expected, self.rq.mtu)?;
+                let Fragment { key, address, remaining, .. } = fragment;
+                let claim = Claim {
+                    key,
+                    pd: self.pd,
+                    needed: Access::REMOTE_WRITE,
+                    address,
+                    length: remaining.into(),
+                };
+                let region = cx.keys.cached(key).filter(|region| !region.memory.is_shared())?;
+                if bytes >= BATCH_BYTES {
+                    return None;
+                }
+                region.check(claim).ok()?.land_from(payload);
+                (self.rq.expected, count, bytes) = (after, count + 1, bytes + remaining);
+                Some(())
+            },
+        );
+        if count != 0 {
+            context::count(&mut cx.counters.served, WqeType::RDMA_WRITE, bytes, count);
+            ring.acknowledge();
+        }
+        count != 0
+    }
+
     /// Takes a run of whole SENDs into receives of one entry, acknowledges them and completes
     /// them. It says whether there was any.
     #[inline(always)]
-    pub fn receive_plain(&mut self, ring: &mut ServingRing, cx: &mut Context) -> bool {
-        let Source::Own(reader) = &mut self.rq.source else { return false };
-        if !self.rq.settled || self.rq.within.is_some() {
+    pub fn receive_plain(&mut self, ring: &mut ServingRing, max: u32, cx: &mut Context) -> bool {
+        let (true, Source::Own(reader)) = (self.rq.awaits_message(), &mut self.rq.source) else {
             return false;
-        }
-        let plain = Tag::new().with_first(true).with_last(true).with_mtu(self.rq.mtu as u8);
-        let free =
-            Tag::new().with_length(u16::MAX).with_kind(WqeType::SEND_WITH_IMM).with_signalled(true);
+        };
         let (keys, served): (&KeyCache, _) = (&cx.keys, &mut cx.counters.served);
-        let (handle, pd, mtu_shift, expected) =
-            (self.handle, self.pd, self.rq.mtu.shift(), &mut self.rq.expected);
+        let (handle, pd, mtu, expected) =
+            (self.handle, self.pd, self.rq.mtu, &mut self.rq.expected);
         let received = cx.cqs.with(
             self.recv_cq.0,
             #[inline(always)]
             |cq| {
-                let (mut receives, mut cqes, mut bytes) = (reader.run(), cq.batch(BATCH), 0);
+                let (mut receives, mut cqes, mut bytes) = (reader.run(), cq.batch(max), 0);
                 ring.accept_while(
+                    cqes.room(),
                     #[inline(always)]
                     |fragment, payload| {
                         let (tag, length) = (fragment.tag, payload.len() as u32);
-                        if tag.into_bits() & !free.into_bits() != plain.into_bits()
-                            || fragment.route != *expected
-                            || fragment.remaining != length
-                            || bytes >= BATCH * BYTES_PER_FRAGMENT
-                            || cqes.is_full()
-                        {
+                        let after = whole(&fragment, WqeType::SEND, *expected, mtu)?;
+                        if bytes >= BATCH_BYTES {
                             return None;
                         }
                         let (receive, sge) = receives.peek_single()?;
@@ -140,19 +214,14 @@ impl Qp {
                         let flags =
                             ReceiveFlags::from_bits(IMMEDIATE * u16::from(tag.kind().0 & 1));
                         cqes.push(received(handle, receive, flags, length, fragment.immediate));
-                        *expected = fragment.route.plus(if length <= SLOT_PAYLOAD {
-                            1
-                        } else {
-                            Psn::packets(length, mtu_shift)
-                        });
+                        *expected = after;
                         bytes += length;
                         Some(())
                     },
                 );
                 let count = cqes.len();
                 if count != 0 {
-                    (served.sends, served.bytes) =
-                        (served.sends + u64::from(count), served.bytes + u64::from(bytes));
+                    context::count(served, WqeType::SEND, bytes, count);
                     ring.acknowledge();
                     cqes.reveal();
                     reader.skip(count);

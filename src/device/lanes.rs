@@ -69,15 +69,9 @@ impl Outbound {
     /// After sending: wakes the responder if it is asleep.
     #[inline(always)]
     pub fn announce(&mut self) {
-        if !self.is_seen() {
+        if !self.ring.lane().responder().is_polling(self.barrier) {
             self.rouse();
         }
-    }
-
-    /// After sending: whether the responder is sure to look.
-    #[inline(always)]
-    pub fn is_seen(&self) -> bool {
-        self.ring.lane().responder().is_polling(self.barrier)
     }
 
     #[cold]
@@ -153,6 +147,7 @@ impl Lanes {
             && !std::mem::replace(&mut qp.sq.waiting, true)
         {
             lane.waiters.push_back(qp.slot);
+            lane.ring.expect_answers();
         }
     }
 
@@ -197,7 +192,8 @@ impl Lanes {
             member: common.member.id(),
             from_engine: self.engine,
         };
-        channel.send(&hello, &[file.as_fd(), self.watch.as_fd()])?;
+        channel.send(&hello, &[file.as_fd()])?;
+        channel.send(&Message::Welcome, &[self.watch.as_fd()])?;
         let index = self.outbound.vacant_key();
         Source::Outbound { engine: self.engine, index: index as u32 }.register(&channel, common)?;
         self.note_sibling(place, common);

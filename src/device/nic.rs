@@ -5,11 +5,11 @@ use super::engine::Engine;
 use super::lease::Watch;
 use super::objects::Objects;
 use crate::control::{
-    AsyncEvent, Counters, CqId, Error, EventQueue, OsContext, Progress, Result, SrqId,
+    AsyncEvent, Counters, CqId, DoorbellPage, Error, EventQueue, OsContext, Progress, Result, SrqId,
 };
 use crate::link::{Fabric, Member};
 use crate::memory::sync::{Mutex, MutexGuard, lock};
-use crate::memory::{BiasedGuard, BiasedLock, Lineage};
+use crate::memory::{BiasedGuard, BiasedLock, DoorbellRegister, Lineage};
 use bnxt_re_hw::{Doorbell, DoorbellType, Profile};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -41,7 +41,31 @@ pub(super) struct Cell {
     pub watch: Arc<Watch>,
 }
 
+/// One QP's way to its engine, which saves looking the QP up.
+pub(super) struct SendPage {
+    pub cell: Arc<Cell>,
+    pub slot: usize,
+    pub lineage: Lineage,
+}
+
+impl DoorbellPage for SendPage {
+    fn doorbell(&self, register: &DoorbellRegister) {
+        let doorbell = register.read();
+        if doorbell.kind() == DoorbellType::SQ && !self.lineage.is_inherited() {
+            match self.cell.engine.lock_as_favourite() {
+                Some(mut engine) => engine.ring_send(self.slot, doorbell),
+                None => self.cell.ring_send(self.slot, doorbell),
+            }
+        }
+    }
+}
+
 impl Cell {
+    #[inline(never)]
+    fn ring_send(&self, slot: usize, doorbell: Doorbell) {
+        self.engine.lock().ring_send(slot, doorbell);
+    }
+
     #[inline(always)]
     fn beat(&self) {
         self.heartbeat.store(self.heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
@@ -50,7 +74,7 @@ impl Cell {
 
 /// An emulated NIC. [`super::RunningNic`] starts one.
 pub struct Nic {
-    pub(super) cells: Box<[Cell]>,
+    pub(super) cells: Box<[Arc<Cell>]>,
     pub(super) common: Arc<Common>,
     pub(super) lineage: Lineage,
     pub(super) profile: Profile,
@@ -74,7 +98,7 @@ impl Nic {
                 watch,
             })
         };
-        let cells = (0..engines).map(cell).collect::<Result<_>>()?;
+        let cells = (0..engines).map(|index| cell(index).map(Arc::new)).collect::<Result<_>>()?;
         Ok(Self {
             cells,
             common,
@@ -113,7 +137,12 @@ impl Nic {
     pub fn counters(&self) -> Result<Counters> {
         self.check_owner()?;
         let mut total = Counters::default();
-        self.cells.iter().for_each(|cell| total += cell.engine.lock().cx.counters);
+        self.cells.iter().for_each(|cell| {
+            let mut engine = cell.engine.lock();
+            // Answers that nobody was waiting for are still to be counted.
+            engine.collect_all(true);
+            total += engine.cx.counters;
+        });
         Ok(total)
     }
 
@@ -123,7 +152,6 @@ impl Nic {
     }
 
     /// Acts on a doorbell word. As on a card, one that names no queue is ignored.
-    #[inline(always)]
     pub fn ring(&self, doorbell: Doorbell) {
         if self.lineage.is_inherited() {
             return;
@@ -131,37 +159,11 @@ impl Nic {
         if doorbell.kind() != DoorbellType::SQ {
             return self.ring_other(doorbell);
         }
-        let home = self.common.claimed_home(doorbell.id());
-        let Some(cell) = self.cells.get(home.engine) else { return };
-        // Every call out is the last thing done, so that the short way saves few registers.
-        let Some(mut engine) = cell.engine.lock_as_favourite() else {
-            return Self::ring_unbiased(cell, home.slot, doorbell);
-        };
-        match engine.ring_short(home.slot, doorbell).map(|lane| lane.is_seen()) {
-            Some(true) => {}
-            Some(false) => Self::announce(engine, home.slot),
-            None => Self::ring_send(engine, home.slot, doorbell),
+        if let Some(home) = self.common.home(doorbell.id()) {
+            self.cells[home.engine].ring_send(home.slot, doorbell);
         }
     }
 
-    #[cold]
-    fn ring_unbiased(cell: &Cell, slot: usize, doorbell: Doorbell) {
-        Self::ring_send(cell.engine.lock(), slot, doorbell);
-    }
-
-    #[inline(never)]
-    fn ring_send(mut engine: BiasedGuard<'_, Engine>, slot: usize, doorbell: Doorbell) {
-        engine.ring_send(slot, doorbell);
-    }
-
-    #[cold]
-    fn announce(mut engine: BiasedGuard<'_, Engine>, slot: usize) {
-        if let Some(lane) = engine.qps[slot].sq.lane {
-            engine.lanes.outbound[lane as usize].announce();
-        }
-    }
-
-    #[inline(never)]
     fn ring_other(&self, doorbell: Doorbell) {
         let (cq, srq) = (CqId(doorbell.id()), SrqId(doorbell.id()));
         let _ = match doorbell.kind() {
@@ -193,7 +195,7 @@ impl Nic {
         };
     }
 
-    pub(super) fn engines_of(&self, cq: CqId) -> impl Iterator<Item = &Cell> {
+    pub(super) fn engines_of(&self, cq: CqId) -> impl Iterator<Item = &Arc<Cell>> {
         bits(self.common.cq_engines(cq).load(Acquire)).filter_map(|index| self.cells.get(index))
     }
 

@@ -4,13 +4,14 @@ use super::Nic;
 use super::common::bits;
 use super::cq::CqWriter;
 use super::engine::Engine;
+use super::nic::SendPage;
 use super::objects::{QpUses, Queue};
 use super::placed::{Placed, Placements};
 use super::port::{Destination, MAX_CQ, MAX_QP};
 use super::receives::ReceiveReader;
 use crate::control::{
-    AsyncEvent, Cause, Control, CqId, CqSpec, Error, EventQueue, Progress, QpAttributes, QpNum,
-    QpSpec, ReceiveSource, Result, Side, SrqId, SrqSpec, within,
+    AsyncEvent, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Progress,
+    QpAttributes, QpNum, QpSpec, ReceiveSource, Result, Side, SrqId, SrqSpec, within,
 };
 use crate::memory::{DoorbellRegister, Words};
 use bnxt_re_hw::Profile;
@@ -93,6 +94,12 @@ impl Nic {
         bits(queue.engines).for_each(|holder| {
             shelf(&mut self.cells[holder].engine.lock()).set(id, Placed::Absent)
         });
+    }
+}
+
+impl DoorbellPage for Nic {
+    fn doorbell(&self, register: &DoorbellRegister) {
+        self.ring(register.read());
     }
 }
 
@@ -209,8 +216,13 @@ impl Control for Nic {
         self.with_qp(qp, |engine, slot| engine.qps[slot].cause(side)).ok()?
     }
 
-    fn doorbell(&self, register: &DoorbellRegister) {
-        self.ring(register.read());
+    fn doorbell_page(&self, qp: QpNum) -> Option<Arc<dyn DoorbellPage>> {
+        let home = self.common.home(qp.0)?;
+        Some(Arc::new(SendPage {
+            cell: self.cells[home.engine].clone(),
+            slot: home.slot,
+            lineage: self.lineage,
+        }))
     }
 
     fn progress(&self, cq: CqId) -> Progress {

@@ -362,6 +362,7 @@ impl Qp {
                 lane.ring.set_operands(atomic.operand.get(), atomic.compare.get());
             }
             self.sq.fetches += u8::from(at.offset == 0);
+            lane.ring.expect_answers();
         }
         let tag = self.sq.tag_for(header.control, bytes).with_first(at.offset == 0).with_last(last);
         let immediate = header.immediate.get();

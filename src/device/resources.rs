@@ -57,8 +57,9 @@ impl Nic {
         self.check_owner()?;
         let region = self.common.keys_mut().remove_region(key)?;
         let shared = region.memory.shared();
-        let forget =
-            |cell: &super::nic::Cell| cell.engine.lock().forget_region(key, shared.is_some());
+        let forget = |cell: &std::sync::Arc<super::nic::Cell>| {
+            cell.engine.lock().forget_region(key, shared.is_some())
+        };
         let lanes: Vec<Lane> = self.cells.iter().flat_map(forget).collect();
         self.objects()?.pds.count_user(region.pd.0, -1);
         match shared {

@@ -36,15 +36,17 @@ pub fn refuse(refusal: Refusal) -> Verdict {
 pub struct Responder {
     /// The route of the next fragment.
     pub expected: Route,
+    /// The route of the QP's own next fragment, as it was at the last receive.
+    pub route_sent: Route,
     /// Whether a fragment with that route needs no further admission.
-    pub settled: bool,
+    settled: bool,
     /// Whether it has had a fragment since it was reset.
     established: bool,
     pub access: Access,
     pub takes_fetches: bool,
     pub mtu: Mtu,
     /// The type of the message that is part done.
-    pub within: Option<WqeType>,
+    within: Option<WqeType>,
     /// Bytes of that message so far.
     offset: u32,
     pub source: Source,
@@ -57,6 +59,7 @@ impl Responder {
     pub fn new(source: ReceiveSource, pd: PdId) -> Result<Self> {
         Ok(Self {
             expected: Route::new(),
+            route_sent: Route::new(),
             settled: false,
             established: false,
             access: Access::empty(),
@@ -86,6 +89,12 @@ impl Responder {
         self.access = attributes.access.unwrap_or_default();
         self.takes_fetches = attributes.max_dest_rd_atomic.unwrap_or(0) != 0;
         self.mtu = attributes.path_mtu.unwrap_or_default();
+    }
+
+    /// Whether a whole message with the expected route can be taken with no more ado.
+    #[inline(always)]
+    pub fn awaits_message(&self) -> bool {
+        self.settled && self.within.is_none()
     }
 
     pub fn is_shared(&self) -> bool {

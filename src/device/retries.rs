@@ -64,7 +64,7 @@ fn status_of(cause: &Cause) -> RequesterStatus {
 
 /// InfiniBand's RNR timer: 10, 20, 30, 40, 60, 80, 120... µs, with 0 the longest.
 fn rnr_delay(timer: u8) -> Duration {
-    let code = if timer % 32 == 0 { 32 } else { timer % 32 };
+    let code = if timer.is_multiple_of(32) { 32 } else { timer % 32 };
     Duration::from_micros(match code {
         1 => 10,
         _ if code % 2 == 0 => 10 << (code / 2),

@@ -5,6 +5,7 @@ use super::common::Home;
 use super::direct::catch_up;
 use super::engine::Engine;
 use super::lanes::Sender;
+use super::lease::Wake;
 use super::port::Destination;
 use super::qp::Qp;
 use crate::control::{Key, QpAttributes, QpNum, QpSpec, Refusal, Result};
@@ -45,6 +46,10 @@ impl Engine {
         let qp = &mut self.qps[slot];
         qp.modify(change, destination, &mut self.cx)?;
         qp.transmit(&mut self.lanes, &mut self.cx);
+        // The end of a drain is an event, even if no request is signalled.
+        if let Some(lane) = qp.sq.lane.filter(|_| qp.sq.in_flight != 0) {
+            self.lanes.outbound[lane as usize].ring.expect_answers();
+        }
         self.settle();
         Ok(())
     }
@@ -97,6 +102,7 @@ impl Engine {
                         qp.sq.grants.retain(|grant| grant.ticket.is_live(lane.ring.lane()));
                     }
                 }
+                Received::Message(Message::Wake, _) => self.lanes.watch.wake(Wake::TAKE_OVER),
                 Received::Message(..) => {}
             }
         }
@@ -140,12 +146,14 @@ impl Engine {
         self.settle();
     }
 
-    /// Reads the socket of a lane that brings requests. All it can bring is its own end.
+    /// Reads the socket of a lane that brings requests.
     pub fn hear_requester(&mut self, index: u32) {
         let index = index as usize;
         let Some(lane) = self.lanes.inbound.get_mut(index) else { return };
-        if matches!(lane.channel.receive(), Received::Nothing) {
-            return;
+        match lane.channel.receive() {
+            Received::Closed => {}
+            Received::Message(Message::Wake, _) => return self.lanes.watch.wake(Wake::TAKE_OVER),
+            _ => return,
         }
         for _ in 0..PER_TURN {
             if self.lanes.inbound[index].ring.has_work() {

@@ -106,12 +106,28 @@ pub struct PlainWqe<'a> {
 }
 
 impl<'a> PlainWqe<'a> {
-    /// The WQE at `slot`, if it is plain and ends by slot `tail`.
+    /// The type that the WQE at `slot` has now.
     #[inline(always)]
-    pub fn read(ring: &'a Ring, variable: bool, slot: u32, tail: u32) -> Option<Self> {
+    pub fn kind_at(ring: &Ring, slot: u32) -> Option<WqeType> {
+        let [first] = ring.get(2 * slot as usize, 1)?.load(0);
+        Some(WqeType(u64::from_le(first) as u8))
+    }
+
+    /// The WQE at `slot`, if it is of that type, is plain and ends by slot `tail`.
+    #[inline(always)]
+    pub fn read(
+        ring: &'a Ring,
+        kind: WqeType,
+        variable: bool,
+        slot: u32,
+        tail: u32,
+    ) -> Option<Self> {
         let words = ring.get(2 * slot as usize, PLAIN_WORDS)?;
         let header = SendHeader(words.load(0));
         let control = header.control();
+        if control.kind != kind {
+            return None;
+        }
         let slots = if control.kind.is_atomic() { HEADER_SLOTS + 1 } else { control.size.into() };
         let stride = if variable { slots } else { STATIC_SLOTS };
         let plain = !control.flags.intersects(WqeFlags::FENCE | WqeFlags::READ_FENCE)

@@ -307,11 +307,16 @@ impl<T: Token> Cq<T> {
     }
 
     /// Asks for one event on the next completion, or at once if one is unread.
-    pub fn arm(&self, solicited_only: bool) {
+    ///
+    /// The device cannot see completions that the driver holds: flushes, and those carried
+    /// over a resize. If there are any, this gives `true` and the caller must raise the event.
+    pub fn arm(&self, solicited_only: bool) -> bool {
         let kind =
             if solicited_only { DoorbellType::CQ_ARM_SOLICITED } else { DoorbellType::CQ_ARM_ANY };
         // The lock keeps the index from going stale.
-        self.reader.lock().ring.signal(kind);
+        let reader = self.reader.lock();
+        reader.ring.signal(kind);
+        self.flush_wanted.load(Acquire) || !solicited_only && reader.ring.has_carried()
     }
 
     /// Changes the capacity, keeping every unread completion.

@@ -163,6 +163,10 @@ impl CqRing {
             .map_while(|(entry, phase)| Some((entry, read::<3>(entry, phase)?)))
     }
 
+    pub fn has_carried(&self) -> bool {
+        self.carried != 0
+    }
+
     pub fn unread(&self) -> usize {
         self.waiting().count()
     }

@@ -1,13 +1,13 @@
 //! Ringing doorbells.
 
 use super::raw::Device;
-use crate::control::Control;
+use crate::control::DoorbellPage;
 use crate::memory::{DoorbellRegister, QueueRegisters};
 use bnxt_re_hw::Doorbell;
 
 /// Has the device act on a doorbell now.
 #[inline(always)]
-pub fn deliver(device: &dyn Control, doorbell: Doorbell) {
+pub fn deliver(device: &(impl DoorbellPage + ?Sized), doorbell: Doorbell) {
     let register = DoorbellRegister::default();
     register.write(doorbell);
     device.doorbell(&register);

@@ -196,6 +196,12 @@ impl<D> fmt::Display for Refused<D> {
 
 impl<D> std::error::Error for Refused<D> {}
 
+impl<D> From<Refused<D>> for std::io::Error {
+    fn from(refused: Refused<D>) -> Self {
+        refused.error.into()
+    }
+}
+
 impl<D> From<Refused<D>> for Error {
     fn from(refused: Refused<D>) -> Self {
         refused.error

@@ -7,7 +7,9 @@ use super::retire::SendRecord;
 use super::shared::Shared;
 use super::wqe::{BRIEF, Fault, Rules, Shape};
 use super::{Cq, Payload, Refused, SendRequest, Token, doorbell};
-use crate::control::{Capabilities, Error, Mtu, QpNum, QpState, Result, Side, Transport};
+use crate::control::{
+    Capabilities, DoorbellPage, Error, Mtu, QpNum, QpState, Result, Side, Transport,
+};
 use crate::memory::Words;
 use crate::memory::sync::AtomicU64;
 use bnxt_re_hw::{
@@ -31,7 +33,7 @@ pub struct SendQueue<T: Token> {
     geometry: SendGeometry,
     shared: Arc<Shared>,
     cq: Arc<Cq<T>>,
-    device: Device,
+    page: Device<dyn DoorbellPage>,
 }
 
 /// What each accepted request moves on.
@@ -63,6 +65,7 @@ pub(super) struct Parts<T: Token> {
 
 impl<T: Token> SendQueue<T> {
     pub(super) fn new(parts: Parts<T>) -> Self {
+        let device = parts.cq.device().clone();
         let Parts { memory, geometry, .. } = parts;
         let ring_words = 2 * geometry.slots as usize;
         // The position in an MSN table wraps at half of it.
@@ -85,7 +88,7 @@ impl<T: Token> SendQueue<T> {
             state: QpState::Reset,
             geometry,
             shared: parts.shared,
-            device: Device::new(parts.cq.device().clone()),
+            page: Device::new(device.doorbell_page(parts.qp).unwrap_or_else(|| device.clone())),
             cq: parts.cq,
         }
     }
@@ -279,7 +282,7 @@ impl<T: Token> SendQueue<T> {
         if self.shared.may_be_flushing(Side::Send) {
             self.cq.flush_if_failed(&self.shared, Side::Send);
         }
-        doorbell::deliver(&*self.device, self.ledger.tail);
+        doorbell::deliver(&*self.page, self.ledger.tail);
     }
 }
 

@@ -15,7 +15,7 @@ const MAX_MESSAGE_BYTES: usize = 128;
 /// What the two ends of a lane tell each other outside it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Message {
-    /// The requester's first. It carries the lane's memfd and the requester's waker.
+    /// The requester's first. It carries the lane's memfd.
     Hello {
         /// The engine that is wanted.
         engine: u8,
@@ -24,8 +24,10 @@ pub enum Message {
         /// The requester's engine.
         from_engine: u8,
     },
-    /// The responder's first. It carries the responder's waker.
+    /// The requester's second and the responder's first. It carries the sender's waker.
     Welcome,
+    /// Stands in for the waker, if there was no descriptor free to take it.
+    Wake,
     /// The requester may use a shared region directly. It carries the region's memfd.
     Grant(GrantOffer),
     /// Some grants have ended, so their memory can be unmapped.
@@ -49,6 +51,7 @@ pub struct Channel {
     socket: Uninherited<OwnedFd>,
     /// The eventfd that wakes the peer. A socket would pull the peer onto the waker's core.
     waker: Option<OwnedFd>,
+    welcomed: bool,
 }
 
 impl Channel {
@@ -63,16 +66,16 @@ impl Channel {
     pub(super) fn connect(address: &UnixAddr) -> io::Result<Self> {
         let socket = Self::new_socket()?;
         connect(socket.as_raw_fd(), address)?;
-        Ok(Self { socket, waker: None })
+        Ok(Self { socket, waker: None, welcomed: false })
     }
 
     /// Takes the next caller.
     pub fn accept(listener: BorrowedFd<'_>) -> io::Result<Self> {
         let socket = Uninherited::open(|| Ok(accept4(listener, Self::FLAGS)?))?;
-        Ok(Self { socket, waker: None })
+        Ok(Self { socket, waker: None, welcomed: false })
     }
 
-    /// Sends a message with up to two descriptors.
+    /// Sends a message with at most one descriptor.
     pub fn send(&self, message: &Message, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut bytes = [0; MAX_MESSAGE_BYTES];
         let bytes = postcard::to_slice(message, &mut bytes).expect("every message fits");
@@ -102,8 +105,8 @@ impl Channel {
                 Err(_) => return Received::Closed,
             };
         let Ok(message) = postcard::from_bytes(&bytes[..length]) else { return Received::Closed };
-        if matches!(message, Message::Hello { .. } | Message::Welcome) {
-            self.waker = descriptors.pop();
+        if matches!(message, Message::Welcome) {
+            (self.waker, self.welcomed) = (descriptors.pop(), true);
         }
         Received::Message(message, descriptors)
     }
@@ -111,13 +114,14 @@ impl Channel {
     /// Adds `reason` to the peer's eventfd.
     #[cold]
     pub fn wake(&mut self, reason: u64) {
-        if self.waker.is_none() {
-            // A responder sends its welcome before it first sleeps.
+        if !self.welcomed {
+            // A peer sends its welcome before it first sleeps.
             self.receive();
         }
-        if let Some(waker) = &self.waker {
-            // A peer that cannot be woken holds up only its own connections.
-            let _ = nix::unistd::write(waker, &reason.to_ne_bytes());
+        // A peer that cannot be woken holds up only its own connections.
+        match &self.waker {
+            Some(waker) => _ = nix::unistd::write(waker, &reason.to_ne_bytes()),
+            None => _ = self.send(&Message::Wake, &[]),
         }
     }
 }

@@ -9,6 +9,7 @@ use super::lane::{GRANT_ABANDONED, GRANT_IN_USE, GRANT_LIVE, GRANT_PACKETS, GRAN
 use crate::control::{Access, Key, QpNum};
 use crate::memory::Barrier;
 use serde::{Deserialize, Serialize};
+use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// Names a grant on its lane.
@@ -100,18 +101,15 @@ impl Drop for Pass<'_> {
 #[derive(Debug)]
 pub struct GrantIssuer {
     lane: Lane,
-    free_places: Vec<u8>,
+    /// Reused late, since a use of an ended grant may yet add to its place's count.
+    free_places: VecDeque<u8>,
     generation: u32,
 }
 
 impl GrantIssuer {
     /// An issuer with no grants.
     pub fn new(lane: Lane) -> Self {
-        Self {
-            lane,
-            free_places: (0..GRANTS).rev().map(|place| place as u8).collect(),
-            generation: 0,
-        }
+        Self { lane, free_places: (0..GRANTS).map(|place| place as u8).collect(), generation: 0 }
     }
 
     /// Whether another grant can be issued.
@@ -123,7 +121,8 @@ impl GrantIssuer {
     /// Makes a grant live.
     pub fn issue(&mut self, key: Key) -> Option<Ticket> {
         self.generation = self.generation.wrapping_add(1).max(1);
-        let ticket = Ticket { place: self.free_places.pop()?, generation: self.generation, key };
+        let ticket =
+            Ticket { place: self.free_places.pop_front()?, generation: self.generation, key };
         self.lane.words()[GRANT_LIVE + ticket.place()].store(ticket.generation.into(), Relaxed);
         Some(ticket)
     }
@@ -131,7 +130,7 @@ impl GrantIssuer {
     /// Ends a grant. A use that has begun may go on: see [`Self::is_using`].
     pub fn revoke(&mut self, ticket: Ticket) {
         self.lane.words()[GRANT_LIVE + ticket.place()].store(0, Relaxed);
-        self.free_places.push(ticket.place);
+        self.free_places.push_back(ticket.place);
     }
 
     /// A running count of the packets that a grant has stood in for.

@@ -32,8 +32,10 @@ const REQUESTER_PRESENCE: usize = 2 * APART;
 pub(super) const GRANT_IN_USE: usize = 3 * APART;
 /// Responder: the grant whose memory it last left behind.
 pub(super) const GRANT_ABANDONED: usize = 4 * APART;
+/// Responder: a copy of its count of refusals, in a line that is free to watch as it seldom moves.
+pub(super) const REFUSALS: usize = 5 * APART;
 /// Responder: the generation of each live grant.
-pub(super) const GRANT_LIVE: usize = 5 * APART;
+pub(super) const GRANT_LIVE: usize = 6 * APART;
 /// Requester: the packets that each grant has stood in for.
 pub(super) const GRANT_PACKETS: usize = GRANT_LIVE + GRANTS;
 const FIRST_SLOT: usize = GRANT_PACKETS + GRANTS;
@@ -149,8 +151,9 @@ impl Lane {
     }
 
     #[inline(always)]
-    pub(super) fn route(&self, sequence: u32) -> Route {
-        Route::from_bits(self.slot(sequence)[1].load(Relaxed))
+    pub(super) fn glance(&self, sequence: u32) -> (Tag, Route) {
+        let [first, route, ..] = self.slot(sequence);
+        (Tag::from_bits(halves(first.load(Relaxed)).1), Route::from_bits(route.load(Relaxed)))
     }
 
     /// Copies out fragment number `sequence` and its place in the pool, if it has come.

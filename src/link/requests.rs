@@ -1,13 +1,13 @@
 //! The requester's end of a lane.
 
-use super::lane::{ANSWERED, POOL_BYTES, SLOT_PAYLOAD, SLOTS, halves};
+use super::lane::{ANSWERED, POOL_BYTES, REFUSALS, SLOT_PAYLOAD, SLOTS, halves};
 use super::{Fragment, Lane, Tag};
 use crate::control::Refusal;
 use crate::memory::Span;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 /// How many slots ahead to claim a cache line, so that a store need not wait for it.
-const CLAIM_AHEAD: u32 = 8;
+const CLAIM_AHEAD: u32 = 32;
 
 /// Sends fragments in order, and hands back a note `N` with the answer to each.
 #[derive(Debug)]
@@ -19,6 +19,8 @@ pub struct RequestRing<N> {
     taken: u32,
     /// Fragments known to be answered.
     answered: u32,
+    /// The union of the tags sent since the lane was last empty.
+    tags_sent: u32,
     refusals_taken: u32,
     refusals_known: u32,
     /// Pool bytes handed out, and given back. Both go in order.
@@ -82,6 +84,7 @@ impl<N: Copy + Default> RequestRing<N> {
             sent,
             taken,
             answered,
+            tags_sent: 0,
             refusals_taken,
             refusals_known,
             pool_used,
@@ -105,6 +108,20 @@ impl<N: Copy + Default> RequestRing<N> {
     #[inline(always)]
     pub fn is_waiting(&self) -> bool {
         self.sent != self.taken
+    }
+
+    /// Whether an answer matters now. Watching for those that do not would slow the responder,
+    /// which must take the cache line back for each.
+    #[inline(always)]
+    pub fn is_expecting(&self) -> bool {
+        Tag::from_bits(self.tags_sent).signalled()
+            || self.lane.words()[REFUSALS].load(Relaxed) != self.refusals_known.into()
+    }
+
+    /// Makes every outstanding answer matter, as a signalled request's does.
+    #[inline]
+    pub fn expect_answers(&mut self) {
+        self.tags_sent |= Tag::new().with_signalled(true).into_bits();
     }
 
     /// Whether half of the slots or of the pool is in use.
@@ -162,6 +179,7 @@ impl<N: Copy + Default> RequestRing<N> {
         if fragment.remaining > SLOT_PAYLOAD {
             self.pool_used = self.pool_used.wrapping_add(pooled(fragment.tag.length().into()));
         }
+        self.tags_sent |= fragment.tag.into_bits();
         self.sent = sequence.wrapping_add(1);
     }
 
@@ -172,6 +190,10 @@ impl<N: Copy + Default> RequestRing<N> {
         // A count outside what is outstanding is a peer's nonsense, and answers nothing.
         if answered.wrapping_sub(self.taken) <= self.sent.wrapping_sub(self.taken) {
             (self.answered, self.refusals_known) = (answered, refusals);
+        }
+        // A short answer comes in its slot, and is fetched alongside the count.
+        if self.notes[(self.taken % SLOTS) as usize].0.kind().fetches() {
+            self.lane.prefetch_slot(self.taken);
         }
         self.answered != self.taken
     }
@@ -192,6 +214,9 @@ impl<N: Copy + Default> RequestRing<N> {
     ) -> Option<Answer<'_, N>> {
         if self.answered == self.taken {
             self.refusals_taken = self.refusals_known;
+            if !self.is_waiting() {
+                self.tags_sent = 0;
+            }
             return None;
         }
         let refusals_pending = self.refusals_known != self.refusals_taken;

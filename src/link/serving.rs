@@ -1,12 +1,11 @@
 //! The responder's end of a lane.
 
-use super::lane::{ANSWERED, SLOT_PAYLOAD, pair};
-use super::{Fragment, Lane};
+use super::lane::{ANSWERED, REFUSALS, SLOT_PAYLOAD, pair};
+use super::{Fragment, Lane, Route, Tag};
 use crate::control::Refusal;
 use crate::memory::Span;
 use crate::memory::sync::AtomicU64;
-use std::convert::Infallible;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 /// Takes fragments in order. One that is passed without a refusal has been accepted.
 #[derive(Debug)]
@@ -42,13 +41,15 @@ impl ServingRing {
         Some((fragment, self.lane.payload(self.served, pool_at, fragment.tag.length().into())))
     }
 
-    /// Accepts fragments for as long as `take` gives something for them.
+    /// Accepts up to `max` fragments, for as long as `take` gives something for them.
     #[inline(always)]
     pub fn accept_while(
         &mut self,
+        max: u32,
         mut take: impl FnMut(Fragment, Span<'_>) -> Option<()>,
-    ) -> Option<Infallible> {
-        loop {
+    ) -> Option<()> {
+        let end = self.served.wrapping_add(max);
+        while self.served != end {
             let (fragment, pool_at) = self.lane.read(self.served)?;
             let length = fragment.tag.length().into();
             // Each arm gets its own copy of `take`, and the first knows that the payload is short.
@@ -62,18 +63,13 @@ impl ServingRing {
             }
             self.accept();
         }
+        Some(())
     }
 
-    /// The QP that the waiting fragment is probably for. Only [`Self::peek`] can be trusted.
+    /// What the waiting fragment seems to be. The peer can still change it.
     #[inline(always)]
-    pub fn addressee(&self) -> u32 {
-        self.lane.route(self.served).to()
-    }
-
-    /// Starts fetching the slot `distance` past the next.
-    #[inline(always)]
-    pub fn look_ahead(&self, distance: u32) {
-        self.lane.prefetch_slot(self.served.wrapping_add(distance));
+    pub fn glance(&self) -> (Tag, Route) {
+        self.lane.glance(self.served)
     }
 
     /// The next fragment's operand and compare value.
@@ -92,6 +88,7 @@ impl ServingRing {
     pub fn refuse(&mut self, refusal: &Refusal) {
         self.lane.write_refusal(self.served, refusal);
         self.refusals = self.refusals.wrapping_add(1);
+        self.lane.words()[REFUSALS].store(self.refusals.into(), Relaxed);
         self.accept();
     }
 

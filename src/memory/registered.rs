@@ -13,6 +13,7 @@ pub struct Registered {
     base: *mut u8,
     len: usize,
     owner: Option<Arc<dyn Any + Send + Sync>>,
+    is_shared: bool,
 }
 
 // SAFETY: the bytes are only reached through `Span`, which tolerates races.
@@ -28,7 +29,7 @@ impl Registered {
         len: usize,
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
-        Self { base, len, owner: Some(owner) }
+        Self { base, len, is_shared: owner.is::<SharedMemory>(), owner: Some(owner) }
     }
 
     /// Any memory of this process. A range with a hole is refused, and no page is touched.
@@ -47,7 +48,7 @@ impl Registered {
             // SAFETY: on Linux `MS_ASYNC` does nothing but report unmapped pages.
             unsafe { msync(start.cast(), lead + len, MsFlags::MS_ASYNC) }.map_err(|_| fault())?;
         }
-        Ok(Self { base, len, owner: None })
+        Ok(Self { base, len, owner: None, is_shared: false })
     }
 
     /// Takes over a vector's bytes.
@@ -82,7 +83,13 @@ impl Registered {
     /// `len` bytes from `at`, if they are all within this range.
     pub fn part(&self, at: usize, len: usize) -> Option<Self> {
         self.span().get(at, len)?;
-        Some(Self { base: self.base.wrapping_add(at), len, owner: self.owner.clone() })
+        Some(Self { base: self.base.wrapping_add(at), len, ..self.clone() })
+    }
+
+    /// Whether it lies in the kind of memory that peers can map.
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
     }
 
     /// The memory that this lies in, if it is of the kind that peers can map.

@@ -42,6 +42,12 @@ impl CqDevice {
     }
 }
 
+impl DoorbellPage for CqDevice {
+    fn doorbell(&self, register: &DoorbellRegister) {
+        self.with_writer(|writer| writer.doorbell(register.read()));
+    }
+}
+
 impl Control for CqDevice {
     fn profile(&self) -> bnxt_re::Profile {
         bnxt_re::Profile::Thor2
@@ -60,10 +66,6 @@ impl Control for CqDevice {
 
     fn resize_cq(&self, _: CqId, ring: Words) -> Result<()> {
         self.with_writer(|writer| writer.resize(ring))
-    }
-
-    fn doorbell(&self, register: &DoorbellRegister) {
-        self.with_writer(|writer| writer.doorbell(register.read()));
     }
 
     fn progress(&self, _: CqId) -> Progress {

@@ -3,7 +3,8 @@
 
 use bnxt_re::hw::Cqe;
 use bnxt_re::internals::control::{
-    Control, CqSpec, EventQueue, Progress, QpSpec, ReceiveRing, ReceiveSource, Side, SrqSpec,
+    Control, CqSpec, DoorbellPage, EventQueue, Progress, QpSpec, ReceiveRing, ReceiveSource, Side,
+    SrqSpec,
 };
 use bnxt_re::internals::driver::{Cq, Qp, QpConfig, Token};
 use bnxt_re::internals::memory::{DoorbellRegister, QueueRegisters, Words};
@@ -79,6 +80,14 @@ impl<const LISTENS: bool> MockDevice<LISTENS> {
     fn listen_to(registers: &QueueRegisters) {
         if LISTENS {
             registers.watch();
+        }
+    }
+}
+
+impl<const LISTENS: bool> DoorbellPage for MockDevice<LISTENS> {
+    fn doorbell(&self, register: &DoorbellRegister) {
+        if LISTENS {
+            self.state().doorbells.push(register.read().into_bits());
         }
     }
 }
@@ -166,12 +175,6 @@ impl<const LISTENS: bool> Control for MockDevice<LISTENS> {
 
     fn cause(&self, _: QpNum, _: Side) -> Option<Arc<Cause>> {
         None
-    }
-
-    fn doorbell(&self, register: &DoorbellRegister) {
-        if LISTENS {
-            self.state().doorbells.push(register.read().into_bits());
-        }
     }
 
     fn progress(&self, _: CqId) -> Progress {

@@ -145,7 +145,7 @@ enum Poster<'a> {
 }
 
 impl Poster<'_> {
-    fn post<D: Source>(&mut self, request: Request<D>) -> Option<D> {
+    fn post<D: Source>(&mut self, request: Request<D>) -> Option<D::Returned> {
         for_want_of_room(match self {
             Self::Qp(qp) => qp.post_send(request),
             Self::Chain(chain) => chain.post_send(request),

@@ -44,8 +44,8 @@ fn a_child_cannot_disturb_its_parents_queues() {
             let _ = qp.post_send(Request::write(b"child's", theirs));
             let _ = qp.post_recv(9, ());
             let _ = qp.recv_cq().arm();
-            let polls = (0..4).map(|_| qp.recv_cq().wait(QUIET));
-            assert!(matches!(polls.last(), Some(Err(Error::Inherited))));
+            let mut polls: Vec<_> = (0..4).map(|_| qp.recv_cq().wait(QUIET)).collect();
+            assert!(matches!(polls.pop(), Some(Err(Error::Inherited))));
             assert!(matches!(qp.modify(&QpAttributes::to(QpState::Error)), Err(Error::Inherited)));
             assert!(matches!(qp.pd().buffer(8), Err(Error::Inherited)));
         });

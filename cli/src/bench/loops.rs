@@ -132,17 +132,14 @@ impl Station {
             };
             payload::stamp(&mut buffer, number);
             self.pending += 1;
-            return Ok(self.qp.post_send(request(buffer, to)).map_err(|refused| refused.error)?);
+            return Ok(self.qp.post_send(request(buffer, to))?);
         }
         let message = payload::small(number);
         let request = request(&message.as_flattened()[..size], to);
         if !number.is_multiple_of(SIGNAL_EVERY) && number + 1 != self.batch.end {
-            return Ok(self
-                .qp
-                .post_send(request.unsignalled())
-                .map_err(|refused| refused.error)?);
+            return Ok(self.qp.post_send(request.unsignalled())?);
         }
-        self.qp.post_send(request).map_err(|refused| refused.error)?;
+        self.qp.post_send(request)?;
         if self.pending + 1 == MOST_SIGNALLED {
             return next(&self.send_cq).map(drop);
         }
@@ -163,7 +160,7 @@ impl Station {
                 return Ok(());
             }
         }
-        Ok(self.qp.post_recv(0, buffer_of(received)?).map_err(|refused| refused.error)?)
+        Ok(self.qp.post_recv(0, buffer_of(received)?)?)
     }
 
     #[inline(never)]

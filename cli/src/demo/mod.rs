@@ -65,7 +65,7 @@ struct Initiator {
 
 impl Initiator {
     fn complete(&mut self, request: Request<impl Source>) -> Result<Completion> {
-        self.qp.post_send(request).map_err(|refused| refused.error)?;
+        self.qp.post_send(request)?;
         Ok(self.qp.send_cq().wait(PATIENCE)?)
     }
 

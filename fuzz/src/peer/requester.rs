@@ -27,7 +27,8 @@ impl Requester {
         let mut socket = Socket(member.connect(place.member).unwrap());
         let (lane, file) = Lane::create().unwrap();
         let hello = Message::Hello { engine: place.engine, member: member.id(), from_engine: 0 };
-        socket.0.send(&hello, &[file.as_fd(), IDENTITY.waker.as_fd()]).unwrap();
+        socket.0.send(&hello, &[file.as_fd()]).unwrap();
+        socket.0.send(&Message::Welcome, &[IDENTITY.waker.as_fd()]).unwrap();
         socket.wait_for(PollFlags::POLLIN);
         assert!(matches!(socket.0.receive(), Received::Message(Message::Welcome, _)));
         let streams = [(Psn::from_bits(FIRST_PSN), None); 4];

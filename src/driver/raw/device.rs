@@ -4,30 +4,35 @@ use crate::control::Control;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-/// An `Arc<dyn Control>` works out where its value is at every call. This remembers.
-#[derive(Clone)]
-pub struct Device {
-    control: NonNull<dyn Control>,
-    owner: Arc<dyn Control>,
+/// An `Arc<dyn _>` works out where its value is at every call. This remembers.
+pub struct Device<D: ?Sized = dyn Control> {
+    control: NonNull<D>,
+    owner: Arc<D>,
 }
 
-// SAFETY: it gives only what its `Arc` would, and `Control` is `Send` and `Sync`.
-unsafe impl Send for Device {}
+// SAFETY: it gives only what its `Arc` would.
+unsafe impl<D: ?Sized + Send + Sync> Send for Device<D> {}
 // SAFETY: as above.
-unsafe impl Sync for Device {}
+unsafe impl<D: ?Sized + Send + Sync> Sync for Device<D> {}
 
-impl Device {
-    pub fn new(owner: Arc<dyn Control>) -> Self {
+impl<D: ?Sized> Clone for Device<D> {
+    fn clone(&self) -> Self {
+        Self::new(self.owner.clone())
+    }
+}
+
+impl<D: ?Sized> Device<D> {
+    pub fn new(owner: Arc<D>) -> Self {
         Self { control: NonNull::from(&*owner), owner }
     }
 
-    pub fn owner(&self) -> &Arc<dyn Control> {
+    pub fn owner(&self) -> &Arc<D> {
         &self.owner
     }
 }
 
-impl std::ops::Deref for Device {
-    type Target = dyn Control;
+impl<D: ?Sized> std::ops::Deref for Device<D> {
+    type Target = D;
 
     #[inline(always)]
     fn deref(&self) -> &Self::Target {
