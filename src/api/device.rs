@@ -34,13 +34,18 @@ impl Device {
 
     /// Opens a device on a fabric, as the chip that [`Self::PROFILE_VARIABLE`] selects.
     pub fn open_on(fabric: &Fabric) -> Result<Self> {
+        Self::open_as(fabric, Self::profile_from_env()?)
+    }
+
+    /// The chip that [`Self::PROFILE_VARIABLE`] selects.
+    pub fn profile_from_env() -> Result<Profile> {
         let name = std::env::var_os(Self::PROFILE_VARIABLE).unwrap_or_default();
         let name = name.to_string_lossy();
         let known = Profile::ALL
             .into_iter()
             .find(|profile| profile.name().eq_ignore_ascii_case(name.trim()));
         match known.or(name.is_empty().then(Profile::default)) {
-            Some(profile) => Self::open_as(fabric, profile),
+            Some(profile) => Ok(profile),
             None => Err(Error::Invalid(format!(
                 "{} is {name:?}, and must be thor or thor2",
                 Self::PROFILE_VARIABLE

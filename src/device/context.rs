@@ -6,7 +6,8 @@ use super::key_cache::KeyCache;
 use super::placed::Placements;
 use super::receives::ReceiveReader;
 use super::timers::Timers;
-use crate::control::{AsyncEvent, Counters, CqId, Result, Traffic};
+use crate::control::{AsyncEvent, Counters, CqId, OsContext, Result, Traffic};
+use crate::memory::Mirrored;
 use bnxt_re_hw::{Cqe, WqeType};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,7 +26,7 @@ pub struct Context {
     pub srqs: Placements<ReceiveReader>,
     pub keys: KeyCache,
     pub timers: Timers,
-    pub counters: Counters,
+    pub counters: Mirrored<Counters>,
     pub deferred: Vec<Deferred>,
     /// Receive CQEs, held until their fragments are acknowledged: a program may exit on one.
     staged: Vec<(CqId, Cqe, bool)>,
@@ -40,7 +41,7 @@ impl Context {
             srqs: Placements::default(),
             keys: KeyCache::new(common.clone()),
             timers: Timers::new()?,
-            counters: Counters::default(),
+            counters: Mirrored::zeroed().in_order_to("map the counters")?,
             deferred: Vec::new(),
             staged: Vec::new(),
             attempts: 0,

@@ -29,6 +29,7 @@ mod responder;
 mod retries;
 mod scatter;
 mod states;
+mod tally;
 mod timers;
 mod upkeep;
 mod wqe;
@@ -38,4 +39,5 @@ pub use common::Incident;
 #[cfg(loom)]
 pub use cq::CqWriter;
 pub use nic::{Nic, NicConfig};
-pub use port::{GidEntry, GidType, Limits};
+pub use port::{GidEntry, GidType, Limits, is_this_host};
+pub use tally::sum_counters;

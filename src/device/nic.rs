@@ -141,7 +141,7 @@ impl Nic {
             let mut engine = cell.engine.lock();
             // Answers that nobody was waiting for are still to be counted.
             engine.collect_all(true);
-            total += engine.cx.counters;
+            total += *engine.cx.counters;
         });
         Ok(total)
     }

@@ -47,6 +47,20 @@ impl Nic {
         Ok(key)
     }
 
+    /// Replaces a region with another, and gives its key. A refusal leaves the old one as it was.
+    pub fn reregister(
+        &self,
+        old: Key,
+        pd: PdId,
+        memory: Registered,
+        start: u64,
+        access: Access,
+    ) -> Result<Key> {
+        let new = self.register(pd, memory, start, access)?;
+        self.deregister(old).inspect_err(|_| _ = self.deregister(new))?;
+        Ok(new)
+    }
+
     /// Unbinds every window on a region.
     pub fn close_windows(&self, region: Key) -> Result<()> {
         self.check_owner().map(|()| self.common.keys_mut().close_windows(region))

@@ -1,0 +1,194 @@
+//! The numbers that verbs and the kernel's ABI share, to and from our types.
+
+use bnxt_re::{
+    Access, AsyncEvent, AttributeMask, Error, Mtu, Path, QpAttributes, QpNum, QpState, Result,
+    Transport,
+};
+
+fn invalid<T>(what: &str, value: u32) -> Result<T> {
+    Err(Error::Invalid(format!("there is no {what} {value:#x}")))
+}
+
+/// A region's access flags, and whether it is addressed from zero.
+pub fn region_access(flags: u32) -> Result<(Access, bool)> {
+    const ZERO_BASED: u32 = 1 << 5;
+    const ON_DEMAND: u32 = 1 << 6;
+    const HUGETLB: u32 = 1 << 7;
+    const FLUSH: u32 = 3 << 8;
+    /// Flags that a device may ignore, such as relaxed ordering.
+    const OPTIONAL: u32 = 0x3ff << 20;
+    if flags & (ON_DEMAND | FLUSH) != 0 {
+        return Err(Error::Unsupported("on-demand paging or flushes"));
+    }
+    let rights =
+        u8::try_from(flags & !(ZERO_BASED | HUGETLB | OPTIONAL)).ok().and_then(Access::from_bits);
+    rights.map_or_else(
+        || invalid("set of access flags", flags),
+        |rights| Ok((rights, flags & ZERO_BASED != 0)),
+    )
+}
+
+pub fn transport(qp_type: u32) -> Result<Transport> {
+    match qp_type {
+        2 => Ok(Transport::Rc),
+        4 => Ok(Transport::Ud),
+        3 | 8..=10 | 0xff => Err(Error::Unsupported("QPs other than RC and UD")),
+        other => invalid("QP type", other),
+    }
+}
+
+pub fn qp_type(transport: Transport) -> u32 {
+    if transport == Transport::Rc { 2 } else { 4 }
+}
+
+fn state(code: u32) -> Result<QpState> {
+    use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
+    [Reset, Init, Rtr, Rts, Sqd, Sqe, Error]
+        .get(code as usize)
+        .map_or_else(|| invalid("QP state", code), |&state| Ok(state))
+}
+
+/// The `ibv_event_type` of an event.
+pub fn event_type(event: AsyncEvent) -> u32 {
+    match event {
+        AsyncEvent::CqError(_) => 0,
+        AsyncEvent::QpRequestError(_) => 2,
+        AsyncEvent::QpAccessError(_) => 3,
+        AsyncEvent::CommunicationEstablished(_) => 4,
+        AsyncEvent::SendQueueDrained(_) => 5,
+        AsyncEvent::SrqLimitReached(_) => 15,
+        AsyncEvent::LastWqeReached(_) => 16,
+        _ => 1,
+    }
+}
+
+/// An address, as both ABIs give it.
+#[derive(Clone, Copy, Default)]
+pub struct RawPath {
+    pub dgid: [u8; 16],
+    pub flow_label: u32,
+    pub sgid_index: u8,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+    pub sl: u8,
+    pub is_global: u8,
+    pub port_num: u8,
+}
+
+impl RawPath {
+    pub fn decode(&self) -> Result<Path> {
+        if self.is_global == 0 {
+            return Err(Error::Invalid("the address has no GID, and RoCE needs one".into()));
+        }
+        if self.port_num != 1 {
+            return invalid("port", self.port_num.into());
+        }
+        let &Self { flow_label, hop_limit, traffic_class, .. } = self;
+        Ok(Path {
+            gid: self.dgid.into(),
+            source_index: self.sgid_index,
+            hop_limit,
+            traffic_class,
+            flow_label,
+            service_level: self.sl,
+        })
+    }
+
+    fn encode(path: Path) -> Self {
+        let Path { gid, source_index, hop_limit, traffic_class, flow_label, service_level } = path;
+        Self {
+            dgid: gid.octets(),
+            flow_label,
+            sgid_index: source_index,
+            hop_limit,
+            traffic_class,
+            sl: service_level,
+            is_global: 1,
+            port_num: 1,
+        }
+    }
+}
+
+/// A QP's attributes, as both ABIs give them.
+#[derive(Clone, Copy, Default)]
+pub struct RawAttributes {
+    pub qp_state: u32,
+    pub cur_qp_state: u32,
+    pub path_mtu: u32,
+    pub qkey: u32,
+    pub rq_psn: u32,
+    pub sq_psn: u32,
+    pub dest_qp_num: u32,
+    pub qp_access_flags: u32,
+    pub path: RawPath,
+    pub pkey_index: u16,
+    pub en_sqd_async_notify: u8,
+    pub max_rd_atomic: u8,
+    pub max_dest_rd_atomic: u8,
+    pub min_rnr_timer: u8,
+    pub port_num: u8,
+    pub timeout: u8,
+    pub retry_cnt: u8,
+    pub rnr_retry: u8,
+}
+
+impl RawAttributes {
+    /// The attributes in `mask`. The others may hold anything.
+    pub fn decode(&self, mask: u32) -> Result<QpAttributes> {
+        let mask = AttributeMask::from_bits(mask)
+            .ok_or(Error::Unsupported("alternate paths, resizing or rate limits"))?;
+        let mtu = || {
+            Mtu::ALL
+                .get((self.path_mtu as usize).wrapping_sub(1))
+                .map_or_else(|| invalid("MTU", self.path_mtu), |&mtu| Ok(mtu))
+        };
+        let all = QpAttributes {
+            state: mask.contains(AttributeMask::STATE).then(|| state(self.qp_state)).transpose()?,
+            current_state: mask
+                .contains(AttributeMask::CUR_STATE)
+                .then(|| state(self.cur_qp_state))
+                .transpose()?,
+            path: mask.contains(AttributeMask::AV).then(|| self.path.decode()).transpose()?,
+            path_mtu: mask.contains(AttributeMask::PATH_MTU).then(mtu).transpose()?,
+            notify_drained: Some(self.en_sqd_async_notify != 0),
+            access: Some(Access::from_bits_truncate(self.qp_access_flags as u8)),
+            pkey_index: Some(self.pkey_index),
+            port: Some(self.port_num),
+            qkey: Some(self.qkey),
+            timeout: Some(self.timeout),
+            retry_count: Some(self.retry_cnt),
+            rnr_retry: Some(self.rnr_retry),
+            rq_psn: Some(self.rq_psn),
+            max_rd_atomic: Some(self.max_rd_atomic),
+            min_rnr_timer: Some(self.min_rnr_timer),
+            sq_psn: Some(self.sq_psn),
+            max_dest_rd_atomic: Some(self.max_dest_rd_atomic),
+            dest_qp: Some(QpNum(self.dest_qp_num)),
+        };
+        Ok(all.masked(mask))
+    }
+
+    pub fn encode(attributes: &QpAttributes) -> Self {
+        let state = attributes.state.unwrap_or_default() as u32;
+        Self {
+            qp_state: state,
+            cur_qp_state: state,
+            path_mtu: attributes.path_mtu.unwrap_or_default() as u32,
+            qkey: attributes.qkey.unwrap_or(0),
+            rq_psn: attributes.rq_psn.unwrap_or(0),
+            sq_psn: attributes.sq_psn.unwrap_or(0),
+            dest_qp_num: attributes.dest_qp.unwrap_or_default().0,
+            qp_access_flags: attributes.access.unwrap_or_default().bits().into(),
+            path: attributes.path.map(RawPath::encode).unwrap_or_default(),
+            pkey_index: attributes.pkey_index.unwrap_or(0),
+            en_sqd_async_notify: 0,
+            max_rd_atomic: attributes.max_rd_atomic.unwrap_or(0),
+            max_dest_rd_atomic: attributes.max_dest_rd_atomic.unwrap_or(0),
+            min_rnr_timer: attributes.min_rnr_timer.unwrap_or(0),
+            port_num: attributes.port.unwrap_or(1),
+            timeout: attributes.timeout.unwrap_or(0),
+            retry_cnt: attributes.retry_count.unwrap_or(0),
+            rnr_retry: attributes.rnr_retry.unwrap_or(0),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! What a device says of itself, the same through sysfs, uverbs and libibverbs.
+
+/// `bnxt_re0`, `bnxt_re1` and so on.
+pub fn name(device: usize) -> String {
+    format!("bnxt_re{device}")
+}
+
+/// The node GUID, in host order. rdma_cm picks a device by it.
+pub fn guid(device: usize) -> u64 {
+    0x0200_00ff_fe00_0001 + device as u64
+}
+
+/// It is not a real firmware, and says so.
+pub const FIRMWARE: &str = "0.0.0";
+/// The interface that the port's GIDs belong to, and its index.
+pub const INTERFACE: (&str, u32) = ("lo", 1);
+
+/// `device_cap_flags`: a current state in `modify_qp`, a system image GUID, RNR NAKs, windows
+/// and windows of type 2B.
+pub const DEVICE_CAPS: u32 = 1 << 7 | 1 << 11 | 1 << 12 | 1 << 17 | 1 << 24;
+/// `atomic_cap`: atomic with the processor's own.
+pub const ATOMIC_GLOBAL: u32 = 2;
+
+/// `port_cap_flags`: a connection manager, and GIDs that are IP addresses.
+pub const PORT_CAPS: u32 = 1 << 16 | 1 << 26;
+pub const PORT_ACTIVE: u8 = 4;
+pub const PHYSICAL_LINK_UP: u8 = 5;
+pub const LINK_LAYER_ETHERNET: u8 = 2;
+/// `flags`: every address needs a GID.
+pub const PORT_GRH_REQUIRED: u8 = 1;
+/// Four lanes of 25 Gb/s.
+pub const WIDTH_4X: u8 = 2;
+pub const SPEED_EDR: u8 = 32;
+pub const DEFAULT_PKEY: u16 = 0xffff;

@@ -1,0 +1,1 @@
+//! The kernel's side: sysfs and the device nodes, served from hooks on libc.

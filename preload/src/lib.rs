@@ -1,0 +1,10 @@
+//! What `bnxt-re run` loads into a program. It only translates: no RDMA rule lives here.
+//!
+//! `kernel` answers sysfs, uverbs and rdma_cm under the real libraries. `verbs` exports
+//! libibverbs over our own driver, unless the stock provider has been asked for.
+
+mod codes;
+mod identity;
+mod kernel;
+mod settings;
+mod verbs;

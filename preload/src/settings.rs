@@ -1,0 +1,39 @@
+//! What the launcher has asked for, and the opening of a NIC accordingly.
+
+use bnxt_re::internals::device::{NicConfig, RunningNic};
+use bnxt_re::{Device, Fabric, Profile, Result};
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+/// The environment, as it was when first needed.
+pub struct Settings {
+    pub profile: Profile,
+    /// How many NICs there are.
+    pub devices: usize,
+    /// Whether Broadcom's provider drives them.
+    pub stock: bool,
+    /// Where each open NIC keeps its counters, in a folder named for its device.
+    pub counters: Option<PathBuf>,
+}
+
+pub fn settings() -> &'static Settings {
+    static SETTINGS: OnceLock<Settings> = OnceLock::new();
+    let text = |name| std::env::var(name).unwrap_or_default();
+    SETTINGS.get_or_init(|| Settings {
+        profile: Device::profile_from_env().unwrap_or_default(),
+        devices: text("BNXT_RE_DEVICES").parse().unwrap_or(1),
+        stock: text("BNXT_RE_DRIVER") == "stock",
+        counters: std::env::var_os("BNXT_RE_COUNTERS").map(PathBuf::from),
+    })
+}
+
+/// Starts the NIC behind one context of device number `device`.
+pub fn open_nic(device: usize) -> Result<RunningNic> {
+    let settings = settings();
+    let nic =
+        RunningNic::start(NicConfig { fabric: Fabric::from_env()?, profile: settings.profile })?;
+    if let Some(folder) = &settings.counters {
+        nic.keep_counters_in(&folder.join(crate::identity::name(device)))?;
+    }
+    Ok(nic)
+}

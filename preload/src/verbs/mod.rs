@@ -1,0 +1,1 @@
+//! libibverbs over our driver.

@@ -1,0 +1,40 @@
+//! Counters on disk, from which a launcher adds up a whole tree of processes.
+
+use super::Nic;
+use crate::control::{Counters, OsContext, Result};
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+use zerocopy::FromBytes;
+
+impl Nic {
+    /// From now on keeps its counters in a new file in `folder`, which outlives it.
+    pub fn keep_counters_in(&self, folder: &Path) -> Result<()> {
+        let keep = || {
+            std::fs::create_dir_all(folder)?;
+            let mut file = tempfile::NamedTempFile::new_in(folder)?.keep()?.0;
+            // Real blocks, since a store to a hole faults when the disk is full.
+            file.write_all(&vec![0; self.cells.len() * size_of::<Counters>()])?;
+            let mut cells = self.cells.iter().enumerate();
+            cells.try_for_each(|(index, cell)| cell.engine.lock().cx.counters.move_to(&file, index))
+        };
+        self.check_owner()?;
+        keep().in_order_to(format_args!("keep counters in {}", folder.display()))
+    }
+}
+
+/// The sum of the counters that NICs, live or gone, have kept in `folder`.
+pub fn sum_counters(folder: &Path) -> io::Result<Counters> {
+    let mut total = Counters::default();
+    let entries = match std::fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(total),
+        entries => entries?,
+    };
+    for entry in entries {
+        let bytes = std::fs::read(entry?.path())?;
+        bytes
+            .chunks(size_of::<Counters>())
+            .flat_map(Counters::read_from_bytes)
+            .for_each(|counters| total += counters);
+    }
+    Ok(total)
+}

@@ -1,0 +1,61 @@
+//! A value that can be kept in a file, so that it outlives a process that is killed.
+
+use memmap2::{MmapOptions, MmapRaw};
+use std::fs::File;
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use zerocopy::{FromBytes, IntoBytes};
+
+/// Like a `Box<T>`, until it is moved to a file that others only read.
+pub struct Mirrored<T: FromBytes + IntoBytes + Copy> {
+    value: NonNull<T>,
+    mapping: MmapRaw,
+}
+
+// SAFETY: it owns its value, as a box does.
+unsafe impl<T: FromBytes + IntoBytes + Copy + Send> Send for Mirrored<T> {}
+
+impl<T: FromBytes + IntoBytes + Copy> Mirrored<T> {
+    /// A zeroed value in private memory.
+    pub fn zeroed() -> io::Result<Self> {
+        Ok(Self::over(MmapOptions::new().len(size_of::<T>()).map_anon()?.into()))
+    }
+
+    fn over(mapping: MmapRaw) -> Self {
+        Self {
+            value: NonNull::new(mapping.as_mut_ptr()).expect("a mapping is not null").cast(),
+            mapping,
+        }
+    }
+
+    /// Moves the value to place `index` of a file that holds it already, and that is ours alone.
+    pub fn move_to(&mut self, file: &File, index: usize) -> io::Result<()> {
+        let offset = index * size_of::<T>();
+        let mut moved =
+            Self::over(MmapOptions::new().offset(offset as u64).len(size_of::<T>()).map_raw(file)?);
+        *moved = **self;
+        std::mem::swap(&mut self.mapping, &mut moved.mapping);
+        self.value = moved.value;
+        Ok(())
+    }
+}
+
+impl<T: FromBytes + IntoBytes + Copy> Deref for Mirrored<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping holds a `T` at a multiple of its size from a page's start, any
+        // bytes are a valid one, and only this handle writes them.
+        unsafe { self.value.as_ref() }
+    }
+}
+
+impl<T: FromBytes + IntoBytes + Copy> DerefMut for Mirrored<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as in `deref`.
+        unsafe { self.value.as_mut() }
+    }
+}
