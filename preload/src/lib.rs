@@ -7,4 +7,5 @@ mod codes;
 mod identity;
 mod kernel;
 mod settings;
+mod signals;
 mod verbs;

@@ -44,8 +44,12 @@ impl ProtectionDomain {
     ) -> Result<RawRegion> {
         // SAFETY: as the caller promises.
         let registered = unsafe { Registered::foreign(memory, len) };
-        let registered = registered
-            .in_order_to(format_args!("register {len} bytes at {memory:p}, not all mapped"))?;
+        let writable = access.contains(Access::LOCAL_WRITE);
+        let registered =
+            registered.and_then(|memory| memory.check_rights(writable).map(|()| memory));
+        let registered = registered.in_order_to(format_args!(
+            "register {len} bytes at {memory:p}, not all mapped with the rights asked for"
+        ))?;
         Ok(RawRegion {
             registration: self.register_memory(registered, access)?,
             address: memory.addr() as u64,

@@ -141,6 +141,8 @@ pub enum KeyFault {
     NotAWindow { wanted: u8 },
     /// It is a type 2 window that is still bound.
     StillBound,
+    /// The program has unmapped or protected the memory since it registered it.
+    Unmapped,
 }
 
 impl fmt::Display for KeyRefusal {
@@ -167,6 +169,10 @@ impl fmt::Display for KeyRefusal {
                 write!(f, "{verb} {by} byte{plural} {side} the {size}-byte region at {start:#x}")?;
                 write!(f, " (key {key})")
             }
+            KeyFault::Unmapped => write!(
+                f,
+                "part of the {length}-byte range at {address:#x} (key {key}) has been unmapped or protected since it was registered"
+            ),
             KeyFault::NotARegion => write!(f, "key {key} is a window, and a region is needed"),
             KeyFault::NotAWindow { wanted } => write!(f, "key {key} is not a type {wanted} window"),
             KeyFault::StillBound => write!(f, "window {key} is still bound; invalidate it first"),

@@ -9,11 +9,13 @@ use super::keys::{Claim, Region};
 use super::lanes::{Inbound, Outbound};
 use super::qp::Qp;
 use super::requester::Requester;
-use super::responder::{apply_atomic, right_for};
-use crate::control::{Access, Key, PdId};
+use super::responder::{atomic, right_for};
+use crate::control::{Access, Cause, Key, PdId};
 use crate::link::{Fragment, GrantIssuer, GrantOffer, Message, Ticket};
-use crate::memory::{Barrier, SharedMemory, Span};
-use bnxt_re_hw::{AtomicHeader, MAX_MESSAGE, Psn, RdmaHeader, SendHeader, WqeControl, WqeType};
+use crate::memory::{Barrier, Fault, SharedMemory, Span};
+use bnxt_re_hw::{
+    AtomicHeader, MAX_MESSAGE, Psn, RdmaHeader, SendHeader, Sge, WqeControl, WqeType,
+};
 use std::fs::File;
 use std::os::fd::AsFd;
 
@@ -40,9 +42,9 @@ pub struct Issued {
 /// The key and the address that a one-sided WQE names.
 #[inline(always)]
 fn target(header: SendHeader) -> (Key, u64) {
-    let (rdma, atomic) = (RdmaHeader::from_words(header.0), AtomicHeader::from_words(header.0));
+    let (rdma, word) = (RdmaHeader::from_words(header.0), AtomicHeader::from_words(header.0));
     let (key, address) = if rdma.control.kind.is_atomic() {
-        (atomic.rkey, atomic.address)
+        (word.rkey, word.address)
     } else {
         (rdma.rkey, rdma.address)
     };
@@ -60,9 +62,15 @@ impl Requester {
 }
 
 impl Qp {
-    /// Carries out a WQE whose own bytes are `local`, if a grant lets it.
+    /// Carries out a WQE whose own bytes are `local`, if a grant lets it. An atomic whose
+    /// result has nowhere to go fails here, since the lane would apply it again.
     #[inline(always)]
-    pub fn run_direct(&self, header: SendHeader, local: Span<'_>, lane: &Outbound) -> Option<()> {
+    pub fn run_direct(
+        &self,
+        header: SendHeader,
+        local: Span<'_>,
+        lane: &Outbound,
+    ) -> Option<Result<(), Fault>> {
         let grant = self
             .sq
             .grant_for(header)
@@ -77,16 +85,24 @@ impl Qp {
         };
         let memory = grant.region.check(claim).ok()?;
         let pass = grant.ticket.enter(lane.ring.lane(), grant.barrier)?;
+        let mut delivered = Ok(());
         if kind.is_atomic() {
-            let word = memory.word().filter(|_| address.is_multiple_of(8))?;
             let AtomicHeader { operand, compare, .. } = AtomicHeader::from_words(header.0);
-            local.store_word(apply_atomic(kind, word, operand.get(), compare.get()));
+            let word = Some(memory).filter(|_| address.is_multiple_of(8))?;
+            delivered =
+                local.store_word(word.apply(atomic(kind, operand.get(), compare.get()))?.ok()?);
         } else if kind.is_write() {
-            memory.land_from(local);
+            memory.land_from(local).ok()?;
         } else {
-            local.copy_from(memory);
+            local.try_copy_from(memory).ok()?;
         }
-        pass.finish(Psn::packets(local.len() as u32, self.sq.mtu_shift)).then_some(())
+        pass.finish(Psn::packets(local.len() as u32, self.sq.mtu_shift)).then_some(delivered)
+    }
+
+    #[cold]
+    pub fn fail_direct(&mut self, result: Sge, cx: &mut Context) {
+        let refusal = Claim::of(result, self.pd, Access::LOCAL_WRITE).unmapped();
+        self.fail_send(self.sq.next, Cause::LocalKey(*refusal), cx);
     }
 
     #[inline(always)]

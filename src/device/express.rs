@@ -1,7 +1,7 @@
 //! Short ways through the engine for the commonest requests: whole messages in one piece.
 //!
 //! Each function does exactly what the requester or the responder would, or declines having
-//! changed nothing. None can fail a request, so every rule about failure lives with those two.
+//! changed nothing. So every rule about failure lives with those two.
 
 use super::context::{self, Context};
 use super::key_cache::KeyCache;
@@ -119,10 +119,12 @@ impl Qp {
         };
         let lane = lanes.outbound.get_mut(self.sq.lane? as usize)?;
         if !kind.is_send() && !self.sq.grants.is_empty() {
-            self.run_direct(wqe.header, local, lane)?;
-            self.finish_direct(header.control, end, length, cx);
+            match self.run_direct(wqe.header, local, lane)? {
+                Ok(()) => self.finish_direct(header.control, end, length, cx),
+                Err(_) => self.fail_direct(wqe.entry()?, cx),
+            }
         } else if (kind.is_send() || kind.is_write()) && length <= MAX_FRAGMENT_BYTES {
-            lane.ring.reserve(length)?.copy_from(local);
+            lane.ring.reserve(length)?.try_copy_from(local).ok()?;
             self.send_whole(lane, header, end, Psn::packets(length, self.sq.mtu_shift));
             lane.announce();
         } else {
@@ -170,7 +172,7 @@ impl Qp {
                 if bytes >= BATCH_BYTES {
                     return None;
                 }
-                region.check(claim).ok()?.land_from(payload);
+                region.check(claim).ok()?.land_from(payload).ok()?;
                 (self.rq.expected, count, bytes) = (after, count + 1, bytes + remaining);
                 Some(())
             },
@@ -209,7 +211,8 @@ impl Qp {
                         let (receive, sge) = receives.peek_single()?;
                         keys.find(Claim::of(sge, pd, Access::LOCAL_WRITE))?
                             .get(0, payload.len())?
-                            .copy_from(payload);
+                            .try_copy_from(payload)
+                            .ok()?;
                         receives.advance();
                         let flags =
                             ReceiveFlags::from_bits(IMMEDIATE * u16::from(tag.kind().0 & 1));

@@ -43,6 +43,11 @@ impl Claim {
         }
     }
 
+    #[cold]
+    pub fn unmapped(self) -> Box<KeyRefusal> {
+        Box::new(self.refused(KeyFault::Unmapped))
+    }
+
     pub fn refused(self, fault: KeyFault) -> KeyRefusal {
         KeyRefusal { key: self.key, address: self.address, length: self.length, fault }
     }

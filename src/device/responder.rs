@@ -11,13 +11,12 @@ use crate::control::{
     Refusal, Result, SrqId, Transport,
 };
 use crate::link::{Fragment, Route, ServingRing};
-use crate::memory::Span;
+use crate::memory::{Atomic, Span};
 use bnxt_re_hw::{
     Cqe, CqeControl, CqeType, Doorbell, MAX_MESSAGE, Psn, RcCqe, ReceiveFlags, ReceiveStatus,
     RequesterStatus, WqeType,
 };
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 
 pub enum Source {
     Own(ReceiveReader),
@@ -140,14 +139,14 @@ pub fn right_for(kind: WqeType) -> Access {
     }
 }
 
-/// Applies an atomic, and gives the value before.
+/// The operation that an atomic request asks for.
 #[inline(always)]
-pub fn apply_atomic(kind: WqeType, word: &AtomicU64, operand: u64, compare: u64) -> u64 {
+pub fn atomic(kind: WqeType, operand: u64, compare: u64) -> Atomic {
     if kind == WqeType::FETCH_AND_ADD {
-        return word.fetch_add(operand, SeqCst);
+        Atomic::Add(operand)
+    } else {
+        Atomic::Swap { expected: compare, new: operand }
     }
-    let (Ok(before) | Err(before)) = word.compare_exchange(compare, operand, SeqCst, SeqCst);
-    before
 }
 
 impl Qp {
@@ -323,24 +322,24 @@ impl Qp {
             let claim = Claim { key, pd: self.pd, needed, address, length: remaining.into() };
             let done = cx.keys.remote(claim, self.number, |memory| {
                 let memory = memory.split(payload.len()).0;
-                if kind.is_write() {
-                    if tag.last() { memory.land_from(payload) } else { memory.copy_from(payload) }
+                Some(if kind.is_write() {
+                    if tag.last() {
+                        memory.land_from(payload)
+                    } else {
+                        memory.try_copy_from(payload)
+                    }
                 } else if kind == WqeType::RDMA_READ {
-                    payload.copy_from(memory);
+                    payload.try_copy_from(memory)
                 } else {
                     let [operand, compare] = ring.operands();
-                    let before = apply_atomic(
-                        kind,
-                        memory.word()?,
-                        operand.load(Relaxed),
-                        compare.load(Relaxed),
-                    );
-                    operand.store(before, Relaxed);
-                }
-                Some(())
+                    let before =
+                        memory.apply(atomic(kind, operand.load(Relaxed), compare.load(Relaxed)))?;
+                    before.map(|before| operand.store(before, Relaxed))
+                })
             });
             match done {
-                Ok(Some(())) => {}
+                Ok(Some(Ok(()))) => {}
+                Ok(Some(Err(_))) => return refuse(Refusal::Key(*claim.unmapped())),
                 Ok(None) => return refuse(Refusal::Misaligned { address }),
                 Err(refusal) => return refuse(Refusal::Key(*refusal)),
             }

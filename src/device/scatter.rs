@@ -55,9 +55,10 @@ pub fn copy(
         let piece;
         (piece, flat) = flat.split(memory.len());
         match direction {
-            Direction::Gather => piece.copy_from(memory),
-            Direction::Scatter => memory.copy_from(piece),
+            Direction::Gather => piece.try_copy_from(memory),
+            Direction::Scatter => memory.try_copy_from(piece),
         }
+        .map_err(|_| ListFault::Key(claim.unmapped()))?;
         if flat.is_empty() {
             return Ok(());
         }

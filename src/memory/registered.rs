@@ -36,7 +36,8 @@ impl Registered {
     ///
     /// # Safety
     /// Until deregistration returns, the range must stay mapped with the rights that it is
-    /// registered for, and no Rust reference may cover bytes that the device can reach.
+    /// registered for, unless the process calls [`super::recover`] on its faults. No Rust
+    /// reference may cover bytes that the device can reach.
     pub unsafe fn foreign(base: *mut u8, len: usize) -> io::Result<Self> {
         if len != 0 {
             let fault = || io::Error::from(nix::Error::EFAULT);
@@ -49,6 +50,16 @@ impl Registered {
             unsafe { msync(start.cast(), lead + len, MsFlags::MS_ASYNC) }.map_err(|_| fault())?;
         }
         Ok(Self { base, len, owner: None, is_shared: false })
+    }
+
+    /// Refuses memory that cannot be read or, if `writable`, written, as pinning it would.
+    pub fn check_rights(&self, writable: bool) -> io::Result<()> {
+        let start = self.base.addr() as u64;
+        // Where `/proc` is hidden, the first access finds out instead.
+        match super::rights::allow(start..start + self.len as u64, writable) {
+            Ok(false) => Err(nix::Error::EFAULT.into()),
+            _ => Ok(()),
+        }
     }
 
     /// Takes over a vector's bytes.

@@ -1,0 +1,150 @@
+//! Keeps first look at SIGSEGV and SIGBUS, whatever handlers the program installs.
+//!
+//! Ours stays installed with the program's mask and flags, and passes on what is not ours. The
+//! program's calls see its own handlers, as if ours were not there.
+#![allow(unsafe_code)]
+
+use nix::libc::{self, SIG_DFL, SIG_IGN, c_int, c_void, sighandler_t, siginfo_t, ucontext_t};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicUsize};
+use std::sync::{Once, OnceLock};
+
+/// Deals with a SIGSEGV, and says whether it did.
+pub type Claimant = fn(&siginfo_t, &mut ucontext_t) -> bool;
+
+/// What the program has asked for a signal.
+struct Wish {
+    handler: AtomicUsize,
+    flags: AtomicI32,
+}
+
+const FAULTS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
+static WISHES: [Wish; 2] =
+    [const { Wish { handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) } }; 2];
+static INSTALLED: Once = Once::new();
+static CLAIMANT: OnceLock<Claimant> = OnceLock::new();
+
+unsafe extern "C" {
+    /// glibc's other name for `sigaction`, which reaches the real one with no lookup.
+    fn __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
+    /// Likewise for `signal`.
+    fn bsd_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
+}
+
+/// From now on, a fault on registered memory fails a request instead of the process.
+pub fn guard_copies() {
+    INSTALLED.call_once(|| {
+        for (signal, wish) in FAULTS.into_iter().zip(&WISHES) {
+            let mut current = blank_action();
+            // SAFETY: the pointer is to a whole structure.
+            unsafe { __sigaction(signal, std::ptr::null(), &raw mut current) };
+            adopt(signal, wish, current);
+        }
+    });
+}
+
+/// Gives `claimant` first look at each SIGSEGV. There is room for one.
+pub fn claim(claimant: Claimant) {
+    CLAIMANT.get_or_init(|| claimant);
+    guard_copies();
+}
+
+fn blank_action() -> libc::sigaction {
+    // SAFETY: all zeros is the default action.
+    unsafe { std::mem::zeroed() }
+}
+
+/// The program's wish for a signal that we have taken over.
+fn wish_for(signal: c_int) -> Option<&'static Wish> {
+    FAULTS
+        .iter()
+        .position(|&fault| fault == signal)
+        .filter(|_| INSTALLED.is_completed())
+        .map(|index| &WISHES[index])
+}
+
+fn adopt(signal: c_int, wish: &Wish, mut action: libc::sigaction) -> c_int {
+    wish.flags.store(action.sa_flags, Relaxed);
+    wish.handler.store(action.sa_sigaction, Release);
+    action.sa_sigaction = on_fault as *const () as sighandler_t;
+    action.sa_flags = action.sa_flags & !libc::SA_RESETHAND | libc::SA_SIGINFO;
+    // SAFETY: the pointer is to a whole structure, whose handler has the type that its flags say.
+    unsafe { __sigaction(signal, &raw const action, std::ptr::null_mut()) }
+}
+
+extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel passes both, for this call alone.
+    let (details, registers) = unsafe { (&*info, &mut *context.cast::<ucontext_t>()) };
+    let was_sent = details.si_code <= 0;
+    let errno = nix::Error::last_raw();
+    let claimed = |registers| {
+        signal == libc::SIGSEGV
+            && CLAIMANT.get().is_some_and(|claimant| claimant(details, registers))
+    };
+    if !was_sent && (bnxt_re::internals::memory::recover(registers) || claimed(registers)) {
+        return nix::Error::set_raw(errno);
+    }
+    let wish = &WISHES[usize::from(signal == libc::SIGBUS)];
+    let (handler, flags) = (wish.handler.load(Acquire), wish.flags.load(Relaxed));
+    if flags & libc::SA_RESETHAND != 0 {
+        wish.handler.store(SIG_DFL, Release);
+    }
+    // SAFETY: the program gave this handler with these flags.
+    unsafe {
+        match handler {
+            SIG_IGN if was_sent => {}
+            // A fault happens again on return, now fatally. A sent signal must be sent again.
+            SIG_DFL | SIG_IGN => {
+                bsd_signal(signal, SIG_DFL);
+                if was_sent {
+                    libc::raise(signal);
+                }
+            }
+            _ if flags & libc::SA_SIGINFO != 0 => {
+                std::mem::transmute::<usize, extern "C" fn(c_int, *mut siginfo_t, *mut c_void)>(
+                    handler,
+                )(signal, info, context);
+            }
+            _ => std::mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal),
+        }
+    }
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sigaction(
+    signal: c_int,
+    new: *const libc::sigaction,
+    old: *mut libc::sigaction,
+) -> c_int {
+    // SAFETY: the pointers are null or valid, as the caller promises. They may be the same.
+    unsafe {
+        let Some(wish) = wish_for(signal) else { return __sigaction(signal, new, old) };
+        let new = new.as_ref().copied();
+        if __sigaction(signal, std::ptr::null(), old) == 0
+            && let Some(old) = old.as_mut()
+        {
+            (old.sa_sigaction, old.sa_flags) =
+                (wish.handler.load(Acquire), wish.flags.load(Relaxed));
+        }
+        new.map_or(0, |new| adopt(signal, wish, new))
+    }
+}
+
+/// # Safety
+/// As for libc's.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
+    let Some(wish) = wish_for(signal) else {
+        // SAFETY: as the caller promises.
+        return unsafe { bsd_signal(signal, handler) };
+    };
+    let before = wish.handler.load(Acquire);
+    adopt(
+        signal,
+        wish,
+        libc::sigaction { sa_sigaction: handler, sa_flags: libc::SA_RESTART, ..blank_action() },
+    );
+    before
+}

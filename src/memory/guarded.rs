@@ -1,0 +1,176 @@
+//! Accesses that report a fault instead of dying of it.
+//!
+//! A card pins its pages, so programs unmap or protect memory that is still registered and
+//! expect no crash. While one of these runs, `r12` holds a place to resume and `r13` a mark.
+//! A process that calls [`recover`] from its SIGSEGV and SIGBUS handlers gets [`Fault`].
+
+use nix::libc;
+
+/// The memory is unmapped, protected, or past the end of its file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault;
+
+/// An atomic operation on a word.
+#[derive(Clone, Copy, Debug)]
+pub enum Atomic {
+    /// Adds, with wrapping.
+    Add(u64),
+    /// Stores `new` if the word is `expected`.
+    Swap {
+        /// The value to compare with.
+        expected: u64,
+        /// The value to store.
+        new: u64,
+    },
+}
+
+pub use arch::recover;
+pub(super) use arch::{atomic, copy, move_one};
+
+#[cfg(all(target_arch = "x86_64", not(miri), not(fuzzing)))]
+mod arch {
+    use super::{Atomic, Fault, libc};
+
+    const MARK: u64 = 0x626e_7874_2d72_6521;
+
+    macro_rules! guarded {
+        ([$($line:literal),*] $(then [$($after:literal),*])?, $($operand:tt)*) => {{
+            let mark: u64;
+            std::arch::asm!(
+                "lea r12, [rip + 2f]", $($line,)* "xor r13d, r13d", "2:", $($($after,)*)?
+                $($operand)*
+                inout("r13") MARK => mark, out("r12") _,
+            );
+            if mark == 0 { Ok(()) } else { Err(Fault) }
+        }};
+    }
+
+    /// If the thread faulted in a guarded access, has it resume with [`Fault`].
+    pub fn recover(context: &mut libc::ucontext_t) -> bool {
+        let registers = &mut context.uc_mcontext.gregs;
+        let is_ours = registers[libc::REG_R13 as usize] == MARK as i64;
+        if is_ours {
+            registers[libc::REG_RIP as usize] = registers[libc::REG_R12 as usize];
+            // Not zero, which is success, and not the mark, which would claim a later fault.
+            registers[libc::REG_R13 as usize] = 1;
+        }
+        is_ours
+    }
+
+    /// One load and one store of 1, 2, 4 or 8 bytes, ordered after all earlier stores.
+    ///
+    /// # Safety
+    /// Both must be valid for `width` bytes, or else fault.
+    #[inline(always)]
+    pub unsafe fn move_one(to: *mut u8, from: *const u8, width: usize) -> Result<(), Fault> {
+        macro_rules! through {
+            ($load:literal, $store:literal) => {
+                guarded!([$load, $store], from = in(reg) from, to = in(reg) to, value = out(reg) _,)
+            };
+        }
+        // SAFETY: as the caller promises. Stores are seen in order on this architecture.
+        unsafe {
+            match width {
+                8 => through!("mov {value}, [{from}]", "mov [{to}], {value}"),
+                4 => through!("mov {value:e}, [{from}]", "mov [{to}], {value:e}"),
+                2 => through!("mov {value:x}, [{from}]", "mov [{to}], {value:x}"),
+                _ => through!("mov {value:l}, [{from}]", "mov [{to}], {value:l}"),
+            }
+        }
+    }
+
+    /// # Safety
+    /// Both must be valid for `len` bytes, or else fault.
+    #[inline(always)]
+    pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
+        // SAFETY: as the caller promises. `memmove` takes no lock and, in the C libraries for
+        // this architecture, uses no register that a callee must save, so it can be abandoned.
+        unsafe {
+            guarded!(["mov r14, rsp", "call {function}"] then ["mov rsp, r14"],
+                function = in(reg) libc::memmove as unsafe extern "C" fn(_, _, _) -> _,
+                in("rdi") to, in("rsi") from, in("rdx") len, out("r14") _, clobber_abi("C"),)
+        }
+    }
+
+    /// # Safety
+    /// The word must be aligned, and valid or else fault.
+    #[inline(always)]
+    pub unsafe fn atomic(word: *mut u64, operation: Atomic) -> Result<u64, Fault> {
+        let before;
+        // SAFETY: as the caller promises.
+        unsafe {
+            match operation {
+                Atomic::Add(addend) => {
+                    guarded!(["lock xadd [{word}], {value}"], word = in(reg) word, value = inout(reg) addend => before,)
+                }
+                Atomic::Swap { expected, new } => {
+                    guarded!(["lock cmpxchg [{word}], {new}"], word = in(reg) word, new = in(reg) new, inout("rax") expected => before,)
+                }
+            }
+        }
+        .map(|()| before)
+    }
+}
+
+/// Elsewhere a fault is fatal. The fuzzers use this too, so that their sanitizer sees each access.
+#[cfg(not(all(target_arch = "x86_64", not(miri), not(fuzzing))))]
+mod arch {
+    use super::{Atomic, Fault, libc};
+    use std::sync::atomic::Ordering::{Release, SeqCst};
+    use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+    /// No fault is recovered from on this architecture.
+    pub fn recover(_context: &mut libc::ucontext_t) -> bool {
+        false
+    }
+
+    /// # Safety
+    /// Both must be valid for `width` bytes, and `to` aligned to it.
+    #[inline(always)]
+    pub unsafe fn move_one(to: *mut u8, from: *const u8, width: usize) -> Result<(), Fault> {
+        macro_rules! through {
+            ($atomic:ty, $integer:ty) => {
+                <$atomic>::from_ptr(to.cast()).store(
+                    <$integer>::from_ne_bytes(from.cast::<[u8; _]>().read_volatile()),
+                    Release,
+                )
+            };
+        }
+        // SAFETY: as the caller promises. Byte arrays need no alignment.
+        unsafe {
+            match width {
+                8 => through!(AtomicU64, u64),
+                4 => through!(AtomicU32, u32),
+                2 => through!(AtomicU16, u16),
+                _ => through!(AtomicU8, u8),
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// Both must be valid for `len` bytes.
+    #[inline(always)]
+    pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
+        // Hiding which function this is keeps the compiler from assuming, as it does of its own
+        // copies, that nobody races with it.
+        let copy = std::hint::black_box(libc::memmove as unsafe extern "C" fn(_, _, _) -> _);
+        // SAFETY: as the caller promises.
+        unsafe { copy(to.cast(), from.cast(), len) };
+        Ok(())
+    }
+
+    /// # Safety
+    /// The word must be aligned and valid.
+    #[inline(always)]
+    pub unsafe fn atomic(word: *mut u64, operation: Atomic) -> Result<u64, Fault> {
+        // SAFETY: as the caller promises.
+        let word = unsafe { AtomicU64::from_ptr(word) };
+        Ok(match operation {
+            Atomic::Add(addend) => word.fetch_add(addend, SeqCst),
+            Atomic::Swap { expected, new } => {
+                word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|found| found)
+            }
+        })
+    }
+}
