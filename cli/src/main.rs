@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod devices;
 mod pair;
+mod run;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -21,10 +22,14 @@ struct Arguments {
 
 const ENVIRONMENT: &str = "Environment:
   BNXT_RE_PROFILE  The chip: thor (the default) or thor2
-  BNXT_RE_FABRIC   The fabric that `devices` looks at, by name or by path";
+  BNXT_RE_FABRIC   The fabric that `run` and `devices` use, by name or by path";
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a verbs program, unmodified, with the device
+    Run(run::Options),
+    /// Print the settings that give the device to a shell, a debugger or an IDE
+    Env(run::Machine),
     /// Do each kind of RDMA between two processes, and show what goes through the rings
     Demo,
     /// Describe the device and the fabric that it is on
@@ -40,8 +45,10 @@ enum Command {
     Partner,
 }
 
-fn run(command: Command, out: &mut impl Write) -> Result<()> {
-    match command {
+fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
+    let done = match command {
+        Command::Run(options) => return run::run(&options).map(run::exit_like),
+        Command::Env(machine) => run::print_environment(&machine, out),
         Command::Demo => demo::run(out),
         Command::Devices { json } => devices::run(json, out),
         Command::Bench(options) => bench::run(&options, out),
@@ -49,7 +56,8 @@ fn run(command: Command, out: &mut impl Write) -> Result<()> {
             (Role::Demo, mut partner) => demo::serve(&mut partner),
             (Role::Bench, mut partner) => bench::serve(&mut partner),
         },
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }
 
 /// Prints an error. There is nothing more to do if that fails too.
@@ -64,6 +72,6 @@ fn main() -> ExitCode {
             complain(&error);
             ExitCode::FAILURE
         }
-        _ => ExitCode::SUCCESS,
+        result => result.unwrap_or(ExitCode::SUCCESS),
     }
 }

@@ -1,0 +1,134 @@
+//! `bnxt-re run` and `bnxt-re env`: giving other people's programs the device.
+
+mod library;
+mod scratch;
+mod supervise;
+
+use anyhow::{Context, Result};
+use bnxt_re::internals::device::sum_counters;
+use bnxt_re::{Counters, Device, Fabric, Profile};
+use clap::{Args, ValueEnum};
+use scratch::Scratch;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+pub use supervise::exit_like;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Driver {
+    /// This project's driver
+    Native,
+    /// Broadcom's provider from the installed rdma-core, unmodified
+    Stock,
+}
+
+/// What the program is to find.
+#[derive(Args)]
+pub struct Machine {
+    /// Join this fabric, by name or by path, and not the user's default one
+    #[arg(long, value_name = "NAME", env = Fabric::VARIABLE)]
+    fabric: Option<OsString>,
+    /// How many NICs there are
+    #[arg(long, value_name = "N", env = "BNXT_RE_DEVICES", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=32))]
+    devices: u8,
+    /// The chip: thor or thor2
+    #[arg(long, env = Device::PROFILE_VARIABLE, default_value = "thor", value_parser = profile)]
+    profile: Profile,
+    /// What writes the WQEs and reads the CQEs
+    #[arg(long, env = "BNXT_RE_DRIVER", default_value = "native")]
+    driver: Driver,
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// Give this program and its children a fabric of their own
+    #[arg(long)]
+    private: bool,
+    /// When the program ends, write the counters of all its processes to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    stats: Option<PathBuf>,
+    #[command(flatten)]
+    machine: Machine,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+fn profile(name: &str) -> Result<Profile, &'static str> {
+    let known = Profile::ALL.into_iter().find(|profile| profile.name().eq_ignore_ascii_case(name));
+    known.or(name.is_empty().then(Profile::default)).ok_or("it must be thor or thor2")
+}
+
+/// The folder that holds this user's fabrics. Our own files there start with a dot, as none can.
+fn home() -> Result<PathBuf> {
+    Ok(Fabric::named("default")?.path().with_file_name(""))
+}
+
+impl Machine {
+    fn fabric(&self) -> Result<Fabric> {
+        Ok(match self.fabric.as_ref().filter(|name| !name.is_empty()) {
+            None => Fabric::named("default")?,
+            Some(path) if path.as_bytes().contains(&b'/') => Fabric::at(path)?,
+            Some(name) => Fabric::named(&name.to_string_lossy())?,
+        })
+    }
+
+    fn variables(&self, fabric: &Fabric) -> Result<[(&'static str, OsString); 5]> {
+        let driver = if self.driver == Driver::Stock { "stock" } else { "native" };
+        Ok([
+            ("LD_PRELOAD", library::preload_list(&library::unpack()?)),
+            (Fabric::VARIABLE, fabric.path().into()),
+            (Device::PROFILE_VARIABLE, self.profile.name().into()),
+            ("BNXT_RE_DEVICES", self.devices.to_string().into()),
+            ("BNXT_RE_DRIVER", driver.into()),
+        ])
+    }
+}
+
+/// Prints the settings as commands for a shell.
+pub fn print_environment(machine: &Machine, out: &mut impl Write) -> Result<()> {
+    for (name, value) in machine.variables(&machine.fabric()?)? {
+        let quoted = shlex::bytes::try_quote(value.as_bytes())?;
+        out.write_all(&[b"export ", name.as_bytes(), b"=", &quoted, b"\n"].concat())?;
+    }
+    Ok(())
+}
+
+fn write_stats(mut file: File, counters: &Path, devices: u8) -> Result<()> {
+    let (mut total, mut each) = (Counters::default(), BTreeMap::new());
+    for name in (0..devices).map(|device| format!("bnxt_re{device}")) {
+        let sum = sum_counters(&counters.join(&name))?;
+        total += sum;
+        each.insert(name, sum);
+    }
+    Ok(writeln!(file, "{:#}", serde_json::json!({ "total": total, "devices": each }))?)
+}
+
+/// Runs the program to its end.
+pub fn run(options: &Options) -> Result<ExitStatus> {
+    let Options { private, stats, machine, command } = options;
+    let create = |path: &PathBuf| {
+        File::create(path).with_context(|| format!("cannot write {}", path.display()))
+    };
+    let stats = stats.as_ref().map(create).transpose()?;
+    let signals = supervise::Signals::hold()?;
+    let scratch = Scratch::new(&home()?).context("cannot make a folder for this run")?;
+    let counters = scratch.path().join("counters");
+    let fabric = match private {
+        true => Fabric::at(scratch.path().join("fabric"))?,
+        false => machine.fabric()?,
+    };
+    let mut program = Command::new(&command[0]);
+    program.args(&command[1..]).envs(machine.variables(&fabric)?);
+    program.env("BNXT_RE_COUNTERS", &counters);
+    let status = signals.supervise(program)?;
+    if let Some(file) = stats {
+        write_stats(file, &counters, machine.devices).context("cannot write the counters")?;
+    }
+    Ok(status)
+}

@@ -1,0 +1,44 @@
+//! The folder for one run's counters and private fabric.
+
+use std::fs::{self, DirEntry, File};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+use tempfile::TempDir;
+
+const PREFIX: &str = ".run-";
+/// A folder that is younger may be about to be locked.
+const SETTLED: Duration = Duration::from_secs(60);
+
+/// It is removed when dropped or, if the launcher is killed outright, by a later run.
+pub struct Scratch {
+    folder: TempDir,
+    _lock: File,
+}
+
+pub fn is_older(entry: &DirEntry, than: Duration) -> bool {
+    let modified = entry.metadata().and_then(|metadata| metadata.modified());
+    modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > than))
+}
+
+impl Scratch {
+    pub fn new(home: &Path) -> io::Result<Self> {
+        for entry in fs::read_dir(home)?.flatten() {
+            if entry.file_name().as_bytes().starts_with(PREFIX.as_bytes())
+                && is_older(&entry, SETTLED)
+                && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok())
+            {
+                let _ = fs::remove_dir_all(entry.path());
+            }
+        }
+        let folder = TempDir::with_prefix_in(PREFIX, home)?;
+        let lock = File::open(&folder)?;
+        lock.lock()?;
+        Ok(Self { folder, _lock: lock })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+}

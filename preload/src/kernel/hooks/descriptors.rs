@@ -1,0 +1,107 @@
+//! Hooks on the functions that take or make a descriptor.
+
+use super::{contained, fail};
+use crate::kernel::nodes::{self, Node, is_marked};
+use nix::errno::Errno;
+use nix::libc::{self, c_int, dev_t, stat};
+use std::os::fd::BorrowedFd;
+use std::slice;
+
+/// Gives a `read` or `write` to the descriptor's node, if it has one.
+#[inline]
+fn transfer(
+    descriptor: c_int,
+    buffer: *const u8,
+    act: impl FnOnce(&dyn Node, BorrowedFd<'_>) -> Result<usize, Errno>,
+) -> Option<isize> {
+    if !is_marked(descriptor) {
+        return None;
+    }
+    let result = contained(|| {
+        let node = nodes::find(descriptor)?;
+        // SAFETY: it has a node, so it is open.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        Some(if buffer.is_null() { Err(Errno::EFAULT) } else { act(&*node, descriptor) })
+    })?;
+    Some(result.map_or_else(fail, |count| count as isize))
+}
+
+/// Takes the result of a call that copies `original`.
+#[inline]
+fn copied(original: c_int, copy: c_int) -> c_int {
+    if copy >= 0 && (is_marked(original) || is_marked(copy)) {
+        contained(|| nodes::duplicate(original, copy));
+    }
+    copy
+}
+
+#[inline]
+pub fn device_number(descriptor: c_int) -> Option<dev_t> {
+    is_marked(descriptor).then(|| contained(|| nodes::device_number(descriptor)))?
+}
+
+/// Takes the result of a `stat`, and makes it a character device's if there is a number.
+///
+/// # Safety
+/// `status` has been filled in if `result` is 0.
+pub unsafe fn as_device(result: c_int, status: *mut stat, number: Option<dev_t>) -> c_int {
+    if let (0, Some(number)) = (result, number) {
+        // SAFETY: the caller's promise.
+        let status = unsafe { &mut *status };
+        (status.st_mode, status.st_rdev, status.st_size) = (DEVICE_MODE, number, 0);
+    }
+    result
+}
+
+pub const DEVICE_MODE: libc::mode_t = libc::S_IFCHR | 0o666;
+
+hooks! { real;
+    [read](fd: c_int, buffer: *mut u8, count: usize) -> isize {
+        transfer(fd, buffer, |node, fd| node.read(fd, slice::from_raw_parts_mut(buffer, count)))
+            .unwrap_or_else(|| real(fd, buffer, count))
+    }
+    [__read_chk](fd: c_int, buffer: *mut u8, count: usize, room: usize) -> isize {
+        match is_marked(fd) && count <= room {
+            true => read(fd, buffer, count),
+            false => real(fd, buffer, count, room),
+        }
+    }
+    [write](fd: c_int, buffer: *const u8, count: usize) -> isize {
+        transfer(fd, buffer, |node, fd| node.write(fd, slice::from_raw_parts(buffer, count)))
+            .unwrap_or_else(|| real(fd, buffer, count))
+    }
+    [close](fd: c_int) -> c_int {
+        if is_marked(fd) {
+            contained(|| nodes::remove(fd));
+        }
+        real(fd)
+    }
+    [dup](fd: c_int) -> c_int {
+        copied(fd, real(fd))
+    }
+    [dup2](fd: c_int, copy: c_int) -> c_int {
+        copied(fd, real(fd, copy))
+    }
+    [dup3](fd: c_int, copy: c_int, flags: c_int) -> c_int {
+        copied(fd, real(fd, copy, flags))
+    }
+    [fcntl fcntl64](fd: c_int, command: c_int, argument: usize) -> c_int {
+        match command {
+            libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => copied(fd, real(fd, command, argument)),
+            _ => real(fd, command, argument),
+        }
+    }
+    [fstat fstat64](fd: c_int, status: *mut stat) -> c_int {
+        as_device(real(fd, status), status, device_number(fd))
+    }
+    [__fxstat __fxstat64](version: c_int, fd: c_int, status: *mut stat) -> c_int {
+        as_device(real(version, fd, status), status, device_number(fd))
+    }
+    // With any answer from RDMA netlink, libibverbs lists the host's devices and not sysfs.
+    [socket](domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+        match (domain, protocol) {
+            (libc::AF_NETLINK, libc::NETLINK_RDMA) => fail(Errno::EPROTONOSUPPORT),
+            _ => real(domain, kind, protocol),
+        }
+    }
+}

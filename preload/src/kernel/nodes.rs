@@ -1,0 +1,172 @@
+//! Which of the program's descriptors are ours.
+//!
+//! Every `read`, `write` and `close` asks, so an ordinary descriptor costs one load and no lock.
+
+#![allow(unsafe_code)]
+
+use bnxt_re::internals::memory::Lineage;
+use nix::errno::Errno;
+use nix::libc::{self, dev_t};
+use std::any::Any;
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+
+/// What stands behind a descriptor. It is dropped when the last copy of that is closed.
+pub trait Node: Any + Send + Sync {
+    /// A `write()` of these bytes. `descriptor` is the one written to (for its O_NONBLOCK flag).
+    fn write(&self, _descriptor: BorrowedFd<'_>, _bytes: &[u8]) -> Result<usize, Errno> {
+        Err(Errno::EINVAL)
+    }
+
+    /// A `read()`.
+    fn read(&self, _descriptor: BorrowedFd<'_>, _into: &mut [u8]) -> Result<usize, Errno> {
+        Err(Errno::EINVAL)
+    }
+}
+
+#[derive(Clone)]
+struct Entry {
+    node: Arc<dyn Node>,
+    /// Tells when the number has been closed behind our back, as by `close_range`, and reused.
+    inode: Option<(dev_t, libc::ino_t)>,
+    /// The character device that `fstat` is to report.
+    device_number: Option<dev_t>,
+    lineage: Lineage,
+}
+
+type Table = BTreeMap<RawFd, Entry>;
+
+/// Descriptors from this one up share a mark, which is never cleared.
+const LAST_MARK: usize = (1 << 20) - 1;
+static MARKS: [AtomicU64; LAST_MARK / 64 + 1] = [const { AtomicU64::new(0) }; _];
+static TABLE: Mutex<Table> = Mutex::new(BTreeMap::new());
+/// The process whose descriptors the table describes.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static HELD_OVER_FORK: Cell<Option<ManuallyDrop<MutexGuard<'static, Table>>>> =
+        const { Cell::new(None) };
+}
+
+#[inline]
+fn mark(descriptor: RawFd) -> (&'static AtomicU64, u64) {
+    let index = (descriptor as usize).min(LAST_MARK);
+    (&MARKS[index / 64], 1 << (index % 64))
+}
+
+/// False for nearly every descriptor that is not a node's, and never for one that is.
+#[inline]
+pub(super) fn is_marked(descriptor: RawFd) -> bool {
+    let (word, bit) = mark(descriptor);
+    word.load(Relaxed) & bit != 0
+}
+
+fn table() -> MutexGuard<'static, Table> {
+    TABLE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    HELD_OVER_FORK.set(Some(ManuallyDrop::new(table())));
+}
+
+extern "C" fn after_fork() {
+    OWNER.store(std::process::id(), Relaxed);
+    drop(HELD_OVER_FORK.take().map(ManuallyDrop::into_inner));
+}
+
+/// A `vfork` child shares the table, and has descriptors of its own.
+fn is_owner() -> bool {
+    OWNER.load(Relaxed) == std::process::id()
+}
+
+fn inode(descriptor: RawFd) -> Option<(dev_t, libc::ino_t)> {
+    let mut status = MaybeUninit::<libc::stat>::uninit();
+    // SAFETY: the kernel fills `status` if it succeeds. The C function would be our own hook.
+    let status = unsafe {
+        let result = libc::syscall(libc::SYS_fstat, descriptor, status.as_mut_ptr());
+        (result == 0).then(|| status.assume_init())?
+    };
+    Some((status.st_dev, status.st_ino))
+}
+
+/// Sets or clears a descriptor's entry.
+fn replace(descriptor: RawFd, entry: Option<Entry>) {
+    if !is_owner() {
+        return;
+    }
+    let (word, bit) = mark(descriptor);
+    let mut table = table();
+    let old = match entry {
+        Some(entry) => {
+            word.fetch_or(bit, Relaxed);
+            table.insert(descriptor, entry)
+        }
+        None => {
+            if (descriptor as usize) < LAST_MARK {
+                word.fetch_and(!bit, Relaxed);
+            }
+            table.remove(&descriptor)
+        }
+    };
+    // A node closes descriptors as it goes.
+    drop(table);
+    // In a `fork` child, its locks may belong to threads that are not there.
+    if old.as_ref().is_some_and(|old| old.lineage.is_inherited()) {
+        std::mem::forget(old);
+    }
+}
+
+fn entry(descriptor: RawFd) -> Option<Entry> {
+    if !is_marked(descriptor) {
+        return None;
+    }
+    let now = inode(descriptor);
+    let found =
+        table().get(&descriptor).map(|entry| (entry.inode == now).then(|| entry.clone()))?;
+    if found.is_none() {
+        remove(descriptor);
+    }
+    found
+}
+
+/// Gives the program a real descriptor whose reads and writes go to `node`, until it and its
+/// dups are closed.
+#[allow(dead_code)]
+pub fn install(descriptor: OwnedFd, node: Arc<dyn Node>) -> RawFd {
+    static WATCH_FORKS: Once = Once::new();
+    WATCH_FORKS.call_once(|| {
+        OWNER.store(std::process::id(), Relaxed);
+        // SAFETY: the handlers only take and release our own lock.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
+    });
+    let descriptor = descriptor.into_raw_fd();
+    let (inode, lineage) = (inode(descriptor), Lineage::current());
+    replace(descriptor, Some(Entry { node, inode, device_number: None, lineage }));
+    descriptor
+}
+
+/// The node behind a descriptor.
+pub fn find(descriptor: RawFd) -> Option<Arc<dyn Node>> {
+    entry(descriptor).map(|entry| entry.node)
+}
+
+pub(super) fn remove(descriptor: RawFd) {
+    replace(descriptor, None);
+}
+
+/// Notes that `copy` is now what `original` is.
+pub(super) fn duplicate(original: RawFd, copy: RawFd) {
+    replace(copy, entry(original));
+}
+
+pub(super) fn device_number(descriptor: RawFd) -> Option<dev_t> {
+    entry(descriptor)?.device_number
+}
+
+pub(super) fn set_device_number(descriptor: RawFd, number: dev_t) {
+    table().entry(descriptor).and_modify(|entry| entry.device_number = Some(number));
+}

@@ -1,0 +1,226 @@
+//! Runs programs on a fabric of the test's own, as a user who is not root, with `ulimit -l 64`.
+//!
+//! ```ignore
+//! let (lab, port) = (Lab::new(Stack::Debian), free_port());
+//! let line = format!("ibv_rc_pingpong -g 3 -p {port}");
+//! let server = lab.start(&line).listening_on(port);
+//! let client = lab.run(&format!("{line} 127.0.0.1"));
+//! assert_eq!(client.counters.requested.sends, server.finish().counters.served.sends);
+//! ```
+
+use bnxt_re::Counters;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::{Pid, geteuid};
+use std::fs::{self, File, Permissions};
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use tempfile::TempDir;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+const NOBODY: u32 = 65534;
+
+/// Whose build of rdma-core and the clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stack {
+    Debian,
+    Conda,
+}
+
+impl Stack {
+    pub const BOTH: [Self; 2] = [Self::Debian, Self::Conda];
+
+    /// The folder above its `bin`, `lib` and `include`.
+    pub fn prefix(self) -> PathBuf {
+        match self {
+            Self::Debian => "/usr".into(),
+            Self::Conda => std::env::var_os("BNXT_RE_CONDA").expect("BNXT_RE_CONDA is set").into(),
+        }
+    }
+}
+
+/// A path from the root of the repository. Only the test can read it, not its programs.
+pub fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// A TCP port that is free, that no other test is given, and that the kernel gives to nobody.
+pub fn free_port() -> u16 {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = || 10_000 + (std::process::id() * 211 + TAKEN.fetch_add(1, Relaxed)) % 20_000;
+    let mut ports = std::iter::repeat_with(|| next() as u16);
+    ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
+}
+
+/// One test's fabric, and the working folder of its programs.
+pub struct Lab {
+    stack: Stack,
+    folder: TempDir,
+    options: Vec<String>,
+    variables: Vec<(String, String)>,
+    started: AtomicU32,
+}
+
+impl Lab {
+    pub fn new(stack: Stack) -> Self {
+        let folder = TempDir::with_prefix("bnxt-re-lab-").unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+        if geteuid().is_root() {
+            std::os::unix::fs::chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        // The user may not be able to reach the build folder. A copy made by this process could
+        // be held open by another thread's child, and then not be run.
+        let (built, here) = (env!("CARGO_BIN_EXE_bnxt-re"), folder.path().join("bnxt-re"));
+        if fs::hard_link(built, &here).is_err() {
+            assert!(Command::new("cp").arg(built).arg(here).status().unwrap().success());
+        }
+        Self { stack, folder, options: Vec::new(), variables: Vec::new(), started: 0.into() }
+    }
+
+    /// Adds options of `bnxt-re run`, such as `--driver stock`.
+    pub fn options(mut self, options: &str) -> Self {
+        self.options.extend(options.split_whitespace().map(String::from));
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl ToString) -> Self {
+        self.variables.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// The programs' working folder and home.
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Compiles C or C++ files of the repository against this stack, as `./NAME`.
+    pub fn compile(&self, name: &str, sources: &[&str], flags: &str) {
+        let is_c = sources.iter().all(|file| file.ends_with(".c"));
+        let mut compiler = Command::new(if is_c { "cc" } else { "c++" });
+        compiler.args(["-O1", "-g", "-pthread", "-o"]).arg(self.path().join(name));
+        compiler.args(sources.iter().map(|file| source(file)));
+        if self.stack == Stack::Conda {
+            let prefix = self.stack.prefix().display().to_string();
+            compiler.args([format!("-I{prefix}/include"), format!("-L{prefix}/lib")]);
+            compiler.arg(format!("-Wl,--disable-new-dtags,-rpath,{prefix}/lib"));
+        }
+        let output = compiler.args(flags.split_whitespace()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+
+    /// Starts a command line, which is split as a shell would. The stack's programs come first.
+    pub fn start(&self, line: &str) -> Running {
+        let number = self.started.fetch_add(1, Relaxed);
+        let [log, stats] = ["log", "json"].map(|kind| self.path().join(format!("{number}.{kind}")));
+        let output = File::create(&log).unwrap();
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", "ulimit -l 64 && exec ./bnxt-re run \"$@\"", "sh"]);
+        command.args(&self.options).arg("--stats").arg(&stats).arg("--");
+        command.args(shlex::split(line).expect("balanced quotes"));
+        let path = format!("{}/bin:/usr/bin:/bin:/usr/sbin", self.stack.prefix().display());
+        command.env_clear().env("PATH", path).env("HOME", self.path()).env("TMPDIR", self.path());
+        command.env("BNXT_RE_FABRIC", self.path().join("fabric")).envs(self.variables.clone());
+        command.current_dir(self.path()).process_group(0).stdin(Stdio::null());
+        command.stdout(output.try_clone().unwrap()).stderr(output);
+        if geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        Running { line: line.into(), child: command.spawn().unwrap(), log, stats }
+    }
+
+    /// Runs a command line, which must succeed.
+    pub fn run(&self, line: &str) -> Finished {
+        self.start(line).finish()
+    }
+}
+
+/// A program under the launcher. Dropping it kills it.
+pub struct Running {
+    line: String,
+    child: Child,
+    log: PathBuf,
+    stats: PathBuf,
+}
+
+pub struct Finished {
+    pub status: ExitStatus,
+    /// Standard output and standard error together.
+    pub output: String,
+    /// For all its processes and devices.
+    pub counters: Counters,
+}
+
+impl Running {
+    /// What it has written so far.
+    pub fn output(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into()
+    }
+
+    fn poll<T>(&mut self, what: &str, mut check: impl FnMut(&mut Self) -> Option<T>) -> T {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let has_ended = self.child.try_wait().unwrap().is_some();
+            if let Some(found) = check(self) {
+                return found;
+            }
+            assert!(!has_ended && Instant::now() < deadline, "`{}` did not {what}", self.line);
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    /// Waits until something is true. The program must not end first.
+    pub fn until(mut self, what: &str, mut is_true: impl FnMut(&Self) -> bool) -> Self {
+        self.poll(what, |running| is_true(running).then_some(()));
+        self
+    }
+
+    /// Waits until it listens on a TCP port, without connecting to it.
+    pub fn listening_on(self, port: u16) -> Self {
+        let suffix = format!(":{port:04X}");
+        let listens = |line: &str| {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            fields[1].ends_with(&suffix) && fields[3] == "0A"
+        };
+        self.until("listen", |_| {
+            let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter();
+            tables.flat_map(fs::read_to_string).any(|table| table.lines().any(listens))
+        })
+    }
+
+    /// Waits for its end, however that comes.
+    pub fn wait(mut self) -> Finished {
+        let status = self.poll("end", |running| running.child.try_wait().unwrap());
+        let stats: serde_json::Value =
+            serde_json::from_slice(&fs::read(&self.stats).unwrap()).expect("the launcher's JSON");
+        let counters = serde_json::from_value(stats["total"].clone()).unwrap();
+        Finished { status, output: self.output(), counters }
+    }
+
+    /// Waits for its end, which must be a success.
+    pub fn finish(self) -> Finished {
+        let (line, finished) = (self.line.clone(), self.wait());
+        assert!(finished.status.success(), "`{line}` failed ({})", finished.status);
+        finished
+    }
+
+    /// Ends a server that would run for ever.
+    pub fn stop(self) -> Finished {
+        let _ = killpg(Pid::from_raw(self.child.id() as i32), Signal::SIGTERM);
+        self.wait()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Ok(None) = self.child.try_wait() {
+            let _ = killpg(Pid::from_raw(self.child.id() as i32), Signal::SIGKILL);
+            let _ = self.child.wait();
+        }
+        // The test runner shows this if the test fails.
+        println!("$ {}\n{}", self.line, self.output());
+    }
+}

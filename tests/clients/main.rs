@@ -1,0 +1,6 @@
+//! Other people's programs under `bnxt-re run`. Run these with `scripts/test-clients`.
+
+#[allow(dead_code)]
+mod harness;
+
+mod sysfs;
