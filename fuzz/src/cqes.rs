@@ -138,7 +138,7 @@ impl Driver {
                 }
             }
             26 => drop(self.cqs[cq].resize(input.below(12) as u32)),
-            27 => self.cqs[cq].arm(input.any()),
+            27 => _ = self.cqs[cq].arm(input.any()),
             28 => {
                 self.destroy(index);
                 self.create(input);

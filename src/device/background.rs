@@ -244,6 +244,10 @@ impl Background {
                 } else if wake.has(Wake::REQUEST) && !watch.holds(Role::Responder)
                     || wake.has(Wake::ANSWER) && !watch.holds(Role::Requester)
                 {
+                    let beats = cell(engine).heartbeat.load(Relaxed);
+                    if beats != self.beats_at_start[usize::from(engine)] {
+                        cell(engine).engine.lock().run_ahead_of_program();
+                    }
                     self.start(engine.into());
                 }
             }

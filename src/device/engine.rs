@@ -93,13 +93,27 @@ impl Engine {
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
         let (collected, served) = self.turn(false);
+        self.credit(collected, served);
+        collected | served
+    }
+
+    /// Runs for the background thread, which has been woken while the program was polling. What
+    /// the program would have polled for counts towards its leases: on a busy core it might
+    /// otherwise never come first.
+    pub fn run_ahead_of_program(&mut self) {
+        let sends = self.cx.counters.served.sends;
+        let (collected, _) = self.turn(true);
+        self.credit(collected, self.cx.counters.served.sends != sends);
+    }
+
+    #[inline(always)]
+    fn credit(&mut self, collected: bool, served: bool) {
         if collected && !self.leases.holds(Role::Requester) {
             self.earn(Role::Requester);
         }
         if served && !self.leases.holds(Role::Responder) {
             self.earn(Role::Responder);
         }
-        collected | served
     }
 
     /// Runs for anyone else, and says whether anything moved.

@@ -272,7 +272,10 @@ impl Nic {
             let start = Instant::now();
             std::thread::yield_now();
             let crowded = start.elapsed() > Duration::from_nanos(1200);
-            let polls = if crowded { POLLS_PER_SPELL_WHEN_CROWDED } else { POLLS_PER_SPELL };
+            // The scheduler does not always switch when it could, so one quick return proves little.
+            let longer = cell.polls_per_spell.load(Relaxed) * 5 / 4;
+            let polls =
+                if crowded { POLLS_PER_SPELL_WHEN_CROWDED } else { longer.min(POLLS_PER_SPELL) };
             cell.polls_per_spell.store(polls, Relaxed);
         }
     }
