@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::sync::{Once, OnceLock};
 
-/// Deals with a SIGSEGV, and says whether it did.
+/// Deals with a fault, and says whether it did.
 pub type Claimant = fn(&siginfo_t, &mut ucontext_t) -> bool;
 
 /// What the program has asked for a signal.
@@ -43,7 +43,7 @@ pub fn guard_copies() {
     });
 }
 
-/// Gives `claimant` first look at each SIGSEGV. There is room for one.
+/// Gives `claimant` first look at each fault. There is room for one.
 pub fn claim(claimant: Claimant) {
     CLAIMANT.get_or_init(|| claimant);
     guard_copies();
@@ -77,10 +77,7 @@ extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void
     let (details, registers) = unsafe { (&*info, &mut *context.cast::<ucontext_t>()) };
     let was_sent = details.si_code <= 0;
     let errno = nix::Error::last_raw();
-    let claimed = |registers| {
-        signal == libc::SIGSEGV
-            && CLAIMANT.get().is_some_and(|claimant| claimant(details, registers))
-    };
+    let claimed = |registers| CLAIMANT.get().is_some_and(|claimant| claimant(details, registers));
     if !was_sent && (bnxt_re::internals::memory::recover(registers) || claimed(registers)) {
         return nix::Error::set_raw(errno);
     }
