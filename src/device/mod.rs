@@ -5,6 +5,7 @@
 //! table, one engine, a CQ or SRQ that several engines share, the key table.
 
 mod background;
+pub mod cm;
 mod common;
 mod context;
 mod cq;

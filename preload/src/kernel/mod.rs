@@ -1,5 +1,6 @@
 //! The kernel's side: sysfs and the device nodes, served from hooks on libc.
 
+mod cm;
 mod hooks;
 pub mod nodes;
 mod sysfs;
@@ -37,7 +38,7 @@ impl DeviceFile {
 
     fn open(self) -> Result<RawFd, Errno> {
         match self {
-            Self::RdmaCm => Err(Errno::ENODEV),
+            Self::RdmaCm => cm::open(),
 
             Self::Uverbs(_device) => Err(Errno::ENODEV),
         }

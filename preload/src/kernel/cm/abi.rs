@@ -1,0 +1,175 @@
+//! The layouts of `rdma/rdma_user_cm.h`. Commands end at the last field that is used, since
+//! older libraries send shorter ones.
+
+use crate::codes::{RawAttributes, RawPath};
+use nix::errno::Errno;
+use nix::libc::{AF_INET, AF_INET6, AF_UNSPEC};
+use static_assertions::const_assert_eq;
+use std::net::{SocketAddr, SocketAddrV6};
+use zerocopy::byteorder::network_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+pub mod command {
+    pub const CREATE_ID: u32 = 0;
+    pub const DESTROY_ID: u32 = 1;
+    pub const BIND_IP: u32 = 2;
+    pub const RESOLVE_IP: u32 = 3;
+    pub const RESOLVE_ROUTE: u32 = 4;
+    pub const QUERY_ROUTE: u32 = 5;
+    pub const CONNECT: u32 = 6;
+    pub const LISTEN: u32 = 7;
+    pub const ACCEPT: u32 = 8;
+    pub const REJECT: u32 = 9;
+    pub const DISCONNECT: u32 = 10;
+    pub const INIT_QP_ATTR: u32 = 11;
+    pub const GET_EVENT: u32 = 12;
+    pub const SET_OPTION: u32 = 14;
+    pub const NOTIFY: u32 = 15;
+    pub const MIGRATE_ID: u32 = 18;
+    pub const WRITE_CM_EVENT: u32 = 24;
+}
+
+pub mod event {
+    pub const ADDR_RESOLVED: u32 = 0;
+    pub const ADDR_ERROR: u32 = 1;
+    pub const ROUTE_RESOLVED: u32 = 2;
+    pub const CONNECT_REQUEST: u32 = 4;
+    pub const CONNECT_RESPONSE: u32 = 5;
+    pub const UNREACHABLE: u32 = 7;
+    pub const REJECTED: u32 = 8;
+    pub const ESTABLISHED: u32 = 9;
+    pub const DISCONNECTED: u32 = 10;
+    pub const TIMEWAIT_EXIT: u32 = 15;
+    pub const USER: u32 = 18;
+    pub const INTERNAL: u32 = 19;
+}
+
+macro_rules! layouts {
+    ($($(#[$doc:meta])* $name:ident = $size:literal { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+        #[repr(C, packed)]
+        pub struct $name { $(pub $field: $type),* }
+        const_assert_eq!(size_of::<$name>(), $size);
+    )*};
+}
+
+layouts! {
+    Header = 8 { command: u32, length: u16, reply_room: u16 }
+    /// A `sockaddr_in6`, or a `sockaddr_in` in its room.
+    Address = 28 { family: u16, port: U16, v4_or_flow: [u8; 4], v6: [u8; 16], scope: u32 }
+    Connection = 272 {
+        qp_num: u32, qkey: u32, private_data: [u8; 256], private_data_len: u8, srq: u8,
+        responder_resources: u8, initiator_depth: u8, flow_control: u8, retry_count: u8,
+        rnr_retry_count: u8, valid: u8,
+    }
+    AhAttributes = 32 {
+        dgid: [u8; 16], flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8,
+        unused: [u8; 3], sl: u8, unused_too: [u8; 2], is_global: u8, port_num: u8, reserved: u8,
+    }
+    Datagram = 304 {
+        qp_num: u32, qkey: u32, ah: AhAttributes, private_data: [u8; 256], private_data_len: u8,
+        reserved: [u8; 7],
+    }
+
+    CreateId = 19 { uid: u64, reply: u64, space: u16, qp_type: u8 }
+    /// DESTROY_ID and QUERY_ROUTE, and with their argument INIT_QP_ATTR and MIGRATE_ID.
+    Question = 16 { reply: u64, id: u32, argument: u32 }
+    BindIp = 40 { unused: u64, address: Address, id: u32 }
+    ResolveIp = 60 { source: Address, destination: Address, id: u32 }
+    Connect = 276 { terms: Connection, id: u32 }
+    Accept = 284 { uid: u64, terms: Connection, id: u32 }
+    Reject = 264 { id: u32, length: u8, reason: u8, reserved: [u8; 2], private_data: [u8; 256] }
+    Notify = 8 { id: u32, event: u32 }
+    SetOption = 24 { value: u64, id: u32, level: u32, name: u32, length: u32 }
+    WriteEvent = 24 { id: u32, reserved: u32, event: u32, status: i32, argument: u64 }
+
+    PathRecord = 64 {
+        dgid: [u8; 16], sgid: [u8; 16], lids: [u16; 2], raw_traffic: u32, flow_label: U32,
+        reversible: u32, mtu: u32, pkey: U16, hop_limit: u8, traffic_class: u8, numb_path: u8,
+        sl: u8, mtu_selector: u8, rate_selector: u8, rate: u8, life_selector: u8, life: u8,
+        preference: u8,
+    }
+    /// Without the device index that may follow, so that the library goes by the GUID.
+    RouteReply = 200 {
+        node_guid: U64, path: PathRecord, alternate: PathRecord, source: Address,
+        destination: Address, num_paths: u32, port_num: u8, reserved: [u8; 3],
+    }
+    /// `details` is a [`Connection`], a [`Datagram`] or a posted event's argument.
+    EventReply = 324 { uid: u64, id: u32, event: u32, status: i32, details: [u8; 304] }
+    QpReply = 144 {
+        mask: u32, qp_state: u32, cur_qp_state: u32, path_mtu: u32, path_mig_state: u32, qkey: u32,
+        rq_psn: u32, sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32, ah: AhAttributes,
+        alt_ah: AhAttributes, cap: [u32; 5], pkey_index: u16, unused: [u8; 4], max_rd_atomic: u8,
+        max_dest_rd_atomic: u8, min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8,
+        rnr_retry: u8, reserved: [u8; 7],
+    }
+}
+
+impl Address {
+    pub fn decode(self) -> Result<Option<SocketAddr>, Errno> {
+        let port = self.port.get();
+        match self.family.into() {
+            AF_UNSPEC => Ok(None),
+            AF_INET => Ok(Some((self.v4_or_flow, port).into())),
+            AF_INET6 => Ok(Some(SocketAddrV6::new(self.v6.into(), port, 0, self.scope).into())),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    pub fn encode(address: Option<SocketAddr>) -> Self {
+        let blank = Self { port: address.map_or(0, |at| at.port()).into(), ..Self::new_zeroed() };
+        match address {
+            None => blank,
+            Some(SocketAddr::V4(at)) => {
+                Self { family: AF_INET as u16, v4_or_flow: at.ip().octets(), ..blank }
+            }
+            Some(SocketAddr::V6(at)) => Self {
+                family: AF_INET6 as u16,
+                v6: at.ip().octets(),
+                scope: at.scope_id(),
+                ..blank
+            },
+        }
+    }
+}
+
+impl From<RawPath> for AhAttributes {
+    fn from(path: RawPath) -> Self {
+        Self {
+            dgid: path.dgid,
+            flow_label: path.flow_label,
+            sgid_index: path.sgid_index,
+            hop_limit: path.hop_limit,
+            traffic_class: path.traffic_class,
+            sl: path.sl,
+            is_global: path.is_global,
+            port_num: path.port_num,
+            ..Self::new_zeroed()
+        }
+    }
+}
+
+impl From<RawAttributes> for QpReply {
+    fn from(raw: RawAttributes) -> Self {
+        Self {
+            qp_state: raw.qp_state,
+            path_mtu: raw.path_mtu,
+            qkey: raw.qkey,
+            rq_psn: raw.rq_psn,
+            sq_psn: raw.sq_psn,
+            dest_qp_num: raw.dest_qp_num,
+            qp_access_flags: raw.qp_access_flags,
+            ah: raw.path.into(),
+            pkey_index: raw.pkey_index,
+            max_rd_atomic: raw.max_rd_atomic,
+            max_dest_rd_atomic: raw.max_dest_rd_atomic,
+            min_rnr_timer: raw.min_rnr_timer,
+            port_num: raw.port_num,
+            timeout: raw.timeout,
+            retry_cnt: raw.retry_cnt,
+            rnr_retry: raw.rnr_retry,
+            ..Self::new_zeroed()
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! `/dev/infiniband/rdma_cm`: librdmacm's `write()` commands, put to the connection manager.
+
+mod abi;
+mod caller;
+mod replies;
+
+use super::nodes::{self, Node};
+use crate::codes::{self, RawAttributes};
+use abi::{Header, Question, command, event};
+use bnxt_re::internals::device::cm::{
+    ConnectionManager, EventChannel, Id, Offer, PortSpace, RejectReason, Setting,
+};
+use bnxt_re::{AttributeMask, Fabric, QpNum, Transport};
+use caller::{ReplyTo, await_readable, fetch, uncancelled};
+use nix::errno::Errno;
+use nix::libc::c_int;
+use std::any::Any;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::sync::{Arc, OnceLock};
+use zerocopy::FromBytes;
+
+/// `IBV_EVENT_COMM_EST`.
+const COMMUNICATION_ESTABLISHED: u32 = 4;
+
+/// The manager of a process, and then that of its `fork` child. It has no lock, which another
+/// thread might hold at the fork.
+struct Generation {
+    manager: Arc<ConnectionManager>,
+    child: OnceLock<Box<Generation>>,
+}
+
+fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
+    static FIRST: OnceLock<Box<Generation>> = OnceLock::new();
+    let mut place = &FIRST;
+    loop {
+        match place.get() {
+            Some(generation) if generation.manager.is_inherited() => place = &generation.child,
+            Some(generation) => return Ok(&generation.manager),
+            None => {
+                let manager = ConnectionManager::start(Fabric::from_env()?)?;
+                // Another thread may have been quicker.
+                let _ = place.set(Box::new(Generation { manager, child: OnceLock::new() }));
+            }
+        }
+    }
+}
+
+/// Opens an event channel.
+pub fn open() -> Result<RawFd, Errno> {
+    uncancelled(|| {
+        let manager = manager().map_err(|error| Errno::from_raw(error.errno()))?;
+        let channel = manager.open_channel()?;
+        let descriptor = channel.as_fd().try_clone_to_owned().map_err(|_| Errno::EMFILE)?;
+        Ok(nodes::install(descriptor, Arc::new(ChannelFile(Some(channel)))))
+    })
+}
+
+/// It is empty only while it is dropped.
+struct ChannelFile(Option<EventChannel>);
+
+impl ChannelFile {
+    fn channel(&self) -> Result<&EventChannel, Errno> {
+        self.0.as_ref().ok_or(Errno::EBADF)
+    }
+}
+
+impl Drop for ChannelFile {
+    fn drop(&mut self) {
+        uncancelled(|| self.0 = None);
+    }
+}
+
+impl Node for ChannelFile {
+    fn write(&self, _descriptor: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, Errno> {
+        let (header, rest) = Header::read_from_prefix(bytes).map_err(|_| Errno::EINVAL)?;
+        let body = rest.get(..header.length.into()).ok_or(Errno::EINVAL)?;
+        let channel = self.channel()?;
+        if header.command != command::GET_EVENT {
+            return uncancelled(|| serve(channel, header, body)).map(|()| bytes.len());
+        }
+        let reply = ReplyTo::new(parse(body)?, header.reply_room)?;
+        loop {
+            if let Some(event) = uncancelled(|| channel.try_event())? {
+                reply.put(replies::event(event));
+                return Ok(bytes.len());
+            }
+            // It shares its flags with the program's descriptor.
+            await_readable(channel.as_fd())?;
+        }
+    }
+}
+
+fn parse<T: FromBytes>(body: &[u8]) -> Result<T, Errno> {
+    T::read_from_prefix(body).map(|(command, _)| command).map_err(|_| Errno::EINVAL)
+}
+
+fn offer(terms: abi::Connection) -> Option<Offer> {
+    (terms.valid != 0).then(|| Offer {
+        qp: QpNum(terms.qp_num & 0xff_ffff),
+        qkey: terms.qkey,
+        responder_resources: terms.responder_resources,
+        initiator_depth: terms.initiator_depth,
+        flow_control: terms.flow_control != 0,
+        retry_count: terms.retry_count,
+        rnr_retry: terms.rnr_retry_count,
+        srq: terms.srq != 0,
+        private_data: terms.private_data[..terms.private_data_len.into()].to_vec(),
+    })
+}
+
+fn service(space: u16, qp_type: u8) -> Result<(PortSpace, Transport), Errno> {
+    Ok(match space {
+        0x0106 => (PortSpace::Tcp, Transport::Rc),
+        0x0111 => (PortSpace::Udp, Transport::Ud),
+        0x0002 => (PortSpace::Ipoib, Transport::Ud),
+        0x013f => (PortSpace::Ib, codes::transport(qp_type.into()).or(Err(Errno::EOPNOTSUPP))?),
+        _ => return Err(Errno::EINVAL),
+    })
+}
+
+fn setting(
+    abi::SetOption { value, level, name, length, .. }: abi::SetOption,
+) -> nix::Result<Setting> {
+    let switch = || fetch::<c_int>(value, length).map(|on| on != 0);
+    match (level, name) {
+        (0, 0) => fetch(value, length).map(Setting::TypeOfService),
+        (0, 1) => switch().map(Setting::ReuseAddress),
+        (0, 2) => switch().map(Setting::OneFamily),
+        (0, 3) => fetch(value, length).map(Setting::AckTimeout),
+        _ => Err(Errno::ENOSYS),
+    }
+}
+
+fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errno> {
+    let room = header.reply_room;
+    match header.command {
+        command::CREATE_ID => {
+            let abi::CreateId { uid, reply, space, qp_type } = parse(body)?;
+            let (reply, (space, transport)) =
+                (ReplyTo::new(reply, room)?, service(space, qp_type)?);
+            reply.put(channel.create(uid, space, transport)?.0);
+        }
+        command::DESTROY_ID => {
+            let Question { reply, id, .. } = parse(body)?;
+            ReplyTo::new(reply, room)?.put(channel.destroy(Id(id))?);
+        }
+        command::MIGRATE_ID => {
+            let Question { reply, id, argument: from } = parse(body)?;
+            let from: Arc<dyn Any + Send + Sync> =
+                nodes::find(from as RawFd).ok_or(Errno::ENOENT)?;
+            let from = from.downcast_ref::<ChannelFile>().ok_or(Errno::EINVAL)?.channel()?;
+            ReplyTo::new(reply, room)?.put(from.migrate(Id(id), channel)?);
+        }
+        command::QUERY_ROUTE => {
+            let Question { reply, id, .. } = parse(body)?;
+            ReplyTo::new(reply, room)?.put(replies::route(channel.route(Id(id))?));
+        }
+        command::INIT_QP_ATTR => {
+            let Question { reply, id, argument: qp_state } = parse(body)?;
+            let asked = RawAttributes { qp_state, ..RawAttributes::default() };
+            let asked = asked.decode(AttributeMask::STATE.bits()).ok();
+            let state = asked.and_then(|asked| asked.state).ok_or(Errno::EINVAL)?;
+            ReplyTo::new(reply, room)?.put(replies::qp(&channel.qp_attributes(Id(id), state)?));
+        }
+        command::BIND_IP => {
+            let abi::BindIp { address, id, .. } = parse(body)?;
+            channel.bind(Id(id), address.decode()?.ok_or(Errno::EINVAL)?)?;
+        }
+        command::RESOLVE_IP => {
+            let abi::ResolveIp { source, destination, id } = parse(body)?;
+            let destination = destination.decode()?.ok_or(Errno::EINVAL)?;
+            channel.resolve_address(Id(id), source.decode()?, destination)?;
+        }
+        command::RESOLVE_ROUTE => channel.resolve_route(Id(parse(body)?))?,
+        command::LISTEN => channel.listen(Id(parse(body)?))?,
+        command::DISCONNECT => channel.disconnect(Id(parse(body)?))?,
+        command::CONNECT => {
+            let abi::Connect { terms, id } = parse(body)?;
+            channel.connect(Id(id), &offer(terms).ok_or(Errno::EINVAL)?)?;
+        }
+        command::ACCEPT => {
+            let abi::Accept { uid, terms, id } = parse(body)?;
+            match offer(terms) {
+                Some(offer) => channel.accept(Id(id), uid, &offer)?,
+                None => channel.establish(Id(id))?,
+            }
+        }
+        command::REJECT => {
+            let abi::Reject { id, length, reason, private_data, .. } = parse(body)?;
+            let reason = match reason {
+                0 | 28 => RejectReason::Consumer,
+                35 => RejectReason::VendorOption,
+                _ => return Err(Errno::EINVAL),
+            };
+            channel.reject(Id(id), reason, &private_data[..length.into()])?;
+        }
+        command::NOTIFY => match parse(body)? {
+            abi::Notify { id, event: COMMUNICATION_ESTABLISHED } => {
+                channel.notify_established(Id(id))?;
+            }
+            _ => return Err(Errno::EINVAL),
+        },
+        command::SET_OPTION => {
+            let option: abi::SetOption = parse(body)?;
+            channel.set(Id(option.id), setting(option)?)?;
+        }
+        command::WRITE_CM_EVENT => match parse(body)? {
+            abi::WriteEvent {
+                id,
+                event: code @ (event::USER | event::INTERNAL),
+                status,
+                argument,
+                ..
+            } => {
+                channel.post(Id(id), code, status, argument)?;
+            }
+            _ => return Err(Errno::EINVAL),
+        },
+        // Multicast and AF_IB. Refusing the latter keeps the library to the commands above.
+        _ => return Err(Errno::EOPNOTSUPP),
+    }
+    Ok(())
+}

@@ -1,0 +1,116 @@
+//! The connection manager's answers, in the kernel's layouts.
+
+use super::abi::{
+    Address, Connection, Datagram, EventReply, PathRecord, QpReply, RouteReply, event,
+};
+use crate::codes::RawAttributes;
+use crate::identity::{DEFAULT_PKEY, guid};
+use bnxt_re::internals::device::cm::{Event, EventKind, Offer, Route};
+use bnxt_re::{Mtu, Path, QpAttributes, Transport};
+use zerocopy::{FromZeros, IntoBytes};
+
+/// The device that every address leads to.
+const DEVICE: usize = 0;
+/// A path record's selector for "exactly this".
+const EXACTLY: u8 = 2;
+const RATE_100_GBPS: u8 = 16;
+
+pub fn qp(attributes: &QpAttributes) -> QpReply {
+    QpReply { mask: attributes.mask().bits(), ..RawAttributes::encode(attributes).into() }
+}
+
+pub fn route(route: Route) -> RouteReply {
+    let mut reply = RouteReply::new_zeroed();
+    reply.source = Address::encode(route.source);
+    reply.destination = Address::encode(route.destination);
+    let Some(gid) = route.gid else { return reply };
+    (reply.node_guid, reply.port_num) = (guid(DEVICE).into(), 1);
+    (reply.path.sgid, reply.path.pkey) = (gid.octets(), DEFAULT_PKEY.into());
+    if route.destination.is_some() {
+        reply.path.dgid = gid.octets();
+    }
+    let Some(path) = route.path else { return reply };
+    reply.num_paths = 1;
+    reply.path = PathRecord {
+        dgid: path.gid.octets(),
+        flow_label: path.flow_label.into(),
+        hop_limit: path.hop_limit,
+        traffic_class: path.traffic_class,
+        sl: path.service_level,
+        reversible: 1,
+        numb_path: 1,
+        mtu: Mtu::default() as u32,
+        mtu_selector: EXACTLY,
+        rate: RATE_100_GBPS,
+        rate_selector: EXACTLY,
+        life: route.ack_timeout.saturating_sub(1),
+        life_selector: EXACTLY,
+        ..reply.path
+    };
+    reply
+}
+
+fn private_data(offer: &Offer) -> ([u8; 256], u8) {
+    let (mut field, length) = ([0; 256], offer.private_data.len().min(255));
+    field[..length].copy_from_slice(&offer.private_data[..length]);
+    (field, length as u8)
+}
+
+fn connection(offer: &Offer) -> Vec<u8> {
+    let (private_data, private_data_len) = private_data(offer);
+    let details = Connection {
+        qp_num: offer.qp.0,
+        private_data,
+        private_data_len,
+        srq: offer.srq.into(),
+        responder_resources: offer.responder_resources,
+        initiator_depth: offer.initiator_depth,
+        flow_control: offer.flow_control.into(),
+        retry_count: offer.retry_count,
+        rnr_retry_count: offer.rnr_retry,
+        ..Connection::new_zeroed()
+    };
+    details.as_bytes().to_vec()
+}
+
+fn datagram(offer: &Offer, path: Option<Path>) -> Vec<u8> {
+    let (private_data, private_data_len) = private_data(offer);
+    let ah = RawAttributes::encode(&QpAttributes { path, ..QpAttributes::default() }).path.into();
+    let (qp_num, qkey, reserved) = (offer.qp.0, offer.qkey, [0; 7]);
+    Datagram { qp_num, qkey, ah, private_data, private_data_len, reserved }.as_bytes().to_vec()
+}
+
+pub fn event(Event { mut id, context, kind }: Event) -> EventReply {
+    let only = |private_data| Offer { private_data, ..Offer::default() };
+    let (event, status, details) = match kind {
+        EventKind::AddressResolved => (event::ADDR_RESOLVED, 0, vec![]),
+        EventKind::AddressError(error) => (event::ADDR_ERROR, -(error as i32), vec![]),
+        EventKind::RouteResolved => (event::ROUTE_RESOLVED, 0, vec![]),
+        EventKind::Request(new, transport, offer) => {
+            id = new;
+            match transport {
+                Transport::Rc => (event::CONNECT_REQUEST, 0, connection(&offer)),
+                Transport::Ud => (event::CONNECT_REQUEST, 0, datagram(&offer, None)),
+            }
+        }
+        EventKind::Response(offer) => (event::CONNECT_RESPONSE, 0, connection(&offer)),
+        EventKind::Established => (event::ESTABLISHED, 0, vec![]),
+        EventKind::Rejected(why, data) => (event::REJECTED, why as i32, connection(&only(data))),
+        EventKind::ServiceFound(offer, path) => {
+            (event::ESTABLISHED, 0, datagram(&offer, Some(path)))
+        }
+        EventKind::Unreachable(why, data) => {
+            (event::UNREACHABLE, why as i32, datagram(&only(data), None))
+        }
+        EventKind::Disconnected(error) => {
+            (event::DISCONNECTED, error.map_or(0, |error| -(error as i32)), vec![])
+        }
+        EventKind::TimewaitExit => (event::TIMEWAIT_EXIT, 0, vec![]),
+        EventKind::Posted { code, status, argument } => {
+            (code, status, argument.as_bytes().to_vec())
+        }
+    };
+    let mut reply = EventReply { uid: context, id: id.0, event, status, details: [0; _] };
+    reply.details[..details.len()].copy_from_slice(&details);
+    reply
+}

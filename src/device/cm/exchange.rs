@@ -1,0 +1,275 @@
+//! The state machine: REQ, REP and RTU or REJ to connect, DREQ and DREP to part, and SIDR.
+
+use super::agent::{Agent, Held, Id, State};
+use super::events::EventKind;
+use super::message::{
+    Message, Offer, Packet, REP_DATA, REQ_DATA, RejectReason, Request, SIDR_REP_DATA,
+    SIDR_REQ_DATA, UDP_QKEY,
+};
+use super::network::Network;
+use crate::control::Transport::{Rc, Ud};
+use nix::errno::Errno;
+use std::time::{Duration, Instant};
+
+/// How long a request waits for a bound port to listen. Some servers announce their port first,
+/// and get away with it only because a real network is slower than this one.
+const HOLD: Duration = Duration::from_secs(1);
+/// How long a DREQ waits for the other program to disconnect too.
+const DREP_TIMEOUT: Duration = Duration::from_secs(4);
+
+impl<N: Network> Agent<N> {
+    /// Changes state, and starts the new state's timer.
+    pub fn enter(&mut self, id: Id, state: State) {
+        let now = self.now;
+        let end = self.end(id);
+        let deadline = match state {
+            State::DreqSent => Some(now + DREP_TIMEOUT),
+            State::Timewait => Some(now + Duration::from_nanos(4096 << end.ack_timeout().min(31))),
+            _ => None,
+        };
+        end.state = state;
+        if let Some(old) = std::mem::replace(&mut end.deadline, deadline) {
+            self.deadlines.remove(&(old, id));
+        }
+        self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
+    }
+
+    fn send(&mut self, id: Id, message: Message, next: State) {
+        let end = self.end(id);
+        if let (Some(peer), to) = (end.peer, end.remote) {
+            self.network.send(peer, &Packet { from: id.0, to, message });
+        }
+        self.enter(id, next);
+    }
+
+    fn conclude(&mut self, id: Id, next: State, event: EventKind) {
+        self.enter(id, next);
+        self.report(id, event);
+    }
+
+    pub fn connect(&mut self, id: Id, offer: &Offer) -> nix::Result<()> {
+        let end = self.end_in(id, State::RouteResolved)?;
+        let (source, destination) = end.source.zip(end.destination).ok_or(Errno::EINVAL)?;
+        let (space, transport) = (end.space, end.transport);
+        let offer = match transport {
+            Rc => offer.fitted(REQ_DATA)?,
+            Ud => Offer { private_data: offer.private_data.clone(), ..Offer::default() }
+                .fitted(SIDR_REQ_DATA)?,
+        };
+        end.terms = Offer { private_data: Vec::new(), ..offer };
+        let (traffic_class, ack_timeout) = (end.traffic_class, end.ack_timeout());
+        let psn = end.receive_psn;
+        let request = Request {
+            space,
+            transport,
+            source,
+            destination,
+            traffic_class,
+            ack_timeout,
+            psn,
+            offer,
+        };
+        let peer = self.network.find(space, destination)?;
+        self.end(id).peer = peer;
+        self.send(id, Message::Req(request), State::ReqSent);
+        if peer.is_none() {
+            self.handle(id, Message::bare_refusal(transport, RejectReason::InvalidServiceId));
+        }
+        Ok(())
+    }
+
+    pub fn accept(&mut self, id: Id, context: u64, offer: &Offer) -> nix::Result<()> {
+        let end = self.end_in(id, State::ReqReceived)?;
+        let (message, next) = if end.transport == Ud {
+            let qkey = if offer.qkey == 0 { UDP_QKEY } else { offer.qkey };
+            let offer = Offer { qkey, ..offer.fitted(SIDR_REP_DATA)? };
+            (Message::SidrRep { refusal: None, offer }, State::Closed)
+        } else {
+            let offer = Offer { retry_count: 0, ..offer.fitted(REP_DATA)? };
+            end.terms.responder_resources = offer.responder_resources;
+            end.terms.initiator_depth = offer.initiator_depth;
+            (Message::Rep { offer, psn: end.receive_psn }, State::RepSent)
+        };
+        end.context = Some(context);
+        self.send(id, message, next);
+        Ok(())
+    }
+
+    /// The caller's confirmation.
+    pub fn establish(&mut self, id: Id) -> nix::Result<()> {
+        self.end_in(id, State::RepReceived)?;
+        self.send(id, Message::Rtu, State::Established);
+        Ok(())
+    }
+
+    /// Takes a message on the QP in place of the RTU.
+    pub fn notify_established(&mut self, id: Id) -> nix::Result<()> {
+        match self.end(id).state {
+            State::RepSent => self.handle(id, Message::Rtu),
+            State::Established => return Err(Errno::EISCONN),
+            _ => return Err(Errno::EINVAL),
+        }
+        Ok(())
+    }
+
+    pub fn reject(&mut self, id: Id, reason: RejectReason, data: &[u8]) -> nix::Result<()> {
+        let end = self.end(id);
+        if !(State::ReqSent..=State::RepReceived).contains(&end.state) {
+            return Err(Errno::EINVAL);
+        }
+        let message = Message::refusal(end.transport, reason, data)?;
+        self.send(id, message, State::Closed);
+        Ok(())
+    }
+
+    pub fn disconnect(&mut self, id: Id) -> nix::Result<()> {
+        match self.end(id).state {
+            State::Established => self.send(id, Message::Dreq, State::DreqSent),
+            State::DreqReceived => self.send(id, Message::Drep, State::Timewait),
+            State::Listening | State::ReqSent => {}
+            state if state < State::ReqSent => return Err(Errno::EINVAL),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Tells the other end that this one is being destroyed.
+    pub fn take_leave(&mut self, id: Id) {
+        let reason = match self.end(id).state {
+            State::ReqSent => RejectReason::Timeout,
+            _ => RejectReason::Consumer,
+        };
+        // Each does nothing in the states that the other is for.
+        let _ = self.reject(id, reason, &[]).or_else(|_| self.disconnect(id));
+    }
+
+    /// A peer has died. Its ends say what they would have said if it had destroyed them.
+    pub fn lose(&mut self, peer: N::Peer) {
+        self.held.retain(|held| held.peer != peer);
+        let bereft = self.ends.iter().filter(|(_, end)| end.peer == Some(peer));
+        let mut bereft: Vec<_> = bereft.map(|(&id, _)| id).collect();
+        bereft.sort();
+        for id in bereft {
+            let end = self.end(id);
+            let message = match end.state {
+                State::Established => Message::Dreq,
+                State::DreqSent => Message::Drep,
+                _ => Message::bare_refusal(end.transport, RejectReason::Consumer),
+            };
+            self.handle(id, message);
+        }
+    }
+
+    pub fn receive(&mut self, peer: N::Peer, Packet { from, to, message }: Packet) {
+        if let Message::Req(request) = message {
+            return self.admit(Held { peer, from, request, until: self.now + HOLD });
+        }
+        let id = if to == 0 {
+            // The caller gave up before it had an answer.
+            self.held.retain(|held| (held.peer, held.from) != (peer, from));
+            let mut ends = self.ends.iter();
+            ends.find(|(_, end)| (end.peer, end.remote) == (Some(peer), from)).map(|(&id, _)| id)
+        } else {
+            let end = self.ends.get_mut(&Id(to)).filter(|end| end.peer == Some(peer));
+            end.filter(|end| end.state == State::ReqSent || end.remote == from).map(|end| {
+                end.remote = from;
+                Id(to)
+            })
+        };
+        match (id, message) {
+            (Some(id), message) => self.handle(id, message),
+            (None, Message::Dreq) => {
+                self.network.send(peer, &Packet { from: to, to: from, message: Message::Drep });
+            }
+            (None, _) => {}
+        }
+    }
+
+    fn handle(&mut self, id: Id, message: Message) {
+        use State::*;
+        let end = self.end(id);
+        match (end.state, message) {
+            (ReqSent, Message::Rep { offer, psn }) => {
+                let offer = offer.mirrored();
+                let retry_count = end.terms.retry_count;
+                end.terms = Offer { retry_count, private_data: Vec::new(), ..offer };
+                end.send_psn = psn;
+                self.conclude(id, RepReceived, EventKind::Response(offer));
+            }
+            (RepSent, Message::Rtu) => self.conclude(id, Established, EventKind::Established),
+            (
+                ReqSent | ReqReceived | RepSent | RepReceived,
+                Message::Rej { reason, private_data },
+            ) => {
+                self.conclude(id, Closed, EventKind::Rejected(reason, private_data));
+            }
+            // The other end gave up on its RTU, which had crossed with this.
+            (Established, Message::Rej { .. }) | (RepSent | Established, Message::Dreq) => {
+                self.conclude(id, DreqReceived, EventKind::Disconnected(None));
+            }
+            // Two DREQs that cross answer each other.
+            (DreqSent, Message::Drep | Message::Dreq | Message::Rej { .. }) => {
+                self.conclude(id, Timewait, EventKind::Disconnected(None));
+            }
+            (ReqSent, Message::SidrRep { refusal, offer }) => {
+                let event = match (refusal, end.path()) {
+                    (Some(status), _) => EventKind::Unreachable(status, offer.private_data),
+                    (None, path) => EventKind::ServiceFound(offer, path.expect("it was resolved")),
+                };
+                self.conclude(id, Closed, event);
+            }
+            _ => {}
+        }
+    }
+
+    /// Gives a request to its listener, holds it, or refuses it.
+    fn admit(&mut self, held: Held<N::Peer>) {
+        let Some(listener) = self.bound_for(&held.request, State::Listening) else {
+            if held.until > self.now && self.bound_for(&held.request, State::Bound).is_some() {
+                return self.held.push_back(held);
+            }
+            let message =
+                Message::bare_refusal(held.request.transport, RejectReason::InvalidServiceId);
+            return self.network.send(held.peer, &Packet { from: 0, to: held.from, message });
+        };
+        let Held { peer, from, request, .. } = held;
+        let channel = self.end(listener).channel;
+        let id = self.create(channel, None, request.space, request.transport);
+        let (end, offer) = (self.end(id), request.offer.mirrored());
+        (end.state, end.peer, end.remote) = (State::ReqReceived, Some(peer), from);
+        (end.source, end.destination) = (Some(request.destination), Some(request.source));
+        (end.traffic_class, end.ack_timeout) = (request.traffic_class, Some(request.ack_timeout));
+        (end.terms, end.send_psn) = (Offer { private_data: Vec::new(), ..offer }, request.psn);
+        self.report(listener, EventKind::Request(id, request.transport, offer));
+    }
+
+    /// Looks again at the held requests, after a port or the time has changed.
+    pub fn review_held(&mut self) {
+        for held in std::mem::take(&mut self.held) {
+            self.admit(held);
+        }
+    }
+
+    /// Sets the clock, and does what is due.
+    pub fn advance(&mut self, now: Instant) {
+        self.now = now;
+        if self.held.front().is_some_and(|held| held.until <= now) {
+            self.review_held();
+        }
+        while let Some(&(_, id)) = self.deadlines.first().filter(|&&(due, _)| due <= now) {
+            match self.end(id).state {
+                State::DreqSent => {
+                    let event = EventKind::Disconnected(Some(Errno::ETIMEDOUT));
+                    self.conclude(id, State::Timewait, event);
+                }
+                _ => self.conclude(id, State::Closed, EventKind::TimewaitExit),
+            }
+        }
+    }
+
+    /// When [`Self::advance`] next has something to do.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let held = self.held.front().map(|held| held.until);
+        self.deadlines.first().map(|&(due, _)| due).into_iter().chain(held).min()
+    }
+}

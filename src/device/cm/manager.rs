@@ -1,0 +1,243 @@
+//! Runs the rules on a fabric, for any number of threads.
+
+use super::addresses::{Route, Setting};
+use super::agent::{Agent, ChannelId, Id};
+use super::events::{Event, EventKind, Flag, Queue};
+use super::message::{Offer, PortSpace, RejectReason};
+use crate::control::{OsContext, QpAttributes, QpState, Result, Transport};
+use crate::link::{Fabric, Heard, Switchboard};
+use crate::memory::Lineage;
+use nix::errno::Errno;
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
+use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+type Rules = Agent<Switchboard>;
+
+struct Shared {
+    agent: Mutex<Rules>,
+    stopping: AtomicBool,
+}
+
+impl Shared {
+    /// Runs `act` on rules that have heard all there is. A program may learn through its QP that
+    /// the peer is connected, so a call must not overtake a message that was sent before it.
+    fn run<R>(&self, act: impl FnOnce(&mut Rules) -> R) -> R {
+        let mut agent = self.agent.lock().unwrap_or_else(PoisonError::into_inner);
+        let heard = agent.network.hear();
+        agent.advance(Instant::now());
+        for (line, heard) in heard {
+            match heard {
+                Heard::HangUp => agent.lose(line),
+                Heard::Message(bytes) => {
+                    if let Ok(packet) = postcard::from_bytes(&bytes) {
+                        agent.receive(line, packet);
+                    }
+                }
+            }
+        }
+        let result = act(&mut agent);
+        let next = if self.stopping.load(SeqCst) { Some(agent.now) } else { agent.next_deadline() };
+        agent.network.ring_at(next);
+        result
+    }
+}
+
+/// A process's connection manager, with the thread that answers while the program does not call.
+pub struct ConnectionManager {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    lineage: Lineage,
+}
+
+impl ConnectionManager {
+    /// Joins a fabric.
+    pub fn start(fabric: Fabric) -> Result<Arc<Self>> {
+        let action = format!("manage connections in {}", fabric.path().display());
+        let switchboard = Switchboard::open(fabric).in_order_to(&action)?;
+        let (ringer, now) = (switchboard.ringer(), Instant::now());
+        // Children of one parent start with the same random state.
+        let seed = RandomState::new().hash_one((std::process::id(), now));
+        let agent = Mutex::new(Agent::new(switchboard, now, seed));
+        let shared = Arc::new(Shared { agent, stopping: AtomicBool::new(false) });
+        let for_thread = Arc::clone(&shared);
+        // The program's signals are for its own threads.
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).in_order_to(&action)?;
+        let thread = std::thread::Builder::new().name("bnxt-re-cm".into()).spawn(move || {
+            while !for_thread.stopping.load(SeqCst) {
+                ringer.wait();
+                for_thread.run(|_| ());
+            }
+        });
+        let _ = mask.thread_set_mask();
+        let thread = Some(thread.in_order_to(&action)?);
+        Ok(Arc::new(Self { shared, thread, lineage: Lineage::current() }))
+    }
+
+    /// Whether it belongs to the parent of this `fork` child. Every call then fails with EACCES.
+    pub fn is_inherited(&self) -> bool {
+        self.lineage.is_inherited()
+    }
+
+    fn run<R>(&self, act: impl FnOnce(&mut Rules) -> nix::Result<R>) -> nix::Result<R> {
+        if self.is_inherited() { Err(Errno::EACCES) } else { self.shared.run(act) }
+    }
+
+    /// A new channel, with no ids.
+    pub fn open_channel(self: &Arc<Self>) -> nix::Result<EventChannel> {
+        let (reader, writer) =
+            socketpair(AddressFamily::Unix, SockType::Stream, None, SockFlag::SOCK_CLOEXEC)?;
+        let flag = Arc::new(Flag { reader, writer });
+        let id = self.run(|agent| Ok(agent.open_channel(Queue::new(Arc::clone(&flag)))))?;
+        Ok(EventChannel { manager: Arc::clone(self), id, flag })
+    }
+}
+
+impl Drop for ConnectionManager {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.is_inherited() {
+            // The thread does not exist here. Its reference keeps the parent's socket in place.
+            return std::mem::forget(thread);
+        }
+        self.shared.run(|_| self.shared.stopping.store(true, SeqCst));
+        let _ = thread.join();
+    }
+}
+
+/// Some ids, and their events. Dropping it destroys the ids.
+///
+/// Its descriptor is a socket that is readable while there is an event. Poll it or peek at it,
+/// but do not read it.
+pub struct EventChannel {
+    manager: Arc<ConnectionManager>,
+    id: ChannelId,
+    flag: Arc<Flag>,
+}
+
+impl EventChannel {
+    fn on<R>(&self, id: Id, act: impl FnOnce(&mut Rules) -> nix::Result<R>) -> nix::Result<R> {
+        self.manager.run(|agent| agent.check(self.id, id).and_then(|()| act(agent)))
+    }
+
+    /// Makes an id, whose events will carry `context`.
+    pub fn create(&self, context: u64, space: PortSpace, transport: Transport) -> nix::Result<Id> {
+        self.manager.run(|agent| Ok(agent.create(self.id, Some(context), space, transport)))
+    }
+
+    /// Destroys an id, ending its connection. Returns how many of its events have been taken.
+    pub fn destroy(&self, id: Id) -> nix::Result<u32> {
+        self.on(id, |agent| Ok(agent.destroy(id)))
+    }
+
+    /// Moves an id and its waiting events to another channel. Returns how many have been taken.
+    pub fn migrate(&self, id: Id, to: &Self) -> nix::Result<u32> {
+        if !Arc::ptr_eq(&self.manager, &to.manager) {
+            return Err(Errno::EINVAL);
+        }
+        self.on(id, |agent| Ok(agent.migrate(id, to.id)))
+    }
+
+    /// Sets an option.
+    pub fn set(&self, id: Id, setting: Setting) -> nix::Result<()> {
+        self.on(id, |agent| agent.set(id, setting))
+    }
+
+    /// Takes a port at a wildcard or an address of this host. Port 0 asks for any.
+    pub fn bind(&self, id: Id, address: SocketAddr) -> nix::Result<()> {
+        self.on(id, |agent| agent.bind(id, address))
+    }
+
+    /// Starts to take requests, on any port if the id has none.
+    pub fn listen(&self, id: Id) -> nix::Result<()> {
+        self.on(id, |agent| agent.listen(id))
+    }
+
+    /// Names the other end, binding to `source` first if need be. An event gives the outcome.
+    pub fn resolve_address(
+        &self,
+        id: Id,
+        source: Option<SocketAddr>,
+        destination: SocketAddr,
+    ) -> nix::Result<()> {
+        self.on(id, |agent| agent.resolve_address(id, source, destination))
+    }
+
+    /// Finds the path to the other end. An event follows.
+    pub fn resolve_route(&self, id: Id) -> nix::Result<()> {
+        self.on(id, |agent| agent.resolve_route(id))
+    }
+
+    /// The id's addresses and path, as far as they are known.
+    pub fn route(&self, id: Id) -> nix::Result<Route> {
+        self.on(id, |agent| Ok(agent.end(id).route()))
+    }
+
+    /// The attributes that move the id's QP to `state`.
+    pub fn qp_attributes(&self, id: Id, state: QpState) -> nix::Result<QpAttributes> {
+        self.on(id, |agent| agent.end(id).qp_attributes(state))
+    }
+
+    /// Sends a request.
+    pub fn connect(&self, id: Id, offer: &Offer) -> nix::Result<()> {
+        self.on(id, |agent| agent.connect(id, offer))
+    }
+
+    /// Accepts a request. From now on its id has events, which carry `context`.
+    pub fn accept(&self, id: Id, context: u64, offer: &Offer) -> nix::Result<()> {
+        self.on(id, |agent| agent.accept(id, context, offer))
+    }
+
+    /// Confirms a response.
+    pub fn establish(&self, id: Id) -> nix::Result<()> {
+        self.on(id, |agent| agent.establish(id))
+    }
+
+    /// Says that an accepted connection's QP has had a message, so it need not be confirmed.
+    pub fn notify_established(&self, id: Id) -> nix::Result<()> {
+        self.on(id, |agent| agent.notify_established(id))
+    }
+
+    /// Refuses a request or a response.
+    pub fn reject(&self, id: Id, reason: RejectReason, private_data: &[u8]) -> nix::Result<()> {
+        self.on(id, |agent| agent.reject(id, reason, private_data))
+    }
+
+    /// Ends a connection, or agrees to its end.
+    pub fn disconnect(&self, id: Id) -> nix::Result<()> {
+        self.on(id, |agent| agent.disconnect(id))
+    }
+
+    /// Queues an event of the program's own.
+    pub fn post(&self, id: Id, code: u32, status: i32, argument: u64) -> nix::Result<()> {
+        self.on(id, |agent| {
+            agent.report(id, EventKind::Posted { code, status, argument });
+            Ok(())
+        })
+    }
+
+    /// Takes the oldest event, if there is one.
+    pub fn try_event(&self) -> nix::Result<Option<Event>> {
+        self.manager.run(|agent| Ok(agent.next_event(self.id)))
+    }
+}
+
+impl AsFd for EventChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.flag.reader.as_fd()
+    }
+}
+
+impl Drop for EventChannel {
+    fn drop(&mut self) {
+        if !self.manager.is_inherited() {
+            self.manager.shared.run(|agent| agent.close_channel(self.id));
+        }
+    }
+}

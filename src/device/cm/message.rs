@@ -1,0 +1,153 @@
+//! What connection managers tell each other, in InfiniBand's terms.
+
+use crate::control::{QpNum, Transport};
+use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+use std::net::SocketAddr;
+
+/// The Q_Key of a datagram service that names none.
+pub const UDP_QKEY: u32 = 0x0123_4567;
+
+// The private data in each message. A request's is what its 36 bytes of IP addresses leave.
+pub const REQ_DATA: usize = 56;
+pub const REP_DATA: usize = 196;
+pub const REJ_DATA: usize = 148;
+pub const SIDR_REQ_DATA: usize = 180;
+pub const SIDR_REP_DATA: usize = 136;
+
+/// Private data has no length on the wire, so its reader gets the whole field.
+pub fn padded(data: &[u8], field: usize) -> nix::Result<Vec<u8>> {
+    let mut whole = vec![0; field];
+    whole.get_mut(..data.len()).ok_or(Errno::EINVAL)?.copy_from_slice(data);
+    Ok(whole)
+}
+
+/// A set of 65,535 ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PortSpace {
+    /// For RC.
+    Tcp,
+    /// For UD.
+    Udp,
+    /// For either.
+    Ib,
+    /// For UD.
+    Ipoib,
+}
+
+/// Why a connection was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RejectReason {
+    /// The caller gave up.
+    Timeout = 4,
+    /// Nothing listens there.
+    InvalidServiceId = 8,
+    /// The program refused, destroyed its id or died.
+    Consumer = 28,
+    /// The program refused the caller's vendor options.
+    VendorOption = 35,
+}
+
+/// Why a datagram service was not found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SidrStatus {
+    /// Nothing listens there.
+    Unsupported = 1,
+    /// The program refused, destroyed its id or died.
+    Rejected = 2,
+}
+
+/// One side's terms. In an event the two depths are exchanged, so that they are the reader's.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    /// Its QP.
+    pub qp: QpNum,
+    /// For a datagram service, its Q_Key. Zero means [`UDP_QKEY`].
+    pub qkey: u32,
+    /// Reads and atomics that it will serve at once.
+    pub responder_resources: u8,
+    /// Reads and atomics that it will issue at once.
+    pub initiator_depth: u8,
+    /// Whether it has end-to-end flow control.
+    pub flow_control: bool,
+    /// Both sides' retries after a timeout. Only the caller's counts.
+    pub retry_count: u8,
+    /// The other side's retries after an RNR NAK.
+    pub rnr_retry: u8,
+    /// Whether its QP has an SRQ.
+    pub srq: bool,
+    /// For the other program.
+    pub private_data: Vec<u8>,
+}
+
+impl Offer {
+    /// As it fits a message with this much private data.
+    pub(super) fn fitted(&self, field: usize) -> nix::Result<Self> {
+        Ok(Self {
+            retry_count: self.retry_count.min(7),
+            rnr_retry: self.rnr_retry.min(7),
+            private_data: padded(&self.private_data, field)?,
+            ..*self
+        })
+    }
+
+    /// As the other side sees it.
+    pub(super) fn mirrored(self) -> Self {
+        let (responder_resources, initiator_depth) =
+            (self.initiator_depth, self.responder_resources);
+        Self { responder_resources, initiator_depth, ..self }
+    }
+}
+
+/// A REQ, or for UD a SIDR_REQ.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Request {
+    pub space: PortSpace,
+    pub transport: Transport,
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    pub traffic_class: u8,
+    pub ack_timeout: u8,
+    pub psn: u32,
+    pub offer: Offer,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Message {
+    Req(Request),
+    Rep { offer: Offer, psn: u32 },
+    Rtu,
+    Rej { reason: RejectReason, private_data: Vec<u8> },
+    Dreq,
+    Drep,
+    SidrRep { refusal: Option<SidrStatus>, offer: Offer },
+}
+
+impl Message {
+    /// A refusal of either kind of request.
+    pub fn refusal(transport: Transport, reason: RejectReason, data: &[u8]) -> nix::Result<Self> {
+        if transport == Transport::Rc {
+            return Ok(Self::Rej { reason, private_data: padded(data, REJ_DATA)? });
+        }
+        let status = match reason {
+            RejectReason::InvalidServiceId => SidrStatus::Unsupported,
+            _ => SidrStatus::Rejected,
+        };
+        let offer = Offer { private_data: padded(data, SIDR_REP_DATA)?, ..Offer::default() };
+        Ok(Self::SidrRep { refusal: Some(status), offer })
+    }
+
+    /// A refusal that no program had a say in.
+    pub fn bare_refusal(transport: Transport, reason: RejectReason) -> Self {
+        Self::refusal(transport, reason, &[]).expect("no data always fits")
+    }
+}
+
+/// A message, with the communication ids of its two ends.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Packet {
+    pub from: u32,
+    /// Zero until the other end has answered.
+    pub to: u32,
+    pub message: Message,
+}

@@ -1,0 +1,22 @@
+//! The connection manager: what the kernel's rdma_cm does for librdmacm.
+//!
+//! It tells each side of a connection the other's QP, and the attributes for its own. It never
+//! touches a QP: the program makes those moves. Calls fail with the kernel's error numbers.
+//!
+//! The `Agent` holds the rules, and has neither sockets nor a clock. The [`ConnectionManager`]
+//! puts one on a fabric.
+
+mod addresses;
+mod agent;
+mod attributes;
+mod events;
+mod exchange;
+mod manager;
+mod message;
+mod network;
+
+pub use addresses::{Route, Setting};
+pub use agent::Id;
+pub use events::{Event, EventKind};
+pub use manager::{ConnectionManager, EventChannel};
+pub use message::{Offer, PortSpace, RejectReason, SidrStatus, UDP_QKEY};

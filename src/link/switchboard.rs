@@ -1,0 +1,268 @@
+//! Carries connection managers' messages: reliably, in order, and without ever blocking.
+//!
+//! Each station listens on a Unix socket in the fabric. One *line* to another station serves all
+//! the connections made to it, and its hang-up shows that station's death.
+
+use super::{Channel, Fabric, Ports};
+use crate::memory::Uninherited;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::socket::{
+    Backlog, MsgFlags, SockFlag, UnixAddr, accept4, bind, connect, listen, recv, send,
+};
+use nix::sys::time::TimeSpec;
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use std::collections::{HashMap, VecDeque};
+use std::fs::{self, File};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// Changes with the layout of messages. Stations with different formats do not find each other.
+const FORMAT: u32 = 1;
+const MAX_MESSAGE_BYTES: usize = 512;
+/// How soon to try again, when there was no descriptor for a caller.
+const ACCEPT_AGAIN: Duration = Duration::from_millis(100);
+/// The epoll token of the listener and the alarm. Lines count on from it.
+const OWN: u64 = 0;
+
+/// A line to a station. Its number is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LineId(u64);
+
+/// What came on a line.
+#[derive(Debug)]
+pub enum Heard {
+    /// One message.
+    Message(Vec<u8>),
+    /// The station has gone. All that it sent came before this.
+    HangUp,
+}
+
+#[derive(Debug)]
+struct Line {
+    socket: Uninherited<OwnedFd>,
+    /// What the socket had no room for.
+    unsent: VecDeque<Vec<u8>>,
+}
+
+impl Line {
+    fn flush(&mut self) {
+        while let Some(message) = self.unsent.front() {
+            // Any other failure is followed by a hang-up.
+            if send(self.socket.as_raw_fd(), message, MsgFlags::MSG_NOSIGNAL) == Err(Errno::EAGAIN)
+            {
+                return;
+            }
+            self.unsent.pop_front();
+        }
+    }
+
+    fn has_hung_up(&self) -> bool {
+        poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::empty())], PollTimeout::ZERO)
+            == Ok(1)
+    }
+}
+
+/// Readable when a [`Switchboard`] has something to hear, or its alarm is due.
+#[derive(Clone, Debug)]
+pub struct Ringer(Arc<Uninherited<Poller>>);
+
+#[derive(Debug)]
+struct Poller(Epoll);
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.0.0.as_fd()
+    }
+}
+
+impl Ringer {
+    /// Sleeps until it rings.
+    pub fn wait(&self) {
+        let _ = poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+    }
+
+    fn epoll(&self) -> &Epoll {
+        &self.0.0
+    }
+}
+
+/// A station: its ports, and its lines to the others.
+#[derive(Debug)]
+pub struct Switchboard {
+    listener: Uninherited<OwnedFd>,
+    lines: HashMap<LineId, Line>,
+    /// The lines that this station opened, by the other's number.
+    dialled: HashMap<u16, LineId>,
+    last_line: u64,
+    must_accept: bool,
+    ringer: Ringer,
+    alarm: Uninherited<TimerFd>,
+    alarm_at: Option<Instant>,
+    /// Dropped after the sockets, so that the next holder of the number finds them gone.
+    pub ports: Ports,
+    fabric: Fabric,
+}
+
+fn socket_name(station: u16) -> String {
+    format!("cm-{FORMAT}-{station}")
+}
+
+/// Binds or connects to a station's socket, whose path may be too long to give in full.
+fn reach(
+    fabric: &Fabric,
+    station: u16,
+    act: fn(i32, &UnixAddr) -> nix::Result<()>,
+) -> io::Result<Uninherited<OwnedFd>> {
+    let (socket, name) = (Channel::new_socket()?, socket_name(station));
+    let directory;
+    let address = match UnixAddr::new(&fabric.path().join(&name)) {
+        Ok(address) => address,
+        Err(_) => {
+            directory = File::open(fabric.path())?;
+            UnixAddr::new(&*format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()))?
+        }
+    };
+    act(socket.as_raw_fd(), &address)?;
+    Ok(socket)
+}
+
+impl Switchboard {
+    /// Becomes a station of a fabric.
+    pub fn open(fabric: Fabric) -> io::Result<Self> {
+        let ports = Ports::open(&fabric)?;
+        // A socket that is there belonged to a dead holder of this number.
+        let _ = fs::remove_file(fabric.path().join(socket_name(ports.station())));
+        let listener = reach(&fabric, ports.station(), |socket, address| bind(socket, address))?;
+        listen(&*listener, Backlog::MAXALLOWABLE)?;
+        let epoll = Uninherited::open(|| Ok(Poller(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?)))?;
+        let alarm = Uninherited::open(|| {
+            Ok(TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?)
+        })?;
+        let ringer = Ringer(Arc::new(epoll));
+        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, OWN);
+        ringer.epoll().add(&*listener, event)?;
+        ringer.epoll().add(&*alarm, event)?;
+        Ok(Self {
+            listener,
+            lines: HashMap::new(),
+            dialled: HashMap::new(),
+            last_line: OWN,
+            must_accept: false,
+            ringer,
+            alarm,
+            alarm_at: None,
+            ports,
+            fabric,
+        })
+    }
+
+    /// What to sleep on, without holding the switchboard.
+    pub fn ringer(&self) -> Ringer {
+        self.ringer.clone()
+    }
+
+    /// Has the ringer ring at this time, instead of the last one given.
+    pub fn ring_at(&mut self, time: Option<Instant>) {
+        let retry = self.must_accept.then(|| Instant::now() + ACCEPT_AGAIN);
+        let time = time.into_iter().chain(retry).min();
+        if std::mem::replace(&mut self.alarm_at, time) == time {
+            return;
+        }
+        let _ = match time {
+            None => self.alarm.unset(),
+            Some(time) => {
+                // Zero would disarm it.
+                let left = time.saturating_duration_since(Instant::now()) + Duration::from_nanos(1);
+                let once = Expiration::OneShot(TimeSpec::from_duration(left));
+                self.alarm.set(once, TimerSetTimeFlags::empty())
+            }
+        };
+    }
+
+    fn add(&mut self, socket: Uninherited<OwnedFd>) -> io::Result<LineId> {
+        self.last_line += 1;
+        let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
+        self.ringer.epoll().add(&*socket, EpollEvent::new(flags, self.last_line))?;
+        self.lines.insert(LineId(self.last_line), Line { socket, unsent: VecDeque::new() });
+        Ok(LineId(self.last_line))
+    }
+
+    /// A line to the station that holds a port, if one does.
+    pub fn dial(&mut self, space: u8, address: SocketAddr) -> io::Result<Option<LineId>> {
+        let Some(station) = self.ports.holder(space, address)? else { return Ok(None) };
+        // A line that has hung up led to an earlier holder of the number.
+        if let Some(id) = self.dialled.get(&station)
+            && self.lines.get(id).is_some_and(|line| !line.has_hung_up())
+        {
+            return Ok(Some(*id));
+        }
+        use io::ErrorKind::{ConnectionRefused, NotFound};
+        let id = match reach(&self.fabric, station, |socket, address| connect(socket, address)) {
+            Err(error) if matches!(error.kind(), ConnectionRefused | NotFound) => return Ok(None),
+            socket => self.add(socket?)?,
+        };
+        self.dialled.insert(station, id);
+        Ok(Some(id))
+    }
+
+    /// Sends a message now, or when there is room. It is lost only if the line hangs up.
+    pub fn send(&mut self, line: LineId, message: Vec<u8>) {
+        if let Some(line) = self.lines.get_mut(&line) {
+            line.unsent.push_back(message);
+            line.flush();
+        }
+    }
+
+    fn accept(&mut self) {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        self.must_accept = loop {
+            let caller = Uninherited::open(|| Ok(accept4(self.listener.as_fd(), flags)?));
+            if let Err(error) = caller.and_then(|socket| self.add(socket)) {
+                break error.kind() != io::ErrorKind::WouldBlock;
+            }
+        };
+    }
+
+    fn serve(&mut self, id: LineId, heard: &mut Vec<(LineId, Heard)>) {
+        let Some(line) = self.lines.get_mut(&id) else { return };
+        line.flush();
+        let mut bytes = [0; MAX_MESSAGE_BYTES];
+        loop {
+            match recv(line.socket.as_raw_fd(), &mut bytes, MsgFlags::empty()) {
+                Err(Errno::EAGAIN) => return,
+                // The station left with our messages unread. Its own are still here.
+                Err(Errno::ECONNRESET | Errno::EINTR) => {}
+                Ok(0) | Err(_) => break,
+                Ok(length) => heard.push((id, Heard::Message(bytes[..length].to_vec()))),
+            }
+        }
+        self.lines.remove(&id);
+        heard.push((id, Heard::HangUp));
+    }
+
+    /// Everything that has come so far.
+    pub fn hear(&mut self) -> Vec<(LineId, Heard)> {
+        let mut heard = Vec::new();
+        let mut events = [EpollEvent::empty(); 16];
+        while let Ok(count @ 1..) = self.ringer.epoll().wait(&mut events, EpollTimeout::ZERO) {
+            for event in &events[..count] {
+                match event.data() {
+                    OWN => self.accept(),
+                    line => self.serve(LineId(line), &mut heard),
+                }
+            }
+        }
+        heard
+    }
+}
+
+impl Drop for Switchboard {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.fabric.path().join(socket_name(self.ports.station())));
+    }
+}
