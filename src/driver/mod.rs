@@ -23,7 +23,7 @@ mod wqe;
 pub use completion::{CompletionFlags, CompletionOpcode, Polled, Status, WorkCompletion};
 pub use cq::Cq;
 pub use opcode::Opcode;
-pub use qp::{Qp, QpConfig};
+pub use qp::{Qp, QpConfig, QpControl};
 pub use receive::ReceiveQueue;
 pub use request::{Bind, Datagram, Inline, Payload, Refused, SendFlags, SendRequest, Token};
 pub use send::{SendChain, SendQueue};

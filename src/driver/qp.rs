@@ -33,10 +33,16 @@ pub struct QpConfig<T: Token> {
 
 /// A queue pair. Dropping it stops the device, and only then frees its requests' tokens.
 pub struct Qp<T: Token> {
+    /// The rest of it, which is dropped first.
+    pub control: QpControl<T>,
     /// Its send queue.
     pub send: SendQueue<T>,
     /// Its receive queue, unless it has an SRQ.
     pub receive: Option<ReceiveQueue<T>>,
+}
+
+/// A QP apart from its posting ends, which a user may want to lock one by one.
+pub struct QpControl<T: Token> {
     number: QpNum,
     config: QpConfig<T>,
     shared: Arc<Shared>,
@@ -125,12 +131,33 @@ impl<T: Token> Qp<T> {
             }
             ReceiveSource::Shared(_) => None,
         };
-        let qp = Self { send, receive, number, config, shared, destroyed: false };
+        let qp = QpControl { number, config, shared, destroyed: false };
         qp.attach(Side::Send, |to| (to.sends, to.send_geometry) = (sends, Some(geometry)));
         qp.attach(Side::Receive, |to| (to.receives, to.srq) = (receives, qp.config.srq.clone()));
-        Ok(qp)
+        Ok(Self { control: qp, send, receive })
     }
 
+    /// Changes its state or attributes. A move to RESET returns the discarded requests' tokens.
+    pub fn modify(&mut self, change: &QpAttributes) -> Result<T> {
+        self.control.modify(&mut self.send, self.receive.as_mut(), change)
+    }
+
+    /// Destroys the QP, and returns the tokens of its outstanding requests.
+    pub fn destroy(mut self) -> T {
+        self.control.tear_down()
+    }
+}
+
+impl<T: Token> std::ops::Deref for Qp<T> {
+    type Target = QpControl<T>;
+
+    #[inline]
+    fn deref(&self) -> &QpControl<T> {
+        &self.control
+    }
+}
+
+impl<T: Token> QpControl<T> {
     fn attach(&self, side: Side, add_queue: impl FnOnce(&mut Attached<T>)) {
         let QpConfig { send_cq, recv_cq, .. } = &self.config;
         let cqs = [send_cq, recv_cq];
@@ -160,20 +187,25 @@ impl<T: Token> Qp<T> {
         self.config.send_cq.device().query_qp(self.number)
     }
 
-    /// Changes its state or attributes. A move to RESET returns the discarded requests' tokens.
-    pub fn modify(&mut self, change: &QpAttributes) -> Result<T> {
+    /// As [`Qp::modify`], given the same QP's posting ends.
+    pub fn modify(
+        &self,
+        send: &mut SendQueue<T>,
+        receive: Option<&mut ReceiveQueue<T>>,
+        change: &QpAttributes,
+    ) -> Result<T> {
         let resuming =
             change.state == Some(QpState::Rts) && self.query()?.state == Some(QpState::Sqe);
-        if resuming && self.send.outstanding() != 0 {
+        if resuming && send.outstanding() != 0 {
             return Err(Error::Invalid(format!(
                 "QP {} cannot leave SQE until its {} flushed sends have been polled",
                 self.number,
-                self.send.outstanding()
+                send.outstanding()
             )));
         }
         self.config.send_cq.device().modify_qp(self.number, change)?;
-        self.send.follow(change);
-        if let (Some(receive), Some(state)) = (&mut self.receive, change.state) {
+        send.follow(change);
+        if let (Some(receive), Some(state)) = (receive, change.state) {
             receive.follow(state);
         }
         if resuming {
@@ -192,11 +224,6 @@ impl<T: Token> Qp<T> {
         tokens.release()
     }
 
-    /// Destroys the QP, and returns the tokens of its outstanding requests.
-    pub fn destroy(mut self) -> T {
-        self.tear_down()
-    }
-
     fn tear_down(&mut self) -> T {
         let device = self.config.send_cq.device();
         // It fails in a fork child, where another thread may have left the CQs locked.
@@ -209,7 +236,7 @@ impl<T: Token> Qp<T> {
     }
 }
 
-impl<T: Token> Drop for Qp<T> {
+impl<T: Token> Drop for QpControl<T> {
     fn drop(&mut self) {
         self.tear_down();
     }

@@ -82,10 +82,26 @@ impl<T: Token> ReceiveQueue<T> {
         Ok(())
     }
 
+    /// Posts a receive of one entry. Any other, or one that would be refused, it hands back.
+    #[inline(always)]
+    pub fn post_if_usual<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), P> {
+        if !self.is_usual(&data) {
+            return Err(data);
+        }
+        self.write(id, 1, data)?;
+        self.announce();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn is_usual(&self, data: &impl Payload<T>) -> bool {
+        self.takes_whole && data.is_whole() && !data.is_inline() && data.measure().0 == 1
+    }
+
     /// Writes a receive that the device will not see before [`Self::announce`].
     #[inline(always)]
     pub fn push<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
-        if self.takes_whole && data.is_whole() && !data.is_inline() && data.measure().0 == 1 {
+        if self.is_usual(&data) {
             return self.write(id, 1, data).map_err(|data| self.full(data));
         }
         std::hint::cold_path();

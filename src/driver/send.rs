@@ -135,6 +135,19 @@ impl<T: Token> SendQueue<T> {
         Ok(())
     }
 
+    /// Posts a request of the commonest kinds, with no call but the doorbell's. Any other it
+    /// hands back, with nothing changed.
+    #[inline(always)]
+    pub fn post_if_usual<P: Payload<T>>(
+        &mut self,
+        request: &SendRequest,
+        data: P,
+    ) -> Result<(), P> {
+        self.push_if_usual(request, data)?;
+        self.announce();
+        Ok(())
+    }
+
     /// Starts a chain of requests that share a doorbell.
     #[inline(always)]
     pub fn chain(&mut self) -> SendChain<'_, T> {
@@ -143,14 +156,18 @@ impl<T: Token> SendQueue<T> {
 
     #[inline(always)]
     fn push<P: Payload<T>>(&mut self, request: &SendRequest, data: P) -> Result<(), Refused<P>> {
-        let pushed = match request.opcode.translate() {
-            Some(translation) if data.is_whole() => self.push_whole(translation, request, data),
-            _ => Err(data),
-        };
-        let Err(data) = pushed else { return Ok(()) };
+        let Err(data) = self.push_if_usual(request, data) else { return Ok(()) };
         cold_path();
         // Only this path needs the request in memory, so it makes a copy of its own.
         self.push_any(&{ *request }, data)
+    }
+
+    #[inline(always)]
+    fn push_if_usual<P: Payload<T>>(&mut self, request: &SendRequest, data: P) -> Result<(), P> {
+        match request.opcode.translate() {
+            Some(translation) if data.is_whole() => self.push_whole(translation, request, data),
+            _ => Err(data),
+        }
     }
 
     /// Each arm has its own copy of the code, from which the compiler drops what the arm settles.
@@ -217,7 +234,7 @@ impl<T: Token> SendQueue<T> {
         request: &SendRequest,
         data: P,
     ) -> Result<(), Refused<P>> {
-        let shape = match self.admit(request, &data) {
+        let shape = match self.admit(0, request, &data) {
             Ok(shape) => shape,
             Err(error) => return Err(Refused { error, data }),
         };
@@ -244,9 +261,21 @@ impl<T: Token> SendQueue<T> {
         Ok(())
     }
 
-    /// Makes every check, and changes nothing that a refusal would have to undo.
+    /// Fails unless a chain of these requests would be accepted whole. It posts nothing.
+    pub fn check_all<'a>(
+        &self,
+        requests: impl IntoIterator<Item = (&'a SendRequest, impl Payload<T>)>,
+    ) -> Result<()> {
+        let mut slots = 0;
+        for (request, data) in requests {
+            slots += footprint(self.geometry.variable, &self.admit(slots, request, &data)?).0;
+        }
+        Ok(())
+    }
+
+    /// Makes every check, as if `ahead` more slots had been filled, and changes nothing.
     #[inline(always)]
-    fn admit(&self, request: &SendRequest, data: &impl Payload<T>) -> Result<Shape> {
+    fn admit(&self, ahead: u32, request: &SendRequest, data: &impl Payload<T>) -> Result<Shape> {
         let (qp, transport) = (QpNum(self.ledger.tail.id()), self.transport);
         let shape = (request.opcode.translate().ok_or(Fault::Opcode))
             .and_then(|translation| self.rules.check(transport, *translation, request, data))
@@ -255,7 +284,7 @@ impl<T: Token> SendQueue<T> {
             return Err(Error::NotReady { qp, state: self.state, needed: QpState::Rts });
         }
         let (slots, _) = footprint(self.geometry.variable, &shape);
-        if self.ledger.filled_slots + u64::from(slots) > self.slot_limit() {
+        if self.ledger.filled_slots + u64::from(ahead + slots) > self.slot_limit() {
             return Err(Error::SendQueueFull { qp, outstanding: self.outstanding() });
         }
         Ok(shape)

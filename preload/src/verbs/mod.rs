@@ -1,1 +1,23 @@
 //! libibverbs over our driver.
+//!
+//! Each object starts with its public C struct, so a pointer to one is a pointer to the other.
+//! Pointers from the program are trusted as far as libibverbs trusts them.
+#![allow(unsafe_code)]
+
+mod abi;
+mod addresses;
+mod builder;
+mod context;
+mod cq;
+mod data_path;
+mod events;
+mod exports;
+mod extended_cq;
+mod held;
+mod loader;
+mod memory;
+mod qp;
+mod queries;
+mod reply;
+mod srq;
+mod symbols;

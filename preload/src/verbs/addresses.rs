@@ -1,0 +1,106 @@
+//! Address handles, and the way back to a datagram's sender.
+
+use super::abi::attributes::{AhAttr, GlobalRoute};
+use super::abi::objects::Ah;
+use super::abi::work::Wc;
+use super::context::Context;
+use super::memory::Domain;
+use super::reply::{Failure, INVALID, Result, hand_over, require, take_back};
+use crate::codes::RawPath;
+use bnxt_re::internals::device::is_this_host;
+use bnxt_re::internals::driver::CompletionFlags;
+use bnxt_re::{AhId, Gid, GidEntry, GidType};
+use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice};
+use nix::errno::Errno;
+use std::ffi::c_int;
+use zerocopy::transmute;
+
+/// The start of a UD receive: an IPv6 header or a GRH, or an IPv4 header in its second half.
+pub type HeaderArea = [u8; 40];
+
+impl From<AhAttr> for RawPath {
+    fn from(AhAttr { grh, sl, is_global, port_num, .. }: AhAttr) -> Self {
+        let GlobalRoute { dgid, flow_label, sgid_index, hop_limit, traffic_class } = grh;
+        let dgid = transmute!(dgid);
+        Self { dgid, flow_label, sgid_index, hop_limit, traffic_class, sl, is_global, port_num }
+    }
+}
+
+impl From<RawPath> for AhAttr {
+    fn from(path: RawPath) -> Self {
+        let RawPath { flow_label, sgid_index, hop_limit, traffic_class, .. } = path;
+        let dgid = transmute!(path.dgid);
+        let grh = GlobalRoute { dgid, flow_label, sgid_index, hop_limit, traffic_class };
+        Self {
+            grh,
+            sl: path.sl,
+            is_global: path.is_global,
+            port_num: path.port_num,
+            ..Self::default()
+        }
+    }
+}
+
+pub fn create(pd: &Domain, attr: &AhAttr) -> Result<*mut Ah> {
+    let AhId(handle) = pd.context().nic.create_ah(pd.id(), RawPath::from(*attr).decode()?)?;
+    Ok(hand_over(Ah { context: pd.context().raw(), pd: pd.raw(), handle }))
+}
+
+/// # Safety
+/// As for [`take_back`].
+pub unsafe fn destroy(ah: *mut Ah) -> Result<()> {
+    // SAFETY: the caller's promise, and a context outlives its objects.
+    unsafe { take_back(ah, |ah| Ok(Context::of(ah.context).nic.destroy_ah(AhId(ah.handle))?)) }
+}
+
+/// The route back, and the GID that the datagram came to.
+fn reverse(area: &HeaderArea) -> Result<(GlobalRoute, GidEntry)> {
+    // The end of an IPv6 header can look like an IPv4 header, but for its checksum.
+    let v4 = Ipv4HeaderSlice::from_slice(&area[20..]).ok().filter(|header| {
+        area[0] >> 4 != 6 || header.to_header().calc_header_checksum() == header.header_checksum()
+    });
+    let route = |from: Gid, hop_limit, traffic_class, flow_label| GlobalRoute {
+        dgid: transmute!(from.octets()),
+        flow_label,
+        sgid_index: 0,
+        hop_limit,
+        traffic_class,
+    };
+    if let Some(v4) = v4 {
+        let ours = GidEntry { gid: v4.destination_addr().to_ipv6_mapped(), kind: GidType::RoceV2 };
+        return Ok((route(v4.source_addr().to_ipv6_mapped(), v4.ttl(), area[21], 0), ours));
+    }
+    let v6 = Ipv6HeaderSlice::from_slice(area).map_err(|_| INVALID)?;
+    let kind = if v6.next_header() == IpNumber::UDP { GidType::RoceV2 } else { GidType::RoceV1 };
+    let back = route(v6.source_addr(), v6.hop_limit(), v6.traffic_class(), v6.flow_label().value());
+    Ok((back, GidEntry { gid: v6.destination_addr(), kind }))
+}
+
+pub fn to_sender(port_num: u8, wc: &Wc, area: Option<&HeaderArea>) -> Result<AhAttr> {
+    let mut attr = AhAttr { sl: wc.sl, port_num, ..AhAttr::default() };
+    if wc.wc_flags & u32::from(CompletionFlags::GRH.bits()) != 0 {
+        require(port_num == 1, INVALID)?;
+        let (route, ours) = reverse(area.ok_or(INVALID)?)?;
+        // Any address of this host reaches the device, which answers from its GID of that family.
+        let is_v4 = |gid: Gid| gid.to_ipv4_mapped().is_some();
+        let index = GidEntry::TABLE
+            .iter()
+            .position(|entry| entry.kind == ours.kind && is_v4(entry.gid) == is_v4(ours.gid));
+        attr.grh = GlobalRoute { sgid_index: index.ok_or(INVALID)? as u8, ..route };
+        attr.is_global = 1;
+    }
+    Ok(attr)
+}
+
+/// Every reachable address is behind the loopback interface, whose MAC address is zero.
+pub fn resolve_mac(attr: &AhAttr, mac: &mut [u8; 6], vlan: Option<&mut u16>) -> c_int {
+    const NO_VLAN: u16 = 0xffff;
+    if !is_this_host(RawPath::from(*attr).dgid.into()) {
+        return -Failure(Errno::EHOSTUNREACH).report();
+    }
+    *mac = [0; 6];
+    if let Some(vlan) = vlan {
+        *vlan = NO_VLAN;
+    }
+    0
+}

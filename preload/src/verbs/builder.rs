@@ -1,0 +1,260 @@
+//! The `ibv_wr_*` calls. A batch is gathered aside, and then posted whole or not at all.
+
+use super::abi::objects::{self as raw, Ah, Mw};
+use super::abi::work::{BindInfo, DataBuf, Sge};
+use super::data_path::{Entries, bind, datagram, flags, slice};
+use super::qp::QueuePair;
+use super::reply::{Failure, INVALID, Reply, Result, UNSUPPORTED};
+use bnxt_re::hw::{MAX_SGE, SLOT_BYTES};
+use bnxt_re::internals::driver::{Opcode, SendRequest};
+use bnxt_re::{Key, Transport};
+use nix::errno::Errno;
+use std::ffi::c_int;
+use std::ops::Range;
+
+/// The `send_ops_flags` that a QP can have. Each opcode's flag is 1 shifted by its number.
+pub fn operations(transport: Transport) -> u64 {
+    match transport {
+        Transport::Rc => (2 << Opcode::SEND_WITH_INV.0) - 1,
+        Transport::Ud => 1 << Opcode::SEND.0 | 1 << Opcode::SEND_WITH_IMM.0,
+    }
+}
+
+struct Staged {
+    request: SendRequest,
+    /// Its part of the batch's entries.
+    entries: Range<usize>,
+    /// For inline data, where that starts in the batch's bytes. It then has one entry.
+    inline_at: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Batch {
+    requests: Vec<Staged>,
+    entries: Vec<Sge>,
+    bytes: Vec<u8>,
+    /// The first mistake, which only `ibv_wr_complete` can report.
+    failure: Option<Failure>,
+}
+
+impl Batch {
+    fn fail(&mut self, failure: Failure) {
+        self.failure.get_or_insert(failure);
+    }
+
+    fn amend(&mut self, change: impl FnOnce(&mut Staged)) {
+        match self.requests.last_mut() {
+            Some(last) => change(last),
+            None => self.fail(INVALID),
+        }
+    }
+
+    fn set_entries(&mut self, list: &[Sge], inline_at: Option<usize>) {
+        if list.len() > MAX_SGE {
+            return self.fail(INVALID);
+        }
+        let entries = self.entries.len()..self.entries.len() + list.len();
+        self.entries.extend_from_slice(list);
+        self.amend(|last| (last.entries, last.inline_at) = (entries, inline_at));
+    }
+
+    /// Copies the data now, since the program may reuse its buffers at once.
+    ///
+    /// # Safety
+    /// Each piece must be readable.
+    unsafe fn set_inline(&mut self, pieces: &[DataBuf]) {
+        let length = pieces.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.length));
+        if length > MAX_SGE * SLOT_BYTES as usize {
+            return self.fail(Failure(Errno::ENOMEM));
+        }
+        let at = self.bytes.len();
+        for piece in pieces {
+            // SAFETY: the caller's promise.
+            self.bytes.extend_from_slice(unsafe { slice(piece.addr, piece.length) });
+        }
+        self.set_entries(&[Sge { length: length as u32, ..Sge::default() }], Some(at));
+    }
+
+    fn post(&mut self, qp: &QueuePair) -> Result<()> {
+        self.failure.map_or(Ok(()), Err)?;
+        // The bytes have stopped moving, so their addresses can be filled in.
+        for staged in &self.requests {
+            if let Some(at) = staged.inline_at {
+                self.entries[staged.entries.start].addr = self.bytes[at..].as_ptr() as u64;
+            }
+        }
+        let requests = self.requests.iter().map(|Staged { request, entries, inline_at }| {
+            // SAFETY: an inline entry names bytes of this batch.
+            (request, unsafe { Entries::new(&self.entries[entries.clone()], inline_at.is_some()) })
+        });
+        let mut queue = qp.object.queues()?.send.lock();
+        if self.requests.len() > 1 {
+            queue.check_all(requests.clone())?;
+        }
+        let mut chain = queue.chain();
+        for (request, data) in requests {
+            chain.push(request, data).map_err(|refused| refused.error)?;
+        }
+        Ok(())
+    }
+
+    fn clear(&mut self) {
+        self.requests.clear();
+        self.entries.clear();
+        self.bytes.clear();
+        self.failure = None;
+    }
+}
+
+/// A QP whose batch the calling thread has started, as every call but `ibv_wr_start` requires.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Started<'a>(&'a QueuePair);
+
+impl Started<'_> {
+    #[inline]
+    fn batch<R>(self, act: impl FnOnce(&mut Batch) -> R) -> Option<R> {
+        // SAFETY: this thread is the one inside.
+        unsafe { self.0.batch.as_ref()?.with(act) }
+    }
+
+    #[inline]
+    fn add(self, opcode: Opcode, mut request: SendRequest) {
+        let raw = self.0.object.raw.get();
+        // SAFETY: the program sets these fields while it holds the batch.
+        (request.id, request.flags) = unsafe { ((*raw).wr_id, flags((*raw).wr_flags)) };
+        request.opcode = opcode;
+        self.batch(|batch| batch.requests.push(Staged { request, entries: 0..0, inline_at: None }));
+    }
+}
+
+extern "C" fn start(qp: &QueuePair) {
+    if let (Some(batch), Ok(_)) = (&qp.batch, qp.object.queues()) {
+        // SAFETY: a QP never moves.
+        unsafe { batch.enter() };
+    }
+}
+
+extern "C" fn complete(qp: Started) -> c_int {
+    if let Err(error) = qp.0.object.queues() {
+        return Failure::from(error).report();
+    }
+    let outcome = qp.batch(|batch| batch.post(qp.0)).unwrap_or(Err(INVALID));
+    abort(qp);
+    outcome.reply()
+}
+
+extern "C" fn abort(qp: Started) {
+    if let (Some(batch), Ok(_)) = (&qp.0.batch, qp.0.object.queues()) {
+        qp.batch(Batch::clear);
+        // SAFETY: this thread is the one inside.
+        unsafe { batch.leave() };
+    }
+}
+
+fn carrying(immediate: u32) -> SendRequest {
+    SendRequest { immediate, ..SendRequest::default() }
+}
+
+fn aimed(rkey: u32, address: u64) -> SendRequest {
+    SendRequest { rkey: Key(rkey), address, ..SendRequest::default() }
+}
+
+extern "C" fn send(qp: Started) {
+    qp.add(Opcode::SEND, SendRequest::default());
+}
+
+extern "C" fn send_imm(qp: Started, immediate: u32) {
+    qp.add(Opcode::SEND_WITH_IMM, carrying(u32::from_be(immediate)));
+}
+
+extern "C" fn send_inv(qp: Started, key: u32) {
+    qp.add(Opcode::SEND_WITH_INV, carrying(key));
+}
+
+extern "C" fn local_inv(qp: Started, key: u32) {
+    qp.add(Opcode::LOCAL_INV, carrying(key));
+}
+
+extern "C" fn read(qp: Started, rkey: u32, address: u64) {
+    qp.add(Opcode::RDMA_READ, aimed(rkey, address));
+}
+
+extern "C" fn write(qp: Started, rkey: u32, address: u64) {
+    qp.add(Opcode::RDMA_WRITE, aimed(rkey, address));
+}
+
+extern "C" fn write_imm(qp: Started, rkey: u32, address: u64, immediate: u32) {
+    let immediate = u32::from_be(immediate);
+    qp.add(Opcode::RDMA_WRITE_WITH_IMM, SendRequest { immediate, ..aimed(rkey, address) });
+}
+
+extern "C" fn compare_swap(qp: Started, rkey: u32, address: u64, compare_add: u64, swap: u64) {
+    qp.add(Opcode::ATOMIC_CMP_AND_SWP, SendRequest { compare_add, swap, ..aimed(rkey, address) });
+}
+
+extern "C" fn fetch_add(qp: Started, rkey: u32, address: u64, compare_add: u64) {
+    qp.add(Opcode::ATOMIC_FETCH_AND_ADD, SendRequest { compare_add, ..aimed(rkey, address) });
+}
+
+unsafe extern "C" fn bind_mw(qp: Started, window: Option<&Mw>, rkey: u32, info: &BindInfo) {
+    // SAFETY: the program's region is live.
+    let bind = unsafe { bind(window, rkey, info) };
+    qp.add(Opcode::BIND_MW, SendRequest { bind, ..SendRequest::default() });
+}
+
+extern "C" fn unsupported(qp: Started) {
+    qp.batch(|batch| batch.fail(UNSUPPORTED));
+}
+
+extern "C" fn set_ud_addr(qp: Started, ah: Option<&Ah>, number: u32, qkey: u32) {
+    qp.batch(|batch| batch.amend(|last| last.request.datagram = datagram(ah, number, qkey)));
+}
+
+extern "C" fn set_sge(qp: Started, lkey: u32, addr: u64, length: u32) {
+    qp.batch(|batch| batch.set_entries(&[Sge { addr, length, lkey }], None));
+}
+
+unsafe extern "C" fn set_sge_list(qp: Started, count: usize, list: *const Sge) {
+    // SAFETY: the program's list is that long.
+    qp.batch(|batch| batch.set_entries(unsafe { slice(list, count) }, None));
+}
+
+unsafe extern "C" fn set_inline_data(qp: Started, addr: *const u8, length: usize) {
+    // SAFETY: the program's data is that long.
+    qp.batch(|batch| unsafe { batch.set_inline(&[DataBuf { addr, length }]) });
+}
+
+unsafe extern "C" fn set_inline_data_list(qp: Started, count: usize, list: *const DataBuf) {
+    // SAFETY: the program's list, and each piece of it, is that long.
+    qp.batch(|batch| unsafe { batch.set_inline(slice(list, count)) });
+}
+
+pub fn extend(qp_base: raw::Qp) -> raw::ExtendedQp {
+    raw::ExtendedQp {
+        qp_base,
+        wr_atomic_cmp_swp: compare_swap as _,
+        wr_atomic_fetch_add: fetch_add as _,
+        wr_bind_mw: bind_mw as _,
+        wr_local_inv: local_inv as _,
+        wr_rdma_read: read as _,
+        wr_rdma_write: write as _,
+        wr_rdma_write_imm: write_imm as _,
+        wr_send: send as _,
+        wr_send_imm: send_imm as _,
+        wr_send_inv: send_inv as _,
+        wr_send_tso: unsupported as _,
+        wr_set_ud_addr: set_ud_addr as _,
+        wr_set_xrc_srqn: unsupported as _,
+        wr_set_inline_data: set_inline_data as _,
+        wr_set_inline_data_list: set_inline_data_list as _,
+        wr_set_sge: set_sge as _,
+        wr_set_sge_list: set_sge_list as _,
+        wr_start: start as _,
+        wr_complete: complete as _,
+        wr_abort: abort as _,
+        wr_atomic_write: unsupported as _,
+        wr_flush: unsupported as _,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,182 @@
+//! Completion queues and their channels.
+
+use super::abi::attributes::CqInit;
+use super::abi::objects as raw;
+use super::context::Context;
+use super::data_path::CqObject;
+use super::events::{Debt, Members, Subject};
+use super::extended_cq::{self, Cursor};
+use super::held::HeldLock;
+use super::reply::{BUSY, INVALID, Result, hand_over, require, take_back};
+use bnxt_re::internals::control::{Control, EventQueue};
+use bnxt_re::internals::driver::Cq;
+use bnxt_re::internals::memory::Lineage;
+use bnxt_re::{CqId, Error};
+use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+
+/// There are no interrupts to spread, so any of these vectors is as good as another.
+pub const VECTORS: u32 = 16;
+
+#[repr(C)]
+pub struct Channel {
+    raw: UnsafeCell<raw::Channel>,
+    queue: Arc<EventQueue<CqId>>,
+    members: Members<CqId>,
+    lineage: Lineage,
+}
+
+impl Channel {
+    fn check_owner(&self) -> Result<()> {
+        require(!self.lineage.is_inherited(), Error::Inherited.into())
+    }
+
+    /// How many CQs use it.
+    fn users(&self) -> &AtomicI32 {
+        // SAFETY: the field lives as long as the channel, and we reach it only through here.
+        unsafe { AtomicI32::from_ptr(&raw mut (*self.raw.get()).refcnt) }
+    }
+}
+
+pub fn create_channel(context: &Context) -> Result<*mut Channel> {
+    context.nic.check_owner()?;
+    let queue = Arc::new(EventQueue::new()?);
+    let raw = raw::Channel { context: context.raw(), fd: queue.as_fd().as_raw_fd(), refcnt: 0 };
+    let (members, lineage) = (Members::default(), Lineage::current());
+    Ok(hand_over(Channel { raw: raw.into(), queue, members, lineage }))
+}
+
+/// # Safety
+/// As for [`take_back`].
+pub unsafe fn destroy_channel(channel: *mut Channel) -> Result<()> {
+    let release = |channel: &Channel| {
+        channel.check_owner()?;
+        require(channel.users().load(SeqCst) == 0, BUSY)
+    };
+    // SAFETY: the caller's promise.
+    unsafe { take_back(channel, release) }
+}
+
+pub fn get_event(
+    channel: &Channel,
+    cq: &mut *mut CompletionQueue,
+    cq_context: &mut *mut c_void,
+) -> Result<c_int> {
+    channel.check_owner()?;
+    *cq = channel.members.next(&channel.queue, Some)?.1.cast();
+    // SAFETY: a CQ lives until its events are acknowledged.
+    *cq_context = unsafe { (*cq.cast::<raw::Cq>()).cq_context };
+    Ok(0)
+}
+
+#[repr(C)]
+pub struct CompletionQueue {
+    pub object: CqObject,
+    pub context: *mut raw::Context,
+    pub cursor: HeldLock<Cursor>,
+    pub async_debt: Arc<Debt>,
+    completion_debt: Arc<Debt>,
+    channel: *const Channel,
+}
+
+impl CompletionQueue {
+    fn channel(&self) -> Option<&Channel> {
+        // SAFETY: a channel cannot be destroyed while a CQ uses it.
+        unsafe { self.channel.as_ref() }
+    }
+
+    pub fn arm(&self, solicited_only: c_int) -> Result<()> {
+        let cq = self.object.queues()?;
+        if cq.arm(solicited_only != 0)
+            && let Some(channel) = self.channel()
+        {
+            channel.queue.push(cq.id());
+        }
+        Ok(())
+    }
+
+    pub fn acknowledge(&self, count: u32) {
+        if self.object.queues().is_ok() {
+            self.completion_debt.acknowledge(count);
+        }
+    }
+
+    pub fn resize(&self, capacity: c_int) -> Result<()> {
+        self.object.queues()?.resize(capacity as u32)?;
+        // SAFETY: the field is ours to write.
+        unsafe { (*self.object.raw.get()).base.cqe = capacity };
+        Ok(())
+    }
+
+    fn release(&self) -> Result<()> {
+        let cq = self.object.queues()?;
+        // Each QP that completes here holds a reference.
+        require(Arc::strong_count(cq) == 1, BUSY)?;
+        // SAFETY: a context outlives its objects.
+        unsafe { Context::of(self.context) }.members.retire(Subject::Cq(cq.id()));
+        if let Some(channel) = self.channel() {
+            channel.members.retire(cq.id());
+        }
+        Ok(())
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        if let (Some(channel), Ok(cq)) = (self.channel(), self.object.queues()) {
+            channel.members.forget(cq.id());
+            channel.queue.discard(|&id| id == cq.id());
+            channel.users().fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+/// # Safety
+/// `init.channel` must be null or a live channel.
+pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut CompletionQueue> {
+    require(init.comp_vector < VECTORS, INVALID)?;
+    let cursor = HeldLock::new(Cursor::new(init)?);
+    let cq = Arc::new(Cq::create(Arc::clone(&context.nic) as _, init.cqe)?);
+    let id = cq.id();
+    // SAFETY: the caller's promise.
+    let channel = unsafe { init.channel.cast::<Channel>().as_ref() };
+    if let Some(channel) = channel {
+        channel.check_owner()?;
+        // SAFETY: nobody changes a channel's context.
+        require(unsafe { (*channel.raw.get()).context } == context.raw(), INVALID)?;
+        context.nic.attach_channel(id, channel.queue.clone())?;
+    }
+    let base = raw::Cq {
+        context: context.raw(),
+        channel: init.channel,
+        cq_context: init.cq_context,
+        handle: id.0,
+        cqe: init.cqe as c_int,
+        ..Default::default()
+    };
+    let (async_debt, completion_debt) = (Arc::<Debt>::default(), Arc::<Debt>::default());
+    let made = hand_over(CompletionQueue {
+        object: CqObject::new(extended_cq::extend(base), cq),
+        context: context.raw(),
+        cursor,
+        async_debt: async_debt.clone(),
+        completion_debt: completion_debt.clone(),
+        channel: init.channel.cast(),
+    });
+    context.members.add(Subject::Cq(id), made, &async_debt);
+    if let Some(channel) = channel {
+        channel.members.add(id, made, &completion_debt);
+        channel.users().fetch_add(1, SeqCst);
+    }
+    Ok(made)
+}
+
+/// # Safety
+/// As for [`take_back`].
+pub unsafe fn destroy(cq: *mut CompletionQueue) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { take_back(cq, CompletionQueue::release) }
+}

@@ -1,0 +1,60 @@
+//! Posting and polling. It needs only `abi` and a driver, so a benchmark can put it on any device.
+
+mod poll;
+mod post;
+mod request;
+
+pub use poll::{completion, poll_cq};
+pub use post::{post_recv, post_send, post_srq_recv};
+pub use request::{Entries, bind, datagram, flags, slice};
+
+use super::abi::objects as raw;
+use bnxt_re::internals::driver::{Cq, ReceiveQueue, SendQueue, Srq};
+use bnxt_re::internals::memory::{Barrier, BiasedLock, Lineage};
+use bnxt_re::{Error, Result};
+use std::cell::UnsafeCell;
+use std::sync::Arc;
+
+/// A C struct, which the program may write to, and the driver's queues behind it.
+#[repr(C)]
+pub struct Object<Raw, Queues> {
+    pub raw: UnsafeCell<Raw>,
+    lineage: Lineage,
+    queues: Queues,
+}
+
+impl<Raw, Queues> Object<Raw, Queues> {
+    pub fn new(raw: Raw, queues: Queues) -> Self {
+        Self { raw: UnsafeCell::new(raw), lineage: Lineage::current(), queues }
+    }
+
+    /// Fails in a `fork` child, where their locks may be held by threads that no longer exist.
+    #[inline(always)]
+    pub fn queues(&self) -> Result<&Queues> {
+        if self.lineage.is_inherited() {
+            std::hint::cold_path();
+            return Err(Error::Inherited);
+        }
+        Ok(&self.queues)
+    }
+}
+
+/// A QP's posting ends. Whoever needs both locks takes the send queue's first.
+pub struct WorkQueues {
+    pub send: BiasedLock<SendQueue<()>>,
+    pub receive: Option<BiasedLock<ReceiveQueue<()>>>,
+}
+
+impl WorkQueues {
+    pub fn new(send: SendQueue<()>, receive: Option<ReceiveQueue<()>>) -> Self {
+        let barrier = Barrier::new();
+        Self {
+            send: BiasedLock::new(send, barrier),
+            receive: receive.map(|queue| BiasedLock::new(queue, barrier)),
+        }
+    }
+}
+
+pub type QpObject = Object<raw::ExtendedQp, WorkQueues>;
+pub type CqObject = Object<raw::ExtendedCq, Arc<Cq<()>>>;
+pub type SrqObject = Object<raw::Srq, Arc<Srq<()>>>;

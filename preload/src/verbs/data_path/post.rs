@@ -1,0 +1,184 @@
+//! `ibv_post_send`, `ibv_post_recv` and `ibv_post_srq_recv`.
+//!
+//! One request with one scatter entry, from the thread that a queue's lock favours, has a short
+//! way. That way does what the general one would, or declines with nothing changed.
+
+use super::super::abi::work::{RecvWr, SEND_INLINE, SendWr};
+use super::request::{Entries, decode, slice};
+use super::{QpObject, SrqObject};
+use bnxt_re::Error;
+use bnxt_re::internals::driver::{Opcode, SendQueue};
+use nix::errno::Errno;
+use std::ffi::c_int;
+
+const QPT_UD: u32 = 4;
+
+/// Names the first request that was not posted.
+///
+/// # Safety
+/// `bad` must be null or writable.
+#[cold]
+unsafe fn refuse<W>(error: Error, wr: *const W, bad: *mut *const W) -> c_int {
+    if !bad.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { bad.write(wr) };
+    }
+    Errno::set_raw(error.errno());
+    error.errno()
+}
+
+/// # Safety
+/// As for `ibv_post_send`.
+pub unsafe extern "C" fn post_send(
+    qp: &QpObject,
+    first: *const SendWr,
+    bad: *mut *const SendWr,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let Some(wr) = first.as_ref()
+            && wr.next.is_null()
+            && wr.num_sge == 1
+            && let Ok(queues) = qp.queues()
+            && let Some(mut queue) = queues.send.lock_as_favourite()
+        {
+            // A constant opcode lets the compiler drop the others' work.
+            let posted = match Opcode(wr.opcode) {
+                Opcode::SEND => post_one(&mut queue, wr, Opcode::SEND),
+                Opcode::RDMA_WRITE => post_one(&mut queue, wr, Opcode::RDMA_WRITE),
+                Opcode::BIND_MW => false,
+                other => post_one(&mut queue, wr, other),
+            };
+            if posted {
+                return 0;
+            }
+        }
+        post_sends(qp, first, bad)
+    }
+}
+
+/// # Safety
+/// `wr` must be a valid request with one scatter entry.
+#[inline(always)]
+unsafe fn post_one(queue: &mut SendQueue<()>, wr: &SendWr, opcode: Opcode) -> bool {
+    // SAFETY: the caller's promise. A UD queue declines, so it needs no address.
+    unsafe {
+        let (request, list) = (decode(wr, opcode, false), slice(wr.sg_list, 1));
+        match wr.send_flags & SEND_INLINE {
+            0 => queue.post_if_usual(&request, Entries::keyed(list)).is_ok(),
+            _ => queue.post_if_usual(&request, Entries::new(list, true)).is_ok(),
+        }
+    }
+}
+
+/// # Safety
+/// As for `ibv_post_send`.
+#[inline(never)]
+unsafe extern "C" fn post_sends(
+    qp: &QpObject,
+    mut next: *const SendWr,
+    bad: *mut *const SendWr,
+) -> c_int {
+    // SAFETY: the caller's promise. Nobody changes a QP's type.
+    unsafe {
+        let mut queue = match qp.queues() {
+            Ok(queues) => queues.send.lock(),
+            Err(error) => return refuse(error, next, bad),
+        };
+        let (mut chain, on_ud) = (queue.chain(), (*qp.raw.get()).qp_base.qp_type == QPT_UD);
+        while let Some(wr) = next.as_ref() {
+            let opcode = Opcode(wr.opcode);
+            let is_local = matches!(opcode, Opcode::BIND_MW | Opcode::LOCAL_INV);
+            let list = slice(wr.sg_list, if is_local { 0 } else { wr.num_sge as usize });
+            let data = Entries::new(list, wr.send_flags & SEND_INLINE != 0);
+            if let Err(refused) = chain.push(&decode(wr, opcode, on_ud), data) {
+                return refuse(refused.error, next, bad);
+            }
+            next = wr.next;
+        }
+    }
+    0
+}
+
+/// # Safety
+/// As for `ibv_post_recv`.
+pub unsafe extern "C" fn post_recv(
+    qp: &QpObject,
+    first: *const RecvWr,
+    bad: *mut *const RecvWr,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let Some(wr) = first.as_ref()
+            && wr.next.is_null()
+            && wr.num_sge == 1
+            && let Ok(queues) = qp.queues()
+            && let Some(lock) = &queues.receive
+            && let Some(mut queue) = lock.lock_as_favourite()
+            && queue.post_if_usual(wr.wr_id, Entries::keyed(slice(wr.sg_list, 1))).is_ok()
+        {
+            return 0;
+        }
+        post_receives(qp, first, bad)
+    }
+}
+
+/// # Safety
+/// As for `ibv_post_recv`.
+#[inline(never)]
+unsafe extern "C" fn post_receives(
+    qp: &QpObject,
+    first: *const RecvWr,
+    bad: *mut *const RecvWr,
+) -> c_int {
+    let on_srq = Error::Malformed("a QP on an SRQ has no receive queue");
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut queue = match qp.queues().and_then(|queues| queues.receive.as_ref().ok_or(on_srq)) {
+            Ok(lock) => lock.lock(),
+            Err(error) => return refuse(error, first, bad),
+        };
+        let outcome = each_receive(first, bad, |id, data| Ok(queue.push(id, data)?));
+        if outcome == 0 || bad.is_null() || *bad != first {
+            queue.announce();
+        }
+        outcome
+    }
+}
+
+/// # Safety
+/// As for `ibv_post_srq_recv`.
+pub unsafe extern "C" fn post_srq_recv(
+    srq: &SrqObject,
+    first: *const RecvWr,
+    bad: *mut *const RecvWr,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match srq.queues().map(|srq| srq.chain()) {
+            Ok(mut chain) => each_receive(first, bad, |id, data| Ok(chain.push(id, data)?)),
+            Err(error) => refuse(error, first, bad),
+        }
+    }
+}
+
+/// # Safety
+/// As for `ibv_post_recv`.
+#[inline(always)]
+unsafe fn each_receive(
+    mut next: *const RecvWr,
+    bad: *mut *const RecvWr,
+    mut push: impl FnMut(u64, Entries<'_>) -> bnxt_re::Result<()>,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        while let Some(wr) = next.as_ref() {
+            let list = slice(wr.sg_list, wr.num_sge as usize);
+            if let Err(error) = push(wr.wr_id, Entries::keyed(list)) {
+                return refuse(error, next, bad);
+            }
+            next = wr.next;
+        }
+    }
+    0
+}

@@ -1,0 +1,180 @@
+//! Giving events to the program. An object is not destroyed until its events are acknowledged.
+
+use super::abi::work as raw;
+use super::context::Context;
+use super::cq::CompletionQueue;
+use super::qp::QueuePair;
+use super::reply::{Failure, Result};
+use super::srq::SharedQueue;
+use crate::codes;
+use bnxt_re::internals::control::EventQueue;
+use bnxt_re::{AsyncEvent, CqId, QpNum, SrqId};
+use nix::errno::Errno;
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+// Programs cancel threads that wait for events, and glibc unwinds them from inside these calls.
+unsafe extern "C-unwind" {
+    fn read(descriptor: c_int, into: *mut c_void, length: usize) -> isize;
+    fn pthread_setcancelstate(state: c_int, before: *mut c_int) -> c_int;
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// How many of an object's events the program has taken and not acknowledged.
+#[derive(Default)]
+pub struct Debt {
+    events: Mutex<u32>,
+    paid: Condvar,
+}
+
+impl Debt {
+    pub fn acknowledge(&self, count: u32) {
+        let mut events = lock(&self.events);
+        let before = *events;
+        *events = before.saturating_sub(count);
+        if before != 0 && *events == 0 {
+            self.paid.notify_all();
+        }
+    }
+}
+
+/// An object that events can name.
+#[derive(Clone)]
+pub struct Member {
+    pub object: *mut c_void,
+    pub debt: Arc<Debt>,
+}
+
+/// The objects that one queue's events can name.
+pub struct Members<K>(Mutex<BTreeMap<K, Member>>);
+
+impl<K> Default for Members<K> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Ord> Members<K> {
+    pub fn add<T>(&self, key: K, object: *mut T, debt: &Arc<Debt>) {
+        lock(&self.0).insert(key, Member { object: object.cast(), debt: debt.clone() });
+    }
+
+    /// Gives out no more of a member's events.
+    pub fn forget(&self, key: K) -> Option<Member> {
+        lock(&self.0).remove(&key)
+    }
+
+    /// Forgets a member, and waits until its events have been acknowledged.
+    pub fn retire(&self, key: K) {
+        let Some(Member { debt, .. }) = self.forget(key) else { return };
+        drop(debt.paid.wait_while(lock(&debt.events), |events| *events != 0));
+    }
+
+    pub fn take_all(&self) -> BTreeMap<K, Member> {
+        std::mem::take(&mut lock(&self.0))
+    }
+
+    /// Waits for an event that names a member, unless the descriptor is non-blocking.
+    pub fn next<E: Copy>(
+        &self,
+        queue: &EventQueue<E>,
+        subject: fn(E) -> Option<K>,
+    ) -> Result<(E, *mut c_void)> {
+        const CANCEL_DISABLE: c_int = 1;
+        loop {
+            // A real read treats O_NONBLOCK, signals and cancellation as the kernel's device does.
+            let (mut count, mut state) = (0_u64, 0);
+            // SAFETY: it writes eight bytes to `count`.
+            if unsafe { read(queue.as_fd().as_raw_fd(), (&raw mut count).cast(), 8) } < 0 {
+                return Err(Failure(Errno::last()));
+            }
+            // SAFETY: `state` is writable, and no lock is held when cancellation comes back.
+            let found = unsafe {
+                pthread_setcancelstate(CANCEL_DISABLE, &mut state);
+                let found = self.take(queue, subject);
+                pthread_setcancelstate(state, &mut state);
+                found
+            };
+            if let Some(found) = found {
+                return Ok(found);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn take<E: Copy>(
+        &self,
+        queue: &EventQueue<E>,
+        subject: fn(E) -> Option<K>,
+    ) -> Option<(E, *mut c_void)> {
+        // While this is held, no member's number can pass to a new object.
+        let members = lock(&self.0);
+        let found = std::iter::from_fn(|| queue.pop()).find_map(|event| {
+            let member = members.get(&subject(event)?)?;
+            *lock(&member.debt.events) += 1;
+            Some((event, member.object))
+        });
+        // Our read cleared the descriptor, which must stay readable if more events wait.
+        let signalled = Cell::new(false);
+        queue.discard(|_| {
+            if !signalled.replace(true) {
+                let _ = nix::unistd::write(queue, &1_u64.to_ne_bytes());
+            }
+            false
+        });
+        found
+    }
+}
+
+/// What an asynchronous event is about, in the order in which they can be destroyed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Qp(QpNum),
+    Srq(SrqId),
+    Cq(CqId),
+}
+
+impl Subject {
+    fn of(event: AsyncEvent) -> Option<Self> {
+        match event {
+            AsyncEvent::CqError(cq) => Some(Self::Cq(cq)),
+            AsyncEvent::SrqLimitReached(srq) => Some(Self::Srq(srq)),
+            other => other.qp().map(Self::Qp),
+        }
+    }
+}
+
+pub fn get_async(context: &Context, into: &mut raw::AsyncEvent) -> Result<c_int> {
+    context.nic.check_owner()?;
+    let (event, element) = context.members.next(context.nic.events(), Subject::of)?;
+    *into = raw::AsyncEvent { element, event_type: codes::event_type(event) };
+    Ok(0)
+}
+
+/// # Safety
+/// The event must be one that [`get_async`] gave.
+pub unsafe fn acknowledge_async(event: &raw::AsyncEvent) {
+    let is = |kind| event.event_type == codes::event_type(kind);
+    // SAFETY: the type says what the element is, and it lives until this acknowledgement.
+    let debt = unsafe {
+        if is(AsyncEvent::CqError(CqId(0))) {
+            let cq = &*event.element.cast::<CompletionQueue>();
+            cq.object.queues().map(|_| cq.async_debt.clone())
+        } else if is(AsyncEvent::SrqLimitReached(SrqId(0))) {
+            let srq = &*event.element.cast::<SharedQueue>();
+            srq.object.queues().map(|_| srq.debt.clone())
+        } else {
+            let qp = &*event.element.cast::<QueuePair>();
+            qp.object.queues().map(|_| qp.debt.clone())
+        }
+    };
+    if let Ok(debt) = debt {
+        debt.acknowledge(1);
+    }
+}

@@ -1,0 +1,192 @@
+//! The C entry points. What is not here needs no device, and stays with the real library.
+
+use super::abi::attributes::{
+    AhAttr, CqInit, DeviceAttr, ExtendedDeviceAttr, ExtendedQpInit, GidEntry, MrInit, PortAttr,
+    QpAttr, QpInit, SrqAttr, SrqInit, Values,
+};
+use super::abi::objects::{self as raw, Ah, Mw};
+use super::abi::work::{AsyncEvent, MwBind, Wc};
+use super::addresses::{self, HeaderArea};
+use super::context::{self, Context, Device};
+use super::cq::{self, Channel, CompletionQueue};
+use super::memory::{self, Buffer, Domain, Region};
+use super::qp::{self, QueuePair};
+use super::reply::{Failure, Reply, UNSUPPORTED, take_back};
+use super::srq::{self, SharedQueue};
+use super::{events, loader, queries};
+use crate::identity;
+use crate::settings::settings;
+use nix::errno::Errno;
+use std::ffi::{c_char, c_int, c_void};
+
+/// An argument that we never look at.
+type Any = *mut c_void;
+
+/// Functions that a context's tables point to. Each body's result goes through [`Reply`].
+macro_rules! slots {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[allow(unused_unsafe)]
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
+            // SAFETY: the program keeps the call's contract, which is all that the body needs.
+            Reply::<$result>::reply(unsafe { $body })
+        }
+    )*};
+}
+
+/// As [`slots`], but exported. With the stock provider, each passes to the real library.
+macro_rules! exports {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[allow(unused_unsafe)]
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
+            static REAL: loader::Real = loader::Real::named(concat!(stringify!($name), "\0"));
+            // A thread that waits for an event may be cancelled, which unwinds it.
+            type Real = unsafe extern "C-unwind" fn($($type),*) -> $result;
+            // SAFETY: the real function has this signature. The program keeps the call's
+            // contract, which is all that it or the body needs.
+            unsafe {
+                if settings().stock {
+                    let real = REAL.in_libibverbs();
+                    return std::mem::transmute::<*mut c_void, Real>(real)($($argument),*);
+                }
+                Reply::<$result>::reply($body)
+            }
+        }
+    )*};
+}
+
+fn refuse<T>() -> Result<T, Failure> {
+    Err(UNSUPPORTED)
+}
+
+slots! {
+    fn query_port(_context: Any, port: u8, to: *mut PortAttr, size: usize) -> c_int = queries::port(port, to, size);
+    fn query_device_ex(context: &Context, input: Option<&u32>, to: *mut ExtendedDeviceAttr, size: usize) -> c_int =
+        queries::extended_device(context, input, to, size);
+    fn query_rt_values(_context: Any, values: &mut Values) -> c_int = queries::clock(values);
+    fn create_cq_ex(context: &Context, init: &CqInit) -> *mut CompletionQueue = cq::create(context, init);
+    fn req_notify_cq(cq: &CompletionQueue, solicited_only: c_int) -> c_int = cq.arm(solicited_only);
+    fn create_qp_ex(_context: Any, init: &mut ExtendedQpInit) -> *mut QueuePair = qp::create_extended(init);
+    fn alloc_mw(pd: &Domain, kind: u32) -> *mut Mw = memory::alloc_mw(pd, kind);
+    fn bind_mw(qp: &QueuePair, window: &mut Mw, how: &MwBind) -> c_int = memory::bind_mw(qp, window, how);
+    fn dealloc_mw(window: *mut Mw) -> c_int = memory::dealloc_mw(window);
+}
+
+// Devices.
+exports! {
+    fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *const Device = context::device_list(count);
+    fn ibv_free_device_list(list: Any) -> () = nix::libc::free(list);
+    fn ibv_get_device_name(device: &Device) -> *const c_char = device.name();
+    fn ibv_get_device_guid(device: &Device) -> u64 = identity::guid(device.index).to_be();
+    // Only netlink gives a device an index.
+    fn ibv_get_device_index(_device: Any) -> c_int = -1;
+    fn ibv_open_device(device: Option<&'static Device>) -> *mut Context = context::open(device);
+    fn ibv_close_device(context: *mut Context) -> c_int = context::close(context);
+    fn ibv_get_async_event(context: &Context, event: &mut AsyncEvent) -> c_int = events::get_async(context, event);
+    fn ibv_ack_async_event(event: &AsyncEvent) -> () = events::acknowledge_async(event);
+    // No page is pinned, so a fork needs no preparation: the status is IBV_FORK_UNNEEDED.
+    fn ibv_fork_init() -> c_int = 0;
+    fn ibv_is_fork_initialized() -> c_int = 2;
+}
+
+// Queries.
+exports! {
+    fn ibv_query_device(context: &Context, to: *mut DeviceAttr) -> c_int = { to.write(queries::device(context)); 0 };
+    fn ibv_query_port(_context: Any, port: u8, to: *mut PortAttr) -> c_int = queries::port(port, to, queries::OLDEST_PORT_ATTR);
+    fn ibv_query_port_speed(_context: Any, port: u32, speed: &mut u64) -> c_int = queries::port_speed(port, speed);
+    fn ibv_query_pkey(_context: Any, port: u8, index: c_int, pkey: &mut u16) -> c_int = queries::pkey(port, index, pkey);
+    fn ibv_get_pkey_index(_context: Any, port: u8, pkey: u16) -> c_int = queries::pkey_index(port, pkey);
+    fn ibv_query_gid(_context: Any, port: u8, index: u32, gid: &mut [u8; 16]) -> c_int = queries::gid(port, index, gid);
+    fn ibv_query_gid_type(_context: Any, port: u8, index: u32, kind: &mut u32) -> c_int = queries::gid_type(port, index, kind);
+    fn _ibv_query_gid_ex(_context: Any, port: u32, index: u32, to: *mut GidEntry, flags: u32, size: usize) -> c_int =
+        queries::gid_entry(port, index, to, flags, size);
+    fn _ibv_query_gid_table(_context: Any, to: *mut GidEntry, room: usize, flags: u32, size: usize) -> isize =
+        queries::gid_table(to, room, flags, size);
+}
+
+// Memory.
+exports! {
+    fn ibv_alloc_pd(context: &Context) -> *mut Domain = memory::alloc_pd(context);
+    fn ibv_dealloc_pd(pd: *mut Domain) -> c_int = memory::dealloc_pd(pd);
+    fn ibv_reg_mr(pd: &Domain, at: *mut u8, length: usize, access: u32) -> *mut Region =
+        memory::reg_mr(pd, at, length, at as u64, access);
+    fn ibv_reg_mr_iova(pd: &Domain, at: *mut u8, length: usize, iova: u64, access: u32) -> *mut Region =
+        memory::reg_mr(pd, at, length, iova, access);
+    fn ibv_reg_mr_iova2(pd: &Domain, at: *mut u8, length: usize, iova: u64, access: u32) -> *mut Region =
+        memory::reg_mr(pd, at, length, iova, access);
+    fn ibv_reg_mr_ex(pd: &Domain, init: &MrInit) -> *mut Region = memory::reg_mr_ex(pd, init);
+    fn ibv_rereg_mr(region: &mut Region, changes: u32, pd: Option<&Domain>, at: *mut u8, length: usize, access: u32) -> c_int =
+        memory::rereg_mr(region, changes, pd, at, length, access);
+    fn ibv_dereg_mr(region: *mut Region) -> c_int = memory::dereg_mr(region);
+    fn ibv_alloc_buf(pd: &Domain, length: usize, buffer: &mut *mut Buffer) -> *mut u8 = memory::alloc_buf(pd, length, buffer);
+    fn ibv_reg_buf_mr(pd: &Domain, buffer: &Buffer, at: *mut u8, length: usize, access: u32) -> *mut Region =
+        buffer.register(pd, at, length, access);
+    fn ibv_free_buf(buffer: *mut Buffer) -> () = _ = take_back(buffer, |_| Ok(()));
+    fn ibv_export_buf_dmabuf_fd(_buffer: Any) -> c_int = Err::<c_int, _>(Failure(Errno::ENODATA));
+}
+
+// Queues.
+exports! {
+    fn ibv_create_comp_channel(context: &Context) -> *mut Channel = cq::create_channel(context);
+    fn ibv_destroy_comp_channel(channel: *mut Channel) -> c_int = cq::destroy_channel(channel);
+    fn ibv_get_cq_event(channel: &Channel, cq: &mut *mut CompletionQueue, cq_context: &mut Any) -> c_int =
+        cq::get_event(channel, cq, cq_context);
+    fn ibv_ack_cq_events(cq: &CompletionQueue, count: u32) -> () = cq.acknowledge(count);
+    fn ibv_create_cq(context: &Context, cqe: u32, cq_context: Any, channel: *const raw::Channel, comp_vector: u32) -> *mut CompletionQueue =
+        cq::create(context, &CqInit { cqe, cq_context, channel, comp_vector, ..CqInit::default() });
+    fn ibv_resize_cq(cq: &CompletionQueue, capacity: c_int) -> c_int = cq.resize(capacity);
+    fn ibv_destroy_cq(cq: *mut CompletionQueue) -> c_int = cq::destroy(cq);
+    fn ibv_create_srq(pd: &Domain, init: &mut SrqInit) -> *mut SharedQueue = srq::create(pd, init);
+    fn ibv_modify_srq(srq: &SharedQueue, attr: &SrqAttr, mask: u32) -> c_int = srq.modify(attr, mask);
+    fn ibv_query_srq(srq: &SharedQueue, attr: &mut SrqAttr) -> c_int = srq.query(attr);
+    fn ibv_destroy_srq(srq: *mut SharedQueue) -> c_int = srq::destroy(srq);
+    fn ibv_create_qp(pd: &Domain, init: &mut QpInit) -> *mut QueuePair = qp::create(pd, init, None);
+    fn ibv_modify_qp(qp: &QueuePair, attr: &QpAttr, mask: u32) -> c_int = qp.modify(attr, mask);
+    fn ibv_query_qp(qp: &QueuePair, attr: &mut QpAttr, mask: u32, init: Option<&mut QpInit>) -> c_int = qp.query(attr, mask, init);
+    fn ibv_qp_to_qp_ex(qp: &QueuePair) -> *const QueuePair = qp.extended();
+    // A WRITE's last word lands last, but the rest is in no promised order.
+    fn ibv_query_qp_data_in_order(_qp: Any, _opcode: u32, _flags: u32) -> c_int = 0;
+    fn ibv_destroy_qp(qp: *mut QueuePair) -> c_int = qp::destroy(qp);
+}
+
+// Addresses.
+exports! {
+    fn ibv_create_ah(pd: &Domain, attr: &AhAttr) -> *mut Ah = addresses::create(pd, attr);
+    fn ibv_init_ah_from_wc(_context: Any, port: u8, wc: &Wc, area: Option<&HeaderArea>, to: *mut AhAttr) -> c_int =
+        addresses::to_sender(port, wc, area).map(|attr| { to.write(attr); 0 });
+    fn ibv_create_ah_from_wc(pd: &Domain, wc: &Wc, area: Option<&HeaderArea>, port: u8) -> *mut Ah =
+        addresses::to_sender(port, wc, area).and_then(|attr| addresses::create(pd, &attr));
+    fn ibv_destroy_ah(ah: *mut Ah) -> c_int = addresses::destroy(ah);
+    fn ibv_resolve_eth_l2_from_gid(_context: Any, attr: &AhAttr, mac: &mut [u8; 6], vlan: Option<&mut u16>) -> c_int =
+        addresses::resolve_mac(attr, mac, vlan);
+}
+
+// What the device lacks.
+exports! {
+    fn ibv_attach_mcast(_qp: Any, _gid: Any, _lid: u16) -> c_int = refuse::<()>();
+    fn ibv_detach_mcast(_qp: Any, _gid: Any, _lid: u16) -> c_int = refuse::<()>();
+    fn ibv_query_ece(_qp: Any, _ece: Any) -> c_int = refuse::<()>();
+    fn ibv_set_ece(_qp: Any, _ece: Any) -> c_int = refuse::<()>();
+    fn ibv_import_device(_descriptor: c_int) -> Any = refuse::<Any>();
+    fn ibv_import_pd(_context: Any, _handle: u32) -> Any = refuse::<Any>();
+    fn ibv_import_mr(_pd: Any, _handle: u32) -> Any = refuse::<Any>();
+    fn ibv_import_dm(_context: Any, _handle: u32) -> Any = refuse::<Any>();
+    fn ibv_unimport_pd(_pd: Any) -> () = ();
+    fn ibv_unimport_mr(_region: Any) -> () = ();
+    fn ibv_unimport_dm(_memory: Any) -> () = ();
+    fn ibv_reg_dmabuf_mr(_pd: Any, _offset: u64, _length: usize, _iova: u64, _descriptor: c_int, _access: u32) -> Any =
+        refuse::<Any>();
+    fn ibv_dm_export_dmabuf_fd(_memory: Any) -> c_int = refuse::<c_int>();
+    fn ibv_alloc_dmah(_context: Any, _attr: Any) -> Any = refuse::<Any>();
+    fn ibv_dealloc_dmah(_handle: Any) -> c_int = refuse::<()>();
+    fn _ibv_query_comp_cntr_caps(_context: Any, caps: *mut u8, size: usize) -> c_int = { caps.write_bytes(0, size); refuse::<()>() };
+    fn ibv_create_comp_cntr(_context: Any, _attr: Any) -> Any = refuse::<Any>();
+    fn ibv_destroy_comp_cntr(_counter: Any) -> c_int = refuse::<()>();
+    fn ibv_qp_attach_comp_cntr(_qp: Any, _counter: Any, _attr: Any) -> c_int = refuse::<()>();
+    fn ibv_set_comp_cntr(_counter: Any, _value: u64) -> c_int = refuse::<()>();
+    fn ibv_set_err_comp_cntr(_counter: Any, _value: u64) -> c_int = refuse::<()>();
+    fn ibv_inc_comp_cntr(_counter: Any, _amount: u64) -> c_int = refuse::<()>();
+    fn ibv_inc_err_comp_cntr(_counter: Any, _amount: u64) -> c_int = refuse::<()>();
+    fn ibv_read_comp_cntr(_counter: Any, _value: Any) -> c_int = refuse::<()>();
+    fn ibv_read_err_comp_cntr(_counter: Any, _value: Any) -> c_int = refuse::<()>();
+}

@@ -1,0 +1,51 @@
+//! A lock that one C call takes and a later one gives up.
+
+use bnxt_re::internals::memory::{Barrier, BiasedGuard, BiasedLock};
+use std::cell::UnsafeCell;
+use std::mem::ManuallyDrop;
+
+pub struct HeldLock<T: 'static> {
+    lock: BiasedLock<T>,
+    guard: UnsafeCell<Option<ManuallyDrop<BiasedGuard<'static, T>>>>,
+}
+
+impl<T> HeldLock<T> {
+    pub fn new(value: T) -> Self {
+        Self { lock: BiasedLock::new(value, Barrier::new()), guard: UnsafeCell::new(None) }
+    }
+
+    /// # Safety
+    /// The lock must not move before this thread has called [`Self::leave`].
+    #[inline]
+    pub unsafe fn enter(&self) {
+        // SAFETY: the caller keeps the lock in place, and only its holder touches `guard`.
+        unsafe {
+            let lock: *const BiasedLock<T> = &self.lock;
+            let guard = (*lock).lock();
+            *self.guard.get() = Some(ManuallyDrop::new(guard));
+        }
+    }
+
+    /// Runs `act` on the value under the lock, from a thread that is not inside.
+    pub fn briefly<R>(&self, act: impl FnOnce(&mut T) -> R) -> R {
+        act(&mut self.lock.lock())
+    }
+
+    /// Runs `act` on the value, unless nobody has entered.
+    ///
+    /// # Safety
+    /// No other thread may be inside, and `act` must not use this lock.
+    #[inline]
+    pub unsafe fn with<R>(&self, act: impl FnOnce(&mut T) -> R) -> Option<R> {
+        // SAFETY: the caller's promise.
+        unsafe { (*self.guard.get()).as_mut() }.map(|guard| act(guard))
+    }
+
+    /// # Safety
+    /// No other thread may be inside.
+    #[inline]
+    pub unsafe fn leave(&self) {
+        // SAFETY: the caller's promise.
+        drop(unsafe { (*self.guard.get()).take() }.map(ManuallyDrop::into_inner));
+    }
+}

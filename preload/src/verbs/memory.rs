@@ -1,0 +1,244 @@
+//! Protection domains, regions, windows, and buffers that peers can map.
+
+use super::abi::attributes::MrInit;
+use super::abi::objects::{self as raw, Mw};
+use super::abi::work::{MW_TYPE_1, MW_TYPE_2, MwBind};
+use super::context::Context;
+use super::data_path::{Entries, bind, flags};
+use super::qp::QueuePair;
+use super::reply::{Failure, INVALID, Result, UNSUPPORTED, hand_over, require, take_back};
+use crate::codes;
+use bnxt_re::internals::driver::{Opcode, SendRequest};
+use bnxt_re::internals::memory::{Registered, SharedMemory};
+use bnxt_re::{Access, Key, PdId, WindowType};
+use std::ffi::c_int;
+
+#[repr(transparent)]
+pub struct Domain(raw::Pd);
+
+impl Domain {
+    pub fn context(&self) -> &Context {
+        // SAFETY: a context outlives its objects.
+        unsafe { Context::of(self.0.context) }
+    }
+
+    pub fn id(&self) -> PdId {
+        PdId(self.0.handle)
+    }
+
+    pub fn raw(&self) -> *const raw::Pd {
+        &self.0
+    }
+}
+
+pub fn alloc_pd(context: &Context) -> Result<*mut Domain> {
+    Ok(hand_over(Domain(raw::Pd { context: context.raw(), handle: context.nic.alloc_pd()?.0 })))
+}
+
+/// # Safety
+/// As for [`take_back`].
+pub unsafe fn dealloc_pd(pd: *mut Domain) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { take_back(pd, |pd| Ok(pd.context().nic.dealloc_pd(pd.id())?)) }
+}
+
+#[repr(C)]
+#[derive(Clone)]
+pub struct Region {
+    raw: raw::Mr,
+    memory: Registered,
+    /// The address by which requests name its first byte.
+    start: u64,
+    access: Access,
+}
+
+/// # Safety
+/// The program must leave the bytes to the device while requests use them.
+unsafe fn foreign(address: *mut u8, length: usize) -> Result<Registered> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { Registered::foreign(address, length) }?)
+}
+
+/// As in the kernel, a region that windows can be bound to must be writable too.
+fn check_rights(memory: &Registered, access: Access) -> Result<()> {
+    Ok(memory.check_rights(!(access - Access::REMOTE_READ).is_empty())?)
+}
+
+fn register(pd: &Domain, memory: Registered, iova: u64, flags: u32) -> Result<*mut Region> {
+    let (access, zero_based) = codes::region_access(flags)?;
+    let start = if zero_based { 0 } else { iova };
+    check_rights(&memory, access)?;
+    let Key(key) = pd.context().nic.register(pd.id(), memory.clone(), start, access)?;
+    let (addr, length) = (memory.span().address() as *mut u8, memory.span().len());
+    let (context, pd) = (pd.0.context, pd.raw());
+    let raw = raw::Mr { context, pd, addr, length, handle: key, lkey: key, rkey: key };
+    Ok(hand_over(Region { raw, memory, start, access }))
+}
+
+/// # Safety
+/// As for [`foreign`].
+pub unsafe fn reg_mr(
+    pd: &Domain,
+    address: *mut u8,
+    length: usize,
+    iova: u64,
+    flags: u32,
+) -> Result<*mut Region> {
+    // What is not offered is refused as such, whatever the range: implicit paging has none.
+    codes::region_access(flags)?;
+    // SAFETY: the caller's promise.
+    register(pd, unsafe { foreign(address, length) }?, iova, flags)
+}
+
+/// # Safety
+/// As for [`foreign`], and `init.buf` must be live if the mask names it.
+pub unsafe fn reg_mr_ex(pd: &Domain, init: &MrInit) -> Result<*mut Region> {
+    const IOVA: u64 = 1;
+    const ADDRESS: u64 = 2;
+    const BUFFER: u64 = 1 << 5;
+    let mask = init.comp_mask;
+    require(mask & !(IOVA | ADDRESS | BUFFER) == 0, UNSUPPORTED)?;
+    require(mask & ADDRESS != 0, INVALID)?;
+    let iova = if mask & IOVA != 0 { init.iova } else { init.addr as u64 };
+    // SAFETY: the caller's promise.
+    unsafe {
+        if mask & BUFFER == 0 {
+            return reg_mr(pd, init.addr, init.length, iova, init.access);
+        }
+        let buffer = init.buf.cast::<Buffer>().as_ref().ok_or(INVALID)?;
+        register(pd, buffer.part(pd, init.addr, init.length)?, iova, init.access)
+    }
+}
+
+/// # Safety
+/// As for [`take_back`].
+pub unsafe fn dereg_mr(region: *mut Region) -> Result<()> {
+    // SAFETY: the caller's promise, and a context outlives its objects.
+    unsafe {
+        take_back(region, |Region { raw, .. }| {
+            Ok(Context::of(raw.context).nic.deregister(Key(raw.handle))?)
+        })
+    }
+}
+
+/// Gives the region new keys. A refusal leaves it as it was.
+///
+/// # Safety
+/// As for [`foreign`].
+pub unsafe fn rereg_mr(
+    region: &mut Region,
+    changes: u32,
+    pd: Option<&Domain>,
+    address: *mut u8,
+    length: usize,
+    flags: u32,
+) -> c_int {
+    const TRANSLATION: u32 = 1;
+    const PD: u32 = 2;
+    const ACCESS: u32 = 4;
+    const BAD_INPUT: c_int = -1;
+    const REFUSED: c_int = -4;
+    let has = |change| changes & change != 0;
+    if changes & !(TRANSLATION | PD | ACCESS) != 0
+        || has(TRANSLATION) && (address.is_null() || length == 0)
+        || !has(ACCESS) && flags != 0
+    {
+        INVALID.report();
+        return BAD_INPUT;
+    }
+    let mut replace = || -> Result<()> {
+        let Region { mut raw, mut memory, mut start, mut access } = Region::clone(region);
+        // SAFETY: a domain outlives its regions.
+        let pd = if has(PD) { pd.ok_or(INVALID)? } else { unsafe { &*raw.pd.cast::<Domain>() } };
+        require(changes != 0 && pd.0.context == raw.context, INVALID)?;
+        if has(TRANSLATION) {
+            // SAFETY: the caller's promise.
+            memory = unsafe { foreign(address, length) }?;
+            (raw.addr, raw.length, start) = (address, length, address as u64);
+        }
+        if has(ACCESS) {
+            let zero_based;
+            (access, zero_based) = codes::region_access(flags)?;
+            start = if zero_based { 0 } else { start };
+        }
+        check_rights(&memory, access)?;
+        let nic = &pd.context().nic;
+        let Key(key) = nic.reregister(Key(raw.handle), pd.id(), memory.clone(), start, access)?;
+        raw = raw::Mr { pd: pd.raw(), handle: key, lkey: key, rkey: key, ..raw };
+        *region = Region { raw, memory, start, access };
+        Ok(())
+    };
+    replace().map_err(Failure::report).map_or(REFUSED, |()| 0)
+}
+
+/// Memory from `ibv_alloc_buf`. A region on it keeps it mapped.
+pub struct Buffer {
+    memory: Registered,
+    pd: *const raw::Pd,
+}
+
+impl Buffer {
+    fn part(&self, pd: &Domain, address: *mut u8, length: usize) -> Result<Registered> {
+        require(pd.raw() == self.pd, INVALID)?;
+        let at = address.addr().wrapping_sub(self.memory.span().address());
+        self.memory.part(at, length).ok_or(INVALID)
+    }
+
+    pub fn register(
+        &self,
+        pd: &Domain,
+        address: *mut u8,
+        length: usize,
+        flags: u32,
+    ) -> Result<*mut Region> {
+        register(pd, self.part(pd, address, length)?, address as u64, flags)
+    }
+}
+
+pub fn alloc_buf(pd: &Domain, length: usize, handle: &mut *mut Buffer) -> Result<*mut u8> {
+    pd.context().nic.check_owner()?;
+    require(length != 0, INVALID)?;
+    let memory = SharedMemory::allocate(length)?;
+    let address = memory.span().address() as *mut u8;
+    *handle = hand_over(Buffer { memory, pd: pd.raw() });
+    Ok(address)
+}
+
+pub fn alloc_mw(pd: &Domain, r#type: u32) -> Result<*mut Mw> {
+    let kind = match r#type {
+        MW_TYPE_1 => WindowType::One,
+        MW_TYPE_2 => WindowType::Two,
+        _ => return Err(INVALID),
+    };
+    let Key(rkey) = pd.context().nic.alloc_window(pd.id(), kind)?;
+    Ok(hand_over(Mw { context: pd.0.context, pd: pd.raw(), rkey, handle: rkey, r#type }))
+}
+
+/// Binds a window of type 1, whose new key is ours to choose.
+///
+/// # Safety
+/// The region in `how` must be null or live.
+pub unsafe fn bind_mw(qp: &QueuePair, window: &mut Mw, how: &MwBind) -> Result<()> {
+    let Key(rkey) = Key(window.rkey).next();
+    let request = SendRequest {
+        id: how.wr_id,
+        opcode: Opcode::BIND_MW,
+        flags: flags(how.send_flags),
+        // SAFETY: the caller's promise.
+        bind: unsafe { bind(Some(window), rkey, &how.bind_info) },
+        ..SendRequest::default()
+    };
+    let posted = qp.object.queues()?.send.lock().post(&request, Entries::keyed(&[]));
+    posted.map_err(|refused| refused.error)?;
+    window.rkey = rkey;
+    Ok(())
+}
+
+/// # Safety
+/// As for [`take_back`].
+pub unsafe fn dealloc_mw(window: *mut Mw) -> Result<()> {
+    // SAFETY: the caller's promise, and a context outlives its objects.
+    unsafe {
+        take_back(window, |mw| Ok(Context::of(mw.context).nic.dealloc_window(Key(mw.handle))?))
+    }
+}

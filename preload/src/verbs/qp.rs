@@ -1,0 +1,185 @@
+//! Queue pairs.
+
+use super::abi::attributes::{ExtendedQpInit, QpAttr, QpCap, QpInit};
+use super::abi::objects as raw;
+use super::builder::{self, Batch};
+use super::context::Context;
+use super::data_path::{CqObject, QpObject, SrqObject, WorkQueues};
+use super::events::{Debt, Subject};
+use super::held::HeldLock;
+use super::memory::Domain;
+use super::reply::{INVALID, Result, UNSUPPORTED, hand_over, require, take_back};
+use crate::codes::{self, RawAttributes};
+use bnxt_re::internals::driver::{Qp, QpConfig, QpControl};
+use bnxt_re::{Capabilities, QpState};
+use std::sync::Arc;
+
+#[repr(C)]
+pub struct QueuePair {
+    pub object: QpObject,
+    pub control: QpControl<()>,
+    /// Only a QP that was created for the `ibv_wr_*` calls has one.
+    pub batch: Option<HeldLock<Batch>>,
+    pub debt: Arc<Debt>,
+}
+
+/// Copies the fields that two forms of a QP's attributes both have.
+macro_rules! convert {
+    ($from:expr => $to:ident { $($rest:tt)* }) => {
+        convert!($from => $to { $($rest)* } qp_state cur_qp_state path_mtu qkey rq_psn sq_psn
+            dest_qp_num qp_access_flags pkey_index en_sqd_async_notify max_rd_atomic
+            max_dest_rd_atomic min_rnr_timer port_num timeout retry_cnt rnr_retry)
+    };
+    ($from:expr => $to:ident { $($rest:tt)* } $($field:ident)+) => {
+        $to { $($field: $from.$field,)+ $($rest)* }
+    };
+}
+
+/// # Safety
+/// The CQs and the SRQ in `init` must be null or live.
+unsafe fn configure(pd: &Domain, init: &QpInit) -> Result<QpConfig<()>> {
+    let transport = codes::transport(init.qp_type)?;
+    let cq = |cq: *const raw::Cq| -> Result<_> {
+        // SAFETY: the caller's promise.
+        let (context, cq) =
+            unsafe { (cq.as_ref().ok_or(INVALID)?.context, &*cq.cast::<CqObject>()) };
+        require(context == pd.context().raw(), INVALID)?;
+        Ok(cq.queues()?.clone())
+    };
+    // SAFETY: the caller's promise.
+    let srq = unsafe { init.srq.cast::<SrqObject>().as_ref() };
+    let QpCap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } = init.cap;
+    Ok(QpConfig {
+        pd: pd.id(),
+        transport,
+        capabilities: Capabilities {
+            max_send_wr,
+            max_recv_wr,
+            max_send_sge,
+            max_recv_sge,
+            max_inline: max_inline_data,
+        },
+        signal_all: init.sq_sig_all != 0,
+        send_cq: cq(init.send_cq)?,
+        recv_cq: cq(init.recv_cq)?,
+        srq: srq.map(|srq| srq.queues().cloned()).transpose()?,
+    })
+}
+
+fn granted(qp: &QpControl<()>) -> QpCap {
+    let Capabilities { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline } =
+        qp.config().capabilities;
+    QpCap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data: max_inline }
+}
+
+/// With `operations`, the QP takes the `ibv_wr_*` calls.
+///
+/// # Safety
+/// The CQs and the SRQ in `init` must be null or live.
+pub unsafe fn create(
+    pd: &Domain,
+    init: &mut QpInit,
+    operations: Option<u64>,
+) -> Result<*mut QueuePair> {
+    // SAFETY: the caller's promise.
+    let config = unsafe { configure(pd, init) }?;
+    require(operations.unwrap_or(0) & !builder::operations(config.transport) == 0, UNSUPPORTED)?;
+    let Qp { control, send, receive } = Qp::create(config)?;
+    init.cap = granted(&control);
+    let (number, debt) = (control.number(), Arc::<Debt>::default());
+    let base = raw::Qp {
+        context: pd.context().raw(),
+        qp_context: init.qp_context,
+        pd: pd.raw(),
+        send_cq: init.send_cq,
+        recv_cq: init.recv_cq,
+        srq: init.srq,
+        handle: number.0,
+        qp_num: number.0,
+        state: QpState::Reset as u32,
+        qp_type: codes::qp_type(control.config().transport),
+        ..Default::default()
+    };
+    let made = hand_over(QueuePair {
+        object: QpObject::new(builder::extend(base), WorkQueues::new(send, receive)),
+        control,
+        batch: operations.map(|_| HeldLock::new(Batch::default())),
+        debt: debt.clone(),
+    });
+    pd.context().members.add(Subject::Qp(number), made, &debt);
+    Ok(made)
+}
+
+/// # Safety
+/// The objects in `init` must be null or live.
+pub unsafe fn create_extended(init: &mut ExtendedQpInit) -> Result<*mut QueuePair> {
+    const PD: u32 = 1;
+    const CREATE_FLAGS: u32 = 1 << 2;
+    const SEND_OPS: u32 = 1 << 6;
+    let mask = init.comp_mask;
+    require(mask & !(PD | CREATE_FLAGS | SEND_OPS) == 0, UNSUPPORTED)?;
+    require(mask & CREATE_FLAGS == 0 || init.create_flags == 0, UNSUPPORTED)?;
+    require(mask & PD != 0, INVALID)?;
+    // An older program's struct ends before this field.
+    let operations = if mask & SEND_OPS != 0 { Some(init.send_ops_flags) } else { None };
+    // SAFETY: the caller's promise. The extended struct starts with the plain one.
+    unsafe {
+        let pd = init.pd.cast::<Domain>().as_ref().ok_or(INVALID)?;
+        create(pd, &mut *std::ptr::from_mut(init).cast(), operations)
+    }
+}
+
+impl QueuePair {
+    fn base(&self) -> *mut raw::Qp {
+        self.object.raw.get().cast()
+    }
+
+    pub fn modify(&self, attr: &QpAttr, mask: u32) -> Result<()> {
+        let change = convert!(attr => RawAttributes { path: attr.ah_attr.into() }).decode(mask)?;
+        let queues = self.object.queues()?;
+        let mut send = queues.send.lock();
+        let mut receive = queues.receive.as_ref().map(|queue| queue.lock());
+        self.control.modify(&mut send, receive.as_deref_mut(), &change)?;
+        if let Some(state) = change.state {
+            // SAFETY: the field is ours to write.
+            unsafe { (*self.base()).state = state as u32 };
+        }
+        Ok(())
+    }
+
+    pub fn query(&self, attr: &mut QpAttr, mask: u32, init: Option<&mut QpInit>) -> Result<()> {
+        let (now, cap) = (RawAttributes::encode(&self.control.query()?), granted(&self.control));
+        *attr = convert!(now => QpAttr { ah_attr: now.path.into(), cap, ..Default::default() });
+        if mask & bnxt_re::AttributeMask::STATE.bits() != 0 {
+            // SAFETY: the field is ours to write.
+            unsafe { (*self.base()).state = now.qp_state };
+        }
+        if let Some(init) = init {
+            // SAFETY: the QP is live.
+            let raw::Qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } =
+                unsafe { *self.base() };
+            let sq_sig_all = self.control.config().signal_all.into();
+            *init = QpInit { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all };
+        }
+        Ok(())
+    }
+
+    pub fn extended(&self) -> *const Self {
+        if self.batch.is_some() { self } else { std::ptr::null() }
+    }
+
+    fn release(&self) -> Result<()> {
+        self.object.queues()?;
+        // SAFETY: a context outlives its objects.
+        let context = unsafe { Context::of((*self.base()).context) };
+        context.members.retire(Subject::Qp(self.control.number()));
+        Ok(())
+    }
+}
+
+/// # Safety
+/// As for [`take_back`].
+pub unsafe fn destroy(qp: *mut QueuePair) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { take_back(qp, QueuePair::release) }
+}

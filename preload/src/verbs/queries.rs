@@ -1,0 +1,189 @@
+//! What the device and its port say of themselves.
+
+use super::abi::attributes::{self as raw, DeviceAttr, ExtendedDeviceAttr, PortAttr, Values};
+use super::context::{Context, c_text};
+use super::extended_cq::{CLOCK, CLOCK_KHZ};
+use super::reply::{Failure, INVALID, Result, require};
+use crate::identity;
+use bnxt_re::hw::MAX_MESSAGE;
+use bnxt_re::internals::control::Control;
+use bnxt_re::{GidEntry, GidType, Limits, Mtu};
+use std::ffi::c_int;
+
+/// The exported `ibv_query_port` fills only the fields that the first versions had.
+pub const OLDEST_PORT_ATTR: usize = std::mem::offset_of!(PortAttr, port_cap_flags2);
+
+/// Fills a struct whose size is the program's: an older one is cut short, a newer one padded.
+///
+/// # Safety
+/// `to` must have room for `size` bytes.
+unsafe fn fill<T>(to: *mut T, size: usize, value: T) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        to.cast::<u8>().write_bytes(0, size);
+        to.cast::<u8>().copy_from((&raw const value).cast(), size.min(size_of::<T>()));
+    }
+}
+
+fn check_port(port: impl Into<u32>) -> Result<()> {
+    require(port.into() == 1, INVALID)
+}
+
+pub fn device(context: &Context) -> DeviceAttr {
+    let (profile, guid) = (context.nic.profile(), identity::guid(context.device.index).to_be());
+    let limits = Limits::of(profile);
+    DeviceAttr {
+        fw_ver: c_text(identity::FIRMWARE),
+        node_guid: guid,
+        sys_image_guid: guid,
+        max_mr_size: u64::MAX,
+        page_size_cap: !0xfff,
+        vendor_id: bnxt_re::Profile::VENDOR_ID.into(),
+        vendor_part_id: profile.part_id().into(),
+        max_qp: limits.max_qp,
+        max_qp_wr: limits.max_qp_wr,
+        device_cap_flags: identity::DEVICE_CAPS,
+        max_sge: limits.max_sge,
+        max_sge_rd: limits.max_sge,
+        max_cq: limits.max_cq,
+        max_cqe: limits.max_cqe,
+        max_mr: limits.max_keys,
+        max_pd: limits.max_pd,
+        max_qp_rd_atom: limits.max_rd_atomic,
+        max_res_rd_atom: limits.max_rd_atomic * limits.max_qp,
+        max_qp_init_rd_atom: limits.max_rd_atomic,
+        atomic_cap: identity::ATOMIC_GLOBAL,
+        max_mw: limits.max_keys,
+        max_ah: limits.max_ah,
+        max_srq: limits.max_srq,
+        max_srq_wr: limits.max_srq_wr,
+        max_srq_sge: limits.max_srq_sge,
+        max_pkeys: 1,
+        phys_port_cnt: 1,
+        ..Default::default()
+    }
+}
+
+/// # Safety
+/// As for [`fill`].
+pub unsafe fn extended_device(
+    context: &Context,
+    comp_mask: Option<&u32>,
+    to: *mut ExtendedDeviceAttr,
+    size: usize,
+) -> Result<()> {
+    require(comp_mask.is_none_or(|&mask| mask == 0) && size >= size_of::<DeviceAttr>(), INVALID)?;
+    let attr = ExtendedDeviceAttr {
+        orig_attr: device(context),
+        completion_timestamp_mask: u64::MAX,
+        hca_core_clock: CLOCK_KHZ,
+        device_cap_flags_ex: identity::DEVICE_CAPS.into(),
+        phys_port_cnt_ex: 1,
+        ..Default::default()
+    };
+    // SAFETY: the caller's promise.
+    unsafe { fill(to, size, attr) };
+    Ok(())
+}
+
+pub fn clock(values: &mut Values) -> Result<()> {
+    const RAW_CLOCK: u32 = 1;
+    require(values.comp_mask & !RAW_CLOCK == 0, INVALID)?;
+    // A raw clock is a count of ticks, which verbs puts in `tv_nsec` whole.
+    let now = CLOCK.now().map_err(Failure)?;
+    values.raw_clock.tv_sec = 0;
+    values.raw_clock.tv_nsec = now.tv_sec() * 1_000_000_000 + now.tv_nsec();
+    Ok(())
+}
+
+/// # Safety
+/// As for [`fill`].
+pub unsafe fn port(port: u8, to: *mut PortAttr, size: usize) -> Result<()> {
+    check_port(port)?;
+    let attr = PortAttr {
+        state: identity::PORT_ACTIVE.into(),
+        max_mtu: Mtu::B4096 as u32,
+        active_mtu: Mtu::B4096 as u32,
+        gid_tbl_len: GidEntry::TABLE.len() as u32,
+        port_cap_flags: identity::PORT_CAPS,
+        max_msg_sz: MAX_MESSAGE,
+        pkey_tbl_len: 1,
+        max_vl_num: 1,
+        active_width: identity::WIDTH_4X,
+        active_speed: identity::SPEED_EDR,
+        active_speed_ex: identity::SPEED_EDR.into(),
+        phys_state: identity::PHYSICAL_LINK_UP,
+        link_layer: identity::LINK_LAYER_ETHERNET,
+        flags: identity::PORT_GRH_REQUIRED,
+        ..Default::default()
+    };
+    // SAFETY: the caller's promise.
+    unsafe { fill(to, size, attr) };
+    Ok(())
+}
+
+/// Four lanes of 25 Gb/s, in units of 100 Mb/s.
+pub fn port_speed(port: u32, speed: &mut u64) -> Result<()> {
+    check_port(port).map(|()| *speed = 1000)
+}
+
+pub fn pkey(port: u8, index: c_int, pkey: &mut u16) -> Result<c_int> {
+    check_port(port).and(require(index == 0, INVALID))?;
+    *pkey = identity::DEFAULT_PKEY.to_be();
+    Ok(0)
+}
+
+pub fn pkey_index(port: u8, pkey: u16) -> Result<c_int> {
+    check_port(port).and(require(pkey == identity::DEFAULT_PKEY.to_be(), INVALID)).map(|()| 0)
+}
+
+fn entry(port: u32, index: u32) -> Result<GidEntry> {
+    check_port(port)?;
+    GidEntry::TABLE.get(index as usize).copied().ok_or(INVALID)
+}
+
+pub fn gid(port: u8, index: u32, gid: &mut [u8; 16]) -> Result<c_int> {
+    *gid = entry(port.into(), index)?.gid.octets();
+    Ok(0)
+}
+
+/// This private call numbers the types differently from `ibv_gid_entry`.
+pub fn gid_type(port: u8, index: u32, kind: &mut u32) -> Result<c_int> {
+    *kind = (entry(port.into(), index)?.kind == GidType::RoceV2).into();
+    Ok(0)
+}
+
+/// # Safety
+/// As for [`fill`].
+pub unsafe fn gid_entry(
+    port_num: u32,
+    gid_index: u32,
+    to: *mut raw::GidEntry,
+    flags: u32,
+    size: usize,
+) -> Result<()> {
+    require(flags == 0 && size >= size_of::<raw::GidEntry>(), INVALID)?;
+    let GidEntry { gid, kind } = entry(port_num, gid_index)?;
+    let entry = raw::GidEntry {
+        gid: zerocopy::transmute!(gid.octets()),
+        gid_index,
+        port_num,
+        gid_type: if kind == GidType::RoceV2 { 2 } else { 1 },
+        ndev_ifindex: identity::INTERFACE.1,
+    };
+    // SAFETY: the caller's promise.
+    unsafe { fill(to, size, entry) };
+    Ok(())
+}
+
+/// Gives the number of entries, or a negated `errno`.
+///
+/// # Safety
+/// `to` must have room for `room` entries of `size` bytes.
+pub unsafe fn gid_table(to: *mut raw::GidEntry, room: usize, flags: u32, size: usize) -> isize {
+    let count = GidEntry::TABLE.len();
+    // SAFETY: the caller's promise.
+    let write = |at: usize| unsafe { gid_entry(1, at as u32, to.byte_add(at * size), flags, size) };
+    let written = require(room >= count, INVALID).and_then(|()| (0..count).try_for_each(write));
+    written.map_or_else(|failure| -failure.report() as isize, |()| count as isize)
+}

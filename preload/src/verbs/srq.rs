@@ -1,0 +1,73 @@
+//! Shared receive queues.
+
+use super::abi::attributes::{SrqAttr, SrqInit};
+use super::abi::objects as raw;
+use super::context::Context;
+use super::data_path::SrqObject;
+use super::events::{Debt, Subject};
+use super::memory::Domain;
+use super::reply::{BUSY, INVALID, Result, hand_over, require, take_back};
+use bnxt_re::internals::driver::Srq;
+use std::sync::Arc;
+
+#[repr(C)]
+pub struct SharedQueue {
+    pub object: SrqObject,
+    pub debt: Arc<Debt>,
+    context: *mut raw::Context,
+    max_sge: u32,
+}
+
+pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedQueue> {
+    let (context, SrqAttr { max_wr, max_sge, .. }) = (pd.context(), init.attr);
+    require(max_wr != 0, INVALID)?;
+    let srq = Srq::create(Arc::clone(&context.nic) as _, pd.id(), max_wr, max_sge)?;
+    let (id, debt) = (srq.id(), Arc::<Debt>::default());
+    init.attr.max_wr = srq.capacity();
+    let raw = raw::Srq {
+        context: context.raw(),
+        srq_context: init.srq_context,
+        pd: pd.raw(),
+        handle: id.0,
+        ..Default::default()
+    };
+    let object = SrqObject::new(raw, Arc::new(srq));
+    let made = hand_over(SharedQueue { object, debt: debt.clone(), context: raw.context, max_sge });
+    context.members.add(Subject::Srq(id), made, &debt);
+    Ok(made)
+}
+
+impl SharedQueue {
+    /// Only the limit can change: the device does not advertise resizing.
+    pub fn modify(&self, attr: &SrqAttr, mask: u32) -> Result<()> {
+        const LIMIT: u32 = 2;
+        let srq = self.object.queues()?;
+        require(mask & !LIMIT == 0, INVALID)?;
+        if mask == LIMIT {
+            srq.set_limit(attr.srq_limit)?;
+        }
+        Ok(())
+    }
+
+    pub fn query(&self, attr: &mut SrqAttr) -> Result<()> {
+        let srq = self.object.queues()?;
+        *attr = SrqAttr { max_wr: srq.capacity(), max_sge: self.max_sge, srq_limit: srq.limit()? };
+        Ok(())
+    }
+
+    fn release(&self) -> Result<()> {
+        let srq = self.object.queues()?;
+        // Each QP that draws on it holds a reference.
+        require(Arc::strong_count(srq) == 1, BUSY)?;
+        // SAFETY: a context outlives its objects.
+        unsafe { Context::of(self.context) }.members.retire(Subject::Srq(srq.id()));
+        Ok(())
+    }
+}
+
+/// # Safety
+/// As for [`take_back`].
+pub unsafe fn destroy(srq: *mut SharedQueue) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { take_back(srq, SharedQueue::release) }
+}
