@@ -4,6 +4,7 @@ mod cm;
 mod hooks;
 pub mod nodes;
 mod sysfs;
+mod uverbs;
 
 use nix::errno::Errno;
 use nix::libc::{dev_t, makedev};
@@ -40,7 +41,7 @@ impl DeviceFile {
         match self {
             Self::RdmaCm => cm::open(),
 
-            Self::Uverbs(_device) => Err(Errno::ENODEV),
+            Self::Uverbs(device) => uverbs::open(device),
         }
     }
 }

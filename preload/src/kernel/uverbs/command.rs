@@ -1,0 +1,109 @@
+//! One command: its header, its request, and the place for its reply.
+#![allow(unsafe_code)]
+
+use super::abi::{ExtendedHeader, Header};
+use bnxt_re::internals::memory::{Registered, Span, Words};
+use nix::errno::Errno;
+use std::ptr::NonNull;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Marks the number of a command that has the longer header.
+pub const EXTENDED: u32 = 1 << 31;
+
+/// Why a command was refused. The ABI has room only for a number.
+pub struct Refusal(pub Errno);
+
+pub type Outcome<T = ()> = Result<T, Refusal>;
+
+impl From<Errno> for Refusal {
+    fn from(errno: Errno) -> Self {
+        Self(errno)
+    }
+}
+
+impl From<bnxt_re::Error> for Refusal {
+    fn from(error: bnxt_re::Error) -> Self {
+        Self(Errno::from_raw(error.errno()))
+    }
+}
+
+impl From<std::io::Error> for Refusal {
+    fn from(error: std::io::Error) -> Self {
+        Self(error.raw_os_error().map_or(Errno::EIO, Errno::from_raw))
+    }
+}
+
+pub struct Command<'a> {
+    pub number: u32,
+    /// The part of the request that has not been taken.
+    rest: &'a [u8],
+    /// Empty if the command takes no reply.
+    reply: Registered,
+}
+
+impl<'a> Command<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Outcome<Self> {
+        let mut command = Self { number: 0, rest: bytes, reply: memory(0, 0)? };
+        let header: Header = command.take()?;
+        let (sent, room) = (u64::from(header.in_words), u64::from(header.out_words));
+        let (length, address, room) = if header.command & EXTENDED != 0 {
+            let extended: ExtendedHeader = command.take()?;
+            let sent = sent + u64::from(extended.provider_in_words);
+            let room = room + u64::from(extended.provider_out_words);
+            (size_of::<(Header, ExtendedHeader)>() as u64 + 8 * sent, extended.response, 8 * room)
+        } else {
+            (4 * sent, if room == 0 { 0 } else { command.take()? }, 4 * room)
+        };
+        if length != bytes.len() as u64 {
+            return Err(Errno::EINVAL.into());
+        }
+        Ok(Self { number: header.command, reply: memory(address, room)?, ..command })
+    }
+
+    /// The next part of the request.
+    pub fn take<T: FromBytes>(&mut self) -> Outcome<T> {
+        let value;
+        (value, self.rest) = T::read_from_prefix(self.rest).map_err(|_| Errno::ENOSPC)?;
+        Ok(value)
+    }
+
+    /// The provider's part of the request. Fields that an older one does not send are zero.
+    pub fn provider_part<T: FromBytes + IntoBytes>(&self) -> T {
+        let mut value = T::new_zeroed();
+        let length = self.rest.len().min(size_of::<T>());
+        value.as_mut_bytes()[..length].copy_from_slice(&self.rest[..length]);
+        value
+    }
+
+    /// The bytes that there are for the reply.
+    pub fn room(&self) -> usize {
+        self.reply.span().len()
+    }
+
+    /// Writes the generic reply and then the provider's, as far as there is room for them.
+    pub fn reply(
+        &self,
+        generic: impl IntoBytes + Immutable,
+        provider: impl IntoBytes + Immutable,
+    ) -> Outcome {
+        let mut bytes = [generic.as_bytes(), provider.as_bytes()].concat();
+        bytes.resize(self.room(), 0);
+        self.reply.span().copy_from(Span::from(&mut bytes[..]));
+        Ok(())
+    }
+}
+
+/// The memory at an address that a command gives.
+pub fn memory(address: u64, length: u64) -> Outcome<Registered> {
+    // SAFETY: the program lends it to the device, as it would to a kernel, and no Rust
+    // reference covers it.
+    Ok(unsafe { Registered::foreign(address as *mut u8, length as usize) }?)
+}
+
+/// The ring that the provider has allocated at an address.
+pub fn ring(address: u64, words: usize) -> Outcome<Words> {
+    memory(address, 8 * words as u64)?;
+    let base = NonNull::new(address as *mut u64).filter(|base| base.is_aligned());
+    // SAFETY: it is mapped, and the provider frees it only after destroying or resizing its queue.
+    Ok(unsafe { Words::foreign(base.ok_or(Errno::EINVAL)?, words) })
+}

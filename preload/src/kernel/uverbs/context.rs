@@ -1,0 +1,160 @@
+//! What the kernel keeps for an open device, and the table of its commands.
+
+use super::abi::{GetContextReply, ProviderContext, QpSizes};
+use super::command::{Command, EXTENDED, Outcome};
+use super::doorbells::PAGE;
+use super::events::AsyncEvents;
+use bnxt_re::hw::{Cqe, Depths};
+use bnxt_re::internals::control::Control;
+use bnxt_re::internals::device::Nic;
+use bnxt_re::{CqId, Limits, QpNum, SrqId};
+use nix::errno::Errno;
+use std::collections::HashMap;
+use std::fs::File;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+/// What the provider offers to do.
+const OFFERS_EXACT_DEPTHS: u64 = 1;
+const OFFERS_VARIABLE_WQES: u64 = 2;
+/// What it is told that the device has.
+const HAS_CHIP_AND_MODE: u64 = 3;
+const HAS_EXACT_DEPTHS: u64 = 0x10;
+const HAS_MSN_TABLE: u64 = 0x40;
+
+/// A queue, as the program knows it.
+pub struct Known<T> {
+    /// The value by which its events name it.
+    pub user_handle: u64,
+    /// libibverbs waits for this many acknowledgements before it frees the queue.
+    pub async_events_read: u32,
+    pub details: T,
+}
+
+impl<T> Known<T> {
+    pub fn new(user_handle: u64, details: T) -> Self {
+        Self { user_handle, async_events_read: 0, details }
+    }
+}
+
+pub struct CqDetails {
+    pub completion_events_read: u32,
+}
+
+pub struct SrqDetails {
+    pub max_wr: u32,
+    pub max_sge: u32,
+}
+
+pub struct QpDetails {
+    pub sizes: QpSizes,
+    pub signals_all: u8,
+}
+
+/// Its lock is held to make or destroy a queue and to read an event, so the counts are exact.
+#[derive(Default)]
+pub struct Queues {
+    pub cqs: HashMap<CqId, Known<CqDetails>>,
+    pub srqs: HashMap<SrqId, Known<SrqDetails>>,
+    pub qps: HashMap<QpNum, Known<QpDetails>>,
+}
+
+/// An object's handle in the ABI is the number that the NIC knows it by.
+pub struct Context {
+    pub device: usize,
+    pub nic: Arc<Nic>,
+    /// The file that the provider maps.
+    pub pages: File,
+    depths: OnceLock<Depths>,
+    queues: Mutex<Queues>,
+}
+
+impl Context {
+    pub fn new(device: usize, nic: Arc<Nic>, pages: File) -> Self {
+        Self { device, nic, pages, depths: OnceLock::new(), queues: Mutex::default() }
+    }
+
+    pub fn queues(&self) -> Outcome<MutexGuard<'_, Queues>> {
+        self.nic.check_owner()?;
+        Ok(self.queues.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// How the provider sizes its rings, which `GET_CONTEXT` settles.
+    pub fn depths(&self) -> Outcome<Depths> {
+        Ok(*self.depths.get().ok_or(Errno::EINVAL)?)
+    }
+
+    pub fn serve(self: &Arc<Self>, mut command: Command<'_>) -> Outcome {
+        type Serve = fn(&Arc<Context>, &mut Command<'_>) -> Outcome;
+        macro_rules! table {
+            ($($number:expr => $serve:ident, $least_reply:literal;)*) => {
+                [$(($number, (|context, command| context.$serve(command)) as Serve, $least_reply)),*]
+            };
+        }
+        // Each command's number, and the bytes that it needs for its reply.
+        const COMMANDS: &[(u32, Serve, usize)] = &table! {
+            0 => get_context, 8;
+            1 => query_device, 176;
+            2 => query_port, 40;
+            3 => alloc_pd, 4;
+            4 => dealloc_pd, 0;
+            5 => create_ah, 4;
+            8 => destroy_ah, 0;
+            9 => register, 12;
+            13 => deregister, 0;
+            14 => alloc_window, 8;
+            16 => dealloc_window, 0;
+            17 => create_channel, 4;
+            18 => create_cq, 8;
+            19 => resize_cq, 8;
+            20 => destroy_cq, 8;
+            21 => finish_resize, 8;
+            24 => create_qp, 32;
+            25 => query_qp, 128;
+            26 => modify_qp, 0;
+            27 => destroy_qp, 4;
+            32 => create_srq, 16;
+            33 => modify_srq, 0;
+            34 => query_srq, 16;
+            35 => destroy_srq, 4;
+            EXTENDED | 1 => query_device_extended, 184;
+            EXTENDED | 26 => modify_qp, 0;
+        };
+        let found = COMMANDS.iter().find(|(number, ..)| *number == command.number);
+        let &(_, serve, least_reply) = found.ok_or(Errno::EOPNOTSUPP)?;
+        self.nic.check_owner()?;
+        if command.room() < least_reply {
+            return Err(Errno::ENOSPC.into());
+        }
+        serve(self, &mut command)
+    }
+
+    fn get_context(self: &Arc<Self>, command: &mut Command<'_>) -> Outcome {
+        let (offers, profile) = (command.provider_part::<u64>(), self.nic.profile());
+        if profile.is_variable() && offers & OFFERS_VARIABLE_WQES == 0 {
+            eprintln!("bnxt-re: this bnxt_re provider is too old to drive {profile}");
+            return Err(Errno::EOPNOTSUPP.into());
+        }
+        let (depths, exact) = match offers & OFFERS_EXACT_DEPTHS {
+            0 => (Depths::PowerOfTwo, 0),
+            _ => (Depths::Exact, HAS_EXACT_DEPTHS),
+        };
+        self.depths.set(depths).map_err(|_| Errno::EINVAL)?;
+        let limits = Limits::of(profile);
+        command.reply(
+            GetContextReply { async_fd: AsyncEvents::open(self)?, num_comp_vectors: 1 },
+            ProviderContext {
+                device: self.device as u32,
+                max_qp: limits.max_qp,
+                page_size: PAGE as u32,
+                cqe_size: 8 * Cqe::WORDS as u32,
+                max_cqe: limits.max_cqe,
+                features: HAS_CHIP_AND_MODE
+                    | exact
+                    | if profile.is_variable() { HAS_MSN_TABLE } else { 0 },
+                chip: profile.part_id().into(),
+                variable_wqes: profile.is_variable().into(),
+                ..Default::default()
+            },
+        )
+    }
+}

@@ -1,0 +1,104 @@
+//! Catches each store to a doorbell page.
+//!
+//! The provider stores every doorbell to one word, so reading that word would lose some. The
+//! page lies past the end of its file instead: each store raises SIGBUS, and never takes place.
+#![allow(unsafe_code)]
+
+use super::command::Outcome;
+use bnxt_re::hw::Doorbell;
+use bnxt_re::internals::device::Nic;
+use nix::errno::Errno;
+use nix::libc::{self, siginfo_t, ucontext_t};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::{SigSet, Signal};
+use std::fs::File;
+use std::io::Write;
+use std::sync::{Arc, PoisonError, RwLock};
+
+#[cfg(target_arch = "x86_64")]
+use super::store::{can_divert, divert};
+
+#[cfg(not(target_arch = "x86_64"))]
+fn can_divert() -> bool {
+    false
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn divert(_: &mut ucontext_t, _: fn(usize, u64), _: usize) -> bool {
+    false
+}
+
+pub const PAGE: u64 = 4096;
+/// The file holds only the shared page, which comes first.
+pub const DOORBELL_OFFSET: u64 = 2 * PAGE;
+/// A file's name is this and its place in [`NICS`].
+const NAME: &str = "bnxt-re-uverbs-";
+
+/// Each has its own lock, so that a `fork` child can pass over one that was held.
+static NICS: [RwLock<Option<Arc<Nic>>>; 1024] = [const { RwLock::new(None) }; 1024];
+
+/// While this lives, the doorbells of one file reach one NIC.
+pub struct Trap(usize);
+
+impl Trap {
+    /// Gives the file for the provider to map.
+    pub fn set(nic: &Arc<Nic>) -> Outcome<(Self, File)> {
+        if !can_divert() || std::fs::metadata("/proc/self/map_files").is_err() {
+            eprintln!("bnxt-re: the stock provider needs x86-64 and /proc/self/map_files");
+            return Err(Errno::EOPNOTSUPP.into());
+        }
+        let take = |place: &RwLock<Option<_>>| {
+            place
+                .try_write()
+                .is_ok_and(|mut place| place.is_none() && place.replace(Arc::clone(nic)).is_none())
+        };
+        let trap = Self(NICS.iter().position(take).ok_or(Errno::EMFILE)?);
+        let name = format!("{NAME}{}", trap.0);
+        let file = File::from(memfd_create(name.as_str(), MFdFlags::MFD_CLOEXEC)?);
+        file.set_len(PAGE)?;
+        crate::signals::claim(on_fault);
+        // The program may have been started with it blocked.
+        SigSet::from(Signal::SIGBUS).thread_unblock()?;
+        Ok((trap, file))
+    }
+}
+
+impl Drop for Trap {
+    fn drop(&mut self) {
+        let place = &NICS[self.0];
+        let is_ours = |nic: &Arc<Nic>| nic.check_owner().is_ok();
+        if place.read().is_ok_and(|nic| nic.as_ref().is_some_and(is_ours)) {
+            *place.write().unwrap_or_else(PoisonError::into_inner) = None;
+        }
+    }
+}
+
+fn on_fault(info: &siginfo_t, registers: &mut ucontext_t) -> bool {
+    // SAFETY: a fault always has an address.
+    let address = unsafe { info.si_addr() }.addr() as u64;
+    info.si_signo == libc::SIGBUS
+        && address.is_multiple_of(PAGE)
+        && owner_of_page(address).is_some_and(|place| divert(registers, ring, place))
+}
+
+/// Asks the kernel whose page this is, since a program may get round a hook on `mmap`. It runs
+/// in a signal handler, so it neither allocates nor passes through our hooks.
+fn owner_of_page(address: u64) -> Option<usize> {
+    let (mut path, mut target) = ([0_u8; 64], [0_u8; 64]);
+    write!(&mut path[..], "/proc/self/map_files/{address:x}-{:x}", address + PAGE).ok()?;
+    // SAFETY: the path is shorter than its zeroed buffer, and the target has this length.
+    let length = unsafe {
+        let (path, into) = (path.as_ptr(), target.as_mut_ptr());
+        libc::syscall(libc::SYS_readlinkat, libc::AT_FDCWD, path, into, target.len())
+    };
+    let target = str::from_utf8(target.get(..usize::try_from(length).ok()?)?).ok()?;
+    target.strip_prefix("/memfd:")?.strip_prefix(NAME)?.split(' ').next()?.parse().ok()
+}
+
+fn ring(place: usize, word: u64) {
+    if let Some(Ok(nic)) = NICS.get(place).map(RwLock::read)
+        && let Some(nic) = &*nic
+    {
+        super::blocking::uncancelled(|| nic.ring(Doorbell::from_bits(word)));
+    }
+}

@@ -1,0 +1,103 @@
+//! The descriptors from which libibverbs reads events. Each is a copy of its queue's own, so it
+//! can be polled.
+
+use super::abi::AsyncEventRecord;
+use super::blocking::{await_readable, uncancelled};
+use super::command::{Command, Outcome};
+use super::context::{Context, Known, Queues};
+use crate::codes;
+use crate::kernel::nodes::{self, Node};
+use bnxt_re::internals::control::EventQueue;
+use bnxt_re::{AsyncEvent, CqId};
+use nix::errno::Errno;
+use std::any::Any;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::sync::{Arc, Weak};
+use zerocopy::{Immutable, IntoBytes};
+
+/// Reads one record, waiting for it unless the program has set `O_NONBLOCK`.
+fn read_record<T: IntoBytes + Immutable>(
+    context: &Weak<Context>,
+    descriptor: BorrowedFd<'_>,
+    into: &mut [u8],
+    take: impl Fn(&Context, &mut Queues) -> Option<T>,
+) -> Result<usize, Errno> {
+    let into = into.get_mut(..size_of::<T>()).ok_or(Errno::EINVAL)?;
+    // A sleeper must not keep a closed device on the fabric.
+    let try_take = || {
+        let open = context.upgrade().ok_or(Errno::EIO)?;
+        let mut queues = open.queues().map_err(|refusal| refusal.0)?;
+        Ok::<_, Errno>(take(&open, &mut queues))
+    };
+    loop {
+        if let Some(record) = uncancelled(try_take)? {
+            into.copy_from_slice(record.as_bytes());
+            return Ok(into.len());
+        }
+        await_readable(descriptor)?;
+    }
+}
+
+pub struct AsyncEvents(Weak<Context>);
+
+impl AsyncEvents {
+    pub fn open(context: &Arc<Context>) -> Outcome<RawFd> {
+        let descriptor = context.nic.events().as_fd().try_clone_to_owned()?;
+        Ok(nodes::install(descriptor, Arc::new(Self(Arc::downgrade(context)))))
+    }
+}
+
+impl Node for AsyncEvents {
+    fn read(&self, descriptor: BorrowedFd<'_>, into: &mut [u8]) -> Result<usize, Errno> {
+        fn count<T>(known: &mut Known<T>) -> u64 {
+            known.async_events_read = known.async_events_read.wrapping_add(1);
+            known.user_handle
+        }
+        read_record(&self.0, descriptor, into, |context, queues| {
+            let event = context.nic.events().pop()?;
+            let element = match event {
+                AsyncEvent::CqError(cq) => count(queues.cqs.get_mut(&cq)?),
+                AsyncEvent::SrqLimitReached(srq) => count(queues.srqs.get_mut(&srq)?),
+                _ => count(queues.qps.get_mut(&event.qp()?)?),
+            };
+            Some(AsyncEventRecord { element, event_type: codes::event_type(event), _reserved: 0 })
+        })
+    }
+}
+
+/// A completion channel.
+pub struct Channel {
+    context: Weak<Context>,
+    events: Arc<EventQueue<CqId>>,
+}
+
+impl Channel {
+    /// The queue behind a descriptor, which must be one of this context's channels.
+    pub fn find(descriptor: RawFd, context: &Arc<Context>) -> Outcome<Arc<EventQueue<CqId>>> {
+        let node: Arc<dyn Any + Send + Sync> = nodes::find(descriptor).ok_or(Errno::EBADF)?;
+        let channel = node
+            .downcast_ref::<Self>()
+            .filter(|channel| channel.context.as_ptr() == Arc::as_ptr(context));
+        Ok(channel.ok_or(Errno::EBADF)?.events.clone())
+    }
+}
+
+impl Node for Channel {
+    fn read(&self, descriptor: BorrowedFd<'_>, into: &mut [u8]) -> Result<usize, Errno> {
+        read_record(&self.context, descriptor, into, |_, queues| {
+            let known = queues.cqs.get_mut(&self.events.pop()?)?;
+            let read = &mut known.details.completion_events_read;
+            *read = read.wrapping_add(1);
+            Some(known.user_handle)
+        })
+    }
+}
+
+impl Context {
+    pub fn create_channel(self: &Arc<Self>, command: &mut Command<'_>) -> Outcome {
+        let events = Arc::new(EventQueue::new()?);
+        let descriptor = events.as_fd().try_clone_to_owned()?;
+        let channel = Channel { context: Arc::downgrade(self), events };
+        command.reply(nodes::install(descriptor, Arc::new(channel)), ())
+    }
+}

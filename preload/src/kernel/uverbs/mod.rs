@@ -1,0 +1,54 @@
+//! `/dev/infiniband/uverbsN`: the kernel driver's side of Broadcom's own provider.
+//!
+//! The descriptor is a memfd, so the provider's `mmap` needs no hook, and its `ioctl` fails in
+//! the way that sends libibverbs to `write`.
+
+mod abi;
+mod blocking;
+mod command;
+mod context;
+mod describe;
+mod doorbells;
+mod events;
+mod queues;
+mod release;
+mod resources;
+#[cfg(target_arch = "x86_64")]
+mod store;
+
+use super::nodes::{self, Node};
+use blocking::uncancelled;
+use bnxt_re::internals::device::RunningNic;
+use command::{Command, Outcome};
+use context::Context;
+use doorbells::Trap;
+use nix::errno::Errno;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::Arc;
+
+/// An open node. Closing it stops its NIC.
+struct Uverbs {
+    context: Arc<Context>,
+    _trap: Trap,
+    _running: RunningNic,
+}
+
+/// Opens the node of device number `device`.
+pub fn open(device: usize) -> Result<RawFd, Errno> {
+    let start = || -> Outcome<RawFd> {
+        let running =
+            crate::settings::open_nic(device).inspect_err(|error| eprintln!("bnxt-re: {error}"))?;
+        let (trap, pages) = Trap::set(&running)?;
+        let context = Arc::new(Context::new(device, Arc::clone(&running), pages.try_clone()?));
+        let node = Uverbs { context, _trap: trap, _running: running };
+        Ok(nodes::install(pages.into(), Arc::new(node)))
+    };
+    uncancelled(start).map_err(|refusal| refusal.0)
+}
+
+impl Node for Uverbs {
+    fn write(&self, _: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, Errno> {
+        let outcome = uncancelled(|| self.context.serve(Command::parse(bytes)?));
+        outcome.map(|()| bytes.len()).map_err(|refusal| refusal.0)
+    }
+}

@@ -1,0 +1,169 @@
+//! The commands on CQs, SRQs and QPs. The provider gives only the address of each ring, so its
+//! size is worked out again here.
+
+use super::abi::{
+    CreateCq, CreateQp, CreateQpReply, CreateSrq, ModifyQp, ModifySrq, ProviderQp, QpSizes,
+    QueryQpReply,
+};
+use super::command::{Command, Outcome, ring};
+use super::context::{Context, CqDetails, Known, QpDetails, SrqDetails};
+use super::events::Channel;
+use crate::codes::{self, RawAttributes};
+use bnxt_re::hw::{Cqe, MAX_CQE, MAX_SRQ_SGE, MAX_SRQ_WR, ReceiveGeometry, SendGeometry};
+use bnxt_re::internals::control::{Control, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec};
+use bnxt_re::internals::memory::Words;
+use bnxt_re::{Capabilities, CqId, PdId, QpNum, SrqId, Transport};
+use nix::errno::Errno;
+use std::sync::Arc;
+
+const SRQ_RESIZE: u32 = 1;
+const SRQ_LIMIT: u32 = 2;
+/// The phase of the CQEs on a ring's first lap.
+const FIRST_PHASE: u32 = 1;
+
+fn require(condition: bool) -> Outcome {
+    if condition { Ok(()) } else { Err(Errno::EINVAL.into()) }
+}
+
+fn receive_ring(address: u64, geometry: ReceiveGeometry) -> Outcome<ReceiveRing> {
+    Ok(ReceiveRing { ring: ring(address, geometry.words())?, geometry, registers: Arc::default() })
+}
+
+impl Context {
+    /// The ring that a command gives for `capacity` completions, and how many it really holds.
+    fn cq_ring(&self, command: &Command<'_>, capacity: u32) -> Outcome<(Words, u32)> {
+        require((1..=MAX_CQE).contains(&capacity))?;
+        let entries = self.depths()?.entries(capacity);
+        Ok((ring(command.provider_part(), entries as usize * Cqe::WORDS)?, entries - 1))
+    }
+
+    pub fn create_cq(self: &Arc<Self>, command: &mut Command<'_>) -> Outcome {
+        let request: CreateCq = command.take()?;
+        require(request.comp_vector == 0)?;
+        let (ring, capacity) = self.cq_ring(command, request.cqe)?;
+        let channel = (request.comp_channel >= 0)
+            .then(|| Channel::find(request.comp_channel, self))
+            .transpose()?;
+        let mut queues = self.queues()?;
+        let cq = self.nic.create_cq(CqSpec { ring, registers: Arc::default() })?;
+        channel.map(|channel| self.nic.attach_channel(cq, channel)).transpose()?;
+        let details = CqDetails { completion_events_read: 0 };
+        queues.cqs.insert(cq, Known::new(request.user_handle, details));
+        command.reply([cq.0, capacity], [cq.0, 0, FIRST_PHASE])
+    }
+
+    pub fn resize_cq(&self, command: &mut Command<'_>) -> Outcome {
+        let [cq, capacity] = command.take()?;
+        let (ring, capacity) = self.cq_ring(command, capacity)?;
+        self.nic.resize_cq(CqId(cq), ring)?;
+        command.reply(capacity, ())
+    }
+
+    /// The provider polls through the kernel only to let it unpin a resized CQ's old ring.
+    pub fn finish_resize(&self, command: &mut Command<'_>) -> Outcome {
+        require(self.queues()?.cqs.contains_key(&CqId(command.take()?)))?;
+        command.reply(0_u32, ())
+    }
+
+    pub fn destroy_cq(&self, command: &mut Command<'_>) -> Outcome {
+        let (cq, mut queues) = (CqId(command.take()?), self.queues()?);
+        self.nic.destroy_cq(cq)?;
+        let known = queues.cqs.remove(&cq).ok_or(Errno::EINVAL)?;
+        command.reply([known.details.completion_events_read, known.async_events_read], ())
+    }
+
+    pub fn create_srq(&self, command: &mut Command<'_>) -> Outcome {
+        let CreateSrq { user_handle, pd, max_wr, max_sge, .. } = command.take()?;
+        require(max_wr <= MAX_SRQ_WR && max_sge <= MAX_SRQ_SGE)?;
+        let geometry = ReceiveGeometry::shared(self.depths()?, max_wr);
+        let receives = receive_ring(command.provider_part(), geometry)?;
+        let mut queues = self.queues()?;
+        let srq = self.nic.create_srq(SrqSpec { pd: PdId(pd), receives })?;
+        queues.srqs.insert(srq, Known::new(user_handle, SrqDetails { max_wr, max_sge }));
+        command.reply([srq.0, max_wr, max_sge, srq.0], srq.0)
+    }
+
+    pub fn modify_srq(&self, command: &mut Command<'_>) -> Outcome {
+        let request: ModifySrq = command.take()?;
+        require(request.attr_mask & SRQ_RESIZE == 0)?;
+        if request.attr_mask & SRQ_LIMIT != 0 {
+            self.nic.set_srq_limit(SrqId(request.srq), request.srq_limit)?;
+        }
+        Ok(())
+    }
+
+    pub fn query_srq(&self, command: &mut Command<'_>) -> Outcome {
+        let (srq, queues) = (SrqId(command.take()?), self.queues()?);
+        let details = &queues.srqs.get(&srq).ok_or(Errno::EINVAL)?.details;
+        command.reply([details.max_wr, details.max_sge, self.nic.srq_limit(srq)?], ())
+    }
+
+    pub fn destroy_srq(&self, command: &mut Command<'_>) -> Outcome {
+        let (srq, mut queues) = (SrqId(command.take()?), self.queues()?);
+        self.nic.destroy_srq(srq)?;
+        command.reply(queues.srqs.remove(&srq).ok_or(Errno::EINVAL)?.async_events_read, ())
+    }
+
+    pub fn create_qp(&self, command: &mut Command<'_>) -> Outcome {
+        let request: CreateQp = command.take()?;
+        let rings: ProviderQp = command.provider_part();
+        let (profile, depths, on_srq) = (self.nic.profile(), self.depths()?, request.is_srq != 0);
+        let transport = codes::transport(request.qp_type.into())?;
+        let QpSizes { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline } =
+            request.sizes;
+        let Capabilities { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline } =
+            Capabilities { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline }
+                .granted(profile, on_srq)?;
+        let sizes = QpSizes { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline };
+
+        let mut geometry =
+            SendGeometry::new(profile, depths, max_send_wr, max_send_sge, max_inline);
+        if geometry.variable {
+            require(rings.send_slots >= geometry.slots)?;
+            geometry.slots = rings.send_slots;
+        }
+        let receives = if on_srq {
+            ReceiveSource::Shared(SrqId(request.srq))
+        } else {
+            let geometry = ReceiveGeometry::own(profile, depths, max_recv_wr, max_recv_sge);
+            ReceiveSource::Own(receive_ring(rings.receive_ring, geometry)?)
+        };
+        let mut queues = self.queues()?;
+        let qp = self.nic.create_qp(QpSpec {
+            pd: PdId(request.pd),
+            transport,
+            handle: rings.handle,
+            send_ring: ring(rings.send_ring, geometry.words())?,
+            send_geometry: geometry,
+            receives,
+            send_cq: CqId(request.send_cq),
+            recv_cq: CqId(request.recv_cq),
+        })?;
+        if transport == Transport::Rc {
+            super::release::warn_of_misplaced_addend();
+        }
+        let details = QpDetails { sizes, signals_all: request.sq_sig_all };
+        queues.qps.insert(qp, Known::new(request.user_handle, details));
+        command.reply(CreateQpReply { handle: qp.0, number: qp.0, sizes, _reserved: 0 }, qp.0)
+    }
+
+    pub fn modify_qp(&self, command: &mut Command<'_>) -> Outcome {
+        let request: ModifyQp = command.take()?;
+        self.nic.modify_qp(QpNum(request.qp), &request.attributes().decode(request.attr_mask)?)?;
+        // The extended form's reply holds a mask of its optional fields, and its own length.
+        command.reply([0_u32, 8], ())
+    }
+
+    pub fn query_qp(&self, command: &mut Command<'_>) -> Outcome {
+        let (qp, queues) = (QpNum(command.take()?), self.queues()?);
+        let details = &queues.qps.get(&qp).ok_or(Errno::EINVAL)?.details;
+        let attributes = RawAttributes::encode(&self.nic.query_qp(qp)?);
+        command.reply(QueryQpReply::new(&attributes, details.sizes, details.signals_all), ())
+    }
+
+    pub fn destroy_qp(&self, command: &mut Command<'_>) -> Outcome {
+        let (qp, mut queues) = (QpNum(command.take()?), self.queues()?);
+        self.nic.destroy_qp(qp)?;
+        command.reply(queues.qps.remove(&qp).ok_or(Errno::EINVAL)?.async_events_read, ())
+    }
+}
