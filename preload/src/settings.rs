@@ -29,6 +29,7 @@ pub fn settings() -> &'static Settings {
 
 /// Starts the NIC behind one context of device number `device`.
 pub fn open_nic(device: usize) -> Result<RunningNic> {
+    crate::kernel::installed::warn_of_installed_version();
     let settings = settings();
     let nic =
         RunningNic::start(NicConfig { fabric: Fabric::from_env()?, profile: settings.profile })?;

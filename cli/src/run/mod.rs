@@ -1,10 +1,11 @@
 //! `bnxt-re run` and `bnxt-re env`: giving other people's programs the device.
 
 mod library;
+mod reach;
 mod scratch;
 mod supervise;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use bnxt_re::internals::device::sum_counters;
 use bnxt_re::{Counters, Device, Fabric, Profile};
 use clap::{Args, ValueEnum};
@@ -18,6 +19,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 pub use supervise::exit_like;
 
+const COUNTERS: &str = "BNXT_RE_COUNTERS";
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Driver {
     /// This project's driver
@@ -30,8 +33,8 @@ enum Driver {
 #[derive(Args)]
 pub struct Machine {
     /// Join this fabric, by name or by path, and not the user's default one
-    #[arg(long, value_name = "NAME", env = Fabric::VARIABLE)]
-    fabric: Option<OsString>,
+    #[arg(long, value_name = "NAME")]
+    fabric: Option<String>,
     /// How many NICs there are
     #[arg(long, value_name = "N", env = "BNXT_RE_DEVICES", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=32))]
@@ -47,7 +50,7 @@ pub struct Machine {
 #[derive(Args)]
 pub struct Options {
     /// Give this program and its children a fabric of their own
-    #[arg(long)]
+    #[arg(long, conflicts_with = "fabric")]
     private: bool,
     /// When the program ends, write the counters of all its processes to this file, as JSON
     #[arg(long, value_name = "FILE")]
@@ -71,10 +74,10 @@ fn home() -> Result<PathBuf> {
 
 impl Machine {
     fn fabric(&self) -> Result<Fabric> {
-        Ok(match self.fabric.as_ref().filter(|name| !name.is_empty()) {
-            None => Fabric::named("default")?,
-            Some(path) if path.as_bytes().contains(&b'/') => Fabric::at(path)?,
-            Some(name) => Fabric::named(&name.to_string_lossy())?,
+        Ok(match &self.fabric {
+            None => Fabric::from_env()?,
+            Some(path) if path.contains('/') => Fabric::at(path)?,
+            Some(name) => Fabric::named(name)?,
         })
     }
 
@@ -125,7 +128,15 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     };
     let mut program = Command::new(&command[0]);
     program.args(&command[1..]).envs(machine.variables(&fabric)?);
-    program.env("BNXT_RE_COUNTERS", &counters);
+    // Inside another run, the counts go to that one unless this one asks for them.
+    if stats.is_some() || std::env::var_os(COUNTERS).is_none() {
+        program.env(COUNTERS, &counters);
+    }
+    let name = Path::new(&command[0]);
+    // It runs all the same, since the programs that it starts may be within reach.
+    if let Some(obstacle) = reach::obstacle(name) {
+        crate::complain(&anyhow!("{} cannot see the device: {obstacle}", name.display()));
+    }
     let status = signals.supervise(program)?;
     if let Some(file) = stats {
         write_stats(file, &counters, machine.devices).context("cannot write the counters")?;

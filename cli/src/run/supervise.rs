@@ -14,18 +14,28 @@ use nix::unistd::{getpid, getsid};
 use std::io::{self, ErrorKind};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const STOPS: [Signal; 3] = [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU];
+
+static CALLER_IGNORES_SIGPIPE: AtomicBool = AtomicBool::new(false);
+
+/// Runs before Rust's runtime, which ignores SIGPIPE and forgets what it found.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: no handler is installed.
+        let found = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+        CALLER_IGNORES_SIGPIPE.store(found == libc::SIG_IGN, Relaxed);
+    }
+    note
+};
 
 /// Every signal, held back until there is a program to pass it to.
 pub struct Signals {
     pending: SignalFd,
     callers_mask: SigSet,
-}
-
-/// The status of a process that exited with this code.
-fn exited(code: i32) -> ExitStatus {
-    ExitStatus::from_raw(code << 8)
 }
 
 impl Signals {
@@ -46,6 +56,9 @@ impl Signals {
             let on_child = signal(Signal::SIGCHLD, SigHandler::SigDfl)?;
             program.pre_exec(move || {
                 signal(Signal::SIGCHLD, on_child)?;
+                if CALLER_IGNORES_SIGPIPE.load(Relaxed) {
+                    signal(Signal::SIGPIPE, SigHandler::SigIgn)?;
+                }
                 set_pdeathsig(Signal::SIGKILL)?;
                 Ok(mask.thread_set_mask()?)
             });
@@ -90,7 +103,7 @@ fn failed_to_start(program: &Command, error: io::Error) -> ExitStatus {
     let code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
     let action = format!("cannot run {}", program.get_program().display());
     crate::complain(&anyhow::Error::new(error).context(action));
-    exited(code)
+    ExitStatus::from_raw(code << 8)
 }
 
 /// Ends as the program did: with its code, or of its signal.

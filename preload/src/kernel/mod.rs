@@ -2,6 +2,7 @@
 
 mod cm;
 mod hooks;
+pub mod installed;
 pub mod nodes;
 mod sysfs;
 mod uverbs;

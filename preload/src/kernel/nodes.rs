@@ -93,10 +93,10 @@ fn inode(descriptor: RawFd) -> Option<(dev_t, libc::ino_t)> {
     Some((status.st_dev, status.st_ino))
 }
 
-/// Sets or clears a descriptor's entry.
-fn replace(descriptor: RawFd, entry: Option<Entry>) {
+/// Sets or clears a descriptor's entry, and gives the old one, to be dropped outside the lock.
+fn replace(descriptor: RawFd, entry: Option<Entry>) -> Option<Entry> {
     if !is_owner() {
-        return;
+        return None;
     }
     let (word, bit) = mark(descriptor);
     let mut table = table();
@@ -112,12 +112,18 @@ fn replace(descriptor: RawFd, entry: Option<Entry>) {
             table.remove(&descriptor)
         }
     };
-    // A node closes descriptors as it goes.
-    drop(table);
     // In a `fork` child, its locks may belong to threads that are not there.
     if old.as_ref().is_some_and(|old| old.lineage.is_inherited()) {
         std::mem::forget(old);
+        return None;
     }
+    old
+}
+
+/// For a node that was closed behind our back. Its own descriptors may have gone the same way,
+/// and been reused, so it must not close them.
+fn abandon(stale: Option<Entry>) {
+    std::mem::forget(stale);
 }
 
 fn entry(descriptor: RawFd) -> Option<Entry> {
@@ -128,14 +134,13 @@ fn entry(descriptor: RawFd) -> Option<Entry> {
     let found =
         table().get(&descriptor).map(|entry| (entry.inode == now).then(|| entry.clone()))?;
     if found.is_none() {
-        remove(descriptor);
+        abandon(replace(descriptor, None));
     }
     found
 }
 
 /// Gives the program a real descriptor whose reads and writes go to `node`, until it and its
 /// dups are closed.
-#[allow(dead_code)]
 pub fn install(descriptor: OwnedFd, node: Arc<dyn Node>) -> RawFd {
     static WATCH_FORKS: Once = Once::new();
     WATCH_FORKS.call_once(|| {
@@ -145,7 +150,7 @@ pub fn install(descriptor: OwnedFd, node: Arc<dyn Node>) -> RawFd {
     });
     let descriptor = descriptor.into_raw_fd();
     let (inode, lineage) = (inode(descriptor), Lineage::current());
-    replace(descriptor, Some(Entry { node, inode, device_number: None, lineage }));
+    abandon(replace(descriptor, Some(Entry { node, inode, device_number: None, lineage })));
     descriptor
 }
 
@@ -155,7 +160,9 @@ pub fn find(descriptor: RawFd) -> Option<Arc<dyn Node>> {
 }
 
 pub(super) fn remove(descriptor: RawFd) {
-    replace(descriptor, None);
+    if entry(descriptor).is_some() {
+        replace(descriptor, None);
+    }
 }
 
 /// Notes that `copy` is now what `original` is.

@@ -91,7 +91,11 @@ hooks! { real;
     }
     [fopen fopen64](path: Path, mode: Path) -> *mut FILE {
         let target = Target::of(path);
-        match target.ours.as_ref().and_then(|ours| contained(|| ours.open(libc::O_CLOEXEC))) {
+        let flags = || match CStr::from_ptr(mode).to_bytes() {
+            [b'r', rest @ ..] if !rest.contains(&b'+') => libc::O_RDONLY,
+            _ => libc::O_RDWR | libc::O_CREAT,
+        };
+        match target.ours.as_ref().and_then(|ours| contained(|| ours.open(flags()))) {
             None => real(target.path(), mode),
             Some(Err(error)) => fail(error),
             Some(Ok(descriptor)) => {

@@ -65,12 +65,13 @@ impl Redirected {
         if flags.intersects(OFlag::O_PATH | OFlag::O_DIRECTORY) {
             return None;
         }
+        let path = Path::new(OsStr::from_bytes(self.path.to_bytes()));
         let opened = match self.device {
             Some(file) => file.open().inspect(|&fd| nodes::set_device_number(fd, file.number())),
             // Root could write to the tree, which other runs use too.
-            None if flags.intersects(OFlag::O_ACCMODE | OFlag::O_CREAT) => Err(Errno::EACCES),
-            None => counters::open(Path::new(OsStr::from_bytes(self.path.to_bytes())))?
-                .map(IntoRawFd::into_raw_fd),
+            None if flags.contains(OFlag::O_CREAT) => Err(Errno::EACCES),
+            None if flags.intersects(OFlag::O_ACCMODE) && path.exists() => Err(Errno::EACCES),
+            None => counters::open(path)?.map(IntoRawFd::into_raw_fd),
         };
         Some(opened.and_then(|opened| {
             // SAFETY: it has just been opened.

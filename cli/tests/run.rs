@@ -1,0 +1,201 @@
+//! `bnxt-re run` and `bnxt-re env` around a shell. Verbs programs are in `tests/clients`.
+
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, Output, Stdio};
+use tempfile::TempDir;
+
+const LAUNCHER: &str = env!("CARGO_BIN_EXE_bnxt-re");
+/// Gives a signal time to arrive, and then ends a test that has gone wrong.
+const IDLE: &str = "i=0; while [ $i -lt 1200 ]; do sleep 0.05; i=$((i+1)); done";
+
+/// A shell in which `$B` is the command.
+fn shell(script: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", script]).env_clear().env("B", LAUNCHER);
+    command.env("PATH", std::env::var_os("PATH").unwrap());
+    command
+}
+
+/// A script under the launcher, which is the process that the command starts.
+fn launched(script: &str) -> Command {
+    let mut command = shell(r#"exec "$B" run --private -- sh -c "$SCRIPT""#);
+    command.env("SCRIPT", script);
+    command
+}
+
+#[track_caller]
+fn printed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn assert_fails(script: &str, code: i32, reason: &str) {
+    let Output { status, stdout, stderr } = shell(script).output().unwrap();
+    assert_eq!((status.code(), &*stdout), (Some(code), &b""[..]));
+    assert!(String::from_utf8_lossy(&stderr).contains(reason), "{}", stderr.escape_ascii());
+}
+
+/// Starts a script, and waits for its first line.
+fn start(script: &str) -> (Child, BufReader<ChildStdout>, String) {
+    let mut child = launched(script).process_group(0).stdout(Stdio::piped()).spawn().unwrap();
+    let (mut output, mut line) = (BufReader::new(child.stdout.take().unwrap()), String::new());
+    output.read_line(&mut line).unwrap();
+    (child, output, line.trim().into())
+}
+
+fn pid(child: &Child) -> Pid {
+    Pid::from_raw(child.id() as i32)
+}
+
+#[test]
+fn arguments_and_streams_pass_through() {
+    let script = r#"echo in | "$B" run --private sh -c 'cat; echo "$@" >&2' - --stats 'a  b' 2>&1"#;
+    assert_eq!(printed(&mut shell(script)), "in\n--stats a  b\n");
+}
+
+#[test]
+fn it_ends_as_the_program_does() {
+    assert_eq!(launched("exit 42").status().unwrap().code(), Some(42));
+    for signal in [Signal::SIGTERM, Signal::SIGKILL, Signal::SIGPIPE, Signal::SIGSEGV] {
+        let status = launched(&format!("ulimit -c 0; kill -{} $$", signal as i32)).status();
+        assert_eq!(status.unwrap().signal(), Some(signal as i32));
+    }
+}
+
+#[test]
+fn a_program_that_cannot_start_gives_a_shells_status() {
+    assert_fails(r#""$B" run no-such-program"#, 127, "cannot run no-such-program");
+    assert_fails(r#""$B" run /dev/null"#, 126, "cannot run /dev/null");
+}
+
+#[test]
+fn bad_options_stop_it_before_the_program_starts() {
+    for (options, code, reason) in [
+        ("--devices 0", 2, "1..=32"),
+        ("--profile odin", 2, "thor or thor2"),
+        ("--driver other", 2, "native, stock"),
+        ("--private --fabric a", 2, "cannot be used with"),
+        ("--fabric .a", 1, "cannot name a fabric"),
+        ("--stats /dev/null/a", 1, "cannot write /dev/null/a"),
+    ] {
+        assert_fails(&format!(r#""$B" run {options} echo ran"#), code, reason);
+    }
+}
+
+#[test]
+fn signals_reach_the_program_and_its_fabric_is_removed() {
+    for signal in [Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGALRM, Signal::SIGWINCH] {
+        let script = format!("trap 'exit 7' {}; echo $BNXT_RE_FABRIC; {IDLE}", signal as i32);
+        let (mut child, _output, fabric) = start(&script);
+        assert!(Path::new(&fabric).is_dir());
+        kill(pid(&child), signal).unwrap();
+        assert_eq!(child.wait().unwrap().code(), Some(7));
+        assert!(!Path::new(&fabric).parent().unwrap().exists());
+    }
+}
+
+#[test]
+fn ignored_and_blocked_signals_are_the_callers() {
+    for prelude in ["", "trap '' HUP PIPE;"] {
+        let show = |prefix| format!("{prelude} exec {prefix} grep ^Sig[IB] /proc/self/status");
+        assert_eq!(printed(&mut shell(&show(r#""$B" run"#))), printed(&mut shell(&show(""))));
+    }
+}
+
+#[test]
+fn it_stops_and_continues_with_the_program() {
+    let (mut child, _output, _) = start(&format!("trap 'exit 7' CONT; echo; {IDLE}"));
+    kill(pid(&child), Signal::SIGTSTP).unwrap();
+    let stopped = waitpid(pid(&child), Some(WaitPidFlag::WUNTRACED));
+    assert_eq!(stopped, Ok(WaitStatus::Stopped(pid(&child), Signal::SIGTSTP)));
+    kill(pid(&child), Signal::SIGCONT).unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(7));
+}
+
+#[test]
+fn killing_the_launcher_kills_the_program_and_a_later_run_clears_up() {
+    let (mut child, mut output, fabric) = start(&format!("echo $BNXT_RE_FABRIC; {IDLE}; echo on"));
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert_eq!(output.read(&mut [0]).unwrap(), 0);
+    let folder = Path::new(&fabric).parent().unwrap();
+    File::open(folder).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    printed(&mut launched("true"));
+    assert!(!folder.exists());
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn the_program_has_the_terminal() {
+    let terminal = nix::pty::openpty(None, None).unwrap();
+    let script = format!("trap 'exit 7' INT; read word </dev/tty; echo got $word; {IDLE}");
+    let mut command = launched(&script);
+    command.stdin(terminal.slave).stdout(Stdio::piped());
+    // SAFETY: it makes only system calls.
+    unsafe {
+        command.pre_exec(|| {
+            nix::libc::signal(nix::libc::SIGINT, nix::libc::SIG_DFL);
+            nix::unistd::setsid()?;
+            Ok(nix::Error::result(nix::libc::ioctl(0, nix::libc::TIOCSCTTY, 0)).map(drop)?)
+        });
+    }
+    let (mut child, mut keyboard) = (command.spawn().unwrap(), File::from(terminal.master));
+    keyboard.write_all(b"this\n").unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    assert_eq!(lines.next().unwrap().unwrap(), "got this");
+    keyboard.write_all(b"\x03").unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(7));
+}
+
+#[test]
+fn an_existing_preload_is_kept_and_ours_is_not_repeated() {
+    let script = r#"LD_PRELOAD=libm.so.6 "$B" run "$B" run printenv LD_PRELOAD"#;
+    let list = printed(&mut shell(script));
+    let ["libm.so.6", ours] = list.trim().split(':').collect::<Vec<_>>()[..] else {
+        panic!("{list}")
+    };
+    assert!(Path::new(ours).is_file());
+}
+
+#[test]
+fn runs_share_a_fabric_unless_told_otherwise() {
+    let fabric =
+        |options| printed(&mut shell(&format!(r#""$B" run {options} printenv BNXT_RE_FABRIC"#)));
+    assert!(fabric("").ends_with("/default\n"));
+    assert_eq!(fabric(""), fabric("--fabric default"));
+    assert_ne!(fabric("--private"), fabric("--private"));
+    let name = format!("test-{}", std::process::id());
+    let named =
+        printed(&mut shell(&format!(r#""$B" run --fabric {name} printenv BNXT_RE_FABRIC"#)));
+    assert_eq!(named, fabric("").replace("/default\n", &format!("/{name}\n")));
+    fs::remove_dir(named.trim()).unwrap();
+}
+
+#[test]
+fn env_gives_a_shell_the_devices() {
+    let folder = TempDir::with_prefix("it's a ").unwrap();
+    let script = r#"eval "$("$B" env --devices 2 --profile thor2 --fabric "$F")"
+        ls /sys/class/infiniband; cat /sys/class/infiniband/bnxt_re1/device/device
+        test "$BNXT_RE_FABRIC" = "$F""#;
+    let shown = printed(shell(script).env("F", folder.path().join("fabric")));
+    assert_eq!(shown, "bnxt_re0\nbnxt_re1\n0x1760\n");
+}
+
+#[test]
+fn stats_are_written_however_the_program_ends() {
+    let folder = TempDir::new().unwrap();
+    let script = r#""$B" run --devices 2 --stats stats.json sh -c 'cd /; kill $$'"#;
+    assert!(!shell(script).current_dir(&folder).output().unwrap().status.success());
+    let text = fs::read(folder.path().join("stats.json")).unwrap();
+    let stats: serde_json::Value = serde_json::from_slice(&text).unwrap();
+    assert_eq!(stats["total"]["requested"]["sends"], 0);
+    assert_eq!(stats["devices"]["bnxt_re1"], stats["total"]);
+}
