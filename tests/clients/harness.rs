@@ -11,6 +11,7 @@
 use bnxt_re::Counters;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, geteuid};
+use std::env::consts::ARCH;
 use std::fs::{self, File, Permissions};
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
@@ -135,6 +136,18 @@ impl Lab {
     /// Runs a command line, which must succeed.
     pub fn run(&self, line: &str) -> Finished {
         self.start(line).finish()
+    }
+
+    /// Runs four ranks of the self-checking MPI program, with these options of `mpirun`.
+    pub fn run_mpi(&self, options: &str) -> Finished {
+        let flags = match self.stack {
+            Stack::Debian => &format!("-I/usr/include/{ARCH}-linux-gnu/openmpi -lmpi"),
+            Stack::Conda => "-lmpi",
+        };
+        self.compile("mpi", &["tests/clients/programs/mpi.c"], flags);
+        let finished = self.run(&format!("mpirun -n 4 --oversubscribe {options} ./mpi"));
+        assert_eq!(finished.output.matches("of 4 is right").count(), 4);
+        finished
     }
 }
 

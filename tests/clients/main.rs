@@ -4,4 +4,7 @@
 mod harness;
 
 mod conformance;
+mod launcher;
+mod pingpong;
 mod sysfs;
+mod ucx;

@@ -1,0 +1,55 @@
+//! UCX on its verbs transports, alone and under Open MPI.
+
+use crate::harness::{Lab, Stack, free_port};
+use bnxt_re::Traffic;
+
+/// With no other transport allowed, shared memory cannot carry the traffic.
+fn lab(stack: Stack, transports: &str) -> Lab {
+    Lab::new(stack).env("UCX_TLS", transports).env("UCX_NET_DEVICES", "bnxt_re0:1")
+}
+
+/// What both ends of `ucx_perftest` asked of the device.
+fn perftest(stack: Stack, transports: &str, test: &str) -> Traffic {
+    let (lab, port) = (lab(stack, transports), free_port());
+    let server = lab.start(&format!("ucx_perftest -p {port}")).listening_on(port);
+    let client = lab.run(&format!("ucx_perftest 127.0.0.1 -p {port} -n 100 -w 10 -t {test}"));
+    let mut counters = server.finish().counters;
+    counters += client.counters;
+    counters.requested
+}
+
+#[test]
+fn perftest_on_rc() {
+    for stack in Stack::BOTH {
+        let run = |test| perftest(stack, "rc_verbs,ud_verbs", test);
+        assert!(run("tag_lat -s 8").sends >= 200);
+        assert!(run("tag_bw -s 1048576").bytes >= 100 << 20);
+        assert!(run("ucp_put_bw -s 4096").writes >= 100);
+        assert!(run("ucp_get -s 65536").reads >= 100);
+    }
+}
+
+#[test]
+fn perftest_on_ud() {
+    for stack in Stack::BOTH {
+        assert!(perftest(stack, "ud_verbs", "tag_bw -s 65536").bytes >= 100 << 16);
+    }
+}
+
+fn open_mpi(stack: Stack) {
+    let lab = lab(stack, "rc_verbs,ud_verbs,self");
+    // Otherwise Open MPI takes UCX only for Mellanox's devices.
+    let any = "--mca opal_common_ucx_tls any --mca opal_common_ucx_devices any";
+    let finished = lab.run_mpi(&format!("--mca pml ucx --mca osc ucx {any}"));
+    assert!(finished.counters.requested.bytes > 32 << 20 && finished.counters.served.sends > 100);
+}
+
+#[test]
+fn open_mpi_4() {
+    open_mpi(Stack::Debian);
+}
+
+#[test]
+fn open_mpi_5() {
+    open_mpi(Stack::Conda);
+}
