@@ -10,7 +10,11 @@ fn lab(stack: Stack, transports: &str) -> Lab {
 
 /// What both ends of `ucx_perftest` asked of the device.
 fn perftest(stack: Stack, transports: &str, test: &str) -> Traffic {
-    let (lab, port) = (lab(stack, transports), free_port());
+    let (mut lab, port) = (lab(stack, transports), free_port());
+    if stack == Stack::Conda {
+        // Otherwise 1.22's fence can READ address 0 with 0xff, its own mark for having no key.
+        lab = lab.env("UCX_FENCE_MODE", "weak");
+    }
     let server = lab.start(&format!("ucx_perftest -p {port}")).listening_on(port);
     let client = lab.run(&format!("ucx_perftest 127.0.0.1 -p {port} -n 100 -w 10 -t {test}"));
     let mut counters = server.finish().counters;
