@@ -172,6 +172,20 @@ fn a_request_waits_a_while_for_a_bound_port_to_listen() {
 }
 
 #[test]
+fn a_request_is_repeated_for_a_server_that_binds_late() {
+    let [client, server] = stations();
+    // On a busy machine the server may be later than the repeats last.
+    support::eventually("a repeated request arrives", || {
+        let active = client.call(SERVICE);
+        let listener = server.listener(PortSpace::Tcp, SERVICE);
+        let arrived = readable(server.as_fd(), std::time::Duration::from_secs(1));
+        client.destroy(active).unwrap();
+        server.destroy(listener).unwrap();
+        arrived
+    });
+}
+
+#[test]
 fn a_datagram_service_is_found_or_says_why_not() {
     let [client, server] = client_and_server();
     let ask =

@@ -58,6 +58,8 @@ pub struct End<Peer> {
     pub ack_timeout: Option<u8>,
 
     pub peer: Option<Peer>,
+    /// Its request, and until when to repeat it if nothing is at the port.
+    pub call: Option<(Request, Instant)>,
     /// The other end's communication id, or zero.
     pub remote: u32,
     /// The other end's QP, and the depths and retries for ours.
@@ -168,6 +170,7 @@ impl<N: Network> Agent<N> {
             traffic_class: 0,
             ack_timeout: None,
             peer: None,
+            call: None,
             remote: 0,
             terms: Offer::default(),
             send_psn: 0,

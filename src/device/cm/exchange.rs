@@ -14,6 +14,10 @@ use std::time::{Duration, Instant};
 /// How long a request waits for a bound port to listen. Some servers announce their port first,
 /// and get away with it only because a real network is slower than this one.
 const HOLD: Duration = Duration::from_secs(1);
+/// Others, such as perftest, bind only as their client calls. A call to an empty port is
+/// repeated for this long, and this often.
+const REDIAL_FOR: Duration = Duration::from_millis(250);
+const REDIAL_EVERY: Duration = Duration::from_millis(5);
 /// How long a DREQ waits for the other program to disconnect too.
 const DREP_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -28,7 +32,11 @@ impl<N: Network> Agent<N> {
             _ => None,
         };
         end.state = state;
-        if let Some(old) = std::mem::replace(&mut end.deadline, deadline) {
+        self.set_deadline(id, deadline);
+    }
+
+    fn set_deadline(&mut self, id: Id, deadline: Option<Instant>) {
+        if let Some(old) = std::mem::replace(&mut self.end(id).deadline, deadline) {
             self.deadlines.remove(&(old, id));
         }
         self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
@@ -70,12 +78,24 @@ impl<N: Network> Agent<N> {
             offer,
         };
         let peer = self.network.find(space, destination)?;
+        self.end(id).call = Some((request.clone(), self.now + REDIAL_FOR));
+        self.call(id, peer, request);
+        Ok(())
+    }
+
+    fn call(&mut self, id: Id, peer: Option<N::Peer>, request: Request) {
+        let transport = request.transport;
         self.end(id).peer = peer;
         self.send(id, Message::Req(request), State::ReqSent);
         if peer.is_none() {
             self.handle(id, Message::bare_refusal(transport, RejectReason::InvalidServiceId));
         }
-        Ok(())
+    }
+
+    fn call_again(&mut self, id: Id) {
+        let (request, _) = self.end(id).call.clone().expect("it has called before");
+        let peer = self.network.find(request.space, request.destination).ok().flatten();
+        self.call(id, peer, request);
     }
 
     pub fn accept(&mut self, id: Id, context: u64, offer: &Offer) -> nix::Result<()> {
@@ -187,8 +207,15 @@ impl<N: Network> Agent<N> {
 
     fn handle(&mut self, id: Id, message: Message) {
         use State::*;
+        let now = self.now;
         let end = self.end(id);
         match (end.state, message) {
+            (ReqSent, Message::Rej { reason: RejectReason::InvalidServiceId, .. })
+                if end.call.as_ref().is_some_and(|&(_, until)| now < until) =>
+            {
+                end.peer = None;
+                self.set_deadline(id, Some(now + REDIAL_EVERY));
+            }
             (ReqSent, Message::Rep { offer, psn }) => {
                 let offer = offer.mirrored();
                 let retry_count = end.terms.retry_count;
@@ -258,6 +285,7 @@ impl<N: Network> Agent<N> {
         }
         while let Some(&(_, id)) = self.deadlines.first().filter(|&&(due, _)| due <= now) {
             match self.end(id).state {
+                State::ReqSent => self.call_again(id),
                 State::DreqSent => {
                     let event = EventKind::Disconnected(Some(Errno::ETIMEDOUT));
                     self.conclude(id, State::Timewait, event);
