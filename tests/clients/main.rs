@@ -4,7 +4,10 @@
 mod harness;
 
 mod conformance;
+mod gloo;
 mod launcher;
+mod libfabric;
 mod pingpong;
+mod rdma_cm;
 mod sysfs;
 mod ucx;

@@ -1,0 +1,117 @@
+//! Programs that connect through librdmacm.
+
+use crate::harness::{Finished, Lab, Stack, free_port};
+use bnxt_re::Traffic;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use std::fs::File;
+
+/// Whether a program holds an rdma_cm port: a lock on the lower half of the fabric's file.
+pub fn has_bound(lab: &Lab) -> bool {
+    let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+    let mut lock = libc::flock { l_type, l_whence, l_start: 0, l_len: 1 << 62, l_pid: 0 };
+    let Ok(ports) = File::open(lab.path().join("fabric/ports")) else { return false };
+    fcntl(ports, FcntlArg::F_OFD_GETLK(&mut lock)).unwrap();
+    i32::from(lock.l_type) != libc::F_UNLCK
+}
+
+fn serve(lab: &Lab, server: &str, client: &str) -> (Finished, Finished) {
+    let server = lab.start(server).until("bind", |_| has_bound(lab));
+    let client = lab.run(client);
+    (server.finish(), client)
+}
+
+/// What the server and the client asked of the device, with each build of rdma-core.
+fn on_both_stacks(server: &str, client: &str) -> [(Traffic, Traffic); 2] {
+    Stack::BOTH.map(|stack| {
+        let (server, client) = serve(&Lab::new(stack), server, client);
+        (server.counters.requested, client.counters.requested)
+    })
+}
+
+#[test]
+fn rping() {
+    for options in ["-a 127.0.0.1", "-a ::1", "-a 127.0.0.1 -q -S 60000"] {
+        let line = format!("rping -V -C 20 {options}");
+        for (server, client) in on_both_stacks(&format!("{line} -s"), &format!("{line} -c")) {
+            assert_eq!((server.reads, server.writes, client.sends), (20, 20, 40), "{line}");
+        }
+    }
+}
+
+#[test]
+fn ucmatose() {
+    for options in ["", "-m -t 32 -a 14", "-P ib"] {
+        let line = format!("ucmatose -c 8 -C 10 {options}");
+        for (server, client) in on_both_stacks(&line, &format!("{line} -s 127.0.0.1")) {
+            assert_eq!((server.sends, client.sends), (80, 80), "{line}");
+        }
+    }
+}
+
+#[test]
+fn udaddy() {
+    for address in ["127.0.0.1", "127.0.0.9"] {
+        let [server, client] =
+            ["-b", "-s"].map(|role| format!("udaddy -c 2 -C 10 {role} {address}"));
+        for (server, client) in on_both_stacks(&server, &client) {
+            assert_eq!((server.sends, client.sends), (20, 20));
+        }
+    }
+}
+
+#[test]
+fn rdma_server_and_client() {
+    for (server, client) in on_both_stacks("rdma_server", "rdma_client -s 127.0.0.1") {
+        assert_eq!((server.sends, client.sends), (1, 1));
+    }
+}
+
+#[test]
+fn rsockets() {
+    // With `-T async` the client takes the server's hang-up for an error, if it is slow to read.
+    for program in ["rstream -T verify", "rstream -T verify -T blocking", "riostream -T verify"] {
+        let line = format!("{program} -S 40000 -C 10 -I 5");
+        let [server, client] = ["-b", "-s"].map(|role| format!("{line} {role} 127.0.0.1"));
+        for (server, client) in on_both_stacks(&server, &client) {
+            assert!(server.bytes.min(client.bytes) >= 2_000_000 && client.writes >= 50, "{line}");
+        }
+    }
+}
+
+#[test]
+fn the_librarys_calls_one_by_one() {
+    for stack in Stack::BOTH {
+        let lab = Lab::new(stack);
+        lab.compile("calls", &["tests/clients/programs/rdma_cm.c"], "-lrdmacm -libverbs");
+        assert_eq!(lab.run("./calls").counters.served.sends, 1);
+    }
+}
+
+#[test]
+fn fio() {
+    let job = "fio --name=job --ioengine=rdma --port=8998 --bs=64k --size=4m --iodepth=4";
+    let run = |verb: &str| {
+        let client = format!("{job} --rw=write --hostname=127.0.0.1 --verb={verb}");
+        serve(&Lab::new(Stack::Debian), &format!("{job} --rw=read"), &client).1.counters.requested
+    };
+    assert_eq!(run("write").writes, 64);
+    assert_eq!(run("read").reads, 64);
+    assert!(run("send").sends >= 64);
+}
+
+#[test]
+fn qperf() {
+    let (lab, port) = (Lab::new(Stack::Debian), free_port());
+    let _server = lab.start(&format!("qperf -lp {port}")).listening_on(port);
+    let run = |test: &str| {
+        let client = lab.run(&format!("qperf 127.0.0.1 -lp {port} -cm1 -t 1 {test}"));
+        assert!(client.output.contains("/sec") || client.output.contains("latency"));
+        client.counters.requested
+    };
+    assert!(run("rc_lat").sends > 0);
+    assert!(run("rc_bw").sends > 0);
+    assert!(run("rc_rdma_read_bw").reads > 0);
+    assert!(run("rc_rdma_write_lat").writes > 0);
+    assert!(run("rc_compare_swap_mr").atomics > 0);
+}
