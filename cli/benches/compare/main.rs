@@ -1,4 +1,4 @@
-//! Runs `bnxt-re bench` in turns with its peers, and writes the ratios and a chart into `docs/`.
+//! Runs `bnxt-re bench` and perftest in turns with its peers, and writes the ratios and a chart into `docs/`.
 //!
 //! `cargo bench -p bnxt-re-cli --bench compare -- --conda PREFIX`
 
@@ -8,8 +8,10 @@ mod copies;
 mod cores;
 mod loopback;
 mod peers;
+mod perftest;
 mod plan;
 mod table;
+mod waking;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;

@@ -20,6 +20,8 @@ pub struct Build {
     bin: PathBuf,
     /// Where its library is, if that is not where the program would look.
     lib: Option<PathBuf>,
+    /// The transports that UCX may use.
+    transports: &'static str,
 }
 
 /// Debian's and conda-forge's build of each peer.
@@ -53,7 +55,7 @@ impl Builds {
 impl Build {
     /// Reads the version from the end of the first line that has `label`.
     fn identify(bin: &Path, lib: Option<PathBuf>, ask: [&str; 2], label: &str) -> Result<Self> {
-        let build = Self { version: String::new(), bin: bin.to_owned(), lib };
+        let build = Self { version: String::new(), bin: bin.to_owned(), lib, transports: "sm,self" };
         let text = Running::start(build.command(ask[0]).arg(ask[1]))?.output()?;
         let version =
             text.lines().find(|line| line.contains(label)).and_then(|l| l.rsplit(' ').next());
@@ -61,9 +63,14 @@ impl Build {
         Ok(Self { version: version.to_owned(), ..build })
     }
 
+    /// The same UCX, on TCP.
+    pub fn on_tcp(&self) -> Self {
+        Self { transports: "tcp", ..self.clone() }
+    }
+
     fn command(&self, program: &str) -> Command {
         let mut command = Command::new(self.bin.join(program));
-        command.env("UCX_TLS", "sm,self").env_remove("LD_LIBRARY_PATH");
+        command.env("UCX_TLS", self.transports).env_remove("LD_LIBRARY_PATH");
         command.envs(self.lib.iter().map(|lib| ("LD_LIBRARY_PATH", lib)));
         command
     }
@@ -84,7 +91,8 @@ impl Build {
     /// The figure of `ucx_perftest` that matches ours.
     pub fn ucx(&self, test: &str, ours: &Ours, rig: Rig) -> Result<f64> {
         let (size, port) = (ours.size, loopback::fresh_port()?);
-        let count = iterations(size, ours.metric == Metric::Latency, rig);
+        let slowness = if self.transports == "tcp" { 20 } else { 1 };
+        let count = iterations(size, ours.metric == Metric::Latency, rig) / slowness;
         let client = format!(
             "{} -p {port} -t {test} -s {size} -n {count} -w {} -f -v",
             loopback::ADDRESS,
@@ -109,7 +117,7 @@ impl Build {
 }
 
 /// The peers take a count and not a time, so this guesses at their speed.
-fn iterations(size: usize, is_ping_pong: bool, rig: Rig) -> u64 {
+pub fn iterations(size: usize, is_ping_pong: bool, rig: Rig) -> u64 {
     let nanoseconds = size as f64 / 10.0 + if is_ping_pong { 300.0 } else { 60.0 };
     let trips = if is_ping_pong { 2.0 } else { 1.0 };
     (rig.seconds * 1e9 / (nanoseconds * trips)).max(20.0) as u64
@@ -127,16 +135,16 @@ fn column(text: &str, heading: &str) -> Result<f64> {
 }
 
 /// A process that is killed if it is dropped.
-struct Running(Child);
+pub struct Running(Child);
 
 impl Running {
-    fn start(command: &mut Command) -> Result<Self> {
+    pub fn start(command: &mut Command) -> Result<Self> {
         let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
         child.map(Self).with_context(|| format!("cannot run {command:?}"))
     }
 
     /// Waits until something holds, or the process has exited.
-    fn wait_until(&mut self, holds: impl Fn() -> bool) -> Result<()> {
+    pub fn wait_until(&mut self, holds: impl Fn() -> bool) -> Result<()> {
         let start = Instant::now();
         while !holds() && self.0.try_wait()?.is_none() {
             ensure!(start.elapsed() < PATIENCE, "a peer has hung");
@@ -145,7 +153,7 @@ impl Running {
         Ok(())
     }
 
-    fn output(mut self) -> Result<String> {
+    pub fn output(mut self) -> Result<String> {
         self.wait_until(|| false)?;
         let text = std::io::read_to_string(self.0.stdout.take().context("no output")?)?;
         let status = self.0.wait()?;

@@ -1,7 +1,7 @@
 //! What is compared with what, and the ratio that each row aims for.
 
-use crate::copies;
 use crate::peers::{Build, Builds};
+use crate::{copies, perftest, waking};
 use anyhow::{Context, Result, ensure};
 use std::process::{Command, Stdio};
 
@@ -21,9 +21,10 @@ pub enum Metric {
     Bytes,
 }
 
-/// A run of `bnxt-re bench`, and the figure taken from it.
+/// A run of `bnxt-re bench` or of perftest, and the figure taken from it.
 #[derive(Clone, Copy)]
 pub struct Ours {
+    /// An operation of `bnxt-re bench`, or one of perftest's programs.
     operation: &'static str,
     memory: &'static str,
     idle_qps: usize,
@@ -35,6 +36,11 @@ impl Ours {
     /// Gives the figure and the cache line's time.
     fn run(&self, rig: Rig) -> Result<(f64, f64)> {
         let Self { operation, memory, idle_qps, size, metric } = *self;
+        if operation.starts_with("ib_") {
+            let brief = Rig { seconds: rig.seconds / 10.0, ..rig };
+            let (_, cache_line_ns) = Self { operation: "send", size: 8, ..*self }.run(brief)?;
+            return Ok((perftest::run(operation, self, rig)?, cache_line_ns));
+        }
         let arguments = format!(
             "bench {operation} --size {size} --memory {memory} --idle-qps {idle_qps} \
              --seconds {} --json",
@@ -59,6 +65,9 @@ pub enum Probe {
     CacheLine,
     NoIdleQps,
     Ucx(Build, &'static str),
+    /// Twice UCX's latency.
+    UcxRoundTrip(Build),
+    Waking,
     Libfabric(Build),
     ProcessVmWritev,
     Memcpy,
@@ -78,6 +87,8 @@ impl Pair {
                 Probe::CacheLine => return Ok(None),
                 Probe::NoIdleQps => Ours { idle_qps: 0, ..*case }.run(rig)?.0,
                 Probe::Ucx(build, test) => build.ucx(test, case, rig)?,
+                Probe::UcxRoundTrip(build) => 2.0 * build.ucx("tag_lat", case, rig)?,
+                Probe::Waking => waking::nanoseconds(rig)?,
                 Probe::Libfabric(build) => build.libfabric(case.size, rig)?,
                 Probe::ProcessVmWritev => copies::process_vm_writev(case.size, rig)?,
                 Probe::Memcpy => copies::memcpy(case.size, rig)?,
@@ -158,6 +169,7 @@ pub fn rows(builds: &Builds) -> Vec<Row> {
         let name = format!("libfabric {} shm ping-pong", build.version);
         Rival::new(name, Probe::Libfabric(build.clone()))
     };
+    let messaging = || ucx("tag_bw").into_iter().chain(builds.libfabric.iter().map(libfabric)).collect();
     let only = |name, probe| vec![Rival::new(name, probe)];
     let mut rows = Vec::new();
     let mut add = |name: &str, ours, target, rivals| {
@@ -180,8 +192,7 @@ pub fn rows(builds: &Builds) -> Vec<Row> {
     add("SEND 8 B, latency", latency, None, ucx("tag_lat"));
     add("SEND 8 B, 10,000 idle QPs", idle, Some(0.9), only("no idle QPs", Probe::NoIdleQps));
     for (size, shown) in LARGE {
-        let rivals = ucx("tag_bw").into_iter().chain(builds.libfabric.iter().map(libfabric));
-        add(&format!("SEND {shown}"), bulk("send", "ordinary", size), Some(2.0), rivals.collect());
+        add(&format!("SEND {shown}"), bulk("send", "ordinary", size), Some(2.0), messaging());
     }
     for (operation, memory, target) in
         [("write", "ordinary", 2.0), ("read", "ordinary", 2.0), ("write", "device", 0.9)]
@@ -197,5 +208,25 @@ pub fn rows(builds: &Builds) -> Vec<Row> {
     }
     let faa = Ours { operation: "faa", memory: "device", ..send };
     add("FAA, device memory", faa, Some(1.0), ucx("ucp_fadd"));
+
+    add("ib_send_bw 8 B", Ours { operation: "ib_send_bw", ..send }, Some(1.0), ucx("tag_bw"));
+    for (size, shown) in LARGE {
+        add(&format!("ib_send_bw {shown}"), bulk("ib_send_bw", "ordinary", size), Some(2.0), messaging());
+        for program in ["ib_write_bw", "ib_read_bw"] {
+            let rivals = only("process_vm_writev", Probe::ProcessVmWritev);
+            add(&format!("{program} {shown}"), bulk(program, "ordinary", size), Some(2.0), rivals);
+        }
+    }
+    let on_tcp = |build: &Build| {
+        Rival::new(format!("UCX {} TCP round trip", build.version), Probe::UcxRoundTrip(build.on_tcp()))
+    };
+    for (operation, target, rivals) in [
+        ("ib_send_lat", 2.0, ucx("tag_lat")),
+        ("ib_read_lat", 0.1, builds.ucx.iter().map(on_tcp).collect()),
+        ("ib_atomic_lat", 0.1, builds.ucx.iter().map(on_tcp).collect()),
+        ("ib_write_lat", 1.3, only("waking a thread", Probe::Waking)),
+    ] {
+        add(&format!("{operation} 8 B"), Ours { operation, ..latency }, Some(target), rivals);
+    }
     rows
 }

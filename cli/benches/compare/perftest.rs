@@ -1,0 +1,35 @@
+//! Running Debian's perftest, unmodified, under `bnxt-re run`.
+
+use crate::loopback;
+use crate::peers::{Running, iterations};
+use crate::plan::{Metric, Ours, Rig};
+use anyhow::{Context, Result};
+use bnxt_re::Fabric;
+use std::process::Command;
+
+/// The figure that one of perftest's programs gives. Its threads are not pinned.
+pub fn run(program: &str, ours: &Ours, rig: Rig) -> Result<f64> {
+    let (fabric, port, size) = (Fabric::private()?, loopback::fresh_port()?, ours.size);
+    let is_latency = ours.metric == Metric::Latency;
+    // It keeps a time stamp for each round trip, and the slowest take a wake-up each way.
+    let count = if is_latency { 20_000 } else { (3 * iterations(size, false, rig)).max(1000) };
+    let options = format!("-F -p {port} -s {size} -n {count}{}", if is_latency { "" } else { " -N" });
+    let start = |server: Option<String>| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_bnxt-re"));
+        command.env(Fabric::VARIABLE, fabric.path()).args(["run", "--", program]);
+        Running::start(command.args(options.split(' ')).args(server))
+    };
+    let mut server = start(None)?;
+    server.wait_until(|| loopback::is_listening(port))?;
+    let text = start(Some(loopback::ADDRESS.to_string()))?.output().context("is perftest installed?")?;
+    server.output()?;
+    // The fifth column is the typical latency in microseconds, or millions of messages a second.
+    let row = text.lines().skip_while(|line| !line.contains("#bytes")).nth(1);
+    let figure = row.and_then(|row| row.split_whitespace().nth(4)?.parse::<f64>().ok());
+    let figure = figure.with_context(|| format!("there is no result in:\n{text}"))?;
+    Ok(match ours.metric {
+        Metric::Latency => figure * 1e3,
+        Metric::Messages => figure * 1e6,
+        Metric::Bytes => figure * 1e6 * size as f64,
+    })
+}
