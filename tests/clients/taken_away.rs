@@ -9,9 +9,9 @@ fn lost_memory_gives_error_completions() {
         let sources = ["tests/conformance/harness.c", "tests/clients/programs/taken_away.c"];
         lab.compile("taken_away", &sources, "-libverbs");
         let run = lab.run("./taken_away");
-        assert!(run.output.ends_with("6 passed, 0 failed, 0 skipped\n"), "{}", run.output);
+        assert!(run.output.ends_with("7 passed, 0 failed, 0 skipped\n"), "{}", run.output);
         // Six kinds of request on four kinds of loss at four lengths, less the eight that only
-        // read. Two more share the signal, and the 60 that the responder refuses stop two QPs.
-        assert_eq!(run.counters.failures, 6 * 4 * 4 - 8 + 2 + 60);
+        // read. Three more are about signals, and the 60 that the responder refuses stop two QPs.
+        assert_eq!(run.counters.failures, 6 * 4 * 4 - 8 + 3 + 60);
     }
 }

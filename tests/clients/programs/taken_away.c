@@ -142,6 +142,16 @@ CASE(handler_installed_later)
 	share_the_signal();
 }
 
+CASE(every_signal_is_blocked)
+{
+	sigset_t all;
+
+	sigfillset(&all);
+	OK(pthread_sigmask(SIG_BLOCK, &all, NULL));
+	fresh_pair();
+	write_from(FORBIDDEN, 1000);
+}
+
 static void crash(int socket)
 {
 	(void)socket;

@@ -45,6 +45,7 @@ macro_rules! hooks {
 }
 
 mod descriptors;
+mod masks;
 mod paths;
 mod real;
 

@@ -1,0 +1,21 @@
+//! Keeps SIGSEGV and SIGBUS unblocked, since the kernel kills a thread that faults with the signal
+//! blocked. Lost registered memory raises them, and so does each of the stock provider's doorbells.
+
+use nix::libc::{self, c_int, sigset_t};
+
+/// The set to use in place of the one that the program gave.
+fn spared(how: c_int, set: Option<&sigset_t>) -> Option<sigset_t> {
+    let mut set = *set?;
+    for fault in [libc::SIGSEGV, libc::SIGBUS].into_iter().filter(|_| how != libc::SIG_UNBLOCK) {
+        // SAFETY: it is a whole set.
+        unsafe { libc::sigdelset(&mut set, fault) };
+    }
+    Some(set)
+}
+
+hooks! { real;
+    [sigprocmask pthread_sigmask](how: c_int, set: *const sigset_t, old: *mut sigset_t) -> c_int {
+        let spared = spared(how, set.as_ref());
+        real(how, spared.as_ref().map_or(set, std::ptr::from_ref), old)
+    }
+}
