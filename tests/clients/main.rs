@@ -12,4 +12,5 @@ mod pingpong;
 mod rdma_cm;
 mod stock;
 mod sysfs;
+mod taken_away;
 mod ucx;
