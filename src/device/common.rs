@@ -5,15 +5,14 @@ use super::keys::Keys;
 use super::port::MAX_CQ;
 use crate::control::{AsyncEvent, Cause, CqId, EventQueue, OsContext, QpNum, Result};
 use crate::link::Member;
-use crate::memory::Barrier;
 use crate::memory::sync::{Mutex, lock};
+use crate::memory::{Barrier, Mirrored};
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use slab::Slab;
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use zerocopy::FromZeros;
 
 const QP_NUMBERS: usize = 1 << 20;
 const INCIDENTS_KEPT: usize = 64;
@@ -44,9 +43,9 @@ pub struct Home {
 
 pub struct Common {
     /// By QP number: zero, or the slot above one more than the engine. Untouched pages are free.
-    qp_homes: Box<[AtomicU32; QP_NUMBERS]>,
+    qp_homes: Mirrored<[AtomicU32; QP_NUMBERS]>,
     /// By CQ number: a bit for each engine that writes to it, and [`Self::STOPPED`].
-    cq_engines: Box<[AtomicU32; MAX_CQ]>,
+    cq_engines: Mirrored<[AtomicU32; MAX_CQ]>,
     keys: RwLock<Keys>,
     pub address_handles: Mutex<Slab<AddressHandle>>,
     pub events: EventQueue<AsyncEvent>,
@@ -61,14 +60,9 @@ impl Common {
     pub const STOPPED: u32 = 1 << 31;
 
     pub fn new(member: Member) -> Result<Self> {
-        let no_memory = |_| nix::Error::ENOMEM;
         Ok(Self {
-            qp_homes: FromZeros::new_box_zeroed()
-                .map_err(no_memory)
-                .in_order_to("make the QP table")?,
-            cq_engines: FromZeros::new_box_zeroed()
-                .map_err(no_memory)
-                .in_order_to("make the CQ table")?,
+            qp_homes: Mirrored::zeroed().in_order_to("make the QP table")?,
+            cq_engines: Mirrored::zeroed().in_order_to("make the CQ table")?,
             keys: RwLock::default(),
             address_handles: Mutex::default(),
             events: EventQueue::new()?,

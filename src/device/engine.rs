@@ -71,7 +71,10 @@ impl Engine {
             Ok(()) if qp.sq.open => qp.transmit(&mut self.lanes, &mut self.cx),
             // The driver flushes the request, and a waiter must hear of that.
             Ok(()) if qp.state >= QpState::Sqe => {
-                _ = self.cx.cqs.with(qp.send_cq.0, |cq| cq.wake())
+                if qp.state == QpState::Sqe {
+                    qp.sq.skip_flushed();
+                }
+                self.cx.cqs.with(qp.send_cq.0, |cq| cq.wake());
             }
             Ok(()) => {}
         }
@@ -177,6 +180,7 @@ impl Engine {
             let lane = &mut self.lanes.outbound[index];
             // The rest keep their places until there is room for any fragment.
             if lane.ring.reserve(crate::link::MAX_FRAGMENT_BYTES).is_none() {
+                lane.ring.expect_answers();
                 break;
             }
             if let Some(qp) =

@@ -90,7 +90,7 @@ impl Qp {
             }
             QpState::Rts if from == QpState::Sqe => {
                 self.failure = None;
-                self.sq.skip_flushed();
+                self.sq.finished = Some(self.sq.next.wqe.index() as u16);
             }
             _ => {}
         }

@@ -198,7 +198,6 @@ impl Requester {
             let end = self.wqe_at(self.next.wqe.slot()).map_or(self.tail, |wqe| wqe.end);
             self.pass(end);
         }
-        self.finished = Some(self.next.wqe.index() as u16);
     }
 
     #[inline(always)]
@@ -266,6 +265,10 @@ impl Qp {
             }
         }
         if self.sq.draining.is_some() {
+            // The end of a drain is an event, even if no request is signalled.
+            if self.sq.in_flight != 0 {
+                lanes.enqueue(self);
+            }
             self.check_drained(cx);
         }
     }

@@ -81,6 +81,7 @@ impl Qp {
         if self.transport == Transport::Ud {
             (self.state, self.failure) = (QpState::Sqe, Some(cause));
             self.sq.halt(self.slot, cx);
+            self.sq.skip_flushed();
         } else {
             self.stop(cause, cx);
         }
@@ -109,8 +110,7 @@ impl Qp {
                 Some(rnr_delay(timer))
             }
             Reply::Silence => {
-                // The peer's number may have passed to another process.
-                (self.sq.lane, self.sq.silence) = (None, Some(refusal));
+                self.sq.silence = Some(refusal);
                 self.sq.grants.clear();
                 self.sq.retries[0] += 1;
                 match self.attributes.timeout.unwrap_or(0) {
@@ -123,7 +123,11 @@ impl Qp {
                         );
                     }
                     0 => None,
-                    timeout => Some(Duration::from_nanos(4096 << timeout)),
+                    timeout => {
+                        // By the next try, the peer's number may have passed to another process.
+                        self.sq.lane = None;
+                        Some(Duration::from_nanos(4096 << timeout))
+                    }
                 }
             }
         };

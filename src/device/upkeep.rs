@@ -40,16 +40,12 @@ impl Engine {
         destination: Option<Destination>,
     ) -> Result<()> {
         // What has already arrived came before the change.
-        self.run();
+        _ = (0..PER_TURN).all(|_| self.run());
         // A grant vouches for the attributes as they were.
         self.revoke_grants_of(slot);
         let qp = &mut self.qps[slot];
         qp.modify(change, destination, &mut self.cx)?;
         qp.transmit(&mut self.lanes, &mut self.cx);
-        // The end of a drain is an event, even if no request is signalled.
-        if let Some(lane) = qp.sq.lane.filter(|_| qp.sq.in_flight != 0) {
-            self.lanes.outbound[lane as usize].ring.expect_answers();
-        }
         self.settle();
         Ok(())
     }
@@ -141,7 +137,12 @@ impl Engine {
             orphans.push(slot);
         }
         for slot in orphans {
-            self.qps[slot].transmit(&mut self.lanes, &mut self.cx);
+            let qp = &mut self.qps[slot];
+            // One with no timeout has been waiting for ever since an earlier silence.
+            if qp.sq.paused && qp.sq.silence.is_some() {
+                qp.on_refusal(qp.sq.next, Refusal::PeerGone, &mut self.cx);
+            }
+            qp.transmit(&mut self.lanes, &mut self.cx);
         }
         self.settle();
     }

@@ -168,7 +168,7 @@ impl CqRing {
     }
 
     pub fn unread(&self) -> usize {
-        self.waiting().count()
+        self.waiting().filter(|(_, cqe)| cqe.handle() != 0).count()
     }
 
     /// Blanks a stopped QP's unread CQEs, so that polls pass over them, and returns them.
@@ -177,7 +177,13 @@ impl CqRing {
             entry[cqe.handle_word()].store(0, Relaxed);
             cqe
         };
-        self.waiting().filter(|(_, cqe)| cqe.handle() == handle).map(blank).collect()
+        let purged = self.waiting().filter(|(_, cqe)| cqe.handle() == handle).map(blank).collect();
+        // Otherwise a CQ that nobody polls would fill with blanks.
+        while self.peek().is_some_and(|cqe| cqe.handle() == 0) {
+            self.consume();
+        }
+        self.finish();
+        purged
     }
 
     /// Has the device cut off to another ring, and keeps what is unread in this one.

@@ -194,8 +194,8 @@ impl<T: Token> QpControl<T> {
         receive: Option<&mut ReceiveQueue<T>>,
         change: &QpAttributes,
     ) -> Result<T> {
-        let resuming =
-            change.state == Some(QpState::Rts) && self.query()?.state == Some(QpState::Sqe);
+        let from = if change.state == Some(QpState::Rts) { self.query()?.state } else { None };
+        let resuming = from == Some(QpState::Sqe);
         if resuming && send.outstanding() != 0 {
             return Err(Error::Invalid(format!(
                 "QP {} cannot leave SQE until its {} flushed sends have been polled",
@@ -203,7 +203,18 @@ impl<T: Token> QpControl<T> {
                 send.outstanding()
             )));
         }
-        self.config.send_cq.device().modify_qp(self.number, change)?;
+        if resuming {
+            // A chain that was forgotten has been flushed, and the device must pass over it too.
+            send.announce();
+        }
+        // A send may fail meanwhile, and the device must not leave SQE without us.
+        let current_state = change
+            .current_state
+            .or(from.filter(|&from| (QpState::Rtr..QpState::Error).contains(&from)));
+        self.config
+            .send_cq
+            .device()
+            .modify_qp(self.number, &QpAttributes { current_state, ..*change })?;
         send.follow(change);
         if let (Some(receive), Some(state)) = (receive, change.state) {
             receive.follow(state);

@@ -307,7 +307,7 @@ impl<T: Token> SendQueue<T> {
     }
 
     #[inline(always)]
-    fn announce(&self) {
+    pub(super) fn announce(&self) {
         if self.shared.may_be_flushing(Side::Send) {
             self.cq.flush_if_failed(&self.shared, Side::Send);
         }

@@ -2,6 +2,7 @@
 
 use super::GrantOffer;
 use crate::memory::{Uninherited, receive_with_descriptors};
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{
     AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, accept4, connect,
     sendmsg, socket,
@@ -106,7 +107,12 @@ impl Channel {
             };
         let Ok(message) = postcard::from_bytes(&bytes[..length]) else { return Received::Closed };
         if matches!(message, Message::Welcome) {
-            (self.waker, self.welcomed) = (descriptors.pop(), true);
+            // It is written under the engine's lock.
+            let never_blocks = |waker: &OwnedFd| {
+                fcntl(waker, FcntlArg::F_GETFL)
+                    .is_ok_and(|flags| flags & nix::libc::O_NONBLOCK != 0)
+            };
+            (self.waker, self.welcomed) = (descriptors.pop().filter(never_blocks), true);
         }
         Received::Message(message, descriptors)
     }

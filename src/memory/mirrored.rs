@@ -1,4 +1,4 @@
-//! A value that can be kept in a file, so that it outlives a process that is killed.
+//! A value in a mapping of its own. It can be kept in a file, so that it outlives a process that is killed.
 
 use memmap2::{MmapOptions, MmapRaw};
 use std::fs::File;
@@ -8,16 +8,18 @@ use std::ptr::NonNull;
 use zerocopy::{FromBytes, IntoBytes};
 
 /// Like a `Box<T>`, until it is moved to a file that others only read.
-pub struct Mirrored<T: FromBytes + IntoBytes + Copy> {
+pub struct Mirrored<T: FromBytes> {
     value: NonNull<T>,
     mapping: MmapRaw,
 }
 
 // SAFETY: it owns its value, as a box does.
-unsafe impl<T: FromBytes + IntoBytes + Copy + Send> Send for Mirrored<T> {}
+unsafe impl<T: FromBytes + Send> Send for Mirrored<T> {}
+// SAFETY: as above.
+unsafe impl<T: FromBytes + Sync> Sync for Mirrored<T> {}
 
-impl<T: FromBytes + IntoBytes + Copy> Mirrored<T> {
-    /// A zeroed value in private memory.
+impl<T: FromBytes> Mirrored<T> {
+    /// A zeroed value in private memory, whose pages are committed when touched.
     pub fn zeroed() -> io::Result<Self> {
         Ok(Self::over(MmapOptions::new().len(size_of::<T>()).map_anon()?.into()))
     }
@@ -30,7 +32,10 @@ impl<T: FromBytes + IntoBytes + Copy> Mirrored<T> {
     }
 
     /// Moves the value to place `index` of a file that holds it already, and that is ours alone.
-    pub fn move_to(&mut self, file: &File, index: usize) -> io::Result<()> {
+    pub fn move_to(&mut self, file: &File, index: usize) -> io::Result<()>
+    where
+        T: IntoBytes + Copy,
+    {
         let offset = index * size_of::<T>();
         let mut moved =
             Self::over(MmapOptions::new().offset(offset as u64).len(size_of::<T>()).map_raw(file)?);
@@ -41,7 +46,7 @@ impl<T: FromBytes + IntoBytes + Copy> Mirrored<T> {
     }
 }
 
-impl<T: FromBytes + IntoBytes + Copy> Deref for Mirrored<T> {
+impl<T: FromBytes> Deref for Mirrored<T> {
     type Target = T;
 
     #[inline(always)]
@@ -52,7 +57,7 @@ impl<T: FromBytes + IntoBytes + Copy> Deref for Mirrored<T> {
     }
 }
 
-impl<T: FromBytes + IntoBytes + Copy> DerefMut for Mirrored<T> {
+impl<T: FromBytes> DerefMut for Mirrored<T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: as in `deref`.

@@ -11,6 +11,7 @@ mod datagrams;
 mod posting;
 mod protection;
 mod raw_memory;
+mod recovery;
 mod retries;
 mod setup;
 mod shared_receives;

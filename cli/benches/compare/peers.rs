@@ -55,7 +55,8 @@ impl Builds {
 impl Build {
     /// Reads the version from the end of the first line that has `label`.
     fn identify(bin: &Path, lib: Option<PathBuf>, ask: [&str; 2], label: &str) -> Result<Self> {
-        let build = Self { version: String::new(), bin: bin.to_owned(), lib, transports: "sm,self" };
+        let build =
+            Self { version: String::new(), bin: bin.to_owned(), lib, transports: "sm,self" };
         let text = Running::start(build.command(ask[0]).arg(ask[1]))?.output()?;
         let version =
             text.lines().find(|line| line.contains(label)).and_then(|l| l.rsplit(' ').next());

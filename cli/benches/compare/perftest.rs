@@ -13,7 +13,8 @@ pub fn run(program: &str, ours: &Ours, rig: Rig) -> Result<f64> {
     let is_latency = ours.metric == Metric::Latency;
     // It keeps a time stamp for each round trip, and the slowest take a wake-up each way.
     let count = if is_latency { 20_000 } else { (3 * iterations(size, false, rig)).max(1000) };
-    let options = format!("-F -p {port} -s {size} -n {count}{}", if is_latency { "" } else { " -N" });
+    let options =
+        format!("-F -p {port} -s {size} -n {count}{}", if is_latency { "" } else { " -N" });
     let start = |server: Option<String>| {
         let mut command = Command::new(env!("CARGO_BIN_EXE_bnxt-re"));
         command.env(Fabric::VARIABLE, fabric.path()).args(["run", "--", program]);
@@ -21,7 +22,8 @@ pub fn run(program: &str, ours: &Ours, rig: Rig) -> Result<f64> {
     };
     let mut server = start(None)?;
     server.wait_until(|| loopback::is_listening(port))?;
-    let text = start(Some(loopback::ADDRESS.to_string()))?.output().context("is perftest installed?")?;
+    let text =
+        start(Some(loopback::ADDRESS.to_string()))?.output().context("is perftest installed?")?;
     server.output()?;
     // The fifth column is the typical latency in microseconds, or millions of messages a second.
     let row = text.lines().skip_while(|line| !line.contains("#bytes")).nth(1);

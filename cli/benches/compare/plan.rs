@@ -169,7 +169,8 @@ pub fn rows(builds: &Builds) -> Vec<Row> {
         let name = format!("libfabric {} shm ping-pong", build.version);
         Rival::new(name, Probe::Libfabric(build.clone()))
     };
-    let messaging = || ucx("tag_bw").into_iter().chain(builds.libfabric.iter().map(libfabric)).collect();
+    let messaging =
+        || ucx("tag_bw").into_iter().chain(builds.libfabric.iter().map(libfabric)).collect();
     let only = |name, probe| vec![Rival::new(name, probe)];
     let mut rows = Vec::new();
     let mut add = |name: &str, ours, target, rivals| {
@@ -211,14 +212,22 @@ pub fn rows(builds: &Builds) -> Vec<Row> {
 
     add("ib_send_bw 8 B", Ours { operation: "ib_send_bw", ..send }, Some(1.0), ucx("tag_bw"));
     for (size, shown) in LARGE {
-        add(&format!("ib_send_bw {shown}"), bulk("ib_send_bw", "ordinary", size), Some(2.0), messaging());
+        add(
+            &format!("ib_send_bw {shown}"),
+            bulk("ib_send_bw", "ordinary", size),
+            Some(2.0),
+            messaging(),
+        );
         for program in ["ib_write_bw", "ib_read_bw"] {
             let rivals = only("process_vm_writev", Probe::ProcessVmWritev);
             add(&format!("{program} {shown}"), bulk(program, "ordinary", size), Some(2.0), rivals);
         }
     }
     let on_tcp = |build: &Build| {
-        Rival::new(format!("UCX {} TCP round trip", build.version), Probe::UcxRoundTrip(build.on_tcp()))
+        Rival::new(
+            format!("UCX {} TCP round trip", build.version),
+            Probe::UcxRoundTrip(build.on_tcp()),
+        )
     };
     for (operation, target, rivals) in [
         ("ib_send_lat", 2.0, ucx("tag_lat")),
