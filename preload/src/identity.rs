@@ -15,6 +15,9 @@ pub const FIRMWARE: &str = "0.0.0";
 /// The interface that the port's GIDs belong to, and its index.
 pub const INTERFACE: (&str, u32) = ("lo", 1);
 
+/// The length of the GID table. As on a card, the slots after the addresses are empty.
+pub const GID_SLOTS: u32 = 8;
+
 /// `device_cap_flags`: a current state in `modify_qp`, a system image GUID, RNR NAKs, windows
 /// and windows of type 2B.
 pub const DEVICE_CAPS: u32 = 1 << 7 | 1 << 11 | 1 << 12 | 1 << 17 | 1 << 24;

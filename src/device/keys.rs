@@ -150,12 +150,21 @@ impl Keys {
     }
 
     pub fn remove_region(&mut self, key: Key) -> Result<Region> {
+        let region = self.unbound_region(key)?;
+        self.remove(key);
+        Ok(region)
+    }
+
+    /// Puts a region in place of the one that has its key, and gives that one.
+    pub fn replace_region(&mut self, region: Region) -> Result<Region> {
+        let old = self.unbound_region(region.key)?;
+        self.entries[old.key.index() - 1].holder = Holder::Region { region, windows: 0 };
+        Ok(old)
+    }
+
+    fn unbound_region(&self, key: Key) -> Result<Region> {
         match self.entry(key) {
-            Ok(Holder::Region { region, windows: 0 }) => {
-                let region = region.clone();
-                self.remove(key);
-                Ok(region)
-            }
+            Ok(Holder::Region { region, windows: 0 }) => Ok(region.clone()),
             Ok(&Holder::Region { windows, .. }) => {
                 Err(Error::Busy { what: "region", users: windows })
             }

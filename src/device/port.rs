@@ -119,7 +119,8 @@ pub struct Destination {
 impl Destination {
     pub fn resolve(path: Path) -> Result<Self> {
         within("the source GID's index", path.source_index, GidEntry::TABLE.len() as u8 - 1)?;
-        within("the flow label", path.flow_label, 0xf_ffff_u32)?;
+        // The header has room for 20 bits, and UCX sets all 32.
+        let path = Path { flow_label: path.flow_label & 0xf_ffff, ..path };
         within("the service level", path.service_level, 15_u8)?;
         let (gid, source) = (path.gid, GidEntry::TABLE[usize::from(path.source_index)]);
         if gid.is_unspecified() {

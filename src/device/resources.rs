@@ -2,6 +2,7 @@
 
 use super::Nic;
 use super::datagram::AddressHandle;
+use super::keys::Region;
 use super::port::{Destination, MAX_AH};
 use crate::control::{Access, AhId, Error, Key, OsContext, Path, PdId, Result, WindowType};
 use crate::link::{GrantIssuer, Lane};
@@ -11,6 +12,19 @@ use std::time::{Duration, Instant};
 
 /// How long a peer gets to finish a copy before its region is moved from under it.
 const GRACE: Duration = Duration::from_millis(2);
+
+fn check_region(memory: &Registered, start: u64, access: Access) -> Result<()> {
+    if access.lets_peers_write() && !access.contains(Access::LOCAL_WRITE) {
+        return Err(Error::Invalid(format!("{access} also needs LOCAL_WRITE")));
+    }
+    let length = memory.span().len();
+    if start.checked_add(length as u64).is_none() {
+        return Err(Error::Invalid(format!(
+            "{length} bytes from {start:#x} pass the last address"
+        )));
+    }
+    Ok(())
+}
 
 impl Nic {
     /// Makes a protection domain.
@@ -31,15 +45,7 @@ impl Nic {
         start: u64,
         access: Access,
     ) -> Result<Key> {
-        if access.lets_peers_write() && !access.contains(Access::LOCAL_WRITE) {
-            return Err(Error::Invalid(format!("{access} also needs LOCAL_WRITE")));
-        }
-        let length = memory.span().len();
-        if start.checked_add(length as u64).is_none() {
-            return Err(Error::Invalid(format!(
-                "{length} bytes from {start:#x} pass the last address"
-            )));
-        }
+        check_region(&memory, start, access)?;
         let mut objects = self.objects()?;
         objects.pds.get(pd.0)?;
         let key = self.common.keys_mut().add_region(pd, access, start, memory)?;
@@ -47,18 +53,23 @@ impl Nic {
         Ok(key)
     }
 
-    /// Replaces a region with another, and gives its key. A refusal leaves the old one as it was.
+    /// Replaces a region with another under the same key. A refusal leaves the old one as it was.
     pub fn reregister(
         &self,
-        old: Key,
+        key: Key,
         pd: PdId,
         memory: Registered,
         start: u64,
         access: Access,
-    ) -> Result<Key> {
-        let new = self.register(pd, memory, start, access)?;
-        self.deregister(old).inspect_err(|_| _ = self.deregister(new))?;
-        Ok(new)
+    ) -> Result<()> {
+        check_region(&memory, start, access)?;
+        let mut objects = self.objects()?;
+        objects.pds.get(pd.0)?;
+        let old =
+            self.common.keys_mut().replace_region(Region { key, pd, access, start, memory })?;
+        objects.pds.count_user(pd.0, 1);
+        drop(objects);
+        self.withdraw(old)
     }
 
     /// Unbinds every window on a region.
@@ -70,7 +81,12 @@ impl Nic {
     pub fn deregister(&self, key: Key) -> Result<()> {
         self.check_owner()?;
         let region = self.common.keys_mut().remove_region(key)?;
-        let shared = region.memory.shared();
+        self.withdraw(region)
+    }
+
+    /// Ends every use of a region that has left the key table.
+    fn withdraw(&self, region: Region) -> Result<()> {
+        let (key, shared) = (region.key, region.memory.shared());
         let forget = |cell: &std::sync::Arc<super::nic::Cell>| {
             cell.engine.lock().forget_region(key, shared.is_some())
         };

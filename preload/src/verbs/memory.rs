@@ -121,7 +121,7 @@ pub unsafe fn dereg_mr(region: *mut Region) -> Result<()> {
     }
 }
 
-/// Gives the region new keys. A refusal leaves it as it was.
+/// The region keeps its keys. A refusal leaves it as it was.
 ///
 /// # Safety
 /// As for [`foreign`].
@@ -163,8 +163,8 @@ pub unsafe fn rereg_mr(
         }
         check_rights(&memory, access)?;
         let nic = &pd.context().nic;
-        let Key(key) = nic.reregister(Key(raw.handle), pd.id(), memory.clone(), start, access)?;
-        raw = raw::Mr { pd: pd.raw(), handle: key, lkey: key, rkey: key, ..raw };
+        nic.reregister(Key(raw.handle), pd.id(), memory.clone(), start, access)?;
+        raw.pd = pd.raw();
         *region = Region { raw, memory, start, access };
         Ok(())
     };

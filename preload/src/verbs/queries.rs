@@ -8,6 +8,7 @@ use crate::identity;
 use bnxt_re::hw::MAX_MESSAGE;
 use bnxt_re::internals::control::Control;
 use bnxt_re::{GidEntry, GidType, Limits, Mtu};
+use nix::errno::Errno;
 use std::ffi::c_int;
 
 /// The exported `ibv_query_port` fills only the fields that the first versions had.
@@ -104,7 +105,7 @@ pub unsafe fn port(port: u8, to: *mut PortAttr, size: usize) -> Result<()> {
         state: identity::PORT_ACTIVE.into(),
         max_mtu: Mtu::B4096 as u32,
         active_mtu: Mtu::B4096 as u32,
-        gid_tbl_len: GidEntry::TABLE.len() as u32,
+        gid_tbl_len: identity::GID_SLOTS,
         port_cap_flags: identity::PORT_CAPS,
         max_msg_sz: MAX_MESSAGE,
         pkey_tbl_len: 1,
@@ -137,19 +138,20 @@ pub fn pkey_index(port: u8, pkey: u16) -> Result<c_int> {
     check_port(port).and(require(pkey == identity::DEFAULT_PKEY.to_be(), INVALID)).map(|()| 0)
 }
 
-fn entry(port: u32, index: u32) -> Result<GidEntry> {
-    check_port(port)?;
-    GidEntry::TABLE.get(index as usize).copied().ok_or(INVALID)
+/// What a slot of the GID table holds, if anything.
+fn entry(port: u32, index: u32) -> Result<Option<GidEntry>> {
+    check_port(port).and(require(index < identity::GID_SLOTS, INVALID))?;
+    Ok(GidEntry::TABLE.get(index as usize).copied())
 }
 
 pub fn gid(port: u8, index: u32, gid: &mut [u8; 16]) -> Result<c_int> {
-    *gid = entry(port.into(), index)?.gid.octets();
+    *gid = entry(port.into(), index)?.map_or([0; 16], |entry| entry.gid.octets());
     Ok(0)
 }
 
 /// This private call numbers the types differently from `ibv_gid_entry`.
 pub fn gid_type(port: u8, index: u32, kind: &mut u32) -> Result<c_int> {
-    *kind = (entry(port.into(), index)?.kind == GidType::RoceV2).into();
+    *kind = entry(port.into(), index)?.is_some_and(|entry| entry.kind == GidType::RoceV2).into();
     Ok(0)
 }
 
@@ -163,7 +165,7 @@ pub unsafe fn gid_entry(
     size: usize,
 ) -> Result<()> {
     require(flags == 0 && size >= size_of::<raw::GidEntry>(), INVALID)?;
-    let GidEntry { gid, kind } = entry(port_num, gid_index)?;
+    let GidEntry { gid, kind } = entry(port_num, gid_index)?.ok_or(Failure(Errno::ENODATA))?;
     let entry = raw::GidEntry {
         gid: zerocopy::transmute!(gid.octets()),
         gid_index,

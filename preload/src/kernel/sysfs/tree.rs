@@ -129,7 +129,9 @@ impl Tree {
                 ("sm_sl", &0),
             ],
         );
-        for (index, entry) in GidEntry::TABLE.iter().enumerate() {
+        let empty = GidEntry { gid: bnxt_re::Gid::UNSPECIFIED, kind: GidType::RoceV1 };
+        for index in 0..identity::GID_SLOTS as usize {
+            let entry = GidEntry::TABLE.get(index).unwrap_or(&empty);
             let kind = match entry.kind {
                 GidType::RoceV1 => "IB/RoCE v1",
                 GidType::RoceV2 => "RoCE v2",

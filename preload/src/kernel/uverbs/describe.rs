@@ -6,7 +6,7 @@ use super::context::Context;
 use super::doorbells::PAGE;
 use crate::identity;
 use bnxt_re::internals::control::Control;
-use bnxt_re::{GidEntry, Limits, Mtu, Profile};
+use bnxt_re::{Limits, Mtu, Profile};
 use nix::errno::Errno;
 
 impl Context {
@@ -65,7 +65,7 @@ impl Context {
         let reply = QueryPortReply {
             port_cap_flags: identity::PORT_CAPS,
             max_msg_sz: Limits::of(self.nic.profile()).max_message,
-            gid_tbl_len: GidEntry::TABLE.len() as u32,
+            gid_tbl_len: identity::GID_SLOTS,
             pkey_tbl_len: 1,
             state: identity::PORT_ACTIVE,
             max_mtu: Mtu::B4096 as u8,
