@@ -90,10 +90,12 @@ fn the_librarys_calls_one_by_one() {
 
 #[test]
 fn fio() {
-    let job = "fio --name=job --ioengine=rdma --port=8998 --bs=64k --size=4m --iodepth=4";
+    let job = "fio --name=job --ioengine=rdma --port=8998 --bs=64k --size=4m";
+    // fio asks for no RNR retries, so its server must post every receive at the start.
+    let server = format!("{job} --rw=read --iodepth=64");
     let run = |verb: &str| {
-        let client = format!("{job} --rw=write --hostname=127.0.0.1 --verb={verb}");
-        serve(&Lab::new(Stack::Debian), &format!("{job} --rw=read"), &client).1.counters.requested
+        let client = format!("{job} --rw=write --iodepth=4 --hostname=127.0.0.1 --verb={verb}");
+        serve(&Lab::new(Stack::Debian), &server, &client).1.counters.requested
     };
     assert_eq!(run("write").writes, 64);
     assert_eq!(run("read").reads, 64);
