@@ -243,7 +243,7 @@ impl Nic {
         }
         engine.until_spell -= 1;
         if engine.until_spell == 0 || engine.lanes.siblings != 0 {
-            self.idle(cell, engine);
+            return self.idle(cell, engine);
         }
         Progress::Idle
     }
@@ -251,7 +251,7 @@ impl Nic {
     /// Spends an empty poll on others: the engines that this one talks to in this process,
     /// unless another thread is running them, and now and then the rest of the machine.
     #[inline(never)]
-    fn idle(&self, cell: &Cell, mut engine: BiasedGuard<'_, Engine>) {
+    fn idle(&self, cell: &Cell, mut engine: BiasedGuard<'_, Engine>) -> Progress {
         let (spell, siblings) = (engine.until_spell == 0, engine.lanes.siblings);
         if spell {
             engine.until_spell = cell.polls_per_spell.load(Relaxed);
@@ -277,6 +277,15 @@ impl Nic {
             let polls =
                 if crowded { POLLS_PER_SPELL_WHEN_CROWDED } else { longer.min(POLLS_PER_SPELL) };
             cell.polls_per_spell.store(polls, Relaxed);
+            if crowded {
+                // "Empty" must not be milliseconds old: libfabric would take a disconnection
+                // that came meanwhile as the failure of a send that had succeeded before it.
+                if let Some(mut engine) = cell.engine.try_lock() {
+                    engine.poll();
+                }
+                return Progress::Moved;
+            }
         }
+        Progress::Idle
     }
 }
