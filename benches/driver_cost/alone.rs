@@ -1,18 +1,16 @@
 //! The driver on a device that does nothing. Each request is opaque, as a C caller's would be.
 
-use crate::mock_device::{self, MockDevice};
+use crate::completer::Completer;
 use crate::{BATCH, CHAIN, Post, Subject};
-use bnxt_re::hw::{CqeControl, CqeType};
 use bnxt_re::internals::driver::{Cq, Inline, Opcode, Payload, Polled, Qp, SendFlags, SendRequest};
-use bnxt_re::{Mtu, Profile, Result, Sge};
+use bnxt_re::{Profile, Result, Sge};
 use std::hint::black_box;
 use std::sync::Arc;
 
 pub struct Alone {
-    device: Arc<MockDevice<false>>,
+    completer: Completer,
     cq: Arc<Cq<()>>,
     qp: Qp<()>,
-    sends_done: u64,
 }
 
 const ONE_SGE: &[Sge] = &[Sge::new(0x1000, 1, 8)];
@@ -24,7 +22,7 @@ fn signalled(opcode: Opcode) -> SendRequest {
 /// The calling loop. The compiler must assume that the arguments, and all that they point to,
 /// are read and changed between one call and the next.
 #[inline(never)]
-fn repeat<A>(count: usize, mut arguments: A, call: impl Fn(&mut A)) {
+pub fn repeat<A>(count: usize, mut arguments: A, call: impl Fn(&mut A)) {
     let arguments = black_box(&mut arguments);
     for _ in 0..count {
         call(arguments);
@@ -34,11 +32,8 @@ fn repeat<A>(count: usize, mut arguments: A, call: impl Fn(&mut A)) {
 
 impl Alone {
     pub fn new(profile: Profile) -> Result<Self> {
-        let (device, depth) = (MockDevice::new(profile), BATCH as u32);
-        let cq = Arc::new(Cq::create(device.clone(), depth)?);
-        let mut qp = Qp::create(mock_device::config(&cq, [depth, depth, 1, 1, 16]))?;
-        mock_device::start(&mut qp, 0, Mtu::B4096);
-        Ok(Self { device, cq, qp, sends_done: 0 })
+        let (completer, cq, qp) = Completer::with_queues(profile)?;
+        Ok(Self { completer, cq, qp })
     }
 
     fn post(&mut self, count: usize, request: &SendRequest, data: impl Payload<()> + Copy) {
@@ -55,11 +50,6 @@ impl Alone {
                 chain.push(request, *data).unwrap();
             }
         });
-    }
-
-    fn complete(&self, kind: CqeType, [first, second]: [u64; 2]) {
-        let control = CqeControl::new().with_kind(kind).into_bits();
-        self.device.complete(self.cq.id(), [first, second, 0, control].map(u64::to_le));
     }
 }
 
@@ -84,18 +74,11 @@ impl Subject for Alone {
     }
 
     fn complete_sends(&mut self, post: Post) {
-        let spec = self.device.state().qps[&self.qp.number().0].clone();
-        let step = if post == Post::UnsignalledSend { BATCH } else { 1 };
-        for _ in 0..BATCH / step {
-            self.sends_done += step as u64;
-            let index = self.sends_done % u64::from(spec.send_geometry.indices());
-            self.complete(CqeType::REQUESTER, [spec.handle, index]);
-        }
+        self.completer.complete_sends(post);
     }
 
     fn complete_receives(&mut self) {
-        let handle = self.device.state().qps[&self.qp.number().0].handle;
-        (0..BATCH).for_each(|_| self.complete(CqeType::RC_RECEIVE, [8, handle]));
+        self.completer.complete_receives();
     }
 
     /// Each completion is stored whole, as verbs stores it in the caller's array.

@@ -3,12 +3,14 @@
 //! It reruns itself under callgrind, and prints a Markdown table. With `-- --time` it prints
 //! nanoseconds instead, and needs no valgrind.
 //!
-//! The counts for the driver alone repeat exactly. Those with the device do not: callgrind is so
+//! The counts without the device repeat exactly. Those with it do not: callgrind is so
 //! slow that the background thread steps in, and takes work or the bias of a lock.
 
 mod alone;
+mod completer;
 #[path = "../../tests/mock_device/mod.rs"]
 mod mock_device;
+mod verbs;
 mod with_device;
 
 use bnxt_re::Profile;
@@ -56,6 +58,8 @@ const CASES: [(&str, Case); 11] = [
     ("Poll receives, 16 a call", Case::PollReceives { per_call: CHAIN }),
     ("Poll an empty CQ", Case::PollEmpty),
 ];
+
+const SUBJECTS: [&str; 3] = ["driver alone", "`ibv_*` alone", "with device"];
 
 /// A QP under test. Each step handles one batch.
 trait Subject {
@@ -124,6 +128,7 @@ fn run_all(batches: usize) -> bnxt_re::Result<Vec<u64>> {
     let mut subjects: Vec<Box<dyn Subject>> = Vec::new();
     for profile in Profile::ALL {
         subjects.push(Box::new(alone::Alone::new(profile)?));
+        subjects.push(Box::new(verbs::Verbs::new(profile)?));
         subjects.push(Box::new(with_device::WithDevice::new(profile)?));
     }
     let mut times = Vec::new();
@@ -156,10 +161,11 @@ fn count_all() -> Result<Vec<u64>, Box<dyn Error>> {
 
 /// Prints the median batch of each case and subject, for one request or completion.
 fn print_table(unit: &str, decimals: usize, mut samples: Vec<u64>, batches: usize) {
-    let row = 2 * Profile::ALL.len() * batches;
+    let row = SUBJECTS.len() * Profile::ALL.len() * batches;
     assert_eq!(samples.len(), CASES.len() * row, "each batch gives one sample");
-    let columns = Profile::ALL.map(|name| format!(" {name}, driver alone | {name}, with device |"));
-    println!("| {unit} |{}\n|---|{}", columns.concat(), "--:|--:|".repeat(columns.len()));
+    let columns = Profile::ALL.map(|chip| SUBJECTS.map(|name| format!(" {chip}, {name} |")));
+    let columns = columns.as_flattened();
+    println!("| {unit} |{}\n|---|{}", columns.concat(), "--:|".repeat(columns.len()));
     for ((name, _), samples) in CASES.iter().zip(samples.chunks_mut(row)) {
         print!("| {name} |");
         for samples in samples.chunks_mut(batches) {
