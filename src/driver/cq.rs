@@ -37,8 +37,10 @@ struct Reader<T: Token> {
 }
 
 /// What the quick part of a poll came upon.
-enum Usual<R> {
+pub enum Usual<R> {
+    /// A completion, which it has delivered.
     Found(R),
+    /// Nothing, though the device may have more once it has run.
     Empty,
     /// Something that it has left for the rest.
     Other,
@@ -106,12 +108,10 @@ impl<T: Token> Cq<T> {
         self.read_or_progress(
             #[inline(always)]
             || {
-                if let Some(mut reader) = self.reader.lock_as_favourite() {
-                    match self.next_usual(&mut reader, &mut sink) {
-                        Usual::Found(found) => return Some(found),
-                        Usual::Empty => return None,
-                        Usual::Other => {}
-                    }
+                match self.poll_usual(&mut sink) {
+                    Usual::Found(found) => return Some(found),
+                    Usual::Empty => return None,
+                    Usual::Other => {}
                 }
                 // Returning it would put the quick path's result in memory as well.
                 let mut polled = None;
@@ -119,6 +119,21 @@ impl<T: Token> Cq<T> {
                 polled.take().map(&mut sink)
             },
         )
+    }
+
+    /// The part of a poll that makes no call, for a caller that must keep its own frame small.
+    #[inline(always)]
+    pub fn poll_usual<R>(&self, sink: &mut impl FnMut(Polled<T>) -> R) -> Usual<R> {
+        match self.reader.lock_as_favourite() {
+            Some(mut reader) => self.next_usual(&mut reader, sink),
+            None => Usual::Other,
+        }
+    }
+
+    /// Lets the device run, as a poll does when it finds nothing.
+    #[inline(always)]
+    pub fn progress(&self) -> Progress {
+        self.device.progress(self.id)
     }
 
     /// Gives `sink` up to `max` completions, and says how many. It must not use this CQ.
@@ -152,7 +167,7 @@ impl<T: Token> Cq<T> {
         if let Some(found) = read() {
             return Ok(Some(found));
         }
-        match self.device.progress(self.id) {
+        match self.progress() {
             Progress::Idle => Ok(None),
             Progress::Moved => Ok(read()),
             Progress::Stopped => {

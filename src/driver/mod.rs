@@ -21,7 +21,7 @@ mod success;
 mod wqe;
 
 pub use completion::{CompletionFlags, CompletionOpcode, Polled, Status, WorkCompletion};
-pub use cq::Cq;
+pub use cq::{Cq, Usual};
 pub use opcode::Opcode;
 pub use qp::{Qp, QpConfig, QpControl};
 pub use receive::ReceiveQueue;

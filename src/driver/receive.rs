@@ -18,7 +18,7 @@ pub struct ReceiveQueue<T: Token> {
     max_sge: u32,
     /// Whether its state and its sizes let it take a receive of one entry.
     takes_whole: bool,
-    open: bool,
+    state: QpState,
     records: Producer<ReceiveRecord<T>>,
     shared: Arc<Shared>,
     cq: Arc<Cq<T>>,
@@ -58,14 +58,15 @@ impl<T: Token> ReceiveQueue<T> {
         cq: Arc<Cq<T>>,
     ) -> Self {
         let tail = Doorbell::start(DoorbellType::RQ, qp.0);
-        Self { receives, tail, max_sge, takes_whole: false, open: false, records, shared, cq }
+        let state = QpState::Reset;
+        Self { receives, tail, max_sge, takes_whole: false, state, records, shared, cq }
     }
 
     /// Follows a change of state that the device has accepted.
     pub(super) fn follow(&mut self, state: QpState) {
-        self.open = state != QpState::Reset;
-        self.takes_whole = self.open && self.max_sge > 0 && self.depth() > 0;
-        if !self.open {
+        self.state = state;
+        self.takes_whole = state != QpState::Reset && self.max_sge > 0 && self.depth() > 0;
+        if state == QpState::Reset {
             self.tail = Doorbell::start(DoorbellType::RQ, self.tail.id());
         }
     }
@@ -82,15 +83,14 @@ impl<T: Token> ReceiveQueue<T> {
         Ok(())
     }
 
-    /// Posts a receive of one entry. Any other, or one that would be refused, it hands back.
+    /// Posts a receive of one entry, with no call. Any other, or one that would be refused, it
+    /// hands back. If it gives `true`, the caller must still [`Self::announce`] it.
     #[inline(always)]
-    pub fn post_if_usual<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), P> {
+    pub fn post_if_usual<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<bool, P> {
         if !self.is_usual(&data) {
             return Err(data);
         }
-        self.write(id, 1, data)?;
-        self.announce();
-        Ok(())
+        self.write(id, 1, data).map(|tail| self.latch(tail))
     }
 
     #[inline(always)]
@@ -102,7 +102,7 @@ impl<T: Token> ReceiveQueue<T> {
     #[inline(always)]
     pub fn push<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
         if self.is_usual(&data) {
-            return self.write(id, 1, data).map_err(|data| self.full(data));
+            return self.write(id, 1, data).map(drop).map_err(|data| self.full(data));
         }
         std::hint::cold_path();
         self.push_any(id, data)
@@ -112,19 +112,21 @@ impl<T: Token> ReceiveQueue<T> {
     fn push_any<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
         let error = match count_entries(&data, self.max_sge) {
             Err(error) => error,
-            Ok(_) if !self.open => {
+            Ok(_) if self.state == QpState::Reset => {
                 let qp = QpNum(self.tail.id());
                 Error::NotReady { qp, state: QpState::Reset, needed: QpState::Init }
             }
             Ok(_) if self.depth() == 0 => return Err(self.full(data)),
-            Ok(entries) => return self.write(id, entries, data).map_err(|data| self.full(data)),
+            Ok(entries) => {
+                return self.write(id, entries, data).map(drop).map_err(|data| self.full(data));
+            }
         };
         Err(Refused { error, data })
     }
 
-    /// Writes a receive that has passed its checks, unless the queue is full.
+    /// Writes a receive that has passed its checks, unless the queue is full. Gives the new tail.
     #[inline(always)]
-    fn write<P: Payload<T>>(&mut self, id: u64, entries: u32, data: P) -> Result<(), P> {
+    fn write<P: Payload<T>>(&mut self, id: u64, entries: u32, data: P) -> Result<Doorbell, P> {
         let Some(vacancy) = self.records.vacancy() else {
             std::hint::cold_path();
             return Err(data);
@@ -135,14 +137,15 @@ impl<T: Token> ReceiveQueue<T> {
         let at = 2 * (tail.index() * geometry.entry_slots) as usize;
         let wqe = &ring.all()[at..at + 2 * slots as usize];
         let header = ReceiveHeader::new(slots as u8, tail.index());
-        self.tail = tail.advanced(1, geometry.entries);
+        let tail = tail.advanced(1, geometry.entries);
+        self.tail = tail;
         if entries == 0 {
             write_wqe(wqe, header, [Sge::default()].into_iter());
         } else {
             write_wqe(wqe, header, data.entries());
         }
         vacancy.fill(ReceiveRecord { id, token: data.into_token() });
-        Ok(())
+        Ok(tail)
     }
 
     #[inline(always)]
@@ -153,11 +156,17 @@ impl<T: Token> ReceiveQueue<T> {
     /// Rings the doorbell for all that has been pushed.
     #[inline(always)]
     pub fn announce(&self) {
-        let registers = &*self.receives.registers;
-        registers.ring(self.tail);
-        if registers.is_watched() || self.shared.may_be_flushing(Side::Receive) {
+        if self.latch(self.tail) {
             self.deliver_if_wanted();
         }
+    }
+
+    /// Leaves the doorbell in its register, and says whether that may not be enough.
+    #[inline(always)]
+    fn latch(&self, tail: Doorbell) -> bool {
+        let registers = &*self.receives.registers;
+        registers.ring(tail);
+        registers.is_watched() || self.shared.may_be_flushing(Side::Receive)
     }
 
     #[cold]

@@ -3,7 +3,7 @@
 use super::abi::objects as raw;
 use super::events::{Member, Members, Subject};
 use super::reply::{INVALID, Result, hand_over};
-use super::{cq, data_path, exports, qp, srq};
+use super::{cq, data_path, exports, forks, qp, srq};
 use crate::identity;
 use crate::settings::{open_nic, settings};
 use bnxt_re::internals::device::RunningNic;
@@ -156,7 +156,9 @@ pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
     // SAFETY: an allocation starts with room for the extended struct, ending in its context.
     unsafe {
         allocation.cast::<raw::ExtendedContext>().write(whole);
-        Ok(&raw mut (*allocation).context)
+        let context = &raw mut (*allocation).context;
+        forks::watch(context.cast());
+        Ok(context)
     }
 }
 
@@ -171,6 +173,7 @@ pub unsafe fn close(context: *mut Context) -> c_int {
         if (*context).nic.check_owner().is_err() {
             return 0;
         }
+        forks::forget(context.cast());
         for (subject, Member { object, .. }) in (*context).members.take_all() {
             match subject {
                 Subject::Qp(_) => drop(Box::from_raw(object.cast::<qp::QueuePair>())),

@@ -1,11 +1,14 @@
 //! Posting and polling. It needs only `abi` and a driver, so a benchmark can put it on any device.
+//!
+//! `post_send`, `post_recv` and `poll_cq` do not look out for a `fork`. The general forms that
+//! they fall back on do, and a child puts those in their place in each inherited context.
 
 mod poll;
 mod post;
 mod request;
 
-pub use poll::{completion, poll_cq};
-pub use post::{post_recv, post_send, post_srq_recv};
+pub use poll::{completion, poll_cq, poll_several};
+pub use post::{post_receives, post_recv, post_send, post_sends, post_srq_recv};
 pub use request::{Entries, bind, datagram, flags, slice};
 
 use super::abi::objects as raw;

@@ -3,7 +3,8 @@
 use super::super::abi::work::Wc;
 use super::CqObject;
 use bnxt_re::Error;
-use bnxt_re::internals::driver::{CompletionFlags, Polled};
+use bnxt_re::internals::control::Progress;
+use bnxt_re::internals::driver::{CompletionFlags, Polled, Usual};
 use std::ffi::c_int;
 
 #[inline(always)]
@@ -36,29 +37,40 @@ fn failure(error: Error) -> c_int {
 /// `into` must have room for `max` completions.
 pub unsafe extern "C" fn poll_cq(cq: &CqObject, max: c_int, into: *mut Wc) -> c_int {
     // SAFETY: the caller's promise.
-    unsafe { if max == 1 { poll_one(cq, into) } else { poll_several(cq, max, into) } }
+    unsafe {
+        if max != 1 {
+            return poll_several(cq, max, into);
+        }
+        match cq.queues.poll_usual(&mut store(into)) {
+            Usual::Found(()) => 1,
+            Usual::Empty if cq.queues.progress() == Progress::Idle => 0,
+            _ => poll_one(cq, into),
+        }
+    }
+}
+
+/// # Safety
+/// `into` must be writable whenever the result is called.
+#[inline(always)]
+unsafe fn store(into: *mut Wc) -> impl FnMut(Polled<()>) {
+    #[inline(always)]
+    // SAFETY: the caller's promise.
+    move |polled| unsafe { into.write(completion(polled)) }
 }
 
 /// # Safety
 /// `into` must be writable.
 #[inline(never)]
 unsafe extern "C" fn poll_one(cq: &CqObject, into: *mut Wc) -> c_int {
-    let cq = match cq.queues() {
-        Ok(cq) => cq,
-        Err(error) => return failure(error),
-    };
-    let polled = cq.poll_one_into(
-        #[inline(always)]
-        // SAFETY: the caller's promise.
-        |polled| unsafe { into.write(completion(polled)) },
-    );
+    // SAFETY: the caller's promise.
+    let polled = cq.queues.poll_one_into(unsafe { store(into) });
     polled.map_or_else(failure, |found| found.is_some().into())
 }
 
 /// # Safety
 /// As for [`poll_cq`].
 #[inline(never)]
-unsafe extern "C" fn poll_several(cq: &CqObject, max: c_int, mut into: *mut Wc) -> c_int {
+pub unsafe extern "C" fn poll_several(cq: &CqObject, max: c_int, mut into: *mut Wc) -> c_int {
     let cq = match cq.queues() {
         Ok(cq) => cq,
         Err(error) => return failure(error),

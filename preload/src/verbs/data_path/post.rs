@@ -39,8 +39,7 @@ pub unsafe extern "C" fn post_send(
         if let Some(wr) = first.as_ref()
             && wr.next.is_null()
             && wr.num_sge == 1
-            && let Ok(queues) = qp.queues()
-            && let Some(mut queue) = queues.send.lock_as_favourite()
+            && let Some(mut queue) = qp.queues.send.lock_as_favourite()
         {
             // A constant opcode lets the compiler drop the others' work.
             let posted = match Opcode(wr.opcode) {
@@ -74,7 +73,7 @@ unsafe fn post_one(queue: &mut SendQueue<()>, wr: &SendWr, opcode: Opcode) -> bo
 /// # Safety
 /// As for `ibv_post_send`.
 #[inline(never)]
-unsafe extern "C" fn post_sends(
+pub unsafe extern "C" fn post_sends(
     qp: &QpObject,
     mut next: *const SendWr,
     bad: *mut *const SendWr,
@@ -112,31 +111,43 @@ pub unsafe extern "C" fn post_recv(
         if let Some(wr) = first.as_ref()
             && wr.next.is_null()
             && wr.num_sge == 1
-            && let Ok(queues) = qp.queues()
-            && let Some(lock) = &queues.receive
+            && let Some(lock) = &qp.queues.receive
             && let Some(mut queue) = lock.lock_as_favourite()
-            && queue.post_if_usual(wr.wr_id, Entries::keyed(slice(wr.sg_list, 1))).is_ok()
+            && let Ok(unheard) = queue.post_if_usual(wr.wr_id, Entries::keyed(slice(wr.sg_list, 1)))
         {
-            return 0;
+            drop(queue);
+            return if unheard { announce_receives(qp) } else { 0 };
         }
         post_receives(qp, first, bad)
     }
 }
 
+#[cold]
+#[inline(never)]
+extern "C" fn announce_receives(qp: &QpObject) -> c_int {
+    if let Some(queue) = &qp.queues.receive {
+        queue.lock().announce();
+    }
+    // Were the result known, the caller would make a call and need a frame, rather than jump.
+    std::hint::black_box(0)
+}
+
 /// # Safety
 /// As for `ibv_post_recv`.
 #[inline(never)]
-unsafe extern "C" fn post_receives(
+pub unsafe extern "C" fn post_receives(
     qp: &QpObject,
     first: *const RecvWr,
     bad: *mut *const RecvWr,
 ) -> c_int {
-    let on_srq = Error::Malformed("a QP on an SRQ has no receive queue");
     // SAFETY: the caller's promise.
     unsafe {
-        let mut queue = match qp.queues().and_then(|queues| queues.receive.as_ref().ok_or(on_srq)) {
-            Ok(lock) => lock.lock(),
+        let receive = match qp.queues() {
+            Ok(queues) => queues.receive.as_ref(),
             Err(error) => return refuse(error, first, bad),
+        };
+        let Some(mut queue) = receive.map(|queue| queue.lock()) else {
+            return refuse(Error::Malformed("a QP on an SRQ has no receive queue"), first, bad);
         };
         let outcome = each_receive(first, bad, |id, data| Ok(queue.push(id, data)?));
         if outcome == 0 || bad.is_null() || *bad != first {

@@ -57,7 +57,14 @@ impl Payload<()> for Entries<'_> {
 
     #[inline(always)]
     fn entries(&self) -> impl Iterator<Item = bnxt_re::Sge> {
-        self.list.iter().map(|sge| bnxt_re::Sge::new(sge.addr, sge.lkey, sge.length))
+        self.list.iter().map(|sge| {
+            // The hardware has the length and the key the other way round: one load and a rotation.
+            // SAFETY: an entry is two words, with no padding.
+            let [address, both] = unsafe { std::mem::transmute::<Sge, [u64; 2]>(*sge) };
+            let both = both.rotate_left(32);
+            let [lkey, length]: [u32; 2] = zerocopy::transmute!(both);
+            bnxt_re::Sge::new(address, lkey, length)
+        })
     }
 
     #[inline(always)]
