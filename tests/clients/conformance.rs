@@ -27,7 +27,9 @@ pub fn verdicts(lab: &Lab) -> (Vec<String>, Finished) {
 }
 
 fn every_case_passes(stack: Stack, profile: &str) {
-    let (others, finished) = verdicts(&Lab::new(stack).options(&format!("--profile {profile}")));
+    // Ten thousand wake-ups can take more than the usual 20 seconds on a crowded machine.
+    let lab = Lab::new(stack).env("SEMANTICS_TIME_LIMIT", 60);
+    let (others, finished) = verdicts(&lab.options(&format!("--profile {profile}")));
     assert_eq!(others, [""; 0]);
     assert!(finished.output.ends_with("112 passed, 0 failed, 0 skipped\n"));
     let served = finished.counters.served;

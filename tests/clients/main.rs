@@ -14,3 +14,4 @@ mod stock;
 mod sysfs;
 mod taken_away;
 mod ucx;
+mod verbs;
