@@ -2,11 +2,10 @@
 
 use super::common::{Common, bits};
 use super::lease::{Leases, Role, Wake};
-use super::{Nic, NicConfig};
+use super::{Nic, NicConfig, threads};
 use crate::control::{OsContext, Result};
 use crate::link::{Channel, Lane, Message, Place, Received};
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use slab::Slab;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
@@ -91,14 +90,8 @@ impl RunningNic {
         let stopping = Arc::new(AtomicBool::new(false));
         let background = Background::new(nic.clone(), stopping.clone())
             .in_order_to("watch the device's descriptors")?;
-        // The program's signals are for its own threads. A new thread inherits the mask.
-        let mut blocked = SigSet::all();
-        [Signal::SIGSEGV, Signal::SIGBUS].into_iter().for_each(|fault| blocked.remove(fault));
-        let before =
-            blocked.thread_swap_mask(SigmaskHow::SIG_SETMASK).in_order_to("block signals")?;
-        let thread = std::thread::Builder::new().name("bnxt-re".into()).spawn(|| background.run());
-        let _ = before.thread_set_mask();
-        Ok(Self { nic, stopping, thread: Some(thread.in_order_to("start the device's thread")?) })
+        let thread = Some(threads::spawn("bnxt-re", || background.run())?);
+        Ok(Self { nic, stopping, thread })
     }
 }
 

@@ -31,6 +31,8 @@ pub struct CqWriter {
     room_ever: u64,
     /// That count at the last solicited CQE.
     last_solicited: Option<u64>,
+    /// That count at the CQE that raised the last event, until the CQ is armed again.
+    announced: Option<u64>,
     overrun: bool,
     /// Until the driver has moved to a resized ring, its doorbells speak of the old one.
     resizing: bool,
@@ -60,6 +62,7 @@ impl CqWriter {
             armed: Armed::No,
             room_ever: (entries - 1).into(),
             last_solicited: None,
+            announced: None,
             overrun: false,
             resizing: false,
             toggles,
@@ -91,7 +94,7 @@ impl CqWriter {
             self.last_solicited = Some(self.written());
         }
         if self.armed != Armed::No && (solicited || self.armed == Armed::Any) {
-            self.notify();
+            self.announce();
         }
         Ok(())
     }
@@ -163,6 +166,12 @@ impl CqWriter {
     }
 
     #[cold]
+    fn announce(&mut self) {
+        self.announced = Some(self.written());
+        self.notify();
+    }
+
+    #[cold]
     fn notify(&mut self) {
         self.armed = Armed::No;
         if self.toggles {
@@ -187,6 +196,11 @@ impl CqWriter {
         }
         self.registers.ring(doorbell);
         let unread = self.unread_from(doorbell.index());
+        // Programs take an event, arm, and only then poll. One CQE must not give them two events.
+        let announced = self.announced.take_if(|_| wanted != Armed::No);
+        if unread == 1 && announced == Some(self.written()) {
+            return;
+        }
         if wanted == Armed::Any && unread != 0
             || wanted == Armed::Solicited
                 && self.last_solicited.is_some_and(|last| self.written() - last < unread.into())
@@ -251,8 +265,10 @@ impl CqBatch<'_> {
             Release,
         );
         (writer.tail, writer.room) = (writer.tail.advanced(len, writer.entries), writer.room - len);
-        if writer.armed == Armed::Any {
-            writer.notify();
+        match (writer.armed, len) {
+            (Armed::Any, 1) => writer.announce(),
+            (Armed::Any, _) => writer.notify(),
+            _ => {}
         }
     }
 }

@@ -31,6 +31,7 @@ mod retries;
 mod scatter;
 mod states;
 mod tally;
+mod threads;
 mod timers;
 mod upkeep;
 mod wqe;

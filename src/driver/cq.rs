@@ -321,7 +321,8 @@ impl<T: Token> Cq<T> {
         None
     }
 
-    /// Asks for one event on the next completion, or at once if one is unread.
+    /// Asks for one event on the next completion, or at once if one is unread. A lone
+    /// completion that raised the last event raises none at the next arming.
     ///
     /// The device cannot see completions that the driver holds: flushes, and those carried
     /// over a resize. If there are any, this gives `true` and the caller must raise the event.

@@ -2,9 +2,11 @@
 
 use crate::control::{Error, OsContext, Result};
 use crate::memory::Lineage;
+use nix::sys::socket::UnixAddr;
 use nix::unistd::geteuid;
-use std::fs::{self, DirBuilder, Permissions};
-use std::io::ErrorKind;
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -78,6 +80,19 @@ impl Fabric {
     /// The fabric's directory.
     pub fn path(&self) -> &Path {
         &self.0.path
+    }
+
+    /// Runs `act` on the address of a socket here, whose path may be too long to give in full.
+    pub(super) fn with_socket<R>(
+        &self,
+        name: &str,
+        act: impl FnOnce(&UnixAddr) -> io::Result<R>,
+    ) -> io::Result<R> {
+        if let Ok(address) = UnixAddr::new(&self.path().join(name)) {
+            return act(&address);
+        }
+        let directory = File::open(self.path())?;
+        act(&UnixAddr::new(&*format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()))?)
     }
 }
 

@@ -4,13 +4,14 @@
 //! last. A lease is a lock on that word, which is tried and never waited for, and which the
 //! kernel drops when its holder dies. A lock far past the end shows that a member is alive.
 
+use super::ports::range_lock;
 use super::{Channel, Fabric};
 use crate::control::{Error, OsContext, QpNum, Result, Transport};
 use crate::memory::Uninherited;
 use crate::memory::sync::{Mutex, lock};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
-use nix::sys::socket::{Backlog, UnixAddr, bind, listen};
+use nix::sys::socket::{Backlog, bind, listen};
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -57,8 +58,7 @@ fn parse_socket_name(name: &str) -> Option<(u32, u64)> {
 }
 
 fn byte_lock(at: u64) -> libc::flock {
-    let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
-    libc::flock { l_type, l_whence, l_start: at as _, l_len: 8, l_pid: 0 }
+    range_lock(libc::F_WRLCK, at..at + 8)
 }
 
 fn try_lock(file: &File, at: u64) -> io::Result<bool> {
@@ -67,19 +67,6 @@ fn try_lock(file: &File, at: u64) -> io::Result<bool> {
         Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(false),
         Err(error) => Err(error.into()),
     }
-}
-
-/// Runs `act` on a socket's address, which may be too long to give in full.
-fn with_address<R>(
-    fabric: &Fabric,
-    id: u64,
-    act: impl FnOnce(&UnixAddr) -> io::Result<R>,
-) -> io::Result<R> {
-    if let Ok(address) = UnixAddr::new(&fabric.path().join(socket_name(id))) {
-        return act(&address);
-    }
-    let directory = File::open(fabric.path())?;
-    act(&UnixAddr::new(&*format!("/proc/self/fd/{}/{}", directory.as_raw_fd(), socket_name(id)))?)
 }
 
 impl Member {
@@ -100,7 +87,8 @@ impl Member {
             }
         };
         let listener = Channel::new_socket().in_order_to(&action)?;
-        with_address(&fabric, id, |address| Ok(bind(listener.as_raw_fd(), address)?))
+        fabric
+            .with_socket(&socket_name(id), |address| Ok(bind(listener.as_raw_fd(), address)?))
             .in_order_to(&action)?;
         let member = Self { id, numbers, listener, leased: Mutex::default(), fabric };
         listen(&*member.listener, Backlog::MAXALLOWABLE).in_order_to(&action)?;
@@ -192,7 +180,7 @@ impl Member {
 
     /// Connects to a member. It does not wait for that member to run.
     pub fn connect(&self, member: u64) -> io::Result<Channel> {
-        with_address(&self.fabric, member, Channel::connect)
+        self.fabric.with_socket(&socket_name(member), Channel::connect)
     }
 
     /// The socket on which other members call.

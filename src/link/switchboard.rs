@@ -14,7 +14,7 @@ use nix::sys::socket::{
 use nix::sys::time::TimeSpec;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use std::collections::{HashMap, VecDeque};
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -112,22 +112,14 @@ fn socket_name(station: u16) -> String {
     format!("cm-{FORMAT}-{station}")
 }
 
-/// Binds or connects to a station's socket, whose path may be too long to give in full.
+/// Binds or connects to a station's socket.
 fn reach(
     fabric: &Fabric,
     station: u16,
     act: fn(i32, &UnixAddr) -> nix::Result<()>,
 ) -> io::Result<Uninherited<OwnedFd>> {
-    let (socket, name) = (Channel::new_socket()?, socket_name(station));
-    let directory;
-    let address = match UnixAddr::new(&fabric.path().join(&name)) {
-        Ok(address) => address,
-        Err(_) => {
-            directory = File::open(fabric.path())?;
-            UnixAddr::new(&*format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()))?
-        }
-    };
-    act(socket.as_raw_fd(), &address)?;
+    let socket = Channel::new_socket()?;
+    fabric.with_socket(&socket_name(station), |address| Ok(act(socket.as_raw_fd(), address)?))?;
     Ok(socket)
 }
 

@@ -1,7 +1,4 @@
 //! Debian's perftest, on our driver.
-//!
-//! The latency tools are not reliable with `-e`. They arm a CQ before reading it, and take the
-//! event that this raises for their next completion.
 
 use crate::harness::{Lab, Stack, free_port};
 use crate::rdma_cm::has_bound;
@@ -34,7 +31,8 @@ const ALL_SIZES: (&str, u64) = ("-a", 23);
 #[test]
 fn send() {
     let sends = |traffic: Traffic| traffic.sends;
-    measure("ib_send_lat", sends, &[ALL_SIZES, ("-R", 1), ("-c UD", 1), ("--use-srq", 1)]);
+    let cases = [ALL_SIZES, ("-R", 1), ("-c UD", 1), ("--use-srq", 1), ("-e", 1)];
+    measure("ib_send_lat", sends, &cases);
     let cases = [ALL_SIZES, ("-R -b", 1), ("-c UD", 1), ("-q 8 --use-srq", 8), ("-e", 1)];
     measure("ib_send_bw", sends, &cases);
 }
@@ -49,13 +47,13 @@ fn write() {
 #[test]
 fn read() {
     let reads = |traffic: Traffic| traffic.reads;
-    measure("ib_read_lat", reads, &[ALL_SIZES, ("-R", 1)]);
+    measure("ib_read_lat", reads, &[ALL_SIZES, ("-R", 1), ("-e", 1)]);
     measure("ib_read_bw", reads, &[ALL_SIZES, ("-R -b -q 8", 8), ("-e", 1)]);
 }
 
 #[test]
 fn atomic() {
     let atomics = |traffic: Traffic| traffic.atomics;
-    measure("ib_atomic_lat", atomics, &[("-A CMP_AND_SWAP", 1), ("-R", 1)]);
+    measure("ib_atomic_lat", atomics, &[("-A CMP_AND_SWAP", 1), ("-R", 1), ("-e", 1)]);
     measure("ib_atomic_bw", atomics, &[("-e", 1), ("-R -b -q 8", 8)]);
 }

@@ -64,6 +64,27 @@ fn a_device_with_one_connected_qp_takes_under_4_mib() {
     assert!(taken < 4096);
 }
 
+/// The allocator gives later devices used memory, which it would have to clear.
+#[test]
+fn a_later_device_takes_as_little_as_the_first() {
+    let stage = Stage::with_peer(|line| {
+        line.meet();
+        line.meet();
+        (0..4).for_each(|_| drop(open().connected_pair().unwrap()));
+        let pd = open();
+        let _pair = pd.connected_pair().unwrap();
+        line.meet();
+        line.listen::<()>();
+    });
+    let mut peer = stage.start();
+    peer.meet();
+    let before = kib(&peer, "VmRSS");
+    peer.meet();
+    peer.meet();
+    let taken = kib(&peer, "VmHWM") - before;
+    assert!(taken < 4096, "{taken} KiB");
+}
+
 #[test]
 fn an_idle_device_is_never_scheduled() {
     let stage = Stage::with_peer(echo_once);

@@ -6,21 +6,14 @@ use super::cq::CompletionQueue;
 use super::qp::QueuePair;
 use super::reply::{Failure, Result};
 use super::srq::SharedQueue;
+use crate::blocking::{await_readable, uncancelled};
 use crate::codes;
 use bnxt_re::internals::control::EventQueue;
 use bnxt_re::{AsyncEvent, CqId, QpNum, SrqId};
-use nix::errno::Errno;
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-
-// Programs cancel threads that wait for events, and glibc unwinds them from inside these calls.
-unsafe extern "C-unwind" {
-    fn read(descriptor: c_int, into: *mut c_void, length: usize) -> isize;
-    fn pthread_setcancelstate(state: c_int, before: *mut c_int) -> c_int;
-}
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -86,24 +79,11 @@ impl<K: Ord> Members<K> {
         queue: &EventQueue<E>,
         subject: fn(E) -> Option<K>,
     ) -> Result<(E, *mut c_void)> {
-        const CANCEL_DISABLE: c_int = 1;
         loop {
-            // A real read treats O_NONBLOCK, signals and cancellation as the kernel's device does.
-            let (mut count, mut state) = (0_u64, 0);
-            // SAFETY: it writes eight bytes to `count`.
-            if unsafe { read(queue.as_fd().as_raw_fd(), (&raw mut count).cast(), 8) } < 0 {
-                return Err(Failure(Errno::last()));
-            }
-            // SAFETY: `state` is writable, and no lock is held when cancellation comes back.
-            let found = unsafe {
-                pthread_setcancelstate(CANCEL_DISABLE, &mut state);
-                let found = self.take(queue, subject);
-                pthread_setcancelstate(state, &mut state);
-                found
-            };
-            if let Some(found) = found {
+            if let Some(found) = uncancelled(|| self.take(queue, subject)) {
                 return Ok(found);
             }
+            await_readable(queue.as_fd()).map_err(Failure)?;
         }
     }
 
@@ -115,20 +95,11 @@ impl<K: Ord> Members<K> {
     ) -> Option<(E, *mut c_void)> {
         // While this is held, no member's number can pass to a new object.
         let members = lock(&self.0);
-        let found = std::iter::from_fn(|| queue.pop()).find_map(|event| {
+        std::iter::from_fn(|| queue.pop()).find_map(|event| {
             let member = members.get(&subject(event)?)?;
             *lock(&member.debt.events) += 1;
             Some((event, member.object))
-        });
-        // Our read cleared the descriptor, which must stay readable if more events wait.
-        let signalled = Cell::new(false);
-        queue.discard(|_| {
-            if !signalled.replace(true) {
-                let _ = nix::unistd::write(queue, &1_u64.to_ne_bytes());
-            }
-            false
-        });
-        found
+        })
     }
 }
 

@@ -5,10 +5,10 @@ use super::agent::{Agent, ChannelId, Id};
 use super::events::{Event, EventKind, Flag, Queue};
 use super::message::{Offer, PortSpace, RejectReason};
 use crate::control::{OsContext, QpAttributes, QpState, Result, Transport};
+use crate::device::threads;
 use crate::link::{Fabric, Heard, Switchboard};
 use crate::memory::Lineage;
 use nix::errno::Errno;
-use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
@@ -67,16 +67,13 @@ impl ConnectionManager {
         let agent = Mutex::new(Agent::new(switchboard, now, seed));
         let shared = Arc::new(Shared { agent, stopping: AtomicBool::new(false) });
         let for_thread = Arc::clone(&shared);
-        // The program's signals are for its own threads.
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).in_order_to(&action)?;
-        let thread = std::thread::Builder::new().name("bnxt-re-cm".into()).spawn(move || {
+        let thread = threads::spawn("bnxt-re-cm", move || {
             while !for_thread.stopping.load(SeqCst) {
                 ringer.wait();
                 for_thread.run(|_| ());
             }
         });
-        let _ = mask.thread_set_mask();
-        let thread = Some(thread.in_order_to(&action)?);
+        let thread = Some(thread?);
         Ok(Arc::new(Self { shared, thread, lineage: Lineage::current() }))
     }
 

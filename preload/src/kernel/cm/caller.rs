@@ -8,12 +8,9 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-const PTHREAD_CANCEL_DISABLE: c_int = 1;
-
-// `pthread_cancel` unwinds out of these.
+// `pthread_cancel` unwinds out of this.
 unsafe extern "C-unwind" {
     fn recv(socket: c_int, into: *mut c_void, length: usize, flags: c_int) -> isize;
-    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
 }
 
 /// Where a command's reply goes.
@@ -43,17 +40,6 @@ pub fn fetch<T: FromBytes>(address: u64, length: u32) -> Result<T, Errno> {
         // SAFETY: the command that is being served gave this address, and the length of a `T`.
         _ => Ok(unsafe { ptr::with_exposed_provenance::<T>(address as usize).read_unaligned() }),
     }
-}
-
-/// Runs `act` whole, as the kernel would, though it passes through cancellation points.
-pub fn uncancelled<R>(act: impl FnOnce() -> R) -> R {
-    let mut state = 0;
-    // SAFETY: it only writes the old state.
-    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state) };
-    let result = act();
-    // SAFETY: as above.
-    unsafe { pthread_setcancelstate(state, &mut state) };
-    result
 }
 
 /// Waits for a socket to be readable. O_NONBLOCK, signals and cancellation act as on a `read`.

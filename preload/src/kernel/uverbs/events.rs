@@ -2,9 +2,9 @@
 //! can be polled.
 
 use super::abi::AsyncEventRecord;
-use super::blocking::{await_readable, uncancelled};
 use super::command::{Command, Outcome};
 use super::context::{Context, Known, Queues};
+use crate::blocking::{await_readable, uncancelled};
 use crate::codes;
 use crate::kernel::nodes::{self, Node};
 use bnxt_re::internals::control::EventQueue;

@@ -4,7 +4,6 @@
 //! the way that sends libibverbs to `write`.
 
 mod abi;
-mod blocking;
 mod command;
 mod context;
 mod describe;
@@ -17,7 +16,7 @@ mod resources;
 mod store;
 
 use super::nodes::{self, Node};
-use blocking::uncancelled;
+use crate::blocking::uncancelled;
 use bnxt_re::internals::device::RunningNic;
 use command::{Command, Outcome};
 use context::Context;
