@@ -106,7 +106,12 @@ impl Registered {
     /// The memory that this lies in, if it is of the kind that peers can map.
     #[inline]
     pub fn shared(&self) -> Option<&SharedMemory> {
-        self.owner.as_deref()?.downcast_ref()
+        self.owner.as_deref().filter(|_| self.is_shared)?.downcast_ref()
+    }
+
+    /// The same bytes, as memory that no peer is given to map.
+    pub fn unshared(self) -> Self {
+        Self { is_shared: false, ..self }
     }
 }
 

@@ -12,6 +12,7 @@ use bnxt_re::internals::driver::{Opcode, SendRequest};
 use bnxt_re::internals::memory::{Registered, SharedMemory};
 use bnxt_re::{Access, Key, PdId, WindowType};
 use std::ffi::c_int;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 #[repr(transparent)]
 pub struct Domain(raw::Pd);
@@ -50,6 +51,8 @@ pub struct Region {
     /// The address by which requests name its first byte.
     start: u64,
     access: Access,
+    /// Held by the one region on a buffer that peers may map.
+    claim: Option<Arc<()>>,
 }
 
 /// # Safety
@@ -64,7 +67,13 @@ fn check_rights(memory: &Registered, access: Access) -> Result<()> {
     Ok(memory.check_rights(!(access - Access::REMOTE_READ).is_empty())?)
 }
 
-fn register(pd: &Domain, memory: Registered, iova: u64, flags: u32) -> Result<*mut Region> {
+fn register(
+    pd: &Domain,
+    memory: Registered,
+    claim: Option<Arc<()>>,
+    iova: u64,
+    flags: u32,
+) -> Result<*mut Region> {
     let (access, zero_based) = codes::region_access(flags)?;
     let start = if zero_based { 0 } else { iova };
     check_rights(&memory, access)?;
@@ -72,7 +81,7 @@ fn register(pd: &Domain, memory: Registered, iova: u64, flags: u32) -> Result<*m
     let (addr, length) = (memory.span().address() as *mut u8, memory.span().len());
     let (context, pd) = (pd.0.context, pd.raw());
     let raw = raw::Mr { context, pd, addr, length, handle: key, lkey: key, rkey: key };
-    Ok(hand_over(Region { raw, memory, start, access }))
+    Ok(hand_over(Region { raw, memory, start, access, claim }))
 }
 
 /// # Safety
@@ -87,7 +96,7 @@ pub unsafe fn reg_mr(
     // What is not offered is refused as such, whatever the range: implicit paging has none.
     codes::region_access(flags)?;
     // SAFETY: the caller's promise.
-    register(pd, unsafe { foreign(address, length) }?, iova, flags)
+    register(pd, unsafe { foreign(address, length) }?, None, iova, flags)
 }
 
 /// # Safety
@@ -106,7 +115,7 @@ pub unsafe fn reg_mr_ex(pd: &Domain, init: &MrInit) -> Result<*mut Region> {
             return reg_mr(pd, init.addr, init.length, iova, init.access);
         }
         let buffer = init.buf.cast::<Buffer>().as_ref().ok_or(INVALID)?;
-        register(pd, buffer.part(pd, init.addr, init.length)?, iova, init.access)
+        buffer.register_at(pd, init.addr, init.length, iova, init.access)
     }
 }
 
@@ -147,7 +156,7 @@ pub unsafe fn rereg_mr(
         return BAD_INPUT;
     }
     let mut replace = || -> Result<()> {
-        let Region { mut raw, mut memory, mut start, mut access } = Region::clone(region);
+        let Region { mut raw, mut memory, mut start, mut access, claim } = Region::clone(region);
         // SAFETY: a domain outlives its regions.
         let pd = if has(PD) { pd.ok_or(INVALID)? } else { unsafe { &*raw.pd.cast::<Domain>() } };
         require(changes != 0 && pd.0.context == raw.context, INVALID)?;
@@ -165,7 +174,7 @@ pub unsafe fn rereg_mr(
         let nic = &pd.context().nic;
         nic.reregister(Key(raw.handle), pd.id(), memory.clone(), start, access)?;
         raw.pd = pd.raw();
-        *region = Region { raw, memory, start, access };
+        *region = Region { raw, memory, start, access, claim };
         Ok(())
     };
     replace().map_err(Failure::report).map_or(REFUSED, |()| 0)
@@ -175,13 +184,29 @@ pub unsafe fn rereg_mr(
 pub struct Buffer {
     memory: Registered,
     pd: *const raw::Pd,
+    claim: Mutex<Weak<()>>,
 }
 
 impl Buffer {
-    fn part(&self, pd: &Domain, address: *mut u8, length: usize) -> Result<Registered> {
+    fn register_at(
+        &self,
+        pd: &Domain,
+        address: *mut u8,
+        length: usize,
+        iova: u64,
+        flags: u32,
+    ) -> Result<*mut Region> {
         require(pd.raw() == self.pd, INVALID)?;
         let at = address.addr().wrapping_sub(self.memory.span().address());
-        self.memory.part(at, length).ok_or(INVALID)
+        let memory = self.memory.part(at, length).ok_or(INVALID)?;
+        // Deregistration may move the buffer, and would strand peers that map it by another key.
+        let mut holder = self.claim.lock().unwrap_or_else(PoisonError::into_inner);
+        if holder.strong_count() != 0 {
+            return register(pd, memory.unshared(), None, iova, flags);
+        }
+        let claim = Arc::new(());
+        *holder = Arc::downgrade(&claim);
+        register(pd, memory, Some(claim), iova, flags)
     }
 
     pub fn register(
@@ -191,7 +216,7 @@ impl Buffer {
         length: usize,
         flags: u32,
     ) -> Result<*mut Region> {
-        register(pd, self.part(pd, address, length)?, address as u64, flags)
+        self.register_at(pd, address, length, address as u64, flags)
     }
 }
 
@@ -200,7 +225,7 @@ pub fn alloc_buf(pd: &Domain, length: usize, handle: &mut *mut Buffer) -> Result
     require(length != 0, INVALID)?;
     let memory = SharedMemory::allocate(length)?;
     let address = memory.span().address() as *mut u8;
-    *handle = hand_over(Buffer { memory, pd: pd.raw() });
+    *handle = hand_over(Buffer { memory, pd: pd.raw(), claim: Mutex::default() });
     Ok(address)
 }
 

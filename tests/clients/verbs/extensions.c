@@ -151,6 +151,8 @@ CASE(a_refused_reregistration_leaves_the_region_as_it_was)
 	run_failing(request(IBV_WR_RDMA_WRITE, 2, SGE(A.mr, 0, 8)), IBV_WC_REM_ACCESS_ERR);
 }
 
+static int offer_a_second_region;
+
 static void offer_part_of_a_buffer(int socket)
 {
 	struct ibv_buf *buffer;
@@ -161,6 +163,8 @@ static void offer_part_of_a_buffer(int socket)
 	refused("a range past the end", !ibv_reg_buf_mr(pd, buffer, memory + 1, 3 * PAGE, LOCAL));
 	struct ibv_mr *mr = MADE(ibv_reg_buf_mr(pd, buffer, memory + PAGE, PAGE, LOCAL | REMOTE));
 
+	if (offer_a_second_region)
+		mr = MADE(ibv_reg_buf_mr(pd, buffer, memory + PAGE, PAGE, LOCAL | REMOTE));
 	tell(socket, (uintptr_t)mr->addr);
 	tell(socket, mr->rkey);
 	expect_pattern(memory + PAGE, hear(socket), PAGE);
@@ -169,7 +173,7 @@ static void offer_part_of_a_buffer(int socket)
 	ibv_free_buf(buffer);
 }
 
-CASE(a_peer_writes_to_an_allocated_buffer)
+static void write_to_a_buffer(void)
 {
 	struct process peer = spawn(offer_part_of_a_buffer);
 
@@ -186,4 +190,15 @@ CASE(a_peer_writes_to_an_allocated_buffer)
 	}
 	tell(peer.socket, 50);
 	expect_exit(peer);
+}
+
+CASE(a_peer_writes_to_an_allocated_buffer)
+{
+	write_to_a_buffer();
+}
+
+CASE(a_second_region_on_a_buffer_is_served_by_its_owner)
+{
+	offer_a_second_region = 1;
+	write_to_a_buffer();
 }

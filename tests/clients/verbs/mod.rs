@@ -67,5 +67,6 @@ fn lifetimes() {
 #[test]
 fn extensions() {
     let counters = cases_pass(Stack::Conda, "tests/clients/verbs/extensions.c");
-    assert!(counters.served.writes > 12_000 && counters.direct > 0, "{counters:?}");
+    // Of the 102 writes to allocated buffers, half are to a second region, which gives no grants.
+    assert!(counters.served.writes > 12_000 && (1..=51).contains(&counters.direct), "{counters:?}");
 }
