@@ -121,6 +121,14 @@ fn it_stops_and_continues_with_the_program() {
 }
 
 #[test]
+fn it_goes_on_with_a_program_that_declines_to_stop() {
+    let (child, _output, _) = start(&format!("trap 'exit 7' TSTP; echo; {IDLE}"));
+    kill(pid(&child), Signal::SIGTSTP).unwrap();
+    let state = waitpid(pid(&child), Some(WaitPidFlag::WUNTRACED));
+    assert_eq!(state, Ok(WaitStatus::Exited(pid(&child), 7)));
+}
+
+#[test]
 fn killing_the_launcher_kills_the_program_and_a_later_run_clears_up() {
     let (mut child, mut output, fabric) = start(&format!("echo $BNXT_RE_FABRIC; {IDLE}; echo on"));
     child.kill().unwrap();

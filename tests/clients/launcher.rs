@@ -38,6 +38,13 @@ fn a_static_program_is_told_why_it_has_no_device() {
 }
 
 #[test]
+fn a_program_with_address_sanitizer_starts() {
+    let lab = Lab::new(Stack::Debian);
+    lab.compile("program", &["tests/clients/programs/exit_3.c"], "-fsanitize=address");
+    assert_eq!(lab.start("./program").wait().status.code(), Some(3));
+}
+
+#[test]
 fn a_setuid_program_is_told_why_it_has_no_device() {
     let output = Lab::new(Stack::Debian).run("mount --version").output;
     assert!(output.contains("mount cannot see the device: it is setuid"));

@@ -72,6 +72,13 @@ fn home() -> Result<PathBuf> {
     Ok(Fabric::named("default")?.path().with_file_name(""))
 }
 
+/// AddressSanitizer would refuse to start behind a preloaded library. The user's options win.
+fn sanitizer_options() -> OsString {
+    let mut options = OsString::from("verify_asan_link_order=0:");
+    options.push(std::env::var_os("ASAN_OPTIONS").unwrap_or_default());
+    options
+}
+
 impl Machine {
     fn fabric(&self) -> Result<Fabric> {
         Ok(match &self.fabric {
@@ -81,7 +88,7 @@ impl Machine {
         })
     }
 
-    fn variables(&self, fabric: &Fabric) -> Result<[(&'static str, OsString); 5]> {
+    fn variables(&self, fabric: &Fabric) -> Result<[(&'static str, OsString); 6]> {
         let driver = if self.driver == Driver::Stock { "stock" } else { "native" };
         Ok([
             ("LD_PRELOAD", library::preload_list(&library::unpack()?)),
@@ -89,6 +96,7 @@ impl Machine {
             (Device::PROFILE_VARIABLE, self.profile.name().into()),
             ("BNXT_RE_DEVICES", self.devices.to_string().into()),
             ("BNXT_RE_DRIVER", driver.into()),
+            ("ASAN_OPTIONS", sanitizer_options()),
         ])
     }
 }

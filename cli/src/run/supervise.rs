@@ -10,13 +10,13 @@ use nix::libc;
 use nix::sys::prctl::{set_dumpable, set_pdeathsig};
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{getpid, getsid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::{Pid, getpgrp, getpid, getsid, tcgetpgrp};
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-const STOPS: [Signal; 3] = [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU];
 
 static CALLER_IGNORES_SIGPIPE: AtomicBool = AtomicBool::new(false);
 
@@ -83,19 +83,26 @@ impl Signals {
                 if let Some(status) = child.try_wait()? {
                     return Ok(status);
                 }
+                stop_with(Pid::from_raw(child.id() as _))?;
             } else if !from_terminal && info.ssi_pid != child.id() {
                 // SAFETY: it has not been waited for, so the id is still its own.
                 unsafe { libc::kill(child.id() as _, number) };
             }
-            if let Some(&stop) = STOPS.iter().find(|&&stop| stop as i32 == number) {
-                // The shell takes the terminal back only when the launcher stops too.
-                let only = SigSet::from(stop);
-                raise(stop)
-                    .and_then(|()| only.thread_unblock())
-                    .and_then(|()| only.thread_block())?;
-            }
         }
     }
+}
+
+/// Stops if the program has, since a shell takes the terminal back only when the launcher does.
+fn stop_with(program: Pid) -> nix::Result<()> {
+    let state = waitid(Id::Pid(program), WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG);
+    let Ok(WaitStatus::Stopped(_, stop)) = state else { return Ok(()) };
+    // A script that stops the program by its id would continue the program alone.
+    let has_terminal = || File::open("/dev/tty").is_ok_and(|tty| tcgetpgrp(tty) == Ok(getpgrp()));
+    if stop == Signal::SIGSTOP && !(getpgrp() == getpid() && has_terminal()) {
+        return Ok(());
+    }
+    let only = SigSet::from(stop);
+    raise(stop).and_then(|()| only.thread_unblock()).and_then(|()| only.thread_block())
 }
 
 /// Says why, and gives the status that a shell would.
