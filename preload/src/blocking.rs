@@ -2,59 +2,20 @@
 #![allow(unsafe_code)]
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
-use nix::libc::{self, c_int, nfds_t, pollfd};
+use nix::libc::{MSG_PEEK, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-const PTHREAD_CANCEL_DISABLE: c_int = 1;
+pub use bnxt_re::internals::memory::uncancelled;
 
-// A cancelled thread is unwound from inside these.
+// A cancelled thread is unwound from inside this.
 unsafe extern "C-unwind" {
-    fn poll(descriptors: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
-    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+    fn recv(socket: c_int, into: *mut c_void, length: usize, flags: c_int) -> isize;
 }
 
-/// Runs `act` to its end, though it may pass through cancellation points.
-pub fn uncancelled<R>(act: impl FnOnce() -> R) -> R {
-    let mut state = 0;
-    // SAFETY: it only writes the old state.
-    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state) };
-    let result = act();
-    // SAFETY: as above.
-    unsafe { pthread_setcancelstate(state, &mut state) };
-    result
-}
-
-/// Waits as a `read` of an empty device would, and takes nothing from the descriptor.
-pub fn await_readable(descriptor: BorrowedFd<'_>) -> Result<(), Errno> {
-    if fcntl(descriptor, FcntlArg::F_GETFL)? & libc::O_NONBLOCK != 0 {
-        return Err(Errno::EAGAIN);
-    }
-    let mut wanted = pollfd { fd: descriptor.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-    loop {
-        // SAFETY: there is one entry.
-        match Errno::result(unsafe { poll(&mut wanted, 1, -1) }) {
-            // `poll` is never restarted, and does not say which signal came.
-            Err(Errno::EINTR) if !(1..=libc::SIGRTMAX()).any(interrupts_reads) => {}
-            Ok(_) if wanted.revents & libc::POLLNVAL != 0 => return Err(Errno::EBADF),
-            result => return result.map(drop),
-        }
-    }
-}
-
-/// Whether the program handles a signal without `SA_RESTART`. Faults never come to a sleeper.
-fn interrupts_reads(signal: c_int) -> bool {
-    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
-    // SAFETY: all zeros is the default action, and the call only overwrites it.
-    let action = unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action);
-        action
-    };
-    // A handler that ran once has left only its flag behind.
-    let is_handled = ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction)
-        || action.sa_flags & libc::SA_RESETHAND != 0;
-    is_handled
-        && action.sa_flags & libc::SA_RESTART == 0
-        && ![SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV].contains(&signal)
+/// Waits for a socket to be readable. O_NONBLOCK, signals and cancellation act as on a `read`.
+pub fn await_readable(socket: BorrowedFd<'_>) -> Result<(), Errno> {
+    let mut byte = 0_u8;
+    // SAFETY: there is room for the one byte.
+    Errno::result(unsafe { recv(socket.as_raw_fd(), (&raw mut byte).cast(), 1, MSG_PEEK) })
+        .map(drop)
 }

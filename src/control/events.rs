@@ -1,12 +1,13 @@
 //! Events, and the pollable queues that carry them.
 
 use super::{CqId, OsContext, QpNum, Result, SrqId};
-use crate::memory::Lineage;
 use crate::memory::sync::{Mutex, lock};
+use crate::memory::{Lineage, uncancelled};
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::socket::{MsgFlags, recv, send};
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 /// Something that happened outside any request.
@@ -50,24 +51,26 @@ impl AsyncEvent {
 #[derive(Debug)]
 pub struct EventQueue<T> {
     events: Mutex<VecDeque<T>>,
-    ready: EventFd,
+    /// A socket, unlike an eventfd, can be peeked at, and read without blocking in either mode.
+    ready: UnixStream,
+    bell: UnixStream,
     lineage: Lineage,
 }
 
 impl<T> EventQueue<T> {
     /// An empty queue. Its descriptor's blocking mode is its user's to choose.
     pub fn new() -> Result<Self> {
-        let ready =
-            EventFd::from_flags(EfdFlags::EFD_CLOEXEC).in_order_to("make an event queue")?;
-        Ok(Self { events: Mutex::new(VecDeque::new()), ready, lineage: Lineage::current() })
+        let (ready, bell) = UnixStream::pair().in_order_to("make an event queue")?;
+        Ok(Self { events: Mutex::new(VecDeque::new()), ready, bell, lineage: Lineage::current() })
     }
 
     /// Adds an event.
     pub fn push(&self, event: T) {
         let mut events = lock(&self.events);
         events.push_back(event);
-        // Only a program that has closed the descriptor can make this fail.
-        let _ = self.ready.write(1);
+        // A socket that is full is readable already.
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+        let _ = uncancelled(|| send(self.bell.as_raw_fd(), &[0], flags));
     }
 
     /// Takes the oldest event.
@@ -91,8 +94,10 @@ impl<T> EventQueue<T> {
         }
         let removed = remove(&mut events);
         if events.is_empty() {
-            // The write keeps the read from blocking if the program has read it itself.
-            let _ = self.ready.write(1).and_then(|_| self.ready.read());
+            let (ready, mut rings) = (self.ready.as_raw_fd(), [0; 256]);
+            while uncancelled(|| recv(ready, &mut rings, MsgFlags::MSG_DONTWAIT)) == Ok(rings.len())
+            {
+            }
         }
         Some(removed)
     }

@@ -11,6 +11,7 @@ use crate::link::{
     BLOCK_SIZE, Channel, GrantIssuer, Lane, Message, Place, Presence, RequestRing, ServingRing,
 };
 use crate::memory::Barrier;
+use crate::memory::uncancelled;
 use bitfield_struct::bitfield;
 use slab::Slab;
 use std::collections::{BTreeMap, VecDeque};
@@ -170,10 +171,13 @@ impl Lanes {
             | ErrorKind::ConnectionReset => Refusal::PeerGone,
             _ => Refusal::LinkFailed { errno: error.raw_os_error().unwrap_or(nix::libc::EIO) },
         };
-        let place = common.member.find(to).map_err(failed)?.ok_or(Refusal::NoSuchQp)?;
+        let place =
+            uncancelled(|| common.member.find(to)).map_err(failed)?.ok_or(Refusal::NoSuchQp)?;
         let known =
             self.outbound.iter().find(|(_, lane)| lane.place == place).map(|(index, _)| index);
-        let lane = known.map_or_else(|| self.open(place, common), Ok).map_err(failed)? as u32;
+        let lane = known
+            .map_or_else(|| uncancelled(|| self.open(place, common)), Ok)
+            .map_err(failed)? as u32;
         self.routes.insert(to.0 / BLOCK_SIZE, lane);
         Ok(lane)
     }

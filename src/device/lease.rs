@@ -61,7 +61,7 @@ impl Watch {
 
     pub fn wake(&self, reason: u64) {
         // It fails only if it is full, and then it is readable already.
-        let _ = self.waker.write(reason);
+        let _ = crate::memory::uncancelled(|| self.waker.write(reason));
     }
 
     pub fn take_wakes(&self) -> Wake {

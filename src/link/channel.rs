@@ -1,7 +1,7 @@
 //! The socket beside a lane.
 
 use super::GrantOffer;
-use crate::memory::{Uninherited, receive_with_descriptors};
+use crate::memory::{Uninherited, receive_with_descriptors, uncancelled};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{
     AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, accept4, connect,
@@ -83,13 +83,15 @@ impl Channel {
         let raw: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
         let rights = [ControlMessage::ScmRights(&raw)];
         let control = &rights[..usize::from(!raw.is_empty())];
-        sendmsg::<()>(
-            self.socket.as_raw_fd(),
-            &[IoSlice::new(bytes)],
-            control,
-            MsgFlags::MSG_NOSIGNAL,
-            None,
-        )?;
+        uncancelled(|| {
+            sendmsg::<()>(
+                self.socket.as_raw_fd(),
+                &[IoSlice::new(bytes)],
+                control,
+                MsgFlags::MSG_NOSIGNAL,
+                None,
+            )
+        })?;
         Ok(())
     }
 
@@ -120,15 +122,17 @@ impl Channel {
     /// Adds `reason` to the peer's eventfd.
     #[cold]
     pub fn wake(&mut self, reason: u64) {
-        if !self.welcomed {
-            // A peer sends its welcome before it first sleeps.
-            self.receive();
-        }
-        // A peer that cannot be woken holds up only its own connections.
-        match &self.waker {
-            Some(waker) => _ = nix::unistd::write(waker, &reason.to_ne_bytes()),
-            None => _ = self.send(&Message::Wake, &[]),
-        }
+        uncancelled(|| {
+            if !self.welcomed {
+                // A peer sends its welcome before it first sleeps.
+                self.receive();
+            }
+            // A peer that cannot be woken holds up only its own connections.
+            match &self.waker {
+                Some(waker) => _ = nix::unistd::write(waker, &reason.to_ne_bytes()),
+                None => _ = self.send(&Message::Wake, &[]),
+            }
+        });
     }
 }
 

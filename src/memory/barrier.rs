@@ -63,7 +63,7 @@ impl Barrier {
         fence(SeqCst);
         if self.lopsided && !cfg!(loom) && !membarrier(command) {
             // A sandbox has closed since enrolment. No store stays buffered for this long.
-            std::thread::sleep(std::time::Duration::from_millis(10));
+            super::uncancelled(|| std::thread::sleep(std::time::Duration::from_millis(10)));
         }
     }
 }

@@ -3,6 +3,7 @@
 
 mod barrier;
 mod biased;
+mod cancellation;
 mod descriptors;
 mod fork;
 mod guarded;
@@ -18,6 +19,7 @@ mod words;
 
 pub use barrier::Barrier;
 pub use biased::{BiasedGuard, BiasedLock};
+pub use cancellation::uncancelled;
 pub(crate) use descriptors::receive_with_descriptors;
 pub use fork::{Lineage, Uninherited};
 pub use guarded::{Atomic, Fault, recover};

@@ -14,6 +14,7 @@ use super::qp::{self, QueuePair};
 use super::reply::{Failure, Reply, UNSUPPORTED, take_back};
 use super::srq::{self, SharedQueue};
 use super::{events, loader, queries};
+use crate::blocking::uncancelled;
 use crate::identity;
 use crate::settings::settings;
 use nix::errno::Errno;
@@ -22,13 +23,16 @@ use std::ffi::{c_char, c_int, c_void};
 /// An argument that we never look at.
 type Any = *mut c_void;
 
+/// The only calls in which a thread can be cancelled.
+const WAITS: [&str; 2] = ["ibv_get_cq_event", "ibv_get_async_event"];
+
 /// Functions that a context's tables point to. Each body's result goes through [`Reply`].
 macro_rules! slots {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
         #[allow(unused_unsafe)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
             // SAFETY: the program keeps the call's contract, which is all that the body needs.
-            Reply::<$result>::reply(unsafe { $body })
+            Reply::<$result>::reply(uncancelled(|| unsafe { $body }))
         }
     )*};
 }
@@ -49,7 +53,8 @@ macro_rules! exports {
                     let real = REAL.in_libibverbs();
                     return std::mem::transmute::<*mut c_void, Real>(real)($($argument),*);
                 }
-                Reply::<$result>::reply($body)
+                let waits = WAITS.contains(&stringify!($name));
+                Reply::<$result>::reply(if waits { $body } else { uncancelled(|| $body) })
             }
         }
     )*};

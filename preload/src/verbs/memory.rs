@@ -50,6 +50,7 @@ pub struct Region {
     memory: Registered,
     /// The address by which requests name its first byte.
     start: u64,
+    zero_based: bool,
     access: Access,
     /// Held by the one region on a buffer that peers may map.
     claim: Option<Arc<()>>,
@@ -81,7 +82,7 @@ fn register(
     let (addr, length) = (memory.span().address() as *mut u8, memory.span().len());
     let (context, pd) = (pd.0.context, pd.raw());
     let raw = raw::Mr { context, pd, addr, length, handle: key, lkey: key, rkey: key };
-    Ok(hand_over(Region { raw, memory, start, access, claim }))
+    Ok(hand_over(Region { raw, memory, start, zero_based, access, claim }))
 }
 
 /// # Safety
@@ -156,7 +157,8 @@ pub unsafe fn rereg_mr(
         return BAD_INPUT;
     }
     let mut replace = || -> Result<()> {
-        let Region { mut raw, mut memory, mut start, mut access, claim } = Region::clone(region);
+        let Region { mut raw, mut memory, mut start, mut zero_based, mut access, claim } =
+            Region::clone(region);
         // SAFETY: a domain outlives its regions.
         let pd = if has(PD) { pd.ok_or(INVALID)? } else { unsafe { &*raw.pd.cast::<Domain>() } };
         require(changes != 0 && pd.0.context == raw.context, INVALID)?;
@@ -166,15 +168,18 @@ pub unsafe fn rereg_mr(
             (raw.addr, raw.length, start) = (address, length, address as u64);
         }
         if has(ACCESS) {
-            let zero_based;
             (access, zero_based) = codes::region_access(flags)?;
-            start = if zero_based { 0 } else { start };
+        }
+        if zero_based {
+            start = 0;
+        } else if region.zero_based {
+            start = raw.addr as u64;
         }
         check_rights(&memory, access)?;
         let nic = &pd.context().nic;
         nic.reregister(Key(raw.handle), pd.id(), memory.clone(), start, access)?;
         raw.pd = pd.raw();
-        *region = Region { raw, memory, start, access, claim };
+        *region = Region { raw, memory, start, zero_based, access, claim };
         Ok(())
     };
     replace().map_err(Failure::report).map_or(REFUSED, |()| 0)

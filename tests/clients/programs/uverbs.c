@@ -214,6 +214,8 @@ CASE(waiting_for_an_event_is_like_a_read)
 	channel_pair();
 	pthread_t waiter = start_thread(await_notification, NULL);
 
+	/* Only the handler of the signal that comes decides whether the wait goes on. */
+	OK(sigaction(SIGUSR2, &(struct sigaction){ .sa_handler = ignore }, NULL));
 	OK(sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = ignore, .sa_flags = SA_RESTART }, NULL));
 	for (int i = 0; i < 10; i++) {
 		usleep(5000);

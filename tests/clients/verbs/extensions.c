@@ -202,3 +202,17 @@ CASE(a_second_region_on_a_buffer_is_served_by_its_owner)
 	offer_a_second_region = 1;
 	write_to_a_buffer();
 }
+
+CASE(a_moved_region_stays_zero_based)
+{
+	struct ibv_send_wr wr;
+
+	rc_pair();
+	struct ibv_mr *mr = MADE(ibv_reg_mr(pd, B.buf + PAGE, 64, LOCAL | REMOTE | IBV_ACCESS_ZERO_BASED));
+
+	OK(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, B.buf, 64, 0));
+	wr = request(IBV_WR_RDMA_WRITE, 1, SGE(A.mr, 0, 8));
+	aim(&wr, 0, mr->rkey);
+	run(wr);
+	expect_pattern(B.buf, 0, 8);
+}

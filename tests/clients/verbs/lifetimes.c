@@ -101,6 +101,24 @@ CASE(waiting_threads_can_be_cancelled)
 	expect_notification();
 }
 
+static void *post_with_a_cancellation_pending(void *unused)
+{
+	OK(pthread_cancel(pthread_self()));
+	OK(ibv_req_notify_cq(A.send_cq, 0));
+	OK(try_post(&A, request(IBV_WR_RDMA_WRITE, 1, SGE(A.mr, 0, 8))));
+	OK(ibv_dereg_mr(MADE(ibv_reg_mr(pd, &unused, sizeof unused, LOCAL))));
+	return NULL;
+}
+
+CASE(only_waits_are_cancellation_points)
+{
+	void *result;
+
+	channel_pair();
+	OK(pthread_join(start_thread(post_with_a_cancellation_pending, NULL), &result));
+	EQUAL(result == NULL, true);
+}
+
 static void *exchange_until_destroyed(void *unused)
 {
 	for (uint64_t id = 0; !destroyed; id++)

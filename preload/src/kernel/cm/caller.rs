@@ -1,17 +1,10 @@
-//! The calling thread: the memory that its commands point to, and its cancellation.
+//! The memory that the caller's commands point to.
 
 #![allow(unsafe_code)]
 
 use nix::errno::Errno;
-use nix::libc::{MSG_PEEK, c_int, c_void};
-use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-// `pthread_cancel` unwinds out of this.
-unsafe extern "C-unwind" {
-    fn recv(socket: c_int, into: *mut c_void, length: usize, flags: c_int) -> isize;
-}
 
 /// Where a command's reply goes.
 pub struct ReplyTo<T>(*mut T);
@@ -40,12 +33,4 @@ pub fn fetch<T: FromBytes>(address: u64, length: u32) -> Result<T, Errno> {
         // SAFETY: the command that is being served gave this address, and the length of a `T`.
         _ => Ok(unsafe { ptr::with_exposed_provenance::<T>(address as usize).read_unaligned() }),
     }
-}
-
-/// Waits for a socket to be readable. O_NONBLOCK, signals and cancellation act as on a `read`.
-pub fn await_readable(socket: BorrowedFd<'_>) -> Result<(), Errno> {
-    let mut byte = 0_u8;
-    // SAFETY: there is room for the one byte.
-    Errno::result(unsafe { recv(socket.as_raw_fd(), (&raw mut byte).cast(), 1, MSG_PEEK) })
-        .map(drop)
 }

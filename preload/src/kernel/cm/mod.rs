@@ -5,14 +5,14 @@ mod caller;
 mod replies;
 
 use super::nodes::{self, Node};
-use crate::blocking::uncancelled;
+use crate::blocking::{await_readable, uncancelled};
 use crate::codes::{self, RawAttributes};
 use abi::{Header, Question, command, event};
 use bnxt_re::internals::device::cm::{
     ConnectionManager, EventChannel, Id, Offer, PortSpace, RejectReason, Setting,
 };
 use bnxt_re::{AttributeMask, Fabric, QpNum, Transport};
-use caller::{ReplyTo, await_readable, fetch};
+use caller::{ReplyTo, fetch};
 use nix::errno::Errno;
 use nix::libc::c_int;
 use std::any::Any;
