@@ -3,33 +3,19 @@
 mod mock_device;
 
 use bnxt_re::internals::driver::{
-    Bind, Cq, Datagram, Inline, Opcode, Payload, Qp, QpConfig, SendFlags, SendRequest, Srq, Token,
+    Bind, Cq, Datagram, Inline, Opcode, Payload, Qp, QpConfig, SendFlags, SendRequest, Srq,
 };
 use bnxt_re::{
     Access, AhId, Key, Mtu, PdId, Profile, QpAttributes, QpNum, QpState, Sge, Status, Transport,
     WindowType,
 };
-use mock_device::{MockDevice, POISON, bytes, poison, unhex};
+use mock_device::{Ids, MockDevice, POISON, bytes, poison, unhex};
 use nix::libc::{EINVAL, ENOMEM};
 use std::sync::Arc;
 
 const WORD: &[Sge] = &[Sge::new(0x1122_3344_5566_7788, 0xaabb_ccdd, 8)];
 const WORD_SLOT: &str = "8877665544332211 ddccbbaa 08000000";
 const NO_DATA: &[Sge] = &[];
-
-/// A token that lists the requests which it stands for.
-#[derive(Debug, Default, PartialEq)]
-struct Ids(Vec<u64>);
-
-impl Token for Ids {
-    fn absorb(&mut self, later: Self) {
-        self.0.extend(later.0);
-    }
-
-    fn release(&mut self) -> Self {
-        std::mem::take(self)
-    }
-}
 
 impl Payload<Ids> for Ids {
     fn entries(&self) -> impl Iterator<Item = Sge> {

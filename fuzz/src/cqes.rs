@@ -3,7 +3,7 @@
 //! Each request's token must come back exactly once, and in a completion only with its own id.
 
 use crate::input::Input;
-use crate::mock_device::{MockDevice, config, start};
+use crate::mock_device::{Ids, MockDevice, config, start};
 use crate::rings::scribble;
 use bnxt_re::hw::{Cqe, CqeControl, CqeType, ReceiveFlags};
 use bnxt_re::internals::control::*;
@@ -11,20 +11,6 @@ use bnxt_re::internals::driver::*;
 use bnxt_re::{Profile, Sge};
 use std::collections::BTreeMap;
 use std::sync::Arc;
-
-/// The ids of some requests.
-#[derive(Default)]
-struct Ids(Vec<u64>);
-
-impl Token for Ids {
-    fn absorb(&mut self, later: Self) {
-        self.0.extend(later.0);
-    }
-
-    fn release(&mut self) -> Self {
-        std::mem::take(self)
-    }
-}
 
 struct Data {
     id: u64,

@@ -229,3 +229,17 @@ pub fn bytes(ring: &Words) -> Vec<u8> {
 pub fn unhex(text: &str) -> Vec<u8> {
     hex::decode(text.replace(' ', "")).expect("the text is hex")
 }
+
+/// A token that lists the requests which it stands for.
+#[derive(Debug, Default, PartialEq)]
+pub struct Ids(pub Vec<u64>);
+
+impl Token for Ids {
+    fn absorb(&mut self, later: Self) {
+        self.0.extend(later.0);
+    }
+
+    fn release(&mut self) -> Self {
+        std::mem::take(self)
+    }
+}
