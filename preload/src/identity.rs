@@ -35,3 +35,40 @@ pub const PORT_GRH_REQUIRED: u8 = 1;
 pub const WIDTH_4X: u8 = 2;
 pub const SPEED_EDR: u8 = 32;
 pub const DEFAULT_PKEY: u16 = 0xffff;
+
+/// Fills the kernel's or libibverbs' struct of device attributes, whose fields have the same names.
+macro_rules! device_attributes {
+    ($type:ident { $($field:ident: $value:expr),* }, $profile:expr) => {{
+        let profile = $profile;
+        let limits = bnxt_re::Limits::of(profile);
+        $type {
+            $($field: $value,)*
+            max_mr_size: u64::MAX,
+            page_size_cap: !0xfff,
+            vendor_id: bnxt_re::Profile::VENDOR_ID.into(),
+            vendor_part_id: profile.part_id().into(),
+            max_qp: limits.max_qp,
+            max_qp_wr: limits.max_qp_wr,
+            device_cap_flags: $crate::identity::DEVICE_CAPS,
+            max_sge: limits.max_sge,
+            max_sge_rd: limits.max_sge,
+            max_cq: limits.max_cq,
+            max_cqe: limits.max_cqe,
+            max_mr: limits.max_keys,
+            max_pd: limits.max_pd,
+            max_qp_rd_atom: limits.max_rd_atomic,
+            max_res_rd_atom: limits.max_rd_atomic * limits.max_qp,
+            max_qp_init_rd_atom: limits.max_rd_atomic,
+            atomic_cap: $crate::identity::ATOMIC_GLOBAL,
+            max_mw: limits.max_keys,
+            max_ah: limits.max_ah,
+            max_srq: limits.max_srq,
+            max_srq_wr: limits.max_srq_wr,
+            max_srq_sge: limits.max_srq_sge,
+            max_pkeys: 1,
+            phys_port_cnt: 1,
+            ..Default::default()
+        }
+    }};
+}
+pub(crate) use device_attributes;

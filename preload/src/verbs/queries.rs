@@ -7,7 +7,7 @@ use super::reply::{Failure, INVALID, Result, require};
 use crate::identity;
 use bnxt_re::hw::MAX_MESSAGE;
 use bnxt_re::internals::control::Control;
-use bnxt_re::{GidEntry, GidType, Limits, Mtu};
+use bnxt_re::{GidEntry, GidType, Mtu};
 use nix::errno::Errno;
 use std::ffi::c_int;
 
@@ -31,38 +31,11 @@ fn check_port(port: impl Into<u32>) -> Result<()> {
 }
 
 pub fn device(context: &Context) -> DeviceAttr {
-    let (profile, guid) = (context.nic.profile(), identity::guid(context.device.index).to_be());
-    let limits = Limits::of(profile);
-    DeviceAttr {
-        fw_ver: c_text(identity::FIRMWARE),
-        node_guid: guid,
-        sys_image_guid: guid,
-        max_mr_size: u64::MAX,
-        page_size_cap: !0xfff,
-        vendor_id: bnxt_re::Profile::VENDOR_ID.into(),
-        vendor_part_id: profile.part_id().into(),
-        max_qp: limits.max_qp,
-        max_qp_wr: limits.max_qp_wr,
-        device_cap_flags: identity::DEVICE_CAPS,
-        max_sge: limits.max_sge,
-        max_sge_rd: limits.max_sge,
-        max_cq: limits.max_cq,
-        max_cqe: limits.max_cqe,
-        max_mr: limits.max_keys,
-        max_pd: limits.max_pd,
-        max_qp_rd_atom: limits.max_rd_atomic,
-        max_res_rd_atom: limits.max_rd_atomic * limits.max_qp,
-        max_qp_init_rd_atom: limits.max_rd_atomic,
-        atomic_cap: identity::ATOMIC_GLOBAL,
-        max_mw: limits.max_keys,
-        max_ah: limits.max_ah,
-        max_srq: limits.max_srq,
-        max_srq_wr: limits.max_srq_wr,
-        max_srq_sge: limits.max_srq_sge,
-        max_pkeys: 1,
-        phys_port_cnt: 1,
-        ..Default::default()
-    }
+    let guid = identity::guid(context.device.index).to_be();
+    identity::device_attributes!(
+        DeviceAttr { fw_ver: c_text(identity::FIRMWARE), node_guid: guid, sys_image_guid: guid },
+        context.nic.profile()
+    )
 }
 
 /// # Safety

@@ -3,45 +3,18 @@
 use super::abi::{QueryDeviceExtendedReply, QueryDeviceReply, QueryPortReply};
 use super::command::{Command, Outcome};
 use super::context::Context;
-use super::doorbells::PAGE;
 use crate::identity;
 use bnxt_re::internals::control::Control;
-use bnxt_re::{Limits, Mtu, Profile};
+use bnxt_re::{Limits, Mtu};
 use nix::errno::Errno;
 
 impl Context {
     fn attributes(&self) -> QueryDeviceReply {
-        let profile = self.nic.profile();
-        let (limits, guid) = (Limits::of(profile), identity::guid(self.device).to_be_bytes());
-        QueryDeviceReply {
-            node_guid: guid,
-            sys_image_guid: guid,
-            max_mr_size: u64::MAX,
-            page_size_cap: !(PAGE - 1),
-            vendor_id: Profile::VENDOR_ID.into(),
-            vendor_part_id: profile.part_id().into(),
-            max_qp: limits.max_qp,
-            max_qp_wr: limits.max_qp_wr,
-            device_cap_flags: identity::DEVICE_CAPS,
-            max_sge: limits.max_sge,
-            max_sge_rd: limits.max_sge,
-            max_cq: limits.max_cq,
-            max_cqe: limits.max_cqe,
-            max_mr: limits.max_keys,
-            max_pd: limits.max_pd,
-            max_qp_rd_atom: limits.max_rd_atomic,
-            max_res_rd_atom: limits.max_rd_atomic * limits.max_qp,
-            max_qp_init_rd_atom: limits.max_rd_atomic,
-            atomic_cap: identity::ATOMIC_GLOBAL,
-            max_mw: limits.max_keys,
-            max_ah: limits.max_ah,
-            max_srq: limits.max_srq,
-            max_srq_wr: limits.max_srq_wr,
-            max_srq_sge: limits.max_srq_sge,
-            max_pkeys: 1,
-            phys_port_cnt: 1,
-            ..Default::default()
-        }
+        let guid = identity::guid(self.device).to_be_bytes();
+        identity::device_attributes!(
+            QueryDeviceReply { node_guid: guid, sys_image_guid: guid },
+            self.nic.profile()
+        )
     }
 
     pub fn query_device(&self, command: &mut Command<'_>) -> Outcome {
