@@ -5,6 +5,7 @@
 #include <gloo/transport/ibverbs/device.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -33,4 +34,6 @@ int main(int, char **argv)
 	store.set("done" + std::to_string(rank), {1});
 	for (int other = 0; other < ranks; other++)
 		store.wait({"done" + std::to_string(other)});
+	// Gloo's destructors race with its own thread, which may not have polled the last sends yet.
+	std::_Exit(0);
 }
