@@ -31,6 +31,11 @@ const KNOWN: [(&str, &str); 9] = [
     ("FAIL post_recv_in_reset: expected a receive in RESET", "it takes a receive in RESET"),
 ];
 
+/// A poll that meets a terminal CQE puts the QP on its other CQ's flush list, which a racing
+/// `ibv_destroy_qp` may have cleaned already. The provider then crashes on the freed QP. It also
+/// takes the two CQs' locks in either order. So this case passes only most of the time.
+const RACY: &str = "FAIL destroy_qps_while_their_cqs_are_polled: expected a normal exit";
+
 /// Release 44 cannot drive Thor2.
 const PAIRINGS: [(Stack, &str); 3] =
     [(Stack::Debian, "thor"), (Stack::Conda, "thor"), (Stack::Conda, "thor2")];
@@ -41,7 +46,8 @@ fn lab(stack: Stack, profile: &str) -> Lab {
 
 fn only_the_known_cases_fall_short(profile: &str) {
     let lab = lab(Stack::Conda, profile).env("SEMANTICS_TIME_LIMIT", 60);
-    let (others, finished) = conformance::verdicts(&lab);
+    let (mut others, finished) = conformance::verdicts(&lab);
+    others.retain(|other| !other.starts_with(RACY));
     for (line, reason) in KNOWN {
         assert!(others.iter().any(|other| other.starts_with(line)), "no longer true: {reason}");
     }
