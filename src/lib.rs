@@ -32,11 +32,13 @@
 compile_error!("bnxt-re needs 64-bit Linux");
 
 mod api;
+pub mod comm;
 mod control;
 mod device;
 mod driver;
 mod link;
 mod memory;
+mod pmix;
 
 pub use api::{
     AddressHandle, Buffer, Buffers, Chain, Completion, CompletionQueue, ConnectOptions,

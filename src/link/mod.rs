@@ -6,6 +6,7 @@
 mod channel;
 mod fabric;
 mod fragment;
+mod gather;
 mod grant;
 mod lane;
 mod member;
@@ -18,6 +19,7 @@ mod switchboard;
 pub use channel::{Channel, Message, Received};
 pub use fabric::Fabric;
 pub use fragment::{Fragment, Route, Tag};
+pub use gather::ExitNotice;
 pub use grant::{GrantIssuer, GrantOffer, Pass, Ticket};
 pub use lane::{FRAGMENT_BYTES, Lane, MAX_FRAGMENT_BYTES, SLOT_PAYLOAD};
 pub use member::{BLOCK_SIZE, Member, Place};

@@ -1,0 +1,61 @@
+//! The registry of peers.
+
+use super::{Exchange, ExchangeError, Pairings, Peer, Record, record};
+use crate::memory::sync::{Mutex, lock};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// The peers that this rank has used.
+pub struct Directory {
+    exchange: Box<dyn Exchange>,
+    own: Vec<Record>,
+    pairings: Pairings,
+    peers: Mutex<BTreeMap<usize, Arc<Peer>>>,
+}
+
+impl Directory {
+    /// Publishes this rank's records, and waits until every rank has.
+    pub fn join(
+        exchange: Box<dyn Exchange>,
+        own: Vec<Record>,
+        pairings: Pairings,
+    ) -> Result<Self, ExchangeError> {
+        let (rank, size) = (exchange.rank(), exchange.size());
+        if rank >= size {
+            return Err(ExchangeError::new(format_args!("a job of {size} has no rank {rank}")));
+        }
+        exchange.publish(&record::encode(&own)?)?;
+        Ok(Self { exchange, own, pairings, peers: Mutex::new(BTreeMap::new()) })
+    }
+
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.exchange.rank()
+    }
+
+    /// How many ranks the job has.
+    pub fn size(&self) -> usize {
+        self.exchange.size()
+    }
+
+    /// The peer of that rank, which is made on first use.
+    pub fn peer(&self, rank: usize) -> Result<Arc<Peer>, ExchangeError> {
+        if let Some(peer) = lock(&self.peers).get(&rank) {
+            return Ok(peer.clone());
+        }
+        // A slow fetch must not hold up the other peers. Of threads that race, the first one wins.
+        let route = record::decode(&self.exchange.fetch(rank)?)
+            .and_then(|theirs| self.pairings.route(&self.own, &theirs, self.rank().cmp(&rank)));
+        Ok(lock(&self.peers).entry(rank).or_insert_with(|| Arc::new(Peer { rank, route })).clone())
+    }
+
+    /// Forgets a peer, and says whether it was known.
+    pub fn release(&self, rank: usize) -> bool {
+        lock(&self.peers).remove(&rank).is_some()
+    }
+
+    /// The ranks of the known peers, in order.
+    pub fn known(&self) -> Vec<usize> {
+        lock(&self.peers).keys().copied().collect()
+    }
+}

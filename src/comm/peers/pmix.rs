@@ -1,0 +1,34 @@
+//! The exchange between ranks that `mpirun` or `srun` started.
+
+use super::exchange::{Exchange, ExchangeError, Gathered};
+use crate::pmix::Client;
+
+pub(super) struct PmixExchange {
+    client: &'static Client,
+    records: Gathered,
+}
+
+impl PmixExchange {
+    pub fn connect() -> Result<Self, ExchangeError> {
+        let client = Client::get().map_err(ExchangeError::new)?;
+        Ok(Self { client, records: Gathered::default() })
+    }
+}
+
+impl Exchange for PmixExchange {
+    fn rank(&self) -> usize {
+        self.client.rank() as usize
+    }
+
+    fn size(&self) -> usize {
+        self.client.size() as usize
+    }
+
+    fn publish(&self, records: &[u8]) -> Result<(), ExchangeError> {
+        self.records.fill(|| self.client.gather(records).map_err(ExchangeError::new))
+    }
+
+    fn fetch(&self, rank: usize) -> Result<Vec<u8>, ExchangeError> {
+        self.records.fetch(rank)
+    }
+}
