@@ -207,3 +207,99 @@ fn stats_are_written_however_the_program_ends() {
     assert_eq!(stats["total"]["requested"]["sends"], 0);
     assert_eq!(stats["devices"]["bnxt_re1"], stats["total"]);
 }
+
+/// A script as the ranks of a job. It finds an empty folder in `$D`, and its rank in `$R`.
+fn ranks(size: usize, script: &str) -> (Command, TempDir) {
+    let folder = TempDir::new().unwrap();
+    let launch = format!(r#"exec "$B" run --fabric "$D/fabric" --ranks {size} -- sh -c "$SCRIPT""#);
+    let mut command = shell(&launch);
+    command.env("SCRIPT", format!("R=$BNXT_RE_RANK; {script}")).env("D", folder.path());
+    (command, folder)
+}
+
+fn sorted_lines(text: &str) -> Vec<&str> {
+    let mut lines: Vec<_> = text.lines().collect();
+    lines.sort_unstable();
+    lines
+}
+
+#[test]
+fn ranks_learn_their_place_and_not_that_of_an_outer_launcher() {
+    let (mut job, folder) = ranks(3, r#"echo "$BNXT_RE_JOB $R/$BNXT_RE_RANKS$PMIX_NAMESPACE""#);
+    job.env("PMIX_NAMESPACE", "outer").env("BNXT_RE_JOB", "outer");
+    let (first, second) = (printed(&mut job), printed(&mut job));
+    let name = first.split(' ').next().unwrap();
+    assert_eq!(sorted_lines(&first), [0, 1, 2].map(|rank| format!("{name} {rank}/3")));
+    assert!(name != "outer" && !second.contains(name));
+    assert_eq!(fs::read_dir(folder.path().join("fabric")).unwrap().count(), 0);
+}
+
+#[test]
+fn rank_zero_alone_has_the_input() {
+    let script = r#"echo in | "$B" run --private --ranks 3 sh -c \
+        '[ $BNXT_RE_RANK = 0 ] && sleep 0.2; echo "$BNXT_RE_RANK:$(cat)"'"#;
+    assert_eq!(sorted_lines(&printed(&mut shell(script))), ["0:in", "1:", "2:"]);
+}
+
+#[test]
+fn a_rank_that_succeeds_ends_nobody() {
+    let (mut job, _folder) = ranks(2, "[ $R = 0 ] && exit; sleep 0.3; echo finished");
+    assert_eq!(printed(&mut job), "finished\n");
+}
+
+/// Rank 1 fails when ranks 0 and 2 have each noted a process in the file of their number.
+fn fail_among(others: &str, failure: &str) -> Output {
+    let wait = r#"until [ -s "$D/0" ] && [ -s "$D/2" ]; do sleep 0.02; done"#;
+    let (mut job, folder) = ranks(3, &format!("[ $R = 1 ] && {{ {wait}; {failure}; }}; {others}"));
+    let output = job.output().unwrap();
+    for rank in ["0", "2"] {
+        let noted = fs::read_to_string(folder.path().join(rank)).unwrap().trim().parse().unwrap();
+        assert_eq!(kill(Pid::from_raw(noted), None), Err(nix::Error::ESRCH));
+    }
+    output
+}
+
+#[test]
+fn a_failed_rank_ends_the_others_and_their_orphans() {
+    let others = r#"trap 'echo asked; exit' TERM
+        (setsid sleep 60 >/dev/null 2>&1 & echo $! >"$D/$R")"#;
+    let output = fail_among(&format!("{others}; {IDLE}"), "exit 7");
+    assert_eq!((output.status.code(), &*output.stdout), (Some(7), &b"asked\nasked\n"[..]));
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(said.contains("rank 1 exited with status 7; ending the other ranks"), "{said}");
+}
+
+#[test]
+fn ranks_that_will_not_end_are_killed() {
+    let others = format!(r#"trap '' TERM; echo $$ >"$D/$R"; {IDLE}; echo survived"#);
+    let output = fail_among(&others, "kill -KILL $$");
+    assert_eq!((output.status.signal(), &*output.stdout), (Some(9), &b""[..]));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("rank 1 was killed by SIGKILL"));
+}
+
+#[test]
+fn a_failed_job_spares_the_children_that_the_launcher_inherited() {
+    let script = r#"sleep 60 >/dev/null 2>&1 & echo $!; exec "$B" run --private --ranks 2 false"#;
+    let output = shell(script).output().unwrap();
+    let bystander = String::from_utf8(output.stdout).unwrap().trim().parse().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    kill(Pid::from_raw(bystander), Signal::SIGKILL).expect("it is still there");
+}
+
+#[test]
+fn a_signal_reaches_every_rank() {
+    let (mut job, _folder) = ranks(3, &format!("trap 'echo $R; exit 0' USR1; echo ready; {IDLE}"));
+    let mut launcher = job.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.by_ref().take(3).count(), 3);
+    kill(pid(&launcher), Signal::SIGUSR1).unwrap();
+    assert_eq!(sorted_lines(&Vec::from_iter(lines).join("\n")), ["0", "1", "2"]);
+    assert!(launcher.wait().unwrap().success());
+}
+
+#[test]
+fn jobs_that_cannot_start_are_refused() {
+    assert_fails(r#""$B" run --ranks 0 true"#, 2, "1..=256");
+    assert_fails(r#""$B" run --ranks 257 true"#, 2, "1..=256");
+    assert_fails(r#""$B" run --ranks 4 no-such-program"#, 127, "cannot run no-such-program");
+}

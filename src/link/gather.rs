@@ -35,17 +35,13 @@ type Verdict = Result<Values, String>;
 /// While this lives, gatherings that wait for its rank fail at once. See [`Fabric::report_exit`].
 #[derive(Debug)]
 pub struct ExitNotice {
-    _name: Name,
+    path: PathBuf,
     _lock: File,
 }
 
-/// A name in the fabric's directory, removed when dropped.
-#[derive(Debug)]
-struct Name(PathBuf);
-
-impl Drop for Name {
+impl Drop for ExitNotice {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+        let _ = fs::remove_file(&self.path);
     }
 }
 
@@ -90,7 +86,13 @@ impl Fabric {
         let path = Job::new(self, job)?.notice(rank);
         // The lock tells it from a notice that a killed launcher left.
         let lock = File::create(&path).and_then(|file| file.lock().map(|()| file));
-        Ok(ExitNotice { _name: Name(path), _lock: lock.in_order_to("report a rank's exit")? })
+        Ok(ExitNotice { path, _lock: lock.in_order_to("report a rank's exit")? })
+    }
+
+    /// For a launcher that has ended a job: removes the socket that a killed rank 0 leaves.
+    #[doc(hidden)]
+    pub fn forget_job(&self, job: &str) -> Result<()> {
+        Job::new(self, job).map(|job| job.remove_socket())
     }
 }
 
@@ -112,6 +114,10 @@ impl<'a> Job<'a> {
 
     fn socket(&self) -> String {
         format!("job-{}", self.name)
+    }
+
+    fn remove_socket(&self) {
+        let _ = fs::remove_file(self.fabric.path().join(self.socket()));
     }
 
     fn at_socket<R>(&self, act: impl FnOnce(&Path) -> io::Result<R>) -> io::Result<R> {
@@ -171,13 +177,12 @@ impl<'a> Job<'a> {
         if self.connect()?.is_some() {
             return Ok(Err("rank 0 joined twice".into()));
         }
-        let path = self.fabric.path().join(self.socket());
-        let _ = fs::remove_file(&path);
+        self.remove_socket();
         let listener = self.at_socket(|path| UnixListener::bind(path))?;
-        let (name, mut followers) = (Name(path), Vec::new());
+        let mut followers = Vec::new();
         let verdict = self.collect(&listener, own, timeout, &mut followers);
         // A rank that has its answer and gathers again must not find this socket.
-        drop(name);
+        self.remove_socket();
         let verdict = verdict?;
         for follower in followers {
             // One that has died since is the business of whoever talks to it.

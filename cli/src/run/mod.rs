@@ -1,6 +1,8 @@
 //! `bnxt-re run` and `bnxt-re env`: giving other people's programs the device.
 
+mod descendants;
 mod library;
+mod ranks;
 mod reach;
 mod scratch;
 mod supervise;
@@ -55,6 +57,10 @@ pub struct Options {
     /// When the program ends, write the counters of all its processes to this file, as JSON
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
+    /// Start the program N times, as the ranks of one job, and end them all if one fails
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=Fabric::MAX_RANKS as i64))]
+    ranks: Option<u16>,
     #[command(flatten)]
     machine: Machine,
     /// The program and its arguments
@@ -122,7 +128,7 @@ fn write_stats(mut file: File, counters: &Path, devices: u8) -> Result<()> {
 
 /// Runs the program to its end.
 pub fn run(options: &Options) -> Result<ExitStatus> {
-    let Options { private, stats, machine, command } = options;
+    let Options { private, stats, ranks, machine, command } = options;
     let create = |path: &PathBuf| {
         File::create(path).with_context(|| format!("cannot write {}", path.display()))
     };
@@ -134,18 +140,25 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         true => Fabric::at(scratch.path().join("fabric"))?,
         false => machine.fabric()?,
     };
-    let mut program = Command::new(&command[0]);
-    program.args(&command[1..]).envs(machine.variables(&fabric)?);
-    // Inside another run, the counts go to that one unless this one asks for them.
-    if stats.is_some() || std::env::var_os(COUNTERS).is_none() {
-        program.env(COUNTERS, &counters);
-    }
+    let variables = machine.variables(&fabric)?;
+    let program = || {
+        let mut program = Command::new(&command[0]);
+        program.args(&command[1..]).envs(variables.clone());
+        // Inside another run, the counts go to that one unless this one asks for them.
+        if stats.is_some() || std::env::var_os(COUNTERS).is_none() {
+            program.env(COUNTERS, &counters);
+        }
+        program
+    };
     let name = Path::new(&command[0]);
     // It runs all the same, since the programs that it starts may be within reach.
     if let Some(obstacle) = reach::obstacle(name) {
         crate::complain(&anyhow!("{} cannot see the device: {obstacle}", name.display()));
     }
-    let status = signals.supervise(program)?;
+    let status = match *ranks {
+        None => signals.supervise(program())?,
+        Some(size) => ranks::run(&signals, &fabric, size.into(), program)?,
+    };
     if let Some(file) = stats {
         write_stats(file, &counters, machine.devices).context("cannot write the counters")?;
     }

@@ -7,6 +7,7 @@
 
 use anyhow::Result;
 use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl::{set_dumpable, set_pdeathsig};
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -14,6 +15,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, getpgrp, getpid, getsid, tcgetpgrp};
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -36,24 +38,42 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 pub struct Signals {
     pending: SignalFd,
     callers_mask: SigSet,
+    callers_on_child: SigHandler,
 }
 
 impl Signals {
     pub fn hold() -> Result<Self> {
         let callers_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        // If the caller ignores SIGCHLD, the kernel would discard the program's status.
+        // SAFETY: no handler is installed.
+        let callers_on_child = unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
         Ok(Self {
+            callers_on_child,
             pending: SignalFd::with_flags(&SigSet::all(), SfdFlags::SFD_CLOEXEC)?,
             callers_mask,
         })
     }
 
     /// Runs the program, and passes on the signals that were meant for it.
-    pub fn supervise(&self, mut program: Command) -> Result<ExitStatus> {
-        let mask = self.callers_mask;
+    pub fn supervise(&self, program: Command) -> Result<ExitStatus> {
+        let program = match self.start(program) {
+            Ok(program) => program,
+            Err(status) => return Ok(status),
+        };
+        loop {
+            self.relay(&[program], PollTimeout::NONE)?;
+            if let Some((_, status)) = reap().find(|&(child, _)| child == program) {
+                return Ok(status);
+            }
+            stop_with(program)?;
+        }
+    }
+
+    /// Starts a program with the caller's signal settings, or says why not and gives a status.
+    pub fn start(&self, mut program: Command) -> Result<Pid, ExitStatus> {
+        let (mask, on_child) = (self.callers_mask, self.callers_on_child);
         // SAFETY: no handler is installed, and the child makes only system calls.
         unsafe {
-            // If the caller ignores SIGCHLD, the kernel would discard the program's status.
-            let on_child = signal(Signal::SIGCHLD, SigHandler::SigDfl)?;
             program.pre_exec(move || {
                 signal(Signal::SIGCHLD, on_child)?;
                 if CALLER_IGNORES_SIGPIPE.load(Relaxed) {
@@ -63,37 +83,54 @@ impl Signals {
                 Ok(mask.thread_set_mask()?)
             });
         }
-        let mut child = match program.spawn() {
-            Ok(child) => child,
-            Err(error) => return Ok(failed_to_start(&program, error)),
-        };
+        let child = program.spawn().map_err(|error| failed_to_start(&program, error))?;
+        Ok(Pid::from_raw(child.id() as _))
+    }
+
+    /// Passes signals on to programs that are not yet reaped, until some child changes state or
+    /// `timeout` has passed. With a timeout, it takes one signal at most.
+    pub fn relay(&self, programs: &[Pid], timeout: PollTimeout) -> Result<()> {
         // A terminal that hangs up tells the session's leader alone.
         let leads_session = getsid(None) == Ok(getpid());
         loop {
-            let info = match self.pending.read_signal() {
-                Ok(None) | Err(nix::Error::EINTR) => continue,
-                Ok(Some(info)) => info,
-                Err(error) => return Err(error.into()),
+            match poll(&mut [PollFd::new(self.pending.as_fd(), PollFlags::POLLIN)], timeout) {
+                Ok(0) => return Ok(()),
+                Err(nix::Error::EINTR) => continue,
+                ready => ready?,
             };
+            let Some(info) = self.pending.read_signal()? else { continue };
             let number = info.ssi_signo as i32;
+            if number == libc::SIGCHLD {
+                return Ok(());
+            }
             let from_terminal = info.ssi_code == libc::SI_KERNEL
                 && number != libc::SIGALRM
                 && !(leads_session && [libc::SIGHUP, libc::SIGCONT].contains(&number));
-            if number == libc::SIGCHLD {
-                if let Some(status) = child.try_wait()? {
-                    return Ok(status);
+            if !from_terminal && !programs.contains(&Pid::from_raw(info.ssi_pid as _)) {
+                for program in programs {
+                    // SAFETY: it has not been waited for, so the id is still its own.
+                    unsafe { libc::kill(program.as_raw(), number) };
                 }
-                stop_with(Pid::from_raw(child.id() as _))?;
-            } else if !from_terminal && info.ssi_pid != child.id() {
-                // SAFETY: it has not been waited for, so the id is still its own.
-                unsafe { libc::kill(child.id() as _, number) };
+            }
+            if timeout.is_some() {
+                return Ok(());
             }
         }
     }
 }
 
+/// The children that have ended.
+pub fn reap() -> impl Iterator<Item = (Pid, ExitStatus)> {
+    std::iter::from_fn(|| {
+        let mut status = 0;
+        // SAFETY: `status` outlives the call. nix's own would lose a death by a real-time signal.
+        let child = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+        (child > 0).then(|| (Pid::from_raw(child), ExitStatus::from_raw(status)))
+    })
+}
+
 /// Stops if the program has, since a shell takes the terminal back only when the launcher does.
-fn stop_with(program: Pid) -> nix::Result<()> {
+pub fn stop_with(program: Pid) -> nix::Result<()> {
     let state = waitid(Id::Pid(program), WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG);
     let Ok(WaitStatus::Stopped(_, stop)) = state else { return Ok(()) };
     // A script that stops the program by its id would continue the program alone.

@@ -1,0 +1,54 @@
+//! The processes below the launcher. They share its process group, so that cannot name them.
+
+use anyhow::{Context, Result};
+use nix::sys::prctl::set_child_subreaper;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, getpid};
+use std::fs;
+
+pub struct Descendants {
+    /// Children of a shell that replaced itself with the launcher.
+    inherited: Vec<Pid>,
+}
+
+impl Descendants {
+    /// From now on, orphans become the launcher's children and so stay in sight.
+    pub fn watch() -> Result<Self> {
+        set_child_subreaper(true).context("cannot adopt the ranks' children")?;
+        Ok(Self { inherited: children(&processes()?, getpid()).collect() })
+    }
+
+    /// Sends each a signal, or with `None` only looks. Says whether any could take it.
+    pub fn signal(&self, signal: Option<Signal>) -> Result<bool> {
+        let all = processes()?;
+        let mut found: Vec<_> = children(&all, getpid()).collect();
+        found.retain(|child| !self.inherited.contains(child));
+        let mut reached = false;
+        while let Some(process) = found.pop() {
+            reached |= kill(process, signal).is_ok();
+            found.extend(children(&all, process));
+        }
+        Ok(reached)
+    }
+}
+
+struct Process {
+    id: Pid,
+    parent: Pid,
+}
+
+fn children(all: &[Process], parent: Pid) -> impl Iterator<Item = Pid> {
+    all.iter().filter(move |process| process.parent == parent).map(|process| process.id)
+}
+
+fn processes() -> Result<Vec<Process>> {
+    let read = |entry: fs::DirEntry| {
+        let id = entry.file_name().to_str()?.parse().ok()?;
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        // The state and the parent follow the command's name, which may hold any bytes.
+        let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let parent = fields.split_whitespace().nth(1)?.parse().ok()?;
+        Some(Process { id: Pid::from_raw(id), parent: Pid::from_raw(parent) })
+    };
+    Ok(fs::read_dir("/proc").context("cannot list processes")?.flatten().filter_map(read).collect())
+}
