@@ -10,6 +10,7 @@ use nix::libc;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr::{null, null_mut};
 use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::Duration;
 
 const LIBRARY_VARIABLE: &str = "BNXT_RE_PMIX_LIBRARY";
 const EVERY_RANK: u32 = u32::MAX - 1;
@@ -25,6 +26,7 @@ struct DataType(u16);
 
 impl DataType {
     const BOOL: Self = Self(1);
+    const INT: Self = Self(6);
     const UINT32: Self = Self(14);
     const BYTE_OBJECT: Self = Self(27);
 }
@@ -46,6 +48,7 @@ struct ByteObject {
 #[repr(C)]
 union Data {
     flag: bool,
+    int: c_int,
     uint32: u32,
     bytes: ByteObject,
     widest: [usize; 3],
@@ -62,6 +65,14 @@ struct Info {
     key: [u8; 512],
     flags: u32,
     value: Value,
+}
+
+impl Info {
+    fn new(name: &CStr, kind: DataType, data: Data) -> Self {
+        let mut key = [0; 512];
+        key[..name.count_bytes()].copy_from_slice(name.to_bytes());
+        Self { key, flags: 0, value: Value { kind, data } }
+    }
 }
 
 static_assertions::assert_eq_size!(Process, [u8; 260]);
@@ -199,23 +210,27 @@ impl Client {
     }
 
     /// Publishes `bytes`, waits until every rank has published, and returns what each did.
-    pub fn gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, String> {
-        const COLLECT: &[u8] = b"pmix.collect";
+    pub fn gather(&self, bytes: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>, String> {
         let calls = &self.calls;
         let mut count = self.gatherings.lock().unwrap_or_else(PoisonError::into_inner);
         *count += 1;
         let key = CString::new(format!("bnxt-re.records.{count}")).expect("it has no NUL");
         let bytes = ByteObject { start: bytes.as_ptr().cast_mut(), length: bytes.len() };
         let mut value = Value { kind: DataType::BYTE_OBJECT, data: Data { bytes } };
-        let yes = Value { kind: DataType::BOOL, data: Data { flag: true } };
-        let mut collect = Info { key: [0; 512], flags: 0, value: yes };
-        collect.key[..COLLECT.len()].copy_from_slice(COLLECT);
+        // PMIx reads zero as no limit.
+        let int = c_int::try_from(timeout.as_secs()).unwrap_or(c_int::MAX).max(1);
+        let options = [
+            Info::new(c"pmix.collect", DataType::BOOL, Data { flag: true }),
+            Info::new(c"pmix.timeout", DataType::INT, Data { int }),
+        ];
         let process = |rank| Process { rank, ..self.own };
         // SAFETY: the pointers outlive the calls, and `PMIx_Put` only copies the bytes.
         unsafe {
             calls.check((calls.put)(GLOBAL_SCOPE, key.as_ptr(), &mut value), "take the records")?;
             calls.check((calls.commit)(), "publish the records")?;
-            calls.check((calls.fence)(&process(EVERY_RANK), 1, &collect, 1), "gather all ranks")?;
+            let status = (calls.fence)(&process(EVERY_RANK), 1, options.as_ptr(), options.len());
+            calls
+                .check(status, "gather all ranks, so one may have exited or not joined in time")?;
         }
         (0..self.size).map(|rank| calls.fetch(process(rank), &key, DataType::BYTE_OBJECT)).collect()
     }

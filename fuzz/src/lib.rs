@@ -9,6 +9,7 @@ mod memory;
 mod mock_device;
 pub mod peer;
 mod program;
+pub mod records;
 mod rings;
 mod wqe;
 

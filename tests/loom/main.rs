@@ -4,6 +4,7 @@
 mod biased_lock;
 mod completions;
 mod cq_device;
+mod directory;
 mod grants;
 mod lane;
 #[path = "../mock_device/mod.rs"]

@@ -2,6 +2,10 @@
 
 use std::fmt::Display;
 use std::sync::OnceLock;
+use std::time::Duration;
+
+/// How long a rank waits for the others to publish.
+pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Carries each rank's records to the others, out of band.
 pub trait Exchange: Send + Sync {

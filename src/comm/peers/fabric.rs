@@ -1,6 +1,6 @@
 //! The exchange between ranks on one fabric.
 
-use super::exchange::{Exchange, ExchangeError, Gathered};
+use super::exchange::{DEFAULT_TIMEOUT, Exchange, ExchangeError, Gathered};
 use crate::Fabric;
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ impl FabricExchange {
 
     /// One rank's side of a job. Publishing checks the arguments, as [`Fabric::gather`] does.
     pub fn new(fabric: &Fabric, job: &str, rank: usize, size: usize) -> Self {
-        let (fabric, job, timeout) = (fabric.clone(), job.to_owned(), Duration::from_secs(120));
+        let (fabric, job, timeout) = (fabric.clone(), job.to_owned(), DEFAULT_TIMEOUT);
         Self { fabric, job, rank, size, timeout, records: Gathered::default() }
     }
 

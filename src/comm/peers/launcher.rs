@@ -1,5 +1,6 @@
 //! Finding out what started this process.
 
+use super::exchange::DEFAULT_TIMEOUT;
 use super::pmix::PmixExchange;
 use super::{Exchange, ExchangeError, FabricExchange, variable};
 use crate::Fabric;
@@ -12,9 +13,11 @@ const FOREIGN_SIZES: [&str; 2] = ["SLURM_STEP_NUM_TASKS", "PMI_SIZE"];
 
 /// The exchange of the innermost launcher, or else that of a job with one rank.
 pub(crate) fn exchange_from_env(fabric: &Fabric) -> Result<Box<dyn Exchange>, ExchangeError> {
+    let seconds = number(TIMEOUT_VARIABLE)?;
+    let timeout = seconds.map_or(DEFAULT_TIMEOUT, |seconds| Duration::from_secs(seconds as u64));
     // `bnxt-re run --ranks` removes this variable, so whatever set it was started later.
     if variable("PMIX_NAMESPACE").is_some() {
-        return Ok(Box::new(PmixExchange::connect()?));
+        return Ok(Box::new(PmixExchange::connect(timeout)?));
     }
     let job = variable(FabricExchange::JOB_VARIABLE);
     let rank = number(FabricExchange::RANK_VARIABLE)?;
@@ -35,10 +38,7 @@ pub(crate) fn exchange_from_env(fabric: &Fabric) -> Result<Box<dyn Exchange>, Ex
             )));
         }
     };
-    Ok(Box::new(match number(TIMEOUT_VARIABLE)? {
-        Some(seconds) => exchange.timeout(Duration::from_secs(seconds as u64)),
-        None => exchange,
-    }))
+    Ok(Box::new(exchange.timeout(timeout)))
 }
 
 /// Each of its processes would otherwise take itself for the whole job.

@@ -2,16 +2,18 @@
 
 use super::exchange::{Exchange, ExchangeError, Gathered};
 use crate::pmix::Client;
+use std::time::Duration;
 
 pub(super) struct PmixExchange {
     client: &'static Client,
+    timeout: Duration,
     records: Gathered,
 }
 
 impl PmixExchange {
-    pub fn connect() -> Result<Self, ExchangeError> {
+    pub fn connect(timeout: Duration) -> Result<Self, ExchangeError> {
         let client = Client::get().map_err(ExchangeError::new)?;
-        Ok(Self { client, records: Gathered::default() })
+        Ok(Self { client, timeout, records: Gathered::default() })
     }
 }
 
@@ -25,7 +27,7 @@ impl Exchange for PmixExchange {
     }
 
     fn publish(&self, records: &[u8]) -> Result<(), ExchangeError> {
-        self.records.fill(|| self.client.gather(records).map_err(ExchangeError::new))
+        self.records.fill(|| self.client.gather(records, self.timeout).map_err(ExchangeError::new))
     }
 
     fn fetch(&self, rank: usize) -> Result<Vec<u8>, ExchangeError> {
