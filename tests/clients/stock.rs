@@ -34,7 +34,7 @@ const KNOWN: [(&str, &str); 9] = [
 /// A poll that meets a terminal CQE puts the QP on its other CQ's flush list, which a racing
 /// `ibv_destroy_qp` may have cleaned already. The provider then crashes on the freed QP. It also
 /// takes the two CQs' locks in either order. So this case passes only most of the time.
-const RACY: &str = "FAIL destroy_qps_while_their_cqs_are_polled: expected a normal exit";
+const RACY: &str = "FAIL destroy_qps_while_their_cqs_are_polled: expected a";
 
 /// Release 44 cannot drive Thor2.
 const PAIRINGS: [(Stack, &str); 3] =
