@@ -1,0 +1,89 @@
+//! Completion counters.
+
+use super::tally::Count;
+use super::{Error, Job, Result};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
+
+/// A count of operations that have succeeded, and one of those that have failed.
+///
+/// [`Job::bind`] and [`Endpoint::bind`](super::Endpoint::bind) say what it counts. Clones are
+/// handles to the same counter.
+#[derive(Clone)]
+pub struct Counter {
+    count: Arc<Count>,
+    job: Job,
+}
+
+impl Job {
+    /// A counter at zero, which is bound to nothing.
+    pub fn counter(&self) -> Counter {
+        Counter { count: Arc::default(), job: self.clone() }
+    }
+}
+
+impl Counter {
+    /// The count of successes.
+    pub fn value(&self) -> u64 {
+        self.count.value.load(Acquire)
+    }
+
+    /// Adds to the value, with wrapping.
+    pub fn add(&self, amount: u64) {
+        self.count.value.fetch_add(amount, Release);
+        self.job.core().signal.fence_and_notify();
+    }
+
+    /// Sets the value.
+    pub fn set(&self, value: u64) {
+        self.count.value.store(value, Release);
+        self.job.core().signal.fence_and_notify();
+    }
+
+    /// The count of failures. A later wait does not fail for these.
+    pub fn errors(&self) -> u64 {
+        self.count.see_errors()
+    }
+
+    /// Adds to the error count, with wrapping. That ends waits, as a failure does.
+    pub fn add_errors(&self, amount: u64) {
+        self.count.move_errors(None, |errors| _ = errors.fetch_add(amount, Release));
+        self.job.core().signal.fence_and_notify();
+    }
+
+    /// Sets the error count. A change ends the waits that have begun, and no later one.
+    pub fn set_errors(&self, value: u64) {
+        self.count.move_errors(None, |errors| errors.store(value, Release));
+        self.count.see_errors();
+        self.job.core().signal.fence_and_notify();
+    }
+
+    /// Waits until the value is at least `threshold`, sending what is still being coalesced.
+    ///
+    /// It fails with [`Error::Counted`] as soon as the error count differs from what the program
+    /// last saw of it, and with [`Error::TimedOut`] once `timeout` has passed.
+    pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
+        let core = self.job.core();
+        let drive = || {
+            let engine = &mut *core.lock();
+            engine.windows.seal_all(&mut engine.network);
+            core.drive(engine)
+        };
+        self.count.wait(threshold, timeout, &core.signal, drive, || core.hand_over())
+    }
+
+    pub(super) fn count_for(&self, job: &Job) -> Result<&Arc<Count>> {
+        match std::ptr::eq(self.job.core(), job.core()) {
+            true => Ok(&self.count),
+            false => Err(Error::Invalid("the counter belongs to another job".into())),
+        }
+    }
+}
+
+impl fmt::Debug for Counter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Counter({}, {} errors)", self.value(), self.count.errors.load(Acquire))
+    }
+}

@@ -1,0 +1,218 @@
+//! Sending and receiving messages.
+
+use super::engine::Engine;
+use super::transport::{Context, Pool};
+use super::{Counter, Error, Job, Kinds, Message, Result, SendBuffer, State};
+use crate::hw::MAX_MESSAGE;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+impl Engine {
+    /// Whether a message to a rank can be begun.
+    #[inline(always)]
+    fn has_room(&mut self, rank: usize, context: Context) -> Result<bool> {
+        Ok(self.network.open(rank)?.has_room(context))
+    }
+}
+
+impl Job {
+    /// The way to a rank. It fails if that rank is unreachable, and connects nothing.
+    pub fn endpoint(&self, rank: usize) -> Result<Endpoint> {
+        self.peer(rank)?;
+        let pool = self.core().lock().network.channel(rank)?.pool.clone();
+        Ok(Endpoint { job: self.clone(), rank, pool })
+    }
+
+    /// Sends a copy of `bytes`, waiting while the queue to that rank is full.
+    ///
+    /// The first message of a burst leaves at once. In a quick stream the others are coalesced:
+    /// they leave when a fragment is full, at the next call that waits or polls, or within two
+    /// milliseconds.
+    #[inline]
+    pub fn send(&self, rank: usize, bytes: &[u8]) -> Result<()> {
+        self.send_in(Context::PROGRAM, rank, bytes, None)
+    }
+
+    /// As [`Self::send`], but it never waits. A full queue gives [`Error::Full`].
+    #[inline]
+    pub fn try_send(&self, rank: usize, bytes: &[u8]) -> Result<()> {
+        self.send_in(Context::PROGRAM, rank, bytes, Some(Duration::ZERO))
+    }
+
+    #[inline(always)]
+    pub(super) fn send_in(
+        &self,
+        context: Context,
+        rank: usize,
+        bytes: &[u8],
+        patience: Option<Duration>,
+    ) -> Result<()> {
+        if bytes.len() > self.limits().largest_fragment_message() {
+            return self.send_large(context, rank, bytes, patience);
+        }
+        let core = self.core();
+        let sent = core.wait_for(
+            patience,
+            #[inline(always)]
+            |engine| {
+                let turn = engine.turns;
+                let channel = match engine.network.open(rank) {
+                    Ok(channel) => Some(channel).filter(|channel| channel.has_room(context))?,
+                    Err(error) => return Some(Err(error)),
+                };
+                let fragments = channel.stream.outgoing.fragments;
+                let sent = channel.send_message(context, bytes, turn);
+                let is_stuck = channel.stream.outgoing.fragments != fragments && channel.is_stuck();
+                let sent = engine.network.settle(rank, sent);
+                if is_stuck {
+                    // Credits and tokens have probably come back meanwhile.
+                    core.drive(engine);
+                }
+                Some(sent)
+            },
+        );
+        sent.unwrap_or(Err(Error::Full { rank }))
+    }
+
+    /// Waits for room, and gives a large message its place and its number.
+    fn announce(
+        &self,
+        context: Context,
+        rank: usize,
+        length: usize,
+        patience: Option<Duration>,
+    ) -> Result<u32> {
+        let announced = self.core().wait_for(patience, |engine| {
+            let room = engine.has_room(rank, context).map(|room| room.then_some(())).transpose()?;
+            Some(room.and_then(|()| engine.network.with(rank, |to| to.announce(context, length))))
+        });
+        announced.unwrap_or(Err(Error::Full { rank }))
+    }
+
+    #[inline(never)]
+    fn send_large(
+        &self,
+        context: Context,
+        rank: usize,
+        bytes: &[u8],
+        patience: Option<Duration>,
+    ) -> Result<()> {
+        let id = self.announce(context, rank, bytes.len(), patience)?;
+        let mut pieces = bytes.chunks(self.limits().max_bytes).peekable();
+        self.core().wait(|engine| {
+            let supplied = engine.network.with(rank, |to| {
+                while let Some(piece) = pieces.next_if(|_| patience.is_some() || to.wants_piece()) {
+                    to.supply(id, to.pool.copy(piece)?)?;
+                }
+                Ok(pieces.peek().is_none().then_some(()))
+            });
+            supplied.transpose()
+        })
+    }
+
+    /// Waits for a message from any rank.
+    ///
+    /// The death of a connected rank is reported once, after its messages. Once every other rank
+    /// has gone, it fails with [`Error::Alone`].
+    #[inline]
+    pub fn recv(&self) -> Result<Message> {
+        self.core().wait(|engine| engine.network.receive_any())
+    }
+
+    /// As [`Self::recv`], but after `timeout` it gives `None`. Zero only polls.
+    #[inline]
+    pub fn recv_within(&self, timeout: Duration) -> Result<Option<Message>> {
+        self.core().wait_for(Some(timeout), |engine| engine.network.receive_any()).transpose()
+    }
+
+    /// Waits for a message from one rank. If that has gone, it fails once all that came from it
+    /// has been received.
+    #[inline]
+    pub fn recv_from(&self, rank: usize) -> Result<Message> {
+        self.core().wait(|engine| engine.network.receive(rank, Context::PROGRAM))
+    }
+}
+
+/// The way to one rank. Messages arrive once and in order.
+#[derive(Clone)]
+pub struct Endpoint {
+    job: Job,
+    rank: usize,
+    pool: Arc<Pool>,
+}
+
+impl Endpoint {
+    /// The rank at the other end.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How far it has got with connecting.
+    pub fn state(&self) -> State {
+        let network = &mut self.job.core().lock().network;
+        network.existing(self.rank).map_or(State::Closed, |channel| channel.state)
+    }
+
+    /// [`Job::send`] to this rank.
+    #[inline]
+    pub fn send(&self, bytes: &[u8]) -> Result<()> {
+        self.job.send(self.rank, bytes)
+    }
+
+    /// [`Job::try_send`] to this rank.
+    #[inline]
+    pub fn try_send(&self, bytes: &[u8]) -> Result<()> {
+        self.job.try_send(self.rank, bytes)
+    }
+
+    /// [`Job::recv_from`] this rank.
+    #[inline]
+    pub fn recv(&self) -> Result<Message> {
+        self.job.recv_from(self.rank)
+    }
+
+    /// As [`Self::recv`], but after `timeout` it gives `None`. Zero only polls.
+    #[inline]
+    pub fn recv_within(&self, timeout: Duration) -> Result<Option<Message>> {
+        let receive = |engine: &mut Engine| engine.network.receive(self.rank, Context::PROGRAM);
+        self.job.core().wait_for(Some(timeout), receive).transpose()
+    }
+
+    /// Memory for [`Self::send_buffer`], of under 4 GiB. It may hold an earlier message's bytes.
+    pub fn buffer(&self, length: usize) -> Result<SendBuffer> {
+        Ok(SendBuffer { buffer: Some(self.pool.take(length)?), pool: self.pool.clone() })
+    }
+
+    /// Sends a message from where it was built. One that is larger than a fragment, up to 1 GiB,
+    /// is not copied: the NIC moves it straight to the memory that its receiver will get.
+    pub fn send_buffer(&self, mut message: SendBuffer) -> Result<()> {
+        let (job, length) = (&self.job, message.len());
+        let is_worth_it = job.limits().largest_fragment_message() + 1..=MAX_MESSAGE as usize;
+        let can_lend = is_worth_it.contains(&length) && Arc::ptr_eq(&message.pool, &self.pool);
+        let Some(buffer) = message.buffer.take_if(|_| can_lend) else { return self.send(&message) };
+        let id = job.announce(Context::PROGRAM, self.rank, length, None)?;
+        let engine = &mut *job.core().lock();
+        let supplied = engine.network.with(self.rank, |to| to.supply(id, buffer));
+        job.core().drive(engine);
+        supplied
+    }
+
+    /// Waits until the peer's NIC has accepted all that has been sent.
+    pub fn flush(&self) -> Result<()> {
+        self.job.core().wait(|engine| engine.network.flush(self.rank))
+    }
+
+    /// Has a counter count these kinds for this rank, from now on.
+    pub fn bind(&self, counter: &Counter, kinds: Kinds) -> Result<()> {
+        let count = counter.count_for(&self.job)?;
+        self.job.core().lock().network.channel(self.rank)?.counters.bind(count, kinds);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Endpoint(to rank {}, {:?})", self.rank, self.state())
+    }
+}

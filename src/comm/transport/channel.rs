@@ -1,0 +1,151 @@
+//! All that is kept for one peer, and how its stream ends.
+
+use super::connection::{Connection, Path};
+use super::handshake::Handshake;
+use super::inbox::Inbox;
+use super::pool::{Pool, Shelf};
+use super::receiving::Incoming;
+use super::sending::Outgoing;
+use crate::comm::tally::{Bindings, Kinds, Tally};
+use crate::comm::{Error, Failure, Limits, Route};
+use std::sync::Arc;
+
+/// Where an [`Endpoint`](crate::comm::Endpoint) is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum State {
+    /// Neither side has sent, and there is no QP.
+    Closed,
+    /// The connection for eager fragments is being made.
+    ConnectingEager,
+    /// That one is in use, and the one for maximum-size fragments is being made.
+    ConnectingMax,
+    /// Both are in use.
+    Connected,
+    /// It stays so until the peer is released.
+    Failed,
+}
+
+/// What lasts as long as one pair of connections.
+pub struct Stream {
+    pub connections: [Connection; 2],
+    pub outgoing: Outgoing,
+    pub incoming: Incoming,
+    pub handshake: Handshake,
+    /// Whether this end has said goodbye. Nothing may follow that: the peer's QPs will be gone.
+    pub is_parting: bool,
+}
+
+impl Stream {
+    fn new(rank: usize, limits: &Limits) -> Self {
+        Self {
+            connections: Path::CONNECTIONS.map(|path| Connection::new(rank, path, limits)),
+            outgoing: Outgoing::new(limits),
+            incoming: Incoming::default(),
+            handshake: Handshake::default(),
+            is_parting: false,
+        }
+    }
+}
+
+pub struct Channel {
+    pub rank: usize,
+    pub route: Route,
+    pub state: State,
+    pub failure: Option<Failure>,
+    /// Whether the failure cost anything that had been sent.
+    pub lost_data: bool,
+    /// The connection sequence number: that of the latest attempt by either side.
+    pub attempt: u32,
+    pub stream: Stream,
+    pub inbox: Inbox,
+    /// Messages in the inbox that came by an earlier stream, and weigh on no sender.
+    pub weightless: usize,
+    pub counters: Bindings,
+    /// Whether it is in the network's list of those with a draft, and of those with a message.
+    pub is_drafting: bool,
+    pub is_ready: bool,
+    /// Whether a thread has waited on it since the last probe.
+    pub is_awaited: bool,
+    pub limits: Limits,
+    pub pool: Arc<Pool>,
+    pub landing_room: Arc<Shelf<Vec<u8>>>,
+}
+
+impl Channel {
+    pub fn new(
+        rank: usize,
+        route: Route,
+        limits: Limits,
+        pool: Arc<Pool>,
+        landing_room: Arc<Shelf<Vec<u8>>>,
+    ) -> Self {
+        Self {
+            rank,
+            route,
+            state: State::Closed,
+            failure: None,
+            lost_data: false,
+            attempt: 0,
+            stream: Stream::new(rank, &limits),
+            inbox: Inbox::default(),
+            weightless: 0,
+            counters: Bindings::default(),
+            is_drafting: false,
+            is_ready: false,
+            is_awaited: false,
+            limits,
+            pool,
+            landing_room,
+        }
+    }
+
+    /// Its failure, if it has one.
+    #[inline(always)]
+    pub fn check(&self) -> Result<(), Error> {
+        match &self.failure {
+            None => Ok(()),
+            Some(cause) => Err(self.error(cause)),
+        }
+    }
+
+    /// Its failure, if that cost anything that had been sent.
+    pub fn check_delivered(&self) -> Result<(), Error> {
+        if self.lost_data { self.check() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn error(&self, cause: &Failure) -> Error {
+        Error::Peer { rank: self.rank, cause: cause.clone() }
+    }
+
+    #[inline(always)]
+    pub fn is_live(&self) -> bool {
+        !matches!(self.state, State::Closed | State::Failed)
+    }
+
+    /// Ends the stream, and counts what was pending as failed unless it is known to have been
+    /// `delivered`. With no failure, a later send connects again.
+    #[cold]
+    pub fn end(&mut self, failure: Option<Failure>, delivered: bool) {
+        let was_live = self.is_live();
+        let stream = std::mem::replace(&mut self.stream, Stream::new(self.rank, &self.limits));
+        let mut unfinished: Tally = stream.outgoing.unfinished();
+        stream.connections.iter().for_each(|connection| unfinished += connection.unfinished());
+        self.lost_data = matches!(failure, Some(Failure::Released))
+            || !delivered && stream.outgoing.has_unconfirmed_data();
+        self.inbox.cut();
+        self.weightless = self.inbox.len();
+        match failure.as_ref().map(|cause| self.error(cause)) {
+            Some(error) if !delivered => {
+                self.counters.fail(unfinished, &error);
+                // Nothing more will come, which a wait for the peer's operations must hear.
+                let incoming = Kinds::RECEIVE | Kinds::REMOTE_WRITE | Kinds::REMOTE_READ;
+                let is_orderly = matches!(failure, Some(Failure::Left | Failure::Released));
+                self.counters.count_errors(incoming, (was_live && !is_orderly).into(), &error);
+            }
+            _ => self.counters.succeed(unfinished),
+        }
+        self.state = if failure.is_some() { State::Failed } else { State::Closed };
+        self.failure = failure;
+    }
+}

@@ -1,0 +1,235 @@
+//! From arrivals on three paths to one stream of records.
+
+use super::Channel;
+use super::connection::Path;
+use super::inbox::{Entry, weight};
+use super::ring::{RING_RECORDS, RingReader, RingState};
+use super::transfer::Landing;
+use super::wire::{Context, Control, Record, Trailer, WORD};
+use crate::comm::Failure;
+use crate::comm::message::{Body, Message};
+use crate::comm::tally::Kinds;
+use crate::{Buffer, Completion};
+use std::collections::VecDeque;
+
+/// Fragments small enough for a ring that make a peer busy, if no sleep comes between them.
+const BUSY: u32 = 32;
+
+/// A fragment in the buffer that it came in.
+pub struct Arrival {
+    path: Path,
+    sequence: u32,
+    buffer: Buffer,
+    length: usize,
+}
+
+/// The next fragment of a stream.
+pub enum Fragment {
+    Sent(Arrival),
+    Written { records: [u8; RING_RECORDS], length: usize },
+}
+
+impl Fragment {
+    #[inline(always)]
+    pub fn records(&self) -> &[u8] {
+        match self {
+            Self::Sent(arrival) => &arrival.buffer[..arrival.length],
+            Self::Written { records, length } => &records[..*length],
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Incoming {
+    /// Fragments that have been taken in order.
+    pub taken: u64,
+    /// Those of each connection that wait their turn.
+    held: [VecDeque<Arrival>; 2],
+    pub ring: Option<RingReader>,
+    small_fragments: u32,
+    pub landings: Vec<Landing>,
+    /// The weight of the messages in the inbox, and of those received since the peer was told.
+    unreceived: usize,
+    consumed: usize,
+    /// Whether anything has come since the last probe.
+    pub is_heard: bool,
+}
+
+impl Channel {
+    /// Takes a completion of a receive queue.
+    #[inline(always)]
+    pub(super) fn on_arrival(&mut self, path: Path, completion: Completion) -> Result<(), Failure> {
+        let Some((records, trailer)) = completion.data().split_last_chunk::<WORD>() else {
+            return Err(Failure::Protocol("a fragment with no trailer"));
+        };
+        let (length, trailer) = (records.len(), Trailer::from_bits(u64::from_le_bytes(*trailer)));
+        let buffer = completion.into_buffer().expect("every receive has a buffer");
+        self.stream.incoming.is_heard = true;
+        if length == 0 {
+            self.stream.connections[path as usize].post_receive(buffer)?;
+        } else {
+            let arrival = Arrival { path, sequence: trailer.sequence(), buffer, length };
+            self.stream.incoming.held[path as usize].push_back(arrival);
+        }
+        self.take_credits(trailer)
+    }
+
+    #[inline(always)]
+    pub(super) fn has_ring_news(&self) -> bool {
+        self.stream.incoming.ring.as_ref().is_some_and(|ring| ring.peek().is_some())
+    }
+
+    /// The fragment whose turn it is, if it has come.
+    #[inline(always)]
+    pub fn next_fragment(&mut self) -> Result<Option<Fragment>, Failure> {
+        let incoming = &mut self.stream.incoming;
+        let wanted = Trailer::sequence_of(incoming.taken);
+        for held in &mut incoming.held {
+            if let Some(arrival) = held.pop_front_if(|arrival| arrival.sequence == wanted) {
+                incoming.taken += 1;
+                return Ok(Some(Fragment::Sent(arrival)));
+            }
+        }
+        let Some(ring) = &mut incoming.ring else { return Ok(None) };
+        let Some(trailer) = ring.peek().filter(|trailer| trailer.sequence() == wanted) else {
+            return Ok(None);
+        };
+        let mut records = [0; RING_RECORDS];
+        let length = ring.take(trailer, &mut records);
+        (incoming.taken, incoming.is_heard) = (incoming.taken + 1, true);
+        self.take_credits(trailer)?;
+        Ok(Some(Fragment::Written { records, length }))
+    }
+
+    /// Makes room for another in a fragment's place, and owes the peer a credit for it.
+    #[inline(always)]
+    pub fn recycle(&mut self, fragment: Fragment) -> Result<(), Failure> {
+        let path = match fragment {
+            Fragment::Written { .. } => Path::Ring,
+            Fragment::Sent(Arrival { path, buffer, length, .. }) => {
+                let small = &mut self.stream.incoming.small_fragments;
+                *small = small.saturating_add((length <= RING_RECORDS).into());
+                self.stream.connections[path as usize].post_receive(buffer)?;
+                path
+            }
+        };
+        let owed = &mut self.stream.outgoing.owed[path as usize];
+        if *owed >= path.credits(&self.limits) {
+            return Err(Failure::Protocol("a fragment that had no credit"));
+        }
+        *owed += 1;
+        Ok(())
+    }
+
+    /// Accounts for a message that the peer has begun.
+    #[inline(always)]
+    pub(super) fn admit(&mut self, context: Context, length: usize) -> Result<(), Failure> {
+        let incoming = &mut self.stream.incoming;
+        if context == Context::PROGRAM {
+            if incoming.unreceived >= self.limits.unreceived_bytes {
+                return Err(Failure::Protocol("more messages than there is room for"));
+            }
+            incoming.unreceived = incoming.unreceived.saturating_add(weight(length));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn on_message(&mut self, record: Record<'_>) -> Result<(), Failure> {
+        self.admit(record.context, record.length)?;
+        self.inbox.push(record.context, Entry::Whole(Body::copy(record.rest, record.length)));
+        self.counters.count(Kinds::RECEIVE, (record.context == Context::PROGRAM).into());
+        Ok(())
+    }
+
+    /// The oldest message, and whether it is time to call [`Self::report_consumed`].
+    #[inline(always)]
+    pub(super) fn pop(&mut self, context: Context) -> Option<(Message, bool)> {
+        let body = self.inbox.pop(context)?;
+        let incoming = &mut self.stream.incoming;
+        match (context, self.weightless) {
+            (Context::PROGRAM, 0) => {
+                let weight = weight(body.bytes().len());
+                (incoming.unreceived, incoming.consumed) =
+                    (incoming.unreceived - weight, incoming.consumed + weight);
+            }
+            (Context::PROGRAM, _) => self.weightless -= 1,
+            _ => {}
+        }
+        let is_due =
+            incoming.consumed > self.limits.unreceived_bytes / 4 && !self.stream.is_parting;
+        Some((Message { source: self.rank, body }, is_due))
+    }
+
+    #[cold]
+    pub(super) fn report_consumed(&mut self) -> Result<(), Failure> {
+        let consumed = std::mem::take(&mut self.stream.incoming.consumed);
+        self.tell(Context::PROGRAM, Control::Consumed(consumed as u64))?;
+        self.ship()
+    }
+
+    /// Whether the peer is busy enough for a ring, and has none open.
+    #[inline(always)]
+    pub(super) fn deserves_ring(&self) -> bool {
+        let incoming = &self.stream.incoming;
+        incoming.small_fragments >= BUSY
+            && self.limits.ring_credits != 0
+            && !self.stream.is_parting
+            && incoming.ring.as_ref().is_none_or(|ring| ring.state == RingState::Closed)
+    }
+
+    /// Opens the ring if `allowed`, and says whether it has. Without one, SENDs do as well.
+    #[cold]
+    pub(super) fn open_ring(&mut self, allowed: bool) -> Result<bool, Failure> {
+        let incoming = &mut self.stream.incoming;
+        incoming.small_fragments = 0;
+        if allowed && incoming.ring.is_none() {
+            incoming.ring = RingReader::new(&self.pool.pd, self.limits.ring_credits).ok();
+        }
+        let Some(ring) = incoming.ring.as_mut().filter(|_| allowed) else { return Ok(false) };
+        ring.state = RingState::Open;
+        let address = ring.address();
+        self.tell(Context::PROGRAM, Control::RingOpen(address)).map(|()| true)
+    }
+
+    /// Before this end sleeps: asks the peer to go back to SENDs.
+    pub(super) fn close_ring(&mut self) -> Result<(), Failure> {
+        let incoming = &mut self.stream.incoming;
+        match incoming.ring.as_mut().filter(|ring| ring.state == RingState::Open) {
+            Some(ring) => ring.state = RingState::Closing,
+            None => return Ok(()),
+        }
+        incoming.small_fragments = 0;
+        if self.stream.is_parting {
+            return Ok(());
+        }
+        self.tell(Context::PROGRAM, Control::RingClose)
+    }
+
+    pub(super) fn polls_ring(&self) -> bool {
+        self.stream.incoming.ring.as_ref().is_some_and(|ring| ring.state != RingState::Closed)
+    }
+
+    /// Acts on a control record that is about neither a window nor the stream's end.
+    pub fn on_control(&mut self, context: Context, control: Control) -> Result<(), Failure> {
+        let (outgoing, incoming) = (&mut self.stream.outgoing, &mut self.stream.incoming);
+        match control {
+            Control::Announce { id, length } => return self.on_announce(context, id, length),
+            Control::Accept { id, at } => return self.on_accept(id, at),
+            Control::Landed { id } => return self.on_landed(id),
+            Control::Consumed(weight) => {
+                outgoing.unreceived = outgoing.unreceived.saturating_sub(weight as usize);
+            }
+            Control::RingOpen(at) => outgoing.ring.at = Some(at),
+            Control::RingClose => {
+                outgoing.ring.at = None;
+                return self.tell(context, Control::RingClosed);
+            }
+            Control::RingClosed => {
+                incoming.ring.iter_mut().for_each(|ring| ring.state = RingState::Closed);
+            }
+            Control::Goodbye { .. } | Control::Window(_) => {}
+        }
+        Ok(())
+    }
+}

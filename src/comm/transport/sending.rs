@@ -1,0 +1,376 @@
+//! From records to posted fragments: coalescing, credits and the choice of path.
+
+use super::Channel;
+use super::connection::{Path, Posted, Reading, Work};
+use super::inbox::weight;
+use super::pace::Pace;
+use super::ring::{RING_RECORDS, RingWriter};
+use super::transfer::Transfers;
+use super::wire::{CONTROL_BYTES, Context, Control, Kind, Record, Trailer, WORD};
+use crate::comm::tally::Tally;
+use crate::comm::{Failure, Limits};
+use crate::{Buffer, Completion, RemoteAddress, Request};
+
+/// What every chip takes inline.
+pub const INLINE_BYTES: usize = 96;
+
+pub struct Outgoing {
+    /// The eager fragment that is being filled, and how far.
+    draft: Option<Buffer>,
+    drafted: usize,
+    draft_tally: Tally,
+    /// Fragments that have been given a place in the stream.
+    pub fragments: u64,
+    /// How many of them the peer must take for no message or operation to be lost, and how many
+    /// its NIC is known to have.
+    pub needed: u64,
+    confirmed: u64,
+    /// For each path, the fragments that the peer has room for.
+    credits: [u8; 3],
+    /// For each path, the credits to give back.
+    pub owed: [u8; 3],
+    /// The weight of the messages that the peer's program has not received.
+    pub unreceived: usize,
+    pub ring: RingWriter,
+    pub transfers: Transfers,
+    pace: Pace,
+}
+
+impl Outgoing {
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            draft: None,
+            drafted: 0,
+            draft_tally: Tally::NONE,
+            fragments: 0,
+            needed: 0,
+            confirmed: 0,
+            credits: Path::ALL.map(|path| path.credits(limits)),
+            owed: [0; 3],
+            unreceived: 0,
+            ring: RingWriter::new(limits.ring_credits),
+            transfers: Transfers::default(),
+            pace: Pace::default(),
+        }
+    }
+
+    pub fn unfinished(&self) -> Tally {
+        let mut total = self.transfers.unfinished();
+        total += self.draft_tally;
+        total
+    }
+
+    pub fn has_unconfirmed_data(&self) -> bool {
+        self.needed > self.confirmed || !self.transfers.is_empty()
+    }
+
+    #[inline(always)]
+    fn next_sequence(&mut self) -> u32 {
+        self.fragments += 1;
+        Trailer::sequence_of(self.fragments - 1)
+    }
+
+    /// A trailer that gives back all that is owed.
+    #[inline(always)]
+    fn trailer(&mut self, sequence: u32) -> Trailer {
+        let [eager, max, ring] = std::mem::take(&mut self.owed);
+        Trailer::new().with_sequence(sequence).with_eager(eager).with_max(max).with_ring(ring)
+    }
+}
+
+#[inline(always)]
+fn seal(fragment: &mut [u8], trailer: Trailer) -> &[u8] {
+    let at = fragment.len() - WORD;
+    fragment[at..].copy_from_slice(&trailer.into_bits().to_le_bytes());
+    fragment
+}
+
+impl Channel {
+    /// Whether the connections' queues take more.
+    #[inline(always)]
+    pub fn has_backlog_room(&self) -> bool {
+        let [eager, max] = &self.stream.connections;
+        eager.backlog.len().max(max.backlog.len()) < self.limits.backlog.into()
+    }
+
+    /// Whether a message of any size can be begun.
+    #[inline(always)]
+    pub fn has_room(&self, context: Context) -> bool {
+        let outgoing = &self.stream.outgoing;
+        // A collective call must not wait behind messages that the program has yet to receive.
+        (outgoing.unreceived < self.limits.unreceived_bytes || context != Context::PROGRAM)
+            && self.has_backlog_room()
+            && outgoing.transfers.has_room()
+            && !self.stream.is_parting
+    }
+
+    #[inline(always)]
+    pub fn has_draft(&self) -> bool {
+        self.stream.outgoing.drafted != 0
+    }
+
+    /// Whether a fragment would have to wait behind others, so that the draft may as well grow.
+    #[inline(always)]
+    pub fn is_backed_up(&self) -> bool {
+        let eager = &self.stream.connections[Path::Eager as usize];
+        !eager.is_open || !eager.backlog.is_empty()
+    }
+
+    /// Whether a fragment is waiting for a credit or a token.
+    #[inline(always)]
+    pub fn is_stuck(&self) -> bool {
+        self.stream.connections.iter().any(|connection| !connection.backlog.is_empty())
+    }
+
+    /// Accounts for a message, and gives what its last fragment is to count.
+    #[inline(always)]
+    pub(super) fn begin_message(&mut self, context: Context, length: usize) -> Tally {
+        if context != Context::PROGRAM {
+            return Tally::NONE;
+        }
+        self.stream.outgoing.unreceived += weight(length);
+        self.counters.wanted(Tally::SEND)
+    }
+
+    /// Sends a message that fits a fragment. `turn` is the engine's count of turns.
+    #[inline(always)]
+    pub fn send_message(
+        &mut self,
+        context: Context,
+        bytes: &[u8],
+        turn: u32,
+    ) -> Result<(), Failure> {
+        let tally = self.begin_message(context, bytes.len());
+        if bytes.len() > self.limits.largest_eager_message() {
+            return self.send_on_max(Kind::MESSAGE, context, bytes, tally);
+        }
+        self.append_data(Kind::MESSAGE, context, [bytes, &[]], tally)?;
+        if self.stream.outgoing.pace.holds_back(turn) || self.is_backed_up() {
+            return Ok(());
+        }
+        self.ship()
+    }
+
+    #[inline(always)]
+    fn append(&mut self, kind: Kind, context: Context, parts: [&[u8]; 2]) -> Result<(), Failure> {
+        let size = Record::size(parts[0].len() + parts[1].len());
+        if self.stream.outgoing.drafted + size + WORD > self.limits.eager_bytes {
+            self.ship()?;
+        }
+        let outgoing = &mut self.stream.outgoing;
+        let draft = match &mut outgoing.draft {
+            Some(draft) => draft,
+            none => none.insert(self.pool.take(self.limits.eager_bytes)?),
+        };
+        Record::write(&mut draft[outgoing.drafted..][..size], kind, context, parts[0], parts[1]);
+        outgoing.drafted += size;
+        Ok(())
+    }
+
+    /// Adds to the draft a record whose loss would matter.
+    #[inline(always)]
+    pub fn append_data(
+        &mut self,
+        kind: Kind,
+        context: Context,
+        parts: [&[u8]; 2],
+        tally: Tally,
+    ) -> Result<(), Failure> {
+        let appended = self.append(kind, context, parts);
+        let outgoing = &mut self.stream.outgoing;
+        outgoing.draft_tally += tally;
+        outgoing.needed = outgoing.fragments + 1;
+        appended
+    }
+
+    /// Adds a control record to the draft.
+    pub fn tell(&mut self, context: Context, control: Control) -> Result<(), Failure> {
+        self.append(Kind::CONTROL, context, [control.encode(&mut [0; CONTROL_BYTES]), &[]])
+    }
+
+    /// Sends a control record that arrives only after the WRITEs that have been queued.
+    pub fn tell_after_writes(
+        &mut self,
+        context: Context,
+        control: Control,
+        tally: Tally,
+    ) -> Result<(), Failure> {
+        self.send_on_max(Kind::CONTROL, context, control.encode(&mut [0; CONTROL_BYTES]), tally)
+    }
+
+    #[inline(never)]
+    fn send_on_max(
+        &mut self,
+        kind: Kind,
+        context: Context,
+        body: &[u8],
+        tally: Tally,
+    ) -> Result<(), Failure> {
+        let size = Record::size(body.len());
+        let buffer = self.ship().and_then(|()| Ok(self.pool.take(size + WORD)?));
+        let outgoing = &mut self.stream.outgoing;
+        outgoing.needed = outgoing.fragments + 1;
+        let mut buffer = buffer.inspect_err(|_| outgoing.draft_tally += tally)?;
+        Record::write(&mut buffer[..size], kind, context, body, &[]);
+        let sequence = outgoing.next_sequence();
+        self.queue_on_max(Work::Fragment { buffer, sequence, tally })
+    }
+
+    pub fn queue_on_max(&mut self, work: Work) -> Result<(), Failure> {
+        self.stream.connections[Path::Max as usize].backlog.push_back(work);
+        self.pump(Path::Max)
+    }
+
+    /// Makes a fragment of the draft.
+    #[inline(never)]
+    pub fn ship(&mut self) -> Result<(), Failure> {
+        let (outgoing, [eager, _]) = (&mut self.stream.outgoing, &mut self.stream.connections);
+        let bytes = std::mem::take(&mut outgoing.drafted);
+        if bytes == 0 {
+            return Ok(());
+        }
+        let (sequence, tally) =
+            (outgoing.next_sequence(), std::mem::take(&mut outgoing.draft_tally));
+        let ring = outgoing.ring.at.filter(|_| bytes <= RING_RECORDS && outgoing.credits[2] != 0);
+        let path = if ring.is_some() { Path::Ring } else { Path::Eager };
+        if bytes + WORD > INLINE_BYTES
+            || outgoing.credits[path as usize] == 0
+            || !eager.has_token()
+            || !eager.backlog.is_empty()
+        {
+            let mut buffer = outgoing.draft.take().expect("records have been written to it");
+            buffer.set_len(bytes + WORD);
+            eager.backlog.push_back(Work::Fragment { buffer, sequence, tally });
+            return self.pump(Path::Eager);
+        }
+        outgoing.credits[path as usize] -= 1;
+        let trailer = outgoing.trailer(sequence);
+        let fragment = &mut outgoing.draft.as_mut().expect("as above")[..bytes + WORD];
+        let posted = (tally != Tally::NONE || self.stream.is_parting)
+            .then_some(Posted { tally, reading: None });
+        match ring {
+            Some(ring) => {
+                let (offset, trailer) = outgoing.ring.claim(bytes, trailer);
+                eager.post(Request::write(seal(fragment, trailer), ring.at(offset)), posted)
+            }
+            None => eager.post(Request::send(seal(fragment, trailer)), posted),
+        }
+    }
+
+    /// Posts what waits on a connection, as far as tokens and credits go.
+    pub(super) fn pump(&mut self, path: Path) -> Result<(), Failure> {
+        let (outgoing, connection) =
+            (&mut self.stream.outgoing, &mut self.stream.connections[path as usize]);
+        while connection.has_token() {
+            let has_credit = outgoing.credits[path as usize] != 0;
+            let can_go = |work: &mut Work| has_credit || !matches!(work, Work::Fragment { .. });
+            let Some(work) = connection.backlog.pop_front_if(can_go) else { break };
+            let mut posted = Posted::default();
+            let request = match work {
+                Work::Fragment { mut buffer, sequence, tally } => {
+                    outgoing.credits[path as usize] -= 1;
+                    seal(&mut buffer, outgoing.trailer(sequence));
+                    posted.tally = tally;
+                    Request::send(buffer)
+                }
+                Work::Write { buffer, to } => Request::write(buffer, to),
+                Work::Read { buffer, from, reading } => {
+                    posted.reading = Some(reading);
+                    Request::read(buffer, from)
+                }
+            };
+            connection.post(request, Some(posted))?;
+        }
+        Ok(())
+    }
+
+    /// Takes the credits that a trailer gives back.
+    #[inline(always)]
+    pub(super) fn take_credits(&mut self, trailer: Trailer) -> Result<(), Failure> {
+        let given = [trailer.eager(), trailer.max(), trailer.ring()];
+        for (path, credits) in Path::ALL.into_iter().zip(&mut self.stream.outgoing.credits) {
+            *credits += given[path as usize];
+            if *credits > path.credits(&self.limits) {
+                return Err(Failure::Protocol("more credits than were spent"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Posts all that can go, after credits or tokens have come or credits have become owed.
+    #[inline(always)]
+    pub fn resume(&mut self) -> Result<(), Failure> {
+        for path in Path::CONNECTIONS {
+            if !self.stream.connections[path as usize].backlog.is_empty() {
+                self.pump(path)?;
+            }
+        }
+        let owed = self.stream.outgoing.owed;
+        let is_due = |path: Path| 2 * owed[path as usize] >= path.credits(&self.limits).max(1);
+        if Path::ALL.into_iter().any(is_due) { self.send_credits() } else { Ok(()) }
+    }
+
+    /// This takes no credit itself, so two sides that have none cannot deadlock.
+    #[inline(never)]
+    fn send_credits(&mut self) -> Result<(), Failure> {
+        let (outgoing, [eager, _]) = (&mut self.stream.outgoing, &mut self.stream.connections);
+        if !eager.has_token() || self.stream.is_parting {
+            return Ok(());
+        }
+        eager.post(Request::send(seal(&mut [0; WORD], outgoing.trailer(0))), None)
+    }
+
+    /// Takes a completion of a send queue, and gives the bytes that a READ has brought.
+    pub(super) fn on_sent(
+        &mut self,
+        path: Path,
+        completion: Completion,
+    ) -> Option<(Reading, Buffer)> {
+        let posted = self.stream.connections[path as usize].complete();
+        self.counters.succeed(posted.tally);
+        let buffer = completion.into_buffer()?;
+        match posted.reading {
+            Some(reading) => return Some((reading, buffer)),
+            None => self.pool.give(buffer),
+        }
+        None
+    }
+
+    /// Posts an empty WRITE, which needs no credit. Its completion covers the unsignalled
+    /// requests before it, and it fails if the peer is dead.
+    pub(super) fn probe(&mut self) -> Result<(), Failure> {
+        let eager = &mut self.stream.connections[Path::Eager as usize];
+        if !eager.has_token() {
+            return Ok(());
+        }
+        eager.post(Request::write((), RemoteAddress::default()), Some(Posted::default()))
+    }
+
+    /// Ends the stream for the peer. The draft and the connections must be empty.
+    pub(super) fn say_goodbye(&mut self, for_good: bool) -> Result<(), Failure> {
+        // It goes as a SEND, which wakes the peer.
+        (self.stream.is_parting, self.stream.outgoing.ring.at) = (true, None);
+        let taken = self.stream.incoming.taken;
+        self.tell(Context::PROGRAM, Control::Goodbye { taken, for_good })?;
+        self.ship()
+    }
+
+    /// Whether anything waits to be posted or completed.
+    pub fn is_busy(&self) -> bool {
+        self.has_draft()
+            || !self.stream.outgoing.transfers.is_empty()
+            || self.stream.connections.iter().any(|connection| connection.load() != 0)
+    }
+
+    /// Pushes on what has been sent, and says whether the peer's NIC has all of it.
+    pub fn drain(&mut self) -> Result<bool, Failure> {
+        self.ship()?;
+        if !self.is_busy() && self.stream.connections[Path::Eager as usize].has_unsignalled() {
+            self.probe()?;
+        }
+        if !self.is_busy() {
+            self.stream.outgoing.confirmed = self.stream.outgoing.fragments;
+        }
+        Ok(!self.is_busy())
+    }
+}

@@ -1,0 +1,140 @@
+//! Large messages: the receiver opens the memory that the program will get, and the sender
+//! writes to it.
+
+use super::Channel;
+use super::connection::{Path, Work};
+use super::inbox::Entry;
+use super::wire::{Context, Control};
+use crate::comm::Failure;
+use crate::comm::message::{Body, Landed};
+use crate::comm::tally::{Kinds, Tally};
+use crate::{Access, Buffer, Region, RemoteAddress};
+
+/// Enough to hide the round trip, and few enough for their memory to stay in the cache.
+const AT_ONCE: usize = 3;
+/// The same, for the pieces of a message that is being copied.
+const PIECES_AT_ONCE: usize = 8;
+
+struct Transfer {
+    id: u32,
+    tally: Tally,
+    to: Option<RemoteAddress>,
+    /// Pieces that wait for that address, each with its offset.
+    pieces: Vec<(Buffer, usize)>,
+    length: usize,
+    supplied: usize,
+}
+
+/// The large messages that are on their way to one peer.
+#[derive(Default)]
+pub struct Transfers {
+    open: Vec<Transfer>,
+    next_id: u32,
+}
+
+impl Transfers {
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.open.len() < AT_ONCE
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub fn unfinished(&self) -> Tally {
+        Tally { sends: self.open.iter().map(|transfer| transfer.tally.sends).sum(), writes: 0 }
+    }
+
+    fn position(&self, id: u32) -> Result<usize, Failure> {
+        let at = self.open.iter().position(|transfer| transfer.id == id);
+        at.ok_or(Failure::Protocol("an answer about no message"))
+    }
+}
+
+/// The memory that a peer's message is being written to.
+pub struct Landing {
+    id: u32,
+    context: Context,
+    region: Region,
+}
+
+impl Channel {
+    /// Gives a large message its place in the stream. Its bytes follow through [`Self::supply`].
+    pub fn announce(&mut self, context: Context, length: usize) -> Result<u32, Failure> {
+        let tally = self.begin_message(context, length);
+        let transfers = &mut self.stream.outgoing.transfers;
+        let id = transfers.next_id;
+        transfers.next_id = id.wrapping_add(1);
+        let pieces = Vec::new();
+        transfers.open.push(Transfer { id, tally, to: None, pieces, length, supplied: 0 });
+        self.tell(context, Control::Announce { id, length: length as u64 })?;
+        self.ship().map(|()| id)
+    }
+
+    /// Whether another piece would soon be sent, rather than pile up.
+    pub fn wants_piece(&self) -> bool {
+        let waiting = self.stream.outgoing.transfers.open.iter().map(|open| open.pieces.len());
+        waiting.sum::<usize>() + self.stream.connections[Path::Max as usize].load() < PIECES_AT_ONCE
+    }
+
+    /// Takes the next piece of a large message.
+    pub fn supply(&mut self, id: u32, piece: Buffer) -> Result<(), Failure> {
+        let transfers = &mut self.stream.outgoing.transfers;
+        let at = transfers.position(id)?;
+        let transfer = &mut transfers.open[at];
+        let offset = transfer.supplied;
+        transfer.supplied += piece.len();
+        transfer.pieces.push((piece, offset));
+        self.advance(at)
+    }
+
+    pub(super) fn on_accept(&mut self, id: u32, to: RemoteAddress) -> Result<(), Failure> {
+        let at = self.stream.outgoing.transfers.position(id)?;
+        self.stream.outgoing.transfers.open[at].to = Some(to);
+        self.advance(at)
+    }
+
+    fn advance(&mut self, at: usize) -> Result<(), Failure> {
+        let open = &mut self.stream.outgoing.transfers.open;
+        let Some(to) = open[at].to else { return Ok(()) };
+        let write = |(buffer, offset)| Work::Write { buffer, to: to.at(offset) };
+        let backlog = &mut self.stream.connections[Path::Max as usize].backlog;
+        backlog.extend(open[at].pieces.drain(..).map(write));
+        if open[at].supplied < open[at].length {
+            return self.pump(Path::Max);
+        }
+        let Transfer { id, tally, .. } = open.remove(at);
+        self.tell_after_writes(Context::PROGRAM, Control::Landed { id }, tally)
+    }
+
+    pub(super) fn on_announce(
+        &mut self,
+        context: Context,
+        id: u32,
+        length: u64,
+    ) -> Result<(), Failure> {
+        let size = length as usize;
+        self.admit(context, size)?;
+        let mut bytes = self.landing_room.take(size).unwrap_or_default();
+        let more = size.saturating_sub(bytes.len());
+        bytes.try_reserve_exact(more).map_err(|_| Failure::NoMemory(length))?;
+        bytes.resize(size, 0);
+        let region = self.pool.pd.register(bytes, Access::REMOTE_WRITE)?;
+        let at = region.remote();
+        self.stream.incoming.landings.push(Landing { id, context, region });
+        self.inbox.push(context, Entry::Awaited(id));
+        self.tell(context, Control::Accept { id, at })?;
+        self.ship()
+    }
+
+    pub(super) fn on_landed(&mut self, id: u32) -> Result<(), Failure> {
+        let landings = &mut self.stream.incoming.landings;
+        let at = landings.iter().position(|landing| landing.id == id);
+        let landing = landings.remove(at.ok_or(Failure::Protocol("the end of no message"))?);
+        let landed = Landed { bytes: landing.region.revoke(), shelf: self.landing_room.clone() };
+        self.inbox.fill(id, Body::Landed(Box::new(landed)));
+        self.counters.count(Kinds::RECEIVE, (landing.context == Context::PROGRAM).into());
+        Ok(())
+    }
+}

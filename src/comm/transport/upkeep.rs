@@ -1,0 +1,70 @@
+//! What is done by the clock: repeating connection requests, and finding out who has died.
+//!
+//! A device notices a dead peer only when it sends to it. So while anything could be waiting
+//! for a peer that has been silent, it is sent something that needs no answer from its program.
+
+use super::{Channel, Network, State};
+use crate::comm::Failure;
+use std::time::{Duration, Instant};
+
+const PROBE_EVERY: Duration = Duration::from_millis(250);
+/// How many ranks that are not connected a wait for any message looks for at each probe.
+const PINGS_PER_PROBE: usize = 8;
+
+impl Network {
+    /// The ranks that the device has found missing, of those with no connection to say so.
+    pub fn absentees(&mut self, now: Instant) -> Vec<(usize, Failure)> {
+        let is_probe_due = now >= self.next_probe;
+        let absence = |&rank: &usize| {
+            let channel = self.channels[rank].as_deref()?;
+            let is_due = match channel.stream.handshake.repeat_at {
+                Some(at) => now >= at,
+                None => is_probe_due && channel.state == State::Closed,
+            };
+            let rail = Some(&self.rails[channel.route.local]).filter(|_| is_due)?;
+            Some((rank, Failure::Gone(rail.absence_of(&channel.route.remote)?)))
+        };
+        self.known.iter().filter_map(absence).collect()
+    }
+
+    /// Does what is due, and says when to come again. `is_wanted` says whether anything outside
+    /// the network may be waiting for a peer.
+    pub fn tend(&mut self, now: Instant, is_wanted: bool) -> Option<Instant> {
+        let (patience, mut next) = (self.connect_timeout, None);
+        let mut is_wanted = is_wanted;
+        for at in 0..self.known.len() {
+            let rank = self.known[at];
+            let repeat_at = |network: &mut Self| network.existing(rank)?.stream.handshake.repeat_at;
+            if repeat_at(self).is_some_and(|at| now >= at) {
+                _ = self.call(rank, |channel, caller| channel.repeat(patience, caller));
+            }
+            next = next.into_iter().chain(repeat_at(self)).min();
+            is_wanted |= self.existing(rank).is_some_and(|channel| channel.is_busy());
+        }
+        if is_wanted && now >= self.next_probe {
+            self.next_probe = now + PROBE_EVERY;
+            self.probe();
+        }
+        next.into_iter().chain(is_wanted.then_some(self.next_probe)).min()
+    }
+
+    fn probe(&mut self) {
+        if std::mem::take(&mut self.awaits_any) && !self.each().any(|channel| channel.is_live()) {
+            for _ in 0..PINGS_PER_PROBE {
+                self.next_pinged = (self.next_pinged + 1) % self.channels.len();
+                _ = self.channel(self.next_pinged).map(|channel| channel.is_awaited = true);
+            }
+        }
+        for at in 0..self.known.len() {
+            _ = self.call(self.known[at], |channel: &mut Channel, caller| {
+                let is_awaited = std::mem::take(&mut channel.is_awaited);
+                match channel.state {
+                    State::Closed if is_awaited => channel.ping(caller),
+                    _ if std::mem::take(&mut channel.stream.incoming.is_heard) => Ok(()),
+                    _ if channel.stream.connections[0].awaits_completion() => Ok(()),
+                    _ => channel.probe(),
+                }
+            });
+        }
+    }
+}

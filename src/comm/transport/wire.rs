@@ -1,0 +1,170 @@
+//! A fragment is records, each padded to whole words, and then a trailer. All is little-endian.
+
+use crate::RemoteAddress;
+use crate::comm::Failure;
+use crate::comm::window::Notice;
+use bitfield_struct::bitfield;
+use serde::{Deserialize, Serialize};
+
+/// The size of a record's head, and of a trailer.
+pub const WORD: usize = 8;
+/// No [`Control`] is longer.
+pub const CONTROL_BYTES: usize = 40;
+
+/// A fragment's last word, which an RDMA WRITE lands last.
+#[bitfield(u64)]
+pub struct Trailer {
+    /// Its place in the stream, whichever path it took. One with no records has none.
+    #[bits(27)]
+    pub sequence: u32,
+    /// Credits that it gives back for the eager connection.
+    #[bits(7)]
+    pub eager: u8,
+    /// The same for the other connection.
+    #[bits(7)]
+    pub max: u8,
+    /// The same for the ring.
+    #[bits(7)]
+    pub ring: u8,
+    /// In a ring, the words of records before it.
+    #[bits(3)]
+    pub words: u8,
+    /// In a ring, a number that tells it from the slot's last fragment.
+    #[bits(13)]
+    pub lap: u16,
+}
+
+impl Trailer {
+    /// The part of a count of fragments that a trailer holds.
+    #[inline(always)]
+    pub fn sequence_of(count: u64) -> u32 {
+        (count % (1 << Self::SEQUENCE_BITS)) as u32
+    }
+}
+
+/// Whose conversation a record belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Context(pub u32);
+
+impl Context {
+    /// The program's own messages.
+    pub const PROGRAM: Self = Self(0);
+    /// The job's collective calls.
+    pub const JOB: Self = Self(1);
+
+    /// The context of the job's `number`th window.
+    pub fn of_window(number: u32) -> Self {
+        Self(2 + number % ((1 << Head::CONTEXT_BITS) - 2))
+    }
+}
+
+/// What a record holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Kind(u8);
+
+impl Kind {
+    /// A whole message.
+    pub const MESSAGE: Self = Self(1);
+    /// A [`Control`].
+    pub const CONTROL: Self = Self(2);
+    /// Operations on a window.
+    pub const OPERATIONS: Self = Self(3);
+    /// A ticket, and what an operation on a window fetched.
+    pub const REPLY: Self = Self(4);
+}
+
+#[bitfield(u64)]
+struct Head {
+    kind: u8,
+    #[bits(24)]
+    context: u32,
+    length: u32,
+}
+
+/// What one end of a stream tells the other.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[allow(missing_docs)] // The variants' docs say what the fields are.
+pub enum Control {
+    /// The next message has `length` bytes, and needs somewhere to land.
+    Announce { id: u32, length: u64 },
+    /// That message can be written to `at`.
+    Accept { id: u32, at: RemoteAddress },
+    /// It has been.
+    Landed { id: u32 },
+    /// The program has received messages of this weight.
+    Consumed(u64),
+    /// This ring is being polled.
+    RingOpen(RemoteAddress),
+    /// It will not be for much longer.
+    RingClose,
+    /// Nothing more will be written to it.
+    RingClosed,
+    /// The stream ends, having taken `taken` fragments. Unless `for_good`, another may follow.
+    Goodbye { taken: u64, for_good: bool },
+    /// Something about the record's window.
+    Window(Notice),
+}
+
+impl Control {
+    /// Its bytes.
+    pub fn encode(self, room: &mut [u8; CONTROL_BYTES]) -> &[u8] {
+        postcard::to_slice(&self, room).expect("every control record fits")
+    }
+
+    /// The reverse of [`Self::encode`].
+    pub fn decode(bytes: &[u8]) -> Result<Self, Failure> {
+        postcard::from_bytes(bytes).map_err(|_| Failure::Protocol("a malformed control record"))
+    }
+}
+
+/// One record of a fragment.
+#[derive(Clone, Copy, Debug)]
+pub struct Record<'a> {
+    /// What it holds.
+    pub kind: Kind,
+    /// Whose it is.
+    pub context: Context,
+    /// The bytes in its body.
+    pub length: usize,
+    /// Its body, and all that follows in the fragment.
+    pub rest: &'a [u8],
+}
+
+impl<'a> Record<'a> {
+    /// The room that one with a body of `length` bytes takes.
+    #[inline(always)]
+    pub fn size(length: usize) -> usize {
+        WORD + length.next_multiple_of(WORD)
+    }
+
+    /// Fills `room`, which is a record's [size](Self::size), with one whose body is in two parts.
+    #[inline(always)]
+    pub fn write(room: &mut [u8], kind: Kind, context: Context, first: &[u8], second: &[u8]) {
+        let length = first.len() + second.len();
+        let head = Head::new().with_kind(kind.0).with_context(context.0).with_length(length as u32);
+        // Padding must not show what the buffer held before.
+        let end = room.len();
+        room[end - WORD..].fill(0);
+        room[..WORD].copy_from_slice(&head.into_bits().to_le_bytes());
+        room[WORD..][..first.len()].copy_from_slice(first);
+        room[WORD + first.len()..][..second.len()].copy_from_slice(second);
+    }
+
+    /// Takes the first record off `records`.
+    #[inline(always)]
+    pub fn take(records: &mut &'a [u8]) -> Result<Self, Failure> {
+        const CUT: Failure = Failure::Protocol("a record that is cut short");
+        let Some((head, rest)) = records.split_first_chunk() else { return Err(CUT) };
+        let head = Head::from_bits(u64::from_le_bytes(*head));
+        let length = head.length() as usize;
+        let Some(later) = rest.get(length.next_multiple_of(WORD)..) else { return Err(CUT) };
+        *records = later;
+        Ok(Self { kind: Kind(head.kind()), context: Context(head.context()), length, rest })
+    }
+
+    /// Its body.
+    #[inline(always)]
+    pub fn body(self) -> &'a [u8] {
+        &self.rest[..self.length]
+    }
+}

@@ -1,0 +1,291 @@
+//! Epochs: fence; post, start, complete and wait; and locks.
+
+use super::handle::Inside;
+use super::notice::{Claim, Notice};
+use super::origin::{Gate, Outbound};
+use super::registry::tell;
+use super::{Element, Window};
+use crate::comm::collective::Call;
+use crate::comm::{Error, Result};
+
+/// How a rank's part of a window is locked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lock {
+    /// Other origins may hold it shared too.
+    Shared,
+    /// No other origin holds it.
+    Exclusive,
+}
+
+/// Which ranks this one may use, and why.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Epoch {
+    None,
+    Fence,
+    Started(Vec<usize>),
+    Locked(Vec<usize>),
+    LockedAll,
+}
+
+impl Epoch {
+    fn covers(&self, rank: usize) -> bool {
+        match self {
+            Self::None => false,
+            Self::Fence | Self::LockedAll => true,
+            Self::Started(ranks) | Self::Locked(ranks) => ranks.contains(&rank),
+        }
+    }
+}
+
+fn refuse<R>(call: &'static str, reason: &'static str) -> Result<R> {
+    Err(Error::Epoch { call, reason })
+}
+
+impl<T: Element> Window<T> {
+    pub(super) fn check_covered(&self, rank: usize) -> Result<()> {
+        self.job.check_rank(rank)?;
+        if self.epoch.covers(rank) { Ok(()) } else { Err(Error::NoEpoch { rank }) }
+    }
+
+    fn covered(&self) -> Vec<usize> {
+        match &self.epoch {
+            Epoch::Started(ranks) | Epoch::Locked(ranks) => ranks.clone(),
+            epoch => (0..self.reach.len()).filter(|&rank| epoch.covers(rank)).collect(),
+        }
+    }
+
+    fn enter(&mut self, epoch: Epoch) {
+        self.covered().into_iter().for_each(|rank| self.reach[rank] = 0);
+        self.epoch = epoch;
+        self.covered().into_iter().for_each(|rank| self.reach[rank] = self.parts[rank].length);
+    }
+
+    /// Refuses to begin an epoch inside another. A fence that nothing has followed begins none.
+    fn check_outside(&self, call: &'static str) -> Result<()> {
+        match self.epoch {
+            Epoch::Fence if call != "fence" && self.act(|inside| inside.open.is_used) => {
+                refuse(call, "operations since the last fence need another fence first")
+            }
+            Epoch::None | Epoch::Fence => Ok(()),
+            Epoch::Started(_) => {
+                refuse(call, "the epoch that `start` began needs `complete` first")
+            }
+            Epoch::Locked(_) => refuse(call, "a lock is held, which needs `unlock` first"),
+            Epoch::LockedAll => refuse(call, "`lock_all` needs `unlock_all` first"),
+        }
+    }
+
+    /// Some ranks, each once.
+    fn group(&self, ranks: &[usize]) -> Result<Vec<usize>> {
+        ranks.iter().try_for_each(|&rank| self.job.check_rank(rank))?;
+        let mut group = ranks.to_vec();
+        group.sort_unstable();
+        group.dedup();
+        Ok(group)
+    }
+
+    /// Waits until each of these targets is ready or has failed, and gives the first failure of
+    /// one that was not ready.
+    fn await_each(&self, ranks: &[usize], is_ready: impl Fn(&Outbound) -> bool) -> Result<()> {
+        let (mut next, mut outcome) = (0, Ok(()));
+        self.wait_until(|Inside { open, .. }| {
+            while let Some(outbound) = ranks.get(next).map(|&rank| &open.outbound[rank]) {
+                if !is_ready(outbound) {
+                    outcome = outcome.clone().and(Err(outbound.error.clone()?));
+                }
+                next += 1;
+            }
+            Some(outcome.clone())
+        })
+    }
+
+    fn settle(&self, ranks: &[usize], unlock: bool) -> Result<()> {
+        self.act(|Inside { open, fetches, network }| {
+            ranks.iter().for_each(|&rank| open.flush(rank, unlock, fetches, network));
+        });
+        self.await_each(ranks, Outbound::is_settled)
+    }
+
+    /// Waits until this rank's operations on one rank have taken effect there, and their results
+    /// have come. The epoch goes on.
+    pub fn flush(&mut self, rank: usize) -> Result<()> {
+        self.check_covered(rank)?;
+        self.settle(&[rank], false)
+    }
+
+    /// [`Self::flush`] for every rank of the epoch.
+    pub fn flush_all(&mut self) -> Result<()> {
+        if self.epoch == Epoch::None {
+            return refuse("flush_all", "there is no epoch");
+        }
+        self.settle(&self.covered(), false)
+    }
+
+    /// Ends the epoch that the last fence began, and begins one that covers every rank. It is
+    /// collective: on return, every rank's earlier operations have taken effect.
+    pub fn fence(&mut self) -> Result<()> {
+        self.check_outside("fence")?;
+        if self.exposed_to.is_some() {
+            return refuse("fence", "the epoch that `post` began needs `wait` first");
+        }
+        let settled = self.settle(&self.covered(), false);
+        self.act(|inside| inside.open.is_used = false);
+        self.enter(Epoch::Fence);
+        self.job.gather(self.context, Call::Fence, settled.map(|()| None)).map(drop)
+    }
+
+    /// Opens this rank's part to `origins`, each of which must `start` on it. It does not wait.
+    pub fn post(&mut self, origins: &[usize]) -> Result<()> {
+        if self.exposed_to.is_some() {
+            return refuse("post", "the last one needs `wait` first");
+        }
+        let origins = self.group(origins)?;
+        self.act(|Inside { open, fetches, network }| {
+            for &rank in &origins {
+                if let Err(error) = tell(network, rank, self.context, Notice::Post) {
+                    open.fail(rank, error, fetches, network);
+                }
+            }
+        });
+        self.exposed_to = Some(origins);
+        Ok(())
+    }
+
+    /// Begins an epoch on `targets`. It does not wait: operations queue until all have posted.
+    pub fn start(&mut self, targets: &[usize]) -> Result<()> {
+        self.check_outside("start")?;
+        let targets = self.group(targets)?;
+        self.act(|Inside { open, fetches, network }| {
+            for &rank in &targets {
+                open.outbound[rank].gate = Gate::Starting;
+                // Connecting now is what finds out a target that has gone and will never post.
+                open.pump(rank, fetches, network);
+            }
+            open.starting.clone_from(&targets);
+            open.check_posts();
+        });
+        self.enter(Epoch::Started(targets));
+        Ok(())
+    }
+
+    /// Ends the epoch that `start` began. It waits until the operations have left and their
+    /// results have come; a target sees their effects when its `wait` returns.
+    pub fn complete(&mut self) -> Result<()> {
+        let Epoch::Started(targets) = self.epoch.clone() else {
+            return refuse("complete", "`start` has not been called");
+        };
+        self.act(|Inside { open, fetches, network }| {
+            targets.iter().for_each(|&rank| open.complete(rank, fetches, network));
+        });
+        self.enter(Epoch::None);
+        let sent = self.await_each(&targets, Outbound::is_settled);
+        self.wait_until(|inside| {
+            (!inside.fetches.awaits(self.context, &targets)).then_some(Ok(()))
+        })?;
+        sent
+    }
+
+    /// Ends the epoch that `post` began, once each of its origins has called `complete`.
+    pub fn wait(&mut self) -> Result<()> {
+        let Some(mut origins) = self.exposed_to.take() else {
+            return refuse("wait", "`post` has not been called");
+        };
+        let mut outcome = Ok(());
+        self.wait_until(|Inside { open, .. }| {
+            while let Some(&rank) = origins.last() {
+                match &mut open.inbound[rank].completions {
+                    0 => outcome = outcome.clone().and(Err(open.outbound[rank].error.clone()?)),
+                    completions => *completions -= 1,
+                }
+                origins.pop();
+            }
+            Some(outcome.clone())
+        })
+    }
+
+    fn await_grants(&self, ranks: &[usize]) -> Result<()> {
+        self.await_each(ranks, |outbound| outbound.gate == Gate::Open)
+    }
+
+    /// Begins an epoch on one rank, which need make no call. Several ranks can be locked at once.
+    ///
+    /// It does not wait for the lock, unless that is this rank's own: operations queue until it
+    /// is granted. It does wait for the locks before it, so ranks that lock in the same order
+    /// cannot deadlock.
+    pub fn lock(&mut self, rank: usize, lock: Lock) -> Result<()> {
+        self.job.check_rank(rank)?;
+        let mut held = match &self.epoch {
+            Epoch::Locked(held) if held.contains(&rank) => {
+                return refuse("lock", "that rank is locked already");
+            }
+            Epoch::Locked(held) => held.clone(),
+            _ => self.check_outside("lock").map(|()| Vec::new())?,
+        };
+        // A failure of those is for their own flush or unlock to report.
+        _ = self.await_grants(&held);
+        let claim = if lock == Lock::Shared { Claim::Shared } else { Claim::Exclusive };
+        self.act(|Inside { open, network, .. }| {
+            open.outbound[rank].check()?;
+            open.claim(rank, claim, network);
+            open.outbound[rank].check()
+        })?;
+        if rank == self.job.rank() {
+            self.await_grants(&[rank])?;
+        }
+        held.push(rank);
+        self.enter(Epoch::Locked(held));
+        Ok(())
+    }
+
+    /// Flushes a rank, and gives up its lock.
+    pub fn unlock(&mut self, rank: usize) -> Result<()> {
+        let others: Vec<_> = match &self.epoch {
+            Epoch::Locked(held) if held.contains(&rank) => {
+                held.iter().copied().filter(|&other| other != rank).collect()
+            }
+            _ => return refuse("unlock", "`lock` has not been called for that rank"),
+        };
+        self.enter(if others.is_empty() { Epoch::None } else { Epoch::Locked(others) });
+        self.settle(&[rank], true)
+    }
+
+    /// Begins an epoch with a shared lock on every rank. It waits for this rank's own, and asks
+    /// for each other one only when an operation needs it.
+    pub fn lock_all(&mut self) -> Result<()> {
+        self.check_outside("lock_all")?;
+        let own = self.job.rank();
+        self.act(|Inside { open, network, .. }| {
+            open.outbound.iter_mut().for_each(|outbound| outbound.gate = Gate::Unasked);
+            open.ask(own, network);
+        });
+        self.enter(Epoch::LockedAll);
+        self.await_grants(&[own]).inspect_err(|_| _ = self.unlock_all())
+    }
+
+    /// Flushes every rank, and gives up the locks of `lock_all`.
+    pub fn unlock_all(&mut self) -> Result<()> {
+        if self.epoch != Epoch::LockedAll {
+            return refuse("unlock_all", "`lock_all` has not been called");
+        }
+        let settled = self.settle(&self.covered(), true);
+        self.act(|inside| {
+            inside.open.outbound.iter_mut().for_each(|outbound| outbound.gate = Gate::Open)
+        });
+        self.enter(Epoch::None);
+        settled
+    }
+
+    /// Finishes whatever this rank has begun as an origin, so that nothing is lost.
+    pub(super) fn end_epochs(&mut self) -> Result<()> {
+        let ranks = self.covered();
+        let ended = match self.epoch {
+            Epoch::None => Ok(()),
+            Epoch::Fence => self.settle(&ranks, false),
+            Epoch::Started(_) => self.complete(),
+            Epoch::Locked(_) => self.settle(&ranks, true),
+            Epoch::LockedAll => self.unlock_all(),
+        };
+        self.enter(Epoch::None);
+        ended
+    }
+}

@@ -1,0 +1,50 @@
+//! The result of a get or an atomic.
+
+use super::FetchId;
+use crate::comm::transport::Context;
+use crate::comm::{Job, Result};
+use std::fmt;
+
+/// A value that is on its way from a window. Dropping it does not cancel its operation.
+#[must_use = "call `wait` for the value"]
+pub struct Fetch<V> {
+    pub(super) job: Job,
+    pub(super) window: Context,
+    pub(super) target: usize,
+    pub(super) id: Option<FetchId>,
+    pub(super) decode: fn(&[u8]) -> V,
+}
+
+impl<V> Fetch<V> {
+    /// Gives the value. After a flush or the end of its epoch, that is at once. Before, it sends
+    /// what is being coalesced for that rank, and waits.
+    pub fn wait(mut self) -> Result<V> {
+        let (id, mut is_sent) = (self.id.take().expect("only this takes it"), false);
+        let bytes = self.job.core().wait(|engine| {
+            let result = engine.windows.fetches.take(id);
+            if result.is_none()
+                && !std::mem::replace(&mut is_sent, true)
+                && let Some(inside) = engine.inside(self.window)
+            {
+                inside.open.seal(self.target, inside.fetches, inside.network);
+                return inside.fetches.take(id);
+            }
+            result
+        })?;
+        Ok((self.decode)(&bytes))
+    }
+}
+
+impl<V> Drop for Fetch<V> {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            self.job.core().lock().windows.fetches.abandon(id);
+        }
+    }
+}
+
+impl<V> fmt::Debug for Fetch<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Fetch(from rank {})", self.target)
+    }
+}

@@ -1,0 +1,140 @@
+//! The gets and atomics whose results are on their way.
+
+use crate::comm::transport::{Channel, Context};
+use crate::comm::{Error, Failure, Kinds, Result};
+use slab::Slab;
+
+const OFFSET_BITS: u32 = 42;
+
+/// Names a fetch, and no later one that has its slot.
+#[derive(Clone, Copy, Debug)]
+pub struct FetchId {
+    slot: usize,
+    serial: u64,
+}
+
+impl FetchId {
+    /// What a target sends back with the bytes for this offset of the result.
+    pub fn ticket(self, offset: usize) -> u64 {
+        (self.slot as u64) << OFFSET_BITS | offset as u64
+    }
+}
+
+struct Slot {
+    serial: u64,
+    window: Context,
+    target: usize,
+    /// What it counts as.
+    kind: Kinds,
+    bytes: Vec<u8>,
+    missing: usize,
+    is_pending: bool,
+    error: Option<Error>,
+    is_wanted: bool,
+}
+
+#[derive(Default)]
+pub struct Fetches {
+    slots: Slab<Slot>,
+    serial: u64,
+}
+
+impl Fetches {
+    const MOST: usize = 1 << (64 - OFFSET_BITS);
+
+    pub fn begin(
+        &mut self,
+        window: Context,
+        target: usize,
+        kind: Kinds,
+        bytes: Vec<u8>,
+    ) -> Result<FetchId> {
+        if self.slots.len() == Self::MOST {
+            let most = Self::MOST;
+            return Err(Error::Invalid(format!("{most} fetches are outstanding; wait for some")));
+        }
+        self.serial += 1;
+        let (serial, missing) = (self.serial, bytes.len());
+        let slot = Slot {
+            serial,
+            window,
+            target,
+            kind,
+            bytes,
+            missing,
+            is_pending: true,
+            error: None,
+            is_wanted: true,
+        };
+        Ok(FetchId { slot: self.slots.insert(slot), serial })
+    }
+
+    fn find(&mut self, id: FetchId) -> Option<&mut Slot> {
+        self.slots.get_mut(id.slot).filter(|slot| slot.serial == id.serial)
+    }
+
+    /// The result, once it has come. The fetch is then over.
+    pub fn take(&mut self, id: FetchId) -> Option<Result<Vec<u8>>> {
+        self.find(id).filter(|slot| !slot.is_pending)?;
+        let Slot { bytes, error, .. } = self.slots.remove(id.slot);
+        Some(error.map_or(Ok(bytes), Err))
+    }
+
+    /// Forgets a fetch that could not be asked for.
+    pub fn cancel(&mut self, id: FetchId) {
+        self.find(id).is_some().then(|| self.slots.remove(id.slot));
+    }
+
+    /// Nobody wants the result. It still counts when it comes.
+    pub fn abandon(&mut self, id: FetchId) {
+        if self.take(id).is_none() {
+            self.find(id).into_iter().for_each(|slot| slot.is_wanted = false);
+        }
+    }
+
+    /// Puts part of a result in place, and says whether the result is now whole.
+    fn land(&mut self, at: usize, offset: usize, bytes: &[u8], from: &Channel) -> Option<bool> {
+        let slot =
+            self.slots.get_mut(at).filter(|slot| slot.target == from.rank && slot.is_pending)?;
+        slot.bytes.get_mut(offset..offset + bytes.len())?.copy_from_slice(bytes);
+        slot.missing = slot.missing.checked_sub(bytes.len())?;
+        let is_whole = slot.missing == 0;
+        slot.is_pending = !is_whole;
+        from.counters.count(slot.kind, is_whole.into());
+        if is_whole && !slot.is_wanted {
+            self.slots.remove(at);
+        }
+        Some(is_whole)
+    }
+
+    pub fn on_reply(&mut self, body: &[u8], from: &Channel) -> Result<(), Failure> {
+        let landed = body.split_first_chunk().and_then(|(ticket, bytes)| {
+            let ticket = u64::from_ne_bytes(*ticket) as usize;
+            self.land(ticket >> OFFSET_BITS, ticket % (1 << OFFSET_BITS), bytes, from)
+        });
+        landed.map(drop).ok_or(Failure::Protocol("a result that was not asked for"))
+    }
+
+    /// Takes what an RDMA READ has brought, and says whether the result is now whole.
+    pub fn on_read(&mut self, id: FetchId, offset: usize, bytes: &[u8], from: &Channel) -> bool {
+        self.find(id).is_some() && self.land(id.slot, offset, bytes, from) == Some(true)
+    }
+
+    /// Whether some result from these targets of a window is still to come.
+    pub fn awaits(&self, window: Context, targets: &[usize]) -> bool {
+        let is_theirs = |slot: &Slot| slot.window == window && targets.contains(&slot.target);
+        self.slots.iter().any(|(_, slot)| slot.is_pending && is_theirs(slot))
+    }
+
+    /// Fails what has not come from a target's part of a window.
+    pub fn fail(&mut self, window: Context, to: &Channel, error: &Error) {
+        self.slots.retain(|_, slot| {
+            if (slot.window, slot.target) != (window, to.rank) || !slot.is_pending {
+                return true;
+            }
+            to.counters.count_errors(slot.kind, 1, error);
+            (slot.is_pending, slot.error, slot.bytes) = (false, Some(error.clone()), Vec::new());
+            slot.is_wanted
+        });
+    }
+}

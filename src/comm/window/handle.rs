@@ -1,0 +1,245 @@
+//! Opening and closing a window, and this rank's own part of it.
+
+use super::epochs::Epoch;
+use super::fetches::Fetches;
+use super::operation::apply;
+use super::registry::Open;
+use super::{Element, Operation, Staging};
+use crate::comm::collective::Call;
+use crate::comm::engine::Engine;
+use crate::comm::transport::{Context, Network};
+use crate::comm::{Error, Job, Result};
+use crate::{Access, ProtectionDomain, Region, RemoteAddress};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use zerocopy::IntoBytes;
+
+/// An array of `T` on every rank of a job, which the others use without its program's help.
+///
+/// Operations take `&self`, so any number of threads can make them at once. Synchronisation takes
+/// `&mut self`, so it cannot overlap one:
+///
+/// ```compile_fail,E0502
+/// # let job = bnxt_re::comm::Job::join()?;
+/// let mut window = job.allocate_window::<u64>(1)?;
+/// window.fence()?;
+/// std::thread::scope(|scope| {
+///     scope.spawn(|| window.put(0, 0, &[1]));
+///     window.fence()
+/// })?;
+/// # Ok::<(), bnxt_re::comm::Error>(())
+/// ```
+pub struct Window<T: Element> {
+    pub(super) job: Job,
+    pub(super) context: Context,
+    pub(super) staging: Arc<Staging>,
+    /// For each rank, its length while an epoch covers it, and otherwise zero.
+    pub(super) reach: Vec<usize>,
+    pub(super) parts: Vec<Part>,
+    pub(super) epoch: Epoch,
+    /// The origins of `post`, until `wait`.
+    pub(super) exposed_to: Option<Vec<usize>>,
+    /// The most bytes of an operation that is coalesced whole.
+    pub(super) largest_coalesced: usize,
+    memory: Arc<Region>,
+    is_freed: bool,
+    holds: PhantomData<T>,
+}
+
+/// One rank's array.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Part {
+    pub length: usize,
+    pub at: RemoteAddress,
+}
+
+/// What the engine keeps for one window.
+pub struct Inside<'a> {
+    pub open: &'a mut Open,
+    pub fetches: &'a mut Fetches,
+    pub network: &'a mut Network,
+}
+
+impl Engine {
+    #[inline]
+    pub(super) fn inside(&mut self, window: Context) -> Option<Inside<'_>> {
+        let open = self.windows.open.get_mut(&window)?;
+        Some(Inside { open, fetches: &mut self.windows.fetches, network: &mut self.network })
+    }
+}
+
+type Allocate = fn(&ProtectionDomain, usize, Access) -> crate::Result<Region>;
+
+impl Job {
+    /// Opens a window of `length` zeros, in the device's own memory. On one host, large puts and
+    /// gets then take one copy less, and none of the target's time.
+    ///
+    /// It is collective, as [`Self::barrier`] is. Each rank chooses its own length.
+    pub fn allocate_window<T: Element>(&self, length: usize) -> Result<Window<T>> {
+        self.open_window(length, &[], ProtectionDomain::shared_region)
+    }
+
+    /// As [`Self::allocate_window`], in ordinary memory that starts as a copy of `values`.
+    pub fn create_window<T: Element>(&self, values: &[T]) -> Result<Window<T>> {
+        self.open_window(values.len(), values, ProtectionDomain::region)
+    }
+
+    fn open_window<T: Element>(
+        &self,
+        length: usize,
+        values: &[T],
+        allocate: Allocate,
+    ) -> Result<Window<T>> {
+        let (context, pd) = {
+            let engine = &mut *self.core().lock();
+            engine.windows.opened = engine.windows.opened.wrapping_add(1);
+            (Context::of_window(engine.windows.opened), engine.network.rails[0].pool.pd.clone())
+        };
+        let bytes =
+            length.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= Operation::MOST_BYTES);
+        let too_large =
+            || Error::Invalid(format!("a window of {length} {} is 4 TiB or more", T::NAME));
+        let rights = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        let memory =
+            bytes.ok_or_else(too_large).and_then(|bytes| Ok(allocate(&pd, bytes, rights)?));
+        // The others must hear of a failure, or they would wait for this rank.
+        let tell_all = |error: Error| {
+            self.gather(Context::JOB, Call::OpenWindow, Err(error.clone())).err().unwrap_or(error)
+        };
+        let memory = Arc::new(memory.map_err(tell_all)?);
+        memory.write(0, values.as_bytes());
+        let (ranks, words) = (self.size(), self.limits().largest_eager_message() / 8);
+        let staging =
+            self.core().lock().windows.add(context, memory.clone(), apply::<T>, ranks, words);
+        let own = Part { length, at: memory.remote() };
+        let mut window = Window {
+            job: self.clone(),
+            context,
+            staging,
+            reach: vec![0; ranks],
+            parts: Vec::new(),
+            epoch: Epoch::None,
+            exposed_to: None,
+            largest_coalesced: self.limits().largest_coalesced(),
+            memory,
+            is_freed: false,
+            holds: PhantomData,
+        };
+        let own = postcard::to_extend(&(T::NAME, own), Vec::new()).expect("a vector has room");
+        for (rank, bytes) in
+            self.gather(Context::JOB, Call::OpenWindow, Ok(Some(&own)))?.iter().enumerate()
+        {
+            let reason = match postcard::from_bytes::<(&str, Part)>(bytes) {
+                Ok((name, part))
+                    if name == T::NAME && part.length <= Operation::MOST_BYTES / size_of::<T>() =>
+                {
+                    window.parts.push(part);
+                    continue;
+                }
+                Ok((name, _)) => format!("its window holds {name}, and this one {}", T::NAME),
+                Err(error) => format!("its window's description is malformed: {error}"),
+            };
+            return Err(Error::Collective { rank, reason });
+        }
+        Ok(window)
+    }
+}
+
+impl<T: Element> Window<T> {
+    /// The number of elements on this rank.
+    pub fn len(&self) -> usize {
+        self.memory.len() / size_of::<T>()
+    }
+
+    /// Whether this rank has none.
+    pub fn is_empty(&self) -> bool {
+        self.memory.is_empty()
+    }
+
+    /// The number of elements on a rank, if there is such a rank.
+    pub fn len_of(&self, rank: usize) -> Option<usize> {
+        self.parts.get(rank).map(|part| part.length)
+    }
+
+    /// Refuses elements that a rank does not have.
+    pub(super) fn check_bounds(&self, rank: usize, index: usize, count: usize) -> Result<()> {
+        self.job.check_rank(rank)?;
+        let length = self.parts[rank].length;
+        match index <= length && count <= length - index {
+            true => Ok(()),
+            false => Err(Error::OutOfBounds { rank, index, count, length }),
+        }
+    }
+
+    /// Copies out this rank's own elements from `index` on. It sees the operations whose epochs
+    /// have ended, and those that were flushed before a later message or barrier.
+    pub fn read(&self, index: usize, into: &mut [T]) -> Result<()> {
+        self.check_bounds(self.job.rank(), index, into.len())?;
+        self.memory.read(index * size_of::<T>(), into.as_mut_bytes());
+        Ok(())
+    }
+
+    /// Changes this rank's own elements from `index` on. No operation may be using them.
+    pub fn write(&self, index: usize, values: &[T]) -> Result<()> {
+        self.check_bounds(self.job.rank(), index, values.len())?;
+        self.memory.write(index * size_of::<T>(), values.as_bytes());
+        Ok(())
+    }
+
+    /// A copy of all of this rank's elements.
+    pub fn to_vec(&self) -> Vec<T> {
+        let mut values = vec![T::default(); self.len()];
+        self.memory.read(0, values.as_mut_bytes());
+        values
+    }
+
+    /// Ends this rank's epochs, waits until every rank has done so, and gives its elements. It
+    /// is collective.
+    ///
+    /// Dropping a window ends its epochs too, and waits for no other rank: what they then ask of
+    /// it fails.
+    pub fn free(mut self) -> Result<Vec<T>> {
+        let ended = self.end_epochs().map(|()| None);
+        self.job.gather(self.context, Call::FreeWindow, ended)?;
+        self.is_freed = true;
+        Ok(self.to_vec())
+    }
+
+    /// Makes progress until `check` gives a result.
+    pub(super) fn wait_until<R>(
+        &self,
+        mut check: impl FnMut(Inside<'_>) -> Option<Result<R>>,
+    ) -> Result<R> {
+        self.job.core().wait(|engine| check(engine.inside(self.context)?))
+    }
+
+    /// Acts on the engine's side of the window, and sends what that has queued.
+    pub(super) fn act<R>(&self, act: impl FnOnce(Inside<'_>) -> R) -> R {
+        let engine = &mut *self.job.core().lock();
+        let result = act(engine.inside(self.context).expect("it is open while its handle lives"));
+        self.job.core().drive(engine);
+        result
+    }
+}
+
+impl<T: Element> Drop for Window<T> {
+    fn drop(&mut self) {
+        if !self.job.is_own() {
+            return;
+        }
+        if !std::thread::panicking() {
+            _ = self.end_epochs();
+        }
+        let engine = &mut *self.job.core().lock();
+        engine.windows.remove(self.context, self.is_freed, &mut engine.network);
+        self.job.core().drive(engine);
+    }
+}
+
+impl<T: Element> fmt::Debug for Window<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Window({} of {}, epoch {:?})", self.len(), T::NAME, self.epoch)
+    }
+}

@@ -1,0 +1,58 @@
+//! The lock on one rank's part of a window.
+
+use super::notice::Claim;
+use std::collections::VecDeque;
+
+#[derive(Debug, Default)]
+pub struct Locks {
+    holders: Vec<usize>,
+    is_exclusive: bool,
+    /// In the order of asking, so that neither kind starves the other.
+    waiting: VecDeque<(usize, Claim)>,
+    /// A rank that failed while it held the lock exclusively.
+    pub spoiled_by: Option<usize>,
+}
+
+impl Locks {
+    /// Queues a claim, unless that rank has one already.
+    pub fn ask(&mut self, rank: usize, claim: Claim) -> bool {
+        let is_new =
+            !self.holders.contains(&rank) && self.waiting.iter().all(|(of, _)| *of != rank);
+        self.waiting.extend(is_new.then_some((rank, claim)));
+        is_new
+    }
+
+    /// The next rank whose wait is over. It has the lock, unless that is spoiled.
+    pub fn admit(&mut self) -> Option<usize> {
+        if self.spoiled_by.is_some() {
+            return self.waiting.pop_front().map(|(rank, _)| rank);
+        }
+        let can_share = self.holders.is_empty() || !self.is_exclusive;
+        let at = self.waiting.iter().enumerate().position(|(at, (_, claim))| match claim {
+            Claim::Exclusive => at == 0 && self.holders.is_empty(),
+            Claim::Shared => at == 0 && can_share,
+            Claim::Everywhere => can_share,
+        })?;
+        let (rank, claim) = self.waiting.remove(at)?;
+        self.holders.push(rank);
+        self.is_exclusive = claim == Claim::Exclusive;
+        Some(rank)
+    }
+
+    /// Takes the lock from a rank, and says whether it had it.
+    pub fn release(&mut self, rank: usize) -> bool {
+        self.holders.extract_if(.., |holder| *holder == rank).count() != 0
+    }
+
+    /// Forgets a rank that has failed.
+    pub fn forget(&mut self, rank: usize) {
+        self.waiting.retain(|(of, _)| *of != rank);
+        if self.release(rank) && self.is_exclusive {
+            self.spoiled_by = Some(rank);
+        }
+    }
+
+    pub fn waiters(&self) -> impl Iterator<Item = usize> {
+        self.waiting.iter().map(|(rank, _)| *rank)
+    }
+}

@@ -1,0 +1,143 @@
+//! The engine's side of the windows that are open.
+
+use super::fetches::Fetches;
+use super::locks::Locks;
+use super::notice::Notice;
+use super::operation::Apply;
+use super::origin::Outbound;
+use super::target::Inbound;
+use super::{FreeList, Staging};
+use crate::Region;
+use crate::comm::transport::wire::Control;
+use crate::comm::transport::{Channel, Context, Network};
+use crate::comm::{Error, Result, WindowFault};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// One window: this rank's part, and its dealings with each rank.
+pub struct Open {
+    pub context: Context,
+    pub memory: Arc<Region>,
+    pub apply: Apply,
+    pub staging: Arc<Staging>,
+    pub free: FreeList,
+    pub outbound: Vec<Outbound>,
+    pub inbound: Vec<Inbound>,
+    pub locks: Locks,
+    /// The targets that may have an active fragment, and those whose queue holds something.
+    pub staged: Vec<usize>,
+    pub stalled: Vec<usize>,
+    /// The targets of `start`, until all of their posts have come.
+    pub starting: Vec<usize>,
+    /// Whether there has been an operation since the last fence.
+    pub is_used: bool,
+    /// Memory for the fragments in the queues.
+    pub spare: Vec<Vec<u64>>,
+}
+
+#[derive(Default)]
+pub struct Windows {
+    pub(super) open: BTreeMap<Context, Open>,
+    pub fetches: Fetches,
+    /// How many have ever been opened, which every rank counts alike.
+    pub(super) opened: u32,
+    pub(super) has_served: bool,
+}
+
+/// Sends a notice now or at the end of this turn. A failure reaches those who wait for it.
+pub fn tell(network: &mut Network, rank: usize, window: Context, notice: Notice) -> Result<()> {
+    network.with(rank, |to| to.tell(window, Control::Window(notice)))
+}
+
+impl Windows {
+    pub(super) fn add(
+        &mut self,
+        context: Context,
+        memory: Arc<Region>,
+        apply: Apply,
+        ranks: usize,
+        words: usize,
+    ) -> Arc<Staging> {
+        let (staging, free) = Staging::new(ranks, words);
+        let open = Open {
+            context,
+            memory,
+            apply,
+            staging: Arc::new(staging),
+            free,
+            outbound: (0..ranks).map(|_| Outbound::default()).collect(),
+            inbound: vec![Inbound::default(); ranks],
+            locks: Locks::default(),
+            staged: Vec::new(),
+            stalled: Vec::new(),
+            starting: Vec::new(),
+            is_used: false,
+            spare: Vec::new(),
+        };
+        self.open.entry(context).insert_entry(open).get().staging.clone()
+    }
+
+    /// Closes a window. Unless every rank is known to have finished with it, those that are
+    /// connected are told, since they may be waiting for a grant, a post or a completion.
+    pub(super) fn remove(&mut self, context: Context, is_finished: bool, network: &mut Network) {
+        self.open.remove(&context);
+        let is_told = |to: &&mut Channel| !is_finished && to.is_live() && !to.stream.is_parting;
+        for rank in network.each().filter(is_told).map(|to| to.rank).collect::<Vec<_>>() {
+            let dropped =
+                Error::Window { rank: network.directory.rank(), fault: WindowFault::Dropped };
+            network.existing(rank).inspect(|to| self.fetches.fail(context, to, &dropped));
+            _ = tell(network, rank, context, Notice::Fault(WindowFault::Dropped));
+        }
+    }
+
+    pub fn any_open(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    /// Whether some rank is held up by another, whose death would go unnoticed.
+    pub fn is_waiting(&self) -> bool {
+        self.open
+            .values()
+            .any(|open| !open.stalled.is_empty() || open.locks.waiters().next().is_some())
+    }
+
+    /// Whether a peer has used a window since this was last called.
+    pub fn take_served(&mut self) -> bool {
+        std::mem::take(&mut self.has_served)
+    }
+
+    /// Lets the queues go on, after a turn that may have made room or opened an epoch.
+    #[inline]
+    pub fn resume(&mut self, network: &mut Network) {
+        if self.open.is_empty() {
+            return;
+        }
+        for open in self.open.values_mut().filter(|open| !open.stalled.is_empty()) {
+            for target in std::mem::take(&mut open.stalled) {
+                open.outbound[target].is_stalled = false;
+                open.pump(target, &mut self.fetches, network);
+            }
+        }
+    }
+
+    /// Finishes every active fragment.
+    pub fn seal_all(&mut self, network: &mut Network) {
+        for open in self.open.values_mut() {
+            while let Some(&target) = open.staged.last() {
+                open.seal(target, &mut self.fetches, network);
+            }
+        }
+    }
+
+    /// A rank's stream has ended.
+    pub fn on_failure(&mut self, rank: usize, network: &mut Network) {
+        let Some(Err(error)) = network.existing(rank).map(|channel| channel.check()) else {
+            return;
+        };
+        for open in self.open.values_mut() {
+            open.fail(rank, error.clone(), &mut self.fetches, network);
+            open.locks.forget(rank);
+            open.grant(network);
+        }
+    }
+}
