@@ -115,6 +115,7 @@ pub struct RawAttributes {
     pub qp_state: u32,
     pub cur_qp_state: u32,
     pub path_mtu: u32,
+    pub path_mig_state: u32,
     pub qkey: u32,
     pub rq_psn: u32,
     pub sq_psn: u32,
@@ -132,7 +133,40 @@ pub struct RawAttributes {
     pub rnr_retry: u8,
 }
 
+const PATH_MIG_STATE: u32 = 1 << 18;
+const MIGRATED: u32 = 0;
+
 impl RawAttributes {
+    /// A change to a QP, whose transport and state `describe` gives if they matter.
+    ///
+    /// With no alternate path, a QP is always migrated. A move that takes a migration state may
+    /// say so, which changes nothing.
+    pub fn decode_change(
+        &self,
+        mask: u32,
+        describe: impl FnOnce() -> Result<(Transport, QpAttributes)>,
+    ) -> Result<QpAttributes> {
+        use QpState::{Rtr, Rts, Sqd};
+        let change = self.decode(mask & !PATH_MIG_STATE)?;
+        if mask & PATH_MIG_STATE == 0 {
+            return Ok(change);
+        }
+        let (transport, now) = describe()?;
+        let from = now.state.unwrap_or_default();
+        let to = change.state.unwrap_or(from);
+        if transport != Transport::Rc || !matches!((from, to), (Rtr | Rts | Sqd, Rts) | (Sqd, Sqd))
+        {
+            return Err(Error::Invalid(format!(
+                "{transport} takes no PATH_MIG_STATE from {from} to {to}"
+            )));
+        }
+        match self.path_mig_state {
+            MIGRATED => Ok(change),
+            1 | 2 => Err(Error::Unsupported("alternate paths")),
+            other => invalid("migration state", other),
+        }
+    }
+
     /// The attributes in `mask`. The others may hold anything.
     pub fn decode(&self, mask: u32) -> Result<QpAttributes> {
         let mask = AttributeMask::from_bits(mask)
@@ -174,6 +208,7 @@ impl RawAttributes {
             qp_state: state,
             cur_qp_state: state,
             path_mtu: attributes.path_mtu.unwrap_or_default() as u32,
+            path_mig_state: MIGRATED,
             qkey: attributes.qkey.unwrap_or(0),
             rq_psn: attributes.rq_psn.unwrap_or(0),
             sq_psn: attributes.sq_psn.unwrap_or(0),

@@ -27,7 +27,7 @@ pub struct QueuePair {
 macro_rules! convert {
     ($from:expr => $to:ident { $($rest:tt)* }) => {
         convert!($from => $to { $($rest)* } qp_state cur_qp_state path_mtu qkey rq_psn sq_psn
-            dest_qp_num qp_access_flags pkey_index en_sqd_async_notify max_rd_atomic
+            dest_qp_num qp_access_flags pkey_index en_sqd_async_notify max_rd_atomic path_mig_state
             max_dest_rd_atomic min_rnr_timer port_num timeout retry_cnt rnr_retry)
     };
     ($from:expr => $to:ident { $($rest:tt)* } $($field:ident)+) => {
@@ -135,7 +135,9 @@ impl QueuePair {
     }
 
     pub fn modify(&self, attr: &QpAttr, mask: u32) -> Result<()> {
-        let change = convert!(attr => RawAttributes { path: attr.ah_attr.into() }).decode(mask)?;
+        let change = convert!(attr => RawAttributes { path: attr.ah_attr.into() });
+        let describe = || Ok((self.control.config().transport, self.control.query()?));
+        let change = change.decode_change(mask, describe)?;
         let queues = self.object.queues()?;
         let mut send = queues.send.lock();
         let mut receive = queues.receive.as_ref().map(|queue| queue.lock());

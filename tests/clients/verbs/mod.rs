@@ -70,3 +70,13 @@ fn extensions() {
     // Of the 102 writes to allocated buffers, half are to a second region, which gives no grants.
     assert!(counters.served.writes > 12_000 && (1..=51).contains(&counters.direct), "{counters:?}");
 }
+
+#[test]
+fn a_qp_may_be_told_that_it_has_migrated() {
+    for driver in ["native", "stock"] {
+        let lab = Lab::new(Stack::Conda).options(&format!("--driver {driver}"));
+        conformance::compile(&lab, &["tests/clients/verbs/migration.c"]);
+        let (others, finished) = conformance::run(&lab);
+        assert_eq!((others, finished.counters.served.sends), (vec![], 1));
+    }
+}

@@ -87,7 +87,7 @@ layouts! {
     QpFields [40] {
         qkey: u32, rq_psn: u32, sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32,
         pkey_index: u16, _alt_pkey_index: u16, qp_state: u8, cur_qp_state: u8, path_mtu: u8,
-        _path_mig_state: u8, en_sqd_async_notify: u8, max_rd_atomic: u8, max_dest_rd_atomic: u8,
+        path_mig_state: u8, en_sqd_async_notify: u8, max_rd_atomic: u8, max_dest_rd_atomic: u8,
         min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8,
         _alternate: [u8; 2], sq_sig_all: u8, _reserved: u8,
     }
@@ -135,7 +135,7 @@ macro_rules! attributes_as {
         same_fields!($to $given, $from, [
             qkey rq_psn sq_psn dest_qp_num qp_access_flags pkey_index qp_state cur_qp_state
             path_mtu en_sqd_async_notify max_rd_atomic max_dest_rd_atomic min_rnr_timer port_num
-            timeout retry_cnt rnr_retry
+            timeout retry_cnt rnr_retry path_mig_state
         ])
     };
 }

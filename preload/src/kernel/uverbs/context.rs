@@ -48,6 +48,7 @@ pub struct SrqDetails {
 pub struct QpDetails {
     pub sizes: QpSizes,
     pub signals_all: u8,
+    pub transport: bnxt_re::Transport,
 }
 
 /// Its lock is held to make or destroy a queue and to read an event, so the counts are exact.

@@ -142,14 +142,18 @@ impl Context {
         if transport == Transport::Rc {
             super::release::warn_of_misplaced_addend();
         }
-        let details = QpDetails { sizes, signals_all: request.sq_sig_all };
+        let details = QpDetails { transport, sizes, signals_all: request.sq_sig_all };
         queues.qps.insert(qp, Known::new(request.user_handle, details));
         command.reply(CreateQpReply { handle: qp.0, number: qp.0, sizes, _reserved: 0 }, qp.0)
     }
 
     pub fn modify_qp(&self, command: &mut Command<'_>) -> Outcome {
         let request: ModifyQp = command.take()?;
-        self.nic.modify_qp(QpNum(request.qp), &request.attributes().decode(request.attr_mask)?)?;
+        let qp = QpNum(request.qp);
+        let transport = self.queues()?.qps.get(&qp).ok_or(Errno::EINVAL)?.details.transport;
+        let describe = || Ok((transport, self.nic.query_qp(qp)?));
+        self.nic
+            .modify_qp(qp, &request.attributes().decode_change(request.attr_mask, describe)?)?;
         // The extended form's reply holds a mask of its optional fields, and its own length.
         command.reply([0_u32, 8], ())
     }
