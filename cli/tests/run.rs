@@ -298,6 +298,24 @@ fn a_signal_reaches_every_rank() {
 }
 
 #[test]
+fn killing_the_launcher_kills_the_ranks_and_all_that_they_started() {
+    let child = format!("setsid sh -c 'echo ready; {IDLE}; echo survived'");
+    let (mut job, _folder) = ranks(2, &format!("({child} &); {child}; echo survived"));
+    let mut launcher = job.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.by_ref().take(4).count(), 4);
+    launcher.kill().unwrap();
+    launcher.wait().unwrap();
+    assert_eq!(lines.next(), None);
+}
+
+#[test]
+fn what_a_successful_job_leaves_running_goes_on() {
+    let (mut job, _folder) = ranks(2, "(sleep 0.3; echo later) &");
+    assert_eq!(printed(&mut job), "later\nlater\n");
+}
+
+#[test]
 fn jobs_that_cannot_start_are_refused() {
     assert_fails(r#""$B" run --ranks 0 true"#, 2, "1..=256");
     assert_fails(r#""$B" run --ranks 257 true"#, 2, "1..=256");

@@ -32,6 +32,15 @@ impl Descendants {
     }
 }
 
+/// The processes that were started with `NAME=value` in their environment, whoever has them now.
+pub fn started_with(setting: &str) -> Result<Vec<Pid>> {
+    let has_it = |id: &Pid| {
+        let environment = fs::read(format!("/proc/{id}/environ")).unwrap_or_default();
+        environment.split(|&byte| byte == 0).any(|entry| entry == setting.as_bytes())
+    };
+    Ok(processes()?.into_iter().map(|process| process.id).filter(has_it).collect())
+}
+
 struct Process {
     id: Pid,
     parent: Pid,

@@ -6,6 +6,7 @@ mod ranks;
 mod reach;
 mod scratch;
 mod supervise;
+mod sweeper;
 
 use anyhow::{Context, Result, anyhow};
 use bnxt_re::internals::device::sum_counters;

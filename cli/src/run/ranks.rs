@@ -2,6 +2,7 @@
 
 use super::descendants::Descendants;
 use super::supervise::{Signals, reap, stop_with};
+use super::sweeper::Sweeper;
 use anyhow::{Result, anyhow};
 use bnxt_re::Fabric;
 use bnxt_re::comm::FabricExchange;
@@ -33,8 +34,10 @@ pub fn run(
     size: usize,
     program: impl Fn() -> Command,
 ) -> Result<ExitStatus> {
-    let descendants = Descendants::watch()?;
     let name = format!("{:016x}", fastrand::u64(..));
+    // It comes first, so as not to count among the job's descendants.
+    let _sweeper = Sweeper::start(&name)?;
+    let descendants = Descendants::watch()?;
     let mut job = Job { signals, fabric, name, running: BTreeMap::new() };
     let outcome = match (0..size).try_for_each(|rank| job.start(program(), rank, size)) {
         Ok(()) => job.wait(),

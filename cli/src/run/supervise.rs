@@ -12,7 +12,7 @@ use nix::sys::prctl::{set_dumpable, set_pdeathsig};
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
-use nix::unistd::{Pid, getpgrp, getpid, getsid, tcgetpgrp};
+use nix::unistd::{ForkResult, Pid, fork, getpgrp, getpid, getsid, tcgetpgrp};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
@@ -117,6 +117,17 @@ impl Signals {
             }
         }
     }
+}
+
+/// Runs `work` in a copy of the launcher, in which every signal stays held back.
+pub fn fork_off(work: impl FnOnce()) -> nix::Result<Pid> {
+    // SAFETY: the launcher has one thread, so the copy finds no lock held.
+    if let ForkResult::Parent { child } = unsafe { fork() }? {
+        return Ok(child);
+    }
+    work();
+    // SAFETY: it only ends the process. The destructors are the launcher's to run.
+    unsafe { libc::_exit(0) }
 }
 
 /// The children that have ended.

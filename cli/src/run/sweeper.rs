@@ -1,0 +1,54 @@
+//! Ending a job whose launcher has been killed outright.
+//!
+//! The kernel kills the launcher's own children then. But a rank's program is often the child of
+//! a script, and would go on waiting for its peers.
+
+use super::descendants::started_with;
+use super::supervise::fork_off;
+use anyhow::{Context, Result};
+use bnxt_re::comm::FabricExchange;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::waitpid;
+use nix::unistd::Pid;
+use std::io::{PipeWriter, Read, Write};
+use std::time::Duration;
+
+/// A process that kills what is left of a job, unless this is dropped before the launcher ends.
+pub struct Sweeper {
+    id: Pid,
+    dismissal: PipeWriter,
+}
+
+impl Sweeper {
+    pub fn start(job: &str) -> Result<Self> {
+        let (mut news, dismissal) = std::io::pipe()?;
+        let mut dismissal = Some(dismissal);
+        let watch = || {
+            dismissal = None;
+            if matches!(news.read(&mut [0]), Ok(0)) {
+                sweep(&format!("{}={job}", FabricExchange::JOB_VARIABLE));
+            }
+        };
+        let id = fork_off(watch).context("cannot start a process to watch over the ranks")?;
+        Ok(Self { id, dismissal: dismissal.expect("only the copy closes it") })
+    }
+}
+
+impl Drop for Sweeper {
+    fn drop(&mut self) {
+        if self.dismissal.write_all(&[0]).is_ok() {
+            let _ = waitpid(self.id, None);
+        }
+    }
+}
+
+/// It looks until twice there is none, since one that is in `exec` shows no environment.
+fn sweep(setting: &str) {
+    let mut quiet_looks = 0;
+    while quiet_looks < 2 {
+        let found = started_with(setting).unwrap_or_default().into_iter();
+        let killed = found.filter(|&process| kill(process, Signal::SIGKILL).is_ok()).count();
+        quiet_looks = if killed == 0 { quiet_looks + 1 } else { 0 };
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
