@@ -121,10 +121,17 @@ impl Calls {
     }
 
     /// A number, in this host's byte order, or a byte object.
-    fn fetch(&self, from: Process, key: &CStr, kind: DataType) -> Result<Vec<u8>, String> {
+    fn fetch(
+        &self,
+        from: Process,
+        key: &CStr,
+        kind: DataType,
+        options: &[Info],
+    ) -> Result<Vec<u8>, String> {
         let (mut value, action) = (null_mut(), format!("get {key:?} of rank {}", from.rank));
+        let first = options.first().map_or(null(), |_| options.as_ptr());
         // SAFETY: the pointers outlive the call.
-        let status = unsafe { (self.get)(&from, key.as_ptr(), null(), 0, &mut value) };
+        let status = unsafe { (self.get)(&from, key.as_ptr(), first, options.len(), &mut value) };
         self.check(status, &action)?;
         // SAFETY: the value and its bytes come from `malloc` and are ours to free. Its type says
         // which member is set.
@@ -196,7 +203,7 @@ impl Client {
         // SAFETY: the handler does not unwind.
         unsafe { libc::atexit(finalize) };
         let job = Process { rank: EVERY_RANK, ..own };
-        let size = calls.fetch(job, c"pmix.job.size", DataType::UINT32)?;
+        let size = calls.fetch(job, c"pmix.job.size", DataType::UINT32, &[])?;
         let size = u32::from_ne_bytes(size.try_into().expect("a UINT32 has four bytes"));
         Ok(Self { calls, own, size, lineage: Lineage::current(), gatherings: Mutex::new(0) })
     }
@@ -223,15 +230,30 @@ impl Client {
             Info::new(c"pmix.collect", DataType::BOOL, Data { flag: true }),
             Info::new(c"pmix.timeout", DataType::INT, Data { int }),
         ];
-        let process = |rank| Process { rank, ..self.own };
+        let everyone = Process { rank: EVERY_RANK, ..self.own };
         // SAFETY: the pointers outlive the calls, and `PMIx_Put` only copies the bytes.
-        unsafe {
+        let status = unsafe {
             calls.check((calls.put)(GLOBAL_SCOPE, key.as_ptr(), &mut value), "take the records")?;
             calls.check((calls.commit)(), "publish the records")?;
-            let status = (calls.fence)(&process(EVERY_RANK), 1, options.as_ptr(), options.len());
-            calls
-                .check(status, "gather all ranks, so one may have exited or not joined in time")?;
-        }
-        (0..self.size).map(|rank| calls.fetch(process(rank), &key, DataType::BYTE_OBJECT)).collect()
+            (calls.fence)(&everyone, 1, options.as_ptr(), options.len())
+        };
+        calls.check(status, "gather all ranks").map_err(|error| {
+            match self.first_missing(&key) {
+                Some(rank) => format!("{error}; rank {rank} has exited, or has not joined in time"),
+                None => format!("{error}; one may have exited, or joined too late"),
+            }
+        })?;
+        (0..self.size).map(|rank| self.published(rank, &key, &[])).collect()
+    }
+
+    fn published(&self, rank: u32, key: &CStr, options: &[Info]) -> Result<Vec<u8>, String> {
+        self.calls.fetch(Process { rank, ..self.own }, key, DataType::BYTE_OBJECT, options)
+    }
+
+    /// A fence that fails does not say whom it waited for, and each absence takes time to show.
+    fn first_missing(&self, key: &CStr) -> Option<u32> {
+        let briefly = [Info::new(c"pmix.timeout", DataType::INT, Data { int: 2 })];
+        let mut others = (0..self.size).filter(|&rank| rank != self.own.rank);
+        others.find(|&rank| self.published(rank, key, &briefly).is_err())
     }
 }
