@@ -73,13 +73,20 @@ impl Lab {
         if geteuid().is_root() {
             std::os::unix::fs::chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        // The user may not be able to reach the build folder. A copy made by this process could
-        // be held open by another thread's child, and then not be run.
-        let (built, here) = (env!("CARGO_BIN_EXE_bnxt-re"), folder.path().join("bnxt-re"));
-        if fs::hard_link(built, &here).is_err() {
+        Self { stack, folder, options: Vec::new(), variables: Vec::new(), started: 0.into() }
+            .with_built("bnxt-re")
+    }
+
+    /// Brings in a program from the build folder, which the user may not be able to reach.
+    pub fn with_built(self, path: &str) -> Self {
+        let built = Path::new(env!("CARGO_BIN_EXE_bnxt-re")).with_file_name(path);
+        let here = self.path().join(built.file_name().unwrap());
+        // A copy made by this process could be held open by another thread's child, and then not
+        // be run.
+        if fs::hard_link(&built, &here).is_err() {
             assert!(Command::new("cp").arg(built).arg(here).status().unwrap().success());
         }
-        Self { stack, folder, options: Vec::new(), variables: Vec::new(), started: 0.into() }
+        self
     }
 
     /// Adds options of `bnxt-re run`, such as `--driver stock`.

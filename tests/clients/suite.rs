@@ -3,6 +3,7 @@
 #[allow(dead_code)]
 mod harness;
 
+mod comm;
 mod conformance;
 mod gloo;
 mod launcher;

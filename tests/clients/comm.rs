@@ -1,0 +1,106 @@
+//! The examples of `bnxt_re::comm` as whole jobs, under each launcher.
+
+use crate::harness::{Finished, Lab, Stack, free_port};
+use std::fs;
+
+const EXAMPLES: [&str; 3] = ["histogram", "halo", "tour"];
+const MPIRUN: &str = "mpirun --oversubscribe";
+
+fn lab(stack: Stack) -> Lab {
+    let bring = |lab: Lab, name| lab.with_built(&format!("examples/{name}"));
+    let lab = EXAMPLES.into_iter().fold(Lab::new(stack), bring);
+    match stack {
+        Stack::Debian => lab,
+        Stack::Conda => {
+            lab.env("BNXT_RE_PMIX_LIBRARY", stack.prefix().join("lib/libpmix.so.2").display())
+        }
+    }
+}
+
+#[track_caller]
+fn assert_right(finished: Finished, size: usize) {
+    for rank in 0..size {
+        assert_eq!(finished.output.matches(&format!("rank {rank} of {size} is right")).count(), 1);
+    }
+}
+
+#[track_caller]
+fn assert_fails(lab: &Lab, line: &str, reason: &str) {
+    let finished = lab.start(line).wait();
+    assert!(!finished.status.success() && finished.output.contains(reason), "no {reason:?}");
+}
+
+#[test]
+fn the_examples_are_right_as_ranks_of_our_launcher() {
+    let lab = lab(Stack::Debian).options("--ranks 4");
+    EXAMPLES.iter().for_each(|name| assert_right(lab.run(&format!("./{name}")), 4));
+}
+
+#[test]
+fn the_examples_are_right_under_mpirun() {
+    for lab in Stack::BOTH.map(lab) {
+        for name in EXAMPLES {
+            assert_right(lab.run(&format!("{MPIRUN} -n 4 ./{name}")), 4);
+        }
+    }
+}
+
+#[test]
+fn the_innermost_launcher_makes_the_job() {
+    let lab = lab(Stack::Debian);
+    assert_right(lab.run("./tour"), 1);
+    assert_right(lab.run(&format!("{MPIRUN} -n 1 ./bnxt-re run --ranks 3 ./tour")), 3);
+    assert_right(lab.run(&format!("./bnxt-re run --ranks 1 {MPIRUN} -n 3 ./tour")), 3);
+}
+
+#[test]
+fn a_rank_that_never_joins_is_named() {
+    let tour = |rank, absence| format!("sh -c '[ ${rank} = 1 ] && exec {absence}; exec ./tour'");
+    let ours = lab(Stack::Debian).options("--ranks 3");
+    assert_fails(&ours, &tour("BNXT_RE_RANK", "true"), "rank 1 ");
+    for stack in Stack::BOTH {
+        let line = format!("{MPIRUN} -n 2 {}", tour("PMIX_RANK", "sleep 60"));
+        assert_fails(&lab(stack).env("BNXT_RE_JOIN_TIMEOUT", 1), &line, "rank 1 has exited, or");
+    }
+}
+
+#[test]
+fn an_environment_that_makes_no_job_is_explained() {
+    let lab = lab(Stack::Debian);
+    for (settings, reason) in [
+        ("BNXT_RE_RANK=0", "must be set together"),
+        ("BNXT_RE_JOB=a BNXT_RE_RANK=x BNXT_RE_RANKS=2", "BNXT_RE_RANK is \"x\", and must be"),
+        ("BNXT_RE_JOIN_TIMEOUT=soon", "BNXT_RE_JOIN_TIMEOUT is \"soon\""),
+        ("BNXT_RE_DEVICES=33", "1 to 32 devices"),
+        ("SLURM_STEP_NUM_TASKS=2", "srun --mpi=pmix"),
+        ("PMI_SIZE=2", "PMI_SIZE shows a launcher that offers no PMIx"),
+        ("PMIX_NAMESPACE=a BNXT_RE_PMIX_LIBRARY=./absent.so", "library does not load"),
+        ("BNXT_RE_PAIRINGS=absent.toml", "cannot use the pairings in absent.toml"),
+    ] {
+        assert_fails(&lab, &format!("env {settings} ./tour"), reason);
+    }
+    assert_right(lab.run("env PMI_SIZE=1 BNXT_RE_RANK= BNXT_RE_PAIRINGS= ./tour"), 1);
+}
+
+#[test]
+fn a_file_of_pairings_chooses_the_devices() {
+    let lab = lab(Stack::Debian).options("--ranks 2 --devices 2").env("BNXT_RE_PAIRINGS", "pairs");
+    let pair_with = |device| {
+        let text = format!("[[pair]]\nlocal.device = 'bnxt_re1'\nremote.device = '{device}'\n");
+        fs::write(lab.path().join("pairs"), text).unwrap();
+    };
+    pair_with("bnxt_re1");
+    assert_right(lab.run("./halo"), 2);
+    pair_with("bnxt_re2");
+    assert_fails(&lab, "./halo", "no [[pair]] of the pairings joins them");
+}
+
+#[test]
+fn stats_cover_every_rank() {
+    let rallies =
+        [100, 200].map(|count| crate::pingpong::both_ends(free_port(), &format!("-n {count}")));
+    let [first, second] = rallies;
+    let line = format!("sh -ec 'if [ $BNXT_RE_RANK = 0 ]; then {first}; else {second}; fi'");
+    let counters = Lab::new(Stack::Debian).options("--ranks 2").run(&line).counters;
+    assert_eq!((counters.requested.sends, counters.served.sends), (600, 600));
+}
