@@ -1,7 +1,7 @@
 //! Joining and leaving a job.
 
 use super::engine::Engine;
-use super::peers::exchange_from_env;
+use super::peers::{exchange_from_env, open_device};
 use super::progress::Core;
 use super::transport::{Network, Rail};
 use super::{Counter, Directory, Error, Exchange, Kinds, Limits, Pairings, Peer, Result};
@@ -91,7 +91,7 @@ impl JobBuilder {
         let pairings = self.pairings.map_or_else(Pairings::from_env, Ok)?;
         let exchange = self.exchange.map_or_else(|| exchange_from_env(&fabric), Ok)?;
         let devices: Vec<_> =
-            (0..count).map(|_| Device::open_on(&fabric)).collect::<Result<_, _>>()?;
+            (0..count).map(|index| open_device(&fabric, index)).collect::<Result<_, _>>()?;
         let rail = |(index, device)| Rail::new(device, index, exchange.size(), limits);
         let rails: Vec<_> = devices.iter().enumerate().map(rail).collect::<Result<_, _>>()?;
         let records = rails.iter().map(|rail| rail.record.clone()).collect();

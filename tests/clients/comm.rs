@@ -1,6 +1,6 @@
 //! The examples of `bnxt_re::comm` as whole jobs, under each launcher.
 
-use crate::harness::{Finished, Lab, Stack, free_port};
+use crate::harness::{Finished, Lab, Stack};
 use std::fs;
 
 const EXAMPLES: [&str; 3] = ["histogram", "halo", "tour"];
@@ -22,6 +22,7 @@ fn assert_right(finished: Finished, size: usize) {
     for rank in 0..size {
         assert_eq!(finished.output.matches(&format!("rank {rank} of {size} is right")).count(), 1);
     }
+    assert_eq!(finished.counters.rnr_naks_sent, 0);
 }
 
 #[track_caller]
@@ -91,16 +92,17 @@ fn a_file_of_pairings_chooses_the_devices() {
     };
     pair_with("bnxt_re1");
     assert_right(lab.run("./halo"), 2);
+    let stats = fs::read(lab.path().join("0.json")).unwrap();
+    let stats: serde_json::Value = serde_json::from_slice(&stats).unwrap();
+    let sends = |device| stats["devices"][device]["requested"]["sends"].as_u64().unwrap();
+    assert!(sends("bnxt_re0") == 0 && sends("bnxt_re1") > 0, "{stats}");
     pair_with("bnxt_re2");
     assert_fails(&lab, "./halo", "no [[pair]] of the pairings joins them");
 }
 
 #[test]
 fn stats_cover_every_rank() {
-    let rallies =
-        [100, 200].map(|count| crate::pingpong::both_ends(free_port(), &format!("-n {count}")));
-    let [first, second] = rallies;
-    let line = format!("sh -ec 'if [ $BNXT_RE_RANK = 0 ]; then {first}; else {second}; fi'");
-    let counters = Lab::new(Stack::Debian).options("--ranks 2").run(&line).counters;
-    assert_eq!((counters.requested.sends, counters.served.sends), (600, 600));
+    let lab = lab(Stack::Debian).options("--ranks 4");
+    // Each rank sends one message of 1 MiB, and little else.
+    assert_eq!(lab.run("./tour").counters.requested.bytes >> 20, 4);
 }

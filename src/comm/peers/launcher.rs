@@ -1,15 +1,28 @@
-//! Finding out what started this process.
+//! Finding out what started this process, and what that asks of it.
 
 use super::exchange::DEFAULT_TIMEOUT;
 use super::pmix::PmixExchange;
 use super::{Exchange, ExchangeError, FabricExchange, variable};
-use crate::Fabric;
+use crate::api::inspect;
+use crate::{Device, Fabric};
+use std::path::Path;
 use std::time::Duration;
 
 const TIMEOUT_VARIABLE: &str = "BNXT_RE_JOIN_TIMEOUT";
+const COUNTERS_VARIABLE: &str = "BNXT_RE_COUNTERS";
 
 /// Where launchers without PMIx give the size of a job.
 const FOREIGN_SIZES: [&str; 2] = ["SLURM_STEP_NUM_TASKS", "PMI_SIZE"];
+
+/// Opens a job's device number `index`, with its counters where `bnxt-re run` will find them.
+pub(crate) fn open_device(fabric: &Fabric, index: usize) -> crate::Result<Device> {
+    let device = Device::open_on(fabric)?;
+    if let Some(folder) = variable(COUNTERS_VARIABLE) {
+        inspect::nic(&device)
+            .keep_counters_in(&Path::new(&folder).join(format!("bnxt_re{index}")))?;
+    }
+    Ok(device)
+}
 
 /// The exchange of the innermost launcher, or else that of a job with one rank.
 pub(crate) fn exchange_from_env(fabric: &Fabric) -> Result<Box<dyn Exchange>, ExchangeError> {
