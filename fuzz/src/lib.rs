@@ -3,6 +3,7 @@
 //! libfuzzer-sys aborts on a panic in any thread, so one in a device's thread is a crash too.
 
 pub mod cqes;
+pub mod fragments;
 mod input;
 mod memory;
 #[path = "../../tests/mock_device/mod.rs"]

@@ -31,10 +31,15 @@ impl Exchange for Seat {
     }
 }
 
+/// A host, a device and a GID from the lists, a QP and a Q_Key.
+type RecordChoice = ([u8; 3], u16, u32);
+/// Perhaps a host, and a device.
+type EndChoice = (Option<u8>, u8);
+
 #[derive(Arbitrary)]
 struct Case {
-    records: [[Option<([u8; 3], u16, u32)>; 3]; 2],
-    pairs: [Option<[(Option<u8>, u8); 2]>; 3],
+    records: [[Option<RecordChoice>; 3]; 2],
+    pairs: [Option<[EndChoice; 2]>; 3],
     damage_to_pairings: Damage,
     damage_to_records: Damage,
 }
@@ -57,12 +62,12 @@ fn name(choice: u8) -> String {
     NAMES[usize::from(choice) % NAMES.len()].into()
 }
 
-fn record(([host, device, gid], qp, qkey): ([u8; 3], u16, u32)) -> Record {
+fn record(([host, device, gid], qp, qkey): RecordChoice) -> Record {
     let gid: Gid = GIDS[usize::from(gid) % GIDS.len()].parse().unwrap();
     Record { host: name(host), device: name(device), gid, qp: QpNum(qp.into()), qkey }
 }
 
-fn end((host, device): (Option<u8>, u8)) -> String {
+fn end((host, device): EndChoice) -> String {
     let host = host.map(|host| format!("host = '{}', ", name(host))).unwrap_or_default();
     format!("{{ {host}device = '{}' }}", name(device))
 }

@@ -67,7 +67,7 @@ pub mod internals {
     pub use super::tally::Count;
     pub use super::transport::wire;
     pub use super::waiting::Signal;
-    pub use super::window::{FreeList, Operation, Staging, Verb};
+    pub use super::window::{FreeList, Operation, Staging, Verb, apply};
 }
 
 static_assertions::assert_impl_all!(Job: Send, Sync);

@@ -20,6 +20,6 @@ pub use fetch::Fetch;
 pub use fetches::FetchId;
 pub use handle::Window;
 pub use notice::Notice;
-pub use operation::{Operation, Verb};
+pub use operation::{Operation, Verb, apply};
 pub use registry::Windows;
 pub use staging::{FreeList, Staging};
