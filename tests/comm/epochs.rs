@@ -1,0 +1,239 @@
+//! What each kind of epoch holds back, lets go and refuses.
+
+use crate::ranks::*;
+use crate::support::*;
+use bnxt_re::comm::{Error, Job, Lock, Op, Result, Window, WindowFault};
+use std::{fs, thread};
+
+/// Checks that a call waits, until `release`.
+fn waits_until(call: impl FnOnce() -> Result<()> + Send, release: impl FnOnce()) {
+    thread::scope(|scope| {
+        let call = scope.spawn(call);
+        thread::sleep(QUIET);
+        let was_waiting = !call.is_finished();
+        release();
+        call.join().unwrap().unwrap();
+        assert!(was_waiting);
+    });
+}
+
+/// Adds one to a rank's first element, in more than a fragment's worth of steps.
+fn add_one(window: &Window<i32>, rank: usize) {
+    [10, -1, -1, -1, -1, -1, -1, -1, -1, -1]
+        .into_iter()
+        .for_each(|value| window.accumulate(rank, 0, &[value], Op::Sum).unwrap());
+}
+
+#[test]
+fn access_outside_an_epoch_is_refused() {
+    directed(|jobs: [Job; 2]| {
+        let [mut a, mut b] = windows::<i32, 2>(&jobs, 1);
+        let is_closed = |window: &mut Window<i32>, rank| {
+            assert_fails!(window.put(rank, 0, &[9]), Error::NoEpoch { .. });
+            assert_fails!(window.put(rank, 0, &[]), Error::NoEpoch { .. });
+            assert_fails!(window.get(rank, 0, 1), Error::NoEpoch { .. });
+            assert_fails!(window.accumulate(rank, 0, &[9], Op::Sum), Error::NoEpoch { .. });
+            assert_fails!(window.fetch_and_op(rank, 0, 9, Op::Sum), Error::NoEpoch { .. });
+            assert_fails!(window.compare_and_swap(rank, 0, 0, 9), Error::NoEpoch { .. });
+            assert_fails!(window.flush(rank), Error::NoEpoch { .. });
+        };
+        is_closed(&mut a, 1);
+        a.lock(1, Lock::Shared).unwrap();
+        is_closed(&mut a, 0);
+        a.unlock(1).unwrap();
+        is_closed(&mut a, 1);
+        b.post(&[0]).and(a.start(&[1])).unwrap();
+        is_closed(&mut a, 0);
+        a.complete().and(b.wait()).unwrap();
+        is_closed(&mut a, 1);
+        a.lock_all().and(a.unlock_all()).unwrap();
+        is_closed(&mut a, 1);
+        assert_eq!([a.to_vec(), b.to_vec()], [[0], [0]]);
+    });
+}
+
+#[test]
+fn synchronising_out_of_turn_is_refused_with_nothing_lost() {
+    type Call = fn(&mut Window<i32>) -> Result<()>;
+    const EPOCHS: [(Call, Call); 4] = [
+        (Window::fence, Window::fence),
+        (
+            |it| it.post(&[0]).and_then(|()| it.start(&[0])),
+            |it| it.complete().and_then(|()| it.wait()),
+        ),
+        (|it| it.lock(0, Lock::Exclusive), |it| it.unlock(0)),
+        (Window::lock_all, Window::unlock_all),
+    ];
+    directed(|[job]| {
+        let mut window = job.allocate_window(1).unwrap();
+        assert_fails!(window.flush_all(), Error::Epoch { call: "flush_all", .. });
+        assert_fails!(window.wait(), Error::Epoch { call: "wait", .. });
+        assert_fails!(window.start(&[0, 1]), Error::NoSuchRank { .. });
+        assert_fails!(window.post(&[0, 1]), Error::NoSuchRank { .. });
+        assert_fails!(window.lock(1, Lock::Shared), Error::NoSuchRank { .. });
+        let openings: [Call; 3] = [|it| it.start(&[0]), EPOCHS[2].0, EPOCHS[3].0];
+        for (number, (begin, end)) in EPOCHS.into_iter().enumerate() {
+            begin(&mut window).unwrap();
+            add_one(&window, 0);
+            let endings = (0..4).filter(|&other| other != number).map(|other| EPOCHS[other].1);
+            for call in endings.chain(openings) {
+                assert_fails!(call(&mut window), Error::Epoch { .. });
+            }
+            end(&mut window).unwrap();
+            assert_eq!(window.to_vec(), [number as i32 + 1]);
+        }
+    });
+}
+
+#[test]
+fn operations_queue_until_the_lock_is_granted() {
+    directed(|jobs: [Job; 3]| {
+        let [mut holder, mut waiter, target] = windows::<i32, 3>(&jobs, 1);
+        use Lock::*;
+        let pairs = [
+            (Exclusive, Some(Exclusive)),
+            (Exclusive, Some(Shared)),
+            (Shared, Some(Exclusive)),
+            (Exclusive, None),
+        ];
+        for (done, (held, wanted)) in (0..).zip(pairs) {
+            holder.lock(2, held).unwrap();
+            holder.get(2, 0, 1).unwrap().wait().unwrap();
+            match wanted {
+                Some(lock) => waiter.lock(2, lock).unwrap(),
+                None => waiter.lock_all().unwrap(),
+            }
+            add_one(&waiter, 2);
+            waits_until(
+                || if wanted.is_some() { waiter.unlock(2) } else { waiter.unlock_all() },
+                || {
+                    assert_eq!(target.to_vec(), [done]);
+                    holder.unlock(2).unwrap();
+                },
+            );
+            assert_eq!(target.to_vec(), [done + 1]);
+        }
+    });
+}
+
+#[test]
+fn a_flush_means_that_the_lock_is_held() {
+    directed(|jobs: [Job; 2]| {
+        let [mut a, mut b] = windows::<i32, 2>(&jobs, 1);
+        b.lock(1, Lock::Exclusive).unwrap();
+        a.lock(1, Lock::Exclusive).unwrap();
+        waits_until(|| a.flush(1), || b.unlock(1).unwrap());
+        waits_until(|| b.lock(1, Lock::Shared), || a.unlock(1).unwrap());
+    });
+}
+
+#[test]
+fn shared_locks_are_held_together() {
+    directed(|jobs: [Job; 3]| {
+        let [mut a, mut b, mut c] = windows::<i32, 3>(&jobs, 1);
+        a.lock(2, Lock::Shared).and(b.lock_all()).and(c.lock(2, Lock::Shared)).unwrap();
+        for window in [&mut a, &mut b, &mut c] {
+            add_one(window, 2);
+            window.flush_all().unwrap();
+        }
+        assert_eq!(c.to_vec(), [3]);
+    });
+}
+
+#[test]
+fn operations_queue_until_all_posts_have_come() {
+    directed(|jobs: [Job; 3]| {
+        let [mut origin, mut early, mut late] = windows::<i32, 3>(&jobs, 1);
+        early.post(&[0]).and(origin.start(&[2, 1, 2])).unwrap();
+        [1, 2].into_iter().for_each(|rank| add_one(&origin, rank));
+        waits_until(
+            || origin.complete(),
+            || {
+                assert_eq!([early.to_vec(), late.to_vec()], [[0], [0]]);
+                late.post(&[0]).unwrap();
+            },
+        );
+        early.wait().and(late.wait()).unwrap();
+        assert_eq!([early.to_vec(), late.to_vec()], [[1], [1]]);
+    });
+}
+
+#[test]
+fn wait_and_fence_wait_for_every_origin() {
+    directed(|jobs: [Job; 2]| {
+        let [mut a, mut b] = windows::<i32, 2>(&jobs, 1);
+        b.post(&[0, 1]).and(b.start(&[1])).and(b.complete()).and(a.start(&[1])).unwrap();
+        add_one(&a, 1);
+        waits_until(|| b.wait(), || a.complete().unwrap());
+        waits_until(|| b.fence(), || a.fence().unwrap());
+        add_one(&a, 1);
+        waits_until(|| b.fence(), || a.fence().unwrap());
+        assert_eq!(b.to_vec(), [2]);
+    });
+}
+
+#[test]
+fn dropping_a_window_ends_its_epoch_and_fails_what_is_then_asked_of_it() {
+    type Ask = fn(&mut Window<i32>) -> Result<()>;
+    const ASKS: [Ask; 5] = [
+        |it| it.lock(1, Lock::Shared).and_then(|()| it.unlock(1)),
+        |it| it.lock_all().and_then(|()| it.get(1, 0, 1)?.wait().map(drop)),
+        |it| it.start(&[1]).and_then(|()| it.complete()),
+        |it| it.post(&[1]).and_then(|()| it.wait()),
+        Window::fence,
+    ];
+    directed(|jobs: [Job; 2]| {
+        for ask in ASKS {
+            let [mut kept, mut dropped] = windows::<i32, 2>(&jobs, 1);
+            dropped.lock(0, Lock::Exclusive).unwrap();
+            add_one(&dropped, 0);
+            drop(dropped);
+            assert_eq!(kept.to_vec(), [1]);
+            assert_fails!(ask(&mut kept), Error::Window { rank: 1, fault: WindowFault::Dropped });
+            says(kept.free().unwrap_err(), "it has been dropped");
+            converse(&jobs[0], &jobs[1]);
+        }
+    });
+}
+
+/// How often a process's threads have been scheduled, if they are all asleep.
+fn switches(process: impl std::fmt::Display) -> Option<Vec<String>> {
+    let of_thread = |task: std::io::Result<fs::DirEntry>| {
+        let status = fs::read_to_string(task.ok()?.path().join("status")).ok()?;
+        let counts = status.lines().filter(|line| line.contains("ctxt_switches"));
+        status.contains("State:\tS").then(|| counts.collect())
+    };
+    fs::read_dir(format!("/proc/{process}/task")).unwrap().map(of_thread).collect()
+}
+
+#[test]
+fn a_passive_target_makes_no_call_and_sleeps_when_idle() {
+    with_process(
+        |job| job,
+        |job, line| {
+            let window = job.create_window(&[0_u64; 500]).unwrap();
+            line.meet();
+            assert_eq!(window.to_vec(), [1000; 500]);
+        },
+        |[job], mut peer| {
+            let mut window = job.allocate_window::<u64>(0).unwrap();
+            for round in 0..2 {
+                window.lock(1, Lock::Exclusive).unwrap();
+                for _ in 0..500 {
+                    window.fetch_and_op(1, 0, 1, Op::Sum).unwrap().wait().unwrap();
+                }
+                window.put(1, 1, &[500 * (round + 1); 499]).unwrap();
+                window.unlock(1).unwrap();
+                eventually("it sleeps through several periods of probing", || {
+                    let before = switches(peer.pid());
+                    before.is_some() && {
+                        thread::sleep(30 * QUIET);
+                        switches(peer.pid()) == before
+                    }
+                });
+            }
+            peer.meet();
+            peer.finish();
+        },
+    );
+}

@@ -1,0 +1,160 @@
+//! Credits, tokens, queues and the paths that messages take.
+
+use crate::ranks::*;
+use crate::support::*;
+use bnxt_re::comm::{Error, Job, Kinds, Limits, State};
+use std::time::Duration;
+
+/// Sends numbered messages until the queue is full, and says how many it took.
+fn fill(job: &Job, length: usize, first: u64) -> u64 {
+    for number in first..first + 100 {
+        match job.try_send(1, &pattern(number, length)) {
+            Err(Error::Full { rank: 1 }) => return number - first,
+            other => other.unwrap(),
+        }
+    }
+    panic!("the queue has no bound");
+}
+
+#[test]
+fn sends_wait_in_order_for_a_stopped_peer_until_the_queue_is_full() {
+    with_process(
+        |job| job,
+        |job, line| {
+            while let Some((length, count)) = line.listen() {
+                (0..count).for_each(|at| same_bytes(&job.recv().unwrap(), &pattern(at, length)));
+                line.meet();
+            }
+        },
+        |[job], mut peer| {
+            // The first of them wait for the connection, and the others for credits and tokens.
+            for length in [100, 8, 100, 400, 3000] {
+                peer.stop();
+                let taken = fill(&job, length, 0);
+                std::thread::sleep(QUIET);
+                let taken = taken + fill(&job, length, taken);
+                assert_ne!(job.endpoint(1).unwrap().state(), State::Failed);
+                peer.resume();
+                job.send(1, &pattern(taken, length)).unwrap();
+                peer.tell((length, taken + 1));
+                peer.meet();
+            }
+            never_met_an_empty_queue(&job);
+            peer.finish();
+        },
+    );
+}
+
+#[test]
+fn a_peer_that_does_not_receive_pushes_back_and_collectives_pass() {
+    directed_with(
+        |_, job| job.limits(Limits { unreceived_bytes: 10 * (36 + 64), ..Limits::default() }),
+        |[a, b]| {
+            assert_eq!(fill(&a, 36, 0), 10);
+            at_once([&a, &b], |job| job.barrier().unwrap());
+            assert_eq!(fill(&a, 36, 10), 0);
+            std::thread::scope(|scope| {
+                let sender = scope.spawn(|| a.send(1, &pattern(10, 36)).unwrap());
+                std::thread::sleep(QUIET);
+                assert!(!sender.is_finished());
+                (0..=10).for_each(|number| same_bytes(&b.recv().unwrap(), &pattern(number, 36)));
+            });
+        },
+    );
+}
+
+#[test]
+fn two_sides_that_are_both_out_of_tokens_go_on() {
+    spmd(2, TINY, |job| {
+        let message = |number: usize| pattern(number as u64, LENGTHS[number / 25 % 4]);
+        (0..400).for_each(|number| job.send(1 - job.rank(), &message(number)).unwrap());
+        (0..400).for_each(|number| same_bytes(&job.recv().unwrap(), &message(number)));
+    });
+}
+
+#[test]
+fn threads_that_share_an_endpoint_each_keep_their_order() {
+    directed(|[a, b]| {
+        let message = |thread: u8, number: u8| {
+            [vec![thread], vec![number; LENGTHS[usize::from(number + thread) % 4]]].concat()
+        };
+        at_once(0..6, |thread| (0..40).for_each(|at| a.send(1, &message(thread, at)).unwrap()));
+        let mut next = [0; 6];
+        for _ in 0..6 * 40 {
+            let found = b.recv().unwrap();
+            let number = &mut next[usize::from(found[0])];
+            same_bytes(&found, &message(found[0], *number));
+            *number += 1;
+        }
+    });
+}
+
+/// Passes small messages one at a time, and says how many RDMA WRITEs the sender made.
+fn writes_for(count: u64, from: &Job, to: &Job) -> u64 {
+    let before = totals(from).requested.writes;
+    for number in 0..count {
+        from.send(to.rank(), &number.to_le_bytes()).unwrap();
+        let arrived = std::iter::repeat_with(|| {
+            from.progress();
+            to.recv_within(Duration::ZERO).unwrap()
+        });
+        assert_eq!(*arrived.flatten().next().unwrap(), number.to_le_bytes());
+    }
+    totals(from).requested.writes - before
+}
+
+#[test]
+fn a_busy_peer_gets_a_ring_and_is_still_heard_after_a_rest() {
+    directed_with(
+        |_, job| job.limits(Limits { ring_credits: 4, ..Limits::default() }),
+        |[a, b]| {
+            assert!(writes_for(20, &a, &b) < 10, "a peer that is not busy has a ring");
+            let received = bound(&b, Kinds::RECEIVE);
+            for _ in 0..3 {
+                eventually("the ring carries them", || writes_for(40, &a, &b) >= 40);
+                converse(&a, &b);
+                std::thread::sleep(QUIET);
+                received.set(0);
+                a.send(1, b"wake").unwrap();
+                eventually("it arrives with no call", || received.value() == 1);
+                assert_eq!(&*b.recv().unwrap(), b"wake");
+            }
+            never_met_an_empty_queue(&a);
+        },
+    );
+}
+
+#[test]
+fn with_no_ring_credits_there_is_no_ring() {
+    directed_with(
+        |_, job| job.limits(Limits { ring_credits: 0, ..Limits::default() }),
+        // The few are probes of whether the peer lives.
+        |[a, b]| assert!(writes_for(1000, &a, &b) < 100),
+    );
+}
+
+#[test]
+fn the_last_of_a_coalesced_stream_leave_with_no_further_call() {
+    directed_with(
+        |_, job| job.limits(Limits::default()),
+        |[a, b]| {
+            (0..50_001_u32).for_each(|number| a.send(1, &number.to_le_bytes()).unwrap());
+            (0..50_001_u32).for_each(|number| assert_eq!(*b.recv().unwrap(), number.to_le_bytes()));
+        },
+    );
+}
+
+#[test]
+fn a_large_buffer_goes_in_one_write_and_may_pass_every_limit() {
+    directed(|[a, b]| {
+        let (to_b, bytes) = (a.endpoint(1).unwrap(), pattern(4, TINY.unreceived_bytes + 1));
+        let mut buffer = to_b.buffer(bytes.len()).unwrap();
+        buffer.copy_from_slice(&bytes);
+        to_b.send_buffer(buffer).unwrap();
+        same_bytes(&b.recv().unwrap().into_vec(), &bytes);
+        to_b.flush().unwrap();
+        let requested = totals(&a).requested;
+        assert!(requested.writes < 100 && requested.sends < 100, "{requested:?}");
+        converse(&a, &b);
+    });
+}

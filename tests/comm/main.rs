@@ -1,0 +1,23 @@
+//! Endpoints, counters and windows. Ranks are threads on a private fabric, except for one that is
+//! to be stopped or killed.
+//!
+//! `PROPTEST_CASES` raises the number of random cases, and `PROPTEST_RNG_SEED` picks other ones.
+
+#[path = "../processes/peer.rs"]
+#[allow(dead_code)] // Its helpers for bare QPs.
+mod peer;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod cases;
+mod collectives;
+mod connecting;
+mod counters;
+mod deaths;
+mod epochs;
+mod flow;
+mod message_model;
+mod operations;
+mod ranks;
+mod window_model;
+mod window_script;
