@@ -94,7 +94,10 @@ impl Job {
     }
 
     fn hear(&self, context: Context, call: Call, rank: usize) -> Result<Vec<Vec<u8>>> {
-        let message = self.core().wait(|engine| engine.network.receive(rank, context))?;
+        let message = self.core().wait(|engine| {
+            let received = engine.network.receive(rank, context);
+            received.or_else(|| engine.windows.fault(context, rank).map(Err))
+        })?;
         let (rank, reason) = match postcard::from_bytes(&message) {
             Ok(Round::Heard(theirs, heard)) if theirs == call => {
                 return Ok(heard.into_iter().map(|bytes| bytes.0.to_vec()).collect());

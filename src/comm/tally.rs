@@ -117,6 +117,10 @@ impl Bindings {
         }
     }
 
+    pub fn unbind(&mut self, count: &Arc<Count>) {
+        self.0.retain(|(_, bound)| !Arc::ptr_eq(bound, count));
+    }
+
     /// What to carry along with a request. With no counter it needs no completion of its own.
     #[inline(always)]
     pub fn wanted(&self, tally: Tally) -> Tally {

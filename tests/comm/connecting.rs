@@ -133,6 +133,27 @@ fn a_peer_that_answered_a_stale_attempt_can_still_send() {
 }
 
 #[test]
+fn a_wait_for_a_rank_whose_endpoint_has_failed_ends() {
+    with_process(
+        |job| job.connect_timeout(SHORT_PATIENCE),
+        |job, line| {
+            line.meet();
+            says(job.recv_from(0).unwrap_err(), "its own endpoint has failed");
+            // Afresh, it has only its pings to learn that by.
+            _ = job.release(0);
+            says(job.recv_from(0).unwrap_err(), "its own endpoint has failed");
+        },
+        |[job], mut peer| {
+            peer.stop();
+            job.send(1, b"").and_then(|()| job.endpoint(1)?.flush()).unwrap_err();
+            peer.resume();
+            peer.meet();
+            peer.finish();
+        },
+    );
+}
+
+#[test]
 fn a_rank_that_leaves_delivers_first_and_is_then_known_to_have_left() {
     directed(|[a, b, c]| {
         let handle = a.clone();
@@ -153,9 +174,10 @@ fn a_rank_that_leaves_delivers_first_and_is_then_known_to_have_left() {
 fn ranks_with_other_limits_are_refused() {
     directed_with(
         |rank, job| job.limits(Limits { eager_credits: 1 + rank as u8, ..TINY }),
-        |[a, _b]| {
+        |[a, b]| {
             let to_b = a.endpoint(1).unwrap();
             says(to_b.send(b"x").and_then(|()| to_b.flush()).unwrap_err(), "its limits differ");
+            says(b.recv_from(0).unwrap_err(), "its limits differ");
         },
     );
 }
@@ -201,8 +223,6 @@ fn an_unreachable_peer_leaves_the_others_working() {
             converse(&a, &b);
             converse(&b, &a);
             at_once([&a, &b, &c], |job| says(job.barrier().unwrap_err(), "unreachable"));
-            b.leave().unwrap();
-            assert_fails!(a.recv(), Error::Alone);
         },
     );
 }

@@ -196,6 +196,51 @@ fn dropping_a_window_ends_its_epoch_and_fails_what_is_then_asked_of_it() {
     });
 }
 
+#[test]
+fn leaving_fails_what_a_window_still_waits_for() {
+    directed(|jobs: [Job; 2]| {
+        let [mut a, _never_posts] = windows::<i32, 2>(&jobs, 1);
+        a.start(&[1]).unwrap();
+        let fetch = a.get(1, 0, 1).unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| assert_fails!(a.complete(), Error::Left));
+            thread::sleep(QUIET);
+            jobs[0].clone().leave().unwrap();
+        });
+        assert_fails!(fetch.wait(), Error::Left);
+    });
+}
+
+#[test]
+fn results_for_a_window_that_a_panic_closed_reach_no_other() {
+    with_process(
+        |job| job,
+        |job, line| {
+            let _windows = [1_u64, 2].map(|value| job.create_window(&[value]).unwrap());
+            line.listen::<()>();
+        },
+        |[job], peer| {
+            let [mut lost, mut kept] = [(); 2].map(|()| job.allocate_window::<u64>(0).unwrap());
+            for window in [&mut lost, &mut kept] {
+                window.lock(1, Lock::Shared).and_then(|()| window.flush(1)).unwrap();
+            }
+            peer.stop();
+            let orphan = lost.get(1, 0, 1).unwrap();
+            // This sends it.
+            assert_fails!(job.counter().wait(1, Some(QUIET)), Error::TimedOut(_));
+            let panics = thread::spawn(move || {
+                let _window = lost;
+                std::panic::resume_unwind(Box::new(()))
+            });
+            panics.join().unwrap_err();
+            assert_fails!(orphan.wait(), Error::Window { rank: 0, fault: WindowFault::Dropped });
+            let fetch = kept.get(1, 0, 1).unwrap();
+            peer.resume();
+            assert_eq!(fetch.wait().unwrap(), [2]);
+        },
+    );
+}
+
 /// How often a process's threads have been scheduled, if they are all asleep.
 fn switches(process: impl std::fmt::Display) -> Option<Vec<String>> {
     let of_thread = |task: std::io::Result<fs::DirEntry>| {

@@ -4,7 +4,7 @@
 //! `PROPTEST_CASES` raises the number of random cases, and `PROPTEST_RNG_SEED` picks other ones.
 
 #[path = "../processes/peer.rs"]
-#[allow(dead_code)] // Its helpers for bare QPs.
+#[allow(dead_code, unused_must_use)] // Its helpers for bare QPs.
 mod peer;
 #[path = "../support/mod.rs"]
 mod support;

@@ -29,7 +29,7 @@ enum Word {
     /// The attempt is the last that this side has used, and the next must be higher.
     Stale,
     Refuse(Objection),
-    /// It needs no answer: the device says if nobody is there.
+    /// Only a side that will never send answers it. The device says if nobody is there.
     Ping,
 }
 
@@ -51,6 +51,16 @@ enum Objection {
     Limits,
     Failed,
     Left,
+}
+
+impl From<Objection> for Failure {
+    fn from(objection: Objection) -> Self {
+        match objection {
+            Objection::Limits => Self::Refused("its limits differ from this rank's"),
+            Objection::Failed => Self::Refused("its own endpoint has failed"),
+            Objection::Left => Self::Left,
+        }
+    }
 }
 
 impl Greeting {
@@ -82,6 +92,10 @@ impl Channel {
             (Greeting { from: caller.rank, attempt, word }, &mut [0; INLINE_BYTES]);
         let bytes = postcard::to_slice(&greeting, room).expect("every greeting fits");
         Ok(caller.rail.send(&self.route.remote, bytes)?)
+    }
+
+    fn refuse(&self, attempt: u32, why: Objection, caller: &mut Caller<'_>) -> Result<(), Failure> {
+        self.greet(attempt, Word::Refuse(why), caller)
     }
 
     fn offer(&mut self, caller: &mut Caller<'_>) -> Result<(), Failure> {
@@ -146,36 +160,32 @@ impl Channel {
     ) -> Result<(), Failure> {
         // Until the stream has carried something, it can start again with nothing lost.
         let is_fresh = self.state == State::ConnectingEager && self.stream.incoming.taken == 0;
+        let is_unused = is_fresh || self.state == State::Closed;
         let offer = match word {
             Word::Offer(offer) => offer,
-            Word::Stale
-                if is_fresh && attempt >= self.attempt && self.stream.handshake.linked == 0 =>
-            {
+            Word::Stale if is_fresh && attempt >= self.attempt => {
                 return self.connect_after(attempt, caller);
             }
-            Word::Refuse(objection) if is_fresh && attempt == self.attempt => {
-                return Err(match objection {
-                    Objection::Limits => Failure::Refused("its limits differ from this rank's"),
-                    Objection::Failed => Failure::Refused("its own endpoint has failed"),
-                    Objection::Left => Failure::Left,
-                });
+            Word::Refuse(objection) if is_unused && attempt == self.attempt => {
+                return Err(objection.into());
             }
-            Word::Ping if has_left => {
-                return self.greet(attempt, Word::Refuse(Objection::Left), caller);
-            }
-            Word::Refuse(Objection::Left) if self.state == State::Closed => {
-                return Err(Failure::Left);
+            Word::Ping if has_left => return self.refuse(attempt, Objection::Left, caller),
+            Word::Ping if self.state == State::Failed => {
+                return self.refuse(attempt, Objection::Failed, caller);
             }
             _ => return Ok(()),
         };
+        if offer.limits != self.limits {
+            self.refuse(attempt, Objection::Limits, caller)?;
+            return if is_unused { Err(Objection::Limits.into()) } else { Ok(()) };
+        }
         let objection = match self.state {
-            _ if offer.limits != self.limits => Some(Objection::Limits),
             State::Closed | State::Failed if has_left => Some(Objection::Left),
             State::Failed => Some(Objection::Failed),
             _ => None,
         };
         if let Some(objection) = objection {
-            return self.greet(attempt, Word::Refuse(objection), caller);
+            return self.refuse(attempt, objection, caller);
         }
         if attempt > self.attempt {
             if self.state != State::Closed && !is_fresh {
@@ -193,6 +203,10 @@ impl Channel {
 
     fn connect_after(&mut self, used: u32, caller: &mut Caller<'_>) -> Result<(), Failure> {
         self.attempt = used.saturating_add(1);
+        if self.stream.handshake.linked != 0 {
+            // This side has answered a request that the peer has since given up, with its QP.
+            self.begin(self.attempt, caller.rail)?;
+        }
         self.offer(caller)
     }
 

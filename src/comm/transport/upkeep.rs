@@ -49,7 +49,9 @@ impl Network {
     }
 
     fn probe(&mut self) {
-        if std::mem::take(&mut self.awaits_any) && !self.each().any(|channel| channel.is_live()) {
+        let own = self.directory.rank();
+        let has_company = self.each().any(|channel| channel.is_live() && channel.rank != own);
+        if std::mem::take(&mut self.awaits_any) && !has_company {
             for _ in 0..PINGS_PER_PROBE {
                 self.next_pinged = (self.next_pinged + 1) % self.channels.len();
                 _ = self.channel(self.next_pinged).map(|channel| channel.is_awaited = true);

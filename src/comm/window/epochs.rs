@@ -103,11 +103,11 @@ impl<T: Element> Window<T> {
         self.act(|Inside { open, fetches, network }| {
             ranks.iter().for_each(|&rank| open.flush(rank, unlock, fetches, network));
         });
-        self.await_each(ranks, Outbound::is_settled)
+        self.await_each(ranks, |outbound| outbound.is_settled() && outbound.gate != Gate::Asked)
     }
 
     /// Waits until this rank's operations on one rank have taken effect there, and their results
-    /// have come. The epoch goes on.
+    /// have come. The epoch goes on. After [`Self::lock`], the lock is then held.
     pub fn flush(&mut self, rank: usize) -> Result<()> {
         self.check_covered(rank)?;
         self.settle(&[rank], false)
@@ -211,7 +211,7 @@ impl<T: Element> Window<T> {
     ///
     /// It does not wait for the lock, unless that is this rank's own: operations queue until it
     /// is granted. It does wait for the locks before it, so ranks that lock in the same order
-    /// cannot deadlock.
+    /// cannot deadlock each other.
     pub fn lock(&mut self, rank: usize, lock: Lock) -> Result<()> {
         self.job.check_rank(rank)?;
         let mut held = match &self.epoch {
@@ -251,6 +251,9 @@ impl<T: Element> Window<T> {
 
     /// Begins an epoch with a shared lock on every rank. It waits for this rank's own, and asks
     /// for each other one only when an operation needs it.
+    ///
+    /// So it takes them in no fixed order, and can deadlock with a rank that holds one exclusive
+    /// lock while it waits for another. It goes ahead of exclusive locks that are not yet held.
     pub fn lock_all(&mut self) -> Result<()> {
         self.check_outside("lock_all")?;
         let own = self.job.rank();

@@ -31,6 +31,8 @@ struct Slot {
     is_pending: bool,
     error: Option<Error>,
     is_wanted: bool,
+    /// Whether its window was closed first. Its result may yet come, so its slot is never reused.
+    is_orphan: bool,
 }
 
 #[derive(Default)]
@@ -65,6 +67,7 @@ impl Fetches {
             is_pending: true,
             error: None,
             is_wanted: true,
+            is_orphan: false,
         };
         Ok(FetchId { slot: self.slots.insert(slot), serial })
     }
@@ -75,7 +78,10 @@ impl Fetches {
 
     /// The result, once it has come. The fetch is then over.
     pub fn take(&mut self, id: FetchId) -> Option<Result<Vec<u8>>> {
-        self.find(id).filter(|slot| !slot.is_pending)?;
+        let slot = self.find(id).filter(|slot| !slot.is_pending)?;
+        if slot.is_orphan {
+            return slot.error.clone().map(Err);
+        }
         let Slot { bytes, error, .. } = self.slots.remove(id.slot);
         Some(error.map_or(Ok(bytes), Err))
     }
@@ -94,8 +100,10 @@ impl Fetches {
 
     /// Puts part of a result in place, and says whether the result is now whole.
     fn land(&mut self, at: usize, offset: usize, bytes: &[u8], from: &Channel) -> Option<bool> {
-        let slot =
-            self.slots.get_mut(at).filter(|slot| slot.target == from.rank && slot.is_pending)?;
+        let slot = self.slots.get_mut(at).filter(|slot| slot.target == from.rank)?;
+        if !slot.is_pending {
+            return slot.is_orphan.then_some(false);
+        }
         slot.bytes.get_mut(offset..offset + bytes.len())?.copy_from_slice(bytes);
         slot.missing = slot.missing.checked_sub(bytes.len())?;
         let is_whole = slot.missing == 0;
@@ -126,6 +134,13 @@ impl Fetches {
         self.slots.iter().any(|(_, slot)| slot.is_pending && is_theirs(slot))
     }
 
+    /// Before a window is closed: lets the results that are on their way come, and be ignored.
+    pub fn orphan(&mut self, window: Context) {
+        for (_, slot) in &mut self.slots {
+            slot.is_orphan |= slot.window == window && slot.is_pending;
+        }
+    }
+
     /// Fails what has not come from a target's part of a window.
     pub fn fail(&mut self, window: Context, to: &Channel, error: &Error) {
         self.slots.retain(|_, slot| {
@@ -134,7 +149,7 @@ impl Fetches {
             }
             to.counters.count_errors(slot.kind, 1, error);
             (slot.is_pending, slot.error, slot.bytes) = (false, Some(error.clone()), Vec::new());
-            slot.is_wanted
+            slot.is_wanted || slot.is_orphan
         });
     }
 }

@@ -7,7 +7,8 @@ use std::collections::VecDeque;
 pub struct Locks {
     holders: Vec<usize>,
     is_exclusive: bool,
-    /// In the order of asking, so that neither kind starves the other.
+    /// In the order of asking, so that shared and exclusive claims do not starve each other.
+    /// Only those of `lock_all` pass the queue.
     waiting: VecDeque<(usize, Claim)>,
     /// A rank that failed while it held the lock exclusively.
     pub spoiled_by: Option<usize>,

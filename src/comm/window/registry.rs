@@ -9,7 +9,7 @@ use super::target::Inbound;
 use super::{FreeList, Staging};
 use crate::Region;
 use crate::comm::transport::wire::Control;
-use crate::comm::transport::{Channel, Context, Network};
+use crate::comm::transport::{Context, Network};
 use crate::comm::{Error, Result, WindowFault};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -80,14 +80,20 @@ impl Windows {
     /// Closes a window. Unless every rank is known to have finished with it, those that are
     /// connected are told, since they may be waiting for a grant, a post or a completion.
     pub(super) fn remove(&mut self, context: Context, is_finished: bool, network: &mut Network) {
-        self.open.remove(&context);
-        let is_told = |to: &&mut Channel| !is_finished && to.is_live() && !to.stream.is_parting;
-        for rank in network.each().filter(is_told).map(|to| to.rank).collect::<Vec<_>>() {
-            let dropped =
-                Error::Window { rank: network.directory.rank(), fault: WindowFault::Dropped };
-            network.existing(rank).inspect(|to| self.fetches.fail(context, to, &dropped));
-            _ = tell(network, rank, context, Notice::Fault(WindowFault::Dropped));
+        let Some(mut open) = self.open.remove(&context).filter(|_| !is_finished) else { return };
+        let dropped = Error::Window { rank: network.directory.rank(), fault: WindowFault::Dropped };
+        self.fetches.orphan(context);
+        for rank in network.each().map(|to| to.rank).collect::<Vec<_>>() {
+            open.fail(rank, dropped.clone(), &mut self.fetches, network);
+            if network.existing(rank).is_some_and(|to| to.is_live() && !to.stream.is_parting) {
+                _ = tell(network, rank, context, Notice::Fault(WindowFault::Dropped));
+            }
         }
+    }
+
+    /// Why a rank takes no more part in a window, if the context is a window's.
+    pub fn fault(&self, context: Context, rank: usize) -> Option<Error> {
+        self.open.get(&context)?.outbound[rank].error.clone()
     }
 
     pub fn any_open(&self) -> bool {
@@ -131,9 +137,8 @@ impl Windows {
 
     /// A rank's stream has ended.
     pub fn on_failure(&mut self, rank: usize, network: &mut Network) {
-        let Some(Err(error)) = network.existing(rank).map(|channel| channel.check()) else {
-            return;
-        };
+        let failure = network.existing(rank).and_then(|channel| channel.check().err());
+        let Some(error) = failure.or(network.has_left.then_some(Error::Left)) else { return };
         for open in self.open.values_mut() {
             open.fail(rank, error.clone(), &mut self.fetches, network);
             open.locks.forget(rank);
