@@ -6,7 +6,7 @@ use super::{Counter, Error, Job, Kinds, Message, Result, SendBuffer, State};
 use crate::hw::MAX_MESSAGE;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 impl Engine {
     /// Whether a message to a rank can be begun.
@@ -48,6 +48,21 @@ impl Job {
         bytes: &[u8],
         patience: Option<Duration>,
     ) -> Result<()> {
+        let joined = self.core().at_once(
+            #[inline(always)]
+            |engine| engine.network.existing(rank)?.join_draft(context, bytes, engine.turns),
+        );
+        joined.map_or_else(|| self.send_alone(context, rank, bytes, patience), Ok)
+    }
+
+    #[inline(never)]
+    fn send_alone(
+        &self,
+        context: Context,
+        rank: usize,
+        bytes: &[u8],
+        patience: Option<Duration>,
+    ) -> Result<()> {
         if bytes.len() > self.limits().largest_fragment_message() {
             return self.send_large(context, rank, bytes, patience);
         }
@@ -72,7 +87,7 @@ impl Job {
                 Some(sent)
             },
         );
-        sent.unwrap_or(Err(Error::Full { rank }))
+        if let Some(sent) = sent { sent } else { Err(Error::Full { rank }) }
     }
 
     /// Waits for room, and gives a large message its place and its number.
@@ -117,20 +132,69 @@ impl Job {
     /// has gone, it fails with [`Error::Alone`].
     #[inline]
     pub fn recv(&self) -> Result<Message> {
-        self.core().wait(|engine| engine.network.receive_any())
+        self.receive(None)
     }
 
     /// As [`Self::recv`], but after `timeout` it gives `None`. Zero only polls.
     #[inline]
     pub fn recv_within(&self, timeout: Duration) -> Result<Option<Message>> {
-        self.core().wait_for(Some(timeout), |engine| engine.network.receive_any()).transpose()
+        self.receive_within(None, timeout)
     }
 
     /// Waits for a message from one rank. If that has gone, it fails once all that came from it
     /// has been received.
     #[inline]
     pub fn recv_from(&self, rank: usize) -> Result<Message> {
-        self.core().wait(|engine| engine.network.receive(rank, Context::PROGRAM))
+        self.receive(Some(rank))
+    }
+
+    #[inline(always)]
+    fn receive(&self, from: Option<usize>) -> Result<Message> {
+        loop {
+            if let Some(message) = self.take(from) {
+                return Ok(message);
+            }
+            self.await_message(from, None)?;
+        }
+    }
+
+    #[inline(always)]
+    fn receive_within(&self, from: Option<usize>, timeout: Duration) -> Result<Option<Message>> {
+        let mut start = None;
+        loop {
+            if let Some(message) = self.take(from) {
+                return Ok(Some(message));
+            }
+            // Another thread may take the message that ends a wait.
+            let left = match timeout {
+                Duration::ZERO => timeout,
+                _ => timeout.saturating_sub(start.get_or_insert_with(Instant::now).elapsed()),
+            };
+            if !self.await_message(from, Some(left))? {
+                return Ok(None);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take(&self, from: Option<usize>) -> Option<Message> {
+        self.core().at_once(
+            #[inline(always)]
+            |Engine { network, .. }| {
+                let rank = from.or_else(|| network.next_ready())?;
+                network.take(rank)
+            },
+        )
+    }
+
+    /// Says whether a message may have come in time.
+    #[inline(never)]
+    fn await_message(&self, from: Option<usize>, timeout: Option<Duration>) -> Result<bool> {
+        let core = self.core();
+        if timeout.is_none() && core.watch_rings() {
+            return Ok(true);
+        }
+        Ok(core.wait_for(timeout, |engine| engine.network.expect(from)).transpose()?.is_some())
     }
 }
 
@@ -175,8 +239,7 @@ impl Endpoint {
     /// As [`Self::recv`], but after `timeout` it gives `None`. Zero only polls.
     #[inline]
     pub fn recv_within(&self, timeout: Duration) -> Result<Option<Message>> {
-        let receive = |engine: &mut Engine| engine.network.receive(self.rank, Context::PROGRAM);
-        self.job.core().wait_for(Some(timeout), receive).transpose()
+        self.job.receive_within(Some(self.rank), timeout)
     }
 
     /// Memory for [`Self::send_buffer`], of under 4 GiB. It may hold an earlier message's bytes.

@@ -216,8 +216,12 @@ impl Job {
     /// waits for none of their programs. Other handles then give [`Error::Left`].
     ///
     /// It fails if something could not be delivered. Dropping the job leaves too, silently;
-    /// `std::process::exit` does not.
+    /// `std::process::exit` does not. While a window has operations that have not been flushed it
+    /// is refused, and the job leaves when that window is dropped.
     pub fn leave(self) -> Result<()> {
+        if self.core().lock().windows.hold_operations() {
+            return Err(Error::Invalid("end each window's epoch before leaving the job".into()));
+        }
         self.0.leave()
     }
 }

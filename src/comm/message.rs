@@ -3,8 +3,10 @@
 use super::transport::{Pool, Shelf};
 use crate::Buffer;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use zerocopy::{Immutable, IntoBytes};
 
 const TINY: usize = 24;
 
@@ -14,48 +16,65 @@ pub struct Message {
     pub(super) body: Body,
 }
 
-pub(super) enum Body {
-    Tiny { length: usize, bytes: [u8; TINY] },
-    Copied(Vec<u8>),
-    Landed(Box<Landed>),
+/// A message's bytes. It is plain words with little to drop, so that it stays in registers: each
+/// move through memory stalls for about as long as the rest of a receive takes.
+#[derive(Default)]
+pub(super) struct Body {
+    pub length: usize,
+    tiny: Tiny,
+    larger: ManuallyDrop<Option<Box<Larger>>>,
 }
 
-/// A large message's memory, which is used again.
-pub(super) struct Landed {
-    pub bytes: Vec<u8>,
-    pub shelf: Arc<Shelf<Vec<u8>>>,
-}
-
-impl Drop for Landed {
+impl Drop for Body {
+    #[inline(always)]
     fn drop(&mut self) {
-        self.shelf.give(self.bytes.capacity(), std::mem::take(&mut self.bytes));
+        // The C convention says that it cannot unwind.
+        #[inline(never)]
+        extern "C" fn free(_: Box<Larger>) {}
+        self.larger.take().into_iter().for_each(|larger| free(larger));
+    }
+}
+
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
+#[repr(C)]
+struct Tiny(u64, u64, u64);
+
+/// A message that is not tiny. A large one's memory goes back to a shelf.
+struct Larger {
+    bytes: Vec<u8>,
+    shelf: Option<Arc<Shelf<Vec<u8>>>>,
+}
+
+impl Drop for Larger {
+    fn drop(&mut self) {
+        if let Some(shelf) = &self.shelf {
+            shelf.give(self.bytes.capacity(), std::mem::take(&mut self.bytes));
+        }
     }
 }
 
 impl Body {
-    /// The first `length` bytes of `rest`. A copy of a fixed size is the quickest.
+    /// The first `length` bytes of `rest`, which is in whole words.
     #[inline(always)]
     pub fn copy(rest: &[u8], length: usize) -> Self {
-        match rest.first_chunk() {
-            Some(&bytes) if length <= TINY => Self::Tiny { length, bytes },
-            None => {
-                let mut bytes = [0; TINY];
-                for (to, word) in bytes.as_chunks_mut::<8>().0.iter_mut().zip(rest.as_chunks().0) {
-                    *to = *word;
-                }
-                Self::Tiny { length, bytes }
-            }
-            Some(_) => Self::Copied(rest[..length].to_vec()),
+        if length > TINY {
+            return Self::of(rest[..length].to_vec(), None);
         }
+        let word = |at: usize| rest.as_chunks().0.get(at).map_or(0, |it| u64::from_ne_bytes(*it));
+        Self { length, tiny: Tiny(word(0), word(1), word(2)), larger: ManuallyDrop::new(None) }
     }
 
     #[inline(always)]
-    pub fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Tiny { length, bytes } => &bytes[..*length],
-            Self::Copied(bytes) => bytes,
-            Self::Landed(landed) => &landed.bytes,
-        }
+    pub fn of(bytes: Vec<u8>, shelf: Option<Arc<Shelf<Vec<u8>>>>) -> Self {
+        let (length, larger) = (bytes.len(), Some(Box::new(Larger { bytes, shelf })));
+        Self { length, tiny: Tiny::default(), larger: ManuallyDrop::new(larger) }
+    }
+
+    /// Moves it word by word.
+    #[inline(always)]
+    pub fn take(&mut self) -> Self {
+        let (Tiny(first, second, third), larger) = (self.tiny, ManuallyDrop::new(self.larger.take()));
+        Self { length: self.length, tiny: Tiny(first, second, third), larger }
     }
 }
 
@@ -66,12 +85,11 @@ impl Message {
         self.source
     }
 
-    /// Its bytes. A large message is not copied.
-    pub fn into_vec(self) -> Vec<u8> {
-        match self.body {
-            Body::Tiny { .. } => self.to_vec(),
-            Body::Copied(bytes) => bytes,
-            Body::Landed(mut landed) => std::mem::take(&mut landed.bytes),
+    /// Its bytes. Only the very smallest messages are copied.
+    pub fn into_vec(mut self) -> Vec<u8> {
+        match &mut *self.body.larger {
+            Some(larger) => std::mem::take(&mut larger.bytes),
+            None => self.to_vec(),
         }
     }
 }
@@ -81,7 +99,10 @@ impl Deref for Message {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        self.body.bytes()
+        match &*self.body.larger {
+            Some(larger) => &larger.bytes,
+            None => &self.body.tiny.as_bytes()[..self.body.length],
+        }
     }
 }
 

@@ -2,15 +2,15 @@
 
 use super::engine::Engine;
 use super::waiting::{Attempt, SPIN, Signal};
-use super::{Error, Result};
+use super::Result;
 use crate::CompletionQueue;
 use crate::control::OsContext;
+use crate::memory::{Barrier, BiasedGuard, BiasedLock};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 /// How often the thread checks that the program still makes calls.
@@ -18,7 +18,7 @@ const TICK: Duration = Duration::from_millis(1);
 
 /// What a job's handles and its thread share.
 pub struct Core {
-    engine: Mutex<Engine>,
+    engine: BiasedLock<Engine>,
     pub signal: Signal,
     /// Counts of the program's turns, and of its calls that left something for a turn to do.
     /// They move under the lock, and the thread reads them without it.
@@ -41,7 +41,7 @@ impl Core {
     pub fn new(engine: Engine) -> Result<Self> {
         let waker = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         Ok(Self {
-            engine: Mutex::new(engine),
+            engine: BiasedLock::new(engine, Barrier::new()),
             signal: Signal::default(),
             turns: 0.into(),
             deferrals: 0.into(),
@@ -53,8 +53,8 @@ impl Core {
     }
 
     #[inline(always)]
-    pub fn lock(&self) -> MutexGuard<'_, Engine> {
-        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn lock(&self) -> BiasedGuard<'_, Engine> {
+        self.engine.lock()
     }
 
     #[cold]
@@ -108,6 +108,23 @@ impl Core {
         self.wake();
     }
 
+    /// Turns the engine, and then gives a reply some time to come through a ring, which is far
+    /// quicker to look at than the rest. It says whether anything moved.
+    #[inline(always)]
+    pub fn watch_rings(&self) -> bool {
+        let engine = &mut *self.lock();
+        self.drive(engine) || engine.network.watch_rings() && self.drive(engine)
+    }
+
+    /// Does something that needs no progress, unless `act` declines.
+    #[inline(always)]
+    pub fn at_once<R>(&self, act: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        let engine = &mut *self.lock();
+        let result = act(engine)?;
+        self.leave(engine);
+        Some(result)
+    }
+
     /// Makes progress until `check` gives a result, or until `timeout` has passed.
     #[inline(always)]
     pub fn wait_for<R>(
@@ -138,7 +155,7 @@ impl Core {
     /// As [`Self::wait_for`], for as long as it takes.
     #[inline(always)]
     pub fn wait<R>(&self, check: impl FnMut(&mut Engine) -> Option<Result<R>>) -> Result<R> {
-        self.wait_for(None, check).unwrap_or(Err(Error::Left))
+        self.wait_for(None, check).unwrap_or_else(|| unreachable!("it has no timeout"))
     }
 
     /// Has [`Self::stand_in`] return.

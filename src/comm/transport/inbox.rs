@@ -1,6 +1,6 @@
 //! Messages that have arrived from one peer, in order.
 
-use super::wire::Context;
+use super::wire::{Context, Record};
 use crate::comm::message::Body;
 use std::collections::VecDeque;
 
@@ -10,10 +10,10 @@ pub fn weight(length: usize) -> usize {
     length.saturating_add(64)
 }
 
-pub enum Entry {
-    Whole(Body),
-    /// The place of a large message that is still being written.
-    Awaited(u32),
+/// A message, or the place of a large one that is still being written.
+struct Entry {
+    awaited: Option<u32>,
+    body: Body,
 }
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub struct Inbox {
 
 impl Inbox {
     #[inline(always)]
-    pub fn push(&mut self, context: Context, entry: Entry) {
+    fn add(&mut self, context: Context, entry: Entry) {
         match context {
             Context::PROGRAM => self.program.push_back(entry),
             _ => self.collective.push_back((context, entry)),
@@ -32,37 +32,54 @@ impl Inbox {
     }
 
     #[inline(always)]
-    pub fn has_message(&self) -> bool {
-        matches!(self.program.front(), Some(Entry::Whole(_)))
+    pub fn push(&mut self, record: Record<'_>) {
+        let body = Body::copy(record.rest, record.length);
+        self.add(record.context, Entry { awaited: None, body });
+    }
+
+    /// Keeps a large message's place.
+    pub fn await_large(&mut self, context: Context, id: u32) {
+        self.add(context, Entry { awaited: Some(id), body: Body::default() });
     }
 
     #[inline(always)]
-    pub fn pop(&mut self, context: Context) -> Option<Body> {
-        let is_whole = |entry: &Entry| matches!(entry, Entry::Whole(_));
-        let entry = match context {
-            Context::PROGRAM => self.program.pop_front_if(|entry| is_whole(entry))?,
-            _ => {
-                let at = self.collective.iter().position(|(of, _)| *of == context);
-                self.collective.remove(at.filter(|&at| is_whole(&self.collective[at].1))?)?.1
-            }
-        };
-        if let Entry::Whole(body) = entry { Some(body) } else { None }
+    pub fn has_message(&self) -> bool {
+        self.program.front().is_some_and(|entry| entry.awaited.is_none())
+    }
+
+    /// Whether more collective calls' messages wait than honest peers could have sent.
+    pub fn is_flooded(&self) -> bool {
+        self.collective.len() >= 1 << 16
+    }
+
+    /// The program's oldest message, once it is whole.
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<Body> {
+        let body = self.program.front_mut().filter(|entry| entry.awaited.is_none())?.body.take();
+        self.program.pop_front();
+        Some(body)
+    }
+
+    /// The same for a collective call.
+    pub fn pop_collective(&mut self, context: Context) -> Option<Body> {
+        let at = self.collective.iter().position(|(of, _)| *of == context);
+        let at = at.filter(|&at| self.collective[at].1.awaited.is_none())?;
+        Some(self.collective.remove(at)?.1.body)
     }
 
     /// Puts a large message in its place.
     pub fn fill(&mut self, id: u32, body: Body) {
         let collective = self.collective.iter_mut().map(|(_, entry)| entry);
         let mut entries = collective.chain(self.program.iter_mut().rev());
-        if let Some(entry) = entries.find(|entry| matches!(entry, Entry::Awaited(of) if *of == id))
-        {
-            *entry = Entry::Whole(body);
+        if let Some(entry) = entries.find(|entry| entry.awaited == Some(id)) {
+            *entry = Entry { awaited: None, body };
         }
     }
 
     /// The stream has ended. Nothing after a message that never came is given out, so that what
     /// the program receives has no gap.
     pub fn cut(&mut self) {
-        let is_gap = |entry: &Entry| matches!(entry, Entry::Awaited(_));
+        let is_gap = |entry: &Entry| entry.awaited.is_some();
         self.program.truncate(self.program.iter().position(is_gap).unwrap_or(usize::MAX));
         let gap = self.collective.iter().position(|(_, entry)| is_gap(entry));
         self.collective.truncate(gap.unwrap_or(usize::MAX));

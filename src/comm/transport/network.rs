@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 /// The most peers that have a ring open. Each is polled on every turn.
 const MOST_RINGS: usize = 8;
+const LOOKS: usize = 400;
 
 /// What a completion has brought.
 pub enum Event {
@@ -312,6 +313,14 @@ impl Network {
         self.existing(rank).is_some_and(|channel| channel.has_ring_news())
     }
 
+    /// Spins on the rings alone for about as long as a reply takes, and says if one has news.
+    #[inline(always)]
+    pub fn watch_rings(&mut self) -> bool {
+        let rings = self.ringed.len();
+        let mut ranks = self.ringed.iter().cycle().take(if rings == 0 { 0 } else { LOOKS });
+        ranks.any(|&rank| self.channels[rank].as_ref().is_some_and(|it| it.has_ring_news()))
+    }
+
     /// After a rank's fragments have been taken: sends what that allows or calls for.
     #[inline(always)]
     pub fn resume(&mut self, rank: usize) -> Result<(), Failure> {
@@ -349,52 +358,79 @@ impl Network {
         }
     }
 
-    /// The oldest message from a rank. Those that came before a failure are still given.
-    #[inline(always)]
+    /// The oldest message of a collective call from a rank.
     pub fn receive(&mut self, rank: usize, context: Context) -> Option<Result<Message>> {
-        let has_left = self.has_left;
-        let channel = match self.channel(rank) {
-            Ok(channel) => channel,
-            Err(error) => return Some(Err(error)),
-        };
-        let Some((message, must_report)) = channel.pop(context) else {
-            channel.is_awaited = true;
-            return channel.check().err().or(has_left.then_some(Error::Left)).map(Err);
-        };
-        if must_report {
-            _ = self.with(rank, Channel::report_consumed);
+        match self.existing(rank).and_then(|channel| channel.inbox.pop_collective(context)) {
+            Some(body) => Some(Ok(Message { source: rank, body })),
+            None => self.why_none_from(rank).map(Err),
         }
-        Some(Ok(message))
     }
 
-    /// The oldest message from one of the ranks that have any, which take turns.
+    /// Whether a message from a rank, or from any, is there to take, or why none can come.
+    /// Those that came before a failure are still given.
     #[inline(always)]
-    pub fn receive_any(&mut self) -> Option<Result<Message>> {
+    pub fn expect(&mut self, from: Option<usize>) -> Option<Result<()>> {
+        let has_message = |rank: &usize| {
+            self.channels.get(*rank).and_then(Option::as_ref).is_some_and(|it| it.inbox.has_message())
+        };
+        match from {
+            Some(rank) if !has_message(&rank) => self.why_none_from(rank).map(Err),
+            None if !self.ready.iter().any(has_message) => self.why_none_can_come().map(Err),
+            _ => Some(Ok(())),
+        }
+    }
+
+    fn why_none_from(&mut self, rank: usize) -> Option<Error> {
+        let has_left = self.has_left;
+        let checked = self.channel(rank).and_then(|channel| {
+            channel.is_awaited = true;
+            channel.check()
+        });
+        checked.err().or(has_left.then_some(Error::Left))
+    }
+
+    /// The oldest of the program's messages from a rank.
+    #[inline(always)]
+    pub fn take(&mut self, rank: usize) -> Option<Message> {
+        let channel = self.existing(rank)?;
+        let body = channel.inbox.pop()?;
+        if channel.consume(body.length) {
+            self.report_consumed(rank);
+        }
+        Some(Message { source: rank, body })
+    }
+
+    #[cold]
+    fn report_consumed(&mut self, rank: usize) {
+        _ = self.with(rank, Channel::report_consumed);
+    }
+
+    /// The next of the ranks that have a message, which take turns.
+    #[inline(always)]
+    pub fn next_ready(&mut self) -> Option<usize> {
         while let Some(rank) = self.ready.pop_front() {
             let channel = self.existing(rank)?;
             channel.is_ready = channel.inbox.has_message();
             if channel.is_ready {
                 self.ready.push_back(rank);
-                return self.receive(rank, Context::PROGRAM);
+                return Some(rank);
             }
         }
-        self.awaits_any = true;
-        if self.unreported.is_empty()
-            && self.known.len() + 1 < self.channels.len()
-            && !self.has_left
-        {
-            return None;
-        }
-        self.why_none_can_come().map(Err)
+        None
     }
 
     fn why_none_can_come(&mut self) -> Option<Error> {
+        self.awaits_any = true;
+        let has_strangers = self.known.len() + 1 < self.channels.len();
+        if self.unreported.is_empty() && has_strangers && !self.has_left {
+            return None;
+        }
         if let Some(rank) = self.unreported.pop_front() {
             return self.existing(rank)?.check().err();
         }
         let own = self.directory.rank();
         let may_send = |(rank, channel): (usize, &Option<Box<Channel>>)| match channel {
-            Some(channel) if rank == own => channel.is_live(),
+            Some(channel) if rank == own => channel.is_on_its_way_back(),
             Some(channel) => channel.state != State::Failed,
             None => rank != own,
         };

@@ -30,6 +30,12 @@ impl Pace {
         self.is_streaming && self.sends > 1
     }
 
+    /// Whether this burst has been found to be a stream, so that its sends need no counting.
+    #[inline(always)]
+    pub fn is_steady(&self, turn: u32) -> bool {
+        self.turn == turn && self.is_streaming && self.sends >= 2 * SAMPLE
+    }
+
     #[cold]
     fn sample(&mut self) {
         let now = Instant::now();

@@ -2,12 +2,11 @@
 
 use super::Channel;
 use super::connection::Path;
-use super::inbox::{Entry, weight};
+use super::inbox::weight;
 use super::ring::{RING_RECORDS, RingReader, RingState};
 use super::transfer::Landing;
 use super::wire::{Context, Control, Record, Trailer, WORD};
 use crate::comm::Failure;
-use crate::comm::message::{Body, Message};
 use crate::comm::tally::Kinds;
 use crate::{Buffer, Completion};
 use std::collections::VecDeque;
@@ -130,6 +129,8 @@ impl Channel {
                 return Err(Failure::Protocol("more messages than there is room for"));
             }
             incoming.unreceived = incoming.unreceived.saturating_add(weight(length));
+        } else if self.inbox.is_flooded() {
+            return Err(Failure::Protocol("more collective calls than can be under way"));
         }
         Ok(())
     }
@@ -137,28 +138,28 @@ impl Channel {
     #[inline(always)]
     pub fn on_message(&mut self, record: Record<'_>) -> Result<(), Failure> {
         self.admit(record.context, record.length)?;
-        self.inbox.push(record.context, Entry::Whole(Body::copy(record.rest, record.length)));
+        self.inbox.push(record);
         self.counters.count(Kinds::RECEIVE, (record.context == Context::PROGRAM).into());
         Ok(())
     }
 
-    /// The oldest message, and whether it is time to call [`Self::report_consumed`].
+    /// Accounts for a message that the program has received, and says whether it is time to call
+    /// [`Self::report_consumed`].
     #[inline(always)]
-    pub(super) fn pop(&mut self, context: Context) -> Option<(Message, bool)> {
-        let body = self.inbox.pop(context)?;
+    pub(super) fn consume(&mut self, length: usize) -> bool {
         let incoming = &mut self.stream.incoming;
-        match (context, self.weightless) {
-            (Context::PROGRAM, 0) => {
-                let weight = weight(body.bytes().len());
-                (incoming.unreceived, incoming.consumed) =
-                    (incoming.unreceived - weight, incoming.consumed + weight);
-            }
-            (Context::PROGRAM, _) => self.weightless -= 1,
-            _ => {}
+        if self.weightless == 0 {
+            incoming.unreceived -= weight(length);
+            incoming.consumed += weight(length);
+        } else {
+            self.weightless -= 1;
         }
-        let is_due =
-            incoming.consumed > self.limits.unreceived_bytes / 4 && !self.stream.is_parting;
-        Some((Message { source: self.rank, body }, is_due))
+        incoming.consumed > self.limits.unreceived_bytes / 4 && !self.stream.is_parting
+    }
+
+    /// For the channel to this rank itself: whether something sent has yet to arrive.
+    pub(super) fn is_on_its_way_back(&self) -> bool {
+        self.is_busy() || self.stream.incoming.taken != self.stream.outgoing.fragments
     }
 
     #[cold]

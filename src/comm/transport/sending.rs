@@ -19,6 +19,8 @@ pub struct Outgoing {
     draft: Option<Buffer>,
     drafted: usize,
     draft_tally: Tally,
+    /// Whether it holds a message that waits for others.
+    takes_more: bool,
     /// Fragments that have been given a place in the stream.
     pub fragments: u64,
     /// How many of them the peer must take for no message or operation to be lost, and how many
@@ -42,6 +44,7 @@ impl Outgoing {
             draft: None,
             drafted: 0,
             draft_tally: Tally::NONE,
+            takes_more: false,
             fragments: 0,
             needed: 0,
             confirmed: 0,
@@ -132,6 +135,27 @@ impl Channel {
         self.counters.wanted(Tally::SEND)
     }
 
+    /// Adds a message to the draft, if it fits there and is part of a stream.
+    #[inline(always)]
+    pub fn join_draft(&mut self, context: Context, bytes: &[u8], turn: u32) -> Option<()> {
+        let outgoing = &mut self.stream.outgoing;
+        let (at, size) = (outgoing.drafted, Record::size(bytes.len()));
+        // One that holds a message has passed the other checks for room, and will be shipped.
+        if !outgoing.takes_more
+            || !outgoing.pace.is_steady(turn)
+            || context != Context::PROGRAM
+            || outgoing.unreceived >= self.limits.unreceived_bytes
+        {
+            return None;
+        }
+        let room = &mut outgoing.draft.as_mut()?.get_mut(at..at + size + WORD)?[..size];
+        Record::write(room, Kind::MESSAGE, context, bytes, &[]);
+        outgoing.drafted += size;
+        let tally = self.begin_message(context, bytes.len());
+        self.stream.outgoing.draft_tally += tally;
+        Some(())
+    }
+
     /// Sends a message that fits a fragment. `turn` is the engine's count of turns.
     #[inline(always)]
     pub fn send_message(
@@ -146,6 +170,7 @@ impl Channel {
         }
         self.append_data(Kind::MESSAGE, context, [bytes, &[]], tally)?;
         if self.stream.outgoing.pace.holds_back(turn) || self.is_backed_up() {
+            self.stream.outgoing.takes_more = true;
             return Ok(());
         }
         self.ship()
@@ -224,14 +249,17 @@ impl Channel {
     /// Makes a fragment of the draft.
     #[inline(never)]
     pub fn ship(&mut self) -> Result<(), Failure> {
-        let (outgoing, [eager, _]) = (&mut self.stream.outgoing, &mut self.stream.connections);
+        let (outgoing, [eager, max]) = (&mut self.stream.outgoing, &mut self.stream.connections);
         let bytes = std::mem::take(&mut outgoing.drafted);
+        outgoing.takes_more = false;
         if bytes == 0 {
             return Ok(());
         }
         let (sequence, tally) =
             (outgoing.next_sequence(), std::mem::take(&mut outgoing.draft_tally));
-        let ring = outgoing.ring.at.filter(|_| bytes <= RING_RECORDS && outgoing.credits[2] != 0);
+        // A ring's credits are read only in their turn, so they must not follow one that waits.
+        let suits_ring = bytes <= RING_RECORDS && max.backlog.is_empty();
+        let ring = outgoing.ring.at.filter(|_| suits_ring && outgoing.credits[2] != 0);
         let path = if ring.is_some() { Path::Ring } else { Path::Eager };
         if bytes + WORD > INLINE_BYTES
             || outgoing.credits[path as usize] == 0

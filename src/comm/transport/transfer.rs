@@ -3,12 +3,12 @@
 
 use super::Channel;
 use super::connection::{Path, Work};
-use super::inbox::Entry;
 use super::wire::{Context, Control};
 use crate::comm::Failure;
-use crate::comm::message::{Body, Landed};
+use crate::comm::message::Body;
 use crate::comm::tally::{Kinds, Tally};
 use crate::{Access, Buffer, Region, RemoteAddress};
+use zerocopy::FromZeros;
 
 /// Enough to hide the round trip, and few enough for their memory to stay in the cache.
 const AT_ONCE: usize = 3;
@@ -116,14 +116,17 @@ impl Channel {
     ) -> Result<(), Failure> {
         let size = length as usize;
         self.admit(context, size)?;
-        let mut bytes = self.landing_room.take(size).unwrap_or_default();
-        let more = size.saturating_sub(bytes.len());
-        bytes.try_reserve_exact(more).map_err(|_| Failure::NoMemory(length))?;
+        if self.stream.incoming.landings.len() >= AT_ONCE {
+            return Err(Failure::Protocol("too many large messages at once"));
+        }
+        // New memory is not touched until the bytes come.
+        let new = || u8::new_vec_zeroed(size).map_err(|_| Failure::NoMemory(length));
+        let mut bytes = self.landing_room.take(size).map_or_else(new, Ok)?;
         bytes.resize(size, 0);
         let region = self.pool.pd.register(bytes, Access::REMOTE_WRITE)?;
         let at = region.remote();
         self.stream.incoming.landings.push(Landing { id, context, region });
-        self.inbox.push(context, Entry::Awaited(id));
+        self.inbox.await_large(context, id);
         self.tell(context, Control::Accept { id, at })?;
         self.ship()
     }
@@ -132,8 +135,7 @@ impl Channel {
         let landings = &mut self.stream.incoming.landings;
         let at = landings.iter().position(|landing| landing.id == id);
         let landing = landings.remove(at.ok_or(Failure::Protocol("the end of no message"))?);
-        let landed = Landed { bytes: landing.region.revoke(), shelf: self.landing_room.clone() };
-        self.inbox.fill(id, Body::Landed(Box::new(landed)));
+        self.inbox.fill(id, Body::of(landing.region.revoke(), Some(self.landing_room.clone())));
         self.counters.count(Kinds::RECEIVE, (landing.context == Context::PROGRAM).into());
         Ok(())
     }

@@ -240,6 +240,11 @@ impl Open {
 }
 
 impl Windows {
+    /// Whether some operation has yet to leave.
+    pub fn hold_operations(&self) -> bool {
+        self.open.values().any(|open| !open.staged.is_empty() || !open.stalled.is_empty())
+    }
+
     /// Takes a piece of a large get.
     pub fn on_read(
         &mut self,
