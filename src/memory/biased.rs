@@ -41,6 +41,9 @@ pub struct BiasedLock<T> {
     waiting: AtomicU32,
     barrier: Barrier,
     value: UnsafeCell<T>,
+    /// loom cannot see the value. Each holder writes this, so a model fails if two are unordered.
+    #[cfg(loom)]
+    witness: loom::cell::Cell<()>,
 }
 
 // SAFETY: as for a mutex, only one thread at a time reaches the value. `held` is filled and
@@ -69,6 +72,8 @@ impl<T> BiasedLock<T> {
             waiting: AtomicU32::new(0),
             barrier,
             value: UnsafeCell::new(value),
+            #[cfg(loom)]
+            witness: loom::cell::Cell::new(()),
         }
     }
 
@@ -235,6 +240,8 @@ impl<T> DerefMut for BiasedGuard<'_, T> {
 impl<T> Drop for BiasedGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
+        #[cfg(loom)]
+        self.lock.witness.set(());
         match self.seat {
             Some(seat) => seat.inside.store(false, Release),
             None => self.lock.leave(),

@@ -3,6 +3,7 @@
 
 mod biased_lock;
 mod completions;
+mod counter;
 mod cq_device;
 mod directory;
 mod grants;
@@ -10,6 +11,7 @@ mod lane;
 #[path = "../mock_device/mod.rs"]
 mod mock_device;
 mod presence;
+mod staging;
 
 use bnxt_re::internals::memory::HEAVY_HALF_COMES;
 
