@@ -94,6 +94,29 @@ fn a_death_is_reported_once_and_after_the_messages() {
 }
 
 #[test]
+fn what_comes_from_a_rank_that_is_killed_in_full_flow_has_no_gap() {
+    fn message(number: usize) -> Vec<u8> {
+        pattern(number as u64, LENGTHS[number * number / 7 % 4])
+    }
+    for before_the_kill in [1, 7, 30, 111] {
+        with_process(
+            |job| job,
+            |job, _| (0..10_000).for_each(|number| job.send(0, &message(number)).unwrap()),
+            move |[job], mut peer| {
+                let ended = (0..).try_for_each(|number| {
+                    if number == before_the_kill {
+                        peer.kill();
+                    }
+                    job.recv().map(|found| same_bytes(&found, &message(number)))
+                });
+                assert_died(1, ended);
+                assert_fails!(job.recv(), Error::Alone);
+            },
+        );
+    }
+}
+
+#[test]
 fn a_rank_that_died_before_any_connection_fails_a_barrier_on_all() {
     with_process(
         |job| job,

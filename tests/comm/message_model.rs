@@ -6,6 +6,8 @@ use crate::support::*;
 use bnxt_re::comm::{Endpoint, Error, Job, Kinds, Limits};
 use fastrand::Rng;
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 const MESSAGES: usize = 200;
@@ -79,4 +81,48 @@ fn play(case: Case, job: &Job) {
 #[test]
 fn messages_arrive_once_and_in_order() {
     each_case(1, 24, |case| spmd(case.ranks, case.limits, move |job| play(case, job)));
+}
+
+/// Tiny messages both ways, among some for each connection, with rests in which the rings close.
+/// None is large, so the RDMA WRITEs that it counts are the rings', but for a few probes.
+fn chatter(case: Case, jobs: &[Job; 2]) -> u64 {
+    let (mut rng, mut expected) = (Rng::with_seed(case.seed), [VecDeque::new(), VecDeque::new()]);
+    for _ in 0..3000 {
+        let (own, most) = (rng.usize(..2), case.limits.max_bytes - 16);
+        match rng.u16(..1000) {
+            0 => std::thread::sleep(Duration::from_millis(3)),
+            1..300 => {
+                let most = if rng.u8(..8) == 0 { most } else { 48 };
+                let bytes = pattern(rng.u64(..), rng.usize(..=most));
+                match jobs[own].try_send(1 - own, &bytes) {
+                    Ok(()) => expected[1 - own].push_back(bytes),
+                    refused => assert_fails!(refused, Error::Full { .. }),
+                }
+            }
+            _ => {
+                if let Some(message) = jobs[own].recv_within(Duration::ZERO).unwrap() {
+                    same_bytes(&message, &expected[own].pop_front().unwrap());
+                }
+            }
+        }
+    }
+    for (job, rest) in jobs.iter().zip(expected) {
+        rest.iter().for_each(|bytes| same_bytes(&job.recv().unwrap(), bytes));
+        never_met_an_empty_queue(job);
+    }
+    jobs.iter().map(|job| totals(job).requested.writes).sum()
+}
+
+#[test]
+fn messages_keep_their_order_as_rings_open_fill_and_close() {
+    let writes = Arc::new(AtomicU64::new(0));
+    each_case(6, 24, |case| {
+        let writes = writes.clone();
+        directed_with(
+            move |_, job| job.limits(case.limits),
+            move |jobs| _ = writes.fetch_add(chatter(case, &jobs), Relaxed),
+        );
+    });
+    println!("{writes:?} WRITEs");
+    assert!(writes.load(Relaxed) > 500, "the cases missed the ring");
 }

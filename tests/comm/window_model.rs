@@ -71,7 +71,7 @@ fn play<T: Number>(job: &Job, window: &mut Window<T>, epoch: &Epoch<T>) -> Resul
 }
 
 fn agrees_with_the_model<T: Number>(seed: u64) {
-    each_case(seed, 8, |case| {
+    each_case(seed, 16, |case| {
         let (epochs, length) = (script::<T>(case), length::<T>(case));
         spmd(case.ranks, case.limits, move |job| {
             let kinds = [Kinds::WRITE, Kinds::READ, Kinds::REMOTE_WRITE, Kinds::REMOTE_READ];
