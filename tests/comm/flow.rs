@@ -124,6 +124,34 @@ fn a_busy_peer_gets_a_ring_and_is_still_heard_after_a_rest() {
     );
 }
 
+/// Credits that rode on the ring, behind a fragment that waits for credits, would never be read.
+#[test]
+fn credits_do_not_wait_in_a_ring_behind_what_needs_them() {
+    directed_with(
+        |_, job| {
+            job.limits(Limits {
+                ring_credits: 8,
+                send_tokens: 64,
+                backlog: 8,
+                eager_credits: 8,
+                ..TINY
+            })
+        },
+        |[job]| {
+            let mut rng = fastrand::Rng::with_seed(7);
+            for _ in 0..300 {
+                writes_for(8, &job, &job);
+                let lengths = [(); 16].map(|()| rng.choice([8, 400, 400, 600]).unwrap());
+                lengths.iter().for_each(|&length| job.send(0, &pattern(6, length)).unwrap());
+                for length in lengths {
+                    let message = job.recv_within(PATIENCE).unwrap().expect("another message");
+                    same_bytes(&message, &pattern(6, length));
+                }
+            }
+        },
+    );
+}
+
 #[test]
 fn with_no_ring_credits_there_is_no_ring() {
     directed_with(
