@@ -166,6 +166,9 @@ fn a_rank_that_leaves_delivers_first_and_is_then_known_to_have_left() {
             assert_fails!(job.recv_from(0), Error::Peer { rank: 0, cause: Failure::Left });
         }
         drop(c);
+        converse(&b, &b);
+        b.send(1, &[1; 3000]).unwrap();
+        assert_eq!(b.recv().unwrap().len(), 3000);
         assert_fails!(b.recv(), Error::Alone);
     });
 }
@@ -223,6 +226,8 @@ fn an_unreachable_peer_leaves_the_others_working() {
             converse(&a, &b);
             converse(&b, &a);
             at_once([&a, &b, &c], |job| says(job.barrier().unwrap_err(), "unreachable"));
+            b.leave().unwrap();
+            assert_fails!(a.recv(), Error::Alone);
         },
     );
 }

@@ -197,17 +197,48 @@ fn dropping_a_window_ends_its_epoch_and_fails_what_is_then_asked_of_it() {
 }
 
 #[test]
-fn leaving_fails_what_a_window_still_waits_for() {
+fn a_start_on_a_window_that_was_dropped_before_any_connection_fails() {
+    directed(|jobs: [Job; 6]| {
+        let [mut origin, _b, _c, target, _e, _f] = windows::<i32, 6>(&jobs, 1);
+        drop(target);
+        assert!(!jobs[0].connections().contains(&3));
+        origin.start(&[3]).unwrap();
+        assert_fails!(origin.complete(), Error::Window { rank: 3, fault: WindowFault::Dropped });
+    });
+}
+
+#[test]
+fn a_dropped_window_does_not_complete_and_a_freed_one_waits_for_its_origins() {
     directed(|jobs: [Job; 2]| {
-        let [mut a, _never_posts] = windows::<i32, 2>(&jobs, 1);
-        a.start(&[1]).unwrap();
-        let fetch = a.get(1, 0, 1).unwrap();
+        let [mut origin, mut target] = windows::<i32, 2>(&jobs, 1);
+        origin.start(&[1]).unwrap();
+        add_one(&origin, 1);
+        drop(origin);
+        target.post(&[0]).unwrap();
+        assert_fails!(target.wait(), Error::Window { rank: 0, fault: WindowFault::Dropped });
+    });
+    spmd(6, TINY, |job| {
+        let (mut window, opposite) = (job.allocate_window(1).unwrap(), (job.rank() + 3) % 6);
+        window.post(&[opposite]).and(window.start(&[opposite])).unwrap();
+        (0..20).for_each(|_| add_one(&window, opposite));
+        assert_eq!(window.free().unwrap(), [20]);
+    });
+}
+
+#[test]
+fn leaving_is_refused_until_operations_are_flushed_and_then_fails_what_waits() {
+    directed(|jobs: [Job; 2]| {
+        let [mut a, b] = windows::<i32, 2>(&jobs, 1);
+        a.lock(1, Lock::Shared).unwrap();
+        add_one(&a, 1);
+        says(jobs[0].clone().leave().unwrap_err(), "end each window's epoch");
+        a.unlock(1).and(a.post(&[1])).unwrap();
+        assert_eq!(b.to_vec(), [1]);
         thread::scope(|scope| {
-            scope.spawn(|| assert_fails!(a.complete(), Error::Left));
+            scope.spawn(|| assert_fails!(a.wait(), Error::Left));
             thread::sleep(QUIET);
             jobs[0].clone().leave().unwrap();
         });
-        assert_fails!(fetch.wait(), Error::Left);
     });
 }
 

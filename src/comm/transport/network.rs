@@ -8,7 +8,7 @@ use super::{Channel, Rail, State};
 use crate::comm::tally::Bindings;
 use crate::comm::{Directory, Error, Failure, Limits, Message, Result};
 use crate::{Buffer, Completion};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,6 +30,7 @@ pub struct Network {
     pub rails: Vec<Rail>,
     /// The ranks that have a channel.
     pub(super) known: Vec<usize>,
+    unreachable: BTreeSet<usize>,
     /// The ranks whose ring is polled, whose draft holds records, and whose inbox a message.
     pub ringed: Vec<usize>,
     drafting: Vec<usize>,
@@ -65,6 +66,7 @@ impl Network {
             directory,
             rails,
             known: Vec::new(),
+            unreachable: BTreeSet::new(),
             ringed: Vec::new(),
             drafting: Vec::new(),
             ready: VecDeque::new(),
@@ -111,7 +113,11 @@ impl Network {
         let peer = self.directory.peer(rank)?;
         let unreachable =
             |reason: &crate::comm::Unreachable| Error::Unreachable { rank, reason: reason.clone() };
+        if peer.route().is_err() && self.unreachable.insert(rank) {
+            self.ended(rank);
+        }
         let route = peer.route().map_err(unreachable)?.clone();
+        self.unreachable.remove(&rank);
         let (pool, room) = (self.rails[route.local].pool.clone(), self.landing_room.clone());
         let mut channel = Channel::new(rank, route, self.limits, pool, room);
         channel.counters = self.counters.clone();
@@ -371,7 +377,10 @@ impl Network {
     #[inline(always)]
     pub fn expect(&mut self, from: Option<usize>) -> Option<Result<()>> {
         let has_message = |rank: &usize| {
-            self.channels.get(*rank).and_then(Option::as_ref).is_some_and(|it| it.inbox.has_message())
+            self.channels
+                .get(*rank)
+                .and_then(Option::as_ref)
+                .is_some_and(|it| it.inbox.has_message())
         };
         match from {
             Some(rank) if !has_message(&rank) => self.why_none_from(rank).map(Err),
@@ -421,7 +430,7 @@ impl Network {
 
     fn why_none_can_come(&mut self) -> Option<Error> {
         self.awaits_any = true;
-        let has_strangers = self.known.len() + 1 < self.channels.len();
+        let has_strangers = self.known.len() + self.unreachable.len() + 1 < self.channels.len();
         if self.unreported.is_empty() && has_strangers && !self.has_left {
             return None;
         }
@@ -432,7 +441,7 @@ impl Network {
         let may_send = |(rank, channel): (usize, &Option<Box<Channel>>)| match channel {
             Some(channel) if rank == own => channel.is_on_its_way_back(),
             Some(channel) => channel.state != State::Failed,
-            None => rank != own,
+            None => rank != own && !self.unreachable.contains(&rank),
         };
         // In a job of one, another thread may yet send.
         let is_alone = self.channels.len() > 1 && !self.channels.iter().enumerate().any(may_send);

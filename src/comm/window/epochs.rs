@@ -158,7 +158,10 @@ impl<T: Element> Window<T> {
         self.act(|Inside { open, fetches, network }| {
             for &rank in &targets {
                 open.outbound[rank].gate = Gate::Starting;
-                // Connecting now is what finds out a target that has gone and will never post.
+                // This finds out a target that has gone or dropped its window, and will never post.
+                if !std::mem::replace(&mut open.was_started[rank], true) {
+                    _ = tell(network, rank, self.context, Notice::Start);
+                }
                 open.pump(rank, fetches, network);
             }
             open.starting.clone_from(&targets);
@@ -278,8 +281,21 @@ impl<T: Element> Window<T> {
         settled
     }
 
-    /// Finishes whatever this rank has begun as an origin, so that nothing is lost.
+    /// Finishes whatever this rank has begun, so that nothing is lost.
     pub(super) fn end_epochs(&mut self) -> Result<()> {
+        let ended = self.end_access();
+        if self.exposed_to.is_some() { ended.and(self.wait()) } else { ended }
+    }
+
+    /// Finishes a fence's or a lock's operations. An epoch that `start` began is not completed:
+    /// its posts may never come, and its targets must not take half of it for the whole.
+    pub(super) fn abandon_epochs(&mut self) {
+        if !matches!(self.epoch, Epoch::Started(_)) {
+            _ = self.end_access();
+        }
+    }
+
+    fn end_access(&mut self) -> Result<()> {
         let ranks = self.covered();
         let ended = match self.epoch {
             Epoch::None => Ok(()),

@@ -198,8 +198,8 @@ impl<T: Element> Window<T> {
     /// Ends this rank's epochs, waits until every rank has done so, and gives its elements. It
     /// is collective.
     ///
-    /// Dropping a window ends its epochs too, and waits for no other rank: what they then ask of
-    /// it fails.
+    /// Dropping a window is not collective: what the other ranks then ask of it fails. It flushes
+    /// and unlocks, which waits for the locks that it has asked for, but it does not `complete`.
     pub fn free(mut self) -> Result<Vec<T>> {
         let ended = self.end_epochs().map(|()| None);
         self.job.gather(self.context, Call::FreeWindow, ended)?;
@@ -230,7 +230,7 @@ impl<T: Element> Drop for Window<T> {
             return;
         }
         if !std::thread::panicking() {
-            _ = self.end_epochs();
+            self.abandon_epochs();
         }
         let engine = &mut *self.job.core().lock();
         engine.windows.remove(self.context, self.is_freed, &mut engine.network);

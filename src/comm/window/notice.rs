@@ -25,6 +25,8 @@ pub enum Notice {
     Flush { fragments: u32, unlock: bool },
     /// All before a `Flush` has been applied.
     Done,
+    /// The origin waits for a post. Only a window that has been dropped answers.
+    Start,
     /// The target has opened its window to this origin.
     Post,
     /// The origin has finished what that allowed.

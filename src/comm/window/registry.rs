@@ -29,6 +29,8 @@ pub struct Open {
     pub stalled: Vec<usize>,
     /// The targets of `start`, until all of their posts have come.
     pub starting: Vec<usize>,
+    /// For each rank, whether it has been a target of `start`.
+    pub was_started: Vec<bool>,
     /// Whether there has been an operation since the last fence.
     pub is_used: bool,
     /// Memory for the fragments in the queues.
@@ -71,6 +73,7 @@ impl Windows {
             staged: Vec::new(),
             stalled: Vec::new(),
             starting: Vec::new(),
+            was_started: vec![false; ranks],
             is_used: false,
             spare: Vec::new(),
         };

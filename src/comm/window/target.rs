@@ -61,7 +61,10 @@ impl Windows {
         network: &mut Network,
     ) -> Result<(), Failure> {
         let Some(open) = self.open.get_mut(&window) else {
-            if matches!(notice, Notice::Lock(_) | Notice::Flush { .. } | Notice::Post) {
+            if matches!(
+                notice,
+                Notice::Lock(_) | Notice::Flush { .. } | Notice::Start | Notice::Post
+            ) {
                 _ = tell(network, rank, window, DROPPED);
             }
             return Ok(());
@@ -86,6 +89,7 @@ impl Windows {
             Notice::Done => {
                 outbound.flushes.checked_sub(1).map(|left| outbound.flushes = left).is_some()
             }
+            Notice::Start => true,
             Notice::Post => {
                 outbound.posts = outbound.posts.saturating_add(1);
                 open.check_posts();
