@@ -2,6 +2,7 @@
 
 use super::transport::{Pool, Shelf};
 use crate::Buffer;
+use std::cell::RefCell;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
@@ -30,7 +31,9 @@ impl Drop for Body {
     fn drop(&mut self) {
         // The C convention says that it cannot unwind.
         #[inline(never)]
-        extern "C" fn free(_: Box<Larger>) {}
+        extern "C" fn free(larger: Box<Larger>) {
+            _ = SPARE.try_with(|spare| spare.borrow_mut().give(larger));
+        }
         self.larger.take().into_iter().for_each(|larger| free(larger));
     }
 }
@@ -40,6 +43,7 @@ impl Drop for Body {
 struct Tiny(u64, u64, u64);
 
 /// A message that is not tiny. A large one's memory goes back to a shelf.
+#[derive(Default)]
 struct Larger {
     bytes: Vec<u8>,
     shelf: Option<Arc<Shelf<Vec<u8>>>>,
@@ -53,27 +57,65 @@ impl Drop for Larger {
     }
 }
 
+/// A thread's emptied messages. They come by the thousand, which overflows the allocator's cache.
+#[derive(Default)]
+struct Spare {
+    #[expect(clippy::vec_box, reason = "the boxes are what is used again")]
+    kept: Vec<Box<Larger>>,
+    bytes: usize,
+}
+
+thread_local!(static SPARE: RefCell<Spare> = RefCell::default());
+
+impl Spare {
+    const MOST_BYTES: usize = 256 << 10;
+
+    fn take(&mut self) -> Box<Larger> {
+        let larger = self.kept.pop().unwrap_or_default();
+        self.bytes -= larger.bytes.capacity();
+        larger
+    }
+
+    fn give(&mut self, mut larger: Box<Larger>) {
+        let bytes = larger.bytes.capacity();
+        let is_snug = (1..=4 * larger.bytes.len()).contains(&bytes);
+        if is_snug && larger.shelf.is_none() && self.bytes + bytes <= Self::MOST_BYTES {
+            larger.bytes.clear();
+            self.kept.push(larger);
+            self.bytes += bytes;
+        }
+    }
+}
+
 impl Body {
     /// The first `length` bytes of `rest`, which is in whole words.
     #[inline(always)]
     pub fn copy(rest: &[u8], length: usize) -> Self {
         if length > TINY {
-            return Self::of(rest[..length].to_vec(), None);
+            let mut larger = SPARE.try_with(|it| it.borrow_mut().take()).unwrap_or_default();
+            larger.bytes.extend_from_slice(&rest[..length]);
+            return Self::of(larger);
         }
         let word = |at: usize| rest.as_chunks().0.get(at).map_or(0, |it| u64::from_ne_bytes(*it));
         Self { length, tiny: Tiny(word(0), word(1), word(2)), larger: ManuallyDrop::new(None) }
     }
 
+    /// A large message, whose memory is to go back to `shelf`.
+    pub fn landed(bytes: Vec<u8>, shelf: Arc<Shelf<Vec<u8>>>) -> Self {
+        Self::of(Box::new(Larger { bytes, shelf: Some(shelf) }))
+    }
+
     #[inline(always)]
-    pub fn of(bytes: Vec<u8>, shelf: Option<Arc<Shelf<Vec<u8>>>>) -> Self {
-        let (length, larger) = (bytes.len(), Some(Box::new(Larger { bytes, shelf })));
-        Self { length, tiny: Tiny::default(), larger: ManuallyDrop::new(larger) }
+    fn of(larger: Box<Larger>) -> Self {
+        let length = larger.bytes.len();
+        Self { length, tiny: Tiny::default(), larger: ManuallyDrop::new(Some(larger)) }
     }
 
     /// Moves it word by word.
     #[inline(always)]
     pub fn take(&mut self) -> Self {
-        let (Tiny(first, second, third), larger) = (self.tiny, ManuallyDrop::new(self.larger.take()));
+        let (Tiny(first, second, third), larger) =
+            (self.tiny, ManuallyDrop::new(self.larger.take()));
         Self { length: self.length, tiny: Tiny(first, second, third), larger }
     }
 }

@@ -1,8 +1,8 @@
 //! Who turns the engine: the program's calls, or a thread that stands in when there are none.
 
+use super::Result;
 use super::engine::Engine;
 use super::waiting::{Attempt, SPIN, Signal};
-use super::Result;
 use crate::CompletionQueue;
 use crate::control::OsContext;
 use crate::memory::{Barrier, BiasedGuard, BiasedLock};

@@ -1,4 +1,5 @@
-//! Runs `bnxt-re bench` and perftest in turns with its peers, and writes the ratios and a chart into `docs/`.
+//! Runs `bnxt-re bench`, perftest and `comm` in turns with their peers, and writes the ratios and
+//! a chart into `docs/`.
 //!
 //! `cargo bench -p bnxt-re-cli --bench compare -- --conda PREFIX`
 
@@ -7,9 +8,11 @@ mod copies;
 #[path = "../../src/bench/cores.rs"]
 mod cores;
 mod loopback;
+mod mpi;
 mod peers;
 mod perftest;
 mod plan;
+mod ranks;
 mod table;
 mod waking;
 
@@ -20,10 +23,10 @@ use plan::{Pair, Rig};
 use std::fs;
 use std::path::PathBuf;
 
-/// Measures bnxt-re in turns with UCX, libfabric, process_vm_writev and memcpy.
+/// Measures bnxt-re in turns with UCX, libfabric, Open MPI, process_vm_writev and memcpy.
 #[derive(Parser)]
 struct Options {
-    /// A prefix with conda-forge's ucx and libfabric, to run beside Debian's
+    /// A prefix with conda-forge's ucx, libfabric and openmpi, to run beside Debian's
     #[arg(long, env = "BNXT_RE_CONDA", value_name = "PREFIX")]
     conda: Option<PathBuf>,
     /// How often to measure each pair
@@ -44,12 +47,18 @@ struct Options {
     /// Be the sleeping target of process_vm_writev, with this many bytes
     #[arg(long, hide = true)]
     lend: Option<usize>,
+    /// Be one of two ranks
+    #[arg(long, hide = true, num_args = 3, value_names = ["WORK", "BYTES", "SECONDS"])]
+    rank: Vec<String>,
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
     if let Some(size) = options.lend {
         return copies::lend(size);
+    }
+    if let [work, size, seconds] = &options.rank[..] {
+        return ranks::run(work, size.parse()?, seconds.parse()?);
     }
     if !options.bench {
         println!("compare is a benchmark: run it with `cargo bench`");

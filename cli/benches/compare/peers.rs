@@ -2,15 +2,16 @@
 
 use crate::cores::Pinned;
 use crate::loopback;
+use crate::mpi::Settings;
 use crate::plan::{Metric, Ours, Rig};
 use anyhow::{Context, Result, ensure};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-const FROM_DEBIAN: &str = "install Debian's with `apt-get install ucx-utils libfabric-bin`";
+const FROM_DEBIAN: &str = "run `apt-get install ucx-utils libfabric-bin libopenmpi-dev`";
 const FROM_CONDA: &str = "install conda-forge's with `micromamba create -p PREFIX -c conda-forge \
-    ucx libfabric`, and give PREFIX as --conda or BNXT_RE_CONDA";
+    ucx libfabric openmpi`, and give PREFIX as --conda or BNXT_RE_CONDA";
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// One build of a peer.
@@ -28,6 +29,7 @@ pub struct Build {
 pub struct Builds {
     pub ucx: [Build; 2],
     pub libfabric: [Build; 2],
+    pub open_mpi: Settings,
 }
 
 impl Builds {
@@ -37,6 +39,8 @@ impl Builds {
         for (file, advice) in [
             (debian.join("ucx_perftest"), FROM_DEBIAN),
             (debian.join("fi_pingpong"), FROM_DEBIAN),
+            (debian.join("mpicc"), FROM_DEBIAN),
+            (conda.join("bin/mpicc"), FROM_CONDA),
             (conda.join("bin/ucx_perftest"), FROM_CONDA),
             (conda.join("lib/libfabric.so.1"), FROM_CONDA),
         ] {
@@ -48,6 +52,7 @@ impl Builds {
         Ok(Self {
             ucx: [ucx(debian)?, ucx(&conda.join("bin"))?],
             libfabric: [libfabric(None)?, libfabric(Some(conda.join("lib")))?],
+            open_mpi: Settings::compile(conda)?,
         })
     }
 }

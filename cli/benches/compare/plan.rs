@@ -1,7 +1,7 @@
 //! What is compared with what, and the ratio that each row aims for.
 
 use crate::peers::{Build, Builds};
-use crate::{copies, perftest, waking};
+use crate::{copies, mpi, perftest, waking};
 use anyhow::{Context, Result, ensure};
 use std::process::{Command, Stdio};
 
@@ -21,11 +21,19 @@ pub enum Metric {
     Bytes,
 }
 
-/// A run of `bnxt-re bench` or of perftest, and the figure taken from it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Program {
+    Bench,
+    Perftest,
+    Ranks,
+}
+
+/// A run of one of our programs, and the figure taken from it.
 #[derive(Clone, Copy)]
 pub struct Ours {
-    /// An operation of `bnxt-re bench`, or one of perftest's programs.
-    operation: &'static str,
+    program: Program,
+    /// What it is to do, or which of perftest's programs it is.
+    pub operation: &'static str,
     memory: &'static str,
     idle_qps: usize,
     pub size: usize,
@@ -35,11 +43,16 @@ pub struct Ours {
 impl Ours {
     /// Gives the figure and the cache line's time.
     fn run(&self, rig: Rig) -> Result<(f64, f64)> {
-        let Self { operation, memory, idle_qps, size, metric } = *self;
-        if operation.starts_with("ib_") {
+        let Self { program, operation, memory, idle_qps, size, metric } = *self;
+        if program != Program::Bench {
             let brief = Rig { seconds: rig.seconds / 10.0, ..rig };
-            let (_, cache_line_ns) = Self { operation: "send", size: 8, ..*self }.run(brief)?;
-            return Ok((perftest::run(operation, self, rig)?, cache_line_ns));
+            let send = Self { program: Program::Bench, operation: "send", size: 8, ..*self };
+            let (_, cache_line_ns) = send.run(brief)?;
+            let figure = match program {
+                Program::Ranks => mpi::run_ours(self, rig)?,
+                _ => perftest::run(operation, self, rig)?,
+            };
+            return Ok((figure, cache_line_ns));
         }
         let arguments = format!(
             "bench {operation} --size {size} --memory {memory} --idle-qps {idle_qps} \
@@ -71,6 +84,7 @@ pub enum Probe {
     Libfabric(Build),
     ProcessVmWritev,
     Memcpy,
+    OpenMpi(mpi::Setting),
 }
 
 /// Two figures that were measured one straight after the other.
@@ -92,6 +106,7 @@ impl Pair {
                 Probe::Libfabric(build) => build.libfabric(case.size, rig)?,
                 Probe::ProcessVmWritev => copies::process_vm_writev(case.size, rig)?,
                 Probe::Memcpy => copies::memcpy(case.size, rig)?,
+                Probe::OpenMpi(setting) => setting.run(case, rig)?,
             }))
         };
         let ((ours, cache_line_ns), theirs) = if ours_first {
@@ -173,11 +188,15 @@ pub fn rows(builds: &Builds) -> Vec<Row> {
         || ucx("tag_bw").into_iter().chain(builds.libfabric.iter().map(libfabric)).collect();
     let only = |name, probe| vec![Rival::new(name, probe)];
     let mut rows = Vec::new();
-    let mut add = |name: &str, ours, target, rivals| {
+    let mut add = |name: &str, mut ours: Ours, target, rivals| {
+        if ours.operation.starts_with("ib_") {
+            ours.program = Program::Perftest;
+        }
         rows.push(Row { name: name.to_owned(), ours, target, rivals });
     };
 
     let send = Ours {
+        program: Program::Bench,
         operation: "send",
         memory: "ordinary",
         idle_qps: 0,
@@ -236,6 +255,29 @@ pub fn rows(builds: &Builds) -> Vec<Row> {
         ("ib_write_lat", 1.3, only("waking a thread", Probe::Waking)),
     ] {
         add(&format!("{operation} 8 B"), Ours { operation, ..latency }, Some(target), rivals);
+    }
+
+    let open_mpi = |settings: &[mpi::Setting]| -> Vec<Rival> {
+        settings.iter().map(|it| Rival::new(&it.name, Probe::OpenMpi(it.clone()))).collect()
+    };
+    let ranks =
+        |operation, size, metric| Ours { program: Program::Ranks, operation, size, metric, ..send };
+    for (name, operation, target) in [
+        ("comm put 8 B, ordinary window", "put", 5.0),
+        ("comm accumulate 8 B, ordinary window", "accumulate", 5.0),
+        ("comm put 8 B, allocated window", "allocated-put", 1.0),
+        ("comm accumulate 8 B, allocated window", "allocated-accumulate", 2.0),
+    ] {
+        let ours = ranks(operation, 8, Metric::Messages);
+        add(name, ours, Some(target), open_mpi(&builds.open_mpi.for_windows));
+    }
+    for (name, ours, target) in [
+        ("comm send 8 B, rate", ranks("stream", 8, Metric::Messages), 2.0),
+        ("comm send 1 MiB", ranks("stream", 1 << 20, Metric::Bytes), 2.0),
+        ("comm send_buffer 1 MiB", ranks("stream-in-place", 1 << 20, Metric::Bytes), 2.0),
+        ("comm send 8 B, latency", ranks("ping-pong", 8, Metric::Latency), 1.0),
+    ] {
+        add(name, ours, Some(target), open_mpi(&builds.open_mpi.for_messages));
     }
     rows
 }

@@ -3,13 +3,14 @@
 use super::Channel;
 use super::connection::Path;
 use super::inbox::weight;
-use super::ring::{RING_RECORDS, RingReader, RingState};
+use super::ring::{RING_RECORDS, RingReader, RingState, Slot};
 use super::transfer::Landing;
 use super::wire::{Context, Control, Record, Trailer, WORD};
 use crate::comm::Failure;
 use crate::comm::tally::Kinds;
 use crate::{Buffer, Completion};
 use std::collections::VecDeque;
+use zerocopy::IntoBytes;
 
 /// Fragments small enough for a ring that make a peer busy, if no sleep comes between them.
 const BUSY: u32 = 32;
@@ -25,7 +26,7 @@ pub struct Arrival {
 /// The next fragment of a stream.
 pub enum Fragment {
     Sent(Arrival),
-    Written { records: [u8; RING_RECORDS], length: usize },
+    Written { records: Slot, length: usize },
 }
 
 impl Fragment {
@@ -33,7 +34,7 @@ impl Fragment {
     pub fn records(&self) -> &[u8] {
         match self {
             Self::Sent(arrival) => &arrival.buffer[..arrival.length],
-            Self::Written { records, length } => &records[..*length],
+            Self::Written { records, length } => &records.as_bytes()[..*length],
         }
     }
 }
@@ -93,8 +94,7 @@ impl Channel {
         let Some(trailer) = ring.peek().filter(|trailer| trailer.sequence() == wanted) else {
             return Ok(None);
         };
-        let mut records = [0; RING_RECORDS];
-        let length = ring.take(trailer, &mut records);
+        let (records, length) = ring.take(trailer);
         (incoming.taken, incoming.is_heard) = (incoming.taken + 1, true);
         self.take_credits(trailer)?;
         Ok(Some(Fragment::Written { records, length }))

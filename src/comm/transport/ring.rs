@@ -5,11 +5,14 @@
 
 use super::wire::{Trailer, WORD};
 use crate::{Access, ProtectionDomain, Region, RemoteAddress};
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 const SLOT: usize = 64;
 /// The most bytes of records in a slot.
 pub const RING_RECORDS: usize = SLOT - WORD;
+
+/// The records of one slot.
+pub type Slot = [u64; RING_RECORDS / WORD];
 
 /// A place in a ring.
 #[derive(Clone, Copy, Debug)]
@@ -93,13 +96,14 @@ impl RingReader {
 
     /// Copies out the records before that trailer, and gives their length.
     #[inline(always)]
-    pub fn take(&mut self, trailer: Trailer, into: &mut [u8; RING_RECORDS]) -> usize {
-        let bytes = usize::from(trailer.words()) * WORD;
-        let first = self.next.trailer_offset() - bytes;
-        for (at, word) in (first..).step_by(WORD).zip(into[..bytes].as_chunks_mut::<WORD>().0) {
-            self.region.read(at, word);
-        }
+    pub fn take(&mut self, trailer: Trailer) -> (Slot, usize) {
+        let (words, end) = (usize::from(trailer.words()), self.next.trailer_offset());
+        let word = |at| match at < words {
+            true => self.region.word(end - (words - at) * WORD).load(Relaxed),
+            false => 0,
+        };
+        let records = std::array::from_fn(word);
         self.next.advance();
-        bytes
+        (records, words * WORD)
     }
 }

@@ -135,7 +135,7 @@ impl Channel {
         let landings = &mut self.stream.incoming.landings;
         let at = landings.iter().position(|landing| landing.id == id);
         let landing = landings.remove(at.ok_or(Failure::Protocol("the end of no message"))?);
-        self.inbox.fill(id, Body::of(landing.region.revoke(), Some(self.landing_room.clone())));
+        self.inbox.fill(id, Body::landed(landing.region.revoke(), self.landing_room.clone()));
         self.counters.count(Kinds::RECEIVE, (landing.context == Context::PROGRAM).into());
         Ok(())
     }

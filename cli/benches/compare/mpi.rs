@@ -1,0 +1,86 @@
+//! Two ranks of `comm`, and the same loops on each build and setting of Open MPI.
+
+use crate::peers::Running;
+use crate::plan::{Metric, Ours, Rig};
+use anyhow::{Context, Result};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// One build of Open MPI with one choice of components.
+#[derive(Clone)]
+pub struct Setting {
+    pub name: String,
+    mpirun: PathBuf,
+    program: PathBuf,
+    components: &'static str,
+}
+
+/// The settings that are worth trying on one host.
+pub struct Settings {
+    pub for_windows: Vec<Setting>,
+    pub for_messages: Vec<Setting>,
+}
+
+impl Settings {
+    /// Compiles `ranks.c` for Debian's build and for conda-forge's.
+    pub fn compile(conda: &Path) -> Result<Self> {
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/compare/ranks.c");
+        let build = |bin: &Path, name: &str| -> Result<_> {
+            let (mpirun, program) =
+                (bin.join("mpirun"), Path::new(env!("CARGO_TARGET_TMPDIR")).join(name));
+            let mut compile = Command::new(bin.join("mpicc"));
+            compile.env("OMPI_CC", "cc").args(["-O2", source, "-o"]).arg(&program);
+            Running::start(&mut compile).context("is Open MPI installed?")?.output()?;
+            let text = Running::start(Command::new(&mpirun).arg("--version"))?.output()?;
+            let version = text.split_whitespace().nth(3).context("mpirun gave no version")?;
+            let version = version.to_owned();
+            Ok(move |label, components| Setting {
+                name: format!("Open MPI {version}, {label}"),
+                mpirun: mpirun.clone(),
+                program: program.clone(),
+                components,
+            })
+        };
+        let debian = build(Path::new("/usr/bin"), "ranks-debian")?;
+        let conda = build(&conda.join("bin"), "ranks-conda")?;
+        let shared =
+            [debian("vader", "pml=ob1 btl=self,vader"), conda("sm", "pml=ob1 btl=self,sm")];
+        let pt2pt = debian("pt2pt", "pml=ob1 btl=self,vader osc=pt2pt");
+        let ucx = conda("UCX", "pml=ucx osc=ucx pml_ucx_tls=any pml_ucx_devices=any");
+        Ok(Self {
+            for_windows: [&shared[..], &[pt2pt, ucx.clone()]].concat(),
+            for_messages: [&shared[..], &[ucx]].concat(),
+        })
+    }
+}
+
+impl Setting {
+    pub fn run(&self, ours: &Ours, rig: Rig) -> Result<f64> {
+        let mut command = Command::new(&self.mpirun);
+        for (name, value) in self.components.split(' ').filter_map(|pair| pair.split_once('=')) {
+            command.env(format!("OMPI_MCA_{name}"), value);
+        }
+        command.env("UCX_TLS", "sm,self").env_remove("LD_LIBRARY_PATH");
+        command.args(["--allow-run-as-root", "-n", "2", "--bind-to", "core"]);
+        figure(command.arg(&self.program), ours, rig)
+    }
+}
+
+/// The figure of `ranks.rs`, under `bnxt-re run`. Its threads are not pinned.
+pub fn run_ours(ours: &Ours, rig: Rig) -> Result<f64> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bnxt-re"));
+    command.args(["run", "--ranks", "2", "--"]).arg(std::env::current_exe()?);
+    figure(command.arg("--rank"), ours, rig)
+}
+
+fn figure(command: &mut Command, ours: &Ours, rig: Rig) -> Result<f64> {
+    command.args([ours.operation, &ours.size.to_string(), &rig.seconds.to_string()]);
+    let text = Running::start(command)?.output()?;
+    let rate = text.lines().find_map(|line| line.parse::<f64>().ok());
+    let rate = rate.with_context(|| format!("there is no result in:\n{text}"))?;
+    Ok(match ours.metric {
+        Metric::Latency => 1e9 / rate,
+        Metric::Messages => rate,
+        Metric::Bytes => rate * ours.size as f64,
+    })
+}
