@@ -132,6 +132,7 @@ impl Core {
         timeout: Option<Duration>,
         mut check: impl FnMut(&mut Engine) -> Option<Result<R>>,
     ) -> Option<Result<R>> {
+        let mut landed = None;
         let attempt = || {
             let engine = &mut *self.lock();
             let mut moved = false;
@@ -144,7 +145,12 @@ impl Core {
                     return Attempt::Moved;
                 }
                 if !self.drive(engine) {
-                    return Attempt::Idle;
+                    // To sleep would leave the copying to the device's thread, on no free core.
+                    let now =
+                        engine.turns.is_multiple_of(64).then(|| engine.network.landed_bytes());
+                    let is_landing =
+                        now.flatten().is_some_and(|now| landed.replace(now) != Some(now));
+                    return if is_landing { Attempt::Moved } else { Attempt::Idle };
                 }
                 moved = true;
             }

@@ -1,9 +1,9 @@
 //! Large messages: the receiver opens the memory that the program will get, and the sender
 //! writes to it.
 
-use super::Channel;
 use super::connection::{Path, Work};
 use super::wire::{Context, Control};
+use super::{Channel, Network};
 use crate::comm::Failure;
 use crate::comm::message::Body;
 use crate::comm::tally::{Kinds, Tally};
@@ -57,6 +57,18 @@ pub struct Landing {
     id: u32,
     context: Context,
     region: Region,
+}
+
+impl Network {
+    /// While a large message is landing: a number that grows as it does. Its WRITEs leave no
+    /// completion to show that.
+    #[cold]
+    pub fn landed_bytes(&self) -> Option<u64> {
+        let mut channels = self.known.iter().filter_map(|&rank| self.channels[rank].as_deref());
+        channels.find(|channel| !channel.stream.incoming.landings.is_empty())?;
+        let counters = self.rails.iter().filter_map(|rail| rail.pool.pd.device().counters().ok());
+        Some(counters.map(|counters| counters.served.bytes).sum())
+    }
 }
 
 impl Channel {
