@@ -68,7 +68,7 @@ pub enum Failure {
     Gone(crate::Refusal),
     #[error("it has left the job")]
     Left,
-    #[error("it released this rank before it had taken all that was sent to it")]
+    #[error("something was sent to it while it was being released")]
     Released,
     #[error("it refuses to connect: {0}")]
     Refused(&'static str),

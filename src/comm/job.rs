@@ -188,14 +188,14 @@ impl Job {
         self.core().drive(&mut self.core().lock())
     }
 
-    /// Delivers what has been sent to a rank, closes its connections and forgets its peer. A
-    /// later send by either side connects afresh, even if the endpoint had failed.
+    /// Delivers what has been sent to a rank and by it, closes its connections and forgets its
+    /// peer. A later send by either side connects afresh, even if the endpoint had failed.
     ///
     /// It is refused while a window is open. It fails if a message could not be delivered, and
     /// the peer is released all the same.
     pub fn release(&self, rank: usize) -> Result<()> {
         self.check_rank(rank)?;
-        let mut is_refused = false;
+        let (mut is_refused, mut ends) = (false, None);
         let parted = self.core().wait(|engine| {
             is_refused = engine.windows.any_open();
             if is_refused {
@@ -203,7 +203,14 @@ impl Job {
                     "free every window before releasing a peer".into(),
                 )));
             }
-            engine.network.part(rank, false)
+            if let Some(channel) = engine.network.existing(rank)
+                && *ends.get_or_insert(channel.ends) != channel.ends
+                && channel.is_live()
+            {
+                // A later send has connected afresh already.
+                return Some(Ok(()));
+            }
+            engine.network.part(rank)
         });
         if !is_refused {
             self.0.directory.release(rank);
@@ -236,7 +243,7 @@ impl Member {
         self.core.wait(|engine| {
             engine.windows.seal_all(&mut engine.network);
             engine.network.has_left = true;
-            staying.retain(|&rank| match engine.network.part(rank, true) {
+            staying.retain(|&rank| match engine.network.part(rank) {
                 Some(parted) => {
                     outcome = outcome.clone().and(parted);
                     false

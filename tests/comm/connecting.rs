@@ -2,7 +2,7 @@
 
 use crate::ranks::*;
 use crate::support::*;
-use bnxt_re::comm::{Error, Failure, Job, Limits, Pairings, State};
+use bnxt_re::comm::{Error, Failure, Job, Limits, Lock, Pairings, State};
 use std::sync::Barrier;
 use std::time::Duration;
 
@@ -71,6 +71,46 @@ fn a_send_right_after_a_release_stays_in_order() {
             } else {
                 assert_eq!(*job.recv_from(0).unwrap(), [number]);
             }
+        }
+    });
+}
+
+#[test]
+fn a_release_loses_nothing_that_the_peer_is_sending() {
+    for limits in [TINY, Limits::default()] {
+        spmd(2, limits, |job| {
+            let message =
+                |number: usize| pattern(number as u64, LENGTHS[number / 3 % 4] << (number % 6));
+            for number in 0..300 {
+                if job.rank() == 1 {
+                    job.send(0, &message(number)).unwrap();
+                } else {
+                    same_bytes(&job.recv().unwrap(), &message(number));
+                    job.release(1).unwrap();
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn collectives_and_windows_follow_releases_by_any_side() {
+    spmd(3, TINY, |job| {
+        let next = (job.rank() + 1) % 3;
+        for round in 0..32 {
+            let release_some = || {
+                let released = (0..3).filter(|rank| round >> (rank + job.rank()) & 1 == 1);
+                released.for_each(|rank| job.release(rank).unwrap());
+            };
+            release_some();
+            job.barrier().unwrap();
+            release_some();
+            let mut window = job.allocate_window(1).unwrap();
+            window
+                .lock(next, Lock::Exclusive)
+                .and_then(|()| window.put(next, 0, &[round]))
+                .unwrap();
+            assert_eq!(window.free().unwrap(), [round]);
         }
     });
 }

@@ -127,27 +127,26 @@ fn a_busy_peer_gets_a_ring_and_is_still_heard_after_a_rest() {
 /// Credits that rode on the ring, behind a fragment that waits for credits, would never be read.
 #[test]
 fn credits_do_not_wait_in_a_ring_behind_what_needs_them() {
+    let limits = Limits { ring_credits: 8, send_tokens: 64, backlog: 8, eager_credits: 8, ..TINY };
+    let bursts = |ways: &[(&Job, &Job)]| {
+        let mut rng = fastrand::Rng::with_seed(7);
+        for _ in 0..300 {
+            ways.iter().for_each(|(from, to)| _ = writes_for(8, from, to));
+            let lengths = [(); 16].map(|()| rng.choice([8, 400, 400, 600]).unwrap());
+            let each =
+                || lengths.iter().flat_map(|&length| ways.iter().map(move |way| (length, way)));
+            each().for_each(|(length, (from, to))| {
+                from.send(to.rank(), &pattern(6, length)).unwrap()
+            });
+            each()
+                .for_each(|(length, (_, to))| same_bytes(&to.recv().unwrap(), &pattern(6, length)));
+        }
+    };
     directed_with(
-        |_, job| {
-            job.limits(Limits {
-                ring_credits: 8,
-                send_tokens: 64,
-                backlog: 8,
-                eager_credits: 8,
-                ..TINY
-            })
-        },
-        |[job]| {
-            let mut rng = fastrand::Rng::with_seed(7);
-            for _ in 0..300 {
-                writes_for(8, &job, &job);
-                let lengths = [(); 16].map(|()| rng.choice([8, 400, 400, 600]).unwrap());
-                lengths.iter().for_each(|&length| job.send(0, &pattern(6, length)).unwrap());
-                for length in lengths {
-                    let message = job.recv_within(PATIENCE).unwrap().expect("another message");
-                    same_bytes(&message, &pattern(6, length));
-                }
-            }
+        move |_, job| job.limits(limits),
+        move |[a, b]| {
+            bursts(&[(&a, &a)]);
+            bursts(&[(&a, &b), (&b, &a)]);
         },
     );
 }

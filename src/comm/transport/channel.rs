@@ -3,6 +3,7 @@
 use super::connection::{Connection, Path};
 use super::handshake::Handshake;
 use super::inbox::Inbox;
+use super::parting::Release;
 use super::pool::{Pool, Shelf};
 use super::receiving::Incoming;
 use super::sending::Outgoing;
@@ -31,7 +32,8 @@ pub struct Stream {
     pub outgoing: Outgoing,
     pub incoming: Incoming,
     pub handshake: Handshake,
-    /// Whether this end has said goodbye. Nothing may follow that: the peer's QPs will be gone.
+    pub release: Release,
+    /// Whether this end has said its last word. Nothing may follow: the peer's QPs will be gone.
     pub is_parting: bool,
 }
 
@@ -42,6 +44,7 @@ impl Stream {
             outgoing: Outgoing::new(limits),
             incoming: Incoming::default(),
             handshake: Handshake::default(),
+            release: Release::default(),
             is_parting: false,
         }
     }
@@ -57,6 +60,8 @@ pub struct Channel {
     /// The connection sequence number: that of the latest attempt by either side.
     pub attempt: u32,
     pub stream: Stream,
+    /// How many streams have ended.
+    pub ends: u64,
     pub inbox: Inbox,
     /// Messages in the inbox that came by an earlier stream, and weigh on no sender.
     pub weightless: usize,
@@ -87,6 +92,7 @@ impl Channel {
             lost_data: false,
             attempt: 0,
             stream: Stream::new(rank, &limits),
+            ends: 0,
             inbox: Inbox::default(),
             weightless: 0,
             counters: Bindings::default(),
@@ -128,6 +134,7 @@ impl Channel {
     #[cold]
     pub fn end(&mut self, failure: Option<Failure>, delivered: bool) {
         let was_live = self.is_live();
+        self.ends += 1;
         let stream = std::mem::replace(&mut self.stream, Stream::new(self.rank, &self.limits));
         let mut unfinished: Tally = stream.outgoing.unfinished();
         stream.connections.iter().for_each(|connection| unfinished += connection.unfinished());

@@ -6,6 +6,7 @@ mod handshake;
 mod inbox;
 mod network;
 mod pace;
+mod parting;
 mod pool;
 mod rail;
 mod receiving;

@@ -37,7 +37,7 @@ pub struct Network {
     ready: VecDeque<usize>,
     /// Ranks whose failure the windows have yet to hear of, and a receive from any rank.
     pub newly_failed: Vec<usize>,
-    unreported: VecDeque<usize>,
+    pub(super) unreported: VecDeque<usize>,
     /// Whether something has been left that needs a later turn or a timer.
     pub is_restless: bool,
     pub has_new_timer: bool,
@@ -197,7 +197,9 @@ impl Network {
     #[cold]
     pub fn fail(&mut self, rank: usize, cause: Failure) -> Error {
         let Some(channel) = self.existing(rank) else { return Error::Peer { rank, cause } };
-        if channel.state != State::Failed {
+        if channel.is_released() {
+            self.finish(rank);
+        } else if channel.state != State::Failed {
             let was_live = channel.is_live();
             channel.end(Some(cause.clone()), false);
             self.ended(rank);
@@ -208,7 +210,7 @@ impl Network {
         Error::Peer { rank, cause }
     }
 
-    fn ended(&mut self, rank: usize) {
+    pub(super) fn ended(&mut self, rank: usize) {
         self.ringed.retain(|&ringed| ringed != rank);
         self.newly_failed.push(rank);
         self.is_restless = true;
@@ -225,50 +227,12 @@ impl Network {
         self.broken.is_some()
     }
 
-    /// The peer has ended the stream, having taken this many of its fragments.
-    #[cold]
-    pub fn on_goodbye(&mut self, rank: usize, taken: u64, for_good: bool) {
-        let Some(channel) = self.existing(rank) else { return };
-        let outgoing = &channel.stream.outgoing;
-        let delivered = taken >= outgoing.needed && outgoing.transfers.is_empty();
-        let failure =
-            if for_good { Some(Failure::Left) } else { (!delivered).then_some(Failure::Released) };
-        channel.end(failure, delivered);
-        self.ended(rank);
-    }
-
     /// Takes a step towards delivering all that has been sent, and gives the outcome once it has.
     pub fn flush(&mut self, rank: usize) -> Option<Result<()>> {
         if self.existing(rank)?.is_live() && !self.with(rank, Channel::drain).unwrap_or(true) {
             return None;
         }
         Some(self.existing(rank)?.check_delivered())
-    }
-
-    /// Takes a step towards ending a stream in good order, and gives the outcome once it has.
-    pub fn part(&mut self, rank: usize, for_good: bool) -> Option<Result<()>> {
-        let Some(channel) = self.existing(rank) else { return Some(Ok(())) };
-        if channel.is_live() {
-            let drained = channel.drain().and_then(|drained| match channel.stream.is_parting {
-                false if drained => channel.say_goodbye(for_good).map(|()| false),
-                _ => Ok(drained),
-            });
-            match self.settle(rank, drained) {
-                Ok(false) => return None,
-                Ok(true) => {
-                    self.existing(rank)?.end(None, true);
-                    self.ended(rank);
-                }
-                Err(_) => {}
-            }
-        }
-        let outcome = self.existing(rank)?.check_delivered();
-        if !for_good && self.broken.is_none() {
-            let channel = self.existing(rank)?;
-            (channel.state, channel.failure, channel.lost_data) = (State::Closed, None, false);
-            self.unreported.retain(|&failed| failed != rank);
-        }
-        Some(outcome)
     }
 
     /// Takes a completion from a rail's CQ.
@@ -339,7 +303,8 @@ impl Network {
             }
             self.is_restless = true;
         }
-        channel.resume()
+        channel.resume()?;
+        if channel.stream.release.is_heard { self.wind_down(rank) } else { Ok(()) }
     }
 
     /// Before a sleep: asks every peer to stop writing to its ring.

@@ -143,6 +143,8 @@ impl Job {
             };
             return Err(Error::Collective { rank, reason });
         }
+        // A release that came before the window must not take its first notices with it.
+        self.core().wait(|engine| (!engine.network.is_being_released()).then_some(Ok(())))?;
         Ok(window)
     }
 }

@@ -1,0 +1,107 @@
+//! Ending a stream in good order.
+//!
+//! A rank that leaves delivers what it has sent, says goodbye and takes nothing more. One that
+//! releases a peer may meet it again, so the peer's messages matter too: it goes on taking them
+//! after its goodbye, until the peer has delivered them all and answered with its own.
+
+use super::wire::{Context, Control};
+use super::{Channel, Network, State};
+use crate::comm::{Failure, Result};
+
+/// How far a release has got.
+#[derive(Default)]
+pub struct Release {
+    /// The fragments of the stream up to this side's goodbye, if it spoke first.
+    pub said: Option<u64>,
+    /// Whether the peer's goodbye has come, and with it all that the peer has sent.
+    pub is_heard: bool,
+}
+
+impl Channel {
+    /// Says goodbye once all else has been delivered, and says whether the stream can end.
+    fn step_to_end(&mut self, has_left: bool) -> Result<bool, Failure> {
+        let is_drained = self.drain()?;
+        let (stream, release) = (&self.stream, &self.stream.release);
+        if !is_drained || stream.is_parting || release.said.is_some() {
+            return Ok(is_drained && stream.is_parting);
+        }
+        if has_left || release.is_heard {
+            return self.say_goodbye(has_left).map(|()| false);
+        }
+        // As a SEND, it is ahead of any failure that the end of this side's QPs causes.
+        self.stream.outgoing.ring.at = None;
+        let taken = self.stream.incoming.taken;
+        self.tell(Context::PROGRAM, Control::Goodbye { taken, for_good: false })?;
+        self.ship()?;
+        self.stream.release.said = Some(self.stream.outgoing.fragments);
+        Ok(false)
+    }
+
+    /// Whether both sides have said goodbye, so that the peer's QPs may go at any moment.
+    pub(super) fn is_released(&self) -> bool {
+        self.stream.is_parting && self.stream.release.is_heard
+    }
+}
+
+impl Network {
+    /// Ends a stream whose peer takes just this many of its fragments.
+    fn close(&mut self, rank: usize, taken: u64, for_good: bool) {
+        let Some(channel) = self.existing(rank) else { return };
+        let outgoing = &channel.stream.outgoing;
+        let delivered = taken >= outgoing.needed && outgoing.transfers.is_empty();
+        let failure =
+            if for_good { Some(Failure::Left) } else { (!delivered).then_some(Failure::Released) };
+        channel.end(failure, delivered);
+        self.ended(rank);
+    }
+
+    /// Ends a stream on which this side's goodbye has arrived.
+    pub(super) fn finish(&mut self, rank: usize) {
+        let said = self.existing(rank).and_then(|channel| channel.stream.release.said);
+        self.close(rank, said.unwrap_or(u64::MAX), false);
+    }
+
+    /// The peer has said goodbye, having taken this many fragments.
+    #[cold]
+    pub fn on_goodbye(&mut self, rank: usize, taken: u64, for_good: bool) {
+        let Some(Channel { stream, .. }) = self.existing(rank) else { return };
+        if for_good || stream.release.said.is_some_and(|said| taken >= said) {
+            return self.close(rank, taken, for_good);
+        }
+        stream.release.is_heard = true;
+        // If the two goodbyes have crossed, each answers the other.
+        stream.is_parting |= stream.release.said.is_some();
+    }
+
+    /// Takes a step towards the end of a stream that is live.
+    #[cold]
+    pub(super) fn wind_down(&mut self, rank: usize) -> Result<(), Failure> {
+        let has_left = self.has_left;
+        if self.existing(rank).map_or(Ok(false), |channel| channel.step_to_end(has_left))? {
+            self.finish(rank);
+        }
+        Ok(())
+    }
+
+    /// Whether some peer has released this rank, and their stream has yet to end.
+    pub fn is_being_released(&mut self) -> bool {
+        self.each().any(|channel| channel.stream.release.is_heard)
+    }
+
+    /// Takes a step towards ending a stream, and gives the outcome once it has. Unless this rank
+    /// has left, the channel is then as new.
+    pub fn part(&mut self, rank: usize) -> Option<Result<()>> {
+        let Some(channel) = self.existing(rank) else { return Some(Ok(())) };
+        if channel.is_live() {
+            let outcome = self.wind_down(rank);
+            _ = self.settle(rank, outcome);
+        }
+        let outcome = self.existing(rank).filter(|channel| !channel.is_live())?.check_delivered();
+        if !self.has_left && !self.is_broken() {
+            let channel = self.existing(rank)?;
+            (channel.state, channel.failure, channel.lost_data) = (State::Closed, None, false);
+            self.unreported.retain(|&failed| failed != rank);
+        }
+        Some(outcome)
+    }
+}
