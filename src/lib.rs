@@ -27,6 +27,7 @@
 //! - A [`Region`] is memory that peers may read and write, so it is reached by copy or atomic.
 //! - A [`QueuePair`] connects to a peer's [`Endpoint`], and takes each [`Request`].
 //! - A [`CompletionQueue`] is polled, waited on, or awaited through its descriptor.
+//! - [`comm`] has jobs of several ranks, with messages, counters and one-sided windows.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("bnxt-re needs 64-bit Linux");

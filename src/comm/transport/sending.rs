@@ -105,6 +105,7 @@ impl Channel {
             && self.has_backlog_room()
             && outgoing.transfers.has_room()
             && !self.stream.is_parting
+            && self.stream.release.said.is_none()
     }
 
     #[inline(always)]
