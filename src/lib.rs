@@ -43,17 +43,17 @@ mod pmix;
 
 pub use api::{
     AddressHandle, Buffer, Buffers, Chain, Completion, CompletionQueue, ConnectOptions,
-    Destination, Device, Endpoint, ProtectionDomain, QpBuilder, QueuePair, RawRegion, Region,
-    RemoteAddress, Request, SharedReceiveQueue, Source, Window,
+    Destination, Device, DeviceBuilder, Endpoint, ProtectionDomain, QpBuilder, QueuePair,
+    RawRegion, Region, RemoteAddress, Request, SharedReceiveQueue, Source, Window,
 };
 pub use bnxt_re_hw as hw;
 pub use bnxt_re_hw::{Profile, Sge};
 pub use control::{
-    Access, AhId, AsyncEvent, AttributeMask, Capabilities, Cause, Counters, CqId, Error, Gid, Key,
-    KeyFault, KeyRefusal, Mtu, Path, PdId, QpAttributes, QpNum, QpState, Refusal, Result, SrqId,
-    Traffic, Transport, WindowType, WqeFault,
+    Access, AhId, AsyncEvent, AttributeMask, Call, Capabilities, Cause, Counters, CqId, Error, Gid,
+    Identity, Key, KeyFault, KeyRefusal, Mtu, Path, PdId, QpAttributes, QpNum, QpState, Refusal,
+    Result, RuleNumber, SrqId, Traffic, Transport, WindowType, WqeFault,
 };
-pub use device::{GidEntry, GidType, Incident, Limits};
+pub use device::{FaultError, Faults, GidEntry, GidType, Incident, Limits};
 pub use driver::{CompletionOpcode, Refused, Status};
 pub use link::Fabric;
 

@@ -32,7 +32,7 @@ impl Device {
     pub fn pick(input: &mut Input) -> &'static Self {
         static DEVICES: LazyLock<[Device; 2]> = LazyLock::new(|| {
             Profile::ALL.map(|profile| Device {
-                nic: RunningNic::start(NicConfig { fabric: FABRIC.clone(), profile }).unwrap(),
+                nic: RunningNic::start(NicConfig::plain(FABRIC.clone(), profile)).unwrap(),
                 channel: Arc::new(EventQueue::new().unwrap()),
                 runs: AtomicU32::new(0),
             })

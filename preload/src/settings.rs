@@ -1,7 +1,7 @@
 //! What the launcher has asked for, and the opening of a NIC accordingly.
 
-use bnxt_re::internals::device::{NicConfig, RunningNic};
-use bnxt_re::{Device, Fabric, Profile, Result};
+use bnxt_re::internals::device::{Aids, NicConfig, RunningNic};
+use bnxt_re::{Device, Fabric, Identity, Profile, Result};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -31,8 +31,12 @@ pub fn settings() -> &'static Settings {
 pub fn open_nic(device: usize) -> Result<RunningNic> {
     crate::kernel::installed::warn_of_installed_version();
     let settings = settings();
-    let nic =
-        RunningNic::start(NicConfig { fabric: Fabric::from_env()?, profile: settings.profile })?;
+    let nic = RunningNic::start(NicConfig {
+        fabric: Fabric::from_env()?,
+        profile: settings.profile,
+        identity: Identity::here(device as u8),
+        aids: Aids::from_env()?,
+    })?;
     if let Some(folder) = &settings.counters {
         nic.keep_counters_in(&folder.join(crate::identity::name(device)))?;
     }

@@ -1,8 +1,8 @@
 //! Opening a device.
 
-use super::{CompletionQueue, ProtectionDomain};
+use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
 use crate::control::{AsyncEvent, Control, Counters, Error, Gid, Result};
-use crate::device::{GidEntry, Incident, Limits, Nic, NicConfig, RunningNic};
+use crate::device::{Faults, GidEntry, Incident, Limits, Nic, NicConfig, RunningNic};
 use crate::link::Fabric;
 use bnxt_re_hw::Profile;
 use std::fmt;
@@ -24,7 +24,12 @@ impl Device {
 
     /// Opens a device on [`Fabric::from_env`], where this user's other processes are.
     pub fn open() -> Result<Self> {
-        Self::open_on(&Fabric::from_env()?)
+        Self::builder().open()
+    }
+
+    /// Starts to describe how to open one.
+    pub fn builder() -> DeviceBuilder {
+        DeviceBuilder::default()
     }
 
     /// Opens a device on a fabric of its own, as a test needs.
@@ -34,7 +39,7 @@ impl Device {
 
     /// Opens a device on a fabric, as the chip that [`Self::PROFILE_VARIABLE`] selects.
     pub fn open_on(fabric: &Fabric) -> Result<Self> {
-        Self::open_as(fabric, Self::profile_from_env()?)
+        Self::builder().fabric(fabric).open()
     }
 
     /// The chip that [`Self::PROFILE_VARIABLE`] selects.
@@ -55,7 +60,11 @@ impl Device {
 
     /// Opens a device on a fabric, as this chip. Chips of both kinds can talk to each other.
     pub fn open_as(fabric: &Fabric, profile: Profile) -> Result<Self> {
-        Ok(Self(Arc::new(RunningNic::start(NicConfig { fabric: fabric.clone(), profile })?)))
+        Self::builder().fabric(fabric).profile(profile).open()
+    }
+
+    pub(super) fn start(config: NicConfig) -> Result<Self> {
+        Ok(Self(Arc::new(RunningNic::start(config)?)))
     }
 
     pub(super) fn nic(&self) -> &Arc<Nic> {
@@ -64,7 +73,7 @@ impl Device {
 
     /// The name that verbs would give it.
     pub fn name(&self) -> &str {
-        "bnxt_re0"
+        self.0.name()
     }
 
     /// The chip that it is.
@@ -110,6 +119,26 @@ impl Device {
     /// Its last 64 failures and dropped datagrams, oldest first, each with its cause.
     pub fn incidents(&self) -> Result<Vec<Incident>> {
         self.0.incidents()
+    }
+
+    /// Adds fault rules to those that it has. From now on its requests take a slower way.
+    pub fn inject(&self, faults: &Faults) -> Result<()> {
+        self.0.inject(faults)
+    }
+
+    /// Forgets its fault rules and its chaos, and ends their conditions. A fatal error stays.
+    pub fn clear_faults(&self) -> Result<()> {
+        self.0.clear_faults()
+    }
+
+    /// How often each of its fault rules has fired.
+    pub fn faults_fired(&self) -> Result<Vec<u64>> {
+        self.0.faults_fired()
+    }
+
+    /// Whether its port is active, as it is unless a fault has taken it down.
+    pub fn is_port_up(&self) -> bool {
+        self.0.is_port_up()
     }
 
     /// Takes the oldest asynchronous event, waiting up to `timeout` for one.

@@ -90,8 +90,9 @@ impl JobBuilder {
         let fabric = self.fabric.map_or_else(Fabric::from_env, Ok)?;
         let pairings = self.pairings.map_or_else(Pairings::from_env, Ok)?;
         let exchange = self.exchange.map_or_else(|| exchange_from_env(&fabric), Ok)?;
-        let devices: Vec<_> =
-            (0..count).map(|index| open_device(&fabric, index)).collect::<Result<_, _>>()?;
+        let devices: Vec<_> = (0..count)
+            .map(|index| open_device(&fabric, exchange.rank(), index))
+            .collect::<Result<_, _>>()?;
         let rail = |(index, device)| Rail::new(device, index, exchange.size(), limits);
         let rails: Vec<_> = devices.iter().enumerate().map(rail).collect::<Result<_, _>>()?;
         let records = rails.iter().map(|rail| rail.record.clone()).collect();

@@ -1,7 +1,7 @@
 //! Why a request failed, with the numbers involved.
 
-use super::{Access, AhId, CqId, Gid, Key, PdId, QpNum, QpState, Transport};
-use bnxt_re_hw::WqeType;
+use super::{Access, AhId, CqId, Gid, Identity, Key, PdId, QpNum, QpState, Transport};
+use bnxt_re_hw::{RequesterStatus, WqeType};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use thiserror::Error;
@@ -33,7 +33,16 @@ pub enum Cause {
     Overrun { cq: CqId, entries: u32 },
     #[error("the program moved it to the error state")]
     MovedToError,
+    #[error("{rule} injected this failure")]
+    Injected { status: RequesterStatus, rule: RuleNumber },
+    #[error("{0} injected a fatal error of the whole device")]
+    DeviceFailed(RuleNumber),
 }
+
+/// A fault rule's place among its device's, from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
+#[error("fault rule {0}")]
+pub struct RuleNumber(pub u32);
 
 /// What is wrong with a send queue's contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Error)]
@@ -103,6 +112,12 @@ pub enum Refusal {
     ReceiveKey(KeyRefusal),
     #[error("the posted receive's WQE is malformed")]
     ReceiveMalformed,
+    #[error("{rule} injected this refusal")]
+    Injected { status: u8, rule: RuleNumber },
+    #[error("{rule} has taken down {at}")]
+    PortDown { at: Identity, rule: RuleNumber },
+    #[error("{0} has put a partition between the two devices")]
+    Partitioned(RuleNumber),
 }
 
 /// A use of a key that failed its check.

@@ -1,6 +1,6 @@
 //! The error type.
 
-use super::{AttributeMask, Cause, QpNum, QpState, Transport};
+use super::{AttributeMask, Call, Cause, QpNum, QpState, RuleNumber, Transport};
 use nix::libc;
 use std::io;
 use std::sync::Arc;
@@ -61,6 +61,10 @@ pub enum Error {
     TimedOut(Duration),
     #[error("this device was opened before a fork and belongs to the parent; open it afresh")]
     Inherited,
+    #[error("{rule} injected {:?} into {call}", nix::Error::from_raw(*errno))]
+    Injected { call: Call, errno: i32, rule: RuleNumber },
+    #[error("the device has had a fatal error, which {0} injected; close it and open it afresh")]
+    DeviceFailed(RuleNumber),
     #[error("cannot {action}: {error}")]
     Os { action: String, error: io::Error },
 }
@@ -86,7 +90,8 @@ impl Error {
             | Self::Exhausted { .. } => libc::ENOMEM,
             Self::Busy { .. } => libc::EBUSY,
             Self::Unsupported(_) => libc::EOPNOTSUPP,
-            Self::Failed { .. } => libc::EIO,
+            Self::Failed { .. } | Self::DeviceFailed(_) => libc::EIO,
+            Self::Injected { errno, .. } => *errno,
             Self::TimedOut(_) => libc::ETIMEDOUT,
             Self::Inherited => libc::EACCES,
             Self::Os { error, .. } => error.raw_os_error().unwrap_or(libc::EIO),

@@ -30,6 +30,12 @@ pub enum AsyncEvent {
     LastWqeReached(QpNum),
     /// An SRQ holds fewer receives than its limit.
     SrqLimitReached(SrqId),
+    /// The port has gone down.
+    PortDown,
+    /// The port has come up again.
+    PortActive,
+    /// The device has failed for good, and all its QPs with it.
+    DeviceFatal,
 }
 
 impl AsyncEvent {
@@ -42,7 +48,7 @@ impl AsyncEvent {
             | Self::CommunicationEstablished(qp)
             | Self::SendQueueDrained(qp)
             | Self::LastWqeReached(qp) => Some(qp),
-            Self::CqError(_) | Self::SrqLimitReached(_) => None,
+            _ => None,
         }
     }
 }

@@ -2,19 +2,23 @@
 //! two entry points of the data path.
 
 mod attributes;
+mod calls;
 mod cause;
 mod counters;
 mod error;
 mod events;
+mod identity;
 mod names;
 mod queues;
 
 pub use attributes::{Access, AttributeMask, Mtu, Path, QpAttributes, QpState, Transport};
-pub use cause::{Cause, KeyFault, KeyRefusal, Refusal, WqeFault};
+pub use calls::Call;
+pub use cause::{Cause, KeyFault, KeyRefusal, Refusal, RuleNumber, WqeFault};
 pub use counters::{Counters, Traffic};
 pub use error::{Error, Result};
 pub(crate) use error::{OsContext, within};
 pub use events::{AsyncEvent, EventQueue};
+pub use identity::Identity;
 pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType};
 pub use queues::{
     Capabilities, Control, CqSpec, DoorbellPage, Progress, QpSpec, ReceiveRing, ReceiveSource,

@@ -3,10 +3,11 @@
 use super::common::{Common, bits};
 use super::lease::{Leases, Role, Wake};
 use super::{Nic, NicConfig, threads};
-use crate::control::{OsContext, Result};
+use crate::control::{Call, OsContext, Result};
 use crate::link::{Channel, Lane, Message, Place, Received};
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
 use slab::Slab;
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -29,6 +30,7 @@ const MAX_SPIN_PENALTY: u32 = 256;
 #[derive(Clone, Copy)]
 pub enum Source {
     Listener,
+    Faults,
     Caller { index: u32 },
     Waker { engine: u8 },
     Timer { engine: u8 },
@@ -45,6 +47,7 @@ impl Source {
             Self::Timer { engine } => (3, engine, 0),
             Self::Outbound { engine, index } => (4, engine, index),
             Self::Inbound { engine, index } => (5, engine, index),
+            Self::Faults => (6, 0, 0),
         };
         kind << 40 | u64::from(engine) << 32 | u64::from(index)
     }
@@ -57,7 +60,8 @@ impl Source {
             2 => Self::Waker { engine },
             3 => Self::Timer { engine },
             4 => Self::Outbound { engine, index },
-            _ => Self::Inbound { engine, index },
+            5 => Self::Inbound { engine, index },
+            _ => Self::Faults,
         }
     }
 
@@ -87,6 +91,8 @@ impl RunningNic {
     /// Joins a fabric and starts to answer on it.
     pub fn start(config: NicConfig) -> Result<Self> {
         let nic = Arc::new(Nic::new(config)?);
+        nic.inject(&nic.common.aids.faults)?;
+        nic.admit(Call::OpenDevice)?;
         let stopping = Arc::new(AtomicBool::new(false));
         let background = Background::new(nic.clone(), stopping.clone())
             .in_order_to("watch the device's descriptors")?;
@@ -225,6 +231,7 @@ impl Background {
         let cell = |engine: u8| &self.nic.cells[usize::from(engine)];
         match source {
             Source::Listener => self.must_accept = true,
+            Source::Faults => self.nic.run_fault_timers(),
             Source::Caller { index } => self.greet(index as usize),
             Source::Timer { engine } => cell(engine).engine.lock().run_timers(Instant::now()),
             Source::Outbound { engine, index } => cell(engine).engine.lock().hear_responder(index),
@@ -269,10 +276,13 @@ impl Background {
         }
         let channel = self.callers.remove(index);
         Source::unregister(&channel, &self.nic.common);
-        if let Received::Message(Message::Hello { engine, member, from_engine }, mut descriptors) =
-            greeting
+        let Received::Message(greeting, mut descriptors) = greeting else { return };
+        let Some(file) = descriptors.pop().map(File::from) else { return };
+        if let Message::Inquiry = greeting {
+            self.nic.answer(&file);
+        } else if let Message::Hello { engine, member, from_engine, .. } = greeting
             && let Some(cell) = self.nic.cells.get(usize::from(engine))
-            && let Some(Ok(lane)) = descriptors.pop().map(|file| Lane::attach(&file.into()))
+            && let Ok(lane) = Lane::attach(&file)
         {
             let place = Place { member, engine: from_engine };
             if cell.engine.lock().lanes.admit(lane, channel, place, &self.nic.common).is_ok() {

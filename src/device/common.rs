@@ -1,17 +1,19 @@
 //! What all of a NIC's engines share.
 
+use super::Aids;
 use super::datagram::AddressHandle;
+use super::faults::Injector;
 use super::keys::Keys;
 use super::port::MAX_CQ;
-use crate::control::{AsyncEvent, Cause, CqId, EventQueue, OsContext, QpNum, Result};
+use crate::control::{AsyncEvent, Cause, CqId, EventQueue, Identity, OsContext, QpNum, Result};
 use crate::link::Member;
 use crate::memory::sync::{Mutex, lock};
 use crate::memory::{Barrier, Mirrored};
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use slab::Slab;
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 const QP_NUMBERS: usize = 1 << 20;
@@ -54,12 +56,17 @@ pub struct Common {
     /// What the background thread waits on.
     pub epoll: Epoll,
     pub barrier: Barrier,
+    pub identity: Identity,
+    pub aids: Aids,
+    pub injector: Injector,
+    /// How many QPs have been made.
+    pub qps_made: AtomicU64,
 }
 
 impl Common {
     pub const STOPPED: u32 = 1 << 31;
 
-    pub fn new(member: Member) -> Result<Self> {
+    pub fn new(member: Member, identity: Identity, aids: Aids) -> Result<Self> {
         Ok(Self {
             qp_homes: Mirrored::zeroed().in_order_to("make the QP table")?,
             cq_engines: Mirrored::zeroed().in_order_to("make the CQ table")?,
@@ -70,6 +77,10 @@ impl Common {
             member,
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).in_order_to("make an epoll set")?,
             barrier: Barrier::new(),
+            identity,
+            aids,
+            injector: Injector::default(),
+            qps_made: AtomicU64::new(0),
         })
     }
 

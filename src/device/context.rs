@@ -2,6 +2,7 @@
 
 use super::common::Common;
 use super::cq::CqWriter;
+use super::faults::HeldCompletions;
 use super::key_cache::KeyCache;
 use super::placed::Placements;
 use super::receives::ReceiveReader;
@@ -31,6 +32,9 @@ pub struct Context {
     /// Receive CQEs, held until their fragments are acknowledged: a program may exit on one.
     staged: Vec<(CqId, Cqe, bool)>,
     attempts: u32,
+    /// Whether any debugging aid is on, so that no short way may be taken.
+    pub is_watched: bool,
+    pub late: HeldCompletions,
     pub common: Arc<Common>,
 }
 
@@ -45,6 +49,8 @@ impl Context {
             deferred: Vec::new(),
             staged: Vec::new(),
             attempts: 0,
+            is_watched: common.aids.watch(),
+            late: HeldCompletions::default(),
             common,
         })
     }
@@ -55,9 +61,29 @@ impl Context {
         self.attempts
     }
 
-    /// Writes a CQE now.
+    /// Writes a CQE now, unless chaos puts it off.
     #[inline(always)]
     pub fn complete(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
+        if self.is_watched {
+            return self.complete_watched(cq, cqe, solicited);
+        }
+        self.push_cqe(cq, cqe, solicited);
+    }
+
+    #[cold]
+    fn complete_watched(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
+        if !self.hold_back(cq, cqe, solicited) {
+            self.write_cqe(cq, cqe, solicited);
+        }
+    }
+
+    /// Each of a watched engine's CQEs reaches its ring through here.
+    pub fn write_cqe(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
+        self.push_cqe(cq, cqe, solicited);
+    }
+
+    #[inline(always)]
+    fn push_cqe(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
         if let Some(Err(_)) = self.cqs.with(
             cq.0,
             #[inline(always)]

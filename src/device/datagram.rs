@@ -113,6 +113,13 @@ impl Qp {
             true => lanes.route(to, &cx.common),
             false => Err(Refusal::NoRoute(destination.path.gid)),
         };
+        let route = route.and_then(|index| match cx.common.injector.is_used() {
+            true => {
+                let peer = lanes.outbound[index as usize].channel.peer();
+                cx.common.injector.lock().obstacle(cx.common.identity, peer).map_or(Ok(index), Err)
+            }
+            false => Ok(index),
+        });
         let dropped = match route.map(|index| (index, &mut lanes.outbound[index as usize])) {
             Err(refusal) => Some(refusal),
             Ok((index, lane)) => match lane.ring.reserve(bytes) {
@@ -230,7 +237,7 @@ impl Qp {
     #[cold]
     pub fn on_datagram_refused(&mut self, fragment: Fragment, refusal: Refusal, cx: &mut Context) {
         let (from, to) = (QpNum(fragment.route.from()), self.number);
-        if matches!(refusal, Refusal::ReceiveTooShort { .. }) {
+        if refusal.is_about_length() {
             cx.counters.datagrams_dropped += 1;
             if self.receive_failures.len() == UNREAD_FAILURES_KEPT {
                 self.receive_failures.pop_front();

@@ -131,7 +131,8 @@ impl Qp {
         };
         let GrantOffer { ticket, access, start, .. } = offer;
         self.sq.grants.retain(|grant| grant.ticket.key != ticket.key);
-        if offer.responder == self.peer() && ticket.is_live(lane.ring.lane()) {
+        if !self.sq.is_watched && offer.responder == self.peer() && ticket.is_live(lane.ring.lane())
+        {
             let region = Region { key: ticket.key, pd: PdId::default(), access, start, memory };
             self.sq.grants.push(Grant { ticket, region, barrier: barrier.towards(offer.lopsided) });
         }
@@ -146,6 +147,7 @@ impl Inbound {
         let Some(shared) = region.memory.shared() else { return };
         let known = |issued: &Issued| issued.qp == qp.slot && issued.ticket.key == region.key;
         if region.pd != qp.pd
+            || cx.is_watched
             || fragment.tag.mtu() != qp.rq.mtu as u8
             || !self.issuer.has_room()
             || self.issued.iter().any(known)

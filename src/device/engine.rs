@@ -11,7 +11,7 @@ use super::qp::Qp;
 use super::responder::refuse;
 use crate::control::{QpNum, QpState, Refusal, Result, Transport};
 use crate::link::{Fragment, Presence, Tag};
-use bnxt_re_hw::Doorbell;
+use bnxt_re_hw::{Doorbell, WqeType};
 use slab::Slab;
 use std::sync::Arc;
 use std::time::Instant;
@@ -221,7 +221,8 @@ impl Engine {
     #[inline(never)]
     fn serve_fully(&mut self, index: usize) {
         let (lane, cx) = (&mut self.lanes.inbound[index], &mut self.cx);
-        let (mut spent, mut quiet) = (0, true);
+        let (mut spent, mut quiet, mut since_read) = (0, true, 0);
+        let from = cx.is_watched.then(|| lane.channel.peer()).flatten();
         while spent < BATCH
             && let Some((fragment, payload)) = lane.ring.peek()
         {
@@ -233,7 +234,11 @@ impl Engine {
                     if tag.after_direct() {
                         catch_up(&mut lane.issued, &lane.issuer, qp);
                     }
-                    qp.respond(&fragment, payload, &lane.ring, cx)
+                    let open = if cx.is_watched { qp.obstruct(fragment, from, cx) } else { Ok(()) };
+                    open.and_then(
+                        #[inline(always)]
+                        |()| qp.respond(&fragment, payload, &lane.ring, cx),
+                    )
                 }
                 // A fragment whose payload lies outside the lane is addressed to nobody.
                 _ => refuse(Refusal::NoSuchQp),
@@ -265,7 +270,16 @@ impl Engine {
             }
             quiet &= tag.quiet();
             spent += weight(tag);
+            if cx.is_watched {
+                let is_read = tag.kind() == WqeType::RDMA_READ && tag.last();
+                let is_passed = since_read != 0 || is_read && cx.lets_pass(|| lane.ring.has_work());
+                since_read += u32::from(is_passed);
+            }
         }
+        if since_read > 1 {
+            self.read_again(index, since_read);
+        }
+        let (lane, cx) = (&mut self.lanes.inbound[index], &mut self.cx);
         lane.ring.acknowledge();
         cx.commit();
         if !quiet {
@@ -309,8 +323,9 @@ impl Engine {
     /// Resends for the QPs whose waits are over at `now`.
     pub fn run_timers(&mut self, now: Instant) {
         for alarm in self.cx.timers.take_due(now) {
-            if let Some(qp) = alarm.find(&mut self.qps) {
-                qp.on_alarm(&mut self.lanes, &mut self.cx);
+            match alarm.find(&mut self.qps) {
+                Some(qp) => qp.on_alarm(&mut self.lanes, &mut self.cx),
+                None => self.cx.on_engine_alarm(alarm),
             }
         }
         self.settle();

@@ -184,7 +184,7 @@ impl Lanes {
 
     /// Makes a lane, which can be filled before the responder has heard of it.
     fn open(&mut self, place: Place, common: &Common) -> io::Result<usize> {
-        let channel = common.member.connect(place.member)?;
+        let channel = common.member.fabric().call(place.member)?;
         let (lane, file) = Lane::create()?;
         if self.watch.holds(Role::Requester) {
             lane.requester().attend(common.barrier);
@@ -195,9 +195,10 @@ impl Lanes {
             engine: place.engine,
             member: common.member.id(),
             from_engine: self.engine,
+            identity: common.identity,
         };
         channel.send(&hello, &[file.as_fd()])?;
-        channel.send(&Message::Welcome, &[self.watch.as_fd()])?;
+        channel.send(&Message::Welcome(common.identity), &[self.watch.as_fd()])?;
         let index = self.outbound.vacant_key();
         Source::Outbound { engine: self.engine, index: index as u32 }.register(&channel, common)?;
         self.note_sibling(place, common);
@@ -222,7 +223,7 @@ impl Lanes {
         common: &Common,
     ) -> io::Result<()> {
         // A requester that has already left may still have datagrams in the lane.
-        match channel.send(&Message::Welcome, &[self.watch.as_fd()]) {
+        match channel.send(&Message::Welcome(common.identity), &[self.watch.as_fd()]) {
             Err(error)
                 if !matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
             {

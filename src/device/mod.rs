@@ -2,9 +2,11 @@
 //!
 //! A [`Nic`] has a few *engines*. Each owns some QPs, with their lanes and the device's side of
 //! their CQs, under one lock. Locks are taken in this order: a driver's, the NIC's object
-//! table, one engine, a CQ or SRQ that several engines share, the key table.
+//! table, one engine, a CQ or SRQ that several engines share, the key table, the fault rules.
 
+mod aids;
 mod background;
+mod calls;
 pub mod cm;
 mod common;
 mod context;
@@ -13,6 +15,8 @@ mod datagram;
 mod direct;
 mod engine;
 mod express;
+mod faults;
+mod inquiry;
 mod key_cache;
 mod keys;
 mod lanes;
@@ -36,10 +40,13 @@ mod timers;
 mod upkeep;
 mod wqe;
 
+pub use aids::Aids;
 pub use background::RunningNic;
 pub use common::Incident;
 #[cfg(loom)]
 pub use cq::CqWriter;
+pub use faults::{FaultError, Faults, fired_rules};
+pub use inquiry::{Answer, Inquiry, Reply, inquire};
 pub use nic::{Nic, NicConfig};
 pub use port::{GidEntry, GidType, Limits, is_this_host};
 pub use tally::sum_counters;

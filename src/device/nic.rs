@@ -1,11 +1,13 @@
 //! The NIC, and the two ways into its data path: a doorbell and a poll.
 
+use super::Aids;
 use super::common::{Common, Incident, bits};
 use super::engine::Engine;
 use super::lease::Watch;
 use super::objects::Objects;
 use crate::control::{
-    AsyncEvent, Counters, CqId, DoorbellPage, Error, EventQueue, OsContext, Progress, Result, SrqId,
+    AsyncEvent, Counters, CqId, DoorbellPage, Error, EventQueue, Identity, OsContext, Progress,
+    Result, SrqId,
 };
 use crate::link::{Fabric, Member};
 use crate::memory::sync::{Mutex, MutexGuard, lock};
@@ -29,6 +31,17 @@ pub struct NicConfig {
     pub fabric: Fabric,
     /// The chip to be.
     pub profile: Profile,
+    /// Who it is.
+    pub identity: Identity,
+    /// What it does to help with debugging.
+    pub aids: Aids,
+}
+
+impl NicConfig {
+    /// This process's first device, with no aids.
+    pub fn plain(fabric: Fabric, profile: Profile) -> Self {
+        Self { fabric, profile, identity: Identity::here(0), aids: Aids::default() }
+    }
 }
 
 /// An engine, and what can be seen of it without its lock.
@@ -78,12 +91,13 @@ pub struct Nic {
     pub(super) common: Arc<Common>,
     pub(super) lineage: Lineage,
     pub(super) profile: Profile,
+    name: String,
     objects: Mutex<Objects>,
 }
 
 impl Nic {
-    pub(super) fn new(NicConfig { fabric, profile }: NicConfig) -> Result<Self> {
-        let common = Arc::new(Common::new(Member::join(fabric)?)?);
+    pub(super) fn new(NicConfig { fabric, profile, identity, aids }: NicConfig) -> Result<Self> {
+        let common = Arc::new(Common::new(Member::join(fabric)?, identity, aids)?);
         // Threads may be pinned one to a core, so this thread's own affinity says too little.
         let cores = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN).ok().flatten();
         let engines = (cores.unwrap_or(1) as usize).clamp(1, MAX_ENGINES);
@@ -104,6 +118,7 @@ impl Nic {
             common,
             lineage: Lineage::current(),
             profile,
+            name: identity.name(),
             objects: Mutex::new(Objects::new(engines)),
         })
     }
@@ -115,6 +130,11 @@ impl Nic {
 
     pub(super) fn objects(&self) -> Result<MutexGuard<'_, Objects>> {
         self.check_owner().map(|()| lock(&self.objects))
+    }
+
+    /// The name that verbs gives it.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     /// The fabric that it is on.

@@ -1,6 +1,7 @@
 //! A QP in the device: its attributes, its changes of state, and how it stops.
 
 use super::context::{Context, Deferred};
+use super::faults::Meddling;
 use super::port::Destination;
 use super::requester::Requester;
 use super::responder::Responder;
@@ -31,6 +32,10 @@ pub struct Qp {
     pub failure: Option<Arc<Cause>>,
     /// Why UD receives failed, for those whose completions are unread.
     pub receive_failures: VecDeque<Arc<Cause>>,
+    /// Its place among the QPs that the NIC has made, from 1. Unlike its number, that is the same
+    /// on every run.
+    pub nth: u64,
+    pub meddling: Option<Box<Meddling>>,
 }
 
 impl Qp {
@@ -50,7 +55,15 @@ impl Qp {
             destination: None,
             failure: None,
             receive_failures: VecDeque::new(),
+            nth: 0,
+            meddling: None,
         })
+    }
+
+    /// Closes the short ways for good.
+    pub fn watch(&mut self) {
+        (self.sq.is_watched, self.rq.is_watched, self.sq.express) = (true, true, false);
+        self.sq.grants.clear();
     }
 
     /// The QP that an RC QP is connected to.
@@ -95,6 +108,9 @@ impl Qp {
             _ => {}
         }
         self.state = to;
+        if matches!(from, QpState::Rtr | QpState::Sqe) {
+            self.meddling.iter_mut().for_each(|meddling| meddling.restart());
+        }
         // A peer's number that is too large for any QP here must not pass for a smaller one.
         let (own, peer) =
             (self.number.0, Some(self.peer().0).filter(|&peer| peer < 1 << 20).unwrap_or(0));
@@ -160,6 +176,7 @@ impl Qp {
         if self.recv_cq != self.send_cq {
             cx.complete(self.recv_cq, cqe, true);
         }
+        cx.release_held();
         if self.rq.is_shared() {
             cx.common.events.push(AsyncEvent::LastWqeReached(self.number));
         }

@@ -10,7 +10,7 @@ use super::placed::{Placed, Placements};
 use super::port::{Destination, MAX_CQ, MAX_QP};
 use super::receives::ReceiveReader;
 use crate::control::{
-    AsyncEvent, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Progress,
+    AsyncEvent, Call, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Progress,
     QpAttributes, QpNum, QpSpec, ReceiveSource, Result, Side, SrqId, SrqSpec, within,
 };
 use crate::memory::{DoorbellRegister, Words};
@@ -109,11 +109,13 @@ impl Control for Nic {
     }
 
     fn create_cq(&self, spec: CqSpec) -> Result<CqId> {
-        let toggles = self.profile == Profile::Thor2;
-        self.objects()?
-            .cqs
-            .insert(|id| CqWriter::new(CqId(id), spec, toggles).map(Queue::new))
-            .map(CqId)
+        self.control(Call::CreateCq, || {
+            let toggles = self.profile == Profile::Thor2;
+            self.objects()?
+                .cqs
+                .insert(|id| CqWriter::new(CqId(id), spec, toggles).map(Queue::new))
+                .map(CqId)
+        })
     }
 
     fn attach_channel(&self, cq: CqId, channel: Arc<EventQueue<CqId>>) -> Result<()> {
@@ -121,7 +123,7 @@ impl Control for Nic {
     }
 
     fn resize_cq(&self, cq: CqId, ring: Words) -> Result<()> {
-        self.with_cq(cq, |writer| writer.resize(ring))?
+        self.control(Call::ResizeCq, || self.with_cq(cq, |writer| writer.resize(ring))?)
     }
 
     fn check_cq(&self, cq: CqId) -> Result<()> {
@@ -135,81 +137,95 @@ impl Control for Nic {
     }
 
     fn destroy_cq(&self, cq: CqId) -> Result<()> {
-        let mut objects = self.objects()?;
-        let queue = objects.cqs.remove(cq.0)?;
-        self.common.cq_engines(cq).store(0, Release);
-        self.displace(&queue, CQS, cq.0);
-        drop(queue);
-        self.common.events.discard(|&event| event == AsyncEvent::CqError(cq));
-        Ok(())
+        self.control(Call::DestroyCq, || {
+            let mut objects = self.objects()?;
+            let queue = objects.cqs.remove(cq.0)?;
+            self.common.cq_engines(cq).store(0, Release);
+            self.displace(&queue, CQS, cq.0);
+            drop(queue);
+            self.common.events.discard(|&event| event == AsyncEvent::CqError(cq));
+            Ok(())
+        })
     }
 
     fn create_srq(&self, SrqSpec { pd, receives }: SrqSpec) -> Result<SrqId> {
-        let mut objects = self.objects()?;
-        objects.pds.get(pd.0)?;
-        let id =
-            objects.srqs.insert(|_| Ok((pd, Queue::new(ReceiveReader::new(receives, pd)?))))?;
-        objects.pds.count_user(pd.0, 1);
-        Ok(SrqId(id))
+        self.control(Call::CreateSrq, || {
+            let mut objects = self.objects()?;
+            objects.pds.get(pd.0)?;
+            let id =
+                objects.srqs.insert(|_| Ok((pd, Queue::new(ReceiveReader::new(receives, pd)?))))?;
+            objects.pds.count_user(pd.0, 1);
+            Ok(SrqId(id))
+        })
     }
 
     fn set_srq_limit(&self, srq: SrqId, limit: u32) -> Result<()> {
-        self.with_srq(srq, |reader| {
-            within("srq_limit", limit, reader.capacity()).map(|()| reader.limit = limit)
-        })?
+        self.control(Call::ModifySrq, || {
+            self.with_srq(srq, |reader| {
+                within("srq_limit", limit, reader.capacity()).map(|()| reader.limit = limit)
+            })?
+        })
     }
 
     fn srq_limit(&self, srq: SrqId) -> Result<u32> {
-        self.with_srq(srq, |reader| reader.limit)
+        self.control(Call::QuerySrq, || self.with_srq(srq, |reader| reader.limit))
     }
 
     fn destroy_srq(&self, srq: SrqId) -> Result<()> {
-        let mut objects = self.objects()?;
-        let (pd, queue) = objects.srqs.remove(srq.0)?;
-        objects.pds.count_user(pd.0, -1);
-        self.displace(&queue, SRQS, srq.0);
-        self.common.events.discard(|&event| event == AsyncEvent::SrqLimitReached(srq));
-        Ok(())
+        self.control(Call::DestroySrq, || {
+            let mut objects = self.objects()?;
+            let (pd, queue) = objects.srqs.remove(srq.0)?;
+            objects.pds.count_user(pd.0, -1);
+            self.displace(&queue, SRQS, srq.0);
+            self.common.events.discard(|&event| event == AsyncEvent::SrqLimitReached(srq));
+            Ok(())
+        })
     }
 
     fn create_qp(&self, spec: QpSpec) -> Result<QpNum> {
-        let mut objects = self.objects()?;
-        if objects.qps.len() == MAX_QP {
-            return Err(Error::Exhausted { what: "QPs", limit: MAX_QP });
-        }
-        objects.pds.get(spec.pd.0)?;
-        let srq = if let ReceiveSource::Shared(srq) = spec.receives { Some(srq) } else { None };
-        let cqs = [spec.send_cq, spec.recv_cq];
-        let engine = objects.choose_engine(cqs, srq)?;
-        let uses = QpUses { pd: spec.pd, cqs, srq, transport: spec.transport, engine };
-        let number = objects.next_number(&uses, &self.common.member)?;
-        for cq in cqs {
-            self.place(objects.cqs.get(cq.0)?, CQS, cq.0, engine);
-            self.common.cq_engines(cq).fetch_or(1 << engine, Release);
-        }
-        if let Some(srq) = srq {
-            self.place(&mut objects.srqs.get(srq.0)?.1, SRQS, srq.0, engine);
-        }
-        self.cells[engine].engine.lock().add_qp(number, spec)?;
-        objects.add_qp(number, uses);
-        Ok(number)
+        self.control(Call::CreateQp, || {
+            let mut objects = self.objects()?;
+            if objects.qps.len() == MAX_QP {
+                return Err(Error::Exhausted { what: "QPs", limit: MAX_QP });
+            }
+            objects.pds.get(spec.pd.0)?;
+            let srq = if let ReceiveSource::Shared(srq) = spec.receives { Some(srq) } else { None };
+            let cqs = [spec.send_cq, spec.recv_cq];
+            let engine = objects.choose_engine(cqs, srq)?;
+            let uses = QpUses { pd: spec.pd, cqs, srq, transport: spec.transport, engine };
+            let number = objects.next_number(&uses, &self.common.member)?;
+            for cq in cqs {
+                self.place(objects.cqs.get(cq.0)?, CQS, cq.0, engine);
+                self.common.cq_engines(cq).fetch_or(1 << engine, Release);
+            }
+            if let Some(srq) = srq {
+                self.place(&mut objects.srqs.get(srq.0)?.1, SRQS, srq.0, engine);
+            }
+            self.cells[engine].engine.lock().add_qp(number, spec)?;
+            objects.add_qp(number, uses);
+            Ok(number)
+        })
     }
 
     fn modify_qp(&self, qp: QpNum, change: &QpAttributes) -> Result<()> {
-        let destination = change.path.map(Destination::resolve).transpose()?;
-        self.with_qp(qp, |engine, slot| engine.modify_qp(slot, change, destination))?
+        self.control(Call::ModifyQp, || {
+            let destination = change.path.map(Destination::resolve).transpose()?;
+            self.with_qp(qp, |engine, slot| engine.modify_qp(slot, change, destination))?
+        })
     }
 
     fn query_qp(&self, qp: QpNum) -> Result<QpAttributes> {
-        self.with_qp(qp, Engine::query_qp)
+        self.control(Call::QueryQp, || self.with_qp(qp, Engine::query_qp))
     }
 
     fn destroy_qp(&self, qp: QpNum) -> Result<()> {
-        let mut objects = self.objects()?;
-        self.with_qp(qp, Engine::remove_qp)?;
-        self.common.events.discard(|event| event.qp() == Some(qp));
-        objects.remove_qp(qp);
-        Ok(())
+        self.control(Call::DestroyQp, || {
+            let mut objects = self.objects()?;
+            self.with_qp(qp, Engine::remove_qp)?;
+            self.common.events.discard(|event| event.qp() == Some(qp));
+            objects.remove_qp(qp);
+            Ok(())
+        })
     }
 
     fn cause(&self, qp: QpNum, side: Side) -> Option<Arc<Cause>> {

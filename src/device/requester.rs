@@ -73,6 +73,7 @@ pub struct Requester {
     draining: Option<(u32, bool)>,
     /// Whether the short ways are open: it is an open RC QP that is not draining.
     pub express: bool,
+    pub is_watched: bool,
     pub sender: Sender,
     /// Fragments of this attempt that await answers.
     pub in_flight: u32,
@@ -125,6 +126,7 @@ impl Requester {
             paused: false,
             draining: None,
             express: false,
+            is_watched: false,
             sender: Sender::new(),
             in_flight: 0,
             fetches: 0,
@@ -144,6 +146,7 @@ impl Requester {
     pub fn reset(&mut self) {
         *self = Self {
             sender: self.sender,
+            is_watched: self.is_watched,
             ..Self::idle(self.ring.clone(), self.variable, self.indices)
         };
     }
@@ -157,7 +160,10 @@ impl Requester {
             self.draining = None;
         }
         // Only an RC QP has a peer.
-        self.express = self.open && self.draining.is_none() && attributes.dest_qp.is_some();
+        self.express = self.open
+            && self.draining.is_none()
+            && attributes.dest_qp.is_some()
+            && !self.is_watched;
     }
 
     /// Stops sending, and disowns the answers that are still to come.
@@ -258,7 +264,10 @@ impl Qp {
                 .map(Outbound::announce)
                 .is_none()
                 && self.send_plain(lanes, cx).is_none()
-                && let Err(stop) = self.send_next(lanes, cx)
+                && let Err(stop) = match self.sq.is_watched {
+                    true => self.send_watched(lanes, cx),
+                    false => self.send_next(lanes, cx),
+                }
             {
                 self.stall(stop, lanes, cx);
                 break;
@@ -307,6 +316,17 @@ impl Qp {
         }
         scatter::copy(Direction::Gather, wqe.entries(), offset, target, self.pd, &mut cx.keys)
             .map_err(|fault| list_cause(self.sq.next.wqe.slot(), fault).into())
+    }
+
+    #[cold]
+    fn send_watched(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
+        self.meddle(lanes, cx)?;
+        let before = self.sq.next.route;
+        self.send_next(lanes, cx)?;
+        if self.sq.next.route != before {
+            self.on_fragment_sent();
+        }
+        Ok(())
     }
 
     /// Sends one fragment, or does one request that needs none.

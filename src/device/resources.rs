@@ -4,7 +4,7 @@ use super::Nic;
 use super::datagram::AddressHandle;
 use super::keys::Region;
 use super::port::{Destination, MAX_AH};
-use crate::control::{Access, AhId, Error, Key, OsContext, Path, PdId, Result, WindowType};
+use crate::control::{Access, AhId, Call, Error, Key, OsContext, Path, PdId, Result, WindowType};
 use crate::link::{GrantIssuer, Lane};
 use crate::memory::sync::lock;
 use crate::memory::{Registered, SharedMemory};
@@ -29,12 +29,12 @@ fn check_region(memory: &Registered, start: u64, access: Access) -> Result<()> {
 impl Nic {
     /// Makes a protection domain.
     pub fn alloc_pd(&self) -> Result<PdId> {
-        self.objects()?.pds.insert(|_| Ok(())).map(PdId)
+        self.control(Call::AllocPd, || self.objects()?.pds.insert(|_| Ok(())).map(PdId))
     }
 
     /// Destroys a protection domain that nothing uses.
     pub fn dealloc_pd(&self, pd: PdId) -> Result<()> {
-        self.objects()?.pds.remove(pd.0)
+        self.control(Call::DeallocPd, || self.objects()?.pds.remove(pd.0))
     }
 
     /// Registers memory, which requests will address from `start`. The key is local and remote.
@@ -45,12 +45,14 @@ impl Nic {
         start: u64,
         access: Access,
     ) -> Result<Key> {
-        check_region(&memory, start, access)?;
-        let mut objects = self.objects()?;
-        objects.pds.get(pd.0)?;
-        let key = self.common.keys_mut().add_region(pd, access, start, memory)?;
-        objects.pds.count_user(pd.0, 1);
-        Ok(key)
+        self.control(Call::RegMr, || {
+            check_region(&memory, start, access)?;
+            let mut objects = self.objects()?;
+            objects.pds.get(pd.0)?;
+            let key = self.common.keys_mut().add_region(pd, access, start, memory)?;
+            objects.pds.count_user(pd.0, 1);
+            Ok(key)
+        })
     }
 
     /// Replaces a region with another under the same key. A refusal leaves the old one as it was.
@@ -62,14 +64,16 @@ impl Nic {
         start: u64,
         access: Access,
     ) -> Result<()> {
-        check_region(&memory, start, access)?;
-        let mut objects = self.objects()?;
-        objects.pds.get(pd.0)?;
-        let old =
-            self.common.keys_mut().replace_region(Region { key, pd, access, start, memory })?;
-        objects.pds.count_user(pd.0, 1);
-        drop(objects);
-        self.withdraw(old)
+        self.control(Call::ReregMr, || {
+            check_region(&memory, start, access)?;
+            let mut objects = self.objects()?;
+            objects.pds.get(pd.0)?;
+            let old =
+                self.common.keys_mut().replace_region(Region { key, pd, access, start, memory })?;
+            objects.pds.count_user(pd.0, 1);
+            drop(objects);
+            self.withdraw(old)
+        })
     }
 
     /// Unbinds every window on a region.
@@ -79,9 +83,11 @@ impl Nic {
 
     /// Deregisters a region with no windows. On return, nothing touches its memory.
     pub fn deregister(&self, key: Key) -> Result<()> {
-        self.check_owner()?;
-        let region = self.common.keys_mut().remove_region(key)?;
-        self.withdraw(region)
+        self.control(Call::DeregMr, || {
+            self.check_owner()?;
+            let region = self.common.keys_mut().remove_region(key)?;
+            self.withdraw(region)
+        })
     }
 
     /// Ends every use of a region that has left the key table.
@@ -117,41 +123,49 @@ impl Nic {
 
     /// Makes a window, and gives its first key.
     pub fn alloc_window(&self, pd: PdId, kind: WindowType) -> Result<Key> {
-        let mut objects = self.objects()?;
-        objects.pds.get(pd.0)?;
-        let key = self.common.keys_mut().add_window(pd, kind)?;
-        objects.pds.count_user(pd.0, 1);
-        Ok(key)
+        self.control(Call::AllocMw, || {
+            let mut objects = self.objects()?;
+            objects.pds.get(pd.0)?;
+            let key = self.common.keys_mut().add_window(pd, kind)?;
+            objects.pds.count_user(pd.0, 1);
+            Ok(key)
+        })
     }
 
     /// Destroys the window that has, or has had, this key.
     pub fn dealloc_window(&self, key: Key) -> Result<()> {
-        let mut objects = self.objects()?;
-        let pd = self.common.keys_mut().remove_window(key)?;
-        objects.pds.count_user(pd.0, -1);
-        Ok(())
+        self.control(Call::DeallocMw, || {
+            let mut objects = self.objects()?;
+            let pd = self.common.keys_mut().remove_window(key)?;
+            objects.pds.count_user(pd.0, -1);
+            Ok(())
+        })
     }
 
     /// Makes an address handle.
     pub fn create_ah(&self, pd: PdId, path: Path) -> Result<AhId> {
-        let destination = Destination::resolve(path)?;
-        let mut objects = self.objects()?;
-        objects.pds.get(pd.0)?;
-        let mut handles = lock(&self.common.address_handles);
-        if handles.len() == MAX_AH {
-            return Err(Error::Exhausted { what: "address handles", limit: MAX_AH });
-        }
-        objects.pds.count_user(pd.0, 1);
-        Ok(AhId(handles.insert(AddressHandle { pd, destination }) as u32))
+        self.control(Call::CreateAh, || {
+            let destination = Destination::resolve(path)?;
+            let mut objects = self.objects()?;
+            objects.pds.get(pd.0)?;
+            let mut handles = lock(&self.common.address_handles);
+            if handles.len() == MAX_AH {
+                return Err(Error::Exhausted { what: "address handles", limit: MAX_AH });
+            }
+            objects.pds.count_user(pd.0, 1);
+            Ok(AhId(handles.insert(AddressHandle { pd, destination }) as u32))
+        })
     }
 
     /// Destroys an address handle.
     pub fn destroy_ah(&self, ah: AhId) -> Result<()> {
-        let mut objects = self.objects()?;
-        let handle = lock(&self.common.address_handles).try_remove(ah.0 as usize);
-        let handle =
-            handle.ok_or_else(|| Error::Invalid(format!("there is no address handle {ah}")))?;
-        objects.pds.count_user(handle.pd.0, -1);
-        Ok(())
+        self.control(Call::DestroyAh, || {
+            let mut objects = self.objects()?;
+            let handle = lock(&self.common.address_handles).try_remove(ah.0 as usize);
+            let handle =
+                handle.ok_or_else(|| Error::Invalid(format!("there is no address handle {ah}")))?;
+            objects.pds.count_user(handle.pd.0, -1);
+            Ok(())
+        })
     }
 }

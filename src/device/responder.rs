@@ -39,6 +39,7 @@ pub struct Responder {
     pub route_sent: Route,
     /// Whether a fragment with that route needs no further admission.
     settled: bool,
+    pub is_watched: bool,
     /// Whether it has had a fragment since it was reset.
     established: bool,
     pub access: Access,
@@ -60,6 +61,7 @@ impl Responder {
             expected: Route::new(),
             route_sent: Route::new(),
             settled: false,
+            is_watched: false,
             established: false,
             access: Access::empty(),
             takes_fetches: false,
@@ -93,7 +95,7 @@ impl Responder {
     /// Whether a whole message with the expected route can be taken with no more ado.
     #[inline(always)]
     pub fn awaits_message(&self) -> bool {
-        self.settled && self.within.is_none()
+        self.settled && self.within.is_none() && !self.is_watched
     }
 
     pub fn is_shared(&self) -> bool {
@@ -172,7 +174,7 @@ impl Qp {
             && if tag.last() { bytes == fragment.remaining } else { bytes < fragment.remaining }
             && fragment.remaining <= MAX_MESSAGE - self.rq.offset;
         if !in_sequence {
-            return refuse(Refusal::Malformed);
+            return refuse(self.refusal_of(fragment));
         }
         if kind.is_send() {
             self.accept_send(fragment, payload, cx)?;
@@ -228,6 +230,10 @@ impl Qp {
         Ok(())
     }
 
+    pub fn not_ready(&self) -> Refusal {
+        Refusal::NotReady { timer: self.attributes.min_rnr_timer.unwrap_or(0) }
+    }
+
     /// Takes the next receive, for the message that is arriving.
     #[inline(always)]
     pub fn take_receive(&mut self, cx: &mut Context) -> Verdict {
@@ -237,7 +243,7 @@ impl Qp {
             Source::Shared(srq) => take_shared(*srq, receive, cx),
         };
         let Some(taken) = taken else {
-            return refuse(Refusal::NotReady { timer: self.attributes.min_rnr_timer.unwrap_or(0) });
+            return refuse(self.not_ready());
         };
         self.rq.holds_receive = true;
         if taken { Ok(()) } else { refuse(Refusal::ReceiveMalformed) }
@@ -404,8 +410,10 @@ impl Qp {
         self.stop(self.record_failure(Cause::RefusedRequest { peer, request, refusal }, cx), cx);
         if self.rq.holds_receive {
             let cqe = self.fail_receive(match refusal {
-                Refusal::ReceiveTooShort { .. } => ReceiveStatus::LOCAL_LENGTH,
-                Refusal::ReceiveKey(_) => ReceiveStatus::LOCAL_PROTECTION,
+                _ if refusal.is_about_length() => ReceiveStatus::LOCAL_LENGTH,
+                Refusal::ReceiveKey(_) | Refusal::Injected { .. } => {
+                    ReceiveStatus::LOCAL_PROTECTION
+                }
                 Refusal::ReceiveMalformed => ReceiveStatus::LOCAL_QP_OPERATION,
                 Refusal::Invalidate(_) => ReceiveStatus::MEMORY_MANAGEMENT,
                 Refusal::Key(_) | Refusal::QpAccess(_) => ReceiveStatus::LOCAL_ACCESS,

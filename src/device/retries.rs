@@ -35,7 +35,13 @@ impl From<&Refusal> for Reply {
             | Transport(_)
             | OtherPeer(_)
             | Psn { .. }
+            | PortDown { .. }
+            | Partitioned(_)
             | QKey { .. } => Self::Silence,
+            Injected { status, .. } => Self::Fatal(match RequesterStatus(status) {
+                RequesterStatus::OK => RequesterStatus::BAD_RESPONSE,
+                status => status,
+            }),
             Key(_) | QpAccess(_) | Invalidate(_) => Self::Fatal(RequesterStatus::REMOTE_ACCESS),
             Mtu { .. } | Malformed | NoReadDepth | Misaligned { .. } | ReceiveTooShort { .. } => {
                 Self::Fatal(RequesterStatus::REMOTE_INVALID_REQUEST)
@@ -45,12 +51,21 @@ impl From<&Refusal> for Reply {
     }
 }
 
+impl Refusal {
+    /// Whether it gives a receive LOC_LEN_ERR.
+    pub(super) fn is_about_length(self) -> bool {
+        matches!(self, Self::ReceiveTooShort { .. })
+            || matches!(self, Self::Injected { status, .. } if status == RequesterStatus::REMOTE_INVALID_REQUEST.0)
+    }
+}
+
 fn status_of(cause: &Cause) -> RequesterStatus {
     match cause {
         Cause::LocalKey(_) => RequesterStatus::LOCAL_PROTECTION,
         Cause::TooLong { .. } | Cause::Malformed { fault: WqeFault::ShortData { .. }, .. } => {
             RequesterStatus::LOCAL_LENGTH
         }
+        Cause::Injected { status, .. } => *status,
         Cause::Window(_) => RequesterStatus::MEMORY_MANAGEMENT,
         Cause::RetriesExceeded { .. } => RequesterStatus::RETRIES_EXCEEDED,
         Cause::RnrRetriesExceeded { .. } => RequesterStatus::RNR_RETRIES_EXCEEDED,
@@ -140,10 +155,11 @@ impl Qp {
 
     /// The wait after a refusal is over.
     pub fn on_alarm(&mut self, lanes: &mut Lanes, cx: &mut Context) {
+        self.sq.paused = false;
         if self.transport == Transport::Ud {
+            self.sq.configure(&self.attributes, self.state);
             return self.on_datagram_alarm(lanes, cx);
         }
-        self.sq.paused = false;
         if let Some(last) = self.sq.silence.take() {
             let tries = self.sq.retries[0];
             if tries > self.attributes.retry_count.unwrap_or(0) {

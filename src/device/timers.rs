@@ -8,14 +8,14 @@ use std::collections::BinaryHeap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-/// Each timer is for one attempt of a QP, and is stale once that QP has begun another.
-pub struct Timers {
-    pending: BinaryHeap<Reverse<(Instant, Sender)>>,
+/// An engine's are each for one attempt of a QP, and stale once that QP has begun another.
+pub struct Timers<T = Sender> {
+    pending: BinaryHeap<Reverse<(Instant, T)>>,
     /// Readable, for the background thread, once the first is due.
     descriptor: TimerFd,
 }
 
-impl Timers {
+impl<T: Copy + Ord> Timers<T> {
     pub fn new() -> Result<Self> {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
         let descriptor =
@@ -23,7 +23,7 @@ impl Timers {
         Ok(Self { pending: BinaryHeap::new(), descriptor })
     }
 
-    pub fn start(&mut self, delay: Duration, alarm: Sender) {
+    pub fn start(&mut self, delay: Duration, alarm: T) {
         let now = Instant::now();
         let is_first = self.pending.peek().is_none_or(|Reverse((first, _))| now + delay < *first);
         self.pending.push(Reverse((now + delay, alarm)));
@@ -33,7 +33,7 @@ impl Timers {
     }
 
     /// Takes the alarms that are due at `now`.
-    pub fn take_due(&mut self, now: Instant) -> Vec<Sender> {
+    pub fn take_due(&mut self, now: Instant) -> Vec<T> {
         let mut due = Vec::new();
         while let Some(&Reverse((_, alarm))) =
             self.pending.peek().filter(|Reverse((at, _))| *at <= now)
@@ -43,11 +43,6 @@ impl Timers {
         }
         self.rearm(now);
         due
-    }
-
-    /// Drops the timers that are no longer wanted.
-    pub fn cancel(&mut self, slot: u32) {
-        self.pending.retain(|Reverse((_, alarm))| alarm.qp() != slot);
     }
 
     fn rearm(&self, now: Instant) {
@@ -62,7 +57,14 @@ impl Timers {
     }
 }
 
-impl AsFd for Timers {
+impl Timers {
+    /// Drops the timers that are no longer wanted.
+    pub fn cancel(&mut self, slot: u32) {
+        self.pending.retain(|Reverse((_, alarm))| alarm.qp() != slot);
+    }
+}
+
+impl<T> AsFd for Timers<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()
     }

@@ -11,6 +11,7 @@ use super::qp::Qp;
 use crate::control::{Key, QpAttributes, QpNum, QpSpec, Refusal, Result};
 use crate::link::{GrantOffer, Lane, Message, Received};
 use std::fs::File;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The most messages, or batches of fragments, taken from one peer in one go.
 const PER_TURN: usize = 1024;
@@ -19,16 +20,31 @@ impl Engine {
     pub fn add_qp(&mut self, number: QpNum, spec: QpSpec) -> Result<()> {
         let slot = self.qps.vacant_key();
         let mut qp = Qp::new(number, slot as u32, spec)?;
+        qp.nth = self.cx.common.qps_made.fetch_add(1, Relaxed) + 1;
+        if self.cx.is_watched {
+            qp.watch();
+        }
         qp.sq.sender = Sender::new().with_qp(qp.slot).with_attempt(self.cx.next_attempt());
         self.qps.insert(qp);
         self.cx.common.set_home(number, Some(Home { engine: self.index, slot }));
         Ok(())
     }
 
+    /// From now on takes no short way, and lets no peer take one.
+    pub fn watch(&mut self) {
+        if !std::mem::replace(&mut self.cx.is_watched, true) {
+            for slot in self.qps.iter().map(|(slot, _)| slot).collect::<Vec<_>>() {
+                self.revoke_grants_of(slot);
+                self.qps[slot].watch();
+            }
+        }
+    }
+
     pub fn remove_qp(&mut self, slot: usize) {
         self.revoke_grants_of(slot);
         let mut qp = self.qps.remove(slot);
         qp.reset(&mut self.cx);
+        self.cx.release_held();
         self.cx.common.set_home(qp.number, None);
         self.settle();
     }
@@ -45,6 +61,7 @@ impl Engine {
         self.revoke_grants_of(slot);
         let qp = &mut self.qps[slot];
         qp.modify(change, destination, &mut self.cx)?;
+        self.cx.release_held();
         qp.transmit(&mut self.lanes, &mut self.cx);
         self.settle();
         Ok(())

@@ -1,11 +1,12 @@
 //! The socket beside a lane.
 
 use super::GrantOffer;
+use crate::control::Identity;
 use crate::memory::{Uninherited, receive_with_descriptors, uncancelled};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{
     AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, accept4, connect,
-    sendmsg, socket,
+    getsockopt, sendmsg, socket, sockopt,
 };
 use serde::{Deserialize, Serialize};
 use std::io::{self, IoSlice};
@@ -24,15 +25,19 @@ pub enum Message {
         member: u64,
         /// The requester's engine.
         from_engine: u8,
+        /// Who the requester is.
+        identity: Identity,
     },
     /// The requester's second and the responder's first. It carries the sender's waker.
-    Welcome,
+    Welcome(Identity),
     /// Stands in for the waker, if there was no descriptor free to take it.
     Wake,
     /// The requester may use a shared region directly. It carries the region's memfd.
     Grant(GrantOffer),
     /// Some grants have ended, so their memory can be unmapped.
     Revoked,
+    /// In place of a greeting. It carries a memfd, for a question and then its answer.
+    Inquiry,
 }
 
 /// What a channel had to give.
@@ -53,6 +58,7 @@ pub struct Channel {
     /// The eventfd that wakes the peer. A socket would pull the peer onto the waker's core.
     waker: Option<OwnedFd>,
     welcomed: bool,
+    peer: Option<Identity>,
 }
 
 impl Channel {
@@ -67,13 +73,13 @@ impl Channel {
     pub(super) fn connect(address: &UnixAddr) -> io::Result<Self> {
         let socket = Self::new_socket()?;
         connect(socket.as_raw_fd(), address)?;
-        Ok(Self { socket, waker: None, welcomed: false })
+        Ok(Self { socket, waker: None, welcomed: false, peer: None })
     }
 
     /// Takes the next caller.
     pub fn accept(listener: BorrowedFd<'_>) -> io::Result<Self> {
         let socket = Uninherited::open(|| Ok(accept4(listener, Self::FLAGS)?))?;
-        Ok(Self { socket, waker: None, welcomed: false })
+        Ok(Self { socket, waker: None, welcomed: false, peer: None })
     }
 
     /// Sends a message with at most one descriptor.
@@ -108,7 +114,10 @@ impl Channel {
                 Err(_) => return Received::Closed,
             };
         let Ok(message) = postcard::from_bytes(&bytes[..length]) else { return Received::Closed };
-        if matches!(message, Message::Welcome) {
+        if let Message::Hello { identity, .. } | Message::Welcome(identity) = message {
+            self.peer = Some(identity);
+        }
+        if matches!(message, Message::Welcome(_)) {
             // It is written under the engine's lock.
             let never_blocks = |waker: &OwnedFd| {
                 fcntl(waker, FcntlArg::F_GETFL)
@@ -117,6 +126,21 @@ impl Channel {
             (self.waker, self.welcomed) = (descriptors.pop().filter(never_blocks), true);
         }
         Received::Message(message, descriptors)
+    }
+
+    /// The NIC at the other end, once it has said who it is.
+    pub fn peer(&mut self) -> Option<Identity> {
+        if self.peer.is_none() {
+            // That is the first thing that it says.
+            uncancelled(|| self.receive());
+        }
+        self.peer
+    }
+
+    /// The process at the other end, as the kernel has it.
+    pub fn process(&self) -> Option<u32> {
+        let credentials = getsockopt(&*self.socket, sockopt::PeerCredentials).ok()?;
+        u32::try_from(credentials.pid()).ok().filter(|&process| process != 0)
     }
 
     /// Adds `reason` to the peer's eventfd.

@@ -33,7 +33,8 @@ pub struct Tag {
     /// The sender's path MTU, as [`crate::control::Mtu`] numbers it.
     #[bits(3)]
     pub mtu: u8,
-    __: bool,
+    /// A fault rule wants it refused. Its immediate is the status, and its address the rule.
+    pub doomed: bool,
 }
 
 /// Between whom a fragment goes, and its place in their sequence.

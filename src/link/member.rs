@@ -22,7 +22,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 /// QP numbers in a block.
 pub const BLOCK_SIZE: u32 = 64;
 /// Changes with the layout of lanes or messages. Members with different formats cannot talk.
-const LINK_FORMAT: u32 = 1;
+const LINK_FORMAT: u32 = 2;
 /// UD numbers stay below 65,536, since Broadcom's provider damages higher ones.
 const FIRST_RC_BLOCK: u32 = (1 << 16) / BLOCK_SIZE;
 const BLOCKS: u32 = (1 << 20) / BLOCK_SIZE;
@@ -66,6 +66,21 @@ fn try_lock(file: &File, at: u64) -> io::Result<bool> {
         Ok(_) => Ok(true),
         Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(false),
         Err(error) => Err(error.into()),
+    }
+}
+
+impl Fabric {
+    /// The ids of its members, some of which may have died.
+    pub(crate) fn members(&self) -> io::Result<Vec<u64>> {
+        let names = fs::read_dir(self.path())?.flatten().map(|entry| entry.file_name());
+        let sockets = names.filter_map(|name| parse_socket_name(name.to_str()?));
+        Ok(sockets.filter(|&(format, _)| format == LINK_FORMAT).map(|(_, id)| id).collect())
+    }
+
+    /// Connects to a member. It does not wait for that member to run.
+    #[doc(hidden)]
+    pub fn call(&self, member: u64) -> io::Result<Channel> {
+        self.with_socket(&socket_name(member), Channel::connect)
     }
 }
 
@@ -176,11 +191,6 @@ impl Member {
         }
         let word = u64::from_le_bytes(word);
         Ok((word != 0).then_some(Place { member: word >> 8, engine: word as u8 }))
-    }
-
-    /// Connects to a member. It does not wait for that member to run.
-    pub fn connect(&self, member: u64) -> io::Result<Channel> {
-        self.fabric.with_socket(&socket_name(member), Channel::connect)
     }
 
     /// The socket on which other members call.

@@ -37,8 +37,15 @@ impl ServingRing {
     /// or an atomic is answered by writing to the payload.
     #[inline(always)]
     pub fn peek(&self) -> Option<(Fragment, Option<Span<'_>>)> {
-        let (fragment, pool_at) = self.lane.read(self.served)?;
-        Some((fragment, self.lane.payload(self.served, pool_at, fragment.tag.length().into())))
+        self.peek_back(0)
+    }
+
+    /// The same for a fragment that has been passed, and not yet acknowledged.
+    #[inline(always)]
+    pub fn peek_back(&self, back: u32) -> Option<(Fragment, Option<Span<'_>>)> {
+        let sequence = self.served.wrapping_sub(back);
+        let (fragment, pool_at) = self.lane.read(sequence)?;
+        Some((fragment, self.lane.payload(sequence, pool_at, fragment.tag.length().into())))
     }
 
     /// Accepts up to `max` fragments, for as long as `take` gives something for them.

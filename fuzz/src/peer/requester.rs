@@ -24,13 +24,18 @@ impl Requester {
     pub fn connect(program: &Program) -> Self {
         let member = &IDENTITY.member;
         let place = member.find(program.qps[0].number).unwrap().unwrap();
-        let mut socket = Socket(member.connect(place.member).unwrap());
+        let mut socket = Socket(member.fabric().call(place.member).unwrap());
         let (lane, file) = Lane::create().unwrap();
-        let hello = Message::Hello { engine: place.engine, member: member.id(), from_engine: 0 };
+        let hello = Message::Hello {
+            engine: place.engine,
+            member: member.id(),
+            from_engine: 0,
+            identity: Default::default(),
+        };
         socket.0.send(&hello, &[file.as_fd()]).unwrap();
-        socket.0.send(&Message::Welcome, &[IDENTITY.waker.as_fd()]).unwrap();
+        socket.0.send(&Message::Welcome(Default::default()), &[IDENTITY.waker.as_fd()]).unwrap();
         socket.wait_for(PollFlags::POLLIN);
-        assert!(matches!(socket.0.receive(), Received::Message(Message::Welcome, _)));
+        assert!(matches!(socket.0.receive(), Received::Message(Message::Welcome(_), _)));
         let streams = [(Psn::from_bits(FIRST_PSN), None); 4];
         Self { socket, ring: RequestRing::new(lane), sent: 0, streams }
     }

@@ -31,7 +31,7 @@ impl Responder {
             panic!("the device did not begin with a greeting");
         };
         let lane = Lane::attach(&descriptors.pop().unwrap().into()).unwrap();
-        socket.0.send(&Message::Welcome, &[IDENTITY.waker.as_fd()]).unwrap();
+        socket.0.send(&Message::Welcome(Default::default()), &[IDENTITY.waker.as_fd()]).unwrap();
         let (issuer, ring) = (GrantIssuer::new(lane.clone()), ServingRing::new(lane));
         Some(Self { socket, ring, served: 0, issuer, tickets: Vec::new(), granted: Vec::new() })
     }

@@ -15,11 +15,10 @@ const COUNTERS_VARIABLE: &str = "BNXT_RE_COUNTERS";
 const FOREIGN_SIZES: [&str; 2] = ["SLURM_STEP_NUM_TASKS", "PMI_SIZE"];
 
 /// Opens a job's device number `index`, with its counters where `bnxt-re run` will find them.
-pub(crate) fn open_device(fabric: &Fabric, index: usize) -> crate::Result<Device> {
-    let device = Device::open_on(fabric)?;
+pub(crate) fn open_device(fabric: &Fabric, rank: usize, index: usize) -> crate::Result<Device> {
+    let device = Device::builder().fabric(fabric).rank(rank as u32).number(index as u8).open()?;
     if let Some(folder) = variable(COUNTERS_VARIABLE) {
-        inspect::nic(&device)
-            .keep_counters_in(&Path::new(&folder).join(format!("bnxt_re{index}")))?;
+        inspect::nic(&device).keep_counters_in(&Path::new(&folder).join(device.name()))?;
     }
     Ok(device)
 }

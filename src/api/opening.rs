@@ -1,0 +1,61 @@
+//! Choosing how a device is opened.
+
+use super::Device;
+use crate::control::{Identity, Result};
+use crate::device::{Aids, Faults, NicConfig};
+use crate::link::Fabric;
+use bnxt_re_hw::Profile;
+
+/// Settings for opening a [`Device`]. What is not set comes from the environment, as
+/// `bnxt-re run` leaves it.
+#[derive(Clone, Debug, Default)]
+#[must_use = "call `open`"]
+pub struct DeviceBuilder {
+    fabric: Option<Fabric>,
+    profile: Option<Profile>,
+    number: u8,
+    rank: Option<u32>,
+    faults: Option<Faults>,
+}
+
+impl DeviceBuilder {
+    /// Opens it on this fabric.
+    pub fn fabric(self, fabric: &Fabric) -> Self {
+        Self { fabric: Some(fabric.clone()), ..self }
+    }
+
+    /// Makes it this chip.
+    pub fn profile(self, profile: Profile) -> Self {
+        Self { profile: Some(profile), ..self }
+    }
+
+    /// Names it `bnxt_re` and this number, for fault rules and reports. It is 0 by default.
+    pub fn number(self, number: u8) -> Self {
+        Self { number, ..self }
+    }
+
+    /// Says which rank of a job it belongs to, for the same.
+    pub fn rank(self, rank: u32) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+
+    /// Injects these faults from the start.
+    pub fn faults(self, faults: Faults) -> Self {
+        Self { faults: Some(faults), ..self }
+    }
+
+    /// Opens it.
+    pub fn open(self) -> Result<Device> {
+        let (mut aids, mut identity) = (Aids::from_env()?, Identity::here(self.number));
+        identity.rank = self.rank.or(identity.rank);
+        if let Some(faults) = self.faults {
+            aids.faults = faults;
+        }
+        Device::start(NicConfig {
+            fabric: self.fabric.map_or_else(Fabric::from_env, Ok)?,
+            profile: self.profile.map_or_else(Device::profile_from_env, Ok)?,
+            identity,
+            aids,
+        })
+    }
+}

@@ -1,0 +1,53 @@
+//! The debugging aids that a NIC is opened with.
+
+use super::Faults;
+use crate::control::{Error, Result};
+use std::path::PathBuf;
+
+/// Which aids are on. By default none is.
+#[derive(Clone, Debug, Default)]
+pub struct Aids {
+    /// Whether explanations go to standard error as they arise.
+    pub explain: bool,
+    /// Whether to look for bugs that pass by luck.
+    pub check: bool,
+    /// What to trace, if anything.
+    pub trace: Option<String>,
+    /// The faults to inject, and the seed for chaos.
+    pub faults: Faults,
+    /// The folder in which to leave reports for a launcher.
+    pub reports: Option<PathBuf>,
+}
+
+impl Aids {
+    /// The variable behind [`Self::explain`].
+    pub const EXPLAIN: &str = "BNXT_RE_EXPLAIN";
+    /// The variable behind [`Self::check`].
+    pub const CHECK: &str = "BNXT_RE_CHECK";
+    /// The variable behind [`Self::trace`].
+    pub const TRACE: &str = "BNXT_RE_TRACE";
+    /// The variable behind [`Self::faults`].
+    pub const FAULTS: &str = "BNXT_RE_FAULTS";
+    /// The variable behind [`Self::reports`].
+    pub const REPORTS: &str = "BNXT_RE_REPORTS";
+
+    /// The aids that the environment asks for.
+    pub fn from_env() -> Result<Self> {
+        let value = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let text = |name| value(name).map(|value| value.to_string_lossy().into_owned());
+        let is_on = |name| text(name).is_some_and(|text| text != "0");
+        let faults = text(Self::FAULTS).unwrap_or_default().parse();
+        Ok(Self {
+            explain: is_on(Self::EXPLAIN),
+            check: is_on(Self::CHECK),
+            trace: text(Self::TRACE),
+            faults: faults.map_err(|error| Error::Invalid(format!("{}: {error}", Self::FAULTS)))?,
+            reports: value(Self::REPORTS).map(PathBuf::from),
+        })
+    }
+
+    /// Whether every request must take the long way through the device, where they all look.
+    pub(super) fn watch(&self) -> bool {
+        self.check || self.trace.is_some() || !self.faults.is_empty()
+    }
+}

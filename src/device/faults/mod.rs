@@ -1,0 +1,13 @@
+//! Injected faults, and chaos: the rules, and what they do to calls, requests and completions.
+
+mod chaos;
+mod injector;
+mod plan;
+mod requests;
+mod rule;
+mod words;
+
+pub use chaos::HeldCompletions;
+pub use injector::{Injector, fired_rules};
+pub use plan::{FaultError, Faults};
+pub use requests::Meddling;

@@ -1,0 +1,275 @@
+//! What the rules do to a QP's requests and receives.
+
+use super::chaos::Whim;
+use super::injector::{Occasions, State};
+use super::rule::{Effect, Rule, takes_receive};
+use super::words::Trigger;
+use crate::control::{Cause, Identity, Refusal, RuleNumber, Transport};
+use crate::device::context::Context;
+use crate::device::lanes::Lanes;
+use crate::device::qp::Qp;
+use crate::device::requester::Stop;
+use crate::device::responder::{Verdict, refuse};
+use crate::link::{FRAGMENT_BYTES, Fragment, MAX_FRAGMENT_BYTES, Route, Tag};
+use bnxt_re_hw::{RequesterStatus, WqeType};
+use std::time::Duration;
+
+/// How long to wait for a new peer to say who it is, while there is a partition.
+const INTRODUCTION: Duration = Duration::from_millis(1);
+
+/// What is in store for one request, or for one receive.
+#[derive(Clone, Copy)]
+enum Doom {
+    Status(RequesterStatus, RuleNumber),
+    /// RNR NAKs still to come.
+    Rnr(u64),
+}
+
+/// One QP's dealings with the rules.
+#[derive(Default)]
+pub struct Meddling {
+    occasions: Occasions,
+    pub(super) whim: Whim,
+    /// The first WQE that has not been judged. Resending judges none again.
+    unjudged: Option<u32>,
+    /// These are for the WQE that was judged last. None follows it until they are spent.
+    delay: Duration,
+    doom: Option<Doom>,
+    /// Whether the fragment at the cursor has been booked against a bandwidth cap.
+    is_booked: bool,
+    /// The last message that was judged as it arrived, and what became of it.
+    arrival: Option<Route>,
+    receive_doom: Option<Doom>,
+}
+
+impl Meddling {
+    /// The QP is about to send afresh.
+    pub fn restart(&mut self) {
+        (self.unjudged, self.delay, self.doom, self.arrival) = Default::default();
+    }
+}
+
+fn is_remote(status: RequesterStatus) -> bool {
+    use RequesterStatus as S;
+    matches!(status, S::REMOTE_INVALID_REQUEST | S::REMOTE_ACCESS | S::REMOTE_OPERATION)
+}
+
+/// Whether a request can have an effect. Nobody answers a datagram, a bind or an invalidation.
+fn can_have(effect: Effect, kind: WqeType, transport: Transport) -> bool {
+    use RequesterStatus as S;
+    let is_answered =
+        transport == Transport::Rc && (kind.is_send() || kind.is_write() || kind.fetches());
+    match effect {
+        Effect::Rnr(_) | Effect::Status(S::RNR_RETRIES_EXCEEDED) => {
+            is_answered && takes_receive(kind)
+        }
+        Effect::Status(S::RETRIES_EXCEEDED | S::BAD_RESPONSE) => is_answered,
+        Effect::Status(status) => is_answered || !is_remote(status),
+        _ => true,
+    }
+}
+
+impl Qp {
+    fn meddling(&mut self) -> &mut Meddling {
+        self.meddling.get_or_insert_default()
+    }
+
+    /// The first doom, and all the delay, that the rules give this occasion.
+    fn judge(
+        &mut self,
+        suits: impl Fn(&Rule) -> bool,
+        state: &mut State,
+        cx: &Context,
+    ) -> (Option<Doom>, Duration) {
+        let (number, nth) = (self.number, self.nth);
+        let suits = |rule: &Rule| {
+            suits(rule)
+                && rule.qp.is_none_or(|qp| qp == number)
+                && rule.nth_qp.is_none_or(|wanted| wanted == nth)
+        };
+        let (mut doom, mut delay) = (None, Duration::ZERO);
+        for (rule, effect) in state.judge(suits, &mut self.meddling().occasions, nth, &cx.common) {
+            match effect {
+                Effect::Status(status) => _ = doom.get_or_insert(Doom::Status(status, rule)),
+                Effect::Rnr(times) => _ = doom.get_or_insert(Doom::Rnr(times)),
+                Effect::Delay(more) => delay += more,
+                Effect::Errno(_) | Effect::Device(_) => {}
+            }
+        }
+        (doom, delay)
+    }
+
+    /// Comes before each fragment that a watched QP sends.
+    #[inline(never)]
+    pub fn meddle(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
+        let at = self.sq.next;
+        let (true, Ok(wqe)) = (cx.common.injector.is_used(), self.sq.wqe_at(at.wqe.slot())) else {
+            return Ok(());
+        };
+        let (kind, length, transport) = (wqe.kind, wqe.header.length(), self.transport);
+        let (index, after) = (at.wqe.index(), self.sq.index_after(at.wqe.index()));
+        let common = cx.common.clone();
+        let mut state = common.injector.lock();
+        if at.offset == 0 && self.meddling().unjudged.is_none_or(|first| first == index) {
+            let suits = |rule: &Rule| {
+                matches!(rule.on, Some(Trigger::Request(of)) if of.is_empty() || of.contains(&kind))
+                    && can_have(rule.effect, kind, transport)
+            };
+            let (doom, delay) = self.judge(suits, &mut state, cx);
+            let dawdle = state.chaos.map(|seed| self.dawdle(seed, kind, cx)).unwrap_or_default();
+            let meddling = self.meddling();
+            (meddling.unjudged, meddling.doom, meddling.delay) =
+                (Some(after), doom, delay + dawdle);
+        }
+        let is_newest = self.meddling().unjudged == Some(after);
+        if is_newest && !self.meddling().delay.is_zero() {
+            let delay = std::mem::take(&mut self.meddling().delay);
+            return self.hold(delay, cx);
+        }
+        let leaves = kind.is_send() || kind.is_write() || kind.fetches();
+        let lane = self.sq.lane.and_then(|lane| lanes.outbound.get_mut(lane as usize));
+        if let Some(lane) = lane.filter(|_| leaves && transport == Transport::Rc) {
+            let peer = lane.channel.peer();
+            if let Some(refusal) = state.obstacle(common.identity, peer) {
+                drop(state);
+                self.await_answers()?;
+                self.on_refusal(at, refusal, cx);
+                return Err(Stop::Handled);
+            }
+            if peer.is_none() && state.is_partitioned() {
+                return self.hold(INTRODUCTION, cx);
+            }
+        }
+        if let Some(doom) = self.meddling().doom.filter(|_| is_newest) {
+            drop(state);
+            return self.meet(doom, kind, lanes, cx);
+        }
+        if leaves && !std::mem::replace(&mut self.meddling().is_booked, true) {
+            let left = length.saturating_sub(at.offset);
+            let wait = state.book(if left <= MAX_FRAGMENT_BYTES { left } else { FRAGMENT_BYTES });
+            if !wait.is_zero() {
+                return self.hold(wait, cx);
+            }
+        }
+        Ok(())
+    }
+
+    /// Follows each fragment that a watched QP has sent.
+    pub fn on_fragment_sent(&mut self) {
+        self.meddling.iter_mut().for_each(|meddling| meddling.is_booked = false);
+    }
+
+    fn await_answers(&self) -> Result<(), Stop> {
+        if self.sq.in_flight == 0 { Ok(()) } else { Err(Stop::Wait) }
+    }
+
+    /// Sends nothing for a while.
+    fn hold(&mut self, delay: Duration, cx: &mut Context) -> Result<(), Stop> {
+        (self.sq.paused, self.sq.open) = (true, false);
+        cx.timers.start(delay, self.sq.sender);
+        Err(Stop::Handled)
+    }
+
+    /// Fails the request at the cursor in its turn, or has the peer refuse it.
+    fn meet(
+        &mut self,
+        doom: Doom,
+        kind: WqeType,
+        lanes: &mut Lanes,
+        cx: &mut Context,
+    ) -> Result<(), Stop> {
+        self.await_answers()?;
+        let (status, rule) = match doom {
+            Doom::Status(RequesterStatus::FLUSHED, rule) => {
+                let cause = Cause::Injected { status: RequesterStatus::FLUSHED, rule };
+                self.fail_fatally(cause, cx);
+                return Err(Stop::Handled);
+            }
+            Doom::Status(status, rule) if !is_remote(status) => {
+                return Err(Cause::Injected { status, rule }.into());
+            }
+            Doom::Status(status, rule) => (status, rule),
+            Doom::Rnr(_) => (RequesterStatus::RNR_RETRIES_EXCEEDED, RuleNumber(0)),
+        };
+        let Some(lane) = self.sq.lane.and_then(|lane| lanes.outbound.get_mut(lane as usize)) else {
+            // Whatever comes of this, the request must come this way again.
+            return self.connect(lanes, cx).and_then(|()| self.meddle(lanes, cx));
+        };
+        lane.ring.reserve(0).ok_or(Stop::Wait)?;
+        if let Doom::Rnr(times) = doom {
+            self.meddling().doom = (times > 1).then(|| Doom::Rnr(times - 1));
+        }
+        let tag = Tag::new().with_kind(kind).with_mtu(self.sq.tag.mtu()).with_first(true);
+        let fragment = Fragment {
+            tag: tag.with_doomed(true).with_after_direct(self.sq.tag.after_direct()),
+            route: self.sq.next.route,
+            immediate: status.0.into(),
+            address: rule.0.into(),
+            ..Fragment::default()
+        };
+        self.emit(lane, &fragment, self.sq.next, 0);
+        lane.announce();
+        // Its refusal opens the queue again, or stops it.
+        self.sq.open = false;
+        lane.ring.expect_answers();
+        Err(Stop::Handled)
+    }
+
+    /// What to answer to a fragment that is out of sequence, as a doomed one is.
+    #[cold]
+    pub fn refusal_of(&self, fragment: &Fragment) -> Refusal {
+        let (status, rule) = (fragment.immediate as u8, RuleNumber(fragment.address as u32));
+        match RequesterStatus(status) {
+            _ if !fragment.tag.doomed() => Refusal::Malformed,
+            RequesterStatus::RNR_RETRIES_EXCEEDED => self.not_ready(),
+            _ => Refusal::Injected { status, rule },
+        }
+    }
+
+    /// Comes before each fragment that a watched QP is offered.
+    #[inline(never)]
+    pub fn obstruct(
+        &mut self,
+        Fragment { tag, route, .. }: Fragment,
+        from: Option<Identity>,
+        cx: &mut Context,
+    ) -> Verdict {
+        if !cx.common.injector.is_used() {
+            return Ok(());
+        }
+        let common = cx.common.clone();
+        let mut state = common.injector.lock();
+        let transport = if tag.datagram() { Transport::Ud } else { Transport::Rc };
+        let takes_one = takes_receive(tag.kind())
+            && (tag.datagram() || if tag.kind().is_send() { tag.first() } else { tag.last() })
+            && (tag.datagram() || route == self.rq.expected && !tag.doomed())
+            && self.check_open(transport).is_ok();
+        if takes_one
+            && state.obstacle(common.identity, from).is_none()
+            && (self.meddling().arrival.replace(route) != Some(route) || tag.datagram())
+        {
+            let (doom, _) = self.judge(|rule| rule.on == Some(Trigger::Receive), &mut state, cx);
+            self.meddling().receive_doom = doom;
+        }
+        state.obstacle(common.identity, from).map_or(Ok(()), refuse)?;
+        drop(state);
+        match self.meddling().receive_doom.filter(|_| takes_one) {
+            None => Ok(()),
+            // A refusal that the engine puts off is offered again, and must count once.
+            Some(Doom::Rnr(times)) => {
+                if !cx.has_staged() {
+                    self.meddling().receive_doom = (times > 1).then(|| Doom::Rnr(times - 1));
+                }
+                refuse(self.not_ready())
+            }
+            Some(Doom::Status(status, rule)) => {
+                self.take_receive(cx)?;
+                let RequesterStatus(status) = match status {
+                    RequesterStatus::LOCAL_LENGTH => RequesterStatus::REMOTE_INVALID_REQUEST,
+                    _ => RequesterStatus::REMOTE_OPERATION,
+                };
+                refuse(Refusal::Injected { status, rule })
+            }
+        }
+    }
+}
