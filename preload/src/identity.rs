@@ -72,3 +72,8 @@ macro_rules! device_attributes {
     }};
 }
 pub(crate) use device_attributes;
+
+/// A port's state and its physical state: if it is not up, DOWN and Disabled.
+pub fn port_states(is_up: bool) -> (u8, u8) {
+    if is_up { (PORT_ACTIVE, PHYSICAL_LINK_UP) } else { (1, 3) }
+}

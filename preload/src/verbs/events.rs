@@ -15,6 +15,9 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
+/// The element of an event that names no object: the port's number.
+const PORT: *mut c_void = std::ptr::without_provenance_mut(1);
+
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -73,7 +76,7 @@ impl<K: Ord> Members<K> {
         std::mem::take(&mut lock(&self.0))
     }
 
-    /// Waits for an event that names a member, unless the descriptor is non-blocking.
+    /// Waits for an event that names a member or no object, unless the descriptor is non-blocking.
     pub fn next<E: Copy>(
         &self,
         queue: &EventQueue<E>,
@@ -96,7 +99,8 @@ impl<K: Ord> Members<K> {
         // While this is held, no member's number can pass to a new object.
         let members = lock(&self.0);
         std::iter::from_fn(|| queue.pop()).find_map(|event| {
-            let member = members.get(&subject(event)?)?;
+            let Some(subject) = subject(event) else { return Some((event, PORT)) };
+            let member = members.get(&subject)?;
             *lock(&member.debt.events) += 1;
             Some((event, member.object))
         })
@@ -132,6 +136,9 @@ pub fn get_async(context: &Context, into: &mut raw::AsyncEvent) -> Result<c_int>
 /// The event must be one that [`get_async`] gave.
 pub unsafe fn acknowledge_async(event: &raw::AsyncEvent) {
     let is = |kind| event.event_type == codes::event_type(kind);
+    if [AsyncEvent::PortDown, AsyncEvent::PortActive, AsyncEvent::DeviceFatal].into_iter().any(is) {
+        return;
+    }
     // SAFETY: the type says what the element is, and it lives until this acknowledgement.
     let debt = unsafe {
         if is(AsyncEvent::CqError(CqId(0))) {

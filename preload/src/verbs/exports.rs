@@ -9,6 +9,7 @@ use super::abi::work::{AsyncEvent, MwBind, Wc};
 use super::addresses::{self, HeaderArea};
 use super::context::{self, Context, Device};
 use super::cq::{self, Channel, CompletionQueue};
+use super::faults::admitted;
 use super::memory::{self, Buffer, Domain, Region};
 use super::qp::{self, QueuePair};
 use super::reply::{Failure, Reply, UNSUPPORTED, take_back};
@@ -17,6 +18,7 @@ use super::{events, loader, queries};
 use crate::blocking::uncancelled;
 use crate::identity;
 use crate::settings::settings;
+use bnxt_re::Call;
 use nix::errno::Errno;
 use std::ffi::{c_char, c_int, c_void};
 
@@ -65,7 +67,7 @@ fn refuse<T>() -> Result<T, Failure> {
 }
 
 slots! {
-    fn query_port(_context: Any, port: u8, to: *mut PortAttr, size: usize) -> c_int = queries::port(port, to, size);
+    fn query_port(context: &Context, port: u8, to: *mut PortAttr, size: usize) -> c_int = queries::port(context, port, to, size);
     fn query_device_ex(context: &Context, input: Option<&u32>, to: *mut ExtendedDeviceAttr, size: usize) -> c_int =
         queries::extended_device(context, input, to, size);
     fn query_rt_values(_context: Any, values: &mut Values) -> c_int = queries::clock(values);
@@ -74,7 +76,8 @@ slots! {
     fn create_qp_ex(_context: Any, init: &mut ExtendedQpInit) -> *mut QueuePair = qp::create_extended(init);
     fn alloc_mw(pd: &Domain, kind: u32) -> *mut Mw = memory::alloc_mw(pd, kind);
     fn bind_mw(qp: &QueuePair, window: &mut Mw, how: &MwBind) -> c_int = memory::bind_mw(qp, window, how);
-    fn dealloc_mw(window: *mut Mw) -> c_int = memory::dealloc_mw(window);
+    fn dealloc_mw(window: *mut Mw) -> c_int =
+        admitted(window, Call::DeallocMw, || memory::dealloc_mw(window));
 }
 
 // Devices.
@@ -96,8 +99,8 @@ exports! {
 
 // Queries.
 exports! {
-    fn ibv_query_device(context: &Context, to: *mut DeviceAttr) -> c_int = { to.write(queries::device(context)); 0 };
-    fn ibv_query_port(_context: Any, port: u8, to: *mut PortAttr) -> c_int = queries::port(port, to, queries::OLDEST_PORT_ATTR);
+    fn ibv_query_device(context: &Context, to: *mut DeviceAttr) -> c_int = queries::device(context).map(|attr| to.write(attr));
+    fn ibv_query_port(context: &Context, port: u8, to: *mut PortAttr) -> c_int = queries::port(context, port, to, queries::OLDEST_PORT_ATTR);
     fn ibv_query_port_speed(_context: Any, port: u32, speed: &mut u64) -> c_int = queries::port_speed(port, speed);
     fn ibv_query_pkey(_context: Any, port: u8, index: c_int, pkey: &mut u16) -> c_int = queries::pkey(port, index, pkey);
     fn ibv_get_pkey_index(_context: Any, port: u8, pkey: u16) -> c_int = queries::pkey_index(port, pkey);
@@ -112,7 +115,8 @@ exports! {
 // Memory.
 exports! {
     fn ibv_alloc_pd(context: &Context) -> *mut Domain = memory::alloc_pd(context);
-    fn ibv_dealloc_pd(pd: *mut Domain) -> c_int = memory::dealloc_pd(pd);
+    fn ibv_dealloc_pd(pd: *mut Domain) -> c_int =
+        admitted(pd, Call::DeallocPd, || memory::dealloc_pd(pd));
     fn ibv_reg_mr(pd: &Domain, at: *mut u8, length: usize, access: u32) -> *mut Region =
         memory::reg_mr(pd, at, length, at as u64, access);
     fn ibv_reg_mr_iova(pd: &Domain, at: *mut u8, length: usize, iova: u64, access: u32) -> *mut Region =
@@ -122,7 +126,8 @@ exports! {
     fn ibv_reg_mr_ex(pd: &Domain, init: &MrInit) -> *mut Region = memory::reg_mr_ex(pd, init);
     fn ibv_rereg_mr(region: &mut Region, changes: u32, pd: Option<&Domain>, at: *mut u8, length: usize, access: u32) -> c_int =
         memory::rereg_mr(region, changes, pd, at, length, access);
-    fn ibv_dereg_mr(region: *mut Region) -> c_int = memory::dereg_mr(region);
+    fn ibv_dereg_mr(region: *mut Region) -> c_int =
+        admitted(region, Call::DeregMr, || memory::dereg_mr(region));
     fn ibv_alloc_buf(pd: &Domain, length: usize, buffer: &mut *mut Buffer) -> *mut u8 = memory::alloc_buf(pd, length, buffer);
     fn ibv_reg_buf_mr(pd: &Domain, buffer: &Buffer, at: *mut u8, length: usize, access: u32) -> *mut Region =
         buffer.register(pd, at, length, access);
@@ -132,7 +137,8 @@ exports! {
 
 // Queues.
 exports! {
-    fn ibv_create_comp_channel(context: &Context) -> *mut Channel = cq::create_channel(context);
+    fn ibv_create_comp_channel(context: &Context) -> *mut Channel =
+        context.nic.admit(Call::CreateCompChannel).map_err(Failure::from).and_then(|()| cq::create_channel(context));
     fn ibv_destroy_comp_channel(channel: *mut Channel) -> c_int = cq::destroy_channel(channel);
     fn ibv_get_cq_event(channel: &Channel, cq: &mut *mut CompletionQueue, cq_context: &mut Any) -> c_int =
         cq::get_event(channel, cq, cq_context);
@@ -140,18 +146,23 @@ exports! {
     fn ibv_create_cq(context: &Context, cqe: u32, cq_context: Any, channel: *const raw::Channel, comp_vector: u32) -> *mut CompletionQueue =
         cq::create(context, &CqInit { cqe, cq_context, channel, comp_vector, ..CqInit::default() });
     fn ibv_resize_cq(cq: &CompletionQueue, capacity: c_int) -> c_int = cq.resize(capacity);
-    fn ibv_destroy_cq(cq: *mut CompletionQueue) -> c_int = cq::destroy(cq);
+    fn ibv_destroy_cq(cq: *mut CompletionQueue) -> c_int =
+        admitted(cq, Call::DestroyCq, || cq::destroy(cq));
     fn ibv_create_srq(pd: &Domain, init: &mut SrqInit) -> *mut SharedQueue = srq::create(pd, init);
     fn ibv_modify_srq(srq: &SharedQueue, attr: &SrqAttr, mask: u32) -> c_int = srq.modify(attr, mask);
-    fn ibv_query_srq(srq: &SharedQueue, attr: &mut SrqAttr) -> c_int = srq.query(attr);
-    fn ibv_destroy_srq(srq: *mut SharedQueue) -> c_int = srq::destroy(srq);
+    fn ibv_query_srq(srq: &SharedQueue, attr: &mut SrqAttr) -> c_int =
+        admitted(srq, Call::QuerySrq, || srq.query(attr));
+    fn ibv_destroy_srq(srq: *mut SharedQueue) -> c_int =
+        admitted(srq, Call::DestroySrq, || srq::destroy(srq));
     fn ibv_create_qp(pd: &Domain, init: &mut QpInit) -> *mut QueuePair = qp::create(pd, init, None);
     fn ibv_modify_qp(qp: &QueuePair, attr: &QpAttr, mask: u32) -> c_int = qp.modify(attr, mask);
-    fn ibv_query_qp(qp: &QueuePair, attr: &mut QpAttr, mask: u32, init: Option<&mut QpInit>) -> c_int = qp.query(attr, mask, init);
+    fn ibv_query_qp(qp: &QueuePair, attr: &mut QpAttr, mask: u32, init: Option<&mut QpInit>) -> c_int =
+        admitted(qp, Call::QueryQp, || qp.query(attr, mask, init));
     fn ibv_qp_to_qp_ex(qp: &QueuePair) -> *const QueuePair = qp.extended();
     // A WRITE's last word lands last, but the rest is in no promised order.
     fn ibv_query_qp_data_in_order(_qp: Any, _opcode: u32, _flags: u32) -> c_int = 0;
-    fn ibv_destroy_qp(qp: *mut QueuePair) -> c_int = qp::destroy(qp);
+    fn ibv_destroy_qp(qp: *mut QueuePair) -> c_int =
+        admitted(qp, Call::DestroyQp, || qp::destroy(qp));
 }
 
 // Addresses.
@@ -161,7 +172,8 @@ exports! {
         addresses::to_sender(port, wc, area).map(|attr| { to.write(attr); 0 });
     fn ibv_create_ah_from_wc(pd: &Domain, wc: &Wc, area: Option<&HeaderArea>, port: u8) -> *mut Ah =
         addresses::to_sender(port, wc, area).and_then(|attr| addresses::create(pd, &attr));
-    fn ibv_destroy_ah(ah: *mut Ah) -> c_int = addresses::destroy(ah);
+    fn ibv_destroy_ah(ah: *mut Ah) -> c_int =
+        admitted(ah, Call::DestroyAh, || addresses::destroy(ah));
     fn ibv_resolve_eth_l2_from_gid(_context: Any, attr: &AhAttr, mac: &mut [u8; 6], vlan: Option<&mut u16>) -> c_int =
         addresses::resolve_mac(attr, mac, vlan);
 }

@@ -13,6 +13,7 @@ mod data_path;
 mod events;
 mod exports;
 mod extended_cq;
+mod faults;
 mod forks;
 mod held;
 mod loader;

@@ -5,6 +5,7 @@ use super::context::{Context, c_text};
 use super::extended_cq::{CLOCK, CLOCK_KHZ};
 use super::reply::{Failure, INVALID, Result, require};
 use crate::identity;
+use bnxt_re::Call;
 use bnxt_re::hw::MAX_MESSAGE;
 use bnxt_re::internals::control::Control;
 use bnxt_re::{GidEntry, GidType, Mtu};
@@ -30,12 +31,13 @@ fn check_port(port: impl Into<u32>) -> Result<()> {
     require(port.into() == 1, INVALID)
 }
 
-pub fn device(context: &Context) -> DeviceAttr {
+pub fn device(context: &Context) -> Result<DeviceAttr> {
+    context.nic.admit(Call::QueryDevice)?;
     let guid = identity::guid(context.device.index).to_be();
-    identity::device_attributes!(
+    Ok(identity::device_attributes!(
         DeviceAttr { fw_ver: c_text(identity::FIRMWARE), node_guid: guid, sys_image_guid: guid },
         context.nic.profile()
-    )
+    ))
 }
 
 /// # Safety
@@ -48,7 +50,7 @@ pub unsafe fn extended_device(
 ) -> Result<()> {
     require(comp_mask.is_none_or(|&mask| mask == 0) && size >= size_of::<DeviceAttr>(), INVALID)?;
     let attr = ExtendedDeviceAttr {
-        orig_attr: device(context),
+        orig_attr: device(context)?,
         completion_timestamp_mask: u64::MAX,
         hca_core_clock: CLOCK_KHZ,
         device_cap_flags_ex: identity::DEVICE_CAPS.into(),
@@ -72,10 +74,12 @@ pub fn clock(values: &mut Values) -> Result<()> {
 
 /// # Safety
 /// As for [`fill`].
-pub unsafe fn port(port: u8, to: *mut PortAttr, size: usize) -> Result<()> {
+pub unsafe fn port(context: &Context, port: u8, to: *mut PortAttr, size: usize) -> Result<()> {
     check_port(port)?;
+    context.nic.admit(Call::QueryPort)?;
+    let (state, phys_state) = identity::port_states(context.nic.is_port_up());
     let attr = PortAttr {
-        state: identity::PORT_ACTIVE.into(),
+        state: state.into(),
         max_mtu: Mtu::B4096 as u32,
         active_mtu: Mtu::B4096 as u32,
         gid_tbl_len: identity::GID_SLOTS,
@@ -86,7 +90,7 @@ pub unsafe fn port(port: u8, to: *mut PortAttr, size: usize) -> Result<()> {
         active_width: identity::WIDTH_4X,
         active_speed: identity::SPEED_EDR,
         active_speed_ex: identity::SPEED_EDR.into(),
-        phys_state: identity::PHYSICAL_LINK_UP,
+        phys_state,
         link_layer: identity::LINK_LAYER_ETHERNET,
         flags: identity::PORT_GRH_REQUIRED,
         ..Default::default()

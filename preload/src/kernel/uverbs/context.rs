@@ -7,7 +7,7 @@ use super::events::AsyncEvents;
 use bnxt_re::hw::{Cqe, Depths};
 use bnxt_re::internals::control::Control;
 use bnxt_re::internals::device::Nic;
-use bnxt_re::{CqId, Limits, QpNum, SrqId};
+use bnxt_re::{Call, CqId, Limits, QpNum, SrqId};
 use nix::errno::Errno;
 use std::collections::HashMap;
 use std::fs::File;
@@ -87,37 +87,41 @@ impl Context {
     pub fn serve(self: &Arc<Self>, mut command: Command<'_>) -> Outcome {
         type Serve = fn(&Arc<Context>, &mut Command<'_>) -> Outcome;
         macro_rules! table {
-            ($($number:expr => $serve:ident, $least_reply:literal;)*) => {
-                [$(($number, (|context, command| context.$serve(command)) as Serve, $least_reply)),*]
+            ($($number:expr => $serve:ident, $least_reply:literal $(, $call:ident)?;)*) => {
+                [$(($number, (|context, command| {
+                    $(context.nic.admit(Call::$call)?;)?
+                    context.$serve(command)
+                }) as Serve, $least_reply)),*]
             };
         }
-        // Each command's number, and the bytes that it needs for its reply.
+        // Each command's number, the bytes that it needs for its reply, and the call that the
+        // fault rules are to see, where the device does not show them one itself.
         const COMMANDS: &[(u32, Serve, usize)] = &table! {
             0 => get_context, 8;
-            1 => query_device, 176;
-            2 => query_port, 40;
+            1 => query_device, 176, QueryDevice;
+            2 => query_port, 40, QueryPort;
             3 => alloc_pd, 4;
-            4 => dealloc_pd, 0;
+            4 => dealloc_pd, 0, DeallocPd;
             5 => create_ah, 4;
-            8 => destroy_ah, 0;
+            8 => destroy_ah, 0, DestroyAh;
             9 => register, 12;
-            13 => deregister, 0;
+            13 => deregister, 0, DeregMr;
             14 => alloc_window, 8;
-            16 => dealloc_window, 0;
-            17 => create_channel, 4;
+            16 => dealloc_window, 0, DeallocMw;
+            17 => create_channel, 4, CreateCompChannel;
             18 => create_cq, 8;
             19 => resize_cq, 8;
-            20 => destroy_cq, 8;
+            20 => destroy_cq, 8, DestroyCq;
             21 => finish_resize, 8;
             24 => create_qp, 32;
-            25 => query_qp, 128;
+            25 => query_qp, 128, QueryQp;
             26 => modify_qp, 0;
-            27 => destroy_qp, 4;
+            27 => destroy_qp, 4, DestroyQp;
             32 => create_srq, 16;
             33 => modify_srq, 0;
-            34 => query_srq, 16;
-            35 => destroy_srq, 4;
-            EXTENDED | 1 => query_device_extended, 184;
+            34 => query_srq, 16, QuerySrq;
+            35 => destroy_srq, 4, DestroySrq;
+            EXTENDED | 1 => query_device_extended, 184, QueryDevice;
             EXTENDED | 26 => modify_qp, 0;
         };
         let found = COMMANDS.iter().find(|(number, ..)| *number == command.number);

@@ -35,18 +35,19 @@ impl Context {
         if command.take::<u8>()? != 1 {
             return Err(Errno::EINVAL.into());
         }
+        let (state, phys_state) = identity::port_states(self.nic.is_port_up());
         let reply = QueryPortReply {
             port_cap_flags: identity::PORT_CAPS,
             max_msg_sz: Limits::of(self.nic.profile()).max_message,
             gid_tbl_len: identity::GID_SLOTS,
             pkey_tbl_len: 1,
-            state: identity::PORT_ACTIVE,
+            state,
             max_mtu: Mtu::B4096 as u8,
             active_mtu: Mtu::B4096 as u8,
             max_vl_num: 1,
             active_width: identity::WIDTH_4X,
             active_speed: identity::SPEED_EDR,
-            phys_state: identity::PHYSICAL_LINK_UP,
+            phys_state,
             link_layer: identity::LINK_LAYER_ETHERNET,
             flags: identity::PORT_GRH_REQUIRED,
             ..Default::default()

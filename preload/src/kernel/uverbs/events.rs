@@ -58,6 +58,8 @@ impl Node for AsyncEvents {
             let element = match event {
                 AsyncEvent::CqError(cq) => count(queues.cqs.get_mut(&cq)?),
                 AsyncEvent::SrqLimitReached(srq) => count(queues.srqs.get_mut(&srq)?),
+                AsyncEvent::PortDown | AsyncEvent::PortActive => 1,
+                AsyncEvent::DeviceFatal => 0,
                 _ => count(queues.qps.get_mut(&event.qp()?)?),
             };
             Some(AsyncEventRecord { element, event_type: codes::event_type(event), _reserved: 0 })
