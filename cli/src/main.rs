@@ -1,6 +1,7 @@
 //! The `bnxt-re` command.
 
 mod bench;
+mod decode;
 mod demo;
 mod devices;
 mod pair;
@@ -40,6 +41,8 @@ enum Command {
     },
     /// Measure latency and rate between two processes
     Bench(bench::Options),
+    /// Show the fields of a WQE, CQE or doorbell, from its bytes in hex
+    Decode(decode::Options),
     /// The second process of a demo or a benchmark
     #[command(hide = true)]
     Partner,
@@ -49,6 +52,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
     let done = match command {
         Command::Run(options) => return run::run(&options).map(run::exit_like),
         Command::Env(machine) => run::print_environment(&machine, out),
+        Command::Decode(options) => decode::run(&options, out),
         Command::Demo => demo::run(out),
         Command::Devices { json } => devices::run(json, out),
         Command::Bench(options) => bench::run(&options, out),

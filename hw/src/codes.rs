@@ -18,6 +18,11 @@ macro_rules! code {
                 Self(bits)
             }
 
+            /// Whether the code has a name.
+            pub const fn is_known(self) -> bool {
+                matches!(self, $(Self::$item)|*)
+            }
+
             /// The code's value.
             #[inline]
             pub const fn into_bits(self) -> u8 {

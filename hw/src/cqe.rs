@@ -1,7 +1,6 @@
 //! Completion queue entries: three words that depend on the type, then a control word.
 
 use bitfield_struct::bitfield;
-use core::fmt;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -257,41 +256,5 @@ impl Cqe {
     pub fn source_qp(&self) -> u32 {
         let low = UdCqe::from_words(self.body).source_qp_low.get();
         u32::from(self.control.source_qp_high()) << 16 | u32::from(low)
-    }
-}
-
-impl fmt::Display for Cqe {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (control, flags) = (self.control, self.control.flags());
-        write!(
-            f,
-            "{} phase={} handle={:#x}",
-            control.kind(),
-            control.phase() as u8,
-            self.handle()
-        )?;
-        let RcCqe { length, immediate, .. } = RcCqe::from_words(self.body);
-        match control.kind() {
-            CqeType::REQUESTER => {
-                let index = RequesterCqe::from_words(self.body).index;
-                return write!(f, " status={} index={index}", RequesterStatus(control.status()));
-            }
-            CqeType::TERMINAL => {
-                let TerminalCqe { sq_index, rq_index, .. } = TerminalCqe::from_words(self.body);
-                return write!(f, " sq_index={sq_index} rq_index={rq_index}");
-            }
-            CqeType::RC_RECEIVE => write!(f, " length={length}")?,
-            CqeType::UD_RECEIVE => {
-                let length = UdCqe::from_words(self.body).length.get() & UdCqe::LENGTH_MASK;
-                write!(f, " length={length} source_qp={:#x}", self.source_qp())?;
-            }
-            _ => return Ok(()),
-        }
-        if flags.immediate() {
-            write!(f, " immediate={immediate:#x}")?;
-        } else if flags.invalidated() {
-            write!(f, " invalidated={immediate:#x}")?;
-        }
-        write!(f, " status={} tag={}", ReceiveStatus(control.status()), control.tag())
     }
 }

@@ -1,7 +1,6 @@
 //! The doorbell word.
 
 use bitfield_struct::bitfield;
-use core::fmt;
 
 code! {
     /// Which queue a doorbell is for, and what it says.
@@ -56,6 +55,12 @@ impl Doorbell {
     /// The largest queue id.
     pub const MAX_ID: u32 = (1 << 20) - 1;
 
+    /// The bits that are set and belong to no field.
+    pub const fn stray_bits(self) -> u64 {
+        let cleared = self.with_index(0).with_epoch(false).with_toggle(0).with_id(0);
+        cleared.with_valid(false).with_kind(DoorbellType(0)).0
+    }
+
     /// A valid doorbell for the start of a queue's first lap.
     pub const fn start(kind: DoorbellType, id: u32) -> Self {
         Self::new().with_valid(true).with_kind(kind).with_id(id & Self::MAX_ID)
@@ -77,12 +82,5 @@ impl Doorbell {
         }
         core::hint::cold_path();
         Self((self.plus(step).0 - size as u64) ^ (1 << Self::EPOCH_OFFSET))
-    }
-}
-
-impl fmt::Display for Doorbell {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (kind, id, index, epoch) = (self.kind(), self.id(), self.index(), self.epoch() as u8);
-        write!(f, "{kind} id={id:#x} index={index} epoch={epoch} toggle={}", self.toggle())
     }
 }

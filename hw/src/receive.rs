@@ -1,7 +1,6 @@
 //! Receive WQEs, for a QP's own queue and for SRQs.
 
 use crate::{WqeControl, WqeType};
-use core::fmt;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -29,11 +28,5 @@ impl ReceiveHeader {
     pub fn new(slots: u8, tag: u32) -> Self {
         let control = WqeControl { kind: WqeType::RECEIVE, size: slots, ..WqeControl::default() };
         Self { control, tag: tag.into(), ..Self::default() }
-    }
-}
-
-impl fmt::Display for ReceiveHeader {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} slots={} tag={}", self.control.kind, self.control.size, self.tag)
     }
 }

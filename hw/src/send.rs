@@ -252,12 +252,6 @@ impl Sge {
     }
 }
 
-impl fmt::Display for Sge {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SGE address={:#x} lkey={:#x} length={}", self.address, self.lkey, self.length)
-    }
-}
-
 /// The two header slots of a send WQE of any type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SendHeader(pub [u64; 4]);
@@ -277,40 +271,6 @@ impl SendHeader {
     }
 }
 
-impl fmt::Display for SendHeader {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (control, rdma) = (self.control(), RdmaHeader::from_words(self.0));
-        write!(f, "{} flags=[{}] slots={}", control.kind, control.flags, control.slots())?;
-        match control.kind {
-            kind if kind.is_atomic() => {
-                let AtomicHeader { rkey, address, operand, compare, .. } =
-                    AtomicHeader::from_words(self.0);
-                write!(f, " address={address:#x} rkey={rkey:#x} operand={operand:#x}")?;
-                if kind == WqeType::CMP_AND_SWP {
-                    write!(f, " compare={compare:#x}")?;
-                }
-                return Ok(());
-            }
-            WqeType::BIND => {
-                let BindHeader { access, parent_key, window_key, address, length, .. } =
-                    BindHeader::from_words(self.0);
-                write!(f, " window={window_key:#x} region={parent_key:#x} access=[{access}]")?;
-                return write!(f, " address={address:#x} length={length}");
-            }
-            WqeType::LOCAL_INV => return write!(f, " key={:#x}", rdma.immediate),
-            WqeType::SEND_WITH_INV => write!(f, " invalidate={:#x}", rdma.immediate)?,
-            WqeType::SEND_WITH_IMM | WqeType::RDMA_WRITE_WITH_IMM => {
-                write!(f, " immediate={:#x}", rdma.immediate)?;
-            }
-            _ => {}
-        }
-        if !control.kind.is_send() {
-            write!(f, " address={:#x} rkey={:#x}", rdma.address, rdma.rkey)?;
-        }
-        write!(f, " length={}", rdma.length)
-    }
-}
-
 impl fmt::Display for WqeFlags {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         bitflags::parser::to_writer(self, f)
@@ -318,6 +278,12 @@ impl fmt::Display for WqeFlags {
 }
 
 impl fmt::Display for BindAccess {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        bitflags::parser::to_writer(self, f)
+    }
+}
+
+impl fmt::Display for BindFlags {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         bitflags::parser::to_writer(self, f)
     }

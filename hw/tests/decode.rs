@@ -24,7 +24,7 @@ fn send_headers() {
         (
             [0x2_0006_000e, 0x601_0000_0501, 0x1000, 64],
             "BIND flags=[] slots=2 window=0x601 region=0x501 access=[REMOTE_READ | REMOTE_WRITE] \
-             address=0x1000 length=64",
+             mode=[TYPE_2] address=0x1000 length=64",
         ),
         ([0x0002_00ff, 0, 0, 0], "0xff flags=[] slots=2 address=0x0 rkey=0x0 length=0"),
     ] {
@@ -54,7 +54,8 @@ fn cqes() {
         ),
         (
             [0x7777_c030, 0xab, 0x2345 << 48, 0x0100_0003_0020_0205],
-            "UD_RECEIVE phase=1 handle=0xab length=48 source_qp=0x12345 status=LOCAL_LENGTH tag=3",
+            "UD_RECEIVE phase=1 handle=0xab length=48 source_qp=0x12345 network=IPV4 \
+             status=LOCAL_LENGTH tag=3",
         ),
         ([0xab, 0x0004_0002, 0, 0x1d], "TERMINAL phase=1 handle=0xab sq_index=2 rq_index=4"),
         ([0, 0, 0, 0x1e], "CUT_OFF phase=0 handle=0x0"),

@@ -69,7 +69,7 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-fn profile(name: &str) -> Result<Profile, &'static str> {
+pub fn profile(name: &str) -> Result<Profile, &'static str> {
     let known = Profile::ALL.into_iter().find(|profile| profile.name().eq_ignore_ascii_case(name));
     known.or(name.is_empty().then(Profile::default)).ok_or("it must be thor or thor2")
 }

@@ -1,0 +1,138 @@
+//! Cutting bytes into WQEs, CQEs or doorbells, and finding what is wrong with each.
+
+use anyhow::{Result, ensure};
+use bnxt_re::Profile;
+use bnxt_re::hw::{
+    Cqe, CqeType, Decode, Doorbell, HEADER_SLOTS, MAX_SGE, ReceiveStatus, RequesterStatus,
+    SLOT_BYTES, STATIC_SLOTS, WqeBytes, WqeType,
+};
+
+pub struct Entry {
+    /// Where it starts among the bytes.
+    pub at: usize,
+    pub title: String,
+    pub fields: Vec<(&'static str, String)>,
+    pub flaw: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Entries {
+    pub list: Vec<Entry>,
+    /// What was left undecoded, and why.
+    pub note: Option<String>,
+}
+
+impl Entries {
+    fn push(&mut self, at: usize, noun: &str, layout: &impl Decode, flaw: Option<String>) {
+        let mut fields = Vec::new();
+        layout.fields(&mut |name, value| fields.push((name, value.to_string())));
+        self.list.push(Entry { at, title: format!("{} {noun}", layout.title()), fields, flaw });
+    }
+
+    pub fn is_sound(&self) -> bool {
+        self.list.iter().all(|entry| entry.flaw.is_none())
+    }
+}
+
+/// Each run of `N` words, as a ring holds them, with its place.
+fn runs<const N: usize>(bytes: &[u8], noun: &str) -> Result<Vec<(usize, [u64; N])>> {
+    let (size, given) = (8 * N, bytes.len());
+    ensure!(given.is_multiple_of(size), "a {noun} has {size} bytes, but the input has {given}");
+    let words: Vec<_> = bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
+    Ok((0..).step_by(size).zip(words.as_chunks().0.iter().copied()).collect())
+}
+
+pub fn doorbells(bytes: &[u8]) -> Result<Entries> {
+    let mut entries = Entries::default();
+    for (at, [word]) in runs(bytes, "doorbell")? {
+        let doorbell = Doorbell::from_bits(u64::from_le(word));
+        let flaw = if !doorbell.kind().is_known() {
+            Some(format!("type {} is not one that this device knows", doorbell.kind().0))
+        } else {
+            let stray = doorbell.stray_bits();
+            (stray != 0).then(|| format!("the bits {stray:#x} belong to no field"))
+        };
+        if !doorbell.valid() {
+            entries.note = Some("The valid bit is clear, as older drivers leave it.".into());
+        }
+        entries.push(at, "doorbell", &doorbell, flaw);
+    }
+    Ok(entries)
+}
+
+pub fn cqes(bytes: &[u8]) -> Result<Entries> {
+    let mut entries = Entries::default();
+    for (at, words) in runs(bytes, "CQE")? {
+        let cqe = Cqe::from_words(words);
+        let (kind, status) = (cqe.control.kind(), cqe.control.status());
+        let has_known_status = match kind {
+            CqeType::REQUESTER => RequesterStatus(status).is_known(),
+            CqeType::RC_RECEIVE | CqeType::UD_RECEIVE => ReceiveStatus(status).is_known(),
+            _ => true,
+        };
+        let flaw = if kind.is_known() {
+            (!has_known_status)
+                .then(|| format!("status {status} is not one that this device knows"))
+        } else {
+            Some(format!("type {} is not one that this device knows", kind.0))
+        };
+        if words == [0; Cqe::WORDS] {
+            entries.note = Some("A CQE of all zeros has not been written yet.".into());
+        }
+        entries.push(at, "CQE", &cqe, flaw);
+    }
+    Ok(entries)
+}
+
+fn wqe_flaw(wqe: &WqeBytes<'_>, given: usize, chip: Option<Profile>) -> Option<String> {
+    let (kind, slots, size) = (wqe.control().kind, wqe.control().slots(), wqe.size());
+    let most = HEADER_SLOTS + chip.map_or(MAX_SGE as u32, Profile::max_sge);
+    let length = u64::from(wqe.header().length());
+    let held =
+        wqe.inline().len() as u64 + wqe.entries().map(|sge| u64::from(sge.length)).sum::<u64>();
+    Some(if !kind.is_known() {
+        format!("type {kind} is not one that this device knows")
+    } else if !(HEADER_SLOTS..=most).contains(&slots) {
+        let on = chip.map(|chip| format!(" on {chip}")).unwrap_or_default();
+        format!("its size is {slots} slots, but a WQE{on} has {HEADER_SLOTS} to {most}")
+    } else if given < size {
+        format!("it has {slots} slots, which is {size} bytes, but the input has only {given}")
+    } else if kind == WqeType::RECEIVE || kind.is_local() && !wqe.is_datagram() {
+        return None;
+    } else if wqe.is_datagram() && !matches!(kind, WqeType::SEND | WqeType::SEND_WITH_IMM) {
+        format!("a UD QP cannot do {kind}")
+    } else if kind.fetches() && wqe.is_inline() {
+        format!("{kind} cannot be inline")
+    } else if held < length {
+        format!("its length is {length}, but its data has only {held} bytes")
+    } else {
+        return None;
+    })
+}
+
+/// Only the chip says where a second WQE starts, so without one this decodes the first alone.
+pub fn wqes(bytes: &[u8], chip: Option<Profile>, is_datagram: bool) -> Result<Entries> {
+    let (header, given) = (WqeBytes::HEADER, bytes.len());
+    ensure!(given >= header, "a WQE has at least {header} bytes, but the input has {given}");
+    let (mut entries, mut at) = (Entries::default(), 0);
+    while let Some(wqe) = WqeBytes::new(&bytes[at..], is_datagram) {
+        let flaw = wqe_flaw(&wqe, given - at, chip);
+        let (stride, advice) = match chip {
+            Some(Profile::Thor) => (Some((STATIC_SLOTS * SLOT_BYTES) as usize), ""),
+            _ if flaw.is_some() => (None, ""),
+            Some(_) if wqe.control().kind != WqeType::RECEIVE => (Some(wqe.size()), ""),
+            Some(_) => (None, " On thor2, the spacing of receives depends on their queue."),
+            None => (None, " If they are more WQEs, give --profile."),
+        };
+        entries.push(at, "WQE", &wqe, flaw);
+        at = given.min(at + stride.unwrap_or(wqe.size().max(header)));
+        if bytes[at..].iter().all(|&byte| byte == 0) {
+            break;
+        }
+        if stride.is_none() || given - at < header {
+            entries.note = Some(format!("The last {} bytes were not decoded.{advice}", given - at));
+            break;
+        }
+    }
+    Ok(entries)
+}
