@@ -23,22 +23,17 @@ pub fn settings() -> &'static Settings {
         profile: Device::profile_from_env().unwrap_or_default(),
         devices: text("BNXT_RE_DEVICES").parse().unwrap_or(1),
         stock: text("BNXT_RE_DRIVER") == "stock",
-        counters: std::env::var_os("BNXT_RE_COUNTERS").map(PathBuf::from),
+        counters: std::env::var_os(Aids::COUNTERS).map(PathBuf::from),
     })
 }
 
 /// Starts the NIC behind one context of device number `device`.
 pub fn open_nic(device: usize) -> Result<RunningNic> {
     crate::kernel::installed::warn_of_installed_version();
-    let settings = settings();
-    let nic = RunningNic::start(NicConfig {
+    RunningNic::start(NicConfig {
         fabric: Fabric::from_env()?,
-        profile: settings.profile,
+        profile: settings().profile,
         identity: Identity::here(device as u8),
         aids: Aids::from_env()?,
-    })?;
-    if let Some(folder) = &settings.counters {
-        nic.keep_counters_in(&folder.join(crate::identity::name(device)))?;
-    }
-    Ok(nic)
+    })
 }

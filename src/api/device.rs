@@ -2,7 +2,7 @@
 
 use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
 use crate::control::{AsyncEvent, Control, Counters, Error, Gid, Result};
-use crate::device::{Faults, GidEntry, Incident, Limits, Nic, NicConfig, RunningNic};
+use crate::device::{Explanation, Faults, GidEntry, Incident, Limits, Nic, NicConfig, RunningNic};
 use crate::link::Fabric;
 use bnxt_re_hw::Profile;
 use std::fmt;
@@ -119,6 +119,12 @@ impl Device {
     /// Its last 64 failures and dropped datagrams, oldest first, each with its cause.
     pub fn incidents(&self) -> Result<Vec<Incident>> {
         self.0.incidents()
+    }
+
+    /// Its last 64 explanations, oldest first: a sentence for each refused call, failed request,
+    /// fatal event and dropped datagram, with repeats counted.
+    pub fn explanations(&self) -> Result<Vec<Explanation>> {
+        self.0.explanations()
     }
 
     /// Adds fault rules to those that it has. From now on its requests take a slower way.

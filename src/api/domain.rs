@@ -79,9 +79,8 @@ impl Drop for Registration {
     fn drop(&mut self) {
         let nic = self.pd.device().nic();
         // Another thread may bind a window between the two calls.
-        while let Err(crate::Error::Busy { .. }) = nic.deregister(self.key) {
-            let _ = nic.close_windows(self.key);
-        }
+        let deregister = || nic.close_windows(self.key).and_then(|()| nic.deregister(self.key));
+        while let Err(crate::Error::InUse { .. }) = deregister() {}
     }
 }
 

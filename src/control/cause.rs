@@ -160,6 +160,20 @@ pub enum KeyFault {
     Unmapped,
 }
 
+impl KeyRefusal {
+    /// How it misses the `size` bytes at `start`: "the 8-byte range at 0x10 ends 1 byte past".
+    pub(crate) fn overreach(&self, start: u64, size: u64) -> String {
+        let Self { address, length, .. } = *self;
+        let end = |from: u64, bytes: u64| u128::from(from) + u128::from(bytes);
+        let (verb, by, side) = match start.checked_sub(address) {
+            Some(early @ 1..) => ("starts", early.into(), "before"),
+            _ => ("ends", end(address, length).saturating_sub(end(start, size)), "past"),
+        };
+        let plural = if by == 1 { "" } else { "s" };
+        format!("the {length}-byte range at {address:#x} {verb} {by} byte{plural} {side}")
+    }
+}
+
 impl fmt::Display for KeyRefusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { key, address, length, fault } = *self;
@@ -174,15 +188,8 @@ impl fmt::Display for KeyRefusal {
                 write!(f, "key {key} lacks {}: it gives {granted}", needed - granted)
             }
             KeyFault::Bounds { start, length: size } => {
-                write!(f, "the {length}-byte range at {address:#x} ")?;
-                let end = |from: u64, bytes: u64| u128::from(from) + u128::from(bytes);
-                let (verb, by, side) = match start.checked_sub(address) {
-                    Some(early @ 1..) => ("starts", early.into(), "before"),
-                    _ => ("ends", end(address, length).saturating_sub(end(start, size)), "past"),
-                };
-                let plural = if by == 1 { "" } else { "s" };
-                write!(f, "{verb} {by} byte{plural} {side} the {size}-byte region at {start:#x}")?;
-                write!(f, " (key {key})")
+                let overreach = self.overreach(start, size);
+                write!(f, "{overreach} the {size}-byte region at {start:#x} (key {key})")
             }
             KeyFault::Unmapped => write!(
                 f,

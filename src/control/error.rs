@@ -52,10 +52,12 @@ pub enum Error {
     Exhausted { what: &'static str, limit: usize },
     #[error("the {what} is still used by {users} other object(s)")]
     Busy { what: &'static str, users: usize },
+    #[error("{what} is still used by {users}")]
+    InUse { what: String, users: String },
     #[error("the device does not support {0}")]
     Unsupported(&'static str),
     /// An error completion.
-    #[error("{summary}{}", cause.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default())]
+    #[error("{summary}{}", cause.as_ref().map(|cause| format!(": {cause}{}", cause.advice())).unwrap_or_default())]
     Failed { summary: String, cause: Option<Arc<Cause>> },
     #[error("nothing completed in {0:?}")]
     TimedOut(Duration),
@@ -88,7 +90,7 @@ impl Error {
             | Self::SendQueueFull { .. }
             | Self::ReceiveQueueFull { .. }
             | Self::Exhausted { .. } => libc::ENOMEM,
-            Self::Busy { .. } => libc::EBUSY,
+            Self::Busy { .. } | Self::InUse { .. } => libc::EBUSY,
             Self::Unsupported(_) => libc::EOPNOTSUPP,
             Self::Failed { .. } | Self::DeviceFailed(_) => libc::EIO,
             Self::Injected { errno, .. } => *errno,

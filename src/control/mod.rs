@@ -1,6 +1,7 @@
 //! All that a driver knows of a device: the calls that a kernel driver would serve, and the
 //! two entry points of the data path.
 
+mod advice;
 mod attributes;
 mod calls;
 mod cause;
@@ -8,8 +9,10 @@ mod counters;
 mod error;
 mod events;
 mod identity;
+mod mishap;
 mod names;
 mod queues;
+mod status;
 
 pub use attributes::{Access, AttributeMask, Mtu, Path, QpAttributes, QpState, Transport};
 pub use calls::Call;
@@ -19,8 +22,10 @@ pub use error::{Error, Result};
 pub(crate) use error::{OsContext, within};
 pub use events::{AsyncEvent, EventQueue};
 pub use identity::Identity;
+pub use mishap::{Attempt, Mishap, SendIds, Subject};
 pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType};
 pub use queues::{
     Capabilities, Control, CqSpec, DoorbellPage, Progress, QpSpec, ReceiveRing, ReceiveSource,
     Side, SrqSpec,
 };
+pub use status::Status;

@@ -1,6 +1,9 @@
 //! The calls that make and drive queues.
 
-use super::{Cause, CqId, EventQueue, PdId, QpAttributes, QpNum, Result, SrqId, Transport, within};
+use super::{
+    Cause, CqId, EventQueue, Mishap, PdId, QpAttributes, QpNum, Result, SendIds, SrqId, Transport,
+    within,
+};
 use crate::memory::{DoorbellRegister, QueueRegisters, Words};
 use bnxt_re_hw::{Depths, Profile, ReceiveGeometry, SendGeometry};
 use std::sync::Arc;
@@ -160,6 +163,12 @@ pub trait Control: DoorbellPage {
 
     /// Why the next error completion on this queue came about.
     fn cause(&self, qp: QpNum, side: Side) -> Option<Arc<Cause>>;
+
+    /// Explains something that only the driver has seen.
+    fn explain(&self, _mishap: Mishap<'_>) {}
+    /// Lets explanations give the ids of a QP's sends. The driver must then [`Self::explain`]
+    /// that QP's failed receives and flushed requests.
+    fn name_sends(&self, _qp: QpNum, _ids: Arc<dyn SendIds>) {}
 
     /// A page for this QP's send doorbells alone, if that is quicker than the device's own.
     fn doorbell_page(&self, _qp: QpNum) -> Option<Arc<dyn DoorbellPage>> {

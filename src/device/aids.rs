@@ -17,6 +17,8 @@ pub struct Aids {
     pub faults: Faults,
     /// The folder in which to leave reports for a launcher.
     pub reports: Option<PathBuf>,
+    /// The folder in which to keep counters for a launcher, under the device's name.
+    pub counters: Option<PathBuf>,
 }
 
 impl Aids {
@@ -30,6 +32,8 @@ impl Aids {
     pub const FAULTS: &str = "BNXT_RE_FAULTS";
     /// The variable behind [`Self::reports`].
     pub const REPORTS: &str = "BNXT_RE_REPORTS";
+    /// The variable behind [`Self::counters`].
+    pub const COUNTERS: &str = "BNXT_RE_COUNTERS";
 
     /// The aids that the environment asks for.
     pub fn from_env() -> Result<Self> {
@@ -43,6 +47,7 @@ impl Aids {
             trace: text(Self::TRACE),
             faults: faults.map_err(|error| Error::Invalid(format!("{}: {error}", Self::FAULTS)))?,
             reports: value(Self::REPORTS).map(PathBuf::from),
+            counters: value(Self::COUNTERS).map(PathBuf::from),
         })
     }
 

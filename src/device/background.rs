@@ -91,6 +91,7 @@ impl RunningNic {
     /// Joins a fabric and starts to answer on it.
     pub fn start(config: NicConfig) -> Result<Self> {
         let nic = Arc::new(Nic::new(config)?);
+        nic.keep_counters()?;
         nic.inject(&nic.common.aids.faults)?;
         nic.admit(Call::OpenDevice)?;
         let stopping = Arc::new(AtomicBool::new(false));

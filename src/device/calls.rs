@@ -1,22 +1,36 @@
 //! What every control call passes.
 
 use super::Nic;
-use crate::control::{Call, Result};
+use crate::control::{Attempt, Call, Result, Subject};
 
 impl Nic {
     /// Makes a control call.
     pub(super) fn control<R>(&self, call: Call, act: impl FnOnce() -> Result<R>) -> Result<R> {
+        self.control_on(call, None, act)
+    }
+
+    /// Makes a control call on a queue, which the explanation of a refusal will name.
+    pub(super) fn control_on<R>(
+        &self,
+        call: Call,
+        subject: Option<Subject>,
+        act: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
         // A destructor cannot fail, and drivers make queries of their own.
-        if !call.is_teardown() && !call.is_query() {
-            self.admit(call)?;
-        }
-        act()
+        let admitted =
+            if call.is_teardown() || call.is_query() { Ok(()) } else { self.admit(call) };
+        let attempt = Attempt { subject, ..Attempt::of(call.name()) };
+        admitted.and_then(|()| act()).map_err(|error| attempt.refused(error, self))
     }
 
     /// Applies the fault rules to a call. A verbs library does this for the program's queries
     /// and teardowns, and the device for the rest.
     pub fn admit(&self, call: Call) -> Result<()> {
-        self.check_owner()?;
-        self.common.injector.on_call(call, &self.common)
+        // In a `fork` child each call keeps its own answer, and queries of the device still work.
+        if self.common.injector.is_used() && self.check_owner().is_ok() {
+            self.common.injector.on_call(call, &self.common)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use super::Aids;
 use super::datagram::AddressHandle;
+use super::explain::Journal;
 use super::faults::Injector;
 use super::keys::Keys;
 use super::port::MAX_CQ;
@@ -52,6 +53,7 @@ pub struct Common {
     pub address_handles: Mutex<Slab<AddressHandle>>,
     pub events: EventQueue<AsyncEvent>,
     incidents: Mutex<VecDeque<Incident>>,
+    pub journal: Journal,
     pub member: Member,
     /// What the background thread waits on.
     pub epoll: Epoll,
@@ -74,7 +76,8 @@ impl Common {
             address_handles: Mutex::default(),
             events: EventQueue::new()?,
             incidents: Mutex::default(),
-            member,
+            journal: Journal::new(identity, &aids)?,
+            member: member.known_as(identity),
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).in_order_to("make an epoll set")?,
             barrier: Barrier::new(),
             identity,
@@ -118,6 +121,7 @@ impl Common {
 
     #[cold]
     pub fn record(&self, qp: QpNum, cause: Cause) -> Arc<Cause> {
+        self.explain_incident(qp, &cause);
         let cause = Arc::new(cause);
         let mut incidents = lock(&self.incidents);
         if incidents.len() == INCIDENTS_KEPT {

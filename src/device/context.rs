@@ -96,6 +96,9 @@ impl Context {
     #[cold]
     fn overrun(&mut self, cq: CqId) {
         if self.common.cq_engines(cq).fetch_or(Common::STOPPED, Relaxed) & Common::STOPPED == 0 {
+            if let Some(Some(cause)) = self.cqs.with(cq.0, |writer| writer.failure()) {
+                self.common.explain_overrun(cq, &cause);
+            }
             self.common.events.push(AsyncEvent::CqError(cq));
         }
         if !self

@@ -242,8 +242,9 @@ impl Qp {
             if self.receive_failures.len() == UNREAD_FAILURES_KEPT {
                 self.receive_failures.pop_front();
             }
-            self.receive_failures
-                .push_back(cx.common.record(to, Cause::Dropped { from, to, refusal }));
+            let cause = cx.common.record(to, Cause::Dropped { from, to, refusal });
+            self.explain_receive(ReceiveStatus::LOCAL_LENGTH.into(), &cause, &cx.common);
+            self.receive_failures.push_back(cause);
             let cqe = self.fail_receive(ReceiveStatus::LOCAL_LENGTH);
             cx.stage(self.recv_cq, cqe, true);
         } else if refusal != Refusal::Malformed && matches!(Reply::from(&refusal), Reply::Fatal(_))

@@ -172,12 +172,29 @@ impl Keys {
         }
     }
 
+    /// Each region's key and domain.
+    pub fn region_owners(&self) -> impl Iterator<Item = (Key, PdId)> {
+        self.entries.iter().filter_map(|entry| match &entry.holder {
+            Holder::Region { region, .. } => Some((entry.key, region.pd)),
+            _ => None,
+        })
+    }
+
+    /// Each window's key and domain, and the region that it is bound to.
+    pub fn window_owners(&self) -> impl Iterator<Item = (Key, PdId, Option<Key>)> {
+        self.entries.iter().filter_map(|entry| match &entry.holder {
+            Holder::Window { pd, binding, .. } => {
+                Some((entry.key, *pd, binding.as_ref().map(|binding| binding.parent)))
+            }
+            _ => None,
+        })
+    }
+
     /// Unbinds every window on a region.
     pub fn close_windows(&mut self, region: Key) {
         if matches!(self.entry(region), Ok(Holder::Region { windows: 1.., .. })) {
-            let on_region = |entry: &&Entry| matches!(&entry.holder, Holder::Window { binding: Some(binding), .. } if binding.parent == region);
-            let windows: Vec<Key> =
-                self.entries.iter().filter(on_region).map(|entry| entry.key).collect();
+            let on_region = self.window_owners().filter(|&(.., parent)| parent == Some(region));
+            let windows: Vec<Key> = on_region.map(|(window, ..)| window).collect();
             windows.into_iter().for_each(|window| self.rebind(window, None));
         }
     }

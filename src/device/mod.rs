@@ -2,7 +2,8 @@
 //!
 //! A [`Nic`] has a few *engines*. Each owns some QPs, with their lanes and the device's side of
 //! their CQs, under one lock. Locks are taken in this order: a driver's, the NIC's object
-//! table, one engine, a CQ or SRQ that several engines share, the key table, the fault rules.
+//! table, one engine, a CQ or SRQ that several engines share, the key table, the fault rules,
+//! the journal.
 
 mod aids;
 mod background;
@@ -14,6 +15,7 @@ mod cq;
 mod datagram;
 mod direct;
 mod engine;
+mod explain;
 mod express;
 mod faults;
 mod inquiry;
@@ -45,8 +47,11 @@ pub use background::RunningNic;
 pub use common::Incident;
 #[cfg(loom)]
 pub use cq::CqWriter;
+pub use explain::{
+    CallInProgress, Explanation, Journal, Used, explain_inherited, read_explanations,
+};
 pub use faults::{FaultError, Faults, fired_rules};
 pub use inquiry::{Answer, Inquiry, Reply, inquire};
 pub use nic::{Nic, NicConfig};
-pub use port::{GidEntry, GidType, Limits, is_this_host};
+pub use port::{GID_ADVICE, GidEntry, GidType, Limits, is_this_host};
 pub use tally::sum_counters;

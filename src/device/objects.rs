@@ -47,6 +47,10 @@ impl<T> Table<T> {
         self.counted(id).map(|counted| &mut counted.value)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
+        self.entries.iter().map(|(id, counted)| (id as u32, &counted.value))
+    }
+
     /// Adds or removes a user of an object that exists.
     pub fn count_user(&mut self, id: u32, change: isize) {
         let users = &mut self.entries[id as usize].users;

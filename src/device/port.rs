@@ -12,6 +12,10 @@ pub const MAX_AH: usize = 1 << 20;
 pub const MAX_KEYS: usize = 1 << 20;
 pub const MAX_RD_ATOMIC: u8 = 126;
 
+/// How the refusal of an address with no GID goes on.
+pub const GID_ADVICE: &str = ", and RoCE needs one. Set is_global, and put the peer's GID in \
+    grh.dgid: for the pingpongs, pass -g 3 at both ends";
+
 /// The most of each thing that a device takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
@@ -124,13 +128,14 @@ impl Destination {
         within("the service level", path.service_level, 15_u8)?;
         let (gid, source) = (path.gid, GidEntry::TABLE[usize::from(path.source_index)]);
         if gid.is_unspecified() {
-            return Err(Error::Invalid("the destination GID is zero, and RoCE needs one".into()));
+            return Err(Error::Invalid(format!("the destination GID is zero{GID_ADVICE}")));
         }
         if source.kind == GidType::RoceV2
             && source.gid.to_ipv4_mapped().is_some() != gid.to_ipv4_mapped().is_some()
         {
             return Err(Error::Invalid(format!(
-                "the destination {gid} and GID {} ({}) are of different IP versions",
+                "the destination {gid} and GID {} ({}) are of different IP versions. \
+                 Use the same GID index at both ends",
                 path.source_index, source.gid
             )));
         }

@@ -1,6 +1,7 @@
 //! A QP in the device: its attributes, its changes of state, and how it stops.
 
 use super::context::{Context, Deferred};
+use super::explain::Story;
 use super::faults::Meddling;
 use super::port::Destination;
 use super::requester::Requester;
@@ -36,6 +37,7 @@ pub struct Qp {
     /// on every run.
     pub nth: u64,
     pub meddling: Option<Box<Meddling>>,
+    pub story: Box<Story>,
 }
 
 impl Qp {
@@ -57,6 +59,7 @@ impl Qp {
             receive_failures: VecDeque::new(),
             nth: 0,
             meddling: None,
+            story: Box::default(),
         })
     }
 
@@ -155,6 +158,7 @@ impl Qp {
     /// Stops for a reason that no completion can carry.
     pub fn fail_fatally(&mut self, cause: Cause, cx: &mut Context) {
         if !matches!(self.state, QpState::Reset | QpState::Error) {
+            self.explain_event("QP_FATAL", &cause, &cx.common);
             self.stop(self.record_failure(cause, cx), cx);
             cx.common.events.push(AsyncEvent::QpFatal(self.number));
         }
@@ -162,6 +166,7 @@ impl Qp {
 
     /// Tells the driver that this QP will write no more CQEs, so that it may flush.
     pub fn terminate(&mut self, cx: &mut Context) {
+        self.explain_flush(&cx.common);
         self.return_shared_receive(cx);
         let body = TerminalCqe {
             handle: self.handle.into(),

@@ -4,14 +4,16 @@ use super::Nic;
 use super::common::bits;
 use super::cq::CqWriter;
 use super::engine::Engine;
+use super::explain::Used;
 use super::nic::SendPage;
 use super::objects::{QpUses, Queue};
 use super::placed::{Placed, Placements};
 use super::port::{Destination, MAX_CQ, MAX_QP};
 use super::receives::ReceiveReader;
 use crate::control::{
-    AsyncEvent, Call, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Progress,
-    QpAttributes, QpNum, QpSpec, ReceiveSource, Result, Side, SrqId, SrqSpec, within,
+    AsyncEvent, Call, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Mishap,
+    Progress, QpAttributes, QpNum, QpSpec, ReceiveSource, Result, SendIds, Side, SrqId, SrqSpec,
+    within,
 };
 use crate::memory::{DoorbellRegister, Words};
 use bnxt_re_hw::Profile;
@@ -123,7 +125,9 @@ impl Control for Nic {
     }
 
     fn resize_cq(&self, cq: CqId, ring: Words) -> Result<()> {
-        self.control(Call::ResizeCq, || self.with_cq(cq, |writer| writer.resize(ring))?)
+        self.control_on(Call::ResizeCq, Some(cq.into()), || {
+            self.with_cq(cq, |writer| writer.resize(ring))?
+        })
     }
 
     fn check_cq(&self, cq: CqId) -> Result<()> {
@@ -139,7 +143,10 @@ impl Control for Nic {
     fn destroy_cq(&self, cq: CqId) -> Result<()> {
         self.control(Call::DestroyCq, || {
             let mut objects = self.objects()?;
-            let queue = objects.cqs.remove(cq.0)?;
+            let queue = objects
+                .cqs
+                .remove(cq.0)
+                .map_err(|error| objects.name_users(error, Used::Cq(cq), &self.common))?;
             self.common.cq_engines(cq).store(0, Release);
             self.displace(&queue, CQS, cq.0);
             drop(queue);
@@ -160,7 +167,7 @@ impl Control for Nic {
     }
 
     fn set_srq_limit(&self, srq: SrqId, limit: u32) -> Result<()> {
-        self.control(Call::ModifySrq, || {
+        self.control_on(Call::ModifySrq, Some(srq.into()), || {
             self.with_srq(srq, |reader| {
                 within("srq_limit", limit, reader.capacity()).map(|()| reader.limit = limit)
             })?
@@ -174,7 +181,10 @@ impl Control for Nic {
     fn destroy_srq(&self, srq: SrqId) -> Result<()> {
         self.control(Call::DestroySrq, || {
             let mut objects = self.objects()?;
-            let (pd, queue) = objects.srqs.remove(srq.0)?;
+            let (pd, queue) = objects
+                .srqs
+                .remove(srq.0)
+                .map_err(|error| objects.name_users(error, Used::Srq(srq), &self.common))?;
             objects.pds.count_user(pd.0, -1);
             self.displace(&queue, SRQS, srq.0);
             self.common.events.discard(|&event| event == AsyncEvent::SrqLimitReached(srq));
@@ -208,7 +218,7 @@ impl Control for Nic {
     }
 
     fn modify_qp(&self, qp: QpNum, change: &QpAttributes) -> Result<()> {
-        self.control(Call::ModifyQp, || {
+        self.control_on(Call::ModifyQp, Some(qp.into()), || {
             let destination = change.path.map(Destination::resolve).transpose()?;
             self.with_qp(qp, |engine, slot| engine.modify_qp(slot, change, destination))?
         })
@@ -230,6 +240,14 @@ impl Control for Nic {
 
     fn cause(&self, qp: QpNum, side: Side) -> Option<Arc<Cause>> {
         self.with_qp(qp, |engine, slot| engine.qps[slot].cause(side)).ok()?
+    }
+
+    fn explain(&self, mishap: Mishap<'_>) {
+        self.explain_mishap(mishap);
+    }
+
+    fn name_sends(&self, qp: QpNum, ids: Arc<dyn SendIds>) {
+        _ = self.with_qp(qp, |engine, slot| engine.qps[slot].story.ids = Some(ids));
     }
 
     fn doorbell_page(&self, qp: QpNum) -> Option<Arc<dyn DoorbellPage>> {

@@ -2,6 +2,7 @@
 
 use super::Nic;
 use super::datagram::AddressHandle;
+use super::explain::Used;
 use super::keys::Region;
 use super::port::{Destination, MAX_AH};
 use crate::control::{Access, AhId, Call, Error, Key, OsContext, Path, PdId, Result, WindowType};
@@ -34,7 +35,13 @@ impl Nic {
 
     /// Destroys a protection domain that nothing uses.
     pub fn dealloc_pd(&self, pd: PdId) -> Result<()> {
-        self.control(Call::DeallocPd, || self.objects()?.pds.remove(pd.0))
+        self.control(Call::DeallocPd, || {
+            let mut objects = self.objects()?;
+            objects
+                .pds
+                .remove(pd.0)
+                .map_err(|error| objects.name_users(error, Used::Pd(pd), &self.common))
+        })
     }
 
     /// Registers memory, which requests will address from `start`. The key is local and remote.
@@ -69,7 +76,9 @@ impl Nic {
             let mut objects = self.objects()?;
             objects.pds.get(pd.0)?;
             let old =
-                self.common.keys_mut().replace_region(Region { key, pd, access, start, memory })?;
+                self.common.keys_mut().replace_region(Region { key, pd, access, start, memory });
+            let old =
+                old.map_err(|error| objects.name_users(error, Used::Region(key), &self.common))?;
             objects.pds.count_user(pd.0, 1);
             drop(objects);
             self.withdraw(old)
@@ -85,8 +94,13 @@ impl Nic {
     pub fn deregister(&self, key: Key) -> Result<()> {
         self.control(Call::DeregMr, || {
             self.check_owner()?;
-            let region = self.common.keys_mut().remove_region(key)?;
-            self.withdraw(region)
+            let removed = self.common.keys_mut().remove_region(key);
+            match removed {
+                Ok(region) => self.withdraw(region),
+                Err(error) => {
+                    Err(self.objects()?.name_users(error, Used::Region(key), &self.common))
+                }
+            }
         })
     }
 

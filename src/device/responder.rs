@@ -407,9 +407,10 @@ impl Qp {
             return;
         }
         let (peer, request) = (QpNum(fragment.route.from()), fragment.tag.kind());
-        self.stop(self.record_failure(Cause::RefusedRequest { peer, request, refusal }, cx), cx);
+        let cause = self.record_failure(Cause::RefusedRequest { peer, request, refusal }, cx);
+        self.stop(cause.clone(), cx);
         if self.rq.holds_receive {
-            let cqe = self.fail_receive(match refusal {
+            let status = match refusal {
                 _ if refusal.is_about_length() => ReceiveStatus::LOCAL_LENGTH,
                 Refusal::ReceiveKey(_) | Refusal::Injected { .. } => {
                     ReceiveStatus::LOCAL_PROTECTION
@@ -418,11 +419,15 @@ impl Qp {
                 Refusal::Invalidate(_) => ReceiveStatus::MEMORY_MANAGEMENT,
                 Refusal::Key(_) | Refusal::QpAccess(_) => ReceiveStatus::LOCAL_ACCESS,
                 _ => ReceiveStatus::REMOTE_INVALID_REQUEST,
-            });
+            };
+            self.explain_receive(status.into(), &cause, &cx.common);
+            let cqe = self.fail_receive(status);
             cx.stage(self.recv_cq, cqe, true);
         } else if status == RequesterStatus::REMOTE_ACCESS {
+            self.explain_event("QP_ACCESS_ERR", &cause, &cx.common);
             cx.common.events.push(AsyncEvent::QpAccessError(self.number));
         } else {
+            self.explain_event("QP_REQ_ERR", &cause, &cx.common);
             cx.common.events.push(AsyncEvent::QpRequestError(self.number));
         }
     }

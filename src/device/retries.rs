@@ -92,6 +92,7 @@ impl Qp {
     #[cold]
     pub fn fail_send(&mut self, at: Cursor, cause: Cause, cx: &mut Context) {
         let status = status_of(&cause);
+        self.explain_send(at, status.into(), &cause, &cx.common);
         let cause = self.record_failure(cause, cx);
         if self.transport == Transport::Ud {
             (self.state, self.failure) = (QpState::Sqe, Some(cause));
@@ -146,6 +147,7 @@ impl Qp {
                 }
             }
         };
+        self.explain_wait(at, refusal, delay, &cx.common);
         self.sq.disown(cx);
         (self.sq.next, self.sq.paused) = (at, true);
         if let Some(delay) = delay {

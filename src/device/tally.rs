@@ -7,8 +7,10 @@ use std::path::Path;
 use zerocopy::FromBytes;
 
 impl Nic {
-    /// From now on keeps its counters in a new file in `folder`, which outlives it.
-    pub fn keep_counters_in(&self, folder: &Path) -> Result<()> {
+    /// From now on keeps its counters in a new file, which outlives it, if a launcher has asked.
+    pub(super) fn keep_counters(&self) -> Result<()> {
+        let Some(root) = &self.common.aids.counters else { return Ok(()) };
+        let folder = &root.join(self.name());
         let keep = || {
             std::fs::create_dir_all(folder)?;
             let mut file = tempfile::NamedTempFile::new_in(folder)?.keep()?.0;
@@ -17,7 +19,6 @@ impl Nic {
             let mut cells = self.cells.iter().enumerate();
             cells.try_for_each(|(index, cell)| cell.engine.lock().cx.counters.move_to(&file, index))
         };
-        self.check_owner()?;
         keep().in_order_to(format_args!("keep counters in {}", folder.display()))
     }
 }

@@ -6,7 +6,7 @@ use super::raw::Device;
 use super::retire::Attached;
 use super::shared::Shared;
 use super::{Polled, Status, Token, success};
-use crate::control::{Control, CqId, CqSpec, Error, Progress, Result, Side, within};
+use crate::control::{Attempt, Control, CqId, CqSpec, Error, Progress, Result, Side, within};
 use crate::memory::sync::{AtomicBool, Mutex, lock};
 use crate::memory::{Barrier, BiasedLock, Words};
 use bnxt_re_hw::{
@@ -59,7 +59,8 @@ fn allocate(capacity: u32) -> Result<(Words, bool)> {
 impl<T: Token> Cq<T> {
     /// Creates a queue that holds `capacity` completions.
     pub fn create(device: Arc<dyn Control>, capacity: u32) -> Result<Self> {
-        let (ring, doubled) = allocate(capacity)?;
+        let refused = |error| Attempt::of("create_cq").refused(error, &*device);
+        let (ring, doubled) = allocate(capacity).map_err(refused)?;
         let spec = CqSpec { ring, registers: Arc::default() };
         let id = device.create_cq(spec.clone())?;
         let device = Device::new(device);
@@ -337,13 +338,14 @@ impl<T: Token> Cq<T> {
 
     /// Changes the capacity, keeping every unread completion.
     pub fn resize(&self, capacity: u32) -> Result<()> {
-        let (ring, doubled) = allocate(capacity)?;
+        let refused = |error| Attempt::of("resize_cq").on(self.id).refused(error, &*self.device);
+        let (ring, doubled) = allocate(capacity).map_err(refused)?;
         let mut reader = self.reader.lock();
         let unread = reader.ring.unread();
         if unread > capacity as usize {
             let reason =
                 format!("the CQ holds {unread} completions, so it cannot shrink to {capacity}");
-            return Err(Error::Invalid(reason));
+            return Err(refused(Error::Invalid(reason)));
         }
         reader.ring.switch_to(ring, doubled)?;
         reader.capacity = capacity;

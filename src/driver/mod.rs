@@ -7,6 +7,7 @@ mod completion;
 mod cq;
 mod cq_ring;
 mod doorbell;
+mod fullness;
 mod handle;
 mod opcode;
 mod qp;
@@ -20,7 +21,8 @@ mod srq;
 mod success;
 mod wqe;
 
-pub use completion::{CompletionFlags, CompletionOpcode, Polled, Status, WorkCompletion};
+pub use crate::control::Status;
+pub use completion::{CompletionFlags, CompletionOpcode, Polled, WorkCompletion};
 pub use cq::{Cq, Usual};
 pub use opcode::Opcode;
 pub use qp::{Qp, QpConfig, QpControl};

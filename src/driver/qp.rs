@@ -6,8 +6,8 @@ use super::retire::Attached;
 use super::shared::Shared;
 use super::{Cq, ReceiveQueue, SendQueue, Srq, Token, send};
 use crate::control::{
-    Capabilities, Error, OsContext, PdId, QpAttributes, QpNum, QpSpec, QpState, ReceiveRing,
-    ReceiveSource, Result, Side, Transport,
+    Attempt, Capabilities, Error, OsContext, PdId, QpAttributes, QpNum, QpSpec, QpState,
+    ReceiveRing, ReceiveSource, Result, Side, Transport,
 };
 use crate::memory::Words;
 use bnxt_re_hw::{Depths, ReceiveGeometry};
@@ -73,31 +73,37 @@ impl<T: Token> Qp<T> {
     /// Creates a QP in RESET.
     pub fn create(mut config: QpConfig<T>) -> Result<Self> {
         let device = config.send_cq.device().clone();
+        let refused = |error| Attempt::of("create_qp").refused(error, &*device);
         let is_foreign = |other| !Arc::ptr_eq(other, &device);
         if is_foreign(config.recv_cq.device())
             || config.srq.as_ref().is_some_and(|srq| is_foreign(srq.device()))
         {
-            return Err(Error::Invalid("a QP's CQs and SRQ must be on one device".into()));
+            return Err(refused(Error::Invalid("a QP's CQs and SRQ must be on one device".into())));
         }
         let profile = device.profile();
-        let limits = config.capabilities.granted(profile, config.srq.is_some())?;
+        let limits = config.capabilities.granted(profile, config.srq.is_some()).map_err(refused)?;
         config.capabilities = limits;
         let Capabilities { max_recv_wr, max_recv_sge, .. } = limits;
         let geometry = limits.send_geometry(profile);
-        let memory = Words::private(geometry.words()).in_order_to("map a send queue")?;
+        let memory =
+            Words::private(geometry.words()).in_order_to("map a send queue").map_err(refused)?;
         let source = match &config.srq {
             Some(srq) => ReceiveSource::Shared(srq.id()),
             None => {
                 // Even an empty receive has one entry.
                 let geometry =
                     ReceiveGeometry::own(profile, Depths::Exact, max_recv_wr, max_recv_sge.max(1));
-                let ring = Words::private(geometry.words()).in_order_to("map a receive queue")?;
+                let ring = Words::private(geometry.words())
+                    .in_order_to("map a receive queue")
+                    .map_err(refused)?;
                 ReceiveSource::Own(ReceiveRing { ring, geometry, registers: Arc::default() })
             }
         };
 
-        let (send_records, sends) = records::queue(geometry.indices()).in_order_to("map a QP")?;
-        let (receive_records, receives) = records::queue(max_recv_wr).in_order_to("map a QP")?;
+        let (send_records, sends) =
+            records::queue(geometry.indices()).in_order_to("map a QP").map_err(refused)?;
+        let (receive_records, receives) =
+            records::queue(max_recv_wr).in_order_to("map a QP").map_err(refused)?;
 
         let handle = config.reserve();
         let spec = QpSpec {
@@ -111,6 +117,8 @@ impl<T: Token> Qp<T> {
             recv_cq: config.recv_cq.id(),
         };
         let number = device.create_qp(spec).inspect_err(|_| config.vacate(handle))?;
+
+        device.name_sends(number, Arc::new(send_records.ids()));
 
         let shared = Shared::new(handle);
         let send = SendQueue::new(send::Parts {
@@ -197,11 +205,13 @@ impl<T: Token> QpControl<T> {
         let from = if change.state == Some(QpState::Rts) { self.query()?.state } else { None };
         let resuming = from == Some(QpState::Sqe);
         if resuming && send.outstanding() != 0 {
-            return Err(Error::Invalid(format!(
+            let error = Error::Invalid(format!(
                 "QP {} cannot leave SQE until its {} flushed sends have been polled",
                 self.number,
                 send.outstanding()
-            )));
+            ));
+            let call = Attempt::of("modify_qp").on(self.number);
+            return Err(call.refused(error, &**self.config.send_cq.device()));
         }
         if resuming {
             // A chain that was forgotten has been flushed, and the device must pass over it too.

@@ -5,7 +5,7 @@ use super::retire::ReceiveRecord;
 use super::shared::Shared;
 use super::wqe::{store, store_entries};
 use super::{Cq, Payload, Refused, Token, doorbell};
-use crate::control::{Error, QpNum, QpState, ReceiveRing, Result, Side};
+use crate::control::{Attempt, Error, QpNum, QpState, ReceiveRing, Result, Side};
 use crate::memory::sync::AtomicU64;
 use bnxt_re_hw::{Doorbell, DoorbellType, HEADER_SLOTS, ReceiveHeader, Sge};
 use std::sync::Arc;
@@ -101,27 +101,28 @@ impl<T: Token> ReceiveQueue<T> {
     /// Writes a receive that the device will not see before [`Self::announce`].
     #[inline(always)]
     pub fn push<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
-        if self.is_usual(&data) {
-            return self.write(id, 1, data).map(drop).map_err(|data| self.full(data));
-        }
+        let written = if self.is_usual(&data) { self.write(id, 1, data) } else { Err(data) };
+        let Err(data) = written else { return Ok(()) };
         std::hint::cold_path();
         self.push_any(id, data)
     }
 
     #[inline(never)]
     fn push_any<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
-        let error = match count_entries(&data, self.max_sge) {
-            Err(error) => error,
+        let (qp, outstanding) = (QpNum(self.tail.id()), self.depth());
+        let (error, data) = match count_entries(&data, self.max_sge) {
+            Err(error) => (error, data),
             Ok(_) if self.state == QpState::Reset => {
-                let qp = QpNum(self.tail.id());
-                Error::NotReady { qp, state: QpState::Reset, needed: QpState::Init }
+                (Error::NotReady { qp, state: QpState::Reset, needed: QpState::Init }, data)
             }
-            Ok(_) if self.depth() == 0 => return Err(self.full(data)),
-            Ok(entries) => {
-                return self.write(id, entries, data).map(drop).map_err(|data| self.full(data));
-            }
+            Ok(_) if outstanding == 0 => (Error::ReceiveQueueFull { outstanding }, data),
+            Ok(entries) => match self.write(id, entries, data) {
+                Ok(_) => return Ok(()),
+                Err(data) => (Error::ReceiveQueueFull { outstanding }, data),
+            },
         };
-        Err(Refused { error, data })
+        let call = Attempt::of("post_recv").on(qp).with_id(id);
+        Err(Refused { error: call.refused(error, &**self.cq.device()), data })
     }
 
     /// Writes a receive that has passed its checks, unless the queue is full. Gives the new tail.
@@ -146,11 +147,6 @@ impl<T: Token> ReceiveQueue<T> {
         }
         vacancy.fill(ReceiveRecord { id, token: data.into_token() });
         Ok(tail)
-    }
-
-    #[inline(always)]
-    fn full<P>(&self, data: P) -> Refused<P> {
-        Refused { error: Error::ReceiveQueueFull { outstanding: self.depth() }, data }
     }
 
     /// Rings the doorbell for all that has been pushed.

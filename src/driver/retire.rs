@@ -4,7 +4,7 @@ use super::handle::Handle;
 use super::raw::records::{Consumer, Oldest};
 use super::shared::Shared;
 use super::{CompletionFlags, CompletionOpcode, Cq, Polled, Srq, Status, Token, WorkCompletion};
-use crate::control::{Control, QpNum, Side};
+use crate::control::{Attempt, Control, Mishap, QpNum, Side};
 use bnxt_re_hw::{Cqe, CqeType, RcCqe, ReceiveStatus, SendGeometry, TerminalCqe, UdCqe, WqeFlags};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -127,7 +127,12 @@ impl<T: Token> Attached<T> {
         let polled =
             complete_send(self.sends.oldest()?, self.qp, &self.shared, &mut self.unsignalled);
         let work = WorkCompletion { status, vendor_error: raw.into(), length: 0, ..polled.work };
-        Some(Polled { work, cause: device.cause(self.qp, Side::Send), ..polled })
+        let polled = Polled { work, cause: device.cause(self.qp, Side::Send), ..polled };
+        // The device has explained the send that it failed itself.
+        if status == Status::Flushed {
+            explain(&polled, device);
+        }
+        Some(polled)
     }
 
     /// The record of the receive that a CQE with this tag is for.
@@ -148,12 +153,14 @@ impl<T: Token> Attached<T> {
         let record = self.pop_receive(tag)?;
         let status = if raw == ReceiveStatus::OK { Status::Flushed } else { raw.into() };
         let work = WorkCompletion::success(record.id, self.qp, CompletionOpcode::Receive, 0);
-        Some(Polled {
+        let polled = Polled {
             work: WorkCompletion { status, vendor_error: raw.0.into(), ..work },
             token: record.token,
             earlier: T::default(),
             cause: device.cause(self.qp, Side::Receive),
-        })
+        };
+        explain(&polled, device);
+        Some(polled)
     }
 
     /// Takes back every token, once the device has stopped. `purged` are the QP's unread CQEs.
@@ -172,6 +179,13 @@ impl<T: Token> Attached<T> {
             .filter(|cqe| matches!(cqe.control.kind(), CqeType::RC_RECEIVE | CqeType::UD_RECEIVE))
             .filter_map(|cqe| self.srq.as_ref()?.release(cqe.control.tag()))
             .for_each(|record| tokens.absorb(record.token));
+    }
+}
+
+fn explain<T>(Polled { work, cause, .. }: &Polled<T>, device: &dyn Control) {
+    let request = Attempt::of(work.opcode.name()).on(work.qp).with_id(work.id);
+    if let Some(cause) = cause {
+        device.explain(Mishap::Failed { qp: work.qp, request, status: work.status, cause });
     }
 }
 

@@ -1,5 +1,6 @@
 //! Posting to a send queue.
 
+use super::fullness::Fullness;
 use super::opcode::{Form, Translation};
 use super::raw::Device;
 use super::raw::records::Producer;
@@ -8,7 +9,8 @@ use super::shared::Shared;
 use super::wqe::{BRIEF, Fault, Rules, Shape};
 use super::{Cq, Payload, Refused, SendRequest, Token, doorbell};
 use crate::control::{
-    Capabilities, DoorbellPage, Error, Mtu, QpNum, QpState, Result, Side, Transport,
+    Attempt, Capabilities, DoorbellPage, Error, Mishap, Mtu, QpNum, QpState, Result, Side,
+    Transport,
 };
 use crate::memory::Words;
 use crate::memory::sync::AtomicU64;
@@ -34,6 +36,7 @@ pub struct SendQueue<T: Token> {
     shared: Arc<Shared>,
     cq: Arc<Cq<T>>,
     page: Device<dyn DoorbellPage>,
+    fullness: Fullness,
 }
 
 /// What each accepted request moves on.
@@ -90,6 +93,7 @@ impl<T: Token> SendQueue<T> {
             shared: parts.shared,
             page: Device::new(device.doorbell_page(parts.qp).unwrap_or_else(|| device.clone())),
             cq: parts.cq,
+            fullness: Fullness::default(),
         }
     }
 
@@ -103,6 +107,7 @@ impl<T: Token> SendQueue<T> {
             ledger.tail = Doorbell::start(DoorbellType::SQ, ledger.tail.id());
             (ledger.filled_slots, ledger.next_msn) = (0, 0);
             self.records.rewind();
+            self.fullness = Fullness::default();
         }
         self.usual = (self.transport, self.state) == (Transport::Rc, QpState::Rts);
         ledger.usual_limit = 0;
@@ -236,7 +241,7 @@ impl<T: Token> SendQueue<T> {
     ) -> Result<(), Refused<P>> {
         let shape = match self.admit(0, request, &data) {
             Ok(shape) => shape,
-            Err(error) => return Err(Refused { error, data }),
+            Err(error) => return Err(Refused { error: self.refuse(request, error), data }),
         };
         let vacancy = self.records.vacancy().expect("there are more records than the ring holds");
         let (ring, variable, tail) = (self.ring.all(), self.geometry.variable, self.ledger.tail);
@@ -268,9 +273,26 @@ impl<T: Token> SendQueue<T> {
     ) -> Result<()> {
         let mut slots = 0;
         for (request, data) in requests {
-            slots += footprint(self.geometry.variable, &self.admit(slots, request, &data)?).0;
+            let admitted = self.admit(slots, request, &data);
+            let shape = admitted.map_err(|error| self.refuse(request, error))?;
+            slots += footprint(self.geometry.variable, &shape).0;
         }
         Ok(())
+    }
+
+    #[cold]
+    fn refuse(&self, request: &SendRequest, error: Error) -> Error {
+        let call = Attempt::of("post_send").on(QpNum(self.ledger.tail.id())).with_id(request.id);
+        let slots = self.shared.freed_slots.load(Acquire)..self.ledger.filled_slots;
+        self.cq.device().explain(match error {
+            Error::SendQueueFull { outstanding: requests @ 1.., .. }
+                if self.fullness.is_all_unsignalled(&self.ring, self.geometry, slots) =>
+            {
+                Mishap::NeverSignalled { call, requests }
+            }
+            _ => Mishap::Refused { call, error: &error },
+        });
+        error
     }
 
     /// Makes every check, as if `ahead` more slots had been filled, and changes nothing.

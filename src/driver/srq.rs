@@ -5,7 +5,7 @@ use super::receive::{count_entries, write_wqe};
 use super::retire::ReceiveRecord;
 use super::{Payload, Refused, Token, doorbell};
 use crate::control::{
-    Control, Error, OsContext, PdId, ReceiveRing, Result, SrqId, SrqSpec, within,
+    Attempt, Control, Error, OsContext, PdId, ReceiveRing, Result, SrqId, SrqSpec, within,
 };
 use crate::memory::{Barrier, BiasedGuard, BiasedLock, Words};
 use bnxt_re_hw::{
@@ -40,10 +40,11 @@ struct Posted<T> {
 impl<T: Token> Srq<T> {
     /// Creates a queue for `max_wr` receives of up to `max_sge` entries.
     pub fn create(device: Arc<dyn Control>, pd: PdId, max_wr: u32, max_sge: u32) -> Result<Self> {
-        within("max_wr", max_wr, MAX_SRQ_WR)?;
-        within("max_sge", max_sge, MAX_SRQ_SGE)?;
+        let refused = |error| Attempt::of("create_srq").refused(error, &*device);
+        within("max_wr", max_wr, MAX_SRQ_WR).map_err(refused)?;
+        within("max_sge", max_sge, MAX_SRQ_SGE).map_err(refused)?;
         let geometry = ReceiveGeometry::shared(Depths::Exact, max_wr);
-        let ring = Words::private(geometry.words()).in_order_to("map an SRQ")?;
+        let ring = Words::private(geometry.words()).in_order_to("map an SRQ").map_err(refused)?;
         let receives = ReceiveRing { ring, geometry, registers: Arc::default() };
         let id = device.create_srq(SrqSpec { pd, receives: receives.clone() })?;
         let posted = Posted {
@@ -88,6 +89,11 @@ impl<T: Token> Srq<T> {
         SrqChain { srq: self, posted: self.posted.lock(), unannounced: false }
     }
 
+    #[cold]
+    fn refuse(&self, id: u64, error: Error) -> Error {
+        Attempt::of("post_srq_recv").on(self.id).with_id(id).refused(error, &*self.device)
+    }
+
     /// Takes back the receive that a CQE names.
     #[inline(never)]
     pub(super) fn release(&self, tag: u32) -> Option<ReceiveRecord<T>> {
@@ -124,7 +130,7 @@ impl<T: Token> SrqChain<'_, T> {
         });
         let (entries, tag) = match admitted {
             Ok(admitted) => admitted,
-            Err(error) => return Err(Refused { error, data }),
+            Err(error) => return Err(Refused { error: self.srq.refuse(id, error), data }),
         };
         let index = posted.tail.index();
         let wqe = receives.ring.group::<WQE_WORDS>(WQE_WORDS * index as usize);

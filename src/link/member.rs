@@ -3,10 +3,11 @@
 //! The file `numbers` has a word for each block of QP numbers, naming the engine that leased it
 //! last. A lease is a lock on that word, which is tried and never waited for, and which the
 //! kernel drops when its holder dies. A lock far past the end shows that a member is alive.
+//! After the words comes the identity of each block's last holder, for explanations.
 
 use super::ports::range_lock;
 use super::{Channel, Fabric};
-use crate::control::{Error, OsContext, QpNum, Result, Transport};
+use crate::control::{Error, Identity, OsContext, QpNum, Result, Transport};
 use crate::memory::Uninherited;
 use crate::memory::sync::{Mutex, lock};
 use nix::fcntl::{FcntlArg, fcntl};
@@ -18,6 +19,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use zerocopy::IntoBytes;
 
 /// QP numbers in a block.
 pub const BLOCK_SIZE: u32 = 64;
@@ -26,7 +28,15 @@ const LINK_FORMAT: u32 = 2;
 /// UD numbers stay below 65,536, since Broadcom's provider damages higher ones.
 const FIRST_RC_BLOCK: u32 = (1 << 16) / BLOCK_SIZE;
 const BLOCKS: u32 = (1 << 20) / BLOCK_SIZE;
+const OWNERS_AT: u64 = 8 * BLOCKS as u64;
 const ID_BITS: u32 = 48;
+
+/// A process, one more than its rank or else zero, and a device.
+type Owner = [u32; 3];
+
+fn owner_at(block: u32) -> u64 {
+    OWNERS_AT + u64::from(block) * size_of::<Owner>() as u64
+}
 
 /// An engine of a member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +56,7 @@ pub struct Member {
     /// A file's own locks do not conflict with each other.
     leased: Mutex<HashSet<u32>>,
     fabric: Fabric,
+    owner: Owner,
 }
 
 fn socket_name(id: u64) -> String {
@@ -105,7 +116,14 @@ impl Member {
         fabric
             .with_socket(&socket_name(id), |address| Ok(bind(listener.as_raw_fd(), address)?))
             .in_order_to(&action)?;
-        let member = Self { id, numbers, listener, leased: Mutex::default(), fabric };
+        let member = Self {
+            id,
+            numbers,
+            listener,
+            leased: Mutex::default(),
+            fabric,
+            owner: Owner::default(),
+        };
         listen(&*member.listener, Backlog::MAXALLOWABLE).in_order_to(&action)?;
         let formats = member.others().in_order_to(&action)?;
         match formats.into_iter().find(|&format| format != LINK_FORMAT) {
@@ -134,6 +152,25 @@ impl Member {
             }
         }
         Ok(formats)
+    }
+
+    /// Says who will own the QP numbers that it leases.
+    #[must_use]
+    pub fn known_as(mut self, Identity { process, rank, device }: Identity) -> Self {
+        self.owner = [process, rank.map_or(0, |rank| rank.wrapping_add(1)), device.into()];
+        self
+    }
+
+    /// The device that last leased a QP's number. It may have died since.
+    pub fn owner(&self, qp: QpNum) -> Option<Identity> {
+        let mut owner = Owner::default();
+        self.numbers.read_at(owner.as_mut_bytes(), owner_at(qp.0 / BLOCK_SIZE)).ok()?;
+        let [process, rank, device] = owner;
+        (process != 0).then_some(Identity {
+            process,
+            rank: rank.checked_sub(1),
+            device: device as u8,
+        })
     }
 
     /// This member's id.
@@ -168,6 +205,7 @@ impl Member {
                 if !leased.contains(&block) && try_lock(&self.numbers, at)? {
                     self.numbers
                         .write_all_at(&(self.id << 8 | u64::from(engine)).to_le_bytes(), at)?;
+                    self.numbers.write_all_at(self.owner.as_bytes(), owner_at(block))?;
                     self.numbers.write_all_at(&(block + 1).to_le_bytes(), cursor_at)?;
                     leased.insert(block);
                     return Ok(Some(block));

@@ -31,14 +31,18 @@ impl<T: FromBytes> Mirrored<T> {
         }
     }
 
-    /// Moves the value to place `index` of a file that holds it already, and that is ours alone.
+    /// The value at place `index` of a file that holds it already, and that is ours alone.
+    pub fn in_file(file: &File, index: usize) -> io::Result<Self> {
+        let offset = index * size_of::<T>();
+        Ok(Self::over(MmapOptions::new().offset(offset as u64).len(size_of::<T>()).map_raw(file)?))
+    }
+
+    /// Moves the value to such a place.
     pub fn move_to(&mut self, file: &File, index: usize) -> io::Result<()>
     where
         T: IntoBytes + Copy,
     {
-        let offset = index * size_of::<T>();
-        let mut moved =
-            Self::over(MmapOptions::new().offset(offset as u64).len(size_of::<T>()).map_raw(file)?);
+        let mut moved = Self::in_file(file, index)?;
         *moved = **self;
         std::mem::swap(&mut self.mapping, &mut moved.mapping);
         self.value = moved.value;

@@ -3,24 +3,17 @@
 use super::exchange::DEFAULT_TIMEOUT;
 use super::pmix::PmixExchange;
 use super::{Exchange, ExchangeError, FabricExchange, variable};
-use crate::api::inspect;
 use crate::{Device, Fabric};
-use std::path::Path;
 use std::time::Duration;
 
 const TIMEOUT_VARIABLE: &str = "BNXT_RE_JOIN_TIMEOUT";
-const COUNTERS_VARIABLE: &str = "BNXT_RE_COUNTERS";
 
 /// Where launchers without PMIx give the size of a job.
 const FOREIGN_SIZES: [&str; 2] = ["SLURM_STEP_NUM_TASKS", "PMI_SIZE"];
 
-/// Opens a job's device number `index`, with its counters where `bnxt-re run` will find them.
+/// Opens a job's device number `index`.
 pub(crate) fn open_device(fabric: &Fabric, rank: usize, index: usize) -> crate::Result<Device> {
-    let device = Device::builder().fabric(fabric).rank(rank as u32).number(index as u8).open()?;
-    if let Some(folder) = variable(COUNTERS_VARIABLE) {
-        inspect::nic(&device).keep_counters_in(&Path::new(&folder).join(device.name()))?;
-    }
-    Ok(device)
+    Device::builder().fabric(fabric).rank(rank as u32).number(index as u8).open()
 }
 
 /// The exchange of the innermost launcher, or else that of a job with one rank.

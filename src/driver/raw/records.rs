@@ -3,13 +3,15 @@
 //! Each slot has its own flag, which says which end owns it. So the ends share no index, and a
 //! queue that is kept full costs no more than an empty one.
 
+use crate::control::SendIds;
+use crate::driver::retire::SendRecord;
 use memmap2::{MmapOptions, MmapRaw};
 use std::hint::cold_path;
 use std::io;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 #[repr(C)]
 struct Slot<V> {
@@ -102,6 +104,38 @@ impl<V> Producer<V> {
     /// Goes back to the first slot, as the consumer must once it has emptied the queue.
     pub fn rewind(&mut self) {
         self.0.position = 0;
+    }
+}
+
+impl<T> Producer<SendRecord<T>> {
+    /// A view of the ids, for the device that this queue's requests go to.
+    pub fn ids(&self) -> Ids {
+        Ids {
+            mapping: self.0._mapping.clone().expect("a producer has a mapping"),
+            len: self.0.len,
+            stride: size_of::<Slot<SendRecord<T>>>(),
+            offset: offset_of!(Slot<SendRecord<T>>, value) + offset_of!(SendRecord<T>, id),
+        }
+    }
+}
+
+/// The ids in a queue of send records, whatever their tokens.
+pub struct Ids {
+    mapping: Arc<MmapRaw>,
+    len: usize,
+    stride: usize,
+    offset: usize,
+}
+
+impl SendIds for Ids {
+    fn id(&self, index: u32) -> Option<u64> {
+        let slot = self.mapping.as_mut_ptr().wrapping_add(index as usize * self.stride);
+        // SAFETY: the slot is one of `len`, and starts with its flag. A full one has an aligned
+        // id, which is not written again before a CQE has finished its request.
+        unsafe {
+            ((index as usize) < self.len && is_full(slot.cast::<Slot<()>>()))
+                .then(|| AtomicU64::from_ptr(slot.add(self.offset).cast()).load(Relaxed))
+        }
     }
 }
 

@@ -1,0 +1,13 @@
+//! Explanations: a sentence for each thing that goes wrong, kept in a bounded journal.
+
+mod calls;
+mod journal;
+mod pages;
+mod requests;
+mod users;
+
+pub use calls::{CallInProgress, explain_inherited};
+pub use journal::Journal;
+pub use pages::{Explanation, read_explanations};
+pub use requests::Story;
+pub use users::Used;
