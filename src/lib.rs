@@ -53,7 +53,10 @@ pub use control::{
     Identity, Key, KeyFault, KeyRefusal, Mtu, Path, PdId, QpAttributes, QpNum, QpState, Refusal,
     Result, RuleNumber, SrqId, Traffic, Transport, WindowType, WqeFault,
 };
-pub use device::{Explanation, FaultError, Faults, GidEntry, GidType, Incident, Limits};
+pub use device::{
+    Explanation, FaultError, Faults, Finding, GidEntry, GidType, Incident, Limits, Mistake,
+    Severity,
+};
 pub use driver::{CompletionOpcode, Refused, Status};
 pub use link::Fabric;
 

@@ -2,7 +2,9 @@
 
 use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
 use crate::control::{AsyncEvent, Control, Counters, Error, Gid, Result};
-use crate::device::{Explanation, Faults, GidEntry, Incident, Limits, Nic, NicConfig, RunningNic};
+use crate::device::{
+    Explanation, Faults, Finding, GidEntry, Incident, Limits, Nic, NicConfig, RunningNic,
+};
 use crate::link::Fabric;
 use bnxt_re_hw::Profile;
 use std::fmt;
@@ -125,6 +127,11 @@ impl Device {
     /// fatal event and dropped datagram, with repeats counted.
     pub fn explanations(&self) -> Result<Vec<Explanation>> {
         self.0.explanations()
+    }
+
+    /// The mistakes that [`DeviceBuilder::check`] has found so far. With that off, there are none.
+    pub fn findings(&self) -> Result<Vec<Finding>> {
+        self.0.findings()
     }
 
     /// Adds fault rules to those that it has. From now on its requests take a slower way.

@@ -16,6 +16,7 @@ pub struct DeviceBuilder {
     number: u8,
     rank: Option<u32>,
     faults: Option<Faults>,
+    check: bool,
 }
 
 impl DeviceBuilder {
@@ -44,10 +45,16 @@ impl DeviceBuilder {
         Self { faults: Some(faults), ..self }
     }
 
+    /// Has it look for bugs that pass by luck, which [`Device::findings`] gives.
+    pub fn check(self) -> Self {
+        Self { check: true, ..self }
+    }
+
     /// Opens it.
     pub fn open(self) -> Result<Device> {
         let (mut aids, mut identity) = (Aids::from_env()?, Identity::here(self.number));
         identity.rank = self.rank.or(identity.rank);
+        aids.check |= self.check;
         if let Some(faults) = self.faults {
             aids.faults = faults;
         }

@@ -121,6 +121,7 @@ impl Drop for RunningNic {
         self.stopping.store(true, Release);
         self.nic.cells[0].watch.wake(Wake::LEASED);
         let _ = thread.join();
+        self.nic.report_closed();
     }
 }
 

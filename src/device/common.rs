@@ -1,10 +1,12 @@
 //! What all of a NIC's engines share.
 
 use super::Aids;
+use super::check::Checker;
 use super::datagram::AddressHandle;
 use super::explain::Journal;
 use super::faults::Injector;
 use super::keys::Keys;
+use super::observer::Observer;
 use super::port::MAX_CQ;
 use crate::control::{AsyncEvent, Cause, CqId, EventQueue, Identity, OsContext, QpNum, Result};
 use crate::link::Member;
@@ -60,6 +62,8 @@ pub struct Common {
     pub barrier: Barrier,
     pub identity: Identity,
     pub aids: Aids,
+    pub observers: Vec<Arc<dyn Observer>>,
+    pub checker: Option<Arc<Checker>>,
     pub injector: Injector,
     /// How many QPs have been made.
     pub qps_made: AtomicU64,
@@ -69,6 +73,8 @@ impl Common {
     pub const STOPPED: u32 = 1 << 31;
 
     pub fn new(member: Member, identity: Identity, aids: Aids) -> Result<Self> {
+        let checker = aids.check.then(|| Checker::start(identity, aids.reports.as_deref()));
+        let observers = checker.iter().map(|checker| checker.clone() as _).collect();
         Ok(Self {
             qp_homes: Mirrored::zeroed().in_order_to("make the QP table")?,
             cq_engines: Mirrored::zeroed().in_order_to("make the CQ table")?,
@@ -82,6 +88,8 @@ impl Common {
             barrier: Barrier::new(),
             identity,
             aids,
+            observers,
+            checker,
             injector: Injector::default(),
             qps_made: AtomicU64::new(0),
         })

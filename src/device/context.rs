@@ -79,7 +79,14 @@ impl Context {
 
     /// Each of a watched engine's CQEs reaches its ring through here.
     pub fn write_cqe(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
-        self.push_cqe(cq, cqe, solicited);
+        // The CQ may be shared with another engine, and they must be shown in its order.
+        let shown = |writer: &mut CqWriter| {
+            self.common.observe(|observer| observer.completion(cq, cqe));
+            writer.push(cqe, solicited)
+        };
+        if let Some(Err(_)) = self.cqs.with(cq.0, shown) {
+            self.overrun(cq);
+        }
     }
 
     #[inline(always)]

@@ -72,6 +72,11 @@ impl CqWriter {
         })
     }
 
+    /// The size of its ring, in which one entry stays free.
+    pub fn entries(&self) -> u32 {
+        self.entries
+    }
+
     /// Says where events go.
     pub fn attach(&mut self, channel: Arc<EventQueue<CqId>>) {
         self.channel = Some(channel);

@@ -66,7 +66,11 @@ impl Engine {
     #[inline(never)]
     fn ring_send_fully(&mut self, slot: usize, doorbell: Doorbell) {
         let qp = &mut self.qps[slot];
-        match qp.sq.announce(doorbell.index()) {
+        let announced = qp.sq.announce(doorbell.index());
+        if qp.sq.is_watched && self.cx.common.is_observed() {
+            qp.show_sends(doorbell, &self.cx.common);
+        }
+        match announced {
             Err(fault) => qp.fail_fatally(qp.sq.malformed(fault), &mut self.cx),
             Ok(()) if qp.sq.open => qp.transmit(&mut self.lanes, &mut self.cx),
             // The driver flushes the request, and a waiter must hear of that.
@@ -234,11 +238,10 @@ impl Engine {
                     if tag.after_direct() {
                         catch_up(&mut lane.issued, &lane.issuer, qp);
                     }
-                    let open = if cx.is_watched { qp.obstruct(fragment, from, cx) } else { Ok(()) };
-                    open.and_then(
-                        #[inline(always)]
-                        |()| qp.respond(&fragment, payload, &lane.ring, cx),
-                    )
+                    match cx.is_watched {
+                        true => qp.respond_watched(&fragment, payload, &lane.ring, from, cx),
+                        false => qp.respond(&fragment, payload, &lane.ring, cx),
+                    }
                 }
                 // A fragment whose payload lies outside the lane is addressed to nobody.
                 _ => refuse(Refusal::NoSuchQp),

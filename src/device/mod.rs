@@ -8,6 +8,7 @@
 mod aids;
 mod background;
 mod calls;
+mod check;
 pub mod cm;
 mod common;
 mod context;
@@ -25,6 +26,7 @@ mod lanes;
 mod lease;
 mod nic;
 mod objects;
+mod observer;
 mod placed;
 mod port;
 mod qp;
@@ -44,6 +46,7 @@ mod wqe;
 
 pub use aids::Aids;
 pub use background::RunningNic;
+pub use check::{Finding, Mistake, Report, Severity, read_reports};
 pub use common::Incident;
 #[cfg(loom)]
 pub use cq::CqWriter;
@@ -53,5 +56,6 @@ pub use explain::{
 pub use faults::{FaultError, Faults, fired_rules};
 pub use inquiry::{Answer, Inquiry, Reply, inquire};
 pub use nic::{Nic, NicConfig};
+pub use observer::Object;
 pub use port::{GID_ADVICE, GidEntry, GidType, Limits, is_this_host};
 pub use tally::sum_counters;

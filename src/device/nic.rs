@@ -5,6 +5,8 @@ use super::common::{Common, Incident, bits};
 use super::engine::Engine;
 use super::lease::Watch;
 use super::objects::Objects;
+use super::observer::Receiver;
+use super::responder::Source;
 use crate::control::{
     AsyncEvent, Counters, CqId, DoorbellPage, Error, EventQueue, Identity, OsContext, Progress,
     Result, SrqId,
@@ -186,18 +188,24 @@ impl Nic {
 
     fn ring_other(&self, doorbell: Doorbell) {
         let (cq, srq) = (CqId(doorbell.id()), SrqId(doorbell.id()));
+        let common = &*self.common;
+        common.observe(|observer| observer.doorbell(doorbell));
         let _ = match doorbell.kind() {
             DoorbellType::RQ => {
                 self.with_qp(crate::control::QpNum(doorbell.id()), |engine, slot| {
-                    let qp = &engine.qps[slot];
-                    qp.rq.latch(doorbell);
+                    let qp = &mut engine.qps[slot];
+                    if let Source::Own(reader) = &mut qp.rq.source {
+                        reader.ring(doorbell, Receiver::Qp(qp.number), common);
+                    }
                     if qp.state == crate::control::QpState::Error {
                         // The driver flushes the receive, and a waiter must hear of that.
                         engine.cx.cqs.with(qp.recv_cq.0, |cq| cq.wake());
                     }
                 })
             }
-            DoorbellType::SRQ => self.with_srq(srq, |reader| reader.latch(doorbell)),
+            DoorbellType::SRQ => {
+                self.with_srq(srq, |reader| reader.ring(doorbell, Receiver::Srq(srq), common))
+            }
             // A limit whose event has been raised stays spent.
             DoorbellType::SRQ_ARM => self.with_srq(srq, |reader| {
                 if reader.limit != 0 {

@@ -7,6 +7,7 @@ use super::engine::Engine;
 use super::explain::Used;
 use super::nic::SendPage;
 use super::objects::{QpUses, Queue};
+use super::observer::Object;
 use super::placed::{Placed, Placements};
 use super::port::{Destination, MAX_CQ, MAX_QP};
 use super::receives::ReceiveReader;
@@ -113,10 +114,16 @@ impl Control for Nic {
     fn create_cq(&self, spec: CqSpec) -> Result<CqId> {
         self.control(Call::CreateCq, || {
             let toggles = self.profile == Profile::Thor2;
-            self.objects()?
-                .cqs
-                .insert(|id| CqWriter::new(CqId(id), spec, toggles).map(Queue::new))
-                .map(CqId)
+            let (mut objects, registers) = (self.objects()?, spec.registers.clone());
+            let make = |id| {
+                let writer = CqWriter::new(CqId(id), spec, toggles)?;
+                self.common.hear(&registers);
+                self.common.observe(|observer| {
+                    observer.cq_created(CqId(id), writer.entries(), &registers)
+                });
+                Ok(Queue::new(writer))
+            };
+            objects.cqs.insert(make).map(CqId)
         })
     }
 
@@ -126,7 +133,11 @@ impl Control for Nic {
 
     fn resize_cq(&self, cq: CqId, ring: Words) -> Result<()> {
         self.control_on(Call::ResizeCq, Some(cq.into()), || {
-            self.with_cq(cq, |writer| writer.resize(ring))?
+            self.with_cq(cq, |writer| {
+                writer.resize(ring)?;
+                self.common.observe(|observer| observer.cq_resized(cq, writer.entries()));
+                Ok(())
+            })?
         })
     }
 
@@ -150,6 +161,7 @@ impl Control for Nic {
             self.common.cq_engines(cq).store(0, Release);
             self.displace(&queue, CQS, cq.0);
             drop(queue);
+            self.common.observe(|observer| observer.destroyed(Object::Cq(cq)));
             self.common.events.discard(|&event| event == AsyncEvent::CqError(cq));
             Ok(())
         })
@@ -159,9 +171,12 @@ impl Control for Nic {
         self.control(Call::CreateSrq, || {
             let mut objects = self.objects()?;
             objects.pds.get(pd.0)?;
+            let entries = receives.geometry.entries;
+            self.common.hear(&receives.registers);
             let id =
                 objects.srqs.insert(|_| Ok((pd, Queue::new(ReceiveReader::new(receives, pd)?))))?;
             objects.pds.count_user(pd.0, 1);
+            self.common.observe(|observer| observer.srq_created(SrqId(id), entries));
             Ok(SrqId(id))
         })
     }
@@ -187,6 +202,7 @@ impl Control for Nic {
                 .map_err(|error| objects.name_users(error, Used::Srq(srq), &self.common))?;
             objects.pds.count_user(pd.0, -1);
             self.displace(&queue, SRQS, srq.0);
+            self.common.observe(|observer| observer.destroyed(Object::Srq(srq)));
             self.common.events.discard(|&event| event == AsyncEvent::SrqLimitReached(srq));
             Ok(())
         })

@@ -17,7 +17,12 @@ pub struct Receive {
 impl Receive {
     #[inline(always)]
     pub fn entries(&self) -> impl Iterator<Item = Sge> + Clone {
-        self.entries[..self.count.min(MAX_SGE)].iter().copied()
+        self.list().iter().copied()
+    }
+
+    #[inline(always)]
+    pub fn list(&self) -> &[Sge] {
+        &self.entries[..self.count.min(MAX_SGE)]
     }
 
     /// The bytes that it holds.
@@ -33,6 +38,8 @@ pub struct ReceiveReader {
     head: u32,
     /// The driver's index when the doorbell was last looked at.
     tail: u32,
+    /// The first receive that observers have not been shown.
+    pub shown: u32,
     /// For an SRQ: raise an event when fewer than this remain.
     pub limit: u32,
 }
@@ -77,7 +84,7 @@ impl ReceiveReader {
                 "the receive ring does not have the shape {geometry:?}"
             )));
         }
-        Ok(Self { receives, pd, head: 0, tail: 0, limit: 0 })
+        Ok(Self { receives, pd, head: 0, tail: 0, shown: 0, limit: 0 })
     }
 
     /// One past the last receive taken.
@@ -94,7 +101,7 @@ impl ReceiveReader {
     }
 
     pub fn reset(&mut self) {
-        (self.head, self.tail) = (0, 0);
+        (self.head, self.tail, self.shown) = (0, 0, 0);
         self.latch(Doorbell::new());
     }
 
@@ -149,14 +156,21 @@ impl ReceiveReader {
         if self.is_empty() {
             return None;
         }
-        let at = self.head_word();
+        let index = self.head;
         self.skip(1);
+        Some(self.read(index, receive).1)
+    }
+
+    /// Copies any entry into `receive`. Gives its header, and whether it is well formed.
+    #[inline(always)]
+    pub fn read(&self, index: u32, receive: &mut Receive) -> (ReceiveHeader, bool) {
         let (ring, geometry) = (&*self.receives.ring, self.receives.geometry);
+        let at = 2 * (index * geometry.entry_slots) as usize;
         let header = ReceiveHeader::from_words(ring.load(at));
         (receive.tag, receive.pd) = (header.tag.get() & ReceiveHeader::TAG_MASK, self.pd);
         let count = u32::from(header.control.size).wrapping_sub(HEADER_SLOTS);
         if header.control.kind != WqeType::RECEIVE || count > geometry.entry_slots - HEADER_SLOTS {
-            return Some(false);
+            return (header, false);
         }
         receive.count = count as usize;
         for (slot, sge) in
@@ -164,7 +178,7 @@ impl ReceiveReader {
         {
             *sge = Sge::from_words(ring.load(at + 2 * slot));
         }
-        Some(true)
+        (header, true)
     }
 
     /// Whether an SRQ has just fallen below its limit, which is then spent.

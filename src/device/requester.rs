@@ -74,6 +74,9 @@ pub struct Requester {
     /// Whether the short ways are open: it is an open RC QP that is not draining.
     pub express: bool,
     pub is_watched: bool,
+    /// The first WQE that observers have not been shown, and its PSN.
+    pub shown: Position,
+    pub shown_psn: Psn,
     pub sender: Sender,
     /// Fragments of this attempt that await answers.
     pub in_flight: u32,
@@ -127,6 +130,8 @@ impl Requester {
             draining: None,
             express: false,
             is_watched: false,
+            shown: Position::new(),
+            shown_psn: Psn::default(),
             sender: Sender::new(),
             in_flight: 0,
             fetches: 0,
@@ -374,6 +379,7 @@ impl Qp {
         let bytes = if last { remaining } else { FRAGMENT_BYTES };
         let payload = lane.ring.reserve(bytes).ok_or(Stop::Wait)?;
         let header = RdmaHeader::from_words(wqe.header.0);
+        let mut immediate = header.immediate.get();
         let (mut key, mut address) =
             (header.rkey.get(), header.address.get().wrapping_add(at.offset.into()));
         if !kind.fetches() {
@@ -385,10 +391,10 @@ impl Qp {
                 lane.ring.set_operands(atomic.operand.get(), atomic.compare.get());
             }
             self.sq.fetches += u8::from(at.offset == 0);
+            immediate = Fragment::stating_depth(self.sq.max_fetches, self.sq.fetches);
             lane.ring.expect_answers();
         }
         let tag = self.sq.tag_for(header.control, bytes).with_first(at.offset == 0).with_last(last);
-        let immediate = header.immediate.get();
         let fragment =
             Fragment { tag, route: at.route, immediate, key: Key(key), address, remaining };
         self.sq.detours = detours_left;
@@ -502,6 +508,9 @@ impl Qp {
         fetched: Span<'_>,
         cx: &mut Context,
     ) -> Result<(), Box<Cause>> {
+        if self.sq.is_watched {
+            cx.common.observe(|observer| observer.landing());
+        }
         let wqe = self
             .sq
             .wqe_at(at.wqe.slot())

@@ -4,6 +4,7 @@ use super::Nic;
 use super::datagram::AddressHandle;
 use super::explain::Used;
 use super::keys::Region;
+use super::observer::Object;
 use super::port::{Destination, MAX_AH};
 use crate::control::{Access, AhId, Call, Error, Key, OsContext, Path, PdId, Result, WindowType};
 use crate::link::{GrantIssuer, Lane};
@@ -30,7 +31,11 @@ fn check_region(memory: &Registered, start: u64, access: Access) -> Result<()> {
 impl Nic {
     /// Makes a protection domain.
     pub fn alloc_pd(&self) -> Result<PdId> {
-        self.control(Call::AllocPd, || self.objects()?.pds.insert(|_| Ok(())).map(PdId))
+        self.control(Call::AllocPd, || {
+            let pd = PdId(self.objects()?.pds.insert(|_| Ok(()))?);
+            self.common.observe(|observer| observer.created(Object::Pd(pd)));
+            Ok(pd)
+        })
     }
 
     /// Destroys a protection domain that nothing uses.
@@ -40,7 +45,9 @@ impl Nic {
             objects
                 .pds
                 .remove(pd.0)
-                .map_err(|error| objects.name_users(error, Used::Pd(pd), &self.common))
+                .map_err(|error| objects.name_users(error, Used::Pd(pd), &self.common))?;
+            self.common.observe(|observer| observer.destroyed(Object::Pd(pd)));
+            Ok(())
         })
     }
 
@@ -57,6 +64,7 @@ impl Nic {
             let mut objects = self.objects()?;
             objects.pds.get(pd.0)?;
             let key = self.common.keys_mut().add_region(pd, access, start, memory)?;
+            self.show_region(key);
             objects.pds.count_user(pd.0, 1);
             Ok(key)
         })
@@ -81,8 +89,18 @@ impl Nic {
                 old.map_err(|error| objects.name_users(error, Used::Region(key), &self.common))?;
             objects.pds.count_user(pd.0, 1);
             drop(objects);
-            self.withdraw(old)
+            let withdrawn = self.withdraw(old);
+            self.show_region(key);
+            withdrawn
         })
+    }
+
+    fn show_region(&self, key: Key) {
+        self.common.observe(|observer| {
+            if let Ok(region) = self.common.keys().region(key) {
+                observer.registered(region);
+            }
+        });
     }
 
     /// Unbinds every window on a region.
@@ -107,6 +125,7 @@ impl Nic {
     /// Ends every use of a region that has left the key table.
     fn withdraw(&self, region: Region) -> Result<()> {
         let (key, shared) = (region.key, region.memory.shared());
+        self.common.observe(|observer| observer.destroyed(Object::Region(key)));
         let forget = |cell: &std::sync::Arc<super::nic::Cell>| {
             cell.engine.lock().forget_region(key, shared.is_some())
         };
@@ -141,6 +160,7 @@ impl Nic {
             let mut objects = self.objects()?;
             objects.pds.get(pd.0)?;
             let key = self.common.keys_mut().add_window(pd, kind)?;
+            self.common.observe(|observer| observer.created(Object::Window(key)));
             objects.pds.count_user(pd.0, 1);
             Ok(key)
         })
@@ -151,6 +171,7 @@ impl Nic {
         self.control(Call::DeallocMw, || {
             let mut objects = self.objects()?;
             let pd = self.common.keys_mut().remove_window(key)?;
+            self.common.observe(|observer| observer.destroyed(Object::Window(key)));
             objects.pds.count_user(pd.0, -1);
             Ok(())
         })
@@ -167,7 +188,9 @@ impl Nic {
                 return Err(Error::Exhausted { what: "address handles", limit: MAX_AH });
             }
             objects.pds.count_user(pd.0, 1);
-            Ok(AhId(handles.insert(AddressHandle { pd, destination }) as u32))
+            let ah = AhId(handles.insert(AddressHandle { pd, destination }) as u32);
+            self.common.observe(|observer| observer.created(Object::AddressHandle(ah)));
+            Ok(ah)
         })
     }
 
@@ -179,6 +202,7 @@ impl Nic {
             let handle =
                 handle.ok_or_else(|| Error::Invalid(format!("there is no address handle {ah}")))?;
             objects.pds.count_user(handle.pd.0, -1);
+            self.common.observe(|observer| observer.destroyed(Object::AddressHandle(ah)));
             Ok(())
         })
     }

@@ -13,7 +13,7 @@ use crate::control::{
 use crate::link::{Fragment, Route, ServingRing};
 use crate::memory::{Atomic, Span};
 use bnxt_re_hw::{
-    Cqe, CqeControl, CqeType, Doorbell, MAX_MESSAGE, Psn, RcCqe, ReceiveFlags, ReceiveStatus,
+    Cqe, CqeControl, CqeType, MAX_MESSAGE, Psn, RcCqe, ReceiveFlags, ReceiveStatus,
     RequesterStatus, WqeType,
 };
 use std::sync::atomic::Ordering::Relaxed;
@@ -107,12 +107,6 @@ impl Responder {
         let Source::Own(reader) = &self.source else { return None };
         let entries = reader.capacity() + 1;
         Some(((reader.head() + entries - u32::from(self.holds_receive)) % entries) as u16)
-    }
-
-    pub fn latch(&self, doorbell: Doorbell) {
-        if let Source::Own(reader) = &self.source {
-            reader.latch(doorbell);
-        }
     }
 }
 

@@ -6,9 +6,10 @@ use super::direct::catch_up;
 use super::engine::Engine;
 use super::lanes::Sender;
 use super::lease::Wake;
+use super::observer::Object;
 use super::port::Destination;
 use super::qp::Qp;
-use crate::control::{Key, QpAttributes, QpNum, QpSpec, Refusal, Result};
+use crate::control::{Key, QpAttributes, QpNum, QpSpec, ReceiveSource, Refusal, Result};
 use crate::link::{GrantOffer, Lane, Message, Received};
 use std::fs::File;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,12 +20,16 @@ const PER_TURN: usize = 1024;
 impl Engine {
     pub fn add_qp(&mut self, number: QpNum, spec: QpSpec) -> Result<()> {
         let slot = self.qps.vacant_key();
-        let mut qp = Qp::new(number, slot as u32, spec)?;
+        let mut qp = Qp::new(number, slot as u32, spec.clone())?;
         qp.nth = self.cx.common.qps_made.fetch_add(1, Relaxed) + 1;
         if self.cx.is_watched {
             qp.watch();
         }
         qp.sq.sender = Sender::new().with_qp(qp.slot).with_attempt(self.cx.next_attempt());
+        if let ReceiveSource::Own(receives) = &spec.receives {
+            self.cx.common.hear(&receives.registers);
+        }
+        self.cx.common.observe(|observer| observer.qp_created(&qp, &spec));
         self.qps.insert(qp);
         self.cx.common.set_home(number, Some(Home { engine: self.index, slot }));
         Ok(())
@@ -45,6 +50,7 @@ impl Engine {
         let mut qp = self.qps.remove(slot);
         qp.reset(&mut self.cx);
         self.cx.release_held();
+        self.cx.common.observe(|observer| observer.destroyed(Object::Qp(qp.number)));
         self.cx.common.set_home(qp.number, None);
         self.settle();
     }
@@ -62,6 +68,7 @@ impl Engine {
         let qp = &mut self.qps[slot];
         qp.modify(change, destination, &mut self.cx)?;
         self.cx.release_held();
+        self.cx.common.observe(|observer| observer.qp_changed(qp));
         qp.transmit(&mut self.lanes, &mut self.cx);
         self.settle();
         Ok(())

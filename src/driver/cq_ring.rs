@@ -53,6 +53,9 @@ fn read<const BODY: usize>(entry: &Entry, phase: u64) -> Option<Cqe> {
 
 impl CqRing {
     pub fn new(id: CqId, spec: CqSpec, doubled: bool, device: Device) -> Self {
+        if spec.registers.is_watched() {
+            spec.registers.be_prompt();
+        }
         let mut ring = Self {
             cursor: Cursor::new(spec.ring.clone(), 0..1),
             phase: 1,
@@ -75,7 +78,8 @@ impl CqRing {
 
     fn start_run(&mut self, index: u32) {
         if self.until_doorbell == 0 {
-            self.until_doorbell = if self.doubled { self.len() / 2 } else { 1 };
+            let can_wait = self.doubled && !self.spec.registers.is_prompt();
+            self.until_doorbell = if can_wait { self.len() / 2 } else { 1 };
         }
         self.run_start = index;
         self.cursor.seek(index..self.len().min(index + self.until_doorbell));
@@ -132,7 +136,7 @@ impl CqRing {
         self.until_doorbell -= next - self.run_start;
         self.doorbell_owed |= self.until_doorbell == 0;
         self.start_run(if wraps { 0 } else { next });
-        if self.doubled {
+        if self.doubled || self.spec.registers.is_prompt() {
             self.finish();
         }
     }

@@ -16,9 +16,9 @@ pub fn deliver(device: &(impl DoorbellPage + ?Sized), doorbell: Doorbell) {
 /// Leaves a doorbell for the device to find when it needs more room.
 #[inline(always)]
 pub fn latch(device: &Device, registers: &QueueRegisters, doorbell: Doorbell) {
-    registers.ring(doorbell);
     if registers.is_watched() {
         std::hint::cold_path();
-        deliver(&**device, doorbell);
+        return deliver(&**device, doorbell);
     }
+    registers.ring(doorbell);
 }

@@ -157,12 +157,14 @@ impl<T: Token> ReceiveQueue<T> {
         }
     }
 
-    /// Leaves the doorbell in its register, and says whether that may not be enough.
+    /// Leaves the doorbell in its register, unless that is watched, and says whether that may not be enough.
     #[inline(always)]
     fn latch(&self, tail: Doorbell) -> bool {
         let registers = &*self.receives.registers;
-        registers.ring(tail);
-        registers.is_watched() || self.shared.may_be_flushing(Side::Receive)
+        registers.is_watched() || {
+            registers.ring(tail);
+            self.shared.may_be_flushing(Side::Receive)
+        }
     }
 
     #[cold]

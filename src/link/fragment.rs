@@ -69,7 +69,7 @@ pub struct Fragment {
     pub tag: Tag,
     /// Between whom.
     pub route: Route,
-    /// The immediate, or the key to invalidate.
+    /// The immediate, the key to invalidate, or [`Self::fetch_depth`].
     pub immediate: u32,
     /// The remote key, or a datagram's Q_Key.
     pub key: Key,
@@ -77,4 +77,18 @@ pub struct Fragment {
     pub address: u64,
     /// Bytes from this fragment's first to the end of the message.
     pub remaining: u32,
+}
+
+impl Fragment {
+    /// The `immediate` of a READ or an atomic that has this [`Self::fetch_depth`].
+    pub fn stating_depth(limit: u8, outstanding: u8) -> u32 {
+        u32::from_le_bytes([limit, outstanding, 0, 0])
+    }
+
+    /// How many READs and atomics the requester may have outstanding, and has, if it says.
+    pub fn fetch_depth(&self) -> Option<(u8, u8)> {
+        let [limit, outstanding, ..] = self.immediate.to_le_bytes();
+        let is_stated = self.tag.kind().fetches() && !self.tag.doomed() && limit != 0;
+        is_stated.then_some((limit, outstanding))
+    }
 }

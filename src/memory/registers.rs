@@ -42,6 +42,7 @@ pub struct QueueRegisters {
     doorbell: AtomicU64,
     toggle: AtomicU32,
     watched: AtomicBool,
+    prompt: AtomicBool,
 }
 
 impl QueueRegisters {
@@ -57,7 +58,7 @@ impl QueueRegisters {
         Doorbell::from_bits(self.doorbell.load(Acquire))
     }
 
-    /// Asks for each of this queue's doorbells to be delivered as well as latched.
+    /// Asks for each of this queue's doorbells to be delivered. The device then latches them.
     pub fn watch(&self) {
         self.watched.store(true, Relaxed);
     }
@@ -66,6 +67,16 @@ impl QueueRegisters {
     #[inline(always)]
     pub fn is_watched(&self) -> bool {
         self.watched.load(Relaxed)
+    }
+
+    /// Promises a CQ's doorbell for each CQE, just before the program gets its completion.
+    pub fn be_prompt(&self) {
+        self.prompt.store(true, Relaxed);
+    }
+
+    /// Whether the driver has promised that.
+    pub fn is_prompt(&self) -> bool {
+        self.prompt.load(Relaxed)
     }
 
     /// The two bits that an arming doorbell echoes.
