@@ -15,6 +15,7 @@ mod connecting;
 mod counters;
 mod deaths;
 mod epochs;
+mod faults;
 mod flow;
 mod message_model;
 mod operations;

@@ -6,6 +6,7 @@
 
 use super::connection::Path;
 use super::sending::INLINE_BYTES;
+use super::upkeep::PROBE_EVERY;
 use super::{Channel, Rail, State};
 use crate::comm::{Failure, Limits};
 use crate::{Endpoint, Gid, QpNum};
@@ -29,8 +30,9 @@ enum Word {
     /// The attempt is the last that this side has used, and the next must be higher.
     Stale,
     Refuse(Objection),
-    /// Only a side that will never send answers it. The device says if nobody is there.
+    /// Asks a side that is waited for, and not connected, whether it is still there.
     Ping,
+    Pong,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -78,6 +80,7 @@ pub struct Handshake {
     began: Option<Instant>,
     /// When to say it all again.
     pub repeat_at: Option<Instant>,
+    unanswered_pings: u32,
 }
 
 /// What a channel needs of its process in order to connect.
@@ -148,7 +151,17 @@ impl Channel {
         self.offer(caller)
     }
 
-    pub(super) fn ping(&self, caller: &mut Caller<'_>) -> Result<(), Failure> {
+    /// Pings, unless those before have gone unanswered for too long.
+    pub(super) fn ping(
+        &mut self,
+        patience: Duration,
+        caller: &mut Caller<'_>,
+    ) -> Result<(), Failure> {
+        let unanswered = &mut self.stream.handshake.unanswered_pings;
+        if PROBE_EVERY * *unanswered > patience {
+            return Err(Failure::Silent(patience));
+        }
+        *unanswered += 1;
         self.greet(self.attempt, Word::Ping, caller)
     }
 
@@ -158,6 +171,7 @@ impl Channel {
         has_left: bool,
         caller: &mut Caller<'_>,
     ) -> Result<(), Failure> {
+        self.stream.handshake.unanswered_pings = 0;
         // Until the stream has carried something, it can start again with nothing lost.
         let is_fresh = self.state == State::ConnectingEager && self.stream.incoming.taken == 0;
         let is_unused = is_fresh || self.state == State::Closed;
@@ -173,6 +187,7 @@ impl Channel {
             Word::Ping if self.state == State::Failed => {
                 return self.refuse(attempt, Objection::Failed, caller);
             }
+            Word::Ping => return self.greet(attempt, Word::Pong, caller),
             _ => return Ok(()),
         };
         if offer.limits != self.limits {

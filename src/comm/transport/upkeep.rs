@@ -7,7 +7,7 @@ use super::{Channel, Network, State};
 use crate::comm::Failure;
 use std::time::{Duration, Instant};
 
-const PROBE_EVERY: Duration = Duration::from_millis(250);
+pub const PROBE_EVERY: Duration = Duration::from_millis(250);
 /// How many ranks that are not connected a wait for any message looks for at each probe.
 const PINGS_PER_PROBE: usize = 8;
 
@@ -49,7 +49,7 @@ impl Network {
     }
 
     fn probe(&mut self) {
-        let own = self.directory.rank();
+        let (own, patience) = (self.directory.rank(), self.connect_timeout);
         let has_company = self.each().any(|channel| channel.is_live() && channel.rank != own);
         if std::mem::take(&mut self.awaits_any) && !has_company {
             for _ in 0..PINGS_PER_PROBE {
@@ -61,7 +61,7 @@ impl Network {
             _ = self.call(self.known[at], |channel: &mut Channel, caller| {
                 let is_awaited = std::mem::take(&mut channel.is_awaited);
                 match channel.state {
-                    State::Closed if is_awaited => channel.ping(caller),
+                    State::Closed if is_awaited => channel.ping(patience, caller),
                     _ if std::mem::take(&mut channel.stream.incoming.is_heard) => Ok(()),
                     _ if channel.stream.connections[0].awaits_completion() => Ok(()),
                     _ => channel.probe(),

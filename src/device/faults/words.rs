@@ -72,10 +72,14 @@ pub fn choose<N: AsRef<str>, T>(
     let bare = ["ibv_wc_", "ibv_wr_", "ibv_"].iter().find_map(|it| lower.strip_prefix(it));
     // The cost of comparing grows with the length, and no name is this long.
     let bare: String = bare.unwrap_or(&lower).chars().take(40).collect();
-    let distance = |name: &N| strsim::damerau_levenshtein(&name.as_ref().to_lowercase(), &bare);
-    let nearest = known.into_iter().min_by_key(|(name, _)| distance(name));
+    let spell = |name: &N| name.as_ref().to_lowercase();
+    let likeness = |name: &N| {
+        strsim::jaro_winkler(&spell(name), &bare)
+            + strsim::normalized_damerau_levenshtein(&spell(name), &bare)
+    };
+    let nearest = known.into_iter().max_by(|(a, _), (b, _)| likeness(a).total_cmp(&likeness(b)));
     match nearest.expect("there are some") {
-        (name, value) if distance(&name) == 0 => Ok(value),
+        (name, value) if spell(&name) == bare => Ok(value),
         (name, _) => Err(format!("{word:?} is not {what}; the nearest is {:?}", name.as_ref())),
     }
 }

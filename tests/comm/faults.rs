@@ -1,0 +1,84 @@
+//! Whatever fault the devices inject, every rank ends: with the right results, or with an error.
+
+use crate::ranks::*;
+use crate::support::*;
+use bnxt_re::comm::{Job, Lock, Op, Result};
+use std::time::Duration;
+
+const RANKS: usize = 3;
+
+/// Uses every path. A wrong result panics.
+fn program(job: &Job) -> Result<()> {
+    let (next, last) = ((job.rank() + 1) % RANKS, (job.rank() + RANKS - 1) % RANKS);
+    for (seed, length) in (0..).zip([8, 3000, 20_000, 200_000].into_iter().chain([8; 40])) {
+        job.send(next, &pattern(seed, length))?;
+        same_bytes(&job.recv_from(last)?, &pattern(seed, length));
+    }
+    let (mut window, many) = (job.allocate_window::<u64>(4001)?, vec![7; 4000]);
+    window.fence()?;
+    window.put(next, 1, &many)?;
+    window.fence()?;
+    for rank in 0..RANKS {
+        window.lock(rank, Lock::Exclusive)?;
+        window.accumulate(rank, 0, &[1], Op::Sum)?;
+        let found = window.get(rank, 1, many.len())?;
+        window.unlock(rank)?;
+        assert!(found.wait()? == many);
+    }
+    assert_eq!(window.free()?[0], RANKS as u64);
+    job.barrier()
+}
+
+/// How often the rules fired, and the errors that the ranks got.
+fn run_with(rules: &str) -> (u64, Vec<String>) {
+    println!("{rules}");
+    let jobs = join_all(RANKS, |_, job| job.connect_timeout(Duration::from_secs(2)));
+    let devices: Vec<_> = jobs.iter().map(|job| job.devices()[0].clone()).collect();
+    devices.iter().for_each(|device| device.inject(&rules.parse().unwrap()).unwrap());
+    let outcomes = at_once(jobs, |job| program(&job).and(job.leave()).err());
+    let fired = devices.iter().flat_map(|device| device.faults_fired().unwrap()).sum();
+    println!("{rules} has ended");
+    (fired, outcomes.iter().flatten().map(ToString::to_string).collect())
+}
+
+fn each_is_reported(rules: impl IntoIterator<Item = String>) {
+    let rules = Vec::from_iter(rules);
+    in_time(|| {
+        at_once(rules, |rules| {
+            let (fired, errors) = run_with(&rules);
+            assert!(fired != 0 && !errors.is_empty(), "{rules}: fired {fired} times, {errors:?}");
+        });
+    });
+}
+
+#[test]
+fn a_failed_request_is_reported() {
+    for status in ["retry_exc_err", "rem_access_err", "rem_op_err", "bad_resp_err"] {
+        let places = ["send nth=1", "send nth=4", "any nth=30", "write nth=1", "read nth=1"];
+        each_is_reported(places.map(|on| format!("rank=1 on={on} status={status}")));
+    }
+    each_is_reported(["rank=2 on=recv nth=20 status=loc_prot_err".into()]);
+}
+
+#[test]
+fn a_failed_call_is_reported() {
+    let calls =
+        ["create_qp nth=1", "create_qp nth=3", "modify_qp nth=2", "reg_mr nth=1", "create_ah"];
+    each_is_reported(calls.map(|on| format!("rank=1 on={on} errno=ENOMEM")));
+}
+
+#[test]
+fn a_lost_device_is_reported() {
+    let effects = ["port=down", "fatal=true", "partition=rank1,rank2"];
+    let places = ["send nth=1", "any nth=30", "read nth=1"];
+    each_is_reported(effects.iter().flat_map(|it| places.map(|on| format!("rank=1 on={on} {it}"))));
+}
+
+#[test]
+fn what_only_slows_it_down_is_survived() {
+    let slow = ["on=any every=7 delay=2ms", "on=send every=5 rnr=2", "bandwidth=20MB/s"];
+    let chaos = (1..=20).map(|seed| format!("chaos={seed}"));
+    for rules in chaos.chain(slow.map(Into::into)) {
+        in_time(move || assert_eq!(run_with(&rules).1, [""; 0]));
+    }
+}
