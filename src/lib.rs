@@ -55,7 +55,7 @@ pub use control::{
 };
 pub use device::{
     Explanation, FaultError, Faults, Finding, GidEntry, GidType, Incident, Limits, Mistake,
-    Severity,
+    Severity, Trace, TraceOptions, TraceSummary,
 };
 pub use driver::{CompletionOpcode, Refused, Status};
 pub use link::Fabric;

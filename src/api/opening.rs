@@ -2,9 +2,10 @@
 
 use super::Device;
 use crate::control::{Identity, Result};
-use crate::device::{Aids, Faults, NicConfig};
+use crate::device::{Aids, Faults, NicConfig, Trace};
 use crate::link::Fabric;
 use bnxt_re_hw::Profile;
+use std::path::PathBuf;
 
 /// Settings for opening a [`Device`]. What is not set comes from the environment, as
 /// `bnxt-re run` leaves it.
@@ -16,6 +17,7 @@ pub struct DeviceBuilder {
     number: u8,
     rank: Option<u32>,
     faults: Option<Faults>,
+    trace: Option<PathBuf>,
     check: bool,
 }
 
@@ -50,6 +52,11 @@ impl DeviceBuilder {
         Self { check: true, ..self }
     }
 
+    /// Records its WQEs, doorbells and CQEs in this trace.
+    pub fn trace(self, trace: &Trace) -> Self {
+        Self { trace: Some(trace.recording().into()), ..self }
+    }
+
     /// Opens it.
     pub fn open(self) -> Result<Device> {
         let (mut aids, mut identity) = (Aids::from_env()?, Identity::here(self.number));
@@ -58,6 +65,7 @@ impl DeviceBuilder {
         if let Some(faults) = self.faults {
             aids.faults = faults;
         }
+        aids.trace = self.trace.or(aids.trace);
         Device::start(NicConfig {
             fabric: self.fabric.map_or_else(Fabric::from_env, Ok)?,
             profile: self.profile.map_or_else(Device::profile_from_env, Ok)?,

@@ -11,8 +11,8 @@ pub struct Aids {
     pub explain: bool,
     /// Whether to look for bugs that pass by luck.
     pub check: bool,
-    /// What to trace, if anything.
-    pub trace: Option<String>,
+    /// The recording of the [`super::Trace`] to join.
+    pub trace: Option<PathBuf>,
     /// The faults to inject, and the seed for chaos.
     pub faults: Faults,
     /// The folder in which to leave reports for a launcher.
@@ -44,7 +44,7 @@ impl Aids {
         Ok(Self {
             explain: is_on(Self::EXPLAIN),
             check: is_on(Self::CHECK),
-            trace: text(Self::TRACE),
+            trace: value(Self::TRACE).map(PathBuf::from),
             faults: faults.map_err(|error| Error::Invalid(format!("{}: {error}", Self::FAULTS)))?,
             reports: value(Self::REPORTS).map(PathBuf::from),
             counters: value(Self::COUNTERS).map(PathBuf::from),

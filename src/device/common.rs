@@ -8,6 +8,7 @@ use super::faults::Injector;
 use super::keys::Keys;
 use super::observer::Observer;
 use super::port::MAX_CQ;
+use super::trace::Recorder;
 use crate::control::{AsyncEvent, Cause, CqId, EventQueue, Identity, OsContext, QpNum, Result};
 use crate::link::Member;
 use crate::memory::sync::{Mutex, lock};
@@ -74,7 +75,12 @@ impl Common {
 
     pub fn new(member: Member, identity: Identity, aids: Aids) -> Result<Self> {
         let checker = aids.check.then(|| Checker::start(identity, aids.reports.as_deref()));
-        let observers = checker.iter().map(|checker| checker.clone() as _).collect();
+        let mut observers: Vec<_> = checker.iter().map(|checker| checker.clone() as _).collect();
+        let barrier = Barrier::new();
+        if let Some(path) = &aids.trace {
+            observers
+                .push(Arc::new(Recorder::open(path, identity, member.fabric(), barrier)?) as _);
+        }
         Ok(Self {
             qp_homes: Mirrored::zeroed().in_order_to("make the QP table")?,
             cq_engines: Mirrored::zeroed().in_order_to("make the CQ table")?,
@@ -85,7 +91,7 @@ impl Common {
             journal: Journal::new(identity, &aids)?,
             member: member.known_as(identity),
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).in_order_to("make an epoll set")?,
-            barrier: Barrier::new(),
+            barrier,
             identity,
             aids,
             observers,

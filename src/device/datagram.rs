@@ -18,7 +18,7 @@ use etherparse::{IpDscp, IpEcn, IpNumber, Ipv4Header, Ipv6FlowLabel, Ipv6Header}
 use std::time::Duration;
 
 /// Bytes at the start of every UD receive, for the network header.
-const HEADER_BYTES: u32 = 40;
+pub const HEADER_BYTES: u32 = 40;
 const MAX_PAYLOAD: u32 = Mtu::B4096.bytes();
 /// A Q_Key with this bit stands for the sender's own.
 const OWN_QKEY: u32 = 1 << 31;

@@ -41,6 +41,7 @@ mod states;
 mod tally;
 mod threads;
 mod timers;
+mod trace;
 mod upkeep;
 mod wqe;
 
@@ -59,3 +60,4 @@ pub use nic::{Nic, NicConfig};
 pub use observer::Object;
 pub use port::{GID_ADVICE, GidEntry, GidType, Limits, is_this_host};
 pub use tally::sum_counters;
+pub use trace::{Trace, TraceOptions, TraceSummary};
