@@ -1,5 +1,6 @@
 //! The numbers that verbs and the kernel's ABI share, to and from our types.
 
+use bnxt_re::internals::device::GID_ADVICE;
 use bnxt_re::{
     Access, AsyncEvent, AttributeMask, Error, Mtu, Path, QpAttributes, QpNum, QpState, Result,
     Transport,
@@ -81,7 +82,9 @@ pub struct RawPath {
 impl RawPath {
     pub fn decode(&self) -> Result<Path> {
         if self.is_global == 0 {
-            return Err(Error::Invalid("the address has no GID, and RoCE needs one".into()));
+            return Err(Error::Invalid(format!(
+                "the address has no GID (is_global is 0){GID_ADVICE}"
+            )));
         }
         if self.port_num != 1 {
             return invalid("port", self.port_num.into());

@@ -5,6 +5,7 @@
 
 mod blocking;
 mod codes;
+mod failure;
 mod identity;
 mod kernel;
 mod settings;

@@ -18,8 +18,8 @@ pub use attributes::{Access, AttributeMask, Mtu, Path, QpAttributes, QpState, Tr
 pub use calls::Call;
 pub use cause::{Cause, KeyFault, KeyRefusal, Refusal, RuleNumber, WqeFault};
 pub use counters::{Counters, Traffic};
-pub use error::{Error, Result};
-pub(crate) use error::{OsContext, within};
+pub(crate) use error::OsContext;
+pub use error::{Error, Result, within};
 pub use events::{AsyncEvent, EventQueue};
 pub use identity::Identity;
 pub use mishap::{Attempt, Mishap, SendIds, Subject};

@@ -280,6 +280,12 @@ impl<T: Token> SendQueue<T> {
         Ok(())
     }
 
+    /// Has the device explain a call on this QP that a front end has refused.
+    #[cold]
+    pub fn refuse_for_qp(&self, call: &'static str, error: Error) -> Error {
+        Attempt::of(call).on(QpNum(self.ledger.tail.id())).refused(error, &**self.cq.device())
+    }
+
     #[cold]
     fn refuse(&self, request: &SendRequest, error: Error) -> Error {
         let call = Attempt::of("post_send").on(QpNum(self.ledger.tail.id())).with_id(request.id);

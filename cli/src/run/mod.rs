@@ -1,6 +1,7 @@
 //! `bnxt-re run` and `bnxt-re env`: giving other people's programs the device.
 
 mod descendants;
+mod explain;
 mod library;
 mod ranks;
 mod reach;
@@ -9,7 +10,7 @@ mod supervise;
 mod sweeper;
 
 use anyhow::{Context, Result, anyhow};
-use bnxt_re::internals::device::sum_counters;
+use bnxt_re::internals::device::{Aids, sum_counters};
 use bnxt_re::{Counters, Device, Fabric, Profile};
 use clap::{Args, ValueEnum};
 use scratch::Scratch;
@@ -21,8 +22,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 pub use supervise::exit_like;
-
-const COUNTERS: &str = "BNXT_RE_COUNTERS";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Driver {
@@ -62,6 +61,8 @@ pub struct Options {
     #[arg(long, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=Fabric::MAX_RANKS as i64))]
     ranks: Option<u16>,
+    #[command(flatten)]
+    explain: explain::Explain,
     #[command(flatten)]
     machine: Machine,
     /// The program and its arguments
@@ -129,7 +130,7 @@ fn write_stats(mut file: File, counters: &Path, devices: u8) -> Result<()> {
 
 /// Runs the program to its end.
 pub fn run(options: &Options) -> Result<ExitStatus> {
-    let Options { private, stats, ranks, machine, command } = options;
+    let Options { private, stats, ranks, explain, machine, command } = options;
     let create = |path: &PathBuf| {
         File::create(path).with_context(|| format!("cannot write {}", path.display()))
     };
@@ -137,6 +138,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     let signals = supervise::Signals::hold()?;
     let scratch = Scratch::new(&home()?).context("cannot make a folder for this run")?;
     let counters = scratch.path().join("counters");
+    let reports = scratch.path().join("reports");
     let fabric = match private {
         true => Fabric::at(scratch.path().join("fabric"))?,
         false => machine.fabric()?,
@@ -144,10 +146,11 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     let variables = machine.variables(&fabric)?;
     let program = || {
         let mut program = Command::new(&command[0]);
-        program.args(&command[1..]).envs(variables.clone());
+        program.args(&command[1..]).envs(variables.clone()).env(Aids::REPORTS, &reports);
+        explain.apply(&mut program);
         // Inside another run, the counts go to that one unless this one asks for them.
-        if stats.is_some() || std::env::var_os(COUNTERS).is_none() {
-            program.env(COUNTERS, &counters);
+        if stats.is_some() || std::env::var_os(Aids::COUNTERS).is_none() {
+            program.env(Aids::COUNTERS, &counters);
         }
         program
     };
@@ -160,6 +163,9 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         None => signals.supervise(program())?,
         Some(size) => ranks::run(&signals, &fabric, size.into(), program)?,
     };
+    if !status.success() || signals.was_interrupted() {
+        explain.report(&reports)?;
+    }
     if let Some(file) = stats {
         write_stats(file, &counters, machine.devices).context("cannot write the counters")?;
     }

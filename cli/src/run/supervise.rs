@@ -13,6 +13,7 @@ use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{ForkResult, Pid, fork, getpgrp, getpid, getsid, tcgetpgrp};
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
@@ -39,6 +40,7 @@ pub struct Signals {
     pending: SignalFd,
     callers_mask: SigSet,
     callers_on_child: SigHandler,
+    interrupted: Cell<bool>,
 }
 
 impl Signals {
@@ -49,9 +51,15 @@ impl Signals {
         let callers_on_child = unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
         Ok(Self {
             callers_on_child,
+            interrupted: Cell::new(false),
             pending: SignalFd::with_flags(&SigSet::all(), SfdFlags::SFD_CLOEXEC)?,
             callers_mask,
         })
+    }
+
+    /// Whether the run has been asked to end, which a program may take with a clean exit.
+    pub fn was_interrupted(&self) -> bool {
+        self.interrupted.get()
     }
 
     /// Runs the program, and passes on the signals that were meant for it.
@@ -102,6 +110,9 @@ impl Signals {
             let number = info.ssi_signo as i32;
             if number == libc::SIGCHLD {
                 return Ok(());
+            }
+            if [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT].contains(&number) {
+                self.interrupted.set(true);
             }
             let from_terminal = info.ssi_code == libc::SI_KERNEL
                 && number != libc::SIGALRM

@@ -5,7 +5,7 @@ use super::abi::objects::Ah;
 use super::abi::work::Wc;
 use super::context::Context;
 use super::memory::Domain;
-use super::reply::{Failure, INVALID, Result, hand_over, require, take_back};
+use super::reply::{Failure, NULL, Result, hand_over, invalid, require, take_back};
 use crate::codes::RawPath;
 use bnxt_re::internals::device::is_this_host;
 use bnxt_re::internals::driver::CompletionFlags;
@@ -17,6 +17,9 @@ use zerocopy::transmute;
 
 /// The start of a UD receive: an IPv6 header or a GRH, or an IPv4 header in its second half.
 pub type HeaderArea = [u8; 40];
+
+const NO_HEADER: Failure =
+    invalid("grh holds no network header. Pass the first 40 bytes of the receive's buffer");
 
 impl From<AhAttr> for RawPath {
     fn from(AhAttr { grh, sl, is_global, port_num, .. }: AhAttr) -> Self {
@@ -70,7 +73,7 @@ fn reverse(area: &HeaderArea) -> Result<(GlobalRoute, GidEntry)> {
         let ours = GidEntry { gid: v4.destination_addr().to_ipv6_mapped(), kind: GidType::RoceV2 };
         return Ok((route(v4.source_addr().to_ipv6_mapped(), v4.ttl(), area[21], 0), ours));
     }
-    let v6 = Ipv6HeaderSlice::from_slice(area).map_err(|_| INVALID)?;
+    let v6 = Ipv6HeaderSlice::from_slice(area).map_err(|_| NO_HEADER)?;
     let kind = if v6.next_header() == IpNumber::UDP { GidType::RoceV2 } else { GidType::RoceV1 };
     let back = route(v6.source_addr(), v6.hop_limit(), v6.traffic_class(), v6.flow_label().value());
     Ok((back, GidEntry { gid: v6.destination_addr(), kind }))
@@ -79,14 +82,14 @@ fn reverse(area: &HeaderArea) -> Result<(GlobalRoute, GidEntry)> {
 pub fn to_sender(port_num: u8, wc: &Wc, area: Option<&HeaderArea>) -> Result<AhAttr> {
     let mut attr = AhAttr { sl: wc.sl, port_num, ..AhAttr::default() };
     if wc.wc_flags & u32::from(CompletionFlags::GRH.bits()) != 0 {
-        require(port_num == 1, INVALID)?;
-        let (route, ours) = reverse(area.ok_or(INVALID)?)?;
+        require(port_num == 1, invalid("the device has only port 1"))?;
+        let (route, ours) = reverse(area.ok_or(NULL)?)?;
         // Any address of this host reaches the device, which answers from its GID of that family.
         let is_v4 = |gid: Gid| gid.to_ipv4_mapped().is_some();
         let index = GidEntry::TABLE
             .iter()
             .position(|entry| entry.kind == ours.kind && is_v4(entry.gid) == is_v4(ours.gid));
-        attr.grh = GlobalRoute { sgid_index: index.ok_or(INVALID)? as u8, ..route };
+        attr.grh = GlobalRoute { sgid_index: index.ok_or(NO_HEADER)? as u8, ..route };
         attr.is_global = 1;
     }
     Ok(attr)
@@ -96,7 +99,7 @@ pub fn to_sender(port_num: u8, wc: &Wc, area: Option<&HeaderArea>) -> Result<AhA
 pub fn resolve_mac(attr: &AhAttr, mac: &mut [u8; 6], vlan: Option<&mut u16>) -> c_int {
     const NO_VLAN: u16 = 0xffff;
     if !is_this_host(RawPath::from(*attr).dgid.into()) {
-        return -Failure(Errno::EHOSTUNREACH).report();
+        return -Failure::from(Errno::EHOSTUNREACH).report();
     }
     *mac = [0; 6];
     if let Some(vlan) = vlan {

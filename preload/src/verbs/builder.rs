@@ -3,11 +3,12 @@
 use super::abi::objects::{self as raw, Ah, Mw};
 use super::abi::work::{BindInfo, DataBuf, Sge};
 use super::data_path::{Entries, bind, datagram, flags, slice};
+use super::entry::{Entry, Origin};
 use super::qp::QueuePair;
-use super::reply::{Failure, INVALID, Reply, Result, UNSUPPORTED};
+use super::reply::{Failure, Reply, Result, invalid};
 use bnxt_re::hw::{MAX_SGE, SLOT_BYTES};
 use bnxt_re::internals::driver::{Opcode, SendRequest};
-use bnxt_re::{Key, Transport};
+use bnxt_re::{Error, Key, Transport};
 use nix::errno::Errno;
 use std::ffi::c_int;
 use std::ops::Range;
@@ -45,13 +46,14 @@ impl Batch {
     fn amend(&mut self, change: impl FnOnce(&mut Staged)) {
         match self.requests.last_mut() {
             Some(last) => change(last),
-            None => self.fail(INVALID),
+            None => self.fail(invalid("a request was given data or an address before its opcode")),
         }
     }
 
     fn set_entries(&mut self, list: &[Sge], inline_at: Option<usize>) {
         if list.len() > MAX_SGE {
-            return self.fail(INVALID);
+            return self
+                .fail(Error::TooManySges { given: list.len(), limit: MAX_SGE as u32 }.into());
         }
         let entries = self.entries.len()..self.entries.len() + list.len();
         self.entries.extend_from_slice(list);
@@ -65,7 +67,10 @@ impl Batch {
     unsafe fn set_inline(&mut self, pieces: &[DataBuf]) {
         let length = pieces.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.length));
         if length > MAX_SGE * SLOT_BYTES as usize {
-            return self.fail(Failure(Errno::ENOMEM));
+            return self.fail(Failure::Misuse(
+                Errno::ENOMEM,
+                "it has more inline bytes than any QP takes",
+            ));
         }
         let at = self.bytes.len();
         for piece in pieces {
@@ -76,7 +81,7 @@ impl Batch {
     }
 
     fn post(&mut self, qp: &QueuePair) -> Result<()> {
-        self.failure.map_or(Ok(()), Err)?;
+        self.failure.take().map_or(Ok(()), Err)?;
         // The bytes have stopped moving, so their addresses can be filled in.
         for staged in &self.requests {
             if let Some(at) = staged.inline_at {
@@ -136,12 +141,16 @@ extern "C" fn start(qp: &QueuePair) {
 }
 
 extern "C" fn complete(qp: Started) -> c_int {
-    if let Err(error) = qp.0.object.queues() {
-        return Failure::from(error).report();
-    }
-    let outcome = qp.batch(|batch| batch.post(qp.0)).unwrap_or(Err(INVALID));
-    abort(qp);
-    outcome.reply()
+    let entry = Entry::new("wr_complete", Origin::Qp(std::ptr::from_ref(qp.0).cast()));
+    let outcome = qp.0.object.queues().map_err(Failure::from).and_then(|_| {
+        let outcome = qp
+            .batch(|batch| batch.post(qp.0))
+            .unwrap_or(Err(invalid("no batch has been started: call ibv_wr_start first")));
+        abort(qp);
+        outcome
+    });
+    // SAFETY: the QP is live.
+    outcome.inspect_err(|failure| unsafe { entry.explain(failure) }).reply()
 }
 
 extern "C" fn abort(qp: Started) {
@@ -204,7 +213,7 @@ unsafe extern "C" fn bind_mw(qp: Started, window: Option<&Mw>, rkey: u32, info: 
 }
 
 extern "C" fn unsupported(qp: Started) {
-    qp.batch(|batch| batch.fail(UNSUPPORTED));
+    qp.batch(|batch| batch.fail(Error::Unsupported("this kind of request").into()));
 }
 
 extern "C" fn set_ud_addr(qp: Started, ah: Option<&Ah>, number: u32, qkey: u32) {

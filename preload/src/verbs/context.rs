@@ -2,7 +2,7 @@
 
 use super::abi::objects as raw;
 use super::events::{Member, Members, Subject};
-use super::reply::{INVALID, Result, hand_over};
+use super::reply::{NULL, Result, hand_over};
 use super::{cq, data_path, exports, forks, qp, srq};
 use crate::identity;
 use crate::settings::{open_nic, settings};
@@ -123,7 +123,7 @@ fn operations() -> raw::Operations {
 }
 
 pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
-    let device = device.ok_or(INVALID)?;
+    let device = device.ok_or(NULL)?;
     let nic = open_nic(device.index).inspect_err(|error| {
         // An errno cannot say what is wrong with a fabric.
         let message = format!("bnxt-re: cannot open {}: {error}\n", identity::name(device.index));

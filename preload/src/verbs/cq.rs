@@ -7,8 +7,9 @@ use super::data_path::CqObject;
 use super::events::{Debt, Members, Subject};
 use super::extended_cq::{self, Cursor};
 use super::held::HeldLock;
-use super::reply::{BUSY, INVALID, Result, hand_over, require, take_back};
+use super::reply::{OTHER_CONTEXT, Result, hand_over, invalid, require, take_back};
 use bnxt_re::internals::control::{Control, EventQueue};
+use bnxt_re::internals::device::Used;
 use bnxt_re::internals::driver::Cq;
 use bnxt_re::internals::memory::Lineage;
 use bnxt_re::{CqId, Error};
@@ -54,7 +55,11 @@ pub fn create_channel(context: &Context) -> Result<*mut Channel> {
 pub unsafe fn destroy_channel(channel: *mut Channel) -> Result<()> {
     let release = |channel: &Channel| {
         channel.check_owner()?;
-        require(channel.users().load(SeqCst) == 0, BUSY)
+        if channel.users().load(SeqCst) == 0 {
+            return Ok(());
+        }
+        let cqs: Vec<_> = channel.members.keys().iter().map(|cq| format!("CQ {cq}")).collect();
+        Err(Error::InUse { what: "the channel".into(), users: cqs.join(" and ") }.into())
     };
     // SAFETY: the caller's promise.
     unsafe { take_back(channel, release) }
@@ -113,10 +118,13 @@ impl CompletionQueue {
 
     fn release(&self) -> Result<()> {
         let cq = self.object.queues()?;
-        // Each QP that completes here holds a reference.
-        require(Arc::strong_count(cq) == 1, BUSY)?;
         // SAFETY: a context outlives its objects.
-        unsafe { Context::of(self.context) }.members.retire(Subject::Cq(cq.id()));
+        let context = unsafe { Context::of(self.context) };
+        // Each QP that completes here holds a reference.
+        if Arc::strong_count(cq) != 1 {
+            return Err(context.nic.in_use(Used::Cq(cq.id())).into());
+        }
+        context.members.retire(Subject::Cq(cq.id()));
         if let Some(channel) = self.channel() {
             channel.members.retire(cq.id());
         }
@@ -137,7 +145,10 @@ impl Drop for CompletionQueue {
 /// # Safety
 /// `init.channel` must be null or a live channel.
 pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut CompletionQueue> {
-    require(init.comp_vector < VECTORS, INVALID)?;
+    require(
+        init.comp_vector < VECTORS,
+        invalid("comp_vector must be below num_comp_vectors, which is 16"),
+    )?;
     let cursor = HeldLock::new(Cursor::new(init)?);
     let cq = Arc::new(Cq::create(Arc::clone(&context.nic) as _, init.cqe)?);
     let id = cq.id();
@@ -146,7 +157,7 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
     if let Some(channel) = channel {
         channel.check_owner()?;
         // SAFETY: nobody changes a channel's context.
-        require(unsafe { (*channel.raw.get()).context } == context.raw(), INVALID)?;
+        require(unsafe { (*channel.raw.get()).context } == context.raw(), OTHER_CONTEXT)?;
         context.nic.attach_channel(id, channel.queue.clone())?;
     }
     let base = raw::Cq {

@@ -4,7 +4,7 @@ use super::abi::work as raw;
 use super::context::Context;
 use super::cq::CompletionQueue;
 use super::qp::QueuePair;
-use super::reply::{Failure, Result};
+use super::reply::Result;
 use super::srq::SharedQueue;
 use crate::blocking::{await_readable, uncancelled};
 use crate::codes;
@@ -72,6 +72,13 @@ impl<K: Ord> Members<K> {
         drop(debt.paid.wait_while(lock(&debt.events), |events| *events != 0));
     }
 
+    pub fn keys(&self) -> Vec<K>
+    where
+        K: Copy,
+    {
+        lock(&self.0).keys().copied().collect()
+    }
+
     pub fn take_all(&self) -> BTreeMap<K, Member> {
         std::mem::take(&mut lock(&self.0))
     }
@@ -86,7 +93,7 @@ impl<K: Ord> Members<K> {
             if let Some(found) = uncancelled(|| self.take(queue, subject)) {
                 return Ok(found);
             }
-            await_readable(queue.as_fd()).map_err(Failure)?;
+            await_readable(queue.as_fd())?;
         }
     }
 

@@ -9,10 +9,11 @@ use super::abi::work::{AsyncEvent, MwBind, Wc};
 use super::addresses::{self, HeaderArea};
 use super::context::{self, Context, Device};
 use super::cq::{self, Channel, CompletionQueue};
+use super::entry::{Entry, Origin, origin};
 use super::faults::admitted;
 use super::memory::{self, Buffer, Domain, Region};
 use super::qp::{self, QueuePair};
-use super::reply::{Failure, Reply, UNSUPPORTED, take_back};
+use super::reply::{Failure, Reply, take_back, unsupported};
 use super::srq::{self, SharedQueue};
 use super::{events, loader, queries};
 use crate::blocking::uncancelled;
@@ -28,13 +29,25 @@ type Any = *mut c_void;
 /// The only calls in which a thread can be cancelled.
 const WAITS: [&str; 2] = ["ibv_get_cq_event", "ibv_get_async_event"];
 
+/// Runs a call's body, has any failure explained, and gives the result as C wants it.
+macro_rules! answer {
+    ($name:ident($($argument:ident)*) -> $result:ty = $body:expr) => {{
+        let entry = Entry::new(stringify!($name), origin!($($argument $argument)*));
+        let outcome = $body;
+        if let Some(failure) = Reply::<$result>::failure(&outcome) {
+            entry.explain(failure);
+        }
+        Reply::<$result>::reply(outcome)
+    }};
+}
+
 /// Functions that a context's tables point to. Each body's result goes through [`Reply`].
 macro_rules! slots {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
         #[allow(unused_unsafe)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
             // SAFETY: the program keeps the call's contract, which is all that the body needs.
-            Reply::<$result>::reply(uncancelled(|| unsafe { $body }))
+            unsafe { answer!($name($($argument)*) -> $result = uncancelled(|| $body)) }
         }
     )*};
 }
@@ -56,14 +69,14 @@ macro_rules! exports {
                     return std::mem::transmute::<*mut c_void, Real>(real)($($argument),*);
                 }
                 let waits = WAITS.contains(&stringify!($name));
-                Reply::<$result>::reply(if waits { $body } else { uncancelled(|| $body) })
+                answer!($name($($argument)*) -> $result = if waits { $body } else { uncancelled(|| $body) })
             }
         }
     )*};
 }
 
 fn refuse<T>() -> Result<T, Failure> {
-    Err(UNSUPPORTED)
+    Err(unsupported("this call"))
 }
 
 slots! {
@@ -132,7 +145,7 @@ exports! {
     fn ibv_reg_buf_mr(pd: &Domain, buffer: &Buffer, at: *mut u8, length: usize, access: u32) -> *mut Region =
         buffer.register(pd, at, length, access);
     fn ibv_free_buf(buffer: *mut Buffer) -> () = _ = take_back(buffer, |_| Ok(()));
-    fn ibv_export_buf_dmabuf_fd(_buffer: Any) -> c_int = Err::<c_int, _>(Failure(Errno::ENODATA));
+    fn ibv_export_buf_dmabuf_fd(_buffer: Any) -> c_int = Err::<c_int, _>(Failure::from(Errno::ENODATA));
 }
 
 // Queues.

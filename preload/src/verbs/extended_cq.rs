@@ -7,7 +7,7 @@ use super::abi::objects as raw;
 use super::abi::work::Wc;
 use super::cq::CompletionQueue;
 use super::data_path::completion;
-use super::reply::{INVALID, Result, UNSUPPORTED, require};
+use super::reply::{Result, invalid, require, unsupported};
 use nix::libc::{EINVAL, ENOENT};
 use nix::time::ClockId;
 use std::ffi::c_int;
@@ -35,11 +35,17 @@ impl Cursor {
         const HAS_FLAGS: u32 = 1;
         const HAS_PARENT_DOMAIN: u32 = 2;
         const SINGLE_THREADED: u32 = 1;
-        require(init.comp_mask & !(HAS_FLAGS | HAS_PARENT_DOMAIN) == 0, INVALID)?;
-        require(init.comp_mask & HAS_PARENT_DOMAIN == 0, UNSUPPORTED)?;
-        require(init.comp_mask == 0 || init.flags & !SINGLE_THREADED == 0, UNSUPPORTED)?;
+        require(
+            init.comp_mask & !(HAS_FLAGS | HAS_PARENT_DOMAIN) == 0,
+            invalid("comp_mask has unknown bits"),
+        )?;
+        require(init.comp_mask & HAS_PARENT_DOMAIN == 0, unsupported("parent domains"))?;
+        require(
+            init.comp_mask == 0 || init.flags & !SINGLE_THREADED == 0,
+            unsupported("CQ flags other than SINGLE_THREADED"),
+        )?;
         let offered = WITH_STANDARD_FIELDS | WITH_TIMESTAMP | WITH_WALLCLOCK;
-        require(init.wc_flags & !offered == 0, UNSUPPORTED)?;
+        require(init.wc_flags & !offered == 0, unsupported("some of these wc_flags"))?;
         Ok(Self { wanted: init.wc_flags, ..Self::default() })
     }
 

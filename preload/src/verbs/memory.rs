@@ -5,8 +5,11 @@ use super::abi::objects::{self as raw, Mw};
 use super::abi::work::{MW_TYPE_1, MW_TYPE_2, MwBind};
 use super::context::Context;
 use super::data_path::{Entries, bind, flags};
+use super::entry::{Entry, Origin, origin};
 use super::qp::QueuePair;
-use super::reply::{Failure, INVALID, Result, UNSUPPORTED, hand_over, require, take_back};
+use super::reply::{
+    Failure, NULL, OTHER_CONTEXT, Result, hand_over, invalid, require, take_back, unsupported,
+};
 use crate::codes;
 use bnxt_re::internals::driver::{Opcode, SendRequest};
 use bnxt_re::internals::memory::{Registered, SharedMemory};
@@ -107,15 +110,18 @@ pub unsafe fn reg_mr_ex(pd: &Domain, init: &MrInit) -> Result<*mut Region> {
     const ADDRESS: u64 = 2;
     const BUFFER: u64 = 1 << 5;
     let mask = init.comp_mask;
-    require(mask & !(IOVA | ADDRESS | BUFFER) == 0, UNSUPPORTED)?;
-    require(mask & ADDRESS != 0, INVALID)?;
+    require(
+        mask & !(IOVA | ADDRESS | BUFFER) == 0,
+        unsupported("some of the fields in comp_mask"),
+    )?;
+    require(mask & ADDRESS != 0, invalid("comp_mask gives no address"))?;
     let iova = if mask & IOVA != 0 { init.iova } else { init.addr as u64 };
     // SAFETY: the caller's promise.
     unsafe {
         if mask & BUFFER == 0 {
             return reg_mr(pd, init.addr, init.length, iova, init.access);
         }
-        let buffer = init.buf.cast::<Buffer>().as_ref().ok_or(INVALID)?;
+        let buffer = init.buf.cast::<Buffer>().as_ref().ok_or(NULL)?;
         buffer.register_at(pd, init.addr, init.length, iova, init.access)
     }
 }
@@ -148,20 +154,27 @@ pub unsafe fn rereg_mr(
     const ACCESS: u32 = 4;
     const BAD_INPUT: c_int = -1;
     const REFUSED: c_int = -4;
+    let entry = Entry::new("rereg_mr", origin!(region region));
+    let fail = |failure: Failure| {
+        // SAFETY: the region is live.
+        unsafe { entry.explain(&failure) };
+        failure.report()
+    };
     let has = |change| changes & change != 0;
     if changes & !(TRANSLATION | PD | ACCESS) != 0
         || has(TRANSLATION) && (address.is_null() || length == 0)
         || !has(ACCESS) && flags != 0
     {
-        INVALID.report();
+        fail(invalid("its flags are unknown, or do not match the values given"));
         return BAD_INPUT;
     }
     let mut replace = || -> Result<()> {
         let Region { mut raw, mut memory, mut start, mut zero_based, mut access, claim } =
             Region::clone(region);
         // SAFETY: a domain outlives its regions.
-        let pd = if has(PD) { pd.ok_or(INVALID)? } else { unsafe { &*raw.pd.cast::<Domain>() } };
-        require(changes != 0 && pd.0.context == raw.context, INVALID)?;
+        let pd = if has(PD) { pd.ok_or(NULL)? } else { unsafe { &*raw.pd.cast::<Domain>() } };
+        require(changes != 0, invalid("it asks for no change"))?;
+        require(pd.0.context == raw.context, OTHER_CONTEXT)?;
         if has(TRANSLATION) {
             // SAFETY: the caller's promise.
             memory = unsafe { foreign(address, length) }?;
@@ -182,7 +195,7 @@ pub unsafe fn rereg_mr(
         *region = Region { raw, memory, start, zero_based, access, claim };
         Ok(())
     };
-    replace().map_err(Failure::report).map_or(REFUSED, |()| 0)
+    replace().map_err(fail).map_or(REFUSED, |()| 0)
 }
 
 /// Memory from `ibv_alloc_buf`. A region on it keeps it mapped.
@@ -201,9 +214,15 @@ impl Buffer {
         iova: u64,
         flags: u32,
     ) -> Result<*mut Region> {
-        require(pd.raw() == self.pd, INVALID)?;
+        require(
+            pd.raw() == self.pd,
+            invalid("the buffer was allocated in another protection domain"),
+        )?;
         let at = address.addr().wrapping_sub(self.memory.span().address());
-        let memory = self.memory.part(at, length).ok_or(INVALID)?;
+        let memory = self
+            .memory
+            .part(at, length)
+            .ok_or(invalid("the range is not all inside the buffer"))?;
         // Deregistration may move the buffer, and would strand peers that map it by another key.
         let mut holder = self.claim.lock().unwrap_or_else(PoisonError::into_inner);
         if holder.strong_count() != 0 {
@@ -227,7 +246,7 @@ impl Buffer {
 
 pub fn alloc_buf(pd: &Domain, length: usize, handle: &mut *mut Buffer) -> Result<*mut u8> {
     pd.context().nic.check_owner()?;
-    require(length != 0, INVALID)?;
+    require(length != 0, invalid("the length is 0"))?;
     let memory = SharedMemory::allocate(length)?;
     let address = memory.span().address() as *mut u8;
     *handle = hand_over(Buffer { memory, pd: pd.raw(), claim: Mutex::default() });
@@ -238,7 +257,7 @@ pub fn alloc_mw(pd: &Domain, r#type: u32) -> Result<*mut Mw> {
     let kind = match r#type {
         MW_TYPE_1 => WindowType::One,
         MW_TYPE_2 => WindowType::Two,
-        _ => return Err(INVALID),
+        _ => return Err(invalid("the type of a window must be 1 or 2")),
     };
     let Key(rkey) = pd.context().nic.alloc_window(pd.id(), kind)?;
     Ok(hand_over(Mw { context: pd.0.context, pd: pd.raw(), rkey, handle: rkey, r#type }))

@@ -10,6 +10,7 @@ mod builder;
 mod context;
 mod cq;
 mod data_path;
+mod entry;
 mod events;
 mod exports;
 mod extended_cq;

@@ -8,7 +8,9 @@ use super::data_path::{CqObject, QpObject, SrqObject, WorkQueues};
 use super::events::{Debt, Subject};
 use super::held::HeldLock;
 use super::memory::Domain;
-use super::reply::{INVALID, Result, UNSUPPORTED, hand_over, require, take_back};
+use super::reply::{
+    NULL, OTHER_CONTEXT, Result, hand_over, invalid, require, take_back, unsupported,
+};
 use crate::codes::{self, RawAttributes};
 use bnxt_re::internals::driver::{Qp, QpConfig, QpControl};
 use bnxt_re::{Capabilities, QpState};
@@ -41,9 +43,13 @@ unsafe fn configure(pd: &Domain, init: &QpInit) -> Result<QpConfig<()>> {
     let transport = codes::transport(init.qp_type)?;
     let cq = |cq: *const raw::Cq| -> Result<_> {
         // SAFETY: the caller's promise.
-        let (context, cq) =
-            unsafe { (cq.as_ref().ok_or(INVALID)?.context, &*cq.cast::<CqObject>()) };
-        require(context == pd.context().raw(), INVALID)?;
+        let (context, cq) = unsafe {
+            (
+                cq.as_ref().ok_or(invalid("send_cq or recv_cq is null"))?.context,
+                &*cq.cast::<CqObject>(),
+            )
+        };
+        require(context == pd.context().raw(), OTHER_CONTEXT)?;
         Ok(cq.queues()?.clone())
     };
     // SAFETY: the caller's promise.
@@ -83,7 +89,10 @@ pub unsafe fn create(
 ) -> Result<*mut QueuePair> {
     // SAFETY: the caller's promise.
     let config = unsafe { configure(pd, init) }?;
-    require(operations.unwrap_or(0) & !builder::operations(config.transport) == 0, UNSUPPORTED)?;
+    require(
+        operations.unwrap_or(0) & !builder::operations(config.transport) == 0,
+        unsupported("some of these send_ops_flags on this type of QP"),
+    )?;
     let Qp { control, send, receive } = Qp::create(config)?;
     init.cap = granted(&control);
     let (number, debt) = (control.number(), Arc::<Debt>::default());
@@ -117,14 +126,17 @@ pub unsafe fn create_extended(init: &mut ExtendedQpInit) -> Result<*mut QueuePai
     const CREATE_FLAGS: u32 = 1 << 2;
     const SEND_OPS: u32 = 1 << 6;
     let mask = init.comp_mask;
-    require(mask & !(PD | CREATE_FLAGS | SEND_OPS) == 0, UNSUPPORTED)?;
-    require(mask & CREATE_FLAGS == 0 || init.create_flags == 0, UNSUPPORTED)?;
-    require(mask & PD != 0, INVALID)?;
+    require(
+        mask & !(PD | CREATE_FLAGS | SEND_OPS) == 0,
+        unsupported("some of the fields in comp_mask"),
+    )?;
+    require(mask & CREATE_FLAGS == 0 || init.create_flags == 0, unsupported("create_flags"))?;
+    require(mask & PD != 0, invalid("comp_mask lacks IBV_QP_INIT_ATTR_PD"))?;
     // An older program's struct ends before this field.
     let operations = if mask & SEND_OPS != 0 { Some(init.send_ops_flags) } else { None };
     // SAFETY: the caller's promise. The extended struct starts with the plain one.
     unsafe {
-        let pd = init.pd.cast::<Domain>().as_ref().ok_or(INVALID)?;
+        let pd = init.pd.cast::<Domain>().as_ref().ok_or(NULL)?;
         create(pd, &mut *std::ptr::from_mut(init).cast(), operations)
     }
 }

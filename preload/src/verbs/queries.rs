@@ -3,7 +3,7 @@
 use super::abi::attributes::{self as raw, DeviceAttr, ExtendedDeviceAttr, PortAttr, Values};
 use super::context::{Context, c_text};
 use super::extended_cq::{CLOCK, CLOCK_KHZ};
-use super::reply::{Failure, INVALID, Result, require};
+use super::reply::{Failure, Result, invalid, require};
 use crate::identity;
 use bnxt_re::Call;
 use bnxt_re::hw::MAX_MESSAGE;
@@ -28,7 +28,7 @@ unsafe fn fill<T>(to: *mut T, size: usize, value: T) {
 }
 
 fn check_port(port: impl Into<u32>) -> Result<()> {
-    require(port.into() == 1, INVALID)
+    require(port.into() == 1, invalid("the device has only port 1, and ports count from 1"))
 }
 
 pub fn device(context: &Context) -> Result<DeviceAttr> {
@@ -48,7 +48,10 @@ pub unsafe fn extended_device(
     to: *mut ExtendedDeviceAttr,
     size: usize,
 ) -> Result<()> {
-    require(comp_mask.is_none_or(|&mask| mask == 0) && size >= size_of::<DeviceAttr>(), INVALID)?;
+    require(
+        comp_mask.is_none_or(|&mask| mask == 0) && size >= size_of::<DeviceAttr>(),
+        invalid("comp_mask must be 0, and the struct whole"),
+    )?;
     let attr = ExtendedDeviceAttr {
         orig_attr: device(context)?,
         completion_timestamp_mask: u64::MAX,
@@ -64,9 +67,9 @@ pub unsafe fn extended_device(
 
 pub fn clock(values: &mut Values) -> Result<()> {
     const RAW_CLOCK: u32 = 1;
-    require(values.comp_mask & !RAW_CLOCK == 0, INVALID)?;
+    require(values.comp_mask & !RAW_CLOCK == 0, invalid("only the raw clock can be read"))?;
     // A raw clock is a count of ticks, which verbs puts in `tv_nsec` whole.
-    let now = CLOCK.now().map_err(Failure)?;
+    let now = CLOCK.now().map_err(Failure::from)?;
     values.raw_clock.tv_sec = 0;
     values.raw_clock.tv_nsec = now.tv_sec() * 1_000_000_000 + now.tv_nsec();
     Ok(())
@@ -106,18 +109,23 @@ pub fn port_speed(port: u32, speed: &mut u64) -> Result<()> {
 }
 
 pub fn pkey(port: u8, index: c_int, pkey: &mut u16) -> Result<c_int> {
-    check_port(port).and(require(index == 0, INVALID))?;
+    check_port(port).and(require(index == 0, invalid("the only P_Key index is 0")))?;
     *pkey = identity::DEFAULT_PKEY.to_be();
     Ok(0)
 }
 
 pub fn pkey_index(port: u8, pkey: u16) -> Result<c_int> {
-    check_port(port).and(require(pkey == identity::DEFAULT_PKEY.to_be(), INVALID)).map(|()| 0)
+    check_port(port)
+        .and(require(pkey == identity::DEFAULT_PKEY.to_be(), invalid("the only P_Key is 0xffff")))
+        .map(|()| 0)
 }
 
 /// What a slot of the GID table holds, if anything.
 fn entry(port: u32, index: u32) -> Result<Option<GidEntry>> {
-    check_port(port).and(require(index < identity::GID_SLOTS, INVALID))?;
+    check_port(port).and(require(
+        index < identity::GID_SLOTS,
+        invalid("the GID index is past the table. Indices 0 to 3 hold GIDs"),
+    ))?;
     Ok(GidEntry::TABLE.get(index as usize).copied())
 }
 
@@ -141,8 +149,11 @@ pub unsafe fn gid_entry(
     flags: u32,
     size: usize,
 ) -> Result<()> {
-    require(flags == 0 && size >= size_of::<raw::GidEntry>(), INVALID)?;
-    let GidEntry { gid, kind } = entry(port_num, gid_index)?.ok_or(Failure(Errno::ENODATA))?;
+    require(
+        flags == 0 && size >= size_of::<raw::GidEntry>(),
+        invalid("flags must be 0, and the entry whole"),
+    )?;
+    let GidEntry { gid, kind } = entry(port_num, gid_index)?.ok_or(Errno::ENODATA)?;
     let entry = raw::GidEntry {
         gid: zerocopy::transmute!(gid.octets()),
         gid_index,
@@ -163,6 +174,7 @@ pub unsafe fn gid_table(to: *mut raw::GidEntry, room: usize, flags: u32, size: u
     let count = GidEntry::TABLE.len();
     // SAFETY: the caller's promise.
     let write = |at: usize| unsafe { gid_entry(1, at as u32, to.byte_add(at * size), flags, size) };
-    let written = require(room >= count, INVALID).and_then(|()| (0..count).try_for_each(write));
+    let written = require(room >= count, invalid("the table has 4 entries"))
+        .and_then(|()| (0..count).try_for_each(write));
     written.map_or_else(|failure| -failure.report() as isize, |()| count as isize)
 }

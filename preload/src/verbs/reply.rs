@@ -1,35 +1,21 @@
 //! How a result becomes a C return value and `errno`.
 
-use nix::errno::Errno;
+pub use crate::failure::{Failure, invalid, unsupported};
 use std::ffi::c_int;
-
-/// Why a call failed.
-#[derive(Clone, Copy)]
-pub struct Failure(pub Errno);
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
-pub const INVALID: Failure = Failure(Errno::EINVAL);
-pub const UNSUPPORTED: Failure = Failure(Errno::EOPNOTSUPP);
-pub const BUSY: Failure = Failure(Errno::EBUSY);
-
-impl From<bnxt_re::Error> for Failure {
-    fn from(error: bnxt_re::Error) -> Self {
-        Self(Errno::from_raw(error.errno()))
-    }
-}
-
-impl From<std::io::Error> for Failure {
-    fn from(error: std::io::Error) -> Self {
-        Self(error.raw_os_error().map_or(Errno::EIO, Errno::from_raw))
-    }
-}
+pub const NULL: Failure = invalid("a pointer that it needs is null");
+pub const OTHER_CONTEXT: Failure =
+    invalid("its objects are from different contexts. Make them all from one ibv_open_device");
 
 impl Failure {
     /// Sets `errno`, and gives it.
     pub fn report(self) -> c_int {
-        self.0.set();
-        self.0 as c_int
+        let errno = self.errno();
+        drop(self);
+        errno.set();
+        errno as c_int
     }
 }
 
@@ -49,7 +35,7 @@ pub fn hand_over<T>(object: T) -> *mut T {
 pub unsafe fn take_back<T>(object: *mut T, release: impl FnOnce(&T) -> Result<()>) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        release(object.as_ref().ok_or(INVALID)?)?;
+        release(object.as_ref().ok_or(NULL)?)?;
         drop(Box::from_raw(object));
     }
     Ok(())
@@ -58,6 +44,10 @@ pub unsafe fn take_back<T>(object: *mut T, release: impl FnOnce(&T) -> Result<()
 /// What a function gives, as the C type `C`.
 pub trait Reply<C> {
     fn reply(self) -> C;
+
+    fn failure(&self) -> Option<&Failure> {
+        None
+    }
 }
 
 impl<C> Reply<C> for C {
@@ -68,6 +58,10 @@ impl<C> Reply<C> for C {
 
 /// Zero, or the `errno` itself.
 impl Reply<c_int> for Result<()> {
+    fn failure(&self) -> Option<&Failure> {
+        self.as_ref().err()
+    }
+
     fn reply(self) -> c_int {
         self.map_or_else(Failure::report, |()| 0)
     }
@@ -75,13 +69,21 @@ impl Reply<c_int> for Result<()> {
 
 /// A number, or -1.
 impl Reply<c_int> for Result<c_int> {
+    fn failure(&self) -> Option<&Failure> {
+        self.as_ref().err()
+    }
+
     fn reply(self) -> c_int {
-        self.inspect_err(|failure| failure.0.set()).unwrap_or(-1)
+        self.map_err(Failure::report).unwrap_or(-1)
     }
 }
 
 impl<T> Reply<*mut T> for Result<*mut T> {
+    fn failure(&self) -> Option<&Failure> {
+        self.as_ref().err()
+    }
+
     fn reply(self) -> *mut T {
-        self.inspect_err(|failure| failure.0.set()).unwrap_or_default()
+        self.map_err(Failure::report).unwrap_or_default()
     }
 }

@@ -6,7 +6,8 @@ use super::context::Context;
 use super::data_path::SrqObject;
 use super::events::{Debt, Subject};
 use super::memory::Domain;
-use super::reply::{BUSY, INVALID, Result, hand_over, require, take_back};
+use super::reply::{Result, hand_over, invalid, require, take_back};
+use bnxt_re::internals::device::Used;
 use bnxt_re::internals::driver::Srq;
 use std::sync::Arc;
 
@@ -20,7 +21,7 @@ pub struct SharedQueue {
 
 pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedQueue> {
     let (context, SrqAttr { max_wr, max_sge, .. }) = (pd.context(), init.attr);
-    require(max_wr != 0, INVALID)?;
+    require(max_wr != 0, invalid("max_wr is 0, and an SRQ needs room for a receive"))?;
     let srq = Srq::create(Arc::clone(&context.nic) as _, pd.id(), max_wr, max_sge)?;
     let (id, debt) = (srq.id(), Arc::<Debt>::default());
     init.attr.max_wr = srq.capacity();
@@ -42,7 +43,10 @@ impl SharedQueue {
     pub fn modify(&self, attr: &SrqAttr, mask: u32) -> Result<()> {
         const LIMIT: u32 = 2;
         let srq = self.object.queues()?;
-        require(mask & !LIMIT == 0, INVALID)?;
+        require(
+            mask & !LIMIT == 0,
+            invalid("an SRQ cannot be resized: only IBV_SRQ_LIMIT can be set"),
+        )?;
         if mask == LIMIT {
             srq.set_limit(attr.srq_limit)?;
         }
@@ -57,10 +61,13 @@ impl SharedQueue {
 
     fn release(&self) -> Result<()> {
         let srq = self.object.queues()?;
-        // Each QP that draws on it holds a reference.
-        require(Arc::strong_count(srq) == 1, BUSY)?;
         // SAFETY: a context outlives its objects.
-        unsafe { Context::of(self.context) }.members.retire(Subject::Srq(srq.id()));
+        let context = unsafe { Context::of(self.context) };
+        // Each QP that draws on it holds a reference.
+        if Arc::strong_count(srq) != 1 {
+            return Err(context.nic.in_use(Used::Srq(srq.id())).into());
+        }
+        context.members.retire(Subject::Srq(srq.id()));
         Ok(())
     }
 }

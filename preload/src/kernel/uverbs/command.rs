@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::abi::{ExtendedHeader, Header};
+use crate::failure::Failure;
 use bnxt_re::internals::memory::{Registered, Span, Words};
 use nix::errno::Errno;
 use std::ptr::NonNull;
@@ -10,28 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Marks the number of a command that has the longer header.
 pub const EXTENDED: u32 = 1 << 31;
 
-/// Why a command was refused. The ABI has room only for a number.
-pub struct Refusal(pub Errno);
-
-pub type Outcome<T = ()> = Result<T, Refusal>;
-
-impl From<Errno> for Refusal {
-    fn from(errno: Errno) -> Self {
-        Self(errno)
-    }
-}
-
-impl From<bnxt_re::Error> for Refusal {
-    fn from(error: bnxt_re::Error) -> Self {
-        Self(Errno::from_raw(error.errno()))
-    }
-}
-
-impl From<std::io::Error> for Refusal {
-    fn from(error: std::io::Error) -> Self {
-        Self(error.raw_os_error().map_or(Errno::EIO, Errno::from_raw))
-    }
-}
+pub type Outcome<T = ()> = Result<T, Failure>;
 
 pub struct Command<'a> {
     pub number: u32,

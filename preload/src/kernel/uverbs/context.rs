@@ -5,8 +5,8 @@ use super::command::{Command, EXTENDED, Outcome};
 use super::doorbells::PAGE;
 use super::events::AsyncEvents;
 use bnxt_re::hw::{Cqe, Depths};
-use bnxt_re::internals::control::Control;
-use bnxt_re::internals::device::Nic;
+use bnxt_re::internals::control::{Attempt, Control};
+use bnxt_re::internals::device::{CallInProgress, Nic};
 use bnxt_re::{Call, CqId, Limits, QpNum, SrqId};
 use nix::errno::Errno;
 use std::collections::HashMap;
@@ -88,7 +88,7 @@ impl Context {
         type Serve = fn(&Arc<Context>, &mut Command<'_>) -> Outcome;
         macro_rules! table {
             ($($number:expr => $serve:ident, $least_reply:literal $(, $call:ident)?;)*) => {
-                [$(($number, (|context, command| {
+                [$(($number, stringify!($serve), (|context, command| {
                     $(context.nic.admit(Call::$call)?;)?
                     context.$serve(command)
                 }) as Serve, $least_reply)),*]
@@ -96,7 +96,7 @@ impl Context {
         }
         // Each command's number, the bytes that it needs for its reply, and the call that the
         // fault rules are to see, where the device does not show them one itself.
-        const COMMANDS: &[(u32, Serve, usize)] = &table! {
+        const COMMANDS: &[(u32, &str, Serve, usize)] = &table! {
             0 => get_context, 8;
             1 => query_device, 176, QueryDevice;
             2 => query_port, 40, QueryPort;
@@ -104,10 +104,10 @@ impl Context {
             4 => dealloc_pd, 0, DeallocPd;
             5 => create_ah, 4;
             8 => destroy_ah, 0, DestroyAh;
-            9 => register, 12;
-            13 => deregister, 0, DeregMr;
-            14 => alloc_window, 8;
-            16 => dealloc_window, 0, DeallocMw;
+            9 => reg_mr, 12;
+            13 => dereg_mr, 0, DeregMr;
+            14 => alloc_mw, 8;
+            16 => dealloc_mw, 0, DeallocMw;
             17 => create_channel, 4, CreateCompChannel;
             18 => create_cq, 8;
             19 => resize_cq, 8;
@@ -125,12 +125,17 @@ impl Context {
             EXTENDED | 26 => modify_qp, 0;
         };
         let found = COMMANDS.iter().find(|(number, ..)| *number == command.number);
-        let &(_, serve, least_reply) = found.ok_or(Errno::EOPNOTSUPP)?;
-        self.nic.check_owner()?;
-        if command.room() < least_reply {
-            return Err(Errno::ENOSPC.into());
-        }
-        serve(self, &mut command)
+        // libibverbs tries commands to learn which exist, so a missing one needs no explanation.
+        let &(_, name, serve, least_reply) = found.ok_or(Errno::EOPNOTSUPP)?;
+        let progress = CallInProgress::begin();
+        let mut checked = || {
+            self.nic.check_owner()?;
+            if command.room() < least_reply {
+                return Err(Errno::ENOSPC.into());
+            }
+            serve(self, &mut command)
+        };
+        checked().inspect_err(|failure| failure.explain(Attempt::of(name), progress, &self.nic))
     }
 
     fn get_context(self: &Arc<Self>, command: &mut Command<'_>) -> Outcome {

@@ -3,10 +3,10 @@
 use super::abi::{QueryDeviceExtendedReply, QueryDeviceReply, QueryPortReply};
 use super::command::{Command, Outcome};
 use super::context::Context;
+use crate::failure::invalid;
 use crate::identity;
 use bnxt_re::internals::control::Control;
 use bnxt_re::{Limits, Mtu};
-use nix::errno::Errno;
 
 impl Context {
     fn attributes(&self) -> QueryDeviceReply {
@@ -33,7 +33,7 @@ impl Context {
 
     pub fn query_port(&self, command: &mut Command<'_>) -> Outcome {
         if command.take::<u8>()? != 1 {
-            return Err(Errno::EINVAL.into());
+            return Err(invalid("the device has only port 1, and ports count from 1"));
         }
         let (state, phys_state) = identity::port_states(self.nic.is_port_up());
         let reply = QueryPortReply {

@@ -26,7 +26,7 @@ fn read_record<T: IntoBytes + Immutable>(
     // A sleeper must not keep a closed device on the fabric.
     let try_take = || {
         let open = context.upgrade().ok_or(Errno::EIO)?;
-        let mut queues = open.queues().map_err(|refusal| refusal.0)?;
+        let mut queues = open.queues().map_err(|failure| failure.errno())?;
         Ok::<_, Errno>(take(&open, &mut queues))
     };
     loop {

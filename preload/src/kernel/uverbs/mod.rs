@@ -42,12 +42,12 @@ pub fn open(device: usize) -> Result<RawFd, Errno> {
         let node = Uverbs { context, _trap: trap, _running: running };
         Ok(nodes::install(pages.into(), Arc::new(node)))
     };
-    uncancelled(start).map_err(|refusal| refusal.0)
+    uncancelled(start).map_err(|failure| failure.errno())
 }
 
 impl Node for Uverbs {
     fn write(&self, _: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, Errno> {
         let outcome = uncancelled(|| self.context.serve(Command::parse(bytes)?));
-        outcome.map(|()| bytes.len()).map_err(|refusal| refusal.0)
+        outcome.map(|()| bytes.len()).map_err(|failure| failure.errno())
     }
 }

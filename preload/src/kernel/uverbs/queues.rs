@@ -9,8 +9,11 @@ use super::command::{Command, Outcome, ring};
 use super::context::{Context, CqDetails, Known, QpDetails, SrqDetails};
 use super::events::Channel;
 use crate::codes::{self, RawAttributes};
+use crate::failure::invalid;
 use bnxt_re::hw::{Cqe, MAX_CQE, MAX_SRQ_SGE, MAX_SRQ_WR, ReceiveGeometry, SendGeometry};
-use bnxt_re::internals::control::{Control, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec};
+use bnxt_re::internals::control::{
+    Attempt, Control, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, within,
+};
 use bnxt_re::internals::memory::Words;
 use bnxt_re::{Capabilities, CqId, PdId, QpNum, SrqId, Transport};
 use nix::errno::Errno;
@@ -21,8 +24,8 @@ const SRQ_LIMIT: u32 = 2;
 /// The phase of the CQEs on a ring's first lap.
 const FIRST_PHASE: u32 = 1;
 
-fn require(condition: bool) -> Outcome {
-    if condition { Ok(()) } else { Err(Errno::EINVAL.into()) }
+fn require(condition: bool, otherwise: &'static str) -> Outcome {
+    if condition { Ok(()) } else { Err(invalid(otherwise)) }
 }
 
 fn receive_ring(address: u64, geometry: ReceiveGeometry) -> Outcome<ReceiveRing> {
@@ -32,14 +35,15 @@ fn receive_ring(address: u64, geometry: ReceiveGeometry) -> Outcome<ReceiveRing>
 impl Context {
     /// The ring that a command gives for `capacity` completions, and how many it really holds.
     fn cq_ring(&self, command: &Command<'_>, capacity: u32) -> Outcome<(Words, u32)> {
-        require((1..=MAX_CQE).contains(&capacity))?;
+        require(capacity != 0, "a CQ needs room for at least 1 completion")?;
+        within("the CQ's size", capacity, MAX_CQE)?;
         let entries = self.depths()?.entries(capacity);
         Ok((ring(command.provider_part(), entries as usize * Cqe::WORDS)?, entries - 1))
     }
 
     pub fn create_cq(self: &Arc<Self>, command: &mut Command<'_>) -> Outcome {
         let request: CreateCq = command.take()?;
-        require(request.comp_vector == 0)?;
+        require(request.comp_vector == 0, "the only comp_vector is 0")?;
         let (ring, capacity) = self.cq_ring(command, request.cqe)?;
         let channel = (request.comp_channel >= 0)
             .then(|| Channel::find(request.comp_channel, self))
@@ -61,7 +65,7 @@ impl Context {
 
     /// The provider polls through the kernel only to let it unpin a resized CQ's old ring.
     pub fn finish_resize(&self, command: &mut Command<'_>) -> Outcome {
-        require(self.queues()?.cqs.contains_key(&CqId(command.take()?)))?;
+        require(self.queues()?.cqs.contains_key(&CqId(command.take()?)), "there is no such CQ")?;
         command.reply(0_u32, ())
     }
 
@@ -74,7 +78,8 @@ impl Context {
 
     pub fn create_srq(&self, command: &mut Command<'_>) -> Outcome {
         let CreateSrq { user_handle, pd, max_wr, max_sge, .. } = command.take()?;
-        require(max_wr <= MAX_SRQ_WR && max_sge <= MAX_SRQ_SGE)?;
+        within("max_wr", max_wr, MAX_SRQ_WR)?;
+        within("max_sge", max_sge, MAX_SRQ_SGE)?;
         let geometry = ReceiveGeometry::shared(self.depths()?, max_wr);
         let receives = receive_ring(command.provider_part(), geometry)?;
         let mut queues = self.queues()?;
@@ -85,7 +90,7 @@ impl Context {
 
     pub fn modify_srq(&self, command: &mut Command<'_>) -> Outcome {
         let request: ModifySrq = command.take()?;
-        require(request.attr_mask & SRQ_RESIZE == 0)?;
+        require(request.attr_mask & SRQ_RESIZE == 0, "an SRQ cannot be resized")?;
         if request.attr_mask & SRQ_LIMIT != 0 {
             self.nic.set_srq_limit(SrqId(request.srq), request.srq_limit)?;
         }
@@ -119,7 +124,10 @@ impl Context {
         let mut geometry =
             SendGeometry::new(profile, depths, max_send_wr, max_send_sge, max_inline);
         if geometry.variable {
-            require(rings.send_slots >= geometry.slots)?;
+            require(
+                rings.send_slots >= geometry.slots,
+                "the send ring is too small for its sizes",
+            )?;
             geometry.slots = rings.send_slots;
         }
         let receives = if on_srq {
@@ -152,8 +160,9 @@ impl Context {
         let qp = QpNum(request.qp);
         let transport = self.queues()?.qps.get(&qp).ok_or(Errno::EINVAL)?.details.transport;
         let describe = || Ok((transport, self.nic.query_qp(qp)?));
-        self.nic
-            .modify_qp(qp, &request.attributes().decode_change(request.attr_mask, describe)?)?;
+        let change = request.attributes().decode_change(request.attr_mask, describe);
+        let refused = |error| Attempt::of("modify_qp").on(qp).refused(error, &*self.nic);
+        self.nic.modify_qp(qp, &change.map_err(refused)?)?;
         // The extended form's reply holds a mask of its optional fields, and its own length.
         command.reply([0_u32, 8], ())
     }

@@ -5,8 +5,8 @@ use super::command::{Command, Outcome, memory};
 use super::context::Context;
 use super::doorbells::{DOORBELL_OFFSET, PAGE};
 use crate::codes;
+use crate::failure::invalid;
 use bnxt_re::{Access, AhId, Key, PdId, WindowType};
-use nix::errno::Errno;
 use std::os::unix::fs::FileExt;
 
 /// Where in the shared page the provider looks for the id of the address handle just made.
@@ -22,11 +22,11 @@ impl Context {
         Ok(self.nic.dealloc_pd(PdId(command.take()?))?)
     }
 
-    pub fn register(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn reg_mr(&self, command: &mut Command<'_>) -> Outcome {
         let RegisterRegion { start, length, hca_va, pd, access } = command.take()?;
         // Linux maps whole pages, so it asks this of every device.
         if start % PAGE != hca_va % PAGE {
-            return Err(Errno::EINVAL.into());
+            return Err(invalid("the iova and the address differ within a page"));
         }
         let (access, zero_based) = codes::region_access(access)?;
         let first = if zero_based { 0 } else { hca_va };
@@ -36,21 +36,21 @@ impl Context {
         command.reply([key; 3], ())
     }
 
-    pub fn deregister(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn dereg_mr(&self, command: &mut Command<'_>) -> Outcome {
         Ok(self.nic.deregister(Key(command.take()?))?)
     }
 
-    pub fn alloc_window(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn alloc_mw(&self, command: &mut Command<'_>) -> Outcome {
         let request: AllocWindow = command.take()?;
         let kind = match request.kind {
             1 => WindowType::One,
             2 => WindowType::Two,
-            _ => return Err(Errno::EINVAL.into()),
+            _ => return Err(invalid("the type of a window must be 1 or 2")),
         };
         command.reply([self.nic.alloc_window(PdId(request.pd), kind)?.0; 2], ())
     }
 
-    pub fn dealloc_window(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn dealloc_mw(&self, command: &mut Command<'_>) -> Outcome {
         Ok(self.nic.dealloc_window(Key(command.take()?))?)
     }
 

@@ -7,6 +7,8 @@ use super::super::abi::work::{RecvWr, SEND_INLINE, SendWr};
 use super::request::{Entries, decode, slice};
 use super::{QpObject, SrqObject};
 use bnxt_re::Error;
+use bnxt_re::internals::control::Attempt;
+use bnxt_re::internals::device::explain_inherited;
 use bnxt_re::internals::driver::{Opcode, SendQueue};
 use nix::errno::Errno;
 use std::ffi::c_int;
@@ -19,6 +21,9 @@ const QPT_UD: u32 = 4;
 /// `bad` must be null or writable.
 #[cold]
 unsafe fn refuse<W>(error: Error, wr: *const W, bad: *mut *const W) -> c_int {
+    if matches!(error, Error::Inherited) {
+        explain_inherited(Attempt::of("A post"));
+    }
     if !bad.is_null() {
         // SAFETY: the caller's promise.
         unsafe { bad.write(wr) };
@@ -147,7 +152,9 @@ pub unsafe extern "C" fn post_receives(
             Err(error) => return refuse(error, first, bad),
         };
         let Some(mut queue) = receive.map(|queue| queue.lock()) else {
-            return refuse(Error::Malformed("a QP on an SRQ has no receive queue"), first, bad);
+            let error = Error::Malformed("a QP on an SRQ has no receive queue; post to the SRQ");
+            let error = qp.queues.send.lock().refuse_for_qp("post_recv", error);
+            return refuse(error, first, bad);
         };
         let outcome = each_receive(first, bad, |id, data| Ok(queue.push(id, data)?));
         if outcome == 0 || bad.is_null() || *bad != first {
