@@ -174,6 +174,7 @@ pub unsafe fn close(context: *mut Context) -> c_int {
             return 0;
         }
         forks::forget(context.cast());
+        (*context).nic.report_closed();
         for (subject, Member { object, .. }) in (*context).members.take_all() {
             match subject {
                 Subject::Qp(_) => drop(Box::from_raw(object.cast::<qp::QueuePair>())),

@@ -9,6 +9,7 @@ use super::extended_cq::{self, Cursor};
 use super::held::HeldLock;
 use super::reply::{OTHER_CONTEXT, Result, hand_over, invalid, require, take_back};
 use bnxt_re::internals::control::{Control, EventQueue};
+use bnxt_re::internals::device::Object;
 use bnxt_re::internals::device::Used;
 use bnxt_re::internals::driver::Cq;
 use bnxt_re::internals::memory::Lineage;
@@ -168,7 +169,7 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
         cqe: init.cqe as c_int,
         ..Default::default()
     };
-    let (async_debt, completion_debt) = (Arc::<Debt>::default(), Arc::<Debt>::default());
+    let [async_debt, completion_debt] = [(); 2].map(|()| Debt::of(Object::Cq(id), &context.nic));
     let made = hand_over(CompletionQueue {
         object: CqObject::new(extended_cq::extend(base), cq),
         context: context.raw(),

@@ -9,11 +9,13 @@ use super::srq::SharedQueue;
 use crate::blocking::{await_readable, uncancelled};
 use crate::codes;
 use bnxt_re::internals::control::EventQueue;
+use bnxt_re::internals::device::{Nic, Object};
 use bnxt_re::{AsyncEvent, CqId, QpNum, SrqId};
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::os::fd::AsFd;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 /// The element of an event that names no object: the port's number.
 const PORT: *mut c_void = std::ptr::without_provenance_mut(1);
@@ -23,13 +25,35 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// How many of an object's events the program has taken and not acknowledged.
-#[derive(Default)]
 pub struct Debt {
     events: Mutex<u32>,
     paid: Condvar,
+    nic: Weak<Nic>,
+    object: Object,
 }
 
 impl Debt {
+    /// How long another thread may take over an event before the checker hears of it.
+    const PATIENCE: Duration = Duration::from_secs(1);
+
+    pub fn of(object: Object, nic: &Arc<Nic>) -> Arc<Self> {
+        let (events, paid) = Default::default();
+        let debt = Arc::new(Self { events, paid, nic: Arc::downgrade(nic), object });
+        let counted = debt.clone();
+        nic.count_events(object, move || *lock(&counted.events));
+        debt
+    }
+
+    fn await_payment(&self) {
+        let is_owed = |events: &mut u32| *events != 0;
+        drop(self.paid.wait_timeout_while(lock(&self.events), Self::PATIENCE, is_owed));
+        let is_stuck = is_owed(&mut lock(&self.events));
+        if let Some(nic) = self.nic.upgrade().filter(|_| is_stuck) {
+            nic.report_stuck(self.object);
+        }
+        drop(self.paid.wait_while(lock(&self.events), is_owed));
+    }
+
     pub fn acknowledge(&self, count: u32) {
         let mut events = lock(&self.events);
         let before = *events;
@@ -68,8 +92,9 @@ impl<K: Ord> Members<K> {
 
     /// Forgets a member, and waits until its events have been acknowledged.
     pub fn retire(&self, key: K) {
-        let Some(Member { debt, .. }) = self.forget(key) else { return };
-        drop(debt.paid.wait_while(lock(&debt.events), |events| *events != 0));
+        if let Some(Member { debt, .. }) = self.forget(key) {
+            debt.await_payment();
+        }
     }
 
     pub fn keys(&self) -> Vec<K>

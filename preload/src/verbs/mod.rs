@@ -4,7 +4,7 @@
 //! Pointers from the program are trusted as far as libibverbs trusts them.
 #![allow(unsafe_code)]
 
-mod abi;
+pub mod abi;
 mod addresses;
 mod builder;
 mod context;

@@ -12,6 +12,7 @@ use super::reply::{
     NULL, OTHER_CONTEXT, Result, hand_over, invalid, require, take_back, unsupported,
 };
 use crate::codes::{self, RawAttributes};
+use bnxt_re::internals::device::Object;
 use bnxt_re::internals::driver::{Qp, QpConfig, QpControl};
 use bnxt_re::{Capabilities, QpState};
 use std::sync::Arc;
@@ -95,7 +96,8 @@ pub unsafe fn create(
     )?;
     let Qp { control, send, receive } = Qp::create(config)?;
     init.cap = granted(&control);
-    let (number, debt) = (control.number(), Arc::<Debt>::default());
+    let number = control.number();
+    let debt = Debt::of(Object::Qp(number), &pd.context().nic);
     let base = raw::Qp {
         context: pd.context().raw(),
         qp_context: init.qp_context,

@@ -7,6 +7,7 @@ use super::data_path::SrqObject;
 use super::events::{Debt, Subject};
 use super::memory::Domain;
 use super::reply::{Result, hand_over, invalid, require, take_back};
+use bnxt_re::internals::device::Object;
 use bnxt_re::internals::device::Used;
 use bnxt_re::internals::driver::Srq;
 use std::sync::Arc;
@@ -23,7 +24,7 @@ pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedQueue> {
     let (context, SrqAttr { max_wr, max_sge, .. }) = (pd.context(), init.attr);
     require(max_wr != 0, invalid("max_wr is 0, and an SRQ needs room for a receive"))?;
     let srq = Srq::create(Arc::clone(&context.nic) as _, pd.id(), max_wr, max_sge)?;
-    let (id, debt) = (srq.id(), Arc::<Debt>::default());
+    let (id, debt) = (srq.id(), Debt::of(Object::Srq(srq.id()), &context.nic));
     init.attr.max_wr = srq.capacity();
     let raw = raw::Srq {
         context: context.raw(),

@@ -80,7 +80,9 @@ impl Observer for Checker {
     fn arriving(&self, qp: &Qp, fragment: &Fragment) {
         let mut state = self.state();
         pairing::check(qp, fragment, &mut state.findings);
-        state.before_news();
+        if qp.check_open(qp.transport).is_ok() {
+            state.before_news();
+        }
     }
 
     fn landing(&self) {

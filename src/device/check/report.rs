@@ -45,7 +45,8 @@ impl Outlet {
         let write = || {
             let draft = file.with_extension("draft");
             // The launcher's own folder is not made again if the launcher has gone.
-            let _ = std::fs::create_dir(file.with_file_name(""));
+            let folders = [2, 1].into_iter().filter_map(|up| file.ancestors().nth(up));
+            folders.for_each(|folder| _ = std::fs::create_dir(folder));
             let bytes = postcard::to_extend(&report, Vec::new()).map_err(io::Error::other)?;
             std::fs::write(&draft, bytes)?;
             std::fs::rename(draft, file)

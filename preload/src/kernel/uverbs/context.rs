@@ -3,7 +3,7 @@
 use super::abi::{GetContextReply, ProviderContext, QpSizes};
 use super::command::{Command, EXTENDED, Outcome};
 use super::doorbells::PAGE;
-use super::events::AsyncEvents;
+use super::events::{AsyncEvents, EventsRead};
 use bnxt_re::hw::{Cqe, Depths};
 use bnxt_re::internals::control::{Attempt, Control};
 use bnxt_re::internals::device::{CallInProgress, Nic};
@@ -26,18 +26,18 @@ pub struct Known<T> {
     /// The value by which its events name it.
     pub user_handle: u64,
     /// libibverbs waits for this many acknowledgements before it frees the queue.
-    pub async_events_read: u32,
+    pub async_events_read: EventsRead,
     pub details: T,
 }
 
 impl<T> Known<T> {
     pub fn new(user_handle: u64, details: T) -> Self {
-        Self { user_handle, async_events_read: 0, details }
+        Self { user_handle, async_events_read: EventsRead::default(), details }
     }
 }
 
 pub struct CqDetails {
-    pub completion_events_read: u32,
+    pub completion_events_read: EventsRead,
 }
 
 pub struct SrqDetails {

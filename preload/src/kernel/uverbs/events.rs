@@ -2,18 +2,48 @@
 //! can be polled.
 
 use super::abi::AsyncEventRecord;
-use super::command::{Command, Outcome};
+use super::command::{Command, Outcome, memory};
 use super::context::{Context, Known, Queues};
 use crate::blocking::{await_readable, uncancelled};
 use crate::codes;
 use crate::kernel::nodes::{self, Node};
 use bnxt_re::internals::control::EventQueue;
+use bnxt_re::internals::device::{Nic, Object};
+use bnxt_re::internals::memory::{Registered, Span};
 use bnxt_re::{AsyncEvent, CqId};
 use nix::errno::Errno;
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use zerocopy::{Immutable, IntoBytes};
+
+/// How many of one kind of a queue's events the program has read.
+#[derive(Default)]
+pub struct EventsRead(Arc<AtomicU32>);
+
+impl EventsRead {
+    fn add_one(&self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+
+    pub fn get(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+
+    /// Lets the checker compare it with the acknowledgements, which no kernel hears of:
+    /// libibverbs counts them in its own struct, whose address is the queue's handle.
+    pub fn show(&self, nic: &Nic, object: Object, user_handle: u64, offset: usize) {
+        let read = self.0.clone();
+        nic.count_events(object, move || {
+            let (mut word, read) = ([0; 4], read.load(Relaxed));
+            let counter = memory(user_handle.wrapping_add(offset as u64), 4).ok();
+            let copy =
+                |counter: Registered| Span::from(&mut word[..]).try_copy_from(counter.span()).ok();
+            counter.and_then(copy).map_or(0, |()| read.saturating_sub(u32::from_ne_bytes(word)))
+        });
+    }
+}
 
 /// Reads one record, waiting for it unless the program has set `O_NONBLOCK`.
 fn read_record<T: IntoBytes + Immutable>(
@@ -50,7 +80,7 @@ impl AsyncEvents {
 impl Node for AsyncEvents {
     fn read(&self, descriptor: BorrowedFd<'_>, into: &mut [u8]) -> Result<usize, Errno> {
         fn count<T>(known: &mut Known<T>) -> u64 {
-            known.async_events_read = known.async_events_read.wrapping_add(1);
+            known.async_events_read.add_one();
             known.user_handle
         }
         read_record(&self.0, descriptor, into, |context, queues| {
@@ -88,8 +118,7 @@ impl Node for Channel {
     fn read(&self, descriptor: BorrowedFd<'_>, into: &mut [u8]) -> Result<usize, Errno> {
         read_record(&self.context, descriptor, into, |_, queues| {
             let known = queues.cqs.get_mut(&self.events.pop()?)?;
-            let read = &mut known.details.completion_events_read;
-            *read = read.wrapping_add(1);
+            known.details.completion_events_read.add_one();
             Some(known.user_handle)
         })
     }

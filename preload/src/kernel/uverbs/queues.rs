@@ -10,13 +10,16 @@ use super::context::{Context, CqDetails, Known, QpDetails, SrqDetails};
 use super::events::Channel;
 use crate::codes::{self, RawAttributes};
 use crate::failure::invalid;
+use crate::verbs::abi::objects as raw;
 use bnxt_re::hw::{Cqe, MAX_CQE, MAX_SRQ_SGE, MAX_SRQ_WR, ReceiveGeometry, SendGeometry};
 use bnxt_re::internals::control::{
     Attempt, Control, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, within,
 };
+use bnxt_re::internals::device::Object;
 use bnxt_re::internals::memory::Words;
 use bnxt_re::{Capabilities, CqId, PdId, QpNum, SrqId, Transport};
 use nix::errno::Errno;
+use std::mem::offset_of;
 use std::sync::Arc;
 
 const SRQ_RESIZE: u32 = 1;
@@ -51,8 +54,13 @@ impl Context {
         let mut queues = self.queues()?;
         let cq = self.nic.create_cq(CqSpec { ring, registers: Arc::default() })?;
         channel.map(|channel| self.nic.attach_channel(cq, channel)).transpose()?;
-        let details = CqDetails { completion_events_read: 0 };
-        queues.cqs.insert(cq, Known::new(request.user_handle, details));
+        let (object, handle) = (Object::Cq(cq), request.user_handle);
+        let known = Known::new(handle, CqDetails { completion_events_read: Default::default() });
+        let acknowledged = offset_of!(raw::Cq, comp_events_completed);
+        known.details.completion_events_read.show(&self.nic, object, handle, acknowledged);
+        let acknowledged = offset_of!(raw::Cq, async_events_completed);
+        known.async_events_read.show(&self.nic, object, handle, acknowledged);
+        queues.cqs.insert(cq, known);
         command.reply([cq.0, capacity], [cq.0, 0, FIRST_PHASE])
     }
 
@@ -73,7 +81,8 @@ impl Context {
         let (cq, mut queues) = (CqId(command.take()?), self.queues()?);
         self.nic.destroy_cq(cq)?;
         let known = queues.cqs.remove(&cq).ok_or(Errno::EINVAL)?;
-        command.reply([known.details.completion_events_read, known.async_events_read], ())
+        command
+            .reply([known.details.completion_events_read.get(), known.async_events_read.get()], ())
     }
 
     pub fn create_srq(&self, command: &mut Command<'_>) -> Outcome {
@@ -84,7 +93,10 @@ impl Context {
         let receives = receive_ring(command.provider_part(), geometry)?;
         let mut queues = self.queues()?;
         let srq = self.nic.create_srq(SrqSpec { pd: PdId(pd), receives })?;
-        queues.srqs.insert(srq, Known::new(user_handle, SrqDetails { max_wr, max_sge }));
+        let known = Known::new(user_handle, SrqDetails { max_wr, max_sge });
+        let acknowledged = offset_of!(raw::Srq, events_completed);
+        known.async_events_read.show(&self.nic, Object::Srq(srq), user_handle, acknowledged);
+        queues.srqs.insert(srq, known);
         command.reply([srq.0, max_wr, max_sge, srq.0], srq.0)
     }
 
@@ -106,7 +118,7 @@ impl Context {
     pub fn destroy_srq(&self, command: &mut Command<'_>) -> Outcome {
         let (srq, mut queues) = (SrqId(command.take()?), self.queues()?);
         self.nic.destroy_srq(srq)?;
-        command.reply(queues.srqs.remove(&srq).ok_or(Errno::EINVAL)?.async_events_read, ())
+        command.reply(queues.srqs.remove(&srq).ok_or(Errno::EINVAL)?.async_events_read.get(), ())
     }
 
     pub fn create_qp(&self, command: &mut Command<'_>) -> Outcome {
@@ -151,7 +163,10 @@ impl Context {
             super::release::warn_of_misplaced_addend();
         }
         let details = QpDetails { transport, sizes, signals_all: request.sq_sig_all };
-        queues.qps.insert(qp, Known::new(request.user_handle, details));
+        let known = Known::new(request.user_handle, details);
+        let acknowledged = offset_of!(raw::Qp, events_completed);
+        known.async_events_read.show(&self.nic, Object::Qp(qp), known.user_handle, acknowledged);
+        queues.qps.insert(qp, known);
         command.reply(CreateQpReply { handle: qp.0, number: qp.0, sizes, _reserved: 0 }, qp.0)
     }
 
@@ -177,6 +192,6 @@ impl Context {
     pub fn destroy_qp(&self, command: &mut Command<'_>) -> Outcome {
         let (qp, mut queues) = (QpNum(command.take()?), self.queues()?);
         self.nic.destroy_qp(qp)?;
-        command.reply(queues.qps.remove(&qp).ok_or(Errno::EINVAL)?.async_events_read, ())
+        command.reply(queues.qps.remove(&qp).ok_or(Errno::EINVAL)?.async_events_read.get(), ())
     }
 }
