@@ -8,6 +8,7 @@ mod reach;
 mod scratch;
 mod supervise;
 mod sweeper;
+mod trace;
 
 use anyhow::{Context, Result, anyhow};
 use bnxt_re::internals::device::{Aids, sum_counters};
@@ -63,6 +64,8 @@ pub struct Options {
     ranks: Option<u16>,
     #[command(flatten)]
     explain: explain::Explain,
+    #[command(flatten)]
+    trace: trace::Options,
     #[command(flatten)]
     machine: Machine,
     /// The program and its arguments
@@ -130,7 +133,7 @@ fn write_stats(mut file: File, counters: &Path, devices: u8) -> Result<()> {
 
 /// Runs the program to its end.
 pub fn run(options: &Options) -> Result<ExitStatus> {
-    let Options { private, stats, ranks, explain, machine, command } = options;
+    let Options { private, stats, ranks, explain, trace, machine, command } = options;
     let create = |path: &PathBuf| {
         File::create(path).with_context(|| format!("cannot write {}", path.display()))
     };
@@ -144,10 +147,12 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         false => machine.fabric()?,
     };
     let variables = machine.variables(&fabric)?;
+    let trace = trace.begin(scratch.path())?;
     let program = || {
         let mut program = Command::new(&command[0]);
         program.args(&command[1..]).envs(variables.clone()).env(Aids::REPORTS, &reports);
         explain.apply(&mut program);
+        program.envs(trace.iter().map(|trace| (Aids::TRACE, trace.recording())));
         // Inside another run, the counts go to that one unless this one asks for them.
         if stats.is_some() || std::env::var_os(Aids::COUNTERS).is_none() {
             program.env(Aids::COUNTERS, &counters);
@@ -166,6 +171,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     if !status.success() || signals.was_interrupted() {
         explain.report(&reports)?;
     }
+    trace.map_or(Ok(()), trace::finish)?;
     if let Some(file) = stats {
         write_stats(file, &counters, machine.devices).context("cannot write the counters")?;
     }
