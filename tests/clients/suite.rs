@@ -14,5 +14,6 @@ mod rdma_cm;
 mod stock;
 mod sysfs;
 mod taken_away;
+mod trace;
 mod ucx;
 mod verbs;
