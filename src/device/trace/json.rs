@@ -82,6 +82,6 @@ mod tests {
     #[test]
     fn a_programs_name_stays_text() {
         let name = "a\"b\\c\n\u{1}é";
-        assert_eq!(serde_json::from_str::<String>(&super::Quoted(name).to_string()).unwrap(), name);
+        assert_eq!(super::Quoted(name).to_string(), r#""a\u0022b\u005cc\u000a\u0001é""#);
     }
 }

@@ -85,7 +85,11 @@ pub enum Record<'a> {
 }
 
 /// Appends a record that ends with a count and that many bytes.
+#[inline(always)]
 fn append_bytes(writer: &mut Writer, kind: u8, [a, b]: [u64; 2], bytes: &[u8]) {
+    if bytes.is_empty() {
+        return writer.append(kind, &[a, b, 0], &[]);
+    }
     let (mut words, length) = ([0_u64; MAX_BYTES / 8], bytes.len().min(MAX_BYTES));
     words.as_mut_bytes()[..length].copy_from_slice(&bytes[..length]);
     writer.append(kind, &[a, b, length as u64], &words[..length.div_ceil(8)]);

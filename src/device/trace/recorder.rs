@@ -9,7 +9,7 @@ use crate::device::qp::Qp;
 use crate::device::responder::Source;
 use crate::link::{Fabric, Fragment};
 use crate::memory::{Barrier, BiasedLock, Span};
-use bnxt_re_hw::{Cqe, Doorbell, MAX_SGE, Sge};
+use bnxt_re_hw::{Cqe, CqeType, Doorbell, MAX_SGE, Sge};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -57,7 +57,7 @@ impl Recorder {
         record.append_to(self.writer.lock().now());
     }
 
-    /// A WQE takes the time of its doorbell, which saves reading the clock.
+    /// Saves reading the clock, for a WQE after its doorbell or a CQE after its message.
     #[inline(always)]
     fn record_next(&self, record: Record<'_>) {
         record.append_to(&mut self.writer.lock());
@@ -115,6 +115,8 @@ impl Observer for Recorder {
     }
 
     fn completion(&self, cq: CqId, cqe: Cqe) {
-        self.record_now(Record::Completion { cq: cq.0, cqe });
+        let record = Record::Completion { cq: cq.0, cqe };
+        let is_for_arrival = cqe.control.is_successful(CqeType::RC_RECEIVE);
+        if is_for_arrival { self.record_next(record) } else { self.record_now(record) }
     }
 }
