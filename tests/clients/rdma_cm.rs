@@ -15,7 +15,7 @@ pub fn has_bound(lab: &Lab) -> bool {
     i32::from(lock.l_type) != libc::F_UNLCK
 }
 
-fn serve(lab: &Lab, server: &str, client: &str) -> (Finished, Finished) {
+pub fn serve(lab: &Lab, server: &str, client: &str) -> (Finished, Finished) {
     let server = lab.start(server).until("bind", |_| has_bound(lab));
     let client = lab.run(client);
     (server.finish(), client)

@@ -5,6 +5,7 @@ mod harness;
 
 mod comm;
 mod conformance;
+mod faults;
 mod gloo;
 mod launcher;
 mod libfabric;

@@ -4,17 +4,14 @@ use crate::harness::{Lab, Stack, free_port};
 use bnxt_re::Traffic;
 
 /// With no other transport allowed, shared memory cannot carry the traffic.
-fn lab(stack: Stack, transports: &str) -> Lab {
+pub fn lab(stack: Stack, transports: &str) -> Lab {
     Lab::new(stack).env("UCX_TLS", transports).env("UCX_NET_DEVICES", "bnxt_re0:1")
 }
 
 /// What both ends of `ucx_perftest` asked of the device.
-fn perftest(stack: Stack, transports: &str, test: &str) -> Traffic {
-    let (mut lab, port) = (lab(stack, transports), free_port());
-    if stack == Stack::Conda {
-        // Otherwise 1.22's fence can READ address 0 with 0xff, its own mark for having no key.
-        lab = lab.env("UCX_FENCE_MODE", "weak");
-    }
+pub fn perftest(lab: Lab, test: &str) -> Traffic {
+    // Otherwise 1.22's fence can READ address 0 with 0xff, its own mark for having no key.
+    let (lab, port) = (lab.env("UCX_FENCE_MODE", "weak"), free_port());
     let server = lab.start(&format!("ucx_perftest -p {port}")).listening_on(port);
     let client = lab.run(&format!("ucx_perftest 127.0.0.1 -p {port} -n 100 -w 10 -t {test}"));
     let mut counters = server.finish().counters;
@@ -25,7 +22,7 @@ fn perftest(stack: Stack, transports: &str, test: &str) -> Traffic {
 #[test]
 fn perftest_on_rc() {
     for stack in Stack::BOTH {
-        let run = |test| perftest(stack, "rc_verbs,ud_verbs", test);
+        let run = |test| perftest(lab(stack, "rc_verbs,ud_verbs"), test);
         assert!(run("tag_lat -s 8").sends >= 200);
         assert!(run("tag_bw -s 1048576").bytes >= 100 << 20);
         assert!(run("ucp_put_bw -s 4096").writes >= 100);
@@ -36,12 +33,11 @@ fn perftest_on_rc() {
 #[test]
 fn perftest_on_ud() {
     for stack in Stack::BOTH {
-        assert!(perftest(stack, "ud_verbs", "tag_bw -s 65536").bytes >= 100 << 16);
+        assert!(perftest(lab(stack, "ud_verbs"), "tag_bw -s 65536").bytes >= 100 << 16);
     }
 }
 
-fn open_mpi(stack: Stack) {
-    let lab = lab(stack, "rc_verbs,ud_verbs,self");
+pub fn open_mpi(lab: Lab) {
     // Otherwise Open MPI takes UCX only for Mellanox's devices.
     let any = "--mca opal_common_ucx_tls any --mca opal_common_ucx_devices any";
     let finished = lab.run_mpi(&format!("--mca pml ucx --mca osc ucx {any}"));
@@ -50,10 +46,10 @@ fn open_mpi(stack: Stack) {
 
 #[test]
 fn open_mpi_4() {
-    open_mpi(Stack::Debian);
+    open_mpi(lab(Stack::Debian, "rc_verbs,ud_verbs,self"));
 }
 
 #[test]
 fn open_mpi_5() {
-    open_mpi(Stack::Conda);
+    open_mpi(lab(Stack::Conda, "rc_verbs,ud_verbs,self"));
 }

@@ -2,6 +2,7 @@
 
 mod descendants;
 mod explain;
+pub mod faults;
 mod library;
 mod ranks;
 mod reach;
@@ -67,6 +68,8 @@ pub struct Options {
     #[command(flatten)]
     trace: trace::Options,
     #[command(flatten)]
+    faults: faults::Options,
+    #[command(flatten)]
     machine: Machine,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
@@ -90,13 +93,18 @@ fn sanitizer_options() -> OsString {
     options
 }
 
+/// The fabric that `--fabric` names.
+pub fn find_fabric(given: Option<&str>) -> Result<Fabric> {
+    Ok(match given {
+        None => Fabric::from_env()?,
+        Some(path) if path.contains('/') => Fabric::at(path)?,
+        Some(name) => Fabric::named(name)?,
+    })
+}
+
 impl Machine {
     fn fabric(&self) -> Result<Fabric> {
-        Ok(match &self.fabric {
-            None => Fabric::from_env()?,
-            Some(path) if path.contains('/') => Fabric::at(path)?,
-            Some(name) => Fabric::named(name)?,
-        })
+        find_fabric(self.fabric.as_deref())
     }
 
     fn variables(&self, fabric: &Fabric) -> Result<[(&'static str, OsString); 6]> {
@@ -133,7 +141,8 @@ fn write_stats(mut file: File, counters: &Path, devices: u8) -> Result<()> {
 
 /// Runs the program to its end.
 pub fn run(options: &Options) -> Result<ExitStatus> {
-    let Options { private, stats, ranks, explain, trace, machine, command } = options;
+    let Options { private, stats, ranks, explain, trace, faults, machine, command } = options;
+    let faults = faults.prepare()?;
     let create = |path: &PathBuf| {
         File::create(path).with_context(|| format!("cannot write {}", path.display()))
     };
@@ -153,6 +162,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         program.args(&command[1..]).envs(variables.clone()).env(Aids::REPORTS, &reports);
         explain.apply(&mut program);
         program.envs(trace.iter().map(|trace| (Aids::TRACE, trace.recording())));
+        program.envs(faults.variable());
         // Inside another run, the counts go to that one unless this one asks for them.
         if stats.is_some() || std::env::var_os(Aids::COUNTERS).is_none() {
             program.env(Aids::COUNTERS, &counters);
@@ -172,6 +182,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         explain.report(&reports)?;
     }
     trace.map_or(Ok(()), trace::finish)?;
+    faults.report(&reports);
     if let Some(file) = stats {
         write_stats(file, &counters, machine.devices).context("cannot write the counters")?;
     }
