@@ -6,6 +6,7 @@ mod demo;
 mod devices;
 mod pair;
 mod run;
+mod top;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -39,6 +40,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Show the processes and queues of a fabric, and who waits for whom
+    Top(top::Options),
     /// Measure latency and rate between two processes
     Bench(bench::Options),
     /// Show the fields of a WQE, CQE or doorbell, from its bytes in hex
@@ -55,6 +58,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
         Command::Decode(options) => decode::run(&options, out),
         Command::Demo => demo::run(out),
         Command::Devices { json } => devices::run(json, out),
+        Command::Top(options) => top::run(&options, out),
         Command::Bench(options) => bench::run(&options, out),
         Command::Partner => match Partner::join()? {
             (Role::Demo, mut partner) => demo::serve(&mut partner),

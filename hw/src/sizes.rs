@@ -66,6 +66,15 @@ impl SendGeometry {
         self.slots - SPARE_WQES * self.widest - 1
     }
 
+    /// The requests of the widest size that can be outstanding.
+    pub fn depth(self) -> u32 {
+        self.slots
+            .saturating_sub(1)
+            .checked_div(self.widest)
+            .unwrap_or(0)
+            .saturating_sub(SPARE_WQES)
+    }
+
     /// The most requests that can be outstanding: a variable queue holds more of the smaller.
     pub const fn most_wqes(self) -> u32 {
         self.usable_slots() / if self.variable { HEADER_SLOTS } else { STATIC_SLOTS }

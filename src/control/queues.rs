@@ -1,8 +1,8 @@
 //! The calls that make and drive queues.
 
 use super::{
-    Cause, CqId, EventQueue, Mishap, PdId, QpAttributes, QpNum, Result, SendIds, SrqId, Transport,
-    within,
+    Cause, CqId, EventQueue, Gauge, Mishap, PdId, QpAttributes, QpNum, Result, SendIds, SrqId,
+    Transport, within,
 };
 use crate::memory::{DoorbellRegister, QueueRegisters, Words};
 use bnxt_re_hw::{Depths, Profile, ReceiveGeometry, SendGeometry};
@@ -169,6 +169,9 @@ pub trait Control: DoorbellPage {
     /// Lets explanations give the ids of a QP's sends. The driver must then [`Self::explain`]
     /// that QP's failed receives and flushed requests.
     fn name_sends(&self, _qp: QpNum, _ids: Arc<dyn SendIds>) {}
+
+    /// Lets the device see how full a QP's CQs are, for `bnxt-re top`.
+    fn lend_gauge(&self, _qp: QpNum, _gauge: Arc<dyn Gauge>) {}
 
     /// A page for this QP's send doorbells alone, if that is quicker than the device's own.
     fn doorbell_page(&self, _qp: QpNum) -> Option<Arc<dyn DoorbellPage>> {

@@ -1,6 +1,7 @@
 //! Writing CQEs, and raising a CQ's events.
 
-use crate::control::{Cause, CqId, CqSpec, Error, EventQueue, Result};
+use super::snapshot::CqSnapshot;
+use crate::control::{Cause, CqId, CqSpec, Error, EventQueue, Fill, Result};
 use crate::memory::{QueueRegisters, Words};
 use bnxt_re_hw::{Cqe, CqeControl, CqeType, Doorbell, DoorbellType, MAX_CQE};
 use std::sync::Arc;
@@ -85,6 +86,17 @@ impl CqWriter {
     /// Why the CQ has stopped, if it has.
     pub fn failure(&self) -> Option<Cause> {
         self.overrun.then_some(Cause::Overrun { cq: self.id, entries: self.entries - 1 })
+    }
+
+    /// How it stands, by the driver's last doorbell.
+    pub fn snapshot(&self) -> CqSnapshot {
+        let used = self.unread_from(self.registers.latched().index());
+        CqSnapshot {
+            unread: Fill { used, size: self.entries - 1 },
+            is_exact: false,
+            written: self.written(),
+            is_armed: self.armed != Armed::No,
+        }
     }
 
     /// Writes a CQE, whose phase is not yet set. Failures count as solicited.

@@ -3,15 +3,16 @@
 //! The caller sends a memfd that holds its inquiry. The NIC's background thread puts the reply
 //! in its place, and hangs up.
 
-use super::{Faults, Nic};
+use super::{Faults, Nic, Snapshot};
 use crate::control::{Identity, OsContext, Result};
-use crate::link::{Fabric, Message};
+use crate::link::{Channel, Fabric, Message};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
@@ -25,6 +26,8 @@ pub enum Inquiry {
     Inject(String),
     /// Forgets all faults.
     ClearFaults,
+    /// Describes its queues.
+    Snapshot,
 }
 
 /// What a NIC says to an inquiry.
@@ -34,11 +37,15 @@ pub enum Answer {
     Done,
     /// It could not be, for this reason.
     Failed(String),
+    /// Its queues.
+    Snapshot(Box<Snapshot>),
 }
 
 /// One NIC's part in an inquiry.
 #[derive(Clone, Debug)]
 pub struct Reply {
+    /// Its id on the fabric.
+    pub member: u64,
     /// Its process, as this one's PID namespace numbers it.
     pub process: Option<u32>,
     /// Who it is and what it said, if it did in time. One that is stopped acts when it goes on.
@@ -75,6 +82,7 @@ impl Nic {
                 Err(error) => Err(error.to_string()),
             }),
             Inquiry::ClearFaults => done(self.clear_faults().map_err(|error| error.to_string())),
+            Inquiry::Snapshot => Answer::Snapshot(Box::new(self.snapshot())),
         };
         // The caller then finds no answer.
         let _ = store(file, &Letter::Answered(self.common.identity, answer));
@@ -83,30 +91,84 @@ impl Nic {
 
 /// Asks every NIC that is open on a fabric, and waits up to `patience` for them.
 pub fn inquire(fabric: &Fabric, inquiry: &Inquiry, patience: Duration) -> Result<Vec<Reply>> {
-    /// Each takes two descriptors.
-    const AT_ONCE: usize = 128;
-    let ask = |members: &[u64]| -> io::Result<Vec<Reply>> {
-        let mut calls = Vec::new();
-        // One that cannot be called has gone.
-        for channel in members.iter().filter_map(|&member| fabric.call(member).ok()) {
-            let file = File::from(memfd_create("bnxt-re-inquiry", MFdFlags::MFD_CLOEXEC)?);
-            store(&file, &Letter::Asked(inquiry.clone()))?;
-            calls
-                .extend(channel.send(&Message::Inquiry, &[file.as_fd()]).map(|()| (channel, file)));
+    Inquirer::default().ask(fabric, inquiry, patience)
+}
+
+/// Asks the NICs of one fabric again and again.
+///
+/// One that has left a call unanswered gets no other until it takes that one. Calls would fill a
+/// stopped process's backlog, and then its peers could not connect.
+#[derive(Default)]
+pub struct Inquirer {
+    unanswered: HashMap<u64, Channel>,
+}
+
+fn hangs_up(channel: &Channel, deadline: Instant) -> bool {
+    loop {
+        let mut hang_up = [PollFd::new(channel.as_fd(), PollFlags::POLLIN)];
+        match ppoll(&mut hang_up, Some((deadline - Instant::now()).into()), None) {
+            Err(nix::Error::EINTR) => {}
+            ready => return ready == Ok(1),
+        }
+    }
+}
+
+impl Inquirer {
+    /// As [`inquire`].
+    pub fn ask(
+        &mut self,
+        fabric: &Fabric,
+        inquiry: &Inquiry,
+        patience: Duration,
+    ) -> Result<Vec<Reply>> {
+        /// Each takes two descriptors.
+        const AT_ONCE: usize = 128;
+        self.unanswered.retain(|_, channel| !hangs_up(channel, Instant::now()));
+        let ask = |members: &[u64]| self.ask_these(fabric, members, inquiry, patience);
+        let replies = fabric.members().and_then(|all| all.chunks(AT_ONCE).map(ask).collect());
+        let replies: Vec<_> =
+            replies.in_order_to(format_args!("ask {}", fabric.path().display()))?;
+        Ok(replies.into_iter().flatten().collect())
+    }
+
+    fn ask_these(
+        &mut self,
+        fabric: &Fabric,
+        members: &[u64],
+        inquiry: &Inquiry,
+        patience: Duration,
+    ) -> io::Result<Vec<Reply>> {
+        let (mut replies, mut calls) = (Vec::new(), Vec::new());
+        for &member in members {
+            if let Some(channel) = self.unanswered.get(&member) {
+                replies.push(Reply { member, process: channel.process(), said: None });
+                continue;
+            }
+            match fabric.call(member) {
+                Ok(channel) => {
+                    let file = File::from(memfd_create("bnxt-re-inquiry", MFdFlags::MFD_CLOEXEC)?);
+                    store(&file, &Letter::Asked(inquiry.clone()))?;
+                    let sent = channel.send(&Message::Inquiry, &[file.as_fd()]);
+                    calls.extend(sent.map(|()| (member, channel, file)));
+                }
+                // Its backlog is full.
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    replies.push(Reply { member, process: None, said: None });
+                }
+                // It has gone.
+                Err(_) => {}
+            }
         }
         let deadline = Instant::now() + patience;
-        let replies = calls.iter().map(|(channel, file)| {
-            let mut hang_up = [PollFd::new(channel.as_fd(), PollFlags::POLLIN)];
-            let ready = ppoll(&mut hang_up, Some((deadline - Instant::now()).into()), None);
-            let said = match (ready == Ok(1)).then(|| load(file)) {
-                Some(Some(Letter::Answered(identity, answer))) => Some((identity, answer)),
-                _ => None,
-            };
-            Reply { process: channel.process(), said }
-        });
-        Ok(replies.collect())
-    };
-    let replies = fabric.members().and_then(|all| all.chunks(AT_ONCE).map(ask).collect());
-    let replies: Vec<_> = replies.in_order_to(format_args!("ask {}", fabric.path().display()))?;
-    Ok(replies.concat())
+        for (member, channel, file) in calls {
+            let (process, mut said) = (channel.process(), None);
+            if !hangs_up(&channel, deadline) {
+                self.unanswered.insert(member, channel);
+            } else if let Some(Letter::Answered(identity, answer)) = load(&file) {
+                said = Some((identity, answer));
+            }
+            replies.push(Reply { member, process, said });
+        }
+        Ok(replies)
+    }
 }

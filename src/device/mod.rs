@@ -37,6 +37,7 @@ mod resources;
 mod responder;
 mod retries;
 mod scatter;
+mod snapshot;
 mod states;
 mod tally;
 mod threads;
@@ -55,9 +56,10 @@ pub use explain::{
     CallInProgress, Explanation, Journal, Used, explain_inherited, read_explanations,
 };
 pub use faults::{FaultError, Faults, fired_rules};
-pub use inquiry::{Answer, Inquiry, Reply, inquire};
+pub use inquiry::{Answer, Inquirer, Inquiry, Reply, inquire};
 pub use nic::{Nic, NicConfig};
 pub use observer::Object;
 pub use port::{GID_ADVICE, GidEntry, GidType, Limits, is_this_host};
+pub use snapshot::{CqSnapshot, Odometer, QpSnapshot, Snapshot};
 pub use tally::sum_counters;
 pub use trace::{Trace, TraceOptions, TraceSummary};

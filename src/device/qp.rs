@@ -8,7 +8,8 @@ use super::requester::Requester;
 use super::responder::Responder;
 use super::states;
 use crate::control::{
-    AsyncEvent, Cause, CqId, PdId, QpAttributes, QpNum, QpSpec, QpState, Result, Side, Transport,
+    AsyncEvent, Cause, CqId, Gauge, PdId, QpAttributes, QpNum, QpSpec, QpState, Result, Side,
+    Transport,
 };
 use bnxt_re_hw::{Cqe, CqeControl, CqeType, Psn, TerminalCqe};
 use std::collections::VecDeque;
@@ -37,6 +38,9 @@ pub struct Qp {
     /// on every run.
     pub nth: u64,
     pub meddling: Option<Box<Meddling>>,
+    /// The widest requests that its send queue has room for.
+    pub send_depth: u32,
+    pub gauge: Option<Arc<dyn Gauge>>,
     pub story: Box<Story>,
 }
 
@@ -59,6 +63,8 @@ impl Qp {
             receive_failures: VecDeque::new(),
             nth: 0,
             meddling: None,
+            send_depth: spec.send_geometry.depth(),
+            gauge: None,
             story: Box::default(),
         })
     }

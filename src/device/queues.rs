@@ -12,7 +12,7 @@ use super::placed::{Placed, Placements};
 use super::port::{Destination, MAX_CQ, MAX_QP};
 use super::receives::ReceiveReader;
 use crate::control::{
-    AsyncEvent, Call, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Mishap,
+    AsyncEvent, Call, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Gauge, Mishap,
     Progress, QpAttributes, QpNum, QpSpec, ReceiveSource, Result, SendIds, Side, SrqId, SrqSpec,
     within,
 };
@@ -264,6 +264,10 @@ impl Control for Nic {
 
     fn name_sends(&self, qp: QpNum, ids: Arc<dyn SendIds>) {
         _ = self.with_qp(qp, |engine, slot| engine.qps[slot].story.ids = Some(ids));
+    }
+
+    fn lend_gauge(&self, qp: QpNum, gauge: Arc<dyn Gauge>) {
+        let _ = self.with_qp(qp, |engine, slot| engine.qps[slot].gauge = Some(gauge));
     }
 
     fn doorbell_page(&self, qp: QpNum) -> Option<Arc<dyn DoorbellPage>> {

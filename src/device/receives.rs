@@ -1,6 +1,6 @@
 //! Taking receive WQEs from an RQ or an SRQ.
 
-use crate::control::{Error, PdId, ReceiveRing, Result, within};
+use crate::control::{Error, Fill, PdId, ReceiveRing, Result, within};
 use crate::memory::Ring;
 use bnxt_re_hw::{Doorbell, HEADER_SLOTS, MAX_SGE, ReceiveHeader, Sge, WqeType};
 
@@ -94,6 +94,14 @@ impl ReceiveReader {
 
     pub fn capacity(&self) -> u32 {
         self.receives.geometry.entries - 1
+    }
+
+    /// The receives that have been announced and not taken.
+    pub fn posted(&self) -> Fill {
+        let (entries, latched) =
+            (self.receives.geometry.entries, self.receives.registers.latched());
+        let tail = if latched.index() < entries { latched.index() } else { self.tail };
+        Fill { used: (tail + entries - self.head) % entries, size: self.capacity() }
     }
 
     pub fn latch(&self, doorbell: Doorbell) {

@@ -57,7 +57,7 @@ pub struct Requester {
     pub ring: Words,
     pub variable: bool,
     /// Where the doorbell's and the CQEs' indices wrap.
-    indices: u32,
+    pub indices: u32,
     /// The slot that the last doorbell announced.
     pub tail: u32,
     slots_per_index: u32,

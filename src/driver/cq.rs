@@ -6,7 +6,7 @@ use super::raw::Device;
 use super::retire::Attached;
 use super::shared::Shared;
 use super::{Polled, Status, Token, success};
-use crate::control::{Attempt, Control, CqId, CqSpec, Error, Progress, Result, Side, within};
+use crate::control::{Attempt, Control, CqId, CqSpec, Error, Fill, Progress, Result, Side, within};
 use crate::memory::sync::{AtomicBool, Mutex, lock};
 use crate::memory::{Barrier, BiasedLock, Words};
 use bnxt_re_hw::{
@@ -89,6 +89,12 @@ impl<T: Token> Cq<T> {
     /// How many completions it holds.
     pub fn capacity(&self) -> u32 {
         self.reader.lock().capacity
+    }
+
+    /// Its unread CQEs, unless another thread has its lock.
+    pub(super) fn try_fill(&self) -> Option<Fill> {
+        let reader = self.reader.try_lock()?;
+        Some(Fill { used: reader.ring.unread() as u32, size: reader.capacity })
     }
 
     /// The CQEs, and the index of the next unread one, for inspection.

@@ -8,6 +8,7 @@ mod cq;
 mod cq_ring;
 mod doorbell;
 mod fullness;
+mod gauge;
 mod handle;
 mod opcode;
 mod qp;

@@ -1,5 +1,6 @@
 //! Queue pairs: their creation, changes of state and teardown.
 
+use super::gauge::Loan;
 use super::handle::{Handle, Table};
 use super::raw::records;
 use super::retire::Attached;
@@ -47,6 +48,7 @@ pub struct QpControl<T: Token> {
     config: QpConfig<T>,
     shared: Arc<Shared>,
     destroyed: bool,
+    _loan: Loan<T>,
 }
 
 impl<T: Token> QpConfig<T> {
@@ -139,7 +141,8 @@ impl<T: Token> Qp<T> {
             }
             ReceiveSource::Shared(_) => None,
         };
-        let qp = QpControl { number, config, shared, destroyed: false };
+        let _loan = Loan::new(number, &config.send_cq, &config.recv_cq);
+        let qp = QpControl { number, config, shared, _loan, destroyed: false };
         qp.attach(Side::Send, |to| (to.sends, to.send_geometry) = (sends, Some(geometry)));
         qp.attach(Side::Receive, |to| (to.receives, to.srq) = (receives, qp.config.srq.clone()));
         Ok(Self { control: qp, send, receive })

@@ -80,7 +80,20 @@ fn try_lock(file: &File, at: u64) -> io::Result<bool> {
     }
 }
 
+fn is_alive(numbers: &File, member: u64) -> io::Result<bool> {
+    let mut holder = byte_lock(member & ((1 << ID_BITS) - 1));
+    fcntl(numbers, FcntlArg::F_OFD_GETLK(&mut holder))?;
+    Ok(i32::from(holder.l_type) != libc::F_UNLCK)
+}
+
 impl Fabric {
+    /// How many devices are open on it. None of them is disturbed.
+    #[doc(hidden)]
+    pub fn population(&self) -> io::Result<usize> {
+        let numbers = File::open(self.path().join("numbers"))?;
+        self.members()?.into_iter().map(|id| is_alive(&numbers, id).map(usize::from)).sum()
+    }
+
     /// The ids of its members, some of which may have died.
     pub(crate) fn members(&self) -> io::Result<Vec<u64>> {
         let names = fs::read_dir(self.path())?.flatten().map(|entry| entry.file_name());
@@ -142,9 +155,7 @@ impl Member {
             let entry = entry?;
             let named = entry.file_name().to_str().and_then(parse_socket_name);
             let Some((format, id)) = named.filter(|&(_, id)| id != self.id) else { continue };
-            let mut holder = byte_lock(id & ((1 << ID_BITS) - 1));
-            fcntl(&*self.numbers, FcntlArg::F_OFD_GETLK(&mut holder))?;
-            if i32::from(holder.l_type) == libc::F_UNLCK {
+            if !is_alive(&self.numbers, id)? {
                 // Another member may have been quicker.
                 let _ = fs::remove_file(entry.path());
             } else {

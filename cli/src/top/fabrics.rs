@@ -1,0 +1,72 @@
+//! Finding this user's fabrics. Nothing here talks to a device.
+
+use super::process::{self, Command};
+use super::text::harmless;
+use anyhow::{Result, ensure};
+use bnxt_re::Fabric;
+use serde::Serialize;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// A fabric with devices on it.
+#[derive(Clone, Serialize)]
+pub struct InUse {
+    #[serde(skip)]
+    pub fabric: Fabric,
+    /// What `--fabric` takes.
+    pub name: String,
+    pub devices: usize,
+    /// For `run --private`, that command.
+    pub started_by: Option<String>,
+}
+
+pub fn choose(given: Option<&str>) -> Result<Fabric> {
+    Ok(match given {
+        None => Fabric::from_env()?,
+        Some(path) if path.contains('/') => {
+            ensure!(Path::new(path).exists(), "there is no fabric at {path}; try --list");
+            Fabric::at(path)?
+        }
+        Some(name) => Fabric::named(name)?,
+    })
+}
+
+fn home() -> Option<PathBuf> {
+    Some(Fabric::named("default").ok()?.path().parent()?.into())
+}
+
+/// The fabric's name if it has one, or else its path.
+pub fn name_of(fabric: &Fabric) -> String {
+    let path = fabric.path();
+    let name = path.file_name().filter(|_| path.parent() == home().as_deref());
+    harmless(&name.unwrap_or(path.as_os_str()).to_string_lossy())
+}
+
+/// A folder's entries, each with its name.
+fn entries(folder: Option<PathBuf>) -> impl Iterator<Item = (String, PathBuf)> {
+    let entries = folder.into_iter().flat_map(fs::read_dir).flatten().flatten();
+    entries.map(|entry| (entry.file_name().to_string_lossy().into(), entry.path()))
+}
+
+fn examine(path: PathBuf, scratch: Option<PathBuf>) -> Option<InUse> {
+    let fabric = Fabric::at(path.is_dir().then_some(path)?).ok()?;
+    let devices = fabric.population().ok().filter(|&devices| devices != 0)?;
+    let launcher = scratch.and_then(|folder| process::holder_of(folder.metadata().ok()?.ino()));
+    let started_by = launcher.map(|pid| Command::of(pid).line);
+    Some(InUse { name: name_of(&fabric), fabric, devices, started_by })
+}
+
+/// Named fabrics, those of `run --private`, and those of `Fabric::private`.
+pub fn in_use() -> Vec<InUse> {
+    let at_home = entries(home()).filter_map(|(name, path)| match name.starts_with('.') {
+        true => examine(path.join("fabric"), Some(path)),
+        false => examine(path, None),
+    });
+    let private = entries(Some(std::env::temp_dir()))
+        .filter(|(name, _)| name.starts_with("bnxt-re-private-"))
+        .filter_map(|(_, path)| examine(path, None));
+    let mut found: Vec<_> = at_home.chain(private).collect();
+    found.sort_by(|a, b| a.name.cmp(&b.name));
+    found
+}

@@ -1,0 +1,48 @@
+//! What `/proc` says of a process.
+
+use super::text::harmless;
+use std::fs::{self, File};
+use std::io::Read;
+
+const MAX_COMMAND_BYTES: u64 = 1024;
+
+/// A process's command line, safe to print.
+#[derive(Clone, Default)]
+pub struct Command {
+    /// The program, without its folder.
+    pub name: String,
+    /// That, and its arguments.
+    pub line: String,
+}
+
+impl Command {
+    pub fn of(pid: u32) -> Self {
+        let mut bytes = Vec::new();
+        // A process that has just gone has no command line.
+        let _ = File::open(format!("/proc/{pid}/cmdline"))
+            .and_then(|file| file.take(MAX_COMMAND_BYTES).read_to_end(&mut bytes));
+        let text = String::from_utf8_lossy(&bytes);
+        let mut words = text.trim_end_matches('\0').split('\0');
+        let program = words.next().and_then(|path| path.rsplit('/').next());
+        let program = program.filter(|name| !name.is_empty()).unwrap_or("?");
+        let line: Vec<_> = [program].into_iter().chain(words).map(harmless).collect();
+        Self { name: harmless(&program.chars().take(32).collect::<String>()), line: line.join(" ") }
+    }
+}
+
+/// Whether a signal or a debugger holds the process.
+pub fn is_stopped(pid: u32) -> bool {
+    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    // The state follows the name, which may hold any byte.
+    let state = stat.iter().rposition(|&byte| byte == b')').and_then(|end| stat.get(end + 2));
+    matches!(state, Some(b'T' | b't'))
+}
+
+/// The process that holds a `flock` on the file with this inode.
+pub fn holder_of(inode: u64) -> Option<u32> {
+    let (locks, ending) = (fs::read_to_string("/proc/locks").ok()?, format!(":{inode}"));
+    locks.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, "FLOCK", _, _, pid, file, ..] if file.ends_with(&ending) => pid.parse().ok(),
+        _ => None,
+    })
+}
