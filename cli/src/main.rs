@@ -4,6 +4,7 @@ mod bench;
 mod decode;
 mod demo;
 mod devices;
+mod fault;
 mod pair;
 mod run;
 mod top;
@@ -32,6 +33,8 @@ enum Command {
     Run(run::Options),
     /// Print the settings that give the device to a shell, a debugger or an IDE
     Env(run::Machine),
+    /// Inject faults into the programs that are running
+    Fault(fault::Options),
     /// Do each kind of RDMA between two processes, and show what goes through the rings
     Demo,
     /// Describe the device and the fabric that it is on
@@ -56,6 +59,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
         Command::Run(options) => return run::run(&options).map(run::exit_like),
         Command::Env(machine) => run::print_environment(&machine, out),
         Command::Decode(options) => decode::run(&options, out),
+        Command::Fault(options) => fault::run(&options, out),
         Command::Demo => demo::run(out),
         Command::Devices { json } => devices::run(json, out),
         Command::Top(options) => top::run(&options, out),

@@ -1,0 +1,60 @@
+//! `bnxt-re fault`: giving rules to the devices that are open.
+
+use crate::run::{faults, find_fabric};
+use anyhow::{Result, ensure};
+use bnxt_re::Faults;
+use bnxt_re::internals::device::{Answer, Inquiry, Reply, inquire};
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+#[command(arg_required_else_help = true)]
+pub struct Options {
+    /// One rule, such as: port=down for=2s pid=311
+    #[arg(value_name = "KEY=VALUE", required_unless_present_any = ["faults", "clear"])]
+    rule: Vec<String>,
+    /// Inject the faults that this TOML file describes
+    #[arg(long, value_name = "FILE")]
+    faults: Option<PathBuf>,
+    /// Forget every rule, and end the conditions that they have caused
+    #[arg(long, conflicts_with_all = ["rule", "faults"])]
+    clear: bool,
+    /// The fabric, by name or by path, if it is not the user's default one
+    #[arg(long, value_name = "NAME")]
+    fabric: Option<String>,
+}
+
+pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
+    let fabric = find_fabric(options.fabric.as_deref())?;
+    let rule: Faults = options.rule.join(" ").parse()?;
+    let faults = faults::gather(options.faults.as_deref(), &[rule])?;
+    ensure!(options.clear || !faults.is_empty(), "there is no rule to inject");
+    let (inquiry, done) = match options.clear {
+        true => (Inquiry::ClearFaults, "has forgotten its rules"),
+        false => (Inquiry::Inject(faults.to_string()), "has the rules"),
+    };
+    let replies = inquire(&fabric, &inquiry, PATIENCE)?;
+    ensure!(!replies.is_empty(), "no device is open on the fabric in {}", fabric.path().display());
+    let mut failures = 0;
+    for Reply { process, said, .. } in replies {
+        match said {
+            Some((device, Answer::Failed(reason))) => {
+                failures += 1;
+                writeln!(out, "{device} refuses: {reason}")?;
+            }
+            Some((device, _)) => writeln!(out, "{device} {done}")?,
+            None => {
+                let process = process.map_or("a process".into(), |id| format!("process {id}"));
+                writeln!(
+                    out,
+                    "{process} does not answer; if it is stopped, it acts when it goes on"
+                )?;
+            }
+        }
+    }
+    ensure!(failures == 0, "{failures} device(s) refused");
+    Ok(())
+}
