@@ -1,5 +1,6 @@
 //! `bnxt-re run` and `bnxt-re env`: giving other people's programs the device.
 
+mod check;
 mod descendants;
 mod explain;
 pub mod faults;
@@ -65,6 +66,8 @@ pub struct Options {
     ranks: Option<u16>,
     #[command(flatten)]
     explain: explain::Explain,
+    #[command(flatten)]
+    check: check::Check,
     #[command(flatten)]
     trace: trace::Options,
     #[command(flatten)]
@@ -141,7 +144,8 @@ fn write_stats(mut file: File, counters: &Path, devices: u8) -> Result<()> {
 
 /// Runs the program to its end.
 pub fn run(options: &Options) -> Result<ExitStatus> {
-    let Options { private, stats, ranks, explain, trace, faults, machine, command } = options;
+    let Options { private, stats, ranks, explain, check, trace, faults, machine, command } =
+        options;
     let faults = faults.prepare()?;
     let create = |path: &PathBuf| {
         File::create(path).with_context(|| format!("cannot write {}", path.display()))
@@ -161,6 +165,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         let mut program = Command::new(&command[0]);
         program.args(&command[1..]).envs(variables.clone()).env(Aids::REPORTS, &reports);
         explain.apply(&mut program);
+        check.apply(&mut program);
         program.envs(trace.iter().map(|trace| (Aids::TRACE, trace.recording())));
         program.envs(faults.variable());
         // Inside another run, the counts go to that one unless this one asks for them.
@@ -186,5 +191,5 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     if let Some(file) = stats {
         write_stats(file, &counters, machine.devices).context("cannot write the counters")?;
     }
-    Ok(status)
+    check.report(&reports, status)
 }

@@ -1,0 +1,71 @@
+//! `--check`: turning the checker on in every process, and showing what it found.
+
+use anyhow::{Context, Result};
+use bnxt_re::internals::device::{Aids, Report, read_reports};
+use bnxt_re::{Finding, Identity, Severity};
+use clap::Args;
+use clap::builder::FalseyValueParser;
+use std::fmt::Write as _;
+use std::io::Write as _;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{Command, ExitStatus};
+
+/// Findings of one mistake and severity that are shown, however many processes there were.
+const SHOWN_PER_MISTAKE: usize = 8;
+
+#[derive(Args)]
+pub struct Check {
+    /// Look for bugs that pass by luck, and fail if there is one
+    #[arg(long, env = Aids::CHECK, value_parser = FalseyValueParser::new())]
+    check: bool,
+}
+
+impl Check {
+    pub fn apply(&self, program: &mut Command) {
+        match self.check {
+            true => program.env(Aids::CHECK, "1"),
+            false => program.env_remove(Aids::CHECK),
+        };
+    }
+
+    /// Prints the findings, and gives the status of the run.
+    pub fn report(&self, reports: &Path, status: ExitStatus) -> Result<ExitStatus> {
+        if !self.check {
+            return Ok(status);
+        }
+        let reports = read_reports(reports).context("cannot read what --check found")?;
+        let each = reports.iter().flat_map(|Report { identity, findings }| {
+            findings.iter().map(move |finding| (*identity, finding))
+        });
+        let mut found: Vec<_> = each.collect();
+        // Errors come last, where they are seen.
+        found.sort_by_key(|(_, finding)| finding.severity == Severity::Error);
+        let _ = std::io::stderr().write_all(describe(&found).as_bytes());
+        let has_error = found.iter().any(|(_, finding)| finding.severity == Severity::Error);
+        Ok(if has_error && status.success() { ExitStatus::from_raw(1 << 8) } else { status })
+    }
+}
+
+fn describe(found: &[(Identity, &Finding)]) -> String {
+    let (mut text, mut shown) = (String::new(), Vec::new());
+    for (identity, finding) in found {
+        let kind = (finding.severity, finding.mistake);
+        if shown.iter().filter(|&&other| other == kind).count() < SHOWN_PER_MISTAKE {
+            shown.push(kind);
+            let _ = writeln!(text, "bnxt-re: {identity}: {finding}");
+        }
+    }
+    if !found.is_empty() {
+        let [errors, warnings] = [Severity::Error, Severity::Warning].map(|severity| {
+            let count = found.iter().filter(|(_, finding)| finding.severity == severity).count();
+            format!("{count} {severity}{}", if count == 1 { "" } else { "s" })
+        });
+        let rest = match found.len() - shown.len() {
+            0 => String::new(),
+            rest => format!("; {rest} like those above are not shown"),
+        };
+        let _ = writeln!(text, "bnxt-re: --check found {errors} and {warnings}{rest}");
+    }
+    text
+}
