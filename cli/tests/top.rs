@@ -111,7 +111,10 @@ fn a_cq_counts_only_what_has_not_been_polled() {
         a.post_send(Request::send(b"hello").unsignalled()).unwrap();
     }
     assert!(b.recv_cq().wait(PATIENCE).unwrap().ok().is_ok());
-    assert_says(&first_wait(&fabric, "not_polled"), &["holds 2 completions that nobody polls"]);
+    let unused = pd.qp().cq(b.recv_cq()).rc().unwrap();
+    let found = report(&fabric, |report| report["waits"][0]["reason"] == "not_polled");
+    assert_says(&found["waits"].to_string(), &["holds 2 completions that nobody polls"]);
+    assert_eq!(row(&found, &unused)["wait"], Value::Null);
     (0..2).for_each(|_| drop(b.recv_cq().wait(PATIENCE).unwrap()));
     let report = report(&fabric, |report| !row(report, &b).is_null());
     assert_eq!((&report["waits"], &row(&report, &b)["recv_cq"]["used"]), (&json!([]), &json!(0)));

@@ -125,7 +125,10 @@ impl Scene<'_> {
         if before.received != qp.received {
             return None;
         }
-        let unpolled = || [qp.recv_cq, qp.send_cq].into_iter().find_map(|cq| self.unpolled(cq));
+        // Of the QPs that share a CQ, one that has never been used has no part in its contents.
+        let is_used = qp.transport == Transport::Ud || qp.sent.reading + qp.received.reading != 0;
+        let mut cqs = [qp.recv_cq, qp.send_cq].into_iter().filter(|_| is_used);
+        let unpolled = || cqs.find_map(|cq| self.unpolled(cq));
         self.cut_off(number, qp).or_else(unpolled).or_else(|| self.starved(qp))
     }
 
