@@ -19,6 +19,14 @@ pub fn unsupported(what: &'static str) -> Failure {
     Error::Unsupported(what).into()
 }
 
+/// The refusal of memory that is not mapped with the rights that a region needs.
+pub fn unusable(address: usize, length: usize, error: std::io::Error) -> Failure {
+    let action = format!(
+        "register {length} bytes at {address:#x}, not all mapped with the rights asked for"
+    );
+    Error::Os { action, error }.into()
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::Error(error)

@@ -101,9 +101,8 @@ impl QpBuilder {
             }
         };
         if !std::ptr::addr_eq(&**send_cq.driver().device(), &**device.nic()) {
-            return Err(crate::Error::Invalid(
-                "a QP's CQs and its domain must be on one device".into(),
-            ));
+            let reason = "a QP's CQs and its domain must be on one device";
+            return Err(self.pd.refused("create_qp", crate::Error::Invalid(reason.into())));
         }
         let driver = Qp::create(QpConfig {
             pd: self.pd.id(),

@@ -1,7 +1,7 @@
 //! Protection domains, and the small objects that belong to them.
 
 use super::{Device, QpBuilder, QueuePair};
-use crate::control::{Access, AhId, Key, Path, PdId, Result};
+use crate::control::{Access, AhId, Attempt, Error, Key, Path, PdId, Result};
 use crate::memory::Registered;
 use std::sync::Arc;
 
@@ -48,6 +48,11 @@ impl ProtectionDomain {
         Ok(AddressHandle { id: self.device().nic().create_ah(self.id(), path)?, pd: self.clone() })
     }
 
+    /// Has the device explain a call that was refused before it got there.
+    pub(super) fn refused(&self, call: &'static str, error: Error) -> Error {
+        Attempt::of(call).refused(error, &**self.device().nic())
+    }
+
     pub(super) fn register_memory(
         &self,
         memory: Registered,
@@ -80,7 +85,7 @@ impl Drop for Registration {
         let nic = self.pd.device().nic();
         // Another thread may bind a window between the two calls.
         let deregister = || nic.close_windows(self.key).and_then(|()| nic.deregister(self.key));
-        while let Err(crate::Error::InUse { .. }) = deregister() {}
+        while let Err(Error::InUse { .. }) = deregister() {}
     }
 }
 

@@ -90,7 +90,10 @@ impl QueuePair {
         match &mut self.driver.receive {
             Some(queue) => queue.post(id, data),
             None => Err(Refused {
-                error: Error::Malformed("this QP takes its receives from an SRQ"),
+                error: self.driver.send.refuse_for_qp(
+                    "post_recv",
+                    Error::Malformed("this QP takes its receives from an SRQ"),
+                ),
                 data,
             }),
         }

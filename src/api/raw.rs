@@ -49,7 +49,8 @@ impl ProtectionDomain {
             registered.and_then(|memory| memory.check_rights(writable).map(|()| memory));
         let registered = registered.in_order_to(format_args!(
             "register {len} bytes at {memory:p}, not all mapped with the rights asked for"
-        ))?;
+        ));
+        let registered = registered.map_err(|error| self.refused("reg_mr", error))?;
         Ok(RawRegion {
             registration: self.register_memory(registered, access)?,
             address: memory.addr() as u64,

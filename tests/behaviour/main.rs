@@ -8,6 +8,7 @@ mod support;
 
 mod completion_queues;
 mod datagrams;
+mod explanations;
 mod posting;
 mod protection;
 mod raw_memory;

@@ -11,6 +11,7 @@ use super::reply::{
     Failure, NULL, OTHER_CONTEXT, Result, hand_over, invalid, require, take_back, unsupported,
 };
 use crate::codes;
+use crate::failure::unusable;
 use bnxt_re::internals::driver::{Opcode, SendRequest};
 use bnxt_re::internals::memory::{Registered, SharedMemory};
 use bnxt_re::{Access, Key, PdId, WindowType};
@@ -63,12 +64,14 @@ pub struct Region {
 /// The program must leave the bytes to the device while requests use them.
 unsafe fn foreign(address: *mut u8, length: usize) -> Result<Registered> {
     // SAFETY: the caller's promise.
-    Ok(unsafe { Registered::foreign(address, length) }?)
+    unsafe { Registered::foreign(address, length) }
+        .map_err(|error| unusable(address.addr(), length, error))
 }
 
 /// As in the kernel, a region that windows can be bound to must be writable too.
 fn check_rights(memory: &Registered, access: Access) -> Result<()> {
-    Ok(memory.check_rights(!(access - Access::REMOTE_READ).is_empty())?)
+    let checked = memory.check_rights(!(access - Access::REMOTE_READ).is_empty());
+    checked.map_err(|error| unusable(memory.span().address(), memory.span().len(), error))
 }
 
 fn register(

@@ -3,9 +3,10 @@
 use super::addresses::{Route, Setting};
 use super::agent::{Agent, ChannelId, Id};
 use super::events::{Event, EventKind, Flag, Queue};
+use super::explain::{Asked, explain_event};
 use super::message::{Offer, PortSpace, RejectReason};
-use crate::control::{OsContext, QpAttributes, QpState, Result, Transport};
-use crate::device::threads;
+use crate::control::{Identity, OsContext, QpAttributes, QpState, Result, Transport};
+use crate::device::{Aids, Journal, threads};
 use crate::link::{Fabric, Heard, Switchboard};
 use crate::memory::Lineage;
 use nix::errno::Errno;
@@ -53,6 +54,8 @@ impl Shared {
 pub struct ConnectionManager {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
+    /// It belongs to no one device, so it has its own.
+    journal: Journal,
     lineage: Lineage,
 }
 
@@ -61,6 +64,7 @@ impl ConnectionManager {
     pub fn start(fabric: Fabric) -> Result<Arc<Self>> {
         let action = format!("manage connections in {}", fabric.path().display());
         let switchboard = Switchboard::open(fabric).in_order_to(&action)?;
+        let journal = Journal::new(Identity::here(0), &Aids::from_env()?)?;
         let (ringer, now) = (switchboard.ringer(), Instant::now());
         // Children of one parent start with the same random state.
         let seed = RandomState::new().hash_one((std::process::id(), now));
@@ -74,7 +78,7 @@ impl ConnectionManager {
             }
         });
         let thread = Some(thread?);
-        Ok(Arc::new(Self { shared, thread, lineage: Lineage::current() }))
+        Ok(Arc::new(Self { shared, thread, journal, lineage: Lineage::current() }))
     }
 
     /// Whether it belongs to the parent of this `fork` child. Every call then fails with EACCES.
@@ -119,8 +123,19 @@ pub struct EventChannel {
 }
 
 impl EventChannel {
-    fn on<R>(&self, id: Id, act: impl FnOnce(&mut Rules) -> nix::Result<R>) -> nix::Result<R> {
-        self.manager.run(|agent| agent.check(self.id, id).and_then(|()| act(agent)))
+    fn on<R>(
+        &self,
+        id: Id,
+        asked: Asked,
+        act: impl FnOnce(&mut Rules) -> nix::Result<R>,
+    ) -> nix::Result<R> {
+        self.manager.run(|agent| {
+            let checked = agent.check(self.id, id);
+            checked.and_then(|()| act(agent)).inspect_err(|&errno| {
+                let state = checked.ok().and_then(|()| Some(agent.ends.get(&id)?.state));
+                asked.explain(errno, state, &self.manager.journal);
+            })
+        })
     }
 
     /// Makes an id, whose events will carry `context`.
@@ -130,7 +145,7 @@ impl EventChannel {
 
     /// Destroys an id, ending its connection. Returns how many of its events have been taken.
     pub fn destroy(&self, id: Id) -> nix::Result<u32> {
-        self.on(id, |agent| Ok(agent.destroy(id)))
+        self.on(id, Asked::Other("rdma_destroy_id"), |agent| Ok(agent.destroy(id)))
     }
 
     /// Moves an id and its waiting events to another channel. Returns how many have been taken.
@@ -138,22 +153,22 @@ impl EventChannel {
         if !Arc::ptr_eq(&self.manager, &to.manager) {
             return Err(Errno::EINVAL);
         }
-        self.on(id, |agent| Ok(agent.migrate(id, to.id)))
+        self.on(id, Asked::Other("rdma_migrate_id"), |agent| Ok(agent.migrate(id, to.id)))
     }
 
     /// Sets an option.
     pub fn set(&self, id: Id, setting: Setting) -> nix::Result<()> {
-        self.on(id, |agent| agent.set(id, setting))
+        self.on(id, Asked::Other("rdma_set_option"), |agent| agent.set(id, setting))
     }
 
     /// Takes a port at a wildcard or an address of this host. Port 0 asks for any.
     pub fn bind(&self, id: Id, address: SocketAddr) -> nix::Result<()> {
-        self.on(id, |agent| agent.bind(id, address))
+        self.on(id, Asked::Bind(address), |agent| agent.bind(id, address))
     }
 
     /// Starts to take requests, on any port if the id has none.
     pub fn listen(&self, id: Id) -> nix::Result<()> {
-        self.on(id, |agent| agent.listen(id))
+        self.on(id, Asked::Listen, |agent| agent.listen(id))
     }
 
     /// Names the other end, binding to `source` first if need be. An event gives the outcome.
@@ -163,57 +178,63 @@ impl EventChannel {
         source: Option<SocketAddr>,
         destination: SocketAddr,
     ) -> nix::Result<()> {
-        self.on(id, |agent| agent.resolve_address(id, source, destination))
+        self.on(id, Asked::ResolveAddress(source), |agent| {
+            agent.resolve_address(id, source, destination)
+        })
     }
 
     /// Finds the path to the other end. An event follows.
     pub fn resolve_route(&self, id: Id) -> nix::Result<()> {
-        self.on(id, |agent| agent.resolve_route(id))
+        self.on(id, Asked::ResolveRoute, |agent| agent.resolve_route(id))
     }
 
     /// The id's addresses and path, as far as they are known.
     pub fn route(&self, id: Id) -> nix::Result<Route> {
-        self.on(id, |agent| Ok(agent.end(id).route()))
+        self.on(id, Asked::Other("rdma_query_route"), |agent| Ok(agent.end(id).route()))
     }
 
     /// The attributes that move the id's QP to `state`.
     pub fn qp_attributes(&self, id: Id, state: QpState) -> nix::Result<QpAttributes> {
-        self.on(id, |agent| agent.end(id).qp_attributes(state))
+        self.on(id, Asked::Other("rdma_init_qp_attr"), |agent| agent.end(id).qp_attributes(state))
     }
 
     /// Sends a request.
     pub fn connect(&self, id: Id, offer: &Offer) -> nix::Result<()> {
-        self.on(id, |agent| agent.connect(id, offer))
+        self.on(id, Asked::Connect(offer.private_data.len()), |agent| agent.connect(id, offer))
     }
 
     /// Accepts a request. From now on its id has events, which carry `context`.
     pub fn accept(&self, id: Id, context: u64, offer: &Offer) -> nix::Result<()> {
-        self.on(id, |agent| agent.accept(id, context, offer))
+        self.on(id, Asked::Accept(offer.private_data.len()), |agent| {
+            agent.accept(id, context, offer)
+        })
     }
 
     /// Confirms a response.
     pub fn establish(&self, id: Id) -> nix::Result<()> {
-        self.on(id, |agent| agent.establish(id))
+        self.on(id, Asked::Establish, |agent| agent.establish(id))
     }
 
     /// Says that an accepted connection's QP has had a message, so it need not be confirmed.
     pub fn notify_established(&self, id: Id) -> nix::Result<()> {
-        self.on(id, |agent| agent.notify_established(id))
+        self.on(id, Asked::Other("rdma_notify"), |agent| agent.notify_established(id))
     }
 
     /// Refuses a request or a response.
     pub fn reject(&self, id: Id, reason: RejectReason, private_data: &[u8]) -> nix::Result<()> {
-        self.on(id, |agent| agent.reject(id, reason, private_data))
+        self.on(id, Asked::Reject(private_data.len()), |agent| {
+            agent.reject(id, reason, private_data)
+        })
     }
 
     /// Ends a connection, or agrees to its end.
     pub fn disconnect(&self, id: Id) -> nix::Result<()> {
-        self.on(id, |agent| agent.disconnect(id))
+        self.on(id, Asked::Other("rdma_disconnect"), |agent| agent.disconnect(id))
     }
 
     /// Queues an event of the program's own.
     pub fn post(&self, id: Id, code: u32, status: i32, argument: u64) -> nix::Result<()> {
-        self.on(id, |agent| {
+        self.on(id, Asked::Other("rdma_write_cm_event"), |agent| {
             agent.report(id, EventKind::Posted { code, status, argument });
             Ok(())
         })
@@ -221,7 +242,12 @@ impl EventChannel {
 
     /// Takes the oldest event, if there is one.
     pub fn try_event(&self) -> nix::Result<Option<Event>> {
-        self.manager.run(|agent| Ok(agent.next_event(self.id)))
+        self.manager.run(|agent| {
+            let event = agent.next_event(self.id);
+            Ok(event.inspect(|event| {
+                explain_event(&event.kind, agent.end(event.id), &self.manager.journal)
+            }))
+        })
     }
 }
 

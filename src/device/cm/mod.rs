@@ -11,6 +11,7 @@ mod agent;
 mod attributes;
 mod events;
 mod exchange;
+mod explain;
 mod manager;
 mod message;
 mod network;

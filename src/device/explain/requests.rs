@@ -79,8 +79,13 @@ impl Common {
             Cause::Dropped { to, .. } => to,
             _ => return format!("{cause}{}", cause.advice()),
         };
-        let (short, long) = (format!("QP {peer} "), self.introduce(peer) + " ");
-        format!("{}{}", cause.to_string().replacen(&short, &long, 1), cause.advice())
+        // A cause knows only its peer's number, so the process goes in where that is first said.
+        let (mut text, short) = (cause.to_string(), format!("QP {peer}"));
+        let is_whole = |&at: &usize| text[at + short.len()..].starts_with([' ', ':']);
+        if let Some(at) = text.match_indices(&short).map(|(at, _)| at).find(is_whole) {
+            text.replace_range(at..at + short.len(), &self.introduce(peer));
+        }
+        format!("{text}{}", cause.advice())
     }
 
     /// Explains the incidents that stop no request and no QP of their own.
@@ -163,8 +168,22 @@ impl Qp {
     /// Explains the flush of a QP that has stopped, unless the driver will.
     pub fn explain_flush(&self, common: &Common) {
         if let (None, Some(cause)) = (&self.story.ids, &self.failure) {
-            let request = Attempt::of("Any request left").on(self.number);
-            self.explain_completion(request, Status::Flushed, cause, common);
+            let (qp, flushed) = (self.number, Status::Flushed);
+            common.journal.record((qp, flushed as u8, topic(cause)), || {
+                let since = self.since(cause);
+                format!("Any request left on QP {qp} gets {flushed}{since}: {cause}")
+            });
+        }
+    }
+
+    /// What began a flush.
+    fn since(&self, cause: &Cause) -> String {
+        match &self.story.failed_send {
+            Some((send, status, first)) if first == cause => {
+                let send = Attempt { subject: None, ..*send };
+                format!(", since the QP stopped when {send} failed with {status}")
+            }
+            _ => ", since the QP had stopped".into(),
         }
     }
 
@@ -178,14 +197,7 @@ impl Qp {
         let is_receive = request.name == "RECV";
         common.journal.record((self.number, is_receive, status as u8, topic(cause)), || {
             let told = common.tell(self.number, cause);
-            let since = match &self.story.failed_send {
-                _ if status != Status::Flushed => String::new(),
-                Some((send, status, first)) if first == cause => {
-                    let send = Attempt { subject: None, ..*send };
-                    format!(", since the QP stopped when {send} failed with {status}")
-                }
-                _ => ", since the QP had stopped".into(),
-            };
+            let since = if status == Status::Flushed { self.since(cause) } else { String::new() };
             format!("{request} failed with {status}{since}: {told}")
         });
     }

@@ -5,7 +5,7 @@ use super::command::{Command, Outcome, memory};
 use super::context::Context;
 use super::doorbells::{DOORBELL_OFFSET, PAGE};
 use crate::codes;
-use crate::failure::invalid;
+use crate::failure::{invalid, unusable};
 use bnxt_re::{Access, AhId, Key, PdId, WindowType};
 use std::os::unix::fs::FileExt;
 
@@ -31,7 +31,9 @@ impl Context {
         let (access, zero_based) = codes::region_access(access)?;
         let first = if zero_based { 0 } else { hca_va };
         let memory = memory(start, length)?;
-        memory.check_rights(access.intersects(!Access::REMOTE_READ))?;
+        memory
+            .check_rights(access.intersects(!Access::REMOTE_READ))
+            .map_err(|error| unusable(start as usize, length as usize, error))?;
         let Key(key) = self.nic.register(PdId(pd), memory, first, access)?;
         command.reply([key; 3], ())
     }

@@ -1,0 +1,123 @@
+//! The sentences for refused calls and for connections that fail.
+
+use super::agent::{End, State};
+use super::events::EventKind;
+use super::message::RejectReason;
+use crate::control::Attempt;
+use crate::device::Journal;
+use nix::errno::Errno;
+use std::net::SocketAddr;
+
+/// A call on an id, and what its explanation needs to know of its arguments.
+#[derive(Clone, Copy)]
+pub enum Asked {
+    Bind(SocketAddr),
+    Listen,
+    ResolveAddress(Option<SocketAddr>),
+    ResolveRoute,
+    /// Each with its bytes of private data.
+    Connect(usize),
+    Accept(usize),
+    Reject(usize),
+    Establish,
+    Other(&'static str),
+}
+
+impl Asked {
+    /// Its name in librdmacm, and the states that it can start from.
+    fn rule(self) -> (&'static str, &'static [State]) {
+        use State::*;
+        match self {
+            Self::Bind(_) => ("rdma_bind_addr", &[Idle]),
+            Self::Listen => ("rdma_listen", &[Bound]),
+            Self::ResolveAddress(_) => ("rdma_resolve_addr", &[Idle, Bound]),
+            Self::ResolveRoute => ("rdma_resolve_route", &[AddressResolved]),
+            Self::Connect(_) => ("rdma_connect", &[RouteResolved]),
+            Self::Accept(_) => ("rdma_accept", &[ReqReceived]),
+            Self::Reject(_) => ("rdma_reject", &[ReqReceived, ReqSent, RepSent, RepReceived]),
+            Self::Establish => ("rdma_establish", &[RepReceived]),
+            Self::Other(name) => (name, &[]),
+        }
+    }
+
+    /// Explains its refusal. There is no `state` if the id is not the channel's.
+    pub fn explain(self, errno: Errno, state: Option<State>, journal: &Journal) {
+        let (name, starts) = self.rule();
+        let reason = match (self, errno, state) {
+            // A message has beaten the confirmation, which is no mistake.
+            (_, Errno::EISCONN, _) => return,
+            (.., None) => "the id has been destroyed, or is on another channel".into(),
+            (Self::Bind(at) | Self::ResolveAddress(Some(at)), Errno::EADDRINUSE, _) => format!(
+                "another id on this fabric holds {at}. Choose another port, or another fabric"
+            ),
+            (Self::Bind(at) | Self::ResolveAddress(Some(at)), Errno::EADDRNOTAVAIL, _)
+                if at.port() != 0 || !at.ip().is_unspecified() =>
+            {
+                format!("{} is not an address of this host. Use 127.0.0.1", at.ip())
+            }
+            (_, Errno::EINVAL, Some(state)) if !starts.is_empty() && !starts.contains(&state) => {
+                format!("the id {}, and the call needs one that {}", is(state), is(starts[0]))
+            }
+            (
+                Self::Connect(n @ 1..) | Self::Accept(n @ 1..) | Self::Reject(n @ 1..),
+                Errno::EINVAL,
+                _,
+            ) => {
+                format!("its message has no room for {n} bytes of private data. Send fewer")
+            }
+            (Self::ResolveAddress(_), Errno::EINVAL, _) => {
+                "the source and the destination are of different IP versions".into()
+            }
+            (.., Some(state)) => format!("{}, for an id that {}", errno.desc(), is(state)),
+        };
+        journal.misuse(Attempt::of(name), errno as i32, &reason);
+    }
+}
+
+fn is(state: State) -> &'static str {
+    match state {
+        State::Idle => "is new",
+        State::Bound => "is bound",
+        State::Listening => "is listening",
+        State::AddressResolved => "has resolved its address",
+        State::RouteResolved => "has resolved its route",
+        State::ReqSent => "is connecting",
+        State::ReqReceived => "came with a connect request",
+        State::RepSent => "has accepted",
+        State::RepReceived => "has been accepted",
+        State::Established => "is connected",
+        State::DreqSent | State::DreqReceived | State::Timewait => "has been disconnected",
+        State::Closed => "is finished",
+    }
+}
+
+/// Explains an event, if it tells of a failure.
+pub fn explain_event<Peer>(event: &EventKind, end: &End<Peer>, journal: &Journal) {
+    let peer = || end.destination.map_or("the other end".into(), |at| at.to_string());
+    let (name, reason) = match event {
+        EventKind::AddressError(_) => (
+            "ADDR_ERROR",
+            "the destination is not an address of this host, and nothing else can be reached"
+                .into(),
+        ),
+        EventKind::Rejected(RejectReason::InvalidServiceId, _) => (
+            "REJECTED",
+            format!("nothing listens at {}. Start the server first, on the same fabric", peer()),
+        ),
+        EventKind::Rejected(RejectReason::Timeout, _) => {
+            ("REJECTED", format!("the caller at {} gave up before it was answered", peer()))
+        }
+        EventKind::Rejected(..) => {
+            ("REJECTED", format!("the program at {} refused, destroyed its id or died", peer()))
+        }
+        EventKind::Unreachable(..) => {
+            ("UNREACHABLE", format!("no datagram service at {} accepted the request", peer()))
+        }
+        EventKind::Disconnected(Some(_)) => (
+            "DISCONNECTED",
+            format!("the program at {} did not disconnect in its turn, in time", peer()),
+        ),
+        _ => return,
+    };
+    journal.record(&reason, || format!("A connection got the event {name}: {reason}"));
+}
