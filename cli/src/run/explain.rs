@@ -1,6 +1,6 @@
 //! Saying why a program failed.
 
-use anyhow::{Context, Result};
+use anyhow::Context;
 use bnxt_re::internals::device::{Aids, read_explanations};
 use clap::Args;
 use std::io::{self, Write};
@@ -26,21 +26,23 @@ impl Explain {
     }
 
     /// Prints the last explanations of a run that went wrong, unless they have been printed.
-    pub fn report(&self, reports: &Path) -> Result<()> {
+    pub fn report(&self, reports: &Path) {
         if self.explain || Aids::from_env().is_ok_and(|aids| aids.explain) {
-            return Ok(());
+            return;
         }
         let (last, others) =
-            read_explanations(reports, LAST).context("cannot read the explanations")?;
+            match read_explanations(reports, LAST).context("cannot read the explanations") {
+                Ok(read) => read,
+                Err(error) => return crate::complain(&error),
+            };
         let mut text = String::new();
         if others > 0 {
             text += &format!(
-                "bnxt-re: {others} earlier explanations are left out; --explain shows them\n"
+                "bnxt-re: {others} other explanations are left out; --explain shows them\n"
             );
         }
         text.extend(last.iter().map(|explanation| format!("bnxt-re: {explanation}\n")));
         // The program's status matters more than a closed standard error.
         _ = io::stderr().write_all(text.as_bytes());
-        Ok(())
     }
 }

@@ -183,13 +183,14 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         None => signals.supervise(program())?,
         Some(size) => ranks::run(&signals, &fabric, size.into(), program)?,
     };
-    if !status.success() || signals.was_interrupted() {
-        explain.report(&reports)?;
-    }
     trace.map_or(Ok(()), trace::finish)?;
     faults.report(&reports);
     if let Some(file) = stats {
         write_stats(file, &counters, machine.devices).context("cannot write the counters")?;
     }
-    check.report(&reports, status)
+    let status = check.report(&reports, status)?;
+    if !status.success() || signals.was_interrupted() {
+        explain.report(&reports);
+    }
+    Ok(status)
 }

@@ -40,8 +40,13 @@ impl Journal {
     }
 
     /// Adds a sentence, which needs no final stop, or counts a repeat of one on the same topic.
-    #[cold]
     pub fn record(&self, topic: impl Hash, sentence: impl FnOnce() -> String) {
+        self.record_as(false, topic, sentence);
+    }
+
+    /// As [`Self::record`], for what may be a flush. Those never crowd out their causes.
+    #[cold]
+    pub fn record_as(&self, is_flush: bool, topic: impl Hash, sentence: impl FnOnce() -> String) {
         // A child shares its parent's file, and may find the lock held.
         if self.lineage.is_inherited() {
             return;
@@ -49,8 +54,9 @@ impl Journal {
         let topic = BuildHasherDefault::<DefaultHasher>::default().hash_one(topic);
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |since| since.as_nanos() as u64);
         let mut open = self.lock();
-        let (place, count) = (open.pages.repeat(topic, now))
-            .unwrap_or_else(|| (open.pages.add(topic, now, &(uncancelled(sentence) + ".")), 1));
+        let (place, count) = (open.pages.repeat(topic, now)).unwrap_or_else(|| {
+            (open.pages.add(topic, now, is_flush, &(uncancelled(sentence) + ".")), 1)
+        });
         if self.is_live
             && count == 10_u64.pow(count.ilog10())
             && let Some(line) = open.line(place, now / SECOND)
@@ -110,6 +116,18 @@ mod tests {
         let kept = journal.explanations();
         assert_eq!((kept.len(), &*kept[0].sentence, kept[0].count), (64, "Busy.", 101));
         assert_eq!((&*kept[1].sentence, &*kept[63].sentence), ("Number 37.", "Number 99."));
+    }
+
+    #[test]
+    fn the_flushes_of_many_qps_leave_their_cause_in_sight() {
+        let folder = tempfile::tempdir().unwrap();
+        let aids = Aids { reports: Some(folder.path().into()), ..Aids::default() };
+        let journal = Journal::new(BY, &aids).unwrap();
+        journal.record("cause", || "Cause".into());
+        (0..200).for_each(|qp| journal.record_as(true, qp, || format!("Flush {qp}")));
+        let (latest, others) = read_explanations(folder.path(), 16).unwrap();
+        assert_eq!((&*latest[0].sentence, &*latest[4].sentence), ("Cause.", "Flush 199."));
+        assert_eq!((latest.len(), others), (5, 59));
     }
 
     #[test]

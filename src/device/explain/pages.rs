@@ -11,6 +11,8 @@ use std::time::{Duration, SystemTime};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 const KEPT: usize = 64;
+/// Flushes follow from other failures, so more than this many give way to those.
+const FLUSHES_KEPT: usize = 4;
 const SENTENCE_BYTES: usize = 720;
 const FOLDER: &str = "explanations";
 const NO_RANK: u32 = u32::MAX;
@@ -23,6 +25,8 @@ pub struct Explanation {
     pub by: Identity,
     /// The cause, the numbers and the likely fix, as they were the first time.
     pub sentence: String,
+    /// Whether it tells of a flush, which follows from an earlier failure.
+    pub is_flush: bool,
     /// How often it has happened.
     pub count: u64,
     /// When it first happened.
@@ -47,7 +51,8 @@ struct Entry {
     topic: u64,
     first: u64,
     last: u64,
-    length: u64,
+    length: u32,
+    is_flush: u32,
 }
 
 #[derive(FromBytes, IntoBytes)]
@@ -95,12 +100,24 @@ impl Pages {
         Some((place, entry.count))
     }
 
-    /// Takes the place that has been quiet longest, and says which.
-    pub fn add(&mut self, topic: u64, now: u64, sentence: &str) -> usize {
-        let place = (0..KEPT).min_by_key(|&place| self.entries[place].last).unwrap_or(0);
+    /// Takes a free place, or else the one that has been quiet longest, and says which.
+    pub fn add(&mut self, topic: u64, now: u64, is_flush: bool, sentence: &str) -> usize {
+        let flushes = self.entries.iter().filter(|entry| entry.is_flush != 0).count();
+        let claim = |&place: &usize| {
+            let Entry { count, is_flush, last, .. } = self.entries[place];
+            (count != 0, is_flush == 0 && flushes > FLUSHES_KEPT, last)
+        };
+        let place = (0..KEPT).min_by_key(claim).unwrap_or(0);
         let text = &sentence.as_bytes()[..sentence.floor_char_boundary(SENTENCE_BYTES)];
         let entry = &mut self.entries[place];
-        *entry = Entry { count: 0, topic, first: now, last: now, length: text.len() as u64 };
+        *entry = Entry {
+            count: 0,
+            topic,
+            first: now,
+            last: now,
+            length: text.len() as u32,
+            is_flush: is_flush.into(),
+        };
         compiler_fence(Release);
         self.sentences[place][..text.len()].copy_from_slice(text);
         compiler_fence(Release);
@@ -109,13 +126,14 @@ impl Pages {
     }
 
     pub fn get(&self, place: usize) -> Option<Explanation> {
-        let Entry { count, first, last, length, .. } = self.entries[place];
+        let Entry { count, first, last, length, is_flush, .. } = self.entries[place];
         let text = self.sentences[place].get(..length as usize).filter(|_| count != 0)?;
         let time = |nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos);
         let rank = Some(self.rank).filter(|&rank| rank != NO_RANK);
         Some(Explanation {
             by: Identity { process: self.process, rank, device: self.device as u8 },
             sentence: String::from_utf8_lossy(text).into(),
+            is_flush: is_flush != 0,
             count,
             first: time(first),
             last: time(last),
@@ -145,6 +163,11 @@ pub fn read_explanations(reports: &Path, most: usize) -> io::Result<(Vec<Explana
         if std::fs::File::open(file?.path()).and_then(read).is_ok() {
             latest.extend(pages.all().into_iter().inspect(|_| seen += 1));
             latest.sort_by_key(|explanation| std::cmp::Reverse(explanation.last));
+            let mut flushes = 0;
+            latest.retain(|explanation| {
+                flushes += usize::from(explanation.is_flush);
+                !explanation.is_flush || flushes <= FLUSHES_KEPT
+            });
             latest.truncate(most);
         }
     }

@@ -169,7 +169,7 @@ impl Qp {
     pub fn explain_flush(&self, common: &Common) {
         if let (None, Some(cause)) = (&self.story.ids, &self.failure) {
             let (qp, flushed) = (self.number, Status::Flushed);
-            common.journal.record((qp, flushed as u8, topic(cause)), || {
+            common.journal.record_as(true, (qp, flushed as u8, topic(cause)), || {
                 let since = self.since(cause);
                 format!("Any request left on QP {qp} gets {flushed}{since}: {cause}")
             });
@@ -194,11 +194,15 @@ impl Qp {
         cause: &Cause,
         common: &Common,
     ) {
-        let is_receive = request.name == "RECV";
-        common.journal.record((self.number, is_receive, status as u8, topic(cause)), || {
-            let told = common.tell(self.number, cause);
-            let since = if status == Status::Flushed { self.since(cause) } else { String::new() };
-            format!("{request} failed with {status}{since}: {told}")
-        });
+        let (is_receive, is_flush) = (request.name == "RECV", status == Status::Flushed);
+        common.journal.record_as(
+            is_flush,
+            (self.number, is_receive, status as u8, topic(cause)),
+            || {
+                let told = common.tell(self.number, cause);
+                let since = if is_flush { self.since(cause) } else { String::new() };
+                format!("{request} failed with {status}{since}: {told}")
+            },
+        );
     }
 }
