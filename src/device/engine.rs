@@ -328,7 +328,8 @@ impl Engine {
         for alarm in self.cx.timers.take_due(now) {
             match alarm.find(&mut self.qps) {
                 Some(qp) => qp.on_alarm(&mut self.lanes, &mut self.cx),
-                None => self.cx.on_engine_alarm(alarm),
+                None if alarm == Context::RELEASE => self.cx.release_held(),
+                None => self.on_hold_alarm(alarm),
             }
         }
         self.settle();

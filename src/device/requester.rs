@@ -69,6 +69,8 @@ pub struct Requester {
     /// Whether it may send: it is in RTS or SQD, and no timer holds it.
     pub open: bool,
     pub paused: bool,
+    /// The alarm that ends a wait which a fault rule, or chaos, has imposed.
+    pub hold: Option<Sender>,
     /// In SQD, the slot at which to stop, and whether an event is still owed.
     draining: Option<(u32, bool)>,
     /// Whether the short ways are open: it is an open RC QP that is not draining.
@@ -127,6 +129,7 @@ impl Requester {
             finished: Some(0),
             open: false,
             paused: false,
+            hold: None,
             draining: None,
             express: false,
             is_watched: false,
@@ -160,7 +163,8 @@ impl Requester {
         let mtu = attributes.path_mtu.unwrap_or_default();
         (self.tag, self.mtu_shift) = (self.tag.with_mtu(mtu as u8), mtu.shift());
         self.max_fetches = attributes.max_rd_atomic.unwrap_or(1).max(1);
-        self.open = matches!(state, QpState::Rts | QpState::Sqd) && !self.paused;
+        self.open =
+            matches!(state, QpState::Rts | QpState::Sqd) && !self.paused && self.hold.is_none();
         if state != QpState::Sqd {
             self.draining = None;
         }
@@ -301,6 +305,7 @@ impl Qp {
     fn check_drained(&mut self, cx: &mut Context) {
         let drained = self.sq.in_flight == 0 && self.sq.open && !self.sq.has_work();
         if drained && self.sq.draining.as_mut().is_some_and(|(_, owed)| std::mem::take(owed)) {
+            cx.release_held();
             cx.common.events.push(AsyncEvent::SendQueueDrained(self.number));
         }
     }

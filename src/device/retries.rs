@@ -157,11 +157,10 @@ impl Qp {
 
     /// The wait after a refusal is over.
     pub fn on_alarm(&mut self, lanes: &mut Lanes, cx: &mut Context) {
-        self.sq.paused = false;
         if self.transport == Transport::Ud {
-            self.sq.configure(&self.attributes, self.state);
             return self.on_datagram_alarm(lanes, cx);
         }
+        self.sq.paused = false;
         if let Some(last) = self.sq.silence.take() {
             let tries = self.sq.retries[0];
             if tries > self.attributes.retry_count.unwrap_or(0) {

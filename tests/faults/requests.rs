@@ -152,3 +152,36 @@ fn a_seed_gives_each_qp_the_same_faults_whatever_the_others_do() {
     assert_ne!(survivals(8, [0, 1, 2, 3]), first);
     assert_ne!(first, [first[0]; 4]);
 }
+
+#[test]
+fn a_queue_goes_on_once_the_rule_that_holds_it_has_gone() {
+    for (rules, clears) in [("on=send delay=1h", true), ("bandwidth=1B/s for=30ms", false)] {
+        let net = net_with("");
+        let (mut a, mut b) = net.pair();
+        receive(&mut b, 1, 4096);
+        inject(&net.near, rules);
+        a.post_send(Request::send(room(&a, 4096))).unwrap();
+        if clears {
+            stays_empty(b.recv_cq());
+            net.near.device().clear_faults().unwrap();
+        }
+        done(b.recv_cq());
+    }
+}
+
+#[test]
+fn openings_are_counted_across_a_process() {
+    let (fabric, rules) = (Fabric::private().unwrap(), "on=open_device nth=2 errno=EMFILE");
+    let open = |()| Device::builder().fabric(&fabric).faults(rules.parse().unwrap()).open().is_ok();
+    assert_eq!([(); 3].map(open), [true, false, true]);
+}
+
+#[test]
+fn each_datagram_of_a_burst_is_one_occasion() {
+    let net = net_with("on=recv every=3 rnr=1");
+    let (mut a, mut b) = (net.near.qp().ud(1).unwrap(), net.far.qp().ud(1).unwrap());
+    let way = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
+    (0..10).for_each(|id| receive(&mut b, id, 64));
+    (1..=10).for_each(|it| a.post_send(Request::send(&[it]).to(&way, b.number(), 1)).unwrap());
+    assert_eq!([(); 7].map(|()| done(b.recv_cq()).data()[0]), [1, 2, 4, 5, 7, 8, 10]);
+}

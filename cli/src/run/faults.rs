@@ -42,9 +42,10 @@ pub fn gather(file: Option<&Path>, others: &[Faults]) -> Result<Faults> {
 pub struct Injection(Faults);
 
 impl Options {
-    /// Reads the rules, and prints their seeds. With none, the environment's hold.
+    /// Reads the rules, adds the environment's, and prints their seeds.
     pub fn prepare(&self) -> Result<Injection> {
-        let mut faults = gather(self.faults.as_deref(), &self.fault)?;
+        let others = [&self.fault[..], &[Aids::from_env()?.faults]].concat();
+        let mut faults = gather(self.faults.as_deref(), &others)?;
         faults.chaos = self.chaos.or(faults.chaos);
         if let Some(seed) = faults.chaos {
             crate::complain(&anyhow!("chaos with seed {seed}"));

@@ -26,10 +26,10 @@ const PASSING: Duration = Duration::from_micros(30);
 pub struct Whim(u64);
 
 impl Whim {
-    /// How long to put the next thing off, if at all. `whose` keeps series apart.
-    fn next(&mut self, seed: u64, of: Identity, whose: (u8, u64)) -> Option<Duration> {
+    /// How long to put the next thing off, if at all. The last argument keeps series apart.
+    fn next(&mut self, seed: u64, of: Identity, (series, nth): (u64, u64)) -> Option<Duration> {
         self.0 += 1;
-        let mut dice = dice((seed, of.rank, of.device, whose, self.0));
+        let mut dice = dice(of, [seed, series, nth, self.0]);
         let odds = if self.0 <= EARLY { 2 } else { 32 };
         (dice.u8(..odds) == 0).then(|| Duration::from_micros(dice.u64(20..=LONGEST_WAIT_MICROS)))
     }
@@ -56,7 +56,7 @@ pub struct HeldCompletions {
 
 impl Context {
     /// The timer that releases them. No QP has this slot.
-    const RELEASE: Sender = Sender::new().with_qp(u32::MAX);
+    pub const RELEASE: Sender = Sender::new().with_qp(u32::MAX);
 
     /// Says whether it has taken a CQE, to write later.
     #[inline(never)]
@@ -77,12 +77,6 @@ impl Context {
             self.release_held();
         }
         true
-    }
-
-    pub fn on_engine_alarm(&mut self, alarm: Sender) {
-        if alarm == Self::RELEASE {
-            self.release_held();
-        }
     }
 
     pub fn release_held(&mut self) {
@@ -109,7 +103,8 @@ impl Engine {
     /// Fetches again for the READs among a lane's last fragments, which are not yet answered.
     #[cold]
     pub fn read_again(&mut self, lane: usize, fragments: u32) {
-        for back in 1..=fragments {
+        // The oldest goes first, since READs keep their order among themselves.
+        for back in (1..=fragments).rev() {
             let Some((read, Some(payload))) = self.lanes.inbound[lane].ring.peek_back(back) else {
                 continue;
             };

@@ -1,10 +1,11 @@
 //! A NIC's rules: deciding when they fire, and the conditions that they leave it in.
 
 use super::Faults;
+use super::plan::MOST_RULES;
 use super::rule::{Condition, Effect, Rule, When};
 use super::words::Trigger;
 use crate::control::{
-    AsyncEvent, Call, Cause, Error, Identity, OsContext, QpNum, Refusal, Result, RuleNumber,
+    AsyncEvent, Call, Cause, Error, Identity, OsContext, QpNum, Refusal, Result, RuleNumber, within,
 };
 use crate::device::Nic;
 use crate::device::background::Source;
@@ -13,7 +14,6 @@ use crate::device::timers::Timers;
 use crate::memory::sync::{Mutex, MutexGuard, lock};
 use crate::memory::uncancelled;
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -34,10 +34,14 @@ struct Armed {
     number: RuleNumber,
     seed: u64,
     fired: u64,
+    /// Whether its condition has been put off and has yet to begin.
+    is_pending: bool,
+    /// The firing that began its condition.
+    began: u64,
 }
 
-/// A change that a rule has put off: its id, and whether it ends the rule's condition.
-type Change = (u64, bool);
+/// A change that a rule has put off: its id and, if it ends the condition, what began that.
+type Change = (u64, Option<u64>);
 
 #[derive(Default)]
 pub struct State {
@@ -63,12 +67,16 @@ pub struct Injector {
     is_used: AtomicBool,
 }
 
-/// A generator that only these values decide.
-pub fn dice(values: impl Hash) -> fastrand::Rng {
-    let mut hasher = DefaultHasher::new();
-    values.hash(&mut hasher);
-    fastrand::Rng::with_seed(hasher.finish())
+/// A generator that only these values decide, with a NIC's rank and name.
+pub fn dice(of: Identity, values: impl IntoIterator<Item = u64>) -> fastrand::Rng {
+    let values = [of.rank.map_or(u64::MAX, u64::from), of.device.into()].into_iter().chain(values);
+    let stir = |seed, value| fastrand::Rng::with_seed(seed ^ value).u64(..);
+    fastrand::Rng::with_seed(values.fold(0, stir))
 }
+
+/// How often this process has opened each device with each set of rules.
+static OPENINGS: std::sync::Mutex<BTreeMap<String, Occasions>> =
+    std::sync::Mutex::new(BTreeMap::new());
 
 impl Injector {
     pub fn lock(&self) -> MutexGuard<'_, State> {
@@ -85,7 +93,13 @@ impl Injector {
         let mut state = self.lock();
         let mut calls = std::mem::take(&mut state.calls);
         let suits = |rule: &Rule| rule.on == Some(Trigger::Call(call));
-        let effects = state.judge(suits, &mut calls, 0, common);
+        let effects = if call == Call::OpenDevice {
+            let mut openings = OPENINGS.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+            let alike = openings.entry(format!("{}: {}", common.identity, common.aids.faults));
+            state.judge(suits, alike.or_default(), 0, common)
+        } else {
+            state.judge(suits, &mut calls, 0, common)
+        };
         state.calls = calls;
         // A program must still be able to look at a dead device, and to clean up.
         let fatal = state.fatal.filter(|_| !call.is_teardown() && !call.is_query());
@@ -111,7 +125,7 @@ impl State {
         nth_qp: u64,
         common: &Common,
     ) -> Vec<(RuleNumber, Effect)> {
-        let (mut effects, Identity { rank, device, .. }) = (Vec::new(), common.identity);
+        let mut effects = Vec::new();
         for at in 0..self.rules.len() {
             let Armed { ref rule, id, number, seed, .. } = self.rules[at];
             if !suits(rule) || !rule.parties.iter().all(|it| it.includes(common.identity)) {
@@ -123,7 +137,7 @@ impl State {
                 When::Nth(nth) => *count == nth,
                 When::Every(period) => count.is_multiple_of(period),
                 When::Probability(p) => {
-                    dice((seed, number.0, rank, device, nth_qp, *count)).f64() < p
+                    dice(common.identity, [seed, number.0.into(), nth_qp, *count]).f64() < p
                 }
             };
             if fires {
@@ -135,10 +149,12 @@ impl State {
     }
 
     fn fire(&mut self, at: usize, common: &Common) {
-        let Armed { ref rule, id, .. } = self.rules[at];
+        let Armed { ref rule, id, ref mut is_pending, .. } = self.rules[at];
         match (rule.effect, &mut self.timers) {
             (Effect::Device(_), Some(timers)) if !rule.after.is_zero() => {
-                timers.start(rule.after, (id, false));
+                if !std::mem::replace(is_pending, true) {
+                    timers.start(rule.after, (id, None));
+                }
             }
             _ => self.take_effect(at, common),
         }
@@ -152,7 +168,7 @@ impl State {
         {
             return;
         }
-        armed.fired += 1;
+        (armed.fired, armed.is_pending) = (armed.fired + 1, false);
         if let (1, true, Some(reports)) =
             (armed.fired, armed.id < common.first_rules(), &common.aids.reports)
         {
@@ -169,13 +185,14 @@ impl State {
             // Only the background thread can take every engine's lock.
             Condition::Fatal if self.fatal.is_none() => {
                 self.fatal = Some(armed.number);
-                timers.start(Duration::ZERO, (armed.id, true));
+                timers.start(Duration::ZERO, (armed.id, Some(0)));
             }
             Condition::Fatal => {}
             _ => {
                 let is_new = self.holding.insert(armed.id, (armed.number, condition)).is_none();
                 if let Some(lasts) = armed.rule.lasts.filter(|_| is_new) {
-                    timers.start(lasts, (armed.id, true));
+                    armed.began = armed.fired;
+                    timers.start(lasts, (armed.id, Some(armed.began)));
                 }
             }
         }
@@ -244,6 +261,11 @@ impl Nic {
         common.injector.is_used.store(true, Relaxed);
         self.cells.iter().for_each(|cell| cell.engine.lock().watch());
         let state = &mut *common.injector.lock();
+        within(
+            "the number of fault rules",
+            (state.rules.len() + faults.rules.len()) as u64,
+            MOST_RULES as u64,
+        )?;
         if state.timers.is_none() {
             let timers = Timers::new()?;
             Source::Faults.register(&timers, common).in_order_to("watch the faults' timer")?;
@@ -253,7 +275,15 @@ impl Nic {
         let (first, seed) = (state.rules_ever, faults.seed.unwrap_or(0));
         for rule in &faults.rules {
             let (id, number) = (state.rules_ever, RuleNumber(state.rules.len() as u32 + 1));
-            state.rules.push(Armed { rule: rule.clone(), id, number, seed, fired: 0 });
+            state.rules.push(Armed {
+                rule: rule.clone(),
+                id,
+                number,
+                seed,
+                fired: 0,
+                is_pending: false,
+                began: 0,
+            });
             state.rules_ever += 1;
         }
         for at in 0..state.rules.len() {
@@ -269,10 +299,14 @@ impl Nic {
     /// Forgets its rules and its chaos, and ends their conditions. A fatal error stays.
     pub fn clear_faults(&self) -> Result<()> {
         self.check_owner()?;
-        let state = &mut *self.common.injector.lock();
+        let mut guard = self.common.injector.lock();
+        let state = &mut *guard;
         let was_down = state.port_down().is_some();
         (state.rules, state.chaos, state.holding, state.calls) = Default::default();
+        state.busy_until = None;
         state.announce_port(was_down, &self.common);
+        drop(guard);
+        self.cells.iter().for_each(|cell| cell.engine.lock().end_holds(true));
         Ok(())
     }
 
@@ -292,17 +326,26 @@ impl Nic {
     pub(in crate::device) fn run_fault_timers(&self) {
         let (common, mut state) = (&*self.common, self.common.injector.lock());
         let due = state.timers.as_mut().map(|timers| timers.take_due(Instant::now()));
+        let mut is_uncapped = false;
         for (id, ends) in due.unwrap_or_default() {
-            if ends {
-                let was_down = state.port_down().is_some();
-                state.holding.remove(&id);
-                state.announce_port(was_down, common);
-            } else if let Some(at) = state.rules.iter().position(|armed| armed.id == id) {
-                state.take_effect(at, common);
+            let Some(at) = state.rules.iter().position(|armed| armed.id == id) else { continue };
+            match ends {
+                None => state.take_effect(at, common),
+                Some(began) if began == state.rules[at].began => {
+                    let was_down = state.port_down().is_some();
+                    if let Some((_, Condition::Bandwidth(_))) = state.holding.remove(&id) {
+                        (state.busy_until, is_uncapped) = (None, true);
+                    }
+                    state.announce_port(was_down, common);
+                }
+                Some(_) => {}
             }
         }
         let fatal = state.fatal.filter(|_| !std::mem::replace(&mut state.has_died, true));
         drop(state);
+        if is_uncapped {
+            self.cells.iter().for_each(|cell| cell.engine.lock().end_holds(false));
+        }
         if let Some(rule) = fatal {
             self.die(rule);
         }

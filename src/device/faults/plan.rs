@@ -7,7 +7,7 @@ use std::str::FromStr;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-const MOST_RULES: usize = 256;
+pub const MOST_RULES: usize = 256;
 /// The rules must fit in an environment variable.
 const MOST_RULE_BYTES: usize = 256;
 

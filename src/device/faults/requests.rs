@@ -6,7 +6,8 @@ use super::rule::{Effect, Rule, takes_receive};
 use super::words::Trigger;
 use crate::control::{Cause, Identity, Refusal, RuleNumber, Transport};
 use crate::device::context::Context;
-use crate::device::lanes::Lanes;
+use crate::device::engine::Engine;
+use crate::device::lanes::{Lanes, Sender};
 use crate::device::qp::Qp;
 use crate::device::requester::Stop;
 use crate::device::responder::{Verdict, refuse};
@@ -16,6 +17,9 @@ use std::time::Duration;
 
 /// How long to wait for a new peer to say who it is, while there is a partition.
 const INTRODUCTION: Duration = Duration::from_millis(1);
+
+/// Set in the slot of the alarm that ends a hold, to tell it from its QP's.
+const HOLD: u32 = 1 << 30;
 
 /// What is in store for one request, or for one receive.
 #[derive(Clone, Copy)]
@@ -69,7 +73,33 @@ fn can_have(effect: Effect, kind: WqeType, transport: Transport) -> bool {
     }
 }
 
+impl Engine {
+    /// Ends the hold that an alarm is for, if it is for one.
+    pub fn on_hold_alarm(&mut self, alarm: Sender) {
+        let slot = (alarm.qp() ^ HOLD) as usize;
+        if let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.sq.hold == Some(alarm)) {
+            qp.end_hold(&mut self.lanes, &mut self.cx);
+        }
+    }
+
+    /// Lets go of the QPs that wait for a bandwidth cap, or of all that wait.
+    pub(super) fn end_holds(&mut self, all: bool) {
+        for (_, qp) in self.qps.iter_mut().filter(|(_, qp)| qp.sq.hold.is_some()) {
+            if std::mem::take(&mut qp.meddling().is_booked) || all {
+                qp.end_hold(&mut self.lanes, &mut self.cx);
+            }
+        }
+        self.settle();
+    }
+}
+
 impl Qp {
+    fn end_hold(&mut self, lanes: &mut Lanes, cx: &mut Context) {
+        self.sq.hold = None;
+        self.sq.configure(&self.attributes, self.state);
+        self.transmit(lanes, cx);
+    }
+
     fn meddling(&mut self) -> &mut Meddling {
         self.meddling.get_or_insert_default()
     }
@@ -165,8 +195,9 @@ impl Qp {
 
     /// Sends nothing for a while.
     fn hold(&mut self, delay: Duration, cx: &mut Context) -> Result<(), Stop> {
-        (self.sq.paused, self.sq.open) = (true, false);
-        cx.timers.start(delay, self.sq.sender);
+        let alarm = Sender::new().with_qp(self.slot | HOLD).with_attempt(cx.next_attempt());
+        (self.sq.hold, self.sq.open) = (Some(alarm), false);
+        cx.timers.start(delay, alarm);
         Err(Stop::Handled)
     }
 
@@ -210,7 +241,7 @@ impl Qp {
         self.emit(lane, &fragment, self.sq.next, 0);
         lane.announce();
         // Its refusal opens the queue again, or stops it.
-        self.sq.open = false;
+        (self.sq.paused, self.sq.open) = (true, false);
         lane.ring.expect_answers();
         Err(Stop::Handled)
     }
@@ -244,6 +275,10 @@ impl Qp {
             && (tag.datagram() || if tag.kind().is_send() { tag.first() } else { tag.last() })
             && (tag.datagram() || route == self.rq.expected && !tag.doomed())
             && self.check_open(transport).is_ok();
+        // The engine completes those and then offers this again, which must count only once.
+        if takes_one && cx.has_staged() {
+            return refuse(self.not_ready());
+        }
         if takes_one
             && state.obstacle(common.identity, from).is_none()
             && (self.meddling().arrival.replace(route) != Some(route) || tag.datagram())
@@ -255,11 +290,8 @@ impl Qp {
         drop(state);
         match self.meddling().receive_doom.filter(|_| takes_one) {
             None => Ok(()),
-            // A refusal that the engine puts off is offered again, and must count once.
             Some(Doom::Rnr(times)) => {
-                if !cx.has_staged() {
-                    self.meddling().receive_doom = (times > 1).then(|| Doom::Rnr(times - 1));
-                }
+                self.meddling().receive_doom = (times > 1).then(|| Doom::Rnr(times - 1));
                 refuse(self.not_ready())
             }
             Some(Doom::Status(status, rule)) => {
