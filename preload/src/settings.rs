@@ -35,5 +35,6 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
         profile: settings().profile,
         identity: Identity::here(device as u8),
         aids: Aids::from_env()?,
+        host: None,
     })
 }

@@ -95,12 +95,12 @@ impl Device {
 
     /// The addresses of its one port.
     pub fn gids(&self) -> &[GidEntry] {
-        &GidEntry::TABLE
+        self.0.gids()
     }
 
-    /// The address to give to peers: RoCE v2 on IPv4 loopback.
+    /// The address to give to peers: RoCE v2 on its network, or else on IPv4 loopback.
     pub fn gid(&self) -> Gid {
-        GidEntry::TABLE[3].gid
+        self.gids()[3].gid
     }
 
     /// Makes a protection domain, from which memory and QPs are made.

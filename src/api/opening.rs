@@ -4,8 +4,10 @@ use super::Device;
 use crate::control::{Identity, Result};
 use crate::device::{Aids, Faults, NicConfig, Trace};
 use crate::link::Fabric;
+use crate::link::roce::Host;
 use bnxt_re_hw::Profile;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 /// Settings for opening a [`Device`]. What is not set comes from the environment, as
 /// `bnxt-re run` leaves it.
@@ -19,6 +21,7 @@ pub struct DeviceBuilder {
     faults: Option<Faults>,
     trace: Option<PathBuf>,
     check: bool,
+    host: Option<Arc<dyn Host>>,
 }
 
 impl DeviceBuilder {
@@ -57,6 +60,12 @@ impl DeviceBuilder {
         Self { trace: Some(trace.recording().into()), ..self }
     }
 
+    /// Puts it on a network of a test's own making.
+    #[doc(hidden)]
+    pub fn host(self, host: Arc<dyn Host>) -> Self {
+        Self { host: Some(host), ..self }
+    }
+
     /// Opens it.
     pub fn open(self) -> Result<Device> {
         let (mut aids, mut identity) = (Aids::from_env()?, Identity::here(self.number));
@@ -71,6 +80,7 @@ impl DeviceBuilder {
             profile: self.profile.map_or_else(Device::profile_from_env, Ok)?,
             identity,
             aids,
+            host: self.host,
         })
     }
 }

@@ -101,7 +101,15 @@ impl Refusal {
             ),
             Self::PeerGone => advise!("Keep the peer running until its last request has come"),
             Self::Congested => advise!("See whether the receiving process is stopped"),
-            Self::NoRoute(_) => advise!("Use the GID that ibv_query_gid gives the peer"),
+            Self::NoRoute(_) => advise!(
+                "Use the GID that ibv_query_gid gives the peer. For another host, run with --address"
+            ),
+            Self::Nak { .. } => advise!("Look for the cause at the peer"),
+            Self::Unanswered(_) => advise!(
+                "Check that the peer's QP is in RTR with this one's number, GID and PSN, and that \
+                 UDP port 4791 is open both ways"
+            ),
+            Self::Lost => advise!("Check that the path_mtu fits every link on the way"),
             Self::LinkFailed { .. } => advise!("Check the limits on open files and on memory"),
             Self::State(QpState::Error) => advise!("Look for the failure that stopped the peer"),
             Self::State(_) => advise!("Send only once the peer has said that it is in RTR"),

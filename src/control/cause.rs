@@ -112,6 +112,12 @@ pub enum Refusal {
     ReceiveKey(KeyRefusal),
     #[error("the posted receive's WQE is malformed")]
     ReceiveMalformed,
+    #[error("it sent a NAK, which gives no reason")]
+    Nak { status: u8 },
+    #[error("no packet has come back from {}", .0.to_canonical())]
+    Unanswered(Gid),
+    #[error("the same packet was lost each time")]
+    Lost,
     #[error("{rule} injected this refusal")]
     Injected { status: u8, rule: RuleNumber },
     #[error("{rule} has taken down {at}")]

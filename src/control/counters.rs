@@ -55,6 +55,12 @@ counters! {
         retries: u64,
         /// Datagrams that were not delivered.
         datagrams_dropped: u64,
+        /// RoCE packets sent.
+        packets_sent: u64,
+        /// RoCE packets that have come.
+        packets_received: u64,
+        /// Of those, the ones that were damaged, malformed or for no QP that would have them.
+        packets_rejected: u64,
         /// QPs that stopped for a reason other than being told to.
         failures: u64,
         /// Times that the background thread stood in for the program.

@@ -13,6 +13,8 @@ pub struct Aids {
     pub check: bool,
     /// The recording of the [`super::Trace`] to join.
     pub trace: Option<PathBuf>,
+    /// The capture to add packets to. With one, every request travels as packets.
+    pub pcap: Option<PathBuf>,
     /// The faults to inject, and the seed for chaos.
     pub faults: Faults,
     /// The folder in which to leave reports for a launcher.
@@ -28,6 +30,8 @@ impl Aids {
     pub const CHECK: &str = "BNXT_RE_CHECK";
     /// The variable behind [`Self::trace`].
     pub const TRACE: &str = "BNXT_RE_TRACE";
+    /// The variable behind [`Self::pcap`].
+    pub const PCAP: &str = "BNXT_RE_PCAP";
     /// The variable behind [`Self::faults`].
     pub const FAULTS: &str = "BNXT_RE_FAULTS";
     /// The variable behind [`Self::reports`].
@@ -44,6 +48,7 @@ impl Aids {
         Ok(Self {
             explain: is_on(Self::EXPLAIN),
             check: is_on(Self::CHECK),
+            pcap: value(Self::PCAP).map(PathBuf::from),
             trace: value(Self::TRACE).map(PathBuf::from),
             faults: faults.map_err(|error| Error::Invalid(format!("{}: {error}", Self::FAULTS)))?,
             reports: value(Self::REPORTS).map(PathBuf::from),

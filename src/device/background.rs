@@ -34,6 +34,7 @@ pub enum Source {
     Caller { index: u32 },
     Waker { engine: u8 },
     Timer { engine: u8 },
+    Wire { engine: u8 },
     Outbound { engine: u8, index: u32 },
     Inbound { engine: u8, index: u32 },
 }
@@ -47,7 +48,8 @@ impl Source {
             Self::Timer { engine } => (3, engine, 0),
             Self::Outbound { engine, index } => (4, engine, index),
             Self::Inbound { engine, index } => (5, engine, index),
-            Self::Faults => (6, 0, 0),
+            Self::Wire { engine } => (6, engine, 0),
+            Self::Faults => (7, 0, 0),
         };
         kind << 40 | u64::from(engine) << 32 | u64::from(index)
     }
@@ -61,17 +63,29 @@ impl Source {
             3 => Self::Timer { engine },
             4 => Self::Outbound { engine, index },
             5 => Self::Inbound { engine, index },
+            6 => Self::Wire { engine },
             _ => Self::Faults,
         }
     }
 
+    fn event(self) -> EpollEvent {
+        let how = match self {
+            // A caller that cannot be accepted, for want of a descriptor, must not make us spin.
+            Self::Listener => EpollFlags::EPOLLET,
+            Self::Wire { .. } => EpollFlags::EPOLLONESHOT,
+            _ => EpollFlags::empty(),
+        };
+        EpollEvent::new(EpollFlags::EPOLLIN | how, self.encode())
+    }
+
     pub fn register(self, descriptor: impl AsFd, common: &Common) -> io::Result<()> {
-        // A caller that cannot be accepted, for want of a descriptor, must not make us spin.
-        let edge =
-            if matches!(self, Self::Listener) { EpollFlags::EPOLLET } else { EpollFlags::empty() };
-        Ok(common
-            .epoll
-            .add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN | edge, self.encode()))?)
+        Ok(common.epoll.add(descriptor, self.event())?)
+    }
+
+    /// Asks for one more event from a source that gives one at a time.
+    pub fn rearm(self, descriptor: impl AsFd, common: &Common) {
+        // It fails only if the program has closed our descriptors.
+        let _ = common.epoll.modify(descriptor, &mut self.event());
     }
 
     /// Closing is not enough: a child between `vfork` and `exec` may hold the descriptor too.
@@ -97,7 +111,9 @@ impl RunningNic {
         let stopping = Arc::new(AtomicBool::new(false));
         let background = Background::new(nic.clone(), stopping.clone())
             .in_order_to("watch the device's descriptors")?;
-        let thread = Some(threads::spawn("bnxt-re", || background.run())?);
+        let is_virtual = nic.common.host.as_ref().is_some_and(|host| host.virtual_time().is_some());
+        let thread =
+            (!is_virtual).then(|| threads::spawn("bnxt-re", || background.run())).transpose()?;
         Ok(Self { nic, stopping, thread })
     }
 }
@@ -246,14 +262,21 @@ impl Background {
                 } else if wake.has(Wake::REQUEST) && !watch.holds(Role::Responder)
                     || wake.has(Wake::ANSWER) && !watch.holds(Role::Requester)
                 {
-                    let beats = cell(engine).heartbeat.load(Relaxed);
-                    if beats != self.beats_at_start[usize::from(engine)] {
-                        cell(engine).engine.lock().run_ahead_of_program();
-                    }
-                    self.start(engine.into());
+                    self.step_in(engine.into());
                 }
             }
+            // With a lease, the program's polls take the packets, and its end asks for them again.
+            Source::Wire { engine } if cell(engine).watch.holds_any() => {}
+            Source::Wire { engine } => self.step_in(engine.into()),
         }
+    }
+
+    fn step_in(&mut self, engine: usize) {
+        let cell = &self.nic.cells[engine];
+        if cell.heartbeat.load(Relaxed) != self.beats_at_start[engine] {
+            cell.engine.lock().run_ahead_of_program();
+        }
+        self.start(engine);
     }
 
     fn accept(&mut self) {

@@ -7,10 +7,11 @@ use super::explain::Journal;
 use super::faults::Injector;
 use super::keys::Keys;
 use super::observer::Observer;
-use super::port::MAX_CQ;
+use super::port::{GidEntry, MAX_CQ};
 use super::trace::Recorder;
 use crate::control::{AsyncEvent, Cause, CqId, EventQueue, Identity, OsContext, QpNum, Result};
 use crate::link::Member;
+use crate::link::roce::{Capture, Host};
 use crate::memory::sync::{Mutex, lock};
 use crate::memory::{Barrier, Mirrored};
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
@@ -63,6 +64,9 @@ pub struct Common {
     pub barrier: Barrier,
     pub identity: Identity,
     pub aids: Aids,
+    pub host: Option<Arc<dyn Host>>,
+    pub gids: [GidEntry; 4],
+    pub capture: Option<Capture>,
     pub observers: Vec<Arc<dyn Observer>>,
     pub checker: Option<Arc<Checker>>,
     pub injector: Injector,
@@ -73,7 +77,12 @@ pub struct Common {
 impl Common {
     pub const STOPPED: u32 = 1 << 31;
 
-    pub fn new(member: Member, identity: Identity, aids: Aids) -> Result<Self> {
+    pub fn new(
+        member: Member,
+        identity: Identity,
+        aids: Aids,
+        host: Option<Arc<dyn Host>>,
+    ) -> Result<Self> {
         let checker = aids.check.then(|| Checker::start(identity, aids.reports.as_deref()));
         let mut observers: Vec<_> = checker.iter().map(|checker| checker.clone() as _).collect();
         let barrier = Barrier::new();
@@ -93,6 +102,9 @@ impl Common {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).in_order_to("make an epoll set")?,
             barrier,
             identity,
+            capture: aids.pcap.as_deref().map(Capture::join).transpose()?,
+            gids: GidEntry::table(host.as_ref().map(|host| host.address())),
+            host,
             aids,
             observers,
             checker,
@@ -123,6 +135,11 @@ impl Common {
     #[inline(always)]
     pub fn cq_engines(&self, cq: CqId) -> &AtomicU32 {
         &self.cq_engines[cq.0 as usize % MAX_CQ]
+    }
+
+    /// Whether requests to QPs of this fabric travel as packets too.
+    pub fn wants_packets(&self) -> bool {
+        self.capture.is_some() || self.injector.harms_packets()
     }
 
     pub fn keys(&self) -> RwLockReadGuard<'_, Keys> {

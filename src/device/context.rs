@@ -20,6 +20,8 @@ pub enum Deferred {
     Terminate(usize),
     /// This CQ has overrun, so its QPs must stop.
     Overrun(CqId),
+    /// There are packets to send.
+    Flush,
 }
 
 pub struct Context {
@@ -44,7 +46,7 @@ impl Context {
             cqs: Placements::default(),
             srqs: Placements::default(),
             keys: KeyCache::new(common.clone()),
-            timers: Timers::new()?,
+            timers: Timers::new(common.host.clone())?,
             counters: Mirrored::zeroed().in_order_to("map the counters")?,
             deferred: Vec::new(),
             staged: Vec::new(),

@@ -7,18 +7,21 @@ use super::qp::Qp;
 use super::requester::Stop;
 use super::responder::{Verdict, refuse};
 use super::retries::Reply;
+use super::wire::Way;
 use crate::control::{AhId, Cause, Key, Mtu, PdId, QpNum, Refusal, Transport, WqeFault};
+use crate::link::roce::{Envelope, Header, Operation};
 use crate::link::{Fragment, Tag};
 use crate::memory::Span;
 use crate::memory::sync::lock;
 use bnxt_re_hw::{
     Cqe, CqeType, NetworkType, ReceiveFlags, ReceiveStatus, UdCqe, UdHeader, WqeFlags, WqeType,
 };
-use etherparse::{IpDscp, IpEcn, IpNumber, Ipv4Header, Ipv6FlowLabel, Ipv6Header};
+use etherparse::{IpNumber, Ipv6Header};
 use std::time::Duration;
 
 /// Bytes at the start of every UD receive, for the network header.
 pub const HEADER_BYTES: u32 = 40;
+const BTH_DETH_AND_ICRC: u32 = 12 + 8 + 4;
 const MAX_PAYLOAD: u32 = Mtu::B4096.bytes();
 /// A Q_Key with this bit stands for the sender's own.
 const OWN_QKEY: u32 = 1 << 31;
@@ -32,48 +35,21 @@ pub struct AddressHandle {
     pub destination: Destination,
 }
 
-/// The header that a datagram would have come under. An IPv4 one fills only the second half.
-fn network_header(
-    to: &Destination,
-    payload: u32,
-    has_immediate: bool,
+/// The header that a packet of `size` bytes comes under. An IPv4 one fills only the second half.
+pub fn network_header(
+    envelope: &Envelope,
+    network: NetworkType,
+    size: usize,
 ) -> [u8; HEADER_BYTES as usize] {
-    const UDP: u16 = 8;
-    const BTH_DETH_AND_ICRC: u16 = 12 + 8 + 4;
+    const UDP_BYTES: usize = 8;
     const IB_TRANSPORT: IpNumber = IpNumber(0x1b);
-    let (path, network) = (to.path, to.source.network());
-    let transport =
-        payload.next_multiple_of(4) as u16 + BTH_DETH_AND_ICRC + 4 * u16::from(has_immediate);
-    let mut bytes = [0; HEADER_BYTES as usize];
-    match (network, to.source.gid.to_ipv4_mapped(), path.gid.to_ipv4_mapped()) {
-        (NetworkType::IPV4, Some(source), Some(destination)) => {
-            let mut header = Ipv4Header {
-                dscp: IpDscp::try_new(path.traffic_class >> 2).unwrap_or_default(),
-                ecn: IpEcn::try_new(path.traffic_class & 3).unwrap_or_default(),
-                total_len: Ipv4Header::MIN_LEN_U16 + UDP + transport,
-                time_to_live: path.hop_limit,
-                protocol: IpNumber::UDP,
-                source: source.octets(),
-                destination: destination.octets(),
-                ..Ipv4Header::default()
-            };
-            header.header_checksum = header.calc_header_checksum();
-            bytes[20..].copy_from_slice(&header.to_bytes());
-        }
-        _ => {
-            let is_v1 = network == NetworkType::ROCE_V1;
-            let header = Ipv6Header {
-                traffic_class: path.traffic_class,
-                flow_label: Ipv6FlowLabel::try_new(path.flow_label).unwrap_or_default(),
-                payload_length: if is_v1 { transport } else { UDP + transport },
-                next_header: if is_v1 { IB_TRANSPORT } else { IpNumber::UDP },
-                hop_limit: path.hop_limit,
-                source: to.source.gid.octets(),
-                destination: path.gid.octets(),
-            };
-            bytes = header.to_bytes();
-        }
+    if network == NetworkType::ROCE_V1 {
+        return Ipv6Header { next_header: IB_TRANSPORT, ..envelope.ipv6_header(size as u16) }
+            .to_bytes();
     }
+    let (headers, mut bytes) = (envelope.headers(size, false), [0; HEADER_BYTES as usize]);
+    let header = &headers[..headers.len() - UDP_BYTES];
+    bytes[HEADER_BYTES as usize - header.len()..].copy_from_slice(header);
     bytes
 }
 
@@ -108,7 +84,9 @@ impl Qp {
         else {
             return Err(self.sq.malformed(WqeFault::AddressHandle(id)).into());
         };
-        let bytes = HEADER_BYTES + length;
+        let (bytes, way) = (HEADER_BYTES + length, Way::new(&destination, self.number));
+        let qkey = Some(header.qkey.get()).filter(|qkey| qkey & OWN_QKEY == 0);
+        let key = Key(qkey.or(self.attributes.qkey).unwrap_or(0));
         let route = match destination.is_local {
             true => lanes.route(to, &cx.common),
             false => Err(Refusal::NoRoute(destination.path.gid)),
@@ -121,6 +99,17 @@ impl Qp {
             false => Ok(index),
         });
         let dropped = match route.map(|index| (index, &mut lanes.outbound[index as usize])) {
+            _ if way.is_remote || route.is_ok() && cx.common.wants_packets() => {
+                let packet = Header {
+                    solicited: flags.contains(WqeFlags::SOLICITED),
+                    immediate: header.immediate.get(),
+                    from: self.number,
+                    key,
+                    ..Header::only(Operation::Datagram(kind), to, self.sq.next.route.psn())
+                };
+                self.post_gathered((way, &packet, length as usize), lanes, cx)?;
+                None
+            }
             Err(refusal) => Some(refusal),
             Ok((index, lane)) => match lane.ring.reserve(bytes) {
                 None if lane.stuck_at == Some(lane.ring.taken()) => Some(Refusal::Congested),
@@ -128,14 +117,12 @@ impl Qp {
                 Some(payload) => {
                     let (front, data) = payload.split(HEADER_BYTES as usize);
                     self.gather(&wqe, 0, data, cx)?;
-                    front.copy_from_slice(&network_header(
-                        &destination,
-                        length,
-                        kind == WqeType::SEND_WITH_IMM,
-                    ));
+                    let has_immediate = u32::from(kind == WqeType::SEND_WITH_IMM);
+                    let size = BTH_DETH_AND_ICRC + length.next_multiple_of(4) + 4 * has_immediate;
+                    let network = destination.source.network();
+                    front.copy_from_slice(&network_header(&way.envelope, network, size as usize));
                     let tag =
                         Tag::new().with_length(bytes as u16).with_kind(kind).with_datagram(true);
-                    let qkey = header.qkey.get();
                     let fragment = Fragment {
                         // Answers matter only when their room is needed.
                         tag: tag
@@ -143,21 +130,21 @@ impl Qp {
                             .with_quiet(!lane.ring.is_half_full()),
                         route: self.sq.next.route.with_to(to.0),
                         immediate: header.immediate.get(),
-                        key: Key(if qkey & OWN_QKEY == 0 {
-                            qkey
-                        } else {
-                            self.attributes.qkey.unwrap_or(0)
-                        }),
-                        address: destination.source.network().0.into(),
+                        key,
                         remaining: bytes,
+                        ..Fragment::default()
                     };
-                    lane.ring.send(&fragment, Note::default());
+                    lane.ring.send(&fragment.sent_by(self.number, network), Note::default());
                     lane.announce();
                     None
                 }
             },
         };
         if let Some(refusal) = dropped {
+            let wqe = self
+                .sq
+                .wqe_at(self.sq.next.wqe.slot())
+                .map_err(|fault| self.sq.malformed(fault))?;
             // Its keys are checked as if it had left.
             self.gather(
                 &wqe,
@@ -213,7 +200,7 @@ impl Qp {
         }
         self.take_receive(cx)?;
         self.fill_receive(0, payload, length, cx)?;
-        let (from, kind) = (fragment.route.from(), fragment.tag.kind());
+        let ((QpNum(from), network), kind) = (fragment.sender(), fragment.tag.kind());
         let body = UdCqe {
             length: (length as u16).into(),
             immediate: fragment.immediate.into(),
@@ -221,7 +208,6 @@ impl Qp {
             source_qp_low: (from as u16).into(),
             ..UdCqe::default()
         };
-        let network = NetworkType(fragment.address as u8 & 3);
         let flags = ReceiveFlags::new()
             .with_immediate(kind == WqeType::SEND_WITH_IMM)
             .with_network(network);
@@ -236,7 +222,7 @@ impl Qp {
     /// Takes the consequences of having refused a datagram. Only a bad receive stops the QP.
     #[cold]
     pub fn on_datagram_refused(&mut self, fragment: Fragment, refusal: Refusal, cx: &mut Context) {
-        let (from, to) = (QpNum(fragment.route.from()), self.number);
+        let (from, to) = (fragment.sender().0, self.number);
         if refusal.is_about_length() {
             cx.counters.datagrams_dropped += 1;
             if self.receive_failures.len() == UNREAD_FAILURES_KEPT {

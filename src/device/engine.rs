@@ -9,6 +9,7 @@ use super::lanes::{Lanes, Note};
 use super::lease::{Leases, Role, Wake, Watch};
 use super::qp::Qp;
 use super::responder::refuse;
+use super::wire::{Flight, Outbox};
 use crate::control::{QpNum, QpState, Refusal, Result, Transport};
 use crate::link::{Fragment, Presence, Tag};
 use bnxt_re_hw::{Doorbell, WqeType};
@@ -142,6 +143,10 @@ impl Engine {
             }
         }
         self.was_idle = !served;
+        if self.lanes.wire.is_some() {
+            let (answers, requests) = self.poll_wire();
+            return (collected | answers, served | requests);
+        }
         (collected, served)
     }
 
@@ -224,11 +229,15 @@ impl Engine {
 
     #[inline(never)]
     fn serve_fully(&mut self, index: usize) {
+        if self.lanes.inbound[index].ring.glance().0.is_packet() {
+            return self.serve_packet_lane(index);
+        }
         let (lane, cx) = (&mut self.lanes.inbound[index], &mut self.cx);
         let (mut spent, mut quiet, mut since_read) = (0, true, 0);
         let from = cx.is_watched.then(|| lane.channel.peer()).flatten();
         while spent < BATCH
             && let Some((fragment, payload)) = lane.ring.peek()
+            && !fragment.tag.is_packet()
         {
             let tag = fragment.tag;
             let home = cx.common.home(fragment.route.to()).filter(|home| home.engine == self.index);
@@ -239,8 +248,10 @@ impl Engine {
                         catch_up(&mut lane.issued, &lane.issuer, qp);
                     }
                     match cx.is_watched {
-                        true => qp.respond_watched(&fragment, payload, &lane.ring, from, cx),
-                        false => qp.respond(&fragment, payload, &lane.ring, cx),
+                        true => {
+                            qp.respond_watched(&fragment, payload, lane.ring.operands(), from, cx)
+                        }
+                        false => qp.respond(&fragment, payload, lane.ring.operands(), cx),
                     }
                 }
                 // A fragment whose payload lies outside the lane is addressed to nobody.
@@ -304,6 +315,7 @@ impl Engine {
         while !self.cx.deferred.is_empty() {
             for work in std::mem::take(&mut self.cx.deferred) {
                 match work {
+                    Deferred::Flush => self.flush_packets(),
                     Deferred::Terminate(slot) => {
                         self.revoke_grants_of(slot);
                         self.qps[slot].terminate(&mut self.cx);
@@ -325,10 +337,20 @@ impl Engine {
 
     /// Resends for the QPs whose waits are over at `now`.
     pub fn run_timers(&mut self, now: Instant) {
+        // An answer that is waiting has come in time.
+        if self.lanes.wire.is_some() {
+            self.run();
+        }
+        self.sound_alarms(now);
+    }
+
+    pub fn sound_alarms(&mut self, now: Instant) {
         for alarm in self.cx.timers.take_due(now) {
             match alarm.find(&mut self.qps) {
                 Some(qp) => qp.on_alarm(&mut self.lanes, &mut self.cx),
                 None if alarm == Context::RELEASE => self.cx.release_held(),
+                None if alarm == Outbox::ALARM => self.lanes.release_overtaken(&mut self.cx),
+                None if alarm.qp() & Flight::ALARM != 0 => self.on_flight_alarm(alarm),
                 None => self.on_hold_alarm(alarm),
             }
         }
@@ -360,6 +382,9 @@ impl Engine {
             .flat_map(|role| self.lanes.presences(role))
             .fold(false, |heavy, word| heavy | word.retire());
         Presence::settle(self.cx.common.barrier, heavy);
+        if !self.lanes.watch.holds_any() {
+            self.await_packets();
+        }
         self.run()
     }
 

@@ -6,6 +6,7 @@ use super::direct::Issued;
 use super::lease::{Role, Wake, Watch};
 use super::qp::Qp;
 use super::requester::Cursor;
+use super::wire::Wire;
 use crate::control::{QpNum, Refusal};
 use crate::link::{
     BLOCK_SIZE, Channel, GrantIssuer, Lane, Message, Place, Presence, RequestRing, ServingRing,
@@ -118,6 +119,7 @@ pub struct Lanes {
     pub siblings: u32,
     engine: u8,
     pub watch: Arc<Watch>,
+    pub wire: Option<Box<Wire>>,
 }
 
 impl Lanes {
@@ -131,6 +133,7 @@ impl Lanes {
             siblings: 0,
             engine,
             watch,
+            wire: None,
         }
     }
 

@@ -44,6 +44,7 @@ mod threads;
 mod timers;
 mod trace;
 mod upkeep;
+mod wire;
 mod wqe;
 
 pub use aids::Aids;

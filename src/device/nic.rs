@@ -6,11 +6,13 @@ use super::engine::Engine;
 use super::lease::Watch;
 use super::objects::Objects;
 use super::observer::Receiver;
+use super::port::GidEntry;
 use super::responder::Source;
 use crate::control::{
     AsyncEvent, Counters, CqId, DoorbellPage, Error, EventQueue, Identity, OsContext, Progress,
     Result, SrqId,
 };
+use crate::link::roce::Host;
 use crate::link::{Fabric, Member};
 use crate::memory::sync::{Mutex, MutexGuard, lock};
 use crate::memory::{BiasedGuard, BiasedLock, DoorbellRegister, Lineage};
@@ -37,12 +39,14 @@ pub struct NicConfig {
     pub identity: Identity,
     /// What it does to help with debugging.
     pub aids: Aids,
+    /// Its address on a network, if it has one.
+    pub host: Option<Arc<dyn Host>>,
 }
 
 impl NicConfig {
     /// This process's first device, with no aids.
     pub fn plain(fabric: Fabric, profile: Profile) -> Self {
-        Self { fabric, profile, identity: Identity::here(0), aids: Aids::default() }
+        Self { fabric, profile, identity: Identity::here(0), aids: Aids::default(), host: None }
     }
 }
 
@@ -98,8 +102,10 @@ pub struct Nic {
 }
 
 impl Nic {
-    pub(super) fn new(NicConfig { fabric, profile, identity, aids }: NicConfig) -> Result<Self> {
-        let common = Arc::new(Common::new(Member::join(fabric)?, identity, aids)?);
+    pub(super) fn new(
+        NicConfig { fabric, profile, identity, aids, host }: NicConfig,
+    ) -> Result<Self> {
+        let common = Arc::new(Common::new(Member::join(fabric)?, identity, aids, host)?);
         // Threads may be pinned one to a core, so this thread's own affinity says too little.
         let cores = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN).ok().flatten();
         let engines = (cores.unwrap_or(1) as usize).clamp(1, MAX_ENGINES);
@@ -137,6 +143,11 @@ impl Nic {
     /// The name that verbs gives it.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The addresses of its port.
+    pub fn gids(&self) -> &[GidEntry] {
+        &self.common.gids
     }
 
     /// The fabric that it is on.

@@ -11,7 +11,8 @@ use super::wqe::Wqe;
 use crate::control::{
     AhId, CqId, Identity, Key, PdId, QpNum, QpSpec, Refusal, SrqId, Transport, WqeFault,
 };
-use crate::link::{Fragment, ServingRing};
+use crate::link::Fragment;
+use crate::memory::sync::AtomicU64;
 use crate::memory::{QueueRegisters, Span};
 use bnxt_re_hw::{Cqe, Doorbell, Psn, ReceiveHeader, Sge};
 use std::fmt;
@@ -162,13 +163,13 @@ impl Qp {
         &mut self,
         fragment: &Fragment,
         payload: Span<'_>,
-        ring: &ServingRing,
+        operands: &[AtomicU64; 2],
         from: Option<Identity>,
         cx: &mut Context,
     ) -> Verdict {
         cx.common.observe(|observer| observer.arriving(self, fragment));
         let open = self.obstruct(*fragment, from, cx);
-        let verdict = open.and_then(|()| self.respond(fragment, payload, ring, cx));
+        let verdict = open.and_then(|()| self.respond(fragment, payload, operands, cx));
         let refusal = verdict.as_ref().err().map(|refusal| &**refusal);
         cx.common.observe(|observer| observer.answered(self, fragment, payload, refusal));
         verdict

@@ -1,5 +1,6 @@
 //! The port: its addresses, and the device's limits.
 
+use super::common::Common;
 use crate::control::{Error, Gid, Path, Result, within};
 use bnxt_re_hw::{MAX_CQE, MAX_MESSAGE, MAX_SRQ_SGE, MAX_SRQ_WR, NetworkType, Profile};
 use std::net::Ipv4Addr;
@@ -102,6 +103,12 @@ impl GidEntry {
         Self { gid: Self::LOOPBACK, kind: GidType::RoceV2 },
     ];
 
+    /// The table of a device that may have an address. That takes the place of loopback.
+    pub fn table(address: Option<Gid>) -> [Self; 4] {
+        let own = |gid| address.filter(|_| gid == Self::LOOPBACK).unwrap_or(gid);
+        Self::TABLE.map(|entry| Self { gid: own(entry.gid), ..entry })
+    }
+
     pub(super) fn network(self) -> NetworkType {
         match (self.kind, self.gid.to_ipv4_mapped()) {
             (GidType::RoceV1, _) => NetworkType::ROCE_V1,
@@ -116,17 +123,18 @@ impl GidEntry {
 pub struct Destination {
     pub path: Path,
     pub source: GidEntry,
-    /// Whether it leads to this host. Nothing else can be reached.
+    /// Whether it leads to this fabric, or across the network. It may lead nowhere.
     pub is_local: bool,
+    pub is_remote: bool,
 }
 
 impl Destination {
-    pub fn resolve(path: Path) -> Result<Self> {
+    pub fn resolve(path: Path, common: &Common) -> Result<Self> {
         within("the source GID's index", path.source_index, GidEntry::TABLE.len() as u8 - 1)?;
         // The header has room for 20 bits, and UCX sets all 32.
         let path = Path { flow_label: path.flow_label & 0xf_ffff, ..path };
         within("the service level", path.service_level, 15_u8)?;
-        let (gid, source) = (path.gid, GidEntry::TABLE[usize::from(path.source_index)]);
+        let (gid, source) = (path.gid, common.gids[usize::from(path.source_index)]);
         if gid.is_unspecified() {
             return Err(Error::Invalid(format!("the destination GID is zero{GID_ADVICE}")));
         }
@@ -139,7 +147,14 @@ impl Destination {
                 path.source_index, source.gid
             )));
         }
-        Ok(Self { path, source, is_local: is_this_host(gid) })
+        let Some(host) = &common.host else {
+            return Ok(Self { path, source, is_local: is_this_host(gid), is_remote: false });
+        };
+        let (own, is_v4) = (host.address(), |gid: Gid| gid.to_ipv4_mapped().is_some());
+        let is_local = [own, GidEntry::LINK_LOCAL].contains(&gid) || host.is_neighbour(gid);
+        let is_remote = !is_local && source.kind == GidType::RoceV2 && is_v4(gid) == is_v4(own);
+        let source = if is_remote { GidEntry { gid: own, ..source } } else { source };
+        Ok(Self { path, source, is_local, is_remote })
     }
 }
 

@@ -120,9 +120,12 @@ impl Qp {
         if matches!(from, QpState::Rtr | QpState::Sqe) {
             self.meddling.iter_mut().for_each(|meddling| meddling.restart());
         }
-        // A peer's number that is too large for any QP here must not pass for a smaller one.
-        let (own, peer) =
-            (self.number.0, Some(self.peer().0).filter(|&peer| peer < 1 << 20).unwrap_or(0));
+        // A peer on another host, or with a number too large for this one, is no QP here.
+        let is_remote = self.destination.is_some_and(|destination| destination.is_remote);
+        let (own, peer) = (
+            self.number.0,
+            Some(self.peer().0).filter(|&peer| peer < 1 << 20 && !is_remote).unwrap_or(0),
+        );
         let psn = |given: Option<u32>, current: Psn| given.map_or(current, Psn::from_bits);
         let (sent, expected) = (self.sq.next.route, self.rq.expected);
         self.sq.next.route =

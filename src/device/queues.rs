@@ -235,7 +235,8 @@ impl Control for Nic {
 
     fn modify_qp(&self, qp: QpNum, change: &QpAttributes) -> Result<()> {
         self.control_on(Call::ModifyQp, Some(qp.into()), || {
-            let destination = change.path.map(Destination::resolve).transpose()?;
+            let destination =
+                change.path.map(|path| Destination::resolve(path, &self.common)).transpose()?;
             self.with_qp(qp, |engine, slot| engine.modify_qp(slot, change, destination))?
         })
     }

@@ -5,6 +5,7 @@ use super::direct::Grant;
 use super::lanes::{Lanes, Note, Outbound, Sender};
 use super::qp::Qp;
 use super::scatter::{self, Direction, ListFault};
+use super::wire::Flight;
 use super::wqe::Wqe;
 use crate::control::{
     AsyncEvent, Cause, Error, Key, QpAttributes, QpState, Refusal, Result, Transport, WqeFault,
@@ -84,7 +85,7 @@ pub struct Requester {
     pub in_flight: u32,
     /// Reads and atomics among them, and how many there may be.
     pub fetches: u8,
-    max_fetches: u8,
+    pub max_fetches: u8,
     /// Resends since the last success: to a silent peer, and to one that was not ready.
     pub retries: [u8; 2],
     /// Why the peer was silent, while the timeout for that runs.
@@ -94,6 +95,8 @@ pub struct Requester {
     pub mtu_shift: u8,
     /// The lane to the peer; for UD, the one last waited for.
     pub lane: Option<u32>,
+    /// What it has in place of a lane, if it sends packets.
+    pub flight: Option<Box<Flight>>,
     /// Whether it is in that lane's queue.
     pub waiting: bool,
     /// For UD, a full lane that a timer is watching, and its count of answers then.
@@ -144,6 +147,7 @@ impl Requester {
             tag: Tag::new(),
             mtu_shift: 0,
             lane: None,
+            flight: None,
             waiting: false,
             watched_lane: None,
             grants: Vec::new(),
@@ -179,6 +183,7 @@ impl Requester {
     pub fn disown(&mut self, cx: &mut Context) {
         (self.open, self.express, self.waiting, self.in_flight, self.fetches) = Default::default();
         self.sender.set_attempt(cx.next_attempt());
+        self.flight.iter_mut().for_each(|flight| flight.clear());
     }
 
     /// As [`Self::disown`], for good.
@@ -230,6 +235,17 @@ impl Requester {
     pub fn pass(&mut self, end: u32) {
         self.next.wqe =
             Position::new().with_slot(end).with_index(self.index_after(self.next.wqe.index()));
+    }
+
+    /// Moves the cursor past bytes that have been sent, of the WQE that ends at slot `end`.
+    #[inline(always)]
+    fn advance(&mut self, bytes: u32, last: bool, end: u32) {
+        if last {
+            self.next.offset = 0;
+            self.pass(end);
+        } else {
+            self.next.offset += bytes;
+        }
     }
 
     #[inline(always)]
@@ -376,7 +392,12 @@ impl Qp {
             return Err(Cause::TooLong { length, limit: MAX_MESSAGE }.into());
         }
         let Some(lane) = self.sq.lane.and_then(|lane| lanes.outbound.get_mut(lane as usize)) else {
-            return self.connect(lanes, cx);
+            if self.sq.flight.is_none() {
+                return self.connect(lanes, cx);
+            }
+            let bytes = self.send_packet(wqe.header, length - at.offset, lanes, cx)?;
+            self.sq.advance(bytes, at.offset + bytes == length, end);
+            return Ok(());
         };
 
         let remaining = length - at.offset;
@@ -405,12 +426,7 @@ impl Qp {
         self.sq.detours = detours_left;
         self.emit(lane, &fragment, at, Psn::packets(bytes, self.sq.mtu_shift));
         lane.announce();
-        if last {
-            self.sq.next.offset = 0;
-            self.sq.pass(end);
-        } else {
-            self.sq.next.offset += bytes;
-        }
+        self.sq.advance(bytes, last, end);
         Ok(())
     }
 
@@ -494,10 +510,16 @@ impl Qp {
             }
             self.sq.fetches = self.sq.fetches.saturating_sub(tag.last().into());
         }
-        self.sq.in_flight -= answer.count;
+        self.on_accepted(tag, at, answer.count, cx);
+    }
+
+    /// The responder has taken this many fragments that are alike, the last of them from `at`.
+    #[inline(always)]
+    pub fn on_accepted(&mut self, tag: Tag, at: Cursor, fragments: u32, cx: &mut Context) {
+        self.sq.in_flight -= fragments;
         self.sq.retries = [0; 2];
-        let bytes = answer.count * u32::from(tag.length());
-        count(&mut cx.counters.requested, tag.kind(), bytes, answer.count * u32::from(tag.last()));
+        let bytes = fragments * u32::from(tag.length());
+        count(&mut cx.counters.requested, tag.kind(), bytes, fragments * u32::from(tag.last()));
         if tag.last() {
             self.finish_before(self.sq.index_after(at.wqe.index()), tag.signalled(), cx);
         }
@@ -507,7 +529,7 @@ impl Qp {
     }
 
     #[inline(never)]
-    fn land_answer(
+    pub fn land_answer(
         &self,
         at: Cursor,
         fetched: Span<'_>,

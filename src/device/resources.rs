@@ -180,7 +180,7 @@ impl Nic {
     /// Makes an address handle.
     pub fn create_ah(&self, pd: PdId, path: Path) -> Result<AhId> {
         self.control(Call::CreateAh, || {
-            let destination = Destination::resolve(path)?;
+            let destination = Destination::resolve(path, &self.common)?;
             let mut objects = self.objects()?;
             objects.pds.get(pd.0)?;
             let mut handles = lock(&self.common.address_handles);

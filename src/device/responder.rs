@@ -6,11 +6,13 @@ use super::qp::Qp;
 use super::receives::{Receive, ReceiveReader};
 use super::retries::Reply;
 use super::scatter::{self, Direction, ListFault};
+use super::wire::Arrivals;
 use crate::control::{
-    Access, AsyncEvent, Cause, Key, Mtu, PdId, QpAttributes, QpNum, QpState, ReceiveSource,
-    Refusal, Result, SrqId, Transport,
+    Access, AsyncEvent, Cause, Key, Mtu, PdId, QpAttributes, QpState, ReceiveSource, Refusal,
+    Result, SrqId, Transport,
 };
-use crate::link::{Fragment, Route, ServingRing};
+use crate::link::{Fragment, Route};
+use crate::memory::sync::AtomicU64;
 use crate::memory::{Atomic, Span};
 use bnxt_re_hw::{
     Cqe, CqeControl, CqeType, MAX_MESSAGE, Psn, RcCqe, ReceiveFlags, ReceiveStatus,
@@ -46,13 +48,14 @@ pub struct Responder {
     pub takes_fetches: bool,
     pub mtu: Mtu,
     /// The type of the message that is part done.
-    within: Option<WqeType>,
+    pub within: Option<WqeType>,
     /// Bytes of that message so far.
     offset: u32,
     pub source: Source,
     /// Whether `receive` has been taken and not yet completed.
     holds_receive: bool,
     receive: Receive,
+    pub arrivals: Option<Box<Arrivals>>,
 }
 
 impl Responder {
@@ -74,12 +77,14 @@ impl Responder {
             },
             holds_receive: false,
             receive: Receive::default(),
+            arrivals: None,
         })
     }
 
     pub fn reset(&mut self) {
         (self.expected, self.established, self.within, self.offset, self.holds_receive) =
             Default::default();
+        self.arrivals = None;
         if let Source::Own(reader) = &mut self.source {
             reader.reset();
         }
@@ -152,7 +157,7 @@ impl Qp {
         &mut self,
         fragment: &Fragment,
         payload: Span<'_>,
-        ring: &ServingRing,
+        operands: &[AtomicU64; 2],
         cx: &mut Context,
     ) -> Verdict {
         let (tag, kind, bytes) =
@@ -173,7 +178,7 @@ impl Qp {
         if kind.is_send() {
             self.accept_send(fragment, payload, cx)?;
         } else {
-            self.accept_one_sided(fragment, payload, ring, cx)?;
+            self.accept_one_sided(fragment, payload, operands, cx)?;
         }
         (self.rq.within, self.rq.offset) =
             if tag.last() { (None, 0) } else { (Some(kind), self.rq.offset + bytes) };
@@ -200,7 +205,7 @@ impl Qp {
         cx: &mut Context,
     ) -> Verdict {
         self.check_open(Transport::Rc)?;
-        if route.from() != self.peer().0 {
+        if route.from() != self.rq.expected.from() {
             return refuse(Refusal::OtherPeer(self.peer()));
         }
         if tag.after_direct() {
@@ -289,11 +294,11 @@ impl Qp {
     }
 
     #[inline(always)]
-    fn accept_one_sided(
+    pub fn accept_one_sided(
         &mut self,
         fragment: &Fragment,
         payload: Span<'_>,
-        ring: &ServingRing,
+        operands: &[AtomicU64; 2],
         cx: &mut Context,
     ) -> Verdict {
         let &Fragment { tag, key, address, remaining, .. } = fragment;
@@ -331,7 +336,7 @@ impl Qp {
                 } else if kind == WqeType::RDMA_READ {
                     payload.try_copy_from(memory)
                 } else {
-                    let [operand, compare] = ring.operands();
+                    let [operand, compare] = operands;
                     let before =
                         memory.apply(atomic(kind, operand.load(Relaxed), compare.load(Relaxed)))?;
                     before.map(|before| operand.store(before, Relaxed))
@@ -400,7 +405,8 @@ impl Qp {
         if self.check_open(self.transport).is_err() {
             return;
         }
-        let (peer, request) = (QpNum(fragment.route.from()), fragment.tag.kind());
+        let (peer, request) =
+            (self.attributes.dest_qp.unwrap_or(fragment.sender().0), fragment.tag.kind());
         let cause = self.record_failure(Cause::RefusedRequest { peer, request, refusal }, cx);
         self.stop(cause.clone(), cx);
         if self.rq.holds_receive {

@@ -37,11 +37,15 @@ impl From<&Refusal> for Reply {
             | Psn { .. }
             | PortDown { .. }
             | Partitioned(_)
+            | Unanswered(_)
+            | Lost
             | QKey { .. } => Self::Silence,
-            Injected { status, .. } => Self::Fatal(match RequesterStatus(status) {
-                RequesterStatus::OK => RequesterStatus::BAD_RESPONSE,
-                status => status,
-            }),
+            Injected { status, .. } | Nak { status } => {
+                Self::Fatal(match RequesterStatus(status) {
+                    RequesterStatus::OK => RequesterStatus::BAD_RESPONSE,
+                    status => status,
+                })
+            }
             Key(_) | QpAccess(_) | Invalidate(_) => Self::Fatal(RequesterStatus::REMOTE_ACCESS),
             Mtu { .. } | Malformed | NoReadDepth | Misaligned { .. } | ReceiveTooShort { .. } => {
                 Self::Fatal(RequesterStatus::REMOTE_INVALID_REQUEST)
@@ -180,6 +184,10 @@ impl Qp {
     #[cold]
     pub fn connect(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
         let lane = match self.destination {
+            Some(to) if to.is_remote || to.is_local && cx.common.wants_packets() => {
+                self.take_off(&to, lanes, cx);
+                return Ok(());
+            }
             Some(destination) if !destination.is_local => {
                 Err(Refusal::NoRoute(destination.path.gid))
             }

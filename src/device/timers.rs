@@ -2,10 +2,12 @@
 
 use super::lanes::Sender;
 use crate::control::{OsContext, Result};
+use crate::link::roce::Host;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// An engine's are each for one attempt of a QP, and stale once that QP has begun another.
@@ -13,18 +15,20 @@ pub struct Timers<T = Sender> {
     pending: BinaryHeap<Reverse<(Instant, T)>>,
     /// Readable, for the background thread, once the first is due.
     descriptor: TimerFd,
+    /// Whose time it keeps, if that may not be the real one.
+    host: Option<Arc<dyn Host>>,
 }
 
 impl<T: Copy + Ord> Timers<T> {
-    pub fn new() -> Result<Self> {
+    pub fn new(host: Option<Arc<dyn Host>>) -> Result<Self> {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
         let descriptor =
             TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).in_order_to("make a timer")?;
-        Ok(Self { pending: BinaryHeap::new(), descriptor })
+        Ok(Self { pending: BinaryHeap::new(), descriptor, host })
     }
 
     pub fn start(&mut self, delay: Duration, alarm: T) {
-        let now = Instant::now();
+        let now = self.virtual_time().unwrap_or_else(Instant::now);
         let is_first = self.pending.peek().is_none_or(|Reverse((first, _))| now + delay < *first);
         self.pending.push(Reverse((now + delay, alarm)));
         if is_first {
@@ -45,7 +49,14 @@ impl<T: Copy + Ord> Timers<T> {
         due
     }
 
+    fn virtual_time(&self) -> Option<Instant> {
+        self.host.as_ref()?.virtual_time()
+    }
+
     fn rearm(&self, now: Instant) {
+        if self.virtual_time().is_some() {
+            return;
+        }
         // Setting the timer also clears its readiness. A delay of zero would disarm it.
         let _ = match self.pending.peek() {
             None => self.descriptor.unset(),

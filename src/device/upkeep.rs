@@ -19,6 +19,7 @@ const PER_TURN: usize = 1024;
 
 impl Engine {
     pub fn add_qp(&mut self, number: QpNum, spec: QpSpec) -> Result<()> {
+        self.listen_for(number)?;
         let slot = self.qps.vacant_key();
         let mut qp = Qp::new(number, slot as u32, spec.clone())?;
         qp.nth = self.cx.common.qps_made.fetch_add(1, Relaxed) + 1;

@@ -1,8 +1,8 @@
 //! The unit that a requester sends and a responder answers.
 
-use crate::control::Key;
+use crate::control::{Key, QpNum};
 use bitfield_struct::bitfield;
-use bnxt_re_hw::{Psn, WqeType};
+use bnxt_re_hw::{NetworkType, Psn, WqeType};
 
 /// What a fragment is.
 #[bitfield(u32)]
@@ -35,6 +35,17 @@ pub struct Tag {
     pub mtu: u8,
     /// A fault rule wants it refused. Its immediate is the status, and its address the rule.
     pub doomed: bool,
+}
+
+impl Tag {
+    /// That of a RoCE packet and its envelope. Its address names the capture that has it.
+    pub const PACKET: Self = Self::new().with_kind(WqeType(0xf)).with_quiet(true);
+
+    /// Whether it is one.
+    #[inline(always)]
+    pub fn is_packet(self) -> bool {
+        self.kind() == Self::PACKET.kind()
+    }
 }
 
 /// Between whom a fragment goes, and its place in their sequence.
@@ -73,13 +84,25 @@ pub struct Fragment {
     pub immediate: u32,
     /// The remote key, or a datagram's Q_Key.
     pub key: Key,
-    /// The remote address of this fragment's first byte, or a datagram's network type.
+    /// The remote address of this fragment's first byte, or [where a datagram is from](Self::sender).
     pub address: u64,
     /// Bytes from this fragment's first to the end of the message.
     pub remaining: u32,
 }
 
 impl Fragment {
+    /// This datagram, from a QP whose number may be too large for a route.
+    #[must_use]
+    pub fn sent_by(self, qp: QpNum, network: NetworkType) -> Self {
+        let route = self.route.with_from(qp.0 % (1 << Route::FROM_BITS));
+        Self { route, address: u64::from(qp.0) << 8 | u64::from(network.0), ..self }
+    }
+
+    /// The QP that a datagram is from, and the kind of its network header.
+    pub fn sender(&self) -> (QpNum, NetworkType) {
+        (QpNum(self.address as u32 >> 8), NetworkType(self.address as u8 & 3))
+    }
+
     /// The `immediate` of a READ or an atomic that has this [`Self::fetch_depth`].
     pub fn stating_depth(limit: u8, outstanding: u8) -> u32 {
         u32::from_le_bytes([limit, outstanding, 0, 0])

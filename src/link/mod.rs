@@ -1,4 +1,4 @@
-//! Moves requests and their answers between devices on one host.
+//! Moves requests and their answers between devices: on one host, or as [packets](roce).
 //!
 //! A *lane* carries one engine's requests to another and brings the answers back in place. It
 //! is a sealed memfd, with a socket beside it that hands it over and shows the peer's death.
@@ -13,6 +13,7 @@ mod member;
 mod ports;
 mod presence;
 mod requests;
+pub mod roce;
 mod serving;
 mod switchboard;
 

@@ -204,6 +204,12 @@ impl<N: Copy + Default> RequestRing<N> {
         self.take_run(|_| false, |_, _| false)
     }
 
+    /// Takes the leading answers for as long as they are to packets, which need none.
+    pub fn forget_packets(&mut self) {
+        self.refresh();
+        while self.notes[(self.taken % SLOTS) as usize].0.is_packet() && self.take().is_some() {}
+    }
+
     /// As [`Self::take`]. If `merges` the fragment's tag, the answer also covers those behind it
     /// that were accepted, have the same tag and are `alike` in their notes.
     #[inline(always)]

@@ -65,6 +65,7 @@ pub struct State {
 pub struct Injector {
     state: Mutex<State>,
     is_used: AtomicBool,
+    harms_packets: AtomicBool,
 }
 
 /// A generator that only these values decide, with a NIC's rank and name.
@@ -87,6 +88,11 @@ impl Injector {
     #[inline]
     pub fn is_used(&self) -> bool {
         self.is_used.load(Relaxed)
+    }
+
+    /// Whether it has ever had a rule about packets.
+    pub fn harms_packets(&self) -> bool {
+        self.harms_packets.load(Relaxed)
     }
 
     pub fn on_call(&self, call: Call, common: &Common) -> Result<()> {
@@ -259,6 +265,8 @@ impl Nic {
         }
         let common = &*self.common;
         common.injector.is_used.store(true, Relaxed);
+        let harms = faults.rules.iter().any(|rule| matches!(rule.effect, Effect::Packet(_)));
+        common.injector.harms_packets.fetch_or(harms, Relaxed);
         self.cells.iter().for_each(|cell| cell.engine.lock().watch());
         let state = &mut *common.injector.lock();
         within(
@@ -267,7 +275,7 @@ impl Nic {
             MOST_RULES as u64,
         )?;
         if state.timers.is_none() {
-            let timers = Timers::new()?;
+            let timers = Timers::new(None)?;
             Source::Faults.register(&timers, common).in_order_to("watch the faults' timer")?;
             state.timers = Some(timers);
         }

@@ -2,6 +2,7 @@
 
 mod chaos;
 mod injector;
+mod packets;
 mod plan;
 mod requests;
 mod rule;

@@ -69,6 +69,7 @@ fn can_have(effect: Effect, kind: WqeType, transport: Transport) -> bool {
         }
         Effect::Status(S::RETRIES_EXCEEDED | S::BAD_RESPONSE) => is_answered,
         Effect::Status(status) => is_answered || !is_remote(status),
+        Effect::Packet(_) => false,
         _ => true,
     }
 }
@@ -104,26 +105,36 @@ impl Qp {
         self.meddling.get_or_insert_default()
     }
 
-    /// The first doom, and all the delay, that the rules give this occasion.
-    fn judge(
+    /// The effects of the rules that fire on this occasion.
+    pub(super) fn effects(
         &mut self,
         suits: impl Fn(&Rule) -> bool,
         state: &mut State,
         cx: &Context,
-    ) -> (Option<Doom>, Duration) {
+    ) -> Vec<(RuleNumber, Effect)> {
         let (number, nth) = (self.number, self.nth);
         let suits = |rule: &Rule| {
             suits(rule)
                 && rule.qp.is_none_or(|qp| qp == number)
                 && rule.nth_qp.is_none_or(|wanted| wanted == nth)
         };
+        state.judge(suits, &mut self.meddling().occasions, nth, &cx.common)
+    }
+
+    /// The first doom, and all the delay, among those.
+    fn judge(
+        &mut self,
+        suits: impl Fn(&Rule) -> bool,
+        state: &mut State,
+        cx: &Context,
+    ) -> (Option<Doom>, Duration) {
         let (mut doom, mut delay) = (None, Duration::ZERO);
-        for (rule, effect) in state.judge(suits, &mut self.meddling().occasions, nth, &cx.common) {
+        for (rule, effect) in self.effects(suits, state, cx) {
             match effect {
                 Effect::Status(status) => _ = doom.get_or_insert(Doom::Status(status, rule)),
                 Effect::Rnr(times) => _ = doom.get_or_insert(Doom::Rnr(times)),
                 Effect::Delay(more) => delay += more,
-                Effect::Errno(_) | Effect::Device(_) => {}
+                Effect::Errno(_) | Effect::Device(_) | Effect::Packet(_) => {}
             }
         }
         (doom, delay)
@@ -155,6 +166,11 @@ impl Qp {
         if is_newest && !self.meddling().delay.is_zero() {
             let delay = std::mem::take(&mut self.meddling().delay);
             return self.hold(delay, cx);
+        }
+        let is_between = transport == Transport::Rc && at.offset == 0 && self.sq.lane.is_some();
+        if is_between && common.wants_packets() {
+            self.await_answers()?;
+            self.sq.lane = None;
         }
         let leaves = kind.is_send() || kind.is_write() || kind.fetches();
         let lane = self.sq.lane.and_then(|lane| lanes.outbound.get_mut(lane as usize));
@@ -222,11 +238,12 @@ impl Qp {
             Doom::Status(status, rule) => (status, rule),
             Doom::Rnr(_) => (RequesterStatus::RNR_RETRIES_EXCEEDED, RuleNumber(0)),
         };
-        let Some(lane) = self.sq.lane.and_then(|lane| lanes.outbound.get_mut(lane as usize)) else {
+        if self.sq.lane.is_none() && self.sq.flight.is_none() {
             // Whatever comes of this, the request must come this way again.
             return self.connect(lanes, cx).and_then(|()| self.meddle(lanes, cx));
-        };
-        lane.ring.reserve(0).ok_or(Stop::Wait)?;
+        }
+        let lane = self.sq.lane.and_then(|lane| lanes.outbound.get_mut(lane as usize));
+        lane.as_ref().map(|lane| lane.ring.reserve(0).ok_or(Stop::Wait)).transpose()?;
         if let Doom::Rnr(times) = doom {
             self.meddling().doom = (times > 1).then(|| Doom::Rnr(times - 1));
         }
@@ -237,6 +254,11 @@ impl Qp {
             immediate: status.0.into(),
             address: rule.0.into(),
             ..Fragment::default()
+        };
+        let Some(lane) = lane else {
+            // No packet asks to be refused.
+            self.on_refusal(self.sq.next, self.refusal_of(&fragment), cx);
+            return Err(Stop::Handled);
         };
         self.emit(lane, &fragment, self.sq.next, 0);
         lane.announce();

@@ -21,6 +21,16 @@ pub enum Effect {
     /// This many RNR NAKs in a row.
     Rnr(u64),
     Device(Condition),
+    Packet(Harm),
+}
+
+/// What becomes of a packet.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Harm {
+    Drop,
+    Duplicate,
+    Reorder,
+    Corrupt,
 }
 
 /// An effect on a whole device.
@@ -67,13 +77,15 @@ enum Clause {
     Qp(u32),
     NthQp(u64),
     Effect(Effect),
+    /// With a probability, if one was given in place of `true`.
+    Harm(Harm, Option<f64>),
     After(Duration),
     For(Duration),
 }
 
 type Reader = fn(&str) -> Result<Clause, String>;
 
-const KEYS: [(&str, Reader); 19] = [
+const KEYS: [(&str, Reader); 23] = [
     ("on", |it| words::trigger(it).map(Clause::On)),
     ("nth", |it| words::count(it).map(When::Nth).map(Clause::When)),
     ("every", |it| words::count(it).map(When::Every).map(Clause::When)),
@@ -100,9 +112,18 @@ const KEYS: [(&str, Reader); 19] = [
         Ok(condition(Condition::Partition([words::party(one)?, words::party(other)?])))
     }),
     ("fatal", |it| words::choose("true", it, [("true", Condition::Fatal)]).map(condition)),
+    ("drop", |it| harm(Harm::Drop, it)),
+    ("duplicate", |it| harm(Harm::Duplicate, it)),
+    ("reorder", |it| harm(Harm::Reorder, it)),
+    ("corrupt", |it| harm(Harm::Corrupt, it)),
     ("after", |it| words::duration(it).map(Clause::After)),
     ("for", |it| words::duration(it).map(Clause::For)),
 ];
+
+fn harm(harm: Harm, word: &str) -> Result<Clause, String> {
+    let probability = (!word.eq_ignore_ascii_case("true")).then(|| words::probability(word));
+    Ok(Clause::Harm(harm, probability.transpose()?))
+}
 
 fn condition(condition: Condition) -> Clause {
     Clause::Effect(Effect::Device(condition))
@@ -129,6 +150,7 @@ pub fn takes_receive(kind: WqeType) -> bool {
 impl Rule {
     /// The rule that starts on `line`.
     pub fn new(settings: &[Setting], line: Option<usize>) -> Result<Self, Mistake> {
+        const ONE_WAY: &str = "of `nth`, `every` and `probability`";
         fn set<T>(place: &mut Option<T>, value: T, twice: &str) -> Result<(), String> {
             place.replace(value).map_or(Ok(()), |_| Err(format!("a rule has only one {twice}")))
         }
@@ -140,10 +162,14 @@ impl Rule {
             let read = words::choose("a key of a rule", key, KEYS).and_then(|read| read(&value));
             let taken = read.and_then(|clause| match clause {
                 Clause::On(it) => set(&mut on, it, "`on`"),
-                Clause::When(it) => set(&mut when, it, "of `nth`, `every` and `probability`"),
+                Clause::When(it) => set(&mut when, it, ONE_WAY),
                 Clause::Qp(it) => set(&mut qp, QpNum(it), "`qp`"),
                 Clause::NthQp(it) => set(&mut nth_qp, it, "`nth_qp`"),
                 Clause::Effect(it) => set(&mut effect, it, "effect"),
+                Clause::Harm(harm, probability) => {
+                    set(&mut effect, Effect::Packet(harm), "effect")?;
+                    probability.map_or(Ok(()), |it| set(&mut when, When::Probability(it), ONE_WAY))
+                }
                 Clause::After(it) => set(&mut after, it, "`after`"),
                 Clause::For(it) => set(&mut lasts, it, "`for`"),
                 Clause::Party(it) => {
@@ -155,10 +181,10 @@ impl Rule {
             text.push(format!("{key}={value}"));
         }
         let lack = "the rule has no effect: give one of errno, status, delay, rnr, bandwidth, port, \
-                    partition and fatal";
+                    partition, fatal, drop, duplicate, reorder and corrupt";
         let rule = Self {
             text: text.join(" "),
-            on,
+            on: on.or(matches!(effect, Some(Effect::Packet(_))).then_some(Trigger::Packet)),
             when: when.unwrap_or(When::Every(1)),
             parties,
             qp,
@@ -172,11 +198,15 @@ impl Rule {
 
     fn contradiction(&self, is_counted: bool) -> Option<&'static str> {
         use {Effect as E, RequesterStatus as S, Trigger as T};
-        let has_qps = matches!(self.on, Some(T::Request(_) | T::Receive));
+        let has_qps = matches!(self.on, Some(T::Request(_) | T::Receive | T::Packet | T::Answer));
         Some(match (self.on, self.effect) {
             (None, _) if is_counted => "`nth`, `every` and `probability` need `on`, to count",
             _ if !has_qps && (self.qp.is_some() || self.nth_qp.is_some()) => {
                 "`qp` and `nth_qp` need `on` to be an opcode"
+            }
+            (Some(T::Call(_) | T::Receive), E::Packet(_)) => "only packets can be harmed",
+            (Some(T::Packet | T::Answer), effect) if !matches!(effect, E::Packet(_)) => {
+                "a packet takes drop, duplicate, reorder or corrupt"
             }
             (_, E::Device(Condition::Fatal | Condition::PortUp)) if self.lasts.is_some() => {
                 "`for` suits only a bandwidth cap, a partition or a port that goes down"

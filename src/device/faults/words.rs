@@ -13,6 +13,10 @@ pub enum Trigger {
     Request(&'static [WqeType]),
     /// A message that takes a receive.
     Receive,
+    /// Any packet.
+    Packet,
+    /// A responder's packet.
+    Answer,
 }
 
 /// A device, or several that are alike.
@@ -87,7 +91,10 @@ pub fn choose<N: AsRef<str>, T>(
 pub fn trigger(word: &str) -> Result<Trigger, String> {
     let requests = REQUESTS.map(|(name, kinds)| (name, Trigger::Request(kinds)));
     let calls = Call::ALL.iter().map(|&call| (call.name(), Trigger::Call(call)));
-    let all = requests.into_iter().chain([("recv", Trigger::Receive)]).chain(calls);
+    let all = requests
+        .into_iter()
+        .chain([("recv", Trigger::Receive), ("packet", Trigger::Packet), ("ack", Trigger::Answer)])
+        .chain(calls);
     choose("a control call or an opcode", word, all)
 }
 

@@ -1,0 +1,109 @@
+//! What a requester makes of acknowledgements, of fetched data, and of silence.
+
+use super::flight::Sent;
+use crate::control::{Cause, Refusal};
+use crate::device::context::Context;
+use crate::device::qp::Qp;
+use crate::link::roce::{Header, Operation, Syndrome};
+use crate::memory::Span;
+use bnxt_re_hw::{RequesterStatus, WqeType};
+
+impl Qp {
+    /// Takes a packet from the responder. Whatever is not about an outstanding PSN is stale.
+    pub(super) fn on_response(&mut self, header: &Header, payload: &mut [u8], cx: &mut Context) {
+        let flight = self.sq.flight.as_deref();
+        let Some(before) = flight.and_then(|flight| flight.before(header.psn)) else { return };
+        let is_plain = header.operation == Operation::Ack && header.syndrome.is_ack();
+        // Any answer stands for an ACK of all before it.
+        for _ in 0..before + u32::from(is_plain) {
+            match self.flight().oldest() {
+                None => return,
+                Some(sent) if sent.tag.kind().fetches() => return self.on_loss(cx),
+                Some(Sent { tag, at, .. }) => {
+                    self.flight().advance(0);
+                    self.on_accepted(tag, at, 1, cx);
+                }
+            }
+        }
+        let Some(sent) = self.flight().oldest().filter(|_| !is_plain) else { return };
+        let status = match header.syndrome {
+            syndrome if syndrome.is_ack() => return self.on_fetched(sent, header, payload, cx),
+            Syndrome::SEQUENCE => return self.on_loss(cx),
+            Syndrome::INVALID_REQUEST => RequesterStatus::REMOTE_INVALID_REQUEST,
+            Syndrome::ACCESS => RequesterStatus::REMOTE_ACCESS,
+            Syndrome::OPERATION => RequesterStatus::REMOTE_OPERATION,
+            _ => RequesterStatus::BAD_RESPONSE,
+        };
+        let not_ready = header.syndrome.rnr_timer().map(|timer| Refusal::NotReady { timer });
+        self.on_refusal(sent.at, not_ready.unwrap_or(Refusal::Nak { status: status.0 }), cx);
+    }
+
+    fn on_fetched(&mut self, sent: Sent, header: &Header, payload: &mut [u8], cx: &mut Context) {
+        let (Sent { tag, at, packets }, mut found) = (sent, header.operand.to_ne_bytes());
+        let expected = usize::from(tag.length()).min(1 << self.sq.mtu_shift);
+        let fetched = match header.operation {
+            Operation::AtomicAck if tag.kind().is_atomic() => &mut found[..],
+            Operation::ReadResponse
+                if tag.kind() == WqeType::RDMA_READ && payload.len() == expected =>
+            {
+                payload
+            }
+            _ => {
+                return self.on_refusal(
+                    at,
+                    Refusal::Nak { status: RequesterStatus::BAD_RESPONSE.0 },
+                    cx,
+                );
+            }
+        };
+        let bytes = fetched.len() as u16;
+        if let Err(cause) = self.land_answer(at, Span::from(fetched), cx) {
+            return self.fail_send(at, *cause, cx);
+        }
+        self.flight().advance(bytes);
+        let is_whole = packets == 1;
+        self.sq.fetches = self.sq.fetches.saturating_sub((is_whole && tag.last()).into());
+        // Each packet counts as a fragment of its own.
+        self.sq.in_flight += u32::from(!is_whole);
+        self.on_accepted(tag.with_length(bytes).with_last(is_whole && tag.last()), at, 1, cx);
+    }
+
+    /// An answer shows that the oldest packet, or its answer, has been lost.
+    fn on_loss(&mut self, cx: &mut Context) {
+        if !self.flight().has_gone_back {
+            self.go_back(Refusal::Lost, cx);
+        }
+    }
+
+    /// Its timer has run out.
+    pub(super) fn on_timeout(&mut self, cx: &mut Context) {
+        let flight = self.flight();
+        flight.is_timed = false;
+        match (flight.oldest(), flight.has_got_on) {
+            (None, _) => {}
+            (Some(_), true) => self.start_timer(cx),
+            (Some(_), false) => {
+                let address = flight.way.envelope.destination;
+                self.go_back(Refusal::Unanswered(address), cx);
+            }
+        }
+    }
+
+    /// Starts again from the oldest packet that has had no answer.
+    fn go_back(&mut self, why: Refusal, cx: &mut Context) {
+        let Some(Sent { at, .. }) = self.flight().oldest() else { return };
+        self.sq.retries[0] += 1;
+        let (peer, tries) = (self.peer(), self.sq.retries[0]);
+        if tries > self.attributes.retry_count.unwrap_or(0) {
+            return self.fail_send(at, Cause::RetriesExceeded { peer, tries, last: why }, cx);
+        }
+        cx.counters.retries += 1;
+        self.sq.disown(cx);
+        self.sq.next = at;
+        self.sq.configure(&self.attributes, self.state);
+        let flight = self.flight();
+        flight.narrow();
+        // The resend gets a whole timeout.
+        (flight.has_gone_back, flight.has_got_on) = (true, true);
+    }
+}

@@ -1,0 +1,310 @@
+//! Moving an engine's packets in and out.
+
+use super::{Flight, Way};
+use crate::control::{Identity, OsContext, QpNum, Refusal, Result, Transport};
+use crate::device::background::Source;
+use crate::device::context::Context;
+use crate::device::datagram::{HEADER_BYTES, network_header, record_drop};
+use crate::device::engine::Engine;
+use crate::device::lanes::{Note, Sender};
+use crate::link::roce::{Batch, Capture, Entry, Envelope, Header, Operation, icrc};
+use crate::link::{Fragment, Route, Tag};
+use crate::memory::{Span, uncancelled};
+use bnxt_re_hw::{NetworkType, WqeType};
+
+/// The room for an envelope before a packet in a lane.
+const ENVELOPE_BYTES: usize = 64;
+/// The packets of a lane that are served together.
+const LANE_BATCH: usize = 64;
+
+impl Context {
+    fn is_cut_off(&self, peer: Option<Identity>) -> bool {
+        let common = &self.common;
+        common.injector.is_used()
+            && common.injector.lock().obstacle(common.identity, peer).is_some()
+    }
+}
+
+impl Engine {
+    /// Has the network bring a new QP's packets here, if the NIC is on one.
+    pub fn listen_for(&mut self, qp: QpNum) -> Result<()> {
+        let common = &self.cx.common;
+        let Some(host) = &common.host else { return Ok(()) };
+        let port = match &mut self.lanes.wire().port {
+            Some(port) => port,
+            none => {
+                let port = host.open(&common.member, self.index as u8)?;
+                let source = Source::Wire { engine: self.index as u8 };
+                let registered = port.descriptor().map(|socket| source.register(socket, common));
+                registered.transpose().in_order_to("watch the device's socket")?;
+                none.insert(port)
+            }
+        };
+        port.adopt(qp)
+    }
+
+    /// Has the next packet wake the background thread.
+    pub fn await_packets(&self) {
+        let port = self.lanes.wire.as_ref().and_then(|wire| wire.port.as_ref());
+        if let Some(socket) = port.and_then(|port| port.descriptor()) {
+            Source::Wire { engine: self.index as u8 }.rearm(socket, &self.cx.common);
+        }
+    }
+
+    /// Takes what the network has brought, and says whether there were answers, and requests.
+    #[inline(never)]
+    pub fn poll_wire(&mut self) -> (bool, bool) {
+        let moved = self.receive_packets();
+        if let Some(now) = self.cx.common.host.as_ref().and_then(|host| host.virtual_time()) {
+            self.sound_alarms(now);
+        }
+        moved
+    }
+
+    pub(in crate::device) fn receive_packets(&mut self) -> (bool, bool) {
+        let Some(wire) = self.lanes.wire.as_deref_mut() else { return (false, false) };
+        let (Some(port), Some(inbox)) = (&mut wire.port, &mut wire.inbox) else {
+            return (false, false);
+        };
+        uncancelled(|| port.receive(inbox));
+        if inbox.entries.is_empty() {
+            return (false, false);
+        }
+        self.serve_packets(true, None, true)
+    }
+
+    /// Takes the packets at the head of a lane.
+    #[cold]
+    pub fn serve_packet_lane(&mut self, index: usize) {
+        let mut inbox = self.lanes.wire().inbox.take().expect("no packet is being served");
+        let (lane, mut capture) = (&mut self.lanes.inbound[index], 0);
+        let mut bytes = [0; ENVELOPE_BYTES + Batch::LARGEST];
+        while inbox.entries.len() < LANE_BATCH
+            && let Some((fragment, payload)) = lane.ring.peek().filter(|(it, _)| it.tag.is_packet())
+        {
+            if let Some(payload) =
+                payload.filter(|it| (ENVELOPE_BYTES..=bytes.len()).contains(&it.len()))
+            {
+                let bytes = &mut bytes[..payload.len()];
+                Span::from(&mut *bytes).copy_from(payload);
+                if let Ok(envelope) = postcard::from_bytes(&bytes[..ENVELOPE_BYTES]) {
+                    inbox.push_copy(envelope, &bytes[ENVELOPE_BYTES..]);
+                }
+            }
+            capture = fragment.address;
+            lane.ring.accept();
+        }
+        lane.ring.acknowledge();
+        let from = lane.channel.peer();
+        self.lanes.wire().inbox = Some(inbox);
+        // A sender that writes to the same capture has put them there already.
+        self.serve_packets(
+            false,
+            from,
+            self.cx.common.capture.as_ref().map(Capture::id) != Some(capture),
+        );
+    }
+
+    fn serve_packets(
+        &mut self,
+        is_remote: bool,
+        from: Option<Identity>,
+        are_new: bool,
+    ) -> (bool, bool) {
+        let mut inbox = self.lanes.wire().inbox.take().expect("no packet is being served");
+        let Batch { bytes, entries } = &mut inbox;
+        if self.cx.is_cut_off(from) {
+            entries.clear();
+        }
+        self.cx.counters.packets_received += entries.len() as u64;
+        let is_sound =
+            |entry: &mut Entry| icrc::check(&mut entry.envelope, &bytes[entry.range.clone()]);
+        let damaged: Vec<_> = (0..)
+            .zip(entries.iter_mut())
+            .filter_map(|(at, it)| (!is_sound(it)).then_some(at))
+            .collect();
+        if let Some(capture) = self.cx.common.capture.as_ref().filter(|_| are_new) {
+            capture.record(inbox.packets());
+        }
+        let (mut answers, mut requests) = (false, false);
+        for (at, entry) in inbox.entries.drain(..).enumerate() {
+            let packet = &mut inbox.bytes[entry.range];
+            let decoded = Header::decode(packet).filter(|_| damaged.binary_search(&at).is_err());
+            let Some((header, payload)) = decoded else {
+                self.cx.counters.packets_rejected += 1;
+                continue;
+            };
+            let is_request =
+                matches!(header.operation, Operation::Request(_) | Operation::Datagram(_));
+            (answers, requests) = (answers | !is_request, requests | is_request);
+            if self.cx.is_watched {
+                self.publish();
+            }
+            let (size, way) = (packet.len(), Way { envelope: entry.envelope, is_remote });
+            if self.on_packet(&header, &mut packet[payload], size, way).is_none() {
+                self.cx.counters.packets_rejected += 1;
+            }
+        }
+        self.lanes.wire().inbox = Some(inbox);
+        self.publish();
+        self.settle();
+        (answers, requests)
+    }
+
+    /// The ACKs leave before the receives complete, so a receiver may exit at once.
+    fn publish(&mut self) {
+        self.send_acks();
+        if self.cx.has_staged() {
+            self.send_packets();
+            self.cx.commit();
+        }
+    }
+
+    /// Gives a packet that came this way to its QP, unless that has no business with it.
+    fn on_packet(
+        &mut self,
+        header: &Header,
+        payload: &mut [u8],
+        size: usize,
+        came: Way,
+    ) -> Option<()> {
+        let home = self.cx.common.home(header.to.0).filter(|home| home.engine == self.index);
+        if let Operation::Datagram(kind) = header.operation {
+            return self.on_datagram(
+                home.map(|home| home.slot),
+                kind,
+                header,
+                payload,
+                (came, size),
+            );
+        }
+        let (slot, cx) = (home?.slot, &mut self.cx);
+        let qp = &mut self.qps[slot];
+        let way =
+            Way::new(&qp.destination.filter(|_| qp.check_open(Transport::Rc).is_ok())?, qp.number);
+        if way.is_remote != came.is_remote
+            || way.is_remote && way.envelope.destination != came.envelope.source
+        {
+            return None;
+        }
+        if let Operation::Request(kind) = header.operation {
+            self.on_request(slot, kind, header, payload, way);
+        } else {
+            qp.on_response(header, payload, cx);
+            qp.transmit(&mut self.lanes, cx);
+        }
+        Some(())
+    }
+
+    fn on_datagram(
+        &mut self,
+        slot: Option<usize>,
+        kind: WqeType,
+        header: &Header,
+        payload: &[u8],
+        (came, size): (Way, usize),
+    ) -> Option<()> {
+        let Some(qp) = slot.map(|slot| &mut self.qps[slot]) else {
+            // A stranger on the network must not be able to fill the journal.
+            if !came.is_remote {
+                record_drop(header.to, header.from, header.to, Refusal::NoSuchQp, &mut self.cx);
+            }
+            return None;
+        };
+        let network = if came.envelope.is_ipv4() { NetworkType::IPV4 } else { NetworkType::IPV6 };
+        let mut bytes = [0; HEADER_BYTES as usize + Batch::LARGEST];
+        let bytes = &mut bytes[..HEADER_BYTES as usize + payload.len()];
+        let (front, data) = bytes.split_at_mut(HEADER_BYTES as usize);
+        front.copy_from_slice(&network_header(&came.envelope, network, size));
+        data.copy_from_slice(payload);
+        let tag = Tag::new().with_length(bytes.len() as u16).with_kind(kind).with_datagram(true);
+        let fragment = Fragment {
+            tag: tag.with_solicited(header.solicited),
+            route: Route::new().with_to(header.to.0).with_psn(header.psn),
+            immediate: header.immediate,
+            key: header.key,
+            remaining: bytes.len() as u32,
+            ..Fragment::default()
+        };
+        let fragment = fragment.sent_by(header.from, network);
+        if let Err(refusal) = qp.offer(&fragment, bytes.into(), &Default::default(), &mut self.cx) {
+            qp.on_datagram_refused(fragment, *refusal, &mut self.cx);
+        }
+        Some(())
+    }
+
+    pub(super) fn make_room(&mut self) {
+        if !self.lanes.wire().outbox.has_room() {
+            self.send_packets();
+        }
+    }
+
+    /// Sends the outbox, and lets the QPs that waited for room go on.
+    pub fn flush_packets(&mut self) {
+        self.lanes.wire().outbox.is_due = false;
+        if self.lanes.outbound.iter().any(|(_, lane)| lane.ring.is_half_full()) {
+            self.collect_all(true);
+        }
+        self.send_packets();
+        for slot in std::mem::take(&mut self.lanes.wire().outbox.waiters) {
+            if let Some(qp) = self.qps.get_mut(slot as usize) {
+                qp.transmit(&mut self.lanes, &mut self.cx);
+            }
+        }
+    }
+
+    fn send_packets(&mut self) {
+        let Some(mut wire) = self.lanes.wire.take() else { return };
+        let [local, remote] = &mut wire.outbox.batches;
+        if self.cx.is_cut_off(None) {
+            (local.entries, remote.entries) = Default::default();
+        }
+        if let Some(port) = wire.port.as_mut().filter(|_| !remote.entries.is_empty()) {
+            uncancelled(|| port.send(remote));
+        }
+        (0..local.entries.len()).for_each(|index| local.seal(index));
+        // They are captured first, so that no answer comes before its request there.
+        let capture = self.cx.common.capture.as_ref();
+        capture.inspect(|capture| capture.record(local.packets().chain(remote.packets())));
+        let capture = capture.map_or(0, Capture::id);
+        local
+            .packets()
+            .for_each(|(envelope, packet)| _ = self.send_in_lane(envelope, packet, capture));
+        for batch in &mut wire.outbox.batches {
+            self.cx.counters.packets_sent += batch.entries.len() as u64;
+            batch.entries.clear();
+        }
+        self.lanes.wire = Some(wire);
+    }
+
+    /// Sends a packet to a QP of this fabric, or loses it.
+    fn send_in_lane(&mut self, envelope: &Envelope, packet: &[u8], capture: u64) -> Option<()> {
+        let lane = self.lanes.route(Header::destination(packet)?, &self.cx.common).ok()?;
+        let lane = &mut self.lanes.outbound[lane as usize];
+        if self.cx.is_cut_off(lane.channel.peer()) {
+            return None;
+        }
+        lane.ring.forget_packets();
+        let (length, mut front) = (ENVELOPE_BYTES + packet.len(), [0; ENVELOPE_BYTES]);
+        postcard::to_slice(envelope, &mut front).expect("every envelope fits");
+        let room = lane.ring.reserve(length as u32)?.split(ENVELOPE_BYTES);
+        room.0.copy_from_slice(&front);
+        room.1.copy_from_slice(packet);
+        let tag = Tag::PACKET.with_length(length as u16);
+        let fragment =
+            Fragment { tag, address: capture, remaining: length as u32, ..Fragment::default() };
+        lane.ring.send(&fragment, Note::default());
+        lane.announce();
+        Some(())
+    }
+
+    /// Acts on an alarm that is a flight's.
+    pub fn on_flight_alarm(&mut self, alarm: Sender) {
+        let qp = self.qps.get_mut((alarm.qp() ^ Flight::ALARM) as usize);
+        if let Some(qp) = qp.filter(|qp| qp.sq.flight.as_ref().is_some_and(|it| it.alarm == alarm))
+        {
+            qp.on_timeout(&mut self.cx);
+            qp.transmit(&mut self.lanes, &mut self.cx);
+        }
+    }
+}

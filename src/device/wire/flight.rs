@@ -1,0 +1,169 @@
+//! A requester's packets that await their answers, and the window that limits them.
+
+use super::Way;
+use crate::device::lanes::Sender;
+use crate::device::requester::Cursor;
+use crate::link::Tag;
+use bnxt_re_hw::Psn;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// In packets. A socket of Linux's default size takes the widest window at any MTU.
+const WIDEST: u32 = 64;
+const NARROWEST: u32 = 4;
+/// What all of an engine's QPs may have outstanding, besides one packet each.
+const ENGINE_WINDOW: u32 = 80;
+/// An ACK is asked for at least this often, so that the window never runs dry.
+const ACK_EVERY: u32 = 30;
+
+/// A request packet. A READ stands for each packet of its answer that has yet to come.
+#[derive(Clone, Copy)]
+pub struct Sent {
+    pub tag: Tag,
+    pub at: Cursor,
+    pub packets: u32,
+}
+
+pub struct Flight {
+    pub way: Way,
+    sent: VecDeque<Sent>,
+    /// The PSNs that those cover, and the READs and atomics among them.
+    packets: u32,
+    fetches: u32,
+    load: Arc<AtomicU32>,
+    window: u32,
+    /// Packets answered since the window last grew, and sent since an ACK was last asked for.
+    answered: u32,
+    unasked: u32,
+    /// One past the highest PSN ever sent. An ACK may be for an earlier attempt.
+    highest: Psn,
+    /// Whether it has gone back since it last got on, so that one loss causes one resend.
+    pub has_gone_back: bool,
+    /// Whether it has got on since its timer was started.
+    pub has_got_on: bool,
+    pub alarm: Sender,
+    pub is_timed: bool,
+}
+
+/// How far `later` is past `earlier`, as PSNs wrap.
+pub fn distance(earlier: Psn, later: Psn) -> u32 {
+    Psn::from_bits(later.into_bits().wrapping_sub(earlier.into_bits())).into_bits()
+}
+
+/// PSNs less than this far past another are after it, and the rest before.
+pub const HALF: u32 = 1 << 23;
+
+impl Flight {
+    /// Set in the slot of a flight's alarm, to tell it from its QP's.
+    pub const ALARM: u32 = 1 << 31;
+
+    pub fn new(way: Way, first: Psn, alarm: Sender, load: Arc<AtomicU32>) -> Self {
+        Self {
+            way,
+            sent: VecDeque::new(),
+            packets: 0,
+            fetches: 0,
+            load,
+            window: WIDEST,
+            answered: 0,
+            unasked: 0,
+            highest: first,
+            has_gone_back: false,
+            has_got_on: false,
+            alarm,
+            is_timed: false,
+        }
+    }
+
+    fn takes(&self, own: u32, all: u32) -> bool {
+        own == 0 || own < self.window && all < ENGINE_WINDOW
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.takes(self.packets, self.load.load(Relaxed))
+    }
+
+    /// How many READs and atomics are outstanding.
+    pub fn fetches(&self) -> u32 {
+        self.fetches
+    }
+
+    /// Whether the next packet, which does not end its message, must ask for an ACK.
+    pub fn needs_ack(&self) -> bool {
+        self.unasked + 1 >= ACK_EVERY.min(self.window / 2)
+            || !self.takes(self.packets + 1, self.load.load(Relaxed) + 1)
+    }
+
+    /// Whether what is outstanding will all be answered with nothing more sent.
+    pub fn has_asked(&self) -> bool {
+        self.unasked == 0
+    }
+
+    pub fn push(&mut self, sent: Sent, asks: bool) {
+        self.has_got_on |= self.sent.is_empty() && !self.has_gone_back;
+        self.unasked = if asks { 0 } else { self.unasked + 1 };
+        self.fetches += u32::from(sent.tag.kind().fetches());
+        self.set_packets(self.packets + sent.packets);
+        let end = sent.at.route.psn().plus(sent.packets);
+        if distance(self.highest, end) < HALF {
+            self.highest = end;
+        }
+        self.sent.push_back(sent);
+    }
+
+    fn set_packets(&mut self, packets: u32) {
+        // Only the engine's holder touches it.
+        self.load.store(self.load.load(Relaxed) + packets - self.packets, Relaxed);
+        self.packets = packets;
+    }
+
+    pub fn oldest(&self) -> Option<Sent> {
+        self.sent.front().copied()
+    }
+
+    /// How many outstanding PSNs come before this one, if it has been sent and not answered.
+    pub fn before(&self, psn: Psn) -> Option<u32> {
+        let oldest = self.oldest()?.at.route.psn();
+        let before = distance(oldest, psn);
+        (before < distance(oldest, self.highest)).then_some(before)
+    }
+
+    /// The oldest PSN has been answered, with `bytes` of its READ if it is one's.
+    pub fn advance(&mut self, bytes: u16) {
+        let Some(oldest) = self.sent.front_mut() else { return };
+        oldest.packets -= 1;
+        if oldest.packets == 0 {
+            self.fetches -= u32::from(oldest.tag.kind().fetches());
+            self.sent.pop_front();
+        } else {
+            oldest.tag.set_length(oldest.tag.length() - bytes);
+            (oldest.at.route, oldest.at.offset) =
+                (oldest.at.route.plus(1), oldest.at.offset + u32::from(bytes));
+        }
+        self.set_packets(self.packets - 1);
+        (self.has_got_on, self.has_gone_back, self.answered) = (true, false, self.answered + 1);
+        if self.answered >= self.window {
+            (self.answered, self.window) = (0, (self.window + 2).min(WIDEST));
+        }
+    }
+
+    /// A packet has been lost, perhaps because the peer's socket was full.
+    pub fn narrow(&mut self) {
+        (self.window, self.answered) = ((self.window / 2).max(NARROWEST), 0);
+    }
+
+    /// Expects no more answers.
+    pub fn clear(&mut self) {
+        self.sent.clear();
+        (self.fetches, self.unasked) = (0, 0);
+        self.set_packets(0);
+    }
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}

@@ -1,0 +1,134 @@
+//! The requester's packets.
+
+use super::flight::Sent;
+use super::{Flight, Outbox, Way};
+use crate::control::Key;
+use crate::device::context::Context;
+use crate::device::lanes::{Lanes, Sender};
+use crate::device::port::Destination;
+use crate::device::qp::Qp;
+use crate::device::requester::Stop;
+use crate::link::FRAGMENT_BYTES;
+use crate::link::roce::{Header, Operation};
+use crate::memory::Span;
+use bnxt_re_hw::{AtomicHeader, Psn, RdmaHeader, SendHeader, WqeFlags, WqeType};
+use std::time::Duration;
+
+impl Qp {
+    /// From now on sends packets.
+    pub fn take_off(&mut self, destination: &Destination, lanes: &mut Lanes, cx: &mut Context) {
+        let alarm =
+            Sender::new().with_qp(self.slot | Flight::ALARM).with_attempt(cx.next_attempt());
+        let (way, load) = (Way::new(destination, self.number), lanes.wire().load.clone());
+        self.sq.flight = Some(Box::new(Flight::new(way, self.sq.next.route.psn(), alarm, load)));
+    }
+
+    /// Adds a packet of this QP's to an outbox that has room, unless `fill` fails.
+    #[inline]
+    pub fn post_packet<E>(
+        &mut self,
+        (way, header, length): (Way, &Header, usize),
+        outbox: &mut Outbox,
+        cx: &mut Context,
+        fill: impl FnOnce(&mut Self, Span<'_>, &mut Context) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let batch = outbox.batch(way, cx);
+        batch.push(way.envelope, header, length, |room| fill(self, room.into(), cx))?;
+        if cx.is_watched {
+            self.spoil(header.operation, way, outbox, cx);
+        }
+        Ok(())
+    }
+
+    /// Adds a packet whose payload is from the WQE at the cursor.
+    pub fn post_gathered(
+        &mut self,
+        packet: (Way, &Header, usize),
+        lanes: &mut Lanes,
+        cx: &mut Context,
+    ) -> Result<(), Stop> {
+        let outbox = &mut lanes.wire().outbox;
+        if !outbox.has_room() {
+            outbox.waiters.push(self.slot);
+            return Err(Stop::Handled);
+        }
+        self.post_packet(packet, outbox, cx, |qp, room, cx| {
+            let at = qp.sq.next;
+            let wqe = qp.sq.wqe_at(at.wqe.slot()).map_err(|fault| qp.sq.malformed(fault))?;
+            if wqe.kind.fetches() { Ok(()) } else { qp.gather(&wqe, at.offset, room, cx) }
+        })
+    }
+
+    /// Sends the next packet of a checked WQE that has `remaining` bytes to go, and gives how
+    /// many of them that covers.
+    ///
+    /// A READ is asked for in parts, since nothing else would keep its answer within the window.
+    #[inline(never)]
+    pub fn send_packet(
+        &mut self,
+        wqe: SendHeader,
+        remaining: u32,
+        lanes: &mut Lanes,
+        cx: &mut Context,
+    ) -> Result<u32, Stop> {
+        let (at, rdma) = (self.sq.next, RdmaHeader::from_words(wqe.0));
+        let (kind, mtu) = (rdma.control.kind, 1 << self.sq.mtu_shift);
+        let flight = self.sq.flight.as_deref().expect("it has taken off");
+        // Another QP may have filled the engine's window before this one could ask for its ACK.
+        if !flight.has_room() && flight.has_asked()
+            || kind.fetches() && flight.fetches() >= self.sq.max_fetches.into()
+        {
+            return Err(Stop::Wait);
+        }
+        // A part that is asked for again must end where it did, or the responder would not know it.
+        let part = if kind == WqeType::RDMA_READ { FRAGMENT_BYTES.min(32 * mtu) } else { mtu };
+        let bytes = remaining.min(part - at.offset % part);
+        let (first, last) = (at.offset == 0, bytes == remaining);
+        let mut header = Header {
+            address: rdma.address.get(),
+            key: Key(rdma.rkey.get()),
+            length: remaining,
+            immediate: rdma.immediate.get(),
+            solicited: last && rdma.control.flags.contains(WqeFlags::SOLICITED),
+            ack_request: last || kind.fetches() || flight.needs_ack(),
+            ..Header::only(Operation::Request(kind), self.peer(), at.route.psn())
+        };
+        if kind.is_atomic() {
+            let AtomicHeader { rkey, address, operand, compare, .. } =
+                AtomicHeader::from_words(wqe.0);
+            (header.key, header.address, header.operand) =
+                (Key(rkey.get()), address.get(), operand.get());
+            header.compare = if kind == WqeType::CMP_AND_SWP { compare.get() } else { 0 };
+        } else if kind.fetches() {
+            (header.address, header.length) =
+                (header.address.wrapping_add(at.offset.into()), bytes);
+        } else {
+            (header.first, header.last) = (first, last);
+        }
+        let payload = if kind.fetches() { 0 } else { bytes as usize };
+        self.post_gathered((flight.way, &header, payload), lanes, cx)?;
+
+        let tag = self.sq.tag_for(rdma.control, bytes).with_first(first).with_last(last);
+        let packets = Psn::packets(bytes, self.sq.mtu_shift);
+        (self.sq.in_flight, self.sq.next.route) = (self.sq.in_flight + 1, at.route.plus(packets));
+        self.sq.fetches += u8::from(first && kind.fetches());
+        self.flight().push(Sent { tag, at, packets }, header.ack_request);
+        self.start_timer(cx);
+        Ok(bytes)
+    }
+
+    pub(super) fn flight(&mut self) -> &mut Flight {
+        self.sq.flight.as_deref_mut().expect("it has taken off")
+    }
+
+    /// Starts the timer for a resend, unless it runs. Answers do not stop it: that would cost a
+    /// system call each.
+    pub(super) fn start_timer(&mut self, cx: &mut Context) {
+        let timeout = self.attributes.timeout.unwrap_or(0);
+        let flight = self.flight();
+        if timeout != 0 && !std::mem::replace(&mut flight.is_timed, true) {
+            flight.has_got_on = false;
+            cx.timers.start(Duration::from_nanos(4096 << timeout), flight.alarm);
+        }
+    }
+}

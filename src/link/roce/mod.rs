@@ -1,0 +1,15 @@
+//! RoCEv2: packets, their checksum, and the ways that they travel.
+
+mod batch;
+mod capture;
+mod header;
+pub mod icrc;
+mod port;
+
+pub use batch::{Batch, Entry, Envelope};
+pub use capture::Capture;
+pub use header::{Header, Operation, Syndrome};
+pub use port::{Host, Port};
+
+/// The UDP port that every packet goes to.
+pub const UDP_PORT: u16 = 4791;

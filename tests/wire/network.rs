@@ -1,0 +1,197 @@
+//! A network on virtual time, which loses, repeats and reorders packets.
+
+use bnxt_re::internals::link::Member;
+use bnxt_re::internals::link::roce::{Batch, Envelope, Header, Host, Port};
+use bnxt_re::*;
+use std::collections::{BTreeMap, HashMap};
+use std::net::Ipv4Addr;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+const CROSSING: Duration = Duration::from_micros(5);
+/// How far the time jumps when no packet is on its way.
+const IDLE_STEP: Duration = Duration::from_micros(200);
+
+/// The chance of each mishap.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Weather {
+    pub loss: f64,
+    pub duplication: f64,
+    pub reordering: f64,
+}
+
+#[derive(Debug)]
+pub struct Medium {
+    pub now: Instant,
+    pub weather: Weather,
+    pub dice: fastrand::Rng,
+    /// By time of arrival, and then of sending.
+    pub on_their_way: BTreeMap<(Instant, u64), (Envelope, Vec<u8>)>,
+    sent: u64,
+    engines: HashMap<(Gid, QpNum), u8>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Network(Arc<Mutex<Medium>>);
+
+#[derive(Clone, Debug)]
+struct Socket {
+    network: Network,
+    address: Gid,
+    engine: u8,
+}
+
+pub fn address(host: u8) -> Gid {
+    Ipv4Addr::new(192, 0, 2, host).to_ipv6_mapped()
+}
+
+impl Network {
+    pub fn new() -> Self {
+        let (weather, on_their_way, sent, engines) = Default::default();
+        let (now, dice) = (Instant::now(), fastrand::Rng::with_seed(0));
+        Self(Arc::new(Mutex::new(Medium { now, weather, dice, on_their_way, sent, engines })))
+    }
+
+    pub fn medium(&self) -> MutexGuard<'_, Medium> {
+        self.0.lock().unwrap()
+    }
+
+    /// A device at that address, on a fabric of its own.
+    pub fn plug(&self, address: Gid, profile: Profile) -> ProtectionDomain {
+        let host = Arc::new(Socket { network: self.clone(), address, engine: 0 });
+        let device = Device::builder().fabric(&Fabric::private().unwrap()).profile(profile);
+        device.host(host).open().unwrap().alloc_pd().unwrap()
+    }
+
+    /// Moves the time on to the next arrival.
+    pub fn step(&self) {
+        let medium = &mut *self.medium();
+        let next = medium.on_their_way.keys().map(|&(at, _)| at).find(|&at| at > medium.now);
+        medium.now = next.unwrap_or(medium.now + IDLE_STEP);
+    }
+
+    /// Polls a CQ, and lets the time pass, until it gives something.
+    pub fn wait(&self, cq: &CompletionQueue, others: &[&CompletionQueue]) -> Completion {
+        let start = self.medium().now;
+        loop {
+            others.iter().for_each(|other| assert!(other.poll().unwrap().is_none()));
+            if let Some(completion) = cq.poll().unwrap() {
+                return completion;
+            }
+            assert!(self.medium().now - start < Duration::from_secs(10), "nothing completes");
+            self.step();
+        }
+    }
+}
+
+impl Medium {
+    pub fn carry(&mut self, batch: &mut Batch) {
+        for index in 0..batch.entries.len() {
+            batch.entries[index].envelope.identification = self.dice.u16(..);
+            batch.seal(index);
+        }
+        for (envelope, packet) in batch.packets() {
+            let Weather { loss, duplication, reordering } = self.weather;
+            for _ in 0..1 + u8::from(self.dice.f64() < duplication) {
+                let detour = if self.dice.f64() < reordering { self.dice.u32(1..20) } else { 0 };
+                // A socket does not show the identification.
+                let seen = Envelope { identification: 0, ..*envelope };
+                self.sent += 1;
+                if self.dice.f64() >= loss {
+                    let arrival = (self.now + CROSSING * (1 + detour), self.sent);
+                    self.on_their_way.insert(arrival, (seen, packet.to_vec()));
+                }
+            }
+        }
+    }
+}
+
+impl Host for Socket {
+    fn address(&self) -> Gid {
+        self.address
+    }
+
+    fn mtu(&self) -> Mtu {
+        Mtu::B4096
+    }
+
+    fn is_neighbour(&self, _: Gid) -> bool {
+        false
+    }
+
+    fn open(&self, _: &Member, engine: u8) -> Result<Box<dyn Port>> {
+        Ok(Box::new(Self { engine, ..self.clone() }))
+    }
+
+    fn virtual_time(&self) -> Option<Instant> {
+        Some(self.network.medium().now)
+    }
+}
+
+impl Port for Socket {
+    fn adopt(&mut self, qp: QpNum) -> Result<()> {
+        self.network.medium().engines.insert((self.address, qp), self.engine);
+        Ok(())
+    }
+
+    fn send(&mut self, batch: &mut Batch) {
+        self.network.medium().carry(batch);
+    }
+
+    fn receive(&mut self, batch: &mut Batch) {
+        let Medium { now, on_their_way, engines, .. } = &mut *self.network.medium();
+        let is_ours = |_: &_, (envelope, packet): &mut (Envelope, Vec<u8>)| {
+            let engine = engines.get(&(self.address, Header::destination(packet).unwrap()));
+            envelope.destination == self.address && engine.is_none_or(|&it| it == self.engine)
+        };
+        for (_, (envelope, packet)) in on_their_way.extract_if(..(*now, u64::MAX), is_ours).take(64)
+        {
+            batch.push_copy(envelope, &packet).unwrap();
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}
+
+/// Connects a QP with these first PSNs, its own and then its peer's.
+pub fn connect(
+    qp: &mut QueuePair,
+    peer: Endpoint,
+    [own, peers]: [u32; 2],
+    options: ConnectOptions,
+) {
+    let ConnectOptions { access, mtu, timeout, retry_count, rnr_retry, min_rnr_timer, .. } =
+        options;
+    if qp.state().unwrap() == QpState::Reset {
+        let init = QpAttributes {
+            pkey_index: Some(0),
+            port: Some(1),
+            access: Some(access),
+            ..QpAttributes::to(QpState::Init)
+        };
+        qp.modify(&init).unwrap();
+    }
+    let ready = QpAttributes {
+        access: Some(access),
+        path: Some(Path::to(peer.gid)),
+        path_mtu: Some(mtu),
+        dest_qp: Some(peer.qp),
+        rq_psn: Some(peers),
+        max_dest_rd_atomic: Some(4),
+        min_rnr_timer: Some(min_rnr_timer),
+        ..QpAttributes::to(QpState::Rtr)
+    };
+    qp.modify(&ready).unwrap();
+    let sending = QpAttributes {
+        sq_psn: Some(own),
+        timeout: Some(timeout),
+        retry_count: Some(retry_count),
+        rnr_retry: Some(rnr_retry),
+        max_rd_atomic: Some(4),
+        ..QpAttributes::to(QpState::Rts)
+    };
+    qp.modify(&sending).unwrap();
+}

@@ -1,0 +1,112 @@
+//! A responder, and packets that the test makes up.
+
+use crate::network::{Network, address, connect};
+use crate::support::*;
+use bnxt_re::hw::{Psn, WqeType};
+use bnxt_re::internals::link::roce::{Batch, Envelope, Header, Operation, Syndrome};
+use bnxt_re::*;
+
+const FIRST: u32 = 0xff_fffe;
+/// Other devices have numbers that ours do not.
+const PEER: QpNum = QpNum(0xab_cdef);
+
+struct Bench {
+    network: Network,
+    qp: QueuePair,
+    region: Region,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let network = Network::new();
+        let pd = network.plug(address(1), Profile::Thor);
+        let (mut qp, region) = (pd.qp().rc().unwrap(), pd.region(4096, Access::REMOTE).unwrap());
+        let options = ConnectOptions { mtu: Mtu::B1024, ..Default::default() };
+        connect(&mut qp, Endpoint { gid: address(2), qp: PEER, psn: 0 }, [0, FIRST], options);
+        Self { network, qp, region }
+    }
+
+    fn request(&self, kind: WqeType, nth: i32, length: u32) -> Header {
+        let RemoteAddress { address, key } = self.region.remote();
+        let psn = Psn::from_bits(FIRST.wrapping_add_signed(nth));
+        let base = Header::only(Operation::Request(kind), self.qp.number(), psn);
+        Header { address, key, length, operand: 1, ack_request: true, ..base }
+    }
+
+    /// Sends a packet from a host, and gives the answers.
+    fn offer(&self, host: u8, header: Header, payload: &[u8]) -> Vec<Header> {
+        let (mut batch, envelope) =
+            (Batch::new(Batch::LARGEST), Envelope::between(address(host), address(1)));
+        let fill = |mut room: &mut [u8]| std::io::Write::write_all(&mut room, payload);
+        batch.push(envelope, &header, payload.len(), fill).unwrap();
+        self.network.medium().carry(&mut batch);
+        self.network.step();
+        assert!(self.qp.send_cq().poll().unwrap().is_none());
+        let answers = std::mem::take(&mut self.network.medium().on_their_way).into_values();
+        let answers = answers.map(|(_, packet)| Header::decode(&packet).unwrap().0);
+        answers.inspect(|answer| assert_eq!(answer.to, PEER)).collect()
+    }
+
+    fn syndromes(&self, host: u8, header: Header, payload: &[u8]) -> Vec<Syndrome> {
+        self.offer(host, header, payload).iter().map(|answer| answer.syndrome).collect()
+    }
+}
+
+#[test]
+fn only_the_peers_address_and_the_expected_psn_are_taken() {
+    let bench = Bench::new();
+    let write = |nth| bench.request(WqeType::RDMA_WRITE, nth, 1);
+    assert_eq!(bench.syndromes(3, write(0), b"x"), []);
+    assert_eq!(bench.syndromes(2, write(-1), b"x"), []);
+    assert_eq!(bench.syndromes(2, write(1), b"x"), [Syndrome::SEQUENCE]);
+    assert_eq!(bench.syndromes(2, write(2), b"x"), []);
+    assert_eq!(bench.region.to_vec()[0], 0);
+    assert_eq!(bench.syndromes(2, write(0), b"y"), [Syndrome::ACK]);
+    assert_eq!(bench.syndromes(2, write(0), b"z"), [Syndrome::ACK]);
+    assert_eq!((bench.region.to_vec()[0], counters(&bench.qp).packets_rejected), (b'y', 1));
+}
+
+#[test]
+fn a_duplicate_fetches_only_what_its_original_did() {
+    let bench = Bench::new();
+    let add = bench.request(WqeType::FETCH_AND_ADD, 0, 0);
+    for _ in 0..2 {
+        assert_eq!(bench.offer(2, add, &[])[0].operand, 0);
+    }
+    assert_eq!(bench.region.to_vec()[0], 1);
+    let read = bench.request(WqeType::RDMA_READ, 1, 2500);
+    assert_eq!(bench.offer(2, read, &[]).len(), 3);
+    let rest =
+        Header { address: read.address + 1024, ..bench.request(WqeType::RDMA_READ, 2, 1476) };
+    assert_eq!(
+        bench.offer(2, rest, &[]).iter().map(|it| it.psn.into_bits()).collect::<Vec<_>>(),
+        [0, 1]
+    );
+    assert_eq!(bench.offer(2, Header { length: 1477, ..rest }, &[]), []);
+    assert_eq!(bench.offer(2, Header { address: rest.address + 8, ..rest }, &[]), []);
+}
+
+#[test]
+fn a_request_that_breaks_the_rules_gets_its_nak() {
+    type Change = fn(Header) -> Header;
+    let cases: [(Change, usize, Syndrome); 6] = [
+        (|it| Header { length: 9, ..it }, 8, Syndrome::INVALID_REQUEST),
+        (|it| Header { first: false, ..it }, 8, Syndrome::INVALID_REQUEST),
+        (|it| Header { last: false, length: 2000, ..it }, 512, Syndrome::INVALID_REQUEST),
+        (|it| Header { length: 2048, ..it }, 2048, Syndrome::INVALID_REQUEST),
+        (|it| Header { address: it.address + 4090, ..it }, 8, Syndrome::ACCESS),
+        (
+            |it| Header { operation: Operation::Request(WqeType::SEND), ..it },
+            8,
+            Syndrome::not_ready(12),
+        ),
+    ];
+    for (change, length, syndrome) in cases {
+        let bench = Bench::new();
+        let header = change(bench.request(WqeType::RDMA_WRITE, 0, 8));
+        assert_eq!(bench.syndromes(2, header, &vec![1; length]), [syndrome]);
+        assert_eq!(bench.region.to_vec(), [0; 4096]);
+        let state = if syndrome.rnr_timer().is_some() { QpState::Rts } else { QpState::Error };
+        assert_eq!(bench.qp.state().unwrap(), state);
+    }
+}
