@@ -3,6 +3,7 @@
 #[allow(dead_code)]
 mod harness;
 
+mod check;
 mod comm;
 mod conformance;
 mod faults;
@@ -15,6 +16,7 @@ mod rdma_cm;
 mod stock;
 mod sysfs;
 mod taken_away;
+mod top;
 mod trace;
 mod ucx;
 mod verbs;
