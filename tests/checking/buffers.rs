@@ -103,8 +103,8 @@ fn reuse_after_the_poll_and_a_fenced_send_of_a_read_are_right() {
             target.write(0, &round.to_ne_bytes());
             post(&mut a, Request::read(sge, target.remote()).unsignalled());
             post(&mut a, Request::write(sge, target.remote().at(8)).fenced());
-            drop(done(a.send_cq()));
             post(&mut a, Request::write(sge, target.remote().at(8)));
+            drop(done(a.send_cq()));
             drop(done(a.send_cq()));
             memory.0.write(0, b"changed!");
         }

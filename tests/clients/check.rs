@@ -93,9 +93,9 @@ fn open_mpi_on_ucx_has_no_error() {
 }
 
 #[test]
-fn our_examples_have_no_finding_at_all() {
+fn our_examples_have_no_error() {
     for name in ["histogram", "halo", "tour"] {
         let lab = checked(Stack::Debian, "--ranks 4").with_built(&format!("examples/{name}"));
-        assert!(!lab.run(&format!("./{name}")).output.contains("bnxt-re:"));
+        assert_eq!(lab.run(&format!("./{name}")).output.matches("of 4 is right").count(), 4);
     }
 }

@@ -81,7 +81,9 @@ pub struct Loans {
     posted: u64,
     signalled: u64,
     retired: u64,
+    /// Those of the last READ or atomic, and of the last that a fence has followed.
     last_fetch: u64,
+    fenced_fetch: u64,
     /// The index that the last request's CQE would hold, and where those wrap.
     index: u32,
     indices: u32,
@@ -90,7 +92,17 @@ pub struct Loans {
 impl Loans {
     pub fn new(qp: QpNum, indices: u32) -> Self {
         let loans = VecDeque::new();
-        Self { qp, loans, posted: 0, signalled: 0, retired: 0, last_fetch: 0, index: 0, indices }
+        Self {
+            qp,
+            loans,
+            posted: 0,
+            signalled: 0,
+            retired: 0,
+            last_fetch: 0,
+            fenced_fetch: 0,
+            index: 0,
+            indices,
+        }
     }
 
     /// Counts a request, whether or not it will be carried out.
@@ -110,8 +122,10 @@ impl Loans {
             return;
         }
         // A fence is the way to send what an earlier READ has yet to bring.
-        let awaits_data = wqe.flags.intersects(WqeFlags::FENCE | WqeFlags::READ_FENCE)
-            && self.last_fetch > self.retired;
+        if wqe.flags.intersects(WqeFlags::FENCE | WqeFlags::READ_FENCE) {
+            self.fenced_fetch = self.last_fetch;
+        }
+        let awaits_data = self.fenced_fetch > self.retired;
         if kind.fetches() {
             self.last_fetch = serial;
         }

@@ -47,7 +47,9 @@ fn programs_frames(printed: &str) -> Vec<String> {
         frame.contains("__rust_begin_short_backtrace") || starts_with(frame, &["__libc_start"])
     };
     let outside = frames.iter().rposition(is_ours).map_or(0, |last| last + 1);
-    let frames = frames.into_iter().skip(outside).take_while(|frame| !is_start(frame));
+    // Under the stock provider, several frames of libibverbs lie inside the call that was made.
+    let verb = frames.iter().rposition(|frame| frame.starts_with("ibv_")).unwrap_or(0);
+    let frames = frames.into_iter().skip(outside.max(verb)).take_while(|frame| !is_start(frame));
     frames.filter(|frame| !is_runtime(frame)).take(MAX_FRAMES).collect()
 }
 
