@@ -8,6 +8,10 @@ mod input;
 mod memory;
 #[path = "../../tests/mock_device/mod.rs"]
 mod mock_device;
+#[path = "../../tests/wire/network.rs"]
+#[allow(dead_code)] // The fuzzer makes its own weather.
+mod network;
+pub mod packets;
 pub mod peer;
 mod program;
 pub mod records;
