@@ -70,10 +70,10 @@ fn a_running_program_sees_its_port_go_down_and_its_device_die() {
     }
 }
 
-/// The options for each chaos seed. `BNXT_RE_CHAOS_SEEDS` says how many.
+/// The options for each chaos seed, under the checker. `BNXT_RE_CHAOS_SEEDS` says how many.
 fn chaos() -> impl Iterator<Item = String> {
     let seeds = std::env::var("BNXT_RE_CHAOS_SEEDS").map_or(2, |count| count.parse().unwrap());
-    (1..=seeds).map(|seed: u64| format!("--chaos {seed}"))
+    (1..=seeds).map(|seed: u64| format!("--check --chaos {seed}"))
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod check;
 mod comm;
 mod conformance;
 mod faults;
+mod gallery;
 mod gloo;
 mod launcher;
 mod libfabric;

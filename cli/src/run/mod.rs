@@ -183,14 +183,13 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         None => signals.supervise(program())?,
         Some(size) => ranks::run(&signals, &fabric, size.into(), program)?,
     };
-    trace.map_or(Ok(()), trace::finish)?;
+    let traced = trace.map_or(Ok(()), trace::finish);
+    let counted = stats.map_or(Ok(()), |file| write_stats(file, &counters, machine.devices));
     faults.report(&reports);
-    if let Some(file) = stats {
-        write_stats(file, &counters, machine.devices).context("cannot write the counters")?;
-    }
     let status = check.report(&reports, status)?;
     if !status.success() || signals.was_interrupted() {
         explain.report(&reports);
     }
+    traced.and(counted.context("cannot write the counters"))?;
     Ok(status)
 }

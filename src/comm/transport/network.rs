@@ -158,10 +158,11 @@ impl Network {
         let Some(channel) = self.channels[rank].as_deref_mut() else { return Ok(()) };
         let rail = &mut self.rails[channel.route.local];
         let was_live = channel.is_live();
-        let mut outcome = act(channel, &mut Caller { rank: self.directory.rank(), rail });
+        let room = if was_live { Ok(()) } else { rail.make_room(self.known.len()) };
+        let caller = &mut Caller { rank: self.directory.rank(), rail };
+        let outcome = room.map_err(Failure::from).and_then(|()| act(channel, caller));
         if !was_live && channel.is_live() {
             (self.is_restless, self.has_new_timer) = (true, true);
-            outcome = outcome.and_then(|()| Ok(rail.make_room(self.known.len())?));
         }
         self.settle(rank, outcome)
     }
