@@ -8,6 +8,7 @@
 //! assert_eq!(client.counters.requested.sends, server.finish().counters.served.sends);
 //! ```
 
+use crate::network::Host;
 use bnxt_re::Counters;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, geteuid};
@@ -63,6 +64,7 @@ pub struct Lab {
     folder: TempDir,
     options: Vec<String>,
     variables: Vec<(String, String)>,
+    host: Option<Host>,
     started: AtomicU32,
 }
 
@@ -73,8 +75,34 @@ impl Lab {
         if geteuid().is_root() {
             std::os::unix::fs::chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        Self { stack, folder, options: Vec::new(), variables: Vec::new(), started: 0.into() }
+        let (options, variables) = Default::default();
+        Self { stack, folder, options, variables, host: None, started: 0.into() }
             .with_built("bnxt-re")
+    }
+
+    /// Runs its programs on a host, and gives their device the host's address.
+    pub fn on(self, host: &Host) -> Self {
+        self.inside(host).options(&format!("--address {}", host.address()))
+    }
+
+    /// Runs its programs on a host, and tells them nothing of that.
+    pub fn inside(self, host: &Host) -> Self {
+        Self { host: Some(host.clone()), ..self }
+    }
+
+    /// A shell in its place, as its user.
+    fn shell(&self) -> Command {
+        let Some(host) = &self.host else {
+            let mut command = Command::new("/bin/sh");
+            if geteuid().is_root() {
+                command.uid(NOBODY).gid(NOBODY);
+            }
+            return command;
+        };
+        let mut command = host.enter();
+        command.args(["-S", "-G"].map(|option| format!("{option}{NOBODY}")));
+        command.args(["env", "-C"]).arg(self.path()).arg("/bin/sh");
+        command
     }
 
     /// Brings in a program from the build folder, which the user may not be able to reach.
@@ -125,7 +153,7 @@ impl Lab {
         let number = self.started.fetch_add(1, Relaxed);
         let [log, stats] = ["log", "json"].map(|kind| self.path().join(format!("{number}.{kind}")));
         let output = File::create(&log).unwrap();
-        let mut command = Command::new("/bin/sh");
+        let mut command = self.shell();
         command.args(["-c", "ulimit -l 64 && exec ./bnxt-re run \"$@\"", "sh"]);
         command.args(&self.options).arg("--stats").arg(&stats).arg("--");
         command.args(shlex::split(line).expect("balanced quotes"));
@@ -134,10 +162,8 @@ impl Lab {
         command.env("BNXT_RE_FABRIC", self.path().join("fabric")).envs(self.variables.clone());
         command.current_dir(self.path()).process_group(0).stdin(Stdio::null());
         command.stdout(output.try_clone().unwrap()).stderr(output);
-        if geteuid().is_root() {
-            command.uid(NOBODY).gid(NOBODY);
-        }
-        Running { line: line.into(), child: command.spawn().unwrap(), log, stats }
+        let host = self.host.clone();
+        Running { line: line.into(), child: command.spawn().unwrap(), log, stats, host }
     }
 
     /// Runs a command line, which must succeed.
@@ -145,13 +171,18 @@ impl Lab {
         self.start(line).finish()
     }
 
-    /// Runs four ranks of the self-checking MPI program, with these options of `mpirun`.
-    pub fn run_mpi(&self, options: &str) -> Finished {
+    /// Compiles the self-checking MPI program, as `./mpi`.
+    pub fn compile_mpi(&self) {
         let flags = match self.stack {
             Stack::Debian => &format!("-I/usr/include/{ARCH}-linux-gnu/openmpi -lmpi"),
             Stack::Conda => "-lmpi",
         };
         self.compile("mpi", &["tests/clients/programs/mpi.c"], flags);
+    }
+
+    /// Runs four ranks of it, with these options of `mpirun`.
+    pub fn run_mpi(&self, options: &str) -> Finished {
+        self.compile_mpi();
         let finished = self.run(&format!("mpirun -n 4 --oversubscribe {options} ./mpi"));
         assert_eq!(finished.output.matches("of 4 is right").count(), 4);
         finished
@@ -164,6 +195,7 @@ pub struct Running {
     child: Child,
     log: PathBuf,
     stats: PathBuf,
+    host: Option<Host>,
 }
 
 pub struct Finished {
@@ -205,8 +237,9 @@ impl Running {
             let fields: Vec<_> = line.split_whitespace().collect();
             fields[1].ends_with(&suffix) && fields[3] == "0A"
         };
+        let pid = self.host.as_ref().map_or_else(std::process::id, Host::pid);
         self.until("listen", |_| {
-            let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter();
+            let tables = ["tcp", "tcp6"].map(|name| format!("/proc/{pid}/net/{name}")).into_iter();
             tables.flat_map(fs::read_to_string).any(|table| table.lines().any(listens))
         })
     }

@@ -2,6 +2,8 @@
 
 #[allow(dead_code)]
 mod harness;
+#[allow(dead_code)]
+mod network;
 
 mod check;
 mod comm;
@@ -9,6 +11,7 @@ mod conformance;
 mod faults;
 mod gallery;
 mod gloo;
+mod hosts;
 mod launcher;
 mod libfabric;
 mod perftest;

@@ -1,0 +1,3 @@
+//! RoCEv2 between hosts, which are network namespaces. It takes root to make them.
+
+mod isolation;
