@@ -43,7 +43,7 @@ mod pmix;
 
 pub use api::{
     AddressHandle, Buffer, Buffers, Chain, Completion, CompletionQueue, ConnectOptions,
-    Destination, Device, DeviceBuilder, Endpoint, ProtectionDomain, QpBuilder, QueuePair,
+    Destination, Device, DeviceBuilder, Endpoint, Pcap, ProtectionDomain, QpBuilder, QueuePair,
     RawRegion, Region, RemoteAddress, Request, SharedReceiveQueue, Source, Window,
 };
 pub use bnxt_re_hw as hw;

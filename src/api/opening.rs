@@ -1,6 +1,6 @@
 //! Choosing how a device is opened.
 
-use super::Device;
+use super::{Device, Pcap};
 use crate::control::{Identity, Result};
 use crate::device::{Aids, Faults, NicConfig, Trace};
 use crate::link::Fabric;
@@ -20,6 +20,7 @@ pub struct DeviceBuilder {
     rank: Option<u32>,
     faults: Option<Faults>,
     trace: Option<PathBuf>,
+    pcap: Option<PathBuf>,
     check: bool,
     host: Option<Arc<dyn Host>>,
 }
@@ -60,6 +61,11 @@ impl DeviceBuilder {
         Self { trace: Some(trace.recording().into()), ..self }
     }
 
+    /// Adds its packets to this file. Requests within the fabric then travel as packets too.
+    pub fn pcap(self, pcap: &Pcap) -> Self {
+        Self { pcap: Some(pcap.path().into()), ..self }
+    }
+
     /// Puts it on a network of a test's own making.
     #[doc(hidden)]
     pub fn host(self, host: Arc<dyn Host>) -> Self {
@@ -75,6 +81,7 @@ impl DeviceBuilder {
             aids.faults = faults;
         }
         aids.trace = self.trace.or(aids.trace);
+        aids.pcap = self.pcap.or(aids.pcap);
         Device::start(NicConfig {
             fabric: self.fabric.map_or_else(Fabric::from_env, Ok)?,
             profile: self.profile.map_or_else(Device::profile_from_env, Ok)?,

@@ -14,7 +14,7 @@ mod trace;
 
 use anyhow::{Context, Result, anyhow};
 use bnxt_re::internals::device::{Aids, sum_counters};
-use bnxt_re::{Counters, Device, Fabric, Profile};
+use bnxt_re::{Counters, Device, Fabric, Pcap, Profile};
 use clap::{Args, ValueEnum};
 use scratch::Scratch;
 use std::collections::BTreeMap;
@@ -60,6 +60,9 @@ pub struct Options {
     /// When the program ends, write the counters of all its processes to this file, as JSON
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
+    /// Write every packet to this file, for Wireshark; local requests then travel as packets too
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
     /// Start the program N times, as the ranks of one job, and end them all if one fails
     #[arg(long, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=Fabric::MAX_RANKS as i64))]
@@ -144,7 +147,7 @@ fn write_stats(mut file: File, counters: &Path, devices: u8) -> Result<()> {
 
 /// Runs the program to its end.
 pub fn run(options: &Options) -> Result<ExitStatus> {
-    let Options { private, stats, ranks, explain, check, trace, faults, machine, command } =
+    let Options { private, stats, pcap, ranks, explain, check, trace, faults, machine, command } =
         options;
     let faults = faults.prepare()?;
     let create = |path: &PathBuf| {
@@ -161,12 +164,14 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     };
     let variables = machine.variables(&fabric)?;
     let trace = trace.begin(scratch.path())?;
+    let pcap = pcap.as_ref().map(Pcap::create).transpose()?;
     let program = || {
         let mut program = Command::new(&command[0]);
         program.args(&command[1..]).envs(variables.clone()).env(Aids::REPORTS, &reports);
         explain.apply(&mut program);
         check.apply(&mut program);
         program.envs(trace.iter().map(|trace| (Aids::TRACE, trace.recording())));
+        program.envs(pcap.iter().map(|pcap| (Aids::PCAP, pcap.path())));
         program.envs(faults.variable());
         // Inside another run, the counts go to that one unless this one asks for them.
         if stats.is_some() || std::env::var_os(Aids::COUNTERS).is_none() {

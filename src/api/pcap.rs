@@ -1,0 +1,35 @@
+//! A file for packets.
+
+use crate::control::{OsContext, Result};
+use crate::link::roce::Capture;
+use std::path::{Path, PathBuf};
+
+/// A pcap file of RoCEv2 packets, which Wireshark opens. Any number of devices may
+/// [add to it](super::DeviceBuilder::pcap), until it has 1 GiB. It is whole at every moment.
+///
+/// ```
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("run.pcap");
+/// let pcap = bnxt_re::Pcap::create(&path)?;
+/// let device = bnxt_re::Device::builder().pcap(&pcap).open()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Pcap {
+    path: PathBuf,
+}
+
+impl Pcap {
+    /// Makes the file, or empties it. A new one is for its owner alone to read, since it will
+    /// hold payloads and remote keys.
+    pub fn create(path: impl AsRef<Path>) -> Result<Self> {
+        let given = path.as_ref();
+        let path = std::path::absolute(given).in_order_to(format_args!("write {given:?}"))?;
+        Capture::create(given).map(|()| Self { path })
+    }
+
+    /// Where it is, from any working folder.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
