@@ -4,13 +4,14 @@
 //! family's. To bind is to lock that stretch, so the kernel finds the conflicts and frees a dead
 //! process's ports. A lock starts as many bytes into its stretch as its holder's *station*
 //! number, which tells a caller whose socket to connect to. No lock is ever waited for.
+//! A *name* is held in the same way: it tells which station a connection with another host is in.
 
 use super::Fabric;
 use crate::memory::Uninherited;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -23,6 +24,12 @@ const ADDRESS_BITS: u32 = 28;
 const FAMILY_SHIFT: u32 = STATION_BITS + ADDRESS_BITS;
 /// Past every port, a byte for each station.
 const STATIONS_AT: u64 = 1 << 62;
+
+/// After the stations, a stretch for each name of up to 40 bits.
+fn stretch_of_name(name: u64) -> Range<u64> {
+    let start = STATIONS_AT + ((name % (1 << 40) + 1) << STATION_BITS);
+    start..start + (1 << STATION_BITS)
+}
 
 /// A hold on a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +82,7 @@ pub struct Ports {
     station: u16,
     /// By port. A file's own locks do not conflict with each other, so these are checked here.
     held: HashMap<u64, Vec<Claim>>,
+    names: HashSet<u64>,
 }
 
 pub(super) fn range_lock(kind: i32, range: Range<u64>) -> libc::flock {
@@ -101,7 +109,9 @@ impl Ports {
             match set_lock(&file, libc::F_WRLCK, at..at + 1) {
                 Err(Errno::EADDRINUSE) => {}
                 Err(error) => return Err(error.into()),
-                Ok(()) => return Ok(Self { file, station, held: HashMap::new() }),
+                Ok(()) => {
+                    return Ok(Self { file, station, held: HashMap::new(), names: HashSet::new() });
+                }
             }
         }
         Err(Errno::EUSERS.into())
@@ -174,7 +184,37 @@ impl Ports {
         if self.overlapping(wanted).next().is_some() {
             return Ok(Some(self.station));
         }
-        let mut found = range_lock(libc::F_WRLCK, wanted.stretch());
+        self.other_holder(wanted.stretch())
+    }
+
+    /// Takes a name, or fails with EADDRINUSE.
+    pub fn take_name(&mut self, name: u64) -> nix::Result<()> {
+        if self.names.contains(&name) {
+            return Err(Errno::EADDRINUSE);
+        }
+        let Range { start, end } = stretch_of_name(name);
+        set_lock(&self.file, libc::F_WRLCK, start + u64::from(self.station)..end)?;
+        self.names.insert(name);
+        Ok(())
+    }
+
+    /// Frees a name, if this station has it.
+    pub fn release_name(&mut self, name: u64) {
+        if self.names.remove(&name) {
+            let _ = set_lock(&self.file, libc::F_UNLCK, stretch_of_name(name));
+        }
+    }
+
+    /// The station that has a name.
+    pub fn bearer(&self, name: u64) -> nix::Result<Option<u16>> {
+        if self.names.contains(&name) {
+            return Ok(Some(self.station));
+        }
+        self.other_holder(stretch_of_name(name))
+    }
+
+    fn other_holder(&self, stretch: Range<u64>) -> nix::Result<Option<u16>> {
+        let mut found = range_lock(libc::F_WRLCK, stretch);
         fcntl(&*self.file, FcntlArg::F_OFD_GETLK(&mut found))?;
         let station = found.l_start as u16 & ((1 << STATION_BITS) - 1);
         Ok((i32::from(found.l_type) != libc::F_UNLCK).then_some(station))

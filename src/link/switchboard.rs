@@ -17,17 +17,19 @@ use std::collections::{HashMap, VecDeque};
 use std::fs;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Changes with the layout of messages. Stations with different formats do not find each other.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const MAX_MESSAGE_BYTES: usize = 512;
 /// How soon to try again, when there was no descriptor for a caller.
 const ACCEPT_AGAIN: Duration = Duration::from_millis(100);
 /// The epoll token of the listener and the alarm. Lines count on from it.
 const OWN: u64 = 0;
+/// The token of a descriptor that is not the switchboard's.
+const OTHER: u64 = u64::MAX;
 
 /// A line to a station. Its number is never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -75,7 +77,7 @@ pub struct Ringer(Arc<Uninherited<Poller>>);
 struct Poller(Epoll);
 
 impl AsFd for Poller {
-    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.0.as_fd()
     }
 }
@@ -176,6 +178,13 @@ impl Switchboard {
         };
     }
 
+    /// Has the ringer ring when a descriptor is readable, until the next [`Self::hear`].
+    pub fn ring_for(&self, descriptor: BorrowedFd<'_>) {
+        let mut event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, OTHER);
+        let epoll = self.ringer.epoll();
+        let _ = epoll.modify(descriptor, &mut event).or_else(|_| epoll.add(descriptor, event));
+    }
+
     fn add(&mut self, socket: Uninherited<OwnedFd>) -> io::Result<LineId> {
         self.last_line += 1;
         let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
@@ -186,7 +195,10 @@ impl Switchboard {
 
     /// A line to the station that holds a port, if one does.
     pub fn dial(&mut self, space: u8, address: SocketAddr) -> io::Result<Option<LineId>> {
-        let Some(station) = self.ports.holder(space, address)? else { return Ok(None) };
+        self.ports.holder(space, address)?.map_or(Ok(None), |station| self.line_to(station))
+    }
+
+    fn line_to(&mut self, station: u16) -> io::Result<Option<LineId>> {
         // A line that has hung up led to an earlier holder of the number.
         if let Some(id) = self.dialled.get(&station)
             && self.lines.get(id).is_some_and(|line| !line.has_hung_up())
@@ -207,6 +219,15 @@ impl Switchboard {
         if let Some(line) = self.lines.get_mut(&line) {
             line.unsent.push_back(message);
             line.flush();
+        }
+    }
+
+    /// Sends a message to a station, or loses it if that is behind with its reading.
+    pub fn offer(&mut self, station: u16, message: Vec<u8>) {
+        if let Ok(Some(line)) = self.line_to(station)
+            && self.lines[&line].unsent.is_empty()
+        {
+            self.send(line, message);
         }
     }
 
@@ -245,6 +266,7 @@ impl Switchboard {
             for event in &events[..count] {
                 match event.data() {
                     OWN => self.accept(),
+                    OTHER => {}
                     line => self.serve(LineId(line), &mut heard),
                 }
             }

@@ -70,21 +70,21 @@ fn a_refusal_says_why() {
     let [client, server] = client_and_server();
     for nobody in ["127.0.0.1:7472", "127.0.0.2:7471", "[::1]:7471"] {
         client.call(nobody);
-        assert_eq!(client.next().kind, rejected(RejectReason::InvalidServiceId));
+        assert_eq!(client.next().kind, rejected(RejectReason::INVALID_SERVICE_ID));
     }
 
     let (active, (passive, _)) = (client.call(SERVICE), server.request());
-    assert_eq!(server.reject(passive, RejectReason::Consumer, &[1; 149]), Err(Errno::EINVAL));
-    server.reject(passive, RejectReason::Consumer, b"busy").unwrap();
-    let busy = EventKind::Rejected(RejectReason::Consumer, padded(b"busy", 148));
+    assert_eq!(server.reject(passive, RejectReason::CONSUMER, &[1; 149]), Err(Errno::EINVAL));
+    server.reject(passive, RejectReason::CONSUMER, b"busy").unwrap();
+    let busy = EventKind::Rejected(RejectReason::CONSUMER, padded(b"busy", 148));
     assert_eq!(client.next().kind, busy);
     assert_eq!(server.accept(passive, ACCEPTED, &offer(80, b"")), Err(Errno::EINVAL));
     assert_eq!(client.connect(active, &offer(70, b"")), Err(Errno::EINVAL));
 
     let (active, _) = (client.call(SERVICE), server.accept_next());
     assert!(matches!(client.next().kind, EventKind::Response(_)));
-    client.reject(active, RejectReason::VendorOption, b"").unwrap();
-    assert_eq!(server.next().kind, rejected(RejectReason::VendorOption));
+    client.reject(active, RejectReason::VENDOR_OPTION, b"").unwrap();
+    assert_eq!(server.next().kind, rejected(RejectReason::VENDOR_OPTION));
 }
 
 #[test]
@@ -99,14 +99,14 @@ fn destroying_an_id_tells_the_other_end_at_every_stage() {
 
     client.call(SERVICE);
     server.destroy(server.request().0).unwrap();
-    assert_eq!(client.next().kind, rejected(RejectReason::Consumer));
+    assert_eq!(client.next().kind, rejected(RejectReason::CONSUMER));
 
     client.destroy(connection(&client, &server).0).unwrap();
     assert_eq!(server.next().kind, EventKind::Disconnected(None));
 
     client.call(SERVICE);
     assert_eq!(server.destroy(listener), Ok(3), "the fourth request was never read");
-    assert_eq!(client.next().kind, rejected(RejectReason::Consumer));
+    assert_eq!(client.next().kind, rejected(RejectReason::CONSUMER));
     assert!(!readable(server.as_fd(), std::time::Duration::ZERO));
 }
 
@@ -161,7 +161,7 @@ fn a_request_waits_a_while_for_a_bound_port_to_listen() {
     let listener = server.id(PortSpace::Tcp);
     server.bind(listener, at(SERVICE)).unwrap();
     client.call(SERVICE);
-    assert_eq!(client.next().kind, rejected(RejectReason::InvalidServiceId));
+    assert_eq!(client.next().kind, rejected(RejectReason::INVALID_SERVICE_ID));
 
     client.destroy(client.call(SERVICE)).unwrap();
     let patient = client.call(SERVICE);
@@ -191,7 +191,7 @@ fn a_datagram_service_is_found_or_says_why_not() {
     let ask =
         |data: &[u8]| client.connect(client.resolved(PortSpace::Udp, SERVICE), &offer(0, data));
     ask(b"").unwrap();
-    assert_eq!(client.next().kind, EventKind::Unreachable(SidrStatus::Unsupported, vec![0; 136]));
+    assert_eq!(client.next().kind, EventKind::Unreachable(SidrStatus::UNSUPPORTED, vec![0; 136]));
 
     server.listener(PortSpace::Udp, SERVICE);
     assert_eq!(ask(&[1; 181]), Err(Errno::EINVAL));
@@ -205,7 +205,7 @@ fn a_datagram_service_is_found_or_says_why_not() {
     assert_eq!((path.gid.to_string().as_str(), path.source_index), ("::ffff:127.0.0.1", 3));
 
     ask(b"").unwrap();
-    server.reject(server.request().0, RejectReason::Consumer, b"no").unwrap();
-    let refused = EventKind::Unreachable(SidrStatus::Rejected, padded(b"no", 136));
+    server.reject(server.request().0, RejectReason::CONSUMER, b"no").unwrap();
+    let refused = EventKind::Unreachable(SidrStatus::REJECTED, padded(b"no", 136));
     assert_eq!(client.next().kind, refused);
 }

@@ -3,8 +3,12 @@
 
 mod channels;
 mod exchanges;
+mod formats;
+mod hosts;
+mod network;
 mod ports;
 mod processes;
+mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -72,7 +72,7 @@ fn a_request_goes_to_the_listener_for_its_address() {
         client.call(address);
         assert_eq!(server.route(server.request().0).unwrap().source, Some(at(address)));
         drop(server);
-        assert_eq!(client.next().kind, rejected(RejectReason::Consumer));
+        assert_eq!(client.next().kind, rejected(RejectReason::CONSUMER));
     }
 }
 
@@ -115,7 +115,7 @@ fn steps_out_of_order_are_refused() {
         channel.connect(id, &offer(70, b"")),
         channel.accept(id, ACCEPTED, &offer(70, b"")),
         channel.establish(id),
-        channel.reject(id, RejectReason::Consumer, b""),
+        channel.reject(id, RejectReason::CONSUMER, b""),
         channel.disconnect(id),
         channel.set(channel.id(PortSpace::Udp), Setting::AckTimeout(1)),
     ];

@@ -71,11 +71,11 @@ fn a_killed_process_frees_its_ports_and_disconnects_its_peers() {
     peer.signal(Signal::SIGKILL);
     let mut events = [channel.next(), channel.next()].map(|event| (event.id, event.kind));
     events.sort_by_key(|event| event.0);
-    let refused = (unanswered, rejected(RejectReason::Consumer));
+    let refused = (unanswered, rejected(RejectReason::CONSUMER));
     assert_eq!(events, [(established, EventKind::Disconnected(None)), refused]);
 
     channel.call(SERVICE);
-    assert_eq!(channel.next().kind, rejected(RejectReason::InvalidServiceId));
+    assert_eq!(channel.next().kind, rejected(RejectReason::INVALID_SERVICE_ID));
     // It takes the dead one's station number, and the socket that was left.
     let successor = channel_on(&peer.fabric);
     successor.listener(PortSpace::Tcp, SERVICE);

@@ -1,10 +1,11 @@
 //! Binding, listening and resolving.
 
-use super::agent::{Agent, End, Id, State};
+use super::agent::{Agent, End, Id, MOST_BACKLOG, State};
 use super::events::EventKind;
+use super::mad::gid_of;
 use super::message::Request;
-use super::network::Network;
-use crate::control::{Gid, Path, Transport};
+use super::network::{Network, Reach};
+use crate::control::{Gid, Mtu, Path, Transport};
 use crate::device::is_this_host;
 use crate::link::Claim;
 use nix::errno::Errno;
@@ -25,6 +26,9 @@ pub enum Setting {
     OneFamily(bool),
     /// The QP's `timeout`.
     AckTimeout(u8),
+    /// While a listener has this many requests unread, other hosts must repeat theirs. Zero asks
+    /// for the most.
+    Backlog(u32),
 }
 
 /// Where an id stands.
@@ -40,13 +44,10 @@ pub struct Route {
     pub path: Option<Path>,
     /// The `timeout` for that path.
     pub ack_timeout: u8,
-}
-
-fn is_local(address: IpAddr) -> bool {
-    is_this_host(match address {
-        IpAddr::V4(address) => address.to_ipv6_mapped(),
-        IpAddr::V6(address) => address,
-    })
+    /// That path's MTU.
+    pub mtu: Mtu,
+    /// The other end's GID, once it is known.
+    pub destination_gid: Option<Gid>,
 }
 
 fn in_family_of(address: SocketAddr, v4: Ipv4Addr, v6: Ipv6Addr) -> IpAddr {
@@ -74,6 +75,8 @@ impl<N: Network> Agent<N> {
         let end = self.ends.get_mut(&id).ok_or(Errno::ENOENT)?;
         match setting {
             Setting::TypeOfService(class) => end.traffic_class = class,
+            Setting::Backlog(0) => end.backlog = MOST_BACKLOG,
+            Setting::Backlog(most) => end.backlog = MOST_BACKLOG.min(most as usize),
             Setting::AckTimeout(timeout) if end.transport == Transport::Rc => {
                 end.ack_timeout = Some(timeout);
             }
@@ -93,7 +96,8 @@ impl<N: Network> Agent<N> {
 
     /// Takes a port that nothing else holds at this address.
     fn take_any_port(&mut self, wanted: Claim) -> nix::Result<Claim> {
-        let first = self.random.u16(EPHEMERAL_PORTS);
+        let offset = self.secrets.draw() as usize % EPHEMERAL_PORTS.len();
+        let first = EPHEMERAL_PORTS.start() + offset as u16;
         let mut claim = Claim { shared: false, ..wanted };
         for port in (first..=*EPHEMERAL_PORTS.end()).chain(*EPHEMERAL_PORTS.start()..first) {
             claim.address.set_port(port);
@@ -112,7 +116,8 @@ impl<N: Network> Agent<N> {
 
     pub fn bind(&mut self, id: Id, address: SocketAddr) -> nix::Result<()> {
         let end = self.end_in(id, State::Idle)?;
-        if !address.ip().is_unspecified() && !is_local(address.ip()) {
+        let gid = gid_of(address.ip());
+        if !address.ip().is_unspecified() && end.host != Some(gid) && !is_this_host(gid) {
             return Err(Errno::EADDRNOTAVAIL);
         }
         let both_families = address.is_ipv6() && !end.one_family;
@@ -165,18 +170,29 @@ impl<N: Network> Agent<N> {
             self.bind(id, source)?;
         }
         let end = self.end_in(id, State::Bound)?;
+        let mut source = end.source.ok_or(Errno::EINVAL)?;
+        let own =
+            end.host.map(|own| if source.is_ipv4() { own.to_canonical() } else { own.into() });
         if destination.ip().is_unspecified() {
-            destination.set_ip(loopback_like(destination));
+            let own = own.filter(|own| own.is_loopback() && own.is_ipv4() == source.is_ipv4());
+            destination.set_ip(own.unwrap_or(loopback_like(destination)));
         }
-        if !is_local(destination.ip()) {
+        let reach = self.network.reach(destination.ip());
+        let is_remote = reach == Reach::Network;
+        if source.ip().is_unspecified() {
+            source.set_ip(match own {
+                Some(own) if is_remote => own,
+                _ if destination.ip().is_loopback() => loopback_like(destination),
+                _ => destination.ip(),
+            });
+        }
+        if reach == Reach::Nowhere || is_remote && Some(source.ip()) != own {
             self.report(id, EventKind::AddressError(Errno::EHOSTUNREACH));
             return Ok(());
         }
-        if let Some(source) = end.source.as_mut().filter(|source| source.ip().is_unspecified()) {
-            let is_loopback = destination.ip().is_loopback();
-            source.set_ip(if is_loopback { loopback_like(destination) } else { destination.ip() });
-        }
-        (end.state, end.destination) = (State::AddressResolved, Some(destination));
+        let end = self.end(id);
+        (end.source, end.destination, end.is_remote) = (Some(source), Some(destination), is_remote);
+        end.state = State::AddressResolved;
         self.report(id, EventKind::AddressResolved);
         Ok(())
     }

@@ -3,15 +3,19 @@
 use super::events::{Event, EventKind, Queue};
 use super::message::{Offer, PortSpace, Request};
 use super::network::Network;
-use crate::control::Transport;
+use super::secrets::Secrets;
+use crate::control::{Gid, Mtu, Transport};
 use crate::link::Claim;
 use nix::errno::Errno;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Instant;
 
-/// A listener, or one end of a connection. It is also that end's communication id, so its
-/// number is not soon used again.
+/// The most that a listener may ask for, and what it gets by default, as in Linux.
+pub const MOST_BACKLOG: usize = 1024;
+
+/// A listener, or one end of a connection. Within the fabric it is also that end's
+/// communication id, so its number is not soon used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(pub u32);
 
@@ -56,6 +60,13 @@ pub struct End<Peer> {
     pub one_family: bool,
     pub traffic_class: u8,
     pub ack_timeout: Option<u8>,
+    /// How many unread requests keep those of other hosts out.
+    pub backlog: usize,
+    /// The device's address on a network.
+    pub host: Option<Gid>,
+    /// Whether the destination is across that network.
+    pub is_remote: bool,
+    pub mtu: Mtu,
 
     pub peer: Option<Peer>,
     /// Its request, and until when to repeat it if nothing is at the port.
@@ -86,14 +97,14 @@ pub struct Agent<N: Network> {
     pub deadlines: BTreeSet<(Instant, Id)>,
     /// The time, as last given to [`Self::advance`].
     pub now: Instant,
-    pub random: fastrand::Rng,
+    pub secrets: Secrets,
     queues: HashMap<ChannelId, Queue>,
     last_id: u32,
     last_channel: u64,
 }
 
 impl<N: Network> Agent<N> {
-    pub fn new(network: N, now: Instant, seed: u64) -> Self {
+    pub fn new(network: N, now: Instant) -> Self {
         Self {
             network,
             ends: HashMap::new(),
@@ -101,7 +112,7 @@ impl<N: Network> Agent<N> {
             held: VecDeque::new(),
             deadlines: BTreeSet::new(),
             now,
-            random: fastrand::Rng::with_seed(seed),
+            secrets: Secrets::new(),
             queues: HashMap::new(),
             last_id: 0,
             last_channel: 0,
@@ -122,7 +133,7 @@ impl<N: Network> Agent<N> {
         self.queues.remove(&channel);
     }
 
-    fn queue(&mut self, channel: ChannelId) -> &mut Queue {
+    pub fn queue(&mut self, channel: ChannelId) -> &mut Queue {
         self.queues.get_mut(&channel).expect("a channel outlives its ids")
     }
 
@@ -169,12 +180,16 @@ impl<N: Network> Agent<N> {
             one_family: false,
             traffic_class: 0,
             ack_timeout: None,
+            backlog: MOST_BACKLOG,
+            host: self.network.address(),
+            is_remote: false,
+            mtu: self.network.mtu(),
             peer: None,
             call: None,
             remote: 0,
             terms: Offer::default(),
             send_psn: 0,
-            receive_psn: self.random.u32(..1 << 24),
+            receive_psn: self.secrets.draw() >> 8,
         };
         self.ends.insert(id, end);
         id

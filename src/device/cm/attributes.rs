@@ -2,8 +2,9 @@
 
 use super::addresses::Route;
 use super::agent::{End, State};
+use super::mad::gid_of;
 use super::message::UDP_QKEY;
-use crate::control::{Access, Gid, Mtu, Path, QpAttributes, QpState, Transport};
+use crate::control::{Access, Gid, Path, QpAttributes, QpState, Transport};
 use crate::device::GidEntry;
 use nix::errno::Errno;
 
@@ -11,17 +12,27 @@ use nix::errno::Errno;
 const DEFAULT_ACK_TIMEOUT: u8 = 17;
 
 impl<Peer> End<Peer> {
-    /// Every address of this host stands for the port's RoCE v2 GID of its family. A program
-    /// that looks a path's or a datagram's GID up in the table must find it.
-    fn gid(&self) -> Option<Gid> {
+    /// Every address of this host stands for the device's own, or else for the port's RoCE v2 GID
+    /// of its family. A program that looks a path's or a datagram's GID up in the table must find it.
+    fn gid_index(&self) -> Option<u8> {
         let address = self.source?.ip().to_canonical();
-        let index = if address.is_ipv4() { 3 } else { 1 };
-        (!address.is_unspecified()).then_some(GidEntry::TABLE[index].gid)
+        let index = if address.is_ipv4() || self.host.is_some() { 3 } else { 1 };
+        (!address.is_unspecified()).then_some(index)
+    }
+
+    fn gid(&self) -> Option<Gid> {
+        Some(GidEntry::table(self.host)[usize::from(self.gid_index()?)].gid)
+    }
+
+    fn destination_gid(&self) -> Option<Gid> {
+        let address = self.destination?.ip();
+        if self.is_remote { Some(gid_of(address)) } else { self.gid() }
     }
 
     pub fn path(&self) -> Option<Path> {
-        let gid = self.gid().filter(|_| self.state >= State::RouteResolved)?;
-        Some(Path { traffic_class: self.traffic_class, ..Path::to(gid) })
+        let gid = self.destination_gid().filter(|_| self.state >= State::RouteResolved)?;
+        let (source_index, traffic_class) = (self.gid_index()?, self.traffic_class);
+        Some(Path { source_index, traffic_class, ..Path::to(gid) })
     }
 
     pub fn ack_timeout(&self) -> u8 {
@@ -29,9 +40,17 @@ impl<Peer> End<Peer> {
     }
 
     pub fn route(&self) -> Route {
-        let Self { source, destination, .. } = *self;
-        let ack_timeout = self.ack_timeout();
-        Route { source, destination, gid: self.gid(), path: self.path(), ack_timeout }
+        let Self { source, destination, mtu, .. } = *self;
+        let (ack_timeout, destination_gid) = (self.ack_timeout(), self.destination_gid());
+        Route {
+            source,
+            destination,
+            gid: self.gid(),
+            path: self.path(),
+            ack_timeout,
+            mtu,
+            destination_gid,
+        }
     }
 
     /// The attributes that move this end's QP to `state`.
@@ -54,7 +73,7 @@ impl<Peer> End<Peer> {
             }
             (Transport::Rc, QpState::Rtr) if knows_peer => QpAttributes {
                 path: self.path(),
-                path_mtu: Some(Mtu::B4096),
+                path_mtu: Some(self.mtu),
                 dest_qp: Some(terms.qp),
                 rq_psn: Some(self.receive_psn),
                 max_dest_rd_atomic: Some(terms.responder_resources),

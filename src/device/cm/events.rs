@@ -41,6 +41,8 @@ pub enum EventKind {
     ServiceFound(Offer, Path),
     /// A datagram service has refused, with this private data.
     Unreachable(SidrStatus, Vec<u8>),
+    /// Another host has not answered a request or an acceptance.
+    TimedOut,
     /// The connection is over. The error is for a peer that did not answer.
     Disconnected(Option<Errno>),
     /// Its packets have left the network, so its QP may be used again.
@@ -94,6 +96,12 @@ impl Queue {
 
     pub fn pop(&mut self) -> Option<Event> {
         self.change(VecDeque::pop_front)
+    }
+
+    /// How many requests a listener has waiting.
+    pub fn requests(&self, listener: Id) -> usize {
+        let its = self.events.iter().filter(|event| event.id == listener);
+        its.filter(|event| matches!(event.kind, EventKind::Request(..))).count()
     }
 
     /// Takes out one id's events.

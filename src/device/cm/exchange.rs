@@ -1,12 +1,14 @@
 //! The state machine: REQ, REP and RTU or REJ to connect, DREQ and DREP to part, and SIDR.
 
-use super::agent::{Agent, Held, Id, State};
+use super::agent::{Agent, End, Held, Id, State};
 use super::events::EventKind;
+use super::mad::duration;
 use super::message::{
     Message, Offer, Packet, REP_DATA, REQ_DATA, RejectReason, Request, SIDR_REP_DATA,
     SIDR_REQ_DATA, UDP_QKEY,
 };
 use super::network::Network;
+use crate::control::QpNum;
 use crate::control::Transport::{Rc, Ud};
 use nix::errno::Errno;
 use std::time::{Duration, Instant};
@@ -28,7 +30,7 @@ impl<N: Network> Agent<N> {
         let end = self.end(id);
         let deadline = match state {
             State::DreqSent => Some(now + DREP_TIMEOUT),
-            State::Timewait => Some(now + Duration::from_nanos(4096 << end.ack_timeout().min(31))),
+            State::Timewait => Some(now + duration(end.ack_timeout())),
             _ => None,
         };
         end.state = state;
@@ -66,7 +68,7 @@ impl<N: Network> Agent<N> {
         };
         end.terms = Offer { private_data: Vec::new(), ..offer };
         let (traffic_class, ack_timeout) = (end.traffic_class, end.ack_timeout());
-        let psn = end.receive_psn;
+        let (mtu, psn) = (end.mtu, end.receive_psn);
         let request = Request {
             space,
             transport,
@@ -74,6 +76,7 @@ impl<N: Network> Agent<N> {
             destination,
             traffic_class,
             ack_timeout,
+            mtu,
             psn,
             offer,
         };
@@ -88,7 +91,7 @@ impl<N: Network> Agent<N> {
         self.end(id).peer = peer;
         self.send(id, Message::Req(request), State::ReqSent);
         if peer.is_none() {
-            self.handle(id, Message::bare_refusal(transport, RejectReason::InvalidServiceId));
+            self.handle(id, Message::bare_refusal(transport, RejectReason::INVALID_SERVICE_ID));
         }
     }
 
@@ -129,6 +132,9 @@ impl<N: Network> Agent<N> {
             State::Established => return Err(Errno::EISCONN),
             _ => return Err(Errno::EINVAL),
         }
+        if let Some(peer) = self.end(id).peer {
+            self.network.confirm(peer);
+        }
         Ok(())
     }
 
@@ -143,8 +149,9 @@ impl<N: Network> Agent<N> {
     }
 
     pub fn disconnect(&mut self, id: Id) -> nix::Result<()> {
+        let qp = self.end(id).terms.qp;
         match self.end(id).state {
-            State::Established => self.send(id, Message::Dreq, State::DreqSent),
+            State::Established => self.send(id, Message::Dreq(qp), State::DreqSent),
             State::DreqReceived => self.send(id, Message::Drep, State::Timewait),
             State::Listening | State::ReqSent => {}
             state if state < State::ReqSent => return Err(Errno::EINVAL),
@@ -156,8 +163,8 @@ impl<N: Network> Agent<N> {
     /// Tells the other end that this one is being destroyed.
     pub fn take_leave(&mut self, id: Id) {
         let reason = match self.end(id).state {
-            State::ReqSent => RejectReason::Timeout,
-            _ => RejectReason::Consumer,
+            State::ReqSent => RejectReason::TIMEOUT,
+            _ => RejectReason::CONSUMER,
         };
         // Each does nothing in the states that the other is for.
         let _ = self.reject(id, reason, &[]).or_else(|_| self.disconnect(id));
@@ -172,11 +179,19 @@ impl<N: Network> Agent<N> {
         for id in bereft {
             let end = self.end(id);
             let message = match end.state {
-                State::Established => Message::Dreq,
+                State::Established => Message::Dreq(QpNum(0)),
                 State::DreqSent => Message::Drep,
-                _ => Message::bare_refusal(end.transport, RejectReason::Consumer),
+                _ => Message::bare_refusal(end.transport, RejectReason::CONSUMER),
             };
             self.handle(id, message);
+        }
+    }
+
+    /// A peer has not answered this id, however often it was asked.
+    pub fn give_up(&mut self, peer: N::Peer, id: Id) {
+        let end = self.ends.get(&id).filter(|end| end.peer == Some(peer));
+        if end.is_some_and(|end| matches!(end.state, State::ReqSent | State::RepSent)) {
+            self.conclude(id, State::Closed, EventKind::TimedOut);
         }
     }
 
@@ -198,7 +213,7 @@ impl<N: Network> Agent<N> {
         };
         match (id, message) {
             (Some(id), message) => self.handle(id, message),
-            (None, Message::Dreq) => {
+            (None, Message::Dreq(_)) => {
                 self.network.send(peer, &Packet { from: to, to: from, message: Message::Drep });
             }
             (None, _) => {}
@@ -210,7 +225,7 @@ impl<N: Network> Agent<N> {
         let now = self.now;
         let end = self.end(id);
         match (end.state, message) {
-            (ReqSent, Message::Rej { reason: RejectReason::InvalidServiceId, .. })
+            (ReqSent, Message::Rej { reason: RejectReason::INVALID_SERVICE_ID, .. })
                 if end.call.as_ref().is_some_and(|&(_, until)| now < until) =>
             {
                 end.peer = None;
@@ -231,11 +246,11 @@ impl<N: Network> Agent<N> {
                 self.conclude(id, Closed, EventKind::Rejected(reason, private_data));
             }
             // The other end gave up on its RTU, which had crossed with this.
-            (Established, Message::Rej { .. }) | (RepSent | Established, Message::Dreq) => {
+            (Established, Message::Rej { .. }) | (RepSent | Established, Message::Dreq(_)) => {
                 self.conclude(id, DreqReceived, EventKind::Disconnected(None));
             }
             // Two DREQs that cross answer each other.
-            (DreqSent, Message::Drep | Message::Dreq | Message::Rej { .. }) => {
+            (DreqSent, Message::Drep | Message::Dreq(_) | Message::Rej { .. }) => {
                 self.conclude(id, Timewait, EventKind::Disconnected(None));
             }
             (ReqSent, Message::SidrRep { refusal, offer }) => {
@@ -256,15 +271,20 @@ impl<N: Network> Agent<N> {
                 return self.held.push_back(held);
             }
             let message =
-                Message::bare_refusal(held.request.transport, RejectReason::InvalidServiceId);
+                Message::bare_refusal(held.request.transport, RejectReason::INVALID_SERVICE_ID);
             return self.network.send(held.peer, &Packet { from: 0, to: held.from, message });
         };
         let Held { peer, from, request, .. } = held;
-        let channel = self.end(listener).channel;
+        let &mut End { channel, backlog, .. } = self.end(listener);
+        let is_remote = self.network.is_remote(peer);
+        if is_remote && self.queue(channel).requests(listener) >= backlog {
+            return self.network.ignore(peer);
+        }
         let id = self.create(channel, None, request.space, request.transport);
         let (end, offer) = (self.end(id), request.offer.mirrored());
         (end.state, end.peer, end.remote) = (State::ReqReceived, Some(peer), from);
         (end.source, end.destination) = (Some(request.destination), Some(request.source));
+        (end.is_remote, end.mtu) = (is_remote, request.mtu);
         (end.traffic_class, end.ack_timeout) = (request.traffic_class, Some(request.ack_timeout));
         (end.terms, end.send_psn) = (Offer { private_data: Vec::new(), ..offer }, request.psn);
         self.report(listener, EventKind::Request(id, request.transport, offer));

@@ -97,18 +97,47 @@ pub fn explain_event<Peer>(event: &EventKind, end: &End<Peer>, journal: &Journal
     let (name, reason) = match event {
         EventKind::AddressError(_) => (
             "ADDR_ERROR",
-            "the destination is not an address of this host, and nothing else can be reached"
-                .into(),
+            match end.host {
+                Some(own) => format!(
+                    "only {} reaches other hosts, and only single addresses of its IP version",
+                    own.to_canonical()
+                ),
+                None => "the destination is not an address of this host. To reach others, \
+                    give the device an address with --address"
+                    .into(),
+            },
         ),
-        EventKind::Rejected(RejectReason::InvalidServiceId, _) => (
+        EventKind::TimedOut => (
+            "UNREACHABLE",
+            format!(
+                "nothing answered from {}. Check that the program there is running, and that \
+                 UDP port 4791 is open both ways",
+                peer()
+            ),
+        ),
+        EventKind::Rejected(RejectReason::INVALID_MTU, _) => (
+            "REJECTED",
+            format!(
+                "the port at {} cannot take an MTU of {}. Give both interfaces the same MTU",
+                peer(),
+                end.mtu.bytes()
+            ),
+        ),
+        EventKind::Rejected(RejectReason::INVALID_SERVICE_ID, _) if end.is_remote => {
+            ("REJECTED", format!("nothing listens at {}. Start the server first", peer()))
+        }
+        EventKind::Rejected(RejectReason::INVALID_SERVICE_ID, _) => (
             "REJECTED",
             format!("nothing listens at {}. Start the server first, on the same fabric", peer()),
         ),
-        EventKind::Rejected(RejectReason::Timeout, _) => {
-            ("REJECTED", format!("the caller at {} gave up before it was answered", peer()))
+        EventKind::Rejected(RejectReason::TIMEOUT, _) => {
+            ("REJECTED", format!("the other end at {} gave up before it was answered", peer()))
         }
-        EventKind::Rejected(..) => {
+        EventKind::Rejected(RejectReason::CONSUMER | RejectReason::VENDOR_OPTION, _) => {
             ("REJECTED", format!("the program at {} refused, destroyed its id or died", peer()))
+        }
+        EventKind::Rejected(RejectReason(code), _) => {
+            ("REJECTED", format!("the host at {} refused, with InfiniBand's reason {code}", peer()))
         }
         EventKind::Unreachable(..) => {
             ("UNREACHABLE", format!("no datagram service at {} accepted the request", peer()))

@@ -4,14 +4,16 @@ use super::addresses::{Route, Setting};
 use super::agent::{Agent, ChannelId, Id};
 use super::events::{Event, EventKind, Flag, Queue};
 use super::explain::{Asked, explain_event};
+use super::gateway::News;
+use super::links::{Arrival, Links, Uplink};
 use super::message::{Offer, PortSpace, RejectReason};
 use crate::control::{Identity, OsContext, QpAttributes, QpState, Result, Transport};
 use crate::device::{Aids, Journal, threads};
-use crate::link::{Fabric, Heard, Switchboard};
+use crate::link::roce::Capture;
+use crate::link::{Fabric, Switchboard};
 use crate::memory::Lineage;
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
-use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -19,7 +21,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-type Rules = Agent<Switchboard>;
+type Rules = Agent<Links>;
 
 struct Shared {
     agent: Mutex<Rules>,
@@ -31,21 +33,19 @@ impl Shared {
     /// the peer is connected, so a call must not overtake a message that was sent before it.
     fn run<R>(&self, act: impl FnOnce(&mut Rules) -> R) -> R {
         let mut agent = self.agent.lock().unwrap_or_else(PoisonError::into_inner);
-        let heard = agent.network.hear();
-        agent.advance(Instant::now());
-        for (line, heard) in heard {
-            match heard {
-                Heard::HangUp => agent.lose(line),
-                Heard::Message(bytes) => {
-                    if let Ok(packet) = postcard::from_bytes(&bytes) {
-                        agent.receive(line, packet);
-                    }
-                }
+        let now = agent.network.virtual_time().unwrap_or_else(Instant::now);
+        let heard = agent.network.hear(now);
+        agent.advance(now);
+        for (peer, arrival) in heard {
+            match arrival {
+                Arrival::HangUp => agent.lose(peer),
+                Arrival::News(News::Packet(packet)) => agent.receive(peer, packet),
+                Arrival::News(News::Silence(id)) => agent.give_up(peer, Id(id)),
             }
         }
         let result = act(&mut agent);
         let next = if self.stopping.load(SeqCst) { Some(agent.now) } else { agent.next_deadline() };
-        agent.network.ring_at(next);
+        agent.network.rest(next);
         result
     }
 }
@@ -60,24 +60,31 @@ pub struct ConnectionManager {
 }
 
 impl ConnectionManager {
-    /// Joins a fabric.
+    /// Joins a fabric, with the aids that the environment asks for.
     pub fn start(fabric: Fabric) -> Result<Arc<Self>> {
+        Self::start_with(fabric, None, &Aids::from_env()?)
+    }
+
+    /// Joins a fabric, and perhaps a network. On virtual time it acts only when it is called.
+    pub fn start_with(fabric: Fabric, uplink: Option<Uplink>, aids: &Aids) -> Result<Arc<Self>> {
         let action = format!("manage connections in {}", fabric.path().display());
         let switchboard = Switchboard::open(fabric).in_order_to(&action)?;
-        let journal = Journal::new(Identity::here(0), &Aids::from_env()?)?;
-        let (ringer, now) = (switchboard.ringer(), Instant::now());
-        // Children of one parent start with the same random state.
-        let seed = RandomState::new().hash_one((std::process::id(), now));
-        let agent = Mutex::new(Agent::new(switchboard, now, seed));
+        let journal = Journal::new(Identity::here(0), aids)?;
+        let capture = aids.pcap.as_deref().map(Capture::join).transpose()?;
+        let ringer = switchboard.ringer();
+        let mut links = Links::new(switchboard, uplink, capture);
+        links.rest(None);
+        let is_virtual = links.virtual_time().is_some();
+        let agent = Mutex::new(Agent::new(links, Instant::now()));
         let shared = Arc::new(Shared { agent, stopping: AtomicBool::new(false) });
         let for_thread = Arc::clone(&shared);
-        let thread = threads::spawn("bnxt-re-cm", move || {
+        let answer = move || {
             while !for_thread.stopping.load(SeqCst) {
                 ringer.wait();
                 for_thread.run(|_| ());
             }
-        });
-        let thread = Some(thread?);
+        };
+        let thread = (!is_virtual).then(|| threads::spawn("bnxt-re-cm", answer)).transpose()?;
         Ok(Arc::new(Self { shared, thread, journal, lineage: Lineage::current() }))
     }
 

@@ -1,6 +1,6 @@
 //! What connection managers tell each other, in InfiniBand's terms.
 
-use crate::control::{QpNum, Transport};
+use crate::control::{Mtu, QpNum, Transport};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
@@ -35,26 +35,55 @@ pub enum PortSpace {
     Ipoib,
 }
 
-/// Why a connection was refused.
+impl PortSpace {
+    /// Its number in rdma_cm, and in a service ID.
+    pub fn code(self) -> u16 {
+        match self {
+            Self::Tcp => 0x0106,
+            Self::Udp => 0x0111,
+            Self::Ib => 0x013f,
+            Self::Ipoib => 0x0002,
+        }
+    }
+
+    /// The one with that number.
+    pub fn from_code(code: u16) -> Option<Self> {
+        [Self::Tcp, Self::Udp, Self::Ib, Self::Ipoib].into_iter().find(|space| space.code() == code)
+    }
+}
+
+/// Why a connection was refused. Another host may give any of InfiniBand's reasons.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum RejectReason {
-    /// The caller gave up.
-    Timeout = 4,
+pub struct RejectReason(pub u16);
+
+impl RejectReason {
+    /// The other end gave up.
+    pub const TIMEOUT: Self = Self(4);
     /// Nothing listens there.
-    InvalidServiceId = 8,
+    pub const INVALID_SERVICE_ID: Self = Self(8);
+    /// The request is not for RC.
+    pub const INVALID_TRANSPORT: Self = Self(9);
+    /// The other end has no such connection, or still has one with that QP.
+    pub const STALE: Self = Self(10);
+    /// The request's addresses are not its packet's.
+    pub const INVALID_GID: Self = Self(12);
+    /// The caller's MTU is too large.
+    pub const INVALID_MTU: Self = Self(26);
     /// The program refused, destroyed its id or died.
-    Consumer = 28,
+    pub const CONSUMER: Self = Self(28);
     /// The program refused the caller's vendor options.
-    VendorOption = 35,
+    pub const VENDOR_OPTION: Self = Self(35);
 }
 
 /// Why a datagram service was not found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum SidrStatus {
+pub struct SidrStatus(pub u8);
+
+impl SidrStatus {
     /// Nothing listens there.
-    Unsupported = 1,
+    pub const UNSUPPORTED: Self = Self(1);
     /// The program refused, destroyed its id or died.
-    Rejected = 2,
+    pub const REJECTED: Self = Self(2);
 }
 
 /// One side's terms. In an event the two depths are exchanged, so that they are the reader's.
@@ -100,7 +129,8 @@ impl Offer {
 }
 
 /// A REQ, or for UD a SIDR_REQ.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)] // The fields are named as in the REQ.
 pub struct Request {
     pub space: PortSpace,
     pub transport: Transport,
@@ -108,17 +138,27 @@ pub struct Request {
     pub destination: SocketAddr,
     pub traffic_class: u8,
     pub ack_timeout: u8,
+    pub mtu: Mtu,
     pub psn: u32,
     pub offer: Offer,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+impl Request {
+    /// The service ID that it asks for.
+    pub fn service(&self) -> u64 {
+        u64::from(self.space.code()) << 16 | u64::from(self.destination.port())
+    }
+}
+
+/// One step of an exchange. A DREQ names its receiver's QP.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)] // They have InfiniBand's names.
 pub enum Message {
     Req(Request),
     Rep { offer: Offer, psn: u32 },
     Rtu,
     Rej { reason: RejectReason, private_data: Vec<u8> },
-    Dreq,
+    Dreq(QpNum),
     Drep,
     SidrRep { refusal: Option<SidrStatus>, offer: Offer },
 }
@@ -130,8 +170,8 @@ impl Message {
             return Ok(Self::Rej { reason, private_data: padded(data, REJ_DATA)? });
         }
         let status = match reason {
-            RejectReason::InvalidServiceId => SidrStatus::Unsupported,
-            _ => SidrStatus::Rejected,
+            RejectReason::INVALID_SERVICE_ID => SidrStatus::UNSUPPORTED,
+            _ => SidrStatus::REJECTED,
         };
         let offer = Offer { private_data: padded(data, SIDR_REP_DATA)?, ..Offer::default() };
         Ok(Self::SidrRep { refusal: Some(status), offer })

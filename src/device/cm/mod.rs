@@ -4,20 +4,28 @@
 //! touches a QP: the program makes those moves. Calls fail with the kernel's error numbers.
 //!
 //! The `Agent` holds the rules, and has neither sockets nor a clock. The [`ConnectionManager`]
-//! puts one on a fabric.
+//! puts one on a fabric, and on a network if the device has an address.
 
 mod addresses;
 mod agent;
 mod attributes;
+mod conversation;
+mod datagrams;
 mod events;
 mod exchange;
 mod explain;
+mod gateway;
+mod links;
+mod mad;
 mod manager;
 mod message;
 mod network;
+mod secrets;
 
 pub use addresses::{Route, Setting};
 pub use agent::Id;
 pub use events::{Event, EventKind};
+pub use links::Uplink;
+pub use mad::{Body, Extras, Mad, Patience, Subject};
 pub use manager::{ConnectionManager, EventChannel};
-pub use message::{Offer, PortSpace, RejectReason, SidrStatus, UDP_QKEY};
+pub use message::{Message, Offer, PortSpace, RejectReason, Request, SidrStatus, UDP_QKEY};

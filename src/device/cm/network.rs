@@ -1,40 +1,37 @@
-//! What the rules need of a transport, and the fabric's.
+//! What the rules need of a transport.
 
 use super::message::{Packet, PortSpace};
-use crate::link::{LineId, Ports, Switchboard};
-use nix::errno::Errno;
-use std::io;
-use std::net::SocketAddr;
+use crate::control::{Gid, Mtu};
+use crate::link::Ports;
+use std::net::{IpAddr, SocketAddr};
 
-/// Delivers packets in order, or else reports the peer as lost.
+/// Where an address is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    Fabric,
+    /// On another host, or another fabric of this one.
+    Network,
+    Nowhere,
+}
+
+/// Delivers packets once and in order, or else reports the peer as lost or silent.
 pub trait Network {
     /// Another connection manager.
     type Peer: Copy + Eq;
 
+    /// The device's address on a network, if it has one.
+    fn address(&self) -> Option<Gid>;
+    fn mtu(&self) -> Mtu;
+    fn reach(&self, address: IpAddr) -> Reach;
     /// This host's ports.
     fn ports(&mut self) -> &mut Ports;
-    /// The peer that answers for a port, if any does.
+    /// The peer that answers for a port, unless it is known that none does.
     fn find(&mut self, space: PortSpace, address: SocketAddr) -> nix::Result<Option<Self::Peer>>;
     fn send(&mut self, peer: Self::Peer, packet: &Packet);
-}
-
-fn errno(error: io::Error) -> Errno {
-    error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)
-}
-
-impl Network for Switchboard {
-    type Peer = LineId;
-
-    fn ports(&mut self) -> &mut Ports {
-        &mut self.ports
-    }
-
-    fn find(&mut self, space: PortSpace, address: SocketAddr) -> nix::Result<Option<LineId>> {
-        self.dial(space as u8, address).map_err(errno)
-    }
-
-    fn send(&mut self, peer: LineId, packet: &Packet) {
-        let bytes = postcard::to_extend(packet, Vec::new()).expect("a vector has room");
-        Switchboard::send(self, peer, bytes);
-    }
+    /// Whether a peer is across the network, where anyone can call.
+    fn is_remote(&self, peer: Self::Peer) -> bool;
+    /// Acts as if a remote peer's request had been lost, so that it is repeated.
+    fn ignore(&mut self, peer: Self::Peer);
+    /// Says that a peer's RTU is no longer needed.
+    fn confirm(&mut self, peer: Self::Peer);
 }

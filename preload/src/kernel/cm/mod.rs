@@ -110,13 +110,13 @@ fn offer(terms: abi::Connection) -> Option<Offer> {
 }
 
 fn service(space: u16, qp_type: u8) -> Result<(PortSpace, Transport), Errno> {
-    Ok(match space {
-        0x0106 => (PortSpace::Tcp, Transport::Rc),
-        0x0111 => (PortSpace::Udp, Transport::Ud),
-        0x0002 => (PortSpace::Ipoib, Transport::Ud),
-        0x013f => (PortSpace::Ib, codes::transport(qp_type.into()).or(Err(Errno::EOPNOTSUPP))?),
-        _ => return Err(Errno::EINVAL),
-    })
+    let space = PortSpace::from_code(space).ok_or(Errno::EINVAL)?;
+    let transport = match space {
+        PortSpace::Tcp => Transport::Rc,
+        PortSpace::Udp | PortSpace::Ipoib => Transport::Ud,
+        PortSpace::Ib => codes::transport(qp_type.into()).or(Err(Errno::EOPNOTSUPP))?,
+    };
+    Ok((space, transport))
 }
 
 fn setting(
@@ -173,7 +173,11 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
             channel.resolve_address(Id(id), source.decode()?, destination)?;
         }
         command::RESOLVE_ROUTE => channel.resolve_route(Id(parse(body)?))?,
-        command::LISTEN => channel.listen(Id(parse(body)?))?,
+        command::LISTEN => {
+            let [id, backlog] = parse(body)?;
+            channel.set(Id(id), Setting::Backlog(backlog))?;
+            channel.listen(Id(id))?;
+        }
         command::DISCONNECT => channel.disconnect(Id(parse(body)?))?,
         command::CONNECT => {
             let abi::Connect { terms, id } = parse(body)?;
@@ -189,8 +193,8 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
         command::REJECT => {
             let abi::Reject { id, length, reason, private_data, .. } = parse(body)?;
             let reason = match reason {
-                0 | 28 => RejectReason::Consumer,
-                35 => RejectReason::VendorOption,
+                0 | 28 => RejectReason::CONSUMER,
+                35 => RejectReason::VENDOR_OPTION,
                 _ => return Err(Errno::EINVAL),
             };
             channel.reject(Id(id), reason, &private_data[..length.into()])?;

@@ -6,7 +6,8 @@ use super::abi::{
 use crate::codes::RawAttributes;
 use crate::identity::{DEFAULT_PKEY, guid};
 use bnxt_re::internals::device::cm::{Event, EventKind, Offer, Route};
-use bnxt_re::{Mtu, Path, QpAttributes, Transport};
+use bnxt_re::{Path, QpAttributes, Transport};
+use nix::libc::ETIMEDOUT;
 use zerocopy::{FromZeros, IntoBytes};
 
 /// The device that every address leads to.
@@ -26,20 +27,17 @@ pub fn route(route: Route) -> RouteReply {
     let Some(gid) = route.gid else { return reply };
     (reply.node_guid, reply.port_num) = (guid(DEVICE).into(), 1);
     (reply.path.sgid, reply.path.pkey) = (gid.octets(), DEFAULT_PKEY.into());
-    if route.destination.is_some() {
-        reply.path.dgid = gid.octets();
-    }
+    reply.path.dgid = route.destination_gid.map_or([0; 16], |gid| gid.octets());
     let Some(path) = route.path else { return reply };
     reply.num_paths = 1;
     reply.path = PathRecord {
-        dgid: path.gid.octets(),
         flow_label: path.flow_label.into(),
         hop_limit: path.hop_limit,
         traffic_class: path.traffic_class,
         sl: path.service_level,
         reversible: 1,
         numb_path: 1,
-        mtu: Mtu::default() as u32,
+        mtu: route.mtu as u32,
         mtu_selector: EXACTLY,
         rate: RATE_100_GBPS,
         rate_selector: EXACTLY,
@@ -95,13 +93,14 @@ pub fn event(Event { mut id, context, kind }: Event) -> EventReply {
         }
         EventKind::Response(offer) => (event::CONNECT_RESPONSE, 0, connection(&offer)),
         EventKind::Established => (event::ESTABLISHED, 0, vec![]),
-        EventKind::Rejected(why, data) => (event::REJECTED, why as i32, connection(&only(data))),
+        EventKind::Rejected(why, data) => (event::REJECTED, why.0.into(), connection(&only(data))),
         EventKind::ServiceFound(offer, path) => {
             (event::ESTABLISHED, 0, datagram(&offer, Some(path)))
         }
         EventKind::Unreachable(why, data) => {
-            (event::UNREACHABLE, why as i32, datagram(&only(data), None))
+            (event::UNREACHABLE, why.0.into(), datagram(&only(data), None))
         }
+        EventKind::TimedOut => (event::UNREACHABLE, -ETIMEDOUT, vec![]),
         EventKind::Disconnected(error) => {
             (event::DISCONNECTED, error.map_or(0, |error| -(error as i32)), vec![])
         }
