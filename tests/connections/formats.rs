@@ -31,7 +31,13 @@ pub fn rpings_request() -> Request {
         ack_timeout: 17,
         mtu: Mtu::B1024,
         psn: 0xb7_d35b,
-        offer: Offer { responder_resources: 1, initiator_depth: 1, retry_count: 7, rnr_retry: 7, ..terms },
+        offer: Offer {
+            responder_resources: 1,
+            initiator_depth: 1,
+            retry_count: 7,
+            rnr_retry: 7,
+            ..terms
+        },
     }
 }
 
@@ -76,7 +82,8 @@ fn the_other_datagrams_have_their_fields_in_place() {
         ..rpings_request()
     };
     let offer = Offer { qkey: UDP_QKEY, ..offer(0x12, &padded(b"me", 136)) };
-    let (found, service) = (Message::SidrRep { refusal: None, offer }, Extras { service: 0x0111_1c06, ..none });
+    let (found, service) =
+        (Message::SidrRep { refusal: None, offer }, Extras { service: 0x0111_1c06, ..none });
     let waiting = mad(1, 2, Message::Rtu, Extras { subject: Subject::Rep, ..none });
     let v6 = "20010db80000000000000000000000";
     for (attribute, fields, mad) in [
@@ -93,11 +100,15 @@ fn the_other_datagrams_have_their_fields_in_place() {
         ),
         (
             0x18,
-            format!("00000001 00000000 00001200 0000000001111c06 01234567 {} 6d65", "00".repeat(72)),
+            format!(
+                "00000001 00000000 00001200 0000000001111c06 01234567 {} 6d65",
+                "00".repeat(72)
+            ),
             mad(0, 1, found, service),
         ),
     ] {
-        let text = format!("01070203 00000000 00000002a1b4b31c 00{attribute:x}0000 00000000 {fields}");
+        let text =
+            format!("01070203 00000000 00000002a1b4b31c 00{attribute:x}0000 00000000 {fields}");
         let bytes = padded(&hex::decode(text.replace(' ', "")).unwrap(), Mad::BYTES);
         assert_eq!(mad.encode()[..], bytes, "{mad:?}");
         assert_eq!(Mad::decode(&bytes), Some(mad));

@@ -59,7 +59,10 @@ pub fn connect(
 ) -> (Id, Id) {
     let (active, passive) = (client.call(address), request(network, server, all));
     server.accept(passive, ACCEPTED, &offer(80, b"welcome")).unwrap();
-    assert_eq!(next(network, client, all), EventKind::Response(offer(80, &padded(b"welcome", 196))));
+    assert_eq!(
+        next(network, client, all),
+        EventKind::Response(offer(80, &padded(b"welcome", 196)))
+    );
     client.establish(active).unwrap();
     assert_eq!(next(network, server, all), EventKind::Established);
     (active, passive)
@@ -74,7 +77,9 @@ pub fn two_hosts(seed: u64) -> (Network, EventChannel, EventChannel) {
 
 #[test]
 fn each_side_gets_a_path_to_the_other_with_the_callers_mtu() {
-    for (near, far, address) in [(CLIENT, SERVER, REMOTE), ("2001:db8::2", "2001:db8::3", "[2001:db8::3]:7174")] {
+    for (near, far, address) in
+        [(CLIENT, SERVER, REMOTE), ("2001:db8::2", "2001:db8::3", "[2001:db8::3]:7174")]
+    {
         let (network, fabric) = (Network::new(0), Fabric::private().unwrap());
         let client = network.host(near);
         let server = network.join(&fabric, far, Mtu::B4096, &Aids::default());
@@ -82,7 +87,8 @@ fn each_side_gets_a_path_to_the_other_with_the_callers_mtu() {
         let (active, passive) = connect(&network, [&client, &server], address, &[]);
         let sides = [(&client, active, far, 80), (&server, passive, near, 70)];
         let psns = sides.map(|(channel, id, other, qp)| {
-            let [ready, sending] = [QpState::Rtr, QpState::Rts].map(|to| channel.qp_attributes(id, to).unwrap());
+            let [ready, sending] =
+                [QpState::Rtr, QpState::Rts].map(|to| channel.qp_attributes(id, to).unwrap());
             let path = ready.path.unwrap();
             assert_eq!((path.gid, path.source_index), (gid(other), 3));
             assert_eq!((ready.path_mtu, ready.dest_qp), (Some(Mtu::B1024), Some(QpNum(qp))));
@@ -214,7 +220,8 @@ fn processes_share_an_address_and_outlive_each_other() {
     for seed in 0..20 {
         println!("seed {seed}");
         let (network, fabric) = (Network::new(seed), Fabric::private().unwrap());
-        let [first, second, third] = [(); 3].map(|()| network.join(&fabric, SERVER, Mtu::B1024, &Aids::default()));
+        let [first, second, third] =
+            [(); 3].map(|()| network.join(&fabric, SERVER, Mtu::B1024, &Aids::default()));
         let client = network.host(CLIENT);
         network.state().harm = 0.1;
         let listener = first.listener(PortSpace::Tcp, REMOTE);
@@ -251,12 +258,14 @@ fn a_capture_has_the_messages_between_hosts_and_within_one() {
     let aids = Aids { pcap: Some(file.path().into()), ..Aids::default() };
     let client = network.join(&fabric, CLIENT, Mtu::B1024, &aids);
     connect(&network, [&client, &server], REMOTE, &[]);
-    let neighbour = ConnectionManager::start_with(fabric, None, &aids).unwrap().open_channel().unwrap();
+    let neighbour =
+        ConnectionManager::start_with(fabric, None, &aids).unwrap().open_channel().unwrap();
     neighbour.listener(PortSpace::Tcp, SERVICE);
     connect(&network, [&client, &neighbour], SERVICE, &[]);
 
     const MAD_AT: usize = 16 + 14 + 20 + 8 + 12 + 8;
     let bytes = std::fs::read(file.path()).unwrap();
-    let attributes: Vec<_> = bytes[24..].chunks(MAD_AT + 256 + 4).map(|it| it[MAD_AT + 17]).collect();
+    let attributes: Vec<_> =
+        bytes[24..].chunks(MAD_AT + 256 + 4).map(|it| it[MAD_AT + 17]).collect();
     assert_eq!(attributes, [0x10, 0x13, 0x14].repeat(2));
 }

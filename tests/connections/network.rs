@@ -5,8 +5,8 @@ use bnxt_re::internals::device::Aids;
 use bnxt_re::internals::device::cm::{ConnectionManager, EventChannel, Mad, Uplink};
 use bnxt_re::internals::link::Member;
 use bnxt_re::internals::link::roce::{Batch, Envelope, Header, Host, Operation, Port};
-use bnxt_re::internals::hw::{Psn, WqeType};
 use bnxt_re::{Fabric, Gid, Key, Mtu, QpNum, Result};
+use bnxt_re_hw::{Psn, WqeType};
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -97,7 +97,8 @@ impl Network {
     pub fn inject(&self, source: Gid, destination: Gid, mad: &[u8]) {
         let header = Header::only(Operation::Datagram(WqeType::SEND), QpNum(1), Psn::from_bits(0));
         let header = Header { key: Key(0x8001_0000), from: QpNum(1), ..header };
-        let (mut batch, envelope) = (Batch::new(Batch::LARGEST), Envelope::between(source, destination));
+        let (mut batch, envelope) =
+            (Batch::new(Batch::LARGEST), Envelope::between(source, destination));
         let fill = |room: &mut [u8]| std::io::Read::read_exact(&mut &*mad, room);
         batch.push(envelope, &header, mad.len(), fill).unwrap();
         batch.seal(0);
@@ -162,7 +163,9 @@ impl Port for Socket {
         flights.retain(|flight| {
             let is_ours = Some(flight.envelope.destination) == own
                 && sharers[flight.lot % sharers.len()] == self.number;
-            !(is_ours && flight.due <= *now && batch.push_copy(flight.envelope, &flight.packet).is_some())
+            !(is_ours
+                && flight.due <= *now
+                && batch.push_copy(flight.envelope, &flight.packet).is_some())
         });
     }
 

@@ -108,7 +108,8 @@ fn unconfirmed_connections_are_bounded_and_their_ids_follow_no_order() {
     let (network, server) = lone_server(0);
     let mut requests = Vec::new();
     for round in 0..5 {
-        (1..=500).for_each(|id| send(&network, STRANGER, &request_from(STRANGER, round * 500 + id)));
+        (1..=500)
+            .for_each(|id| send(&network, STRANGER, &request_from(STRANGER, round * 500 + id)));
         requests.extend(pass(&network, 0.1, [&server], &[]).concat());
     }
     assert_eq!(requests.len(), 2048);
@@ -117,7 +118,8 @@ fn unconfirmed_connections_are_bounded_and_their_ids_follow_no_order() {
         server.destroy(id).unwrap();
     }
     let ids: Vec<_> = answers(&network).iter().map(|mad| mad.from).collect();
-    let steps: std::collections::HashSet<_> = ids.windows(2).map(|it| it[1].wrapping_sub(it[0]) >> 16).collect();
+    let steps: std::collections::HashSet<_> =
+        ids.windows(2).map(|it| it[1].wrapping_sub(it[0]) >> 16).collect();
     assert!(steps.len() > 55, "{ids:x?}");
     send(&network, STRANGER, &request_from(STRANGER, 9999));
     request(&network, &server, &[]);
