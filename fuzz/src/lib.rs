@@ -2,6 +2,7 @@
 //!
 //! libfuzzer-sys aborts on a panic in any thread, so one in a device's thread is a crash too.
 
+pub mod connections;
 pub mod cqes;
 pub mod fragments;
 mod input;

@@ -170,6 +170,14 @@ impl<N: Network> Agent<N> {
         let _ = self.reject(id, reason, &[]).or_else(|_| self.disconnect(id));
     }
 
+    /// Tells every end on another host that this process is ending.
+    pub fn leave_other_hosts(&mut self) {
+        let remote = self.ends.iter().filter(|(_, end)| end.is_remote);
+        for id in remote.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.take_leave(id);
+        }
+    }
+
     /// A peer has died. Its ends say what they would have said if it had destroyed them.
     pub fn lose(&mut self, peer: N::Peer) {
         self.held.retain(|held| held.peer != peer);

@@ -11,7 +11,7 @@ use crate::control::{Identity, OsContext, QpAttributes, QpState, Result, Transpo
 use crate::device::{Aids, Journal, threads};
 use crate::link::roce::Capture;
 use crate::link::{Fabric, Switchboard};
-use crate::memory::Lineage;
+use crate::memory::{AtExit, Lineage, after_destructors};
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use std::net::SocketAddr;
@@ -19,7 +19,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 type Rules = Agent<Links>;
 
@@ -32,7 +32,10 @@ impl Shared {
     /// Runs `act` on rules that have heard all there is. A program may learn through its QP that
     /// the peer is connected, so a call must not overtake a message that was sent before it.
     fn run<R>(&self, act: impl FnOnce(&mut Rules) -> R) -> R {
-        let mut agent = self.agent.lock().unwrap_or_else(PoisonError::into_inner);
+        self.run_locked(&mut self.agent.lock().unwrap_or_else(PoisonError::into_inner), act)
+    }
+
+    fn run_locked<R>(&self, agent: &mut Rules, act: impl FnOnce(&mut Rules) -> R) -> R {
         let now = agent.network.virtual_time().unwrap_or_else(Instant::now);
         let heard = agent.network.hear(now);
         agent.advance(now);
@@ -43,7 +46,7 @@ impl Shared {
                 Arrival::News(News::Silence(id)) => agent.give_up(peer, Id(id)),
             }
         }
-        let result = act(&mut agent);
+        let result = act(agent);
         let next = if self.stopping.load(SeqCst) { Some(agent.now) } else { agent.next_deadline() };
         agent.network.rest(next);
         result
@@ -71,7 +74,7 @@ impl ConnectionManager {
         let switchboard = Switchboard::open(fabric).in_order_to(&action)?;
         let journal = Journal::new(Identity::here(0), aids)?;
         let capture = aids.pcap.as_deref().map(Capture::join).transpose()?;
-        let ringer = switchboard.ringer();
+        let (ringer, has_uplink) = (switchboard.ringer(), uplink.is_some());
         let mut links = Links::new(switchboard, uplink, capture);
         links.rest(None);
         let is_virtual = links.virtual_time().is_some();
@@ -85,7 +88,11 @@ impl ConnectionManager {
             }
         };
         let thread = (!is_virtual).then(|| threads::spawn("bnxt-re-cm", answer)).transpose()?;
-        Ok(Arc::new(Self { shared, thread, journal, lineage: Lineage::current() }))
+        let manager = Arc::new(Self { shared, thread, journal, lineage: Lineage::current() });
+        if has_uplink && !is_virtual {
+            after_destructors(Arc::downgrade(&manager) as _);
+        }
+        Ok(manager)
     }
 
     /// Whether it belongs to the parent of this `fork` child. Every call then fails with EACCES.
@@ -104,6 +111,19 @@ impl ConnectionManager {
         let flag = Arc::new(Flag { reader, writer });
         let id = self.run(|agent| Ok(agent.open_channel(Queue::new(Arc::clone(&flag)))))?;
         Ok(EventChannel { manager: Arc::clone(self), id, flag })
+    }
+}
+
+/// Other hosts cannot see a process end, so it tells them.
+impl AtExit for ConnectionManager {
+    fn at_exit(&self) {
+        // This very thread may hold the lock.
+        for _ in (0..100).take_while(|_| !self.is_inherited()) {
+            if let Ok(mut agent) = self.shared.agent.try_lock() {
+                return self.shared.run_locked(&mut agent, Agent::leave_other_hosts);
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 }
 
