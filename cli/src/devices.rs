@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use bnxt_re::internals::inspect;
-use bnxt_re::{Device, GidType, Mtu, Profile};
+use bnxt_re::internals::link::roce::Interface;
+use bnxt_re::{Device, GidType, Profile};
 use serde_json::json;
 use std::io::Write;
 
@@ -19,9 +20,10 @@ fn protocol(kind: GidType) -> &'static str {
 pub fn run(as_json: bool, out: &mut impl Write) -> Result<()> {
     let device = Device::open()?;
     let (name, chip, fabric) = (device.name(), device.profile(), device.fabric().path().display());
-    let (vendor, part, mtu) = (Profile::VENDOR_ID, chip.part_id(), Mtu::default().bytes());
+    let (vendor, part, mtu) = (Profile::VENDOR_ID, chip.part_id(), device.mtu().bytes());
     let others = inspect::nic(&device).neighbours()?;
     let limits = serde_json::to_value(device.limits())?;
+    let netdev = Interface::from_env()?.map(|interface| interface.name);
     let gids = device.gids().iter().enumerate();
 
     if as_json {
@@ -35,7 +37,7 @@ pub fn run(as_json: bool, out: &mut impl Write) -> Result<()> {
             "chip": chip.name(),
             "vendor_id": vendor,
             "part_id": part,
-            "port": { "number": PORT, "mtu": mtu, "gids": gids },
+            "port": { "number": PORT, "mtu": mtu, "netdev": netdev, "gids": gids },
             "limits": limits,
             "fabric": { "path": fabric.to_string(), "other_devices": others },
         });
@@ -46,7 +48,8 @@ pub fn run(as_json: bool, out: &mut impl Write) -> Result<()> {
     writeln!(out, "  chip    {chip}, emulated (vendor {vendor:#x}, part {part:#x})")?;
     writeln!(out, "  fabric  {fabric}")?;
     writeln!(out, "          other devices open on it: {others}")?;
-    writeln!(out, "  port {PORT}  RC and UD, MTU {mtu}")?;
+    let on = netdev.map(|name| format!(", on {name}")).unwrap_or_default();
+    writeln!(out, "  port {PORT}  RC and UD, MTU {mtu}{on}")?;
     for (index, entry) in gids {
         writeln!(out, "          GID {index}  {}  {}", protocol(entry.kind), entry.gid)?;
     }

@@ -12,8 +12,6 @@ pub fn guid(device: usize) -> u64 {
 
 /// It is not a real firmware, and says so.
 pub const FIRMWARE: &str = "0.0.0";
-/// The interface that the port's GIDs belong to, and its index.
-pub const INTERFACE: (&str, u32) = ("lo", 1);
 
 /// The length of the GID table. As on a card, the slots after the addresses are empty.
 pub const GID_SLOTS: u32 = 8;

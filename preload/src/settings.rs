@@ -1,7 +1,8 @@
 //! What the launcher has asked for, and the opening of a NIC accordingly.
 
-use bnxt_re::internals::device::{Aids, NicConfig, RunningNic};
-use bnxt_re::{Device, Fabric, Identity, Profile, Result};
+use bnxt_re::internals::device::{Aids, NicConfig, RunningNic, is_this_host};
+use bnxt_re::internals::link::roce::{Interface, UdpHost};
+use bnxt_re::{Device, Fabric, Gid, GidEntry, Identity, Profile, Result};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -27,14 +28,36 @@ pub fn settings() -> &'static Settings {
     })
 }
 
+/// The interface that has the devices' address. If that is a bad one, no device opens.
+fn interface() -> Option<&'static Interface> {
+    static INTERFACE: OnceLock<Option<Interface>> = OnceLock::new();
+    INTERFACE.get_or_init(|| Interface::from_env().ok().flatten()).as_ref()
+}
+
+/// The GIDs of every device's port.
+pub fn gids() -> [GidEntry; 4] {
+    GidEntry::table(interface().map(Interface::gid))
+}
+
+/// The name and index of the interface that they belong to.
+pub fn netdev() -> (&'static str, u32) {
+    interface().map_or(("lo", 1), |interface| (&interface.name, interface.index))
+}
+
+/// Whether a GID can be reached at all.
+pub fn is_reachable(gid: Gid) -> bool {
+    interface().is_some() || is_this_host(gid)
+}
+
 /// Starts the NIC behind one context of device number `device`.
 pub fn open_nic(device: usize) -> Result<RunningNic> {
     crate::kernel::installed::warn_of_installed_version();
+    let fabric = Fabric::from_env()?;
     RunningNic::start(NicConfig {
-        fabric: Fabric::from_env()?,
+        host: UdpHost::from_env(&fabric)?,
+        fabric,
         profile: settings().profile,
         identity: Identity::here(device as u8),
         aids: Aids::from_env()?,
-        host: None,
     })
 }

@@ -48,7 +48,7 @@ impl FromStr for Endpoint {
 pub struct ConnectOptions {
     /// What the peer may do; everything by default. Each region has its own rights too.
     pub access: Access,
-    /// 4,096 by default.
+    /// 4,096 by default. It is lowered to [the port's](super::Device::mtu).
     pub mtu: Mtu,
     /// 14 by default, which is 67 ms.
     pub timeout: u8,
@@ -97,7 +97,7 @@ impl QueuePair {
         self.modify(&QpAttributes { access: Some(options.access), ..to_init() })?;
         self.modify(&QpAttributes {
             path: Some(Path::to(peer.gid)),
-            path_mtu: Some(options.mtu),
+            path_mtu: Some(options.mtu.min(self.pd.device().mtu())),
             dest_qp: Some(peer.qp),
             rq_psn: Some(peer.psn),
             max_dest_rd_atomic: Some(options.read_depth),

@@ -1,7 +1,7 @@
 //! Opening a device.
 
 use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
-use crate::control::{AsyncEvent, Control, Counters, Error, Gid, Result};
+use crate::control::{AsyncEvent, Control, Counters, Error, Gid, Mtu, Result};
 use crate::device::{
     Explanation, Faults, Finding, GidEntry, Incident, Limits, Nic, NicConfig, RunningNic,
 };
@@ -34,9 +34,9 @@ impl Device {
         DeviceBuilder::default()
     }
 
-    /// Opens a device on a fabric of its own, as a test needs.
+    /// Opens a device on a fabric of its own and with no address, as a test needs.
     pub fn private() -> Result<Self> {
-        Self::open_on(&Fabric::private()?)
+        Self::builder().fabric(&Fabric::private()?).without_address().open()
     }
 
     /// Opens a device on a fabric, as the chip that [`Self::PROFILE_VARIABLE`] selects.
@@ -101,6 +101,12 @@ impl Device {
     /// The address to give to peers: RoCE v2 on its network, or else on IPv4 loopback.
     pub fn gid(&self) -> Gid {
         self.gids()[3].gid
+    }
+
+    /// Its port's MTU: the largest path MTU, and the most bytes in a datagram. With an address,
+    /// it is what fitted that interface when the device was opened.
+    pub fn mtu(&self) -> Mtu {
+        self.0.mtu()
     }
 
     /// Makes a protection domain, from which memory and QPs are made.

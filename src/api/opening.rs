@@ -4,8 +4,9 @@ use super::{Device, Pcap};
 use crate::control::{Identity, Result};
 use crate::device::{Aids, Faults, NicConfig, Trace};
 use crate::link::Fabric;
-use crate::link::roce::Host;
+use crate::link::roce::{Host, UdpHost};
 use bnxt_re_hw::Profile;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -22,7 +23,17 @@ pub struct DeviceBuilder {
     trace: Option<PathBuf>,
     pcap: Option<PathBuf>,
     check: bool,
-    host: Option<Arc<dyn Host>>,
+    network: Network,
+}
+
+/// How a device reaches other hosts.
+#[derive(Clone, Debug, Default)]
+enum Network {
+    #[default]
+    FromEnv,
+    Absent,
+    At(IpAddr),
+    Given(Arc<dyn Host>),
 }
 
 impl DeviceBuilder {
@@ -66,10 +77,23 @@ impl DeviceBuilder {
         Self { pcap: Some(pcap.path().into()), ..self }
     }
 
+    /// Gives it one of this host's addresses, where it speaks RoCEv2 on UDP port 4791. By default
+    /// it has the one in `BNXT_RE_ADDRESS`, and without that nothing listens.
+    ///
+    /// The devices of one fabric may share an address. RoCE has no authentication, so the network
+    /// must be one that you trust.
+    pub fn address(self, address: impl Into<IpAddr>) -> Self {
+        Self { network: Network::At(address.into()), ..self }
+    }
+
+    pub(super) fn without_address(self) -> Self {
+        Self { network: Network::Absent, ..self }
+    }
+
     /// Puts it on a network of a test's own making.
     #[doc(hidden)]
     pub fn host(self, host: Arc<dyn Host>) -> Self {
-        Self { host: Some(host), ..self }
+        Self { network: Network::Given(host), ..self }
     }
 
     /// Opens it.
@@ -82,12 +106,19 @@ impl DeviceBuilder {
         }
         aids.trace = self.trace.or(aids.trace);
         aids.pcap = self.pcap.or(aids.pcap);
+        let fabric = self.fabric.map_or_else(Fabric::from_env, Ok)?;
+        let host = match self.network {
+            Network::FromEnv => UdpHost::from_env(&fabric)?,
+            Network::Absent => None,
+            Network::At(address) => Some(UdpHost::start(&fabric, address)?),
+            Network::Given(host) => Some(host),
+        };
         Device::start(NicConfig {
-            fabric: self.fabric.map_or_else(Fabric::from_env, Ok)?,
+            fabric,
             profile: self.profile.map_or_else(Device::profile_from_env, Ok)?,
             identity,
             aids,
-            host: self.host,
+            host,
         })
     }
 }

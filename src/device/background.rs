@@ -105,6 +105,8 @@ impl RunningNic {
     /// Joins a fabric and starts to answer on it.
     pub fn start(config: NicConfig) -> Result<Self> {
         let nic = Arc::new(Nic::new(config)?);
+        // An address is held from now on, so that its being in use fails the open and no later call.
+        nic.cells[0].engine.lock().listen()?;
         nic.keep_counters()?;
         nic.inject(&nic.common.aids.faults)?;
         nic.admit(Call::OpenDevice)?;

@@ -9,7 +9,9 @@ use super::keys::Keys;
 use super::observer::Observer;
 use super::port::{GidEntry, MAX_CQ};
 use super::trace::Recorder;
-use crate::control::{AsyncEvent, Cause, CqId, EventQueue, Identity, OsContext, QpNum, Result};
+use crate::control::{
+    AsyncEvent, Cause, CqId, EventQueue, Identity, Mtu, OsContext, QpNum, Result,
+};
 use crate::link::Member;
 use crate::link::roce::{Capture, Host};
 use crate::memory::sync::{Mutex, lock};
@@ -66,6 +68,7 @@ pub struct Common {
     pub aids: Aids,
     pub host: Option<Arc<dyn Host>>,
     pub gids: [GidEntry; 4],
+    pub mtu: Mtu,
     pub capture: Option<Capture>,
     pub observers: Vec<Arc<dyn Observer>>,
     pub checker: Option<Arc<Checker>>,
@@ -93,7 +96,7 @@ impl Common {
         Ok(Self {
             qp_homes: Mirrored::zeroed().in_order_to("make the QP table")?,
             cq_engines: Mirrored::zeroed().in_order_to("make the CQ table")?,
-            keys: RwLock::default(),
+            keys: RwLock::new(Keys::new(host.is_some())),
             address_handles: Mutex::default(),
             events: EventQueue::new()?,
             incidents: Mutex::default(),
@@ -104,6 +107,7 @@ impl Common {
             identity,
             capture: aids.pcap.as_deref().map(Capture::join).transpose()?,
             gids: GidEntry::table(host.as_ref().map(|host| host.address())),
+            mtu: host.as_ref().map_or_else(Mtu::default, |host| host.mtu()),
             host,
             aids,
             observers,

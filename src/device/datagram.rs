@@ -75,8 +75,9 @@ impl Qp {
                 .malformed(WqeFault::Type { kind, transport: Transport::Ud })
                 .into());
         }
-        if length > MAX_PAYLOAD {
-            return Err(Cause::TooLong { length, limit: MAX_PAYLOAD }.into());
+        let limit = cx.common.mtu.bytes();
+        if length > limit {
+            return Err(Cause::TooLong { length, limit }.into());
         }
         let id = AhId(header.av_id.get() & 0xf_ffff);
         let handle = lock(&cx.common.address_handles).get(id.0 as usize).copied();

@@ -1,5 +1,6 @@
 //! The key table: regions and windows, and the one check on their use.
 
+use super::disguise::Disguise;
 use super::port::MAX_KEYS;
 use crate::control::{Access, Error, Key, KeyFault, KeyRefusal, PdId, QpNum, Result, WindowType};
 use crate::memory::{Registered, Span};
@@ -95,16 +96,32 @@ struct Entry {
 }
 
 /// Every key of a device.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Keys {
     /// Index 0 is never used, so that a zeroed key is never valid.
     entries: Vec<Entry>,
     free: VecDeque<usize>,
+    /// Without it, an entry's index is one more than its place.
+    disguise: Option<Disguise>,
 }
 
 impl Keys {
+    /// An empty table. One that faces a network gives keys that are hard to guess.
+    pub fn new(faces_network: bool) -> Self {
+        let disguise = faces_network.then(Disguise::default);
+        Self { entries: Vec::new(), free: VecDeque::new(), disguise }
+    }
+
+    /// Where a key's entry would be.
+    fn place(&self, key: Key) -> usize {
+        match &self.disguise {
+            None => key.index().wrapping_sub(1),
+            Some(disguise) => disguise.place(key).unwrap_or(usize::MAX),
+        }
+    }
+
     fn entry(&self, key: Key) -> Result<&Holder, KeyFault> {
-        match self.entries.get(key.index().wrapping_sub(1)) {
+        match self.entries.get(self.place(key)) {
             Some(entry) if entry.key == key => Ok(&entry.holder),
             Some(entry) if entry.former == Some(key) => Err(KeyFault::Revoked),
             _ => Err(KeyFault::Unknown),
@@ -112,7 +129,8 @@ impl Keys {
     }
 
     fn at(&mut self, key: Key) -> Option<&mut Entry> {
-        self.entries.get_mut(key.index().wrapping_sub(1))
+        let place = self.place(key);
+        self.entries.get_mut(place).filter(|entry| entry.key.index() == key.index())
     }
 
     fn insert(&mut self, holder: impl FnOnce(Key) -> Holder) -> Result<Key> {
@@ -120,20 +138,22 @@ impl Keys {
             let index = self.entries.len() as u32 + 1;
             // Neighbours get unrelated low bytes, so that arithmetic on a key does not pass.
             let key = Key(index << 8 | index.wrapping_mul(0x9e37_79b9) >> 24);
+            let key = self.disguise.as_mut().map_or(key, |it| it.draw(self.entries.len()));
             self.entries.push(Entry { key, former: None, holder: holder(key) });
             return Ok(key);
         }
         let place =
             self.free.pop_front().ok_or(Error::Exhausted { what: "keys", limit: MAX_KEYS })?;
         let entry = &mut self.entries[place];
-        let key = entry.key.next();
+        let key = self.disguise.as_mut().map_or(entry.key.next(), |it| it.draw(place));
         *entry = Entry { key, former: Some(entry.key), holder: holder(key) };
         Ok(key)
     }
 
     fn remove(&mut self, key: Key) -> Holder {
-        self.free.push_back(key.index() - 1);
-        std::mem::replace(&mut self.entries[key.index() - 1].holder, Holder::Nobody)
+        let place = self.place(key);
+        self.free.push_back(place);
+        std::mem::replace(&mut self.entries[place].holder, Holder::Nobody)
     }
 
     pub fn add_region(
@@ -158,7 +178,8 @@ impl Keys {
     /// Puts a region in place of the one that has its key, and gives that one.
     pub fn replace_region(&mut self, region: Region) -> Result<Region> {
         let old = self.unbound_region(region.key)?;
-        self.entries[old.key.index() - 1].holder = Holder::Region { region, windows: 0 };
+        let place = self.place(old.key);
+        self.entries[place].holder = Holder::Region { region, windows: 0 };
         Ok(old)
     }
 

@@ -15,6 +15,7 @@ mod context;
 mod cq;
 mod datagram;
 mod direct;
+mod disguise;
 mod engine;
 mod explain;
 mod express;

@@ -9,8 +9,8 @@ use super::observer::Receiver;
 use super::port::GidEntry;
 use super::responder::Source;
 use crate::control::{
-    AsyncEvent, Counters, CqId, DoorbellPage, Error, EventQueue, Identity, OsContext, Progress,
-    Result, SrqId,
+    AsyncEvent, Counters, CqId, DoorbellPage, Error, EventQueue, Identity, Mtu, OsContext,
+    Progress, Result, SrqId,
 };
 use crate::link::roce::Host;
 use crate::link::{Fabric, Member};
@@ -148,6 +148,11 @@ impl Nic {
     /// The addresses of its port.
     pub fn gids(&self) -> &[GidEntry] {
         &self.common.gids
+    }
+
+    /// Its port's MTU.
+    pub fn mtu(&self) -> Mtu {
+        self.common.mtu
     }
 
     /// The fabric that it is on.

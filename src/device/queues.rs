@@ -235,6 +235,12 @@ impl Control for Nic {
 
     fn modify_qp(&self, qp: QpNum, change: &QpAttributes) -> Result<()> {
         self.control_on(Call::ModifyQp, Some(qp.into()), || {
+            let mtu = change.path_mtu.map_or(0, |mtu| mtu.bytes());
+            within(
+                "the path MTU, which must not pass the port's active MTU,",
+                mtu,
+                self.mtu().bytes(),
+            )?;
             let destination =
                 change.path.map(|path| Destination::resolve(path, &self.common)).transpose()?;
             self.with_qp(qp, |engine, slot| engine.modify_qp(slot, change, destination))?

@@ -8,14 +8,13 @@
 use super::ports::range_lock;
 use super::{Channel, Fabric};
 use crate::control::{Error, Identity, OsContext, QpNum, Result, Transport};
-use crate::memory::Uninherited;
 use crate::memory::sync::{Mutex, lock};
+use crate::memory::{Uninherited, secret};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::socket::{Backlog, bind, listen};
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -27,7 +26,7 @@ pub const BLOCK_SIZE: u32 = 64;
 const LINK_FORMAT: u32 = 2;
 /// UD numbers stay below 65,536, since Broadcom's provider damages higher ones.
 const FIRST_RC_BLOCK: u32 = (1 << 16) / BLOCK_SIZE;
-const BLOCKS: u32 = (1 << 20) / BLOCK_SIZE;
+pub(super) const BLOCKS: u32 = (1 << 20) / BLOCK_SIZE;
 const OWNERS_AT: u64 = 8 * BLOCKS as u64;
 const ID_BITS: u32 = 48;
 
@@ -117,10 +116,7 @@ impl Member {
         let numbers = Uninherited::open(|| options.open(fabric.path().join("numbers")))
             .in_order_to(&action)?;
         let id = loop {
-            // Children of one parent start with the same random state.
-            let random =
-                RandomState::new().hash_one((std::process::id(), std::time::Instant::now()));
-            let id = (random >> (64 - ID_BITS) | 1 << (ID_BITS - 1)) & !7;
+            let id = (secret() >> (64 - ID_BITS) | 1 << (ID_BITS - 1)) & !7;
             if try_lock(&numbers, id).in_order_to(&action)? {
                 break id;
             }

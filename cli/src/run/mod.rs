@@ -14,6 +14,7 @@ mod trace;
 
 use anyhow::{Context, Result, anyhow};
 use bnxt_re::internals::device::{Aids, sum_counters};
+use bnxt_re::internals::link::roce::{Interface, UdpHost};
 use bnxt_re::{Counters, Device, Fabric, Pcap, Profile};
 use clap::{Args, ValueEnum};
 use scratch::Scratch;
@@ -21,6 +22,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
+use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
@@ -40,6 +42,9 @@ pub struct Machine {
     /// Join this fabric, by name or by path, and not the user's default one
     #[arg(long, value_name = "NAME")]
     fabric: Option<String>,
+    /// Speak RoCEv2 to other hosts from this IPv4 or IPv6 address, which all the NICs share
+    #[arg(long, value_name = "IP", value_parser = Interface::parse)]
+    address: Option<IpAddr>,
     /// How many NICs there are
     #[arg(long, value_name = "N", env = "BNXT_RE_DEVICES", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=32))]
@@ -113,16 +118,24 @@ impl Machine {
         find_fabric(self.fabric.as_deref())
     }
 
-    fn variables(&self, fabric: &Fabric) -> Result<[(&'static str, OsString); 6]> {
+    fn variables(&self, fabric: &Fabric) -> Result<Vec<(&'static str, OsString)>> {
         let driver = if self.driver == Driver::Stock { "stock" } else { "native" };
-        Ok([
+        let mut variables = vec![
             ("LD_PRELOAD", library::preload_list(&library::unpack()?)),
             (Fabric::VARIABLE, fabric.path().into()),
             (Device::PROFILE_VARIABLE, self.profile.name().into()),
             ("BNXT_RE_DEVICES", self.devices.to_string().into()),
             ("BNXT_RE_DRIVER", driver.into()),
             ("ASAN_OPTIONS", sanitizer_options()),
-        ])
+        ];
+        if let Some(address) =
+            self.address.map_or_else(Interface::address_from_env, |it| Ok(Some(it)))?
+        {
+            // Most programs would say only that the device did not open.
+            UdpHost::check(fabric, address)?;
+            variables.push((Interface::VARIABLE, address.to_string().into()));
+        }
+        Ok(variables)
     }
 }
 

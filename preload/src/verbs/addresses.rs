@@ -7,7 +7,7 @@ use super::context::Context;
 use super::memory::Domain;
 use super::reply::{Failure, NULL, Result, hand_over, invalid, require, take_back};
 use crate::codes::RawPath;
-use bnxt_re::internals::device::is_this_host;
+use crate::settings::{gids, is_reachable};
 use bnxt_re::internals::driver::CompletionFlags;
 use bnxt_re::{AhId, Gid, GidEntry, GidType};
 use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice};
@@ -86,19 +86,19 @@ pub fn to_sender(port_num: u8, wc: &Wc, area: Option<&HeaderArea>) -> Result<AhA
         let (route, ours) = reverse(area.ok_or(NULL)?)?;
         // Any address of this host reaches the device, which answers from its GID of that family.
         let is_v4 = |gid: Gid| gid.to_ipv4_mapped().is_some();
-        let index = GidEntry::TABLE
-            .iter()
-            .position(|entry| entry.kind == ours.kind && is_v4(entry.gid) == is_v4(ours.gid));
+        let is_alike = |it: &GidEntry| it.kind == ours.kind && is_v4(it.gid) == is_v4(ours.gid);
+        let exact = gids().iter().position(|&entry| entry == ours);
+        let index = exact.or_else(|| gids().iter().position(is_alike));
         attr.grh = GlobalRoute { sgid_index: index.ok_or(NO_HEADER)? as u8, ..route };
         attr.is_global = 1;
     }
     Ok(attr)
 }
 
-/// Every reachable address is behind the loopback interface, whose MAC address is zero.
+/// The device needs no MAC address, since the kernel finds the way, so it gives zeros.
 pub fn resolve_mac(attr: &AhAttr, mac: &mut [u8; 6], vlan: Option<&mut u16>) -> c_int {
     const NO_VLAN: u16 = 0xffff;
-    if !is_this_host(RawPath::from(*attr).dgid.into()) {
+    if !is_reachable(RawPath::from(*attr).dgid.into()) {
         return -Failure::from(Errno::EHOSTUNREACH).report();
     }
     *mac = [0; 6];

@@ -5,6 +5,7 @@ use super::context::{Context, c_text};
 use super::extended_cq::{CLOCK, CLOCK_KHZ};
 use super::reply::{Failure, Result, invalid, require};
 use crate::identity;
+use crate::settings::{gids, netdev};
 use bnxt_re::Call;
 use bnxt_re::hw::MAX_MESSAGE;
 use bnxt_re::internals::control::Control;
@@ -84,7 +85,7 @@ pub unsafe fn port(context: &Context, port: u8, to: *mut PortAttr, size: usize) 
     let attr = PortAttr {
         state: state.into(),
         max_mtu: Mtu::B4096 as u32,
-        active_mtu: Mtu::B4096 as u32,
+        active_mtu: context.nic.mtu() as u32,
         gid_tbl_len: identity::GID_SLOTS,
         port_cap_flags: identity::PORT_CAPS,
         max_msg_sz: MAX_MESSAGE,
@@ -126,7 +127,7 @@ fn entry(port: u32, index: u32) -> Result<Option<GidEntry>> {
         index < identity::GID_SLOTS,
         invalid("the GID index is past the table. Indices 0 to 3 hold GIDs"),
     ))?;
-    Ok(GidEntry::TABLE.get(index as usize).copied())
+    Ok(gids().get(index as usize).copied())
 }
 
 pub fn gid(port: u8, index: u32, gid: &mut [u8; 16]) -> Result<c_int> {
@@ -159,7 +160,7 @@ pub unsafe fn gid_entry(
         gid_index,
         port_num,
         gid_type: if kind == GidType::RoceV2 { 2 } else { 1 },
-        ndev_ifindex: identity::INTERFACE.1,
+        ndev_ifindex: netdev().1,
     };
     // SAFETY: the caller's promise.
     unsafe { fill(to, size, entry) };

@@ -4,28 +4,25 @@ use crate::control::Key;
 use crate::device::keys::Region;
 use crate::memory::{Fault, Span};
 use bnxt_re_hw::Sge;
+use std::collections::BTreeMap;
 use std::fmt;
 
 #[derive(Default)]
-pub struct Regions(Vec<Option<Region>>);
+pub struct Regions(BTreeMap<usize, Region>);
 
 impl Regions {
     pub fn add(&mut self, region: &Region) {
-        let index = region.key.index();
-        if self.0.len() <= index {
-            self.0.resize(index + 1, None);
-        }
-        self.0[index] = Some(region.clone());
+        self.0.insert(region.key.index(), region.clone());
     }
 
     pub fn remove(&mut self, key: Key) {
-        self.0.get_mut(key.index()).and_then(Option::take);
+        self.0.remove(&key.index());
     }
 
     /// An entry's bytes. If there are none, the device will say why.
     pub fn find(&self, sge: Sge) -> Option<Span<'_>> {
         let key = Key(sge.lkey.get());
-        let region = self.0.get(key.index())?.as_ref().filter(|region| region.key == key)?;
+        let region = self.0.get(&key.index()).filter(|region| region.key == key)?;
         let offset = sge.address.get().wrapping_sub(region.start);
         region.memory.span().get(offset as usize, sge.length.get() as usize)
     }

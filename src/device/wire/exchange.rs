@@ -7,7 +7,7 @@ use crate::device::context::Context;
 use crate::device::datagram::{HEADER_BYTES, network_header, record_drop};
 use crate::device::engine::Engine;
 use crate::device::lanes::{Note, Sender};
-use crate::link::roce::{Batch, Capture, Entry, Envelope, Header, Operation, icrc};
+use crate::link::roce::{Batch, Capture, Entry, Envelope, Header, Operation, Port, icrc};
 use crate::link::{Fragment, Route, Tag};
 use crate::memory::{Span, uncancelled};
 use bnxt_re_hw::{NetworkType, WqeType};
@@ -28,8 +28,13 @@ impl Context {
 impl Engine {
     /// Has the network bring a new QP's packets here, if the NIC is on one.
     pub fn listen_for(&mut self, qp: QpNum) -> Result<()> {
+        self.listen()?.map_or(Ok(()), |port| port.adopt(qp))
+    }
+
+    /// The engine's port, if the NIC is on a network. It is opened when first needed.
+    pub fn listen(&mut self) -> Result<Option<&mut Box<dyn Port>>> {
         let common = &self.cx.common;
-        let Some(host) = &common.host else { return Ok(()) };
+        let Some(host) = &common.host else { return Ok(None) };
         let port = match &mut self.lanes.wire().port {
             Some(port) => port,
             none => {
@@ -40,7 +45,7 @@ impl Engine {
                 none.insert(port)
             }
         };
-        port.adopt(qp)
+        Ok(Some(port))
     }
 
     /// Has the next packet wake the background thread.
@@ -228,6 +233,15 @@ impl Engine {
         };
         let fragment = fragment.sent_by(header.from, network);
         if let Err(refusal) = qp.offer(&fragment, bytes.into(), &Default::default(), &mut self.cx) {
+            // Whoever lacks the Q_Key is a stranger, and only ever fewer of those are recorded.
+            if came.is_remote && qp.attributes.qkey != Some(header.key.0) {
+                let strangers = &mut self.lanes.wire().strangers;
+                *strangers += 1;
+                if !strangers.is_power_of_two() {
+                    self.cx.counters.datagrams_dropped += 1;
+                    return Some(());
+                }
+            }
             qp.on_datagram_refused(fragment, *refusal, &mut self.cx);
         }
         Some(())

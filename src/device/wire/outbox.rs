@@ -70,6 +70,8 @@ pub struct Wire {
     pub debtors: Vec<u32>,
     /// The packets that all of the engine's QPs have outstanding.
     pub load: Arc<AtomicU32>,
+    /// How many datagrams have come from the network without their QP's Q_Key.
+    pub strangers: u64,
 }
 
 impl Lanes {
@@ -83,6 +85,7 @@ impl Lanes {
                 inbox: Some(Batch::new(INCOMING_BYTES)),
                 debtors: Vec::new(),
                 load: Arc::default(),
+                strangers: 0,
             })
         })
     }

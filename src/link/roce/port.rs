@@ -1,7 +1,7 @@
 //! What the device needs of a network.
 
 use super::Batch;
-use crate::control::{Gid, Mtu, QpNum, Result};
+use crate::control::{Error, Gid, Mtu, QpNum, Result};
 use crate::link::Member;
 use std::fmt::Debug;
 use std::os::fd::BorrowedFd;
@@ -20,6 +20,11 @@ pub trait Host: Debug + Send + Sync {
 
     /// Opens the port of one of the member's engines.
     fn open(&self, member: &Member, engine: u8) -> Result<Box<dyn Port>>;
+
+    /// Opens a connection manager's port. Each packet for QP 1 comes to one of the fabric's.
+    fn open_manager(&self) -> Result<Box<dyn Port>> {
+        Err(Error::Unsupported("a connection manager on this network"))
+    }
 
     /// The time, if it is not the real one. The NIC then has no background thread, and acts on
     /// its timers when it is polled.

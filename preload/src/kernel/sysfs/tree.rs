@@ -3,7 +3,7 @@
 use super::counters;
 use crate::identity;
 use crate::kernel::DeviceFile;
-use crate::settings::settings;
+use crate::settings::{gids, netdev, settings};
 use bnxt_re::{Fabric, GidEntry, GidType, Profile};
 use nix::libc::{major, minor};
 use std::fmt::Display;
@@ -77,7 +77,7 @@ impl Tree {
                 ("numa_node", &-1),
             ],
         );
-        let (interface, index) = identity::INTERFACE;
+        let (interface, index) = netdev();
         self.files(&format!("{folder}/net/{interface}"), &[("ifindex", &index), ("dev_port", &0)]);
         let driver = "sys/bus/pci/drivers/bnxt_en";
         self.link(format!("{folder}/driver"), driver);
@@ -131,7 +131,7 @@ impl Tree {
         );
         let empty = GidEntry { gid: bnxt_re::Gid::UNSPECIFIED, kind: GidType::RoceV1 };
         for index in 0..identity::GID_SLOTS as usize {
-            let entry = GidEntry::TABLE.get(index).unwrap_or(&empty);
+            let entry = gids().get(index).copied().unwrap_or(empty);
             let kind = match entry.kind {
                 GidType::RoceV1 => "IB/RoCE v1",
                 GidType::RoceV2 => "RoCE v2",
@@ -141,7 +141,7 @@ impl Tree {
                 &[
                     (&format!("gids/{index}"), &grouped(&entry.gid.octets())),
                     (&format!("gid_attrs/types/{index}"), &kind),
-                    (&format!("gid_attrs/ndevs/{index}"), &identity::INTERFACE.0),
+                    (&format!("gid_attrs/ndevs/{index}"), &netdev().0),
                 ],
             );
         }

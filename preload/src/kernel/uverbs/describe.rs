@@ -43,7 +43,7 @@ impl Context {
             pkey_tbl_len: 1,
             state,
             max_mtu: Mtu::B4096 as u8,
-            active_mtu: Mtu::B4096 as u8,
+            active_mtu: self.nic.mtu() as u8,
             max_vl_num: 1,
             active_width: identity::WIDTH_4X,
             active_speed: identity::SPEED_EDR,

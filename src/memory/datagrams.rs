@@ -1,0 +1,163 @@
+//! The socket calls that move many datagrams at once, each with control messages of its own.
+
+use nix::errno::Errno;
+use nix::libc::{self, c_int, cmsghdr, iovec, mmsghdr};
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use std::ffi::CStr;
+use std::mem::zeroed;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+/// A socket option or a control message whose value is an `int`: its level, and its name.
+pub type Setting = (c_int, c_int);
+
+/// A control message of up to eight bytes, as the kernel lays it out.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Control {
+    header: cmsghdr,
+    value: [u8; size_of::<usize>()],
+}
+
+/// What the kernel is told, or tells, beside a datagram's bytes.
+pub struct Label {
+    /// The larger kind of address, which also has room for the other.
+    peer: libc::sockaddr_in6,
+    controls: [Control; 4],
+    count: usize,
+    /// Where the datagram is in its buffer.
+    pub range: Range<usize>,
+}
+
+impl Label {
+    fn blank(range: Range<usize>) -> Self {
+        // SAFETY: both are plain integers.
+        let (peer, controls) = unsafe { zeroed() };
+        Self { peer, controls, count: 0, range }
+    }
+
+    /// One for a datagram that is to be sent.
+    pub fn to(peer: SocketAddr, range: Range<usize>) -> Self {
+        let (mut label, peer) = (Self::blank(range), SockaddrStorage::from(peer));
+        // SAFETY: an IP address of either kind fits, and has that many bytes.
+        unsafe {
+            (&raw mut label.peer).cast::<u8>().copy_from(peer.as_ptr().cast(), peer.len() as _)
+        };
+        label
+    }
+
+    /// Adds one of at most four control messages, of at most four bytes.
+    pub fn set(&mut self, (level, name): Setting, bytes: &[u8]) {
+        let Control { header, value } = &mut self.controls[self.count];
+        value[..bytes.len()].copy_from_slice(bytes);
+        (header.cmsg_level, header.cmsg_type) = (level, name);
+        header.cmsg_len = (size_of::<cmsghdr>() + bytes.len()) as _;
+        self.count += 1;
+    }
+
+    /// The first four bytes of a control message, if it came.
+    pub fn get(&self, setting: Setting) -> Option<[u8; 4]> {
+        let is_it = |it: &&Control| (it.header.cmsg_level, it.header.cmsg_type) == setting;
+        self.controls[..self.count].iter().find(is_it)?.value.first_chunk().copied()
+    }
+
+    /// The sender's address, mapped if it is an IPv4 one, and its port.
+    pub fn sender(&self) -> (Ipv6Addr, u16) {
+        let address = match c_int::from(self.peer.sin6_family) {
+            // An IPv4 address lies where the other kind has its flow label.
+            libc::AF_INET => Ipv4Addr::from(self.peer.sin6_flowinfo.to_ne_bytes()).to_ipv6_mapped(),
+            _ => self.peer.sin6_addr.s6_addr.into(),
+        };
+        (address, u16::from_be(self.peer.sin6_port))
+    }
+}
+
+/// Labels, and the room to hand them to the kernel.
+#[derive(Default)]
+pub struct Datagrams {
+    /// Those to be sent, or those that were received.
+    pub labels: Vec<Label>,
+    headers: Vec<mmsghdr>,
+    pieces: Vec<iovec>,
+}
+
+// SAFETY: its pointers are made afresh for each call, and mean nothing between calls.
+unsafe impl Send for Datagrams {}
+
+impl Datagrams {
+    /// Points a header at each label from `first` on, and at its part of a buffer.
+    fn point(&mut self, first: usize, bytes: *mut u8, length: usize) {
+        self.pieces.clear();
+        self.pieces.extend(self.labels[first..].iter().map(|Label { range, .. }| {
+            assert!(range.start <= range.end && range.end <= length);
+            iovec { iov_base: bytes.wrapping_add(range.start).cast(), iov_len: range.len() }
+        }));
+        self.headers.clear();
+        for (label, piece) in self.labels[first..].iter_mut().zip(&mut self.pieces) {
+            // SAFETY: it is integers and raw pointers.
+            let mut header: mmsghdr = unsafe { zeroed() };
+            let message = &mut header.msg_hdr;
+            message.msg_name = (&raw mut label.peer).cast();
+            message.msg_namelen = size_of_val(&label.peer) as _;
+            (message.msg_iov, message.msg_iovlen) = (piece, 1);
+            message.msg_control = (&raw mut label.controls).cast();
+            message.msg_controllen = size_of_val(&label.controls[..label.count]) as _;
+            self.headers.push(header);
+        }
+    }
+
+    /// Sends the datagrams from `first` on, and says how many left. An error is the first one's.
+    pub fn send(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        first: usize,
+        bytes: &[u8],
+    ) -> nix::Result<usize> {
+        self.point(first, bytes.as_ptr().cast_mut(), bytes.len());
+        let (headers, count) = (self.headers.as_mut_ptr(), self.headers.len() as _);
+        // SAFETY: each header points into `self` and `bytes`, which the kernel only reads.
+        let sent = unsafe { libc::sendmmsg(socket.as_raw_fd(), headers, count, 0) };
+        Errno::result(sent).map(|sent| sent as usize)
+    }
+
+    /// Receives a datagram into each `room` bytes of a buffer, while there are any.
+    pub fn receive(&mut self, socket: BorrowedFd<'_>, bytes: &mut [u8], room: usize) {
+        self.labels.clear();
+        self.labels.extend((0..bytes.len() / room).map(|at| {
+            let blank = Label::blank(at * room..(at + 1) * room);
+            Label { count: blank.controls.len(), ..blank }
+        }));
+        self.point(0, bytes.as_mut_ptr(), bytes.len());
+        let (headers, count) = (self.headers.as_mut_ptr(), self.headers.len() as _);
+        // SAFETY: each header points into `self` and `bytes`, which are ours to write.
+        let got =
+            unsafe { libc::recvmmsg(socket.as_raw_fd(), headers, count, 0, std::ptr::null_mut()) };
+        self.labels.truncate(got.max(0) as usize);
+        for (label, header) in self.labels.iter_mut().zip(&self.headers) {
+            label.range.end = label.range.start + header.msg_len as usize;
+            let filled: usize = header.msg_hdr.msg_controllen as _;
+            label.count = filled / size_of::<Control>();
+        }
+    }
+}
+
+/// Sets a socket's option.
+pub fn set_option(socket: BorrowedFd<'_>, (level, name): Setting, value: c_int) -> nix::Result<()> {
+    let (value, size) = ((&raw const value).cast(), size_of::<c_int>() as _);
+    // SAFETY: it only reads that many bytes.
+    Errno::result(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, size) })
+        .map(drop)
+}
+
+/// The MTU of an interface in a socket's network namespace, which sysfs may not be showing.
+pub fn interface_mtu(socket: BorrowedFd<'_>, name: &CStr) -> nix::Result<u32> {
+    // SAFETY: it is integers and raw pointers.
+    let mut request: libc::ifreq = unsafe { zeroed() };
+    request.ifr_name.iter_mut().zip(name.to_bytes()).for_each(|(to, &from)| *to = from as _);
+    // SAFETY: the call reads the name and writes the MTU, both inside the request.
+    unsafe {
+        Errno::result(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request))?;
+        Ok(request.ifr_ifru.ifru_mtu as u32)
+    }
+}
