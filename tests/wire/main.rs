@@ -11,4 +11,5 @@ mod support;
 mod harm;
 mod loss;
 mod network;
+mod recorded;
 mod strangers;
