@@ -9,7 +9,7 @@ use super::sending::INLINE_BYTES;
 use super::upkeep::PROBE_EVERY;
 use super::{Channel, Rail, State};
 use crate::comm::{Failure, Limits};
-use crate::{Endpoint, Gid, QpNum};
+use crate::{ConnectOptions, Endpoint, Gid, Mtu, QpNum};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 
@@ -41,6 +41,8 @@ struct Offer {
     /// The index of the device that this side uses.
     rail: u8,
     gid: Gid,
+    /// Its port's MTU. Both sides take the smaller.
+    mtu: Mtu,
     /// The number and first PSN of each QP that it has made.
     qps: [Option<(QpNum, u32)>; 2],
     /// How many of them it has connected.
@@ -112,6 +114,7 @@ impl Channel {
             limits: self.limits,
             rail: self.route.local as u8,
             gid: caller.rail.record.gid,
+            mtu: self.pool.pd.device().mtu(),
             qps: own.map(|own| own.map(|own| (own.qp, own.psn))),
             linked: handshake.linked,
             is_done,
@@ -234,7 +237,8 @@ impl Channel {
             if handshake.linked == step
                 && let (Some(own), Some((qp, psn))) = (&mut connection.qp, offer.qps[path as usize])
             {
-                own.connect(Endpoint { gid: offer.gid, qp, psn })?;
+                let options = ConnectOptions { mtu: offer.mtu, ..ConnectOptions::default() };
+                own.connect_with(Endpoint { gid: offer.gid, qp, psn }, options)?;
                 handshake.linked += 1;
             }
             if connection.is_open || handshake.linked.min(offer.linked) <= step {

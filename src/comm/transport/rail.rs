@@ -6,8 +6,8 @@ use super::sending::INLINE_BYTES;
 use crate::comm::peers::host_name;
 use crate::comm::{Limits, Record};
 use crate::{
-    AddressHandle, Capabilities, Cause, Completion, CompletionQueue, Device, Gid, GidEntry,
-    QpAttributes, QpState, QueuePair, Refusal, Request,
+    AddressHandle, Capabilities, Cause, Completion, CompletionQueue, Device, Gid, QpAttributes,
+    QpState, QueuePair, Refusal, Request,
 };
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -107,7 +107,9 @@ impl Rail {
     /// Why a recent datagram to this peer could never arrive, if the device knows.
     pub fn absence_of(&self, peer: &Record) -> Option<Refusal> {
         // QP numbers are one host's own, and the device knows nothing of another's.
-        let is_here = peer.gid == self.record.gid || peer.gid == GidEntry::TABLE[3].gid;
+        let is_loopback = |record: &Record| record.gid.to_canonical().is_loopback();
+        let is_here =
+            peer.gid == self.record.gid || is_loopback(peer) && !is_loopback(&self.record);
         let is_about_peer = |refusal| match refusal {
             Refusal::NoRoute(gid) => gid == peer.gid,
             refusal => is_here && matches!(refusal, Refusal::NoSuchQp | Refusal::PeerGone),

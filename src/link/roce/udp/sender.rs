@@ -18,6 +18,7 @@ const PATIENCE_MS: u8 = 2;
 pub struct Sender {
     socket: Socket,
     port: u16,
+    peer_port: u16,
     pub interface: Interface,
     datagrams: Datagrams,
     can_segment: bool,
@@ -49,6 +50,7 @@ impl Sender {
         let socket = interface.sending_socket()?;
         Ok(Self {
             port: socket.local_addr()?.port(),
+            peer_port: UDP_PORT,
             can_segment: set_option(socket.as_fd(), SEGMENT, 0).is_ok(),
             socket,
             interface: interface.clone(),
@@ -75,7 +77,7 @@ impl Sender {
             }
             let (head, tail) = (&batch.entries[first], &batch.entries[first + count - 1]);
             let Envelope { destination, hop_limit, traffic_class, flow_label, .. } = head.envelope;
-            let peer = self.interface.reach(destination, UDP_PORT);
+            let peer = self.interface.reach(destination, self.peer_port);
             let mut label = Label::to(peer, head.range.start..tail.range.end);
             if count > 1 {
                 label.set(SEGMENT, &(head.range.len() as u16).to_ne_bytes());
@@ -116,6 +118,41 @@ impl Sender {
                 // No route, or a firewall: it is lost, as it might be further on.
                 Err(_) => next += 1,
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::control::QpNum;
+    use crate::link::roce::{Operation, icrc};
+    use bnxt_re_hw::{Psn, WqeType};
+    use nix::libc::{SO_NO_CHECK, SOL_SOCKET};
+    use std::net::UdpSocket;
+
+    #[test]
+    fn a_run_that_is_refused_leaves_packet_by_packet() {
+        let receiver = UdpSocket::bind("127.0.0.1:0").unwrap();
+        receiver.set_read_timeout(Some(std::time::Duration::from_secs(30))).unwrap();
+        let address = receiver.local_addr().unwrap();
+        let interface = Interface::with(address.ip()).unwrap();
+        let mut sender = Sender { peer_port: address.port(), ..Sender::open(&interface).unwrap() };
+        // The kernel cuts up nothing that has no checksum.
+        set_option(sender.socket.as_fd(), (SOL_SOCKET, SO_NO_CHECK), 1).unwrap();
+        let envelope = Envelope::between(interface.gid(), interface.gid());
+        let mut batch = Batch::new(1 << 16);
+        for (psn, to) in (0..).zip([64, 65, 65, 65, 66]) {
+            let send = Operation::Request(WqeType::SEND);
+            let header = Header::only(send, QpNum(to), Psn::from_bits(psn));
+            batch.push(envelope, &header, 256, |_| Ok::<_, ()>(())).unwrap();
+        }
+        sender.send(&mut batch);
+        let (envelope, mut room) = (Envelope { source_port: sender.port, ..envelope }, [0; 1024]);
+        for (_, packet) in batch.packets() {
+            let size = receiver.recv(&mut room).unwrap();
+            assert_eq!(&room[..size], packet);
+            assert!(packet.ends_with(&icrc::of(&envelope, packet).to_le_bytes()));
         }
     }
 }
