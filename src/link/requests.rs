@@ -104,6 +104,17 @@ impl<N: Copy + Default> RequestRing<N> {
         self.taken
     }
 
+    /// How many fragments have been sent, modulo 2^32.
+    pub fn sent(&self) -> u32 {
+        self.sent
+    }
+
+    /// Whether the responder has yet to come to where [`Self::sent`] once stood.
+    pub fn is_behind(&mut self, mark: u32) -> bool {
+        self.refresh();
+        (1..=self.sent.wrapping_sub(self.answered)).contains(&mark.wrapping_sub(self.answered))
+    }
+
     /// Whether any fragment's answer has yet to be taken.
     #[inline(always)]
     pub fn is_waiting(&self) -> bool {

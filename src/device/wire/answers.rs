@@ -3,6 +3,7 @@
 use super::flight::Sent;
 use crate::control::{Cause, Refusal};
 use crate::device::context::Context;
+use crate::device::lanes::Lanes;
 use crate::device::qp::Qp;
 use crate::link::roce::{Header, Operation, Syndrome};
 use crate::memory::Span;
@@ -76,17 +77,30 @@ impl Qp {
     }
 
     /// Its timer has run out.
-    pub(super) fn on_timeout(&mut self, cx: &mut Context) {
+    pub(super) fn on_timeout(&mut self, lanes: &mut Lanes, cx: &mut Context) {
         let flight = self.flight();
         flight.is_timed = false;
+        let (unread, address) = (flight.unread.take(), flight.way.envelope.destination);
         match (flight.oldest(), flight.has_got_on) {
             (None, _) => {}
             (Some(_), true) => self.start_timer(cx),
-            (Some(_), false) => {
-                let address = flight.way.envelope.destination;
-                self.go_back(Refusal::Unanswered(address), cx);
-            }
+            (Some(_), false) => match self.still_unread(unread, lanes, cx) {
+                None => self.go_back(Refusal::Unanswered(address), cx),
+                unread => {
+                    self.flight().unread = unread;
+                    self.start_timer(cx);
+                }
+            },
         }
+    }
+
+    /// Packets that wait in a lane are not lost, so a peer of this fabric that is stopped costs
+    /// no retries. Gives the place that it has yet to come to, which stays as it was if known.
+    fn still_unread(&mut self, known: Option<u32>, lanes: &mut Lanes, cx: &Context) -> Option<u32> {
+        let is_local = !self.flight().way.is_remote;
+        let lane = is_local.then(|| lanes.route(self.peer(), &cx.common))?.ok()?;
+        let ring = &mut lanes.outbound[lane as usize].ring;
+        Some(known.unwrap_or(ring.sent())).filter(|&mark| ring.is_behind(mark))
     }
 
     /// Starts again from the oldest packet that has had no answer.

@@ -317,7 +317,7 @@ impl Engine {
         let qp = self.qps.get_mut((alarm.qp() ^ Flight::ALARM) as usize);
         if let Some(qp) = qp.filter(|qp| qp.sq.flight.as_ref().is_some_and(|it| it.alarm == alarm))
         {
-            qp.on_timeout(&mut self.cx);
+            qp.on_timeout(&mut self.lanes, &mut self.cx);
             qp.transmit(&mut self.lanes, &mut self.cx);
         }
     }

@@ -45,6 +45,8 @@ pub struct Flight {
     pub has_got_on: bool,
     pub alarm: Sender,
     pub is_timed: bool,
+    /// A place in the lane, past its packets, that a slow or stopped peer has yet to come to.
+    pub unread: Option<u32>,
 }
 
 /// How far `later` is past `earlier`, as PSNs wrap.
@@ -74,6 +76,7 @@ impl Flight {
             has_got_on: false,
             alarm,
             is_timed: false,
+            unread: None,
         }
     }
 
