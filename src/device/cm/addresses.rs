@@ -8,6 +8,7 @@ use super::network::{Network, Reach};
 use crate::control::{Gid, Mtu, Path, Transport};
 use crate::device::is_this_host;
 use crate::link::Claim;
+use crate::memory::secret;
 use nix::errno::Errno;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -96,7 +97,7 @@ impl<N: Network> Agent<N> {
 
     /// Takes a port that nothing else holds at this address.
     fn take_any_port(&mut self, wanted: Claim) -> nix::Result<Claim> {
-        let offset = self.secrets.draw() as usize % EPHEMERAL_PORTS.len();
+        let offset = secret() as usize % EPHEMERAL_PORTS.len();
         let first = EPHEMERAL_PORTS.start() + offset as u16;
         let mut claim = Claim { shared: false, ..wanted };
         for port in (first..=*EPHEMERAL_PORTS.end()).chain(*EPHEMERAL_PORTS.start()..first) {

@@ -3,9 +3,9 @@
 use super::events::{Event, EventKind, Queue};
 use super::message::{Offer, PortSpace, Request};
 use super::network::Network;
-use super::secrets::Secrets;
 use crate::control::{Gid, Mtu, Transport};
 use crate::link::Claim;
+use crate::memory::secret;
 use nix::errno::Errno;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::SocketAddr;
@@ -97,7 +97,6 @@ pub struct Agent<N: Network> {
     pub deadlines: BTreeSet<(Instant, Id)>,
     /// The time, as last given to [`Self::advance`].
     pub now: Instant,
-    pub secrets: Secrets,
     queues: HashMap<ChannelId, Queue>,
     last_id: u32,
     last_channel: u64,
@@ -112,7 +111,6 @@ impl<N: Network> Agent<N> {
             held: VecDeque::new(),
             deadlines: BTreeSet::new(),
             now,
-            secrets: Secrets::new(),
             queues: HashMap::new(),
             last_id: 0,
             last_channel: 0,
@@ -189,7 +187,7 @@ impl<N: Network> Agent<N> {
             remote: 0,
             terms: Offer::default(),
             send_psn: 0,
-            receive_psn: self.secrets.draw() >> 8,
+            receive_psn: secret() as u32 >> 8,
         };
         self.ends.insert(id, end);
         id

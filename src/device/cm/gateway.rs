@@ -6,9 +6,9 @@
 use super::conversation::{Conversation, Effects, Stage};
 use super::mad::{Body, Extras, Mad, Subject, gid_of};
 use super::message::{Message, Packet, RejectReason};
-use super::secrets::Secrets;
 use crate::control::{Gid, Mtu, Transport};
 use crate::link::Ports;
+use crate::memory::secret;
 use nix::errno::Errno;
 use std::collections::{BTreeSet, HashMap};
 use std::time::Instant;
@@ -59,7 +59,6 @@ pub struct Gateway {
     half_open: usize,
     repeats: BTreeSet<(Instant, Call)>,
     over: BTreeSet<(Instant, Call)>,
-    secrets: Secrets,
     now: Instant,
     /// What is to be sent, and where.
     pub outbox: Vec<(Gid, Mad)>,
@@ -76,7 +75,6 @@ impl Gateway {
             half_open: 0,
             repeats: BTreeSet::new(),
             over: BTreeSet::new(),
-            secrets: Secrets::new(),
             now,
             outbox: Vec::new(),
             news: Vec::new(),
@@ -84,9 +82,9 @@ impl Gateway {
     }
 
     /// A communication id that no process of the fabric is using.
-    fn new_id(&mut self, ports: &mut Ports) -> nix::Result<u32> {
+    fn new_id(ports: &mut Ports) -> nix::Result<u32> {
         loop {
-            let id = self.secrets.draw().max(1);
+            let id = (secret() as u32).max(1);
             match ports.take_name(own_name(id)) {
                 Err(Errno::EADDRINUSE) => {}
                 taken => return taken.map(|()| id),
@@ -138,7 +136,7 @@ impl Gateway {
 
     /// Begins a conversation, whose request must follow.
     pub fn dial(&mut self, ports: &mut Ports, address: Gid) -> nix::Result<Call> {
-        let own = self.new_id(ports)?;
+        let own = Self::new_id(ports)?;
         Ok(self.put(Conversation::outgoing(address, own, self.now)))
     }
 
@@ -209,7 +207,7 @@ impl Gateway {
         if self.half_open >= MOST_HALF_OPEN {
             return;
         }
-        let Ok(own) = self.new_id(ports) else { return };
+        let Ok(own) = Self::new_id(ports) else { return };
         // Without the name, the request's repeats still find the listener.
         let _ = ports.take_name(callers_name(source, mad.from));
         let call = self.put(Conversation::incoming(source, own, self.now, &mad, transport));

@@ -9,7 +9,7 @@ use super::links::{Arrival, Links, Uplink};
 use super::message::{Offer, PortSpace, RejectReason};
 use crate::control::{Identity, OsContext, QpAttributes, QpState, Result, Transport};
 use crate::device::{Aids, Journal, threads};
-use crate::link::roce::Capture;
+use crate::link::roce::{Capture, UdpHost};
 use crate::link::{Fabric, Switchboard};
 use crate::memory::{AtExit, Lineage, after_destructors};
 use nix::errno::Errno;
@@ -63,9 +63,13 @@ pub struct ConnectionManager {
 }
 
 impl ConnectionManager {
-    /// Joins a fabric, with the aids that the environment asks for.
+    /// Joins a fabric, with the address and the aids that the environment asks for.
     pub fn start(fabric: Fabric) -> Result<Arc<Self>> {
-        Self::start_with(fabric, None, &Aids::from_env()?)
+        let uplink = match UdpHost::from_env(&fabric)? {
+            Some(host) => Some(Uplink { port: host.open_manager()?, host }),
+            None => None,
+        };
+        Self::start_with(fabric, uplink, &Aids::from_env()?)
     }
 
     /// Joins a fabric, and perhaps a network. On virtual time it acts only when it is called.

@@ -20,7 +20,6 @@ mod mad;
 mod manager;
 mod message;
 mod network;
-mod secrets;
 
 pub use addresses::{Route, Setting};
 pub use agent::Id;
