@@ -200,3 +200,32 @@ fn datagrams_without_the_qkey_are_counted_and_seldom_recorded() {
         },
     );
 }
+
+#[test]
+fn ranks_whose_ports_differ_agree_on_an_mtu() {
+    let [host, _] = &ordinary_host(Family::V4);
+    let lab = Lab::new(Stack::Debian).on(host).options("--ranks 2");
+    let script = "[ $BNXT_RE_RANK = 0 ] || export BNXT_RE_ADDRESS=127.0.0.2; exec ./histogram";
+    let lab = lab.with_built("examples/histogram");
+    assert_eq!(lab.run(&format!("sh -c '{script}'")).output.matches("of 2 is right").count(), 2);
+}
+
+#[test]
+fn a_server_goes_on_when_one_neighbour_is_killed_and_another_stopped() {
+    let [a, b] = &network::pair(Family::V4);
+    let (near, far) = (Lab::new(Stack::Debian).on(a), Lab::new(Stack::Debian).on(b));
+    let line = |port| format!("ibv_rc_pingpong -g 3 -c -n 50 -p {port}");
+    let servers = [1, 2, 3].map(|nth| {
+        let (port, script) = (18000 + nth, format!("echo $$ > {nth}.pid; exec"));
+        far.start(&format!("sh -c '{script} {}'", line(port))).listening_on(port)
+    });
+    far.run("sh -ec 'kill -STOP $(cat 2.pid); kill -KILL $(cat 1.pid)'");
+    let [killed, stopped, last] = servers;
+    assert!(!killed.wait().status.success());
+    near.run(&format!("{} {}", line(18003), b.address()));
+    far.run("sh -c 'kill -CONT $(cat 2.pid)'");
+    near.run(&format!("{} {}", line(18002), b.address()));
+    for server in [stopped, last] {
+        assert_eq!(server.finish().counters.served.sends, 50);
+    }
+}
