@@ -143,6 +143,24 @@ fn no_packet_is_lost_when_a_process_is_killed() {
 }
 
 #[test]
+fn packets_for_nobody_do_not_keep_others_from_being_passed_on() {
+    run_on(
+        || network::pair(Family::V4),
+        || {
+            let (bench, other) = (Bench::new(), start_other());
+            let mut ports = bench.ports(5);
+            for block in 100..10_000 {
+                bench.deliver(qp_in(block), &mut ports);
+            }
+            kill(other);
+            for _ in 0..10 {
+                assert_eq!(bench.deliver(qp_in(4), &mut ports), 4);
+            }
+        },
+    );
+}
+
+#[test]
 fn steering_mends_while_the_others_are_stopped() {
     run_on(
         || network::pair(Family::V4),

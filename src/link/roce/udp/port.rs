@@ -8,7 +8,7 @@ use crate::link::roce::{Batch, Entry, Envelope, Header, Port, UDP_PORT};
 use crate::link::{BLOCK_SIZE, Fabric};
 use crate::memory::{Datagrams, Label, uncancelled};
 use std::collections::BTreeSet;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
 
 /// The most that the kernel joins into one datagram.
@@ -56,8 +56,10 @@ impl Port for UdpPort {
     fn adopt(&mut self, qp: QpNum) -> Result<()> {
         let block = qp.0 / BLOCK_SIZE;
         if !self.blocks.contains(&block) {
-            let adopted: io::Result<()> = uncancelled(|| self.share.adopt(block));
-            adopted.in_order_to("have the kernel steer more QPs' packets at this address")?;
+            uncancelled(|| self.share.adopt(block)).in_order_to(
+                "have the kernel steer more QPs' packets at this address (its filter takes about \
+                 2,000 blocks of 64, or fewer if net.core.optmem_max is small)",
+            )?;
             self.blocks.insert(block);
         }
         Ok(())

@@ -13,8 +13,10 @@ use super::sender::Sender;
 use super::socket::Socket;
 use super::steering::{NOTE, Program};
 use crate::link::Fabric;
+use crate::link::member::BLOCKS;
 use crate::link::roce::{Envelope, UDP_PORT};
 use crate::memory::{Lineage, uncancelled};
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -24,7 +26,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, big_endian};
 const BIND_PATIENCE: Duration = Duration::from_millis(500);
 /// How often a socket that is in use looks for deaths, and its allowance is renewed.
 const REVIEW: Duration = Duration::from_millis(200);
-/// The look-ups and notes that other sockets' packets may cost between reviews.
+/// The notes that misdirected packets' roll calls may take between reviews. After that each such
+/// packet gets one, to where its owner is thought to be.
 const ALLOWANCE: usize = 8192;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -53,8 +56,9 @@ pub struct Share {
     company: Vec<Ticket>,
     next_review: Instant,
     allowance: usize,
-    /// Whether a misdirected packet has had the program written again since the last review.
-    has_mended: bool,
+    /// The blocks found to have no owner since the last review, so that a stranger's packets for
+    /// them cost no system call.
+    vacant: BTreeSet<u32>,
     lineage: Lineage,
 }
 
@@ -93,7 +97,7 @@ impl Share {
             company: Vec::new(),
             next_review: Instant::now() + REVIEW,
             allowance: ALLOWANCE,
-            has_mended: false,
+            vacant: BTreeSet::new(),
             lineage: Lineage::current(),
         };
         share.steer()?;
@@ -159,7 +163,8 @@ impl Share {
         if now < self.next_review {
             return;
         }
-        (self.next_review, self.allowance, self.has_mended) = (now + REVIEW, ALLOWANCE, false);
+        (self.next_review, self.allowance) = (now + REVIEW, ALLOWANCE);
+        self.vacant.clear();
         let live = self.roster.seats().iter().map(|seat| seat.ticket).collect();
         if std::mem::replace(&mut self.company, live) != self.company {
             let _ = self.steer();
@@ -177,15 +182,21 @@ impl Share {
         packet: &[u8],
         was_steered: bool,
     ) -> bool {
-        let Some(left) = self.allowance.checked_sub(1) else { return false };
-        self.allowance = left;
-        let Some(owner) = self.roster.owner(block) else { return false };
-        let index = usize::from(owner.index);
-        let indices = if was_steered { 0..self.roster.seats().len() } else { index..index + 1 };
-        if was_steered && !std::mem::replace(&mut self.has_mended, true) {
-            let _ = self.steer();
+        if block >= BLOCKS || self.vacant.contains(&block) {
+            return false;
         }
-        self.allowance = left.saturating_sub(indices.len());
+        let Some(owner) = self.roster.owner(block) else {
+            self.vacant.insert(block);
+            return false;
+        };
+        let mut indices = usize::from(owner.index)..usize::from(owner.index) + 1;
+        if was_steered && self.allowance != 0 {
+            if self.allowance == ALLOWANCE {
+                let _ = self.steer();
+            }
+            indices = 0..self.roster.seats().len();
+            self.allowance = self.allowance.saturating_sub(indices.len());
+        }
         self.send_notes(indices, Some((owner.ticket, envelope, packet)));
         true
     }
