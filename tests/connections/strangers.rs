@@ -59,11 +59,11 @@ fn a_connection_hears_only_its_peers_address_and_ids() {
     let parting = with(Message::Dreq(QpNum(80)));
     for mad in [&parting, &with(Message::bare_refusal(Transport::Rc, RejectReason::CONSUMER))] {
         send(&network, STRANGER, mad);
+        send(&network, CLIENT, &Mad { to: 0, ..mad.clone() });
         send(&network, CLIENT, &Mad { from: mad.from ^ 1, ..mad.clone() });
         send(&network, CLIENT, &Mad { to: mad.to ^ 1, ..mad.clone() });
     }
     send(&network, CLIENT, &with(Message::Dreq(QpNum(81))));
-    send(&network, CLIENT, &Mad { to: 0, ..parting.clone() });
     assert_eq!(pass(&network, 0.1, [&server], &[]), [[]]);
     send(&network, CLIENT, &parting);
     assert_eq!(pass(&network, 0.1, [&server], &[]), [[EventKind::Disconnected(None)]]);

@@ -209,6 +209,9 @@ impl Conversation {
         let is_connection = self.transport == Transport::Rc;
         let next = match (self.stage, &message) {
             (_, Req(_)) => return Effects { to_peer: self.answer_again(Subject::Req), ..effects },
+            // The caller's id may be easy to guess. Alone, it serves only to withdraw a request.
+            (_, Rej { .. }) if mad.to == 0 && is_connection && self.is_half_open() => Over,
+            _ if mad.to == 0 => return effects,
             (Calling, SidrRep { .. }) if !is_connection => Over,
             _ if !is_connection => return effects,
             (Calling, Rep { .. }) if mad.from != 0 => {

@@ -166,12 +166,8 @@ impl Gateway {
         let is_its = |call: &Call| {
             self.conversations.get(call).is_some_and(|it| it.address == source && it.owns(&mad))
         };
-        // The caller's own id may be known to others, so it is enough only to ask or withdraw.
-        let is_allowed =
-            mad.to != 0 || matches!(mad.body, Body::Message(Message::Req(_) | Message::Rej { .. }));
         match call.filter(is_its) {
-            Some(call) if is_allowed => self.step(call, |it, now| it.hear(mad, now)),
-            Some(_) => {}
+            Some(call) => self.step(call, |it, now| it.hear(mad, now)),
             None => self.meet(ports, source, mad),
         }
     }
