@@ -99,8 +99,13 @@ impl Qp {
             }
             false => Ok(index),
         });
+        let as_packet = way.is_remote
+            || match route {
+                Ok(lane) if cx.common.wants_packets() => self.fits_lane(lane, lanes)?,
+                _ => false,
+            };
         let dropped = match route.map(|index| (index, &mut lanes.outbound[index as usize])) {
-            _ if way.is_remote || route.is_ok() && cx.common.wants_packets() => {
+            _ if as_packet => {
                 let packet = Header {
                     solicited: flags.contains(WqeFlags::SOLICITED),
                     immediate: header.immediate.get(),
@@ -112,7 +117,11 @@ impl Qp {
                 None
             }
             Err(refusal) => Some(refusal),
-            Ok((index, lane)) => match lane.ring.reserve(bytes) {
+            Ok((index, lane)) => match lane
+                .ring
+                .reserve(bytes)
+                .filter(|_| !cx.common.wants_packets())
+            {
                 None if lane.stuck_at == Some(lane.ring.taken()) => Some(Refusal::Congested),
                 None => return Err(self.await_room(index, lane.ring.taken(), cx)),
                 Some(payload) => {

@@ -7,6 +7,7 @@ use super::port::Destination;
 use super::requester::Requester;
 use super::responder::Responder;
 use super::states;
+use super::wire::Way;
 use crate::control::{
     AsyncEvent, Cause, CqId, Gauge, PdId, QpAttributes, QpNum, QpSpec, QpState, Result, Side,
     Transport,
@@ -100,7 +101,13 @@ impl Qp {
     ) -> Result<()> {
         let (from, to) = (self.state, states::check(self.transport, self.state, change)?);
         self.attributes = change.or(&self.attributes);
-        self.destination = destination.or(self.destination);
+        if let Some(destination) = destination {
+            self.destination = Some(destination);
+            if self.sq.in_flight == 0 {
+                (self.sq.lane, self.sq.flight, self.sq.waiting) = (None, None, false);
+            }
+            self.sq.flight.iter_mut().for_each(|it| it.way = Way::new(&destination, self.number));
+        }
         match to {
             QpState::Error => {
                 self.stop(Arc::new(Cause::MovedToError), cx);

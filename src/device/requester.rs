@@ -248,6 +248,13 @@ impl Requester {
         }
     }
 
+    /// Whether nothing before the WQE at the cursor awaits an answer. Its own packets may never
+    /// get one, since only the last is sure to ask.
+    fn is_oldest(&self) -> bool {
+        let oldest = self.flight.as_ref().and_then(|flight| flight.oldest());
+        self.in_flight == 0 || oldest.is_some_and(|sent| sent.at.wqe.slot() == self.next.wqe.slot())
+    }
+
     #[inline(always)]
     pub fn has_work(&self) -> bool {
         self.open && self.next.wqe.slot() != self.draining.map_or(self.tail, |(end, _)| end)
@@ -311,7 +318,7 @@ impl Qp {
     fn stall(&mut self, stop: Stop, lanes: &mut Lanes, cx: &mut Context) {
         match stop {
             Stop::Handled => {}
-            Stop::Fail(cause) if self.sq.in_flight == 0 => self.fail_send(self.sq.next, *cause, cx),
+            Stop::Fail(cause) if self.sq.is_oldest() => self.fail_send(self.sq.next, *cause, cx),
             // A failure is met again, in its turn, when the answers have come.
             Stop::Wait | Stop::Fail(_) => lanes.enqueue(self),
         }

@@ -62,3 +62,34 @@ fn datagrams_are_lost_repeated_and_overtaken() {
         assert_eq!(got[0].source_qp(), Some(a.number()));
     });
 }
+
+#[test]
+fn a_burst_of_datagrams_waits_for_its_lane() {
+    const BURST: u32 = 3000;
+    let net = Net::two_devices(Profile::Thor, Profile::Thor);
+    inject(&net, "on=read drop=true");
+    let [mut a, mut b] = [&net.near, &net.far].map(|pd| pd.qp().depth(BURST, BURST).ud(1).unwrap());
+    let way = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
+    (0..BURST).for_each(|_| receive(&mut b, 0, 4200));
+    for number in 0..BURST {
+        let send = Request::send_with_immediate(room(&a, 4096), number);
+        a.post_send(send.to(&way, b.number(), 1)).unwrap();
+    }
+    (0..BURST).for_each(|number| assert_eq!(done(b.recv_cq()).immediate(), Some(number)));
+    assert_eq!(counters(&b).packets_received, u64::from(BURST));
+}
+
+#[test]
+fn a_bad_key_in_mid_message_is_a_local_error() {
+    each_profile(|net| {
+        inject(net, "on=read drop=true");
+        let (mut a, mut b) = join(widest(&net.near, 2), net.far.qp());
+        (0..2).for_each(|id| receive(&mut b, id, 10_000));
+        a.post_send(Request::send(b"before").id(1)).unwrap();
+        let foreign = net.near.device().alloc_pd().unwrap().buffer(8).unwrap();
+        let list: Buffers = [room(&a, 5000), foreign].into_iter().collect();
+        a.post_send(Request::send(list).id(2)).unwrap();
+        completes(a.send_cq(), 1, Status::Success);
+        completes(a.send_cq(), 2, Status::LocalProtection);
+    });
+}

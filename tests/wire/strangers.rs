@@ -33,13 +33,17 @@ impl Bench {
         Header { address, key, length, operand: 1, ack_request: true, ..base }
     }
 
-    /// Sends a packet from a host, and gives the answers.
-    fn offer(&self, host: u8, header: Header, payload: &[u8]) -> Vec<Header> {
+    fn deliver(&self, host: u8, header: Header, payload: &[u8]) {
         let (mut batch, envelope) =
             (Batch::new(Batch::LARGEST), Envelope::between(address(host), address(1)));
         let fill = |mut room: &mut [u8]| std::io::Write::write_all(&mut room, payload);
         batch.push(envelope, &header, payload.len(), fill).unwrap();
         self.network.medium().carry(&mut batch);
+    }
+
+    /// Sends a packet from a host, and gives the answers.
+    fn offer(&self, host: u8, header: Header, payload: &[u8]) -> Vec<Header> {
+        self.deliver(host, header, payload);
         self.network.step();
         assert!(self.qp.send_cq().poll().unwrap().is_none());
         let answers = std::mem::take(&mut self.network.medium().on_their_way).into_values();
@@ -108,5 +112,26 @@ fn a_request_that_breaks_the_rules_gets_its_nak() {
         assert_eq!(bench.region.to_vec(), [0; 4096]);
         let state = if syndrome.rnr_timer().is_some() { QpState::Rts } else { QpState::Error };
         assert_eq!(bench.qp.state().unwrap(), state);
+    }
+}
+
+#[test]
+fn a_late_answer_covers_more_than_has_been_sent_again() {
+    for (syndrome, status) in
+        [(Syndrome::ACK, Status::Success), (Syndrome::ACCESS, Status::RemoteAccess)]
+    {
+        let mut bench = Bench::new();
+        let write = Request::write(room(&bench.qp, 60 << 10), RemoteAddress::default());
+        bench.qp.post_send(write).unwrap();
+        while counters(&bench.qp).retries < 2 {
+            bench.network.step();
+            assert!(bench.qp.send_cq().poll().unwrap().is_none());
+        }
+        let answer = Header {
+            syndrome,
+            ..Header::only(Operation::Ack, bench.qp.number(), Psn::from_bits(59))
+        };
+        bench.deliver(2, answer, &[]);
+        assert_eq!(bench.network.wait(bench.qp.send_cq(), &[]).status(), status);
     }
 }

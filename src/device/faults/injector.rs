@@ -233,6 +233,11 @@ impl State {
         })
     }
 
+    /// Whether a cap may hold a request up in mid-message.
+    pub fn is_capped(&self) -> bool {
+        self.holding.values().any(|(_, held)| matches!(held, Condition::Bandwidth(_)))
+    }
+
     /// Books bytes against the tightest cap, and says how long they must wait.
     pub(super) fn book(&mut self, bytes: u32) -> Duration {
         let caps = self.holding.values().filter_map(|(_, held)| match held {

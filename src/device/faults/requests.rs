@@ -192,7 +192,11 @@ impl Qp {
         }
         if leaves && !std::mem::replace(&mut self.meddling().is_booked, true) {
             let left = length.saturating_sub(at.offset);
-            let wait = state.book(if left <= MAX_FRAGMENT_BYTES { left } else { FRAGMENT_BYTES });
+            let wait = state.book(match self.sq.flight {
+                Some(_) => left.min(self.packet_span(kind)),
+                None if left <= MAX_FRAGMENT_BYTES => left,
+                None => FRAGMENT_BYTES,
+            });
             if !wait.is_zero() {
                 return self.hold(wait, cx);
             }

@@ -18,7 +18,7 @@ impl Qp {
         // Any answer stands for an ACK of all before it.
         for _ in 0..before + u32::from(is_plain) {
             match self.flight().oldest() {
-                None => return,
+                None => return self.keep_answer(header),
                 Some(sent) if sent.tag.kind().fetches() => return self.on_loss(cx),
                 Some(Sent { tag, at, .. }) => {
                     self.flight().advance(0);
@@ -26,7 +26,10 @@ impl Qp {
                 }
             }
         }
-        let Some(sent) = self.flight().oldest().filter(|_| !is_plain) else { return };
+        if is_plain {
+            return;
+        }
+        let Some(sent) = self.flight().oldest() else { return self.keep_answer(header) };
         let status = match header.syndrome {
             syndrome if syndrome.is_ack() => return self.on_fetched(sent, header, payload, cx),
             Syndrome::SEQUENCE => return self.on_loss(cx),
@@ -37,6 +40,22 @@ impl Qp {
         };
         let not_ready = header.syndrome.rnr_timer().map(|timer| Refusal::NotReady { timer });
         self.on_refusal(sent.at, not_ready.unwrap_or(Refusal::Nak { status: status.0 }), cx);
+    }
+
+    /// Its responder may have gone or failed since, and will not say it again.
+    fn keep_answer(&mut self, header: &Header) {
+        self.flight().early_answer = Some(*header).filter(|it| it.operation == Operation::Ack);
+    }
+
+    /// Sends what it can, and takes as answered what has been already.
+    pub(super) fn go_on(&mut self, lanes: &mut Lanes, cx: &mut Context) {
+        self.transmit(lanes, cx);
+        while let Some(flight) = self.sq.flight.as_mut().filter(|flight| flight.oldest().is_some())
+            && let Some(answer) = flight.early_answer.take()
+        {
+            self.on_response(&answer, &mut [], cx);
+            self.transmit(lanes, cx);
+        }
     }
 
     fn on_fetched(&mut self, sent: Sent, header: &Header, payload: &mut [u8], cx: &mut Context) {

@@ -169,7 +169,7 @@ impl Engine {
         (arrivals.has_refused, arrivals.taken) = (false, (arrivals.taken + taken).min(HALF));
         arrivals.messages = arrivals.messages.wrapping_add(header.last.into());
         if !kind.fetches() {
-            return self.owe_ack(slot, header);
+            return self.owe_ack(slot, header.ack_request);
         }
         if arrivals.fetched.len() == FETCHES_KEPT {
             arrivals.fetched.pop_front();
@@ -185,7 +185,7 @@ impl Engine {
     /// Answers again, and does nothing twice.
     fn on_duplicate(&mut self, slot: usize, kind: WqeType, header: &Header, way: Way) {
         if !kind.fetches() {
-            return self.owe_ack(slot, header);
+            return self.owe_ack(slot, true);
         }
         match self.qps[slot].original(kind, header) {
             Some(original) if kind.is_atomic() => {
@@ -197,9 +197,9 @@ impl Engine {
         }
     }
 
-    fn owe_ack(&mut self, slot: usize, header: &Header) {
+    fn owe_ack(&mut self, slot: usize, is_asked: bool) {
         let owes = &mut self.qps[slot].arrivals().owes_ack;
-        if header.ack_request && !std::mem::replace(owes, true) {
+        if is_asked && !std::mem::replace(owes, true) {
             self.lanes.wire().debtors.push(slot as u32);
         }
     }
@@ -236,7 +236,9 @@ impl Engine {
         let qp = &mut self.qps[slot];
         let nak = qp.answer(Operation::Ack, qp.rq.expected.psn(), syndrome);
         let arrivals = qp.arrivals();
-        (arrivals.has_refused, arrivals.owes_ack) = (true, false);
+        arrivals.has_refused = true;
+        // One for a stray packet names a PSN that was never sent, and acknowledges nothing.
+        arrivals.owes_ack &= syndrome == Syndrome::SEQUENCE;
         self.send_bare(slot, &nak, way);
     }
 

@@ -13,7 +13,7 @@ use crate::memory::{Span, uncancelled};
 use bnxt_re_hw::{NetworkType, WqeType};
 
 /// The room for an envelope before a packet in a lane.
-const ENVELOPE_BYTES: usize = 64;
+pub const ENVELOPE_BYTES: usize = 64;
 /// The packets of a lane that are served together.
 const LANE_BATCH: usize = 64;
 
@@ -82,7 +82,7 @@ impl Engine {
     #[cold]
     pub fn serve_packet_lane(&mut self, index: usize) {
         let mut inbox = self.lanes.wire().inbox.take().expect("no packet is being served");
-        let (lane, mut capture) = (&mut self.lanes.inbound[index], 0);
+        let (lane, mut capture, mut quiet) = (&mut self.lanes.inbound[index], 0, true);
         let mut bytes = [0; ENVELOPE_BYTES + Batch::LARGEST];
         while inbox.entries.len() < LANE_BATCH
             && let Some((fragment, payload)) = lane.ring.peek().filter(|(it, _)| it.tag.is_packet())
@@ -96,10 +96,13 @@ impl Engine {
                     inbox.push_copy(envelope, &bytes[ENVELOPE_BYTES..]);
                 }
             }
-            capture = fragment.address;
+            (capture, quiet) = (fragment.address, quiet && fragment.tag.quiet());
             lane.ring.accept();
         }
         lane.ring.acknowledge();
+        if !quiet {
+            lane.announce_answers(self.cx.common.barrier);
+        }
         let from = lane.channel.peer();
         self.lanes.wire().inbox = Some(inbox);
         // A sender that writes to the same capture has put them there already.
@@ -196,7 +199,7 @@ impl Engine {
             self.on_request(slot, kind, header, payload, way);
         } else {
             qp.on_response(header, payload, cx);
-            qp.transmit(&mut self.lanes, cx);
+            qp.go_on(&mut self.lanes, cx);
         }
         Some(())
     }
@@ -262,7 +265,7 @@ impl Engine {
         self.send_packets();
         for slot in std::mem::take(&mut self.lanes.wire().outbox.waiters) {
             if let Some(qp) = self.qps.get_mut(slot as usize) {
-                qp.transmit(&mut self.lanes, &mut self.cx);
+                qp.go_on(&mut self.lanes, &mut self.cx);
             }
         }
     }
@@ -304,7 +307,9 @@ impl Engine {
         let room = lane.ring.reserve(length as u32)?.split(ENVELOPE_BYTES);
         room.0.copy_from_slice(&front);
         room.1.copy_from_slice(packet);
-        let tag = Tag::PACKET.with_length(length as u16);
+        // Answers matter only when their room is needed.
+        let is_quiet = lane.waiters.is_empty() && !lane.ring.is_half_full();
+        let tag = Tag::PACKET.with_length(length as u16).with_quiet(is_quiet);
         let fragment =
             Fragment { tag, address: capture, remaining: length as u32, ..Fragment::default() };
         lane.ring.send(&fragment, Note::default());

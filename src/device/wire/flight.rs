@@ -4,6 +4,7 @@ use super::Way;
 use crate::device::lanes::Sender;
 use crate::device::requester::Cursor;
 use crate::link::Tag;
+use crate::link::roce::Header;
 use bnxt_re_hw::Psn;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -43,6 +44,8 @@ pub struct Flight {
     pub has_gone_back: bool,
     /// Whether it has got on since its timer was started.
     pub has_got_on: bool,
+    /// An answer to an earlier attempt, which covers packets that it has yet to send again.
+    pub early_answer: Option<Header>,
     pub alarm: Sender,
     pub is_timed: bool,
     /// A place in the lane, past its packets, that a slow or stopped peer has yet to come to.
@@ -74,6 +77,7 @@ impl Flight {
             highest: first,
             has_gone_back: false,
             has_got_on: false,
+            early_answer: None,
             alarm,
             is_timed: false,
             unread: None,

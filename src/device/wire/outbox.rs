@@ -10,6 +10,8 @@ use std::sync::atomic::AtomicU32;
 
 /// Enough for two of the kernel's largest segmented sends.
 const OUTGOING_BYTES: usize = 144 << 10;
+/// With that, what half of a lane is sure to hold.
+const MOST_PACKETS: usize = 192;
 /// Eight of its largest coalesced receives.
 const INCOMING_BYTES: usize = 512 << 10;
 
@@ -49,7 +51,10 @@ pub struct Outbox {
 impl Outbox {
     /// Whether there is room for a packet, and for what a fault rule may add to it.
     pub fn has_room(&self) -> bool {
-        self.batches.iter().all(|batch| batch.used() + 3 * Batch::LARGEST <= OUTGOING_BYTES)
+        self.batches.iter().all(|batch| {
+            batch.used() + 3 * Batch::LARGEST <= OUTGOING_BYTES
+                && batch.entries.len() < MOST_PACKETS
+        })
     }
 
     /// The batch to add to, which leaves when the engine next settles.

@@ -1,5 +1,6 @@
 //! The requester's packets.
 
+use super::exchange::ENVELOPE_BYTES;
 use super::flight::Sent;
 use super::{Flight, Outbox, Way};
 use crate::control::Key;
@@ -9,7 +10,7 @@ use crate::device::port::Destination;
 use crate::device::qp::Qp;
 use crate::device::requester::Stop;
 use crate::link::FRAGMENT_BYTES;
-use crate::link::roce::{Header, Operation};
+use crate::link::roce::{Batch, Header, Operation};
 use crate::memory::Span;
 use bnxt_re_hw::{AtomicHeader, Psn, RdmaHeader, SendHeader, WqeFlags, WqeType};
 use std::time::Duration;
@@ -59,6 +60,24 @@ impl Qp {
         })
     }
 
+    /// Whether a datagram that goes as a packet will find room in its lane. Past half of that,
+    /// each waits for the one before to leave the outbox.
+    pub fn fits_lane(&self, lane: u32, lanes: &mut Lanes) -> Result<bool, Stop> {
+        let is_alone = lanes.wire().outbox.batches[0].entries.is_empty();
+        let ring = &lanes.outbound[lane as usize].ring;
+        if ring.is_half_full() && !is_alone {
+            lanes.wire().outbox.waiters.push(self.slot);
+            return Err(Stop::Handled);
+        }
+        Ok(ring.reserve((ENVELOPE_BYTES + Batch::LARGEST) as u32).is_some())
+    }
+
+    /// The most bytes that its next packet covers.
+    pub fn packet_span(&self, kind: WqeType) -> u32 {
+        let mtu = 1 << self.sq.mtu_shift;
+        if kind == WqeType::RDMA_READ { FRAGMENT_BYTES.min(32 * mtu) } else { mtu }
+    }
+
     /// Sends the next packet of a checked WQE that has `remaining` bytes to go, and gives how
     /// many of them that covers.
     ///
@@ -72,7 +91,7 @@ impl Qp {
         cx: &mut Context,
     ) -> Result<u32, Stop> {
         let (at, rdma) = (self.sq.next, RdmaHeader::from_words(wqe.0));
-        let (kind, mtu) = (rdma.control.kind, 1 << self.sq.mtu_shift);
+        let kind = rdma.control.kind;
         let flight = self.sq.flight.as_deref().expect("it has taken off");
         // Another QP may have filled the engine's window before this one could ask for its ACK.
         if !flight.has_room() && flight.has_asked()
@@ -81,16 +100,17 @@ impl Qp {
             return Err(Stop::Wait);
         }
         // A part that is asked for again must end where it did, or the responder would not know it.
-        let part = if kind == WqeType::RDMA_READ { FRAGMENT_BYTES.min(32 * mtu) } else { mtu };
+        let part = self.packet_span(kind);
         let bytes = remaining.min(part - at.offset % part);
         let (first, last) = (at.offset == 0, bytes == remaining);
+        let may_be_held = cx.is_watched && cx.common.injector.lock().is_capped();
         let mut header = Header {
             address: rdma.address.get(),
             key: Key(rdma.rkey.get()),
             length: remaining,
             immediate: rdma.immediate.get(),
             solicited: last && rdma.control.flags.contains(WqeFlags::SOLICITED),
-            ack_request: last || kind.fetches() || flight.needs_ack(),
+            ack_request: last || kind.fetches() || flight.needs_ack() || may_be_held,
             ..Header::only(Operation::Request(kind), self.peer(), at.route.psn())
         };
         if kind.is_atomic() {
