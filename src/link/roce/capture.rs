@@ -3,7 +3,8 @@
 use super::Envelope;
 use crate::control::{OsContext, Result};
 use crate::memory::uncancelled;
-use etherparse::{EtherType, Ethernet2Header};
+use arrayvec::ArrayVec;
+use etherparse::{EtherType, Ethernet2Header, UdpHeader};
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -11,6 +12,18 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
+
+/// A packet's IP and UDP headers. Only IPv4 allows UDP to go without a checksum.
+fn headers(envelope: &Envelope, packet: &[u8]) -> ArrayVec<u8, { Envelope::MOST_BYTES }> {
+    let mut bytes = envelope.headers(packet.len(), false);
+    let [from, to] = [envelope.source, envelope.destination].map(|address| address.octets());
+    if let (false, Some(udp)) = (envelope.is_ipv4(), bytes.last_chunk_mut()) {
+        let header = UdpHeader::from_bytes(*udp);
+        let checksum = header.calc_checksum_ipv6_raw(from, to, packet).unwrap_or_default();
+        *udp = UdpHeader { checksum, ..header }.to_bytes();
+    }
+    bytes
+}
 
 /// An open capture.
 #[derive(Debug)]
@@ -64,7 +77,7 @@ impl Capture {
                 destination: mac(envelope.destination),
                 ether_type: if envelope.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 },
             };
-            let frame = [&ethernet.to_bytes()[..], &envelope.headers(packet.len(), false), packet];
+            let frame = [&ethernet.to_bytes()[..], &headers(envelope, packet), packet];
             let length = frame.iter().map(|part| part.len() as u32).sum();
             let head = [now.as_secs() as u32, now.subsec_nanos(), length, length];
             bytes.extend(head.map(u32::to_le_bytes).as_flattened());
