@@ -1,6 +1,7 @@
 //! The C cases of `tests/conformance`, which any RC and UD device should pass.
 
 use crate::harness::{Finished, Lab, Stack, source};
+use bnxt_re::Counters;
 
 /// Compiles files of cases with the suite's harness, as `./cases`.
 pub fn compile(lab: &Lab, cases: &[&str]) {
@@ -26,22 +27,23 @@ pub fn verdicts(lab: &Lab) -> (Vec<String>, Finished) {
     run(lab)
 }
 
-fn every_case_passes(stack: Stack, profile: &str) {
+pub fn every_case_passes(lab: Lab) -> (Lab, Counters) {
     // Ten thousand wake-ups can take more than the usual 20 seconds on a crowded machine.
-    let lab = Lab::new(stack).env("SEMANTICS_TIME_LIMIT", 60);
-    let (others, finished) = verdicts(&lab.options(&format!("--profile {profile}")));
+    let lab = lab.env("SEMANTICS_TIME_LIMIT", 60);
+    let (others, finished) = verdicts(&lab);
     assert_eq!(others, [""; 0]);
     assert!(finished.output.ends_with("112 passed, 0 failed, 0 skipped\n"));
     let served = finished.counters.served;
     assert!(served.sends > 0 && served.writes > 0 && served.reads > 0 && served.atomics > 0);
+    (lab, finished.counters)
 }
 
 #[test]
 fn thor_under_debian() {
-    every_case_passes(Stack::Debian, "thor");
+    every_case_passes(Lab::new(Stack::Debian).options("--profile thor"));
 }
 
 #[test]
 fn thor2_under_conda() {
-    every_case_passes(Stack::Conda, "thor2");
+    every_case_passes(Lab::new(Stack::Conda).options("--profile thor2"));
 }

@@ -13,7 +13,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
 /// Enough for a path MTU of 4096.
-const MTU: u16 = 4200;
+pub const MTU: u16 = 4200;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Family {

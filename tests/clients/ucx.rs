@@ -37,10 +37,12 @@ fn perftest_on_ud() {
     }
 }
 
+/// Without the last two, Open MPI takes UCX only for Mellanox's devices.
+pub const FOR_OPEN_MPI: &str =
+    "--mca pml ucx --mca osc ucx --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any";
+
 pub fn open_mpi(lab: Lab) {
-    // Otherwise Open MPI takes UCX only for Mellanox's devices.
-    let any = "--mca opal_common_ucx_tls any --mca opal_common_ucx_devices any";
-    let finished = lab.run_mpi(&format!("--mca pml ucx --mca osc ucx {any}"));
+    let finished = lab.run_mpi(FOR_OPEN_MPI);
     assert!(finished.counters.requested.bytes > 32 << 20 && finished.counters.served.sends > 100);
 }
 

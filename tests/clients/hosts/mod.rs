@@ -2,5 +2,12 @@
 
 mod address;
 mod connections;
+mod ends;
+mod guest;
 mod isolation;
+mod loss;
+mod mpi;
+mod pingpong;
 mod ports;
+mod soft_roce;
+mod wireshark;
