@@ -100,7 +100,7 @@ impl Qp {
         cx: &mut Context,
     ) -> Result<()> {
         let (from, to) = (self.state, states::check(self.transport, self.state, change)?);
-        self.attributes = change.or(&self.attributes);
+        self.attributes = states::cap(change.or(&self.attributes));
         if let Some(destination) = destination {
             self.destination = Some(destination);
             if self.sq.in_flight == 0 {

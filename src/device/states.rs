@@ -33,6 +33,12 @@ fn rule(transport: Transport, from: QpState, to: QpState) -> Option<(Mask, Mask)
     })
 }
 
+/// Lowers a read depth that is past the limit, as Linux's driver does. Programs give the peer's.
+pub fn cap(attributes: QpAttributes) -> QpAttributes {
+    let max_rd_atomic = attributes.max_rd_atomic.map(|depth| depth.min(MAX_RD_ATOMIC));
+    QpAttributes { max_rd_atomic, ..attributes }
+}
+
 /// Checks a change to a QP that is in state `from`, and gives the state that it leads to.
 pub fn check(transport: Transport, from: QpState, change: &QpAttributes) -> Result<QpState> {
     let to = change.state.unwrap_or(from);
@@ -58,7 +64,6 @@ pub fn check(transport: Transport, from: QpState, change: &QpAttributes) -> Resu
         ("retry_cnt", change.retry_count, 7),
         ("rnr_retry", change.rnr_retry, 7),
         ("min_rnr_timer", change.min_rnr_timer, 31),
-        ("max_rd_atomic", change.max_rd_atomic, MAX_RD_ATOMIC),
         ("max_dest_rd_atomic", change.max_dest_rd_atomic, MAX_RD_ATOMIC),
     ] {
         within(what, value.unwrap_or(0), limit)?;

@@ -74,6 +74,19 @@ fn bad_moves_and_early_posts_are_refused() {
 }
 
 #[test]
+fn only_the_requesters_read_depth_may_be_past_the_limit() {
+    each_profile(|net| {
+        let mut qp = net.near.qp().rc().unwrap();
+        let ready = to_rtr(qp.endpoint(), Mtu::B4096);
+        let error = qp.modify(&QpAttributes { max_dest_rd_atomic: Some(128), ..ready });
+        says(error.unwrap_err(), "max_dest_rd_atomic is 128, and the limit is 126");
+        qp.modify(&ready).unwrap();
+        qp.modify(&QpAttributes { max_rd_atomic: Some(128), ..to_rts(0) }).unwrap();
+        assert_eq!(qp.query().unwrap().max_rd_atomic, Some(126));
+    });
+}
+
+#[test]
 fn rtr_responds_and_announces_its_first_request() {
     each_layout(|net| {
         let (mut a, mut b) = (net.near.qp().rc().unwrap(), net.far.qp().rc().unwrap());
