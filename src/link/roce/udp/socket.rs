@@ -47,6 +47,8 @@ const IPV6: Family = Family {
         ((IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT), 1),
         ((IPPROTO_IPV6, libc::IPV6_RECVTCLASS), 1),
         (FLOW, 1),
+        // Other RoCE devices leave the checksum out, as the ICRC covers the packet.
+        ((SOL_UDP, libc::UDP_NO_CHECK6_RX), 1),
     ],
     sending: &[
         ((IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER), libc::IPV6_PMTUDISC_DO),
