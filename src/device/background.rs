@@ -334,7 +334,10 @@ impl Background {
     }
 
     fn take_over(&mut self, engine: usize) {
-        self.nic.cells[engine].engine.lock().end_leases(Leases::AFTER_EXPIRY);
+        let mut held = self.nic.cells[engine].engine.lock();
+        let (_, was_neglected) = held.receive_packets();
+        held.end_leases(if was_neglected { Leases::AFTER_NEGLECT } else { Leases::AFTER_EXPIRY });
+        drop(held);
         self.start(engine);
     }
 

@@ -81,6 +81,8 @@ pub struct Leases([u8; 2]);
 impl Leases {
     /// The price after a lease has run out.
     pub const AFTER_EXPIRY: u8 = 2;
+    /// The price after one has kept a request from the network waiting, which no peer can end.
+    pub const AFTER_NEGLECT: u8 = u8::MAX;
     /// The price after arming a CQ, since the program is probably about to sleep.
     pub const AFTER_ARMING: u8 = 16;
 

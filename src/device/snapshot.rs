@@ -7,7 +7,7 @@ use super::requester::{Cursor, Requester};
 use super::responder::Source;
 use super::{Explanation, Nic};
 use crate::control::{
-    Counters, CqId, Fill, Gauge, Identity, QpNum, QpState, Refusal, SrqId, Transport,
+    Counters, CqId, Fill, Gauge, Gid, Identity, QpNum, QpState, Refusal, SrqId, Transport,
 };
 use crate::link::BLOCK_SIZE;
 use nix::time::{ClockId, clock_gettime};
@@ -56,6 +56,8 @@ pub struct QpSnapshot {
     pub state: QpState,
     /// The QP that it is connected to.
     pub peer: Option<QpNum>,
+    /// The peer's address, if it is on another host.
+    pub peer_host: Option<Gid>,
     /// The fabric's member that last had the peer's number.
     pub peer_member: Option<u64>,
     /// That member's process, which may have gone.
@@ -188,6 +190,7 @@ impl Qp {
             transport: self.transport,
             state: self.state,
             peer: attributes.dest_qp,
+            peer_host: self.destination.filter(|to| to.is_remote).map(|to| to.path.gid),
             peer_member: None,
             peer_process: None,
             sends: Fill { used: sends, size: self.send_depth },
@@ -235,7 +238,7 @@ impl Nic {
         }
         let (member, mut owners) = (&self.common.member, HashMap::new());
         for qp in snapshot.qps.values_mut() {
-            let Some(peer) = qp.peer else { continue };
+            let (Some(peer), None) = (qp.peer, qp.peer_host) else { continue };
             let find = || {
                 let place = member.find(peer).ok().flatten();
                 (place.map(|place| place.member), member.owner(peer).map(|owner| owner.process))

@@ -208,6 +208,7 @@ fn silence_ends_in_retry_exc_err_after_the_timeouts() {
     let failed = network.wait(a.send_cq(), &[]);
     assert_eq!(failed.status(), Status::RetriesExceeded);
     says(failed.error().unwrap(), "no packet has come back from 192.0.2.2");
+    says(&near.device().explanations().unwrap()[0], " at 192.0.2.2 did not answer");
     let timeouts = (network.medium().now - start).as_nanos() / (4096 << 14);
     assert_eq!((timeouts, counters(&a).packets_sent), (4, 4));
 }

@@ -62,6 +62,8 @@ pub struct Scene<'a> {
 /// The far end of a connection, as far as it can be seen.
 struct Peer<'a> {
     name: String,
+    /// Whether it is on another host, where nothing can be seen of it.
+    is_remote: bool,
     device: Option<&'a Device>,
     qp: Option<&'a QpSnapshot>,
 }
@@ -70,6 +72,7 @@ impl Peer<'_> {
     /// What keeps it from talking to QP `own` at all, as words that follow its name.
     fn obstacle(&self, own: QpNum, has_existed: bool) -> Option<Finding> {
         let (reason, words) = match (self.device, self.qp) {
+            _ if self.is_remote => return None,
             (None, _) if has_existed => {
                 (Reason::PeerGone, "which has exited or closed the device".into())
             }
@@ -138,10 +141,14 @@ impl Scene<'_> {
         let name = match (device, qp.peer_process) {
             (Some(device), _) => format!("QP {number} of {}", device.name()),
             (None, Some(pid)) => format!("QP {number} of process {pid}"),
-            (None, None) => format!("QP {number}"),
+            (None, None) => match qp.peer_host {
+                Some(host) => format!("QP {number} at {}", host.to_canonical()),
+                None => format!("QP {number}"),
+            },
         };
+        let is_remote = qp.peer_host.is_some();
         let qp = device.and_then(|device| device.snapshot.as_ref()?.qps.get(&number));
-        Some(Peer { name, device, qp })
+        Some(Peer { name, device, qp, is_remote })
     }
 
     /// It has sends, and none has moved.

@@ -2,6 +2,7 @@
 
 use crate::control::{Attempt, Cause, CqId, Identity, KeyFault, QpNum, Refusal, SendIds, Status};
 use crate::device::common::Common;
+use crate::device::port::Destination;
 use crate::device::qp::Qp;
 use crate::device::requester::Cursor;
 use bnxt_re_hw::WqeType;
@@ -49,15 +50,19 @@ fn process(Identity { process, rank, .. }: Identity) -> String {
 
 impl Common {
     /// "QP 0x12 of process 311". The process may have died since.
-    fn introduce(&self, qp: QpNum) -> String {
-        match self.member.owner(qp) {
+    fn introduce(&self, qp: QpNum, way: Option<Destination>) -> String {
+        if let Some(way) = way.filter(|way| way.is_remote) {
+            return format!("QP {qp} at {}", way.path.gid.to_canonical());
+        }
+        // A datagram's number may be another host's.
+        match self.member.owner(qp).filter(|_| way.is_some() || self.host.is_none()) {
             Some(owner) => format!("QP {qp} of {}", process(owner)),
             None => format!("QP {qp}"),
         }
     }
 
     /// A cause at `own`, with the process at the other end and the likely fix.
-    fn tell(&self, own: QpNum, cause: &Cause) -> String {
+    fn tell(&self, own: QpNum, way: Option<Destination>, cause: &Cause) -> String {
         let peer = match *cause {
             Cause::RefusedByPeer { peer, refusal: Refusal::Key(refusal) }
                 if let KeyFault::Bounds { start, length } = refusal.fault
@@ -83,7 +88,7 @@ impl Common {
         let (mut text, short) = (cause.to_string(), format!("QP {peer}"));
         let is_whole = |&at: &usize| text[at + short.len()..].starts_with([' ', ':']);
         if let Some(at) = text.match_indices(&short).map(|(at, _)| at).find(is_whole) {
-            text.replace_range(at..at + short.len(), &self.introduce(peer));
+            text.replace_range(at..at + short.len(), &self.introduce(peer, way));
         }
         format!("{text}{}", cause.advice())
     }
@@ -92,7 +97,7 @@ impl Common {
     pub fn explain_incident(&self, qp: QpNum, cause: &Cause) {
         match cause {
             Cause::Dropped { .. } => self.journal.record(topic(cause), || {
-                let mut sentence = self.tell(qp, cause);
+                let mut sentence = self.tell(qp, None, cause);
                 sentence[..1].make_ascii_uppercase();
                 sentence
             }),
@@ -121,7 +126,7 @@ impl Qp {
     pub fn explain_send(&mut self, at: Cursor, status: Status, cause: &Cause, common: &Common) {
         let request = self.request_at(at);
         self.story.failed_send = Some((request, status, cause.clone()));
-        let told = common.tell(self.number, cause);
+        let told = common.tell(self.number, self.destination, cause);
         common.journal.record((self.number, request.name, &told), || {
             format!("{request} failed with {status}: {told}")
         });
@@ -141,7 +146,8 @@ impl Qp {
             return;
         }
         common.journal.record((self.number, discriminant(&refusal)), || {
-            let (request, peer) = (self.request_at(at), common.introduce(self.peer()));
+            let (request, peer) =
+                (self.request_at(at), common.introduce(self.peer(), self.destination));
             let until = match (refusal, delay, self.attributes.rnr_retry) {
                 (_, None, _) => " for ever, as its timeout is 0",
                 (Refusal::NotReady { .. }, _, Some(7)) => " without limit, as its rnr_retry is 7",
@@ -153,7 +159,7 @@ impl Qp {
 
     /// Explains why it is about to stop with an asynchronous event.
     pub fn explain_event(&self, event: &str, cause: &Cause, common: &Common) {
-        let (qp, told) = (self.number, common.tell(self.number, cause));
+        let (qp, told) = (self.number, common.tell(self.number, self.destination, cause));
         let sentence = || format!("QP {qp} stopped with the event {event}: {told}");
         common.journal.record((qp, &told), sentence);
     }
@@ -199,7 +205,7 @@ impl Qp {
             is_flush,
             (self.number, is_receive, status as u8, topic(cause)),
             || {
-                let told = common.tell(self.number, cause);
+                let told = common.tell(self.number, self.destination, cause);
                 let since = if is_flush { self.since(cause) } else { String::new() };
                 format!("{request} failed with {status}{since}: {told}")
             },

@@ -9,11 +9,13 @@ use crate::device::lanes::{Lanes, Sender};
 use crate::device::port::Destination;
 use crate::device::qp::Qp;
 use crate::device::requester::Stop;
-use crate::link::FRAGMENT_BYTES;
 use crate::link::roce::{Batch, Header, Operation};
 use crate::memory::Span;
 use bnxt_re_hw::{AtomicHeader, Psn, RdmaHeader, SendHeader, WqeFlags, WqeType};
 use std::time::Duration;
+
+/// What one READ request asks for at most. It is a multiple of every MTU, and fits a tag.
+const LONGEST_READ: u32 = 60 << 10;
 
 impl Qp {
     /// From now on sends packets.
@@ -75,7 +77,7 @@ impl Qp {
     /// The most bytes that its next packet covers.
     pub fn packet_span(&self, kind: WqeType) -> u32 {
         let mtu = 1 << self.sq.mtu_shift;
-        if kind == WqeType::RDMA_READ { FRAGMENT_BYTES.min(32 * mtu) } else { mtu }
+        if kind == WqeType::RDMA_READ { LONGEST_READ.min(32 * mtu) } else { mtu }
     }
 
     /// Sends the next packet of a checked WQE that has `remaining` bytes to go, and gives how
