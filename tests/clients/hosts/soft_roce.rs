@@ -84,6 +84,24 @@ impl Rig<'_> {
         assert_eq!((traffic.reads, traffic.writes, traffic.sends), (10, 10, 20));
     }
 
+    /// Several connections at once, and the looking up of UD QPs.
+    fn cm_tools(&self) {
+        for tool in ["ucmatose", "udaddy"] {
+            let [server, client] = ["-b", "-s"]
+                .map(|role| format!("{tool} -c 3 -C 5 {role} {}", self.server_address()));
+            let (ours, _) = self.duet(None, &server, &client);
+            assert_eq!((ours.requested.sends, ours.served.sends), (15, 15), "{tool}");
+        }
+    }
+
+    /// The client first calls a port where nobody listens.
+    fn refusal(&self) {
+        let line = format!("rping -C 1 -a {}", self.server_address());
+        let client = format!("bash -c '{line} -c -p 1; {line} -c'");
+        let (_, output) = self.duet(None, &format!("{line} -s"), &client);
+        assert!(output.contains("RDMA_CM_EVENT_REJECTED, error 8"));
+    }
+
     fn perftest(&self) {
         type Count = fn(Traffic) -> u64;
         for (tool, count) in [
@@ -126,6 +144,8 @@ fn each_side_serves_the_other() {
         v4.case("flows", "");
         v4.case("bulk", "MEBIBYTES=8 TIMEOUT=17");
         v4.perftest();
+        v4.cm_tools();
+        v4.refusal();
         for rig in [v4, v6] {
             rig.pingpongs();
             rig.rping();
