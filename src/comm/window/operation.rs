@@ -97,7 +97,7 @@ fn load<T: Element>(memory: &Region, offset: usize) -> T {
     value
 }
 
-/// The [`Apply`] of a window of `T`. The engine's lock makes each element's update atomic.
+/// Applies a fragment to a window of `T`. The engine's lock makes each element's update atomic.
 pub fn apply<T: Element>(
     memory: &Region,
     mut operations: &[u8],
