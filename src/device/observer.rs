@@ -128,6 +128,7 @@ impl Common {
     pub fn hear(&self, registers: &QueueRegisters) {
         if self.is_observed() {
             registers.watch();
+            registers.ask_to_be_prompt();
         }
     }
 }

@@ -53,9 +53,7 @@ fn read<const BODY: usize>(entry: &Entry, phase: u64) -> Option<Cqe> {
 
 impl CqRing {
     pub fn new(id: CqId, spec: CqSpec, doubled: bool, device: Device) -> Self {
-        if spec.registers.is_watched() {
-            spec.registers.be_prompt();
-        }
+        spec.registers.be_prompt_if_asked();
         let mut ring = Self {
             cursor: Cursor::new(spec.ring.clone(), 0..1),
             phase: 1,

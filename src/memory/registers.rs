@@ -42,6 +42,7 @@ pub struct QueueRegisters {
     doorbell: AtomicU64,
     toggle: AtomicU32,
     watched: AtomicBool,
+    wants_prompt: AtomicBool,
     prompt: AtomicBool,
 }
 
@@ -69,9 +70,14 @@ impl QueueRegisters {
         self.watched.load(Relaxed)
     }
 
-    /// Promises a CQ's doorbell for each CQE, just before the program gets its completion.
-    pub fn be_prompt(&self) {
-        self.prompt.store(true, Relaxed);
+    /// Asks for a CQ's doorbell for each CQE, just before the program gets its completion.
+    pub fn ask_to_be_prompt(&self) {
+        self.wants_prompt.store(true, Relaxed);
+    }
+
+    /// Promises that, if the device has asked for it.
+    pub fn be_prompt_if_asked(&self) {
+        self.prompt.store(self.wants_prompt.load(Relaxed), Relaxed);
     }
 
     /// Whether the driver has promised that.
