@@ -2,7 +2,6 @@
 
 use nix::errno::Errno;
 use nix::libc::{self, c_int, cmsghdr, iovec, mmsghdr};
-use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use std::ffi::CStr;
 use std::mem::zeroed;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -22,7 +21,8 @@ struct Control {
 
 /// What the kernel is told, or tells, beside a datagram's bytes.
 pub struct Label {
-    /// The larger kind of address, which also has room for the other.
+    /// The larger kind of address, which also has room for the other. An IPv4 address lies where
+    /// this kind has its flow label.
     peer: libc::sockaddr_in6,
     controls: [Control; 4],
     count: usize,
@@ -39,11 +39,19 @@ impl Label {
 
     /// One for a datagram that is to be sent.
     pub fn to(peer: SocketAddr, range: Range<usize>) -> Self {
-        let (mut label, peer) = (Self::blank(range), SockaddrStorage::from(peer));
-        // SAFETY: an IP address of either kind fits, and has that many bytes.
-        unsafe {
-            (&raw mut label.peer).cast::<u8>().copy_from(peer.as_ptr().cast(), peer.len() as _)
-        };
+        let mut label = Self::blank(range);
+        let own = &mut label.peer;
+        own.sin6_port = peer.port().to_be();
+        match peer {
+            SocketAddr::V4(peer) => {
+                own.sin6_family = libc::AF_INET as _;
+                own.sin6_flowinfo = u32::from_ne_bytes(peer.ip().octets());
+            }
+            SocketAddr::V6(peer) => {
+                (own.sin6_family, own.sin6_flowinfo) = (libc::AF_INET6 as _, peer.flowinfo());
+                (own.sin6_addr.s6_addr, own.sin6_scope_id) = (peer.ip().octets(), peer.scope_id());
+            }
+        }
         label
     }
 
@@ -65,7 +73,6 @@ impl Label {
     /// The sender's address, mapped if it is an IPv4 one, and its port.
     pub fn sender(&self) -> (Ipv6Addr, u16) {
         let address = match c_int::from(self.peer.sin6_family) {
-            // An IPv4 address lies where the other kind has its flow label.
             libc::AF_INET => Ipv4Addr::from(self.peer.sin6_flowinfo.to_ne_bytes()).to_ipv6_mapped(),
             _ => self.peer.sin6_addr.s6_addr.into(),
         };
@@ -159,5 +166,21 @@ pub fn interface_mtu(socket: BorrowedFd<'_>, name: &CStr) -> nix::Result<u32> {
     unsafe {
         Errno::result(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request))?;
         Ok(request.ifr_ifru.ifru_mtu as u32)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_holds_an_address_of_either_kind_and_nothing_else() {
+        for (peer, mapped) in
+            [("192.0.2.1:4791", "::ffff:192.0.2.1"), ("[2001:db8::1]:4791", "2001:db8::1")]
+        {
+            let label = Label::to(peer.parse().unwrap(), 3..9);
+            assert_eq!(label.sender(), (mapped.parse().unwrap(), 4791));
+            assert_eq!((label.range, label.count), (3..9, 0));
+        }
     }
 }
