@@ -93,8 +93,8 @@ impl JobBuilder {
         let devices: Vec<_> = (0..count)
             .map(|index| open_device(&fabric, exchange.rank(), index))
             .collect::<Result<_, _>>()?;
-        let rail = |(index, device)| Rail::new(device, index, exchange.size(), limits);
-        let rails: Vec<_> = devices.iter().enumerate().map(rail).collect::<Result<_, _>>()?;
+        let rail = |device| Rail::new(device, exchange.size(), limits);
+        let rails: Vec<_> = devices.iter().map(rail).collect::<Result<_, _>>()?;
         let records = rails.iter().map(|rail| rail.record.clone()).collect();
         let directory = Arc::new(Directory::join(exchange, records, pairings)?);
         let patience = self.connect_timeout.unwrap_or(Duration::from_secs(60));

@@ -247,12 +247,7 @@ impl Engine {
                     if tag.after_direct() {
                         catch_up(&mut lane.issued, &lane.issuer, qp);
                     }
-                    match cx.is_watched {
-                        true => {
-                            qp.respond_watched(&fragment, payload, lane.ring.operands(), from, cx)
-                        }
-                        false => qp.respond(&fragment, payload, lane.ring.operands(), cx),
-                    }
+                    qp.offer(&fragment, payload, lane.ring.operands(), from, cx)
                 }
                 // A fragment whose payload lies outside the lane is addressed to nobody.
                 _ => refuse(Refusal::NoSuchQp),

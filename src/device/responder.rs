@@ -8,8 +8,8 @@ use super::retries::Reply;
 use super::scatter::{self, Direction, ListFault};
 use super::wire::Arrivals;
 use crate::control::{
-    Access, AsyncEvent, Cause, Key, Mtu, PdId, QpAttributes, QpState, ReceiveSource, Refusal,
-    Result, SrqId, Transport,
+    Access, AsyncEvent, Cause, Identity, Key, Mtu, PdId, QpAttributes, QpState, ReceiveSource,
+    Refusal, Result, SrqId, Transport,
 };
 use crate::link::{Fragment, Route};
 use crate::memory::sync::AtomicU64;
@@ -151,6 +151,22 @@ pub fn atomic(kind: WqeType, operand: u64, compare: u64) -> Atomic {
 }
 
 impl Qp {
+    /// Takes a fragment from either link, in view of the aids if any is on.
+    #[inline(always)]
+    pub fn offer(
+        &mut self,
+        fragment: &Fragment,
+        payload: Span<'_>,
+        operands: &[AtomicU64; 2],
+        from: Option<Identity>,
+        cx: &mut Context,
+    ) -> Verdict {
+        match cx.is_watched {
+            true => self.respond_watched(fragment, payload, operands, from, cx),
+            false => self.respond(fragment, payload, operands, cx),
+        }
+    }
+
     /// Carries out a fragment. After [`Refusal::NotReady`] the same one may be offered again.
     #[inline(always)]
     pub fn respond(

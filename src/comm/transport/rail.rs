@@ -25,7 +25,7 @@ pub struct Rail {
 }
 
 impl Rail {
-    pub fn new(device: &Device, index: usize, ranks: usize, limits: Limits) -> crate::Result<Self> {
+    pub fn new(device: &Device, ranks: usize, limits: Limits) -> crate::Result<Self> {
         // Every rank may ask at once. What does not fit is sent again.
         let depth = (4 * ranks).clamp(16, 1024) as u32;
         let (pd, own_entries) = (device.alloc_pd()?, 2 * depth + 1);
@@ -36,7 +36,7 @@ impl Rail {
         for buffer in pd.buffers(depth as usize, Completion::GRH_BYTES + INLINE_BYTES)? {
             datagrams.post_recv(Owner::Rail { is_receive: true }.id(), buffer)?;
         }
-        let (host, name) = (host_name(), format!("bnxt_re{index}"));
+        let (host, name) = (host_name(), device.name().to_owned());
         let record = Record { host, device: name, gid: device.gid(), qp: datagrams.number(), qkey };
         let (pool, ways) = (Arc::new(Pool::new(pd, &limits)), HashMap::new());
         Ok(Self { cq, pool, record, datagrams, ways, own_entries, limits })

@@ -1,5 +1,6 @@
 //! What this rank sends to a window's targets: a queue for each, and the epoch that holds it.
 
+use super::FreeList;
 use super::fetches::Fetches;
 use super::notice::{Claim, Notice};
 use super::registry::{Open, Windows, tell};
@@ -83,7 +84,7 @@ impl Outbound {
     fn send(
         &mut self,
         window: Context,
-        spare: &mut Vec<Vec<u64>>,
+        free: &mut FreeList,
         to: &mut Channel,
     ) -> Result<(), Failure> {
         while self.gate == Gate::Open && self.may_send(to) {
@@ -91,7 +92,7 @@ impl Outbound {
                 Queued::Fragment { words, writes } => {
                     let tally = to.counters.wanted(Tally::of_writes(writes));
                     to.append_data(Kind::OPERATIONS, window, [words.as_bytes(), &[]], tally)?;
-                    spare.push(words);
+                    free.give(words);
                 }
                 Queued::Rdma(work) => {
                     self.reads += u32::from(matches!(work, Work::Read { .. }));
@@ -112,10 +113,10 @@ impl Open {
     /// Finishes a target's active fragment, and queues it behind the others.
     pub fn seal(&mut self, target: usize, fetches: &mut Fetches, network: &mut Network) {
         self.staged.retain(|&staged| staged != target);
-        let mut words = self.spare.pop().unwrap_or_default();
+        let mut words = Vec::new();
         let writes = self.staging.close(target, &mut self.free, &mut words);
         if words.is_empty() {
-            return self.spare.push(words);
+            return;
         }
         let fragments = &mut self.outbound[target].fragments;
         *fragments = fragments.wrapping_add(1);
@@ -164,10 +165,10 @@ impl Open {
     /// Sends as much of a target's queue as its epoch and its endpoint take.
     pub fn pump(&mut self, target: usize, fetches: &mut Fetches, network: &mut Network) {
         self.ask(target, network);
-        let (outbound, spare) = (&mut self.outbound[target], &mut self.spare);
+        let (outbound, free) = (&mut self.outbound[target], &mut self.free);
         let sent = outbound.check();
         let sent =
-            sent.and_then(|()| network.with(target, |to| outbound.send(self.context, spare, to)));
+            sent.and_then(|()| network.with(target, |to| outbound.send(self.context, free, to)));
         if let Err(error) = sent {
             self.fail(target, error, fetches, network);
         } else if !outbound.queue.is_empty() && !std::mem::replace(&mut outbound.is_stalled, true) {

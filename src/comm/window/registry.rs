@@ -33,8 +33,6 @@ pub struct Open {
     pub was_started: Vec<bool>,
     /// Whether there has been an operation since the last fence.
     pub is_used: bool,
-    /// Memory for the fragments in the queues.
-    pub spare: Vec<Vec<u64>>,
 }
 
 #[derive(Default)]
@@ -75,7 +73,6 @@ impl Windows {
             starting: Vec::new(),
             was_started: vec![false; ranks],
             is_used: false,
-            spare: Vec::new(),
         };
         self.open.entry(context).insert_entry(open).get().staging.clone()
     }

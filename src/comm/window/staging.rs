@@ -1,7 +1,7 @@
 //! The active fragments, which any number of threads fill.
 //!
 //! Each target's has a lock of its own, so a fragment leaves only when no writer is pending. The
-//! lock is biased: for one busy thread it costs a third of what an atomic addition does.
+//! lock is biased: one busy thread passes it with no atomic instruction.
 
 use super::{Operation, Verb};
 use crate::memory::{Barrier, BiasedLock};
@@ -23,6 +23,13 @@ pub struct Staging {
 
 /// The fragments that no target has.
 pub struct FreeList(Vec<Vec<u64>>);
+
+impl FreeList {
+    /// Takes back a fragment that is no longer needed.
+    pub fn give(&mut self, words: Vec<u64>) {
+        self.0.push(words);
+    }
+}
 
 impl Staging {
     /// Room for a fragment of `words` for each target.
@@ -72,9 +79,11 @@ impl Staging {
     pub fn close(&self, target: usize, free: &mut FreeList, into: &mut Vec<u64>) -> u32 {
         let Active { mut words, used, writes } = std::mem::take(&mut *self.targets[target].lock());
         into.clear();
-        if !words.is_empty() {
+        if used != 0 {
             words.truncate(used);
-            free.0.push(std::mem::replace(into, words));
+            *into = words;
+        } else if !words.is_empty() {
+            free.give(words);
         }
         writes
     }

@@ -61,20 +61,6 @@ impl Qp {
         Fragment { tag, route: self.rq.expected, remaining: bytes as u32, ..Fragment::default() }
     }
 
-    /// Has the one responder take a packet that is in sequence.
-    pub(super) fn offer(
-        &mut self,
-        fragment: &Fragment,
-        payload: Span<'_>,
-        operands: &[AtomicU64; 2],
-        cx: &mut Context,
-    ) -> Verdict {
-        match cx.is_watched {
-            true => self.respond_watched(fragment, payload, operands, None, cx),
-            false => self.respond(fragment, payload, operands, cx),
-        }
-    }
-
     /// Takes part of a SEND or of a WRITE.
     fn take_data(
         &mut self,
@@ -102,7 +88,7 @@ impl Qp {
         if let Some(within) = self.rq.within.as_mut().filter(|it| it.is_send() == kind.is_send()) {
             *within = kind;
         }
-        self.offer(&fragment, payload.into(), &Default::default(), cx)?;
+        self.offer(&fragment, payload.into(), &Default::default(), None, cx)?;
         let Fragment { key, address, remaining, .. } = fragment;
         self.arrivals().write = (key, address.wrapping_add(bytes.into()), remaining - bytes);
         Ok(())
@@ -118,7 +104,7 @@ impl Qp {
         let operands = [header.operand, header.compare].map(AtomicU64::new);
         let fragment = self.fragment(kind, (true, true), 8);
         let fragment = Fragment { key: header.key, address: header.address, ..fragment };
-        self.offer(&fragment, Span::from(&mut [0; 8][..]), &operands, cx)?;
+        self.offer(&fragment, Span::from(&mut [0; 8][..]), &operands, None, cx)?;
         Ok(operands[0].load(Relaxed))
     }
 
@@ -282,7 +268,7 @@ impl Engine {
             qp.post_packet((way, &header, bytes), outbox, &mut self.cx, |qp, room, cx| {
                 match is_again {
                     true => qp.accept_one_sided(&fragment, room, none, cx),
-                    false => qp.offer(&fragment, room, none, cx),
+                    false => qp.offer(&fragment, room, none, None, cx),
                 }
             })?;
         }

@@ -235,7 +235,9 @@ impl Engine {
             ..Fragment::default()
         };
         let fragment = fragment.sent_by(header.from, network);
-        if let Err(refusal) = qp.offer(&fragment, bytes.into(), &Default::default(), &mut self.cx) {
+        if let Err(refusal) =
+            qp.offer(&fragment, bytes.into(), &Default::default(), None, &mut self.cx)
+        {
             // Whoever lacks the Q_Key is a stranger, and only ever fewer of those are recorded.
             if came.is_remote && qp.attributes.qkey != Some(header.key.0) {
                 let strangers = &mut self.lanes.wire().strangers;
