@@ -1,14 +1,14 @@
 //! What all of a NIC's engines share.
 
 use super::Aids;
-use super::check::Checker;
+use super::aids::check::Checker;
+use super::aids::explain::Journal;
+use super::aids::faults::Injector;
+use super::aids::observer::Observer;
+use super::aids::trace::Recorder;
 use super::datagram::AddressHandle;
-use super::explain::Journal;
-use super::faults::Injector;
 use super::keys::Keys;
-use super::observer::Observer;
 use super::port::{GidEntry, MAX_CQ};
-use super::trace::Recorder;
 use crate::control::{
     AsyncEvent, Cause, CqId, EventQueue, Identity, Mtu, OsContext, QpNum, Result,
 };

@@ -1,8 +1,8 @@
 //! What a QP may touch besides itself and its lanes.
 
+use super::aids::faults::HeldCompletions;
 use super::common::Common;
 use super::cq::CqWriter;
-use super::faults::HeldCompletions;
 use super::key_cache::KeyCache;
 use super::placed::Placements;
 use super::receives::ReceiveReader;

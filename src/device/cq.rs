@@ -1,6 +1,6 @@
 //! Writing CQEs, and raising a CQ's events.
 
-use super::snapshot::CqSnapshot;
+use super::aids::snapshot::CqSnapshot;
 use crate::control::{Cause, CqId, CqSpec, Error, EventQueue, Fill, Result};
 use crate::memory::{QueueRegisters, Words};
 use bnxt_re_hw::{Cqe, CqeControl, CqeType, Doorbell, DoorbellType, MAX_CQE};

@@ -4,11 +4,13 @@
 //! their CQs, under one lock. Locks are taken in this order: a driver's, the NIC's object
 //! table, one engine, a CQ or SRQ that several engines share, the key table, the fault rules,
 //! the journal.
+//!
+//! The files here are the data path and what it works on. `calls` serves the control calls, `cm`
+//! is the connection manager, `wire` adds what a lossy link needs, and `aids` is for debugging.
 
 mod aids;
 mod background;
 mod calls;
-mod check;
 pub mod cm;
 mod common;
 mod context;
@@ -17,51 +19,41 @@ mod datagram;
 mod direct;
 mod disguise;
 mod engine;
-mod explain;
 mod express;
-mod faults;
-mod inquiry;
 mod key_cache;
 mod keys;
 mod lanes;
 mod lease;
 mod nic;
-mod objects;
-mod observer;
 mod placed;
 mod port;
 mod qp;
-mod queues;
 mod receives;
 mod requester;
-mod resources;
 mod responder;
 mod retries;
 mod scatter;
-mod snapshot;
 mod states;
-mod tally;
 mod threads;
 mod timers;
-mod trace;
 mod upkeep;
 mod wire;
 mod wqe;
 
 pub use aids::Aids;
+pub use aids::check::{Finding, Mistake, Report, Severity, read_reports};
+pub use aids::explain::{
+    CallInProgress, Explanation, Journal, Used, explain_inherited, read_explanations,
+};
+pub use aids::faults::{FaultError, Faults, fired_rules};
+pub use aids::inquiry::{Answer, Inquirer, Inquiry, Reply, inquire};
+pub use aids::observer::Object;
+pub use aids::snapshot::{CqSnapshot, Odometer, QpSnapshot, Snapshot};
+pub use aids::tally::sum_counters;
+pub use aids::trace::{Trace, TraceOptions, TraceSummary};
 pub use background::RunningNic;
-pub use check::{Finding, Mistake, Report, Severity, read_reports};
 pub use common::Incident;
 #[cfg(loom)]
 pub use cq::CqWriter;
-pub use explain::{
-    CallInProgress, Explanation, Journal, Used, explain_inherited, read_explanations,
-};
-pub use faults::{FaultError, Faults, fired_rules};
-pub use inquiry::{Answer, Inquirer, Inquiry, Reply, inquire};
 pub use nic::{Nic, NicConfig};
-pub use observer::Object;
 pub use port::{GID_ADVICE, GidEntry, GidType, Limits, is_this_host};
-pub use snapshot::{CqSnapshot, Odometer, QpSnapshot, Snapshot};
-pub use tally::sum_counters;
-pub use trace::{Trace, TraceOptions, TraceSummary};

@@ -1,11 +1,11 @@
 //! The NIC, and the two ways into its data path: a doorbell and a poll.
 
 use super::Aids;
+use super::aids::observer::Receiver;
+use super::calls::objects::Objects;
 use super::common::{Common, Incident, bits};
 use super::engine::Engine;
 use super::lease::Watch;
-use super::objects::Objects;
-use super::observer::Receiver;
 use super::port::GidEntry;
 use super::responder::Source;
 use crate::control::{

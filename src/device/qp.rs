@@ -1,8 +1,8 @@
 //! A QP in the device: its attributes, its changes of state, and how it stops.
 
+use super::aids::explain::Story;
+use super::aids::faults::Meddling;
 use super::context::{Context, Deferred};
-use super::explain::Story;
-use super::faults::Meddling;
 use super::port::Destination;
 use super::requester::Requester;
 use super::responder::Responder;

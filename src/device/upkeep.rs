@@ -1,12 +1,12 @@
 //! An engine's work off the data path: control calls, and news from its lanes' sockets.
 
+use super::aids::observer::Object;
 use super::background::Source;
 use super::common::Home;
 use super::direct::catch_up;
 use super::engine::Engine;
 use super::lanes::Sender;
 use super::lease::Wake;
-use super::observer::Object;
 use super::port::Destination;
 use super::qp::Qp;
 use crate::control::{Key, QpAttributes, QpNum, QpSpec, ReceiveSource, Refusal, Result};

@@ -1,8 +1,8 @@
 //! The NIC's table of objects: who exists, who uses whom, and which engine has it.
 
-use super::cq::CqWriter;
-use super::receives::ReceiveReader;
 use crate::control::{CqId, Error, PdId, QpNum, Result, SrqId, Transport};
+use crate::device::cq::CqWriter;
+use crate::device::receives::ReceiveReader;
 use crate::link::Member;
 use slab::Slab;
 use std::collections::{HashMap, VecDeque};
@@ -101,7 +101,7 @@ pub struct Objects {
 
 impl Objects {
     pub fn new(engines: usize) -> Self {
-        use super::port::{MAX_CQ, MAX_PD, MAX_SRQ};
+        use crate::device::port::{MAX_CQ, MAX_PD, MAX_SRQ};
         Self {
             pds: Table::new("protection domain", "protection domains", MAX_PD),
             cqs: Table::new("CQ", "CQs", MAX_CQ),

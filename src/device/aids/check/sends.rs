@@ -8,7 +8,7 @@ use super::ledger::Ledger;
 use super::regions::{Buffer, Regions, digest};
 use super::stack::Stack;
 use crate::control::{Key, QpNum};
-use crate::device::observer::Object;
+use crate::device::aids::observer::Object;
 use crate::device::wqe::Wqe;
 use bnxt_re_hw::{Sge, WqeFlags, WqeType};
 use std::collections::VecDeque;

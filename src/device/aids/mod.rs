@@ -1,7 +1,16 @@
-//! The debugging aids that a NIC is opened with.
+//! The debugging aids, and which of them a NIC is opened with.
 
-use super::Faults;
+pub mod check;
+pub mod explain;
+pub mod faults;
+pub mod inquiry;
+pub mod observer;
+pub mod snapshot;
+pub mod tally;
+pub mod trace;
+
 use crate::control::{Error, Result};
+use faults::Faults;
 use std::path::PathBuf;
 
 /// Which aids are on. By default none is.
@@ -11,7 +20,7 @@ pub struct Aids {
     pub explain: bool,
     /// Whether to look for bugs that pass by luck.
     pub check: bool,
-    /// The recording of the [`super::Trace`] to join.
+    /// The recording of the [`trace::Trace`] to join.
     pub trace: Option<PathBuf>,
     /// The capture to add packets to. With one, every request travels as packets.
     pub pcap: Option<PathBuf>,
@@ -57,7 +66,7 @@ impl Aids {
     }
 
     /// Whether every request must take the long way through the device, where they all look.
-    pub(super) fn watch(&self) -> bool {
+    pub(in crate::device) fn watch(&self) -> bool {
         self.check || self.trace.is_some() || !self.faults.is_empty()
     }
 }

@@ -1,7 +1,7 @@
 //! What the checker has found, with repeats folded.
 
 use super::report::Outlet;
-use crate::device::observer::Object;
+use crate::device::aids::observer::Object;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 

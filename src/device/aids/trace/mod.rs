@@ -9,7 +9,7 @@ mod roster;
 mod spool;
 mod timeline;
 
-pub(super) use recorder::Recorder;
+pub(in crate::device) use recorder::Recorder;
 
 use crate::control::{Error, OsContext, Result};
 use std::fmt;
@@ -84,7 +84,7 @@ pub struct TraceSummary {
 
 impl Trace {
     /// The variable that has a process's devices join a trace. Its value is [`Self::recording`].
-    pub const VARIABLE: &str = super::Aids::TRACE;
+    pub const VARIABLE: &str = crate::device::Aids::TRACE;
     /// The smallest limit.
     pub const MIN_LIMIT: u64 = 4096;
 

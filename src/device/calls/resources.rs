@@ -1,12 +1,12 @@
 //! The control calls on domains, regions, windows and address handles.
 
-use super::Nic;
-use super::datagram::AddressHandle;
-use super::explain::Used;
-use super::keys::Region;
-use super::observer::Object;
-use super::port::{Destination, MAX_AH};
 use crate::control::{Access, AhId, Call, Error, Key, OsContext, Path, PdId, Result, WindowType};
+use crate::device::Nic;
+use crate::device::aids::explain::Used;
+use crate::device::aids::observer::Object;
+use crate::device::datagram::AddressHandle;
+use crate::device::keys::Region;
+use crate::device::port::{Destination, MAX_AH};
 use crate::link::{GrantIssuer, Lane};
 use crate::memory::sync::lock;
 use crate::memory::{Registered, SharedMemory};
@@ -126,7 +126,7 @@ impl Nic {
     fn withdraw(&self, region: Region) -> Result<()> {
         let (key, shared) = (region.key, region.memory.shared());
         self.common.observe(|observer| observer.destroyed(Object::Region(key)));
-        let forget = |cell: &std::sync::Arc<super::nic::Cell>| {
+        let forget = |cell: &std::sync::Arc<crate::device::nic::Cell>| {
             cell.engine.lock().forget_region(key, shared.is_some())
         };
         let lanes: Vec<Lane> = self.cells.iter().flat_map(forget).collect();

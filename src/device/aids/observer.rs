@@ -1,16 +1,16 @@
 //! The view of the rings that the checker and the tracer share.
 
-use super::common::Common;
-use super::context::Context;
-use super::keys::Region;
-use super::qp::Qp;
-use super::receives::{Receive, ReceiveReader};
-use super::requester::Position;
-use super::responder::Verdict;
-use super::wqe::Wqe;
 use crate::control::{
     AhId, CqId, Identity, Key, PdId, QpNum, QpSpec, Refusal, SrqId, Transport, WqeFault,
 };
+use crate::device::common::Common;
+use crate::device::context::Context;
+use crate::device::keys::Region;
+use crate::device::qp::Qp;
+use crate::device::receives::{Receive, ReceiveReader};
+use crate::device::requester::Position;
+use crate::device::responder::Verdict;
+use crate::device::wqe::Wqe;
 use crate::link::Fragment;
 use crate::memory::sync::AtomicU64;
 use crate::memory::{QueueRegisters, Span};
@@ -33,7 +33,7 @@ pub enum Object {
 }
 
 impl Object {
-    pub(super) fn noun_and_number(self) -> (&'static str, u32) {
+    pub(in crate::device) fn noun_and_number(self) -> (&'static str, u32) {
         match self {
             Self::Qp(qp) => ("QP", qp.0),
             Self::Srq(srq) => ("SRQ", srq.0),

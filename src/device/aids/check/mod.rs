@@ -17,11 +17,11 @@ mod state;
 pub use findings::{Finding, Mistake, Severity};
 pub use report::{Report, read_reports};
 
-use super::Nic;
-use super::keys::Region;
 use super::observer::{Object, Observer, PostedReceive, PostedSend, Receiver};
-use super::qp::Qp;
 use crate::control::{CqId, Identity, QpSpec, Result, SrqId};
+use crate::device::Nic;
+use crate::device::keys::Region;
+use crate::device::qp::Qp;
 use crate::link::Fragment;
 use crate::memory::{AtExit, Lineage, QueueRegisters, after_destructors};
 use bnxt_re_hw::{Cqe, Doorbell};

@@ -3,7 +3,7 @@
 
 use super::findings::{Findings, Mistake};
 use crate::control::{QpNum, QpSpec, Transport, WqeFault};
-use crate::device::observer::{Object, PostedReceive, PostedSend};
+use crate::device::aids::observer::{Object, PostedReceive, PostedSend};
 use crate::device::wqe::Wqe;
 use crate::memory::Words;
 use bnxt_re_hw::{Doorbell, HEADER_SLOTS, MsnEntry, PsnEntry, SLOT_BYTES, WqeFlags, WqeType};

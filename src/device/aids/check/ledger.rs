@@ -3,7 +3,7 @@
 use super::findings::{Findings, Mistake, Severity};
 use super::stack::Stack;
 use crate::control::Key;
-use crate::device::observer::Object;
+use crate::device::aids::observer::Object;
 use std::collections::BTreeMap;
 
 type EventCount = Box<dyn Fn() -> u32 + Send>;

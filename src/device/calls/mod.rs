@@ -1,16 +1,24 @@
-//! What every control call passes.
+//! The control calls, and what every one of them passes.
+
+pub mod objects;
+mod queues;
+mod resources;
 
 use super::Nic;
 use crate::control::{Attempt, Call, Result, Subject};
 
 impl Nic {
     /// Makes a control call.
-    pub(super) fn control<R>(&self, call: Call, act: impl FnOnce() -> Result<R>) -> Result<R> {
+    pub(in crate::device) fn control<R>(
+        &self,
+        call: Call,
+        act: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
         self.control_on(call, None, act)
     }
 
     /// Makes a control call on a queue, which the explanation of a refusal will name.
-    pub(super) fn control_on<R>(
+    pub(in crate::device) fn control_on<R>(
         &self,
         call: Call,
         subject: Option<Subject>,

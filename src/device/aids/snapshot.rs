@@ -1,14 +1,14 @@
 //! A NIC's queues at one moment, for `bnxt-re top`. It reads only what the data path keeps anyway.
 
-use super::direct::catch_up;
-use super::engine::Engine;
-use super::qp::Qp;
-use super::requester::{Cursor, Requester};
-use super::responder::Source;
-use super::{Explanation, Nic};
 use crate::control::{
     Counters, CqId, Fill, Gauge, Gid, Identity, QpNum, QpState, Refusal, SrqId, Transport,
 };
+use crate::device::direct::catch_up;
+use crate::device::engine::Engine;
+use crate::device::qp::Qp;
+use crate::device::requester::{Cursor, Requester};
+use crate::device::responder::Source;
+use crate::device::{Explanation, Nic};
 use crate::link::BLOCK_SIZE;
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -214,7 +214,7 @@ impl Qp {
 
 impl Nic {
     /// Its queues as they are now.
-    pub(super) fn snapshot(&self) -> Snapshot {
+    pub(in crate::device) fn snapshot(&self) -> Snapshot {
         let beats = self.cells.iter().map(|cell| cell.heartbeat.load(Relaxed));
         let mut snapshot = Snapshot {
             identity: self.common.identity,

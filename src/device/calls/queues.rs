@@ -1,21 +1,21 @@
 //! The control calls on queues.
 
-use super::Nic;
-use super::common::bits;
-use super::cq::CqWriter;
-use super::engine::Engine;
-use super::explain::Used;
-use super::nic::SendPage;
 use super::objects::{QpUses, Queue};
-use super::observer::Object;
-use super::placed::{Placed, Placements};
-use super::port::{Destination, MAX_CQ, MAX_QP};
-use super::receives::ReceiveReader;
 use crate::control::{
     AsyncEvent, Call, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Gauge, Mishap,
     Progress, QpAttributes, QpNum, QpSpec, ReceiveSource, Result, SendIds, Side, SrqId, SrqSpec,
     within,
 };
+use crate::device::Nic;
+use crate::device::aids::explain::Used;
+use crate::device::aids::observer::Object;
+use crate::device::common::bits;
+use crate::device::cq::CqWriter;
+use crate::device::engine::Engine;
+use crate::device::nic::SendPage;
+use crate::device::placed::{Placed, Placements};
+use crate::device::port::{Destination, MAX_CQ, MAX_QP};
+use crate::device::receives::ReceiveReader;
 use crate::memory::{DoorbellRegister, Words};
 use bnxt_re_hw::Profile;
 use std::sync::Arc;
@@ -32,7 +32,7 @@ fn missing(what: &str, id: u32) -> Error {
 
 impl Nic {
     /// Runs `act` on a QP's engine and slot.
-    pub(super) fn with_qp<R>(
+    pub(in crate::device) fn with_qp<R>(
         &self,
         qp: QpNum,
         act: impl FnOnce(&mut Engine, usize) -> R,
@@ -49,7 +49,11 @@ impl Nic {
         Ok(act(&mut engine, home.slot))
     }
 
-    pub(super) fn with_cq<R>(&self, cq: CqId, act: impl FnOnce(&mut CqWriter) -> R) -> Result<R> {
+    pub(in crate::device) fn with_cq<R>(
+        &self,
+        cq: CqId,
+        act: impl FnOnce(&mut CqWriter) -> R,
+    ) -> Result<R> {
         self.check_owner()?;
         // Arming comes this way, so a CQ that is in use is found without the object table.
         match self.engines_of(cq).next().filter(|_| (cq.0 as usize) < MAX_CQ) {
@@ -59,7 +63,7 @@ impl Nic {
         .ok_or_else(|| missing("CQ", cq.0))
     }
 
-    pub(super) fn with_srq<R>(
+    pub(in crate::device) fn with_srq<R>(
         &self,
         srq: SrqId,
         act: impl FnOnce(&mut ReceiveReader) -> R,

@@ -3,8 +3,8 @@
 use super::record::{DeviceInfo, MAX_BYTES, QpInfo, ReceiveInfo, Record, SendInfo};
 use super::spool::Writer;
 use crate::control::{CqId, Identity, OsContext, QpSpec, Refusal, Result, Transport};
+use crate::device::aids::observer::{Observer, PostedReceive, PostedSend, Receiver};
 use crate::device::datagram::HEADER_BYTES;
-use crate::device::observer::{Observer, PostedReceive, PostedSend, Receiver};
 use crate::device::qp::Qp;
 use crate::device::responder::Source;
 use crate::link::{Fabric, Fragment};

@@ -3,7 +3,7 @@
 use super::findings::{Findings, Mistake};
 use super::rings::Laps;
 use crate::control::{CqId, QpNum};
-use crate::device::observer::Object;
+use crate::device::aids::observer::Object;
 use crate::memory::QueueRegisters;
 use bnxt_re_hw::{Doorbell, DoorbellType, cq_request};
 use std::collections::VecDeque;

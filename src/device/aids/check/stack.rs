@@ -32,7 +32,7 @@ fn programs_frames(printed: &str) -> Vec<String> {
     };
     // With only line tables, names have no paths, and it takes their files to tell them apart.
     let our_files = frames.iter().find_map(|frame| {
-        let before = frame.split_once("device/check/stack.rs")?.0;
+        let before = frame.split_once("device/aids/check/stack.rs")?.0;
         Some(before[before.rfind(" (")?..].to_owned())
     });
     let is_runtime = |frame: &str| {
@@ -57,8 +57,8 @@ fn programs_frames(printed: &str) -> Vec<String> {
 mod tests {
     #[test]
     fn only_the_programs_frames_are_kept() {
-        let printed = "   0: bnxt_re::device::check::stack::Stack::capture
-             at ./src/device/check/stack.rs:13:14
+        let printed = "   0: bnxt_re::device::aids::check::stack::Stack::capture
+             at ./src/device/aids/check/stack.rs:13:14
    1: core::ops::function::FnOnce::call_once
    2: <bnxt_re_preload::verbs::Context as core::ops::Drop>::drop
    3: ibv_reg_mr

@@ -2,8 +2,8 @@
 
 use crate::control::{CqId, Error, Key, PdId, SrqId};
 use crate::device::Nic;
+use crate::device::calls::objects::Objects;
 use crate::device::common::Common;
-use crate::device::objects::Objects;
 use crate::memory::sync::lock;
 
 /// The most users of one kind that are named.

@@ -5,7 +5,7 @@ use super::regions::{Buffer, Regions};
 use super::sends::Inspector;
 use super::stack::Stack;
 use crate::control::Key;
-use crate::device::observer::Object;
+use crate::device::aids::observer::Object;
 use bnxt_re_hw::Sge;
 use std::collections::{BTreeMap, VecDeque};
 

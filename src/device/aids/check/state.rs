@@ -8,7 +8,7 @@ use super::regions::Regions;
 use super::rings::{self, Laps, Table};
 use super::sends::{Inspector, Loans};
 use crate::control::{CqId, Key, QpNum, QpSpec, QpState, ReceiveSource, SrqId};
-use crate::device::observer::{Object, PostedReceive, PostedSend, Receiver};
+use crate::device::aids::observer::{Object, PostedReceive, PostedSend, Receiver};
 use crate::device::qp::Qp;
 use crate::memory::QueueRegisters;
 use bnxt_re_hw::{

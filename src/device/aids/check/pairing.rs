@@ -2,7 +2,7 @@
 
 use super::findings::{Findings, Mistake};
 use crate::control::{QpNum, Transport};
-use crate::device::observer::Object;
+use crate::device::aids::observer::Object;
 use crate::device::qp::Qp;
 use crate::link::Fragment;
 

@@ -3,8 +3,8 @@
 //! The caller sends a memfd that holds its inquiry. The NIC's background thread puts the reply
 //! in its place, and hangs up.
 
-use super::{Faults, Nic, Snapshot};
 use crate::control::{Identity, OsContext, Result};
+use crate::device::{Faults, Nic, Snapshot};
 use crate::link::{Channel, Fabric, Message};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -72,7 +72,7 @@ enum Letter {
 }
 
 impl Nic {
-    pub(super) fn answer(&self, file: &File) {
+    pub(in crate::device) fn answer(&self, file: &File) {
         let Some(Letter::Asked(inquiry)) = load(file) else { return };
         let done =
             |outcome: Result<(), String>| outcome.map_or_else(Answer::Failed, |()| Answer::Done);

@@ -1,14 +1,14 @@
 //! Counters on disk, from which a launcher adds up a whole tree of processes.
 
-use super::Nic;
 use crate::control::{Counters, OsContext, Result};
+use crate::device::Nic;
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use zerocopy::FromBytes;
 
 impl Nic {
     /// From now on keeps its counters in a new file, which outlives it, if a launcher has asked.
-    pub(super) fn keep_counters(&self) -> Result<()> {
+    pub(in crate::device) fn keep_counters(&self) -> Result<()> {
         let Some(root) = &self.common.aids.counters else { return Ok(()) };
         let folder = &root.join(self.name());
         let keep = || {
