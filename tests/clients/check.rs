@@ -1,5 +1,6 @@
 //! `--check`: it finds the mistakes of C programs, and no error in other people's correct ones.
 
+use crate::conformance::HARNESS;
 use crate::harness::{Finished, Lab, Stack, free_port};
 use crate::rdma_cm::has_bound;
 
@@ -26,7 +27,7 @@ fn assert_says(run: &Finished, code: i32, phrases: &[&str]) {
 fn each_mistake_is_found_with_either_driver() {
     for (stack, driver) in [DRIVERS[0], DRIVERS[2]] {
         let lab = checked(stack, driver);
-        let sources = ["tests/conformance/harness.c", "tests/clients/programs/lucky.c"];
+        let sources = [HARNESS, &["tests/clients/programs/lucky.c"]].concat();
         lab.compile("lucky", &sources, "-O0 -libverbs");
         let run = |case| lab.start(&format!("./lucky {case}")).wait();
         let (passed, send) = ("1 passed", "error: the 100-byte buffer at 0x");

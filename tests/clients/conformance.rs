@@ -3,10 +3,18 @@
 use crate::harness::{Finished, Lab, Stack, source};
 use bnxt_re::Counters;
 
+/// The files that every program of cases is compiled with.
+pub const HARNESS: &[&str] = &[
+    "tests/conformance/harness/processes.c",
+    "tests/conformance/harness/queues.c",
+    "tests/conformance/harness/requests.c",
+    "tests/conformance/harness/runner.c",
+];
+
 /// Compiles files of cases with the suite's harness, as `./cases`.
 pub fn compile(lab: &Lab, cases: &[&str]) {
     let flags = format!("-I{} -libverbs", source("tests/conformance").display());
-    lab.compile("cases", &[&["tests/conformance/harness.c"], cases].concat(), &flags);
+    lab.compile("cases", &[HARNESS, cases].concat(), &flags);
 }
 
 /// Runs the compiled cases, and gives the line of each that failed or was skipped.
