@@ -1,7 +1,7 @@
 //! The `bnxt-re` command, run as a user would.
 
 use bnxt_re::{Device, Fabric};
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::{SigHandler, Signal, kill, killpg, signal};
 use nix::unistd::Pid;
 use serde_json::Value;
 use std::fs;
@@ -55,8 +55,13 @@ impl Shell {
     }
 
     /// Starts a long benchmark, and waits until both processes are in it.
+    #[allow(unsafe_code)]
     fn start_long_bench(&self) -> Child {
-        let child = self.command("bench send --seconds 60").process_group(0).spawn().unwrap();
+        let mut command = self.command("bench send --seconds 60");
+        // A shell has its background jobs ignore SIGINT, and their children inherit that.
+        // SAFETY: it makes only a system call.
+        unsafe { command.pre_exec(|| Ok(signal(Signal::SIGINT, SigHandler::SigDfl).map(drop)?)) };
+        let child = command.process_group(0).spawn().unwrap();
         let deadline = Instant::now() + Duration::from_secs(60);
         let is_running = |fabric: fs::DirEntry| fabric.path().join("cache-lines").exists();
         while !fs::read_dir(self.0.path()).unwrap().flatten().any(is_running) {
