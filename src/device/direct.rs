@@ -84,7 +84,8 @@ impl Qp {
             length: local.len() as u64,
         };
         let memory = grant.region.check(claim).ok()?;
-        let pass = grant.ticket.enter(lane.ring.lane(), grant.barrier)?;
+        let at = address.wrapping_sub(grant.region.start);
+        let pass = grant.ticket.enter(lane.ring.lane(), grant.barrier, at, claim.length)?;
         let mut delivered = Ok(());
         if kind.is_atomic() {
             let AtomicHeader { operand, compare, .. } = AtomicHeader::from_words(header.0);
@@ -154,6 +155,7 @@ impl Inbound {
         {
             return;
         }
+        let Some(file) = shared.file() else { return };
         let Some(ticket) = self.issuer.issue(region.key) else { return };
         let fetching = Access::REMOTE_READ | Access::REMOTE_ATOMIC;
         let span = region.memory.span();
@@ -169,7 +171,7 @@ impl Inbound {
             lopsided: cx.common.barrier.is_lopsided(),
         };
         // If the offer is lost, the requester goes on using the lane.
-        let _ = self.channel.send(&Message::Grant(offer), &[shared.file().as_fd()]);
+        let _ = self.channel.send(&Message::Grant(offer), &[file.as_fd()]);
         self.issued.push(Issued { ticket, qp: qp.slot, packets_seen: self.issuer.packets(ticket) });
     }
 

@@ -2,10 +2,12 @@
 //!
 //! The requester marks the grant in use, then checks that it is live. The responder ends it,
 //! then checks whether it is in use. If the requester is stopped in mid-copy, the responder
-//! moves to a copy of the memory, and says so.
+//! moves to a copy of the pages that it is in, and says so.
 
 use super::Lane;
-use super::lane::{GRANT_ABANDONED, GRANT_IN_USE, GRANT_LIVE, GRANT_PACKETS, GRANTS, halves, pair};
+use super::lane::{
+    GRANT_ABANDONED, GRANT_IN_USE, GRANT_LIVE, GRANT_PACKETS, GRANT_PART, GRANTS, halves, pair,
+};
 use crate::control::{Access, Key, QpNum};
 use crate::memory::Barrier;
 use serde::{Deserialize, Serialize};
@@ -59,10 +61,12 @@ impl Ticket {
         lane.words()[GRANT_LIVE + self.place()].load(Relaxed) == self.generation.into()
     }
 
-    /// Requester: begins a use of the grant, unless it has ended.
+    /// Requester: begins a use of `len` bytes from `at` in the region, unless the grant has ended.
     #[inline(always)]
-    pub fn enter(self, lane: &Lane, barrier: Barrier) -> Option<Pass<'_>> {
-        lane.words()[GRANT_IN_USE].store(self.mark(), Relaxed);
+    pub fn enter(self, lane: &Lane, barrier: Barrier, at: u64, len: u64) -> Option<Pass<'_>> {
+        lane.words()[GRANT_PART].store(at, Relaxed);
+        lane.words()[GRANT_PART + 1].store(len, Relaxed);
+        lane.words()[GRANT_IN_USE].store(self.mark(), Release);
         let pass = Pass { ticket: self, lane, barrier };
         barrier.light();
         self.is_live(lane).then_some(pass)
@@ -143,12 +147,14 @@ impl GrantIssuer {
         halves(lane.words()[GRANT_IN_USE].load(Acquire)).1 == key.0
     }
 
-    /// Tells the requester that its use of the region will not count. A heavy barrier must
-    /// come between this and the copy that replaces the region.
-    pub fn abandon(lane: &Lane, key: Key) {
+    /// Tells the requester that its use of the region will not count, and gives the offset and
+    /// the length that it claims. A heavy barrier must come between this and their copy.
+    pub fn abandon(lane: &Lane, key: Key) -> Option<[u64; 2]> {
         let mark = lane.words()[GRANT_IN_USE].load(Acquire);
-        if halves(mark).1 == key.0 {
+        (halves(mark).1 == key.0).then(|| {
             lane.words()[GRANT_ABANDONED].store(mark, Relaxed);
-        }
+            // If these are a later use's, this one is over.
+            [GRANT_PART, GRANT_PART + 1].map(|word| lane.words()[word].load(Relaxed))
+        })
     }
 }

@@ -23,13 +23,15 @@ pub(super) const GRANTS: usize = if cfg!(loom) { 2 } else { 256 };
 pub const SLOT_PAYLOAD: u32 = 32;
 
 /// Two cache lines, since processors fetch them in pairs.
-const APART: usize = if cfg!(loom) { 1 } else { 16 };
+const APART: usize = if cfg!(loom) { 3 } else { 16 };
 /// Responder: fragments answered, and in the high half how many of them it refused.
 pub(super) const ANSWERED: usize = 0;
 const RESPONDER_PRESENCE: usize = APART;
 const REQUESTER_PRESENCE: usize = 2 * APART;
 /// Requester: the grant that it is using now.
 pub(super) const GRANT_IN_USE: usize = 3 * APART;
+/// Requester: the offset and the length of what it is using in that grant's region.
+pub(super) const GRANT_PART: usize = GRANT_IN_USE + 1;
 /// Responder: the grant whose memory it last left behind.
 pub(super) const GRANT_ABANDONED: usize = 4 * APART;
 /// Responder: a copy of its count of refusals, in a line that is free to watch as it seldom moves.

@@ -23,7 +23,7 @@ use zerocopy::IntoBytes;
 /// QP numbers in a block.
 pub const BLOCK_SIZE: u32 = 64;
 /// Changes with the layout of lanes or messages. Members with different formats cannot talk.
-const LINK_FORMAT: u32 = 2;
+const LINK_FORMAT: u32 = 3;
 /// UD numbers stay below 65,536, since Broadcom's provider damages higher ones.
 const FIRST_RC_BLOCK: u32 = (1 << 16) / BLOCK_SIZE;
 pub(super) const BLOCKS: u32 = (1 << 20) / BLOCK_SIZE;
@@ -248,5 +248,7 @@ impl Drop for Member {
     fn drop(&mut self) {
         // If this fails, the next member to join clears it away.
         let _ = fs::remove_file(self.fabric.path().join(socket_name(self.id)));
+        // Nobody may come after it to clear away what the dead have left.
+        let _ = self.others();
     }
 }

@@ -34,7 +34,7 @@ pub use registered::Registered;
 pub use registers::{DoorbellRegister, QueueRegisters};
 pub(crate) use secret::secret;
 pub use shared::SharedMemory;
-pub(crate) use shared::{map_sealed, sealed_file};
+pub(crate) use shared::{Withheld, map_sealed, sealed_file};
 pub use span::Span;
 #[cfg(loom)]
 pub use sync::HEAVY_HALF_COMES;

@@ -1,6 +1,6 @@
 //! Memory that another process can map: sealed memfds.
 
-use super::{Registered, sync};
+use super::{Atomic, Registered, Span, sync};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -8,7 +8,6 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap};
 use std::fs::File;
 use std::io;
 use std::num::NonZeroUsize;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 /// A memfd of `len` zeroed bytes whose size nobody can change.
@@ -33,7 +32,8 @@ pub fn map_sealed(file: &File) -> io::Result<MmapRaw> {
 /// Memory that the device allocated, which peers on this host reach without its owner's help.
 #[derive(Debug)]
 pub struct SharedMemory {
-    file: sync::Mutex<Arc<File>>,
+    /// None once the mapping has been made private.
+    file: sync::Mutex<Option<Arc<File>>>,
     mapping: MmapRaw,
 }
 
@@ -45,7 +45,7 @@ impl SharedMemory {
         let file = sealed_file(Self::NAME, len.max(1))?;
         let mapping = map_sealed(&file)?;
         let base = mapping.as_mut_ptr();
-        let memory = Self { file: sync::Mutex::new(Arc::new(file)), mapping };
+        let memory = Self { file: sync::Mutex::new(Some(Arc::new(file))), mapping };
         // SAFETY: the mapping is at least that long, and its file cannot shrink.
         Ok(unsafe { Registered::owned(base, len, Arc::new(memory)) })
     }
@@ -57,9 +57,9 @@ impl SharedMemory {
         Ok(unsafe { Registered::owned(mapping.as_mut_ptr(), mapping.len(), Arc::new(mapping)) })
     }
 
-    /// The file for a peer to map.
-    pub(crate) fn file(&self) -> Arc<File> {
-        sync::lock(&self.file).clone()
+    /// The file for a peer to map, unless that is withheld or has been left behind.
+    pub(crate) fn file(&self) -> Option<Arc<File>> {
+        self.file.try_lock().ok()?.clone()
     }
 
     /// Where the file is mapped here.
@@ -67,25 +67,41 @@ impl SharedMemory {
         self.mapping.as_ptr().addr()
     }
 
-    /// Moves to a copy at the same address, and leaves the old pages to whoever has them mapped.
-    pub(crate) fn leave_behind(&self) -> io::Result<()> {
-        let mut file = sync::lock(&self.file);
-        let len = NonZeroUsize::new(self.mapping.len()).expect("the mapping is not empty");
-        let fresh = sealed_file(Self::NAME, len.get())?;
-        let mut chunk = vec![0; 64 << 10];
-        for at in (0..len.get()).step_by(chunk.len()) {
-            let count = chunk.len().min(len.get() - at);
-            file.read_exact_at(&mut chunk[..count], at as u64)?;
-            // Pages that nobody has touched stay uncommitted.
-            if chunk[..count].iter().any(|&byte| byte != 0) {
-                fresh.write_all_at(&chunk[..count], at as u64)?;
+    /// Gives the file to no peer for as long as the result lives.
+    pub(crate) fn withhold(&self) -> Withheld<'_> {
+        Withheld { file: sync::lock(&self.file), memory: self }
+    }
+}
+
+/// Shared memory that no more peers can get.
+pub(crate) struct Withheld<'a> {
+    file: sync::MutexGuard<'a, Option<Arc<File>>>,
+    memory: &'a SharedMemory,
+}
+
+impl Withheld<'_> {
+    /// Makes the memory private for good, and leaves the old pages of `parts` to the peers that
+    /// are still in them. The kernel copies each page, so no other thread's store is lost.
+    pub(crate) fn leave_behind(mut self, parts: &[Span<'_>]) -> io::Result<()> {
+        const SMALLEST_PAGE: usize = 4096;
+        let Some(file) = self.file.take_if(|_| !parts.is_empty()) else { return Ok(()) };
+        let (start, len) = (self.memory.address(), self.memory.mapping.len());
+        let size = NonZeroUsize::new(len).expect("the mapping is not empty");
+        let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED | MapFlags::MAP_NORESERVE;
+        // SAFETY: this replaces exactly our own mapping, in one step, with one of the same bytes.
+        unsafe { mmap(NonZeroUsize::new(start), size, rights, flags, &*file, 0) }?;
+        for part in parts {
+            let first = part.address() / SMALLEST_PAGE * SMALLEST_PAGE;
+            for page in (first..part.address() + part.len()).step_by(SMALLEST_PAGE) {
+                assert!((start..start + len).contains(&page));
+                let word = self.memory.mapping.as_mut_ptr().with_addr(page);
+                // SAFETY: the mapping has the whole of each page that it has any of.
+                let word = unsafe { Span::from_raw(word, 8) };
+                // A private page follows its file until the first store to it.
+                let _ = word.apply(Atomic::Add(0));
             }
         }
-        let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
-        // SAFETY: this replaces exactly our own mapping, in one step, with one as valid.
-        unsafe { mmap(NonZeroUsize::new(self.address()), len, rights, flags, &fresh, 0) }?;
-        *file = Arc::new(fresh);
         Ok(())
     }
 }

@@ -31,7 +31,7 @@ fn use_twice(lane: &Lane, ticket: Ticket, touch: impl Fn() + 'static) -> thread:
     let lane = lane.clone();
     thread::spawn(move || {
         let once = || {
-            ticket.enter(&lane, Barrier::new()).is_some_and(|pass| {
+            ticket.enter(&lane, Barrier::new(), 16, 8).is_some_and(|pass| {
                 touch();
                 pass.finish(1)
             })
@@ -69,7 +69,7 @@ fn a_use_that_is_given_up_is_over_too() {
         let memory = Arc::new(UnsafeCell::new(()));
         let (mapped, peers_lane) = (memory.clone(), lane.clone());
         let requester = thread::spawn(move || {
-            if let Some(_pass) = ticket.enter(&peers_lane, Barrier::new()) {
+            if let Some(_pass) = ticket.enter(&peers_lane, Barrier::new(), 16, 8) {
                 mapped.with_mut(|_| ());
             }
         });
@@ -91,7 +91,7 @@ fn a_use_that_succeeds_is_in_the_copy_that_replaces_the_memory() {
         issuer.revoke(ticket);
         Barrier::new().heavy_everywhere();
         if GrantIssuer::is_using(&lane, KEY) {
-            GrantIssuer::abandon(&lane, KEY);
+            assert!(GrantIssuer::abandon(&lane, KEY).is_none_or(|part| part == [16, 8]));
             Barrier::new().heavy_everywhere();
         }
         let copy = memory.load(Relaxed);

@@ -5,6 +5,7 @@ use crate::support::*;
 use bnxt_re::*;
 use internals::inspect::nic;
 use internals::memory::{Registered, SharedMemory};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// A peer's part: writes ones over each region that it is offered, until it is refused.
@@ -81,4 +82,52 @@ fn a_writer_killed_in_mid_copy_does_not_hold_up_revocation() {
         peer.kill();
         same_bytes(&region.revoke(), &vec![1; TARGET_BYTES]);
     }
+}
+
+#[test]
+fn memory_that_moves_from_under_a_stopped_writer_keeps_its_owners_stores() {
+    let stage = Stage::with_peer(writer);
+    let (mut peer, nic) = (stage.start(), nic(stage.pd.device()));
+    let has_moved = |address: u64| {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        maps.lines().any(|line| line.starts_with(&format!("{address:x}-")) && line.contains("rw-p"))
+    };
+    eventually("the writer is stopped in mid-copy", || {
+        // The counter shares a page with the start of what is written.
+        let memory = SharedMemory::allocate(8 + TARGET_BYTES).unwrap();
+        let (counter, rest) = memory.span().split(8);
+        let (counter, address) = (counter.word().unwrap(), counter.address() as u64);
+        let offer = |peer: &mut Peer| {
+            let access = Access::LOCAL_WRITE | Access::REMOTE;
+            let key = nic.register(stage.pd.id(), memory.clone(), address, access).unwrap();
+            peer.tell(());
+            let qp = peer.connect(&stage.pd);
+            peer.tell((Memory::Ordinary, RemoteAddress { address, key }.at(8)));
+            assert_eq!(peer.hear::<String>(), "SUCCESS");
+            (key, qp)
+        };
+        let (key, _qp) = offer(&mut peer);
+        std::thread::sleep(QUIET);
+        peer.stop();
+        let counted = std::thread::scope(|scope| {
+            let revoker = scope.spawn(|| nic.deregister(key).unwrap());
+            let add = || (!revoker.is_finished()).then(|| counter.fetch_add(1, Relaxed));
+            std::iter::from_fn(add).count()
+        });
+        assert_eq!(counter.load(Relaxed), counted as u64);
+        rest.copy_from_slice(&vec![0; TARGET_BYTES]);
+        peer.resume();
+        assert_eq!(peer.hear::<String>(), "REM_ACCESS_ERR");
+        same_bytes(&memory.clone().into_vec()[8..], &vec![0; TARGET_BYTES]);
+
+        // Under a new key, every WRITE reaches the memory where it is now.
+        let (key, _qp) = offer(&mut peer);
+        std::thread::sleep(QUIET);
+        rest.copy_from_slice(&vec![0; TARGET_BYTES]);
+        eventually("another lands", || !memory.clone().into_vec()[8..].contains(&0));
+        nic.deregister(key).unwrap();
+        assert_eq!(peer.hear::<String>(), "REM_ACCESS_ERR");
+        has_moved(address)
+    });
+    peer.finish();
 }

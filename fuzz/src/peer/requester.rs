@@ -114,7 +114,8 @@ impl Requester {
     /// Claims any number of packets under a grant, or stops for good in the middle of a use.
     fn use_grant(&mut self, input: &mut Input) {
         if let Received::Message(Message::Grant(offer), _) = self.socket.0.receive()
-            && let Some(pass) = offer.ticket.enter(self.ring.lane(), Barrier::new())
+            && let Some(pass) =
+                offer.ticket.enter(self.ring.lane(), Barrier::new(), 0, offer.length)
         {
             if input.any() {
                 std::mem::forget(pass);

@@ -9,7 +9,7 @@ use crate::device::keys::Region;
 use crate::device::port::{Destination, MAX_AH};
 use crate::link::{GrantIssuer, Lane};
 use crate::memory::sync::lock;
-use crate::memory::{Registered, SharedMemory};
+use crate::memory::{Registered, SharedMemory, Span, Withheld};
 use std::time::{Duration, Instant};
 
 /// How long a peer gets to finish a copy before its region is moved from under it.
@@ -124,7 +124,8 @@ impl Nic {
 
     /// Ends every use of a region that has left the key table.
     fn withdraw(&self, region: Region) -> Result<()> {
-        let (key, shared) = (region.key, region.memory.shared());
+        // A region that replaces this one must give no grant while the memory may yet move.
+        let (key, shared) = (region.key, region.memory.shared().map(SharedMemory::withhold));
         self.common.observe(|observer| observer.destroyed(Object::Region(key)));
         let forget = |cell: &std::sync::Arc<crate::device::nic::Cell>| {
             cell.engine.lock().forget_region(key, shared.is_some())
@@ -132,21 +133,24 @@ impl Nic {
         let lanes: Vec<Lane> = self.cells.iter().flat_map(forget).collect();
         self.objects()?.pds.count_user(region.pd.0, -1);
         match shared {
-            Some(memory) if !lanes.is_empty() => self.evict_peers(memory, key, &lanes),
+            Some(memory) if !lanes.is_empty() => self.evict_peers(memory, &region, &lanes),
             _ => Ok(()),
         }
     }
 
     /// Waits briefly for peers to leave a shared region, and leaves it to those that do not.
-    fn evict_peers(&self, memory: &SharedMemory, key: Key, lanes: &[Lane]) -> Result<()> {
+    fn evict_peers(&self, memory: Withheld<'_>, region: &Region, lanes: &[Lane]) -> Result<()> {
+        let (key, whole) = (region.key, region.memory.span());
         self.common.barrier.heavy_everywhere();
         let deadline = Instant::now() + GRACE;
         while lanes.iter().any(|lane| GrantIssuer::is_using(lane, key)) {
             if Instant::now() > deadline {
-                lanes.iter().for_each(|lane| GrantIssuer::abandon(lane, key));
+                let in_use = lanes.iter().filter_map(|lane| GrantIssuer::abandon(lane, key));
+                let part = |[at, len]: [u64; 2]| whole.get(at as usize, len as usize);
+                let parts: Vec<Span<'_>> = in_use.filter_map(part).collect();
                 self.common.barrier.heavy_everywhere();
                 return memory
-                    .leave_behind()
+                    .leave_behind(&parts)
                     .in_order_to("move a region from under a stopped peer");
             }
             std::thread::sleep(Duration::from_micros(20));
