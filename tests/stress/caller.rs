@@ -1,0 +1,186 @@
+//! The end of a session that makes the requests.
+
+use crate::board::Tally;
+use crate::script::{Bout, REGION_BYTES, Step, noise};
+use crate::session::*;
+use crate::support::*;
+use crate::worker::Thread;
+use bnxt_re::*;
+
+struct Caller<'a> {
+    thread: &'a mut Thread,
+    talk: Talk,
+    qp: QueuePair,
+    region: RemoteAddress,
+    /// Where datagrams go.
+    way: Option<(AddressHandle, QpNum)>,
+}
+
+/// Calls a seat, and runs a session with it unless its worker dies.
+pub fn call(thread: &mut Thread, seat: usize) -> Result<(), Gone> {
+    let talk = Talk::open(|| std::os::unix::net::UnixStream::connect(thread.board.socket(seat)))?;
+    let (pd, rng) = (thread.pool.pd.clone(), &mut thread.rng);
+    let kinds = [Kind::OwnReceives, Kind::OwnReceives, Kind::SharedReceives, Kind::Datagrams];
+    let (kind, memory) = (rng.choice(kinds).unwrap(), rng.choice(Memory::ALL).unwrap());
+    let mut qp = if kind == Kind::Datagrams { pd.qp().ud(QKEY) } else { pd.qp().rc() }.unwrap();
+    talk.tell(Greeting { kind, memory, from: qp.endpoint() })?;
+    let (host, region): (Endpoint, _) = talk.hear()?;
+    let way = (kind == Kind::Datagrams)
+        .then(|| (pd.address_handle(Path::to(host.gid)).unwrap(), host.qp));
+    if way.is_none() {
+        qp.connect_with(host, impatient()).unwrap();
+    }
+    let mut caller = Caller { thread, talk, qp, region, way };
+    let outcome = caller.run();
+    caller.thread.pool.give(caller.qp.destroy());
+    outcome
+}
+
+impl Caller<'_> {
+    fn run(&mut self) -> Result<(), Gone> {
+        for _ in 0..self.thread.rng.usize(1..12) {
+            self.thread.step(&mut self.qp);
+            let (seed, before) = (self.thread.rng.u64(..), counters(&self.qp));
+            self.talk.tell(Order::Bout { seed })?;
+            let bout = Bout::new(seed, self.way.is_some());
+            self.talk.hear::<()>()?;
+            self.play(&bout)?;
+            let after = counters(&self.qp);
+            self.thread.board.count(Tally::Requests, bout.steps.len() as u64);
+            self.thread.board.count(Tally::DirectRequests, (after.direct > before.direct).into());
+            let may_have_lost =
+                self.way.is_some() && after.datagrams_dropped != before.datagrams_dropped;
+            self.talk.tell(may_have_lost)?;
+            if may_have_lost {
+                return Ok(());
+            }
+        }
+        if self.way.is_none() {
+            self.flood()?;
+        }
+        // Its datagrams have left, and the host may take them after it has gone.
+        Ok(())
+    }
+
+    fn play(&mut self, bout: &Bout) -> Result<(), Gone> {
+        // One at a time leaves the lane empty, which the short ways need.
+        let (manner, depth) = (self.thread.manner(), [1, 3, 99][self.thread.rng.usize(..3)]);
+        let mut awaited = std::collections::VecDeque::new();
+        for (index, step) in (0..).zip(&bout.steps) {
+            let is_last = index as usize + 1 == bout.steps.len();
+            let may_be_silent = !is_last && matches!(step, Step::Send { .. } | Step::Write { .. });
+            let is_signalled = !may_be_silent || self.thread.rng.u8(..4) != 0;
+            self.post(index, step, is_signalled);
+            awaited.extend(is_signalled.then_some((index, step)));
+            while awaited.len() >= if is_last { 1 } else { depth } {
+                let (index, step) = awaited.pop_front().unwrap();
+                let completion = self.complete(manner)?.ok().unwrap();
+                assert_eq!(completion.id(), u64::from(index));
+                let (fetched, buffers) = (completion.fetched(), completion.into_buffers());
+                match step {
+                    Step::Read { finds, .. } => {
+                        same_bytes(&buffers.slices().collect::<Vec<_>>().concat(), finds);
+                    }
+                    Step::Add { finds, .. } | Step::Swap { finds, .. } => {
+                        assert_eq!(fetched, Some(*finds));
+                    }
+                    _ => {}
+                }
+                self.thread.pool.give(buffers);
+            }
+        }
+        assert!(self.qp.send_cq().poll().unwrap().is_none(), "a completion for no request");
+        Ok(())
+    }
+
+    /// The next completion. A request may go unanswered only if its host has died.
+    fn complete(&mut self, manner: Manner) -> Result<Completion, Gone> {
+        let mut completion = manner.wait(self.qp.send_cq(), None, &self.thread.board).unwrap();
+        self.thread.pool.give(completion.take_unsignalled());
+        if completion.status() != Status::RetriesExceeded {
+            return Ok(completion);
+        }
+        assert!(is_ready(&mut [self.talk.hang_up()], PATIENCE / 2), "{completion:?}");
+        self.thread.board.count(Tally::DeathsNoticed, 1);
+        self.thread.pool.give(completion.into_buffers());
+        Err(Gone)
+    }
+
+    /// `len` bytes in one buffer, or now and then in two.
+    fn list(&mut self, len: usize, bytes: Option<&[u8]>) -> Buffers {
+        let Thread { rng, pool, .. } = &mut *self.thread;
+        let cut = if rng.u8(..4) == 0 { rng.usize(..=len) } else { len };
+        let buffer = |range: std::ops::Range<usize>| {
+            let mut buffer = pool.take(range.len());
+            bytes.inspect(|bytes| buffer.copy_from_slice(&bytes[range]));
+            buffer
+        };
+        [0..cut, cut..len].into_iter().filter(|range| !range.is_empty()).map(buffer).collect()
+    }
+
+    fn post(&mut self, index: u32, step: &Step, is_signalled: bool) {
+        let region = self.region;
+        let request = match *step {
+            Step::Send { bytes } | Step::Write { bytes, .. } => {
+                if bytes.len() <= 96 && self.thread.rng.bool() {
+                    return self.submit(carrying(bytes, index, step, region), index, is_signalled);
+                }
+                carrying(self.list(bytes.len(), Some(bytes)), index, step, region)
+            }
+            Step::Read { at, ref finds } => {
+                Request::read(self.list(finds.len(), None), region.at(at))
+            }
+            Step::Add { at, addend, .. } => {
+                Request::fetch_add(self.thread.pool.take(8).into(), region.at(at), addend)
+            }
+            Step::Swap { at, expected, new, .. } => {
+                Request::compare_swap(self.thread.pool.take(8).into(), region.at(at), expected, new)
+            }
+        };
+        self.submit(request, index, is_signalled);
+    }
+
+    fn submit<D: Source>(&mut self, mut request: Request<D>, index: u32, is_signalled: bool) {
+        if let Some((way, qp)) = &self.way {
+            request = request.to(way, *qp, QKEY);
+        }
+        if !is_signalled {
+            request = request.unsignalled();
+        }
+        self.qp.post_send(request.id(index.into())).map_err(|refused| refused.error).unwrap();
+    }
+
+    /// Counts in the region's last word until that is refused, and says how far it got.
+    fn flood(&mut self) -> Result<(), Gone> {
+        let (manner, rng) = (self.thread.manner(), &mut self.thread.rng);
+        let (len, adds) = ([8, 8, 64, 5000, crate::script::LONGEST][rng.usize(..5)], rng.bool());
+        let (mut buffer, at) = (self.thread.pool.take(len), self.region.at(REGION_BYTES - len));
+        buffer.copy_from_slice(noise(rng, len));
+        self.talk.tell(Order::Flood)?;
+        self.talk.hear::<()>()?;
+        for done in 0_u64.. {
+            buffer[len - 8..].copy_from_slice(&(done + 1).to_ne_bytes());
+            let request = match adds && len == 8 {
+                true => Request::fetch_add(buffer, at, 1),
+                false => Request::write(buffer, at),
+            };
+            self.qp.post_send(request).unwrap();
+            let completion = self.complete(manner)?;
+            if completion.status() == Status::RemoteAccess {
+                self.thread.pool.give(completion.into_buffers());
+                return self.talk.tell(done);
+            }
+            assert!(completion.fetched().is_none_or(|found| found == done), "after {done}");
+            buffer = completion.ok().unwrap().into_buffer().unwrap();
+        }
+        unreachable!()
+    }
+}
+
+fn carrying<D>(data: D, index: u32, step: &Step, region: RemoteAddress) -> Request<D> {
+    match *step {
+        Step::Write { at, notifies: false, .. } => Request::write(data, region.at(at)),
+        Step::Write { at, .. } => Request::write_with_immediate(data, region.at(at), index),
+        _ => Request::send_with_immediate(data, index),
+    }
+}

@@ -1,0 +1,178 @@
+//! The end of a session that receives, and whose memory is used.
+
+use crate::board::Tally;
+use crate::script::{Bout, Bytes, LONGEST, REGION_BYTES};
+use crate::session::*;
+use crate::support::*;
+use crate::worker::Thread;
+use bnxt_re::internals::inspect::nic;
+use bnxt_re::internals::memory::{Registered, SharedMemory};
+use bnxt_re::*;
+use std::collections::VecDeque;
+use std::time::Duration;
+
+static ZEROS: [u8; REGION_BYTES] = [0; REGION_BYTES];
+
+/// Memory that was cleared once its deregistration had returned.
+pub struct Revoked(Registered);
+
+impl Revoked {
+    #[track_caller]
+    pub fn is_untouched(&self) {
+        same_bytes(&self.0.clone().into_vec(), &ZEROS);
+    }
+}
+
+struct Host<'a> {
+    thread: &'a mut Thread,
+    talk: Talk,
+    qp: QueuePair,
+    /// A `Region` would give up its memory with its key, and could not be watched.
+    memory: Registered,
+    key: Option<Key>,
+    /// Receives to come that have not been posted.
+    unposted: usize,
+}
+
+/// Serves a caller until it goes, and gives the memory that it was using.
+pub fn serve(thread: &mut Thread, srq: &SharedReceiveQueue, talk: Talk) -> Result<Revoked, Gone> {
+    let (Greeting { kind, memory, from }, pd) = (talk.hear()?, thread.pool.pd.clone());
+    let mut qp = match kind {
+        Kind::OwnReceives => pd.qp().rc(),
+        Kind::SharedReceives => pd.qp().srq(srq).rc(),
+        Kind::Datagrams => pd.qp().ud(QKEY),
+    }
+    .unwrap();
+    if kind != Kind::Datagrams {
+        qp.connect_with(from, ConnectOptions { min_rnr_timer: 5, ..impatient() }).unwrap();
+    }
+    let memory = match memory {
+        Memory::Ordinary => Registered::from_vec(ZEROS.to_vec()),
+        Memory::Shared => SharedMemory::allocate(REGION_BYTES).unwrap(),
+    };
+    let (address, access) = (memory.span().address() as u64, Access::LOCAL_WRITE | Access::REMOTE);
+    let key = nic(pd.device()).register(pd.id(), memory.clone(), address, access).unwrap();
+    let mut host = Host { thread, talk, qp, memory, key: Some(key), unposted: 0 };
+    let Err(Gone) = host.run(RemoteAddress { address, key });
+    // A dead caller's requests may still be in its lane.
+    host.revoke();
+    let buffers = host.qp.destroy();
+    match kind {
+        Kind::SharedReceives => buffers.for_each(|buffer| srq.post_recv(0, buffer).unwrap()),
+        _ => host.thread.pool.give(buffers),
+    }
+    Ok(Revoked(host.memory))
+}
+
+impl Host<'_> {
+    fn run(&mut self, region: RemoteAddress) -> Result<std::convert::Infallible, Gone> {
+        self.talk.tell((self.qp.endpoint(), region))?;
+        loop {
+            self.thread.step(&mut self.qp);
+            match self.talk.hear()? {
+                Order::Bout { seed } => self.bout(&Bout::new(seed, self.is_datagrams()))?,
+                Order::Flood => self.flood()?,
+            }
+        }
+    }
+
+    fn is_datagrams(&self) -> bool {
+        self.qp.transport() == Transport::Ud
+    }
+
+    fn bout(&mut self, bout: &Bout) -> Result<(), Gone> {
+        let (manner, mut messages) = (self.thread.manner(), VecDeque::from(bout.messages()));
+        self.memory.span().copy_from_slice(bout.before);
+        self.unposted = if self.qp.srq().is_some() { 0 } else { messages.len() };
+        // Too few receives have the caller refused, and send again.
+        let is_sparing = manner != Manner::Absent && !self.is_datagrams() && self.thread.rng.bool();
+        (0..if is_sparing { 2 } else { messages.len() }).for_each(|_| self.post_receive());
+        self.talk.tell(())?;
+        if manner != Manner::Absent {
+            self.receive(&mut messages, manner, self.is_datagrams());
+        }
+        let may_have_lost: bool = self.talk.hear()?;
+        if may_have_lost {
+            return Err(Gone);
+        }
+        // Whatever has completed at the caller arrives, even if that has died since.
+        while let Some(message) = messages.pop_front() {
+            let completion = manner.wait(self.qp.recv_cq(), None, &self.thread.board).unwrap();
+            self.check(completion, message);
+        }
+        same_bytes(&self.memory.clone().into_vec(), &bout.after);
+        if manner != Manner::Absent {
+            assert!(self.qp.recv_cq().poll().unwrap().is_none(), "a message came twice");
+        }
+        Ok(())
+    }
+
+    /// Takes messages as they come, until the caller goes or, if they can be lost, has finished.
+    fn receive(
+        &mut self,
+        messages: &mut VecDeque<(u32, usize, Bytes)>,
+        manner: Manner,
+        lossy: bool,
+    ) {
+        while !messages.is_empty() {
+            let instead = if lossy { self.talk.news() } else { self.talk.hang_up() };
+            let Some(completion) =
+                manner.wait(self.qp.recv_cq(), Some(instead), &self.thread.board)
+            else {
+                return;
+            };
+            if lossy && Some(messages[0].0) < completion.immediate() {
+                // The caller must own to a loss, or the wait for this one fails.
+                return self.thread.pool.give(completion.into_buffers());
+            }
+            self.check(completion, messages.pop_front().unwrap());
+        }
+    }
+
+    fn check(&mut self, completion: Completion, (index, len, bytes): (u32, usize, Bytes)) {
+        let completion = completion.ok().unwrap();
+        let header = if self.is_datagrams() { Completion::GRH_BYTES } else { 0 };
+        assert_eq!((completion.immediate(), completion.byte_len()), (Some(index), header + len));
+        same_bytes(completion.data(), bytes);
+        let tally = match self.qp.srq() {
+            Some(srq) => {
+                srq.post_recv(0, completion.into_buffers()).unwrap();
+                Tally::SharedReceives
+            }
+            None => {
+                self.thread.pool.give(completion.into_buffers());
+                self.post_receive();
+                if self.is_datagrams() { Tally::Datagrams } else { Tally::Messages }
+            }
+        };
+        self.thread.board.count(tally, 1);
+    }
+
+    fn post_receive(&mut self) {
+        if self.unposted != 0 {
+            self.unposted -= 1;
+            self.qp.post_recv(0, self.thread.pool.take(LONGEST)).unwrap();
+        }
+    }
+
+    fn flood(&mut self) -> Result<(), Gone> {
+        self.memory.span().copy_from_slice(&ZEROS);
+        self.talk.tell(())?;
+        std::thread::sleep(Duration::from_micros(self.thread.rng.u64(..1000)));
+        let landed = self.revoke().unwrap();
+        let succeeded: u64 = self.talk.hear()?;
+        // The one that was refused may have been under way.
+        assert!((succeeded..=succeeded + 1).contains(&landed), "{landed} of {succeeded} landed");
+        Revoked(self.memory.clone()).is_untouched();
+        self.thread.board.count(Tally::Revocations, (succeeded != 0).into());
+        Ok(())
+    }
+
+    /// Deregisters the memory and clears it, if that has not been done. Gives its last word.
+    fn revoke(&mut self) -> Option<u64> {
+        nic(self.qp.pd().device()).deregister(self.key.take()?).unwrap();
+        let last = u64::from_ne_bytes(*self.memory.clone().into_vec().last_chunk().unwrap());
+        self.memory.span().copy_from_slice(&ZEROS);
+        Some(last)
+    }
+}
