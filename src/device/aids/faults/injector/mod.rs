@@ -1,14 +1,11 @@
-//! A NIC's rules: deciding when they fire, and the conditions that they leave it in.
+//! A NIC's rules, and deciding when they fire.
 
-use super::Faults;
-use super::plan::MOST_RULES;
+mod conditions;
+mod nic;
+
 use super::rule::{Condition, Effect, Rule, When};
 use super::words::Trigger;
-use crate::control::{
-    AsyncEvent, Call, Cause, Error, Identity, OsContext, QpNum, Refusal, Result, RuleNumber, within,
-};
-use crate::device::Nic;
-use crate::device::background::Source;
+use crate::control::{Call, Error, Identity, Result, RuleNumber};
 use crate::device::common::Common;
 use crate::device::timers::Timers;
 use crate::memory::sync::{Mutex, MutexGuard, lock};
@@ -19,8 +16,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// What a capped device may send at once after a pause, as the time that it takes.
-const BURST: Duration = Duration::from_micros(500);
 const FIRED_FOLDER: &str = "fired";
 
 /// How often each rule has had occasion to fire, for one QP or for a NIC's calls.
@@ -175,9 +170,8 @@ impl State {
             return;
         }
         (armed.fired, armed.is_pending) = (armed.fired + 1, false);
-        if let (1, true, Some(reports)) =
-            (armed.fired, armed.id < common.first_rules(), &common.aids.reports)
-        {
+        let is_from_opening = armed.id < common.aids.faults.rules.len() as u64;
+        if let (1, true, Some(reports)) = (armed.fired, is_from_opening, &common.aids.reports) {
             let folder = reports.join(FIRED_FOLDER).join(armed.number.0.to_string());
             // If this fails, the launcher only takes the rule for one that never fired.
             let _ = uncancelled(|| std::fs::create_dir_all(folder));
@@ -203,175 +197,6 @@ impl State {
             }
         }
         self.announce_port(was_down, common);
-    }
-
-    fn announce_port(&self, was_down: bool, common: &Common) {
-        match (was_down, self.port_down().is_some()) {
-            (false, true) => common.events.push(AsyncEvent::PortDown),
-            (true, false) => common.events.push(AsyncEvent::PortActive),
-            _ => {}
-        }
-    }
-
-    fn port_down(&self) -> Option<RuleNumber> {
-        self.holding.values().find(|(_, held)| *held == Condition::PortDown).map(|(rule, _)| *rule)
-    }
-
-    pub(super) fn is_partitioned(&self) -> bool {
-        self.holding.values().any(|(_, held)| matches!(held, Condition::Partition(_)))
-    }
-
-    /// Why nothing passes between this NIC and another.
-    pub fn obstacle(&self, own: Identity, peer: Option<Identity>) -> Option<Refusal> {
-        if let Some(rule) = self.fatal.or(self.port_down()) {
-            return Some(Refusal::PortDown { at: own, rule });
-        }
-        self.holding.values().find_map(|&(rule, held)| {
-            let (Condition::Partition([one, other]), peer) = (held, peer?) else { return None };
-            let divides = |a, b| one.includes(a) && other.includes(b);
-            (divides(own, peer) || divides(peer, own)).then_some(Refusal::Partitioned(rule))
-        })
-    }
-
-    /// Whether a cap may hold a request up in mid-message.
-    pub fn is_capped(&self) -> bool {
-        self.holding.values().any(|(_, held)| matches!(held, Condition::Bandwidth(_)))
-    }
-
-    /// Books bytes against the tightest cap, and says how long they must wait.
-    pub(super) fn book(&mut self, bytes: u32) -> Duration {
-        let caps = self.holding.values().filter_map(|(_, held)| match held {
-            Condition::Bandwidth(rate) => Some(*rate),
-            _ => None,
-        });
-        let Some(rate) = caps.reduce(f64::min) else {
-            self.busy_until = None;
-            return Duration::ZERO;
-        };
-        let now = Instant::now();
-        let start = self.busy_until.map_or(now, |until| until.max(now - BURST));
-        *self.busy_until.insert(start + Duration::from_secs_f64(f64::from(bytes) / rate)) - now
-    }
-}
-
-impl Common {
-    /// How many rules the NIC was opened with.
-    fn first_rules(&self) -> u64 {
-        self.aids.faults.rules.len() as u64
-    }
-}
-
-impl Nic {
-    /// Adds rules to those that it has.
-    pub fn inject(&self, faults: &Faults) -> Result<()> {
-        self.check_owner()?;
-        if faults.is_empty() {
-            return Ok(());
-        }
-        let common = &*self.common;
-        common.injector.is_used.store(true, Relaxed);
-        let harms = faults.rules.iter().any(|rule| matches!(rule.effect, Effect::Packet(_)));
-        common.injector.harms_packets.fetch_or(harms, Relaxed);
-        self.cells.iter().for_each(|cell| cell.engine.lock().watch());
-        let state = &mut *common.injector.lock();
-        within(
-            "the number of fault rules",
-            (state.rules.len() + faults.rules.len()) as u64,
-            MOST_RULES as u64,
-        )?;
-        if state.timers.is_none() {
-            let timers = Timers::new(None)?;
-            Source::Faults.register(&timers, common).in_order_to("watch the faults' timer")?;
-            state.timers = Some(timers);
-        }
-        state.chaos = faults.chaos.or(state.chaos);
-        let (first, seed) = (state.rules_ever, faults.seed.unwrap_or(0));
-        for rule in &faults.rules {
-            let (id, number) = (state.rules_ever, RuleNumber(state.rules.len() as u32 + 1));
-            state.rules.push(Armed {
-                rule: rule.clone(),
-                id,
-                number,
-                seed,
-                fired: 0,
-                is_pending: false,
-                began: 0,
-            });
-            state.rules_ever += 1;
-        }
-        for at in 0..state.rules.len() {
-            let Armed { ref rule, id, .. } = state.rules[at];
-            let is_ours = rule.parties.iter().all(|party| party.includes(common.identity));
-            if id >= first && rule.on.is_none() && is_ours {
-                state.fire(at, common);
-            }
-        }
-        Ok(())
-    }
-
-    /// Forgets its rules and its chaos, and ends their conditions. A fatal error stays.
-    pub fn clear_faults(&self) -> Result<()> {
-        self.check_owner()?;
-        let mut guard = self.common.injector.lock();
-        let state = &mut *guard;
-        let was_down = state.port_down().is_some();
-        (state.rules, state.chaos, state.holding, state.calls) = Default::default();
-        state.busy_until = None;
-        state.announce_port(was_down, &self.common);
-        drop(guard);
-        self.cells.iter().for_each(|cell| cell.engine.lock().end_holds(true));
-        Ok(())
-    }
-
-    /// How often each of its rules has fired.
-    pub fn faults_fired(&self) -> Result<Vec<u64>> {
-        self.check_owner()?;
-        Ok(self.common.injector.lock().rules.iter().map(|armed| armed.fired).collect())
-    }
-
-    /// Whether its port is active, as it is unless a fault has taken it down.
-    pub fn is_port_up(&self) -> bool {
-        self.check_owner().is_err()
-            || self.common.injector.lock().obstacle(self.common.identity, None).is_none()
-    }
-
-    /// Makes the changes that are due.
-    pub(in crate::device) fn run_fault_timers(&self) {
-        let (common, mut state) = (&*self.common, self.common.injector.lock());
-        let due = state.timers.as_mut().map(|timers| timers.take_due(Instant::now()));
-        let mut is_uncapped = false;
-        for (id, ends) in due.unwrap_or_default() {
-            let Some(at) = state.rules.iter().position(|armed| armed.id == id) else { continue };
-            match ends {
-                None => state.take_effect(at, common),
-                Some(began) if began == state.rules[at].began => {
-                    let was_down = state.port_down().is_some();
-                    if let Some((_, Condition::Bandwidth(_))) = state.holding.remove(&id) {
-                        (state.busy_until, is_uncapped) = (None, true);
-                    }
-                    state.announce_port(was_down, common);
-                }
-                Some(_) => {}
-            }
-        }
-        let fatal = state.fatal.filter(|_| !std::mem::replace(&mut state.has_died, true));
-        drop(state);
-        if is_uncapped {
-            self.cells.iter().for_each(|cell| cell.engine.lock().end_holds(false));
-        }
-        if let Some(rule) = fatal {
-            self.die(rule);
-        }
-    }
-
-    fn die(&self, rule: RuleNumber) {
-        let cause = self.common.record(QpNum(0), Cause::DeviceFailed(rule));
-        for cell in &self.cells {
-            let engine = &mut *cell.engine.lock();
-            engine.qps.iter_mut().for_each(|(_, qp)| qp.stop(cause.clone(), &mut engine.cx));
-            engine.settle();
-        }
-        self.common.events.push(AsyncEvent::DeviceFatal);
     }
 }
 
