@@ -1,6 +1,7 @@
 //! `bnxt-re fault`: giving rules to the devices that are open.
 
-use crate::run::{faults, find_fabric};
+use crate::fabric;
+use crate::run::faults;
 use anyhow::{Result, ensure};
 use bnxt_re::Faults;
 use bnxt_re::internals::device::{Answer, Inquiry, Reply, inquire};
@@ -28,7 +29,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
-    let fabric = find_fabric(options.fabric.as_deref())?;
+    let fabric = fabric::find_existing(options.fabric.as_deref())?;
     let rule: Faults = options.rule.join(" ").parse()?;
     let faults = faults::gather(options.faults.as_deref(), &[rule])?;
     ensure!(options.clear || !faults.is_empty(), "there is no rule to inject");

@@ -4,6 +4,7 @@ mod bench;
 mod decode;
 mod demo;
 mod devices;
+mod fabric;
 mod fault;
 mod pair;
 mod run;

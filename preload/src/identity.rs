@@ -1,9 +1,6 @@
 //! What a device says of itself, the same through sysfs, uverbs and libibverbs.
 
-/// `bnxt_re0`, `bnxt_re1` and so on.
-pub fn name(device: usize) -> String {
-    format!("bnxt_re{device}")
-}
+pub use bnxt_re::internals::control::device_name as name;
 
 /// The node GUID, in host order. rdma_cm picks a device by it.
 pub fn guid(device: usize) -> u64 {

@@ -27,8 +27,13 @@ impl Identity {
 
     /// The name that verbs gives the device.
     pub fn name(self) -> String {
-        format!("bnxt_re{}", self.device)
+        device_name(self.device.into())
     }
+}
+
+/// `bnxt_re0`, `bnxt_re1` and so on.
+pub fn device_name(number: usize) -> String {
+    format!("bnxt_re{number}")
 }
 
 impl fmt::Display for Identity {

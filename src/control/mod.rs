@@ -23,7 +23,7 @@ pub(crate) use error::OsContext;
 pub use error::{Error, Result, within};
 pub use events::{AsyncEvent, EventQueue};
 pub use gauge::{Fill, Gauge};
-pub use identity::Identity;
+pub use identity::{Identity, device_name};
 pub use mishap::{Attempt, Mishap, SendIds, Subject};
 pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType};
 pub use queues::{

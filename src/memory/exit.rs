@@ -1,7 +1,8 @@
 //! Work for the very end of a process.
 
 use nix::libc::{c_int, c_void};
-use std::sync::{Mutex, Weak};
+use std::sync::{Mutex, MutexGuard, Weak};
+use std::time::Duration;
 
 /// Something with a last duty.
 pub trait AtExit: Send + Sync {
@@ -27,6 +28,12 @@ pub fn after_destructors(waiter: Weak<dyn AtExit>) {
         waiting.retain(|waiter| waiter.strong_count() != 0);
         waiting.push(waiter);
     }
+}
+
+/// Tries for a lock for a tenth of a second, since the exiting thread itself may hold it.
+pub fn lock_at_exit<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    let pause = |_: &_| std::thread::sleep(Duration::from_millis(1));
+    (0..100).find_map(|_| mutex.try_lock().inspect_err(pause).ok())
 }
 
 /// Destructors are run by one exit handler, so a handler that is added now comes after them all.

@@ -25,7 +25,7 @@ pub use biased::{BiasedGuard, BiasedLock};
 pub use cancellation::uncancelled;
 pub(crate) use datagrams::{Datagrams, Label, Setting, interface_mtu, set_option};
 pub(crate) use descriptors::receive_with_descriptors;
-pub(crate) use exit::{AtExit, after_destructors};
+pub(crate) use exit::{AtExit, after_destructors, lock_at_exit};
 pub use fork::{Lineage, Uninherited};
 pub use guarded::{Atomic, Fault, recover};
 pub(crate) use mirrored::Mirrored;
@@ -38,4 +38,5 @@ pub(crate) use shared::{Withheld, map_sealed, sealed_file};
 pub use span::Span;
 #[cfg(loom)]
 pub use sync::HEAVY_HALF_COMES;
+pub use sync::lock;
 pub use words::{Ring, WordArray, Words};

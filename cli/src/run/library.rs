@@ -42,7 +42,7 @@ fn write(folder: &Path, path: &Path) -> io::Result<()> {
 
 /// The library's path.
 pub fn unpack() -> Result<PathBuf> {
-    let home = super::home()?;
+    let home = crate::fabric::home()?;
     let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
     let cache = cache.filter(|cache| cache.is_absolute()).map(|cache| cache.join("bnxt-re"));

@@ -12,7 +12,9 @@ mod supervise;
 mod sweeper;
 mod trace;
 
+use crate::fabric;
 use anyhow::{Context, Result, anyhow};
+use bnxt_re::internals::control::device_name;
 use bnxt_re::internals::device::{Aids, sum_counters};
 use bnxt_re::internals::link::roce::{Interface, UdpHost};
 use bnxt_re::{Counters, Device, Fabric, Pcap, Profile};
@@ -92,11 +94,6 @@ pub fn profile(name: &str) -> Result<Profile, &'static str> {
     known.or(name.is_empty().then(Profile::default)).ok_or("it must be thor or thor2")
 }
 
-/// The folder that holds this user's fabrics. Our own files there start with a dot, as none can.
-fn home() -> Result<PathBuf> {
-    Ok(Fabric::named("default")?.path().with_file_name(""))
-}
-
 /// AddressSanitizer would refuse to start behind a preloaded library. The user's options win.
 fn sanitizer_options() -> OsString {
     let mut options = OsString::from("verify_asan_link_order=0:");
@@ -104,18 +101,9 @@ fn sanitizer_options() -> OsString {
     options
 }
 
-/// The fabric that `--fabric` names.
-pub fn find_fabric(given: Option<&str>) -> Result<Fabric> {
-    Ok(match given {
-        None => Fabric::from_env()?,
-        Some(path) if path.contains('/') => Fabric::at(path)?,
-        Some(name) => Fabric::named(name)?,
-    })
-}
-
 impl Machine {
     fn fabric(&self) -> Result<Fabric> {
-        find_fabric(self.fabric.as_deref())
+        fabric::find(self.fabric.as_deref())
     }
 
     fn variables(&self, fabric: &Fabric) -> Result<Vec<(&'static str, OsString)>> {
@@ -150,7 +138,7 @@ pub fn print_environment(machine: &Machine, out: &mut impl Write) -> Result<()> 
 
 fn write_stats(mut file: File, counters: &Path, devices: u8) -> Result<()> {
     let (mut total, mut each) = (Counters::default(), BTreeMap::new());
-    for name in (0..devices).map(|device| format!("bnxt_re{device}")) {
+    for name in (0..devices.into()).map(device_name) {
         let sum = sum_counters(&counters.join(&name))?;
         total += sum;
         each.insert(name, sum);
@@ -168,7 +156,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     };
     let stats = stats.as_ref().map(create).transpose()?;
     let signals = supervise::Signals::hold()?;
-    let scratch = Scratch::new(&home()?).context("cannot make a folder for this run")?;
+    let scratch = Scratch::new(&fabric::home()?).context("cannot make a folder for this run")?;
     let counters = scratch.path().join("counters");
     let reports = scratch.path().join("reports");
     let fabric = match private {

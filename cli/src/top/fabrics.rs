@@ -2,12 +2,12 @@
 
 use super::process::{self, Command};
 use super::text::harmless;
-use anyhow::{Result, ensure};
+use crate::fabric::home;
 use bnxt_re::Fabric;
 use serde::Serialize;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 /// A fabric with devices on it.
 #[derive(Clone, Serialize)]
@@ -21,25 +21,10 @@ pub struct InUse {
     pub started_by: Option<String>,
 }
 
-pub fn choose(given: Option<&str>) -> Result<Fabric> {
-    Ok(match given {
-        None => Fabric::from_env()?,
-        Some(path) if path.contains('/') => {
-            ensure!(Path::new(path).exists(), "there is no fabric at {path}; try --list");
-            Fabric::at(path)?
-        }
-        Some(name) => Fabric::named(name)?,
-    })
-}
-
-fn home() -> Option<PathBuf> {
-    Some(Fabric::named("default").ok()?.path().parent()?.into())
-}
-
 /// The fabric's name if it has one, or else its path.
 pub fn name_of(fabric: &Fabric) -> String {
     let path = fabric.path();
-    let name = path.file_name().filter(|_| path.parent() == home().as_deref());
+    let name = path.file_name().filter(|_| path.parent() == home().ok().as_deref());
     harmless(&name.unwrap_or(path.as_os_str()).to_string_lossy())
 }
 
@@ -59,7 +44,7 @@ fn examine(path: PathBuf, scratch: Option<PathBuf>) -> Option<InUse> {
 
 /// Named fabrics, those of `run --private`, and those of `Fabric::private`.
 pub fn in_use() -> Vec<InUse> {
-    let at_home = entries(home()).filter_map(|(name, path)| match name.starts_with('.') {
+    let at_home = entries(home().ok()).filter_map(|(name, path)| match name.starts_with('.') {
         true => examine(path.join("fabric"), Some(path)),
         false => examine(path, None),
     });

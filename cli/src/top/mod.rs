@@ -58,7 +58,7 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         }
         return Ok(out.flush()?);
     }
-    let fabric = fabrics::choose(options.fabric.as_deref())?;
+    let fabric = crate::fabric::find_existing(options.fabric.as_deref())?;
     if !options.once && !options.json && has_screen() {
         return screen::show(fabric, options.interval);
     }

@@ -4,7 +4,7 @@
 
 #![allow(unsafe_code)]
 
-use bnxt_re::internals::memory::Lineage;
+use bnxt_re::internals::memory::{Lineage, lock};
 use nix::errno::Errno;
 use nix::libc::{self, dev_t};
 use std::any::Any;
@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 /// What stands behind a descriptor. It is dropped when the last copy of that is closed.
 pub trait Node: Any + Send + Sync {
@@ -66,7 +66,7 @@ pub(super) fn is_marked(descriptor: RawFd) -> bool {
 }
 
 fn table() -> MutexGuard<'static, Table> {
-    TABLE.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&TABLE)
 }
 
 extern "C" fn before_fork() {

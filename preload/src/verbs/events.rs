@@ -10,19 +10,16 @@ use crate::blocking::{await_readable, uncancelled};
 use crate::codes;
 use bnxt_re::internals::control::EventQueue;
 use bnxt_re::internals::device::{Nic, Object};
+use bnxt_re::internals::memory::lock;
 use bnxt_re::{AsyncEvent, CqId, QpNum, SrqId};
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::os::fd::AsFd;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
 /// The element of an event that names no object: the port's number.
 const PORT: *mut c_void = std::ptr::without_provenance_mut(1);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// How many of an object's events the program has taken and not acknowledged.
 pub struct Debt {

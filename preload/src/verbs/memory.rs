@@ -13,10 +13,10 @@ use super::reply::{
 use crate::codes;
 use crate::failure::unusable;
 use bnxt_re::internals::driver::{Opcode, SendRequest};
-use bnxt_re::internals::memory::{Registered, SharedMemory};
+use bnxt_re::internals::memory::{Registered, SharedMemory, lock};
 use bnxt_re::{Access, Key, PdId, WindowType};
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 #[repr(transparent)]
 pub struct Domain(raw::Pd);
@@ -227,7 +227,7 @@ impl Buffer {
             .part(at, length)
             .ok_or(invalid("the range is not all inside the buffer"))?;
         // Deregistration may move the buffer, and would strand peers that map it by another key.
-        let mut holder = self.claim.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut holder = lock(&self.claim);
         if holder.strong_count() != 0 {
             return register(pd, memory.unshared(), None, iova, flags);
         }

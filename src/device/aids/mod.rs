@@ -11,7 +11,8 @@ pub mod trace;
 
 use crate::control::{Error, Result};
 use faults::Faults;
-use std::path::PathBuf;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 
 /// Which aids are on. By default none is.
 #[derive(Clone, Debug, Default)]
@@ -68,5 +69,13 @@ impl Aids {
     /// Whether every request must take the long way through the device, where they all look.
     pub(in crate::device) fn watch(&self) -> bool {
         self.check || self.trace.is_some() || !self.faults.is_empty()
+    }
+}
+
+/// The files that NICs have left in a launcher's folder, which is made only with the first.
+fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    match std::fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
     }
 }

@@ -1,8 +1,9 @@
 //! Counters on disk, from which a launcher adds up a whole tree of processes.
 
+use super::files_in;
 use crate::control::{Counters, OsContext, Result};
 use crate::device::Nic;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::path::Path;
 use zerocopy::FromBytes;
 
@@ -26,12 +27,8 @@ impl Nic {
 /// The sum of the counters that NICs, live or gone, have kept in `folder`.
 pub fn sum_counters(folder: &Path) -> io::Result<Counters> {
     let mut total = Counters::default();
-    let entries = match std::fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(total),
-        entries => entries?,
-    };
-    for entry in entries {
-        let bytes = std::fs::read(entry?.path())?;
+    for file in files_in(folder)? {
+        let bytes = std::fs::read(file)?;
         bytes
             .chunks(size_of::<Counters>())
             .flat_map(Counters::read_from_bytes)

@@ -11,7 +11,7 @@ use crate::control::{Identity, OsContext, QpAttributes, QpState, Result, Transpo
 use crate::device::{Aids, Journal, threads};
 use crate::link::roce::{Capture, UdpHost};
 use crate::link::{Fabric, Switchboard};
-use crate::memory::{AtExit, Lineage, after_destructors};
+use crate::memory::{AtExit, Lineage, after_destructors, lock_at_exit};
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use std::net::SocketAddr;
@@ -19,7 +19,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 type Rules = Agent<Links>;
 
@@ -121,12 +121,10 @@ impl ConnectionManager {
 /// Other hosts cannot see a process end, so it tells them.
 impl AtExit for ConnectionManager {
     fn at_exit(&self) {
-        // This very thread may hold the lock.
-        for _ in (0..100).take_while(|_| !self.is_inherited()) {
-            if let Ok(mut agent) = self.shared.agent.try_lock() {
-                return self.shared.run_locked(&mut agent, Agent::leave_other_hosts);
-            }
-            std::thread::sleep(Duration::from_millis(1));
+        if !self.is_inherited()
+            && let Some(mut agent) = lock_at_exit(&self.shared.agent)
+        {
+            self.shared.run_locked(&mut agent, Agent::leave_other_hosts);
         }
     }
 }

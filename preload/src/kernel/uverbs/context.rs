@@ -7,11 +7,12 @@ use super::events::{AsyncEvents, EventsRead};
 use bnxt_re::hw::{Cqe, Depths};
 use bnxt_re::internals::control::{Attempt, Control};
 use bnxt_re::internals::device::{CallInProgress, Nic};
+use bnxt_re::internals::memory::lock;
 use bnxt_re::{Call, CqId, Limits, QpNum, SrqId};
 use nix::errno::Errno;
 use std::collections::HashMap;
 use std::fs::File;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 /// What the provider offers to do.
 const OFFERS_EXACT_DEPTHS: u64 = 1;
@@ -76,7 +77,7 @@ impl Context {
 
     pub fn queues(&self) -> Outcome<MutexGuard<'_, Queues>> {
         self.nic.check_owner()?;
-        Ok(self.queues.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(lock(&self.queues))
     }
 
     /// How the provider sizes its rings, which `GET_CONTEXT` settles.

@@ -23,7 +23,7 @@ use crate::device::Nic;
 use crate::device::keys::Region;
 use crate::device::qp::Qp;
 use crate::link::Fragment;
-use crate::memory::{AtExit, Lineage, QueueRegisters, after_destructors};
+use crate::memory::{AtExit, Lineage, QueueRegisters, after_destructors, lock_at_exit};
 use bnxt_re_hw::{Cqe, Doorbell};
 use findings::Findings;
 use report::Outlet;
@@ -31,7 +31,6 @@ use stack::Stack;
 use state::State;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 pub struct Checker {
     state: Mutex<State>,
@@ -54,12 +53,10 @@ impl Checker {
 
 impl AtExit for Checker {
     fn at_exit(&self) {
-        // This very thread may hold the lock.
-        for _ in (0..100).take_while(|_| !self.lineage.is_inherited()) {
-            if let Ok(mut state) = self.state.try_lock() {
-                return state.finish("the process exited");
-            }
-            std::thread::sleep(Duration::from_millis(1));
+        if !self.lineage.is_inherited()
+            && let Some(mut state) = lock_at_exit(&self.state)
+        {
+            state.finish("the process exited");
         }
     }
 }

@@ -2,9 +2,10 @@
 
 use super::findings::Finding;
 use crate::control::Identity;
+use crate::device::aids::files_in;
 use crate::memory::uncancelled;
 use serde::{Deserialize, Serialize};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 const FOLDER: &str = "check";
@@ -57,13 +58,8 @@ impl Outlet {
 
 /// The reports that checkers, live or gone, have left in a launcher's folder.
 pub fn read_reports(reports: &Path) -> io::Result<Vec<Report>> {
-    let entries = match std::fs::read_dir(reports.join(FOLDER)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries?,
-    };
     let mut found: Vec<Report> = Vec::new();
-    for entry in entries {
-        let path = entry?.path();
+    for path in files_in(&reports.join(FOLDER))? {
         if path.extension().is_none() {
             found.push(postcard::from_bytes(&std::fs::read(path)?).map_err(io::Error::other)?);
         }

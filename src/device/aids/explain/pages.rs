@@ -1,6 +1,7 @@
 //! The journal's storage. In a launcher's folder it is a mapped file, so it outlives SIGKILL.
 
 use crate::control::Identity;
+use crate::device::aids::files_in;
 use crate::memory::Mirrored;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -152,15 +153,11 @@ impl Pages {
 /// and how many others there are.
 pub fn read_explanations(reports: &Path, most: usize) -> io::Result<(Vec<Explanation>, usize)> {
     let (mut latest, mut seen) = (Vec::new(), 0);
-    let files = match std::fs::read_dir(reports.join(FOLDER)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok((latest, 0)),
-        files => files?,
-    };
     let mut pages = Pages::new_box_zeroed().map_err(|_| ErrorKind::OutOfMemory)?;
-    for file in files {
+    for file in files_in(&reports.join(FOLDER))? {
         // A process may have been killed while it made its file, or be removing it now.
         let read = |mut file: std::fs::File| file.read_exact(pages.as_mut_bytes());
-        if std::fs::File::open(file?.path()).and_then(read).is_ok() {
+        if std::fs::File::open(file).and_then(read).is_ok() {
             latest.extend(pages.all().into_iter().inspect(|_| seen += 1));
             latest.sort_by_key(|explanation| std::cmp::Reverse(explanation.last));
             let mut flushes = 0;

@@ -4,6 +4,7 @@ use super::arrows::{self, Arrow};
 use super::record::Record;
 use super::roster::Roster;
 use super::spool::Entry;
+use crate::control::device_name;
 use crate::link::Route;
 use bnxt_re_hw::{Decode, DoorbellType, Value, WqeBytes};
 use std::collections::{HashMap, HashSet};
@@ -194,7 +195,8 @@ pub fn write(
             let number = tracks.len() as u64 + 1;
             let track = *tracks.entry((entry.writer, queue)).or_insert_with(|| {
                 let track = Track { process: device.process(), number };
-                format.track(&mut out, track, &format!("bnxt_re{} {queue}", device.device()));
+                let name = device_name(device.device().into());
+                format.track(&mut out, track, &format!("{name} {queue}"));
                 track
             });
             while let Some((number, _)) = by_tail.next_if(|(_, arrow)| arrow.from == place) {
