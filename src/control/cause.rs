@@ -119,12 +119,21 @@ pub enum Refusal {
     #[error("the same packet was lost each time")]
     Lost,
     #[error("{rule} injected this refusal")]
-    Injected { status: u8, rule: RuleNumber },
+    Injected {
+        #[serde(with = "StatusByte")]
+        status: RequesterStatus,
+        rule: RuleNumber,
+    },
     #[error("{rule} has taken down {at}")]
     PortDown { at: Identity, rule: RuleNumber },
     #[error("{0} has put a partition between the two devices")]
     Partitioned(RuleNumber),
 }
+
+/// How a status crosses a lane. The crate of formats knows nothing of serde.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "RequesterStatus")]
+struct StatusByte(u8);
 
 /// A use of a key that failed its check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

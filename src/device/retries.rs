@@ -21,6 +21,17 @@ pub enum Reply {
     Fatal(RequesterStatus),
 }
 
+impl Reply {
+    /// A peer chooses the status, and cannot make a refusal pass for a success.
+    fn failing(status: RequesterStatus) -> Self {
+        Self::Fatal(if status == RequesterStatus::OK {
+            RequesterStatus::BAD_RESPONSE
+        } else {
+            status
+        })
+    }
+}
+
 impl From<&Refusal> for Reply {
     fn from(refusal: &Refusal) -> Self {
         use Refusal::*;
@@ -40,12 +51,8 @@ impl From<&Refusal> for Reply {
             | Unanswered(_)
             | Lost
             | QKey { .. } => Self::Silence,
-            Injected { status, .. } | Nak { status } => {
-                Self::Fatal(match RequesterStatus(status) {
-                    RequesterStatus::OK => RequesterStatus::BAD_RESPONSE,
-                    status => status,
-                })
-            }
+            Injected { status, .. } => Self::failing(status),
+            Nak { status } => Self::failing(RequesterStatus(status)),
             Key(_) | QpAccess(_) | Invalidate(_) => Self::Fatal(RequesterStatus::REMOTE_ACCESS),
             Mtu { .. } | Malformed | NoReadDepth | Misaligned { .. } | ReceiveTooShort { .. } => {
                 Self::Fatal(RequesterStatus::REMOTE_INVALID_REQUEST)
@@ -59,7 +66,10 @@ impl Refusal {
     /// Whether it gives a receive LOC_LEN_ERR.
     pub(super) fn is_about_length(self) -> bool {
         matches!(self, Self::ReceiveTooShort { .. })
-            || matches!(self, Self::Injected { status, .. } if status == RequesterStatus::REMOTE_INVALID_REQUEST.0)
+            || matches!(
+                self,
+                Self::Injected { status: RequesterStatus::REMOTE_INVALID_REQUEST, .. }
+            )
     }
 }
 

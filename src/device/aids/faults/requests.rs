@@ -275,11 +275,11 @@ impl Qp {
     /// What to answer to a fragment that is out of sequence, as a doomed one is.
     #[cold]
     pub fn refusal_of(&self, fragment: &Fragment) -> Refusal {
-        let (status, rule) = (fragment.immediate as u8, RuleNumber(fragment.address as u32));
-        match RequesterStatus(status) {
+        let rule = RuleNumber(fragment.address as u32);
+        match RequesterStatus(fragment.immediate as u8) {
             _ if !fragment.tag.doomed() => Refusal::Malformed,
             RequesterStatus::RNR_RETRIES_EXCEEDED => self.not_ready(),
-            _ => Refusal::Injected { status, rule },
+            status => Refusal::Injected { status, rule },
         }
     }
 
@@ -322,7 +322,7 @@ impl Qp {
             }
             Some(Doom::Status(status, rule)) => {
                 self.take_receive(cx)?;
-                let RequesterStatus(status) = match status {
+                let status = match status {
                     RequesterStatus::LOCAL_LENGTH => RequesterStatus::REMOTE_INVALID_REQUEST,
                     _ => RequesterStatus::REMOTE_OPERATION,
                 };
