@@ -62,6 +62,26 @@ fn arguments_and_streams_pass_through() {
 }
 
 #[test]
+fn a_file_of_no_faults_is_named() {
+    let folder = TempDir::new().unwrap();
+    let script = r#""$B" run --private --faults faults.toml echo ran 2>&1"#;
+    for text in ["", "seed = 7\n# [[fault]]\n"] {
+        fs::write(folder.path().join("faults.toml"), text).unwrap();
+        let said = printed(shell(script).current_dir(&folder));
+        assert_eq!(said, "bnxt-re: faults.toml has no `[[fault]]`, so it injects nothing\nran\n");
+    }
+}
+
+#[test]
+fn a_fault_for_a_mistyped_path_makes_no_fabric() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("mistyped");
+    let script = format!(r#""$B" fault --fabric '{}' port=down"#, path.display());
+    assert_fails(&script, 1, "there is no fabric at");
+    assert!(!path.exists());
+}
+
+#[test]
 fn it_ends_as_the_program_does() {
     assert_eq!(launched("exit 42").status().unwrap().code(), Some(42));
     for signal in [Signal::SIGTERM, Signal::SIGKILL, Signal::SIGPIPE, Signal::SIGSEGV] {

@@ -23,9 +23,16 @@ pub struct Options {
 
 /// The rules of a file, and then the others. Those that have no seed get a new one.
 pub fn gather(file: Option<&Path>, others: &[Faults]) -> Result<Faults> {
-    let read = |path| -> Result<Faults> {
+    let read = |path: &Path| -> Result<Faults> {
         let text = std::io::read_to_string(File::open(path)?.take(Faults::MOST_BYTES as u64 + 1))?;
-        Ok(Faults::from_toml(&text)?)
+        let faults = Faults::from_toml(&text)?;
+        if faults.is_empty() {
+            crate::complain(&anyhow!(
+                "{} has no `[[fault]]`, so it injects nothing",
+                path.display()
+            ));
+        }
+        Ok(faults)
     };
     let file =
         file.map(|path| read(path).with_context(|| format!("cannot use {}", path.display())));
