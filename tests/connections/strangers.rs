@@ -94,6 +94,41 @@ fn a_request_that_cannot_be_served_is_told_why() {
 }
 
 #[test]
+fn a_late_copy_of_a_refused_request_does_not_reach_a_new_listener() {
+    let network = Network::new(0);
+    let server = network.host(SERVER);
+    let ask = |id| {
+        send(&network, CLIENT, &request_from(CLIENT, id));
+        let [events] = pass(&network, 0.1, [&server], &[]);
+        (events.len(), answers(&network))
+    };
+    let refused = ask(1);
+    let nobody = Message::bare_refusal(Transport::Rc, RejectReason::INVALID_SERVICE_ID);
+    assert_eq!(refused.1[0].body, Body::Message(nobody));
+    server.listener(PortSpace::Tcp, REMOTE);
+    assert_eq!(ask(1), refused);
+    assert_eq!(ask(2), (1, vec![]));
+}
+
+#[test]
+fn calls_to_an_empty_port_do_not_displace_a_programs_refusal() {
+    let (network, server) = lone_server(0);
+    let unwanted = request_from(CLIENT, 1);
+    send(&network, CLIENT, &unwanted);
+    server.reject(request(&network, &server, &[]), RejectReason::CONSUMER, b"").unwrap();
+    let refusal = answers(&network);
+    for id in 2..1200 {
+        let mut astray = request_from(CLIENT, id);
+        let Body::Message(Message::Req(request)) = &mut astray.body else { unreachable!() };
+        request.destination.set_port(1);
+        send(&network, CLIENT, &astray);
+    }
+    assert_eq!((pass(&network, 0.5, [&server], &[]), answers(&network).len()), ([vec![]], 1198));
+    send(&network, CLIENT, &unwanted);
+    assert_eq!((pass(&network, 0.1, [&server], &[]), answers(&network)), ([vec![]], refusal));
+}
+
+#[test]
 fn requests_past_the_backlog_wait_for_their_repeats() {
     let (network, server) = lone_server(3);
     for expected in [3, 3, 1, 0] {

@@ -15,7 +15,8 @@ use std::time::Instant;
 
 /// The most conversations whose callers have shown nothing but a request.
 const MOST_HALF_OPEN: usize = 2048;
-/// The most that are remembered once they are over.
+/// The most that are remembered once they are over, of those that a program has had a say in and
+/// again of the others.
 const MOST_OVER: usize = 1024;
 /// What the rules are told is the other end's id. To them each conversation is a peer.
 const OTHER_END: u32 = 1;
@@ -59,6 +60,8 @@ pub struct Gateway {
     half_open: usize,
     repeats: BTreeSet<(Instant, Call)>,
     over: BTreeSet<(Instant, Call)>,
+    /// Those that no program answered. Anyone can cause these, so they never displace the others.
+    turned_away: BTreeSet<(Instant, Call)>,
     now: Instant,
     /// What is to be sent, and where.
     pub outbox: Vec<(Gid, Mad)>,
@@ -75,6 +78,7 @@ impl Gateway {
             half_open: 0,
             repeats: BTreeSet::new(),
             over: BTreeSet::new(),
+            turned_away: BTreeSet::new(),
             now,
             outbox: Vec::new(),
             news: Vec::new(),
@@ -92,13 +96,17 @@ impl Gateway {
         }
     }
 
-    fn timers(&mut self, stage: Stage) -> &mut BTreeSet<(Instant, Call)> {
-        if stage == Stage::Over { &mut self.over } else { &mut self.repeats }
+    fn timers(&mut self, conversation: &Conversation) -> &mut BTreeSet<(Instant, Call)> {
+        match (conversation.stage, conversation.id) {
+            (Stage::Over, 0) => &mut self.turned_away,
+            (Stage::Over, _) => &mut self.over,
+            _ => &mut self.repeats,
+        }
     }
 
     fn put(&mut self, conversation: Conversation) -> Call {
         let call = Call(conversation.own);
-        self.timers(conversation.stage).extend(conversation.deadline.map(|due| (due, call)));
+        self.timers(&conversation).extend(conversation.deadline.map(|due| (due, call)));
         self.half_open += usize::from(conversation.is_half_open());
         self.conversations.insert(call, conversation);
         call
@@ -107,7 +115,7 @@ impl Gateway {
     fn take(&mut self, call: Call) -> Option<Conversation> {
         let conversation = self.conversations.remove(&call)?;
         if let Some(due) = conversation.deadline {
-            self.timers(conversation.stage).remove(&(due, call));
+            self.timers(&conversation).remove(&(due, call));
         }
         self.half_open -= usize::from(conversation.is_half_open());
         Some(conversation)
@@ -140,15 +148,11 @@ impl Gateway {
         Ok(self.put(Conversation::outgoing(address, own, self.now)))
     }
 
-    pub fn send(&mut self, ports: &mut Ports, call: Call, packet: &Packet) {
+    pub fn send(&mut self, call: Call, packet: &Packet) {
         self.step(call, |conversation, now| {
             conversation.id = packet.from;
             conversation.say(packet.message.clone(), now)
         });
-        // No program saw the request, so it may as well come again.
-        if packet.from == 0 {
-            self.forget(ports, call);
-        }
     }
 
     pub fn confirm(&mut self, call: Call) {
@@ -222,15 +226,23 @@ impl Gateway {
         while let Some(&(_, call)) = self.repeats.first().filter(|(due, _)| *due <= self.now) {
             self.step(call, Conversation::wake);
         }
-        while let Some(&(due, call)) = self.over.first()
-            && (due <= self.now || self.over.len() > MOST_OVER)
-        {
+        while let Some(call) = self.next_to_forget() {
             self.forget(ports, call);
         }
     }
 
+    fn next_to_forget(&self) -> Option<Call> {
+        [&self.over, &self.turned_away].into_iter().find_map(|ended| {
+            let &(due, call) = ended.first()?;
+            (due <= self.now || ended.len() > MOST_OVER).then_some(call)
+        })
+    }
+
     /// When [`Self::keep_up`] next has something to do.
     pub fn next_deadline(&self) -> Option<Instant> {
-        [&self.repeats, &self.over].into_iter().filter_map(|due| Some(due.first()?.0)).min()
+        [&self.repeats, &self.over, &self.turned_away]
+            .into_iter()
+            .filter_map(|due| Some(due.first()?.0))
+            .min()
     }
 }

@@ -208,9 +208,7 @@ impl Network for Links {
 
     fn send(&mut self, peer: Peer, packet: &Packet) {
         match (peer, &mut self.outside) {
-            (Peer::Remote(call), Some((_, gateway))) => {
-                gateway.send(&mut self.switchboard.ports, call, packet);
-            }
+            (Peer::Remote(call), Some((_, gateway))) => gateway.send(call, packet),
             (Peer::Remote(_), None) => {}
             (Peer::Station(line), _) => {
                 // It is captured first, so that no answer comes before it there.
