@@ -7,7 +7,9 @@ mod devices;
 mod fabric;
 mod fault;
 mod pair;
+mod process;
 mod run;
+mod text;
 mod top;
 
 use anyhow::Result;

@@ -37,6 +37,11 @@ impl Profile {
         }
     }
 
+    /// The chip of that name, whatever its case and the space round it.
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|profile| profile.name().eq_ignore_ascii_case(name.trim()))
+    }
+
     /// The PCI part id, which is also the chip number.
     pub const fn part_id(self) -> u16 {
         match self {

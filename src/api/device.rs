@@ -48,10 +48,7 @@ impl Device {
     pub fn profile_from_env() -> Result<Profile> {
         let name = std::env::var_os(Self::PROFILE_VARIABLE).unwrap_or_default();
         let name = name.to_string_lossy();
-        let known = Profile::ALL
-            .into_iter()
-            .find(|profile| profile.name().eq_ignore_ascii_case(name.trim()));
-        match known.or(name.is_empty().then(Profile::default)) {
+        match Profile::from_name(&name).or(name.is_empty().then(Profile::default)) {
             Some(profile) => Ok(profile),
             None => Err(Error::Invalid(format!(
                 "{} is {name:?}, and must be thor or thor2",

@@ -25,7 +25,7 @@ pub use events::{AsyncEvent, EventQueue};
 pub use gauge::{Fill, Gauge};
 pub use identity::{Identity, device_name};
 pub use mishap::{Attempt, Mishap, SendIds, Subject};
-pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType};
+pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType, gid_of};
 pub use queues::{
     Capabilities, Control, CqSpec, DoorbellPage, Progress, QpSpec, ReceiveRing, ReceiveSource,
     Side, SrqSpec,

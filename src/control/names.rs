@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 
 macro_rules! name {
     ($(#[$doc:meta])* $name:ident) => {
@@ -63,6 +63,14 @@ impl Key {
 
 /// A port's address. An IPv4 address appears in its mapped form, `::ffff:a.b.c.d`.
 pub type Gid = Ipv6Addr;
+
+/// An address as a GID.
+pub fn gid_of(address: IpAddr) -> Gid {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped(),
+        IpAddr::V6(address) => address,
+    }
+}
 
 /// The two kinds of memory window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

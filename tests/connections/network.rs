@@ -1,22 +1,19 @@
 //! A network between connection managers, on virtual time. It loses, repeats and delays packets
 //! as a seed says, and hands each to any manager at its address.
 
+use bnxt_re::internals::control::gid_of;
 use bnxt_re::internals::device::Aids;
 use bnxt_re::internals::device::cm::{ConnectionManager, EventChannel, Mad, Uplink};
 use bnxt_re::internals::link::Member;
 use bnxt_re::internals::link::roce::{Batch, Envelope, Header, Host, Operation, Port};
 use bnxt_re::{Fabric, Gid, Key, Mtu, QpNum, Result};
 use bnxt_re_hw::{Psn, WqeType};
-use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 pub fn gid(address: &str) -> Gid {
-    match address.parse().unwrap() {
-        IpAddr::V4(address) => address.to_ipv6_mapped(),
-        IpAddr::V6(address) => address,
-    }
+    gid_of(address.parse().unwrap())
 }
 
 #[derive(Debug)]

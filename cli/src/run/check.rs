@@ -1,5 +1,6 @@
 //! `--check`: turning the checker on in every process, and showing what it found.
 
+use crate::text::count;
 use anyhow::{Context, Result};
 use bnxt_re::internals::device::{Aids, Report, read_reports};
 use bnxt_re::{Finding, Identity, Severity};
@@ -58,8 +59,8 @@ fn describe(found: &[(Identity, &Finding)]) -> String {
     }
     if !found.is_empty() {
         let [errors, warnings] = [Severity::Error, Severity::Warning].map(|severity| {
-            let count = found.iter().filter(|(_, finding)| finding.severity == severity).count();
-            format!("{count} {severity}{}", if count == 1 { "" } else { "s" })
+            let alike = found.iter().filter(|(_, finding)| finding.severity == severity);
+            count(alike.count(), &severity.to_string())
         });
         let rest = match found.len() - shown.len() {
             0 => String::new(),

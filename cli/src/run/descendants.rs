@@ -1,5 +1,6 @@
 //! The processes below the launcher. They share its process group, so that cannot name them.
 
+use crate::process::parent_of;
 use anyhow::{Context, Result};
 use nix::sys::prctl::set_child_subreaper;
 use nix::sys::signal::{Signal, kill};
@@ -53,11 +54,8 @@ fn children(all: &[Process], parent: Pid) -> impl Iterator<Item = Pid> {
 fn processes() -> Result<Vec<Process>> {
     let read = |entry: fs::DirEntry| {
         let id = entry.file_name().to_str()?.parse().ok()?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        // The state and the parent follow the command's name, which may hold any bytes.
-        let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let parent = fields.split_whitespace().nth(1)?.parse().ok()?;
-        Some(Process { id: Pid::from_raw(id), parent: Pid::from_raw(parent) })
+        let [id, parent] = [id, parent_of(id)?].map(|id| Pid::from_raw(id as i32));
+        Some(Process { id, parent })
     };
     Ok(fs::read_dir("/proc").context("cannot list processes")?.flatten().filter_map(read).collect())
 }

@@ -90,8 +90,9 @@ pub struct Options {
 }
 
 pub fn profile(name: &str) -> Result<Profile, &'static str> {
-    let known = Profile::ALL.into_iter().find(|profile| profile.name().eq_ignore_ascii_case(name));
-    known.or(name.is_empty().then(Profile::default)).ok_or("it must be thor or thor2")
+    Profile::from_name(name)
+        .or(name.is_empty().then(Profile::default))
+        .ok_or("it must be thor or thor2")
 }
 
 /// AddressSanitizer would refuse to start behind a preloaded library. The user's options win.

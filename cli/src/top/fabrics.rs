@@ -1,8 +1,8 @@
 //! Finding this user's fabrics. Nothing here talks to a device.
 
-use super::process::{self, Command};
-use super::text::harmless;
 use crate::fabric::home;
+use crate::process::{self, Command};
+use crate::text::harmless;
 use bnxt_re::Fabric;
 use serde::Serialize;
 use std::fs;

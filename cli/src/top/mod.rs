@@ -5,13 +5,11 @@
 
 mod fabrics;
 mod page;
-mod process;
 mod rates;
 mod report;
 mod sample;
 mod screen;
 mod table;
-mod text;
 mod waits;
 
 use anyhow::Result;

@@ -3,8 +3,8 @@
 use super::fabrics::InUse;
 use super::report::{Activity, Cq, Process, Qp, Report, Wait};
 use super::table::{Column, lay_out};
-use super::text::{count, duration, rate, width, wrap};
 use super::waits::Reason;
+use crate::text::{count, duration, rate, width, wrap};
 use bnxt_re::internals::control::Fill;
 use ratatui_core::style::{Color, Stylize};
 use ratatui_core::text::{Line, Span};

@@ -3,8 +3,8 @@
 use super::fabrics::{self, InUse};
 use super::rates::{Flow, Window};
 use super::sample::{Device, Sample, Sampler};
-use super::text::harmless;
 use super::waits::{Reason, Scene};
+use crate::text::harmless;
 use anyhow::Result;
 use bnxt_re::internals::control::Fill;
 use bnxt_re::internals::device::{QpSnapshot, Snapshot};

@@ -1,6 +1,6 @@
 //! Asking a fabric's devices for their snapshots.
 
-use super::process::{self, Command};
+use crate::process::{self, Command};
 use anyhow::Result;
 use bnxt_re::Fabric;
 use bnxt_re::internals::device::{Answer, Inquirer, Inquiry, Reply, Snapshot};

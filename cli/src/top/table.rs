@@ -1,6 +1,6 @@
 //! Columns that make way on a narrow screen.
 
-use super::text::width;
+use crate::text::width;
 use ratatui_core::style::Stylize;
 use ratatui_core::text::{Line, Span};
 

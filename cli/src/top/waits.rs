@@ -1,7 +1,7 @@
 //! Why a QP stands still, in words.
 
 use super::sample::{Device, Sample};
-use super::text::{count, harmless};
+use crate::text::{count, harmless};
 use bnxt_re::internals::device::{CqSnapshot, QpSnapshot, Snapshot};
 use bnxt_re::{CqId, QpNum, QpState, Refusal, Transport};
 use serde::Serialize;

@@ -2,10 +2,9 @@
 
 use super::agent::{Agent, End, Id, MOST_BACKLOG, State};
 use super::events::EventKind;
-use super::mad::gid_of;
 use super::message::Request;
 use super::network::{Network, Reach};
-use crate::control::{Gid, Mtu, Path, Transport};
+use crate::control::{Gid, Mtu, Path, Transport, gid_of};
 use crate::device::is_this_host;
 use crate::link::Claim;
 use crate::memory::secret;

@@ -2,9 +2,8 @@
 
 use super::addresses::Route;
 use super::agent::{End, State};
-use super::mad::gid_of;
 use super::message::UDP_QKEY;
-use crate::control::{Access, Gid, Path, QpAttributes, QpState, Transport};
+use crate::control::{Access, Gid, Path, QpAttributes, QpState, Transport, gid_of};
 use crate::device::GidEntry;
 use nix::errno::Errno;
 

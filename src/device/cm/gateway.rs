@@ -4,9 +4,9 @@
 //! fabric for its own id and one for its caller's, by which the others find its station.
 
 use super::conversation::{Conversation, Effects, Stage};
-use super::mad::{Body, Extras, Mad, Subject, gid_of};
+use super::mad::{Body, Extras, Mad, Subject};
 use super::message::{Message, Packet, RejectReason};
-use crate::control::{Gid, Mtu, Transport};
+use crate::control::{Gid, Mtu, Transport, gid_of};
 use crate::link::Ports;
 use crate::memory::secret;
 use nix::errno::Errno;

@@ -3,10 +3,10 @@
 use super::conversation::PATIENCE;
 use super::datagrams::Datagrams;
 use super::gateway::{Call, Gateway, News, addressee};
-use super::mad::{Body, Extras, Mad, gid_of};
+use super::mad::{Body, Extras, Mad};
 use super::message::{Packet, PortSpace};
 use super::network::{Network, Reach};
-use crate::control::{Gid, Mtu};
+use crate::control::{Gid, Mtu, gid_of};
 use crate::device::{GidEntry, is_this_host};
 use crate::link::roce::{Capture, Host, Port};
 use crate::link::{Heard, LineId, Ports, Switchboard};

@@ -6,11 +6,10 @@ mod terms;
 use super::message::{
     Message, Offer, REJ_DATA, RejectReason, SIDR_REP_DATA, SIDR_REQ_DATA, SidrStatus,
 };
-use crate::control::{Gid, QpNum, Transport};
+use crate::control::{QpNum, Transport};
 use layout::{
     DREP, DREQ, DREQ_QP, FROM, Fields, RTU, SUBJECT, TO, mra, rej, rep, req, sidr_rep, sidr_req,
 };
-use std::net::IpAddr;
 use std::time::Duration;
 use terms::{get_addresses, get_reply, get_request, put_reply, put_request};
 
@@ -21,14 +20,6 @@ const HEADER_BYTES: usize = 24;
 /// The time that one of InfiniBand's exponents stands for.
 pub fn duration(exponent: u8) -> Duration {
     Duration::from_nanos(4096 << exponent.min(31))
-}
-
-/// An address as a GID.
-pub fn gid_of(address: IpAddr) -> Gid {
-    match address {
-        IpAddr::V4(address) => address.to_ipv6_mapped(),
-        IpAddr::V6(address) => address,
-    }
 }
 
 /// The message that an MRA or a REJ answers.

@@ -1,8 +1,8 @@
 //! The terms that a REQ, a SIDR_REQ or a REP carries, with rdma_cm's IP header.
 
+use super::Extras;
 use super::layout::{Fields, rep, req, sidr_req};
-use super::{Extras, gid_of};
-use crate::control::{Mtu, QpNum, Transport};
+use crate::control::{Mtu, QpNum, Transport, gid_of};
 use crate::device::cm::message::{
     Message, Offer, PortSpace, REP_DATA, REQ_DATA, RejectReason, Request,
 };

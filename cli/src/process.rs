@@ -1,6 +1,6 @@
 //! What `/proc` says of a process.
 
-use super::text::harmless;
+use crate::text::harmless;
 use std::fs::{self, File};
 use std::io::Read;
 
@@ -30,12 +30,20 @@ impl Command {
     }
 }
 
+/// A field of `stat`, counted from the first after the program's name, which may hold any byte.
+fn stat_field(pid: u32, nth: usize) -> Option<String> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    fields.split_whitespace().nth(nth).map(String::from)
+}
+
 /// Whether a signal or a debugger holds the process.
 pub fn is_stopped(pid: u32) -> bool {
-    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-    // The state follows the name, which may hold any byte.
-    let state = stat.iter().rposition(|&byte| byte == b')').and_then(|end| stat.get(end + 2));
-    matches!(state, Some(b'T' | b't'))
+    matches!(stat_field(pid, 0).as_deref(), Some("T" | "t"))
+}
+
+pub fn parent_of(pid: u32) -> Option<u32> {
+    stat_field(pid, 1)?.parse().ok()
 }
 
 /// The process that holds a `flock` on the file with this inode.
