@@ -1,5 +1,7 @@
 //! `bnxt-re run` and `bnxt-re env` around a shell. Verbs programs are in `tests/clients`.
 
+mod support;
+
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
@@ -8,6 +10,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
+use support::printed;
 use tempfile::TempDir;
 
 const LAUNCHER: &str = env!("CARGO_BIN_EXE_bnxt-re");
@@ -27,13 +30,6 @@ fn launched(script: &str) -> Command {
     let mut command = shell(r#"exec "$B" run --private -- sh -c "$SCRIPT""#);
     command.env("SCRIPT", script);
     command
-}
-
-#[track_caller]
-fn printed(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
 }
 
 #[track_caller]

@@ -1,5 +1,7 @@
 //! `bnxt-re top`, on fabrics of the tests' own. Verbs programs are in `tests/clients`.
 
+mod support;
+
 use bnxt_re::{
     Access, ConnectOptions, Device, Endpoint, Fabric, Profile, ProtectionDomain, QpAttributes,
     QpState, QueuePair, Request, Transport,
@@ -15,6 +17,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
+use support::printed;
 
 const COMMAND: &str = env!("CARGO_BIN_EXE_bnxt-re");
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -25,12 +28,6 @@ fn top(fabric: &Fabric) -> Command {
     let mut command = Command::new(COMMAND);
     command.args(["top", "--interval", "0.1", "--fabric"]).arg(fabric.path());
     command
-}
-
-fn printed(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
 }
 
 /// The first report that has what is wanted. On a busy machine a device may miss one.

@@ -1,6 +1,6 @@
 //! What a device with an address shows, and what it refuses.
 
-use super::ports::run_on;
+use super::inside::run_on;
 use crate::harness::{Lab, Stack};
 use crate::network::{self, Family, Host};
 use bnxt_re::*;
@@ -86,119 +86,106 @@ os.wait() if os.fork() else count()
 
 #[test]
 fn nothing_passes_the_ports_mtu() {
-    run_on(
-        || ordinary_host(Family::V4),
-        || {
-            let pd = Device::open().unwrap().alloc_pd().unwrap();
-            let (qp, _) = pd.connected_pair().unwrap();
-            assert_eq!(
-                (pd.device().mtu(), qp.query().unwrap().path_mtu),
-                (Mtu::B1024, Some(Mtu::B1024))
-            );
-            let wide =
-                QpAttributes { path_mtu: Some(Mtu::B2048), ..QpAttributes::to(QpState::Rtr) };
-            let refusal = pd.qp().rc().unwrap().modify(&wide).unwrap_err().to_string();
-            assert!(refusal.contains("active MTU, is 2048, and the limit is 1024"), "{refusal}");
+    run_on(ordinary_host, Family::V4, || {
+        let pd = Device::open().unwrap().alloc_pd().unwrap();
+        let (qp, _) = pd.connected_pair().unwrap();
+        assert_eq!(
+            (pd.device().mtu(), qp.query().unwrap().path_mtu),
+            (Mtu::B1024, Some(Mtu::B1024))
+        );
+        let wide = QpAttributes { path_mtu: Some(Mtu::B2048), ..QpAttributes::to(QpState::Rtr) };
+        let refusal = pd.qp().rc().unwrap().modify(&wide).unwrap_err().to_string();
+        assert!(refusal.contains("active MTU, is 2048, and the limit is 1024"), "{refusal}");
 
-            let mut qp = pd.qp().ud(1).unwrap();
-            let way = pd.address_handle(Path::to(pd.device().gid())).unwrap();
-            for (length, status) in [(1024, Status::Success), (1025, Status::LocalLength)] {
-                let send = Request::send(pd.buffer(length).unwrap());
-                qp.post_send(send.to(&way, qp.number(), 1)).unwrap();
-                assert_eq!(qp.send_cq().wait(PATIENCE).unwrap().status(), status);
-            }
-        },
-    );
+        let mut qp = pd.qp().ud(1).unwrap();
+        let way = pd.address_handle(Path::to(pd.device().gid())).unwrap();
+        for (length, status) in [(1024, Status::Success), (1025, Status::LocalLength)] {
+            let send = Request::send(pd.buffer(length).unwrap());
+            qp.post_send(send.to(&way, qp.number(), 1)).unwrap();
+            assert_eq!(qp.send_cq().wait(PATIENCE).unwrap().status(), status);
+        }
+    });
 }
 
 #[test]
 fn only_another_fabric_takes_packets() {
-    run_on(
-        || network::pair(Family::V4),
-        || {
-            let open = |fabric: &Fabric, last| {
-                let builder = Device::builder().fabric(fabric).address([127, 0, 0, last]);
-                builder.open().unwrap().alloc_pd().unwrap()
-            };
-            let (home, away) = (Fabric::private().unwrap(), Fabric::private().unwrap());
-            let near = open(&home, 2);
-            for (far, is_remote) in
-                [(open(&home, 2), false), (open(&home, 3), false), (open(&away, 4), true)]
-            {
-                let (mut a, mut b) = (near.qp().rc().unwrap(), far.qp().rc().unwrap());
-                a.connect(b.endpoint()).unwrap();
-                b.connect(a.endpoint()).unwrap();
-                let region = far.region(5, Access::REMOTE).unwrap();
-                a.post_send(Request::write(b"hello", region.remote())).unwrap();
-                drop(a.send_cq().wait(PATIENCE).unwrap().ok().unwrap());
-                assert_eq!(region.to_vec(), b"hello");
-                assert_eq!(far.device().counters().unwrap().packets_received != 0, is_remote);
-            }
-            assert_eq!(Device::private().unwrap().gid(), Ipv4Addr::LOCALHOST.to_ipv6_mapped());
-            let _other = UdpSocket::bind("127.0.0.5:4791").unwrap();
-            let taken = Device::builder().address([127, 0, 0, 5]).open().unwrap_err();
-            assert_eq!(taken.errno(), nix::libc::EADDRINUSE);
-        },
-    );
+    run_on(network::pair, Family::V4, || {
+        let open = |fabric: &Fabric, last| {
+            let builder = Device::builder().fabric(fabric).address([127, 0, 0, last]);
+            builder.open().unwrap().alloc_pd().unwrap()
+        };
+        let (home, away) = (Fabric::private().unwrap(), Fabric::private().unwrap());
+        let near = open(&home, 2);
+        for (far, is_remote) in
+            [(open(&home, 2), false), (open(&home, 3), false), (open(&away, 4), true)]
+        {
+            let (mut a, mut b) = (near.qp().rc().unwrap(), far.qp().rc().unwrap());
+            a.connect(b.endpoint()).unwrap();
+            b.connect(a.endpoint()).unwrap();
+            let region = far.region(5, Access::REMOTE).unwrap();
+            a.post_send(Request::write(b"hello", region.remote())).unwrap();
+            drop(a.send_cq().wait(PATIENCE).unwrap().ok().unwrap());
+            assert_eq!(region.to_vec(), b"hello");
+            assert_eq!(far.device().counters().unwrap().packets_received != 0, is_remote);
+        }
+        assert_eq!(Device::private().unwrap().gid(), Ipv4Addr::LOCALHOST.to_ipv6_mapped());
+        let _other = UdpSocket::bind("127.0.0.5:4791").unwrap();
+        let taken = Device::builder().address([127, 0, 0, 5]).open().unwrap_err();
+        assert_eq!(taken.errno(), nix::libc::EADDRINUSE);
+    });
 }
 
 #[test]
 fn keys_are_random_and_work_as_ever() {
-    run_on(
-        || network::pair(Family::V4),
-        || {
-            let pd = Device::open().unwrap().alloc_pd().unwrap();
-            // Enough that places in the table are used again.
-            let keys = (0..1000).map(|_| pd.region(8, Access::REMOTE).unwrap().remote().key.0);
-            let keys: Vec<_> = keys.collect();
-            for shift in [0, 16, 24] {
-                let steps = keys.windows(2).map(|pair| (pair[0] >> shift ^ pair[1] >> shift) as u8);
-                assert!(steps.collect::<BTreeSet<_>>().len() > 200, "bits from {shift}");
-            }
+    run_on(network::pair, Family::V4, || {
+        let pd = Device::open().unwrap().alloc_pd().unwrap();
+        // Enough that places in the table are used again.
+        let keys = (0..1000).map(|_| pd.region(8, Access::REMOTE).unwrap().remote().key.0);
+        let keys: Vec<_> = keys.collect();
+        for shift in [0, 16, 24] {
+            let steps = keys.windows(2).map(|pair| (pair[0] >> shift ^ pair[1] >> shift) as u8);
+            assert!(steps.collect::<BTreeSet<_>>().len() > 200, "bits from {shift}");
+        }
 
-            let (mut a, mut b) = pd.connected_pair().unwrap();
-            let region = pd.region(8, Access::REMOTE | Access::WINDOW_BIND).unwrap();
-            let mut window = pd.window(WindowType::One).unwrap();
-            let mut bind = || {
-                b.post_send(window.bind(&region, 0..8, Access::REMOTE_WRITE)).unwrap();
-                drop(b.send_cq().wait(PATIENCE).unwrap().ok().unwrap());
-                window.remote()
-            };
-            let (stale, fresh) = (bind(), bind());
-            assert_eq!(fresh.key, stale.key.next());
-            let mut write = |to| {
-                a.post_send(Request::write(b"a window", to)).unwrap();
-                a.send_cq().wait(PATIENCE).unwrap().ok().map(drop)
-            };
-            write(fresh).unwrap();
-            assert_eq!(region.to_vec(), b"a window");
-            assert!(write(stale).unwrap_err().to_string().contains("deregistered or invalidated"));
-        },
-    );
+        let (mut a, mut b) = pd.connected_pair().unwrap();
+        let region = pd.region(8, Access::REMOTE | Access::WINDOW_BIND).unwrap();
+        let mut window = pd.window(WindowType::One).unwrap();
+        let mut bind = || {
+            b.post_send(window.bind(&region, 0..8, Access::REMOTE_WRITE)).unwrap();
+            drop(b.send_cq().wait(PATIENCE).unwrap().ok().unwrap());
+            window.remote()
+        };
+        let (stale, fresh) = (bind(), bind());
+        assert_eq!(fresh.key, stale.key.next());
+        let mut write = |to| {
+            a.post_send(Request::write(b"a window", to)).unwrap();
+            a.send_cq().wait(PATIENCE).unwrap().ok().map(drop)
+        };
+        write(fresh).unwrap();
+        assert_eq!(region.to_vec(), b"a window");
+        assert!(write(stale).unwrap_err().to_string().contains("deregistered or invalidated"));
+    });
 }
 
 #[test]
 fn datagrams_without_the_qkey_are_counted_and_seldom_recorded() {
-    run_on(
-        || network::pair(Family::V4),
-        || {
-            let open = |last| {
-                let builder = Device::builder().fabric(&Fabric::private().unwrap());
-                builder.address([127, 0, 0, last]).open().unwrap().alloc_pd().unwrap()
-            };
-            let (near, far) = (open(2), open(3));
-            let (mut from, mut to) = (near.qp().ud(7).unwrap(), far.qp().ud(7).unwrap());
-            let way = near.address_handle(Path::to(far.device().gid())).unwrap();
-            to.post_recv(0, far.buffer(64).unwrap()).unwrap();
-            for qkey in [8; 100].into_iter().chain([7]) {
-                from.post_send(Request::send(b"hi").to(&way, to.number(), qkey)).unwrap();
-                drop(from.send_cq().wait(PATIENCE).unwrap().ok().unwrap());
-            }
-            assert_eq!(to.recv_cq().wait(PATIENCE).unwrap().data(), b"hi");
-            assert_eq!(far.device().counters().unwrap().datagrams_dropped, 100);
-            assert_eq!(far.device().incidents().unwrap().len(), 7);
-        },
-    );
+    run_on(network::pair, Family::V4, || {
+        let open = |last| {
+            let builder = Device::builder().fabric(&Fabric::private().unwrap());
+            builder.address([127, 0, 0, last]).open().unwrap().alloc_pd().unwrap()
+        };
+        let (near, far) = (open(2), open(3));
+        let (mut from, mut to) = (near.qp().ud(7).unwrap(), far.qp().ud(7).unwrap());
+        let way = near.address_handle(Path::to(far.device().gid())).unwrap();
+        to.post_recv(0, far.buffer(64).unwrap()).unwrap();
+        for qkey in [8; 100].into_iter().chain([7]) {
+            from.post_send(Request::send(b"hi").to(&way, to.number(), qkey)).unwrap();
+            drop(from.send_cq().wait(PATIENCE).unwrap().ok().unwrap());
+        }
+        assert_eq!(to.recv_cq().wait(PATIENCE).unwrap().data(), b"hi");
+        assert_eq!(far.device().counters().unwrap().datagrams_dropped, 100);
+        assert_eq!(far.device().incidents().unwrap().len(), 7);
+    });
 }
 
 #[test]

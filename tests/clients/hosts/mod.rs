@@ -4,6 +4,7 @@ mod address;
 mod connections;
 mod ends;
 mod guest;
+mod inside;
 mod isolation;
 mod loss;
 mod mpi;

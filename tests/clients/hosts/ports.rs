@@ -1,6 +1,6 @@
 //! The sockets that share port 4791. A port that is not read is as one whose process is stopped.
 
-use crate::harness::{Lab, Stack};
+use super::inside::run_on;
 use crate::network::{self, Family};
 use bnxt_re::hw::{Psn, WqeType};
 use bnxt_re::internals::link::roce::*;
@@ -11,19 +11,6 @@ use std::net::UdpSocket;
 use std::process::{Child, Command};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-
-/// Runs the calling test again on the first of some hosts, with its address. There it runs `body`.
-pub fn run_on(hosts: impl FnOnce() -> [network::Host; 2], body: impl FnOnce()) {
-    const INSIDE: &str = "TEST_IS_ON_ITS_HOST";
-    if std::env::var_os(INSIDE).is_some() {
-        return body();
-    }
-    let (hosts, own) = (hosts(), std::env::current_exe().unwrap());
-    let lab = Lab::new(Stack::Debian).on(&hosts[0]).with_built(own.to_str().unwrap());
-    let (program, test) = (own.file_name().unwrap().display(), std::thread::current());
-    let line = format!("./{program} --exact {}", test.name().unwrap());
-    assert!(lab.env(INSIDE, 1).run(&line).output.contains(" 1 passed"));
-}
 
 fn until(what: &str, mut is_true: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(30);
@@ -110,109 +97,89 @@ fn kill(mut child: Child) {
 
 #[test]
 fn each_block_is_steered_to_its_owner() {
-    run_on(
-        || network::pair(Family::V6),
-        || {
-            let bench = Bench::new();
-            let mut ports = bench.ports(3);
-            // Enough for the longest jumps.
-            (3..400).for_each(|block| ports[block % 3].adopt(qp_in(block)).unwrap());
-            for block in 0..400 {
-                let packet = bench.send(qp_in(block));
-                until("a delivery", || {
-                    take(&mut ports[block % 3]).iter().any(|got| got.1 == packet)
-                });
-            }
-        },
-    );
+    run_on(network::pair, Family::V6, || {
+        let bench = Bench::new();
+        let mut ports = bench.ports(3);
+        // Enough for the longest jumps.
+        (3..400).for_each(|block| ports[block % 3].adopt(qp_in(block)).unwrap());
+        for block in 0..400 {
+            let packet = bench.send(qp_in(block));
+            until("a delivery", || take(&mut ports[block % 3]).iter().any(|got| got.1 == packet));
+        }
+    });
 }
 
 #[test]
 fn no_packet_is_lost_when_a_process_is_killed() {
-    run_on(
-        || network::pair(Family::V4),
-        || {
-            let (bench, other) = (Bench::new(), start_other());
-            let mut ports = bench.ports(5);
-            kill(other);
-            for block in (0..5).rev().cycle().take(50) {
-                assert_eq!(bench.deliver(qp_in(block), &mut ports), block);
-            }
-        },
-    );
+    run_on(network::pair, Family::V4, || {
+        let (bench, other) = (Bench::new(), start_other());
+        let mut ports = bench.ports(5);
+        kill(other);
+        for block in (0..5).rev().cycle().take(50) {
+            assert_eq!(bench.deliver(qp_in(block), &mut ports), block);
+        }
+    });
 }
 
 #[test]
 fn packets_for_nobody_do_not_keep_others_from_being_passed_on() {
-    run_on(
-        || network::pair(Family::V4),
-        || {
-            let (bench, other) = (Bench::new(), start_other());
-            let mut ports = bench.ports(5);
-            for block in 100..10_000 {
-                bench.deliver(qp_in(block), &mut ports);
-            }
-            kill(other);
-            for _ in 0..10 {
-                assert_eq!(bench.deliver(qp_in(4), &mut ports), 4);
-            }
-        },
-    );
+    run_on(network::pair, Family::V4, || {
+        let (bench, other) = (Bench::new(), start_other());
+        let mut ports = bench.ports(5);
+        for block in 100..10_000 {
+            bench.deliver(qp_in(block), &mut ports);
+        }
+        kill(other);
+        for _ in 0..10 {
+            assert_eq!(bench.deliver(qp_in(4), &mut ports), 4);
+        }
+    });
 }
 
 #[test]
 fn steering_mends_while_the_others_are_stopped() {
-    run_on(
-        || network::pair(Family::V4),
-        || {
-            let (bench, other) = (Bench::new(), start_other());
-            let mut ports = bench.ports(5);
-            kill(other);
-            bench.await_steering(qp_in(4), &mut ports[4]);
-            drop(ports.remove(0));
-            bench.await_steering(qp_in(3), &mut ports[2]);
-        },
-    );
+    run_on(network::pair, Family::V4, || {
+        let (bench, other) = (Bench::new(), start_other());
+        let mut ports = bench.ports(5);
+        kill(other);
+        bench.await_steering(qp_in(4), &mut ports[4]);
+        drop(ports.remove(0));
+        bench.await_steering(qp_in(3), &mut ports[2]);
+    });
 }
 
 #[test]
 fn ports_may_come_and_go_in_any_order() {
-    run_on(
-        || network::pair(Family::V4),
-        || {
-            let (bench, mut dice) = (Bench::new(), fastrand::Rng::with_seed(1));
-            let (mut ports, mut blocks) = (bench.ports(1), vec![0]);
-            for block in 1..100 {
-                while ports.len() > 1 && dice.u8(..100) < 45 {
-                    let gone = dice.usize(..ports.len());
-                    drop((ports.remove(gone), blocks.remove(gone)));
-                }
-                ports.push(bench.host.open(&bench.member, 0).unwrap());
-                ports.last_mut().unwrap().adopt(qp_in(block)).unwrap();
-                blocks.push(block);
-                let chosen = dice.usize(..ports.len());
-                assert_eq!(bench.deliver(qp_in(blocks[chosen]), &mut ports), chosen);
+    run_on(network::pair, Family::V4, || {
+        let (bench, mut dice) = (Bench::new(), fastrand::Rng::with_seed(1));
+        let (mut ports, mut blocks) = (bench.ports(1), vec![0]);
+        for block in 1..100 {
+            while ports.len() > 1 && dice.u8(..100) < 45 {
+                let gone = dice.usize(..ports.len());
+                drop((ports.remove(gone), blocks.remove(gone)));
             }
-        },
-    );
+            ports.push(bench.host.open(&bench.member, 0).unwrap());
+            ports.last_mut().unwrap().adopt(qp_in(block)).unwrap();
+            blocks.push(block);
+            let chosen = dice.usize(..ports.len());
+            assert_eq!(bench.deliver(qp_in(blocks[chosen]), &mut ports), chosen);
+        }
+    });
 }
 
 #[test]
 fn qp_1_reaches_every_manager_and_nothing_else() {
-    run_on(
-        || network::pair(Family::V4),
-        || {
-            let bench = Bench::new();
-            let mut ports = bench.ports(2);
-            ports.extend([(); 2].map(|()| bench.host.open_manager().unwrap()));
-            for (managers, gone) in [(vec![2, 3], 2), (vec![2], 0), (vec![1], 0)] {
-                let takers: BTreeSet<_> =
-                    (0..64).map(|_| bench.deliver(QpNum(1), &mut ports)).collect();
-                assert_eq!(Vec::from_iter(takers), managers);
-                drop(ports.remove(gone));
-            }
-        },
-    );
+    run_on(network::pair, Family::V4, || {
+        let bench = Bench::new();
+        let mut ports = bench.ports(2);
+        ports.extend([(); 2].map(|()| bench.host.open_manager().unwrap()));
+        for (managers, gone) in [(vec![2, 3], 2), (vec![2], 0), (vec![1], 0)] {
+            let takers: BTreeSet<_> =
+                (0..64).map(|_| bench.deliver(QpNum(1), &mut ports)).collect();
+            assert_eq!(Vec::from_iter(takers), managers);
+            drop(ports.remove(gone));
+        }
+    });
 }
 
 fn a_batch_arrives_as_it_left() {
@@ -257,36 +224,32 @@ fn a_batch_arrives_as_it_left() {
 
 #[test]
 fn a_batch_arrives_as_it_left_over_ipv4() {
-    run_on(|| network::pair(Family::V4), a_batch_arrives_as_it_left);
+    run_on(network::pair, Family::V4, a_batch_arrives_as_it_left);
 }
 
 #[test]
 fn a_batch_arrives_as_it_left_over_ipv6() {
-    run_on(|| network::pair(Family::V6), a_batch_arrives_as_it_left);
+    run_on(network::pair, Family::V6, a_batch_arrives_as_it_left);
 }
 
 #[test]
 fn a_packet_joined_to_anothers_reaches_its_owner() {
     use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
-    run_on(
-        || network::pair(Family::V4),
-        || {
-            let bench = Bench::new();
-            let (mut ports, address) = (bench.ports(2), bench.host.address().to_canonical());
-            let packets =
-                [0, 1].map(|block| [[0; 4], qp_in(block).0.to_be_bytes(), [0; 4]].concat());
-            let socket = UdpSocket::bind((address, 0)).unwrap();
-            setsockopt(&socket, UdpGsoSegment, &12).unwrap();
-            socket.send_to(&packets.concat(), (address, UDP_PORT)).unwrap();
-            for (port, packet) in ports.iter_mut().zip(packets) {
-                let is_it = |(envelope, got): (Envelope, _)| {
-                    assert_eq!(
-                        (envelope.source_port, &got),
-                        (socket.local_addr().unwrap().port(), &packet)
-                    );
-                };
-                until("a delivery", || take(port).into_iter().map(is_it).count() == 1);
-            }
-        },
-    );
+    run_on(network::pair, Family::V4, || {
+        let bench = Bench::new();
+        let (mut ports, address) = (bench.ports(2), bench.host.address().to_canonical());
+        let packets = [0, 1].map(|block| [[0; 4], qp_in(block).0.to_be_bytes(), [0; 4]].concat());
+        let socket = UdpSocket::bind((address, 0)).unwrap();
+        setsockopt(&socket, UdpGsoSegment, &12).unwrap();
+        socket.send_to(&packets.concat(), (address, UDP_PORT)).unwrap();
+        for (port, packet) in ports.iter_mut().zip(packets) {
+            let is_it = |(envelope, got): (Envelope, _)| {
+                assert_eq!(
+                    (envelope.source_port, &got),
+                    (socket.local_addr().unwrap().port(), &packet)
+                );
+            };
+            until("a delivery", || take(port).into_iter().map(is_it).count() == 1);
+        }
+    });
 }
