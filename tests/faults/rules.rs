@@ -48,6 +48,16 @@ fn every_kind_of_value_survives_the_trip_through_a_line() {
 }
 
 #[test]
+fn a_capital_b_is_bytes_and_a_small_one_bits() {
+    // Two bytes a second is allowed, and two bits is under the least rate.
+    for (unit, is_bytes) in [("MB/s", true), ("MBps", true), ("Mb/s", false), ("Mbps", false)] {
+        let parsed = format!("bandwidth=0.000002{unit}").parse::<Faults>();
+        let is_too_slow = parsed.as_ref().is_err_and(|it| it.to_string().contains("under a byte"));
+        assert_eq!((parsed.is_ok(), is_too_slow), (is_bytes, !is_bytes), "{unit}");
+    }
+}
+
+#[test]
 fn a_mistake_gets_its_line_and_the_nearest_word() {
     for (right, wrong, message) in [
         ("seed", "sead", r#"line 1: "sead" is not a key of a fault file; the nearest is "seed""#),

@@ -172,8 +172,8 @@ pub fn rate(word: &str) -> Result<f64, String> {
         ("Mbps", 125e3),
         ("Gbps", 125e6),
     ];
-    // Only here does case matter: `Gb/s` is bits.
-    let rate = quantity(&word.replace("b/s", "bit/s"), "a rate", &units)?;
+    // Only here does case matter: `Gb/s` is bits, and `GBps` is bytes.
+    let rate = quantity(&word.replace("b/s", "bit/s").replace("Bps", "B/s"), "a rate", &units)?;
     Some(rate).filter(|&rate| rate >= 1.0).ok_or_else(|| format!("{word} is under a byte a second"))
 }
 
