@@ -2,7 +2,7 @@
 
 use bnxt_re::internals::device::{Aids, NicConfig, RunningNic, is_this_host};
 use bnxt_re::internals::link::roce::{Interface, UdpHost};
-use bnxt_re::{Device, Fabric, Gid, GidEntry, Identity, Profile, Result};
+use bnxt_re::{Device, Error, Fabric, Gid, GidEntry, Identity, Profile, Result};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -15,17 +15,43 @@ pub struct Settings {
     pub stock: bool,
     /// Where each open NIC keeps its counters, in a folder named for its device.
     pub counters: Option<PathBuf>,
+    /// What is wrong with a variable. Its default stands in, and no device opens.
+    mistake: Option<String>,
+}
+
+impl Settings {
+    fn from_env() -> Self {
+        let profile = Device::profile_from_env().map_err(|error| error.to_string());
+        let devices = read("BNXT_RE_DEVICES", "1 to 32", |text| match text {
+            "" => Some(1),
+            _ => text.parse().ok().filter(|count| (1..=32).contains(count)),
+        });
+        let stock = read("BNXT_RE_DRIVER", "native or stock", |text| match text {
+            "" | "native" => Some(false),
+            "stock" => Some(true),
+            _ => None,
+        });
+        let mistakes = [profile.as_ref().err(), devices.as_ref().err(), stock.as_ref().err()];
+        let mistake = mistakes.into_iter().flatten().next().cloned();
+        Self {
+            mistake,
+            profile: profile.unwrap_or_default(),
+            devices: devices.unwrap_or(1),
+            stock: stock.unwrap_or(false),
+            counters: std::env::var_os(Aids::COUNTERS).map(PathBuf::from),
+        }
+    }
+}
+
+fn read<T>(name: &str, allowed: &str, parse: fn(&str) -> Option<T>) -> Result<T, String> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    let text = value.to_string_lossy();
+    parse(text.trim()).ok_or_else(|| format!("{name} is {text:?}, and must be {allowed}"))
 }
 
 pub fn settings() -> &'static Settings {
     static SETTINGS: OnceLock<Settings> = OnceLock::new();
-    let text = |name| std::env::var(name).unwrap_or_default();
-    SETTINGS.get_or_init(|| Settings {
-        profile: Device::profile_from_env().unwrap_or_default(),
-        devices: text("BNXT_RE_DEVICES").parse().unwrap_or(1),
-        stock: text("BNXT_RE_DRIVER") == "stock",
-        counters: std::env::var_os(Aids::COUNTERS).map(PathBuf::from),
-    })
+    SETTINGS.get_or_init(Settings::from_env)
 }
 
 /// The interface that has the devices' address. If that is a bad one, no device opens.
@@ -51,6 +77,9 @@ pub fn is_reachable(gid: Gid) -> bool {
 
 /// Starts the NIC behind one context of device number `device`.
 pub fn open_nic(device: usize) -> Result<RunningNic> {
+    if let Some(mistake) = &settings().mistake {
+        return Err(Error::Invalid(mistake.clone()));
+    }
     crate::kernel::installed::warn_of_installed_version();
     let fabric = Fabric::from_env()?;
     RunningNic::start(NicConfig {

@@ -38,6 +38,16 @@ fn a_static_program_is_told_why_it_has_no_device() {
 }
 
 #[test]
+fn a_variable_that_is_spoilt_after_the_launch_is_refused_by_name() {
+    let lab = Lab::new(Stack::Debian);
+    for (name, value) in [("PROFILE", "thor3"), ("DEVICES", "1000"), ("DRIVER", "stok")] {
+        let finished = lab.start(&format!("env BNXT_RE_{name}={value} ibv_devinfo")).wait();
+        assert!(!finished.status.success());
+        assert!(finished.output.contains(&format!("BNXT_RE_{name} is {value:?}, and must be")));
+    }
+}
+
+#[test]
 fn a_program_with_address_sanitizer_starts() {
     let lab = Lab::new(Stack::Debian);
     lab.compile("program", &["tests/clients/programs/exit_3.c"], "-fsanitize=address");
