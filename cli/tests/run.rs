@@ -58,6 +58,14 @@ fn arguments_and_streams_pass_through() {
 }
 
 #[test]
+fn a_switch_in_the_environment_is_off_when_it_says_so() {
+    for (value, is_on) in [("1", true), ("0", false), ("False", false), ("off", false)] {
+        let said = printed(shell(r#""$B" demo 2>&1"#).env("BNXT_RE_EXPLAIN", value));
+        assert_eq!(said.contains("bnxt-re: bnxt_re0 of process"), is_on, "{value}");
+    }
+}
+
+#[test]
 fn a_file_of_no_faults_is_named() {
     let folder = TempDir::new().unwrap();
     let script = r#""$B" run --private --faults faults.toml echo ran 2>&1"#;

@@ -53,7 +53,7 @@ impl Aids {
     pub fn from_env() -> Result<Self> {
         let value = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let text = |name| value(name).map(|value| value.to_string_lossy().into_owned());
-        let is_on = |name| text(name).is_some_and(|text| text != "0");
+        let is_on = |name| text(name).is_some_and(|text| !means_off(&text));
         let faults = text(Self::FAULTS).unwrap_or_default().parse();
         Ok(Self {
             explain: is_on(Self::EXPLAIN),
@@ -70,6 +70,11 @@ impl Aids {
     pub(in crate::device) fn watch(&self) -> bool {
         self.check || self.trace.is_some() || !self.faults.is_empty()
     }
+}
+
+/// The words that the command takes for "off" too.
+fn means_off(text: &str) -> bool {
+    ["0", "n", "no", "f", "false", "off"].iter().any(|word| word.eq_ignore_ascii_case(text))
 }
 
 /// The files that NICs have left in a launcher's folder, which is made only with the first.
