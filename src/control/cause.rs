@@ -113,7 +113,10 @@ pub enum Refusal {
     #[error("the posted receive's WQE is malformed")]
     ReceiveMalformed,
     #[error("it sent a NAK, which gives no reason")]
-    Nak { status: u8 },
+    Nak {
+        #[serde(with = "StatusByte")]
+        status: RequesterStatus,
+    },
     #[error("no packet has come back from {}", .0.to_canonical())]
     Unanswered(Gid),
     #[error("the same packet was lost each time")]

@@ -21,17 +21,6 @@ pub enum Reply {
     Fatal(RequesterStatus),
 }
 
-impl Reply {
-    /// A peer chooses the status, and cannot make a refusal pass for a success.
-    fn failing(status: RequesterStatus) -> Self {
-        Self::Fatal(if status == RequesterStatus::OK {
-            RequesterStatus::BAD_RESPONSE
-        } else {
-            status
-        })
-    }
-}
-
 impl From<&Refusal> for Reply {
     fn from(refusal: &Refusal) -> Self {
         use Refusal::*;
@@ -51,8 +40,11 @@ impl From<&Refusal> for Reply {
             | Unanswered(_)
             | Lost
             | QKey { .. } => Self::Silence,
-            Injected { status, .. } => Self::failing(status),
-            Nak { status } => Self::failing(RequesterStatus(status)),
+            // A peer chooses the status, and cannot make a refusal pass for a success.
+            Injected { status: RequesterStatus::OK, .. } | Nak { status: RequesterStatus::OK } => {
+                Self::Fatal(RequesterStatus::BAD_RESPONSE)
+            }
+            Injected { status, .. } | Nak { status } => Self::Fatal(status),
             Key(_) | QpAccess(_) | Invalidate(_) => Self::Fatal(RequesterStatus::REMOTE_ACCESS),
             Mtu { .. } | Malformed | NoReadDepth | Misaligned { .. } | ReceiveTooShort { .. } => {
                 Self::Fatal(RequesterStatus::REMOTE_INVALID_REQUEST)

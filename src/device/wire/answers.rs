@@ -39,7 +39,7 @@ impl Qp {
             _ => RequesterStatus::BAD_RESPONSE,
         };
         let not_ready = header.syndrome.rnr_timer().map(|timer| Refusal::NotReady { timer });
-        self.on_refusal(sent.at, not_ready.unwrap_or(Refusal::Nak { status: status.0 }), cx);
+        self.on_refusal(sent.at, not_ready.unwrap_or(Refusal::Nak { status }), cx);
     }
 
     /// Its responder may have gone or failed since, and will not say it again.
@@ -71,7 +71,7 @@ impl Qp {
             _ => {
                 return self.on_refusal(
                     at,
-                    Refusal::Nak { status: RequesterStatus::BAD_RESPONSE.0 },
+                    Refusal::Nak { status: RequesterStatus::BAD_RESPONSE },
                     cx,
                 );
             }

@@ -154,8 +154,6 @@ fn meaning(opcode: u8) -> Option<(Operation, Traits)> {
 impl Header {
     /// The most bytes of headers.
     pub const MOST_BYTES: usize = BASE_BYTES + 28;
-    /// The most bytes that a packet has besides its payload, at the full MTU.
-    pub const MOST_OVERHEAD: usize = BASE_BYTES + 16 + 4 + icrc::BYTES;
 
     /// A whole message in one packet, with no extension filled in.
     pub fn only(operation: Operation, to: QpNum, psn: Psn) -> Self {

@@ -1,6 +1,6 @@
 //! Finding the interface that has an address.
 
-use crate::control::{Error, Gid, Mtu, OsContext, Result};
+use crate::control::{Error, Gid, Mtu, OsContext, Result, gid_of};
 use crate::memory::interface_mtu;
 use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
@@ -96,10 +96,7 @@ impl Interface {
 
     /// The address as a GID.
     pub fn gid(&self) -> Gid {
-        match self.address {
-            IpAddr::V4(address) => address.to_ipv6_mapped(),
-            IpAddr::V6(address) => address,
-        }
+        gid_of(self.address)
     }
 
     /// A port at a GID. A link-local one is taken to be on this interface's link.
