@@ -269,3 +269,22 @@ fn a_capture_has_the_messages_between_hosts_and_within_one() {
         bytes[24..].chunks(MAD_AT + 256 + 4).map(|it| it[MAD_AT + 17]).collect();
     assert_eq!(attributes, [0x10, 0x13, 0x14].repeat(2));
 }
+
+#[test]
+fn junk_for_qp_1_does_not_fill_a_capture() {
+    let (network, fabric) = (Network::new(0), Fabric::private().unwrap());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    Capture::create(file.path()).unwrap();
+    let aids = Aids { pcap: Some(file.path().into()), ..Aids::default() };
+    let (client, server) = (network.host(CLIENT), network.join(&fabric, SERVER, Mtu::B1024, &aids));
+    server.listener(PortSpace::Tcp, REMOTE);
+    for _ in 0..Capture::MOST_STRAY_BYTES / 2048 {
+        network.inject(gid(CLIENT), gid(SERVER), &[0; 4096]);
+        assert_eq!(pass(&network, 0.1, [&server], &[]), [[]]);
+    }
+    let size = || file.path().metadata().unwrap().len() as usize;
+    let before = size();
+    assert!((Capture::MOST_STRAY_BYTES * 9 / 10..=Capture::MOST_STRAY_BYTES).contains(&before));
+    connect(&network, [&client, &server], REMOTE, &[]);
+    assert_eq!((size() - before) / Mad::BYTES, 3);
+}

@@ -59,8 +59,12 @@ impl Network {
 
     /// A device at that address, on a fabric of its own.
     pub fn plug(&self, address: Gid, profile: Profile) -> ProtectionDomain {
+        self.plug_with(address, Device::builder().profile(profile))
+    }
+
+    pub fn plug_with(&self, address: Gid, device: DeviceBuilder) -> ProtectionDomain {
         let host = Arc::new(Socket { network: self.clone(), address, engine: 0 });
-        let device = Device::builder().fabric(&Fabric::private().unwrap()).profile(profile);
+        let device = device.fabric(&Fabric::private().unwrap());
         device.host(host).open().unwrap().alloc_pd().unwrap()
     }
 

@@ -3,7 +3,7 @@
 use crate::network::{Network, address, connect};
 use crate::support::*;
 use bnxt_re::hw::{Psn, WqeType};
-use bnxt_re::internals::link::roce::{Batch, Envelope, Header, Operation, Syndrome};
+use bnxt_re::internals::link::roce::{Batch, Capture, Envelope, Header, Operation, Syndrome};
 use bnxt_re::*;
 
 const FIRST: u32 = 0xff_fffe;
@@ -18,8 +18,12 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
+        Self::with(Device::builder())
+    }
+
+    fn with(device: DeviceBuilder) -> Self {
         let network = Network::new();
-        let pd = network.plug(address(1), Profile::Thor);
+        let pd = network.plug_with(address(1), device.profile(Profile::Thor));
         let (mut qp, region) = (pd.qp().rc().unwrap(), pd.region(4096, Access::REMOTE).unwrap());
         let options = ConnectOptions { mtu: Mtu::B1024, ..Default::default() };
         connect(&mut qp, Endpoint { gid: address(2), qp: PEER, psn: 0 }, [0, FIRST], options);
@@ -68,6 +72,26 @@ fn only_the_peers_address_and_the_expected_psn_are_taken() {
     assert_eq!(bench.syndromes(2, write(0), b"y"), [Syndrome::ACK]);
     assert_eq!(bench.syndromes(2, write(0), b"z"), [Syndrome::ACK]);
     assert_eq!((bench.region.to_vec()[0], counters(&bench.qp).packets_rejected), (b'y', 1));
+}
+
+#[test]
+fn stray_packets_do_not_fill_a_capture() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let bench = Bench::with(Device::builder().pcap(&Pcap::create(file.path()).unwrap()));
+    let write = bench.request(WqeType::RDMA_WRITE, 0, 4096);
+    let datagram = Header::only(Operation::Datagram(WqeType::SEND), write.to, write.psn);
+    let strays = [(3, write), (2, Header { to: PEER, ..write }), (3, datagram)];
+    for (host, header) in strays.into_iter().cycle().take(Capture::MOST_STRAY_BYTES / 2048) {
+        assert_eq!(bench.offer(host, header, &[1; 4096]), []);
+    }
+    let size = std::fs::read(file.path()).unwrap().len();
+    assert!((Capture::MOST_STRAY_BYTES * 9 / 10..=Capture::MOST_STRAY_BYTES).contains(&size));
+
+    let wanted = b"from the peer".repeat(64);
+    let write = Header { length: wanted.len() as u32, ..write };
+    assert_eq!(bench.syndromes(2, write, &wanted), [Syndrome::ACK]);
+    let added = std::fs::read(file.path()).unwrap().split_off(size);
+    assert_eq!(added.windows(wanted.len()).filter(|bytes| *bytes == wanted).count(), 1);
 }
 
 #[test]

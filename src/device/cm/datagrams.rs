@@ -39,10 +39,6 @@ impl Datagrams {
             Some(port) => port.send(&mut self.batch),
             None => self.batch.seal(0),
         }
-        self.record();
-    }
-
-    fn record(&self) {
         self.capture.as_ref().inspect(|capture| capture.record(self.batch.packets()));
     }
 
@@ -52,15 +48,20 @@ impl Datagrams {
         port.receive(&mut self.batch);
         let Batch { bytes, entries } = &mut self.batch;
         entries.first()?;
-        let sound = entries.iter_mut().filter_map(|entry| {
+        let read = entries.iter_mut().map(|entry| {
             let packet = &bytes[entry.range.clone()];
             let is_whole = icrc::check(&mut entry.envelope, packet);
             let (header, payload) = Header::decode(packet).filter(|_| is_whole)?;
             let is_ours = (header.operation, header.to, header.key) == (SEND, QP, QKEY);
             Some((entry.envelope.source, Mad::decode(&packet[payload]).filter(|_| is_ours)?))
         });
-        let sound = sound.collect();
-        self.record();
-        Some(sound)
+        let read: Vec<_> = read.collect();
+        if let Some(capture) = &self.capture {
+            let each = self.batch.packets().zip(&read);
+            let kept =
+                each.filter(|((_, packet), mad)| mad.is_some() || capture.admits_stray(packet));
+            capture.record(kept.map(|(packet, _)| packet));
+        }
+        Some(read.into_iter().flatten().collect())
     }
 }

@@ -7,6 +7,7 @@ use crate::device::context::Context;
 use crate::device::datagram::{HEADER_BYTES, network_header, record_drop};
 use crate::device::engine::Engine;
 use crate::device::lanes::{Note, Sender};
+use crate::device::qp::Qp;
 use crate::link::roce::{Batch, Capture, Entry, Envelope, Header, Operation, Port, icrc};
 use crate::link::{Fragment, Route, Tag};
 use crate::memory::{Span, uncancelled};
@@ -22,6 +23,18 @@ impl Context {
         let common = &self.common;
         common.injector.is_used()
             && common.injector.lock().obstacle(common.identity, peer).is_some()
+    }
+}
+
+impl Qp {
+    /// The way to its peer, if a packet that came this way is from there.
+    #[inline(always)]
+    pub(super) fn way_back(&self, came: Way) -> Option<Way> {
+        let destination = self.destination.filter(|_| self.check_open(Transport::Rc).is_ok())?;
+        let way = Way::new(&destination, self.number);
+        let is_peers = way.is_remote == came.is_remote
+            && (!way.is_remote || way.envelope.destination == came.envelope.source);
+        is_peers.then_some(way)
     }
 }
 
@@ -132,7 +145,7 @@ impl Engine {
             .filter_map(|(at, it)| (!is_sound(it)).then_some(at))
             .collect();
         if let Some(capture) = self.cx.common.capture.as_ref().filter(|_| are_new) {
-            capture.record(inbox.packets());
+            self.capture_arrivals(capture, &inbox, &damaged, is_remote);
         }
         let (mut answers, mut requests) = (false, false);
         for (at, entry) in inbox.entries.drain(..).enumerate() {
@@ -188,13 +201,7 @@ impl Engine {
         }
         let (slot, cx) = (home?.slot, &mut self.cx);
         let qp = &mut self.qps[slot];
-        let way =
-            Way::new(&qp.destination.filter(|_| qp.check_open(Transport::Rc).is_ok())?, qp.number);
-        if way.is_remote != came.is_remote
-            || way.is_remote && way.envelope.destination != came.envelope.source
-        {
-            return None;
-        }
+        let way = qp.way_back(came)?;
         if let Operation::Request(kind) = header.operation {
             self.on_request(slot, kind, header, payload, way);
         } else {

@@ -5,6 +5,7 @@
 
 mod answers;
 mod arrivals;
+mod capturing;
 mod exchange;
 mod flight;
 mod outbox;

@@ -9,9 +9,12 @@ use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::SystemTime;
+
+/// The time and the two lengths before each frame.
+const RECORD_HEAD_BYTES: usize = 16;
 
 /// A packet's IP and UDP headers. Only IPv4 allows UDP to go without a checksum.
 fn headers(envelope: &Envelope, packet: &[u8]) -> ArrayVec<u8, { Envelope::MOST_BYTES }> {
@@ -31,11 +34,14 @@ pub struct Capture {
     file: File,
     id: u64,
     has_ended: AtomicBool,
+    stray_bytes: AtomicUsize,
 }
 
 impl Capture {
     /// Nothing is added to a file of this size.
     pub const MOST_BYTES: u64 = 1 << 30;
+    /// What one writer adds of packets that nothing here has business with.
+    pub const MOST_STRAY_BYTES: usize = 4 << 20;
 
     /// Makes a capture with no packets. Only its owner may read it, since it will hold keys.
     pub fn create(path: &Path) -> Result<()> {
@@ -51,7 +57,12 @@ impl Capture {
     pub fn join(path: &Path) -> Result<Self> {
         let open = || -> io::Result<Self> {
             let file = File::options().append(true).open(path)?;
-            Ok(Self { id: file.metadata()?.ino(), file, has_ended: false.into() })
+            Ok(Self {
+                id: file.metadata()?.ino(),
+                file,
+                has_ended: false.into(),
+                stray_bytes: 0.into(),
+            })
         };
         open().in_order_to(format_args!("capture packets in {}", path.display()))
     }
@@ -59,6 +70,17 @@ impl Capture {
     /// A number that is the same for all who write to this file.
     pub fn id(&self) -> u64 {
         self.id
+    }
+
+    /// Whether to add a stray packet. Anyone can send those, so they must not crowd the rest out.
+    pub fn admits_stray(&self, packet: &[u8]) -> bool {
+        let size = RECORD_HEAD_BYTES + Ethernet2Header::LEN + Envelope::MOST_BYTES + packet.len();
+        let before = self.stray_bytes.fetch_add(size, Relaxed);
+        let fits = before + size <= Self::MOST_STRAY_BYTES;
+        if !fits && before <= Self::MOST_STRAY_BYTES {
+            warn("the capture leaves out further packets that are damaged or for no QP here");
+        }
+        fits
     }
 
     /// Adds packets, in one write so that no other process's come in between.
@@ -91,8 +113,11 @@ impl Capture {
             _ => return,
         };
         if !self.has_ended.swap(true, Relaxed) {
-            let _ =
-                uncancelled(|| writeln!(io::stderr(), "bnxt-re: the capture ends here: {reason}"));
+            warn(&format!("the capture ends here: {reason}"));
         }
     }
+}
+
+fn warn(text: &str) {
+    let _ = uncancelled(|| writeln!(io::stderr(), "bnxt-re: {text}"));
 }
