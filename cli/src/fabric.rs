@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 /// The folder that holds the named fabrics. Our own files there start with a dot, as none can.
 pub fn home() -> Result<PathBuf> {
-    Ok(Fabric::named("default")?.path().with_file_name(""))
+    Ok(Fabric::home()?)
 }
 
 fn is_path(given: &str) -> bool {

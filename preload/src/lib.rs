@@ -3,6 +3,7 @@
 //! `kernel` answers sysfs, uverbs and rdma_cm under the real libraries. `verbs` exports
 //! libibverbs over our own driver, unless the stock provider has been asked for.
 
+mod allocator;
 mod blocking;
 mod codes;
 mod failure;

@@ -6,6 +6,7 @@ use super::progress::Core;
 use super::transport::{Network, Rail};
 use super::{Counter, Directory, Error, Exchange, Kinds, Limits, Pairings, Peer, Result};
 use crate::control::OsContext;
+use crate::memory::check_room_for_thread;
 use crate::{Device, Fabric};
 use std::fmt;
 use std::sync::Arc;
@@ -102,7 +103,8 @@ impl JobBuilder {
         let core = Arc::new(Core::new(Engine::new(network))?);
         let (thread, its_core) =
             (std::thread::Builder::new().name("bnxt-re-comm".into()), core.clone());
-        let thread = thread.spawn(move || its_core.stand_in());
+        let thread =
+            check_room_for_thread().and_then(|()| thread.spawn(move || its_core.stand_in()));
         let thread = Some(thread.in_order_to("start the progress thread")?);
         let process = std::process::id();
         Ok(Job(Arc::new(Member { core, directory, devices, limits, thread, process })))

@@ -111,6 +111,9 @@ impl Refusal {
             ),
             Self::Lost => advise!("Check that the path_mtu fits every link on the way"),
             Self::LinkFailed { .. } => advise!("Check the limits on open files and on memory"),
+            Self::LinkDeclined { .. } => {
+                advise!("Check that process's limits on open files and on memory")
+            }
             Self::State(QpState::Error) => advise!("Look for the failure that stopped the peer"),
             Self::State(_) => advise!("Send only once the peer has said that it is in RTR"),
             Self::Transport(_) => advise!("Give both ends the same QP type"),

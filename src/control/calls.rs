@@ -55,6 +55,11 @@ impl Call {
         self.name().starts_with("de")
     }
 
+    /// Whether it takes memory, for a new object or a larger one.
+    pub(crate) fn takes_memory(self) -> bool {
+        !(self.is_teardown() || self.is_query() || matches!(self, Self::ModifyQp | Self::ModifySrq))
+    }
+
     /// Whether it changes nothing.
     pub fn is_query(self) -> bool {
         self.name().starts_with("query")

@@ -131,6 +131,8 @@ pub enum Refusal {
     PortDown { at: Identity, rule: RuleNumber },
     #[error("{0} has put a partition between the two devices")]
     Partitioned(RuleNumber),
+    #[error("its process could not take the link: {}", std::io::Error::from_raw_os_error(*errno))]
+    LinkDeclined { errno: i32 },
 }
 
 /// How a status crosses a lane. The crate of formats knows nothing of serde.

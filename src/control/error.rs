@@ -96,7 +96,7 @@ impl Error {
             Self::Injected { errno, .. } => *errno,
             Self::TimedOut(_) => libc::ETIMEDOUT,
             Self::Inherited => libc::EACCES,
-            Self::Os { error, .. } => error.raw_os_error().unwrap_or(libc::EIO),
+            Self::Os { error, .. } => os_errno(error).unwrap_or(libc::EIO),
         }
     }
 
@@ -107,6 +107,13 @@ impl Error {
             _ => None,
         }
     }
+}
+
+/// A crate that adds a path to a system error leaves its number only in the text.
+fn os_errno(error: &io::Error) -> Option<i32> {
+    let from_text =
+        || error.to_string().split_once("(os error ")?.1.split_once(')')?.0.parse().ok();
+    error.raw_os_error().or_else(from_text)
 }
 
 /// `unwrap` and `main` print this form, and it should explain as much as the other.

@@ -5,6 +5,7 @@ use super::lease::{Leases, Role, Wake};
 use super::{Nic, NicConfig, threads};
 use crate::control::{Call, OsContext, Result};
 use crate::link::{Channel, Lane, Message, Place, Received};
+use crate::memory::check_room;
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
 use slab::Slab;
 use std::fs::File;
@@ -104,6 +105,7 @@ pub struct RunningNic {
 impl RunningNic {
     /// Joins a fabric and starts to answer on it.
     pub fn start(config: NicConfig) -> Result<Self> {
+        check_room(|| 0).in_order_to("open a device")?;
         let nic = Arc::new(Nic::new(config)?);
         // An address is held from now on, so that its being in use fails the open and no later call.
         nic.cells[0].engine.lock().listen()?;
@@ -283,16 +285,31 @@ impl Background {
 
     fn accept(&mut self) {
         loop {
-            match Channel::accept(self.nic.common.member.listener()) {
+            match self.nic.common.member.accept(|errno| self.explain_declining(errno)) {
                 Ok(channel) => {
                     let source = Source::Caller { index: self.callers.vacant_key() as u32 };
-                    if source.register(&channel, &self.nic.common).is_ok() {
-                        self.callers.insert(channel);
+                    match source.register(&channel, &self.nic.common) {
+                        Ok(()) => _ = self.callers.insert(channel),
+                        Err(error) => self.decline(&channel, &error),
                     }
                 }
                 Err(error) => return self.must_accept = error.kind() != ErrorKind::WouldBlock,
             }
         }
+    }
+
+    /// Tells a caller why its lane cannot be taken. Its QPs try again, as after any silence.
+    fn decline(&self, channel: &Channel, error: &io::Error) {
+        let errno = error.raw_os_error().unwrap_or(nix::libc::EPROTO);
+        self.explain_declining(errno);
+        let _ = channel.send(&Message::Declined(errno), &[]);
+    }
+
+    fn explain_declining(&self, errno: i32) {
+        self.nic.common.journal.record(("declined", errno), || {
+            let error = io::Error::from_raw_os_error(errno);
+            format!("A peer's link could not be taken, so its requests did not arrive: {error}")
+        });
     }
 
     /// Takes a caller's lane. Hanging up on any other greeting tells it all it needs to know.
@@ -304,16 +321,23 @@ impl Background {
         let channel = self.callers.remove(index);
         Source::unregister(&channel, &self.nic.common);
         let Received::Message(greeting, mut descriptors) = greeting else { return };
-        let Some(file) = descriptors.pop().map(File::from) else { return };
+        let Some(file) = descriptors.pop().map(File::from) else {
+            // The kernel leaves out a descriptor for which there is no room.
+            return self.decline(&channel, &nix::Error::EMFILE.into());
+        };
         if let Message::Inquiry = greeting {
             self.nic.answer(&file);
         } else if let Message::Hello { engine, member, from_engine, .. } = greeting
             && let Some(cell) = self.nic.cells.get(usize::from(engine))
-            && let Ok(lane) = Lane::attach(&file)
         {
-            let place = Place { member, engine: from_engine };
-            if cell.engine.lock().lanes.admit(lane, channel, place, &self.nic.common).is_ok() {
-                self.start(engine.into());
+            let (place, common) = (Place { member, engine: from_engine }, &self.nic.common);
+            let admitted = match Lane::attach(&file) {
+                Ok(lane) => cell.engine.lock().lanes.admit(lane, channel, place, common),
+                Err(error) => Err((channel, error)),
+            };
+            match admitted {
+                Ok(()) => self.start(engine.into()),
+                Err((channel, error)) => self.decline(&channel, &error),
             }
         }
     }

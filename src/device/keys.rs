@@ -112,6 +112,11 @@ impl Keys {
         Self { entries: Vec::new(), free: VecDeque::new(), disguise }
     }
 
+    /// How many regions and windows there are.
+    pub fn count(&self) -> usize {
+        self.entries.len() - self.free.len()
+    }
+
     /// Where a key's entry would be.
     fn place(&self, key: Key) -> usize {
         match &self.disguise {

@@ -168,10 +168,7 @@ impl Lanes {
     #[cold]
     pub fn look_up(&mut self, to: QpNum, common: &Common) -> Result<u32, Refusal> {
         let failed = |error: io::Error| match error.kind() {
-            ErrorKind::NotFound
-            | ErrorKind::ConnectionRefused
-            | ErrorKind::BrokenPipe
-            | ErrorKind::ConnectionReset => Refusal::PeerGone,
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => Refusal::PeerGone,
             _ => Refusal::LinkFailed { errno: error.raw_os_error().unwrap_or(nix::libc::EIO) },
         };
         let place =
@@ -187,8 +184,8 @@ impl Lanes {
 
     /// Makes a lane, which can be filled before the responder has heard of it.
     fn open(&mut self, place: Place, common: &Common) -> io::Result<usize> {
-        let channel = common.member.fabric().call(place.member)?;
         let (lane, file) = Lane::create()?;
+        let channel = common.member.fabric().call(place.member)?;
         if self.watch.holds(Role::Requester) {
             lane.requester().attend(common.barrier);
         } else {
@@ -200,8 +197,8 @@ impl Lanes {
             from_engine: self.engine,
             identity: common.identity,
         };
-        channel.send(&hello, &[file.as_fd()])?;
-        channel.send(&Message::Welcome(common.identity), &[self.watch.as_fd()])?;
+        channel.greet(&hello, file.as_fd())?;
+        channel.greet(&Message::Welcome(common.identity), self.watch.as_fd())?;
         let index = self.outbound.vacant_key();
         Source::Outbound { engine: self.engine, index: index as u32 }.register(&channel, common)?;
         self.note_sibling(place, common);
@@ -224,18 +221,13 @@ impl Lanes {
         channel: Channel,
         place: Place,
         common: &Common,
-    ) -> io::Result<()> {
-        // A requester that has already left may still have datagrams in the lane.
-        match channel.send(&Message::Welcome(common.identity), &[self.watch.as_fd()]) {
-            Err(error)
-                if !matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
-            {
-                return Err(error);
-            }
-            _ => {}
+    ) -> Result<(), (Channel, io::Error)> {
+        let source =
+            Source::Inbound { engine: self.engine, index: self.inbound.vacant_key() as u32 };
+        let welcomed = channel.greet(&Message::Welcome(common.identity), self.watch.as_fd());
+        if let Err(error) = welcomed.and_then(|()| source.register(&channel, common)) {
+            return Err((channel, error));
         }
-        Source::Inbound { engine: self.engine, index: self.inbound.vacant_key() as u32 }
-            .register(&channel, common)?;
         if self.watch.holds(Role::Responder) {
             lane.responder().attend(common.barrier);
         }

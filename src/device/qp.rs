@@ -147,7 +147,7 @@ impl Qp {
     /// Discards all work, with no completions.
     pub fn reset(&mut self, cx: &mut Context) {
         self.return_shared_receive(cx);
-        self.sq.halt(self.slot, cx);
+        self.sq.halt(cx);
         self.sq.reset();
         self.rq.reset();
         (self.attributes, self.destination, self.failure) = Default::default();
@@ -159,7 +159,7 @@ impl Qp {
         if self.state != QpState::Error {
             self.state = QpState::Error;
             self.failure = Some(cause);
-            self.sq.halt(self.slot, cx);
+            self.sq.halt(cx);
             self.rq.configure(&self.attributes);
             cx.deferred.push(Deferred::Terminate(self.slot as usize));
         }

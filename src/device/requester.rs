@@ -187,9 +187,9 @@ impl Requester {
     }
 
     /// As [`Self::disown`], for good.
-    pub fn halt(&mut self, slot: u32, cx: &mut Context) {
+    pub fn halt(&mut self, cx: &mut Context) {
         if std::mem::take(&mut self.paused) | self.watched_lane.take().is_some() {
-            cx.timers.cancel(slot);
+            cx.timers.cancel(self.sender);
         }
         self.disown(cx);
         self.grants.clear();

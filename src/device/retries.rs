@@ -31,6 +31,7 @@ impl From<&Refusal> for Reply {
             | Congested
             | NoRoute(_)
             | LinkFailed { .. }
+            | LinkDeclined { .. }
             | State(_)
             | Transport(_)
             | OtherPeer(_)
@@ -55,6 +56,10 @@ impl From<&Refusal> for Reply {
 }
 
 impl Refusal {
+    fn leaves_no_link(self) -> bool {
+        matches!(self, Self::PeerGone | Self::LinkFailed { .. } | Self::LinkDeclined { .. })
+    }
+
     /// Whether it gives a receive LOC_LEN_ERR.
     pub(super) fn is_about_length(self) -> bool {
         matches!(self, Self::ReceiveTooShort { .. })
@@ -102,7 +107,7 @@ impl Qp {
         let cause = self.record_failure(cause, cx);
         if self.transport == Transport::Ud {
             (self.state, self.failure) = (QpState::Sqe, Some(cause));
-            self.sq.halt(self.slot, cx);
+            self.sq.halt(cx);
             self.sq.skip_flushed();
         } else {
             self.stop(cause, cx);
@@ -136,8 +141,9 @@ impl Qp {
                 self.sq.grants.clear();
                 self.sq.retries[0] += 1;
                 match self.attributes.timeout.unwrap_or(0) {
-                    // A card would wait for ever, but a dead peer must fail its connections.
-                    0 if refusal == Refusal::PeerGone => {
+                    // A card would wait for ever, but a dead peer must fail its connections, and so
+                    // must a link that nothing would try to make again.
+                    0 if refusal.leaves_no_link() => {
                         return self.fail_send(
                             at,
                             Cause::RetriesExceeded { peer, tries: 1, last: refusal },

@@ -5,7 +5,7 @@ use crate::control::{OsContext, Result};
 use crate::link::roce::Host;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeSet, BinaryHeap};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 /// An engine's are each for one attempt of a QP, and stale once that QP has begun another.
 pub struct Timers<T = Sender> {
     pending: BinaryHeap<Reverse<(Instant, T)>>,
+    /// Alarms that are no longer wanted, and may still be pending.
+    cancelled: BTreeSet<T>,
     /// Readable, for the background thread, once the first is due.
     descriptor: TimerFd,
     /// Whose time it keeps, if that may not be the real one.
@@ -24,7 +26,7 @@ impl<T: Copy + Ord> Timers<T> {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
         let descriptor =
             TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).in_order_to("make a timer")?;
-        Ok(Self { pending: BinaryHeap::new(), descriptor, host })
+        Ok(Self { pending: BinaryHeap::new(), cancelled: BTreeSet::new(), descriptor, host })
     }
 
     pub fn start(&mut self, delay: Duration, alarm: T) {
@@ -69,9 +71,14 @@ impl<T: Copy + Ord> Timers<T> {
 }
 
 impl Timers {
-    /// Drops the timers that are no longer wanted.
-    pub fn cancel(&mut self, slot: u32) {
-        self.pending.retain(|Reverse((_, alarm))| alarm.qp() != slot);
+    /// Drops the timers of an attempt that is over. Among many that is done in batches, so that
+    /// ending them all takes linear time.
+    pub fn cancel(&mut self, attempt: Sender) {
+        self.cancelled.insert(attempt);
+        if self.cancelled.len() >= self.pending.len() / 16 {
+            let cancelled = std::mem::take(&mut self.cancelled);
+            self.pending.retain(|Reverse((_, alarm))| !cancelled.contains(alarm));
+        }
     }
 }
 

@@ -149,9 +149,11 @@ impl Engine {
             self.collect(index as usize);
         }
         let lane = self.lanes.remove_outbound(index, &self.cx.common);
+        let declined = lane.channel.declined();
+        let refusal = declined.map_or(Refusal::PeerGone, |errno| Refusal::LinkDeclined { errno });
         for (_, note) in lane.ring.outstanding() {
             if let Some(qp) = note.sender.find(&mut self.qps) {
-                qp.on_refusal(note.at, Refusal::PeerGone, &mut self.cx);
+                qp.on_refusal(note.at, refusal, &mut self.cx);
             }
         }
         // All let go of the index before any can be given it again.
@@ -165,7 +167,7 @@ impl Engine {
             let qp = &mut self.qps[slot];
             // One with no timeout has been waiting for ever since an earlier silence.
             if qp.sq.paused && qp.sq.silence.is_some() {
-                qp.on_refusal(qp.sq.next, Refusal::PeerGone, &mut self.cx);
+                qp.on_refusal(qp.sq.next, refusal, &mut self.cx);
             }
             qp.transmit(&mut self.lanes, &mut self.cx);
         }

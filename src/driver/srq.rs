@@ -7,7 +7,7 @@ use super::{Payload, Refused, Token, doorbell};
 use crate::control::{
     Attempt, Control, Error, OsContext, PdId, ReceiveRing, Result, SrqId, SrqSpec, within,
 };
-use crate::memory::{Barrier, BiasedGuard, BiasedLock, Words};
+use crate::memory::{Barrier, BiasedGuard, BiasedLock, Words, check_room};
 use bnxt_re_hw::{
     Depths, Doorbell, DoorbellType, HEADER_SLOTS, MAX_SRQ_SGE, MAX_SRQ_WR, ReceiveGeometry,
     ReceiveHeader, STATIC_SLOTS,
@@ -45,6 +45,9 @@ impl<T: Token> Srq<T> {
         within("max_sge", max_sge, MAX_SRQ_SGE).map_err(refused)?;
         let geometry = ReceiveGeometry::shared(Depths::Exact, max_wr);
         let ring = Words::private(geometry.words()).in_order_to("map an SRQ").map_err(refused)?;
+        let per_entry = size_of::<(Option<ReceiveRecord<T>>, u32)>();
+        let room = check_room(|| geometry.entries as usize * per_entry);
+        room.in_order_to("keep an SRQ's records").map_err(refused)?;
         let receives = ReceiveRing { ring, geometry, registers: Arc::default() };
         let id = device.create_srq(SrqSpec { pd, receives: receives.clone() })?;
         let posted = Posted {

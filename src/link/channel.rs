@@ -1,13 +1,12 @@
 //! The socket beside a lane.
 
 use super::GrantOffer;
+use super::door::Socket;
 use crate::control::Identity;
-use crate::memory::{Uninherited, receive_with_descriptors, uncancelled};
+use crate::memory::{cap, receive_with_descriptors, uncancelled};
 use nix::fcntl::{FcntlArg, fcntl};
-use nix::sys::socket::{
-    AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, accept4, connect,
-    getsockopt, sendmsg, socket, sockopt,
-};
+use nix::sys::resource::Resource;
+use nix::sys::socket::{ControlMessage, MsgFlags, getsockopt, sendmsg, sockopt};
 use serde::{Deserialize, Serialize};
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -38,6 +37,8 @@ pub enum Message {
     Revoked,
     /// In place of a greeting. It carries a memfd, for a question and then its answer.
     Inquiry,
+    /// The responder's only one, if it cannot take the lane: the `errno` that says why.
+    Declined(i32),
 }
 
 /// What a channel had to give.
@@ -54,32 +55,32 @@ pub enum Received {
 /// One end of a lane's socket. Nothing on it blocks.
 #[derive(Debug)]
 pub struct Channel {
-    socket: Uninherited<OwnedFd>,
+    socket: Socket,
     /// The eventfd that wakes the peer. A socket would pull the peer onto the waker's core.
     waker: Option<OwnedFd>,
     welcomed: bool,
     peer: Option<Identity>,
+    declined: Option<i32>,
 }
 
 impl Channel {
-    const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
-
-    pub(super) fn new_socket() -> io::Result<Uninherited<OwnedFd>> {
-        Uninherited::open(|| {
-            Ok(socket(AddressFamily::Unix, SockType::SeqPacket, Self::FLAGS, None)?)
-        })
+    pub(super) fn new(socket: Socket) -> Self {
+        Self { socket, waker: None, welcomed: false, peer: None, declined: None }
     }
 
-    pub(super) fn connect(address: &UnixAddr) -> io::Result<Self> {
-        let socket = Self::new_socket()?;
-        connect(socket.as_raw_fd(), address)?;
-        Ok(Self { socket, waker: None, welcomed: false, peer: None })
+    /// Sends one of the first messages. A peer that has left is no error, since its hang-up will be
+    /// heard, after whatever it said or put in the lane.
+    pub fn greet(&self, message: &Message, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+        match self.send(message, &[descriptor]) {
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Ok(()),
+            sent => sent,
+        }
     }
 
-    /// Takes the next caller.
-    pub fn accept(listener: BorrowedFd<'_>) -> io::Result<Self> {
-        let socket = Uninherited::open(|| Ok(accept4(listener, Self::FLAGS)?))?;
-        Ok(Self { socket, waker: None, welcomed: false, peer: None })
+    /// Why the peer would not take the lane, if it has said so.
+    pub fn declined(&self) -> Option<i32> {
+        self.declined
     }
 
     /// Sends a message with at most one descriptor.
@@ -117,13 +118,22 @@ impl Channel {
         if let Message::Hello { identity, .. } | Message::Welcome(identity) = message {
             self.peer = Some(identity);
         }
+        if let Message::Declined(errno) = message {
+            self.declined = Some(errno);
+        }
         if matches!(message, Message::Welcome(_)) {
             // It is written under the engine's lock.
             let never_blocks = |waker: &OwnedFd| {
                 fcntl(waker, FcntlArg::F_GETFL)
                     .is_ok_and(|flags| flags & nix::libc::O_NONBLOCK != 0)
             };
-            (self.waker, self.welcomed) = (descriptors.pop().filter(never_blocks), true);
+            // A waker only saves time, so none takes from the last half of the descriptors.
+            let can_be_spared = |waker: &OwnedFd| {
+                cap(Resource::RLIMIT_NOFILE)
+                    .is_none_or(|most| (waker.as_raw_fd() as u64) < most / 2)
+            };
+            let waker = descriptors.pop().filter(never_blocks).filter(can_be_spared);
+            (self.waker, self.welcomed) = (waker, true);
         }
         Received::Message(message, descriptors)
     }

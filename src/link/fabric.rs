@@ -1,13 +1,14 @@
 //! The directory in which devices find each other.
 
+use super::home::{claim, home};
 use crate::control::{Error, OsContext, Result};
 use crate::memory::Lineage;
-use nix::sys::socket::UnixAddr;
+use nix::sys::socket::{UnixAddr, getsockopt, sockopt};
 use nix::unistd::geteuid;
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ pub struct Fabric(Arc<Directory>);
 #[derive(Debug)]
 struct Directory {
     path: PathBuf,
+    user: u32,
     /// For a private fabric, the process that removes it.
     remover: Option<Lineage>,
 }
@@ -47,22 +49,22 @@ impl Fabric {
             );
             return Err(Error::Invalid(reason));
         }
-        // The place does not depend on the environment, so that all of a user's shells agree.
-        let uid = geteuid();
-        let runtime = PathBuf::from(format!("/run/user/{uid}"));
-        let home = match runtime.is_dir() {
-            true => runtime.join("bnxt-re"),
-            false => PathBuf::from(format!("/tmp/bnxt-re-{uid}")),
-        };
-        claim(&home)?;
-        Self::at(home.join(name))
+        Self::at(home()?.join(name))
+    }
+
+    /// The directory that holds this user's named fabrics, which is made if it is new.
+    #[doc(hidden)]
+    pub fn home() -> Result<PathBuf> {
+        home()
     }
 
     /// The fabric in this directory, which is made if it is new.
     pub fn at(path: impl AsRef<Path>) -> Result<Self> {
         let path = std::path::absolute(path).in_order_to("find the fabric's directory")?;
+        // A final slash would have a link followed.
+        let path: PathBuf = path.components().collect();
         claim(&path)?;
-        Ok(Self(Arc::new(Directory { path, remover: None })))
+        Ok(Self::new(path, None))
     }
 
     /// A new fabric that nothing else is on. It is removed with its last handle and device.
@@ -73,8 +75,12 @@ impl Fabric {
             .prefix("bnxt-re-private-")
             .permissions(Permissions::from_mode(0o700))
             .tempdir()
-            .in_order_to("make a private fabric")?;
-        Ok(Self(Arc::new(Directory { path: directory.keep(), remover: Some(Lineage::current()) })))
+            .in_order_to("make a private fabric in the temporary folder")?;
+        Ok(Self::new(directory.keep(), Some(Lineage::current())))
+    }
+
+    fn new(path: PathBuf, remover: Option<Lineage>) -> Self {
+        Self(Arc::new(Directory { path, user: geteuid().as_raw(), remover }))
     }
 
     /// The fabric's directory.
@@ -92,29 +98,32 @@ impl Fabric {
             return act(&address);
         }
         let directory = File::open(self.path())?;
-        act(&UnixAddr::new(&*format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()))?)
+        let shortcut = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
+        if !shortcut.exists() {
+            return Err(io::Error::other(
+                "the path is too long for a socket, and /proc is not there to shorten it",
+            ));
+        }
+        act(&UnixAddr::new(&shortcut.join(name))?)
     }
-}
 
-/// Makes a directory, or checks that the one which is there is this user's alone.
-fn claim(path: &Path) -> Result<()> {
-    let shown = path.display();
-    match DirBuilder::new().mode(0o700).create(path) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-        made => made.in_order_to(format_args!("make the fabric directory {shown}"))?,
+    /// Refuses a socket whose other end is another user's. The directory's mode is not enough:
+    /// whoever can write to a directory above could put their own in its place.
+    pub(super) fn check_peer(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        self.check_user(getsockopt(&socket, sockopt::PeerCredentials)?.uid())
     }
-    let found = fs::symlink_metadata(path).in_order_to(format_args!("inspect {shown}"))?;
-    let problem = if !found.is_dir() {
-        "it is a file or a link".to_owned()
-    } else if found.uid() != geteuid().as_raw() {
-        format!("it belongs to user {}", found.uid())
-    } else if found.mode() & 0o077 != 0 {
-        format!("its mode is {:o}, and must be 700", found.mode() & 0o777)
-    } else {
-        return Ok(());
-    };
-    let advice = format!("fix it, or set {} to another directory", Fabric::VARIABLE);
-    Err(Error::Invalid(format!("{shown} cannot hold a fabric: {problem}; {advice}")))
+
+    /// Opens a file here, which is made if it is new, and refused if it is another user's.
+    pub(super) fn open_file(&self, name: &str) -> io::Result<File> {
+        let mut options = File::options();
+        options.read(true).write(true).create(true).mode(0o600);
+        let file = options.custom_flags(nix::libc::O_NOFOLLOW).open(self.path().join(name))?;
+        self.check_user(file.metadata()?.uid()).map(|()| file)
+    }
+
+    fn check_user(&self, user: u32) -> io::Result<()> {
+        if user == self.0.user { Ok(()) } else { Err(nix::Error::EACCES.into()) }
+    }
 }
 
 impl Drop for Directory {

@@ -148,7 +148,8 @@ impl<'a> Job<'a> {
         let absent = [ErrorKind::NotFound, ErrorKind::ConnectionRefused];
         match self.at_socket(|path| UnixStream::connect(path)) {
             Err(error) if absent.contains(&error.kind()) => Ok(None),
-            connected => connected.map(Some),
+            Err(error) => Err(error),
+            Ok(leader) => self.fabric.check_peer(leader.as_fd()).map(|()| Some(leader)),
         }
     }
 
@@ -213,6 +214,9 @@ impl<'a> Job<'a> {
                 ready => ready?,
             };
             let (follower, _) = listener.accept()?;
+            if self.fabric.check_peer(follower.as_fd()).is_err() {
+                continue;
+            }
             // A caller that hangs up in mid-offer has published nothing.
             let Ok(Offer { rank, size, value }) = receive(&follower, REPLY_TIME) else { continue };
             followers.push(follower);

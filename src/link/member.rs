@@ -5,25 +5,25 @@
 //! kernel drops when its holder dies. A lock far past the end shows that a member is alive.
 //! After the words comes the identity of each block's last holder, for explanations.
 
+use super::door::Door;
 use super::ports::range_lock;
-use super::{Channel, Fabric};
+use super::{Channel, Fabric, Message};
 use crate::control::{Error, Identity, OsContext, QpNum, Result, Transport};
 use crate::memory::sync::{Mutex, lock};
-use crate::memory::{Uninherited, secret};
+use crate::memory::{Uninherited, check_file_size, secret};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
-use nix::sys::socket::{Backlog, bind, listen};
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
 use zerocopy::IntoBytes;
 
 /// QP numbers in a block.
 pub const BLOCK_SIZE: u32 = 64;
 /// Changes with the layout of lanes or messages. Members with different formats cannot talk.
-const LINK_FORMAT: u32 = 3;
+const LINK_FORMAT: u32 = 4;
 /// UD numbers stay below 65,536, since Broadcom's provider damages higher ones.
 const FIRST_RC_BLOCK: u32 = (1 << 16) / BLOCK_SIZE;
 pub(super) const BLOCKS: u32 = (1 << 20) / BLOCK_SIZE;
@@ -50,8 +50,8 @@ pub struct Place {
 #[derive(Debug)]
 pub struct Member {
     id: u64,
+    door: Door,
     numbers: Uninherited<File>,
-    listener: Uninherited<OwnedFd>,
     /// A file's own locks do not conflict with each other.
     leased: Mutex<HashSet<u32>>,
     fabric: Fabric,
@@ -103,7 +103,7 @@ impl Fabric {
     /// Connects to a member. It does not wait for that member to run.
     #[doc(hidden)]
     pub fn call(&self, member: u64) -> io::Result<Channel> {
-        self.with_socket(&socket_name(member), Channel::connect)
+        Door::call(self, &socket_name(member)).map(Channel::new)
     }
 }
 
@@ -111,29 +111,17 @@ impl Member {
     /// Joins a fabric, and clears away what dead members left.
     pub fn join(fabric: Fabric) -> Result<Self> {
         let action = format!("join the fabric in {}", fabric.path().display());
-        let mut options = File::options();
-        options.read(true).write(true).create(true).mode(0o600);
-        let numbers = Uninherited::open(|| options.open(fabric.path().join("numbers")))
-            .in_order_to(&action)?;
+        check_file_size(owner_at(BLOCKS)).in_order_to(&action)?;
+        let numbers = Uninherited::open(|| fabric.open_file("numbers")).in_order_to(&action)?;
         let id = loop {
             let id = (secret() >> (64 - ID_BITS) | 1 << (ID_BITS - 1)) & !7;
             if try_lock(&numbers, id).in_order_to(&action)? {
                 break id;
             }
         };
-        let listener = Channel::new_socket().in_order_to(&action)?;
-        fabric
-            .with_socket(&socket_name(id), |address| Ok(bind(listener.as_raw_fd(), address)?))
-            .in_order_to(&action)?;
-        let member = Self {
-            id,
-            numbers,
-            listener,
-            leased: Mutex::default(),
-            fabric,
-            owner: Owner::default(),
-        };
-        listen(&*member.listener, Backlog::MAXALLOWABLE).in_order_to(&action)?;
+        let door = Door::open(&fabric, socket_name(id)).in_order_to(&action)?;
+        let member =
+            Self { id, door, numbers, leased: Mutex::default(), fabric, owner: Owner::default() };
         let formats = member.others().in_order_to(&action)?;
         match formats.into_iter().find(|&format| format != LINK_FORMAT) {
             None => Ok(member),
@@ -221,7 +209,8 @@ impl Member {
             Ok(None)
         };
         let limit = blocks.len() * BLOCK_SIZE as usize;
-        let found = search().in_order_to("lease QP numbers")?;
+        let found = search()
+            .in_order_to(format_args!("lease QP numbers in {}", self.fabric.path().display()))?;
         let block = found
             .ok_or(Error::Exhausted { what: "QP numbers of this type on the fabric", limit })?;
         Ok((block * BLOCK_SIZE..(block + 1) * BLOCK_SIZE).map(QpNum))
@@ -240,14 +229,22 @@ impl Member {
 
     /// The socket on which other members call.
     pub fn listener(&self) -> BorrowedFd<'_> {
-        self.listener.as_fd()
+        self.door.as_fd()
+    }
+
+    /// Takes the next caller. Those for whom there is no descriptor are declined, and `declined` is
+    /// told the `errno`.
+    pub fn accept(&self, declined: impl Fn(i32)) -> io::Result<Channel> {
+        let apology = |errno| {
+            declined(errno as i32);
+            postcard::to_extend(&Message::Declined(errno as i32), Vec::new()).expect("it fits")
+        };
+        self.door.accept(apology).map(Channel::new)
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
-        // If this fails, the next member to join clears it away.
-        let _ = fs::remove_file(self.fabric.path().join(socket_name(self.id)));
         // Nobody may come after it to clear away what the dead have left.
         let _ = self.others();
     }

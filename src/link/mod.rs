@@ -4,10 +4,12 @@
 //! is a sealed memfd, with a socket beside it that hands it over and shows the peer's death.
 
 mod channel;
+mod door;
 mod fabric;
 mod fragment;
 mod gather;
 mod grant;
+mod home;
 mod lane;
 mod member;
 mod ports;

@@ -16,7 +16,6 @@ use std::fs::File;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
-use std::os::unix::fs::OpenOptionsExt;
 
 // An offset is, from the top: port space, port, family, address, station.
 const STATION_BITS: u32 = 15;
@@ -100,10 +99,7 @@ fn set_lock(file: &File, kind: i32, range: Range<u64>) -> nix::Result<()> {
 impl Ports {
     /// Takes the lowest free station number.
     pub fn open(fabric: &Fabric) -> io::Result<Self> {
-        let path = fabric.path().join("ports");
-        let file = Uninherited::open(|| {
-            File::options().read(true).append(true).create(true).mode(0o600).open(path)
-        })?;
+        let file = Uninherited::open(|| fabric.open_file("ports"))?;
         for station in 1..1 << STATION_BITS {
             let at = STATIONS_AT + u64::from(station);
             match set_lock(&file, libc::F_WRLCK, at..at + 1) {

@@ -3,28 +3,29 @@
 //! Each station listens on a Unix socket in the fabric. One *line* to another station serves all
 //! the connections made to it, and its hang-up shows that station's death.
 
-use super::{Channel, Fabric, Ports};
+use super::door::{Door, Socket};
+use super::{Fabric, Ports};
 use crate::memory::Uninherited;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use nix::sys::socket::{
-    Backlog, MsgFlags, SockFlag, UnixAddr, accept4, bind, connect, listen, recv, send,
-};
+use nix::sys::socket::{MsgFlags, recv, send};
 use nix::sys::time::TimeSpec;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use std::collections::{HashMap, VecDeque};
 use std::fs;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Changes with the layout of messages. Stations with different formats do not find each other.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 const MAX_MESSAGE_BYTES: usize = 512;
-/// How soon to try again, when there was no descriptor for a caller.
+/// What a station says when it has no descriptor for a line. No message is this byte alone.
+const APOLOGY: [u8; 1] = [0xff];
+/// How soon to try again, when a caller could not even be told that.
 const ACCEPT_AGAIN: Duration = Duration::from_millis(100);
 /// The epoll token of the listener and the alarm. Lines count on from it.
 const OWN: u64 = 0;
@@ -42,11 +43,13 @@ pub enum Heard {
     Message(Vec<u8>),
     /// The station has gone. All that it sent came before this.
     HangUp,
+    /// The station had no descriptor for the line, and has read none of it.
+    Declined,
 }
 
 #[derive(Debug)]
 struct Line {
-    socket: Uninherited<OwnedFd>,
+    socket: Socket,
     /// What the socket had no room for.
     unsent: VecDeque<Vec<u8>>,
 }
@@ -96,7 +99,7 @@ impl Ringer {
 /// A station: its ports, and its lines to the others.
 #[derive(Debug)]
 pub struct Switchboard {
-    listener: Uninherited<OwnedFd>,
+    door: Door,
     lines: HashMap<LineId, Line>,
     /// The lines that this station opened, by the other's number.
     dialled: HashMap<u16, LineId>,
@@ -114,35 +117,23 @@ fn socket_name(station: u16) -> String {
     format!("cm-{FORMAT}-{station}")
 }
 
-/// Binds or connects to a station's socket.
-fn reach(
-    fabric: &Fabric,
-    station: u16,
-    act: fn(i32, &UnixAddr) -> nix::Result<()>,
-) -> io::Result<Uninherited<OwnedFd>> {
-    let socket = Channel::new_socket()?;
-    fabric.with_socket(&socket_name(station), |address| Ok(act(socket.as_raw_fd(), address)?))?;
-    Ok(socket)
-}
-
 impl Switchboard {
     /// Becomes a station of a fabric.
     pub fn open(fabric: Fabric) -> io::Result<Self> {
         let ports = Ports::open(&fabric)?;
         // A socket that is there belonged to a dead holder of this number.
         let _ = fs::remove_file(fabric.path().join(socket_name(ports.station())));
-        let listener = reach(&fabric, ports.station(), |socket, address| bind(socket, address))?;
-        listen(&*listener, Backlog::MAXALLOWABLE)?;
+        let door = Door::open(&fabric, socket_name(ports.station()))?;
         let epoll = Uninherited::open(|| Ok(Poller(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?)))?;
         let alarm = Uninherited::open(|| {
             Ok(TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?)
         })?;
         let ringer = Ringer(Arc::new(epoll));
         let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, OWN);
-        ringer.epoll().add(&*listener, event)?;
+        ringer.epoll().add(&door, event)?;
         ringer.epoll().add(&*alarm, event)?;
         Ok(Self {
-            listener,
+            door,
             lines: HashMap::new(),
             dialled: HashMap::new(),
             last_line: OWN,
@@ -185,7 +176,7 @@ impl Switchboard {
         let _ = epoll.modify(descriptor, &mut event).or_else(|_| epoll.add(descriptor, event));
     }
 
-    fn add(&mut self, socket: Uninherited<OwnedFd>) -> io::Result<LineId> {
+    fn add(&mut self, socket: Socket) -> io::Result<LineId> {
         self.last_line += 1;
         let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
         self.ringer.epoll().add(&*socket, EpollEvent::new(flags, self.last_line))?;
@@ -206,7 +197,7 @@ impl Switchboard {
             return Ok(Some(*id));
         }
         use io::ErrorKind::{ConnectionRefused, NotFound};
-        let id = match reach(&self.fabric, station, |socket, address| connect(socket, address)) {
+        let id = match Door::call(&self.fabric, &socket_name(station)) {
             Err(error) if matches!(error.kind(), ConnectionRefused | NotFound) => return Ok(None),
             socket => self.add(socket?)?,
         };
@@ -232,9 +223,8 @@ impl Switchboard {
     }
 
     fn accept(&mut self) {
-        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         self.must_accept = loop {
-            let caller = Uninherited::open(|| Ok(accept4(self.listener.as_fd(), flags)?));
+            let caller = self.door.accept(|_| APOLOGY.into());
             if let Err(error) = caller.and_then(|socket| self.add(socket)) {
                 break error.kind() != io::ErrorKind::WouldBlock;
             }
@@ -245,17 +235,18 @@ impl Switchboard {
         let Some(line) = self.lines.get_mut(&id) else { return };
         line.flush();
         let mut bytes = [0; MAX_MESSAGE_BYTES];
-        loop {
+        let last = loop {
             match recv(line.socket.as_raw_fd(), &mut bytes, MsgFlags::empty()) {
                 Err(Errno::EAGAIN) => return,
                 // The station left with our messages unread. Its own are still here.
                 Err(Errno::ECONNRESET | Errno::EINTR) => {}
-                Ok(0) | Err(_) => break,
+                Ok(0) | Err(_) => break Heard::HangUp,
+                Ok(length) if bytes[..length] == APOLOGY => break Heard::Declined,
                 Ok(length) => heard.push((id, Heard::Message(bytes[..length].to_vec()))),
             }
-        }
+        };
         self.lines.remove(&id);
-        heard.push((id, Heard::HangUp));
+        heard.push((id, last));
     }
 
     /// Everything that has come so far.
@@ -272,11 +263,5 @@ impl Switchboard {
             }
         }
         heard
-    }
-}
-
-impl Drop for Switchboard {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(self.fabric.path().join(socket_name(self.ports.station())));
     }
 }

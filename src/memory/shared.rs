@@ -1,6 +1,6 @@
 //! Memory that another process can map: sealed memfds.
 
-use super::{Atomic, Registered, Span, sync};
+use super::{Atomic, Registered, Span, check_file_size, check_room, sync};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 /// A memfd of `len` zeroed bytes whose size nobody can change.
 pub fn sealed_file(name: &str, len: usize) -> io::Result<File> {
+    check_file_size(len as u64)?;
     let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
     let file = File::from(memfd_create(name, flags)?);
     file.set_len(len as u64)?;
@@ -26,7 +27,8 @@ pub fn map_sealed(file: &File) -> io::Result<MmapRaw> {
     if !seals.contains(SealFlag::F_SEAL_SHRINK) {
         return Err(io::Error::other("the peer's memory is not sealed"));
     }
-    MmapOptions::new().map_raw(file)
+    let mapping = MmapOptions::new().map_raw(file)?;
+    check_room(|| 0).map(|()| mapping)
 }
 
 /// Memory that the device allocated, which peers on this host reach without its owner's help.

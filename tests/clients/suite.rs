@@ -14,6 +14,7 @@ mod gloo;
 mod hosts;
 mod launcher;
 mod libfabric;
+mod limits;
 mod perftest;
 mod pingpong;
 mod rdma_cm;

@@ -1,7 +1,7 @@
 //! The processes below the launcher. They share its process group, so that cannot name them.
 
 use crate::process::parent_of;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sys::prctl::set_child_subreaper;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpid};
@@ -52,6 +52,12 @@ fn children(all: &[Process], parent: Pid) -> impl Iterator<Item = Pid> {
 }
 
 fn processes() -> Result<Vec<Process>> {
+    // Its numbers would name other processes here.
+    ensure!(
+        fs::read_link("/proc/self").is_ok_and(|own| *own == *getpid().to_string()),
+        "cannot list processes: /proc is missing, or is that of another PID namespace; mount one \
+         for this namespace, as `unshare --mount-proc` does"
+    );
     let read = |entry: fs::DirEntry| {
         let id = entry.file_name().to_str()?.parse().ok()?;
         let [id, parent] = [id, parent_of(id)?].map(|id| Pid::from_raw(id as i32));

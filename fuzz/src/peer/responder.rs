@@ -25,7 +25,7 @@ pub struct Responder {
 impl Responder {
     /// Takes the next lane that the device has opened.
     pub fn accept() -> Option<Self> {
-        let mut socket = Socket(Channel::accept(IDENTITY.member.listener()).ok()?);
+        let mut socket = Socket(IDENTITY.member.accept(drop).ok()?);
         socket.wait_for(PollFlags::POLLIN);
         let Received::Message(Message::Hello { .. }, mut descriptors) = socket.0.receive() else {
             panic!("the device did not begin with a greeting");

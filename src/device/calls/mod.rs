@@ -5,7 +5,10 @@ mod queues;
 mod resources;
 
 use super::Nic;
-use crate::control::{Attempt, Call, Result, Subject};
+use super::qp::Qp;
+use crate::control::{Attempt, Call, OsContext, Result, Subject};
+use crate::memory::check_room;
+use crate::memory::sync::lock;
 
 impl Nic {
     /// Makes a control call.
@@ -28,7 +31,28 @@ impl Nic {
         let admitted =
             if call.is_teardown() || call.is_query() { Ok(()) } else { self.admit(call) };
         let attempt = Attempt { subject, ..Attempt::of(call.name()) };
-        admitted.and_then(|()| act()).map_err(|error| attempt.refused(error, self))
+        let outcome = admitted.and_then(|()| self.check_room(call)).and_then(|()| act());
+        outcome.map_err(|error| attempt.refused(error, self))
+    }
+
+    /// Under a cap on memory, refuses a new object unless every table could still double, since one
+    /// that cannot would abort the process.
+    fn check_room(&self, call: Call) -> Result<()> {
+        const PER_QUEUE: usize = 2 * size_of::<Qp>() + 1024;
+        const PER_OTHER: usize = 256;
+        let growth = || {
+            let Ok(objects) = self.objects() else { return 0 };
+            let queues = objects.qps.len() + objects.cqs.count() + objects.srqs.count();
+            let handles = lock(&self.common.address_handles).len();
+            let others = objects.pds.count() + handles + self.common.keys().count();
+            queues * PER_QUEUE + others * PER_OTHER
+        };
+        match call.takes_memory() {
+            true => {
+                check_room(growth).in_order_to("make an object within the process's memory cap")
+            }
+            false => Ok(()),
+        }
     }
 
     /// Applies the fault rules to a call. A verbs library does this for the program's queries

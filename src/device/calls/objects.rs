@@ -47,6 +47,10 @@ impl<T> Table<T> {
         self.counted(id).map(|counted| &mut counted.value)
     }
 
+    pub fn count(&self) -> usize {
+        self.entries.len()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
         self.entries.iter().map(|(id, counted)| (id as u32, &counted.value))
     }

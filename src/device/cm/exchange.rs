@@ -179,7 +179,7 @@ impl<N: Network> Agent<N> {
     }
 
     /// A peer has died. Its ends say what they would have said if it had destroyed them.
-    pub fn lose(&mut self, peer: N::Peer) {
+    pub fn lose(&mut self, peer: N::Peer, reason: RejectReason) {
         self.held.retain(|held| held.peer != peer);
         let bereft = self.ends.iter().filter(|(_, end)| end.peer == Some(peer));
         let mut bereft: Vec<_> = bereft.map(|(&id, _)| id).collect();
@@ -189,7 +189,7 @@ impl<N: Network> Agent<N> {
             let message = match end.state {
                 State::Established => Message::Dreq(QpNum(0)),
                 State::DreqSent => Message::Drep,
-                _ => Message::bare_refusal(end.transport, RejectReason::CONSUMER),
+                _ => Message::bare_refusal(end.transport, reason),
             };
             self.handle(id, message);
         }

@@ -130,6 +130,10 @@ pub fn explain_event<Peer>(event: &EventKind, end: &End<Peer>, journal: &Journal
             "REJECTED",
             format!("nothing listens at {}. Start the server first, on the same fabric", peer()),
         ),
+        EventKind::Rejected(RejectReason::NO_RESOURCES, _) if !end.is_remote => (
+            "REJECTED",
+            format!("the program at {} has too many open files. Raise its ulimit -n", peer()),
+        ),
         EventKind::Rejected(RejectReason::TIMEOUT, _) => {
             ("REJECTED", format!("the other end at {} gave up before it was answered", peer()))
         }

@@ -4,6 +4,7 @@ use super::conversation::PATIENCE;
 use super::datagrams::Datagrams;
 use super::gateway::{Call, Gateway, News, addressee};
 use super::mad::{Body, Extras, Mad};
+use super::message::RejectReason;
 use super::message::{Packet, PortSpace};
 use super::network::{Network, Reach};
 use crate::control::{Gid, Mtu, gid_of};
@@ -55,7 +56,8 @@ impl Parcel {
 /// What the rules are to hear from a peer.
 pub enum Arrival {
     News(News),
-    HangUp,
+    /// It has gone, which refuses the requests to it for this reason.
+    HangUp(RejectReason),
 }
 
 pub struct Links {
@@ -90,7 +92,8 @@ impl Links {
         let (mut arrivals, mut mads, own) = (Vec::new(), Vec::new(), self.address());
         for (line, heard) in self.switchboard.hear() {
             let arrival = match heard {
-                Heard::HangUp => Arrival::HangUp,
+                Heard::HangUp => Arrival::HangUp(RejectReason::CONSUMER),
+                Heard::Declined => Arrival::HangUp(RejectReason::NO_RESOURCES),
                 Heard::Message(bytes) => match postcard::from_bytes(&bytes) {
                     Ok(Parcel::Packet(packet)) => Arrival::News(News::Packet(packet)),
                     Ok(Parcel::Forwarded { source, destination, mad }) => {

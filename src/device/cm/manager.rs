@@ -41,7 +41,7 @@ impl Shared {
         agent.advance(now);
         for (peer, arrival) in heard {
             match arrival {
-                Arrival::HangUp => agent.lose(peer),
+                Arrival::HangUp(reason) => agent.lose(peer, reason),
                 Arrival::News(News::Packet(packet)) => agent.receive(peer, packet),
                 Arrival::News(News::Silence(id)) => agent.give_up(peer, Id(id)),
             }

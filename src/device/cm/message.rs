@@ -57,6 +57,8 @@ impl PortSpace {
 pub struct RejectReason(pub u16);
 
 impl RejectReason {
+    /// The other end has run out of something.
+    pub const NO_RESOURCES: Self = Self(3);
     /// The other end gave up.
     pub const TIMEOUT: Self = Self(4);
     /// Nothing listens there.

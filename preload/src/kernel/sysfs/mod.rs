@@ -15,7 +15,7 @@ use std::ffi::{CStr, CString, OsStr};
 use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
 /// The last two are a PCI domain that no host is likely to have.
 const PREFIXES: [&str; 5] = [
@@ -35,13 +35,17 @@ pub struct Redirected {
 /// The tree is written when it is first needed, so a program with no RDMA pays nothing.
 fn root() -> &'static [u8] {
     static ROOT: OnceLock<PathBuf> = OnceLock::new();
-    let root = ROOT.get_or_init(|| {
-        tree::find_or_write().unwrap_or_else(|error| {
-            eprintln!("bnxt-re: no device, since its sysfs files cannot be written: {error}");
-            "/dev/null".into()
-        })
-    });
-    root.as_os_str().as_bytes()
+    static WARNED: Once = Once::new();
+    // A failure is not kept, since there may be room next time.
+    match ROOT.get().map_or_else(|| tree::find_or_write().map(|it| ROOT.get_or_init(|| it)), Ok) {
+        Ok(root) => root.as_os_str().as_bytes(),
+        Err(error) => {
+            WARNED.call_once(|| {
+                eprintln!("bnxt-re: no device, since its sysfs files cannot be written: {error}");
+            });
+            b"/dev/null"
+        }
+    }
 }
 
 /// How many bytes at the start of a resolved path are the tree's own folder.

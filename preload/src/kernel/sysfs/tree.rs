@@ -170,7 +170,7 @@ impl Tree {
 pub fn find_or_write() -> io::Result<PathBuf> {
     let (tree, mut hasher) = (Tree::describe(), DefaultHasher::new());
     tree.hash(&mut hasher);
-    let home = Fabric::named("default").map_err(io::Error::other)?.path().with_file_name("");
+    let home = Fabric::home().map_err(io::Error::other)?;
     let root = home.join(format!(".sysfs-{:016x}", hasher.finish()));
     if !root.exists() {
         let draft = tempfile::tempdir_in(&home)?;

@@ -1,0 +1,35 @@
+//! The process's resource limits, where passing one would end it instead of failing a call.
+
+use memmap2::MmapOptions;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use std::io;
+
+/// Address space that is left for the heap, whose failure to grow aborts a Rust program.
+const MARGIN: usize = 1 << 20;
+
+/// The limit in force, if there is one.
+pub fn cap(resource: Resource) -> Option<u64> {
+    getrlimit(resource).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
+}
+
+/// Under a cap on memory, fails unless this many bytes and a margin can still be had.
+pub fn check_room(bytes: impl FnOnce() -> usize) -> io::Result<()> {
+    match cap(Resource::RLIMIT_AS).or_else(|| cap(Resource::RLIMIT_DATA)) {
+        None => Ok(()),
+        Some(_) => MmapOptions::new().len(bytes() + MARGIN).map_anon().map(drop),
+    }
+}
+
+/// A thread that gets its stack, but not its signal stack or first allocations, aborts the process.
+pub fn check_room_for_thread() -> io::Result<()> {
+    const STACK_BYTES: usize = 2 << 20;
+    check_room(|| STACK_BYTES)
+}
+
+/// Fails if a file of this size would raise `SIGXFSZ`.
+pub fn check_file_size(bytes: u64) -> io::Result<()> {
+    match cap(Resource::RLIMIT_FSIZE) {
+        Some(most) if bytes > most => Err(nix::Error::EFBIG.into()),
+        _ => Ok(()),
+    }
+}

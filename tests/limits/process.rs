@@ -1,0 +1,61 @@
+//! Measuring and limiting this process, which must be a peer: tests share theirs.
+
+use crate::peer::*;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use std::fs::File;
+
+/// Runs a test in a process of its own. This must be its first call.
+pub fn alone(test: impl FnOnce()) {
+    let stage = Stage::with_peer(|line| {
+        test();
+        line.meet();
+    });
+    let mut peer = stage.start();
+    peer.meet();
+    peer.finish();
+}
+
+/// A size from `/proc/self/status`, in bytes.
+pub fn bytes(field: &str) -> u64 {
+    let text = std::fs::read_to_string("/proc/self/status").unwrap();
+    let rest = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+    rest.split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10
+}
+
+pub fn open_descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// A lowered resource limit, until it is dropped.
+pub struct Cap {
+    resource: Resource,
+    before: (u64, u64),
+    _filling: Vec<File>,
+}
+
+impl Cap {
+    pub fn at(resource: Resource, most: u64) -> Self {
+        let before = getrlimit(resource).unwrap();
+        setrlimit(resource, most, before.1).unwrap();
+        Self { resource, before, _filling: Vec::new() }
+    }
+
+    /// Leaves this many descriptors free.
+    pub fn descriptors(free: u64) -> Self {
+        let mut cap = Self::at(Resource::RLIMIT_NOFILE, 256);
+        cap._filling = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        cap._filling.truncate(cap._filling.len() - free as usize);
+        cap
+    }
+
+    /// Leaves this many bytes of address space free.
+    pub fn memory(free: u64) -> Self {
+        Self::at(Resource::RLIMIT_AS, bytes("VmSize") + free)
+    }
+}
+
+impl Drop for Cap {
+    fn drop(&mut self) {
+        setrlimit(self.resource, self.before.0, self.before.1).unwrap();
+    }
+}

@@ -1,0 +1,72 @@
+//! Everything works with no way into another process's memory, and no `membarrier`.
+
+use crate::peer::*;
+use crate::sandbox::{SHORTCUTS, refuse};
+use crate::support::*;
+use bnxt_re::*;
+use nix::libc;
+
+/// Gives up this thread's capabilities, with which root could open any process's memory.
+#[allow(unsafe_code)]
+fn drop_capabilities() {
+    const VERSION_3: u32 = 0x2008_0522;
+    let (mut header, none) = ([VERSION_3, 0], [0_u32; 6]);
+    // SAFETY: both arrays have the sizes that this version reads.
+    assert_eq!(unsafe { libc::syscall(libc::SYS_capset, header.as_mut_ptr(), none.as_ptr()) }, 0);
+}
+
+fn enter_sandbox() {
+    drop_capabilities();
+    refuse(SHORTCUTS, libc::EPERM);
+    assert!(!internals::memory::Barrier::new().is_lopsided());
+}
+
+/// The owner sleeps in a `read`, and never polls.
+fn closed_owner(line: &mut Line) {
+    if line.hear() {
+        enter_sandbox();
+    }
+    nix::sys::prctl::set_dumpable(false).unwrap();
+    sleeping_target(line);
+}
+
+fn use_owner(stage: &Stage, owner_is_sandboxed: bool) {
+    for memory in Memory::ALL {
+        let mut peer = stage.start();
+        peer.tell(owner_is_sandboxed);
+        let mut qp = peer.connect(&stage.pd);
+        let opened = std::fs::File::options().write(true).open(format!("/proc/{}/mem", peer.pid()));
+        assert_eq!(opened.unwrap_err().raw_os_error(), Some(libc::EACCES));
+        peer.tell(memory);
+        let remote = peer.accept(&mut qp);
+        for round in 0..20 {
+            let words = (0..100).map(|word| pattern(round << 8 | word, 8)).collect::<Vec<_>>();
+            for (at, word) in words.iter().enumerate() {
+                run(&mut qp, Request::write(&word[..], remote.at(8 * at)));
+            }
+            let buffer = room(&qp, 800);
+            assert_eq!(run(&mut qp, Request::read(buffer, remote)).data(), words.concat());
+            run(&mut qp, Request::send(b"a send"));
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
+        use_every_one_sided_opcode(&mut qp, remote);
+        peer.kill();
+        fails(&mut qp, Request::send(()), Status::RetriesExceeded);
+    }
+}
+
+/// It applies to this thread, the device's that it starts, and the peers.
+#[test]
+fn a_sandboxed_requester_reaches_a_sandboxed_owner() {
+    enter_sandbox();
+    let stage = Stage::with_peer(closed_owner);
+    refuse(&[libc::SYS_rseq], libc::ENOSYS);
+    use_owner(&stage, true);
+}
+
+#[test]
+fn a_free_requester_reaches_an_owner_that_is_closed_or_sandboxed() {
+    drop_capabilities();
+    let stage = Stage::with_peer(closed_owner);
+    [false, true].map(|owner_is_sandboxed| use_owner(&stage, owner_is_sandboxed));
+}
