@@ -4,13 +4,13 @@
 //! program's calls see its own handlers, as if ours were not there.
 #![allow(unsafe_code)]
 
-use nix::libc::{self, SIG_DFL, SIG_IGN, c_int, c_void, sighandler_t, siginfo_t, ucontext_t};
+use nix::libc::{self, SIG_DFL, SIG_IGN, c_int, c_void, mcontext_t, sighandler_t, siginfo_t};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::sync::{Once, OnceLock};
 
 /// Deals with a fault, and says whether it did.
-pub type Claimant = fn(&siginfo_t, &mut ucontext_t) -> bool;
+pub type Claimant = fn(&siginfo_t, &mut mcontext_t) -> bool;
 
 /// What the program has asked for a signal.
 struct Wish {
@@ -73,8 +73,10 @@ fn adopt(signal: c_int, wish: &Wish, mut action: libc::sigaction) -> c_int {
 }
 
 extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes both, for this call alone.
-    let (details, registers) = unsafe { (&*info, &mut *context.cast::<ucontext_t>()) };
+    // SAFETY: the kernel passes both, for this call alone. Only the registers are borrowed: libc's
+    // whole context is longer than the kernel's, and would overlap the details.
+    let (details, registers) =
+        unsafe { (&*info, &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext) };
     let was_sent = details.si_code <= 0;
     let errno = nix::Error::last_raw();
     let claimed = |registers| CLAIMANT.get().is_some_and(|claimant| claimant(details, registers));
@@ -86,7 +88,8 @@ extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void
     if flags & libc::SA_RESETHAND != 0 {
         wish.handler.store(SIG_DFL, Release);
     }
-    // SAFETY: the program gave this handler with these flags.
+    // SAFETY: the program gave this handler. Its flags may be another's by now, so it gets all three
+    // arguments whatever they say, as it would from the kernel.
     unsafe {
         match handler {
             SIG_IGN if was_sent => {}
@@ -97,12 +100,11 @@ extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void
                     libc::raise(signal);
                 }
             }
-            _ if flags & libc::SA_SIGINFO != 0 => {
+            _ => {
                 std::mem::transmute::<usize, extern "C" fn(c_int, *mut siginfo_t, *mut c_void)>(
                     handler,
                 )(signal, info, context);
             }
-            _ => std::mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal),
         }
     }
 }

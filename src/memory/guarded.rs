@@ -27,11 +27,13 @@ pub enum Atomic {
 pub use arch::recover;
 pub(super) use arch::{atomic, copy, move_one};
 
-#[cfg(all(target_arch = "x86_64", not(miri), not(fuzzing)))]
+#[cfg(all(target_arch = "x86_64", not(any(miri, fuzzing, sanitized))))]
 mod arch {
     use super::{Atomic, Fault, libc};
 
     const MARK: u64 = 0x626e_7874_2d72_6521;
+    /// The most bytes of code in one `guarded!`.
+    const LONGEST_ACCESS: u64 = 256;
 
     macro_rules! guarded {
         ([$($line:literal),*] $(then [$($after:literal),*])?, $($operand:tt)*) => {{
@@ -46,9 +48,17 @@ mod arch {
     }
 
     /// If the thread faulted in a guarded access, has it resume with [`Fault`].
-    pub fn recover(context: &mut libc::ucontext_t) -> bool {
-        let registers = &mut context.uc_mcontext.gregs;
-        let is_ours = registers[libc::REG_R13 as usize] == MARK as i64;
+    ///
+    /// The mark does not settle that: a signal handler starts with the registers of the access that
+    /// it interrupted, and a `memmove` that has a frame, as a sanitizer's does, may have moved `r12`.
+    pub fn recover(context: &mut libc::mcontext_t) -> bool {
+        let registers = &mut context.gregs;
+        let [mark, resume_at, at, callers_stack, stack] =
+            [libc::REG_R13, libc::REG_R12, libc::REG_RIP, libc::REG_R14, libc::REG_RSP]
+                .map(|register| registers[register as usize] as u64);
+        let is_in_line = (1..=LONGEST_ACCESS).contains(&resume_at.wrapping_sub(at));
+        let is_in_leaf = callers_stack.wrapping_sub(stack) == 8;
+        let is_ours = mark == MARK && (is_in_line || is_in_leaf);
         if is_ours {
             registers[libc::REG_RIP as usize] = registers[libc::REG_R12 as usize];
             // Not zero, which is success, and not the mark, which would claim a later fault.
@@ -83,8 +93,8 @@ mod arch {
     /// Both must be valid for `len` bytes, or else fault.
     #[inline(always)]
     pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
-        // SAFETY: as the caller promises. `memmove` takes no lock and, in the C libraries for
-        // this architecture, uses no register that a callee must save, so it can be abandoned.
+        // SAFETY: as the caller promises. `memmove` takes no lock, and `recover` abandons it only
+        // while it has no frame, so it has changed no register that a callee must save.
         unsafe {
             guarded!(["mov r14, rsp", "call {function}"] then ["mov rsp, r14"],
                 function = in(reg) libc::memmove as unsafe extern "C" fn(_, _, _) -> _,
@@ -112,15 +122,15 @@ mod arch {
     }
 }
 
-/// Elsewhere a fault is fatal. The fuzzers use this too, so that their sanitizer sees each access.
-#[cfg(not(all(target_arch = "x86_64", not(miri), not(fuzzing))))]
+/// Elsewhere a fault is fatal. Sanitized builds use this too, so that each access is seen.
+#[cfg(not(all(target_arch = "x86_64", not(any(miri, fuzzing, sanitized)))))]
 mod arch {
     use super::{Atomic, Fault, libc};
     use std::sync::atomic::Ordering::{Release, SeqCst};
     use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
     /// No fault is recovered from on this architecture.
-    pub fn recover(_context: &mut libc::ucontext_t) -> bool {
+    pub fn recover(_context: &mut libc::mcontext_t) -> bool {
         false
     }
 

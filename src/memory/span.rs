@@ -78,10 +78,11 @@ impl<'a> Span<'a> {
     #[inline(always)]
     pub fn try_copy_from(self, source: Span<'_>) -> Result<(), Fault> {
         assert!(self.len == source.len);
-        // SAFETY: both spans are valid for that length, or fault.
+        // SAFETY: both spans are valid for that length, or fault. Where one move needs its
+        // destination aligned, that is checked.
         unsafe {
             if self.len == 8
-                && (cfg!(all(target_arch = "x86_64", not(fuzzing)))
+                && (cfg!(all(target_arch = "x86_64", not(any(miri, fuzzing, sanitized))))
                     || self.address().is_multiple_of(8))
             {
                 guarded::move_one(self.base, source.base, 8)

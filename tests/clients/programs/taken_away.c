@@ -2,6 +2,7 @@
 #include "../../conformance/harness.h"
 
 #include <setjmp.h>
+#include <sys/time.h>
 
 enum { SIZE = 128 * 1024 };
 enum loss { UNMAPPED, FORBIDDEN, READ_ONLY, TRUNCATED };
@@ -140,6 +141,41 @@ CASE(handler_installed_later)
 	fresh_pair();
 	OK(sigaction(SIGSEGV, &(struct sigaction){ .sa_handler = on_fault }, NULL));
 	share_the_signal();
+}
+
+static char *volatile guard_page;
+static volatile int alarms_ended;
+
+static void touch_guard_page(int number)
+{
+	*guard_page = 1;
+	mprotect(guard_page, PAGE, PROT_NONE);
+	alarms_ended++;
+}
+
+static void open_guard_page(int number)
+{
+	faults_seen++;
+	mprotect(guard_page, PAGE, PROT_WRITE);
+}
+
+/* A handler starts with the registers of the copy that it interrupts, but its fault is its own. */
+CASE(handler_faults_in_the_middle_of_a_copy)
+{
+	struct itimerval often = { { .tv_usec = 500 }, { .tv_usec = 500 } };
+
+	config.buffer = 4 * MIB;
+	rc_pair();
+	guard_page = MADE(mmap(NULL, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+	signal(SIGSEGV, open_guard_page);
+	signal(SIGALRM, touch_guard_page);
+	OK(setitimer(ITIMER_REAL, &often, NULL));
+	while (alarms_ended < 200) {
+		post(request(IBV_WR_RDMA_WRITE, 1, SGE(A.mr, 0, config.buffer)));
+		spin_for_completion(A.send_cq, 1);
+	}
+	OK(setitimer(ITIMER_REAL, &(struct itimerval){ 0 }, NULL));
+	EQUAL(faults_seen, alarms_ended);
 }
 
 CASE(every_signal_is_blocked)

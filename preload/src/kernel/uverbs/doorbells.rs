@@ -8,7 +8,7 @@ use super::command::Outcome;
 use bnxt_re::hw::Doorbell;
 use bnxt_re::internals::device::Nic;
 use nix::errno::Errno;
-use nix::libc::{self, siginfo_t, ucontext_t};
+use nix::libc::{self, mcontext_t, siginfo_t};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{SigSet, Signal};
 use std::fs::File;
@@ -24,7 +24,7 @@ fn can_divert() -> bool {
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn divert(_: &mut ucontext_t, _: fn(usize, u64), _: usize) -> bool {
+fn divert(_: &mut mcontext_t, _: fn(usize, u64), _: usize) -> bool {
     false
 }
 
@@ -73,7 +73,7 @@ impl Drop for Trap {
     }
 }
 
-fn on_fault(info: &siginfo_t, registers: &mut ucontext_t) -> bool {
+fn on_fault(info: &siginfo_t, registers: &mut mcontext_t) -> bool {
     // SAFETY: a fault always has an address.
     let address = unsafe { info.si_addr() }.addr() as u64;
     info.si_signo == libc::SIGBUS

@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use nix::errno::Errno;
-use nix::libc::{self, ucontext_t};
+use nix::libc::{self, mcontext_t};
 use std::cell::Cell;
 
 /// What to call in place of a store, and where to go on.
@@ -53,8 +53,8 @@ fn decode(byte: impl Fn(usize) -> u8) -> Option<(usize, usize)> {
 }
 
 /// If the thread has faulted on a store of a word, makes it run `call(argument, word)` instead.
-pub fn divert(context: &mut ucontext_t, call: fn(usize, u64), argument: usize) -> bool {
-    let registers = &mut context.uc_mcontext.gregs;
+pub fn divert(context: &mut mcontext_t, call: fn(usize, u64), argument: usize) -> bool {
+    let registers = &mut context.gregs;
     let at = registers[libc::REG_RIP as usize] as usize;
     // SAFETY: the processor has just fetched this instruction.
     let byte = |offset| unsafe { *((at + offset) as *const u8) };
