@@ -99,6 +99,26 @@ CASE(bad_commands_are_refused)
 	EQUAL(command(IB_USER_VERBS_CMD_CLOSE_XRCD, &missing, sizeof(missing), 0), EOPNOTSUPP);
 }
 
+CASE(memory_that_cannot_be_written_is_refused_with_nothing_made)
+{
+	void *page = MADE(mmap(NULL, PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+	uint64_t reply[4];
+
+	open_device();
+	struct ib_uverbs_alloc_mw alloc = { (uintptr_t)page, pd->handle, IBV_MW_TYPE_2 };
+	struct {
+		struct ib_uverbs_create_cq generic;
+		uint64_t ring;
+	} cq = { { .response = (uintptr_t)reply, .cqe = 4, .comp_channel = -1 }, (uintptr_t)page };
+
+	EQUAL(command(IB_USER_VERBS_CMD_ALLOC_MW, &alloc, sizeof(alloc), 8), EFAULT);
+	EQUAL(command(IB_USER_VERBS_CMD_CREATE_CQ, &cq, sizeof(cq), sizeof(reply)), EFAULT);
+	cq.ring = (uintptr_t)blank_pages(PAGE);
+	OK(command(IB_USER_VERBS_CMD_CREATE_CQ, &cq, sizeof(cq), sizeof(reply)));
+	EQUAL(write(context->cmd_fd, page, SIZE_MAX / 2) == -1 && errno == EINVAL, true);
+	OK(ibv_dealloc_pd(pd));
+}
+
 /* No release of the provider asks for one. */
 CASE(window_holds_its_domain)
 {

@@ -7,6 +7,9 @@ use nix::libc::{self, c_int, dev_t, stat};
 use std::os::fd::BorrowedFd;
 use std::slice;
 
+/// More than any command or event. A program may name more bytes than its buffer has.
+const MOST_BYTES: usize = 4096;
+
 /// Gives a `read` or `write` to the descriptor's node, if it has one.
 #[inline]
 fn transfer(
@@ -57,8 +60,11 @@ pub const DEVICE_MODE: libc::mode_t = libc::S_IFCHR | 0o666;
 
 hooks! { real;
     [read](fd: c_int, buffer: *mut u8, count: usize) -> isize {
-        transfer(fd, buffer, |node, fd| node.read(fd, slice::from_raw_parts_mut(buffer, count)))
-            .unwrap_or_else(|| real(fd, buffer, count))
+        let read = |node: &dyn Node, fd: BorrowedFd<'_>| {
+            let mut record = vec![0; count.min(MOST_BYTES)];
+            node.read(fd, &mut record).inspect(|&length| buffer.copy_from(record.as_ptr(), length))
+        };
+        transfer(fd, buffer, read).unwrap_or_else(|| real(fd, buffer, count))
     }
     [__read_chk](fd: c_int, buffer: *mut u8, count: usize, room: usize) -> isize {
         match is_marked(fd) && count <= room {
@@ -67,8 +73,15 @@ hooks! { real;
         }
     }
     [write](fd: c_int, buffer: *const u8, count: usize) -> isize {
-        transfer(fd, buffer, |node, fd| node.write(fd, slice::from_raw_parts(buffer, count)))
-            .unwrap_or_else(|| real(fd, buffer, count))
+        let write = |node: &dyn Node, fd: BorrowedFd<'_>| {
+            if count > MOST_BYTES {
+                return Err(Errno::EINVAL);
+            }
+            // It is copied, since its reply may be put in the same place.
+            let command = slice::from_raw_parts(buffer, count).to_vec();
+            node.write(fd, &command)
+        };
+        transfer(fd, buffer, write).unwrap_or_else(|| real(fd, buffer, count))
     }
     [close](fd: c_int) -> c_int {
         if is_marked(fd) {

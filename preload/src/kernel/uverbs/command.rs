@@ -37,7 +37,12 @@ impl<'a> Command<'a> {
         if length != bytes.len() as u64 {
             return Err(Errno::EINVAL.into());
         }
-        Ok(Self { number: header.command, reply: memory(address, room)?, ..command })
+        let reply = memory(address, room)?;
+        // A reply that cannot be written must be found out before the command has had its effect.
+        let mut present = vec![0; room as usize];
+        let present = Span::from(&mut present[..]);
+        copy(present, reply.span()).and_then(|()| copy(reply.span(), present))?;
+        Ok(Self { number: header.command, reply, ..command })
     }
 
     /// The next part of the request.
@@ -68,22 +73,26 @@ impl<'a> Command<'a> {
     ) -> Outcome {
         let mut bytes = [generic.as_bytes(), provider.as_bytes()].concat();
         bytes.resize(self.room(), 0);
-        self.reply.span().copy_from(Span::from(&mut bytes[..]));
-        Ok(())
+        copy(self.reply.span(), Span::from(&mut bytes[..]))
     }
 }
 
+fn copy(to: Span<'_>, from: Span<'_>) -> Outcome {
+    Ok(to.try_copy_from(from).map_err(|_| Errno::EFAULT)?)
+}
+
 /// The memory at an address that a command gives.
-pub fn memory(address: u64, length: u64) -> Outcome<Registered> {
+pub fn memory(address: u64, length: u64) -> std::io::Result<Registered> {
     // SAFETY: the program lends it to the device, as it would to a kernel, and no Rust
     // reference covers it.
-    Ok(unsafe { Registered::foreign(address as *mut u8, length as usize) }?)
+    unsafe { Registered::foreign(address as *mut u8, length as usize) }
 }
 
 /// The ring that the provider has allocated at an address.
 pub fn ring(address: u64, words: usize) -> Outcome<Words> {
-    memory(address, 8 * words as u64)?;
+    memory(address, 8 * words as u64)?.check_rights(true)?;
     let base = NonNull::new(address as *mut u64).filter(|base| base.is_aligned());
-    // SAFETY: it is mapped, and the provider frees it only after destroying or resizing its queue.
+    // SAFETY: it can be written, and the provider frees it only after destroying or resizing its
+    // queue.
     Ok(unsafe { Words::foreign(base.ok_or(Errno::EINVAL)?, words) })
 }

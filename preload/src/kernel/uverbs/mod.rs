@@ -10,7 +10,6 @@ mod describe;
 mod doorbells;
 mod events;
 mod queues;
-mod release;
 mod resources;
 #[cfg(target_arch = "x86_64")]
 mod store;

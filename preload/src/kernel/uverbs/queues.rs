@@ -17,7 +17,7 @@ use bnxt_re::internals::control::{
 };
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::memory::Words;
-use bnxt_re::{Capabilities, CqId, PdId, QpNum, SrqId, Transport};
+use bnxt_re::{Capabilities, CqId, PdId, QpNum, SrqId};
 use nix::errno::Errno;
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -26,6 +26,8 @@ const SRQ_RESIZE: u32 = 1;
 const SRQ_LIMIT: u32 = 2;
 /// The phase of the CQEs on a ring's first lap.
 const FIRST_PHASE: u32 = 1;
+/// What a CQE's index can count.
+const MOST_SEND_SLOTS: u32 = 1 << 16;
 
 fn require(condition: bool, otherwise: &'static str) -> Outcome {
     if condition { Ok(()) } else { Err(invalid(otherwise)) }
@@ -140,6 +142,7 @@ impl Context {
                 rings.send_slots >= geometry.slots,
                 "the send ring is too small for its sizes",
             )?;
+            within("the send ring's slots", rings.send_slots, MOST_SEND_SLOTS)?;
             geometry.slots = rings.send_slots;
         }
         let receives = if on_srq {
@@ -159,9 +162,6 @@ impl Context {
             send_cq: CqId(request.send_cq),
             recv_cq: CqId(request.recv_cq),
         })?;
-        if transport == Transport::Rc {
-            super::release::warn_of_misplaced_addend();
-        }
         let details = QpDetails { transport, sizes, signals_all: request.sq_sig_all };
         let known = Known::new(request.user_handle, details);
         let acknowledged = offset_of!(raw::Qp, events_completed);

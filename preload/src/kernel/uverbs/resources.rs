@@ -30,9 +30,9 @@ impl Context {
         }
         let (access, zero_based) = codes::region_access(access)?;
         let first = if zero_based { 0 } else { hca_va };
-        let memory = memory(start, length)?;
-        memory
-            .check_rights(access.intersects(!Access::REMOTE_READ))
+        let writable = access.intersects(!Access::REMOTE_READ);
+        let memory = memory(start, length)
+            .and_then(|memory| memory.check_rights(writable).map(|()| memory))
             .map_err(|error| unusable(start as usize, length as usize, error))?;
         let Key(key) = self.nic.register(PdId(pd), memory, first, access)?;
         command.reply([key; 3], ())
