@@ -21,8 +21,8 @@ pub const ATOMIC_GLOBAL: u32 = 2;
 
 /// `port_cap_flags`: a connection manager, and GIDs that are IP addresses.
 pub const PORT_CAPS: u32 = 1 << 16 | 1 << 26;
-pub const PORT_ACTIVE: u8 = 4;
-pub const PHYSICAL_LINK_UP: u8 = 5;
+const PORT_ACTIVE: u8 = 4;
+const PHYSICAL_LINK_UP: u8 = 5;
 pub const LINK_LAYER_ETHERNET: u8 = 2;
 /// `flags`: every address needs a GID.
 pub const PORT_GRH_REQUIRED: u8 = 1;

@@ -45,7 +45,7 @@ pub use aids::check::{Finding, Mistake, Report, Severity, read_reports};
 pub use aids::explain::{
     CallInProgress, Explanation, Journal, Used, explain_inherited, read_explanations,
 };
-pub use aids::faults::{FaultError, Faults, fired_rules};
+pub use aids::faults::{FaultError, Faults, fired_rules, is_port_down};
 pub use aids::inquiry::{Answer, Inquirer, Inquiry, Reply, inquire};
 pub use aids::observer::Object;
 pub use aids::snapshot::{CqSnapshot, Odometer, QpSnapshot, Snapshot};

@@ -26,6 +26,7 @@ pub use gather::ExitNotice;
 pub use grant::{GrantIssuer, GrantOffer, Pass, Ticket};
 pub use lane::{FRAGMENT_BYTES, Lane, MAX_FRAGMENT_BYTES, SLOT_PAYLOAD};
 pub use member::{BLOCK_SIZE, Member, Place};
+pub(crate) use ports::range_lock;
 pub use ports::{Claim, Ports};
 pub use presence::Presence;
 pub use requests::{Answer, RequestRing};

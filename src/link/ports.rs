@@ -84,7 +84,7 @@ pub struct Ports {
     names: HashSet<u64>,
 }
 
-pub(super) fn range_lock(kind: i32, range: Range<u64>) -> libc::flock {
+pub(crate) fn range_lock(kind: i32, range: Range<u64>) -> libc::flock {
     let (l_start, l_len) = (range.start as _, (range.end - range.start) as _);
     libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 }
 }

@@ -3,7 +3,8 @@
 use super::descriptors::{DEVICE_MODE, as_device, device_number};
 use super::{contained, fail};
 use crate::kernel::sysfs::{self, Redirected};
-use nix::libc::{self, FILE, c_char, c_int, c_uint, c_void, dev_t};
+use nix::errno::Errno;
+use nix::libc::{self, AT_FDCWD, FILE, c_char, c_int, c_uint, c_void, dev_t};
 use std::ffi::CStr;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 
@@ -51,9 +52,20 @@ impl Target {
         }
     }
 
+    /// Opens it, unless an ordinary file will do.
     #[inline]
-    fn open(&self, flags: c_int, real: impl FnOnce(Path) -> c_int) -> c_int {
-        match self.ours.as_ref().and_then(|ours| contained(|| ours.open(flags))) {
+    fn open_special(&self, at: c_int, flags: c_int) -> Option<Result<c_int, Errno>> {
+        if let Some(ours) = &self.ours {
+            return contained(|| ours.open(flags));
+        }
+        // SAFETY: the promise made to `of`.
+        let path = (!self.given.is_null()).then(|| unsafe { CStr::from_ptr(self.given) })?;
+        sysfs::may_lead_within(path, flags).then(|| contained(|| sysfs::open_within(at, path)))?
+    }
+
+    #[inline]
+    fn open(&self, at: c_int, flags: c_int, real: impl FnOnce(Path) -> c_int) -> c_int {
+        match self.open_special(at, flags) {
             Some(opened) => opened.unwrap_or_else(fail),
             None => real(self.path()),
         }
@@ -78,24 +90,24 @@ impl Target {
 
 hooks! { real;
     [open open64](path: Path, flags: c_int, mode: c_uint) -> c_int {
-        Target::of(path).open(flags, |path| real(path, flags, mode))
+        Target::of(path).open(AT_FDCWD, flags, |path| real(path, flags, mode))
     }
     [__open_2 __open64_2](path: Path, flags: c_int) -> c_int {
-        Target::of(path).open(flags, |path| real(path, flags))
+        Target::of(path).open(AT_FDCWD, flags, |path| real(path, flags))
     }
     [openat openat64](at: c_int, path: Path, flags: c_int, mode: c_uint) -> c_int {
-        Target::of(path).open(flags, |path| real(at, path, flags, mode))
+        Target::of(path).open(at, flags, |path| real(at, path, flags, mode))
     }
     [__openat_2 __openat64_2](at: c_int, path: Path, flags: c_int) -> c_int {
-        Target::of(path).open(flags, |path| real(at, path, flags))
+        Target::of(path).open(at, flags, |path| real(at, path, flags))
     }
     [fopen fopen64](path: Path, mode: Path) -> *mut FILE {
         let target = Target::of(path);
-        let flags = || match CStr::from_ptr(mode).to_bytes() {
+        let flags = match CStr::from_ptr(mode).to_bytes() {
             [b'r', rest @ ..] if !rest.contains(&b'+') => libc::O_RDONLY,
             _ => libc::O_RDWR | libc::O_CREAT,
         };
-        match target.ours.as_ref().and_then(|ours| contained(|| ours.open(flags()))) {
+        match target.open_special(AT_FDCWD, flags) {
             None => real(target.path(), mode),
             Some(Err(error)) => fail(error),
             Some(Ok(descriptor)) => {

@@ -4,13 +4,13 @@
 
 #![allow(unsafe_code)]
 
-mod counters;
+mod live;
 mod tree;
 
 use super::{DeviceFile, nodes};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
-use nix::libc::c_int;
+use nix::libc::{AT_FDCWD, c_int};
 use std::ffi::{CStr, CString, OsStr};
 use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
@@ -62,8 +62,25 @@ pub fn redirect(path: &CStr) -> Option<Redirected> {
     Some(Redirected { path: CString::new([root(), path].concat()).ok()?, device })
 }
 
+/// Whether a path that was not redirected is worth [`open_within`]'s while. This makes no call.
+pub fn may_lead_within(path: &CStr, flags: c_int) -> bool {
+    let path = path.to_bytes();
+    let others = OFlag::O_ACCMODE | OFlag::O_CREAT | OFlag::O_PATH | OFlag::O_DIRECTORY;
+    let names_tree = || path.windows(tree::PREFIX.len()).any(|it| it == tree::PREFIX.as_bytes());
+    !OFlag::from_bits_retain(flags).intersects(others)
+        && live::may_be_named_by(path)
+        && (!path.starts_with(b"/") || names_tree())
+}
+
+/// Opens a file that changes, for a program that is in the tree already, by `chdir` or by `folder`.
+pub fn open_within(folder: RawFd, path: &CStr) -> Option<Result<RawFd, Errno>> {
+    let start = if folder == AT_FDCWD { ".".into() } else { format!("/proc/self/fd/{folder}") };
+    let path = Path::new(&start).join(OsStr::from_bytes(path.to_bytes()));
+    Some(live::open(&path)?.map(IntoRawFd::into_raw_fd))
+}
+
 impl Redirected {
-    /// Opens a device or a counter. For anything else, the file in the tree will do.
+    /// Opens a device, or a file that changes. For anything else, the file in the tree will do.
     pub fn open(&self, flags: c_int) -> Option<Result<RawFd, Errno>> {
         let flags = OFlag::from_bits_retain(flags);
         if flags.intersects(OFlag::O_PATH | OFlag::O_DIRECTORY) {
@@ -75,7 +92,7 @@ impl Redirected {
             // Root could write to the tree, which other runs use too.
             None if flags.contains(OFlag::O_CREAT) => Err(Errno::EACCES),
             None if flags.intersects(OFlag::O_ACCMODE) && path.exists() => Err(Errno::EACCES),
-            None => counters::open(path)?.map(IntoRawFd::into_raw_fd),
+            None => live::open(path)?.map(IntoRawFd::into_raw_fd),
         };
         Some(opened.and_then(|opened| {
             // SAFETY: it has just been opened.

@@ -1,6 +1,6 @@
 //! What is in the tree, and the writing of it.
 
-use super::counters;
+use super::live;
 use crate::identity;
 use crate::kernel::DeviceFile;
 use crate::settings::{gids, netdev, settings};
@@ -12,6 +12,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
+
+/// How the name of a tree's folder starts.
+pub const PREFIX: &str = ".sysfs-";
 
 #[derive(Hash)]
 enum Content {
@@ -117,8 +120,6 @@ impl Tree {
         self.files(
             port,
             &[
-                ("state", &format!("{}: ACTIVE", identity::PORT_ACTIVE)),
-                ("phys_state", &format!("{}: LinkUp", identity::PHYSICAL_LINK_UP)),
                 ("cap_mask", &format!("{:#010x}", identity::PORT_CAPS)),
                 ("pkeys/0", &format!("{:#06x}", identity::DEFAULT_PKEY)),
                 ("link_layer", &"Ethernet"),
@@ -145,7 +146,10 @@ impl Tree {
                 ],
             );
         }
-        for (name, _) in counters::FILES {
+        for (name, line) in live::states(true) {
+            self.files(port, &[(name, &line)]);
+        }
+        for (name, _) in live::COUNTERS {
             self.files(port, &[(name, &0)]);
         }
     }
@@ -171,7 +175,7 @@ pub fn find_or_write() -> io::Result<PathBuf> {
     let (tree, mut hasher) = (Tree::describe(), DefaultHasher::new());
     tree.hash(&mut hasher);
     let home = Fabric::home().map_err(io::Error::other)?;
-    let root = home.join(format!(".sysfs-{:016x}", hasher.finish()));
+    let root = home.join(format!("{PREFIX}{:016x}", hasher.finish()));
     if !root.exists() {
         let draft = tempfile::tempdir_in(&home)?;
         tree.write(draft.path())?;

@@ -11,6 +11,8 @@ const BURST: Duration = Duration::from_micros(500);
 
 impl State {
     pub(super) fn announce_port(&self, was_down: bool, common: &Common) {
+        // Whoever is woken by the event may look at sysfs.
+        self.notice.iter().for_each(|it| it.show(self.fatal.or(self.port_down()).is_some()));
         match (was_down, self.port_down().is_some()) {
             (false, true) => common.events.push(AsyncEvent::PortDown),
             (true, false) => common.events.push(AsyncEvent::PortActive),

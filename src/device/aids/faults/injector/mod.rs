@@ -3,6 +3,7 @@
 mod conditions;
 mod nic;
 
+use super::port_notice::PortNotice;
 use super::rule::{Condition, Effect, Rule, When};
 use super::words::Trigger;
 use crate::control::{Call, Error, Identity, Result, RuleNumber};
@@ -53,6 +54,7 @@ pub struct State {
     busy_until: Option<Instant>,
     /// Made with the first rule, to spare other NICs the descriptor.
     timers: Option<Timers<Change>>,
+    notice: Option<PortNotice>,
 }
 
 /// Its lock is taken last of all.

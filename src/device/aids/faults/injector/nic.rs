@@ -4,6 +4,7 @@ use super::Armed;
 use crate::control::{AsyncEvent, Cause, OsContext, QpNum, Result, RuleNumber, within};
 use crate::device::Nic;
 use crate::device::aids::faults::plan::{Faults, MOST_RULES};
+use crate::device::aids::faults::port_notice::PortNotice;
 use crate::device::aids::faults::rule::{Condition, Effect};
 use crate::device::background::Source;
 use crate::device::timers::Timers;
@@ -32,6 +33,9 @@ impl Nic {
             let timers = Timers::new(None)?;
             Source::Faults.register(&timers, common).in_order_to("watch the faults' timer")?;
             state.timers = Some(timers);
+            // A file system without locks costs only the port's state in sysfs.
+            state.notice =
+                PortNotice::post(&common.aids, common.member.fabric(), common.identity.device).ok();
         }
         state.chaos = faults.chaos.or(state.chaos);
         let (first, seed) = (state.rules_ever, faults.seed.unwrap_or(0));
