@@ -10,7 +10,7 @@ pub fn lab(stack: Stack, transports: &str) -> Lab {
 
 /// What both ends of `ucx_perftest` asked of the device.
 pub fn perftest(lab: Lab, test: &str) -> Traffic {
-    // Otherwise 1.22's fence can READ address 0 with 0xff, its own mark for having no key.
+    // 1.22's strong fence READs address 0 with a key that UCX makes only for Mellanox's devices.
     let (lab, port) = (lab.env("UCX_FENCE_MODE", "weak"), free_port());
     let server = lab.start(&format!("ucx_perftest -p {port}")).listening_on(port);
     let client = lab.run(&format!("ucx_perftest 127.0.0.1 -p {port} -n 100 -w 10 -t {test}"));

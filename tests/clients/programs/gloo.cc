@@ -34,6 +34,7 @@ int main(int, char **argv)
 	store.set("done" + std::to_string(rank), {1});
 	for (int other = 0; other < ranks; other++)
 		store.wait({"done" + std::to_string(other)});
-	// Gloo's destructors race with its own thread, which may not have polled the last sends yet.
+	// Gloo's destructors do not wait for its own thread. They throw if that has yet to poll the last
+	// send, and they destroy the QP and the CQ while it still posts and polls there.
 	std::_Exit(0);
 }
