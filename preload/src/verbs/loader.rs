@@ -137,7 +137,9 @@ unsafe extern "C" fn route_dlvsym(
 macro_rules! routed {
     ($name:ident, $route:ident) => {
         #[unsafe(naked)]
-        #[unsafe(no_mangle)]
+        // A sanitizer calls these before instrumented code can run.
+        #[cfg_attr(not(sanitized), unsafe(no_mangle))]
+        #[cfg_attr(sanitized, allow(dead_code))]
         unsafe extern "C" fn $name() {
             #[cfg(target_arch = "x86_64")]
             std::arch::naked_asm!(
