@@ -130,6 +130,17 @@ impl fmt::Debug for QueuePair {
 }
 
 /// Requests that share a doorbell, which rings when this is dropped.
+///
+/// If it is forgotten, they wait for the next doorbell. The QP cannot be reset under it:
+///
+/// ```compile_fail,E0499
+/// # use bnxt_re::*;
+/// # let (mut qp, _) = Device::private()?.alloc_pd()?.connected_pair()?;
+/// let mut chain = qp.chain();
+/// qp.modify(&QpAttributes::to(QpState::Reset))?;
+/// chain.post_send(Request::send(()))?;
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Chain<'a>(SendChain<'a, Buffers>);
 
 impl Chain<'_> {

@@ -135,6 +135,17 @@ impl Region {
     /// The word at `offset`. Peers' atomics are atomic with these, and a WRITE that ends on the
     /// word stores it whole and last.
     ///
+    /// It cannot outlive the region, whose bytes may become a vector again:
+    ///
+    /// ```compile_fail,E0505
+    /// # let pd = bnxt_re::Device::private()?.alloc_pd()?;
+    /// let region = pd.register(vec![0; 8], bnxt_re::Access::REMOTE)?;
+    /// let word = region.word(0);
+    /// let bytes = region.revoke();
+    /// word.store(1, std::sync::atomic::Ordering::Relaxed);
+    /// # Ok::<(), bnxt_re::Error>(())
+    /// ```
+    ///
     /// # Panics
     /// If the word is outside the region, or not aligned to 8 bytes.
     #[inline]

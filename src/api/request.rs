@@ -17,6 +17,15 @@ mod sealed {
 /// | [`Buffers`] | The same, as a scatter list |
 /// | `&[u8]`, `&[u8; N]` | The bytes are copied into the WQE, up to the QP's `max_inline` |
 /// | `()` | The message is empty |
+///
+/// Scatter entries could name any memory, so they need [`post_send_raw`](crate::QueuePair::post_send_raw):
+///
+/// ```compile_fail,E0277
+/// # let pd = bnxt_re::Device::private()?.alloc_pd()?;
+/// # let (mut qp, _) = pd.connected_pair()?;
+/// qp.post_send(bnxt_re::Request::send(&[bnxt_re::Sge::default()][..]))?;
+/// # Ok::<(), bnxt_re::Error>(())
+/// ```
 pub trait Source: sealed::Owned + Payload<Buffers> {
     /// What a refusal hands back: what was lent, or `()` for bytes that were only borrowed, so
     /// that the error borrows nothing.

@@ -149,7 +149,7 @@ impl<T: Token> Cq<T> {
         let count = self.read_or_progress(
             #[inline(always)]
             || {
-                let (reader, mut count) = (&mut *self.reader.lock(), 0);
+                let (reader, mut count) = (&mut *self.reader.lock_unless_inherited()?, 0);
                 while count < max {
                     match self.next_usual(reader, &mut sink) {
                         Usual::Found(()) => {}
@@ -188,9 +188,10 @@ impl<T: Token> Cq<T> {
     #[cold]
     #[inline(never)]
     fn poll_any(&self, polled: &mut Option<Polled<T>>) {
-        let reader = &mut *self.reader.lock();
-        *polled = self.next_of_any_kind(reader);
-        reader.ring.finish();
+        if let Some(mut reader) = self.reader.lock_unless_inherited() {
+            *polled = self.next_of_any_kind(&mut reader);
+            reader.ring.finish();
+        }
     }
 
     /// Delivers the next completion if it is of the two commonest kinds, which need no call.

@@ -206,7 +206,8 @@ impl<T: Token> QpControl<T> {
         change: &QpAttributes,
     ) -> Result<T> {
         let from = if change.state == Some(QpState::Rts) { self.query()?.state } else { None };
-        let resuming = from == Some(QpState::Sqe);
+        // One who says that it is in SQE may be right by the time that the device hears of it.
+        let resuming = from.is_some() && [from, change.current_state].contains(&Some(QpState::Sqe));
         if resuming && send.outstanding() != 0 {
             let error = Error::Invalid(format!(
                 "QP {} cannot leave SQE until its {} flushed sends have been polled",

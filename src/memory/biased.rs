@@ -1,7 +1,7 @@
 //! A lock that costs no atomic instruction while one thread keeps using it.
 
-use super::Barrier;
 use super::sync::{self, AtomicBool, AtomicPtr, AtomicU32, Mutex, MutexGuard, thread_identity};
+use super::{Barrier, Lineage};
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -11,9 +11,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// Turns in a row that earn a thread the bias. They cost about as much as one revocation.
 const TURNS_FOR_BIAS: u32 = if cfg!(loom) { 1 } else { 256 };
+const STRANDED: &str = "a fork child used a queue or a job that a thread of its parent was using";
 
 /// One thread's flag. A thread that has lost the bias may still be about to set its flag, so
-/// no seat is ever given to another.
+/// no seat is given to another while it lives. Once it has exited, one that gets its identity does.
 #[repr(align(128))]
 struct Seat {
     thread: usize,
@@ -30,7 +31,8 @@ struct Turns {
 /// A mutex that one thread at a time, its favourite, passes with plain loads and stores.
 ///
 /// Any other thread takes the real mutex and revokes the bias, with a system call. It is not
-/// re-entrant: locking twice on one thread deadlocks.
+/// re-entrant: locking twice on one thread deadlocks. In a `fork` child its holder may not exist, so
+/// there it panics rather than wait.
 pub struct BiasedLock<T> {
     favourite: AtomicPtr<Seat>,
     /// The favourite when there is none.
@@ -40,6 +42,7 @@ pub struct BiasedLock<T> {
     held: UnsafeCell<Option<MutexGuard<'static, Turns>>>,
     waiting: AtomicU32,
     barrier: Barrier,
+    lineage: Lineage,
     value: UnsafeCell<T>,
     /// loom cannot see the value. Each holder writes this, so a model fails if two are unordered.
     #[cfg(loom)]
@@ -71,6 +74,7 @@ impl<T> BiasedLock<T> {
             held: UnsafeCell::new(None),
             waiting: AtomicU32::new(0),
             barrier,
+            lineage: Lineage::current(),
             value: UnsafeCell::new(value),
             #[cfg(loom)]
             witness: loom::cell::Cell::new(()),
@@ -85,6 +89,19 @@ impl<T> BiasedLock<T> {
             self.wait_for_mutex();
         }
         BiasedGuard { lock: self, seat, thread_bound: PhantomData }
+    }
+
+    /// As [`Self::lock`], but a `fork` child gets it only as its favourite, and never waits.
+    #[inline(always)]
+    pub fn lock_unless_inherited(&self) -> Option<BiasedGuard<'_, T>> {
+        let seat = self.take_seat();
+        if seat.is_none() {
+            if self.lineage.is_inherited() {
+                return None;
+            }
+            self.wait_for_mutex();
+        }
+        Some(BiasedGuard { lock: self, seat, thread_bound: PhantomData })
     }
 
     /// Takes the lock unless another thread holds the mutex or waits for it. Loops use this,
@@ -145,6 +162,7 @@ impl<T> BiasedLock<T> {
     #[cold]
     fn wait_for_mutex(&self) {
         let turns = self.turns.try_lock().ok().unwrap_or_else(|| {
+            assert!(!self.lineage.is_inherited(), "{STRANDED}");
             self.waiting.fetch_add(1, Relaxed);
             let turns = sync::lock(&self.turns);
             self.waiting.fetch_sub(1, Relaxed);
@@ -173,6 +191,8 @@ impl<T> BiasedLock<T> {
     fn enter(&self, mut turns: MutexGuard<'_, Turns>) {
         let seat = self.favourite();
         if seat.thread != 0 {
+            // It must not panic once the bias is gone, or the next thread would walk in.
+            assert!(!(self.lineage.is_inherited() && seat.inside.load(Relaxed)), "{STRANDED}");
             self.favourite.store(Arc::as_ptr(&self.nobody).cast_mut(), Release);
             self.barrier.heavy_here();
             while seat.inside.load(Acquire) {
@@ -248,3 +268,6 @@ impl<T> Drop for BiasedGuard<'_, T> {
         }
     }
 }
+
+static_assertions::assert_not_impl_any!(BiasedGuard<'static, u8>: Send, Sync);
+static_assertions::assert_not_impl_any!(BiasedLock<std::rc::Rc<u8>>: Send, Sync);

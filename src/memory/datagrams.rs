@@ -123,7 +123,7 @@ impl Datagrams {
     ) -> nix::Result<usize> {
         self.point(first, bytes.as_ptr().cast_mut(), bytes.len());
         let (headers, count) = (self.headers.as_mut_ptr(), self.headers.len() as _);
-        // SAFETY: each header points into `self` and `bytes`, which the kernel only reads.
+        // SAFETY: each header points into `self` and `bytes`. The kernel writes only the headers.
         let sent = unsafe { libc::sendmmsg(socket.as_raw_fd(), headers, count, 0) };
         Errno::result(sent).map(|sent| sent as usize)
     }

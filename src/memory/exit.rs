@@ -40,8 +40,8 @@ pub fn lock_at_exit<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
 extern "C" fn among_destructors() {
     // A `fork` child may have inherited the lock held.
     if WAITING.try_lock().is_ok_and(|all| all.iter().any(|waiter| waiter.strong_count() != 0)) {
-        // SAFETY: the handler ignores its argument. Its code stays mapped, since a library with
-        // an open device has a running thread, and so cannot be unloaded.
+        // SAFETY: the handler ignores its argument. A device is open, so this is an `exit`: a
+        // library that was unloaded now would take the code from under the device's thread too.
         unsafe { __cxa_atexit(at_last, std::ptr::null_mut(), std::ptr::null_mut()) };
     }
 }

@@ -25,6 +25,7 @@ impl<T: FromBytes> Mirrored<T> {
     }
 
     fn over(mapping: MmapRaw) -> Self {
+        const { assert!(align_of::<T>() <= 4096) };
         Self {
             value: NonNull::new(mapping.as_mut_ptr()).expect("a mapping is not null").cast(),
             mapping,
@@ -34,6 +35,9 @@ impl<T: FromBytes> Mirrored<T> {
     /// The value at place `index` of a file that holds it already, and that is ours alone.
     pub fn in_file(file: &File, index: usize) -> io::Result<Self> {
         let offset = index * size_of::<T>();
+        if file.metadata()?.len() < (offset + size_of::<T>()) as u64 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
         Ok(Self::over(MmapOptions::new().offset(offset as u64).len(size_of::<T>()).map_raw(file)?))
     }
 

@@ -64,7 +64,8 @@ pub fn thread_identity() -> usize {
     }
     #[cfg(all(not(loom), any(not(target_arch = "x86_64"), miri)))]
     {
-        thread_local!(static ANCHOR: Box<u8> = Box::new(0));
-        ANCHOR.with(|anchor| std::ptr::from_ref::<u8>(anchor).addr())
+        // With no destructor, it is still there for the thread's other destructors.
+        thread_local!(static ANCHOR: u8 = const { 0 });
+        ANCHOR.with(|anchor| std::ptr::from_ref(anchor).addr())
     }
 }

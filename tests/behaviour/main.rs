@@ -9,6 +9,7 @@ mod support;
 mod completion_queues;
 mod datagrams;
 mod explanations;
+mod misuse;
 mod posting;
 mod protection;
 mod raw_memory;

@@ -18,6 +18,7 @@ mod epochs;
 mod faults;
 mod flow;
 mod message_model;
+mod misuse;
 mod operations;
 mod ranks;
 mod window_model;

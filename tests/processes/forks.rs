@@ -8,11 +8,12 @@ use bnxt_re::*;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Runs `child` in a fork of this peer, with the fork's copy of `state`.
 fn forked<T>(state: T, child: impl FnOnce(T)) -> (Pid, T) {
-    // SAFETY: a peer's only other threads are the device's and the harness's, which is waiting.
-    // Neither holds a lock that the child takes, and the allocator handles forks itself.
+    // SAFETY: a peer's other threads are the device's, the harness's, which is waiting, and pollers.
+    // None holds a lock that the child waits for, and the allocator handles forks itself.
     match unsafe { fork() }.unwrap() {
         ForkResult::Parent { child } => (child, state),
         ForkResult::Child => {
@@ -68,6 +69,29 @@ fn a_child_cannot_disturb_its_parents_queues() {
         assert_eq!(own.to_vec(), [0; 8]);
         peer.finish();
     }
+}
+
+#[test]
+fn a_child_does_not_wait_for_a_thread_that_was_polling() {
+    let stage = Stage::with_peer(|_| {
+        let (cq, is_over) = (open().device().create_cq(8).unwrap(), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_over.load(Relaxed) {
+                    cq.capacity();
+                }
+            });
+            let poll = |()| {
+                nix::unistd::alarm::set(PATIENCE.as_secs() as u32);
+                assert!(matches!(cq.poll(), Err(Error::Inherited)));
+                assert!(matches!(cq.poll_into(&mut Vec::new(), 4), Err(Error::Inherited)));
+            };
+            let children: Vec<_> = (0..30).map(|_| forked((), poll).0).collect();
+            is_over.store(true, Relaxed);
+            children.into_iter().for_each(succeeds);
+        });
+    });
+    stage.start().finish();
 }
 
 #[test]

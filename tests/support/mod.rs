@@ -77,6 +77,11 @@ pub fn each_layout(test: impl Fn(&Net)) {
     }
 }
 
+/// Removes the private fabric of a device that a forgotten handle keeps open.
+pub fn sweep(fabric: &Fabric) {
+    std::fs::remove_dir_all(fabric.path()).unwrap();
+}
+
 pub fn join(a: QpBuilder, b: QpBuilder) -> (QueuePair, QueuePair) {
     join_with(a, b, ConnectOptions::default())
 }

@@ -58,11 +58,13 @@ impl Verbs {
         let wr =
             SendWr { sg_list: &self.sge, num_sge: 1, opcode, send_flags, ..Default::default() };
         let mut chain = [wr; CHAIN];
-        for at in 1..per_call {
-            chain[at - 1].next = &raw const chain[at];
+        let first = chain.as_mut_ptr();
+        for at in 1..per_call.min(CHAIN) {
+            // SAFETY: both are in the array. A later borrow of that would end the earlier links.
+            unsafe { (*first.add(at - 1)).next = first.add(at) };
         }
         // SAFETY: the table holds this function, and the requests outlive the calls.
-        repeat(calls, (&self.qp, chain.as_ptr(), null()), |(qp, first, bad)| unsafe {
+        repeat(calls, (&self.qp, first.cast_const(), null()), |(qp, first, bad)| unsafe {
             let call = (*(*qp.raw.get()).qp_base.context).ops.post_send;
             assert!(transmute::<abi::Function, PostCall<SendWr>>(call)(qp, *first, bad) == 0);
         });

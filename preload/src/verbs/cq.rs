@@ -112,8 +112,9 @@ impl CompletionQueue {
 
     pub fn resize(&self, capacity: c_int) -> Result<()> {
         self.object.queues()?.resize(capacity as u32)?;
-        // SAFETY: the field is ours to write.
-        unsafe { (*self.object.raw.get()).base.cqe = capacity };
+        // SAFETY: the field lives as long as the CQ, and we reach it only through here.
+        let shown = unsafe { AtomicI32::from_ptr(&raw mut (*self.object.raw.get()).base.cqe) };
+        shown.store(capacity, SeqCst);
         Ok(())
     }
 

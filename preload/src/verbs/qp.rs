@@ -16,6 +16,7 @@ use bnxt_re::internals::device::Object;
 use bnxt_re::internals::driver::{Qp, QpConfig, QpControl};
 use bnxt_re::{Capabilities, QpState};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 #[repr(C)]
 pub struct QueuePair {
@@ -148,6 +149,12 @@ impl QueuePair {
         self.object.raw.get().cast()
     }
 
+    /// Any number of threads may query a QP at once.
+    fn show_state(&self, state: u32) {
+        // SAFETY: the field lives as long as the QP, and we reach it only through here.
+        unsafe { AtomicU32::from_ptr(&raw mut (*self.base()).state) }.store(state, Relaxed);
+    }
+
     pub fn modify(&self, attr: &QpAttr, mask: u32) -> Result<()> {
         let change = convert!(attr => RawAttributes { path: attr.ah_attr.into() });
         let describe = || Ok((self.control.config().transport, self.control.query()?));
@@ -157,8 +164,7 @@ impl QueuePair {
         let mut receive = queues.receive.as_ref().map(|queue| queue.lock());
         self.control.modify(&mut send, receive.as_deref_mut(), &change)?;
         if let Some(state) = change.state {
-            // SAFETY: the field is ours to write.
-            unsafe { (*self.base()).state = state as u32 };
+            self.show_state(state as u32);
         }
         Ok(())
     }
@@ -167,13 +173,14 @@ impl QueuePair {
         let (now, cap) = (RawAttributes::encode(&self.control.query()?), granted(&self.control));
         *attr = convert!(now => QpAttr { ah_attr: now.path.into(), cap, ..Default::default() });
         if mask & bnxt_re::AttributeMask::STATE.bits() != 0 {
-            // SAFETY: the field is ours to write.
-            unsafe { (*self.base()).state = now.qp_state };
+            self.show_state(now.qp_state);
         }
         if let Some(init) = init {
-            // SAFETY: the QP is live.
-            let raw::Qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } =
-                unsafe { *self.base() };
+            // SAFETY: the QP is live, and only fields that we never change are read.
+            let (qp_context, send_cq, recv_cq, srq, qp_type) = unsafe {
+                let raw::Qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *self.base();
+                (qp_context, send_cq, recv_cq, srq, qp_type)
+            };
             let sq_sig_all = self.control.config().signal_all.into();
             *init = QpInit { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all };
         }

@@ -3,11 +3,14 @@
 use super::{Exchange, ExchangeError, Pairings, Peer, Record, record};
 use crate::memory::sync::{Mutex, lock};
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 /// The peers that this rank has used.
 pub struct Directory {
     exchange: Box<dyn Exchange>,
+    rank: usize,
+    size: usize,
     own: Vec<Record>,
     pairings: Pairings,
     peers: Mutex<BTreeMap<usize, Arc<Peer>>>,
@@ -25,17 +28,17 @@ impl Directory {
             return Err(ExchangeError::new(format_args!("a job of {size} has no rank {rank}")));
         }
         exchange.publish(&record::encode(&own)?)?;
-        Ok(Self { exchange, own, pairings, peers: Mutex::new(BTreeMap::new()) })
+        Ok(Self { exchange, rank, size, own, pairings, peers: Mutex::new(BTreeMap::new()) })
     }
 
     /// This process's rank.
     pub fn rank(&self) -> usize {
-        self.exchange.rank()
+        self.rank
     }
 
     /// How many ranks the job has.
     pub fn size(&self) -> usize {
-        self.exchange.size()
+        self.size
     }
 
     /// The peer of that rank, which is made on first use.
@@ -44,9 +47,16 @@ impl Directory {
             return Ok(peer.clone());
         }
         // A slow fetch must not hold up the other peers. Of threads that race, the first one wins.
-        let route = record::decode(&self.exchange.fetch(rank)?)
+        let route = record::decode(&self.fetch(rank)?)
             .and_then(|theirs| self.pairings.route(&self.own, &theirs, self.rank().cmp(&rank)));
         Ok(lock(&self.peers).entry(rank).or_insert_with(|| Arc::new(Peer { rank, route })).clone())
+    }
+
+    /// This may run in the middle of a turn, on the job's own thread, which a panic would end.
+    fn fetch(&self, rank: usize) -> Result<Vec<u8>, ExchangeError> {
+        catch_unwind(AssertUnwindSafe(|| self.exchange.fetch(rank))).unwrap_or_else(|_| {
+            Err(ExchangeError::new(format_args!("it panicked when asked for rank {rank}")))
+        })
     }
 
     /// Forgets a peer, and says whether it was known.

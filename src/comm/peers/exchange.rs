@@ -18,7 +18,8 @@ pub trait Exchange: Send + Sync {
     /// Publishes this rank's records. Every rank calls it once, and it returns when all have.
     fn publish(&self, records: &[u8]) -> Result<(), ExchangeError>;
 
-    /// What a rank published. Several threads may ask at once.
+    /// What a rank published. Several threads may ask at once, the job's own among them, so it must
+    /// not use the job. A panic counts as a failure.
     fn fetch(&self, rank: usize) -> Result<Vec<u8>, ExchangeError>;
 }
 

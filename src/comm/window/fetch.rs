@@ -37,7 +37,7 @@ impl<V> Fetch<V> {
 
 impl<V> Drop for Fetch<V> {
     fn drop(&mut self) {
-        if let Some(id) = self.id {
+        if let Some(id) = self.id.filter(|_| self.job.is_own()) {
             self.job.core().lock().windows.fetches.abandon(id);
         }
     }

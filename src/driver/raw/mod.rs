@@ -1,5 +1,5 @@
 //! Small containers that check their bounds once, not at each use. This is all of the driver's
-//! `unsafe`, and each is safe to use in any way.
+//! `unsafe`, and each is safe to use in any way, but for the one rule of [`records::Ids`].
 #![allow(unsafe_code)]
 
 mod cursor;

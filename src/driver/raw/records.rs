@@ -120,6 +120,9 @@ impl<T> Producer<SendRecord<T>> {
 }
 
 /// The ids in a queue of send records, whatever their tokens.
+///
+/// The device must ask only about a request that it has yet to finish: the producer may be writing
+/// any other slot.
 pub struct Ids {
     mapping: Arc<MmapRaw>,
     len: usize,
@@ -131,7 +134,7 @@ impl SendIds for Ids {
     fn id(&self, index: u32) -> Option<u64> {
         let slot = self.mapping.as_mut_ptr().wrapping_add(index as usize * self.stride);
         // SAFETY: the slot is one of `len`, and starts with its flag. A full one has an aligned
-        // id, which is not written again before a CQE has finished its request.
+        // id, which is not written again while the device may ask for it.
         unsafe {
             ((index as usize) < self.len && is_full(slot.cast::<Slot<()>>()))
                 .then(|| AtomicU64::from_ptr(slot.add(self.offset).cast()).load(Relaxed))

@@ -93,8 +93,8 @@ pub unsafe extern "C" fn post_sends(
         while let Some(wr) = next.as_ref() {
             let opcode = Opcode(wr.opcode);
             let is_local = matches!(opcode, Opcode::BIND_MW | Opcode::LOCAL_INV);
-            let list = slice(wr.sg_list, if is_local { 0 } else { wr.num_sge as usize });
-            let data = Entries::new(list, wr.send_flags & SEND_INLINE != 0);
+            let count = if is_local { 0 } else { wr.num_sge };
+            let data = Entries::of_request(wr.sg_list, count, wr.send_flags & SEND_INLINE != 0);
             if let Err(refused) = chain.push(&decode(wr, opcode, on_ud), data) {
                 return refuse(refused.error, next, bad);
             }
@@ -191,8 +191,8 @@ unsafe fn each_receive(
     // SAFETY: the caller's promise.
     unsafe {
         while let Some(wr) = next.as_ref() {
-            let list = slice(wr.sg_list, wr.num_sge as usize);
-            if let Err(error) = push(wr.wr_id, Entries::keyed(list)) {
+            let list = Entries::of_request(wr.sg_list, wr.num_sge, false);
+            if let Err(error) = push(wr.wr_id, list) {
                 return refuse(error, next, bad);
             }
             next = wr.next;

@@ -20,20 +20,34 @@ pub unsafe fn slice<'a, T>(first: *const T, length: usize) -> &'a [T] {
 #[derive(Clone, Copy)]
 pub struct Entries<'a> {
     list: &'a [Sge],
+    /// How many the program says that there are.
+    count: usize,
     inline: bool,
 }
 
 impl<'a> Entries<'a> {
     #[inline(always)]
     pub fn keyed(list: &'a [Sge]) -> Self {
-        Self { list, inline: false }
+        Self { list, count: list.len(), inline: false }
     }
 
     /// # Safety
     /// If `inline`, each entry must name readable bytes.
     #[inline(always)]
     pub unsafe fn new(list: &'a [Sge], inline: bool) -> Self {
-        Self { list, inline }
+        Self { list, count: list.len(), inline }
+    }
+
+    /// A list too long for any queue is not borrowed: its length may be a negative `num_sge`.
+    ///
+    /// # Safety
+    /// Any other must be as [`slice`] and [`Self::new`] require.
+    #[inline(always)]
+    pub unsafe fn of_request(first: *const Sge, num_sge: u32, inline: bool) -> Self {
+        let count = num_sge as usize;
+        // SAFETY: the caller's promise.
+        let list = if count <= MAX_SGE { unsafe { slice(first, count) } } else { &[] };
+        Self { list, count, inline }
     }
 }
 
@@ -48,11 +62,9 @@ impl Payload<()> for Entries<'_> {
         self.list.len() == 1
     }
 
-    /// A list too long for any queue is not read: its length may be a negative `num_sge`.
     #[inline(always)]
     fn measure(&self) -> (usize, u64) {
-        let list = if self.list.len() <= MAX_SGE { self.list } else { &[] };
-        (self.list.len(), list.iter().map(|sge| u64::from(sge.length)).sum())
+        (self.count, self.list.iter().map(|sge| u64::from(sge.length)).sum())
     }
 
     #[inline(always)]

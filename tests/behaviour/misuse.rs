@@ -1,0 +1,319 @@
+//! Attempts to break the safe API: by forgetting, panicking, dropping in any order, and threads.
+
+use crate::support::*;
+use bnxt_re::*;
+use std::any::Any;
+use std::cell::RefCell;
+use std::mem::forget;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::thread;
+
+/// More turns than it takes to earn a lock's bias.
+const MANY: usize = 600;
+
+/// Panics without a message.
+fn fail() -> ! {
+    resume_unwind(Box::new(()))
+}
+
+fn panics(act: impl FnOnce()) {
+    assert!(catch_unwind(AssertUnwindSafe(act)).is_err());
+}
+
+fn net() -> Net {
+    Net::two_devices(Profile::Thor, Profile::Thor2)
+}
+
+/// Leaves a request in the ring, with no doorbell.
+fn post_and_forget<D: Source>(qp: &mut QueuePair, request: Request<D>) {
+    let mut chain = qp.chain();
+    chain.post_send(request).unwrap();
+    forget(chain);
+}
+
+#[test]
+fn a_forgotten_chain_goes_with_the_next_doorbell() {
+    each_profile(|net| {
+        let (mut a, _b) = net.pair();
+        let region = net.far.register(pattern(1, 64), Access::REMOTE).unwrap();
+        let into = room(&a, 64);
+        post_and_forget(&mut a, Request::read(into, region.remote()).id(1));
+        stays_empty(a.send_cq());
+        a.post_send(Request::write((), region.remote()).id(2)).unwrap();
+        assert_eq!(completes(a.send_cq(), 1, Status::Success).data(), pattern(1, 64));
+        completes(a.send_cq(), 2, Status::Success);
+    });
+}
+
+#[test]
+fn a_forgotten_chain_never_runs_once_its_buffer_is_back() {
+    each_profile(|net| {
+        let region = net.far.register(pattern(1, 64), Access::REMOTE).unwrap();
+        for is_flushed in [false, true] {
+            let (mut a, mut b) = net.pair();
+            let into = room(&a, 64);
+            post_and_forget(&mut a, Request::read(into, region.remote()));
+            let flushed = is_flushed.then(|| {
+                move_to(&mut a, QpState::Error);
+                completes(a.send_cq(), 0, Status::Flushed).into_buffer().unwrap()
+            });
+            let back = move_to(&mut a, QpState::Reset).next().or(flushed).unwrap();
+            move_to(&mut b, QpState::Reset);
+            a.connect(b.endpoint()).unwrap();
+            b.connect(a.endpoint()).unwrap();
+            exchange(&mut a, &mut b);
+            assert_eq!((&back[..], counters(&a).requested.reads), (&[0; 64][..], 0));
+        }
+    });
+}
+
+#[test]
+fn a_forgotten_qp_keeps_what_it_uses() {
+    let net = net();
+    let (mut a, mut b) = net.pair();
+    let cq = b.recv_cq().clone();
+    receive(&mut b, 1, 100_000);
+    forget(b);
+    drop(net);
+    let message = holding(&a, &pattern(2, 100_000));
+    run(&mut a, Request::send(message));
+    same_bytes(done(&cq).data(), &pattern(2, 100_000));
+    sweep(a.pd().device().fabric());
+}
+
+#[test]
+fn forgotten_regions_and_windows_stay_valid() {
+    let net = net();
+    let (mut a, mut b) = net.pair();
+    let region = net.far.register(vec![0; 64], Access::REMOTE).unwrap();
+    let remote = region.remote();
+    forget(region);
+    run(&mut a, Request::write(b"is alive", remote));
+    let into = room(&a, 8);
+    assert_eq!(run(&mut a, Request::read(into, remote)).data(), b"is alive");
+
+    let region = net.far.register(vec![7; 64], Access::WINDOW_BIND).unwrap();
+    let mut window = net.far.window(WindowType::Two).unwrap();
+    run(&mut b, window.bind(&region, 0..64, Access::REMOTE_WRITE));
+    let remote = window.remote();
+    forget(window);
+    let bytes = region.revoke();
+    fails(&mut a, Request::write(b"too late", remote), Status::RemoteAccess);
+    assert_eq!(bytes, [7; 64]);
+    sweep(net.far.device().fabric());
+}
+
+#[test]
+fn a_bind_that_outlives_its_region_opens_nothing() {
+    let net = net();
+    let (mut a, _b) = net.pair();
+    let region = net.near.register(vec![7; 64], Access::WINDOW_BIND).unwrap();
+    let mut window = net.near.window(WindowType::Two).unwrap();
+    let bind = window.bind(&region, 0..64, Access::REMOTE_WRITE);
+    let _bytes = region.revoke();
+    a.post_send(bind).unwrap();
+    let completion = a.send_cq().wait(PATIENCE).unwrap();
+    assert!(matches!(completion.cause(), Some(Cause::Window(_))), "{completion:?}");
+}
+
+/// Keys are not secret, and two devices give out the same ones.
+#[test]
+fn no_key_opens_a_buffer_to_a_peer_or_to_another_device() {
+    let net = net();
+    let (own, theirs) = (net.near.region(8, Access::REMOTE), net.far.buffer_from(b"only its"));
+    let (key, buffer) = (own.as_ref().unwrap().remote().key, theirs.unwrap());
+    let (mut a, _b) = net.pair();
+    let guessed = RemoteAddress { address: buffer.as_ptr().addr() as u64, key };
+    says(fails(&mut a, Request::write(b"a peer's", guessed), Status::RemoteAccess), "REMOTE_WRITE");
+
+    let (mut a, _b) = net.pair();
+    let source = net.far.region(8, Access::REMOTE).unwrap();
+    a.post_send(Request::read(buffer, source.remote())).unwrap();
+    let back = completes(a.send_cq(), 0, Status::LocalProtection).into_buffer().unwrap();
+    assert_eq!(&back[..], b"only its");
+}
+
+/// Every kind of handle, with transfers under way between them.
+fn busy_handles() -> (Fabric, Vec<Box<dyn Any + Send>>) {
+    let net = net();
+    let (cq, srq) = (net.far.device().create_cq(64).unwrap(), net.far.srq(8, 1).unwrap());
+    let (mut a, mut b) = join(net.near.qp(), net.far.qp().cq(&cq).srq(&srq));
+    let regions = Memory::ALL.map(|it| it.region(&net.far, 8 * FRAGMENT, Access::all()));
+    let mut window = net.far.window(WindowType::Two).unwrap();
+    b.post_send(window.bind(&regions[0], 0..8, Access::REMOTE_WRITE)).unwrap();
+    let completion = done(&cq);
+    let mut buffers = net.near.buffers(8, 8 * FRAGMENT).unwrap();
+    for region in &regions {
+        srq.post_recv(0, net.far.buffer(8 * FRAGMENT).unwrap()).unwrap();
+        a.post_send(Request::send(buffers.remove(0)).unsignalled()).unwrap();
+        a.post_send(Request::write(buffers.remove(0), region.remote())).unwrap();
+        a.post_send(Request::read(buffers.remove(0), region.remote())).unwrap();
+    }
+    let (fabric, [ordinary, shared]) = (net.far.device().fabric().clone(), regions);
+    macro_rules! boxed {
+        ($($handle:expr),*) => { vec![$(Box::new($handle)),*] };
+    }
+    (
+        fabric,
+        boxed!(net.near, net.far, cq, srq, a, b, ordinary, shared, window, completion, buffers),
+    )
+}
+
+fn devices_on(fabric: &Fabric) -> usize {
+    let device = Device::open_on(fabric).unwrap();
+    internals::inspect::nic(&device).neighbours().unwrap()
+}
+
+#[test]
+fn handles_can_be_dropped_in_any_order_and_all_at_once() {
+    for seed in 0..12 {
+        let (fabric, mut handles) = busy_handles();
+        assert_eq!(devices_on(&fabric), 2);
+        fastrand::Rng::with_seed(seed).shuffle(&mut handles);
+        match seed % 3 {
+            0 => drop(handles),
+            1 => thread::scope(|scope| {
+                handles.into_iter().for_each(|handle| _ = scope.spawn(|| drop(handle)));
+            }),
+            _ => panics(|| {
+                let _unwound = handles;
+                fail()
+            }),
+        }
+        assert_eq!(devices_on(&fabric), 0, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_panic_in_a_chain_rings_its_doorbell() {
+    let (mut a, mut b) = net().pair();
+    receive(&mut b, 1, 8);
+    panics(|| {
+        let mut chain = a.chain();
+        chain.post_send(Request::send(b"unwound")).unwrap();
+        fail()
+    });
+    assert_eq!(done(b.recv_cq()).data(), b"unwound");
+    done(a.send_cq());
+    exchange(&mut a, &mut b);
+}
+
+#[test]
+fn a_panic_in_an_iterator_frees_the_buffers_that_it_gave() {
+    let pd = Device::private().unwrap().alloc_pd().unwrap();
+    let fabric = pd.device().fabric().clone();
+    let buffers = pd.buffers(100_000, 1).unwrap().into_iter();
+    panics(|| drop(buffers.chain(std::iter::from_fn(|| fail())).collect::<Buffers>()));
+    drop(pd);
+    assert_eq!(devices_on(&fabric), 0);
+}
+
+#[test]
+fn a_range_that_is_refused_changes_nothing() {
+    let pd = net().near;
+    let (region, mut buffer) = (pd.region(16, Access::REMOTE).unwrap(), pd.buffer(8).unwrap());
+    for offset in [9, 17, usize::MAX - 7, usize::MAX] {
+        panics(|| region.write(offset, &[1; 8]));
+        panics(|| region.read(offset, &mut [0; 8]));
+        panics(|| _ = region.word(offset));
+        panics(|| buffer.set_len(offset));
+    }
+    panics(|| _ = region.word(4));
+    assert_eq!((region.to_vec(), buffer.len()), (vec![0; 16], 8));
+}
+
+/// Each thread earns the bias of the CQs and the engines, and the next often has its identity.
+#[test]
+fn queues_pass_through_threads_that_exit_or_panic() {
+    let mut pair = net().pair();
+    for turn in 0..12 {
+        let take_turn = || {
+            let (a, b) = &mut pair;
+            (0..MANY).for_each(|_| assert!([&*a, b].iter().all(|qp| is_empty(qp.recv_cq()))));
+            exchange(a, b);
+            (turn % 2 == 0).then(|| fail());
+        };
+        let outcome = thread::scope(|scope| scope.spawn(take_turn).join());
+        assert!(outcome.is_ok() == (turn % 2 == 1) && outcome.err().is_none_or(|it| it.is::<()>()));
+    }
+    exchange(&mut pair.0, &mut pair.1);
+}
+
+fn is_empty(cq: &CompletionQueue) -> bool {
+    cq.poll().unwrap().is_none()
+}
+
+#[test]
+fn queues_work_in_a_threads_last_destructors() {
+    struct Farewell(QueuePair);
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            let (pd, qp) = (self.0.pd().clone(), &mut self.0);
+            assert!(qp.modify(&QpAttributes::to(QpState::Init)).is_err());
+            drop(pd.connected_pair().unwrap());
+            run(qp, Request::send(pd.buffer_from(b"farewell").unwrap()));
+        }
+    }
+    thread_local!(static LAST: RefCell<Option<Farewell>> = const { RefCell::new(None) });
+    let (a, mut b) = net().pair();
+    receive(&mut b, 1, 8);
+    let live = move || {
+        // Destructors run in reverse, so the library's own variables go first.
+        let (pd, cq) = (a.pd().clone(), a.send_cq().clone());
+        LAST.set(Some(Farewell(a)));
+        drop(pd.connected_pair().unwrap());
+        (0..MANY).for_each(|_| assert!(is_empty(&cq)));
+    };
+    thread::spawn(live).join().unwrap();
+    assert_eq!(done(b.recv_cq()).data(), b"farewell");
+}
+
+/// Whoever gets a buffer back fills it, and would see the device write to it afterwards.
+#[test]
+fn each_buffer_comes_back_once_and_for_good_while_other_threads_poll() {
+    const READS: usize = 6;
+    let net = net();
+    let cq = net.near.device().create_cq(256).unwrap();
+    let region = net.far.register(vec![1; 4 * FRAGMENT], Access::REMOTE).unwrap();
+    let (sender, returned) = std::sync::mpsc::channel();
+    let keep = |mut buffer: Buffer| {
+        buffer.fill(2);
+        sender.send(buffer).unwrap();
+    };
+    thread::scope(|scope| {
+        let owner = scope.spawn(|| {
+            for round in 0..30 {
+                let (mut a, _b) = join(net.near.qp().cq(&cq), net.far.qp());
+                for buffer in net.near.buffers(READS, region.len()).unwrap() {
+                    a.post_send(Request::read(buffer, region.remote())).unwrap();
+                }
+                let state = [QpState::Reset, QpState::Error, QpState::Rts][round % 3];
+                move_to(&mut a, state).chain(a.destroy()).for_each(keep);
+            }
+        });
+        while !owner.is_finished() {
+            cq.poll().unwrap().into_iter().flat_map(Completion::into_buffers).for_each(keep);
+        }
+    });
+    let returned: Vec<_> = returned.try_iter().collect();
+    assert_eq!(returned.len(), 30 * READS);
+    let filled = vec![2; region.len()];
+    returned.iter().for_each(|buffer| same_bytes(buffer, &filled));
+}
+
+#[test]
+fn a_revoked_vector_holds_still_while_a_peer_writes() {
+    let net = net();
+    for _ in 0..20 {
+        let (mut a, _b) = net.pair();
+        let region = net.far.register(vec![0; 16 * FRAGMENT], Access::REMOTE).unwrap();
+        for fill in 1..=4 {
+            let bytes = holding(&a, &vec![fill; region.len()]);
+            a.post_send(Request::write(bytes, region.remote())).unwrap();
+        }
+        let bytes = region.revoke();
+        let at_revocation = bytes.clone();
+        (0..4).for_each(|_| drop(a.send_cq().wait(PATIENCE).unwrap()));
+        same_bytes(&bytes, &at_revocation);
+    }
+}
