@@ -6,9 +6,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod acknowledging;
 mod completion_queues;
 mod datagrams;
 mod explanations;
+mod lanes;
 mod misuse;
 mod posting;
 mod protection;
@@ -18,6 +20,7 @@ mod retries;
 mod setup;
 mod shared_receives;
 mod shared_regions;
+mod short_ways;
 mod states;
 mod transfers;
 mod waiting;

@@ -21,5 +21,6 @@ mod message_model;
 mod misuse;
 mod operations;
 mod ranks;
+mod targets;
 mod window_model;
 mod window_script;

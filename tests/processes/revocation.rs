@@ -109,16 +109,18 @@ fn memory_that_moves_from_under_a_stopped_writer_keeps_its_owners_stores() {
         let (key, _qp) = offer(&mut peer);
         std::thread::sleep(QUIET);
         peer.stop();
+        // A store of the owner's after the move would take a page from the writer by itself.
+        rest.copy_from_slice(&vec![0; TARGET_BYTES]);
         let counted = std::thread::scope(|scope| {
             let revoker = scope.spawn(|| nic.deregister(key).unwrap());
             let add = || (!revoker.is_finished()).then(|| counter.fetch_add(1, Relaxed));
             std::iter::from_fn(add).count()
         });
         assert_eq!(counter.load(Relaxed), counted as u64);
-        rest.copy_from_slice(&vec![0; TARGET_BYTES]);
+        let revoked = memory.clone().into_vec();
         peer.resume();
         assert_eq!(peer.hear::<String>(), "REM_ACCESS_ERR");
-        same_bytes(&memory.clone().into_vec()[8..], &vec![0; TARGET_BYTES]);
+        same_bytes(&memory.clone().into_vec(), &revoked);
 
         // Under a new key, every WRITE reaches the memory where it is now.
         let (key, _qp) = offer(&mut peer);

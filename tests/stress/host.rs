@@ -13,13 +13,13 @@ use std::time::Duration;
 
 static ZEROS: [u8; REGION_BYTES] = [0; REGION_BYTES];
 
-/// Memory that was cleared once its deregistration had returned.
-pub struct Revoked(Registered);
+/// Memory whose deregistration has returned, and what it must hold from then on.
+pub struct Revoked(Registered, Vec<u8>);
 
 impl Revoked {
     #[track_caller]
     pub fn is_untouched(&self) {
-        same_bytes(&self.0.clone().into_vec(), &ZEROS);
+        same_bytes(&self.0.clone().into_vec(), &self.1);
     }
 }
 
@@ -29,7 +29,8 @@ struct Host<'a> {
     qp: QueuePair,
     /// A `Region` would give up its memory with its key, and could not be watched.
     memory: Registered,
-    key: Option<Key>,
+    key: Key,
+    revoked: Option<Revoked>,
     /// Receives to come that have not been posted.
     unposted: usize,
 }
@@ -52,16 +53,18 @@ pub fn serve(thread: &mut Thread, srq: &SharedReceiveQueue, talk: Talk) -> Resul
     };
     let (address, access) = (memory.span().address() as u64, Access::LOCAL_WRITE | Access::REMOTE);
     let key = nic(pd.device()).register(pd.id(), memory.clone(), address, access).unwrap();
-    let mut host = Host { thread, talk, qp, memory, key: Some(key), unposted: 0 };
+    let mut host = Host { thread, talk, qp, memory, key, revoked: None, unposted: 0 };
     let Err(Gone) = host.run(RemoteAddress { address, key });
     // A dead caller's requests may still be in its lane.
-    host.revoke();
+    if host.revoked.is_none() {
+        host.revoke();
+    }
     let buffers = host.qp.destroy();
     match kind {
         Kind::SharedReceives => buffers.for_each(|buffer| srq.post_recv(0, buffer).unwrap()),
         _ => host.thread.pool.give(buffers),
     }
-    Ok(Revoked(host.memory))
+    host.revoked.ok_or(Gone)
 }
 
 impl Host<'_> {
@@ -159,20 +162,26 @@ impl Host<'_> {
         self.memory.span().copy_from_slice(&ZEROS);
         self.talk.tell(())?;
         std::thread::sleep(Duration::from_micros(self.thread.rng.u64(..1000)));
-        let landed = self.revoke().unwrap();
+        let landed = self.revoke();
         let succeeded: u64 = self.talk.hear()?;
         // The one that was refused may have been under way.
         assert!((succeeded..=succeeded + 1).contains(&landed), "{landed} of {succeeded} landed");
-        Revoked(self.memory.clone()).is_untouched();
+        self.revoked.iter().for_each(Revoked::is_untouched);
         self.thread.board.count(Tally::Revocations, (succeeded != 0).into());
         Ok(())
     }
 
-    /// Deregisters the memory and clears it, if that has not been done. Gives its last word.
-    fn revoke(&mut self) -> Option<u64> {
-        nic(self.qp.pd().device()).deregister(self.key.take()?).unwrap();
-        let last = u64::from_ne_bytes(*self.memory.clone().into_vec().last_chunk().unwrap());
-        self.memory.span().copy_from_slice(&ZEROS);
-        Some(last)
+    /// Deregisters the memory, and gives its last word.
+    fn revoke(&mut self) -> u64 {
+        nic(self.qp.pd().device()).deregister(self.key).unwrap();
+        let mut bytes = self.memory.clone().into_vec();
+        let last = u64::from_ne_bytes(*bytes.last_chunk().unwrap());
+        // Clearing shows a late copy of the same bytes, but takes pages from a stopped peer.
+        if self.thread.rng.bool() {
+            bytes.fill(0);
+            self.memory.span().copy_from_slice(&bytes);
+        }
+        self.revoked = Some(Revoked(self.memory.clone(), bytes));
+        last
     }
 }

@@ -234,3 +234,24 @@ impl Channel {
         Ok(())
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::super::pool::{Pool, Shelf};
+    use super::*;
+    use crate::comm::{Limits, Route};
+
+    #[test]
+    fn a_peer_may_spend_its_credits_and_no_more() {
+        let (pd, limits) =
+            (crate::Device::private().unwrap().alloc_pd().unwrap(), Limits::default());
+        let (host, device, qp, qkey) = Default::default();
+        let remote = crate::comm::Record { host, device, gid: pd.device().gid(), qp, qkey };
+        let (pool, room) = (Pool::new(pd, &limits).into(), Shelf::for_large().into());
+        let mut channel = Channel::new(1, Route { local: 0, remote }, limits, pool, room);
+        let mut take =
+            || channel.recycle(Fragment::Written { records: Slot::default(), length: 8 });
+        (0..limits.ring_credits).for_each(|_| take().unwrap());
+        assert!(take().unwrap_err().to_string().ends_with("a fragment that had no credit"));
+    }
+}

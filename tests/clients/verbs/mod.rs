@@ -65,6 +65,11 @@ fn lifetimes() {
 }
 
 #[test]
+fn lists() {
+    assert_eq!(cases_pass(Stack::Debian, "tests/clients/verbs/lists.c").served.sends, 1);
+}
+
+#[test]
 fn extensions() {
     let counters = cases_pass(Stack::Conda, "tests/clients/verbs/extensions.c");
     // Of the 102 writes to allocated buffers, half are to a second region, which gives no grants.

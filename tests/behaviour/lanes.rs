@@ -1,0 +1,28 @@
+//! What one end of a lane must not take on trust from the other.
+
+use crate::support::*;
+use bnxt_re::internals::link::{Fragment, Lane, RequestRing, ServingRing};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use std::fs::File;
+
+#[test]
+fn memory_that_could_shrink_is_not_mapped() {
+    let (_, sealed) = Lane::create().unwrap();
+    let unsealed = File::from(memfd_create("unsealed", MFdFlags::MFD_CLOEXEC).unwrap());
+    unsealed.set_len(sealed.metadata().unwrap().len()).unwrap();
+    Lane::attach(&sealed).unwrap();
+    says(Lane::attach(&unsealed).unwrap_err(), "not sealed");
+}
+
+#[test]
+fn more_answers_than_requests_answer_nothing() {
+    let lane = Lane::private().unwrap();
+    let (mut requests, mut serving) = (RequestRing::new(lane.clone()), ServingRing::new(lane));
+    requests.send(&Fragment::default(), 'a');
+    (0..2).for_each(|_| serving.accept());
+    serving.acknowledge();
+    assert!(!requests.refresh() && requests.take().is_none());
+    requests.send(&Fragment::default(), 'b');
+    assert!(requests.refresh());
+    assert_eq!([(); 3].map(|()| Some(requests.take()?.note)), [Some('a'), Some('b'), None]);
+}
