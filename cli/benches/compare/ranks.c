@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 enum { WORDS = 1 << 16, BATCH = 1000, IN_FLIGHT = 64 };
 static int rank;
@@ -44,17 +45,57 @@ static double one_sided(int is_allocated, int accumulates)
 	return rate;
 }
 
+/* Puts or gets runs of bytes, side by side, with a flush whenever they have covered the window. */
+static double runs(int is_allocated, int puts, int size)
+{
+	long places = MAX(1, MIN(BATCH, WORDS * 8 / size)), length = places * size, done = -places;
+	char *own = memset(malloc(length), 1, length), *ordinary = malloc(length), *memory = ordinary;
+	double rate = 0;
+	MPI_Win win;
+
+	if (is_allocated)
+		MPI_Win_allocate(length, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &memory, &win);
+	else
+		MPI_Win_create(memory, length, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &win);
+	memset(memory, !puts, length);
+	MPI_Barrier(MPI_COMM_WORLD);
+	if (rank == 0) {
+		double start = MPI_Wtime();
+
+		MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, win);
+		for (; done <= 0 || MPI_Wtime() - start < seconds; done += places) {
+			if (done == 0)
+				start = MPI_Wtime();
+			for (long at = 0; at < length; at += size)
+				if (puts)
+					MPI_Put(own, size, MPI_BYTE, 1, at, size, MPI_BYTE, win);
+				else
+					MPI_Get(own + at, size, MPI_BYTE, 1, at, size, MPI_BYTE, win);
+			MPI_Win_flush(1, win);
+		}
+		MPI_Win_unlock(1, win);
+		rate = done / (MPI_Wtime() - start);
+	}
+	MPI_Barrier(MPI_COMM_WORLD);
+	MPI_Win_free(&win);
+	free(own);
+	free(ordinary);
+	return rate;
+}
+
 static void stream(char *buffer, int size, long count)
 {
 	MPI_Request requests[IN_FLIGHT];
 
 	for (long done = 0; done < count; done += IN_FLIGHT) {
-		for (int i = 0; i < IN_FLIGHT; i++)
+		int batch = MIN(IN_FLIGHT, count - done);
+
+		for (int i = 0; i < batch; i++)
 			if (rank == 0)
 				MPI_Isend(buffer, size, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &requests[i]);
 			else
 				MPI_Irecv(buffer, size, MPI_BYTE, 0, 0, MPI_COMM_WORLD, &requests[i]);
-		MPI_Waitall(IN_FLIGHT, requests, MPI_STATUSES_IGNORE);
+		MPI_Waitall(batch, requests, MPI_STATUSES_IGNORE);
 	}
 }
 
@@ -67,12 +108,19 @@ static void ping_pong(char *buffer, int size, long count)
 			MPI_Recv(buffer, size, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 }
 
+static void exchange(char *buffer, int size, long count)
+{
+	for (long done = 0; done < count; done++)
+		MPI_Sendrecv(buffer, size, MPI_BYTE, !rank, 0, buffer + size, size, MPI_BYTE, !rank, 0,
+			     MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
 /* Doubles the count until a run is long enough, and gives that run's rate. */
 static double messages(void (*loop)(char *, int, long), int size)
 {
-	char *buffer = memset(malloc(size), 1, size);
+	char *buffer = memset(malloc(2L * size), 1, 2L * size);
 
-	for (long count = IN_FLIGHT;; count *= 2) {
+	for (long count = 2;; count *= 2) {
 		MPI_Barrier(MPI_COMM_WORLD);
 		double took = MPI_Wtime();
 
@@ -80,24 +128,33 @@ static double messages(void (*loop)(char *, int, long), int size)
 		MPI_Barrier(MPI_COMM_WORLD);
 		took = MPI_Wtime() - took;
 		MPI_Bcast(&took, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
-		if (took >= seconds / 2)
+		if (took >= seconds / 2 && count >= 16) {
+			free(buffer);
 			return count / took;
+		}
 	}
+}
+
+static double measure(const char *work, int size)
+{
+	int is_allocated = strstr(work, "allocated") != NULL, puts = strstr(work, "put") != NULL;
+
+	if (strstr(work, "run"))
+		return runs(is_allocated, puts, size);
+	if (puts || strstr(work, "accumulate"))
+		return one_sided(is_allocated, !puts);
+	if (!strcmp(work, "exchange"))
+		return messages(exchange, size);
+	return messages(strcmp(work, "ping-pong") ? stream : ping_pong, size);
 }
 
 int main(int argc, char **argv)
 {
 	MPI_Init(&argc, &argv);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-	const char *work = argv[1];
-	int size = atoi(argv[2]);
-	double rate;
-
 	seconds = atof(argv[3]);
-	if (strstr(work, "put") || strstr(work, "accumulate"))
-		rate = one_sided(strstr(work, "allocated") != NULL, strstr(work, "accumulate") != NULL);
-	else
-		rate = messages(strcmp(work, "ping-pong") ? stream : ping_pong, size);
+	double rate = measure(argv[1], atoi(argv[2]));
+
 	if (rank == 0)
 		printf("%f\n", rate);
 	return MPI_Finalize();

@@ -10,18 +10,24 @@ const BATCH: u64 = 1000;
 /// Is one of two ranks. The first prints the operations in a second.
 pub fn run(work: &str, size: usize, seconds: f64) -> Result<()> {
     let job = Job::join()?;
-    let is_allocated = work.contains("allocated");
-    let rate = match work {
-        "ping-pong" => messages(&job, size, seconds, ping_pong),
-        "stream" => messages(&job, size, seconds, stream::<false>),
-        "stream-in-place" => messages(&job, size, seconds, stream::<true>),
-        _ if work.contains("put") => one_sided::<false>(&job, is_allocated, seconds),
-        _ => one_sided::<true>(&job, is_allocated, seconds),
-    }?;
+    let rate = measure(&job, work, size, seconds)?;
     if job.rank() == 0 {
         println!("{rate}");
     }
     Ok(job.leave()?)
+}
+
+fn measure(job: &Job, work: &str, size: usize, seconds: f64) -> Result<f64> {
+    let is_allocated = work.contains("allocated");
+    match work {
+        "ping-pong" => messages(job, size, seconds, ping_pong),
+        "stream" => messages(job, size, seconds, stream::<false>),
+        "stream-in-place" => messages(job, size, seconds, stream::<true>),
+        "exchange" => messages(job, size, seconds, exchange),
+        _ if work.contains("run") => runs(job, is_allocated, work.contains("put"), size, seconds),
+        _ if work.contains("put") => one_sided::<false>(job, is_allocated, seconds),
+        _ => one_sided::<true>(job, is_allocated, seconds),
+    }
 }
 
 fn next_index(random: &mut u64) -> usize {
@@ -60,6 +66,40 @@ fn one_sided<const ACCUMULATES: bool>(job: &Job, is_allocated: bool, seconds: f6
     Ok(rate)
 }
 
+/// Puts or gets runs of bytes, side by side, with a flush whenever they have covered the window.
+fn runs(job: &Job, is_allocated: bool, puts: bool, size: usize, seconds: f64) -> Result<f64> {
+    let (places, bytes) = ((WORDS * 8 / size).clamp(1, BATCH as usize), vec![1; size]);
+    let mut window = match is_allocated {
+        true => job.allocate_window::<u8>(places * size)?,
+        false => job.create_window(&vec![0; places * size])?,
+    };
+    window.write(0, &vec![u8::from(!puts); places * size])?;
+    job.barrier()?;
+    let (mut done, mut fetches, mut start) = (0, Vec::new(), None::<Instant>);
+    if job.rank() == 0 {
+        window.lock(1, Lock::Shared)?;
+        // The first round pays for fresh memory, and is not timed.
+        while done == 0 || start.is_some_and(|start| start.elapsed().as_secs_f64() < seconds) {
+            for place in 0..places {
+                match puts {
+                    true => window.put(1, place * size, &bytes)?,
+                    false => fetches.push(window.get(1, place * size, size)?),
+                }
+            }
+            window.flush(1)?;
+            for fetch in fetches.drain(..) {
+                ensure!(fetch.wait()?.get(size - 1) == Some(&1), "a get is wrong");
+            }
+            done += start.map_or(0, |_| places);
+            start.get_or_insert_with(Instant::now);
+        }
+        window.unlock(1)?;
+    }
+    let rate = start.map_or(0.0, |start| done as f64 / start.elapsed().as_secs_f64());
+    ensure!(!window.free()?.contains(&0) || job.rank() == 0, "the window is wrong");
+    Ok(rate)
+}
+
 fn from_first(job: &Job, value: u64) -> Result<u64> {
     Ok(u64::from_ne_bytes(job.all_gather(&value.to_ne_bytes())?[0][..].try_into()?))
 }
@@ -67,14 +107,21 @@ fn from_first(job: &Job, value: u64) -> Result<u64> {
 #[inline(always)]
 fn receive(peer: &Endpoint, size: usize, number: u64) -> Result<()> {
     let message = peer.recv()?;
-    let is_right = message.len() == size && message.last_chunk() == Some(&number.to_ne_bytes());
+    let is_right = message.len() == size
+        && match message.last_chunk() {
+            Some(last) => *last == number.to_ne_bytes(),
+            None => message[0] == number as u8,
+        };
     ensure!(is_right, "message {number} is wrong");
     Ok(())
 }
 
 #[inline(always)]
 fn stamp(message: &mut [u8], number: u64) -> &[u8] {
-    *message.last_chunk_mut().expect("a message has 8 bytes") = number.to_ne_bytes();
+    match message.last_chunk_mut() {
+        Some(last) => *last = number.to_ne_bytes(),
+        None => message[0] = number as u8,
+    }
     message
 }
 
@@ -104,6 +151,14 @@ fn ping_pong(peer: &Endpoint, bytes: &mut [u8], count: u64) -> Result<()> {
     Ok(())
 }
 
+/// Both ranks send at once, and then receive.
+fn exchange(peer: &Endpoint, bytes: &mut [u8], count: u64) -> Result<()> {
+    (0..count).try_for_each(|number| {
+        peer.send(stamp(bytes, number))?;
+        receive(peer, bytes.len(), number)
+    })
+}
+
 /// Doubles the count until a run is long enough, and gives that run's rate.
 fn messages(
     job: &Job,
@@ -111,14 +166,15 @@ fn messages(
     seconds: f64,
     run: fn(&Endpoint, &mut [u8], u64) -> Result<()>,
 ) -> Result<f64> {
-    let (peer, mut bytes, mut count) = (job.endpoint(1 - job.rank())?, vec![1; size], 64);
+    let (peer, mut bytes, mut count) = (job.endpoint(1 - job.rank())?, vec![1; size], 2);
     loop {
         job.barrier()?;
         let start = Instant::now();
         run(&peer, &mut bytes, count)?;
         job.barrier()?;
         let took = f64::from_bits(from_first(job, start.elapsed().as_secs_f64().to_bits())?);
-        if took >= seconds / 2.0 {
+        // The first runs pay for fresh memory.
+        if took >= seconds / 2.0 && count >= 16 {
             return Ok(count as f64 / took);
         }
         count *= 2;
