@@ -63,7 +63,7 @@ impl Job {
         bytes: &[u8],
         patience: Option<Duration>,
     ) -> Result<()> {
-        if bytes.len() > self.limits().largest_fragment_message() {
+        if bytes.len() > self.limits().largest_unannounced_message() {
             return self.send_large(context, rank, bytes, patience);
         }
         let core = self.core();
@@ -78,11 +78,10 @@ impl Job {
                 };
                 let fragments = channel.stream.outgoing.fragments;
                 let sent = channel.send_message(context, bytes, turn);
-                let is_stuck = channel.stream.outgoing.fragments != fragments && channel.is_stuck();
+                let is_due = channel.stream.outgoing.fragments != fragments && channel.is_laden();
                 let sent = engine.network.settle(rank, sent);
-                if is_stuck {
-                    // Credits and tokens have probably come back meanwhile.
-                    core.drive(engine);
+                if is_due {
+                    core.reap(engine);
                 }
                 Some(sent)
             },

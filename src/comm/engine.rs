@@ -4,7 +4,7 @@ use super::Failure;
 use super::transport::wire::{Control, Kind, Record};
 use super::transport::{Event, Network};
 use super::window::Windows;
-use crate::Completion;
+use crate::{Completion, Status};
 
 const BATCH: usize = 16;
 /// While rings keep bringing fragments, the CQs are polled on one turn in this many.
@@ -39,13 +39,28 @@ impl Engine {
         if !moved || self.turns.is_multiple_of(CQ_SHARE) {
             moved |= self.poll();
         }
+        moved = self.follow_up(moved);
+        if moved {
+            self.network.ship_drafts();
+        }
+        moved
+    }
+
+    /// As a turn, in the middle of a stream of sends: it ends no burst, and ships no draft.
+    #[inline(never)]
+    pub fn reap(&mut self) -> bool {
+        let moved = self.poll();
+        self.follow_up(moved)
+    }
+
+    #[inline(always)]
+    fn follow_up(&mut self, mut moved: bool) -> bool {
         if !self.network.newly_failed.is_empty() {
             self.mourn();
             moved = true;
         }
         if moved {
             self.windows.resume(&mut self.network);
-            self.network.ship_drafts();
         }
         moved
     }
@@ -70,17 +85,29 @@ impl Engine {
     fn complete(&mut self, rail: usize) {
         let mut completions = std::mem::take(&mut self.completions);
         for completion in completions.drain(..) {
+            if completion.status() != Status::Success {
+                self.empty_rings();
+            }
             let rank = match self.network.on_completion(rail, completion) {
                 None => continue,
                 Some(Event::Stirred(rank)) => rank,
-                Some(Event::Read(rank, reading, buffer)) => {
-                    self.windows.on_read(rank, reading, buffer, &mut self.network);
+                Some(Event::Accessed(rank, errand, buffer)) => {
+                    self.windows.on_accessed(rank, errand, buffer, &mut self.network);
                     rank
                 }
             };
             self.deliver(rank);
         }
         self.completions = completions;
+    }
+
+    /// What a peer wrote before its connection failed still counts.
+    #[cold]
+    fn empty_rings(&mut self) {
+        for rank in self.network.ringed.clone() {
+            // The first may stop at a message.
+            _ = self.deliver(rank) && self.deliver(rank);
+        }
     }
 
     #[cold]
@@ -90,7 +117,7 @@ impl Engine {
         }
     }
 
-    /// Takes a rank's fragments as far as they have come in order, and says if there was one.
+    /// Takes a rank's fragments in order, and says if there was one.
     #[inline(never)]
     fn deliver(&mut self, rank: usize) -> bool {
         let outcome = self.take_fragments(rank);
@@ -100,14 +127,19 @@ impl Engine {
     #[inline(always)]
     fn take_fragments(&mut self, rank: usize) -> Result<bool, Failure> {
         let mut any = false;
-        while let Some(channel) = self.network.existing(rank)
-            && let Some(fragment) = channel.next_fragment()?
-        {
+        while let Some(channel) = self.network.existing(rank) {
+            let had_message = channel.inbox.has_message();
+            let Some(fragment) = channel.next_fragment()? else { break };
             any = true;
             if !self.take_records(rank, fragment.records())? {
                 return Ok(true);
             }
-            self.network.existing(rank).map_or(Ok(()), |channel| channel.recycle(fragment))?;
+            let channel = self.network.existing(rank).expect("its stream goes on");
+            channel.recycle(fragment)?;
+            // A thread may be waiting for this message, and gets it while it is in the cache.
+            if !had_message && channel.inbox.has_message() && channel.holds_no_fragment() {
+                break;
+            }
         }
         self.network.resume(rank).map(|()| any)
     }
@@ -147,6 +179,7 @@ impl Engine {
                 self.windows.on_notice(rank, context, notice, &mut self.network)
             }
             (_, Some(control)) => channel.on_control(context, control),
+            (Kind::PART, _) => channel.on_part(record),
             (Kind::OPERATIONS, _) => self.windows.on_operations(context, body, channel),
             (Kind::REPLY, _) => self.windows.fetches.on_reply(body, channel),
             _ => Err(Failure::Protocol("a record of an unknown kind")),

@@ -188,7 +188,13 @@ impl Job {
     /// says whether anything had. The job's own thread does this too, within two milliseconds.
     #[inline]
     pub fn progress(&self) -> bool {
-        self.core().drive(&mut self.core().lock())
+        let (core, engine) = (self.core(), &mut *self.core().lock());
+        let moved = core.drive(engine);
+        if moved {
+            // That turn may have stopped at the first message.
+            core.drive(engine);
+        }
+        moved
     }
 
     /// Delivers what has been sent to a rank and by it, closes its connections and forgets its

@@ -6,16 +6,16 @@ use serde::{Deserialize, Serialize};
 /// How much each endpoint holds. Every rank of a job must have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
-    /// Bytes in an eager fragment: a multiple of 8, from 128 to 65,536. 4,096 by default.
+    /// Bytes in an eager fragment: a multiple of 8, from 128 to 65,536. 16,384 by default.
     pub eager_bytes: usize,
     /// Bytes in a maximum-size fragment: a multiple of 8, from `eager_bytes` to 16 MiB. 65,536
-    /// by default. A message that does not fit in one is written straight to its destination.
+    /// by default. A message of over four times this is written straight to its destination.
     pub max_bytes: usize,
-    /// Eager fragments that a peer may send unanswered, from 1 to 127. 32 by default.
+    /// Eager fragments that a peer may send unanswered, from 1 to 127. 16 by default.
     pub eager_credits: u8,
     /// The same for maximum-size fragments. 8 by default.
     pub max_credits: u8,
-    /// Slots in a busy peer's eager-RDMA ring, up to 127. 64 by default; 0 means no ring.
+    /// Slots in a busy peer's eager-RDMA ring, up to 127. 32 by default; 0 means no ring.
     pub ring_credits: u8,
     /// Requests outstanding on each connection, from 1 to 1,024. 64 by default.
     pub send_tokens: u16,
@@ -30,11 +30,11 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            eager_bytes: 4 << 10,
+            eager_bytes: 16 << 10,
             max_bytes: 64 << 10,
-            eager_credits: 32,
+            eager_credits: 16,
             max_credits: 8,
-            ring_credits: 64,
+            ring_credits: 32,
             send_tokens: 64,
             backlog: 16,
             unreceived_bytes: 16 << 20,
@@ -54,6 +54,12 @@ impl Limits {
     #[inline(always)]
     pub(super) fn largest_fragment_message(&self) -> usize {
         self.max_bytes - Self::OVERHEAD
+    }
+
+    /// A longer message is large: its receiver opens memory for it.
+    #[inline(always)]
+    pub(super) fn largest_unannounced_message(&self) -> usize {
+        4 * self.max_bytes
     }
 
     /// The most bytes that one coalesced operation on a window carries or fetches.

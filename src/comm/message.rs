@@ -49,6 +49,13 @@ struct Larger {
     shelf: Option<Arc<Shelf<Vec<u8>>>>,
 }
 
+impl Larger {
+    #[inline(always)]
+    fn spare() -> Box<Self> {
+        SPARE.try_with(|spare| spare.borrow_mut().take()).unwrap_or_default()
+    }
+}
+
 impl Drop for Larger {
     fn drop(&mut self) {
         if let Some(shelf) = &self.shelf {
@@ -57,7 +64,7 @@ impl Drop for Larger {
     }
 }
 
-/// A thread's emptied messages. They come by the thousand, which overflows the allocator's cache.
+/// A thread's spent messages. They come by the thousand, which overflows the allocator's cache.
 #[derive(Default)]
 struct Spare {
     #[expect(clippy::vec_box, reason = "the boxes are what is used again")]
@@ -68,7 +75,7 @@ struct Spare {
 thread_local!(static SPARE: RefCell<Spare> = RefCell::default());
 
 impl Spare {
-    const MOST_BYTES: usize = 256 << 10;
+    const MOST_BYTES: usize = 1 << 20;
 
     fn take(&mut self) -> Box<Larger> {
         let larger = self.kept.pop().unwrap_or_default();
@@ -76,11 +83,10 @@ impl Spare {
         larger
     }
 
-    fn give(&mut self, mut larger: Box<Larger>) {
+    fn give(&mut self, larger: Box<Larger>) {
         let bytes = larger.bytes.capacity();
         let is_snug = (1..=4 * larger.bytes.len()).contains(&bytes);
         if is_snug && larger.shelf.is_none() && self.bytes + bytes <= Self::MOST_BYTES {
-            larger.bytes.clear();
             self.kept.push(larger);
             self.bytes += bytes;
         }
@@ -92,12 +98,27 @@ impl Body {
     #[inline(always)]
     pub fn copy(rest: &[u8], length: usize) -> Self {
         if length > TINY {
-            let mut larger = SPARE.try_with(|it| it.borrow_mut().take()).unwrap_or_default();
+            let mut larger = Larger::spare();
+            larger.bytes.clear();
             larger.bytes.extend_from_slice(&rest[..length]);
             return Self::of(larger);
         }
         let word = |at: usize| rest.as_chunks().0.get(at).map_or(0, |it| u64::from_ne_bytes(*it));
         Self { length, tiny: Tiny(word(0), word(1), word(2)), larger: ManuallyDrop::new(None) }
+    }
+
+    /// Room for a message, which may hold an earlier one's bytes until it has been filled.
+    #[inline(always)]
+    pub fn to_fill(length: usize) -> Self {
+        let mut larger = Larger::spare();
+        larger.bytes.resize(length, 0);
+        Self::of(larger)
+    }
+
+    /// That room.
+    #[inline(always)]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.larger.as_mut().map_or(&mut [], |larger| &mut larger.bytes)
     }
 
     /// A large message, whose memory is to go back to `shelf`.

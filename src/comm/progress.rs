@@ -83,6 +83,14 @@ impl Core {
         moved
     }
 
+    /// Takes completions for a program that only sends.
+    #[inline(always)]
+    pub fn reap(&self, engine: &mut Engine) {
+        if engine.reap() {
+            self.signal.notify();
+        }
+    }
+
     /// Ends a call that made no turn, so that the thread sees to whatever it has left.
     #[inline(always)]
     pub fn leave(&self, engine: &mut Engine) {
@@ -263,8 +271,10 @@ impl StandIn<'_> {
         }
         (engine.is_parked, engine.network.is_restless) = (true, false);
         let cqs = if engine.network.is_broken() { &[] } else { &self.cqs[..] };
+        let next_look = engine.network.may_miss_rings().then_some(TICK);
         drop(engine);
-        self.sleep(self.due.map(|due| due - Instant::now()), cqs);
+        let until_due = self.due.map(|due| due - Instant::now());
+        self.sleep(until_due.into_iter().chain(next_look).min(), cqs);
         core.lock().is_parked = false;
     }
 

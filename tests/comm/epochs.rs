@@ -141,6 +141,45 @@ fn shared_locks_are_held_together() {
 }
 
 #[test]
+fn lock_all_holds_nothing_that_a_rank_which_locks_in_order_waits_for() {
+    directed(|jobs: [Job; 3]| {
+        let [mut all, mut ordered, last] = windows::<i32, 3>(&jobs, 1);
+        ordered.lock(1, Lock::Exclusive).unwrap();
+        let use_all = || {
+            all.lock_all()?;
+            for rank in [2, 1] {
+                add_one(&all, rank);
+                all.flush(rank)?;
+            }
+            all.unlock_all()
+        };
+        waits_until(use_all, || {
+            ordered.lock(2, Lock::Exclusive).and(ordered.flush(2)).unwrap();
+            assert_eq!(last.to_vec(), [0]);
+            ordered.unlock(2).and(ordered.unlock(1)).unwrap();
+        });
+        assert_eq!([ordered.to_vec(), last.to_vec()], [[1], [1]]);
+    });
+}
+
+#[test]
+fn lock_all_does_not_pass_an_exclusive_lock_that_waits() {
+    directed(|jobs: [Job; 3]| {
+        let [mut all, mut exclusive, mut holder] = windows::<i32, 3>(&jobs, 1);
+        holder.lock(2, Lock::Shared).and(exclusive.lock(2, Lock::Exclusive)).unwrap();
+        // The message follows the claim.
+        converse(&jobs[1], &jobs[2]);
+        add_one(&exclusive, 2);
+        let read = || {
+            all.lock_all()?;
+            assert_eq!(all.get(2, 0, 1)?.wait()?, [1]);
+            all.unlock_all()
+        };
+        waits_until(read, || holder.unlock(2).and(exclusive.unlock(2)).unwrap());
+    });
+}
+
+#[test]
 fn operations_queue_until_all_posts_have_come() {
     directed(|jobs: [Job; 3]| {
         let [mut origin, mut early, mut late] = windows::<i32, 3>(&jobs, 1);
@@ -191,6 +230,37 @@ fn dropping_a_window_ends_its_epoch_and_fails_what_is_then_asked_of_it() {
             assert_eq!(kept.to_vec(), [1]);
             assert_fails!(ask(&mut kept), Error::Window { rank: 1, fault: WindowFault::Dropped });
             says(kept.free().unwrap_err(), "it has been dropped");
+            converse(&jobs[0], &jobs[1]);
+        }
+    });
+}
+
+#[test]
+fn large_operations_on_a_dropped_window_fail_only_that_window() {
+    directed(|jobs: [Job; 2]| {
+        for round in 0..40 {
+            let open = |job: &Job| match round % 2 {
+                0 => job.create_window(&[0_i32; 1000]),
+                _ => job.allocate_window(1000),
+            };
+            let [mut origin, target] = at_once(&jobs, |job| open(job).unwrap()).try_into().unwrap();
+            origin.lock(1, Lock::Shared).and(origin.flush(1)).unwrap();
+            let ask = |origin: &mut Window<i32>| {
+                origin.put(1, 0, &[1; 500])?;
+                drop(origin.get(1, 500, 500)?);
+                origin.flush(1)
+            };
+            // The first RDMA comes after the drop, or else some is under way then.
+            let mut target = Some(target).filter(|_| round >= 2);
+            let outcome = thread::scope(|scope| {
+                let asking = scope
+                    .spawn(|| std::iter::repeat_with(|| ask(&mut origin)).find(Result::is_err));
+                if let Some(target) = target.take() {
+                    eventually("a put lands", || target.to_vec()[0] == 1);
+                }
+                asking.join().unwrap().unwrap()
+            });
+            assert_fails!(outcome, Error::Window { rank: 1, fault: WindowFault::Dropped });
             converse(&jobs[0], &jobs[1]);
         }
     });

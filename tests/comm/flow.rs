@@ -152,6 +152,44 @@ fn credits_do_not_wait_in_a_ring_behind_what_needs_them() {
 }
 
 #[test]
+fn the_ring_carries_every_size_that_needs_no_answer() {
+    directed_with(
+        |_, job| job.limits(Limits::default()),
+        |[a, b]| {
+            let Limits { eager_bytes: eager, max_bytes: max, .. } = *a.limits();
+            let edges = [10, 80, 504, eager - 16, 2 * eager - 48, max - 16, 4 * max];
+            for length in edges.into_iter().flat_map(|edge| [edge - 9, edge, edge + 1]) {
+                eventually("it goes by the ring", || {
+                    writes_for(40, &a, &b);
+                    let (sends, bytes) =
+                        (totals(&a).requested.sends, pattern(length as u64, length));
+                    a.send(1, &bytes).unwrap();
+                    same_bytes(&b.recv().unwrap(), &bytes);
+                    totals(&a).requested.sends == sends || length > 4 * max
+                });
+            }
+        },
+    );
+}
+
+#[test]
+fn what_is_in_a_ring_outlives_its_connection() {
+    directed_with(
+        |_, job| job.limits(Limits::default()),
+        |[a, b]| {
+            converse(&a, &b);
+            eventually("the ring carries them", || writes_for(40, &a, &b) >= 40);
+            (0..14).for_each(|number| a.send(1, &[number]).unwrap());
+            a.endpoint(1).unwrap().flush().unwrap();
+            b.devices()[0].inject(&"on=any status=loc_prot_err".parse().unwrap()).unwrap();
+            _ = b.send(0, b"fails");
+            (0..14).for_each(|number| assert_eq!(*b.recv_from(0).unwrap(), [number]));
+            assert_fails!(b.recv_from(0), Error::Peer { rank: 0, .. });
+        },
+    );
+}
+
+#[test]
 fn with_no_ring_credits_there_is_no_ring() {
     directed_with(
         |_, job| job.limits(Limits { ring_credits: 0, ..Limits::default() }),

@@ -14,7 +14,7 @@ const MESSAGES: usize = 200;
 
 /// A length, often at the edge between two paths.
 fn length(rng: &mut Rng, limits: &Limits) -> usize {
-    let edges = [24, 48, 80, limits.eager_bytes - 16, limits.max_bytes - 16, 2 * limits.max_bytes];
+    let edges = [24, 48, 80, limits.eager_bytes - 16, limits.max_bytes - 16, 4 * limits.max_bytes];
     match rng.u8(..16) {
         0..10 => rng.usize(..=16),
         10..13 => rng.choice(edges).unwrap() + rng.usize(..3) - 1,

@@ -24,7 +24,7 @@ impl Origin {
     /// Target 0 starts with a fragment.
     fn new(words: usize) -> Arc<Self> {
         let (staging, mut free) = Staging::new(2, words);
-        staging.open(0, &mut free);
+        staging.open(0, PUT_WORDS, &mut free);
         Arc::new(Self { staging, engine: Mutex::new((free, Default::default())) })
     }
 
@@ -38,7 +38,7 @@ impl Origin {
             sent[target].push(value);
         }
         if reopen {
-            self.staging.open(target, free);
+            self.staging.open(target, PUT_WORDS, free);
         }
     }
 

@@ -2,9 +2,13 @@
 
 use super::wire::Context;
 use crate::comm::tally::Tally;
+use crate::comm::window::FetchId;
 use crate::comm::{Failure, Limits};
 use crate::{Buffer, QueuePair, RemoteAddress, Request, Source};
 use std::collections::VecDeque;
+
+/// The bytes in unsignalled requests' buffers, of which each counts as an eighth of this or more.
+const MOST_LENT: usize = 16 << 10;
 
 /// A way for a fragment to travel. The first two are the connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,12 +75,25 @@ impl Owner {
     }
 }
 
-/// Where the bytes of an RDMA READ belong.
+/// What an RDMA READ or WRITE on a window is for.
 #[derive(Clone, Copy, Debug)]
-pub struct Reading {
+pub struct Errand {
     pub window: Context,
-    pub fetch: crate::comm::window::FetchId,
-    pub offset: usize,
+    pub purpose: Purpose,
+}
+
+/// The operation that it is a piece of.
+#[derive(Clone, Copy, Debug)]
+pub enum Purpose {
+    Get { fetch: FetchId, offset: usize },
+    Put { is_last: bool },
+}
+
+impl Purpose {
+    /// Whether it is the piece that a put is counted by.
+    pub fn ends_put(self) -> bool {
+        matches!(self, Self::Put { is_last: true })
+    }
 }
 
 /// A request that waits its turn.
@@ -92,10 +109,11 @@ pub enum Work {
         buffer: Buffer,
         to: RemoteAddress,
     },
-    Read {
+    Access {
         buffer: Buffer,
-        from: RemoteAddress,
-        reading: Reading,
+        at: RemoteAddress,
+        errand: Errand,
+        tally: Tally,
     },
 }
 
@@ -103,7 +121,7 @@ pub enum Work {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Posted {
     pub tally: Tally,
-    pub reading: Option<Reading>,
+    pub errand: Option<Errand>,
 }
 
 pub struct Connection {
@@ -116,6 +134,8 @@ pub struct Connection {
     /// Requests since the last signalled one, and how many there may be.
     unsignalled: u16,
     most_unsignalled: u16,
+    /// What the buffers of those requests weigh.
+    lent: usize,
     /// Each signalled request, and the tokens that it gives back.
     in_flight: VecDeque<(Posted, u16)>,
 }
@@ -130,6 +150,7 @@ impl Connection {
             tokens: limits.send_tokens,
             unsignalled: 0,
             most_unsignalled: limits.send_tokens / 2,
+            lent: 0,
             in_flight: VecDeque::new(),
         }
     }
@@ -154,6 +175,14 @@ impl Connection {
         self.unsignalled != 0
     }
 
+    /// Counts a buffer that is about to be posted, and says whether it is time for a completion to
+    /// bring the buffers back.
+    #[inline(always)]
+    pub fn lend(&mut self, length: usize) -> bool {
+        self.lent += length.max(MOST_LENT / 8);
+        self.lent >= MOST_LENT
+    }
+
     /// Spends a token. With no `posted`, the request is signalled only to get tokens back.
     #[inline(always)]
     pub fn post<D: Source>(
@@ -168,6 +197,7 @@ impl Connection {
             request = request.unsignalled();
         } else {
             let tokens = std::mem::take(&mut self.unsignalled) + 1;
+            self.lent = 0;
             self.in_flight.push_back((posted.unwrap_or_default(), tokens));
         }
         qp.post_send(request.id(self.id)).map_err(|refused| refused.error.into())
@@ -192,7 +222,7 @@ impl Connection {
         let mut total = Tally::NONE;
         self.in_flight.iter().for_each(|(posted, _)| total += posted.tally);
         for work in &self.backlog {
-            if let Work::Fragment { tally, .. } = work {
+            if let Work::Fragment { tally, .. } | Work::Access { tally, .. } = work {
                 total += *tally;
             }
         }

@@ -1,6 +1,6 @@
 //! Messages that have arrived from one peer, in order.
 
-use super::wire::{Context, Record};
+use super::wire::Context;
 use crate::comm::message::Body;
 use std::collections::VecDeque;
 
@@ -32,9 +32,8 @@ impl Inbox {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, record: Record<'_>) {
-        let body = Body::copy(record.rest, record.length);
-        self.add(record.context, Entry { awaited: None, body });
+    pub fn push(&mut self, context: Context, body: Body) {
+        self.add(context, Entry { awaited: None, body });
     }
 
     /// Keeps a large message's place.

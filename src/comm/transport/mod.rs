@@ -7,6 +7,7 @@ mod inbox;
 mod network;
 mod pace;
 mod parting;
+mod parts;
 mod pool;
 mod rail;
 mod receiving;
@@ -17,7 +18,7 @@ mod upkeep;
 pub mod wire;
 
 pub use channel::{Channel, State};
-pub use connection::{Reading, Work};
+pub use connection::{Errand, Purpose, Work};
 pub use network::{Event, Network};
 pub use pool::{Pool, Shelf};
 pub use rail::Rail;

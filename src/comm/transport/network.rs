@@ -1,6 +1,6 @@
 //! The channels to all peers, and the devices that they use.
 
-use super::connection::{Owner, Reading};
+use super::connection::{Errand, Owner};
 use super::handshake::{Caller, Greeting};
 use super::pool::Shelf;
 use super::wire::Context;
@@ -14,14 +14,15 @@ use std::time::{Duration, Instant};
 
 /// The most peers that have a ring open. Each is polled on every turn.
 const MOST_RINGS: usize = 8;
+/// Few, since a WRITE that takes the long way lands only when the CQ is polled.
 const LOOKS: usize = 400;
 
 /// What a completion has brought.
 pub enum Event {
     /// There may be fragments to take from this rank, or room to send to it.
     Stirred(usize),
-    /// A READ from this rank has finished.
-    Read(usize, Reading, Buffer),
+    /// A READ or a WRITE on this rank's part of a window has finished.
+    Accessed(usize, Errand, Buffer),
 }
 
 pub struct Network {
@@ -253,7 +254,7 @@ impl Network {
             Some(error) => Err(error.into()),
             None if is_receive => channel.on_arrival(path, completion),
             None => match channel.on_sent(path, completion) {
-                Some((reading, buffer)) => return Some(Event::Read(rank, reading, buffer)),
+                Some((errand, buffer)) => return Some(Event::Accessed(rank, errand, buffer)),
                 None => Ok(()),
             },
         };
@@ -287,9 +288,9 @@ impl Network {
     /// Spins on the rings alone for about as long as a reply takes, and says if one has news.
     #[inline(always)]
     pub fn watch_rings(&mut self) -> bool {
-        let rings = self.ringed.len();
-        let mut ranks = self.ringed.iter().cycle().take(if rings == 0 { 0 } else { LOOKS });
-        ranks.any(|&rank| self.channels[rank].as_ref().is_some_and(|it| it.has_ring_news()))
+        let ringed = self.ringed.iter().filter_map(|&rank| self.channels[rank].as_deref());
+        ringed.clone().any(|channel| channel.stream.incoming.was_written)
+            && ringed.cycle().take(LOOKS).any(Channel::has_ring_news)
     }
 
     /// After a rank's fragments have been taken: sends what that allows or calls for.
@@ -313,6 +314,11 @@ impl Network {
         let channels = &self.channels;
         self.ringed.retain(|&rank| channels[rank].as_ref().is_some_and(|it| it.polls_ring()));
         self.ringed.clone().into_iter().for_each(|rank| _ = self.with(rank, Channel::close_ring));
+    }
+
+    /// Whether such a request may still be waiting for credits, which could come in that ring.
+    pub fn may_miss_rings(&self) -> bool {
+        self.ringed.iter().filter_map(|&rank| self.channels[rank].as_deref()).any(Channel::is_stuck)
     }
 
     /// Ships the drafts that would not have to wait.
@@ -356,12 +362,14 @@ impl Network {
     }
 
     fn why_none_from(&mut self, rank: usize) -> Option<Error> {
-        let has_left = self.has_left;
         let checked = self.channel(rank).and_then(|channel| {
             channel.is_awaited = true;
             channel.check()
         });
-        checked.err().or(has_left.then_some(Error::Left))
+        match checked {
+            Ok(()) if self.has_left => Some(Error::Left),
+            checked => checked.err(),
+        }
     }
 
     /// The oldest of the program's messages from a rank.

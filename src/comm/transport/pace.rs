@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 const SAMPLE: u32 = 8;
-/// A sample this quick is limited by the cost of sending.
+/// A sample this quick, besides its copying, is limited by the cost of sending.
 const QUICK: Duration = Duration::from_micros(4);
+const BYTES_PER_NANOSECOND: usize = 4;
 
 /// Watches one endpoint's bursts: the sends between two turns of the engine.
 #[derive(Default)]
@@ -16,16 +17,17 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// Counts a send, and says whether it should wait for others. A burst's first never does.
+    /// Counts a send of `length` bytes, and says whether it should wait for others. A burst's
+    /// first never does.
     #[inline(always)]
-    pub fn holds_back(&mut self, turn: u32) -> bool {
+    pub fn holds_back(&mut self, turn: u32, length: usize) -> bool {
         if self.turn != turn {
             self.is_streaming &= self.sends >= 2 * SAMPLE;
             (self.turn, self.sends) = (turn, 0);
         }
         self.sends = self.sends.saturating_add(1);
         if self.sends.is_multiple_of(SAMPLE) && (!self.is_streaming || self.sends <= 2 * SAMPLE) {
-            self.sample();
+            self.sample(length);
         }
         self.is_streaming && self.sends > 1
     }
@@ -37,10 +39,11 @@ impl Pace {
     }
 
     #[cold]
-    fn sample(&mut self) {
+    fn sample(&mut self, length: usize) {
+        let copying = Duration::from_nanos((length / BYTES_PER_NANOSECOND) as u64) * SAMPLE;
         let now = Instant::now();
         if let Some(before) = self.sampled.replace(now).filter(|_| self.sends > SAMPLE) {
-            self.is_streaming = now - before < QUICK;
+            self.is_streaming = now - before < QUICK + copying;
         }
     }
 }
@@ -54,9 +57,9 @@ mod tests {
         let mut pace = Pace::default();
         for _ in 0..100 {
             std::thread::sleep(Duration::from_micros(1));
-            assert!(!pace.holds_back(0));
+            assert!(!pace.holds_back(0, 8));
         }
         pace.is_streaming = true;
-        assert!((1..100).all(|turn| !pace.holds_back(turn)));
+        assert!((1..100).all(|turn| !pace.holds_back(turn, 8)));
     }
 }

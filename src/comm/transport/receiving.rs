@@ -3,17 +3,20 @@
 use super::Channel;
 use super::connection::Path;
 use super::inbox::weight;
-use super::ring::{RING_RECORDS, RingReader, RingState, Slot};
+use super::parts::Assembly;
+use super::ring::{RingReader, RingState};
 use super::transfer::Landing;
-use super::wire::{Context, Control, Record, Trailer, WORD};
+use super::wire::{Context, Control, Kind, Record, Trailer, WORD};
 use crate::comm::Failure;
+use crate::comm::message::Body;
 use crate::comm::tally::Kinds;
 use crate::{Buffer, Completion};
 use std::collections::VecDeque;
-use zerocopy::IntoBytes;
 
-/// Fragments small enough for a ring that make a peer busy, if no sleep comes between them.
+/// Fragments that make a peer busy, if no sleep comes between them.
 const BUSY: u32 = 32;
+/// From this size, a second copy of a fragment costs more than a look at its first record.
+const BULKY: usize = 512;
 
 /// A fragment in the buffer that it came in.
 pub struct Arrival {
@@ -26,7 +29,7 @@ pub struct Arrival {
 /// The next fragment of a stream.
 pub enum Fragment {
     Sent(Arrival),
-    Written { records: Slot, length: usize },
+    Written { records: Vec<u8>, length: usize },
 }
 
 impl Fragment {
@@ -34,7 +37,7 @@ impl Fragment {
     pub fn records(&self) -> &[u8] {
         match self {
             Self::Sent(arrival) => &arrival.buffer[..arrival.length],
-            Self::Written { records, length } => &records.as_bytes()[..*length],
+            Self::Written { records, length } => &records[..*length],
         }
     }
 }
@@ -46,7 +49,10 @@ pub struct Incoming {
     /// Those of each connection that wait their turn.
     held: [VecDeque<Arrival>; 2],
     pub ring: Option<RingReader>,
-    small_fragments: u32,
+    sent_fragments: u32,
+    /// Whether the last fragment came through the ring, so that the next probably will.
+    pub was_written: bool,
+    pub assembly: Option<Assembly>,
     pub landings: Vec<Landing>,
     /// The weight of the messages in the inbox, and of those received since the peer was told.
     unreceived: usize,
@@ -79,6 +85,12 @@ impl Channel {
         self.stream.incoming.ring.as_ref().is_some_and(|ring| ring.peek().is_some())
     }
 
+    /// Whether whatever else has come is in the ring, where a later turn will find it.
+    #[inline(always)]
+    pub fn holds_no_fragment(&self) -> bool {
+        self.stream.incoming.held.iter().all(VecDeque::is_empty)
+    }
+
     /// The fragment whose turn it is, if it has come.
     #[inline(always)]
     pub fn next_fragment(&mut self) -> Result<Option<Fragment>, Failure> {
@@ -94,20 +106,51 @@ impl Channel {
         let Some(trailer) = ring.peek().filter(|trailer| trailer.sequence() == wanted) else {
             return Ok(None);
         };
-        let (records, length) = ring.take(trailer);
+        let mut length = ring.length(trailer)?;
         (incoming.taken, incoming.is_heard) = (incoming.taken + 1, true);
         self.take_credits(trailer)?;
+        if length >= BULKY && self.take_in_place(length)? {
+            length = 0;
+        }
+        let records = self.stream.incoming.ring.as_mut().expect("as above").take(length);
         Ok(Some(Fragment::Written { records, length }))
+    }
+
+    /// If the `size` bytes of records in the ring are one message or one part, copies that straight
+    /// to where its program will find it.
+    #[inline(never)]
+    fn take_in_place(&mut self, size: usize) -> Result<bool, Failure> {
+        let ring = self.stream.incoming.ring.as_ref().expect("it has a fragment");
+        // One that is nearly full is probably part of a stream, which nobody waits for.
+        if size <= self.limits.eager_bytes / 4 * 3 {
+            ring.fetch_from(size);
+        }
+        let (kind, context, length) = Record::head(ring.word(size));
+        let (whole, lead) = match kind {
+            _ if Record::size(length) != size || self.stream.is_parting => return Ok(false),
+            Kind::MESSAGE => (length, 0),
+            Kind::PART => (ring.word(size - WORD) as usize, WORD),
+            _ => return Ok(false),
+        };
+        let mut assembly = self.assembly(context, whole)?;
+        let ring = self.stream.incoming.ring.as_ref().expect("as above");
+        ring.read(size - WORD - lead, assembly.room(length - lead)?);
+        self.put_by(assembly);
+        Ok(true)
     }
 
     /// Makes room for another in a fragment's place, and owes the peer a credit for it.
     #[inline(always)]
     pub fn recycle(&mut self, fragment: Fragment) -> Result<(), Failure> {
+        let incoming = &mut self.stream.incoming;
+        incoming.was_written = matches!(fragment, Fragment::Written { .. });
         let path = match fragment {
-            Fragment::Written { .. } => Path::Ring,
-            Fragment::Sent(Arrival { path, buffer, length, .. }) => {
-                let small = &mut self.stream.incoming.small_fragments;
-                *small = small.saturating_add((length <= RING_RECORDS).into());
+            Fragment::Written { records, .. } => {
+                incoming.ring.as_mut().expect("it has lent the room").room = records;
+                Path::Ring
+            }
+            Fragment::Sent(Arrival { path, buffer, .. }) => {
+                incoming.sent_fragments = incoming.sent_fragments.saturating_add(1);
                 self.stream.connections[path as usize].post_receive(buffer)?;
                 path
             }
@@ -138,7 +181,7 @@ impl Channel {
     #[inline(always)]
     pub fn on_message(&mut self, record: Record<'_>) -> Result<(), Failure> {
         self.admit(record.context, record.length)?;
-        self.inbox.push(record);
+        self.inbox.push(record.context, Body::copy(record.rest, record.length));
         self.counters.count(Kinds::RECEIVE, (record.context == Context::PROGRAM).into());
         Ok(())
     }
@@ -173,7 +216,7 @@ impl Channel {
     #[inline(always)]
     pub(super) fn deserves_ring(&self) -> bool {
         let incoming = &self.stream.incoming;
-        incoming.small_fragments >= BUSY
+        incoming.sent_fragments >= BUSY
             && self.limits.ring_credits != 0
             && !self.stream.is_parting
             && incoming.ring.as_ref().is_none_or(|ring| ring.state == RingState::Closed)
@@ -183,9 +226,9 @@ impl Channel {
     #[cold]
     pub(super) fn open_ring(&mut self, allowed: bool) -> Result<bool, Failure> {
         let incoming = &mut self.stream.incoming;
-        incoming.small_fragments = 0;
+        incoming.sent_fragments = 0;
         if allowed && incoming.ring.is_none() {
-            incoming.ring = RingReader::new(&self.pool.pd, self.limits.ring_credits).ok();
+            incoming.ring = RingReader::new(&self.pool.pd, &self.limits).ok();
         }
         let Some(ring) = incoming.ring.as_mut().filter(|_| allowed) else { return Ok(false) };
         ring.state = RingState::Open;
@@ -200,7 +243,7 @@ impl Channel {
             Some(ring) => ring.state = RingState::Closing,
             None => return Ok(()),
         }
-        incoming.small_fragments = 0;
+        incoming.sent_fragments = 0;
         if self.stream.is_parting {
             return Ok(());
         }
@@ -224,6 +267,7 @@ impl Channel {
             Control::RingOpen(at) => outgoing.ring.at = Some(at),
             Control::RingClose => {
                 outgoing.ring.at = None;
+                outgoing.spare.drain(..).for_each(|buffer| self.pool.give(buffer));
                 return self.tell(context, Control::RingClosed);
             }
             Control::RingClosed => {

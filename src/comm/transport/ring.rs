@@ -1,44 +1,47 @@
-//! The eager-RDMA ring: slots of one cache line, which a busy peer writes and this end polls.
+//! The eager-RDMA ring: a slot for each eager fragment, which a busy peer writes and this end polls.
+//!
+//! A fragment lies at the end of its slot, so its trailer is always in the same place, and a
+//! small one shares that cache line.
 //!
 //! A WRITE wakes nobody. So before the reader sleeps it asks the writer to stop, and polls until
 //! the writer's answer, an ordinary SEND, has come.
 
 use super::wire::{Trailer, WORD};
+use crate::comm::{Failure, Limits};
 use crate::{Access, ProtectionDomain, Region, RemoteAddress};
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Acquire;
 
-const SLOT: usize = 64;
-/// The most bytes of records in a slot.
-pub const RING_RECORDS: usize = SLOT - WORD;
-
-/// The records of one slot.
-pub type Slot = [u64; RING_RECORDS / WORD];
+const CACHE_LINE: usize = 64;
 
 /// A place in a ring.
 #[derive(Clone, Copy, Debug)]
 struct Cursor {
-    slot: u8,
-    slots: u8,
+    /// Where the slot ends, and the last one.
+    end: usize,
+    last_end: usize,
+    stride: usize,
     /// Never zero, which an unused slot holds.
-    lap: u16,
+    lap: u8,
 }
 
 impl Cursor {
-    fn new(slots: u8) -> Self {
-        Self { slot: 0, slots, lap: 1 }
+    fn new(limits: &Limits) -> Self {
+        // The spare line keeps the trailers out of one set of the cache.
+        let stride = limits.eager_bytes.next_multiple_of(CACHE_LINE) + CACHE_LINE;
+        Self { end: stride, last_end: stride * usize::from(limits.ring_credits), stride, lap: 1 }
     }
 
     #[inline(always)]
     fn trailer_offset(self) -> usize {
-        usize::from(self.slot) * SLOT + RING_RECORDS
+        self.end - WORD
     }
 
     #[inline(always)]
     fn advance(&mut self) {
-        self.slot += 1;
-        if self.slot == self.slots {
-            (self.slot, self.lap) = (0, self.lap % 4096 + 1);
+        if self.end == self.last_end {
+            (self.end, self.lap) = (0, self.lap % 4 + 1);
         }
+        self.end += self.stride;
     }
 }
 
@@ -49,17 +52,23 @@ pub struct RingWriter {
 }
 
 impl RingWriter {
-    pub fn new(slots: u8) -> Self {
-        Self { at: None, next: Cursor::new(slots) }
+    pub fn new(limits: &Limits) -> Self {
+        Self { at: None, next: Cursor::new(limits) }
     }
 
-    /// Takes the next slot for `bytes` of records: their offset, and the trailer to follow them.
+    /// Takes the next slot of the ring `at` for a fragment of `length` bytes: its place, and the
+    /// trailer to end it.
     #[inline(always)]
-    pub fn claim(&mut self, bytes: usize, trailer: Trailer) -> (usize, Trailer) {
+    pub fn claim(
+        &mut self,
+        at: RemoteAddress,
+        length: usize,
+        trailer: Trailer,
+    ) -> (RemoteAddress, Trailer) {
         let here = self.next;
         self.next.advance();
-        let trailer = trailer.with_words((bytes / WORD) as u8).with_lap(here.lap);
-        (here.trailer_offset() - bytes, trailer)
+        let words = (length / WORD - 1) as u16;
+        (at.at(here.end - length), trailer.with_words(words).with_lap(here.lap))
     }
 }
 
@@ -75,35 +84,60 @@ pub struct RingReader {
     pub state: RingState,
     region: Region,
     next: Cursor,
+    /// Where records are copied to be read. It is lent out while they are.
+    pub room: Vec<u8>,
 }
 
 impl RingReader {
-    pub fn new(pd: &ProtectionDomain, slots: u8) -> crate::Result<Self> {
-        let region = pd.shared_region(usize::from(slots) * SLOT, Access::REMOTE_WRITE)?;
-        Ok(Self { state: RingState::Closed, region, next: Cursor::new(slots) })
+    pub fn new(pd: &ProtectionDomain, limits: &Limits) -> crate::Result<Self> {
+        let (next, room) = (Cursor::new(limits), vec![0; limits.eager_bytes - WORD]);
+        let region = pd.shared_region(next.last_end, Access::REMOTE_WRITE)?;
+        Ok(Self { state: RingState::Closed, region, next, room })
     }
 
     pub fn address(&self) -> RemoteAddress {
         self.region.remote()
     }
 
+    /// The word that begins `back` bytes before the next slot's trailer.
+    #[inline(always)]
+    pub fn word(&self, back: usize) -> u64 {
+        u64::from_le(self.region.word(self.next.trailer_offset() - back).load(Acquire))
+    }
+
+    /// Has the first lines from there on cross together, rather than each when it is needed.
+    #[inline(always)]
+    pub fn fetch_from(&self, back: usize) {
+        for line in 0..(back / CACHE_LINE).min(32) {
+            std::hint::black_box(self.word(back - line * CACHE_LINE));
+        }
+    }
+
+    /// Copies out bytes that begin `back` before the trailer.
+    #[inline(always)]
+    pub fn read(&self, back: usize, into: &mut [u8]) {
+        self.region.read(self.next.trailer_offset() - back, into);
+    }
+
     /// The trailer of the next slot, if it has been written.
     #[inline(always)]
     pub fn peek(&self) -> Option<Trailer> {
-        let word = self.region.word(self.next.trailer_offset()).load(Acquire);
-        Some(Trailer::from_bits(u64::from_le(word))).filter(|found| found.lap() == self.next.lap)
+        Some(Trailer::from_bits(self.word(0))).filter(|found| found.lap() == self.next.lap)
     }
 
-    /// Copies out the records before that trailer, and gives their length.
+    /// The length of the records before that trailer.
     #[inline(always)]
-    pub fn take(&mut self, trailer: Trailer) -> (Slot, usize) {
-        let (words, end) = (usize::from(trailer.words()), self.next.trailer_offset());
-        let word = |at| match at < words {
-            true => self.region.word(end - (words - at) * WORD).load(Relaxed),
-            false => 0,
-        };
-        let records = std::array::from_fn(word);
+    pub fn length(&self, trailer: Trailer) -> Result<usize, Failure> {
+        let length = Some(usize::from(trailer.words()) * WORD).filter(|&it| it <= self.room.len());
+        length.ok_or(Failure::Protocol("a fragment that is longer than its slot"))
+    }
+
+    /// Moves to the next slot, and lends the room with the last `length` bytes of records.
+    #[inline(always)]
+    pub fn take(&mut self, length: usize) -> Vec<u8> {
+        let mut room = std::mem::take(&mut self.room);
+        self.read(length, &mut room[..length]);
         self.next.advance();
-        (records, words * WORD)
+        room
     }
 }

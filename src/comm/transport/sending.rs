@@ -1,10 +1,10 @@
 //! From records to posted fragments: coalescing, credits and the choice of path.
 
 use super::Channel;
-use super::connection::{Path, Posted, Reading, Work};
+use super::connection::{Errand, Path, Posted, Purpose, Work};
 use super::inbox::weight;
 use super::pace::Pace;
-use super::ring::{RING_RECORDS, RingWriter};
+use super::ring::RingWriter;
 use super::transfer::Transfers;
 use super::wire::{CONTROL_BYTES, Context, Control, Kind, Record, Trailer, WORD};
 use crate::comm::tally::Tally;
@@ -13,12 +13,18 @@ use crate::{Buffer, Completion, RemoteAddress, Request};
 
 /// What every chip takes inline.
 pub const INLINE_BYTES: usize = 96;
+/// The load at which a sender looks for completions, so that few buffers go round in its cache.
+const LADEN: usize = 3;
+const MOST_SPARE: usize = 16;
 
 pub struct Outgoing {
     /// The eager fragment that is being filled, and how far.
     draft: Option<Buffer>,
     drafted: usize,
-    draft_tally: Tally,
+    /// Drafts to come, while the peer has a ring. The pool's lock would wait for the last one's
+    /// stores to reach that peer's core.
+    pub spare: Vec<Buffer>,
+    pub draft_tally: Tally,
     /// Whether it holds a message that waits for others.
     takes_more: bool,
     /// Fragments that have been given a place in the stream.
@@ -43,6 +49,7 @@ impl Outgoing {
         Self {
             draft: None,
             drafted: 0,
+            spare: Vec::new(),
             draft_tally: Tally::NONE,
             takes_more: false,
             fragments: 0,
@@ -51,7 +58,7 @@ impl Outgoing {
             credits: Path::ALL.map(|path| path.credits(limits)),
             owed: [0; 3],
             unreceived: 0,
-            ring: RingWriter::new(limits.ring_credits),
+            ring: RingWriter::new(limits),
             transfers: Transfers::default(),
             pace: Pace::default(),
         }
@@ -73,19 +80,32 @@ impl Outgoing {
         Trailer::sequence_of(self.fragments - 1)
     }
 
-    /// A trailer that gives back all that is owed.
+    /// Gives back all that is owed, in a fragment of `length` bytes that may be for a `ring`.
     #[inline(always)]
-    fn trailer(&mut self, sequence: u32) -> Trailer {
-        let [eager, max, ring] = std::mem::take(&mut self.owed);
-        Trailer::new().with_sequence(sequence).with_eager(eager).with_max(max).with_ring(ring)
+    fn seal(&mut self, sequence: u32, length: usize, ring: Option<RemoteAddress>) -> Sealed {
+        let [eager, max, slots] = std::mem::take(&mut self.owed);
+        let trailer =
+            Trailer::new().with_sequence(sequence).with_eager(eager).with_max(max).with_ring(slots);
+        match ring.map(|ring| self.ring.claim(ring, length, trailer)) {
+            Some((place, trailer)) => Sealed { trailer, place: Some(place) },
+            None => Sealed { trailer, place: None },
+        }
     }
 }
 
-#[inline(always)]
-fn seal(fragment: &mut [u8], trailer: Trailer) -> &[u8] {
-    let at = fragment.len() - WORD;
-    fragment[at..].copy_from_slice(&trailer.into_bits().to_le_bytes());
-    fragment
+/// A fragment's trailer, and its place in a ring unless it is to be sent.
+struct Sealed {
+    trailer: Trailer,
+    place: Option<RemoteAddress>,
+}
+
+impl Sealed {
+    #[inline(always)]
+    fn end<'a>(&self, fragment: &'a mut [u8]) -> &'a [u8] {
+        let at = fragment.len() - WORD;
+        fragment[at..].copy_from_slice(&self.trailer.into_bits().to_le_bytes());
+        fragment
+    }
 }
 
 impl Channel {
@@ -126,6 +146,12 @@ impl Channel {
         self.stream.connections.iter().any(|connection| !connection.backlog.is_empty())
     }
 
+    /// Whether credits, tokens or buffers have probably come back, and are wanted.
+    #[inline(always)]
+    pub fn is_laden(&self) -> bool {
+        self.is_stuck() || self.stream.connections[Path::Eager as usize].load() >= LADEN
+    }
+
     /// Accounts for a message, and gives what its last fragment is to count.
     #[inline(always)]
     pub(super) fn begin_message(&mut self, context: Context, length: usize) -> Tally {
@@ -157,7 +183,7 @@ impl Channel {
         Some(())
     }
 
-    /// Sends a message that fits a fragment. `turn` is the engine's count of turns.
+    /// Sends a message that is not large. `turn` is the engine's count of turns.
     #[inline(always)]
     pub fn send_message(
         &mut self,
@@ -167,10 +193,14 @@ impl Channel {
     ) -> Result<(), Failure> {
         let tally = self.begin_message(context, bytes.len());
         if bytes.len() > self.limits.largest_eager_message() {
-            return self.send_on_max(Kind::MESSAGE, context, bytes, tally);
+            let fits = bytes.len() <= self.limits.largest_fragment_message();
+            return match self.stream.outgoing.ring.at {
+                None if fits => self.send_on_max(Kind::MESSAGE, context, bytes, tally),
+                _ => self.send_in_parts(context, bytes, tally),
+            };
         }
         self.append_data(Kind::MESSAGE, context, [bytes, &[]], tally)?;
-        if self.stream.outgoing.pace.holds_back(turn) || self.is_backed_up() {
+        if self.stream.outgoing.pace.holds_back(turn, bytes.len()) || self.is_backed_up() {
             self.stream.outgoing.takes_more = true;
             return Ok(());
         }
@@ -186,7 +216,10 @@ impl Channel {
         let outgoing = &mut self.stream.outgoing;
         let draft = match &mut outgoing.draft {
             Some(draft) => draft,
-            none => none.insert(self.pool.take(self.limits.eager_bytes)?),
+            none => none.insert(match outgoing.spare.pop() {
+                Some(spare) => spare,
+                None => self.pool.take(self.limits.eager_bytes)?,
+            }),
         };
         Record::write(&mut draft[outgoing.drafted..][..size], kind, context, parts[0], parts[1]);
         outgoing.drafted += size;
@@ -214,14 +247,24 @@ impl Channel {
         self.append(Kind::CONTROL, context, [control.encode(&mut [0; CONTROL_BYTES]), &[]])
     }
 
-    /// Sends a control record that arrives only after the WRITEs that have been queued.
-    pub fn tell_after_writes(
+    /// Sends a control record that arrives only after the RDMA that has been queued.
+    pub fn tell_after_rdma(
         &mut self,
         context: Context,
         control: Control,
         tally: Tally,
     ) -> Result<(), Failure> {
-        self.send_on_max(Kind::CONTROL, context, control.encode(&mut [0; CONTROL_BYTES]), tally)
+        let needed = self.stream.outgoing.needed;
+        let told = self.send_on_max(
+            Kind::CONTROL,
+            context,
+            control.encode(&mut [0; CONTROL_BYTES]),
+            tally,
+        );
+        if !matches!(control, Control::Landed { .. }) {
+            self.stream.outgoing.needed = needed;
+        }
+        told
     }
 
     #[inline(never)]
@@ -247,68 +290,83 @@ impl Channel {
         self.pump(Path::Max)
     }
 
+    /// The ring, if a connection's next fragment is to go there, and the path whose credit it takes.
+    #[inline(always)]
+    fn way(&self, connection: Path) -> (Option<RemoteAddress>, usize) {
+        // A ring's credits are read only in their turn, so they must not follow one that waits.
+        let is_clear = self.stream.connections[Path::Max as usize].backlog.is_empty();
+        let ring = self.stream.outgoing.ring.at.filter(|_| connection == Path::Eager && is_clear);
+        (ring, if ring.is_some() { Path::Ring } else { connection } as usize)
+    }
+
     /// Makes a fragment of the draft.
     #[inline(never)]
     pub fn ship(&mut self) -> Result<(), Failure> {
-        let (outgoing, [eager, max]) = (&mut self.stream.outgoing, &mut self.stream.connections);
-        let bytes = std::mem::take(&mut outgoing.drafted);
+        let (ring, path) = self.way(Path::Eager);
+        let (outgoing, [eager, _]) = (&mut self.stream.outgoing, &mut self.stream.connections);
+        let length = std::mem::take(&mut outgoing.drafted) + WORD;
         outgoing.takes_more = false;
-        if bytes == 0 {
+        if length == WORD {
             return Ok(());
         }
         let (sequence, tally) =
             (outgoing.next_sequence(), std::mem::take(&mut outgoing.draft_tally));
-        // A ring's credits are read only in their turn, so they must not follow one that waits.
-        let suits_ring = bytes <= RING_RECORDS && max.backlog.is_empty();
-        let ring = outgoing.ring.at.filter(|_| suits_ring && outgoing.credits[2] != 0);
-        let path = if ring.is_some() { Path::Ring } else { Path::Eager };
-        if bytes + WORD > INLINE_BYTES
-            || outgoing.credits[path as usize] == 0
+        if length > INLINE_BYTES
+            || outgoing.credits[path] == 0
             || !eager.has_token()
             || !eager.backlog.is_empty()
         {
             let mut buffer = outgoing.draft.take().expect("records have been written to it");
-            buffer.set_len(bytes + WORD);
+            buffer.set_len(length);
             eager.backlog.push_back(Work::Fragment { buffer, sequence, tally });
             return self.pump(Path::Eager);
         }
-        outgoing.credits[path as usize] -= 1;
-        let trailer = outgoing.trailer(sequence);
-        let fragment = &mut outgoing.draft.as_mut().expect("as above")[..bytes + WORD];
+        outgoing.credits[path] -= 1;
+        let sealed = outgoing.seal(sequence, length, ring);
+        let fragment = sealed.end(&mut outgoing.draft.as_mut().expect("as above")[..length]);
         let posted = (tally != Tally::NONE || self.stream.is_parting)
-            .then_some(Posted { tally, reading: None });
-        match ring {
-            Some(ring) => {
-                let (offset, trailer) = outgoing.ring.claim(bytes, trailer);
-                eager.post(Request::write(seal(fragment, trailer), ring.at(offset)), posted)
-            }
-            None => eager.post(Request::send(seal(fragment, trailer)), posted),
+            .then_some(Posted { tally, errand: None });
+        match sealed.place {
+            Some(place) => eager.post(Request::write(fragment, place), posted),
+            None => eager.post(Request::send(fragment), posted),
         }
     }
 
     /// Posts what waits on a connection, as far as tokens and credits go.
-    pub(super) fn pump(&mut self, path: Path) -> Result<(), Failure> {
+    pub(super) fn pump(&mut self, on: Path) -> Result<(), Failure> {
+        let (ring, path) = self.way(on);
         let (outgoing, connection) =
-            (&mut self.stream.outgoing, &mut self.stream.connections[path as usize]);
+            (&mut self.stream.outgoing, &mut self.stream.connections[on as usize]);
         while connection.has_token() {
-            let has_credit = outgoing.credits[path as usize] != 0;
+            let has_credit = outgoing.credits[path] != 0;
             let can_go = |work: &mut Work| has_credit || !matches!(work, Work::Fragment { .. });
             let Some(work) = connection.backlog.pop_front_if(can_go) else { break };
-            let mut posted = Posted::default();
+            let (mut posted, mut is_signalled) = (Posted::default(), true);
             let request = match work {
                 Work::Fragment { mut buffer, sequence, tally } => {
-                    outgoing.credits[path as usize] -= 1;
-                    seal(&mut buffer, outgoing.trailer(sequence));
+                    outgoing.credits[path] -= 1;
+                    let sealed = outgoing.seal(sequence, buffer.len(), ring);
+                    sealed.end(&mut buffer);
                     posted.tally = tally;
-                    Request::send(buffer)
+                    is_signalled = connection.lend(buffer.len())
+                        || ring.is_none()
+                        || tally != Tally::NONE
+                        || self.stream.is_parting;
+                    match sealed.place {
+                        Some(place) => Request::write(buffer, place),
+                        None => Request::send(buffer),
+                    }
                 }
                 Work::Write { buffer, to } => Request::write(buffer, to),
-                Work::Read { buffer, from, reading } => {
-                    posted.reading = Some(reading);
-                    Request::read(buffer, from)
+                Work::Access { buffer, at, errand, tally } => {
+                    posted = Posted { tally, errand: Some(errand) };
+                    match errand.purpose {
+                        Purpose::Get { .. } => Request::read(buffer, at),
+                        Purpose::Put { .. } => Request::write(buffer, at),
+                    }
                 }
             };
-            connection.post(request, Some(posted))?;
+            connection.post(request, is_signalled.then_some(posted))?;
         }
         Ok(())
     }
@@ -329,7 +387,8 @@ impl Channel {
     /// Posts all that can go, after credits or tokens have come or credits have become owed.
     #[inline(always)]
     pub fn resume(&mut self) -> Result<(), Failure> {
-        for path in Path::CONNECTIONS {
+        // What still waits on the first decides which way the other's fragments go.
+        for path in [Path::Max, Path::Eager] {
             if !self.stream.connections[path as usize].backlog.is_empty() {
                 self.pump(path)?;
             }
@@ -346,23 +405,36 @@ impl Channel {
         if !eager.has_token() || self.stream.is_parting {
             return Ok(());
         }
-        eager.post(Request::send(seal(&mut [0; WORD], outgoing.trailer(0))), None)
+        // WRITEs to a ring take the long way until the device has seen this answered.
+        let posted = outgoing.ring.at.map(|_| Posted::default());
+        eager.post(Request::send(outgoing.seal(0, WORD, None).end(&mut [0; WORD])), posted)
     }
 
-    /// Takes a completion of a send queue, and gives the bytes that a READ has brought.
+    /// Takes a completion of a send queue, and gives the buffer of one that was a window's.
     pub(super) fn on_sent(
         &mut self,
         path: Path,
-        completion: Completion,
-    ) -> Option<(Reading, Buffer)> {
+        mut completion: Completion,
+    ) -> Option<(Errand, Buffer)> {
         let posted = self.stream.connections[path as usize].complete();
         self.counters.succeed(posted.tally);
+        completion.take_unsignalled().for_each(|buffer| self.take_back(path, buffer));
         let buffer = completion.into_buffer()?;
-        match posted.reading {
-            Some(reading) => return Some((reading, buffer)),
-            None => self.pool.give(buffer),
+        match posted.errand {
+            Some(errand) => return Some((errand, buffer)),
+            None => self.take_back(path, buffer),
         }
         None
+    }
+
+    #[inline(always)]
+    fn take_back(&mut self, path: Path, mut buffer: Buffer) {
+        let outgoing = &mut self.stream.outgoing;
+        if path == Path::Eager && outgoing.ring.at.is_some() && outgoing.spare.len() < MOST_SPARE {
+            buffer.set_len(self.limits.eager_bytes);
+            return outgoing.spare.push(buffer);
+        }
+        self.pool.give(buffer);
     }
 
     /// Posts an empty WRITE, which needs no credit. Its completion covers the unsignalled

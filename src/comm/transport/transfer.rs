@@ -7,6 +7,7 @@ use super::{Channel, Network};
 use crate::comm::Failure;
 use crate::comm::message::Body;
 use crate::comm::tally::{Kinds, Tally};
+use crate::memory::prefer_huge_pages;
 use crate::{Access, Buffer, Region, RemoteAddress};
 use zerocopy::FromZeros;
 
@@ -117,7 +118,7 @@ impl Channel {
             return self.pump(Path::Max);
         }
         let Transfer { id, tally, .. } = open.remove(at);
-        self.tell_after_writes(Context::PROGRAM, Control::Landed { id }, tally)
+        self.tell_after_rdma(Context::PROGRAM, Control::Landed { id }, tally)
     }
 
     pub(super) fn on_announce(
@@ -132,8 +133,9 @@ impl Channel {
             return Err(Failure::Protocol("too many large messages at once"));
         }
         // New memory is not touched until the bytes come.
-        let new = || u8::new_vec_zeroed(size).map_err(|_| Failure::NoMemory(length));
-        let mut bytes = self.landing_room.take(size).map_or_else(new, Ok)?;
+        let new = || u8::new_vec_zeroed(size).ok().inspect(prefer_huge_pages);
+        let mut bytes =
+            self.landing_room.take(size).or_else(new).ok_or(Failure::NoMemory(length))?;
         bytes.resize(size, 0);
         let region = self.pool.pd.register(bytes, Access::REMOTE_WRITE)?;
         let at = region.remote();

@@ -27,11 +27,11 @@ pub struct Trailer {
     #[bits(7)]
     pub ring: u8,
     /// In a ring, the words of records before it.
-    #[bits(3)]
-    pub words: u8,
-    /// In a ring, a number that tells it from the slot's last fragment.
     #[bits(13)]
-    pub lap: u16,
+    pub words: u16,
+    /// In a ring, a number that tells it from the slot's last fragment.
+    #[bits(3)]
+    pub lap: u8,
 }
 
 impl Trailer {
@@ -71,6 +71,8 @@ impl Kind {
     pub const OPERATIONS: Self = Self(3);
     /// A ticket, and what an operation on a window fetched.
     pub const REPLY: Self = Self(4);
+    /// The length of a message, and its next bytes.
+    pub const PART: Self = Self(5);
 }
 
 #[bitfield(u64)]
@@ -150,16 +152,22 @@ impl<'a> Record<'a> {
         room[WORD + first.len()..][..second.len()].copy_from_slice(second);
     }
 
+    /// What the first word of a record says: its kind, its context and its length.
+    #[inline(always)]
+    pub fn head(word: u64) -> (Kind, Context, usize) {
+        let head = Head::from_bits(word);
+        (Kind(head.kind()), Context(head.context()), head.length() as usize)
+    }
+
     /// Takes the first record off `records`.
     #[inline(always)]
     pub fn take(records: &mut &'a [u8]) -> Result<Self, Failure> {
         const CUT: Failure = Failure::Protocol("a record that is cut short");
         let Some((head, rest)) = records.split_first_chunk() else { return Err(CUT) };
-        let head = Head::from_bits(u64::from_le_bytes(*head));
-        let length = head.length() as usize;
+        let (kind, context, length) = Self::head(u64::from_le_bytes(*head));
         let Some(later) = rest.get(length.next_multiple_of(WORD)..) else { return Err(CUT) };
         *records = later;
-        Ok(Self { kind: Kind(head.kind()), context: Context(head.context()), length, rest })
+        Ok(Self { kind, context, length, rest })
     }
 
     /// Its body.

@@ -2,21 +2,14 @@
 
 use super::handle::Inside;
 use super::origin::Queued;
+use super::result::Fetched;
 use super::{Element, Fetch, FetchId, Integer, Op, Operation, Verb, Window};
-use crate::comm::transport::{Pool, Reading, Work};
+use crate::comm::transport::{Pool, Purpose};
 use crate::comm::{Error, Kinds, Result};
+use crate::memory::prefer_huge_pages;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use zerocopy::IntoBytes;
-
-fn elements<T: Element>(bytes: &[u8]) -> Vec<T> {
-    let mut values = vec![T::default(); bytes.len() / size_of::<T>()];
-    values.as_mut_bytes().copy_from_slice(bytes);
-    values
-}
-
-fn element<T: Element>(bytes: &[u8]) -> T {
-    T::read_from_bytes(bytes).unwrap_or_default()
-}
 
 impl<T: Element> Window<T> {
     /// Stores `values` in a rank's elements from `index` on.
@@ -49,13 +42,17 @@ impl<T: Element> Window<T> {
     /// Fetches `count` of a rank's elements from `index` on.
     pub fn get(&self, rank: usize, index: usize, count: usize) -> Result<Fetch<Vec<T>>> {
         let (offset, length) = (self.offset_of(rank, index, count)?, count * size_of::<T>());
-        self.fetch(rank, Kinds::READ, length, elements, |id| {
+        let mut values = Vec::new();
+        let no_room = |_| Error::Invalid(format!("there is no memory for a get of {length} bytes"));
+        values.try_reserve_exact(count).map_err(no_room)?;
+        prefer_huge_pages(&values);
+        self.fetch(rank, Kinds::READ, length, values, |id| {
             let pool = if length > self.largest_coalesced { self.direct_to(rank)? } else { None };
             let Some(pool) = pool else { return self.get_in_parts(rank, offset, length, id) };
-            for (at, bytes) in pieces(length, self.job.limits().max_bytes) {
-                let (buffer, from) = (pool.take(bytes)?, self.parts[rank].at.at(offset + at));
-                let reading = Reading { window: self.context, fetch: id, offset: at };
-                self.queue(rank, Queued::Rdma(Work::Read { buffer, from, reading }))?;
+            for (start, bytes) in pieces(length, self.job.limits().max_bytes) {
+                let (buffer, at) = (pool.take(bytes)?, self.parts[rank].at.at(offset + start));
+                let purpose = Purpose::Get { fetch: id, offset: start };
+                self.queue(rank, Queued::Rdma { buffer, at, purpose })?;
             }
             Ok(())
         })
@@ -116,15 +113,17 @@ impl<T: Element> Window<T> {
         operands: &[u8],
     ) -> Result<()> {
         while !self.staging.write(rank, header, ticket, operands) {
-            self.renew(rank)?;
+            self.renew(rank, header.words())?;
         }
         Ok(())
     }
 
     /// Sends the fragment that is full, and takes another.
     #[cold]
-    fn renew(&self, rank: usize) -> Result<()> {
-        self.when_room(rank, |Inside { open, fetches, network }| open.renew(rank, fetches, network))
+    fn renew(&self, rank: usize, words: usize) -> Result<()> {
+        self.when_room(rank, |Inside { open, fetches, network }| {
+            open.renew(rank, words, fetches, network)
+        })
     }
 
     /// Acts once a target's queue has room, unless the target has failed.
@@ -160,15 +159,16 @@ impl<T: Element> Window<T> {
 
     #[inline(never)]
     fn put_large(&self, rank: usize, offset: usize, bytes: &[u8]) -> Result<()> {
-        let Some(pool) = self.direct_to(rank)? else {
+        let is_worth_it = bytes.len() > self.job.limits().eager_bytes;
+        let Some(pool) = (if is_worth_it { self.direct_to(rank)? } else { None }) else {
             return self.update_in_parts(rank, offset, bytes, Op::Replace);
         };
-        for (at, length) in pieces(bytes.len(), self.job.limits().max_bytes) {
-            let (buffer, to) =
-                (pool.copy(&bytes[at..][..length])?, self.parts[rank].at.at(offset + at));
-            self.queue(rank, Queued::Rdma(Work::Write { buffer, to }))?;
-        }
-        self.queue(rank, Queued::Wrote)
+        pieces(bytes.len(), self.job.limits().max_bytes).try_for_each(|(start, length)| {
+            let (buffer, at) =
+                (pool.copy(&bytes[start..][..length])?, self.parts[rank].at.at(offset + start));
+            let purpose = Purpose::Put { is_last: start + length == bytes.len() };
+            self.queue(rank, Queued::Rdma { buffer, at, purpose })
+        })
     }
 
     #[inline(never)]
@@ -201,7 +201,7 @@ impl<T: Element> Window<T> {
         op: Op,
     ) -> Result<Fetch<T>> {
         let (offset, operands) = (self.offset_of(rank, index, 1)?, operands.as_bytes());
-        self.fetch(rank, Kinds::WRITE, size_of::<T>(), element, |id| {
+        self.fetch(rank, Kinds::WRITE, size_of::<T>(), T::default(), |id| {
             self.stage(
                 rank,
                 Operation::of(verb, op, offset, operands.len()),
@@ -211,19 +211,20 @@ impl<T: Element> Window<T> {
         })
     }
 
-    /// Makes room for a result of `length` bytes, and has `ask` send for it.
-    fn fetch<V>(
+    /// Has `ask` send for `length` bytes, which are to make up `value`.
+    fn fetch<V: Fetched>(
         &self,
         target: usize,
         kind: Kinds,
         length: usize,
-        decode: fn(&[u8]) -> V,
+        value: V,
         ask: impl FnOnce(FetchId) -> Result<()>,
     ) -> Result<Fetch<V>> {
         let (core, window) = (self.job.core(), self.context);
-        let id = core.lock().windows.fetches.begin(window, target, kind, vec![0; length])?;
+        let id =
+            core.lock().windows.fetches.begin(window, target, kind, Box::new(value), length)?;
         ask(id).inspect_err(|_| core.lock().windows.fetches.cancel(id))?;
-        Ok(Fetch { job: self.job.clone(), window, target, id: Some(id), decode })
+        Ok(Fetch { job: self.job.clone(), window, target, id: Some(id), gives: PhantomData })
     }
 }
 

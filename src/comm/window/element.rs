@@ -1,6 +1,6 @@
 //! What a window holds, and how two of those combine.
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// How an accumulate combines the target's element with the origin's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +49,16 @@ mod sealed {
 
 /// A number that a window can hold: an integer of 8 to 64 bits, `f32` or `f64`.
 pub trait Element:
-    sealed::Combine + Copy + Default + Send + Sync + FromBytes + IntoBytes + Immutable + 'static
+    sealed::Combine
+    + Copy
+    + Default
+    + Send
+    + Sync
+    + FromBytes
+    + IntoBytes
+    + Immutable
+    + KnownLayout
+    + 'static
 {
 }
 

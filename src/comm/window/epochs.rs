@@ -1,15 +1,16 @@
 //! Epochs: fence; post, start, complete and wait; and locks.
 
 use super::handle::Inside;
-use super::notice::{Claim, Notice};
+use super::notice::Notice;
 use super::origin::{Gate, Outbound};
 use super::registry::tell;
 use super::{Element, Window};
 use crate::comm::collective::Call;
 use crate::comm::{Error, Result};
+use serde::{Deserialize, Serialize};
 
 /// How a rank's part of a window is locked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Lock {
     /// Other origins may hold it shared too.
     Shared,
@@ -103,7 +104,7 @@ impl<T: Element> Window<T> {
         self.act(|Inside { open, fetches, network }| {
             ranks.iter().for_each(|&rank| open.flush(rank, unlock, fetches, network));
         });
-        self.await_each(ranks, |outbound| outbound.is_settled() && outbound.gate != Gate::Asked)
+        self.await_each(ranks, Outbound::is_flushed)
     }
 
     /// Waits until this rank's operations on one rank have taken effect there, and their results
@@ -118,7 +119,19 @@ impl<T: Element> Window<T> {
         if self.epoch == Epoch::None {
             return refuse("flush_all", "there is no epoch");
         }
-        self.settle(&self.covered(), false)
+        let mut ranks = self.covered();
+        if self.epoch == Epoch::LockedAll {
+            ranks = self.split_by_use(ranks).0;
+        }
+        self.settle(&ranks, false)
+    }
+
+    /// Those of some ranks that have had an operation since they were locked, and the others.
+    fn split_by_use(&self, ranks: Vec<usize>) -> (Vec<usize>, Vec<usize>) {
+        self.act(|Inside { open, fetches, network }| {
+            ranks.iter().for_each(|&rank| open.seal(rank, fetches, network));
+            ranks.into_iter().partition(|&rank| open.outbound[rank].is_used)
+        })
     }
 
     /// Ends the epoch that the last fence began, and begins one that covers every rank. It is
@@ -210,6 +223,17 @@ impl<T: Element> Window<T> {
         self.await_each(ranks, |outbound| outbound.gate == Gate::Open)
     }
 
+    /// Asks for a rank's lock, and waits for it if it is this rank's own.
+    fn claim(&self, rank: usize, lock: Lock) -> Result<()> {
+        self.act(|Inside { open, network, .. }| {
+            open.outbound[rank].is_used = false;
+            open.outbound[rank].check()?;
+            open.claim(rank, lock, network);
+            open.outbound[rank].check()
+        })?;
+        if rank == self.job.rank() { self.await_grants(&[rank]) } else { Ok(()) }
+    }
+
     /// Begins an epoch on one rank, which need make no call. Several ranks can be locked at once.
     ///
     /// It does not wait for the lock, unless that is this rank's own: operations queue until it
@@ -226,15 +250,7 @@ impl<T: Element> Window<T> {
         };
         // A failure of those is for their own flush or unlock to report.
         _ = self.await_grants(&held);
-        let claim = if lock == Lock::Shared { Claim::Shared } else { Claim::Exclusive };
-        self.act(|Inside { open, network, .. }| {
-            open.outbound[rank].check()?;
-            open.claim(rank, claim, network);
-            open.outbound[rank].check()
-        })?;
-        if rank == self.job.rank() {
-            self.await_grants(&[rank])?;
-        }
+        self.claim(rank, lock)?;
         held.push(rank);
         self.enter(Epoch::Locked(held));
         Ok(())
@@ -252,33 +268,37 @@ impl<T: Element> Window<T> {
         self.settle(&[rank], true)
     }
 
-    /// Begins an epoch with a shared lock on every rank. It waits for this rank's own, and asks
-    /// for each other one only when an operation needs it.
+    /// Begins an epoch with a shared lock on every rank, as [`Self::lock`] on each in the order of
+    /// their numbers would. So it connects to them all.
     ///
-    /// So it takes them in no fixed order, and can deadlock with a rank that holds one exclusive
-    /// lock while it waits for another. It goes ahead of exclusive locks that are not yet held.
+    /// A rank that has failed is left out, and what is asked of it fails.
     pub fn lock_all(&mut self) -> Result<()> {
         self.check_outside("lock_all")?;
-        let own = self.job.rank();
-        self.act(|Inside { open, network, .. }| {
-            open.outbound.iter_mut().for_each(|outbound| outbound.gate = Gate::Unasked);
-            open.ask(own, network);
-        });
+        let mut own_outcome = Ok(());
+        for rank in 0..self.reach.len() {
+            _ = self.await_grants(rank.checked_sub(1).as_slice());
+            let outcome = self.claim(rank, Lock::Shared);
+            if rank == self.job.rank() {
+                own_outcome = outcome;
+            }
+        }
         self.enter(Epoch::LockedAll);
-        self.await_grants(&[own]).inspect_err(|_| _ = self.unlock_all())
+        own_outcome.inspect_err(|_| _ = self.unlock_all())
     }
 
-    /// Flushes every rank, and gives up the locks of `lock_all`.
+    /// Flushes every rank, and gives up the locks of `lock_all`. A rank's failure is reported only
+    /// if the epoch has used that rank.
     pub fn unlock_all(&mut self) -> Result<()> {
         if self.epoch != Epoch::LockedAll {
             return refuse("unlock_all", "`lock_all` has not been called");
         }
-        let settled = self.settle(&self.covered(), true);
-        self.act(|inside| {
-            inside.open.outbound.iter_mut().for_each(|outbound| outbound.gate = Gate::Open)
-        });
+        let (used, unused) = self.split_by_use(self.covered());
         self.enter(Epoch::None);
-        settled
+        self.act(|Inside { open, fetches, network }| {
+            used.iter().chain(&unused).for_each(|&rank| open.flush(rank, true, fetches, network));
+        });
+        _ = self.await_each(&unused, Outbound::is_flushed);
+        self.await_each(&used, Outbound::is_flushed)
     }
 
     /// Finishes whatever this rank has begun, so that nothing is lost.

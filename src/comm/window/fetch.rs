@@ -3,7 +3,9 @@
 use super::FetchId;
 use crate::comm::transport::Context;
 use crate::comm::{Job, Result};
+use std::any::Any;
 use std::fmt;
+use std::marker::PhantomData;
 
 /// A value that is on its way from a window. Dropping it does not cancel its operation.
 #[must_use = "call `wait` for the value"]
@@ -12,15 +14,15 @@ pub struct Fetch<V> {
     pub(super) window: Context,
     pub(super) target: usize,
     pub(super) id: Option<FetchId>,
-    pub(super) decode: fn(&[u8]) -> V,
+    pub(super) gives: PhantomData<fn() -> V>,
 }
 
-impl<V> Fetch<V> {
+impl<V: 'static> Fetch<V> {
     /// Gives the value. After a flush or the end of its epoch, that is at once. Before, it sends
     /// what is being coalesced for that rank, and waits.
     pub fn wait(mut self) -> Result<V> {
         let (id, mut is_sent) = (self.id.take().expect("only this takes it"), false);
-        let bytes = self.job.core().wait(|engine| {
+        let value: Box<dyn Any> = self.job.core().wait(|engine| {
             let result = engine.windows.fetches.take(id);
             if result.is_none()
                 && !std::mem::replace(&mut is_sent, true)
@@ -31,7 +33,7 @@ impl<V> Fetch<V> {
             }
             result
         })?;
-        Ok((self.decode)(&bytes))
+        Ok(*value.downcast().expect("it was begun with this type"))
     }
 }
 

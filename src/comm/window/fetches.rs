@@ -1,5 +1,6 @@
 //! The gets and atomics whose results are on their way.
 
+use super::result::Fetched;
 use crate::comm::transport::{Channel, Context};
 use crate::comm::{Error, Failure, Kinds, Result};
 use slab::Slab;
@@ -26,10 +27,11 @@ struct Slot {
     target: usize,
     /// What it counts as.
     kind: Kinds,
-    bytes: Vec<u8>,
-    missing: usize,
+    outcome: Result<Box<dyn Fetched>>,
+    /// The bytes that have come, and that are to.
+    landed: usize,
+    length: usize,
     is_pending: bool,
-    error: Option<Error>,
     is_wanted: bool,
     /// Whether its window was closed first. Its result may yet come, so its slot is never reused.
     is_orphan: bool,
@@ -49,23 +51,24 @@ impl Fetches {
         window: Context,
         target: usize,
         kind: Kinds,
-        bytes: Vec<u8>,
+        value: Box<dyn Fetched>,
+        length: usize,
     ) -> Result<FetchId> {
         if self.slots.len() == Self::MOST {
             let most = Self::MOST;
             return Err(Error::Invalid(format!("{most} fetches are outstanding; wait for some")));
         }
         self.serial += 1;
-        let (serial, missing) = (self.serial, bytes.len());
+        let serial = self.serial;
         let slot = Slot {
             serial,
             window,
             target,
             kind,
-            bytes,
-            missing,
+            outcome: Ok(value),
+            landed: 0,
+            length,
             is_pending: true,
-            error: None,
             is_wanted: true,
             is_orphan: false,
         };
@@ -77,13 +80,12 @@ impl Fetches {
     }
 
     /// The result, once it has come. The fetch is then over.
-    pub fn take(&mut self, id: FetchId) -> Option<Result<Vec<u8>>> {
+    pub fn take(&mut self, id: FetchId) -> Option<Result<Box<dyn Fetched>>> {
         let slot = self.find(id).filter(|slot| !slot.is_pending)?;
         if slot.is_orphan {
-            return slot.error.clone().map(Err);
+            return slot.outcome.as_ref().err().cloned().map(Err);
         }
-        let Slot { bytes, error, .. } = self.slots.remove(id.slot);
-        Some(error.map_or(Ok(bytes), Err))
+        Some(self.slots.remove(id.slot).outcome)
     }
 
     /// Forgets a fetch that could not be asked for.
@@ -104,9 +106,10 @@ impl Fetches {
         if !slot.is_pending {
             return slot.is_orphan.then_some(false);
         }
-        slot.bytes.get_mut(offset..offset + bytes.len())?.copy_from_slice(bytes);
-        slot.missing = slot.missing.checked_sub(bytes.len())?;
-        let is_whole = slot.missing == 0;
+        let is_next = offset == slot.landed && bytes.len() <= slot.length - offset;
+        slot.outcome.as_mut().ok().filter(|_| is_next)?.append(bytes)?;
+        slot.landed += bytes.len();
+        let is_whole = slot.landed == slot.length;
         slot.is_pending = !is_whole;
         from.counters.count(slot.kind, is_whole.into());
         if is_whole && !slot.is_wanted {
@@ -148,7 +151,7 @@ impl Fetches {
                 return true;
             }
             to.counters.count_errors(slot.kind, 1, error);
-            (slot.is_pending, slot.error, slot.bytes) = (false, Some(error.clone()), Vec::new());
+            (slot.is_pending, slot.outcome) = (false, Err(error.clone()));
             slot.is_wanted || slot.is_orphan
         });
     }

@@ -1,6 +1,6 @@
 //! The lock on one rank's part of a window.
 
-use super::notice::Claim;
+use super::Lock;
 use std::collections::VecDeque;
 
 #[derive(Debug, Default)]
@@ -8,15 +8,14 @@ pub struct Locks {
     holders: Vec<usize>,
     is_exclusive: bool,
     /// In the order of asking, so that shared and exclusive claims do not starve each other.
-    /// Only those of `lock_all` pass the queue.
-    waiting: VecDeque<(usize, Claim)>,
+    waiting: VecDeque<(usize, Lock)>,
     /// A rank that failed while it held the lock exclusively.
     pub spoiled_by: Option<usize>,
 }
 
 impl Locks {
     /// Queues a claim, unless that rank has one already.
-    pub fn ask(&mut self, rank: usize, claim: Claim) -> bool {
+    pub fn ask(&mut self, rank: usize, claim: Lock) -> bool {
         let is_new =
             !self.holders.contains(&rank) && self.waiting.iter().all(|(of, _)| *of != rank);
         self.waiting.extend(is_new.then_some((rank, claim)));
@@ -28,15 +27,11 @@ impl Locks {
         if self.spoiled_by.is_some() {
             return self.waiting.pop_front().map(|(rank, _)| rank);
         }
-        let can_share = self.holders.is_empty() || !self.is_exclusive;
-        let at = self.waiting.iter().enumerate().position(|(at, (_, claim))| match claim {
-            Claim::Exclusive => at == 0 && self.holders.is_empty(),
-            Claim::Shared => at == 0 && can_share,
-            Claim::Everywhere => can_share,
-        })?;
-        let (rank, claim) = self.waiting.remove(at)?;
+        let (is_free, is_shared) = (self.holders.is_empty(), !self.is_exclusive);
+        let may_hold = |(_, claim): &mut (_, Lock)| is_free || is_shared && *claim == Lock::Shared;
+        let (rank, claim) = self.waiting.pop_front_if(may_hold)?;
         self.holders.push(rank);
-        self.is_exclusive = claim == Claim::Exclusive;
+        self.is_exclusive = claim == Lock::Exclusive;
         Some(rank)
     }
 

@@ -11,6 +11,7 @@ mod notice;
 mod operation;
 mod origin;
 mod registry;
+mod result;
 mod staging;
 mod target;
 

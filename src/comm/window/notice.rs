@@ -1,24 +1,14 @@
 //! What the two ends of a window tell each other, besides operations and their results.
 
-use crate::comm::WindowFault;
+use crate::comm::{Lock, WindowFault};
 use serde::{Deserialize, Serialize};
-
-/// How a lock is asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Claim {
-    Exclusive,
-    Shared,
-    /// Shared, and ahead of those who wait. `lock_all` takes its locks in no fixed order, so
-    /// waiting behind an exclusive claim could deadlock.
-    Everywhere,
-}
 
 /// A notice about a window. `fragments` counts all that the origin has sent to that target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Notice {
     /// Asks for the lock.
-    Lock(Claim),
+    Lock(Lock),
     /// Gives it.
     Granted,
     /// Asks for `Done`, and perhaps gives up the lock.
@@ -31,6 +21,14 @@ pub enum Notice {
     Post,
     /// The origin has finished what that allowed.
     Complete { fragments: u32 },
+    /// The origin asks to use RDMA on the window.
+    Reach,
+    /// It may. The memory stays open until the window is freed, or the origin has said `Gone`.
+    Reachable,
+    /// The window has been dropped, and its memory is kept only for this origin's RDMA.
+    Withdraw,
+    /// That has all been carried out, and no more will come.
+    Gone,
     /// A put has landed by RDMA WRITE.
     Wrote,
     /// A get has been served by RDMA READ.

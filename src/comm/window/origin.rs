@@ -1,56 +1,65 @@
 //! What this rank sends to a window's targets: a queue for each, and the epoch that holds it.
 
-use super::FreeList;
 use super::fetches::Fetches;
-use super::notice::{Claim, Notice};
+use super::notice::Notice;
 use super::registry::{Open, Windows, tell};
-use crate::Buffer;
+use super::{FreeList, Lock};
 use crate::comm::tally::Tally;
 use crate::comm::transport::wire::{Control, Kind};
-use crate::comm::transport::{Channel, Context, Network, Reading, Work};
+use crate::comm::transport::{Channel, Context, Errand, Network, Purpose, Work};
 use crate::comm::{Error, Failure, Result};
+use crate::{Buffer, RemoteAddress};
 use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 
 /// Finished fragments that may wait for one target before its writers do.
 const MOST_QUEUED: usize = 16;
+/// The bytes of RDMA on their way to one target: enough to keep it busy, and few enough for their
+/// buffers to stay in the cache.
+const MOST_MOVING: usize = 384 << 10;
 
 /// Whether the epoch lets a target's queue go.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Gate {
     #[default]
     Open,
-    /// `lock_all` has yet to ask for this lock, and will not unless it is needed.
-    Unasked,
     /// Not until the lock is granted.
     Asked,
     /// Not until all posts have come.
     Starting,
 }
 
+/// Whether a target has agreed to RDMA. Without that its memory might be gone, and the refusal
+/// would fail the whole connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Reach {
+    #[default]
+    Unasked,
+    Asked,
+    Agreed,
+}
+
 pub enum Queued {
-    Fragment {
-        words: Vec<u64>,
-        writes: u32,
-    },
-    Rdma(Work),
-    /// The end of a put that went by RDMA WRITE.
-    Wrote,
+    Fragment { words: Vec<u64>, writes: u32 },
+    Rdma { buffer: Buffer, at: RemoteAddress, purpose: Purpose },
     Notice(Notice),
 }
 
 #[derive(Default)]
 pub struct Outbound {
     pub gate: Gate,
+    pub reach: Reach,
     queue: VecDeque<Queued>,
     pub is_stalled: bool,
     /// Fragments that have been finished. A notice that reports this is queued behind them.
     fragments: u32,
     /// Whether anything has been queued since the last flush.
     is_dirty: bool,
-    /// Flushes that have not been answered, and READs that have not finished.
+    /// Whether there has been an operation since it was last locked.
+    pub is_used: bool,
+    /// Flushes that have not been answered, and bytes of RDMA that has not finished.
     pub flushes: u32,
-    reads: u32,
+    moving: usize,
     /// Posts that no `start` has used.
     pub posts: u32,
     pub error: Option<Error>,
@@ -64,7 +73,7 @@ impl Outbound {
     }
 
     pub fn has_room(&self) -> bool {
-        self.queue.len() < MOST_QUEUED
+        self.queue.len() < MOST_QUEUED && (self.queue.is_empty() || self.moving < MOST_MOVING)
     }
 
     /// Whether the queue has left, and every flush has been answered.
@@ -72,11 +81,18 @@ impl Outbound {
         self.queue.is_empty() && self.flushes == 0 && !self.has_lost
     }
 
+    /// Whether the lock, if it was asked for, is held too.
+    pub fn is_flushed(&self) -> bool {
+        self.is_settled() && self.gate != Gate::Asked
+    }
+
     /// Whether the head of the queue may leave.
     fn may_send(&self, to: &Channel) -> bool {
         match self.queue.front() {
-            // Once the epoch has ended, the target may change what a READ has yet to see.
-            Some(Queued::Notice(_)) => self.reads == 0,
+            // It could overtake the RDMA that it is meant to follow.
+            Some(Queued::Notice(_)) => self.moving == 0,
+            Some(Queued::Rdma { .. }) if self.reach != Reach::Agreed => false,
+            Some(Queued::Rdma { .. }) if self.moving >= MOST_MOVING => false,
             front => front.is_some() && to.has_backlog_room(),
         }
     }
@@ -94,13 +110,11 @@ impl Outbound {
                     to.append_data(Kind::OPERATIONS, window, [words.as_bytes(), &[]], tally)?;
                     free.give(words);
                 }
-                Queued::Rdma(work) => {
-                    self.reads += u32::from(matches!(work, Work::Read { .. }));
-                    to.queue_on_max(work)?;
-                }
-                Queued::Wrote => {
-                    let tally = to.counters.wanted(Tally::of_writes(1));
-                    to.tell_after_writes(window, Control::Window(Notice::Wrote), tally)?;
+                Queued::Rdma { buffer, at, purpose } => {
+                    self.moving += buffer.len();
+                    let tally = to.counters.wanted(Tally::of_writes(purpose.ends_put().into()));
+                    let errand = Errand { window, purpose };
+                    to.queue_on_max(Work::Access { buffer, at, errand, tally })?;
                 }
                 Queued::Notice(notice) => to.tell(window, Control::Window(notice))?,
             }
@@ -123,14 +137,18 @@ impl Open {
         self.push(target, Queued::Fragment { words, writes }, fetches, network);
     }
 
-    /// Gives a target a new active fragment.
-    pub fn renew(&mut self, target: usize, fetches: &mut Fetches, network: &mut Network) {
+    /// Gives a target a new active fragment, which suits operations of this many words.
+    pub fn renew(
+        &mut self,
+        target: usize,
+        words: usize,
+        fetches: &mut Fetches,
+        network: &mut Network,
+    ) {
         self.seal(target, fetches, network);
-        self.staging.open(target, &mut self.free);
+        self.staging.open(target, words, &mut self.free);
         self.staged.push(target);
-        self.is_used = true;
-        // The lock can be on its way while the fragment fills.
-        self.ask(target, network);
+        (self.is_used, self.outbound[target].is_used) = (true, true);
     }
 
     pub fn push(
@@ -143,28 +161,25 @@ impl Open {
         let outbound = &mut self.outbound[target];
         outbound.is_dirty = !matches!(item, Queued::Notice(_));
         self.is_used |= outbound.is_dirty;
+        outbound.is_used |= outbound.is_dirty;
+        if matches!(item, Queued::Rdma { .. }) && outbound.reach == Reach::Unasked {
+            outbound.reach = Reach::Asked;
+            _ = tell(network, target, self.context, Notice::Reach);
+        }
         outbound.queue.push_back(item);
         self.pump(target, fetches, network);
     }
 
-    /// Asks for the lock that `lock_all` has put off.
-    pub fn ask(&mut self, target: usize, network: &mut Network) {
-        if self.outbound[target].gate == Gate::Unasked {
-            self.claim(target, Claim::Everywhere, network);
-        }
-    }
-
-    pub fn claim(&mut self, target: usize, claim: Claim, network: &mut Network) {
+    pub fn claim(&mut self, target: usize, lock: Lock, network: &mut Network) {
         let outbound = &mut self.outbound[target];
         outbound.gate = Gate::Asked;
-        if let Err(error) = tell(network, target, self.context, Notice::Lock(claim)) {
+        if let Err(error) = tell(network, target, self.context, Notice::Lock(lock)) {
             outbound.error.get_or_insert(error);
         }
     }
 
     /// Sends as much of a target's queue as its epoch and its endpoint take.
     pub fn pump(&mut self, target: usize, fetches: &mut Fetches, network: &mut Network) {
-        self.ask(target, network);
         let (outbound, free) = (&mut self.outbound[target], &mut self.free);
         let sent = outbound.check();
         let sent =
@@ -186,7 +201,7 @@ impl Open {
     ) {
         self.seal(target, fetches, network);
         let outbound = &mut self.outbound[target];
-        if outbound.is_dirty || unlock && outbound.gate != Gate::Unasked {
+        if outbound.is_dirty || unlock {
             outbound.flushes += 1;
             let notice = Notice::Flush { fragments: outbound.fragments, unlock };
             self.push(target, Queued::Notice(notice), fetches, network);
@@ -228,7 +243,8 @@ impl Open {
         for item in outbound.queue.drain(..) {
             writes += match item {
                 Queued::Fragment { writes, .. } => writes,
-                other => matches!(other, Queued::Wrote).into(),
+                Queued::Rdma { purpose, .. } => purpose.ends_put().into(),
+                Queued::Notice(_) => 0,
             };
         }
         let error = outbound.error.get_or_insert(error);
@@ -241,27 +257,38 @@ impl Open {
 }
 
 impl Windows {
-    /// Whether some operation has yet to leave.
+    /// Whether some operation has yet to leave, or to finish its RDMA.
     pub fn hold_operations(&self) -> bool {
-        self.open.values().any(|open| !open.staged.is_empty() || !open.stalled.is_empty())
+        let is_moving = |outbound: &Outbound| outbound.moving != 0 && outbound.error.is_none();
+        self.open.values().any(|open| {
+            !open.staged.is_empty()
+                || !open.stalled.is_empty()
+                || open.outbound.iter().any(is_moving)
+        })
     }
 
-    /// Takes a piece of a large get.
-    pub fn on_read(
+    /// Takes a piece of a large get or put that has finished. RDMA leaves no trace at the target,
+    /// so that is told of each whole operation.
+    pub fn on_accessed(
         &mut self,
         target: usize,
-        reading: Reading,
+        Errand { window, purpose }: Errand,
         buffer: Buffer,
         network: &mut Network,
     ) {
-        let Some(from) = network.existing(target) else { return };
-        let is_whole = self.fetches.on_read(reading.fetch, reading.offset, &buffer, from);
-        from.pool.give(buffer);
-        if let Some(open) = self.open.get_mut(&reading.window) {
-            open.outbound[target].reads -= 1;
+        let Some(channel) = network.existing(target) else { return };
+        let notice = match purpose {
+            Purpose::Get { fetch, offset } => {
+                self.fetches.on_read(fetch, offset, &buffer, channel).then_some(Notice::Read)
+            }
+            Purpose::Put { is_last } => is_last.then_some(Notice::Wrote),
+        };
+        if let Some(open) = self.open.get_mut(&window) {
+            open.outbound[target].moving -= buffer.len();
         }
-        if is_whole {
-            _ = tell(network, target, reading.window, Notice::Read);
+        channel.pool.give(buffer);
+        if let Some(notice) = notice {
+            _ = tell(network, target, window, notice);
         }
     }
 }

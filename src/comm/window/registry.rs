@@ -35,9 +35,17 @@ pub struct Open {
     pub is_used: bool,
 }
 
+/// A dropped window's memory, which stays open while a rank's RDMA may be on its way.
+pub struct Kept {
+    pub window: Context,
+    pub rank: usize,
+    _memory: Arc<Region>,
+}
+
 #[derive(Default)]
 pub struct Windows {
     pub(super) open: BTreeMap<Context, Open>,
+    pub(super) kept: Vec<Kept>,
     pub fetches: Fetches,
     /// How many have ever been opened, which every rank counts alike.
     pub(super) opened: u32,
@@ -87,6 +95,11 @@ impl Windows {
             open.fail(rank, dropped.clone(), &mut self.fetches, network);
             if network.existing(rank).is_some_and(|to| to.is_live() && !to.stream.is_parting) {
                 _ = tell(network, rank, context, Notice::Fault(WindowFault::Dropped));
+                if open.inbound[rank].may_reach
+                    && tell(network, rank, context, Notice::Withdraw).is_ok()
+                {
+                    self.kept.push(Kept { window: context, rank, _memory: open.memory.clone() });
+                }
             }
         }
     }
@@ -137,6 +150,7 @@ impl Windows {
 
     /// A rank's stream has ended.
     pub fn on_failure(&mut self, rank: usize, network: &mut Network) {
+        self.kept.retain(|kept| kept.rank != rank);
         let failure = network.existing(rank).and_then(|channel| channel.check().err());
         let Some(error) = failure.or(network.has_left.then_some(Error::Left)) else { return };
         for open in self.open.values_mut() {

@@ -7,6 +7,9 @@ use super::{Operation, Verb};
 use crate::memory::{Barrier, BiasedLock};
 use zerocopy::IntoBytes;
 
+/// A fragment takes about this many operations, so that its target works while the next fills.
+const OPERATIONS: usize = 256;
+
 /// A fragment, how far it is filled, and the puts and accumulates that it completes.
 #[derive(Default)]
 struct Active {
@@ -32,7 +35,7 @@ impl FreeList {
 }
 
 impl Staging {
-    /// Room for a fragment of `words` for each target.
+    /// Room for a fragment of up to `words` for each target.
     pub fn new(targets: usize, words: usize) -> (Self, FreeList) {
         let barrier = Barrier::new();
         let targets = (0..targets).map(|_| BiasedLock::new(Active::default(), barrier)).collect();
@@ -67,10 +70,10 @@ impl Staging {
         true
     }
 
-    /// Gives a fragment to a target that has none.
-    pub fn open(&self, target: usize, free: &mut FreeList) {
+    /// Gives a fragment to a target that has none, for operations of `each` words.
+    pub fn open(&self, target: usize, each: usize, free: &mut FreeList) {
         let mut words = free.0.pop().unwrap_or_default();
-        words.resize(self.words, 0);
+        words.resize(self.words.min(OPERATIONS * each), 0);
         self.targets[target].lock().words = words;
     }
 

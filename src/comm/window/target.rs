@@ -1,7 +1,7 @@
 //! What this rank does when others use its part of a window.
 
 use super::notice::Notice;
-use super::origin::Gate;
+use super::origin::{Gate, Reach};
 use super::registry::{Open, Windows, tell};
 use crate::comm::tally::Tally;
 use crate::comm::transport::wire::{Control, Kind};
@@ -14,9 +14,17 @@ pub struct Inbound {
     fragments: u32,
     /// Ends of epochs that no `wait` has used.
     pub completions: u32,
+    /// Whether it has been told that it may use RDMA.
+    pub may_reach: bool,
 }
 
 const DROPPED: Notice = Notice::Fault(WindowFault::Dropped);
+
+/// Lets a target close a dropped window's memory, once the RDMA that is on its way has got there.
+fn withdraw(network: &mut Network, rank: usize, window: Context) {
+    _ = network
+        .with(rank, |to| to.tell_after_rdma(window, Control::Window(Notice::Gone), Tally::NONE));
+}
 
 impl Open {
     /// Answers those whose wait for the lock is over.
@@ -61,11 +69,15 @@ impl Windows {
         network: &mut Network,
     ) -> Result<(), Failure> {
         let Some(open) = self.open.get_mut(&window) else {
-            if matches!(
-                notice,
-                Notice::Lock(_) | Notice::Flush { .. } | Notice::Start | Notice::Post
-            ) {
-                _ = tell(network, rank, window, DROPPED);
+            match notice {
+                Notice::Lock(_)
+                | Notice::Flush { .. }
+                | Notice::Start
+                | Notice::Post
+                | Notice::Reach => _ = tell(network, rank, window, DROPPED),
+                Notice::Withdraw => withdraw(network, rank, window),
+                Notice::Gone => self.kept.retain(|kept| (kept.window, kept.rank) != (window, rank)),
+                _ => {}
             }
             return Ok(());
         };
@@ -89,6 +101,19 @@ impl Windows {
             Notice::Done => {
                 outbound.flushes.checked_sub(1).map(|left| outbound.flushes = left).is_some()
             }
+            Notice::Reach => {
+                _ = tell(network, rank, window, Notice::Reachable);
+                !std::mem::replace(&mut inbound.may_reach, true)
+            }
+            Notice::Reachable => {
+                std::mem::replace(&mut outbound.reach, Reach::Agreed) == Reach::Asked
+            }
+            // It follows the fault, which has stopped the queue.
+            Notice::Withdraw => {
+                withdraw(network, rank, window);
+                outbound.error.is_some()
+            }
+            Notice::Gone => false,
             Notice::Start => true,
             Notice::Post => {
                 outbound.posts = outbound.posts.saturating_add(1);

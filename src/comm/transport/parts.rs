@@ -1,0 +1,87 @@
+//! Messages of a few eager fragments. They go in parts, so that the receiver copies one while the
+//! sender copies the next, and no answer is needed first.
+
+use super::Channel;
+use super::wire::{Context, Kind, Record, WORD};
+use crate::comm::Failure;
+use crate::comm::message::Body;
+use crate::comm::tally::{Kinds, Tally};
+
+/// A message that is part here.
+pub struct Assembly {
+    context: Context,
+    body: Body,
+    filled: usize,
+}
+
+impl Assembly {
+    /// The place of the next `length` bytes, which then count as filled.
+    #[inline(always)]
+    pub fn room(&mut self, length: usize) -> Result<&mut [u8], Failure> {
+        let range = self.filled..self.filled + length;
+        self.filled = range.end;
+        self.body.bytes_mut().get_mut(range).ok_or(Failure::Protocol("a part beyond its message"))
+    }
+}
+
+impl Channel {
+    /// Sends a whole message, in parts of about one size.
+    #[inline(never)]
+    pub(super) fn send_in_parts(
+        &mut self,
+        context: Context,
+        bytes: &[u8],
+        mut tally: Tally,
+    ) -> Result<(), Failure> {
+        let count = bytes.len().div_ceil(self.limits.largest_eager_message() - WORD);
+        let mut parts = bytes.chunks(bytes.len().div_ceil(count)).peekable();
+        let whole = (bytes.len() as u64).to_le_bytes();
+        let mut sent = Ok(());
+        while sent.is_ok()
+            && let Some(part) = parts.next()
+        {
+            let ends =
+                if parts.peek().is_none() { std::mem::take(&mut tally) } else { Tally::NONE };
+            sent = self.append_data(Kind::PART, context, [&whole, part], ends);
+            sent = sent.and_then(|()| self.ship());
+        }
+        sent.inspect_err(|_| self.stream.outgoing.draft_tally += tally)
+    }
+
+    /// The message that the next part belongs to, which has `length` bytes in all.
+    #[inline(always)]
+    pub(super) fn assembly(
+        &mut self,
+        context: Context,
+        length: usize,
+    ) -> Result<Assembly, Failure> {
+        match self.stream.incoming.assembly.take() {
+            Some(begun) if (begun.context, begun.body.length) == (context, length) => Ok(begun),
+            None if length <= self.limits.largest_unannounced_message() => {
+                self.admit(context, length)?;
+                Ok(Assembly { context, body: Body::to_fill(length), filled: 0 })
+            }
+            _ => Err(Failure::Protocol("a part of no message")),
+        }
+    }
+
+    /// Keeps a message for its next part, or delivers it.
+    #[inline(always)]
+    pub(super) fn put_by(&mut self, assembly: Assembly) {
+        if assembly.filled < assembly.body.length {
+            return self.stream.incoming.assembly = Some(assembly);
+        }
+        self.counters.count(Kinds::RECEIVE, (assembly.context == Context::PROGRAM).into());
+        self.inbox.push(assembly.context, assembly.body);
+    }
+
+    pub fn on_part(&mut self, record: Record<'_>) -> Result<(), Failure> {
+        let Some((whole, bytes)) = record.body().split_first_chunk() else {
+            return Err(Failure::Protocol("a part with no length"));
+        };
+        let mut assembly = self.assembly(record.context, u64::from_le_bytes(*whole) as usize)?;
+        assembly.room(bytes.len())?.copy_from_slice(bytes);
+        self.put_by(assembly);
+        Ok(())
+    }
+}

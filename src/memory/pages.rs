@@ -1,0 +1,20 @@
+//! Advice to the kernel about memory that is about to be filled.
+
+use nix::libc;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Asks for huge pages within a vector's capacity. Otherwise the faults of fresh memory take
+/// several times as long as the copy that fills it.
+#[inline]
+pub fn prefer_huge_pages<T>(vector: &Vec<T>) {
+    let (base, bytes) = (vector.as_ptr().cast::<u8>(), vector.capacity() * size_of::<T>());
+    let lead = base.addr().wrapping_neg() % HUGE_PAGE;
+    let length = bytes.saturating_sub(lead) / HUGE_PAGE * HUGE_PAGE;
+    if length != 0 {
+        let start = base.wrapping_add(lead).cast_mut().cast();
+        // SAFETY: the range is the vector's own, and this advice changes no byte of it. A kernel
+        // without huge pages refuses it.
+        unsafe { libc::madvise(start, length, libc::MADV_HUGEPAGE) };
+    }
+}
