@@ -205,10 +205,12 @@ impl Requester {
         Ok(())
     }
 
-    /// Lets only the WQE that has been begun go on.
+    /// Lets only the WQEs that have been begun go on.
     pub fn begin_drain(&mut self, notify: bool) {
         let begun = self.next.wqe.slot() != self.tail && (self.next.offset != 0 || self.paused);
-        let current = self.wqe_at(self.next.wqe.slot()).ok().filter(|_| begun);
+        let resent = self.flight.as_ref().and_then(|flight| flight.last_begun);
+        let last = resent.or(begun.then_some(self.next.wqe.slot()));
+        let current = last.and_then(|slot| self.wqe_at(slot).ok());
         self.draining = Some((current.map_or(self.next.wqe.slot(), |wqe| wqe.end), notify));
     }
 

@@ -9,6 +9,7 @@ use bnxt_re::*;
 const FIRST: u32 = 0xff_fffe;
 /// Other devices have numbers that ours do not.
 const PEER: QpNum = QpNum(0xab_cdef);
+const REGION_BYTES: usize = 200 << 10;
 
 struct Bench {
     network: Network,
@@ -24,7 +25,8 @@ impl Bench {
     fn with(device: DeviceBuilder) -> Self {
         let network = Network::new();
         let pd = network.plug_with(address(1), device.profile(Profile::Thor));
-        let (mut qp, region) = (pd.qp().rc().unwrap(), pd.region(4096, Access::REMOTE).unwrap());
+        let (mut qp, region) =
+            (pd.qp().rc().unwrap(), pd.region(REGION_BYTES, Access::REMOTE).unwrap());
         let options = ConnectOptions { mtu: Mtu::B1024, ..Default::default() };
         connect(&mut qp, Endpoint { gid: address(2), qp: PEER, psn: 0 }, [0, FIRST], options);
         Self { network, qp, region }
@@ -48,6 +50,11 @@ impl Bench {
     /// Sends a packet from a host, and gives the answers.
     fn offer(&self, host: u8, header: Header, payload: &[u8]) -> Vec<Header> {
         self.deliver(host, header, payload);
+        self.turn()
+    }
+
+    /// Lets time pass, polls once, and gives what has been sent.
+    fn turn(&self) -> Vec<Header> {
         self.network.step();
         assert!(self.qp.send_cq().poll().unwrap().is_none());
         let answers = std::mem::take(&mut self.network.medium().on_their_way).into_values();
@@ -122,7 +129,7 @@ fn a_request_that_breaks_the_rules_gets_its_nak() {
         (|it| Header { first: false, ..it }, 8, Syndrome::INVALID_REQUEST),
         (|it| Header { last: false, length: 2000, ..it }, 512, Syndrome::INVALID_REQUEST),
         (|it| Header { length: 2048, ..it }, 2048, Syndrome::INVALID_REQUEST),
-        (|it| Header { address: it.address + 4090, ..it }, 8, Syndrome::ACCESS),
+        (|it| Header { address: it.address + REGION_BYTES as u64 - 6, ..it }, 8, Syndrome::ACCESS),
         (
             |it| Header { operation: Operation::Request(WqeType::SEND), ..it },
             8,
@@ -133,7 +140,7 @@ fn a_request_that_breaks_the_rules_gets_its_nak() {
         let bench = Bench::new();
         let header = change(bench.request(WqeType::RDMA_WRITE, 0, 8));
         assert_eq!(bench.syndromes(2, header, &vec![1; length]), [syndrome]);
-        assert_eq!(bench.region.to_vec(), [0; 4096]);
+        assert_eq!(bench.region.to_vec(), [0; REGION_BYTES]);
         let state = if syndrome.rnr_timer().is_some() { QpState::Rts } else { QpState::Error };
         assert_eq!(bench.qp.state().unwrap(), state);
     }
@@ -158,4 +165,77 @@ fn a_late_answer_covers_more_than_has_been_sent_again() {
         bench.deliver(2, answer, &[]);
         assert_eq!(bench.network.wait(bench.qp.send_cq(), &[]).status(), status);
     }
+}
+
+#[test]
+fn a_long_read_is_answered_in_slices_and_before_what_follows_it() {
+    let bench = Bench::new();
+    bench.deliver(2, bench.request(WqeType::RDMA_READ, 0, REGION_BYTES as u32), &[]);
+    let mut answers = bench.offer(2, bench.request(WqeType::RDMA_WRITE, 200, 1), b"x");
+    assert!((1..200).contains(&answers.len()));
+    assert_eq!(bench.region.to_vec()[0], 0);
+    (0..4).for_each(|_| answers.extend(bench.turn()));
+    let psns = answers.iter().map(|answer| answer.psn);
+    assert!(psns.eq((0..=200).map(|nth| Psn::from_bits(FIRST).plus(nth))));
+    assert_eq!((answers[199].last, answers[200].operation), (true, Operation::Ack));
+    assert_eq!(bench.region.to_vec()[0], b'x');
+}
+
+#[test]
+fn an_answer_ends_with_its_qp() {
+    let mut bench = Bench::new();
+    let read = bench.request(WqeType::RDMA_READ, 0, REGION_BYTES as u32);
+    assert!(bench.offer(2, read, &[]).len() < 200);
+    move_to(&mut bench.qp, QpState::Error);
+    bench.network.medium().on_their_way.clear();
+    assert_eq!(bench.turn(), []);
+}
+
+#[test]
+fn a_burst_of_posts_leaves_together_at_the_next_poll() {
+    let mut bench = Bench::new();
+    (0..20).for_each(|_| bench.qp.post_send(Request::send(b"x").unsignalled()).unwrap());
+    assert!((1..20).contains(&bench.network.medium().on_their_way.len()));
+    assert_eq!(bench.turn().len(), 20);
+}
+
+#[test]
+fn a_drain_waits_for_all_that_was_sent_before_a_loss() {
+    let mut bench = Bench::new();
+    let write = |qp: &QueuePair| Request::write(room(qp, 20 << 10), RemoteAddress::default());
+    (0..3).for_each(|_| bench.qp.post_send(write(&bench.qp).unsignalled()).unwrap());
+    while counters(&bench.qp).retries < 2 {
+        bench.turn();
+    }
+    let drain = QpAttributes { notify_drained: Some(true), ..QpAttributes::to(QpState::Sqd) };
+    bench.qp.modify(&drain).unwrap();
+    for last in [19, 39, 59] {
+        no_event(&bench.qp);
+        let ack = Header::only(Operation::Ack, bench.qp.number(), Psn::from_bits(last));
+        bench.offer(2, Header { syndrome: Syndrome::ACK, ..ack }, &[]);
+    }
+    assert_eq!(event(&bench.qp), AsyncEvent::SendQueueDrained(bench.qp.number()));
+}
+
+#[test]
+fn the_reads_of_many_qps_share_the_engines_window() {
+    const QPS: usize = 40;
+    let (network, bytes) = (Network::new(), pattern(1, 100_000));
+    let [near, far] = [1, 2].map(|host| network.plug(address(host), Profile::Thor));
+    let [cq, far_cq] = [&near, &far].map(|pd| pd.device().create_cq(256).unwrap());
+    let region = far.register(bytes.clone(), Access::REMOTE).unwrap();
+    let _pairs = [(); QPS].map(|()| {
+        let (mut a, mut b) = (near.qp().cq(&cq).rc().unwrap(), far.qp().cq(&far_cq).rc().unwrap());
+        let options = ConnectOptions { mtu: Mtu::B1024, ..Default::default() };
+        connect(&mut a, Endpoint { gid: address(2), qp: b.number(), psn: 0 }, [0, 0], options);
+        connect(&mut b, Endpoint { gid: address(1), qp: a.number(), psn: 0 }, [0, 0], options);
+        a.post_send(Request::read(room(&a, bytes.len()), region.remote())).unwrap();
+        (a, b)
+    });
+    network.step();
+    assert!(far_cq.poll().unwrap().is_none());
+    // The window, the part that passed it, and a packet each.
+    assert!((QPS..=80 + 32 + QPS).contains(&network.medium().on_their_way.len()));
+    network.medium().weather.loss = 0.01;
+    (0..QPS).for_each(|_| same_bytes(network.wait(&cq, &[&far_cq]).ok().unwrap().data(), &bytes));
 }

@@ -38,6 +38,8 @@ impl Qp {
             Syndrome::OPERATION => RequesterStatus::REMOTE_OPERATION,
             _ => RequesterStatus::BAD_RESPONSE,
         };
+        // It has discarded all that follows.
+        self.flight().last_begun = None;
         let not_ready = header.syndrome.rnr_timer().map(|timer| Refusal::NotReady { timer });
         self.on_refusal(sent.at, not_ready.unwrap_or(Refusal::Nak { status }), cx);
     }
@@ -131,11 +133,11 @@ impl Qp {
             return self.fail_send(at, Cause::RetriesExceeded { peer, tries, last: why }, cx);
         }
         cx.counters.retries += 1;
+        self.flight().on_loss();
         self.sq.disown(cx);
         self.sq.next = at;
         self.sq.configure(&self.attributes, self.state);
         let flight = self.flight();
-        flight.narrow();
         // The resend gets a whole timeout.
         (flight.has_gone_back, flight.has_got_on) = (true, true);
     }

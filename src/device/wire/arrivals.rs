@@ -2,6 +2,7 @@
 
 use super::Way;
 use super::flight::{HALF, distance};
+use super::reads::Answer;
 use crate::control::{Key, Refusal};
 use crate::device::context::Context;
 use crate::device::engine::Engine;
@@ -38,24 +39,30 @@ pub struct Arrivals {
     taken: u32,
     /// Whether the expected PSN has had a NAK. What follows it then gets none.
     has_refused: bool,
-    owes_ack: bool,
+    pub(super) owes_ack: bool,
     /// The key, the next address and the bytes to come of a WRITE that is part done.
     write: (Key, u64, u32),
     fetched: VecDeque<Fetched>,
+    pub(super) answer: Option<Answer>,
 }
 
 impl Qp {
-    fn arrivals(&mut self) -> &mut Arrivals {
+    pub(super) fn arrivals(&mut self) -> &mut Arrivals {
         self.rq.arrivals.get_or_insert_default()
     }
 
     /// A packet to the requester. It also stands for any ACK that is owed.
-    fn answer(&mut self, operation: Operation, psn: Psn, syndrome: Syndrome) -> Header {
+    pub(super) fn answer(&mut self, operation: Operation, psn: Psn, syndrome: Syndrome) -> Header {
         let (to, arrivals) = (self.peer(), self.arrivals());
         Header { syndrome, msn: arrivals.messages, ..Header::only(operation, to, psn) }
     }
 
-    fn fragment(&self, kind: WqeType, (first, last): (bool, bool), bytes: usize) -> Fragment {
+    pub(super) fn fragment(
+        &self,
+        kind: WqeType,
+        (first, last): (bool, bool),
+        bytes: usize,
+    ) -> Fragment {
         let tag = Tag::new().with_kind(kind).with_first(first).with_last(last);
         let tag = tag.with_length(bytes as u16).with_mtu(self.rq.mtu as u8);
         Fragment { tag, route: self.rq.expected, remaining: bytes as u32, ..Fragment::default() }
@@ -132,6 +139,9 @@ impl Engine {
         way: Way,
     ) {
         let (qp, cx) = (&mut self.qps[slot], &mut self.cx);
+        if let Some(answer) = &mut qp.arrivals().answer {
+            return answer.keep(kind, header, payload);
+        }
         let expected = qp.rq.expected.psn();
         match distance(expected, header.psn) {
             0 => {}
@@ -141,16 +151,27 @@ impl Engine {
             _ => return self.on_duplicate(slot, kind, header, way),
         }
         let outcome = match kind {
-            WqeType::RDMA_READ => self.send_read(slot, header, false, way).map(|()| 0),
+            WqeType::RDMA_READ => return self.answer_read(slot, Answer::new(header, false, way)),
             _ if kind.is_atomic() => qp.take_atomic(kind, header, cx),
             _ => qp.take_data(kind, header, payload, cx).map(|()| 0),
         };
+        match outcome {
+            Ok(found) => self.on_taken(slot, kind, header, found, way),
+            Err(refusal) => self.refuse_packet(slot, kind, *refusal, way),
+        }
+    }
+
+    /// Follows a request that has been carried out. `found` is an atomic's result.
+    pub(super) fn on_taken(
+        &mut self,
+        slot: usize,
+        kind: WqeType,
+        header: &Header,
+        found: u64,
+        way: Way,
+    ) {
         let qp = &mut self.qps[slot];
-        let found = match outcome {
-            Ok(found) => found,
-            Err(refusal) => return self.refuse_packet(slot, kind, *refusal, way),
-        };
-        let taken = distance(expected, qp.rq.expected.psn());
+        let taken = distance(header.psn, qp.rq.expected.psn());
         let arrivals = qp.arrivals();
         (arrivals.has_refused, arrivals.taken) = (false, (arrivals.taken + taken).min(HALF));
         arrivals.messages = arrivals.messages.wrapping_add(header.last.into());
@@ -177,8 +198,7 @@ impl Engine {
             Some(original) if kind.is_atomic() => {
                 self.send_found(slot, header.psn, original.found, way)
             }
-            // Its memory may have gone since. The requester then hears nothing, as from a card.
-            Some(_) => _ = self.send_read(slot, header, true, way),
+            Some(_) => self.answer_read(slot, Answer::new(header, true, way)),
             None => {}
         }
     }
@@ -228,7 +248,7 @@ impl Engine {
         self.send_bare(slot, &nak, way);
     }
 
-    fn refuse_packet(&mut self, slot: usize, kind: WqeType, refusal: Refusal, way: Way) {
+    pub(super) fn refuse_packet(&mut self, slot: usize, kind: WqeType, refusal: Refusal, way: Way) {
         let qp = &mut self.qps[slot];
         qp.on_refused(qp.fragment(kind, (true, true), 0), refusal, &mut self.cx);
         let syndrome = match Reply::from(&refusal) {
@@ -239,39 +259,5 @@ impl Engine {
             Reply::Fatal(_) => Syndrome::INVALID_REQUEST,
         };
         self.send_nak(slot, syndrome, way);
-    }
-
-    /// Sends the answer to a READ.
-    fn send_read(&mut self, slot: usize, request: &Header, is_again: bool, way: Way) -> Verdict {
-        let mtu = self.qps[slot].rq.mtu;
-        for number in 0..Psn::packets(request.length, mtu.shift()) {
-            self.make_room();
-            let (qp, offset) = (&mut self.qps[slot], number << mtu.shift());
-            let remaining = request.length - offset;
-            let (bytes, first, last) =
-                (remaining.min(mtu.bytes()) as usize, number == 0, remaining <= mtu.bytes());
-            let fragment = Fragment {
-                key: request.key,
-                address: request.address.wrapping_add(offset.into()),
-                remaining,
-                ..qp.fragment(WqeType::RDMA_READ, (first, last), bytes)
-            };
-            let answer =
-                qp.answer(Operation::ReadResponse, request.psn.plus(number), Syndrome::ACK);
-            let header = Header {
-                first,
-                last,
-                msn: answer.msn.wrapping_add((last && !is_again).into()),
-                ..answer
-            };
-            let (outbox, none) = (&mut self.lanes.wire().outbox, &Default::default());
-            qp.post_packet((way, &header, bytes), outbox, &mut self.cx, |qp, room, cx| {
-                match is_again {
-                    true => qp.accept_one_sided(&fragment, room, none, cx),
-                    false => qp.offer(&fragment, room, none, None, cx),
-                }
-            })?;
-        }
-        Ok(())
     }
 }

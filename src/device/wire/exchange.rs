@@ -72,11 +72,21 @@ impl Engine {
     /// Takes what the network has brought, and says whether there were answers, and requests.
     #[inline(never)]
     pub fn poll_wire(&mut self) -> (bool, bool) {
-        let moved = self.receive_packets();
+        let wire = self.lanes.wire();
+        let (is_answering, is_holding) =
+            (!wire.answerers.is_empty(), !wire.outbox.waiters.is_empty());
+        wire.outbox.flushes = 0;
+        if is_answering | is_holding {
+            self.resume_answers();
+            self.publish();
+            self.flush_packets();
+            self.settle();
+        }
+        let (answers, requests) = self.receive_packets();
         if let Some(now) = self.cx.common.host.as_ref().and_then(|host| host.virtual_time()) {
             self.sound_alarms(now);
         }
-        moved
+        (answers, requests | is_answering)
     }
 
     pub(in crate::device) fn receive_packets(&mut self) -> (bool, bool) {
@@ -267,7 +277,8 @@ impl Engine {
 
     /// Sends the outbox, and lets the QPs that waited for room go on.
     pub fn flush_packets(&mut self) {
-        self.lanes.wire().outbox.is_due = false;
+        let outbox = &mut self.lanes.wire().outbox;
+        (outbox.is_due, outbox.flushes) = (false, outbox.flushes.saturating_add(1));
         if self.lanes.outbound.iter().any(|(_, lane)| lane.ring.is_half_full()) {
             self.collect_all(true);
         }

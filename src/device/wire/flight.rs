@@ -40,6 +40,11 @@ pub struct Flight {
     unasked: u32,
     /// One past the highest PSN ever sent. An ACK may be for an earlier attempt.
     highest: Psn,
+    /// Up to here, READs are asked for a packet at a time. Some have been, and a duplicate must not
+    /// cover more than its original.
+    singles_end: Option<Psn>,
+    /// While it is sending again what was lost, the slot of the last WQE that it had begun.
+    pub last_begun: Option<u32>,
     /// Whether it has gone back since it last got on, so that one loss causes one resend.
     pub has_gone_back: bool,
     /// Whether it has got on since its timer was started.
@@ -75,6 +80,8 @@ impl Flight {
             answered: 0,
             unasked: 0,
             highest: first,
+            singles_end: None,
+            last_begun: None,
             has_gone_back: false,
             has_got_on: false,
             early_answer: None,
@@ -90,6 +97,24 @@ impl Flight {
 
     pub fn has_room(&self) -> bool {
         self.takes(self.packets, self.load.load(Relaxed))
+    }
+
+    /// Whether a READ from this PSN on may ask for only one packet, as any QP may have one
+    /// outstanding however full the engine's window is.
+    pub fn must_read_singly(&mut self, psn: Psn) -> bool {
+        if self.singles_end.is_some_and(|end| (1..HALF).contains(&distance(psn, end))) {
+            return true;
+        }
+        let is_crowded = self.load.load(Relaxed) >= ENGINE_WINDOW;
+        if is_crowded {
+            self.singles_end = Some(psn.plus(1));
+        }
+        is_crowded
+    }
+
+    /// Whether an answer is on its way, at which more can be sent.
+    pub fn awaits_answer(&self) -> bool {
+        self.packets != 0 && self.has_asked()
     }
 
     /// How many READs and atomics are outstanding.
@@ -115,7 +140,7 @@ impl Flight {
         self.set_packets(self.packets + sent.packets);
         let end = sent.at.route.psn().plus(sent.packets);
         if distance(self.highest, end) < HALF {
-            self.highest = end;
+            (self.highest, self.last_begun) = (end, None);
         }
         self.sent.push_back(sent);
     }
@@ -140,6 +165,7 @@ impl Flight {
     /// The oldest PSN has been answered, with `bytes` of its READ if it is one's.
     pub fn advance(&mut self, bytes: u16) {
         let Some(oldest) = self.sent.front_mut() else { return };
+        self.singles_end.take_if(|end| *end == oldest.at.route.psn().plus(1));
         oldest.packets -= 1;
         if oldest.packets == 0 {
             self.fetches -= u32::from(oldest.tag.kind().fetches());
@@ -157,7 +183,8 @@ impl Flight {
     }
 
     /// A packet has been lost, perhaps because the peer's socket was full.
-    pub fn narrow(&mut self) {
+    pub fn on_loss(&mut self) {
+        self.last_begun = self.last_begun.or(self.sent.back().map(|sent| sent.at.wqe.slot()));
         (self.window, self.answered) = ((self.window / 2).max(NARROWEST), 0);
     }
 

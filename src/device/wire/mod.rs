@@ -9,6 +9,7 @@ mod capturing;
 mod exchange;
 mod flight;
 mod outbox;
+mod reads;
 mod sending;
 
 pub use arrivals::Arrivals;

@@ -12,6 +12,8 @@ use std::sync::atomic::AtomicU32;
 const OUTGOING_BYTES: usize = 144 << 10;
 /// With that, what half of a lane is sure to hold.
 const MOST_PACKETS: usize = 192;
+/// This many flushes with no poll between them show a burst of posts.
+const BURST: u32 = 4;
 /// Eight of its largest coalesced receives.
 const INCOMING_BYTES: usize = 512 << 10;
 
@@ -44,6 +46,8 @@ pub struct Outbox {
     pub is_due: bool,
     /// The slots of QPs that go on after it.
     pub waiters: Vec<u32>,
+    /// How many it has had since the network was last polled.
+    pub flushes: u32,
     /// A packet that a fault rule has put behind the next.
     pub overtaken: Option<(Way, Vec<u8>)>,
 }
@@ -55,6 +59,11 @@ impl Outbox {
             batch.used() + 3 * Batch::LARGEST <= OUTGOING_BYTES
                 && batch.entries.len() < MOST_PACKETS
         })
+    }
+
+    /// Whether a new request would pay for a system call of its own, with more likely to follow.
+    pub fn is_in_burst(&self) -> bool {
+        self.flushes >= BURST && !self.is_due
     }
 
     /// The batch to add to, which leaves when the engine next settles.
@@ -73,6 +82,8 @@ pub struct Wire {
     pub inbox: Option<Batch>,
     /// The slots of QPs that may owe an ACK.
     pub debtors: Vec<u32>,
+    /// The slots of QPs that may have begun to answer a READ.
+    pub answerers: Vec<u32>,
     /// The packets that all of the engine's QPs have outstanding.
     pub load: Arc<AtomicU32>,
     /// How many datagrams have come from the network without their QP's Q_Key.
@@ -86,9 +97,16 @@ impl Lanes {
             let batches = [(); 2].map(|()| Batch::new(OUTGOING_BYTES));
             Box::new(Wire {
                 port: None,
-                outbox: Outbox { batches, is_due: false, waiters: Vec::new(), overtaken: None },
+                outbox: Outbox {
+                    batches,
+                    is_due: false,
+                    waiters: Vec::new(),
+                    flushes: 0,
+                    overtaken: None,
+                },
                 inbox: Some(Batch::new(INCOMING_BYTES)),
                 debtors: Vec::new(),
+                answerers: Vec::new(),
                 load: Arc::default(),
                 strangers: 0,
             })

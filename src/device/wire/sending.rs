@@ -101,8 +101,19 @@ impl Qp {
         {
             return Err(Stop::Wait);
         }
+        let (outbox, way) = (&mut lanes.wire().outbox, flight.way);
+        if at.offset == 0 && way.is_remote && outbox.is_in_burst() && flight.awaits_answer() {
+            // It leaves with the rest of the burst, at the next poll or answer.
+            outbox
+                .waiters
+                .extend(Some(self.slot).filter(|slot| !outbox.waiters.ends_with(&[*slot])));
+            return Err(Stop::Handled);
+        }
+        let needs_ack = flight.needs_ack();
+        let is_single =
+            kind == WqeType::RDMA_READ && self.flight().must_read_singly(at.route.psn());
         // A part that is asked for again must end where it did, or the responder would not know it.
-        let part = self.packet_span(kind);
+        let part = if is_single { 1 << self.sq.mtu_shift } else { self.packet_span(kind) };
         let bytes = remaining.min(part - at.offset % part);
         let (first, last) = (at.offset == 0, bytes == remaining);
         let may_be_held = cx.is_watched && cx.common.injector.lock().is_capped();
@@ -112,7 +123,7 @@ impl Qp {
             length: remaining,
             immediate: rdma.immediate.get(),
             solicited: last && rdma.control.flags.contains(WqeFlags::SOLICITED),
-            ack_request: last || kind.fetches() || flight.needs_ack() || may_be_held,
+            ack_request: last || kind.fetches() || needs_ack || may_be_held,
             ..Header::only(Operation::Request(kind), self.peer(), at.route.psn())
         };
         if kind.is_atomic() {
@@ -128,7 +139,7 @@ impl Qp {
             (header.first, header.last) = (first, last);
         }
         let payload = if kind.fetches() { 0 } else { bytes as usize };
-        self.post_gathered((flight.way, &header, payload), lanes, cx)?;
+        self.post_gathered((way, &header, payload), lanes, cx)?;
 
         let tag = self.sq.tag_for(rdma.control, bytes).with_first(first).with_last(last);
         let packets = Psn::packets(bytes, self.sq.mtu_shift);

@@ -62,6 +62,7 @@ impl Envelope {
         let mask = if masked { u32::MAX } else { 0 };
         let (class, hops) = (self.traffic_class | mask as u8, self.hop_limit | mask as u8);
         let (length, mut bytes) = ((UdpHeader::LEN + length) as u16, ArrayVec::new());
+        let mut add = |header: &[u8]| bytes.try_extend_from_slice(header).expect("both fit");
         match (self.source.to_ipv4_mapped(), self.destination.to_ipv4_mapped()) {
             (Some(source), Some(destination)) => {
                 let mut header = Ipv4Header {
@@ -77,18 +78,16 @@ impl Envelope {
                     ..Ipv4Header::default()
                 };
                 header.header_checksum = if masked { !0 } else { header.calc_header_checksum() };
-                bytes.extend(header.to_bytes());
+                add(&header.to_bytes());
             }
             _ => {
                 let flow_label = self.flow_label | mask;
                 let seen = Self { traffic_class: class, hop_limit: hops, flow_label, ..*self };
-                bytes.extend(seen.ipv6_header(length).to_bytes());
+                add(&seen.ipv6_header(length).to_bytes());
             }
         }
         let (source_port, checksum) = (self.source_port, mask as u16);
-        bytes.extend(
-            UdpHeader { source_port, destination_port: UDP_PORT, length, checksum }.to_bytes(),
-        );
+        add(&UdpHeader { source_port, destination_port: UDP_PORT, length, checksum }.to_bytes());
         bytes
     }
 }

@@ -1,7 +1,7 @@
 //! An engine's or a connection manager's end of the network.
 
 use super::Interface;
-use super::sharing::{NOTE_BYTES, Share};
+use super::sharing::{NOTE_BYTES, Share, coarse_time};
 use super::socket::{COALESCE, FLOW};
 use crate::control::{Error, OsContext, QpNum, Result};
 use crate::link::roce::{Batch, Entry, Envelope, Header, Port, UDP_PORT};
@@ -10,6 +10,7 @@ use crate::memory::{Datagrams, Label, uncancelled};
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 /// The most that the kernel joins into one datagram.
 const DATAGRAM_BYTES: usize = 1 << 16;
@@ -19,6 +20,8 @@ pub struct UdpPort {
     /// The blocks of QP numbers whose packets are ours.
     blocks: BTreeSet<u32>,
     arrivals: Datagrams,
+    /// When the socket was last read, if it was empty.
+    empty_at: Option<Duration>,
 }
 
 fn envelope(label: &Label, interface: &Interface) -> Envelope {
@@ -48,7 +51,7 @@ impl UdpPort {
                 Error::Os { action, error }
             })?;
         let blocks = is_manager.then_some(0).into_iter().collect();
-        Ok(Self { share, blocks, arrivals: Datagrams::default() })
+        Ok(Self { share, blocks, arrivals: Datagrams::default(), empty_at: None })
     }
 }
 
@@ -67,12 +70,15 @@ impl Port for UdpPort {
 
     fn send(&mut self, batch: &mut Batch) {
         self.share.sender.send(batch);
-        self.share.review();
+        self.share.review(coarse_time());
     }
 
     fn receive(&mut self, Batch { bytes, entries }: &mut Batch) {
-        let room = DATAGRAM_BYTES.min(bytes.len());
-        self.arrivals.receive(self.share.socket().as_fd(), bytes, room);
+        let (room, now) = (DATAGRAM_BYTES.min(bytes.len()), coarse_time());
+        // A thread that spins on the socket wants the first datagram, and no look for a second.
+        let wanted = if self.empty_at == Some(now) { room } else { bytes.len() };
+        self.arrivals.receive(self.share.socket().as_fd(), &mut bytes[..wanted], room);
+        self.empty_at = self.arrivals.labels.is_empty().then_some(now);
         for label in &self.arrivals.labels {
             let first = envelope(label, &self.share.sender.interface);
             let size = label.get(COALESCE).map_or(room, |size| i32::from_ne_bytes(size) as usize);
@@ -98,7 +104,7 @@ impl Port for UdpPort {
                 }
             }
         }
-        self.share.review();
+        self.share.review(now);
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -16,6 +16,7 @@ use crate::link::Fabric;
 use crate::link::member::BLOCKS;
 use crate::link::roce::{Envelope, UDP_PORT};
 use crate::memory::{Lineage, uncancelled};
+use nix::time::ClockId;
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
@@ -54,12 +55,17 @@ pub struct Share {
     has_heard: bool,
     /// The live sockets, as last seen.
     company: Vec<Ticket>,
-    next_review: Instant,
+    next_review: Duration,
     allowance: usize,
     /// The blocks found to have no owner since the last review, so that a stranger's packets for
     /// them cost no system call.
     vacant: BTreeSet<u32>,
     lineage: Lineage,
+}
+
+/// The time at the kernel's last tick. Unlike the exact time, it never takes a system call.
+pub fn coarse_time() -> Duration {
+    ClockId::CLOCK_MONOTONIC_COARSE.now().map_or(Duration::ZERO, Into::into)
 }
 
 /// Binds beside the fabric's other sockets, or alone if it has none.
@@ -95,7 +101,7 @@ impl Share {
             seat,
             has_heard: false,
             company: Vec::new(),
-            next_review: Instant::now() + REVIEW,
+            next_review: coarse_time() + REVIEW,
             allowance: ALLOWANCE,
             vacant: BTreeSet::new(),
             lineage: Lineage::current(),
@@ -158,8 +164,7 @@ impl Share {
     /// Looks for deaths now and then, in case the packets that would show one are going to a
     /// process that is stopped.
     #[inline]
-    pub fn review(&mut self) {
-        let now = Instant::now();
+    pub fn review(&mut self, now: Duration) {
         if now < self.next_review {
             return;
         }
