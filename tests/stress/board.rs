@@ -16,13 +16,15 @@ pub const CHILD: usize = HOSTS + CALLERS;
 const THREADS: usize = CHILD + 1;
 
 /// What a run must have done, or it has shown nothing.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tally {
     Requests,
     Messages,
     SharedReceives,
     Datagrams,
-    DirectRequests,
+    DirectToShared,
+    /// Only where the kernel lets one process write to another's memory.
+    DirectToOrdinary,
     Sleeps,
     Revocations,
     DeathsNoticed,
@@ -30,12 +32,13 @@ pub enum Tally {
 }
 
 impl Tally {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Requests,
         Self::Messages,
         Self::SharedReceives,
         Self::Datagrams,
-        Self::DirectRequests,
+        Self::DirectToShared,
+        Self::DirectToOrdinary,
         Self::Sleeps,
         Self::Revocations,
         Self::DeathsNoticed,

@@ -1,7 +1,7 @@
 //! The end of a session that makes the requests.
 
 use crate::board::Tally;
-use crate::script::{Bout, REGION_BYTES, Step, noise};
+use crate::script::{Bout, Mix, REGION_BYTES, Step, noise};
 use crate::session::*;
 use crate::support::*;
 use crate::worker::Thread;
@@ -14,6 +14,9 @@ struct Caller<'a> {
     region: RemoteAddress,
     /// Where datagrams go.
     way: Option<(AddressHandle, QpNum)>,
+    memory: Memory,
+    /// Whether it pauses before each request, so that its host's device falls asleep.
+    dawdles: bool,
 }
 
 /// Calls a seat, and runs a session with it unless its worker dies.
@@ -30,7 +33,8 @@ pub fn call(thread: &mut Thread, seat: usize) -> Result<(), Gone> {
     if way.is_none() {
         qp.connect_with(host, impatient()).unwrap();
     }
-    let mut caller = Caller { thread, talk, qp, region, way };
+    let dawdles = way.is_none() && memory == Memory::Ordinary && thread.rng.u8(..3) == 0;
+    let mut caller = Caller { thread, talk, qp, region, way, memory, dawdles };
     let outcome = caller.run();
     caller.thread.pool.give(caller.qp.destroy());
     outcome
@@ -38,16 +42,21 @@ pub fn call(thread: &mut Thread, seat: usize) -> Result<(), Gone> {
 
 impl Caller<'_> {
     fn run(&mut self) -> Result<(), Gone> {
-        for _ in 0..self.thread.rng.usize(1..12) {
+        for number in 0..self.thread.rng.usize(1..if self.dawdles { 6 } else { 12 }) {
             self.thread.step(&mut self.qp);
             let (seed, before) = (self.thread.rng.u64(..), counters(&self.qp));
-            self.talk.tell(Order::Bout { seed })?;
-            let bout = Bout::new(seed, self.way.is_some());
+            let mix = match self.way {
+                Some(_) => Mix::Datagrams,
+                None if self.dawdles && number == 0 => Mix::Drips,
+                None => Mix::Anything,
+            };
+            self.talk.tell(Order::Bout { seed, mix })?;
+            let bout = Bout::new(seed, mix);
             self.talk.hear::<()>()?;
             self.play(&bout)?;
             let after = counters(&self.qp);
             self.thread.board.count(Tally::Requests, bout.steps.len() as u64);
-            self.thread.board.count(Tally::DirectRequests, (after.direct > before.direct).into());
+            self.count_direct(before);
             let may_have_lost =
                 self.way.is_some() && after.datagrams_dropped != before.datagrams_dropped;
             self.talk.tell(may_have_lost)?;
@@ -56,10 +65,22 @@ impl Caller<'_> {
             }
         }
         if self.way.is_none() {
+            let before = counters(&self.qp);
             self.flood()?;
+            self.count_direct(before);
         }
         // Its datagrams have left, and the host may take them after it has gone.
         Ok(())
+    }
+
+    /// The device's count is this session's only if no other thread makes calls.
+    fn count_direct(&self, before: Counters) {
+        let direct = counters(&self.qp).direct - before.direct;
+        let tally = match self.memory {
+            Memory::Shared => Tally::DirectToShared,
+            Memory::Ordinary => Tally::DirectToOrdinary,
+        };
+        self.thread.board.count(tally, if self.thread.is_sole_caller { direct } else { 0 });
     }
 
     fn play(&mut self, bout: &Bout) -> Result<(), Gone> {
@@ -70,6 +91,9 @@ impl Caller<'_> {
             let is_last = index as usize + 1 == bout.steps.len();
             let may_be_silent = !is_last && matches!(step, Step::Send { .. } | Step::Write { .. });
             let is_signalled = !may_be_silent || self.thread.rng.u8(..4) != 0;
+            if self.dawdles {
+                std::thread::sleep(std::time::Duration::from_micros(60));
+            }
             self.post(index, step, is_signalled);
             awaited.extend(is_signalled.then_some((index, step)));
             while awaited.len() >= if is_last { 1 } else { depth } {

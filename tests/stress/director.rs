@@ -98,7 +98,8 @@ fn traffic_stays_whole_among_processes_that_are_killed_stopped_and_forked() {
     println!("seed {seed}");
     run.await_progress();
     run.fill_seats();
-    let is_missing = |board: &Board| Tally::ALL.iter().any(|&it| board.tally(it).load(SeqCst) == 0);
+    let needed = Tally::ALL.into_iter().filter(|&tally| tally != Tally::DirectToOrdinary);
+    let is_missing = |board: &Board| needed.clone().any(|it| board.tally(it).load(SeqCst) == 0);
     while run.kills < kills || is_missing(&run.board) && run.kills < kills + 1000 {
         run.disturb();
         run.await_progress();

@@ -73,7 +73,7 @@ impl Host<'_> {
         loop {
             self.thread.step(&mut self.qp);
             match self.talk.hear()? {
-                Order::Bout { seed } => self.bout(&Bout::new(seed, self.is_datagrams()))?,
+                Order::Bout { seed, mix } => self.bout(&Bout::new(seed, mix))?,
                 Order::Flood => self.flood()?,
             }
         }

@@ -32,16 +32,31 @@ pub struct Bout {
     pub after: Vec<u8>,
 }
 
+/// What a bout is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Mix {
+    Anything,
+    Datagrams,
+    /// Small WRITEs, each of which finds its host's device asleep, and enough to earn a short way.
+    Drips,
+}
+
 impl Bout {
-    pub fn new(seed: u64, is_datagrams: bool) -> Self {
+    pub fn new(seed: u64, mix: Mix) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let before = noise(rng, REGION_BYTES);
         let mut bout = Self { steps: Vec::new(), before, after: before.to_vec() };
-        let longest = [16, 96, 4096, LONGEST][rng.usize(..if is_datagrams { 3 } else { 4 })];
-        // Some bouts have no message, and so give their host no reason to poll.
-        let kinds =
-            if is_datagrams { 0..1 } else { [0..8, 0..8, 3..8, 3..5][rng.usize(..4)].clone() };
-        for _ in 0..rng.usize(1..=MOST_STEPS) {
+        let (size, count) = (rng.usize(..12), rng.usize(1..=MOST_STEPS));
+        let sizes = [16, 96, 4096, LONGEST];
+        let (kinds, longest, count) = match mix {
+            // Some have no message, and so give their host no reason to poll.
+            Mix::Anything => {
+                (rng.choice([0..8, 0..8, 3..8, 3..5]).unwrap(), sizes[size % 4], count)
+            }
+            Mix::Datagrams => (0..1, sizes[size % 3], count),
+            Mix::Drips => (3..5, sizes[size % 2], 48),
+        };
+        for _ in 0..count {
             let (kind, len) = (rng.u8(kinds.clone()), rng.usize(..=longest));
             // Close together, so that a request which is repeated or out of order shows.
             let at = rng.usize(..=(2 * longest).min(REGION_BYTES - LONGEST));

@@ -1,7 +1,7 @@
 //! What a caller and its host say to each other beside the fabric, and how each waits.
 
 use crate::board::{Board, Tally};
-use crate::script::LONGEST;
+use crate::script::{LONGEST, Mix};
 use crate::support::{Memory, PATIENCE};
 use bnxt_re::internals::memory::Uninherited;
 use bnxt_re::*;
@@ -35,6 +35,7 @@ pub struct Greeting {
 pub enum Order {
     Bout {
         seed: u64,
+        mix: Mix,
     },
     /// Requests that count in the region's last word, until the host deregisters it.
     Flood,

@@ -40,6 +40,7 @@ pub struct Thread {
     pub board: Board,
     pub rng: Rng,
     pub pool: Pool,
+    pub is_sole_caller: bool,
     seat: usize,
     index: usize,
     /// The only way in which this worker waits, if it has just one.
@@ -166,7 +167,7 @@ pub fn work(line: &mut Line) {
     };
     let mut thread = |index| {
         let (board, rng, pool) = (board.clone(), rng.fork(), Pool::new(&pd));
-        Thread { board, rng, pool, seat, index, habit }
+        Thread { board, rng, pool, seat, index, habit, is_sole_caller: callers == 1 }
     };
     std::thread::scope(|scope| {
         for host in (0..HOSTS).map(&mut thread) {
