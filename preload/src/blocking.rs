@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use nix::errno::Errno;
-use nix::libc::{MSG_PEEK, c_int, c_void};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc::{MSG_PEEK, O_NONBLOCK, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 pub use bnxt_re::internals::memory::uncancelled;
@@ -10,6 +11,11 @@ pub use bnxt_re::internals::memory::uncancelled;
 // A cancelled thread is unwound from inside this.
 unsafe extern "C-unwind" {
     fn recv(socket: c_int, into: *mut c_void, length: usize, flags: c_int) -> isize;
+}
+
+/// Whether [`await_readable`] would wait.
+pub fn blocks(socket: BorrowedFd<'_>) -> bool {
+    fcntl(socket, FcntlArg::F_GETFL).is_ok_and(|flags| flags & O_NONBLOCK == 0)
 }
 
 /// Waits for a socket to be readable. O_NONBLOCK, signals and cancellation act as on a `read`.

@@ -2,6 +2,7 @@
 
 use super::common::{Common, bits};
 use super::lease::{Leases, Role, Wake};
+use super::payoff::Payoff;
 use super::{Nic, NicConfig, threads};
 use crate::control::{Call, OsContext, Result};
 use crate::link::{Channel, Lane, Message, Place, Received};
@@ -17,15 +18,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-/// A lease ends when this passes with no poll.
-const TICK: Duration = Duration::from_millis(1);
 /// How long to spin for more traffic before sleeping.
-const SPIN: Duration = Duration::from_micros(50);
+pub const SPIN: Duration = Duration::from_micros(50);
 /// While busy, how often to look at sockets and timers.
 const LOOK_AROUND: Duration = Duration::from_micros(200);
 const LOOKS_PER_TURN: u32 = 32;
-/// The most wake-ups for which spinning is given up after it has not paid.
-const MAX_SPIN_PENALTY: u32 = 256;
 
 /// What has become readable.
 #[derive(Clone, Copy)]
@@ -145,13 +142,11 @@ impl Drop for RunningNic {
     }
 }
 
-/// Decides whether to spin, by whether it has paid. With no core free it cannot: the thread
-/// that would send more is the one kept waiting.
+/// Decides whether to spin. With no core free that cannot pay: the thread that would send more
+/// is the one kept waiting.
 #[derive(Default)]
 struct Spinning {
-    /// Wake-ups left for which not to spin, and how many there will be after the next failure.
-    barred: u32,
-    penalty: u32,
+    payoff: Payoff,
     /// Whether it is spinning now, having found nothing.
     idle: bool,
 }
@@ -159,20 +154,18 @@ struct Spinning {
 impl Spinning {
     fn found_work(&mut self) {
         if std::mem::take(&mut self.idle) {
-            self.penalty /= 2;
+            self.payoff.note(true);
         }
     }
 
     /// Having found nothing for this long, whether to look again.
     fn goes_on(&mut self, idle_for: Duration) -> bool {
-        if self.barred != 0 {
-            self.barred -= 1;
+        if !self.payoff.tries() {
             return false;
         }
         self.idle = idle_for < SPIN;
         if !self.idle {
-            self.barred = self.penalty;
-            self.penalty = (2 * self.penalty + 1).min(MAX_SPIN_PENALTY);
+            self.payoff.note(false);
         }
         self.idle
     }
@@ -192,6 +185,8 @@ struct Background {
     beats_at_tick: Vec<u32>,
     beats_at_start: Vec<u32>,
     next_tick: Instant,
+    /// A lease ends when this passes with no poll.
+    tick_millis: u8,
     last_work: Instant,
     /// Whether an earlier turn since the last sleep found work.
     worked_before: bool,
@@ -214,6 +209,7 @@ impl Background {
             beats_at_tick: vec![0; nic.cells.len()],
             beats_at_start: vec![0; nic.cells.len()],
             next_tick: Instant::now(),
+            tick_millis: 1,
             last_work: Instant::now(),
             worked_before: false,
             spinning: Spinning::default(),
@@ -227,7 +223,7 @@ impl Background {
             let ticking = self.nic.cells.iter().any(|cell| cell.watch.holds_any());
             let timeout = match () {
                 () if self.running != 0 => EpollTimeout::ZERO,
-                () if ticking => EpollTimeout::from(TICK.as_millis() as u8),
+                () if ticking => EpollTimeout::from(self.tick_millis),
                 () if self.must_accept => EpollTimeout::from(100_u8),
                 () => EpollTimeout::NONE,
             };
@@ -344,14 +340,19 @@ impl Background {
 
     /// Ends the leases of engines that were not polled during a whole tick.
     fn tick(&mut self, now: Instant, was_ticking: bool) {
-        self.next_tick = now + TICK;
+        let longest = self.nic.cells.iter().map(|cell| cell.crowding.tick_millis()).max();
+        self.tick_millis = longest.unwrap_or(1);
+        self.next_tick = now + Duration::from_millis(self.tick_millis.into());
         for engine in 0..self.nic.cells.len() {
             let cell = &self.nic.cells[engine];
             let beats = cell.heartbeat.load(Relaxed);
             if std::mem::replace(&mut self.beats_at_tick[engine], beats) == beats
                 && was_ticking
                 && cell.watch.holds_any()
+                && !cell.crowding.is_giving_way()
             {
+                cell.crowding.fade();
+                self.nic.expiries.fetch_add(1, Relaxed);
                 self.take_over(engine);
             }
         }
@@ -375,7 +376,7 @@ impl Background {
     fn turn(&mut self) -> Instant {
         let mut worked = false;
         // Reading the clock costs more than a look.
-        let looks = if self.spinning.barred == 0 { LOOKS_PER_TURN } else { 1 };
+        let looks = if self.spinning.payoff.is_barred() { 1 } else { LOOKS_PER_TURN };
         for index in bits(self.running) {
             let cell = &self.nic.cells[index];
             if cell.heartbeat.load(Relaxed) != self.beats_at_start[index] {
@@ -394,7 +395,7 @@ impl Background {
         }
         let now = Instant::now();
         if worked {
-            (self.last_work, self.worked_before) = (now, self.spinning.barred == 0);
+            (self.last_work, self.worked_before) = (now, !self.spinning.payoff.is_barred());
             self.spinning.found_work();
         } else if self.running != 0 && !self.spinning.goes_on(now - self.last_work) {
             bits(self.running).for_each(|index| self.let_go(index));

@@ -1,5 +1,6 @@
 //! Writing CQEs, and raising a CQ's events.
 
+use super::Vigil;
 use super::aids::snapshot::CqSnapshot;
 use crate::control::{Cause, CqId, CqSpec, Error, EventQueue, Fill, Result};
 use crate::memory::{QueueRegisters, Words};
@@ -41,6 +42,7 @@ pub struct CqWriter {
     id: CqId,
     registers: Arc<QueueRegisters>,
     channel: Option<Arc<EventQueue<CqId>>>,
+    pub(super) vigil: Option<Arc<Vigil>>,
 }
 
 fn count_entries(ring: &Words) -> Result<u32> {
@@ -70,6 +72,7 @@ impl CqWriter {
             id,
             registers,
             channel: None,
+            vigil: None,
         })
     }
 

@@ -37,6 +37,7 @@ pub struct Issued {
     pub qp: u32,
     /// The count of packets that the responder's PSN includes.
     packets_seen: u32,
+    is_inlet: bool,
 }
 
 /// The key and the address that a one-sided WQE names.
@@ -156,7 +157,7 @@ impl Inbound {
             return;
         }
         let Some(file) = shared.file() else { return };
-        let Some(ticket) = self.issuer.issue(region.key) else { return };
+        let Some(ticket) = self.issue(qp, region.key, false) else { return };
         let fetching = Access::REMOTE_READ | Access::REMOTE_ATOMIC;
         let span = region.memory.span();
         let offer = GrantOffer {
@@ -172,7 +173,13 @@ impl Inbound {
         };
         // If the offer is lost, the requester goes on using the lane.
         let _ = self.channel.send(&Message::Grant(offer), &[file.as_fd()]);
-        self.issued.push(Issued { ticket, qp: qp.slot, packets_seen: self.issuer.packets(ticket) });
+    }
+
+    pub fn issue(&mut self, qp: &Qp, key: Key, is_inlet: bool) -> Option<Ticket> {
+        let ticket = self.issuer.issue(key)?;
+        let packets_seen = self.issuer.packets(ticket);
+        self.issued.push(Issued { ticket, qp: qp.slot, packets_seen, is_inlet });
+        Some(ticket)
     }
 
     /// Ends the grants that `ended` picks.
@@ -180,6 +187,9 @@ impl Inbound {
         let before = self.issued.len();
         for issued in self.issued.extract_if(.., |issued| ended(issued)) {
             self.issuer.revoke(issued.ticket);
+            if let Some(keeper) = self.keeper.as_ref().filter(|_| issued.is_inlet) {
+                keeper.bar(self.ring.lane(), issued.ticket);
+            }
         }
         if self.issued.len() != before {
             // If this is lost, the requester only keeps a mapping for longer.

@@ -49,7 +49,7 @@ impl Engine {
         let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.number.0 == doorbell.id()) else {
             return;
         };
-        if qp.sq.announce(doorbell.index()).is_ok() {
+        if qp.sq.announce(doorbell.index()).is_ok() && !qp.may_use_inlet(&self.lanes) {
             if let Some(lane) =
                 qp.send_short(&mut self.lanes, |announced, stride| announced == stride)
             {
@@ -66,8 +66,11 @@ impl Engine {
 
     #[inline(never)]
     fn ring_send_fully(&mut self, slot: usize, doorbell: Doorbell) {
+        let announced = self.qps[slot].sq.announce(doorbell.index());
+        if announced.is_ok() && self.qps[slot].may_use_inlet(&self.lanes) {
+            self.write_through_inlet(slot);
+        }
         let qp = &mut self.qps[slot];
-        let announced = qp.sq.announce(doorbell.index());
         if qp.sq.is_watched && self.cx.common.is_observed() {
             qp.show_sends(doorbell, &self.cx.common);
         }
@@ -115,7 +118,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn credit(&mut self, collected: bool, served: bool) {
+    pub fn credit(&mut self, collected: bool, served: bool) {
         if collected && !self.leases.holds(Role::Requester) {
             self.earn(Role::Requester);
         }
@@ -216,12 +219,21 @@ impl Engine {
                 let reply_lane = qp.sq.lane.filter(|_| has_sent && self.was_idle);
                 let reply_lane = reply_lane.and_then(|lane| self.lanes.outbound.get(lane as usize));
                 reply_lane.inspect(|lane| lane.ring.expect_send());
+                if !has_sent {
+                    lane.lag.let_stream_gain(&lane.ring, tag);
+                }
                 qp.receive_plain(&mut lane.ring, if reply_lane.is_some() { 1 } else { BATCH }, cx)
             } else {
+                lane.lag.let_stream_gain(&lane.ring, tag);
                 tag.kind().is_write() && qp.write_plain(&mut lane.ring, cx)
             };
             if served {
-                return lane.announce_answers(cx.common.barrier);
+                lane.announce_answers(cx.common.barrier);
+                // Requests for many QPs in turn are best acknowledged together.
+                if self.was_idle || !lane.ring.has_work() || lane.ring.glance().1.to() == route.to()
+                {
+                    return;
+                }
             }
         }
         self.serve_fully(index);
@@ -380,7 +392,12 @@ impl Engine {
         if !self.lanes.watch.holds_any() {
             self.await_packets();
         }
+        self.count_inlet_writes();
         self.run()
+    }
+
+    pub fn count_inlet_writes(&mut self) {
+        self.lanes.inbound.iter_mut().for_each(|(_, lane)| lane.count_inlet_writes(&mut self.cx));
     }
 
     /// Hands the engine to the background thread, since the program may be about to sleep.

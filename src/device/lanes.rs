@@ -3,13 +3,16 @@
 use super::background::Source;
 use super::common::Common;
 use super::direct::Issued;
+use super::inlets::Asking;
+use super::lag::Lag;
 use super::lease::{Role, Wake, Watch};
 use super::qp::Qp;
 use super::requester::Cursor;
 use super::wire::Wire;
 use crate::control::{QpNum, Refusal};
 use crate::link::{
-    BLOCK_SIZE, Channel, GrantIssuer, Lane, Message, Place, Presence, RequestRing, ServingRing,
+    BLOCK_SIZE, Channel, GrantIssuer, InletKeeper, Lane, Message, Place, Presence, RequestRing,
+    ServingRing,
 };
 use crate::memory::Barrier;
 use crate::memory::uncancelled;
@@ -57,6 +60,7 @@ pub struct Outbound {
     pub stuck_at: Option<u32>,
     /// The count of answers at the last idle spell, and how many spells it has stood for.
     unmoved: (u32, u8),
+    pub asking: Asking,
 }
 
 /// A lane that brings this engine requests.
@@ -65,6 +69,8 @@ pub struct Inbound {
     pub channel: Channel,
     pub issuer: GrantIssuer,
     pub issued: Vec<Issued>,
+    pub keeper: Option<InletKeeper>,
+    pub lag: Lag,
 }
 
 impl Outbound {
@@ -80,6 +86,7 @@ impl Outbound {
     fn rouse(&mut self) {
         if self.ring.lane().responder().needs_waking(self.barrier) {
             self.channel.wake(Wake::REQUEST);
+            self.consider_inlet();
         }
     }
 
@@ -104,6 +111,12 @@ impl Inbound {
         if self.ring.lane().requester().needs_waking(barrier) {
             self.channel.wake(Wake::ANSWER);
         }
+    }
+}
+
+impl Drop for Inbound {
+    fn drop(&mut self) {
+        self.revoke(|_| true);
     }
 }
 
@@ -211,6 +224,7 @@ impl Lanes {
             waiters: VecDeque::new(),
             stuck_at: None,
             unmoved: (0, 0),
+            asking: Asking::default(),
         }))
     }
 
@@ -233,7 +247,8 @@ impl Lanes {
         }
         self.note_sibling(place, common);
         let (issuer, ring) = (GrantIssuer::new(lane.clone()), ServingRing::new(lane));
-        let index = self.inbound.insert(Inbound { ring, channel, issuer, issued: Vec::new() });
+        let (issued, keeper, lag) = Default::default();
+        let index = self.inbound.insert(Inbound { ring, channel, issuer, issued, keeper, lag });
         self.inbound_end = self.inbound_end.max(index + 1);
         Ok(())
     }

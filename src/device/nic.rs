@@ -4,6 +4,7 @@ use super::Aids;
 use super::aids::observer::Receiver;
 use super::calls::objects::Objects;
 use super::common::{Common, Incident, bits};
+use super::crowding::Crowding;
 use super::engine::Engine;
 use super::lease::Watch;
 use super::port::GidEntry;
@@ -20,13 +21,8 @@ use bnxt_re_hw::{Doorbell, DoorbellType, Profile};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::{Duration, Instant};
 
 const MAX_ENGINES: usize = 8;
-/// Empty polls between idle spells: a few microseconds, so longer than a round trip.
-const POLLS_PER_SPELL: u32 = 512;
-/// The same, when the last spell showed that another thread wants this core.
-const POLLS_PER_SPELL_WHEN_CROWDED: u32 = 8;
 
 /// What a NIC is and where it is plugged in.
 #[derive(Clone, Debug)]
@@ -56,7 +52,7 @@ pub(super) struct Cell {
     pub engine: BiasedLock<Engine>,
     /// Moves with each poll. Racing polls may lose a count, which does no harm.
     pub heartbeat: AtomicU32,
-    polls_per_spell: AtomicU32,
+    pub crowding: Crowding,
     pub watch: Arc<Watch>,
 }
 
@@ -97,6 +93,8 @@ pub struct Nic {
     pub(super) common: Arc<Common>,
     pub(super) lineage: Lineage,
     pub(super) profile: Profile,
+    /// How often leases have run out.
+    pub(super) expiries: AtomicU32,
     name: String,
     objects: Mutex<Objects>,
 }
@@ -113,12 +111,7 @@ impl Nic {
             let watch = Arc::new(Watch::new()?);
             let engine =
                 BiasedLock::new(Engine::new(index, common.clone(), watch.clone())?, common.barrier);
-            Ok(Cell {
-                engine,
-                heartbeat: AtomicU32::new(0),
-                polls_per_spell: POLLS_PER_SPELL.into(),
-                watch,
-            })
+            Ok(Cell { engine, heartbeat: AtomicU32::new(0), crowding: Crowding::new(), watch })
         };
         let cells = (0..engines).map(|index| cell(index).map(Arc::new)).collect::<Result<_>>()?;
         Ok(Self {
@@ -126,6 +119,7 @@ impl Nic {
             common,
             lineage: Lineage::current(),
             profile,
+            expiries: AtomicU32::new(0),
             name: identity.name(),
             objects: Mutex::new(Objects::new(engines)),
         })
@@ -179,6 +173,7 @@ impl Nic {
             let mut engine = cell.engine.lock();
             // Answers that nobody was waiting for are still to be counted.
             engine.collect_all(true);
+            engine.count_inlet_writes();
             total += *engine.cx.counters;
         });
         Ok(total)
@@ -232,7 +227,7 @@ impl Nic {
                 self.with_cq(cq, |writer| writer.doorbell(doorbell))
             }
             DoorbellType::CQ_ARM_ANY | DoorbellType::CQ_ARM_SOLICITED => {
-                self.engines_of(cq).for_each(|cell| cell.engine.lock().surrender());
+                self.before_arming(cq);
                 self.with_cq(cq, |writer| writer.doorbell(doorbell))
             }
             _ => Ok(()),
@@ -256,12 +251,12 @@ impl Nic {
             .filter(|_| engines & engines.wrapping_sub(1) == 0);
         match cell.and_then(|cell| Some((cell, cell.engine.lock_as_favourite()?))) {
             Some((cell, engine)) => self.poll_engine(cell, engine),
-            None => self.poll_each(cq),
+            None => self.poll_each(engines),
         }
     }
 
     #[inline(never)]
-    fn poll_each(&self, cq: CqId) -> Progress {
+    pub(super) fn poll_each(&self, engines: u32) -> Progress {
         let poll = |cell: &Cell| match cell.engine.try_lock() {
             Some(engine) => self.poll_engine(cell, engine) == Progress::Moved,
             None => {
@@ -271,7 +266,8 @@ impl Nic {
                 true
             }
         };
-        if self.engines_of(cq).fold(false, |moved, cell| moved | poll(cell)) {
+        let cells = bits(engines).filter_map(|index| self.cells.get(index));
+        if cells.fold(false, |moved, cell| moved | poll(cell)) {
             Progress::Moved
         } else {
             Progress::Idle
@@ -282,7 +278,7 @@ impl Nic {
     fn poll_engine(&self, cell: &Cell, mut engine: BiasedGuard<'_, Engine>) -> Progress {
         cell.beat();
         if engine.poll() {
-            engine.until_spell = cell.polls_per_spell.load(Relaxed);
+            engine.until_spell = cell.crowding.polls_per_spell();
             return Progress::Moved;
         }
         engine.until_spell -= 1;
@@ -298,8 +294,12 @@ impl Nic {
     fn idle(&self, cell: &Cell, mut engine: BiasedGuard<'_, Engine>) -> Progress {
         let (spell, siblings) = (engine.until_spell == 0, engine.lanes.siblings);
         if spell {
-            engine.until_spell = cell.polls_per_spell.load(Relaxed);
+            engine.until_spell = cell.crowding.polls_per_spell();
             engine.lanes.outbound.iter_mut().for_each(|(_, lane)| lane.chase());
+            if cell.crowding.is_severe() {
+                // The background thread would come first to all that could earn a lease.
+                engine.credit(true, true);
+            }
         }
         drop(engine);
         let mut helped = false;
@@ -312,23 +312,13 @@ impl Nic {
                 helped |= engine.poll();
             }
         }
-        if spell && !helped {
-            let start = Instant::now();
-            std::thread::yield_now();
-            let crowded = start.elapsed() > Duration::from_nanos(1200);
-            // The scheduler does not always switch when it could, so one quick return proves little.
-            let longer = cell.polls_per_spell.load(Relaxed) * 5 / 4;
-            let polls =
-                if crowded { POLLS_PER_SPELL_WHEN_CROWDED } else { longer.min(POLLS_PER_SPELL) };
-            cell.polls_per_spell.store(polls, Relaxed);
-            if crowded {
-                // "Empty" must not be milliseconds old: libfabric would take a disconnection
-                // that came meanwhile as the failure of a send that had succeeded before it.
-                if let Some(mut engine) = cell.engine.try_lock() {
-                    engine.poll();
-                }
-                return Progress::Moved;
+        if spell && !helped && cell.crowding.give_way(|| cell.beat()) {
+            // "Empty" must not be milliseconds old: libfabric would take a disconnection
+            // that came meanwhile as the failure of a send that had succeeded before it.
+            if let Some(mut engine) = cell.engine.try_lock() {
+                engine.poll();
             }
+            return Progress::Moved;
         }
         Progress::Idle
     }

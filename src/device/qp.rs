@@ -73,7 +73,7 @@ impl Qp {
     /// Closes the short ways for good.
     pub fn watch(&mut self) {
         (self.sq.is_watched, self.rq.is_watched, self.sq.express) = (true, true, false);
-        self.sq.grants.clear();
+        self.sq.keep_grants(|_| false);
     }
 
     /// The QP that an RC QP is connected to.

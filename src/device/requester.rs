@@ -10,7 +10,9 @@ use super::wqe::Wqe;
 use crate::control::{
     AsyncEvent, Cause, Error, Key, QpAttributes, QpState, Refusal, Result, Transport, WqeFault,
 };
-use crate::link::{Answer, FRAGMENT_BYTES, Fragment, MAX_FRAGMENT_BYTES, Route, Tag};
+use crate::link::{
+    Answer, FRAGMENT_BYTES, Fragment, InletOffer, MAX_FRAGMENT_BYTES, Route, Tag, Ticket,
+};
 use crate::memory::{Span, Words};
 use bitfield_struct::bitfield;
 use bnxt_re_hw::{
@@ -102,6 +104,7 @@ pub struct Requester {
     /// For UD, a full lane that a timer is watching, and its count of answers then.
     pub watched_lane: Option<(u32, u32)>,
     pub grants: Vec<Grant>,
+    pub inlets: Vec<InletOffer>,
     /// How many more requests that a grant covers may follow others into the lane.
     pub detours: u8,
 }
@@ -151,6 +154,7 @@ impl Requester {
             waiting: false,
             watched_lane: None,
             grants: Vec::new(),
+            inlets: Vec::new(),
             detours: 0,
         }
     }
@@ -192,7 +196,13 @@ impl Requester {
             cx.timers.cancel(self.sender);
         }
         self.disown(cx);
-        self.grants.clear();
+        self.keep_grants(|_| false);
+    }
+
+    /// Drops the other grants and inlets.
+    pub fn keep_grants(&mut self, keep: impl Fn(Ticket) -> bool) {
+        self.grants.retain(|grant| keep(grant.ticket));
+        self.inlets.retain(|inlet| keep(inlet.ticket));
     }
 
     /// Takes a doorbell's index, unless it lies outside the ring.

@@ -138,7 +138,7 @@ impl Qp {
             }
             Reply::Silence => {
                 self.sq.silence = Some(refusal);
-                self.sq.grants.clear();
+                self.sq.keep_grants(|_| false);
                 self.sq.retries[0] += 1;
                 match self.attributes.timeout.unwrap_or(0) {
                     // A card would wait for ever, but a dead peer must fail its connections, and so

@@ -87,23 +87,22 @@ impl Engine {
         for (_, lane) in &mut self.lanes.inbound {
             catch_up(&mut lane.issued, &lane.issuer, &mut self.qps[slot]);
             lane.revoke(|issued| issued.qp as usize == slot);
+            lane.count_inlet_writes(&mut self.cx);
         }
     }
 
     /// Stops using a region, and gives the lanes whose requesters may still be inside it.
     pub fn forget_region(&mut self, key: Key, is_shared: bool) -> Vec<Lane> {
         self.cx.keys.forget(key);
-        let lanes = self.lanes.inbound.iter_mut().filter(|_| is_shared);
-        lanes
-            .map(|(_, lane)| {
-                let holders = lane.issued.iter().filter(|issued| issued.ticket.key == key);
-                for slot in holders.map(|issued| issued.qp as usize).collect::<Vec<_>>() {
-                    catch_up(&mut lane.issued, &lane.issuer, &mut self.qps[slot]);
-                }
-                lane.revoke(|issued| issued.ticket.key == key);
-                lane.ring.lane().clone()
-            })
-            .collect()
+        for (_, lane) in &mut self.lanes.inbound {
+            let holders = lane.issued.iter().filter(|issued| issued.ticket.key == key);
+            for slot in holders.map(|issued| issued.qp as usize).collect::<Vec<_>>() {
+                catch_up(&mut lane.issued, &lane.issuer, &mut self.qps[slot]);
+            }
+            lane.revoke(|issued| issued.ticket.key == key);
+        }
+        let lanes = self.lanes.inbound.iter().filter(|_| is_shared);
+        lanes.map(|(_, lane)| lane.ring.lane().clone()).collect()
     }
 
     /// Reads the socket of a lane that carries this engine's requests.
@@ -118,9 +117,10 @@ impl Engine {
                         self.take_grant(index, offer, &file.into());
                     }
                 }
+                Received::Message(Message::Inlet(offer), _) => _ = self.take_inlet(index, offer),
                 Received::Message(Message::Revoked, _) => {
                     for (_, qp) in self.qps.iter_mut().filter(|(_, qp)| qp.sq.lane == Some(index)) {
-                        qp.sq.grants.retain(|grant| grant.ticket.is_live(lane.ring.lane()));
+                        qp.sq.keep_grants(|ticket| ticket.is_live(lane.ring.lane()));
                     }
                 }
                 Received::Message(Message::Wake, _) => self.lanes.watch.wake(Wake::TAKE_OVER),
@@ -160,7 +160,7 @@ impl Engine {
         let mut orphans = Vec::new();
         for (slot, qp) in self.qps.iter_mut().filter(|(_, qp)| qp.sq.lane == Some(index)) {
             (qp.sq.lane, qp.sq.waiting) = (None, false);
-            qp.sq.grants.clear();
+            qp.sq.keep_grants(|_| false);
             orphans.push(slot);
         }
         for slot in orphans {
@@ -181,6 +181,10 @@ impl Engine {
         match lane.channel.receive() {
             Received::Closed => {}
             Received::Message(Message::Wake, _) => return self.lanes.watch.wake(Wake::TAKE_OVER),
+            Received::Message(Message::WantInlet(request), _) => {
+                self.offer_inlet(index, request);
+                return;
+            }
             _ => return,
         }
         for _ in 0..PER_TURN {
@@ -189,7 +193,7 @@ impl Engine {
             }
         }
         let mut lane = self.lanes.inbound.remove(index);
-        lane.revoke(|_| true);
+        lane.count_inlet_writes(&mut self.cx);
         Source::unregister(&lane.channel, &self.cx.common);
     }
 }

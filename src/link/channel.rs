@@ -1,7 +1,7 @@
 //! The socket beside a lane.
 
-use super::GrantOffer;
 use super::door::Socket;
+use super::{GrantOffer, InletOffer, InletRequest};
 use crate::control::Identity;
 use crate::memory::{cap, receive_with_descriptors, uncancelled};
 use nix::fcntl::{FcntlArg, fcntl};
@@ -33,6 +33,10 @@ pub enum Message {
     Wake,
     /// The requester may use a shared region directly. It carries the region's memfd.
     Grant(GrantOffer),
+    /// The requester would like to write to a region without waking anyone.
+    WantInlet(InletRequest),
+    /// It may.
+    Inlet(InletOffer),
     /// Some grants have ended, so their memory can be unmapped.
     Revoked,
     /// In place of a greeting. It carries a memfd, for a question and then its answer.

@@ -36,8 +36,14 @@ pub(super) const GRANT_PART: usize = GRANT_IN_USE + 1;
 pub(super) const GRANT_ABANDONED: usize = 4 * APART;
 /// Responder: a copy of its count of refusals, in a line that is free to watch as it seldom moves.
 pub(super) const REFUSALS: usize = 5 * APART;
+/// Requester: the two pieces that it is writing through an inlet. The responder may spoil them.
+pub(super) const INLET_LIST: usize = 6 * APART;
+/// Requester: the thread that is doing so.
+pub(super) const INLET_THREAD: usize = INLET_LIST + 4;
+/// Requester: the WRITEs that inlets have taken, and in the high half their bytes.
+pub(super) const INLET_TALLY: usize = INLET_THREAD + 1;
 /// Responder: the generation of each live grant.
-pub(super) const GRANT_LIVE: usize = 6 * APART;
+pub(super) const GRANT_LIVE: usize = INLET_LIST + if cfg!(loom) { 0 } else { APART };
 /// Requester: the packets that each grant has stood in for.
 pub(super) const GRANT_PACKETS: usize = GRANT_LIVE + GRANTS;
 const FIRST_SLOT: usize = GRANT_PACKETS + GRANTS;

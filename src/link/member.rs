@@ -23,7 +23,7 @@ use zerocopy::IntoBytes;
 /// QP numbers in a block.
 pub const BLOCK_SIZE: u32 = 64;
 /// Changes with the layout of lanes or messages. Members with different formats cannot talk.
-const LINK_FORMAT: u32 = 4;
+const LINK_FORMAT: u32 = 5;
 /// UD numbers stay below 65,536, since Broadcom's provider damages higher ones.
 const FIRST_RC_BLOCK: u32 = (1 << 16) / BLOCK_SIZE;
 pub(super) const BLOCKS: u32 = (1 << 20) / BLOCK_SIZE;

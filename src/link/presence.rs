@@ -45,6 +45,11 @@ impl<'a> Presence<'a> {
         self.0.load(Relaxed) & POLLING & u64::from(barrier.is_lopsided()) != 0
     }
 
+    /// Writer: whether a write would probably have to wake the reader.
+    pub fn is_asleep(self) -> bool {
+        self.0.load(Relaxed) == ASLEEP
+    }
+
     /// Writer: after a write, whether it falls to this call to wake the reader.
     #[inline(always)]
     pub fn needs_waking(self, barrier: Barrier) -> bool {

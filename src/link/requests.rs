@@ -148,6 +148,11 @@ impl<N: Copy + Default> RequestRing<N> {
             .map(|at| self.notes[(self.taken.wrapping_add(at) % SLOTS) as usize])
     }
 
+    /// What the last fragment seems to have been. The peer can change it.
+    pub fn last_sent(&self) -> Option<Fragment> {
+        Some(self.lane.read(self.sent.wrapping_sub(1))?.0)
+    }
+
     /// Where the next fragment's payload goes, if there is room for it.
     #[inline(always)]
     pub fn reserve(&self, length: u32) -> Option<Span<'_>> {
@@ -232,7 +237,8 @@ impl<N: Copy + Default> RequestRing<N> {
         if self.answered == self.taken {
             self.refusals_taken = self.refusals_known;
             if !self.is_waiting() {
-                self.tags_sent = 0;
+                // A lane that keeps up then touches few of the pool's pages.
+                (self.tags_sent, self.pool_used, self.pool_freed) = (0, 0, 0);
             }
             return None;
         }

@@ -33,6 +33,18 @@ impl ServingRing {
         self.lane.holds(self.served)
     }
 
+    /// Whether at least `count` are.
+    #[inline(always)]
+    pub fn has_backlog(&self, count: u32) -> bool {
+        self.lane.holds(self.served.wrapping_add(count - 1))
+    }
+
+    /// How many fragments have been passed, modulo 2^32.
+    #[inline(always)]
+    pub fn served(&self) -> u32 {
+        self.served
+    }
+
     /// A copy of the next fragment, and its payload unless that lies outside the lane. A READ
     /// or an atomic is answered by writing to the payload.
     #[inline(always)]

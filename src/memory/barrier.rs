@@ -19,6 +19,9 @@ pub struct Barrier {
 }
 
 impl Barrier {
+    /// Ordinary fences on both sides.
+    pub(crate) const EVEN: Self = Self { lopsided: false };
+
     /// Enrols this process with the kernel.
     pub fn new() -> Self {
         let lopsided = cfg!(loom)

@@ -9,6 +9,7 @@ mod support;
 mod exits;
 mod footprint;
 mod forks;
+mod inlets;
 mod isolation;
 mod ordering;
 mod peer;

@@ -8,17 +8,19 @@ use super::events::{Debt, Members, Subject};
 use super::extended_cq::{self, Cursor};
 use super::held::HeldLock;
 use super::reply::{OTHER_CONTEXT, Result, hand_over, invalid, require, take_back};
+use crate::blocking::{blocks, uncancelled};
 use bnxt_re::internals::control::{Control, EventQueue};
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::device::Used;
+use bnxt_re::internals::device::{Nic, Vigil};
 use bnxt_re::internals::driver::Cq;
 use bnxt_re::internals::memory::Lineage;
 use bnxt_re::{CqId, Error};
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 
 /// There are no interrupts to spread, so any of these vectors is as good as another.
 pub const VECTORS: u32 = 16;
@@ -28,12 +30,24 @@ pub struct Channel {
     raw: UnsafeCell<raw::Channel>,
     queue: Arc<EventQueue<CqId>>,
     members: Members<CqId>,
+    vigil: Arc<Vigil>,
+    nic: Weak<Nic>,
     lineage: Lineage,
 }
 
 impl Channel {
     fn check_owner(&self) -> Result<()> {
         require(!self.lineage.is_inherited(), Error::Inherited.into())
+    }
+
+    /// Takes an event that has come or, if the descriptor blocks, one that comes very soon.
+    #[inline(never)]
+    fn await_briefly(&self) -> Option<(CqId, *mut c_void)> {
+        let take = || self.members.take(&self.queue, Some);
+        take().or_else(|| {
+            let nic = self.nic.upgrade().filter(|_| blocks(self.queue.as_fd()))?;
+            nic.keep_vigil(&self.vigil, take)
+        })
     }
 
     /// How many CQs use it.
@@ -48,7 +62,8 @@ pub fn create_channel(context: &Context) -> Result<*mut Channel> {
     let queue = Arc::new(EventQueue::new()?);
     let raw = raw::Channel { context: context.raw(), fd: queue.as_fd().as_raw_fd(), refcnt: 0 };
     let (members, lineage) = (Members::default(), Lineage::current());
-    Ok(hand_over(Channel { raw: raw.into(), queue, members, lineage }))
+    let (vigil, nic) = (Arc::default(), Arc::downgrade(&context.nic));
+    Ok(hand_over(Channel { raw: raw.into(), queue, members, vigil, nic, lineage }))
 }
 
 /// # Safety
@@ -72,7 +87,8 @@ pub fn get_event(
     cq_context: &mut *mut c_void,
 ) -> Result<c_int> {
     channel.check_owner()?;
-    *cq = channel.members.next(&channel.queue, Some)?.1.cast();
+    let event = uncancelled(|| channel.await_briefly());
+    *cq = event.map_or_else(|| channel.members.next(&channel.queue, Some), Ok)?.1.cast();
     // SAFETY: a CQ lives until its events are acknowledged.
     *cq_context = unsafe { (*cq.cast::<raw::Cq>()).cq_context };
     Ok(0)
@@ -161,6 +177,7 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
         // SAFETY: nobody changes a channel's context.
         require(unsafe { (*channel.raw.get()).context } == context.raw(), OTHER_CONTEXT)?;
         context.nic.attach_channel(id, channel.queue.clone())?;
+        context.nic.attach_vigil(id, channel.vigil.clone())?;
     }
     let base = raw::Cq {
         context: context.raw(),

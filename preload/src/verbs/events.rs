@@ -120,7 +120,7 @@ impl<K: Ord> Members<K> {
     }
 
     #[inline(never)]
-    fn take<E: Copy>(
+    pub fn take<E: Copy>(
         &self,
         queue: &EventQueue<E>,
         subject: fn(E) -> Option<K>,

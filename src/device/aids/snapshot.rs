@@ -124,6 +124,7 @@ impl Engine {
     /// Brings in what has happened unseen: answers that nobody awaits, and requests on grants.
     fn take_stock(&mut self) {
         self.collect_all(true);
+        self.count_inlet_writes();
         for (_, lane) in &mut self.lanes.inbound {
             for index in 0..lane.issued.len() {
                 let issued = &mut lane.issued[index..=index];

@@ -1,0 +1,47 @@
+//! Keeping a responder off the heels of a stream.
+//!
+//! One that takes each fragment as it comes also takes its cache line, and the next few, from
+//! under their writer. Between distant cores that halves the rate.
+
+use super::payoff::Payoff;
+use crate::link::{ServingRing, Tag};
+
+/// How many fragments a stream is allowed to gain.
+const LEAD: u32 = 32;
+/// The wait ends after this many looks at the lane, each this many pauses apart: a microsecond or two.
+const LOOKS: u32 = 12;
+const PAUSES: u32 = 8;
+/// A wait has paid if this many fragments are there after it.
+const WORTHWHILE: u32 = 3;
+/// Longer fragments are far enough apart as it is.
+const LONGEST: u16 = 4096;
+
+#[derive(Default)]
+pub struct Lag {
+    /// The lane's count of served fragments at the last batch's start.
+    served_before: u32,
+    payoff: Payoff,
+}
+
+impl Lag {
+    /// Before a batch that starts with `next`: waits a moment if the last was small, unless the
+    /// requester may be waiting for this one.
+    #[inline(always)]
+    pub fn let_stream_gain(&mut self, ring: &ServingRing, next: Tag) {
+        let last_batch = ring.served().wrapping_sub(self.served_before);
+        self.served_before = ring.served();
+        if last_batch < LEAD && next.length() <= LONGEST && !next.signalled() && self.payoff.tries()
+        {
+            self.wait(ring);
+        }
+    }
+
+    #[inline(never)]
+    fn wait(&mut self, ring: &ServingRing) {
+        let has_gained = (0..LOOKS).any(|_| {
+            (0..PAUSES).for_each(|_| std::hint::spin_loop());
+            ring.has_backlog(LEAD)
+        });
+        self.payoff.note(has_gained || ring.has_backlog(WORTHWHILE));
+    }
+}

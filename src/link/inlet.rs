@@ -1,0 +1,188 @@
+//! Inlets: grants under which a requester writes a few bytes through `/proc/PID/mem`.
+//!
+//! The list that the kernel copies from lies in the lane. To end an inlet that is in use, the
+//! responder spoils the list, and waits until the requester has left or is not running: a thread
+//! that is stopped has either finished its system call or has yet to read the list.
+//!
+//! By that list a responder could have any of the requester's memory copied to it. So it must
+//! first prove that it can read that memory anyway.
+
+use super::lane::{INLET_LIST, INLET_TALLY, INLET_THREAD, halves, pair};
+use super::{Channel, GrantIssuer, Lane, Ticket};
+use crate::control::{Key, QpNum};
+use crate::memory::sync::{AtomicU64, fence};
+use crate::memory::{
+    Barrier, Span, Uninherited, kernel_stores_words_once, secret, thread_number, uncancelled,
+    write_listed,
+};
+use serde::{Deserialize, Serialize};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+/// The longest WRITE that takes an inlet: one packet at any MTU.
+const MAX_BYTES: usize = 256;
+
+/// A word in a process's memory, and where it is.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Proof {
+    address: u64,
+    value: u64,
+}
+
+/// A requester's wish for an inlet.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct InletRequest {
+    /// The QP that it writes to.
+    pub responder: QpNum,
+    /// The region's key.
+    pub key: Key,
+    /// The requester's [`InletWriter::challenge`].
+    pub challenge: u64,
+}
+
+/// What an inlet covers.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct InletOffer {
+    /// Its name.
+    pub ticket: Ticket,
+    /// The QP that may use it.
+    pub requester: QpNum,
+    /// The QP that it stands in for.
+    pub responder: QpNum,
+    /// The region's first address, as requests give it.
+    pub start: u64,
+    /// Bytes in the region.
+    pub length: u64,
+    /// Where the region is in the responder's memory.
+    pub address: u64,
+    /// The answer to the challenge.
+    pub proof: Proof,
+}
+
+fn open_memory(channel: &Channel, writable: bool) -> io::Result<(u32, Uninherited<File>)> {
+    let process = channel.process().ok_or(ErrorKind::NotFound)?;
+    let open = || File::options().read(true).write(writable).open(format!("/proc/{process}/mem"));
+    Ok((process, uncancelled(|| Uninherited::open(open))?))
+}
+
+fn read_word(memory: &File, address: u64) -> Option<u64> {
+    let mut word = [0; 8];
+    uncancelled(|| memory.read_exact_at(&mut word, address)).ok()?;
+    Some(u64::from_ne_bytes(word))
+}
+
+fn address_of(word: &u64) -> u64 {
+    std::ptr::from_ref(word).expose_provenance() as u64
+}
+
+fn list(lane: &Lane) -> &[[AtomicU64; 2]] {
+    lane.words()[INLET_LIST..][..4].as_chunks().0
+}
+
+/// The requester's end of a lane's inlets.
+#[derive(Debug)]
+pub struct InletWriter {
+    memory: Uninherited<File>,
+    secret: Box<u64>,
+}
+
+impl InletWriter {
+    /// Opens the responder's memory, where the kernel allows that.
+    pub fn open(channel: &Channel) -> Option<Self> {
+        let (_, memory) = kernel_stores_words_once().then(|| open_memory(channel, true))?.ok()?;
+        Some(Self { memory, secret: Box::new(secret()) })
+    }
+
+    /// The address of the word that the responder must read.
+    pub fn challenge(&self) -> u64 {
+        address_of(&self.secret)
+    }
+
+    /// Whether the responder has read that word, and is the process whose memory is open.
+    pub fn accepts(&self, Proof { address, value }: Proof) -> bool {
+        value == *self.secret && read_word(&self.memory, address) == Some(value)
+    }
+
+    /// The length of the piece that must land last and whole, if a WRITE can take an inlet.
+    pub fn last_piece(address: u64, length: usize) -> Option<usize> {
+        let last = length.min(8);
+        let is_aligned = address.wrapping_add(length as u64).is_multiple_of(last as u64);
+        (length <= MAX_BYTES && last.is_power_of_two() && is_aligned).then_some(last)
+    }
+
+    /// Writes `source` at the responder's `address`, unless the inlet has ended. After a failure
+    /// the last piece has not landed.
+    pub fn write(&self, lane: &Lane, ticket: Ticket, address: u64, source: Span<'_>) -> Option<()> {
+        let (body, last) = source.split(source.len() - Self::last_piece(address, source.len())?);
+        for ([start, length], piece) in list(lane).iter().zip([body, last]) {
+            start.store(piece.address() as u64, Relaxed);
+            length.store(piece.len() as u64, Relaxed);
+        }
+        lane.words()[INLET_THREAD].store(thread_number().into(), Relaxed);
+        let pass = ticket.enter(lane, Barrier::EVEN, 0, 0)?;
+        let pieces = &list(lane)[usize::from(body.is_empty())..];
+        if write_listed(self.memory.as_fd(), pieces, address) != source.len() {
+            return None;
+        }
+        let tally = &lane.words()[INLET_TALLY];
+        tally.store(tally.load(Relaxed).wrapping_add(pair(1, source.len() as u32)), Relaxed);
+        pass.finish(1);
+        Some(())
+    }
+}
+
+/// The responder's end of a lane's inlets.
+#[derive(Debug)]
+pub struct InletKeeper {
+    requester: u32,
+    /// The requester's secret, where it can read it back.
+    echo: Box<u64>,
+    tally_seen: u64,
+}
+
+impl InletKeeper {
+    /// Reads the requester's word at `challenge`, where the kernel allows that.
+    pub fn open(channel: &Channel, challenge: u64) -> Option<Self> {
+        let (requester, memory) = open_memory(channel, false).ok()?;
+        Some(Self { requester, echo: Box::new(read_word(&memory, challenge)?), tally_seen: 0 })
+    }
+
+    /// What the requester asks to see.
+    pub fn proof(&self) -> Proof {
+        Proof { address: address_of(&self.echo), value: *self.echo }
+    }
+
+    /// The WRITEs and the bytes that have come in since the last call.
+    pub fn take_tally(&mut self, lane: &Lane) -> (u32, u32) {
+        let tally = lane.words()[INLET_TALLY].load(Relaxed);
+        halves(tally.wrapping_sub(std::mem::replace(&mut self.tally_seen, tally)))
+    }
+
+    /// After an inlet has been revoked: returns once nothing more can come through it.
+    pub fn bar(&self, lane: &Lane, ticket: Ticket) {
+        fence(SeqCst);
+        while GrantIssuer::is_using(lane, ticket.key) {
+            list(lane).iter().for_each(|[start, _]| start.store(u64::MAX, Relaxed));
+            fence(SeqCst);
+            if !self.may_be_writing(lane.words()[INLET_THREAD].load(Relaxed)) {
+                return;
+            }
+            uncancelled(|| std::thread::sleep(Duration::from_micros(20)));
+        }
+    }
+
+    fn may_be_writing(&self, thread: u64) -> bool {
+        let task = format!("/proc/{}/task/{thread}", self.requester);
+        match uncancelled(|| fs::read(format!("{task}/stat"))) {
+            // The state follows the name, which is in brackets and may hold more of them.
+            Ok(status) => (status.rsplit(|&byte| byte == b')').next())
+                .is_some_and(|rest| rest.starts_with(b" R") || rest.starts_with(b" D")),
+            // This takes no descriptor, and fails once the thread is dead.
+            Err(_) => fs::read_link(format!("{task}/exe")).is_ok(),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Small WRITEs that reach a sleeping owner's memory through the kernel.
+
+use crate::peer::*;
+use crate::support::*;
+use bnxt_re::*;
+use internals::inspect::nic;
+use internals::memory::Registered;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
+
+const WORDS: usize = 8;
+/// Enough wake-ups for several requests for an inlet.
+const ENOUGH: u64 = 300;
+
+/// Whether this process may go through the kernel to another. Where it may not, the same WRITEs
+/// must all take the lane.
+fn may_reach(process: u32) -> bool {
+    let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    flags.contains(" fsrm") && std::fs::File::open(format!("/proc/{process}/mem")).is_ok()
+}
+
+/// Writes `number` to each word, and leaves the owner time to fall asleep if that woke it. Gives
+/// the status, and how many requests have gone direct.
+fn write(qp: &mut QueuePair, at: RemoteAddress, number: u64) -> (Status, u64) {
+    let direct = |qp: &QueuePair| qp.pd().device().counters().unwrap().direct;
+    let (before, words) = (direct(qp), [number.to_ne_bytes(); WORDS]);
+    qp.post_send(Request::write(words.as_flattened(), at)).unwrap();
+    let status = qp.send_cq().wait(PATIENCE).unwrap().status();
+    if direct(qp) == before {
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    (status, direct(qp))
+}
+
+/// Writes ever higher numbers until some have gone direct, if they can. Gives the last.
+fn warm_up(qp: &mut QueuePair, at: RemoteAddress) -> u64 {
+    let (mut number, direct) = (0, qp.pd().device().counters().unwrap().direct);
+    let is_allowed = may_reach(std::os::unix::process::parent_id());
+    eventually("WRITEs go direct", || {
+        number += 1;
+        let outcome = write(qp, at, number);
+        assert!(outcome.0 == Status::Success && (is_allowed || outcome.1 == 0));
+        if is_allowed { outcome.1 > direct } else { number == ENOUGH }
+    });
+    number
+}
+
+#[test]
+fn they_land_in_order_are_counted_and_keep_to_the_region() {
+    let stage = Stage::with_peer(|line| {
+        let mut qp = line.connect(&open());
+        let at = line.accept(&mut qp).at(8);
+        let first = warm_up(&mut qp, at) + 1;
+        let last = first + 2 * ENOUGH;
+        (first..=last).for_each(|number| assert_eq!(write(&mut qp, at, number).0, Status::Success));
+        run(&mut qp, Request::send(&last.to_ne_bytes()));
+        write(&mut qp, at, u64::MAX);
+        line.tell(qp.query().unwrap().sq_psn);
+        line.meet();
+        warm_up(&mut qp, at);
+        assert_eq!(write(&mut qp, at.at(8), 1).0, Status::RemoteAccess);
+    });
+    let (mut peer, mut qp) = stage.connected();
+    receive(&mut qp, 0, 8);
+    let region = peer.offer(&stage.pd, Memory::Ordinary, 8 + 8 * WORDS);
+    let mut seen = 0;
+    while seen != u64::MAX {
+        let (last, first) = (region.word(8 * WORDS).load(Acquire), region.word(8).load(Acquire));
+        assert!(seen <= last && last <= first, "{last} came after {seen} and before {first}");
+        seen = last;
+    }
+    let writes = 1 + u64::from_ne_bytes(done(qp.recv_cq()).data().try_into().unwrap());
+    assert_eq!(peer.hear::<Option<u32>>(), qp.query().unwrap().rq_psn);
+    let served = stage.pd.device().counters().unwrap().served;
+    assert_eq!((served.writes, served.bytes), (writes, 8 * WORDS as u64 * writes + 8));
+    peer.meet();
+    peer.finish();
+    assert_eq!(region.word(0).load(Acquire), 0);
+}
+
+/// A peer's part: writes to each region that it is offered, until it fails.
+fn writer(line: &mut Line) {
+    let pd = open();
+    while let Some(()) = line.listen() {
+        let mut qp = line.connect_with(&pd.qp(), impatient());
+        let at = line.hear();
+        warm_up(&mut qp, at);
+        line.tell(());
+        while write(&mut qp, at, 1).0 == Status::Success {}
+        line.tell(());
+    }
+}
+
+fn impatient() -> ConnectOptions {
+    ConnectOptions { timeout: 1, retry_count: 0, ..ConnectOptions::default() }
+}
+
+#[test]
+fn none_lands_once_its_region_or_its_qp_has_gone() {
+    let stage = Stage::with_peer(writer);
+    let (mut peer, nic, zeros) = (stage.start(), nic(stage.pd.device()), [0; 8 * WORDS]);
+    for trial in 0..32 {
+        let memory = Registered::from_vec(zeros.to_vec());
+        let address = memory.span().address() as u64;
+        let access = Access::LOCAL_WRITE | Access::REMOTE;
+        let key = nic.register(stage.pd.id(), memory.clone(), address, access).unwrap();
+        peer.tell(());
+        let qp = peer.connect(&stage.pd);
+        peer.tell(RemoteAddress { address, key });
+        peer.hear::<()>();
+        if trial % 4 != 0 {
+            peer.stop();
+        }
+        if trial % 3 == 0 {
+            drop(qp)
+        } else {
+            nic.deregister(key).unwrap()
+        }
+        memory.span().copy_from_slice(&zeros);
+        peer.resume();
+        peer.hear::<()>();
+        same_bytes(&memory.into_vec(), &zeros);
+    }
+    peer.finish();
+}
