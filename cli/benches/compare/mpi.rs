@@ -1,10 +1,15 @@
-//! Two ranks of `comm`, and the same loops on each build and setting of Open MPI.
+//! Two ranks of `comm`, and the same loops on each build and setting of Open MPI, which may run on
+//! our device too.
 
 use crate::peers::Running;
 use crate::plan::{Metric, Ours, Rig};
 use anyhow::{Context, Result};
+use bnxt_re::Fabric;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+/// Open MPI takes UCX only for Mellanox's devices, unless it is told `any`.
+const UCX: &str = "pml=ucx osc=ucx pml_ucx_tls=any pml_ucx_devices=any";
 
 /// One build of Open MPI with one choice of components.
 #[derive(Clone)]
@@ -13,12 +18,15 @@ pub struct Setting {
     mpirun: PathBuf,
     program: PathBuf,
     components: &'static str,
+    /// The transports that UCX may use.
+    transports: &'static str,
 }
 
 /// The settings that are worth trying on one host.
 pub struct Settings {
     pub for_windows: Vec<Setting>,
     pub for_messages: Vec<Setting>,
+    pub on_tcp: Vec<Setting>,
 }
 
 impl Settings {
@@ -39,6 +47,7 @@ impl Settings {
                 mpirun: mpirun.clone(),
                 program: program.clone(),
                 components,
+                transports: "sm,self",
             })
         };
         let debian = build(Path::new("/usr/bin"), "ranks-debian")?;
@@ -46,21 +55,38 @@ impl Settings {
         let shared =
             [debian("vader", "pml=ob1 btl=self,vader"), conda("sm", "pml=ob1 btl=self,sm")];
         let pt2pt = debian("pt2pt", "pml=ob1 btl=self,vader osc=pt2pt");
-        let ucx = conda("UCX", "pml=ucx osc=ucx pml_ucx_tls=any pml_ucx_devices=any");
+        let ucx = conda("UCX", UCX);
+        let on_tcp = [debian, conda].into_iter().flat_map(|build| {
+            let own = build("TCP", "pml=ob1 btl=self,tcp btl_tcp_if_include=lo");
+            [own, Setting { transports: "tcp,self", ..build("UCX on TCP", UCX) }]
+        });
         Ok(Self {
             for_windows: [&shared[..], &[pt2pt, ucx.clone()]].concat(),
             for_messages: [&shared[..], &[ucx]].concat(),
+            on_tcp: on_tcp.collect(),
         })
     }
 }
 
 impl Setting {
     pub fn run(&self, ours: &Ours, rig: Rig) -> Result<f64> {
-        let mut command = Command::new(&self.mpirun);
+        self.launch(&mut Command::new(&self.mpirun), ours, rig)
+    }
+
+    /// The figure of the same build over UCX, with our device as its only way between the ranks.
+    pub fn run_on_device(&self, ours: &Ours, rig: Rig) -> Result<f64> {
+        let (fabric, transports) = (Fabric::private()?, "rc_verbs,ud_verbs,self");
+        let mut command = Command::new(env!("CARGO_BIN_EXE_bnxt-re"));
+        command.env(Fabric::VARIABLE, fabric.path()).env("UCX_NET_DEVICES", "bnxt_re0:1");
+        command.args(["run", "--"]).arg(&self.mpirun);
+        Self { components: UCX, transports, ..self.clone() }.launch(&mut command, ours, rig)
+    }
+
+    fn launch(&self, command: &mut Command, ours: &Ours, rig: Rig) -> Result<f64> {
         for (name, value) in self.components.split(' ').filter_map(|pair| pair.split_once('=')) {
             command.env(format!("OMPI_MCA_{name}"), value);
         }
-        command.env("UCX_TLS", "sm,self").env_remove("LD_LIBRARY_PATH");
+        command.env("UCX_TLS", self.transports).env_remove("LD_LIBRARY_PATH");
         command.args(["--allow-run-as-root", "-n", "2", "--bind-to", "core"]);
         figure(command.arg(&self.program), ours, rig)
     }

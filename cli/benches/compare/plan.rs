@@ -26,6 +26,8 @@ enum Program {
     Bench,
     Perftest,
     Ranks,
+    /// The rival's own build of Open MPI, on our device.
+    OpenMpi,
 }
 
 /// A run of one of our programs, and the figure taken from it.
@@ -42,14 +44,15 @@ pub struct Ours {
 
 impl Ours {
     /// Gives the figure and the cache line's time.
-    fn run(&self, rig: Rig) -> Result<(f64, f64)> {
+    fn run(&self, probe: &Probe, rig: Rig) -> Result<(f64, f64)> {
         let Self { program, operation, memory, idle_qps, size, metric } = *self;
         if program != Program::Bench {
             let brief = Rig { seconds: rig.seconds / 10.0, ..rig };
             let send = Self { program: Program::Bench, operation: "send", size: 8, ..*self };
-            let (_, cache_line_ns) = send.run(brief)?;
-            let figure = match program {
-                Program::Ranks => mpi::run_ours(self, rig)?,
+            let (_, cache_line_ns) = send.run(probe, brief)?;
+            let figure = match (program, probe) {
+                (Program::Ranks, _) => mpi::run_ours(self, rig)?,
+                (Program::OpenMpi, Probe::OpenMpi(build)) => build.run_on_device(self, rig)?,
                 _ => perftest::run(operation, self, rig)?,
             };
             return Ok((figure, cache_line_ns));
@@ -99,7 +102,7 @@ impl Pair {
         let rival = || -> Result<Option<f64>> {
             Ok(Some(match probe {
                 Probe::CacheLine => return Ok(None),
-                Probe::NoIdleQps => Ours { idle_qps: 0, ..*case }.run(rig)?.0,
+                Probe::NoIdleQps => Ours { idle_qps: 0, ..*case }.run(probe, rig)?.0,
                 Probe::Ucx(build, test) => build.ucx(test, case, rig)?,
                 Probe::UcxRoundTrip(build) => 2.0 * build.ucx("tag_lat", case, rig)?,
                 Probe::Waking => waking::nanoseconds(rig)?,
@@ -110,10 +113,10 @@ impl Pair {
             }))
         };
         let ((ours, cache_line_ns), theirs) = if ours_first {
-            (case.run(rig)?, rival()?)
+            (case.run(probe, rig)?, rival()?)
         } else {
             let theirs = rival()?;
-            (case.run(rig)?, theirs)
+            (case.run(probe, rig)?, theirs)
         };
         Ok(Self { ours, theirs: theirs.unwrap_or(cache_line_ns), cache_line_ns })
     }
@@ -278,6 +281,15 @@ pub fn rows(builds: &Builds) -> Vec<Row> {
         ("comm send 8 B, latency", ranks("ping-pong", 8, Metric::Latency), 1.0),
     ] {
         add(name, ours, Some(target), open_mpi(&builds.open_mpi.for_messages));
+    }
+    for (shown, ours, target) in [
+        ("8 B, latency", ranks("ping-pong", 8, Metric::Latency), 0.2),
+        ("64 KiB", ranks("stream", 64 << 10, Metric::Bytes), 3.0),
+        ("1 MiB", ranks("stream", 1 << 20, Metric::Bytes), 3.0),
+    ] {
+        let ours = Ours { program: Program::OpenMpi, ..ours };
+        let rivals = open_mpi(&builds.open_mpi.on_tcp);
+        add(&format!("Open MPI on UCX on bnxt-re, {shown}"), ours, Some(target), rivals);
     }
     rows
 }
