@@ -293,8 +293,7 @@ mod tests {
         let remote = crate::comm::Record { host, device, gid: pd.device().gid(), qp, qkey };
         let (pool, room) = (Pool::new(pd, &limits).into(), Shelf::for_large().into());
         let mut channel = Channel::new(1, Route { local: 0, remote }, limits, pool, room);
-        let mut take =
-            || channel.recycle(Fragment::Written { records: Slot::default(), length: 8 });
+        let mut take = || channel.recycle(Fragment::Written { records: Vec::new(), length: 8 });
         (0..limits.ring_credits).for_each(|_| take().unwrap());
         assert!(take().unwrap_err().to_string().ends_with("a fragment that had no credit"));
     }
