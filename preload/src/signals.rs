@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use nix::libc::{self, SIG_DFL, SIG_IGN, c_int, c_void, mcontext_t, sighandler_t, siginfo_t};
+use nix::sys::signal::SigSet;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::sync::{Once, OnceLock};
@@ -47,6 +48,23 @@ pub fn guard_copies() {
 pub fn claim(claimant: Claimant) {
     CLAIMANT.get_or_init(|| claimant);
     guard_copies();
+}
+
+/// Whether a pending signal that `mask` lets through has a handler that restarts no call.
+pub fn any_would_interrupt(mask: &SigSet) -> bool {
+    let mut pending = *mask.as_ref();
+    // SAFETY: each pointer is null or to a whole structure.
+    unsafe {
+        libc::sigpending(&raw mut pending);
+        (1..=libc::SIGRTMAX()).any(|signal| {
+            let mut action = blank_action();
+            libc::sigismember(&raw const pending, signal) == 1
+                && libc::sigismember(mask.as_ref(), signal) == 0
+                && __sigaction(signal, std::ptr::null(), &raw mut action) == 0
+                && ![SIG_DFL, SIG_IGN].contains(&action.sa_sigaction)
+                && action.sa_flags & libc::SA_RESTART == 0
+        })
+    }
 }
 
 fn blank_action() -> libc::sigaction {

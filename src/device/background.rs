@@ -138,6 +138,10 @@ impl Drop for RunningNic {
         self.stopping.store(true, Release);
         self.nic.cells[0].watch.wake(Wake::LEASED);
         let _ = thread.join();
+        // Another thread may keep the NIC a little longer, but nothing more is to land.
+        for cell in &self.nic.cells {
+            cell.engine.lock().lanes.inbound.iter_mut().for_each(|(_, lane)| lane.revoke(|_| true));
+        }
         self.nic.report_closed();
     }
 }
@@ -349,7 +353,7 @@ impl Background {
             if std::mem::replace(&mut self.beats_at_tick[engine], beats) == beats
                 && was_ticking
                 && cell.watch.holds_any()
-                && !cell.crowding.is_giving_way()
+                && !cell.crowding.excuses_a_tick()
             {
                 cell.crowding.fade();
                 self.nic.expiries.fetch_add(1, Relaxed);

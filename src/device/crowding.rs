@@ -5,26 +5,29 @@ use std::time::{Duration, Instant};
 
 /// Empty polls between idle spells: a few microseconds, so longer than a round trip.
 const POLLS_PER_SPELL: u32 = 512;
-/// The same, when the last spell showed that another thread wants this core.
-const POLLS_PER_SPELL_WHEN_CROWDED: u32 = 8;
+/// The fewest, when the last spell showed that another thread wants this core.
+const LEAST_POLLS_PER_SPELL: u32 = 8;
 /// A yield that takes longer than this has let another thread run.
 const BARE_YIELD: Duration = Duration::from_nanos(1200);
 /// One that takes longer than this has let many run.
 const SEVERE_MICROS: u32 = 500;
 const LONGEST_TICK_MILLIS: u32 = 16;
+/// A signal may take a thread away from a yield for good, so none is waited for longer than this.
+const EXCUSED_TICKS: u32 = 8;
 
 /// What the yields of an engine's pollers have shown. Racing ones may lose an update.
 pub struct Crowding {
     polls_per_spell: AtomicU32,
     /// The longest recent yield.
     micros_away: AtomicU32,
-    giving_way: AtomicU32,
+    /// While a poll is giving way, the ticks for which its lease will still hold.
+    excuses: AtomicU32,
 }
 
 impl Crowding {
     pub fn new() -> Self {
-        let (micros_away, giving_way) = Default::default();
-        Self { polls_per_spell: POLLS_PER_SPELL.into(), micros_away, giving_way }
+        let (micros_away, excuses) = Default::default();
+        Self { polls_per_spell: POLLS_PER_SPELL.into(), micros_away, excuses }
     }
 
     #[inline(always)]
@@ -36,9 +39,9 @@ impl Crowding {
         self.micros_away.load(Relaxed) > SEVERE_MICROS
     }
 
-    /// Whether a poll is waiting for its core, and so is sure to look again.
-    pub fn is_giving_way(&self) -> bool {
-        self.giving_way.load(Relaxed) != 0
+    /// Whether a poll is waiting for its core, and so will look again.
+    pub fn excuses_a_tick(&self) -> bool {
+        self.excuses.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 
     /// How long a program that polls all it can may go without a poll.
@@ -54,18 +57,20 @@ impl Crowding {
     /// Yields the core, and says whether another thread took it.
     pub fn give_way(&self, on_return: impl FnOnce()) -> bool {
         let start = Instant::now();
-        self.giving_way.fetch_add(1, Relaxed);
+        self.excuses.store(EXCUSED_TICKS, Relaxed);
         std::thread::yield_now();
         on_return();
-        self.giving_way.fetch_sub(1, Relaxed);
+        self.excuses.store(0, Relaxed);
         let (away, before) = (start.elapsed(), self.micros_away.load(Relaxed));
         let micros = away.as_micros().min(1000 * u128::from(LONGEST_TICK_MILLIS)) as u32;
         self.micros_away.store(micros.max(before - before.div_ceil(16)), Relaxed);
         // The scheduler does not always switch when it could, so one quick return proves little.
         let longer = (self.polls_per_spell() * 5 / 4).min(POLLS_PER_SPELL);
         let is_crowded = away > BARE_YIELD;
-        self.polls_per_spell
-            .store(if is_crowded { POLLS_PER_SPELL_WHEN_CROWDED } else { longer }, Relaxed);
+        // A poll for each microsecond adds a hundredth. A peer on this core is soon back, but a
+        // thread that only computes keeps it, and must not be given it at every message.
+        let in_proportion = micros.clamp(LEAST_POLLS_PER_SPELL, POLLS_PER_SPELL);
+        self.polls_per_spell.store(if is_crowded { in_proportion } else { longer }, Relaxed);
         is_crowded
     }
 }

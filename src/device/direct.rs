@@ -188,7 +188,7 @@ impl Inbound {
         for issued in self.issued.extract_if(.., |issued| ended(issued)) {
             self.issuer.revoke(issued.ticket);
             if let Some(keeper) = self.keeper.as_ref().filter(|_| issued.is_inlet) {
-                keeper.bar(self.ring.lane(), issued.ticket);
+                keeper.bar(self.ring.lane(), &self.channel, issued.ticket);
             }
         }
         if self.issued.len() != before {

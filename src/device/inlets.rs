@@ -76,12 +76,13 @@ impl Engine {
         let home = common.home(request.responder.0).filter(|home| home.engine == self.index)?;
         let (qp, region) = (&self.qps[home.slot], common.keys().region(request.key).ok()?.clone());
         let is_known = |issued: &Issued| issued.qp == qp.slot && issued.ticket.key == region.key;
+        // A requester forgets its inlets after any silence, and asks again.
+        let known = lane.issued.iter().find(|issued| is_known(issued)).map(|issued| issued.ticket);
         if !qp.rq.awaits_message()
             || !(qp.rq.access & region.access).contains(Access::REMOTE_WRITE)
             || region.pd != qp.pd
             || region.memory.is_shared()
-            || lane.issued.len() >= MAX_INLETS
-            || lane.issued.iter().any(is_known)
+            || (known.is_none() && lane.issued.len() >= MAX_INLETS)
         {
             return None;
         }
@@ -90,7 +91,7 @@ impl Engine {
         }
         let (proof, span) = (lane.keeper.as_ref()?.proof(), region.memory.span());
         let offer = InletOffer {
-            ticket: lane.issue(qp, region.key, true)?,
+            ticket: known.or_else(|| lane.issue(qp, region.key, true))?,
             requester: qp.peer(),
             responder: qp.number,
             start: region.start,

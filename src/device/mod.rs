@@ -62,4 +62,5 @@ pub use common::Incident;
 pub use cq::CqWriter;
 pub use nic::{Nic, NicConfig};
 pub use port::{GID_ADVICE, GidEntry, GidType, Limits, is_this_host};
+pub use threads::block_signals;
 pub use vigil::Vigil;

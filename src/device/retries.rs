@@ -203,6 +203,8 @@ impl Qp {
         };
         match lane {
             Ok(lane) => {
+                // Tickets mean something only on the lane that they came by.
+                self.sq.keep_grants(|_| false);
                 self.sq.lane = Some(lane);
                 Ok(())
             }

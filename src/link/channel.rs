@@ -5,6 +5,7 @@ use super::{GrantOffer, InletOffer, InletRequest};
 use crate::control::Identity;
 use crate::memory::{cap, receive_with_descriptors, uncancelled};
 use nix::fcntl::{FcntlArg, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::Resource;
 use nix::sys::socket::{ControlMessage, MsgFlags, getsockopt, sendmsg, sockopt};
 use serde::{Deserialize, Serialize};
@@ -54,6 +55,11 @@ pub enum Received {
     Nothing,
     /// The peer has gone, or has broken the protocol.
     Closed,
+}
+
+/// Whether to keep a descriptor that only saves time. None takes from the last half of them.
+pub(super) fn can_be_spared(descriptor: &impl AsRawFd) -> bool {
+    cap(Resource::RLIMIT_NOFILE).is_none_or(|most| (descriptor.as_raw_fd() as u64) < most / 2)
 }
 
 /// One end of a lane's socket. Nothing on it blocks.
@@ -131,11 +137,6 @@ impl Channel {
                 fcntl(waker, FcntlArg::F_GETFL)
                     .is_ok_and(|flags| flags & nix::libc::O_NONBLOCK != 0)
             };
-            // A waker only saves time, so none takes from the last half of the descriptors.
-            let can_be_spared = |waker: &OwnedFd| {
-                cap(Resource::RLIMIT_NOFILE)
-                    .is_none_or(|most| (waker.as_raw_fd() as u64) < most / 2)
-            };
             let waker = descriptors.pop().filter(never_blocks).filter(can_be_spared);
             (self.waker, self.welcomed) = (waker, true);
         }
@@ -149,6 +150,12 @@ impl Channel {
             uncancelled(|| self.receive());
         }
         self.peer
+    }
+
+    /// Whether the other end has been closed.
+    pub fn has_hung_up(&self) -> bool {
+        let mut socket = [PollFd::new(self.as_fd(), PollFlags::empty())];
+        uncancelled(|| poll(&mut socket, PollTimeout::ZERO)) == Ok(1)
     }
 
     /// The process at the other end, as the kernel has it.

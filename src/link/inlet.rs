@@ -7,6 +7,7 @@
 //! By that list a responder could have any of the requester's memory copied to it. So it must
 //! first prove that it can read that memory anyway.
 
+use super::channel::can_be_spared;
 use super::lane::{INLET_LIST, INLET_TALLY, INLET_THREAD, halves, pair};
 use super::{Channel, GrantIssuer, Lane, Ticket};
 use crate::control::{Key, QpNum};
@@ -20,11 +21,14 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 /// The longest WRITE that takes an inlet: one packet at any MTU.
 const MAX_BYTES: usize = 256;
+/// Hundredths of a second in user mode that show that a thread is not inside one system call.
+const USER_TICKS: u64 = 10;
 
 /// A word in a process's memory, and where it is.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -94,7 +98,7 @@ impl InletWriter {
     /// Opens the responder's memory, where the kernel allows that.
     pub fn open(channel: &Channel) -> Option<Self> {
         let (_, memory) = kernel_stores_words_once().then(|| open_memory(channel, true))?.ok()?;
-        Some(Self { memory, secret: Box::new(secret()) })
+        can_be_spared(&*memory).then(|| Self { memory, secret: Box::new(secret()) })
     }
 
     /// The address of the word that the responder must read.
@@ -163,26 +167,52 @@ impl InletKeeper {
     }
 
     /// After an inlet has been revoked: returns once nothing more can come through it.
-    pub fn bar(&self, lane: &Lane, ticket: Ticket) {
+    pub fn bar(&self, lane: &Lane, channel: &Channel, ticket: Ticket) {
         fence(SeqCst);
-        while GrantIssuer::is_using(lane, ticket.key) {
+        let mut first_seen = None;
+        // The mark outlives a requester that is killed, and its thread's number may be used again.
+        while GrantIssuer::is_using(lane, ticket.key) && !channel.has_hung_up() {
             list(lane).iter().for_each(|[start, _]| start.store(u64::MAX, Relaxed));
             fence(SeqCst);
-            if !self.may_be_writing(lane.words()[INLET_THREAD].load(Relaxed)) {
-                return;
+            match uncancelled(|| self.thread(lane.words()[INLET_THREAD].load(Relaxed))) {
+                Thread::Resting => return,
+                // It has been outside the kernel since, as in a signal's handler that never returns.
+                Thread::Running { user_ticks }
+                    if user_ticks >= *first_seen.get_or_insert(user_ticks) + USER_TICKS =>
+                {
+                    return;
+                }
+                _ => uncancelled(|| std::thread::sleep(Duration::from_micros(20))),
             }
-            uncancelled(|| std::thread::sleep(Duration::from_micros(20)));
         }
     }
 
-    fn may_be_writing(&self, thread: u64) -> bool {
-        let task = format!("/proc/{}/task/{thread}", self.requester);
-        match uncancelled(|| fs::read(format!("{task}/stat"))) {
-            // The state follows the name, which is in brackets and may hold more of them.
-            Ok(status) => (status.rsplit(|&byte| byte == b')').next())
-                .is_some_and(|rest| rest.starts_with(b" R") || rest.starts_with(b" D")),
-            // This takes no descriptor, and fails once the thread is dead.
-            Err(_) => fs::read_link(format!("{task}/exe")).is_ok(),
+    fn thread(&self, number: u64) -> Thread {
+        let threads = format!("/proc/{}/task", self.requester);
+        let status = match fs::read(format!("{threads}/{number}/stat")) {
+            Ok(status) => status,
+            Err(error) if error.kind() == ErrorKind::NotFound && Path::new(&threads).exists() => {
+                return Thread::Resting;
+            }
+            Err(_) => return Thread::Unseen,
+        };
+        // The fields follow the name, which is in brackets and may hold more of them.
+        let status = String::from_utf8_lossy(&status);
+        let mut fields = status.rsplit(')').next().unwrap_or_default().split_whitespace();
+        match (fields.next(), fields.nth(10).and_then(|ticks| ticks.parse().ok())) {
+            (Some("R" | "D"), Some(user_ticks)) => Thread::Running { user_ticks },
+            (Some(_), Some(_)) => Thread::Resting,
+            _ => Thread::Unseen,
         }
     }
+}
+
+/// What `/proc` says of a requester's thread.
+enum Thread {
+    /// It is asleep, stopped or dead.
+    Resting,
+    Running {
+        user_ticks: u64,
+    },
+    Unseen,
 }

@@ -8,7 +8,7 @@ use super::events::{Debt, Members, Subject};
 use super::extended_cq::{self, Cursor};
 use super::held::HeldLock;
 use super::reply::{OTHER_CONTEXT, Result, hand_over, invalid, require, take_back};
-use crate::blocking::{blocks, uncancelled};
+use crate::blocking::{blocks, interruptibly, uncancelled};
 use bnxt_re::internals::control::{Control, EventQueue};
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::device::Used;
@@ -42,12 +42,12 @@ impl Channel {
 
     /// Takes an event that has come or, if the descriptor blocks, one that comes very soon.
     #[inline(never)]
-    fn await_briefly(&self) -> Option<(CqId, *mut c_void)> {
+    fn await_briefly(&self) -> Result<Option<(CqId, *mut c_void)>> {
         let take = || self.members.take(&self.queue, Some);
-        take().or_else(|| {
-            let nic = self.nic.upgrade().filter(|_| blocks(self.queue.as_fd()))?;
-            nic.keep_vigil(&self.vigil, take)
-        })
+        match uncancelled(|| take().ok_or_else(|| blocks(self.queue.as_fd()))) {
+            Err(true) => Ok(interruptibly(|| self.nic.upgrade()?.keep_vigil(&self.vigil, take))?),
+            found => Ok(found.ok()),
+        }
     }
 
     /// How many CQs use it.
@@ -87,7 +87,7 @@ pub fn get_event(
     cq_context: &mut *mut c_void,
 ) -> Result<c_int> {
     channel.check_owner()?;
-    let event = uncancelled(|| channel.await_briefly());
+    let event = channel.await_briefly()?;
     *cq = event.map_or_else(|| channel.members.next(&channel.queue, Some), Ok)?.1.cast();
     // SAFETY: a CQ lives until its events are acknowledged.
     *cq_context = unsafe { (*cq.cast::<raw::Cq>()).cq_context };

@@ -65,6 +65,11 @@ fn lifetimes() {
 }
 
 #[test]
+fn waits() {
+    assert_eq!(cases_pass(Stack::Debian, "tests/clients/verbs/waits.c").served.sends, 2001);
+}
+
+#[test]
 fn lists() {
     assert_eq!(cases_pass(Stack::Debian, "tests/clients/verbs/lists.c").served.sends, 1);
 }

@@ -1,20 +1,6 @@
 /* Two processes that poll, sleep on events or stay idle. */
 #include "harness.h"
 
-/* Threads and processes that start later inherit this. */
-static void use_one_cpu(void)
-{
-	cpu_set_t set;
-	int cpu = 0;
-
-	OK(sched_getaffinity(0, sizeof(set), &set));
-	while (!CPU_ISSET(cpu, &set))
-		cpu++;
-	CPU_ZERO(&set);
-	CPU_SET(cpu, &set);
-	OK(sched_setaffinity(0, sizeof(set), &set));
-}
-
 /* A sends first, and B answers each message. */
 static void ping_pong(struct end *e, int socket, int rounds, void (*wait)(struct ibv_cq *, uint64_t))
 {

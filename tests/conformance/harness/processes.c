@@ -114,3 +114,16 @@ void open_responder(int socket)
 	create_end(&B, NULL, NULL);
 	connect_over(socket, &B);
 }
+
+void use_one_cpu(void)
+{
+	cpu_set_t set;
+	int cpu = 0;
+
+	OK(sched_getaffinity(0, sizeof(set), &set));
+	while (!CPU_ISSET(cpu, &set))
+		cpu++;
+	CPU_ZERO(&set);
+	CPU_SET(cpu, &set);
+	OK(sched_setaffinity(0, sizeof(set), &set));
+}
