@@ -148,7 +148,7 @@ impl CompletionQueue {
     fn arm_for(&self, solicited_only: bool) -> Result<()> {
         let channel = self.channel()?;
         let had_event = channel.pop().is_some();
-        channel.discard(|_| true);
+        channel.discard(self.id());
         if had_event {
             // The first arming overlooks the completion that raised the event.
             self.driver.arm(solicited_only);

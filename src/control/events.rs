@@ -1,11 +1,11 @@
 //! Events, and the pollable queues that carry them.
 
-use super::{CqId, OsContext, QpNum, Result, SrqId};
+use super::pending::{Event, Pending};
+use super::{CqId, OsContext, QpNum, Result, SrqId, Subject};
 use crate::memory::sync::{Mutex, lock};
 use crate::memory::{Lineage, uncancelled};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{MsgFlags, recv, send};
-use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
@@ -53,27 +53,44 @@ impl AsyncEvent {
     }
 }
 
+impl Event for AsyncEvent {
+    fn subject(self) -> Option<Subject> {
+        match self {
+            Self::CqError(cq) => Some(cq.into()),
+            Self::SrqLimitReached(srq) => Some(srq.into()),
+            other => other.qp().map(Subject::Qp),
+        }
+    }
+}
+
+/// A completion on an armed CQ.
+impl Event for CqId {
+    fn subject(self) -> Option<Subject> {
+        Some(self.into())
+    }
+}
+
 /// A queue whose descriptor is readable exactly while it holds something.
 #[derive(Debug)]
 pub struct EventQueue<T> {
-    events: Mutex<VecDeque<T>>,
+    events: Mutex<Pending<T>>,
     /// A socket, unlike an eventfd, can be peeked at, and read without blocking in either mode.
     ready: UnixStream,
     bell: UnixStream,
     lineage: Lineage,
 }
 
-impl<T> EventQueue<T> {
+impl<T: Event> EventQueue<T> {
     /// An empty queue. Its descriptor's blocking mode is its user's to choose.
     pub fn new() -> Result<Self> {
         let (ready, bell) = UnixStream::pair().in_order_to("make an event queue")?;
-        Ok(Self { events: Mutex::new(VecDeque::new()), ready, bell, lineage: Lineage::current() })
+        Ok(Self { events: Mutex::new(Pending::new()), ready, bell, lineage: Lineage::current() })
     }
 
     /// Adds an event.
     pub fn push(&self, event: T) {
         let mut events = lock(&self.events);
-        events.push_back(event);
+        events.push(event);
         // A socket that is full is readable already.
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
         let _ = uncancelled(|| send(self.bell.as_raw_fd(), &[0], flags));
@@ -81,15 +98,20 @@ impl<T> EventQueue<T> {
 
     /// Takes the oldest event.
     pub fn pop(&self) -> Option<T> {
-        self.remove(VecDeque::pop_front).flatten()
+        self.remove(Pending::pop).flatten()
     }
 
     /// Discards the events of an object that is gone.
-    pub fn discard(&self, unwanted: impl Fn(&T) -> bool) {
-        self.remove(|events| events.retain(|event| !unwanted(event)));
+    pub fn discard(&self, subject: impl Into<Subject>) {
+        self.remove(|events| events.discard(subject.into()));
     }
 
-    fn remove<R>(&self, remove: impl FnOnce(&mut VecDeque<T>) -> R) -> Option<R> {
+    /// Stalls whoever raises an event, until this is dropped. Tests stop a device by it.
+    pub fn hold(&self) -> impl Sized {
+        lock(&self.events)
+    }
+
+    fn remove<R>(&self, remove: impl FnOnce(&mut Pending<T>) -> R) -> Option<R> {
         // A child shares the descriptor, and must not take its parent's wake-up.
         if self.lineage.is_inherited() {
             return None;

@@ -3,13 +3,14 @@
 use super::{Cause, Control, CqId, Error, QpNum, SrqId, Status};
 use std::fmt;
 
-/// The queue that a call or a request was for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// The queue that a call, a request or an event is about, in an order in which they can be
+/// destroyed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[allow(missing_docs)]
 pub enum Subject {
     Qp(QpNum),
-    Cq(CqId),
     Srq(SrqId),
+    Cq(CqId),
 }
 
 macro_rules! subjects {

@@ -12,6 +12,7 @@ mod gauge;
 mod identity;
 mod mishap;
 mod names;
+mod pending;
 mod queues;
 mod status;
 
@@ -26,6 +27,7 @@ pub use gauge::{Fill, Gauge};
 pub use identity::{Identity, device_name};
 pub use mishap::{Attempt, Mishap, SendIds, Subject};
 pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType, gid_of};
+pub use pending::Event;
 pub use queues::{
     Capabilities, Control, CqSpec, DoorbellPage, Progress, QpSpec, ReceiveRing, ReceiveSource,
     Side, SrqSpec,

@@ -296,7 +296,7 @@ impl CqBatch<'_> {
 impl Drop for CqWriter {
     fn drop(&mut self) {
         if let Some(channel) = &self.channel {
-            channel.discard(|&cq| cq == self.id);
+            channel.discard(self.id);
         }
     }
 }

@@ -103,7 +103,7 @@ impl Engine {
     }
 
     pub fn take_inlet(&mut self, index: u32, offer: InletOffer) -> Option<()> {
-        let lane = &self.lanes.outbound[index as usize];
+        let lane = &mut self.lanes.outbound[index as usize];
         let home =
             self.cx.common.home(offer.requester.0).filter(|home| home.engine == self.index)?;
         let qp = &mut self.qps[home.slot];
@@ -111,6 +111,7 @@ impl Engine {
             && offer.responder == qp.peer()
             && lane.inlet_writer()?.accepts(offer.proof);
         qp.sq.inlets.retain(|held| held.ticket.key != offer.ticket.key);
+        lane.holders.insert(home.slot);
         is_sound.then(|| qp.sq.inlets.push(offer))
     }
 

@@ -18,7 +18,7 @@ use crate::memory::Barrier;
 use crate::memory::uncancelled;
 use bitfield_struct::bitfield;
 use slab::Slab;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -56,6 +56,8 @@ pub struct Outbound {
     place: Place,
     /// The slots of QPs that go on when answers come.
     pub waiters: VecDeque<u32>,
+    /// The slots of QPs that may hold a grant or an inlet from it.
+    pub holders: BTreeSet<usize>,
     /// The count of answers at which the lane was found to stand still.
     pub stuck_at: Option<u32>,
     /// The count of answers at the last idle spell, and how many spells it has stood for.
@@ -128,6 +130,8 @@ pub struct Lanes {
     pub inbound_end: usize,
     /// The lane to each block of QP numbers. A member keeps its blocks until it leaves.
     routes: BTreeMap<u32, u32>,
+    /// The last member that was found to have left. Each of its peer QPs would try it again.
+    gone: Option<u64>,
     /// A bit for each other engine of this NIC that has shared a lane with this one.
     pub siblings: u32,
     engine: u8,
@@ -143,6 +147,7 @@ impl Lanes {
             outbound_end: 0,
             inbound_end: 0,
             routes: BTreeMap::new(),
+            gone: None,
             siblings: 0,
             engine,
             watch,
@@ -188,17 +193,23 @@ impl Lanes {
             uncancelled(|| common.member.find(to)).map_err(failed)?.ok_or(Refusal::NoSuchQp)?;
         let known =
             self.outbound.iter().find(|(_, lane)| lane.place == place).map(|(index, _)| index);
-        let lane = known
-            .map_or_else(|| uncancelled(|| self.open(place, common)), Ok)
-            .map_err(failed)? as u32;
+        let found = match known {
+            Some(lane) => Ok(lane),
+            None if self.gone == Some(place.member) => Err(Refusal::PeerGone),
+            None => uncancelled(|| self.open(place, common)).map_err(failed),
+        };
+        if matches!(found, Err(Refusal::PeerGone)) {
+            self.gone = Some(place.member);
+        }
+        let lane = found? as u32;
         self.routes.insert(to.0 / BLOCK_SIZE, lane);
         Ok(lane)
     }
 
     /// Makes a lane, which can be filled before the responder has heard of it.
     fn open(&mut self, place: Place, common: &Common) -> io::Result<usize> {
-        let (lane, file) = Lane::create()?;
         let channel = common.member.fabric().call(place.member)?;
+        let (lane, file) = Lane::create()?;
         if self.watch.holds(Role::Requester) {
             lane.requester().attend(common.barrier);
         } else {
@@ -222,6 +233,7 @@ impl Lanes {
             barrier: common.barrier,
             place,
             waiters: VecDeque::new(),
+            holders: BTreeSet::new(),
             stuck_at: None,
             unmoved: (0, 0),
             asking: Asking::default(),

@@ -118,11 +118,13 @@ impl Engine {
                     }
                 }
                 Received::Message(Message::Inlet(offer), _) => _ = self.take_inlet(index, offer),
-                Received::Message(Message::Revoked, _) => {
-                    for (_, qp) in self.qps.iter_mut().filter(|(_, qp)| qp.sq.lane == Some(index)) {
-                        qp.sq.keep_grants(|ticket| ticket.is_live(lane.ring.lane()));
+                Received::Message(Message::Revoked, _) => lane.holders.retain(|&slot| {
+                    let Some(Qp { sq, .. }) = self.qps.get_mut(slot) else { return false };
+                    if sq.lane == Some(index) {
+                        sq.keep_grants(|ticket| ticket.is_live(lane.ring.lane()));
                     }
-                }
+                    !(sq.grants.is_empty() && sq.inlets.is_empty())
+                }),
                 Received::Message(Message::Wake, _) => self.lanes.watch.wake(Wake::TAKE_OVER),
                 Received::Message(..) => {}
             }
@@ -134,12 +136,9 @@ impl Engine {
         if let Some(qp) =
             home.map(|home| &mut self.qps[home.slot]).filter(|qp| qp.sq.lane == Some(index))
         {
-            qp.accept_grant(
-                offer,
-                file,
-                &self.lanes.outbound[index as usize],
-                self.cx.common.barrier,
-            );
+            let lane = &mut self.lanes.outbound[index as usize];
+            lane.holders.insert(qp.slot as usize);
+            qp.accept_grant(offer, file, lane, self.cx.common.barrier);
         }
     }
 

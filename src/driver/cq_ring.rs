@@ -1,5 +1,6 @@
 //! Reading CQEs from a completion ring.
 
+use super::backlog::Backlog;
 use super::doorbell;
 use super::raw::{Cursor, Device, Place};
 use crate::control::{CqId, CqSpec, OsContext, Result};
@@ -25,6 +26,8 @@ pub struct CqRing {
     doorbell_owed: bool,
     /// If not zero, the cursor is in a copy of this many CQEs from before a resize.
     carried: u32,
+    /// Made by a purge, and dropped when positions start again.
+    backlog: Option<Box<Backlog>>,
     spec: CqSpec,
     id: CqId,
     device: Device,
@@ -62,6 +65,7 @@ impl CqRing {
             doubled,
             doorbell_owed: false,
             carried: 0,
+            backlog: None,
             spec,
             id,
             device,
@@ -126,11 +130,14 @@ impl CqRing {
     fn end_run(&mut self) {
         if std::mem::take(&mut self.carried) != 0 {
             self.cursor = Cursor::new(self.spec.ring.clone(), 0..1);
+            self.backlog = None;
             return self.start_run(0);
         }
         let next = self.cursor.index() + 1;
         let wraps = next == self.len();
-        self.phase ^= u64::from(wraps);
+        if wraps {
+            (self.phase, self.backlog) = (self.phase ^ 1, None);
+        }
         self.until_doorbell -= next - self.run_start;
         self.doorbell_owed |= self.until_doorbell == 0;
         self.start_run(if wraps { 0 } else { next });
@@ -154,15 +161,25 @@ impl CqRing {
         doorbell::latch(&self.device, &self.spec.registers, self.head());
     }
 
-    /// The unread CQEs, oldest first, each with its entry.
-    fn waiting(&self) -> impl Iterator<Item = (&Entry, Cqe)> {
-        let carried = &entries(self.cursor.ring())[..self.carried as usize];
-        let carried = carried.iter().skip(self.cursor.index() as usize);
-        let (behind, ahead) = entries(&self.spec.ring).split_at(self.head().index() as usize);
-        let this_lap = carried.chain(ahead).map(|entry| (entry, self.phase));
-        this_lap
-            .chain(behind.iter().map(|entry| (entry, self.phase ^ 1)))
-            .map_while(|(entry, phase)| Some((entry, read::<3>(entry, phase)?)))
+    /// The unread CQE at a position, with its entry. Positions go through what was carried, then
+    /// this lap and then the next.
+    fn unread_at(&self, position: u32) -> Option<(&Entry, Cqe)> {
+        let (ring, index, phase) = match position.checked_sub(self.carried) {
+            _ if position < self.cursor.index() => return None,
+            None => (self.cursor.ring(), position, self.phase),
+            Some(at) if at < self.len() => (&self.spec.ring, at, self.phase),
+            Some(at) if at - self.len() < self.head().index() => {
+                (&self.spec.ring, at - self.len(), self.phase ^ 1)
+            }
+            Some(_) => return None,
+        };
+        let entry = &entries(ring)[index as usize];
+        Some((entry, read::<3>(entry, phase)?))
+    }
+
+    /// The unread CQEs, oldest first.
+    fn waiting(&self) -> impl Iterator<Item = Cqe> {
+        (self.cursor.index()..).map_while(|position| Some(self.unread_at(position)?.1))
     }
 
     pub fn has_carried(&self) -> bool {
@@ -170,16 +187,24 @@ impl CqRing {
     }
 
     pub fn unread(&self) -> usize {
-        self.waiting().filter(|(_, cqe)| cqe.handle() != 0).count()
+        self.waiting().filter(|cqe| cqe.handle() != 0).count()
     }
 
     /// Blanks a stopped QP's unread CQEs, so that polls pass over them, and returns them.
     pub fn purge(&mut self, handle: u64) -> Vec<Cqe> {
-        let blank = |(entry, cqe): (&Entry, Cqe)| {
+        let mut backlog = self.backlog.take().unwrap_or_default();
+        let mut position = backlog.end().max(self.cursor.index());
+        while let Some((_, cqe)) = self.unread_at(position) {
+            backlog.note(position, cqe.handle());
+            position += 1;
+        }
+        let blank = |position| {
+            let (entry, cqe) = self.unread_at(position)?;
             entry[cqe.handle_word()].store(0, Relaxed);
-            cqe
+            Some(cqe)
         };
-        let purged = self.waiting().filter(|(_, cqe)| cqe.handle() == handle).map(blank).collect();
+        let purged = backlog.take(handle).into_iter().filter_map(blank).collect();
+        self.backlog = Some(backlog);
         // Otherwise a CQ that nobody polls would fill with blanks.
         while self.peek().is_some_and(|cqe| cqe.handle() == 0) {
             self.consume();
@@ -192,8 +217,7 @@ impl CqRing {
     pub fn switch_to(&mut self, ring: Words, doubled: bool) -> Result<()> {
         let (copy, mut carried) = (map(self.carried + self.len())?, 0);
         self.device.resize_cq(self.id, ring.clone())?;
-        for (_, cqe) in self.waiting().take_while(|(_, cqe)| cqe.control.kind() != CqeType::CUT_OFF)
-        {
+        for cqe in self.waiting().take_while(|cqe| cqe.control.kind() != CqeType::CUT_OFF) {
             let ([a, b, c], control) = (cqe.body, cqe.control.with_phase(true));
             copy.store(Cqe::WORDS * carried as usize, [a, b, c, control.into_bits().to_le()]);
             carried += 1;

@@ -3,6 +3,7 @@
 //! It is generic over a [`Token`], which travels with each request and comes back with its
 //! completion. The safe API's token owns the request's buffers; a raw user's is `()`.
 
+mod backlog;
 mod completion;
 mod cq;
 mod cq_ring;

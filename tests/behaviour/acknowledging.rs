@@ -12,15 +12,11 @@ fn completes_while_the_responder_is_held(a: &mut QueuePair, b: &QueuePair, data:
     let (cq, events) = (b.recv_cq().clone(), Arc::new(EventQueue::new().unwrap()));
     inspect::nic(b.pd().device()).attach_channel(cq.id(), events.clone()).unwrap();
     inspect::cq(&cq).arm(false);
-    events.push(cq.id());
-    let sender = std::cell::RefCell::new(Some((a, data)));
-    events.discard(|_| {
-        let (a, data) = sender.take().unwrap();
-        a.post_send(Request::send(data)).unwrap();
-        let succeeds = || a.send_cq().poll().unwrap().map(|it| it.ok().unwrap()).is_some();
-        eventually("the SEND is acknowledged", succeeds);
-        true
-    });
+    let held = events.hold();
+    a.post_send(Request::send(data)).unwrap();
+    let succeeds = || a.send_cq().poll().unwrap().map(|it| it.ok().unwrap()).is_some();
+    eventually("the SEND is acknowledged", succeeds);
+    drop(held);
     eventually("the event is raised", || events.pop().is_some());
     cq.poll().unwrap().unwrap().ok().unwrap();
 }

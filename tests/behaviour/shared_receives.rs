@@ -84,6 +84,38 @@ fn destroying_a_qp_frees_the_entries_of_its_unread_completions() {
 }
 
 #[test]
+fn each_destroyed_qp_gives_back_its_own_among_polls_wraps_and_resizes() {
+    const MOST: usize = 12;
+    each_layout(|net| {
+        let srq = net.far.srq(MOST as u32, 1).unwrap();
+        let cq = net.far.device().create_cq(64).unwrap();
+        let pair = || join(net.near.qp(), net.far.qp().srq(&srq).cq(&cq));
+        let (mut pairs, mut unread) = ([(); 4].map(|()| pair()), Vec::new());
+        let mut random = fastrand::Rng::with_seed(1);
+        for mark in (0..=u8::MAX).cycle().take(3000) {
+            let which = random.usize(..pairs.len());
+            match random.u8(..100) {
+                0 => cq.resize(random.u32(64..80)).unwrap(),
+                1..15 => {
+                    let own = unread.extract_if(.., |&mut (qp, _)| qp == which);
+                    let (_, b) = std::mem::replace(&mut pairs[which], pair());
+                    assert!(gathered(b.destroy()).into_iter().eq(own.map(|(_, mark)| mark)));
+                }
+                15..75 if unread.len() < MOST => {
+                    srq.post_recv(0, net.far.buffer(1).unwrap()).unwrap();
+                    run(&mut pairs[which].0, Request::send(&[mark]));
+                    // The acknowledgement comes before the CQE, and a query after it.
+                    pairs[which].1.query().unwrap();
+                    unread.push((which, mark));
+                }
+                _ if unread.is_empty() => assert!(cq.poll().unwrap().is_none()),
+                _ => assert_eq!(done(&cq).data(), [unread.remove(0).1]),
+            }
+        }
+    });
+}
+
+#[test]
 fn a_qp_that_stops_in_mid_message_gives_its_receive_back() {
     each_layout(|net| {
         let srq = net.far.srq(1, 1).unwrap();

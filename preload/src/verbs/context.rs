@@ -1,11 +1,12 @@
 //! Devices, and the contexts that open them. Each context has a NIC of its own.
 
 use super::abi::objects as raw;
-use super::events::{Member, Members, Subject};
+use super::events::{Member, Members};
 use super::reply::{NULL, Result, hand_over};
 use super::{cq, data_path, exports, forks, qp, srq};
 use crate::identity;
 use crate::settings::{open_nic, settings};
+use bnxt_re::internals::control::Subject;
 use bnxt_re::internals::device::RunningNic;
 use nix::libc;
 use std::cell::UnsafeCell;

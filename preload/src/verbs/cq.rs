@@ -4,12 +4,12 @@ use super::abi::attributes::CqInit;
 use super::abi::objects as raw;
 use super::context::Context;
 use super::data_path::CqObject;
-use super::events::{Debt, Members, Subject};
+use super::events::{Debt, Members};
 use super::extended_cq::{self, Cursor};
 use super::held::HeldLock;
 use super::reply::{OTHER_CONTEXT, Result, hand_over, invalid, require, take_back};
 use crate::blocking::{blocks, interruptibly, uncancelled};
-use bnxt_re::internals::control::{Control, EventQueue};
+use bnxt_re::internals::control::{Control, EventQueue, Subject};
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::device::Used;
 use bnxt_re::internals::device::{Nic, Vigil};
@@ -154,7 +154,7 @@ impl Drop for CompletionQueue {
     fn drop(&mut self) {
         if let (Some(channel), Ok(cq)) = (self.channel(), self.object.queues()) {
             channel.members.forget(cq.id());
-            channel.queue.discard(|&id| id == cq.id());
+            channel.queue.discard(cq.id());
             channel.users().fetch_sub(1, SeqCst);
         }
     }

@@ -8,10 +8,10 @@ use super::reply::Result;
 use super::srq::SharedQueue;
 use crate::blocking::{await_readable, uncancelled};
 use crate::codes;
-use bnxt_re::internals::control::EventQueue;
+use bnxt_re::internals::control::{Event, EventQueue};
 use bnxt_re::internals::device::{Nic, Object};
 use bnxt_re::internals::memory::lock;
-use bnxt_re::{AsyncEvent, CqId, QpNum, SrqId};
+use bnxt_re::{AsyncEvent, CqId, SrqId};
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::os::fd::AsFd;
@@ -106,7 +106,7 @@ impl<K: Ord> Members<K> {
     }
 
     /// Waits for an event that names a member or no object, unless the descriptor is non-blocking.
-    pub fn next<E: Copy>(
+    pub fn next<E: Event>(
         &self,
         queue: &EventQueue<E>,
         subject: fn(E) -> Option<K>,
@@ -120,7 +120,7 @@ impl<K: Ord> Members<K> {
     }
 
     #[inline(never)]
-    pub fn take<E: Copy>(
+    pub fn take<E: Event>(
         &self,
         queue: &EventQueue<E>,
         subject: fn(E) -> Option<K>,
@@ -136,27 +136,9 @@ impl<K: Ord> Members<K> {
     }
 }
 
-/// What an asynchronous event is about, in the order in which they can be destroyed.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Subject {
-    Qp(QpNum),
-    Srq(SrqId),
-    Cq(CqId),
-}
-
-impl Subject {
-    fn of(event: AsyncEvent) -> Option<Self> {
-        match event {
-            AsyncEvent::CqError(cq) => Some(Self::Cq(cq)),
-            AsyncEvent::SrqLimitReached(srq) => Some(Self::Srq(srq)),
-            other => other.qp().map(Self::Qp),
-        }
-    }
-}
-
 pub fn get_async(context: &Context, into: &mut raw::AsyncEvent) -> Result<c_int> {
     context.nic.check_owner()?;
-    let (event, element) = context.members.next(context.nic.events(), Subject::of)?;
+    let (event, element) = context.members.next(context.nic.events(), Event::subject)?;
     *into = raw::AsyncEvent { element, event_type: codes::event_type(event) };
     Ok(0)
 }

@@ -5,13 +5,14 @@ use super::abi::objects as raw;
 use super::builder::{self, Batch};
 use super::context::Context;
 use super::data_path::{CqObject, QpObject, SrqObject, WorkQueues};
-use super::events::{Debt, Subject};
+use super::events::Debt;
 use super::held::HeldLock;
 use super::memory::Domain;
 use super::reply::{
     NULL, OTHER_CONTEXT, Result, hand_over, invalid, require, take_back, unsupported,
 };
 use crate::codes::{self, RawAttributes};
+use bnxt_re::internals::control::Subject;
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::driver::{Qp, QpConfig, QpControl};
 use bnxt_re::{Capabilities, QpState};

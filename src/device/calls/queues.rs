@@ -2,9 +2,8 @@
 
 use super::objects::{QpUses, Queue};
 use crate::control::{
-    AsyncEvent, Call, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Gauge, Mishap,
-    Progress, QpAttributes, QpNum, QpSpec, ReceiveSource, Result, SendIds, Side, SrqId, SrqSpec,
-    within,
+    Call, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Gauge, Mishap, Progress,
+    QpAttributes, QpNum, QpSpec, ReceiveSource, Result, SendIds, Side, SrqId, SrqSpec, within,
 };
 use crate::device::Nic;
 use crate::device::aids::explain::Used;
@@ -166,7 +165,7 @@ impl Control for Nic {
             self.displace(&queue, CQS, cq.0);
             drop(queue);
             self.common.observe(|observer| observer.destroyed(Object::Cq(cq)));
-            self.common.events.discard(|&event| event == AsyncEvent::CqError(cq));
+            self.common.events.discard(cq);
             Ok(())
         })
     }
@@ -207,7 +206,7 @@ impl Control for Nic {
             objects.pds.count_user(pd.0, -1);
             self.displace(&queue, SRQS, srq.0);
             self.common.observe(|observer| observer.destroyed(Object::Srq(srq)));
-            self.common.events.discard(|&event| event == AsyncEvent::SrqLimitReached(srq));
+            self.common.events.discard(srq);
             Ok(())
         })
     }
@@ -259,7 +258,7 @@ impl Control for Nic {
         self.control(Call::DestroyQp, || {
             let mut objects = self.objects()?;
             self.with_qp(qp, Engine::remove_qp)?;
-            self.common.events.discard(|event| event.qp() == Some(qp));
+            self.common.events.discard(qp);
             objects.remove_qp(qp);
             Ok(())
         })

@@ -1,0 +1,27 @@
+//! Where each QP's unread CQEs are, so that destroying many QPs reads each CQE once.
+
+use std::collections::HashMap;
+
+/// An index of a completion ring. Some of its CQEs may have been polled since.
+#[derive(Default)]
+pub struct Backlog {
+    positions: HashMap<u64, Vec<u32>>,
+    end: u32,
+}
+
+impl Backlog {
+    /// The position after the last that was noted.
+    pub fn end(&self) -> u32 {
+        self.end
+    }
+
+    pub fn note(&mut self, position: u32, handle: u64) {
+        self.positions.entry(handle).or_default().push(position);
+        self.end = position + 1;
+    }
+
+    /// Forgets a QP's positions, and gives them in order.
+    pub fn take(&mut self, handle: u64) -> Vec<u32> {
+        self.positions.remove(&handle).unwrap_or_default()
+    }
+}
