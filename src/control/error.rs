@@ -1,6 +1,7 @@
 //! The error type.
 
 use super::{AttributeMask, Call, Cause, QpNum, QpState, RuleNumber, Transport};
+use crate::memory::{exhausted_map_count, uncancelled};
 use nix::libc;
 use std::io;
 use std::sync::Arc;
@@ -142,6 +143,16 @@ pub trait OsContext<T> {
 
 impl<T, E: Into<io::Error>> OsContext<T> for Result<T, E> {
     fn in_order_to(self, action: impl std::fmt::Display) -> Result<T> {
-        self.map_err(|error| Error::Os { action: action.to_string(), error: error.into() })
+        self.map_err(|error| os_error(&action, error.into()))
     }
+}
+
+#[cold]
+fn os_error(action: &dyn std::fmt::Display, error: io::Error) -> Error {
+    let is_memory = error.kind() == io::ErrorKind::OutOfMemory;
+    let action = match is_memory.then(|| uncancelled(exhausted_map_count)).flatten() {
+        Some(most) => format!("{action} within the {most} mappings of vm.max_map_count"),
+        None => action.to_string(),
+    };
+    Error::Os { action, error }
 }

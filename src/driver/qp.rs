@@ -71,6 +71,13 @@ impl<T: Token> QpConfig<T> {
     }
 }
 
+/// Maps two rings at once: mapping is most of what a QP costs, and short rings share a page.
+fn map_rings(first: usize, second: usize) -> std::io::Result<[Words; 2]> {
+    let between = first.next_multiple_of(records::APART / 8);
+    let both = Words::private(between + second)?;
+    Ok([both.part(0, first), both.part(between, second)])
+}
+
 impl<T: Token> Qp<T> {
     /// Creates a QP in RESET.
     pub fn create(mut config: QpConfig<T>) -> Result<Self> {
@@ -87,25 +94,21 @@ impl<T: Token> Qp<T> {
         config.capabilities = limits;
         let Capabilities { max_recv_wr, max_recv_sge, .. } = limits;
         let geometry = limits.send_geometry(profile);
-        let memory =
-            Words::private(geometry.words()).in_order_to("map a send queue").map_err(refused)?;
+        // Even an empty receive has one entry.
+        let own = ReceiveGeometry::own(profile, Depths::Exact, max_recv_wr, max_recv_sge.max(1));
+        let receive_words = if config.srq.is_some() { 0 } else { own.words() };
+        let [memory, ring] =
+            map_rings(geometry.words(), receive_words).in_order_to("map a QP").map_err(refused)?;
         let source = match &config.srq {
             Some(srq) => ReceiveSource::Shared(srq.id()),
             None => {
-                // Even an empty receive has one entry.
-                let geometry =
-                    ReceiveGeometry::own(profile, Depths::Exact, max_recv_wr, max_recv_sge.max(1));
-                let ring = Words::private(geometry.words())
-                    .in_order_to("map a receive queue")
-                    .map_err(refused)?;
-                ReceiveSource::Own(ReceiveRing { ring, geometry, registers: Arc::default() })
+                ReceiveSource::Own(ReceiveRing { ring, geometry: own, registers: Arc::default() })
             }
         };
-
-        let (send_records, sends) =
-            records::queue(geometry.indices()).in_order_to("map a QP").map_err(refused)?;
-        let (receive_records, receives) =
-            records::queue(max_recv_wr).in_order_to("map a QP").map_err(refused)?;
+        let ((send_records, sends), (receive_records, receives)) =
+            records::queues(geometry.indices(), max_recv_wr)
+                .in_order_to("map a QP")
+                .map_err(refused)?;
 
         let handle = config.reserve();
         let spec = QpSpec {

@@ -2,7 +2,8 @@
 
 use memmap2::MmapOptions;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 
 /// Address space that is left for the heap, whose failure to grow aborts a Rust program.
 const MARGIN: usize = 1 << 20;
@@ -10,6 +11,20 @@ const MARGIN: usize = 1 << 20;
 /// The limit in force, if there is one.
 pub fn cap(resource: Resource) -> Option<u64> {
     getrlimit(resource).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
+}
+
+/// The value of `vm.max_map_count`, if the process has about that many mappings.
+pub fn exhausted_map_count() -> Option<usize> {
+    /// A call that has failed may have given back a few.
+    const SLACK: usize = 8;
+    let mut bytes = [0; 4096];
+    let length = File::open("/proc/sys/vm/max_map_count").ok()?.read(&mut bytes).ok()?;
+    let most = str::from_utf8(&bytes[..length]).ok()?.trim().parse().ok()?;
+    let (mut maps, mut count) = (File::open("/proc/self/maps").ok()?, 0);
+    while let Ok(length @ 1..) = maps.read(&mut bytes) {
+        count += bytes[..length].iter().filter(|&&byte| byte == b'\n').count();
+    }
+    (count + SLACK >= most).then_some(most)
 }
 
 /// Under a cap on memory, fails unless this many bytes and a margin can still be had.

@@ -26,7 +26,9 @@ mod words;
 pub use barrier::Barrier;
 pub use biased::{BiasedGuard, BiasedLock};
 pub use cancellation::uncancelled;
-pub(crate) use caps::{cap, check_file_size, check_room, check_room_for_thread};
+pub(crate) use caps::{
+    cap, check_file_size, check_room, check_room_for_thread, exhausted_map_count,
+};
 pub(crate) use datagrams::{Datagrams, Label, Setting, interface_mtu, set_option};
 pub(crate) use descriptors::receive_with_descriptors;
 pub(crate) use exit::{AtExit, after_destructors, lock_at_exit};

@@ -6,16 +6,23 @@ use std::alloc::{self, Layout};
 use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const CACHE_LINE: usize = 64;
 /// Smaller allocations come from the heap, so that they do not take a page each.
 const MAP_FROM: usize = 64 << 10;
+/// The kernel cannot merge a mapping that asks for huge pages with neighbours that do not, so each
+/// may take two of `vm.max_map_count`. Only this many at a time ask.
+const MOST_ADVISED: usize = 4096;
+
+static ADVISED: AtomicUsize = AtomicUsize::new(0);
 
 /// Zeroed bytes that nothing refers to yet.
 pub struct Allocation {
     base: NonNull<u8>,
     len: usize,
     mapping: Option<MmapRaw>,
+    is_advised: bool,
 }
 
 // SAFETY: an allocation owns its bytes, and gives access only by being consumed.
@@ -28,13 +35,18 @@ impl Allocation {
         if len < MAP_FROM {
             // SAFETY: the layout's size is not zero.
             let base = NonNull::new(unsafe { alloc::alloc_zeroed(heap_layout(len)) });
-            return Ok(Self { base: base.ok_or(nix::Error::ENOMEM)?, len, mapping: None });
+            let base = base.ok_or(nix::Error::ENOMEM)?;
+            return Ok(Self { base, len, mapping: None, is_advised: false });
         }
         let mapping = MmapRaw::from(MmapOptions::new().len(len).map_anon()?);
-        // Only a hint: a kernel without huge pages refuses it.
-        let _ = mapping.advise(Advice::HugePage);
+        let one_more = |count| (count < MOST_ADVISED).then_some(count + 1);
+        let is_advised = ADVISED.fetch_update(Relaxed, Relaxed, one_more).is_ok();
+        if is_advised {
+            // Only a hint: a kernel without huge pages refuses it.
+            let _ = mapping.advise(Advice::HugePage);
+        }
         let base = NonNull::new(mapping.as_mut_ptr()).expect("a mapping is not null");
-        Ok(Self { base, len, mapping: Some(mapping) })
+        Ok(Self { base, len, mapping: Some(mapping), is_advised })
     }
 
     /// Gives up the bytes to be reached by copy alone.
@@ -67,6 +79,9 @@ fn heap_layout(len: usize) -> Layout {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        if self.is_advised {
+            ADVISED.fetch_sub(1, Relaxed);
+        }
         if self.mapping.is_none() {
             // SAFETY: `new` allocated it with this layout.
             unsafe { alloc::dealloc(self.base.as_ptr(), heap_layout(self.len)) };

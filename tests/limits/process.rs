@@ -15,6 +15,16 @@ pub fn alone(test: impl FnOnce()) {
     peer.finish();
 }
 
+/// Joins the lines of two peers, each of which says one thing and then hears one, until they end.
+pub fn relay(mut ends: [Peer; 2]) {
+    let hear = |end: &mut Peer| end.listen::<serde_json::Value>();
+    while let [Some(first), Some(second)] = ends.each_mut().map(hear) {
+        ends[0].tell(second);
+        ends[1].tell(first);
+    }
+    ends.map(Peer::finish);
+}
+
 /// A size from `/proc/self/status`, in bytes.
 pub fn bytes(field: &str) -> u64 {
     let text = std::fs::read_to_string("/proc/self/status").unwrap();

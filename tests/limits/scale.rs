@@ -16,6 +16,18 @@ fn some_of(count: usize) -> impl Iterator<Item = usize> {
     (0..=100).map(move |step| step * (count - 1) / 100)
 }
 
+fn connect_batch(
+    line: &mut Line,
+    options: ConnectOptions,
+    make: impl FnMut() -> QueuePair,
+) -> Vec<QueuePair> {
+    let mut batch: Vec<_> = std::iter::repeat_with(make).take(BATCH).collect();
+    line.tell(batch.iter().map(QueuePair::endpoint).collect::<Vec<_>>());
+    let peers: Vec<_> = line.hear();
+    batch.iter_mut().zip(peers).for_each(|(qp, peer)| qp.connect_with(peer, options).unwrap());
+    batch
+}
+
 /// Both ends do the same.
 fn one_end(line: &mut Line) {
     let _cap = Cap::at(Resource::RLIMIT_NOFILE, 1024);
@@ -25,11 +37,7 @@ fn one_end(line: &mut Line) {
     let (before, descriptors) = (bytes("VmRSS"), open_descriptors());
     let [tenth, all] = [QPS / 10, QPS].map(|count| {
         while qps.len() < count {
-            let mut batch: Vec<_> = (0..BATCH).map(|_| builder.rc().unwrap()).collect();
-            line.tell(batch.iter().map(QueuePair::endpoint).collect::<Vec<_>>());
-            let peers: Vec<_> = line.hear();
-            batch.iter_mut().zip(peers).for_each(|(qp, peer)| qp.connect(peer).unwrap());
-            qps.append(&mut batch);
+            qps.extend(connect_batch(line, ConnectOptions::default(), || builder.rc().unwrap()));
         }
         (bytes("VmRSS") - before) / count as u64
     });
@@ -62,14 +70,61 @@ fn one_end(line: &mut Line) {
 #[test]
 fn all_are_connected_and_some_carry_traffic() {
     let stage = Stage::with_peer(one_end);
-    let mut ends = [stage.start(), stage.start()];
-    // Each says one thing and then hears one.
-    let hear = |end: &mut Peer| end.listen::<serde_json::Value>();
-    while let [Some(first), Some(second)] = ends.each_mut().map(hear) {
-        ends[0].tell(second);
-        ends[1].tell(first);
-    }
-    ends.map(Peer::finish);
+    relay([stage.start(), stage.start()]);
+}
+
+/// Shallow QPs, each made beside a buffer that is large enough to be mapped.
+fn with_buffers(line: &mut Line, builder: &QpBuilder) -> (Vec<QueuePair>, Vec<Buffer>) {
+    let (builder, mut buffers) = (builder.clone().depth(4, 4), Vec::new());
+    let mut make = || {
+        let qp = builder.rc().unwrap();
+        buffers.push(room(&qp, 64 << 10));
+        qp
+    };
+    let batches = (0..QPS / BATCH).flat_map(|_| connect_batch(line, impatient(), &mut make));
+    (batches.collect(), buffers)
+}
+
+#[test]
+fn all_carry_traffic_outlive_their_peer_and_end_with_their_flushes_unread() {
+    let stage = Stage::with_peer(|line| {
+        let _cap = Cap::at(Resource::RLIMIT_NOFILE, 1024);
+        let (pd, before) = (open(), bytes("VmRSS"));
+        let cq = pd.device().create_cq(QPS as u32).unwrap();
+        let (mut qps, _buffers) = with_buffers(line, &pd.qp().cq(&cq));
+        qps.iter_mut().for_each(|qp| receive(qp, qp.number().0.into(), 4));
+        line.meet();
+        for completion in std::iter::repeat_with(|| done(&cq)).take(QPS) {
+            assert_eq!(completion.data(), completion.qp().0.to_ne_bytes());
+        }
+        let each = (bytes("VmRSS") - before) / QPS as u64;
+        let mappings = std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
+        assert!(each <= 16 << 10 && mappings < QPS / 4, "{each} bytes each, {mappings} mappings");
+        line.meet();
+        line.listen::<()>();
+    });
+    let (mut peer, device) = (stage.start(), stage.pd.device());
+    let [sends, unread] = [(); 2].map(|()| device.create_cq(2 * QPS as u32).unwrap());
+    let builder = stage.pd.qp().send_cq(&sends).recv_cq(&unread).srq(&stage.pd.srq(1, 1).unwrap());
+    let (mut qps, _buffers) = with_buffers(&mut peer, &builder);
+    let mut send_on_each = |status| {
+        for qp in &mut qps {
+            let to = qp.query().unwrap().dest_qp.unwrap();
+            qp.post_send(Request::send(&to.0.to_ne_bytes())).unwrap();
+        }
+        (0..QPS).for_each(|_| drop(completes(&sends, 0, status)));
+    };
+    peer.meet();
+    send_on_each(Status::Success);
+    peer.meet();
+    peer.kill();
+    send_on_each(Status::RetriesExceeded);
+    let survivor = qps.swap_remove(QPS / 2);
+    fastrand::Rng::with_seed(1).shuffle(&mut qps);
+    drop(qps);
+    assert_eq!(event(&survivor), AsyncEvent::LastWqeReached(survivor.number()));
+    no_event(&survivor);
+    stays_empty(&unread);
 }
 
 #[test]

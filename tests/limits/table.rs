@@ -87,11 +87,17 @@ fn the_largest_sizes_are_granted_and_no_more() {
         ends_at(stated("max_qp_wr"), |size| pd.qp().depth(size as u32, size as u32).rc());
         ends_at(stated("max_cqe"), |size| pd.device().create_cq(size as u32));
         ends_at(stated("max_srq_wr"), |size| pd.srq(size as u32, 1));
+        let usual = pd.qp().rc().unwrap().capabilities();
+        let qp = |capabilities| pd.qp().capabilities(capabilities).rc().unwrap_err();
         let _cap = Cap::memory(4 << 20);
         let errors = [
             pd.qp().depth(u32::MAX, u32::MAX).rc().unwrap_err(),
             pd.device().create_cq(u32::MAX).unwrap_err(),
             pd.srq(u32::MAX, 1).unwrap_err(),
+            pd.srq(1, u32::MAX).unwrap_err(),
+            qp(Capabilities { max_send_sge: u32::MAX, ..usual }),
+            qp(Capabilities { max_recv_sge: u32::MAX, ..usual }),
+            qp(Capabilities { max_inline: u32::MAX, ..usual }),
         ];
         assert!(errors.iter().all(|error| matches!(error, Error::Limit { .. })), "{errors:?}");
     });

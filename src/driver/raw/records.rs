@@ -68,15 +68,25 @@ unsafe fn is_full<V>(slot: *const Slot<V>) -> bool {
     unsafe { &*slot.cast::<AtomicBool>() }.load(Acquire)
 }
 
-/// A queue of `len` slots, at least one. Its pages are committed when touched.
-pub fn queue<V>(len: u32) -> io::Result<(Producer<V>, Consumer<V>)> {
-    const { assert!(align_of::<V>() <= 4096) };
-    let len = len.max(1) as usize;
-    let mapping = MmapOptions::new().len(len * size_of::<Slot<V>>()).map_anon()?;
+/// Queues that start at multiples of this many bytes share no pair of cache lines.
+pub const APART: usize = 128;
+
+/// The two ends of a queue.
+pub type Queue<V> = (Producer<V>, Consumer<V>);
+
+/// Two queues in one mapping, of at least one slot each. Their pages are committed when touched.
+pub fn queues<A, B>(first: u32, second: u32) -> io::Result<(Queue<A>, Queue<B>)> {
+    const { assert!(align_of::<A>() <= APART && align_of::<B>() <= APART) };
+    fn within<V>(mapping: &Arc<MmapRaw>, at: usize, len: usize) -> Queue<V> {
+        let slots = mapping.as_mut_ptr().wrapping_add(at).cast();
+        let end = || End { slots, position: 0, len, _mapping: Some(mapping.clone()) };
+        (Producer(end()), Consumer(end()))
+    }
+    let (first, second) = (first.max(1) as usize, second.max(1) as usize);
+    let between = (first * size_of::<Slot<A>>()).next_multiple_of(APART);
+    let mapping = MmapOptions::new().len(between + second * size_of::<Slot<B>>()).map_anon()?;
     let mapping = Arc::new(MmapRaw::from(mapping));
-    let slots = mapping.as_mut_ptr().cast();
-    let end = || End { slots, position: 0, len, _mapping: Some(mapping.clone()) };
-    Ok((Producer(end()), Consumer(end())))
+    Ok((within(&mapping, 0, first), within(&mapping, between, second)))
 }
 
 /// The end that adds values.
@@ -110,8 +120,10 @@ impl<V> Producer<V> {
 impl<T> Producer<SendRecord<T>> {
     /// A view of the ids, for the device that this queue's requests go to.
     pub fn ids(&self) -> Ids {
+        let mapping = self.0._mapping.clone().expect("a producer has a mapping");
         Ids {
-            mapping: self.0._mapping.clone().expect("a producer has a mapping"),
+            start: self.0.slots.addr() - mapping.as_ptr().addr(),
+            mapping,
             len: self.0.len,
             stride: size_of::<Slot<SendRecord<T>>>(),
             offset: offset_of!(Slot<SendRecord<T>>, value) + offset_of!(SendRecord<T>, id),
@@ -125,6 +137,7 @@ impl<T> Producer<SendRecord<T>> {
 /// any other slot.
 pub struct Ids {
     mapping: Arc<MmapRaw>,
+    start: usize,
     len: usize,
     stride: usize,
     offset: usize,
@@ -132,7 +145,8 @@ pub struct Ids {
 
 impl SendIds for Ids {
     fn id(&self, index: u32) -> Option<u64> {
-        let slot = self.mapping.as_mut_ptr().wrapping_add(index as usize * self.stride);
+        let slot =
+            self.mapping.as_mut_ptr().wrapping_add(self.start + index as usize * self.stride);
         // SAFETY: the slot is one of `len`, and starts with its flag. A full one has an aligned
         // id, which is not written again while the device may ask for it.
         unsafe {
@@ -274,7 +288,7 @@ mod tests {
 
     #[test]
     fn both_ends_count_what_waits_at_every_position() {
-        let (mut producer, mut consumer) = queue(5).unwrap();
+        let ((mut producer, mut consumer), _) = queues::<_, ()>(5, 0).unwrap();
         for count in (0..=5).cycle().take(40).chain([3, 4, 5, 5, 1, 5]) {
             (0..count).for_each(|value| producer.vacancy().unwrap().fill(value));
             assert_eq!((producer.waiting(), producer.vacancy().is_none()), (count, count == 5));
@@ -285,7 +299,7 @@ mod tests {
 
     #[test]
     fn values_cross_threads_in_order_and_are_dropped_once() {
-        let (mut producer, mut consumer) = queue(64).unwrap();
+        let (_, (mut producer, mut consumer)) = queues::<(), _>(0, 64).unwrap();
         let counted = Arc::new(());
         std::thread::scope(|scope| {
             scope.spawn(|| {

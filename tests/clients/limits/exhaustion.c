@@ -177,6 +177,26 @@ CASE(each_step_names_a_lack_of_threads)
 	sweep(leave_threads, first_listener, EAGAIN);
 }
 
+CASE(a_lack_of_mappings_is_named)
+{
+	enum { MOST = 1 << 21 };
+	struct ibv_qp_init_attr init = { .qp_type = IBV_QPT_RC, .cap = { 1, 1, 1, 1 } };
+	size_t bytes = (size_t)MOST * PAGE;
+	uint8_t *pages = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	rc_pair();
+	init.send_cq = init.recv_cq = A.send_cq;
+	for (size_t at = PAGE; at < bytes && !mprotect(pages + at, PAGE, PROT_READ); at += 2 * PAGE)
+		;
+	/* Splitting stops just short of where mapping does, and these never merge. */
+	for (int left = 4; left--;)
+		mmap(NULL, PAGE, PROT_NONE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	equal("ibv_create_qp()", ibv_create_qp(pd, &init) ? 0 : errno, ENOMEM);
+	OK(munmap(pages, bytes));
+	MADE(ibv_create_qp(pd, &init));
+	exchange(1, 0);
+}
+
 /* ---- A heap with nothing left ---- */
 
 CASE(a_full_heap_aborts_nothing)
