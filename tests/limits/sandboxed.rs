@@ -1,10 +1,14 @@
 //! Everything works with no way into another process's memory, and no `membarrier`.
 
 use crate::peer::*;
+use crate::process::*;
 use crate::sandbox::{SHORTCUTS, refuse};
 use crate::support::*;
 use bnxt_re::*;
 use nix::libc;
+use std::time::Duration;
+
+const DRIPPED: usize = 8 * 300;
 
 /// Gives up this thread's capabilities, with which root could open any process's memory.
 #[allow(unsafe_code)]
@@ -30,6 +34,19 @@ fn closed_owner(line: &mut Line) {
     sleeping_target(line);
 }
 
+/// Small WRITEs that each find the owner asleep, which is what makes a requester go through
+/// `/proc/PID/mem` if it can. All must land, and take the lane.
+fn drip(qp: &mut QueuePair, remote: RemoteAddress) {
+    let (direct, bytes) = (counters(qp).direct, pattern(1, DRIPPED));
+    for (at, word) in bytes.chunks(8).enumerate() {
+        run(qp, Request::write(word, remote.at(8 * at)));
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    let buffer = room(qp, DRIPPED);
+    same_bytes(run(qp, Request::read(buffer, remote)).data(), &bytes);
+    assert_eq!(counters(qp).direct, direct);
+}
+
 fn use_owner(stage: &Stage, owner_is_sandboxed: bool) {
     for memory in Memory::ALL {
         let mut peer = stage.start();
@@ -39,6 +56,9 @@ fn use_owner(stage: &Stage, owner_is_sandboxed: bool) {
         assert_eq!(opened.unwrap_err().raw_os_error(), Some(libc::EACCES));
         peer.tell(memory);
         let remote = peer.accept(&mut qp);
+        if memory == Memory::Ordinary {
+            drip(&mut qp, remote);
+        }
         for round in 0..20 {
             let words = (0..100).map(|word| pattern(round << 8 | word, 8)).collect::<Vec<_>>();
             for (at, word) in words.iter().enumerate() {
@@ -47,7 +67,7 @@ fn use_owner(stage: &Stage, owner_is_sandboxed: bool) {
             let buffer = room(&qp, 800);
             assert_eq!(run(&mut qp, Request::read(buffer, remote)).data(), words.concat());
             run(&mut qp, Request::send(b"a send"));
-            std::thread::sleep(std::time::Duration::from_millis(2));
+            std::thread::sleep(Duration::from_millis(2));
         }
         use_every_one_sided_opcode(&mut qp, remote);
         peer.kill();
@@ -69,4 +89,35 @@ fn a_free_requester_reaches_an_owner_that_is_closed_or_sandboxed() {
     drop_capabilities();
     let stage = Stage::with_peer(closed_owner);
     [false, true].map(|owner_is_sandboxed| use_owner(&stage, owner_is_sandboxed));
+}
+
+#[test]
+fn a_requester_keeps_to_the_lane_if_it_is_closed_cannot_write_or_is_short_of_descriptors() {
+    let obstacles: [fn() -> Option<Cap>; 3] = [
+        || nix::sys::prctl::set_dumpable(false).map(|()| None).unwrap(),
+        || {
+            refuse(&[libc::SYS_pwritev], libc::EPERM);
+            None
+        },
+        || Some(Cap::descriptors(64)),
+    ];
+    // Both ends are peers with no capabilities, so that only the obstacle is in the way.
+    drop_capabilities();
+    nix::sys::prctl::set_no_new_privs().unwrap();
+    let stage = Stage::with_peer(|line| {
+        let obstacle = line.hear::<Option<usize>>().map(|index| obstacles[index]());
+        let mut qp = line.connect(&open());
+        let _region = line.offer(qp.pd(), Memory::Ordinary, DRIPPED);
+        let remote = line.accept(&mut qp);
+        if obstacle.is_some() {
+            drip(&mut qp, remote);
+        }
+        line.meet();
+    });
+    for index in 0..obstacles.len() {
+        let (mut requester, mut owner) = (stage.start(), stage.start());
+        requester.tell(Some(index));
+        owner.tell(None::<usize>);
+        relay([requester, owner]);
+    }
 }

@@ -5,7 +5,8 @@
 #include <stdio.h>
 #include <sys/prctl.h>
 
-enum { WORDS = 2000 };
+/* The first WRITEs each find the owner asleep, which makes a requester try its memory. */
+enum { WORDS = 2000, DRIPPED = 300 };
 
 static void closed_owner(int socket)
 {
@@ -28,6 +29,8 @@ CASE(small_writes_reach_a_closed_owner)
 
 		aim(&wr, A.peer.buffer + 8 * at, A.peer.rkey);
 		run(wr);
+		if (at < DRIPPED)
+			usleep(200);
 	}
 	tell(owner.socket, 0);
 	expect_exit(owner);

@@ -33,6 +33,7 @@ fn each_shortage_is_named_and_recovered_from() {
         "link to its process could not be made: Too many open files",
         "could not take the link: Cannot allocate memory",
         "cannot start the device's thread",
+        "mappings of vm.max_map_count",
         "has too many open files. Raise its ulimit -n",
     ] {
         assert!(output.contains(cause), "no {cause:?}");
@@ -42,12 +43,15 @@ fn each_shortage_is_named_and_recovered_from() {
 #[test]
 fn a_closed_owner_is_served_in_and_out_of_a_sandbox() {
     let lab = Lab::new(Stack::Debian);
-    assert_eq!(passes(&lab, "closed.c").counters.served.writes, 2000);
+    let by_lane = |Finished { counters, .. }| {
+        assert_eq!((counters.served.writes, counters.direct), (2000, 0));
+    };
+    by_lane(passes(&lab, "closed.c"));
     // Tests may share the main thread.
     let sandboxed = || {
         sandbox::refuse(sandbox::SHORTCUTS, nix::libc::EPERM);
         sandbox::refuse(&[nix::libc::SYS_rseq], nix::libc::ENOSYS);
-        assert_eq!(lab.run("./cases").counters.served.writes, 2000);
+        by_lane(lab.run("./cases"));
         let rally = crate::pingpong::both_ends(crate::harness::free_port(), "-n 200");
         assert_eq!(lab.run(&format!("sh -ec '{rally}'")).counters.served.sends, 400);
         let lab = Lab::new(Stack::Debian).with_built("examples/halo").options("--ranks 3");
