@@ -4,11 +4,11 @@ use crate::plan::{Metric, Row};
 
 pub const FILE: &str = "performance.svg";
 
-const WIDTH: f64 = 860.0;
-const LABELS: f64 = 270.0;
-const BARS: f64 = 520.0;
+const WIDTH: f64 = 900.0;
+const LABELS: f64 = 480.0;
+const BARS: f64 = 360.0;
 const TOP: f64 = 58.0;
-const ROW: f64 = 40.0;
+const ROW: f64 = 20.0;
 const MET: &str = "#2a78b5";
 const MISSED: &str = "#d9822b";
 const FAINT: &str = "#656d76";
@@ -21,51 +21,51 @@ fn rectangle(x: f64, y: f64, width: f64, height: f64, colour: &str) -> String {
     format!(r#"<rect x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height}" fill="{colour}"/>"#)
 }
 
-/// Draws the rows that have a target.
+/// Draws the rows that have a target, on a scale of powers of two.
 pub fn svg(rows: &[Row]) -> String {
-    let rows: Vec<_> = rows.iter().filter_map(|row| Some((row, row.target?))).collect();
-    let most = rows.iter().map(|(row, target)| row.hardest().ratio().max(*target));
-    let most = most.fold(1.0, f64::max).ceil();
-    let x = |ratio: f64| LABELS + BARS * ratio / most;
+    let better = |row: &Row, ratio: f64| match row.ours.metric {
+        Metric::Latency => ratio.recip(),
+        _ => ratio,
+    };
+    let rows: Vec<_> = (rows.iter())
+        .filter_map(|row| Some((row, better(row, row.hardest().ratio()), better(row, row.target?))))
+        .collect();
+    let powers = || rows.iter().flat_map(|(_, ratio, target)| [ratio.log2(), target.log2()]);
+    let (least, most) =
+        (powers().fold(-1.0, f64::min).floor(), powers().fold(1.0, f64::max).ceil());
+    let x = |ratio: f64| LABELS + BARS * (ratio.log2() - least) / (most - least);
     let bottom = TOP + ROW * rows.len() as f64;
     let height = bottom + 30.0;
 
     let legend = "The black mark is the target. Blue meets it, and orange does not.";
     let mut parts = vec![
         format!(
-            r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="13">"#
+            r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="12">"#
         ),
         rectangle(0.0, 0.0, WIDTH, height, "white"),
         text(
-            LABELS,
+            10.0,
             22.0,
             "start",
             "black",
-            "bnxt-re over its fastest peer: median of paired runs",
+            "Times better than the hardest rival: median of paired runs",
         ),
-        text(LABELS, 42.0, "start", FAINT, legend),
+        text(10.0, 42.0, "start", FAINT, legend),
     ];
-    for tick in (0..=most as u32).step_by((most as usize).div_ceil(10)) {
-        parts.push(rectangle(x(tick.into()), TOP, 1.0, bottom - TOP, "#d8dee4"));
-        parts.push(text(x(tick.into()), bottom + 18.0, "middle", FAINT, &format!("{tick}x")));
+    for tick in (least as i32..=most as i32).map(|power| 2_f64.powi(power)) {
+        parts.push(rectangle(x(tick), TOP, 1.0, bottom - TOP, "#d8dee4"));
+        parts.push(text(x(tick), bottom + 18.0, "middle", FAINT, &format!("{tick}x")));
     }
-    for (index, (row, target)) in rows.into_iter().enumerate() {
-        let (y, rival) = (TOP + ROW * index as f64, row.hardest());
-        let (ratio, colour) =
-            (rival.ratio(), if row.is_met() == Some(true) { MET } else { MISSED });
-        let note = if row.ours.metric == Metric::Latency { " (less is better)" } else { "" };
+    for (index, &(row, ratio, target)) in rows.iter().enumerate() {
+        let y = TOP + ROW * index as f64;
+        let colour = if row.is_met() == Some(true) { MET } else { MISSED };
+        let (left, right) = (x(ratio.min(1.0)), x(ratio.max(1.0)));
         parts.extend([
-            text(LABELS - 10.0, y + 17.0, "end", "black", &row.name),
-            text(LABELS - 10.0, y + 32.0, "end", FAINT, &format!("over {}", rival.name)),
-            rectangle(LABELS, y + 10.0, x(ratio) - LABELS, 20.0, colour),
-            rectangle(x(target) - 1.0, y + 5.0, 2.0, 30.0, "black"),
-            text(
-                x(ratio.max(target)) + 8.0,
-                y + 25.0,
-                "start",
-                "black",
-                &format!("{ratio:.2}x{note}"),
-            ),
+            text(10.0, y + 14.0, "start", "black", &row.name),
+            text(LABELS - 10.0, y + 14.0, "end", FAINT, &row.hardest().name),
+            rectangle(left, y + 4.0, right - left, 12.0, colour),
+            rectangle(x(target) - 1.0, y + 1.0, 2.0, 18.0, "black"),
+            text(right.max(x(target)) + 8.0, y + 14.0, "start", "black", &format!("{ratio:.2}x")),
         ]);
     }
     parts.join("\n") + "\n</svg>\n"

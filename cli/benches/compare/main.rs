@@ -13,8 +13,10 @@ mod peers;
 mod perftest;
 mod plan;
 mod ranks;
+mod rows;
+mod sweep;
 mod table;
-mod waking;
+mod traffic;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -38,6 +40,9 @@ struct Options {
     /// Measure only the rows whose name contains this, and print them without writing files
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
+    /// Print the bandwidth of each kind of transfer at each size, with no peer, and mark cliffs
+    #[arg(long)]
+    sweep: bool,
     /// The folder of performance.md and its chart
     #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs"))]
     docs: PathBuf,
@@ -64,11 +69,16 @@ fn main() -> Result<()> {
         println!("compare is a benchmark: run it with `cargo bench`");
         return Ok(());
     }
-    let mut rows = plan::rows(&peers::Builds::find(options.conda.as_deref())?);
-    rows.retain(|row| row.name.contains(options.only.as_deref().unwrap_or_default()));
-    ensure!(!rows.is_empty(), "no row has that in its name");
     let cpus = cores::choose_two().context("the comparison needs two cores")?;
     let rig = Rig { cpus, seconds: options.millis as f64 / 1e3 };
+    let only = options.only.as_deref().unwrap_or_default();
+    traffic::compile()?;
+    if options.sweep {
+        return sweep::run(only, options.rounds, rig);
+    }
+    let mut rows = rows::all(&peers::Builds::find(options.conda.as_deref())?);
+    rows.retain(|row| row.name.contains(only));
+    ensure!(!rows.is_empty(), "no row has that in its name");
     loopback::isolate()?;
 
     let pairs: usize = rows.iter().map(|row| row.rivals.len()).sum();

@@ -2,7 +2,7 @@
 //! our device too.
 
 use crate::peers::Running;
-use crate::plan::{Metric, Ours, Rig};
+use crate::plan::{Ours, Rig};
 use anyhow::{Context, Result};
 use bnxt_re::Fabric;
 use std::path::{Path, PathBuf};
@@ -101,12 +101,5 @@ pub fn run_ours(ours: &Ours, rig: Rig) -> Result<f64> {
 
 fn figure(command: &mut Command, ours: &Ours, rig: Rig) -> Result<f64> {
     command.args([ours.operation, &ours.size.to_string(), &rig.seconds.to_string()]);
-    let text = Running::start(command)?.output()?;
-    let rate = text.lines().find_map(|line| line.parse::<f64>().ok());
-    let rate = rate.with_context(|| format!("there is no result in:\n{text}"))?;
-    Ok(match ours.metric {
-        Metric::Latency => 1e9 / rate,
-        Metric::Messages => rate,
-        Metric::Bytes => rate * ours.size as f64,
-    })
+    ours.figure_in(&Running::start(command)?.output()?)
 }

@@ -1,25 +1,28 @@
 //! The results as Markdown.
 
-use crate::plan::{Metric, Pair, Rival, Row};
+use crate::plan::{Metric, Pair, Row};
 
 const START: &str = "<!-- compare:start -->";
 const END: &str = "<!-- compare:end -->";
 
 fn figure(value: f64, metric: Metric) -> String {
     match metric {
+        Metric::Latency if value >= 1e3 => format!("{:.1} µs", value / 1e3),
         Metric::Latency => format!("{value:.0} ns"),
+        Metric::Messages if value < 2e6 => format!("{:.2} M/s", value / 1e6),
         Metric::Messages => format!("{:.1} M/s", value / 1e6),
         Metric::Bytes => format!("{:.1} GB/s", value / 1e9),
     }
 }
 
-fn line(row: &Row, rival: &Rival) -> String {
+fn line(row: &Row) -> String {
+    let rival = row.hardest();
     let median = |of: fn(&Pair) -> f64| figure(rival.spread(of)[1], row.ours.metric);
     let (ours, theirs) = (median(|pair| pair.ours), median(|pair| pair.theirs));
     let [least, ratio, most] = rival.spread(Pair::ratio);
     let [near, usual, far] = rival.spread(|pair| pair.cache_line_ns);
     let (name, against) = (&row.name, &rival.name);
-    let target = row.target.zip(row.is_met()).filter(|_| std::ptr::eq(rival, row.hardest()));
+    let target = row.target.zip(row.is_met());
     let target = target.map_or(String::new(), |(target, is_met)| {
         let side = if row.ours.metric == Metric::Latency { '≤' } else { '≥' };
         format!("{side} {target}x, {}", if is_met { "met" } else { "**missed**" })
@@ -45,26 +48,15 @@ fn machine() -> String {
 }
 
 pub fn markdown(rows: &[Row], rounds: u32, chart: &str) -> String {
-    let hardest = table(rows.iter().map(|row| line(row, row.hardest())));
-    let mut page = format!(
+    let hardest = table(rows.iter().map(line));
+    format!(
         "![Each ratio beside its target]({chart})\n\n\
          Measured on {}. Each figure is the median of {rounds} round(s), with the range in \
          brackets. A ratio is bnxt-re's figure over that of the run next to it, so it need not \
          equal the quotient of the two medians. Each row shows the peer against which bnxt-re \
          does worst.\n\n{hardest}",
         machine()
-    );
-    let mut others = Vec::new();
-    for row in rows {
-        let easier = row.rivals.iter().filter(|&rival| !std::ptr::eq(rival, row.hardest()));
-        others.extend(easier.map(|rival| line(row, rival)));
-    }
-    if !others.is_empty() {
-        page += "\nThe other peers follow. libfabric's figures come from `fi_pingpong`, which has \
-                 one message in flight; the other rates are of streams.\n\n";
-        page += &table(others.into_iter());
-    }
-    page
+    )
 }
 
 /// Replaces what is between a page's two markers, which are added at its end if it has none.

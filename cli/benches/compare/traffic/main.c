@@ -43,7 +43,7 @@ void meet(void) { pthread_barrier_wait(barrier); }
 void pin(int rank) {
     cpu_set_t set;
     CPU_ZERO(&set);
-    CPU_SET(rank ? settings.cpu1 : settings.cpu0, &set);
+    CPU_SET(rank && !settings.together ? settings.cpu1 : settings.cpu0, &set);
     NEED(settings.ranks > 2 || sched_setaffinity(0, sizeof set, &set) == 0);
 }
 
@@ -88,7 +88,7 @@ static void take(const char *word) {
     if (sscanf(word, #name "=%ld", &settings.name) == 1) return;
     SETTING(size) SETTING(millis) SETTING(pieces) SETTING(offset) SETTING(span) SETTING(qps)
     SETTING(ranks) SETTING(threads) SETTING(cpu0) SETTING(cpu1) SETTING(write) SETTING(read)
-    SETTING(both) SETTING(srq) SETTING(ud) SETTING(events)
+    SETTING(both) SETTING(srq) SETTING(ud) SETTING(events) SETTING(together)
     fprintf(stderr, "%s is no setting\n", word);
     exit(2);
 }

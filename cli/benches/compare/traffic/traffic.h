@@ -1,5 +1,5 @@
 /* Shapes of traffic that perftest cannot make, on libibverbs, and their twins on TCP loopback.
- * `traffic WORK SETTING=VALUE...` prints one figure: steps a second. */
+ * `traffic WORK SETTING=VALUE...` prints one figure: messages a second. */
 #pragma once
 #define _GNU_SOURCE
 #include <stdint.h>
@@ -27,6 +27,8 @@ struct settings {
     long cpu0, cpu1;
     /* Switches. */
     long write, read, both, srq, ud, events;
+    /* Both ranks take the first core. */
+    long together;
 };
 extern struct settings settings;
 

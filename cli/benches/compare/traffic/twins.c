@@ -29,7 +29,7 @@ static uint64_t tcp_round(void *state) {
     for (int hop = 1; hop < ranks; hop++) send_to(mesh, (mesh->rank + hop) % ranks);
     for (int hop = 1; hop < ranks && !answers; hop++)
         receive_from(mesh, (mesh->rank + ranks - hop) % ranks);
-    return 1;
+    return ranks * (ranks - 1);
 }
 
 /* As `exchange`. With `events` it sleeps in `recv`, and otherwise it polls. */

@@ -202,7 +202,7 @@ static uint64_t exchange_round(void *state) {
         post_send(station, (station->rank + hop) % ranks);
     }
     if (!answers) await(station, ranks - 1);
-    return 1;
+    return ranks * (ranks - 1);
 }
 
 /* Rounds in which each rank sends to each other, and hears from each. Two play ping-pong. */
