@@ -11,7 +11,7 @@ const LEAD: u32 = 32;
 /// The wait ends after this many looks at the lane, each this many pauses apart: a microsecond or two.
 const LOOKS: u32 = 12;
 const PAUSES: u32 = 8;
-/// A wait has paid if this many fragments are there after it.
+/// A wait has paid if this many fragments are there after it, and more could have come.
 const WORTHWHILE: u32 = 3;
 /// Longer fragments are far enough apart as it is.
 const LONGEST: u16 = 4096;
@@ -30,7 +30,10 @@ impl Lag {
     pub fn let_stream_gain(&mut self, ring: &ServingRing, next: Tag) {
         let last_batch = ring.served().wrapping_sub(self.served_before);
         self.served_before = ring.served();
-        if last_batch < LEAD && next.length() <= LONGEST && !next.signalled() && self.payoff.tries()
+        if last_batch < LEAD
+            && next.length() <= LONGEST
+            && !next.is_awaited()
+            && self.payoff.tries()
         {
             self.wait(ring);
         }
@@ -42,6 +45,10 @@ impl Lag {
             (0..PAUSES).for_each(|_| std::hint::spin_loop());
             ring.has_backlog(LEAD)
         });
-        self.payoff.note(has_gained || ring.has_backlog(WORTHWHILE));
+        let has_paid = has_gained || {
+            let backlog = (0..LEAD).take_while(|&at| ring.has_backlog(at + 1)).count() as u32;
+            backlog >= WORTHWHILE && !ring.glance_ahead(backlog - 1).is_awaited()
+        };
+        self.payoff.note(has_paid);
     }
 }

@@ -46,6 +46,12 @@ impl Tag {
     pub fn is_packet(self) -> bool {
         self.kind() == Self::PACKET.kind()
     }
+
+    /// Whether its requester may send no more until it has the answer.
+    #[inline(always)]
+    pub fn is_awaited(self) -> bool {
+        self.signalled() || self.kind().fetches()
+    }
 }
 
 /// Between whom a fragment goes, and its place in their sequence.

@@ -91,6 +91,11 @@ impl ServingRing {
         self.lane.glance(self.served)
     }
 
+    /// The same for the tag of a fragment further on.
+    pub fn glance_ahead(&self, ahead: u32) -> Tag {
+        self.lane.glance(self.served.wrapping_add(ahead)).0
+    }
+
     /// The next fragment's operand and compare value.
     #[inline(always)]
     pub fn operands(&self) -> &[AtomicU64; 2] {
