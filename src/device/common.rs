@@ -10,7 +10,7 @@ use super::datagram::AddressHandle;
 use super::keys::Keys;
 use super::port::{GidEntry, MAX_CQ};
 use crate::control::{
-    AsyncEvent, Cause, CqId, EventQueue, Identity, Mtu, OsContext, QpNum, Result,
+    AsyncEvent, Cause, CqId, EventQueue, Identity, Mtu, OsContext, QpNum, Refusal, Result,
 };
 use crate::link::Member;
 use crate::link::roce::{Capture, Host};
@@ -78,6 +78,13 @@ pub struct Common {
 }
 
 impl Common {
+    /// Why a fault rule lets nothing pass to or from a peer.
+    #[inline]
+    pub fn obstacle(&self, peer: impl FnOnce() -> Option<Identity>) -> Option<Refusal> {
+        let peer = self.injector.is_used().then(peer)?;
+        self.injector.lock().obstacle(self.identity, peer)
+    }
+
     pub const STOPPED: u32 = 1 << 31;
 
     pub fn new(

@@ -1,5 +1,6 @@
 //! UD: address handles, and the sending and receiving of datagrams.
 
+use super::common::Common;
 use super::context::{Context, count};
 use super::lanes::{Lanes, Note};
 use super::port::Destination;
@@ -60,7 +61,44 @@ pub fn record_drop(qp: QpNum, from: QpNum, to: QpNum, refusal: Refusal, cx: &mut
     cx.common.record(qp, Cause::Dropped { from, to, refusal });
 }
 
+/// The lane that a datagram for this host would take.
+#[inline(always)]
+fn find_lane(
+    at: &Destination,
+    to: QpNum,
+    lanes: &mut Lanes,
+    common: &Common,
+) -> Result<u32, Refusal> {
+    if !at.is_local {
+        return Err(Refusal::NoRoute(at.path.gid));
+    }
+    let index = lanes.route(to, common)?;
+    common.obstacle(|| lanes.outbound[index as usize].channel.peer()).map_or(Ok(index), Err)
+}
+
 impl Qp {
+    /// Where a WQE's datagram is to go, if it may be sent.
+    #[inline(always)]
+    fn check_datagram(
+        &self,
+        header: UdHeader,
+        kind: WqeType,
+        common: &Common,
+    ) -> Result<Destination, Cause> {
+        if !matches!(kind, WqeType::SEND | WqeType::SEND_WITH_IMM) {
+            return Err(self.sq.malformed(WqeFault::Type { kind, transport: Transport::Ud }));
+        }
+        let (length, limit) = (header.length.get(), common.mtu.bytes());
+        if length > limit {
+            return Err(Cause::TooLong { length, limit });
+        }
+        let id = AhId(header.av_id.get() & 0xf_ffff);
+        match lock(&common.address_handles).get(id.0 as usize) {
+            Some(handle) if handle.pd == self.pd => Ok(handle.destination),
+            _ => Err(self.sq.malformed(WqeFault::AddressHandle(id))),
+        }
+    }
+
     /// Sends the WQE at the cursor. It completes at once, whatever becomes of it.
     #[inline(never)]
     pub fn send_datagram(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
@@ -69,36 +107,11 @@ impl Qp {
         let (header, kind, flags, end) =
             (UdHeader::from_words(wqe.header.0), wqe.kind, wqe.flags, wqe.end);
         let (length, to) = (header.length.get(), QpNum(header.remote_qp.get() & 0xff_ffff));
-        if !matches!(kind, WqeType::SEND | WqeType::SEND_WITH_IMM) {
-            return Err(self
-                .sq
-                .malformed(WqeFault::Type { kind, transport: Transport::Ud })
-                .into());
-        }
-        let limit = cx.common.mtu.bytes();
-        if length > limit {
-            return Err(Cause::TooLong { length, limit }.into());
-        }
-        let id = AhId(header.av_id.get() & 0xf_ffff);
-        let handle = lock(&cx.common.address_handles).get(id.0 as usize).copied();
-        let Some(AddressHandle { destination, .. }) = handle.filter(|handle| handle.pd == self.pd)
-        else {
-            return Err(self.sq.malformed(WqeFault::AddressHandle(id)).into());
-        };
+        let destination = self.check_datagram(header, kind, &cx.common)?;
         let (bytes, way) = (HEADER_BYTES + length, Way::new(&destination, self.number));
         let qkey = Some(header.qkey.get()).filter(|qkey| qkey & OWN_QKEY == 0);
         let key = Key(qkey.or(self.attributes.qkey).unwrap_or(0));
-        let route = match destination.is_local {
-            true => lanes.route(to, &cx.common),
-            false => Err(Refusal::NoRoute(destination.path.gid)),
-        };
-        let route = route.and_then(|index| match cx.common.injector.is_used() {
-            true => {
-                let peer = lanes.outbound[index as usize].channel.peer();
-                cx.common.injector.lock().obstacle(cx.common.identity, peer).map_or(Ok(index), Err)
-            }
-            false => Ok(index),
-        });
+        let route = find_lane(&destination, to, lanes, &cx.common);
         let as_packet = way.is_remote
             || match route {
                 Ok(lane) if cx.common.wants_packets() => self.fits_lane(lane, lanes)?,

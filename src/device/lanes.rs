@@ -1,6 +1,5 @@
 //! An engine's lanes: making, finding and waking them.
 
-use super::background::Source;
 use super::common::Common;
 use super::direct::Issued;
 use super::inlets::Asking;
@@ -8,6 +7,7 @@ use super::lag::Lag;
 use super::lease::{Role, Wake, Watch};
 use super::qp::Qp;
 use super::requester::Cursor;
+use super::source::Source;
 use super::wire::Wire;
 use crate::control::{QpNum, Refusal};
 use crate::link::{

@@ -37,6 +37,7 @@ mod requester;
 mod responder;
 mod retries;
 mod scatter;
+mod source;
 mod states;
 mod threads;
 mod timers;

@@ -1,7 +1,6 @@
 //! An engine's work off the data path: control calls, and news from its lanes' sockets.
 
 use super::aids::observer::Object;
-use super::background::Source;
 use super::common::Home;
 use super::direct::catch_up;
 use super::engine::Engine;
@@ -9,6 +8,7 @@ use super::lanes::Sender;
 use super::lease::Wake;
 use super::port::Destination;
 use super::qp::Qp;
+use super::source::Source;
 use crate::control::{Key, QpAttributes, QpNum, QpSpec, ReceiveSource, Refusal, Result};
 use crate::link::{GrantOffer, Lane, Message, Received};
 use std::fs::File;

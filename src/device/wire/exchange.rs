@@ -2,12 +2,11 @@
 
 use super::{Flight, Way};
 use crate::control::{Identity, OsContext, QpNum, Refusal, Result, Transport};
-use crate::device::background::Source;
-use crate::device::context::Context;
 use crate::device::datagram::{HEADER_BYTES, network_header, record_drop};
 use crate::device::engine::Engine;
 use crate::device::lanes::{Note, Sender};
 use crate::device::qp::Qp;
+use crate::device::source::Source;
 use crate::link::roce::{Batch, Capture, Entry, Envelope, Header, Operation, Port, icrc};
 use crate::link::{Fragment, Route, Tag};
 use crate::memory::{Span, uncancelled};
@@ -17,14 +16,6 @@ use bnxt_re_hw::{NetworkType, WqeType};
 pub const ENVELOPE_BYTES: usize = 64;
 /// The packets of a lane that are served together.
 const LANE_BATCH: usize = 64;
-
-impl Context {
-    fn is_cut_off(&self, peer: Option<Identity>) -> bool {
-        let common = &self.common;
-        common.injector.is_used()
-            && common.injector.lock().obstacle(common.identity, peer).is_some()
-    }
-}
 
 impl Qp {
     /// The way to its peer, if a packet that came this way is from there.
@@ -144,7 +135,7 @@ impl Engine {
     ) -> (bool, bool) {
         let mut inbox = self.lanes.wire().inbox.take().expect("no packet is being served");
         let Batch { bytes, entries } = &mut inbox;
-        if self.cx.is_cut_off(from) {
+        if self.cx.common.obstacle(|| from).is_some() {
             entries.clear();
         }
         self.cx.counters.packets_received += entries.len() as u64;
@@ -293,7 +284,7 @@ impl Engine {
     fn send_packets(&mut self) {
         let Some(mut wire) = self.lanes.wire.take() else { return };
         let [local, remote] = &mut wire.outbox.batches;
-        if self.cx.is_cut_off(None) {
+        if self.cx.common.obstacle(|| None).is_some() {
             (local.entries, remote.entries) = Default::default();
         }
         if let Some(port) = wire.port.as_mut().filter(|_| !remote.entries.is_empty()) {
@@ -318,7 +309,7 @@ impl Engine {
     fn send_in_lane(&mut self, envelope: &Envelope, packet: &[u8], capture: u64) -> Option<()> {
         let lane = self.lanes.route(Header::destination(packet)?, &self.cx.common).ok()?;
         let lane = &mut self.lanes.outbound[lane as usize];
-        if self.cx.is_cut_off(lane.channel.peer()) {
+        if self.cx.common.obstacle(|| lane.channel.peer()).is_some() {
             return None;
         }
         lane.ring.forget_packets();

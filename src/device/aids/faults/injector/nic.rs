@@ -6,7 +6,7 @@ use crate::device::Nic;
 use crate::device::aids::faults::plan::{Faults, MOST_RULES};
 use crate::device::aids::faults::port_notice::PortNotice;
 use crate::device::aids::faults::rule::{Condition, Effect};
-use crate::device::background::Source;
+use crate::device::source::Source;
 use crate::device::timers::Timers;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
