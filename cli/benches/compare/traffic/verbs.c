@@ -128,7 +128,7 @@ static struct station *open_station(struct ibv_pd *pd, int rank, int count) {
     NEED(station->mr = ibv_reg_mr(pd, memset(memory, 1, 2 * station->half), 2 * station->half, rights));
     cards[rank].address = (uintptr_t)memory + station->half, cards[rank].key = station->mr->rkey;
     NEED(!settings.events || (station->channel = ibv_create_comp_channel(pd->context)));
-    NEED(station->cq = ibv_create_cq(pd->context, 4 * count + 2 * RECEIVES, NULL, station->channel, 0));
+    NEED(station->cq = ibv_create_cq(pd->context, count * (4 + RECEIVES), NULL, station->channel, 0));
     struct ibv_srq_init_attr pool = {.attr = {.max_wr = RECEIVES, .max_sge = settings.pieces}};
     NEED(!settings.srq || (station->srq = ibv_create_srq(pd, &pool)));
     NEED(station->ah = ibv_create_ah(pd, &path));
