@@ -17,6 +17,27 @@ fn stream(qp: &mut QueuePair, count: u64) {
     }
 }
 
+/// Messages that come together get their CQEs in one batch, which gives each its phase.
+#[test]
+fn bursts_of_receives_complete_on_every_lap_of_the_ring() {
+    const BURST: usize = 7;
+    each_layout(|net| {
+        let cq = net.far.device().create_cq(BURST as u32).unwrap();
+        let (mut a, mut b) = join(net.near.qp(), net.far.qp().cq(&cq));
+        let mut rooms = net.far.buffers(BURST, 1).unwrap();
+        for round in 0..=u8::MAX {
+            (0..).zip(rooms).for_each(|(id, into)| b.post_recv(id, into).unwrap());
+            let mut chain = a.chain();
+            (0..BURST).for_each(|_| chain.post_send(Request::send(&[round])).unwrap());
+            drop(chain);
+            let take = |id| completes(&cq, id, Status::Success).into_buffer().unwrap();
+            rooms = (0..BURST as u64).map(take).collect();
+            assert!(rooms.iter().all(|message| message[..] == [round]));
+            (0..BURST).for_each(|_| drop(done(a.send_cq())));
+        }
+    });
+}
+
 #[test]
 fn a_resize_keeps_unread_completions() {
     each_layout(|net| {

@@ -6,7 +6,9 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::mem::forget;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
+use std::time::{Duration, Instant};
 
 /// More turns than it takes to earn a lock's bias.
 const MANY: usize = 600;
@@ -79,6 +81,21 @@ fn a_forgotten_qp_keeps_what_it_uses() {
     run(&mut a, Request::send(message));
     same_bytes(done(&cq).data(), &pattern(2, 100_000));
     sweep(a.pd().device().fabric());
+}
+
+#[test]
+fn forgotten_completions_and_buffers_take_no_room_from_a_queue() {
+    let net = net();
+    let srq = net.far.srq(1, 1).unwrap();
+    let (mut a, b) = join(widest(&net.near, 2), net.far.qp().srq(&srq));
+    for message in net.near.buffers(MANY, 8).unwrap() {
+        srq.post_recv(0, room(&b, 8)).unwrap();
+        a.post_send(Request::write((), RemoteAddress::default()).unsignalled()).unwrap();
+        forget(run(&mut a, Request::send(message)));
+        forget(done(b.recv_cq()).into_buffers());
+    }
+    assert_eq!(a.destroy().chain(b.destroy()).count(), 0);
+    sweep(net.far.device().fabric());
 }
 
 #[test]
@@ -316,4 +333,60 @@ fn a_revoked_vector_holds_still_while_a_peer_writes() {
         (0..4).for_each(|_| drop(a.send_cq().wait(PATIENCE).unwrap()));
         same_bytes(&bytes, &at_revocation);
     }
+}
+
+/// Small WRITEs with pauses between them come through the kernel, where it allows that.
+#[test]
+fn a_revoked_vector_holds_still_while_another_thread_drips_on_it() {
+    let net = net();
+    for _ in 0..8 {
+        let (mut a, _b) = net.pair();
+        let region = net.far.register(vec![0; 8], Access::REMOTE).unwrap();
+        let (remote, direct) = (region.remote(), counters(&a).direct);
+        let start = Instant::now();
+        let drip = |number: &u64| {
+            assert!(start.elapsed() < PATIENCE, "WRITEs still succeed");
+            if counters(&a).direct == direct {
+                thread::sleep(Duration::from_micros(100));
+            }
+            a.post_send(Request::write(&number.to_ne_bytes(), remote)).unwrap();
+            a.send_cq().wait(PATIENCE).unwrap().status() == Status::Success
+        };
+        thread::scope(|scope| {
+            let dripper = scope.spawn(|| (1..).take_while(drip).last());
+            eventually("many have landed", || region.word(0).load(Relaxed) > 200);
+            let mut bytes = region.revoke();
+            let last = u64::from_ne_bytes(bytes[..].try_into().unwrap());
+            bytes.fill(0);
+            assert_eq!((dripper.join().unwrap(), bytes), (Some(last), vec![0; 8]));
+        });
+    }
+}
+
+#[test]
+fn threads_share_an_srq_while_its_cq_is_resized_and_its_qps_go() {
+    const THREADS: u8 = 3;
+    const ROUNDS: u8 = 20;
+    let net = net();
+    let (cq, srq) = (net.far.device().create_cq(64).unwrap(), net.far.srq(64, 1).unwrap());
+    let take_part = |thread: u8| {
+        let mut buffers = Vec::new();
+        for round in 0..ROUNDS {
+            let (mut a, b) = join(net.near.qp(), net.far.qp().cq(&cq).srq(&srq));
+            srq.post_recv(0, room(&b, 2)).unwrap();
+            run(&mut a, Request::send(&[thread, round]));
+            cq.resize(64 << (round % 3)).unwrap();
+            // A message that nobody has polled comes back with its QP.
+            buffers.extend(cq.poll().unwrap().into_iter().flat_map(Completion::into_buffers));
+            buffers.extend(b.destroy());
+        }
+        buffers
+    };
+    let mut messages: Vec<_> = thread::scope(|scope| {
+        let threads: Vec<_> = (0..THREADS).map(|it| scope.spawn(move || take_part(it))).collect();
+        threads.into_iter().flat_map(|it| it.join().unwrap()).map(|it| (it[0], it[1])).collect()
+    });
+    messages.sort_unstable();
+    let sent = (0..THREADS).flat_map(|thread| (0..ROUNDS).map(move |round| (thread, round)));
+    assert_eq!(messages, Vec::from_iter(sent));
 }

@@ -14,7 +14,7 @@ const ENOUGH: u64 = 300;
 
 /// Whether this process may go through the kernel to another. Where it may not, the same WRITEs
 /// must all take the lane.
-fn may_reach(process: u32) -> bool {
+pub fn may_reach(process: u32) -> bool {
     let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap();
     flags.contains(" fsrm") && std::fs::File::open(format!("/proc/{process}/mem")).is_ok()
 }

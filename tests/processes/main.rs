@@ -9,6 +9,7 @@ mod support;
 mod exits;
 mod footprint;
 mod forks;
+mod inlet_ends;
 mod inlets;
 mod isolation;
 mod ordering;

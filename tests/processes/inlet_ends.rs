@@ -1,0 +1,210 @@
+//! Each end of an inlet, with the test at the other. It can ask for what no device would, and
+//! stand still at moments that a device passes in a microsecond.
+
+use crate::inlets::may_reach;
+use crate::support::*;
+use bnxt_re::internals::link::*;
+use bnxt_re::internals::memory::{Barrier, Span};
+use bnxt_re::*;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Instant;
+
+/// A member of the domain's fabric, and a QP that is connected to one of its numbers.
+fn stand_in(pd: &ProtectionDomain) -> (Member, Route, QueuePair) {
+    let member = Member::join(pd.device().fabric().clone()).unwrap();
+    let number = member.lease(Transport::Rc, 0).unwrap().next().unwrap();
+    let mut qp = pd.qp().rc().unwrap();
+    let endpoint = Endpoint { gid: pd.device().gid(), qp: number, psn: 0 };
+    qp.connect(endpoint).unwrap();
+    (member, Route::new().with_to(qp.number().0).with_from(number.0), qp)
+}
+
+struct Requester {
+    channel: Channel,
+    lane: Lane,
+    writer: InletWriter,
+    qp: QueuePair,
+}
+
+impl Requester {
+    /// Opens a lane and has a first request served. Where the kernel allows no inlet, it checks
+    /// that the memory is not opened.
+    fn connect(pd: &ProtectionDomain) -> Option<Self> {
+        let (member, route, qp) = stand_in(pd);
+        let (place, (lane, file)) =
+            (member.find(qp.number()).unwrap().unwrap(), Lane::create().unwrap());
+        let channel = member.fabric().call(place.member).unwrap();
+        let (engine, member, identity) = (place.engine, member.id(), Default::default());
+        let mut ring = RequestRing::new(lane.clone());
+        let tag = Tag::new().with_kind(hw::WqeType::RDMA_READ).with_first(true).with_last(true);
+        ring.send(&Fragment { tag, route, ..Fragment::default() }, ());
+        let hello = Message::Hello { engine, member, from_engine: 0, identity };
+        channel.send(&hello, &[file.as_fd()]).unwrap();
+        eventually("it is served", || counters(&qp).served.reads != 0 && ring.refresh());
+        let writer = InletWriter::open(&channel);
+        assert_eq!(writer.is_some(), may_reach(std::process::id()));
+        Some(Self { channel, lane, writer: writer?, qp })
+    }
+
+    fn ask(&self, responder: QpNum, region: &Region) {
+        let (key, challenge) = (region.remote().key, self.writer.challenge());
+        let request = InletRequest { responder, key, challenge };
+        self.channel.send(&Message::WantInlet(request), &[]).unwrap();
+    }
+
+    /// Asks for an inlet, which must be the next to be offered.
+    fn get(&mut self, region: &Region) -> InletOffer {
+        self.ask(self.qp.number(), region);
+        loop {
+            assert!(readable(self.channel.as_fd(), PATIENCE), "nothing was offered");
+            if let Received::Message(Message::Inlet(offer), _) = self.channel.receive() {
+                assert_eq!(
+                    (offer.responder, offer.ticket.key),
+                    (self.qp.number(), region.remote().key)
+                );
+                return offer;
+            }
+        }
+    }
+}
+
+#[test]
+fn one_is_offered_only_where_a_write_would_be_taken() {
+    let Net { near: pd, far: other } = Net::one_device(Profile::Thor);
+    let Some(mut requester) = Requester::connect(&pd) else { return };
+    let region = |pd: &ProtectionDomain, access| pd.region(8, access).unwrap();
+    let closed =
+        [region(&pd, Access::REMOTE - Access::REMOTE_WRITE), region(&other, Access::REMOTE)];
+    closed.iter().for_each(|region| requester.ask(requester.qp.number(), region));
+
+    // A QP on the same CQ is on the same engine.
+    let open = region(&pd, Access::REMOTE);
+    let reading = ConnectOptions { access: Access::REMOTE_READ, ..Default::default() };
+    let (mut a, mut b) = join_with(pd.qp(), pd.qp().cq(requester.qp.send_cq()), reading);
+    exchange(&mut a, &mut b);
+    requester.ask(b.number(), &open);
+    requester.get(&open);
+}
+
+/// Writes through an inlet, and gives the address of the source.
+fn write_once(requester: &Requester, offer: InletOffer) -> u64 {
+    let mut bytes = *b"an inlet";
+    let source = Span::from(&mut bytes[..]);
+    requester.writer.write(&requester.lane, offer.ticket, offer.address, source).unwrap();
+    source.address() as u64
+}
+
+#[test]
+fn revoking_waits_for_a_writer_that_runs_and_disarms_one_that_does_not() {
+    let pd = Device::private().unwrap().alloc_pd().unwrap();
+    let Some(mut requester) = Requester::connect(&pd) else { return };
+    let region = pd.region(8, Access::REMOTE).unwrap();
+    let offer = requester.get(&region);
+    let (source, lane) = (write_once(&requester, offer), &requester.lane);
+    let names_source = || lane.words().iter().any(|word| word.load(Relaxed) == source);
+    assert!(names_source());
+    let _inside = offer.ticket.enter(lane, Barrier::new(), 0, 0).unwrap();
+    // Starting a thread may sleep, so the owner waits until that is over.
+    let is_spinning = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let owner = scope.spawn(|| {
+            eventually("the writer spins", || is_spinning.load(Relaxed));
+            region.revoke()
+        });
+        is_spinning.store(true, Relaxed);
+        let start = Instant::now();
+        while offer.ticket.is_live(lane) {
+            assert!(start.elapsed() < PATIENCE);
+        }
+        let start = Instant::now();
+        while !owner.is_finished() && start.elapsed() < QUIET {}
+        assert!(start.elapsed() >= QUIET, "the region went from under a running writer");
+        assert_eq!(owner.join().unwrap(), b"an inlet");
+    });
+    assert!(!names_source(), "the kernel could still be told to copy");
+}
+
+/// A killed process leaves its mark, and its thread's number may pass to one that runs.
+#[test]
+fn revoking_does_not_wait_for_a_writer_that_has_hung_up_or_is_elsewhere() {
+    for hangs_up in [true, false] {
+        let pd = Device::private().unwrap().alloc_pd().unwrap();
+        let Some(mut requester) = Requester::connect(&pd) else { return };
+        let region = pd.region(8, Access::REMOTE).unwrap();
+        let offer = requester.get(&region);
+        write_once(&requester, offer);
+        let _inside = offer.ticket.enter(&requester.lane, Barrier::new(), 0, 0).unwrap();
+        let _channel = Some(requester.channel).filter(|_| !hangs_up);
+        let (owner, start) = (std::thread::spawn(|| region.revoke()), Instant::now());
+        while !owner.is_finished() {
+            assert!(start.elapsed() < PATIENCE, "the owner is stuck");
+        }
+    }
+}
+
+#[test]
+fn a_write_takes_one_only_with_a_proof_and_behind_no_other_request() {
+    let pd = Device::private().unwrap().alloc_pd().unwrap();
+    let (member, route, mut qp) = stand_in(&pd);
+    let (proven, forged, target) = (Key(1), Key(2), AtomicU64::new(0));
+    let write = |qp: &mut QueuePair, key, bytes: &[u8]| {
+        qp.post_send(Request::write(bytes, RemoteAddress { address: 0, key })).unwrap();
+    };
+    write(&mut qp, proven, &[0; 8]);
+    let mut channel = member.accept(drop).unwrap();
+    let Received::Message(_, mut file) = channel.receive() else { panic!("no greeting came") };
+    channel.send(&Message::Welcome(Default::default()), &[]).unwrap();
+    let lane = Lane::attach(&file.pop().unwrap().into()).unwrap();
+    let (mut ring, mut issuer) = (ServingRing::new(lane.clone()), GrantIssuer::new(lane.clone()));
+    let mut serve = |qp: &QueuePair, requests| {
+        let served = (0..requests).filter(|_| ring.has_work().then(|| ring.accept()).is_some());
+        let served = served.count();
+        ring.acknowledge();
+        (0..requests).for_each(|_| drop(done(qp.send_cq())));
+        lane.responder().retire();
+        served
+    };
+
+    let (is_allowed, mut keepers, mut writes) = (may_reach(std::process::id()), Vec::new(), 0);
+    let address = target.as_ptr().expose_provenance() as u64;
+    eventually("WRITEs go direct", || {
+        while let Received::Message(message, _) = channel.receive() {
+            let (Message::WantInlet(request), true) = (message, keepers.is_empty()) else {
+                continue;
+            };
+            for (key, challenge) in [(forged, address), (proven, request.challenge)] {
+                let keeper = InletKeeper::open(&channel, challenge).unwrap();
+                let (ticket, proof) = (issuer.issue(key).unwrap(), keeper.proof());
+                let (requester, responder) = (qp.number(), QpNum(route.from()));
+                let offer = InletOffer {
+                    ticket,
+                    requester,
+                    responder,
+                    start: 0,
+                    length: 8,
+                    address,
+                    proof,
+                };
+                channel.send(&Message::Inlet(offer), &[]).unwrap();
+                keepers.push(keeper);
+            }
+        }
+        let is_direct = serve(&qp, 1) == 0;
+        writes += 1;
+        let is_over = if is_allowed { is_direct } else { writes == 100 };
+        if !is_over {
+            write(&mut qp, proven, &[0; 8]);
+        }
+        is_over
+    });
+
+    write(&mut qp, forged, &[1; 8]);
+    assert_eq!(serve(&qp, 1), 1);
+    // No inlet takes three bytes. A responder may fall asleep just as they come.
+    write(&mut qp, proven, &[2; 3]);
+    lane.responder().retire();
+    write(&mut qp, proven, &[3; 8]);
+    assert_eq!((target.load(Relaxed), serve(&qp, 2)), (0, 2));
+}
