@@ -13,6 +13,8 @@ use std::sync::{Once, OnceLock};
 /// Deals with a fault, and says whether it did.
 pub type Claimant = fn(&siginfo_t, &mut mcontext_t) -> bool;
 
+type Handler = extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
+
 /// What the program has asked for a signal.
 struct Wish {
     handler: AtomicUsize,
@@ -90,7 +92,8 @@ fn adopt(signal: c_int, wish: &Wish, mut action: libc::sigaction) -> c_int {
     unsafe { __sigaction(signal, &raw const action, std::ptr::null_mut()) }
 }
 
-extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+/// The program's handler may throw, as under `-fnon-call-exceptions`.
+extern "C-unwind" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes both, for this call alone. Only the registers are borrowed: libc's
     // whole context is longer than the kernel's, and would overlap the details.
     let (details, registers) =
@@ -118,11 +121,7 @@ extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void
                     libc::raise(signal);
                 }
             }
-            _ => {
-                std::mem::transmute::<usize, extern "C" fn(c_int, *mut siginfo_t, *mut c_void)>(
-                    handler,
-                )(signal, info, context);
-            }
+            _ => std::mem::transmute::<usize, Handler>(handler)(signal, info, context),
         }
     }
 }

@@ -24,6 +24,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 static CALLER_IGNORES_SIGPIPE: AtomicBool = AtomicBool::new(false);
 
 /// Runs before Rust's runtime, which ignores SIGPIPE and forgets what it found.
+// SAFETY: the section holds pointers to functions, and this one needs no runtime.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static NOTE_SIGPIPE: extern "C" fn() = {

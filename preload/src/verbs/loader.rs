@@ -136,6 +136,7 @@ unsafe extern "C" fn route_dlvsym(
 /// Exports a function of up to three arguments that jumps to wherever `$route` says.
 macro_rules! routed {
     ($name:ident, $route:ident) => {
+        // SAFETY: it keeps the arguments and the return address, and aligns the stack for the call.
         #[unsafe(naked)]
         // A sanitizer calls these before instrumented code can run.
         #[cfg_attr(not(sanitized), unsafe(no_mangle))]

@@ -14,6 +14,7 @@ macro_rules! hooks {
         $($(hooks!(@one $real $name $parameters $result $body);)+)*
 
         /// Looks them up at load time, since a first call may come from a signal handler.
+        // SAFETY: the section holds pointers to functions, and this one needs no runtime.
         #[used]
         #[unsafe(link_section = ".init_array")]
         static LOOK_UP: extern "C" fn() = {
