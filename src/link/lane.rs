@@ -17,7 +17,8 @@ pub const FRAGMENT_BYTES: u32 = 32 << 10;
 pub const MAX_FRAGMENT_BYTES: u32 = FRAGMENT_BYTES + Span::MAX_TAIL as u32;
 
 pub(super) const SLOTS: u32 = if cfg!(loom) { 2 } else { 512 };
-pub(super) const POOL_BYTES: u32 = if cfg!(loom) { 0 } else { 1 << 20 };
+/// With twice this, long streams on an EPYC often fell to the speed of memory, and stayed there.
+pub(super) const POOL_BYTES: u32 = if cfg!(loom) { 0 } else { 512 << 10 };
 pub(super) const GRANTS: usize = if cfg!(loom) { 2 } else { 256 };
 /// Payload bytes that travel in the slot itself.
 pub const SLOT_PAYLOAD: u32 = 32;
