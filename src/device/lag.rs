@@ -7,7 +7,7 @@ use super::payoff::Payoff;
 use crate::link::{ServingRing, Tag};
 
 /// How many fragments a stream is allowed to gain.
-const LEAD: u32 = 32;
+const LEAD: u32 = 64;
 /// The wait ends after this many looks at the lane, each this many pauses apart: a microsecond or two.
 const LOOKS: u32 = 12;
 const PAUSES: u32 = 8;

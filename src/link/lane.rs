@@ -119,6 +119,12 @@ impl Lane {
     }
 
     #[inline(always)]
+    pub(super) fn prefetch_pool_for_write(&self, pool_at: u32, length: u32) {
+        let first = POOL + pool_at as usize / 8;
+        (0..length as usize / 64).for_each(|line| self.0.prefetch_for_write(first + 8 * line));
+    }
+
+    #[inline(always)]
     pub(super) fn prefetch_slot(&self, sequence: u32) {
         self.0.prefetch(Self::slot_at(sequence));
     }

@@ -6,8 +6,11 @@ use crate::control::Refusal;
 use crate::memory::Span;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-/// How many slots ahead to claim a cache line, so that a store need not wait for it.
-const CLAIM_AHEAD: u32 = 32;
+/// How many fragments ahead to claim cache lines, so that a store need not wait for them. Any
+/// sooner, and the responder's own prefetching takes them back.
+const CLAIM_AHEAD: u32 = 5;
+/// `memmove` writes longer payloads in whole lines, which need no claim.
+const LONGEST_CLAIM: u32 = 2048;
 
 /// Sends fragments in order, and hands back a note `N` with the answer to each.
 #[derive(Debug)]
@@ -193,7 +196,12 @@ impl<N: Copy + Default> RequestRing<N> {
         self.lane.prefetch_slot_for_write(sequence.wrapping_add(CLAIM_AHEAD));
         self.notes[(sequence % SLOTS) as usize] = (fragment.tag, note);
         if fragment.remaining > SLOT_PAYLOAD {
-            self.pool_used = self.pool_used.wrapping_add(pooled(fragment.tag.length().into()));
+            let taken = pooled(fragment.tag.length().into());
+            self.pool_used = self.pool_used.wrapping_add(taken);
+            if taken <= LONGEST_CLAIM {
+                let later = self.pool_used.wrapping_add(CLAIM_AHEAD * taken);
+                self.lane.prefetch_pool_for_write(later & POOL_BYTES.wrapping_sub(1), taken);
+            }
         }
         self.tags_sent |= fragment.tag.into_bits();
         self.sent = sequence.wrapping_add(1);

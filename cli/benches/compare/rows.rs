@@ -115,6 +115,12 @@ pub fn all(builds: &Builds) -> Vec<Row> {
             single("one QP", "stream"),
         ),
         (
+            "1,000 busy QPs, 4 kB",
+            verbs("stream qps=1000", 4000, rate),
+            Some(0.5),
+            single("one QP", "stream"),
+        ),
+        (
             "Two threads, 8 B",
             verbs("pairs threads=2", 8, rate),
             Some(1.7),
