@@ -55,7 +55,7 @@ impl Crowding {
     }
 
     /// Yields the core, and says whether another thread took it.
-    pub fn give_way(&self, on_return: impl FnOnce()) -> bool {
+    pub fn give_way(&self, lanes: usize, on_return: impl FnOnce()) -> bool {
         let start = Instant::now();
         self.excuses.store(EXCUSED_TICKS, Relaxed);
         std::thread::yield_now();
@@ -67,9 +67,10 @@ impl Crowding {
         // The scheduler does not always switch when it could, so one quick return proves little.
         let longer = (self.polls_per_spell() * 5 / 4).min(POLLS_PER_SPELL);
         let is_crowded = away > BARE_YIELD;
-        // A poll for each microsecond adds a hundredth. A peer on this core is soon back, but a
+        // A look at a lane for each microsecond adds a hundredth. A peer on this core is soon back, but a
         // thread that only computes keeps it, and must not be given it at every message.
-        let in_proportion = micros.clamp(LEAST_POLLS_PER_SPELL, POLLS_PER_SPELL);
+        let in_proportion =
+            (micros / lanes.max(1) as u32).clamp(LEAST_POLLS_PER_SPELL, POLLS_PER_SPELL);
         self.polls_per_spell.store(if is_crowded { in_proportion } else { longer }, Relaxed);
         is_crowded
     }

@@ -293,6 +293,7 @@ impl Nic {
     #[inline(never)]
     fn idle(&self, cell: &Cell, mut engine: BiasedGuard<'_, Engine>) -> Progress {
         let (spell, siblings) = (engine.until_spell == 0, engine.lanes.siblings);
+        let lanes = engine.lanes.inbound.len() + engine.lanes.outbound.len();
         if spell {
             engine.until_spell = cell.crowding.polls_per_spell();
             engine.lanes.outbound.iter_mut().for_each(|(_, lane)| lane.chase());
@@ -312,7 +313,7 @@ impl Nic {
                 helped |= engine.poll();
             }
         }
-        if spell && !helped && cell.crowding.give_way(|| cell.beat()) {
+        if spell && !helped && cell.crowding.give_way(lanes, || cell.beat()) {
             // "Empty" must not be milliseconds old: libfabric would take a disconnection
             // that came meanwhile as the failure of a send that had succeeded before it.
             if let Some(mut engine) = cell.engine.try_lock() {
