@@ -1,4 +1,4 @@
-//! Registering and posting memory that the caller manages. This is all of the API's `unsafe`.
+//! Registering and posting memory that the caller manages.
 #![allow(unsafe_code)]
 
 use super::domain::Registration;

@@ -1,6 +1,6 @@
 //! Send requests, and the data that they can carry.
 
-use super::{AddressHandle, Buffer, Buffers, RemoteAddress};
+use super::{AddressHandle, Buffer, Buffers, Excerpt, RemoteAddress};
 use crate::control::{Key, QpNum};
 use crate::driver::{Datagram, Opcode, Payload, Refused, SendFlags, SendRequest};
 
@@ -67,6 +67,13 @@ macro_rules! lent {
 }
 
 lent!(Buffer, Buffers, ());
+
+impl sealed::Owned for Excerpt {}
+impl Source for Excerpt {
+    type Returned = ();
+
+    fn returned(self) {}
+}
 
 impl sealed::Owned for &[u8] {}
 impl Source for &[u8] {

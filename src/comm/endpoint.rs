@@ -1,10 +1,13 @@
 //! Sending and receiving messages.
 
 use super::engine::Engine;
-use super::transport::{Context, Pool};
+use super::progress::Watched;
+use super::transport::{Context, PIECES_AT_ONCE, Piece, Pool};
 use super::{Counter, Error, Job, Kinds, Message, Result, SendBuffer, State};
+use crate::api::Loan;
 use crate::hw::MAX_MESSAGE;
 use std::fmt;
+use std::slice::Chunks;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,7 +27,8 @@ impl Job {
         Ok(Endpoint { job: self.clone(), rank, pool })
     }
 
-    /// Sends a copy of `bytes`, waiting while the queue to that rank is full.
+    /// Sends `bytes`, waiting while the queue to that rank is full. A message of over eight
+    /// maximum-size fragments is not copied: the call waits until that rank's NIC has taken it.
     ///
     /// The first message of a burst leaves at once. In a quick stream the others are coalesced:
     /// they leave when a fragment is full, at the next call that waits or polls, or within two
@@ -113,13 +117,45 @@ impl Job {
         patience: Option<Duration>,
     ) -> Result<()> {
         let id = self.announce(context, rank, bytes.len(), patience)?;
-        let mut pieces = bytes.chunks(self.limits().max_bytes).peekable();
+        let (limits, may_wait) = (self.limits(), patience.is_none());
+        // One so long waits for its receiver in any case.
+        if may_wait && bytes.len() > PIECES_AT_ONCE * limits.max_bytes {
+            let pool = self.core().lock().network.channel(rank)?.pool.clone();
+            if let Ok(sent) = pool.pd.lend(bytes, |loan| self.send_lent(rank, id, bytes, loan)) {
+                return sent;
+            }
+        }
+        let copy = |pool: &Pool, part: &[u8]| pool.copy(part).map(Piece::Owned);
+        self.supply(rank, id, bytes.chunks(limits.max_bytes), may_wait, copy)
+    }
+
+    /// Writes the large message `id` from where it is, and waits until the device has done so.
+    fn send_lent(&self, rank: usize, id: u32, bytes: &[u8], loan: &Loan) -> Result<()> {
+        // Each part's completion shows the waiting thread that something is happening.
+        let parts = bytes.chunks(self.limits().largest_unannounced_message());
+        self.supply(rank, id, parts, true, |_, part| Ok(Piece::Lent(loan.excerpt(part))))?;
+        self.core().wait(|engine| {
+            let channel = engine.network.existing(rank)?;
+            (!channel.stream.outgoing.transfers.has_lent(id)).then(|| channel.check_delivered())
+        })
+    }
+
+    /// Hands over the large message `id`, with a piece for each of its parts.
+    fn supply(
+        &self,
+        rank: usize,
+        id: u32,
+        parts: Chunks<'_, u8>,
+        may_wait: bool,
+        piece: impl Fn(&Pool, &[u8]) -> crate::Result<Piece>,
+    ) -> Result<()> {
+        let mut parts = parts.peekable();
         self.core().wait(|engine| {
             let supplied = engine.network.with(rank, |to| {
-                while let Some(piece) = pieces.next_if(|_| patience.is_some() || to.wants_piece()) {
-                    to.supply(id, to.pool.copy(piece)?)?;
+                while let Some(part) = parts.next_if(|_| !may_wait || to.wants_piece()) {
+                    to.supply(id, piece(&to.pool, part)?)?;
                 }
-                Ok(pieces.peek().is_none().then_some(()))
+                Ok(parts.peek().is_none().then_some(()))
             });
             supplied.transpose()
         })
@@ -152,6 +188,15 @@ impl Job {
         loop {
             if let Some(message) = self.take(from) {
                 return Ok(message);
+            }
+            match self.core().watch_rings() {
+                Watched::Moved => continue,
+                Watched::Written(rank) if from.is_none_or(|from| from == rank) => {
+                    if let Some(message) = self.core().take_written(rank) {
+                        return Ok(message);
+                    }
+                }
+                _ => {}
             }
             self.await_message(from, None)?;
         }
@@ -190,9 +235,6 @@ impl Job {
     #[inline(never)]
     fn await_message(&self, from: Option<usize>, timeout: Option<Duration>) -> Result<bool> {
         let core = self.core();
-        if timeout.is_none() && core.watch_rings() {
-            return Ok(true);
-        }
         Ok(core.wait_for(timeout, |engine| engine.network.expect(from)).transpose()?.is_some())
     }
 }
@@ -255,7 +297,7 @@ impl Endpoint {
         let Some(buffer) = message.buffer.take_if(|_| can_lend) else { return self.send(&message) };
         let id = job.announce(Context::PROGRAM, self.rank, length, None)?;
         let engine = &mut *job.core().lock();
-        let supplied = engine.network.with(self.rank, |to| to.supply(id, buffer));
+        let supplied = engine.network.with(self.rank, |to| to.supply(id, Piece::Owned(buffer)));
         job.core().drive(engine);
         supplied
     }

@@ -107,6 +107,19 @@ impl Body {
         Self { length, tiny: Tiny(word(0), word(1), word(2)), larger: ManuallyDrop::new(None) }
     }
 
+    /// `length` bytes that are not in a slice. `word` gives the little-endian word at an offset,
+    /// and `all` copies them out.
+    #[inline(always)]
+    pub fn read(length: usize, word: impl Fn(usize) -> u64, all: impl FnOnce(&mut [u8])) -> Self {
+        if length > TINY {
+            let mut body = Self::to_fill(length);
+            all(body.bytes_mut());
+            return body;
+        }
+        let word = |at| if at < length { word(at).to_le() } else { 0 };
+        Self { length, tiny: Tiny(word(0), word(8), word(16)), larger: ManuallyDrop::new(None) }
+    }
+
     /// Room for a message, which may hold an earlier one's bytes until it has been filled.
     #[inline(always)]
     pub fn to_fill(length: usize) -> Self {

@@ -1,8 +1,8 @@
 //! Who turns the engine: the program's calls, or a thread that stands in when there are none.
 
-use super::Result;
 use super::engine::Engine;
 use super::waiting::{Attempt, SPIN, Signal};
+use super::{Message, Result};
 use crate::CompletionQueue;
 use crate::control::OsContext;
 use crate::memory::{Barrier, BiasedGuard, BiasedLock};
@@ -30,6 +30,14 @@ pub struct Core {
     handed_over: AtomicBool,
     is_stopping: AtomicBool,
     waker: EventFd,
+}
+
+/// What has come of [`Core::watch_rings`].
+pub enum Watched {
+    Moved,
+    /// This rank's ring holds something new.
+    Written(usize),
+    Nothing,
 }
 
 #[inline(always)]
@@ -117,11 +125,23 @@ impl Core {
     }
 
     /// Turns the engine, and then gives a reply some time to come through a ring, which is far
-    /// quicker to look at than the rest. It says whether anything moved.
-    #[inline(always)]
-    pub fn watch_rings(&self) -> bool {
+    /// quicker to look at than the rest.
+    #[inline(never)]
+    pub fn watch_rings(&self) -> Watched {
         let engine = &mut *self.lock();
-        self.drive(engine) || engine.network.watch_rings() && self.drive(engine)
+        if self.drive(engine) {
+            return Watched::Moved;
+        }
+        engine.network.watch_rings().map_or(Watched::Nothing, Watched::Written)
+    }
+
+    /// Takes a rank's next message from its ring, if that needs no turn.
+    #[inline(always)]
+    pub fn take_written(&self, rank: usize) -> Option<Message> {
+        self.at_once(
+            #[inline(always)]
+            |engine| engine.network.take_written(rank).inspect(|_| self.signal.notify()),
+        )
     }
 
     /// Does something that needs no progress, unless `act` declines.

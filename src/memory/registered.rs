@@ -49,7 +49,16 @@ impl Registered {
             // SAFETY: on Linux `MS_ASYNC` does nothing but report unmapped pages.
             unsafe { msync(start.cast(), lead + len, MsFlags::MS_ASYNC) }.map_err(|_| fault())?;
         }
-        Ok(Self { base, len, owner: None, is_shared: false })
+        // SAFETY: as the caller promises.
+        Ok(unsafe { Self::unowned(base, len) })
+    }
+
+    /// As [`Self::foreign`], for a range that is known to be mapped.
+    ///
+    /// # Safety
+    /// The same, except that a shared reference may cover bytes that the device can only read.
+    pub(crate) unsafe fn unowned(base: *mut u8, len: usize) -> Self {
+        Self { base, len, owner: None, is_shared: false }
     }
 
     /// Refuses memory that cannot be read or, if `writable`, written, as pinning it would.

@@ -73,6 +73,26 @@ fn a_send_that_waits_for_room_fails() {
 }
 
 #[test]
+fn a_send_whose_bytes_are_lent_fails() {
+    with_process(
+        |job| job,
+        |job, _| job.send(0, b"").unwrap(),
+        |[job], mut peer| {
+            job.recv().unwrap();
+            peer.stop();
+            thread::scope(|scope| {
+                // All of it is handed over at once, and then the call only waits.
+                let sender = scope.spawn(|| job.send(1, &vec![0; 9 * TINY.max_bytes]));
+                thread::sleep(QUIET);
+                assert!(!sender.is_finished());
+                peer.kill();
+                assert_died(1, sender.join().unwrap());
+            });
+        },
+    );
+}
+
+#[test]
 fn a_death_is_reported_once_and_after_the_messages() {
     with_process(
         |job| job,

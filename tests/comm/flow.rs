@@ -223,3 +223,49 @@ fn a_large_buffer_goes_in_one_write_and_may_pass_every_limit() {
         converse(&a, &b);
     });
 }
+
+#[test]
+fn a_long_message_is_sent_from_where_it_is_and_is_free_on_return() {
+    spmd(2, Limits::default(), |job| {
+        let (peer, part) = (1 - job.rank(), 4 * job.limits().max_bytes);
+        let mut bytes = vec![0; 12 * part + 1];
+        for round in 1..=20 {
+            bytes.fill(round);
+            job.send(peer, &bytes).unwrap();
+            bytes.fill(0);
+            let message = job.recv().unwrap();
+            assert!(message.len() == bytes.len() && message.iter().all(|&byte| byte == round));
+        }
+        // Copies would take four WRITEs for each part.
+        assert!(totals(job).requested.writes < 20 * 2 * 12);
+    });
+}
+
+#[test]
+fn a_long_message_is_copied_if_it_cannot_be_registered() {
+    directed(|[a, b]| {
+        let (device, bytes) = (&a.devices()[0], pattern(9, 20 * TINY.max_bytes + 1));
+        converse(&a, &b);
+        device.inject(&"on=reg_mr nth=1 errno=ENOMEM".parse().unwrap()).unwrap();
+        a.send(1, &bytes).unwrap();
+        same_bytes(&b.recv().unwrap(), &bytes);
+        assert_eq!(device.faults_fired().unwrap(), [1]);
+    });
+}
+
+/// A reply that comes while its receiver watches the ring passes the inbox by.
+#[test]
+fn quick_replies_are_whole_counted_and_paid_for() {
+    spmd(2, Limits { unreceived_bytes: 1 << 14, ..Limits::default() }, |job| {
+        let (peer, received) = (1 - job.rank(), bound(job, Kinds::RECEIVE));
+        job.barrier().unwrap();
+        let messages: Vec<_> = (0..531).map(|length| pattern(3, length)).collect();
+        for (turn, message) in messages.iter().cycle().take(4000).enumerate() {
+            match turn % 2 == peer {
+                true => same_bytes(&job.recv().unwrap(), message),
+                false => job.send(peer, message).unwrap(),
+            }
+        }
+        assert_eq!(received.value(), 2000);
+    });
+}

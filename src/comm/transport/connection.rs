@@ -1,6 +1,7 @@
 //! One QP: its send tokens, and what waits for them.
 
 use super::wire::Context;
+use crate::api::Excerpt;
 use crate::comm::tally::Tally;
 use crate::comm::window::FetchId;
 use crate::comm::{Failure, Limits};
@@ -109,6 +110,12 @@ pub enum Work {
         buffer: Buffer,
         to: RemoteAddress,
     },
+    /// A WRITE from the program's own copy of the large message `id`.
+    WriteLent {
+        excerpt: Excerpt,
+        to: RemoteAddress,
+        id: u32,
+    },
     Access {
         buffer: Buffer,
         at: RemoteAddress,
@@ -122,6 +129,8 @@ pub enum Work {
 pub struct Posted {
     pub tally: Tally,
     pub errand: Option<Errand>,
+    /// The large message whose lent bytes it has written.
+    pub lent: Option<u32>,
 }
 
 pub struct Connection {

@@ -22,4 +22,5 @@ pub use connection::{Errand, Purpose, Work};
 pub use network::{Event, Network};
 pub use pool::{Pool, Shelf};
 pub use rail::Rail;
+pub use transfer::{PIECES_AT_ONCE, Piece};
 pub use wire::Context;

@@ -285,12 +285,36 @@ impl Network {
         self.existing(rank).is_some_and(|channel| channel.has_ring_news())
     }
 
-    /// Spins on the rings alone for about as long as a reply takes, and says if one has news.
+    /// Spins on the rings alone for about as long as a reply takes, and says whose has news.
     #[inline(always)]
-    pub fn watch_rings(&mut self) -> bool {
-        let ringed = self.ringed.iter().filter_map(|&rank| self.channels[rank].as_deref());
-        ringed.clone().any(|channel| channel.stream.incoming.was_written)
-            && ringed.cycle().take(LOOKS).any(Channel::has_ring_news)
+    pub fn watch_rings(&self) -> Option<usize> {
+        let channel = |&rank: &usize| self.channels[rank].as_deref();
+        if !self.ringed.iter().filter_map(channel).any(|it| it.stream.incoming.was_written) {
+            return None;
+        }
+        for _ in 0..LOOKS / self.ringed.len() {
+            for rank in &self.ringed {
+                if channel(rank).is_some_and(Channel::has_ring_news) {
+                    return Some(*rank);
+                }
+            }
+        }
+        None
+    }
+
+    /// The short way for a reply: what a turn and [`Self::take`] would give, or else `None`.
+    #[inline(always)]
+    pub fn take_written(&mut self, rank: usize) -> Option<Message> {
+        let channel = self.existing(rank)?;
+        let (trailer, body) = channel.lone_message()?;
+        if let Err(cause) = channel.pass_lone(trailer, body.length) {
+            self.fail(rank, cause);
+            return None;
+        }
+        if channel.consume(body.length) {
+            self.report_consumed(rank);
+        }
+        Some(Message { source: rank, body })
     }
 
     /// After a rank's fragments have been taken: sends what that allows or calls for.

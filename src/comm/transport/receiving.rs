@@ -139,6 +139,49 @@ impl Channel {
         Ok(true)
     }
 
+    /// The program's next message, if it is small, is alone in the ring's next fragment, and leaves
+    /// nothing to be sent.
+    #[inline(always)]
+    pub(super) fn lone_message(&self) -> Option<(Trailer, Body)> {
+        let incoming = &self.stream.incoming;
+        let (ring, wanted) = (incoming.ring.as_ref()?, Trailer::sequence_of(incoming.taken));
+        let trailer = ring.peek().filter(|trailer| trailer.sequence() == wanted)?;
+        let size = ring.length(trailer).ok().filter(|&size| size < BULKY)?;
+        let (kind, context, length) = Record::head(ring.word(size));
+        if (kind, context, Record::size(length)) != (Kind::MESSAGE, Context::PROGRAM, size)
+            || self.inbox.len() != 0
+            || !self.holds_no_fragment()
+            || self.stream.is_parting
+            || self.stream.release.is_heard
+            || self.is_stuck()
+            || self.is_due(Path::Ring, 1)
+        {
+            return None;
+        }
+        Some((
+            trailer,
+            Body::read(
+                length,
+                |at| ring.word(size - WORD - at),
+                |into| ring.read(size - WORD, into),
+            ),
+        ))
+    }
+
+    /// Accounts for that fragment, and for its message of `length` bytes.
+    #[inline(always)]
+    pub(super) fn pass_lone(&mut self, trailer: Trailer, length: usize) -> Result<(), Failure> {
+        let incoming = &mut self.stream.incoming;
+        incoming.ring.iter_mut().for_each(RingReader::advance);
+        (incoming.taken, incoming.is_heard, incoming.was_written) =
+            (incoming.taken + 1, true, true);
+        self.stream.outgoing.owed[Path::Ring as usize] += 1;
+        self.take_credits(trailer)?;
+        self.admit(Context::PROGRAM, length)?;
+        self.counters.count(Kinds::RECEIVE, 1);
+        Ok(())
+    }
+
     /// Makes room for another in a fragment's place, and owes the peer a credit for it.
     #[inline(always)]
     pub fn recycle(&mut self, fragment: Fragment) -> Result<(), Failure> {
@@ -282,17 +325,63 @@ impl Channel {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::super::pool::{Pool, Shelf};
+    use super::super::ring::RingWriter;
     use super::*;
-    use crate::comm::{Limits, Route};
+    use crate::Request;
+    use crate::comm::{Limits, Message, Route};
+    use std::time::Duration;
 
-    #[test]
-    fn a_peer_may_spend_its_credits_and_no_more() {
+    fn channel() -> Channel {
         let (pd, limits) =
             (crate::Device::private().unwrap().alloc_pd().unwrap(), Limits::default());
         let (host, device, qp, qkey) = Default::default();
         let remote = crate::comm::Record { host, device, gid: pd.device().gid(), qp, qkey };
         let (pool, room) = (Pool::new(pd, &limits).into(), Shelf::for_large().into());
         let mut channel = Channel::new(1, Route { local: 0, remote }, limits, pool, room);
+        channel.stream.incoming.ring = Some(RingReader::new(&channel.pool.pd, &limits).unwrap());
+        channel
+    }
+
+    #[test]
+    fn only_a_lone_message_that_is_next_takes_the_short_way() {
+        let mut channel = channel();
+        let (pd, limits) = (channel.pool.pd.clone(), channel.limits);
+        let ring = channel.stream.incoming.ring.as_ref().unwrap();
+        let (at, (mut qp, _peer)) = (ring.address(), pd.connected_pair().unwrap());
+        let mut write = |sequence, records: &[(Context, &[u8])]| {
+            let mut fragment = Vec::new();
+            for (context, body) in records {
+                let start = fragment.len();
+                fragment.resize(start + Record::size(body.len()), 0);
+                Record::write(&mut fragment[start..], Kind::MESSAGE, *context, body, &[]);
+            }
+            let trailer = Trailer::new().with_sequence(sequence);
+            let (place, trailer) =
+                RingWriter::new(&limits).claim(at, fragment.len() + WORD, trailer);
+            fragment.extend(trailer.into_bits().to_le_bytes());
+            qp.post_send(Request::write(pd.buffer_from(&fragment).unwrap(), place)).unwrap();
+            assert!(qp.send_cq().wait(Duration::from_secs(60)).unwrap().ok().is_ok());
+        };
+        let lone = |channel: &Channel| {
+            channel.lone_message().map(|(_, body)| Message { source: 1, body }.into_vec())
+        };
+        let (bytes, own) = (Vec::from_iter(1..=100), Context::PROGRAM);
+        for length in 0..=bytes.len() {
+            write(0, &[(own, &bytes[..length])]);
+            assert_eq!(lone(&channel).unwrap(), bytes[..length]);
+        }
+        for (sequence, contexts) in [(1, &[own][..]), (0, &[own, own]), (0, &[Context::JOB])] {
+            write(sequence, &Vec::from_iter(contexts.iter().map(|&it| (it, &bytes[..8]))));
+            assert_eq!(lone(&channel), None);
+        }
+        write(0, &[(own, b"late")]);
+        channel.inbox.await_large(own, 0);
+        assert_eq!(lone(&channel), None);
+    }
+
+    #[test]
+    fn a_peer_may_spend_its_credits_and_no_more() {
+        let (mut channel, limits) = (channel(), Limits::default());
         let mut take = || channel.recycle(Fragment::Written { records: Vec::new(), length: 8 });
         (0..limits.ring_credits).for_each(|_| take().unwrap());
         assert!(take().unwrap_err().to_string().ends_with("a fragment that had no credit"));

@@ -132,6 +132,11 @@ impl RingReader {
         length.ok_or(Failure::Protocol("a fragment that is longer than its slot"))
     }
 
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.next.advance();
+    }
+
     /// Moves to the next slot, and lends the room with the last `length` bytes of records.
     #[inline(always)]
     pub fn take(&mut self, length: usize) -> Vec<u8> {

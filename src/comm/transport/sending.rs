@@ -325,7 +325,7 @@ impl Channel {
         let sealed = outgoing.seal(sequence, length, ring);
         let fragment = sealed.end(&mut outgoing.draft.as_mut().expect("as above")[..length]);
         let posted = (tally != Tally::NONE || self.stream.is_parting)
-            .then_some(Posted { tally, errand: None });
+            .then_some(Posted { tally, ..Posted::default() });
         match sealed.place {
             Some(place) => eager.post(Request::write(fragment, place), posted),
             None => eager.post(Request::send(fragment), posted),
@@ -358,8 +358,13 @@ impl Channel {
                     }
                 }
                 Work::Write { buffer, to } => Request::write(buffer, to),
+                Work::WriteLent { excerpt, to, id } => {
+                    posted.lent = Some(id);
+                    connection.post(Request::write(excerpt, to), Some(posted))?;
+                    continue;
+                }
                 Work::Access { buffer, at, errand, tally } => {
-                    posted = Posted { tally, errand: Some(errand) };
+                    (posted.tally, posted.errand) = (tally, Some(errand));
                     match errand.purpose {
                         Purpose::Get { .. } => Request::read(buffer, at),
                         Purpose::Put { .. } => Request::write(buffer, at),
@@ -393,9 +398,15 @@ impl Channel {
                 self.pump(path)?;
             }
         }
-        let owed = self.stream.outgoing.owed;
-        let is_due = |path: Path| 2 * owed[path as usize] >= path.credits(&self.limits).max(1);
-        if Path::ALL.into_iter().any(is_due) { self.send_credits() } else { Ok(()) }
+        let is_due = Path::ALL.into_iter().any(|path| self.is_due(path, 0));
+        if is_due { self.send_credits() } else { Ok(()) }
+    }
+
+    /// Whether a path's credits must go back alone, once `more` of them are owed.
+    #[inline(always)]
+    pub(super) fn is_due(&self, path: Path, more: u8) -> bool {
+        let owed = self.stream.outgoing.owed[path as usize] + more;
+        owed >= path.credits(&self.limits).div_ceil(2).max(1)
     }
 
     /// This takes no credit itself, so two sides that have none cannot deadlock.
@@ -418,6 +429,7 @@ impl Channel {
     ) -> Option<(Errand, Buffer)> {
         let posted = self.stream.connections[path as usize].complete();
         self.counters.succeed(posted.tally);
+        posted.lent.into_iter().for_each(|id| self.stream.outgoing.transfers.give_back(id));
         completion.take_unsignalled().for_each(|buffer| self.take_back(path, buffer));
         let buffer = completion.into_buffer()?;
         match posted.errand {

@@ -4,6 +4,7 @@
 use super::connection::{Path, Work};
 use super::wire::{Context, Control};
 use super::{Channel, Network};
+use crate::api::Excerpt;
 use crate::comm::Failure;
 use crate::comm::message::Body;
 use crate::comm::tally::{Kinds, Tally};
@@ -13,15 +14,22 @@ use zerocopy::FromZeros;
 
 /// Enough to hide the round trip, and few enough for their memory to stay in the cache.
 const AT_ONCE: usize = 3;
-/// The same, for the pieces of a message that is being copied.
-const PIECES_AT_ONCE: usize = 8;
+/// The same, for the pieces of a message.
+pub const PIECES_AT_ONCE: usize = 8;
+
+/// Some bytes of a large message.
+pub enum Piece {
+    Owned(Buffer),
+    /// The sender waits while [`Transfers::has_lent`].
+    Lent(Excerpt),
+}
 
 struct Transfer {
     id: u32,
     tally: Tally,
     to: Option<RemoteAddress>,
     /// Pieces that wait for that address, each with its offset.
-    pieces: Vec<(Buffer, usize)>,
+    pieces: Vec<(Piece, usize)>,
     length: usize,
     supplied: usize,
 }
@@ -31,6 +39,8 @@ struct Transfer {
 pub struct Transfers {
     open: Vec<Transfer>,
     next_id: u32,
+    /// For each lent piece that has yet to be written, its message.
+    lent: Vec<u32>,
 }
 
 impl Transfers {
@@ -45,6 +55,17 @@ impl Transfers {
 
     pub fn unfinished(&self) -> Tally {
         Tally { sends: self.open.iter().map(|transfer| transfer.tally.sends).sum(), writes: 0 }
+    }
+
+    pub fn has_lent(&self, id: u32) -> bool {
+        self.lent.contains(&id)
+    }
+
+    /// A lent piece has been written.
+    pub fn give_back(&mut self, id: u32) {
+        if let Some(at) = self.lent.iter().position(|&of| of == id) {
+            self.lent.swap_remove(at);
+        }
     }
 
     fn position(&self, id: u32) -> Result<usize, Failure> {
@@ -92,12 +113,18 @@ impl Channel {
     }
 
     /// Takes the next piece of a large message.
-    pub fn supply(&mut self, id: u32, piece: Buffer) -> Result<(), Failure> {
+    pub fn supply(&mut self, id: u32, piece: Piece) -> Result<(), Failure> {
         let transfers = &mut self.stream.outgoing.transfers;
         let at = transfers.position(id)?;
         let transfer = &mut transfers.open[at];
         let offset = transfer.supplied;
-        transfer.supplied += piece.len();
+        transfer.supplied += match &piece {
+            Piece::Owned(buffer) => buffer.len(),
+            Piece::Lent(excerpt) => {
+                transfers.lent.push(id);
+                excerpt.len()
+            }
+        };
         transfer.pieces.push((piece, offset));
         self.advance(at)
     }
@@ -110,14 +137,17 @@ impl Channel {
 
     fn advance(&mut self, at: usize) -> Result<(), Failure> {
         let open = &mut self.stream.outgoing.transfers.open;
-        let Some(to) = open[at].to else { return Ok(()) };
-        let write = |(buffer, offset)| Work::Write { buffer, to: to.at(offset) };
+        let Transfer { to: Some(to), id, .. } = open[at] else { return Ok(()) };
+        let write = |(piece, offset)| match piece {
+            Piece::Owned(buffer) => Work::Write { buffer, to: to.at(offset) },
+            Piece::Lent(excerpt) => Work::WriteLent { excerpt, to: to.at(offset), id },
+        };
         let backlog = &mut self.stream.connections[Path::Max as usize].backlog;
         backlog.extend(open[at].pieces.drain(..).map(write));
         if open[at].supplied < open[at].length {
             return self.pump(Path::Max);
         }
-        let Transfer { id, tally, .. } = open.remove(at);
+        let tally = open.remove(at).tally;
         self.tell_after_rdma(Context::PROGRAM, Control::Landed { id }, tally)
     }
 
