@@ -100,8 +100,9 @@ impl Withheld<'_> {
                 let word = self.memory.mapping.as_mut_ptr().with_addr(page);
                 // SAFETY: the mapping has the whole of each page that it has any of.
                 let word = unsafe { Span::from_raw(word, 8) };
-                // A private page follows its file until the first store to it.
-                let _ = word.apply(Atomic::Add(0));
+                // A private page follows its file until the first store to it. A compiler that saw
+                // the zero could make this a load.
+                let _ = word.apply(Atomic::Add(std::hint::black_box(0)));
             }
         }
         Ok(())
