@@ -56,6 +56,7 @@ fn after_one_echo<T>(stage: &Stage, measure: impl Fn(&Peer) -> T) -> (Peer, Queu
 }
 
 #[test]
+#[cfg_attr(sanitized, ignore = "the sanitizer's own memory is counted")]
 fn a_device_with_one_connected_qp_takes_under_4_mib() {
     let stage = Stage::with_peer(echo_once);
     let (peer, _qp, before) = after_one_echo(&stage, |peer| kib(peer, "VmRSS"));
@@ -66,6 +67,7 @@ fn a_device_with_one_connected_qp_takes_under_4_mib() {
 
 /// The allocator gives later devices used memory, which it would have to clear.
 #[test]
+#[cfg_attr(sanitized, ignore = "the sanitizer's own memory is counted")]
 fn a_later_device_takes_as_little_as_the_first() {
     let stage = Stage::with_peer(|line| {
         line.meet();

@@ -149,8 +149,8 @@ fn a_range_with_a_hole_cannot_be_registered() {
     let stage = Stage::with_peer(|_| {
         const PART: usize = 1 << 16;
         let pd = open();
-        let base =
-            memmap2::MmapMut::map_anon(3 * PART).map(Box::new).map(Box::leak).unwrap().as_mut_ptr();
+        let mapping = memmap2::MmapMut::map_anon(3 * PART).unwrap();
+        let base = std::mem::ManuallyDrop::new(mapping).as_mut_ptr();
         // SAFETY: nothing else uses the mapping, and no request is posted.
         let register = |len| unsafe { pd.register_raw(base, len, Access::LOCAL_WRITE) };
         register(3 * PART).unwrap();

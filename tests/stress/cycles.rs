@@ -45,6 +45,8 @@ fn cycles_of_open_connect_and_close_leave_nothing() {
     println!("after {BATCH} cycles: {}\nafter {} more: {}", first.1, batches * BATCH, last.1);
     let [heap, resident, mapped] = [0, 1, 2].map(|at| last.0[at].saturating_sub(first.0[at]));
     assert!(heap < 4096, "the heap grew by {heap} bytes");
+    // A sanitizer keeps what has been freed.
+    let resident = if cfg!(sanitized) { 0 } else { resident };
     assert!(resident < 2048 && mapped < 2048, "{resident} KiB more resident, {mapped} mapped");
     peer.tell(false);
     peer.finish();
