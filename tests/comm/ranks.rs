@@ -4,6 +4,7 @@ use crate::peer::{Line, Peer, Stage};
 use crate::support::*;
 use bnxt_re::comm::{Counter, Element, FabricExchange, Job, JobBuilder, Kinds, Limits, Window};
 use bnxt_re::{Counters, Fabric};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::{panic, thread};
 
@@ -63,6 +64,9 @@ fn seat(fabric: &Fabric, rank: usize, size: usize) -> JobBuilder {
 
 /// Every rank of a new job, with [`TINY`] limits unless `set` changes them.
 pub fn join_all(size: usize, set: impl Fn(usize, JobBuilder) -> JobBuilder + Sync) -> Vec<Job> {
+    // This one process holds both ends of every link, which can be more than the usual 1,024.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let fabric = Fabric::private().unwrap();
     at_once(0..size, |rank| set(rank, seat(&fabric, rank, size)).join().unwrap())
 }
