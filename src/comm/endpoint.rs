@@ -2,8 +2,8 @@
 
 use super::engine::Engine;
 use super::progress::Watched;
-use super::transport::{Context, PIECES_AT_ONCE, Piece, Pool};
-use super::{Counter, Error, Job, Kinds, Message, Result, SendBuffer, State};
+use super::transport::{Channel, Context, PIECES_AT_ONCE, Piece, Pool};
+use super::{Counter, Error, Failure, Job, Kinds, Message, Result, SendBuffer, State};
 use crate::api::Loan;
 use crate::hw::MAX_MESSAGE;
 use std::fmt;
@@ -11,7 +11,30 @@ use std::slice::Chunks;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+/// A large message that has been announced. Its number means nothing on a later stream.
+#[derive(Clone, Copy)]
+struct Announced {
+    rank: usize,
+    stream: u64,
+    id: u32,
+}
+
 impl Engine {
+    /// Acts on the channel of a large message, unless its stream has ended.
+    fn resume<R>(
+        &mut self,
+        Announced { rank, stream, .. }: Announced,
+        act: impl FnOnce(&mut Channel) -> Result<R, Failure>,
+    ) -> Result<R> {
+        let channel = self.network.channel(rank)?;
+        match channel.outcome_of(stream) {
+            None => self.network.with(rank, act),
+            Some(outcome) => outcome
+                .and(channel.check())
+                .and(Err(Error::Peer { rank, cause: Failure::Released })),
+        }
+    }
+
     /// Whether a message to a rank can be begun.
     #[inline(always)]
     fn has_room(&mut self, rank: usize, context: Context) -> Result<bool> {
@@ -28,7 +51,8 @@ impl Job {
     }
 
     /// Sends `bytes`, waiting while the queue to that rank is full. A message of over eight
-    /// maximum-size fragments is not copied: the call waits until that rank's NIC has taken it.
+    /// maximum-size fragments is not copied: the call waits until it has been written to that
+    /// rank. As for any other, only [`Endpoint::flush`] confirms its delivery.
     ///
     /// The first message of a burst leaves at once. In a quick stream the others are coalesced:
     /// they leave when a fragment is full, at the next call that waits or polls, or within two
@@ -100,10 +124,13 @@ impl Job {
         rank: usize,
         length: usize,
         patience: Option<Duration>,
-    ) -> Result<u32> {
+    ) -> Result<Announced> {
         let announced = self.core().wait_for(patience, |engine| {
             let room = engine.has_room(rank, context).map(|room| room.then_some(())).transpose()?;
-            Some(room.and_then(|()| engine.network.with(rank, |to| to.announce(context, length))))
+            let announce = |to: &mut Channel| {
+                Ok(Announced { rank, stream: to.ends, id: to.announce(context, length)? })
+            };
+            Some(room.and_then(|()| engine.network.with(rank, announce)))
         });
         announced.unwrap_or(Err(Error::Full { rank }))
     }
@@ -116,44 +143,44 @@ impl Job {
         bytes: &[u8],
         patience: Option<Duration>,
     ) -> Result<()> {
-        let id = self.announce(context, rank, bytes.len(), patience)?;
+        let message = self.announce(context, rank, bytes.len(), patience)?;
         let (limits, may_wait) = (self.limits(), patience.is_none());
         // One so long waits for its receiver in any case.
         if may_wait && bytes.len() > PIECES_AT_ONCE * limits.max_bytes {
             let pool = self.core().lock().network.channel(rank)?.pool.clone();
-            if let Ok(sent) = pool.pd.lend(bytes, |loan| self.send_lent(rank, id, bytes, loan)) {
+            if let Ok(sent) = pool.pd.lend(bytes, |loan| self.send_lent(message, bytes, loan)) {
                 return sent;
             }
         }
         let copy = |pool: &Pool, part: &[u8]| pool.copy(part).map(Piece::Owned);
-        self.supply(rank, id, bytes.chunks(limits.max_bytes), may_wait, copy)
+        self.supply(message, bytes.chunks(limits.max_bytes), may_wait, copy)
     }
 
-    /// Writes the large message `id` from where it is, and waits until the device has done so.
-    fn send_lent(&self, rank: usize, id: u32, bytes: &[u8], loan: &Loan) -> Result<()> {
+    /// Writes a large message from where it is, and waits until the device has done so.
+    fn send_lent(&self, message: Announced, bytes: &[u8], loan: &Loan) -> Result<()> {
         // Each part's completion shows the waiting thread that something is happening.
         let parts = bytes.chunks(self.limits().largest_unannounced_message());
-        self.supply(rank, id, parts, true, |_, part| Ok(Piece::Lent(loan.excerpt(part))))?;
+        self.supply(message, parts, true, |_, part| Ok(Piece::Lent(loan.excerpt(part))))?;
         self.core().wait(|engine| {
-            let channel = engine.network.existing(rank)?;
-            (!channel.stream.outgoing.transfers.has_lent(id)).then(|| channel.check_delivered())
+            let channel = engine.network.existing(message.rank)?;
+            let is_written = !channel.stream.outgoing.transfers.has_lent(message.id);
+            channel.outcome_of(message.stream).or(is_written.then_some(Ok(())))
         })
     }
 
-    /// Hands over the large message `id`, with a piece for each of its parts.
+    /// Hands over a large message, with a piece for each of its parts.
     fn supply(
         &self,
-        rank: usize,
-        id: u32,
+        message: Announced,
         parts: Chunks<'_, u8>,
         may_wait: bool,
         piece: impl Fn(&Pool, &[u8]) -> crate::Result<Piece>,
     ) -> Result<()> {
         let mut parts = parts.peekable();
         self.core().wait(|engine| {
-            let supplied = engine.network.with(rank, |to| {
+            let supplied = engine.resume(message, |to| {
                 while let Some(part) = parts.next_if(|_| !may_wait || to.wants_piece()) {
-                    to.supply(id, piece(&to.pool, part)?)?;
+                    to.supply(message.id, piece(&to.pool, part)?)?;
                 }
                 Ok(parts.peek().is_none().then_some(()))
             });
@@ -295,9 +322,9 @@ impl Endpoint {
         let is_worth_it = job.limits().largest_fragment_message() + 1..=MAX_MESSAGE as usize;
         let can_lend = is_worth_it.contains(&length) && Arc::ptr_eq(&message.pool, &self.pool);
         let Some(buffer) = message.buffer.take_if(|_| can_lend) else { return self.send(&message) };
-        let id = job.announce(Context::PROGRAM, self.rank, length, None)?;
+        let announced = job.announce(Context::PROGRAM, self.rank, length, None)?;
         let engine = &mut *job.core().lock();
-        let supplied = engine.network.with(self.rank, |to| to.supply(id, Piece::Owned(buffer)));
+        let supplied = engine.resume(announced, |to| to.supply(announced.id, Piece::Owned(buffer)));
         job.core().drive(engine);
         supplied
     }

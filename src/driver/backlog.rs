@@ -15,9 +15,14 @@ impl Backlog {
         self.end
     }
 
-    pub fn note(&mut self, position: u32, handle: u64) {
-        self.positions.entry(handle).or_default().push(position);
+    /// Notes the next CQE, unless memory is short: destroying a QP must work even then.
+    pub fn note(&mut self, position: u32, handle: u64) -> Option<()> {
+        self.positions.try_reserve(1).ok()?;
+        let positions = self.positions.entry(handle).or_default();
+        positions.try_reserve(1).ok()?;
+        positions.push(position);
         self.end = position + 1;
+        Some(())
     }
 
     /// Forgets a QP's positions, and gives them in order.

@@ -194,16 +194,19 @@ impl CqRing {
     pub fn purge(&mut self, handle: u64) -> Vec<Cqe> {
         let mut backlog = self.backlog.take().unwrap_or_default();
         let mut position = backlog.end().max(self.cursor.index());
-        while let Some((_, cqe)) = self.unread_at(position) {
-            backlog.note(position, cqe.handle());
+        while let Some((_, cqe)) = self.unread_at(position)
+            && backlog.note(position, cqe.handle()).is_some()
+        {
             position += 1;
         }
+        let unnoted = (position..).map_while(|at| Some((at, self.unread_at(at)?.1.handle())));
+        let unnoted = unnoted.filter_map(|(at, owner)| (owner == handle).then_some(at));
         let blank = |position| {
             let (entry, cqe) = self.unread_at(position)?;
             entry[cqe.handle_word()].store(0, Relaxed);
             Some(cqe)
         };
-        let purged = backlog.take(handle).into_iter().filter_map(blank).collect();
+        let purged = backlog.take(handle).into_iter().chain(unnoted).filter_map(blank).collect();
         self.backlog = Some(backlog);
         // Otherwise a CQ that nobody polls would fill with blanks.
         while self.peek().is_some_and(|cqe| cqe.handle() == 0) {

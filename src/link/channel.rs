@@ -155,7 +155,8 @@ impl Channel {
     /// Whether the other end has been closed.
     pub fn has_hung_up(&self) -> bool {
         let mut socket = [PollFd::new(self.as_fd(), PollFlags::empty())];
-        uncancelled(|| poll(&mut socket, PollTimeout::ZERO)) == Ok(1)
+        uncancelled(|| poll(&mut socket, PollTimeout::ZERO)).is_ok()
+            && socket[0].revents().is_some_and(|events| events.contains(PollFlags::POLLHUP))
     }
 
     /// The process at the other end, as the kernel has it.

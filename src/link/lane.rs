@@ -55,7 +55,7 @@ const PAYLOAD_WORD: usize = 4;
 const POOL: usize = FIRST_SLOT + SLOTS as usize * SLOT_WORDS;
 /// A payload never wraps: the last one of a lap runs on past the pool's end.
 const POOL_OVERHANG: usize = if cfg!(loom) { 0 } else { 2 * FRAGMENT_BYTES as usize };
-const WORDS: usize = POOL + (POOL_BYTES as usize + POOL_OVERHANG) / 8;
+pub(super) const WORDS: usize = POOL + (POOL_BYTES as usize + POOL_OVERHANG) / 8;
 
 /// One end's mapping of a lane. The peer may write anything anywhere in it.
 #[derive(Clone, Debug)]

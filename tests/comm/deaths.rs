@@ -74,18 +74,33 @@ fn a_send_that_waits_for_room_fails() {
 
 #[test]
 fn a_send_whose_bytes_are_lent_fails() {
+    long_send_fails(9, |_| {});
+}
+
+#[test]
+fn a_release_by_another_thread_does_not_hide_that() {
+    long_send_fails(9, |job| assert_died(1, job.release(1)));
+}
+
+#[test]
+fn nor_does_it_let_a_longer_send_go_on() {
+    long_send_fails(200, |job| assert_died(1, job.release(1)));
+}
+
+fn long_send_fails(fragments: usize, meanwhile: fn(&Job)) {
     with_process(
         |job| job,
         |job, _| job.send(0, b"").unwrap(),
-        |[job], mut peer| {
+        move |[job], mut peer| {
             job.recv().unwrap();
             peer.stop();
             thread::scope(|scope| {
-                // All of it is handed over at once, and then the call only waits.
-                let sender = scope.spawn(|| job.send(1, &vec![0; 9 * TINY.max_bytes]));
+                // Nine are handed over at once, and then the call only waits.
+                let sender = scope.spawn(|| job.send(1, &vec![0; fragments * TINY.max_bytes]));
                 thread::sleep(QUIET);
                 assert!(!sender.is_finished());
                 peer.kill();
+                meanwhile(&job);
                 assert_died(1, sender.join().unwrap());
             });
         },

@@ -62,6 +62,8 @@ pub struct Channel {
     pub stream: Stream,
     /// How many streams have ended.
     pub ends: u64,
+    /// The last of those that lost something, and why. A release does not clear this.
+    last_loss: Option<(u64, Failure)>,
     pub inbox: Inbox,
     /// Messages in the inbox that came by an earlier stream, and weigh on no sender.
     pub weightless: usize,
@@ -93,6 +95,7 @@ impl Channel {
             attempt: 0,
             stream: Stream::new(rank, &limits),
             ends: 0,
+            last_loss: None,
             inbox: Inbox::default(),
             weightless: 0,
             counters: Bindings::default(),
@@ -119,6 +122,12 @@ impl Channel {
         if self.lost_data { self.check() } else { Ok(()) }
     }
 
+    /// How the stream ended that was in use when [`Self::ends`] was `stream`, if it has.
+    pub fn outcome_of(&self, stream: u64) -> Option<Result<(), Error>> {
+        let loss = self.last_loss.as_ref().filter(|(end, _)| *end > stream);
+        (self.ends != stream).then(|| loss.map_or(Ok(()), |(_, cause)| Err(self.error(cause))))
+    }
+
     #[cold]
     fn error(&self, cause: &Failure) -> Error {
         Error::Peer { rank: self.rank, cause: cause.clone() }
@@ -140,6 +149,9 @@ impl Channel {
         stream.connections.iter().for_each(|connection| unfinished += connection.unfinished());
         self.lost_data = matches!(failure, Some(Failure::Released))
             || !delivered && stream.outgoing.has_unconfirmed_data();
+        if let Some(cause) = failure.as_ref().filter(|_| self.lost_data) {
+            self.last_loss = Some((self.ends, cause.clone()));
+        }
         self.inbox.cut();
         self.weightless = self.inbox.len();
         match failure.as_ref().map(|cause| self.error(cause)) {
