@@ -8,6 +8,7 @@ macro_rules! counters {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
         #[derive(zerocopy::FromBytes, zerocopy::IntoBytes)]
+        #[serde(default)]
         #[repr(C)]
         #[non_exhaustive]
         pub struct $name {
@@ -65,5 +66,7 @@ counters! {
         failures: u64,
         /// Times that the background thread stood in for the program.
         wakeups: u64,
+        /// Of the WRITEs requested, the ones that reached a sleeping peer through the kernel.
+        inlet_writes: u64,
     }
 }

@@ -109,10 +109,21 @@ impl Qp {
 
     #[inline(always)]
     pub fn finish_direct(&mut self, control: WqeControl, end: u32, length: u32, cx: &mut Context) {
+        cx.counters.direct += 1;
+        self.finish_beside_lane(control, end, length, cx);
+    }
+
+    #[inline(always)]
+    pub fn finish_beside_lane(
+        &mut self,
+        control: WqeControl,
+        end: u32,
+        length: u32,
+        cx: &mut Context,
+    ) {
         self.sq.next.route = self.sq.next.route.plus(Psn::packets(length, self.sq.mtu_shift));
         self.sq.tag.set_after_direct(true);
         self.sq.detours = DETOURS;
-        cx.counters.direct += 1;
         count(&mut cx.counters.requested, control.kind, length, 1);
         self.finish_now(control.flags, end, cx);
     }

@@ -165,7 +165,8 @@ impl Qp {
         };
         let address = inlet.address.wrapping_add(at);
         lane.inlet_writer()?.write(lane.ring.lane(), inlet.ticket, address, source)?;
-        self.finish_direct(header.control, end, length, cx);
+        cx.counters.inlet_writes += 1;
+        self.finish_beside_lane(header.control, end, length, cx);
         Some(())
     }
 }

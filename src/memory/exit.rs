@@ -32,8 +32,15 @@ pub fn after_destructors(waiter: Weak<dyn AtExit>) {
 
 /// Tries for a lock for a tenth of a second, since the exiting thread itself may hold it.
 pub fn lock_at_exit<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
-    let pause = |_: &_| std::thread::sleep(Duration::from_millis(1));
-    (0..100).find_map(|_| mutex.try_lock().inspect_err(pause).ok())
+    retry_at_exit(|| mutex.try_lock().ok())
+}
+
+/// The same for any kind of lock.
+pub fn retry_at_exit<G>(try_lock: impl Fn() -> Option<G>) -> Option<G> {
+    (0..100).find_map(|tries| {
+        std::thread::sleep(Duration::from_millis(tries.min(1)));
+        try_lock()
+    })
 }
 
 /// Destructors are run by one exit handler, so a handler that is added now comes after them all.

@@ -31,7 +31,7 @@ pub(crate) use caps::{
 };
 pub(crate) use datagrams::{Datagrams, Label, Setting, interface_mtu, set_option};
 pub(crate) use descriptors::receive_with_descriptors;
-pub(crate) use exit::{AtExit, after_destructors, lock_at_exit};
+pub(crate) use exit::{AtExit, after_destructors, lock_at_exit, retry_at_exit};
 pub use fork::{Lineage, Uninherited};
 pub use guarded::{Atomic, Fault, recover};
 pub(crate) use mirrored::Mirrored;

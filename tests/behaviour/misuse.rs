@@ -342,11 +342,11 @@ fn a_revoked_vector_holds_still_while_another_thread_drips_on_it() {
     for _ in 0..8 {
         let (mut a, _b) = net.pair();
         let region = net.far.register(vec![0; 8], Access::REMOTE).unwrap();
-        let (remote, direct) = (region.remote(), counters(&a).direct);
+        let (remote, direct) = (region.remote(), counters(&a).inlet_writes);
         let start = Instant::now();
         let drip = |number: &u64| {
             assert!(start.elapsed() < PATIENCE, "WRITEs still succeed");
-            if counters(&a).direct == direct {
+            if counters(&a).inlet_writes == direct {
                 thread::sleep(Duration::from_micros(100));
             }
             a.post_send(Request::write(&number.to_ne_bytes(), remote)).unwrap();

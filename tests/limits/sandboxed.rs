@@ -37,14 +37,14 @@ fn closed_owner(line: &mut Line) {
 /// Small WRITEs that each find the owner asleep, which is what makes a requester go through
 /// `/proc/PID/mem` if it can. All must land, and take the lane.
 fn drip(qp: &mut QueuePair, remote: RemoteAddress) {
-    let (direct, bytes) = (counters(qp).direct, pattern(1, DRIPPED));
+    let bytes = pattern(1, DRIPPED);
     for (at, word) in bytes.chunks(8).enumerate() {
         run(qp, Request::write(word, remote.at(8 * at)));
         std::thread::sleep(Duration::from_micros(200));
     }
     let buffer = room(qp, DRIPPED);
     same_bytes(run(qp, Request::read(buffer, remote)).data(), &bytes);
-    assert_eq!(counters(qp).direct, direct);
+    assert_eq!(counters(qp).inlet_writes, 0);
 }
 
 fn use_owner(stage: &Stage, owner_is_sandboxed: bool) {

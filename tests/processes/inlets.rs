@@ -22,7 +22,7 @@ pub fn may_reach(process: u32) -> bool {
 /// Writes `number` to each word, and leaves the owner time to fall asleep if that woke it. Gives
 /// the status, and how many requests have gone direct.
 fn write(qp: &mut QueuePair, at: RemoteAddress, number: u64) -> (Status, u64) {
-    let direct = |qp: &QueuePair| qp.pd().device().counters().unwrap().direct;
+    let direct = |qp: &QueuePair| qp.pd().device().counters().unwrap().inlet_writes;
     let (before, words) = (direct(qp), [number.to_ne_bytes(); WORDS]);
     qp.post_send(Request::write(words.as_flattened(), at)).unwrap();
     let status = qp.send_cq().wait(PATIENCE).unwrap().status();
@@ -34,7 +34,7 @@ fn write(qp: &mut QueuePair, at: RemoteAddress, number: u64) -> (Status, u64) {
 
 /// Writes ever higher numbers until some have gone direct, if they can. Gives the last.
 fn warm_up(qp: &mut QueuePair, at: RemoteAddress) -> u64 {
-    let (mut number, direct) = (0, qp.pd().device().counters().unwrap().direct);
+    let (mut number, direct) = (0, qp.pd().device().counters().unwrap().inlet_writes);
     let is_allowed = may_reach(std::os::unix::process::parent_id());
     eventually("WRITEs go direct", || {
         number += 1;

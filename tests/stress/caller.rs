@@ -75,10 +75,10 @@ impl Caller<'_> {
 
     /// The device's count is this session's only if no other thread makes calls.
     fn count_direct(&self, before: Counters) {
-        let direct = counters(&self.qp).direct - before.direct;
-        let tally = match self.memory {
-            Memory::Shared => Tally::DirectToShared,
-            Memory::Ordinary => Tally::DirectToOrdinary,
+        let now = counters(&self.qp);
+        let (tally, direct) = match self.memory {
+            Memory::Shared => (Tally::DirectToShared, now.direct - before.direct),
+            Memory::Ordinary => (Tally::DirectToOrdinary, now.inlet_writes - before.inlet_writes),
         };
         self.thread.board.count(tally, if self.thread.is_sole_caller { direct } else { 0 });
     }

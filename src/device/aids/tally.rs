@@ -3,14 +3,17 @@
 use super::files_in;
 use crate::control::{Counters, OsContext, Result};
 use crate::device::Nic;
+use crate::memory::{AtExit, after_destructors, retry_at_exit};
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::Arc;
 use zerocopy::FromBytes;
 
 impl Nic {
     /// From now on keeps its counters in a new file, which outlives it, if a launcher has asked.
-    pub(in crate::device) fn keep_counters(&self) -> Result<()> {
+    pub(in crate::device) fn keep_counters(self: &Arc<Self>) -> Result<()> {
         let Some(root) = &self.common.aids.counters else { return Ok(()) };
+        after_destructors(Arc::<Self>::downgrade(self));
         let folder = &root.join(self.name());
         let keep = || {
             std::fs::create_dir_all(folder)?;
@@ -21,6 +24,17 @@ impl Nic {
             cells.try_for_each(|(index, cell)| cell.engine.lock().cx.counters.move_to(&file, index))
         };
         keep().in_order_to(format_args!("keep counters in {}", folder.display()))
+    }
+}
+
+/// A device that sleeps has yet to count what came through its inlets.
+impl AtExit for Nic {
+    fn at_exit(&self) {
+        for cell in self.cells.iter().filter(|_| !self.lineage.is_inherited()) {
+            if let Some(mut engine) = retry_at_exit(|| cell.engine.try_lock()) {
+                engine.count_inlet_writes();
+            }
+        }
     }
 }
 

@@ -44,7 +44,7 @@ fn each_shortage_is_named_and_recovered_from() {
 fn a_closed_owner_is_served_in_and_out_of_a_sandbox() {
     let lab = Lab::new(Stack::Debian);
     let by_lane = |Finished { counters, .. }| {
-        assert_eq!((counters.served.writes, counters.direct), (2000, 0));
+        assert_eq!((counters.served.writes, counters.inlet_writes), (2000, 0));
     };
     by_lane(passes(&lab, "closed.c"));
     // Tests may share the main thread.

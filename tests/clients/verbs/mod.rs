@@ -79,6 +79,7 @@ fn extensions() {
     let counters = cases_pass(Stack::Conda, "tests/clients/verbs/extensions.c");
     // Of the 102 writes to allocated buffers, half are to a second region, which gives no grants.
     assert!(counters.served.writes > 12_000 && (1..=51).contains(&counters.direct), "{counters:?}");
+    assert_eq!(counters.requested.writes, counters.served.writes + counters.direct);
 }
 
 #[test]
