@@ -86,6 +86,7 @@ fn a_fault_for_a_mistyped_path_makes_no_fabric() {
 }
 
 #[test]
+#[cfg_attr(sanitized, ignore = "the sanitizer reports the SIGSEGV")]
 fn it_ends_as_the_program_does() {
     assert_eq!(launched("exit 42").status().unwrap().code(), Some(42));
     for signal in [Signal::SIGTERM, Signal::SIGKILL, Signal::SIGPIPE, Signal::SIGSEGV] {
@@ -188,6 +189,7 @@ fn the_program_has_the_terminal() {
 }
 
 #[test]
+#[cfg_attr(sanitized, ignore = "the sanitizer must be the first library")]
 fn an_existing_preload_is_kept_and_ours_is_not_repeated() {
     let script = r#"LD_PRELOAD=libm.so.6 "$B" run "$B" run printenv LD_PRELOAD"#;
     let list = printed(&mut shell(script));

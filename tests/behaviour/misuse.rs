@@ -4,7 +4,6 @@ use crate::support::*;
 use bnxt_re::*;
 use std::any::Any;
 use std::cell::RefCell;
-use std::mem::forget;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;

@@ -5,7 +5,6 @@ use crate::support::*;
 use bnxt_re::Fabric;
 use bnxt_re::comm::{Error, Exchange, ExchangeError, FabricExchange, Job};
 use std::any::Any;
-use std::mem::forget;
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;

@@ -50,7 +50,7 @@ fn the_most_queues_can_be_made() {
         b.connect(a.endpoint()).unwrap();
         run(a, Request::write((), RemoteAddress::default()));
         // The process's end frees them sooner.
-        std::mem::forget((datagrams, connected));
+        forget((datagrams, connected));
     });
 }
 

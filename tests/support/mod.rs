@@ -77,6 +77,12 @@ pub fn each_layout(test: impl Fn(&Net)) {
     }
 }
 
+/// As `mem::forget`, but a leak checker can still reach the value.
+pub fn forget<T>(value: T) {
+    static KEPT: std::sync::Mutex<Vec<usize>> = std::sync::Mutex::new(Vec::new());
+    KEPT.lock().unwrap().push(Box::into_raw(Box::new(value)).expose_provenance());
+}
+
 /// Removes the private fabric of a device that a forgotten handle keeps open.
 pub fn sweep(fabric: &Fabric) {
     std::fs::remove_dir_all(fabric.path()).unwrap();
