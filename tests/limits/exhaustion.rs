@@ -58,6 +58,7 @@ fn each_step_names_a_lack_of_descriptors() {
 }
 
 #[test]
+#[cfg_attr(sanitized, ignore = "the sanitizer dies if it cannot map a thread's stack")]
 fn each_step_names_a_lack_of_memory() {
     let steps = [&["open a device", "make the QP table"], &LINK_STEPS[..]];
     alone(|| fails_at_each_step(|step| Cap::memory(step << 17), NO_MEMORY, &steps.concat()));
