@@ -2,7 +2,7 @@
 
 use crate::conformance::HARNESS;
 use crate::harness::{Finished, Lab, Stack, free_port};
-use crate::rdma_cm::has_bound;
+use crate::rdma_cm::{call_with_rping, has_bound};
 
 const DRIVERS: [(Stack, &str); 4] = [
     (Stack::Debian, "--driver native"),
@@ -70,7 +70,7 @@ fn the_pingpongs_and_rping_have_no_error() {
             pair(&lab, &format!("ibv_{kind}_pingpong -g 3 -c -e -r 32 -n 320"));
         }
         let server = lab.start("rping -s -V -C 20 -a 127.0.0.1").until("bind", |_| has_bound(&lab));
-        lab.run("rping -c -V -C 20 -a 127.0.0.1");
+        call_with_rping(&lab, stack, "-a 127.0.0.1");
         assert_eq!(server.finish().counters.requested.reads, 20);
     }
 }

@@ -265,6 +265,16 @@ impl Running {
         finished
     }
 
+    /// As [`Self::finish`], but it is stopped if it has not ended in a few seconds.
+    pub fn finish_or_stop(mut self) -> Finished {
+        let deadline = Instant::now() + Duration::from_secs(3);
+        let has_ended = self.poll("end", |running| {
+            let has_ended = running.child.try_wait().unwrap().is_some();
+            (has_ended || Instant::now() > deadline).then_some(has_ended)
+        });
+        if has_ended { self.finish() } else { self.stop() }
+    }
+
     /// Ends a server that would run for ever.
     pub fn stop(self) -> Finished {
         let _ = killpg(Pid::from_raw(self.child.id() as i32), Signal::SIGTERM);

@@ -21,6 +21,14 @@ pub fn serve(lab: &Lab, server: &str, client: &str) -> (Finished, Finished) {
     (server.finish(), client)
 }
 
+/// Runs rping's client for 20 rounds. In rdma-core 65 it can hang after its last call: one thread
+/// sees an event, and then waits for it, while another destroys the id and the event with it.
+pub fn call_with_rping(lab: &Lab, stack: Stack, options: &str) -> Finished {
+    let client = lab.start(&format!("stdbuf -oL rping -c -d -V -C 20 {options}"));
+    let client = client.until("get to its end", |it| it.output().contains("destroy cm_id"));
+    if stack == Stack::Conda { client.finish_or_stop() } else { client.finish() }
+}
+
 /// What the server and the client asked of the device, with each build of rdma-core.
 fn on_both_stacks(server: &str, client: &str) -> [(Traffic, Traffic); 2] {
     Stack::BOTH.map(|stack| {
@@ -32,9 +40,13 @@ fn on_both_stacks(server: &str, client: &str) -> [(Traffic, Traffic); 2] {
 #[test]
 fn rping() {
     for options in ["-a 127.0.0.1", "-a ::1", "-a 127.0.0.1 -q -S 60000"] {
-        let line = format!("rping -V -C 20 {options}");
-        for (server, client) in on_both_stacks(&format!("{line} -s"), &format!("{line} -c")) {
-            assert_eq!((server.reads, server.writes, client.sends), (20, 20, 40), "{line}");
+        for stack in Stack::BOTH {
+            let lab = Lab::new(stack);
+            let server = lab.start(&format!("rping -s -V -C 20 {options}"));
+            let server = server.until("bind", |_| has_bound(&lab));
+            let client = call_with_rping(&lab, stack, options).counters.requested;
+            let server = server.finish().counters.requested;
+            assert_eq!((server.reads, server.writes, client.sends), (20, 20, 40), "{options}");
         }
     }
 }

@@ -102,7 +102,7 @@ fn rping_with_a_warning_where_the_addend_is_misplaced() {
         let lab = lab(stack, profile);
         let server = lab.start("stdbuf -oL rping -s -d -V -C 20 -a 127.0.0.1");
         let server = server.until("listen", |server| server.output().contains("rdma_listen"));
-        let client = lab.run("rping -c -V -C 20 -a 127.0.0.1");
+        let client = crate::rdma_cm::call_with_rping(&lab, stack, "-a 127.0.0.1");
         let asked = server.finish().counters.requested;
         assert_eq!((asked.reads, asked.writes, client.counters.requested.sends), (20, 20, 40));
         assert_eq!(client.output.contains("addend"), stack == Stack::Debian);

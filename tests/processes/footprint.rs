@@ -220,3 +220,20 @@ fn a_message_of_1_gib_takes_no_memory_in_proportion() {
     assert!(extra < 16 << 10);
     peer.finish();
 }
+
+/// A thread's start maps memory, and programs rewrite the code of those calls right after an open.
+#[test]
+fn its_thread_has_started_when_the_open_returns() {
+    let stage = Stage::with_peer(|_| {
+        let is_ours = |task: &fs::DirEntry| {
+            fs::read(task.path().join("comm")).is_ok_and(|name| name == b"bnxt-re\n")
+        };
+        let ours = || fs::read_dir("/proc/self/task").unwrap().flatten().filter(is_ours).count();
+        let mut devices = Vec::new();
+        for count in 1..=20 {
+            devices.push(Device::private().unwrap());
+            assert_eq!(ours(), count);
+        }
+    });
+    stage.start().finish();
+}
