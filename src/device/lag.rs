@@ -23,6 +23,12 @@ pub struct Lag {
     payoff: Payoff,
 }
 
+/// The short end of a long message is none: a stream of those could never gain the lead.
+#[inline(always)]
+fn is_small_message(tag: Tag) -> bool {
+    tag.length() <= LONGEST && (tag.first() || tag.datagram())
+}
+
 impl Lag {
     /// Before a batch that starts with `next`: waits a moment if the last was small, unless the
     /// requester may be waiting for this one.
@@ -30,10 +36,7 @@ impl Lag {
     pub fn let_stream_gain(&mut self, ring: &ServingRing, next: Tag) {
         let last_batch = ring.served().wrapping_sub(self.served_before);
         self.served_before = ring.served();
-        if last_batch < LEAD
-            && next.length() <= LONGEST
-            && !next.is_awaited()
-            && self.payoff.tries()
+        if last_batch < LEAD && is_small_message(next) && !next.is_awaited() && self.payoff.tries()
         {
             self.wait(ring);
         }
@@ -50,5 +53,19 @@ impl Lag {
             backlog >= WORTHWHILE && !ring.glance_ahead(backlog - 1).is_awaited()
         };
         self.payoff.note(has_paid);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_small_messages_are_waited_on() {
+        let short = Tag::new().with_length(993).with_last(true);
+        assert!(is_small_message(short.with_first(true)));
+        assert!(is_small_message(short.with_datagram(true)));
+        assert!(!is_small_message(short));
+        assert!(!is_small_message(short.with_first(true).with_length(LONGEST + 1)));
     }
 }
