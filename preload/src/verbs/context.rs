@@ -79,7 +79,7 @@ pub struct Context {
     raw: UnsafeCell<raw::Context>,
     pub device: &'static Device,
     pub nic: RunningNic,
-    pub members: Members<Subject>,
+    pub members: Members,
     /// Programs pass `cmd_fd` around, so it is a real descriptor, which leads nowhere.
     commands: File,
 }

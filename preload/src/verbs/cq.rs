@@ -9,7 +9,7 @@ use super::extended_cq::{self, Cursor};
 use super::held::HeldLock;
 use super::reply::{OTHER_CONTEXT, Result, hand_over, invalid, require, take_back};
 use crate::blocking::{blocks, interruptibly, uncancelled};
-use bnxt_re::internals::control::{Control, EventQueue, Subject};
+use bnxt_re::internals::control::{Control, EventQueue};
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::device::Used;
 use bnxt_re::internals::device::{Nic, Vigil};
@@ -29,7 +29,7 @@ pub const VECTORS: u32 = 16;
 pub struct Channel {
     raw: UnsafeCell<raw::Channel>,
     queue: Arc<EventQueue<CqId>>,
-    members: Members<CqId>,
+    members: Members,
     vigil: Arc<Vigil>,
     nic: Weak<Nic>,
     lineage: Lineage,
@@ -43,11 +43,12 @@ impl Channel {
     /// Takes an event that has come or, if the descriptor blocks, one that comes very soon.
     #[inline(never)]
     fn await_briefly(&self) -> Result<Option<(CqId, *mut c_void)>> {
-        let take = || self.members.take(&self.queue, Some);
-        match uncancelled(|| take().ok_or_else(|| blocks(self.queue.as_fd()))) {
-            Err(true) => Ok(interruptibly(|| self.nic.upgrade()?.keep_vigil(&self.vigil, take))?),
-            found => Ok(found.ok()),
+        let take = || self.members.take(&self.queue);
+        let event = uncancelled(take);
+        if event.is_some() || !uncancelled(|| blocks(self.queue.as_fd())) {
+            return Ok(event);
         }
+        Ok(interruptibly(|| self.nic.upgrade()?.keep_vigil(&self.vigil, take))?)
     }
 
     /// How many CQs use it.
@@ -74,8 +75,8 @@ pub unsafe fn destroy_channel(channel: *mut Channel) -> Result<()> {
         if channel.users().load(SeqCst) == 0 {
             return Ok(());
         }
-        let cqs: Vec<_> = channel.members.keys().iter().map(|cq| format!("CQ {cq}")).collect();
-        Err(Error::InUse { what: "the channel".into(), users: cqs.join(" and ") }.into())
+        let users = channel.members.names().join(" and ");
+        Err(Error::InUse { what: "the channel".into(), users }.into())
     };
     // SAFETY: the caller's promise.
     unsafe { take_back(channel, release) }
@@ -88,7 +89,7 @@ pub fn get_event(
 ) -> Result<c_int> {
     channel.check_owner()?;
     let event = channel.await_briefly()?;
-    *cq = event.map_or_else(|| channel.members.next(&channel.queue, Some), Ok)?.1.cast();
+    *cq = event.map_or_else(|| channel.members.next(&channel.queue), Ok)?.1.cast();
     // SAFETY: a CQ lives until its events are acknowledged.
     *cq_context = unsafe { (*cq.cast::<raw::Cq>()).cq_context };
     Ok(0)
@@ -142,7 +143,7 @@ impl CompletionQueue {
         if Arc::strong_count(cq) != 1 {
             return Err(context.nic.in_use(Used::Cq(cq.id())).into());
         }
-        context.members.retire(Subject::Cq(cq.id()));
+        context.members.retire(cq.id());
         if let Some(channel) = self.channel() {
             channel.members.retire(cq.id());
         }
@@ -196,7 +197,7 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
         completion_debt: completion_debt.clone(),
         channel: init.channel.cast(),
     });
-    context.members.add(Subject::Cq(id), made, &async_debt);
+    context.members.add(id, made, &async_debt);
     if let Some(channel) = channel {
         channel.members.add(id, made, &completion_debt);
         channel.users().fetch_add(1, SeqCst);

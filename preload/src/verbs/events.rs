@@ -8,7 +8,7 @@ use super::reply::Result;
 use super::srq::SharedQueue;
 use crate::blocking::{await_readable, uncancelled};
 use crate::codes;
-use bnxt_re::internals::control::{Event, EventQueue};
+use bnxt_re::internals::control::{Event, EventQueue, Subject};
 use bnxt_re::internals::device::{Nic, Object};
 use bnxt_re::internals::memory::lock;
 use bnxt_re::{AsyncEvent, CqId, SrqId};
@@ -69,50 +69,38 @@ pub struct Member {
 }
 
 /// The objects that one queue's events can name.
-pub struct Members<K>(Mutex<BTreeMap<K, Member>>);
+#[derive(Default)]
+pub struct Members(Mutex<BTreeMap<Subject, Member>>);
 
-impl<K> Default for Members<K> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
-impl<K: Ord> Members<K> {
-    pub fn add<T>(&self, key: K, object: *mut T, debt: &Arc<Debt>) {
-        lock(&self.0).insert(key, Member { object: object.cast(), debt: debt.clone() });
+impl Members {
+    pub fn add<T>(&self, subject: impl Into<Subject>, object: *mut T, debt: &Arc<Debt>) {
+        lock(&self.0).insert(subject.into(), Member { object: object.cast(), debt: debt.clone() });
     }
 
     /// Gives out no more of a member's events.
-    pub fn forget(&self, key: K) -> Option<Member> {
-        lock(&self.0).remove(&key)
+    pub fn forget(&self, subject: impl Into<Subject>) -> Option<Member> {
+        lock(&self.0).remove(&subject.into())
     }
 
     /// Forgets a member, and waits until its events have been acknowledged.
-    pub fn retire(&self, key: K) {
-        if let Some(Member { debt, .. }) = self.forget(key) {
+    pub fn retire(&self, subject: impl Into<Subject>) {
+        if let Some(Member { debt, .. }) = self.forget(subject) {
             debt.await_payment();
         }
     }
 
-    pub fn keys(&self) -> Vec<K>
-    where
-        K: Copy,
-    {
-        lock(&self.0).keys().copied().collect()
+    pub fn names(&self) -> Vec<String> {
+        lock(&self.0).keys().map(Subject::to_string).collect()
     }
 
-    pub fn take_all(&self) -> BTreeMap<K, Member> {
+    pub fn take_all(&self) -> BTreeMap<Subject, Member> {
         std::mem::take(&mut lock(&self.0))
     }
 
     /// Waits for an event that names a member or no object, unless the descriptor is non-blocking.
-    pub fn next<E: Event>(
-        &self,
-        queue: &EventQueue<E>,
-        subject: fn(E) -> Option<K>,
-    ) -> Result<(E, *mut c_void)> {
+    pub fn next<E: Event>(&self, queue: &EventQueue<E>) -> Result<(E, *mut c_void)> {
         loop {
-            if let Some(found) = uncancelled(|| self.take(queue, subject)) {
+            if let Some(found) = uncancelled(|| self.take(queue)) {
                 return Ok(found);
             }
             await_readable(queue.as_fd())?;
@@ -120,15 +108,11 @@ impl<K: Ord> Members<K> {
     }
 
     #[inline(never)]
-    pub fn take<E: Event>(
-        &self,
-        queue: &EventQueue<E>,
-        subject: fn(E) -> Option<K>,
-    ) -> Option<(E, *mut c_void)> {
+    pub fn take<E: Event>(&self, queue: &EventQueue<E>) -> Option<(E, *mut c_void)> {
         // While this is held, no member's number can pass to a new object.
         let members = lock(&self.0);
         std::iter::from_fn(|| queue.pop()).find_map(|event| {
-            let Some(subject) = subject(event) else { return Some((event, PORT)) };
+            let Some(subject) = event.subject() else { return Some((event, PORT)) };
             let member = members.get(&subject)?;
             *lock(&member.debt.events) += 1;
             Some((event, member.object))
@@ -138,7 +122,7 @@ impl<K: Ord> Members<K> {
 
 pub fn get_async(context: &Context, into: &mut raw::AsyncEvent) -> Result<c_int> {
     context.nic.check_owner()?;
-    let (event, element) = context.members.next(context.nic.events(), Event::subject)?;
+    let (event, element) = context.members.next(context.nic.events())?;
     *into = raw::AsyncEvent { element, event_type: codes::event_type(event) };
     Ok(0)
 }

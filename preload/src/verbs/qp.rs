@@ -12,7 +12,6 @@ use super::reply::{
     NULL, OTHER_CONTEXT, Result, hand_over, invalid, require, take_back, unsupported,
 };
 use crate::codes::{self, RawAttributes};
-use bnxt_re::internals::control::Subject;
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::driver::{Qp, QpConfig, QpControl};
 use bnxt_re::{Capabilities, QpState};
@@ -119,7 +118,7 @@ pub unsafe fn create(
         batch: operations.map(|_| HeldLock::new(Batch::default())),
         debt: debt.clone(),
     });
-    pd.context().members.add(Subject::Qp(number), made, &debt);
+    pd.context().members.add(number, made, &debt);
     Ok(made)
 }
 
@@ -196,7 +195,7 @@ impl QueuePair {
         self.object.queues()?;
         // SAFETY: a context outlives its objects.
         let context = unsafe { Context::of((*self.base()).context) };
-        context.members.retire(Subject::Qp(self.control.number()));
+        context.members.retire(self.control.number());
         Ok(())
     }
 }

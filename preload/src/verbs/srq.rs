@@ -7,7 +7,6 @@ use super::data_path::SrqObject;
 use super::events::Debt;
 use super::memory::Domain;
 use super::reply::{Result, hand_over, invalid, require, take_back};
-use bnxt_re::internals::control::Subject;
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::device::Used;
 use bnxt_re::internals::driver::Srq;
@@ -36,7 +35,7 @@ pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedQueue> {
     };
     let object = SrqObject::new(raw, Arc::new(srq));
     let made = hand_over(SharedQueue { object, debt: debt.clone(), context: raw.context, max_sge });
-    context.members.add(Subject::Srq(id), made, &debt);
+    context.members.add(id, made, &debt);
     Ok(made)
 }
 
@@ -69,7 +68,7 @@ impl SharedQueue {
         if Arc::strong_count(srq) != 1 {
             return Err(context.nic.in_use(Used::Srq(srq.id())).into());
         }
-        context.members.retire(Subject::Srq(srq.id()));
+        context.members.retire(srq.id());
         Ok(())
     }
 }
