@@ -73,13 +73,13 @@ fn main() -> Result<()> {
     let rig = Rig { cpus, seconds: options.millis as f64 / 1e3 };
     let only = options.only.as_deref().unwrap_or_default();
     traffic::compile()?;
+    loopback::isolate()?;
     if options.sweep {
         return sweep::run(only, options.rounds, rig);
     }
     let mut rows = rows::all(&peers::Builds::find(options.conda.as_deref())?);
     rows.retain(|row| row.name.contains(only));
     ensure!(!rows.is_empty(), "no row has that in its name");
-    loopback::isolate()?;
 
     let pairs: usize = rows.iter().map(|row| row.rivals.len()).sum();
     let bar = ProgressBar::new(pairs as u64 * u64::from(options.rounds));

@@ -1,7 +1,7 @@
 //! Two ranks of `comm`, and the same loops on each build and setting of Open MPI, which may run on
 //! our device too.
 
-use crate::peers::Running;
+use crate::peers::{self, Running};
 use crate::plan::{Ours, Rig};
 use anyhow::{Context, Result};
 use bnxt_re::Fabric;
@@ -75,11 +75,9 @@ impl Setting {
 
     /// The figure of the same build over UCX, with our device as its only way between the ranks.
     pub fn run_on_device(&self, ours: &Ours, rig: Rig) -> Result<f64> {
-        let (fabric, transports) = (Fabric::private()?, "rc_verbs,ud_verbs,self");
-        let mut command = Command::new(env!("CARGO_BIN_EXE_bnxt-re"));
-        command.env(Fabric::VARIABLE, fabric.path()).env("UCX_NET_DEVICES", "bnxt_re0:1");
-        command.args(["run", "--"]).arg(&self.mpirun);
-        Self { components: UCX, transports, ..self.clone() }.launch(&mut command, ours, rig)
+        let fabric = Fabric::private()?;
+        let on_verbs = Self { components: UCX, transports: peers::UCX_ON_VERBS, ..self.clone() };
+        on_verbs.launch(&mut peers::on_device(&fabric, &self.mpirun), ours, rig)
     }
 
     fn launch(&self, command: &mut Command, ours: &Ours, rig: Rig) -> Result<f64> {

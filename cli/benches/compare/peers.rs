@@ -5,6 +5,8 @@ use crate::loopback;
 use crate::mpi::Settings;
 use crate::plan::{Metric, Ours, Rig};
 use anyhow::{Context, Result, ensure};
+use bnxt_re::Fabric;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -12,6 +14,8 @@ use std::time::{Duration, Instant};
 const FROM_DEBIAN: &str = "run `apt-get install ucx-utils libfabric-bin libopenmpi-dev`";
 const FROM_CONDA: &str = "install conda-forge's with `micromamba create -p PREFIX -c conda-forge \
     ucx libfabric openmpi`, and give PREFIX as --conda or BNXT_RE_CONDA";
+const DEBIAN: &str = "/usr/bin";
+pub const UCX_ON_VERBS: &str = "rc_verbs,ud_verbs,self";
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// One build of a peer.
@@ -23,6 +27,8 @@ pub struct Build {
     lib: Option<PathBuf>,
     /// The transports that UCX may use.
     transports: &'static str,
+    /// The fabric that it runs on, if it is to use our device.
+    fabric: Option<Fabric>,
 }
 
 /// Debian's and conda-forge's build of each peer.
@@ -35,7 +41,7 @@ pub struct Builds {
 impl Builds {
     pub fn find(conda: Option<&Path>) -> Result<Self> {
         let conda = conda.with_context(|| format!("a peer is missing: {FROM_CONDA}"))?;
-        let debian = Path::new("/usr/bin");
+        let debian = Path::new(DEBIAN);
         for (file, advice) in [
             (debian.join("ucx_perftest"), FROM_DEBIAN),
             (debian.join("fi_pingpong"), FROM_DEBIAN),
@@ -46,11 +52,10 @@ impl Builds {
         ] {
             ensure!(file.exists(), "{} is missing: {advice}", file.display());
         }
-        let ucx = |bin: &Path| Build::identify(bin, None, ["ucx_info", "-v"], "ersion");
         // conda-forge has libfabric's library without its programs.
         let libfabric = |lib| Build::identify(debian, lib, ["fi_info", "--version"], "libfabric:");
         Ok(Self {
-            ucx: [ucx(debian)?, ucx(&conda.join("bin"))?],
+            ucx: [Build::of_ucx(debian)?, Build::of_ucx(&conda.join("bin"))?],
             libfabric: [libfabric(None)?, libfabric(Some(conda.join("lib")))?],
             open_mpi: Settings::compile(conda)?,
         })
@@ -58,10 +63,20 @@ impl Builds {
 }
 
 impl Build {
+    fn of_ucx(bin: &Path) -> Result<Self> {
+        Self::identify(bin, None, ["ucx_info", "-v"], "ersion")
+    }
+
+    /// Debian's UCX, on our device.
+    pub fn ucx_on_device() -> Result<Self> {
+        let build = Self::of_ucx(Path::new(DEBIAN)).context(FROM_DEBIAN)?;
+        Ok(Self { transports: UCX_ON_VERBS, fabric: Some(Fabric::private()?), ..build })
+    }
+
     /// Reads the version from the end of the first line that has `label`.
     fn identify(bin: &Path, lib: Option<PathBuf>, ask: [&str; 2], label: &str) -> Result<Self> {
-        let build =
-            Self { version: String::new(), bin: bin.to_owned(), lib, transports: "sm,self" };
+        let (version, fabric) = Default::default();
+        let build = Self { version, bin: bin.to_owned(), lib, transports: "sm,self", fabric };
         let text = Running::start(build.command(ask[0]).arg(ask[1]))?.output()?;
         let version =
             text.lines().find(|line| line.contains(label)).and_then(|l| l.rsplit(' ').next());
@@ -75,7 +90,10 @@ impl Build {
     }
 
     fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(self.bin.join(program));
+        let mut command = match &self.fabric {
+            Some(fabric) => on_device(fabric, self.bin.join(program)),
+            None => Command::new(self.bin.join(program)),
+        };
         command.env("UCX_TLS", self.transports).env_remove("LD_LIBRARY_PATH");
         command.envs(self.lib.iter().map(|lib| ("LD_LIBRARY_PATH", lib)));
         command
@@ -107,8 +125,7 @@ impl Build {
         let text = self.duet("ucx_perftest", port, [client, format!("-p {port}")], rig)?;
         Ok(match ours.metric {
             Metric::Latency => column(&text, "50.0_percentile_lat")? * 1e3,
-            Metric::Messages => column(&text, "overall_mr")?,
-            Metric::Bytes => column(&text, "overall_mr")? * size as f64,
+            _ => ours.figure_at(column(&text, "overall_mr")?),
         })
     }
 
@@ -120,6 +137,14 @@ impl Build {
             [format!("{test} -P {port} {}", loopback::ADDRESS), format!("{test} -B {port}")];
         Ok(column(&self.duet("fi_pingpong", port, sides, rig)?, "MB/sec")? * 1e6)
     }
+}
+
+/// A program under `bnxt-re run`.
+pub fn on_device(fabric: &Fabric, program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bnxt-re"));
+    command.env(Fabric::VARIABLE, fabric.path()).env("UCX_NET_DEVICES", "bnxt_re0:1");
+    command.args(["run", "--"]).arg(program);
+    command
 }
 
 /// The peers take a count and not a time, so this guesses at their speed.

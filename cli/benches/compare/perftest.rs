@@ -1,11 +1,10 @@
 //! Running Debian's perftest, unmodified, under `bnxt-re run`.
 
 use crate::loopback;
-use crate::peers::{Running, iterations};
+use crate::peers::{Running, iterations, on_device};
 use crate::plan::{Metric, Ours, Rig};
 use anyhow::{Context, Result};
 use bnxt_re::Fabric;
-use std::process::Command;
 
 /// The figure that one of perftest's programs gives. Its threads are not pinned.
 pub fn run(program: &str, ours: &Ours, rig: Rig) -> Result<f64> {
@@ -16,9 +15,7 @@ pub fn run(program: &str, ours: &Ours, rig: Rig) -> Result<f64> {
     let options =
         format!("-F -p {port} -s {size} -n {count}{}", if is_latency { "" } else { " -N" });
     let start = |server: Option<String>| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_bnxt-re"));
-        command.env(Fabric::VARIABLE, fabric.path()).args(["run", "--", program]);
-        Running::start(command.args(options.split(' ')).args(server))
+        Running::start(on_device(&fabric, program).args(options.split(' ')).args(server))
     };
     let mut server = start(None)?;
     server.wait_until(|| loopback::is_listening(port))?;
@@ -29,9 +26,5 @@ pub fn run(program: &str, ours: &Ours, rig: Rig) -> Result<f64> {
     let row = text.lines().skip_while(|line| !line.contains("#bytes")).nth(1);
     let figure = row.and_then(|row| row.split_whitespace().nth(4)?.parse::<f64>().ok());
     let figure = figure.with_context(|| format!("there is no result in:\n{text}"))?;
-    Ok(match ours.metric {
-        Metric::Latency => figure * 1e3,
-        Metric::Messages => figure * 1e6,
-        Metric::Bytes => figure * 1e6 * size as f64,
-    })
+    Ok(if is_latency { figure * 1e3 } else { ours.figure_at(figure * 1e6) })
 }

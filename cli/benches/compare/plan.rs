@@ -29,6 +29,9 @@ pub enum Program {
     Twin,
     /// The rival's own build of Open MPI, on our device.
     OpenMpi,
+    /// Debian's `ucx_perftest`, on our device.
+    Ucx,
+    Memcpy,
 }
 
 /// A run of one of our programs, and the figure taken from it.
@@ -53,8 +56,10 @@ impl Ours {
             Program::Bench => Ok(self.bench(rig)?.0),
             Program::Perftest => perftest::run(self.operation, self, rig),
             Program::Ranks => mpi::run_ours(self, rig),
-            Program::Traffic => traffic::on_device(self.operation, self, rig),
-            Program::Twin => traffic::alone(self.operation, self, rig),
+            Program::Traffic => traffic::on_device(self, rig),
+            Program::Twin => traffic::alone(self, rig),
+            Program::Ucx => Build::ucx_on_device()?.ucx(self.operation, self, rig),
+            Program::Memcpy => copies::memcpy(self.size, rig),
             Program::OpenMpi => unreachable!("it runs only beside the build that it uses"),
         }
     }
@@ -62,12 +67,16 @@ impl Ours {
     /// The figure, from the output of a program that prints its messages a second.
     pub fn figure_in(&self, text: &str) -> Result<f64> {
         let rate = text.lines().find_map(|line| line.parse::<f64>().ok());
-        let rate = rate.with_context(|| format!("there is no result in:\n{text}"))?;
-        Ok(match self.metric {
+        Ok(self.figure_at(rate.with_context(|| format!("there is no result in:\n{text}"))?))
+    }
+
+    /// The figure at this many messages a second.
+    pub fn figure_at(&self, rate: f64) -> f64 {
+        match self.metric {
             Metric::Latency => 1e9 / rate,
             Metric::Messages => rate,
             Metric::Bytes => rate * self.size as f64,
-        })
+        }
     }
 
     /// Gives the figure and the cache line's time.
@@ -112,13 +121,10 @@ pub enum Probe {
     Ucx(Build, &'static str),
     /// Twice UCX's latency.
     UcxRoundTrip(Build),
-    /// Another work of `traffic`, on our device.
-    Traffic(&'static str),
-    /// One that uses no verbs.
-    Twin(&'static str),
+    /// Another program or operation, with the same size and metric.
+    Instead(Program, &'static str),
     Libfabric(Build),
     ProcessVmWritev,
-    Memcpy,
     OpenMpi(mpi::Setting),
 }
 
@@ -137,11 +143,11 @@ impl Pair {
                 Probe::NoIdleQps => Ours { idle_qps: 0, ..*case }.figure(rig)?,
                 Probe::Ucx(build, test) => build.ucx(test, case, rig)?,
                 Probe::UcxRoundTrip(build) => 2.0 * build.ucx("tag_lat", case, rig)?,
-                Probe::Traffic(work) => traffic::on_device(work, case, rig)?,
-                Probe::Twin(work) => traffic::alone(work, case, rig)?,
+                &Probe::Instead(program, operation) => {
+                    Ours { program, operation, ..*case }.figure(rig)?
+                }
                 Probe::Libfabric(build) => build.libfabric(case.size, rig)?,
                 Probe::ProcessVmWritev => copies::process_vm_writev(case.size, rig)?,
-                Probe::Memcpy => copies::memcpy(case.size, rig)?,
                 Probe::OpenMpi(setting) => setting.run(case, rig)?,
             }))
         };

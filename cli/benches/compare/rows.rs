@@ -5,7 +5,7 @@ use crate::peers::{Build, Builds};
 use crate::plan::{Metric, Ours, Probe, Program, Rival, Row};
 
 const LARGE: [(usize, &str); 2] = [(64 << 10, "64 KiB"), (1 << 20, "1 MiB")];
-/// Sizes that nothing was tuned to.
+/// Sizes that are not powers of two.
 const ODD: [(usize, &str); 6] = [
     (50, "50 B"),
     (700, "700 B"),
@@ -54,7 +54,7 @@ pub fn all(builds: &Builds) -> Vec<Row> {
     {
         for (size, shown) in LARGE {
             let rivals = match memory {
-                "device" => only("memcpy", Probe::Memcpy),
+                "device" => only("memcpy", Probe::Instead(Program::Memcpy, "")),
                 _ => only("process_vm_writev", Probe::ProcessVmWritev),
             };
             let name = format!("{} {shown}, {memory} memory", operation.to_uppercase());
@@ -93,7 +93,11 @@ pub fn all(builds: &Builds) -> Vec<Row> {
         ("ib_send_lat", 2.0, ucx("tag_lat")),
         ("ib_read_lat", 0.1, builds.ucx.iter().map(on_tcp).collect()),
         ("ib_atomic_lat", 0.1, builds.ucx.iter().map(on_tcp).collect()),
-        ("ib_write_lat", 0.333, only("TCP, polling", Probe::Twin("tcp-exchange"))),
+        (
+            "ib_write_lat",
+            0.333,
+            only("TCP, polling", Probe::Instead(Program::Twin, "tcp-exchange")),
+        ),
     ] {
         add(
             &format!("{operation} 8 B"),
@@ -105,8 +109,8 @@ pub fn all(builds: &Builds) -> Vec<Row> {
 
     let verbs = |work, size, metric| Ours::new(Program::Traffic, work, size, metric);
     let (rate, delay) = (Metric::Messages, Metric::Latency);
-    let asleep = |work| only("TCP, blocking", Probe::Twin(work));
-    let single = |name, work| only(name, Probe::Traffic(work));
+    let asleep = |work| only("TCP, blocking", Probe::Instead(Program::Twin, work));
+    let single = |name, work| only(name, Probe::Instead(Program::Traffic, work));
     for (name, ours, target, rivals) in [
         (
             "1,000 busy QPs, 8 B",

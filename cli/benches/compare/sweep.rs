@@ -11,7 +11,7 @@ const LARGEST: usize = (256 << 20) - 1;
 /// A kind of transfer, and the sizes that it can have.
 type Shape = (&'static str, Program, &'static str, std::ops::RangeInclusive<usize>);
 
-const SHAPES: [Shape; 14] = [
+const SHAPES: [Shape; 17] = [
     ("Rust SEND", Program::Bench, "send", 1..=LARGEST),
     ("Rust WRITE", Program::Bench, "write", 1..=LARGEST),
     ("Rust READ", Program::Bench, "read", 1..=LARGEST),
@@ -25,7 +25,10 @@ const SHAPES: [Shape; 14] = [
     ("UD", Program::Traffic, "stream offset=3 ud=1", 1..=4096),
     ("Events", Program::Traffic, "stream offset=3 events=1", 1..=LARGEST),
     ("comm", Program::Ranks, "stream", 1..=LARGEST),
-    ("memcpy", Program::Twin, "copies offset=3", 1..=LARGEST),
+    ("UCX tag", Program::Ucx, "tag_bw", 1..=LARGEST),
+    ("UCX put", Program::Ucx, "ucp_put_bw", 1..=LARGEST),
+    ("UCX get", Program::Ucx, "ucp_get", 1..=LARGEST),
+    ("memcpy", Program::Memcpy, "", 1..=LARGEST),
 ];
 
 /// Each is about twice the last, and just past a power of two, where thresholds tend to be.

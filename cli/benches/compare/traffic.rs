@@ -1,8 +1,9 @@
 //! Running the C program in `traffic/`, which has shapes of traffic that perftest cannot make.
 
-use crate::peers::Running;
+use crate::peers::{self, Running};
 use crate::plan::{Ours, Rig};
 use anyhow::{Context, Result};
+use bnxt_re::Fabric;
 use std::process::Command;
 
 const PROGRAM: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/traffic");
@@ -16,18 +17,18 @@ pub fn compile() -> Result<()> {
 }
 
 /// The figure of a work with its settings, under `bnxt-re run`.
-pub fn on_device(work: &str, ours: &Ours, rig: Rig) -> Result<f64> {
-    let mut launcher = Command::new(env!("CARGO_BIN_EXE_bnxt-re"));
-    figure(launcher.args(["run", "--private", "--", PROGRAM]), work, ours, rig)
+pub fn on_device(ours: &Ours, rig: Rig) -> Result<f64> {
+    figure(&mut peers::on_device(&Fabric::private()?, PROGRAM), ours, rig)
 }
 
 /// The figure of one that uses no verbs.
-pub fn alone(work: &str, ours: &Ours, rig: Rig) -> Result<f64> {
-    figure(&mut Command::new(PROGRAM), work, ours, rig)
+pub fn alone(ours: &Ours, rig: Rig) -> Result<f64> {
+    figure(&mut Command::new(PROGRAM), ours, rig)
 }
 
-fn figure(command: &mut Command, work: &str, ours: &Ours, rig: Rig) -> Result<f64> {
+fn figure(command: &mut Command, ours: &Ours, rig: Rig) -> Result<f64> {
     let ([first, second], size, millis) = (rig.cpus, ours.size, (rig.seconds * 1e3).ceil());
+    let work = ours.operation;
     let words = format!("{work} size={size} millis={millis} cpu0={first} cpu1={second}");
     ours.figure_in(&Running::start(command.args(words.split(' ')))?.output()?)
 }

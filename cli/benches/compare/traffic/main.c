@@ -98,7 +98,7 @@ int main(int count, char **words) {
         const char *name;
         double (*run)(void);
     } works[] = {{"stream", stream}, {"exchange", exchange}, {"pairs", pairs},
-                 {"tcp-exchange", tcp_exchange}, {"copies", copies}};
+                 {"tcp-exchange", tcp_exchange}};
     for (int at = 2; at < count; at++) take(words[at]);
     NEED(settings.ranks <= MOST_RANKS && settings.qps <= MOST_QPS && settings.pieces <= MOST_PIECES);
     cards = shared(MOST_RANKS * sizeof *cards);

@@ -49,4 +49,4 @@ double rate_of(uint64_t (*step)(void *), void *state);
 /* Rank 0 gives the rate of `step`, which the others run until they are ended. */
 double race(int rank, uint64_t (*step)(void *), void *state);
 
-double stream(void), exchange(void), pairs(void), tcp_exchange(void), copies(void);
+double stream(void), exchange(void), pairs(void), tcp_exchange(void);

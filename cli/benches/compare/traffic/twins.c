@@ -58,25 +58,3 @@ double tcp_exchange(void) {
              setsockopt(mesh.sockets[peer], IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0);
     return race(mesh.rank, tcp_round, &mesh);
 }
-
-struct copier {
-    char *from, *to;
-    long at;
-};
-
-static uint64_t copy(void *state) {
-    struct copier *copier = state;
-    if (copier->at + settings.size > settings.span) copier->at = 0;
-    memcpy(copier->to + copier->at, copier->from + copier->at, settings.size);
-    copier->at += settings.size;
-    return 1;
-}
-
-/* `memcpy` on one core. */
-double copies(void) {
-    long bytes = settings.offset + (settings.span > settings.size ? settings.span : settings.size);
-    struct copier copier = {memset(malloc(bytes), 1, bytes), memset(malloc(bytes), 2, bytes), 0};
-    copier.from += settings.offset, copier.to += settings.offset;
-    pin(0);
-    return rate_of(copy, &copier);
-}
