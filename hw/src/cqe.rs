@@ -160,6 +160,15 @@ pub struct RequesterCqe {
 }
 layout!(RequesterCqe: 3 words, index @ 8);
 
+impl RequesterCqe {
+    /// The body with this handle and index.
+    #[inline]
+    pub fn of(handle: u64, index: u16) -> Self {
+        // Built by fields it goes through the stack, where reading it back as words stalls.
+        Self::from_words([handle.to_le(), u64::from(index).to_le(), 0])
+    }
+}
+
 /// The body of an `RC_RECEIVE` CQE.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -28,11 +28,7 @@ impl Qp {
 
     #[inline(always)]
     pub fn requester_cqe(&self, index: u32, status: RequesterStatus) -> Cqe {
-        let body = RequesterCqe {
-            handle: self.handle.into(),
-            index: (index as u16).into(),
-            ..RequesterCqe::default()
-        };
+        let body = RequesterCqe::of(self.handle, index as u16);
         Cqe { body: body.to_words(), control: CqeControl::new().with_status(status.0) }
     }
 
