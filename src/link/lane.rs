@@ -129,6 +129,11 @@ impl Lane {
         self.0.prefetch(Self::slot_at(sequence));
     }
 
+    /// Where the page ends that holds the byte before `pool_at`, for pages of 4 KiB.
+    pub(super) fn end_of_pool_page(pool_at: u32) -> u32 {
+        (8 * POOL as u32 + pool_at).next_multiple_of(4096) - 8 * POOL as u32
+    }
+
     /// A fragment's payload: in its slot if it fits, or else at `pool_at`.
     #[inline(always)]
     pub(super) fn payload(&self, sequence: u32, pool_at: u32, length: u32) -> Option<Span<'_>> {

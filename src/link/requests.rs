@@ -29,6 +29,8 @@ pub struct RequestRing<N> {
     /// Pool bytes handed out, and given back. Both go in order.
     pool_used: u32,
     pool_freed: u32,
+    /// How far into the pool pages have been committed, or the most if all have.
+    pool_committed: u32,
     /// Kept here, since the peer can change what is in the lane.
     notes: Box<[(Tag, N); SLOTS as usize]>,
 }
@@ -92,6 +94,7 @@ impl<N: Copy + Default> RequestRing<N> {
             refusals_known,
             pool_used,
             pool_freed,
+            pool_committed: 0,
             notes,
         }
     }
@@ -198,6 +201,9 @@ impl<N: Copy + Default> RequestRing<N> {
         if fragment.remaining > SLOT_PAYLOAD {
             let taken = pooled(fragment.tag.length().into());
             self.pool_used = self.pool_used.wrapping_add(taken);
+            if self.pool_used.saturating_add(taken) > self.pool_committed {
+                self.spare_fresh_pages();
+            }
             if taken <= LONGEST_CLAIM {
                 let later = self.pool_used.wrapping_add(CLAIM_AHEAD * taken);
                 self.lane.prefetch_pool_for_write(later & POOL_BYTES.wrapping_sub(1), taken);
@@ -205,6 +211,16 @@ impl<N: Copy + Default> RequestRing<N> {
         }
         self.tags_sent |= fragment.tag.into_bits();
         self.sent = sequence.wrapping_add(1);
+    }
+
+    /// Another such payload would commit a page, which costs more than looking for answers: with
+    /// them all taken, the pool starts again.
+    #[cold]
+    fn spare_fresh_pages(&mut self) {
+        self.expect_answers();
+        let reached = Lane::end_of_pool_page(self.pool_used.min(POOL_BYTES));
+        let is_all = reached >= POOL_BYTES;
+        self.pool_committed = if is_all { u32::MAX } else { self.pool_committed.max(reached) };
     }
 
     /// Looks at the responder's count, and says whether there are answers to take.

@@ -1,7 +1,7 @@
-//! What one end of a lane must not take on trust from the other.
+//! The two ends of a lane, by themselves.
 
 use crate::support::*;
-use bnxt_re::internals::link::{Fragment, Lane, RequestRing, ServingRing};
+use bnxt_re::internals::link::{Fragment, Lane, RequestRing, ServingRing, Tag};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::fs::File;
 
@@ -25,4 +25,21 @@ fn more_answers_than_requests_answer_nothing() {
     requests.send(&Fragment::default(), 'b');
     assert!(requests.refresh());
     assert_eq!([(); 3].map(|()| Some(requests.take()?.note)), [Some('a'), Some('b'), None]);
+}
+
+#[test]
+fn a_lane_that_keeps_up_stays_in_its_first_pages_though_nothing_is_signalled() {
+    let lane = Lane::private().unwrap();
+    let (mut requests, mut serving) = (RequestRing::new(lane.clone()), ServingRing::new(lane));
+    let tag = Tag::new().with_length(1000);
+    let start = requests.reserve(1000).unwrap().address();
+    for _ in 0..100 {
+        assert!(requests.reserve(1000).unwrap().address() < start + 4096);
+        requests.send(&Fragment { tag, remaining: 1000, ..Fragment::default() }, ());
+        serving.accept();
+        serving.acknowledge();
+        if requests.is_expecting() && requests.refresh() {
+            while requests.take().is_some() {}
+        }
+    }
 }
