@@ -6,7 +6,7 @@
 
 use super::context::{Context, count};
 use super::keys::{Claim, Region};
-use super::lanes::{Inbound, Outbound};
+use super::lanes::{Inbound, Lanes, Outbound};
 use super::qp::Qp;
 use super::requester::Requester;
 use super::responder::{atomic, right_for};
@@ -14,7 +14,8 @@ use crate::control::{Access, Cause, Key, PdId};
 use crate::link::{Fragment, GrantIssuer, GrantOffer, Message, Ticket};
 use crate::memory::{Barrier, Fault, SharedMemory, Span};
 use bnxt_re_hw::{
-    AtomicHeader, MAX_MESSAGE, Psn, RdmaHeader, SendHeader, Sge, WqeControl, WqeType,
+    AtomicHeader, MAX_MESSAGE, MAX_SGE, Psn, RdmaHeader, SLOT_BYTES, SendHeader, Sge, WqeControl,
+    WqeType,
 };
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -99,6 +100,30 @@ impl Qp {
             local.try_copy_from(memory).ok()?;
         }
         pass.finish(Psn::packets(local.len() as u32, self.sq.mtu_shift)).then_some(delivered)
+    }
+
+    /// Uses a grant for a WQE that is not plain: it is fenced, or at the end of its ring.
+    #[inline(never)]
+    pub fn try_direct(&mut self, lanes: &Lanes, cx: &mut Context) -> Option<()> {
+        let is_open = self.sq.express && (self.sq.in_flight, self.sq.next.offset) == (0, 0);
+        let lane = lanes.outbound.get(self.sq.lane.filter(|_| is_open)? as usize)?;
+        let wqe = self.sq.wqe_at(self.sq.next.wqe.slot()).ok()?;
+        self.sq.grant_for(wqe.header)?;
+        let (header, entry, end, length) = (wqe.header, wqe.entry(), wqe.end, wqe.header.length());
+        let mut inline = [0; MAX_SGE * SLOT_BYTES as usize];
+        let local = match entry {
+            Some(sge) => cx.keys.local(sge, self.pd, wqe.kind)?.get(0, length as usize)?,
+            None if wqe.is_inline() && !wqe.kind.fetches() => {
+                let local = Span::from(inline.get_mut(..length as usize)?);
+                wqe.copy_inline(0, local).ok().map(|()| local)?
+            }
+            None => return None,
+        };
+        match self.run_direct(header, local, lane)? {
+            Ok(()) => self.finish_direct(header.control(), end, length, cx),
+            Err(_) => self.fail_direct(entry?, cx),
+        }
+        Some(())
     }
 
     #[cold]

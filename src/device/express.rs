@@ -4,21 +4,24 @@
 //! changed nothing. So every rule about failure lives with those two.
 
 use super::context::{self, Context};
+use super::cq::CqWriter;
 use super::key_cache::KeyCache;
 use super::keys::Claim;
 use super::lanes::{Lanes, Outbound};
+use super::placed::Placements;
 use super::qp::Qp;
+use super::receives::ReceiveReader;
 use super::requester::Cursor;
 use super::responder::{Source, received};
 use super::wqe::{PlainWqe, ShortWqe};
-use crate::control::{Access, Key, Mtu};
+use crate::control::{Access, Key, Mtu, SrqId, Traffic};
 use crate::link::{Fragment, MAX_FRAGMENT_BYTES, Route, SLOT_PAYLOAD, ServingRing, Tag};
 use bnxt_re_hw::{Psn, RdmaHeader, ReceiveFlags, WqeType};
 
 /// Fragments served before they are acknowledged, and the bytes that count as one.
 pub const BATCH: u32 = 64;
 const BYTES_PER_FRAGMENT: u32 = 512;
-const BATCH_BYTES: u32 = BATCH * BYTES_PER_FRAGMENT;
+pub const BATCH_BYTES: u32 = BATCH * BYTES_PER_FRAGMENT;
 const IMMEDIATE: u16 = ReceiveFlags::new().with_immediate(true).into_bits();
 
 /// What a fragment counts for in a batch.
@@ -106,16 +109,7 @@ impl Qp {
         let local = match wqe.entry() {
             None if kind.fetches() => return None,
             None => wqe.inline(length)?,
-            Some(sge) => {
-                let needed = if kind.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
-                let claim = Claim::of(sge, self.pd, needed);
-                loop {
-                    match cx.keys.find(claim) {
-                        Some(memory) => break memory.get(0, length as usize)?,
-                        None => cx.keys.load(claim).ok()?,
-                    }
-                }
-            }
+            Some(sge) => cx.keys.local(sge, self.pd, kind)?.get(0, length as usize)?,
         };
         let lane = lanes.outbound.get_mut(self.sq.lane? as usize)?;
         if !kind.is_send() && !self.sq.grants.is_empty() {
@@ -188,50 +182,87 @@ impl Qp {
     /// them. It says whether there was any.
     #[inline(always)]
     pub fn receive_plain(&mut self, ring: &mut ServingRing, max: u32, cx: &mut Context) -> bool {
-        let (true, Source::Own(reader)) = (self.rq.awaits_message(), &mut self.rq.source) else {
+        if !self.rq.awaits_message() {
             return false;
+        }
+        let (handle, mtu, expected) = (self.handle, self.rq.mtu, &mut self.rq.expected);
+        let (keys, served) = (&cx.keys, &mut cx.counters.served);
+        let run = SendRun { ring, max, handle, mtu, expected, keys, served };
+        let (cq, cqs) = (self.recv_cq.0, &mut cx.cqs);
+        let received = match &mut self.rq.source {
+            Source::Own(reader) => cqs.with(
+                cq,
+                #[inline(always)]
+                |cq| run.receive(reader, false, cq),
+            ),
+            Source::Shared(srq) => run.receive_shared(&mut cx.srqs, *srq, cqs, cq),
         };
-        let (keys, served): (&KeyCache, _) = (&cx.keys, &mut cx.counters.served);
-        let (handle, pd, mtu, expected) =
-            (self.handle, self.pd, self.rq.mtu, &mut self.rq.expected);
-        let received = cx.cqs.with(
-            self.recv_cq.0,
+        received == Some(true)
+    }
+}
+
+/// A QP's next SENDs, and all that taking them needs but the two queues.
+struct SendRun<'a> {
+    ring: &'a mut ServingRing,
+    max: u32,
+    handle: u64,
+    mtu: Mtu,
+    expected: &'a mut Route,
+    keys: &'a KeyCache,
+    served: &'a mut Traffic,
+}
+
+impl SendRun<'_> {
+    /// Declines while the SRQ has a limit, whose event comes between two receives.
+    #[inline(never)]
+    fn receive_shared(
+        self,
+        srqs: &mut Placements<ReceiveReader>,
+        srq: SrqId,
+        cqs: &mut Placements<CqWriter>,
+        cq: u32,
+    ) -> Option<bool> {
+        srqs.with(srq.0, |reader| match reader.limit {
+            0 => cqs.with(cq, |cq| self.receive(reader, true, cq)),
+            _ => None,
+        })?
+    }
+
+    #[inline(always)]
+    fn receive(self, reader: &mut ReceiveReader, is_shared: bool, cq: &mut CqWriter) -> bool {
+        let Self { ring, max, handle, mtu, expected, keys, served } = self;
+        let (pd, flags) = (reader.pd, ReceiveFlags::new().with_shared(is_shared).into_bits());
+        let (mut receives, mut cqes, mut bytes) = (reader.run(), cq.batch(max), 0);
+        ring.accept_while(
+            cqes.room(),
             #[inline(always)]
-            |cq| {
-                let (mut receives, mut cqes, mut bytes) = (reader.run(), cq.batch(max), 0);
-                ring.accept_while(
-                    cqes.room(),
-                    #[inline(always)]
-                    |fragment, payload| {
-                        let (tag, length) = (fragment.tag, payload.len() as u32);
-                        let after = whole(&fragment, WqeType::SEND, *expected, mtu)?;
-                        if bytes >= BATCH_BYTES {
-                            return None;
-                        }
-                        let (receive, sge) = receives.peek_single()?;
-                        keys.find(Claim::of(sge, pd, Access::LOCAL_WRITE))?
-                            .get(0, payload.len())?
-                            .try_copy_from(payload)
-                            .ok()?;
-                        receives.advance();
-                        let flags =
-                            ReceiveFlags::from_bits(IMMEDIATE * u16::from(tag.kind().0 & 1));
-                        cqes.push(received(handle, receive, flags, length, fragment.immediate));
-                        *expected = after;
-                        bytes += length;
-                        Some(())
-                    },
-                );
-                let count = cqes.len();
-                if count != 0 {
-                    context::count(served, WqeType::SEND, bytes, count);
-                    ring.acknowledge();
-                    cqes.reveal();
-                    reader.skip(count);
+            |fragment, payload| {
+                let (tag, length) = (fragment.tag, payload.len() as u32);
+                let after = whole(&fragment, WqeType::SEND, *expected, mtu)?;
+                if bytes >= BATCH_BYTES {
+                    return None;
                 }
-                count != 0
+                let (receive, sge) = receives.peek_single()?;
+                keys.find(Claim::of(sge, pd, Access::LOCAL_WRITE))?
+                    .get(0, payload.len())?
+                    .try_copy_from(payload)
+                    .ok()?;
+                receives.advance();
+                let flags =
+                    ReceiveFlags::from_bits(flags | (IMMEDIATE * u16::from(tag.kind().0 & 1)));
+                cqes.push(received(handle, receive, flags, length, fragment.immediate));
+                *expected = after;
+                bytes += length;
+                Some(())
             },
         );
-        received == Some(true)
+        let count = cqes.len();
+        if count != 0 {
+            context::count(served, WqeType::SEND, bytes, count);
+            ring.acknowledge();
+            cqes.reveal();
+            reader.skip(count);
+        }
+        count != 0
     }
 }

@@ -7,7 +7,6 @@
 use super::context::{Context, count};
 use super::direct::Issued;
 use super::engine::Engine;
-use super::keys::Claim;
 use super::lanes::{Inbound, Lanes, Outbound};
 use super::qp::Qp;
 use super::wqe::PlainWqe;
@@ -160,7 +159,7 @@ impl Qp {
         let source = match wqe.entry() {
             None => wqe.inline(length)?,
             Some(sge) => {
-                cx.keys.find(Claim::of(sge, self.pd, Access::empty()))?.get(0, length as usize)?
+                cx.keys.local(sge, self.pd, WqeType::RDMA_WRITE)?.get(0, length as usize)?
             }
         };
         let address = inlet.address.wrapping_add(at);

@@ -2,8 +2,9 @@
 
 use super::common::Common;
 use super::keys::{Claim, Region};
-use crate::control::{Key, KeyFault, KeyRefusal, QpNum};
+use crate::control::{Access, Key, KeyFault, KeyRefusal, PdId, QpNum};
 use crate::memory::Span;
+use bnxt_re_hw::{Sge, WqeType};
 use std::sync::Arc;
 
 const PLACES: usize = 256;
@@ -35,6 +36,17 @@ impl KeyCache {
     #[inline(always)]
     pub fn find(&self, claim: Claim) -> Option<Span<'_>> {
         self.cached(claim.key)?.check(claim).ok()
+    }
+
+    /// The memory of a scatter entry, if a request of this type may use it.
+    #[inline(always)]
+    pub fn local(&mut self, sge: Sge, pd: PdId, kind: WqeType) -> Option<Span<'_>> {
+        let needed = if kind.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+        let claim = Claim::of(sge, pd, needed);
+        if self.cached(claim.key).is_none() {
+            self.load(claim).ok()?;
+        }
+        self.find(claim)
     }
 
     /// Makes [`Self::find`] succeed, or says why it cannot.

@@ -34,7 +34,7 @@ impl Receive {
 /// The device's end of a receive ring.
 pub struct ReceiveReader {
     receives: ReceiveRing,
-    pd: PdId,
+    pub pd: PdId,
     head: u32,
     /// The driver's index when the doorbell was last looked at.
     tail: u32,

@@ -68,6 +68,11 @@ impl<'a> Wqe<'a> {
         })
     }
 
+    /// The one scatter entry, if that is what it has.
+    pub fn entry(&self) -> Option<Sge> {
+        self.entries().next().filter(|_| !self.is_inline() && self.data_slots == 1)
+    }
+
     /// Fills `target` from the inline data, starting `offset` bytes in.
     #[inline(always)]
     pub fn copy_inline(&self, offset: u32, target: Span<'_>) -> Result<(), WqeFault> {
@@ -173,11 +178,13 @@ impl<'a> ShortWqe<'a> {
     #[inline(always)]
     pub fn read(ring: &'a Ring, slot: u32) -> Option<Self> {
         let words = ring.get(2 * slot as usize, PLAIN_WORDS)?;
-        let copy = words.load(0);
-        let header = RdmaHeader::from_words(copy);
-        (u64::from_le(copy[0]) as u32 & !Self::FREE_BITS == Self::CONTROL
-            && header.length.get() <= SLOT_BYTES)
-            .then_some(Self { header, words })
+        let [first] = words.load(0);
+        if u64::from_le(first) as u32 & !Self::FREE_BITS != Self::CONTROL {
+            return None;
+        }
+        let [second, third, fourth] = words.load(1);
+        let header = RdmaHeader::from_words([first, second, third, fourth]);
+        (header.length.get() <= SLOT_BYTES).then_some(Self { header, words })
     }
 
     #[inline(always)]

@@ -56,6 +56,11 @@ fn allocate(capacity: u32) -> Result<(Words, bool)> {
     Ok((cq_ring::map(Depths::Exact.entries(request))?, doubled))
 }
 
+#[inline(always)]
+fn is_good_receive(Cqe { control, .. }: &Cqe) -> bool {
+    control.is_successful(CqeType::RC_RECEIVE) || control.is_successful(CqeType::UD_RECEIVE)
+}
+
 impl<T: Token> Cq<T> {
     /// Creates a queue that holds `capacity` completions.
     pub fn create(device: Arc<dyn Control>, capacity: u32) -> Result<Self> {
@@ -154,9 +159,18 @@ impl<T: Token> Cq<T> {
                     match self.next_usual(reader, &mut sink) {
                         Usual::Found(()) => {}
                         Usual::Empty => break,
-                        Usual::Other => match self.next_of_any_kind(reader) {
-                            Some(polled) => sink(polled),
-                            None => break,
+                        Usual::Other => match reader.ring.peek().filter(is_good_receive) {
+                            // An SRQ's or a datagram's, for which the call would cost a third more.
+                            Some(cqe) => {
+                                match success::any_receive(&mut reader.qps, cqe, &mut reader.ring) {
+                                    Some(polled) => sink(polled),
+                                    None => continue,
+                                }
+                            }
+                            None => match self.next_of_any_kind(reader) {
+                                Some(polled) => sink(polled),
+                                None => break,
+                            },
                         },
                     }
                     count += 1;
@@ -225,15 +239,13 @@ impl<T: Token> Cq<T> {
             let polled = match reader.ring.peek() {
                 None if !self.flush_wanted.load(Acquire) => return None,
                 None => self.flush(reader),
-                Some(cqe) => match (cqe.control.kind(), cqe.control.status()) {
-                    (CqeType::REQUESTER, 0) => {
-                        success::any_send(&mut reader.qps, cqe, &mut reader.ring)
-                    }
-                    (CqeType::RC_RECEIVE | CqeType::UD_RECEIVE, 0) => {
-                        success::any_receive(&mut reader.qps, cqe, &mut reader.ring)
-                    }
-                    _ => self.on_failure(reader, cqe),
-                },
+                Some(cqe) if cqe.control.is_successful(CqeType::REQUESTER) => {
+                    success::any_send(&mut reader.qps, cqe, &mut reader.ring)
+                }
+                Some(cqe) if is_good_receive(&cqe) => {
+                    success::any_receive(&mut reader.qps, cqe, &mut reader.ring)
+                }
+                Some(cqe) => self.on_failure(reader, cqe),
             };
             if polled.is_some() {
                 return polled;

@@ -48,6 +48,7 @@ pub fn quick_receive<T: Token>(qps: &mut Table<T>, cqe: Cqe, place: Place) -> Op
     Some(oldest.take().complete(attached.qp, cqe, false))
 }
 
+#[inline(always)]
 pub fn any_receive<T: Token>(qps: &mut Table<T>, cqe: Cqe, ring: &mut CqRing) -> Option<Polled<T>> {
     ring.consume();
     let attached = qps.find(Handle(cqe.handle()), Side::Receive)?;

@@ -32,6 +32,25 @@ fn direct_requests_bypass_the_responder() {
 }
 
 #[test]
+fn fenced_requests_and_those_at_the_end_of_the_ring_go_direct_too() {
+    each_layout(|net| {
+        let (mut a, b, region, mut word) = direct(net, Access::REMOTE);
+        let (served, at) = (counters(&b).served, region.remote());
+        for round in 0..3 * u64::from(a.capabilities().max_send_wr) {
+            // Lengths vary, so that a variable ring ends at each place in a WQE.
+            let bytes = pattern(round, 8 + round as usize % 57);
+            let write = Request::write(&bytes[..], at);
+            run(&mut a, if round % 5 == 0 { write.fenced() } else { write });
+            assert_eq!(region.to_vec()[..bytes.len()], bytes);
+            let added = run(&mut a, Request::fetch_add(word, at, 0));
+            assert_eq!(added.fetched().unwrap().to_ne_bytes(), bytes[..8]);
+            word = added.into_buffer().unwrap();
+        }
+        assert_eq!(counters(&b).served, served);
+    });
+}
+
+#[test]
 fn psns_stay_right_when_direct_and_ordinary_requests_mix() {
     each_layout(|net| {
         let (mut a, mut b) = net.pair_with(ConnectOptions { mtu: Mtu::B256, ..impatient() });

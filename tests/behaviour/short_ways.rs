@@ -70,3 +70,23 @@ fn what_is_fetched_directly_needs_local_write() {
         assert_eq!(bytes, [1; 8]);
     });
 }
+
+#[test]
+fn an_srqs_receives_use_the_keys_of_its_own_domain() {
+    each_layout(|net| {
+        let other = net.far.device().alloc_pd().unwrap();
+        let srq = other.srq(1, 1).unwrap();
+        let (mut a, mut b) = join(net.near.qp(), net.far.qp().srq(&srq));
+        let mut theirs = other.buffer(8).unwrap();
+        for _ in 0..3 {
+            srq.post_recv(0, theirs).unwrap();
+            run(&mut a, Request::send(b"its own!"));
+            theirs = done(b.recv_cq()).into_buffer().unwrap();
+        }
+        receive(&mut a, 0, 8);
+        let request = Request::send(room(&b, 8));
+        srq.post_recv(0, run(&mut b, request).into_buffers()).unwrap();
+        done(a.recv_cq());
+        says(fails(&mut a, Request::send(b"x"), Status::RemoteOperation), "domain");
+    });
+}

@@ -21,6 +21,7 @@ impl Qp {
                 .map(Outbound::announce)
                 .is_none()
                 && self.send_plain(lanes, cx).is_none()
+                && (self.sq.grants.is_empty() || self.try_direct(lanes, cx).is_none())
                 && let Err(stop) = match self.sq.is_watched {
                     true => self.send_watched(lanes, cx),
                     false => self.send_next(lanes, cx),
