@@ -2,6 +2,7 @@
 
 use super::common::bits;
 use super::lease::{Leases, Role, Wake};
+use super::moving::{self, Moving};
 use super::payoff::Payoff;
 use super::source::Source;
 use super::{Nic, NicConfig, threads};
@@ -127,6 +128,7 @@ struct Background {
     /// Whether an earlier turn since the last sleep found work.
     worked_before: bool,
     spinning: Spinning,
+    moving: Moving,
 }
 
 impl Background {
@@ -149,6 +151,7 @@ impl Background {
             last_work: Instant::now(),
             worked_before: false,
             spinning: Spinning::default(),
+            moving: Moving::default(),
             nic,
         })
     }
@@ -333,13 +336,33 @@ impl Background {
         if worked {
             (self.last_work, self.worked_before) = (now, !self.spinning.payoff.is_barred());
             self.spinning.found_work();
-        } else if self.running != 0 && !self.spinning.goes_on(now - self.last_work) {
+        } else if self.running != 0
+            && !self.spinning.goes_on(now - self.last_work)
+            && !self.leaves_shared_core(now)
+        {
             bits(self.running).for_each(|index| self.let_go(index));
         }
         if self.running == 0 {
             (self.worked_before, self.spinning.idle) = (false, false);
         }
         now
+    }
+
+    /// If its wakers keep having to share this core, goes to spin on another.
+    fn leaves_shared_core(&mut self, now: Instant) -> bool {
+        let Ok(core) = nix::sched::sched_getcpu() else { return false };
+        let mut engines = self.nic.cells_in(self.running).filter_map(|cell| cell.engine.try_lock());
+        let is_shared = engines.any(|engine| {
+            let mut presences =
+                Role::BOTH.into_iter().flat_map(|role| engine.lanes.presences(role));
+            presences.any(|presence| presence.was_woken_from(core))
+        });
+        let has_left = is_shared && self.moving.is_due(now) && moving::leave(core).is_ok();
+        if has_left {
+            self.spinning.payoff.unbar();
+            self.last_work = Instant::now();
+        }
+        has_left
     }
 
     /// Stops running an engine, unless work came just as its peers were told.

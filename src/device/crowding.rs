@@ -67,8 +67,8 @@ impl Crowding {
         // The scheduler does not always switch when it could, so one quick return proves little.
         let longer = (self.polls_per_spell() * 5 / 4).min(POLLS_PER_SPELL);
         let is_crowded = away > BARE_YIELD;
-        // A look at a lane for each microsecond adds a hundredth. A peer on this core is soon back, but a
-        // thread that only computes keeps it, and must not be given it at every message.
+        // A look at a lane for each microsecond adds a hundredth. A peer on this core is soon back,
+        // but a thread that only computes keeps it, and must not be given it at every message.
         let in_proportion =
             (micros / lanes.max(1) as u32).clamp(LEAST_POLLS_PER_SPELL, POLLS_PER_SPELL);
         self.polls_per_spell.store(if is_crowded { in_proportion } else { longer }, Relaxed);

@@ -2,17 +2,14 @@
 
 use super::common::Common;
 use super::context::{Context, Deferred};
-use super::datagram::record_drop;
-use super::direct::catch_up;
-use super::express::{BATCH, weight};
+use super::express::BATCH_BYTES;
 use super::lanes::{Lanes, Note};
 use super::lease::{Leases, Role, Wake, Watch};
 use super::qp::Qp;
-use super::responder::refuse;
 use super::wire::{Flight, Outbox};
-use crate::control::{QpNum, QpState, Refusal, Result, Transport};
-use crate::link::{Fragment, Presence, Tag};
-use bnxt_re_hw::{Doorbell, WqeType};
+use crate::control::{QpState, Result, Transport};
+use crate::link::{Presence, Tag};
+use bnxt_re_hw::Doorbell;
 use slab::Slab;
 use std::sync::Arc;
 use std::time::Instant;
@@ -25,7 +22,9 @@ pub struct Engine {
     /// Empty polls left before the next idle spell.
     pub until_spell: u32,
     /// Whether the last turn found no request.
-    was_idle: bool,
+    pub was_idle: bool,
+    /// Whether the batch being served follows another, whose receives the program has not seen.
+    pub has_served: bool,
     pub index: usize,
 }
 
@@ -39,6 +38,7 @@ impl Engine {
             leases: Leases::new(),
             until_spell: 1,
             was_idle: true,
+            has_served: false,
             index,
         })
     }
@@ -137,11 +137,14 @@ impl Engine {
     /// Unless `thorough`, answers that nobody is waiting for are left for later.
     #[inline(always)]
     fn turn(&mut self, thorough: bool) -> (bool, bool) {
-        let collected = self.collect_all(thorough);
-        let mut served = false;
+        let answered_bytes = self.collect_all(thorough);
+        let (collected, mut served) = (answered_bytes.is_some(), false);
         for index in 0..self.lanes.inbound_end {
             if self.lanes.inbound.get(index).is_some_and(|lane| lane.ring.has_work()) {
                 self.serve(index);
+                if let Some(bytes @ BATCH_BYTES..) = answered_bytes {
+                    self.serve_in_return(index, bytes);
+                }
                 served = true;
             }
         }
@@ -153,29 +156,30 @@ impl Engine {
         (collected, served)
     }
 
+    /// Gives the most bytes that were answered on one lane, if anything was.
     #[inline(always)]
-    pub fn collect_all(&mut self, thorough: bool) -> bool {
-        let mut collected = false;
+    pub fn collect_all(&mut self, thorough: bool) -> Option<u32> {
+        let mut most = None;
         for index in 0..self.lanes.outbound_end {
             if self.lanes.outbound.get_mut(index).is_some_and(|lane| {
                 lane.ring.is_waiting()
                     && (thorough || lane.ring.is_expecting())
                     && lane.ring.refresh()
             }) {
-                self.collect(index);
-                collected = true;
+                most = most.max(Some(self.collect(index)));
             }
         }
-        collected
+        most
     }
 
-    /// Takes the answers that a lane has found, and lets its waiting QPs go on.
+    /// Takes the answers that a lane has found, lets its waiting QPs go on, and gives the bytes.
     #[inline(never)]
-    pub fn collect(&mut self, index: usize) {
-        let lane = &mut self.lanes.outbound[index];
+    pub fn collect(&mut self, index: usize) -> u32 {
+        let (lane, mut bytes) = (&mut self.lanes.outbound[index], 0);
         let is_silent = |tag: Tag| !(tag.signalled() && tag.last() || tag.kind().fetches());
         let same_attempt = |a: &Note, b: &Note| a.sender == b.sender;
         while let Some(answer) = lane.ring.take_run(is_silent, same_attempt) {
+            bytes += answer.count * u32::from(answer.tag.length());
             if let Some(qp) = answer.note.sender.find(&mut self.qps) {
                 qp.on_answer(&answer, &mut self.cx);
             }
@@ -184,6 +188,7 @@ impl Engine {
             self.resume_waiters(index);
         }
         self.settle();
+        bytes
     }
 
     #[inline(never)]
@@ -202,111 +207,6 @@ impl Engine {
                 qp.transmit(&mut self.lanes, &mut self.cx);
             }
         }
-    }
-
-    /// Serves a batch of a lane's fragments.
-    #[inline(never)]
-    pub fn serve(&mut self, index: usize) {
-        let (lane, cx) = (&mut self.lanes.inbound[index], &mut self.cx);
-        // The short ways check the route, so they decline a QP that has been found by mistake.
-        let (tag, route) = lane.ring.glance();
-        if let Some(qp) = self.qps.get_mut(cx.common.claimed_home(route.to()).slot) {
-            let served = if tag.kind().is_send() {
-                // A QP that has sent, and then waited for this, will probably reply. Its slot
-                // is claimed meanwhile, and no time is spent on fetching the next to look at.
-                let has_sent =
-                    std::mem::replace(&mut qp.rq.route_sent, qp.sq.next.route) != qp.sq.next.route;
-                let reply_lane = qp.sq.lane.filter(|_| has_sent && self.was_idle);
-                let reply_lane = reply_lane.and_then(|lane| self.lanes.outbound.get(lane as usize));
-                reply_lane.inspect(|lane| lane.ring.expect_send());
-                if !has_sent {
-                    lane.lag.let_stream_gain(&lane.ring, tag);
-                }
-                qp.receive_plain(&mut lane.ring, if reply_lane.is_some() { 1 } else { BATCH }, cx)
-            } else {
-                lane.lag.let_stream_gain(&lane.ring, tag);
-                tag.kind().is_write() && qp.write_plain(&mut lane.ring, cx)
-            };
-            if served {
-                lane.announce_answers(cx.common.barrier);
-                // Requests for many QPs in turn are best acknowledged together.
-                if self.was_idle || !lane.ring.has_work() || lane.ring.glance().1.to() == route.to()
-                {
-                    return;
-                }
-            }
-        }
-        self.serve_fully(index);
-    }
-
-    #[inline(never)]
-    fn serve_fully(&mut self, index: usize) {
-        if self.lanes.inbound[index].ring.glance().0.is_packet() {
-            return self.serve_packet_lane(index);
-        }
-        let (lane, cx) = (&mut self.lanes.inbound[index], &mut self.cx);
-        let (mut spent, mut quiet, mut since_read) = (0, true, 0);
-        let from = cx.is_watched.then(|| lane.channel.peer()).flatten();
-        while spent < BATCH
-            && let Some((fragment, payload)) = lane.ring.peek()
-            && !fragment.tag.is_packet()
-        {
-            let tag = fragment.tag;
-            let home = cx.common.home(fragment.route.to()).filter(|home| home.engine == self.index);
-            let mut qp = home.and_then(|home| self.qps.get_mut(home.slot));
-            let verdict = match (qp.as_deref_mut(), payload) {
-                (Some(qp), Some(payload)) => {
-                    if tag.after_direct() {
-                        catch_up(&mut lane.issued, &lane.issuer, qp);
-                    }
-                    qp.offer(&fragment, payload, lane.ring.operands(), from, cx)
-                }
-                // A fragment whose payload lies outside the lane is addressed to nobody.
-                _ => refuse(Refusal::NoSuchQp),
-            };
-            match (verdict, qp) {
-                (Ok(()), Some(qp)) => {
-                    if !tag.kind().is_send()
-                        && tag.first()
-                        && cx
-                            .keys
-                            .cached(fragment.key)
-                            .is_some_and(|region| region.memory.is_shared())
-                    {
-                        lane.offer_grant(qp, &fragment, cx);
-                    }
-                    lane.ring.accept();
-                }
-                // The program may post another receive once it sees those just filled.
-                (Err(refusal), _)
-                    if matches!(*refusal, Refusal::NotReady { .. }) && cx.has_staged() =>
-                {
-                    break;
-                }
-                (verdict, qp) => {
-                    let refusal = verdict.err().map_or(Refusal::NoSuchQp, |refusal| *refusal);
-                    refused(qp, fragment, refusal, cx);
-                    lane.ring.refuse(&refusal);
-                }
-            }
-            quiet &= tag.quiet();
-            spent += weight(tag);
-            if cx.is_watched {
-                let is_read = tag.kind() == WqeType::RDMA_READ && tag.last();
-                let is_passed = since_read != 0 || is_read && cx.lets_pass(|| lane.ring.has_work());
-                since_read += u32::from(is_passed);
-            }
-        }
-        if since_read > 1 {
-            self.read_again(index, since_read);
-        }
-        let (lane, cx) = (&mut self.lanes.inbound[index], &mut self.cx);
-        lane.ring.acknowledge();
-        cx.commit();
-        if !quiet {
-            lane.announce_answers(cx.common.barrier);
-        }
-        self.settle();
     }
 
     /// Does what had to wait for answers and completions to be published.
@@ -396,6 +296,12 @@ impl Engine {
         self.run()
     }
 
+    /// Counts what has happened unseen: answers that nobody awaits, and WRITEs through inlets.
+    pub fn update_counters(&mut self) {
+        self.collect_all(true);
+        self.count_inlet_writes();
+    }
+
     pub fn count_inlet_writes(&mut self) {
         self.lanes.inbound.iter_mut().for_each(|(_, lane)| lane.count_inlet_writes(&mut self.cx));
     }
@@ -405,16 +311,5 @@ impl Engine {
         if self.end_leases(Leases::AFTER_ARMING) && self.park() && self.run() {
             self.lanes.watch.wake(Wake::TAKE_OVER);
         }
-    }
-}
-
-#[cold]
-fn refused(qp: Option<&mut Qp>, fragment: Fragment, refusal: Refusal, cx: &mut Context) {
-    let (from, to) = (QpNum(fragment.route.from()), QpNum(fragment.route.to()));
-    match (qp, fragment.tag.datagram()) {
-        (Some(qp), false) => qp.on_refused(fragment, refusal, cx),
-        (Some(qp), true) => qp.on_datagram_refused(fragment, refusal, cx),
-        (None, true) => record_drop(to, from, to, refusal, cx),
-        (None, false) => {}
     }
 }

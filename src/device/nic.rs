@@ -171,9 +171,7 @@ impl Nic {
         let mut total = Counters::default();
         self.cells.iter().for_each(|cell| {
             let mut engine = cell.engine.lock();
-            // Answers that nobody was waiting for are still to be counted.
-            engine.collect_all(true);
-            engine.count_inlet_writes();
+            engine.update_counters();
             total += *engine.cx.counters;
         });
         Ok(total)
@@ -234,8 +232,13 @@ impl Nic {
         };
     }
 
+    /// The engines that have a bit in `engines`.
+    pub(super) fn cells_in(&self, engines: u32) -> impl Iterator<Item = &Arc<Cell>> {
+        bits(engines).filter_map(|index| self.cells.get(index))
+    }
+
     pub(super) fn engines_of(&self, cq: CqId) -> impl Iterator<Item = &Arc<Cell>> {
-        bits(self.common.cq_engines(cq).load(Acquire)).filter_map(|index| self.cells.get(index))
+        self.cells_in(self.common.cq_engines(cq).load(Acquire))
     }
 
     /// Runs the engines that write to a CQ.
@@ -266,8 +269,7 @@ impl Nic {
                 true
             }
         };
-        let cells = bits(engines).filter_map(|index| self.cells.get(index));
-        if cells.fold(false, |moved, cell| moved | poll(cell)) {
+        if self.cells_in(engines).fold(false, |moved, cell| moved | poll(cell)) {
             Progress::Moved
         } else {
             Progress::Idle
@@ -293,8 +295,9 @@ impl Nic {
     #[inline(never)]
     fn idle(&self, cell: &Cell, mut engine: BiasedGuard<'_, Engine>) -> Progress {
         let (spell, siblings) = (engine.until_spell == 0, engine.lanes.siblings);
-        let lanes = engine.lanes.inbound.len() + engine.lanes.outbound.len();
+        let mut lanes = 0;
         if spell {
+            lanes = engine.lanes.inbound.len() + engine.lanes.outbound.len();
             engine.until_spell = cell.crowding.polls_per_spell();
             engine.lanes.outbound.iter_mut().for_each(|(_, lane)| lane.chase());
             if cell.crowding.is_severe() {
@@ -304,7 +307,7 @@ impl Nic {
         }
         drop(engine);
         let mut helped = false;
-        for sibling in bits(siblings).filter_map(|index| self.cells.get(index)) {
+        for sibling in self.cells_in(siblings) {
             let eager = spell && !sibling.engine.has_favourite();
             if let Some(mut engine) =
                 if eager { sibling.engine.try_lock() } else { sibling.engine.try_lock_again() }

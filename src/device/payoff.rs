@@ -24,6 +24,11 @@ impl Payoff {
         tries
     }
 
+    /// Lets the next chance be taken, since things have changed.
+    pub fn unbar(&mut self) {
+        self.barred = 0;
+    }
+
     pub fn note(&mut self, has_paid: bool) {
         if has_paid {
             self.penalty /= 2;

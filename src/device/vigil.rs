@@ -7,7 +7,6 @@
 
 use super::Nic;
 use super::background::SPIN;
-use super::common::bits;
 use super::payoff::Payoff;
 use crate::control::{CqId, Result};
 use crate::memory::sync::{Mutex, lock};
@@ -71,7 +70,6 @@ impl Nic {
     }
 
     fn surrender(&self, engines: u32) {
-        let cells = bits(engines).filter_map(|index| self.cells.get(index));
-        cells.for_each(|cell| cell.engine.lock().surrender());
+        self.cells_in(engines).for_each(|cell| cell.engine.lock().surrender());
     }
 }

@@ -11,6 +11,11 @@ const ASLEEP: u64 = 2;
 /// The reader will look, and pays for the writer's fence too before it sleeps.
 const POLLING: u64 = 1;
 
+/// As [`AWAKE`], since a writer on this core has woken it.
+fn woken_from(core: usize) -> u64 {
+    (core as u64 + 1) << 2
+}
+
 /// A word by which a reader tells a writer whether it needs waking.
 #[derive(Clone, Copy, Debug)]
 pub struct Presence<'a>(&'a AtomicU64);
@@ -37,6 +42,11 @@ impl<'a> Presence<'a> {
         if heavy { barrier.heavy_everywhere() } else { fence(SeqCst) }
     }
 
+    /// Reader: whether the writer was on this core when it last woke it.
+    pub fn was_woken_from(self, core: usize) -> bool {
+        self.0.load(Relaxed) == woken_from(core)
+    }
+
     /// Writer: after a write, whether the reader is sure to see it.
     #[inline(always)]
     pub fn is_polling(self, barrier: Barrier) -> bool {
@@ -59,7 +69,8 @@ impl<'a> Presence<'a> {
     #[cold]
     fn rouse(self) -> bool {
         fence(SeqCst);
+        let awake = || nix::sched::sched_getcpu().map_or(AWAKE, woken_from);
         self.0.load(Relaxed) == ASLEEP
-            && self.0.compare_exchange(ASLEEP, AWAKE, Relaxed, Relaxed).is_ok()
+            && self.0.compare_exchange(ASLEEP, awake(), Relaxed, Relaxed).is_ok()
     }
 }

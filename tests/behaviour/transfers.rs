@@ -203,3 +203,30 @@ fn counters_count_messages_and_bytes_at_both_ends() {
         assert_eq!([near.direct, near.failures, near.retries, far.rnr_naks_sent], [0; 4]);
     });
 }
+
+/// What has reached each end when the first of two opposite messages is whole.
+fn shares_of_a_duplex_transfer(length: usize) -> [u64; 2] {
+    let (mut slow, mut quick) = Net::two_devices(Profile::Thor, Profile::Thor).pair();
+    exchange(&mut slow, &mut quick);
+    exchange(&mut quick, &mut slow);
+    let messages = [&mut slow, &mut quick].map(|qp| {
+        receive(qp, 0, length);
+        (room(qp, length), qp)
+    });
+    for (message, qp) in messages {
+        qp.post_send(Request::send(message)).unwrap();
+    }
+    let is_idle = |qp: &QueuePair| qp.send_cq().poll().unwrap().is_none();
+    let start = std::time::Instant::now();
+    while is_idle(&slow) && (0..32).all(|_| is_idle(&quick)) {
+        assert!(start.elapsed() < PATIENCE, "nothing completed");
+    }
+    [&slow, &quick].map(|qp| counters(qp).served.bytes)
+}
+
+#[test]
+fn the_slower_end_receives_about_as_much_as_it_sends() {
+    // A thread that loses its core between the two posts gives one message a start.
+    let is_even = |[a, b]: [u64; 2]| 2 * a.min(b) > a.max(b);
+    assert!((0..5).any(|_| is_even(shares_of_a_duplex_transfer(32 << 20))));
+}

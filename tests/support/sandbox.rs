@@ -13,6 +13,7 @@ pub const SHORTCUTS: &[i64] = &[
     libc::SYS_pidfd_getfd,
     libc::SYS_pidfd_send_signal,
     libc::SYS_ptrace,
+    libc::SYS_sched_setaffinity,
 ];
 
 /// Makes these calls fail for good, in this thread and in all that it starts.

@@ -121,10 +121,9 @@ impl Engine {
         oldest
     }
 
-    /// Brings in what has happened unseen: answers that nobody awaits, and requests on grants.
+    /// Brings the counters up to date, and the PSNs that requests on grants have moved.
     fn take_stock(&mut self) {
-        self.collect_all(true);
-        self.count_inlet_writes();
+        self.update_counters();
         for (_, lane) in &mut self.lanes.inbound {
             for index in 0..lane.issued.len() {
                 let issued = &mut lane.issued[index..=index];

@@ -1,0 +1,77 @@
+//! Moving the background thread off the core of a peer that keeps waking it.
+//!
+//! The scheduler may wake a thread on its waker's core though another is idle. The two then take
+//! turns there, and since only one is ever ready to run, nothing moves either of them.
+
+use super::payoff::Payoff;
+use nix::sched::{sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+use std::time::{Duration, Instant};
+
+/// This many wake-ups from its own core, each so soon after the last, are worth a move.
+const STREAK: u32 = 4;
+const SOON: Duration = Duration::from_micros(200);
+/// A move has paid if no other is called for within this time.
+const LASTING: Duration = Duration::from_millis(2);
+
+#[derive(Default)]
+pub struct Moving {
+    last_wake: Option<Instant>,
+    streak: u32,
+    /// When it moved, until that has been judged.
+    moved: Option<Instant>,
+    payoff: Payoff,
+}
+
+impl Moving {
+    /// Counts a wake-up that came from this thread's own core, and says whether to leave it.
+    pub fn is_due(&mut self, now: Instant) -> bool {
+        let is_soon = self.last_wake.replace(now).is_some_and(|last| now - last < SOON);
+        self.streak = if is_soon { self.streak % STREAK + 1 } else { 1 };
+        if self.streak != STREAK {
+            return false;
+        }
+        if let Some(moved) = self.moved {
+            self.payoff.note(now - moved >= LASTING);
+        }
+        self.moved = self.payoff.tries().then_some(now);
+        self.moved.is_some()
+    }
+}
+
+/// Goes to any other core that this thread may use, and stays free to come back.
+pub fn leave(core: usize) -> nix::Result<()> {
+    let this_thread = Pid::from_raw(0);
+    let allowed = sched_getaffinity(this_thread)?;
+    let mut others = allowed;
+    others.unset(core)?;
+    sched_setaffinity(this_thread, &others)?;
+    sched_setaffinity(this_thread, &allowed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The moves in 1,000 streaks, with this time between wake-ups and this more between streaks.
+    fn moves(apart: Duration, rest: Duration) -> usize {
+        let (mut moving, start) = (Moving::default(), Instant::now());
+        let times = (0..1000 * STREAK).map(|wake| start + wake * apart + wake / STREAK * rest);
+        times.filter(|&now| moving.is_due(now)).count()
+    }
+
+    #[test]
+    fn it_moves_for_a_stream_and_ever_less_often_if_that_does_not_last() {
+        assert_eq!(moves(SOON, Duration::ZERO), 0);
+        assert_eq!(moves(SOON / 2, LASTING), 1000);
+        assert!((1..15).contains(&moves(SOON / 2, Duration::ZERO)));
+    }
+
+    #[test]
+    fn leaving_a_core_keeps_the_threads_affinity() {
+        let before = sched_getaffinity(Pid::from_raw(0)).unwrap();
+        let cores = (0..nix::sched::CpuSet::count()).filter(|&core| before.is_set(core).unwrap());
+        assert_eq!(leave(nix::sched::sched_getcpu().unwrap()).is_ok(), cores.count() > 1);
+        assert_eq!(sched_getaffinity(Pid::from_raw(0)).unwrap(), before);
+    }
+}
