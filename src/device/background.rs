@@ -361,6 +361,7 @@ impl Background {
         if has_left {
             self.spinning.payoff.unbar();
             self.last_work = Instant::now();
+            self.moving.arrive(self.last_work);
         }
         has_left
     }

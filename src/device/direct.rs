@@ -102,7 +102,7 @@ impl Qp {
         pass.finish(Psn::packets(local.len() as u32, self.sq.mtu_shift)).then_some(delivered)
     }
 
-    /// Uses a grant for a WQE that is not plain: it is fenced, or at the end of its ring.
+    /// Uses a grant for a WQE that is not plain: fenced, long, or at the end of its ring.
     #[inline(never)]
     pub fn try_direct(&mut self, lanes: &Lanes, cx: &mut Context) -> Option<()> {
         let is_open = self.sq.express && (self.sq.in_flight, self.sq.next.offset) == (0, 0);

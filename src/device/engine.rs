@@ -142,11 +142,11 @@ impl Engine {
         for index in 0..self.lanes.inbound_end {
             if self.lanes.inbound.get(index).is_some_and(|lane| lane.ring.has_work()) {
                 self.serve(index);
-                if let Some(bytes @ BATCH_BYTES..) = answered_bytes {
-                    self.serve_in_return(index, bytes);
-                }
                 served = true;
             }
+        }
+        if served && let Some(bytes @ BATCH_BYTES..) = answered_bytes {
+            self.serve_in_return(bytes);
         }
         self.was_idle = !served;
         if self.lanes.wire.is_some() {

@@ -37,6 +37,14 @@ impl Moving {
         self.moved = self.payoff.tries().then_some(now);
         self.moved.is_some()
     }
+
+    /// Ends a move. One that had to wait for a busy core has not paid, however long it lasts.
+    pub fn arrive(&mut self, now: Instant) {
+        if self.moved.replace(now).is_some_and(|left| now - left >= SOON) {
+            self.payoff.note(false);
+            self.moved = None;
+        }
+    }
 }
 
 /// Goes to any other core that this thread may use, and stays free to come back.
@@ -46,32 +54,47 @@ pub fn leave(core: usize) -> nix::Result<()> {
     let mut others = allowed;
     others.unset(core)?;
     sched_setaffinity(this_thread, &others)?;
-    sched_setaffinity(this_thread, &allowed)
+    // A change made from outside meanwhile stands.
+    if sched_getaffinity(this_thread)? == others {
+        sched_setaffinity(this_thread, &allowed)?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use nix::sched::{CpuSet, sched_getcpu};
 
-    /// The moves in 1,000 streaks, with this time between wake-ups and this more between streaks.
-    fn moves(apart: Duration, rest: Duration) -> usize {
+    /// The moves in 1,000 streaks, with these times between wake-ups, between streaks and for a move.
+    fn moves(apart: Duration, rest: Duration, journey: Duration) -> usize {
         let (mut moving, start) = (Moving::default(), Instant::now());
         let times = (0..1000 * STREAK).map(|wake| start + wake * apart + wake / STREAK * rest);
-        times.filter(|&now| moving.is_due(now)).count()
+        times
+            .filter(|&now| moving.is_due(now).then(|| moving.arrive(now + journey)).is_some())
+            .count()
     }
 
     #[test]
-    fn it_moves_for_a_stream_and_ever_less_often_if_that_does_not_last() {
-        assert_eq!(moves(SOON, Duration::ZERO), 0);
-        assert_eq!(moves(SOON / 2, LASTING), 1000);
-        assert!((1..15).contains(&moves(SOON / 2, Duration::ZERO)));
+    fn it_moves_for_a_stream_and_ever_less_often_if_that_does_not_pay() {
+        let none = Duration::ZERO;
+        assert_eq!(moves(SOON, none, none), 0);
+        assert_eq!(moves(SOON / 2, LASTING, none), 1000);
+        assert!((1..15).contains(&moves(SOON / 2, none, none)));
+        assert!((1..15).contains(&moves(SOON / 2, 2 * LASTING, LASTING)));
     }
 
     #[test]
-    fn leaving_a_core_keeps_the_threads_affinity() {
+    fn it_leaves_its_core_if_it_may_use_another_and_keeps_its_affinity() {
         let before = sched_getaffinity(Pid::from_raw(0)).unwrap();
-        let cores = (0..nix::sched::CpuSet::count()).filter(|&core| before.is_set(core).unwrap());
-        assert_eq!(leave(nix::sched::sched_getcpu().unwrap()).is_ok(), cores.count() > 1);
+        let cores = (0..CpuSet::count()).filter(|&core| before.is_set(core).unwrap()).count();
+        // The scheduler may bring it back before it has looked.
+        let has_left = |_: &u32| {
+            let core = sched_getcpu().unwrap();
+            leave(core).is_ok() && sched_getcpu().unwrap() != core
+        };
+        let departures = (0..20).filter(has_left).count();
+        assert_eq!(departures > 10, cores > 1);
         assert_eq!(sched_getaffinity(Pid::from_raw(0)).unwrap(), before);
     }
 }

@@ -8,18 +8,28 @@ use super::express::{BATCH, BATCH_BYTES, weight};
 use super::qp::Qp;
 use super::responder::refuse;
 use crate::control::{QpNum, Refusal};
-use crate::link::Fragment;
+use crate::link::{Fragment, ServingRing};
 use bnxt_re_hw::WqeType;
 
 impl Engine {
-    /// Serves about as much as the peers have. A turn refills the whole lane, so the slower of two
-    /// engines would otherwise send 16 fragments for each that it takes.
+    /// Serves each lane about this much more. A turn refills the whole of a lane, so the slower of
+    /// two engines would otherwise send 16 fragments for each that it takes.
     #[inline(never)]
-    pub fn serve_in_return(&mut self, index: usize, bytes: u32) {
+    pub fn serve_in_return(&mut self, bytes: u32) {
+        // The aids would count a fragment again each time that it is held back.
+        if self.cx.is_watched {
+            return;
+        }
         self.has_served = true;
-        for _ in 1..bytes / BATCH_BYTES {
-            if self.lanes.inbound[index].ring.has_work() {
+        for index in 0..self.lanes.inbound_end {
+            for _ in 1..bytes / BATCH_BYTES {
+                let ring = self.lanes.inbound.get(index).map(|lane| &lane.ring);
+                let waiting = ring.filter(|ring| ring.has_work() && !ring.glance().0.is_packet());
+                let Some(before) = waiting.map(ServingRing::served) else { break };
                 self.serve(index);
+                if self.lanes.inbound[index].ring.served() == before {
+                    break;
+                }
             }
         }
         self.has_served = false;

@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use bnxt_re::internals::link::{Fragment, Lane, RequestRing, ServingRing, Tag};
+use bnxt_re::internals::memory::Barrier;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::fs::File;
 
@@ -25,6 +26,18 @@ fn more_answers_than_requests_answer_nothing() {
     requests.send(&Fragment::default(), 'b');
     assert!(requests.refresh());
     assert_eq!([(); 3].map(|()| Some(requests.take()?.note)), [Some('a'), Some('b'), None]);
+}
+
+#[test]
+fn a_reader_can_tell_which_core_woke_it() {
+    let lane = Lane::private().unwrap();
+    let (word, cores) = (lane.responder(), 0..nix::sched::CpuSet::count());
+    let wakers = || cores.clone().filter(|&core| word.was_woken_from(core)).count();
+    word.retire();
+    assert_eq!(wakers(), 0);
+    assert!(word.needs_waking(Barrier::new()));
+    assert_eq!(wakers(), 1);
+    assert!(!word.is_asleep() && !word.needs_waking(Barrier::new()) && !word.retire());
 }
 
 #[test]
