@@ -226,7 +226,11 @@ fn shares_of_a_duplex_transfer(length: usize) -> [u64; 2] {
 
 #[test]
 fn the_slower_end_receives_about_as_much_as_it_sends() {
-    // A thread that loses its core between the two posts gives one message a start.
-    let is_even = |[a, b]: [u64; 2]| 2 * a.min(b) > a.max(b);
-    assert!((0..5).any(|_| is_even(shares_of_a_duplex_transfer(32 << 20))));
+    // Single runs prove nothing: a background thread can even one out, and a lost core skew it.
+    let mut streak = 0;
+    let is_steady = |[a, b]: [u64; 2]| {
+        streak = if 5 * a.min(b) > 4 * a.max(b) { streak + 1 } else { 0 };
+        streak == 8
+    };
+    assert!((0..200).map(|_| shares_of_a_duplex_transfer(32 << 20)).any(is_steady));
 }

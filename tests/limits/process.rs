@@ -1,19 +1,9 @@
 //! Measuring and limiting this process, which must be a peer: tests share theirs.
 
 use crate::peer::*;
+use crate::support::procfs;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::fs::File;
-
-/// Runs a test in a process of its own. This must be its first call.
-pub fn alone(test: impl FnOnce()) {
-    let stage = Stage::with_peer(|line| {
-        test();
-        line.meet();
-    });
-    let mut peer = stage.start();
-    peer.meet();
-    peer.finish();
-}
 
 /// Joins the lines of two peers, each of which says one thing and then hears one, until they end.
 pub fn relay(mut ends: [Peer; 2]) {
@@ -27,9 +17,7 @@ pub fn relay(mut ends: [Peer; 2]) {
 
 /// A size from `/proc/self/status`, in bytes.
 pub fn bytes(field: &str) -> u64 {
-    let text = std::fs::read_to_string("/proc/self/status").unwrap();
-    let rest = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
-    rest.split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10
+    procfs::status("self", field) << 10
 }
 
 pub fn open_descriptors() -> usize {

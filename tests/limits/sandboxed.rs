@@ -35,8 +35,8 @@ fn closed_owner(line: &mut Line) {
 }
 
 /// Small WRITEs that each find the owner asleep, which is what makes a requester go through
-/// `/proc/PID/mem` if it can. All must land, and take the lane.
-fn drip(qp: &mut QueuePair, remote: RemoteAddress) {
+/// `/proc/PID/mem` if it can. All must land. Says whether any did go so.
+fn drip(qp: &mut QueuePair, remote: RemoteAddress) -> bool {
     let bytes = pattern(1, DRIPPED);
     for (at, word) in bytes.chunks(8).enumerate() {
         run(qp, Request::write(word, remote.at(8 * at)));
@@ -44,7 +44,7 @@ fn drip(qp: &mut QueuePair, remote: RemoteAddress) {
     }
     let buffer = room(qp, DRIPPED);
     same_bytes(run(qp, Request::read(buffer, remote)).data(), &bytes);
-    assert_eq!(counters(qp).inlet_writes, 0);
+    counters(qp).inlet_writes != 0
 }
 
 fn use_owner(stage: &Stage, owner_is_sandboxed: bool) {
@@ -57,7 +57,7 @@ fn use_owner(stage: &Stage, owner_is_sandboxed: bool) {
         peer.tell(memory);
         let remote = peer.accept(&mut qp);
         if memory == Memory::Ordinary {
-            drip(&mut qp, remote);
+            assert!(!drip(&mut qp, remote));
         }
         for round in 0..20 {
             let words = (0..100).map(|word| pattern(round << 8 | word, 8)).collect::<Vec<_>>();
@@ -93,7 +93,8 @@ fn a_free_requester_reaches_an_owner_that_is_closed_or_sandboxed() {
 
 #[test]
 fn a_requester_keeps_to_the_lane_if_it_is_closed_cannot_write_or_is_short_of_descriptors() {
-    let obstacles: [fn() -> Option<Cap>; 3] = [
+    let obstacles: [fn() -> Option<Cap>; 4] = [
+        || None,
         || nix::sys::prctl::set_dumpable(false).map(|()| None).unwrap(),
         || {
             refuse(&[libc::SYS_pwritev], libc::EPERM);
@@ -105,19 +106,25 @@ fn a_requester_keeps_to_the_lane_if_it_is_closed_cannot_write_or_is_short_of_des
     drop_capabilities();
     nix::sys::prctl::set_no_new_privs().unwrap();
     let stage = Stage::with_peer(|line| {
-        let obstacle = line.hear::<Option<usize>>().map(|index| obstacles[index]());
+        let (index, owner): (Option<usize>, u32) = line.hear();
+        let _obstacle = index.map(|index| obstacles[index]());
         let mut qp = line.connect(&open());
         let _region = line.offer(qp.pd(), Memory::Ordinary, DRIPPED);
         let remote = line.accept(&mut qp);
-        if obstacle.is_some() {
-            drip(&mut qp, remote);
+        match index {
+            // With none in the way, the same WRITEs earn an inlet wherever there can be one.
+            Some(0) if procfs::may_reach(owner) => {
+                eventually("one is used", || drip(&mut qp, remote))
+            }
+            Some(_) => assert!(!drip(&mut qp, remote)),
+            None => {}
         }
         line.meet();
     });
     for index in 0..obstacles.len() {
         let (mut requester, mut owner) = (stage.start(), stage.start());
-        requester.tell(Some(index));
-        owner.tell(None::<usize>);
+        requester.tell((Some(index), owner.pid().as_raw()));
+        owner.tell((None::<usize>, 0));
         relay([requester, owner]);
     }
 }

@@ -22,9 +22,7 @@ fn connect_batch(
     make: impl FnMut() -> QueuePair,
 ) -> Vec<QueuePair> {
     let mut batch: Vec<_> = std::iter::repeat_with(make).take(BATCH).collect();
-    line.tell(batch.iter().map(QueuePair::endpoint).collect::<Vec<_>>());
-    let peers: Vec<_> = line.hear();
-    batch.iter_mut().zip(peers).for_each(|(qp, peer)| qp.connect_with(peer, options).unwrap());
+    line.connect_all(&mut batch, options);
     batch
 }
 

@@ -2,31 +2,15 @@
 //! `--nocapture` prints them.
 
 use crate::peer::*;
+use crate::support::procfs::{descriptors, status, threads};
 use crate::support::*;
 use bnxt_re::*;
 use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
-/// A number from a `status` file in `/proc`.
-fn status(path: impl AsRef<std::path::Path>, field: &str) -> u64 {
-    let text = fs::read_to_string(path.as_ref().join("status")).unwrap();
-    let rest = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
-    rest.split_whitespace().next().unwrap().parse().unwrap()
-}
-
 fn kib(peer: &Peer, field: &str) -> u64 {
-    status(format!("/proc/{}", peer.pid()), field)
-}
-
-fn entries(peer: &Peer, directory: &str) -> impl Iterator<Item = std::path::PathBuf> {
-    fs::read_dir(format!("/proc/{}/{directory}", peer.pid())).unwrap().map(|it| it.unwrap().path())
-}
-
-/// What each of its descriptors is open on.
-fn descriptors(peer: &Peer) -> Vec<String> {
-    let targets = entries(peer, "fd").filter_map(|path| fs::read_link(path).ok());
-    targets.map(|target| target.display().to_string()).collect()
+    status(peer.pid(), field)
 }
 
 /// A peer's part: waits to be measured, then connects and echoes a message, and sleeps.
@@ -92,14 +76,15 @@ fn an_idle_device_is_never_scheduled() {
     let stage = Stage::with_peer(echo_once);
     let (peer, _qp, ()) = after_one_echo(&stage, |_| ());
     let switches = || -> Option<u64> {
-        let of_thread = |task: std::path::PathBuf| {
-            let asleep = fs::read_to_string(task.join("status")).unwrap().contains("State:\tS");
+        let of_thread = |task: String| {
+            let asleep =
+                fs::read_to_string(format!("/proc/{task}/status")).unwrap().contains("State:\tS");
             asleep.then(|| {
                 status(&task, "voluntary_ctxt_switches")
                     + status(&task, "nonvoluntary_ctxt_switches")
             })
         };
-        entries(&peer, "task").map(of_thread).sum()
+        threads(peer.pid()).into_iter().map(of_thread).sum()
     };
     eventually("it sleeps through a whole second", || {
         let before = switches();
@@ -116,7 +101,7 @@ fn its_only_sockets_are_unix_ones_in_the_fabrics_directory() {
     let sockets = |peer: &Peer| -> BTreeSet<String> {
         let inode =
             |target: &String| Some(target.strip_prefix("socket:[")?.strip_suffix(']')?.into());
-        descriptors(peer).iter().filter_map(inode).collect()
+        descriptors(peer.pid()).iter().filter_map(inode).collect()
     };
     let (peer, _qp, inherited) = after_one_echo(&stage, sockets);
     let opened = &sockets(&peer) - &inherited;
@@ -144,13 +129,7 @@ fn ten_thousand_idle_qps_take_no_descriptor_and_little_memory() {
     const QPS: u64 = 10_000;
     let connect = |line: &mut Line, pd: &ProtectionDomain, cq: &CompletionQueue, count| {
         let mut qps: Vec<_> = (0..count).map(|_| pd.qp().cq(cq).rc().unwrap()).collect();
-        for batch in qps.chunks_mut(500) {
-            line.tell(batch.iter().map(QueuePair::endpoint).collect::<Vec<_>>());
-            batch
-                .iter_mut()
-                .zip(line.hear::<Vec<_>>())
-                .for_each(|(qp, peer)| qp.connect(peer).unwrap());
-        }
+        line.connect_all(&mut qps, ConnectOptions::default());
         qps
     };
     let stage = Stage::with_peer(|line| {
@@ -170,7 +149,7 @@ fn ten_thousand_idle_qps_take_no_descriptor_and_little_memory() {
         for qp in qps.iter_mut().step_by(10) {
             run(qp, Request::write((), RemoteAddress::default()));
         }
-        let figures = (descriptors(&peer).len(), kib(&peer, "VmRSS"));
+        let figures = (descriptors(peer.pid()).len(), kib(&peer, "VmRSS"));
         peer.meet();
         figures
     });
@@ -224,7 +203,7 @@ fn a_message_of_1_gib_takes_no_memory_in_proportion() {
 /// A thread's start maps memory, and programs rewrite the code of those calls right after an open.
 #[test]
 fn its_thread_has_started_when_the_open_returns() {
-    let stage = Stage::with_peer(|_| {
+    alone(|| {
         let is_ours = |task: &fs::DirEntry| {
             fs::read(task.path().join("comm")).is_ok_and(|name| name == b"bnxt-re\n")
         };
@@ -235,5 +214,4 @@ fn its_thread_has_started_when_the_open_returns() {
             assert_eq!(ours(), count);
         }
     });
-    stage.start().finish();
 }

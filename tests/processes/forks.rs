@@ -73,7 +73,7 @@ fn a_child_cannot_disturb_its_parents_queues() {
 
 #[test]
 fn a_child_does_not_wait_for_a_thread_that_was_polling() {
-    let stage = Stage::with_peer(|_| {
+    alone(|| {
         let (cq, is_over) = (open().device().create_cq(8).unwrap(), AtomicBool::new(false));
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -91,7 +91,6 @@ fn a_child_does_not_wait_for_a_thread_that_was_polling() {
             children.into_iter().for_each(succeeds);
         });
     });
-    stage.start().finish();
 }
 
 #[test]
@@ -146,7 +145,7 @@ fn a_living_child_does_not_hide_its_parents_death() {
 
 #[test]
 fn a_range_with_a_hole_cannot_be_registered() {
-    let stage = Stage::with_peer(|_| {
+    alone(|| {
         const PART: usize = 1 << 16;
         let pd = open();
         let mapping = memmap2::MmapMut::map_anon(3 * PART).unwrap();
@@ -161,5 +160,4 @@ fn a_range_with_a_hole_cannot_be_registered() {
         says(error, format!("{} bytes at {base:p}, not all mapped", 3 * PART));
         register(PART).unwrap();
     });
-    stage.start().finish();
 }

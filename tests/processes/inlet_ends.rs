@@ -1,7 +1,7 @@
 //! Each end of an inlet, with the test at the other. It can ask for what no device would, and
 //! stand still at moments that a device passes in a microsecond.
 
-use crate::inlets::may_reach;
+use crate::support::procfs::may_reach;
 use crate::support::*;
 use bnxt_re::internals::link::*;
 use bnxt_re::internals::memory::{Barrier, Span};
@@ -169,7 +169,7 @@ fn a_write_takes_one_only_with_a_proof_and_behind_no_other_request() {
 
     let (is_allowed, mut keepers, mut writes) = (may_reach(std::process::id()), Vec::new(), 0);
     let address = target.as_ptr().expose_provenance() as u64;
-    eventually("WRITEs go direct", || {
+    eventually("WRITEs take an inlet", || {
         while let Received::Message(message, _) = channel.receive() {
             let (Message::WantInlet(request), true) = (message, keepers.is_empty()) else {
                 continue;
@@ -191,9 +191,9 @@ fn a_write_takes_one_only_with_a_proof_and_behind_no_other_request() {
                 keepers.push(keeper);
             }
         }
-        let is_direct = serve(&qp, 1) == 0;
+        let is_by_inlet = serve(&qp, 1) == 0;
         writes += 1;
-        let is_over = if is_allowed { is_direct } else { writes == 100 };
+        let is_over = if is_allowed { is_by_inlet } else { writes == 100 };
         if !is_over {
             write(&mut qp, proven, &[0; 8]);
         }

@@ -1,6 +1,7 @@
 //! Small WRITEs that reach a sleeping owner's memory through the kernel.
 
 use crate::peer::*;
+use crate::support::procfs::may_reach;
 use crate::support::*;
 use bnxt_re::*;
 use internals::inspect::nic;
@@ -12,35 +13,27 @@ const WORDS: usize = 8;
 /// Enough wake-ups for several requests for an inlet.
 const ENOUGH: u64 = 300;
 
-/// Whether this process may go through the kernel to another. Where it may not, the same WRITEs
-/// must all take the lane.
-pub fn may_reach(process: u32) -> bool {
-    let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap();
-    flags.contains(" fsrm") && std::fs::File::open(format!("/proc/{process}/mem")).is_ok()
-}
-
 /// Writes `number` to each word, and leaves the owner time to fall asleep if that woke it. Gives
-/// the status, and how many requests have gone direct.
+/// the status, and how many requests have taken an inlet.
 fn write(qp: &mut QueuePair, at: RemoteAddress, number: u64) -> (Status, u64) {
-    let direct = |qp: &QueuePair| qp.pd().device().counters().unwrap().inlet_writes;
-    let (before, words) = (direct(qp), [number.to_ne_bytes(); WORDS]);
+    let (before, words) = (counters(qp).inlet_writes, [number.to_ne_bytes(); WORDS]);
     qp.post_send(Request::write(words.as_flattened(), at)).unwrap();
     let status = qp.send_cq().wait(PATIENCE).unwrap().status();
-    if direct(qp) == before {
+    if counters(qp).inlet_writes == before {
         std::thread::sleep(Duration::from_micros(200));
     }
-    (status, direct(qp))
+    (status, counters(qp).inlet_writes)
 }
 
-/// Writes ever higher numbers until some have gone direct, if they can. Gives the last.
+/// Writes ever higher numbers until some have taken an inlet, if they can. Gives the last.
 fn warm_up(qp: &mut QueuePair, at: RemoteAddress) -> u64 {
-    let (mut number, direct) = (0, qp.pd().device().counters().unwrap().inlet_writes);
+    let (mut number, before) = (0, counters(qp).inlet_writes);
     let is_allowed = may_reach(std::os::unix::process::parent_id());
-    eventually("WRITEs go direct", || {
+    eventually("WRITEs take an inlet", || {
         number += 1;
         let outcome = write(qp, at, number);
         assert!(outcome.0 == Status::Success && (is_allowed || outcome.1 == 0));
-        if is_allowed { outcome.1 > direct } else { number == ENOUGH }
+        if is_allowed { outcome.1 > before } else { number == ENOUGH }
     });
     number
 }
@@ -82,7 +75,7 @@ fn they_land_in_order_are_counted_and_keep_to_the_region() {
 fn writer(line: &mut Line) {
     let pd = open();
     while let Some(()) = line.listen() {
-        let mut qp = line.connect_with(&pd.qp(), impatient());
+        let mut qp = line.connect_with(&pd.qp(), no_retries());
         let at = line.hear();
         warm_up(&mut qp, at);
         line.tell(());
@@ -91,7 +84,7 @@ fn writer(line: &mut Line) {
     }
 }
 
-fn impatient() -> ConnectOptions {
+fn no_retries() -> ConnectOptions {
     ConnectOptions { timeout: 1, retry_count: 0, ..ConnectOptions::default() }
 }
 

@@ -63,6 +63,16 @@ impl Line {
         qp
     }
 
+    /// Connects these QPs to as many that the other end has made.
+    pub fn connect_all(&mut self, qps: &mut [QueuePair], options: ConnectOptions) {
+        // Both ends speak before they listen, so a batch must fit in the socket.
+        for batch in qps.chunks_mut(500) {
+            self.tell(batch.iter().map(QueuePair::endpoint).collect::<Vec<_>>());
+            let peers: Vec<_> = self.hear();
+            batch.iter_mut().zip(peers).for_each(|(qp, to)| qp.connect_with(to, options).unwrap());
+        }
+    }
+
     /// Makes a region, and tells the other end of it.
     pub fn offer(&mut self, pd: &ProtectionDomain, memory: Memory, len: usize) -> Region {
         let region = memory.region(pd, len, Access::REMOTE);
@@ -126,6 +136,17 @@ impl Stage {
         let qp = peer.connect(&self.pd);
         (peer, qp)
     }
+}
+
+/// Runs a test in a process of its own. This must be its first call.
+pub fn alone(test: impl FnOnce()) {
+    let stage = Stage::with_peer(|line| {
+        test();
+        line.meet();
+    });
+    let mut peer = stage.start();
+    peer.meet();
+    peer.finish();
 }
 
 /// A running peer, which is killed when this is dropped.

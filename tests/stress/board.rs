@@ -24,7 +24,7 @@ pub enum Tally {
     Datagrams,
     DirectToShared,
     /// Only where the kernel lets one process write to another's memory.
-    DirectToOrdinary,
+    InletWrites,
     Sleeps,
     Revocations,
     DeathsNoticed,
@@ -38,7 +38,7 @@ impl Tally {
         Self::SharedReceives,
         Self::Datagrams,
         Self::DirectToShared,
-        Self::DirectToOrdinary,
+        Self::InletWrites,
         Self::Sleeps,
         Self::Revocations,
         Self::DeathsNoticed,

@@ -78,7 +78,7 @@ impl Caller<'_> {
         let now = counters(&self.qp);
         let (tally, direct) = match self.memory {
             Memory::Shared => (Tally::DirectToShared, now.direct - before.direct),
-            Memory::Ordinary => (Tally::DirectToOrdinary, now.inlet_writes - before.inlet_writes),
+            Memory::Ordinary => (Tally::InletWrites, now.inlet_writes - before.inlet_writes),
         };
         self.thread.board.count(tally, if self.thread.is_sole_caller { direct } else { 0 });
     }

@@ -98,7 +98,7 @@ fn traffic_stays_whole_among_processes_that_are_killed_stopped_and_forked() {
     println!("seed {seed}");
     run.await_progress();
     run.fill_seats();
-    let needed = Tally::ALL.into_iter().filter(|&tally| tally != Tally::DirectToOrdinary);
+    let needed = Tally::ALL.into_iter().filter(|&tally| tally != Tally::InletWrites);
     let is_missing = |board: &Board| needed.clone().any(|it| board.tally(it).load(SeqCst) == 0);
     while run.kills < kills || is_missing(&run.board) && run.kills < kills + 1000 {
         run.disturb();

@@ -1,7 +1,7 @@
 //! What this process has taken from the system.
 #![allow(unsafe_code)]
 
-use crate::support::PATIENCE;
+use crate::support::{PATIENCE, procfs};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -46,18 +46,11 @@ pub struct Holdings {
 impl Holdings {
     pub fn now() -> Self {
         let heap_bytes = HEAP.0.load(Relaxed);
-        let entries = |folder| fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-        let links = entries("/proc/self/fd").filter_map(|path| fs::read_link(path).ok());
-        let descriptors = links.map(|target| target.display().to_string()).collect();
-        let threads = entries("/proc/self/task").map(|path| path.display().to_string()).collect();
+        let (descriptors, threads) = (procfs::descriptors("self"), procfs::threads("self"));
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
         let memfds = maps.lines().filter_map(|line| Some(line.split_once("/memfd:")?.1.into()));
-        let status = fs::read_to_string("/proc/self/status").unwrap();
-        let kib = |field: &str| {
-            let rest = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-            rest.split_whitespace().next().unwrap().parse().unwrap()
-        };
-        let (resident_kib, mapped_kib) = (kib("RssAnon:"), kib("VmSize:"));
+        let [resident_kib, mapped_kib] =
+            ["RssAnon", "VmSize"].map(|it| procfs::status("self", it) as usize);
         Self {
             things: [descriptors, threads, memfds.collect()],
             heap_bytes,

@@ -1,5 +1,7 @@
-//! What the behaviour, model and process tests share.
+//! What the tests of the library share.
 #![allow(dead_code)] // No test binary uses all of it.
+
+pub mod procfs;
 
 use bnxt_re::*;
 use nix::poll::{PollFd, PollFlags, poll};

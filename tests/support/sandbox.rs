@@ -3,7 +3,7 @@
 use nix::libc;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-/// The calls that can speed up the work between processes, but for `rseq`: once a program has
+/// Calls that sandboxes refuse, whether we use them or not, but for `rseq`: once a program has
 /// started, glibc aborts it if that is refused to a new thread.
 pub const SHORTCUTS: &[i64] = &[
     libc::SYS_membarrier,
