@@ -1,4 +1,4 @@
-/* The loops of ranks.rs on MPI. Two ranks: ranks WORK BYTES SECONDS */
+/* The loops of ranks.rs that have a row, on MPI. Two ranks: ranks WORK BYTES SECONDS */
 #include <mpi.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -45,44 +45,6 @@ static double one_sided(int is_allocated, int accumulates)
 	return rate;
 }
 
-/* Puts or gets runs of bytes, side by side, with a flush whenever they have covered the window. */
-static double runs(int is_allocated, int puts, int size)
-{
-	long places = MAX(1, MIN(BATCH, WORDS * 8 / size)), length = places * size, done = -places;
-	char *own = memset(malloc(length), 1, length), *ordinary = malloc(length), *memory = ordinary;
-	double rate = 0;
-	MPI_Win win;
-
-	if (is_allocated)
-		MPI_Win_allocate(length, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &memory, &win);
-	else
-		MPI_Win_create(memory, length, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &win);
-	memset(memory, !puts, length);
-	MPI_Barrier(MPI_COMM_WORLD);
-	if (rank == 0) {
-		double start = MPI_Wtime();
-
-		MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, win);
-		for (; done <= 0 || MPI_Wtime() - start < seconds; done += places) {
-			if (done == 0)
-				start = MPI_Wtime();
-			for (long at = 0; at < length; at += size)
-				if (puts)
-					MPI_Put(own, size, MPI_BYTE, 1, at, size, MPI_BYTE, win);
-				else
-					MPI_Get(own + at, size, MPI_BYTE, 1, at, size, MPI_BYTE, win);
-			MPI_Win_flush(1, win);
-		}
-		MPI_Win_unlock(1, win);
-		rate = done / (MPI_Wtime() - start);
-	}
-	MPI_Barrier(MPI_COMM_WORLD);
-	MPI_Win_free(&win);
-	free(own);
-	free(ordinary);
-	return rate;
-}
-
 static void stream(char *buffer, int size, long count)
 {
 	MPI_Request requests[IN_FLIGHT];
@@ -108,17 +70,10 @@ static void ping_pong(char *buffer, int size, long count)
 			MPI_Recv(buffer, size, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 }
 
-static void exchange(char *buffer, int size, long count)
-{
-	for (long done = 0; done < count; done++)
-		MPI_Sendrecv(buffer, size, MPI_BYTE, !rank, 0, buffer + size, size, MPI_BYTE, !rank, 0,
-			     MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-}
-
 /* Doubles the count until a run is long enough, and gives that run's rate. */
 static double messages(void (*loop)(char *, int, long), int size)
 {
-	char *buffer = memset(malloc(2L * size), 1, 2L * size);
+	char *buffer = memset(malloc(size), 1, size);
 
 	for (long count = 2;; count *= 2) {
 		MPI_Barrier(MPI_COMM_WORLD);
@@ -139,12 +94,8 @@ static double measure(const char *work, int size)
 {
 	int is_allocated = strstr(work, "allocated") != NULL, puts = strstr(work, "put") != NULL;
 
-	if (strstr(work, "run"))
-		return runs(is_allocated, puts, size);
 	if (puts || strstr(work, "accumulate"))
 		return one_sided(is_allocated, !puts);
-	if (!strcmp(work, "exchange"))
-		return messages(exchange, size);
 	return messages(strcmp(work, "ping-pong") ? stream : ping_pong, size);
 }
 

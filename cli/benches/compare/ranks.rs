@@ -24,7 +24,7 @@ fn measure(job: &Job, work: &str, size: usize, seconds: f64) -> Result<f64> {
         "stream" => messages(job, size, seconds, stream::<false>),
         "stream-in-place" => messages(job, size, seconds, stream::<true>),
         "exchange" => messages(job, size, seconds, exchange),
-        _ if work.contains("run") => runs(job, is_allocated, work.contains("put"), size, seconds),
+        _ if work.contains("run") => runs(job, work.contains("put"), size, seconds),
         _ if work.contains("put") => one_sided::<false>(job, is_allocated, seconds),
         _ => one_sided::<true>(job, is_allocated, seconds),
     }
@@ -67,13 +67,9 @@ fn one_sided<const ACCUMULATES: bool>(job: &Job, is_allocated: bool, seconds: f6
 }
 
 /// Puts or gets runs of bytes, side by side, with a flush whenever they have covered the window.
-fn runs(job: &Job, is_allocated: bool, puts: bool, size: usize, seconds: f64) -> Result<f64> {
+fn runs(job: &Job, puts: bool, size: usize, seconds: f64) -> Result<f64> {
     let (places, bytes) = ((WORDS * 8 / size).clamp(1, BATCH as usize), vec![1; size]);
-    let mut window = match is_allocated {
-        true => job.allocate_window::<u8>(places * size)?,
-        false => job.create_window(&vec![0; places * size])?,
-    };
-    window.write(0, &vec![u8::from(!puts); places * size])?;
+    let mut window = job.create_window(&vec![u8::from(!puts); places * size])?;
     job.barrier()?;
     let (mut done, mut fetches, mut start) = (0, Vec::new(), None::<Instant>);
     if job.rank() == 0 {

@@ -11,7 +11,7 @@ const LARGEST: usize = (256 << 20) - 1;
 /// A kind of transfer, and the sizes that it can have.
 type Shape = (&'static str, Program, &'static str, std::ops::RangeInclusive<usize>);
 
-const SHAPES: [Shape; 17] = [
+const SHAPES: [Shape; 20] = [
     ("Rust SEND", Program::Bench, "send", 1..=LARGEST),
     ("Rust WRITE", Program::Bench, "write", 1..=LARGEST),
     ("Rust READ", Program::Bench, "read", 1..=LARGEST),
@@ -24,7 +24,10 @@ const SHAPES: [Shape; 17] = [
     ("SRQ", Program::Traffic, "stream offset=3 srq=1", 1..=LARGEST),
     ("UD", Program::Traffic, "stream offset=3 ud=1", 1..=4096),
     ("Events", Program::Traffic, "stream offset=3 events=1", 1..=LARGEST),
-    ("comm", Program::Ranks, "stream", 1..=LARGEST),
+    ("comm send", Program::Ranks, "stream", 1..=LARGEST),
+    ("comm both ways", Program::Ranks, "exchange", 1..=LARGEST),
+    ("comm put", Program::Ranks, "put-run", 1..=LARGEST),
+    ("comm get", Program::Ranks, "get-run", 1..=LARGEST),
     ("UCX tag", Program::Ucx, "tag_bw", 1..=LARGEST),
     ("UCX put", Program::Ucx, "ucp_put_bw", 1..=LARGEST),
     ("UCX get", Program::Ucx, "ucp_get", 1..=LARGEST),
