@@ -14,7 +14,7 @@ const TURNS_FOR_BIAS: u32 = if cfg!(loom) { 1 } else { 256 };
 const STRANDED: &str = "a fork child used a queue or a job that a thread of its parent was using";
 
 /// One thread's flag. A thread that has lost the bias may still be about to set its flag, so
-/// no seat is given to another while it lives. Once it has exited, one that gets its identity does.
+/// no seat is given to another while it lives. A later thread with its identity reuses the seat.
 #[repr(align(128))]
 struct Seat {
     thread: usize,

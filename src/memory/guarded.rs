@@ -25,12 +25,14 @@ pub enum Atomic {
 }
 
 pub use arch::recover;
-pub(super) use arch::{atomic, copy, move_one};
+pub(super) use arch::{MOVES_UNALIGNED, atomic, copy, move_one};
 
 #[cfg(all(target_arch = "x86_64", not(any(miri, fuzzing, sanitized))))]
 mod arch {
     use super::{Atomic, Fault, libc};
 
+    /// Whether [`move_one`] takes a destination that is not aligned.
+    pub const MOVES_UNALIGNED: bool = true;
     const MARK: u64 = 0x626e_7874_2d72_6521;
     /// The most bytes of code in one `guarded!`.
     const LONGEST_ACCESS: u64 = 256;
@@ -128,6 +130,8 @@ mod arch {
     use super::{Atomic, Fault, libc};
     use std::sync::atomic::Ordering::{Release, SeqCst};
     use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+    pub const MOVES_UNALIGNED: bool = false;
 
     /// No fault is recovered from on this architecture.
     pub fn recover(_context: &mut libc::mcontext_t) -> bool {

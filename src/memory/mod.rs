@@ -1,4 +1,4 @@
-//! Memory that more than one party touches. This is the home of `unsafe`.
+//! Memory that more than one party touches, and raw system calls. This is the home of `unsafe`.
 #![allow(unsafe_code)]
 
 mod barrier;

@@ -81,10 +81,7 @@ impl<'a> Span<'a> {
         // SAFETY: both spans are valid for that length, or fault. Where one move needs its
         // destination aligned, that is checked.
         unsafe {
-            if self.len == 8
-                && (cfg!(all(target_arch = "x86_64", not(any(miri, fuzzing, sanitized))))
-                    || self.address().is_multiple_of(8))
-            {
+            if self.len == 8 && (guarded::MOVES_UNALIGNED || self.address().is_multiple_of(8)) {
                 guarded::move_one(self.base, source.base, 8)
             } else {
                 guarded::copy(self.base, source.base, self.len)
