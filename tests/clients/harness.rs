@@ -160,11 +160,7 @@ impl Lab {
         let path = format!("{}/bin:/usr/bin:/bin:/usr/sbin", self.stack.prefix().display());
         command.env_clear().env("PATH", path).env("HOME", self.path()).env("TMPDIR", self.path());
         command.env("BNXT_RE_FABRIC", self.path().join("fabric")).envs(self.variables.clone());
-        // `scripts/sanitize` names its runtime. Other people's programs are not ours to check for leaks.
-        if let Some(runtime) = std::env::var_os("BNXT_RE_SANITIZER") {
-            let options = std::env::var("ASAN_OPTIONS").unwrap_or_default() + ":detect_leaks=0";
-            command.env("LD_PRELOAD", runtime).env("ASAN_OPTIONS", options);
-        }
+        sanitize(&mut command);
         command.current_dir(self.path()).process_group(0).stdin(Stdio::null());
         command.stdout(output.try_clone().unwrap()).stderr(output);
         let host = self.host.clone();
@@ -290,5 +286,14 @@ impl Drop for Running {
         }
         // The test runner shows this if the test fails.
         println!("$ {}\n{}", self.line, self.output());
+    }
+}
+
+/// Loads the runtime that `scripts/sanitize` names. Other people's programs are not ours to check
+/// for leaks.
+pub fn sanitize(command: &mut Command) {
+    if let Some(runtime) = std::env::var_os("BNXT_RE_SANITIZER") {
+        let options = std::env::var("ASAN_OPTIONS").unwrap_or_default() + ":detect_leaks=0";
+        command.env("LD_PRELOAD", runtime).env("ASAN_OPTIONS", options);
     }
 }

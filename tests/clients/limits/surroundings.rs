@@ -1,7 +1,7 @@
 //! Unusual mounts, namespaces and other users. Each test is a script that root runs with its own
 //! empty `/tmp` and `/run`, so the machine's are never touched and its users exist nowhere else.
 
-use crate::harness::{Lab, Stack, free_port};
+use crate::harness::{Lab, Stack, free_port, sanitize};
 use crate::pingpong::both_ends;
 use std::process::Command;
 
@@ -36,6 +36,7 @@ fn holds(script: &str) {
     command.args("-s KILL 120 unshare --mount --pid --kill-child --mount-proc sh -ec".split(' '));
     command.arg([PRELUDE, script].concat()).current_dir(lab.path());
     command.env_clear().env("PATH", "/usr/bin").env("RALLY", both_ends(free_port(), "-n 20"));
+    sanitize(&mut command);
     let output = command.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
