@@ -54,9 +54,11 @@ static double now(void) {
 }
 
 static double run_for(double seconds, uint64_t (*step)(void *), void *state) {
-    uint64_t steps = 0, calls = 1;
+    uint64_t steps = 0, before = 0, calls = 1;
     double start = now(), spent = 0;
-    while (spent < seconds || steps == 0) {
+    /* It ends as a message does, since a long one takes much of the time. */
+    while (spent < seconds || steps == before) {
+        before = steps;
         for (uint64_t call = 0; call < calls; call++) steps += step(state);
         spent = now() - start;
         /* The clock is read ever less often, so that it is no part of the figure. */
