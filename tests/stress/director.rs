@@ -11,6 +11,9 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+/// The sanitizer's allocator can be left locked in the child of a process that has threads.
+const FORKS: bool = !cfg!(sanitized);
+
 struct Director {
     workers: Vec<Option<Peer>>,
     stage: Stage,
@@ -51,7 +54,7 @@ impl Director {
         for _ in 0..self.rng.usize(1..=5) {
             let seat = self.rng.usize(..SEATS);
             match (self.rng.u8(..8), &self.workers[seat]) {
-                (0, _) => self.board.fork_order(seat).store(1, SeqCst),
+                (0, _) if FORKS => self.board.fork_order(seat).store(1, SeqCst),
                 (1..=2, Some(worker)) if !std::mem::replace(&mut stopped[seat], true) => {
                     worker.stop();
                     self.stops += 1;
@@ -98,7 +101,9 @@ fn traffic_stays_whole_among_processes_that_are_killed_stopped_and_forked() {
     println!("seed {seed}");
     run.await_progress();
     run.fill_seats();
-    let needed = Tally::ALL.into_iter().filter(|&tally| tally != Tally::InletWrites);
+    let needed = Tally::ALL
+        .into_iter()
+        .filter(|&tally| tally != Tally::InletWrites && (FORKS || tally != Tally::Forks));
     let is_missing = |board: &Board| needed.clone().any(|it| board.tally(it).load(SeqCst) == 0);
     while run.kills < kills || is_missing(&run.board) && run.kills < kills + 1000 {
         run.disturb();
