@@ -159,19 +159,19 @@ impl<T: Token> Cq<T> {
                     match self.next_usual(reader, &mut sink) {
                         Usual::Found(()) => {}
                         Usual::Empty => break,
-                        Usual::Other => match reader.ring.peek().filter(is_good_receive) {
-                            // An SRQ's or a datagram's, for which the call would cost a third more.
-                            Some(cqe) => {
-                                match success::any_receive(&mut reader.qps, cqe, &mut reader.ring) {
-                                    Some(polled) => sink(polled),
-                                    None => continue,
-                                }
+                        // An SRQ's or a datagram's receive need not come back through a call.
+                        Usual::Other => {
+                            if let Some(cqe) = reader.ring.peek().filter(is_good_receive)
+                                && let Some(polled) =
+                                    success::any_receive(&mut reader.qps, cqe, &mut reader.ring)
+                            {
+                                sink(polled);
+                            } else if let Some(polled) = self.next_of_any_kind(reader) {
+                                sink(polled);
+                            } else {
+                                break;
                             }
-                            None => match self.next_of_any_kind(reader) {
-                                Some(polled) => sink(polled),
-                                None => break,
-                            },
-                        },
+                        }
                     }
                     count += 1;
                 }

@@ -21,7 +21,7 @@ pub fn bytes(field: &str) -> u64 {
 }
 
 pub fn open_descriptors() -> usize {
-    std::fs::read_dir("/proc/self/fd").unwrap().count()
+    procfs::descriptors("self").len()
 }
 
 /// A lowered resource limit, until it is dropped.
