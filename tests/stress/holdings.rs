@@ -67,7 +67,8 @@ impl Holdings {
         loop {
             let now = Self::now();
             if now.things.iter().zip(&self.things).all(|(now, before)| now.len() <= before.len()) {
-                return now;
+                // Its heap was counted first, perhaps just before a peer's lane was freed.
+                return Self::now();
             }
             assert!(start.elapsed() < PATIENCE / 2, "{:#?} became {:#?}", self.things, now.things);
             std::thread::sleep(Duration::from_millis(1));
