@@ -6,7 +6,7 @@ use super::aids::explain::Journal;
 use super::aids::faults::Injector;
 use super::aids::observer::Observer;
 use super::aids::trace::Recorder;
-use super::datagram::AddressHandle;
+use super::handles::AddressHandles;
 use super::keys::Keys;
 use super::port::{GidEntry, MAX_CQ};
 use crate::control::{
@@ -17,7 +17,6 @@ use crate::link::roce::{Capture, Host};
 use crate::memory::sync::{Mutex, lock};
 use crate::memory::{Barrier, Mirrored};
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
-use slab::Slab;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -56,7 +55,7 @@ pub struct Common {
     /// By CQ number: a bit for each engine that writes to it, and [`Self::STOPPED`].
     cq_engines: Mirrored<[AtomicU32; MAX_CQ]>,
     keys: RwLock<Keys>,
-    pub address_handles: Mutex<Slab<AddressHandle>>,
+    pub address_handles: AddressHandles,
     pub events: EventQueue<AsyncEvent>,
     incidents: Mutex<VecDeque<Incident>>,
     pub journal: Journal,
@@ -104,7 +103,7 @@ impl Common {
             qp_homes: Mirrored::zeroed().in_order_to("make the QP table")?,
             cq_engines: Mirrored::zeroed().in_order_to("make the CQ table")?,
             keys: RwLock::new(Keys::new(host.is_some())),
-            address_handles: Mutex::default(),
+            address_handles: AddressHandles::default(),
             events: EventQueue::new()?,
             incidents: Mutex::default(),
             journal: Journal::new(identity, &aids)?,

@@ -3,6 +3,7 @@
 use super::aids::faults::HeldCompletions;
 use super::common::Common;
 use super::cq::CqWriter;
+use super::handles::HandleCache;
 use super::key_cache::KeyCache;
 use super::placed::Placements;
 use super::receives::ReceiveReader;
@@ -28,6 +29,7 @@ pub struct Context {
     pub cqs: Placements<CqWriter>,
     pub srqs: Placements<ReceiveReader>,
     pub keys: KeyCache,
+    pub handles: HandleCache,
     pub timers: Timers,
     pub counters: Mirrored<Counters>,
     pub deferred: Vec<Deferred>,
@@ -46,6 +48,7 @@ impl Context {
             cqs: Placements::default(),
             srqs: Placements::default(),
             keys: KeyCache::new(common.clone()),
+            handles: HandleCache::default(),
             timers: Timers::new(common.host.clone())?,
             counters: Mirrored::zeroed().in_order_to("map the counters")?,
             deferred: Vec::new(),

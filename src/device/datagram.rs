@@ -1,7 +1,8 @@
-//! UD: address handles, and the sending and receiving of datagrams.
+//! UD: the sending and receiving of datagrams.
 
 use super::common::Common;
 use super::context::{Context, count};
+use super::handles::{HandleCache, KnownHandle};
 use super::lanes::{Lanes, Note};
 use super::port::Destination;
 use super::qp::Qp;
@@ -9,11 +10,10 @@ use super::requester::Stop;
 use super::responder::{Verdict, refuse};
 use super::retries::Reply;
 use super::wire::Way;
-use crate::control::{AhId, Cause, Key, Mtu, PdId, QpNum, Refusal, Transport, WqeFault};
+use crate::control::{AhId, Cause, Key, Mtu, QpNum, Refusal, Transport, WqeFault};
 use crate::link::roce::{Envelope, Header, Operation};
 use crate::link::{Fragment, Tag};
 use crate::memory::Span;
-use crate::memory::sync::lock;
 use bnxt_re_hw::{
     Cqe, CqeType, NetworkType, ReceiveFlags, ReceiveStatus, UdCqe, UdHeader, WqeFlags, WqeType,
 };
@@ -29,12 +29,6 @@ const OWN_QKEY: u32 = 1 << 31;
 /// How long a full lane may stand still before datagrams for it are dropped.
 const PATIENCE: Duration = Duration::from_millis(250);
 const UNREAD_FAILURES_KEPT: usize = 256;
-
-#[derive(Clone, Copy, Debug)]
-pub struct AddressHandle {
-    pub pd: PdId,
-    pub destination: Destination,
-}
 
 /// The header that a packet of `size` bytes comes under. An IPv4 one fills only the second half.
 pub fn network_header(
@@ -77,14 +71,15 @@ fn find_lane(
 }
 
 impl Qp {
-    /// Where a WQE's datagram is to go, if it may be sent.
+    /// The handle that a WQE's datagram is to take, if it may be sent.
     #[inline(always)]
-    fn check_datagram(
+    fn check_datagram<'a>(
         &self,
         header: UdHeader,
         kind: WqeType,
+        handles: &'a mut HandleCache,
         common: &Common,
-    ) -> Result<Destination, Cause> {
+    ) -> Result<&'a mut KnownHandle, Cause> {
         if !matches!(kind, WqeType::SEND | WqeType::SEND_WITH_IMM) {
             return Err(self.sq.malformed(WqeFault::Type { kind, transport: Transport::Ud }));
         }
@@ -93,8 +88,8 @@ impl Qp {
             return Err(Cause::TooLong { length, limit });
         }
         let id = AhId(header.av_id.get() & 0xf_ffff);
-        match lock(&common.address_handles).get(id.0 as usize) {
-            Some(handle) if handle.pd == self.pd => Ok(handle.destination),
+        match handles.find(id, &common.address_handles) {
+            Some(known) if known.handle.pd == self.pd => Ok(known),
             _ => Err(self.sq.malformed(WqeFault::AddressHandle(id))),
         }
     }
@@ -107,12 +102,12 @@ impl Qp {
         let (header, kind, flags, end) =
             (UdHeader::from_words(wqe.header.0), wqe.kind, wqe.flags, wqe.end);
         let (length, to) = (header.length.get(), QpNum(header.remote_qp.get() & 0xff_ffff));
-        let destination = self.check_datagram(header, kind, &cx.common)?;
-        let (bytes, way) = (HEADER_BYTES + length, Way::new(&destination, self.number));
+        let known = self.check_datagram(header, kind, &mut cx.handles, &cx.common)?;
+        let (bytes, destination) = (HEADER_BYTES + length, &known.handle.destination);
         let qkey = Some(header.qkey.get()).filter(|qkey| qkey & OWN_QKEY == 0);
         let key = Key(qkey.or(self.attributes.qkey).unwrap_or(0));
-        let route = find_lane(&destination, to, lanes, &cx.common);
-        let as_packet = way.is_remote
+        let route = find_lane(destination, to, lanes, &cx.common);
+        let as_packet = destination.is_remote
             || match route {
                 Ok(lane) if cx.common.wants_packets() => self.fits_lane(lane, lanes)?,
                 _ => false,
@@ -126,6 +121,7 @@ impl Qp {
                     key,
                     ..Header::only(Operation::Datagram(kind), to, self.sq.next.route.psn())
                 };
+                let way = Way::new(destination, self.number);
                 self.post_gathered((way, &packet, length as usize), lanes, cx)?;
                 None
             }
@@ -139,11 +135,11 @@ impl Qp {
                 None => return Err(self.await_room(index, lane.ring.taken(), cx)),
                 Some(payload) => {
                     let (front, data) = payload.split(HEADER_BYTES as usize);
-                    self.gather(&wqe, 0, data, cx)?;
                     let has_immediate = u32::from(kind == WqeType::SEND_WITH_IMM);
                     let size = BTH_DETH_AND_ICRC + length.next_multiple_of(4) + 4 * has_immediate;
-                    let network = destination.source.network();
-                    front.copy_from_slice(&network_header(&way.envelope, network, size as usize));
+                    let network = known.network;
+                    front.copy_from_slice(known.header(size));
+                    self.gather(&wqe, 0, data, cx)?;
                     let tag =
                         Tag::new().with_length(bytes as u16).with_kind(kind).with_datagram(true);
                     let fragment = Fragment {

@@ -21,6 +21,7 @@ mod direct;
 mod disguise;
 mod engine;
 mod express;
+mod handles;
 mod inlets;
 mod key_cache;
 mod keys;

@@ -24,8 +24,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 /// The posting end of a QP's send queue. It takes no lock.
 pub struct SendQueue<T: Token> {
-    /// Whether the QP is RC and in RTS, which is all that [`Self::push_usual`] serves.
-    usual: bool,
     rules: Rules,
     ring: Words,
     ledger: Ledger,
@@ -45,8 +43,9 @@ struct Ledger {
     tail: Doorbell,
     /// A running count of the slots that have been filled.
     filled_slots: u64,
-    /// How far that count is known to be free to go. It stays 0 unless the QP is `usual`.
-    usual_limit: u64,
+    /// By transport, how far that count is known to be free to go. It stays 0 but for the QP's own,
+    /// in RTS, which is all that [`SendQueue::push_usual`] serves.
+    usual_limits: [u64; 2],
     psn: Psn,
     mtu: u32,
     table: Words,
@@ -74,13 +73,12 @@ impl<T: Token> SendQueue<T> {
         // The position in an MSN table wraps at half of it.
         let table_words = (geometry.words() - ring_words) / if geometry.variable { 2 } else { 1 };
         Self {
-            usual: false,
             rules: Rules::new(parts.limits, parts.signal_all),
             ring: memory.part(0, ring_words),
             ledger: Ledger {
                 tail: Doorbell::start(DoorbellType::SQ, parts.qp.0),
                 filled_slots: 0,
-                usual_limit: 0,
+                usual_limits: [0; 2],
                 psn: Psn::default(),
                 mtu: Mtu::default().bytes(),
                 table: memory.part(ring_words, table_words),
@@ -109,8 +107,7 @@ impl<T: Token> SendQueue<T> {
             self.records.rewind();
             self.fullness = Fullness::default();
         }
-        self.usual = (self.transport, self.state) == (Transport::Rc, QpState::Rts);
-        ledger.usual_limit = 0;
+        ledger.usual_limits = [0; 2];
     }
 
     /// Requests whose completion has not been polled.
@@ -184,40 +181,44 @@ impl<T: Token> SendQueue<T> {
         data: P,
     ) -> Result<(), P> {
         macro_rules! push_as {
-            ($form:expr) => {
+            ($transport:expr, $form:expr) => {
                 match (self.geometry.variable, Translation { form: $form, ..*translation }) {
-                    (false, known) => self.push_usual(false, known, request, data),
-                    (true, known) => self.push_usual(true, known, request, data),
+                    (false, known) => self.push_usual(false, $transport, known, request, data),
+                    (true, known) => self.push_usual(true, $transport, known, request, data),
                 }
             };
         }
+        if request.datagram.is_some() {
+            return push_as!(Transport::Ud, Form::Carries);
+        }
         let is_brief = !data.is_inline() || BRIEF.contains(&(data.measure().1 as usize));
         if translation.form == Form::Carries && is_brief {
-            return push_as!(Form::Carries);
+            return push_as!(Transport::Rc, Form::Carries);
         }
         // This only lays the code out, so that the first test is not folded into a jump table.
         cold_path();
         match translation.form {
-            Form::Carries => push_as!(Form::Carries),
-            Form::Reads => push_as!(Form::Reads),
-            Form::Atomic => push_as!(Form::Atomic),
+            Form::Carries => push_as!(Transport::Rc, Form::Carries),
+            Form::Reads => push_as!(Transport::Rc, Form::Reads),
+            Form::Atomic => push_as!(Transport::Rc, Form::Atomic),
             Form::Local => Err(data),
         }
     }
 
-    /// Posts a valid RC request whose WQE ends before the ring does, or else changes nothing.
+    /// Posts a valid request whose WQE ends before the ring does, or else changes nothing.
     #[inline(always)]
     fn push_usual<P: Payload<T>>(
         &mut self,
         variable: bool,
+        transport: Transport,
         translation: Translation,
         request: &SendRequest,
         data: P,
     ) -> Result<(), P> {
-        if let Ok(shape) = self.rules.check(Transport::Rc, translation, request, &data)
+        if let Ok(shape) = self.rules.check(transport, translation, request, &data)
             && let (slots, step) = footprint(variable, &shape)
             && let filled = self.ledger.filled_slots + u64::from(slots)
-            && self.has_usual_room(filled)
+            && self.has_usual_room(transport, filled)
             && let Some(vacancy) = self.records.vacancy()
             && let tail = self.ledger.tail
             && let Some(room) = self.ring.get(first_word(variable, tail), 2 * slots as usize + 1)
@@ -325,13 +326,16 @@ impl<T: Token> SendQueue<T> {
     }
 
     #[inline(always)]
-    fn has_usual_room(&mut self, filled: u64) -> bool {
-        if filled <= self.ledger.usual_limit {
+    fn has_usual_room(&mut self, transport: Transport, filled: u64) -> bool {
+        let own = usize::from(transport == Transport::Ud);
+        if filled <= self.ledger.usual_limits[own] {
             return true;
         }
         cold_path();
-        self.ledger.usual_limit = if self.usual { self.slot_limit() } else { 0 };
-        filled <= self.ledger.usual_limit
+        if (self.transport, self.state) == (transport, QpState::Rts) {
+            self.ledger.usual_limits[own] = self.slot_limit();
+        }
+        filled <= self.ledger.usual_limits[own]
     }
 
     #[inline(always)]

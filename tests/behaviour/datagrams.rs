@@ -42,6 +42,33 @@ fn the_payload_follows_the_header_of_its_gid_type() {
 }
 
 #[test]
+fn each_header_follows_its_own_handle_and_length() {
+    each_profile(|net| {
+        let (mut a, mut b, way) = sockets(net);
+        let path = |hop_limit| Path { hop_limit, ..Path::to(net.far.device().gid()) };
+        let handle = |hop_limit| net.near.address_handle(path(hop_limit)).unwrap();
+        let mut check = |way: &AddressHandle, hop_limit: u8, length: u8| {
+            receive(&mut b, 1, GRH + 64);
+            let send = Request::send(room(&a, length.into()));
+            run(&mut a, send.to(way, b.number(), QKEY));
+            let header = done(b.recv_cq()).into_buffer().unwrap();
+            // The IPv4 header counts itself, UDP, BTH, DETH and the ICRC.
+            assert_eq!((header[28], header[23]), (hop_limit, 52 + length));
+        };
+        [4, 4, 8, 4].into_iter().for_each(|length| check(&way, 64, length));
+        // Each has the number of the one before.
+        (1..4).for_each(|hop_limit| check(&handle(hop_limit), hop_limit, 4));
+        // More than an engine keeps copies of.
+        let many: Vec<_> = (1..200).map(|hop_limit| (handle(hop_limit), hop_limit)).collect();
+        many.iter().chain(&many).for_each(|(way, hop_limit)| check(way, *hop_limit, 4));
+
+        let late = Request::send(()).to(&many[198].0, b.number(), QKEY);
+        drop(many);
+        says(fails(&mut a, late, Status::LocalQpOperation), "no address handle");
+    });
+}
+
+#[test]
 fn drops_succeed_at_the_sender_and_are_recorded() {
     each_profile(|net| {
         let (mut a, mut b, way) = sockets(net);

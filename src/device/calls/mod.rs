@@ -8,7 +8,6 @@ use super::Nic;
 use super::qp::Qp;
 use crate::control::{Attempt, Call, OsContext, Result, Subject};
 use crate::memory::check_room;
-use crate::memory::sync::lock;
 
 impl Nic {
     /// Makes a control call.
@@ -43,7 +42,7 @@ impl Nic {
         let growth = || {
             let Ok(objects) = self.objects() else { return 0 };
             let queues = objects.qps.len() + objects.cqs.count() + objects.srqs.count();
-            let handles = lock(&self.common.address_handles).len();
+            let handles = self.common.address_handles.lock().len();
             let others = objects.pds.count() + handles + self.common.keys().count();
             queues * PER_QUEUE + others * PER_OTHER
         };

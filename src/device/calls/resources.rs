@@ -4,11 +4,10 @@ use crate::control::{Access, AhId, Call, Error, Key, OsContext, Path, PdId, Resu
 use crate::device::Nic;
 use crate::device::aids::explain::Used;
 use crate::device::aids::observer::Object;
-use crate::device::datagram::AddressHandle;
+use crate::device::handles::AddressHandle;
 use crate::device::keys::Region;
 use crate::device::port::{Destination, MAX_AH};
 use crate::link::{GrantIssuer, Lane};
-use crate::memory::sync::lock;
 use crate::memory::{Registered, SharedMemory, Span, Withheld};
 use std::time::{Duration, Instant};
 
@@ -187,7 +186,7 @@ impl Nic {
             let destination = Destination::resolve(path, &self.common)?;
             let mut objects = self.objects()?;
             objects.pds.get(pd.0)?;
-            let mut handles = lock(&self.common.address_handles);
+            let mut handles = self.common.address_handles.lock();
             if handles.len() == MAX_AH {
                 return Err(Error::Exhausted { what: "address handles", limit: MAX_AH });
             }
@@ -202,7 +201,7 @@ impl Nic {
     pub fn destroy_ah(&self, ah: AhId) -> Result<()> {
         self.control(Call::DestroyAh, || {
             let mut objects = self.objects()?;
-            let handle = lock(&self.common.address_handles).try_remove(ah.0 as usize);
+            let handle = self.common.address_handles.remove(ah);
             let handle =
                 handle.ok_or_else(|| Error::Invalid(format!("there is no address handle {ah}")))?;
             objects.pds.count_user(handle.pd.0, -1);

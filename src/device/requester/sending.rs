@@ -88,15 +88,20 @@ impl Qp {
         Ok(())
     }
 
+    #[inline(always)]
+    fn send_next(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
+        match self.transport {
+            Transport::Rc => self.send_fragment(lanes, cx),
+            Transport::Ud => self.send_datagram(lanes, cx),
+        }
+    }
+
     /// Sends one fragment, or does one request that needs none.
     #[inline(never)]
-    fn send_next(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
+    fn send_fragment(&mut self, lanes: &mut Lanes, cx: &mut Context) -> Result<(), Stop> {
         let at = self.sq.next;
         let wqe = self.sq.wqe_at(at.wqe.slot()).map_err(|fault| self.sq.malformed(fault))?;
         let (kind, flags, end, length) = (wqe.kind, wqe.flags, wqe.end, wqe.header.length());
-        if self.transport == Transport::Ud {
-            return self.send_datagram(lanes, cx);
-        }
         if flags.intersects(WqeFlags::FENCE | WqeFlags::READ_FENCE)
             && at.offset == 0
             && self.sq.in_flight != 0

@@ -4,7 +4,6 @@ use crate::control::{CqId, Error, Key, PdId, SrqId};
 use crate::device::Nic;
 use crate::device::calls::objects::Objects;
 use crate::device::common::Common;
-use crate::memory::sync::lock;
 
 /// The most users of one kind that are named.
 const NAMED: usize = 4;
@@ -48,7 +47,7 @@ impl Objects {
             _ => is_pd(uses.pd),
         });
         let srqs = self.srqs.iter().filter(|(_, (pd, _))| is_pd(*pd));
-        let handles: Vec<_> = (lock(&common.address_handles).iter())
+        let handles: Vec<_> = (common.address_handles.lock().iter())
             .filter_map(|(id, handle)| is_pd(handle.pd).then_some(id as u32))
             .collect();
         let keys = common.keys();
