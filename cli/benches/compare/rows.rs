@@ -154,6 +154,18 @@ pub fn all(builds: &Builds) -> Vec<Row> {
             None,
             asleep("tcp-exchange events=1"),
         ),
+        (
+            "Latency on events, cores busy",
+            verbs("exchange events=1 hogs=1", 8, delay),
+            None,
+            asleep("tcp-exchange events=1 hogs=1"),
+        ),
+        (
+            "Latency on events, one busy core",
+            verbs("exchange events=1 hogs=1 together=1", 8, delay),
+            None,
+            asleep("tcp-exchange events=1 hogs=1 together=1"),
+        ),
     ] {
         add(name, ours, target, rivals);
     }

@@ -40,11 +40,26 @@ int start_ranks(void) {
 
 void meet(void) { pthread_barrier_wait(barrier); }
 
-void pin(int rank) {
+static void take_core(long core) {
     cpu_set_t set;
     CPU_ZERO(&set);
-    CPU_SET(rank && !settings.together ? settings.cpu1 : settings.cpu0, &set);
-    NEED(settings.ranks > 2 || sched_setaffinity(0, sizeof set, &set) == 0);
+    CPU_SET(core, &set);
+    NEED(sched_setaffinity(0, sizeof set, &set) == 0);
+}
+
+void pin(int rank) {
+    if (settings.ranks <= 2) take_core(rank && !settings.together ? settings.cpu1 : settings.cpu0);
+}
+
+/* It ends with this process. */
+static void start_hog(long core) {
+    pid_t parent = getpid(), hog = fork();
+    NEED(hog >= 0);
+    if (hog != 0) return;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    NEED(getppid() == parent);
+    take_core(core);
+    for (;;) {}
 }
 
 static double now(void) {
@@ -81,7 +96,7 @@ double race(int rank, uint64_t (*step)(void *), void *state) {
     for (int other = 1; other < settings.ranks; other++) kill(children[other], SIGSTOP);
     for (int other = 1; other < settings.ranks; other++) waitpid(children[other], NULL, WUNTRACED);
     for (int other = 1; other < settings.ranks; other++) kill(children[other], SIGKILL);
-    while (wait(NULL) > 0) {}
+    for (int other = 1; other < settings.ranks; other++) waitpid(children[other], NULL, 0);
     return rate;
 }
 
@@ -90,7 +105,7 @@ static void take(const char *word) {
     if (sscanf(word, #name "=%ld", &settings.name) == 1) return;
     SETTING(size) SETTING(millis) SETTING(pieces) SETTING(offset) SETTING(span) SETTING(qps)
     SETTING(ranks) SETTING(threads) SETTING(cpu0) SETTING(cpu1) SETTING(write) SETTING(read)
-    SETTING(both) SETTING(srq) SETTING(ud) SETTING(events) SETTING(together)
+    SETTING(both) SETTING(srq) SETTING(ud) SETTING(events) SETTING(together) SETTING(hogs)
     fprintf(stderr, "%s is no setting\n", word);
     exit(2);
 }
@@ -104,6 +119,7 @@ int main(int count, char **words) {
     for (int at = 2; at < count; at++) take(words[at]);
     NEED(settings.ranks <= MOST_RANKS && settings.qps <= MOST_QPS && settings.pieces <= MOST_PIECES);
     cards = shared(MOST_RANKS * sizeof *cards);
+    if (settings.hogs) start_hog(settings.cpu0), start_hog(settings.cpu1);
     /* A rank that fails leaves the others waiting. */
     alarm(60);
     for (size_t at = 0; count > 1 && at < sizeof works / sizeof *works; at++)

@@ -29,6 +29,8 @@ struct settings {
     long write, read, both, srq, ud, events;
     /* Both ranks take the first core. */
     long together;
+    /* Each of the two cores also has a process that only computes. */
+    long hogs;
 };
 extern struct settings settings;
 
