@@ -2,6 +2,7 @@
 
 use super::{Buffers, Completion, Device};
 use crate::control::{Control, CqId, Error, EventQueue, Result};
+use crate::device::Vigil;
 use crate::driver::Cq;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,9 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-/// How long a wait polls before it sleeps. Waking takes about this long.
-const SPIN: Duration = Duration::from_micros(50);
-const POLLS_PER_CLOCK_READ: u32 = 64;
+const POLLS_BEFORE_CLOCK: u32 = 64;
 
 /// Where requests complete. Clones are handles to the same queue, and any thread may use one.
 #[derive(Clone)]
@@ -25,16 +24,17 @@ struct Waiting {
     channel: OnceLock<Arc<EventQueue<CqId>>>,
     making_channel: Mutex<()>,
     sleepers: AtomicUsize,
+    vigil: Vigil,
     device: Device,
 }
 
 impl CompletionQueue {
     pub(super) fn new(device: Device, capacity: u32) -> Result<Self> {
         let driver = Arc::new(Cq::create(device.nic().clone(), capacity)?);
-        let (channel, making_channel, sleepers) = Default::default();
+        let (channel, making_channel, sleepers, vigil) = Default::default();
         Ok(Self {
             driver,
-            waiting: Arc::new(Waiting { channel, making_channel, sleepers, device }),
+            waiting: Arc::new(Waiting { channel, making_channel, sleepers, vigil, device }),
         })
     }
 
@@ -72,20 +72,14 @@ impl CompletionQueue {
     /// Takes the next completion, polling briefly and then sleeping. After `timeout` it fails
     /// with [`Error::TimedOut`]; `Duration::MAX` waits for ever.
     pub fn wait(&self, timeout: Duration) -> Result<Completion> {
-        let mut start = None;
-        loop {
-            for _ in 0..POLLS_PER_CLOCK_READ {
-                if let Some(completion) = self.poll()? {
-                    return Ok(completion);
-                }
-            }
-            let start = *start.get_or_insert_with(Instant::now);
-            if start.elapsed() >= SPIN.min(timeout) {
-                return self
-                    .sleep_until(start.checked_add(timeout))?
-                    .ok_or(Error::TimedOut(timeout));
-            }
+        let look = || self.poll().transpose();
+        if let Some(outcome) = (0..POLLS_BEFORE_CLOCK).find_map(|_| look()) {
+            return outcome;
         }
+        let (start, Waiting { device, vigil, .. }) = (Instant::now(), &*self.waiting);
+        device.nic().spin_before_arming(vigil, timeout, look).unwrap_or_else(|| {
+            self.sleep_until(start.checked_add(timeout))?.ok_or(Error::TimedOut(timeout))
+        })
     }
 
     #[cold]

@@ -73,24 +73,50 @@ impl Event for CqId {
 /// A queue whose descriptor is readable exactly while it holds something.
 #[derive(Debug)]
 pub struct EventQueue<T> {
-    events: Mutex<Pending<T>>,
+    state: Mutex<State<T>>,
+    /// Held for each ring, and taken under `state`. A sleeper that the ring wakes needs neither.
+    ringing: Mutex<()>,
     /// A socket, unlike an eventfd, can be peeked at, and read without blocking in either mode.
     ready: UnixStream,
     bell: UnixStream,
     lineage: Lineage,
 }
 
+#[derive(Debug)]
+struct State<T> {
+    events: Pending<T>,
+    /// Rings that have been begun since the queue was last empty.
+    rings: usize,
+}
+
 impl<T: Event> EventQueue<T> {
     /// An empty queue. Its descriptor's blocking mode is its user's to choose.
     pub fn new() -> Result<Self> {
         let (ready, bell) = UnixStream::pair().in_order_to("make an event queue")?;
-        Ok(Self { events: Mutex::new(Pending::new()), ready, bell, lineage: Lineage::current() })
+        let state = Mutex::new(State { events: Pending::new(), rings: 0 });
+        Ok(Self { state, ringing: Mutex::new(()), ready, bell, lineage: Lineage::current() })
     }
 
     /// Adds an event.
     pub fn push(&self, event: T) {
-        let mut events = lock(&self.events);
-        events.push(event);
+        self.add(event);
+        self.ring();
+    }
+
+    /// Adds an event that the descriptor does not show until [`Self::ring`].
+    pub(crate) fn add(&self, event: T) {
+        lock(&self.state).events.push(event);
+    }
+
+    /// Makes the descriptor readable, unless every event has been taken.
+    pub(crate) fn ring(&self) {
+        let mut state = lock(&self.state);
+        if state.events.is_empty() {
+            return;
+        }
+        state.rings += 1;
+        let _ringing = lock(&self.ringing);
+        drop(state);
         // A socket that is full is readable already.
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
         let _ = uncancelled(|| send(self.bell.as_raw_fd(), &[0], flags));
@@ -108,7 +134,7 @@ impl<T: Event> EventQueue<T> {
 
     /// Stalls whoever raises an event, until this is dropped. Tests stop a device by it.
     pub fn hold(&self) -> impl Sized {
-        lock(&self.events)
+        lock(&self.state)
     }
 
     fn remove<R>(&self, remove: impl FnOnce(&mut Pending<T>) -> R) -> Option<R> {
@@ -116,18 +142,32 @@ impl<T: Event> EventQueue<T> {
         if self.lineage.is_inherited() {
             return None;
         }
-        let mut events = lock(&self.events);
+        let State { events, rings } = &mut *lock(&self.state);
         if events.is_empty() {
             return None;
         }
-        let removed = remove(&mut events);
-        if events.is_empty() {
-            let (ready, mut rings) = (self.ready.as_raw_fd(), [0; 256]);
-            while uncancelled(|| recv(ready, &mut rings, MsgFlags::MSG_DONTWAIT)) == Ok(rings.len())
-            {
-            }
+        let removed = remove(events);
+        if events.is_empty()
+            && let begun @ 1.. = std::mem::take(rings)
+            && self.drain() < begun
+        {
+            // The last ring is still on its way, and must not outlast its event.
+            let _ringing = lock(&self.ringing);
+            self.drain();
         }
         Some(removed)
+    }
+
+    /// Makes the descriptor unreadable, and gives the rings that it held.
+    fn drain(&self) -> usize {
+        let (ready, mut rings, mut count) = (self.ready.as_raw_fd(), [0; 256], 0);
+        loop {
+            let read = uncancelled(|| recv(ready, &mut rings, MsgFlags::MSG_DONTWAIT)).unwrap_or(0);
+            count += read;
+            if read < rings.len() {
+                return count;
+            }
+        }
     }
 
     /// Sleeps until the queue holds something, a signal comes or the deadline passes.

@@ -5,7 +5,7 @@ use super::lease::{Leases, Role, Wake};
 use super::moving::{self, Moving};
 use super::payoff::Payoff;
 use super::source::Source;
-use super::{Nic, NicConfig, threads};
+use super::{Nic, NicConfig, bells, threads};
 use crate::control::{Call, OsContext, Result};
 use crate::link::{Channel, Lane, Message, Place, Received};
 use crate::memory::check_room;
@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-/// How long to spin for more traffic before sleeping.
+/// How long to spin for more traffic before sleeping. Waking takes about this long.
 pub const SPIN: Duration = Duration::from_micros(50);
 /// While busy, how often to look at sockets and timers.
 const LOOK_AROUND: Duration = Duration::from_micros(200);
@@ -172,7 +172,9 @@ impl Background {
                 // The program has closed our descriptors, so nothing can reach us again.
                 Err(_) => return,
             };
-            events[..count].iter().for_each(|event| self.handle(Source::decode(event.data())));
+            for event in &events[..count] {
+                bells::ring_after(|| self.handle(Source::decode(event.data())));
+            }
             if self.must_accept {
                 self.accept();
             }
@@ -180,7 +182,7 @@ impl Background {
             if now >= self.next_tick || !ticking {
                 self.tick(now, ticking);
             }
-            while self.running != 0 && self.turn() < now + LOOK_AROUND {}
+            while self.running != 0 && bells::ring_after(|| self.turn()) < now + LOOK_AROUND {}
         }
     }
 

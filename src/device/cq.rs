@@ -1,7 +1,7 @@
 //! Writing CQEs, and raising a CQ's events.
 
-use super::Vigil;
 use super::aids::snapshot::CqSnapshot;
+use super::{Vigil, bells};
 use crate::control::{Cause, CqId, CqSpec, Error, EventQueue, Fill, Result};
 use crate::memory::{QueueRegisters, Words};
 use bnxt_re_hw::{Cqe, CqeControl, CqeType, Doorbell, DoorbellType, MAX_CQE};
@@ -198,7 +198,7 @@ impl CqWriter {
             self.registers.set_toggle(self.registers.toggle() + 1);
         }
         if let Some(channel) = &self.channel {
-            channel.push(self.id);
+            bells::raise(channel, self.id);
         }
     }
 

@@ -1,10 +1,11 @@
 //! Sharing a core: a thread that polls in vain yields it, and learns how many others want it.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use super::hogs::Hogs;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// Empty polls between idle spells: a few microseconds, so longer than a round trip.
-const POLLS_PER_SPELL: u32 = 512;
+pub const POLLS_PER_SPELL: u32 = 512;
 /// The fewest, when the last spell showed that another thread wants this core.
 const LEAST_POLLS_PER_SPELL: u32 = 8;
 /// A yield that takes longer than this has let another thread run.
@@ -22,12 +23,14 @@ pub struct Crowding {
     micros_away: AtomicU32,
     /// While a poll is giving way, the ticks for which its lease will still hold.
     excuses: AtomicU32,
+    /// The engine's lanes at the last spell.
+    lanes: AtomicUsize,
 }
 
 impl Crowding {
     pub fn new() -> Self {
-        let (micros_away, excuses) = Default::default();
-        Self { polls_per_spell: POLLS_PER_SPELL.into(), micros_away, excuses }
+        let (micros_away, excuses, lanes) = Default::default();
+        Self { polls_per_spell: POLLS_PER_SPELL.into(), micros_away, excuses, lanes }
     }
 
     #[inline(always)]
@@ -54,14 +57,27 @@ impl Crowding {
         self.micros_away.store(self.micros_away.load(Relaxed) / 2, Relaxed);
     }
 
-    /// Yields the core, and says whether another thread took it.
-    pub fn give_way(&self, lanes: usize, on_return: impl FnOnce()) -> bool {
+    /// Gives how long that took.
+    pub fn yield_core(&self, hogs: &Hogs) -> Duration {
         let start = Instant::now();
-        self.excuses.store(EXCUSED_TICKS, Relaxed);
         std::thread::yield_now();
+        let away = start.elapsed();
+        hogs.note_yield(start, away, self.lanes.load(Relaxed));
+        away
+    }
+
+    /// Yields the core, and says whether another thread took it.
+    pub fn give_way(&self, lanes: usize, hogs: &Hogs, on_return: impl FnOnce()) -> bool {
+        if hogs.spare_yield() {
+            self.polls_per_spell.store(POLLS_PER_SPELL, Relaxed);
+            return false;
+        }
+        self.lanes.store(lanes, Relaxed);
+        self.excuses.store(EXCUSED_TICKS, Relaxed);
+        let away = self.yield_core(hogs);
         on_return();
         self.excuses.store(0, Relaxed);
-        let (away, before) = (start.elapsed(), self.micros_away.load(Relaxed));
+        let before = self.micros_away.load(Relaxed);
         let micros = away.as_micros().min(1000 * u128::from(LONGEST_TICK_MILLIS)) as u32;
         self.micros_away.store(micros.max(before - before.div_ceil(16)), Relaxed);
         // The scheduler does not always switch when it could, so one quick return proves little.

@@ -145,7 +145,7 @@ impl Engine {
                 served = true;
             }
         }
-        if served && let Some(bytes @ BATCH_BYTES..) = answered_bytes {
+        if served && let Some(bytes) = answered_bytes.filter(|&bytes| bytes >= 2 * BATCH_BYTES) {
             self.serve_in_return(bytes);
         }
         self.was_idle = !served;
@@ -262,6 +262,12 @@ impl Engine {
             }
         }
         self.settle();
+    }
+
+    /// Takes both leases now, for a caller that will give them up before it sleeps.
+    pub fn take_leases(&mut self) {
+        self.leases.cheapen();
+        self.credit(true, true);
     }
 
     #[cold]

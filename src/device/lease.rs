@@ -108,6 +108,11 @@ impl Leases {
         self.holds(role)
     }
 
+    /// Has the next useful poll earn each lease.
+    pub fn cheapen(&mut self) {
+        self.0 = self.0.map(|price| price.min(1));
+    }
+
     /// Ends both leases, and says whether either was held.
     pub fn end(&mut self, price: u8, watch: &Watch) -> bool {
         let held = self.0.contains(&0);

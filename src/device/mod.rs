@@ -10,6 +10,7 @@
 
 mod aids;
 mod background;
+mod bells;
 mod calls;
 pub mod cm;
 mod common;
@@ -22,6 +23,7 @@ mod disguise;
 mod engine;
 mod express;
 mod handles;
+mod hogs;
 mod inlets;
 mod key_cache;
 mod keys;

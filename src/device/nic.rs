@@ -6,6 +6,7 @@ use super::calls::objects::Objects;
 use super::common::{Common, Incident, bits};
 use super::crowding::Crowding;
 use super::engine::Engine;
+use super::hogs::Hogs;
 use super::lease::Watch;
 use super::port::GidEntry;
 use super::responder::Source;
@@ -21,6 +22,7 @@ use bnxt_re_hw::{Doorbell, DoorbellType, Profile};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Instant;
 
 const MAX_ENGINES: usize = 8;
 
@@ -95,6 +97,7 @@ pub struct Nic {
     pub(super) profile: Profile,
     /// How often leases have run out.
     pub(super) expiries: AtomicU32,
+    pub(super) hogs: Hogs,
     name: String,
     objects: Mutex<Objects>,
 }
@@ -120,6 +123,7 @@ impl Nic {
             lineage: Lineage::current(),
             profile,
             expiries: AtomicU32::new(0),
+            hogs: Hogs::new(Instant::now()),
             name: identity.name(),
             objects: Mutex::new(Objects::new(engines)),
         })
@@ -265,7 +269,9 @@ impl Nic {
             None => {
                 // Its holder may be waiting for this core.
                 cell.beat();
-                std::thread::yield_now();
+                if !self.hogs.is_sleeper_warned(Instant::now) {
+                    cell.crowding.yield_core(&self.hogs);
+                }
                 true
             }
         };
@@ -316,7 +322,7 @@ impl Nic {
                 helped |= engine.poll();
             }
         }
-        if spell && !helped && cell.crowding.give_way(lanes, || cell.beat()) {
+        if spell && !helped && cell.crowding.give_way(lanes, &self.hogs, || cell.beat()) {
             // "Empty" must not be milliseconds old: libfabric would take a disconnection
             // that came meanwhile as the failure of a send that had succeeded before it.
             if let Some(mut engine) = cell.engine.try_lock() {

@@ -11,6 +11,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// Turns in a row that earn a thread the bias. They cost about as much as one revocation.
 const TURNS_FOR_BIAS: u32 = if cfg!(loom) { 1 } else { 256 };
+/// A favourite on another core is soon out, and a yield may cost a whole time slice.
+const SPINS_BEFORE_YIELD: u32 = if cfg!(loom) { 0 } else { 1024 };
 const STRANDED: &str = "a fork child used a queue or a job that a thread of its parent was using";
 
 /// One thread's flag. A thread that has lost the bias may still be about to set its flag, so
@@ -195,8 +197,9 @@ impl<T> BiasedLock<T> {
             assert!(!(self.lineage.is_inherited() && seat.inside.load(Relaxed)), "{STRANDED}");
             self.favourite.store(Arc::as_ptr(&self.nobody).cast_mut(), Release);
             self.barrier.heavy_here();
+            let mut spins = 0..SPINS_BEFORE_YIELD;
             while seat.inside.load(Acquire) {
-                sync::yield_now();
+                if spins.next().is_some() { std::hint::spin_loop() } else { sync::yield_now() }
             }
         }
         let thread = thread_identity();

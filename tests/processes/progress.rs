@@ -6,6 +6,7 @@ use bnxt_re::*;
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 use std::sync::atomic::Ordering::Acquire;
+use std::sync::mpsc::TryRecvError;
 use std::time::{Duration, Instant};
 
 const POLLING_TIME: Duration = Duration::from_secs(2);
@@ -168,6 +169,20 @@ fn a_long_send_goes_on_while_both_programs_sleep() {
 #[test]
 fn no_wake_up_is_lost_in_armed_round_trips() {
     rally(5000, Duration::MAX, awaited);
+}
+
+#[test]
+fn no_wake_up_is_lost_beside_a_thread_that_only_computes() {
+    take_one_core();
+    let (_running, is_over) = std::sync::mpsc::channel::<()>();
+    std::thread::spawn(move || while is_over.try_recv() == Err(TryRecvError::Empty) {});
+    rally(5000, POLLING_TIME, |cq| {
+        let start = Instant::now();
+        let completion = done(cq);
+        // A wait looks once more when its time is up.
+        assert!(start.elapsed() < PATIENCE, "a wake-up was lost");
+        completion
+    });
 }
 
 #[test]

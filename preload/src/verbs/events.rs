@@ -15,6 +15,7 @@ use bnxt_re::{AsyncEvent, CqId, SrqId};
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
@@ -25,6 +26,8 @@ const PORT: *mut c_void = std::ptr::without_provenance_mut(1);
 pub struct Debt {
     events: Mutex<u32>,
     paid: Condvar,
+    /// Set before `events` is locked to wait. Telling nobody would cost a system call.
+    is_awaited: AtomicBool,
     nic: Weak<Nic>,
     object: Object,
 }
@@ -34,14 +37,15 @@ impl Debt {
     const PATIENCE: Duration = Duration::from_secs(1);
 
     pub fn of(object: Object, nic: &Arc<Nic>) -> Arc<Self> {
-        let (events, paid) = Default::default();
-        let debt = Arc::new(Self { events, paid, nic: Arc::downgrade(nic), object });
+        let (events, paid, is_awaited) = Default::default();
+        let debt = Arc::new(Self { events, paid, is_awaited, nic: Arc::downgrade(nic), object });
         let counted = debt.clone();
         nic.count_events(object, move || *lock(&counted.events));
         debt
     }
 
     fn await_payment(&self) {
+        self.is_awaited.store(true, Relaxed);
         let is_owed = |events: &mut u32| *events != 0;
         drop(self.paid.wait_timeout_while(lock(&self.events), Self::PATIENCE, is_owed));
         let is_stuck = is_owed(&mut lock(&self.events));
@@ -55,7 +59,7 @@ impl Debt {
         let mut events = lock(&self.events);
         let before = *events;
         *events = before.saturating_sub(count);
-        if before != 0 && *events == 0 {
+        if before != 0 && *events == 0 && self.is_awaited.load(Relaxed) {
             self.paid.notify_all();
         }
     }

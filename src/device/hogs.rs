@@ -1,0 +1,156 @@
+//! Sharing a core with a thread that only computes, which takes a whole time slice from a yield.
+//!
+//! A program that only polls must yield all the same, or a peer on its core would wait as long.
+//! One that can sleep does better to, since the scheduler lets a waking thread in at once.
+
+use crate::memory::sync::{Mutex, lock};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+
+/// A yield has gone to a hog if it outlasts both the shortest time slice and what peers could take.
+const SHORTEST_SLICE: Duration = Duration::from_millis(1);
+const PER_LANE: Duration = Duration::from_micros(200);
+/// A hog takes most yields. One long yield after this many short ones is a hiccup.
+const SHORT_RUN: u32 = 8;
+/// How long no sleeper yields after that. A peer that is starting up looks like a hog too, so the
+/// time is short at first, and grows each time that one comes back soon after it.
+const SHORTEST_MEMORY: Duration = Duration::from_millis(4);
+const LONGEST_MEMORY: Duration = Duration::from_millis(256);
+const GROWTH: u32 = 4;
+const SOON: Duration = Duration::from_millis(50);
+
+/// What a NIC's yields have shown. Racing ones may lose an update.
+pub struct Hogs {
+    epoch: Instant,
+    /// Nanoseconds from the epoch to the end of the last hog's memory, or zero once that has passed.
+    until: AtomicU64,
+    /// Yields since the last long one.
+    short_yields: AtomicU32,
+    /// When the last hog was met, and how long its memory was.
+    last: Mutex<(Instant, Duration)>,
+    /// Whether a thread has shown, since the last yield was due, that it can sleep instead.
+    may_sleep: AtomicBool,
+}
+
+impl Hogs {
+    pub fn new(epoch: Instant) -> Self {
+        let (until, may_sleep) = Default::default();
+        Self {
+            epoch,
+            until,
+            short_yields: SHORT_RUN.into(),
+            last: Mutex::new((epoch, Duration::ZERO)),
+            may_sleep,
+        }
+    }
+
+    /// Takes note of a yield that began at `start`, by an engine with this many lanes.
+    pub fn note_yield(&self, start: Instant, away: Duration, lanes: usize) {
+        let since_long = self.short_yields.load(Relaxed);
+        let is_long = away > SHORTEST_SLICE.max(PER_LANE * lanes as u32);
+        self.short_yields.store(if is_long { 0 } else { since_long.saturating_add(1) }, Relaxed);
+        if is_long && since_long < SHORT_RUN {
+            let (met, memory) = &mut *lock(&self.last);
+            *memory = match (start - *met).checked_sub(*memory) {
+                None => *memory,
+                Some(since) if since < SOON => {
+                    (*memory * GROWTH).clamp(SHORTEST_MEMORY, LONGEST_MEMORY)
+                }
+                Some(_) => SHORTEST_MEMORY,
+            };
+            *met = start + away;
+            self.until.store((*met + *memory - self.epoch).as_nanos() as u64, Relaxed);
+        }
+    }
+
+    /// Whether one has lately had the core.
+    pub fn are_near(&self, now: impl FnOnce() -> Instant) -> bool {
+        let until = self.until.load(Relaxed);
+        let is_over = until != 0 && now() - self.epoch >= Duration::from_nanos(until);
+        if is_over {
+            self.until.store(0, Relaxed);
+        }
+        until != 0 && !is_over
+    }
+
+    /// For a thread that can sleep: whether one is near. If so, the next yield is left out.
+    pub fn warn_sleeper(&self, now: impl FnOnce() -> Instant) -> bool {
+        let are_near = self.are_near(now);
+        if are_near {
+            self.may_sleep.store(true, Relaxed);
+        }
+        are_near
+    }
+
+    /// Whether a sleeper has been warned of one that is still near.
+    pub fn is_sleeper_warned(&self, now: impl FnOnce() -> Instant) -> bool {
+        self.may_sleep.load(Relaxed) && self.are_near(now)
+    }
+
+    /// Whether to leave out a yield that is due.
+    pub fn spare_yield(&self) -> bool {
+        self.may_sleep.load(Relaxed) && self.may_sleep.swap(false, Relaxed)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    const SLICE: Duration = Duration::from_millis(3);
+
+    /// How many milliseconds each of these yields is remembered for. Each comes `rest` after that.
+    fn memories<const N: usize>(away: Duration, lanes: usize, rest: Duration) -> [u32; N] {
+        let mut now = Instant::now();
+        let hogs = Hogs::new(now);
+        [(); N].map(|()| {
+            hogs.note_yield(now, away, lanes);
+            let after = |millis: u32| now + away + Duration::from_millis(millis.into());
+            let millis = (0..).find(|&millis| !hogs.are_near(|| after(millis))).unwrap();
+            now = after(millis) + rest;
+            millis
+        })
+    }
+
+    #[test]
+    fn a_hog_that_keeps_coming_back_is_remembered_for_longer() {
+        assert_eq!(memories(SLICE, 2, SLICE), [0, 4, 16, 64, 256, 256]);
+        assert_eq!(memories(SLICE, 2, SOON), [0, 4, 4]);
+    }
+
+    #[test]
+    fn peers_are_no_hog_and_a_slow_start_is_soon_forgotten() {
+        assert_eq!(memories(SLICE, 126, SLICE), [0, 0]);
+        assert_eq!(memories(SHORTEST_SLICE, 0, SLICE), [0, 0]);
+        let (start, away) = (Instant::now(), 20 * SLICE);
+        let hogs = Hogs::new(start);
+        (0..5).for_each(|nth| hogs.note_yield(start + nth * away, away, 2));
+        assert!(!hogs.are_near(|| start + 5 * away + SHORTEST_MEMORY));
+    }
+
+    #[test]
+    fn long_yields_among_many_short_ones_are_no_hog() {
+        let start = Instant::now();
+        let hogs = Hogs::new(start);
+        for short in [SHORT_RUN, SHORT_RUN, SHORT_RUN - 1] {
+            (0..short).for_each(|_| hogs.note_yield(start, PER_LANE, 2));
+            hogs.note_yield(start, SLICE, 2);
+            assert_eq!(hogs.are_near(|| start + SLICE), short < SHORT_RUN);
+        }
+    }
+
+    #[test]
+    fn only_a_sleeper_beside_a_hog_is_spared_a_yield() {
+        let start = Instant::now();
+        let hogs = Hogs::new(start);
+        assert!(!hogs.warn_sleeper(|| start) && !hogs.spare_yield());
+        (0..2).for_each(|_| hogs.note_yield(start, SLICE, 2));
+        assert!(!hogs.is_sleeper_warned(|| start + SLICE) && !hogs.spare_yield());
+        assert!(hogs.warn_sleeper(|| start + SLICE));
+        assert!(
+            hogs.is_sleeper_warned(|| start + SLICE) && !hogs.is_sleeper_warned(|| start + SOON)
+        );
+        assert_eq!([hogs.spare_yield(), hogs.spare_yield()], [true, false]);
+    }
+}
