@@ -70,11 +70,11 @@ impl Event for CqId {
     }
 }
 
-/// A queue whose descriptor is readable exactly while it holds something.
+/// A queue whose descriptor is readable while it holds something, from each event's ring on.
 #[derive(Debug)]
 pub struct EventQueue<T> {
     state: Mutex<State<T>>,
-    /// Held for each ring, and taken under `state`. A sleeper that the ring wakes needs neither.
+    /// Taken under `state` and held for a ring, so that the sleeper which it wakes finds `state` free.
     ringing: Mutex<()>,
     /// A socket, unlike an eventfd, can be peeked at, and read without blocking in either mode.
     ready: UnixStream,
@@ -147,10 +147,8 @@ impl<T: Event> EventQueue<T> {
             return None;
         }
         let removed = remove(events);
-        if events.is_empty()
-            && let begun @ 1.. = std::mem::take(rings)
-            && self.drain() < begun
-        {
+        let begun = if events.is_empty() { std::mem::take(rings) } else { 0 };
+        if begun != 0 && self.drain() < begun {
             // The last ring is still on its way, and must not outlast its event.
             let _ringing = lock(&self.ringing);
             self.drain();

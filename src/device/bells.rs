@@ -5,30 +5,39 @@
 
 use crate::control::{CqId, EventQueue};
 use std::cell::RefCell;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 type Channel = Arc<EventQueue<CqId>>;
 
 thread_local! {
-    static OWED: RefCell<Option<Vec<Channel>>> = const { RefCell::new(None) };
+    /// It is `None` outside [`ring_after`]. Registering a destructor would take the loader's lock.
+    static OWED: ManuallyDrop<RefCell<Option<Vec<Channel>>>> =
+        const { ManuallyDrop::new(RefCell::new(None)) };
 }
 
 /// Raises an event, which can be taken from now on.
 pub fn raise(channel: &Channel, cq: CqId) {
     channel.add(cq);
-    let put_off = |owed: &mut Vec<Channel>| owed.push(channel.clone());
-    if OWED.try_with(|owed| owed.borrow_mut().as_mut().map(put_off)) != Ok(Some(())) {
-        channel.ring();
-    }
+    OWED.with(|owed| match &mut *owed.borrow_mut() {
+        Some(owed) => owed.push(channel.clone()),
+        None => channel.ring(),
+    });
 }
 
 /// Runs `work`, and then wakes the sleepers for the events that it raised.
 pub fn ring_after<R>(work: impl FnOnce() -> R) -> R {
-    let outer = OWED.try_with(|owed| owed.replace(Some(Vec::new())));
+    let outer = OWED.with(|owed| owed.replace(Some(Vec::new())));
     let outcome = work();
-    let owed = outer.ok().and_then(|outer| OWED.replace(outer));
-    owed.into_iter().flatten().for_each(|channel| channel.ring());
+    ring_owed();
+    OWED.with(|owed| owed.replace(outer));
     outcome
+}
+
+/// Wakes them now, since this thread is about to leave its core.
+pub fn ring_owed() {
+    let owed = OWED.with(|owed| owed.borrow_mut().as_mut().map(std::mem::take));
+    owed.into_iter().flatten().for_each(|channel| channel.ring());
 }
 
 #[cfg(all(test, not(loom)))]

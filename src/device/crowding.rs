@@ -1,6 +1,7 @@
 //! Sharing a core: a thread that polls in vain yields it, and learns how many others want it.
 
-use super::hogs::Hogs;
+use super::bells;
+use super::hogs::{self, Hogs};
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -57,8 +58,9 @@ impl Crowding {
         self.micros_away.store(self.micros_away.load(Relaxed) / 2, Relaxed);
     }
 
-    /// Gives how long that took.
+    /// Yields, and gives the time that it was away.
     pub fn yield_core(&self, hogs: &Hogs) -> Duration {
+        bells::ring_owed();
         let start = Instant::now();
         std::thread::yield_now();
         let away = start.elapsed();
@@ -68,11 +70,11 @@ impl Crowding {
 
     /// Yields the core, and says whether another thread took it.
     pub fn give_way(&self, lanes: usize, hogs: &Hogs, on_return: impl FnOnce()) -> bool {
-        if hogs.spare_yield() {
+        self.lanes.store(lanes, Relaxed);
+        if hogs::spare_spell() {
             self.polls_per_spell.store(POLLS_PER_SPELL, Relaxed);
             return false;
         }
-        self.lanes.store(lanes, Relaxed);
         self.excuses.store(EXCUSED_TICKS, Relaxed);
         let away = self.yield_core(hogs);
         on_return();

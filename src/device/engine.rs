@@ -264,7 +264,7 @@ impl Engine {
         self.settle();
     }
 
-    /// Takes both leases now, for a caller that will give them up before it sleeps.
+    /// Takes the leases that it may now, for a caller that will give them up before it sleeps.
     pub fn take_leases(&mut self) {
         self.leases.cheapen();
         self.credit(true, true);

@@ -4,8 +4,9 @@
 //! One that can sleep does better to, since the scheduler lets a waking thread in at once.
 
 use crate::memory::sync::{Mutex, lock};
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 /// A yield has gone to a hog if it outlasts both the shortest time slice and what peers could take.
@@ -20,6 +21,14 @@ const LONGEST_MEMORY: Duration = Duration::from_millis(256);
 const GROWTH: u32 = 4;
 const SOON: Duration = Duration::from_millis(50);
 
+/// More than a sleeper makes between two warnings. A thread that makes more is only polling.
+const SPARED_WAITS: u32 = 128;
+
+thread_local! {
+    /// How many more waits for an engine this thread makes with no yield.
+    static SPARED: Cell<u32> = const { Cell::new(0) };
+}
+
 /// What a NIC's yields have shown. Racing ones may lose an update.
 pub struct Hogs {
     epoch: Instant,
@@ -29,19 +38,15 @@ pub struct Hogs {
     short_yields: AtomicU32,
     /// When the last hog was met, and how long its memory was.
     last: Mutex<(Instant, Duration)>,
-    /// Whether a thread has shown, since the last yield was due, that it can sleep instead.
-    may_sleep: AtomicBool,
 }
 
 impl Hogs {
     pub fn new(epoch: Instant) -> Self {
-        let (until, may_sleep) = Default::default();
         Self {
             epoch,
-            until,
+            until: 0.into(),
             short_yields: SHORT_RUN.into(),
             last: Mutex::new((epoch, Duration::ZERO)),
-            may_sleep,
         }
     }
 
@@ -74,24 +79,22 @@ impl Hogs {
         until != 0 && !is_over
     }
 
-    /// For a thread that can sleep: whether one is near. If so, the next yield is left out.
+    /// For a thread that can sleep: whether one is near. If so, it is spared its next yields.
     pub fn warn_sleeper(&self, now: impl FnOnce() -> Instant) -> bool {
         let are_near = self.are_near(now);
-        if are_near {
-            self.may_sleep.store(true, Relaxed);
-        }
+        SPARED.set(if are_near { SPARED_WAITS } else { 0 });
         are_near
     }
+}
 
-    /// Whether a sleeper has been warned of one that is still near.
-    pub fn is_sleeper_warned(&self, now: impl FnOnce() -> Instant) -> bool {
-        self.may_sleep.load(Relaxed) && self.are_near(now)
-    }
+/// Whether this thread leaves out the yield of an idle spell. It will not leave out the next.
+pub fn spare_spell() -> bool {
+    SPARED.take() != 0
+}
 
-    /// Whether to leave out a yield that is due.
-    pub fn spare_yield(&self) -> bool {
-        self.may_sleep.load(Relaxed) && self.may_sleep.swap(false, Relaxed)
-    }
+/// Whether this thread leaves out a yield to the holder of an engine.
+pub fn spare_wait() -> bool {
+    SPARED.replace(SPARED.get().saturating_sub(1)) != 0
 }
 
 #[cfg(all(test, not(loom)))]
@@ -141,16 +144,16 @@ mod tests {
     }
 
     #[test]
-    fn only_a_sleeper_beside_a_hog_is_spared_a_yield() {
+    fn only_a_sleeper_beside_a_hog_is_spared_and_not_for_long() {
         let start = Instant::now();
         let hogs = Hogs::new(start);
-        assert!(!hogs.warn_sleeper(|| start) && !hogs.spare_yield());
+        assert!(!hogs.warn_sleeper(|| start) && !spare_spell());
         (0..2).for_each(|_| hogs.note_yield(start, SLICE, 2));
-        assert!(!hogs.is_sleeper_warned(|| start + SLICE) && !hogs.spare_yield());
+        assert!(!spare_spell() && !spare_wait());
         assert!(hogs.warn_sleeper(|| start + SLICE));
-        assert!(
-            hogs.is_sleeper_warned(|| start + SLICE) && !hogs.is_sleeper_warned(|| start + SOON)
-        );
-        assert_eq!([hogs.spare_yield(), hogs.spare_yield()], [true, false]);
+        assert!(!std::thread::spawn(spare_spell).join().unwrap());
+        assert_eq!([spare_spell(), spare_spell()], [true, false]);
+        assert!(hogs.warn_sleeper(|| start + SLICE));
+        assert_eq!((0..1000).take_while(|_| spare_wait()).count(), SPARED_WAITS as usize);
     }
 }

@@ -108,9 +108,9 @@ impl Leases {
         self.holds(role)
     }
 
-    /// Has the next useful poll earn each lease.
+    /// Has the next useful poll earn each lease, unless neglect has raised its price.
     pub fn cheapen(&mut self) {
-        self.0 = self.0.map(|price| price.min(1));
+        self.0 = self.0.map(|price| if price > Self::AFTER_ARMING { price } else { price.min(1) });
     }
 
     /// Ends both leases, and says whether either was held.

@@ -6,7 +6,7 @@ use super::calls::objects::Objects;
 use super::common::{Common, Incident, bits};
 use super::crowding::Crowding;
 use super::engine::Engine;
-use super::hogs::Hogs;
+use super::hogs::{self, Hogs};
 use super::lease::Watch;
 use super::port::GidEntry;
 use super::responder::Source;
@@ -269,7 +269,7 @@ impl Nic {
             None => {
                 // Its holder may be waiting for this core.
                 cell.beat();
-                if !self.hogs.is_sleeper_warned(Instant::now) {
+                if !hogs::spare_wait() {
                     cell.crowding.yield_core(&self.hogs);
                 }
                 true

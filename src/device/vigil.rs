@@ -33,8 +33,12 @@ pub struct Vigil {
 }
 
 fn if_it_pays<T>(payoff: &Mutex<Payoff>, spin: impl FnOnce() -> Option<T>) -> Option<T> {
-    let tries = lock(payoff).tries();
-    tries.then(spin).inspect(|found| lock(payoff).note(found.is_some()))?
+    if !lock(payoff).tries() {
+        return None;
+    }
+    let found = spin();
+    lock(payoff).note(found.is_some());
+    found
 }
 
 impl Nic {
