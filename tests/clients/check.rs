@@ -2,7 +2,7 @@
 
 use crate::conformance::HARNESS;
 use crate::harness::{Finished, Lab, Stack, free_port};
-use crate::rdma_cm::{call_with_rping, has_bound};
+use crate::rdma_cm::call_with_rping;
 
 const DRIVERS: [(Stack, &str); 4] = [
     (Stack::Debian, "--driver native"),
@@ -69,7 +69,7 @@ fn the_pingpongs_and_rping_have_no_error() {
         for kind in ["rc", "ud", "srq"] {
             pair(&lab, &format!("ibv_{kind}_pingpong -g 3 -c -e -r 32 -n 320"));
         }
-        let server = lab.start("rping -s -V -C 20 -a 127.0.0.1").until("bind", |_| has_bound(&lab));
+        let server = lab.start("rping -s -V -C 20 -a 127.0.0.1").listening_on_cm(&lab);
         call_with_rping(&lab, stack, "-a 127.0.0.1");
         assert_eq!(server.finish().counters.requested.reads, 20);
     }

@@ -8,8 +8,11 @@
 //! assert_eq!(client.counters.requested.sends, server.finish().counters.served.sends);
 //! ```
 
+use crate::activity::Activity;
 use crate::network::Host;
 use bnxt_re::Counters;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, geteuid};
 use std::env::consts::ARCH;
@@ -172,6 +175,15 @@ impl Lab {
         self.start(line).finish()
     }
 
+    /// Whether a program holds an rdma_cm port: a lock on the lower half of the fabric's file.
+    fn has_bound(&self) -> bool {
+        let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+        let mut lock = libc::flock { l_type, l_whence, l_start: 0, l_len: 1 << 62, l_pid: 0 };
+        let Ok(ports) = File::open(self.path().join("fabric/ports")) else { return false };
+        fcntl(ports, FcntlArg::F_OFD_GETLK(&mut lock)).unwrap();
+        i32::from(lock.l_type) != libc::F_UNLCK
+    }
+
     /// Compiles the self-checking MPI program, as `./mpi`.
     pub fn compile_mpi(&self) {
         let flags = match self.stack {
@@ -242,6 +254,20 @@ impl Running {
         self.until("listen", |_| {
             let tables = ["tcp", "tcp6"].map(|name| format!("/proc/{pid}/net/{name}")).into_iter();
             tables.flat_map(fs::read_to_string).any(|table| table.lines().any(listens))
+        })
+    }
+
+    /// Waits until it has bound an rdma_cm port, and has then slept or spun for a while. A port
+    /// says too little: a server has yet to listen, and riostream sets its options later still.
+    pub fn listening_on_cm(self, lab: &Lab) -> Self {
+        const SPINNING_TICKS: u64 = 5;
+        let bound = self.until("bind", |_| lab.has_bound());
+        let group = bound.child.id();
+        let first = Activity::of_group(group);
+        let mut last = first;
+        bound.until("wait for a client", |_| {
+            let before = std::mem::replace(&mut last, Activity::of_group(group));
+            !(before.is_busy || last.is_busy) || last.ticks >= first.ticks + SPINNING_TICKS
         })
     }
 

@@ -1,7 +1,6 @@
 //! Debian's perftest, on our driver.
 
 use crate::harness::{Lab, Stack, free_port};
-use crate::rdma_cm::has_bound;
 use bnxt_re::Traffic;
 
 const ITERATIONS: u64 = 20;
@@ -13,7 +12,7 @@ fn measure(tool: &str, count: fn(Traffic) -> u64, cases: &[(&str, u64)]) {
         let line = format!("{tool} -F -n {ITERATIONS} -p {port} {options}");
         let uses_cm = options.contains("-R");
         let server = match lab.start(&line) {
-            server if uses_cm => server.until("bind", |_| has_bound(&lab)),
+            server if uses_cm => server.listening_on_cm(&lab),
             server => server.listening_on(port),
         };
         let client = lab.run(&format!("{line} 127.0.0.1"));

@@ -2,21 +2,9 @@
 
 use crate::harness::{Finished, Lab, Stack, free_port};
 use bnxt_re::Traffic;
-use nix::fcntl::{FcntlArg, fcntl};
-use nix::libc;
-use std::fs::File;
-
-/// Whether a program holds an rdma_cm port: a lock on the lower half of the fabric's file.
-pub fn has_bound(lab: &Lab) -> bool {
-    let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
-    let mut lock = libc::flock { l_type, l_whence, l_start: 0, l_len: 1 << 62, l_pid: 0 };
-    let Ok(ports) = File::open(lab.path().join("fabric/ports")) else { return false };
-    fcntl(ports, FcntlArg::F_OFD_GETLK(&mut lock)).unwrap();
-    i32::from(lock.l_type) != libc::F_UNLCK
-}
 
 pub fn serve(lab: &Lab, server: &str, client: &str) -> (Finished, Finished) {
-    let server = lab.start(server).until("bind", |_| has_bound(lab));
+    let server = lab.start(server).listening_on_cm(lab);
     let client = lab.run(client);
     (server.finish(), client)
 }
@@ -43,7 +31,7 @@ fn rping() {
         for stack in Stack::BOTH {
             let lab = Lab::new(stack);
             let server = lab.start(&format!("rping -s -V -C 20 {options}"));
-            let server = server.until("bind", |_| has_bound(&lab));
+            let server = server.listening_on_cm(&lab);
             let client = call_with_rping(&lab, stack, options).counters.requested;
             let server = server.finish().counters.requested;
             assert_eq!((server.reads, server.writes, client.sends), (20, 20, 40), "{options}");

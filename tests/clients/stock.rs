@@ -100,8 +100,7 @@ fn pingpongs() {
 fn rping_with_a_warning_where_the_addend_is_misplaced() {
     for (stack, profile) in PAIRINGS {
         let lab = lab(stack, profile);
-        let server = lab.start("stdbuf -oL rping -s -d -V -C 20 -a 127.0.0.1");
-        let server = server.until("listen", |server| server.output().contains("rdma_listen"));
+        let server = lab.start("rping -s -V -C 20 -a 127.0.0.1").listening_on_cm(&lab);
         let client = crate::rdma_cm::call_with_rping(&lab, stack, "-a 127.0.0.1");
         let asked = server.finish().counters.requested;
         assert_eq!((asked.reads, asked.writes, client.counters.requested.sends), (20, 20, 40));

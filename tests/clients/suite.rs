@@ -1,5 +1,6 @@
 //! Other people's programs under `bnxt-re run`. Run these with `scripts/test-clients`.
 
+mod activity;
 #[allow(dead_code)]
 mod harness;
 #[allow(dead_code)]

@@ -2,13 +2,12 @@
 
 use crate::harness::{Lab, Stack};
 use crate::network::{self, Family, Host};
-use crate::rdma_cm::has_bound;
 use bnxt_re::Traffic;
 
 /// What a server on the second host and its client on the first asked of their devices.
 fn serve([near, far]: &[Host; 2], server: &str, client: &str) -> (Traffic, Traffic) {
     let [near, far] = [near, far].map(|host| Lab::new(Stack::Debian).on(host));
-    let server = far.start(server).until("bind", |_| has_bound(&far));
+    let server = far.start(server).listening_on_cm(&far);
     let client = near.run(client);
     (server.finish().counters.requested, client.counters.requested)
 }
@@ -49,7 +48,9 @@ fn listeners_share_an_address_and_outlive_a_killed_one() {
     let [near_lab, far_lab] = [&near, &far].map(|host| Lab::new(Stack::Debian).on(host));
     let listen = |port| {
         let server = far_lab.start(&format!("stdbuf -oL {} -s -d", line(port)));
-        server.until("listen", |server| server.output().contains("rdma_listen"))
+        server
+            .until("listen", |server| server.output().contains("rdma_listen"))
+            .listening_on_cm(&far_lab)
     };
     let [doomed, first, second] = [1, 2, 3].map(listen);
     near_lab.run(&format!("{} -c", line(2)));
@@ -68,7 +69,7 @@ fn a_program_that_exits_while_connected_disconnects() {
         lab.compile("leave", &["tests/clients/programs/leave.c"], "-lrdmacm -libverbs");
     }
     let server = far_lab.start(&format!("./leave {} listen", far.address()));
-    let server = server.until("bind", |_| has_bound(&far_lab));
+    let server = server.listening_on_cm(&far_lab);
     near_lab.run(&format!("./leave {}", far.address()));
     assert!(server.finish().output.contains("RDMA_CM_EVENT_DISCONNECTED"));
 }

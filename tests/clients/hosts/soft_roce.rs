@@ -5,7 +5,6 @@ use super::guest::Guest;
 use super::wireshark;
 use crate::harness::{Lab, Stack, free_port};
 use crate::network::{Family, Host};
-use crate::rdma_cm::has_bound;
 use bnxt_re::{Counters, Traffic};
 use std::net::IpAddr;
 
@@ -50,7 +49,7 @@ impl Rig<'_> {
                 let ours = self.lab.start(&for_us(server));
                 let ours = match port {
                     Some(port) => ours.listening_on(port),
-                    None => ours.until("bind", |_| has_bound(&self.lab)),
+                    None => ours.listening_on_cm(&self.lab),
                 };
                 let theirs = self.guest.run(&for_them(client));
                 (ours.finish(), theirs)
