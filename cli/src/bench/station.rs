@@ -73,9 +73,15 @@ impl Station {
         let (send_cq, recv_cq) = (device.create_cq(2 * DEPTH)?, device.create_cq(2 * DEPTH)?);
         let shape = pd.qp().depth(DEPTH, DEPTH).send_cq(&send_cq).recv_cq(&recv_cq);
         let mut qps = (0..=case.idle_qps).map(|_| shape.rc()).collect::<Result<Vec<_>, _>>()?;
+        // The warm-up may be one long message, and no buffer's page faults are to be timed.
+        let buffers = |count| -> Result<Vec<Buffer>> {
+            let mut buffers = pd.buffers(count, case.size)?;
+            buffers.iter_mut().for_each(|buffer| buffer.fill(0));
+            Ok(buffers)
+        };
         if case.operation == Operation::Send {
             let receives = if case.size <= SMALL { SMALL_RECEIVES } else { case.window() };
-            for buffer in pd.buffers(receives, case.size)? {
+            for buffer in buffers(receives)? {
                 qps[0].post_recv(0, buffer)?;
             }
         }
@@ -96,7 +102,7 @@ impl Station {
             qp: qps.swap_remove(0),
             send_cq,
             recv_cq,
-            spare: pd.buffers(case.window(), case.size)?,
+            spare: buffers(case.window())?,
             pending: 0,
             batch: 0..0,
             mode: Mode::Latency,
