@@ -110,11 +110,4 @@ hooks! { real;
     [__fxstat __fxstat64](version: c_int, fd: c_int, status: *mut stat) -> c_int {
         as_device(real(version, fd, status), status, device_number(fd))
     }
-    // With any answer from RDMA netlink, libibverbs lists the host's devices and not sysfs.
-    [socket](domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-        match (domain, protocol) {
-            (libc::AF_NETLINK, libc::NETLINK_RDMA) => fail(Errno::EPROTONOSUPPORT),
-            _ => real(domain, kind, protocol),
-        }
-    }
 }

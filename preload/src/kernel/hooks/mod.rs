@@ -49,6 +49,7 @@ mod descriptors;
 mod masks;
 mod paths;
 mod real;
+mod sockets;
 
 use nix::errno::Errno;
 
