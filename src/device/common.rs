@@ -1,7 +1,7 @@
 //! What all of a NIC's engines share.
 
 use super::Aids;
-use super::aids::check::Checker;
+use super::aids::check::{Checker, Privileges};
 use super::aids::explain::Journal;
 use super::aids::faults::Injector;
 use super::aids::observer::Observer;
@@ -94,6 +94,7 @@ impl Common {
     ) -> Result<Self> {
         let checker = aids.check.then(|| Checker::start(identity, aids.reports.as_deref()));
         let mut observers: Vec<_> = checker.iter().map(|checker| checker.clone() as _).collect();
+        observers.extend(checker.clone().map(|checker| Arc::new(Privileges::new(checker)) as _));
         let barrier = Barrier::new();
         if let Some(path) = &aids.trace {
             observers

@@ -52,7 +52,7 @@ mod wire;
 mod wqe;
 
 pub use aids::Aids;
-pub use aids::check::{Finding, Mistake, Report, Severity, read_reports};
+pub use aids::check::{Finding, Mistake, Report, Severity, check_port, read_reports};
 pub use aids::explain::{
     CallInProgress, Explanation, Journal, Used, explain_inherited, read_explanations,
 };

@@ -36,7 +36,7 @@ pub use fork::{Lineage, Uninherited};
 pub use guarded::{Atomic, Fault, recover};
 pub(crate) use mirrored::Mirrored;
 pub(crate) use owned::{Allocation, Piece};
-pub use pages::prefer_huge_pages;
+pub use pages::{page_size, prefer_huge_pages};
 pub use registered::Registered;
 pub use registers::{DoorbellRegister, QueueRegisters};
 pub(crate) use remote::{kernel_stores_words_once, thread_number, write_listed};

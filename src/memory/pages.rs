@@ -1,8 +1,14 @@
-//! Advice to the kernel about memory that is about to be filled.
+//! The size of a page, and advice to the kernel about memory that is about to be filled.
 
 use nix::libc;
 
 const HUGE_PAGE: usize = 2 << 20;
+
+/// The bytes in one of this machine's pages.
+pub fn page_size() -> usize {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
 
 /// Asks for huge pages within a vector's capacity. Otherwise the faults of fresh memory take
 /// several times as long as the copy that fills it.

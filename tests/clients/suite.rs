@@ -18,6 +18,7 @@ mod libfabric;
 mod limits;
 mod perftest;
 mod pingpong;
+mod privileges;
 mod rdma_cm;
 mod stock;
 mod sysfs;

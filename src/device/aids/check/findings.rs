@@ -45,6 +45,12 @@ pub enum Mistake {
     WrongEpoch,
     /// An entry of a PSN or MSN table does not describe its WQE.
     WrongTableEntry,
+    /// More memory is pinned than `RLIMIT_MEMLOCK` would let this process pin.
+    MemlockLimit,
+    /// A QP has a Q_Key that only a privileged process may set.
+    ControlledQKey,
+    /// An rdma_cm id has a port that only a privileged process may bind.
+    PrivilegedPort,
 }
 
 /// A mistake that the checker has seen a program make.

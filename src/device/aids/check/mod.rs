@@ -6,6 +6,7 @@ mod completions;
 mod findings;
 mod ledger;
 mod pairing;
+mod privileges;
 mod receives;
 mod regions;
 mod report;
@@ -15,6 +16,7 @@ mod stack;
 mod state;
 
 pub use findings::{Finding, Mistake, Severity};
+pub use privileges::{Privileges, check_port};
 pub use report::{Report, read_reports};
 
 use super::observer::{Object, Observer, PostedReceive, PostedSend, Receiver};

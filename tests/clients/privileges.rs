@@ -1,0 +1,19 @@
+//! Limits that depend on privilege: none is enforced, and `--check` warns of each by name.
+
+use crate::conformance;
+use crate::harness::{Lab, Stack};
+
+#[test]
+fn each_limit_is_named_with_either_driver() {
+    for driver in ["native", "stock"] {
+        let lab = Lab::new(Stack::Debian).options(&format!("--check --driver {driver}"));
+        conformance::compile(&lab, &["tests/clients/programs/privileged.c"]);
+        let run = |case| lab.run(&format!("./cases {case}")).output;
+        assert!(!run("stays_within_the_limit").contains("warning"));
+        let over = "brings the pinned memory to 68 KiB, and RLIMIT_MEMLOCK is 64 KiB";
+        assert!(run("straddles_a_page").contains(over));
+        assert!(run("registers_on_two_contexts").contains(over));
+        assert!(run("makes_a_large_cq").contains("warning: CQ 0x0 brings the pinned memory"));
+        assert!(run("sets_a_controlled_qkey").contains("has 0x80010000, a controlled Q_Key"));
+    }
+}
