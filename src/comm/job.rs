@@ -5,12 +5,11 @@ use super::peers::{exchange_from_env, open_device};
 use super::progress::Core;
 use super::transport::{Network, Rail};
 use super::{Counter, Directory, Error, Exchange, Kinds, Limits, Pairings, Peer, Result};
-use crate::control::OsContext;
-use crate::memory::check_room_for_thread;
+use crate::device::threads;
+use crate::memory::Thread;
 use crate::{Device, Fabric};
 use std::fmt;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 /// This process's place among the ranks of a job. Clones are handles to the same one, and any
@@ -25,7 +24,7 @@ struct Member {
     directory: Arc<Directory>,
     devices: Vec<Device>,
     limits: Limits,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
     process: u32,
 }
 
@@ -101,11 +100,8 @@ impl JobBuilder {
         let patience = self.connect_timeout.unwrap_or(Duration::from_secs(60));
         let network = Network::new(directory.clone(), rails, limits, patience);
         let core = Arc::new(Core::new(Engine::new(network))?);
-        let (thread, its_core) =
-            (std::thread::Builder::new().name("bnxt-re-comm".into()), core.clone());
-        let thread =
-            check_room_for_thread().and_then(|()| thread.spawn(move || its_core.stand_in()));
-        let thread = Some(thread.in_order_to("start the progress thread")?);
+        let its_core = core.clone();
+        let thread = Some(threads::spawn(c"bnxt-re-comm", move || its_core.stand_in())?);
         let process = std::process::id();
         Ok(Job(Arc::new(Member { core, directory, devices, limits, thread, process })))
     }
@@ -270,14 +266,14 @@ impl Drop for Member {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
         if !self.is_own() {
-            return std::mem::forget(thread);
+            return;
         }
         // To its peers, a rank that panics has died.
         if !std::thread::panicking() {
             let _ = self.leave();
         }
         self.core.stop();
-        let _ = thread.join();
+        thread.join();
     }
 }
 

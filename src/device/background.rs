@@ -8,7 +8,7 @@ use super::source::Source;
 use super::{Nic, NicConfig, bells, threads};
 use crate::control::{Call, OsContext, Result};
 use crate::link::{Channel, Lane, Message, Place, Received};
-use crate::memory::check_room;
+use crate::memory::{Thread, check_room};
 use nix::sys::epoll::{EpollEvent, EpollTimeout};
 use slab::Slab;
 use std::fs::File;
@@ -16,7 +16,6 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// How long to spin for more traffic before sleeping. Waking takes about this long.
@@ -29,7 +28,7 @@ const LOOKS_PER_TURN: u32 = 32;
 pub struct RunningNic {
     nic: Arc<Nic>,
     stopping: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
 }
 
 impl RunningNic {
@@ -47,7 +46,7 @@ impl RunningNic {
             .in_order_to("watch the device's descriptors")?;
         let is_virtual = nic.common.host.as_ref().is_some_and(|host| host.virtual_time().is_some());
         let thread =
-            (!is_virtual).then(|| threads::spawn("bnxt-re", || background.run())).transpose()?;
+            (!is_virtual).then(|| threads::spawn(c"bnxt-re", || background.run())).transpose()?;
         Ok(Self { nic, stopping, thread })
     }
 }
@@ -66,11 +65,11 @@ impl Drop for RunningNic {
         let Some(thread) = self.thread.take() else { return };
         if self.nic.lineage.is_inherited() {
             // The thread does not exist here. Its reference keeps the NIC from being dropped.
-            return std::mem::forget(thread);
+            return;
         }
         self.stopping.store(true, Release);
         self.nic.cells[0].watch.wake(Wake::LEASED);
-        let _ = thread.join();
+        thread.join();
         // Another thread may keep the NIC a little longer, but nothing more is to land.
         for cell in &self.nic.cells {
             cell.engine.lock().lanes.inbound.iter_mut().for_each(|(_, lane)| lane.revoke(|_| true));

@@ -44,7 +44,7 @@ mod scatter;
 mod serving;
 mod source;
 mod states;
-mod threads;
+pub(crate) mod threads;
 mod timers;
 mod upkeep;
 mod vigil;

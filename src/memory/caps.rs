@@ -35,12 +35,6 @@ pub fn check_room(bytes: impl FnOnce() -> usize) -> io::Result<()> {
     }
 }
 
-/// A thread that gets its stack, but not its signal stack or first allocations, aborts the process.
-pub fn check_room_for_thread() -> io::Result<()> {
-    const STACK_BYTES: usize = 2 << 20;
-    check_room(|| STACK_BYTES)
-}
-
 /// Fails if a file of this size would raise `SIGXFSZ`.
 pub fn check_file_size(bytes: u64) -> io::Result<()> {
     match cap(Resource::RLIMIT_FSIZE) {

@@ -17,18 +17,18 @@ mod registered;
 mod registers;
 mod remote;
 mod rights;
+mod scheduling;
 mod secret;
 mod shared;
 mod span;
 pub(crate) mod sync;
+mod thread;
 mod words;
 
 pub use barrier::Barrier;
 pub use biased::{BiasedGuard, BiasedLock};
 pub use cancellation::uncancelled;
-pub(crate) use caps::{
-    cap, check_file_size, check_room, check_room_for_thread, exhausted_map_count,
-};
+pub(crate) use caps::{cap, check_file_size, check_room, exhausted_map_count};
 pub(crate) use datagrams::{Datagrams, Label, Setting, interface_mtu, set_option};
 pub(crate) use descriptors::receive_with_descriptors;
 pub(crate) use exit::{AtExit, after_destructors, lock_at_exit, retry_at_exit};
@@ -40,6 +40,7 @@ pub use pages::{page_size, prefer_huge_pages};
 pub use registered::Registered;
 pub use registers::{DoorbellRegister, QueueRegisters};
 pub(crate) use remote::{kernel_stores_words_once, thread_number, write_listed};
+pub(crate) use scheduling::schedule_independently;
 pub(crate) use secret::secret;
 pub use shared::SharedMemory;
 pub(crate) use shared::{Withheld, map_sealed, sealed_file};
@@ -47,4 +48,5 @@ pub use span::Span;
 #[cfg(loom)]
 pub use sync::HEAVY_HALF_COMES;
 pub use sync::lock;
+pub(crate) use thread::Thread;
 pub use words::{Ring, WordArray, Words};

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 const POLLING_TIME: Duration = Duration::from_secs(2);
 
-/// Confines this thread, and the threads and processes that it starts, to one core.
+/// Confines this thread to one core, and the peers that it starts with all their threads.
 fn take_one_core() {
     let mut cores = CpuSet::new();
     cores.set(sched_getcpu().unwrap()).unwrap();

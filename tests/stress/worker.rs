@@ -18,7 +18,6 @@ use nix::unistd::{ForkResult, alarm, fork};
 use serde::{Deserialize, Serialize};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixListener;
-use std::sync::Barrier;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -170,27 +169,17 @@ pub fn work(line: &mut Line) {
         let (board, rng, pool) = (board.clone(), rng.fork(), Pool::new(&pd));
         Thread { board, rng, pool, seat, index, habit, is_sole_caller: callers == 1 }
     };
-    // A thread that starts or ends holds a lock of `std`, which a child needs for its device's.
-    let (all, calls_made) = (Barrier::new(HOSTS + callers), Barrier::new(callers + 1));
     std::thread::scope(|scope| {
         for host in (0..HOSTS).map(&mut thread) {
-            scope.spawn(|| {
-                all.wait();
-                host.take_calls(&door, &srq);
-                all.wait();
-            });
+            scope.spawn(|| host.take_calls(&door, &srq));
         }
-        for caller in (HOSTS..HOSTS + callers).map(thread) {
-            scope.spawn(|| {
-                all.wait();
-                caller.make_calls();
-                calls_made.wait();
-                all.wait();
-            });
-        }
+        let callers: Vec<_> = (HOSTS..HOSTS + callers)
+            .map(thread)
+            .map(|it| scope.spawn(|| it.make_calls()))
+            .collect();
         line.listen::<()>();
         IS_LEAVING.store(true, SeqCst);
-        calls_made.wait();
+        callers.into_iter().for_each(|caller| caller.join().unwrap());
         shutdown(door.as_raw_fd(), Shutdown::Both).unwrap();
     });
     drop(door);

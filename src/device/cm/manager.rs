@@ -11,14 +11,13 @@ use crate::control::{Identity, OsContext, QpAttributes, QpState, Result, Transpo
 use crate::device::{Aids, Journal, threads};
 use crate::link::roce::{Capture, UdpHost};
 use crate::link::{Fabric, Switchboard};
-use crate::memory::{AtExit, Lineage, after_destructors, lock_at_exit};
+use crate::memory::{AtExit, Lineage, Thread, after_destructors, lock_at_exit};
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::JoinHandle;
 use std::time::Instant;
 
 type Rules = Agent<Links>;
@@ -56,7 +55,7 @@ impl Shared {
 /// A process's connection manager, with the thread that answers while the program does not call.
 pub struct ConnectionManager {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
     /// It belongs to no one device, so it has its own.
     journal: Journal,
     lineage: Lineage,
@@ -91,7 +90,7 @@ impl ConnectionManager {
                 for_thread.run(|_| ());
             }
         };
-        let thread = (!is_virtual).then(|| threads::spawn("bnxt-re-cm", answer)).transpose()?;
+        let thread = (!is_virtual).then(|| threads::spawn(c"bnxt-re-cm", answer)).transpose()?;
         let manager = Arc::new(Self { shared, thread, journal, lineage: Lineage::current() });
         if has_uplink && !is_virtual {
             after_destructors(Arc::downgrade(&manager) as _);
@@ -134,10 +133,10 @@ impl Drop for ConnectionManager {
         let Some(thread) = self.thread.take() else { return };
         if self.is_inherited() {
             // The thread does not exist here. Its reference keeps the parent's socket in place.
-            return std::mem::forget(thread);
+            return;
         }
         self.shared.run(|_| self.shared.stopping.store(true, SeqCst));
-        let _ = thread.join();
+        thread.join();
     }
 }
 
