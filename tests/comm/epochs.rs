@@ -2,7 +2,7 @@
 
 use crate::ranks::*;
 use crate::support::*;
-use bnxt_re::comm::{Error, Job, Lock, Op, Result, Window, WindowFault};
+use bnxt_re::comm::{Error, Fetch, Job, Lock, Op, Result, Window, WindowFault};
 use std::{fs, thread};
 
 /// Checks that a call waits, until `release`.
@@ -194,6 +194,38 @@ fn operations_queue_until_all_posts_have_come() {
         );
         early.wait().and(late.wait()).unwrap();
         assert_eq!([early.to_vec(), late.to_vec()], [[1], [1]]);
+    });
+}
+
+/// Far more than a target's queue holds once it may leave: small puts, large ones and a get.
+fn queue_many(window: &Window<u64>, rank: usize) -> Fetch<Vec<u64>> {
+    (0..5000).for_each(|index| window.put(rank, index, &[1]).unwrap());
+    (5000..10_000).step_by(100).for_each(|index| window.put(rank, index, &[1; 100]).unwrap());
+    window.get(rank, 10_000, 5000).unwrap()
+}
+
+#[test]
+fn any_number_of_operations_queue_before_a_post() {
+    spmd(2, TINY, |job| {
+        let (mut window, other) = (job.create_window(&[7; 15_000]).unwrap(), 1 - job.rank());
+        window.start(&[other]).unwrap();
+        let fetched = queue_many(&window, other);
+        window.post(&[other]).and(window.complete()).and(window.wait()).unwrap();
+        assert_eq!(fetched.wait().unwrap(), [7; 5000]);
+        assert_eq!(window.free().unwrap(), [[1; 5000], [1; 5000], [7; 5000]].concat());
+    });
+}
+
+#[test]
+fn any_number_of_operations_queue_before_a_grant() {
+    directed(|jobs: [Job; 2]| {
+        let [mut holder, mut waiter] = windows::<u64, 2>(&jobs, 15_000);
+        holder.lock(0, Lock::Exclusive).and(waiter.lock(0, Lock::Exclusive)).unwrap();
+        let fetched = queue_many(&waiter, 0);
+        assert_eq!(holder.to_vec(), [0; 15_000]);
+        holder.write(10_000, &[7; 5000]).and(holder.unlock(0)).and(waiter.unlock(0)).unwrap();
+        assert_eq!(fetched.wait().unwrap(), [7; 5000]);
+        assert_eq!(holder.to_vec()[..10_000], [1; 10_000]);
     });
 }
 

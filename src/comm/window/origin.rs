@@ -72,8 +72,11 @@ impl Outbound {
         self.error.clone().map_or(Ok(()), Err)
     }
 
+    /// A queue that waits for a grant or a post has no bound, since this rank's next call may be
+    /// what brings that about.
     pub fn has_room(&self) -> bool {
         self.queue.len() < MOST_QUEUED && (self.queue.is_empty() || self.moving < MOST_MOVING)
+            || self.gate != Gate::Open
     }
 
     /// Whether the queue has left, and every flush has been answered.
@@ -108,7 +111,10 @@ impl Outbound {
                 Queued::Fragment { words, writes } => {
                     let tally = to.counters.wanted(Tally::of_writes(writes));
                     to.append_data(Kind::OPERATIONS, window, [words.as_bytes(), &[]], tally)?;
-                    free.give(words);
+                    // A queue that grew behind its gate gives its memory back.
+                    if self.queue.len() <= MOST_QUEUED {
+                        free.give(words);
+                    }
                 }
                 Queued::Rdma { buffer, at, purpose } => {
                     self.moving += buffer.len();
