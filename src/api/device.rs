@@ -1,7 +1,7 @@
 //! Opening a device.
 
 use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
-use crate::control::{AsyncEvent, Control, Counters, Error, Gid, Mtu, Result};
+use crate::control::{AsyncEvent, Control, Counters, Error, Gid, Mtu, QpNum, Refusal, Result};
 use crate::device::{
     Explanation, Faults, Finding, GidEntry, Incident, Limits, Nic, NicConfig, RunningNic,
 };
@@ -124,6 +124,11 @@ impl Device {
     /// Its last 64 failures and dropped datagrams, oldest first, each with its cause.
     pub fn incidents(&self) -> Result<Vec<Incident>> {
         self.0.incidents()
+    }
+
+    /// The shortage that has prevented a link with a QP's device, or with a caller, since then.
+    pub(crate) fn link_failure(&self, peer: Option<QpNum>, since: Instant) -> Option<Refusal> {
+        self.0.link_failure(peer, since)
     }
 
     /// Its last 64 explanations, oldest first: a sentence for each refused call, failed request,

@@ -242,6 +242,7 @@ impl Background {
     }
 
     fn explain_declining(&self, errno: i32) {
+        self.nic.common.link_failures.record(None, crate::Refusal::LinkFailed { errno });
         self.nic.common.journal.record(("declined", errno), || {
             let error = io::Error::from_raw_os_error(errno);
             format!("A peer's link could not be taken, so its requests did not arrive: {error}")

@@ -8,6 +8,7 @@ use super::aids::observer::Observer;
 use super::aids::trace::Recorder;
 use super::handles::AddressHandles;
 use super::keys::Keys;
+use super::link_failures::LinkFailures;
 use super::port::{GidEntry, MAX_CQ};
 use crate::control::{
     AsyncEvent, Cause, CqId, EventQueue, Identity, Mtu, OsContext, QpNum, Refusal, Result,
@@ -58,6 +59,7 @@ pub struct Common {
     pub address_handles: AddressHandles,
     pub events: EventQueue<AsyncEvent>,
     incidents: Mutex<VecDeque<Incident>>,
+    pub link_failures: LinkFailures,
     pub journal: Journal,
     pub member: Member,
     /// What the background thread waits on.
@@ -107,6 +109,7 @@ impl Common {
             address_handles: AddressHandles::default(),
             events: EventQueue::new()?,
             incidents: Mutex::default(),
+            link_failures: LinkFailures::default(),
             journal: Journal::new(identity, &aids)?,
             member: member.known_as(identity),
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).in_order_to("make an epoll set")?,

@@ -53,7 +53,7 @@ pub struct Outbound {
     pub ring: RequestRing<Note>,
     pub channel: Channel,
     barrier: Barrier,
-    place: Place,
+    pub place: Place,
     /// The slots of QPs that go on when answers come.
     pub waiters: VecDeque<u32>,
     /// The slots of QPs that may hold a grant or an inlet from it.
@@ -73,6 +73,8 @@ pub struct Inbound {
     pub issued: Vec<Issued>,
     pub keeper: Option<InletKeeper>,
     pub lag: Lag,
+    /// The requester's member id.
+    pub member: u64,
 }
 
 impl Outbound {
@@ -198,8 +200,10 @@ impl Lanes {
             None if self.gone == Some(place.member) => Err(Refusal::PeerGone),
             None => uncancelled(|| self.open(place, common)).map_err(failed),
         };
-        if matches!(found, Err(Refusal::PeerGone)) {
-            self.gone = Some(place.member);
+        match found {
+            Err(Refusal::PeerGone) => self.gone = Some(place.member),
+            Err(Refusal::LinkFailed { errno }) => self.on_link_failed(place.member, errno, common),
+            _ => {}
         }
         let lane = found? as u32;
         self.routes.insert(to.0 / BLOCK_SIZE, lane);
@@ -260,7 +264,8 @@ impl Lanes {
         self.note_sibling(place, common);
         let (issuer, ring) = (GrantIssuer::new(lane.clone()), ServingRing::new(lane));
         let (issued, keeper, lag) = Default::default();
-        let index = self.inbound.insert(Inbound { ring, channel, issuer, issued, keeper, lag });
+        let lane = Inbound { ring, channel, issuer, issued, keeper, lag, member: place.member };
+        let index = self.inbound.insert(lane);
         self.inbound_end = self.inbound_end.max(index + 1);
         Ok(())
     }

@@ -30,6 +30,7 @@ mod keys;
 mod lag;
 mod lanes;
 mod lease;
+mod link_failures;
 mod moving;
 mod nic;
 mod payoff;

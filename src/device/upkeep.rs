@@ -126,6 +126,10 @@ impl Engine {
                     !(sq.grants.is_empty() && sq.inlets.is_empty())
                 }),
                 Received::Message(Message::Wake, _) => self.lanes.watch.wake(Wake::TAKE_OVER),
+                Received::Message(Message::CannotReply(errno), _) => {
+                    let refusal = Refusal::LinkDeclined { errno };
+                    self.cx.common.link_failures.record(Some(lane.place.member), refusal);
+                }
                 Received::Message(..) => {}
             }
         }
@@ -150,6 +154,7 @@ impl Engine {
         let lane = self.lanes.remove_outbound(index, &self.cx.common);
         let declined = lane.channel.declined();
         let refusal = declined.map_or(Refusal::PeerGone, |errno| Refusal::LinkDeclined { errno });
+        self.cx.common.link_failures.record(Some(lane.place.member), refusal);
         for (_, note) in lane.ring.outstanding() {
             if let Some(qp) = note.sender.find(&mut self.qps) {
                 qp.on_refusal(note.at, refusal, &mut self.cx);

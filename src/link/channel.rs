@@ -44,6 +44,8 @@ pub enum Message {
     Inquiry,
     /// The responder's only one, if it cannot take the lane: the `errno` that says why.
     Declined(i32),
+    /// The responder cannot make a lane the other way: the `errno` that says why.
+    CannotReply(i32),
 }
 
 /// What a channel had to give.
