@@ -1,12 +1,24 @@
 //! Calls that every rank makes.
 //!
 //! In round `k` a rank passes all that it has heard to the one `2^k` below it. Each so connects
-//! to a logarithmic number of others. A failure is passed on in the same way, so that every rank
-//! hears of it and none waits for ever.
+//! to a logarithmic number of others. A mistake in a call is passed on in the same way, so every
+//! rank refuses that call and they stay in step.
+//!
+//! The loss of a rank or of a connection may fail a call on some ranks while others pass it. So a
+//! rank that meets one takes part in no further call, and sends an abort to all whom its rounds
+//! go to. That follows its earlier messages, and fails whichever call next needs one from it.
 
-use super::transport::Context;
-use super::{Error, Job, Result};
+use super::transport::{Context, Network};
+use super::{Error, Job, Result, WindowFault};
 use serde::{Deserialize, Serialize};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+/// A round that waits looks at the other rounds' senders on one try in this many.
+const TRIES_PER_LOOK: u32 = 64;
+
+/// The ranks' contributions, or why they all refuse the call.
+type Outcome = Result<Vec<Vec<u8>>>;
 
 /// Which call a rank is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,14 +30,57 @@ pub enum Call {
     FreeWindow,
 }
 
+/// Names one call, alike on every rank.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallId {
+    context: Context,
+    number: u32,
+}
+
+/// Counts the calls on a job or on a window, which one thread at a time makes.
+#[derive(Default)]
+pub struct CallCount(AtomicU32);
+
+impl CallCount {
+    pub fn next(&self, context: Context) -> CallId {
+        let number = self.0.load(Relaxed);
+        self.0.store(number.wrapping_add(1), Relaxed);
+        CallId { context, number }
+    }
+}
+
+/// What one rank's collective calls share.
+#[derive(Default)]
+pub struct Collectives {
+    on_job: CallCount,
+    failure: OnceLock<Error>,
+}
+
+impl Collectives {
+    /// The failure that has ended them, if one has.
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 enum Round<'a> {
     /// The contributions of the sender and of the ranks that follow it.
     Heard(Call, #[serde(borrow)] Vec<Bytes<'a>>),
-    Failed {
-        rank: usize,
-        reason: &'a str,
-    },
+    /// This call fails on every rank.
+    Refused { rank: usize, reason: &'a str },
+    /// This call has failed at the sender, which takes part in no more.
+    Aborted { rank: usize, reason: &'a str },
+}
+
+impl<'a> Round<'a> {
+    fn encode(&self, id: CallId) -> Vec<u8> {
+        postcard::to_extend(&(id, self), Vec::new()).expect("a vector has room")
+    }
+
+    fn decode(bytes: &'a [u8]) -> postcard::Result<(CallId, Self)> {
+        postcard::from_bytes(bytes)
+    }
 }
 
 #[derive(Deserialize)]
@@ -37,77 +92,167 @@ impl Serialize for Bytes<'_> {
     }
 }
 
+/// How far apart a round's sender and receiver are, for each round.
+fn distances(size: usize) -> impl Iterator<Item = usize> {
+    (0..).map(|round| 1 << round).take_while(move |&distance| distance < size)
+}
+
+fn failed_at(rank: usize, reason: impl Into<String>) -> Error {
+    Error::Collective { rank, reason: reason.into() }
+}
+
+/// Fails unless the result is one that every rank can be brought to share: a success, a window that
+/// could not be made, or one that has been dropped.
+fn unless_fatal<T>(result: Result<T>) -> Result<Result<T>> {
+    match result {
+        Ok(_)
+        | Err(Error::Invalid(_) | Error::Device(_))
+        | Err(Error::Window { fault: WindowFault::Dropped, .. }) => Ok(result),
+        Err(fatal) => Err(fatal),
+    }
+}
+
 impl Job {
     /// Waits until every rank has called it.
     ///
     /// Every rank must make the job's collective calls in the same order, from one thread at a
-    /// time. If one rank has failed, they fail on all.
+    /// time. Once one has failed on any rank because a rank or a connection was lost, every later
+    /// one fails on every rank, those of windows too.
     pub fn barrier(&self) -> Result<()> {
-        self.gather(Context::JOB, Call::Barrier, Ok(None)).map(drop)
+        self.gather(Call::Barrier, Ok(None)).map(drop)
     }
 
     /// Gives every rank each one's `bytes`, in the order of ranks. It is collective, as
     /// [`Self::barrier`] is.
     pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.gather(Context::JOB, Call::AllGather, Ok(Some(bytes)))
+        self.gather(Call::AllGather, Ok(Some(bytes)))
     }
 
     /// Takes part with bytes, with nothing, or with a failure that every rank is to hear of.
-    pub(super) fn gather(
-        &self,
-        context: Context,
-        call: Call,
-        own: Result<Option<&[u8]>>,
-    ) -> Result<Vec<Vec<u8>>> {
+    pub(super) fn gather(&self, call: Call, own: Result<Option<&[u8]>>) -> Outcome {
+        self.gather_as(self.collectives().on_job.next(Context::JOB), call, own)
+    }
+
+    /// The same for any call, which may be a window's.
+    pub(super) fn gather_as(&self, id: CallId, call: Call, own: Result<Option<&[u8]>>) -> Outcome {
+        self.run_rounds(id, call, own).unwrap_or_else(|failure| Err(self.abort(id, failure)))
+    }
+
+    fn above(&self, distance: usize) -> usize {
+        (self.rank() + distance) % self.size()
+    }
+
+    fn below(&self, distance: usize) -> usize {
+        self.above(self.size() - distance)
+    }
+
+    /// Gives the outcome that all ranks share, or fails if this one cannot stay in step with them.
+    fn run_rounds(&self, id: CallId, call: Call, own: Result<Option<&[u8]>>) -> Result<Outcome> {
         let (rank, size) = (self.rank(), self.size());
-        let mut heard = own.map(|own| Vec::from_iter(own.map(<[u8]>::to_vec)));
-        for distance in (0..).map(|round| 1 << round).take_while(|&distance| distance < size) {
-            let reason;
+        self.collectives().check()?;
+        let mut heard = unless_fatal(own)?.map(|own| Vec::from_iter(own.map(<[u8]>::to_vec)));
+        for distance in distances(size) {
+            let origin;
             let round = match &heard {
                 Ok(heard) => {
                     let needed = heard.iter().take(size - distance);
                     Round::Heard(call, needed.map(|bytes| Bytes(bytes)).collect())
                 }
-                Err(Error::Collective { rank, reason }) => Round::Failed { rank: *rank, reason },
                 Err(error) => {
-                    reason = error.to_string();
-                    Round::Failed { rank, reason: &reason }
+                    origin = self.origin_of(error);
+                    Round::Refused { rank: origin.0, reason: &origin.1 }
                 }
             };
-            let round = postcard::to_extend(&round, Vec::new()).expect("a vector has room");
-            let sent = self.send_in(context, (rank + size - distance) % size, &round, None);
-            let theirs = self.hear(context, call, (rank + distance) % size);
+            self.send_in(id.context, self.below(distance), &round.encode(id), None)?;
+            let theirs = self.hear(id, call, distance)?;
             heard = heard.and_then(|mut heard| {
-                heard.extend(sent.and(theirs)?);
+                heard.extend(theirs?);
                 Ok(heard)
             });
         }
         // The last round's message may be waiting for company.
         self.progress();
-        let mut heard = heard?;
+        let Ok(mut heard) = heard else { return Ok(heard) };
         if !heard.is_empty() && heard.len() != size {
-            return Err(Error::Collective { rank, reason: "some ranks were not heard".into() });
+            return Err(failed_at(rank, "some ranks were not heard"));
         }
         let turn = if heard.is_empty() { 0 } else { rank };
         heard.rotate_right(turn);
-        Ok(heard)
+        Ok(Ok(heard))
     }
 
-    fn hear(&self, context: Context, call: Call, rank: usize) -> Result<Vec<Vec<u8>>> {
+    fn hear(&self, id: CallId, call: Call, distance: usize) -> Result<Outcome> {
+        let (from, mut tries) = (self.above(distance), 0_u32);
         let message = self.core().wait(|engine| {
-            let received = engine.network.receive(rank, context);
-            received.or_else(|| engine.windows.fault(context, rank).map(Err))
-        })?;
-        let (rank, reason) = match postcard::from_bytes(&message) {
-            Ok(Round::Heard(theirs, heard)) if theirs == call => {
-                return Ok(heard.into_iter().map(|bytes| bytes.0.to_vec()).collect());
-            }
-            Ok(Round::Heard(theirs, _)) => {
-                (rank, format!("it is in {theirs:?}, and rank {} in {call:?}", self.rank()))
-            }
-            Ok(Round::Failed { rank, reason }) => (rank, reason.into()),
-            Err(error) => (rank, format!("its message is malformed: {error}")),
+            let received = engine.network.receive(from, id.context);
+            received.or_else(|| engine.windows.fault(id.context, from).map(Err)).or_else(|| {
+                tries = tries.wrapping_add(1);
+                let is_due = tries.is_multiple_of(TRIES_PER_LOOK);
+                is_due.then(|| self.why_hopeless(id, distance, &mut engine.network))?.map(Err)
+            })
+        });
+        let message = match unless_fatal(message)? {
+            Ok(message) => message,
+            Err(dropped) => return Ok(Err(dropped)),
         };
-        Err(Error::Collective { rank, reason })
+        match Round::decode(&message) {
+            Ok((_, Round::Aborted { rank, reason })) => Err(failed_at(rank, reason)),
+            // A release can hide the failure that cost it.
+            Ok((theirs, _)) if theirs != id => Err(failed_at(from, "a message of its was lost")),
+            Ok((_, Round::Heard(theirs, heard))) if theirs == call => {
+                Ok(Ok(heard.into_iter().map(|bytes| bytes.0.to_vec()).collect()))
+            }
+            Ok((_, Round::Heard(theirs, _))) => {
+                let reason = format!("it is in {theirs:?}, and rank {} in {call:?}", self.rank());
+                Ok(Err(failed_at(from, reason)))
+            }
+            Ok((_, Round::Refused { rank, reason })) => Ok(Err(failed_at(rank, reason))),
+            Err(error) => Err(failed_at(from, format!("its message is malformed: {error}"))),
+        }
+    }
+
+    /// Why a call must fail, whatever the round at distance `current` brings. That round's sender
+    /// may never make the call, if it is itself waiting for the rank that was lost.
+    #[cold]
+    fn why_hopeless(&self, id: CallId, current: usize, network: &mut Network) -> Option<Error> {
+        let of_round = |distance| {
+            let from = self.above(distance);
+            let inbox = network.existing(from).map(|channel| &channel.inbox);
+            let is_needed =
+                distance > current && !inbox.is_some_and(|inbox| inbox.has_collective(id.context));
+            match inbox.and_then(|inbox| inbox.abort()).map(Round::decode) {
+                Some(Ok((of, Round::Aborted { rank, reason }))) if is_needed || of == id => {
+                    Some(failed_at(rank, reason))
+                }
+                _ => is_needed.then(|| network.why_none_from(from))?,
+            }
+        };
+        self.collectives().check().err().or_else(|| distances(self.size()).find_map(of_round))
+    }
+
+    /// The rank at which an error arose, and what it was.
+    fn origin_of(&self, error: &Error) -> (usize, String) {
+        match error {
+            Error::Collective { rank, reason } => (*rank, reason.clone()),
+            _ => (self.rank(), error.to_string()),
+        }
+    }
+
+    /// Ends this rank's collective calls, tells the ranks that could wait for it in one, and gives
+    /// the first failure.
+    #[cold]
+    fn abort(&self, id: CallId, failure: Error) -> Error {
+        let (core, failure) = (self.core(), self.collectives().failure.get_or_init(|| failure));
+        core.signal.fence_and_notify();
+        let (rank, reason) = self.origin_of(failure);
+        // It must not be a large message, which would wait for its receiver.
+        let room = self.limits().largest_unannounced_message() / 2;
+        let reason = &reason[..reason.floor_char_boundary(room)];
+        let abort = Round::Aborted { rank, reason }.encode(id);
+        for to in distances(self.size()).map(|distance| self.below(distance)) {
+            // A rank that cannot be told finds that its endpoint to this one fails.
+            _ = core.wait(|engine| engine.network.with(to, |to| to.send_abort(&abort)).transpose());
+        }
+        failure.clone()
     }
 }

@@ -1,6 +1,7 @@
 //! Completion counters.
 
 use super::tally::Count;
+use super::waiting::Attempt;
 use super::{Error, Job, Result};
 use std::fmt;
 use std::sync::Arc;
@@ -76,12 +77,19 @@ impl Counter {
     ///
     /// It fails with [`Error::Counted`] as soon as the error count differs from what the program
     /// last saw of it, and with [`Error::TimedOut`] once `timeout` has passed.
+    ///
+    /// It also fails once every rank that the counter is bound to has left or failed, connected or
+    /// not: with [`Error::Alone`] after [`Job::bind`], and otherwise with [`Error::Peer`].
     pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
-        let core = self.0.job.core();
+        let (core, mut connected) = (self.0.job.core(), None);
         let drive = || {
             let engine = &mut *core.lock();
             engine.windows.seal_all(&mut engine.network);
-            core.drive(engine)
+            if core.drive(engine) {
+                return Attempt::Moved;
+            }
+            let reason = engine.network.why_none_counts(&self.0.count, &mut connected);
+            reason.map_or(Attempt::Idle, Attempt::Done)
         };
         self.0.count.wait(threshold, timeout, &core.signal, drive, || core.hand_over())
     }

@@ -52,6 +52,13 @@ pub enum Error {
     Device(Arc<crate::Error>),
 }
 
+impl Error {
+    /// Whether a rank could not be connected to for lack of descriptors or memory.
+    pub(super) fn is_shortage(&self) -> bool {
+        matches!(self, Self::Peer { cause: Failure::NoLink(_), .. })
+    }
+}
+
 fn because(cause: Option<&Error>) -> String {
     cause.map(|cause| format!(": {cause}")).unwrap_or_default()
 }
@@ -74,6 +81,9 @@ pub enum Failure {
     Refused(&'static str),
     #[error("it did not answer a connection request in {0:?}")]
     Silent(Duration),
+    /// This process or the peer's is short of descriptors or memory.
+    #[error("{0}")]
+    NoLink(crate::Refusal),
     #[error("there is no memory for a message of {0} bytes")]
     NoMemory(u64),
     #[error("it broke the protocol with {0}")]

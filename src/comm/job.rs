@@ -1,12 +1,14 @@
 //! Joining and leaving a job.
 
+use super::collective::Collectives;
 use super::engine::Engine;
+use super::exit::Exit;
 use super::peers::{exchange_from_env, open_device};
 use super::progress::Core;
 use super::transport::{Network, Rail};
 use super::{Counter, Directory, Error, Exchange, Kinds, Limits, Pairings, Peer, Result};
 use crate::device::threads;
-use crate::memory::Thread;
+use crate::memory::{Thread, after_destructors};
 use crate::{Device, Fabric};
 use std::fmt;
 use std::sync::Arc;
@@ -24,8 +26,8 @@ struct Member {
     directory: Arc<Directory>,
     devices: Vec<Device>,
     limits: Limits,
+    collectives: Collectives,
     thread: Option<Thread>,
-    process: u32,
 }
 
 /// Settings for joining a job. What is not set comes from the environment, as `bnxt-re run`,
@@ -70,7 +72,7 @@ impl JobBuilder {
     }
 
     /// Sets how long a peer that is not known to be dead may leave a connection request
-    /// unanswered. It is a minute by default.
+    /// unanswered, or delay this process's exit. It is a minute by default.
     pub fn connect_timeout(self, timeout: Duration) -> Self {
         Self { connect_timeout: Some(timeout), ..self }
     }
@@ -99,11 +101,12 @@ impl JobBuilder {
         let directory = Arc::new(Directory::join(exchange, records, pairings)?);
         let patience = self.connect_timeout.unwrap_or(Duration::from_secs(60));
         let network = Network::new(directory.clone(), rails, limits, patience);
-        let core = Arc::new(Core::new(Engine::new(network))?);
+        let core = Arc::new(Core::new(Engine::new(network), Exit::new(patience))?);
         let its_core = core.clone();
         let thread = Some(threads::spawn(c"bnxt-re-comm", move || its_core.stand_in())?);
-        let process = std::process::id();
-        Ok(Job(Arc::new(Member { core, directory, devices, limits, thread, process })))
+        after_destructors(Arc::<Core>::downgrade(&core));
+        let collectives = Collectives::default();
+        Ok(Job(Arc::new(Member { core, directory, devices, limits, collectives, thread })))
     }
 }
 
@@ -123,9 +126,13 @@ impl Job {
         &self.0.core
     }
 
-    /// False in a `fork` child, which has neither the thread nor the connections.
+    pub(super) fn collectives(&self) -> &Collectives {
+        &self.0.collectives
+    }
+
+    /// False in a `fork` child.
     pub(super) fn is_own(&self) -> bool {
-        self.0.is_own()
+        self.core().exit.is_own()
     }
 
     /// This process's rank, from 0.
@@ -227,9 +234,11 @@ impl Job {
     /// Delivers all that has been sent, and tells the connected ranks that this one has left. It
     /// waits for none of their programs. Other handles then give [`Error::Left`].
     ///
-    /// It fails if something could not be delivered. Dropping the job leaves too, silently;
-    /// `std::process::exit` does not. While a window has operations that have not been flushed it
-    /// is refused, and the job leaves when that window is dropped.
+    /// It fails if something could not be delivered. While a window has operations that have not
+    /// been flushed it is refused, and the job leaves when that window is dropped.
+    ///
+    /// Dropping the job leaves too, silently. `std::process::exit` delivers the messages but does
+    /// not leave, so the other ranks then see this one die.
     pub fn leave(self) -> Result<()> {
         if self.core().lock().windows.hold_operations() {
             return Err(Error::Invalid("end each window's epoch before leaving the job".into()));
@@ -239,10 +248,6 @@ impl Job {
 }
 
 impl Member {
-    fn is_own(&self) -> bool {
-        self.process == std::process::id()
-    }
-
     fn leave(&self) -> Result<()> {
         let (mut staying, mut outcome) = ((0..self.directory.size()).collect::<Vec<_>>(), Ok(()));
         self.core.wait(|engine| {
@@ -265,7 +270,7 @@ impl Member {
 impl Drop for Member {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
-        if !self.is_own() {
+        if !self.core.exit.is_own() {
             return;
         }
         // To its peers, a rank that panics has died.

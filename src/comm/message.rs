@@ -128,7 +128,15 @@ impl Body {
         Self::of(larger)
     }
 
-    /// That room.
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        match &*self.larger {
+            Some(larger) => &larger.bytes,
+            None => &self.tiny.as_bytes()[..self.length],
+        }
+    }
+
+    /// The room of [`Self::to_fill`].
     #[inline(always)]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         self.larger.as_mut().map_or(&mut [], |larger| &mut larger.bytes)
@@ -175,10 +183,7 @@ impl Deref for Message {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &*self.body.larger {
-            Some(larger) => &larger.bytes,
-            None => &self.body.tiny.as_bytes()[..self.body.length],
-        }
+        self.body.bytes()
     }
 }
 

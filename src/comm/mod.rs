@@ -35,6 +35,7 @@ mod counter;
 mod endpoint;
 mod engine;
 mod error;
+mod exit;
 mod job;
 mod limits;
 mod message;
@@ -66,7 +67,7 @@ pub use window::{Element, Fetch, Integer, Lock, Op, Window};
 pub mod internals {
     pub use super::tally::Count;
     pub use super::transport::wire;
-    pub use super::waiting::Signal;
+    pub use super::waiting::{Attempt, Signal};
     pub use super::window::{FreeList, Operation, Staging, Verb, apply};
 }
 

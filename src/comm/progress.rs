@@ -1,6 +1,7 @@
 //! Who turns the engine: the program's calls, or a thread that stands in when there are none.
 
 use super::engine::Engine;
+use super::exit::{Exit, Stage};
 use super::waiting::{Attempt, SPIN, Signal};
 use super::{Message, Result};
 use crate::CompletionQueue;
@@ -20,6 +21,7 @@ const TICK: Duration = Duration::from_millis(1);
 pub struct Core {
     engine: BiasedLock<Engine>,
     pub signal: Signal,
+    pub exit: Exit,
     /// Counts of the program's turns, and of its calls that left something for a turn to do.
     /// They move under the lock, and the thread reads them without it.
     turns: AtomicU32,
@@ -46,11 +48,12 @@ fn bump(count: &AtomicU32) {
 }
 
 impl Core {
-    pub fn new(engine: Engine) -> Result<Self> {
+    pub fn new(engine: Engine, exit: Exit) -> Result<Self> {
         let waker = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         Ok(Self {
             engine: BiasedLock::new(engine, Barrier::new()),
             signal: Signal::default(),
+            exit,
             turns: 0.into(),
             deferrals: 0.into(),
             has_new_timer: false.into(),
@@ -205,6 +208,10 @@ impl Core {
         while !self.is_stopping.load(Acquire) {
             thread.step();
         }
+        if self.exit.is_requested() {
+            thread.deliver_before_exit();
+        }
+        self.exit.reach(Stage::Ended);
     }
 }
 
@@ -296,6 +303,23 @@ impl StandIn<'_> {
         let until_due = self.due.map(|due| due - Instant::now());
         self.sleep(until_due.into_iter().chain(next_look).min(), cqs);
         core.lock().is_parked = false;
+    }
+
+    /// Serves until each peer's NIC has all that it was sent, or that peer has failed.
+    fn deliver_before_exit(&mut self) {
+        let core = self.core;
+        let mut ranks = core.lock().network.stop_sends();
+        core.exit.reach(Stage::Delivering);
+        while !ranks.is_empty() {
+            let mut engine = core.lock();
+            let moved = core.turn(&mut engine);
+            self.tend(&mut engine);
+            ranks.retain(|&rank| engine.network.flush(rank).is_none());
+            drop(engine);
+            if !moved && !ranks.is_empty() {
+                self.sleep(Some(TICK), &[]);
+            }
+        }
     }
 
     fn sleep(&self, timeout: Option<Duration>, cqs: &[CompletionQueue]) {

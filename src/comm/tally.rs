@@ -76,28 +76,31 @@ impl Count {
         change(&self.errors);
     }
 
-    /// Waits for the value to reach `threshold`. `drive` makes progress, and says if there was any.
+    /// Waits for the value to reach `threshold`. `drive` makes progress and says if there was any,
+    /// or why there can be no more.
     pub fn wait(
         &self,
         threshold: u64,
         timeout: Option<Duration>,
         signal: &Signal,
-        drive: impl Fn() -> bool,
+        mut drive: impl FnMut() -> Attempt<Error>,
         hand_over: impl Fn(),
     ) -> Result<()> {
         // A failure that came just before the call must end it too, or it would wait for ever.
         let known = self.seen.load(Relaxed);
         let attempt = || {
-            let moved = drive();
+            let driven = drive();
             if self.value.load(Acquire) >= threshold {
                 Attempt::Done(Ok(()))
             } else if self.errors.load(Acquire) != known {
                 let (errors, cause) = (self.see_errors(), lock(&self.cause).clone().map(Box::new));
                 Attempt::Done(Err(Error::Counted { errors, cause }))
-            } else if moved {
-                Attempt::Moved
             } else {
-                Attempt::Idle
+                match driven {
+                    Attempt::Done(error) => Attempt::Done(Err(error)),
+                    Attempt::Moved => Attempt::Moved,
+                    Attempt::Idle => Attempt::Idle,
+                }
             }
         };
         let outcome = signal.wait(timeout, attempt, hand_over);
@@ -119,6 +122,10 @@ impl Bindings {
 
     pub fn unbind(&mut self, count: &Arc<Count>) {
         self.0.retain(|(_, bound)| !Arc::ptr_eq(bound, count));
+    }
+
+    pub fn has(&self, count: &Arc<Count>) -> bool {
+        self.0.iter().any(|(_, bound)| Arc::ptr_eq(bound, count))
     }
 
     /// What to carry along with a request. With no counter it needs no completion of its own.

@@ -22,7 +22,7 @@ unsafe extern "C" {
 static DESTRUCTOR: extern "C" fn() = among_destructors;
 
 /// Calls it at `exit` if it still lives, once the program and its libraries have had their chance
-/// to clean up.
+/// to clean up. The last to ask is called first, since it may be built on an earlier one.
 pub fn after_destructors(waiter: Weak<dyn AtExit>) {
     if let Ok(mut waiting) = WAITING.lock() {
         waiting.retain(|waiter| waiter.strong_count() != 0);
@@ -55,7 +55,7 @@ extern "C" fn among_destructors() {
 
 extern "C" fn at_last(_: *mut c_void) {
     let waiting = WAITING.try_lock().map(|mut waiting| std::mem::take(&mut *waiting));
-    for waiter in waiting.iter().flatten().filter_map(Weak::upgrade) {
+    for waiter in waiting.iter().flatten().rev().filter_map(Weak::upgrade) {
         waiter.at_exit();
     }
 }

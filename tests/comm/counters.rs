@@ -2,7 +2,7 @@
 
 use crate::ranks::*;
 use crate::support::*;
-use bnxt_re::comm::{Counter, Error, Job, Kinds, Op, Result};
+use bnxt_re::comm::{Counter, Error, Failure, Job, Kinds, Op, Result};
 use std::time::{Duration, Instant};
 
 #[test]
@@ -117,6 +117,74 @@ fn a_wait_fails_as_soon_as_the_error_count_moves() {
                 wait.is_finished()
             });
             assert_fails!(wait.join().unwrap(), Error::Counted { .. });
+        });
+    });
+}
+
+/// A new counter of the messages from some ranks.
+fn of_messages_from(job: &Job, ranks: &[usize]) -> Counter {
+    let counter = job.counter();
+    for &rank in ranks {
+        job.endpoint(rank).unwrap().bind(&counter, Kinds::RECEIVE).unwrap();
+    }
+    counter
+}
+
+#[test]
+fn a_wait_ends_when_its_sender_leaves() {
+    directed(|[a, b, _other]| {
+        let counter = of_messages_from(&a, &[1]);
+        b.send(0, b"").unwrap();
+        for outcome in waits_ended_by(&counter, || b.leave().unwrap()) {
+            assert_fails!(outcome, Error::Peer { rank: 1, cause: Failure::Left });
+        }
+        assert_eq!((counter.value(), counter.errors()), (1, 0));
+        counter.wait(1, None).unwrap();
+        assert_fails!(counter.wait(2, None), Error::Peer { rank: 1, cause: Failure::Left });
+    });
+}
+
+#[test]
+fn a_wait_ends_when_its_sender_dies_before_connecting() {
+    with_process(
+        |job| job,
+        |_, _| (),
+        |[a, b], mut peer| {
+            converse(&a, &b);
+            for outcome in waits_ended_by(&of_messages_from(&a, &[2]), || peer.kill()) {
+                assert_fails!(outcome, Error::Peer { rank: 2, cause: Failure::Gone(_) });
+            }
+        },
+    );
+}
+
+#[test]
+fn a_wait_goes_on_while_one_of_its_senders_remains() {
+    directed(|[a, connected, stranger, last]| {
+        let [some, all] = [of_messages_from(&a, &[1, 2, 3]), bound(&a, Kinds::RECEIVE)];
+        connected.send(0, b"").and_then(|()| connected.leave()).unwrap();
+        drop(stranger);
+        assert_fails!(a.recv_from(2), Error::Peer { rank: 2, .. });
+        assert_fails!(all.wait(2, Some(QUIET)), Error::TimedOut(_));
+        waits_ended_by(&some, || last.send(0, b"").unwrap()).into_iter().for_each(Result::unwrap);
+        last.leave().unwrap();
+        assert_fails!(some.wait(3, None), Error::Peer { .. });
+        assert_fails!(all.wait(3, None), Error::Alone);
+    });
+}
+
+#[test]
+fn waits_for_any_rank_find_that_strangers_have_gone_after_many_that_were_connected() {
+    type Wait = fn(&Job) -> Result<()>;
+    const WAITS: [Wait; 2] =
+        [|job| bound(job, Kinds::RECEIVE).wait(1, None), |job| job.recv().map(drop)];
+    in_time(|| {
+        at_once(WAITS, |wait| {
+            let mut others = join_all(12, |_, job| job);
+            let job = others.remove(0);
+            others[..8].iter().for_each(|other| converse(other, &job));
+            drop(others);
+            assert_fails!(wait(&job), Error::Alone);
         });
     });
 }

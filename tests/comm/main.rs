@@ -6,6 +6,9 @@
 #[path = "../processes/peer.rs"]
 #[allow(dead_code, unused_must_use)] // Its helpers for bare QPs.
 mod peer;
+#[path = "../limits/process.rs"]
+#[allow(dead_code, unused_must_use)] // Its other limits.
+mod process;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -15,12 +18,14 @@ mod connecting;
 mod counters;
 mod deaths;
 mod epochs;
+mod exits;
 mod faults;
 mod flow;
 mod message_model;
 mod misuse;
 mod operations;
 mod ranks;
+mod shortages;
 mod targets;
 mod window_model;
 mod window_script;

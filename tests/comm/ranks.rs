@@ -103,8 +103,17 @@ pub fn with_process<const N: usize>(
     part: impl FnOnce(&Job, &mut Line),
     test: impl FnOnce([Job; N], Peer) + Send + 'static,
 ) {
+    with_process_set([set, |job| job], part, test);
+}
+
+/// As [`with_process`], with settings for the threads and then for the process.
+pub fn with_process_set<const N: usize>(
+    [set, set_process]: [fn(JobBuilder) -> JobBuilder; 2],
+    part: impl FnOnce(&Job, &mut Line),
+    test: impl FnOnce([Job; N], Peer) + Send + 'static,
+) {
     let stage = Stage::with_peer(|line| {
-        let job = seat(&Fabric::from_env().unwrap(), N, N + 1).join().unwrap();
+        let job = set_process(seat(&Fabric::from_env().unwrap(), N, N + 1)).join().unwrap();
         line.meet();
         part(&job, line);
         line.listen::<()>();

@@ -73,6 +73,8 @@ pub struct Channel {
     pub is_ready: bool,
     /// Whether a thread has waited on it since the last probe.
     pub is_awaited: bool,
+    /// Fragments that may wait on a connection before sends do. It is zero once the process exits.
+    pub most_backlog: usize,
     pub limits: Limits,
     pub pool: Arc<Pool>,
     pub landing_room: Arc<Shelf<Vec<u8>>>,
@@ -102,6 +104,7 @@ impl Channel {
             is_drafting: false,
             is_ready: false,
             is_awaited: false,
+            most_backlog: limits.backlog.into(),
             limits,
             pool,
             landing_room,

@@ -15,6 +15,8 @@ use std::time::{Duration, Instant};
 
 const FIRST_REPEAT: Duration = Duration::from_millis(10);
 const LONGEST_REPEAT: Duration = Duration::from_millis(250);
+/// A ping carries nothing, so it outlasts a shortage of descriptors that is over after this many.
+const PINGS_IN_A_SHORTAGE: u32 = 2;
 
 /// A datagram between two ranks.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -83,6 +85,7 @@ pub struct Handshake {
     /// When to say it all again.
     pub repeat_at: Option<Instant>,
     unanswered_pings: u32,
+    pinged_at: Option<Instant>,
 }
 
 /// What a channel needs of its process in order to connect.
@@ -138,17 +141,23 @@ impl Channel {
 
     /// Starts to connect a channel that is closed.
     pub(super) fn connect(&mut self, caller: &mut Caller<'_>) -> Result<(), Failure> {
+        let began = Instant::now();
         self.begin(self.attempt.saturating_add(1), caller.rail)?;
-        self.offer(caller)
+        self.offer(caller)?;
+        caller.rail.check_link(&self.route.remote, began, false)
     }
 
-    /// Says it all again, unless it has been trying for too long.
+    /// Says it all again, unless it has been trying for too long, or in vain.
     pub(super) fn repeat(
         &mut self,
         patience: Duration,
         caller: &mut Caller<'_>,
     ) -> Result<(), Failure> {
-        if self.stream.handshake.began.is_some_and(|began| began.elapsed() >= patience) {
+        let Handshake { began, peer_rail, .. } = self.stream.handshake;
+        if let Some(began) = began.filter(|_| self.state == State::ConnectingEager) {
+            caller.rail.check_link(&self.route.remote, began, peer_rail.is_none())?;
+        }
+        if began.is_some_and(|began| began.elapsed() >= patience) {
             return Err(Failure::Silent(patience));
         }
         self.offer(caller)
@@ -160,7 +169,11 @@ impl Channel {
         patience: Duration,
         caller: &mut Caller<'_>,
     ) -> Result<(), Failure> {
-        let unanswered = &mut self.stream.handshake.unanswered_pings;
+        let Handshake { unanswered_pings: unanswered, pinged_at, .. } = &mut self.stream.handshake;
+        let last = pinged_at.replace(Instant::now());
+        if let Some(last) = last.filter(|_| *unanswered >= PINGS_IN_A_SHORTAGE) {
+            caller.rail.check_link(&self.route.remote, last, true)?;
+        }
         if PROBE_EVERY * *unanswered > patience {
             return Err(Failure::Silent(patience));
         }

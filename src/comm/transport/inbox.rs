@@ -59,11 +59,22 @@ impl Inbox {
         Some(body)
     }
 
-    /// The same for a collective call.
+    /// The same for a collective call, which gets an abort if that came first.
     pub fn pop_collective(&mut self, context: Context) -> Option<Body> {
-        let at = self.collective.iter().position(|(of, _)| *of == context);
+        let at = self.collective.iter().position(|&(of, _)| of == context || of == Context::ABORT);
         let at = at.filter(|&at| self.collective[at].1.awaited.is_none())?;
         Some(self.collective.remove(at)?.1.body)
+    }
+
+    /// Whether a collective call's message has come, or has begun to.
+    pub fn has_collective(&self, context: Context) -> bool {
+        self.collective.iter().any(|(of, _)| *of == context)
+    }
+
+    /// The peer's abort, if it has sent one.
+    pub fn abort(&self) -> Option<&[u8]> {
+        let found = self.collective.iter().find(|(of, _)| *of == Context::ABORT);
+        found.map(|(_, entry)| entry.body.bytes())
     }
 
     /// Puts a large message in its place.

@@ -12,6 +12,7 @@ mod pool;
 mod rail;
 mod receiving;
 mod ring;
+mod senders;
 mod sending;
 mod transfer;
 mod upkeep;

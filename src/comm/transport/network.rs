@@ -31,7 +31,7 @@ pub struct Network {
     pub rails: Vec<Rail>,
     /// The ranks that have a channel.
     pub(super) known: Vec<usize>,
-    unreachable: BTreeSet<usize>,
+    pub(super) unreachable: BTreeSet<usize>,
     /// The ranks whose ring is polled, whose draft holds records, and whose inbox a message.
     pub ringed: Vec<usize>,
     drafting: Vec<usize>,
@@ -202,10 +202,15 @@ impl Network {
         if channel.is_released() {
             self.finish(rank);
         } else if channel.state != State::Failed {
-            let was_live = channel.is_live();
+            // One that was never connected and cannot be found may have left in good order.
+            let is_news = match cause {
+                Failure::Left => false,
+                Failure::NoLink(_) => true,
+                _ => channel.is_live(),
+            };
             channel.end(Some(cause.clone()), false);
             self.ended(rank);
-            self.unreported.extend((was_live && !matches!(cause, Failure::Left)).then_some(rank));
+            self.unreported.extend(is_news.then_some(rank));
         }
         let cause =
             self.existing(rank).and_then(|channel| channel.failure.clone()).unwrap_or(cause);
@@ -221,6 +226,10 @@ impl Network {
     /// A device has stopped, and with it everything.
     #[cold]
     pub fn break_down(&mut self, error: crate::Error) {
+        if self.broken.is_none() {
+            // This wakes the waiters even if there is no channel to fail.
+            self.ended(self.directory.rank());
+        }
         let failure = self.broken.get_or_insert(error.into()).clone();
         self.known.clone().into_iter().for_each(|rank| _ = self.fail(rank, failure.clone()));
     }
@@ -385,17 +394,6 @@ impl Network {
         }
     }
 
-    fn why_none_from(&mut self, rank: usize) -> Option<Error> {
-        let checked = self.channel(rank).and_then(|channel| {
-            channel.is_awaited = true;
-            channel.check()
-        });
-        match checked {
-            Ok(()) if self.has_left => Some(Error::Left),
-            checked => checked.err(),
-        }
-    }
-
     /// The oldest of the program's messages from a rank.
     #[inline(always)]
     pub fn take(&mut self, rank: usize) -> Option<Message> {
@@ -424,25 +422,5 @@ impl Network {
             }
         }
         None
-    }
-
-    fn why_none_can_come(&mut self) -> Option<Error> {
-        self.awaits_any = true;
-        let has_strangers = self.known.len() + self.unreachable.len() + 1 < self.channels.len();
-        if self.unreported.is_empty() && has_strangers && !self.has_left {
-            return None;
-        }
-        if let Some(rank) = self.unreported.pop_front() {
-            return self.existing(rank)?.check().err();
-        }
-        let own = self.directory.rank();
-        let may_send = |(rank, channel): (usize, &Option<Box<Channel>>)| match channel {
-            Some(channel) if rank == own => channel.is_on_its_way_back(),
-            Some(channel) => channel.state != State::Failed,
-            None => rank != own && !self.unreachable.contains(&rank),
-        };
-        // In a job of one, another thread may yet send.
-        let is_alone = self.channels.len() > 1 && !self.channels.iter().enumerate().any(may_send);
-        self.has_left.then_some(Error::Left).or(is_alone.then_some(Error::Alone))
     }
 }

@@ -83,6 +83,14 @@ impl Network {
         Ok(())
     }
 
+    /// Before the process exits: makes its other threads' sends wait, so that the streams can
+    /// drain. It gives the ranks that may not have all that they were sent.
+    pub fn stop_sends(&mut self) -> Vec<usize> {
+        self.each().for_each(|channel| channel.most_backlog = 0);
+        let owed = self.each().filter(|channel| channel.stream.outgoing.has_unconfirmed_data());
+        owed.map(|channel| channel.rank).collect()
+    }
+
     /// Whether some peer has released this rank, and their stream has yet to end.
     pub fn is_being_released(&mut self) -> bool {
         self.each().any(|channel| channel.stream.release.is_heard)

@@ -4,7 +4,7 @@ use super::connection::{Owner, Path};
 use super::pool::Pool;
 use super::sending::INLINE_BYTES;
 use crate::comm::peers::host_name;
-use crate::comm::{Limits, Record};
+use crate::comm::{Failure, Limits, Record};
 use crate::{
     AddressHandle, Capabilities, Cause, Completion, CompletionQueue, Device, Gid, QpAttributes,
     QpState, QueuePair, Refusal, Request,
@@ -12,6 +12,7 @@ use crate::{
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub struct Rail {
     pub cq: CompletionQueue,
@@ -30,6 +31,8 @@ impl Rail {
         let depth = (4 * ranks).clamp(16, 1024) as u32;
         let (pd, own_entries) = (device.alloc_pd()?, 2 * depth + 1);
         let cq = device.create_cq(own_entries)?;
+        // The first sleep would make it, when there may be no descriptor left.
+        cq.descriptor()?;
         // It keeps out the datagrams of a job whose QP had this number. The top bit is reserved.
         let qkey = fastrand::u32(1..1 << 31);
         let mut datagrams = pd.qp().depth(depth, depth).cq(&cq).ud(qkey)?;
@@ -104,12 +107,31 @@ impl Rail {
         Ok(datagram)
     }
 
+    /// QP numbers are one host's own, and the device knows nothing of another's.
+    fn is_on_this_host(&self, peer: &Record) -> bool {
+        let is_loopback = |record: &Record| record.gid.to_canonical().is_loopback();
+        peer.gid == self.record.gid || is_loopback(peer) && !is_loopback(&self.record)
+    }
+
+    /// Fails if a shortage at either end has prevented a link with this peer since a given time.
+    /// If its answer `is_overdue`, a caller that the device has declined is taken to be the peer.
+    pub fn check_link(
+        &self,
+        peer: &Record,
+        since: Instant,
+        is_overdue: bool,
+    ) -> Result<(), Failure> {
+        if !self.is_on_this_host(peer) {
+            return Ok(());
+        }
+        let failure = |qp| self.pool.pd.device().link_failure(qp, since);
+        let refusal = failure(Some(peer.qp)).or_else(|| failure(None).filter(|_| is_overdue));
+        refusal.map_or(Ok(()), |refusal| Err(Failure::NoLink(refusal)))
+    }
+
     /// Why a recent datagram to this peer could never arrive, if the device knows.
     pub fn absence_of(&self, peer: &Record) -> Option<Refusal> {
-        // QP numbers are one host's own, and the device knows nothing of another's.
-        let is_loopback = |record: &Record| record.gid.to_canonical().is_loopback();
-        let is_here =
-            peer.gid == self.record.gid || is_loopback(peer) && !is_loopback(&self.record);
+        let is_here = self.is_on_this_host(peer);
         let is_about_peer = |refusal| match refusal {
             Refusal::NoRoute(gid) => gid == peer.gid,
             refusal => is_here && matches!(refusal, Refusal::NoSuchQp | Refusal::PeerGone),

@@ -42,6 +42,7 @@ pub struct Outgoing {
     pub ring: RingWriter,
     pub transfers: Transfers,
     pace: Pace,
+    has_aborted: bool,
 }
 
 impl Outgoing {
@@ -61,6 +62,7 @@ impl Outgoing {
             ring: RingWriter::new(limits),
             transfers: Transfers::default(),
             pace: Pace::default(),
+            has_aborted: false,
         }
     }
 
@@ -113,7 +115,7 @@ impl Channel {
     #[inline(always)]
     pub fn has_backlog_room(&self) -> bool {
         let [eager, max] = &self.stream.connections;
-        eager.backlog.len().max(max.backlog.len()) < self.limits.backlog.into()
+        eager.backlog.len().max(max.backlog.len()) < self.most_backlog
     }
 
     /// Whether a message of any size can be begun.
@@ -124,8 +126,13 @@ impl Channel {
         (outgoing.unreceived < self.limits.unreceived_bytes || context != Context::PROGRAM)
             && self.has_backlog_room()
             && outgoing.transfers.has_room()
-            && !self.stream.is_parting
-            && self.stream.release.said.is_none()
+            && !self.is_ending()
+    }
+
+    /// Whether this side has said goodbye, so that a message must wait for the next stream.
+    #[inline(always)]
+    fn is_ending(&self) -> bool {
+        self.stream.is_parting || self.stream.release.said.is_some()
     }
 
     #[inline(always)]
@@ -205,6 +212,21 @@ impl Channel {
             return Ok(());
         }
         self.ship()
+    }
+
+    /// Sends the message that ends the collective calls, once in a stream, unless that is ending.
+    /// It needs no room, and its loss is not a loss of data.
+    pub fn send_abort(&mut self, bytes: &[u8]) -> Result<Option<()>, Failure> {
+        if self.is_ending() {
+            return Ok(None);
+        }
+        if !std::mem::replace(&mut self.stream.outgoing.has_aborted, true) {
+            let needed = self.stream.outgoing.needed;
+            let sent = self.send_message(Context::ABORT, bytes, 0).and_then(|()| self.ship());
+            self.stream.outgoing.needed = needed;
+            sent?;
+        }
+        Ok(Some(()))
     }
 
     #[inline(always)]

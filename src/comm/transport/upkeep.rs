@@ -52,9 +52,13 @@ impl Network {
         let (own, patience) = (self.directory.rank(), self.connect_timeout);
         let has_company = self.each().any(|channel| channel.is_live() && channel.rank != own);
         if std::mem::take(&mut self.awaits_any) && !has_company {
-            for _ in 0..PINGS_PER_PROBE {
-                self.next_pinged = (self.next_pinged + 1) % self.channels.len();
-                _ = self.channel(self.next_pinged).map(|channel| channel.is_awaited = true);
+            // Only a ping's completion wakes the waiter to ask again, so some must be sent.
+            let (last, size) = (self.next_pinged, self.channels.len());
+            let in_turn = (1..=size).map(|step| (last + step) % size);
+            let possible = in_turn.filter(|&rank| rank != own && self.may_send(rank));
+            for rank in possible.take(PINGS_PER_PROBE).collect::<Vec<_>>() {
+                self.next_pinged = rank;
+                _ = self.channel(rank).map(|channel| channel.is_awaited = true);
             }
         }
         for at in 0..self.known.len() {

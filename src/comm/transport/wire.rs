@@ -51,10 +51,12 @@ impl Context {
     pub const PROGRAM: Self = Self(0);
     /// The job's collective calls.
     pub const JOB: Self = Self(1);
+    /// The end of all collective calls, the windows' too.
+    pub const ABORT: Self = Self(2);
 
     /// The context of the job's `number`th window.
     pub fn of_window(number: u32) -> Self {
-        Self(2 + number % ((1 << Head::CONTEXT_BITS) - 2))
+        Self(3 + number % ((1 << Head::CONTEXT_BITS) - 3))
     }
 }
 

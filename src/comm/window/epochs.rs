@@ -6,6 +6,7 @@ use super::origin::{Gate, Outbound};
 use super::registry::tell;
 use super::{Element, Window};
 use crate::comm::collective::Call;
+use crate::comm::transport::Network;
 use crate::comm::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +41,13 @@ impl Epoch {
 
 fn refuse<R>(call: &'static str, reason: &'static str) -> Result<R> {
     Err(Error::Epoch { call, reason })
+}
+
+/// Begins to connect to some ranks, and fails if that meets a shortage. Another failure of a rank
+/// is for the end of the epoch to report.
+fn connect(network: &mut Network, ranks: &[usize]) -> Result<()> {
+    let mut failures = ranks.iter().filter_map(|&rank| network.open(rank).err());
+    failures.find(Error::is_shortage).map_or(Ok(()), Err)
 }
 
 impl<T: Element> Window<T> {
@@ -144,7 +152,7 @@ impl<T: Element> Window<T> {
         let settled = self.settle(&self.covered(), false);
         self.act(|inside| inside.open.is_used = false);
         self.enter(Epoch::Fence);
-        self.job.gather(self.context, Call::Fence, settled.map(|()| None)).map(drop)
+        self.meet(Call::Fence, settled)
     }
 
     /// Opens this rank's part to `origins`, each of which must `start` on it. It does not wait.
@@ -154,12 +162,14 @@ impl<T: Element> Window<T> {
         }
         let origins = self.group(origins)?;
         self.act(|Inside { open, fetches, network }| {
-            for &rank in &origins {
-                if let Err(error) = tell(network, rank, self.context, Notice::Post) {
-                    open.fail(rank, error, fetches, network);
+            connect(network, &origins).map(|()| {
+                for &rank in &origins {
+                    if let Err(error) = tell(network, rank, self.context, Notice::Post) {
+                        open.fail(rank, error, fetches, network);
+                    }
                 }
-            }
-        });
+            })
+        })?;
         self.exposed_to = Some(origins);
         Ok(())
     }
@@ -169,6 +179,7 @@ impl<T: Element> Window<T> {
         self.check_outside("start")?;
         let targets = self.group(targets)?;
         self.act(|Inside { open, fetches, network }| {
+            connect(network, &targets)?;
             for &rank in &targets {
                 open.outbound[rank].gate = Gate::Starting;
                 // This finds out a target that has gone or dropped its window, and will never post.
@@ -179,7 +190,8 @@ impl<T: Element> Window<T> {
             }
             open.starting.clone_from(&targets);
             open.check_posts();
-        });
+            Ok::<_, Error>(())
+        })?;
         self.enter(Epoch::Started(targets));
         Ok(())
     }
@@ -271,19 +283,23 @@ impl<T: Element> Window<T> {
     /// Begins an epoch with a shared lock on every rank, as [`Self::lock`] on each in the order of
     /// their numbers would. So it connects to them all.
     ///
-    /// A rank that has failed is left out, and what is asked of it fails.
+    /// A rank that has failed is left out, and what is asked of it fails. If a rank cannot be
+    /// connected to for lack of descriptors or memory, the call fails and holds no lock.
     pub fn lock_all(&mut self) -> Result<()> {
         self.check_outside("lock_all")?;
-        let mut own_outcome = Ok(());
-        for rank in 0..self.reach.len() {
-            _ = self.await_grants(rank.checked_sub(1).as_slice());
-            let outcome = self.claim(rank, Lock::Shared);
-            if rank == self.job.rank() {
-                own_outcome = outcome;
+        let size = self.reach.len();
+        for rank in 0..size {
+            let mut outcome = self.claim(rank, Lock::Shared);
+            if rank + 1 < size {
+                outcome = outcome.and_then(|()| self.await_grants(&[rank]));
+            }
+            if outcome.as_ref().is_err_and(|error| rank == self.job.rank() || error.is_shortage()) {
+                _ = self.settle(&Vec::from_iter(0..=rank), true);
+                return outcome;
             }
         }
         self.enter(Epoch::LockedAll);
-        own_outcome.inspect_err(|_| _ = self.unlock_all())
+        Ok(())
     }
 
     /// Flushes every rank, and gives up the locks of `lock_all`. A rank's failure is reported only

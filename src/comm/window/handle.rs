@@ -5,7 +5,7 @@ use super::fetches::Fetches;
 use super::operation::apply;
 use super::registry::Open;
 use super::{Element, Operation, Staging};
-use crate::comm::collective::Call;
+use crate::comm::collective::{Call, CallCount};
 use crate::comm::engine::Engine;
 use crate::comm::transport::{Context, Network};
 use crate::comm::{Error, Job, Result};
@@ -44,6 +44,7 @@ pub struct Window<T: Element> {
     /// The most bytes of an operation that is coalesced whole.
     pub(super) largest_coalesced: usize,
     memory: Arc<Region>,
+    calls: CallCount,
     is_freed: bool,
     holds: PhantomData<T>,
 }
@@ -105,9 +106,8 @@ impl Job {
         let memory =
             bytes.ok_or_else(too_large).and_then(|bytes| Ok(allocate(&pd, bytes, rights)?));
         // The others must hear of a failure, or they would wait for this rank.
-        let tell_all = |error: Error| {
-            self.gather(Context::JOB, Call::OpenWindow, Err(error.clone())).err().unwrap_or(error)
-        };
+        let tell_all =
+            |error: Error| self.gather(Call::OpenWindow, Err(error.clone())).err().unwrap_or(error);
         let memory = Arc::new(memory.map_err(tell_all)?);
         memory.write(0, values.as_bytes());
         let (ranks, words) = (self.size(), self.limits().largest_eager_message() / 8);
@@ -124,13 +124,12 @@ impl Job {
             exposed_to: None,
             largest_coalesced: self.limits().largest_coalesced(),
             memory,
+            calls: CallCount::default(),
             is_freed: false,
             holds: PhantomData,
         };
         let own = postcard::to_extend(&(T::NAME, own), Vec::new()).expect("a vector has room");
-        for (rank, bytes) in
-            self.gather(Context::JOB, Call::OpenWindow, Ok(Some(&own)))?.iter().enumerate()
-        {
+        for (rank, bytes) in self.gather(Call::OpenWindow, Ok(Some(&own)))?.iter().enumerate() {
             let reason = match postcard::from_bytes::<(&str, Part)>(bytes) {
                 Ok((name, part))
                     if name == T::NAME && part.length <= Operation::MOST_BYTES / size_of::<T>() =>
@@ -203,10 +202,16 @@ impl<T: Element> Window<T> {
     /// Dropping a window is not collective: what the other ranks then ask of it fails. It flushes
     /// and unlocks, which waits for the locks that it has asked for, but it does not `complete`.
     pub fn free(mut self) -> Result<Vec<T>> {
-        let ended = self.end_epochs().map(|()| None);
-        self.job.gather(self.context, Call::FreeWindow, ended)?;
+        // After a collective call has failed, the origins that it would wait for may never start.
+        let ended = self.job.collectives().check().and_then(|()| self.end_epochs());
+        self.meet(Call::FreeWindow, ended)?;
         self.is_freed = true;
         Ok(self.to_vec())
+    }
+
+    /// Takes part in a collective call, with the outcome of this rank's share of it.
+    pub(super) fn meet(&self, call: Call, own: Result<()>) -> Result<()> {
+        self.job.gather_as(self.calls.next(self.context), call, own.map(|()| None)).map(drop)
     }
 
     /// Makes progress until `check` gives a result.
