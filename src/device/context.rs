@@ -8,6 +8,7 @@ use super::key_cache::KeyCache;
 use super::placed::Placements;
 use super::receives::ReceiveReader;
 use super::timers::Timers;
+use super::wire::Congestion;
 use crate::control::{AsyncEvent, Counters, CqId, OsContext, Result, Traffic};
 use crate::memory::Mirrored;
 use bnxt_re_hw::{Cqe, WqeType};
@@ -31,6 +32,7 @@ pub struct Context {
     pub keys: KeyCache,
     pub handles: HandleCache,
     pub timers: Timers,
+    pub congestion: Box<Congestion>,
     pub counters: Mirrored<Counters>,
     pub deferred: Vec<Deferred>,
     /// Receive CQEs, held until their fragments are acknowledged: a program may exit on one.
@@ -50,6 +52,7 @@ impl Context {
             keys: KeyCache::new(common.clone()),
             handles: HandleCache::default(),
             timers: Timers::new(common.host.clone())?,
+            congestion: Box::default(),
             counters: Mirrored::zeroed().in_order_to("map the counters")?,
             deferred: Vec::new(),
             staged: Vec::new(),

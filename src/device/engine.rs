@@ -6,7 +6,7 @@ use super::express::BATCH_BYTES;
 use super::lanes::{Lanes, Note};
 use super::lease::{Leases, Role, Wake, Watch};
 use super::qp::Qp;
-use super::wire::{Flight, Outbox};
+use super::wire::{Congestion, Flight, Outbox};
 use crate::control::{QpState, Result, Transport};
 use crate::link::{Presence, Tag};
 use bnxt_re_hw::Doorbell;
@@ -247,6 +247,7 @@ impl Engine {
         // An answer that is waiting has come in time.
         if self.lanes.wire.is_some() {
             self.run();
+            self.receive_backlog();
         }
         self.sound_alarms(now);
     }
@@ -257,6 +258,7 @@ impl Engine {
                 Some(qp) => qp.on_alarm(&mut self.lanes, &mut self.cx),
                 None if alarm == Context::RELEASE => self.cx.release_held(),
                 None if alarm == Outbox::ALARM => self.lanes.release_overtaken(&mut self.cx),
+                None if alarm == Congestion::ALARM => self.on_congestion_alarm(now),
                 None if alarm.qp() & Flight::ALARM != 0 => self.on_flight_alarm(alarm),
                 None => self.on_hold_alarm(alarm),
             }

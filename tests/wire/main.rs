@@ -8,6 +8,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod congestion;
 mod harm;
 mod loss;
 mod network;

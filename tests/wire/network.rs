@@ -1,7 +1,7 @@
 //! A network on virtual time, which loses, repeats and reorders packets.
 
 use bnxt_re::internals::link::Member;
-use bnxt_re::internals::link::roce::{Batch, Envelope, Header, Host, Port};
+use bnxt_re::internals::link::roce::{Batch, DEFAULT_RECEIVE_BUFFER, Envelope, Header, Host, Port};
 use bnxt_re::*;
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
@@ -30,6 +30,36 @@ pub struct Medium {
     pub on_their_way: BTreeMap<(Instant, u64), (Envelope, Vec<u8>)>,
     sent: u64,
     engines: HashMap<(Gid, QpNum), u8>,
+    /// Without these, a socket holds any number of packets.
+    pub buffers: Option<SocketBuffers>,
+}
+
+/// Receive buffers of Linux's default size, which drop what does not fit.
+#[derive(Debug, Default)]
+pub struct SocketBuffers {
+    /// What each engine's socket holds, and each packet's part of that.
+    used: HashMap<(Gid, u8), usize>,
+    sizes: HashMap<u64, usize>,
+    pub overflows: usize,
+}
+
+impl SocketBuffers {
+    /// Linux rounds up the buffer of a packet, unless that is joined to the one before.
+    fn admit(&mut self, socket: (Gid, u8), number: u64, bytes: usize, is_joined: bool) -> bool {
+        let size = if is_joined { bytes } else { (bytes + 448).next_power_of_two() + 256 };
+        let used = self.used.entry(socket).or_default();
+        let fits = *used + size <= DEFAULT_RECEIVE_BUFFER as usize;
+        if fits {
+            *used += size;
+            self.sizes.insert(number, size);
+        }
+        self.overflows += usize::from(!fits);
+        fits
+    }
+
+    fn release(&mut self, socket: (Gid, u8), number: u64) {
+        *self.used.get_mut(&socket).unwrap() -= self.sizes.remove(&number).unwrap();
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -48,9 +78,17 @@ pub fn address(host: u8) -> Gid {
 
 impl Network {
     pub fn new() -> Self {
-        let (weather, on_their_way, sent, engines) = Default::default();
+        let (weather, on_their_way, sent, engines, buffers) = Default::default();
         let (now, dice) = (Instant::now(), fastrand::Rng::with_seed(0));
-        Self(Arc::new(Mutex::new(Medium { now, weather, dice, on_their_way, sent, engines })))
+        Self(Arc::new(Mutex::new(Medium {
+            now,
+            weather,
+            dice,
+            on_their_way,
+            sent,
+            engines,
+            buffers,
+        })))
     }
 
     pub fn medium(&self) -> MutexGuard<'_, Medium> {
@@ -95,14 +133,20 @@ impl Medium {
             batch.entries[index].envelope.identification = self.dice.u16(..);
             batch.seal(index);
         }
+        let mut previous = None;
         for (envelope, packet) in batch.packets() {
+            let to = (envelope.destination, Header::destination(packet).unwrap());
+            let socket = (to.0, self.engines.get(&to).copied().unwrap_or(0));
+            let is_joined = previous.replace((to, packet.len())) == Some((to, packet.len()));
             let Weather { loss, duplication, reordering } = self.weather;
             for _ in 0..1 + u8::from(self.dice.f64() < duplication) {
                 let detour = if self.dice.f64() < reordering { self.dice.u32(1..20) } else { 0 };
                 // A socket does not show the identification.
                 let seen = Envelope { identification: 0, ..*envelope };
                 self.sent += 1;
-                if self.dice.f64() >= loss {
+                let fits =
+                    |it: &mut SocketBuffers| it.admit(socket, self.sent, packet.len(), is_joined);
+                if self.dice.f64() >= loss && self.buffers.as_mut().is_none_or(fits) {
                     let arrival = (self.now + CROSSING * (1 + detour), self.sent);
                     self.on_their_way.insert(arrival, (seen, packet.to_vec()));
                 }
@@ -144,13 +188,15 @@ impl Port for Socket {
     }
 
     fn receive(&mut self, batch: &mut Batch) {
-        let Medium { now, on_their_way, engines, .. } = &mut *self.network.medium();
+        let Medium { now, on_their_way, engines, buffers, .. } = &mut *self.network.medium();
         let is_ours = |_: &_, (envelope, packet): &mut (Envelope, Vec<u8>)| {
             let engine = engines.get(&(self.address, Header::destination(packet).unwrap()));
-            envelope.destination == self.address && engine.is_none_or(|&it| it == self.engine)
+            envelope.destination == self.address && *engine.unwrap_or(&0) == self.engine
         };
-        for (_, (envelope, packet)) in on_their_way.extract_if(..(*now, u64::MAX), is_ours).take(64)
+        for ((_, number), (envelope, packet)) in
+            on_their_way.extract_if(..(*now, u64::MAX), is_ours).take(64)
         {
+            buffers.iter_mut().for_each(|it| it.release((self.address, self.engine), number));
             batch.push_copy(envelope, &packet).unwrap();
         }
     }

@@ -216,26 +216,3 @@ fn a_drain_waits_for_all_that_was_sent_before_a_loss() {
     }
     assert_eq!(event(&bench.qp), AsyncEvent::SendQueueDrained(bench.qp.number()));
 }
-
-#[test]
-fn the_reads_of_many_qps_share_the_engines_window() {
-    const QPS: usize = 40;
-    let (network, bytes) = (Network::new(), pattern(1, 100_000));
-    let [near, far] = [1, 2].map(|host| network.plug(address(host), Profile::Thor));
-    let [cq, far_cq] = [&near, &far].map(|pd| pd.device().create_cq(256).unwrap());
-    let region = far.register(bytes.clone(), Access::REMOTE).unwrap();
-    let _pairs = [(); QPS].map(|()| {
-        let (mut a, mut b) = (near.qp().cq(&cq).rc().unwrap(), far.qp().cq(&far_cq).rc().unwrap());
-        let options = ConnectOptions { mtu: Mtu::B1024, ..Default::default() };
-        connect(&mut a, Endpoint { gid: address(2), qp: b.number(), psn: 0 }, [0, 0], options);
-        connect(&mut b, Endpoint { gid: address(1), qp: a.number(), psn: 0 }, [0, 0], options);
-        a.post_send(Request::read(room(&a, bytes.len()), region.remote())).unwrap();
-        (a, b)
-    });
-    network.step();
-    assert!(far_cq.poll().unwrap().is_none());
-    // The window, the part that passed it, and a packet each.
-    assert!((QPS..=80 + 32 + QPS).contains(&network.medium().on_their_way.len()));
-    network.medium().weather.loss = 0.01;
-    (0..QPS).for_each(|_| same_bytes(network.wait(&cq, &[&far_cq]).ok().unwrap().data(), &bytes));
-}

@@ -182,7 +182,7 @@ impl Requester {
     pub fn disown(&mut self, cx: &mut Context) {
         (self.open, self.express, self.waiting, self.in_flight, self.fetches) = Default::default();
         self.sender.set_attempt(cx.next_attempt());
-        self.flight.iter_mut().for_each(|flight| flight.clear());
+        self.flight.iter_mut().for_each(|flight| flight.clear(&mut cx.congestion));
     }
 
     /// As [`Self::disown`], for good.

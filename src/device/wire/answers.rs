@@ -12,8 +12,20 @@ use bnxt_re_hw::{RequesterStatus, WqeType};
 impl Qp {
     /// Takes a packet from the responder. Whatever is not about an outstanding PSN is stale.
     pub(super) fn on_response(&mut self, header: &Header, payload: &mut [u8], cx: &mut Context) {
-        let flight = self.sq.flight.as_deref();
-        let Some(before) = flight.and_then(|flight| flight.before(header.psn)) else { return };
+        let Some(flight) = self.sq.flight.as_deref_mut() else { return };
+        let Some(before) = flight.before(header.psn) else {
+            // It has timed out, and is waiting for its turn to send that again.
+            if flight.share.is_queued()
+                && flight.oldest().is_none()
+                && flight.will_resend(self.sq.next.route.psn(), header.psn)
+            {
+                cx.congestion.on_response(&mut flight.share);
+                self.sq.retries[0] = 0;
+                self.keep_answer(header);
+            }
+            return;
+        };
+        cx.congestion.on_response(&mut flight.share);
         let is_plain = header.operation == Operation::Ack && header.syndrome.is_ack();
         // Any answer stands for an ACK of all before it.
         for _ in 0..before + u32::from(is_plain) {
@@ -21,7 +33,7 @@ impl Qp {
                 None => return self.keep_answer(header),
                 Some(sent) if sent.tag.kind().fetches() => return self.on_loss(cx),
                 Some(Sent { tag, at, .. }) => {
-                    self.flight().advance(0);
+                    self.flight().advance(0, &mut cx.congestion);
                     self.on_accepted(tag, at, 1, cx);
                 }
             }
@@ -41,6 +53,9 @@ impl Qp {
         // It has discarded all that follows.
         self.flight().last_begun = None;
         let not_ready = header.syndrome.rnr_timer().map(|timer| Refusal::NotReady { timer });
+        if not_ready.is_some() {
+            cx.congestion.resend(&mut self.flight().share);
+        }
         self.on_refusal(sent.at, not_ready.unwrap_or(Refusal::Nak { status }), cx);
     }
 
@@ -61,7 +76,7 @@ impl Qp {
     }
 
     fn on_fetched(&mut self, sent: Sent, header: &Header, payload: &mut [u8], cx: &mut Context) {
-        let (Sent { tag, at, packets }, mut found) = (sent, header.operand.to_ne_bytes());
+        let (Sent { tag, at, packets, .. }, mut found) = (sent, header.operand.to_ne_bytes());
         let expected = usize::from(tag.length()).min(1 << self.sq.mtu_shift);
         let fetched = match header.operation {
             Operation::AtomicAck if tag.kind().is_atomic() => &mut found[..],
@@ -82,7 +97,7 @@ impl Qp {
         if let Err(cause) = self.land_answer(at, Span::from(fetched), cx) {
             return self.fail_send(at, *cause, cx);
         }
-        self.flight().advance(bytes);
+        self.flight().advance(bytes, &mut cx.congestion);
         let is_whole = packets == 1;
         self.sq.fetches = self.sq.fetches.saturating_sub((is_whole && tag.last()).into());
         // Each packet counts as a fragment of its own.
@@ -106,7 +121,10 @@ impl Qp {
             (None, _) => {}
             (Some(_), true) => self.start_timer(cx),
             (Some(_), false) => match self.still_unread(unread, lanes, cx) {
-                None => self.go_back(Refusal::Unanswered(address), cx),
+                None => {
+                    cx.congestion.on_timeout(&mut self.flight().share);
+                    self.go_back(Refusal::Unanswered(address), cx);
+                }
                 unread => {
                     self.flight().unread = unread;
                     self.start_timer(cx);
@@ -127,9 +145,11 @@ impl Qp {
     /// Starts again from the oldest packet that has had no answer.
     fn go_back(&mut self, why: Refusal, cx: &mut Context) {
         let Some(Sent { at, .. }) = self.flight().oldest() else { return };
-        self.sq.retries[0] += 1;
+        self.sq.retries[0] = self.sq.retries[0].saturating_add(1);
         let (peer, tries) = (self.peer(), self.sq.retries[0]);
-        if tries > self.attributes.retry_count.unwrap_or(0) {
+        let allowed = usize::from(self.attributes.retry_count.unwrap_or(0))
+            + cx.congestion.excused_timeouts(&self.flight().share);
+        if usize::from(tries) > allowed || tries == u8::MAX {
             return self.fail_send(at, Cause::RetriesExceeded { peer, tries, last: why }, cx);
         }
         cx.counters.retries += 1;

@@ -1,6 +1,6 @@
 //! Moving an engine's packets in and out.
 
-use super::{Flight, Way};
+use super::Way;
 use crate::control::{Identity, OsContext, QpNum, Refusal, Result, Transport};
 use crate::device::datagram::{HEADER_BYTES, network_header, record_drop};
 use crate::device::engine::Engine;
@@ -16,6 +16,8 @@ use bnxt_re_hw::{NetworkType, WqeType};
 pub const ENVELOPE_BYTES: usize = 64;
 /// The packets of a lane that are served together.
 const LANE_BATCH: usize = 64;
+/// The receives that empty a socket of full windows, at eight datagrams each.
+const BACKLOG_BATCHES: usize = 128;
 
 impl Qp {
     /// The way to its peer, if a packet that came this way is from there.
@@ -46,6 +48,7 @@ impl Engine {
                 let source = Source::Wire { engine: self.index as u8 };
                 let registered = port.descriptor().map(|socket| source.register(socket, common));
                 registered.transpose().in_order_to("watch the device's socket")?;
+                self.cx.congestion.set_receive_buffer(port.receive_buffer());
                 none.insert(port)
             }
         };
@@ -78,6 +81,11 @@ impl Engine {
             self.sound_alarms(now);
         }
         (answers, requests | is_answering)
+    }
+
+    /// Takes all that has come, unless more keeps coming.
+    pub fn receive_backlog(&mut self) {
+        _ = (0..BACKLOG_BATCHES).find(|_| self.receive_packets() == (false, false));
     }
 
     pub(in crate::device) fn receive_packets(&mut self) -> (bool, bool) {
@@ -169,6 +177,7 @@ impl Engine {
         }
         self.lanes.wire().inbox = Some(inbox);
         self.publish();
+        self.serve_queues();
         self.settle();
         (answers, requests)
     }
@@ -330,11 +339,10 @@ impl Engine {
 
     /// Acts on an alarm that is a flight's.
     pub fn on_flight_alarm(&mut self, alarm: Sender) {
-        let qp = self.qps.get_mut((alarm.qp() ^ Flight::ALARM) as usize);
-        if let Some(qp) = qp.filter(|qp| qp.sq.flight.as_ref().is_some_and(|it| it.alarm == alarm))
-        {
+        if let Some(qp) = alarm.find_flight(&mut self.qps) {
             qp.on_timeout(&mut self.lanes, &mut self.cx);
             qp.transmit(&mut self.lanes, &mut self.cx);
+            self.serve_queues();
         }
     }
 }

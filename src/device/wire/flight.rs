@@ -1,21 +1,19 @@
-//! A requester's packets that await their answers, and the window that limits them.
+//! A requester's packets that await their answers, and its own window.
 
 use super::Way;
+use super::congestion::{Congestion, Share};
 use crate::device::lanes::Sender;
+use crate::device::qp::Qp;
 use crate::device::requester::Cursor;
 use crate::link::Tag;
 use crate::link::roce::Header;
 use bnxt_re_hw::Psn;
+use slab::Slab;
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 
 /// In packets. A socket of Linux's default size takes the widest window at any MTU.
 const WIDEST: u32 = 64;
 const NARROWEST: u32 = 4;
-/// What all of an engine's QPs may have outstanding, besides one packet each.
-const ENGINE_WINDOW: u32 = 80;
 /// An ACK is asked for at least this often, so that the window never runs dry.
 const ACK_EVERY: u32 = 30;
 
@@ -25,6 +23,8 @@ pub struct Sent {
     pub tag: Tag,
     pub at: Cursor,
     pub packets: u32,
+    /// What it takes of the congestion window.
+    pub cost: u32,
 }
 
 pub struct Flight {
@@ -33,7 +33,7 @@ pub struct Flight {
     /// The PSNs that those cover, and the READs and atomics among them.
     packets: u32,
     fetches: u32,
-    load: Arc<AtomicU32>,
+    pub share: Share,
     window: u32,
     /// Packets answered since the window last grew, and sent since an ACK was last asked for.
     answered: u32,
@@ -65,17 +65,25 @@ pub fn distance(earlier: Psn, later: Psn) -> u32 {
 /// PSNs less than this far past another are after it, and the rest before.
 pub const HALF: u32 = 1 << 23;
 
+impl Sender {
+    /// The QP whose flight has this alarm.
+    pub(super) fn find_flight(self, qps: &mut Slab<Qp>) -> Option<&mut Qp> {
+        let qp = qps.get_mut((self.qp() ^ Flight::ALARM) as usize);
+        qp.filter(|qp| qp.sq.flight.as_ref().is_some_and(|flight| flight.alarm == self))
+    }
+}
+
 impl Flight {
     /// Set in the slot of a flight's alarm, to tell it from its QP's.
     pub const ALARM: u32 = 1 << 31;
 
-    pub fn new(way: Way, first: Psn, alarm: Sender, load: Arc<AtomicU32>) -> Self {
+    pub fn new(way: Way, first: Psn, alarm: Sender, share: Share) -> Self {
         Self {
             way,
             sent: VecDeque::new(),
             packets: 0,
             fetches: 0,
-            load,
+            share,
             window: WIDEST,
             answered: 0,
             unasked: 0,
@@ -91,21 +99,16 @@ impl Flight {
         }
     }
 
-    fn takes(&self, own: u32, all: u32) -> bool {
-        own == 0 || own < self.window && all < ENGINE_WINDOW
-    }
-
+    /// Whether its own window lets it send.
     pub fn has_room(&self) -> bool {
-        self.takes(self.packets, self.load.load(Relaxed))
+        self.packets < self.window
     }
 
-    /// Whether a READ from this PSN on may ask for only one packet, as any QP may have one
-    /// outstanding however full the engine's window is.
-    pub fn must_read_singly(&mut self, psn: Psn) -> bool {
+    /// Whether a READ from this PSN on may ask for only one packet, as it must if `is_crowded`.
+    pub fn must_read_singly(&mut self, psn: Psn, is_crowded: bool) -> bool {
         if self.singles_end.is_some_and(|end| (1..HALF).contains(&distance(psn, end))) {
             return true;
         }
-        let is_crowded = self.load.load(Relaxed) >= ENGINE_WINDOW;
         if is_crowded {
             self.singles_end = Some(psn.plus(1));
         }
@@ -125,7 +128,8 @@ impl Flight {
     /// Whether the next packet, which does not end its message, must ask for an ACK.
     pub fn needs_ack(&self) -> bool {
         self.unasked + 1 >= ACK_EVERY.min(self.window / 2)
-            || !self.takes(self.packets + 1, self.load.load(Relaxed) + 1)
+            || self.packets + 1 >= self.window
+            || self.share.sends_singly()
     }
 
     /// Whether what is outstanding will all be answered with nothing more sent.
@@ -133,22 +137,17 @@ impl Flight {
         self.unasked == 0
     }
 
-    pub fn push(&mut self, sent: Sent, asks: bool) {
+    pub fn push(&mut self, sent: Sent, asks: bool, congestion: &mut Congestion) {
         self.has_got_on |= self.sent.is_empty() && !self.has_gone_back;
         self.unasked = if asks { 0 } else { self.unasked + 1 };
         self.fetches += u32::from(sent.tag.kind().fetches());
-        self.set_packets(self.packets + sent.packets);
+        self.packets += sent.packets;
+        congestion.on_sent(&mut self.share, sent.cost);
         let end = sent.at.route.psn().plus(sent.packets);
         if distance(self.highest, end) < HALF {
             (self.highest, self.last_begun) = (end, None);
         }
         self.sent.push_back(sent);
-    }
-
-    fn set_packets(&mut self, packets: u32) {
-        // Only the engine's holder touches it.
-        self.load.store(self.load.load(Relaxed) + packets - self.packets, Relaxed);
-        self.packets = packets;
     }
 
     pub fn oldest(&self) -> Option<Sent> {
@@ -162,11 +161,17 @@ impl Flight {
         (before < distance(oldest, self.highest)).then_some(before)
     }
 
+    /// Whether this PSN has been sent before, and is to be sent again from `next` on.
+    pub fn will_resend(&self, next: Psn, psn: Psn) -> bool {
+        self.has_gone_back && distance(next, psn) < distance(next, self.highest)
+    }
+
     /// The oldest PSN has been answered, with `bytes` of its READ if it is one's.
-    pub fn advance(&mut self, bytes: u16) {
+    pub fn advance(&mut self, bytes: u16, congestion: &mut Congestion) {
         let Some(oldest) = self.sent.front_mut() else { return };
         self.singles_end.take_if(|end| *end == oldest.at.route.psn().plus(1));
         oldest.packets -= 1;
+        congestion.on_progress(&mut self.share, if oldest.packets == 0 { oldest.cost } else { 0 });
         if oldest.packets == 0 {
             self.fetches -= u32::from(oldest.tag.kind().fetches());
             self.sent.pop_front();
@@ -175,7 +180,7 @@ impl Flight {
             (oldest.at.route, oldest.at.offset) =
                 (oldest.at.route.plus(1), oldest.at.offset + u32::from(bytes));
         }
-        self.set_packets(self.packets - 1);
+        self.packets -= 1;
         (self.has_got_on, self.has_gone_back, self.answered) = (true, false, self.answered + 1);
         if self.answered >= self.window {
             (self.answered, self.window) = (0, (self.window + 2).min(WIDEST));
@@ -189,15 +194,9 @@ impl Flight {
     }
 
     /// Expects no more answers.
-    pub fn clear(&mut self) {
+    pub fn clear(&mut self, congestion: &mut Congestion) {
         self.sent.clear();
-        (self.fetches, self.unasked) = (0, 0);
-        self.set_packets(0);
-    }
-}
-
-impl Drop for Flight {
-    fn drop(&mut self) {
-        self.clear();
+        (self.packets, self.fetches, self.unasked) = (0, 0, 0);
+        congestion.release(&mut self.share);
     }
 }

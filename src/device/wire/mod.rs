@@ -6,12 +6,15 @@
 mod answers;
 mod arrivals;
 mod capturing;
+mod congestion;
 mod exchange;
 mod flight;
 mod outbox;
 mod reads;
 mod sending;
+mod turns;
 
 pub use arrivals::Arrivals;
+pub use congestion::Congestion;
 pub use flight::Flight;
 pub use outbox::{Outbox, Way, Wire};

@@ -5,8 +5,6 @@ use crate::device::context::{Context, Deferred};
 use crate::device::lanes::Lanes;
 use crate::device::port::Destination;
 use crate::link::roce::{Batch, Envelope, Port};
-use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 
 /// Enough for two of the kernel's largest segmented sends.
 const OUTGOING_BYTES: usize = 144 << 10;
@@ -84,8 +82,6 @@ pub struct Wire {
     pub debtors: Vec<u32>,
     /// The slots of QPs that may have begun to answer a READ.
     pub answerers: Vec<u32>,
-    /// The packets that all of the engine's QPs have outstanding.
-    pub load: Arc<AtomicU32>,
     /// How many datagrams have come from the network without their QP's Q_Key.
     pub strangers: u64,
 }
@@ -107,7 +103,6 @@ impl Lanes {
                 inbox: Some(Batch::new(INCOMING_BYTES)),
                 debtors: Vec::new(),
                 answerers: Vec::new(),
-                load: Arc::default(),
                 strangers: 0,
             })
         })

@@ -1,5 +1,6 @@
 //! The requester's packets.
 
+use super::congestion::{Peer, cost};
 use super::exchange::ENVELOPE_BYTES;
 use super::flight::Sent;
 use super::{Flight, Outbox, Way};
@@ -22,8 +23,12 @@ impl Qp {
     pub fn take_off(&mut self, destination: &Destination, lanes: &mut Lanes, cx: &mut Context) {
         let alarm =
             Sender::new().with_qp(self.slot | Flight::ALARM).with_attempt(cx.next_attempt());
-        let (way, load) = (Way::new(destination, self.number), lanes.wire().load.clone());
-        self.sq.flight = Some(Box::new(Flight::new(way, self.sq.next.route.psn(), alarm, load)));
+        let peer = match destination.is_remote {
+            true => Peer::Host(destination.path.gid),
+            false => Peer::Lane(lanes.route(self.peer(), &cx.common).ok()),
+        };
+        let (way, share) = (Way::new(destination, self.number), cx.congestion.join(peer, alarm));
+        self.sq.flight = Some(Box::new(Flight::new(way, self.sq.next.route.psn(), alarm, share)));
     }
 
     /// Adds a packet of this QP's to an outbox that has room, unless `fill` fails.
@@ -94,11 +99,30 @@ impl Qp {
     ) -> Result<u32, Stop> {
         let (at, rdma) = (self.sq.next, RdmaHeader::from_words(wqe.0));
         let kind = rdma.control.kind;
-        let flight = self.sq.flight.as_deref().expect("it has taken off");
-        // Another QP may have filled the engine's window before this one could ask for its ACK.
+        let (mtu_shift, span) = (self.sq.mtu_shift, self.packet_span(kind));
+        let flight = self.sq.flight.as_deref_mut().expect("it has taken off");
         if !flight.has_room() && flight.has_asked()
             || kind.fetches() && flight.fetches() >= self.sq.max_fetches.into()
         {
+            return Err(Stop::Wait);
+        }
+        let mtu = 1 << mtu_shift;
+        let cost_of = |bytes: u32, ends_run: bool| {
+            cost(bytes, Psn::packets(bytes, mtu_shift), if ends_run { bytes.min(mtu) } else { 0 })
+        };
+        // A part that is asked for again must end where it did, or the responder would not know it.
+        let part = |size: u32| remaining.min(size - at.offset % size);
+        let mut bytes = part(span);
+        if kind == WqeType::RDMA_READ {
+            let is_crowded = !cx.congestion.fits_a_turn(&flight.share, cost_of(bytes, true));
+            if flight.must_read_singly(at.route.psn(), is_crowded) {
+                bytes = part(mtu);
+            }
+        }
+        let room = cx.congestion.room(&flight.share);
+        // Another QP may have filled the window before this one could ask for its ACK.
+        if room < cost_of(bytes, true) && flight.has_asked() {
+            cx.congestion.wait(&mut flight.share, &mut cx.timers);
             return Err(Stop::Wait);
         }
         let (outbox, way) = (&mut lanes.wire().outbox, flight.way);
@@ -109,12 +133,7 @@ impl Qp {
                 .extend(Some(self.slot).filter(|slot| !outbox.waiters.ends_with(&[*slot])));
             return Err(Stop::Handled);
         }
-        let needs_ack = flight.needs_ack();
-        let is_single =
-            kind == WqeType::RDMA_READ && self.flight().must_read_singly(at.route.psn());
-        // A part that is asked for again must end where it did, or the responder would not know it.
-        let part = if is_single { 1 << self.sq.mtu_shift } else { self.packet_span(kind) };
-        let bytes = remaining.min(part - at.offset % part);
+        let needs_ack = flight.needs_ack() || room < cost_of(bytes, false) + cost_of(mtu, true);
         let (first, last) = (at.offset == 0, bytes == remaining);
         let may_be_held = cx.is_watched && cx.common.injector.lock().is_capped();
         let mut header = Header {
@@ -142,10 +161,10 @@ impl Qp {
         self.post_gathered((way, &header, payload), lanes, cx)?;
 
         let tag = self.sq.tag_for(rdma.control, bytes).with_first(first).with_last(last);
-        let packets = Psn::packets(bytes, self.sq.mtu_shift);
+        let (packets, cost) = (Psn::packets(bytes, mtu_shift), cost_of(bytes, header.ack_request));
         (self.sq.in_flight, self.sq.next.route) = (self.sq.in_flight + 1, at.route.plus(packets));
         self.sq.fetches += u8::from(first && kind.fetches());
-        self.flight().push(Sent { tag, at, packets }, header.ack_request);
+        self.flight().push(Sent { tag, at, packets, cost }, header.ack_request, &mut cx.congestion);
         self.start_timer(cx);
         Ok(bytes)
     }

@@ -10,7 +10,7 @@ mod udp;
 pub use batch::{Batch, Entry, Envelope};
 pub use capture::Capture;
 pub use header::{Header, Operation, Syndrome};
-pub use port::{Host, Port};
+pub use port::{DEFAULT_RECEIVE_BUFFER, Host, Port};
 pub use udp::{Interface, UdpHost};
 
 /// The UDP port that every packet goes to.

@@ -7,6 +7,9 @@ use std::fmt::Debug;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
+/// What a socket gets where `net.core.rmem_max` has its long-standing default. Linux doubles that.
+pub const DEFAULT_RECEIVE_BUFFER: u32 = 2 * (208 << 10);
+
 /// A NIC's address on a network.
 pub trait Host: Debug + Send + Sync {
     /// The address.
@@ -44,6 +47,11 @@ pub trait Port: Send {
     /// Fills an empty batch with some of what has come for this engine, in order. Their ICRCs
     /// are not yet checked.
     fn receive(&mut self, batch: &mut Batch);
+
+    /// How many bytes may wait to be received, as Linux counts them.
+    fn receive_buffer(&self) -> u32 {
+        DEFAULT_RECEIVE_BUFFER
+    }
 
     /// What is readable while there is something to receive.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;

@@ -1,4 +1,4 @@
-//! Running the two halves of the cases in `ends.c`.
+//! Running the two halves of the cases in `ends.c` and `congestion.c`.
 
 use crate::conformance;
 use crate::harness::{Finished, Lab, Running, Stack, free_port};
@@ -8,7 +8,7 @@ use std::fmt::Display;
 /// A lab that has the cases, on a host if one is given.
 pub fn lab(host: Option<&Host>) -> Lab {
     let lab = host.into_iter().fold(Lab::new(Stack::Debian), Lab::on);
-    conformance::compile(&lab, &["tests/clients/hosts/ends.c"]);
+    conformance::compile(&lab, &["tests/clients/hosts/ends.c", "tests/clients/hosts/congestion.c"]);
     lab
 }
 

@@ -1,6 +1,7 @@
 //! RoCEv2 between hosts, which are network namespaces. It takes root to make them.
 
 mod address;
+mod congestion;
 mod connections;
 mod ends;
 mod guest;

@@ -4,9 +4,10 @@ use super::Interface;
 use super::sharing::{NOTE_BYTES, Share, coarse_time};
 use super::socket::{COALESCE, FLOW};
 use crate::control::{Error, OsContext, QpNum, Result};
-use crate::link::roce::{Batch, Entry, Envelope, Header, Port, UDP_PORT};
+use crate::link::roce::{Batch, DEFAULT_RECEIVE_BUFFER, Entry, Envelope, Header, Port, UDP_PORT};
 use crate::link::{BLOCK_SIZE, Fabric};
 use crate::memory::{Datagrams, Label, uncancelled};
+use nix::sys::socket::{getsockopt, sockopt::RcvBuf};
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -105,6 +106,11 @@ impl Port for UdpPort {
             }
         }
         self.share.review(now);
+    }
+
+    fn receive_buffer(&self) -> u32 {
+        getsockopt(&self.share.socket().as_fd(), RcvBuf)
+            .map_or(DEFAULT_RECEIVE_BUFFER, |it| it as u32)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -1,0 +1,429 @@
+//! The congestion windows that an engine's QPs share, and the order in which they get to send.
+//!
+//! A socket drops what does not fit its buffer, and no PFC warns the sender. So all QPs that go to
+//! one peer share a window that a socket holds, and a QP that finds it full queues for a turn. It
+//! has sent nothing, so it uses up no retry.
+//!
+//! A QP whose peer is dead would keep its part of the window until it times out. So QPs that
+//! resend have a window apart, packets count for two periods at most, and when a window has had no
+//! answer for a whole period, each QP in its queue sends one packet past it.
+
+use crate::control::{Gid, Mtu};
+use crate::device::lanes::Sender;
+use crate::device::timers::Timers;
+use crate::link::roce::DEFAULT_RECEIVE_BUFFER;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+/// Longer than a busy scheduler usually keeps a peer waiting.
+const PERIOD: Duration = Duration::from_millis(48);
+/// Probes are spread over a period, this far apart.
+const PROBE_INTERVAL: Duration = Duration::from_millis(1);
+
+/// The bounds of a window, in bytes of socket buffer, and where it starts.
+const SMALLEST: u32 = cost(Mtu::B4096.bytes(), 1, Mtu::B4096.bytes());
+const LARGEST: u32 = 512 << 10;
+const INITIAL: u32 = share_of(DEFAULT_RECEIVE_BUFFER);
+
+/// A socket has to hold the peer's requests beside the responses to our own.
+const fn share_of(receive_buffer: u32) -> u32 {
+    receive_buffer / 16 * 7
+}
+
+/// About what Linux charges a socket for `packets` that carry `bytes`. A packet that travels alone
+/// has its buffer rounded up to a power of two, which `padding` allows for.
+pub const fn cost(bytes: u32, packets: u32, padding: u32) -> u32 {
+    let least = packets << 10;
+    (if bytes > least { bytes } else { least }) + packets * 128 + padding
+}
+
+/// Whose buffer a QP's packets fill.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Peer {
+    Host(Gid),
+    /// An engine of this fabric, if the peer QP exists.
+    Lane(Option<u32>),
+}
+
+/// Which of a peer's two windows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Class {
+    Normal,
+    /// For QPs that have timed out or had an RNR NAK. Each sends one packet until that succeeds.
+    Resend,
+}
+
+/// What a QP may do although others are queued.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    /// Fill the window. If not even one packet fits, it stays first in the queue.
+    Offered,
+    Taken,
+    /// Send one packet that does not count.
+    Probe,
+}
+
+/// One QP's part in the windows.
+pub struct Share {
+    id: Sender,
+    peer: usize,
+    class: Class,
+    /// The cost of its outstanding packets.
+    bytes: u32,
+    /// The period in which those were charged or last answered. A probe has none.
+    period: Option<u64>,
+    queued: Option<Class>,
+    pub turn: Option<Turn>,
+    outage: Option<Outage>,
+}
+
+/// A run of timeouts with no response between them.
+struct Outage {
+    /// [`Congestion::recoveries`] when it began.
+    since: u64,
+    timeouts: usize,
+    lost: u32,
+}
+
+#[derive(Default)]
+struct Window {
+    /// What was charged in even periods, and in odd ones.
+    charged: [u32; 2],
+    queue: VecDeque<Sender>,
+    is_ready: bool,
+    has_heard: bool,
+    probes_left: usize,
+}
+
+impl Window {
+    fn load(&self) -> u32 {
+        self.charged[0] + self.charged[1]
+    }
+}
+
+struct PeerState {
+    windows: [Window; 2],
+    /// The size of each window, and what it may grow to.
+    size: u32,
+    largest: u32,
+    /// In this period: bytes answered, bytes that live QPs had lost, and whether a QP was held up.
+    answered: u64,
+    lost: u64,
+    was_full: bool,
+}
+
+/// Names one window.
+#[derive(Clone, Copy)]
+pub struct WindowId(usize, Class);
+
+pub struct Congestion {
+    peers: Vec<PeerState>,
+    indices: BTreeMap<Peer, usize>,
+    /// What all peers' responses may take of our own socket.
+    budget: u32,
+    /// How many peers' normal windows are in use, and so divide that.
+    busy: u32,
+    /// The windows that have QPs queued, and have had room made in them.
+    ready: Vec<WindowId>,
+    period: u64,
+    is_timed: bool,
+    /// While probes are being sent: when the last ones left, and when the period ends.
+    probing: Option<(Instant, Instant)>,
+    /// How many outages have ended in a response.
+    recoveries: u64,
+    /// At index `n`, that count when one of more than `n` timeouts last did.
+    recovered_at: Vec<u64>,
+}
+
+impl Share {
+    /// Whether it sends a single packet, and then waits for the response.
+    pub fn sends_singly(&self) -> bool {
+        self.class == Class::Resend || self.turn == Some(Turn::Probe)
+    }
+
+    pub fn is_queued(&self) -> bool {
+        self.queued.is_some()
+    }
+
+    pub fn is_queued_for(&self, WindowId(_, class): WindowId) -> bool {
+        self.queued == Some(class)
+    }
+
+    /// Leaves the queue, to send.
+    pub fn begin_turn(&mut self, turn: Turn) {
+        (self.queued, self.turn) = (None, Some(turn));
+    }
+
+    fn window(&self) -> WindowId {
+        WindowId(self.peer, self.class)
+    }
+}
+
+impl Default for Congestion {
+    fn default() -> Self {
+        Self {
+            peers: Vec::new(),
+            indices: BTreeMap::new(),
+            budget: INITIAL,
+            busy: 0,
+            ready: Vec::new(),
+            period: 0,
+            is_timed: false,
+            probing: None,
+            recoveries: 0,
+            recovered_at: Vec::new(),
+        }
+    }
+}
+
+impl Congestion {
+    /// The timer that ends a period or sends probes. No QP has this slot.
+    pub const ALARM: Sender = Sender::new().with_qp(u32::MAX - 2);
+
+    pub fn set_receive_buffer(&mut self, bytes: u32) {
+        self.budget = share_of(bytes);
+    }
+
+    /// A share for the QP that `id` names in a queue.
+    pub fn join(&mut self, peer: Peer, id: Sender) -> Share {
+        let peer = *self.indices.entry(peer).or_insert_with(|| {
+            let largest = if matches!(peer, Peer::Host(_)) { LARGEST } else { INITIAL };
+            let (windows, answered, lost, was_full) = Default::default();
+            // A host's socket is taken to be no larger than ours.
+            let largest = largest.min(self.budget).max(SMALLEST);
+            let size = INITIAL.min(largest);
+            self.peers.push(PeerState { windows, size, largest, answered, lost, was_full });
+            self.peers.len() - 1
+        });
+        let (bytes, period, queued, turn, outage) = Default::default();
+        Share { id, peer, class: Class::Normal, bytes, period, queued, turn, outage }
+    }
+
+    fn window(&self, WindowId(peer, class): WindowId) -> &Window {
+        &self.peers[peer].windows[class as usize]
+    }
+
+    fn window_mut(&mut self, WindowId(peer, class): WindowId) -> &mut Window {
+        &mut self.peers[peer].windows[class as usize]
+    }
+
+    fn limit(&self, peer: usize) -> u32 {
+        let is_idle = self.window(WindowId(peer, Class::Normal)).load() == 0;
+        self.peers[peer].size.min(self.budget / (self.busy + u32::from(is_idle))).max(SMALLEST)
+    }
+
+    /// The period whose count holds a QP's packets, unless they are a probe or too old to count.
+    fn charged_in(&self, share: &Share) -> Option<u64> {
+        share.period.filter(|period| period + 1 >= self.period)
+    }
+
+    /// Whether a QP has to hear from its peer before it sends more, however much room there is.
+    fn awaits_response(&self, share: &Share) -> bool {
+        share.bytes != 0 && (share.class == Class::Resend || self.charged_in(share).is_none())
+    }
+
+    /// Whether it is the engine's only busy QP, which its own window suffices to limit.
+    fn is_alone(&self, share: &Share) -> bool {
+        let window = self.window(share.window());
+        share.class == Class::Normal
+            && self.busy == u32::from(share.bytes != 0)
+            && window.load() == share.bytes
+            && window.queue.is_empty()
+    }
+
+    /// The cost of what a QP may send now.
+    pub fn room(&self, share: &Share) -> u32 {
+        let window = self.window(share.window());
+        match share.turn {
+            _ if self.awaits_response(share) => 0,
+            Some(Turn::Probe) if share.bytes == 0 => SMALLEST,
+            _ if self.is_alone(share) => u32::MAX,
+            None if !window.queue.is_empty() => 0,
+            _ => self.limit(share.peer).saturating_sub(window.load()),
+        }
+    }
+
+    /// Whether a request of this cost is sure to fit when the QP's turn comes.
+    pub fn fits_a_turn(&self, share: &Share, cost: u32) -> bool {
+        !share.sends_singly() && (self.is_alone(share) || cost <= self.limit(share.peer) / 2)
+    }
+
+    /// Sets what a window counts for one period.
+    fn recount(&mut self, id: WindowId, period: u64, change: impl FnOnce(u32) -> u32) {
+        let window = self.window_mut(id);
+        let (before, charged) = (window.load(), &mut window.charged[period as usize % 2]);
+        *charged = change(*charged);
+        let after = window.load();
+        if after < before {
+            self.mark_ready(id);
+        }
+        if id.1 == Class::Normal {
+            self.busy = self.busy + u32::from(after != 0) - u32::from(before != 0);
+        }
+    }
+
+    fn mark_ready(&mut self, id: WindowId) {
+        let window = self.window_mut(id);
+        if !window.queue.is_empty() && !std::mem::replace(&mut window.is_ready, true) {
+            self.ready.push(id);
+        }
+    }
+
+    pub fn on_sent(&mut self, share: &mut Share, cost: u32) {
+        if share.bytes == 0 {
+            share.period = (share.turn != Some(Turn::Probe)).then_some(self.period);
+        }
+        (share.bytes, share.turn) = (share.bytes + cost, share.turn.and(Some(Turn::Taken)));
+        if let Some(period) = self.charged_in(share) {
+            self.recount(share.window(), period, |charged| charged + cost);
+        }
+    }
+
+    /// A QP expects no response to what it has sent.
+    pub fn release(&mut self, share: &mut Share) {
+        let bytes = std::mem::take(&mut share.bytes);
+        if let Some(period) = self.charged_in(share) {
+            self.recount(share.window(), period, |charged| charged - bytes);
+        }
+        share.period = None;
+    }
+
+    /// A QP's oldest packet has succeeded, which frees `cost`.
+    pub fn on_progress(&mut self, share: &mut Share, cost: u32) {
+        let rest = share.bytes - cost;
+        self.release(share);
+        self.peers[share.peer].answered += u64::from(cost);
+        (share.class, share.bytes) = (Class::Normal, rest);
+        if rest != 0 {
+            share.period = Some(self.period);
+            self.recount(share.window(), self.period, |charged| charged + rest);
+        }
+    }
+
+    /// Any response shows that the peer QP is alive.
+    pub fn on_response(&mut self, share: &mut Share) {
+        let peer = &mut self.peers[share.peer];
+        let is_late = share.outage.is_some() || share.period.is_some_and(|it| it != self.period);
+        if is_late {
+            // The peer was slow and not dead, so more probes would only overflow its socket.
+            peer.windows.iter_mut().for_each(|window| window.probes_left = 0);
+        }
+        peer.windows[share.class as usize].has_heard |= is_late || share.period.is_some();
+        if let Some(Outage { timeouts, lost, .. }) = share.outage.take() {
+            peer.lost += u64::from(lost);
+            self.recoveries += 1;
+            self.recovered_at.resize(self.recovered_at.len().max(timeouts), 0);
+            self.recovered_at[..timeouts].fill(self.recoveries);
+        }
+    }
+
+    /// A QP is to send its oldest packet again, after a timeout or an RNR NAK.
+    pub fn resend(&mut self, share: &mut Share) {
+        self.release(share);
+        share.class = Class::Resend;
+    }
+
+    pub fn on_timeout(&mut self, share: &mut Share) {
+        let lost = if share.period.is_some() { share.bytes } else { 0 };
+        share
+            .outage
+            .get_or_insert(Outage { since: self.recoveries, timeouts: 0, lost })
+            .timeouts += 1;
+        self.resend(share);
+    }
+
+    /// How many of a QP's timeouts congestion can explain: the most that another QP has had in a
+    /// row, and then recovered from, since this one's began.
+    pub fn excused_timeouts(&self, share: &Share) -> usize {
+        let since = share.outage.as_ref().map_or(u64::MAX, |outage| outage.since);
+        self.recovered_at.partition_point(|&at| at > since)
+    }
+
+    /// Has a QP that lacks room go on when there is some.
+    pub fn wait(&mut self, share: &mut Share, timers: &mut Timers) {
+        if self.awaits_response(share) || share.queued == Some(share.class) {
+            return;
+        }
+        share.queued = Some(share.class);
+        self.peers[share.peer].was_full = true;
+        let was_timed = std::mem::replace(&mut self.is_timed, true);
+        let window = self.window_mut(share.window());
+        // Silence counts only if it lasts a whole period.
+        window.has_heard |= was_timed && window.queue.is_empty();
+        match share.turn.take() {
+            Some(Turn::Offered) => window.queue.push_front(share.id),
+            _ => window.queue.push_back(share.id),
+        }
+        if !was_timed {
+            timers.start(PERIOD, Self::ALARM);
+        }
+    }
+
+    /// A window whose queue is to be served. Half of it must be free, or turns would shrink to a
+    /// packet each.
+    pub fn next_ready(&mut self) -> Option<WindowId> {
+        while let Some(id) = self.ready.pop() {
+            self.window_mut(id).is_ready = false;
+            if self.window(id).load() <= self.limit(id.0) / 2 {
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    /// The first in a window's queue. It may have stopped waiting since.
+    pub fn dequeue(&mut self, id: WindowId) -> Option<Sender> {
+        self.window_mut(id).queue.pop_front()
+    }
+
+    fn window_ids(&self) -> impl Iterator<Item = WindowId> + use<> {
+        (0..self.peers.len())
+            .flat_map(|peer| [Class::Normal, Class::Resend].map(|class| WindowId(peer, class)))
+    }
+
+    /// Acts on [`Self::ALARM`], and gives how many QPs of each queue are to send a probe.
+    pub fn on_alarm(&mut self, now: Instant, timers: &mut Timers) -> Vec<(WindowId, usize)> {
+        let mut probes = Vec::new();
+        if let Some((last, end)) = self.probing {
+            let part = if now < end { (now - last).div_duration_f64(end - last) } else { 1.0 };
+            for id in self.window_ids() {
+                let left = &mut self.window_mut(id).probes_left;
+                let count = (*left as f64 * part).ceil() as usize;
+                *left -= count;
+                probes.extend((count != 0).then_some((id, count)));
+            }
+        }
+        let end = self.probing.take().map(|(_, end)| end).filter(|&end| now < end);
+        let end = end.unwrap_or_else(|| {
+            self.end_period();
+            now + PERIOD
+        });
+        self.is_timed = self.window_ids().any(|id| !self.window(id).queue.is_empty());
+        if self.is_timed {
+            let is_probing = self.window_ids().any(|id| self.window(id).probes_left != 0);
+            self.probing = is_probing.then_some((now, end));
+            timers.start(if is_probing { PROBE_INTERVAL } else { end - now }, Self::ALARM);
+        }
+        probes
+    }
+
+    fn end_period(&mut self) {
+        self.period += 1;
+        for id in self.window_ids() {
+            self.recount(id, self.period, |_| 0);
+            self.mark_ready(id);
+            let window = self.window_mut(id);
+            let is_silent = !std::mem::take(&mut window.has_heard);
+            window.probes_left = if is_silent { window.queue.len() } else { 0 };
+        }
+        for peer in &mut self.peers {
+            // A socket that overflows loses far more than a noisy link does.
+            if peer.lost * 16 > peer.answered {
+                peer.size = (peer.size / 2).max(SMALLEST);
+            } else if peer.was_full && peer.answered != 0 {
+                peer.size = (peer.size + peer.size / 8).min(peer.largest);
+            }
+            (peer.answered, peer.lost, peer.was_full) = (0, 0, false);
+        }
+    }
+}
