@@ -10,6 +10,7 @@ use super::handles::AddressHandles;
 use super::keys::Keys;
 use super::link_failures::LinkFailures;
 use super::port::{GidEntry, MAX_CQ};
+use super::revocation::PeerMappings;
 use crate::control::{
     AsyncEvent, Cause, CqId, EventQueue, Identity, Mtu, OsContext, QpNum, Refusal, Result,
 };
@@ -56,6 +57,7 @@ pub struct Common {
     /// By CQ number: a bit for each engine that writes to it, and [`Self::STOPPED`].
     cq_engines: Mirrored<[AtomicU32; MAX_CQ]>,
     keys: RwLock<Keys>,
+    pub peer_mappings: Arc<PeerMappings>,
     pub address_handles: AddressHandles,
     pub events: EventQueue<AsyncEvent>,
     incidents: Mutex<VecDeque<Incident>>,
@@ -106,6 +108,7 @@ impl Common {
             qp_homes: Mirrored::zeroed().in_order_to("make the QP table")?,
             cq_engines: Mirrored::zeroed().in_order_to("make the CQ table")?,
             keys: RwLock::new(Keys::new(host.is_some())),
+            peer_mappings: Arc::new(PeerMappings::new(barrier)),
             address_handles: AddressHandles::default(),
             events: EventQueue::new()?,
             incidents: Mutex::default(),

@@ -10,15 +10,18 @@ use super::lanes::{Inbound, Lanes, Outbound};
 use super::qp::Qp;
 use super::requester::Requester;
 use super::responder::{atomic, right_for};
+use super::revocation::PeerMapping;
 use crate::control::{Access, Cause, Key, PdId};
 use crate::link::{Fragment, GrantIssuer, GrantOffer, Message, Ticket};
-use crate::memory::{Barrier, Fault, SharedMemory, Span};
+use crate::memory::{Barrier, Fault, Guard, Rseq, SharedMemory, Span};
 use bnxt_re_hw::{
     AtomicHeader, MAX_MESSAGE, MAX_SGE, Psn, RdmaHeader, SLOT_BYTES, SendHeader, Sge, WqeControl,
     WqeType,
 };
 use std::fs::File;
 use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering::SeqCst, fence};
 
 /// Requests that may follow others into the lane, after one that went directly, before the
 /// lane is drained for the next.
@@ -29,6 +32,7 @@ pub struct Grant {
     pub ticket: Ticket,
     region: Region,
     barrier: Barrier,
+    rseq: Rseq,
 }
 
 /// A grant that a responder has given.
@@ -38,7 +42,8 @@ pub struct Issued {
     pub qp: u32,
     /// The count of packets that the responder's PSN includes.
     packets_seen: u32,
-    is_inlet: bool,
+    /// None for an inlet.
+    mapping: Option<Arc<PeerMapping>>,
 }
 
 /// The key and the address that a one-sided WQE names.
@@ -53,6 +58,26 @@ fn target(header: SendHeader) -> (Key, u64) {
     (Key(key.get()), address.get())
 }
 
+/// Lands a WRITE, whose last store happens only under the guard.
+#[inline(always)]
+fn write(target: Span<'_>, source: Span<'_>, rseq: Rseq, guard: Guard<'_>) -> Option<()> {
+    let (body, last) = target.split_last_store();
+    let (source_body, source_last) = source.split(body.len());
+    let mut value = [0; 8];
+    if last.len() == 8 {
+        if !body.is_empty() {
+            body.try_copy_from(source_body).ok()?;
+        }
+        Span::from(&mut value[..]).try_copy_from(source_last).ok()?;
+    } else if last.is_empty() {
+        return Some(());
+    } else {
+        body.land_from(source_body).ok()?;
+        Span::from(&mut value[..last.len()]).land_from(source_last).ok()?;
+    }
+    rseq.store(guard, last, value)
+}
+
 impl Requester {
     /// The grant that may cover a WQE.
     #[inline(always)]
@@ -64,8 +89,8 @@ impl Requester {
 }
 
 impl Qp {
-    /// Carries out a WQE whose own bytes are `local`, if a grant lets it. An atomic whose
-    /// result has nowhere to go fails here, since the lane would apply it again.
+    /// Carries out a WQE whose own bytes are `local`, if a grant lets it. None means that it has
+    /// not taken effect, and may be sent. So an atomic whose result has nowhere to go fails here.
     #[inline(always)]
     pub fn run_direct(
         &self,
@@ -87,19 +112,28 @@ impl Qp {
         };
         let memory = grant.region.check(claim).ok()?;
         let at = address.wrapping_sub(grant.region.start);
-        let pass = grant.ticket.enter(lane.ring.lane(), grant.barrier, at, claim.length)?;
+        // The bytes that are copied whether or not the grant is still live.
+        let copied = match kind {
+            _ if kind.is_atomic() => 0,
+            _ if kind.is_write() => memory.split_last_store().0.len(),
+            _ => memory.len(),
+        };
+        let pass = grant.ticket.enter(lane.ring.lane(), grant.barrier, at, copied as u64)?;
         let mut delivered = Ok(());
         if kind.is_atomic() {
             let AtomicHeader { operand, compare, .. } = AtomicHeader::from_words(header.0);
             let word = Some(memory).filter(|_| address.is_multiple_of(8))?;
-            delivered =
-                local.store_word(word.apply(atomic(kind, operand.get(), compare.get()))?.ok()?);
+            let operation = atomic(kind, operand.get(), compare.get());
+            delivered = local.store_word(grant.rseq.apply(pass.guard(), word, operation)?);
         } else if kind.is_write() {
-            memory.land_from(local).ok()?;
+            write(memory, local, grant.rseq, pass.guard())?;
         } else {
-            local.try_copy_from(memory).ok()?;
+            // As on a card, a READ does not pass an earlier WRITE.
+            fence(SeqCst);
+            local.try_copy_from(memory).ok().filter(|()| pass.has_read_in_time())?;
         }
-        pass.finish(Psn::packets(local.len() as u32, self.sq.mtu_shift)).then_some(delivered)
+        pass.finish(Psn::packets(local.len() as u32, self.sq.mtu_shift));
+        Some(delivered)
     }
 
     /// Uses a grant for a WQE that is not plain: fenced, long, or at the end of its ring.
@@ -107,6 +141,8 @@ impl Qp {
     pub fn try_direct(&mut self, lanes: &Lanes, cx: &mut Context) -> Option<()> {
         let is_open = self.sq.express && (self.sq.in_flight, self.sq.next.offset) == (0, 0);
         let lane = lanes.outbound.get(self.sq.lane.filter(|_| is_open)? as usize)?;
+        // A grant may have been ended from another engine, which sends no message.
+        self.sq.keep_grants(|ticket| ticket.is_live(lane.ring.lane()));
         let wqe = self.sq.wqe_at(self.sq.next.wqe.slot()).ok()?;
         self.sq.grant_for(wqe.header)?;
         let (header, entry, end, length) = (wqe.header, wqe.entry(), wqe.end, wqe.header.length());
@@ -153,7 +189,8 @@ impl Qp {
         self.finish_now(control.flags, end, cx);
     }
 
-    /// Takes up a grant that came on this QP's lane. One that cannot be mapped is left unused.
+    /// Takes up a grant that came on this QP's lane. One that cannot be mapped is left unused, and
+    /// so is any where there are no restartable sequences.
     pub fn accept_grant(
         &mut self,
         offer: GrantOffer,
@@ -161,6 +198,7 @@ impl Qp {
         lane: &Outbound,
         barrier: Barrier,
     ) {
+        let Some(rseq) = Rseq::get() else { return };
         let mapped = SharedMemory::attach(file).ok();
         let Some(memory) =
             mapped.and_then(|whole| whole.part(offer.offset as usize, offer.length as usize))
@@ -172,7 +210,8 @@ impl Qp {
         if !self.sq.is_watched && offer.responder == self.peer() && ticket.is_live(lane.ring.lane())
         {
             let region = Region { key: ticket.key, pd: PdId::default(), access, start, memory };
-            self.sq.grants.push(Grant { ticket, region, barrier: barrier.towards(offer.lopsided) });
+            let barrier = barrier.towards(offer.lopsided);
+            self.sq.grants.push(Grant { ticket, region, barrier, rseq });
         }
     }
 }
@@ -192,8 +231,16 @@ impl Inbound {
         {
             return;
         }
-        let Some(file) = shared.file() else { return };
-        let Some(ticket) = self.issue(qp, region.key, false) else { return };
+        let mut file = None;
+        let mapping = self.mappings.add(|| {
+            file = Some(shared.file()?);
+            let (lane, process) = (self.ring.lane().clone(), self.channel.process());
+            let ticket = self.issuer.issue(region.key)?;
+            Some(PeerMapping { lane, ticket, region: region.memory.clone(), process })
+        });
+        let (Some(mapping), Some(file)) = (mapping, file) else { return };
+        let ticket = mapping.ticket;
+        self.record(qp, ticket, Some(mapping));
         let fetching = Access::REMOTE_READ | Access::REMOTE_ATOMIC;
         let span = region.memory.span();
         let offer = GrantOffer {
@@ -211,21 +258,25 @@ impl Inbound {
         let _ = self.channel.send(&Message::Grant(offer), &[file.as_fd()]);
     }
 
-    pub fn issue(&mut self, qp: &Qp, key: Key, is_inlet: bool) -> Option<Ticket> {
-        let ticket = self.issuer.issue(key)?;
+    /// Notes a grant that has been issued, or an inlet if it has no mapping.
+    pub fn record(&mut self, qp: &Qp, ticket: Ticket, mapping: Option<Arc<PeerMapping>>) {
         let packets_seen = self.issuer.packets(ticket);
-        self.issued.push(Issued { ticket, qp: qp.slot, packets_seen, is_inlet });
-        Some(ticket)
+        self.issued.push(Issued { ticket, qp: qp.slot, packets_seen, mapping });
     }
 
-    /// Ends the grants that `ended` picks.
+    /// Ends the grants that `ended` picks. On return, nothing touches memory through them.
     pub fn revoke(&mut self, ended: impl Fn(&Issued) -> bool) {
-        let before = self.issued.len();
+        let (before, mut mappings) = (self.issued.len(), Vec::new());
         for issued in self.issued.extract_if(.., |issued| ended(issued)) {
             self.issuer.revoke(issued.ticket);
-            if let Some(keeper) = self.keeper.as_ref().filter(|_| issued.is_inlet) {
-                keeper.bar(self.ring.lane(), &self.channel, issued.ticket);
+            match (issued.mapping, &self.keeper) {
+                (Some(mapping), _) => mappings.push(mapping),
+                (None, Some(keeper)) => keeper.bar(self.ring.lane(), &self.channel, issued.ticket),
+                (None, None) => {}
             }
+        }
+        if !mappings.is_empty() {
+            self.mappings.remove(&mappings, &self.channel);
         }
         if self.issued.len() != before {
             // If this is lost, the requester only keeps a mapping for longer.

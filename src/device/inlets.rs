@@ -89,8 +89,9 @@ impl Engine {
             lane.keeper = InletKeeper::open(&lane.channel, request.challenge);
         }
         let (proof, span) = (lane.keeper.as_ref()?.proof(), region.memory.span());
+        let issue = || lane.issuer.issue(region.key).inspect(|&it| lane.record(qp, it, None));
         let offer = InletOffer {
-            ticket: known.or_else(|| lane.issue(qp, region.key, true))?,
+            ticket: known.or_else(issue)?,
             requester: qp.peer(),
             responder: qp.number,
             start: region.start,

@@ -7,6 +7,7 @@ use super::lag::Lag;
 use super::lease::{Role, Wake, Watch};
 use super::qp::Qp;
 use super::requester::Cursor;
+use super::revocation::PeerMappings;
 use super::source::Source;
 use super::wire::Wire;
 use crate::control::{QpNum, Refusal};
@@ -71,6 +72,7 @@ pub struct Inbound {
     pub channel: Channel,
     pub issuer: GrantIssuer,
     pub issued: Vec<Issued>,
+    pub mappings: Arc<PeerMappings>,
     pub keeper: Option<InletKeeper>,
     pub lag: Lag,
     /// The requester's member id.
@@ -264,7 +266,8 @@ impl Lanes {
         self.note_sibling(place, common);
         let (issuer, ring) = (GrantIssuer::new(lane.clone()), ServingRing::new(lane));
         let (issued, keeper, lag) = Default::default();
-        let lane = Inbound { ring, channel, issuer, issued, keeper, lag, member: place.member };
+        let (mappings, member) = (common.peer_mappings.clone(), place.member);
+        let lane = Inbound { ring, channel, issuer, issued, mappings, keeper, lag, member };
         let index = self.inbound.insert(lane);
         self.inbound_end = self.inbound_end.max(index + 1);
         Ok(())

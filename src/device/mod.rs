@@ -41,6 +41,7 @@ mod receives;
 mod requester;
 mod responder;
 mod retries;
+mod revocation;
 mod scatter;
 mod serving;
 mod source;

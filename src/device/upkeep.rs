@@ -10,7 +10,7 @@ use super::port::Destination;
 use super::qp::Qp;
 use super::source::Source;
 use crate::control::{Key, QpAttributes, QpNum, QpSpec, ReceiveSource, Refusal, Result};
-use crate::link::{GrantOffer, Lane, Message, Received};
+use crate::link::{GrantOffer, Message, Received};
 use std::fs::File;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -91,8 +91,8 @@ impl Engine {
         }
     }
 
-    /// Stops using a region, and gives the lanes whose requesters may still be inside it.
-    pub fn forget_region(&mut self, key: Key, is_shared: bool) -> Vec<Lane> {
+    /// Stops using a region, and ends the grants and inlets on it.
+    pub fn forget_region(&mut self, key: Key) {
         self.cx.keys.forget(key);
         for (_, lane) in &mut self.lanes.inbound {
             let holders = lane.issued.iter().filter(|issued| issued.ticket.key == key);
@@ -101,8 +101,6 @@ impl Engine {
             }
             lane.revoke(|issued| issued.ticket.key == key);
         }
-        let lanes = self.lanes.inbound.iter().filter(|_| is_shared);
-        lanes.map(|(_, lane)| lane.ring.lane().clone()).collect()
     }
 
     /// Reads the socket of a lane that carries this engine's requests.

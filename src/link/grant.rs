@@ -1,15 +1,13 @@
 //! Grants: a responder's leave for a requester to use a shared region directly.
 //!
 //! The requester marks the grant in use, then checks that it is live. The responder ends it,
-//! then checks whether it is in use. If the requester is stopped in mid-copy, the responder
-//! moves to a copy of the pages that it is in, and says so.
+//! then checks whether it is in use, and for which bytes.
 
 use super::Lane;
-use super::lane::{
-    GRANT_ABANDONED, GRANT_IN_USE, GRANT_LIVE, GRANT_PACKETS, GRANT_PART, GRANTS, halves, pair,
-};
+use super::lane::{GRANT_IN_USE, GRANT_LIVE, GRANT_PACKETS, GRANT_PART, GRANTS, pair};
 use crate::control::{Access, Key, QpNum};
-use crate::memory::Barrier;
+use crate::memory::sync::fence;
+use crate::memory::{Barrier, Guard};
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -61,13 +59,33 @@ impl Ticket {
         lane.words()[GRANT_LIVE + self.place()].load(Relaxed) == self.generation.into()
     }
 
-    /// Requester: begins a use of `len` bytes from `at` in the region, unless the grant has ended.
+    /// Responder: ends the grant, unless its place has passed to another. A use that has begun
+    /// may go on: see [`Self::is_in_use`].
+    pub fn end(self, lane: &Lane) {
+        let live = &lane.words()[GRANT_LIVE + self.place()];
+        let _ = live.compare_exchange(self.generation.into(), 0, Relaxed, Relaxed);
+    }
+
+    /// Responder, after the end and a heavy barrier: whether the requester is still in a use.
+    pub fn is_in_use(self, lane: &Lane) -> bool {
+        lane.words()[GRANT_IN_USE].load(Acquire) == self.mark()
+    }
+
+    /// As [`Self::is_in_use`], with the offset and the length that the use copies.
+    pub fn part_in_use(self, lane: &Lane) -> Option<[u64; 2]> {
+        // If these are a later use's, this one is over.
+        let part = || [GRANT_PART, GRANT_PART + 1].map(|word| lane.words()[word].load(Acquire));
+        self.is_in_use(lane).then(part)
+    }
+
+    /// Requester: begins a use that copies `len` bytes from `at` in the region, unless the grant
+    /// has ended.
     #[inline(always)]
     pub fn enter(self, lane: &Lane, barrier: Barrier, at: u64, len: u64) -> Option<Pass<'_>> {
-        lane.words()[GRANT_PART].store(at, Relaxed);
-        lane.words()[GRANT_PART + 1].store(len, Relaxed);
+        lane.words()[GRANT_PART].store(at, Release);
+        lane.words()[GRANT_PART + 1].store(len, Release);
         lane.words()[GRANT_IN_USE].store(self.mark(), Release);
-        let pass = Pass { ticket: self, lane, barrier };
+        let pass = Pass { ticket: self, lane };
         barrier.light();
         self.is_live(lane).then_some(pass)
     }
@@ -78,19 +96,29 @@ impl Ticket {
 pub struct Pass<'a> {
     ticket: Ticket,
     lane: &'a Lane,
-    barrier: Barrier,
 }
 
 impl Pass<'_> {
-    /// Ends a use that stood in for `packets`. False if the memory was left behind meanwhile,
-    /// so that the owner may not have seen it.
+    /// What holds for as long as the grant is live.
     #[inline(always)]
-    pub fn finish(self, packets: u32) -> bool {
-        let words = self.lane.words();
-        let count = &words[GRANT_PACKETS + self.ticket.place()];
+    pub fn guard(&self) -> Guard<'_> {
+        let word = &self.lane.words()[GRANT_LIVE + self.ticket.place()];
+        Guard { word, value: self.ticket.generation.into() }
+    }
+
+    /// Whether what has been read was the owner's memory: it moves only after the grant's end.
+    #[inline(always)]
+    pub fn has_read_in_time(&self) -> bool {
+        // This also orders the bytes that were read before any later, fenced request.
+        fence(Acquire);
+        self.ticket.is_live(self.lane)
+    }
+
+    /// Ends a use that stood in for `packets`.
+    #[inline(always)]
+    pub fn finish(self, packets: u32) {
+        let count = &self.lane.words()[GRANT_PACKETS + self.ticket.place()];
         count.store(count.load(Relaxed).wrapping_add(packets.into()), Relaxed);
-        self.barrier.light();
-        words[GRANT_ABANDONED].load(Relaxed) != self.ticket.mark()
     }
 }
 
@@ -131,30 +159,14 @@ impl GrantIssuer {
         Some(ticket)
     }
 
-    /// Ends a grant. A use that has begun may go on: see [`Self::is_using`].
+    /// [Ends](Ticket::end) a grant, and frees its place.
     pub fn revoke(&mut self, ticket: Ticket) {
-        self.lane.words()[GRANT_LIVE + ticket.place()].store(0, Relaxed);
+        ticket.end(&self.lane);
         self.free_places.push_back(ticket.place);
     }
 
     /// A running count of the packets that a grant has stood in for.
     pub fn packets(&self, ticket: Ticket) -> u32 {
         self.lane.words()[GRANT_PACKETS + ticket.place()].load(Relaxed) as u32
-    }
-
-    /// After a revocation and a heavy barrier: whether the requester is still in the region.
-    pub fn is_using(lane: &Lane, key: Key) -> bool {
-        halves(lane.words()[GRANT_IN_USE].load(Acquire)).1 == key.0
-    }
-
-    /// Tells the requester that its use of the region will not count, and gives the offset and
-    /// the length that it claims. A heavy barrier must come between this and their copy.
-    pub fn abandon(lane: &Lane, key: Key) -> Option<[u64; 2]> {
-        let mark = lane.words()[GRANT_IN_USE].load(Acquire);
-        (halves(mark).1 == key.0).then(|| {
-            lane.words()[GRANT_ABANDONED].store(mark, Relaxed);
-            // If these are a later use's, this one is over.
-            [GRANT_PART, GRANT_PART + 1].map(|word| lane.words()[word].load(Relaxed))
-        })
     }
 }

@@ -2,14 +2,17 @@
 //!
 //! The list that the kernel copies from lies in the lane. To end an inlet that is in use, the
 //! responder spoils the list, and waits until the requester has left or is not running: a thread
-//! that is stopped has either finished its system call or has yet to read the list.
+//! that is stopped has either finished its system call or has yet to read the list. The
+//! bytes lie in the lane too. The program's own page could put the thread to sleep inside the
+//! call, under `userfaultfd`, and it would then look stopped.
 //!
 //! By that list a responder could have any of the requester's memory copied to it. So it must
 //! first prove that it can read that memory anyway.
 
 use super::channel::can_be_spared;
-use super::lane::{INLET_LIST, INLET_TALLY, INLET_THREAD, halves, pair};
-use super::{Channel, GrantIssuer, Lane, Ticket};
+use super::lane::{INLET_BYTES, INLET_LIST, INLET_TALLY, INLET_THREAD, halves, pair};
+use super::thread_state::ThreadState;
+use super::{Channel, Lane, Ticket};
 use crate::control::{Key, QpNum};
 use crate::memory::sync::{AtomicU64, fence};
 use crate::memory::{
@@ -17,16 +20,13 @@ use crate::memory::{
     write_listed,
 };
 use serde::{Deserialize, Serialize};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-/// The longest WRITE that takes an inlet: one packet at any MTU.
-const MAX_BYTES: usize = 256;
 /// Hundredths of a second in user mode that show that a thread is not inside one system call.
 const USER_TICKS: u64 = 10;
 
@@ -115,13 +115,15 @@ impl InletWriter {
     pub fn last_piece(address: u64, length: usize) -> Option<usize> {
         let last = length.min(8);
         let is_aligned = address.wrapping_add(length as u64).is_multiple_of(last as u64);
-        (length <= MAX_BYTES && last.is_power_of_two() && is_aligned).then_some(last)
+        (length <= INLET_BYTES && last.is_power_of_two() && is_aligned).then_some(last)
     }
 
     /// Writes `source` at the responder's `address`, unless the inlet has ended. After a failure
     /// the last piece has not landed.
     pub fn write(&self, lane: &Lane, ticket: Ticket, address: u64, source: Span<'_>) -> Option<()> {
-        let (body, last) = source.split(source.len() - Self::last_piece(address, source.len())?);
+        let data = lane.inlet_data(source.len())?;
+        data.try_copy_from(source).ok()?;
+        let (body, last) = data.split(data.len() - Self::last_piece(address, data.len())?);
         for ([start, length], piece) in list(lane).iter().zip([body, last]) {
             start.store(piece.address() as u64, Relaxed);
             length.store(piece.len() as u64, Relaxed);
@@ -171,13 +173,14 @@ impl InletKeeper {
         fence(SeqCst);
         let mut first_seen = None;
         // The mark outlives a requester that is killed, and its thread's number may be used again.
-        while GrantIssuer::is_using(lane, ticket.key) && !channel.has_hung_up() {
+        while ticket.is_in_use(lane) && !channel.has_hung_up() {
             list(lane).iter().for_each(|[start, _]| start.store(u64::MAX, Relaxed));
             fence(SeqCst);
-            match uncancelled(|| self.thread(lane.words()[INLET_THREAD].load(Relaxed))) {
-                Thread::Resting => return,
+            let thread = lane.words()[INLET_THREAD].load(Relaxed);
+            match uncancelled(|| ThreadState::of(self.requester, thread)) {
+                ThreadState::Resting => return,
                 // It has been outside the kernel since, as in a signal's handler that never returns.
-                Thread::Running { user_ticks }
+                ThreadState::Running { user_ticks }
                     if user_ticks >= *first_seen.get_or_insert(user_ticks) + USER_TICKS =>
                 {
                     return;
@@ -186,33 +189,4 @@ impl InletKeeper {
             }
         }
     }
-
-    fn thread(&self, number: u64) -> Thread {
-        let threads = format!("/proc/{}/task", self.requester);
-        let status = match fs::read(format!("{threads}/{number}/stat")) {
-            Ok(status) => status,
-            Err(error) if error.kind() == ErrorKind::NotFound && Path::new(&threads).exists() => {
-                return Thread::Resting;
-            }
-            Err(_) => return Thread::Unseen,
-        };
-        // The fields follow the name, which is in brackets and may hold more of them.
-        let status = String::from_utf8_lossy(&status);
-        let mut fields = status.rsplit(')').next().unwrap_or_default().split_whitespace();
-        match (fields.next(), fields.nth(10).and_then(|ticks| ticks.parse().ok())) {
-            (Some("R" | "D"), Some(user_ticks)) => Thread::Running { user_ticks },
-            (Some(_), Some(_)) => Thread::Resting,
-            _ => Thread::Unseen,
-        }
-    }
-}
-
-/// What `/proc` says of a requester's thread.
-enum Thread {
-    /// It is asleep, stopped or dead.
-    Resting,
-    Running {
-        user_ticks: u64,
-    },
-    Unseen,
 }

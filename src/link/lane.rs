@@ -33,18 +33,20 @@ const REQUESTER_PRESENCE: usize = 2 * APART;
 pub(super) const GRANT_IN_USE: usize = 3 * APART;
 /// Requester: the offset and the length of what it is using in that grant's region.
 pub(super) const GRANT_PART: usize = GRANT_IN_USE + 1;
-/// Responder: the grant whose memory it last left behind.
-pub(super) const GRANT_ABANDONED: usize = 4 * APART;
 /// Responder: a copy of its count of refusals, in a line that is free to watch as it seldom moves.
-pub(super) const REFUSALS: usize = 5 * APART;
+pub(super) const REFUSALS: usize = 4 * APART;
 /// Requester: the two pieces that it is writing through an inlet. The responder may spoil them.
-pub(super) const INLET_LIST: usize = 6 * APART;
+pub(super) const INLET_LIST: usize = 5 * APART;
 /// Requester: the thread that is doing so.
 pub(super) const INLET_THREAD: usize = INLET_LIST + 4;
 /// Requester: the WRITEs that inlets have taken, and in the high half their bytes.
 pub(super) const INLET_TALLY: usize = INLET_THREAD + 1;
+/// Requester: a copy of the bytes that it is writing through an inlet.
+pub(super) const INLET_DATA: usize = INLET_LIST + if cfg!(loom) { 0 } else { APART };
+/// The longest WRITE that takes an inlet: one packet at any MTU.
+pub(super) const INLET_BYTES: usize = if cfg!(loom) { 0 } else { 256 };
 /// Responder: the generation of each live grant.
-pub(super) const GRANT_LIVE: usize = INLET_LIST + if cfg!(loom) { 0 } else { APART };
+pub(super) const GRANT_LIVE: usize = INLET_DATA + INLET_BYTES / 8;
 /// Requester: the packets that each grant has stood in for.
 pub(super) const GRANT_PACKETS: usize = GRANT_LIVE + GRANTS;
 const FIRST_SLOT: usize = GRANT_PACKETS + GRANTS;
@@ -142,6 +144,11 @@ impl Lane {
             false => 8 * POOL + pool_at as usize,
         };
         self.0.bytes().get(at, length as usize)
+    }
+
+    /// Room for `length` bytes on their way through an inlet.
+    pub(super) fn inlet_data(&self, length: usize) -> Option<Span<'_>> {
+        self.0.bytes().get(8 * INLET_DATA, INLET_BYTES)?.get(0, length)
     }
 
     /// The words of a short payload. An atomic's are its operand, which the answer replaces,

@@ -23,9 +23,9 @@ use zerocopy::IntoBytes;
 /// QP numbers in a block.
 pub const BLOCK_SIZE: u32 = 64;
 /// Changes with the layout of lanes or messages. Members with different formats cannot talk.
-const LINK_FORMAT: u32 = 6;
+const LINK_FORMAT: u32 = 7;
 // A lane of another size needs another number.
-const _: () = assert!(cfg!(loom) || super::lane::WORDS == 78_448);
+const _: () = assert!(cfg!(loom) || super::lane::WORDS == 78_464);
 /// UD numbers stay below 65,536, since Broadcom's provider damages higher ones.
 const FIRST_RC_BLOCK: u32 = (1 << 16) / BLOCK_SIZE;
 pub(super) const BLOCKS: u32 = (1 << 20) / BLOCK_SIZE;

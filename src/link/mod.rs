@@ -19,6 +19,7 @@ mod requests;
 pub mod roce;
 mod serving;
 mod switchboard;
+mod thread_state;
 
 pub use channel::{Channel, Message, Received};
 pub use fabric::Fabric;
@@ -34,3 +35,4 @@ pub use presence::Presence;
 pub use requests::{Answer, RequestRing};
 pub use serving::ServingRing;
 pub use switchboard::{Heard, LineId, Ringer, Switchboard};
+pub(crate) use thread_state::has_no_runnable_thread;

@@ -59,9 +59,9 @@ impl SharedMemory {
         Ok(unsafe { Registered::owned(mapping.as_mut_ptr(), mapping.len(), Arc::new(mapping)) })
     }
 
-    /// The file for a peer to map, unless that is withheld or has been left behind.
+    /// The file for a peer to map, unless the memory has been made private.
     pub(crate) fn file(&self) -> Option<Arc<File>> {
-        self.file.try_lock().ok()?.clone()
+        sync::lock(&self.file).clone()
     }
 
     /// Where the file is mapped here.
@@ -69,35 +69,24 @@ impl SharedMemory {
         self.mapping.as_ptr().addr()
     }
 
-    /// Gives the file to no peer for as long as the result lives.
-    pub(crate) fn withhold(&self) -> Withheld<'_> {
-        Withheld { file: sync::lock(&self.file), memory: self }
-    }
-}
-
-/// Shared memory that no more peers can get.
-pub(crate) struct Withheld<'a> {
-    file: sync::MutexGuard<'a, Option<Arc<File>>>,
-    memory: &'a SharedMemory,
-}
-
-impl Withheld<'_> {
     /// Makes the memory private for good, and leaves the old pages of `parts` to the peers that
     /// are still in them. The kernel copies each page, so no other thread's store is lost.
-    pub(crate) fn leave_behind(mut self, parts: &[Span<'_>]) -> io::Result<()> {
+    pub(crate) fn make_private(&self, parts: &[Span<'_>]) -> io::Result<()> {
         const SMALLEST_PAGE: usize = 4096;
-        let Some(file) = self.file.take_if(|_| !parts.is_empty()) else { return Ok(()) };
-        let (start, len) = (self.memory.address(), self.memory.mapping.len());
+        let mut shared = sync::lock(&self.file);
+        let Some(file) = shared.as_ref().filter(|_| !parts.is_empty()) else { return Ok(()) };
+        let (start, len) = (self.address(), self.mapping.len());
         let size = NonZeroUsize::new(len).expect("the mapping is not empty");
         let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED | MapFlags::MAP_NORESERVE;
         // SAFETY: this replaces exactly our own mapping, in one step, with one of the same bytes.
-        unsafe { mmap(NonZeroUsize::new(start), size, rights, flags, &*file, 0) }?;
+        unsafe { mmap(NonZeroUsize::new(start), size, rights, flags, &**file, 0) }?;
+        *shared = None;
         for part in parts {
             let first = part.address() / SMALLEST_PAGE * SMALLEST_PAGE;
             for page in (first..part.address() + part.len()).step_by(SMALLEST_PAGE) {
                 assert!((start..start + len).contains(&page));
-                let word = self.memory.mapping.as_mut_ptr().with_addr(page);
+                let word = self.mapping.as_mut_ptr().with_addr(page);
                 // SAFETY: the mapping has the whole of each page that it has any of.
                 let word = unsafe { Span::from_raw(word, 8) };
                 // A private page follows its file until the first store to it. A compiler that saw

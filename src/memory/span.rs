@@ -73,6 +73,14 @@ impl<'a> Span<'a> {
         self.split(self.len.saturating_sub(8 + (self.address() + self.len) % 8))
     }
 
+    /// Splits before the last store that [`Self::land_from`] would make.
+    #[inline(always)]
+    pub fn split_last_store(self) -> (Self, Self) {
+        let alignment = 1 << ((self.address() + self.len) | 8).trailing_zeros();
+        let width = self.len.checked_ilog2().map_or(0, |bits| alignment.min(1 << bits));
+        self.split(self.len - width)
+    }
+
     /// Copies from a span of the same length, in no particular order. Either may be memory
     /// that its program has taken away.
     #[inline(always)]

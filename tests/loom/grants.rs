@@ -19,24 +19,22 @@ fn granted() -> (Lane, GrantIssuer, Ticket) {
     (lane, issuer, ticket)
 }
 
-fn wait_until_unused(lane: &Lane) {
+fn wait_until_unused(lane: &Lane, ticket: Ticket) {
     Barrier::new().heavy_everywhere();
-    while GrantIssuer::is_using(lane, KEY) {
+    while ticket.is_in_use(lane) {
         thread::yield_now();
     }
 }
 
-/// Starts a requester that uses the grant twice. It gives the number of uses that succeeded.
+/// Starts a requester that uses the grant twice. It gives the number of uses that began.
 fn use_twice(lane: &Lane, ticket: Ticket, touch: impl Fn() + 'static) -> thread::JoinHandle<u32> {
     let lane = lane.clone();
     thread::spawn(move || {
-        let once = || {
-            ticket.enter(&lane, Barrier::new(), 16, 8).is_some_and(|pass| {
-                touch();
-                pass.finish(1)
-            })
+        let once = |_: &u32| {
+            let pass = ticket.enter(&lane, Barrier::new(), 16, 8);
+            pass.inspect(|_| touch()).map(|pass| pass.finish(1)).is_some()
         };
-        u32::from(once()) + u32::from(once())
+        (0..2).filter(once).count() as u32
     })
 }
 
@@ -54,7 +52,7 @@ fn nothing_touches_memory_once_it_is_not_in_use() {
                 // The next grant takes the same place, and must not revive the old ticket.
                 issuer.issue(Key(KEY.0 + 1)).unwrap();
             }
-            wait_until_unused(&lane);
+            wait_until_unused(&lane, ticket);
             touch();
             let packets = issuer.packets(ticket);
             assert_eq!(packets, requester.join().unwrap());
@@ -74,27 +72,47 @@ fn a_use_that_is_given_up_is_over_too() {
             }
         });
         issuer.revoke(ticket);
-        wait_until_unused(&lane);
+        wait_until_unused(&lane, ticket);
         memory.with_mut(|_| ());
         requester.join().unwrap();
     });
 }
 
 #[test]
-fn a_use_that_succeeds_is_in_the_copy_that_replaces_the_memory() {
+fn a_use_that_goes_on_names_its_own_bytes() {
+    explore(5, || {
+        let (lane, mut issuer, ticket) = granted();
+        let (other, memory) =
+            (issuer.issue(Key(KEY.0 + 1)).unwrap(), Arc::new(UnsafeCell::new(())));
+        let (mapped, peers_lane) = (memory.clone(), lane.clone());
+        let requester = thread::spawn(move || {
+            if let Some(_pass) = ticket.enter(&peers_lane, Barrier::new(), 16, 8) {
+                mapped.with_mut(|_| ());
+            }
+            other.enter(&peers_lane, Barrier::new(), 64, 4);
+        });
+        issuer.revoke(ticket);
+        Barrier::new().heavy_everywhere();
+        if ticket.part_in_use(&lane) != Some([16, 8]) {
+            memory.with_mut(|_| ());
+        }
+        requester.join().unwrap();
+    });
+}
+
+#[test]
+fn a_read_that_counts_saw_nothing_from_after_the_grant() {
     explore(5, || {
         let (lane, mut issuer, ticket) = granted();
         let memory = Arc::new(AtomicU32::new(0));
         let mapped = memory.clone();
-        let requester =
-            use_twice(&lane, ticket, move || mapped.store(mapped.load(Relaxed) + 1, Relaxed));
+        let requester = thread::spawn(move || {
+            let pass = ticket.enter(&lane, Barrier::new(), 16, 8)?;
+            Some(mapped.load(Relaxed)).filter(|_| pass.has_read_in_time())
+        });
         issuer.revoke(ticket);
         Barrier::new().heavy_everywhere();
-        if GrantIssuer::is_using(&lane, KEY) {
-            assert!(GrantIssuer::abandon(&lane, KEY).is_none_or(|part| part == [16, 8]));
-            Barrier::new().heavy_everywhere();
-        }
-        let copy = memory.load(Relaxed);
-        assert!(requester.join().unwrap() <= copy, "a write succeeded, and the owner lacks it");
+        memory.store(1, Relaxed);
+        assert_ne!(requester.join().unwrap(), Some(1));
     });
 }

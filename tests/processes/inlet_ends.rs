@@ -88,12 +88,10 @@ fn one_is_offered_only_where_a_write_would_be_taken() {
     requester.get(&open);
 }
 
-/// Writes through an inlet, and gives the address of the source.
-fn write_once(requester: &Requester, offer: InletOffer) -> u64 {
+fn write_once(requester: &Requester, offer: InletOffer) {
     let mut bytes = *b"an inlet";
     let source = Span::from(&mut bytes[..]);
     requester.writer.write(&requester.lane, offer.ticket, offer.address, source).unwrap();
-    source.address() as u64
 }
 
 #[test]
@@ -102,7 +100,11 @@ fn revoking_waits_for_a_writer_that_runs_and_disarms_one_that_does_not() {
     let Some(mut requester) = Requester::connect(&pd) else { return };
     let region = pd.region(8, Access::REMOTE).unwrap();
     let offer = requester.get(&region);
-    let (source, lane) = (write_once(&requester, offer), &requester.lane);
+    write_once(&requester, offer);
+    // The kernel copies from the lane, whose pages no `userfaultfd` of the program's holds up.
+    let lane = &requester.lane;
+    let copy = lane.words().iter().find(|word| word.load(Relaxed).to_ne_bytes() == *b"an inlet");
+    let source = copy.unwrap().as_ptr().addr() as u64;
     let names_source = || lane.words().iter().any(|word| word.load(Relaxed) == source);
     assert!(names_source());
     let _inside = offer.ticket.enter(lane, Barrier::new(), 0, 0).unwrap();

@@ -1,4 +1,4 @@
-//! Once deregistration has returned, nothing touches the memory.
+//! Once a key or a QP has been closed to a peer, nothing touches memory through it.
 
 use crate::peer::*;
 use crate::support::*;
@@ -13,7 +13,7 @@ fn writer(line: &mut Line) {
     let pd = open();
     let mut ones = pd.buffer_from(&vec![1; TARGET_BYTES]).unwrap();
     while let Some(()) = line.listen() {
-        let mut qp = line.connect(&pd);
+        let mut qp = line.connect_with(&pd.qp(), impatient());
         let remote = line.accept(&mut qp);
         for round in 0.. {
             qp.post_send(Request::write(ones, remote)).unwrap();
@@ -30,12 +30,54 @@ fn writer(line: &mut Line) {
     }
 }
 
-/// Deregisters memory at various moments of a stream of WRITEs, between two actions on the
-/// writer. A `Region` gives up its memory with its key, so this goes under it to keep watching.
+/// A way to close memory to a peer.
+#[derive(Clone, Copy, Debug)]
+enum Closing {
+    Deregister,
+    DestroyQp,
+    MoveTo(QpState),
+    TakeAwayQpAccess,
+    /// The QP stops by itself, when a request of its own fails.
+    FailQp,
+}
+
+impl Closing {
+    const ALL: [Self; 6] = [
+        Self::Deregister,
+        Self::DestroyQp,
+        Self::MoveTo(QpState::Error),
+        Self::MoveTo(QpState::Reset),
+        Self::TakeAwayQpAccess,
+        Self::FailQp,
+    ];
+
+    /// Gives the status that the peer must get, and the QP if it is left.
+    fn apply(self, mut qp: QueuePair, key: Key) -> (&'static str, Option<QueuePair>) {
+        let none = QpAttributes::default();
+        match self {
+            Self::Deregister => nic(qp.pd().device()).deregister(key).unwrap(),
+            Self::DestroyQp => return ("RETRY_EXC_ERR", None),
+            Self::MoveTo(to) => _ = qp.modify(&QpAttributes { state: Some(to), ..none }).unwrap(),
+            Self::TakeAwayQpAccess => {
+                qp.modify(&QpAttributes { access: Some(Access::empty()), ..none }).unwrap();
+            }
+            Self::FailQp => {
+                qp.post_send(Request::invalidate(Key(0))).unwrap();
+                assert_ne!(qp.send_cq().wait(PATIENCE).unwrap().status(), Status::Success);
+            }
+        }
+        let is_refused = matches!(self, Self::Deregister | Self::TakeAwayQpAccess);
+        (if is_refused { "REM_ACCESS_ERR" } else { "RETRY_EXC_ERR" }, Some(qp))
+    }
+}
+
+/// Closes memory at various moments of a stream of WRITEs, between two actions on the writer.
+/// A `Region` gives up its memory with its key, so this goes under it to keep watching.
 fn nothing_lands(before: fn(&Peer), after: fn(&Peer)) {
     let stage = Stage::with_peer(writer);
     let (mut peer, nic, zeros) = (stage.start(), nic(stage.pd.device()), vec![0; TARGET_BYTES]);
-    for (trial, kind) in (0..24).zip(Memory::ALL.into_iter().cycle()) {
+    let cases = Closing::ALL.into_iter().flat_map(|how| Memory::ALL.map(|kind| (how, kind)));
+    for (trial, (how, kind)) in (0..48).zip(cases.cycle()) {
         let memory = match kind {
             Memory::Ordinary => Registered::from_vec(zeros.clone()),
             Memory::Shared => SharedMemory::allocate(TARGET_BYTES).unwrap(),
@@ -44,17 +86,17 @@ fn nothing_lands(before: fn(&Peer), after: fn(&Peer)) {
             (memory.span().address() as u64, Access::LOCAL_WRITE | Access::REMOTE);
         let key = nic.register(stage.pd.id(), memory.clone(), address, access).unwrap();
         peer.tell(());
-        let _qp = peer.connect(&stage.pd);
+        let qp = peer.connect(&stage.pd);
         peer.tell((kind, RemoteAddress { address, key }));
         assert_eq!(peer.hear::<String>(), "SUCCESS");
-        std::thread::sleep(Duration::from_micros(70 * trial));
+        std::thread::sleep(Duration::from_micros(35 * trial));
 
         before(&peer);
-        nic.deregister(key).unwrap();
+        let (status, _qp) = how.apply(qp, key);
         assert!(!memory.clone().into_vec().contains(&0), "{kind:?} memory lost its contents");
         memory.span().copy_from_slice(&zeros);
         after(&peer);
-        assert_eq!(peer.hear::<String>(), "REM_ACCESS_ERR");
+        assert_eq!(peer.hear::<String>(), status, "after {how:?}");
         same_bytes(&memory.into_vec(), &zeros);
     }
     peer.finish();

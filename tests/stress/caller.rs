@@ -3,6 +3,7 @@
 use crate::board::Tally;
 use crate::script::{Bout, Mix, REGION_BYTES, Step, noise};
 use crate::session::*;
+use crate::stall::stall_soon;
 use crate::support::*;
 use crate::worker::Thread;
 use bnxt_re::*;
@@ -181,7 +182,8 @@ impl Caller<'_> {
         let (mut buffer, at) = (self.thread.pool.take(len), self.region.at(REGION_BYTES - len));
         buffer.copy_from_slice(noise(rng, len));
         self.talk.tell(Order::Flood)?;
-        self.talk.hear::<()>()?;
+        let ending: Ending = self.talk.hear()?;
+        let _stall = self.thread.rng.bool().then(|| stall_soon(&mut self.thread.rng));
         for done in 0_u64.. {
             buffer[len - 8..].copy_from_slice(&(done + 1).to_ne_bytes());
             let request = match adds && len == 8 {
@@ -189,8 +191,14 @@ impl Caller<'_> {
                 false => Request::write(buffer, at),
             };
             self.qp.post_send(request).unwrap();
-            let completion = self.complete(manner)?;
-            if completion.status() == Status::RemoteAccess {
+            let (completion, last_status) = match ending {
+                Ending::Deregister => (self.complete(manner)?, Status::RemoteAccess),
+                Ending::MoveQpToError => {
+                    let completion = manner.wait(self.qp.send_cq(), None, &self.thread.board);
+                    (completion.unwrap(), Status::RetriesExceeded)
+                }
+            };
+            if completion.status() == last_status {
                 self.thread.pool.give(completion.into_buffers());
                 return self.talk.tell(done);
             }

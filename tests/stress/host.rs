@@ -9,11 +9,13 @@ use bnxt_re::internals::inspect::nic;
 use bnxt_re::internals::memory::{Registered, SharedMemory};
 use bnxt_re::*;
 use std::collections::VecDeque;
+use std::thread::sleep;
 use std::time::Duration;
 
+const RIGHTS: Access = Access::LOCAL_WRITE.union(Access::REMOTE);
 static ZEROS: [u8; REGION_BYTES] = [0; REGION_BYTES];
 
-/// Memory whose deregistration has returned, and what it must hold from then on.
+/// Memory that has been closed to its caller, and what it must hold from then on.
 pub struct Revoked(Registered, Vec<u8>);
 
 impl Revoked {
@@ -30,6 +32,7 @@ struct Host<'a> {
     /// A `Region` would give up its memory with its key, and could not be watched.
     memory: Registered,
     key: Key,
+    is_registered: bool,
     revoked: Option<Revoked>,
     /// Receives to come that have not been posted.
     unposted: usize,
@@ -51,13 +54,17 @@ pub fn serve(thread: &mut Thread, srq: &SharedReceiveQueue, talk: Talk) -> Resul
         Memory::Ordinary => Registered::from_vec(ZEROS.to_vec()),
         Memory::Shared => SharedMemory::allocate(REGION_BYTES).unwrap(),
     };
-    let (address, access) = (memory.span().address() as u64, Access::LOCAL_WRITE | Access::REMOTE);
-    let key = nic(pd.device()).register(pd.id(), memory.clone(), address, access).unwrap();
-    let mut host = Host { thread, talk, qp, memory, key, revoked: None, unposted: 0 };
+    let address = memory.span().address() as u64;
+    let key = nic(pd.device()).register(pd.id(), memory.clone(), address, RIGHTS).unwrap();
+    let mut host =
+        Host { thread, talk, qp, memory, key, is_registered: true, revoked: None, unposted: 0 };
     let Err(Gone) = host.run(RemoteAddress { address, key });
     // A dead caller's requests may still be in its lane.
     if host.revoked.is_none() {
-        host.revoke();
+        host.close(Ending::Deregister);
+    }
+    if host.is_registered {
+        nic(pd.device()).deregister(key).unwrap();
     }
     let buffers = host.qp.destroy();
     match kind {
@@ -160,20 +167,33 @@ impl Host<'_> {
 
     fn flood(&mut self) -> Result<(), Gone> {
         self.memory.span().copy_from_slice(&ZEROS);
-        self.talk.tell(())?;
-        std::thread::sleep(Duration::from_micros(self.thread.rng.u64(..1000)));
-        let landed = self.revoke();
+        let ending = self.thread.rng.choice([Ending::Deregister, Ending::MoveQpToError]).unwrap();
+        self.talk.tell(ending)?;
+        let pause = |rng: &mut fastrand::Rng| sleep(Duration::from_micros(rng.u64(..700)));
+        // Registering again changes nothing that the caller may notice.
+        for _ in 0..self.thread.rng.usize(..3) {
+            pause(&mut self.thread.rng);
+            let (pd, memory) = (self.qp.pd(), self.memory.clone());
+            let address = memory.span().address() as u64;
+            nic(pd.device()).reregister(self.key, pd.id(), memory, address, RIGHTS).unwrap();
+        }
+        pause(&mut self.thread.rng);
+        let landed = self.close(ending);
         let succeeded: u64 = self.talk.hear()?;
-        // The one that was refused may have been under way.
-        assert!((succeeded..=succeeded + 1).contains(&landed), "{landed} of {succeeded} landed");
+        assert_eq!(landed, succeeded, "those that landed, and that succeeded, before {ending:?}");
         self.revoked.iter().for_each(Revoked::is_untouched);
         self.thread.board.count(Tally::Revocations, (succeeded != 0).into());
         Ok(())
     }
 
-    /// Deregisters the memory, and gives its last word.
-    fn revoke(&mut self) -> u64 {
-        nic(self.qp.pd().device()).deregister(self.key).unwrap();
+    /// Closes the memory to the caller, and gives its last word.
+    fn close(&mut self, ending: Ending) -> u64 {
+        let to_error = QpAttributes { state: Some(QpState::Error), ..Default::default() };
+        match ending {
+            Ending::Deregister => nic(self.qp.pd().device()).deregister(self.key).unwrap(),
+            Ending::MoveQpToError => self.thread.pool.give(self.qp.modify(&to_error).unwrap()),
+        }
+        self.is_registered = ending != Ending::Deregister;
         let mut bytes = self.memory.clone().into_vec();
         let last = u64::from_ne_bytes(*bytes.last_chunk().unwrap());
         // Clearing shows a late copy of the same bytes, but takes pages from a stopped peer.

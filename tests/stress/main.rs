@@ -17,6 +17,7 @@ mod holdings;
 mod host;
 mod script;
 mod session;
+mod stall;
 mod worker;
 
 /// The number in an environment variable, if that is set.

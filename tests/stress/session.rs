@@ -37,8 +37,15 @@ pub enum Order {
         seed: u64,
         mix: Mix,
     },
-    /// Requests that count in the region's last word, until the host deregisters it.
+    /// Requests that count in the region's last word, until the host ends them. It answers with
+    /// how it will do that.
     Flood,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    Deregister,
+    MoveQpToError,
 }
 
 /// The other end has gone, which it may do at any moment.
@@ -83,7 +90,12 @@ impl Talk {
 
 /// Whether any of them became ready in time.
 pub fn is_ready(watched: &mut [PollFd<'_>], within: std::time::Duration) -> bool {
-    poll(watched, PollTimeout::try_from(within).unwrap()).unwrap() != 0
+    loop {
+        match poll(watched, PollTimeout::try_from(within).unwrap()) {
+            Err(nix::Error::EINTR) => {}
+            ready => return ready.unwrap() != 0,
+        }
+    }
 }
 
 /// How a thread waits for its completions.

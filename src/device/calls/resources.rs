@@ -1,18 +1,13 @@
 //! The control calls on domains, regions, windows and address handles.
 
-use crate::control::{Access, AhId, Call, Error, Key, OsContext, Path, PdId, Result, WindowType};
+use crate::control::{Access, AhId, Call, Error, Key, Path, PdId, Result, WindowType};
 use crate::device::Nic;
 use crate::device::aids::explain::Used;
 use crate::device::aids::observer::Object;
 use crate::device::handles::AddressHandle;
 use crate::device::keys::Region;
 use crate::device::port::{Destination, MAX_AH};
-use crate::link::{GrantIssuer, Lane};
-use crate::memory::{Registered, SharedMemory, Span, Withheld};
-use std::time::{Duration, Instant};
-
-/// How long a peer gets to finish a copy before its region is moved from under it.
-const GRACE: Duration = Duration::from_millis(2);
+use crate::memory::Registered;
 
 fn check_region(memory: &Registered, start: u64, access: Access) -> Result<()> {
     if access.lets_peers_write() && !access.contains(Access::LOCAL_WRITE) {
@@ -123,37 +118,9 @@ impl Nic {
 
     /// Ends every use of a region that has left the key table.
     fn withdraw(&self, region: Region) -> Result<()> {
-        // A region that replaces this one must give no grant while the memory may yet move.
-        let (key, shared) = (region.key, region.memory.shared().map(SharedMemory::withhold));
-        self.common.observe(|observer| observer.destroyed(Object::Region(key)));
-        let forget = |cell: &std::sync::Arc<crate::device::nic::Cell>| {
-            cell.engine.lock().forget_region(key, shared.is_some())
-        };
-        let lanes: Vec<Lane> = self.cells.iter().flat_map(forget).collect();
+        self.common.observe(|observer| observer.destroyed(Object::Region(region.key)));
+        self.cells.iter().for_each(|cell| cell.engine.lock().forget_region(region.key));
         self.objects()?.pds.count_user(region.pd.0, -1);
-        match shared {
-            Some(memory) if !lanes.is_empty() => self.evict_peers(memory, &region, &lanes),
-            _ => Ok(()),
-        }
-    }
-
-    /// Waits briefly for peers to leave a shared region, and leaves it to those that do not.
-    fn evict_peers(&self, memory: Withheld<'_>, region: &Region, lanes: &[Lane]) -> Result<()> {
-        let (key, whole) = (region.key, region.memory.span());
-        self.common.barrier.heavy_everywhere();
-        let deadline = Instant::now() + GRACE;
-        while lanes.iter().any(|lane| GrantIssuer::is_using(lane, key)) {
-            if Instant::now() > deadline {
-                let in_use = lanes.iter().filter_map(|lane| GrantIssuer::abandon(lane, key));
-                let part = |[at, len]: [u64; 2]| whole.get(at as usize, len as usize);
-                let parts: Vec<Span<'_>> = in_use.filter_map(part).collect();
-                self.common.barrier.heavy_everywhere();
-                return memory
-                    .leave_behind(&parts)
-                    .in_order_to("move a region from under a stopped peer");
-            }
-            std::thread::sleep(Duration::from_micros(20));
-        }
         Ok(())
     }
 
