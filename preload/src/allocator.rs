@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+use crate::leak_check::{forget, retain};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicBool;
@@ -62,14 +63,14 @@ static ALLOCATOR: WithReserve = WithReserve;
 unsafe impl GlobalAlloc for WithReserve {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise.
-        let block = unsafe { System.alloc(layout) };
+        let block = retain(unsafe { System.alloc(layout) });
         if block.is_null() { from_reserve(layout) } else { block }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise, and a block of the reserve has that many bytes.
         unsafe {
-            let mut block = System.alloc_zeroed(layout);
+            let mut block = retain(System.alloc_zeroed(layout));
             if block.is_null() {
                 block = from_reserve(layout);
                 if !block.is_null() {
@@ -84,7 +85,7 @@ unsafe impl GlobalAlloc for WithReserve {
         match reserve_flag(block) {
             Some(taken) => taken.store(false, Release),
             // SAFETY: it is the system's.
-            None => unsafe { System.dealloc(block, layout) },
+            None => unsafe { System.dealloc(forget(block), layout) },
         }
     }
 
@@ -93,7 +94,7 @@ unsafe impl GlobalAlloc for WithReserve {
         // it was when it fails.
         unsafe {
             if reserve_flag(block).is_none() {
-                let resized = System.realloc(block, layout, size);
+                let resized = retain(System.realloc(forget(block), layout, size));
                 if !resized.is_null() {
                     return resized;
                 }

@@ -9,6 +9,7 @@ mod codes;
 mod failure;
 mod identity;
 mod kernel;
+mod leak_check;
 mod settings;
 mod signals;
 mod verbs;

@@ -5,6 +5,7 @@ use bnxt_re::internals::link::roce::{Interface, UdpHost};
 use bnxt_re::{Device, Error, Fabric, Gid, GidEntry, Identity, Profile, Result};
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The environment, as it was when first needed.
 pub struct Settings {
@@ -82,11 +83,21 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
     }
     crate::kernel::installed::warn_of_installed_version();
     let fabric = Fabric::from_env()?;
-    RunningNic::start(NicConfig {
+    let config = NicConfig {
         host: UdpHost::from_env(&fabric)?,
         fabric,
         profile: settings().profile,
         identity: Identity::here(device as u8),
         aids: Aids::from_env()?,
-    })
+    };
+    let has_packets = config.host.is_some() || config.aids.pcap.is_some();
+    NEEDS_MUCH_STACK.fetch_or(has_packets || config.aids.watch(), Relaxed);
+    RunningNic::start(config)
+}
+
+static NEEDS_MUCH_STACK: AtomicBool = AtomicBool::new(false);
+
+/// Whether a NIC has been opened whose posts and polls do not fit on the smallest stack.
+pub fn needs_much_stack() -> bool {
+    NEEDS_MUCH_STACK.load(Relaxed)
 }

@@ -16,34 +16,25 @@ pub type Claimant = fn(&siginfo_t, &mut mcontext_t) -> bool;
 type Handler = extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
 
 /// What the program has asked for a signal.
-struct Wish {
+pub struct Wish {
+    signal: c_int,
     handler: AtomicUsize,
     flags: AtomicI32,
 }
 
-const FAULTS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
-static WISHES: [Wish; 2] =
-    [const { Wish { handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) } }; 2];
+pub const FAULTS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
+static WISHES: [Wish; 2] = [Wish::new(FAULTS[0]), Wish::new(FAULTS[1])];
 static INSTALLED: Once = Once::new();
 static CLAIMANT: OnceLock<Claimant> = OnceLock::new();
 
 unsafe extern "C" {
     /// glibc's other name for `sigaction`, which reaches the real one with no lookup.
     fn __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
-    /// Likewise for `signal`.
-    fn bsd_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
 }
 
 /// From now on, a fault on registered memory fails a request instead of the process.
 pub fn guard_copies() {
-    INSTALLED.call_once(|| {
-        for (signal, wish) in FAULTS.into_iter().zip(&WISHES) {
-            let mut current = blank_action();
-            // SAFETY: the pointer is to a whole structure.
-            unsafe { __sigaction(signal, std::ptr::null(), &raw mut current) };
-            adopt(signal, wish, current);
-        }
-    });
+    INSTALLED.call_once(|| WISHES.iter().for_each(|wish| wish.adopt(installed(wish.signal))));
 }
 
 /// Gives `claimant` first look at each fault. There is room for one.
@@ -59,37 +50,57 @@ pub fn any_would_interrupt(mask: &SigSet) -> bool {
     unsafe {
         libc::sigpending(&raw mut pending);
         (1..=libc::SIGRTMAX()).any(|signal| {
-            let mut action = blank_action();
+            let would_interrupt = |action: libc::sigaction| {
+                ![SIG_DFL, SIG_IGN].contains(&action.sa_sigaction)
+                    && action.sa_flags & libc::SA_RESTART == 0
+            };
             libc::sigismember(&raw const pending, signal) == 1
                 && libc::sigismember(mask.as_ref(), signal) == 0
-                && __sigaction(signal, std::ptr::null(), &raw mut action) == 0
-                && ![SIG_DFL, SIG_IGN].contains(&action.sa_sigaction)
-                && action.sa_flags & libc::SA_RESTART == 0
+                && would_interrupt(installed(signal))
         })
     }
 }
 
-fn blank_action() -> libc::sigaction {
+/// An action with an empty mask.
+pub fn action(handler: sighandler_t, flags: c_int) -> libc::sigaction {
     // SAFETY: all zeros is the default action.
-    unsafe { std::mem::zeroed() }
+    libc::sigaction { sa_sigaction: handler, sa_flags: flags, ..unsafe { std::mem::zeroed() } }
+}
+
+/// The action that the kernel has for a signal.
+fn installed(signal: c_int) -> libc::sigaction {
+    let mut installed = action(SIG_DFL, 0);
+    // SAFETY: the pointer is to a whole structure.
+    unsafe { __sigaction(signal, std::ptr::null(), &raw mut installed) };
+    installed
 }
 
 /// The program's wish for a signal that we have taken over.
-fn wish_for(signal: c_int) -> Option<&'static Wish> {
-    FAULTS
-        .iter()
-        .position(|&fault| fault == signal)
-        .filter(|_| INSTALLED.is_completed())
-        .map(|index| &WISHES[index])
+pub fn wish_for(signal: c_int) -> Option<&'static Wish> {
+    WISHES.iter().find(|wish| wish.signal == signal).filter(|_| INSTALLED.is_completed())
 }
 
-fn adopt(signal: c_int, wish: &Wish, mut action: libc::sigaction) -> c_int {
-    wish.flags.store(action.sa_flags, Relaxed);
-    wish.handler.store(action.sa_sigaction, Release);
-    action.sa_sigaction = on_fault as *const () as sighandler_t;
-    action.sa_flags = action.sa_flags & !libc::SA_RESETHAND | libc::SA_SIGINFO;
-    // SAFETY: the pointer is to a whole structure, whose handler has the type that its flags say.
-    unsafe { __sigaction(signal, &raw const action, std::ptr::null_mut()) }
+impl Wish {
+    const fn new(signal: c_int) -> Self {
+        Self { signal, handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) }
+    }
+
+    /// Does for the program what `sigaction` would.
+    pub fn exchange(&self, new: Option<libc::sigaction>) -> libc::sigaction {
+        let (sa_sigaction, sa_flags) = (self.handler.load(Acquire), self.flags.load(Relaxed));
+        let before = libc::sigaction { sa_sigaction, sa_flags, ..installed(self.signal) };
+        new.inspect(|&new| self.adopt(new));
+        before
+    }
+
+    fn adopt(&self, mut action: libc::sigaction) {
+        self.flags.store(action.sa_flags, Relaxed);
+        self.handler.store(action.sa_sigaction, Release);
+        action.sa_sigaction = on_fault as *const () as sighandler_t;
+        action.sa_flags = action.sa_flags & !libc::SA_RESETHAND | libc::SA_SIGINFO;
+        // SAFETY: the pointer is to a whole structure, whose handler has the type that its flags say.
+        unsafe { __sigaction(self.signal, &raw const action, std::ptr::null_mut()) };
+    }
 }
 
 /// The program's handler may throw, as under `-fnon-call-exceptions`.
@@ -116,7 +127,7 @@ extern "C-unwind" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut
             SIG_IGN if was_sent => {}
             // A fault happens again on return, now fatally. A sent signal must be sent again.
             SIG_DFL | SIG_IGN => {
-                bsd_signal(signal, SIG_DFL);
+                __sigaction(signal, &action(SIG_DFL, 0), std::ptr::null_mut());
                 if was_sent {
                     libc::raise(signal);
                 }
@@ -124,43 +135,4 @@ extern "C-unwind" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut
             _ => std::mem::transmute::<usize, Handler>(handler)(signal, info, context),
         }
     }
-}
-
-/// # Safety
-/// As for libc's.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn sigaction(
-    signal: c_int,
-    new: *const libc::sigaction,
-    old: *mut libc::sigaction,
-) -> c_int {
-    // SAFETY: the pointers are null or valid, as the caller promises. They may be the same.
-    unsafe {
-        let Some(wish) = wish_for(signal) else { return __sigaction(signal, new, old) };
-        let new = new.as_ref().copied();
-        if __sigaction(signal, std::ptr::null(), old) == 0
-            && let Some(old) = old.as_mut()
-        {
-            (old.sa_sigaction, old.sa_flags) =
-                (wish.handler.load(Acquire), wish.flags.load(Relaxed));
-        }
-        new.map_or(0, |new| adopt(signal, wish, new))
-    }
-}
-
-/// # Safety
-/// As for libc's.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
-    let Some(wish) = wish_for(signal) else {
-        // SAFETY: as the caller promises.
-        return unsafe { bsd_signal(signal, handler) };
-    };
-    let before = wish.handler.load(Acquire);
-    adopt(
-        signal,
-        wish,
-        libc::sigaction { sa_sigaction: handler, sa_flags: libc::SA_RESTART, ..blank_action() },
-    );
-    before
 }

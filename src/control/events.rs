@@ -3,11 +3,12 @@
 use super::pending::{Event, Pending};
 use super::{CqId, OsContext, QpNum, Result, SrqId, Subject};
 use crate::memory::sync::{Mutex, lock};
-use crate::memory::{Lineage, uncancelled};
+use crate::memory::{Lineage, discard_datagrams, uncancelled};
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::socket::{MsgFlags, recv, send};
+use nix::sys::socket::{MsgFlags, send};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::UnixDatagram;
 use std::time::Instant;
 
 /// Something that happened outside any request.
@@ -77,8 +78,9 @@ pub struct EventQueue<T> {
     /// Taken under `state` and held for a ring, so that the sleeper which it wakes finds `state` free.
     ringing: Mutex<()>,
     /// A socket, unlike an eventfd, can be peeked at, and read without blocking in either mode.
-    ready: UnixStream,
-    bell: UnixStream,
+    /// Unlike a stream, it does not wake a thread that polls it when the other end is closed.
+    ready: UnixDatagram,
+    bell: UnixDatagram,
     lineage: Lineage,
 }
 
@@ -92,7 +94,7 @@ struct State<T> {
 impl<T: Event> EventQueue<T> {
     /// An empty queue. Its descriptor's blocking mode is its user's to choose.
     pub fn new() -> Result<Self> {
-        let (ready, bell) = UnixStream::pair().in_order_to("make an event queue")?;
+        let (ready, bell) = UnixDatagram::pair().in_order_to("make an event queue")?;
         let state = Mutex::new(State { events: Pending::new(), rings: 0 });
         Ok(Self { state, ringing: Mutex::new(()), ready, bell, lineage: Lineage::current() })
     }
@@ -117,9 +119,20 @@ impl<T: Event> EventQueue<T> {
         state.rings += 1;
         let _ringing = lock(&self.ringing);
         drop(state);
-        // A socket that is full is readable already.
+        self.send(&[0]);
+    }
+
+    /// Wakes one reader. A socket that is full is readable already.
+    fn send(&self, datagram: &[u8]) {
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        let _ = uncancelled(|| send(self.bell.as_raw_fd(), &[0], flags));
+        let _ = uncancelled(|| send(self.bell.as_raw_fd(), datagram, flags));
+    }
+
+    /// Discards every event, and wakes every reader. A peek then gives no bytes, blocking or not.
+    pub(crate) fn close(&self) {
+        self.remove(|events| *events = Pending::new());
+        self.send(&[]);
+        let _ = self.ready.shutdown(Shutdown::Read);
     }
 
     /// Takes the oldest event.
@@ -148,24 +161,17 @@ impl<T: Event> EventQueue<T> {
         }
         let removed = remove(events);
         let begun = if events.is_empty() { std::mem::take(rings) } else { 0 };
-        if begun != 0 && self.drain() < begun {
+        if begun != 0 && self.drain(begun) < begun {
             // The last ring is still on its way, and must not outlast its event.
             let _ringing = lock(&self.ringing);
-            self.drain();
+            self.drain(begun);
         }
         Some(removed)
     }
 
-    /// Makes the descriptor unreadable, and gives the rings that it held.
-    fn drain(&self) -> usize {
-        let (ready, mut rings, mut count) = (self.ready.as_raw_fd(), [0; 256], 0);
-        loop {
-            let read = uncancelled(|| recv(ready, &mut rings, MsgFlags::MSG_DONTWAIT)).unwrap_or(0);
-            count += read;
-            if read < rings.len() {
-                return count;
-            }
-        }
+    /// Makes the descriptor unreadable, and gives the rings that it held, of at most `begun`.
+    fn drain(&self, begun: usize) -> usize {
+        uncancelled(|| discard_datagrams(self.ready.as_fd(), begun))
     }
 
     /// Sleeps until the queue holds something, a signal comes or the deadline passes.

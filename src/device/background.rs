@@ -74,6 +74,7 @@ impl Drop for RunningNic {
         for cell in &self.nic.cells {
             cell.engine.lock().lanes.inbound.iter_mut().for_each(|(_, lane)| lane.revoke(|_| true));
         }
+        self.nic.close_channels();
         self.nic.report_closed();
     }
 }

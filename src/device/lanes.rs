@@ -16,7 +16,7 @@ use crate::link::{
     ServingRing,
 };
 use crate::memory::Barrier;
-use crate::memory::uncancelled;
+use crate::memory::as_system_call;
 use bitfield_struct::bitfield;
 use slab::Slab;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -194,13 +194,13 @@ impl Lanes {
             _ => Refusal::LinkFailed { errno: error.raw_os_error().unwrap_or(nix::libc::EIO) },
         };
         let place =
-            uncancelled(|| common.member.find(to)).map_err(failed)?.ok_or(Refusal::NoSuchQp)?;
+            as_system_call(|| common.member.find(to)).map_err(failed)?.ok_or(Refusal::NoSuchQp)?;
         let known =
             self.outbound.iter().find(|(_, lane)| lane.place == place).map(|(index, _)| index);
         let found = match known {
             Some(lane) => Ok(lane),
             None if self.gone == Some(place.member) => Err(Refusal::PeerGone),
-            None => uncancelled(|| self.open(place, common)).map_err(failed),
+            None => as_system_call(|| self.open(place, common)).map_err(failed),
         };
         match found {
             Err(Refusal::PeerGone) => self.gone = Some(place.member),

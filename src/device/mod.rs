@@ -12,6 +12,7 @@ mod aids;
 mod background;
 mod bells;
 mod calls;
+mod channels;
 pub mod cm;
 mod common;
 mod context;

@@ -19,9 +19,9 @@ use crate::link::{Fabric, Member};
 use crate::memory::sync::{Mutex, MutexGuard, lock};
 use crate::memory::{BiasedGuard, BiasedLock, DoorbellRegister, Lineage};
 use bnxt_re_hw::{Doorbell, DoorbellType, Profile};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 const MAX_ENGINES: usize = 8;
@@ -98,6 +98,7 @@ pub struct Nic {
     /// How often leases have run out.
     pub(super) expiries: AtomicU32,
     pub(super) hogs: Hogs,
+    pub(super) channels: Mutex<Vec<Weak<EventQueue<CqId>>>>,
     name: String,
     objects: Mutex<Objects>,
 }
@@ -124,6 +125,7 @@ impl Nic {
             profile,
             expiries: AtomicU32::new(0),
             hogs: Hogs::new(Instant::now()),
+            channels: Mutex::new(Vec::new()),
             name: identity.name(),
             objects: Mutex::new(Objects::new(engines)),
         })
@@ -165,7 +167,7 @@ impl Nic {
     }
 
     /// Its asynchronous events.
-    pub fn events(&self) -> &EventQueue<AsyncEvent> {
+    pub fn events(&self) -> &Arc<EventQueue<AsyncEvent>> {
         &self.common.events
     }
 

@@ -350,7 +350,7 @@ impl Qp {
                         memory.try_copy_from(payload)
                     }
                 } else if kind == WqeType::RDMA_READ {
-                    payload.try_copy_from(memory)
+                    payload.try_copy_from(memory).inspect(|()| payload.mark_defined())
                 } else {
                     let [operand, compare] = operands;
                     let before =

@@ -55,7 +55,7 @@ pub fn copy(
         let piece;
         (piece, flat) = flat.split(memory.len());
         match direction {
-            Direction::Gather => piece.try_copy_from(memory),
+            Direction::Gather => piece.try_copy_from(memory).inspect(|()| piece.mark_defined()),
             Direction::Scatter => memory.try_copy_from(piece),
         }
         .map_err(|_| ListFault::Key(claim.unmapped()))?;

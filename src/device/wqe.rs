@@ -85,6 +85,7 @@ impl<'a> Wqe<'a> {
             Some(source) => target.copy_from(source),
             None => copy_wrapped(bytes, at % bytes.len(), target),
         }
+        target.mark_defined();
         Ok(())
     }
 }

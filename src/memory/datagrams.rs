@@ -157,6 +157,26 @@ pub fn set_option(socket: BorrowedFd<'_>, (level, name): Setting, value: c_int) 
         .map(drop)
 }
 
+/// Throws away the datagrams that a socket holds, which are at most `most`, and counts them.
+pub fn discard_datagrams(socket: BorrowedFd<'_>, most: usize) -> usize {
+    const BATCH: usize = 16;
+    let mut count = 0;
+    while count < most {
+        let (socket, wanted) = (socket.as_raw_fd(), BATCH.min(most - count));
+        // SAFETY: zeros are headers with no room for a datagram's bytes or its sender.
+        let taken = unsafe {
+            let mut headers: [mmsghdr; BATCH] = zeroed();
+            let (flags, timeout) = (libc::MSG_DONTWAIT as _, std::ptr::null_mut());
+            libc::recvmmsg(socket, headers.as_mut_ptr(), wanted as _, flags, timeout).max(0)
+        };
+        count += taken as usize;
+        if taken as usize != wanted {
+            break;
+        }
+    }
+    count
+}
+
 /// The MTU of an interface in a socket's network namespace, which sysfs may not be showing.
 pub fn interface_mtu(socket: BorrowedFd<'_>, name: &CStr) -> nix::Result<u32> {
     // SAFETY: it is integers and raw pointers.

@@ -22,15 +22,21 @@ mod scheduling;
 mod secret;
 mod shared;
 mod span;
+mod stack;
 pub(crate) mod sync;
+mod system_call;
 mod thread;
+pub mod tsan;
+pub mod valgrind;
 mod words;
 
 pub use barrier::Barrier;
 pub use biased::{BiasedGuard, BiasedLock};
 pub use cancellation::uncancelled;
 pub(crate) use caps::{cap, check_file_size, check_room, exhausted_map_count};
-pub(crate) use datagrams::{Datagrams, Label, Setting, interface_mtu, set_option};
+pub(crate) use datagrams::{
+    Datagrams, Label, Setting, discard_datagrams, interface_mtu, set_option,
+};
 pub(crate) use descriptors::receive_with_descriptors;
 pub(crate) use exit::{AtExit, after_destructors, lock_at_exit, retry_at_exit};
 pub use fork::{Lineage, Uninherited};
@@ -50,5 +56,6 @@ pub use span::Span;
 #[cfg(loom)]
 pub use sync::HEAVY_HALF_COMES;
 pub use sync::lock;
+pub use system_call::as_system_call;
 pub(crate) use thread::Thread;
 pub use words::{Ring, WordArray, Words};

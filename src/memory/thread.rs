@@ -3,9 +3,10 @@
 //! They are not started through the standard library, which takes a lock as each thread starts
 //! and ends. A `fork` at that moment would leave the child unable to start any.
 
-use super::{Lineage, check_room, uncancelled};
+use super::{Lineage, check_room, tsan, uncancelled, valgrind};
 use nix::libc::{self, c_void, pthread_attr_t, pthread_t};
 use std::ffi::CStr;
+use std::hint::black_box;
 use std::io;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -32,7 +33,7 @@ impl Thread {
         let count = LiveThreads::find();
         let body: Body = Box::new(move || {
             count.inspect(|count| count.leave());
-            let _ = catch_unwind(AssertUnwindSafe(run));
+            let _ = tsan::ignored(|| catch_unwind(AssertUnwindSafe(run)));
             count.inspect(|count| count.rejoin());
         });
         let (body, lineage) = (Box::into_raw(Box::new(body)), Lineage::current());
@@ -77,6 +78,8 @@ impl Drop for Thread {
 extern "C" fn start(body: *mut c_void) -> *mut c_void {
     // SAFETY: `Thread::spawn` has given up this box.
     let body = unsafe { Box::from_raw(body.cast::<Body>()) };
+    let kept_on_stack = valgrind::thread_vector();
+    black_box(&kept_on_stack);
     body();
     null_mut()
 }

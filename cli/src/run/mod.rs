@@ -95,11 +95,11 @@ pub fn profile(name: &str) -> Result<Profile, &'static str> {
         .ok_or("it must be thor or thor2")
 }
 
-/// AddressSanitizer would refuse to start behind a preloaded library. The user's options win.
-fn sanitizer_options() -> OsString {
-    let mut options = OsString::from("verify_asan_link_order=0:");
-    options.push(std::env::var_os("ASAN_OPTIONS").unwrap_or_default());
-    options
+/// A sanitizer's variable, with an option of ours in front. The user's options win.
+fn sanitizer_options(variable: &'static str, ours: &str) -> (&'static str, OsString) {
+    let mut options = OsString::from(format!("{ours}:"));
+    options.push(std::env::var_os(variable).unwrap_or_default());
+    (variable, options)
 }
 
 impl Machine {
@@ -115,7 +115,10 @@ impl Machine {
             (Device::PROFILE_VARIABLE, self.profile.name().into()),
             ("BNXT_RE_DEVICES", self.devices.to_string().into()),
             ("BNXT_RE_DRIVER", driver.into()),
-            ("ASAN_OPTIONS", sanitizer_options()),
+            // It would refuse to start behind a preloaded library.
+            sanitizer_options("ASAN_OPTIONS", "verify_asan_link_order=0"),
+            // It would kill a `fork` child that opens a device, since ours have threads.
+            sanitizer_options("TSAN_OPTIONS", "die_after_fork=0"),
         ];
         if let Some(address) =
             self.address.map_or_else(Interface::address_from_env, |it| Ok(Some(it)))?

@@ -114,7 +114,7 @@ impl Batch {
 /// A QP whose batch the calling thread has started, as every call but `ibv_wr_start` requires.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-struct Started<'a>(&'a QueuePair);
+pub struct Started<'a>(pub &'a QueuePair);
 
 impl Started<'_> {
     #[inline]
@@ -133,14 +133,14 @@ impl Started<'_> {
     }
 }
 
-extern "C" fn start(qp: &QueuePair) {
+pub extern "C" fn start(qp: &QueuePair) {
     if let (Some(batch), Ok(_)) = (&qp.batch, qp.object.queues()) {
         // SAFETY: a QP never moves.
         unsafe { batch.enter() };
     }
 }
 
-extern "C" fn complete(qp: Started) -> c_int {
+pub extern "C" fn complete(qp: Started) -> c_int {
     let entry = Entry::new("wr_complete", Origin::Qp(std::ptr::from_ref(qp.0).cast()));
     let outcome = qp.0.object.queues().map_err(Failure::from).and_then(|_| {
         let outcome = qp
@@ -153,7 +153,7 @@ extern "C" fn complete(qp: Started) -> c_int {
     outcome.inspect_err(|failure| unsafe { entry.explain(failure) }).reply()
 }
 
-extern "C" fn abort(qp: Started) {
+pub extern "C" fn abort(qp: Started) {
     if let (Some(batch), Ok(_)) = (&qp.0.batch, qp.0.object.queues()) {
         qp.batch(Batch::clear);
         // SAFETY: this thread is the one inside.
@@ -240,7 +240,7 @@ unsafe extern "C" fn set_inline_data_list(qp: Started, count: usize, list: *cons
 }
 
 pub fn extend(qp_base: raw::Qp) -> raw::ExtendedQp {
-    raw::ExtendedQp {
+    super::shielded::qp(raw::ExtendedQp {
         qp_base,
         wr_atomic_cmp_swp: compare_swap as _,
         wr_atomic_fetch_add: fetch_add as _,
@@ -265,5 +265,5 @@ pub fn extend(qp_base: raw::Qp) -> raw::ExtendedQp {
         wr_atomic_write: unsupported as _,
         wr_flush: unsupported as _,
         ..Default::default()
-    }
+    })
 }

@@ -3,9 +3,9 @@
 use super::abi::objects as raw;
 use super::events::{Member, Members};
 use super::reply::{NULL, Result, hand_over};
-use super::{cq, data_path, exports, forks, qp, srq};
-use crate::identity;
+use super::{cq, data_path, exports, forks, qp, shielded, srq};
 use crate::settings::{open_nic, settings};
+use crate::{identity, leak_check};
 use bnxt_re::internals::control::Subject;
 use bnxt_re::internals::device::RunningNic;
 use nix::libc;
@@ -14,7 +14,7 @@ use std::ffi::{c_char, c_int};
 use std::fs::File;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 #[repr(C)]
 pub struct Device {
@@ -79,7 +79,7 @@ pub struct Context {
     raw: UnsafeCell<raw::Context>,
     pub device: &'static Device,
     pub nic: RunningNic,
-    pub members: Members,
+    pub members: Arc<Members>,
     /// Programs pass `cmd_fd` around, so it is a real descriptor, which leads nowhere.
     commands: File,
 }
@@ -141,7 +141,7 @@ pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
         sz: size_of::<raw::ExtendedContext>(),
         context: raw::Context {
             device: std::ptr::from_ref(device).cast(),
-            ops: operations(),
+            ops: shielded::context(operations()),
             cmd_fd: commands.as_raw_fd(),
             async_fd: nic.events().as_fd().as_raw_fd(),
             num_comp_vectors: cq::VECTORS as i32,
@@ -152,8 +152,9 @@ pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
         ..Default::default()
     };
     let context =
-        Context { raw: whole.context.into(), device, nic, members: Members::default(), commands };
-    let allocation = hand_over(Allocation { front: [0; _], context });
+        Context { raw: whole.context.into(), device, nic, members: Arc::default(), commands };
+    // The program's pointer is into the middle, and librdmacm never closes its contexts.
+    let allocation = leak_check::retain(hand_over(Allocation { front: [0; _], context }));
     // SAFETY: an allocation starts with room for the extended struct, ending in its context.
     unsafe {
         allocation.cast::<raw::ExtendedContext>().write(whole);

@@ -4,17 +4,18 @@ use super::abi::attributes::CqInit;
 use super::abi::objects as raw;
 use super::context::Context;
 use super::data_path::CqObject;
-use super::events::{Debt, Members};
+use super::entry::{Entry, Origin};
+use super::events::{Debt, Members, begin_wait};
 use super::extended_cq::{self, Cursor};
 use super::held::HeldLock;
-use super::reply::{OTHER_CONTEXT, Result, hand_over, invalid, require, take_back};
-use crate::blocking::{blocks, interruptibly, uncancelled};
+use super::reply::{OTHER_CONTEXT, Reply, Result, hand_over, invalid, require, take_back};
+use crate::blocking::{as_system_call, await_event, blocks, interruptibly, uncancelled};
 use bnxt_re::internals::control::{Control, EventQueue};
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::device::Used;
 use bnxt_re::internals::device::{Nic, Vigil};
 use bnxt_re::internals::driver::Cq;
-use bnxt_re::internals::memory::Lineage;
+use bnxt_re::internals::memory::{Lineage, tsan};
 use bnxt_re::{CqId, Error};
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
@@ -28,27 +29,41 @@ pub const VECTORS: u32 = 16;
 #[repr(C)]
 pub struct Channel {
     raw: UnsafeCell<raw::Channel>,
+    events: Arc<ChannelEvents>,
+    lineage: Lineage,
+}
+
+/// The part of a channel that a waiter keeps, as a `read` keeps the kernel's file.
+struct ChannelEvents {
     queue: Arc<EventQueue<CqId>>,
     members: Members,
     vigil: Arc<Vigil>,
     nic: Weak<Nic>,
-    lineage: Lineage,
+}
+
+impl ChannelEvents {
+    /// Gives the next event's CQ, and that CQ's `cq_context`.
+    fn next(&self) -> Result<(*mut CompletionQueue, *mut c_void)> {
+        // SAFETY: the members are live CQs.
+        let read = |_, cq: *mut c_void| (cq.cast(), unsafe { (*cq.cast::<raw::Cq>()).cq_context });
+        let (take, socket) = (|| self.members.take(&self.queue, read), self.queue.as_fd());
+        let vigil = || self.nic.upgrade()?.keep_vigil(&self.vigil, take);
+        let event = match as_system_call(take) {
+            // One may come very soon, if this thread runs the device.
+            None if uncancelled(|| blocks(socket)) => interruptibly(vigil)?,
+            event => event,
+        };
+        if let Some(event) = event {
+            tsan::note_completion();
+            return Ok(event);
+        }
+        Ok(await_event(socket, || Ok(take()))?)
+    }
 }
 
 impl Channel {
     fn check_owner(&self) -> Result<()> {
         require(!self.lineage.is_inherited(), Error::Inherited.into())
-    }
-
-    /// Takes an event that has come or, if the descriptor blocks, one that comes very soon.
-    #[inline(never)]
-    fn await_briefly(&self) -> Result<Option<(CqId, *mut c_void)>> {
-        let take = || self.members.take(&self.queue);
-        let event = uncancelled(take);
-        if event.is_some() || !uncancelled(|| blocks(self.queue.as_fd())) {
-            return Ok(event);
-        }
-        Ok(interruptibly(|| self.nic.upgrade()?.keep_vigil(&self.vigil, take))?)
     }
 
     /// How many CQs use it.
@@ -59,12 +74,11 @@ impl Channel {
 }
 
 pub fn create_channel(context: &Context) -> Result<*mut Channel> {
-    context.nic.check_owner()?;
-    let queue = Arc::new(EventQueue::new()?);
+    let queue = context.nic.open_channel()?;
     let raw = raw::Channel { context: context.raw(), fd: queue.as_fd().as_raw_fd(), refcnt: 0 };
-    let (members, lineage) = (Members::default(), Lineage::current());
-    let (vigil, nic) = (Arc::default(), Arc::downgrade(&context.nic));
-    Ok(hand_over(Channel { raw: raw.into(), queue, members, vigil, nic, lineage }))
+    let (members, vigil, nic) = (Members::default(), Arc::default(), Arc::downgrade(&context.nic));
+    let events = Arc::new(ChannelEvents { queue, members, vigil, nic });
+    Ok(hand_over(Channel { raw: raw.into(), events, lineage: Lineage::current() }))
 }
 
 /// # Safety
@@ -75,24 +89,33 @@ pub unsafe fn destroy_channel(channel: *mut Channel) -> Result<()> {
         if channel.users().load(SeqCst) == 0 {
             return Ok(());
         }
-        let users = channel.members.names().join(" and ");
+        let users = channel.events.members.names().join(" and ");
         Err(Error::InUse { what: "the channel".into(), users }.into())
     };
     // SAFETY: the caller's promise.
     unsafe { take_back(channel, release) }
 }
 
-pub fn get_event(
-    channel: &Channel,
+/// Another thread may destroy the channel meanwhile, and this one then sleeps on. If the device is
+/// closed, it fails with EIO. Both are as on Linux.
+///
+/// # Safety
+/// The channel must be live when the call begins.
+pub unsafe fn get_event(
+    channel: *const Channel,
     cq: &mut *mut CompletionQueue,
     cq_context: &mut *mut c_void,
-) -> Result<c_int> {
-    channel.check_owner()?;
-    let event = channel.await_briefly()?;
-    *cq = event.map_or_else(|| channel.members.next(&channel.queue), Ok)?.1.cast();
-    // SAFETY: a CQ lives until its events are acknowledged.
-    *cq_context = unsafe { (*cq.cast::<raw::Cq>()).cq_context };
-    Ok(0)
+) -> c_int {
+    let entry = Entry::new("get_cq_event", Origin::Object(channel.cast()));
+    // SAFETY: the caller's promise.
+    let events = unsafe {
+        begin_wait(entry, || (*channel).check_owner().map(|()| (*channel).events.clone()))
+    };
+    let wait = |events: Arc<ChannelEvents>| {
+        (*cq, *cq_context) = events.next()?;
+        Ok(0)
+    };
+    events.and_then(wait).reply()
 }
 
 #[repr(C)]
@@ -116,7 +139,7 @@ impl CompletionQueue {
         if cq.arm(solicited_only != 0)
             && let Some(channel) = self.channel()
         {
-            channel.queue.push(cq.id());
+            channel.events.queue.push(cq.id());
         }
         Ok(())
     }
@@ -145,7 +168,7 @@ impl CompletionQueue {
         }
         context.members.retire(cq.id());
         if let Some(channel) = self.channel() {
-            channel.members.retire(cq.id());
+            channel.events.members.retire(cq.id());
         }
         Ok(())
     }
@@ -154,8 +177,8 @@ impl CompletionQueue {
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         if let (Some(channel), Ok(cq)) = (self.channel(), self.object.queues()) {
-            channel.members.forget(cq.id());
-            channel.queue.discard(cq.id());
+            channel.events.members.forget(cq.id());
+            channel.events.queue.discard(cq.id());
             channel.users().fetch_sub(1, SeqCst);
         }
     }
@@ -177,8 +200,8 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
         channel.check_owner()?;
         // SAFETY: nobody changes a channel's context.
         require(unsafe { (*channel.raw.get()).context } == context.raw(), OTHER_CONTEXT)?;
-        context.nic.attach_channel(id, channel.queue.clone())?;
-        context.nic.attach_vigil(id, channel.vigil.clone())?;
+        context.nic.attach_channel(id, channel.events.queue.clone())?;
+        context.nic.attach_vigil(id, channel.events.vigil.clone())?;
     }
     let base = raw::Cq {
         context: context.raw(),
@@ -199,7 +222,7 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
     });
     context.members.add(id, made, &async_debt);
     if let Some(channel) = channel {
-        channel.members.add(id, made, &completion_debt);
+        channel.events.members.add(id, made, &completion_debt);
         channel.users().fetch_add(1, SeqCst);
     }
     Ok(made)

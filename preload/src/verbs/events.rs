@@ -3,14 +3,15 @@
 use super::abi::work as raw;
 use super::context::Context;
 use super::cq::CompletionQueue;
+use super::entry::{Entry, Origin};
 use super::qp::QueuePair;
-use super::reply::Result;
+use super::reply::{Reply, Result};
 use super::srq::SharedQueue;
-use crate::blocking::{await_readable, uncancelled};
+use crate::blocking::{as_system_call, await_event};
 use crate::codes;
 use bnxt_re::internals::control::{Event, EventQueue, Subject};
 use bnxt_re::internals::device::{Nic, Object};
-use bnxt_re::internals::memory::lock;
+use bnxt_re::internals::memory::{lock, tsan};
 use bnxt_re::{AsyncEvent, CqId, SrqId};
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -53,6 +54,7 @@ impl Debt {
             nic.report_stuck(self.object);
         }
         drop(self.paid.wait_while(lock(&self.events), is_owed));
+        tsan::note_completion();
     }
 
     pub fn acknowledge(&self, count: u32) {
@@ -101,34 +103,56 @@ impl Members {
         std::mem::take(&mut lock(&self.0))
     }
 
-    /// Waits for an event that names a member or no object, unless the descriptor is non-blocking.
-    pub fn next<E: Event>(&self, queue: &EventQueue<E>) -> Result<(E, *mut c_void)> {
-        loop {
-            if let Some(found) = uncancelled(|| self.take(queue)) {
-                return Ok(found);
-            }
-            await_readable(queue.as_fd())?;
-        }
-    }
-
+    /// Takes an event that names a member or no object, and gives what `read` makes of it and of
+    /// that object. Until `read` returns, even closing the device cannot free the object.
     #[inline(never)]
-    pub fn take<E: Event>(&self, queue: &EventQueue<E>) -> Option<(E, *mut c_void)> {
+    pub fn take<E: Event, R>(
+        &self,
+        queue: &EventQueue<E>,
+        read: impl Fn(E, *mut c_void) -> R,
+    ) -> Option<R> {
         // While this is held, no member's number can pass to a new object.
         let members = lock(&self.0);
         std::iter::from_fn(|| queue.pop()).find_map(|event| {
-            let Some(subject) = event.subject() else { return Some((event, PORT)) };
+            let Some(subject) = event.subject() else { return Some(read(event, PORT)) };
             let member = members.get(&subject)?;
             *lock(&member.debt.events) += 1;
-            Some((event, member.object))
+            Some(read(event, member.object))
         })
     }
 }
 
-pub fn get_async(context: &Context, into: &mut raw::AsyncEvent) -> Result<c_int> {
-    context.nic.check_owner()?;
-    let (event, element) = context.members.next(context.nic.events())?;
-    *into = raw::AsyncEvent { element, event_type: codes::event_type(event) };
-    Ok(0)
+/// Another thread may close the context meanwhile. As on Linux, this one then sleeps on.
+///
+/// # Safety
+/// The context must be open when the call begins.
+pub unsafe fn get_async(context: *const Context, into: &mut raw::AsyncEvent) -> c_int {
+    let entry = Entry::new("get_async_event", Origin::Context(context));
+    let shares = || {
+        // SAFETY: the caller's promise.
+        let Context { nic, members, .. } = unsafe { &*context };
+        nic.check_owner()?;
+        Ok((nic.events().clone(), members.clone()))
+    };
+    let wait = |(queue, members): (Arc<EventQueue<AsyncEvent>>, Arc<Members>)| {
+        let read = |event, element: *mut c_void| raw::AsyncEvent {
+            element,
+            event_type: codes::event_type(event),
+        };
+        *into = await_event(queue.as_fd(), || Ok(members.take(&queue, read)))?;
+        Ok(0)
+    };
+    // SAFETY: the caller's promise.
+    unsafe { begin_wait(entry, shares) }.and_then(wait).reply()
+}
+
+/// Takes a waiter's shares of what it waits on, after which it must not touch the call's object.
+///
+/// # Safety
+/// As for [`Entry::explain`].
+pub unsafe fn begin_wait<T>(entry: Entry, shares: impl FnOnce() -> Result<T>) -> Result<T> {
+    // SAFETY: the caller's promise.
+    shares().inspect_err(|failure| as_system_call(|| unsafe { entry.explain(failure) }))
 }
 
 /// # Safety

@@ -13,10 +13,10 @@ use super::entry::{Entry, Origin, origin};
 use super::faults::admitted;
 use super::memory::{self, Buffer, Domain, Region};
 use super::qp::{self, QueuePair};
-use super::reply::{Failure, Reply, take_back, unsupported};
+use super::reply::{Failure, Reply, absent, take_back, unsupported};
 use super::srq::{self, SharedQueue};
 use super::{events, loader, queries};
-use crate::blocking::uncancelled;
+use crate::blocking::as_system_call;
 use crate::identity;
 use crate::settings::settings;
 use bnxt_re::Call;
@@ -25,9 +25,6 @@ use std::ffi::{c_char, c_int, c_void};
 
 /// An argument that we never look at.
 type Any = *mut c_void;
-
-/// The only calls in which a thread can be cancelled.
-const WAITS: [&str; 2] = ["ibv_get_cq_event", "ibv_get_async_event"];
 
 /// Runs a call's body, has any failure explained, and gives the result as C wants it.
 macro_rules! answer {
@@ -47,33 +44,47 @@ macro_rules! slots {
         #[allow(unused_unsafe)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
             // SAFETY: the program keeps the call's contract, which is all that the body needs.
-            unsafe { answer!($name($($argument)*) -> $result = uncancelled(|| $body)) }
+            unsafe { as_system_call(|| answer!($name($($argument)*) -> $result = $body)) }
         }
     )*};
 }
 
-/// As [`slots`], but exported. With the stock provider, each passes to the real library.
-macro_rules! exports {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+/// Exports a function. With the stock provider, it passes to the real library.
+macro_rules! export {
+    ($abi:literal $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $native:expr) => {
         #[allow(unused_unsafe)]
         #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
+        pub unsafe extern $abi fn $name($($argument: $type),*) -> $result {
             static REAL: loader::Real = loader::Real::named(concat!(stringify!($name), "\0"));
-            // A thread that waits for an event may be cancelled, which unwinds it.
             type Real = unsafe extern "C-unwind" fn($($type),*) -> $result;
             // SAFETY: the real function has this signature. The program keeps the call's
             // contract, which is all that it or the body needs.
             unsafe {
-                if settings().stock {
-                    let real = REAL.in_libibverbs();
-                    return std::mem::transmute::<*mut c_void, Real>(real)($($argument),*);
+                if !settings().stock {
+                    return $native;
                 }
-                let waits = WAITS.contains(&stringify!($name));
-                answer!($name($($argument)*) -> $result = if waits { $body } else { uncancelled(|| $body) })
+                match REAL.in_libibverbs() {
+                    Some(real) => std::mem::transmute::<*mut c_void, Real>(real)($($argument),*),
+                    None => absent(stringify!($name)),
+                }
             }
         }
+    };
+}
+
+/// As [`slots`], but exported.
+macro_rules! exports {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        export!("C" $name($($argument: $type),*) -> $result =
+            as_system_call(|| answer!($name($($argument)*) -> $result = $body)));
     )*};
 }
+
+// The only calls in which a thread can be cancelled, which unwinds it.
+export!("C-unwind" ibv_get_async_event(context: *const Context, event: &mut AsyncEvent) -> c_int =
+    events::get_async(context, event));
+export!("C-unwind" ibv_get_cq_event(channel: *const Channel, cq: &mut *mut CompletionQueue, cq_context: &mut Any) -> c_int =
+    cq::get_event(channel, cq, cq_context));
 
 fn refuse<T>() -> Result<T, Failure> {
     Err(unsupported("this call"))
@@ -103,7 +114,6 @@ exports! {
     fn ibv_get_device_index(_device: Any) -> c_int = -1;
     fn ibv_open_device(device: Option<&'static Device>) -> *mut Context = context::open(device);
     fn ibv_close_device(context: *mut Context) -> c_int = context::close(context);
-    fn ibv_get_async_event(context: &Context, event: &mut AsyncEvent) -> c_int = events::get_async(context, event);
     fn ibv_ack_async_event(event: &AsyncEvent) -> () = events::acknowledge_async(event);
     // No page is pinned, so a fork needs no preparation: the status is IBV_FORK_UNNEEDED.
     fn ibv_fork_init() -> c_int = 0;
@@ -153,8 +163,6 @@ exports! {
     fn ibv_create_comp_channel(context: &Context) -> *mut Channel =
         context.nic.admit(Call::CreateCompChannel).map_err(Failure::from).and_then(|()| cq::create_channel(context));
     fn ibv_destroy_comp_channel(channel: *mut Channel) -> c_int = cq::destroy_channel(channel);
-    fn ibv_get_cq_event(channel: &Channel, cq: &mut *mut CompletionQueue, cq_context: &mut Any) -> c_int =
-        cq::get_event(channel, cq, cq_context);
     fn ibv_ack_cq_events(cq: &CompletionQueue, count: u32) -> () = cq.acknowledge(count);
     fn ibv_create_cq(context: &Context, cqe: u32, cq_context: Any, channel: *const raw::Channel, comp_vector: u32) -> *mut CompletionQueue =
         cq::create(context, &CqInit { cqe, cq_context, channel, comp_vector, ..CqInit::default() });

@@ -55,7 +55,7 @@ impl Cursor {
     }
 }
 
-unsafe extern "C" fn start_poll(cq: &CompletionQueue, comp_mask: Option<&u32>) -> c_int {
+pub unsafe extern "C" fn start_poll(cq: &CompletionQueue, comp_mask: Option<&u32>) -> c_int {
     if comp_mask.is_some_and(|&mask| mask != 0) {
         return EINVAL;
     }
@@ -73,7 +73,7 @@ unsafe extern "C" fn start_poll(cq: &CompletionQueue, comp_mask: Option<&u32>) -
     }
 }
 
-unsafe extern "C" fn next_poll(cq: &CompletionQueue) -> c_int {
+pub unsafe extern "C" fn next_poll(cq: &CompletionQueue) -> c_int {
     let wc = match cq.object.queues().and_then(|queue| queue.poll_one_into(completion)) {
         Ok(Some(wc)) => wc,
         Ok(None) => return ENOENT,
@@ -91,7 +91,7 @@ unsafe extern "C" fn next_poll(cq: &CompletionQueue) -> c_int {
     0
 }
 
-unsafe extern "C" fn end_poll(cq: &CompletionQueue) {
+pub unsafe extern "C" fn end_poll(cq: &CompletionQueue) {
     // SAFETY: this thread has started a poll.
     unsafe { cq.cursor.leave() };
 }
@@ -111,7 +111,7 @@ macro_rules! reader {
 
 /// Every CQ is an extended one.
 pub fn extend(base: raw::Cq) -> raw::ExtendedCq {
-    raw::ExtendedCq {
+    super::shielded::cq(raw::ExtendedCq {
         base,
         start_poll: start_poll as _,
         next_poll: next_poll as _,
@@ -129,5 +129,5 @@ pub fn extend(base: raw::Cq) -> raw::ExtendedCq {
         read_completion_ts: reader!(timestamp: u64),
         read_completion_wallclock_ns: reader!(wallclock: u64),
         ..Default::default()
-    }
+    })
 }

@@ -4,8 +4,9 @@
 //! tells who is asking by the return address, so every other lookup is passed on by a jump.
 
 use super::symbols;
-use nix::libc::{self, RTLD_DEFAULT, RTLD_LAZY, RTLD_NEXT};
-use std::ffi::{CStr, c_char, c_void};
+use crate::settings::settings;
+use nix::libc::{self, RTLD_DEFAULT, RTLD_LAZY, RTLD_NEXT, RTLD_NOLOAD};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::{MaybeUninit, transmute};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
@@ -31,35 +32,41 @@ impl Real {
         Self { name, address: AtomicPtr::new(null_mut()) }
     }
 
-    fn find(&self, search: fn(&CStr) -> Option<Address>) -> Address {
-        if self.address.load(Acquire).is_null() {
-            let Some(found) = search(self.name) else {
-                eprintln!("bnxt-re: cannot find the real {}", self.name.to_string_lossy());
-                std::process::abort();
-            };
-            self.address.store(found, Release);
-        }
-        self.address.load(Acquire)
+    fn find(&self, search: fn(&CStr) -> Option<Address>) -> Option<Address> {
+        let known = Some(self.address.load(Acquire)).filter(|known| !known.is_null());
+        known.or_else(|| search(self.name).inspect(|&found| self.address.store(found, Release)))
     }
 
-    /// `RTLD_NEXT` would miss a library that a plug-in has brought in for itself.
-    pub fn in_libibverbs(&self) -> Address {
-        // SAFETY: the names are C strings, and the library is never closed.
-        self.find(|name| unsafe {
-            let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), RTLD_LAZY).as_mut()?;
-            Some(real_dlsym()(library, name.as_ptr())).filter(|found| !found.is_null())
+    /// `None` if the installed release is too old to have it.
+    pub fn in_libibverbs(&self) -> Option<Address> {
+        self.find(|name| in_libibverbs(name, RTLD_LAZY))
+    }
+
+    fn in_glibc(&self) -> Address {
+        self.find(symbols::glibcs).unwrap_or_else(|| {
+            eprintln!("bnxt-re: cannot find the real {}", self.name.to_string_lossy());
+            std::process::abort()
         })
+    }
+}
+
+/// `RTLD_NEXT` would miss a library that a plug-in has brought in for itself.
+fn in_libibverbs(name: &CStr, flags: c_int) -> Option<Address> {
+    // SAFETY: the names are C strings, and the library is never closed.
+    unsafe {
+        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), flags).as_mut()?;
+        Some(real_dlsym()(library, name.as_ptr())).filter(|found| !found.is_null())
     }
 }
 
 fn real_dlsym() -> Dlsym {
     // SAFETY: that is its signature.
-    unsafe { transmute::<Address, Dlsym>(DLSYM.find(symbols::glibcs)) }
+    unsafe { transmute::<Address, Dlsym>(DLSYM.in_glibc()) }
 }
 
 fn real_dlvsym() -> Dlvsym {
     // SAFETY: that is its signature.
-    unsafe { transmute::<Address, Dlvsym>(DLVSYM.find(symbols::glibcs)) }
+    unsafe { transmute::<Address, Dlvsym>(DLVSYM.in_glibc()) }
 }
 
 /// Our function of this name, if it is a verb.
@@ -73,7 +80,18 @@ unsafe fn our_verb(name: *const c_char) -> Option<Address> {
     is_verb.then(|| symbols::ours(name))?
 }
 
-/// What a lookup found, or our own function if that was libibverbs's.
+/// Whether our function of this name would have no real one to pass its calls to.
+///
+/// # Safety
+/// `name` must be a C string.
+unsafe fn is_absent(name: *const c_char) -> bool {
+    // SAFETY: the caller's promise.
+    let name = unsafe { CStr::from_ptr(name) };
+    settings().stock && in_libibverbs(name, RTLD_LAZY | RTLD_NOLOAD).is_none()
+}
+
+/// What a lookup found, or our own function if that was libibverbs's. One of ours that is absent
+/// is passed over, as if this library did not define it.
 ///
 /// # Safety
 /// `name` must be a C string.
@@ -81,6 +99,10 @@ unsafe fn substitute(found: Address, name: *const c_char) -> Address {
     let mut info = MaybeUninit::<libc::Dl_info>::uninit();
     // SAFETY: the caller's promise, and `dladdr` fills `info` unless it gives zero.
     unsafe {
+        if our_verb(name) == Some(found) && is_absent(name) {
+            // A tail call would search after the caller instead.
+            return std::hint::black_box(real_dlsym()(RTLD_NEXT, name));
+        }
         if libc::dladdr(found, info.as_mut_ptr()) == 0 {
             return found;
         }
@@ -105,7 +127,7 @@ unsafe extern "C" fn dlvsym_verb(
         let found = real_dlvsym()(handle, name, version);
         // The library may be in the caller's own scope, which cannot be searched from here.
         if found.is_null() && handle == RTLD_DEFAULT {
-            return real_dlsym()(handle, name);
+            return dlsym_verb(handle, name);
         }
         substitute(found, name)
     }
@@ -113,7 +135,7 @@ unsafe extern "C" fn dlvsym_verb(
 
 unsafe extern "C" fn route_dlsym(handle: Address, name: *const c_char) -> Dlsym {
     // SAFETY: these are the program's own arguments.
-    let is_ours = handle != RTLD_NEXT && unsafe { our_verb(name) }.is_some();
+    let is_ours = unsafe { our_verb(name).is_some() && (handle != RTLD_NEXT || is_absent(name)) };
     if is_ours { dlsym_verb } else { real_dlsym() }
 }
 

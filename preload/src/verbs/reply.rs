@@ -1,6 +1,7 @@
 //! How a result becomes a C return value and `errno`.
 
 pub use crate::failure::{Failure, invalid, unsupported};
+use nix::errno::Errno;
 use std::ffi::c_int;
 
 pub type Result<T> = std::result::Result<T, Failure>;
@@ -25,7 +26,7 @@ pub fn require(condition: bool, failure: Failure) -> Result<()> {
 
 /// Gives an object to the program.
 pub fn hand_over<T>(object: T) -> *mut T {
-    Box::into_raw(Box::new(object))
+    crate::leak_check::forget(Box::into_raw(Box::new(object)))
 }
 
 /// Frees an object that came from [`hand_over`], unless `release` refuses.
@@ -85,5 +86,36 @@ impl<T> Reply<*mut T> for Result<*mut T> {
 
     fn reply(self) -> *mut T {
         self.map_err(Failure::report).unwrap_or_default()
+    }
+}
+
+/// The result of a function that the real library lacks, which a weak reference can still reach.
+pub fn absent<C: Refusal>(function: &str) -> C {
+    Errno::EOPNOTSUPP.set();
+    C::refusal(function)
+}
+
+/// A C type in which a function says that it is not supported.
+pub trait Refusal: Default {
+    fn refusal(_function: &str) -> Self {
+        Self::default()
+    }
+}
+
+impl Refusal for () {}
+impl Refusal for u64 {}
+impl<T> Refusal for *const T {}
+impl<T> Refusal for *mut T {}
+
+impl Refusal for c_int {
+    fn refusal(function: &str) -> Self {
+        let gives_number = function.ends_with("_fd") || function.ends_with("_index");
+        if gives_number { -1 } else { Errno::EOPNOTSUPP as Self }
+    }
+}
+
+impl Refusal for isize {
+    fn refusal(_function: &str) -> Self {
+        -(Errno::EOPNOTSUPP as Self)
     }
 }

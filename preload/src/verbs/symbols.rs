@@ -1,13 +1,31 @@
-//! Finds a function in a loaded object's own symbol table.
+//! Reads the symbols that a loaded object defines and uses, from its own tables.
 //!
 //! We export both `dlsym` and `dlvsym`, so neither can be asked for the real other.
 
-use nix::libc::Elf64_Sym;
+use nix::libc::{Elf64_Rela, Elf64_Sym};
 use std::ffi::{CStr, c_char, c_int, c_void};
 
+const DT_PLTRELSZ: u64 = 2;
 const DT_STRTAB: u64 = 5;
 const DT_SYMTAB: u64 = 6;
+const DT_RELA: u64 = 7;
+const DT_RELASZ: u64 = 8;
+const DT_JMPREL: u64 = 23;
 const DT_GNU_HASH: u64 = 0x6fff_fef5;
+const DT_RELACOUNT: u64 = 0x6fff_fff9;
+
+/// The relocations that store a symbol's address: in data, in the GOT, and for a call.
+const ADDRESS_KINDS: [u32; 3] =
+    if cfg!(target_arch = "aarch64") { [257, 1025, 1026] } else { [1, 6, 7] };
+const CALL_KIND: u32 = ADDRESS_KINDS[2];
+
+/// A word in which an object keeps the address of another's symbol.
+pub struct Reference {
+    pub name: &'static CStr,
+    pub slot: usize,
+    /// Whether only calls go through it, so that the loader may fill it in at the first.
+    pub is_call: bool,
+}
 
 /// The public start of the loader's `link_map`.
 #[repr(C)]
@@ -37,27 +55,81 @@ fn objects() -> impl Iterator<Item = &'static Object> {
 
 /// One of our own exports.
 pub fn ours(name: &CStr) -> Option<*mut c_void> {
-    objects().find(|object| object.dynamic == &raw const _DYNAMIC)?.find(name)
+    objects().find(|object| object.is_ours())?.find(name)
 }
 
-/// One of glibc's functions. Before 2.34, the loader's were in a library of their own.
+/// One of glibc's functions.
 pub fn glibcs(name: &CStr) -> Option<*mut c_void> {
-    objects().find_map(|object| {
-        // SAFETY: each object has a path, if only an empty one.
-        let path = unsafe { CStr::from_ptr(object.path) }.to_bytes();
-        (path.ends_with(b"/libc.so.6") || path.ends_with(b"/libdl.so.2"))
-            .then(|| object.find(name))?
-    })
+    objects().find_map(|object| object.is_libc().then(|| object.find(name))?)
+}
+
+/// The objects that define a name. The caller must hold the loader's lock.
+pub fn definers(name: &CStr) -> impl Iterator<Item = &'static Object> {
+    objects().filter(|object| object.find(name).is_some())
 }
 
 impl Object {
-    fn table<T>(&self, tag: u64) -> Option<*const T> {
+    /// The object whose dynamic section is at this address. It must stay loaded.
+    pub fn with_dynamic_section(address: usize) -> Option<&'static Self> {
+        objects().find(|object| object.dynamic.addr() == address)
+    }
+
+    fn file_name(&self) -> &[u8] {
+        // SAFETY: each object has a path, if only an empty one.
+        let path = unsafe { CStr::from_ptr(self.path) }.to_bytes();
+        path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+    }
+
+    pub fn is_ours(&self) -> bool {
+        self.dynamic == &raw const _DYNAMIC
+    }
+
+    /// Before glibc 2.34, some of its functions were in libraries of their own.
+    pub fn is_libc(&self) -> bool {
+        matches!(self.file_name(), b"libc.so.6" | b"libdl.so.2" | b"libpthread.so.0")
+    }
+
+    pub fn is_libibverbs(&self) -> bool {
+        self.file_name().starts_with(b"libibverbs")
+    }
+
+    fn value(&self, tag: u64) -> Option<usize> {
         // SAFETY: the dynamic section goes on until an entry whose tag is zero.
         let entries = (0..).map(|at| unsafe { *self.dynamic.add(at) });
         let [_, value] = entries.take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag)?;
+        Some(value as usize)
+    }
+
+    fn table<T>(&self, tag: u64) -> Option<*const T> {
         // The loader turns these offsets into addresses, unless the section is read-only.
-        let value = value as usize;
+        let value = self.value(tag)?;
         Some((if value < self.base { self.base + value } else { value }) as *const T)
+    }
+
+    fn relocations(&self, table: u64, size: u64) -> &'static [Elf64_Rela] {
+        let Some((first, bytes)) = self.table(table).zip(self.value(size)) else { return &[] };
+        // SAFETY: the loader has read this same table.
+        unsafe { std::slice::from_raw_parts(first, bytes / size_of::<Elf64_Rela>()) }
+    }
+
+    /// Its references to symbols that it does not define.
+    pub fn references(&self) -> impl Iterator<Item = Reference> {
+        let tables = self.table::<c_char>(DT_STRTAB).zip(self.table::<Elf64_Sym>(DT_SYMTAB));
+        // Most relocations name no symbol, and those come first.
+        let nameless = self.value(DT_RELACOUNT).unwrap_or(0);
+        let data = self.relocations(DT_RELA, DT_RELASZ).iter().skip(nameless);
+        data.chain(self.relocations(DT_JMPREL, DT_PLTRELSZ)).filter_map(move |relocation| {
+            let (strings, symbols) = tables?;
+            let (index, kind) = (relocation.r_info >> 32, relocation.r_info as u32);
+            (ADDRESS_KINDS.contains(&kind) && relocation.r_addend == 0).then_some(())?;
+            // SAFETY: the loader follows these same indices.
+            let symbol =
+                Some(unsafe { &*symbols.add(index as usize) }).filter(|it| it.st_shndx == 0)?;
+            // SAFETY: as above.
+            let name = unsafe { CStr::from_ptr(strings.add(symbol.st_name as usize)) };
+            let slot = self.base + relocation.r_offset as usize;
+            Some(Reference { name, slot, is_call: kind == CALL_KIND })
+        })
     }
 
     fn find(&self, name: &CStr) -> Option<*mut c_void> {

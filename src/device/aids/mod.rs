@@ -10,6 +10,7 @@ pub mod tally;
 pub mod trace;
 
 use crate::control::{Error, Result};
+use crate::memory::valgrind;
 use faults::Faults;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -67,8 +68,9 @@ impl Aids {
     }
 
     /// Whether every request must take the long way through the device, where they all look.
-    pub(in crate::device) fn watch(&self) -> bool {
-        self.check || self.trace.is_some() || !self.faults.is_empty()
+    /// valgrind needs that too: it would not see a peer write this process's memory directly.
+    pub fn watch(&self) -> bool {
+        self.check || self.trace.is_some() || !self.faults.is_empty() || valgrind::is_running()
     }
 }
 

@@ -3,10 +3,11 @@
 use super::Id;
 use super::message::{Offer, RejectReason, SidrStatus};
 use crate::control::{Path, Transport};
+use crate::memory::discard_datagrams;
 use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, recv, send};
+use nix::sys::socket::{MsgFlags, send};
 use std::collections::VecDeque;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 /// Something that happened to an id.
@@ -58,8 +59,9 @@ pub enum EventKind {
     },
 }
 
-/// A socket pair that holds one byte while there are events. Unlike an eventfd it can be waited
+/// A socket pair that holds datagrams while there are events. Unlike an eventfd it can be waited
 /// on without being emptied, by a call that signals interrupt or restart as they do the kernel's.
+/// Unlike a stream, it does not wake a thread that polls it when it is closed.
 #[derive(Debug)]
 pub struct Flag {
     pub reader: OwnedFd,
@@ -79,13 +81,14 @@ impl Queue {
     }
 
     fn change<R>(&mut self, change: impl FnOnce(&mut VecDeque<Event>) -> R) -> R {
-        let was_empty = self.events.is_empty();
+        let before = self.events.len();
         let result = change(&mut self.events);
-        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        match (was_empty, self.events.is_empty()) {
-            (true, false) => _ = send(self.flag.writer.as_raw_fd(), &[1], flags),
-            (false, true) => _ = recv(self.flag.reader.as_raw_fd(), &mut [0], flags),
-            _ => {}
+        if self.events.len() > before {
+            // Each datagram wakes one reader.
+            let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+            _ = send(self.flag.writer.as_raw_fd(), &[1], flags);
+        } else if before != 0 && self.events.is_empty() {
+            discard_datagrams(self.flag.reader.as_fd(), usize::MAX);
         }
         result
     }

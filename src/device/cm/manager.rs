@@ -110,7 +110,7 @@ impl ConnectionManager {
     /// A new channel, with no ids.
     pub fn open_channel(self: &Arc<Self>) -> nix::Result<EventChannel> {
         let (reader, writer) =
-            socketpair(AddressFamily::Unix, SockType::Stream, None, SockFlag::SOCK_CLOEXEC)?;
+            socketpair(AddressFamily::Unix, SockType::Datagram, None, SockFlag::SOCK_CLOEXEC)?;
         let flag = Arc::new(Flag { reader, writer });
         let id = self.run(|agent| Ok(agent.open_channel(Queue::new(Arc::clone(&flag)))))?;
         Ok(EventChannel { manager: Arc::clone(self), id, flag })

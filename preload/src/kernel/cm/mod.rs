@@ -5,7 +5,7 @@ mod caller;
 mod replies;
 
 use super::nodes::{self, Node};
-use crate::blocking::{await_readable, uncancelled};
+use crate::blocking::{as_system_call, await_event};
 use crate::codes::{self, RawAttributes};
 use abi::{Header, Question, command, event};
 use bnxt_re::internals::device::cm::{
@@ -48,7 +48,7 @@ fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
 
 /// Opens an event channel.
 pub fn open() -> Result<RawFd, Errno> {
-    uncancelled(|| {
+    as_system_call(|| {
         let manager = manager().map_err(|error| Errno::from_raw(error.errno()))?;
         let channel = manager.open_channel()?;
         let descriptor = channel.as_fd().try_clone_to_owned().map_err(|_| Errno::EMFILE)?;
@@ -67,7 +67,7 @@ impl ChannelFile {
 
 impl Drop for ChannelFile {
     fn drop(&mut self) {
-        uncancelled(|| self.0 = None);
+        as_system_call(|| self.0 = None);
     }
 }
 
@@ -77,17 +77,13 @@ impl Node for ChannelFile {
         let body = rest.get(..header.length.into()).ok_or(Errno::EINVAL)?;
         let channel = self.channel()?;
         if header.command != command::GET_EVENT {
-            return uncancelled(|| serve(channel, header, body)).map(|()| bytes.len());
+            return as_system_call(|| serve(channel, header, body)).map(|()| bytes.len());
         }
         let reply = ReplyTo::new(parse(body)?, header.reply_room)?;
-        loop {
-            if let Some(event) = uncancelled(|| channel.try_event())? {
-                reply.put(replies::event(event));
-                return Ok(bytes.len());
-            }
-            // It shares its flags with the program's descriptor.
-            await_readable(channel.as_fd())?;
-        }
+        // It shares its flags with the program's descriptor.
+        let event = await_event(channel.as_fd(), || channel.try_event())?;
+        as_system_call(|| reply.put(replies::event(event)));
+        Ok(bytes.len())
     }
 }
 

@@ -1,12 +1,13 @@
 //! Keeps SIGSEGV and SIGBUS unblocked, since the kernel kills a thread that faults with the signal
 //! blocked. Lost registered memory raises them, and so does each of the stock provider's doorbells.
 
+use crate::signals::FAULTS;
 use nix::libc::{self, c_int, sigset_t};
 
 /// The set to use in place of the one that the program gave.
 fn spared(how: c_int, set: Option<&sigset_t>) -> Option<sigset_t> {
     let mut set = *set?;
-    for fault in [libc::SIGSEGV, libc::SIGBUS].into_iter().filter(|_| how != libc::SIG_UNBLOCK) {
+    for fault in FAULTS.into_iter().filter(|_| how != libc::SIG_UNBLOCK) {
         // SAFETY: it is a whole set.
         unsafe { libc::sigdelset(&mut set, fault) };
     }
@@ -17,5 +18,16 @@ hooks! { real;
     [sigprocmask pthread_sigmask](how: c_int, set: *const sigset_t, old: *mut sigset_t) -> c_int {
         let spared = spared(how, set.as_ref());
         real(how, spared.as_ref().map_or(set, std::ptr::from_ref), old)
+    }
+    // These take one bit for each of the first 32 signals.
+    [sigblock sigsetmask](mask: c_int) -> c_int {
+        real(FAULTS.into_iter().fold(mask, |mask, fault| mask & !(1 << (fault - 1))))
+    }
+    [sighold](signal: c_int) -> c_int {
+        if FAULTS.contains(&signal) { 0 } else { real(signal) }
+    }
+    [pthread_attr_setsigmask_np](attributes: *mut libc::pthread_attr_t, set: *const sigset_t) -> c_int {
+        let spared = spared(libc::SIG_SETMASK, set.as_ref());
+        real(attributes, spared.as_ref().map_or(set, std::ptr::from_ref))
     }
 }

@@ -46,6 +46,7 @@ macro_rules! hooks {
 }
 
 mod descriptors;
+mod handlers;
 mod masks;
 mod paths;
 mod real;

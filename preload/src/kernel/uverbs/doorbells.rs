@@ -99,6 +99,6 @@ fn ring(place: usize, word: u64) {
     if let Some(Ok(nic)) = NICS.get(place).map(RwLock::read)
         && let Some(nic) = &*nic
     {
-        crate::blocking::uncancelled(|| nic.ring(Doorbell::from_bits(word)));
+        crate::blocking::as_system_call(|| nic.ring(Doorbell::from_bits(word)));
     }
 }

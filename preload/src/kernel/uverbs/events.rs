@@ -4,7 +4,7 @@
 use super::abi::AsyncEventRecord;
 use super::command::{Command, Outcome, memory};
 use super::context::{Context, Known, Queues};
-use crate::blocking::{await_readable, uncancelled};
+use crate::blocking::await_event;
 use crate::codes;
 use crate::kernel::nodes::{self, Node};
 use bnxt_re::internals::control::EventQueue;
@@ -55,17 +55,12 @@ fn read_record<T: IntoBytes + Immutable>(
     let into = into.get_mut(..size_of::<T>()).ok_or(Errno::EINVAL)?;
     // A sleeper must not keep a closed device on the fabric.
     let try_take = || {
-        let open = context.upgrade().ok_or(Errno::EIO)?;
+        let Some(open) = context.upgrade() else { return Ok(None) };
         let mut queues = open.queues().map_err(|failure| failure.errno())?;
-        Ok::<_, Errno>(take(&open, &mut queues))
+        Ok(take(&open, &mut queues))
     };
-    loop {
-        if let Some(record) = uncancelled(try_take)? {
-            into.copy_from_slice(record.as_bytes());
-            return Ok(into.len());
-        }
-        await_readable(descriptor)?;
-    }
+    into.copy_from_slice(await_event(descriptor, try_take)?.as_bytes());
+    Ok(into.len())
 }
 
 pub struct AsyncEvents(Weak<Context>);
@@ -126,7 +121,7 @@ impl Node for Channel {
 
 impl Context {
     pub fn create_channel(self: &Arc<Self>, command: &mut Command<'_>) -> Outcome {
-        let events = Arc::new(EventQueue::new()?);
+        let events = self.nic.open_channel()?;
         let descriptor = events.as_fd().try_clone_to_owned()?;
         let channel = Channel { context: Arc::downgrade(self), events };
         command.reply(nodes::install(descriptor, Arc::new(channel)), ())

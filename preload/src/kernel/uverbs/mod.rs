@@ -15,7 +15,7 @@ mod resources;
 mod store;
 
 use super::nodes::{self, Node};
-use crate::blocking::uncancelled;
+use crate::blocking::as_system_call;
 use bnxt_re::internals::device::RunningNic;
 use command::{Command, Outcome};
 use context::Context;
@@ -41,12 +41,12 @@ pub fn open(device: usize) -> Result<RawFd, Errno> {
         let node = Uverbs { context, _trap: trap, _running: running };
         Ok(nodes::install(pages.into(), Arc::new(node)))
     };
-    uncancelled(start).map_err(|failure| failure.errno())
+    as_system_call(start).map_err(|failure| failure.errno())
 }
 
 impl Node for Uverbs {
     fn write(&self, _: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, Errno> {
-        let outcome = uncancelled(|| self.context.serve(Command::parse(bytes)?));
+        let outcome = as_system_call(|| self.context.serve(Command::parse(bytes)?));
         outcome.map(|()| bytes.len()).map_err(|failure| failure.errno())
     }
 }

@@ -40,13 +40,18 @@ pub fn digest(memory: Span<'_>) -> Result<u64, Fault> {
     match memory.len() {
         0..=8 => {
             let mut word = [0; 8];
-            Span::from(&mut word[..memory.len()]).try_copy_from(memory)?;
+            copy_out(memory, &mut word[..memory.len()])?;
             Ok(u64::from_ne_bytes(word))
         }
         // Clearing the larger buffer would cost a short message more than all the rest.
         9..=256 => checksum::<256>(memory),
         _ => checksum::<8192>(memory),
     }
+}
+
+fn copy_out(memory: Span<'_>, to: &mut [u8]) -> Result<(), Fault> {
+    let to = Span::from(to);
+    to.try_copy_from(memory).inspect(|()| to.mark_defined())
 }
 
 /// Registered memory cannot be borrowed, so it passes through a buffer.
@@ -57,7 +62,7 @@ fn checksum<const BUFFER: usize>(mut memory: Span<'_>) -> Result<u64, Fault> {
         let piece;
         (piece, memory) = memory.split(BUFFER);
         let copy = &mut buffer[..piece.len()];
-        Span::from(&mut *copy).try_copy_from(piece)?;
+        copy_out(piece, copy)?;
         sum.update(copy);
     }
     Ok(sum.finalize().into())

@@ -3,7 +3,7 @@
 use super::pages::{Explanation, Pages};
 use crate::control::{Identity, OsContext, Result};
 use crate::device::Aids;
-use crate::memory::{Lineage, Mirrored, uncancelled};
+use crate::memory::{Lineage, Mirrored, as_system_call, uncancelled};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -55,7 +55,7 @@ impl Journal {
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |since| since.as_nanos() as u64);
         let mut open = self.lock();
         let (place, count) = (open.pages.repeat(topic, now)).unwrap_or_else(|| {
-            (open.pages.add(topic, now, is_flush, &(uncancelled(sentence) + ".")), 1)
+            (open.pages.add(topic, now, is_flush, &(as_system_call(sentence) + ".")), 1)
         });
         if self.is_live
             && count == 10_u64.pow(count.ilog10())

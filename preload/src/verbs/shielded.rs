@@ -1,0 +1,118 @@
+//! Posts and polls that run as system calls do, for when the usual ones will not serve.
+//!
+//! The usual ones need little stack and tell ThreadSanitizer nothing. Packets and the debugging
+//! aids need more stack. The choice is made as each table of functions is filled in, so the usual
+//! ones pay nothing for it.
+
+use super::abi::objects as raw;
+use super::abi::work::{RecvWr, SendWr, Wc};
+use super::builder::{self, Started};
+use super::cq::CompletionQueue;
+use super::data_path::{self, CqObject, QpObject, SrqObject};
+use super::extended_cq;
+use super::qp::QueuePair;
+use crate::blocking::as_system_call;
+use crate::settings::needs_much_stack;
+use bnxt_re::internals::memory::{self, tsan};
+use std::ffi::c_int;
+
+fn are_needed() -> bool {
+    tsan::is_attached() || needs_much_stack()
+}
+
+/// Puts them in a context's table, if they are needed.
+pub fn context(mut table: raw::Operations) -> raw::Operations {
+    if are_needed() {
+        (table.post_send, table.post_recv) = (post_send as _, post_recv as _);
+        (table.post_srq_recv, table.poll_cq) = (post_srq_recv as _, poll_cq as _);
+    }
+    table
+}
+
+/// Likewise for a QP's.
+pub fn qp(mut table: raw::ExtendedQp) -> raw::ExtendedQp {
+    if are_needed() {
+        (table.wr_start, table.wr_abort) = (wr_start as _, wr_abort as _);
+        table.wr_complete = wr_complete as _;
+    }
+    table
+}
+
+/// Likewise for a CQ's.
+pub fn cq(mut table: raw::ExtendedCq) -> raw::ExtendedCq {
+    if are_needed() {
+        (table.start_poll, table.next_poll) = (start_poll as _, next_poll as _);
+        table.end_poll = end_poll as _;
+    }
+    table
+}
+
+/// Unlike other calls, a poll hands the device no work.
+fn poll(call: impl FnOnce() -> c_int, has_found: fn(c_int) -> bool) -> c_int {
+    let outcome = memory::as_system_call(call);
+    if has_found(outcome) {
+        tsan::note_completion();
+    }
+    outcome
+}
+
+unsafe extern "C" fn post_send(qp: &QpObject, wr: *const SendWr, bad: *mut *const SendWr) -> c_int {
+    // SAFETY: these are the program's own arguments.
+    as_system_call(|| unsafe { data_path::post_sends(qp, wr, bad) })
+}
+
+unsafe extern "C" fn post_recv(qp: &QpObject, wr: *const RecvWr, bad: *mut *const RecvWr) -> c_int {
+    // SAFETY: these are the program's own arguments.
+    as_system_call(|| unsafe { data_path::post_receives(qp, wr, bad) })
+}
+
+unsafe extern "C" fn post_srq_recv(
+    srq: &SrqObject,
+    wr: *const RecvWr,
+    bad: *mut *const RecvWr,
+) -> c_int {
+    // SAFETY: these are the program's own arguments.
+    as_system_call(|| unsafe { data_path::post_srq_recv(srq, wr, bad) })
+}
+
+unsafe extern "C" fn poll_cq(cq: &CqObject, max: c_int, into: *mut Wc) -> c_int {
+    // SAFETY: these are the program's own arguments.
+    poll(|| unsafe { data_path::poll_several(cq, max, into) }, |count| count > 0)
+}
+
+// The calls below take and give up a lock, under which the program uses the object's fields.
+
+extern "C" fn wr_start(qp: &QueuePair) {
+    tsan::ignored(|| builder::start(qp));
+    tsan::acquire(qp);
+}
+
+extern "C" fn wr_complete(qp: Started) -> c_int {
+    tsan::release(qp.0);
+    as_system_call(|| builder::complete(qp))
+}
+
+extern "C" fn wr_abort(qp: Started) {
+    tsan::release(qp.0);
+    tsan::ignored(|| builder::abort(qp));
+}
+
+unsafe extern "C" fn start_poll(cq: &CompletionQueue, comp_mask: Option<&u32>) -> c_int {
+    // SAFETY: these are the program's own arguments.
+    let error = poll(|| unsafe { extended_cq::start_poll(cq, comp_mask) }, |error| error == 0);
+    if error == 0 {
+        tsan::acquire(cq);
+    }
+    error
+}
+
+unsafe extern "C" fn next_poll(cq: &CompletionQueue) -> c_int {
+    // SAFETY: this is the program's own argument.
+    poll(|| unsafe { extended_cq::next_poll(cq) }, |error| error == 0)
+}
+
+unsafe extern "C" fn end_poll(cq: &CompletionQueue) {
+    tsan::release(cq);
+    // SAFETY: this is the program's own argument.
+    tsan::ignored(|| unsafe { extended_cq::end_poll(cq) });
+}

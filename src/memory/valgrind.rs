@@ -1,0 +1,76 @@
+//! Client requests, which tell valgrind what it cannot see for itself. Each is a few instructions
+//! that do nothing on a real processor.
+
+use super::Span;
+
+const RUNNING_ON_VALGRIND: usize = 0x1001;
+const CHANGE_ERR_DISABLEMENT: usize = 0x1801;
+const MAKE_MEM_DEFINED: usize = 0x4d43_0002;
+
+/// Gives valgrind's answer, or else zero.
+#[inline(always)]
+fn request(code: usize, first: usize, second: usize) -> usize {
+    let (words, mut answer) = ([code, first, second, 0, 0, 0], 0);
+    // SAFETY: the rotations come full circle, and the last instruction changes nothing.
+    unsafe {
+        cfg_select! {
+            all(target_arch = "x86_64", not(miri)) => std::arch::asm!(
+                "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
+                in("rax") &words, inout("rdx") answer, options(nostack)
+            ),
+            all(target_arch = "aarch64", not(miri)) => std::arch::asm!(
+                "ror x12, x12, #3", "ror x12, x12, #13", "ror x12, x12, #51", "ror x12, x12, #61",
+                "orr x10, x10, x10",
+                in("x4") &words, inout("x3") answer, options(nostack)
+            ),
+            _ => _ = (words, &mut answer),
+        }
+    }
+    answer
+}
+
+/// Whether the process runs under valgrind.
+#[inline]
+pub fn is_running() -> bool {
+    request(RUNNING_ON_VALGRIND, 0, 0) != 0
+}
+
+/// Runs a system call that valgrind wrongly takes to read memory.
+pub fn unreported<R>(call: impl FnOnce() -> R) -> R {
+    request(CHANGE_ERR_DISABLEMENT, 1, 0);
+    let result = call();
+    request(CHANGE_ERR_DISABLEMENT, -1_isize as usize, 0);
+    result
+}
+
+impl Span<'_> {
+    /// Says that these bytes, the device's copy of a program's, count as initialised.
+    ///
+    /// A program may send padding. And valgrind does not see a peer write over these bytes, so it
+    /// would go on doubting whatever arrived in their place.
+    #[inline(always)]
+    pub fn mark_defined(self) {
+        request(MAKE_MEM_DEFINED, self.address(), self.len());
+    }
+}
+
+/// The start of the block in which glibc lists this thread's thread-local storage. glibc itself
+/// points one entry further in, so the leak check calls a running thread's block "possibly lost"
+/// unless something holds this address.
+pub(super) fn thread_vector() -> usize {
+    const ENTRY_BYTES: usize = 16;
+    let mut vector = ENTRY_BYTES;
+    // SAFETY: each ABI's thread control block has that pointer there.
+    unsafe {
+        cfg_select! {
+            all(target_arch = "x86_64", not(miri)) => {
+                std::arch::asm!("mov {}, fs:8", inout(reg) vector, options(nostack, readonly))
+            }
+            all(target_arch = "aarch64", not(miri)) => std::arch::asm!(
+                "mrs {0}, tpidr_el0", "ldr {0}, [{0}]", inout(reg) vector, options(nostack, readonly)
+            ),
+            _ => _ = &mut vector,
+        }
+    }
+    vector.wrapping_sub(ENTRY_BYTES)
+}
