@@ -90,7 +90,7 @@ impl Program {
             (id, Completions::new(spec))
         });
         let shared = Receives::new(6);
-        let srq = nic.create_srq(SrqSpec { pd: pds[0], receives: shared.spec.clone() }).unwrap();
+        let srq = nic.create_srq(SrqSpec { pd: pds[0], receives: shared.spec.clone(), limit: 0 }).unwrap();
         let create = |(handle, transport)| {
             let (sends, shape) = (SendRing::new(nic.profile()), input.below(16));
             let receives = (shape & 4 == 0).then(|| Receives::new([6, 13][shape >> 3]));

@@ -1,32 +1,21 @@
 //! The numbers that verbs and the kernel's ABI share, to and from our types.
 
-use bnxt_re::internals::device::GID_ADVICE;
+use bnxt_re::internals::device::{GID_ADVICE, Nic};
 use bnxt_re::{
     Access, AsyncEvent, AttributeMask, Error, Mtu, Path, QpAttributes, QpNum, QpState, Result,
-    Transport,
+    Transport, WindowType,
 };
 
 fn invalid<T>(what: &str, value: u32) -> Result<T> {
     Err(Error::Invalid(format!("there is no {what} {value:#x}")))
 }
 
-/// A region's access flags, and whether it is addressed from zero.
-pub fn region_access(flags: u32) -> Result<(Access, bool)> {
-    const ZERO_BASED: u32 = 1 << 5;
-    const ON_DEMAND: u32 = 1 << 6;
-    const HUGETLB: u32 = 1 << 7;
-    const FLUSH: u32 = 3 << 8;
-    /// Flags that a device may ignore, such as relaxed ordering.
-    const OPTIONAL: u32 = 0x3ff << 20;
-    if flags & (ON_DEMAND | FLUSH) != 0 {
-        return Err(Error::Unsupported("on-demand paging or flushes"));
+pub fn window_type(code: u32) -> Result<WindowType> {
+    match code {
+        1 => Ok(WindowType::One),
+        2 => Ok(WindowType::Two),
+        other => invalid("window type", other),
     }
-    let rights =
-        u8::try_from(flags & !(ZERO_BASED | HUGETLB | OPTIONAL)).ok().and_then(Access::from_bits);
-    rights.map_or_else(
-        || invalid("set of access flags", flags),
-        |rights| Ok((rights, flags & ZERO_BASED != 0)),
-    )
 }
 
 pub fn transport(qp_type: u32) -> Result<Transport> {
@@ -143,17 +132,19 @@ const PATH_MIG_STATE: u32 = 1 << 18;
 const MIGRATED: u32 = 0;
 
 impl RawAttributes {
-    /// A change to a QP, whose transport and state `describe` gives if they matter.
+    /// A change to a QP of `nic`, whose transport and state `describe` gives if they matter.
     ///
     /// With no alternate path, a QP is always migrated. A move that takes a migration state may
     /// say so, which changes nothing.
     pub fn decode_change(
         &self,
         mask: u32,
+        nic: &Nic,
         describe: impl FnOnce() -> Result<(Transport, QpAttributes)>,
     ) -> Result<QpAttributes> {
         use QpState::{Rtr, Rts, Sqd};
-        let change = self.decode(mask & !PATH_MIG_STATE)?;
+        let mut change = self.decode(mask & !PATH_MIG_STATE)?;
+        change.path = change.path.map(|path| nic.resolve_path(path)).transpose()?;
         if mask & PATH_MIG_STATE == 0 {
             return Ok(change);
         }
@@ -175,8 +166,7 @@ impl RawAttributes {
 
     /// The attributes in `mask`. The others may hold anything.
     pub fn decode(&self, mask: u32) -> Result<QpAttributes> {
-        let mask = AttributeMask::from_bits(mask)
-            .ok_or(Error::Unsupported("alternate paths, resizing or rate limits"))?;
+        let mask = AttributeMask::decode(mask)?;
         let mtu = || {
             Mtu::ALL
                 .get((self.path_mtu as usize).wrapping_sub(1))

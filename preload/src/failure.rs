@@ -3,6 +3,7 @@
 use bnxt_re::Error;
 use bnxt_re::internals::control::{Attempt, Control, Mishap};
 use bnxt_re::internals::device::{CallInProgress, Nic};
+use bnxt_re::internals::memory::Unpinnable;
 use nix::errno::Errno;
 
 pub enum Failure {
@@ -19,12 +20,9 @@ pub fn unsupported(what: &'static str) -> Failure {
     Error::Unsupported(what).into()
 }
 
-/// The refusal of memory that is not mapped with the rights that a region needs.
-pub fn unusable(address: usize, length: usize, error: std::io::Error) -> Failure {
-    let action = format!(
-        "register {length} bytes at {address:#x}, not all mapped with the rights asked for"
-    );
-    Error::Os { action, error }.into()
+/// The refusal of a region's range that has a hole.
+pub fn unmapped(address: u64, length: u64) -> Failure {
+    Error::unpinnable(address, length, Unpinnable::Rights).into()
 }
 
 impl From<Error> for Failure {

@@ -1,6 +1,6 @@
 //! What a device says of itself, the same through sysfs, uverbs and libibverbs.
 
-pub use bnxt_re::internals::control::device_name as name;
+pub use bnxt_re::internals::control::{GID_SLOTS, device_name as name};
 
 /// The node GUID, in host order. rdma_cm picks a device by it.
 pub fn guid(device: usize) -> u64 {
@@ -10,12 +10,13 @@ pub fn guid(device: usize) -> u64 {
 /// It is not a real firmware, and says so.
 pub const FIRMWARE: &str = "0.0.0";
 
-/// The length of the GID table. As on a card, the slots after the addresses are empty.
-pub const GID_SLOTS: u32 = 8;
-
-/// `device_cap_flags`: a current state in `modify_qp`, a system image GUID, RNR NAKs, windows
-/// and windows of type 2B.
-pub const DEVICE_CAPS: u32 = 1 << 7 | 1 << 11 | 1 << 12 | 1 << 17 | 1 << 24;
+/// `device_cap_flags`: a current state in `modify_qp`, an event when the port comes up, a system
+/// image GUID, RNR NAKs, windows, invalidation (`MEM_MGT_EXTENSIONS`) and windows of type 2B.
+pub const DEVICE_CAPS: u32 = 1 << 7 | 1 << 10 | 1 << 11 | 1 << 12 | 1 << 17 | 1 << 21 | 1 << 24;
+/// `page_size_cap`: 4 KiB to 1 GiB.
+pub const PAGE_SIZES: u64 = 0x7fff_f000;
+/// `local_ca_ack_delay`, which is a power of two as a QP's `timeout` is.
+pub const ACK_DELAY: u8 = 16;
 /// `atomic_cap`: atomic with the processor's own.
 pub const ATOMIC_GLOBAL: u32 = 2;
 
@@ -24,8 +25,8 @@ pub const PORT_CAPS: u32 = 1 << 16 | 1 << 26;
 const PORT_ACTIVE: u8 = 4;
 const PHYSICAL_LINK_UP: u8 = 5;
 pub const LINK_LAYER_ETHERNET: u8 = 2;
-/// `flags`: every address needs a GID.
-pub const PORT_GRH_REQUIRED: u8 = 1;
+/// `max_vl_num`: virtual lanes 0 to 7.
+pub const EIGHT_VIRTUAL_LANES: u8 = 4;
 /// Four lanes of 25 Gb/s.
 pub const WIDTH_4X: u8 = 2;
 pub const SPEED_EDR: u8 = 32;
@@ -38,8 +39,8 @@ macro_rules! device_attributes {
         let limits = bnxt_re::Limits::of(profile);
         $type {
             $($field: $value,)*
-            max_mr_size: u64::MAX,
-            page_size_cap: !0xfff,
+            max_mr_size: bnxt_re::internals::control::MAX_REGION_BYTES,
+            page_size_cap: $crate::identity::PAGE_SIZES,
             vendor_id: bnxt_re::Profile::VENDOR_ID.into(),
             vendor_part_id: profile.part_id().into(),
             max_qp: limits.max_qp,
@@ -52,7 +53,6 @@ macro_rules! device_attributes {
             max_mr: limits.max_keys,
             max_pd: limits.max_pd,
             max_qp_rd_atom: limits.max_rd_atomic,
-            max_res_rd_atom: limits.max_rd_atomic * limits.max_qp,
             max_qp_init_rd_atom: limits.max_rd_atomic,
             atomic_cap: $crate::identity::ATOMIC_GLOBAL,
             max_mw: limits.max_keys,
@@ -61,6 +61,7 @@ macro_rules! device_attributes {
             max_srq_wr: limits.max_srq_wr,
             max_srq_sge: limits.max_srq_sge,
             max_pkeys: 1,
+            local_ca_ack_delay: $crate::identity::ACK_DELAY,
             phys_port_cnt: 1,
             ..Default::default()
         }

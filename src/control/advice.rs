@@ -62,6 +62,12 @@ impl Error {
             Self::Limit { limit, .. } => advise!("Ask for {limit} at most"),
             Self::Exhausted { .. } => advise!("Destroy those that are no longer needed"),
             Self::Busy { .. } | Self::InUse { .. } => advise!("Destroy what uses it first"),
+            Self::NotFound { .. } => {
+                advise!("Leave an object's handle as it was made, and destroy the object only once")
+            }
+            Self::RegionTooLarge { .. } => advise!("Register it in parts"),
+            Self::EmptyGidSlot(_) => advise!("Indices 0 to 3 hold GIDs"),
+            Self::Unreachable(gid) => Refusal::NoRoute(gid).advice(),
             _ => Advice::default(),
         }
     }
@@ -140,6 +146,10 @@ impl KeyFault {
         match self {
             Self::Unknown => advise!("Use the {key} that registration gave, in host byte order"),
             Self::Revoked => advise!("Keep a key valid until its last request has completed"),
+            Self::NotCurrent | Self::NeverBound => {
+                advise!("Use the key of the window's last bind, once that bind has completed")
+            }
+            Self::EmptyBind => advise!("Unbind a type 2 window by invalidating its key"),
             Self::OtherDomain { .. } => advise!("Register the memory in the QP's domain"),
             Self::OtherQp(_) => advise!("Use a type 2 window only through the QP that bound it"),
             Self::Rights { needed, granted } => {

@@ -1,6 +1,6 @@
 //! A QP's states and attributes.
 
-use super::{Gid, QpNum};
+use super::{Error, Gid, QpNum, Result};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -113,6 +113,9 @@ impl Mtu {
     }
 }
 
+/// The length of the GID table. As on a card, the slots after the addresses are empty.
+pub const GID_SLOTS: u32 = 8;
+
 /// The way to a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Path {
@@ -221,6 +224,22 @@ impl QpAttributes {
     /// A change of state alone.
     pub fn to(state: QpState) -> Self {
         Self { state: Some(state), ..Self::default() }
+    }
+}
+
+impl AttributeMask {
+    /// A mask from verbs, which has bits for more than these attributes.
+    #[doc(hidden)]
+    pub fn decode(mask: u32) -> Result<Self> {
+        const ALT_PATH: u32 = 1 << 14;
+        const CAP: u32 = 1 << 19;
+        let known = Self::from_bits(mask & !(ALT_PATH | CAP))
+            .ok_or(Error::Unsupported("rate limits, or other such bits of the mask"))?;
+        match mask & (ALT_PATH | CAP) {
+            0 => Ok(known),
+            CAP => Err(Error::Invalid("no move takes CAP: a QP cannot be resized".into())),
+            _ => Err(Error::Invalid("RoCE has no alternate paths, so it takes no ALT_PATH".into())),
+        }
     }
 }
 

@@ -178,6 +178,12 @@ pub enum KeyFault {
     StillBound,
     /// The program has unmapped or protected the memory since it registered it.
     Unmapped,
+    /// It has a window's index, but the window has another key now.
+    NotCurrent,
+    /// It is a window that has yet to be bound.
+    NeverBound,
+    /// It is a type 2 window, and the bind gives it no bytes.
+    EmptyBind,
 }
 
 impl KeyRefusal {
@@ -215,6 +221,13 @@ impl fmt::Display for KeyRefusal {
                 f,
                 "part of the {length}-byte range at {address:#x} (key {key}) has been unmapped or protected since it was registered"
             ),
+            KeyFault::NotCurrent => {
+                write!(f, "key {key} is not its window's current key, which each bind changes")
+            }
+            KeyFault::NeverBound => write!(f, "window {key} has never been bound"),
+            KeyFault::EmptyBind => {
+                write!(f, "window {key} is of type 2, and the bind is of 0 bytes")
+            }
             KeyFault::NotARegion => write!(f, "key {key} is a window, and a region is needed"),
             KeyFault::NotAWindow { wanted } => write!(f, "key {key} is not a type {wanted} window"),
             KeyFault::StillBound => write!(f, "window {key} is still bound; invalidate it first"),

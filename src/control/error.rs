@@ -1,6 +1,6 @@
 //! The error type.
 
-use super::{AttributeMask, Call, Cause, QpNum, QpState, RuleNumber, Transport};
+use super::{AttributeMask, Call, Cause, Gid, QpNum, QpState, RuleNumber, Transport};
 use crate::memory::{exhausted_map_count, uncancelled};
 use nix::libc;
 use std::io;
@@ -70,6 +70,14 @@ pub enum Error {
     DeviceFailed(RuleNumber),
     #[error("cannot {action}: {error}")]
     Os { action: String, error: io::Error },
+    #[error("there is no {what} {handle:#x}")]
+    NotFound { what: &'static str, handle: u32 },
+    #[error("the region is {length} bytes, and the limit is {limit}")]
+    RegionTooLarge { length: u64, limit: u64 },
+    #[error("slot {0} of the GID table is empty")]
+    EmptyGidSlot(u8),
+    #[error("the device cannot reach {}", .0.to_canonical())]
+    Unreachable(Gid),
 }
 
 impl Error {
@@ -90,7 +98,17 @@ impl Error {
             Self::InlineTooLong { .. }
             | Self::SendQueueFull { .. }
             | Self::ReceiveQueueFull { .. }
-            | Self::Exhausted { .. } => libc::ENOMEM,
+            | Self::Exhausted { .. }
+            | Self::RegionTooLarge { .. } => libc::ENOMEM,
+            Self::NotFound { .. } => libc::ENOENT,
+            Self::EmptyGidSlot(_) => libc::ENODATA,
+            // Linux takes these to be on the link, and waits in vain for a neighbour's answer.
+            Self::Unreachable(gid)
+                if gid.to_ipv4_mapped().is_some() || gid.is_unicast_link_local() =>
+            {
+                libc::ETIMEDOUT
+            }
+            Self::Unreachable(_) => libc::ENETUNREACH,
             Self::Busy { .. } | Self::InUse { .. } => libc::EBUSY,
             Self::Unsupported(_) => libc::EOPNOTSUPP,
             Self::Failed { .. } | Self::DeviceFailed(_) => libc::EIO,

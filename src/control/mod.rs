@@ -14,9 +14,12 @@ mod mishap;
 mod names;
 mod pending;
 mod queues;
+mod region;
 mod status;
 
-pub use attributes::{Access, AttributeMask, Mtu, Path, QpAttributes, QpState, Transport};
+pub use attributes::{
+    Access, AttributeMask, GID_SLOTS, Mtu, Path, QpAttributes, QpState, Transport,
+};
 pub use calls::Call;
 pub use cause::{Cause, KeyFault, KeyRefusal, Refusal, RuleNumber, WqeFault};
 pub use counters::{Counters, Traffic};
@@ -29,7 +32,9 @@ pub use mishap::{Attempt, Mishap, SendIds, Subject};
 pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType, gid_of};
 pub use pending::Event;
 pub use queues::{
-    Capabilities, Control, CqSpec, DoorbellPage, Progress, QpSpec, ReceiveRing, ReceiveSource,
-    Side, SrqSpec,
+    COMPLETION_VECTORS, Capabilities, Control, CqSpec, DoorbellPage, Progress, QpSpec, ReceiveRing,
+    ReceiveSource, Side, SrqSpec, check_completion_vector, check_cq_size, check_srq_mask,
+    check_srq_size,
 };
+pub use region::{MAX_REGION_BYTES, RegionFlags};
 pub use status::Status;

@@ -1,11 +1,13 @@
 //! The calls that make and drive queues.
 
 use super::{
-    Cause, CqId, EventQueue, Gauge, Mishap, PdId, QpAttributes, QpNum, Result, SendIds, SrqId,
-    Transport, within,
+    Cause, CqId, Error, EventQueue, Gauge, Mishap, PdId, QpAttributes, QpNum, Result, SendIds,
+    SrqId, Transport, within,
 };
 use crate::memory::{DoorbellRegister, QueueRegisters, Words};
-use bnxt_re_hw::{Depths, Profile, ReceiveGeometry, SendGeometry};
+use bnxt_re_hw::{
+    Depths, MAX_CQE, MAX_SRQ_SGE, MAX_SRQ_WR, Profile, ReceiveGeometry, SendGeometry,
+};
 use std::sync::Arc;
 
 /// How much a QP can hold.
@@ -24,15 +26,16 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
-    /// What a chip grants when asked for these. A QP on an SRQ has no receives of its own.
+    /// What a chip grants when asked for these. A QP on an SRQ has no receives of its own, though
+    /// Linux's driver holds its sizes for them to the limits too.
     pub fn granted(self, profile: Profile, on_srq: bool) -> Result<Self> {
+        within("max_send_wr", self.max_send_wr, profile.max_wr())?;
+        within("max_recv_wr", self.max_recv_wr, profile.max_wr())?;
+        within("max_send_sge", self.max_send_sge, profile.max_sge())?;
+        within("max_recv_sge", self.max_recv_sge, profile.max_sge())?;
+        within("max_inline_data", self.max_inline, profile.max_inline())?;
         let mut granted =
             if on_srq { Self { max_recv_wr: 0, max_recv_sge: 0, ..self } } else { self };
-        within("max_send_wr", granted.max_send_wr, profile.max_wr())?;
-        within("max_recv_wr", granted.max_recv_wr, profile.max_wr())?;
-        within("max_send_sge", granted.max_send_sge, profile.max_sge())?;
-        within("max_recv_sge", granted.max_recv_sge, profile.max_sge())?;
-        within("max_inline_data", granted.max_inline, profile.max_inline())?;
         if !profile.is_variable() && granted.max_inline > 0 {
             granted.max_inline = profile.max_inline();
         }
@@ -47,6 +50,41 @@ impl Capabilities {
             self.max_send_sge,
             self.max_inline,
         )
+    }
+}
+
+/// There are no interrupts to spread, so any of these vectors is as good as another.
+pub const COMPLETION_VECTORS: u32 = 16;
+
+/// Refuses a CQ's vector unless the device has it.
+pub fn check_completion_vector(vector: u32) -> Result<()> {
+    within("comp_vector", vector, COMPLETION_VECTORS - 1)
+}
+
+/// Refuses a CQ's size, at its creation or later.
+pub fn check_cq_size(capacity: u32) -> Result<()> {
+    match capacity {
+        0 => Err(Error::Invalid("a CQ needs room for at least 1 completion".into())),
+        _ => within("the CQ's size", capacity, MAX_CQE),
+    }
+}
+
+/// Refuses an SRQ's sizes.
+pub fn check_srq_size(max_wr: u32, max_sge: u32) -> Result<()> {
+    match max_wr {
+        0 => Err(Error::Invalid("max_wr is 0, and an SRQ needs room for a receive".into())),
+        _ => within("max_wr", max_wr, MAX_SRQ_WR).and(within("max_sge", max_sge, MAX_SRQ_SGE)),
+    }
+}
+
+/// Refuses any `ibv_srq_attr_mask` but that of the limit alone, as Linux's driver does.
+pub fn check_srq_mask(mask: u32) -> Result<()> {
+    const LIMIT: u32 = 2;
+    match mask {
+        LIMIT => Ok(()),
+        _ => Err(Error::Invalid(format!(
+            "the mask is {mask:#x}, and must be IBV_SRQ_LIMIT: an SRQ cannot be resized"
+        ))),
     }
 }
 
@@ -77,6 +115,8 @@ pub struct SrqSpec {
     pub pd: PdId,
     /// Its ring.
     pub receives: ReceiveRing,
+    /// Its first limit. Linux checks none at creation, so one past its size counts as none.
+    pub limit: u32,
 }
 
 /// Where a QP's receives come from.

@@ -82,15 +82,15 @@ struct Binding {
 
 #[derive(Debug)]
 enum Holder {
-    Nobody,
+    Nobody { was_window: bool },
     Region { region: Region, windows: usize },
-    Window { pd: PdId, kind: WindowType, binding: Option<Binding> },
+    Window { pd: PdId, kind: WindowType, binding: Option<Binding>, has_been_bound: bool },
 }
 
 #[derive(Debug)]
 struct Entry {
     key: Key,
-    /// The key that this entry had before.
+    /// The last key of the region or window that had this entry before.
     former: Option<Key>,
     holder: Holder,
 }
@@ -129,6 +129,11 @@ impl Keys {
         match self.entries.get(self.place(key)) {
             Some(entry) if entry.key == key => Ok(&entry.holder),
             Some(entry) if entry.former == Some(key) => Err(KeyFault::Revoked),
+            Some(entry) if entry.key.index() == key.index() => Err(match entry.holder {
+                Holder::Window { .. } => KeyFault::NotCurrent,
+                Holder::Nobody { was_window: true } => KeyFault::Revoked,
+                _ => KeyFault::Unknown,
+            }),
             _ => Err(KeyFault::Unknown),
         }
     }
@@ -158,7 +163,9 @@ impl Keys {
     fn remove(&mut self, key: Key) -> Holder {
         let place = self.place(key);
         self.free.push_back(place);
-        std::mem::replace(&mut self.entries[place].holder, Holder::Nobody)
+        let holder = &mut self.entries[place].holder;
+        let was_window = matches!(holder, Holder::Window { .. });
+        std::mem::replace(holder, Holder::Nobody { was_window })
     }
 
     pub fn add_region(
@@ -194,7 +201,7 @@ impl Keys {
             Ok(&Holder::Region { windows, .. }) => {
                 Err(Error::Busy { what: "region", users: windows })
             }
-            _ => Err(Error::Invalid(format!("no region has key {key}"))),
+            _ => Err(Error::NotFound { what: "region with key", handle: key.0 }),
         }
     }
 
@@ -226,13 +233,13 @@ impl Keys {
     }
 
     pub fn add_window(&mut self, pd: PdId, kind: WindowType) -> Result<Key> {
-        self.insert(|_| Holder::Window { pd, kind, binding: None })
+        self.insert(|_| Holder::Window { pd, kind, binding: None, has_been_bound: false })
     }
 
     /// Frees the window at this key's index, whatever its key is now, and says whose it was.
     pub fn remove_window(&mut self, key: Key) -> Result<PdId> {
         let Some(&mut Entry { holder: Holder::Window { pd, .. }, key, .. }) = self.at(key) else {
-            return Err(Error::Invalid(format!("no window has key {key}")));
+            return Err(Error::NotFound { what: "window with key", handle: key.0 });
         };
         self.rebind(key, None);
         self.remove(key);
@@ -244,7 +251,7 @@ impl Keys {
         match self.entry(key)? {
             Holder::Region { region, .. } => Ok(region),
             Holder::Window { .. } => Err(KeyFault::NotARegion),
-            Holder::Nobody => Err(KeyFault::Revoked),
+            Holder::Nobody { .. } => Err(KeyFault::Revoked),
         }
     }
 
@@ -255,6 +262,7 @@ impl Keys {
                 Some(owner) if owner != qp => Err(KeyFault::OtherQp(owner)),
                 _ => Ok(&binding.region),
             },
+            Holder::Window { has_been_bound: false, .. } => Err(KeyFault::NeverBound),
             _ => Err(KeyFault::Revoked),
         }
     }
@@ -262,14 +270,15 @@ impl Keys {
     /// Gives the window at this key's index that key and binding.
     fn rebind(&mut self, key: Key, new: Option<Binding>) {
         let new_parent = new.as_ref().map(|binding| binding.parent);
-        let Some(Entry { key: current, former, holder: Holder::Window { binding, .. } }) =
-            self.at(key)
+        let Some(Entry {
+            key: current,
+            holder: Holder::Window { binding, has_been_bound, .. },
+            ..
+        }) = self.at(key)
         else {
             return;
         };
-        if *current != key {
-            *former = Some(std::mem::replace(current, key));
-        }
+        (*current, *has_been_bound) = (key, *has_been_bound || new.is_some());
         let old_parent = std::mem::replace(binding, new).map(|binding| binding.parent);
         for (parent, change) in [(new_parent, 1), (old_parent, -1)] {
             if let Some(Entry { holder: Holder::Region { windows, .. }, .. }) =
@@ -284,7 +293,7 @@ impl Keys {
     /// it is bound.
     fn check_window(&mut self, key: Key, wanted: WindowType, user: PdId) -> Result<bool, KeyFault> {
         match &self.at(key).ok_or(KeyFault::Unknown)?.holder {
-            Holder::Nobody => Err(KeyFault::Revoked),
+            Holder::Nobody { .. } => Err(KeyFault::Revoked),
             &Holder::Window { pd: owner, .. } if owner != user => {
                 Err(KeyFault::OtherDomain { owner, user })
             }
@@ -311,10 +320,11 @@ impl Keys {
         match self.check_window(key, if is_type_2 { WindowType::Two } else { WindowType::One }, pd)
         {
             Ok(true) if is_type_2 => Err(KeyFault::StillBound),
+            Ok(false) if is_type_2 && length == 0 => Err(KeyFault::EmptyBind),
             checked => checked,
         }
         .map_err(|fault| Claim { key, ..claim }.refused(fault))?;
-        if length == 0 && !is_type_2 {
+        if length == 0 {
             self.rebind(key, None);
             return Ok(());
         }

@@ -138,14 +138,8 @@ impl Destination {
         if gid.is_unspecified() {
             return Err(Error::Invalid(format!("the destination GID is zero{GID_ADVICE}")));
         }
-        if source.kind == GidType::RoceV2
-            && source.gid.to_ipv4_mapped().is_some() != gid.to_ipv4_mapped().is_some()
-        {
-            return Err(Error::Invalid(format!(
-                "the destination {gid} and GID {} ({}) are of different IP versions. \
-                 Use the same GID index at both ends",
-                path.source_index, source.gid
-            )));
+        if source.kind == GidType::RoceV2 {
+            check_ip_versions(path, source)?;
         }
         let Some(host) = &common.host else {
             return Ok(Self { path, source, is_local: is_this_host(gid), is_remote: false });
@@ -156,6 +150,18 @@ impl Destination {
         let source = if is_remote { GidEntry { gid: own, ..source } } else { source };
         Ok(Self { path, source, is_local, is_remote })
     }
+}
+
+/// Refuses a path whose ends are of different IP versions.
+pub fn check_ip_versions(path: Path, source: GidEntry) -> Result<()> {
+    if source.gid.to_ipv4_mapped().is_some() == path.gid.to_ipv4_mapped().is_some() {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "the destination {} and GID {} ({}) are of different IP versions. \
+         Use the same GID index at both ends",
+        path.gid, path.source_index, source.gid
+    )))
 }
 
 /// Whether an address belongs to this host.

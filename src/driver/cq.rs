@@ -6,12 +6,13 @@ use super::raw::Device;
 use super::retire::Attached;
 use super::shared::Shared;
 use super::{Polled, Status, Token, success};
-use crate::control::{Attempt, Control, CqId, CqSpec, Error, Fill, Progress, Result, Side, within};
+use crate::control::{
+    Attempt, Control, CqId, CqSpec, Error, Fill, Progress, Result, Side, check_cq_size,
+};
 use crate::memory::sync::{AtomicBool, Mutex, lock};
 use crate::memory::{Barrier, BiasedLock, Words};
 use bnxt_re_hw::{
-    Cqe, CqeType, Depths, DoorbellType, MAX_CQE, ReceiveStatus, RequesterCqe, RequesterStatus,
-    cq_request,
+    Cqe, CqeType, Depths, DoorbellType, ReceiveStatus, RequesterCqe, RequesterStatus, cq_request,
 };
 use std::collections::VecDeque;
 use std::convert::identity;
@@ -48,10 +49,7 @@ pub enum Usual<R> {
 
 /// A ring for `capacity` completions, and whether it is doubled.
 fn allocate(capacity: u32) -> Result<(Words, bool)> {
-    within("the CQ's size", capacity, MAX_CQE)?;
-    if capacity == 0 {
-        return Err(Error::Invalid("a CQ needs room for at least 1 completion".into()));
-    }
+    check_cq_size(capacity)?;
     let (request, doubled) = cq_request(capacity);
     Ok((cq_ring::map(Depths::Exact.entries(request))?, doubled))
 }

@@ -5,12 +5,11 @@ use super::receive::{count_entries, write_wqe};
 use super::retire::ReceiveRecord;
 use super::{Payload, Refused, Token, doorbell};
 use crate::control::{
-    Attempt, Control, Error, OsContext, PdId, ReceiveRing, Result, SrqId, SrqSpec, within,
+    Attempt, Control, Error, OsContext, PdId, ReceiveRing, Result, SrqId, SrqSpec, check_srq_size,
 };
 use crate::memory::{Barrier, BiasedGuard, BiasedLock, Words, check_room};
 use bnxt_re_hw::{
-    Depths, Doorbell, DoorbellType, HEADER_SLOTS, MAX_SRQ_SGE, MAX_SRQ_WR, ReceiveGeometry,
-    ReceiveHeader, STATIC_SLOTS,
+    Depths, Doorbell, DoorbellType, HEADER_SLOTS, ReceiveGeometry, ReceiveHeader, STATIC_SLOTS,
 };
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -40,16 +39,26 @@ struct Posted<T> {
 impl<T: Token> Srq<T> {
     /// Creates a queue for `max_wr` receives of up to `max_sge` entries.
     pub fn create(device: Arc<dyn Control>, pd: PdId, max_wr: u32, max_sge: u32) -> Result<Self> {
+        Self::create_with_limit(device, pd, max_wr, max_sge, 0)
+    }
+
+    /// As [`Self::create`], with a first [limit](SrqSpec::limit).
+    pub fn create_with_limit(
+        device: Arc<dyn Control>,
+        pd: PdId,
+        max_wr: u32,
+        max_sge: u32,
+        limit: u32,
+    ) -> Result<Self> {
         let refused = |error| Attempt::of("create_srq").refused(error, &*device);
-        within("max_wr", max_wr, MAX_SRQ_WR).map_err(refused)?;
-        within("max_sge", max_sge, MAX_SRQ_SGE).map_err(refused)?;
+        check_srq_size(max_wr, max_sge).map_err(refused)?;
         let geometry = ReceiveGeometry::shared(Depths::Exact, max_wr);
         let ring = Words::private(geometry.words()).in_order_to("map an SRQ").map_err(refused)?;
         let per_entry = size_of::<(Option<ReceiveRecord<T>>, u32)>();
         let room = check_room(|| geometry.entries as usize * per_entry);
         room.in_order_to("keep an SRQ's records").map_err(refused)?;
         let receives = ReceiveRing { ring, geometry, registers: Arc::default() };
-        let id = device.create_srq(SrqSpec { pd, receives: receives.clone() })?;
+        let id = device.create_srq(SrqSpec { pd, receives: receives.clone(), limit })?;
         let posted = Posted {
             tail: Doorbell::start(DoorbellType::SRQ, id.0),
             records: (0..geometry.entries).map(|_| None).collect(),

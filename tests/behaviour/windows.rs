@@ -62,7 +62,7 @@ fn type_1_rebinds_at_will_and_the_old_key_dies() {
         let old = it.window.remote();
         run(&mut it.b, it.window.bind(&it.region, 128..136, Access::REMOTE_WRITE));
         it.writes_at(128);
-        says(refused(&mut it.a, old), format!("key {} has been", old.key));
+        says(refused(&mut it.a, old), format!("key {} is not its window's current key", old.key));
 
         let mut it = Bound::new(net, WindowType::One);
         run(&mut it.b, it.window.bind(&it.region, 64..64, Access::REMOTE_WRITE));
@@ -70,6 +70,27 @@ fn type_1_rebinds_at_will_and_the_old_key_dies() {
         let mut it = Bound::new(net, WindowType::One);
         let error = fails(&mut it.b, Request::invalidate(it.window.key()), Status::WindowBind);
         says(error, "not a type 2 window");
+    });
+}
+
+#[test]
+fn a_refused_key_is_told_by_what_became_of_its_window() {
+    each_profile(|net| {
+        for (is_dropped, words) in [(false, "current key"), (true, "has been deregistered")] {
+            let Bound { mut a, mut b, region, mut window } = Bound::new(net, WindowType::One);
+            let first = window.remote();
+            (0..3).for_each(|_| _ = run(&mut b, window.bind(&region, 0..8, Access::REMOTE_WRITE)));
+            let _kept = (!is_dropped).then_some(window);
+            says(refused(&mut a, first), words);
+        }
+        for kind in TYPES {
+            let ((mut a, _b), window) = (net.pair(), net.far.window(kind).unwrap());
+            says(refused(&mut a, window.remote()), "has never been bound");
+        }
+        let Bound { mut b, region, .. } = Bound::new(net, WindowType::One);
+        let mut window = net.far.window(WindowType::Two).unwrap();
+        let empty = window.bind(&region, 8..8, Access::REMOTE_WRITE);
+        says(fails(&mut b, empty, Status::WindowBind), "the bind is of 0 bytes");
     });
 }
 

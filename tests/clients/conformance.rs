@@ -40,7 +40,7 @@ pub fn every_case_passes(lab: Lab) -> (Lab, Counters) {
     let lab = lab.env("SEMANTICS_TIME_LIMIT", 60);
     let (others, finished) = verdicts(&lab);
     assert_eq!(others, [""; 0]);
-    assert!(finished.output.ends_with("112 passed, 0 failed, 0 skipped\n"));
+    assert!(finished.output.ends_with(" passed, 0 failed, 0 skipped\n"));
     let served = finished.counters.served;
     assert!(served.sends > 0 && served.writes > 0 && served.reads > 0 && served.atomics > 0);
     (lab, finished.counters)

@@ -4,7 +4,8 @@ use crate::conformance;
 use crate::harness::{Lab, Stack, free_port};
 
 /// The conformance cases that release 65 does not pass: how each one's line starts, and why.
-const KNOWN: [(&str, &str); 9] = [
+const KNOWN: &[(&str, &str)] = &[
+    ("skip window_binds_that_are_refused", "it has no memory windows"),
     (
         "FAIL ud_send_without_an_address_handle: expected ibv_post_send",
         "the provider drops its own error for a null address handle",
@@ -48,7 +49,7 @@ fn only_the_known_cases_fall_short(profile: &str) {
     let lab = lab(Stack::Conda, profile).env("SEMANTICS_TIME_LIMIT", 60);
     let (mut others, finished) = conformance::verdicts(&lab);
     others.retain(|other| !other.starts_with(RACY));
-    for (line, reason) in KNOWN {
+    for (line, reason) in KNOWN.iter() {
         assert!(others.iter().any(|other| other.starts_with(line)), "no longer true: {reason}");
     }
     assert_eq!(others.len(), KNOWN.len(), "{others:#?}");

@@ -45,7 +45,8 @@ impl From<RawPath> for AhAttr {
 }
 
 pub fn create(pd: &Domain, attr: &AhAttr) -> Result<*mut Ah> {
-    let AhId(handle) = pd.context().nic.create_ah(pd.id(), RawPath::from(*attr).decode()?)?;
+    let nic = &pd.context().nic;
+    let AhId(handle) = nic.create_ah(pd.id(), nic.resolve_path(RawPath::from(*attr).decode()?)?)?;
     Ok(hand_over(Ah { context: pd.context().raw(), pd: pd.raw(), handle }))
 }
 

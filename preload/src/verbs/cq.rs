@@ -8,23 +8,23 @@ use super::entry::{Entry, Origin};
 use super::events::{Debt, Members, begin_wait};
 use super::extended_cq::{self, Cursor};
 use super::held::HeldLock;
-use super::reply::{OTHER_CONTEXT, Reply, Result, hand_over, invalid, require, take_back};
+use super::reply::{Failure, Reply, Result, check_handle, hand_over, require, take_back};
 use crate::blocking::{as_system_call, await_event, blocks, interruptibly, uncancelled};
-use bnxt_re::internals::control::{Control, EventQueue};
+use bnxt_re::internals::control::{Control, EventQueue, check_completion_vector};
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::device::Used;
 use bnxt_re::internals::device::{Nic, Vigil};
 use bnxt_re::internals::driver::Cq;
 use bnxt_re::internals::memory::{Lineage, tsan};
 use bnxt_re::{CqId, Error};
+use nix::errno::Errno;
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
-/// There are no interrupts to spread, so any of these vectors is as good as another.
-pub const VECTORS: u32 = 16;
+pub use bnxt_re::internals::control::COMPLETION_VECTORS as VECTORS;
 
 #[repr(C)]
 pub struct Channel {
@@ -134,6 +134,14 @@ impl CompletionQueue {
         unsafe { self.channel.as_ref() }
     }
 
+    /// The queue, for a call that Linux would serve by its handle.
+    pub fn by_handle(&self) -> Result<&Arc<Cq<()>>> {
+        let cq = self.object.queues()?;
+        // SAFETY: the CQ is live, and only the program changes this field.
+        check_handle("CQ", unsafe { (*self.object.raw.get()).base.handle }, cq.id().0)?;
+        Ok(cq)
+    }
+
     pub fn arm(&self, solicited_only: c_int) -> Result<()> {
         let cq = self.object.queues()?;
         if cq.arm(solicited_only != 0)
@@ -151,7 +159,7 @@ impl CompletionQueue {
     }
 
     pub fn resize(&self, capacity: c_int) -> Result<()> {
-        self.object.queues()?.resize(capacity as u32)?;
+        self.by_handle()?.resize(capacity as u32)?;
         // SAFETY: the field lives as long as the CQ, and we reach it only through here.
         let shown = unsafe { AtomicI32::from_ptr(&raw mut (*self.object.raw.get()).base.cqe) };
         shown.store(capacity, SeqCst);
@@ -159,7 +167,7 @@ impl CompletionQueue {
     }
 
     fn release(&self) -> Result<()> {
-        let cq = self.object.queues()?;
+        let cq = self.by_handle()?;
         // SAFETY: a context outlives its objects.
         let context = unsafe { Context::of(self.context) };
         // Each QP that completes here holds a reference.
@@ -187,10 +195,7 @@ impl Drop for CompletionQueue {
 /// # Safety
 /// `init.channel` must be null or a live channel.
 pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut CompletionQueue> {
-    require(
-        init.comp_vector < VECTORS,
-        invalid("comp_vector must be below num_comp_vectors, which is 16"),
-    )?;
+    check_completion_vector(init.comp_vector)?;
     let cursor = HeldLock::new(Cursor::new(init)?);
     let cq = Arc::new(Cq::create(Arc::clone(&context.nic) as _, init.cqe)?);
     let id = cq.id();
@@ -198,8 +203,9 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
     let channel = unsafe { init.channel.cast::<Channel>().as_ref() };
     if let Some(channel) = channel {
         channel.check_owner()?;
+        let foreign = Failure::Misuse(Errno::EBADF, "the channel is from another context");
         // SAFETY: nobody changes a channel's context.
-        require(unsafe { (*channel.raw.get()).context } == context.raw(), OTHER_CONTEXT)?;
+        require(unsafe { (*channel.raw.get()).context } == context.raw(), foreign)?;
         context.nic.attach_channel(id, channel.events.queue.clone())?;
         context.nic.attach_vigil(id, channel.events.vigil.clone())?;
     }

@@ -2,7 +2,7 @@
 
 use super::abi::attributes::MrInit;
 use super::abi::objects::{self as raw, Mw};
-use super::abi::work::{MW_TYPE_1, MW_TYPE_2, MwBind};
+use super::abi::work::MwBind;
 use super::context::Context;
 use super::data_path::{Entries, bind, flags};
 use super::entry::{Entry, Origin, origin};
@@ -11,10 +11,11 @@ use super::reply::{
     Failure, NULL, OTHER_CONTEXT, Result, hand_over, invalid, require, take_back, unsupported,
 };
 use crate::codes;
-use crate::failure::unusable;
+use crate::failure::unmapped;
+use bnxt_re::internals::control::RegionFlags;
 use bnxt_re::internals::driver::{Opcode, SendRequest};
 use bnxt_re::internals::memory::{Registered, SharedMemory, lock};
-use bnxt_re::{Access, Key, PdId, WindowType};
+use bnxt_re::{Error, Key, PdId};
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -52,10 +53,8 @@ pub unsafe fn dealloc_pd(pd: *mut Domain) -> Result<()> {
 pub struct Region {
     raw: raw::Mr,
     memory: Registered,
-    /// The address by which requests name its first byte.
-    start: u64,
-    zero_based: bool,
-    access: Access,
+    iova: u64,
+    flags: RegionFlags,
     /// Held by the one region on a buffer that peers may map.
     claim: Option<Arc<()>>,
 }
@@ -65,13 +64,14 @@ pub struct Region {
 unsafe fn foreign(address: *mut u8, length: usize) -> Result<Registered> {
     // SAFETY: the caller's promise.
     unsafe { Registered::foreign(address, length) }
-        .map_err(|error| unusable(address.addr(), length, error))
+        .map_err(|_| unmapped(address as u64, length as u64))
 }
 
-/// As in the kernel, a region that windows can be bound to must be writable too.
-fn check_rights(memory: &Registered, access: Access) -> Result<()> {
-    let checked = memory.check_rights(!(access - Access::REMOTE_READ).is_empty());
-    checked.map_err(|error| unusable(memory.span().address(), memory.span().len(), error))
+/// The flags of a region that Linux would register.
+fn check(address: *mut u8, length: usize, iova: u64, flags: u32) -> Result<RegionFlags> {
+    let flags = RegionFlags::decode(flags)?;
+    flags.check_range(address as u64, length as u64, iova)?;
+    Ok(flags)
 }
 
 fn register(
@@ -79,16 +79,14 @@ fn register(
     memory: Registered,
     claim: Option<Arc<()>>,
     iova: u64,
-    flags: u32,
+    flags: RegionFlags,
 ) -> Result<*mut Region> {
-    let (access, zero_based) = codes::region_access(flags)?;
-    let start = if zero_based { 0 } else { iova };
-    check_rights(&memory, access)?;
-    let Key(key) = pd.context().nic.register(pd.id(), memory.clone(), start, access)?;
+    let nic = &pd.context().nic;
+    let Key(key) = nic.register(pd.id(), memory.clone(), flags.start(iova), flags.access)?;
     let (addr, length) = (memory.span().address() as *mut u8, memory.span().len());
     let (context, pd) = (pd.0.context, pd.raw());
     let raw = raw::Mr { context, pd, addr, length, handle: key, lkey: key, rkey: key };
-    Ok(hand_over(Region { raw, memory, start, zero_based, access, claim }))
+    Ok(hand_over(Region { raw, memory, iova, flags, claim }))
 }
 
 /// # Safety
@@ -100,8 +98,7 @@ pub unsafe fn reg_mr(
     iova: u64,
     flags: u32,
 ) -> Result<*mut Region> {
-    // What is not offered is refused as such, whatever the range: implicit paging has none.
-    codes::region_access(flags)?;
+    let flags = check(address, length, iova, flags)?;
     // SAFETY: the caller's promise.
     register(pd, unsafe { foreign(address, length) }?, None, iova, flags)
 }
@@ -150,7 +147,7 @@ pub unsafe fn rereg_mr(
     pd: Option<&Domain>,
     address: *mut u8,
     length: usize,
-    flags: u32,
+    access: u32,
 ) -> c_int {
     const TRANSLATION: u32 = 1;
     const PD: u32 = 2;
@@ -166,36 +163,34 @@ pub unsafe fn rereg_mr(
     let has = |change| changes & change != 0;
     if changes & !(TRANSLATION | PD | ACCESS) != 0
         || has(TRANSLATION) && (address.is_null() || length == 0)
-        || !has(ACCESS) && flags != 0
+        || !has(ACCESS) && access != 0
     {
         fail(invalid("its flags are unknown, or do not match the values given"));
         return BAD_INPUT;
     }
     let mut replace = || -> Result<()> {
-        let Region { mut raw, mut memory, mut start, mut zero_based, mut access, claim } =
-            Region::clone(region);
+        let Region { mut raw, mut memory, mut iova, mut flags, claim } = Region::clone(region);
         // SAFETY: a domain outlives its regions.
         let pd = if has(PD) { pd.ok_or(NULL)? } else { unsafe { &*raw.pd.cast::<Domain>() } };
         require(changes != 0, invalid("it asks for no change"))?;
         require(pd.0.context == raw.context, OTHER_CONTEXT)?;
+        if has(ACCESS) {
+            flags = RegionFlags::decode(access)?;
+        }
+        if has(TRANSLATION) {
+            (raw.addr, raw.length, iova) = (address, length, address as u64);
+        }
+        if has(ACCESS | TRANSLATION) {
+            flags.check_range(raw.addr as u64, raw.length as u64, iova)?;
+        }
         if has(TRANSLATION) {
             // SAFETY: the caller's promise.
             memory = unsafe { foreign(address, length) }?;
-            (raw.addr, raw.length, start) = (address, length, address as u64);
         }
-        if has(ACCESS) {
-            (access, zero_based) = codes::region_access(flags)?;
-        }
-        if zero_based {
-            start = 0;
-        } else if region.zero_based {
-            start = raw.addr as u64;
-        }
-        check_rights(&memory, access)?;
-        let nic = &pd.context().nic;
-        nic.reregister(Key(raw.handle), pd.id(), memory.clone(), start, access)?;
+        let (nic, start) = (&pd.context().nic, flags.start(iova));
+        nic.reregister(Key(raw.handle), pd.id(), memory.clone(), start, flags.access)?;
         raw.pd = pd.raw();
-        *region = Region { raw, memory, start, zero_based, access, claim };
+        *region = Region { raw, memory, iova, flags, claim };
         Ok(())
     };
     replace().map_err(fail).map_or(REFUSED, |()| 0)
@@ -226,6 +221,7 @@ impl Buffer {
             .memory
             .part(at, length)
             .ok_or(invalid("the range is not all inside the buffer"))?;
+        let flags = check(address, length, iova, flags)?;
         // Deregistration may move the buffer, and would strand peers that map it by another key.
         let mut holder = lock(&self.claim);
         if holder.strong_count() != 0 {
@@ -257,13 +253,9 @@ pub fn alloc_buf(pd: &Domain, length: usize, handle: &mut *mut Buffer) -> Result
 }
 
 pub fn alloc_mw(pd: &Domain, r#type: u32) -> Result<*mut Mw> {
-    let kind = match r#type {
-        MW_TYPE_1 => WindowType::One,
-        MW_TYPE_2 => WindowType::Two,
-        _ => return Err(invalid("the type of a window must be 1 or 2")),
-    };
-    let Key(rkey) = pd.context().nic.alloc_window(pd.id(), kind)?;
-    Ok(hand_over(Mw { context: pd.0.context, pd: pd.raw(), rkey, handle: rkey, r#type }))
+    let Key(rkey) = pd.context().nic.alloc_window(pd.id(), codes::window_type(r#type)?)?;
+    // A bind changes the key's last byte, so the handle is the rest.
+    Ok(hand_over(Mw { context: pd.0.context, pd: pd.raw(), rkey, handle: rkey >> 8, r#type }))
 }
 
 /// Binds a window of type 1, whose new key is ours to choose.
@@ -280,6 +272,10 @@ pub unsafe fn bind_mw(qp: &QueuePair, window: &mut Mw, how: &MwBind) -> Result<(
         bind: unsafe { bind(Some(window), rkey, &how.bind_info) },
         ..SendRequest::default()
     };
+    require(
+        request.bind.is_none_or(|bind| !bind.zero_based),
+        invalid("a type 1 window cannot be zero-based"),
+    )?;
     let posted = qp.object.queues()?.send.lock().post(&request, Entries::keyed(&[]));
     posted.map_err(|refused| refused.error)?;
     window.rkey = rkey;
@@ -291,6 +287,10 @@ pub unsafe fn bind_mw(qp: &QueuePair, window: &mut Mw, how: &MwBind) -> Result<(
 pub unsafe fn dealloc_mw(window: *mut Mw) -> Result<()> {
     // SAFETY: the caller's promise, and a context outlives its objects.
     unsafe {
-        take_back(window, |mw| Ok(Context::of(mw.context).nic.dealloc_window(Key(mw.handle))?))
+        take_back(window, |&Mw { context, handle, .. }| {
+            let key =
+                handle.checked_mul(1 << 8).ok_or(Error::NotFound { what: "window", handle })?;
+            Ok(Context::of(context).nic.dealloc_window(Key(key))?)
+        })
     }
 }

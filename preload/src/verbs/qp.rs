@@ -4,13 +4,15 @@ use super::abi::attributes::{ExtendedQpInit, QpAttr, QpCap, QpInit};
 use super::abi::objects as raw;
 use super::builder::{self, Batch};
 use super::context::Context;
-use super::data_path::{CqObject, QpObject, SrqObject, WorkQueues};
+use super::cq::CompletionQueue;
+use super::data_path::{QpObject, WorkQueues};
 use super::events::Debt;
 use super::held::HeldLock;
 use super::memory::Domain;
 use super::reply::{
-    NULL, OTHER_CONTEXT, Result, hand_over, invalid, require, take_back, unsupported,
+    NULL, OTHER_CONTEXT, Result, check_handle, hand_over, invalid, require, take_back, unsupported,
 };
+use super::srq::SharedQueue;
 use crate::codes::{self, RawAttributes};
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::driver::{Qp, QpConfig, QpControl};
@@ -45,17 +47,14 @@ unsafe fn configure(pd: &Domain, init: &QpInit) -> Result<QpConfig<()>> {
     let transport = codes::transport(init.qp_type)?;
     let cq = |cq: *const raw::Cq| -> Result<_> {
         // SAFETY: the caller's promise.
-        let (context, cq) = unsafe {
-            (
-                cq.as_ref().ok_or(invalid("send_cq or recv_cq is null"))?.context,
-                &*cq.cast::<CqObject>(),
-            )
-        };
-        require(context == pd.context().raw(), OTHER_CONTEXT)?;
-        Ok(cq.queues()?.clone())
+        let cq = unsafe { cq.cast::<CompletionQueue>().as_ref() };
+        let cq = cq.ok_or(invalid("send_cq or recv_cq is null"))?;
+        require(cq.context == pd.context().raw(), OTHER_CONTEXT)?;
+        cq.by_handle().cloned()
     };
     // SAFETY: the caller's promise.
-    let srq = unsafe { init.srq.cast::<SrqObject>().as_ref() };
+    let srq = unsafe { init.srq.cast::<SharedQueue>().as_ref() };
+    require(srq.is_none_or(|srq| srq.context == pd.context().raw()), OTHER_CONTEXT)?;
     let QpCap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } = init.cap;
     Ok(QpConfig {
         pd: pd.id(),
@@ -70,7 +69,7 @@ unsafe fn configure(pd: &Domain, init: &QpInit) -> Result<QpConfig<()>> {
         signal_all: init.sq_sig_all != 0,
         send_cq: cq(init.send_cq)?,
         recv_cq: cq(init.recv_cq)?,
-        srq: srq.map(|srq| srq.queues().cloned()).transpose()?,
+        srq: srq.map(|srq| srq.by_handle().cloned()).transpose()?,
     })
 }
 
@@ -128,12 +127,17 @@ pub unsafe fn create_extended(init: &mut ExtendedQpInit) -> Result<*mut QueuePai
     const PD: u32 = 1;
     const CREATE_FLAGS: u32 = 1 << 2;
     const SEND_OPS: u32 = 1 << 6;
+    /// Those of `enum ibv_qp_create_flags`.
+    const KNOWN_CREATE_FLAGS: u32 = 1 << 1 | 0xf << 8;
     let mask = init.comp_mask;
+    require(mask < SEND_OPS << 1, invalid("comp_mask has unknown bits"))?;
     require(
         mask & !(PD | CREATE_FLAGS | SEND_OPS) == 0,
         unsupported("some of the fields in comp_mask"),
     )?;
-    require(mask & CREATE_FLAGS == 0 || init.create_flags == 0, unsupported("create_flags"))?;
+    let flags = if mask & CREATE_FLAGS != 0 { init.create_flags } else { 0 };
+    require(flags & !KNOWN_CREATE_FLAGS == 0, invalid("create_flags has unknown bits"))?;
+    require(flags == 0, unsupported("create_flags"))?;
     require(mask & PD != 0, invalid("comp_mask lacks IBV_QP_INIT_ATTR_PD"))?;
     // An older program's struct ends before this field.
     let operations = if mask & SEND_OPS != 0 { Some(init.send_ops_flags) } else { None };
@@ -149,6 +153,19 @@ impl QueuePair {
         self.object.raw.get().cast()
     }
 
+    fn context(&self) -> &Context {
+        // SAFETY: a context outlives its objects.
+        unsafe { Context::of((*self.base()).context) }
+    }
+
+    /// The queues, for a call that Linux would serve by the QP's handle.
+    fn by_handle(&self) -> Result<&WorkQueues> {
+        let queues = self.object.queues()?;
+        // SAFETY: the QP is live, and only the program changes this field.
+        check_handle("QP", unsafe { (*self.base()).handle }, self.control.number().0)?;
+        Ok(queues)
+    }
+
     /// Any number of threads may query a QP at once.
     fn show_state(&self, state: u32) {
         // SAFETY: the field lives as long as the QP, and we reach it only through here.
@@ -156,10 +173,10 @@ impl QueuePair {
     }
 
     pub fn modify(&self, attr: &QpAttr, mask: u32) -> Result<()> {
+        let queues = self.by_handle()?;
         let change = convert!(attr => RawAttributes { path: attr.ah_attr.into() });
         let describe = || Ok((self.control.config().transport, self.control.query()?));
-        let change = change.decode_change(mask, describe)?;
-        let queues = self.object.queues()?;
+        let change = change.decode_change(mask, &self.context().nic, describe)?;
         let mut send = queues.send.lock();
         let mut receive = queues.receive.as_ref().map(|queue| queue.lock());
         self.control.modify(&mut send, receive.as_deref_mut(), &change)?;
@@ -170,6 +187,7 @@ impl QueuePair {
     }
 
     pub fn query(&self, attr: &mut QpAttr, mask: u32, init: Option<&mut QpInit>) -> Result<()> {
+        self.by_handle()?;
         let (now, cap) = (RawAttributes::encode(&self.control.query()?), granted(&self.control));
         *attr = convert!(now => QpAttr { ah_attr: now.path.into(), cap, ..Default::default() });
         if mask & bnxt_re::AttributeMask::STATE.bits() != 0 {
@@ -192,10 +210,8 @@ impl QueuePair {
     }
 
     fn release(&self) -> Result<()> {
-        self.object.queues()?;
-        // SAFETY: a context outlives its objects.
-        let context = unsafe { Context::of((*self.base()).context) };
-        context.members.retire(self.control.number());
+        self.by_handle()?;
+        self.context().members.retire(self.control.number());
         Ok(())
     }
 }

@@ -90,13 +90,12 @@ pub unsafe fn port(context: &Context, port: u8, to: *mut PortAttr, size: usize) 
         port_cap_flags: identity::PORT_CAPS,
         max_msg_sz: MAX_MESSAGE,
         pkey_tbl_len: 1,
-        max_vl_num: 1,
+        max_vl_num: identity::EIGHT_VIRTUAL_LANES,
         active_width: identity::WIDTH_4X,
         active_speed: identity::SPEED_EDR,
         active_speed_ex: identity::SPEED_EDR.into(),
         phys_state,
         link_layer: identity::LINK_LAYER_ETHERNET,
-        flags: identity::PORT_GRH_REQUIRED,
         ..Default::default()
     };
     // SAFETY: the caller's promise.

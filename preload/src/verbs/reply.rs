@@ -24,6 +24,11 @@ pub fn require(condition: bool, failure: Failure) -> Result<()> {
     if condition { Ok(()) } else { Err(failure) }
 }
 
+/// Linux finds an object by the `handle` in its struct, which the program can overwrite.
+pub fn check_handle(what: &'static str, handle: u32, number: u32) -> Result<()> {
+    require(handle == number, bnxt_re::Error::NotFound { what, handle }.into())
+}
+
 /// Gives an object to the program.
 pub fn hand_over<T>(object: T) -> *mut T {
     crate::leak_check::forget(Box::into_raw(Box::new(object)))

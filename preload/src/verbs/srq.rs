@@ -6,7 +6,8 @@ use super::context::Context;
 use super::data_path::SrqObject;
 use super::events::Debt;
 use super::memory::Domain;
-use super::reply::{Result, hand_over, invalid, require, take_back};
+use super::reply::{Result, check_handle, hand_over, take_back};
+use bnxt_re::internals::control::check_srq_mask;
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::device::Used;
 use bnxt_re::internals::driver::Srq;
@@ -16,14 +17,14 @@ use std::sync::Arc;
 pub struct SharedQueue {
     pub object: SrqObject,
     pub debt: Arc<Debt>,
-    context: *mut raw::Context,
+    pub context: *mut raw::Context,
     max_sge: u32,
 }
 
 pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedQueue> {
-    let (context, SrqAttr { max_wr, max_sge, .. }) = (pd.context(), init.attr);
-    require(max_wr != 0, invalid("max_wr is 0, and an SRQ needs room for a receive"))?;
-    let srq = Srq::create(Arc::clone(&context.nic) as _, pd.id(), max_wr, max_sge)?;
+    let (context, SrqAttr { max_wr, max_sge, srq_limit }) = (pd.context(), init.attr);
+    let device = Arc::clone(&context.nic) as _;
+    let srq = Srq::create_with_limit(device, pd.id(), max_wr, max_sge, srq_limit)?;
     let (id, debt) = (srq.id(), Debt::of(Object::Srq(srq.id()), &context.nic));
     init.attr.max_wr = srq.capacity();
     let raw = raw::Srq {
@@ -40,28 +41,28 @@ pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedQueue> {
 }
 
 impl SharedQueue {
-    /// Only the limit can change: the device does not advertise resizing.
-    pub fn modify(&self, attr: &SrqAttr, mask: u32) -> Result<()> {
-        const LIMIT: u32 = 2;
+    /// The queue, for a call that Linux would serve by its handle.
+    pub fn by_handle(&self) -> Result<&Arc<Srq<()>>> {
         let srq = self.object.queues()?;
-        require(
-            mask & !LIMIT == 0,
-            invalid("an SRQ cannot be resized: only IBV_SRQ_LIMIT can be set"),
-        )?;
-        if mask == LIMIT {
-            srq.set_limit(attr.srq_limit)?;
-        }
-        Ok(())
+        // SAFETY: the SRQ is live, and only the program changes this field.
+        check_handle("SRQ", unsafe { (*self.object.raw.get()).handle }, srq.id().0)?;
+        Ok(srq)
+    }
+
+    pub fn modify(&self, attr: &SrqAttr, mask: u32) -> Result<()> {
+        let srq = self.by_handle()?;
+        check_srq_mask(mask)?;
+        Ok(srq.set_limit(attr.srq_limit)?)
     }
 
     pub fn query(&self, attr: &mut SrqAttr) -> Result<()> {
-        let srq = self.object.queues()?;
+        let srq = self.by_handle()?;
         *attr = SrqAttr { max_wr: srq.capacity(), max_sge: self.max_sge, srq_limit: srq.limit()? };
         Ok(())
     }
 
     fn release(&self) -> Result<()> {
-        let srq = self.object.queues()?;
+        let srq = self.by_handle()?;
         // SAFETY: a context outlives its objects.
         let context = unsafe { Context::of(self.context) };
         // Each QP that draws on it holds a reference.

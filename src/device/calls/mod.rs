@@ -2,6 +2,7 @@
 
 pub mod objects;
 mod queues;
+mod resolution;
 mod resources;
 
 use super::Nic;

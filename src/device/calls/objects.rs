@@ -38,9 +38,7 @@ impl<T> Table<T> {
 
     fn counted(&mut self, id: u32) -> Result<&mut Counted<T>> {
         let what = self.singular;
-        self.entries
-            .get_mut(id as usize)
-            .ok_or_else(|| Error::Invalid(format!("there is no {what} {id:#x}")))
+        self.entries.get_mut(id as usize).ok_or(Error::NotFound { what, handle: id })
     }
 
     pub fn get(&mut self, id: u32) -> Result<&mut T> {

@@ -25,8 +25,8 @@ type Shelf<T> = fn(&mut Engine) -> &mut Placements<T>;
 const CQS: Shelf<CqWriter> = |engine| &mut engine.cx.cqs;
 const SRQS: Shelf<ReceiveReader> = |engine| &mut engine.cx.srqs;
 
-fn missing(what: &str, id: u32) -> Error {
-    Error::Invalid(format!("there is no {what} {id:#x}"))
+fn missing(what: &'static str, handle: u32) -> Error {
+    Error::NotFound { what, handle }
 }
 
 impl Nic {
@@ -170,14 +170,15 @@ impl Control for Nic {
         })
     }
 
-    fn create_srq(&self, SrqSpec { pd, receives }: SrqSpec) -> Result<SrqId> {
+    fn create_srq(&self, SrqSpec { pd, receives, limit }: SrqSpec) -> Result<SrqId> {
         self.control(Call::CreateSrq, || {
             let mut objects = self.objects()?;
             objects.pds.get(pd.0)?;
             let entries = receives.geometry.entries;
             self.common.hear(&receives.registers);
-            let id =
-                objects.srqs.insert(|_| Ok((pd, Queue::new(ReceiveReader::new(receives, pd)?))))?;
+            let mut reader = ReceiveReader::new(receives, pd)?;
+            reader.limit = if limit <= reader.capacity() { limit } else { 0 };
+            let id = objects.srqs.insert(|_| Ok((pd, Queue::new(reader))))?;
             objects.pds.count_user(pd.0, 1);
             self.common.observe(|observer| observer.srq_created(SrqId(id), entries));
             Ok(SrqId(id))

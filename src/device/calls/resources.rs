@@ -10,9 +10,7 @@ use crate::device::port::{Destination, MAX_AH};
 use crate::memory::Registered;
 
 fn check_region(memory: &Registered, start: u64, access: Access) -> Result<()> {
-    if access.lets_peers_write() && !access.contains(Access::LOCAL_WRITE) {
-        return Err(Error::Invalid(format!("{access} also needs LOCAL_WRITE")));
-    }
+    access.check_for_region()?;
     let length = memory.span().len();
     if start.checked_add(length as u64).is_none() {
         return Err(Error::Invalid(format!(
@@ -169,8 +167,7 @@ impl Nic {
         self.control(Call::DestroyAh, || {
             let mut objects = self.objects()?;
             let handle = self.common.address_handles.remove(ah);
-            let handle =
-                handle.ok_or_else(|| Error::Invalid(format!("there is no address handle {ah}")))?;
+            let handle = handle.ok_or(Error::NotFound { what: "address handle", handle: ah.0 })?;
             objects.pds.count_user(handle.pd.0, -1);
             self.common.observe(|observer| observer.destroyed(Object::AddressHandle(ah)));
             Ok(())

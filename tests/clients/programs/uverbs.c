@@ -95,7 +95,7 @@ CASE(bad_commands_are_refused)
 	EQUAL(command(IB_USER_VERBS_CMD_QUERY_PORT, &query, 8, sizeof(reply)), ENOSPC);
 	query.response = 8;
 	EQUAL(command(IB_USER_VERBS_CMD_QUERY_PORT, &query, sizeof(query), sizeof(reply)), EFAULT);
-	EQUAL(command(IB_USER_VERBS_CMD_DEALLOC_PD, &missing, sizeof(missing), 0), EINVAL);
+	EQUAL(command(IB_USER_VERBS_CMD_DEALLOC_PD, &missing, sizeof(missing), 0), ENOENT);
 	EQUAL(command(IB_USER_VERBS_CMD_CLOSE_XRCD, &missing, sizeof(missing), 0), EOPNOTSUPP);
 }
 

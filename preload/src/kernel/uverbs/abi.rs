@@ -36,7 +36,7 @@ layouts! {
         max_res_rd_atom: u32, max_qp_init_rd_atom: u32, _max_ee_init_rd_atom: u32, atomic_cap: u32,
         _reliable_datagrams: [u32; 2], max_mw: u32, _raw_and_multicast: [u32; 5], max_ah: u32,
         _fast_regions: [u32; 2], max_srq: u32, max_srq_wr: u32, max_srq_sge: u32, max_pkeys: u16,
-        _local_ca_ack_delay: u8, phys_port_cnt: u8, _reserved: u32,
+        local_ca_ack_delay: u8, phys_port_cnt: u8, _reserved: u32,
     }
     QueryDeviceExtendedReply [232] {
         base: QueryDeviceReply, _comp_mask: u32, response_length: u32, _paging_and_clock: [u64; 5],
@@ -63,7 +63,7 @@ layouts! {
         user_handle: u64, cqe: u32, comp_vector: u32, comp_channel: i32, _reserved: u32,
     }
     CreateSrq [24] {
-        user_handle: u64, pd: u32, max_wr: u32, max_sge: u32, _srq_limit: u32,
+        user_handle: u64, pd: u32, max_wr: u32, max_sge: u32, srq_limit: u32,
     }
     ModifySrq [16] {
         srq: u32, attr_mask: u32, _max_wr: u32, srq_limit: u32,

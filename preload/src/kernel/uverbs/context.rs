@@ -5,7 +5,7 @@ use super::command::{Command, EXTENDED, Outcome};
 use super::doorbells::PAGE;
 use super::events::{AsyncEvents, EventsRead};
 use bnxt_re::hw::{Cqe, Depths};
-use bnxt_re::internals::control::{Attempt, Control};
+use bnxt_re::internals::control::{Attempt, COMPLETION_VECTORS, Control};
 use bnxt_re::internals::device::{CallInProgress, Nic};
 use bnxt_re::internals::memory::lock;
 use bnxt_re::{Call, CqId, Limits, QpNum, SrqId};
@@ -152,7 +152,10 @@ impl Context {
         self.depths.set(depths).map_err(|_| Errno::EINVAL)?;
         let limits = Limits::of(profile);
         command.reply(
-            GetContextReply { async_fd: AsyncEvents::open(self)?, num_comp_vectors: 1 },
+            GetContextReply {
+                async_fd: AsyncEvents::open(self)?,
+                num_comp_vectors: COMPLETION_VECTORS,
+            },
             ProviderContext {
                 device: self.device as u32,
                 max_qp: limits.max_qp,

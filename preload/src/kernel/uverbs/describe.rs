@@ -44,12 +44,11 @@ impl Context {
             state,
             max_mtu: Mtu::B4096 as u8,
             active_mtu: self.nic.mtu() as u8,
-            max_vl_num: 1,
+            max_vl_num: identity::EIGHT_VIRTUAL_LANES,
             active_width: identity::WIDTH_4X,
             active_speed: identity::SPEED_EDR,
             phys_state,
             link_layer: identity::LINK_LAYER_ETHERNET,
-            flags: identity::PORT_GRH_REQUIRED,
             ..Default::default()
         };
         command.reply(reply, ())

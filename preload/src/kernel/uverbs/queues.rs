@@ -6,24 +6,23 @@ use super::abi::{
     QueryQpReply,
 };
 use super::command::{Command, Outcome, ring};
-use super::context::{Context, CqDetails, Known, QpDetails, SrqDetails};
+use super::context::{Context, CqDetails, Known, QpDetails, Queues, SrqDetails};
 use super::events::Channel;
 use crate::codes::{self, RawAttributes};
 use crate::failure::invalid;
 use crate::verbs::abi::objects as raw;
-use bnxt_re::hw::{Cqe, MAX_CQE, MAX_SRQ_SGE, MAX_SRQ_WR, ReceiveGeometry, SendGeometry};
+use bnxt_re::hw::{Cqe, ReceiveGeometry, SendGeometry};
 use bnxt_re::internals::control::{
-    Attempt, Control, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, within,
+    Attempt, Control, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, check_completion_vector,
+    check_cq_size, check_srq_mask, check_srq_size, within,
 };
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::memory::Words;
-use bnxt_re::{Capabilities, CqId, PdId, QpNum, SrqId};
+use bnxt_re::{Capabilities, CqId, Error, PdId, QpNum, SrqId};
 use nix::errno::Errno;
 use std::mem::offset_of;
 use std::sync::Arc;
 
-const SRQ_RESIZE: u32 = 1;
-const SRQ_LIMIT: u32 = 2;
 /// The phase of the CQEs on a ring's first lap.
 const FIRST_PHASE: u32 = 1;
 /// What a CQE's index can count.
@@ -37,18 +36,23 @@ fn receive_ring(address: u64, geometry: ReceiveGeometry) -> Outcome<ReceiveRing>
     Ok(ReceiveRing { ring: ring(address, geometry.words())?, geometry, registers: Arc::default() })
 }
 
+impl Queues {
+    fn qp(&self, qp: QpNum) -> Outcome<&QpDetails> {
+        Ok(&self.qps.get(&qp).ok_or(Error::NotFound { what: "QP", handle: qp.0 })?.details)
+    }
+}
+
 impl Context {
     /// The ring that a command gives for `capacity` completions, and how many it really holds.
     fn cq_ring(&self, command: &Command<'_>, capacity: u32) -> Outcome<(Words, u32)> {
-        require(capacity != 0, "a CQ needs room for at least 1 completion")?;
-        within("the CQ's size", capacity, MAX_CQE)?;
+        check_cq_size(capacity)?;
         let entries = self.depths()?.entries(capacity);
         Ok((ring(command.provider_part(), entries as usize * Cqe::WORDS)?, entries - 1))
     }
 
     pub fn create_cq(self: &Arc<Self>, command: &mut Command<'_>) -> Outcome {
         let request: CreateCq = command.take()?;
-        require(request.comp_vector == 0, "the only comp_vector is 0")?;
+        check_completion_vector(request.comp_vector)?;
         let (ring, capacity) = self.cq_ring(command, request.cqe)?;
         let channel = (request.comp_channel >= 0)
             .then(|| Channel::find(request.comp_channel, self))
@@ -75,7 +79,8 @@ impl Context {
 
     /// The provider polls through the kernel only to let it unpin a resized CQ's old ring.
     pub fn finish_resize(&self, command: &mut Command<'_>) -> Outcome {
-        require(self.queues()?.cqs.contains_key(&CqId(command.take()?)), "there is no such CQ")?;
+        let cq = CqId(command.take()?);
+        self.queues()?.cqs.get(&cq).ok_or(Error::NotFound { what: "CQ", handle: cq.0 })?;
         command.reply(0_u32, ())
     }
 
@@ -88,13 +93,12 @@ impl Context {
     }
 
     pub fn create_srq(&self, command: &mut Command<'_>) -> Outcome {
-        let CreateSrq { user_handle, pd, max_wr, max_sge, .. } = command.take()?;
-        within("max_wr", max_wr, MAX_SRQ_WR)?;
-        within("max_sge", max_sge, MAX_SRQ_SGE)?;
+        let CreateSrq { user_handle, pd, max_wr, max_sge, srq_limit: limit } = command.take()?;
+        check_srq_size(max_wr, max_sge)?;
         let geometry = ReceiveGeometry::shared(self.depths()?, max_wr);
         let receives = receive_ring(command.provider_part(), geometry)?;
         let mut queues = self.queues()?;
-        let srq = self.nic.create_srq(SrqSpec { pd: PdId(pd), receives })?;
+        let srq = self.nic.create_srq(SrqSpec { pd: PdId(pd), receives, limit })?;
         let known = Known::new(user_handle, SrqDetails { max_wr, max_sge });
         let acknowledged = offset_of!(raw::Srq, events_completed);
         known.async_events_read.show(&self.nic, Object::Srq(srq), user_handle, acknowledged);
@@ -104,16 +108,14 @@ impl Context {
 
     pub fn modify_srq(&self, command: &mut Command<'_>) -> Outcome {
         let request: ModifySrq = command.take()?;
-        require(request.attr_mask & SRQ_RESIZE == 0, "an SRQ cannot be resized")?;
-        if request.attr_mask & SRQ_LIMIT != 0 {
-            self.nic.set_srq_limit(SrqId(request.srq), request.srq_limit)?;
-        }
-        Ok(())
+        check_srq_mask(request.attr_mask)?;
+        Ok(self.nic.set_srq_limit(SrqId(request.srq), request.srq_limit)?)
     }
 
     pub fn query_srq(&self, command: &mut Command<'_>) -> Outcome {
         let (srq, queues) = (SrqId(command.take()?), self.queues()?);
-        let details = &queues.srqs.get(&srq).ok_or(Errno::EINVAL)?.details;
+        let missing = Error::NotFound { what: "SRQ", handle: srq.0 };
+        let details = &queues.srqs.get(&srq).ok_or(missing)?.details;
         command.reply([details.max_wr, details.max_sge, self.nic.srq_limit(srq)?], ())
     }
 
@@ -173,9 +175,9 @@ impl Context {
     pub fn modify_qp(&self, command: &mut Command<'_>) -> Outcome {
         let request: ModifyQp = command.take()?;
         let qp = QpNum(request.qp);
-        let transport = self.queues()?.qps.get(&qp).ok_or(Errno::EINVAL)?.details.transport;
+        let transport = self.queues()?.qp(qp)?.transport;
         let describe = || Ok((transport, self.nic.query_qp(qp)?));
-        let change = request.attributes().decode_change(request.attr_mask, describe);
+        let change = request.attributes().decode_change(request.attr_mask, &self.nic, describe);
         let refused = |error| Attempt::of("modify_qp").on(qp).refused(error, &*self.nic);
         self.nic.modify_qp(qp, &change.map_err(refused)?)?;
         // The extended form's reply holds a mask of its optional fields, and its own length.
@@ -184,7 +186,7 @@ impl Context {
 
     pub fn query_qp(&self, command: &mut Command<'_>) -> Outcome {
         let (qp, queues) = (QpNum(command.take()?), self.queues()?);
-        let details = &queues.qps.get(&qp).ok_or(Errno::EINVAL)?.details;
+        let details = queues.qp(qp)?;
         let attributes = RawAttributes::encode(&self.nic.query_qp(qp)?);
         command.reply(QueryQpReply::new(&attributes, details.sizes, details.signals_all), ())
     }

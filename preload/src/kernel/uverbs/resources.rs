@@ -3,10 +3,11 @@
 use super::abi::{AllocWindow, CreateAh, ProviderPd, RegisterRegion};
 use super::command::{Command, Outcome, memory};
 use super::context::Context;
-use super::doorbells::{DOORBELL_OFFSET, PAGE};
+use super::doorbells::DOORBELL_OFFSET;
 use crate::codes;
-use crate::failure::{invalid, unusable};
-use bnxt_re::{Access, AhId, Key, PdId, WindowType};
+use crate::failure::unmapped;
+use bnxt_re::internals::control::RegionFlags;
+use bnxt_re::{AhId, Key, PdId};
 use std::os::unix::fs::FileExt;
 
 /// Where in the shared page the provider looks for the id of the address handle just made.
@@ -24,17 +25,10 @@ impl Context {
 
     pub fn reg_mr(&self, command: &mut Command<'_>) -> Outcome {
         let RegisterRegion { start, length, hca_va, pd, access } = command.take()?;
-        // Linux maps whole pages, so it asks this of every device.
-        if start % PAGE != hca_va % PAGE {
-            return Err(invalid("the iova and the address differ within a page"));
-        }
-        let (access, zero_based) = codes::region_access(access)?;
-        let first = if zero_based { 0 } else { hca_va };
-        let writable = access.intersects(!Access::REMOTE_READ);
-        let memory = memory(start, length)
-            .and_then(|memory| memory.check_rights(writable).map(|()| memory))
-            .map_err(|error| unusable(start as usize, length as usize, error))?;
-        let Key(key) = self.nic.register(PdId(pd), memory, first, access)?;
+        let flags = RegionFlags::decode(access)?;
+        flags.check_range(start, length, hca_va)?;
+        let memory = memory(start, length).map_err(|_| unmapped(start, length))?;
+        let Key(key) = self.nic.register(PdId(pd), memory, flags.start(hca_va), flags.access)?;
         command.reply([key; 3], ())
     }
 
@@ -44,11 +38,7 @@ impl Context {
 
     pub fn alloc_mw(&self, command: &mut Command<'_>) -> Outcome {
         let request: AllocWindow = command.take()?;
-        let kind = match request.kind {
-            1 => WindowType::One,
-            2 => WindowType::Two,
-            _ => return Err(invalid("the type of a window must be 1 or 2")),
-        };
+        let kind = codes::window_type(request.kind.into())?;
         command.reply([self.nic.alloc_window(PdId(request.pd), kind)?.0; 2], ())
     }
 
@@ -58,7 +48,8 @@ impl Context {
 
     pub fn create_ah(&self, command: &mut Command<'_>) -> Outcome {
         let request: CreateAh = command.take()?;
-        let ah = self.nic.create_ah(PdId(request.pd), request.path().decode()?)?;
+        let path = self.nic.resolve_path(request.path().decode()?)?;
+        let ah = self.nic.create_ah(PdId(request.pd), path)?;
         self.pages
             .write_all_at(&ah.0.to_ne_bytes(), AV_ID_OFFSET)
             .inspect_err(|_| _ = self.nic.destroy_ah(ah))?;
