@@ -55,3 +55,27 @@ fn open_mpi_4() {
 fn open_mpi_5() {
     open_mpi(lab(Stack::Conda, "rc_verbs,ud_verbs,self"));
 }
+
+#[test]
+fn openshmem_fences_order_puts_and_atomics() {
+    let lab = lab(Stack::Conda, "rc_verbs,ud_verbs,self");
+    lab.compile("shmem", &["tests/clients/programs/shmem.c"], "-loshmem -lmpi");
+    let finished = lab.run(&format!("oshrun -n 2 --oversubscribe {FOR_OPEN_MPI} ./shmem"));
+    assert_eq!(finished.output.matches("of 2 is right").count(), 2);
+    let counters = finished.counters;
+    assert!(counters.requested.writes >= 24 && counters.requested.bytes > 6 << 20);
+    assert_eq!(counters.failures, 0);
+}
+
+#[test]
+fn the_users_choice_of_fence_is_kept() {
+    let line = "sh -c 'echo $OSHMEM_UCX_FENCE_MODE/$OMPI_MCA_spml_ucx_strong_sync/$UCX_FENCE_MODE'";
+    for (name, value, seen) in [
+        ("UCX_TLS", "all", "weak/3/"),
+        ("UCX_FENCE_MODE", "strong", "/3/strong"),
+        ("OSHMEM_UCX_FENCE_MODE", "auto", "auto/3/"),
+        ("OMPI_MCA_spml_ucx_strong_sync", "0", "/0/"),
+    ] {
+        assert_eq!(Lab::new(Stack::Debian).env(name, value).run(line).output.trim(), seen);
+    }
+}

@@ -5,6 +5,7 @@ mod descendants;
 mod explain;
 pub mod faults;
 mod library;
+mod openshmem;
 mod ranks;
 mod reach;
 mod scratch;
@@ -120,6 +121,7 @@ impl Machine {
             // It would kill a `fork` child that opens a device, since ours have threads.
             sanitizer_options("TSAN_OPTIONS", "die_after_fork=0"),
         ];
+        variables.extend(openshmem::defaults());
         if let Some(address) =
             self.address.map_or_else(Interface::address_from_env, |it| Ok(Some(it)))?
         {
