@@ -40,8 +40,10 @@ fn a_mistake_on_one_rank_fails_all_and_the_job_goes_on() {
     });
 }
 
+type Call = fn(&Job, &mut Option<Window<u64>>) -> Result<()>;
+
 /// One call of each kind.
-const CALLS: [fn(&Job, &mut Option<Window<u64>>) -> Result<()>; 5] = [
+const CALLS: [Call; 5] = [
     |job, _| job.barrier(),
     |job, _| job.all_gather(b"x").map(drop),
     |job, _| job.create_window(&[0]).map(drop),
@@ -79,7 +81,7 @@ fn a_death_during_barriers_ends_them_and_the_free_on_every_survivor() {
     }
 }
 
-/// So they are, when some have passed the call that failed on the others.
+/// That is their state when some have passed the call that failed on the others.
 #[test]
 fn survivors_that_are_in_different_calls_all_fail() {
     with_process(

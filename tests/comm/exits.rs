@@ -2,7 +2,8 @@
 
 use crate::ranks::*;
 use crate::support::*;
-use bnxt_re::comm::{Error, Job, JobBuilder, Limits};
+use bnxt_re::Fabric;
+use bnxt_re::comm::{Error, Exchange, ExchangeError, FabricExchange, Job, JobBuilder, Limits};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use std::process::exit;
@@ -57,7 +58,9 @@ fn a_thread_that_goes_on_sending_neither_delays_it_nor_leaves_a_gap() {
         |job, line| {
             thread::scope(|scope| {
                 scope.spawn(|| {
-                    LENGTHS.iter().cycle().for_each(|&it| job.send(0, &vec![0; it]).unwrap())
+                    for &length in LENGTHS.iter().cycle() {
+                        job.send(0, &vec![0; length]).unwrap();
+                    }
                 });
                 line.meet();
                 job.send(0, b"last").unwrap();
@@ -138,6 +141,42 @@ fn a_fork_child_that_exits_leaves_its_parents_job_alone() {
             peer.finish();
             let all = std::iter::from_fn(|| Some(job.recv().ok()?.into_vec()));
             assert_eq!(Vec::from_iter(all), [&b"before"[..], b"after"]);
+        },
+    );
+}
+
+/// Exits at its first fetch, which a send makes under the job's lock.
+struct Exiting(FabricExchange);
+
+impl Exchange for Exiting {
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn publish(&self, records: &[u8]) -> Result<(), ExchangeError> {
+        self.0.publish(records)
+    }
+
+    fn fetch(&self, _: usize) -> Result<Vec<u8>, ExchangeError> {
+        exit(0)
+    }
+}
+
+#[test]
+fn an_exit_from_inside_a_call_ends() {
+    fn exiting(job: JobBuilder) -> JobBuilder {
+        job.exchange(Exiting(FabricExchange::new(&Fabric::from_env().unwrap(), "test", 1, 2)))
+    }
+    with_process_set(
+        [as_it_is, exiting],
+        |job, _| panic!("{:?} has returned", job.send(0, b"")),
+        |[job], peer| {
+            peer.finish();
+            assert_fails!(job.recv(), Error::Alone);
         },
     );
 }

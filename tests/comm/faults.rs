@@ -2,7 +2,7 @@
 
 use crate::ranks::*;
 use crate::support::*;
-use bnxt_re::comm::{Job, Lock, Op, Result};
+use bnxt_re::comm::{Error, Job, Lock, Op, Result};
 use std::time::Duration;
 
 const RANKS: usize = 3;
@@ -72,6 +72,17 @@ fn a_lost_device_is_reported() {
     let effects = ["port=down", "fatal=true", "partition=rank1,rank2"];
     let places = ["send nth=1", "any nth=30", "read nth=1"];
     each_is_reported(effects.iter().flat_map(|it| places.map(|on| format!("rank=1 on={on} {it}"))));
+}
+
+#[test]
+fn a_lost_device_ends_a_wait_for_ranks_that_were_never_connected() {
+    directed(|jobs: [Job; 3]| {
+        std::thread::scope(|scope| {
+            scope.spawn(|| assert_fails!(jobs[0].recv(), Error::Alone));
+            std::thread::sleep(QUIET);
+            jobs[0].devices()[0].inject(&"fatal=true".parse().unwrap()).unwrap();
+        });
+    });
 }
 
 #[test]

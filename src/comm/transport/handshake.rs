@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 const FIRST_REPEAT: Duration = Duration::from_millis(10);
 const LONGEST_REPEAT: Duration = Duration::from_millis(250);
-/// A ping carries nothing, so it outlasts a shortage of descriptors that is over after this many.
+/// A shortage fails a wait only after this many unanswered pings, since a brief one loses nothing.
 const PINGS_IN_A_SHORTAGE: u32 = 2;
 
 /// A datagram between two ranks.
