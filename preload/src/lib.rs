@@ -5,11 +5,15 @@
 
 mod allocator;
 mod blocking;
+mod broker;
 mod codes;
+mod descriptor_set;
 mod failure;
 mod identity;
+mod imports;
 mod kernel;
 mod leak_check;
+mod private;
 mod settings;
 mod signals;
 mod verbs;

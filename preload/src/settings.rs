@@ -22,6 +22,7 @@ pub struct Settings {
 
 impl Settings {
     fn from_env() -> Self {
+        crate::imports::bind();
         let profile = Device::profile_from_env().map_err(|error| error.to_string());
         let devices = read("BNXT_RE_DEVICES", "1 to 32", |text| match text {
             "" => Some(1),
@@ -76,13 +77,18 @@ pub fn is_reachable(gid: Gid) -> bool {
     interface().is_some() || is_this_host(gid)
 }
 
+/// The fabric. A process that has dropped root could not check that one's folder again.
+pub fn fabric() -> Result<Fabric> {
+    crate::broker::broker().map_or_else(Fabric::from_env, |broker| Ok(broker.fabric().clone()))
+}
+
 /// Starts the NIC behind one context of device number `device`.
 pub fn open_nic(device: usize) -> Result<RunningNic> {
     if let Some(mistake) = &settings().mistake {
         return Err(Error::Invalid(mistake.clone()));
     }
     crate::kernel::installed::warn_of_installed_version();
-    let fabric = Fabric::from_env()?;
+    let fabric = fabric()?;
     let config = NicConfig {
         host: UdpHost::from_env(&fabric)?,
         fabric,

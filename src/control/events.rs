@@ -7,7 +7,7 @@ use crate::memory::{Lineage, discard_datagrams, uncancelled};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{MsgFlags, send};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::time::Instant;
 
@@ -97,6 +97,12 @@ impl<T: Event> EventQueue<T> {
         let (ready, bell) = UnixDatagram::pair().in_order_to("make an event queue")?;
         let state = Mutex::new(State { events: Pending::new(), rings: 0 });
         Ok(Self { state, ringing: Mutex::new(()), ready, bell, lineage: Lineage::current() })
+    }
+
+    /// Exchanges its descriptor for a copy of that.
+    #[must_use]
+    pub fn map_descriptor(self, copy: impl FnOnce(OwnedFd) -> OwnedFd) -> Self {
+        Self { ready: copy(self.ready.into()).into(), ..self }
     }
 
     /// Adds an event.

@@ -6,10 +6,10 @@ use crate::memory::sync::lock;
 use std::sync::Arc;
 
 impl Nic {
-    /// Makes a completion channel. As on Linux, closing the device ends the waits on it.
-    pub fn open_channel(&self) -> Result<Arc<EventQueue<CqId>>> {
+    /// Makes a queue a completion channel. As on Linux, closing the device ends the waits on it.
+    pub fn open_channel(&self, queue: EventQueue<CqId>) -> Result<Arc<EventQueue<CqId>>> {
         self.check_owner()?;
-        let channel = Arc::new(EventQueue::new()?);
+        let channel = Arc::new(queue);
         let mut channels = lock(&self.channels);
         if channels.len() == channels.capacity() {
             channels.retain(|channel| channel.strong_count() != 0);

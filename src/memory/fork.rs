@@ -49,7 +49,7 @@ extern "C" fn in_child() {
     let Some(mut registry) = after_fork() else { return };
     for &descriptor in registry.iter() {
         // SAFETY: its `Uninherited` is now of an older generation, and will not use it again.
-        unsafe { libc::syscall(libc::SYS_close, descriptor) };
+        super::uncancelled(|| unsafe { libc::close(descriptor) });
     }
     // Freeing is not safe in every allocator before `fork` returns.
     std::mem::forget(std::mem::take(&mut *registry));

@@ -4,6 +4,8 @@
 
 #![allow(unsafe_code)]
 
+use crate::descriptor_set::DescriptorSet;
+use crate::private::{is_owner, publish};
 use bnxt_re::internals::memory::{Lineage, lock};
 use nix::errno::Errno;
 use nix::libc::{self, dev_t};
@@ -12,7 +14,6 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 /// What stands behind a descriptor. It is dropped when the last copy of that is closed.
@@ -31,7 +32,7 @@ pub trait Node: Any + Send + Sync {
 #[derive(Clone)]
 struct Entry {
     node: Arc<dyn Node>,
-    /// Tells when the number has been closed behind our back, as by `close_range`, and reused.
+    /// Tells when the number has been closed behind our back, as by `fclose`, and reused.
     inode: Option<(dev_t, libc::ino_t)>,
     /// The character device that `fstat` is to report.
     device_number: Option<dev_t>,
@@ -40,29 +41,18 @@ struct Entry {
 
 type Table = BTreeMap<RawFd, Entry>;
 
-/// Descriptors from this one up share a mark, which is never cleared.
-const LAST_MARK: usize = (1 << 20) - 1;
-static MARKS: [AtomicU64; LAST_MARK / 64 + 1] = [const { AtomicU64::new(0) }; _];
+static MARKS: DescriptorSet = DescriptorSet::new();
 static TABLE: Mutex<Table> = Mutex::new(BTreeMap::new());
-/// The process whose descriptors the table describes.
-static OWNER: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     static HELD_OVER_FORK: Cell<Option<ManuallyDrop<MutexGuard<'static, Table>>>> =
         const { Cell::new(None) };
 }
 
-#[inline]
-fn mark(descriptor: RawFd) -> (&'static AtomicU64, u64) {
-    let index = (descriptor as usize).min(LAST_MARK);
-    (&MARKS[index / 64], 1 << (index % 64))
-}
-
 /// False for nearly every descriptor that is not a node's, and never for one that is.
 #[inline]
 pub(super) fn is_marked(descriptor: RawFd) -> bool {
-    let (word, bit) = mark(descriptor);
-    word.load(Relaxed) & bit != 0
+    MARKS.contains(descriptor) || DescriptorSet::is_beyond(descriptor)
 }
 
 fn table() -> MutexGuard<'static, Table> {
@@ -74,21 +64,15 @@ extern "C" fn before_fork() {
 }
 
 extern "C" fn after_fork() {
-    OWNER.store(std::process::id(), Relaxed);
     drop(HELD_OVER_FORK.take().map(ManuallyDrop::into_inner));
 }
 
-/// A `vfork` child shares the table, and has descriptors of its own.
-fn is_owner() -> bool {
-    OWNER.load(Relaxed) == std::process::id()
-}
-
-fn inode(descriptor: RawFd) -> Option<(dev_t, libc::ino_t)> {
+/// What tells an open file from others.
+pub fn inode(descriptor: RawFd) -> Option<(dev_t, libc::ino_t)> {
     let mut status = MaybeUninit::<libc::stat>::uninit();
-    // SAFETY: the kernel fills `status` if it succeeds. The C function would be our own hook.
+    // SAFETY: the kernel fills `status` if it succeeds.
     let status = unsafe {
-        let result = libc::syscall(libc::SYS_fstat, descriptor, status.as_mut_ptr());
-        (result == 0).then(|| status.assume_init())?
+        (libc::fstat(descriptor, status.as_mut_ptr()) == 0).then(|| status.assume_init())?
     };
     Some((status.st_dev, status.st_ino))
 }
@@ -98,17 +82,14 @@ fn replace(descriptor: RawFd, entry: Option<Entry>) -> Option<Entry> {
     if !is_owner() {
         return None;
     }
-    let (word, bit) = mark(descriptor);
     let mut table = table();
     let old = match entry {
         Some(entry) => {
-            word.fetch_or(bit, Relaxed);
+            MARKS.insert(descriptor);
             table.insert(descriptor, entry)
         }
         None => {
-            if (descriptor as usize) < LAST_MARK {
-                word.fetch_and(!bit, Relaxed);
-            }
+            MARKS.remove(descriptor);
             table.remove(&descriptor)
         }
     };
@@ -120,12 +101,6 @@ fn replace(descriptor: RawFd, entry: Option<Entry>) -> Option<Entry> {
     old
 }
 
-/// For a node that was closed behind our back. Its own descriptors may have gone the same way,
-/// and been reused, so it must not close them.
-fn abandon(stale: Option<Entry>) {
-    std::mem::forget(stale);
-}
-
 fn entry(descriptor: RawFd) -> Option<Entry> {
     if !is_marked(descriptor) {
         return None;
@@ -134,7 +109,7 @@ fn entry(descriptor: RawFd) -> Option<Entry> {
     let found =
         table().get(&descriptor).map(|entry| (entry.inode == now).then(|| entry.clone()))?;
     if found.is_none() {
-        abandon(replace(descriptor, None));
+        replace(descriptor, None);
     }
     found
 }
@@ -144,13 +119,12 @@ fn entry(descriptor: RawFd) -> Option<Entry> {
 pub fn install(descriptor: OwnedFd, node: Arc<dyn Node>) -> RawFd {
     static WATCH_FORKS: Once = Once::new();
     WATCH_FORKS.call_once(|| {
-        OWNER.store(std::process::id(), Relaxed);
         // SAFETY: the handlers only take and release our own lock.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
     });
-    let descriptor = descriptor.into_raw_fd();
+    let descriptor = publish(descriptor).into_raw_fd();
     let (inode, lineage) = (inode(descriptor), Lineage::current());
-    abandon(replace(descriptor, Some(Entry { node, inode, device_number: None, lineage })));
+    replace(descriptor, Some(Entry { node, inode, device_number: None, lineage }));
     descriptor
 }
 
@@ -162,6 +136,13 @@ pub fn find(descriptor: RawFd) -> Option<Arc<dyn Node>> {
 pub(super) fn remove(descriptor: RawFd) {
     if entry(descriptor).is_some() {
         replace(descriptor, None);
+    }
+}
+
+/// Drops the nodes of the descriptors from `first` to `last` that have been closed.
+pub(super) fn remove_closed(first: u32, last: u32) {
+    if is_owner() {
+        MARKS.within(first, last).for_each(|descriptor| drop(entry(descriptor)));
     }
 }
 

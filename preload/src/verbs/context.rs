@@ -4,6 +4,7 @@ use super::abi::objects as raw;
 use super::events::{Member, Members};
 use super::reply::{NULL, Result, hand_over};
 use super::{cq, data_path, exports, forks, qp, shielded, srq};
+use crate::private::publish;
 use crate::settings::{open_nic, settings};
 use crate::{identity, leak_check};
 use bnxt_re::internals::control::Subject;
@@ -13,7 +14,7 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_char, c_int};
 use std::fs::File;
 use std::mem::offset_of;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
 #[repr(C)]
@@ -81,7 +82,9 @@ pub struct Context {
     pub nic: RunningNic,
     pub members: Arc<Members>,
     /// Programs pass `cmd_fd` around, so it is a real descriptor, which leads nowhere.
-    commands: File,
+    commands: OwnedFd,
+    /// `async_fd`. It is a copy, since a program that knows only librdmacm may close it unawares.
+    events: OwnedFd,
 }
 
 /// The header's inline functions find the extended operations just before a context.
@@ -131,7 +134,8 @@ pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
         let _ = nix::unistd::write(std::io::stderr(), message.as_bytes());
     })?;
     crate::signals::guard_copies();
-    let commands = File::open("/dev/null")?;
+    let commands = publish(File::open("/dev/null")?.into());
+    let events = publish(nic.events().as_fd().try_clone_to_owned()?);
     let whole = raw::ExtendedContext {
         query_port: exports::query_port as _,
         query_rt_values: exports::query_rt_values as _,
@@ -143,7 +147,7 @@ pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
             device: std::ptr::from_ref(device).cast(),
             ops: shielded::context(operations()),
             cmd_fd: commands.as_raw_fd(),
-            async_fd: nic.events().as_fd().as_raw_fd(),
+            async_fd: events.as_raw_fd(),
             num_comp_vectors: cq::VECTORS as i32,
             // This says that the extended operations are there.
             abi_compat: usize::MAX,
@@ -151,8 +155,14 @@ pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
         },
         ..Default::default()
     };
-    let context =
-        Context { raw: whole.context.into(), device, nic, members: Arc::default(), commands };
+    let context = Context {
+        raw: whole.context.into(),
+        device,
+        nic,
+        members: Arc::default(),
+        commands,
+        events,
+    };
     // The program's pointer is into the middle, and librdmacm never closes its contexts.
     let allocation = leak_check::retain(hand_over(Allocation { front: [0; _], context }));
     // SAFETY: an allocation starts with room for the extended struct, ending in its context.

@@ -74,7 +74,8 @@ impl Channel {
 }
 
 pub fn create_channel(context: &Context) -> Result<*mut Channel> {
-    let queue = context.nic.open_channel()?;
+    let queue =
+        context.nic.open_channel(EventQueue::new()?.map_descriptor(crate::private::publish))?;
     let raw = raw::Channel { context: context.raw(), fd: queue.as_fd().as_raw_fd(), refcnt: 0 };
     let (members, vigil, nic) = (Members::default(), Arc::default(), Arc::downgrade(&context.nic));
     let events = Arc::new(ChannelEvents { queue, members, vigil, nic });

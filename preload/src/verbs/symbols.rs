@@ -12,19 +12,25 @@ const DT_RELA: u64 = 7;
 const DT_RELASZ: u64 = 8;
 const DT_JMPREL: u64 = 23;
 const DT_GNU_HASH: u64 = 0x6fff_fef5;
+const DT_VERSYM: u64 = 0x6fff_fff0;
 const DT_RELACOUNT: u64 = 0x6fff_fff9;
+/// In a symbol's version: it is kept only for old programs.
+const VERSYM_HIDDEN: u16 = 0x8000;
+const STT_FUNC: u8 = 2;
 
 /// The relocations that store a symbol's address: in data, in the GOT, and for a call.
 const ADDRESS_KINDS: [u32; 3] =
     if cfg!(target_arch = "aarch64") { [257, 1025, 1026] } else { [1, 6, 7] };
 const CALL_KIND: u32 = ADDRESS_KINDS[2];
 
-/// A word in which an object keeps the address of another's symbol.
+/// A word in which an object keeps the address of a symbol.
 pub struct Reference {
     pub name: &'static CStr,
     pub slot: usize,
     /// Whether only calls go through it, so that the loader may fill it in at the first.
     pub is_call: bool,
+    /// Whether the object defines the symbol itself.
+    pub is_own: bool,
 }
 
 /// The public start of the loader's `link_map`.
@@ -112,7 +118,7 @@ impl Object {
         unsafe { std::slice::from_raw_parts(first, bytes / size_of::<Elf64_Rela>()) }
     }
 
-    /// Its references to symbols that it does not define.
+    /// Its references to symbols, which the loader binds.
     pub fn references(&self) -> impl Iterator<Item = Reference> {
         let tables = self.table::<c_char>(DT_STRTAB).zip(self.table::<Elf64_Sym>(DT_SYMTAB));
         // Most relocations name no symbol, and those come first.
@@ -123,19 +129,19 @@ impl Object {
             let (index, kind) = (relocation.r_info >> 32, relocation.r_info as u32);
             (ADDRESS_KINDS.contains(&kind) && relocation.r_addend == 0).then_some(())?;
             // SAFETY: the loader follows these same indices.
-            let symbol =
-                Some(unsafe { &*symbols.add(index as usize) }).filter(|it| it.st_shndx == 0)?;
+            let symbol = unsafe { &*symbols.add(index as usize) };
             // SAFETY: as above.
             let name = unsafe { CStr::from_ptr(strings.add(symbol.st_name as usize)) };
             let slot = self.base + relocation.r_offset as usize;
-            Some(Reference { name, slot, is_call: kind == CALL_KIND })
+            Some(Reference { name, slot, is_call: kind == CALL_KIND, is_own: symbol.st_shndx != 0 })
         })
     }
 
+    /// The current version of a function, unless the loader must choose among several forms of it.
     fn find(&self, name: &CStr) -> Option<*mut c_void> {
         let (strings, symbols) =
             (self.table::<c_char>(DT_STRTAB)?, self.table::<Elf64_Sym>(DT_SYMTAB)?);
-        let table = self.table::<u32>(DT_GNU_HASH)?;
+        let (table, versions) = (self.table::<u32>(DT_GNU_HASH)?, self.table::<u16>(DT_VERSYM));
         let step = |hash: u32, &byte| hash.wrapping_mul(33).wrapping_add(u32::from(byte));
         let hash = name.to_bytes().iter().fold(5381, step) as usize;
         // SAFETY: the loader searches these same tables. A header of four words is followed by
@@ -147,6 +153,8 @@ impl Object {
             while index != 0 {
                 let symbol = &*symbols.add(index);
                 if symbol.st_shndx != 0
+                    && symbol.st_info & 0xf == STT_FUNC
+                    && versions.is_none_or(|versions| *versions.add(index) & VERSYM_HIDDEN == 0)
                     && CStr::from_ptr(strings.add(symbol.st_name as usize)) == name
                 {
                     return Some((self.base + symbol.st_value as usize) as *mut c_void);

@@ -73,7 +73,7 @@ verbs.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p)
 verbs.ibv_open_device(ctypes.c_void_p(verbs.ibv_get_device_list(None)[0]))
 def count():
     udp = {int(line.split()[9]) for line in list(open('/proc/net/udp'))[1:]}
-    paths = filter(os.path.exists, ['/proc/self/fd/' + fd for fd in os.listdir('/proc/self/fd')])
+    paths = filter(os.path.exists, ['/proc/self/fd/' + fd for fd in os.listdir('/proc/self/fdinfo')])
     print(sum(os.stat(path).st_ino in udp for path in paths), flush=True)
 count()
 os.wait() if os.fork() else count()

@@ -243,6 +243,8 @@ static void short_listener(int socket)
 {
 	struct rdma_event_channel *channel;
 
+	/* The descriptor that is kept for refusals is of use only below the limit. */
+	cap(RLIMIT_NOFILE, DESCRIPTORS);
 	OK(listen_on(&channel));
 	leave_descriptors(0);
 	tell(socket, server.sin_port);

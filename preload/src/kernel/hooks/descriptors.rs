@@ -2,6 +2,7 @@
 
 use super::{contained, fail};
 use crate::kernel::nodes::{self, Node, is_marked};
+use crate::private::is_private;
 use nix::errno::Errno;
 use nix::libc::{self, c_int, dev_t, stat};
 use std::os::fd::BorrowedFd;
@@ -18,7 +19,7 @@ fn transfer(
     act: impl FnOnce(&dyn Node, BorrowedFd<'_>) -> Result<usize, Errno>,
 ) -> Option<isize> {
     if !is_marked(descriptor) {
-        return None;
+        return is_private(descriptor).then(|| fail(Errno::EBADF));
     }
     let result = contained(|| {
         let node = nodes::find(descriptor)?;
@@ -29,9 +30,15 @@ fn transfer(
     Some(result.map_or_else(fail, |count| count as isize))
 }
 
+/// To the program, a private descriptor is not open.
+#[inline]
+fn unless_private(descriptor: c_int, call: impl FnOnce() -> c_int) -> c_int {
+    if is_private(descriptor) { fail(Errno::EBADF) } else { call() }
+}
+
 /// Takes the result of a call that copies `original`.
 #[inline]
-fn copied(original: c_int, copy: c_int) -> c_int {
+pub fn copied(original: c_int, copy: c_int) -> c_int {
     if copy >= 0 && (is_marked(original) || is_marked(copy)) {
         contained(|| nodes::duplicate(original, copy));
     }
@@ -67,7 +74,7 @@ hooks! { real;
         transfer(fd, buffer, read).unwrap_or_else(|| real(fd, buffer, count))
     }
     [__read_chk](fd: c_int, buffer: *mut u8, count: usize, room: usize) -> isize {
-        match is_marked(fd) && count <= room {
+        match count <= room && (is_marked(fd) || is_private(fd)) {
             true => read(fd, buffer, count),
             false => real(fd, buffer, count, room),
         }
@@ -83,31 +90,19 @@ hooks! { real;
         };
         transfer(fd, buffer, write).unwrap_or_else(|| real(fd, buffer, count))
     }
-    [close](fd: c_int) -> c_int {
-        if is_marked(fd) {
-            contained(|| nodes::remove(fd));
-        }
-        real(fd)
-    }
     [dup](fd: c_int) -> c_int {
-        copied(fd, real(fd))
-    }
-    [dup2](fd: c_int, copy: c_int) -> c_int {
-        copied(fd, real(fd, copy))
-    }
-    [dup3](fd: c_int, copy: c_int, flags: c_int) -> c_int {
-        copied(fd, real(fd, copy, flags))
+        unless_private(fd, || copied(fd, real(fd)))
     }
     [fcntl fcntl64](fd: c_int, command: c_int, argument: usize) -> c_int {
-        match command {
+        unless_private(fd, || match command {
             libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => copied(fd, real(fd, command, argument)),
             _ => real(fd, command, argument),
-        }
+        })
     }
     [fstat fstat64](fd: c_int, status: *mut stat) -> c_int {
-        as_device(real(fd, status), status, device_number(fd))
+        unless_private(fd, || as_device(real(fd, status), status, device_number(fd)))
     }
     [__fxstat __fxstat64](version: c_int, fd: c_int, status: *mut stat) -> c_int {
-        as_device(real(version, fd, status), status, device_number(fd))
+        unless_private(fd, || as_device(real(version, fd, status), status, device_number(fd)))
     }
 }

@@ -1,4 +1,7 @@
-//! The libc functions that we stand in front of. Our own calls come through them too.
+//! The libc functions that we stand in front of.
+//!
+//! Our own calls, by `libc::`, nix or std, [pass them by](crate::imports). A hook that wants
+//! another's behaviour calls it by its Rust name.
 //!
 //! They are `C-unwind` because `pthread_cancel` unwinds a thread that is blocked in one. A
 //! variadic function is declared with its one optional argument, which the ABIs of 64-bit Linux
@@ -30,8 +33,18 @@ macro_rules! hooks {
             pub static HIDDEN: Hidden = Hidden::new(concat!(stringify!($name), "\0"));
         }
 
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> $result {
+        const _: () = {
+            // Inlined, it would take in our own calls to libc's function too.
+            #[inline(never)]
+            #[unsafe(export_name = stringify!($name))]
+            unsafe extern "C-unwind" fn exported($($parameter: $type),*) -> $result {
+                // SAFETY: the caller keeps the function's contract.
+                unsafe { $name($($parameter),*) }
+            }
+        };
+
+        #[inline]
+        pub(super) unsafe extern "C-unwind" fn $name($($parameter: $type),*) -> $result {
             type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
             let Some(address) = $name::HIDDEN.address() else {
                 return super::fail(nix::errno::Errno::ENOSYS);
@@ -45,12 +58,14 @@ macro_rules! hooks {
     };
 }
 
+mod closing;
 mod descriptors;
 mod handlers;
 mod masks;
 mod paths;
 mod real;
 mod sockets;
+mod users;
 
 use nix::errno::Errno;
 
@@ -61,6 +76,10 @@ trait Failure {
 
 impl Failure for i32 {
     const FAILURE: Self = -1;
+}
+
+impl Failure for () {
+    const FAILURE: Self = ();
 }
 
 impl Failure for isize {

@@ -3,6 +3,7 @@
 use super::descriptors::{DEVICE_MODE, as_device, device_number};
 use super::{contained, fail};
 use crate::kernel::sysfs::{self, Redirected};
+use crate::private::publish;
 use nix::errno::Errno;
 use nix::libc::{self, AT_FDCWD, FILE, c_char, c_int, c_uint, c_void, dev_t};
 use std::ffi::CStr;
@@ -55,6 +56,13 @@ impl Target {
     /// Opens it, unless an ordinary file will do.
     #[inline]
     fn open_special(&self, at: c_int, flags: c_int) -> Option<Result<c_int, Errno>> {
+        // SAFETY: it has just been opened.
+        let publish = |opened| publish(unsafe { OwnedFd::from_raw_fd(opened) }).into_raw_fd();
+        self.open_ours(at, flags).map(|opened| opened.map(publish))
+    }
+
+    #[inline]
+    fn open_ours(&self, at: c_int, flags: c_int) -> Option<Result<c_int, Errno>> {
         if let Some(ours) = &self.ours {
             return contained(|| ours.open(flags));
         }

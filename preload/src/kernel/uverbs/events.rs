@@ -121,7 +121,7 @@ impl Node for Channel {
 
 impl Context {
     pub fn create_channel(self: &Arc<Self>, command: &mut Command<'_>) -> Outcome {
-        let events = self.nic.open_channel()?;
+        let events = self.nic.open_channel(EventQueue::new()?)?;
         let descriptor = events.as_fd().try_clone_to_owned()?;
         let channel = Channel { context: Arc::downgrade(self), events };
         command.reply(nodes::install(descriptor, Arc::new(channel)), ())

@@ -1,0 +1,153 @@
+//! What passes between a process and its broker. Nothing here allocates.
+
+use super::Place;
+use nix::errno::Errno;
+use nix::libc::{self, c_int, cmsghdr, iovec, msghdr};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use std::ffi::CStr;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+const PATH_BYTES: usize = 128;
+
+/// What the broker can be asked to do.
+#[derive(Clone, Copy)]
+pub enum Operation {
+    Open {
+        flags: c_int,
+    },
+    MakeFolder,
+    Unlink,
+    Rename,
+    /// Binds a socket and makes it listen. Its callers then see the fabric's user as their peer.
+    Listen,
+    Connect,
+    /// Makes a UDP socket. Linux lets only one user's sockets share a port.
+    UdpSocket {
+        domain: c_int,
+    },
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Request {
+    operation: [c_int; 2],
+    places: [RawPlace; 2],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct RawPlace {
+    root: u32,
+    path: [u8; PATH_BYTES],
+}
+
+impl Request {
+    pub fn new(operation: Operation, places: &[Place<'_>]) -> nix::Result<Self> {
+        let operation = match operation {
+            Operation::Open { flags } => [0, flags],
+            Operation::MakeFolder => [1, 0],
+            Operation::Unlink => [2, 0],
+            Operation::Rename => [3, 0],
+            Operation::Listen => [4, 0],
+            Operation::Connect => [5, 0],
+            Operation::UdpSocket { domain } => [6, domain],
+        };
+        let mut request = Self { operation, ..Self::new_zeroed() };
+        for (raw, place) in request.places.iter_mut().zip(places) {
+            let room = raw.path[..PATH_BYTES - 1].get_mut(..place.path.len());
+            room.ok_or(Errno::ENAMETOOLONG)?.copy_from_slice(place.path);
+            raw.root = place.root as u32;
+        }
+        Ok(request)
+    }
+
+    pub fn operation(&self) -> nix::Result<Operation> {
+        Ok(match self.operation {
+            [0, flags] => Operation::Open { flags },
+            [1, _] => Operation::MakeFolder,
+            [2, _] => Operation::Unlink,
+            [3, _] => Operation::Rename,
+            [4, _] => Operation::Listen,
+            [5, _] => Operation::Connect,
+            [6, domain] => Operation::UdpSocket { domain },
+            _ => return Err(Errno::EINVAL),
+        })
+    }
+
+    pub fn place(&self, index: usize) -> nix::Result<Place<'_>> {
+        let RawPlace { root, path } = &self.places[index];
+        let path = CStr::from_bytes_until_nul(path).or(Err(Errno::EINVAL))?.to_bytes();
+        Ok(Place { root: *root as usize, path })
+    }
+}
+
+/// A control message that passes descriptors. The kernel closes those that do not fit.
+#[repr(C)]
+struct Rights {
+    header: cmsghdr,
+    descriptors: [RawFd; 2],
+}
+
+fn header(piece: &mut iovec, rights: &mut Rights, control_bytes: usize) -> msghdr {
+    // SAFETY: it is integers and raw pointers.
+    let mut message: msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (piece, 1);
+    (message.msg_control, message.msg_controllen) =
+        (std::ptr::from_mut(rights).cast(), control_bytes);
+    message
+}
+
+impl Rights {
+    fn none() -> Self {
+        // SAFETY: it is integers.
+        Self { header: unsafe { std::mem::zeroed() }, descriptors: [-1; 2] }
+    }
+}
+
+pub fn send(
+    socket: BorrowedFd<'_>,
+    bytes: &[u8],
+    descriptors: [Option<BorrowedFd<'_>>; 2],
+) -> nix::Result<()> {
+    let mut rights = Rights::none();
+    let mut length = size_of::<cmsghdr>();
+    for (raw, descriptor) in rights.descriptors.iter_mut().zip(descriptors.iter().flatten()) {
+        *raw = descriptor.as_raw_fd();
+        length += size_of::<RawFd>();
+    }
+    rights.header.cmsg_len = length;
+    (rights.header.cmsg_level, rights.header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+    let mut piece = iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    let message = header(&mut piece, &mut rights, length);
+    loop {
+        // SAFETY: the message points to `bytes` and `rights`, with their sizes.
+        let sent = unsafe { libc::sendmsg(socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL) };
+        match Errno::result(sent) {
+            Err(Errno::EINTR) => {}
+            sent => return sent.map(drop),
+        }
+    }
+}
+
+/// Waits for a message. It gives EPIPE if the other end has been closed, or has sent something else.
+pub fn receive<T: FromBytes + IntoBytes>(
+    socket: BorrowedFd<'_>,
+) -> nix::Result<(T, [Option<OwnedFd>; 2])> {
+    let (mut value, mut rights) = (T::new_zeroed(), Rights::none());
+    let mut piece = iovec { iov_base: (&raw mut value).cast(), iov_len: size_of::<T>() };
+    let length = loop {
+        let _ = poll(&mut [PollFd::new(socket, PollFlags::POLLIN)], PollTimeout::NONE);
+        let mut message = header(&mut piece, &mut rights, size_of::<Rights>());
+        let flags = libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC;
+        // SAFETY: the message points to `value` and `rights`, with their sizes.
+        match Errno::result(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, flags) }) {
+            Err(Errno::EAGAIN | Errno::EINTR) => {}
+            length => break length? as usize,
+        }
+    };
+    // SAFETY: the kernel has just made these for us, and nothing else owns them.
+    let own = |raw: RawFd| (raw >= 0).then(|| unsafe { OwnedFd::from_raw_fd(raw) });
+    let descriptors = rights.descriptors.map(own);
+    if length == size_of::<T>() { Ok((value, descriptors)) } else { Err(Errno::EPIPE) }
+}

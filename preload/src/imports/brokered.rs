@@ -1,0 +1,200 @@
+//! Our own calls on files and sockets that go to the [broker](crate::broker), once there is one.
+//!
+//! Each function has the contract of libc's.
+
+use super::descriptors;
+use crate::broker::{Operation, Place, broker};
+use nix::errno::Errno;
+use nix::libc::{self, AT_FDCWD, c_char, c_int, c_long, c_uint, sockaddr, socklen_t, syscall};
+use nix::sys::socket::{SockaddrLike, UnixAddr, getsockopt, sockopt};
+use std::ffi::CStr;
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+
+type Path = *const c_char;
+
+replacements! {
+    open: b"open" b"open64";
+    statx: b"statx";
+    stat: b"stat" b"stat64";
+    mkdir: b"mkdir";
+    unlink: b"unlink";
+    rename: b"rename";
+    socket: b"socket";
+    bind: b"bind";
+    listen: b"listen";
+    connect: b"connect";
+}
+
+/// # Safety
+/// `path` is null or a C string, which outlives the result.
+unsafe fn place<'a>(path: Path) -> Option<Place<'a>> {
+    let broker = broker().filter(|_| !path.is_null())?;
+    // SAFETY: the caller's promise.
+    broker.find(unsafe { CStr::from_ptr(path) }.to_bytes())
+}
+
+/// The broker's answer, unless there is none to ask.
+fn ask(
+    operation: Operation,
+    places: &[Place<'_>],
+    socket: Option<BorrowedFd<'_>>,
+) -> Option<nix::Result<Option<OwnedFd>>> {
+    Some(broker()?.ask(operation, places, socket)).filter(|it| !matches!(it, Err(Errno::EPIPE)))
+}
+
+/// As [`ask`], for an operation that makes a descriptor.
+fn obtain(operation: Operation, places: &[Place<'_>]) -> Option<nix::Result<OwnedFd>> {
+    // The kernel leaves out a descriptor for which there is no room.
+    Some(ask(operation, places, None)?.and_then(|made| made.ok_or(Errno::EMFILE)))
+}
+
+/// A result as C has it.
+fn reply(result: nix::Result<c_int>) -> c_int {
+    result.unwrap_or_else(|errno| {
+        errno.set();
+        -1
+    })
+}
+
+fn done<T>(result: nix::Result<T>) -> c_int {
+    reply(result.map(|_| 0))
+}
+
+unsafe extern "C" fn open(path: Path, flags: c_int, mode: c_uint) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match place(path).and_then(|place| obtain(Operation::Open { flags }, &[place])) {
+            Some(file) => reply(file.map(IntoRawFd::into_raw_fd)),
+            None => descriptors::openat(AT_FDCWD, path, flags, mode),
+        }
+    }
+}
+
+/// Runs a call of the `fstatat` kind, on the broker's descriptor if it serves the path.
+///
+/// # Safety
+/// As for [`place`].
+unsafe fn describe(at: c_int, path: Path, call: impl Fn(c_int, Path, c_int) -> c_long) -> c_int {
+    // SAFETY: the caller's promise.
+    let place = unsafe { place(path) };
+    match place.and_then(|place| obtain(Operation::Open { flags: libc::O_PATH }, &[place])) {
+        Some(file) => done(file.and_then(|file| {
+            Errno::result(call(file.as_raw_fd(), c"".as_ptr(), libc::AT_EMPTY_PATH))
+        })),
+        None => call(at, path, 0) as c_int,
+    }
+}
+
+unsafe extern "C" fn statx(
+    at: c_int,
+    path: Path,
+    flags: c_int,
+    mask: c_uint,
+    into: usize,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        describe(at, path, |at, path, more| {
+            syscall(libc::SYS_statx, at, path, flags | more, mask, into)
+        })
+    }
+}
+
+unsafe extern "C" fn stat(path: Path, into: *mut libc::stat) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        describe(AT_FDCWD, path, |at, path, flags| libc::fstatat(at, path, into, flags).into())
+    }
+}
+
+unsafe extern "C" fn mkdir(path: Path, mode: libc::mode_t) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let answer = place(path).and_then(|place| ask(Operation::MakeFolder, &[place], None));
+        answer.map_or_else(|| libc::mkdirat(AT_FDCWD, path, mode), done)
+    }
+}
+
+unsafe extern "C" fn unlink(path: Path) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let answer = place(path).and_then(|place| ask(Operation::Unlink, &[place], None));
+        answer.map_or_else(|| libc::unlinkat(AT_FDCWD, path, 0), done)
+    }
+}
+
+unsafe extern "C" fn rename(from: Path, to: Path) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let places = place(from).zip(place(to));
+        let answer = places.and_then(|(from, to)| ask(Operation::Rename, &[from, to], None));
+        answer.map_or_else(|| libc::renameat(AT_FDCWD, from, AT_FDCWD, to), done)
+    }
+}
+
+unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+    let is_udp = [libc::AF_INET, libc::AF_INET6].contains(&domain)
+        && kind & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) == libc::SOCK_DGRAM;
+    // SAFETY: neither call takes a pointer.
+    unsafe {
+        match is_udp.then(|| obtain(Operation::UdpSocket { domain }, &[])).flatten() {
+            Some(socket) => reply(socket.map(|socket| {
+                libc::fcntl(socket.as_raw_fd(), libc::F_SETFL, kind & libc::SOCK_NONBLOCK);
+                socket.into_raw_fd()
+            })),
+            None => descriptors::socket(domain, kind, protocol),
+        }
+    }
+}
+
+/// Has the broker bind or connect a socket, if the address is in the fabric.
+///
+/// # Safety
+/// The socket is open, and the address has that length.
+unsafe fn in_fabric(
+    operation: Operation,
+    socket: c_int,
+    address: *const sockaddr,
+    length: socklen_t,
+) -> Option<c_int> {
+    let broker = broker()?;
+    // SAFETY: the caller's promise.
+    let (socket, address) =
+        unsafe { (BorrowedFd::borrow_raw(socket), UnixAddr::from_raw(address, Some(length))?) };
+    let path = address.path()?;
+    // That is how a fabric names its sockets when its own path is too long.
+    let place = match path.starts_with("/proc/self/fd") {
+        true => Place::in_fabric(path.file_name()?.as_bytes()),
+        false => broker.find(path.as_os_str().as_bytes())?,
+    };
+    ask(operation, &[place], Some(socket)).map(done)
+}
+
+unsafe extern "C" fn bind(socket: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        in_fabric(Operation::Listen, socket, address, length)
+            .unwrap_or_else(|| syscall(libc::SYS_bind, socket, address, length) as c_int)
+    }
+}
+
+unsafe extern "C" fn connect(socket: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        in_fabric(Operation::Connect, socket, address, length)
+            .unwrap_or_else(|| syscall(libc::SYS_connect, socket, address, length) as c_int)
+    }
+}
+
+/// A second `listen` would replace the broker's credentials with ours.
+unsafe extern "C" fn listen(socket: c_int, backlog: c_int) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let listens = || getsockopt(&BorrowedFd::borrow_raw(socket), sockopt::AcceptConn);
+        match broker().is_some() && listens() == Ok(true) {
+            true => 0,
+            false => syscall(libc::SYS_listen, socket, backlog) as c_int,
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Binds this library's own calls, std's included, straight to libc.
+//!
+//! The loader would bind them to the first library with a function of that name. That may be
+//! another preloaded one which is calling us, as rsockets' does, or one of our own hooks. A kernel
+//! driver passes through neither, so we rewrite our global offset table. A few calls are bound to
+//! functions of ours instead, in the modules below.
+
+#![allow(unsafe_code)]
+
+/// Lists functions under the names of the imports that they replace. They must not call those.
+macro_rules! replacements {
+    ($($function:ident: $($name:literal)+;)*) => {
+        pub(super) fn replacement(name: &[u8]) -> Option<*const ()> {
+            match name {
+                $($($name)|+ => Some($function as *const ()),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+mod brokered;
+mod descriptors;
+
+use crate::verbs::layout::Layout;
+use crate::verbs::symbols::{self, Object};
+use std::ffi::CStr;
+use std::sync::Once;
+
+/// How the names start of what the whole process must agree on, whoever defines it: the heap,
+/// threads, the loader, the environment, and what happens at a fork or an exit.
+const SHARED: [&str; 19] = [
+    "malloc",
+    "calloc",
+    "realloc",
+    "free",
+    "posix_memalign",
+    "aligned_alloc",
+    "pthread_",
+    "sem_",
+    "dl",
+    "_dl",
+    "__tls_",
+    "getenv",
+    "setenv",
+    "unsetenv",
+    "__cxa_",
+    "__register_atfork",
+    "fork",
+    "exit",
+    "abort",
+];
+
+/// What an import is to be bound to, if not to the loader's choice.
+fn target(name: &CStr) -> Option<*const ()> {
+    let bytes = name.to_bytes();
+    let is_shared =
+        name != c"pthread_sigmask" && SHARED.iter().any(|it| bytes.starts_with(it.as_bytes()));
+    if is_shared {
+        return None;
+    }
+    let replacement = brokered::replacement(bytes).or_else(|| descriptors::replacement(bytes));
+    replacement.or_else(|| Some(symbols::glibcs(name)?.cast_const().cast()))
+}
+
+/// Runs at load time, or earlier if another library's constructor uses RDMA.
+pub extern "C" fn bind() {
+    static BOUND: Once = Once::new();
+    BOUND.call_once(|| {
+        crate::private::watch_forks();
+        let Some(layout) = Layout::around(bind as *const () as usize) else { return };
+        let references = Object::with_dynamic_section(layout.dynamic).into_iter();
+        let references = references.flat_map(Object::references);
+        // SAFETY: each target has the type of the function whose name it has, or replaces.
+        unsafe {
+            layout.store(references.filter_map(|it| Some((it.slot, target(it.name)?.addr()))))
+        };
+    });
+}
+
+// SAFETY: the section holds pointers to functions, and this one needs no runtime.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BIND: extern "C" fn() = bind;

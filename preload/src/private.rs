@@ -1,0 +1,215 @@
+//! The descriptors that we use and the program does not know of.
+//!
+//! A card needs none, so a program may close or replace any number that it has not been given.
+//! Ours are moved to high numbers, out of its way, and the hooks show them as not open.
+
+#![allow(unsafe_code)]
+
+use crate::descriptor_set::DescriptorSet;
+use bnxt_re::internals::memory::uncancelled;
+use nix::errno::Errno;
+use nix::libc::{self, F_DUPFD_CLOEXEC, F_GETFD, SYS_close, SYS_fcntl, syscall};
+use nix::sys::resource::{Resource, getrlimit};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+/// The kernel's table grows to the highest number in use, and each `fork` copies it.
+const HIGHEST_PLACEMENT: u64 = 4096;
+
+static PRIVATE: DescriptorSet = DescriptorSet::new();
+/// The process whose descriptors our tables describe.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+/// The thread that is [`Changing`], or zero.
+static CHANGER: AtomicUsize = AtomicUsize::new(0);
+/// How many changes have been begun.
+static CHANGES: AtomicU64 = AtomicU64::new(0);
+
+pub fn watch_forks() {
+    extern "C" fn take_over() {
+        OWNER.store(std::process::id(), Relaxed);
+        CHANGER.store(0, SeqCst);
+    }
+    take_over();
+    // SAFETY: the handler only stores to atomics.
+    unsafe { libc::pthread_atfork(None, None, Some(take_over)) };
+}
+
+/// A `vfork` child shares our tables, and has descriptors of its own.
+pub fn is_owner() -> bool {
+    OWNER.load(Relaxed) == std::process::id()
+}
+
+fn this_thread() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// Waits until no thread is [`Changing`]. False if that would be for ever: in a signal handler
+/// that has interrupted the change, or in a child that no `fork` handler has run in.
+fn await_changer() -> bool {
+    loop {
+        match CHANGER.load(SeqCst) {
+            0 => return true,
+            changer if changer == this_thread() || !is_owner() => return false,
+            // A yield would not let a thread of lower priority run.
+            _ => uncancelled(|| std::thread::sleep(Duration::from_micros(10))),
+        }
+    }
+}
+
+/// Excludes other changes to what is private. A new descriptor is not so until it is adopted, and
+/// the program must not close or replace it meanwhile.
+pub struct Changing {
+    is_outermost: bool,
+}
+
+impl Changing {
+    pub fn begin() -> Self {
+        let errno = Errno::last_raw();
+        let is_outermost = loop {
+            if CHANGER.compare_exchange(0, this_thread(), SeqCst, SeqCst).is_ok() {
+                break true;
+            }
+            if !await_changer() {
+                break false;
+            }
+        };
+        CHANGES.fetch_add(1, SeqCst);
+        Errno::set_raw(errno);
+        Self { is_outermost }
+    }
+}
+
+impl Drop for Changing {
+    fn drop(&mut self) {
+        if self.is_outermost {
+            CHANGER.store(0, SeqCst);
+        }
+    }
+}
+
+/// A copy of a descriptor, with the lowest free number from `least` up.
+fn copy(descriptor: RawFd, least: RawFd) -> Option<RawFd> {
+    // SAFETY: the call takes no pointer.
+    let copy = unsafe { syscall(SYS_fcntl, descriptor, F_DUPFD_CLOEXEC, least) };
+    (copy >= 0).then_some(copy as RawFd)
+}
+
+/// Moves a descriptor up if there is room. It stays in the lower half of the permitted numbers,
+/// since the device takes one in the upper half as a sign that they are running out.
+fn move_up(descriptor: RawFd) -> RawFd {
+    // SAFETY: it is given only the descriptor or the copy, whichever is not kept.
+    let close = |unwanted: RawFd| unsafe { syscall(SYS_close, unwanted) };
+    let half = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft / 2);
+    let mut least = (half.min(HIGHEST_PLACEMENT) * 3 / 4) as RawFd;
+    while least > descriptor {
+        match copy(descriptor, least) {
+            Some(moved) if (moved as u64) < half => {
+                close(descriptor);
+                return moved;
+            }
+            Some(too_high) => _ = close(too_high),
+            None => {}
+        }
+        least /= 2;
+    }
+    descriptor
+}
+
+/// Makes a new descriptor private, and gives its number from now on.
+pub fn adopt(_: &Changing, descriptor: RawFd) -> RawFd {
+    let descriptor = move_up(descriptor);
+    PRIVATE.insert(descriptor);
+    descriptor
+}
+
+/// Runs a call of ours that closes a descriptor, private or not.
+pub fn release<R>(descriptor: RawFd, close: impl FnOnce() -> R) -> R {
+    let changing = PRIVATE.contains(descriptor).then(Changing::begin);
+    let result = close();
+    if changing.is_some() {
+        PRIVATE.remove(descriptor);
+    }
+    result
+}
+
+/// Makes a descriptor the program's. As from the kernel, it gets the lowest free number.
+pub fn publish(descriptor: OwnedFd) -> OwnedFd {
+    let (_changing, number) = (Changing::begin(), descriptor.as_raw_fd());
+    if !PRIVATE.contains(number) {
+        return descriptor;
+    }
+    // SAFETY: the copy is new, and nothing else owns it.
+    let lowest = copy(number, 0).map(|copy| unsafe { OwnedFd::from_raw_fd(copy) });
+    lowest.filter(|lowest| lowest.as_raw_fd() < number).unwrap_or_else(|| {
+        PRIVATE.remove(number);
+        descriptor
+    })
+}
+
+/// Whether a number that the program has used is one of ours.
+#[inline]
+pub fn is_private(descriptor: RawFd) -> bool {
+    PRIVATE.contains(descriptor) && is_still_private(descriptor)
+}
+
+/// One that we have just closed may be the program's already.
+#[cold]
+fn is_still_private(descriptor: RawFd) -> bool {
+    await_changer();
+    PRIVATE.contains(descriptor) && is_owner()
+}
+
+/// Whether the program may close a number: it is not ours, and cannot become so before the call.
+/// No lock is held over that call, which may block or be cancelled.
+pub fn may_close(descriptor: RawFd) -> bool {
+    loop {
+        let changes = CHANGES.load(SeqCst);
+        if changes == 0 {
+            return true;
+        }
+        let is_settled = await_changer();
+        // SAFETY: the call takes no pointer.
+        let is_open = unsafe { syscall(SYS_fcntl, descriptor, F_GETFD) } >= 0;
+        let is_the_programs = is_open && !is_private(descriptor);
+        if !is_settled || CHANGES.load(SeqCst) == changes {
+            return is_the_programs;
+        }
+    }
+}
+
+/// Runs `act` on each stretch of the numbers from `first` to `last` that has none of ours.
+pub fn for_each_gap(
+    first: u32,
+    last: u32,
+    mut act: impl FnMut(u32, u32) -> Result<(), Errno>,
+) -> Result<(), Errno> {
+    if !is_owner() {
+        return act(first, last);
+    }
+    let (_changing, mut from) = (Changing::begin(), first);
+    for ours in PRIVATE.within(first, last).map(|ours| ours as u32) {
+        if from < ours {
+            act(from, ours - 1)?;
+        }
+        from = ours + 1;
+    }
+    if from <= last { act(from, last) } else { Ok(()) }
+}
+
+/// Closes every descriptor from `first` to `last`, with `close_range` where that is allowed.
+///
+/// # Safety
+/// They are the caller's to close.
+pub unsafe fn close_between(first: u32, last: u32) -> Result<(), Errno> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if syscall(libc::SYS_close_range, first, last, 0) != 0 {
+            let end = getrlimit(Resource::RLIMIT_NOFILE)?.1.min(u64::from(last) + 1);
+            (first.into()..end).for_each(|descriptor| _ = syscall(SYS_close, descriptor));
+        }
+    }
+    Ok(())
+}
