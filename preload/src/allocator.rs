@@ -2,14 +2,17 @@
 //!
 //! Rust aborts when an allocation fails, where a C program expects `ENOMEM`. A call that makes an
 //! object checks for room, and the reserve carries it as far as that check and back with the error.
+//! The reserve also serves a thread that our memory hooks have taken from the inside of `malloc`.
 
 #![allow(unsafe_code)]
 
 use crate::leak_check::{forget, retain};
+use bnxt_re::internals::memory::pinning::must_avoid_heap;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::UnsafeCell;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 /// It takes no lock, so a `fork` child can use it. Its pages are committed when touched.
 #[repr(C, align(256))]
@@ -49,8 +52,40 @@ fn from_reserve(layout: Layout) -> *mut u8 {
 }
 
 #[inline]
+fn instead_of_heap(layout: Layout) -> Option<*mut u8> {
+    must_avoid_heap().then(|| from_reserve(layout)).filter(|block| !block.is_null())
+}
+
+#[inline]
 fn reserve_flag(block: *mut u8) -> Option<&'static AtomicBool> {
     SMALL.flag(block).or_else(|| LARGE.flag(block))
+}
+
+/// The system's blocks that could not be freed at the time. Each holds the address of the next.
+static UNFREED: AtomicPtr<u8> = AtomicPtr::new(null_mut());
+
+/// Frees one of the system's blocks, or has a later call do so.
+///
+/// # Safety
+/// As for `free`, whose blocks all have room for a pointer.
+unsafe fn free(block: *mut u8) {
+    // SAFETY: the caller's promise, which holds for the blocks of the list too.
+    unsafe {
+        if must_avoid_heap() {
+            let _ = UNFREED.fetch_update(Release, Relaxed, |next| {
+                block.cast::<*mut u8>().write_unaligned(next);
+                Some(block)
+            });
+            return;
+        }
+        nix::libc::free(block.cast());
+        let is_any_left = !UNFREED.load(Relaxed).is_null();
+        let mut next = if is_any_left { UNFREED.swap(null_mut(), Acquire) } else { null_mut() };
+        while !next.is_null() {
+            let after = next.cast::<*mut u8>().read_unaligned();
+            nix::libc::free(std::mem::replace(&mut next, after).cast());
+        }
+    }
 }
 
 struct WithReserve;
@@ -62,12 +97,20 @@ static ALLOCATOR: WithReserve = WithReserve;
 // one caller at a time. Its address tells which.
 unsafe impl GlobalAlloc for WithReserve {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if let Some(block) = instead_of_heap(layout) {
+            return block;
+        }
         // SAFETY: the caller's promise.
         let block = retain(unsafe { System.alloc(layout) });
         if block.is_null() { from_reserve(layout) } else { block }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        if let Some(block) = instead_of_heap(layout) {
+            // SAFETY: it has that many bytes.
+            unsafe { block.write_bytes(0, layout.size()) };
+            return block;
+        }
         // SAFETY: the caller's promise, and a block of the reserve has that many bytes.
         unsafe {
             let mut block = retain(System.alloc_zeroed(layout));
@@ -81,11 +124,11 @@ unsafe impl GlobalAlloc for WithReserve {
         }
     }
 
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+    unsafe fn dealloc(&self, block: *mut u8, _: Layout) {
         match reserve_flag(block) {
             Some(taken) => taken.store(false, Release),
             // SAFETY: it is the system's.
-            None => unsafe { System.dealloc(forget(block), layout) },
+            None => unsafe { free(forget(block)) },
         }
     }
 
@@ -93,7 +136,7 @@ unsafe impl GlobalAlloc for WithReserve {
         // SAFETY: the caller's promises. The system is given only its own blocks, and keeps one as
         // it was when it fails.
         unsafe {
-            if reserve_flag(block).is_none() {
+            if reserve_flag(block).is_none() && !must_avoid_heap() {
                 let resized = retain(System.realloc(forget(block), layout, size));
                 if !resized.is_null() {
                     return resized;

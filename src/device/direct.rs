@@ -46,6 +46,12 @@ pub struct Issued {
     mapping: Option<Arc<PeerMapping>>,
 }
 
+impl Issued {
+    pub fn is_inlet(&self) -> bool {
+        self.mapping.is_none()
+    }
+}
+
 /// The key and the address that a one-sided WQE names.
 #[inline(always)]
 fn target(header: SendHeader) -> (Key, u64) {

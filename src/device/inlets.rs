@@ -81,6 +81,7 @@ impl Engine {
             || !(qp.rq.access & region.access).contains(Access::REMOTE_WRITE)
             || region.pd != qp.pd
             || region.memory.is_shared()
+            || !region.memory.is_direct()
             || (known.is_none() && lane.issued.len() >= MAX_INLETS)
         {
             return None;

@@ -3,7 +3,7 @@
 use super::common::Common;
 use super::keys::{Claim, Region};
 use crate::control::{Access, Key, KeyFault, KeyRefusal, PdId, QpNum};
-use crate::memory::Span;
+use crate::memory::{Invalidator, Span, TaggedSlots, Transfer};
 use bnxt_re_hw::{Sge, WqeType};
 use std::sync::Arc;
 
@@ -11,25 +11,30 @@ const PLACES: usize = 256;
 
 /// Copies of regions. Deregistration removes the copy under the engine's lock, which is how it
 /// knows that the engine has finished with the memory. Windows change on the data path, so
-/// they are never cached.
+/// they are never cached. Nor is a region whose pages have moved or been protected.
 pub struct KeyCache {
-    regions: Box<[Option<Region>; PLACES]>,
+    regions: TaggedSlots<Region, PLACES>,
     common: Arc<Common>,
 }
 
 impl KeyCache {
     pub fn new(common: Arc<Common>) -> Self {
-        Self { regions: Box::new([const { None }; PLACES]), common }
+        Self { regions: TaggedSlots::new(), common }
     }
 
     pub fn forget(&mut self, key: Key) {
-        self.regions[key.index() % PLACES].take_if(|region| region.key == key);
+        self.regions.remove_if(key.index(), |region| region.key == key);
+    }
+
+    /// A way to empty the cache without the engine's lock.
+    pub fn invalidator(&self) -> Invalidator<Region> {
+        self.regions.invalidator()
     }
 
     /// The region, if it is the one last used in its place.
     #[inline(always)]
     pub fn cached(&self, key: Key) -> Option<&Region> {
-        self.regions[key.index() % PLACES].as_ref().filter(|region| region.key == key)
+        self.regions.get(key.index(), key.0)
     }
 
     /// The claimed bytes, if the region is cached and the claim is good.
@@ -38,52 +43,66 @@ impl KeyCache {
         self.cached(claim.key)?.check(claim).ok()
     }
 
-    /// The memory of a scatter entry, if a request of this type may use it.
+    /// The memory of a scatter entry, if a request of this type may use it at its own address.
     #[inline(always)]
     pub fn local(&mut self, sge: Sge, pd: PdId, kind: WqeType) -> Option<Span<'_>> {
         let needed = if kind.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
         let claim = Claim::of(sge, pd, needed);
         if self.cached(claim.key).is_none() {
-            self.load(claim).ok()?;
+            self.load(claim.key);
         }
         self.find(claim)
     }
 
-    /// Makes [`Self::find`] succeed, or says why it cannot.
+    /// Caches the region that has this key, if there is one that may be cached.
     #[cold]
-    pub fn load(&mut self, claim: Claim) -> Result<(), Box<KeyRefusal>> {
-        let refused = |fault| Box::new(claim.refused(fault));
-        let region = self.common.keys().region(claim.key).map_err(refused)?.clone();
-        self.regions[claim.key.index() % PLACES]
-            .insert(region)
-            .check(claim)
-            .map(drop)
-            .map_err(refused)
+    fn load(&mut self, key: Key) {
+        let Ok(region) = self.common.keys().region(key).cloned() else { return };
+        self.regions.insert(key.index(), key.0, region);
+        // Asked afterwards, since an invalidation may have come just before the insertion.
+        self.regions.remove_if(key.index(), |region| !region.memory.is_direct());
     }
 
-    /// Runs `access` on the bytes that a peer claims through `qp`.
+    /// Carries out a transfer on the claimed bytes, from `skip` on. `through` is the QP by which a
+    /// peer claims them. It gives what an atomic found, or none if its word is not aligned.
     #[inline(always)]
-    pub fn remote<R>(
+    pub fn transfer(
         &mut self,
         claim: Claim,
-        qp: QpNum,
-        access: impl FnOnce(Span<'_>) -> R,
-    ) -> Result<R, Box<KeyRefusal>> {
+        through: Option<QpNum>,
+        skip: usize,
+        transfer: Transfer<'_>,
+    ) -> Result<Option<u64>, Box<KeyRefusal>> {
+        match self.find(claim) {
+            Some(memory) => transfer.on(memory.split(skip).1).map_err(|_| claim.unmapped()),
+            None => self.transfer_uncached(claim, through, skip, transfer),
+        }
+    }
+
+    #[cold]
+    fn transfer_uncached(
+        &mut self,
+        claim: Claim,
+        through: Option<QpNum>,
+        skip: usize,
+        transfer: Transfer<'_>,
+    ) -> Result<Option<u64>, Box<KeyRefusal>> {
+        self.load(claim.key);
+        if let Some(memory) = self.find(claim) {
+            return transfer.on(memory.split(skip).1).map_err(|_| claim.unmapped());
+        }
         // The lock is held during the access, so that none outlasts a window's invalidation.
-        let table;
-        let span = loop {
-            if let Some(span) = self.find(claim) {
-                break span;
-            }
-            match self.load(claim) {
-                Err(refusal) if refusal.fault == KeyFault::NotARegion => {
-                    table = self.common.keys();
-                    let window = table.window(claim.key, qp).and_then(|window| window.check(claim));
-                    break window.map_err(|fault| claim.refused(fault))?;
-                }
-                loaded => loaded?,
-            }
+        let table = self.common.keys();
+        let region = match (table.region(claim.key), through) {
+            (Err(KeyFault::NotARegion), Some(qp)) => table.window(claim.key, qp),
+            (region, _) => region,
         };
-        Ok(access(span))
+        let (region, memory) = region
+            .and_then(|region| Ok((region, region.check(claim)?)))
+            .map_err(|fault| claim.refused(fault))?;
+        if let Some(qp) = through.filter(|_| !region.memory.is_direct()) {
+            self.common.observe(|observer| observer.indirect_access(qp, claim, region));
+        }
+        region.memory.transfer(memory.split(skip).1, transfer).map_err(|_| claim.unmapped())
     }
 }

@@ -35,6 +35,7 @@ mod link_failures;
 mod moving;
 mod nic;
 mod payoff;
+mod pinning;
 mod placed;
 mod port;
 mod qp;

@@ -16,6 +16,7 @@ use crate::control::{
 };
 use crate::link::roce::Host;
 use crate::link::{Fabric, Member};
+use crate::memory::pinning::Subscription;
 use crate::memory::sync::{Mutex, MutexGuard, lock};
 use crate::memory::{BiasedGuard, BiasedLock, DoorbellRegister, Lineage};
 use bnxt_re_hw::{Doorbell, DoorbellType, Profile};
@@ -101,6 +102,7 @@ pub struct Nic {
     pub(super) channels: Mutex<Vec<Weak<EventQueue<CqId>>>>,
     name: String,
     objects: Mutex<Objects>,
+    _pinning: Vec<Subscription>,
 }
 
 impl Nic {
@@ -117,8 +119,10 @@ impl Nic {
                 BiasedLock::new(Engine::new(index, common.clone(), watch.clone())?, common.barrier);
             Ok(Cell { engine, heartbeat: AtomicU32::new(0), crowding: Crowding::new(), watch })
         };
-        let cells = (0..engines).map(|index| cell(index).map(Arc::new)).collect::<Result<_>>()?;
+        let cells =
+            (0..engines).map(|index| cell(index).map(Arc::new)).collect::<Result<Box<_>>>()?;
         Ok(Self {
+            _pinning: super::pinning::subscribe(&cells),
             cells,
             common,
             lineage: Lineage::current(),

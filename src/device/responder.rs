@@ -13,7 +13,7 @@ use crate::control::{
 };
 use crate::link::{Fragment, Route};
 use crate::memory::sync::AtomicU64;
-use crate::memory::{Atomic, Span};
+use crate::memory::{Atomic, Span, Transfer};
 use bnxt_re_hw::{
     Cqe, CqeControl, CqeType, MAX_MESSAGE, Psn, RcCqe, ReceiveFlags, ReceiveStatus,
     RequesterStatus, WqeType,
@@ -341,26 +341,16 @@ impl Qp {
         // nothing of one that overruns is written.
         if remaining != 0 {
             let claim = Claim { key, pd: self.pd, needed, address, length: remaining.into() };
-            let done = cx.keys.remote(claim, self.number, |memory| {
-                let memory = memory.split(payload.len()).0;
-                Some(if kind.is_write() {
-                    if tag.last() {
-                        memory.land_from(payload)
-                    } else {
-                        memory.try_copy_from(payload)
-                    }
-                } else if kind == WqeType::RDMA_READ {
-                    payload.try_copy_from(memory).inspect(|()| payload.mark_defined())
-                } else {
-                    let [operand, compare] = operands;
-                    let before =
-                        memory.apply(atomic(kind, operand.load(Relaxed), compare.load(Relaxed)))?;
-                    before.map(|before| operand.store(before, Relaxed))
-                })
-            });
-            match done {
-                Ok(Some(Ok(()))) => {}
-                Ok(Some(Err(_))) => return refuse(Refusal::Key(*claim.unmapped())),
+            let [operand, compare] = operands;
+            let transfer = match kind {
+                _ if kind.is_write() && tag.last() => Transfer::Land(payload),
+                _ if kind.is_write() => Transfer::Write(payload),
+                WqeType::RDMA_READ => Transfer::Read(payload),
+                _ => Transfer::Atomic(atomic(kind, operand.load(Relaxed), compare.load(Relaxed))),
+            };
+            match cx.keys.transfer(claim, Some(self.number), 0, transfer) {
+                Ok(Some(before)) if kind.is_atomic() => operand.store(before, Relaxed),
+                Ok(Some(_)) => {}
                 Ok(None) => return refuse(Refusal::Misaligned { address }),
                 Err(refusal) => return refuse(Refusal::Key(*refusal)),
             }

@@ -3,7 +3,7 @@
 use super::key_cache::KeyCache;
 use super::keys::Claim;
 use crate::control::{Access, KeyRefusal, PdId};
-use crate::memory::Span;
+use crate::memory::{Span, Transfer};
 use bnxt_re_hw::Sge;
 
 /// Why a list could not serve.
@@ -45,20 +45,13 @@ pub fn copy(
             skip -= length;
             continue;
         }
-        let claim = Claim::of(sge, pd, needed);
-        let memory = loop {
-            match keys.find(claim) {
-                Some(memory) => break memory.split(skip).1.split(flat.len()).0,
-                None => keys.load(claim).map_err(ListFault::Key)?,
-            }
-        };
         let piece;
-        (piece, flat) = flat.split(memory.len());
-        match direction {
-            Direction::Gather => piece.try_copy_from(memory).inspect(|()| piece.mark_defined()),
-            Direction::Scatter => memory.try_copy_from(piece),
-        }
-        .map_err(|_| ListFault::Key(claim.unmapped()))?;
+        (piece, flat) = flat.split(length - skip);
+        let transfer = match direction {
+            Direction::Gather => Transfer::Read(piece),
+            Direction::Scatter => Transfer::Write(piece),
+        };
+        keys.transfer(Claim::of(sge, pd, needed), None, skip, transfer).map_err(ListFault::Key)?;
         if flat.is_empty() {
             return Ok(());
         }

@@ -7,7 +7,9 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
 
 /// Turns in a row that earn a thread the bias. They cost about as much as one revocation.
 const TURNS_FOR_BIAS: u32 = if cfg!(loom) { 1 } else { 256 };
@@ -42,6 +44,8 @@ pub struct BiasedLock<T> {
     turns: Mutex<Turns>,
     /// The guard of `turns`, kept here so that a [`BiasedGuard`] stays two words.
     held: UnsafeCell<Option<MutexGuard<'static, Turns>>>,
+    /// The thread that holds the mutex, or zero.
+    holder: AtomicUsize,
     waiting: AtomicU32,
     barrier: Barrier,
     lineage: Lineage,
@@ -74,6 +78,7 @@ impl<T> BiasedLock<T> {
             nobody,
             turns: Mutex::new(Turns { last_thread: 0, in_a_row: 0, seats: Vec::new() }),
             held: UnsafeCell::new(None),
+            holder: AtomicUsize::new(0),
             waiting: AtomicU32::new(0),
             barrier,
             lineage: Lineage::current(),
@@ -134,6 +139,42 @@ impl<T> BiasedLock<T> {
         })
     }
 
+    /// Waits for the lock, but only so long, and not at all if this thread has it.
+    pub fn lock_within(&self, patience: Duration) -> Option<BiasedGuard<'_, T>> {
+        let (thread, start) = (thread_identity(), Instant::now());
+        if self.favourite().thread == thread {
+            let guard = self.lock_as_favourite();
+            if guard.is_some() || self.favourite().thread == thread {
+                return guard;
+            }
+        }
+        let pause = || {
+            std::thread::sleep(Duration::from_micros(10));
+            (start.elapsed() < patience).then_some(())
+        };
+        self.waiting.fetch_add(1, Relaxed);
+        let turns = loop {
+            match self.try_turns() {
+                None if self.holder.load(Relaxed) != thread && pause().is_some() => {}
+                turns => break turns,
+            }
+        };
+        self.waiting.fetch_sub(1, Relaxed);
+        let (turns, seat) = (turns?, self.favourite());
+        if seat.thread != 0 {
+            self.revoke_bias();
+            while seat.inside.load(Acquire) {
+                if pause().is_none() {
+                    // The next thread must wait for it too.
+                    self.favourite.store(std::ptr::from_ref(seat).cast_mut(), Release);
+                    return None;
+                }
+            }
+        }
+        self.enter(turns);
+        Some(BiasedGuard { lock: self, seat: None, thread_bound: PhantomData })
+    }
+
     /// Whether some thread has the bias.
     pub fn has_favourite(&self) -> bool {
         self.favourite().thread != 0
@@ -178,11 +219,7 @@ impl<T> BiasedLock<T> {
         if self.waiting.load(Relaxed) != 0 {
             return false;
         }
-        let turns = match self.turns.try_lock() {
-            Ok(turns) => turns,
-            Err(std::sync::TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(std::sync::TryLockError::WouldBlock) => return false,
-        };
+        let Some(turns) = self.try_turns() else { return false };
         let welcome = !only_again || turns.last_thread == thread_identity();
         if welcome {
             self.enter(turns);
@@ -190,13 +227,26 @@ impl<T> BiasedLock<T> {
         welcome
     }
 
+    fn try_turns(&self) -> Option<MutexGuard<'_, Turns>> {
+        match self.turns.try_lock() {
+            Ok(turns) => Some(turns),
+            Err(std::sync::TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(std::sync::TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Afterwards the favourite is either seen to be inside, or stays out.
+    fn revoke_bias(&self) {
+        self.favourite.store(Arc::as_ptr(&self.nobody).cast_mut(), Release);
+        self.barrier.heavy_here();
+    }
+
     fn enter(&self, mut turns: MutexGuard<'_, Turns>) {
         let seat = self.favourite();
         if seat.thread != 0 {
             // It must not panic once the bias is gone, or the next thread would walk in.
             assert!(!(self.lineage.is_inherited() && seat.inside.load(Relaxed)), "{STRANDED}");
-            self.favourite.store(Arc::as_ptr(&self.nobody).cast_mut(), Release);
-            self.barrier.heavy_here();
+            self.revoke_bias();
             let mut spins = 0..SPINS_BEFORE_YIELD;
             while seat.inside.load(Acquire) {
                 if spins.next().is_some() { std::hint::spin_loop() } else { sync::yield_now() }
@@ -205,6 +255,7 @@ impl<T> BiasedLock<T> {
         let thread = thread_identity();
         turns.in_a_row = if turns.last_thread == thread { turns.in_a_row + 1 } else { 1 };
         turns.last_thread = thread;
+        self.holder.store(thread, Relaxed);
         // SAFETY: only the mutex's holder touches `held`. The guard is dropped in `leave`
         // while the lock is still borrowed, or else never, since `Drop` forgets it.
         unsafe {
@@ -219,6 +270,7 @@ impl<T> BiasedLock<T> {
     fn leave(&self) {
         // SAFETY: the caller holds the mutex.
         let Some(mut turns) = (unsafe { (*self.held.get()).take() }) else { return };
+        self.holder.store(0, Relaxed);
         if turns.in_a_row < TURNS_FOR_BIAS {
             return;
         }
@@ -274,3 +326,26 @@ impl<T> Drop for BiasedGuard<'_, T> {
 
 static_assertions::assert_not_impl_any!(BiasedGuard<'static, u8>: Send, Sync);
 static_assertions::assert_not_impl_any!(BiasedLock<std::rc::Rc<u8>>: Send, Sync);
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::{Barrier, BiasedLock, Duration, TURNS_FOR_BIAS};
+
+    #[test]
+    fn a_bounded_wait_ends_and_leaves_the_holder_alone() {
+        let lock = BiasedLock::new((), Barrier::new());
+        let is_free_elsewhere = || {
+            let attempt = || lock.lock_within(Duration::from_millis(2)).is_some();
+            std::thread::scope(|scope| scope.spawn(attempt).join().unwrap())
+        };
+        // It is held through the mutex, and then as its favourite.
+        for turns in [0, TURNS_FOR_BIAS] {
+            (0..turns).for_each(|_| drop(lock.lock()));
+            let guard = lock.lock();
+            assert!(lock.lock_within(Duration::MAX).is_none());
+            assert!(!is_free_elsewhere() && !is_free_elsewhere());
+            drop(guard);
+            assert!(is_free_elsewhere());
+        }
+    }
+}

@@ -1,6 +1,7 @@
 //! Memory that has been handed to the device.
 
-use super::{SharedMemory, Span};
+use super::pinning::{Departure, Pin};
+use super::{SharedMemory, Span, Transfer, Transferred};
 use nix::sys::mman::{MsFlags, msync};
 use std::any::Any;
 use std::io;
@@ -13,7 +14,15 @@ pub struct Registered {
     base: *mut u8,
     len: usize,
     owner: Option<Arc<dyn Any + Send + Sync>>,
-    is_shared: bool,
+    kind: Kind,
+}
+
+/// What the owner is, where that matters. Asking the owner would cost a call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Plain,
+    Shared,
+    Pinned,
 }
 
 // SAFETY: the bytes are only reached through `Span`, which tolerates races.
@@ -29,7 +38,8 @@ impl Registered {
         len: usize,
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
-        Self { base, len, is_shared: owner.is::<SharedMemory>(), owner: Some(owner) }
+        let kind = if owner.is::<SharedMemory>() { Kind::Shared } else { Kind::Plain };
+        Self { base, len, owner: Some(owner), kind }
     }
 
     /// Any memory of this process. A range with a hole is refused, and no page is touched.
@@ -58,15 +68,59 @@ impl Registered {
     /// # Safety
     /// The same, except that a shared reference may cover bytes that the device can only read.
     pub(crate) unsafe fn unowned(base: *mut u8, len: usize) -> Self {
-        Self { base, len, owner: None, is_shared: false }
+        Self { base, len, owner: None, kind: Kind::Plain }
+    }
+
+    /// Makes foreign memory keep its pages while any clone lives, if pinning is enabled.
+    pub fn pinned(self) -> io::Result<Self> {
+        let start = self.base.addr();
+        let pin = if self.owner.is_none() { Pin::new(start..start + self.len)? } else { None };
+        Ok(match pin {
+            Some(pin) => Self { owner: Some(Arc::new(pin)), kind: Kind::Pinned, ..self },
+            None => self,
+        })
+    }
+
+    #[inline]
+    fn pin(&self) -> Option<&Pin> {
+        self.owner.as_deref().filter(|_| self.kind == Kind::Pinned)?.downcast_ref()
+    }
+
+    /// Whether the bytes may be reached through [`Self::span`]. If not, that only names them.
+    #[inline]
+    pub(crate) fn is_direct(&self) -> bool {
+        self.pin().is_none_or(Pin::is_direct)
+    }
+
+    /// Carries out a transfer on `bytes`, a part of [`Self::span`], wherever their pages are now.
+    pub(crate) fn transfer(&self, bytes: Span<'_>, transfer: Transfer<'_>) -> Transferred {
+        let Some(pin) = self.pin().filter(|pin| !pin.is_direct()) else {
+            return transfer.on(bytes);
+        };
+        let at = bytes.address().wrapping_sub(self.base.addr());
+        assert!(self.span().get(at, transfer.len()).is_some());
+        // SAFETY: the bytes lie in what was registered.
+        unsafe { pin.transfer(bytes.address(), transfer) }
+    }
+
+    /// How the program gave up the pages of any of `bytes`, a part of [`Self::span`].
+    #[inline]
+    pub(crate) fn departure(&self, bytes: Span<'_>) -> Option<Departure> {
+        let pin = self.pin().filter(|pin| !pin.is_direct() && !bytes.is_empty())?;
+        pin.departure(bytes.address()..bytes.address() + bytes.len())
+    }
+
+    /// Whether both come from one registration of pinned memory.
+    pub(crate) fn shares_pin_with(&self, other: &Self) -> bool {
+        self.pin().zip(other.pin()).is_some_and(|(own, other)| std::ptr::eq(own, other))
     }
 
     /// Refuses memory that cannot be read or, if `writable`, written, as pinning it would.
     pub fn check_rights(&self, writable: bool) -> io::Result<()> {
-        let start = self.base.addr() as u64;
+        let start = self.base.addr();
         // Where `/proc` is hidden, the first access finds out instead.
-        match super::rights::allow(start..start + self.len as u64, writable) {
-            Ok(false) => Err(nix::Error::EFAULT.into()),
+        match super::mappings::allow(start..start + self.len, writable) {
+            Ok(false) if self.departure(self.span()).is_none() => Err(nix::Error::EFAULT.into()),
             _ => Ok(()),
         }
     }
@@ -109,18 +163,18 @@ impl Registered {
     /// Whether it lies in the kind of memory that peers can map.
     #[inline(always)]
     pub fn is_shared(&self) -> bool {
-        self.is_shared
+        self.kind == Kind::Shared
     }
 
     /// The memory that this lies in, if it is of the kind that peers can map.
     #[inline]
     pub fn shared(&self) -> Option<&SharedMemory> {
-        self.owner.as_deref().filter(|_| self.is_shared)?.downcast_ref()
+        self.owner.as_deref().filter(|_| self.is_shared())?.downcast_ref()
     }
 
     /// The same bytes, as memory that no peer is given to map.
     pub fn unshared(self) -> Self {
-        Self { is_shared: false, ..self }
+        Self { kind: if self.is_shared() { Kind::Plain } else { self.kind }, ..self }
     }
 }
 

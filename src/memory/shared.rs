@@ -1,13 +1,13 @@
 //! Memory that another process can map: sealed memfds.
 
-use super::{Atomic, Registered, Span, check_file_size, check_room, sync};
+use super::{Atomic, Registered, Span, check_file_size, check_room, raw_syscall, sync};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap};
 use std::fs::File;
 use std::io;
-use std::num::NonZeroUsize;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 /// A memfd of `len` zeroed bytes whose size nobody can change.
@@ -76,11 +76,13 @@ impl SharedMemory {
         let mut shared = sync::lock(&self.file);
         let Some(file) = shared.as_ref().filter(|_| !parts.is_empty()) else { return Ok(()) };
         let (start, len) = (self.address(), self.mapping.len());
-        let size = NonZeroUsize::new(len).expect("the mapping is not empty");
-        let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED | MapFlags::MAP_NORESERVE;
+        let rights = (libc::PROT_READ | libc::PROT_WRITE) as usize;
+        let flags = (libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE) as usize;
+        // It passes every hook by, since other regions on this memory must move with it.
         // SAFETY: this replaces exactly our own mapping, in one step, with one of the same bytes.
-        unsafe { mmap(NonZeroUsize::new(start), size, rights, flags, &**file, 0) }?;
+        unsafe {
+            raw_syscall(libc::SYS_mmap, [start, len, rights, flags, file.as_raw_fd() as usize])
+        }?;
         *shared = None;
         for part in parts {
             let first = part.address() / SMALLEST_PAGE * SMALLEST_PAGE;

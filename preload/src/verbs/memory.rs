@@ -63,8 +63,8 @@ pub struct Region {
 /// The program must leave the bytes to the device while requests use them.
 unsafe fn foreign(address: *mut u8, length: usize) -> Result<Registered> {
     // SAFETY: the caller's promise.
-    unsafe { Registered::foreign(address, length) }
-        .map_err(|_| unmapped(address as u64, length as u64))
+    let memory = unsafe { Registered::foreign(address, length) };
+    Ok(memory.map_err(|_| unmapped(address as u64, length as u64))?.pinned()?)
 }
 
 /// The flags of a region that Linux would register.

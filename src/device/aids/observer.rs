@@ -5,7 +5,7 @@ use crate::control::{
 };
 use crate::device::common::Common;
 use crate::device::context::Context;
-use crate::device::keys::Region;
+use crate::device::keys::{Claim, Region};
 use crate::device::qp::Qp;
 use crate::device::receives::{Receive, ReceiveReader};
 use crate::device::requester::Position;
@@ -94,6 +94,8 @@ pub trait Observer: Send + Sync {
     /// After that, and before its CQE.
     fn answered(&self, qp: &Qp, fragment: &Fragment, payload: Span<'_>, refusal: Option<&Refusal>) {
     }
+    /// Before a peer reaches a region or a window whose pages have moved or been protected.
+    fn indirect_access(&self, qp: QpNum, claim: Claim, region: &Region) {}
     /// Before what a READ or an atomic has fetched is stored.
     fn landing(&self) {}
     /// Before a CQE is written, so its phase is not yet set.

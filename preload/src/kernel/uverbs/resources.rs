@@ -27,7 +27,7 @@ impl Context {
         let RegisterRegion { start, length, hca_va, pd, access } = command.take()?;
         let flags = RegionFlags::decode(access)?;
         flags.check_range(start, length, hca_va)?;
-        let memory = memory(start, length).map_err(|_| unmapped(start, length))?;
+        let memory = memory(start, length).map_err(|_| unmapped(start, length))?.pinned()?;
         let Key(key) = self.nic.register(PdId(pd), memory, flags.start(hca_va), flags.access)?;
         command.reply([key; 3], ())
     }

@@ -25,7 +25,7 @@ pub enum Mistake {
     BufferChanged,
     /// A region was deregistered under a request.
     Deregistered,
-    /// Memory was unmapped or protected under a request.
+    /// Memory was unmapped under a request.
     Unmapped,
     /// Two receives that are outstanding share memory.
     OverlappingReceives,
@@ -51,6 +51,10 @@ pub enum Mistake {
     ControlledQKey,
     /// An rdma_cm id has a port that only a privileged process may bind.
     PrivilegedPort,
+    /// A request names a region's pages after the program has unmapped them.
+    StaleRegion,
+    /// The buffer of a receive was freed while it was posted.
+    Freed,
 }
 
 /// A mistake that the checker has seen a program make.
@@ -65,6 +69,8 @@ pub struct Finding {
     pub message: String,
     /// The calls that the message refers to, innermost first. It may be empty.
     pub stack: Vec<String>,
+    /// Where the memory that it is about was unmapped or freed. It may be empty.
+    pub release_stack: Vec<String>,
     /// How many cases it stands for.
     pub count: u64,
 }
@@ -81,7 +87,24 @@ impl fmt::Display for Finding {
         if self.count > 1 {
             write!(f, " ({} times)", self.count)?;
         }
-        self.stack.iter().try_for_each(|frame| write!(f, "\n    {frame}"))
+        self.stack.iter().try_for_each(|frame| write!(f, "\n    {frame}"))?;
+        if !self.release_stack.is_empty() {
+            f.write_str("\n  The memory was released at:")?;
+        }
+        self.release_stack.iter().try_for_each(|frame| write!(f, "\n    {frame}"))
+    }
+}
+
+/// The fields of a [`Finding`] that describe its first case.
+pub struct Description {
+    pub message: String,
+    pub stack: Vec<String>,
+    pub release_stack: Vec<String>,
+}
+
+impl From<(String, Vec<String>)> for Description {
+    fn from((message, stack): (String, Vec<String>)) -> Self {
+        Self { message, stack, release_stack: Vec::new() }
     }
 }
 
@@ -111,12 +134,12 @@ impl Findings {
 
     /// Counts a case. Only a first one is described, by its message and its stack.
     #[cold]
-    pub fn add(
+    pub fn add<D: Into<Description>>(
         &mut self,
         severity: Severity,
         mistake: Mistake,
         about: Object,
-        describe: impl FnOnce() -> (String, Vec<String>),
+        describe: impl FnOnce() -> D,
     ) {
         let alike = (self.found.iter_mut().zip(&self.objects))
             .filter(|(found, _)| (found.severity, found.mistake) == (severity, mistake));
@@ -131,8 +154,8 @@ impl Findings {
             }
             return;
         }
-        let (message, stack) = describe();
-        self.found.push(Finding { severity, mistake, message, stack, count: 1 });
+        let Description { message, stack, release_stack } = describe().into();
+        self.found.push(Finding { severity, mistake, message, stack, release_stack, count: 1 });
         self.objects.push(about);
         self.outlet.announce(&self.found);
     }

@@ -13,6 +13,7 @@ mod report;
 mod rings;
 mod sends;
 mod stack;
+mod stale;
 mod state;
 
 pub use findings::{Finding, Mistake, Severity};
@@ -20,15 +21,16 @@ pub use privileges::{Privileges, check_port};
 pub use report::{Report, read_reports};
 
 use super::observer::{Object, Observer, PostedReceive, PostedSend, Receiver};
-use crate::control::{CqId, Identity, QpSpec, Result, SrqId};
+use crate::control::{CqId, Identity, QpNum, QpSpec, Result, SrqId};
 use crate::device::Nic;
-use crate::device::keys::Region;
+use crate::device::keys::{Claim, Region};
 use crate::device::qp::Qp;
 use crate::link::Fragment;
 use crate::memory::{AtExit, Lineage, QueueRegisters, after_destructors, lock_at_exit};
 use bnxt_re_hw::{Cqe, Doorbell};
 use findings::Findings;
 use report::Outlet;
+use sends::Inspector;
 use stack::Stack;
 use state::State;
 use std::path::Path;
@@ -82,6 +84,11 @@ impl Observer for Checker {
         if qp.check_open(qp.transport).is_ok() {
             state.before_news();
         }
+    }
+
+    fn indirect_access(&self, qp: QpNum, claim: Claim, region: &Region) {
+        let State { regions, ledger, findings, .. } = &mut *self.state();
+        Inspector { regions, ledger, findings }.check_remote(qp, claim, region);
     }
 
     fn landing(&self) {

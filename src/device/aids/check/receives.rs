@@ -1,11 +1,12 @@
 //! The receives that are outstanding, and their memory.
 
-use super::findings::{Findings, Mistake, Severity};
-use super::regions::{Buffer, Regions};
+use super::findings::{Mistake, Severity};
+use super::regions::Buffer;
 use super::sends::Inspector;
 use super::stack::Stack;
 use crate::control::Key;
 use crate::device::aids::observer::Object;
+use crate::memory::pinning::FreeWatch;
 use bnxt_re_hw::Sge;
 use std::collections::{BTreeMap, VecDeque};
 
@@ -33,6 +34,43 @@ struct Piece {
     is_first: bool,
     sge: Sge,
     claim: Option<usize>,
+    /// None if it has no memory, if that has been reported, or if nothing hooks `free`.
+    watch: Option<FreeWatch>,
+}
+
+impl Piece {
+    /// The device has done with the memory. Reports it if the program gave it up first.
+    fn release(
+        &mut self,
+        owner: Object,
+        is_filled: bool,
+        claims: &mut Claims,
+        inspector: &mut Inspector<'_>,
+    ) {
+        self.claim.take().and_then(|start| claims.0.remove(&start));
+        let (Some(watch), sge) = (self.watch.take(), self.sge) else { return };
+        let unmapped = inspector.regions.find(sge).and_then(|bytes| bytes.departure());
+        let (mistake, departure) = match (&watch.departure(), &unmapped) {
+            // No message was lost, and none could have reached memory that the program still has.
+            (_, Some(_)) if !is_filled => return,
+            (Some(freed), _) => (Mistake::Freed, *freed),
+            (None, Some(unmapped)) => (Mistake::Unmapped, *unmapped),
+            (None, None) => return,
+        };
+        let (severity, outcome) = match is_filled {
+            true => (Severity::Error, "and then a message came"),
+            false => (Severity::Warning, "which is safe only if no message can come"),
+        };
+        let (kind, region) = ((severity, mistake, owner), Key(sge.lkey.get()));
+        inspector.report_departure(kind, region, Some(&departure), || {
+            format!(
+                "the {} of a receive on {owner} was {} before its completion, {outcome}; destroy \
+                 the queue first",
+                Buffer(sge),
+                departure.release
+            )
+        });
+    }
 }
 
 /// What one RQ or SRQ holds.
@@ -56,17 +94,22 @@ impl Receives {
         tag: u32,
         entries: &[Sge],
         claims: &mut Claims,
-        regions: &Regions,
-        findings: &mut Findings,
+        inspector: &mut Inspector<'_>,
     ) {
         let (owner, empty) = (self.owner, [Sge::default()]);
         self.outstanding += 1;
         for (place, &sge) in if entries.is_empty() { &empty } else { entries }.iter().enumerate() {
-            let memory = regions.find(sge).filter(|memory| !memory.is_empty());
-            let mut claim = memory.map(|memory| memory.address());
+            let mut bytes = inspector.regions.find(sge).filter(|_| sge.length != 0);
+            if let Some(departure) = &bytes.and_then(|bytes| bytes.departure()) {
+                let what = format_args!("the {} of a receive on {owner}", Buffer(sge));
+                inspector.report_stale(Key(sge.lkey.get()), departure, what);
+                bytes = None;
+            }
+            let mut claim = bytes.map(|bytes| bytes.address());
+            let watch = claim.and_then(|at| FreeWatch::new(at..at + sge.length.get() as usize));
             if let Some(Err((rival, other))) = claim.map(|start| claims.claim(start, owner, sge)) {
                 claim = None;
-                findings.warning(Mistake::OverlappingReceives, owner, || {
+                inspector.findings.warning(Mistake::OverlappingReceives, owner, || {
                     format!(
                         "the {} of a receive on {owner} overlaps the {} of one that is \
                          outstanding on {rival}, so one message can overwrite another",
@@ -75,15 +118,21 @@ impl Receives {
                     )
                 });
             }
-            self.pieces.push_back(Piece { tag, is_first: place == 0, sge, claim });
+            self.pieces.push_back(Piece { tag, is_first: place == 0, sge, claim, watch });
         }
     }
 
     /// Forgets a receive, and says whether there was one. An SRQ's may complete out of order.
-    pub fn complete(&mut self, tag: u32, claims: &mut Claims) -> bool {
+    pub fn complete(
+        &mut self,
+        tag: u32,
+        is_filled: bool,
+        claims: &mut Claims,
+        inspector: &mut Inspector<'_>,
+    ) -> bool {
         let Some(at) = self.pieces.iter().position(|piece| piece.tag == tag) else { return false };
-        while let Some(piece) = self.pieces.remove(at) {
-            piece.claim.and_then(|start| claims.0.remove(&start));
+        while let Some(mut piece) = self.pieces.remove(at) {
+            piece.release(self.owner, is_filled, claims, inspector);
             if self.pieces.get(at).is_none_or(|next| next.is_first) {
                 break;
             }
@@ -93,9 +142,9 @@ impl Receives {
     }
 
     /// Forgets them all, and says how many there were.
-    pub fn end(&mut self, claims: &mut Claims) -> u32 {
-        for start in self.pieces.drain(..).filter_map(|piece| piece.claim) {
-            claims.0.remove(&start);
+    pub fn end(&mut self, claims: &mut Claims, inspector: &mut Inspector<'_>) -> u32 {
+        for mut piece in self.pieces.drain(..) {
+            piece.release(self.owner, false, claims, inspector);
         }
         std::mem::take(&mut self.outstanding)
     }
@@ -116,16 +165,16 @@ impl Receives {
         }
     }
 
-    pub fn deregister(&mut self, key: Key, claims: &mut Claims, findings: &mut Findings) {
+    pub fn deregister(&mut self, key: Key, claims: &mut Claims, inspector: &mut Inspector<'_>) {
         let mut first = None;
         for piece in &mut self.pieces {
             if piece.sge.lkey == key.0 && piece.sge.length != 0 {
                 first = first.or(Some(piece.sge));
-                piece.claim.take().and_then(|start| claims.0.remove(&start));
+                piece.release(self.owner, false, claims, inspector);
             }
         }
         let Some(sge) = first else { return };
-        findings.add(Severity::Warning, Mistake::Deregistered, self.owner, || {
+        inspector.findings.add(Severity::Warning, Mistake::Deregistered, self.owner, || {
             let message = format!(
                 "region {key} was deregistered while it held the {} of a receive on {}, which \
                  fails if a message comes; destroy the queue first",

@@ -2,7 +2,8 @@
 
 use crate::control::Key;
 use crate::device::keys::Region;
-use crate::memory::{Fault, Span};
+use crate::memory::pinning::Departure;
+use crate::memory::{Fault, Registered, Span, Transfer};
 use bnxt_re_hw::Sge;
 use std::collections::BTreeMap;
 use std::fmt;
@@ -20,52 +21,71 @@ impl Regions {
     }
 
     /// An entry's bytes. If there are none, the device will say why.
-    pub fn find(&self, sge: Sge) -> Option<Span<'_>> {
+    pub fn find(&self, sge: Sge) -> Option<Bytes<'_>> {
         let key = Key(sge.lkey.get());
-        let region = self.0.get(&key.index()).filter(|region| region.key == key)?;
-        let offset = sge.address.get().wrapping_sub(region.start);
-        region.memory.span().get(offset as usize, sge.length.get() as usize)
+        let Region { memory, start, .. } = self.0.get(&key.index()).filter(|it| it.key == key)?;
+        let offset = sge.address.get().wrapping_sub(*start);
+        Some(Bytes { memory, span: memory.span().get(offset as usize, sge.length.get() as usize)? })
     }
 
-    /// Whether any page of an entry has been taken away.
+    /// The region whose registration some pinned memory comes from.
+    pub fn owner_of(&self, memory: &Registered) -> Option<Key> {
+        self.0.values().find(|region| region.memory.shares_pin_with(memory)).map(|it| it.key)
+    }
+
+    /// Whether any page of an entry has been lost.
     pub fn is_unmapped(&self, sge: Sge) -> bool {
-        let Some(memory) = self.find(sge).filter(|memory| !memory.is_empty()) else { return false };
-        let probes = (0..memory.len()).step_by(4096).chain([memory.len() - 1]);
-        probes.filter_map(|at| memory.get(at, 1)).any(|byte| digest(byte).is_err())
+        let Some(Bytes { memory, span }) = self.find(sge) else { return false };
+        let probes = (0..span.len()).step_by(4096).chain(span.len().checked_sub(1));
+        probes.filter_map(|at| span.get(at, 1)).any(|span| Bytes { memory, span }.digest().is_err())
     }
 }
 
-/// A checksum of every byte.
-pub fn digest(memory: Span<'_>) -> Result<u64, Fault> {
-    match memory.len() {
-        0..=8 => {
-            let mut word = [0; 8];
-            copy_out(memory, &mut word[..memory.len()])?;
-            Ok(u64::from_ne_bytes(word))
+/// Some of a region's bytes.
+#[derive(Clone, Copy)]
+pub struct Bytes<'a> {
+    memory: &'a Registered,
+    span: Span<'a>,
+}
+
+impl Bytes<'_> {
+    /// Where they were registered.
+    pub fn address(self) -> usize {
+        self.span.address()
+    }
+
+    /// How the program gave up any of their pages.
+    pub fn departure(self) -> Option<Departure> {
+        self.memory.departure(self.span)
+    }
+
+    /// A checksum of every byte.
+    pub fn digest(self) -> Result<u64, Fault> {
+        match self.span.len() {
+            len @ 0..=8 => {
+                let mut word = [0; 8];
+                self.memory.transfer(self.span, Transfer::Read(Span::from(&mut word[..len])))?;
+                Ok(u64::from_ne_bytes(word))
+            }
+            // Clearing the larger buffer would cost a short message more than all the rest.
+            9..=256 => self.checksum::<256>(),
+            _ => self.checksum::<8192>(),
         }
-        // Clearing the larger buffer would cost a short message more than all the rest.
-        9..=256 => checksum::<256>(memory),
-        _ => checksum::<8192>(memory),
     }
-}
 
-fn copy_out(memory: Span<'_>, to: &mut [u8]) -> Result<(), Fault> {
-    let to = Span::from(to);
-    to.try_copy_from(memory).inspect(|()| to.mark_defined())
-}
-
-/// Registered memory cannot be borrowed, so it passes through a buffer.
-#[inline(never)]
-fn checksum<const BUFFER: usize>(mut memory: Span<'_>) -> Result<u64, Fault> {
-    let (mut buffer, mut sum) = ([0; BUFFER], crc32fast::Hasher::new());
-    while !memory.is_empty() {
-        let piece;
-        (piece, memory) = memory.split(BUFFER);
-        let copy = &mut buffer[..piece.len()];
-        copy_out(piece, copy)?;
-        sum.update(copy);
+    /// Registered memory cannot be borrowed, so it passes through a buffer.
+    #[inline(never)]
+    fn checksum<const BUFFER: usize>(mut self) -> Result<u64, Fault> {
+        let (mut buffer, mut sum) = ([0; BUFFER], crc32fast::Hasher::new());
+        while !self.span.is_empty() {
+            let piece;
+            (piece, self.span) = self.span.split(BUFFER);
+            let copy = &mut buffer[..piece.len()];
+            self.memory.transfer(piece, Transfer::Read(Span::from(&mut *copy)))?;
+            sum.update(copy);
+        }
+        Ok(sum.finalize().into())
     }
-    Ok(sum.finalize().into())
 }
 
 /// A scatter entry, as findings name it.

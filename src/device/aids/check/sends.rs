@@ -5,11 +5,12 @@
 
 use super::findings::{Findings, Mistake, Severity};
 use super::ledger::Ledger;
-use super::regions::{Buffer, Regions, digest};
+use super::regions::{Buffer, Regions};
 use super::stack::Stack;
 use crate::control::{Key, QpNum};
 use crate::device::aids::observer::Object;
 use crate::device::wqe::Wqe;
+use crate::memory::pinning::Departure;
 use bnxt_re_hw::{Sge, WqeFlags, WqeType};
 use std::collections::VecDeque;
 use std::fmt;
@@ -32,6 +33,7 @@ struct Loan {
     digest: Option<u64>,
     /// Whether nothing has arrived since, which might have told the program that it is done.
     is_certain: bool,
+    is_reported: bool,
 }
 
 impl fmt::Display for Loan {
@@ -43,32 +45,42 @@ impl fmt::Display for Loan {
 
 impl Loan {
     fn severity(&self) -> Severity {
-        if self.is_certain { Severity::Error } else { Severity::Warning }
+        if self.is_certain || self.kind.fetches() { Severity::Error } else { Severity::Warning }
     }
 
     fn inspect(&mut self, inspector: &mut Inspector<'_>) {
-        let (Some(before), Some(memory)) = (self.digest, inspector.regions.find(self.sge)) else {
+        let Some(bytes) = inspector.regions.find(self.sge).filter(|_| !self.is_reported) else {
             return;
         };
-        match digest(memory) {
-            Ok(now) if now == before => {}
-            Ok(_) => self.report(Mistake::BufferChanged, self.severity(), inspector),
-            Err(_) => self.report(Mistake::Unmapped, self.severity(), inspector),
+        if let Some(departure) = &bytes.departure() {
+            return self.report(Mistake::Unmapped, self.severity(), Some(departure), inspector);
+        }
+        match self.digest.map(|before| bytes.digest().map(|now| now == before)) {
+            None | Some(Ok(true)) => {}
+            Some(Ok(false)) => {
+                self.report(Mistake::BufferChanged, self.severity(), None, inspector)
+            }
+            Some(Err(_)) => self.report(Mistake::Unmapped, self.severity(), None, inspector),
         }
     }
 
     #[cold]
-    fn report(&mut self, mistake: Mistake, severity: Severity, inspector: &mut Inspector<'_>) {
-        self.digest = None;
-        let Inspector { ledger, findings, .. } = inspector;
-        findings.add(severity, mistake, Object::Qp(self.qp), || {
+    fn report(
+        &mut self,
+        mistake: Mistake,
+        severity: Severity,
+        departure: Option<&Departure>,
+        inspector: &mut Inspector<'_>,
+    ) {
+        self.is_reported = true;
+        let (kind, region) = ((severity, mistake, Object::Qp(self.qp)), Key(self.sge.lkey.get()));
+        inspector.report_departure(kind, region, departure, || {
             let what = if mistake == Mistake::Unmapped { "was unmapped" } else { "changed" };
             let advice = match severity {
                 Severity::Error => "a card may use it until then, so poll for that first",
                 Severity::Warning => "that is safe only if a reply showed that it had been sent",
             };
-            let message = format!("{self} {what} before its completion; {advice}");
-            ledger.with_origin(message, Object::Region(Key(self.sge.lkey.get())))
+            format!("{self} {what} before its completion; {advice}")
         });
     }
 }
@@ -113,7 +125,7 @@ impl Loans {
     }
 
     /// Takes note of the memory of the request just counted.
-    pub fn lend(&mut self, wqe: &Wqe<'_>, regions: &Regions) {
+    pub fn lend(&mut self, wqe: &Wqe<'_>, inspector: &mut Inspector<'_>) {
         let (qp, serial, kind) = (self.qp, self.posted, wqe.kind);
         if wqe.flags.contains(WqeFlags::SIGNALLED) {
             self.signalled = serial;
@@ -130,9 +142,16 @@ impl Loans {
             self.last_fetch = serial;
         }
         for sge in wqe.entries().filter(|sge| sge.length != 0) {
-            let memory = regions.find(sge).filter(|_| !kind.fetches() && !awaits_data);
-            let digest = memory.and_then(|memory| digest(memory).ok());
-            self.loans.push_back(Loan { qp, serial, kind, sge, digest, is_certain: true });
+            let bytes = inspector.regions.find(sge);
+            let digest =
+                bytes.filter(|_| !kind.fetches() && !awaits_data).and_then(|it| it.digest().ok());
+            let mut loan =
+                Loan { qp, serial, kind, sge, digest, is_certain: true, is_reported: false };
+            if let Some(departure) = &bytes.and_then(|bytes| bytes.departure()) {
+                inspector.report_stale(Key(sge.lkey.get()), departure, &loan);
+                loan.is_reported = true;
+            }
+            self.loans.push_back(loan);
         }
     }
 
@@ -172,7 +191,7 @@ impl Loans {
     pub fn blame(&mut self, inspector: &mut Inspector<'_>) {
         let regions = inspector.regions;
         if let Some(loan) = self.loans.iter_mut().find(|loan| regions.is_unmapped(loan.sge)) {
-            loan.report(Mistake::Unmapped, Severity::Error, inspector);
+            loan.report(Mistake::Unmapped, Severity::Error, None, inspector);
         }
     }
 

@@ -10,6 +10,7 @@ use crate::device::engine::Engine;
 use crate::device::keys::Claim;
 use crate::device::lanes::Sender;
 use crate::device::qp::Qp;
+use crate::memory::Transfer;
 use bnxt_re_hw::{Cqe, WqeType};
 use std::time::{Duration, Instant};
 
@@ -118,7 +119,7 @@ impl Engine {
                 let (needed, length) = (Access::REMOTE_READ, payload.len() as u64);
                 let claim =
                     Claim { key: read.key, pd: qp.pd, needed, address: read.address, length };
-                _ = self.cx.keys.remote(claim, qp.number, |memory| payload.try_copy_from(memory));
+                _ = self.cx.keys.transfer(claim, Some(qp.number), 0, Transfer::Read(payload));
             }
         }
     }

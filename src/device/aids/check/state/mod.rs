@@ -98,6 +98,9 @@ impl State {
 
     /// Reports what has leaked, and brings the counts on disk up to date.
     pub fn finish(&mut self, when: &str) {
+        for receiver in self.receivers.keys().copied().collect::<Vec<_>>() {
+            self.stop_receives(receiver);
+        }
         self.ledger.close(when, &mut self.findings);
         self.findings.save();
     }

@@ -4,7 +4,7 @@ use super::{Destination, ReceiveQueue, SendQueue, State};
 use crate::control::{CqId, Key, QpNum, QpSpec, QpState, ReceiveSource, SrqId};
 use crate::device::aids::check::completions::{Completions, Unread};
 use crate::device::aids::check::rings::{Laps, Table};
-use crate::device::aids::check::sends::Loans;
+use crate::device::aids::check::sends::{Inspector, Loans};
 use crate::device::aids::observer::{Object, Receiver};
 use crate::memory::QueueRegisters;
 use std::sync::Arc;
@@ -100,7 +100,6 @@ impl State {
     }
 
     pub fn remove(&mut self, object: Object) {
-        self.ledger.remove(object);
         match object {
             Object::Qp(qp) => {
                 self.empty_qp(qp);
@@ -125,15 +124,21 @@ impl State {
             Object::Region(key) => self.deregister(key),
             Object::Window(_) | Object::AddressHandle(_) | Object::Pd(_) => {}
         }
+        self.ledger.remove(object);
     }
 
     fn deregister(&mut self, key: Key) {
-        self.regions.remove(key);
+        let Self { findings, ledger, regions, .. } = self;
         for queue in self.senders.values_mut() {
-            queue.loans.deregister(key, &mut self.findings);
+            queue.loans.deregister(key, findings);
         }
         for queue in self.receivers.values_mut() {
-            queue.receives.deregister(key, &mut self.claims, &mut self.findings);
+            queue.receives.deregister(
+                key,
+                &mut self.claims,
+                &mut Inspector { regions, ledger, findings },
+            );
         }
+        self.regions.remove(key);
     }
 }

@@ -61,7 +61,8 @@ impl State {
         }
         let (true, Ok(wqe)) = (will_run, &posted.wqe) else { return };
         let was_lender = queue.loans.has_certain();
-        queue.loans.lend(wqe, &self.regions);
+        let (regions, ledger, findings) = (&self.regions, &self.ledger, &mut self.findings);
+        queue.loans.lend(wqe, &mut Inspector { regions, ledger, findings });
         if !was_lender && queue.loans.has_certain() && self.lenders.last() != Some(&qp.number) {
             self.lenders.push(qp.number);
             // With nothing arriving, the same QPs would pile up.
@@ -80,7 +81,7 @@ impl State {
     }
 
     pub fn receive(&mut self, receiver: Receiver, posted: &PostedReceive<'_>) {
-        let Self { findings, regions, claims, .. } = self;
+        let Self { findings, ledger, regions, claims, .. } = self;
         rings::check_receive(receiver.into(), posted, findings);
         // No ring holds more, whatever its doorbells say.
         let has_room = |queue: &ReceiveQueue| queue.receives.outstanding() < 2 * queue.entries;
@@ -89,7 +90,8 @@ impl State {
             return;
         };
         let tag = posted.header.tag.get() & ReceiveHeader::TAG_MASK;
-        queue.receives.post(tag, posted.entries.unwrap_or_default(), claims, regions, findings);
+        let entries = posted.entries.unwrap_or_default();
+        queue.receives.post(tag, entries, claims, &mut Inspector { regions, ledger, findings });
         if let Some(cq) = queue.cq(&mut self.cqs) {
             cq.owe(1, findings);
         }
@@ -154,10 +156,12 @@ impl State {
         let Some(queue) = receiver.and_then(|receiver| self.receivers.get_mut(&receiver)) else {
             return;
         };
-        if ReceiveStatus(cqe.control.status()) == ReceiveStatus::LOCAL_PROTECTION {
-            queue.receives.blame(cqe.control.tag(), &mut Inspector { regions, ledger, findings });
+        let (tag, status) = (cqe.control.tag(), ReceiveStatus(cqe.control.status()));
+        let inspector = &mut Inspector { regions, ledger, findings };
+        if status == ReceiveStatus::LOCAL_PROTECTION {
+            queue.receives.blame(tag, inspector);
         }
-        if queue.receives.complete(cqe.control.tag(), &mut self.claims)
+        if queue.receives.complete(tag, status == ReceiveStatus::OK, &mut self.claims, inspector)
             && let Some(cq) = queue.cq(&mut self.cqs)
         {
             cq.release(1);
@@ -175,7 +179,9 @@ impl State {
     pub(super) fn stop_receives(&mut self, receiver: Receiver) {
         let Some(queue) = self.receivers.get_mut(&receiver) else { return };
         queue.is_stopped = true;
-        let flushed = queue.receives.end(&mut self.claims);
+        let (regions, ledger, findings) = (&self.regions, &self.ledger, &mut self.findings);
+        let flushed =
+            queue.receives.end(&mut self.claims, &mut Inspector { regions, ledger, findings });
         if let Some(cq) = queue.cq(&mut self.cqs) {
             cq.release(flushed);
         }
