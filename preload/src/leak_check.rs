@@ -6,6 +6,8 @@
 
 use bnxt_re::internals::memory::valgrind;
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::hint::black_box;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -20,6 +22,7 @@ type Table = [AtomicUsize; (1 << SLOT_BITS) + PROBES];
 pub fn retain<T>(block: *mut T) -> *mut T {
     if valgrind::is_running() {
         replace(block.addr(), 0, block.addr());
+        retain_thread_handle();
     }
     block
 }
@@ -31,6 +34,15 @@ pub fn forget<T>(block: *mut T) -> *mut T {
         replace(block.addr(), block.addr(), 0);
     }
     block
+}
+
+/// The standard library takes a thread's handle straight from `malloc`, and points into its middle.
+#[cold]
+fn retain_thread_handle() {
+    thread_local!(static IS_RETAINED: Cell<bool> = const { Cell::new(false) });
+    if !IS_RETAINED.replace(true) {
+        black_box(Box::leak(Box::new(std::thread::current())));
+    }
 }
 
 #[cold]

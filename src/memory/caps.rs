@@ -20,7 +20,7 @@ pub fn exhausted_map_count() -> Option<usize> {
     let mut bytes = [0; 4096];
     let length = File::open("/proc/sys/vm/max_map_count").ok()?.read(&mut bytes).ok()?;
     let most = str::from_utf8(&bytes[..length]).ok()?.trim().parse().ok()?;
-    let (mut maps, mut count) = (File::open("/proc/self/maps").ok()?, 0);
+    let (mut maps, mut count) = (File::open("/proc/thread-self/maps").ok()?, 0);
     while let Ok(length @ 1..) = maps.read(&mut bytes) {
         count += bytes[..length].iter().filter(|&&byte| byte == b'\n').count();
     }

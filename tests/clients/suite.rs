@@ -23,6 +23,7 @@ mod rdma_cm;
 mod stock;
 mod sysfs;
 mod taken_away;
+mod threads;
 mod top;
 mod trace;
 mod ucx;

@@ -161,3 +161,29 @@ fn a_range_with_a_hole_cannot_be_registered() {
         register(PART).unwrap();
     });
 }
+
+#[test]
+fn a_fork_may_come_as_a_devices_thread_starts_or_ends() {
+    alone(|| {
+        static IS_OVER: AtomicBool = AtomicBool::new(false);
+        // This thread is the test's own, so it must have started before any fork.
+        let (started, has_started) = std::sync::mpsc::channel();
+        let opener = std::thread::spawn(move || {
+            while !IS_OVER.load(Relaxed) {
+                drop(open());
+                let _ = started.send(());
+            }
+        });
+        has_started.recv().unwrap();
+        for _ in 0..100 {
+            let (child, ()) = forked((), |()| {
+                nix::unistd::alarm::set(PATIENCE.as_secs() as u32);
+                drop(open());
+                std::thread::spawn(|| ()).join().unwrap();
+            });
+            succeeds(child);
+        }
+        IS_OVER.store(true, Relaxed);
+        opener.join().unwrap();
+    });
+}

@@ -11,7 +11,7 @@ const NEWEST_NODE: u32 = 18;
 const ADDEND_FIXED: u32 = 47;
 
 fn loaded_library() -> Option<String> {
-    let maps = fs::read("/proc/self/maps").ok()?;
+    let maps = fs::read("/proc/thread-self/maps").ok()?;
     String::from_utf8_lossy(&maps).lines().find_map(|line| {
         let path = &line[line.find('/')?..];
         path.rsplit('/').next()?.starts_with("libibverbs").then(|| path.to_owned())

@@ -9,5 +9,8 @@ extern struct ibv_ah *ah;
 
 struct address address_of(const struct end *e);
 
+/* After use_one_cpu(), brings any threads that a device has started to that CPU too. */
+void confine_device_threads(void);
+
 /* Called after a fork, so that no process outlives a case that failed or hung. */
 void die_with(pid_t parent);

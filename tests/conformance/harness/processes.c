@@ -1,6 +1,8 @@
 /* Threads, and peers that exchange addresses over a socket pair. */
 #include "private.h"
 
+#include <dirent.h>
+#include <stdio.h>
 #include <sys/socket.h>
 
 pthread_t start_thread(void *(*body)(void *), void *argument)
@@ -9,6 +11,28 @@ pthread_t start_thread(void *(*body)(void *), void *argument)
 
 	OK(pthread_create(&thread, NULL, body, argument));
 	return thread;
+}
+
+void await_sleep(pthread_t thread)
+{
+	int64_t deadline = now_ms() + WAIT_MS;
+	char path[64], state;
+	clockid_t clock;
+
+	if (pthread_getcpuclockid(thread, &clock))
+		return;
+	/* Linux makes the number of a thread's clock from the thread's own. */
+	snprintf(path, sizeof(path), "/proc/self/task/%d/stat", ~(clock >> 3));
+	for (int in_a_row = 0; in_a_row < 10; usleep(5000)) {
+		FILE *file = fopen(path, "r");
+
+		if (!file)
+			return;
+		in_a_row = fscanf(file, "%*d (%*[^)]) %c", &state) == 1 && state == 'S' ? in_a_row + 1 : 0;
+		fclose(file);
+		if (now_ms() > deadline)
+			fail("expected a thread to sleep, got one that runs");
+	}
 }
 
 struct process spawn(void (*body)(int socket))
@@ -115,6 +139,8 @@ void open_responder(int socket)
 	connect_over(socket, &B);
 }
 
+static bool is_on_one_cpu;
+
 void use_one_cpu(void)
 {
 	cpu_set_t set;
@@ -126,4 +152,19 @@ void use_one_cpu(void)
 	CPU_ZERO(&set);
 	CPU_SET(cpu, &set);
 	OK(sched_setaffinity(0, sizeof(set), &set));
+	is_on_one_cpu = true;
+}
+
+void confine_device_threads(void)
+{
+	cpu_set_t set;
+
+	if (!is_on_one_cpu)
+		return;
+	DIR *threads = MADE(opendir("/proc/self/task"));
+
+	OK(sched_getaffinity(0, sizeof(set), &set));
+	for (struct dirent *thread; (thread = readdir(threads));)
+		OK(sched_setaffinity(atoi(thread->d_name), sizeof(set), &set));
+	closedir(threads);
 }

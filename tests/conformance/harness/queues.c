@@ -91,6 +91,7 @@ void open_device(void)
 		fail("expected an RDMA device, got none");
 	context = MADE(ibv_open_device(list[0]));
 	ibv_free_device_list(list);
+	confine_device_threads();
 	OK(ibv_query_device(context, &device));
 	OK(ibv_query_port(context, PORT, &port));
 	choose_gid();

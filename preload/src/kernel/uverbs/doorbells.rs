@@ -11,6 +11,7 @@ use nix::errno::Errno;
 use nix::libc::{self, mcontext_t, siginfo_t};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{SigSet, Signal};
+use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -84,8 +85,13 @@ fn on_fault(info: &siginfo_t, registers: &mut mcontext_t) -> bool {
 /// Asks the kernel whose page this is, since a program may get round a hook on `mmap`. It runs
 /// in a signal handler, so it neither allocates nor passes through our hooks.
 fn owner_of_page(address: u64) -> Option<usize> {
+    // `self` is the main thread, which has no mappings once it has called `pthread_exit`.
+    ask_proc(&"self", address).or_else(|| ask_proc(&nix::unistd::gettid(), address))
+}
+
+fn ask_proc(thread: &dyn Display, address: u64) -> Option<usize> {
     let (mut path, mut target) = ([0_u8; 64], [0_u8; 64]);
-    write!(&mut path[..], "/proc/self/map_files/{address:x}-{:x}", address + PAGE).ok()?;
+    write!(&mut path[..], "/proc/{thread}/map_files/{address:x}-{:x}", address + PAGE).ok()?;
     // SAFETY: the path is shorter than its zeroed buffer, and the target has this length.
     let length = unsafe {
         let (path, into) = (path.as_ptr(), target.as_mut_ptr());
