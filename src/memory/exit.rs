@@ -56,6 +56,6 @@ extern "C" fn among_destructors() {
 extern "C" fn at_last(_: *mut c_void) {
     let waiting = WAITING.try_lock().map(|mut waiting| std::mem::take(&mut *waiting));
     for waiter in waiting.iter().flatten().rev().filter_map(Weak::upgrade) {
-        waiter.at_exit();
+        super::as_system_call(|| waiter.at_exit());
     }
 }
