@@ -180,7 +180,9 @@ impl RawAttributes {
                 .transpose()?,
             path: mask.contains(AttributeMask::AV).then(|| self.path.decode()).transpose()?,
             path_mtu: mask.contains(AttributeMask::PATH_MTU).then(mtu).transpose()?,
-            notify_drained: Some(self.en_sqd_async_notify != 0),
+            notify_drained: mask
+                .contains(AttributeMask::EN_SQD_ASYNC_NOTIFY)
+                .then(|| self.en_sqd_async_notify != 0),
             access: Some(Access::from_bits_truncate(self.qp_access_flags as u8)),
             pkey_index: Some(self.pkey_index),
             port: Some(self.port_num),
