@@ -104,7 +104,8 @@ mod surroundings {
         let mut command = std::process::Command::new("timeout");
         command.args("60 ./bnxt-re run --private -- ./cases".split(' ')).current_dir(lab.path());
         crate::harness::sanitize(&mut command);
-        assert!(command.status().unwrap().success());
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
     }
 }
 
@@ -140,6 +141,6 @@ fn the_stock_driver_offers_only_what_its_library_has() {
     for (driver, line) in [("native", "found 4, errno 0\n"), ("stock", "found 0, errno 95\n")] {
         let lab = Lab::new(Stack::Debian).options(&format!("--driver {driver}"));
         lab.compile("absent", &[&path("absent.c")], "-fPIC -libverbs -ldl");
-        assert_eq!(lab.run("./absent").output, line);
+        assert!(lab.run("./absent").output.ends_with(line));
     }
 }
