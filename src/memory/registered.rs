@@ -57,7 +57,8 @@ impl Registered {
             let start = NonNull::new(base.wrapping_sub(lead)).ok_or_else(fault)?;
             base.addr().checked_add(len).and_then(|end| end.checked_add(page)).ok_or_else(fault)?;
             // SAFETY: on Linux `MS_ASYNC` does nothing but report unmapped pages.
-            unsafe { msync(start.cast(), lead + len, MsFlags::MS_ASYNC) }.map_err(|_| fault())?;
+            let probe = || unsafe { msync(start.cast(), lead + len, MsFlags::MS_ASYNC) };
+            super::valgrind::unreported(probe).map_err(|_| fault())?;
         }
         // SAFETY: as the caller promises.
         Ok(unsafe { Self::unowned(base, len) })
