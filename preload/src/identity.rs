@@ -15,8 +15,6 @@ pub const FIRMWARE: &str = "0.0.0";
 pub const DEVICE_CAPS: u32 = 1 << 7 | 1 << 10 | 1 << 11 | 1 << 12 | 1 << 17 | 1 << 21 | 1 << 24;
 /// `page_size_cap`: 4 KiB to 1 GiB.
 pub const PAGE_SIZES: u64 = 0x7fff_f000;
-/// `local_ca_ack_delay`, which is a power of two as a QP's `timeout` is.
-pub const ACK_DELAY: u8 = 16;
 /// `atomic_cap`: atomic with the processor's own.
 pub const ATOMIC_GLOBAL: u32 = 2;
 
@@ -61,7 +59,7 @@ macro_rules! device_attributes {
             max_srq_wr: limits.max_srq_wr,
             max_srq_sge: limits.max_srq_sge,
             max_pkeys: 1,
-            local_ca_ack_delay: $crate::identity::ACK_DELAY,
+            local_ca_ack_delay: bnxt_re::internals::device::cm::ACK_DELAY,
             phys_port_cnt: 1,
             ..Default::default()
         }

@@ -1,8 +1,9 @@
 //! The fabric's connection ports, as locks on the empty file `ports`.
 //!
 //! Each address of each port has a stretch of the file's offsets, and a wildcard spans its
-//! family's. To bind is to lock that stretch, so the kernel finds the conflicts and frees a dead
-//! process's ports. A lock starts as many bytes into its stretch as its holder's *station*
+//! family's. To bind is to lock that stretch, and its twin in the other family unless the claim is
+//! for one alone. So the kernel finds the conflicts and frees a dead process's ports.
+//! A lock starts as many bytes into its stretch as its holder's *station*
 //! number, which tells a caller whose socket to connect to. No lock is ever waited for.
 //! A *name* is held in the same way: it tells which station a connection with another host is in.
 
@@ -14,7 +15,7 @@ use nix::libc;
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Range;
 
 // An offset is, from the top: port space, port, family, address, station.
@@ -37,7 +38,7 @@ pub struct Claim {
     pub space: u8,
     /// The port, and one address or a wildcard.
     pub address: SocketAddr,
-    /// Whether an IPv6 wildcard covers IPv4 too.
+    /// Whether it conflicts with the other family's wildcard, or as a wildcard covers that family.
     pub both_families: bool,
     /// Whether other shared claims may overlap it.
     pub shared: bool,
@@ -48,15 +49,24 @@ impl Claim {
         u64::from(self.space & 3) << 16 | u64::from(self.address.port())
     }
 
+    fn is_wildcard(&self) -> bool {
+        self.address.ip().is_unspecified()
+    }
+
+    fn stretches(&self) -> impl Iterator<Item = Range<u64>> + use<> {
+        let Range { start, end } = self.stretch();
+        let twin = start ^ 1 << FAMILY_SHIFT;
+        std::iter::once(start..end).chain(self.both_families.then_some(twin..twin + (end - start)))
+    }
+
     fn stretch(&self) -> Range<u64> {
-        let ipv4 = self.port() << (FAMILY_SHIFT + 1);
-        let family = ipv4 | u64::from(self.address.is_ipv6()) << FAMILY_SHIFT;
+        let family = (self.port() << 1 | u64::from(self.address.is_ipv6())) << FAMILY_SHIFT;
         let mut bits = match self.address.ip() {
             IpAddr::V4(ip) => ip.to_bits().into(),
             IpAddr::V6(ip) => ip.to_bits(),
         };
         if bits == 0 {
-            return (if self.both_families { ipv4 } else { family })..family + (1 << FAMILY_SHIFT);
+            return family..family + (1 << FAMILY_SHIFT);
         }
         // Two addresses of one host that fold alike would only be unable to share a port.
         let mut folded = 0;
@@ -69,8 +79,9 @@ impl Claim {
     }
 
     fn overlaps(&self, other: &Self) -> bool {
-        let (ours, theirs) = (self.stretch(), other.stretch());
-        ours.start < theirs.end && theirs.start < ours.end
+        self.stretches().any(|ours| {
+            other.stretches().any(|theirs| ours.start < theirs.end && theirs.start < ours.end)
+        })
     }
 }
 
@@ -96,6 +107,10 @@ fn set_lock(file: &File, kind: i32, range: Range<u64>) -> nix::Result<()> {
     }
 }
 
+fn conflict(involves_wildcard: bool) -> Errno {
+    if involves_wildcard { Errno::EADDRNOTAVAIL } else { Errno::EADDRINUSE }
+}
+
 impl Ports {
     /// Takes the lowest free station number.
     pub fn open(fabric: &Fabric) -> io::Result<Self> {
@@ -118,9 +133,9 @@ impl Ports {
         self.station
     }
 
-    fn locked_by(&self, claim: &Claim) -> Range<u64> {
-        let stretch = claim.stretch();
-        stretch.start + u64::from(self.station)..stretch.end
+    fn locked_by(&self, claim: &Claim) -> impl Iterator<Item = Range<u64>> + use<> {
+        let station = u64::from(self.station);
+        claim.stretches().map(move |stretch| stretch.start + station..stretch.end)
     }
 
     fn overlapping(&self, claim: Claim) -> impl Iterator<Item = &Claim> {
@@ -128,15 +143,56 @@ impl Ports {
         on_port.filter(move |held| held.overlaps(&claim))
     }
 
-    /// Takes a port, or fails with EADDRINUSE.
+    /// Takes a port. As in Linux, a conflict gives EADDRNOTAVAIL if either claim is a wildcard,
+    /// and otherwise EADDRINUSE.
     pub fn take(&mut self, claim: Claim) -> nix::Result<()> {
-        if self.overlapping(claim).any(|held| !(held.shared && claim.shared)) {
-            return Err(Errno::EADDRINUSE);
-        }
-        let kind = if claim.shared { libc::F_RDLCK } else { libc::F_WRLCK };
-        set_lock(&self.file, kind, self.locked_by(&claim))?;
-        self.held.entry(claim.port()).or_default().push(claim);
+        self.check(claim)?;
+        self.lock(claim).inspect_err(|_| self.unlock(claim))?;
+        self.remember(claim);
         Ok(())
+    }
+
+    /// Looks for a conflict among this station's own claims.
+    fn check(&self, claim: Claim) -> nix::Result<()> {
+        match self.overlapping(claim).find(|held| !(held.shared && claim.shared)) {
+            Some(held) => Err(conflict(claim.is_wildcard() || held.is_wildcard())),
+            None => Ok(()),
+        }
+    }
+
+    /// If it fails, one of the claim's two stretches may be left locked.
+    fn lock(&self, claim: Claim) -> nix::Result<()> {
+        let kind = if claim.shared { libc::F_RDLCK } else { libc::F_WRLCK };
+        self.locked_by(&claim).try_for_each(|range| {
+            match set_lock(&self.file, kind, range.clone()) {
+                Err(Errno::EADDRINUSE) => {
+                    let is_wide = |lock: libc::flock| lock.l_len > 1 << STATION_BITS;
+                    Err(conflict(
+                        claim.is_wildcard() || self.other_lock(range)?.is_some_and(is_wide),
+                    ))
+                }
+                other => other,
+            }
+        })
+    }
+
+    /// Unlocks what a claim covers and this station's remembered claims do not.
+    fn unlock(&self, claim: Claim) {
+        let kept = self.overlapping(claim).flat_map(|held| self.locked_by(held));
+        let mut kept: Vec<_> = kept.collect();
+        kept.sort_by_key(|range| range.start);
+        for Range { start: mut from, end } in self.locked_by(&claim) {
+            for range in kept.iter().filter(|it| it.start < end).chain([&(end..end)]) {
+                if from < range.start {
+                    let _ = set_lock(&self.file, libc::F_UNLCK, from..range.start);
+                }
+                from = from.max(range.end);
+            }
+        }
+    }
+
+    fn remember(&mut self, claim: Claim) {
+        self.held.entry(claim.port()).or_default().push(claim);
     }
 
     fn forget(&mut self, claim: &Claim) {
@@ -149,38 +205,41 @@ impl Ports {
         }
     }
 
-    /// Makes a claim shared or exclusive, without letting go of it meanwhile.
-    pub fn share(&mut self, claim: &mut Claim, shared: bool) -> nix::Result<()> {
+    /// Replaces a claim with another on the same port, without letting go of it meanwhile.
+    pub fn change(&mut self, claim: &mut Claim, wanted: Claim) -> nix::Result<()> {
         self.forget(claim);
-        let taken = self.take(Claim { shared, ..*claim });
-        match taken {
-            Ok(()) => claim.shared = shared,
-            Err(_) => self.held.entry(claim.port()).or_default().push(*claim),
-        }
-        taken
+        let changed = self.check(wanted).and_then(|()| {
+            // What is put back is no more than was held all along.
+            self.lock(wanted).inspect_err(|_| _ = self.lock(*claim))
+        });
+        let dropped = if changed.is_ok() { std::mem::replace(claim, wanted) } else { wanted };
+        self.remember(*claim);
+        self.unlock(dropped);
+        changed
     }
 
     /// Frees what this claim covers and this station's other claims do not.
     pub fn release(&mut self, claim: Claim) {
         self.forget(&claim);
-        let mut kept: Vec<_> = self.overlapping(claim).map(|held| self.locked_by(held)).collect();
-        kept.sort_by_key(|range| range.start);
-        let Range { start: mut from, end } = self.locked_by(&claim);
-        for range in kept.into_iter().chain(Some(end..end)) {
-            if from < range.start {
-                let _ = set_lock(&self.file, libc::F_UNLCK, from..range.start);
-            }
-            from = from.max(range.end);
-        }
+        self.unlock(claim);
     }
 
-    /// The station that holds a port at an address. If several share it, none is listening.
+    /// The station that holds a port at an address, or failing that at any. If several share it,
+    /// none is listening.
     pub fn holder(&self, space: u8, address: SocketAddr) -> nix::Result<Option<u16>> {
-        let wanted = Claim { space, address, both_families: false, shared: false };
-        if self.overlapping(wanted).next().is_some() {
-            return Ok(Some(self.station));
+        let exact = Claim { space, address, both_families: false, shared: false };
+        let wildcard = (Ipv4Addr::UNSPECIFIED, address.port()).into();
+        for wanted in [exact, Claim { address: wildcard, both_families: true, ..exact }] {
+            if self.overlapping(wanted).next().is_some() {
+                return Ok(Some(self.station));
+            }
+            for stretch in wanted.stretches() {
+                if let Some(station) = self.other_holder(stretch)? {
+                    return Ok(Some(station));
+                }
+            }
         }
-        self.other_holder(wanted.stretch())
+        Ok(None)
     }
 
     /// Takes a name, or fails with EADDRINUSE.
@@ -210,9 +269,12 @@ impl Ports {
     }
 
     fn other_holder(&self, stretch: Range<u64>) -> nix::Result<Option<u16>> {
+        Ok(self.other_lock(stretch)?.map(|lock| lock.l_start as u16 & ((1 << STATION_BITS) - 1)))
+    }
+
+    fn other_lock(&self, stretch: Range<u64>) -> nix::Result<Option<libc::flock>> {
         let mut found = range_lock(libc::F_WRLCK, stretch);
         fcntl(&*self.file, FcntlArg::F_OFD_GETLK(&mut found))?;
-        let station = found.l_start as u16 & ((1 << STATION_BITS) - 1);
-        Ok((i32::from(found.l_type) != libc::F_UNLCK).then_some(station))
+        Ok((i32::from(found.l_type) != libc::F_UNLCK).then_some(found))
     }
 }

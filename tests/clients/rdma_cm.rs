@@ -1,6 +1,7 @@
 //! Programs that connect through librdmacm.
 
-use crate::harness::{Finished, Lab, Stack, free_port};
+use crate::conformance;
+use crate::harness::{Finished, Lab, Stack, free_port, source};
 use bnxt_re::Traffic;
 
 pub fn serve(lab: &Lab, server: &str, client: &str) -> (Finished, Finished) {
@@ -86,6 +87,35 @@ fn the_librarys_calls_one_by_one() {
         lab.compile("calls", &["tests/clients/programs/rdma_cm.c"], "-lrdmacm -libverbs");
         assert_eq!(lab.run("./calls").counters.served.sends, 1);
     }
+}
+
+/// Compiles the cases of `cm/`, which Linux passes too, as `./cases`.
+fn compile_rules(lab: &Lab) {
+    let cases =
+        ["tests/clients/cm/addresses.c", "tests/clients/cm/states.c", "tests/clients/cm/terms.c"];
+    let flags = format!("-I{} -lrdmacm -libverbs", source("tests/conformance").display());
+    lab.compile("cases", &[conformance::HARNESS, &cases].concat(), &flags);
+}
+
+#[test]
+fn every_refusal_and_event_is_linuxs() {
+    for stack in Stack::BOTH {
+        let lab = Lab::new(stack);
+        compile_rules(&lab);
+        let (others, finished) = conformance::run(&lab);
+        assert_eq!(others, [""; 0]);
+        assert!(finished.output.contains("19 passed"));
+    }
+}
+
+#[test]
+fn a_privileged_port_works_and_is_warned_of() {
+    let lab = Lab::new(Stack::Debian).options("--check");
+    let line = "rping -C 1 -a 127.0.0.1 -p 1023";
+    let (server, client) = serve(&lab, &format!("{line} -s"), &format!("{line} -c"));
+    assert!(server.output.contains("rdma_cm port 1023 is a privileged port"));
+    assert!(server.output.contains("CAP_NET_BIND_SERVICE"));
+    assert!(!client.output.contains("privileged port"));
 }
 
 #[test]

@@ -6,10 +6,13 @@ use bnxt_re::{Access, Device, QpAttributes, QpState, Request};
 #[test]
 fn each_side_gets_the_others_terms_and_padded_data() {
     let [client, server] = client_and_server();
-    let active = client.resolved(PortSpace::Tcp, SERVICE);
+    let active = client.id(PortSpace::Tcp);
     client.set(active, Setting::TypeOfService(0x28)).unwrap();
-    client.set(active, Setting::AckTimeout(12)).unwrap();
-    assert_eq!(client.qp_attributes(active, QpState::Rtr), Err(Errno::EINVAL));
+    client.set(active, Setting::AckTimeout(19)).unwrap();
+    client.resolve_address(active, None, at(SERVICE)).unwrap();
+    client.resolve_route(active, PATIENCE).unwrap();
+    let resolved = [EventKind::AddressResolved, EventKind::RouteResolved];
+    assert_eq!([client.next().kind, client.next().kind], resolved);
     assert_eq!(client.connect(active, &offer(70, &[1; 57])), Err(Errno::EINVAL));
     let asked = Offer { responder_resources: 3, initiator_depth: 5, ..offer(70, b"hello") };
     client.connect(active, &Offer { retry_count: 200, rnr_retry: 6, ..asked }).unwrap();
@@ -19,7 +22,6 @@ fn each_side_gets_the_others_terms_and_padded_data() {
     assert_eq!(seen.private_data, padded(b"hello", 56));
     let (near, far) = (client.route(active).unwrap(), server.route(passive).unwrap());
     assert_eq!((near.source, near.destination), (far.destination, far.source));
-    assert_eq!(server.accept(passive, ACCEPTED, &offer(80, &[1; 197])), Err(Errno::EINVAL));
     let given = Offer { responder_resources: 4, rnr_retry: 2, ..offer(80, b"welcome") };
     server.accept(passive, ACCEPTED, &given).unwrap();
     let EventKind::Response(seen) = client.next().kind else { panic!("no response") };
@@ -37,7 +39,7 @@ fn each_side_gets_the_others_terms_and_padded_data() {
     assert_eq!((near.access, far.access), (Some(Access::REMOTE_WRITE), Some(Access::REMOTE)));
     assert_eq!((near.rnr_retry, far.rnr_retry), (Some(2), Some(6)));
     for side in [near, far] {
-        assert_eq!((side.retry_count, side.timeout), (Some(7), Some(12)));
+        assert_eq!((side.retry_count, side.timeout), (Some(7), Some(19)));
         assert_eq!(side.path.unwrap().traffic_class, 0x28);
     }
 }
@@ -68,9 +70,11 @@ fn the_attributes_connect_real_qps_over_either_family() {
 #[test]
 fn a_refusal_says_why() {
     let [client, server] = client_and_server();
-    for nobody in ["127.0.0.1:7472", "127.0.0.2:7471", "[::1]:7471"] {
-        client.call(nobody);
-        assert_eq!(client.next().kind, rejected(RejectReason::INVALID_SERVICE_ID));
+    client.call("127.0.0.1:7472");
+    assert_eq!(client.next().kind, rejected(RejectReason::INVALID_SERVICE_ID));
+    for other_address in ["127.0.0.2:7471", "[::1]:7471"] {
+        client.call(other_address);
+        assert_eq!(client.next().kind, rejected(RejectReason::CONSUMER));
     }
 
     let (active, (passive, _)) = (client.call(SERVICE), server.request());

@@ -50,7 +50,10 @@ fn linuxs_datagrams_are_read_and_written() {
     let reply = Message::Rep { offer, psn: 0xf9_4a69 };
     for (number, mad) in [
         (34, mad(CALLER, 0, Message::Req(rpings_request()), asking)),
-        (35, mad(LISTENER, CALLER, reply, Extras { guid: 0xc0ff_fe00_0203, ..none })),
+        (
+            35,
+            mad(LISTENER, CALLER, reply, Extras { guid: 0xc0ff_fe00_0203, ack_delay: 15, ..none }),
+        ),
         (36, mad(CALLER, LISTENER, Message::Rtu, none)),
         (49, mad(CALLER, LISTENER, Message::Dreq(QpNum(0x13)), none)),
         (50, mad(LISTENER, CALLER, Message::Drep, none)),

@@ -57,11 +57,24 @@ pub fn connect(
     address: &str,
     all: &[&EventChannel],
 ) -> (Id, Id) {
-    let (active, passive) = (client.call(address), request(network, server, all));
-    server.accept(passive, ACCEPTED, &offer(80, b"welcome")).unwrap();
+    connect_qps(network, [client, server], [new_qp(), new_qp()], address, all)
+}
+
+/// The same, for the client's QP and the server's.
+pub fn connect_qps(
+    network: &Network,
+    [client, server]: [&EventChannel; 2],
+    [near, far]: [u32; 2],
+    address: &str,
+    all: &[&EventChannel],
+) -> (Id, Id) {
+    let active = client.resolved(PortSpace::Tcp, address);
+    client.connect(active, &offer(near, b"")).unwrap();
+    let passive = request(network, server, all);
+    server.accept(passive, ACCEPTED, &offer(far, b"welcome")).unwrap();
     assert_eq!(
         next(network, client, all),
-        EventKind::Response(offer(80, &padded(b"welcome", 196)))
+        EventKind::Response(offer(far, &padded(b"welcome", 196)))
     );
     client.establish(active).unwrap();
     assert_eq!(next(network, server, all), EventKind::Established);
@@ -84,7 +97,7 @@ fn each_side_gets_a_path_to_the_other_with_the_callers_mtu() {
         let client = network.host(near);
         let server = network.join(&fabric, far, Mtu::B4096, &Aids::default());
         server.listener(PortSpace::Tcp, address);
-        let (active, passive) = connect(&network, [&client, &server], address, &[]);
+        let (active, passive) = connect_qps(&network, [&client, &server], [70, 80], address, &[]);
         let sides = [(&client, active, far, 80), (&server, passive, near, 70)];
         let psns = sides.map(|(channel, id, other, qp)| {
             let [ready, sending] =

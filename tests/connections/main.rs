@@ -17,6 +17,7 @@ use bnxt_re::{Fabric, QpNum, Transport};
 use nix::errno::Errno;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use support::{PATIENCE, readable};
 
 const SERVICE: &str = "127.0.0.1:7471";
@@ -40,6 +41,12 @@ fn stations<const N: usize>() -> [EventChannel; N] {
 
 fn offer(qp: u32, data: &[u8]) -> Offer {
     Offer { qp: QpNum(qp), private_data: data.to_vec(), ..Offer::default() }
+}
+
+/// A number that no other connection has.
+fn new_qp() -> u32 {
+    static LAST: AtomicU32 = AtomicU32::new(1 << 20);
+    LAST.fetch_add(1, Relaxed)
 }
 
 fn padded(data: &[u8], length: usize) -> Vec<u8> {
@@ -85,14 +92,14 @@ impl Steps for EventChannel {
         let id = self.id(space);
         self.resolve_address(id, None, at(address)).unwrap();
         assert_eq!(self.next(), Event { id, context: MADE, kind: EventKind::AddressResolved });
-        self.resolve_route(id).unwrap();
+        self.resolve_route(id, PATIENCE).unwrap();
         assert_eq!(self.next().kind, EventKind::RouteResolved);
         id
     }
 
     fn call(&self, address: &str) -> Id {
         let id = self.resolved(PortSpace::Tcp, address);
-        self.connect(id, &offer(70, b"")).unwrap();
+        self.connect(id, &offer(new_qp(), b"")).unwrap();
         id
     }
 
@@ -106,7 +113,7 @@ impl Steps for EventChannel {
 
     fn accept_next(&self) -> Id {
         let (id, _) = self.request();
-        self.accept(id, ACCEPTED, &offer(80, b"")).unwrap();
+        self.accept(id, ACCEPTED, &offer(new_qp(), b"")).unwrap();
         id
     }
 

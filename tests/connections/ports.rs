@@ -18,7 +18,7 @@ fn bound(channel: &EventChannel, address: &str, settings: &[Setting]) -> nix::Re
 
 fn is_free(channel: &EventChannel, address: &str) -> bool {
     match bound(channel, address, &[]) {
-        Err(Errno::EADDRINUSE) => false,
+        Err(Errno::EADDRINUSE | Errno::EADDRNOTAVAIL) => false,
         id => channel.destroy(id.unwrap()).is_ok(),
     }
 }
@@ -28,9 +28,9 @@ fn a_binding_excludes_the_addresses_that_it_covers() {
     const ADDRESSES: [&str; 5] = ["127.0.0.1:9", "127.0.0.2:9", "0.0.0.0:9", "[::1]:9", "[::]:9"];
     together_and_apart(|first, second| {
         for (address, one_family, free) in [
-            ("127.0.0.1:9", false, [false, true, false, true, false]),
-            ("0.0.0.0:9", false, [false, false, false, true, false]),
-            ("[::1]:9", false, [true, true, true, false, false]),
+            ("127.0.0.1:9", true, [false, true, false, true, false]),
+            ("0.0.0.0:9", true, [false, false, false, false, false]),
+            ("[::1]:9", true, [true, true, true, false, false]),
             ("[::]:9", true, [true, true, true, false, false]),
             ("[::]:9", false, [false; 5]),
             ("[::]:8", false, [true; 5]),
@@ -85,7 +85,7 @@ fn ephemeral_ports_are_distinct_and_held() {
         channel.listen(id).unwrap();
         let route = channel.route(id).unwrap();
         let address = route.source.unwrap();
-        assert!(address.port() >= 32768 && ports.insert(address.port()));
+        assert!(address.port() >= 1024 && ports.insert(address.port()));
         assert!(!is_free(&first, &address.to_string()));
         assert_eq!(route.gid, None, "a wildcard belongs to no device");
     }
@@ -100,7 +100,7 @@ fn a_foreign_address_is_neither_bound_nor_reached() {
         let id = channel.id(PortSpace::Tcp);
         channel.resolve_address(id, None, at(foreign)).unwrap();
         assert_eq!(channel.next().kind, EventKind::AddressError(Errno::EHOSTUNREACH));
-        assert_eq!(channel.resolve_route(id), Err(Errno::EINVAL));
+        assert_eq!(channel.resolve_route(id, PATIENCE), Err(Errno::EINVAL));
     }
 }
 
@@ -111,7 +111,7 @@ fn steps_out_of_order_are_refused() {
     let refusals = [
         channel.bind(id, at("127.0.0.1:9")),
         channel.resolve_address(id, None, at("[::1]:9")),
-        channel.resolve_route(id),
+        channel.resolve_route(id, PATIENCE),
         channel.connect(id, &offer(70, b"")),
         channel.accept(id, ACCEPTED, &offer(70, b"")),
         channel.establish(id),

@@ -53,7 +53,7 @@ fn linuxs_request_is_answered_on_its_own_terms() {
 #[test]
 fn a_connection_hears_only_its_peers_address_and_ids() {
     let (network, client, server) = two_hosts(0);
-    connect(&network, [&client, &server], REMOTE, &[]);
+    connect_qps(&network, [&client, &server], [70, 80], REMOTE, &[]);
     let confirmation = answers(&network).pop().unwrap();
     let with = |message| Mad { body: Body::Message(message), ..confirmation.clone() };
     let parting = with(Message::Dreq(QpNum(80)));

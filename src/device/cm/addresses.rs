@@ -1,31 +1,32 @@
 //! Binding, listening and resolving.
 
 use super::agent::{Agent, End, Id, MOST_BACKLOG, State};
+use super::attributes::PathTerms;
 use super::events::EventKind;
-use super::message::Request;
+use super::message::{PortSpace, Request};
 use super::network::{Network, Reach};
-use crate::control::{Gid, Mtu, Path, Transport, gid_of};
+use crate::control::{Gid, Path, Transport, gid_of};
 use crate::device::is_this_host;
 use crate::link::Claim;
 use crate::memory::secret;
 use nix::errno::Errno;
+use nix::net::if_::if_indextoname;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::ops::RangeInclusive;
-
-/// Linux's default range.
-const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
+use std::time::Duration;
 
 /// An option of an id.
 #[derive(Clone, Copy, Debug)]
 pub enum Setting {
-    /// The traffic class of the connections that it makes.
+    /// The traffic class of the route that it has yet to resolve.
     TypeOfService(u8),
     /// Lets ids that all set this share a port, until one of them wants to listen.
     ReuseAddress(bool),
-    /// Keeps an IPv6 wildcard from covering IPv4.
+    /// Keeps it to its own IP version. By default only IPv4 ids are.
     OneFamily(bool),
     /// The QP's `timeout`.
     AckTimeout(u8),
+    /// Stands in for resolving the route.
+    Path(PathTerms),
     /// While a listener has this many requests unread, other hosts must repeat theirs. Zero asks
     /// for the most.
     Backlog(u32),
@@ -36,16 +37,14 @@ pub enum Setting {
 pub struct Route {
     /// Its own address, once it is bound.
     pub source: Option<SocketAddr>,
-    /// The other end's.
+    /// The other end's, or a wildcard until that is known.
     pub destination: Option<SocketAddr>,
     /// The port's GID for it. A wildcard has none, and belongs to no device.
     pub gid: Option<Gid>,
     /// The way to the other end, once the route is resolved.
     pub path: Option<Path>,
-    /// The `timeout` for that path.
-    pub ack_timeout: u8,
-    /// That path's MTU.
-    pub mtu: Mtu,
+    /// The rest of that path.
+    pub path_terms: PathTerms,
     /// The other end's GID, once it is known.
     pub destination_gid: Option<Gid>,
 }
@@ -58,15 +57,40 @@ fn loopback_like(address: SocketAddr) -> IpAddr {
     in_family_of(address, Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST)
 }
 
+pub fn wildcard_like(address: SocketAddr) -> SocketAddr {
+    (in_family_of(address, Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED), 0).into()
+}
+
+/// No interface has such an address, and no route leads to one.
+fn is_ipv4_mapped(address: SocketAddr) -> bool {
+    address.ip() != address.ip().to_canonical()
+}
+
+/// Whether an address can be bound, on a host whose device has the address `own`.
+pub fn check_source(address: SocketAddr, own: Option<Gid>) -> nix::Result<()> {
+    let gid = gid_of(address.ip());
+    let is_ours = || own == Some(gid) || is_this_host(gid);
+    match address {
+        _ if address.ip().is_unspecified() => Ok(()),
+        SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() => match v6.scope_id() {
+            0 => Err(Errno::EINVAL),
+            scope if is_ours() && if_indextoname(scope).is_ok() => Ok(()),
+            _ => Err(Errno::ENODEV),
+        },
+        _ if is_ipv4_mapped(address) || !is_ours() => Err(Errno::EADDRNOTAVAIL),
+        _ => Ok(()),
+    }
+}
+
 impl<Peer> End<Peer> {
     fn answers_for(&self, request: &Request) -> bool {
         let Some(Claim { address, .. }) = self.claim else { return false };
         let to = request.destination;
         let covers = match address.ip().is_unspecified() {
-            true => address.is_ipv4() == to.is_ipv4() || address.is_ipv6() && !self.one_family,
+            true => address.is_ipv4() == to.is_ipv4() || self.one_family == Some(false),
             false => address.ip() == to.ip(),
         };
-        covers && (self.space, self.transport) == (request.space, request.transport)
+        covers && self.transport == request.transport
     }
 }
 
@@ -74,19 +98,32 @@ impl<N: Network> Agent<N> {
     pub fn set(&mut self, id: Id, setting: Setting) -> nix::Result<()> {
         let end = self.ends.get_mut(&id).ok_or(Errno::ENOENT)?;
         match setting {
-            Setting::TypeOfService(class) => end.traffic_class = class,
+            Setting::TypeOfService(class) => end.type_of_service = class,
             Setting::Backlog(0) => end.backlog = MOST_BACKLOG,
             Setting::Backlog(most) => end.backlog = MOST_BACKLOG.min(most as usize),
             Setting::AckTimeout(timeout) if end.transport == Transport::Rc => {
                 end.ack_timeout = Some(timeout);
             }
-            Setting::OneFamily(only) if end.state <= State::Bound => end.one_family = only,
+            Setting::OneFamily(only) if end.state <= State::Bound => {
+                end.one_family = Some(only);
+                if let Some(claim) = &mut end.claim {
+                    // Linux looks for no conflict here, so one only keeps the claim as it was.
+                    let _ = self
+                        .network
+                        .ports()
+                        .change(claim, Claim { both_families: !only, ..*claim });
+                }
+            }
+            Setting::Path(terms) => {
+                let mtu = terms.mtu.min(end.path_terms.mtu);
+                return self.set_path(id, PathTerms { mtu, ..terms });
+            }
             Setting::ReuseAddress(reuse)
                 if end.state == State::Idle || reuse && end.state != State::Listening =>
             {
                 end.reuse_address = reuse;
                 if let Some(claim) = &mut end.claim {
-                    self.network.ports().share(claim, true)?;
+                    self.network.ports().change(claim, Claim { shared: true, ..*claim })?;
                 }
             }
             _ => return Err(Errno::EINVAL),
@@ -96,18 +133,19 @@ impl<N: Network> Agent<N> {
 
     /// Takes a port that nothing else holds at this address.
     fn take_any_port(&mut self, wanted: Claim) -> nix::Result<Claim> {
-        let offset = secret() as usize % EPHEMERAL_PORTS.len();
-        let first = EPHEMERAL_PORTS.start() + offset as u16;
+        let ports = self.sysctls.ephemeral_ports.clone();
+        let first = ports.start() + (secret() as usize % ports.len()) as u16;
         let mut claim = Claim { shared: false, ..wanted };
-        for port in (first..=*EPHEMERAL_PORTS.end()).chain(*EPHEMERAL_PORTS.start()..first) {
+        for port in (first..=*ports.end()).chain(*ports.start()..first) {
             claim.address.set_port(port);
             match self.network.ports().take(claim) {
-                Err(Errno::EADDRINUSE) => continue,
+                Err(Errno::EADDRINUSE | Errno::EADDRNOTAVAIL) => continue,
                 taken => taken?,
             }
             if wanted.shared {
                 // If this fails the port is only less shared than was asked.
-                let _ = self.network.ports().share(&mut claim, true);
+                let shared = Claim { shared: true, ..claim };
+                let _ = self.network.ports().change(&mut claim, shared);
             }
             return Ok(claim);
         }
@@ -115,12 +153,13 @@ impl<N: Network> Agent<N> {
     }
 
     pub fn bind(&mut self, id: Id, address: SocketAddr) -> nix::Result<()> {
+        let by_default = address.is_ipv4() || self.sysctls.ipv6_only;
         let end = self.end_in(id, State::Idle)?;
-        let gid = gid_of(address.ip());
-        if !address.ip().is_unspecified() && end.host != Some(gid) && !is_this_host(gid) {
-            return Err(Errno::EADDRNOTAVAIL);
+        check_source(address, end.host)?;
+        if end.space == PortSpace::Ipoib && !address.ip().is_unspecified() {
+            return Err(Errno::EINVAL);
         }
-        let both_families = address.is_ipv6() && !end.one_family;
+        let both_families = !end.one_family.unwrap_or(by_default);
         let mut claim =
             Claim { space: end.space as u8, address, both_families, shared: end.reuse_address };
         match address.port() {
@@ -130,6 +169,7 @@ impl<N: Network> Agent<N> {
         self.bound.insert((claim.address.port(), id));
         let end = self.end(id);
         (end.state, end.claim, end.source) = (State::Bound, Some(claim), Some(claim.address));
+        end.one_family = Some(!both_families);
         Ok(())
     }
 
@@ -142,7 +182,7 @@ impl<N: Network> Agent<N> {
         else {
             return Err(Errno::EINVAL);
         };
-        self.network.ports().share(claim, false)?;
+        self.network.ports().change(claim, Claim { shared: false, ..*claim })?;
         *state = State::Listening;
         self.review_held();
         Ok(())
@@ -150,9 +190,14 @@ impl<N: Network> Agent<N> {
 
     /// The id in this state whose port a request names.
     pub fn bound_for(&self, request: &Request, state: State) -> Option<Id> {
-        let port = request.destination.port();
-        let mut on_port = self.bound.range((port, Id(0))..=(port, Id(u32::MAX))).map(|&(_, id)| id);
-        on_port.find(|id| self.ends[id].state == state && self.ends[id].answers_for(request))
+        self.on_port(request, state).find(|id| self.ends[id].answers_for(request))
+    }
+
+    /// The ids in this state that have a request's port, at any address.
+    pub fn on_port(&self, request: &Request, state: State) -> impl Iterator<Item = Id> {
+        let (port, space) = (request.destination.port(), request.space);
+        let ids = self.bound.range((port, Id(0))..=(port, Id(u32::MAX))).map(|&(_, id)| id);
+        ids.filter(move |id| (self.ends[id].state, self.ends[id].space) == (state, space))
     }
 
     pub fn resolve_address(
@@ -161,16 +206,15 @@ impl<N: Network> Agent<N> {
         source: Option<SocketAddr>,
         mut destination: SocketAddr,
     ) -> nix::Result<()> {
-        let any = in_family_of(destination, Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED);
-        let source = self.end(id).source.or(source).unwrap_or((any, 0).into());
-        if source.is_ipv4() != destination.is_ipv4() {
-            return Err(Errno::EINVAL);
-        }
         if self.end(id).state == State::Idle {
-            self.bind(id, source)?;
+            self.bind(id, source.unwrap_or(wildcard_like(destination)))?;
         }
         let end = self.end_in(id, State::Bound)?;
-        let mut source = end.source.ok_or(Errno::EINVAL)?;
+        let source = end.source.filter(|source| source.is_ipv4() == destination.is_ipv4());
+        let (mut source, space) = (source.ok_or(Errno::EINVAL)?, end.space);
+        if is_ipv4_mapped(destination) {
+            return Err(Errno::ENETUNREACH);
+        }
         let own =
             end.host.map(|own| if source.is_ipv4() { own.to_canonical() } else { own.into() });
         if destination.ip().is_unspecified() {
@@ -186,8 +230,10 @@ impl<N: Network> Agent<N> {
                 _ => destination.ip(),
             });
         }
-        if reach == Reach::Nowhere || is_remote && Some(source.ip()) != own {
-            self.report(id, EventKind::AddressError(Errno::EHOSTUNREACH));
+        let is_unreachable = reach == Reach::Nowhere || is_remote && Some(source.ip()) != own;
+        if is_unreachable || space == PortSpace::Ipoib {
+            let errno = if is_unreachable { Errno::EHOSTUNREACH } else { Errno::EINVAL };
+            self.report(id, EventKind::AddressError(errno));
             return Ok(());
         }
         let end = self.end(id);
@@ -197,9 +243,27 @@ impl<N: Network> Agent<N> {
         Ok(())
     }
 
-    pub fn resolve_route(&mut self, id: Id) -> nix::Result<()> {
-        self.end_in(id, State::AddressResolved)?.state = State::RouteResolved;
+    pub fn resolve_route(&mut self, id: Id, timeout: Duration) -> nix::Result<()> {
+        if timeout.is_zero() {
+            return Err(Errno::EINVAL);
+        }
+        let End { path_terms, type_of_service, ack_timeout, .. } = *self.end(id);
+        self.set_path(id, PathTerms::resolved(path_terms.mtu, type_of_service, ack_timeout))
+    }
+
+    fn set_path(&mut self, id: Id, terms: PathTerms) -> nix::Result<()> {
+        let end = self.end_in(id, State::AddressResolved)?;
+        (end.state, end.path_terms) = (State::RouteResolved, terms);
         self.report(id, EventKind::RouteResolved);
         Ok(())
+    }
+
+    /// Always fails, since the device has no multicast groups, but only after Linux's checks.
+    pub fn join_multicast(&mut self, id: Id) -> nix::Result<()> {
+        let end = self.end(id);
+        let could_join = matches!(end.state, State::Bound | State::AddressResolved)
+            && end.transport == Transport::Ud
+            && end.gid().is_some();
+        Err(if could_join { Errno::EOPNOTSUPP } else { Errno::EINVAL })
     }
 }

@@ -1,9 +1,11 @@
 //! A process's ids and channels, and their lifetimes.
 
+use super::attributes::PathTerms;
 use super::events::{Event, EventKind, Queue};
 use super::message::{Offer, PortSpace, Request};
 use super::network::Network;
-use crate::control::{Gid, Mtu, Transport};
+use super::sysctl::Sysctls;
+use crate::control::{Gid, QpNum, Transport};
 use crate::link::Claim;
 use crate::memory::secret;
 use nix::errno::Errno;
@@ -57,8 +59,11 @@ pub struct End<Peer> {
     pub source: Option<SocketAddr>,
     pub destination: Option<SocketAddr>,
     pub reuse_address: bool,
-    pub one_family: bool,
-    pub traffic_class: u8,
+    /// Binding chooses it, unless the program has.
+    pub one_family: Option<bool>,
+    /// It counts when the route is resolved.
+    pub type_of_service: u8,
+    /// It counts then too, and for this end's own QP at any time.
     pub ack_timeout: Option<u8>,
     /// How many unread requests keep those of other hosts out.
     pub backlog: usize,
@@ -66,7 +71,7 @@ pub struct End<Peer> {
     pub host: Option<Gid>,
     /// Whether the destination is across that network.
     pub is_remote: bool,
-    pub mtu: Mtu,
+    pub path_terms: PathTerms,
 
     pub peer: Option<Peer>,
     /// Its request, and until when to repeat it if nothing is at the port.
@@ -95,6 +100,9 @@ pub struct Agent<N: Network> {
     /// Oldest first.
     pub held: VecDeque<Held<N::Peer>>,
     pub deadlines: BTreeSet<(Instant, Id)>,
+    /// For each QP of this fabric, the id that is connected to it or is about to be.
+    pub peer_qps: HashMap<QpNum, Id>,
+    pub sysctls: Sysctls,
     /// The time, as last given to [`Self::advance`].
     pub now: Instant,
     queues: HashMap<ChannelId, Queue>,
@@ -110,6 +118,8 @@ impl<N: Network> Agent<N> {
             bound: BTreeSet::new(),
             held: VecDeque::new(),
             deadlines: BTreeSet::new(),
+            peer_qps: HashMap::new(),
+            sysctls: Sysctls::read(),
             now,
             queues: HashMap::new(),
             last_id: 0,
@@ -175,13 +185,13 @@ impl<N: Network> Agent<N> {
             source: None,
             destination: None,
             reuse_address: false,
-            one_family: false,
-            traffic_class: 0,
+            one_family: None,
+            type_of_service: 0,
             ack_timeout: None,
             backlog: MOST_BACKLOG,
             host: self.network.address(),
             is_remote: false,
-            mtu: self.network.mtu(),
+            path_terms: PathTerms::resolved(self.network.mtu(), 0, None),
             peer: None,
             call: None,
             remote: 0,

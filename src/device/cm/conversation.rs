@@ -3,19 +3,25 @@
 //! A conversation repeats what has no answer, answers what is repeated, and passes each message
 //! on once and in order. What a message means is left to the rules.
 
+use super::attributes::ACK_DELAY;
 use super::mad::{Body, Extras, Mad, Patience, Subject, duration};
 use super::message::{Message, RejectReason};
 use crate::control::{Gid, QpNum, Transport};
 use std::time::{Duration, Instant};
 
 /// About a second between tries, and 17 s in all.
-pub const PATIENCE: Patience = Patience { timeout: 18, retries: 15 };
+const PATIENCE: Patience = Patience { timeout: 18, retries: 15 };
 /// What a caller may ask for: 67 ms to 8.6 s. It can neither draw a burst nor hold us for hours.
 const TIMEOUTS: (u8, u8) = (14, 21);
 /// The 69 s that an MRA asks for, as in Linux, and the most that it is granted.
 const SERVICE_TIMEOUT: u8 = 24;
 /// How long one that is over is remembered. It outlasts Linux's repeats.
 const LINGER: Duration = Duration::from_secs(90);
+
+/// What all of our messages say of this end.
+pub fn own_extras() -> Extras {
+    Extras { patience: PATIENCE, ack_delay: ACK_DELAY, ..Extras::default() }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -81,7 +87,7 @@ impl Conversation {
             give_up_at: now,
             transport: Transport::Rc,
             transaction: own.into(),
-            extras: Extras { guid: guid | u64::from(own), patience: PATIENCE, ..Extras::default() },
+            extras: Extras { guid: guid | u64::from(own), ..own_extras() },
             last_said: None,
             qp: QpNum(0),
         }

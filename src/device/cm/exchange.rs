@@ -1,6 +1,7 @@
 //! The state machine: REQ, REP and RTU or REJ to connect, DREQ and DREP to part, and SIDR.
 
 use super::agent::{Agent, End, Held, Id, State};
+use super::attributes::PathTerms;
 use super::events::EventKind;
 use super::mad::duration;
 use super::message::{
@@ -30,10 +31,14 @@ impl<N: Network> Agent<N> {
         let end = self.end(id);
         let deadline = match state {
             State::DreqSent => Some(now + DREP_TIMEOUT),
-            State::Timewait => Some(now + duration(end.ack_timeout())),
+            State::Timewait => Some(now + duration(end.path_terms.ack_timeout)),
             _ => None,
         };
         end.state = state;
+        let peer_qp = end.terms.qp;
+        if state > State::Established && self.peer_qps.get(&peer_qp) == Some(&id) {
+            self.peer_qps.remove(&peer_qp);
+        }
         self.set_deadline(id, deadline);
     }
 
@@ -67,8 +72,8 @@ impl<N: Network> Agent<N> {
                 .fitted(SIDR_REQ_DATA)?,
         };
         end.terms = Offer { private_data: Vec::new(), ..offer };
-        let (traffic_class, ack_timeout) = (end.traffic_class, end.ack_timeout());
-        let (mtu, psn) = (end.mtu, end.receive_psn);
+        let (PathTerms { mtu, traffic_class, ack_timeout, .. }, psn) =
+            (end.path_terms, end.receive_psn);
         let request = Request {
             space,
             transport,
@@ -101,11 +106,17 @@ impl<N: Network> Agent<N> {
         self.call(id, peer, request);
     }
 
+    /// As in Linux, a failure refuses the connection, unless that is already established.
     pub fn accept(&mut self, id: Id, context: u64, offer: &Offer) -> nix::Result<()> {
+        self.reply(id, offer).inspect_err(|_| _ = self.reject(id, RejectReason::CONSUMER, &[]))?;
+        self.end(id).context = Some(context);
+        Ok(())
+    }
+
+    fn reply(&mut self, id: Id, offer: &Offer) -> nix::Result<()> {
         let end = self.end_in(id, State::ReqReceived)?;
         let (message, next) = if end.transport == Ud {
-            let qkey = if offer.qkey == 0 { UDP_QKEY } else { offer.qkey };
-            let offer = Offer { qkey, ..offer.fitted(SIDR_REP_DATA)? };
+            let offer = Offer { qkey: UDP_QKEY, ..offer.fitted(SIDR_REP_DATA)? };
             (Message::SidrRep { refusal: None, offer }, State::Closed)
         } else {
             let offer = Offer { retry_count: 0, ..offer.fitted(REP_DATA)? };
@@ -113,16 +124,25 @@ impl<N: Network> Agent<N> {
             end.terms.initiator_depth = offer.initiator_depth;
             (Message::Rep { offer, psn: end.receive_psn }, State::RepSent)
         };
-        end.context = Some(context);
         self.send(id, message, next);
         Ok(())
     }
 
-    /// The caller's confirmation.
+    /// The caller's confirmation. To Linux it is an acceptance with no terms, and fails as one.
     pub fn establish(&mut self, id: Id) -> nix::Result<()> {
-        self.end_in(id, State::RepReceived)?;
-        self.send(id, Message::Rtu, State::Established);
-        Ok(())
+        match self.end(id) {
+            End { transport: Ud, .. } => self.reply(id, &Offer::default()),
+            End { state: State::RepReceived, .. } => {
+                self.send(id, Message::Rtu, State::Established);
+                Ok(())
+            }
+            _ => self.reject(id, RejectReason::CONSUMER, &[]).and(Err(Errno::EINVAL)),
+        }
+    }
+
+    /// Takes the news of a path migration, which changes nothing with only one path.
+    pub fn notify_migrated(&mut self, id: Id) -> nix::Result<()> {
+        self.end_in(id, State::Established).map(drop)
     }
 
     /// Takes a message on the QP in place of the RTU.
@@ -139,6 +159,13 @@ impl<N: Network> Agent<N> {
     }
 
     pub fn reject(&mut self, id: Id, reason: RejectReason, data: &[u8]) -> nix::Result<()> {
+        if self.end(id).transport == Ud {
+            self.end_in(id, State::ReqReceived)?;
+        }
+        self.refuse(id, reason, data)
+    }
+
+    fn refuse(&mut self, id: Id, reason: RejectReason, data: &[u8]) -> nix::Result<()> {
         let end = self.end(id);
         if !(State::ReqSent..=State::RepReceived).contains(&end.state) {
             return Err(Errno::EINVAL);
@@ -149,11 +176,11 @@ impl<N: Network> Agent<N> {
     }
 
     pub fn disconnect(&mut self, id: Id) -> nix::Result<()> {
-        let qp = self.end(id).terms.qp;
+        let (qp, has_device) = (self.end(id).terms.qp, self.end(id).gid().is_some());
         match self.end(id).state {
             State::Established => self.send(id, Message::Dreq(qp), State::DreqSent),
             State::DreqReceived => self.send(id, Message::Drep, State::Timewait),
-            State::Listening | State::ReqSent => {}
+            State::Listening if has_device => {}
             state if state < State::ReqSent => return Err(Errno::EINVAL),
             _ => {}
         }
@@ -167,7 +194,7 @@ impl<N: Network> Agent<N> {
             _ => RejectReason::CONSUMER,
         };
         // Each does nothing in the states that the other is for.
-        let _ = self.reject(id, reason, &[]).or_else(|_| self.disconnect(id));
+        let _ = self.refuse(id, reason, &[]).or_else(|_| self.disconnect(id));
     }
 
     /// Tells every end on another host that this process is ending.
@@ -244,26 +271,31 @@ impl<N: Network> Agent<N> {
                 let retry_count = end.terms.retry_count;
                 end.terms = Offer { retry_count, private_data: Vec::new(), ..offer };
                 end.send_psn = psn;
+                if !self.take_peer_qp(id) {
+                    let stale = Message::bare_refusal(Rc, RejectReason::STALE);
+                    self.send(id, stale.clone(), RepReceived);
+                    return self.handle(id, stale);
+                }
                 self.conclude(id, RepReceived, EventKind::Response(offer));
             }
             (RepSent, Message::Rtu) => self.conclude(id, Established, EventKind::Established),
             (
-                ReqSent | ReqReceived | RepSent | RepReceived,
+                ReqSent | ReqReceived | RepSent | RepReceived | Established | DreqSent,
                 Message::Rej { reason, private_data },
             ) => {
                 self.conclude(id, Closed, EventKind::Rejected(reason, private_data));
             }
-            // The other end gave up on its RTU, which had crossed with this.
-            (Established, Message::Rej { .. }) | (RepSent | Established, Message::Dreq(_)) => {
+            (RepSent | Established, Message::Dreq(_)) => {
                 self.conclude(id, DreqReceived, EventKind::Disconnected(None));
             }
             // Two DREQs that cross answer each other.
-            (DreqSent, Message::Drep | Message::Dreq(_) | Message::Rej { .. }) => {
+            (DreqSent, Message::Drep | Message::Dreq(_)) => {
                 self.conclude(id, Timewait, EventKind::Disconnected(None));
             }
             (ReqSent, Message::SidrRep { refusal, offer }) => {
                 let event = match (refusal, end.path()) {
                     (Some(status), _) => EventKind::Unreachable(status, offer.private_data),
+                    (None, _) if offer.qkey != UDP_QKEY => EventKind::AddressError(Errno::EINVAL),
                     (None, path) => EventKind::ServiceFound(offer, path.expect("it was resolved")),
                 };
                 self.conclude(id, Closed, event);
@@ -272,14 +304,33 @@ impl<N: Network> Agent<N> {
         }
     }
 
+    /// Notes the QP at an id's other end, unless another connection has it. That one must then be
+    /// stale, and is ended. Only this fabric's QPs are known by their numbers alone.
+    fn take_peer_qp(&mut self, id: Id) -> bool {
+        let end = self.end(id);
+        let qp = end.terms.qp;
+        if end.is_remote || end.transport == Ud {
+            return true;
+        }
+        let &mut holder = self.peer_qps.entry(qp).or_insert(id);
+        if holder != id {
+            let _ = self.disconnect(holder);
+        }
+        holder == id
+    }
+
     /// Gives a request to its listener, holds it, or refuses it.
     fn admit(&mut self, held: Held<N::Peer>) {
         let Some(listener) = self.bound_for(&held.request, State::Listening) else {
             if held.until > self.now && self.bound_for(&held.request, State::Bound).is_some() {
                 return self.held.push_back(held);
             }
-            let message =
-                Message::bare_refusal(held.request.transport, RejectReason::INVALID_SERVICE_ID);
+            // Linux finds the service by its port, and only then compares addresses.
+            let reason = match self.on_port(&held.request, State::Listening).next() {
+                Some(_) => RejectReason::CONSUMER,
+                None => RejectReason::INVALID_SERVICE_ID,
+            };
+            let message = Message::bare_refusal(held.request.transport, reason);
             return self.network.send(held.peer, &Packet { from: 0, to: held.from, message });
         };
         let Held { peer, from, request, .. } = held;
@@ -289,12 +340,17 @@ impl<N: Network> Agent<N> {
             return self.network.ignore(peer);
         }
         let id = self.create(channel, None, request.space, request.transport);
+        let path_terms = PathTerms::requested(&request);
         let (end, offer) = (self.end(id), request.offer.mirrored());
         (end.state, end.peer, end.remote) = (State::ReqReceived, Some(peer), from);
         (end.source, end.destination) = (Some(request.destination), Some(request.source));
-        (end.is_remote, end.mtu) = (is_remote, request.mtu);
-        (end.traffic_class, end.ack_timeout) = (request.traffic_class, Some(request.ack_timeout));
+        (end.is_remote, end.path_terms) = (is_remote, path_terms);
         (end.terms, end.send_psn) = (Offer { private_data: Vec::new(), ..offer }, request.psn);
+        if !self.take_peer_qp(id) {
+            let _ = self.refuse(id, RejectReason::STALE, &[]);
+            self.destroy(id);
+            return;
+        }
         self.report(listener, EventKind::Request(id, request.transport, offer));
     }
 

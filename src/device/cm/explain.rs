@@ -1,18 +1,22 @@
 //! The sentences for refused calls and for connections that fail.
 
+use super::addresses::check_source;
 use super::agent::{End, State};
 use super::events::EventKind;
-use super::message::RejectReason;
+use super::message::{PortSpace, RejectReason};
 use crate::control::Attempt;
 use crate::device::Journal;
 use nix::errno::Errno;
 use std::net::SocketAddr;
+
+const NO_IPOIB: &str = "a RoCE port has no IPoIB port space. Use RDMA_PS_UDP";
 
 /// A call on an id, and what its explanation needs to know of its arguments.
 #[derive(Clone, Copy)]
 pub enum Asked {
     Bind(SocketAddr),
     Listen,
+    /// With the source, if that is of the destination's IP version.
     ResolveAddress(Option<SocketAddr>),
     ResolveRoute,
     /// Each with its bytes of private data.
@@ -40,20 +44,24 @@ impl Asked {
         }
     }
 
-    /// Explains its refusal. There is no `state` if the id is not the channel's.
+    /// Explains its refusal. `state` is the id's before the call, unless it is not the channel's.
     pub fn explain(self, errno: Errno, state: Option<State>, journal: &Journal) {
         let (name, starts) = self.rule();
         let reason = match (self, errno, state) {
             // A message has beaten the confirmation, which is no mistake.
             (_, Errno::EISCONN, _) => return,
             (.., None) => "the id has been destroyed, or is on another channel".into(),
-            (Self::Bind(at) | Self::ResolveAddress(Some(at)), Errno::EADDRINUSE, _) => format!(
-                "another id on this fabric holds {at}. Choose another port, or another fabric"
-            ),
-            (Self::Bind(at) | Self::ResolveAddress(Some(at)), Errno::EADDRNOTAVAIL, _)
-                if at.port() != 0 || !at.ip().is_unspecified() =>
-            {
-                format!("{} is not an address of this host. Use 127.0.0.1", at.ip())
+            (_, Errno::ENETUNREACH, _) => {
+                "the destination is IPv4-mapped, to which Linux has no route. Use AF_INET".into()
+            }
+            (Self::Bind(at) | Self::ResolveAddress(Some(at)), _, Some(State::Idle)) => {
+                why_not_bound(at, errno)
+            }
+            (Self::Listen, Errno::EADDRINUSE | Errno::EADDRNOTAVAIL, Some(State::Bound)) => {
+                "another id shares its port by REUSEADDR, and a listener must have it alone".into()
+            }
+            (Self::ResolveRoute, Errno::EINVAL, Some(State::AddressResolved)) => {
+                "its timeout is 0, which Linux refuses".into()
             }
             (_, Errno::EINVAL, Some(state)) if !starts.is_empty() && !starts.contains(&state) => {
                 format!("the id {}, and the call needs one that {}", is(state), is(starts[0]))
@@ -71,6 +79,27 @@ impl Asked {
             (.., Some(state)) => format!("{}, for an id that {}", errno.desc(), is(state)),
         };
         journal.misuse(Attempt::of(name), errno as i32, &reason);
+    }
+}
+
+fn why_not_bound(at: SocketAddr, errno: Errno) -> String {
+    let ip = at.ip();
+    match (errno, check_source(at, None)) {
+        (Errno::EINVAL, Err(Errno::EINVAL)) => format!("{ip} is link-local, and needs a scope id"),
+        (Errno::EINVAL, _) => NO_IPOIB.into(),
+        (Errno::ENODEV, _) => format!("{ip} is not an address of the interface that is its scope"),
+        (Errno::EADDRNOTAVAIL, Err(_)) if ip != ip.to_canonical() => {
+            format!("{ip} is IPv4-mapped, which Linux refuses. Use {}", ip.to_canonical())
+        }
+        (Errno::EADDRNOTAVAIL, Err(_)) => {
+            format!("{ip} is not an address of this host. Use 127.0.0.1")
+        }
+        (Errno::EADDRNOTAVAIL, _) if at.port() == 0 => "every ephemeral port is taken".into(),
+        (Errno::EADDRINUSE | Errno::EADDRNOTAVAIL, _) => format!(
+            "another id on this fabric holds a port that conflicts with {at}. Choose another \
+             port, or another fabric"
+        ),
+        _ => errno.desc().into(),
     }
 }
 
@@ -95,6 +124,12 @@ fn is(state: State) -> &'static str {
 pub fn explain_event<Peer>(event: &EventKind, end: &End<Peer>, journal: &Journal) {
     let peer = || end.destination.map_or("the other end".into(), |at| at.to_string());
     let (name, reason) = match event {
+        EventKind::AddressError(Errno::EINVAL) if end.space == PortSpace::Ipoib => {
+            ("ADDR_ERROR", NO_IPOIB.into())
+        }
+        EventKind::AddressError(Errno::EINVAL) => {
+            ("ADDR_ERROR", format!("the service at {} does not use rdma_cm's Q_Key", peer()))
+        }
         EventKind::AddressError(_) => (
             "ADDR_ERROR",
             match end.host {
@@ -120,7 +155,7 @@ pub fn explain_event<Peer>(event: &EventKind, end: &End<Peer>, journal: &Journal
             format!(
                 "the port at {} cannot take an MTU of {}. Give both interfaces the same MTU",
                 peer(),
-                end.mtu.bytes()
+                end.path_terms.mtu.bytes()
             ),
         ),
         EventKind::Rejected(RejectReason::INVALID_SERVICE_ID, _) if end.is_remote => {
@@ -137,9 +172,18 @@ pub fn explain_event<Peer>(event: &EventKind, end: &End<Peer>, journal: &Journal
         EventKind::Rejected(RejectReason::TIMEOUT, _) => {
             ("REJECTED", format!("the other end at {} gave up before it was answered", peer()))
         }
-        EventKind::Rejected(RejectReason::CONSUMER | RejectReason::VENDOR_OPTION, _) => {
-            ("REJECTED", format!("the program at {} refused, destroyed its id or died", peer()))
-        }
+        EventKind::Rejected(RejectReason::CONSUMER | RejectReason::VENDOR_OPTION, _) => (
+            "REJECTED",
+            format!(
+                "the program at {} refused, destroyed its id or died, or listens on that port at another address only",
+                peer()
+            ),
+        ),
+        EventKind::Rejected(RejectReason::STALE, _) if !end.is_remote => (
+            "REJECTED",
+            "a QP's number is already in another connection. Give each connection a QP of its own"
+                .into(),
+        ),
         EventKind::Rejected(RejectReason(code), _) => {
             ("REJECTED", format!("the host at {} refused, with InfiniBand's reason {code}", peer()))
         }

@@ -1,9 +1,9 @@
 //! The transports: the switchboard within the fabric, and QP 1 beyond it.
 
-use super::conversation::PATIENCE;
+use super::conversation::own_extras;
 use super::datagrams::Datagrams;
 use super::gateway::{Call, Gateway, News, addressee};
-use super::mad::{Body, Extras, Mad};
+use super::mad::{Body, Mad};
 use super::message::RejectReason;
 use super::message::{Packet, PortSpace};
 use super::network::{Network, Reach};
@@ -158,7 +158,7 @@ impl Links {
     /// Captures a message within the fabric, as the packet that it would be between hosts.
     fn capture(&mut self, Packet { from, to, message }: Packet) {
         let gid = GidEntry::table(self.address())[3].gid;
-        let extras = Extras { patience: PATIENCE, ..Extras::default() };
+        let extras = own_extras();
         let mad = Mad { transaction: 0, from, to, body: Body::Message(message), extras };
         self.datagrams.send(None, gid, gid, &mad);
     }

@@ -8,7 +8,7 @@ use super::gateway::News;
 use super::links::{Arrival, Links, Uplink};
 use super::message::{Offer, PortSpace, RejectReason};
 use crate::control::{Identity, OsContext, QpAttributes, QpState, Result, Transport};
-use crate::device::{Aids, Journal, threads};
+use crate::device::{Aids, Journal, check_port, threads};
 use crate::link::roce::{Capture, UdpHost};
 use crate::link::{Fabric, Switchboard};
 use crate::memory::{AtExit, Lineage, Thread, after_destructors, lock_at_exit};
@@ -18,7 +18,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 type Rules = Agent<Links>;
 
@@ -58,6 +58,7 @@ pub struct ConnectionManager {
     thread: Option<Thread>,
     /// It belongs to no one device, so it has its own.
     journal: Journal,
+    aids: Aids,
     lineage: Lineage,
 }
 
@@ -91,7 +92,13 @@ impl ConnectionManager {
             }
         };
         let thread = (!is_virtual).then(|| threads::spawn(c"bnxt-re-cm", answer)).transpose()?;
-        let manager = Arc::new(Self { shared, thread, journal, lineage: Lineage::current() });
+        let manager = Arc::new(Self {
+            shared,
+            thread,
+            journal,
+            aids: aids.clone(),
+            lineage: Lineage::current(),
+        });
         if has_uplink && !is_virtual {
             after_destructors(Arc::downgrade(&manager) as _);
         }
@@ -159,10 +166,9 @@ impl EventChannel {
     ) -> nix::Result<R> {
         self.manager.run(|agent| {
             let checked = agent.check(self.id, id);
-            checked.and_then(|()| act(agent)).inspect_err(|&errno| {
-                let state = checked.ok().and_then(|()| Some(agent.ends.get(&id)?.state));
-                asked.explain(errno, state, &self.manager.journal);
-            })
+            let state = checked.ok().map(|()| agent.end(id).state);
+            let outcome = checked.and_then(|()| act(agent));
+            outcome.inspect_err(|&errno| asked.explain(errno, state, &self.manager.journal))
         })
     }
 
@@ -191,7 +197,9 @@ impl EventChannel {
 
     /// Takes a port at a wildcard or an address of this host. Port 0 asks for any.
     pub fn bind(&self, id: Id, address: SocketAddr) -> nix::Result<()> {
-        self.on(id, Asked::Bind(address), |agent| agent.bind(id, address))
+        self.on(id, Asked::Bind(address), |agent| agent.bind(id, address))?;
+        check_port(address.port(), &self.manager.aids);
+        Ok(())
     }
 
     /// Starts to take requests, on any port if the id has none.
@@ -206,14 +214,17 @@ impl EventChannel {
         source: Option<SocketAddr>,
         destination: SocketAddr,
     ) -> nix::Result<()> {
-        self.on(id, Asked::ResolveAddress(source), |agent| {
-            agent.resolve_address(id, source, destination)
-        })
+        let alike = source.filter(|source| source.is_ipv4() == destination.is_ipv4());
+        let bound = self.on(id, Asked::ResolveAddress(alike), |agent| {
+            agent.resolve_address(id, source, destination).map(|()| agent.end(id).source)
+        })?;
+        bound.inspect(|bound| check_port(bound.port(), &self.manager.aids));
+        Ok(())
     }
 
-    /// Finds the path to the other end. An event follows.
-    pub fn resolve_route(&self, id: Id) -> nix::Result<()> {
-        self.on(id, Asked::ResolveRoute, |agent| agent.resolve_route(id))
+    /// Finds the path to the other end. An event follows at once, but the timeout must not be zero.
+    pub fn resolve_route(&self, id: Id, timeout: Duration) -> nix::Result<()> {
+        self.on(id, Asked::ResolveRoute, |agent| agent.resolve_route(id, timeout))
     }
 
     /// The id's addresses and path, as far as they are known.
@@ -231,7 +242,8 @@ impl EventChannel {
         self.on(id, Asked::Connect(offer.private_data.len()), |agent| agent.connect(id, offer))
     }
 
-    /// Accepts a request. From now on its id has events, which carry `context`.
+    /// Accepts a request. From now on its id has events, which carry `context`. If this
+    /// fails, the request is rejected.
     pub fn accept(&self, id: Id, context: u64, offer: &Offer) -> nix::Result<()> {
         self.on(id, Asked::Accept(offer.private_data.len()), |agent| {
             agent.accept(id, context, offer)
@@ -246,6 +258,16 @@ impl EventChannel {
     /// Says that an accepted connection's QP has had a message, so it need not be confirmed.
     pub fn notify_established(&self, id: Id) -> nix::Result<()> {
         self.on(id, Asked::Other("rdma_notify"), |agent| agent.notify_established(id))
+    }
+
+    /// Says that a connection's QP has moved to its alternate path.
+    pub fn notify_migrated(&self, id: Id) -> nix::Result<()> {
+        self.on(id, Asked::Other("rdma_notify"), |agent| agent.notify_migrated(id))
+    }
+
+    /// Fails, since there are no multicast groups.
+    pub fn join_multicast(&self, id: Id) -> nix::Result<()> {
+        self.on(id, Asked::Other("rdma_join_multicast"), |agent| agent.join_multicast(id))
     }
 
     /// Refuses a request or a response.

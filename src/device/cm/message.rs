@@ -5,7 +5,7 @@ use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
 
-/// The Q_Key of a datagram service that names none.
+/// The Q_Key of every datagram service that has an IP address.
 pub const UDP_QKEY: u32 = 0x0123_4567;
 
 // The private data in each message. A request's is what its 36 bytes of IP addresses leave.
@@ -93,7 +93,7 @@ impl SidrStatus {
 pub struct Offer {
     /// Its QP.
     pub qp: QpNum,
-    /// For a datagram service, its Q_Key. Zero means [`UDP_QKEY`].
+    /// In an event, a datagram service's Q_Key. Ours is always [`UDP_QKEY`].
     pub qkey: u32,
     /// Reads and atomics that it will serve at once.
     pub responder_resources: u8,

@@ -20,9 +20,11 @@ mod mad;
 mod manager;
 mod message;
 mod network;
+mod sysctl;
 
 pub use addresses::{Route, Setting};
 pub use agent::Id;
+pub use attributes::{ACK_DELAY, PathTerms};
 pub use events::{Event, EventKind};
 pub use links::Uplink;
 pub use mad::{Body, Extras, Mad, Patience, Subject};

@@ -61,7 +61,7 @@ static void add_qp(struct rdma_cm_id *id)
 static struct rdma_cm_id *call(enum rdma_port_space space, int port, struct rdma_conn_param terms)
 {
 	struct rdma_cm_id *id = new_id(near, space);
-	uint8_t class = 0x60, timeout = 11;
+	uint8_t class = 0x60, timeout = 18;
 
 	CHECK(!rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &class, 1));
 	if (space == RDMA_PS_TCP)
@@ -83,7 +83,7 @@ static void binding(void)
 
 	FAILS(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &wide, sizeof(wide)), EINVAL);
 	FAILS(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, NULL, 1), EFAULT);
-	FAILS(rdma_bind_addr(id, at("127.0.0.1", 7471)), EADDRINUSE);
+	FAILS(rdma_bind_addr(id, at("127.0.0.1", 7471)), EADDRNOTAVAIL);
 	CHECK(!rdma_bind_addr(id, at("0.0.0.0", 0)) && !id->verbs && rdma_get_src_port(id));
 	/* An address that is reserved for documentation. Nothing is sent to it. */
 	CHECK(!rdma_resolve_addr(id, NULL, at("203.0.113.7", 7471), 1000));
@@ -105,8 +105,9 @@ static void refusals(void)
 	CHECK(comes(near, RDMA_CM_EVENT_REJECTED) && event.status == 28);
 	CHECK(event.param.conn.private_data_len == 148 && !strcmp(data, "busy"));
 
-	CHECK(!rdma_bind_addr(service, at("127.0.0.1", 7471)) && !rdma_listen(service, 0));
+	CHECK(!rdma_bind_addr(service, at("127.0.0.1", 7471)));
 	FAILS(rdma_join_multicast(service, at("239.0.0.1", 0), NULL), EOPNOTSUPP);
+	CHECK(!rdma_listen(service, 0));
 	call(RDMA_PS_UDP, 7471, hello);
 	CHECK(comes(far, RDMA_CM_EVENT_CONNECT_REQUEST));
 	CHECK(event.param.ud.private_data_len == 180 && !strcmp(data, "hello"));
@@ -136,7 +137,7 @@ static void connection(void)
 	CHECK(!rdma_migrate_id(passive, other) && comes(other, RDMA_CM_EVENT_ESTABLISHED));
 
 	CHECK(!ibv_query_qp(passive->qp, &found, IBV_QP_AV | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT, &created));
-	CHECK(found.ah_attr.grh.traffic_class == 0x60 && found.timeout == 11 && found.retry_cnt == 5);
+	CHECK(found.ah_attr.grh.traffic_class == 0x60 && found.timeout == 18 && found.retry_cnt == 5);
 	CHECK(!rdma_post_send(active, NULL, "arrived", 8, NULL, IBV_SEND_INLINE));
 	CHECK(rdma_get_recv_comp(passive, &done) == 1 && !done.status && !strcmp(inbox, "arrived"));
 
@@ -206,7 +207,7 @@ static void forking(void)
 		FAILS(rdma_create_id(near, &id, NULL, RDMA_PS_TCP), EACCES);
 		rdma_destroy_event_channel(far);
 		id = new_id(rdma_create_event_channel(), RDMA_PS_TCP);
-		FAILS(rdma_bind_addr(id, at("0.0.0.0", 7471)), EADDRINUSE);
+		FAILS(rdma_bind_addr(id, at("0.0.0.0", 7471)), EADDRNOTAVAIL);
 		CHECK(!rdma_bind_addr(id, at("0.0.0.0", 7472)));
 		exit(0);
 	}

@@ -23,10 +23,14 @@ pub mod command {
     pub const DISCONNECT: u32 = 10;
     pub const INIT_QP_ATTR: u32 = 11;
     pub const GET_EVENT: u32 = 12;
+    pub const GET_OPTION: u32 = 13;
     pub const SET_OPTION: u32 = 14;
     pub const NOTIFY: u32 = 15;
+    pub const JOIN_IP_MCAST: u32 = 16;
+    pub const LEAVE_MCAST: u32 = 17;
     pub const MIGRATE_ID: u32 = 18;
     pub const WRITE_CM_EVENT: u32 = 24;
+    pub const FIRST_UNKNOWN: u32 = 25;
 }
 
 pub mod event {
@@ -75,6 +79,7 @@ layouts! {
     CreateId = 19 { uid: u64, reply: u64, space: u16, qp_type: u8 }
     /// DESTROY_ID and QUERY_ROUTE, and with their argument INIT_QP_ATTR and MIGRATE_ID.
     Question = 16 { reply: u64, id: u32, argument: u32 }
+    JoinIp = 48 { reply: u64, uid: u64, group: Address, id: u32 }
     BindIp = 40 { unused: u64, address: Address, id: u32 }
     ResolveIp = 60 { source: Address, destination: Address, id: u32 }
     Connect = 276 { terms: Connection, id: u32 }
@@ -84,6 +89,11 @@ layouts! {
     SetOption = 24 { value: u64, id: u32, level: u32, name: u32, length: u32 }
     WriteEvent = 24 { id: u32, reserved: u32, event: u32, status: i32, argument: u64 }
 
+    /// `ib_path_rec_data`. The top two bits of `mtu` and of `life` are selectors.
+    PathData = 72 {
+        flags: u32, reserved: u32, addresses: [u8; 48], traffic_class: u8, unused: [u8; 5], mtu: u8,
+        rate: u8, life: u8, unused_too: [u8; 7],
+    }
     PathRecord = 64 {
         dgid: [u8; 16], sgid: [u8; 16], lids: [u16; 2], raw_traffic: u32, flow_label: U32,
         reversible: u32, mtu: u32, pkey: U16, hop_limit: u8, traffic_class: u8, numb_path: u8,

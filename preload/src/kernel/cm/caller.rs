@@ -4,7 +4,7 @@
 
 use nix::errno::Errno;
 use std::ptr;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{Immutable, IntoBytes};
 
 /// Where a command's reply goes.
 pub struct ReplyTo<T>(*mut T);
@@ -26,11 +26,15 @@ impl<T: IntoBytes + Immutable> ReplyTo<T> {
 }
 
 /// Reads an option's value.
-pub fn fetch<T: FromBytes>(address: u64, length: u32) -> Result<T, Errno> {
-    match address {
-        _ if length as usize != size_of::<T>() => Err(Errno::EINVAL),
-        0 => Err(Errno::EFAULT),
-        // SAFETY: the command that is being served gave this address, and the length of a `T`.
-        _ => Ok(unsafe { ptr::with_exposed_provenance::<T>(address as usize).read_unaligned() }),
+pub fn fetch(address: u64, length: u32) -> Result<Vec<u8>, Errno> {
+    /// Linux's `KMALLOC_MAX_SIZE`.
+    const MOST_BYTES: u32 = 4 << 20;
+    let start = ptr::with_exposed_provenance::<u8>(address as usize);
+    match (address, length) {
+        (_, 0) => Ok(Vec::new()),
+        _ if length > MOST_BYTES => Err(Errno::EINVAL),
+        (0, _) => Err(Errno::EFAULT),
+        // SAFETY: the command that is being served gave this address, and this length.
+        _ => Ok(unsafe { std::slice::from_raw_parts(start, length as usize) }.to_vec()),
     }
 }

@@ -2,6 +2,7 @@
 
 mod abi;
 mod caller;
+mod options;
 mod replies;
 
 use super::nodes::{self, Node};
@@ -12,16 +13,17 @@ use bnxt_re::internals::device::cm::{
     ConnectionManager, EventChannel, Id, Offer, PortSpace, RejectReason, Setting,
 };
 use bnxt_re::{AttributeMask, Fabric, QpNum, Transport};
-use caller::{ReplyTo, fetch};
+use caller::ReplyTo;
 use nix::errno::Errno;
-use nix::libc::c_int;
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use zerocopy::FromBytes;
 
-/// `IBV_EVENT_COMM_EST`.
+/// `IBV_EVENT_COMM_EST` and `IBV_EVENT_PATH_MIG`.
 const COMMUNICATION_ESTABLISHED: u32 = 4;
+const PATH_MIGRATED: u32 = 6;
 
 /// The manager of a process, and then that of its `fork` child. It has no lock, which another
 /// thread might hold at the fork.
@@ -115,19 +117,6 @@ fn service(space: u16, qp_type: u8) -> Result<(PortSpace, Transport), Errno> {
     Ok((space, transport))
 }
 
-fn setting(
-    abi::SetOption { value, level, name, length, .. }: abi::SetOption,
-) -> nix::Result<Setting> {
-    let switch = || fetch::<c_int>(value, length).map(|on| on != 0);
-    match (level, name) {
-        (0, 0) => fetch(value, length).map(Setting::TypeOfService),
-        (0, 1) => switch().map(Setting::ReuseAddress),
-        (0, 2) => switch().map(Setting::OneFamily),
-        (0, 3) => fetch(value, length).map(Setting::AckTimeout),
-        _ => Err(Errno::ENOSYS),
-    }
-}
-
 fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errno> {
     let room = header.reply_room;
     match header.command {
@@ -168,7 +157,10 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
             let destination = destination.decode()?.ok_or(Errno::EINVAL)?;
             channel.resolve_address(Id(id), source.decode()?, destination)?;
         }
-        command::RESOLVE_ROUTE => channel.resolve_route(Id(parse(body)?))?,
+        command::RESOLVE_ROUTE => {
+            let [id, millis]: [u32; 2] = parse(body)?;
+            channel.resolve_route(Id(id), Duration::from_millis(millis.into()))?;
+        }
         command::LISTEN => {
             let [id, backlog] = parse(body)?;
             channel.set(Id(id), Setting::Backlog(backlog))?;
@@ -199,11 +191,12 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
             abi::Notify { id, event: COMMUNICATION_ESTABLISHED } => {
                 channel.notify_established(Id(id))?;
             }
+            abi::Notify { id, event: PATH_MIGRATED } => channel.notify_migrated(Id(id))?,
             _ => return Err(Errno::EINVAL),
         },
         command::SET_OPTION => {
             let option: abi::SetOption = parse(body)?;
-            channel.set(Id(option.id), setting(option)?)?;
+            channel.set(Id(option.id), options::setting(option)?)?;
         }
         command::WRITE_CM_EVENT => match parse(body)? {
             abi::WriteEvent {
@@ -217,7 +210,15 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
             }
             _ => return Err(Errno::EINVAL),
         },
-        // Multicast and AF_IB. Refusing the latter keeps the library to the commands above.
+        command::JOIN_IP_MCAST => {
+            let abi::JoinIp { group, id, .. } = parse(body)?;
+            group.decode()?.ok_or(Errno::EINVAL)?;
+            channel.join_multicast(Id(id))?;
+        }
+        command::LEAVE_MCAST => return Err(Errno::ENOENT),
+        command::GET_OPTION => return Err(Errno::ENOSYS),
+        command::FIRST_UNKNOWN.. => return Err(Errno::EINVAL),
+        // The commands that came with AF_IB. Refusing them keeps the library to the commands above.
         _ => return Err(Errno::EOPNOTSUPP),
     }
     Ok(())

@@ -37,11 +37,11 @@ pub fn route(route: Route) -> RouteReply {
         sl: path.service_level,
         reversible: 1,
         numb_path: 1,
-        mtu: route.mtu as u32,
+        mtu: route.path_terms.mtu as u32,
         mtu_selector: EXACTLY,
         rate: RATE_100_GBPS,
         rate_selector: EXACTLY,
-        life: route.ack_timeout.saturating_sub(1),
+        life: route.path_terms.packet_life,
         life_selector: EXACTLY,
         ..reply.path
     };

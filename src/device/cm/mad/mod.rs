@@ -61,6 +61,8 @@ pub struct Extras {
     pub guid: u64,
     /// In a REQ.
     pub patience: Patience,
+    /// In a REP: the exponent of the time in which its adapter acknowledges a request.
+    pub ack_delay: u8,
     /// In an MRA or a REJ.
     pub subject: Subject,
     /// In a SIDR_REP, and as read from a request: the service ID.
@@ -105,7 +107,7 @@ impl Mad {
         fields.set(TO, self.to);
         match &self.body {
             Body::Message(Message::Rep { offer, psn }) => {
-                put_reply(fields, offer, *psn, extras.guid);
+                put_reply(fields, offer, *psn, extras);
                 rep::ATTRIBUTE
             }
             Body::Message(Message::Rej { reason, private_data }) => {
@@ -188,6 +190,7 @@ impl Mad {
             }
             rep::ATTRIBUTE => {
                 extras.guid = fields.get(rep::GUID);
+                extras.ack_delay = fields.byte(rep::ACK_DELAY);
                 Body::Message(get_reply(fields))
             }
             RTU => Body::Message(Message::Rtu),

@@ -9,8 +9,6 @@ use crate::device::cm::message::{
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 const IP_HEADER_BYTES: usize = 36;
-/// 134 ms, in which an acknowledgement is promised.
-const ACK_DELAY: u8 = 15;
 
 pub fn put_request(fields: &mut Fields, request: &Request, extras: Extras) -> u16 {
     let Request { source, destination, ref offer, .. } = *request;
@@ -109,16 +107,16 @@ pub fn get_request(fields: &Fields) -> Result<Request, RejectReason> {
     })
 }
 
-pub fn put_reply(fields: &mut Fields, offer: &Offer, psn: u32, guid: u64) {
+pub fn put_reply(fields: &mut Fields, offer: &Offer, psn: u32, extras: Extras) {
     fields.set(rep::QP, offer.qp.0);
     fields.set(rep::PSN, psn);
     fields.set(rep::RESPONDER_RESOURCES, offer.responder_resources);
     fields.set(rep::INITIATOR_DEPTH, offer.initiator_depth);
-    fields.set(rep::ACK_DELAY, ACK_DELAY);
+    fields.set(rep::ACK_DELAY, extras.ack_delay);
     fields.set(rep::FLOW_CONTROL, offer.flow_control);
     fields.set(rep::RNR_RETRY, offer.rnr_retry);
     fields.set(rep::SRQ, offer.srq);
-    fields.set(rep::GUID, guid);
+    fields.set(rep::GUID, extras.guid);
     fields.put(rep::DATA, &offer.private_data);
 }
 
