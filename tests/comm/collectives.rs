@@ -123,9 +123,12 @@ fn a_rank_that_leaves_fails_every_kind_of_call_and_free_waits_for_no_origin() {
 fn calls_stay_failed_when_the_connection_that_failed_one_is_made_again() {
     directed(|jobs: [Job; 4]| {
         at_once(&jobs, |job| job.barrier().unwrap());
-        let fault = "on=send nth=1 status=retry_exc_err".parse().unwrap();
-        jobs[1].devices()[0].inject(&fault).unwrap();
-        assert!(at_once(&jobs, Job::barrier).iter().any(Result::is_err));
+        let fault = "on=any nth=1 status=retry_exc_err".parse().unwrap();
+        // It may meet a datagram first, whose loss does no harm.
+        eventually("a barrier fails", || {
+            jobs[1].devices()[0].inject(&fault).unwrap();
+            at_once(&jobs, Job::barrier).iter().any(Result::is_err)
+        });
         for job in &jobs {
             (0..4).for_each(|rank| _ = job.release(rank));
         }
