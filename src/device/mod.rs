@@ -57,9 +57,7 @@ mod wqe;
 
 pub use aids::Aids;
 pub use aids::check::{Finding, Mistake, Report, Severity, check_port, read_reports};
-pub use aids::explain::{
-    CallInProgress, Explanation, Journal, Used, explain_inherited, read_explanations,
-};
+pub use aids::explain::{CallInProgress, Explanation, Journal, Summary, Used, explain_inherited};
 pub use aids::faults::{FaultError, Faults, fired_rules, is_port_down};
 pub use aids::inquiry::{Answer, Inquirer, Inquiry, Reply, inquire};
 pub use aids::observer::Object;

@@ -9,6 +9,7 @@ mod network;
 mod check;
 mod comm;
 mod conformance;
+mod explanations;
 mod faults;
 mod gallery;
 mod gloo;

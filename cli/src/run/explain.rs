@@ -1,14 +1,14 @@
 //! Saying why a program failed.
 
 use anyhow::Context;
-use bnxt_re::internals::device::{Aids, read_explanations};
+use bnxt_re::internals::device::{Aids, Explanation, Summary};
 use clap::Args;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::Command;
 
 /// How many explanations are printed at the end.
-const LAST: usize = 16;
+const MOST: usize = 16;
 
 #[derive(Args)]
 pub struct Explain {
@@ -25,23 +25,29 @@ impl Explain {
         }
     }
 
-    /// Prints the last explanations of a run that went wrong, unless they have been printed.
+    /// Prints why a run went wrong, with the cause first, unless that has been printed.
     pub fn report(&self, reports: &Path) {
         if self.explain || Aids::from_env().is_ok_and(|aids| aids.explain) {
             return;
         }
-        let (last, others) =
-            match read_explanations(reports, LAST).context("cannot read the explanations") {
-                Ok(read) => read,
+        let Summary { failures, incidental, left_out } =
+            match Summary::read(reports, MOST).context("cannot read the explanations") {
+                Ok(summary) => summary,
                 Err(error) => return crate::complain(&error),
             };
-        let mut text = String::new();
-        if others > 0 {
-            text += &format!(
-                "bnxt-re: {others} other explanations are left out; --explain shows them\n"
-            );
+        let line = |explanation: &Explanation| format!("bnxt-re: {explanation}\n");
+        let mut text: String = failures.iter().map(line).collect();
+        if !incidental.is_empty() {
+            text += match failures.is_empty() {
+                true => "bnxt-re: the device saw only these, which are often harmless:\n",
+                false => "bnxt-re: these are often harmless, or follow from the above:\n",
+            };
+            text.extend(incidental.iter().map(line));
         }
-        text.extend(last.iter().map(|explanation| format!("bnxt-re: {explanation}\n")));
+        if left_out > 0 {
+            let others = crate::text::count(left_out, "other explanation");
+            text += &format!("bnxt-re: --explain shows {others}\n");
+        }
         // The program's status matters more than a closed standard error.
         _ = io::stderr().write_all(text.as_bytes());
     }

@@ -32,6 +32,10 @@ impl Nic {
             if call.is_teardown() || call.is_query() { Ok(()) } else { self.admit(call) };
         let attempt = Attempt { subject, ..Attempt::of(call.name()) };
         let outcome = admitted.and_then(|()| self.check_room(call)).and_then(|()| act());
+        // A change to a QP may be a teardown too, so `modify_qp` decides for itself.
+        if outcome.is_ok() && !(call.is_teardown() || call.is_query() || call == Call::ModifyQp) {
+            self.common.journal.note_success(attempt);
+        }
         outcome.map_err(|error| attempt.refused(error, self))
     }
 

@@ -2,8 +2,9 @@
 
 use super::objects::{QpUses, Queue};
 use crate::control::{
-    Call, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Gauge, Mishap, Progress,
-    QpAttributes, QpNum, QpSpec, ReceiveSource, Result, SendIds, Side, SrqId, SrqSpec, within,
+    Attempt, Call, Cause, Control, CqId, CqSpec, DoorbellPage, Error, EventQueue, Gauge, Mishap,
+    Progress, QpAttributes, QpNum, QpSpec, QpState, ReceiveSource, Result, SendIds, Side, SrqId,
+    SrqSpec, within,
 };
 use crate::device::Nic;
 use crate::device::aids::explain::Used;
@@ -247,7 +248,11 @@ impl Control for Nic {
             )?;
             let destination =
                 change.path.map(|path| Destination::resolve(path, &self.common)).transpose()?;
-            self.with_qp(qp, |engine, slot| engine.modify_qp(slot, change, destination))?
+            self.with_qp(qp, |engine, slot| engine.modify_qp(slot, change, destination))??;
+            if !matches!(change.state, Some(QpState::Error | QpState::Reset)) {
+                self.common.journal.note_success(Attempt::of(Call::ModifyQp.name()).on(qp));
+            }
+            Ok(())
         })
     }
 

@@ -1,5 +1,7 @@
 //! The sentences for refused calls.
 
+use super::journal::call_hash;
+use super::pages::Relevance;
 use super::{Explanation, Journal};
 use crate::control::{Attempt, Error, Identity, Mishap, Result};
 use crate::device::{Aids, Nic};
@@ -44,22 +46,32 @@ fn failed(call: Attempt, errno: i32) -> String {
     format!("{call} failed with {:?}", Errno::from_raw(errno))
 }
 
+/// Libraries find features and limits by asking for them, so such refusals may be only answers.
+fn relevance(call: Attempt, error: Option<&Error>) -> Relevance {
+    match (call.name.starts_with("query"), error) {
+        (true, Some(Error::Unsupported(_))) => Relevance::Routine,
+        (true, _) | (_, Some(Error::Unsupported(_))) => Relevance::Probe,
+        (_, Some(Error::Limit { .. })) if call.subject.is_none() => Relevance::Probe,
+        _ => Relevance::Refusal(call_hash(call)),
+    }
+}
+
 impl Journal {
-    fn refusal(&self, call: Attempt, error: &Error) {
+    pub(super) fn refusal(&self, call: Attempt, error: &Error) {
         let (topic, errno) = ((call.name, call.subject), error.errno());
         let sentence = || format!("{}: {error}{}", failed(call, errno), error.advice());
         match error {
             // Programs spin on these, so their repeats are known without any formatting.
             Error::SendQueueFull { .. } | Error::ReceiveQueueFull { .. } => {
-                self.record(topic, sentence)
+                self.record_as(Relevance::Routine, topic, sentence)
             }
-            _ => self.record((topic, error.to_string()), sentence),
+            _ => self.record_as(relevance(call, Some(error)), (topic, error.to_string()), sentence),
         }
     }
 
     /// Explains a call that was refused with an `errno` and no [`Error`].
     pub fn misuse(&self, call: Attempt, errno: i32, reason: &str) {
-        self.record((call.name, call.subject, reason), || {
+        self.record_as(relevance(call, None), (call.name, call.subject, reason), || {
             format!("{}: {reason}", failed(call, errno))
         });
     }

@@ -1,11 +1,12 @@
 //! A device's recent explanations. A repeat costs a count, and no sentence is made for it.
 
-use super::pages::{Explanation, Pages};
-use crate::control::{Identity, OsContext, Result};
+use super::pages::{Explanation, Pages, Relevance, hash};
+use crate::control::{Attempt, Identity, OsContext, Result};
 use crate::device::Aids;
 use crate::memory::{Lineage, Mirrored, as_system_call, uncancelled};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::hash::Hash;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
@@ -15,14 +16,17 @@ const LINES_PER_SECOND: u32 = 100;
 
 struct Open {
     pages: Mirrored<Pages>,
-    /// The second in which the last line was printed, and how many lines it has had.
-    printed: (u64, u32),
+    /// The second in which the last line was printed, and how many lines it has had. Incidental
+    /// lines have a share of their own, so that they never silence a failure.
+    printed: [(u64, u32); 2],
 }
 
 /// Its lock comes after every other.
 pub struct Journal {
     open: Mutex<Open>,
     is_live: bool,
+    /// Whether it may hold a refusal that a successful call would make incidental.
+    has_refusals: AtomicBool,
     file: Option<PathBuf>,
     lineage: Lineage,
 }
@@ -31,8 +35,9 @@ impl Journal {
     /// An empty journal, which prints and keeps a file as `aids` ask.
     pub fn new(by: Identity, aids: &Aids) -> Result<Self> {
         let (pages, file) = Pages::new(by, aids.reports.as_deref()).in_order_to("map a journal")?;
-        let open = Mutex::new(Open { pages, printed: (0, 0) });
-        Ok(Self { open, is_live: aids.explain, file, lineage: Lineage::current() })
+        let open = Mutex::new(Open { pages, printed: Default::default() });
+        let has_refusals = AtomicBool::new(false);
+        Ok(Self { open, is_live: aids.explain, has_refusals, file, lineage: Lineage::current() })
     }
 
     fn lock(&self) -> MutexGuard<'_, Open> {
@@ -41,22 +46,30 @@ impl Journal {
 
     /// Adds a sentence, which needs no final stop, or counts a repeat of one on the same topic.
     pub fn record(&self, topic: impl Hash, sentence: impl FnOnce() -> String) {
-        self.record_as(false, topic, sentence);
+        self.record_as(Relevance::Failure, topic, sentence);
     }
 
-    /// As [`Self::record`], for what may be a flush. Those never crowd out their causes.
+    /// As [`Self::record`], for what may not be a failure in its own right.
     #[cold]
-    pub fn record_as(&self, is_flush: bool, topic: impl Hash, sentence: impl FnOnce() -> String) {
+    pub(super) fn record_as(
+        &self,
+        relevance: Relevance,
+        topic: impl Hash,
+        sentence: impl FnOnce() -> String,
+    ) {
         // A child shares its parent's file, and may find the lock held.
         if self.lineage.is_inherited() {
             return;
         }
-        let topic = BuildHasherDefault::<DefaultHasher>::default().hash_one(topic);
+        let topic = hash(topic);
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |since| since.as_nanos() as u64);
         let mut open = self.lock();
-        let (place, count) = (open.pages.repeat(topic, now)).unwrap_or_else(|| {
-            (open.pages.add(topic, now, is_flush, &(as_system_call(sentence) + ".")), 1)
+        let (place, count) = (open.pages.repeat(topic, now, relevance)).unwrap_or_else(|| {
+            (open.pages.add(topic, now, relevance, &(as_system_call(sentence) + ".")), 1)
         });
+        if matches!(relevance, Relevance::Refusal(_) | Relevance::Probe) {
+            self.has_refusals.store(true, Relaxed);
+        }
         if self.is_live
             && count == 10_u64.pow(count.ilog10())
             && let Some(line) = open.line(place, now / SECOND)
@@ -67,17 +80,36 @@ impl Journal {
         }
     }
 
+    /// Notes that the program has made or set up something, and so has gone on from its probes and
+    /// from refusals of the same call. Teardown does not count, since it follows failures too.
+    pub fn note_success(&self, call: Attempt) {
+        if self.has_refusals.load(Relaxed) && !self.lineage.is_inherited() {
+            let mut open = self.lock();
+            self.has_refusals.store(open.pages.clear(call_hash(call)), Relaxed);
+        }
+    }
+
     /// What it holds, oldest first.
     pub fn explanations(&self) -> Vec<Explanation> {
         self.lock().pages.all()
     }
 }
 
+/// The same for all forms of a call on one queue, such as `reg_mr` and `reg_mr_iova2`.
+pub(super) fn call_hash(call: Attempt) -> u64 {
+    let mut words = call.name.split('_');
+    hash((words.next(), words.next(), call.subject))
+}
+
 impl Open {
     fn line(&mut self, place: usize, second: u64) -> Option<String> {
-        let before = if self.printed.0 == second { self.printed.1 } else { 0 };
-        self.printed = (second, before.saturating_add(1));
-        let explanation = self.pages.get(place).filter(|_| before <= LINES_PER_SECOND)?;
+        let explanation = self.pages.get(place)?;
+        let printed = &mut self.printed[usize::from(explanation.is_incidental)];
+        let before = if printed.0 == second { printed.1 } else { 0 };
+        *printed = (second, before.saturating_add(1));
+        if before > LINES_PER_SECOND {
+            return None;
+        }
         Some(match before {
             LINES_PER_SECOND => {
                 format!("bnxt-re: {}: the rest of this second's are left out.\n", explanation.by)
@@ -101,39 +133,70 @@ impl Drop for Journal {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::device::read_explanations;
+    use crate::control::{Error, QpNum};
+    use crate::device::Summary;
 
     const BY: Identity = Identity { process: 311, rank: Some(2), device: 1 };
 
-    #[test]
-    fn repeats_are_counted_and_the_quietest_makes_way() {
-        let journal = Journal::new(BY, &Aids::default()).unwrap();
-        journal.record("busy", || "Busy".into());
-        for number in 0..100 {
-            journal.record(number, || format!("Number {number}"));
-            journal.record("busy", || unreachable!("a repeat needs no sentence"));
-        }
-        let kept = journal.explanations();
-        assert_eq!((kept.len(), &*kept[0].sentence, kept[0].count), (64, "Busy.", 101));
-        assert_eq!((&*kept[1].sentence, &*kept[63].sentence), ("Number 37.", "Number 99."));
+    fn in_folder() -> (tempfile::TempDir, Aids) {
+        let folder = tempfile::tempdir().unwrap();
+        let aids = Aids { reports: Some(folder.path().into()), ..Aids::default() };
+        (folder, aids)
+    }
+
+    fn sentences(explanations: &[Explanation]) -> Vec<&str> {
+        explanations.iter().map(|explanation| &*explanation.sentence).collect()
     }
 
     #[test]
-    fn the_flushes_of_many_qps_leave_their_cause_in_sight() {
-        let folder = tempfile::tempdir().unwrap();
-        let aids = Aids { reports: Some(folder.path().into()), ..Aids::default() };
+    fn repeats_are_counted_and_the_commonest_form_makes_way() {
+        let journal = Journal::new(BY, &Aids::default()).unwrap();
+        journal.record("rare", || "Rare".into());
+        journal.record("rare", || unreachable!("a repeat needs no sentence"));
+        (0..100).for_each(|number| journal.record(number, || format!("Number {number}")));
+        let kept = journal.explanations();
+        assert_eq!((kept.len(), kept[0].count, &*kept[63].sentence), (64, 2, "Number 99."));
+        assert_eq!(sentences(&kept[..3]), ["Rare.", "Number 0.", "Number 38."]);
+    }
+
+    #[test]
+    fn a_cause_leads_whatever_comes_before_and_after() {
+        let (folder, aids) = in_folder();
         let journal = Journal::new(BY, &aids).unwrap();
+        let flush = |qp| journal.record_as(Relevance::Flush, qp, || format!("Flush {qp}"));
+        (0..200).for_each(flush);
         journal.record("cause", || "Cause".into());
-        (0..200).for_each(|qp| journal.record_as(true, qp, || format!("Flush {qp}")));
-        let (latest, others) = read_explanations(folder.path(), 16).unwrap();
-        assert_eq!((&*latest[0].sentence, &*latest[4].sentence), ("Cause.", "Flush 199."));
-        assert_eq!((latest.len(), others), (5, 59));
+        (200..400).for_each(|qp| journal.record(qp, || format!("Result {qp}")));
+        (400..600).for_each(flush);
+        let Summary { failures, incidental, left_out } = Summary::read(folder.path(), 16).unwrap();
+        assert_eq!(sentences(&failures), ["Cause.", "Result 200.", "Result 399."]);
+        assert_eq!((sentences(&incidental), left_out), (vec!["Flush 599."], 60));
+    }
+
+    #[test]
+    fn a_refusal_is_incidental_from_a_success_until_its_repeat() {
+        let journal = Journal::new(BY, &Aids::default()).unwrap();
+        let incidental = || -> Vec<_> {
+            journal.explanations().iter().map(|explanation| explanation.is_incidental).collect()
+        };
+        let modify = |qp| Attempt::of("modify_qp").on(QpNum(qp));
+        let refuse_both = || {
+            journal.refusal(Attempt::of("attach_mcast"), &Error::Unsupported("this call"));
+            journal.refusal(modify(1), &Error::Invalid("it is wrong".into()));
+        };
+        refuse_both();
+        assert_eq!(incidental(), [false, false]);
+        journal.note_success(modify(2));
+        assert_eq!(incidental(), [true, false]);
+        journal.note_success(modify(1));
+        assert_eq!(incidental(), [true, true]);
+        refuse_both();
+        assert_eq!(incidental(), [false, false]);
     }
 
     #[test]
     fn files_are_merged_and_outlive_their_journals_unless_empty() {
-        let folder = tempfile::tempdir().unwrap();
-        let aids = Aids { reports: Some(folder.path().into()), ..Aids::default() };
+        let (folder, aids) = in_folder();
         let journals = [(); 3].map(|()| Journal::new(BY, &aids).unwrap());
         for (number, text) in ["a".into(), "b".into(), "é".repeat(500)].into_iter().enumerate() {
             journals[number % 2].record(number, || text);
@@ -141,8 +204,8 @@ mod tests {
         drop(journals);
         assert_eq!(folder.path().join("explanations").read_dir().unwrap().count(), 2);
         std::fs::write(folder.path().join("explanations/cut short"), [1; 100]).unwrap();
-        let (latest, others) = read_explanations(folder.path(), 2).unwrap();
-        assert_eq!((latest[0].by, &*latest[0].sentence, others), (BY, "b.", 1));
-        assert_eq!(latest[1].sentence, "é".repeat(360));
+        let Summary { failures, left_out, .. } = Summary::read(folder.path(), 2).unwrap();
+        assert_eq!((failures[0].by, left_out), (BY, 1));
+        assert_eq!(sentences(&failures), ["a.", &"é".repeat(360)]);
     }
 }

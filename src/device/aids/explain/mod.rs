@@ -4,10 +4,12 @@ mod calls;
 mod journal;
 mod pages;
 mod requests;
+mod summary;
 mod users;
 
 pub use calls::{CallInProgress, explain_inherited};
 pub use journal::Journal;
-pub use pages::{Explanation, read_explanations};
+pub use pages::Explanation;
 pub use requests::Story;
+pub use summary::Summary;
 pub use users::Used;

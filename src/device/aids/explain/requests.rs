@@ -1,5 +1,6 @@
 //! The sentences for requests that fail or wait, QPs that stop and datagrams that are dropped.
 
+use super::pages::Relevance;
 use crate::control::{Attempt, Cause, CqId, Identity, KeyFault, QpNum, Refusal, SendIds, Status};
 use crate::device::common::Common;
 use crate::device::port::Destination;
@@ -96,11 +97,20 @@ impl Common {
     /// Explains the incidents that stop no request and no QP of their own.
     pub fn explain_incident(&self, qp: QpNum, cause: &Cause) {
         match cause {
-            Cause::Dropped { .. } => self.journal.record(topic(cause), || {
-                let mut sentence = self.tell(qp, None, cause);
-                sentence[..1].make_ascii_uppercase();
-                sentence
-            }),
+            Cause::Dropped { refusal, .. } => {
+                // UD's users expect these losses, and recover from them.
+                let relevance = match refusal {
+                    Refusal::NotReady { .. } | Refusal::Congested | Refusal::PeerGone => {
+                        Relevance::Routine
+                    }
+                    _ => Relevance::Failure,
+                };
+                self.journal.record_as(relevance, topic(cause), || {
+                    let mut sentence = self.tell(qp, None, cause);
+                    sentence[..1].make_ascii_uppercase();
+                    sentence
+                })
+            }
             Cause::DeviceFailed(_) => self
                 .journal
                 .record(topic(cause), || format!("The event DEVICE_FATAL was raised: {cause}")),
@@ -175,7 +185,7 @@ impl Qp {
     pub fn explain_flush(&self, common: &Common) {
         if let (None, Some(cause)) = (&self.story.ids, &self.failure) {
             let (qp, flushed) = (self.number, Status::Flushed);
-            common.journal.record_as(true, (qp, flushed as u8, topic(cause)), || {
+            common.journal.record_as(Relevance::Flush, (qp, flushed as u8, topic(cause)), || {
                 let since = self.since(cause);
                 format!("Any request left on QP {qp} gets {flushed}{since}: {cause}")
             });
@@ -202,7 +212,7 @@ impl Qp {
     ) {
         let (is_receive, is_flush) = (request.name == "RECV", status == Status::Flushed);
         common.journal.record_as(
-            is_flush,
+            if is_flush { Relevance::Flush } else { Relevance::Failure },
             (self.number, is_receive, status as u8, topic(cause)),
             || {
                 let told = common.tell(self.number, self.destination, cause);
