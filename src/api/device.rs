@@ -131,7 +131,7 @@ impl Device {
         self.0.link_failure(peer, since)
     }
 
-    /// Its last 64 explanations, oldest first: a sentence for each refused call, failed request,
+    /// Up to 64 explanations, oldest first: a sentence for each refused call, failed request,
     /// fatal event and dropped datagram, with repeats counted.
     pub fn explanations(&self) -> Result<Vec<Explanation>> {
         self.0.explanations()

@@ -29,8 +29,8 @@ impl RawRegion {
 }
 
 impl ProtectionDomain {
-    /// Registers any memory of this process: heap, stack or a mapped file. No page is touched,
-    /// pinned or remapped.
+    /// Registers any memory of this process: heap, stack or a mapped file. No page is pinned
+    /// or remapped, and only the last of a mapped file is touched, to see that it exists.
     ///
     /// # Safety
     /// Until the result is dropped, the range must stay mapped, and writable if `access` has

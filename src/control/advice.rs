@@ -67,7 +67,10 @@ impl Error {
             }
             Self::RegionTooLarge { .. } => advise!("Register it in parts"),
             Self::EmptyGidSlot(_) => advise!("Indices 0 to 3 hold GIDs"),
-            Self::Unreachable(gid) => Refusal::NoRoute(gid).advice(),
+            Self::Unreachable(_) => advise!(
+                "Use the GID that ibv_query_gid gives the peer. For another host, run with an \
+                 --address that has a route to it"
+            ),
             _ => Advice::default(),
         }
     }

@@ -41,6 +41,11 @@ impl RegionFlags {
         if self.zero_based { 0 } else { iova }
     }
 
+    /// Whether its pages are pinned for writing. A window on it may later let peers write.
+    pub fn is_writable(self) -> bool {
+        !(self.access - Access::REMOTE_READ).is_empty()
+    }
+
     /// Refuses a range that Linux would not pin with these rights, or not map at `iova`.
     pub fn check_range(self, address: u64, length: u64, iova: u64) -> Result<()> {
         let page = page_size() as u64;
@@ -55,9 +60,8 @@ impl RegionFlags {
         if (pages.end - pages.start) / page > u32::MAX.into() {
             return invalid("have more pages than Linux can count");
         }
-        // A window may later let peers write.
-        let writable = !(self.access - Access::REMOTE_READ).is_empty();
-        check_pinnable(pages, writable).map_err(|why| Error::unpinnable(address, length, why))?;
+        check_pinnable(pages.start as usize..pages.end as usize, self.is_writable())
+            .map_err(|why| Error::unpinnable(address, length, why))?;
         match length {
             0 => invalid("cannot be registered, since a region is never empty"),
             1..=MAX_REGION_BYTES => Ok(()),

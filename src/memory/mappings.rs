@@ -18,7 +18,8 @@ struct Query {
     page_size: usize,
     offset: usize,
     inode: u64,
-    rest: [u64; 4],
+    device: [u32; 2],
+    rest: [u64; 3],
 }
 
 const PROCMAP_QUERY: usize = 0xc068_6611;
@@ -38,6 +39,8 @@ pub struct Mapping {
     /// Where in its file it starts.
     pub offset: usize,
     pub inode: u64,
+    /// The major and minor numbers of its file's file system, or zeros if it has no file.
+    pub device: [u32; 2],
 }
 
 /// The mappings that end above an address, in ascending order.
@@ -63,10 +66,18 @@ impl Mappings {
         let arguments = [self.file.0, PROCMAP_QUERY, &raw mut query as usize];
         // SAFETY: the kernel writes only within the structure, since it names no buffers.
         unsafe { raw_syscall(libc::SYS_ioctl, arguments) }?;
-        let Query { start, end, flags, offset, inode, .. } = query;
+        let Query { start, end, flags, offset, inode, device, .. } = query;
         let [is_readable, is_writable, is_shared] =
             [READABLE, WRITABLE, SHARED].map(|flag| flags & flag != 0);
-        Ok(Mapping { range: start..end, is_readable, is_writable, is_shared, offset, inode })
+        Ok(Mapping {
+            range: start..end,
+            is_readable,
+            is_writable,
+            is_shared,
+            offset,
+            inode,
+            device,
+        })
     }
 
     fn next_line(&mut self) -> Option<Mapping> {
@@ -90,13 +101,15 @@ fn parse(line: &[u8]) -> Option<Mapping> {
     let mut fields = line.utf8_chunks().next()?.valid().split(' ');
     let hex = |field| usize::from_str_radix(field, 16).ok();
     let ((start, end), rights) = (fields.next()?.split_once('-')?, fields.next()?);
+    let (offset, (major, minor)) = (hex(fields.next()?)?, fields.next()?.split_once(':')?);
     Some(Mapping {
         range: hex(start)?..hex(end)?,
         is_readable: rights.contains('r'),
         is_writable: rights.contains('w'),
         is_shared: rights.contains('s'),
-        offset: hex(fields.next()?)?,
-        inode: fields.nth(1)?.parse().ok()?,
+        offset,
+        inode: fields.next()?.parse().ok()?,
+        device: [hex(major)? as u32, hex(minor)? as u32],
     })
 }
 
@@ -122,23 +135,9 @@ impl Iterator for Mappings {
     }
 }
 
-/// Whether every mapping in `range` can be read or, if `writable`, written.
-pub fn allow(range: Range<usize>, writable: bool) -> Result<bool, Errno> {
-    let (mut mappings, mut address) = (Mappings::from(range.start)?, range.start);
-    while address < range.end
-        && let Some(mapping) = mappings.next().filter(|mapping| mapping.range.start < range.end)
-    {
-        if !(if writable { mapping.is_writable } else { mapping.is_readable }) {
-            return Ok(false);
-        }
-        address = mapping.range.end;
-    }
-    Ok(true)
-}
-
 #[cfg(test)]
 mod tests {
-    use super::{Mappings, allow};
+    use super::Mappings;
     use crate::memory::SharedMemory;
 
     #[test]
@@ -158,8 +157,7 @@ mod tests {
                 assert_eq!((mapping.is_writable, mapping.is_shared), (is_writable, is_shared));
             }
             assert_eq!((queried.inode, queried.offset), (read.inode, read.offset));
-            assert_eq!(allow(address..address + 64, false), Ok(true));
-            assert_eq!(allow(address..address + 64, true), Ok(is_writable));
+            assert_eq!(queried.device, read.device);
         }
     }
 }

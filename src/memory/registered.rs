@@ -51,8 +51,7 @@ impl Registered {
     pub unsafe fn foreign(base: *mut u8, len: usize) -> io::Result<Self> {
         if len != 0 {
             let fault = || io::Error::from(nix::Error::EFAULT);
-            // SAFETY: the call takes no pointers.
-            let page = unsafe { nix::libc::sysconf(nix::libc::_SC_PAGESIZE) } as usize;
+            let page = super::page_size();
             let lead = base.addr() % page;
             let start = NonNull::new(base.wrapping_sub(lead)).ok_or_else(fault)?;
             base.addr().checked_add(len).and_then(|end| end.checked_add(page)).ok_or_else(fault)?;
@@ -119,11 +118,8 @@ impl Registered {
     /// Refuses memory that cannot be read or, if `writable`, written, as pinning it would.
     pub fn check_rights(&self, writable: bool) -> io::Result<()> {
         let start = self.base.addr();
-        // Where `/proc` is hidden, the first access finds out instead.
-        match super::mappings::allow(start..start + self.len, writable) {
-            Ok(false) if self.departure(self.span()).is_none() => Err(nix::Error::EFAULT.into()),
-            _ => Ok(()),
-        }
+        super::pinnable::check_access(start..start + self.len, writable, |_| Ok(()))
+            .map_err(|_| nix::Error::EFAULT.into())
     }
 
     /// Takes over a vector's bytes.

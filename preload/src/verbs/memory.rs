@@ -180,7 +180,8 @@ pub unsafe fn rereg_mr(
         if has(TRANSLATION) {
             (raw.addr, raw.length, iova) = (address, length, address as u64);
         }
-        if has(ACCESS | TRANSLATION) {
+        // Otherwise the pages that it has will do, wherever they are now.
+        if has(TRANSLATION) || flags.is_writable() && !region.flags.is_writable() {
             flags.check_range(raw.addr as u64, raw.length as u64, iova)?;
         }
         if has(TRANSLATION) {

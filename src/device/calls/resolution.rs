@@ -1,5 +1,5 @@
 //! What Linux does with an address that verbs gives it, before its driver sees it: it finds the
-//! source GID, the route and the next hop.
+//! source GID and the route.
 
 use crate::control::{Error, GID_SLOTS, Path, Result, within};
 use crate::device::Nic;
@@ -25,7 +25,8 @@ impl Nic {
             return Ok(path);
         }
         check_ip_versions(path, source)?;
-        if !(is_local || is_remote) {
+        let has_route = || self.common.host.as_ref().is_some_and(|host| host.has_route(gid));
+        if !(is_local || is_remote && has_route()) {
             return Err(Error::Unreachable(gid));
         }
         Ok(Path { hop_limit: ROUTE_HOP_LIMIT, ..path })

@@ -44,6 +44,13 @@ impl Asked {
         }
     }
 
+    /// Programs search for a free port or a usable address, so a success excuses earlier refusals.
+    pub fn note_success(self, journal: &Journal) {
+        if matches!(self, Self::Bind(_) | Self::Listen | Self::ResolveAddress(_)) {
+            journal.note_success(Attempt::of(self.rule().0));
+        }
+    }
+
     /// Explains its refusal. `state` is the id's before the call, unless it is not the channel's.
     pub fn explain(self, errno: Errno, state: Option<State>, journal: &Journal) {
         let (name, starts) = self.rule();

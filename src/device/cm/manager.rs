@@ -168,7 +168,8 @@ impl EventChannel {
             let checked = agent.check(self.id, id);
             let state = checked.ok().map(|()| agent.end(id).state);
             let outcome = checked.and_then(|()| act(agent));
-            outcome.inspect_err(|&errno| asked.explain(errno, state, &self.manager.journal))
+            (outcome.inspect(|_| asked.note_success(&self.manager.journal)))
+                .inspect_err(|&errno| asked.explain(errno, state, &self.manager.journal))
         })
     }
 

@@ -21,6 +21,11 @@ pub trait Host: Debug + Send + Sync {
     /// Whether another address belongs to the same fabric, and so needs no packets.
     fn is_neighbour(&self, address: Gid) -> bool;
 
+    /// Whether packets from the address have a route to another host's.
+    fn has_route(&self, _to: Gid) -> bool {
+        true
+    }
+
     /// Opens the port of one of the member's engines.
     fn open(&self, member: &Member, engine: u8) -> Result<Box<dyn Port>>;
 

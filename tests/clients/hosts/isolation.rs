@@ -13,3 +13,11 @@ fn a_device_with_no_address_opens_no_udp_socket() {
         assert_eq!(host.administer("ss -Hanuw"), "");
     }
 }
+
+#[test]
+fn a_destination_with_no_route_is_refused() {
+    let [_, _, host] = &network::bridged(Family::V4);
+    let lab = Lab::new(Stack::Debian).on(host);
+    crate::conformance::compile(&lab, &["tests/conformance/cases/refusals.c"]);
+    assert!(lab.run("./cases destination_must_be_reachable").output.contains("1 passed"));
+}

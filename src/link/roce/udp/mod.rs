@@ -66,6 +66,10 @@ impl Host for UdpHost {
             || Roster::is_open(&self.fabric, address)
     }
 
+    fn has_route(&self, to: Gid) -> bool {
+        self.interface.has_route(to)
+    }
+
     fn open(&self, _: &Member, _: u8) -> Result<Box<dyn Port>> {
         Ok(Box::new(UdpPort::open(&self.fabric, &self.interface, false)?))
     }

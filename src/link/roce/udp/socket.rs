@@ -1,9 +1,13 @@
 //! UDP sockets, and the options that they are given.
 
 use super::Interface;
+use crate::control::Gid;
+use crate::link::roce::UDP_PORT;
 use crate::memory::{Setting, Uninherited, set_option};
+
+use nix::errno::Errno;
 use nix::libc::{self, IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, bind, socket};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, bind, connect, socket};
 use std::io;
 use std::net::UdpSocket;
 use std::os::fd::{AsFd, AsRawFd};
@@ -84,6 +88,14 @@ impl Interface {
         // A kernel that cannot do it gives us packets one by one.
         let _ = set_option(socket.as_fd(), COALESCE, 1);
         Ok(socket)
+    }
+
+    /// Connecting a UDP socket looks up the route, and sends nothing.
+    pub(super) fn has_route(&self, to: Gid) -> bool {
+        let to = SockaddrStorage::from(self.reach(to, UDP_PORT));
+        // With no socket to ask through, the first packet finds out instead.
+        let Ok(socket) = self.sending_socket() else { return true };
+        !matches!(connect(socket.as_raw_fd(), &to), Err(Errno::ENETUNREACH | Errno::EHOSTUNREACH))
     }
 
     /// A socket with a port of its own. It is never read, so it keeps as little as it can.
