@@ -114,8 +114,8 @@ CASE(channel_waiters_fail_when_the_device_is_closed)
 {
 	struct waiter waiters[2];
 
-	channel_pair();
-	OK(ibv_req_notify_cq(B.recv_cq, 0));
+	/* It makes no queue, since one that maps the device's file keeps that open. */
+	open_channel();
 	for (size_t i = 0; i < COUNT(waiters); i++)
 		start_waiter(&waiters[i], get_cq_event);
 	OK(ibv_close_device(context));
