@@ -165,12 +165,7 @@ impl Qp {
                 .wqe_at(self.sq.next.wqe.slot())
                 .map_err(|fault| self.sq.malformed(fault))?;
             // Its keys are checked as if it had left.
-            self.gather(
-                &wqe,
-                0,
-                Span::from(&mut [0; MAX_PAYLOAD as usize][..length as usize]),
-                cx,
-            )?;
+            self.gather(&wqe, 0, Span::from(&mut vec![0; length as usize][..]), cx)?;
             record_drop(self.number, self.number, to, refusal, cx);
         }
         self.sq.next.route = self.sq.next.route.plus(1);

@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code)]
 
+use crate::blocking::as_system_call;
 use crate::descriptor_set::DescriptorSet;
 use crate::private::{is_owner, publish};
 use bnxt_re::internals::memory::{Lineage, lock};
@@ -77,28 +78,29 @@ pub fn inode(descriptor: RawFd) -> Option<(dev_t, libc::ino_t)> {
     Some((status.st_dev, status.st_ino))
 }
 
-/// Sets or clears a descriptor's entry, and gives the old one, to be dropped outside the lock.
-fn replace(descriptor: RawFd, entry: Option<Entry>) -> Option<Entry> {
+/// Sets or clears a descriptor's entry, and drops the old one outside the lock.
+fn replace(descriptor: RawFd, entry: Option<Entry>) {
     if !is_owner() {
-        return None;
+        return;
     }
-    let mut table = table();
-    let old = match entry {
-        Some(entry) => {
-            MARKS.insert(descriptor);
-            table.insert(descriptor, entry)
+    as_system_call(|| {
+        let mut table = table();
+        let old = match entry {
+            Some(entry) => {
+                MARKS.insert(descriptor);
+                table.insert(descriptor, entry)
+            }
+            None => {
+                MARKS.remove(descriptor);
+                table.remove(&descriptor)
+            }
+        };
+        drop(table);
+        // In a `fork` child, its locks may belong to threads that are not there.
+        if old.as_ref().is_some_and(|old| old.lineage.is_inherited()) {
+            std::mem::forget(old);
         }
-        None => {
-            MARKS.remove(descriptor);
-            table.remove(&descriptor)
-        }
-    };
-    // In a `fork` child, its locks may belong to threads that are not there.
-    if old.as_ref().is_some_and(|old| old.lineage.is_inherited()) {
-        std::mem::forget(old);
-        return None;
-    }
-    old
+    });
 }
 
 fn entry(descriptor: RawFd) -> Option<Entry> {

@@ -6,6 +6,7 @@ use nix::libc::{Elf64_Rela, Elf64_Sym};
 use std::ffi::{CStr, c_char, c_int, c_void};
 
 const DT_PLTRELSZ: u64 = 2;
+const DT_HASH: u64 = 4;
 const DT_STRTAB: u64 = 5;
 const DT_SYMTAB: u64 = 6;
 const DT_RELA: u64 = 7;
@@ -71,7 +72,7 @@ pub fn glibcs(name: &CStr) -> Option<*mut c_void> {
 
 /// The objects that define a name. The caller must hold the loader's lock.
 pub fn definers(name: &CStr) -> impl Iterator<Item = &'static Object> {
-    objects().filter(|object| object.find(name).is_some())
+    objects().filter(|object| object.defines(name))
 }
 
 impl Object {
@@ -135,6 +136,25 @@ impl Object {
             let slot = self.base + relocation.r_offset as usize;
             Some(Reference { name, slot, is_call: kind == CALL_KIND, is_own: symbol.st_shndx != 0 })
         })
+    }
+
+    fn defines(&self, name: &CStr) -> bool {
+        // Old linkers make only the older kind of hash table, whose second word counts the symbols.
+        let in_old_table = || {
+            let (strings, symbols) = (self.table::<c_char>(DT_STRTAB)?, self.table(DT_SYMTAB)?);
+            // SAFETY: the loader searches these same tables.
+            unsafe {
+                let count = *self.table::<u32>(DT_HASH)?.add(1) as usize;
+                std::slice::from_raw_parts::<Elf64_Sym>(symbols, count).iter().find(|symbol| {
+                    symbol.st_shndx != 0
+                        && CStr::from_ptr(strings.add(symbol.st_name as usize)) == name
+                })
+            }
+        };
+        match self.value(DT_GNU_HASH) {
+            Some(_) => self.find(name).is_some(),
+            None => in_old_table().is_some(),
+        }
     }
 
     /// The current version of a function, unless the loader must choose among several forms of it.

@@ -69,6 +69,8 @@ fn correct_programs_are_clean_under_thread_sanitizer() {
     let finished = lab.run(&format!("{SANITIZED} ./cases"));
     all_are_served(&finished);
     assert!(!finished.output.contains("ThreadSanitizer"));
+    let cases = "./cases events_on_another_thread rdma_cm_between_threads";
+    lab.options("--driver stock").run(&format!("{SANITIZED} {cases}"));
 }
 
 #[test]
@@ -142,5 +144,18 @@ fn the_stock_driver_offers_only_what_its_library_has() {
         let lab = Lab::new(Stack::Debian).options(&format!("--driver {driver}"));
         lab.compile("absent", &[&path("absent.c")], "-fPIC -libverbs -ldl");
         assert!(lab.run("./absent").output.ends_with(line));
+    }
+}
+
+/// A tracer's definition of a name comes before ours, so no reference may be taken from it.
+#[test]
+fn a_library_that_is_loaded_as_usual_keeps_its_bindings() {
+    for style in ["gnu", "sysv"] {
+        let lab = Lab::new(Stack::Debian).env("LD_PRELOAD", "./tracer");
+        let flags = format!("-shared -fPIC -ldl -Wl,--hash-style={style}");
+        lab.compile("tracer", &[&path("tracer.c")], &flags);
+        compile(&lab, "cases", "correct.c", "-Wl,-z,lazy");
+        let output = lab.run("./cases queries_and_changes").output;
+        assert!(output.contains("traced ibv_get_device_list"));
     }
 }

@@ -10,6 +10,7 @@ use bnxt_re::Error;
 use bnxt_re::internals::control::Attempt;
 use bnxt_re::internals::device::explain_inherited;
 use bnxt_re::internals::driver::{Opcode, SendQueue};
+use bnxt_re::internals::memory::as_system_call;
 use nix::errno::Errno;
 use std::ffi::c_int;
 
@@ -22,7 +23,7 @@ const QPT_UD: u32 = 4;
 #[cold]
 unsafe fn refuse<W>(error: Error, wr: *const W, bad: *mut *const W) -> c_int {
     if matches!(error, Error::Inherited) {
-        explain_inherited(Attempt::of("A post"));
+        as_system_call(|| explain_inherited(Attempt::of("A post")));
     }
     if !bad.is_null() {
         // SAFETY: the caller's promise.
