@@ -275,12 +275,7 @@ CASE(window_binds_that_are_refused)
 	struct ibv_send_wr empty = { .wr_id = 1, .opcode = IBV_WR_BIND_MW, .send_flags = IBV_SEND_SIGNALED,
 				     .bind_mw = { two, ibv_inc_rkey(two->rkey), { mr, (uintptr_t)A.buf } } };
 
-	post(empty);
-	/* Soft-RoCE gives a flush in place of any local error. */
-	enum ibv_wc_status status = any_completion(A.send_cq, 1).status;
-
-	if (is_broadcom() || status != IBV_WC_WR_FLUSH_ERR)
-		EQUAL(status, IBV_WC_MW_BIND_ERR);
+	run_failing(empty, IBV_WC_MW_BIND_ERR);
 	OK(ibv_dealloc_mw(one) || ibv_dealloc_mw(two));
 }
 
