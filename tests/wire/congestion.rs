@@ -26,7 +26,7 @@ enum Op {
 struct Host {
     pd: ProtectionDomain,
     /// One for each of two engines.
-    cqs: [CompletionQueue; 2],
+    cqs: Vec<CompletionQueue>,
     /// Its first word is for atomics, and the next 64 KiB hold the pattern.
     region: Region,
 }
@@ -55,7 +55,7 @@ impl Cluster {
         network.medium().buffers = Some(SocketBuffers::default());
         let host = |number| {
             let pd = network.plug(address(number + 1), Profile::Thor);
-            let cqs = [(); 2].map(|()| pd.device().create_cq(32_000).unwrap());
+            let cqs = [(); 2].map(|()| pd.device().create_cq(32_000).unwrap()).into();
             let region = pd.register([&[0; 8], &bytes[..]].concat(), Access::REMOTE).unwrap();
             Host { pd, cqs, region }
         };
@@ -137,6 +137,12 @@ impl Cluster {
         self.network.step();
     }
 
+    fn run_until(&mut self, time: Duration) {
+        while self.elapsed() < time {
+            self.step();
+        }
+    }
+
     /// Runs until these requests have ended with this status, and gives the first and last times.
     fn finish(&mut self, ids: impl IntoIterator<Item = usize>, status: Status) -> [Duration; 2] {
         let mut times = [Duration::MAX, Duration::ZERO];
@@ -203,13 +209,16 @@ fn eight_thousand_qps_each_way_overflow_no_socket() {
 
 #[test]
 fn a_peer_that_is_often_stopped_for_several_timeouts_fails_nothing() {
-    let is_awake =
-        |host, millis| host == 0 || millis % 400 >= 390 && millis % 2 == 0 || millis > 3000;
-    let mut cluster = Cluster { is_awake, ..Cluster::new(2) };
+    let mut cluster = Cluster::new(2);
     let ids = cluster.connect(1000, 0, 1);
     cluster.post(ids.clone(), Op::Write, 4096);
-    cluster.succeed(ids);
-    assert_ne!(cluster.overflows(), 0);
+    for round in 1..=6 {
+        cluster.is_awake = |host, _| host == 0;
+        cluster.run_until(round * ALL_TRIES / 2);
+        cluster.is_awake = |_, _| true;
+        (0..4).for_each(|_| cluster.step());
+    }
+    assert!(cluster.succeed(ids) > 3 * ALL_TRIES);
 }
 
 #[test]
@@ -264,13 +273,39 @@ fn dead_qps_of_a_live_host_fail_on_time_and_let_the_live_ones_pass() {
         assert!(cluster.succeed(live.iter().copied()) < ALL_TRIES / 2);
         // By now the dead ones are resending, and take nothing from the others.
         let before = cluster.elapsed().max(ALL_TRIES / 2);
-        while cluster.elapsed() < before {
-            cluster.step();
-        }
+        cluster.run_until(before);
         cluster.post(live.iter().copied(), Op::Write, 9000);
         assert!(cluster.succeed(live) - before < Duration::from_millis(5));
         cluster.fail_on_time(dead);
     }
+}
+
+#[test]
+fn dead_qps_do_not_crowd_live_ones_out_of_a_socket_that_is_seldom_read() {
+    for live_one_in in [2, 200] {
+        let is_awake = |host, millis| host == 0 || millis % 23 < 3;
+        let mut cluster = Cluster { is_awake, ..Cluster::new(2) };
+        let (live, dead): (Vec<_>, Vec<_>) =
+            cluster.connect(2000, 0, 1).partition(|id| id % live_one_in == 0);
+        cluster.destroy_peers(dead.iter().copied());
+        cluster.post(0..2000, Op::Write, 4096);
+        assert!(cluster.succeed(live) < ALL_TRIES);
+        cluster.fail_on_time(dead);
+        assert_eq!(cluster.overflows(), 0);
+    }
+}
+
+#[test]
+fn a_stopped_engine_loses_nothing_to_a_running_one_at_its_address() {
+    let mut cluster = Cluster::new(2);
+    let running = cluster.connect(500, 0, 1);
+    let stopped = cluster.connect_with(500, [(0, 0), (1, 1)], options());
+    cluster.post(running.clone().zip(stopped.clone()).flat_map(<[_; 2]>::from), Op::Write, 4096);
+    let engine = cluster.hosts[1].cqs.pop().unwrap();
+    assert!(cluster.succeed(running) < ALL_TRIES / 2);
+    cluster.run_until(ALL_TRIES / 2);
+    cluster.hosts[1].cqs.push(engine);
+    cluster.succeed(stopped);
 }
 
 #[test]
@@ -331,9 +366,7 @@ fn a_late_ack_counts_although_its_qp_is_queued_to_resend() {
     let mut cluster = Cluster { is_awake: |host, _| host == 0, ..Cluster::new(2) };
     let ids = cluster.connect(300, 0, 1);
     cluster.post(ids.clone(), Op::Write, 4096);
-    while cluster.elapsed() < ALL_TRIES / 3 {
-        cluster.step();
-    }
+    cluster.run_until(ALL_TRIES / 3);
     cluster.is_awake = |host, _| host == 1;
     (0..10).for_each(|_| cluster.step());
     cluster.is_awake = |host, _| host == 0;

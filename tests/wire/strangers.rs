@@ -73,6 +73,7 @@ fn only_the_peers_address_and_the_expected_psn_are_taken() {
     let write = |nth| bench.request(WqeType::RDMA_WRITE, nth, 1);
     assert_eq!(bench.syndromes(3, write(0), b"x"), []);
     assert_eq!(bench.syndromes(2, write(-1), b"x"), []);
+    assert_eq!(bench.syndromes(2, write(-1 << 22), b""), [Syndrome::ACK]);
     assert_eq!(bench.syndromes(2, write(1), b"x"), [Syndrome::SEQUENCE]);
     assert_eq!(bench.syndromes(2, write(2), b"x"), []);
     assert_eq!(bench.region.to_vec()[0], 0);

@@ -13,19 +13,21 @@ impl Qp {
     /// Takes a packet from the responder. Whatever is not about an outstanding PSN is stale.
     pub(super) fn on_response(&mut self, header: &Header, payload: &mut [u8], cx: &mut Context) {
         let Some(flight) = self.sq.flight.as_deref_mut() else { return };
-        let Some(before) = flight.before(header.psn) else {
-            // It has timed out, and is waiting for its turn to send that again.
+        cx.congestion.on_packet(&mut flight.share);
+        let Some((before, oldest)) = flight.before(header.psn).zip(flight.oldest()) else {
+            // It has timed out, and is waiting for its turn to send that again. The epoch of the
+            // first try is not known, so the earliest stands for it.
             if flight.share.is_queued()
                 && flight.oldest().is_none()
                 && flight.will_resend(self.sq.next.route.psn(), header.psn)
             {
-                cx.congestion.on_response(&mut flight.share);
+                cx.congestion.on_response(&mut flight.share, 0);
                 self.sq.retries[0] = 0;
                 self.keep_answer(header);
             }
             return;
         };
-        cx.congestion.on_response(&mut flight.share);
+        cx.congestion.on_response(&mut flight.share, oldest.epoch);
         let is_plain = header.operation == Operation::Ack && header.syndrome.is_ack();
         // Any answer stands for an ACK of all before it.
         for _ in 0..before + u32::from(is_plain) {

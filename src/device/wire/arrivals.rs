@@ -147,6 +147,10 @@ impl Engine {
             0 => {}
             1..HALF if qp.arrivals().has_refused => return,
             1..HALF => return self.send_nak(slot, Syndrome::SEQUENCE, way),
+            // A requester's marker, which only asks for an ACK.
+            _ if kind == WqeType::RDMA_WRITE && payload.is_empty() => {
+                return self.owe_ack(slot, true);
+            }
             _ if distance(header.psn, expected) > qp.arrivals().taken => return,
             _ => return self.on_duplicate(slot, kind, header, way),
         }
@@ -225,7 +229,7 @@ impl Engine {
         }
     }
 
-    fn send_bare(&mut self, slot: usize, header: &Header, way: Way) {
+    pub(super) fn send_bare(&mut self, slot: usize, header: &Header, way: Way) {
         self.make_room();
         let (outbox, nothing) =
             (&mut self.lanes.wire().outbox, |_: &mut _, _: Span<'_>, _: &mut _| Ok(()));

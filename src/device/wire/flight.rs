@@ -25,6 +25,7 @@ pub struct Sent {
     pub packets: u32,
     /// What it takes of the congestion window.
     pub cost: u32,
+    pub epoch: u64,
 }
 
 pub struct Flight {

@@ -164,7 +164,12 @@ impl Qp {
         let (packets, cost) = (Psn::packets(bytes, mtu_shift), cost_of(bytes, header.ack_request));
         (self.sq.in_flight, self.sq.next.route) = (self.sq.in_flight + 1, at.route.plus(packets));
         self.sq.fetches += u8::from(first && kind.fetches());
-        self.flight().push(Sent { tag, at, packets, cost }, header.ack_request, &mut cx.congestion);
+        let epoch = cx.congestion.epoch(&self.flight().share);
+        self.flight().push(
+            Sent { tag, at, packets, cost, epoch },
+            header.ack_request,
+            &mut cx.congestion,
+        );
         self.start_timer(cx);
         Ok(bytes)
     }

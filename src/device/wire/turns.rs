@@ -1,14 +1,35 @@
 //! Giving turns to the QPs that are queued for a [congestion window](super::congestion).
 
 use super::congestion::{Turn, WindowId};
+use super::flight::HALF;
 use crate::device::engine::Engine;
+use crate::device::lanes::Sender;
+use crate::link::roce::{Header, Operation};
+use bnxt_re_hw::WqeType;
 use std::time::Instant;
 
 impl Engine {
     /// Lets queued QPs fill each window in which room has been made.
     pub(super) fn serve_queues(&mut self) {
+        for id in self.cx.congestion.advance_epochs() {
+            self.send_marker(id);
+        }
         while let Some(window) = self.cx.congestion.next_ready() {
             while self.give_turn(window, Turn::Offered) == Some(true) {}
+        }
+    }
+
+    /// Has a QP with nothing outstanding send a WRITE of no bytes, as a duplicate. Its PSN is far
+    /// back, so that a responder which has since been connected anew is not expecting it.
+    fn send_marker(&mut self, id: Sender) {
+        let Some(qp) = id.find_flight(&mut self.qps).filter(|qp| qp.sq.open) else { return };
+        if qp.flight().oldest().is_none() {
+            let (write, old) = (WqeType::RDMA_WRITE, qp.sq.next.route.psn().plus(HALF + HALF / 2));
+            let header = Header::only(Operation::Request(write), qp.peer(), old);
+            let (slot, flight) = (qp.slot as usize, qp.flight());
+            self.cx.congestion.on_marker_sent(&mut flight.share);
+            let way = flight.way;
+            self.send_bare(slot, &Header { ack_request: true, ..header }, way);
         }
     }
 

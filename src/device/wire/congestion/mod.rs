@@ -5,20 +5,17 @@
 //! has sent nothing, so it uses up no retry.
 //!
 //! A QP whose peer is dead would keep its part of the window until it times out. So QPs that
-//! resend have a window apart, packets count for two periods at most, and when a window has had no
-//! answer for a whole period, each QP in its queue sends one packet past it.
+//! resend have a window apart, and [`silence`] stops counting packets that get no answer.
+
+mod silence;
 
 use crate::control::{Gid, Mtu};
 use crate::device::lanes::Sender;
 use crate::device::timers::Timers;
 use crate::link::roce::DEFAULT_RECEIVE_BUFFER;
+use silence::{Liveness, TICK};
 use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
-
-/// Longer than a busy scheduler usually keeps a peer waiting.
-const PERIOD: Duration = Duration::from_millis(48);
-/// Probes are spread over a period, this far apart.
-const PROBE_INTERVAL: Duration = Duration::from_millis(1);
+use std::time::Instant;
 
 /// The bounds of a window, in bytes of socket buffer, and where it starts.
 const SMALLEST: u32 = cost(Mtu::B4096.bytes(), 1, Mtu::B4096.bytes());
@@ -70,8 +67,10 @@ pub struct Share {
     class: Class,
     /// The cost of its outstanding packets.
     bytes: u32,
-    /// The period in which those were charged or last answered. A probe has none.
-    period: Option<u64>,
+    /// The epoch in which those were charged or last answered. A probe has none.
+    epoch: Option<u64>,
+    /// The epoch of its marker, while that has had no response.
+    marker: Option<u64>,
     queued: Option<Class>,
     pub turn: Option<Turn>,
     outage: Option<Outage>,
@@ -87,7 +86,7 @@ struct Outage {
 
 #[derive(Default)]
 struct Window {
-    /// What was charged in even periods, and in odd ones.
+    /// What was charged in even epochs, and in odd ones.
     charged: [u32; 2],
     queue: VecDeque<Sender>,
     is_ready: bool,
@@ -106,15 +105,35 @@ struct PeerState {
     /// The size of each window, and what it may grow to.
     size: u32,
     largest: u32,
-    /// In this period: bytes answered, bytes that live QPs had lost, and whether a QP was held up.
+    /// Since the last tick: bytes answered, bytes that live QPs had lost, and whether a QP was held up.
     answered: u64,
     lost: u64,
     was_full: bool,
+    liveness: Liveness,
+}
+
+impl PeerState {
+    /// Follows each tick.
+    fn resize(&mut self) {
+        // A socket that overflows loses far more than a noisy link does.
+        if self.lost * 16 > self.answered {
+            self.size = (self.size / 2).max(SMALLEST);
+        } else if self.was_full && self.answered != 0 {
+            self.size = (self.size + self.size / 8).min(self.largest);
+        }
+        (self.answered, self.lost, self.was_full) = (0, 0, false);
+    }
 }
 
 /// Names one window.
 #[derive(Clone, Copy)]
 pub struct WindowId(usize, Class);
+
+impl WindowId {
+    fn both(peer: usize) -> impl Iterator<Item = Self> {
+        [Class::Normal, Class::Resend].into_iter().map(move |class| Self(peer, class))
+    }
+}
 
 pub struct Congestion {
     peers: Vec<PeerState>,
@@ -125,9 +144,10 @@ pub struct Congestion {
     busy: u32,
     /// The windows that have QPs queued, and have had room made in them.
     ready: Vec<WindowId>,
-    period: u64,
+    /// The peers whose epochs responses may end.
+    self_clocked: Vec<usize>,
     is_timed: bool,
-    /// While probes are being sent: when the last ones left, and when the period ends.
+    /// While probes are being sent: when the last ones left, and when the tick ends.
     probing: Option<(Instant, Instant)>,
     /// How many outages have ended in a response.
     recoveries: u64,
@@ -167,7 +187,7 @@ impl Default for Congestion {
             budget: INITIAL,
             busy: 0,
             ready: Vec::new(),
-            period: 0,
+            self_clocked: Vec::new(),
             is_timed: false,
             probing: None,
             recoveries: 0,
@@ -177,7 +197,7 @@ impl Default for Congestion {
 }
 
 impl Congestion {
-    /// The timer that ends a period or sends probes. No QP has this slot.
+    /// The timer that ticks, and sends probes. No QP has this slot.
     pub const ALARM: Sender = Sender::new().with_qp(u32::MAX - 2);
 
     pub fn set_receive_buffer(&mut self, bytes: u32) {
@@ -188,15 +208,23 @@ impl Congestion {
     pub fn join(&mut self, peer: Peer, id: Sender) -> Share {
         let peer = *self.indices.entry(peer).or_insert_with(|| {
             let largest = if matches!(peer, Peer::Host(_)) { LARGEST } else { INITIAL };
-            let (windows, answered, lost, was_full) = Default::default();
+            let (windows, answered, lost, was_full, liveness) = Default::default();
             // A host's socket is taken to be no larger than ours.
             let largest = largest.min(self.budget).max(SMALLEST);
             let size = INITIAL.min(largest);
-            self.peers.push(PeerState { windows, size, largest, answered, lost, was_full });
+            self.peers.push(PeerState {
+                windows,
+                size,
+                largest,
+                answered,
+                lost,
+                was_full,
+                liveness,
+            });
             self.peers.len() - 1
         });
-        let (bytes, period, queued, turn, outage) = Default::default();
-        Share { id, peer, class: Class::Normal, bytes, period, queued, turn, outage }
+        let (bytes, epoch, marker, queued, turn, outage) = Default::default();
+        Share { id, peer, class: Class::Normal, bytes, epoch, marker, queued, turn, outage }
     }
 
     fn window(&self, WindowId(peer, class): WindowId) -> &Window {
@@ -212,9 +240,9 @@ impl Congestion {
         self.peers[peer].size.min(self.budget / (self.busy + u32::from(is_idle))).max(SMALLEST)
     }
 
-    /// The period whose count holds a QP's packets, unless they are a probe or too old to count.
+    /// The epoch whose count holds a QP's packets, unless they are a probe or too old to count.
     fn charged_in(&self, share: &Share) -> Option<u64> {
-        share.period.filter(|period| period + 1 >= self.period)
+        share.epoch.filter(|epoch| epoch + 1 >= self.epoch(share))
     }
 
     /// Whether a QP has to hear from its peer before it sends more, however much room there is.
@@ -248,10 +276,10 @@ impl Congestion {
         !share.sends_singly() && (self.is_alone(share) || cost <= self.limit(share.peer) / 2)
     }
 
-    /// Sets what a window counts for one period.
-    fn recount(&mut self, id: WindowId, period: u64, change: impl FnOnce(u32) -> u32) {
+    /// Sets what a window counts for one epoch.
+    fn recount(&mut self, id: WindowId, epoch: u64, change: impl FnOnce(u32) -> u32) {
         let window = self.window_mut(id);
-        let (before, charged) = (window.load(), &mut window.charged[period as usize % 2]);
+        let (before, charged) = (window.load(), &mut window.charged[epoch as usize % 2]);
         *charged = change(*charged);
         let after = window.load();
         if after < before {
@@ -271,44 +299,41 @@ impl Congestion {
 
     pub fn on_sent(&mut self, share: &mut Share, cost: u32) {
         if share.bytes == 0 {
-            share.period = (share.turn != Some(Turn::Probe)).then_some(self.period);
+            share.epoch = (share.turn != Some(Turn::Probe)).then_some(self.epoch(share));
         }
         (share.bytes, share.turn) = (share.bytes + cost, share.turn.and(Some(Turn::Taken)));
-        if let Some(period) = self.charged_in(share) {
-            self.recount(share.window(), period, |charged| charged + cost);
+        if let Some(epoch) = self.charged_in(share) {
+            self.recount(share.window(), epoch, |charged| charged + cost);
         }
     }
 
     /// A QP expects no response to what it has sent.
     pub fn release(&mut self, share: &mut Share) {
         let bytes = std::mem::take(&mut share.bytes);
-        if let Some(period) = self.charged_in(share) {
-            self.recount(share.window(), period, |charged| charged - bytes);
+        if let Some(epoch) = self.charged_in(share) {
+            self.recount(share.window(), epoch, |charged| charged - bytes);
         }
-        share.period = None;
+        share.epoch = None;
     }
 
     /// A QP's oldest packet has succeeded, which frees `cost`.
     pub fn on_progress(&mut self, share: &mut Share, cost: u32) {
         let rest = share.bytes - cost;
         self.release(share);
-        self.peers[share.peer].answered += u64::from(cost);
+        let peer = &mut self.peers[share.peer];
+        (peer.answered, peer.liveness.live_qp) = (peer.answered + u64::from(cost), Some(share.id));
         (share.class, share.bytes) = (Class::Normal, rest);
         if rest != 0 {
-            share.period = Some(self.period);
-            self.recount(share.window(), self.period, |charged| charged + rest);
+            share.epoch = Some(self.epoch(share));
+            self.recount(share.window(), self.epoch(share), |charged| charged + rest);
         }
     }
 
-    /// Any response shows that the peer QP is alive.
-    pub fn on_response(&mut self, share: &mut Share) {
+    /// A QP has had a response, to a packet that it sent in this epoch.
+    pub fn on_response(&mut self, share: &mut Share, epoch: u64) {
+        self.on_heard(share.peer, epoch);
         let peer = &mut self.peers[share.peer];
-        let is_late = share.outage.is_some() || share.period.is_some_and(|it| it != self.period);
-        if is_late {
-            // The peer was slow and not dead, so more probes would only overflow its socket.
-            peer.windows.iter_mut().for_each(|window| window.probes_left = 0);
-        }
-        peer.windows[share.class as usize].has_heard |= is_late || share.period.is_some();
+        peer.windows[share.class as usize].has_heard |= share.epoch.is_some();
         if let Some(Outage { timeouts, lost, .. }) = share.outage.take() {
             peer.lost += u64::from(lost);
             self.recoveries += 1;
@@ -324,7 +349,7 @@ impl Congestion {
     }
 
     pub fn on_timeout(&mut self, share: &mut Share) {
-        let lost = if share.period.is_some() { share.bytes } else { 0 };
+        let lost = if share.epoch.is_some() { share.bytes } else { 0 };
         share
             .outage
             .get_or_insert(Outage { since: self.recoveries, timeouts: 0, lost })
@@ -348,14 +373,14 @@ impl Congestion {
         self.peers[share.peer].was_full = true;
         let was_timed = std::mem::replace(&mut self.is_timed, true);
         let window = self.window_mut(share.window());
-        // Silence counts only if it lasts a whole period.
+        // Silence counts only if it lasts a whole tick.
         window.has_heard |= was_timed && window.queue.is_empty();
         match share.turn.take() {
             Some(Turn::Offered) => window.queue.push_front(share.id),
             _ => window.queue.push_back(share.id),
         }
         if !was_timed {
-            timers.start(PERIOD, Self::ALARM);
+            timers.start(TICK, Self::ALARM);
         }
     }
 
@@ -374,56 +399,5 @@ impl Congestion {
     /// The first in a window's queue. It may have stopped waiting since.
     pub fn dequeue(&mut self, id: WindowId) -> Option<Sender> {
         self.window_mut(id).queue.pop_front()
-    }
-
-    fn window_ids(&self) -> impl Iterator<Item = WindowId> + use<> {
-        (0..self.peers.len())
-            .flat_map(|peer| [Class::Normal, Class::Resend].map(|class| WindowId(peer, class)))
-    }
-
-    /// Acts on [`Self::ALARM`], and gives how many QPs of each queue are to send a probe.
-    pub fn on_alarm(&mut self, now: Instant, timers: &mut Timers) -> Vec<(WindowId, usize)> {
-        let mut probes = Vec::new();
-        if let Some((last, end)) = self.probing {
-            let part = if now < end { (now - last).div_duration_f64(end - last) } else { 1.0 };
-            for id in self.window_ids() {
-                let left = &mut self.window_mut(id).probes_left;
-                let count = (*left as f64 * part).ceil() as usize;
-                *left -= count;
-                probes.extend((count != 0).then_some((id, count)));
-            }
-        }
-        let end = self.probing.take().map(|(_, end)| end).filter(|&end| now < end);
-        let end = end.unwrap_or_else(|| {
-            self.end_period();
-            now + PERIOD
-        });
-        self.is_timed = self.window_ids().any(|id| !self.window(id).queue.is_empty());
-        if self.is_timed {
-            let is_probing = self.window_ids().any(|id| self.window(id).probes_left != 0);
-            self.probing = is_probing.then_some((now, end));
-            timers.start(if is_probing { PROBE_INTERVAL } else { end - now }, Self::ALARM);
-        }
-        probes
-    }
-
-    fn end_period(&mut self) {
-        self.period += 1;
-        for id in self.window_ids() {
-            self.recount(id, self.period, |_| 0);
-            self.mark_ready(id);
-            let window = self.window_mut(id);
-            let is_silent = !std::mem::take(&mut window.has_heard);
-            window.probes_left = if is_silent { window.queue.len() } else { 0 };
-        }
-        for peer in &mut self.peers {
-            // A socket that overflows loses far more than a noisy link does.
-            if peer.lost * 16 > peer.answered {
-                peer.size = (peer.size / 2).max(SMALLEST);
-            } else if peer.was_full && peer.answered != 0 {
-                peer.size = (peer.size + peer.size / 8).min(peer.largest);
-            }
-            (peer.answered, peer.lost, peer.was_full) = (0, 0, false);
-        }
     }
 }
