@@ -156,12 +156,6 @@ impl Cluster {
             assert_eq!(found, status, "for QP {id}, after {at:?}");
             times = [times[0].min(at), times[1].max(at)];
         }
-        println!(
-            "{status:?} from {:?} to {:?}, {} overflows",
-            times[0],
-            times[1],
-            self.overflows()
-        );
         times
     }
 
@@ -296,7 +290,7 @@ fn dead_qps_do_not_crowd_live_ones_out_of_a_socket_that_is_seldom_read() {
 }
 
 #[test]
-fn a_stopped_engine_loses_nothing_to_a_running_one_at_its_address() {
+fn a_stopped_engine_neither_fails_nor_holds_up_another_at_its_address() {
     let mut cluster = Cluster::new(2);
     let running = cluster.connect(500, 0, 1);
     let stopped = cluster.connect_with(500, [(0, 0), (1, 1)], options());

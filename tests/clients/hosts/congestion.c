@@ -13,6 +13,8 @@ enum {
 	/* net.core.rmem_max, which Linux doubles. */
 	RECEIVE_BUFFER = 208 * 1024,
 	ROCE_PORT = 4791,
+	/* The device keeps its own at high numbers. */
+	MOST_DESCRIPTORS = 8192,
 };
 
 static const enum ibv_wr_opcode opcodes[] = {
@@ -24,7 +26,7 @@ static void shrink_sockets(void)
 {
 	int found = 0;
 
-	for (int fd = 0; fd < 1024; fd++) {
+	for (int fd = 0; fd < MOST_DESCRIPTORS; fd++) {
 		struct sockaddr_in at = { 0 };
 		int size = RECEIVE_BUFFER;
 

@@ -13,6 +13,5 @@ fn eight_thousand_qps_each_way_all_succeed() {
     for end in Case::new("many_qps", hosts[1].address(), "").run(labs.each_ref()) {
         let done = end.counters.requested;
         assert_eq!([done.sends, done.writes, done.reads, done.atomics], [2000; 4]);
-        println!("{} retries", end.counters.retries);
     }
 }
