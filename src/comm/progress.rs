@@ -209,7 +209,7 @@ impl Core {
             thread.step();
         }
         if self.exit.is_requested() {
-            thread.deliver_before_exit();
+            thread.serve_during_exit();
         }
         self.exit.reach(Stage::Ended);
     }
@@ -305,18 +305,22 @@ impl StandIn<'_> {
         core.lock().is_parked = false;
     }
 
-    /// Serves until each peer's NIC has all that it was sent, or that peer has failed.
-    fn deliver_before_exit(&mut self) {
+    /// Lets the exit go on once each peer's NIC has all that it was sent, or that peer has failed.
+    /// It serves until the process ends, since a rank in another thread may have yet to deliver.
+    fn serve_during_exit(&mut self) -> ! {
         let core = self.core;
         let mut ranks = core.lock().network.stop_sends();
         core.exit.reach(Stage::Delivering);
-        while !ranks.is_empty() {
+        loop {
             let mut engine = core.lock();
             let moved = core.turn(&mut engine);
             self.tend(&mut engine);
             ranks.retain(|&rank| engine.network.flush(rank).is_none());
             drop(engine);
-            if !moved && !ranks.is_empty() {
+            if ranks.is_empty() {
+                core.exit.reach(Stage::Ended);
+            }
+            if !moved {
                 self.sleep(Some(TICK), &[]);
             }
         }

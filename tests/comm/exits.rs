@@ -121,6 +121,25 @@ fn a_message_that_never_gets_through_delays_it_only_for_the_timeout() {
 }
 
 #[test]
+fn ranks_in_the_same_process_do_not_delay_it() {
+    with_process(
+        as_it_is,
+        |_, _| {
+            let fabric = Fabric::from_env().unwrap();
+            let jobs = at_once(0..6, |rank| {
+                let exchange = FabricExchange::new(&fabric, "threads", rank, 6);
+                Job::builder().fabric(&fabric).exchange(exchange).devices(1).join().unwrap()
+            });
+            // Ranks that joined after the sender have their turn first, and must still answer it.
+            jobs[3].devices()[0].inject(&"on=any delay=10ms".parse().unwrap()).unwrap();
+            (0..6).for_each(|rank| jobs[3].send(rank, b"").unwrap());
+            exit(0);
+        },
+        |[_job], peer| peer.finish(),
+    );
+}
+
+#[test]
 #[allow(unsafe_code)]
 fn a_fork_child_that_exits_leaves_its_parents_job_alone() {
     with_process(
