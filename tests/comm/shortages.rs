@@ -113,3 +113,26 @@ fn each_call_that_connects_fails_and_lock_all_holds_no_lock() {
         },
     );
 }
+
+#[test]
+fn lock_all_fails_when_the_last_rank_is_the_one_that_is_short() {
+    with_process(
+        |job| job,
+        |job, line| {
+            let window = job.allocate_window::<u64>(1).unwrap();
+            job.barrier().unwrap();
+            let _cap = Cap::descriptors(0);
+            line.meet();
+            window.free().unwrap();
+        },
+        |jobs: [Job; 7], mut peer| {
+            let mut windows = windows::<u64, 7>(&jobs, 1);
+            at_once(&jobs, |job| job.barrier().unwrap());
+            peer.meet();
+            assert!(!jobs[2].connections().contains(&7));
+            assert_short(windows[2].lock_all());
+            at_once(windows, |window| window.free().unwrap());
+            peer.finish();
+        },
+    );
+}

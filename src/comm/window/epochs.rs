@@ -6,7 +6,7 @@ use super::origin::{Gate, Outbound};
 use super::registry::tell;
 use super::{Element, Window};
 use crate::comm::collective::Call;
-use crate::comm::transport::Network;
+use crate::comm::transport::{Network, State};
 use crate::comm::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -235,6 +235,14 @@ impl<T: Element> Window<T> {
         self.await_each(ranks, |outbound| outbound.gate == Gate::Open)
     }
 
+    /// Waits until a rank has answered a request to connect, which shows that neither end is short.
+    fn await_connection(&self, rank: usize) -> Result<()> {
+        self.wait_until(|Inside { network, .. }| match network.existing(rank) {
+            Some(channel) if channel.state == State::ConnectingEager => None,
+            channel => Some(channel.map_or(Ok(()), |channel| channel.check())),
+        })
+    }
+
     /// Asks for a rank's lock, and waits for it if it is this rank's own.
     fn claim(&self, rank: usize, lock: Lock) -> Result<()> {
         self.act(|Inside { open, network, .. }| {
@@ -289,10 +297,13 @@ impl<T: Element> Window<T> {
         self.check_outside("lock_all")?;
         let size = self.reach.len();
         for rank in 0..size {
-            let mut outcome = self.claim(rank, Lock::Shared);
-            if rank + 1 < size {
-                outcome = outcome.and_then(|()| self.await_grants(&[rank]));
-            }
+            let outcome = self.claim(rank, Lock::Shared).and_then(|()| {
+                if rank + 1 < size {
+                    self.await_grants(&[rank])
+                } else {
+                    self.await_connection(rank)
+                }
+            });
             if outcome.as_ref().is_err_and(|error| rank == self.job.rank() || error.is_shortage()) {
                 _ = self.settle(&Vec::from_iter(0..=rank), true);
                 return outcome;
