@@ -139,7 +139,7 @@ mod arch {
 
 #[cfg(not(all(target_arch = "x86_64", not(any(miri, loom)))))]
 mod arch {
-    use super::{Atomic, Guard, Operation};
+    use super::{Guard, Operation};
 
     pub fn offset() -> Option<isize> {
         None
@@ -148,9 +148,10 @@ mod arch {
     /// # Safety
     /// It touches nothing.
     pub unsafe fn run(_: isize, _: Guard<'_>, _: usize, op: Operation) -> Option<u64> {
-        let (Operation::Store { value: _value, width: _ }
-        | Operation::Atomic(Atomic::Add(_value) | Atomic::Swap { new: _value, .. })) = op;
-        None
+        match op {
+            Operation::Store { value: _value, width: _width } => None,
+            Operation::Atomic(_atomic) => None,
+        }
     }
 }
 
