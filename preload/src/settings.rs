@@ -1,5 +1,9 @@
 //! What the launcher has asked for, and the opening of a NIC accordingly.
 
+#[cfg(target_arch = "x86_64")]
+#[path = "pinning/mod.rs"]
+mod pinning;
+
 use bnxt_re::internals::device::{Aids, NicConfig, RunningNic, is_this_host};
 use bnxt_re::internals::link::roce::{Interface, UdpHost};
 use bnxt_re::{Device, Error, Fabric, Gid, GidEntry, Identity, Profile, Result};
@@ -96,6 +100,8 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
         identity: Identity::here(device as u8),
         aids: Aids::from_env()?,
     };
+    #[cfg(target_arch = "x86_64")]
+    pinning::enable(config.aids.check);
     let has_packets = config.host.is_some() || config.aids.pcap.is_some();
     NEEDS_MUCH_STACK.fetch_or(has_packets || config.aids.watch(), Relaxed);
     RunningNic::start(config)

@@ -37,7 +37,8 @@ fn each_mistake_is_found_with_either_driver() {
         assert_says(&run("deregisters_under_a_send"), 1, &deregistered);
         assert_says(&run("is_killed_after_a_mistake"), 1, &deregistered[..1]);
         for case in ["unmaps_under_a_send", "unmaps_under_a_receive"] {
-            assert_says(&run(case), 1, &[passed, send, "was unmapped before its completion"]);
+            let (unmapped, stack) = ("was unmapped before its completion", format!("{case} ("));
+            assert_says(&run(case), 1, &[passed, send, unmapped, "released at:", &stack]);
         }
         let left = ["exited with 1 event of CQ 0x3 taken", "and 1 more not destroyed. The QP was"];
         assert_says(&run("leaves_an_event_unacknowledged"), 0, &left);
@@ -50,6 +51,76 @@ fn each_mistake_is_found_with_either_driver() {
             let stuck = ["destroying CQ 0x3 waits for the acknowledgement of 1 event"];
             assert_says(&run("waits_for_an_acknowledgement"), 0, &stuck);
         }
+    }
+}
+
+/// A finding's stacks of the registration and of the release.
+fn stacks(run: &Finished) -> (&str, &str) {
+    let both = run.output.split_once("The region was made at:").expect("a stack").1;
+    both.split_once("The memory was released at:").expect("a second stack")
+}
+
+#[test]
+fn memory_that_was_given_up_is_found_with_both_stacks() {
+    for (stack, driver) in [DRIVERS[0], DRIVERS[2]] {
+        let lab = checked(stack, driver);
+        let sources = [HARNESS, &["tests/clients/programs/lucky.c"]].concat();
+        lab.compile("lucky", &sources, "-O0 -libverbs");
+        let run = |case| lab.start(&format!("./lucky {case}")).wait();
+        for (case, request) in [
+            ("sends_from_a_stale_region", "of a RDMA_WRITE (request 1"),
+            ("receives_in_a_stale_region", "of a receive on QP"),
+            ("lets_a_peer_write_to_a_stale_region", "of a peer's WRITE on QP"),
+        ] {
+            let run = run(case);
+            let stale = "was unmapped after its registration";
+            assert_says(&run, 1, &["1 passed", request, stale, "1 error"]);
+            let (made, released) = stacks(&run);
+            assert!(made.contains("ibv_reg_mr") && made.contains("stale_region ("));
+            assert!(released.trim_start().starts_with("stale_region ("));
+        }
+        assert_says(&run("uses_what_is_left_and_what_is_protected"), 0, &["1 passed"]);
+        for (case, code, finding) in [
+            ("frees_a_posted_receive", 1, "freed before its completion, and then a message came"),
+            ("reallocates_a_posted_receive", 1, "freed by realloc before its completion"),
+            ("frees_a_receive_before_its_queue", 0, "safe only if no message can come"),
+        ] {
+            let run = run(case);
+            assert_says(&run, code, &["1 passed", finding]);
+            let (made, released) = stacks(&run);
+            assert!(made.contains("post_from_the_heap ("));
+            assert!(released.trim_start().starts_with(&format!("{case} (")));
+        }
+    }
+}
+
+/// The cache learns of each unmapping from its own hooks, or else the words come out wrong.
+fn registration_cache_is_clean(lab: &Lab, options: &str) {
+    let flags = format!("-I/usr/include/{}-linux-gnu/openmpi -lmpi", std::env::consts::ARCH);
+    lab.compile("recycle", &["tests/clients/programs/recycle.c"], &flags);
+    let run = lab.run(&format!("mpirun -n 2 --oversubscribe {options} ./recycle"));
+    assert_eq!(run.output.matches("of 2 is right").count(), 2);
+    assert!(run.counters.requested.reads > 0, "the buffers were registered");
+    assert!(!run.output.contains("released at:"));
+}
+
+#[test]
+fn ucxs_registration_cache_is_clean() {
+    for stack in Stack::BOTH {
+        let lab = crate::ucx::lab(stack, "rc_verbs,ud_verbs,self").options("--check");
+        let lab = lab.env("UCX_RNDV_THRESH", 16384).env("UCX_RNDV_SCHEME", "get_zcopy");
+        registration_cache_is_clean(&lab, crate::ucx::FOR_OPEN_MPI);
+    }
+}
+
+#[test]
+fn libfabrics_registration_cache_is_clean() {
+    for stack in Stack::BOTH {
+        let provider = "--mca mtl_ofi_provider_include 'verbs;ofi_rxm'";
+        let options = format!("--mca pml cm --mca mtl ofi {provider}");
+        // Open MPI 5 feeds the cache from its hook on `brk`, which UCX's hook on `sbrk` would bypass.
+        let lab = checked(stack, "").env("UCX_MEM_EVENTS", "no").env("FI_OFI_RXM_SAR_LIMIT", 16384);
+        registration_cache_is_clean(&lab, &options);
     }
 }
 

@@ -1,15 +1,31 @@
-//! Registered memory that the program has unmapped or protected fails requests, not the process.
+//! Registered memory that the program unmaps, frees or protects.
 
 use crate::conformance::HARNESS;
-use crate::harness::{Lab, Stack};
+use crate::harness::{Finished, Lab, Stack};
+
+const DRIVERS: [(Stack, &str); 2] = [(Stack::Debian, ""), (Stack::Conda, "--driver stock")];
+
+fn run_cases(stack: Stack, driver: &str, file: &str) -> Finished {
+    let lab = Lab::new(stack).options(driver);
+    lab.compile("cases", &[HARNESS, &[file]].concat(), "-libverbs");
+    lab.run("./cases")
+}
 
 #[test]
-fn lost_memory_gives_error_completions() {
-    for (stack, driver) in [(Stack::Debian, ""), (Stack::Conda, "--driver stock")] {
-        let lab = Lab::new(stack).options(driver);
-        let sources = [HARNESS, &["tests/clients/programs/taken_away.c"]].concat();
-        lab.compile("taken_away", &sources, "-libverbs");
-        let run = lab.run("./taken_away");
+fn a_region_keeps_its_pages() {
+    // The stock provider has no windows.
+    let verdicts = ["23 passed, 0 failed, 0 skipped\n", "22 passed, 0 failed, 1 skipped\n"];
+    for ((stack, driver), verdict) in DRIVERS.into_iter().zip(verdicts) {
+        let run = run_cases(stack, driver, "tests/clients/programs/taken_away.c");
+        assert!(run.output.ends_with(verdict), "{}", run.output);
+        assert_eq!(run.counters.failures, 0);
+    }
+}
+
+#[test]
+fn memory_that_no_hook_sees_go_gives_error_completions() {
+    for (stack, driver) in DRIVERS {
+        let run = run_cases(stack, driver, "tests/clients/programs/lost.c");
         assert!(run.output.ends_with("8 passed, 0 failed, 0 skipped\n"), "{}", run.output);
         // Six kinds of request on four kinds of loss at four lengths, less the eight that only
         // read. Three more are about signals, and the 60 that the responder refuses stop two QPs.

@@ -40,9 +40,10 @@ CASE(unmaps_under_a_send)
 {
 	struct ibv_mr *mr = send_to_a_late_peer();
 
-	OK(mprotect(mr->addr, PAGE, PROT_NONE));
+	OK(munmap(mr->addr, PAGE));
 	advance(&B, IBV_QPS_RTS);
-	any_completion(A.send_cq, 1);
+	receive(2, 100);
+	sent(1);
 }
 
 CASE(unmaps_under_a_receive)
@@ -51,9 +52,85 @@ CASE(unmaps_under_a_receive)
 	struct ibv_mr *mr = fresh_region();
 
 	receive_into(2, SGE(mr, 0, 100), 1);
-	OK(mprotect(mr->addr, PAGE, PROT_NONE));
+	OK(munmap(mr->addr, PAGE));
 	post(request(IBV_WR_SEND, 1, SGE(A.mr, 0, 100)));
-	any_completion(B.recv_cq, 2);
+	received(2);
+}
+
+/* What a registration cache has after it has missed an unmapping. */
+static struct ibv_mr *stale_region(void)
+{
+	struct ibv_mr *mr = reg(blank_pages(2 * PAGE), 2 * PAGE, LOCAL | REMOTE);
+
+	OK(munmap((char *)mr->addr + PAGE, PAGE));
+	return mr;
+}
+
+CASE(sends_from_a_stale_region)
+{
+	rc_pair();
+	run(request(IBV_WR_RDMA_WRITE, 1, SGE(stale_region(), PAGE - 50, 100)));
+}
+
+CASE(receives_in_a_stale_region)
+{
+	rc_pair();
+	receive_into(2, SGE(stale_region(), PAGE, 100), 1);
+}
+
+CASE(lets_a_peer_write_to_a_stale_region)
+{
+	rc_pair();
+	struct ibv_mr *mr = stale_region();
+	struct ibv_send_wr wr = request(IBV_WR_RDMA_WRITE, 1, SGE(A.mr, 0, 100));
+
+	aim(&wr, (uintptr_t)mr->addr + PAGE, mr->rkey);
+	run(wr);
+}
+
+/* Neither is a mistake. */
+CASE(uses_what_is_left_and_what_is_protected)
+{
+	rc_pair();
+	struct ibv_mr *mr = stale_region();
+
+	OK(mprotect(mr->addr, PAGE, PROT_NONE));
+	run(request(IBV_WR_RDMA_WRITE, 1, SGE(mr, 0, PAGE)));
+	run(request(IBV_WR_RDMA_READ, 2, SGE(mr, 0, PAGE)));
+}
+
+static void *post_from_the_heap(void)
+{
+	rc_pair();
+	char *block = MADE(malloc(1000));
+
+	receive_into(2, SGE(reg(block + 500, 100, LOCAL), 0, 100), 1);
+	return block;
+}
+
+/* The block may have a new owner, so the message is empty. */
+static void send_a_message(void)
+{
+	post(request(IBV_WR_SEND, 1, NULL));
+	received(2);
+}
+
+CASE(frees_a_posted_receive)
+{
+	free(post_from_the_heap());
+	send_a_message();
+}
+
+CASE(reallocates_a_posted_receive)
+{
+	MADE(realloc(post_from_the_heap(), 100));
+	send_a_message();
+}
+
+CASE(frees_a_receive_before_its_queue)
+{
+	free(post_from_the_heap());
+	OK(ibv_destroy_qp(B.qp));
 }
 
 static void take_an_event(void)

@@ -44,12 +44,17 @@ CASE(program_gets_its_own_bus_errors_only)
 	fail("expected a bus error, got none");
 }
 
-CASE(doorbell_on_unmapped_memory_fails_the_request)
+CASE(doorbell_on_lost_memory_fails_the_request)
 {
 	rc_pair();
 	receive(1, PAGE);
-	OK(mprotect(A.buf, config.buffer, PROT_NONE));
-	run_failing(request(IBV_WR_SEND, 1, SGE(A.mr, 0, PAGE)), IBV_WC_LOC_PROT_ERR);
+	int file = memfd_create("truncated", 0);
+
+	OK(ftruncate(file, PAGE));
+	struct ibv_mr *mr = reg(MADE(mmap(NULL, PAGE, PROT_READ, MAP_SHARED, file, 0)), PAGE, 0);
+
+	OK(ftruncate(file, 0));
+	run_failing(request(IBV_WR_SEND, 1, SGE(mr, 0, PAGE)), IBV_WC_LOC_PROT_ERR);
 }
 
 /* Both number their CQs alike, so only the page tells their doorbells apart. */

@@ -1,0 +1,53 @@
+//! Overwrites the start of one of libc's functions with a jump.
+
+use crate::verbs::symbols;
+use bnxt_re::internals::memory::raw_syscall;
+use nix::libc::{self, PROT_EXEC, PROT_READ, PROT_WRITE};
+use std::ffi::CStr;
+use std::io;
+
+const PAGE: usize = 4096;
+const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+const JMP_REL32: u8 = 0xe9;
+const JUMP_BYTES: usize = 5;
+
+/// How a function starts once we, another library or a debugger have taken it over: with a jump,
+/// with the load of an address into `rax` or `r11`, or with a breakpoint.
+const TAKEN: [&[u8]; 6] =
+    [&[JMP_REL32], &[0xeb], &[0xff, 0x25], &[0x48, 0xb8], &[0x49, 0xbb], &[0xcc]];
+
+/// Sends every call of a function of libc's to `replacement`, unless it is taken already.
+///
+/// # Safety
+/// The replacement must do all that the function does.
+pub unsafe fn redirect(name: &CStr, replacement: *const ()) -> io::Result<()> {
+    let function = symbols::glibcs(name).ok_or_else(|| io::Error::other("libc is not glibc"))?;
+    // SAFETY: libc is never unloaded, and the functions that we redirect are longer than what is read.
+    let (entry, mut code) = unsafe {
+        let mut entry = function as usize;
+        if (entry as *const [u8; 4]).read() == ENDBR64 {
+            entry += ENDBR64.len();
+        }
+        (entry, (entry as *const [u8; 8]).read())
+    };
+    if TAKEN.iter().any(|start| code.starts_with(start)) {
+        return Ok(());
+    }
+    let distance = i32::try_from(replacement.addr().wrapping_sub(entry + JUMP_BYTES) as isize)
+        .map_err(|_| io::Error::other("libc lies over 2 GiB from the preloaded library"))?;
+    code[0] = JMP_REL32;
+    code[1..JUMP_BYTES].copy_from_slice(&distance.to_le_bytes());
+
+    let first = entry / PAGE * PAGE;
+    // SAFETY: the code stays executable throughout. One store changes it, so another thread runs
+    // the old instruction or the new, and one that waits in the system call returns past the jump.
+    unsafe {
+        let protect = |rights: i32| {
+            raw_syscall(libc::SYS_mprotect, [first, entry + code.len() - first, rights as usize])
+        };
+        protect(PROT_READ | PROT_WRITE | PROT_EXEC)?;
+        std::arch::asm!("xchg [{}], {}", in(reg) entry, inout(reg) u64::from_le_bytes(code) => _);
+        protect(PROT_READ | PROT_EXEC)?;
+    }
+    Ok(())
+}
