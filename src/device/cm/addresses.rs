@@ -212,9 +212,6 @@ impl<N: Network> Agent<N> {
         let end = self.end_in(id, State::Bound)?;
         let source = end.source.filter(|source| source.is_ipv4() == destination.is_ipv4());
         let (mut source, space) = (source.ok_or(Errno::EINVAL)?, end.space);
-        if is_ipv4_mapped(destination) {
-            return Err(Errno::ENETUNREACH);
-        }
         let own =
             end.host.map(|own| if source.is_ipv4() { own.to_canonical() } else { own.into() });
         if destination.ip().is_unspecified() {
@@ -223,6 +220,9 @@ impl<N: Network> Agent<N> {
         }
         let reach = self.network.reach(destination.ip());
         let is_remote = reach == Reach::Network;
+        if is_ipv4_mapped(destination) || is_remote && !self.network.has_route(destination.ip()) {
+            return Err(Errno::ENETUNREACH);
+        }
         if source.ip().is_unspecified() {
             source.set_ip(match own {
                 Some(own) if is_remote => own,

@@ -59,7 +59,7 @@ impl Asked {
             (_, Errno::EISCONN, _) => return,
             (.., None) => "the id has been destroyed, or is on another channel".into(),
             (_, Errno::ENETUNREACH, _) => {
-                "the destination is IPv4-mapped, to which Linux has no route. Use AF_INET".into()
+                "no route leads to the destination, and none ever does to an IPv4-mapped one".into()
             }
             (Self::Bind(at) | Self::ResolveAddress(Some(at)), _, Some(State::Idle)) => {
                 why_not_bound(at, errno)
@@ -182,7 +182,8 @@ pub fn explain_event<Peer>(event: &EventKind, end: &End<Peer>, journal: &Journal
         EventKind::Rejected(RejectReason::CONSUMER | RejectReason::VENDOR_OPTION, _) => (
             "REJECTED",
             format!(
-                "the program at {} refused, destroyed its id or died, or listens on that port at another address only",
+                "the program at {} refused, destroyed its id or died, or listens on that port \
+                 at another address only",
                 peer()
             ),
         ),

@@ -195,6 +195,10 @@ impl Network for Links {
         }
     }
 
+    fn has_route(&self, address: IpAddr) -> bool {
+        self.host().is_some_and(|host| host.has_route(gid_of(address)))
+    }
+
     fn ports(&mut self) -> &mut Ports {
         &mut self.switchboard.ports
     }

@@ -23,6 +23,8 @@ pub trait Network {
     fn address(&self) -> Option<Gid>;
     fn mtu(&self) -> Mtu;
     fn reach(&self, address: IpAddr) -> Reach;
+    /// Whether an address across the network has a route.
+    fn has_route(&self, address: IpAddr) -> bool;
     /// This host's ports.
     fn ports(&mut self) -> &mut Ports;
     /// The peer that answers for a port, unless it is known that none does.

@@ -73,3 +73,10 @@ fn a_program_that_exits_while_connected_disconnects() {
     near_lab.run(&format!("./leave {}", far.address()));
     assert!(server.finish().output.contains("RDMA_CM_EVENT_DISCONNECTED"));
 }
+
+#[test]
+fn a_destination_with_no_route_is_not_resolved() {
+    let [host, _] = &network::pair(Family::V4);
+    let client = Lab::new(Stack::Debian).on(host).start("rping -c -a 203.0.113.7").wait();
+    assert!(client.output.contains("rdma_resolve_addr: Network is unreachable"));
+}
