@@ -73,7 +73,9 @@ impl Process {
         let Some(&id) = self.ids.iter().rev().nth(input.below(4)) else { return };
         let channel = &self.channel;
         let _ = match input.below(8) {
-            0 | 1 => channel.accept(id, 0, &offer(input)).or_else(|_| channel.establish(id)),
+            // The wrong one of these would reject the connection.
+            0 | 1 if self.progress.contains_key(&id) => channel.establish(id),
+            0 | 1 => channel.accept(id, 0, &offer(input)),
             2 => channel.disconnect(id),
             3 => channel.reject(id, RejectReason::CONSUMER, b"no"),
             4 => channel.notify_established(id),
