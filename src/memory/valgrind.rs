@@ -4,6 +4,7 @@
 use super::Span;
 
 const RUNNING_ON_VALGRIND: usize = 0x1001;
+const DISCARD_TRANSLATIONS: usize = 0x1002;
 const CHANGE_ERR_DISABLEMENT: usize = 0x1801;
 const MAKE_MEM_DEFINED: usize = 0x4d43_0002;
 
@@ -33,6 +34,11 @@ fn request(code: usize, first: usize, second: usize) -> usize {
 #[inline]
 pub fn is_running() -> bool {
     request(RUNNING_ON_VALGRIND, 0, 0) != 0
+}
+
+/// Says that some code has changed, which valgrind may have translated already.
+pub fn discard_translations(start: usize, len: usize) {
+    request(DISCARD_TRANSLATIONS, start, len);
 }
 
 /// Runs a system call that valgrind wrongly takes to read memory.

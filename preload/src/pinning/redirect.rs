@@ -1,7 +1,7 @@
 //! Overwrites the start of one of libc's functions with a jump.
 
 use crate::verbs::symbols;
-use bnxt_re::internals::memory::raw_syscall;
+use bnxt_re::internals::memory::{raw_syscall, valgrind};
 use nix::libc::{self, PROT_EXEC, PROT_READ, PROT_WRITE};
 use std::ffi::CStr;
 use std::io;
@@ -49,5 +49,6 @@ pub unsafe fn redirect(name: &CStr, replacement: *const ()) -> io::Result<()> {
         std::arch::asm!("xchg [{}], {}", in(reg) entry, inout(reg) u64::from_le_bytes(code) => _);
         protect(PROT_READ | PROT_EXEC)?;
     }
+    valgrind::discard_translations(entry, JUMP_BYTES);
     Ok(())
 }

@@ -125,10 +125,11 @@ impl Placer {
 
     /// The kernel takes another address if the hint is in use, which may be a hole in `avoided`.
     fn reserve(&mut self, len: usize, rights: c_int, avoided: &[Range<usize>]) -> Option<usize> {
-        let library = libc::munmap as *const () as usize;
+        // Under valgrind the program's mappings are low, and the room is above them.
+        let mappings = (libc::munmap as *const () as usize).max(2 * DISTANCE);
         (0..16).find_map(|attempt| {
             self.depth = (self.depth + len + (attempt << 30)) % DISTANCE;
-            let hint = library.saturating_sub(DISTANCE + self.depth) / PAGE * PAGE;
+            let hint = (mappings - DISTANCE - self.depth) / PAGE * PAGE;
             let start = map_anonymous(hint, len, rights).ok()?;
             if avoided.iter().any(|range| range.start < start + len && start < range.end) {
                 // SAFETY: it has just been mapped.
