@@ -10,12 +10,13 @@ use crate::device::Aids;
 use crate::device::aids::observer::{Object, Observer};
 use crate::device::keys::Region;
 use crate::device::qp::Qp;
+use crate::memory::sync::Mutex;
 use crate::memory::{Lineage, QueueRegisters, cap, lock, page_size, uncancelled};
 use bnxt_re_hw::{Cqe, Depths, ReceiveGeometry};
 use nix::sys::resource::Resource;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
 /// A Q_Key with this bit is a controlled one.
 const CONTROLLED_QKEY: u32 = 1 << 31;
