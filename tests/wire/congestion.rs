@@ -247,6 +247,18 @@ fn reads_that_share_a_window_survive_loss() {
 }
 
 #[test]
+fn a_lost_packet_does_not_stall_the_other_qps() {
+    for (op, loss) in [(Op::Write, 0.05), (Op::Read, 0.05), (Op::Write, 0.1), (Op::Read, 0.1)] {
+        let mut cluster = Cluster::new(2);
+        let ids = cluster.connect(200, 0, 1);
+        cluster.network.medium().weather.loss = loss;
+        cluster.post(ids.clone(), op, REGION_BYTES);
+        let took = cluster.succeed(ids);
+        assert!(took < 5 * ALL_TRIES, "{took:?} with a loss of {loss}");
+    }
+}
+
+#[test]
 fn a_dead_host_fails_all_its_qps_on_time_and_delays_no_other() {
     let mut cluster = Cluster { is_awake: |host, _| host != 1, ..Cluster::new(3) };
     let (dead, live) = (cluster.connect(2000, 0, 1), cluster.connect(100, 0, 2));

@@ -147,7 +147,7 @@ pub struct Congestion {
     /// The peers whose epochs responses may end.
     self_clocked: Vec<usize>,
     is_timed: bool,
-    /// While probes are being sent: when the last ones left, and when the tick ends.
+    /// While probes or markers are timed: when the last alarm was, and when the tick ends.
     probing: Option<(Instant, Instant)>,
     /// How many outages have ended in a response.
     recoveries: u64,
@@ -302,6 +302,8 @@ impl Congestion {
             share.epoch = (share.turn != Some(Turn::Probe)).then_some(self.epoch(share));
         }
         (share.bytes, share.turn) = (share.bytes + cost, share.turn.and(Some(Turn::Taken)));
+        // If its marker was lost, this packet's response would pass for a very late one to that.
+        share.marker = None;
         if let Some(epoch) = self.charged_in(share) {
             self.recount(share.window(), epoch, |charged| charged + cost);
         }
@@ -321,7 +323,11 @@ impl Congestion {
         let rest = share.bytes - cost;
         self.release(share);
         let peer = &mut self.peers[share.peer];
-        (peer.answered, peer.liveness.live_qp) = (peer.answered + u64::from(cost), Some(share.id));
+        peer.answered += u64::from(cost);
+        // A QP can send no marker while it has packets outstanding, and those may be lost.
+        if rest == 0 || peer.liveness.live_qp.is_none() {
+            peer.liveness.live_qp = Some(share.id);
+        }
         (share.class, share.bytes) = (Class::Normal, rest);
         if rest != 0 {
             share.epoch = Some(self.epoch(share));

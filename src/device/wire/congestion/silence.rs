@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 /// Longer than a busy scheduler usually keeps a peer waiting.
 pub const TICK: Duration = Duration::from_millis(48);
-/// Probes are spread over a tick, this far apart.
+/// Probes are spread over a tick, this far apart. A marker is first repeated after as long.
 const PROBE_INTERVAL: Duration = Duration::from_millis(1);
 /// A responder reorders the ACKs of one batch, but not by this many epochs.
 const REORDERING: u64 = 3;
@@ -28,6 +28,8 @@ pub struct Liveness {
     /// Whether a packet of this epoch has had one, and whether a marker has left in it.
     is_confirmed: bool,
     is_marked: bool,
+    /// How many alarms this epoch has lasted.
+    alarms: u32,
     /// The QP that last had a request succeed, which can send a marker.
     pub live_qp: Option<Sender>,
     /// Since the last tick: any response, an epoch's end, and packets that it found unanswered.
@@ -62,7 +64,7 @@ impl Congestion {
 
     fn end_epoch(&mut self, peer: usize) {
         let liveness = &mut self.peers[peer].liveness;
-        (liveness.is_confirmed, liveness.is_marked) = (false, false);
+        (liveness.is_confirmed, liveness.is_marked, liveness.alarms) = (false, false, 0);
         liveness.epoch += 1;
         let (epoch, mut unanswered) = (liveness.epoch, 0);
         for id in WindowId::both(peer) {
@@ -101,6 +103,15 @@ impl Congestion {
         liveness.is_marked = true;
     }
 
+    /// A marker or its ACK may be lost too. The waits double, in case the socket is not being read.
+    fn repeat_markers(&mut self) {
+        for &peer in &self.self_clocked {
+            let liveness = &mut self.peers[peer].liveness;
+            liveness.alarms += 1;
+            liveness.is_marked &= !liveness.alarms.is_power_of_two();
+        }
+    }
+
     fn window_ids(&self) -> impl Iterator<Item = WindowId> + use<> {
         (0..self.peers.len()).flat_map(WindowId::both)
     }
@@ -117,6 +128,7 @@ impl Congestion {
                 probes.extend((count != 0).then_some((id, count)));
             }
         }
+        self.repeat_markers();
         let end = self.probing.take().map(|(_, end)| end).filter(|&end| now < end);
         let end = end.unwrap_or_else(|| {
             self.self_clocked.clear();
@@ -125,7 +137,8 @@ impl Congestion {
         });
         self.is_timed = self.window_ids().any(|id| !self.window(id).queue.is_empty());
         if self.is_timed {
-            let is_probing = self.window_ids().any(|id| self.window(id).probes_left != 0);
+            let is_probing = !self.self_clocked.is_empty()
+                || self.window_ids().any(|id| self.window(id).probes_left != 0);
             self.probing = is_probing.then_some((now, end));
             timers.start(if is_probing { PROBE_INTERVAL } else { end - now }, Self::ALARM);
         }
