@@ -174,6 +174,18 @@ mod tests {
     }
 
     #[test]
+    fn a_wait_leads_only_if_nothing_has_failed() {
+        let (folder, aids) = in_folder();
+        let journal = Journal::new(BY, &aids).unwrap();
+        let summary = || Summary::read(folder.path(), 16).unwrap();
+        journal.record_as(Relevance::Wait, "wait", || "Wait".into());
+        assert_eq!(sentences(&summary().failures), ["Wait."]);
+        journal.record("cause", || "Cause".into());
+        assert_eq!(sentences(&summary().failures), ["Cause."]);
+        assert_eq!(sentences(&summary().incidental), ["Wait."]);
+    }
+
+    #[test]
     fn a_refusal_is_incidental_from_a_success_until_its_repeat() {
         let journal = Journal::new(BY, &Aids::default()).unwrap();
         let incidental = || -> Vec<_> {

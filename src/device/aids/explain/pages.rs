@@ -33,6 +33,8 @@ pub struct Explanation {
     /// Whether it is unlikely to be why a program fails. It is a flush, a full queue, a datagram
     /// lost in passing, a probe for a feature or a limit, or a refusal that a later call made good.
     pub is_incidental: bool,
+    /// Whether it tells of a long wait, which may have ended well since.
+    pub(super) is_wait: bool,
     /// How often it has happened.
     pub count: u64,
     /// When it first happened.
@@ -52,6 +54,8 @@ impl fmt::Display for Explanation {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Relevance {
     Failure,
+    /// It is the failure only of a run that has no other.
+    Wait,
     /// A refused call. It becomes incidental once the call with this hash succeeds.
     Refusal(u64),
     /// A refusal that may only answer a question. It becomes incidental once any call succeeds.
@@ -93,7 +97,8 @@ struct Entry {
     first: u64,
     last: u64,
     length: u32,
-    is_flush: u16,
+    is_flush: u8,
+    is_wait: u8,
     is_incidental: u16,
     form: u64,
     /// The call whose success would make it incidental.
@@ -103,6 +108,7 @@ struct Entry {
 impl Entry {
     fn set_relevance(&mut self, relevance: Relevance) {
         self.is_flush = (relevance == Relevance::Flush).into();
+        self.is_wait = (relevance == Relevance::Wait).into();
         self.is_incidental = relevance.is_incidental().into();
         self.cleared_by = match relevance {
             Relevance::Refusal(call) => call,
@@ -200,7 +206,8 @@ impl Pages {
     }
 
     pub fn get(&self, place: usize) -> Option<Explanation> {
-        let Entry { count, first, last, length, is_flush, is_incidental, .. } = self.entries[place];
+        let Entry { count, first, last, length, is_flush, is_wait, is_incidental, .. } =
+            self.entries[place];
         let text = self.sentences[place].get(..length as usize).filter(|_| count != 0)?;
         let time = |nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos);
         let rank = Some(self.rank).filter(|&rank| rank != NO_RANK);
@@ -208,6 +215,7 @@ impl Pages {
             by: Identity { process: self.process, rank, device: self.device as u8 },
             sentence: String::from_utf8_lossy(text).into(),
             is_flush: is_flush != 0,
+            is_wait: is_wait != 0,
             is_incidental: is_incidental != 0,
             count,
             first: time(first),

@@ -155,7 +155,7 @@ impl Qp {
         if tries < u8::MAX && delay.is_some_and(|delay| delay * tries.into() < LONG_WAIT) {
             return;
         }
-        common.journal.record((self.number, discriminant(&refusal)), || {
+        common.journal.record_as(Relevance::Wait, (self.number, discriminant(&refusal)), || {
             let (request, peer) =
                 (self.request_at(at), common.introduce(self.peer(), self.destination));
             let until = match (refusal, delay, self.attributes.rnr_retry) {

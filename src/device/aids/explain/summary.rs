@@ -14,7 +14,7 @@ const MOST_INCIDENTAL: usize = 6;
 pub struct Summary {
     /// In the order in which they began, so a cause comes before its results.
     pub failures: Vec<Explanation>,
-    /// Those that are [incidental](Explanation::is_incidental), in the same order.
+    /// Those that are [incidental](Explanation::is_incidental), and waits if anything has failed.
     pub incidental: Vec<Explanation>,
     /// How many others there are.
     pub left_out: usize,
@@ -29,8 +29,9 @@ impl Summary {
     fn of(mut all: Vec<Explanation>, most: usize) -> Self {
         let count = all.len();
         all.sort_by_key(|explanation| explanation.first);
+        let has_failed = all.iter().any(|it| !(it.is_incidental || it.is_wait));
         let (mut incidental, failures): (Vec<_>, _) =
-            all.into_iter().partition(|explanation| explanation.is_incidental);
+            all.into_iter().partition(|it| it.is_incidental || it.is_wait && has_failed);
 
         // A cause is early, unless the program outlived its early failures. So both ends are kept.
         let mut failures = first_and_last_of_each_form(failures);
