@@ -17,3 +17,21 @@ fn each_limit_is_named_with_either_driver() {
         assert!(run("sets_a_controlled_qkey").contains("has 0x80010000, a controlled Q_Key"));
     }
 }
+
+/// These take root.
+mod surroundings {
+    use crate::harness::{Lab, Stack, sanitize};
+
+    #[test]
+    fn the_broker_stays_out_of_a_programs_children() {
+        let lab = Lab::new(Stack::Debian);
+        lab.compile("orphans", &["tests/clients/programs/orphans.c"], "-libverbs");
+        for line in ["./orphans unshared", "./orphans subreaper", "unshare -pf ./orphans init"] {
+            let mut command = std::process::Command::new("timeout");
+            command.args(format!("60 ./bnxt-re run --private -- {line}").split(' '));
+            sanitize(command.current_dir(lab.path()));
+            let output = command.output().unwrap();
+            assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+        }
+    }
+}

@@ -71,6 +71,9 @@ fn socket_pair() -> nix::Result<(OwnedFd, OwnedFd)> {
 
 impl Broker {
     fn start() -> Result<Self, Box<dyn std::error::Error>> {
+        if server::would_be_init() {
+            return Err("its next child must be the init of its new PID namespace".into());
+        }
         let (fabric, aids) = (Fabric::from_env()?, Aids::from_env()?);
         let folders = [Some(fabric.path().into()), aids.counters, aids.reports];
         // The first NIC would have made them.

@@ -38,16 +38,38 @@ pub fn spawn(socket: BorrowedFd<'_>, roots: &[OwnedFd]) -> nix::Result<()> {
     let mut kept: Vec<_> = kept.map(|descriptor| descriptor as u32).collect();
     kept.sort_unstable();
     let mask = block_signals()?;
-    // As a grandchild it is left to init, even if the program goes on to `exec`.
-    let child = in_copy(|| detach(&kept).and_then(|()| in_copy(|| serve(socket, roots))).map(drop));
+    let started = match adopts_orphans() {
+        // An orphan would come back as an ordinary child, which `wait` would wait for.
+        true => in_copy(|| detach(&kept).and_then(|()| serve(socket, roots))).map(drop),
+        // As a grandchild it is left to init, even if the program goes on to `exec`.
+        false => {
+            in_copy(|| detach(&kept).and_then(|()| in_copy(|| serve(socket, roots)).map(drop)))
+                .and_then(outcome)
+        }
+    };
+    mask.thread_set_mask()?;
+    started
+}
+
+/// Waits for a copy to end.
+fn outcome(copy: libc::pid_t) -> nix::Result<()> {
     let mut status = 0;
     // SAFETY: it only writes the status.
-    let waited = child.map(|child| unsafe { libc::waitpid(child, &mut status, libc::__WCLONE) });
-    mask.thread_set_mask()?;
-    match waited.map(|_| libc::WEXITSTATUS(status))? {
+    unsafe { libc::waitpid(copy, &mut status, libc::__WCLONE) };
+    match libc::WEXITSTATUS(status) {
         0 => Ok(()),
         errno => Err(Errno::from_raw(errno)),
     }
+}
+
+fn adopts_orphans() -> bool {
+    std::process::id() == 1 || nix::sys::prctl::get_child_subreaper() == Ok(true)
+}
+
+/// Whether this thread's next child will be the init of a new PID namespace, which ends with it.
+pub fn would_be_init() -> bool {
+    let exists = |path| nix::sys::stat::stat(path).is_ok();
+    exists(c"/proc/thread-self/ns/pid") && !exists(c"/proc/thread-self/ns/pid_for_children")
 }
 
 /// Gives up the program's descriptors, session and folder, and all of root but its user id.
