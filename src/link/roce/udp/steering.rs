@@ -5,6 +5,7 @@
 
 use crate::link::BLOCK_SIZE;
 use crate::link::member::BLOCKS;
+use crate::memory::valgrind;
 use nix::libc::{
     BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD,
     BPF_MOD, BPF_RET, BPF_RSH, BPF_W, SKF_AD_OFF, SKF_AD_RANDOM, sock_filter, sock_fprog,
@@ -63,6 +64,8 @@ impl Program {
         let encode = |&(code, jt, jf, k): &Step| sock_filter { code: code as u16, jt, jf, k };
         let mut steps: Vec<_> = self.0.iter().map(encode).collect();
         let len = steps.len().try_into().map_err(|_| nix::Error::E2BIG)?;
-        setsockopt(socket, AttachReusePortCbpf, &sock_fprog { len, filter: steps.as_mut_ptr() })
+        let program = sock_fprog { len, filter: steps.as_mut_ptr() };
+        // valgrind takes the kernel to read the structure's padding.
+        valgrind::unreported(|| setsockopt(socket, AttachReusePortCbpf, &program))
     }
 }
