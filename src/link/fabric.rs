@@ -98,7 +98,8 @@ impl Fabric {
             return act(&address);
         }
         let directory = File::open(self.path())?;
-        let shortcut = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
+        // `/proc/self` shows no descriptors once the main thread has ended.
+        let shortcut = PathBuf::from(format!("/proc/thread-self/fd/{}", directory.as_raw_fd()));
         if !shortcut.exists() {
             return Err(io::Error::other(
                 "the path is too long for a socket, and /proc is not there to shorten it",

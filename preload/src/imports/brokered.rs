@@ -164,7 +164,7 @@ unsafe fn in_fabric(
         unsafe { (BorrowedFd::borrow_raw(socket), UnixAddr::from_raw(address, Some(length))?) };
     let path = address.path()?;
     // That is how a fabric names its sockets when its own path is too long.
-    let place = match path.starts_with("/proc/self/fd") {
+    let place = match path.starts_with("/proc/thread-self/fd") {
         true => Place::in_fabric(path.file_name()?.as_bytes()),
         false => broker.find(path.as_os_str().as_bytes())?,
     };
