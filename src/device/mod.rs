@@ -56,11 +56,12 @@ mod wire;
 mod wqe;
 
 pub use aids::Aids;
-pub use aids::check::{Finding, Mistake, Report, Severity, check_port, read_reports};
+pub use aids::check::{Capability, Finding, Mistake, Report, Severity, check_port, read_reports};
 pub use aids::explain::{CallInProgress, Explanation, Journal, Summary, Used, explain_inherited};
 pub use aids::faults::{FaultError, Faults, fired_rules, is_port_down};
 pub use aids::inquiry::{Answer, Inquirer, Inquiry, Reply, inquire};
 pub use aids::observer::Object;
+pub use aids::resources::{CqResource, QpResource, RegionResource, Resources};
 pub use aids::snapshot::{CqSnapshot, Odometer, QpSnapshot, Snapshot};
 pub use aids::tally::sum_counters;
 pub use aids::trace::{Trace, TraceOptions, TraceSummary};

@@ -18,6 +18,7 @@ mod presence;
 mod requests;
 pub mod roce;
 mod serving;
+mod survey;
 mod switchboard;
 mod thread_state;
 
@@ -34,5 +35,6 @@ pub use ports::{Claim, Ports};
 pub use presence::Presence;
 pub use requests::{Answer, RequestRing};
 pub use serving::ServingRing;
+pub use survey::{Surveyed, survey};
 pub use switchboard::{Heard, LineId, Ringer, Switchboard};
 pub(crate) use thread_state::has_no_runnable_thread;

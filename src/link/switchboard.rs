@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 /// Changes with the layout of messages. Stations with different formats do not find each other.
 const FORMAT: u32 = 3;
-const MAX_MESSAGE_BYTES: usize = 512;
+pub(super) const MAX_MESSAGE_BYTES: usize = 512;
 /// What a station says when it has no descriptor for a line. No message is this byte alone.
 const APOLOGY: [u8; 1] = [0xff];
 /// How soon to try again, when a caller could not even be told that.
@@ -113,7 +113,7 @@ pub struct Switchboard {
     fabric: Fabric,
 }
 
-fn socket_name(station: u16) -> String {
+pub(super) fn socket_name(station: u16) -> String {
     format!("cm-{FORMAT}-{station}")
 }
 

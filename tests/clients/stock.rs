@@ -16,10 +16,6 @@ const KNOWN: &[(&str, &str)] = &[
     ),
     ("skip extended_poll_stops_at_the_last_entry", "it has no extended CQs"),
     (
-        "skip fork_where_fork_init_is_unneeded",
-        "libibverbs learns this only from RDMA netlink, which the launcher hides",
-    ),
-    (
         "FAIL qp_size_limits: expected a failed ibv_create_qp() to set errno",
         "it refuses a QP that is too large without setting errno",
     ),

@@ -17,6 +17,7 @@ mod hosts;
 mod launcher;
 mod libfabric;
 mod limits;
+mod netlink;
 mod perftest;
 mod pingpong;
 mod privileges;

@@ -1,8 +1,9 @@
-//! The kernel's side: sysfs and the device nodes, served from hooks on libc.
+//! The kernel's side: sysfs, netlink and the device nodes, served from hooks on libc.
 
 mod cm;
 mod hooks;
 pub mod installed;
+mod netlink;
 pub mod nodes;
 mod sysfs;
 mod uverbs;
@@ -12,17 +13,13 @@ use nix::libc::{dev_t, makedev};
 use std::os::fd::RawFd;
 
 /// A character device in `/dev/infiniband`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 enum DeviceFile {
     RdmaCm,
     Uverbs(usize),
 }
 
 impl DeviceFile {
-    fn all() -> impl Iterator<Item = Self> {
-        (0..crate::settings::settings().devices).map(Self::Uverbs).chain([Self::RdmaCm])
-    }
-
     fn name(self) -> String {
         match self {
             Self::RdmaCm => "rdma_cm".into(),
@@ -38,10 +35,17 @@ impl DeviceFile {
         }
     }
 
+    /// The version of its commands: `RDMA_USER_CM_ABI_VERSION` or `BNXT_RE_ABI_VERSION`.
+    fn abi_version(self) -> u32 {
+        match self {
+            Self::RdmaCm => 4,
+            Self::Uverbs(_) => 1,
+        }
+    }
+
     fn open(self) -> Result<RawFd, Errno> {
         match self {
             Self::RdmaCm => cm::open(),
-
             Self::Uverbs(device) => uverbs::open(device),
         }
     }

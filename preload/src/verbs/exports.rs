@@ -110,8 +110,7 @@ exports! {
     fn ibv_free_device_list(list: Any) -> () = nix::libc::free(list);
     fn ibv_get_device_name(device: &Device) -> *const c_char = device.name();
     fn ibv_get_device_guid(device: &Device) -> u64 = identity::guid(device.index).to_be();
-    // Only netlink gives a device an index.
-    fn ibv_get_device_index(_device: Any) -> c_int = -1;
+    fn ibv_get_device_index(device: &Device) -> c_int = device.index as c_int;
     fn ibv_open_device(device: Option<&'static Device>) -> *mut Context = context::open(device);
     fn ibv_close_device(context: *mut Context) -> c_int = context::close(context);
     fn ibv_ack_async_event(event: &AsyncEvent) -> () = events::acknowledge_async(event);

@@ -11,6 +11,7 @@ const DT_STRTAB: u64 = 5;
 const DT_SYMTAB: u64 = 6;
 const DT_RELA: u64 = 7;
 const DT_RELASZ: u64 = 8;
+const DT_STRSZ: u64 = 10;
 const DT_JMPREL: u64 = 23;
 const DT_GNU_HASH: u64 = 0x6fff_fef5;
 const DT_VERSYM: u64 = 0x6fff_fff0;
@@ -79,6 +80,26 @@ impl Object {
     /// The object whose dynamic section is at this address. It must stay loaded.
     pub fn with_dynamic_section(address: usize) -> Option<&'static Self> {
         objects().find(|object| object.dynamic.addr() == address)
+    }
+
+    /// The object that has this code or data. It must stay loaded.
+    pub fn holding(address: *const c_void) -> Option<&'static Self> {
+        const RTLD_DL_LINKMAP: c_int = 2;
+        let (mut info, mut object) = (std::mem::MaybeUninit::uninit(), std::ptr::null_mut());
+        // SAFETY: the call does not follow the address, and gives a `link_map` if it finds one.
+        unsafe {
+            nix::libc::dladdr1(address, info.as_mut_ptr(), &mut object, RTLD_DL_LINKMAP);
+            object.cast::<Self>().as_ref()
+        }
+    }
+
+    /// Whether it names this symbol or version.
+    pub fn mentions(&self, name: &CStr) -> bool {
+        self.table::<u8>(DT_STRTAB).zip(self.value(DT_STRSZ)).is_some_and(|(strings, size)| {
+            // SAFETY: the loader reads this same table.
+            let strings = unsafe { std::slice::from_raw_parts(strings, size) };
+            strings.split(|&byte| byte == 0).any(|string| string == name.to_bytes())
+        })
     }
 
     fn file_name(&self) -> &[u8] {

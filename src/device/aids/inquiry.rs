@@ -4,7 +4,7 @@
 //! in its place, and hangs up.
 
 use crate::control::{Identity, OsContext, Result};
-use crate::device::{Faults, Nic, Snapshot};
+use crate::device::{Faults, Nic, Resources, Snapshot};
 use crate::link::{Channel, Fabric, Message};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -28,6 +28,8 @@ pub enum Inquiry {
     ClearFaults,
     /// Describes its queues.
     Snapshot,
+    /// Lists its objects.
+    Resources,
 }
 
 /// What a NIC says to an inquiry.
@@ -39,6 +41,8 @@ pub enum Answer {
     Failed(String),
     /// Its queues.
     Snapshot(Box<Snapshot>),
+    /// Its objects.
+    Resources(Resources),
 }
 
 /// One NIC's part in an inquiry.
@@ -83,6 +87,10 @@ impl Nic {
             }),
             Inquiry::ClearFaults => done(self.clear_faults().map_err(|error| error.to_string())),
             Inquiry::Snapshot => Answer::Snapshot(Box::new(self.snapshot())),
+            Inquiry::Resources => match self.resources() {
+                Ok(resources) => Answer::Resources(resources),
+                Err(error) => Answer::Failed(error.to_string()),
+            },
         };
         // The caller then finds no answer.
         let _ = store(file, &Letter::Answered(self.common.identity, answer));

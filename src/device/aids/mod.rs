@@ -5,6 +5,7 @@ pub mod explain;
 pub mod faults;
 pub mod inquiry;
 pub mod observer;
+pub mod resources;
 pub mod snapshot;
 pub mod tally;
 pub mod trace;

@@ -53,6 +53,11 @@ impl<T> Table<T> {
         self.entries.iter().map(|(id, counted)| (id as u32, &counted.value))
     }
 
+    /// Each object's id, and how many others use it.
+    pub fn users(&self) -> impl Iterator<Item = (u32, usize)> {
+        self.entries.iter().map(|(id, counted)| (id as u32, counted.users))
+    }
+
     /// Adds or removes a user of an object that exists.
     pub fn count_user(&mut self, id: u32, change: isize) {
         let users = &mut self.entries[id as usize].users;

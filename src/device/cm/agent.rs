@@ -80,6 +80,8 @@ pub struct End<Peer> {
     pub remote: u32,
     /// The other end's QP, and the depths and retries for ours.
     pub terms: Offer,
+    /// The QP that it has offered the other end.
+    pub own_qp: Option<QpNum>,
     pub send_psn: u32,
     pub receive_psn: u32,
 }
@@ -196,6 +198,7 @@ impl<N: Network> Agent<N> {
             call: None,
             remote: 0,
             terms: Offer::default(),
+            own_qp: None,
             send_psn: 0,
             receive_psn: secret() as u32 >> 8,
         };

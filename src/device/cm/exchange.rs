@@ -66,6 +66,7 @@ impl<N: Network> Agent<N> {
         let end = self.end_in(id, State::RouteResolved)?;
         let (source, destination) = end.source.zip(end.destination).ok_or(Errno::EINVAL)?;
         let (space, transport) = (end.space, end.transport);
+        end.own_qp = Some(offer.qp);
         let offer = match transport {
             Rc => offer.fitted(REQ_DATA)?,
             Ud => Offer { private_data: offer.private_data.clone(), ..Offer::default() }
@@ -115,6 +116,7 @@ impl<N: Network> Agent<N> {
 
     fn reply(&mut self, id: Id, offer: &Offer) -> nix::Result<()> {
         let end = self.end_in(id, State::ReqReceived)?;
+        end.own_qp = Some(offer.qp);
         let (message, next) = if end.transport == Ud {
             let offer = Offer { qkey: UDP_QKEY, ..offer.fitted(SIDR_REP_DATA)? };
             (Message::SidrRep { refusal: None, offer }, State::Closed)

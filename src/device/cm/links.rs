@@ -3,6 +3,7 @@
 use super::conversation::own_extras;
 use super::datagrams::Datagrams;
 use super::gateway::{Call, Gateway, News, addressee};
+use super::listing::IdResource;
 use super::mad::{Body, Mad};
 use super::message::RejectReason;
 use super::message::{Packet, PortSpace};
@@ -37,7 +38,7 @@ pub enum Peer {
 
 /// What one station sends another.
 #[derive(Serialize, Deserialize)]
-enum Parcel {
+pub(super) enum Parcel {
     Packet(Packet),
     /// A datagram that came to the wrong process.
     Forwarded {
@@ -45,10 +46,14 @@ enum Parcel {
         destination: Gid,
         mad: Vec<u8>,
     },
+    /// Asks for the station's ids.
+    ListIds,
+    /// One of them, or the end of the list.
+    Listed(Option<IdResource>),
 }
 
 impl Parcel {
-    fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self) -> Vec<u8> {
         postcard::to_extend(self, Vec::new()).expect("a vector has room")
     }
 }
@@ -58,6 +63,8 @@ pub enum Arrival {
     News(News),
     /// It has gone, which refuses the requests to it for this reason.
     HangUp(RejectReason),
+    /// It wants the list of ids.
+    ListIds,
 }
 
 pub struct Links {
@@ -87,6 +94,12 @@ impl Links {
         self.host()?.virtual_time()
     }
 
+    pub(super) fn reply(&mut self, asker: Peer, parcel: &Parcel) {
+        if let Peer::Station(line) = asker {
+            self.switchboard.send(line, parcel.encode());
+        }
+    }
+
     /// Everything that has come so far.
     pub fn hear(&mut self, now: Instant) -> Vec<(Peer, Arrival)> {
         let (mut arrivals, mut mads, own) = (Vec::new(), Vec::new(), self.address());
@@ -101,7 +114,8 @@ impl Links {
                         mads.extend(mad.map(|mad| (source, mad)));
                         continue;
                     }
-                    Err(_) => continue,
+                    Ok(Parcel::ListIds) => Arrival::ListIds,
+                    Ok(Parcel::Listed(_)) | Err(_) => continue,
                 },
             };
             arrivals.push((Peer::Station(line), arrival));

@@ -41,6 +41,7 @@ impl Shared {
         for (peer, arrival) in heard {
             match arrival {
                 Arrival::HangUp(reason) => agent.lose(peer, reason),
+                Arrival::ListIds => agent.list_ids_to(peer),
                 Arrival::News(News::Packet(packet)) => agent.receive(peer, packet),
                 Arrival::News(News::Silence(id)) => agent.give_up(peer, Id(id)),
             }

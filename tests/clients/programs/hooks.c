@@ -96,7 +96,6 @@ int main(void)
 	paths();
 	copies();
 	cancellation();
-	assert(socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA) == -1 && errno == EPROTONOSUPPORT);
 	assert(socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE) >= 0);
 	return 0;
 }

@@ -5,6 +5,9 @@ mod caller;
 mod options;
 mod replies;
 
+pub use abi::Address;
+pub use replies::DEVICE;
+
 use super::nodes::{self, Node};
 use crate::blocking::{as_system_call, await_event};
 use crate::codes::{self, RawAttributes};

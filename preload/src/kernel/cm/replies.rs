@@ -11,7 +11,7 @@ use nix::libc::ETIMEDOUT;
 use zerocopy::{FromZeros, IntoBytes};
 
 /// The device that every address leads to.
-const DEVICE: usize = 0;
+pub const DEVICE: usize = 0;
 /// A path record's selector for "exactly this".
 const EXACTLY: u8 = 2;
 const RATE_100_GBPS: u8 = 16;

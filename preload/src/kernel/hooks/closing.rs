@@ -33,7 +33,7 @@ fn close_all(first: u32, last: u32, close: impl Fn(u32, u32) -> Result<(), Errno
 /// # Safety
 /// The entry has just been read from the stream.
 #[inline]
-unsafe fn lists_private(stream: *mut DIR, entry: *const dirent64) -> bool {
+pub unsafe fn lists_private(stream: *mut DIR, entry: *const dirent64) -> bool {
     // SAFETY: the caller's promise. An entry may be shorter than its type, so it is not borrowed.
     unsafe {
         let name = || CStr::from_ptr((&raw const (*entry).d_name).cast()).to_str().ok();
@@ -75,13 +75,5 @@ hooks! { real;
     }
     [dup3](fd: c_int, copy: c_int, flags: c_int) -> c_int {
         replace(fd, copy, || real(fd, copy, flags))
-    }
-    [readdir readdir64](stream: *mut DIR) -> *mut dirent64 {
-        loop {
-            let entry = real(stream);
-            if entry.is_null() || !lists_private(stream, entry) {
-                break entry;
-            }
-        }
     }
 }

@@ -60,6 +60,10 @@ macro_rules! hooks {
 
 mod closing;
 mod descriptors;
+mod folders;
+mod fts;
+mod ftw;
+mod glob;
 mod handlers;
 mod masks;
 mod paths;
@@ -80,6 +84,10 @@ impl Failure for i32 {
 
 impl Failure for () {
     const FAILURE: Self = ();
+}
+
+impl Failure for i64 {
+    const FAILURE: Self = -1;
 }
 
 impl Failure for isize {

@@ -1,121 +1,190 @@
-//! Hooks on the functions that take a path.
+//! Hooks on the functions that take a path, or give one.
 
 use super::descriptors::{DEVICE_MODE, as_device, device_number};
 use super::{contained, fail};
+use crate::blocking::as_system_call;
 use crate::kernel::sysfs::{self, Redirected};
-use crate::private::publish;
 use nix::errno::Errno;
-use nix::libc::{self, AT_FDCWD, FILE, c_char, c_int, c_uint, c_void, dev_t};
+use nix::libc::{self, AT_FDCWD, AT_SYMLINK_NOFOLLOW, FILE, c_char, c_int, c_uint, c_void, dev_t};
 use std::ffi::CStr;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 
-type Path = *const c_char;
+pub(super) type Path = *const c_char;
 type Status = *mut libc::stat;
 
-/// A path that the program gave, and where it leads if it is one of ours.
-struct Target {
+/// A path that the program gave, and where it leads if the tree has a part in that.
+pub(super) struct Target {
+    at: c_int,
     given: Path,
-    ours: Option<Redirected>,
+    pub redirected: Option<Redirected>,
 }
 
 impl Target {
+    /// `flags` are those of `fstatat`.
+    ///
     /// # Safety
     /// `given` is null or a C string, for as long as the result lives.
     #[inline]
-    unsafe fn of(given: Path) -> Self {
-        // SAFETY: a byte is read only if those before it were not the end.
-        let ours = unsafe {
-            let starts = |with: &[u8]| (0..).zip(with).all(|(at, &b)| *given.add(at) as u8 == b);
-            match !given.is_null() && (starts(b"/sys/") || starts(b"/dev/i")) {
-                true => contained(|| sysfs::redirect(CStr::from_ptr(given))),
-                false => None,
-            }
-        };
-        Self { given, ours }
+    pub unsafe fn at(at: c_int, given: Path, flags: c_int) -> Self {
+        // SAFETY: the caller's promise.
+        let path = (!given.is_null()).then(|| unsafe { CStr::from_ptr(given) }.to_bytes());
+        let redirected = path.filter(|path| sysfs::may_matter(path)).and_then(|path| {
+            contained(|| sysfs::redirect(at, path, flags & AT_SYMLINK_NOFOLLOW == 0))
+        });
+        Self { at, given, redirected }
+    }
+
+    /// # Safety
+    /// As [`Self::at`].
+    #[inline]
+    pub unsafe fn of(given: Path) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::at(AT_FDCWD, given, 0) }
+    }
+
+    /// For a call that acts on a link itself.
+    ///
+    /// # Safety
+    /// As [`Self::at`].
+    #[inline]
+    unsafe fn link(at: c_int, given: Path) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::at(at, given, AT_SYMLINK_NOFOLLOW) }
     }
 
     #[inline]
-    fn path(&self) -> Path {
-        self.ours.as_ref().map_or(self.given, |ours| ours.path.as_ptr())
+    pub fn path(&self) -> Path {
+        self.redirected.as_ref().map_or(self.given, |redirected| redirected.path.as_ptr())
     }
 
+    /// A path on the file system that it is to seem to be on.
+    fn file_system(&self) -> Path {
+        match self.redirected.as_ref().filter(|it| it.is_ours).map(|it| it.path.to_bytes()) {
+            Some(path) if path[sysfs::root_length_in(path)..].starts_with(b"/dev/") => {
+                c"/dev".as_ptr()
+            }
+            Some(_) => c"/sys".as_ptr(),
+            None => self.path(),
+        }
+    }
+
+    /// To the `*at` functions, an empty path means the descriptor itself.
     #[inline]
     fn device_number(&self) -> Option<dev_t> {
-        Some(self.ours.as_ref()?.device?.number())
-    }
-
-    /// For the `*at` functions, to which an empty path means `directory` itself.
-    fn device_number_at(&self, directory: c_int) -> Option<dev_t> {
-        // SAFETY: the promise made to `of`.
+        // SAFETY: the promise made to `at`.
         match self.given.is_null() || unsafe { *self.given } == 0 {
-            true => device_number(directory),
-            false => self.device_number(),
+            true => (self.at >= 0).then(|| device_number(self.at))?,
+            false => self.redirected.as_ref()?.device_number(),
         }
     }
 
     /// Opens it, unless an ordinary file will do.
     #[inline]
-    fn open_special(&self, at: c_int, flags: c_int) -> Option<Result<c_int, Errno>> {
-        // SAFETY: it has just been opened.
-        let publish = |opened| publish(unsafe { OwnedFd::from_raw_fd(opened) }).into_raw_fd();
-        self.open_ours(at, flags).map(|opened| opened.map(publish))
+    fn open_special(&self, flags: c_int) -> Option<Result<c_int, Errno>> {
+        let redirected = self.redirected.as_ref()?;
+        contained(|| as_system_call(|| redirected.open(flags)))
     }
+}
 
-    #[inline]
-    fn open_ours(&self, at: c_int, flags: c_int) -> Option<Result<c_int, Errno>> {
-        if let Some(ours) = &self.ours {
-            return contained(|| ours.open(flags));
-        }
-        // SAFETY: the promise made to `of`.
-        let path = (!self.given.is_null()).then(|| unsafe { CStr::from_ptr(self.given) })?;
-        sysfs::may_lead_within(path, flags).then(|| contained(|| sysfs::open_within(at, path)))?
+/// # Safety
+/// `path` is null or a C string.
+#[inline]
+unsafe fn open_with(
+    at: c_int,
+    path: Path,
+    flags: c_int,
+    real: impl FnOnce(Path) -> c_int,
+) -> c_int {
+    let how = if flags & libc::O_NOFOLLOW == 0 { 0 } else { AT_SYMLINK_NOFOLLOW };
+    // SAFETY: the caller's promise.
+    let target = unsafe { Target::at(at, path, how) };
+    match target.open_special(flags) {
+        Some(opened) => opened.unwrap_or_else(fail),
+        None => real(target.path()),
     }
+}
 
-    #[inline]
-    fn open(&self, at: c_int, flags: c_int, real: impl FnOnce(Path) -> c_int) -> c_int {
-        match self.open_special(at, flags) {
-            Some(opened) => opened.unwrap_or_else(fail),
-            None => real(self.path()),
+/// The flags of `open` that matter to us, for a mode of `fopen`.
+fn flags_of(mode: &CStr) -> c_int {
+    let access = match mode.to_bytes() {
+        [b'r', rest @ ..] if !rest.contains(&b'+') => libc::O_RDONLY,
+        _ => libc::O_RDWR | libc::O_CREAT,
+    };
+    access | if mode.to_bytes().contains(&b'e') { libc::O_CLOEXEC } else { 0 }
+}
+
+/// Takes a path from the kernel, and takes the tree's folder off its front.
+///
+/// # Safety
+/// `path` is null or a writable C string.
+unsafe fn shown(path: *mut c_char) -> *mut c_char {
+    if !path.is_null() {
+        // SAFETY: the caller's promise. The end of the string is moved to its start.
+        unsafe {
+            let whole = CStr::from_ptr(path).to_bytes();
+            let (length, hidden) = (whole.len(), sysfs::root_length_in(whole));
+            path.copy_from(path.add(hidden), length + 1 - hidden);
         }
     }
+    path
+}
 
-    /// Takes the result of `realpath`, and takes our tree's folder off its front.
-    ///
-    /// # Safety
-    /// `resolved` is null or a writable C string.
-    unsafe fn resolved(&self, resolved: *mut c_char) -> *mut c_char {
-        if self.ours.is_some() && !resolved.is_null() {
-            // SAFETY: the end of the string is moved to its start.
-            unsafe {
-                let whole = CStr::from_ptr(resolved).to_bytes_with_nul();
-                let (length, hidden) = (whole.len(), contained(|| sysfs::root_length_in(whole)));
-                resolved.copy_from(resolved.add(hidden), length - hidden);
-            }
+/// Does the same for a `readlink`, as of `/proc/self/cwd`. `read` is given the path to read.
+///
+/// # Safety
+/// The first four are the arguments of `readlinkat`, and `read` makes such a call with them.
+#[inline]
+unsafe fn read_link(
+    at: c_int,
+    path: Path,
+    into: *mut c_char,
+    size: usize,
+    read: impl FnOnce(Path) -> isize,
+) -> isize {
+    // SAFETY: the caller's promise, and each call fills in as many bytes as it says.
+    unsafe {
+        let target = Target::link(at, path);
+        let length = read(target.path());
+        if length <= 0 || *into as u8 != b'/' {
+            return length;
         }
-        resolved
+        let mut room: sysfs::Room = [0; _];
+        // One that has been cut short may fit, or may have been cut in the tree's own folder.
+        let text = match length as usize {
+            whole if whole < size => std::slice::from_raw_parts(into.cast(), whole),
+            _ => match libc::readlinkat(at, target.path(), room.as_mut_ptr().cast(), room.len()) {
+                ..0 => return length,
+                whole => &room[..whole as usize],
+            },
+        };
+        let hidden @ 1.. = sysfs::root_length_in(text) else { return length };
+        let length = size.min(text.len() - hidden);
+        let from = if text.as_ptr() == into.cast() { into } else { room.as_mut_ptr().cast() };
+        into.copy_from(from.add(hidden), length);
+        length as isize
     }
 }
 
 hooks! { real;
     [open open64](path: Path, flags: c_int, mode: c_uint) -> c_int {
-        Target::of(path).open(AT_FDCWD, flags, |path| real(path, flags, mode))
+        open_with(AT_FDCWD, path, flags, |path| real(path, flags, mode))
     }
     [__open_2 __open64_2](path: Path, flags: c_int) -> c_int {
-        Target::of(path).open(AT_FDCWD, flags, |path| real(path, flags))
+        open_with(AT_FDCWD, path, flags, |path| real(path, flags))
     }
     [openat openat64](at: c_int, path: Path, flags: c_int, mode: c_uint) -> c_int {
-        Target::of(path).open(at, flags, |path| real(at, path, flags, mode))
+        open_with(at, path, flags, |path| real(at, path, flags, mode))
     }
     [__openat_2 __openat64_2](at: c_int, path: Path, flags: c_int) -> c_int {
-        Target::of(path).open(at, flags, |path| real(at, path, flags))
+        open_with(at, path, flags, |path| real(at, path, flags))
+    }
+    [creat creat64](path: Path, mode: c_uint) -> c_int {
+        let flags = libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC;
+        open_with(AT_FDCWD, path, flags, |path| real(path, mode))
     }
     [fopen fopen64](path: Path, mode: Path) -> *mut FILE {
         let target = Target::of(path);
-        let flags = match CStr::from_ptr(mode).to_bytes() {
-            [b'r', rest @ ..] if !rest.contains(&b'+') => libc::O_RDONLY,
-            _ => libc::O_RDWR | libc::O_CREAT,
-        };
-        match target.open_special(AT_FDCWD, flags) {
+        match target.open_special(flags_of(CStr::from_ptr(mode))) {
             None => real(target.path(), mode),
             Some(Err(error)) => fail(error),
             Some(Ok(descriptor)) => {
@@ -128,36 +197,63 @@ hooks! { real;
             }
         }
     }
-    [opendir](path: Path) -> *mut c_void {
-        real(Target::of(path).path())
-    }
-    [scandir scandir64](path: Path, list: *mut c_void, filter: usize, order: usize) -> c_int {
-        real(Target::of(path).path(), list, filter, order)
+    [freopen freopen64](path: Path, mode: Path, stream: *mut FILE) -> *mut FILE {
+        let (target, flags) = (Target::of(path), flags_of(CStr::from_ptr(mode)));
+        match target.open_special(flags) {
+            None => real(target.path(), mode, stream),
+            Some(Err(error)) => fail(error),
+            // libc opens the tree's own file, and then the stream's descriptor is replaced.
+            Some(Ok(special)) => {
+                let stream = real(target.path(), mode, stream);
+                if !stream.is_null() {
+                    let number = libc::dup3(special, libc::fileno(stream), flags & libc::O_CLOEXEC);
+                    super::descriptors::copied(special, number);
+                }
+                contained(|| super::closing::close(special));
+                stream
+            }
+        }
     }
     [chdir](path: Path) -> c_int {
         real(Target::of(path).path())
     }
-    [stat stat64 lstat lstat64](path: Path, status: Status) -> c_int {
+    [getcwd](into: *mut c_char, size: usize) -> *mut c_char {
+        shown(real(into, size))
+    }
+    [__getcwd_chk](into: *mut c_char, size: usize, room: usize) -> *mut c_char {
+        shown(real(into, size, room))
+    }
+    [get_current_dir_name]() -> *mut c_char {
+        shown(real())
+    }
+    [stat stat64](path: Path, status: Status) -> c_int {
         let target = Target::of(path);
         as_device(real(target.path(), status), status, target.device_number())
     }
-    [__xstat __xstat64 __lxstat __lxstat64](version: c_int, path: Path, status: Status) -> c_int {
+    [lstat lstat64](path: Path, status: Status) -> c_int {
+        let target = Target::link(AT_FDCWD, path);
+        as_device(real(target.path(), status), status, target.device_number())
+    }
+    [__xstat __xstat64](version: c_int, path: Path, status: Status) -> c_int {
         let target = Target::of(path);
         as_device(real(version, target.path(), status), status, target.device_number())
     }
+    [__lxstat __lxstat64](version: c_int, path: Path, status: Status) -> c_int {
+        let target = Target::link(AT_FDCWD, path);
+        as_device(real(version, target.path(), status), status, target.device_number())
+    }
     [fstatat fstatat64](at: c_int, path: Path, status: Status, flags: c_int) -> c_int {
-        let target = Target::of(path);
-        as_device(real(at, target.path(), status, flags), status, target.device_number_at(at))
+        let target = Target::at(at, path, flags);
+        as_device(real(at, target.path(), status, flags), status, target.device_number())
     }
     [__fxstatat __fxstatat64](version: c_int, at: c_int, path: Path, status: Status, flags: c_int) -> c_int {
-        let target = Target::of(path);
-        let result = real(version, at, target.path(), status, flags);
-        as_device(result, status, target.device_number_at(at))
+        let target = Target::at(at, path, flags);
+        as_device(real(version, at, target.path(), status, flags), status, target.device_number())
     }
     [statx](at: c_int, path: Path, flags: c_int, mask: c_uint, status: *mut libc::statx) -> c_int {
-        let target = Target::of(path);
+        let target = Target::at(at, path, flags);
         let result = real(at, target.path(), flags, mask, status);
-        if let (0, Some(number)) = (result, target.device_number_at(at)) {
+        if let (0, Some(number)) = (result, target.device_number()) {
             let status = &mut *status;
             (status.stx_mode, status.stx_size) = (DEVICE_MODE as u16, 0);
             status.stx_rdev_major = libc::major(number);
@@ -165,37 +261,64 @@ hooks! { real;
         }
         result
     }
+    [statfs statfs64 statvfs statvfs64](path: Path, status: *mut c_void) -> c_int {
+        let target = Target::of(path);
+        match target.redirected.is_some() && real(target.path(), status) != 0 {
+            true => -1,
+            false => real(target.file_system(), status),
+        }
+    }
+    // libudev takes no device whose folder is not on sysfs.
+    [fstatfs fstatfs64](fd: c_int, status: *mut libc::statfs) -> c_int {
+        let result = real(fd, status);
+        if result == 0 && contained(|| sysfs::holds(fd)) {
+            (*status).f_type = libc::SYSFS_MAGIC;
+        }
+        result
+    }
+    [pathconf](path: Path, name: c_int) -> i64 {
+        real(Target::of(path).path(), name)
+    }
+    [inotify_add_watch](fd: c_int, path: Path, mask: u32) -> c_int {
+        real(fd, Target::of(path).path(), mask)
+    }
     [access eaccess euidaccess](path: Path, mode: c_int) -> c_int {
         real(Target::of(path).path(), mode)
     }
     [faccessat](at: c_int, path: Path, mode: c_int, flags: c_int) -> c_int {
-        real(at, Target::of(path).path(), mode, flags)
+        real(at, Target::at(at, path, flags).path(), mode, flags)
     }
-    [getxattr lgetxattr](path: Path, name: Path, value: *mut c_void, size: usize) -> isize {
+    [getxattr](path: Path, name: Path, value: *mut c_void, size: usize) -> isize {
         real(Target::of(path).path(), name, value, size)
     }
-    [readlink listxattr llistxattr](path: Path, into: *mut c_char, size: usize) -> isize {
+    [lgetxattr](path: Path, name: Path, value: *mut c_void, size: usize) -> isize {
+        real(Target::link(AT_FDCWD, path).path(), name, value, size)
+    }
+    [listxattr](path: Path, into: *mut c_char, size: usize) -> isize {
         real(Target::of(path).path(), into, size)
     }
+    [llistxattr](path: Path, into: *mut c_char, size: usize) -> isize {
+        real(Target::link(AT_FDCWD, path).path(), into, size)
+    }
+    [readlink](path: Path, into: *mut c_char, size: usize) -> isize {
+        read_link(AT_FDCWD, path, into, size, |path| real(path, into, size))
+    }
     [__readlink_chk](path: Path, into: *mut c_char, size: usize, room: usize) -> isize {
-        real(Target::of(path).path(), into, size, room)
+        read_link(AT_FDCWD, path, into, size, |path| real(path, into, size, room))
     }
     [readlinkat](at: c_int, path: Path, into: *mut c_char, size: usize) -> isize {
-        real(at, Target::of(path).path(), into, size)
+        read_link(at, path, into, size, |path| real(at, path, into, size))
     }
     [__readlinkat_chk](at: c_int, path: Path, into: *mut c_char, size: usize, room: usize) -> isize {
-        real(at, Target::of(path).path(), into, size, room)
+        read_link(at, path, into, size, |path| real(at, path, into, size, room))
     }
     [realpath](path: Path, into: *mut c_char) -> *mut c_char {
-        let target = Target::of(path);
-        target.resolved(real(target.path(), into))
+        shown(real(Target::of(path).path(), into))
     }
     [__realpath_chk](path: Path, into: *mut c_char, room: usize) -> *mut c_char {
-        let target = Target::of(path);
-        target.resolved(real(target.path(), into, room))
+        shown(real(Target::of(path).path(), into, room))
     }
     [canonicalize_file_name](path: Path) -> *mut c_char {
-        let target = Target::of(path);
-        target.resolved(real(target.path()))
+        shown(real(Target::of(path).path()))
     }
 }

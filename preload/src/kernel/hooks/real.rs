@@ -39,8 +39,13 @@ impl Hidden {
                 found
             }
         };
-        // Before glibc 2.36, `dlsym` gives the oldest `realpath`, which cannot allocate.
-        let preferred = (self.name == c"realpath").then_some(Some(c"GLIBC_2.3"));
+        // Before glibc 2.36, `dlsym` gives the oldest version, which for these does less.
+        let preferred = match self.name.to_bytes() {
+            b"realpath" => Some(Some(c"GLIBC_2.3")),
+            b"nftw" | b"nftw64" => Some(Some(c"GLIBC_2.3.3")),
+            b"glob" | b"glob64" => Some(Some(c"GLIBC_2.27")),
+            _ => None,
+        };
         let mut versions = preferred.into_iter().chain([None]).chain(OLD_VERSIONS.map(Some));
         versions.find_map(find).inspect(|found| self.address.store(found.as_ptr(), Relaxed))
     }

@@ -1,17 +1,12 @@
-//! The files of a port that change: its counters and its state. Each is worked out when opened.
+//! The files of a port that change: its counters and its state.
 
-use super::tree;
 use crate::identity;
-use crate::settings::settings;
+use crate::settings::{fabric, settings};
 use bnxt_re::internals::device::{Aids, is_port_down, sum_counters};
-use bnxt_re::{Counters, Fabric, Identity};
+use bnxt_re::{Counters, Identity};
 use nix::errno::Errno;
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
-type Reading = fn(&Counters) -> u64;
+pub type Reading = fn(&Counters) -> u64;
 
 /// Each counter's file, from the port's folder.
 pub const COUNTERS: [(&str, Reading); 15] = [
@@ -37,45 +32,65 @@ fn messages(traffic: bnxt_re::Traffic) -> u64 {
     traffic.sends + traffic.writes + traffic.reads + traffic.atomics
 }
 
-/// The files of a port's state, each with its line.
-pub fn states(is_up: bool) -> [(&'static str, String); 2] {
-    let (state, physical) = identity::port_states(is_up);
-    let names = if is_up { ["ACTIVE", "LinkUp"] } else { ["DOWN", "Disabled"] };
-    [
-        ("state", format!("{state}: {}", names[0])),
-        ("phys_state", format!("{physical}: {}", names[1])),
-    ]
+pub fn counters(device: usize) -> Result<Counters, Errno> {
+    let Some(folder) = &settings().counters else { return Ok(Counters::default()) };
+    sum_counters(&folder.join(identity::name(device))).map_err(|_| Errno::EIO)
 }
 
-/// Whether a path ends in the name of one of these files. Every `open` asks, so it makes no call.
-pub fn may_be_named_by(path: &[u8]) -> bool {
-    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
-    let is_named = |file: &str| {
-        file.as_bytes().strip_suffix(name).is_some_and(|folder| folder.ends_with(b"/"))
-    };
-    matches!(name, b"state" | b"phys_state") || COUNTERS.iter().any(|(file, _)| is_named(file))
+pub fn is_port_up(device: usize) -> bool {
+    let (Ok(aids), Ok(fabric)) = (Aids::from_env(), fabric()) else { return true };
+    !is_port_down(&aids, &fabric, Identity::here(device as u8))
 }
 
-/// What a file of a device's port says now, if it is one that changes.
-fn line(device: usize, file: &str) -> Option<Result<String, Errno>> {
-    if let Some((_, reading)) = COUNTERS.iter().find(|(name, _)| *name == file) {
-        let counters = sum_counters(&settings().counters.as_ref()?.join(identity::name(device)));
-        return Some(counters.map(|it| reading(&it).to_string()).map_err(|_| Errno::EIO));
+/// One of these files.
+#[derive(Clone, Copy, Hash)]
+pub enum Changing {
+    State,
+    PhysicalState,
+    /// By its place in [`COUNTERS`].
+    Counter(usize),
+}
+
+impl Changing {
+    pub fn all() -> impl Iterator<Item = Self> {
+        [Self::State, Self::PhysicalState].into_iter().chain((0..COUNTERS.len()).map(Self::Counter))
     }
-    let (aids, fabric) = (Aids::from_env().ok()?, Fabric::from_env().ok()?);
-    let is_up = !is_port_down(&aids, &fabric, Identity::here(device as u8));
-    states(is_up).into_iter().find(|(name, _)| *name == file).map(|(_, line)| Ok(line))
-}
 
-/// If a path leads to one of these files in a tree, a descriptor from which to read its line.
-pub fn open(path: &Path) -> Option<Result<OwnedFd, Errno>> {
-    let path = may_be_named_by(path.as_os_str().as_bytes()).then(|| path.canonicalize().ok())??;
-    let path = path.to_string_lossy();
-    let (nic, file) = path.rsplit_once(tree::PREFIX)?.1.split_once("/ports/1/")?;
-    let device = (0..settings().devices).find(|&it| nic.ends_with(&identity::name(it)))?;
-    Some(line(device, file)?.and_then(|line| {
-        let file = memfd_create(c"bnxt-re sysfs", MFdFlags::MFD_CLOEXEC)?;
-        nix::sys::uio::pwrite(&file, format!("{line}\n").as_bytes(), 0)?;
-        Ok(file)
-    }))
+    /// From the port's folder.
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::State => "state",
+            Self::PhysicalState => "phys_state",
+            Self::Counter(index) => COUNTERS[index].0,
+        }
+    }
+
+    pub fn may_have_name(name: &[u8]) -> bool {
+        Self::all()
+            .filter_map(|file| file.path().as_bytes().strip_suffix(name))
+            .any(|folder| folder.is_empty() || folder.ends_with(b"/"))
+    }
+
+    fn line(self, is_up: bool, counters: &Counters) -> String {
+        let (state, physical) = identity::port_states(is_up);
+        match self {
+            Self::State => format!("{state}: {}\n", if is_up { "ACTIVE" } else { "DOWN" }),
+            Self::PhysicalState => {
+                format!("{physical}: {}\n", if is_up { "LinkUp" } else { "Disabled" })
+            }
+            Self::Counter(index) => format!("{}\n", COUNTERS[index].1(counters)),
+        }
+    }
+
+    /// What it says of a port that has done nothing.
+    pub fn at_rest(self) -> String {
+        self.line(true, &Counters::default())
+    }
+
+    pub fn now(self, device: usize) -> Result<String, Errno> {
+        Ok(match self {
+            Self::Counter(_) => self.line(true, &counters(device)?),
+            _ => self.line(is_port_up(device), &Counters::default()),
+        })
+    }
 }

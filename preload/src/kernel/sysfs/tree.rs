@@ -1,187 +1,159 @@
-//! What is in the tree, and the writing of it.
+//! The tree: our part of `/sys` and `/dev`, in memory and as ordinary files.
 
-use super::live;
-use crate::identity;
+use super::live::Changing;
+use super::names;
 use crate::kernel::DeviceFile;
-use crate::settings::{gids, netdev, settings};
-use bnxt_re::{Fabric, GidEntry, GidType, Profile};
-use nix::libc::{major, minor};
+use bnxt_re::Fabric;
+use nix::unistd::{Uid, geteuid};
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fmt::Display;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::{Once, OnceLock};
 
-/// How the name of a tree's folder starts.
-pub const PREFIX: &str = ".sysfs-";
-
+/// What is at a path.
 #[derive(Hash)]
-enum Content {
-    Line(String),
-    /// To this path from the root.
-    Link(String),
+pub enum Content {
+    Folder,
+    Fixed(Vec<u8>),
+    /// To this absolute path.
+    Link(PathBuf),
     /// An empty file, which the hooks show as a character device.
-    Device,
+    Device(DeviceFile),
+    /// A file of this device's port, which is worked out when it is opened.
+    Changing(usize, Changing),
+    /// It can be opened, and each read fails with EINVAL.
+    Unreadable,
 }
 
-/// Contents by their paths from the root.
+/// Contents by their absolute paths, as a program sees them.
 #[derive(Default, Hash)]
-struct Tree(Vec<(String, Content)>);
+pub struct Tree(BTreeMap<PathBuf, Content>);
 
-/// Groups of four hexadecimal digits, with colons between.
-fn grouped(bytes: &[u8]) -> String {
-    let groups = bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]));
-    groups.collect::<Vec<_>>().join(":")
+pub const DEVICES: &str = "/dev/infiniband";
+/// The mode of that folder. Few others have it, so it is a cheap first test.
+pub const DEVICES_MODE: u32 = 0o1755;
+
+/// Where the tree's files are, and the user who can read them.
+static ROOT: OnceLock<(Uid, PathBuf)> = OnceLock::new();
+
+/// The text of a link in `folder`. As in sysfs, it climbs only to the nearest common folder.
+fn relative(folder: &Path, to: &Path) -> PathBuf {
+    let (up, rest) = (folder.ancestors().enumerate())
+        .find_map(|(up, common)| Some((up, to.strip_prefix(common).ok().filter(|_| common != to)?)))
+        .unwrap_or((0, to));
+    Path::new(&"../".repeat(up)).join(rest)
 }
 
 impl Tree {
-    fn files(&mut self, folder: &str, files: &[(&str, &dyn Display)]) {
+    pub fn get() -> &'static Self {
+        static TREE: OnceLock<Tree> = OnceLock::new();
+        TREE.get_or_init(super::contents::describe)
+    }
+
+    pub fn add(&mut self, path: impl AsRef<Path>, content: Content) {
+        for folder in path.as_ref().ancestors().skip(1) {
+            if self.0.insert(folder.into(), Content::Folder).is_some() {
+                break;
+            }
+        }
+        self.0.insert(path.as_ref().into(), content);
+    }
+
+    /// Adds files that each hold a line.
+    pub fn files(&mut self, folder: &str, files: &[(&str, &dyn Display)]) {
         for (name, line) in files {
-            self.0.push((format!("{folder}/{name}"), Content::Line(line.to_string())));
+            self.add(format!("{folder}/{name}"), Content::Fixed(format!("{line}\n").into()));
         }
     }
 
-    fn link(&mut self, from: String, to: &str) {
-        self.0.push((from, Content::Link(to.into())));
+    pub fn link(&mut self, from: String, to: &str) {
+        self.add(from, Content::Link(to.into()));
     }
 
-    fn describe() -> Self {
-        let mut tree = Self::default();
-        tree.files("sys/class/infiniband_verbs", &[("abi_version", &6)]);
-        tree.files("sys/class/misc/rdma_cm", &[("abi_version", &4)]);
-        tree.device_file("sys/class/misc/rdma_cm", DeviceFile::RdmaCm);
-        (0..settings().devices).for_each(|device| tree.nic(device));
-        tree
+    pub fn at(&self, path: &Path) -> Option<&Content> {
+        self.0.get(path)
     }
 
-    fn device_file(&mut self, folder: &str, file: DeviceFile) {
-        let number = format!("{}:{}", major(file.number()), minor(file.number()));
-        self.files(folder, &[("dev", &number)]);
-        self.0.push((format!("dev/infiniband/{}", file.name()), Content::Device));
+    pub fn children<'a>(
+        &'a self,
+        folder: &'a Path,
+    ) -> impl Iterator<Item = (&'a OsStr, &'a Content)> {
+        let children = self.0.iter().filter(move |(path, _)| path.parent() == Some(folder));
+        children.filter_map(|(path, content)| Some((path.file_name()?, content)))
     }
 
-    /// Adds a PCI function, and returns its folder.
-    fn pci_function(&mut self, device: usize) -> String {
-        let address = format!("be00:00:{device:02x}.0");
-        let folder = format!("sys/devices/pcibe00:00/{address}");
-        let (vendor, part) = (Profile::VENDOR_ID, settings().profile.part_id());
-        // The stock provider is matched by this alone, and its table has no Thor2.
-        let listed = Profile::Thor.part_id();
-        let alias =
-            format!("pci:v{vendor:08X}d{listed:08X}sv{vendor:08X}sd{listed:08X}bc02sc00i00");
-        self.files(
-            &folder,
-            &[
-                ("vendor", &format!("{vendor:#06x}")),
-                ("device", &format!("{part:#06x}")),
-                ("class", &"0x020000"),
-                ("modalias", &alias),
-                ("numa_node", &-1),
-            ],
-        );
-        let (interface, index) = netdev();
-        self.files(&format!("{folder}/net/{interface}"), &[("ifindex", &index), ("dev_port", &0)]);
-        let driver = "sys/bus/pci/drivers/bnxt_en";
-        self.link(format!("{folder}/driver"), driver);
-        self.link(format!("{folder}/subsystem"), "sys/bus/pci");
-        self.link(format!("{driver}/{address}"), &folder);
-        self.link(format!("sys/bus/pci/devices/{address}"), &folder);
-        folder
-    }
-
-    fn nic(&mut self, device: usize) {
-        let (name, file) = (identity::name(device), DeviceFile::Uverbs(device));
-        let parent = self.pci_function(device);
-        let mut member = |class: &str, name: &str| {
-            let folder = format!("{parent}/{class}/{name}");
-            self.link(format!("sys/class/{class}/{name}"), &folder);
-            self.link(format!("{folder}/device"), &parent);
-            folder
-        };
-        let (nic, verbs) = (member("infiniband", &name), member("infiniband_verbs", &file.name()));
-        self.files(&verbs, &[("ibdev", &name), ("abi_version", &1)]);
-        self.device_file(&verbs, file);
-        let guid = grouped(&identity::guid(device).to_be_bytes());
-        self.files(
-            &nic,
-            &[
-                ("node_type", &"1: CA"),
-                ("node_guid", &guid),
-                ("sys_image_guid", &guid),
-                ("node_desc", &format!("Emulated {} NIC", settings().profile)),
-                ("fw_ver", &identity::FIRMWARE),
-            ],
-        );
-        self.port(&format!("{nic}/ports/1"));
-    }
-
-    fn port(&mut self, port: &str) {
-        self.files(
-            port,
-            &[
-                ("cap_mask", &format!("{:#010x}", identity::PORT_CAPS)),
-                ("pkeys/0", &format!("{:#06x}", identity::DEFAULT_PKEY)),
-                ("link_layer", &"Ethernet"),
-                ("rate", &"100 Gb/sec (4X EDR)"),
-                ("lid", &"0x0"),
-                ("lid_mask_count", &0),
-                ("sm_lid", &"0x0"),
-                ("sm_sl", &0),
-            ],
-        );
-        let empty = GidEntry { gid: bnxt_re::Gid::UNSPECIFIED, kind: GidType::RoceV1 };
-        for index in 0..identity::GID_SLOTS as usize {
-            let entry = gids().get(index).copied().unwrap_or(empty);
-            let kind = match entry.kind {
-                GidType::RoceV1 => "IB/RoCE v1",
-                GidType::RoceV2 => "RoCE v2",
-            };
-            self.files(
-                port,
-                &[
-                    (&format!("gids/{index}"), &grouped(&entry.gid.octets())),
-                    (&format!("gid_attrs/types/{index}"), &kind),
-                    (&format!("gid_attrs/ndevs/{index}"), &netdev().0),
-                ],
-            );
-        }
-        for (name, line) in live::states(true) {
-            self.files(port, &[(name, &line)]);
-        }
-        for (name, _) in live::COUNTERS {
-            self.files(port, &[(name, &0)]);
-        }
+    /// Whether a path with no links in it is at or below one that hides the host's.
+    pub fn hides(&self, path: &Path) -> bool {
+        let outermost = path.ancestors().take_while(|it| !names::is_merged(it)).last();
+        outermost.is_some_and(|outermost| {
+            let name = outermost.file_name().unwrap_or_default().as_bytes();
+            self.0.contains_key(outermost)
+                || name.starts_with(b"infiniband")
+                    && outermost.parent() == Some("/sys/class".as_ref())
+        })
     }
 
     fn write(&self, root: &Path) -> io::Result<()> {
-        for (name, content) in &self.0 {
-            let path = root.join(name);
-            path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            let create = |mode| File::options().write(true).create_new(true).mode(mode).open(&path);
+        for (path, content) in self.0.iter().skip(1) {
+            let place = below(root, path);
+            let create =
+                |mode| File::options().write(true).create_new(true).mode(mode).open(&place);
             match content {
-                Content::Line(line) => create(0o444)?.write_all(format!("{line}\n").as_bytes())?,
-                Content::Device => drop(create(0o666)?),
-                // Relative, so that it reads the same from inside the tree and from `/`.
-                Content::Link(to) => symlink("../".repeat(name.matches('/').count()) + to, &path)?,
+                Content::Folder => fs::create_dir(&place)?,
+                Content::Fixed(bytes) => create(0o444)?.write_all(bytes)?,
+                Content::Changing(_, file) => {
+                    create(0o444)?.write_all(file.at_rest().as_bytes())?
+                }
+                Content::Unreadable => drop(create(0o444)?),
+                Content::Device(_) => drop(create(0o666)?),
+                Content::Link(to) => symlink(relative(path.parent().unwrap_or(path), to), &place)?,
             }
         }
-        Ok(())
+        fs::set_permissions(below(root, DEVICES.as_ref()), Permissions::from_mode(DEVICES_MODE))
+    }
+
+    /// The folder is named for its contents, so that all of a user's runs can share it.
+    fn find_or_write(&self) -> io::Result<PathBuf> {
+        let mut hasher = DefaultHasher::new();
+        self.hash(&mut hasher);
+        let home = Fabric::home().map_err(io::Error::other)?;
+        let root = home.join(format!("{}{:016x}", names::TREE_PREFIX, hasher.finish()));
+        if !root.exists() {
+            let draft = tempfile::tempdir_in(&home)?;
+            self.write(draft.path())?;
+            // Another process may have been quicker.
+            fs::rename(&draft, &root)
+                .or_else(|error| if root.exists() { Ok(()) } else { Err(error) })?;
+        }
+        root.canonicalize()
+    }
+
+    /// Where a path's file really is. The files are written when one is first needed, so a program
+    /// with no RDMA pays nothing.
+    pub fn locate(&self, path: &Path) -> PathBuf {
+        static WARNED: Once = Once::new();
+        let user = geteuid();
+        if let Some((_, root)) = ROOT.get().filter(|(owner, _)| *owner == user) {
+            return below(root, path);
+        }
+        // A failure is not kept, since there may be room next time.
+        let root = self.find_or_write().inspect(|root| _ = ROOT.set((user, root.clone())));
+        let root = root.unwrap_or_else(|error| {
+            WARNED.call_once(|| {
+                eprintln!("bnxt-re: no device, since its sysfs files cannot be written: {error}");
+            });
+            "/dev/null".into()
+        });
+        below(&root, path)
     }
 }
 
-/// The tree's folder. It is named for its contents, so that all of a user's runs can share it.
-pub fn find_or_write() -> io::Result<PathBuf> {
-    let (tree, mut hasher) = (Tree::describe(), DefaultHasher::new());
-    tree.hash(&mut hasher);
-    let home = Fabric::home().map_err(io::Error::other)?;
-    let root = home.join(format!("{PREFIX}{:016x}", hasher.finish()));
-    if !root.exists() {
-        let draft = tempfile::tempdir_in(&home)?;
-        tree.write(draft.path())?;
-        // Another process may have been quicker.
-        fs::rename(&draft, &root)
-            .or_else(|error| if root.exists() { Ok(()) } else { Err(error) })?;
-    }
-    root.canonicalize()
+fn below(root: &Path, path: &Path) -> PathBuf {
+    OsStr::from_bytes(&[root, path].map(|part| part.as_os_str().as_bytes()).concat()).into()
 }

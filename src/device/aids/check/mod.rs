@@ -17,7 +17,7 @@ mod stale;
 mod state;
 
 pub use findings::{Finding, Mistake, Severity};
-pub use privileges::{Privileges, check_port};
+pub use privileges::{Capability, Privileges, check_port};
 pub use report::{Report, read_reports};
 
 use super::observer::{Object, Observer, PostedReceive, PostedSend, Receiver};

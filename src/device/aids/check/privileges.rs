@@ -24,15 +24,17 @@ const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 /// Numbered as in `linux/capability.h`.
 #[derive(Clone, Copy)]
-enum Capability {
+#[allow(missing_docs)]
+pub enum Capability {
     NetBindService = 10,
+    NetAdmin = 12,
     NetRaw = 13,
     IpcLock = 14,
 }
 
 impl Capability {
     /// As the kernel's `capable`, for which a capability within a user namespace does not count.
-    fn is_held(self) -> bool {
+    pub fn is_held(self) -> bool {
         let read = |path| uncancelled(|| std::fs::read_to_string(path)).unwrap_or_default();
         let status = read("/proc/thread-self/status");
         let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));

@@ -1,0 +1,153 @@
+//! RDMA netlink, by which the `rdma` tool and rdma-core's libraries find devices.
+//!
+//! The descriptor is a Unix datagram socket that is connected to itself. A request is served as it
+//! is sent, and the replies are put in the socket, so polling and receiving are the kernel's own.
+
+mod abi;
+mod attributes;
+mod devices;
+mod nldev;
+mod resources;
+
+use super::nodes::{self, Node};
+use crate::blocking::{as_system_call, await_event};
+use bnxt_re::internals::memory::lock;
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::libc::{self, c_int};
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr, bind, connect, getsockname, recv, send,
+    socket,
+};
+use nldev::Nldev;
+use std::any::Any;
+use std::collections::VecDeque;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::sync::{Arc, Mutex};
+
+/// What `sockaddr_nl` holds.
+#[derive(Clone, Copy, Default)]
+pub struct Address {
+    /// Zero for the kernel, and for a socket that is not bound.
+    pub port_id: u32,
+    pub groups: u32,
+}
+
+#[derive(Default)]
+struct State {
+    address: Address,
+    nldev: Nldev,
+    /// Replies for which the socket has had no room.
+    backlog: VecDeque<Vec<u8>>,
+}
+
+/// What stands behind an RDMA netlink descriptor.
+pub struct Socket {
+    /// `SOCK_RAW` or `SOCK_DGRAM`, which netlink treats alike.
+    pub kind: c_int,
+    state: Mutex<State>,
+}
+
+/// `kind` is as `socket` takes it.
+pub fn open(kind: c_int) -> Result<RawFd, Errno> {
+    let flags = SockFlag::from_bits_truncate(kind);
+    let kind = kind & !flags.bits();
+    if kind != libc::SOCK_RAW && kind != libc::SOCK_DGRAM {
+        return Err(Errno::ESOCKTNOSUPPORT);
+    }
+    crate::imports::bind();
+    as_system_call(|| {
+        let descriptor = socket(AddressFamily::Unix, SockType::Datagram, flags, None)?;
+        let raw = descriptor.as_raw_fd();
+        bind(raw, &UnixAddr::new_unnamed())?;
+        connect(raw, &getsockname::<UnixAddr>(raw)?)?;
+        // From now on only its peer can send to it, but another socket could until now.
+        while recv(raw, &mut [], MsgFlags::MSG_DONTWAIT).is_ok() {}
+        // It means nothing to the next program, whatever the caller asks.
+        fcntl(&descriptor, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
+        Ok(nodes::install(descriptor, Arc::new(Socket { kind, state: Mutex::default() })))
+    })
+}
+
+/// The socket behind a descriptor, if it is one of these.
+pub fn find(descriptor: RawFd) -> Option<Arc<Socket>> {
+    (nodes::find(descriptor)? as Arc<dyn Any + Send + Sync>).downcast().ok()
+}
+
+impl State {
+    /// Gives it a port id if it has none. No socket can reach another, so ids need not differ.
+    fn bind_automatically(&mut self) -> u32 {
+        if self.address.port_id == 0 {
+            self.address.port_id = std::process::id();
+        }
+        self.address.port_id
+    }
+
+    fn deliver(&mut self, descriptor: RawFd) {
+        while let Some(reply) = self.backlog.front() {
+            if send(descriptor, reply, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL).is_err() {
+                return;
+            }
+            self.backlog.pop_front();
+        }
+    }
+}
+
+impl Socket {
+    pub fn address(&self) -> Address {
+        lock(&self.state).address
+    }
+
+    pub fn bind(&self, address: Address) -> Result<(), Errno> {
+        let mut state = lock(&self.state);
+        if ![0, address.port_id].contains(&state.address.port_id) {
+            return Err(Errno::EINVAL);
+        }
+        state.address = address;
+        state.bind_automatically();
+        Ok(())
+    }
+
+    /// Takes the address of a `connect` or a `sendto`, which must be the kernel's.
+    pub fn aim_at(&self, address: Address) -> Result<(), Errno> {
+        if address.port_id != 0 || address.groups != 0 {
+            return Err(Errno::EPERM);
+        }
+        lock(&self.state).bind_automatically();
+        Ok(())
+    }
+
+    pub fn send(&self, descriptor: RawFd, datagram: &[u8]) -> Result<usize, Errno> {
+        if datagram.is_empty() {
+            return Err(Errno::ENODATA);
+        }
+        as_system_call(|| {
+            let mut state = lock(&self.state);
+            let port_id = state.bind_automatically();
+            let replies = state.nldev.serve(datagram, port_id);
+            state.backlog.extend(replies);
+            state.deliver(descriptor);
+        });
+        Ok(datagram.len())
+    }
+
+    /// Goes on with a long dump, after the program has made room by receiving.
+    pub fn refill(&self, descriptor: RawFd) {
+        as_system_call(|| lock(&self.state).deliver(descriptor));
+    }
+}
+
+impl Node for Socket {
+    fn write(&self, descriptor: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, Errno> {
+        self.send(descriptor.as_raw_fd(), bytes)
+    }
+
+    fn read(&self, descriptor: BorrowedFd<'_>, into: &mut [u8]) -> Result<usize, Errno> {
+        let raw = descriptor.as_raw_fd();
+        let take = || match recv(raw, into, MsgFlags::MSG_DONTWAIT) {
+            Err(Errno::EAGAIN) => Ok(None),
+            outcome => outcome.map(Some),
+        };
+        await_event(descriptor, take).inspect(|_| self.refill(raw))
+    }
+}

@@ -1,0 +1,108 @@
+//! What Linux's RDMA core and its bnxt_re driver put in `/sys` and `/dev`.
+
+use super::live::Changing;
+use super::pci;
+use super::tree::{Content, DEVICES, Tree};
+use crate::identity;
+use crate::kernel::DeviceFile;
+use crate::settings::{gids, netdev, settings};
+use bnxt_re::{Gid, GidType, Profile};
+use nix::libc::{major, minor};
+
+/// Groups of four hexadecimal digits, with colons between.
+fn grouped(bytes: &[u8]) -> String {
+    let groups = bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]));
+    groups.collect::<Vec<_>>().join(":")
+}
+
+pub fn describe() -> Tree {
+    let mut tree = Tree::default();
+    tree.files("/sys/class/infiniband_verbs", &[("abi_version", &6)]);
+    for module in ["bnxt_en", "bnxt_re"] {
+        tree.files(&format!("/sys/module/{module}"), &[("initstate", &"live")]);
+    }
+    let manager = "/sys/class/misc/rdma_cm";
+    tree.link(format!("{manager}/subsystem"), "/sys/class/misc");
+    device_file(&mut tree, manager, DeviceFile::RdmaCm);
+    (0..settings().devices).for_each(|device| nic(&mut tree, device));
+    tree
+}
+
+/// Gives the file's number, as sysfs writes it.
+fn device_file(tree: &mut Tree, folder: &str, file: DeviceFile) -> String {
+    let (major, minor, name) = (major(file.number()), minor(file.number()), file.name());
+    let number = format!("{major}:{minor}");
+    let uevent = format!("MAJOR={major}\nMINOR={minor}\nDEVNAME=infiniband/{name}\nDEVMODE=0666");
+    tree.files(
+        folder,
+        &[("dev", &number), ("abi_version", &file.abi_version()), ("uevent", &uevent)],
+    );
+    tree.add(format!("{DEVICES}/{name}"), Content::Device(file));
+    number
+}
+
+fn nic(tree: &mut Tree, device: usize) {
+    let (name, file) = (identity::name(device), DeviceFile::Uverbs(device));
+    let parent = pci::function(tree, device);
+    let mut member = |class: &str, name: &str| {
+        let folder = format!("{parent}/{class}/{name}");
+        tree.link(format!("/sys/class/{class}/{name}"), &folder);
+        tree.link(format!("{folder}/device"), &parent);
+        tree.link(format!("{folder}/subsystem"), &format!("/sys/class/{class}"));
+        folder
+    };
+    let (nic, verbs) = (member("infiniband", &name), member("infiniband_verbs", &file.name()));
+    tree.files(&verbs, &[("ibdev", &name)]);
+    let number = device_file(tree, &verbs, file);
+    tree.link(format!("/sys/dev/char/{number}"), &verbs);
+    let guid = grouped(&identity::guid(device).to_be_bytes());
+    let description = format!("Emulated {} NIC", settings().profile);
+    tree.files(
+        &nic,
+        &[
+            ("node_type", &"1: CA"),
+            ("node_guid", &guid),
+            ("sys_image_guid", &guid),
+            ("node_desc", &description),
+            ("fw_ver", &identity::FIRMWARE),
+            ("uevent", &format!("NAME={name}")),
+            // The driver's own two. It gives the vendor as the revision.
+            ("hca_type", &description),
+            ("hw_rev", &format!("{:#x}", Profile::VENDOR_ID)),
+        ],
+    );
+    port(tree, &format!("{nic}/ports/1"), device);
+}
+
+fn port(tree: &mut Tree, port: &str, device: usize) {
+    tree.files(
+        port,
+        &[
+            ("cap_mask", &format!("{:#010x}", identity::PORT_CAPS)),
+            ("pkeys/0", &format!("{:#06x}", identity::DEFAULT_PKEY)),
+            ("link_layer", &"Ethernet"),
+            ("rate", &"100 Gb/sec (4X EDR)"),
+            ("lid", &"0x0"),
+            ("lid_mask_count", &0),
+            ("sm_lid", &"0x0"),
+            ("sm_sl", &0),
+        ],
+    );
+    for index in 0..identity::GID_SLOTS as usize {
+        let entry = gids().get(index).copied();
+        let gid = entry.map_or(Gid::UNSPECIFIED, |entry| entry.gid);
+        tree.files(port, &[(&format!("gids/{index}"), &grouped(&gid.octets()))]);
+        let kind = entry.map(|entry| match entry.kind {
+            GidType::RoceV1 => "IB/RoCE v1",
+            GidType::RoceV2 => "RoCE v2",
+        });
+        for (attribute, line) in [("types", kind), ("ndevs", entry.map(|_| netdev().0))] {
+            let content = line.map(|line| Content::Fixed(format!("{line}\n").into()));
+            let path = format!("{port}/gid_attrs/{attribute}/{index}");
+            tree.add(path, content.unwrap_or(Content::Unreadable));
+        }
+    }
+    for file in Changing::all() {
+        tree.add(format!("{port}/{}", file.path()), Content::Changing(device, file));
+    }
+}
