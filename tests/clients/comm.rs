@@ -11,9 +11,7 @@ fn lab(stack: Stack) -> Lab {
     let lab = EXAMPLES.into_iter().fold(Lab::new(stack), bring);
     match stack {
         Stack::Debian => lab,
-        Stack::Conda => {
-            lab.env("BNXT_RE_PMIX_LIBRARY", stack.prefix().join("lib/libpmix.so.2").display())
-        }
+        _ => lab.env("BNXT_RE_PMIX_LIBRARY", stack.prefix().join("lib/libpmix.so.2").display()),
     }
 }
 

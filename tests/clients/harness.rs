@@ -34,6 +34,8 @@ const NOBODY: u32 = 65534;
 pub enum Stack {
     Debian,
     Conda,
+    /// conda-forge's too, in a prefix of its own, since Open MPI has the same file names.
+    Mpich,
 }
 
 impl Stack {
@@ -44,6 +46,7 @@ impl Stack {
         match self {
             Self::Debian => "/usr".into(),
             Self::Conda => std::env::var_os("BNXT_RE_CONDA").expect("BNXT_RE_CONDA is set").into(),
+            Self::Mpich => std::env::var_os("BNXT_RE_MPICH").expect("BNXT_RE_MPICH is set").into(),
         }
     }
 }
@@ -142,7 +145,7 @@ impl Lab {
         let mut compiler = Command::new(if is_c { "cc" } else { "c++" });
         compiler.args(["-O1", "-g", "-pthread", "-o"]).arg(self.path().join(name));
         compiler.args(sources.iter().map(|file| source(file)));
-        if self.stack == Stack::Conda {
+        if self.stack != Stack::Debian {
             let prefix = self.stack.prefix().display().to_string();
             compiler.args([format!("-I{prefix}/include"), format!("-L{prefix}/lib")]);
             compiler.arg(format!("-Wl,--disable-new-dtags,-rpath,{prefix}/lib"));
@@ -188,7 +191,7 @@ impl Lab {
     pub fn compile_mpi(&self) {
         let flags = match self.stack {
             Stack::Debian => &format!("-I/usr/include/{ARCH}-linux-gnu/openmpi -lmpi"),
-            Stack::Conda => "-lmpi",
+            Stack::Conda | Stack::Mpich => "-lmpi",
         };
         self.compile("mpi", &["tests/clients/programs/mpi.c"], flags);
     }

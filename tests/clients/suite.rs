@@ -17,6 +17,7 @@ mod hosts;
 mod launcher;
 mod libfabric;
 mod limits;
+mod mpich;
 mod netlink;
 mod perftest;
 mod pingpong;
