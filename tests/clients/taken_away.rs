@@ -23,6 +23,13 @@ fn a_region_keeps_its_pages() {
 }
 
 #[test]
+fn the_rest_of_a_locked_mapping_stays_locked() {
+    let lab = Lab::new(Stack::Debian);
+    lab.compile("locked", &["tests/clients/programs/locked.c"], "-libverbs");
+    lab.run("./locked");
+}
+
+#[test]
 fn memory_that_no_hook_sees_go_gives_error_completions() {
     for (stack, driver) in DRIVERS {
         let run = run_cases(stack, driver, "tests/clients/programs/lost.c");

@@ -48,6 +48,11 @@ fn probe(start: usize, len: usize) -> Result<usize, Errno> {
     valgrind::unreported(|| unsafe { raw_syscall(libc::SYS_msync, [start, len, flags]) })
 }
 
+/// Whether `mlock` or its kin hold any of these pages.
+pub fn any_is_locked(pages: &Range<usize>) -> bool {
+    probe(pages.start, pages.len()) == Err(Errno::EBUSY)
+}
+
 impl Call {
     /// Whether a call of this number can have an effect.
     #[inline]
@@ -98,7 +103,7 @@ impl Call {
     pub fn will_be_refused(&self, pages: &Range<usize>) -> bool {
         match self.number {
             libc::SYS_madvise if self.arguments[2] as c_int != libc::MADV_DONTNEED_LOCKED => {
-                probe(pages.start, pages.len()) == Err(Errno::EBUSY)
+                any_is_locked(pages)
             }
             libc::SYS_brk => probe(pages.start, PAGE) == Err(Errno::ENOMEM),
             _ => false,

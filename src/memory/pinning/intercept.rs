@@ -1,6 +1,6 @@
 //! Makes a program's system call, and keeps the registered pages that it would take away.
 
-use super::calls::{Call, Effect};
+use super::calls::{Call, Effect, any_is_locked};
 use super::departure::Release;
 use super::extents::{Extents, Holder};
 use super::lock::Guard;
@@ -196,13 +196,15 @@ impl Table {
             let guess =
                 mappings.is_err().then(|| Mapping { range: run.clone(), ..Mapping::default() });
             for Mapping { range, is_shared, .. } in mappings.iter_mut().flatten().chain(guess) {
+                let pages = range.start.max(run.start)..range.end.min(run.end);
                 let methods: &[Method] = match effect {
                     Effect::Discard if is_shared => &[],
                     Effect::Remove => &[Method::Copy],
                     _ if is_shared => &[Method::Alias, Method::Copy],
+                    // A move would unlock the whole mapping, with the part that the program keeps.
+                    _ if any_is_locked(&pages) => &[Method::Copy, Method::Move],
                     _ => &[Method::Move, Method::Copy],
                 };
-                let pages = range.start.max(run.start)..range.end.min(run.end);
                 if !pages.is_empty()
                     && self.pending.reserve().is_ok()
                     // SAFETY: the caller's promise.
