@@ -39,3 +39,16 @@ fn memory_that_no_hook_sees_go_gives_error_completions() {
         assert_eq!(run.counters.failures, 6 * 4 * 4 - 8 + 3 + 60);
     }
 }
+
+/// It has a heap of its own, and stops at a block that is freed twice or by the wrong `free`.
+#[test]
+fn glibcs_debugging_allocator_gets_its_blocks_back() {
+    for options in ["", "--check"] {
+        let lab = Lab::new(Stack::Debian).options(options);
+        lab.compile("resize", &["tests/clients/programs/resize.c"], "-fno-builtin -libverbs");
+        for order in ["$LD_PRELOAD:libc_malloc_debug.so.0", "libc_malloc_debug.so.0:$LD_PRELOAD"] {
+            let line = format!("sh -c 'LD_PRELOAD={order} MALLOC_CHECK_=3 ./resize'");
+            assert!(lab.run(&line).output.starts_with("done\n"));
+        }
+    }
+}

@@ -1,13 +1,14 @@
 //! `free` and `realloc`, which only the checker needs to see. Without it each costs one jump.
 
+use crate::verbs::symbols;
 use bnxt_re::internals::memory::pinning::{Release, is_watched, note_freed};
 use nix::libc::{self, c_void};
 use std::ffi::CStr;
 use std::mem::{MaybeUninit, transmute};
 use std::ops::Range;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 type Block = *mut c_void;
 type Free = unsafe extern "C" fn(Block);
@@ -40,23 +41,10 @@ macro_rules! jump {
 jump!(free, FREE);
 jump!(realloc, REALLOC);
 
+/// `dlsym` would not do. The first call may come from inside `dlerror`, whose message it frees.
 fn hidden(name: &CStr) -> *mut c_void {
-    // SAFETY: the name is a C string.
-    unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }
+    symbols::next(name).unwrap_or_default()
 }
-
-/// Looks both up at load time, unless they have been called by then. Later, `dlsym` could wait for
-/// a thread that is in `dlopen`.
-// SAFETY: the section holds pointers to functions, and this one needs no runtime.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static LOOK_UP: extern "C" fn() = {
-    extern "C" fn look_up() {
-        find(&FREE, first_free as _, c"free");
-        find(&REALLOC, first_realloc as _, c"realloc");
-    }
-    look_up
-};
 
 /// Has an export jump to the function that it hides, if it still jumps to `first`.
 fn find(target: &AtomicPtr<c_void>, first: *mut c_void, name: &CStr) -> *mut c_void {
@@ -66,13 +54,9 @@ fn find(target: &AtomicPtr<c_void>, first: *mut c_void, name: &CStr) -> *mut c_v
 }
 
 unsafe extern "C" fn first_free(block: Block) {
-    // `dlsym` frees the message of an earlier failure. If this is that call, the outer one does it.
-    static IS_LOOKING: AtomicBool = AtomicBool::new(false);
-    if !IS_LOOKING.swap(true, Relaxed) {
-        let next = find(&FREE, first_free as _, c"free");
-        // SAFETY: `free` has that type, and this is the program's own argument.
-        unsafe { transmute::<*mut c_void, Free>(next)(block) }
-    }
+    let next = find(&FREE, first_free as _, c"free");
+    // SAFETY: `free` has that type, and this is the program's own argument.
+    unsafe { transmute::<*mut c_void, Free>(next)(block) }
 }
 
 unsafe extern "C" fn first_realloc(block: Block, size: usize) -> Block {

@@ -19,6 +19,8 @@ const DT_RELACOUNT: u64 = 0x6fff_fff9;
 /// In a symbol's version: it is kept only for old programs.
 const VERSYM_HIDDEN: u16 = 0x8000;
 const STT_FUNC: u8 = 2;
+#[cfg(target_arch = "x86_64")]
+const STT_GNU_IFUNC: u8 = 10;
 
 /// The relocations that store a symbol's address: in data, in the GOT, and for a call.
 const ADDRESS_KINDS: [u32; 3] =
@@ -71,9 +73,24 @@ pub fn glibcs(name: &CStr) -> Option<*mut c_void> {
     objects().find_map(|object| object.is_libc().then(|| object.find(name))?)
 }
 
+/// The function that one of ours hides, if libc has one of that name. It allocates nothing. Unlike
+/// `dlsym`, it finds those of `libc_malloc_debug.so`, which have no default version.
+#[cfg(target_arch = "x86_64")]
+pub fn next(name: &CStr) -> Option<*mut c_void> {
+    type Resolver = extern "C" fn() -> *mut c_void;
+    let mut later = objects().skip_while(|object| !object.is_ours()).skip(1);
+    let (object, symbol) = later.find_map(|object| Some((object, object.definition(name)?)))?;
+    let address = object.address(symbol);
+    Some(match symbol.st_info & 0xf {
+        // SAFETY: such a symbol is a function that gives the real one.
+        STT_GNU_IFUNC => unsafe { std::mem::transmute::<*mut c_void, Resolver>(address)() },
+        _ => address,
+    })
+}
+
 /// The objects that define a name. The caller must hold the loader's lock.
 pub fn definers(name: &CStr) -> impl Iterator<Item = &'static Object> {
-    objects().filter(|object| object.defines(name))
+    objects().filter(|object| object.definition(name).is_some())
 }
 
 impl Object {
@@ -159,7 +176,12 @@ impl Object {
         })
     }
 
-    fn defines(&self, name: &CStr) -> bool {
+    fn address(&self, symbol: &Elf64_Sym) -> *mut c_void {
+        (self.base + symbol.st_value as usize) as *mut c_void
+    }
+
+    /// Its symbol of this name, of any version.
+    fn definition(&self, name: &CStr) -> Option<&'static Elf64_Sym> {
         // Old linkers make only the older kind of hash table, whose second word counts the symbols.
         let in_old_table = || {
             let (strings, symbols) = (self.table::<c_char>(DT_STRTAB)?, self.table(DT_SYMTAB)?);
@@ -173,13 +195,25 @@ impl Object {
             }
         };
         match self.value(DT_GNU_HASH) {
-            Some(_) => self.find(name).is_some(),
-            None => in_old_table().is_some(),
+            Some(_) => self.search(name, |_, _| true),
+            None => in_old_table(),
         }
     }
 
     /// The current version of a function, unless the loader must choose among several forms of it.
     fn find(&self, name: &CStr) -> Option<*mut c_void> {
+        let is_wanted = |symbol: &Elf64_Sym, version| {
+            symbol.st_info & 0xf == STT_FUNC && version & VERSYM_HIDDEN == 0
+        };
+        self.search(name, is_wanted).map(|symbol| self.address(symbol))
+    }
+
+    /// The first symbol of this name in the GNU hash table that is wanted, given its version.
+    fn search(
+        &self,
+        name: &CStr,
+        is_wanted: impl Fn(&Elf64_Sym, u16) -> bool,
+    ) -> Option<&'static Elf64_Sym> {
         let (strings, symbols) =
             (self.table::<c_char>(DT_STRTAB)?, self.table::<Elf64_Sym>(DT_SYMTAB)?);
         let (table, versions) = (self.table::<u32>(DT_GNU_HASH)?, self.table::<u16>(DT_VERSYM));
@@ -194,11 +228,10 @@ impl Object {
             while index != 0 {
                 let symbol = &*symbols.add(index);
                 if symbol.st_shndx != 0
-                    && symbol.st_info & 0xf == STT_FUNC
-                    && versions.is_none_or(|versions| *versions.add(index) & VERSYM_HIDDEN == 0)
+                    && is_wanted(symbol, versions.map_or(0, |versions| *versions.add(index)))
                     && CStr::from_ptr(strings.add(symbol.st_name as usize)) == name
                 {
-                    return Some((self.base + symbol.st_value as usize) as *mut c_void);
+                    return Some(symbol);
                 }
                 let is_last = word(buckets + bucket_count + index - first_symbol) % 2 == 1;
                 index = if is_last { 0 } else { index + 1 };
