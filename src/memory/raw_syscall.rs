@@ -38,14 +38,23 @@ pub unsafe fn raw_syscall<const N: usize>(
     }
 }
 
-/// A file that is opened and closed by such calls.
+/// Makes a call of libc's that, like such a call, leaves `errno` alone and is not cancelled.
+fn quietly(call: impl FnOnce() -> libc::c_int) -> Result<libc::c_int, Errno> {
+    let errno = Errno::last_raw();
+    let result = super::uncancelled(|| Errno::result(call()));
+    Errno::set_raw(errno);
+    result
+}
+
+/// A file that is used by such calls. libc opens and closes it, so that the preload can keep its
+/// descriptor from the program.
 pub(super) struct RawFile(pub usize);
 
 impl RawFile {
     pub fn open(path: &CStr, flags: libc::c_int) -> Result<Self, Errno> {
-        let (path, flags) = (path.as_ptr() as usize, (flags | libc::O_CLOEXEC) as usize);
         // SAFETY: the path is a C string.
-        unsafe { raw_syscall(libc::SYS_openat, [libc::AT_FDCWD as usize, path, flags]) }.map(Self)
+        quietly(|| unsafe { libc::openat(libc::AT_FDCWD, path.as_ptr(), flags | libc::O_CLOEXEC) })
+            .map(|descriptor| Self(descriptor as usize))
     }
 
     pub fn read(&self, into: &mut [u8]) -> Result<usize, Errno> {
@@ -57,6 +66,6 @@ impl RawFile {
 impl Drop for RawFile {
     fn drop(&mut self) {
         // SAFETY: the descriptor is ours.
-        let _ = unsafe { raw_syscall(libc::SYS_close, [self.0]) };
+        let _ = quietly(|| unsafe { libc::close(self.0 as libc::c_int) });
     }
 }

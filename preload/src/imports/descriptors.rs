@@ -135,6 +135,8 @@ unsafe extern "C" fn closedir(stream: *mut DIR) -> c_int {
     // SAFETY: the caller's promise, and that is the function's type.
     unsafe {
         let real = std::mem::transmute::<*mut libc::c_void, Closedir>(real);
-        crate::private::release(libc::dirfd(stream), || real(stream))
+        // It frees memory, which may take pinning's lock, so it must not run during a change.
+        crate::private::release(libc::dirfd(stream), || ());
+        real(stream)
     }
 }

@@ -8,6 +8,8 @@ pub mod nodes;
 mod sysfs;
 mod uverbs;
 
+pub use hooks::spare_private;
+
 use nix::errno::Errno;
 use nix::libc::{dev_t, makedev};
 use std::os::fd::RawFd;

@@ -99,6 +99,8 @@ static LOOK_UP: extern "C" fn() = {
 // A sanitizer's runtime may call it before instrumented code can run.
 #[cfg_attr(not(sanitized), unsafe(no_mangle))]
 #[cfg_attr(sanitized, allow(dead_code))]
+// Inlined, it would take in our own calls to libc's function too.
+#[inline(never)]
 unsafe extern "C-unwind" fn syscall(
     number: c_long,
     a: usize,
@@ -109,11 +111,11 @@ unsafe extern "C-unwind" fn syscall(
     f: usize,
 ) -> isize {
     // SAFETY: these are the program's own arguments, and `syscall` has that type.
-    unsafe {
+    crate::kernel::spare_private(number, [a, b, c], |a, b| unsafe {
         match std::mem::transmute::<*mut c_void, Option<Syscall>>(HIDDEN.load(Relaxed)) {
             _ if intercepts(number) => with_errno(intercept(number, [a, b, c, d, e, f])),
             Some(hidden) => hidden(number, a, b, c, d, e, f),
             None => with_errno(raw_syscall(number, [a, b, c, d, e, f])),
         }
-    }
+    })
 }

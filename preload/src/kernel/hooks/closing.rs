@@ -5,7 +5,7 @@ use super::{contained, fail};
 use crate::kernel::nodes::{self, is_marked};
 use crate::private::{self, Changing, is_private};
 use nix::errno::Errno;
-use nix::libc::{self, DIR, c_int, c_uint, dirent64};
+use nix::libc::{self, DIR, c_int, c_long, c_uint, dirent64};
 use std::ffi::CStr;
 
 /// Runs a call that makes `copy` a copy of `original`.
@@ -21,11 +21,49 @@ fn replace(original: c_int, copy: c_int, real: impl FnOnce() -> c_int) -> c_int 
     copied(original, result)
 }
 
-/// Closes the program's descriptors from `first` to `last`, one stretch at a time.
-fn close_all(first: u32, last: u32, close: impl Fn(u32, u32) -> Result<(), Errno>) -> c_int {
+/// Runs a call that closes one descriptor.
+#[inline]
+fn close_one(descriptor: c_int, real: impl FnOnce() -> c_int) -> c_int {
+    if !contained(|| private::may_close(descriptor)) {
+        return fail(Errno::EBADF);
+    }
+    if is_marked(descriptor) {
+        contained(|| nodes::remove(descriptor));
+    }
+    real()
+}
+
+/// Runs a `close_range` on each stretch of the program's descriptors.
+fn close_many(first: u32, last: u32, flags: c_uint, real: impl Fn(u32, u32) -> c_int) -> c_int {
+    if first > last || flags & libc::CLOSE_RANGE_CLOEXEC != 0 {
+        return real(first, last);
+    }
+    let close = |first, last| Errno::result(real(first, last)).map(drop);
     let closed = private::for_each_gap(first, last, close);
     contained(|| nodes::remove_closed(first, last));
     closed.map_or_else(fail, |()| 0)
+}
+
+/// Makes a call that has come through `syscall(2)`, which is how a program that must build with a
+/// glibc older than 2.34 reaches `close_range`. `call` takes the first two arguments.
+#[inline]
+pub fn spare_private(
+    number: c_long,
+    [a, b, c]: [usize; 3],
+    call: impl Fn(usize, usize) -> isize,
+) -> isize {
+    let replaces = || replace(a as c_int, b as c_int, || call(a, b) as c_int) as isize;
+    match number {
+        libc::SYS_close => close_one(a as c_int, || call(a, b) as c_int) as isize,
+        libc::SYS_close_range => {
+            let close = |first, last| call(first as usize, last as usize) as c_int;
+            close_many(a as u32, b as u32, c as c_uint, close) as isize
+        }
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_dup2 => replaces(),
+        libc::SYS_dup3 => replaces(),
+        _ => call(a, b),
+    }
 }
 
 /// Whether an entry is a private descriptor's, in a listing of this process's descriptors.
@@ -52,23 +90,16 @@ fn is_own_descriptor_folder(folder: c_int) -> bool {
 
 hooks! { real;
     [close](fd: c_int) -> c_int {
-        if !contained(|| private::may_close(fd)) {
-            return fail(Errno::EBADF);
-        }
-        if is_marked(fd) {
-            contained(|| nodes::remove(fd));
-        }
-        real(fd)
+        close_one(fd, || real(fd))
     }
     [close_range](first: c_uint, last: c_uint, flags: c_uint) -> c_int {
-        match first > last || flags & libc::CLOSE_RANGE_CLOEXEC != 0 {
-            true => real(first, last, flags),
-            false => close_all(first, last, |first, last| Errno::result(real(first, last, flags)).map(drop)),
-        }
+        close_many(first, last, flags, |first, last| real(first, last, flags))
     }
+    // libc's has no upper bound, so it is of no use.
     [closefrom](first: c_int) -> () {
         let _ = real;
-        close_all(first.max(0) as u32, u32::MAX, |first, last| private::close_between(first, last));
+        let close = |first, last| private::close_between(first, last).map_or_else(fail, |()| 0);
+        close_many(first.max(0) as u32, u32::MAX, 0, close);
     }
     [dup2](fd: c_int, copy: c_int) -> c_int {
         replace(fd, copy, || real(fd, copy))

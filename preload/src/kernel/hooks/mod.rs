@@ -71,6 +71,8 @@ mod real;
 mod sockets;
 mod users;
 
+pub use closing::spare_private;
+
 use nix::errno::Errno;
 
 /// What a C function returns when it has set `errno`.
