@@ -13,6 +13,7 @@ mod identity;
 mod imports;
 mod kernel;
 mod leak_check;
+mod per_process;
 mod private;
 mod settings;
 mod signals;

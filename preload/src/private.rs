@@ -10,7 +10,7 @@ use bnxt_re::internals::memory::uncancelled;
 use nix::errno::Errno;
 use nix::libc::{self, F_DUPFD_CLOEXEC, F_GETFD, SYS_close, SYS_fcntl, syscall};
 use nix::sys::resource::{Resource, getrlimit};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::time::Duration;
@@ -147,6 +147,17 @@ pub fn publish(descriptor: OwnedFd) -> OwnedFd {
         PRIVATE.remove(number);
         descriptor
     })
+}
+
+/// Makes a descriptor that we gave the program a copy of `file`, which takes its `O_NONBLOCK`.
+pub fn redirect(published: RawFd, file: BorrowedFd<'_>) -> Result<(), Errno> {
+    let file = file.as_raw_fd();
+    // SAFETY: no call takes a pointer, and the number stays open.
+    unsafe {
+        let flags = Errno::result(libc::fcntl(published, libc::F_GETFL))?;
+        Errno::result(libc::fcntl(file, libc::F_SETFL, flags))?;
+        Errno::result(libc::dup3(file, published, libc::O_CLOEXEC)).map(drop)
+    }
 }
 
 /// Whether a number that the program has used is one of ours.

@@ -4,9 +4,11 @@
 #[path = "pinning/mod.rs"]
 mod pinning;
 
+use crate::broker::broker;
 use bnxt_re::internals::device::{Aids, NicConfig, RunningNic, is_this_host};
 use bnxt_re::internals::link::roce::{Interface, UdpHost};
 use bnxt_re::{Device, Error, Fabric, Gid, GidEntry, Identity, Profile, Result};
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -81,9 +83,19 @@ pub fn is_reachable(gid: Gid) -> bool {
     interface().is_some() || is_this_host(gid)
 }
 
-/// The fabric. A process that has dropped root could not check that one's folder again.
+/// The fabric that this process is on.
 pub fn fabric() -> Result<Fabric> {
-    crate::broker::broker().map_or_else(Fabric::from_env, |broker| Ok(broker.fabric().clone()))
+    /// Tells a launcher not to remove its private fabric from under a daemon.
+    static LOCK: OnceLock<File> = OnceLock::new();
+    // A process that has dropped root could not check the folder again.
+    let fabric = broker().map_or_else(Fabric::from_env, |broker| Ok(broker.fabric().clone()))?;
+    if LOCK.get().is_none()
+        && let Ok(folder) = File::open(fabric.path())
+        && folder.try_lock_shared().is_ok()
+    {
+        let _ = LOCK.set(folder);
+    }
+    Ok(fabric)
 }
 
 /// Starts the NIC behind one context of device number `device`.

@@ -62,7 +62,7 @@ pub enum Error {
     Failed { summary: String, cause: Option<Arc<Cause>> },
     #[error("nothing completed in {0:?}")]
     TimedOut(Duration),
-    #[error("this device was opened before a fork and belongs to the parent; open it afresh")]
+    #[error("this object was made before a fork and belongs to the parent; make a new one")]
     Inherited,
     #[error("{rule} injected {:?} into {call}", nix::Error::from_raw(*errno))]
     Injected { call: Call, errno: i32, rule: RuleNumber },

@@ -10,7 +10,8 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 type Registry = BTreeSet<RawFd>;
@@ -74,6 +75,28 @@ impl Lineage {
     #[inline(always)]
     pub fn is_inherited(self) -> bool {
         GENERATION.load(Relaxed) != self.0
+    }
+}
+
+/// A [`Lineage`] that a child can replace with its own while its other threads look.
+#[derive(Debug)]
+pub struct Owner(AtomicU32);
+
+impl Owner {
+    /// This process.
+    pub fn current() -> Self {
+        Self(Lineage::current().0.into())
+    }
+
+    /// Whether the object is still an ancestor's.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        Lineage(self.0.load(Acquire)).is_inherited()
+    }
+
+    /// Makes the object this process's, with every change that has been made to it.
+    pub fn take_over(&self) {
+        self.0.store(Lineage::current().0, Release);
     }
 }
 

@@ -54,6 +54,7 @@ pub struct Mappings {
 }
 
 impl Mappings {
+    /// Opens the kernel's list.
     pub fn from(address: usize) -> Result<Self, Errno> {
         // `/proc/self` shows no memory once the main thread has ended.
         let file = RawFile::open(c"/proc/thread-self/maps", libc::O_RDONLY)?;

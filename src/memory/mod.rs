@@ -46,8 +46,9 @@ pub(crate) use datagrams::{
 };
 pub(crate) use descriptors::receive_with_descriptors;
 pub(crate) use exit::{AtExit, after_destructors, lock_at_exit, retry_at_exit};
-pub use fork::{Lineage, Uninherited};
+pub use fork::{Lineage, Owner, Uninherited};
 pub use guarded::{Atomic, Fault, recover};
+pub use mappings::Mappings;
 pub(crate) use mirrored::Mirrored;
 pub(crate) use owned::{Allocation, Piece};
 pub use pages::{page_size, prefer_huge_pages};

@@ -1,7 +1,7 @@
 /*
- * A child process uses its parent's device.
+ * A child process uses its parent's CQ.
  *
- * Says: process {child}: alloc_pd failed with EACCES: this device was opened before a fork
+ * Says: process {child}: destroy_cq failed with EACCES: this object was made before a fork
  */
 #include "gallery.h"
 
@@ -13,7 +13,7 @@ int main(void)
 
 	if (!fork()) {
 		printf("child=%d\n", getpid());
-		_exit(!ibv_alloc_pd(e.context));
+		_exit(ibv_destroy_cq(e.cq) != 0);
 	}
 	must(wait(&status) > 0 && status == 0);
 }

@@ -166,7 +166,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     let counters = scratch.path().join("counters");
     let reports = scratch.path().join("reports");
     let fabric = match private {
-        true => Fabric::at(scratch.path().join("fabric"))?,
+        true => Fabric::at(scratch.fabric())?,
         false => machine.fabric()?,
     };
     let variables = machine.variables(&fabric)?;

@@ -6,7 +6,7 @@
 
 use crate::blocking::as_system_call;
 use crate::descriptor_set::DescriptorSet;
-use crate::private::{is_owner, publish};
+use crate::private::{is_owner, publish, redirect};
 use bnxt_re::internals::memory::{Lineage, lock};
 use nix::errno::Errno;
 use nix::libc::{self, dev_t};
@@ -107,9 +107,8 @@ fn entry(descriptor: RawFd) -> Option<Entry> {
     if !is_marked(descriptor) {
         return None;
     }
-    let now = inode(descriptor);
-    let found =
-        table().get(&descriptor).map(|entry| (entry.inode == now).then(|| entry.clone()))?;
+    let is_current = |entry: &Entry| entry.inode == inode(descriptor);
+    let found = table().get(&descriptor).map(|entry| is_current(entry).then(|| entry.clone()))?;
     if found.is_none() {
         replace(descriptor, None);
     }
@@ -128,6 +127,18 @@ pub fn install(descriptor: OwnedFd, node: Arc<dyn Node>) -> RawFd {
     let (inode, lineage) = (inode(descriptor), Lineage::current());
     replace(descriptor, Some(Entry { node, inode, device_number: None, lineage }));
     descriptor
+}
+
+/// Makes a node's descriptor a copy of `file`, with another node. It keeps its number and flags.
+pub fn renew(descriptor: RawFd, file: BorrowedFd<'_>, node: Arc<dyn Node>) -> Result<(), Errno> {
+    let old = entry(descriptor).ok_or(Errno::EBADF)?;
+    // Until the entry matches the descriptor again, no other thread may compare them.
+    let mut table = table();
+    redirect(descriptor, file)?;
+    let new = Entry { node, inode: inode(descriptor), lineage: Lineage::current(), ..old };
+    // The old node is an inherited one, and is never dropped.
+    std::mem::forget(table.insert(descriptor, new));
+    Ok(())
 }
 
 /// The node behind a descriptor.

@@ -2,9 +2,11 @@
 
 use super::abi::objects as raw;
 use super::events::{Member, Members};
-use super::reply::{NULL, Result, hand_over};
+use super::reply::{NULL, Result, free, hand_over};
 use super::{cq, data_path, exports, forks, qp, shielded, srq};
-use crate::private::publish;
+use crate::kernel::nodes::inode;
+use crate::per_process::PerProcess;
+use crate::private::{may_close, publish, redirect};
 use crate::settings::{open_nic, settings};
 use crate::{identity, leak_check};
 use bnxt_re::internals::control::Subject;
@@ -14,7 +16,7 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_char, c_int};
 use std::fs::File;
 use std::mem::offset_of;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd};
 use std::sync::{Arc, OnceLock};
 
 #[repr(C)]
@@ -79,12 +81,9 @@ pub fn device_list(count: Option<&mut c_int>) -> Result<*mut *const Device> {
 pub struct Context {
     raw: UnsafeCell<raw::Context>,
     pub device: &'static Device,
-    pub nic: RunningNic,
-    pub members: Arc<Members>,
-    /// Programs pass `cmd_fd` around, so it is a real descriptor, which leads nowhere.
-    commands: OwnedFd,
-    /// `async_fd`. It is a copy, since a program that knows only librdmacm may close it unawares.
-    events: OwnedFd,
+    /// A `fork` child has the parent's until it [needs its own](super::inherited).
+    pub nic: PerProcess<RunningNic>,
+    pub members: PerProcess<Arc<Members>>,
 }
 
 /// The header's inline functions find the extended operations just before a context.
@@ -108,6 +107,33 @@ impl Context {
     pub fn raw(&self) -> *mut raw::Context {
         std::ptr::from_ref(self).cast_mut().cast()
     }
+
+    /// Gives an inherited context a NIC of this process's. Only one thread may call it at a time.
+    pub fn reopen(&self) -> Result<()> {
+        let nic = start_nic(self.device)?;
+        let (old, new) = (self.nic.events().as_fd(), nic.events().as_fd());
+        // SAFETY: we write the field only here.
+        let shown = unsafe { &mut (*self.raw.get()).async_fd };
+        // A daemon may have closed that descriptor, and reused its number.
+        match inode(*shown) == inode(old.as_raw_fd()) {
+            true => redirect(*shown, new)?,
+            false => *shown = publish(new.try_clone_to_owned()?).into_raw_fd(),
+        }
+        self.members.set(Arc::default());
+        self.nic.set(nic);
+        Ok(())
+    }
+}
+
+/// As libibverbs does, it closes the two numbers whatever the program has done with them.
+impl Drop for Context {
+    fn drop(&mut self) {
+        let raw::Context { cmd_fd, async_fd, .. } = *self.raw.get_mut();
+        for shown in [cmd_fd, async_fd].into_iter().filter(|&shown| may_close(shown)) {
+            // SAFETY: it is none of our private descriptors.
+            unsafe { libc::close(shown) };
+        }
+    }
 }
 
 fn operations() -> raw::Operations {
@@ -126,15 +152,22 @@ fn operations() -> raw::Operations {
     }
 }
 
-pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
-    let device = device.ok_or(NULL)?;
+fn start_nic(device: &Device) -> Result<RunningNic> {
     let nic = open_nic(device.index).inspect_err(|error| {
         // An errno cannot say what is wrong with a fabric.
         let message = format!("bnxt-re: cannot open {}: {error}\n", identity::name(device.index));
         let _ = nix::unistd::write(std::io::stderr(), message.as_bytes());
     })?;
     crate::signals::guard_copies();
+    Ok(nic)
+}
+
+pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
+    let device = device.ok_or(NULL)?;
+    let nic = start_nic(device)?;
+    // Programs pass `cmd_fd` around, so it is a real descriptor, which leads nowhere.
     let commands = publish(File::open("/dev/null")?.into());
+    // It is a copy, since a program that knows only librdmacm may close it unawares.
     let events = publish(nic.events().as_fd().try_clone_to_owned()?);
     let whole = raw::ExtendedContext {
         query_port: exports::query_port as _,
@@ -146,8 +179,8 @@ pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
         context: raw::Context {
             device: std::ptr::from_ref(device).cast(),
             ops: shielded::context(operations()),
-            cmd_fd: commands.as_raw_fd(),
-            async_fd: events.as_raw_fd(),
+            cmd_fd: commands.into_raw_fd(),
+            async_fd: events.into_raw_fd(),
             num_comp_vectors: cq::VECTORS as i32,
             // This says that the extended operations are there.
             abi_compat: usize::MAX,
@@ -155,14 +188,8 @@ pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
         },
         ..Default::default()
     };
-    let context = Context {
-        raw: whole.context.into(),
-        device,
-        nic,
-        members: Arc::default(),
-        commands,
-        events,
-    };
+    let (nic, members) = (PerProcess::new(nic), PerProcess::new(Arc::default()));
+    let context = Context { raw: whole.context.into(), device, nic, members };
     // The program's pointer is into the middle, and librdmacm never closes its contexts.
     let allocation = leak_check::retain(hand_over(Allocation { front: [0; _], context }));
     // SAFETY: an allocation starts with room for the extended struct, ending in its context.
@@ -181,7 +208,7 @@ pub fn open(device: Option<&'static Device>) -> Result<*mut Context> {
 pub unsafe fn close(context: *mut Context) -> c_int {
     // SAFETY: the caller's promise. Each member came from `hand_over`, as its subject's type.
     unsafe {
-        // In a `fork` child it is all the parent's.
+        // In a `fork` child that has not used it, it is all the parent's.
         if (*context).nic.check_owner().is_err() {
             return 0;
         }
@@ -189,12 +216,12 @@ pub unsafe fn close(context: *mut Context) -> c_int {
         (*context).nic.report_closed();
         for (subject, Member { object, .. }) in (*context).members.take_all() {
             match subject {
-                Subject::Qp(_) => drop(Box::from_raw(object.cast::<qp::QueuePair>())),
-                Subject::Srq(_) => drop(Box::from_raw(object.cast::<srq::SharedQueue>())),
-                Subject::Cq(_) => drop(Box::from_raw(object.cast::<cq::CompletionQueue>())),
+                Subject::Qp(_) => free(object.cast::<qp::QueuePair>()),
+                Subject::Srq(_) => free(object.cast::<srq::SharedQueue>()),
+                Subject::Cq(_) => free(object.cast::<cq::CompletionQueue>()),
             }
         }
-        drop(Box::from_raw(context.byte_sub(FRONT).cast::<Allocation>()));
+        free(context.byte_sub(FRONT).cast::<Allocation>());
     }
     0
 }

@@ -4,6 +4,7 @@ use super::abi::work as raw;
 use super::context::Context;
 use super::cq::CompletionQueue;
 use super::entry::{Entry, Origin};
+use super::inherited::own_context;
 use super::qp::QueuePair;
 use super::reply::{Reply, Result};
 use super::srq::SharedQueue;
@@ -130,9 +131,8 @@ pub unsafe fn get_async(context: *const Context, into: &mut raw::AsyncEvent) -> 
     let entry = Entry::new("get_async_event", Origin::Context(context));
     let shares = || {
         // SAFETY: the caller's promise.
-        let Context { nic, members, .. } = unsafe { &*context };
-        nic.check_owner()?;
-        Ok((nic.events().clone(), members.clone()))
+        let Context { nic, members, .. } = as_system_call(|| own_context(unsafe { &*context }))?;
+        Ok((nic.events().clone(), Arc::clone(members)))
     };
     let wait = |(queue, members): (Arc<EventQueue<AsyncEvent>>, Arc<Members>)| {
         let read = |event, element: *mut c_void| raw::AsyncEvent {

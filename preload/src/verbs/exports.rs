@@ -11,9 +11,10 @@ use super::context::{self, Context, Device};
 use super::cq::{self, Channel, CompletionQueue};
 use super::entry::{Entry, Origin, origin};
 use super::faults::admitted;
+use super::inherited::{self, own_context, own_domain};
 use super::memory::{self, Buffer, Domain, Region};
 use super::qp::{self, QueuePair};
-use super::reply::{Failure, Reply, absent, take_back, unsupported};
+use super::reply::{Failure, Reply, absent, free, unsupported};
 use super::srq::{self, SharedQueue};
 use super::{events, loader, queries};
 use crate::blocking::as_system_call;
@@ -95,11 +96,11 @@ slots! {
     fn query_device_ex(context: &Context, input: Option<&u32>, to: *mut ExtendedDeviceAttr, size: usize) -> c_int =
         queries::extended_device(context, input, to, size);
     fn query_rt_values(_context: Any, values: &mut Values) -> c_int = queries::clock(values);
-    fn create_cq_ex(context: &Context, init: &CqInit) -> *mut CompletionQueue = cq::create(context, init);
+    fn create_cq_ex(context: &Context, init: &CqInit) -> *mut CompletionQueue = own_context(context).and_then(|context| cq::create(context, init));
     fn req_notify_cq(cq: &CompletionQueue, solicited_only: c_int) -> c_int = cq.arm(solicited_only);
     fn create_qp_ex(_context: Any, init: &mut ExtendedQpInit) -> *mut QueuePair = qp::create_extended(init);
-    fn alloc_mw(pd: &Domain, kind: u32) -> *mut Mw = memory::alloc_mw(pd, kind);
-    fn bind_mw(qp: &QueuePair, window: &mut Mw, how: &MwBind) -> c_int = memory::bind_mw(qp, window, how);
+    fn alloc_mw(pd: *mut Domain, kind: u32) -> *mut Mw = own_domain(pd).and_then(|pd| memory::alloc_mw(pd, kind));
+    fn bind_mw(qp: &QueuePair, window: *mut Mw, how: &MwBind) -> c_int = memory::bind_mw(qp, window, how);
     fn dealloc_mw(window: *mut Mw) -> c_int =
         admitted(window, Call::DeallocMw, || memory::dealloc_mw(window));
 }
@@ -138,43 +139,43 @@ exports! {
 exports! {
     fn ibv_alloc_pd(context: &Context) -> *mut Domain = memory::alloc_pd(context);
     fn ibv_dealloc_pd(pd: *mut Domain) -> c_int =
-        admitted(pd, Call::DeallocPd, || memory::dealloc_pd(pd));
-    fn ibv_reg_mr(pd: &Domain, at: *mut u8, length: usize, access: u32) -> *mut Region =
-        memory::reg_mr(pd, at, length, at as u64, access);
-    fn ibv_reg_mr_iova(pd: &Domain, at: *mut u8, length: usize, iova: u64, access: u32) -> *mut Region =
-        memory::reg_mr(pd, at, length, iova, access);
-    fn ibv_reg_mr_iova2(pd: &Domain, at: *mut u8, length: usize, iova: u64, access: u32) -> *mut Region =
-        memory::reg_mr(pd, at, length, iova, access);
-    fn ibv_reg_mr_ex(pd: &Domain, init: &MrInit) -> *mut Region = memory::reg_mr_ex(pd, init);
-    fn ibv_rereg_mr(region: &mut Region, changes: u32, pd: Option<&Domain>, at: *mut u8, length: usize, access: u32) -> c_int =
+        admitted(pd, Call::DeallocPd, || inherited::dealloc_pd(pd));
+    fn ibv_reg_mr(pd: *mut Domain, at: *mut u8, length: usize, access: u32) -> *mut Region =
+        own_domain(pd).and_then(|pd| memory::reg_mr(pd, at, length, at as u64, access));
+    fn ibv_reg_mr_iova(pd: *mut Domain, at: *mut u8, length: usize, iova: u64, access: u32) -> *mut Region =
+        own_domain(pd).and_then(|pd| memory::reg_mr(pd, at, length, iova, access));
+    fn ibv_reg_mr_iova2(pd: *mut Domain, at: *mut u8, length: usize, iova: u64, access: u32) -> *mut Region =
+        own_domain(pd).and_then(|pd| memory::reg_mr(pd, at, length, iova, access));
+    fn ibv_reg_mr_ex(pd: *mut Domain, init: &MrInit) -> *mut Region = own_domain(pd).and_then(|pd| memory::reg_mr_ex(pd, init));
+    fn ibv_rereg_mr(region: *mut Region, changes: u32, pd: *mut Domain, at: *mut u8, length: usize, access: u32) -> c_int =
         memory::rereg_mr(region, changes, pd, at, length, access);
     fn ibv_dereg_mr(region: *mut Region) -> c_int =
         admitted(region, Call::DeregMr, || memory::dereg_mr(region));
-    fn ibv_alloc_buf(pd: &Domain, length: usize, buffer: &mut *mut Buffer) -> *mut u8 = memory::alloc_buf(pd, length, buffer);
-    fn ibv_reg_buf_mr(pd: &Domain, buffer: &Buffer, at: *mut u8, length: usize, access: u32) -> *mut Region =
-        buffer.register(pd, at, length, access);
-    fn ibv_free_buf(buffer: *mut Buffer) -> () = _ = take_back(buffer, |_| Ok(()));
+    fn ibv_alloc_buf(pd: *mut Domain, length: usize, buffer: &mut *mut Buffer) -> *mut u8 = own_domain(pd).and_then(|pd| memory::alloc_buf(pd, length, buffer));
+    fn ibv_reg_buf_mr(pd: *mut Domain, buffer: *const Buffer, at: *mut u8, length: usize, access: u32) -> *mut Region =
+        own_domain(pd).and_then(|pd| Buffer::own(buffer)?.register(pd, at, length, access));
+    fn ibv_free_buf(buffer: *mut Buffer) -> () = free(buffer);
     fn ibv_export_buf_dmabuf_fd(_buffer: Any) -> c_int = Err::<c_int, _>(Failure::from(Errno::ENODATA));
 }
 
 // Queues.
 exports! {
     fn ibv_create_comp_channel(context: &Context) -> *mut Channel =
-        context.nic.admit(Call::CreateCompChannel).map_err(Failure::from).and_then(|()| cq::create_channel(context));
+        own_context(context).and_then(|context| Ok(context.nic.admit(Call::CreateCompChannel)?)).and_then(|()| cq::create_channel(context));
     fn ibv_destroy_comp_channel(channel: *mut Channel) -> c_int = cq::destroy_channel(channel);
     fn ibv_ack_cq_events(cq: &CompletionQueue, count: u32) -> () = cq.acknowledge(count);
     fn ibv_create_cq(context: &Context, cqe: u32, cq_context: Any, channel: *const raw::Channel, comp_vector: u32) -> *mut CompletionQueue =
-        cq::create(context, &CqInit { cqe, cq_context, channel, comp_vector, ..CqInit::default() });
+        own_context(context).and_then(|context| cq::create(context, &CqInit { cqe, cq_context, channel, comp_vector, ..CqInit::default() }));
     fn ibv_resize_cq(cq: &CompletionQueue, capacity: c_int) -> c_int = cq.resize(capacity);
     fn ibv_destroy_cq(cq: *mut CompletionQueue) -> c_int =
         admitted(cq, Call::DestroyCq, || cq::destroy(cq));
-    fn ibv_create_srq(pd: &Domain, init: &mut SrqInit) -> *mut SharedQueue = srq::create(pd, init);
+    fn ibv_create_srq(pd: *mut Domain, init: &mut SrqInit) -> *mut SharedQueue = own_domain(pd).and_then(|pd| srq::create(pd, init));
     fn ibv_modify_srq(srq: &SharedQueue, attr: &SrqAttr, mask: u32) -> c_int = srq.modify(attr, mask);
     fn ibv_query_srq(srq: &SharedQueue, attr: &mut SrqAttr) -> c_int =
         admitted(srq, Call::QuerySrq, || srq.query(attr));
     fn ibv_destroy_srq(srq: *mut SharedQueue) -> c_int =
         admitted(srq, Call::DestroySrq, || srq::destroy(srq));
-    fn ibv_create_qp(pd: &Domain, init: &mut QpInit) -> *mut QueuePair = qp::create(pd, init, None);
+    fn ibv_create_qp(pd: *mut Domain, init: &mut QpInit) -> *mut QueuePair = own_domain(pd).and_then(|pd| qp::create(pd, init, None));
     fn ibv_modify_qp(qp: &QueuePair, attr: &QpAttr, mask: u32) -> c_int = qp.modify(attr, mask);
     fn ibv_query_qp(qp: &QueuePair, attr: &mut QpAttr, mask: u32, init: Option<&mut QpInit>) -> c_int =
         admitted(qp, Call::QueryQp, || qp.query(attr, mask, init));
@@ -187,11 +188,11 @@ exports! {
 
 // Addresses.
 exports! {
-    fn ibv_create_ah(pd: &Domain, attr: &AhAttr) -> *mut Ah = addresses::create(pd, attr);
+    fn ibv_create_ah(pd: *mut Domain, attr: &AhAttr) -> *mut Ah = own_domain(pd).and_then(|pd| addresses::create(pd, attr));
     fn ibv_init_ah_from_wc(_context: Any, port: u8, wc: &Wc, area: Option<&HeaderArea>, to: *mut AhAttr) -> c_int =
         addresses::to_sender(port, wc, area).map(|attr| { to.write(attr); 0 });
-    fn ibv_create_ah_from_wc(pd: &Domain, wc: &Wc, area: Option<&HeaderArea>, port: u8) -> *mut Ah =
-        addresses::to_sender(port, wc, area).and_then(|attr| addresses::create(pd, &attr));
+    fn ibv_create_ah_from_wc(pd: *mut Domain, wc: &Wc, area: Option<&HeaderArea>, port: u8) -> *mut Ah =
+        own_domain(pd).and_then(|pd| addresses::to_sender(port, wc, area).and_then(|attr| addresses::create(pd, &attr)));
     fn ibv_destroy_ah(ah: *mut Ah) -> c_int =
         admitted(ah, Call::DestroyAh, || addresses::destroy(ah));
     fn ibv_resolve_eth_l2_from_gid(_context: Any, attr: &AhAttr, mac: &mut [u8; 6], vlan: Option<&mut u16>) -> c_int =

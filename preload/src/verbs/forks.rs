@@ -1,9 +1,9 @@
 //! Has a `fork` child take the short ways out of the contexts that it inherits.
 //!
-//! What is left fails before it takes a lock, and the short ways need no test of their own.
+//! What is left refuses an inherited queue before it takes a lock, and the short ways need no test of their own.
 
 use super::abi::objects::Context;
-use super::data_path;
+use super::{data_path, shielded};
 use std::ptr::null_mut;
 use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
@@ -35,6 +35,7 @@ extern "C" fn in_child() {
             ops.post_send = data_path::post_sends as _;
             ops.post_recv = data_path::post_receives as _;
             ops.poll_cq = data_path::poll_several as _;
+            *ops = shielded::context(std::mem::take(ops));
         }
     }
 }

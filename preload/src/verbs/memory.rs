@@ -6,9 +6,11 @@ use super::abi::work::MwBind;
 use super::context::Context;
 use super::data_path::{Entries, bind, flags};
 use super::entry::{Entry, Origin, origin};
+use super::inherited::{own_context, own_domain};
 use super::qp::QueuePair;
 use super::reply::{
-    Failure, NULL, OTHER_CONTEXT, Result, hand_over, invalid, require, take_back, unsupported,
+    Failure, NULL, OTHER_CONTEXT, Result, check_owner, hand_over, invalid, require, take_back,
+    unsupported,
 };
 use crate::codes;
 use crate::failure::unmapped;
@@ -23,6 +25,10 @@ use std::sync::{Arc, Mutex, Weak};
 pub struct Domain(raw::Pd);
 
 impl Domain {
+    pub fn new(context: &Context) -> Result<Self> {
+        Ok(Self(raw::Pd { context: context.raw(), handle: context.nic.alloc_pd()?.0 }))
+    }
+
     pub fn context(&self) -> &Context {
         // SAFETY: a context outlives its objects.
         unsafe { Context::of(self.0.context) }
@@ -38,7 +44,7 @@ impl Domain {
 }
 
 pub fn alloc_pd(context: &Context) -> Result<*mut Domain> {
-    Ok(hand_over(Domain(raw::Pd { context: context.raw(), handle: context.nic.alloc_pd()?.0 })))
+    Domain::new(own_context(context)?).map(hand_over)
 }
 
 /// # Safety
@@ -121,8 +127,7 @@ pub unsafe fn reg_mr_ex(pd: &Domain, init: &MrInit) -> Result<*mut Region> {
         if mask & BUFFER == 0 {
             return reg_mr(pd, init.addr, init.length, iova, init.access);
         }
-        let buffer = init.buf.cast::<Buffer>().as_ref().ok_or(NULL)?;
-        buffer.register_at(pd, init.addr, init.length, iova, init.access)
+        Buffer::own(init.buf.cast())?.register_at(pd, init.addr, init.length, iova, init.access)
     }
 }
 
@@ -142,9 +147,9 @@ pub unsafe fn dereg_mr(region: *mut Region) -> Result<()> {
 /// # Safety
 /// As for [`foreign`].
 pub unsafe fn rereg_mr(
-    region: &mut Region,
+    region: *mut Region,
     changes: u32,
-    pd: Option<&Domain>,
+    pd: *mut Domain,
     address: *mut u8,
     length: usize,
     access: u32,
@@ -168,10 +173,12 @@ pub unsafe fn rereg_mr(
         fail(invalid("its flags are unknown, or do not match the values given"));
         return BAD_INPUT;
     }
-    let mut replace = || -> Result<()> {
+    let replace = || -> Result<()> {
+        // SAFETY: the region is live.
+        let region = unsafe { check_owner(region).and(region.as_mut().ok_or(NULL)) }?;
         let Region { mut raw, mut memory, mut iova, mut flags, claim } = Region::clone(region);
-        // SAFETY: a domain outlives its regions.
-        let pd = if has(PD) { pd.ok_or(NULL)? } else { unsafe { &*raw.pd.cast::<Domain>() } };
+        // SAFETY: the caller's promise, and a domain outlives its regions.
+        let pd = unsafe { own_domain(if has(PD) { pd } else { raw.pd.cast_mut().cast() }) }?;
         require(changes != 0, invalid("it asks for no change"))?;
         require(pd.0.context == raw.context, OTHER_CONTEXT)?;
         if has(ACCESS) {
@@ -205,6 +212,13 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// # Safety
+    /// The buffer must be null or live.
+    pub unsafe fn own<'a>(buffer: *const Self) -> Result<&'a Self> {
+        // SAFETY: the caller's promise.
+        unsafe { check_owner(buffer).and(buffer.as_ref().ok_or(NULL)) }
+    }
+
     fn register_at(
         &self,
         pd: &Domain,
@@ -245,7 +259,6 @@ impl Buffer {
 }
 
 pub fn alloc_buf(pd: &Domain, length: usize, handle: &mut *mut Buffer) -> Result<*mut u8> {
-    pd.context().nic.check_owner()?;
     require(length != 0, invalid("the length is 0"))?;
     let memory = SharedMemory::allocate(length)?;
     let address = memory.span().address() as *mut u8;
@@ -262,8 +275,13 @@ pub fn alloc_mw(pd: &Domain, r#type: u32) -> Result<*mut Mw> {
 /// Binds a window of type 1, whose new key is ours to choose.
 ///
 /// # Safety
-/// The region in `how` must be null or live.
-pub unsafe fn bind_mw(qp: &QueuePair, window: &mut Mw, how: &MwBind) -> Result<()> {
+/// The window, and the region in `how`, must be null or live.
+pub unsafe fn bind_mw(qp: &QueuePair, window: *mut Mw, how: &MwBind) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let window = unsafe {
+        check_owner(how.bind_info.mr.cast::<Region>())?;
+        check_owner(window).and(window.as_mut().ok_or(NULL))?
+    };
     let Key(rkey) = Key(window.rkey).next();
     let request = SendRequest {
         id: how.wr_id,

@@ -18,6 +18,7 @@ mod extended_cq;
 mod faults;
 mod forks;
 mod held;
+mod inherited;
 pub mod layout;
 mod loader;
 mod memory;

@@ -8,9 +8,10 @@ use super::cq::CompletionQueue;
 use super::data_path::{QpObject, WorkQueues};
 use super::events::Debt;
 use super::held::HeldLock;
+use super::inherited::own_domain;
 use super::memory::Domain;
 use super::reply::{
-    NULL, OTHER_CONTEXT, Result, check_handle, hand_over, invalid, require, take_back, unsupported,
+    OTHER_CONTEXT, Result, check_handle, hand_over, invalid, require, take_back, unsupported,
 };
 use super::srq::SharedQueue;
 use crate::codes::{self, RawAttributes};
@@ -143,7 +144,7 @@ pub unsafe fn create_extended(init: &mut ExtendedQpInit) -> Result<*mut QueuePai
     let operations = if mask & SEND_OPS != 0 { Some(init.send_ops_flags) } else { None };
     // SAFETY: the caller's promise. The extended struct starts with the plain one.
     unsafe {
-        let pd = init.pd.cast::<Domain>().as_ref().ok_or(NULL)?;
+        let pd = own_domain(init.pd.cast::<Domain>().cast_mut())?;
         create(pd, &mut *std::ptr::from_mut(init).cast(), operations)
     }
 }

@@ -1,6 +1,7 @@
 //! How a result becomes a C return value and `errno`.
 
 pub use crate::failure::{Failure, invalid, unsupported};
+use bnxt_re::internals::memory::Owner;
 use nix::errno::Errno;
 use std::ffi::c_int;
 
@@ -29,20 +30,59 @@ pub fn check_handle(what: &'static str, handle: u32, number: u32) -> Result<()> 
     require(handle == number, bnxt_re::Error::NotFound { what, handle }.into())
 }
 
-/// Gives an object to the program.
-pub fn hand_over<T>(object: T) -> *mut T {
-    crate::leak_check::forget(Box::into_raw(Box::new(object)))
+/// An object of the program's. In a `fork` child, its numbers may be those of another by now.
+#[repr(C)]
+struct Handed<T> {
+    object: T,
+    owner: Owner,
 }
 
-/// Frees an object that came from [`hand_over`], unless `release` refuses.
+/// Gives an object to the program.
+pub fn hand_over<T>(object: T) -> *mut T {
+    let handed = Box::new(Handed { object, owner: Owner::current() });
+    crate::leak_check::forget(Box::into_raw(handed)).cast()
+}
+
+/// The process that an object belongs to.
+///
+/// # Safety
+/// The object must be null, or have come from [`hand_over`] and outlive the result.
+pub unsafe fn owner<'a, T>(object: *const T) -> Option<&'a Owner> {
+    // SAFETY: the caller's promise.
+    (!object.is_null()).then(|| unsafe { &(*object.cast::<Handed<T>>()).owner })
+}
+
+/// Refuses an object that this process has inherited.
+///
+/// # Safety
+/// As for [`owner`].
+pub unsafe fn check_owner<T>(object: *const T) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let is_inherited = unsafe { owner(object) }.is_some_and(Owner::is_inherited);
+    require(!is_inherited, bnxt_re::Error::Inherited.into())
+}
+
+/// Frees an object that came from [`hand_over`].
+///
+/// # Safety
+/// The object must be null or live, and nobody may use it again.
+pub unsafe fn free<T>(object: *mut T) {
+    if !object.is_null() {
+        // SAFETY: the caller's promise.
+        drop(unsafe { Box::from_raw(object.cast::<Handed<T>>()) });
+    }
+}
+
+/// As [`free`], unless the object is inherited or `release` refuses.
 ///
 /// # Safety
 /// The object must be live, and on success nobody may use it again.
 pub unsafe fn take_back<T>(object: *mut T, release: impl FnOnce(&T) -> Result<()>) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
+        check_owner(object)?;
         release(object.as_ref().ok_or(NULL)?)?;
-        drop(Box::from_raw(object));
+        free(object);
     }
     Ok(())
 }

@@ -136,10 +136,10 @@ static void use_inherited_objects(void)
 	EQUAL(ibv_poll_cq(A.send_cq, 1, &(struct ibv_wc){ 0 }), -EACCES);
 	EQUAL(ibv_req_notify_cq(B.recv_cq, 0), EACCES);
 	EQUAL(ibv_get_cq_event(config.channel, &cq, &cq_context), -1);
-	EQUAL(ibv_get_async_event(context, &(struct ibv_async_event){ 0 }), -1);
 	EQUAL(modify(&A, IBV_QPS_ERR, IBV_QP_STATE), EACCES);
-	refused("a new domain", !ibv_alloc_pd(context));
-	refused("a new CQ", !ibv_create_cq(context, 1, NULL, NULL, 0));
+	MADE(ibv_alloc_pd(context));
+	MADE(ibv_create_cq(context, 1, NULL, NULL, 0));
+	EQUAL(ibv_rereg_mr(A.mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, 0) ? errno : 0, EACCES);
 	EQUAL(ibv_destroy_qp(A.qp), EACCES);
 	EQUAL(ibv_destroy_cq(A.send_cq), EACCES);
 	EQUAL(ibv_dereg_mr(A.mr), EACCES);

@@ -11,16 +11,17 @@ pub use replies::DEVICE;
 use super::nodes::{self, Node};
 use crate::blocking::{as_system_call, await_event};
 use crate::codes::{self, RawAttributes};
+use crate::per_process::PerProcess;
 use abi::{Header, Question, command, event};
 use bnxt_re::internals::device::cm::{
     ConnectionManager, EventChannel, Id, Offer, PortSpace, RejectReason, Setting,
 };
-use bnxt_re::{AttributeMask, Fabric, QpNum, Transport};
+use bnxt_re::{AttributeMask, QpNum, Transport};
 use caller::ReplyTo;
 use nix::errno::Errno;
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 use zerocopy::FromBytes;
 
@@ -28,27 +29,9 @@ use zerocopy::FromBytes;
 const COMMUNICATION_ESTABLISHED: u32 = 4;
 const PATH_MIGRATED: u32 = 6;
 
-/// The manager of a process, and then that of its `fork` child. It has no lock, which another
-/// thread might hold at the fork.
-struct Generation {
-    manager: Arc<ConnectionManager>,
-    child: OnceLock<Box<Generation>>,
-}
-
 fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
-    static FIRST: OnceLock<Box<Generation>> = OnceLock::new();
-    let mut place = &FIRST;
-    loop {
-        match place.get() {
-            Some(generation) if generation.manager.is_inherited() => place = &generation.child,
-            Some(generation) => return Ok(&generation.manager),
-            None => {
-                let manager = ConnectionManager::start(Fabric::from_env()?)?;
-                // Another thread may have been quicker.
-                let _ = place.set(Box::new(Generation { manager, child: OnceLock::new() }));
-            }
-        }
-    }
+    static MANAGER: PerProcess<Arc<ConnectionManager>> = PerProcess::empty();
+    MANAGER.own_or_make(|| ConnectionManager::start(crate::settings::fabric()?))
 }
 
 /// Opens an event channel.

@@ -4,14 +4,16 @@ use super::abi::{GetContextReply, ProviderContext, QpSizes};
 use super::command::{Command, EXTENDED, Outcome};
 use super::doorbells::PAGE;
 use super::events::{AsyncEvents, EventsRead};
+use super::handles::{Handles, Kind};
 use bnxt_re::hw::{Cqe, Depths};
 use bnxt_re::internals::control::{Attempt, COMPLETION_VECTORS, Control};
 use bnxt_re::internals::device::{CallInProgress, Nic};
 use bnxt_re::internals::memory::lock;
-use bnxt_re::{Call, CqId, Limits, QpNum, SrqId};
+use bnxt_re::{Call, CqId, Limits, PdId, QpNum, SrqId};
 use nix::errno::Errno;
 use std::collections::HashMap;
 use std::fs::File;
+use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 /// What the provider offers to do.
@@ -60,19 +62,43 @@ pub struct Queues {
     pub qps: HashMap<QpNum, Known<QpDetails>>,
 }
 
-/// An object's handle in the ABI is the number that the NIC knows it by.
+/// One process's open device.
 pub struct Context {
     pub device: usize,
     pub nic: Arc<Nic>,
     /// The file that the provider maps.
     pub pages: File,
+    pub handles: Handles,
+    /// The descriptor that the program was given for asynchronous events.
+    pub async_fd: OnceLock<RawFd>,
     depths: OnceLock<Depths>,
     queues: Mutex<Queues>,
 }
 
 impl Context {
-    pub fn new(device: usize, nic: Arc<Nic>, pages: File) -> Self {
-        Self { device, nic, pages, depths: OnceLock::new(), queues: Mutex::default() }
+    /// It goes on from where an `inherited` one's `GET_CONTEXT` left off.
+    pub fn new(device: usize, nic: Arc<Nic>, pages: File, inherited: Option<&Self>) -> Self {
+        let (handles, async_fd, depths) = inherited
+            .map(|old| (Handles::after_fork(), old.async_fd.clone(), old.depths.clone()))
+            .unwrap_or_default();
+        Self { device, nic, pages, handles, async_fd, depths, queues: Mutex::default() }
+    }
+
+    /// An inherited domain becomes one of this process's when it is first used.
+    pub fn pd(&self, handle: u32) -> Outcome<PdId> {
+        self.handles.number_or_make(Kind::Pd, handle, || Ok(self.nic.alloc_pd()?.0)).map(PdId)
+    }
+
+    pub fn cq(&self, handle: u32) -> Outcome<CqId> {
+        self.handles.number(Kind::Cq, handle).map(CqId)
+    }
+
+    pub fn srq(&self, handle: u32) -> Outcome<SrqId> {
+        self.handles.number(Kind::Srq, handle).map(SrqId)
+    }
+
+    pub fn qp(&self, handle: u32) -> Outcome<QpNum> {
+        self.handles.number(Kind::Qp, handle).map(QpNum)
     }
 
     pub fn queues(&self) -> Outcome<MutexGuard<'_, Queues>> {
@@ -130,7 +156,6 @@ impl Context {
         let &(_, name, serve, least_reply) = found.ok_or(Errno::EOPNOTSUPP)?;
         let progress = CallInProgress::begin();
         let mut checked = || {
-            self.nic.check_owner()?;
             if command.room() < least_reply {
                 return Err(Errno::ENOSPC.into());
             }
@@ -150,12 +175,10 @@ impl Context {
             _ => (Depths::Exact, HAS_EXACT_DEPTHS),
         };
         self.depths.set(depths).map_err(|_| Errno::EINVAL)?;
-        let limits = Limits::of(profile);
+        let (limits, async_fd) = (Limits::of(profile), AsyncEvents::open(self)?);
+        let _ = self.async_fd.set(async_fd);
         command.reply(
-            GetContextReply {
-                async_fd: AsyncEvents::open(self)?,
-                num_comp_vectors: COMPLETION_VECTORS,
-            },
+            GetContextReply { async_fd, num_comp_vectors: COMPLETION_VECTORS },
             ProviderContext {
                 device: self.device as u32,
                 max_qp: limits.max_qp,

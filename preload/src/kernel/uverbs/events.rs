@@ -68,7 +68,15 @@ pub struct AsyncEvents(Weak<Context>);
 impl AsyncEvents {
     pub fn open(context: &Arc<Context>) -> Outcome<RawFd> {
         let descriptor = context.nic.events().as_fd().try_clone_to_owned()?;
-        Ok(nodes::install(descriptor, Arc::new(Self(Arc::downgrade(context)))))
+        Ok(nodes::install(descriptor, Arc::new(Self::of(context))))
+    }
+
+    pub fn of(context: &Arc<Context>) -> Self {
+        Self(Arc::downgrade(context))
+    }
+
+    pub fn are_of(&self, context: &Arc<Context>) -> bool {
+        self.0.as_ptr() == Arc::as_ptr(context)
     }
 }
 

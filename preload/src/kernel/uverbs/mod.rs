@@ -9,6 +9,8 @@ mod context;
 mod describe;
 mod doorbells;
 mod events;
+mod handles;
+mod inherited;
 mod queues;
 mod resources;
 #[cfg(target_arch = "x86_64")]
@@ -21,32 +23,42 @@ use command::{Command, Outcome};
 use context::Context;
 use doorbells::Trap;
 use nix::errno::Errno;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
 /// An open node. Closing it stops its NIC.
-struct Uverbs {
+pub struct Uverbs {
     context: Arc<Context>,
     _trap: Trap,
     _running: RunningNic,
 }
 
-/// Opens the node of device number `device`.
-pub fn open(device: usize) -> Result<RawFd, Errno> {
-    let start = || -> Outcome<RawFd> {
+impl Uverbs {
+    fn start(device: usize, inherited: Option<&Context>) -> Outcome<Self> {
         let running =
             crate::settings::open_nic(device).inspect_err(|error| eprintln!("bnxt-re: {error}"))?;
         let (trap, pages) = Trap::set(&running)?;
-        let context = Arc::new(Context::new(device, Arc::clone(&running), pages.try_clone()?));
-        let node = Uverbs { context, _trap: trap, _running: running };
-        Ok(nodes::install(pages.into(), Arc::new(node)))
+        let context = Context::new(device, Arc::clone(&running), pages, inherited);
+        Ok(Self { context: Arc::new(context), _trap: trap, _running: running })
+    }
+}
+
+/// Opens the node of device number `device`.
+pub fn open(device: usize) -> Result<RawFd, Errno> {
+    let start = || -> Outcome<RawFd> {
+        let node = Uverbs::start(device, None)?;
+        Ok(nodes::install(node.context.pages.try_clone()?.into(), Arc::new(node)))
     };
     as_system_call(start).map_err(|failure| failure.errno())
 }
 
 impl Node for Uverbs {
-    fn write(&self, _: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, Errno> {
-        let outcome = as_system_call(|| self.context.serve(Command::parse(bytes)?));
+    fn write(&self, descriptor: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, Errno> {
+        let serve = |node: &Self| node.context.serve(Command::parse(bytes)?);
+        let outcome = as_system_call(|| match self.context.nic.check_owner() {
+            Ok(()) => serve(self),
+            Err(_) => serve(&*inherited::own_node(descriptor.as_raw_fd())?),
+        });
         outcome.map(|()| bytes.len()).map_err(|failure| failure.errno())
     }
 }

@@ -8,6 +8,7 @@ use super::abi::{
 use super::command::{Command, Outcome, ring};
 use super::context::{Context, CqDetails, Known, QpDetails, Queues, SrqDetails};
 use super::events::Channel;
+use super::handles::Kind;
 use crate::codes::{self, RawAttributes};
 use crate::failure::invalid;
 use crate::verbs::abi::objects as raw;
@@ -18,7 +19,7 @@ use bnxt_re::internals::control::{
 };
 use bnxt_re::internals::device::Object;
 use bnxt_re::internals::memory::Words;
-use bnxt_re::{Capabilities, CqId, Error, PdId, QpNum, SrqId};
+use bnxt_re::{Capabilities, CqId, Error, QpNum, SrqId};
 use nix::errno::Errno;
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -67,26 +68,25 @@ impl Context {
         let acknowledged = offset_of!(raw::Cq, async_events_completed);
         known.async_events_read.show(&self.nic, object, handle, acknowledged);
         queues.cqs.insert(cq, known);
-        command.reply([cq.0, capacity], [cq.0, 0, FIRST_PHASE])
+        command.reply([self.handles.add(Kind::Cq, cq.0), capacity], [cq.0, 0, FIRST_PHASE])
     }
 
     pub fn resize_cq(&self, command: &mut Command<'_>) -> Outcome {
         let [cq, capacity] = command.take()?;
         let (ring, capacity) = self.cq_ring(command, capacity)?;
-        self.nic.resize_cq(CqId(cq), ring)?;
+        self.nic.resize_cq(self.cq(cq)?, ring)?;
         command.reply(capacity, ())
     }
 
     /// The provider polls through the kernel only to let it unpin a resized CQ's old ring.
     pub fn finish_resize(&self, command: &mut Command<'_>) -> Outcome {
-        let cq = CqId(command.take()?);
-        self.queues()?.cqs.get(&cq).ok_or(Error::NotFound { what: "CQ", handle: cq.0 })?;
+        self.cq(command.take()?)?;
         command.reply(0_u32, ())
     }
 
     pub fn destroy_cq(&self, command: &mut Command<'_>) -> Outcome {
-        let (cq, mut queues) = (CqId(command.take()?), self.queues()?);
-        self.nic.destroy_cq(cq)?;
+        let (destroy, mut queues) = (|cq| self.nic.destroy_cq(CqId(cq)), self.queues()?);
+        let cq = CqId(self.handles.remove(Kind::Cq, command.take()?, destroy)?);
         let known = queues.cqs.remove(&cq).ok_or(Errno::EINVAL)?;
         command
             .reply([known.details.completion_events_read.get(), known.async_events_read.get()], ())
@@ -98,30 +98,30 @@ impl Context {
         let geometry = ReceiveGeometry::shared(self.depths()?, max_wr);
         let receives = receive_ring(command.provider_part(), geometry)?;
         let mut queues = self.queues()?;
-        let srq = self.nic.create_srq(SrqSpec { pd: PdId(pd), receives, limit })?;
+        let srq = self.nic.create_srq(SrqSpec { pd: self.pd(pd)?, receives, limit })?;
         let known = Known::new(user_handle, SrqDetails { max_wr, max_sge });
         let acknowledged = offset_of!(raw::Srq, events_completed);
         known.async_events_read.show(&self.nic, Object::Srq(srq), user_handle, acknowledged);
         queues.srqs.insert(srq, known);
-        command.reply([srq.0, max_wr, max_sge, srq.0], srq.0)
+        command.reply([self.handles.add(Kind::Srq, srq.0), max_wr, max_sge, srq.0], srq.0)
     }
 
     pub fn modify_srq(&self, command: &mut Command<'_>) -> Outcome {
         let request: ModifySrq = command.take()?;
         check_srq_mask(request.attr_mask)?;
-        Ok(self.nic.set_srq_limit(SrqId(request.srq), request.srq_limit)?)
+        Ok(self.nic.set_srq_limit(self.srq(request.srq)?, request.srq_limit)?)
     }
 
     pub fn query_srq(&self, command: &mut Command<'_>) -> Outcome {
-        let (srq, queues) = (SrqId(command.take()?), self.queues()?);
+        let (srq, queues) = (self.srq(command.take()?)?, self.queues()?);
         let missing = Error::NotFound { what: "SRQ", handle: srq.0 };
         let details = &queues.srqs.get(&srq).ok_or(missing)?.details;
         command.reply([details.max_wr, details.max_sge, self.nic.srq_limit(srq)?], ())
     }
 
     pub fn destroy_srq(&self, command: &mut Command<'_>) -> Outcome {
-        let (srq, mut queues) = (SrqId(command.take()?), self.queues()?);
-        self.nic.destroy_srq(srq)?;
+        let (destroy, mut queues) = (|srq| self.nic.destroy_srq(SrqId(srq)), self.queues()?);
+        let srq = SrqId(self.handles.remove(Kind::Srq, command.take()?, destroy)?);
         command.reply(queues.srqs.remove(&srq).ok_or(Errno::EINVAL)?.async_events_read.get(), ())
     }
 
@@ -148,33 +148,34 @@ impl Context {
             geometry.slots = rings.send_slots;
         }
         let receives = if on_srq {
-            ReceiveSource::Shared(SrqId(request.srq))
+            ReceiveSource::Shared(self.srq(request.srq)?)
         } else {
             let geometry = ReceiveGeometry::own(profile, depths, max_recv_wr, max_recv_sge);
             ReceiveSource::Own(receive_ring(rings.receive_ring, geometry)?)
         };
         let mut queues = self.queues()?;
         let qp = self.nic.create_qp(QpSpec {
-            pd: PdId(request.pd),
+            pd: self.pd(request.pd)?,
             transport,
             handle: rings.handle,
             send_ring: ring(rings.send_ring, geometry.words())?,
             send_geometry: geometry,
             receives,
-            send_cq: CqId(request.send_cq),
-            recv_cq: CqId(request.recv_cq),
+            send_cq: self.cq(request.send_cq)?,
+            recv_cq: self.cq(request.recv_cq)?,
         })?;
         let details = QpDetails { transport, sizes, signals_all: request.sq_sig_all };
         let known = Known::new(request.user_handle, details);
         let acknowledged = offset_of!(raw::Qp, events_completed);
         known.async_events_read.show(&self.nic, Object::Qp(qp), known.user_handle, acknowledged);
         queues.qps.insert(qp, known);
-        command.reply(CreateQpReply { handle: qp.0, number: qp.0, sizes, _reserved: 0 }, qp.0)
+        let handle = self.handles.add(Kind::Qp, qp.0);
+        command.reply(CreateQpReply { handle, number: qp.0, sizes, _reserved: 0 }, qp.0)
     }
 
     pub fn modify_qp(&self, command: &mut Command<'_>) -> Outcome {
         let request: ModifyQp = command.take()?;
-        let qp = QpNum(request.qp);
+        let qp = self.qp(request.qp)?;
         let transport = self.queues()?.qp(qp)?.transport;
         let describe = || Ok((transport, self.nic.query_qp(qp)?));
         let change = request.attributes().decode_change(request.attr_mask, &self.nic, describe);
@@ -185,15 +186,15 @@ impl Context {
     }
 
     pub fn query_qp(&self, command: &mut Command<'_>) -> Outcome {
-        let (qp, queues) = (QpNum(command.take()?), self.queues()?);
+        let (qp, queues) = (self.qp(command.take()?)?, self.queues()?);
         let details = queues.qp(qp)?;
         let attributes = RawAttributes::encode(&self.nic.query_qp(qp)?);
         command.reply(QueryQpReply::new(&attributes, details.sizes, details.signals_all), ())
     }
 
     pub fn destroy_qp(&self, command: &mut Command<'_>) -> Outcome {
-        let (qp, mut queues) = (QpNum(command.take()?), self.queues()?);
-        self.nic.destroy_qp(qp)?;
+        let (destroy, mut queues) = (|qp| self.nic.destroy_qp(QpNum(qp)), self.queues()?);
+        let qp = QpNum(self.handles.remove(Kind::Qp, command.take()?, destroy)?);
         command.reply(queues.qps.remove(&qp).ok_or(Errno::EINVAL)?.async_events_read.get(), ())
     }
 }

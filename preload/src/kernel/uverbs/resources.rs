@@ -4,6 +4,7 @@ use super::abi::{AllocWindow, CreateAh, ProviderPd, RegisterRegion};
 use super::command::{Command, Outcome, memory};
 use super::context::Context;
 use super::doorbells::DOORBELL_OFFSET;
+use super::handles::Kind;
 use crate::codes;
 use crate::failure::unmapped;
 use bnxt_re::internals::control::RegionFlags;
@@ -16,11 +17,16 @@ const AV_ID_OFFSET: u64 = 16;
 impl Context {
     pub fn alloc_pd(&self, command: &mut Command<'_>) -> Outcome {
         let PdId(id) = self.nic.alloc_pd()?;
-        command.reply(id, ProviderPd { id, doorbell_index: 1, doorbell_offset: DOORBELL_OFFSET })
+        command.reply(
+            self.handles.add(Kind::Pd, id),
+            ProviderPd { id, doorbell_index: 1, doorbell_offset: DOORBELL_OFFSET },
+        )
     }
 
     pub fn dealloc_pd(&self, command: &mut Command<'_>) -> Outcome {
-        Ok(self.nic.dealloc_pd(PdId(command.take()?))?)
+        let handle = command.take()?;
+        let pd = self.pd(handle)?;
+        self.handles.remove(Kind::Pd, handle, |_| self.nic.dealloc_pd(pd)).map(drop)
     }
 
     pub fn reg_mr(&self, command: &mut Command<'_>) -> Outcome {
@@ -28,35 +34,41 @@ impl Context {
         let flags = RegionFlags::decode(access)?;
         flags.check_range(start, length, hca_va)?;
         let memory = memory(start, length).map_err(|_| unmapped(start, length))?.pinned()?;
-        let Key(key) = self.nic.register(PdId(pd), memory, flags.start(hca_va), flags.access)?;
-        command.reply([key; 3], ())
+        let Key(key) =
+            self.nic.register(self.pd(pd)?, memory, flags.start(hca_va), flags.access)?;
+        command.reply([self.handles.add(Kind::Region, key), key, key], ())
     }
 
     pub fn dereg_mr(&self, command: &mut Command<'_>) -> Outcome {
-        Ok(self.nic.deregister(Key(command.take()?))?)
+        self.handles
+            .remove(Kind::Region, command.take()?, |key| self.nic.deregister(Key(key)))
+            .map(drop)
     }
 
     pub fn alloc_mw(&self, command: &mut Command<'_>) -> Outcome {
         let request: AllocWindow = command.take()?;
         let kind = codes::window_type(request.kind.into())?;
-        command.reply([self.nic.alloc_window(PdId(request.pd), kind)?.0; 2], ())
+        let Key(key) = self.nic.alloc_window(self.pd(request.pd)?, kind)?;
+        command.reply([self.handles.add(Kind::Window, key), key], ())
     }
 
     pub fn dealloc_mw(&self, command: &mut Command<'_>) -> Outcome {
-        Ok(self.nic.dealloc_window(Key(command.take()?))?)
+        self.handles
+            .remove(Kind::Window, command.take()?, |key| self.nic.dealloc_window(Key(key)))
+            .map(drop)
     }
 
     pub fn create_ah(&self, command: &mut Command<'_>) -> Outcome {
         let request: CreateAh = command.take()?;
         let path = self.nic.resolve_path(request.path().decode()?)?;
-        let ah = self.nic.create_ah(PdId(request.pd), path)?;
+        let ah = self.nic.create_ah(self.pd(request.pd)?, path)?;
         self.pages
             .write_all_at(&ah.0.to_ne_bytes(), AV_ID_OFFSET)
             .inspect_err(|_| _ = self.nic.destroy_ah(ah))?;
-        command.reply(ah.0, ())
+        command.reply(self.handles.add(Kind::Ah, ah.0), ())
     }
 
     pub fn destroy_ah(&self, command: &mut Command<'_>) -> Outcome {
-        Ok(self.nic.destroy_ah(AhId(command.take()?))?)
+        self.handles.remove(Kind::Ah, command.take()?, |ah| self.nic.destroy_ah(AhId(ah))).map(drop)
     }
 }

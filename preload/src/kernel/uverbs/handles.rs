@@ -1,0 +1,107 @@
+//! The handles by which commands name objects.
+//!
+//! They are not the NIC's own numbers: a `fork` child's NIC gives those out again, while the
+//! program still has its parent's objects.
+
+use super::command::Outcome;
+use bnxt_re::Error;
+use bnxt_re::internals::memory::lock;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+/// What a handle names. It is in the handle's low bits.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Pd,
+    Region,
+    Window,
+    Ah,
+    Cq,
+    Srq,
+    Qp,
+}
+
+const KIND_BITS: u32 = 3;
+
+impl Kind {
+    fn name(self) -> &'static str {
+        ["protection domain", "region", "window", "address handle", "CQ", "SRQ", "QP"]
+            [self as usize]
+    }
+
+    fn is_of(self, handle: u32) -> bool {
+        handle % (1 << KIND_BITS) == self as u32
+    }
+}
+
+/// A child goes on counting where its parent was.
+static NEXT: AtomicU32 = AtomicU32::new(0);
+
+/// One context's handles, each with its object's number.
+#[derive(Default)]
+pub struct Handles {
+    numbers: Mutex<HashMap<u32, u32>>,
+    /// The handles below this were given out before the context passed to this process.
+    inherited_end: u32,
+}
+
+impl Handles {
+    /// For a context that takes the place of an inherited one.
+    pub fn after_fork() -> Self {
+        Self { inherited_end: NEXT.load(Relaxed), ..Self::default() }
+    }
+
+    pub fn add(&self, kind: Kind, number: u32) -> u32 {
+        let mut numbers = lock(&self.numbers);
+        loop {
+            let handle = NEXT.fetch_add(1 << KIND_BITS, Relaxed) | kind as u32;
+            if let Entry::Vacant(free) = numbers.entry(handle) {
+                free.insert(number);
+                return handle;
+            }
+        }
+    }
+
+    fn missing(&self, kind: Kind, handle: u32) -> Error {
+        match kind.is_of(handle) && handle < self.inherited_end {
+            true => Error::Inherited,
+            false => Error::NotFound { what: kind.name(), handle },
+        }
+    }
+
+    pub fn number(&self, kind: Kind, handle: u32) -> Outcome<u32> {
+        self.number_or_make(kind, handle, || Err(Error::Inherited))
+    }
+
+    /// As [`Self::number`], but an inherited handle gets an object of this process's from `make`.
+    pub fn number_or_make(
+        &self,
+        kind: Kind,
+        handle: u32,
+        make: impl FnOnce() -> bnxt_re::Result<u32>,
+    ) -> Outcome<u32> {
+        let mut numbers = lock(&self.numbers);
+        if let Some(&number) = numbers.get(&handle).filter(|_| kind.is_of(handle)) {
+            return Ok(number);
+        }
+        match self.missing(kind, handle) {
+            Error::Inherited => Ok(*numbers.entry(handle).or_insert(make()?)),
+            error => Err(error.into()),
+        }
+    }
+
+    /// Forgets a handle, if `destroy` succeeds on its number. That is then given back.
+    pub fn remove(
+        &self,
+        kind: Kind,
+        handle: u32,
+        destroy: impl FnOnce(u32) -> bnxt_re::Result<()>,
+    ) -> Outcome<u32> {
+        let number = self.number(kind, handle)?;
+        destroy(number)?;
+        lock(&self.numbers).remove(&handle);
+        Ok(number)
+    }
+}
