@@ -71,6 +71,8 @@ pub struct Lab {
     options: Vec<String>,
     variables: Vec<(String, String)>,
     host: Option<Host>,
+    /// Whom root runs its programs as.
+    user: u32,
     started: AtomicU32,
 }
 
@@ -82,7 +84,7 @@ impl Lab {
             std::os::unix::fs::chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
         }
         let (options, variables) = Default::default();
-        Self { stack, folder, options, variables, host: None, started: 0.into() }
+        Self { stack, folder, options, variables, host: None, user: NOBODY, started: 0.into() }
             .with_built("bnxt-re")
     }
 
@@ -96,17 +98,22 @@ impl Lab {
         Self { host: Some(host.clone()), ..self }
     }
 
+    /// Leaves its programs root, for a test that only root runs.
+    pub fn run_as_root(self) -> Self {
+        Self { user: 0, ..self }
+    }
+
     /// A shell in its place, as its user.
     fn shell(&self) -> Command {
         let Some(host) = &self.host else {
             let mut command = Command::new("/bin/sh");
             if geteuid().is_root() {
-                command.uid(NOBODY).gid(NOBODY);
+                command.uid(self.user).gid(self.user);
             }
             return command;
         };
         let mut command = host.enter();
-        command.args(["-S", "-G"].map(|option| format!("{option}{NOBODY}")));
+        command.args(["-S", "-G"].map(|option| format!("{option}{}", self.user)));
         command.args(["env", "-C"]).arg(self.path()).arg("/bin/sh");
         command
     }

@@ -22,6 +22,7 @@ mod netlink;
 mod perftest;
 mod pingpong;
 mod privileges;
+mod process;
 mod rdma_cm;
 mod stock;
 mod sysfs;
