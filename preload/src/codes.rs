@@ -180,9 +180,10 @@ impl RawAttributes {
                 .transpose()?,
             path: mask.contains(AttributeMask::AV).then(|| self.path.decode()).transpose()?,
             path_mtu: mask.contains(AttributeMask::PATH_MTU).then(mtu).transpose()?,
+            // `masked` would branch on this value, which may be uninitialised.
             notify_drained: mask
                 .contains(AttributeMask::EN_SQD_ASYNC_NOTIFY)
-                .then(|| self.en_sqd_async_notify != 0),
+                .then_some(self.en_sqd_async_notify != 0),
             access: Some(Access::from_bits_truncate(self.qp_access_flags as u8)),
             pkey_index: Some(self.pkey_index),
             port: Some(self.port_num),

@@ -75,6 +75,9 @@ pub struct Member {
     pub debt: Arc<Debt>,
 }
 
+// SAFETY: any of the program's threads may use an object.
+unsafe impl Send for Member {}
+
 /// The objects that one queue's events can name.
 #[derive(Default)]
 pub struct Members(Mutex<BTreeMap<Subject, Member>>);

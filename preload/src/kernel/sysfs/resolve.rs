@@ -27,8 +27,8 @@ pub type Room = [u8; 1024];
 
 /// The path of an open file, or of the working folder, as the program is to see it.
 pub fn path_of(descriptor: RawFd, room: &mut Room) -> Option<&[u8]> {
-    let mut link = [0; 32];
-    write!(&mut link[..], "/proc/self/fd/{descriptor}").ok()?;
+    let mut link = [0; 40];
+    write!(&mut link[..], "/proc/thread-self/fd/{descriptor}").ok()?;
     // SAFETY: the link's name ends in a zero, and the calls are given the room's true size.
     let length = unsafe {
         match descriptor {
