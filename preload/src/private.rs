@@ -67,6 +67,14 @@ pub struct Changing {
 
 impl Changing {
     pub fn begin() -> Self {
+        let changing = Self::exclude();
+        CHANGES.fetch_add(1, SeqCst);
+        changing
+    }
+
+    /// For a call of the program's, which changes nothing of ours. It is not counted, so a program
+    /// that never uses the device makes no system call that it did not ask for.
+    pub fn exclude() -> Self {
         let errno = Errno::last_raw();
         let is_outermost = loop {
             if CHANGER.compare_exchange(0, this_thread(), SeqCst, SeqCst).is_ok() {
@@ -76,7 +84,6 @@ impl Changing {
                 break false;
             }
         };
-        CHANGES.fetch_add(1, SeqCst);
         Errno::set_raw(errno);
         Self { is_outermost }
     }
@@ -200,7 +207,7 @@ pub fn for_each_gap(
     if !is_owner() {
         return act(first, last);
     }
-    let (_changing, mut from) = (Changing::begin(), first);
+    let (_changing, mut from) = (Changing::exclude(), first);
     for ours in PRIVATE.within(first, last).map(|ours| ours as u32) {
         if from < ours {
             act(from, ours - 1)?;

@@ -52,6 +52,13 @@ fn that_holds_under_the_usual_limit_too() {
 }
 
 #[test]
+fn a_program_without_rdma_makes_no_extra_call_to_close() {
+    let lab = Lab::new(Stack::Debian);
+    lab.compile("bystander", &["tests/clients/process/bystander.c"], "");
+    assert_eq!(lab.run("./bystander").output, "closed\n");
+}
+
+#[test]
 fn our_own_calls_enter_no_other_library() {
     let lab = Lab::new(Stack::Debian);
     lab.compile("wrapper.so", &["tests/clients/process/wrapper.c"], "-shared -fPIC");

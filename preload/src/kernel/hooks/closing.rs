@@ -10,7 +10,9 @@ use std::ffi::CStr;
 
 /// Runs a call that makes `copy` a copy of `original`.
 fn replace(original: c_int, copy: c_int, real: impl FnOnce() -> c_int) -> c_int {
-    let changing = private::is_owner().then(Changing::begin);
+    // Replacing an open descriptor may block, and needs no lock: that number cannot become ours.
+    let may_become_ours = !contained(|| private::may_close(copy)) && private::is_owner();
+    let changing = may_become_ours.then(Changing::exclude);
     let result = match () {
         () if is_private(original) => fail(Errno::EBADF),
         // Linux too gives this for a number that is taken and not open.
