@@ -5,9 +5,9 @@
 mod pinning;
 
 use crate::broker::broker;
-use bnxt_re::internals::device::{Aids, NicConfig, RunningNic, is_this_host};
+use bnxt_re::internals::device::{Aids, NicConfig, RunningNic};
 use bnxt_re::internals::link::roce::{Interface, UdpHost};
-use bnxt_re::{Device, Error, Fabric, Gid, GidEntry, Identity, Profile, Result};
+use bnxt_re::{Device, Error, Fabric, GidEntry, Identity, Profile, Result};
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -76,11 +76,6 @@ pub fn gids() -> [GidEntry; 4] {
 /// The name and index of the interface that they belong to.
 pub fn netdev() -> (&'static str, u32) {
     interface().map_or(("lo", 1), |interface| (&interface.name, interface.index))
-}
-
-/// Whether a GID can be reached at all.
-pub fn is_reachable(gid: Gid) -> bool {
-    interface().is_some() || is_this_host(gid)
 }
 
 /// The fabric that this process is on.

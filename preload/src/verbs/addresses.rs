@@ -7,7 +7,7 @@ use super::context::Context;
 use super::memory::Domain;
 use super::reply::{Failure, NULL, Result, hand_over, invalid, require, take_back};
 use crate::codes::RawPath;
-use crate::settings::{gids, is_reachable};
+use crate::settings::gids;
 use bnxt_re::internals::driver::CompletionFlags;
 use bnxt_re::{AhId, Gid, GidEntry, GidType};
 use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice};
@@ -97,9 +97,16 @@ pub fn to_sender(port_num: u8, wc: &Wc, area: Option<&HeaderArea>) -> Result<AhA
 }
 
 /// The device needs no MAC address, since the kernel finds the way, so it gives zeros.
-pub fn resolve_mac(attr: &AhAttr, mac: &mut [u8; 6], vlan: Option<&mut u16>) -> c_int {
+pub fn resolve_mac(
+    context: &Context,
+    attr: &AhAttr,
+    mac: &mut [u8; 6],
+    vlan: Option<&mut u16>,
+) -> c_int {
     const NO_VLAN: u16 = 0xffff;
-    if !is_reachable(RawPath::from(*attr).dgid.into()) {
+    // libibverbs does not look at `is_global`.
+    let path = RawPath { is_global: 1, ..RawPath::from(*attr) }.decode();
+    if path.and_then(|path| context.nic.resolve_path(path)).is_err() {
         return -Failure::from(Errno::EHOSTUNREACH).report();
     }
     *mac = [0; 6];

@@ -195,8 +195,8 @@ exports! {
         own_domain(pd).and_then(|pd| addresses::to_sender(port, wc, area).and_then(|attr| addresses::create(pd, &attr)));
     fn ibv_destroy_ah(ah: *mut Ah) -> c_int =
         admitted(ah, Call::DestroyAh, || addresses::destroy(ah));
-    fn ibv_resolve_eth_l2_from_gid(_context: Any, attr: &AhAttr, mac: &mut [u8; 6], vlan: Option<&mut u16>) -> c_int =
-        addresses::resolve_mac(attr, mac, vlan);
+    fn ibv_resolve_eth_l2_from_gid(context: &Context, attr: &AhAttr, mac: &mut [u8; 6], vlan: Option<&mut u16>) -> c_int =
+        addresses::resolve_mac(context, attr, mac, vlan);
 }
 
 // What the device lacks.
