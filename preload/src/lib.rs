@@ -14,6 +14,8 @@ mod imports;
 mod kernel;
 mod leak_check;
 mod per_process;
+#[cfg(target_arch = "x86_64")]
+mod pinning;
 mod private;
 mod settings;
 mod signals;

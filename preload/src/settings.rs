@@ -1,9 +1,5 @@
 //! What the launcher has asked for, and the opening of a NIC accordingly.
 
-#[cfg(target_arch = "x86_64")]
-#[path = "pinning/mod.rs"]
-mod pinning;
-
 use crate::broker::broker;
 use bnxt_re::internals::device::{Aids, NicConfig, RunningNic};
 use bnxt_re::internals::link::roce::{Interface, UdpHost};
@@ -108,7 +104,7 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
         aids: Aids::from_env()?,
     };
     #[cfg(target_arch = "x86_64")]
-    pinning::enable(config.aids.check);
+    crate::pinning::enable(config.aids.check);
     let has_packets = config.host.is_some() || config.aids.pcap.is_some();
     NEEDS_MUCH_STACK.fetch_or(has_packets || config.aids.watch(), Relaxed);
     RunningNic::start(config)

@@ -96,8 +96,7 @@ fn memory_that_was_given_up_is_found_with_both_stacks() {
 
 /// The cache learns of each unmapping from its own hooks, or else the words come out wrong.
 fn registration_cache_is_clean(lab: &Lab, options: &str) {
-    let flags = format!("-I/usr/include/{}-linux-gnu/openmpi -lmpi", std::env::consts::ARCH);
-    lab.compile("recycle", &["tests/clients/programs/recycle.c"], &flags);
+    lab.compile_with_mpi("recycle");
     let run = lab.run(&format!("mpirun -n 2 --oversubscribe {options} ./recycle"));
     assert_eq!(run.output.matches("of 2 is right").count(), 2);
     assert!(run.counters.requested.reads > 0, "the buffers were registered");

@@ -196,11 +196,16 @@ impl Lab {
 
     /// Compiles the self-checking MPI program, as `./mpi`.
     pub fn compile_mpi(&self) {
+        self.compile_with_mpi("mpi");
+    }
+
+    /// Compiles a C file of `programs` against the stack's MPI, as `./NAME`.
+    pub fn compile_with_mpi(&self, name: &str) {
         let flags = match self.stack {
             Stack::Debian => &format!("-I/usr/include/{ARCH}-linux-gnu/openmpi -lmpi"),
             Stack::Conda | Stack::Mpich => "-lmpi",
         };
-        self.compile("mpi", &["tests/clients/programs/mpi.c"], flags);
+        self.compile(name, &[&format!("tests/clients/programs/{name}.c")], flags);
     }
 
     /// Runs four ranks of it, with these options of `mpirun`.
