@@ -85,7 +85,8 @@ impl RawPath {
             hop_limit,
             traffic_class,
             flow_label,
-            service_level: self.sl,
+            // Linux takes any, and rdma-core 44's provider leaves a completion's unset.
+            service_level: self.sl & 0xf,
         })
     }
 

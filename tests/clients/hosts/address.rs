@@ -163,7 +163,7 @@ fn keys_are_random_and_work_as_ever() {
         };
         write(fresh).unwrap();
         assert_eq!(region.to_vec(), b"a window");
-        assert!(write(stale).unwrap_err().to_string().contains("deregistered or invalidated"));
+        assert!(write(stale).unwrap_err().to_string().contains("not its window's current key"));
     });
 }
 

@@ -191,7 +191,10 @@ CASE(destination_must_be_reachable)
 CASE(route_gives_the_hop_limit)
 {
 	create_pair();
-	OK(try_path(path_to(gid.gid, gid.gid_index)));
+	struct ibv_ah_attr path = path_to(gid.gid, gid.gid_index);
+
+	path.sl = 0xa5; /* Linux does not check it. */
+	OK(try_path(path));
 	EQUAL(query(&A, IBV_QP_AV).ah_attr.grh.hop_limit, 64);
 }
 
