@@ -98,6 +98,12 @@ fn rnr_delay(timer: u8) -> Duration {
     })
 }
 
+/// The RNR timer is a minimum, and each try costs both ends CPU time that a card's would not. So
+/// the wait doubles every eight tries, from 10 µs to 10 ms, and adds about an eighth to a stall.
+fn rnr_backoff(tries: u8) -> Duration {
+    Duration::from_micros(10 << (tries / 8).min(10))
+}
+
 impl Qp {
     /// Completes the WQE at `at` with an error, and stops.
     #[cold]
@@ -134,7 +140,7 @@ impl Qp {
                     return self.fail_send(at, Cause::RnrRetriesExceeded { peer, tries }, cx);
                 }
                 self.sq.retries = [0, tries];
-                Some(rnr_delay(timer))
+                Some(rnr_delay(timer).max(rnr_backoff(tries)))
             }
             Reply::Silence => {
                 self.sq.silence = Some(refusal);

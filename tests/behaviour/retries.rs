@@ -19,6 +19,18 @@ fn a_send_waits_for_a_late_receive_and_arrives_once() {
 }
 
 #[test]
+fn a_receiver_that_stays_unready_is_asked_ever_less_often() {
+    let net = Net::one_device(Profile::Thor);
+    let (mut a, mut b) = net.pair_with(ConnectOptions { min_rnr_timer: 1, ..Default::default() });
+    let start = Instant::now();
+    a.post_send(Request::send(b"x")).unwrap();
+    eventually("the wait is at its longest", || counters(&a).rnr_naks_received > 90);
+    assert!(start.elapsed() > 10 * Duration::from_millis(10));
+    receive(&mut b, 0, 1);
+    done(a.send_cq());
+}
+
+#[test]
 fn rnr_retries_run_out_and_spare_the_responder() {
     for rnr_retry in [0, 2, 6] {
         each_profile(|net| {

@@ -36,7 +36,8 @@ fn devinfo_describes_each_chip() {
             let finished = lab.run("ibv_devinfo -v");
             let words = finished.output.split_whitespace().collect::<Vec<_>>().join(" ");
             let part = format!("vendor_part_id: {part}");
-            for fact in [&part, "PORT_ACTIVE", "Ethernet", "GID[ 3]: ::ffff:127.0.0.1, RoCE v2"] {
+            for fact in [&part, "PORT_ACTIVE (4)", "Ethernet", "GID[ 3]: ::ffff:127.0.0.1, RoCE v2"]
+            {
                 assert_eq!(words.matches(fact).count(), 2, "{fact}");
             }
             assert_eq!(finished.counters.requested, Default::default());

@@ -44,15 +44,16 @@ pub fn system() -> Attributes {
 pub fn device_file(request: &Request<'_>) -> Result<Attributes, Errno> {
     let client = request.text(A::CHARDEV_TYPE)?;
     let device = request.has(A::DEV_INDEX).then(|| request.device()).transpose()?;
-    let (file, driver) = match (client.as_str(), device, request.names_port()?) {
+    let file = match (client.as_str(), device, request.names_port()?) {
         (_, None, true) | ("uverbs", _, true) => return Err(Errno::EINVAL),
-        ("uverbs", Some(device), _) => (DeviceFile::Uverbs(device), Some(DRIVER_ID)),
-        ("rdma_cm", None, _) => (DeviceFile::RdmaCm, None),
+        ("uverbs", Some(device), _) => DeviceFile::Uverbs(device),
+        // Given rdma_cm's number, librdmacm answers any failed open by waiting 5 s for udev, and
+        // loses the errno. Without it, it reads sysfs.
         _ => return Err(Errno::EOPNOTSUPP),
     };
     // For numbers as small as ours, glibc's encoding is the kernel's.
     Ok(Attributes::default()
-        .maybe(A::UVERBS_DRIVER_ID, driver)
+        .put(A::UVERBS_DRIVER_ID, DRIVER_ID)
         .put(A::CHARDEV, file.number())
         .put(A::CHARDEV_ABI, u64::from(file.abi_version()))
         .text(A::CHARDEV_NAME, &file.name()))
