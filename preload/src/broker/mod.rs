@@ -13,6 +13,7 @@ pub use message::Operation;
 
 use bnxt_re::Fabric;
 use bnxt_re::internals::device::Aids;
+use bnxt_re::internals::link::roce::Interface;
 use message::Request;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
@@ -30,6 +31,8 @@ pub struct Broker {
     fabric: Fabric,
     /// The files and folders that it serves. The first is the fabric's.
     roots: Vec<PathBuf>,
+    /// Whether the devices had an address before the change. If not, it makes no UDP sockets.
+    pub has_address: bool,
 }
 
 /// A file that the broker serves: which of its roots, and the path from there.
@@ -88,8 +91,9 @@ impl Broker {
             roots.push(root);
         }
         let (socket, theirs) = socket_pair()?;
-        server::spawn(theirs.as_fd(), &handles)?;
-        Ok(Self { socket, fabric, roots })
+        let has_address = matches!(Interface::address_from_env(), Ok(Some(_)));
+        server::spawn(theirs.as_fd(), &handles, has_address)?;
+        Ok(Self { socket, fabric, roots, has_address })
     }
 
     /// The fabric as it was found before the change.

@@ -7,6 +7,7 @@ use super::Place;
 use super::message::{Operation, Request, receive, send};
 use crate::private::close_between;
 use bnxt_re::internals::device::block_signals;
+use bnxt_re::internals::link::BROKER_NAME;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat, renameat};
 use nix::libc::{self, syscall};
@@ -33,18 +34,18 @@ fn in_copy(act: impl FnOnce() -> nix::Result<()>) -> nix::Result<libc::pid_t> {
 }
 
 /// Starts a broker that serves `roots` until the other end of `socket` is closed everywhere.
-pub fn spawn(socket: BorrowedFd<'_>, roots: &[OwnedFd]) -> nix::Result<()> {
+pub fn spawn(socket: BorrowedFd<'_>, roots: &[OwnedFd], has_address: bool) -> nix::Result<()> {
+    let serve = || serve(socket, roots, has_address);
     let kept = roots.iter().map(AsRawFd::as_raw_fd).chain([socket.as_raw_fd()]);
     let mut kept: Vec<_> = kept.map(|descriptor| descriptor as u32).collect();
     kept.sort_unstable();
     let mask = block_signals()?;
     let started = match adopts_orphans() {
         // An orphan would come back as an ordinary child, which `wait` would wait for.
-        true => in_copy(|| detach(&kept).and_then(|()| serve(socket, roots))).map(drop),
+        true => in_copy(|| detach(&kept).and_then(|()| serve())).map(drop),
         // As a grandchild it is left to init, even if the program goes on to `exec`.
         false => {
-            in_copy(|| detach(&kept).and_then(|()| in_copy(|| serve(socket, roots)).map(drop)))
-                .and_then(outcome)
+            in_copy(|| detach(&kept).and_then(|()| in_copy(serve).map(drop))).and_then(outcome)
         }
     };
     mask.thread_set_mask()?;
@@ -88,16 +89,16 @@ fn detach(kept: &[u32]) -> nix::Result<()> {
     let (mut this_thread, no_capabilities) = ([CAPABILITY_VERSION_3, 0], [0_u32; 6]);
     // SAFETY: the name is a C string, and the arrays are the kernel's header and its two sets.
     unsafe {
-        libc::prctl(libc::PR_SET_NAME, c"bnxt-re-broker".as_ptr());
+        libc::prctl(libc::PR_SET_NAME, BROKER_NAME.as_ptr());
         Errno::result(syscall(libc::SYS_capset, &raw mut this_thread, &raw const no_capabilities))
             .map(drop)
     }
 }
 
-fn serve(socket: BorrowedFd<'_>, roots: &[OwnedFd]) -> nix::Result<()> {
+fn serve(socket: BorrowedFd<'_>, roots: &[OwnedFd], has_address: bool) -> nix::Result<()> {
     loop {
         let (request, [Some(asker), subject]) = receive::<Request>(socket)? else { continue };
-        let (errno, made) = match carry_out(&request, roots, subject) {
+        let (errno, made) = match carry_out(&request, roots, has_address, subject) {
             Ok(made) => (0, made),
             Err(errno) => (errno as i32, None),
         };
@@ -138,6 +139,7 @@ fn open_at(roots: &[OwnedFd], place: Place<'_>, flags: OFlag) -> nix::Result<Own
 fn carry_out(
     request: &Request,
     roots: &[OwnedFd],
+    has_address: bool,
     subject: Option<OwnedFd>,
 ) -> nix::Result<Option<OwnedFd>> {
     let place = |index| walk(roots, request.place(index)?);
@@ -151,6 +153,8 @@ fn carry_out(
         Operation::Open { flags } => {
             return open_at(roots, request.place(0)?, OFlag::from_bits_retain(flags)).map(Some);
         }
+        // Such a socket could share a port with any of root's servers that allows sharing.
+        Operation::UdpSocket { .. } if !has_address => return Err(Errno::EACCES),
         Operation::UdpSocket { domain } => {
             let family = match domain {
                 libc::AF_INET => AddressFamily::Inet,

@@ -136,9 +136,10 @@ unsafe extern "C" fn rename(from: Path, to: Path) -> c_int {
 unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
     let is_udp = [libc::AF_INET, libc::AF_INET6].contains(&domain)
         && kind & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) == libc::SOCK_DGRAM;
+    let is_brokered = is_udp && broker().is_some_and(|broker| broker.has_address);
     // SAFETY: neither call takes a pointer.
     unsafe {
-        match is_udp.then(|| obtain(Operation::UdpSocket { domain }, &[])).flatten() {
+        match is_brokered.then(|| obtain(Operation::UdpSocket { domain }, &[])).flatten() {
             Some(socket) => reply(socket.map(|socket| {
                 libc::fcntl(socket.as_raw_fd(), libc::F_SETFL, kind & libc::SOCK_NONBLOCK);
                 socket.into_raw_fd()
