@@ -22,7 +22,7 @@ mod survey;
 mod switchboard;
 mod thread_state;
 
-pub use channel::{Channel, Message, Received};
+pub use channel::{BROKER_NAME, Channel, Message, Received};
 pub use fabric::Fabric;
 pub use fragment::{Fragment, Route, Tag};
 pub use gather::ExitNotice;
