@@ -9,7 +9,9 @@ use crate::descriptor_set::DescriptorSet;
 use bnxt_re::internals::memory::uncancelled;
 use nix::errno::Errno;
 use nix::libc::{self, F_DUPFD_CLOEXEC, F_GETFD, SYS_close, SYS_fcntl, syscall};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::statfs::{PROC_SUPER_MAGIC, fstatfs};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
@@ -196,6 +198,28 @@ pub fn may_close(descriptor: RawFd) -> bool {
             return is_the_programs;
         }
     }
+}
+
+/// Puts a file that refuses every read and write at an offset in the place of each peer's memory
+/// that we have open. The kernel checked our right to those only when they were opened.
+pub fn disable_peer_memory() -> Result<(), Errno> {
+    if !is_owner() {
+        return Ok(());
+    }
+    let _changing = Changing::exclude();
+    for ours in PRIVATE.within(0, u32::MAX) {
+        // SAFETY: a private descriptor is not closed during a change, and its number stays open.
+        unsafe {
+            let is_in_proc = fstatfs(BorrowedFd::borrow_raw(ours))
+                .is_ok_and(|found| found.filesystem_type() == PROC_SUPER_MAGIC);
+            // We write to no other file there.
+            if is_in_proc && libc::fcntl(ours, libc::F_GETFL) & libc::O_ACCMODE == libc::O_RDWR {
+                let inert = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
+                Errno::result(libc::dup3(inert.as_raw_fd(), ours, libc::O_CLOEXEC))?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Runs `act` on each stretch of the numbers from `first` to `last` that has none of ours.

@@ -3,9 +3,11 @@
 
 #include <fcntl.h>
 #include <grp.h>
+#include <linux/magic.h>
 #include <rdma/rdma_cma.h>
 #include <stdio.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 
 #define NIC "/sys/class/infiniband/bnxt_re0"
@@ -152,6 +154,68 @@ CASE(children_of_a_process_that_has_dropped_root_stay_too)
 	use_verbs_peer(other);
 	use_verbs_peer(spawn(verbs_peer));
 	use_cm_peer(spawn(cm_peer));
+}
+
+/* Each WRITE finds the owner asleep, which makes the device open the owner's memory if it can. */
+enum { DRIPS = 200 };
+
+static void drip(int first)
+{
+	for (int at = first; at < first + DRIPS; at++) {
+		struct ibv_send_wr wr = request(IBV_WR_RDMA_WRITE, at, SGE(A.mr, 8 * at, 8));
+
+		aim(&wr, A.peer.buffer + 8 * at, A.peer.rkey);
+		run(wr);
+		usleep(500);
+	}
+}
+
+/* Direct system calls see the device's descriptors too. */
+static int open_memories(void)
+{
+	struct statfs found;
+	int count = 0;
+
+	for (int fd = 0; fd < 8192; fd++)
+		count += !syscall(SYS_fstatfs, fd, &found) && found.f_type == PROC_SUPER_MAGIC &&
+			 (syscall(SYS_fcntl, fd, F_GETFL) & O_ACCMODE) == O_RDWR;
+	return count;
+}
+
+static void sleeping_owner(int socket)
+{
+	open_responder(socket);
+	expect_pattern(B.buf, 0, 8 * hear(socket));
+}
+
+CASE(a_root_peers_memory_is_given_up_with_root)
+{
+	struct process owner = spawn(sleeping_owner);
+
+	open_requester(owner.socket);
+	drip(0);
+	drop_root();
+	EQUAL(open_memories(), 0);
+	drip(DRIPS);
+	tell(owner.socket, 2 * DRIPS);
+	expect_exit(owner);
+}
+
+static void dropping_owner(int socket)
+{
+	drop_root();
+	sleeping_owner(socket);
+}
+
+CASE(a_broker_is_not_taken_for_the_peer)
+{
+	struct process owner = spawn(dropping_owner);
+
+	open_requester(owner.socket);
+	drip(0);
+	EQUAL(open_memories(), 0);
+	tell(owner.socket, DRIPS);
+	expect_exit(owner);
 }
 
 static void stranger(int socket)

@@ -2,31 +2,39 @@
 
 use super::contained;
 use crate::blocking::as_system_call;
+use crate::private::disable_peer_memory;
 use nix::libc::{c_char, c_int, uid_t};
+use nix::unistd::geteuid;
 
 fn keep_fabric() {
     contained(|| as_system_call(crate::broker::prepare));
 }
 
-/// Takes the user whose rights to files the process is about to have. -1 stands for no change.
-fn before_becoming(user: uid_t) {
-    if !matches!(user, 0 | uid_t::MAX) {
-        keep_fabric();
+/// Runs a call that gives the process this user's rights to files. -1 stands for no change.
+fn becoming(user: uid_t, call: impl FnOnce() -> c_int) -> c_int {
+    if matches!(user, 0 | uid_t::MAX) || !geteuid().is_root() {
+        return call();
     }
+    keep_fabric();
+    let result = call();
+    // Not before the call, or another thread could open an inlet in between.
+    if result == 0
+        && let Err(error) = contained(|| as_system_call(disable_peer_memory))
+    {
+        eprintln!("bnxt-re: this process has dropped root, but has a peer's memory open: {error}");
+    }
+    result
 }
 
 hooks! { real;
     [setuid seteuid](user: uid_t) -> c_int {
-        before_becoming(user);
-        real(user)
+        becoming(user, || real(user))
     }
     [setreuid](user: uid_t, effective: uid_t) -> c_int {
-        before_becoming(effective);
-        real(user, effective)
+        becoming(effective, || real(user, effective))
     }
     [setresuid](user: uid_t, effective: uid_t, saved: uid_t) -> c_int {
-        before_becoming(effective);
-        real(user, effective, saved)
+        becoming(effective, || real(user, effective, saved))
     }
     [chroot](path: *const c_char) -> c_int {
         keep_fabric();
