@@ -5,8 +5,16 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const SOURCES: [&str; 7] =
-    ["Cargo.toml", "Cargo.lock", "src", "hw/Cargo.toml", "hw/src", "preload", "cli/build.rs"];
+const SOURCES: [&str; 8] = [
+    "Cargo.toml",
+    "Cargo.lock",
+    "src",
+    "crates",
+    "hw/Cargo.toml",
+    "hw/src",
+    "preload",
+    "cli/build.rs",
+];
 
 fn variable(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"))

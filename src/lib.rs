@@ -29,16 +29,8 @@
 //! - A [`CompletionQueue`] is polled, waited on, or awaited through its descriptor.
 //! - [`comm`] has jobs of several ranks, with messages, counters and one-sided windows.
 
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-compile_error!("bnxt-re needs 64-bit Linux");
-
 mod api;
 pub mod comm;
-mod control;
-mod device;
-mod driver;
-mod link;
-mod memory;
 mod pmix;
 
 pub use api::{
@@ -46,38 +38,23 @@ pub use api::{
     Destination, Device, DeviceBuilder, Endpoint, Pcap, ProtectionDomain, QpBuilder, QueuePair,
     RawRegion, Region, RemoteAddress, Request, SharedReceiveQueue, Source, Window,
 };
-pub use bnxt_re_hw as hw;
-pub use bnxt_re_hw::{Profile, Sge};
-pub use control::{
+pub use bnxt_re_backend::{
     Access, AhId, AsyncEvent, AttributeMask, Call, Capabilities, Cause, Counters, CqId, Error, Gid,
     Identity, Key, KeyFault, KeyRefusal, Mtu, Path, PdId, QpAttributes, QpNum, QpState, Refusal,
     Result, RuleNumber, SrqId, Traffic, Transport, WindowType, WqeFault,
 };
-pub use device::{
+pub use bnxt_re_driver::{CompletionOpcode, Refused, Status};
+pub use bnxt_re_emulator::fabric::Fabric;
+pub use bnxt_re_emulator::{
     Explanation, FaultError, Faults, Finding, GidEntry, GidType, Incident, Limits, Mistake,
     Severity, Trace, TraceOptions, TraceSummary,
 };
-pub use driver::{CompletionOpcode, Refused, Status};
-pub use link::Fabric;
+pub use bnxt_re_hw as hw;
+pub use bnxt_re_hw::{Profile, Sge};
 
 /// The layers under the API, for the command and the tests. Nothing here is stable, and its
 /// posting calls trust their scatter entries without being marked `unsafe`.
 #[doc(hidden)]
 pub mod internals {
     pub use crate::api::inspect;
-    pub mod control {
-        pub use crate::control::*;
-    }
-    pub mod device {
-        pub use crate::device::*;
-    }
-    pub mod driver {
-        pub use crate::driver::*;
-    }
-    pub mod link {
-        pub use crate::link::*;
-    }
-    pub mod memory {
-        pub use crate::memory::*;
-    }
 }

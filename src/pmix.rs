@@ -4,7 +4,7 @@
 
 #![allow(unsafe_code)]
 
-use crate::memory::Lineage;
+use bnxt_re_os::ForkGeneration;
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use nix::libc;
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -160,7 +160,7 @@ pub struct Client {
     calls: Calls,
     own: Process,
     size: u32,
-    lineage: Lineage,
+    fork_generation: ForkGeneration,
     /// Each gathering has a key of its own, since PMIx caches values.
     gatherings: Mutex<u64>,
 }
@@ -170,7 +170,7 @@ static CLIENT: OnceLock<Result<Client, String>> = OnceLock::new();
 /// `mpirun` counts an exit without this as a failure.
 extern "C" fn finalize() {
     if let Some(Ok(client)) = CLIENT.get()
-        && !client.lineage.is_inherited()
+        && !client.fork_generation.is_inherited()
         // Another thread may be waiting in a fence.
         && let Ok(_idle) = client.gatherings.try_lock()
     {
@@ -183,7 +183,7 @@ impl Client {
     /// The connection, which is made on first use.
     pub fn get() -> Result<&'static Self, String> {
         match CLIENT.get_or_init(Self::connect) {
-            Ok(client) if client.lineage.is_inherited() => {
+            Ok(client) if client.fork_generation.is_inherited() => {
                 Err("the connection to PMIx belongs to the process that forked this one".into())
             }
             connected => connected.as_ref().map_err(String::clone),
@@ -205,7 +205,13 @@ impl Client {
         let job = Process { rank: EVERY_RANK, ..own };
         let size = calls.fetch(job, c"pmix.job.size", DataType::UINT32, &[])?;
         let size = u32::from_ne_bytes(size.try_into().expect("a UINT32 has four bytes"));
-        Ok(Self { calls, own, size, lineage: Lineage::current(), gatherings: Mutex::new(0) })
+        Ok(Self {
+            calls,
+            own,
+            size,
+            fork_generation: ForkGeneration::current(),
+            gatherings: Mutex::new(0),
+        })
     }
 
     pub fn rank(&self) -> u32 {

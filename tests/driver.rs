@@ -2,12 +2,12 @@
 
 mod mock_device;
 
-use bnxt_re::internals::driver::{
-    Bind, Cq, Datagram, Inline, Opcode, Payload, Qp, QpConfig, SendFlags, SendRequest, Srq,
-};
 use bnxt_re::{
     Access, AhId, Key, Mtu, PdId, Profile, QpAttributes, QpNum, QpState, Sge, Status, Transport,
     WindowType,
+};
+use bnxt_re_driver::{
+    Bind, Cq, Datagram, Inline, Opcode, Payload, Qp, QpConfig, SendFlags, SendRequest, Srq,
 };
 use mock_device::{Ids, MockDevice, POISON, bytes, poison, unhex};
 use nix::libc::{EINVAL, ENOMEM};

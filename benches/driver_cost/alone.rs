@@ -2,8 +2,8 @@
 
 use crate::completer::Completer;
 use crate::{BATCH, CHAIN, Post, Subject};
-use bnxt_re::internals::driver::{Cq, Inline, Opcode, Payload, Polled, Qp, SendFlags, SendRequest};
 use bnxt_re::{Profile, Result, Sge};
+use bnxt_re_driver::{Cq, Inline, Opcode, Payload, Polled, Qp, SendFlags, SendRequest};
 use std::hint::black_box;
 use std::sync::Arc;
 

@@ -3,8 +3,8 @@
 use crate::mock_device::{self, MockDevice};
 use crate::{BATCH, Post};
 use bnxt_re::hw::{CqeControl, CqeType};
-use bnxt_re::internals::driver::{Cq, Qp};
 use bnxt_re::{CqId, Mtu, Profile, QpNum, Result};
+use bnxt_re_driver::{Cq, Qp};
 use std::sync::Arc;
 
 pub struct Completer {

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use bnxt_re::internals::inspect;
-use bnxt_re::internals::link::roce::Interface;
 use bnxt_re::{Device, GidType, Profile};
+use bnxt_re_emulator::transport::roce::Interface;
 use serde_json::json;
 use std::io::Write;
 

@@ -5,8 +5,8 @@
 mod network;
 
 use crate::input::Input;
-use bnxt_re::internals::device::Aids;
-use bnxt_re::internals::device::cm::{
+use bnxt_re_emulator::Diagnostics;
+use bnxt_re_emulator::cm::{
     Body, EventChannel, EventKind, Id, Mad, Message, Offer, PortSpace, RejectReason, Setting,
 };
 use bnxt_re::{Fabric, Mtu, QpNum, QpState, Transport};
@@ -145,7 +145,7 @@ pub fn run(bytes: &[u8]) {
     check_reading(bytes);
     let input = &mut Input::new(bytes);
     let (network, shared) = (Network::new(input.any::<u8>().into()), Fabric::private().unwrap());
-    let join = || network.join(&shared, ADDRESSES[1], Mtu::B1024, &Aids::default());
+    let join = || network.join(&shared, ADDRESSES[1], Mtu::B1024, &Diagnostics::default());
     let mut processes = [(network.host(ADDRESSES[0]), 1), (join(), 1), (join(), 2)]
         .map(|(channel, port)| Process::new(channel, port));
     while input.goes_on() {

@@ -2,7 +2,7 @@
 //! valid, so that most sequences get deep.
 
 use arbitrary::{Arbitrary, Unstructured};
-use bnxt_re::internals::link::FRAGMENT_BYTES;
+use bnxt_re_emulator::transport::shm::FRAGMENT_BYTES;
 
 const MAX_STEPS: u32 = 200;
 

@@ -1,8 +1,8 @@
 //! Regions and windows to aim at, and the canaries that show a stray write.
 
 use crate::input::Input;
-use bnxt_re::internals::device::Nic;
-use bnxt_re::internals::memory::{Registered, SharedMemory, Span};
+use bnxt_re_emulator::Nic;
+use bnxt_re_os::{Registered, SharedMemory, Span};
 use bnxt_re::{Access, Key, PdId, Sge, WindowType};
 
 const LARGE: usize = 72 << 10;

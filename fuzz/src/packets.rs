@@ -6,7 +6,7 @@
 use crate::input::Input;
 use crate::network::{Network, address, connect};
 use bnxt_re::hw::{Psn, WqeType};
-use bnxt_re::internals::link::roce::{Batch, Envelope, Header, Operation, Syndrome, icrc};
+use bnxt_re_emulator::transport::roce::{Batch, Envelope, Header, Operation, Syndrome, icrc};
 use bnxt_re::*;
 use std::io::Write;
 use std::sync::LazyLock;

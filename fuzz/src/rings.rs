@@ -4,8 +4,8 @@ use crate::input::Input;
 use bnxt_re::hw::{
     Cqe, Doorbell, DoorbellType, HEADER_SLOTS, Profile, ReceiveGeometry, STATIC_SLOTS, SendGeometry,
 };
-use bnxt_re::internals::control::{CqSpec, ReceiveRing};
-use bnxt_re::internals::memory::Words;
+use bnxt_re_backend::{CqSpec, ReceiveRing};
+use bnxt_re_os::Words;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 

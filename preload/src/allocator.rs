@@ -7,7 +7,7 @@
 #![allow(unsafe_code)]
 
 use crate::leak_check::{forget, retain};
-use bnxt_re::internals::memory::pinning::must_avoid_heap;
+use bnxt_re_os::pinning::must_avoid_heap;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::UnsafeCell;
 use std::ptr::null_mut;

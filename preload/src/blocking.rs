@@ -2,15 +2,15 @@
 #![allow(unsafe_code)]
 
 use crate::signals;
-use bnxt_re::internals::device::block_signals;
-use bnxt_re::internals::memory::{self, tsan};
+use bnxt_re_emulator::block_signals;
+use bnxt_re_os::{self as memory, tsan};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc::{MSG_PEEK, O_NONBLOCK, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-pub use bnxt_re::internals::memory::uncancelled;
+pub use bnxt_re_os::uncancelled;
 
 // A cancelled thread is unwound from inside this.
 unsafe extern "C-unwind" {

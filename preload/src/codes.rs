@@ -1,10 +1,10 @@
 //! The numbers that verbs and the kernel's ABI share, to and from our types.
 
-use bnxt_re::internals::device::{GID_ADVICE, Nic};
 use bnxt_re::{
     Access, AsyncEvent, AttributeMask, Error, Mtu, Path, QpAttributes, QpNum, QpState, Result,
     Transport, WindowType,
 };
+use bnxt_re_emulator::{GID_ADVICE, Nic};
 
 fn invalid<T>(what: &str, value: u32) -> Result<T> {
     Err(Error::Invalid(format!("there is no {what} {value:#x}")))

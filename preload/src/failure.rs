@@ -1,9 +1,9 @@
 //! Why a call failed. The program gets only an `errno`, and the device's journal gets the rest.
 
 use bnxt_re::Error;
-use bnxt_re::internals::control::{Attempt, Control, Mishap};
-use bnxt_re::internals::device::{CallInProgress, Nic};
-use bnxt_re::internals::memory::Unpinnable;
+use bnxt_re_backend::{Attempt, Control, DriverDiagnostic};
+use bnxt_re_emulator::{CallInProgress, Nic};
+use bnxt_re_os::Unpinnable;
 use nix::errno::Errno;
 
 pub enum Failure {
@@ -59,9 +59,9 @@ impl Failure {
             // These are answers: no event yet, a signal, or an empty slot of a table.
             Self::Misuse(Errno::EAGAIN | Errno::EINTR | Errno::ENODATA, _) => {}
             Self::Misuse(errno, reason) => {
-                nic.explain(Mishap::Misused { call, errno: errno as i32, reason })
+                nic.explain(DriverDiagnostic::Misused { call, errno: errno as i32, reason })
             }
-            Self::Error(ref error) => nic.explain(Mishap::Refused { call, error }),
+            Self::Error(ref error) => nic.explain(DriverDiagnostic::Refused { call, error }),
         }
     }
 }

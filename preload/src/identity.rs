@@ -1,6 +1,6 @@
 //! What a device says of itself, the same through sysfs, uverbs and libibverbs.
 
-pub use bnxt_re::internals::control::{GID_SLOTS, device_name as name};
+pub use bnxt_re_backend::{GID_SLOTS, device_name as name};
 
 /// The node GUID, in host order. rdma_cm picks a device by it.
 pub fn guid(device: usize) -> u64 {
@@ -37,7 +37,7 @@ macro_rules! device_attributes {
         let limits = bnxt_re::Limits::of(profile);
         $type {
             $($field: $value,)*
-            max_mr_size: bnxt_re::internals::control::MAX_REGION_BYTES,
+            max_mr_size: bnxt_re_backend::MAX_REGION_BYTES,
             page_size_cap: $crate::identity::PAGE_SIZES,
             vendor_id: bnxt_re::Profile::VENDOR_ID.into(),
             vendor_part_id: profile.part_id().into(),
@@ -59,7 +59,7 @@ macro_rules! device_attributes {
             max_srq_wr: limits.max_srq_wr,
             max_srq_sge: limits.max_srq_sge,
             max_pkeys: 1,
-            local_ca_ack_delay: bnxt_re::internals::device::cm::ACK_DELAY,
+            local_ca_ack_delay: bnxt_re_emulator::cm::ACK_DELAY,
             phys_port_cnt: 1,
             ..Default::default()
         }

@@ -4,7 +4,7 @@
 //! threads that a `fork` child does not have. Under valgrind, a table points to the start of each.
 #![allow(unsafe_code)]
 
-use bnxt_re::internals::memory::valgrind;
+use bnxt_re_os::valgrind;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::hint::black_box;

@@ -1,6 +1,6 @@
 //! A value that a `fork` child replaces with its own when it first needs one.
 
-use bnxt_re::internals::memory::{Lineage, lock};
+use bnxt_re_os::{ForkGeneration, lock};
 use std::convert::Infallible;
 use std::ops::Deref;
 use std::sync::{Mutex, MutexGuard, OnceLock};
@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 pub struct PerProcess<T>(OnceLock<Box<Generation<T>>>);
 
 struct Generation<T> {
-    lineage: Lineage,
+    fork_generation: ForkGeneration,
     value: T,
     later: PerProcess<T>,
 }
@@ -22,8 +22,12 @@ impl<T> PerProcess<T> {
 
     pub fn new(value: T) -> Self {
         Self(
-            Box::new(Generation { lineage: Lineage::current(), value, later: Self::empty() })
-                .into(),
+            Box::new(Generation {
+                fork_generation: ForkGeneration::current(),
+                value,
+                later: Self::empty(),
+            })
+            .into(),
         )
     }
 
@@ -33,7 +37,7 @@ impl<T> PerProcess<T> {
 
     /// This process's own value, if it has one.
     pub fn own(&self) -> Option<&T> {
-        self.latest().filter(|it| !it.lineage.is_inherited()).map(|it| &it.value)
+        self.latest().filter(|it| !it.fork_generation.is_inherited()).map(|it| &it.value)
     }
 
     /// Gives this process a value, unless it has one.
@@ -45,10 +49,14 @@ impl<T> PerProcess<T> {
     /// This process's own value. Threads that race each make one, and all get the same.
     pub fn own_or_make<E>(&self, make: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
         let place = match self.latest() {
-            Some(latest) if !latest.lineage.is_inherited() => return Ok(&latest.value),
+            Some(latest) if !latest.fork_generation.is_inherited() => return Ok(&latest.value),
             latest => latest.map_or(self, |latest| &latest.later),
         };
-        let made = Generation { lineage: Lineage::current(), value: make()?, later: Self::empty() };
+        let made = Generation {
+            fork_generation: ForkGeneration::current(),
+            value: make()?,
+            later: Self::empty(),
+        };
         Ok(&place.0.get_or_init(|| Box::new(made)).value)
     }
 }
@@ -65,7 +73,7 @@ impl<T> Deref for PerProcess<T> {
 /// An inherited value is left alone: its locks may belong to threads that are not there.
 impl<T> Drop for PerProcess<T> {
     fn drop(&mut self) {
-        if let Some(mut inherited) = self.0.take().filter(|it| it.lineage.is_inherited()) {
+        if let Some(mut inherited) = self.0.take().filter(|it| it.fork_generation.is_inherited()) {
             drop(std::mem::replace(&mut inherited.later, Self::empty()));
             std::mem::forget(inherited);
         }

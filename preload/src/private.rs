@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use crate::descriptor_set::DescriptorSet;
-use bnxt_re::internals::memory::uncancelled;
+use bnxt_re_os::uncancelled;
 use nix::errno::Errno;
 use nix::libc::{self, F_DUPFD_CLOEXEC, F_GETFD, SYS_close, SYS_fcntl, syscall};
 use nix::sys::eventfd::{EfdFlags, EventFd};

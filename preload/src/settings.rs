@@ -1,9 +1,9 @@
 //! What the launcher has asked for, and the opening of a NIC accordingly.
 
 use crate::broker::broker;
-use bnxt_re::internals::device::{Aids, NicConfig, RunningNic};
-use bnxt_re::internals::link::roce::{Interface, UdpHost};
 use bnxt_re::{Device, Error, Fabric, GidEntry, Identity, Profile, Result};
+use bnxt_re_emulator::transport::roce::{Interface, UdpHost};
+use bnxt_re_emulator::{Diagnostics, NicConfig, RunningNic};
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -42,7 +42,7 @@ impl Settings {
             profile: profile.unwrap_or_default(),
             devices: devices.unwrap_or(1),
             stock: stock.unwrap_or(false),
-            counters: std::env::var_os(Aids::COUNTERS).map(PathBuf::from),
+            counters: std::env::var_os(Diagnostics::COUNTERS).map(PathBuf::from),
         }
     }
 }
@@ -101,12 +101,12 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
         fabric,
         profile: settings().profile,
         identity: Identity::here(device as u8),
-        aids: Aids::from_env()?,
+        diagnostics: Diagnostics::from_env()?,
     };
     #[cfg(target_arch = "x86_64")]
-    crate::pinning::enable(config.aids.check);
-    let has_packets = config.host.is_some() || config.aids.pcap.is_some();
-    NEEDS_MUCH_STACK.fetch_or(has_packets || config.aids.watch(), Relaxed);
+    crate::pinning::enable(config.diagnostics.check);
+    let has_packets = config.host.is_some() || config.diagnostics.pcap.is_some();
+    NEEDS_MUCH_STACK.fetch_or(has_packets || config.diagnostics.watch(), Relaxed);
     RunningNic::start(config)
 }
 

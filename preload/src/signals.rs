@@ -112,7 +112,7 @@ extern "C-unwind" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut
     let was_sent = details.si_code <= 0;
     let errno = nix::Error::last_raw();
     let claimed = |registers| CLAIMANT.get().is_some_and(|claimant| claimant(details, registers));
-    if !was_sent && (bnxt_re::internals::memory::recover(registers) || claimed(registers)) {
+    if !was_sent && (bnxt_re_os::recover(registers) || claimed(registers)) {
         return nix::Error::set_raw(errno);
     }
     let wish = &WISHES[usize::from(signal == libc::SIGBUS)];

@@ -2,10 +2,10 @@
 
 use super::ProtectionDomain;
 use super::domain::Registration;
-use crate::control::{Access, OsContext, Result, within};
-use crate::driver::{Payload, Token};
-use crate::memory::{Allocation, Piece};
+use bnxt_re_backend::{Access, OsContext, Result, within};
+use bnxt_re_driver::{Payload, Token};
 use bnxt_re_hw::Sge;
+use bnxt_re_os::{Allocation, Piece};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;

@@ -1,8 +1,8 @@
 //! Describing and creating QPs.
 
 use super::{CompletionQueue, ProtectionDomain, QueuePair, SharedReceiveQueue};
-use crate::control::{Capabilities, QpAttributes, QpState, Result, Transport};
-use crate::driver::{Qp, QpConfig};
+use bnxt_re_backend::{Capabilities, QpAttributes, QpState, Result, Transport};
+use bnxt_re_driver::{Qp, QpConfig};
 
 /// A description of a QP, from which any number can be made.
 ///

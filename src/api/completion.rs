@@ -1,8 +1,8 @@
 //! Completions.
 
 use super::{Buffer, Buffers};
-use crate::control::{Cause, Error, Key, QpNum, Result};
-use crate::driver::{CompletionFlags, CompletionOpcode, Polled, Status};
+use bnxt_re_backend::{Cause, Error, Key, QpNum, Result};
+use bnxt_re_driver::{CompletionFlags, CompletionOpcode, Polled, Status};
 use std::fmt;
 use std::sync::Arc;
 

@@ -1,7 +1,7 @@
 //! Connecting RC QPs.
 
 use super::QueuePair;
-use crate::control::{Access, Error, Gid, Mtu, Path, QpAttributes, QpNum, QpState, Result};
+use bnxt_re_backend::{Access, Error, Gid, Mtu, Path, QpAttributes, QpNum, QpState, Result};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;

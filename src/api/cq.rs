@@ -1,9 +1,9 @@
 //! Completion queues, and the three ways to wait on one.
 
 use super::{Buffers, Completion, Device};
-use crate::control::{Control, CqId, Error, EventQueue, Result};
-use crate::device::Vigil;
-use crate::driver::Cq;
+use bnxt_re_backend::{Control, CqId, Error, EventQueue, Result};
+use bnxt_re_driver::Cq;
+use bnxt_re_emulator::BusyPoll;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -24,17 +24,17 @@ struct Waiting {
     channel: OnceLock<Arc<EventQueue<CqId>>>,
     making_channel: Mutex<()>,
     sleepers: AtomicUsize,
-    vigil: Vigil,
+    busy_poll: BusyPoll,
     device: Device,
 }
 
 impl CompletionQueue {
     pub(super) fn new(device: Device, capacity: u32) -> Result<Self> {
         let driver = Arc::new(Cq::create(device.nic().clone(), capacity)?);
-        let (channel, making_channel, sleepers, vigil) = Default::default();
+        let (channel, making_channel, sleepers, busy_poll) = Default::default();
         Ok(Self {
             driver,
-            waiting: Arc::new(Waiting { channel, making_channel, sleepers, vigil, device }),
+            waiting: Arc::new(Waiting { channel, making_channel, sleepers, busy_poll, device }),
         })
     }
 
@@ -76,8 +76,8 @@ impl CompletionQueue {
         if let Some(outcome) = (0..POLLS_BEFORE_CLOCK).find_map(|_| look()) {
             return outcome;
         }
-        let (start, Waiting { device, vigil, .. }) = (Instant::now(), &*self.waiting);
-        device.nic().spin_before_arming(vigil, timeout, look).unwrap_or_else(|| {
+        let (start, Waiting { device, busy_poll, .. }) = (Instant::now(), &*self.waiting);
+        device.nic().spin_before_arming(busy_poll, timeout, look).unwrap_or_else(|| {
             self.sleep_until(start.checked_add(timeout))?.ok_or(Error::TimedOut(timeout))
         })
     }

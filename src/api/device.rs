@@ -1,11 +1,11 @@
 //! Opening a device.
 
 use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
-use crate::control::{AsyncEvent, Control, Counters, Error, Gid, Mtu, QpNum, Refusal, Result};
-use crate::device::{
+use bnxt_re_backend::{AsyncEvent, Control, Counters, Error, Gid, Mtu, QpNum, Refusal, Result};
+use bnxt_re_emulator::fabric::Fabric;
+use bnxt_re_emulator::{
     Explanation, Faults, Finding, GidEntry, Incident, Limits, Nic, NicConfig, RunningNic,
 };
-use crate::link::Fabric;
 use bnxt_re_hw::Profile;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};

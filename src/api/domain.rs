@@ -1,8 +1,8 @@
 //! Protection domains, and the small objects that belong to them.
 
 use super::{Device, QpBuilder, QueuePair};
-use crate::control::{Access, AhId, Attempt, Error, Key, Path, PdId, Result};
-use crate::memory::Registered;
+use bnxt_re_backend::{Access, AhId, Attempt, Error, Key, Path, PdId, Result};
+use bnxt_re_os::Registered;
 use std::sync::Arc;
 
 /// A group of QPs and the memory that they may use. Clones are handles to the same one.

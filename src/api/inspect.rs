@@ -1,8 +1,8 @@
 //! The parts under the API's handles.
 
 use super::{Buffers, CompletionQueue, Device, QueuePair};
-use crate::device::Nic;
-use crate::driver::{Cq, Qp};
+use bnxt_re_driver::{Cq, Qp};
+use bnxt_re_emulator::Nic;
 
 /// The driver's side of a QP.
 pub fn qp(qp: &QueuePair) -> &Qp<Buffers> {

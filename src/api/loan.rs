@@ -3,10 +3,10 @@
 
 use super::domain::Registration;
 use super::{Buffers, ProtectionDomain};
-use crate::control::{Access, Result};
-use crate::driver::Payload;
-use crate::memory::Registered;
+use bnxt_re_backend::{Access, Result};
+use bnxt_re_driver::Payload;
 use bnxt_re_hw::Sge;
+use bnxt_re_os::Registered;
 
 /// The registration of a slice, which only this process's own requests can read.
 pub(crate) struct Loan(Registration);

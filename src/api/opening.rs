@@ -1,10 +1,10 @@
 //! Choosing how a device is opened.
 
 use super::{Device, Pcap};
-use crate::control::{Identity, Result};
-use crate::device::{Aids, Faults, NicConfig, Trace};
-use crate::link::Fabric;
-use crate::link::roce::{Host, UdpHost};
+use bnxt_re_backend::{Identity, Result};
+use bnxt_re_emulator::fabric::Fabric;
+use bnxt_re_emulator::transport::roce::{Host, UdpHost};
+use bnxt_re_emulator::{Diagnostics, Faults, NicConfig, Trace};
 use bnxt_re_hw::Profile;
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -98,14 +98,15 @@ impl DeviceBuilder {
 
     /// Opens it.
     pub fn open(self) -> Result<Device> {
-        let (mut aids, mut identity) = (Aids::from_env()?, Identity::here(self.number));
+        let (mut diagnostics, mut identity) =
+            (Diagnostics::from_env()?, Identity::here(self.number));
         identity.rank = self.rank.or(identity.rank);
-        aids.check |= self.check;
+        diagnostics.check |= self.check;
         if let Some(faults) = self.faults {
-            aids.faults = faults;
+            diagnostics.faults = faults;
         }
-        aids.trace = self.trace.or(aids.trace);
-        aids.pcap = self.pcap.or(aids.pcap);
+        diagnostics.trace = self.trace.or(diagnostics.trace);
+        diagnostics.pcap = self.pcap.or(diagnostics.pcap);
         let fabric = self.fabric.map_or_else(Fabric::from_env, Ok)?;
         let host = match self.network {
             Network::FromEnv => UdpHost::from_env(&fabric)?,
@@ -117,7 +118,7 @@ impl DeviceBuilder {
             fabric,
             profile: self.profile.map_or_else(Device::profile_from_env, Ok)?,
             identity,
-            aids,
+            diagnostics,
             host,
         })
     }

@@ -1,7 +1,7 @@
 //! A file for packets.
 
-use crate::control::{OsContext, Result};
-use crate::link::roce::Capture;
+use bnxt_re_backend::{OsContext, Result};
+use bnxt_re_emulator::transport::roce::Capture;
 use std::path::{Path, PathBuf};
 
 /// A pcap file of RoCEv2 packets, which Wireshark opens. Any number of devices may

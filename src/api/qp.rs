@@ -4,8 +4,8 @@ use super::request::hand_back;
 use super::{
     Buffers, CompletionQueue, Destination, ProtectionDomain, Request, SharedReceiveQueue, Source,
 };
-use crate::control::{Capabilities, Error, QpAttributes, QpNum, QpState, Result, Transport};
-use crate::driver::{Payload, Qp, Refused, SendChain};
+use bnxt_re_backend::{Capabilities, Error, QpAttributes, QpNum, QpState, Result, Transport};
+use bnxt_re_driver::{Payload, Qp, Refused, SendChain};
 use std::fmt;
 
 /// One end of a connection, or a socket for datagrams. [`ProtectionDomain::qp`] makes one.

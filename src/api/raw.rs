@@ -3,9 +3,9 @@
 
 use super::domain::Registration;
 use super::{ProtectionDomain, QueuePair, RemoteAddress, Request, SharedReceiveQueue};
-use crate::control::{Access, OsContext, Result};
-use crate::memory::Registered;
+use bnxt_re_backend::{Access, OsContext, Result};
 use bnxt_re_hw::Sge;
+use bnxt_re_os::Registered;
 
 /// A registration of memory that the caller owns. Once this is dropped, nothing touches it.
 #[derive(Debug)]

@@ -2,8 +2,8 @@
 
 use super::ProtectionDomain;
 use super::domain::Registration;
-use crate::control::{Access, Key, OsContext, Result};
-use crate::memory::{Allocation, Registered, SharedMemory, Span};
+use bnxt_re_backend::{Access, Key, OsContext, Result};
+use bnxt_re_os::{Allocation, Registered, SharedMemory, Span};
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 

@@ -1,8 +1,8 @@
 //! Send requests, and the data that they can carry.
 
 use super::{AddressHandle, Buffer, Buffers, Excerpt, RemoteAddress};
-use crate::control::{Key, QpNum};
-use crate::driver::{Datagram, Opcode, Payload, Refused, SendFlags, SendRequest};
+use bnxt_re_backend::{Key, QpNum};
+use bnxt_re_driver::{Datagram, Opcode, Payload, Refused, SendFlags, SendRequest};
 
 mod sealed {
     /// Data that keeps its own memory alive. Only this crate can vouch for that.

@@ -1,8 +1,8 @@
 //! Shared receive queues.
 
 use super::{Buffers, Destination, ProtectionDomain};
-use crate::control::{Result, SrqId};
-use crate::driver::{Refused, Srq};
+use bnxt_re_backend::{Result, SrqId};
+use bnxt_re_driver::{Refused, Srq};
 use std::fmt;
 use std::sync::Arc;
 

@@ -1,8 +1,8 @@
 //! Memory windows.
 
 use super::{ProtectionDomain, Region, RemoteAddress, Request};
-use crate::control::{Access, Key, Result, WindowType};
-use crate::driver::{Bind, Opcode};
+use bnxt_re_backend::{Access, Key, Result, WindowType};
+use bnxt_re_driver::{Bind, Opcode};
 use std::ops::Range;
 
 /// A key that opens part of a [`Region`], and that a request can move or withdraw.

@@ -4,7 +4,7 @@
 //! lock: a signal handler, a panic hook or an [`Exchange`](super::Exchange) can call `exit`.
 
 use super::progress::Core;
-use crate::memory::AtExit;
+use bnxt_re_os::AtExit;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 

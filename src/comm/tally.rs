@@ -2,7 +2,7 @@
 
 use super::waiting::{Attempt, Signal};
 use super::{Error, Result};
-use crate::memory::sync::{AtomicU64, Mutex, lock};
+use bnxt_re_os::sync::{AtomicU64, Mutex, lock};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;

@@ -1,6 +1,6 @@
 //! Waiting: try, back off, and then sleep until something changes.
 
-use crate::memory::sync::{AtomicU32, Condvar, Mutex, fence, lock};
+use bnxt_re_os::sync::{AtomicU32, Condvar, Mutex, fence, lock};
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};

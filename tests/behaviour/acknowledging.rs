@@ -1,9 +1,9 @@
 //! A SEND is acknowledged before its receive completes, so a receiver may exit at once.
 
 use crate::support::*;
-use bnxt_re::internals::control::{Control, EventQueue};
 use bnxt_re::internals::inspect;
 use bnxt_re::*;
+use bnxt_re_backend::{Control, EventQueue};
 use std::sync::Arc;
 
 /// Holds the responder still just after it has written the CQE, by locking the queue that its

@@ -1,23 +1,23 @@
 //! The two ends of a lane, by themselves.
 
 use crate::support::*;
-use bnxt_re::internals::link::{Fragment, Lane, RequestRing, ServingRing, Tag};
-use bnxt_re::internals::memory::Barrier;
+use bnxt_re_emulator::transport::shm::{Fragment, RequestRing, ServingRing, ShmRing, Tag};
+use bnxt_re_os::Barrier;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::fs::File;
 
 #[test]
 fn memory_that_could_shrink_is_not_mapped() {
-    let (_, sealed) = Lane::create().unwrap();
+    let (_, sealed) = ShmRing::create().unwrap();
     let unsealed = File::from(memfd_create("unsealed", MFdFlags::MFD_CLOEXEC).unwrap());
     unsealed.set_len(sealed.metadata().unwrap().len()).unwrap();
-    Lane::attach(&sealed).unwrap();
-    says(Lane::attach(&unsealed).unwrap_err(), "not sealed");
+    ShmRing::attach(&sealed).unwrap();
+    says(ShmRing::attach(&unsealed).unwrap_err(), "not sealed");
 }
 
 #[test]
 fn more_answers_than_requests_answer_nothing() {
-    let lane = Lane::private().unwrap();
+    let lane = ShmRing::private().unwrap();
     let (mut requests, mut serving) = (RequestRing::new(lane.clone()), ServingRing::new(lane));
     requests.send(&Fragment::default(), 'a');
     (0..2).for_each(|_| serving.accept());
@@ -30,7 +30,7 @@ fn more_answers_than_requests_answer_nothing() {
 
 #[test]
 fn a_reader_can_tell_which_core_woke_it() {
-    let lane = Lane::private().unwrap();
+    let lane = ShmRing::private().unwrap();
     let (word, cores) = (lane.responder(), 0..nix::sched::CpuSet::count());
     let wakers = || cores.clone().filter(|&core| word.was_woken_from(core)).count();
     word.retire();
@@ -42,7 +42,7 @@ fn a_reader_can_tell_which_core_woke_it() {
 
 #[test]
 fn a_lane_that_keeps_up_stays_in_its_first_pages_though_nothing_is_signalled() {
-    let lane = Lane::private().unwrap();
+    let lane = ShmRing::private().unwrap();
     let (mut requests, mut serving) = (RequestRing::new(lane.clone()), ServingRing::new(lane));
     let tag = Tag::new().with_length(1000);
     let start = requests.reserve(1000).unwrap().address();

@@ -2,9 +2,10 @@
 
 use crate::{checked, finds, finds_nothing};
 use bnxt_re::hw::{Doorbell, DoorbellType, ReceiveGeometry, SendGeometry};
-use bnxt_re::internals::control::{Control, CqSpec, QpSpec, ReceiveRing, ReceiveSource};
-use bnxt_re::internals::{inspect, memory::Words};
+use bnxt_re::internals::inspect;
 use bnxt_re::*;
+use bnxt_re_backend::{Control, CqSpec, QpSpec, ReceiveRing, ReceiveSource};
+use bnxt_re_os::Words;
 
 const SLOTS: u32 = 96;
 const FIRST_PSN: u64 = 0xff_fffe;

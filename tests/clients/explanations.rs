@@ -34,10 +34,10 @@ fn ucx_probes_for_features() {
     let port = free_port();
     let _server = lab.start(&format!("ucx_perftest -p {port}")).listening_on(port);
     // The tool hangs after an error. Its own explanations, in a file, show when to stop it.
-    let aids = "BNXT_RE_EXPLAIN=1 BNXT_RE_FAULTS=\"on=read status=rem_access_err\"";
+    let diagnostics = "BNXT_RE_EXPLAIN=1 BNXT_RE_FAULTS=\"on=read status=rem_access_err\"";
     let line = format!("ucx_perftest 127.0.0.1 -p {port} -n 10 -w 1 -t ucp_get -s 65536");
     let live = || std::fs::read_to_string(lab.path().join("live")).unwrap_or_default();
-    let client = lab.start(&format!("sh -c '{aids} exec {line} 2>live'"));
+    let client = lab.start(&format!("sh -c '{diagnostics} exec {line} 2>live'"));
     let run = client.until("fail", |_| live().contains("REM_ACCESS_ERR")).stop();
     assert_leads_with(&run, "failed with REM_ACCESS_ERR", &["reg_dmabuf_mr", "query_ece"]);
 }

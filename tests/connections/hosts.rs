@@ -2,9 +2,9 @@
 
 use crate::network::{Network, gid};
 use crate::*;
-use bnxt_re::internals::device::Aids;
-use bnxt_re::internals::link::roce::Capture;
 use bnxt_re::{Mtu, QpState};
+use bnxt_re_emulator::Diagnostics;
+use bnxt_re_emulator::transport::roce::Capture;
 use std::time::Duration;
 
 pub const CLIENT: &str = "192.0.2.2";
@@ -95,7 +95,7 @@ fn each_side_gets_a_path_to_the_other_with_the_callers_mtu() {
     {
         let (network, fabric) = (Network::new(0), Fabric::private().unwrap());
         let client = network.host(near);
-        let server = network.join(&fabric, far, Mtu::B4096, &Aids::default());
+        let server = network.join(&fabric, far, Mtu::B4096, &Diagnostics::default());
         server.listener(PortSpace::Tcp, address);
         let (active, passive) = connect_qps(&network, [&client, &server], [70, 80], address, &[]);
         let sides = [(&client, active, far, 80), (&server, passive, near, 70)];
@@ -234,7 +234,7 @@ fn processes_share_an_address_and_outlive_each_other() {
         println!("seed {seed}");
         let (network, fabric) = (Network::new(seed), Fabric::private().unwrap());
         let [first, second, third] =
-            [(); 3].map(|()| network.join(&fabric, SERVER, Mtu::B1024, &Aids::default()));
+            [(); 3].map(|()| network.join(&fabric, SERVER, Mtu::B1024, &Diagnostics::default()));
         let client = network.host(CLIENT);
         network.state().harm = 0.1;
         let listener = first.listener(PortSpace::Tcp, REMOTE);
@@ -268,11 +268,11 @@ fn a_capture_has_the_messages_between_hosts_and_within_one() {
     let (network, _, server) = two_hosts(0);
     let (fabric, file) = (Fabric::private().unwrap(), tempfile::NamedTempFile::new().unwrap());
     Capture::create(file.path()).unwrap();
-    let aids = Aids { pcap: Some(file.path().into()), ..Aids::default() };
-    let client = network.join(&fabric, CLIENT, Mtu::B1024, &aids);
+    let diagnostics = Diagnostics { pcap: Some(file.path().into()), ..Diagnostics::default() };
+    let client = network.join(&fabric, CLIENT, Mtu::B1024, &diagnostics);
     connect(&network, [&client, &server], REMOTE, &[]);
     let neighbour =
-        ConnectionManager::start_with(fabric, None, &aids).unwrap().open_channel().unwrap();
+        ConnectionManager::start_with(fabric, None, &diagnostics).unwrap().open_channel().unwrap();
     neighbour.listener(PortSpace::Tcp, SERVICE);
     connect(&network, [&client, &neighbour], SERVICE, &[]);
 
@@ -288,8 +288,9 @@ fn junk_for_qp_1_does_not_fill_a_capture() {
     let (network, fabric) = (Network::new(0), Fabric::private().unwrap());
     let file = tempfile::NamedTempFile::new().unwrap();
     Capture::create(file.path()).unwrap();
-    let aids = Aids { pcap: Some(file.path().into()), ..Aids::default() };
-    let (client, server) = (network.host(CLIENT), network.join(&fabric, SERVER, Mtu::B1024, &aids));
+    let diagnostics = Diagnostics { pcap: Some(file.path().into()), ..Diagnostics::default() };
+    let (client, server) =
+        (network.host(CLIENT), network.join(&fabric, SERVER, Mtu::B1024, &diagnostics));
     server.listener(PortSpace::Tcp, REMOTE);
     for _ in 0..Capture::MOST_STRAY_BYTES / 2048 {
         network.inject(gid(CLIENT), gid(SERVER), &[0; 4096]);

@@ -12,8 +12,8 @@ mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
 
-use bnxt_re::internals::device::cm::*;
 use bnxt_re::{Fabric, QpNum, Transport};
+use bnxt_re_emulator::cm::*;
 use nix::errno::Errno;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;

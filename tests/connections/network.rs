@@ -1,12 +1,12 @@
 //! A network between connection managers, on virtual time. It loses, repeats and delays packets
 //! as a seed says, and hands each to any manager at its address.
 
-use bnxt_re::internals::control::gid_of;
-use bnxt_re::internals::device::Aids;
-use bnxt_re::internals::device::cm::{ConnectionManager, EventChannel, Mad, Uplink};
-use bnxt_re::internals::link::Member;
-use bnxt_re::internals::link::roce::{Batch, Envelope, Header, Host, Operation, Port};
 use bnxt_re::{Fabric, Gid, Key, Mtu, QpNum, Result};
+use bnxt_re_backend::gid_of;
+use bnxt_re_emulator::Diagnostics;
+use bnxt_re_emulator::cm::{ConnectionManager, EventChannel, Mad, Uplink};
+use bnxt_re_emulator::fabric::Member;
+use bnxt_re_emulator::transport::roce::{Batch, Envelope, Header, Host, Operation, Port};
 use bnxt_re_hw::{Psn, WqeType};
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -76,18 +76,24 @@ impl Network {
     }
 
     /// A channel of a new manager, which stands for a process.
-    pub fn join(&self, fabric: &Fabric, address: &str, mtu: Mtu, aids: &Aids) -> EventChannel {
+    pub fn join(
+        &self,
+        fabric: &Fabric,
+        address: &str,
+        mtu: Mtu,
+        diagnostics: &Diagnostics,
+    ) -> EventChannel {
         let (address, number) = (gid(address), self.state().ports.len());
         self.state().ports.push(Some(address));
         let host = Arc::new(Interface { network: self.clone(), address, mtu });
         let uplink = Uplink { host, port: Box::new(Socket { network: self.clone(), number }) };
-        let manager = ConnectionManager::start_with(fabric.clone(), Some(uplink), aids);
+        let manager = ConnectionManager::start_with(fabric.clone(), Some(uplink), diagnostics);
         manager.unwrap().open_channel().unwrap()
     }
 
     /// The only process of a new host.
     pub fn host(&self, address: &str) -> EventChannel {
-        self.join(&Fabric::private().unwrap(), address, Mtu::B1024, &Aids::default())
+        self.join(&Fabric::private().unwrap(), address, Mtu::B1024, &Diagnostics::default())
     }
 
     /// Sends a datagram that no manager made.

@@ -22,7 +22,7 @@ fn drop_capabilities() {
 fn enter_sandbox() {
     drop_capabilities();
     refuse(SHORTCUTS, libc::EPERM);
-    assert!(!internals::memory::Barrier::new().is_lopsided());
+    assert!(!bnxt_re_os::Barrier::new().is_asymmetric());
 }
 
 /// The owner sleeps in a `read`, and never polls.

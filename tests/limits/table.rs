@@ -68,7 +68,7 @@ fn the_most_of_the_other_objects_can_be_made() {
 
 #[test]
 fn a_fabric_has_the_stated_rc_numbers() {
-    let member = internals::link::Member::join(Fabric::private().unwrap()).unwrap();
+    let member = bnxt_re_emulator::fabric::Member::join(Fabric::private().unwrap()).unwrap();
     let numbers = std::iter::from_fn(|| member.lease(Transport::Rc, 0).ok()).flatten();
     assert_eq!(numbers.count(), stated("RC QPs"));
 }

@@ -3,7 +3,7 @@
 //! Under loom a single turn earns the bias. loom fails a model if two holders are not ordered.
 
 use crate::explore;
-use bnxt_re::internals::memory::{Barrier, BiasedLock};
+use bnxt_re_os::{Barrier, BiasedLock};
 use loom::cell::Cell;
 use loom::thread;
 use std::sync::Arc;
@@ -35,7 +35,7 @@ fn try_twice(counter: &Counter) -> u32 {
 fn race(barrier: Barrier, others: &[User]) {
     let counter = Arc::new(BiasedLock::new(Cell::new(0), barrier));
     let mut turns = lock_once(&counter);
-    assert_eq!(counter.has_favourite(), barrier.is_lopsided());
+    assert_eq!(counter.has_bias_owner(), barrier.is_asymmetric());
     let spawn = |&user: &User| {
         let counter = counter.clone();
         thread::spawn(move || user(&counter))

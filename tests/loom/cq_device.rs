@@ -1,9 +1,9 @@
 //! A device that is one real `CqWriter` behind a lock, as in an engine.
 
 use bnxt_re::hw::{Cqe, CqeControl, CqeType, RcCqe};
-use bnxt_re::internals::control::*;
-use bnxt_re::internals::device::CqWriter;
-use bnxt_re::internals::memory::{DoorbellRegister, Words};
+use bnxt_re_backend::*;
+use bnxt_re_emulator::CqWriter;
+use bnxt_re_os::{DoorbellRegister, Words};
 use loom::sync::Mutex;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};

@@ -2,8 +2,8 @@
 
 use crate::explore;
 use bnxt_re::Key;
-use bnxt_re::internals::link::{GrantIssuer, Lane, Ticket};
-use bnxt_re::internals::memory::Barrier;
+use bnxt_re_emulator::transport::shm::{MappingIssuer, ShmRing, Ticket};
+use bnxt_re_os::Barrier;
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::sync::atomic::AtomicU32;
@@ -12,14 +12,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 const KEY: Key = Key(0x1234);
 
-fn granted() -> (Lane, GrantIssuer, Ticket) {
-    let lane = Lane::private().unwrap();
-    let mut issuer = GrantIssuer::new(lane.clone());
+fn granted() -> (ShmRing, MappingIssuer, Ticket) {
+    let lane = ShmRing::private().unwrap();
+    let mut issuer = MappingIssuer::new(lane.clone());
     let ticket = issuer.issue(KEY).unwrap();
     (lane, issuer, ticket)
 }
 
-fn wait_until_unused(lane: &Lane, ticket: Ticket) {
+fn wait_until_unused(lane: &ShmRing, ticket: Ticket) {
     Barrier::new().heavy_everywhere();
     while ticket.is_in_use(lane) {
         thread::yield_now();
@@ -27,7 +27,11 @@ fn wait_until_unused(lane: &Lane, ticket: Ticket) {
 }
 
 /// Starts a requester that uses the grant twice. It gives the number of uses that began.
-fn use_twice(lane: &Lane, ticket: Ticket, touch: impl Fn() + 'static) -> thread::JoinHandle<u32> {
+fn use_twice(
+    lane: &ShmRing,
+    ticket: Ticket,
+    touch: impl Fn() + 'static,
+) -> thread::JoinHandle<u32> {
     let lane = lane.clone();
     thread::spawn(move || {
         let once = |_: &u32| {

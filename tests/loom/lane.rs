@@ -1,8 +1,8 @@
 //! Fragments, answers and refusals cross a lane whole, also in slots that are used again.
 
 use crate::explore;
-use bnxt_re::internals::link::{Fragment, Lane, RequestRing, Route, ServingRing, Tag};
 use bnxt_re::{Key, Refusal};
+use bnxt_re_emulator::transport::shm::{Fragment, RequestRing, Route, ServingRing, ShmRing, Tag};
 use loom::thread;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -49,7 +49,7 @@ fn serve(mut ring: ServingRing, refused: u32) {
 
 fn request(mut ring: RequestRing<u32>, refused: u32) {
     // loom cannot follow a payload's copy, so the fetched word is read as the responder wrote it.
-    let mut slots = ServingRing::new(ring.lane().clone());
+    let mut slots = ServingRing::new(ring.memory().clone());
     let (mut sent, mut answered) = (0, 0);
     while answered < FRAGMENTS {
         while sent < FRAGMENTS && ring.reserve(8).is_some() {
@@ -78,7 +78,7 @@ fn request(mut ring: RequestRing<u32>, refused: u32) {
 fn each_fragment_gets_its_own_answer() {
     for refused in 0..=FRAGMENTS {
         explore(3, move || {
-            let lane = Lane::private().unwrap();
+            let lane = ShmRing::private().unwrap();
             let serving = ServingRing::new(lane.clone());
             let responder = thread::spawn(move || serve(serving, refused));
             request(RequestRing::new(lane), refused);

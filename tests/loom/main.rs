@@ -13,7 +13,7 @@ mod mock_device;
 mod presence;
 mod staging;
 
-use bnxt_re::internals::memory::HEAVY_HALF_COMES;
+use bnxt_re_os::HEAVY_HALF_COMES;
 
 /// Checks every order of events that has up to `preemptions` forced switches of thread.
 fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {

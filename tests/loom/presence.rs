@@ -1,8 +1,8 @@
 //! A reader that goes to sleep either sees what was written or is woken, and only once.
 
 use crate::explore;
-use bnxt_re::internals::link::{Fragment, Lane, Presence, RequestRing, ServingRing};
-use bnxt_re::internals::memory::{Barrier, HEAVY_HALF_COMES};
+use bnxt_re_emulator::transport::shm::{Fragment, NeedWakeup, RequestRing, ServingRing, ShmRing};
+use bnxt_re_os::{Barrier, HEAVY_HALF_COMES};
 use loom::thread;
 
 /// What the reader last told the writer.
@@ -20,19 +20,19 @@ fn barriers() -> [Barrier; 2] {
     [Barrier::new(), Barrier::new().towards(false)]
 }
 
-fn begin(presence: Presence<'_>, start: Start, barrier: Barrier) {
+fn begin(presence: NeedWakeup<'_>, start: Start, barrier: Barrier) {
     match start {
         Start::Awake => {}
         Start::Asleep => assert!(!presence.retire()),
         Start::Polling => presence.attend(barrier),
     }
-    HEAVY_HALF_COMES.set(start == Start::Polling && barrier.is_lopsided());
+    HEAVY_HALF_COMES.set(start == Start::Polling && barrier.is_asymmetric());
 }
 
-fn fall_asleep(presence: Presence<'_>, barrier: Barrier) {
+fn fall_asleep(presence: NeedWakeup<'_>, barrier: Barrier) {
     let heavy = presence.retire();
     assert_eq!(heavy, HEAVY_HALF_COMES.get(), "the writer's free fence needs its other half");
-    Presence::settle(barrier, heavy);
+    NeedWakeup::settle(barrier, heavy);
 }
 
 fn explore_each_start(model: fn(Start, Barrier, Barrier)) {
@@ -48,7 +48,7 @@ fn explore_each_start(model: fn(Start, Barrier, Barrier)) {
 #[test]
 fn a_request_is_seen_or_wakes_the_responder() {
     explore_each_start(|start, reader, writer| {
-        let lane = Lane::private().unwrap();
+        let lane = ShmRing::private().unwrap();
         begin(lane.responder(), start, reader);
         let mut requests = RequestRing::new(lane.clone());
         let requester = thread::spawn(move || {
@@ -64,7 +64,7 @@ fn a_request_is_seen_or_wakes_the_responder() {
 #[test]
 fn an_answer_is_seen_or_wakes_the_requester() {
     explore_each_start(|start, reader, writer| {
-        let lane = Lane::private().unwrap();
+        let lane = ShmRing::private().unwrap();
         begin(lane.requester(), start, reader);
         let mut requests = RequestRing::new(lane.clone());
         requests.send(&Fragment::default(), ());
@@ -83,7 +83,7 @@ fn an_answer_is_seen_or_wakes_the_requester() {
 #[test]
 fn one_sleep_costs_one_wake() {
     explore(6, || {
-        let (lane, barrier) = (Lane::private().unwrap(), Barrier::new());
+        let (lane, barrier) = (ShmRing::private().unwrap(), Barrier::new());
         begin(lane.responder(), Start::Asleep, barrier);
         let other = lane.clone();
         let writer = thread::spawn(move || other.responder().needs_waking(barrier));

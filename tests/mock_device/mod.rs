@@ -2,16 +2,16 @@
 #![allow(dead_code)] // Each user takes a different part.
 
 use bnxt_re::hw::Cqe;
-use bnxt_re::internals::control::{
-    Control, CqSpec, DoorbellPage, EventQueue, Progress, QpSpec, ReceiveRing, ReceiveSource, Side,
-    SrqSpec,
-};
-use bnxt_re::internals::driver::{Cq, Qp, QpConfig, Token};
-use bnxt_re::internals::memory::{DoorbellRegister, QueueRegisters, Words};
 use bnxt_re::{
     Capabilities, Cause, CqId, Error, Mtu, PdId, Profile, QpAttributes, QpNum, QpState, Result,
     SrqId, Transport,
 };
+use bnxt_re_backend::{
+    Control, CqSpec, DoorbellPage, EventQueue, Progress, QpSpec, ReceiveRing, ReceiveSource, Side,
+    SrqSpec,
+};
+use bnxt_re_driver::{Cq, Qp, QpConfig, Token};
+use bnxt_re_os::{DoorbellRegister, QueueRegisters, Words};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -221,7 +221,7 @@ pub fn poison(ring: &Words) {
 /// A copy of a ring.
 pub fn bytes(ring: &Words) -> Vec<u8> {
     let mut copy = vec![0; ring.bytes().len()];
-    bnxt_re::internals::memory::Span::from(&mut copy[..]).copy_from(ring.bytes());
+    bnxt_re_os::Span::from(&mut copy[..]).copy_from(ring.bytes());
     copy
 }
 

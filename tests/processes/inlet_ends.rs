@@ -3,9 +3,10 @@
 
 use crate::support::procfs::may_reach;
 use crate::support::*;
-use bnxt_re::internals::link::*;
-use bnxt_re::internals::memory::{Barrier, Span};
 use bnxt_re::*;
+use bnxt_re_emulator::fabric::Member;
+use bnxt_re_emulator::transport::shm::*;
+use bnxt_re_os::{Barrier, Span};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -23,8 +24,8 @@ fn stand_in(pd: &ProtectionDomain) -> (Member, Route, QueuePair) {
 
 struct Requester {
     channel: Channel,
-    lane: Lane,
-    writer: InletWriter,
+    lane: ShmRing,
+    writer: CrossMemoryWriter,
     qp: QueuePair,
 }
 
@@ -34,7 +35,7 @@ impl Requester {
     fn connect(pd: &ProtectionDomain) -> Option<Self> {
         let (member, route, qp) = stand_in(pd);
         let (place, (lane, file)) =
-            (member.find(qp.number()).unwrap().unwrap(), Lane::create().unwrap());
+            (member.find(qp.number()).unwrap().unwrap(), ShmRing::create().unwrap());
         let channel = member.fabric().call(place.member).unwrap();
         let (engine, member, identity) = (place.engine, member.id(), Default::default());
         let mut ring = RequestRing::new(lane.clone());
@@ -43,23 +44,23 @@ impl Requester {
         let hello = Message::Hello { engine, member, from_engine: 0, identity };
         channel.send(&hello, &[file.as_fd()]).unwrap();
         eventually("it is served", || counters(&qp).served.reads != 0 && ring.refresh());
-        let writer = InletWriter::open(&channel);
+        let writer = CrossMemoryWriter::open(&channel);
         assert_eq!(writer.is_some(), may_reach(std::process::id()));
         Some(Self { channel, lane, writer: writer?, qp })
     }
 
     fn ask(&self, responder: QpNum, region: &Region) {
         let (key, challenge) = (region.remote().key, self.writer.challenge());
-        let request = InletRequest { responder, key, challenge };
-        self.channel.send(&Message::WantInlet(request), &[]).unwrap();
+        let request = CrossMemoryRequest { responder, key, challenge };
+        self.channel.send(&Message::WantCrossMemory(request), &[]).unwrap();
     }
 
     /// Asks for an inlet, which must be the next to be offered.
-    fn get(&mut self, region: &Region) -> InletOffer {
+    fn get(&mut self, region: &Region) -> CrossMemoryOffer {
         self.ask(self.qp.number(), region);
         loop {
             assert!(readable(self.channel.as_fd(), PATIENCE), "nothing was offered");
-            if let Received::Message(Message::Inlet(offer), _) = self.channel.receive() {
+            if let Received::Message(Message::CrossMemory(offer), _) = self.channel.receive() {
                 assert_eq!(
                     (offer.responder, offer.ticket.key),
                     (self.qp.number(), region.remote().key)
@@ -88,7 +89,7 @@ fn one_is_offered_only_where_a_write_would_be_taken() {
     requester.get(&open);
 }
 
-fn write_once(requester: &Requester, offer: InletOffer) {
+fn write_once(requester: &Requester, offer: CrossMemoryOffer) {
     let mut bytes = *b"an inlet";
     let source = Span::from(&mut bytes[..]);
     requester.writer.write(&requester.lane, offer.ticket, offer.address, source).unwrap();
@@ -158,8 +159,8 @@ fn a_write_takes_one_only_with_a_proof_and_behind_no_other_request() {
     let mut channel = member.accept(drop).unwrap();
     let Received::Message(_, mut file) = channel.receive() else { panic!("no greeting came") };
     channel.send(&Message::Welcome(Default::default()), &[]).unwrap();
-    let lane = Lane::attach(&file.pop().unwrap().into()).unwrap();
-    let (mut ring, mut issuer) = (ServingRing::new(lane.clone()), GrantIssuer::new(lane.clone()));
+    let lane = ShmRing::attach(&file.pop().unwrap().into()).unwrap();
+    let (mut ring, mut issuer) = (ServingRing::new(lane.clone()), MappingIssuer::new(lane.clone()));
     let mut serve = |qp: &QueuePair, requests| {
         let served = (0..requests).filter(|_| ring.has_work().then(|| ring.accept()).is_some());
         let served = served.count();
@@ -173,14 +174,14 @@ fn a_write_takes_one_only_with_a_proof_and_behind_no_other_request() {
     let address = target.as_ptr().expose_provenance() as u64;
     eventually("WRITEs take an inlet", || {
         while let Received::Message(message, _) = channel.receive() {
-            let (Message::WantInlet(request), true) = (message, keepers.is_empty()) else {
+            let (Message::WantCrossMemory(request), true) = (message, keepers.is_empty()) else {
                 continue;
             };
             for (key, challenge) in [(forged, address), (proven, request.challenge)] {
-                let keeper = InletKeeper::open(&channel, challenge).unwrap();
+                let keeper = CrossMemoryTarget::open(&channel, challenge).unwrap();
                 let (ticket, proof) = (issuer.issue(key).unwrap(), keeper.proof());
                 let (requester, responder) = (qp.number(), QpNum(route.from()));
-                let offer = InletOffer {
+                let offer = CrossMemoryOffer {
                     ticket,
                     requester,
                     responder,
@@ -189,7 +190,7 @@ fn a_write_takes_one_only_with_a_proof_and_behind_no_other_request() {
                     address,
                     proof,
                 };
-                channel.send(&Message::Inlet(offer), &[]).unwrap();
+                channel.send(&Message::CrossMemory(offer), &[]).unwrap();
                 keepers.push(keeper);
             }
         }

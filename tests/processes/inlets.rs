@@ -4,8 +4,8 @@ use crate::peer::*;
 use crate::support::procfs::may_reach;
 use crate::support::*;
 use bnxt_re::*;
+use bnxt_re_os::Registered;
 use internals::inspect::nic;
-use internals::memory::Registered;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 

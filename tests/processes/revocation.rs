@@ -3,8 +3,8 @@
 use crate::peer::*;
 use crate::support::*;
 use bnxt_re::*;
+use bnxt_re_os::{Registered, SharedMemory};
 use internals::inspect::nic;
-use internals::memory::{Registered, SharedMemory};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 

@@ -1,8 +1,8 @@
 //! Reads the fields of a recorded call.
 
 use crate::mock_device::unhex;
-use bnxt_re::internals::driver::{Datagram, Opcode, SendFlags, SendRequest};
 use bnxt_re::{AhId, Key, QpNum, Sge};
+use bnxt_re_driver::{Datagram, Opcode, SendFlags, SendRequest};
 use serde_json::Value;
 
 /// The names of `ibv_wr_opcode`, in order.

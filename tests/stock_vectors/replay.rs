@@ -3,9 +3,9 @@
 use crate::mock_device::{self, MockDevice, POISON, poison, unhex};
 use crate::record::{self, Record, number};
 use bnxt_re::hw::{Cqe, HEADER_SLOTS};
-use bnxt_re::internals::driver::{Cq, Inline, Qp, QpConfig, Srq, WorkCompletion};
-use bnxt_re::internals::memory::Words;
 use bnxt_re::{Error, Mtu, PdId, Profile, QpAttributes, QpState, Transport};
+use bnxt_re_driver::{Cq, Inline, Qp, QpConfig, Srq, WorkCompletion};
+use bnxt_re_os::Words;
 use serde_json::{Value, json};
 use std::collections::HashMap;
 use std::sync::Arc;

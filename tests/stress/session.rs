@@ -3,8 +3,8 @@
 use crate::board::{Board, Tally};
 use crate::script::{LONGEST, Mix};
 use crate::support::{Memory, PATIENCE};
-use bnxt_re::internals::memory::Uninherited;
 use bnxt_re::*;
+use bnxt_re_os::Uninherited;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -8,8 +8,8 @@ use crate::script::{LONGEST, MOST_STEPS, noise};
 use crate::session::*;
 use crate::support::*;
 use crate::{caller, host};
-use bnxt_re::internals::memory::Uninherited;
 use bnxt_re::*;
+use bnxt_re_os::Uninherited;
 use fastrand::Rng;
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::socket::{Shutdown, shutdown};
@@ -106,15 +106,15 @@ impl Thread {
         self.rest();
     }
 
-    fn take_calls(mut self, door: &UnixListener, srq: &SharedReceiveQueue) {
+    fn take_calls(mut self, listener: &UnixListener, srq: &SharedReceiveQueue) {
         let mut watched = None;
         loop {
-            let mut knock = [PollFd::new(door.as_fd(), PollFlags::POLLIN)];
+            let mut knock = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
             is_ready(&mut knock, PATIENCE);
             if knock[0].revents().unwrap().contains(PollFlags::POLLHUP) {
                 return;
             }
-            let Ok(talk) = Talk::open(|| Ok(door.accept()?.0)) else { continue };
+            let Ok(talk) = Talk::open(|| Ok(listener.accept()?.0)) else { continue };
             self.pulse();
             let revoked = host::serve(&mut self, srq, talk).ok();
             std::mem::replace(&mut watched, revoked).inspect(host::Revoked::is_untouched);
@@ -158,8 +158,8 @@ pub fn work(line: &mut Line) {
     let alone = Holdings::now();
 
     let _ = std::fs::remove_file(board.socket(seat));
-    let door = Uninherited::open(|| UnixListener::bind(board.socket(seat))).unwrap();
-    door.set_nonblocking(true).unwrap();
+    let listener = Uninherited::open(|| UnixListener::bind(board.socket(seat))).unwrap();
+    listener.set_nonblocking(true).unwrap();
     // One that makes no calls and is absent never polls while its memory is used.
     let (callers, habit) = match seat {
         SURVIVOR => (CALLERS, None),
@@ -171,7 +171,7 @@ pub fn work(line: &mut Line) {
     };
     std::thread::scope(|scope| {
         for host in (0..HOSTS).map(&mut thread) {
-            scope.spawn(|| host.take_calls(&door, &srq));
+            scope.spawn(|| host.take_calls(&listener, &srq));
         }
         let callers: Vec<_> = (HOSTS..HOSTS + callers)
             .map(thread)
@@ -180,9 +180,9 @@ pub fn work(line: &mut Line) {
         line.listen::<()>();
         IS_LEAVING.store(true, SeqCst);
         callers.into_iter().for_each(|caller| caller.join().unwrap());
-        shutdown(door.as_raw_fd(), Shutdown::Both).unwrap();
+        shutdown(listener.as_raw_fd(), Shutdown::Both).unwrap();
     });
-    drop(door);
+    drop(listener);
     reap(None);
 
     if seat == SURVIVOR {

@@ -14,7 +14,7 @@ pub const PATIENCE: Duration = Duration::from_secs(20);
 /// How long to watch for what must not.
 pub const QUIET: Duration = Duration::from_millis(20);
 /// The pieces in which a long message crosses the link.
-pub const FRAGMENT: usize = internals::link::FRAGMENT_BYTES as usize;
+pub const FRAGMENT: usize = bnxt_re_emulator::transport::shm::FRAGMENT_BYTES as usize;
 
 /// Where a region's bytes live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

@@ -1,8 +1,10 @@
 //! A network on virtual time, which loses, repeats and reorders packets.
 
-use bnxt_re::internals::link::Member;
-use bnxt_re::internals::link::roce::{Batch, DEFAULT_RECEIVE_BUFFER, Envelope, Header, Host, Port};
 use bnxt_re::*;
+use bnxt_re_emulator::fabric::Member;
+use bnxt_re_emulator::transport::roce::{
+    Batch, DEFAULT_RECEIVE_BUFFER, Envelope, Header, Host, Port,
+};
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 use std::os::fd::BorrowedFd;

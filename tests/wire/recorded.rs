@@ -1,8 +1,8 @@
 //! Fifty packets that Linux's Soft-RoCE has sent, and what tshark says of them.
 
 use bnxt_re::hw::{Psn, WqeType};
-use bnxt_re::internals::link::roce::{Envelope, Header, Operation, Syndrome, icrc};
 use bnxt_re::{Key, QpNum};
+use bnxt_re_emulator::transport::roce::{Envelope, Header, Operation, Syndrome, icrc};
 use std::net::Ipv4Addr;
 
 /// Each packet's IPv4 and UDP headers, and the rest.

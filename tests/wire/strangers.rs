@@ -3,8 +3,8 @@
 use crate::network::{Network, address, connect};
 use crate::support::*;
 use bnxt_re::hw::{Psn, WqeType};
-use bnxt_re::internals::link::roce::{Batch, Capture, Envelope, Header, Operation, Syndrome};
 use bnxt_re::*;
+use bnxt_re_emulator::transport::roce::{Batch, Capture, Envelope, Header, Operation, Syndrome};
 
 const FIRST: u32 = 0xff_fffe;
 /// Other devices have numbers that ours do not.

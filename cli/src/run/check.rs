@@ -2,8 +2,8 @@
 
 use crate::text::count;
 use anyhow::{Context, Result};
-use bnxt_re::internals::device::{Aids, Report, read_reports};
 use bnxt_re::{Finding, Identity, Severity};
+use bnxt_re_emulator::{Diagnostics, Report, read_reports};
 use clap::Args;
 use clap::builder::FalseyValueParser;
 use std::fmt::Write as _;
@@ -18,15 +18,15 @@ const SHOWN_PER_MISTAKE: usize = 8;
 #[derive(Args)]
 pub struct Check {
     /// Look for bugs that pass by luck, and fail if there is one
-    #[arg(long, env = Aids::CHECK, value_parser = FalseyValueParser::new())]
+    #[arg(long, env = Diagnostics::CHECK, value_parser = FalseyValueParser::new())]
     check: bool,
 }
 
 impl Check {
     pub fn apply(&self, program: &mut Command) {
         match self.check {
-            true => program.env(Aids::CHECK, "1"),
-            false => program.env_remove(Aids::CHECK),
+            true => program.env(Diagnostics::CHECK, "1"),
+            false => program.env_remove(Diagnostics::CHECK),
         };
     }
 

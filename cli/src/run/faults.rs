@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow};
 use bnxt_re::Faults;
-use bnxt_re::internals::device::{Aids, fired_rules};
+use bnxt_re_emulator::{Diagnostics, fired_rules};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -51,7 +51,7 @@ pub struct Injection(Faults);
 impl Options {
     /// Reads the rules, adds the environment's, and prints their seeds.
     pub fn prepare(&self) -> Result<Injection> {
-        let others = [&self.fault[..], &[Aids::from_env()?.faults]].concat();
+        let others = [&self.fault[..], &[Diagnostics::from_env()?.faults]].concat();
         let mut faults = gather(self.faults.as_deref(), &others)?;
         faults.chaos = self.chaos.or(faults.chaos);
         if let Some(seed) = faults.chaos {
@@ -63,7 +63,7 @@ impl Options {
 
 impl Injection {
     pub fn variable(&self) -> Option<(&'static str, String)> {
-        (!self.0.is_empty()).then(|| (Aids::FAULTS, self.0.to_string()))
+        (!self.0.is_empty()).then(|| (Diagnostics::FAULTS, self.0.to_string()))
     }
 
     /// Names the rules that never fired.

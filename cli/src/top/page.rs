@@ -5,7 +5,7 @@ use super::report::{Activity, Cq, Process, Qp, Report, Wait};
 use super::table::{Column, lay_out};
 use super::waits::Reason;
 use crate::text::{count, duration, rate, width, wrap};
-use bnxt_re::internals::control::Fill;
+use bnxt_re_backend::Fill;
 use ratatui_core::style::{Color, Stylize};
 use ratatui_core::text::{Line, Span};
 use std::time::Duration;

@@ -1,7 +1,7 @@
 //! Rates, from two snapshots of a device.
 
-use bnxt_re::internals::device::{Odometer, QpSnapshot, Snapshot};
 use bnxt_re::{Mtu, Traffic, Transport};
+use bnxt_re_emulator::{Odometer, QpSnapshot, Snapshot};
 use serde::Serialize;
 
 /// What a device moved each second, in one direction.

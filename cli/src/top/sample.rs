@@ -3,7 +3,7 @@
 use crate::process::{self, Command};
 use anyhow::Result;
 use bnxt_re::Fabric;
-use bnxt_re::internals::device::{Answer, Inquirer, Inquiry, Reply, Snapshot};
+use bnxt_re_emulator::{Answer, Inquirer, Inquiry, Reply, Snapshot};
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 

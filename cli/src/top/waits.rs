@@ -2,8 +2,8 @@
 
 use super::sample::{Device, Sample};
 use crate::text::{count, harmless};
-use bnxt_re::internals::device::{CqSnapshot, QpSnapshot, Snapshot};
 use bnxt_re::{CqId, QpNum, QpState, Refusal, Transport};
+use bnxt_re_emulator::{CqSnapshot, QpSnapshot, Snapshot};
 use serde::Serialize;
 
 /// What is waited for. The likelier a reason is to be a hang's cause, the earlier it comes.

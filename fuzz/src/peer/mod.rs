@@ -7,7 +7,8 @@ use crate::input::Input;
 use crate::program::{Device, FABRIC, Program, TRANSPORTS};
 use crate::rings::damage;
 use bnxt_re::QpNum;
-use bnxt_re::internals::link::{Channel, Lane, Member};
+use bnxt_re_emulator::transport::shm::{Channel, ShmRing};
+use bnxt_re_emulator::fabric::Member;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{MsgFlags, Shutdown, send, shutdown};
@@ -89,11 +90,11 @@ impl Drop for Socket {
 }
 
 /// Damages a word of a lane: in its header, in a slot near number `sequence`, or anywhere.
-fn scribble(lane: &Lane, sequence: u32, input: &mut Input) {
+fn scribble(lane: &ShmRing, sequence: u32, input: &mut Input) {
     let words = lane.words();
     let at = match input.below(4) {
-        0 | 1 => Lane::slot_at(sequence.wrapping_sub(input.below(4) as u32)) + input.below(8),
-        2 => 16 * input.below(Lane::slot_at(0) / 16),
+        0 | 1 => ShmRing::slot_at(sequence.wrapping_sub(input.below(4) as u32)) + input.below(8),
+        2 => 16 * input.below(ShmRing::slot_at(0) / 16),
         _ => input.any::<u32>() as usize % words.len(),
     };
     words[at].store(damage(words[at].load(Relaxed), input), Relaxed);

@@ -5,8 +5,8 @@ use crate::input::Input;
 use crate::program::{FIRST_PSN, Program, TRANSPORTS};
 use crate::wqe::{QKEY, REMOTE_KINDS};
 use bnxt_re::hw::Psn;
-use bnxt_re::internals::link::*;
-use bnxt_re::internals::memory::Barrier;
+use bnxt_re_emulator::transport::shm::*;
+use bnxt_re_os::Barrier;
 use bnxt_re::{Key, Transport};
 use nix::poll::PollFlags;
 use std::os::fd::AsFd;
@@ -25,7 +25,7 @@ impl Requester {
         let member = &IDENTITY.member;
         let place = member.find(program.qps[0].number).unwrap().unwrap();
         let mut socket = Socket(member.fabric().call(place.member).unwrap());
-        let (lane, file) = Lane::create().unwrap();
+        let (lane, file) = ShmRing::create().unwrap();
         let hello = Message::Hello {
             engine: place.engine,
             member: member.id(),
@@ -43,7 +43,7 @@ impl Requester {
     pub fn step(&mut self, program: &mut Program, input: &mut Input) {
         match input.below(16) {
             0..11 => self.send(program, input),
-            11 | 12 => scribble(self.ring.lane(), self.sent, input),
+            11 | 12 => scribble(self.ring.memory(), self.sent, input),
             13 => self.use_grant(input),
             14 => self.socket.0.wake(1 << input.below(64)),
             _ if input.rarely() => self.socket.send_noise(input),
@@ -113,9 +113,9 @@ impl Requester {
 
     /// Claims any number of packets under a grant, or stops for good in the middle of a use.
     fn use_grant(&mut self, input: &mut Input) {
-        if let Received::Message(Message::Grant(offer), _) = self.socket.0.receive()
+        if let Received::Message(Message::DirectMapping(offer), _) = self.socket.0.receive()
             && let Some(pass) =
-                offer.ticket.enter(self.ring.lane(), Barrier::new(), 0, offer.length)
+                offer.ticket.enter(self.ring.memory(), Barrier::new(), 0, offer.length)
         {
             if input.any() {
                 std::mem::forget(pass);

@@ -3,7 +3,7 @@
 use super::{IDENTITY, Socket, scribble};
 use crate::input::Input;
 use crate::program::Program;
-use bnxt_re::internals::link::*;
+use bnxt_re_emulator::transport::shm::*;
 use bnxt_re::{Access, Refusal};
 use nix::poll::PollFlags;
 use std::os::fd::AsFd;
@@ -17,9 +17,9 @@ pub struct Responder {
     socket: Socket,
     ring: ServingRing,
     served: u32,
-    issuer: GrantIssuer,
+    issuer: MappingIssuer,
     tickets: Vec<Ticket>,
-    granted: Vec<Lane>,
+    granted: Vec<ShmRing>,
 }
 
 impl Responder {
@@ -30,9 +30,9 @@ impl Responder {
         let Received::Message(Message::Hello { .. }, mut descriptors) = socket.0.receive() else {
             panic!("the device did not begin with a greeting");
         };
-        let lane = Lane::attach(&descriptors.pop().unwrap().into()).unwrap();
+        let lane = ShmRing::attach(&descriptors.pop().unwrap().into()).unwrap();
         socket.0.send(&Message::Welcome(Default::default()), &[IDENTITY.waker.as_fd()]).unwrap();
-        let (issuer, ring) = (GrantIssuer::new(lane.clone()), ServingRing::new(lane));
+        let (issuer, ring) = (MappingIssuer::new(lane.clone()), ServingRing::new(lane));
         Some(Self { socket, ring, served: 0, issuer, tickets: Vec::new(), granted: Vec::new() })
     }
 
@@ -41,7 +41,7 @@ impl Responder {
             0..6 => (0..input.pick(&[1, 2, MORE_THAN_A_LANE])).for_each(|_| self.answer(None)),
             6..8 => self.answer(Some(refusal(input))),
             8..11 => self.grant(program, input),
-            11..14 => scribble(self.ring.lane(), self.served + 1, input),
+            11..14 => scribble(self.ring.memory(), self.served + 1, input),
             14 => {
                 self.tickets.drain(..).for_each(|ticket| self.issuer.revoke(ticket));
                 let _ = self.socket.0.send(&Message::Revoked, &[]);
@@ -80,9 +80,9 @@ impl Responder {
         program.poll();
         let Some(ticket) = self.issuer.issue(key) else { return };
         // A lane serves as any other sealed memory would.
-        let (memory, file) = Lane::create().unwrap();
+        let (memory, file) = ShmRing::create().unwrap();
         let qp = &program.qps[index.unwrap_or(0)];
-        let offer = GrantOffer {
+        let offer = MappingOffer {
             ticket,
             requester: bnxt_re::QpNum(input.mostly(qp.number.0)),
             responder: qp.peer,
@@ -90,11 +90,11 @@ impl Responder {
             start,
             length: input.mostly(72 << 10),
             offset: input.mostly(0_u64).saturating_add(GRANT_OFFSET as u64),
-            lopsided: input.any(),
+            asymmetric: input.any(),
         };
         let descriptors = [file.as_fd(), IDENTITY.waker.as_fd()];
         let count = if input.rarely() { input.below(3) } else { 1 };
-        let _ = self.socket.0.send(&Message::Grant(offer), &descriptors[..count]);
+        let _ = self.socket.0.send(&Message::DirectMapping(offer), &descriptors[..count]);
         self.tickets.push(ticket);
         self.granted.push(memory);
         program.nap();

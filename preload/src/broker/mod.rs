@@ -12,8 +12,8 @@ mod server;
 pub use message::Operation;
 
 use bnxt_re::Fabric;
-use bnxt_re::internals::device::Aids;
-use bnxt_re::internals::link::roce::Interface;
+use bnxt_re_emulator::Diagnostics;
+use bnxt_re_emulator::transport::roce::Interface;
 use message::Request;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
@@ -77,12 +77,12 @@ impl Broker {
         if server::would_be_init() {
             return Err("its next child must be the init of its new PID namespace".into());
         }
-        let (fabric, aids) = (Fabric::from_env()?, Aids::from_env()?);
-        let folders = [Some(fabric.path().into()), aids.counters, aids.reports];
+        let (fabric, diagnostics) = (Fabric::from_env()?, Diagnostics::from_env()?);
+        let folders = [Some(fabric.path().into()), diagnostics.counters, diagnostics.reports];
         // The first NIC would have made them.
         folders.iter().flatten().for_each(|folder: &PathBuf| _ = std::fs::create_dir_all(folder));
         let (mut roots, mut handles) = (Vec::new(), Vec::new());
-        for root in folders.into_iter().chain([aids.trace, aids.pcap]).flatten() {
+        for root in folders.into_iter().chain([diagnostics.trace, diagnostics.pcap]).flatten() {
             match open(&root, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) {
                 // A daemon's launcher has gone, and its recording too.
                 Err(Errno::ENOENT) if !roots.is_empty() => continue,

@@ -6,8 +6,8 @@
 use super::Place;
 use super::message::{Operation, Request, receive, send};
 use crate::private::close_between;
-use bnxt_re::internals::device::block_signals;
-use bnxt_re::internals::link::BROKER_NAME;
+use bnxt_re_emulator::block_signals;
+use bnxt_re_emulator::transport::shm::BROKER_NAME;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat, renameat};
 use nix::libc::{self, syscall};

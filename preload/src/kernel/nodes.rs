@@ -7,7 +7,7 @@
 use crate::blocking::as_system_call;
 use crate::descriptor_set::DescriptorSet;
 use crate::private::{is_owner, publish, redirect};
-use bnxt_re::internals::memory::{Lineage, lock};
+use bnxt_re_os::{ForkGeneration, lock};
 use nix::errno::Errno;
 use nix::libc::{self, dev_t};
 use std::any::Any;
@@ -37,7 +37,7 @@ struct Entry {
     inode: Option<(dev_t, libc::ino_t)>,
     /// The character device that `fstat` is to report.
     device_number: Option<dev_t>,
-    lineage: Lineage,
+    fork_generation: ForkGeneration,
 }
 
 type Table = BTreeMap<RawFd, Entry>;
@@ -97,7 +97,7 @@ fn replace(descriptor: RawFd, entry: Option<Entry>) {
         };
         drop(table);
         // In a `fork` child, its locks may belong to threads that are not there.
-        if old.as_ref().is_some_and(|old| old.lineage.is_inherited()) {
+        if old.as_ref().is_some_and(|old| old.fork_generation.is_inherited()) {
             std::mem::forget(old);
         }
     });
@@ -124,8 +124,8 @@ pub fn install(descriptor: OwnedFd, node: Arc<dyn Node>) -> RawFd {
         unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
     });
     let descriptor = publish(descriptor).into_raw_fd();
-    let (inode, lineage) = (inode(descriptor), Lineage::current());
-    replace(descriptor, Some(Entry { node, inode, device_number: None, lineage }));
+    let (inode, fork_generation) = (inode(descriptor), ForkGeneration::current());
+    replace(descriptor, Some(Entry { node, inode, device_number: None, fork_generation }));
     descriptor
 }
 
@@ -135,7 +135,8 @@ pub fn renew(descriptor: RawFd, file: BorrowedFd<'_>, node: Arc<dyn Node>) -> Re
     // Until the entry matches the descriptor again, no other thread may compare them.
     let mut table = table();
     redirect(descriptor, file)?;
-    let new = Entry { node, inode: inode(descriptor), lineage: Lineage::current(), ..old };
+    let new =
+        Entry { node, inode: inode(descriptor), fork_generation: ForkGeneration::current(), ..old };
     // The old node is an inherited one, and is never dropped.
     std::mem::forget(table.insert(descriptor, new));
     Ok(())

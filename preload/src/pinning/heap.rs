@@ -1,7 +1,7 @@
 //! `free` and `realloc`, which only the checker needs to see. Without it each costs one jump.
 
 use crate::verbs::symbols;
-use bnxt_re::internals::memory::pinning::{Release, is_watched, note_freed};
+use bnxt_re_os::pinning::{Release, is_watched, note_freed};
 use nix::libc::{self, c_void};
 use std::ffi::CStr;
 use std::mem::{MaybeUninit, transmute};

@@ -10,7 +10,7 @@ mod heap;
 mod redirect;
 mod system_calls;
 
-use bnxt_re::internals::memory::pinning;
+use bnxt_re_os::pinning;
 
 /// Called before each device opens. Until then, a process runs libc's own code.
 pub fn enable(is_checked: bool) {

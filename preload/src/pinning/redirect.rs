@@ -1,7 +1,7 @@
 //! Overwrites the start of one of libc's functions with a jump.
 
 use crate::verbs::symbols;
-use bnxt_re::internals::memory::{raw_syscall, valgrind};
+use bnxt_re_os::{raw_syscall, valgrind};
 use nix::libc::{self, PROT_EXEC, PROT_READ, PROT_WRITE};
 use std::ffi::CStr;
 use std::io;

@@ -1,8 +1,8 @@
 //! libc's wrappers of the calls that change mappings, and `syscall`.
 
 use super::redirect::redirect;
-use bnxt_re::internals::memory::pinning::{intercept, intercepts};
-use bnxt_re::internals::memory::raw_syscall;
+use bnxt_re_os::pinning::{intercept, intercepts};
+use bnxt_re_os::raw_syscall;
 use nix::errno::Errno;
 use nix::libc::{self, c_int, c_long, c_void};
 use std::ffi::CStr;

@@ -10,13 +10,13 @@ use super::extended_cq::{self, Cursor};
 use super::held::HeldLock;
 use super::reply::{Failure, Reply, Result, check_handle, hand_over, require, take_back};
 use crate::blocking::{as_system_call, await_event, blocks, interruptibly, uncancelled};
-use bnxt_re::internals::control::{Control, EventQueue, check_completion_vector};
-use bnxt_re::internals::device::Object;
-use bnxt_re::internals::device::Used;
-use bnxt_re::internals::device::{Nic, Vigil};
-use bnxt_re::internals::driver::Cq;
-use bnxt_re::internals::memory::{Lineage, tsan};
 use bnxt_re::{CqId, Error};
+use bnxt_re_backend::{Control, EventQueue, check_completion_vector};
+use bnxt_re_driver::Cq;
+use bnxt_re_emulator::Object;
+use bnxt_re_emulator::Used;
+use bnxt_re_emulator::{BusyPoll, Nic};
+use bnxt_re_os::{ForkGeneration, tsan};
 use nix::errno::Errno;
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
@@ -24,20 +24,20 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
-pub use bnxt_re::internals::control::COMPLETION_VECTORS as VECTORS;
+pub use bnxt_re_backend::COMPLETION_VECTORS as VECTORS;
 
 #[repr(C)]
 pub struct Channel {
     raw: UnsafeCell<raw::Channel>,
     events: Arc<ChannelEvents>,
-    lineage: Lineage,
+    fork_generation: ForkGeneration,
 }
 
 /// The part of a channel that a waiter keeps, as a `read` keeps the kernel's file.
 struct ChannelEvents {
     queue: Arc<EventQueue<CqId>>,
     members: Members,
-    vigil: Arc<Vigil>,
+    busy_poll: Arc<BusyPoll>,
     nic: Weak<Nic>,
 }
 
@@ -47,10 +47,10 @@ impl ChannelEvents {
         // SAFETY: the members are live CQs.
         let read = |_, cq: *mut c_void| (cq.cast(), unsafe { (*cq.cast::<raw::Cq>()).cq_context });
         let (take, socket) = (|| self.members.take(&self.queue, read), self.queue.as_fd());
-        let vigil = || self.nic.upgrade()?.keep_vigil(&self.vigil, take);
+        let busy_poll = || self.nic.upgrade()?.busy_poll(&self.busy_poll, take);
         let event = match as_system_call(take) {
             // One may come very soon, if this thread runs the device.
-            None if uncancelled(|| blocks(socket)) => interruptibly(vigil)?,
+            None if uncancelled(|| blocks(socket)) => interruptibly(busy_poll)?,
             event => event,
         };
         if let Some(event) = event {
@@ -63,7 +63,7 @@ impl ChannelEvents {
 
 impl Channel {
     fn check_owner(&self) -> Result<()> {
-        require(!self.lineage.is_inherited(), Error::Inherited.into())
+        require(!self.fork_generation.is_inherited(), Error::Inherited.into())
     }
 
     /// How many CQs use it.
@@ -77,9 +77,10 @@ pub fn create_channel(context: &Context) -> Result<*mut Channel> {
     let queue =
         context.nic.open_channel(EventQueue::new()?.map_descriptor(crate::private::publish))?;
     let raw = raw::Channel { context: context.raw(), fd: queue.as_fd().as_raw_fd(), refcnt: 0 };
-    let (members, vigil, nic) = (Members::default(), Arc::default(), Arc::downgrade(&context.nic));
-    let events = Arc::new(ChannelEvents { queue, members, vigil, nic });
-    Ok(hand_over(Channel { raw: raw.into(), events, lineage: Lineage::current() }))
+    let (members, busy_poll, nic) =
+        (Members::default(), Arc::default(), Arc::downgrade(&context.nic));
+    let events = Arc::new(ChannelEvents { queue, members, busy_poll, nic });
+    Ok(hand_over(Channel { raw: raw.into(), events, fork_generation: ForkGeneration::current() }))
 }
 
 /// # Safety
@@ -208,7 +209,7 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
         // SAFETY: nobody changes a channel's context.
         require(unsafe { (*channel.raw.get()).context } == context.raw(), foreign)?;
         context.nic.attach_channel(id, channel.events.queue.clone())?;
-        context.nic.attach_vigil(id, channel.events.vigil.clone())?;
+        context.nic.attach_busy_poll(id, channel.events.busy_poll.clone())?;
     }
     let base = raw::Cq {
         context: context.raw(),

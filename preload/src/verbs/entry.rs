@@ -4,8 +4,8 @@ use super::abi::objects as raw;
 use super::context::Context;
 use super::reply::Failure;
 use bnxt_re::QpNum;
-use bnxt_re::internals::control::Attempt;
-use bnxt_re::internals::device::CallInProgress;
+use bnxt_re_backend::Attempt;
+use bnxt_re_emulator::CallInProgress;
 
 /// A call's first argument. It is followed only if the call fails, which leaves it alive.
 #[derive(Clone, Copy)]

@@ -1,6 +1,6 @@
 //! A lock that one C call takes and a later one gives up.
 
-use bnxt_re::internals::memory::{Barrier, BiasedGuard, BiasedLock};
+use bnxt_re_os::{Barrier, BiasedGuard, BiasedLock};
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
 

@@ -14,10 +14,10 @@ use super::reply::{
 };
 use crate::codes;
 use crate::failure::unmapped;
-use bnxt_re::internals::control::RegionFlags;
-use bnxt_re::internals::driver::{Opcode, SendRequest};
-use bnxt_re::internals::memory::{Registered, SharedMemory, lock};
 use bnxt_re::{Error, Key, PdId};
+use bnxt_re_backend::RegionFlags;
+use bnxt_re_driver::{Opcode, SendRequest};
+use bnxt_re_os::{Registered, SharedMemory, lock};
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, Weak};
 

@@ -15,9 +15,9 @@ use super::reply::{
 };
 use super::srq::SharedQueue;
 use crate::codes::{self, RawAttributes};
-use bnxt_re::internals::device::Object;
-use bnxt_re::internals::driver::{Qp, QpConfig, QpControl};
 use bnxt_re::{Capabilities, QpState};
+use bnxt_re_driver::{Qp, QpConfig, QpControl};
+use bnxt_re_emulator::Object;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 

@@ -1,7 +1,7 @@
 //! How a result becomes a C return value and `errno`.
 
 pub use crate::failure::{Failure, invalid, unsupported};
-use bnxt_re::internals::memory::Owner;
+use bnxt_re_os::Owner;
 use nix::errno::Errno;
 use std::ffi::c_int;
 

@@ -13,7 +13,7 @@ use super::extended_cq;
 use super::qp::QueuePair;
 use crate::blocking::as_system_call;
 use crate::settings::needs_much_stack;
-use bnxt_re::internals::memory::{self, tsan};
+use bnxt_re_os::{self as memory, tsan};
 use std::ffi::c_int;
 
 fn are_needed() -> bool {

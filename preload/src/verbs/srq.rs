@@ -7,10 +7,10 @@ use super::data_path::SrqObject;
 use super::events::Debt;
 use super::memory::Domain;
 use super::reply::{Result, check_handle, hand_over, take_back};
-use bnxt_re::internals::control::check_srq_mask;
-use bnxt_re::internals::device::Object;
-use bnxt_re::internals::device::Used;
-use bnxt_re::internals::driver::Srq;
+use bnxt_re_backend::check_srq_mask;
+use bnxt_re_driver::Srq;
+use bnxt_re_emulator::Object;
+use bnxt_re_emulator::Used;
 use std::sync::Arc;
 
 #[repr(C)]

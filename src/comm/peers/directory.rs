@@ -1,7 +1,7 @@
 //! The registry of peers.
 
 use super::{Exchange, ExchangeError, Pairings, Peer, Record, record};
-use crate::memory::sync::{Mutex, lock};
+use bnxt_re_os::sync::{Mutex, lock};
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;

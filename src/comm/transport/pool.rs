@@ -1,8 +1,8 @@
 //! Free lists of memory.
 
 use crate::comm::Limits;
-use crate::memory::sync::{Mutex, lock};
 use crate::{Buffer, ProtectionDomain};
+use bnxt_re_os::sync::{Mutex, lock};
 
 /// Spare things of any size, up to a number and a total.
 #[derive(Debug)]

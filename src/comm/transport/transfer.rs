@@ -8,8 +8,8 @@ use crate::api::Excerpt;
 use crate::comm::Failure;
 use crate::comm::message::Body;
 use crate::comm::tally::{Kinds, Tally};
-use crate::memory::prefer_huge_pages;
 use crate::{Access, Buffer, Region, RemoteAddress};
+use bnxt_re_os::prefer_huge_pages;
 use zerocopy::FromZeros;
 
 /// Enough to hide the round trip, and few enough for their memory to stay in the cache.

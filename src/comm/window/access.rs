@@ -6,7 +6,7 @@ use super::result::Fetched;
 use super::{Element, Fetch, FetchId, Integer, Op, Operation, Verb, Window};
 use crate::comm::transport::{Pool, Purpose};
 use crate::comm::{Error, Kinds, Result};
-use crate::memory::prefer_huge_pages;
+use bnxt_re_os::prefer_huge_pages;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use zerocopy::IntoBytes;

@@ -4,7 +4,7 @@
 //! lock is biased: one busy thread passes it with no atomic instruction.
 
 use super::{Operation, Verb};
-use crate::memory::{Barrier, BiasedLock};
+use bnxt_re_os::{Barrier, BiasedLock};
 use zerocopy::IntoBytes;
 
 /// A fragment takes about this many operations, so that its target works while the next fills.

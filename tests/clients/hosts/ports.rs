@@ -3,9 +3,9 @@
 use super::inside::run_on;
 use crate::network::{self, Family};
 use bnxt_re::hw::{Psn, WqeType};
-use bnxt_re::internals::link::roce::*;
-use bnxt_re::internals::link::{BLOCK_SIZE, Member};
 use bnxt_re::{Fabric, QpNum};
+use bnxt_re_emulator::fabric::{BLOCK_SIZE, Member};
+use bnxt_re_emulator::transport::roce::*;
 use std::collections::BTreeSet;
 use std::net::UdpSocket;
 use std::process::{Child, Command};

@@ -13,10 +13,10 @@ use crate::blocking::{as_system_call, await_event};
 use crate::codes::{self, RawAttributes};
 use crate::per_process::PerProcess;
 use abi::{Header, Question, command, event};
-use bnxt_re::internals::device::cm::{
+use bnxt_re::{AttributeMask, QpNum, Transport};
+use bnxt_re_emulator::cm::{
     ConnectionManager, EventChannel, Id, Offer, PortSpace, RejectReason, Setting,
 };
-use bnxt_re::{AttributeMask, QpNum, Transport};
 use caller::ReplyTo;
 use nix::errno::Errno;
 use std::any::Any;

@@ -3,7 +3,7 @@
 use super::abi;
 use super::caller::fetch;
 use bnxt_re::Mtu;
-use bnxt_re::internals::device::cm::{PathTerms, Setting};
+use bnxt_re_emulator::cm::{PathTerms, Setting};
 use nix::errno::Errno;
 use nix::libc::c_int;
 use zerocopy::FromBytes;

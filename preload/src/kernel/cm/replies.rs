@@ -5,8 +5,8 @@ use super::abi::{
 };
 use crate::codes::RawAttributes;
 use crate::identity::{DEFAULT_PKEY, guid};
-use bnxt_re::internals::device::cm::{Event, EventKind, Offer, Route};
 use bnxt_re::{Path, QpAttributes, Transport};
+use bnxt_re_emulator::cm::{Event, EventKind, Offer, Route};
 use nix::libc::ETIMEDOUT;
 use zerocopy::{FromZeros, IntoBytes};
 

@@ -8,7 +8,7 @@ use super::paths::{self, Path, Target};
 use super::{contained, fail};
 use crate::blocking::as_system_call;
 use crate::kernel::sysfs::listing::{self, Entry};
-use bnxt_re::internals::memory::lock;
+use bnxt_re_os::lock;
 use nix::errno::Errno;
 use nix::libc::{self, AT_FDCWD, DIR, c_int, c_long, c_void, dirent64};
 use nix::sys::stat::fstat;

@@ -11,7 +11,7 @@ mod resources;
 
 use super::nodes::{self, Node};
 use crate::blocking::{as_system_call, await_event};
-use bnxt_re::internals::memory::lock;
+use bnxt_re_os::lock;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::libc::{self, c_int};

@@ -3,7 +3,7 @@
 
 use super::abi::{ExtendedHeader, Header};
 use crate::failure::Failure;
-use bnxt_re::internals::memory::{Registered, Span, Words};
+use bnxt_re_os::{Registered, Span, Words};
 use nix::errno::Errno;
 use std::ptr::NonNull;
 use zerocopy::{FromBytes, Immutable, IntoBytes};

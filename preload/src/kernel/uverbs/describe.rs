@@ -5,8 +5,8 @@ use super::command::{Command, Outcome};
 use super::context::Context;
 use crate::failure::invalid;
 use crate::identity;
-use bnxt_re::internals::control::Control;
 use bnxt_re::{Limits, Mtu};
+use bnxt_re_backend::Control;
 
 impl Context {
     fn attributes(&self) -> QueryDeviceReply {

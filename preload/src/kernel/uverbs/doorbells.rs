@@ -6,7 +6,7 @@
 
 use super::command::Outcome;
 use bnxt_re::hw::Doorbell;
-use bnxt_re::internals::device::Nic;
+use bnxt_re_emulator::Nic;
 use nix::errno::Errno;
 use nix::libc::{self, mcontext_t, siginfo_t};
 use nix::sys::memfd::{MFdFlags, memfd_create};

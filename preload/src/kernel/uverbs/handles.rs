@@ -5,7 +5,7 @@
 
 use super::command::Outcome;
 use bnxt_re::Error;
-use bnxt_re::internals::memory::lock;
+use bnxt_re_os::lock;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Mutex;

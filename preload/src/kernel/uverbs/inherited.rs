@@ -9,7 +9,7 @@ use super::command::Outcome;
 use super::events::AsyncEvents;
 use crate::kernel::nodes::{self, Node};
 use crate::per_process::taking_over;
-use bnxt_re::internals::memory::Mappings;
+use bnxt_re_os::Mappings;
 use nix::errno::Errno;
 use nix::libc::{self, MAP_FAILED, MAP_FIXED, MAP_SHARED, PROT_READ, PROT_WRITE};
 use std::any::Any;

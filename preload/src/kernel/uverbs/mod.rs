@@ -18,7 +18,7 @@ mod store;
 
 use super::nodes::{self, Node};
 use crate::blocking::as_system_call;
-use bnxt_re::internals::device::RunningNic;
+use bnxt_re_emulator::RunningNic;
 use command::{Command, Outcome};
 use context::Context;
 use doorbells::Trap;

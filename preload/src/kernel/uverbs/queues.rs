@@ -13,13 +13,13 @@ use crate::codes::{self, RawAttributes};
 use crate::failure::invalid;
 use crate::verbs::abi::objects as raw;
 use bnxt_re::hw::{Cqe, ReceiveGeometry, SendGeometry};
-use bnxt_re::internals::control::{
+use bnxt_re::{Capabilities, CqId, Error, QpNum, SrqId};
+use bnxt_re_backend::{
     Attempt, Control, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, check_completion_vector,
     check_cq_size, check_srq_mask, check_srq_size, within,
 };
-use bnxt_re::internals::device::Object;
-use bnxt_re::internals::memory::Words;
-use bnxt_re::{Capabilities, CqId, Error, QpNum, SrqId};
+use bnxt_re_emulator::Object;
+use bnxt_re_os::Words;
 use nix::errno::Errno;
 use std::mem::offset_of;
 use std::sync::Arc;

@@ -7,8 +7,8 @@ use super::doorbells::DOORBELL_OFFSET;
 use super::handles::Kind;
 use crate::codes;
 use crate::failure::unmapped;
-use bnxt_re::internals::control::RegionFlags;
 use bnxt_re::{AhId, Key, PdId};
+use bnxt_re_backend::RegionFlags;
 use std::os::unix::fs::FileExt;
 
 /// Where in the shared page the provider looks for the id of the address handle just made.

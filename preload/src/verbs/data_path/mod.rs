@@ -12,9 +12,9 @@ pub use post::{post_receives, post_recv, post_send, post_sends, post_srq_recv};
 pub use request::{Entries, bind, datagram, flags, slice};
 
 use super::abi::objects as raw;
-use bnxt_re::internals::driver::{Cq, ReceiveQueue, SendQueue, Srq};
-use bnxt_re::internals::memory::{Barrier, BiasedLock, Lineage};
 use bnxt_re::{Error, Result};
+use bnxt_re_driver::{Cq, ReceiveQueue, SendQueue, Srq};
+use bnxt_re_os::{Barrier, BiasedLock, ForkGeneration};
 use std::cell::UnsafeCell;
 use std::sync::Arc;
 
@@ -22,19 +22,19 @@ use std::sync::Arc;
 #[repr(C)]
 pub struct Object<Raw, Queues> {
     pub raw: UnsafeCell<Raw>,
-    lineage: Lineage,
+    fork_generation: ForkGeneration,
     queues: Queues,
 }
 
 impl<Raw, Queues> Object<Raw, Queues> {
     pub fn new(raw: Raw, queues: Queues) -> Self {
-        Self { raw: UnsafeCell::new(raw), lineage: Lineage::current(), queues }
+        Self { raw: UnsafeCell::new(raw), fork_generation: ForkGeneration::current(), queues }
     }
 
     /// Fails in a `fork` child, where their locks may be held by threads that no longer exist.
     #[inline(always)]
     pub fn queues(&self) -> Result<&Queues> {
-        if self.lineage.is_inherited() {
+        if self.fork_generation.is_inherited() {
             std::hint::cold_path();
             return Err(Error::Inherited);
         }

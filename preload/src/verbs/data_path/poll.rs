@@ -3,8 +3,8 @@
 use super::super::abi::work::Wc;
 use super::CqObject;
 use bnxt_re::Error;
-use bnxt_re::internals::control::Progress;
-use bnxt_re::internals::driver::{CompletionFlags, Polled, Usual};
+use bnxt_re_backend::Progress;
+use bnxt_re_driver::{CompletionFlags, Polled, Usual};
 use std::ffi::c_int;
 
 #[inline(always)]

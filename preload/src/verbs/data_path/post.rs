@@ -7,10 +7,10 @@ use super::super::abi::work::{RecvWr, SEND_INLINE, SendWr};
 use super::request::{Entries, decode, slice};
 use super::{QpObject, SrqObject};
 use bnxt_re::Error;
-use bnxt_re::internals::control::Attempt;
-use bnxt_re::internals::device::explain_inherited;
-use bnxt_re::internals::driver::{Opcode, SendQueue};
-use bnxt_re::internals::memory::as_system_call;
+use bnxt_re_backend::Attempt;
+use bnxt_re_driver::{Opcode, SendQueue};
+use bnxt_re_emulator::explain_inherited;
+use bnxt_re_os::as_system_call;
 use nix::errno::Errno;
 use std::ffi::c_int;
 
@@ -45,7 +45,7 @@ pub unsafe extern "C" fn post_send(
         if let Some(wr) = first.as_ref()
             && wr.next.is_null()
             && wr.num_sge == 1
-            && let Some(mut queue) = qp.queues.send.lock_as_favourite()
+            && let Some(mut queue) = qp.queues.send.lock_as_bias_owner()
         {
             // A constant opcode lets the compiler drop the others' work.
             let posted = match Opcode(wr.opcode) {
@@ -118,7 +118,7 @@ pub unsafe extern "C" fn post_recv(
             && wr.next.is_null()
             && wr.num_sge == 1
             && let Some(lock) = &qp.queues.receive
-            && let Some(mut queue) = lock.lock_as_favourite()
+            && let Some(mut queue) = lock.lock_as_bias_owner()
             && let Ok(unheard) = queue.post_if_usual(wr.wr_id, Entries::keyed(slice(wr.sg_list, 1)))
         {
             drop(queue);

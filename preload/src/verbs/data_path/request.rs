@@ -3,8 +3,8 @@
 use super::super::abi::objects::{Ah, Mw};
 use super::super::abi::work::{BindInfo, MW_TYPE_1, SendWr, Sge};
 use bnxt_re::hw::MAX_SGE;
-use bnxt_re::internals::driver::{Bind, Datagram, Opcode, Payload, SendFlags, SendRequest};
 use bnxt_re::{Access, AhId, Key, QpNum, WindowType};
+use bnxt_re_driver::{Bind, Datagram, Opcode, Payload, SendFlags, SendRequest};
 
 /// A C array, whose address may be null if it is empty.
 ///

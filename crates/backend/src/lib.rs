@@ -1,0 +1,42 @@
+//! All that a driver knows of a device: the calls that a kernel driver would serve, and the
+//! two entry points of the data path.
+
+mod advice;
+mod attributes;
+mod calls;
+mod cause;
+mod counters;
+mod diagnostic;
+mod error;
+mod events;
+mod gauge;
+mod identity;
+mod names;
+mod pending;
+mod queues;
+mod region;
+mod reply;
+mod status;
+
+pub use attributes::{
+    Access, AttributeMask, GID_SLOTS, Mtu, Path, QpAttributes, QpState, Transport,
+};
+pub use calls::Call;
+pub use cause::{Cause, KeyFault, KeyRefusal, Refusal, RuleNumber, WqeFault};
+pub use counters::{Counters, Traffic};
+pub use diagnostic::{Attempt, DriverDiagnostic, SendIds, Subject};
+pub use error::OsContext;
+pub use error::{Error, Result, within};
+pub use events::{AsyncEvent, EventQueue};
+pub use gauge::{Fill, Gauge};
+pub use identity::{Identity, device_name};
+pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType, gid_of};
+pub use pending::Event;
+pub use queues::{
+    COMPLETION_VECTORS, Capabilities, Control, CqSpec, DoorbellPage, Progress, QpSpec, ReceiveRing,
+    ReceiveSource, Side, SrqSpec, check_completion_vector, check_cq_size, check_srq_mask,
+    check_srq_size,
+};
+pub use region::{MAX_REGION_BYTES, RegionFlags};
+pub use reply::Reply;
+pub use status::Status;

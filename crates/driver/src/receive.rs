@@ -1,0 +1,179 @@
+//! Posting to a QP's own receive queue.
+
+use super::raw::records::Producer;
+use super::retire::ReceiveRecord;
+use super::shared::Shared;
+use super::wqe::{store, store_entries};
+use super::{Cq, Payload, Refused, Token, doorbell};
+use bnxt_re_backend::{Attempt, Error, QpNum, QpState, ReceiveRing, Result, Side};
+use bnxt_re_hw::{Doorbell, DoorbellType, HEADER_SLOTS, ReceiveHeader, Sge};
+use bnxt_re_os::sync::AtomicU64;
+use std::sync::Arc;
+
+/// The posting end of a QP's own receive queue. It takes no lock.
+pub struct ReceiveQueue<T: Token> {
+    receives: ReceiveRing,
+    /// The next free entry, as the doorbell that would announce it.
+    tail: Doorbell,
+    max_sge: u32,
+    /// Whether its state and its sizes let it take a receive of one entry.
+    takes_whole: bool,
+    state: QpState,
+    records: Producer<ReceiveRecord<T>>,
+    shared: Arc<Shared>,
+    cq: Arc<Cq<T>>,
+}
+
+/// Refuses what no receive queue takes, and counts the scatter entries.
+#[inline(always)]
+pub(super) fn count_entries<T>(data: &impl Payload<T>, max_sge: u32) -> Result<u32> {
+    if data.is_inline() {
+        return Err(Error::Malformed("a receive cannot be inline"));
+    }
+    match data.measure().0 {
+        given if given > max_sge as usize => Err(Error::TooManySges { given, limit: max_sge }),
+        entries => Ok(entries as u32),
+    }
+}
+
+/// Writes a receive WQE, whose second slot is unused.
+#[inline(always)]
+pub(super) fn write_wqe(
+    wqe: &[AtomicU64],
+    header: ReceiveHeader,
+    entries: impl Iterator<Item = Sge>,
+) {
+    let (head, body) = wqe.split_at(2 * HEADER_SLOTS as usize);
+    store(head, header.to_words());
+    store_entries(body, entries);
+}
+
+impl<T: Token> ReceiveQueue<T> {
+    pub(super) fn new(
+        qp: QpNum,
+        receives: ReceiveRing,
+        max_sge: u32,
+        records: Producer<ReceiveRecord<T>>,
+        shared: Arc<Shared>,
+        cq: Arc<Cq<T>>,
+    ) -> Self {
+        let tail = Doorbell::start(DoorbellType::RQ, qp.0);
+        let state = QpState::Reset;
+        Self { receives, tail, max_sge, takes_whole: false, state, records, shared, cq }
+    }
+
+    /// Follows a change of state that the device has accepted.
+    pub(super) fn follow(&mut self, state: QpState) {
+        self.state = state;
+        self.takes_whole = state != QpState::Reset && self.max_sge > 0 && self.depth() > 0;
+        if state == QpState::Reset {
+            self.tail = Doorbell::start(DoorbellType::RQ, self.tail.id());
+        }
+    }
+
+    fn depth(&self) -> usize {
+        self.receives.geometry.entries as usize - 1
+    }
+
+    /// Posts one receive.
+    #[inline(always)]
+    pub fn post<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
+        self.push(id, data)?;
+        self.announce();
+        Ok(())
+    }
+
+    /// Posts a receive of one entry, with no call. Any other, or one that would be refused, it
+    /// hands back. If it gives `true`, the caller must still [`Self::announce`] it.
+    #[inline(always)]
+    pub fn post_if_usual<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<bool, P> {
+        if !self.is_usual(&data) {
+            return Err(data);
+        }
+        self.write(id, 1, data).map(|tail| self.latch(tail))
+    }
+
+    #[inline(always)]
+    fn is_usual(&self, data: &impl Payload<T>) -> bool {
+        self.takes_whole && data.is_whole() && !data.is_inline() && data.measure().0 == 1
+    }
+
+    /// Writes a receive that the device will not see before [`Self::announce`].
+    #[inline(always)]
+    pub fn push<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
+        let written = if self.is_usual(&data) { self.write(id, 1, data) } else { Err(data) };
+        let Err(data) = written else { return Ok(()) };
+        std::hint::cold_path();
+        self.push_any(id, data)
+    }
+
+    #[inline(never)]
+    fn push_any<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
+        let (qp, outstanding) = (QpNum(self.tail.id()), self.depth());
+        let (error, data) = match count_entries(&data, self.max_sge) {
+            Err(error) => (error, data),
+            Ok(_) if self.state == QpState::Reset => {
+                (Error::NotReady { qp, state: QpState::Reset, needed: QpState::Init }, data)
+            }
+            Ok(_) if outstanding == 0 => (Error::ReceiveQueueFull { outstanding }, data),
+            Ok(entries) => match self.write(id, entries, data) {
+                Ok(_) => return Ok(()),
+                Err(data) => (Error::ReceiveQueueFull { outstanding }, data),
+            },
+        };
+        let call = Attempt::of("post_recv").on(qp).with_id(id);
+        Err(Refused { error: call.refused(error, &**self.cq.device()), data })
+    }
+
+    /// Writes a receive that has passed its checks, unless the queue is full. Gives the new tail.
+    #[inline(always)]
+    fn write<P: Payload<T>>(&mut self, id: u64, entries: u32, data: P) -> Result<Doorbell, P> {
+        let Some(vacancy) = self.records.vacancy() else {
+            std::hint::cold_path();
+            return Err(data);
+        };
+        let (ReceiveRing { ring, geometry, .. }, tail) = (&self.receives, self.tail);
+        // The hardware wants at least one entry, so an empty receive has an empty one.
+        let slots = HEADER_SLOTS + entries.max(1);
+        let at = 2 * (tail.index() * geometry.entry_slots) as usize;
+        let wqe = &ring.all()[at..at + 2 * slots as usize];
+        let header = ReceiveHeader::new(slots as u8, tail.index());
+        let tail = tail.advanced(1, geometry.entries);
+        self.tail = tail;
+        if entries == 0 {
+            write_wqe(wqe, header, [Sge::default()].into_iter());
+        } else {
+            write_wqe(wqe, header, data.entries());
+        }
+        vacancy.fill(ReceiveRecord { id, token: data.into_token() });
+        Ok(tail)
+    }
+
+    /// Rings the doorbell for all that has been pushed.
+    #[inline(always)]
+    pub fn announce(&self) {
+        if self.latch(self.tail) {
+            self.deliver_if_wanted();
+        }
+    }
+
+    /// Leaves the doorbell in its register, unless that is watched, and says whether that may not be enough.
+    #[inline(always)]
+    fn latch(&self, tail: Doorbell) -> bool {
+        let registers = &*self.receives.registers;
+        registers.is_watched() || {
+            registers.ring(tail);
+            self.shared.may_be_flushing(Side::Receive)
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn deliver_if_wanted(&self) {
+        // After a flush, the device wakes whoever waits on the CQ.
+        let flushed = self.cq.flush_if_failed(&self.shared, Side::Receive);
+        if flushed || self.receives.registers.is_watched() {
+            doorbell::deliver(&**self.cq.device(), self.tail);
+        }
+    }
+}

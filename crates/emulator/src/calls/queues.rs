@@ -1,0 +1,297 @@
+//! The control calls on queues.
+
+use super::objects::{QpUses, Queue};
+use crate::Nic;
+use crate::common::bits;
+use crate::cq::CqWriter;
+use crate::diagnostics::explain::Used;
+use crate::diagnostics::observer::Object;
+use crate::engine::Engine;
+use crate::nic::SendPage;
+use crate::placed::{Placed, Placements};
+use crate::port::{Destination, MAX_CQ, MAX_QP};
+use crate::receives::ReceiveReader;
+use bnxt_re_backend::{
+    Attempt, Call, Cause, Control, CqId, CqSpec, DoorbellPage, DriverDiagnostic, Error, EventQueue,
+    Gauge, Progress, QpAttributes, QpNum, QpSpec, QpState, ReceiveSource, Result, SendIds, Side,
+    SrqId, SrqSpec, within,
+};
+use bnxt_re_hw::Profile;
+use bnxt_re_os::{DoorbellRegister, Words};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+
+/// Picks an engine's CQs or its SRQs.
+type Shelf<T> = fn(&mut Engine) -> &mut Placements<T>;
+const CQS: Shelf<CqWriter> = |engine| &mut engine.cx.cqs;
+const SRQS: Shelf<ReceiveReader> = |engine| &mut engine.cx.srqs;
+
+fn missing(what: &'static str, handle: u32) -> Error {
+    Error::NotFound { what, handle }
+}
+
+impl Nic {
+    /// Runs `act` on a QP's engine and slot.
+    pub(crate) fn with_qp<R>(
+        &self,
+        qp: QpNum,
+        act: impl FnOnce(&mut Engine, usize) -> R,
+    ) -> Result<R> {
+        self.check_owner()?;
+        let home = self.common.home(qp.0).ok_or_else(|| missing("QP", qp.0))?;
+        let mut engine = self.cells[home.engine].engine.lock();
+        // It may have been destroyed since.
+        engine
+            .qps
+            .get(home.slot)
+            .filter(|found| found.number == qp)
+            .ok_or_else(|| missing("QP", qp.0))?;
+        Ok(act(&mut engine, home.slot))
+    }
+
+    pub(crate) fn with_cq<R>(&self, cq: CqId, act: impl FnOnce(&mut CqWriter) -> R) -> Result<R> {
+        self.check_owner()?;
+        // Arming comes this way, so a CQ that is in use is found without the object table.
+        match self.engines_of(cq).next().filter(|_| (cq.0 as usize) < MAX_CQ) {
+            Some(cell) => cell.engine.lock().cx.cqs.with(cq.0, act),
+            None => self.with_queue(self.objects()?.cqs.get(cq.0)?, CQS, cq.0, act),
+        }
+        .ok_or_else(|| missing("CQ", cq.0))
+    }
+
+    pub(crate) fn with_srq<R>(
+        &self,
+        srq: SrqId,
+        act: impl FnOnce(&mut ReceiveReader) -> R,
+    ) -> Result<R> {
+        self.with_queue(&mut self.objects()?.srqs.get(srq.0)?.1, SRQS, srq.0, act)
+            .ok_or_else(|| missing("SRQ", srq.0))
+    }
+
+    fn with_queue<T, R>(
+        &self,
+        queue: &mut Queue<T>,
+        shelf: Shelf<T>,
+        id: u32,
+        act: impl FnOnce(&mut T) -> R,
+    ) -> Option<R> {
+        match bits(queue.engines).next() {
+            Some(holder) => shelf(&mut self.cells[holder].engine.lock()).with(id, act),
+            None => queue.unplaced.as_mut().map(act),
+        }
+    }
+
+    /// Gives an engine a hold on a queue.
+    fn place<T>(&self, queue: &mut Queue<T>, shelf: Shelf<T>, id: u32, engine: usize) {
+        if queue.engines & 1 << engine == 0 {
+            let placed = match bits(queue.engines).next() {
+                Some(holder) => shelf(&mut self.cells[holder].engine.lock()).share(id),
+                None => queue.unplaced.take().map_or(Placed::Absent, Placed::Own),
+            };
+            shelf(&mut self.cells[engine].engine.lock()).set(id, placed);
+            queue.engines |= 1 << engine;
+        }
+    }
+
+    fn displace<T>(&self, queue: &Queue<T>, shelf: Shelf<T>, id: u32) {
+        bits(queue.engines).for_each(|holder| {
+            shelf(&mut self.cells[holder].engine.lock()).set(id, Placed::Absent)
+        });
+    }
+}
+
+impl DoorbellPage for Nic {
+    fn doorbell(&self, register: &DoorbellRegister) {
+        self.ring(register.read());
+    }
+}
+
+impl Control for Nic {
+    fn profile(&self) -> Profile {
+        self.profile
+    }
+
+    fn create_cq(&self, spec: CqSpec) -> Result<CqId> {
+        self.control(Call::CreateCq, || {
+            let toggles = self.profile == Profile::Thor2;
+            let (mut objects, registers) = (self.objects()?, spec.registers.clone());
+            let make = |id| {
+                let writer = CqWriter::new(CqId(id), spec, toggles)?;
+                self.common.hear(&registers);
+                self.common.observe(|observer| {
+                    observer.cq_created(CqId(id), writer.entries(), &registers)
+                });
+                Ok(Queue::new(writer))
+            };
+            objects.cqs.insert(make).map(CqId)
+        })
+    }
+
+    fn attach_channel(&self, cq: CqId, channel: Arc<EventQueue<CqId>>) -> Result<()> {
+        self.with_cq(cq, |writer| writer.attach(channel))
+    }
+
+    fn resize_cq(&self, cq: CqId, ring: Words) -> Result<()> {
+        self.control_on(Call::ResizeCq, Some(cq.into()), || {
+            self.with_cq(cq, |writer| {
+                writer.resize(ring)?;
+                self.common.observe(|observer| observer.cq_resized(cq, writer.entries()));
+                Ok(())
+            })?
+        })
+    }
+
+    fn check_cq(&self, cq: CqId) -> Result<()> {
+        match self.with_cq(cq, |writer| writer.failure())? {
+            None => Ok(()),
+            Some(cause) => Err(Error::Failed {
+                summary: "the CQ has stopped".into(),
+                cause: Some(Arc::new(cause)),
+            }),
+        }
+    }
+
+    fn destroy_cq(&self, cq: CqId) -> Result<()> {
+        self.control(Call::DestroyCq, || {
+            let mut objects = self.objects()?;
+            let queue = objects
+                .cqs
+                .remove(cq.0)
+                .map_err(|error| objects.name_users(error, Used::Cq(cq), &self.common))?;
+            self.common.cq_engines(cq).store(0, Release);
+            self.displace(&queue, CQS, cq.0);
+            drop(queue);
+            self.common.observe(|observer| observer.destroyed(Object::Cq(cq)));
+            self.common.events.discard(cq);
+            Ok(())
+        })
+    }
+
+    fn create_srq(&self, SrqSpec { pd, receives, limit }: SrqSpec) -> Result<SrqId> {
+        self.control(Call::CreateSrq, || {
+            let mut objects = self.objects()?;
+            objects.pds.get(pd.0)?;
+            let entries = receives.geometry.entries;
+            self.common.hear(&receives.registers);
+            let mut reader = ReceiveReader::new(receives, pd)?;
+            reader.limit = if limit <= reader.capacity() { limit } else { 0 };
+            let id = objects.srqs.insert(|_| Ok((pd, Queue::new(reader))))?;
+            objects.pds.count_user(pd.0, 1);
+            self.common.observe(|observer| observer.srq_created(SrqId(id), entries));
+            Ok(SrqId(id))
+        })
+    }
+
+    fn set_srq_limit(&self, srq: SrqId, limit: u32) -> Result<()> {
+        self.control_on(Call::ModifySrq, Some(srq.into()), || {
+            self.with_srq(srq, |reader| {
+                within("srq_limit", limit, reader.capacity()).map(|()| reader.limit = limit)
+            })?
+        })
+    }
+
+    fn srq_limit(&self, srq: SrqId) -> Result<u32> {
+        self.control(Call::QuerySrq, || self.with_srq(srq, |reader| reader.limit))
+    }
+
+    fn destroy_srq(&self, srq: SrqId) -> Result<()> {
+        self.control(Call::DestroySrq, || {
+            let mut objects = self.objects()?;
+            let (pd, queue) = objects
+                .srqs
+                .remove(srq.0)
+                .map_err(|error| objects.name_users(error, Used::Srq(srq), &self.common))?;
+            objects.pds.count_user(pd.0, -1);
+            self.displace(&queue, SRQS, srq.0);
+            self.common.observe(|observer| observer.destroyed(Object::Srq(srq)));
+            self.common.events.discard(srq);
+            Ok(())
+        })
+    }
+
+    fn create_qp(&self, spec: QpSpec) -> Result<QpNum> {
+        self.control(Call::CreateQp, || {
+            let mut objects = self.objects()?;
+            if objects.qps.len() == MAX_QP {
+                return Err(Error::Exhausted { what: "QPs", limit: MAX_QP });
+            }
+            objects.pds.get(spec.pd.0)?;
+            let srq = if let ReceiveSource::Shared(srq) = spec.receives { Some(srq) } else { None };
+            let cqs = [spec.send_cq, spec.recv_cq];
+            let engine = objects.choose_engine(cqs, srq)?;
+            let uses = QpUses { pd: spec.pd, cqs, srq, transport: spec.transport, engine };
+            let number = objects.next_number(&uses, &self.common.member)?;
+            for cq in cqs {
+                self.place(objects.cqs.get(cq.0)?, CQS, cq.0, engine);
+                self.common.cq_engines(cq).fetch_or(1 << engine, Release);
+            }
+            if let Some(srq) = srq {
+                self.place(&mut objects.srqs.get(srq.0)?.1, SRQS, srq.0, engine);
+            }
+            self.cells[engine].engine.lock().add_qp(number, spec)?;
+            objects.add_qp(number, uses);
+            Ok(number)
+        })
+    }
+
+    fn modify_qp(&self, qp: QpNum, change: &QpAttributes) -> Result<()> {
+        self.control_on(Call::ModifyQp, Some(qp.into()), || {
+            let mtu = change.path_mtu.map_or(0, |mtu| mtu.bytes());
+            within(
+                "the path MTU, which must not pass the port's active MTU,",
+                mtu,
+                self.mtu().bytes(),
+            )?;
+            let destination =
+                change.path.map(|path| Destination::resolve(path, &self.common)).transpose()?;
+            self.with_qp(qp, |engine, slot| engine.modify_qp(slot, change, destination))??;
+            if !matches!(change.state, Some(QpState::Error | QpState::Reset)) {
+                self.common.journal.note_success(Attempt::of(Call::ModifyQp.name()).on(qp));
+            }
+            Ok(())
+        })
+    }
+
+    fn query_qp(&self, qp: QpNum) -> Result<QpAttributes> {
+        self.control(Call::QueryQp, || self.with_qp(qp, Engine::query_qp))
+    }
+
+    fn destroy_qp(&self, qp: QpNum) -> Result<()> {
+        self.control(Call::DestroyQp, || {
+            let mut objects = self.objects()?;
+            self.with_qp(qp, Engine::remove_qp)?;
+            self.common.events.discard(qp);
+            objects.remove_qp(qp);
+            Ok(())
+        })
+    }
+
+    fn cause(&self, qp: QpNum, side: Side) -> Option<Arc<Cause>> {
+        self.with_qp(qp, |engine, slot| engine.qps[slot].cause(side)).ok()?
+    }
+
+    fn explain(&self, diagnostic: DriverDiagnostic<'_>) {
+        self.explain_driver_diagnostic(diagnostic);
+    }
+
+    fn name_sends(&self, qp: QpNum, ids: Arc<dyn SendIds>) {
+        _ = self.with_qp(qp, |engine, slot| engine.qps[slot].story.ids = Some(ids));
+    }
+
+    fn lend_gauge(&self, qp: QpNum, gauge: Arc<dyn Gauge>) {
+        let _ = self.with_qp(qp, |engine, slot| engine.qps[slot].gauge = Some(gauge));
+    }
+
+    fn doorbell_page(&self, qp: QpNum) -> Option<Arc<dyn DoorbellPage>> {
+        let home = self.common.home(qp.0)?;
+        Some(Arc::new(SendPage {
+            cell: self.cells[home.engine].clone(),
+            slot: home.slot,
+            fork_generation: self.fork_generation,
+        }))
+    }
+
+    fn progress(&self, cq: CqId) -> Progress {
+        self.poll(cq)
+    }
+}

@@ -1,0 +1,159 @@
+//! Sharing a core with a thread that only computes, which takes a whole time slice from a yield.
+//!
+//! A program that only polls must yield all the same, or a peer on its core would wait as long.
+//! One that can sleep does better to, since the scheduler lets a waking thread in at once.
+
+use bnxt_re_os::sync::{Mutex, lock};
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+
+/// A yield has gone to a hog if it outlasts both the shortest time slice and what peers could take.
+const SHORTEST_SLICE: Duration = Duration::from_millis(1);
+const PER_LINK: Duration = Duration::from_micros(200);
+/// A hog takes most yields. One long yield after this many short ones is a hiccup.
+const SHORT_RUN: u32 = 8;
+/// How long no sleeper yields after that. A peer that is starting up looks like a hog too, so the
+/// time is short at first, and grows each time that one comes back soon after it.
+const SHORTEST_MEMORY: Duration = Duration::from_millis(4);
+const LONGEST_MEMORY: Duration = Duration::from_millis(256);
+const GROWTH: u32 = 4;
+const SOON: Duration = Duration::from_millis(50);
+
+/// More than a sleeper makes between two warnings. A thread that makes more is only polling.
+const SPARED_WAITS: u32 = 128;
+
+thread_local! {
+    /// How many more waits for an engine this thread makes with no yield.
+    static SPARED: Cell<u32> = const { Cell::new(0) };
+}
+
+/// What a NIC's yields have shown. Racing ones may lose an update.
+pub struct CpuBoundNeighbours {
+    epoch: Instant,
+    /// Nanoseconds from the epoch to the end of the last hog's memory, or zero once that has passed.
+    until: AtomicU64,
+    /// Yields since the last long one.
+    short_yields: AtomicU32,
+    /// When the last hog was met, and how long its memory was.
+    last: Mutex<(Instant, Duration)>,
+}
+
+impl CpuBoundNeighbours {
+    pub fn new(epoch: Instant) -> Self {
+        Self {
+            epoch,
+            until: 0.into(),
+            short_yields: SHORT_RUN.into(),
+            last: Mutex::new((epoch, Duration::ZERO)),
+        }
+    }
+
+    /// Takes note of a yield that began at `start`, by an engine with this many lanes.
+    pub fn note_yield(&self, start: Instant, away: Duration, links: usize) {
+        let since_long = self.short_yields.load(Relaxed);
+        let is_long = away > SHORTEST_SLICE.max(PER_LINK * links as u32);
+        self.short_yields.store(if is_long { 0 } else { since_long.saturating_add(1) }, Relaxed);
+        if is_long && since_long < SHORT_RUN {
+            let (met, memory) = &mut *lock(&self.last);
+            *memory = match (start - *met).checked_sub(*memory) {
+                None => *memory,
+                Some(since) if since < SOON => {
+                    (*memory * GROWTH).clamp(SHORTEST_MEMORY, LONGEST_MEMORY)
+                }
+                Some(_) => SHORTEST_MEMORY,
+            };
+            *met = start + away;
+            self.until.store((*met + *memory - self.epoch).as_nanos() as u64, Relaxed);
+        }
+    }
+
+    /// Whether one has lately had the core.
+    pub fn are_near(&self, now: impl FnOnce() -> Instant) -> bool {
+        let until = self.until.load(Relaxed);
+        let is_over = until != 0 && now() - self.epoch >= Duration::from_nanos(until);
+        if is_over {
+            self.until.store(0, Relaxed);
+        }
+        until != 0 && !is_over
+    }
+
+    /// For a thread that can sleep: whether one is near. If so, it is spared its next yields.
+    pub fn warn_sleeper(&self, now: impl FnOnce() -> Instant) -> bool {
+        let are_near = self.are_near(now);
+        SPARED.set(if are_near { SPARED_WAITS } else { 0 });
+        are_near
+    }
+}
+
+/// Whether this thread leaves out the yield of an idle spell. It will not leave out the next.
+pub fn skip_yield() -> bool {
+    SPARED.take() != 0
+}
+
+/// Whether this thread leaves out a yield to the holder of an engine.
+pub fn spare_wait() -> bool {
+    SPARED.replace(SPARED.get().saturating_sub(1)) != 0
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    const SLICE: Duration = Duration::from_millis(3);
+
+    /// How many milliseconds each of these yields is remembered for. Each comes `rest` after that.
+    fn memories<const N: usize>(away: Duration, links: usize, rest: Duration) -> [u32; N] {
+        let mut now = Instant::now();
+        let neighbours = CpuBoundNeighbours::new(now);
+        [(); N].map(|()| {
+            neighbours.note_yield(now, away, links);
+            let after = |millis: u32| now + away + Duration::from_millis(millis.into());
+            let millis = (0..).find(|&millis| !neighbours.are_near(|| after(millis))).unwrap();
+            now = after(millis) + rest;
+            millis
+        })
+    }
+
+    #[test]
+    fn a_hog_that_keeps_coming_back_is_remembered_for_longer() {
+        assert_eq!(memories(SLICE, 2, SLICE), [0, 4, 16, 64, 256, 256]);
+        assert_eq!(memories(SLICE, 2, SOON), [0, 4, 4]);
+    }
+
+    #[test]
+    fn peers_are_no_hog_and_a_slow_start_is_soon_forgotten() {
+        assert_eq!(memories(SLICE, 126, SLICE), [0, 0]);
+        assert_eq!(memories(SHORTEST_SLICE, 0, SLICE), [0, 0]);
+        let (start, away) = (Instant::now(), 20 * SLICE);
+        let neighbours = CpuBoundNeighbours::new(start);
+        (0..5).for_each(|nth| neighbours.note_yield(start + nth * away, away, 2));
+        assert!(!neighbours.are_near(|| start + 5 * away + SHORTEST_MEMORY));
+    }
+
+    #[test]
+    fn long_yields_among_many_short_ones_are_no_hog() {
+        let start = Instant::now();
+        let neighbours = CpuBoundNeighbours::new(start);
+        for short in [SHORT_RUN, SHORT_RUN, SHORT_RUN - 1] {
+            (0..short).for_each(|_| neighbours.note_yield(start, PER_LINK, 2));
+            neighbours.note_yield(start, SLICE, 2);
+            assert_eq!(neighbours.are_near(|| start + SLICE), short < SHORT_RUN);
+        }
+    }
+
+    #[test]
+    fn only_a_sleeper_beside_a_hog_is_spared_and_not_for_long() {
+        let start = Instant::now();
+        let neighbours = CpuBoundNeighbours::new(start);
+        assert!(!neighbours.warn_sleeper(|| start) && !skip_yield());
+        (0..2).for_each(|_| neighbours.note_yield(start, SLICE, 2));
+        assert!(!skip_yield() && !spare_wait());
+        assert!(neighbours.warn_sleeper(|| start + SLICE));
+        assert!(!std::thread::spawn(skip_yield).join().unwrap());
+        assert_eq!([skip_yield(), skip_yield()], [true, false]);
+        assert!(neighbours.warn_sleeper(|| start + SLICE));
+        assert_eq!((0..1000).take_while(|_| spare_wait()).count(), SPARED_WAITS as usize);
+    }
+}

@@ -1,0 +1,185 @@
+//! The words that rules are written in.
+
+use bnxt_re_backend::Call;
+use bnxt_re_hw::{RequesterStatus, WqeType};
+use nix::errno::Errno;
+use std::time::Duration;
+
+/// What makes a rule fire.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trigger {
+    Call(Call),
+    /// A send request of one of these types, or of any if there is none.
+    Request(&'static [WqeType]),
+    /// A message that takes a receive.
+    Receive,
+    /// Any packet.
+    Packet,
+    /// A responder's packet.
+    Answer,
+}
+
+/// A device, or several that are alike.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Party {
+    Device(u8),
+    Rank(u32),
+    Process(u32),
+}
+
+const REQUESTS: [(&str, &[WqeType]); 15] = {
+    use WqeType as T;
+    [
+        ("any", &[]),
+        ("send", &[T::SEND, T::SEND_WITH_IMM, T::SEND_WITH_INV]),
+        ("send_with_imm", &[T::SEND_WITH_IMM]),
+        ("send_with_inv", &[T::SEND_WITH_INV]),
+        ("write", &[T::RDMA_WRITE, T::RDMA_WRITE_WITH_IMM]),
+        ("rdma_write", &[T::RDMA_WRITE, T::RDMA_WRITE_WITH_IMM]),
+        ("write_with_imm", &[T::RDMA_WRITE_WITH_IMM]),
+        ("rdma_write_with_imm", &[T::RDMA_WRITE_WITH_IMM]),
+        ("read", &[T::RDMA_READ]),
+        ("rdma_read", &[T::RDMA_READ]),
+        ("atomic", &[T::CMP_AND_SWP, T::FETCH_AND_ADD]),
+        ("atomic_cmp_and_swp", &[T::CMP_AND_SWP]),
+        ("atomic_fetch_and_add", &[T::FETCH_AND_ADD]),
+        ("local_inv", &[T::LOCAL_INV]),
+        ("bind_mw", &[T::BIND]),
+    ]
+};
+
+/// The statuses that a card gives a request.
+const STATUSES: [(&str, RequesterStatus); 11] = {
+    use RequesterStatus as S;
+    [
+        ("loc_len_err", S::LOCAL_LENGTH),
+        ("loc_qp_op_err", S::LOCAL_QP_OPERATION),
+        ("loc_prot_err", S::LOCAL_PROTECTION),
+        ("wr_flush_err", S::FLUSHED),
+        ("mw_bind_err", S::MEMORY_MANAGEMENT),
+        ("bad_resp_err", S::BAD_RESPONSE),
+        ("rem_inv_req_err", S::REMOTE_INVALID_REQUEST),
+        ("rem_access_err", S::REMOTE_ACCESS),
+        ("rem_op_err", S::REMOTE_OPERATION),
+        ("retry_exc_err", S::RETRIES_EXCEEDED),
+        ("rnr_retry_exc_err", S::RNR_RETRIES_EXCEEDED),
+    ]
+};
+
+/// Looks a word up, whatever its case and its prefix from verbs, or names the nearest.
+pub fn choose<N: AsRef<str>, T>(
+    what: &str,
+    word: &str,
+    known: impl IntoIterator<Item = (N, T)>,
+) -> Result<T, String> {
+    let lower = word.to_ascii_lowercase();
+    let bare = ["ibv_wc_", "ibv_wr_", "ibv_"].iter().find_map(|it| lower.strip_prefix(it));
+    // The cost of comparing grows with the length, and no name is this long.
+    let bare: String = bare.unwrap_or(&lower).chars().take(40).collect();
+    let budget_spent = |name: &N| name.as_ref().to_lowercase();
+    let likeness = |name: &N| {
+        strsim::jaro_winkler(&budget_spent(name), &bare)
+            + strsim::normalized_damerau_levenshtein(&budget_spent(name), &bare)
+    };
+    let nearest = known.into_iter().max_by(|(a, _), (b, _)| likeness(a).total_cmp(&likeness(b)));
+    match nearest.expect("there are some") {
+        (name, value) if budget_spent(&name) == bare => Ok(value),
+        (name, _) => Err(format!("{word:?} is not {what}; the nearest is {:?}", name.as_ref())),
+    }
+}
+
+pub fn trigger(word: &str) -> Result<Trigger, String> {
+    let requests = REQUESTS.map(|(name, kinds)| (name, Trigger::Request(kinds)));
+    let calls = Call::ALL.iter().map(|&call| (call.name(), Trigger::Call(call)));
+    let all = requests
+        .into_iter()
+        .chain([("recv", Trigger::Receive), ("packet", Trigger::Packet), ("ack", Trigger::Answer)])
+        .chain(calls);
+    choose("a control call or an opcode", word, all)
+}
+
+pub fn status(word: &str) -> Result<RequesterStatus, String> {
+    choose("an error status of this card", word, STATUSES)
+}
+
+pub fn errno(word: &str) -> Result<i32, String> {
+    let known = (1..=133).filter(|&code| Errno::from_raw(code) != Errno::UnknownErrno);
+    if let Some(code) = word.parse().ok().filter(|code| known.clone().any(|it| it == *code)) {
+        return Ok(code);
+    }
+    let names = known.map(|code| (format!("{:?}", Errno::from_raw(code)), code));
+    let aliases = [("ENOTSUP", Errno::ENOTSUP), ("EWOULDBLOCK", Errno::EWOULDBLOCK)];
+    choose("an errno", word, names.chain(aliases.map(|(name, it)| (name.into(), it as i32))))
+}
+
+/// A whole number, in decimal or with `0x`.
+pub fn number<T: TryFrom<u64>>(word: &str) -> Result<T, String> {
+    let digits = word.to_ascii_lowercase().replace('_', "");
+    let value = digits.strip_prefix("0x").map_or(digits.parse(), |it| u64::from_str_radix(it, 16));
+    let value = value.map_err(|_| format!("{word:?} is not a whole number"))?;
+    value.try_into().map_err(|_| format!("{word} is too large"))
+}
+
+/// A number from 1 up.
+pub fn count(word: &str) -> Result<u64, String> {
+    Some(number(word)?).filter(|&count| count != 0).ok_or("counting starts at 1".into())
+}
+
+pub fn device(word: &str) -> Result<u8, String> {
+    let lower = word.to_ascii_lowercase();
+    let index = lower.strip_prefix("bnxt_re").unwrap_or(&lower).parse();
+    index.map_err(|_| format!("{word:?} is not a device, such as \"bnxt_re0\""))
+}
+
+pub fn party(word: &str) -> Result<Party, String> {
+    let lower = word.to_ascii_lowercase();
+    match (lower.strip_prefix("rank"), lower.strip_prefix("pid")) {
+        (Some(rank), _) => number(rank).map(Party::Rank),
+        (_, Some(process)) => number(process).map(Party::Process),
+        _ if lower.starts_with("bnxt_re") => device(word).map(Party::Device),
+        _ => Err(format!("{word:?} is not like \"bnxt_re0\", \"rank0\" or \"pid311\"")),
+    }
+}
+
+/// A number that is not negative, times its unit.
+fn quantity(word: &str, what: &str, units: &[(&str, f64)]) -> Result<f64, String> {
+    let (digits, unit) = word.split_at(word.find(char::is_alphabetic).unwrap_or(word.len()));
+    let value = digits.parse().ok().filter(|value: &f64| *value >= 0.0 && !unit.is_empty());
+    let value = value.ok_or_else(|| format!("{word:?} is not {what}, such as \"5{}\"", units[0].0));
+    Ok(value? * choose(&format!("a unit of {what}"), unit, units.iter().copied())?)
+}
+
+pub fn duration(word: &str) -> Result<Duration, String> {
+    const YEAR: f64 = 365.0 * 86_400.0;
+    let units =
+        [("ms", 1e-3), ("us", 1e-6), ("µs", 1e-6), ("s", 1.0), ("min", 60.0), ("h", 3600.0)];
+    let seconds = Some(quantity(word, "a time", &units)?).filter(|&seconds| seconds <= YEAR);
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| format!("{word} is over a year"))
+}
+
+/// Bytes a second.
+pub fn rate(word: &str) -> Result<f64, String> {
+    let units = [
+        ("MB/s", 1e6),
+        ("B/s", 1.0),
+        ("KB/s", 1e3),
+        ("GB/s", 1e9),
+        ("KiB/s", 1024.0),
+        ("MiB/s", 1_048_576.0),
+        ("GiB/s", 1_073_741_824.0),
+        ("Mbit/s", 125e3),
+        ("Gbit/s", 125e6),
+        ("Mbps", 125e3),
+        ("Gbps", 125e6),
+    ];
+    // Only here does case matter: `Gb/s` is bits, and `GBps` is bytes.
+    let rate = quantity(&word.replace("b/s", "bit/s").replace("Bps", "B/s"), "a rate", &units)?;
+    Some(rate).filter(|&rate| rate >= 1.0).ok_or_else(|| format!("{word} is under a byte a second"))
+}
+
+pub fn probability(word: &str) -> Result<f64, String> {
+    let (digits, whole) = word.strip_suffix('%').map_or((word, 1.0), |digits| (digits, 100.0));
+    let value = digits.parse().ok().map(|value: f64| value / whole);
+    let value = value.filter(|value| (0.0..=1.0).contains(value));
+    value.ok_or_else(|| format!("{word:?} is not a probability, from 0 to 1"))
+}

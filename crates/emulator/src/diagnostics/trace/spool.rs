@@ -1,0 +1,216 @@
+//! The file in which devices leave records. It is mapped, so a killed process loses none.
+//!
+//! After a header come chunks, each claimed by one device. A chunk is its length, the number
+//! of its writer, and then records up to the first zero word.
+
+use bitfield_struct::bitfield;
+use bnxt_re_os::{Words, uncancelled};
+use memmap2::{Advice, MmapOptions};
+use nix::time::{ClockId, clock_gettime};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::Duration;
+use zerocopy::IntoBytes;
+
+const FORMAT: u64 = u64::from_le_bytes(*b"bnxt-tr1");
+/// The header's words.
+const MAGIC: usize = 0;
+const CAPACITY: usize = 1;
+const PAYLOADS: usize = 2;
+const START: usize = 3;
+const CLAIMED: usize = 4;
+/// Zero, or the time of the first record that was lost, and then why: zero or an errno.
+const STOPPED: usize = 5;
+const ERRNO: usize = 6;
+
+/// Words in the header and in a device's first chunk. Its later ones double up to the largest.
+const PAGE: usize = 512;
+const LARGEST_CHUNK: usize = 64 * PAGE;
+const CHUNK_HEADER: usize = 2;
+
+/// A record's first word, which is written last.
+#[bitfield(u64)]
+struct Head {
+    #[bits(3)]
+    kind: u8,
+    /// Words in the body.
+    #[bits(6)]
+    words: usize,
+    #[bits(55)]
+    time: u64,
+}
+
+fn nanoseconds() -> u64 {
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default();
+    now.as_secs() * 1_000_000_000 + u64::from(now.subsec_nanos())
+}
+
+/// Makes a spool of `bytes` in an empty file.
+pub fn format(mut file: &File, bytes: u64, payloads: bool) -> io::Result<()> {
+    let mut header = [0; PAGE];
+    (header[MAGIC], header[CAPACITY], header[PAYLOADS]) = (FORMAT, bytes / 8, payloads.into());
+    (header[START], header[CLAIMED]) = (nanoseconds(), PAGE as u64);
+    file.write_all(header.as_bytes())
+}
+
+/// One device's end.
+pub struct Writer {
+    /// Opened for each chunk, since a program may close a descriptor and use its number again.
+    path: PathBuf,
+    header: Words,
+    start: u64,
+    /// Where its first chunk is.
+    number: Option<u64>,
+    chunk: Words,
+    used: usize,
+    time: u64,
+    is_stopped: bool,
+}
+
+impl Writer {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(path)?;
+        let mut header = [0_u64; PAGE];
+        if file.read_exact_at(header.as_mut_bytes(), 0).is_err() || header[MAGIC] != FORMAT {
+            return Err(io::Error::other("it is not a recording that this version began"));
+        }
+        let mapped = Words::over(MmapOptions::new().len(8 * PAGE).map_raw(&file)?);
+        Ok(Self {
+            path: std::path::absolute(path)?,
+            chunk: mapped.part(0, 0),
+            header: mapped,
+            start: header[START],
+            number: None,
+            used: 0,
+            time: 0,
+            is_stopped: false,
+        })
+    }
+
+    pub fn wants_payloads(&self) -> bool {
+        self.header.load(PAYLOADS) != [0]
+    }
+
+    /// Reads the clock. Without that, each record is a nanosecond after the last.
+    #[inline]
+    pub fn now(&mut self) -> &mut Self {
+        if !self.is_stopped {
+            self.time = self.time.max(nanoseconds().saturating_sub(self.start));
+        }
+        self
+    }
+
+    #[inline]
+    pub fn append(&mut self, kind: u8, fixed: &[u64], rest: &[u64]) {
+        let words = fixed.len() + rest.len();
+        self.time += 1;
+        if self.used + words >= self.chunk.all().len() && !self.next_chunk() {
+            return;
+        }
+        let (head, body) = self.chunk.all()[self.used..=self.used + words].split_at(1);
+        let (front, back) = body.split_at(fixed.len());
+        front.iter().zip(fixed).for_each(|(word, &value)| word.store(value, Relaxed));
+        back.iter().zip(rest).for_each(|(word, &value)| word.store(value, Relaxed));
+        head[0]
+            .store(Head::new().with_kind(kind).with_words(words).with_time(self.time).0, Release);
+        self.used += 1 + words;
+    }
+
+    #[cold]
+    fn next_chunk(&mut self) -> bool {
+        if !self.is_stopped
+            && let Err(errno) = uncancelled(|| self.claim())
+        {
+            if self.header.all()[STOPPED].compare_exchange(0, self.time, Relaxed, Relaxed).is_ok() {
+                self.header.store(ERRNO, [errno as u64]);
+            }
+            (self.is_stopped, self.used) = (true, self.chunk.all().len());
+        }
+        !self.is_stopped
+    }
+
+    /// Fails with an errno, or with zero if there is no more to claim.
+    fn claim(&mut self) -> Result<(), i32> {
+        let words = (2 * self.chunk.all().len()).clamp(PAGE, LARGEST_CHUNK);
+        let at = self.header.all()[CLAIMED].fetch_add(words as u64, Relaxed);
+        if at + words as u64 > self.header.load::<1>(CAPACITY)[0]
+            || self.header.load(STOPPED) != [0]
+        {
+            return Err(0);
+        }
+        let map = || {
+            static ZEROS: [u8; 8 * PAGE] = [0; 8 * PAGE];
+            let file = File::options().read(true).write(true).open(&self.path)?;
+            // Real blocks, since a store to a hole faults when the disk is full. The write
+            // lengthens the file, which the C library's stand-in for fallocate does unsafely.
+            file.write_all_at(&ZEROS, 8 * (at + (words - PAGE) as u64))?;
+            nix::fcntl::posix_fallocate(&file, 8 * at as i64, 8 * words as i64)?;
+            MmapOptions::new().offset(8 * at).len(8 * words).map_raw(&file)
+        };
+        let mapping = map().map_err(|error| error.raw_os_error().unwrap_or(nix::libc::EIO))?;
+        // It only saves page faults, and older kernels refuse it.
+        let _ = mapping.advise(Advice::PopulateWrite);
+        (self.chunk, self.used) = (Words::over(mapping), CHUNK_HEADER);
+        self.chunk.store(0, [words as u64, *self.number.get_or_insert(at)]);
+        Ok(())
+    }
+}
+
+/// A record, as it was appended.
+#[derive(Clone, Copy)]
+pub struct Entry<'a> {
+    /// Nanoseconds since the spool was made.
+    pub time: u64,
+    pub writer: u64,
+    pub kind: u8,
+    pub body: &'a [u64],
+}
+
+/// A copy of a spool.
+pub struct Recording {
+    words: Vec<u64>,
+}
+
+impl Recording {
+    pub fn read(file: &File) -> io::Result<Self> {
+        let mut words = vec![0; (file.metadata()?.len() as usize / 8).max(PAGE)];
+        file.read_exact_at(words.as_mut_bytes(), 0)?;
+        Ok(Self { words })
+    }
+
+    /// When the first record was lost, and the errno if it was not for want of capacity.
+    pub fn stopped(&self) -> Option<(u64, Option<i32>)> {
+        let errno = Some(self.words[ERRNO] as i32).filter(|&errno| errno != 0);
+        (self.words[STOPPED] != 0).then_some((self.words[STOPPED], errno))
+    }
+
+    /// The records from before any was lost, oldest first.
+    pub fn entries(&self) -> Vec<Entry<'_>> {
+        let (mut entries, mut rest) = (Vec::new(), &self.words[PAGE..]);
+        // A chunk has no header if its writer died on claiming it.
+        while let [length, ..] = *rest
+            && let Some((chunk, after)) = rest.split_at_checked((length as usize).max(PAGE))
+        {
+            let (writer, mut records) = (chunk[1], &chunk[CHUNK_HEADER..]);
+            while let [head @ (1..), ref tail @ ..] = *records
+                && let Some((body, next)) = tail.split_at_checked(Head(head).words())
+            {
+                entries.push(Entry {
+                    time: Head(head).time(),
+                    writer,
+                    kind: Head(head).kind(),
+                    body,
+                });
+                records = next;
+            }
+            rest = after;
+        }
+        let end = self.stopped().map_or(u64::MAX, |(time, _)| time);
+        entries.retain(|entry| entry.time < end);
+        entries.sort_by_key(|entry| entry.time);
+        entries
+    }
+}

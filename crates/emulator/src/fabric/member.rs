@@ -1,0 +1,260 @@
+//! A device's place on a fabric: its socket, and its leases on QP numbers.
+//!
+//! The file `numbers` has a word for each block of QP numbers, naming the engine that leased it
+//! last. A lease is a lock on that word, which is tried and never waited for, and which the
+//! kernel drops when its holder dies. A lock far past the end shows that a member is alive.
+//! After the words comes the identity of each block's last holder, for explanations.
+
+use super::Fabric;
+use super::listener::Listener;
+use super::ports::range_lock;
+use crate::transport::shm::{Channel, Message};
+use bnxt_re_backend::{Error, Identity, OsContext, QpNum, Result, Transport};
+use bnxt_re_os::sync::{Mutex, lock};
+use bnxt_re_os::{Uninherited, check_file_size, secret};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use zerocopy::IntoBytes;
+
+/// QP numbers in a block.
+pub const BLOCK_SIZE: u32 = 64;
+/// Changes with the layout of lanes or messages. Members with different formats cannot talk.
+const LINK_FORMAT: u32 = 7;
+// A lane of another size needs another number.
+const _: () = assert!(cfg!(loom) || crate::transport::shm::ring::WORDS == 78_464);
+/// UD numbers stay below 65,536, since Broadcom's provider damages higher ones.
+const FIRST_RC_BLOCK: u32 = (1 << 16) / BLOCK_SIZE;
+pub(crate) const BLOCKS: u32 = (1 << 20) / BLOCK_SIZE;
+const OWNERS_AT: u64 = 8 * BLOCKS as u64;
+const ID_BITS: u32 = 48;
+
+/// A process, one more than its rank or else zero, and a device.
+type Owner = [u32; 3];
+
+fn owner_at(block: u32) -> u64 {
+    OWNERS_AT + u64::from(block) * size_of::<Owner>() as u64
+}
+
+/// An engine of a member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The member's id.
+    pub member: u64,
+    /// Which of its engines.
+    pub engine: u8,
+}
+
+/// A device's membership of a fabric.
+#[derive(Debug)]
+pub struct Member {
+    id: u64,
+    listener: Listener,
+    numbers: Uninherited<File>,
+    /// A file's own locks do not conflict with each other.
+    leased: Mutex<HashSet<u32>>,
+    fabric: Fabric,
+    owner: Owner,
+}
+
+fn socket_name(id: u64) -> String {
+    format!("nic-{LINK_FORMAT}-{id:x}")
+}
+
+fn parse_socket_name(name: &str) -> Option<(u32, u64)> {
+    let (format, id) = name.strip_prefix("nic-")?.split_once('-')?;
+    Some((format.parse().ok()?, u64::from_str_radix(id, 16).ok()?))
+}
+
+fn byte_lock(at: u64) -> libc::flock {
+    range_lock(libc::F_WRLCK, at..at + 8)
+}
+
+fn try_lock(file: &File, at: u64) -> io::Result<bool> {
+    match fcntl(file, FcntlArg::F_OFD_SETLK(&byte_lock(at))) {
+        Ok(_) => Ok(true),
+        Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn is_alive(numbers: &File, member: u64) -> io::Result<bool> {
+    let mut holder = byte_lock(member & ((1 << ID_BITS) - 1));
+    fcntl(numbers, FcntlArg::F_OFD_GETLK(&mut holder))?;
+    Ok(i32::from(holder.l_type) != libc::F_UNLCK)
+}
+
+impl Fabric {
+    /// How many devices are open on it. None of them is disturbed.
+    #[doc(hidden)]
+    pub fn population(&self) -> io::Result<usize> {
+        let numbers = File::open(self.path().join("numbers"))?;
+        self.members()?.into_iter().map(|id| is_alive(&numbers, id).map(usize::from)).sum()
+    }
+
+    /// The ids of its members, some of which may have died.
+    pub(crate) fn members(&self) -> io::Result<Vec<u64>> {
+        let names = fs::read_dir(self.path())?.flatten().map(|entry| entry.file_name());
+        let sockets = names.filter_map(|name| parse_socket_name(name.to_str()?));
+        Ok(sockets.filter(|&(format, _)| format == LINK_FORMAT).map(|(_, id)| id).collect())
+    }
+
+    /// Connects to a member. It does not wait for that member to run.
+    #[doc(hidden)]
+    pub fn call(&self, member: u64) -> io::Result<Channel> {
+        Listener::call(self, &socket_name(member)).map(Channel::new)
+    }
+}
+
+impl Member {
+    /// Joins a fabric, and clears away what dead members left.
+    pub fn join(fabric: Fabric) -> Result<Self> {
+        let action = format!("join the fabric in {}", fabric.path().display());
+        check_file_size(owner_at(BLOCKS)).in_order_to(&action)?;
+        let numbers = Uninherited::open(|| fabric.open_file("numbers")).in_order_to(&action)?;
+        let id = loop {
+            let id = (secret() >> (64 - ID_BITS) | 1 << (ID_BITS - 1)) & !7;
+            if try_lock(&numbers, id).in_order_to(&action)? {
+                break id;
+            }
+        };
+        let listener = Listener::open(&fabric, socket_name(id)).in_order_to(&action)?;
+        let member = Self {
+            id,
+            listener,
+            numbers,
+            leased: Mutex::default(),
+            fabric,
+            owner: Owner::default(),
+        };
+        let formats = member.others().in_order_to(&action)?;
+        match formats.into_iter().find(|&format| format != LINK_FORMAT) {
+            None => Ok(member),
+            Some(other) => Err(Error::Invalid(format!(
+                "cannot {action}: a process there has link format {other}, and this build has \
+                 {LINK_FORMAT}; use one version of bnxt-re, or separate fabrics"
+            ))),
+        }
+    }
+
+    /// The link format of each other live member. Dead members' sockets are removed.
+    pub fn others(&self) -> io::Result<Vec<u32>> {
+        let mut formats = Vec::new();
+        for entry in fs::read_dir(self.fabric.path())? {
+            let entry = entry?;
+            let named = entry.file_name().to_str().and_then(parse_socket_name);
+            let Some((format, id)) = named.filter(|&(_, id)| id != self.id) else { continue };
+            if !is_alive(&self.numbers, id)? {
+                // Another member may have been quicker.
+                let _ = fs::remove_file(entry.path());
+            } else {
+                formats.push(format);
+            }
+        }
+        Ok(formats)
+    }
+
+    /// Says who will own the QP numbers that it leases.
+    #[must_use]
+    pub fn known_as(mut self, Identity { process, rank, device }: Identity) -> Self {
+        self.owner = [process, rank.map_or(0, |rank| rank.wrapping_add(1)), device.into()];
+        self
+    }
+
+    /// The device that last leased a QP's number. It may have died since.
+    pub fn owner(&self, qp: QpNum) -> Option<Identity> {
+        let mut owner = Owner::default();
+        self.numbers.read_at(owner.as_mut_bytes(), owner_at(qp.0 / BLOCK_SIZE)).ok()?;
+        let [process, rank, device] = owner;
+        (process != 0).then_some(Identity {
+            process,
+            rank: rank.checked_sub(1),
+            device: device as u8,
+        })
+    }
+
+    /// This member's id.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The fabric.
+    pub fn fabric(&self) -> &Fabric {
+        &self.fabric
+    }
+
+    /// Leases the next free block for an engine, until the member leaves. Blocks are taken in
+    /// rotation, so that a dead process's numbers are not soon seen again.
+    pub fn lease(
+        &self,
+        transport: Transport,
+        engine: u8,
+    ) -> Result<impl Iterator<Item = QpNum> + use<>> {
+        // Block 0 holds the special QPs' numbers, so its word is free for the two cursors.
+        let (blocks, cursor_at) = match transport {
+            Transport::Ud => (1..FIRST_RC_BLOCK, 0),
+            Transport::Rc => (FIRST_RC_BLOCK..BLOCKS, 4),
+        };
+        let mut leased = lock(&self.leased);
+        let mut search = || -> io::Result<Option<u32>> {
+            let mut cursor = [0; 4];
+            self.numbers.read_at(&mut cursor, cursor_at)?;
+            let start = u32::from_le_bytes(cursor).clamp(blocks.start, blocks.end);
+            for block in (start..blocks.end).chain(blocks.start..start) {
+                let at = 8 * u64::from(block);
+                if !leased.contains(&block) && try_lock(&self.numbers, at)? {
+                    self.numbers
+                        .write_all_at(&(self.id << 8 | u64::from(engine)).to_le_bytes(), at)?;
+                    self.numbers.write_all_at(self.owner.as_bytes(), owner_at(block))?;
+                    self.numbers.write_all_at(&(block + 1).to_le_bytes(), cursor_at)?;
+                    leased.insert(block);
+                    return Ok(Some(block));
+                }
+            }
+            Ok(None)
+        };
+        let limit = blocks.len() * BLOCK_SIZE as usize;
+        let found = search()
+            .in_order_to(format_args!("lease QP numbers in {}", self.fabric.path().display()))?;
+        let block = found
+            .ok_or(Error::Exhausted { what: "QP numbers of this type on the fabric", limit })?;
+        Ok((block * BLOCK_SIZE..(block + 1) * BLOCK_SIZE).map(QpNum))
+    }
+
+    /// The engine that last leased a QP's number. It may have died since.
+    pub fn find(&self, qp: QpNum) -> io::Result<Option<Place>> {
+        let block = qp.0 / BLOCK_SIZE;
+        let mut word = [0; 8];
+        if (1..BLOCKS).contains(&block) {
+            self.numbers.read_at(&mut word, 8 * u64::from(block))?;
+        }
+        let word = u64::from_le_bytes(word);
+        Ok((word != 0).then_some(Place { member: word >> 8, engine: word as u8 }))
+    }
+
+    /// The socket on which other members call.
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+
+    /// Takes the next caller. Those for whom there is no descriptor are declined, and `declined` is
+    /// told the `errno`.
+    pub fn accept(&self, declined: impl Fn(i32)) -> io::Result<Channel> {
+        let apology = |errno| {
+            declined(errno as i32);
+            postcard::to_extend(&Message::Declined(errno as i32), Vec::new()).expect("it fits")
+        };
+        self.listener.accept(apology).map(Channel::new)
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        // Nobody may come after it to clear away what the dead have left.
+        let _ = self.others();
+    }
+}

@@ -1,0 +1,108 @@
+//! UDP sockets, and the options that they are given.
+
+use super::Interface;
+use crate::transport::roce::UDP_PORT;
+use bnxt_re_backend::Gid;
+use bnxt_re_os::{Setting, Uninherited, set_option};
+
+use nix::errno::Errno;
+use nix::libc::{self, IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, bind, connect, socket};
+use std::io;
+use std::net::UdpSocket;
+use std::os::fd::{AsFd, AsRawFd};
+
+pub type Socket = Uninherited<UdpSocket>;
+
+pub const SEGMENT: Setting = (SOL_UDP, libc::UDP_SEGMENT);
+pub const COALESCE: Setting = (SOL_UDP, libc::UDP_GRO);
+pub const FLOW: Setting = (IPPROTO_IPV6, libc::IPV6_FLOWINFO);
+/// What a sending socket gives the packets that say nothing else.
+pub const USUAL_HOP_LIMIT: u8 = 64;
+/// The kernel gives no more than `net.core.rmem_max` and `wmem_max`, and commits none of it.
+const BUFFER_BYTES: i32 = 16 << 20;
+
+/// The names that one IP version has for things.
+pub struct Family {
+    domain: AddressFamily,
+    pub hop_limit: Setting,
+    pub traffic_class: Setting,
+    receiving: &'static [(Setting, i32)],
+    sending: &'static [(Setting, i32)],
+}
+
+const IPV4: Family = Family {
+    domain: AddressFamily::Inet,
+    hop_limit: (IPPROTO_IP, libc::IP_TTL),
+    traffic_class: (IPPROTO_IP, libc::IP_TOS),
+    receiving: &[((IPPROTO_IP, libc::IP_RECVTTL), 1), ((IPPROTO_IP, libc::IP_RECVTOS), 1)],
+    sending: &[
+        // With this, and while the socket is not connected, identifications count from zero.
+        ((IPPROTO_IP, libc::IP_MTU_DISCOVER), libc::IP_PMTUDISC_DO),
+        ((IPPROTO_IP, libc::IP_TTL), USUAL_HOP_LIMIT as i32),
+    ],
+};
+
+const IPV6: Family = Family {
+    domain: AddressFamily::Inet6,
+    hop_limit: (IPPROTO_IPV6, libc::IPV6_HOPLIMIT),
+    traffic_class: (IPPROTO_IPV6, libc::IPV6_TCLASS),
+    receiving: &[
+        ((IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT), 1),
+        ((IPPROTO_IPV6, libc::IPV6_RECVTCLASS), 1),
+        (FLOW, 1),
+        // Other RoCE devices leave the checksum out, as the ICRC covers the packet.
+        ((SOL_UDP, libc::UDP_NO_CHECK6_RX), 1),
+    ],
+    sending: &[
+        ((IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER), libc::IPV6_PMTUDISC_DO),
+        ((IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS), USUAL_HOP_LIMIT as i32),
+        ((IPPROTO_IPV6, libc::IPV6_AUTOFLOWLABEL), 0),
+    ],
+};
+
+impl Interface {
+    pub(super) fn family(&self) -> &'static Family {
+        if self.address.is_ipv4() { &IPV4 } else { &IPV6 }
+    }
+
+    fn socket(&self, options: [&[(Setting, i32)]; 2]) -> io::Result<Socket> {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let open = || Ok(socket(self.family().domain, SockType::Datagram, flags, None)?.into());
+        let socket: Socket = Uninherited::open(open)?;
+        for (setting, value) in options.concat() {
+            set_option(socket.as_fd(), setting, value)?;
+        }
+        Ok(socket)
+    }
+
+    pub(super) fn bind(&self, socket: &Socket, port: u16) -> io::Result<()> {
+        Ok(bind(socket.as_raw_fd(), &SockaddrStorage::from(self.reach(self.gid(), port)))?)
+    }
+
+    /// A socket that can share a port, and is not yet bound.
+    pub(super) fn receiving_socket(&self) -> io::Result<Socket> {
+        let shared =
+            [((SOL_SOCKET, libc::SO_REUSEPORT), 1), ((SOL_SOCKET, libc::SO_RCVBUF), BUFFER_BYTES)];
+        let socket = self.socket([&shared, self.family().receiving])?;
+        // A kernel that cannot do it gives us packets one by one.
+        let _ = set_option(socket.as_fd(), COALESCE, 1);
+        Ok(socket)
+    }
+
+    /// Connecting a UDP socket looks up the route, and sends nothing.
+    pub(super) fn has_route(&self, to: Gid) -> bool {
+        let to = SockaddrStorage::from(self.reach(to, UDP_PORT));
+        // With no socket to ask through, the first packet finds out instead.
+        let Ok(socket) = self.sending_socket() else { return true };
+        !matches!(connect(socket.as_raw_fd(), &to), Err(Errno::ENETUNREACH | Errno::EHOSTUNREACH))
+    }
+
+    /// A socket with a port of its own. It is never read, so it keeps as little as it can.
+    pub(super) fn sending_socket(&self) -> io::Result<Socket> {
+        let buffers =
+            [((SOL_SOCKET, libc::SO_SNDBUF), BUFFER_BYTES), ((SOL_SOCKET, libc::SO_RCVBUF), 0)];
+        let socket = self.socket([&buffers, self.family().sending])?;
+        self.bind(&socket, 0).map(|()| socket)
+    }
+}

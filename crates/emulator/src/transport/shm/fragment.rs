@@ -1,0 +1,123 @@
+//! The unit that a requester sends and a responder answers.
+
+use bitfield_struct::bitfield;
+use bnxt_re_backend::{Key, QpNum};
+use bnxt_re_hw::{NetworkType, Psn, WqeType};
+
+/// What a fragment is.
+#[bitfield(u32)]
+#[derive(PartialEq, Eq)]
+pub struct Tag {
+    /// Payload bytes, or bytes asked for.
+    pub length: u16,
+    /// The request's type.
+    #[bits(4)]
+    pub kind: WqeType,
+    /// It begins its message.
+    pub first: bool,
+    /// It ends its message.
+    pub last: bool,
+    /// It is a whole UD message, after its network header.
+    pub datagram: bool,
+    /// The PSNs since the last fragment went to requests on shared regions.
+    pub after_direct: bool,
+    /// The request is signalled. Only the requester cares. This bit, the type and `solicited`
+    /// are spaced as in a WQE, so that one shift moves all three.
+    pub signalled: bool,
+    /// A sleeping requester need not be woken for the answer.
+    pub quiet: bool,
+    /// Set by the responder: the slot now holds a refusal.
+    pub refused: bool,
+    /// The message is solicited.
+    pub solicited: bool,
+    /// The sender's path MTU, as [`bnxt_re_backend::Mtu`] numbers it.
+    #[bits(3)]
+    pub mtu: u8,
+    /// A fault rule wants it refused. Its immediate is the status, and its address the rule.
+    pub injected: bool,
+}
+
+impl Tag {
+    /// That of a RoCE packet and its envelope. Its address names the capture that has it.
+    pub const PACKET: Self = Self::new().with_kind(WqeType(0xf)).with_quiet(true);
+
+    /// Whether it is one.
+    #[inline(always)]
+    pub fn is_packet(self) -> bool {
+        self.kind() == Self::PACKET.kind()
+    }
+
+    /// Whether its requester may send no more until it has the answer.
+    #[inline(always)]
+    pub fn is_awaited(self) -> bool {
+        self.signalled() || self.kind().fetches()
+    }
+}
+
+/// Between whom a fragment goes, and its place in their sequence.
+#[bitfield(u64)]
+#[derive(PartialEq, Eq)]
+pub struct Route {
+    /// The responder's number.
+    #[bits(20)]
+    pub to: u32,
+    /// The requester's number.
+    #[bits(20)]
+    pub from: u32,
+    /// The PSN of the fragment's first packet.
+    #[bits(24)]
+    pub psn: Psn,
+}
+
+impl Route {
+    /// The route of the fragment `packets` later.
+    #[inline(always)]
+    #[must_use]
+    pub fn plus(self, packets: u32) -> Self {
+        // The PSN is at the top, so it wraps by itself.
+        Self(self.0.wrapping_add(u64::from(packets) << 40))
+    }
+}
+
+/// Part of a request, or all of a small one.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fragment {
+    /// What it is.
+    pub tag: Tag,
+    /// Between whom.
+    pub route: Route,
+    /// The immediate, the key to invalidate, or [`Self::fetch_depth`].
+    pub immediate: u32,
+    /// The remote key, or a datagram's Q_Key.
+    pub key: Key,
+    /// The remote address of this fragment's first byte, or [where a datagram is from](Self::sender).
+    pub address: u64,
+    /// Bytes from this fragment's first to the end of the message.
+    pub remaining: u32,
+}
+
+impl Fragment {
+    /// This datagram, from a QP whose number may be too large for a route.
+    #[must_use]
+    pub fn sent_by(self, qp: QpNum, network: NetworkType) -> Self {
+        let route = self.route.with_from(qp.0 % (1 << Route::FROM_BITS));
+        Self { route, address: u64::from(qp.0) << 8 | u64::from(network.0), ..self }
+    }
+
+    /// The QP that a datagram is from, and the kind of its network header.
+    pub fn sender(&self) -> (QpNum, NetworkType) {
+        (QpNum(self.address as u32 >> 8), NetworkType(self.address as u8 & 3))
+    }
+
+    /// The `immediate` of a READ or an atomic that has this [`Self::fetch_depth`].
+    pub fn stating_depth(limit: u8, outstanding: u8) -> u32 {
+        u32::from_le_bytes([limit, outstanding, 0, 0])
+    }
+
+    /// How many READs and atomics the requester may have outstanding, and has, if it says.
+    pub fn fetch_depth(&self) -> Option<(u8, u8)> {
+        let [limit, outstanding, ..] = self.immediate.to_le_bytes();
+        let is_stated = self.tag.kind().fetches() && !self.tag.injected() && limit != 0;
+        is_stated.then_some((limit, outstanding))
+    }
+}
