@@ -1,4 +1,4 @@
-//! The program of `docs/comm.md`: messages, a counter, and a window under each kind of epoch.
+//! The program of `docs/guide/comm.md`: messages, a counter, and each kind of window epoch.
 //!
 //! ```sh
 //! cargo build --release --examples

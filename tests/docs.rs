@@ -1,7 +1,7 @@
 //! The documentation: its code is that of the tested examples, and its links lead somewhere.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 #[test]
 fn the_readme_shows_the_tested_example() {
@@ -13,7 +13,7 @@ fn the_readme_shows_the_tested_example() {
 
 #[test]
 fn the_guide_to_comm_shows_the_whole_of_the_tested_tour() {
-    let blocks = include_str!("../docs/comm.md").split("```rust\n").skip(1);
+    let blocks = include_str!("../docs/guide/comm.md").split("```rust\n").skip(1);
     let shown: String = blocks.map(|block| block.split_once("```").unwrap().0).collect();
     fn code(text: &str) -> Vec<&str> {
         text.lines().filter(|line| !line.is_empty() && !line.starts_with("//!")).collect()
@@ -27,10 +27,16 @@ fn anchor(heading: &str) -> String {
     words.replace(|it: char| !it.is_alphanumeric() && !" -_".contains(it), "").replace(' ', "-")
 }
 
+/// The files in a folder and in its subfolders.
+fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
 #[test]
 fn every_link_leads_to_a_file_and_a_heading() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let manual = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let manual = files_under(&root.join("docs")).into_iter();
     let pages = manual.chain(["README.md", "CHANGELOG.md"].map(|name| root.join(name)));
     let mut links = 0;
     for page in pages.filter(|page| page.extension().is_some_and(|ending| ending == "md")) {

@@ -26,7 +26,7 @@
 //! - A [`Counter`] counts completions of the [`Kinds`] that it is bound to.
 //! - A [`Window`] is memory on every rank that the others put to, get from and accumulate into.
 //!
-//! `docs/comm.md` is the guide.
+//! `docs/guide/comm.md` is the guide.
 
 #![forbid(unsafe_code)]
 

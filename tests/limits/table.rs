@@ -1,4 +1,4 @@
-//! Each limit of `docs/limits.md` is the true one: it is reached, and one more is refused.
+//! Each limit of `docs/reference/limits.md` can be reached, and one more is refused.
 
 use crate::peer::*;
 use crate::process::*;

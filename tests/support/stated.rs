@@ -1,4 +1,4 @@
-//! The table of `docs/limits.md`.
+//! The table of `docs/reference/limits.md`.
 #![allow(dead_code)] // No test binary uses all of it.
 
 use bnxt_re::Profile;
@@ -23,7 +23,7 @@ impl Row {
 }
 
 pub fn rows() -> impl Iterator<Item = Row> {
-    let lines = include_str!("../../docs/limits.md").lines();
+    let lines = include_str!("../../docs/reference/limits.md").lines();
     let table = lines.skip_while(|line| !line.starts_with('|')).take_while(|line| !line.is_empty());
     table.skip(2).map(|line| {
         let cells: Vec<_> = line.split('|').map(|cell| cell.trim().trim_matches('`')).collect();

@@ -1,5 +1,5 @@
 //! Runs `bnxt-re bench`, perftest and `comm` in turns with their peers, and writes the ratios and
-//! a chart into `docs/`.
+//! a chart into `docs/reference/`.
 //!
 //! `cargo bench -p bnxt-re-cli --bench compare -- --conda PREFIX`
 
@@ -44,7 +44,7 @@ struct Options {
     #[arg(long)]
     sweep: bool,
     /// The folder of performance.md and its chart
-    #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs"))]
+    #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference"))]
     docs: PathBuf,
     /// Given by `cargo bench`
     #[arg(long, hide = true)]

@@ -1,4 +1,4 @@
-//! What a rank publishes about each of its devices. `docs/peers.md` has the wire form.
+//! What a rank publishes about each of its devices. `docs/contributing/formats.md` has the layout.
 
 use super::{ExchangeError, Unreachable};
 use crate::{Gid, QpNum};
