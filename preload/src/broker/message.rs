@@ -1,37 +1,43 @@
 //! What passes between a process and its broker. Nothing here allocates.
 
-use super::Place;
 use nix::errno::Errno;
 use nix::libc::{self, c_int, cmsghdr, iovec, msghdr};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::ffi::CStr;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, TryFromBytes};
 
 const PATH_BYTES: usize = 128;
 
 /// What the broker can be asked to do.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, TryFromBytes)]
+#[repr(u32)]
 pub enum Operation {
-    Open {
-        flags: c_int,
-    },
+    /// The argument holds the flags of `open`.
+    Open,
     MakeFolder,
     Unlink,
     Rename,
-    /// Binds a socket and makes it listen. Its callers then see the fabric's user as their peer.
+    /// Binds a socket and makes it listen. Its clients then see the fabric's user as their peer.
     Listen,
     Connect,
-    /// Makes a UDP socket. Linux lets only one user's sockets share a port.
-    UdpSocket {
-        domain: c_int,
-    },
+    /// Makes a socket that is bound to the RoCEv2 port on the run's address. The argument says
+    /// whether it is the fabric's first.
+    BindRocePort,
+}
+
+/// A file that the broker serves: the index of one of its roots, and the path from there.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub root: usize,
+    pub path: &'a [u8],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Request {
-    operation: [c_int; 2],
+    operation: u32,
+    pub argument: c_int,
     places: [RawPlace; 2],
 }
 
@@ -43,17 +49,8 @@ struct RawPlace {
 }
 
 impl Request {
-    pub fn new(operation: Operation, places: &[Place<'_>]) -> nix::Result<Self> {
-        let operation = match operation {
-            Operation::Open { flags } => [0, flags],
-            Operation::MakeFolder => [1, 0],
-            Operation::Unlink => [2, 0],
-            Operation::Rename => [3, 0],
-            Operation::Listen => [4, 0],
-            Operation::Connect => [5, 0],
-            Operation::UdpSocket { domain } => [6, domain],
-        };
-        let mut request = Self { operation, ..Self::new_zeroed() };
+    pub fn new(operation: Operation, argument: c_int, places: &[Place<'_>]) -> nix::Result<Self> {
+        let mut request = Self { operation: operation as u32, argument, ..Self::new_zeroed() };
         for (raw, place) in request.places.iter_mut().zip(places) {
             let room = raw.path[..PATH_BYTES - 1].get_mut(..place.path.len());
             room.ok_or(Errno::ENAMETOOLONG)?.copy_from_slice(place.path);
@@ -63,16 +60,7 @@ impl Request {
     }
 
     pub fn operation(&self) -> nix::Result<Operation> {
-        Ok(match self.operation {
-            [0, flags] => Operation::Open { flags },
-            [1, _] => Operation::MakeFolder,
-            [2, _] => Operation::Unlink,
-            [3, _] => Operation::Rename,
-            [4, _] => Operation::Listen,
-            [5, _] => Operation::Connect,
-            [6, domain] => Operation::UdpSocket { domain },
-            _ => return Err(Errno::EINVAL),
-        })
+        Operation::try_read_from_bytes(self.operation.as_bytes()).or(Err(Errno::EINVAL))
     }
 
     pub fn place(&self, index: usize) -> nix::Result<Place<'_>> {

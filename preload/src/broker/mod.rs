@@ -9,7 +9,7 @@
 mod message;
 mod server;
 
-pub use message::Operation;
+pub use message::{Operation, Place};
 
 use bnxt_re::Fabric;
 use bnxt_re_emulator::Diagnostics;
@@ -20,6 +20,7 @@ use nix::fcntl::{OFlag, open};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use nix::sys::stat::Mode;
 use std::ffi::OsStr;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -31,22 +32,12 @@ pub struct Broker {
     fabric: Fabric,
     /// The files and folders that it serves. The first is the fabric's.
     roots: Vec<PathBuf>,
-    /// Whether the devices had an address before the change. If not, it makes no UDP sockets.
-    pub has_address: bool,
+    /// The run's address, as it was before the change.
+    address: Option<IpAddr>,
 }
 
-/// A file that the broker serves: which of its roots, and the path from there.
-#[derive(Clone, Copy)]
-pub struct Place<'a> {
-    root: usize,
-    path: &'a [u8],
-}
-
-impl<'a> Place<'a> {
-    pub fn in_fabric(name: &'a [u8]) -> Self {
-        Self { root: 0, path: name }
-    }
-}
+/// The index of the fabric's folder among the broker's roots.
+pub const FABRIC: usize = 0;
 
 static BROKER: OnceLock<Broker> = OnceLock::new();
 
@@ -63,9 +54,40 @@ pub fn prepare() {
     }
     match Broker::start() {
         // If another thread has been quicker, this one ends with its socket.
-        Ok(started) => _ = BROKER.set(started),
+        Ok(started) => {
+            let _ = BROKER.set(started);
+            Interface::delegate_roce_port(bind_roce_port);
+        }
         Err(error) => eprintln!("bnxt-re: this process is about to lose its fabric: {error}"),
     }
+}
+
+/// Sends a request to the broker, and returns the descriptor that it made, if any. `None` means that
+/// there is no broker, or that it has been killed.
+pub fn ask(
+    operation: Operation,
+    argument: i32,
+    places: &[Place<'_>],
+    socket: Option<BorrowedFd<'_>>,
+) -> Option<nix::Result<Option<OwnedFd>>> {
+    let broker = broker()?;
+    let reply = Request::new(operation, argument, places).and_then(|it| broker.call(&it, socket));
+    Some(reply).filter(|it| !matches!(it, Err(Errno::EPIPE)))
+}
+
+/// As [`ask`], for an operation that makes a descriptor.
+pub fn obtain(
+    operation: Operation,
+    argument: i32,
+    at: &[Place<'_>],
+) -> Option<nix::Result<OwnedFd>> {
+    // The kernel leaves out a descriptor for which there is no room.
+    Some(ask(operation, argument, at, None)?.and_then(|made| made.ok_or(Errno::EMFILE)))
+}
+
+fn bind_roce_port(interface: &Interface, is_first: bool) -> Option<std::io::Result<OwnedFd>> {
+    broker().filter(|broker| broker.address == Some(interface.address))?;
+    Some(obtain(Operation::BindRocePort, is_first.into(), &[])?.map_err(Into::into))
 }
 
 fn socket_pair() -> nix::Result<(OwnedFd, OwnedFd)> {
@@ -91,9 +113,9 @@ impl Broker {
             roots.push(root);
         }
         let (socket, theirs) = socket_pair()?;
-        let has_address = matches!(Interface::address_from_env(), Ok(Some(_)));
-        server::spawn(theirs.as_fd(), &handles, has_address)?;
-        Ok(Self { socket, fabric, roots, has_address })
+        let interface = Interface::from_env().ok().flatten();
+        server::spawn(theirs.as_fd(), &handles, interface.as_ref())?;
+        Ok(Self { socket, fabric, roots, address: interface.map(|it| it.address) })
     }
 
     /// The fabric as it was found before the change.
@@ -109,15 +131,11 @@ impl Broker {
         })
     }
 
-    /// Has the broker do something at `places`, to `socket` if there is one. It gives a descriptor
-    /// if the operation makes one. EPIPE means that the broker has been killed.
-    pub fn ask(
+    fn call(
         &self,
-        operation: Operation,
-        places: &[Place<'_>],
+        request: &Request,
         socket: Option<BorrowedFd<'_>>,
     ) -> nix::Result<Option<OwnedFd>> {
-        let request = Request::new(operation, places)?;
         // Any number of threads and processes may be asking, so each reply has its own socket.
         let (ours, theirs) = socket_pair()?;
         message::send(self.socket.as_fd(), request.as_bytes(), [Some(theirs.as_fd()), socket])?;

@@ -3,17 +3,15 @@
 //! It is a copy of the program made with no `fork` handlers, so it must not allocate: another
 //! thread may have held the heap's lock.
 
-use super::Place;
-use super::message::{Operation, Request, receive, send};
+use super::message::{Operation, Place, Request, receive, send};
 use crate::private::close_between;
 use bnxt_re_emulator::block_signals;
+use bnxt_re_emulator::transport::roce::Interface;
 use bnxt_re_emulator::transport::shm::BROKER_NAME;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat, renameat};
 use nix::libc::{self, syscall};
-use nix::sys::socket::{
-    AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, connect, listen, socket,
-};
+use nix::sys::socket::{Backlog, UnixAddr, bind, connect, listen};
 use nix::sys::stat::{Mode, SFlag, fstat, mkdirat};
 use nix::unistd::{UnlinkatFlags, fchdir, unlinkat};
 use std::io::Write;
@@ -34,8 +32,12 @@ fn in_copy(act: impl FnOnce() -> nix::Result<()>) -> nix::Result<libc::pid_t> {
 }
 
 /// Starts a broker that serves `roots` until the other end of `socket` is closed everywhere.
-pub fn spawn(socket: BorrowedFd<'_>, roots: &[OwnedFd], has_address: bool) -> nix::Result<()> {
-    let serve = || serve(socket, roots, has_address);
+pub fn spawn(
+    socket: BorrowedFd<'_>,
+    roots: &[OwnedFd],
+    interface: Option<&Interface>,
+) -> nix::Result<()> {
+    let serve = || serve(socket, roots, interface);
     let kept = roots.iter().map(AsRawFd::as_raw_fd).chain([socket.as_raw_fd()]);
     let mut kept: Vec<_> = kept.map(|descriptor| descriptor as u32).collect();
     kept.sort_unstable();
@@ -95,10 +97,14 @@ fn detach(kept: &[u32]) -> nix::Result<()> {
     }
 }
 
-fn serve(socket: BorrowedFd<'_>, roots: &[OwnedFd], has_address: bool) -> nix::Result<()> {
+fn serve(
+    socket: BorrowedFd<'_>,
+    roots: &[OwnedFd],
+    interface: Option<&Interface>,
+) -> nix::Result<()> {
     loop {
         let (request, [Some(asker), subject]) = receive::<Request>(socket)? else { continue };
-        let (errno, made) = match carry_out(&request, roots, has_address, subject) {
+        let (errno, made) = match carry_out(&request, roots, interface, subject) {
             Ok(made) => (0, made),
             Err(errno) => (errno as i32, None),
         };
@@ -139,7 +145,7 @@ fn open_at(roots: &[OwnedFd], place: Place<'_>, flags: OFlag) -> nix::Result<Own
 fn carry_out(
     request: &Request,
     roots: &[OwnedFd],
-    has_address: bool,
+    interface: Option<&Interface>,
     subject: Option<OwnedFd>,
 ) -> nix::Result<Option<OwnedFd>> {
     let place = |index| walk(roots, request.place(index)?);
@@ -150,18 +156,15 @@ fn carry_out(
         Ok::<_, Errno>((subject.as_ref().ok_or(Errno::EBADF)?, UnixAddr::new(name)?))
     };
     match request.operation()? {
-        Operation::Open { flags } => {
-            return open_at(roots, request.place(0)?, OFlag::from_bits_retain(flags)).map(Some);
+        Operation::Open => {
+            let flags = OFlag::from_bits_retain(request.argument);
+            return open_at(roots, request.place(0)?, flags).map(Some);
         }
-        // Such a socket could share a port with any of root's servers that allows sharing.
-        Operation::UdpSocket { .. } if !has_address => return Err(Errno::EACCES),
-        Operation::UdpSocket { domain } => {
-            let family = match domain {
-                libc::AF_INET => AddressFamily::Inet,
-                libc::AF_INET6 => AddressFamily::Inet6,
-                _ => return Err(Errno::EAFNOSUPPORT),
-            };
-            return socket(family, SockType::Datagram, SockFlag::empty(), None).map(Some);
+        // The client never gets an unbound socket: with one that root owns, it could share the port
+        // of any of root's servers that set SO_REUSEPORT.
+        Operation::BindRocePort => {
+            let socket = interface.ok_or(Errno::EACCES)?.bind_roce_port(request.argument != 0);
+            return socket.map(Some).map_err(|error| error.try_into().unwrap_or(Errno::EIO));
         }
         Operation::MakeFolder => {
             place(0).and_then(|(at, name)| mkdirat(at, name, Mode::S_IRWXU))?

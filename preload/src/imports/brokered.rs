@@ -3,12 +3,12 @@
 //! Each function has the contract of libc's.
 
 use super::descriptors;
-use crate::broker::{Operation, Place, broker};
+use crate::broker::{FABRIC, Operation, Place, ask, broker, obtain};
 use nix::errno::Errno;
 use nix::libc::{self, AT_FDCWD, c_char, c_int, c_long, c_uint, sockaddr, socklen_t, syscall};
 use nix::sys::socket::{SockaddrLike, UnixAddr, getsockopt, sockopt};
 use std::ffi::CStr;
-use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
 
 type Path = *const c_char;
@@ -20,7 +20,6 @@ replacements! {
     mkdir: b"mkdir";
     unlink: b"unlink";
     rename: b"rename";
-    socket: b"socket";
     bind: b"bind";
     listen: b"listen";
     connect: b"connect";
@@ -32,21 +31,6 @@ unsafe fn place<'a>(path: Path) -> Option<Place<'a>> {
     let broker = broker().filter(|_| !path.is_null())?;
     // SAFETY: the caller's promise.
     broker.find(unsafe { CStr::from_ptr(path) }.to_bytes())
-}
-
-/// The broker's answer, unless there is none to ask.
-fn ask(
-    operation: Operation,
-    places: &[Place<'_>],
-    socket: Option<BorrowedFd<'_>>,
-) -> Option<nix::Result<Option<OwnedFd>>> {
-    Some(broker()?.ask(operation, places, socket)).filter(|it| !matches!(it, Err(Errno::EPIPE)))
-}
-
-/// As [`ask`], for an operation that makes a descriptor.
-fn obtain(operation: Operation, places: &[Place<'_>]) -> Option<nix::Result<OwnedFd>> {
-    // The kernel leaves out a descriptor for which there is no room.
-    Some(ask(operation, places, None)?.and_then(|made| made.ok_or(Errno::EMFILE)))
 }
 
 /// A result as C has it.
@@ -64,7 +48,7 @@ fn done<T>(result: nix::Result<T>) -> c_int {
 unsafe extern "C" fn open(path: Path, flags: c_int, mode: c_uint) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        match place(path).and_then(|place| obtain(Operation::Open { flags }, &[place])) {
+        match place(path).and_then(|place| obtain(Operation::Open, flags, &[place])) {
             Some(file) => reply(file.map(IntoRawFd::into_raw_fd)),
             None => descriptors::openat(AT_FDCWD, path, flags, mode),
         }
@@ -78,7 +62,7 @@ unsafe extern "C" fn open(path: Path, flags: c_int, mode: c_uint) -> c_int {
 unsafe fn describe(at: c_int, path: Path, call: impl Fn(c_int, Path, c_int) -> c_long) -> c_int {
     // SAFETY: the caller's promise.
     let place = unsafe { place(path) };
-    match place.and_then(|place| obtain(Operation::Open { flags: libc::O_PATH }, &[place])) {
+    match place.and_then(|place| obtain(Operation::Open, libc::O_PATH, &[place])) {
         Some(file) => done(file.and_then(|file| {
             Errno::result(call(file.as_raw_fd(), c"".as_ptr(), libc::AT_EMPTY_PATH))
         })),
@@ -111,7 +95,7 @@ unsafe extern "C" fn stat(path: Path, into: *mut libc::stat) -> c_int {
 unsafe extern "C" fn mkdir(path: Path, mode: libc::mode_t) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let answer = place(path).and_then(|place| ask(Operation::MakeFolder, &[place], None));
+        let answer = place(path).and_then(|place| ask(Operation::MakeFolder, 0, &[place], None));
         answer.map_or_else(|| libc::mkdirat(AT_FDCWD, path, mode), done)
     }
 }
@@ -119,7 +103,7 @@ unsafe extern "C" fn mkdir(path: Path, mode: libc::mode_t) -> c_int {
 unsafe extern "C" fn unlink(path: Path) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let answer = place(path).and_then(|place| ask(Operation::Unlink, &[place], None));
+        let answer = place(path).and_then(|place| ask(Operation::Unlink, 0, &[place], None));
         answer.map_or_else(|| libc::unlinkat(AT_FDCWD, path, 0), done)
     }
 }
@@ -128,24 +112,8 @@ unsafe extern "C" fn rename(from: Path, to: Path) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
         let places = place(from).zip(place(to));
-        let answer = places.and_then(|(from, to)| ask(Operation::Rename, &[from, to], None));
+        let answer = places.and_then(|(from, to)| ask(Operation::Rename, 0, &[from, to], None));
         answer.map_or_else(|| libc::renameat(AT_FDCWD, from, AT_FDCWD, to), done)
-    }
-}
-
-unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-    let is_udp = [libc::AF_INET, libc::AF_INET6].contains(&domain)
-        && kind & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) == libc::SOCK_DGRAM;
-    let is_brokered = is_udp && broker().is_some_and(|broker| broker.has_address);
-    // SAFETY: neither call takes a pointer.
-    unsafe {
-        match is_brokered.then(|| obtain(Operation::UdpSocket { domain }, &[])).flatten() {
-            Some(socket) => reply(socket.map(|socket| {
-                libc::fcntl(socket.as_raw_fd(), libc::F_SETFL, kind & libc::SOCK_NONBLOCK);
-                socket.into_raw_fd()
-            })),
-            None => descriptors::socket(domain, kind, protocol),
-        }
     }
 }
 
@@ -166,10 +134,10 @@ unsafe fn in_fabric(
     let path = address.path()?;
     // That is how a fabric names its sockets when its own path is too long.
     let place = match path.starts_with("/proc/thread-self/fd") {
-        true => Place::in_fabric(path.file_name()?.as_bytes()),
+        true => Place { root: FABRIC, path: path.file_name()?.as_bytes() },
         false => broker.find(path.as_os_str().as_bytes())?,
     };
-    ask(operation, &[place], Some(socket)).map(done)
+    ask(operation, 0, &[place], Some(socket)).map(done)
 }
 
 unsafe extern "C" fn bind(socket: c_int, address: *const sockaddr, length: socklen_t) -> c_int {

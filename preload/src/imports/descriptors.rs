@@ -9,6 +9,7 @@ use std::os::fd::RawFd;
 replacements! {
     openat: b"openat" b"openat64";
     opendir: b"opendir";
+    socket: b"socket";
     socketpair: b"socketpair";
     accept4: b"accept4";
     recvmsg: b"recvmsg";

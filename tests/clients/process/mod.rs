@@ -114,4 +114,13 @@ mod surroundings {
         assert_eq!(finished.counters.served.sends, 16);
         assert!(lab.path().join("run.pcap").metadata().unwrap().len() > 16 * 1000);
     }
+
+    #[test]
+    fn its_broker_hands_out_only_the_roce_port() {
+        let [host, _] = &network::pair(Family::V4);
+        let lab = Lab::new(Stack::Debian).run_as_root().on(host);
+        compile(&lab, "users.c");
+        let finished = lab.run("./cases the_brokers_udp_sockets_are_bound_to_the_roce_port");
+        assert!(finished.output.ends_with("1 passed, 0 failed, 0 skipped\n"));
+    }
 }

@@ -6,6 +6,7 @@
 #include <linux/magic.h>
 #include <rdma/rdma_cma.h>
 #include <stdio.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/syscall.h>
@@ -253,4 +254,61 @@ CASE(roots_other_files_stay_out_of_reach)
 	}
 	OK(unsetenv("BNXT_RE_PCAP"));
 	open_device();
+}
+
+/* Direct system calls see the device's descriptors, which libc shows as closed. */
+static int socket_to_broker(void)
+{
+	for (int fd = 0; fd < 8192; fd++) {
+		int type;
+		socklen_t length = sizeof(type);
+
+		if (!syscall(SYS_getsockopt, fd, SOL_SOCKET, SO_TYPE, &type, &length) &&
+		    type == SOCK_SEQPACKET && fcntl(fd, F_GETFD) < 0)
+			return fd;
+	}
+	return -1;
+}
+
+/* Sends the request of preload/src/broker/message.rs. Returns a socket, or a negated errno. */
+static int udp_socket_from_broker(int argument)
+{
+	enum { BIND_ROCE_PORT = 6, REQUEST_WORDS = 68 };
+	int words[REQUEST_WORDS] = { BIND_ROCE_PORT, argument }, reply[2], passed;
+	struct cmsghdr control[2] = { { CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS } };
+	struct iovec piece = { words, sizeof(words) };
+	struct msghdr message = { NULL, 0, &piece, 1, control, CMSG_SPACE(sizeof(int)) };
+
+	OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, reply));
+	memcpy(CMSG_DATA(control), &reply[1], sizeof(int));
+	EQUAL(sendmsg(socket_to_broker(), &message, 0), sizeof(words));
+	EQUAL(recvmsg(reply[0], &message, 0), sizeof(int));
+	memcpy(&passed, CMSG_DATA(control), sizeof(int));
+	return words[0] ? -words[0] : passed;
+}
+
+/* An unbound socket that root owns could share the port of any of root's servers. */
+CASE(the_brokers_udp_sockets_are_bound_to_the_roce_port)
+{
+	const char *address = getenv("BNXT_RE_ADDRESS");
+
+	drop_root();
+	for (int argument = 0; argument <= AF_INET; argument++) {
+		struct sockaddr_in bound = { AF_UNSPEC };
+		socklen_t length = sizeof(bound);
+		int udp = udp_socket_from_broker(argument);
+
+		if (!address) {
+			EQUAL(udp, -EACCES);
+			continue;
+		}
+		/* This would free a port that the kernel had chosen. */
+		OK(connect(udp, (struct sockaddr *)&bound, length));
+		OK(getsockname(udp, (struct sockaddr *)&bound, &length));
+		EQUAL(bound.sin_addr.s_addr, inet_addr(address));
+		EQUAL(ntohs(bound.sin_port), 4791);
+		bound.sin_port = 0;
+		EQUAL(bind(udp, (struct sockaddr *)&bound, length) < 0 ? errno : 0, EINVAL);
+		OK(close(udp));
+	}
 }

@@ -14,7 +14,7 @@ use super::socket::Socket;
 use super::steering::{NOTE, Program};
 use crate::fabric::Fabric;
 use crate::fabric::member::BLOCKS;
-use crate::transport::roce::{Envelope, UDP_PORT};
+use crate::transport::roce::Envelope;
 use bnxt_re_os::{ForkGeneration, uncancelled};
 use nix::time::ClockId;
 use std::collections::BTreeSet;
@@ -72,16 +72,11 @@ pub fn coarse_time() -> Duration {
 fn bind(interface: &Interface, roster: &Roster) -> io::Result<Socket> {
     let deadline = Instant::now() + BIND_PATIENCE;
     loop {
-        let socket = interface.receiving_socket()?;
-        if roster.seats().is_empty() {
-            // A socket with a program joins no others, such as this user's on another fabric.
-            Program::new(Vec::new(), &[]).attach(&*socket)?;
-        }
-        match interface.bind(&socket, UDP_PORT) {
+        match interface.receiving_socket(roster.seats().is_empty()) {
             Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {
                 std::thread::sleep(Duration::from_millis(5));
             }
-            bound => return bound.map(|()| socket),
+            bound => return bound,
         }
     }
 }

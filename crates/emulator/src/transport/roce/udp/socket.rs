@@ -1,6 +1,7 @@
 //! UDP sockets, and the options that they are given.
 
 use super::Interface;
+use super::steering::Program;
 use crate::transport::roce::UDP_PORT;
 use bnxt_re_backend::Gid;
 use bnxt_re_os::{Setting, Uninherited, set_option};
@@ -10,7 +11,8 @@ use nix::libc::{self, IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, bind, connect, socket};
 use std::io;
 use std::net::UdpSocket;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::OnceLock;
 
 pub type Socket = Uninherited<UdpSocket>;
 
@@ -61,33 +63,58 @@ const IPV6: Family = Family {
     ],
 };
 
+type PortBinder = fn(&Interface, is_first: bool) -> Option<io::Result<OwnedFd>>;
+
+static PORT_BINDER: OnceLock<PortBinder> = OnceLock::new();
+
 impl Interface {
     pub(super) fn family(&self) -> &'static Family {
         if self.address.is_ipv4() { &IPV4 } else { &IPV6 }
     }
 
-    fn socket(&self, options: [&[(Setting, i32)]; 2]) -> io::Result<Socket> {
+    fn socket(&self, options: [&[(Setting, i32)]; 2]) -> io::Result<OwnedFd> {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        let open = || Ok(socket(self.family().domain, SockType::Datagram, flags, None)?.into());
-        let socket: Socket = Uninherited::open(open)?;
-        for (setting, value) in options.concat() {
+        let socket = socket(self.family().domain, SockType::Datagram, flags, None)?;
+        for &(setting, value) in options.into_iter().flatten() {
             set_option(socket.as_fd(), setting, value)?;
         }
         Ok(socket)
     }
 
-    pub(super) fn bind(&self, socket: &Socket, port: u16) -> io::Result<()> {
-        Ok(bind(socket.as_raw_fd(), &SockaddrStorage::from(self.reach(self.gid(), port)))?)
+    fn bind(&self, socket: OwnedFd, port: u16) -> io::Result<OwnedFd> {
+        bind(socket.as_raw_fd(), &SockaddrStorage::from(self.reach(self.gid(), port)))?;
+        Ok(socket)
     }
 
-    /// A socket that can share a port, and is not yet bound.
-    pub(super) fn receiving_socket(&self) -> io::Result<Socket> {
+    /// Makes a socket that shares UDP port 4791 on this address. It does not allocate.
+    ///
+    /// `is_first` says that the fabric has no such socket yet. The call then fails with
+    /// `EADDRINUSE` if any other socket has the port, such as this user's on another fabric.
+    pub fn bind_roce_port(&self, is_first: bool) -> io::Result<OwnedFd> {
         let shared =
             [((SOL_SOCKET, libc::SO_REUSEPORT), 1), ((SOL_SOCKET, libc::SO_RCVBUF), BUFFER_BYTES)];
         let socket = self.socket([&shared, self.family().receiving])?;
         // A kernel that cannot do it gives us packets one by one.
         let _ = set_option(socket.as_fd(), COALESCE, 1);
-        Ok(socket)
+        if is_first {
+            Program::attach_placeholder(&socket)?;
+        }
+        self.bind(socket, UDP_PORT)
+    }
+
+    /// From now on, calls `binder` in place of [`Self::bind_roce_port`], unless it returns `None`.
+    ///
+    /// Linux lets only one user's sockets share a port, so a process that changes its user must get
+    /// them from one that has not. Only the first call has an effect.
+    pub fn delegate_roce_port(binder: PortBinder) {
+        PORT_BINDER.get_or_init(|| binder);
+    }
+
+    pub(super) fn receiving_socket(&self, is_first: bool) -> io::Result<Socket> {
+        Uninherited::open(|| {
+            let delegated = PORT_BINDER.get().and_then(|binder| binder(self, is_first));
+            Ok(delegated.unwrap_or_else(|| self.bind_roce_port(is_first))?.into())
+        })
     }
 
     /// Connecting a UDP socket looks up the route, and sends nothing.
@@ -102,7 +129,7 @@ impl Interface {
     pub(super) fn sending_socket(&self) -> io::Result<Socket> {
         let buffers =
             [((SOL_SOCKET, libc::SO_SNDBUF), BUFFER_BYTES), ((SOL_SOCKET, libc::SO_RCVBUF), 0)];
-        let socket = self.socket([&buffers, self.family().sending])?;
-        self.bind(&socket, 0).map(|()| socket)
+        let options = [&buffers, self.family().sending];
+        Uninherited::open(|| Ok(self.bind(self.socket(options)?, 0)?.into()))
     }
 }

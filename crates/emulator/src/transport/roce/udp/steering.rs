@@ -62,10 +62,19 @@ impl Program {
     /// Makes it the program of all the sockets that share this one's port.
     pub fn attach(&self, socket: &impl AsFd) -> nix::Result<()> {
         let encode = |&(code, jt, jf, k): &Step| sock_filter { code: code as u16, jt, jf, k };
-        let mut steps: Vec<_> = self.0.iter().map(encode).collect();
-        let len = steps.len().try_into().map_err(|_| nix::Error::E2BIG)?;
-        let program = sock_fprog { len, filter: steps.as_mut_ptr() };
-        // valgrind takes the kernel to read the structure's padding.
-        valgrind::unreported(|| setsockopt(socket, AttachReusePortCbpf, &program))
+        attach(socket, &mut self.0.iter().map(encode).collect::<Vec<_>>())
     }
+
+    /// Attaches a program that steers nothing, without allocating. A socket that has a program
+    /// before it is bound joins no other sockets on the port.
+    pub fn attach_placeholder(socket: &impl AsFd) -> nix::Result<()> {
+        attach(socket, &mut [sock_filter { code: BPF_RET as u16, jt: 0, jf: 0, k: u32::MAX }])
+    }
+}
+
+fn attach(socket: &impl AsFd, steps: &mut [sock_filter]) -> nix::Result<()> {
+    let len = steps.len().try_into().map_err(|_| nix::Error::E2BIG)?;
+    let program = sock_fprog { len, filter: steps.as_mut_ptr() };
+    // valgrind takes the kernel to read the structure's padding.
+    valgrind::unreported(|| setsockopt(socket, AttachReusePortCbpf, &program))
 }
