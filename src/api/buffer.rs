@@ -51,7 +51,10 @@ impl ProtectionDomain {
     /// `count` buffers of `len` zeroed bytes, which share one allocation and one key.
     pub fn buffers(&self, count: usize, len: usize) -> Result<Vec<Buffer>> {
         within("a buffer's length", len as u64, u32::MAX)?;
-        let (whole, pieces) = Allocation::pieces(count, len)
+        // SAFETY: the registration is closed to peers, so the device reaches a piece only through
+        // a posted request, and posting moves the piece's `Buffer` into the queue.
+        #[allow(unsafe_code)]
+        let (whole, pieces) = unsafe { Allocation::pieces(count, len) }
             .in_order_to(format_args!("allocate {count} buffer(s) of {len} bytes"))?;
         let registration = Arc::new(self.register_memory(whole, Access::LOCAL_WRITE)?);
         let buffer = |piece: Piece| {

@@ -114,6 +114,7 @@ impl QpBuilder {
             srq,
         })?;
         let (pd, srq) = (self.pd.clone(), self.srq.clone());
-        Ok(QueuePair { driver, first_psn: fastrand::u32(..1 << 24), send_cq, recv_cq, srq, pd })
+        let first_psn = bnxt_re_os::secret() as u32 >> 8;
+        Ok(QueuePair { driver, first_psn, send_cq, recv_cq, srq, pd })
     }
 }

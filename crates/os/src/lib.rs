@@ -1,74 +1,49 @@
-//! Memory that more than one party touches, and raw system calls. This is the home of `unsafe`.
+//! The operating-system layer of bnxt-re, and the home of its `unsafe` code.
+//!
+//! | Source folder | Provides | Main items |
+//! | --- | --- | --- |
+//! | `memory` | Memory that a device, a peer or the program may change at any time | [`Span`], [`Words`], [`Registered`], [`pinning`] |
+//! | `sync` | Locks and fences for the data path | [`BiasedLock`], [`Barrier`], [`sync`] |
+//! | `process` | Living in another program's process: forks, threads, exit, limits and debuggers | [`ForkGeneration`], [`Thread`], [`as_system_call`] |
+//! | `socket` | Socket calls that `std` and `nix` lack | [`Datagrams`], [`receive_with_descriptors`] |
+//!
+//! Each folder uses only those below it. A function that trusts a raw address is `unsafe`.
+//!
+//! The `backtrace` feature makes [`CallStack::capture`] record frames, which the checker needs.
 #![allow(unsafe_code)]
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("bnxt-re needs 64-bit Linux");
 
-mod barrier;
-mod biased;
-mod call_stack;
-mod cancellation;
-mod caps;
-mod datagrams;
-mod descriptors;
-mod exit;
-mod fork;
-mod guarded;
-mod mappings;
-mod mirrored;
-mod owned;
-mod pages;
-mod pinnable;
-pub mod pinning;
-mod raw_syscall;
-mod registered;
-mod registers;
-mod remote;
-mod rseq;
-mod scheduling;
-mod secret;
-mod shared;
-mod span;
-mod stack;
+mod memory;
+mod process;
+mod socket;
 pub mod sync;
-mod system_call;
-mod tagged;
-mod thread;
-mod transfer;
-pub mod tsan;
-pub mod valgrind;
-mod words;
 
-pub use barrier::Barrier;
-pub use biased::{BiasedGuard, BiasedLock};
-pub use call_stack::CallStack;
-pub use cancellation::uncancelled;
-pub use caps::{cap, check_file_size, check_room, exhausted_map_count};
-pub use datagrams::{Datagrams, Label, Setting, discard_datagrams, interface_mtu, set_option};
-pub use descriptors::receive_with_descriptors;
-pub use exit::{AtExit, after_destructors, lock_at_exit, retry_at_exit};
-pub use fork::{ForkGeneration, Owner, Uninherited};
-pub use guarded::{Atomic, Fault, recover};
-pub use mappings::Mappings;
-pub use mirrored::Mirrored;
-pub use owned::{Allocation, Piece};
-pub use pages::{page_size, prefer_huge_pages};
-pub use pinnable::{Unpinnable, check_pinnable};
-pub use raw_syscall::raw_syscall;
-pub use registered::Registered;
-pub use registers::{DoorbellRegister, QueueRegisters};
-pub use remote::{kernel_stores_words_once, thread_number, write_listed};
-pub use rseq::{Guard, Rseq};
-pub use scheduling::schedule_independently;
-pub use secret::secret;
-pub use shared::SharedMemory;
-pub use shared::{map_sealed, sealed_file};
-pub use span::Span;
+pub use memory::cross_memory::{kernel_stores_words_once, thread_number, write_listed};
+pub use memory::guarded::{Atomic, Fault, recover};
+pub use memory::mappings::{Mapping, Mappings};
+pub use memory::pages::{page_size, prefer_huge_pages};
+pub use memory::pinnable::{Unpinnable, check_pinnable};
+pub use memory::region::{Allocation, Piece, Registered, SharedMemory};
+pub use memory::registers::{DoorbellRegister, QueueRegisters};
+pub use memory::rseq::{Guard, Rseq};
+pub use memory::sealed::{map_sealed, sealed_file};
+pub use memory::transfer::{Transfer, Transferred};
+pub use memory::words::{Ring, WordArray, Words};
+pub use memory::{mirrored::Mirrored, pinning, span::Span};
+pub use process::exit::{AtExit, after_destructors, lock_at_exit, retry_at_exit};
+pub use process::fork::{ForkGeneration, Owner, Uninherited};
+pub use process::limits::{cap, check_file_size, check_room, exhausted_map_count};
+pub use process::{call_stack::CallStack, cancellation::uncancelled, raw_syscall::raw_syscall};
+pub use process::{scheduling::schedule_independently, secret::secret};
+pub use process::{system_call::as_system_call, thread::Thread, tsan, valgrind};
+pub use socket::datagrams::{
+    Datagrams, Label, Setting, discard_datagrams, interface_mtu, set_option,
+};
+pub use socket::descriptors::receive_with_descriptors;
 #[cfg(loom)]
-pub use sync::HEAVY_HALF_COMES;
-pub use sync::lock;
-pub use system_call::as_system_call;
-pub use tagged::{Invalidator, TaggedSlots};
-pub use thread::Thread;
-pub use transfer::{Transfer, Transferred};
-pub use words::{Ring, WordArray, Words};
+pub use sync::barrier::HEAVY_HALF_COMES;
+pub use sync::biased::{BiasedGuard, BiasedLock};
+pub use sync::tagged::{Invalidator, TaggedSlots};
+pub use sync::{barrier::Barrier, lock};
