@@ -47,7 +47,7 @@ macro_rules! code {
     };
 }
 
-/// Pins a layout's size and offsets, and converts it to and from the words of a ring.
+/// Asserts a layout's size and offsets, and converts it to and from the words of a ring.
 macro_rules! layout {
     ($name:ident: $words:literal words $(, $field:ident @ $offset:literal)*) => {
         static_assertions::assert_eq_size!($name, [u64; $words]);

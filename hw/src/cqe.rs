@@ -7,25 +7,25 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 code! {
     /// Which layout a CQE has.
     CqeType {
-        /// Send WQEs have finished.
+        /// One or more send WQEs have completed.
         REQUESTER = 0,
-        /// An RC receive has finished.
+        /// An RC receive has completed.
         RC_RECEIVE = 1,
-        /// A UD receive has finished.
+        /// A UD receive has completed.
         UD_RECEIVE = 2,
-        /// The QP will put nothing more on this CQ.
+        /// The QP will write no more CQEs to this CQ.
         TERMINAL = 14,
-        /// The CQ goes on in its resized ring.
+        /// The CQ continues in its resized ring.
         CUT_OFF = 15,
     }
 }
 
 code! {
-    /// How a send WQE ended.
+    /// The completion status of a send WQE.
     RequesterStatus {
-        /// It succeeded.
+        /// Success.
         OK = 0,
-        /// The answer made no sense.
+        /// The responder sent an unexpected response.
         BAD_RESPONSE = 1,
         /// The message is too long.
         LOCAL_LENGTH = 2,
@@ -39,27 +39,27 @@ code! {
         REMOTE_INVALID_REQUEST = 6,
         /// The responder's key check failed.
         REMOTE_ACCESS = 7,
-        /// The responder could not use its own receive.
+        /// The responder could not use its receive WQE.
         REMOTE_OPERATION = 8,
-        /// The responder never had a receive.
+        /// The RNR retry count was exhausted.
         RNR_RETRIES_EXCEEDED = 9,
-        /// The responder never answered.
+        /// The transport retry count was exhausted.
         RETRIES_EXCEEDED = 10,
-        /// The QP had already failed.
+        /// The WQE was flushed because the QP is in the error state.
         FLUSHED = 11,
     }
 }
 
 code! {
-    /// How a receive ended.
+    /// The completion status of a receive WQE.
     ReceiveStatus {
-        /// It succeeded.
+        /// Success.
         OK = 0,
         /// The key check of a WRITE with immediate failed.
         LOCAL_ACCESS = 1,
-        /// The message is longer than the receive.
+        /// The message is longer than the receive's buffers.
         LOCAL_LENGTH = 2,
-        /// The receive's own key check failed.
+        /// The receive WQE's lkey check failed.
         LOCAL_PROTECTION = 3,
         /// The WQE is malformed.
         LOCAL_QP_OPERATION = 4,
@@ -75,7 +75,7 @@ code! {
 }
 
 code! {
-    /// The network header that a datagram came under.
+    /// The network header type of a received datagram.
     NetworkType {
         /// RoCE v1.
         ROCE_V1 = 0,
@@ -86,7 +86,7 @@ code! {
     }
 }
 
-/// What a receive CQE says of its message.
+/// The flags of a receive CQE.
 #[bitfield(u16)]
 #[derive(PartialEq, Eq)]
 pub struct ReceiveFlags {
@@ -117,7 +117,7 @@ impl ReceiveFlags {
 #[bitfield(u64)]
 #[derive(PartialEq, Eq)]
 pub struct CqeControl {
-    /// Set on the first lap of the ring, then alternating.
+    /// The toggle bit: set on the first pass through the ring, and inverted on each later one.
     pub phase: bool,
     /// The layout of the other three words.
     #[bits(4)]
@@ -126,7 +126,7 @@ pub struct CqeControl {
     __: u8,
     /// A [`RequesterStatus`] or a [`ReceiveStatus`].
     pub status: u8,
-    /// For receives.
+    /// Meaningful only in a receive CQE.
     #[bits(16)]
     pub flags: ReceiveFlags,
     /// The receive WQE's tag.
@@ -139,7 +139,7 @@ pub struct CqeControl {
 }
 
 impl CqeControl {
-    /// Whether it has this type and no error.
+    /// Whether the CQE has this type and a successful status.
     #[inline]
     pub const fn is_successful(self, kind: CqeType) -> bool {
         const TYPE_AND_STATUS: u64 = CqeControl::new().with_kind(CqeType(15)).with_status(255).0;
@@ -151,9 +151,10 @@ impl CqeControl {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct RequesterCqe {
-    /// The value given when the QP was created.
+    /// The QP handle that the driver gave when it created the QP.
     pub handle: U64,
-    /// One past the last finished WQE. In a variable queue's error CQE, the WQE's first slot.
+    /// One past the last completed WQE. In an error CQE of a variable-size queue, the WQE's first
+    /// slot.
     pub index: U16,
     /// Zero.
     pub reserved: [u8; 14],
@@ -164,7 +165,8 @@ impl RequesterCqe {
     /// The body with this handle and index.
     #[inline]
     pub fn of(handle: u64, index: u16) -> Self {
-        // Built by fields it goes through the stack, where reading it back as words stalls.
+        // Built field by field, it would go through the stack, and reading it back as words would
+        // stall store forwarding.
         Self::from_words([handle.to_le(), u64::from(index).to_le(), 0])
     }
 }
@@ -177,9 +179,9 @@ pub struct RcCqe {
     pub length: U32,
     /// The immediate, as an integer, or the invalidated key.
     pub immediate: U32,
-    /// The value given when the QP was created.
+    /// The QP handle that the driver gave when it created the QP.
     pub handle: U64,
-    /// For kernel users.
+    /// The memory region's handle, which only kernel consumers use.
     pub region_cookie: U64,
 }
 layout!(RcCqe: 3 words, immediate @ 4, handle @ 8, region_cookie @ 16);
@@ -194,7 +196,7 @@ pub struct UdCqe {
     pub vlan: U16,
     /// The immediate, as an integer.
     pub immediate: U32,
-    /// The value given when the QP was created.
+    /// The QP handle that the driver gave when it created the QP.
     pub handle: U64,
     /// The sender's MAC address.
     pub source_mac: [u8; 6],
@@ -204,7 +206,7 @@ pub struct UdCqe {
 layout!(UdCqe: 3 words, immediate @ 4, handle @ 8, source_mac @ 16, source_qp_low @ 22);
 
 impl UdCqe {
-    /// The bits of the length.
+    /// The valid bits of `length`.
     pub const LENGTH_MASK: u16 = 0x3fff;
 }
 
@@ -212,11 +214,11 @@ impl UdCqe {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct TerminalCqe {
-    /// The value given when the QP was created.
+    /// The QP handle that the driver gave when it created the QP.
     pub handle: U64,
-    /// One past the last finished send WQE.
+    /// One past the last completed send WQE.
     pub sq_index: U16,
-    /// One past the last finished receive WQE.
+    /// One past the last completed receive WQE.
     pub rq_index: U16,
     /// Zero.
     pub reserved: [u8; 12],
@@ -224,14 +226,14 @@ pub struct TerminalCqe {
 layout!(TerminalCqe: 3 words, sq_index @ 8, rq_index @ 10);
 
 impl TerminalCqe {
-    /// The index of a queue that the CQE says nothing of.
+    /// The index reported for a queue that this CQE does not cover.
     pub const NO_INDEX: u16 = 0xffff;
 }
 
 /// A whole CQE of any type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cqe {
-    /// The words whose layout the type gives.
+    /// The words whose layout depends on the type.
     pub body: [u64; 3],
     /// The phase, type and status.
     pub control: CqeControl,
@@ -254,7 +256,7 @@ impl Cqe {
         matches!(self.control.kind(), CqeType::RC_RECEIVE | CqeType::UD_RECEIVE) as usize
     }
 
-    /// The value given when the QP was created.
+    /// The QP handle that the driver gave when it created the QP.
     #[inline]
     pub const fn handle(&self) -> u64 {
         u64::from_le(self.body[self.handle_word()])

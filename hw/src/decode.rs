@@ -7,7 +7,7 @@ use crate::{
 };
 use core::fmt::{self, Display};
 
-/// A field's value, and how it reads best.
+/// A field's value, and how to format it.
 #[derive(Clone, Copy)]
 pub enum Value<'a> {
     /// A count, an index or a bit.
@@ -44,10 +44,10 @@ fn hex(value: impl Into<u64>) -> Value<'static> {
 
 /// A layout that can list its fields.
 pub trait Decode {
-    /// Its type, such as `RDMA_WRITE`.
+    /// The entry's type, such as `RDMA_WRITE`.
     fn title(&self) -> impl Display;
 
-    /// Passes `field` each field that has a meaning for that type.
+    /// Calls `field` for each field that is meaningful for this type.
     fn fields(&self, field: &mut impl FnMut(&'static str, Value<'_>));
 }
 
@@ -172,7 +172,7 @@ impl Decode for WqeBytes<'_> {
     }
 }
 
-/// A layout's fields, as the value of another's.
+/// Formats a layout's fields without its title, for nesting in another layout.
 struct Untitled<T>(T);
 
 impl<T: Decode> Display for Untitled<T> {

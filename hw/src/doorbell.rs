@@ -3,7 +3,7 @@
 use bitfield_struct::bitfield;
 
 code! {
-    /// Which queue a doorbell is for, and what it says.
+    /// The queue and the operation of a doorbell.
     DoorbellType {
         /// The send queue's next free WQE (static) or slot (variable).
         SQ = 0,
@@ -24,11 +24,11 @@ code! {
     }
 }
 
-/// The eight bytes by which a driver tells the NIC that a queue has moved.
+/// The eight bytes by which a driver gives the NIC a queue's new producer or consumer index.
 #[bitfield(u64)]
 #[derive(PartialEq, Eq)]
 pub struct Doorbell {
-    /// The position in the queue.
+    /// The producer or consumer index.
     #[bits(24)]
     pub index: u32,
     /// Flips each time the index wraps.
@@ -46,7 +46,7 @@ pub struct Doorbell {
     /// Set by every current driver.
     pub valid: bool,
     __: bool,
-    /// What the doorbell says.
+    /// The queue and the operation.
     #[bits(4)]
     pub kind: DoorbellType,
 }
@@ -55,25 +55,25 @@ impl Doorbell {
     /// The largest queue id.
     pub const MAX_ID: u32 = (1 << 20) - 1;
 
-    /// The bits that are set and belong to no field.
+    /// The reserved bits that are set.
     pub const fn stray_bits(self) -> u64 {
         let cleared = self.with_index(0).with_epoch(false).with_toggle(0).with_id(0);
         cleared.with_valid(false).with_kind(DoorbellType(0)).0
     }
 
-    /// A valid doorbell for the start of a queue's first lap.
+    /// A valid doorbell for index 0, epoch 0.
     pub const fn start(kind: DoorbellType, id: u32) -> Self {
         Self::new().with_valid(true).with_kind(kind).with_id(id & Self::MAX_ID)
     }
 
-    /// Moves on by `step`, which must not reach the end of the ring.
+    /// Advances the index by `step`, which must not reach the end of the ring.
     #[inline]
     #[must_use]
     pub const fn plus(self, step: u32) -> Self {
         Self(self.0 + step as u64)
     }
 
-    /// Moves on by `step` in a ring of `size`, flipping the epoch at the wrap.
+    /// Advances the index by `step` in a ring of `size`, flipping the epoch at the wrap.
     #[inline]
     #[must_use]
     pub const fn advanced(self, step: u32, size: u32) -> Self {

@@ -37,7 +37,7 @@ impl Profile {
         }
     }
 
-    /// The chip of that name, whatever its case and the space round it.
+    /// The chip of that name, ignoring case and surrounding white space.
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|profile| profile.name().eq_ignore_ascii_case(name.trim()))
     }
@@ -50,7 +50,7 @@ impl Profile {
         }
     }
 
-    /// Whether a WQE occupies only its own size, and its PSNs go in an MSN table.
+    /// Whether WQEs are of variable size, with their PSNs in an MSN table.
     #[inline]
     pub const fn is_variable(self) -> bool {
         matches!(self, Self::Thor2)

@@ -58,7 +58,7 @@ pub struct PsnEntry {
     /// The WQE's first PSN; 0 on UD.
     #[bits(24)]
     pub first: Psn,
-    /// Software's own: the verbs opcode.
+    /// The verbs opcode, which only software reads.
     pub opcode: u8,
     /// The next WQE's first PSN; 0 on UD.
     #[bits(24)]

@@ -20,7 +20,7 @@ pub struct ReceiveHeader {
 layout!(ReceiveHeader: 2 words, tag @ 8);
 
 impl ReceiveHeader {
-    /// The bits of a tag.
+    /// The valid bits of `tag`.
     pub const TAG_MASK: u32 = (1 << 20) - 1;
 
     /// The header of a receive that fills `slots`.

@@ -6,7 +6,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 code! {
-    /// What a WQE asks for.
+    /// A WQE's opcode.
     WqeType {
         /// SEND.
         SEND = 0x00,
@@ -52,7 +52,7 @@ impl WqeType {
         matches!(self, Self::CMP_AND_SWP | Self::FETCH_AND_ADD)
     }
 
-    /// Whether the responder answers with data.
+    /// Whether this is a READ or an atomic, whose response carries data.
     #[inline]
     pub const fn fetches(self) -> bool {
         matches!(self, Self::RDMA_READ) || self.is_atomic()
@@ -115,9 +115,9 @@ bitflags::bitflags! {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct WqeControl {
-    /// What is asked for.
+    /// The opcode.
     pub kind: WqeType,
-    /// How.
+    /// The send flags.
     pub flags: WqeFlags,
     /// The size in slots. Atomics and local operations need not give one: see [`Self::slots`].
     pub size: u8,
@@ -151,9 +151,9 @@ pub struct RdmaHeader {
     pub length: U32,
     /// Zero.
     pub reserved: U32,
-    /// Where in the peer's memory.
+    /// The remote address.
     pub address: U64,
-    /// The peer's key.
+    /// The remote key.
     pub rkey: U32,
     /// Unused.
     pub unused: U32,
@@ -170,9 +170,9 @@ pub struct UdHeader {
     pub immediate: U32,
     /// Bytes in the message.
     pub length: U32,
-    /// The receiver's Q_Key. Bit 31 means the sender's own.
+    /// The destination's Q_Key. If bit 31 is set, the sending QP's own Q_Key is used.
     pub qkey: U32,
-    /// The receiver, in 24 bits.
+    /// The destination QP number, in 24 bits.
     pub remote_qp: U32,
     /// The address vector, in 20 bits.
     pub av_id: U32,
@@ -187,9 +187,9 @@ layout!(UdHeader: 4 words, immediate @ 4, length @ 8, qkey @ 12, remote_qp @ 16,
 pub struct AtomicHeader {
     /// Type and flags.
     pub control: WqeControl,
-    /// The peer's key.
+    /// The remote key.
     pub rkey: U32,
-    /// Where in the peer's memory.
+    /// The remote address.
     pub address: U64,
     /// The value to swap in, or the addend.
     pub operand: U64,
@@ -206,7 +206,7 @@ pub struct BindHeader {
     pub kind: WqeType,
     /// Signalling and fences.
     pub flags: WqeFlags,
-    /// What peers may do.
+    /// The window's remote access rights.
     pub access: BindAccess,
     /// Zero.
     pub reserved: u8,
@@ -214,11 +214,11 @@ pub struct BindHeader {
     pub window: BindFlags,
     /// Zero.
     pub padding: [u8; 3],
-    /// The region that the window opens onto.
+    /// The key of the region that the window is bound to.
     pub parent_key: U32,
     /// The window's new key.
     pub window_key: U32,
-    /// Where in the region the window starts.
+    /// The window's first address.
     pub address: U64,
     /// Bytes in the window, in 40 bits.
     pub length: U64,
@@ -235,11 +235,11 @@ impl BindHeader {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Sge {
-    /// The first byte, as the region was registered.
+    /// The address of the first byte, in the region's address space.
     pub address: U64,
     /// The region's local key.
     pub lkey: U32,
-    /// Bytes.
+    /// The length in bytes.
     pub length: U32,
 }
 layout!(Sge: 2 words, lkey @ 8, length @ 12);

@@ -1,4 +1,4 @@
-//! How large each ring is. Driver and kernel work this out separately, and must agree.
+//! Ring sizes. The userspace driver and the kernel compute them separately, and must agree.
 
 use crate::{HEADER_SLOTS, MAX_CQE, Profile, SLOT_BYTES, STATIC_SLOTS};
 
@@ -75,7 +75,8 @@ impl SendGeometry {
             .saturating_sub(SPARE_WQES)
     }
 
-    /// The most requests that can be outstanding: a variable queue holds more of the smaller.
+    /// The most requests that can be outstanding. A variable-size queue holds more when they are
+    /// small.
     pub const fn most_wqes(self) -> u32 {
         self.usable_slots() / if self.variable { HEADER_SLOTS } else { STATIC_SLOTS }
     }

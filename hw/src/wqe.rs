@@ -5,7 +5,7 @@ use crate::{
 };
 use zerocopy::FromBytes;
 
-/// A send or receive WQE. Its data may be cut short, and other bytes may follow it.
+/// A send or receive WQE. The bytes may end before the WQE does, or continue past it.
 #[derive(Clone, Copy, Debug)]
 pub struct WqeBytes<'a> {
     header: SendHeader,
@@ -17,7 +17,8 @@ impl<'a> WqeBytes<'a> {
     /// Bytes in the header.
     pub const HEADER: usize = (HEADER_SLOTS * SLOT_BYTES) as usize;
 
-    /// The WQE that starts `bytes`, if its header is whole. Nothing in it tells UD from RC.
+    /// The WQE at the start of `bytes`, if its header is complete. The caller says whether the QP
+    /// is UD, since a WQE does not.
     pub fn new(bytes: &'a [u8], is_datagram: bool) -> Option<Self> {
         let (header, rest) = <[u64; 4]>::read_from_prefix(bytes).ok()?;
         Some(Self { header: SendHeader(header), rest, is_datagram })
@@ -48,7 +49,7 @@ impl<'a> WqeBytes<'a> {
         self.control().kind != WqeType::RECEIVE && self.control().flags.contains(WqeFlags::INLINE)
     }
 
-    /// The bytes that it says it fills.
+    /// The WQE's size in bytes, according to its header.
     pub fn size(&self) -> usize {
         (self.control().slots() * SLOT_BYTES) as usize
     }
@@ -57,13 +58,13 @@ impl<'a> WqeBytes<'a> {
         &self.rest[..self.size().saturating_sub(Self::HEADER).min(self.rest.len())]
     }
 
-    /// The scatter entries that are there.
+    /// The scatter entries that the bytes hold.
     pub fn entries(&self) -> impl Iterator<Item = Sge> + use<'a> {
         let slots = if self.is_inline() { &[] } else { self.data() };
         slots.chunks(SLOT_BYTES as usize).flat_map(Sge::read_from_bytes)
     }
 
-    /// The inline bytes that are there.
+    /// The inline data that the bytes hold.
     pub fn inline(&self) -> &'a [u8] {
         let length = if self.is_inline() { self.header.length() as usize } else { 0 };
         &self.data()[..length.min(self.data().len())]
