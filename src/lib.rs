@@ -31,17 +31,17 @@
 
 mod api;
 pub mod comm;
-mod pmix;
 
 pub use api::{
-    AddressHandle, Buffer, Buffers, Chain, Completion, CompletionQueue, ConnectOptions,
-    Destination, Device, DeviceBuilder, Endpoint, Pcap, ProtectionDomain, QpBuilder, QueuePair,
-    RawRegion, Region, RemoteAddress, Request, SharedReceiveQueue, Source, Window,
+    AddressHandle, BorrowedRegion, BorrowedSlice, Buffer, Buffers, Chain, Completion,
+    CompletionQueue, ConnectOptions, Destination, Device, DeviceBuilder, Endpoint, Pcap,
+    ProtectionDomain, QpBuilder, QueuePair, RawRegion, Region, RemoteAddress, Request,
+    SharedReceiveQueue, Source, Window,
 };
 pub use bnxt_re_backend::{
     Access, AhId, AsyncEvent, AttributeMask, Call, Capabilities, Cause, Counters, CqId, Error, Gid,
-    Identity, Key, KeyFault, KeyRefusal, Mtu, Path, PdId, QpAttributes, QpNum, QpState, Refusal,
-    Result, RuleNumber, SrqId, Traffic, Transport, WindowType, WqeFault,
+    Identity, Key, KeyFault, KeyRefusal, Mtu, OsContext, Path, PdId, QpAttributes, QpNum, QpState,
+    Refusal, Result, RuleNumber, SrqId, Traffic, Transport, WindowType, WqeFault,
 };
 pub use bnxt_re_driver::{CompletionOpcode, Refused, Status};
 pub use bnxt_re_emulator::fabric::Fabric;

@@ -1,8 +1,7 @@
 //! Records, pairings, the registry of peers, and the fabric's key-value call.
 
-use bnxt_re::comm::{
-    Directory, Exchange, ExchangeError, FabricExchange, Pairings, Record, Unreachable,
-};
+use bnxt_re::comm::test_support::Directory;
+use bnxt_re::comm::{Exchange, ExchangeError, FabricExchange, Pairings, Record, Unreachable};
 use bnxt_re::{Fabric, QpNum};
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, Barrier, Mutex};

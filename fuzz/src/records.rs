@@ -1,7 +1,8 @@
 //! Arbitrary records from a peer, and arbitrary files of pairings.
 
 use arbitrary::Arbitrary;
-use bnxt_re::comm::{Directory, Exchange, ExchangeError, Pairings, Record};
+use bnxt_re::comm::test_support::Directory;
+use bnxt_re::comm::{Exchange, ExchangeError, Pairings, Record};
 use bnxt_re::{Gid, QpNum};
 use std::sync::{Arc, Mutex};
 

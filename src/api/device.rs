@@ -1,7 +1,7 @@
 //! Opening a device.
 
 use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
-use bnxt_re_backend::{AsyncEvent, Control, Counters, Error, Gid, Mtu, QpNum, Refusal, Result};
+use bnxt_re_backend::{AsyncEvent, Control, Counters, Error, Gid, Mtu, Result};
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::{
     Explanation, Faults, Finding, GidEntry, Incident, Limits, Nic, NicConfig, RunningNic,
@@ -124,11 +124,6 @@ impl Device {
     /// Its last 64 failures and dropped datagrams, oldest first, each with its cause.
     pub fn incidents(&self) -> Result<Vec<Incident>> {
         self.0.incidents()
-    }
-
-    /// The shortage that has prevented a link with a QP's device, or with a caller, since then.
-    pub(crate) fn link_failure(&self, peer: Option<QpNum>, since: Instant) -> Option<Refusal> {
-        self.0.link_failure(peer, since)
     }
 
     /// Up to 64 explanations, oldest first: a sentence for each refused call, failed request,

@@ -58,11 +58,18 @@ impl ProtectionDomain {
         memory: Registered,
         access: Access,
     ) -> Result<Registration> {
-        let start = memory.span().address() as u64;
-        Ok(Registration {
-            key: self.device().nic().register(self.id(), memory, start, access)?,
-            pd: self.clone(),
-        })
+        let iova = memory.span().address() as u64;
+        self.register_at(memory, iova, access)
+    }
+
+    pub(super) fn register_at(
+        &self,
+        memory: Registered,
+        iova: u64,
+        access: Access,
+    ) -> Result<Registration> {
+        let key = self.device().nic().register(self.id(), memory, iova, access)?;
+        Ok(Registration { key, pd: self.clone() })
     }
 }
 

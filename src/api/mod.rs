@@ -1,5 +1,6 @@
 //! The public API: a driver on a device, with ownership that keeps it safe.
 
+mod borrowed;
 mod buffer;
 mod builder;
 mod completion;
@@ -8,16 +9,17 @@ mod cq;
 mod device;
 mod domain;
 pub mod inspect;
-mod loan;
 mod opening;
 mod pcap;
 mod qp;
 mod raw;
+mod reachability;
 mod region;
 mod request;
 mod srq;
 mod window;
 
+pub use borrowed::{BorrowedRegion, BorrowedSlice};
 pub use buffer::{Buffer, Buffers};
 pub use builder::QpBuilder;
 pub use completion::Completion;
@@ -25,7 +27,6 @@ pub use connect::{ConnectOptions, Endpoint};
 pub use cq::CompletionQueue;
 pub use device::Device;
 pub use domain::{AddressHandle, ProtectionDomain};
-pub(crate) use loan::{Excerpt, Loan};
 pub use opening::DeviceBuilder;
 pub use pcap::Pcap;
 pub use qp::{Chain, QueuePair};

@@ -1,6 +1,6 @@
 //! Send requests, and the data that they can carry.
 
-use super::{AddressHandle, Buffer, Buffers, Excerpt, RemoteAddress};
+use super::{AddressHandle, BorrowedSlice, Buffer, Buffers, RemoteAddress};
 use bnxt_re_backend::{Key, QpNum};
 use bnxt_re_driver::{Datagram, Opcode, Payload, Refused, SendFlags, SendRequest};
 
@@ -68,8 +68,8 @@ macro_rules! lent {
 
 lent!(Buffer, Buffers, ());
 
-impl sealed::Owned for Excerpt {}
-impl Source for Excerpt {
+impl sealed::Owned for BorrowedSlice {}
+impl Source for BorrowedSlice {
     type Returned = ();
 
     fn returned(self) {}

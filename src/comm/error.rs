@@ -1,6 +1,6 @@
 //! What can go wrong.
 
-use super::{ExchangeError, PairingsError, Unreachable};
+use super::peers::{ExchangeError, PairingsError, Unreachable};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::sync::Arc;

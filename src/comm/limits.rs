@@ -2,6 +2,7 @@
 
 use super::{Error, Result};
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 /// How much each endpoint holds. Every rank of a job must have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,7 +59,7 @@ impl Limits {
 
     /// A longer message is large: its receiver opens memory for it.
     #[inline(always)]
-    pub(super) fn largest_unannounced_message(&self) -> usize {
+    pub(super) fn rendezvous_threshold(&self) -> usize {
         4 * self.max_bytes
     }
 
@@ -89,4 +90,9 @@ impl Limits {
         }
         Ok(())
     }
+}
+
+/// Splits `0..length` into ranges of at most `size`. A length of zero gives one empty range.
+pub fn ranges(length: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..length.max(1)).step_by(size).map(move |start| start..length.min(start + size))
 }

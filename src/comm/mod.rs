@@ -28,47 +28,47 @@
 //!
 //! `docs/guide/comm.md` is the guide.
 
-#![forbid(unsafe_code)]
+// This module uses only the crate's public API and `bnxt-re-os`: tests/comm_boundary.rs compiles
+// it from outside. Each layer uses those before it: `peers`, `transport`, `rma`, `progress`, `job`,
+// `window`.
 
-mod collective;
-mod counter;
-mod endpoint;
-mod engine;
+mod body;
+mod counting;
 mod error;
-mod exit;
 mod job;
 mod limits;
 mod message;
 mod peers;
+mod pmix;
+mod pool;
 mod progress;
-mod tally;
+mod rma;
 mod transport;
 mod waiting;
 mod window;
 
-pub use counter::Counter;
-pub use endpoint::Endpoint;
+pub use counting::Kinds;
 pub use error::{Error, Failure, Result, WindowFault};
-pub use job::{Job, JobBuilder};
+pub use job::{Counter, Endpoint, Job, JobBuilder};
 pub use limits::Limits;
 pub use message::{Message, SendBuffer};
-#[doc(hidden)]
-pub use peers::Directory;
 pub use peers::{
     Exchange, ExchangeError, FabricExchange, Pairings, PairingsError, Peer, Record, Route,
     Unreachable,
 };
-pub use tally::Kinds;
-pub use transport::State;
-pub use window::{Element, Fetch, Integer, Lock, Op, Window};
+pub use rma::{Element, Integer, Op};
+pub use transport::{Lock, State};
+pub use window::{Fetch, Window};
 
-/// What loom and the fuzzers drive. Nothing here is stable.
-#[doc(hidden)]
-pub mod internals {
-    pub use super::tally::Count;
+/// Parts of the implementation that the tests, the fuzzers and loom drive directly. They may
+/// change in any release.
+#[cfg(feature = "test-support")]
+pub mod test_support {
+    pub use super::counting::CounterState;
+    pub use super::peers::Directory;
+    pub use super::rma::{Operation, RmaOpcode, SpareFragments, Staging, apply};
     pub use super::transport::wire;
-    pub use super::waiting::{Attempt, Signal};
-    pub use super::window::{FreeList, Operation, Staging, Verb, apply};
+    pub use super::waiting::{WaitQueue, WaitStep};
 }
 
 static_assertions::assert_impl_all!(Job: Send, Sync);

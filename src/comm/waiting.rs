@@ -8,30 +8,30 @@ use std::time::{Duration, Instant};
 /// Tries between two looks at the clock. The pause between tries doubles at each look.
 const TRIES_PER_ROUND: u32 = if cfg!(loom) { 1 } else { 64 };
 /// Rounds with no pause at all, which cover a quick reply.
-const EAGER_ROUNDS: u32 = 4;
-const LONGEST_PAUSE: u32 = 5;
+const UNPAUSED_ROUNDS: u32 = 4;
+const MAX_PAUSE_LOG2: u32 = 5;
 /// How long to go on trying. Waking takes two threads' turns, and about half this long.
 pub const SPIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 100 });
 
 /// What came of one try.
-pub enum Attempt<R> {
+pub enum WaitStep<R> {
     /// The wait is over.
     Done(R),
     /// It is not, but other things are happening.
-    Moved,
+    Progressed,
     /// Nothing is happening.
     Idle,
 }
 
 /// Where waiting threads sleep.
 #[derive(Debug, Default)]
-pub struct Signal {
+pub struct WaitQueue {
     sleepers: AtomicU32,
     changes: Mutex<u64>,
     changed: Condvar,
 }
 
-impl Signal {
+impl WaitQueue {
     /// Whether any thread is asleep here.
     #[inline]
     pub fn has_sleepers(&self) -> bool {
@@ -59,40 +59,40 @@ impl Signal {
     pub fn wait<R>(
         &self,
         timeout: Option<Duration>,
-        mut attempt: impl FnMut() -> Attempt<R>,
+        mut step: impl FnMut() -> WaitStep<R>,
         hand_over: impl Fn(),
     ) -> Option<R> {
-        match attempt() {
-            Attempt::Done(result) => Some(result),
+        match step() {
+            WaitStep::Done(result) => Some(result),
             _ if timeout == Some(Duration::ZERO) => None,
-            _ => self.keep_trying(timeout, attempt, hand_over),
+            _ => self.spin_then_sleep(timeout, step, hand_over),
         }
     }
 
     #[inline(never)]
-    fn keep_trying<R>(
+    fn spin_then_sleep<R>(
         &self,
         timeout: Option<Duration>,
-        mut attempt: impl FnMut() -> Attempt<R>,
+        mut step: impl FnMut() -> WaitStep<R>,
         hand_over: impl Fn(),
     ) -> Option<R> {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (mut idle_since, mut idle_rounds, mut expired) = (None, 0_u32, false);
         loop {
-            let pause = (1 << idle_rounds.saturating_sub(EAGER_ROUNDS).min(LONGEST_PAUSE)) - 1;
+            let pause = (1 << idle_rounds.saturating_sub(UNPAUSED_ROUNDS).min(MAX_PAUSE_LOG2)) - 1;
             for _ in 0..TRIES_PER_ROUND {
-                match attempt() {
-                    Attempt::Done(result) => return Some(result),
+                match step() {
+                    WaitStep::Done(result) => return Some(result),
                     _ if expired => return None,
-                    Attempt::Moved => (idle_since, idle_rounds) = (None, 0),
-                    Attempt::Idle => (0..pause).for_each(|_| std::hint::spin_loop()),
+                    WaitStep::Progressed => (idle_since, idle_rounds) = (None, 0),
+                    WaitStep::Idle => (0..pause).for_each(|_| std::hint::spin_loop()),
                 }
             }
             idle_rounds += 1;
             let now = Instant::now();
             expired = deadline.is_some_and(|deadline| now >= deadline);
             if !expired && now - *idle_since.get_or_insert(now) >= SPIN {
-                if let Some(result) = self.sleep(deadline, &mut attempt, &hand_over) {
+                if let Some(result) = self.sleep(deadline, &mut step, &hand_over) {
                     return Some(result);
                 }
                 (idle_since, idle_rounds) = (None, 0);
@@ -104,15 +104,15 @@ impl Signal {
     fn sleep<R>(
         &self,
         deadline: Option<Instant>,
-        attempt: &mut dyn FnMut() -> Attempt<R>,
+        step: &mut dyn FnMut() -> WaitStep<R>,
         hand_over: &dyn Fn(),
     ) -> Option<R> {
         self.sleepers.fetch_add(1, Relaxed);
         // Either the last try sees a change, or whoever made it sees this sleeper.
         fence(SeqCst);
         let seen = *lock(&self.changes);
-        let last = attempt();
-        if matches!(last, Attempt::Idle) {
+        let last = step();
+        if matches!(last, WaitStep::Idle) {
             hand_over();
             let changes = lock(&self.changes);
             if *changes == seen {
@@ -125,6 +125,6 @@ impl Signal {
             }
         }
         self.sleepers.fetch_sub(1, Relaxed);
-        if let Attempt::Done(result) = last { Some(result) } else { None }
+        if let WaitStep::Done(result) = last { Some(result) } else { None }
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use bnxt_re::comm::Op;
-use bnxt_re::comm::internals::{Operation, Verb, apply};
+use bnxt_re::comm::test_support::{Operation, RmaOpcode, apply};
 use bnxt_re::{Access, Device};
 use zerocopy::IntoBytes;
 
@@ -10,21 +10,21 @@ use zerocopy::IntoBytes;
 fn an_operation_outside_the_window_fails_its_origin_and_touches_nothing() {
     let window = Device::private().unwrap().alloc_pd().unwrap().region(32, Access::REMOTE).unwrap();
     // After the header: a ticket if it fetches, and operands. The last offset is the last good one.
-    let cases: [(Verb, &[u64], usize); 5] = [
-        (Verb::Get, &[0, 16], 16),
-        (Verb::CompareAndSwap, &[0, 0, 0], 24),
-        (Verb::FetchAndOp, &[0, 0], 24),
-        (Verb::Update, &[0, 0], 16),
-        (Verb::Update, &[0], 24),
+    let cases: [(RmaOpcode, &[u64], usize); 5] = [
+        (RmaOpcode::Get, &[0, 16], 16),
+        (RmaOpcode::CompareAndSwap, &[0, 0, 0], 24),
+        (RmaOpcode::FetchAndOp, &[0, 0], 24),
+        (RmaOpcode::Update, &[0, 0], 16),
+        (RmaOpcode::Update, &[0], 24),
     ];
-    for (verb, body, last) in cases {
+    for (opcode, body, last) in cases {
         let at = |offset| {
-            let operands = 8 * (body.len() - usize::from(verb != Verb::Update));
-            let header = Operation::of(verb, Op::Replace, offset, operands).into_bits();
+            let operands = 8 * (body.len() - usize::from(opcode != RmaOpcode::Update));
+            let header = Operation::of(opcode, Op::Replace, offset, operands).into_bits();
             apply::<u64>(&window, [&[header], body].concat().as_bytes(), 64, &mut |_, _| Ok(()))
         };
         window.write(0, &[1; 32]);
-        for offset in [last + 8, last - 4, Operation::MOST_BYTES - 7] {
+        for offset in [last + 8, last - 4, Operation::MAX_BYTES - 7] {
             says(at(offset).unwrap_err(), "an operation outside a window");
         }
         assert_eq!(window.to_vec(), [1; 32]);

@@ -2,7 +2,7 @@
 //! variable has no timeout, so a lost wake-up shows as a deadlock.
 
 use crate::explore;
-use bnxt_re::comm::internals::{Attempt, Count, Signal};
+use bnxt_re::comm::test_support::{CounterState, WaitQueue, WaitStep};
 use bnxt_re::comm::{Error, Result};
 use loom::sync::Mutex;
 use loom::sync::atomic::AtomicBool;
@@ -12,8 +12,8 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 #[derive(Default)]
 struct Counter {
-    count: Count,
-    signal: Signal,
+    count: CounterState,
+    signal: WaitQueue,
     /// Stands for the engine's lock, which a turn holds.
     engine: Mutex<()>,
     /// Stands for what the counted operation has done.
@@ -22,7 +22,7 @@ struct Counter {
 
 impl Counter {
     fn wait(&self, threshold: u64) -> Result<()> {
-        self.count.wait(threshold, None, &self.signal, || Attempt::Idle, || {})
+        self.count.wait(threshold, None, &self.signal, || WaitStep::Idle, || {})
     }
 
     /// As the program does it, with no lock.
@@ -58,7 +58,7 @@ fn a_completion_under_the_engines_lock_needs_no_fence() {
             counter.count.value.fetch_add(1, Release);
             counter.signal.notify();
         });
-        let idle_turn = || counter.engine.lock().map(|_turn| Attempt::Idle).unwrap();
+        let idle_turn = || counter.engine.lock().map(|_turn| WaitStep::Idle).unwrap();
         counter.count.wait(1, None, &counter.signal, idle_turn, || {}).unwrap();
         completer.join().unwrap();
     });

@@ -1,7 +1,8 @@
 //! Threads that race for a peer get the same one, and a release removes it whole.
 
 use crate::explore;
-use bnxt_re::comm::{Directory, Exchange, ExchangeError, Pairings};
+use bnxt_re::comm::test_support::Directory;
+use bnxt_re::comm::{Exchange, ExchangeError, Pairings};
 use loom::thread;
 use std::sync::Arc;
 

@@ -2,7 +2,7 @@
 
 use crate::explore;
 use bnxt_re::comm::Op;
-use bnxt_re::comm::internals::{FreeList, Operation, Staging, Verb};
+use bnxt_re::comm::test_support::{Operation, RmaOpcode, SpareFragments, Staging};
 use loom::sync::Mutex;
 use loom::thread;
 use std::sync::Arc;
@@ -13,11 +13,11 @@ const PUT_WORDS: usize = 2;
 /// A window's origin. The mutex stands for the engine's, and has what has left for each target.
 struct Origin {
     staging: Staging,
-    engine: Mutex<(FreeList, [Vec<u64>; 2])>,
+    engine: Mutex<(SpareFragments, [Vec<u64>; 2])>,
 }
 
 fn header(value: u64) -> Operation {
-    Operation::of(Verb::Update, Op::Replace, 8 * value as usize, 8)
+    Operation::of(RmaOpcode::Update, Op::Replace, 8 * value as usize, 8)
 }
 
 impl Origin {

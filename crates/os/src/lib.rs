@@ -37,7 +37,11 @@ pub use process::fork::{ForkGeneration, Owner, Uninherited};
 pub use process::limits::{cap, check_file_size, check_room, exhausted_map_count};
 pub use process::{call_stack::CallStack, cancellation::uncancelled, raw_syscall::raw_syscall};
 pub use process::{scheduling::schedule_independently, secret::secret};
-pub use process::{system_call::as_system_call, thread::Thread, tsan, valgrind};
+pub use process::{
+    system_call::as_system_call,
+    thread::{Thread, block_signals},
+    tsan, valgrind,
+};
 pub use socket::datagrams::{
     Datagrams, Label, Setting, discard_datagrams, interface_mtu, set_option,
 };

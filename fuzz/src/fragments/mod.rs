@@ -4,8 +4,8 @@
 mod model;
 
 use crate::input::Input;
-use bnxt_re::comm::internals::apply;
-use bnxt_re::comm::internals::wire::{CONTROL_BYTES, Context, Control, Kind, Record};
+use bnxt_re::comm::test_support::apply;
+use bnxt_re::comm::test_support::wire::{CONTROL_BYTES, Context, Control, Kind, WireRecord};
 use bnxt_re::comm::{Element, Failure};
 use bnxt_re::{Access, Device, Region};
 use model::{MOST_FETCHED, Model, Number, Outcome, WINDOW_BYTES};
@@ -21,8 +21,8 @@ fn receive<T: Element>(mut records: &[u8]) -> Result<Outcome, Failure> {
     let mut outcome = Outcome::default();
     while !records.is_empty() {
         let before = records.len();
-        let record = Record::take(&mut records)?;
-        assert_eq!(before - records.len(), Record::size(record.body().len()));
+        let record = WireRecord::take(&mut records)?;
+        assert_eq!(before - records.len(), WireRecord::size(record.body().len()));
         if record.kind == Kind::CONTROL {
             check_control(Control::decode(record.body())?);
         } else if record.kind == Kind::OPERATIONS {
@@ -49,8 +49,8 @@ fn check_control(control: Control) {
 
 fn append(fragment: &mut Vec<u8>, kind: Kind, body: &[u8]) {
     let start = fragment.len();
-    fragment.resize(start + Record::size(body.len()), 0xff);
-    Record::write(&mut fragment[start..], kind, Context::of_window(0), body, &[]);
+    fragment.resize(start + WireRecord::size(body.len()), 0xff);
+    WireRecord::write(&mut fragment[start..], kind, Context::of_window(0), body, &[]);
 }
 
 fn run_on<T: Number>(bytes: &[u8], input: &mut Input) {

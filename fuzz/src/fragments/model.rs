@@ -1,7 +1,7 @@
 //! A window as a plain vector, and the making of valid operations on it.
 
 use crate::input::Input;
-use bnxt_re::comm::internals::{Operation, Verb};
+use bnxt_re::comm::test_support::{Operation, RmaOpcode};
 use bnxt_re::comm::{Element, Op};
 
 pub const WINDOW_BYTES: usize = 2048;
@@ -69,11 +69,16 @@ impl<T: Number> Model<T> {
 
     /// Does an operation, and gives its bytes.
     pub fn step(&mut self, input: &mut Input) -> Vec<u8> {
-        let verb = input.pick(&[Verb::Update, Verb::Get, Verb::FetchAndOp, Verb::CompareAndSwap]);
+        let opcode = input.pick(&[
+            RmaOpcode::Update,
+            RmaOpcode::Get,
+            RmaOpcode::FetchAndOp,
+            RmaOpcode::CompareAndSwap,
+        ]);
         let ((op, rule), is_part) = (input.pick(&RULES), input.any::<bool>());
-        let count = match verb {
-            Verb::Update if input.any() => input.below(256),
-            Verb::Get => input.any::<u16>() as usize % (MOST_FETCHED / size_of::<T>() + 1),
+        let count = match opcode {
+            RmaOpcode::Update if input.any() => input.below(256),
+            RmaOpcode::Get => input.any::<u16>() as usize % (MOST_FETCHED / size_of::<T>() + 1),
             _ => 1,
         };
         // Counted from the end, where a mistake in the bounds would show.
@@ -82,27 +87,27 @@ impl<T: Number> Model<T> {
         let (target, seed) = (&mut self.elements[index..][..count], input.any::<i64>());
         let (before, value) =
             (bytes_of(target), |at: usize| T::wrap(i128::from(seed) ^ at as i128));
-        let operands = match verb {
-            Verb::Get => (before.len() as u64).to_ne_bytes().to_vec(),
-            Verb::CompareAndSwap => {
+        let operands = match opcode {
+            RmaOpcode::Get => (before.len() as u64).to_ne_bytes().to_vec(),
+            RmaOpcode::CompareAndSwap => {
                 let expected = if input.any() { target[0] } else { value(1) };
                 if expected.into() == target[0].into() {
                     target[0] = value(0);
                 }
                 bytes_of(&[expected, value(0)])
             }
-            Verb::Update | Verb::FetchAndOp => {
+            RmaOpcode::Update | RmaOpcode::FetchAndOp => {
                 for (at, old) in target.iter_mut().enumerate() {
                     *old = T::wrap(rule((*old).into(), value(at).into()));
                 }
                 bytes_of(&Vec::from_iter((0..count).map(value)))
             }
         };
-        let header = Operation::of(verb, op, index * size_of::<T>(), operands.len());
+        let header = Operation::of(opcode, op, index * size_of::<T>(), operands.len());
         let mut bytes = header.with_is_part(is_part).into_bits().to_ne_bytes().to_vec();
         let Outcome { writes, reads, replies, .. } = &mut self.outcome;
-        *(if verb == Verb::Get { reads } else { writes }) += u32::from(!is_part);
-        if verb != Verb::Update {
+        *(if opcode == RmaOpcode::Get { reads } else { writes }) += u32::from(!is_part);
+        if opcode != RmaOpcode::Update {
             let ticket = (replies.len() as u64).to_ne_bytes();
             replies.push((ticket, before));
             bytes.extend(ticket);

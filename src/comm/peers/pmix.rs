@@ -1,7 +1,7 @@
 //! The exchange between ranks that `mpirun` or `srun` started.
 
 use super::exchange::{Exchange, ExchangeError, Gathered};
-use crate::pmix::Client;
+use crate::comm::pmix::Client;
 use std::time::Duration;
 
 pub(super) struct PmixExchange {

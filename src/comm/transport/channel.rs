@@ -1,13 +1,14 @@
 //! All that is kept for one peer, and how its stream ends.
 
-use super::connection::{Connection, Path};
+use super::connection::Connection;
+use super::disconnect::Release;
 use super::handshake::Handshake;
 use super::inbox::Inbox;
-use super::parting::Release;
-use super::pool::{Pool, Shelf};
+use super::path::FragmentPath;
 use super::receiving::Incoming;
 use super::sending::Outgoing;
-use crate::comm::tally::{Bindings, Kinds, Tally};
+use crate::comm::counting::{CounterBindings, Kinds, OpCounts};
+use crate::comm::pool::{FreeList, Pool};
 use crate::comm::{Error, Failure, Limits, Route};
 use std::sync::Arc;
 
@@ -34,18 +35,18 @@ pub struct Stream {
     pub handshake: Handshake,
     pub release: Release,
     /// Whether this end has said its last word. Nothing may follow: the peer's QPs will be gone.
-    pub is_parting: bool,
+    pub is_closing: bool,
 }
 
 impl Stream {
     fn new(rank: usize, limits: &Limits) -> Self {
         Self {
-            connections: Path::CONNECTIONS.map(|path| Connection::new(rank, path, limits)),
+            connections: FragmentPath::CONNECTIONS.map(|path| Connection::new(rank, path, limits)),
             outgoing: Outgoing::new(limits),
             incoming: Incoming::default(),
             handshake: Handshake::default(),
             release: Release::default(),
-            is_parting: false,
+            is_closing: false,
         }
     }
 }
@@ -66,18 +67,18 @@ pub struct Channel {
     last_loss: Option<(u64, Failure)>,
     pub inbox: Inbox,
     /// Messages in the inbox that came by an earlier stream, and weigh on no sender.
-    pub weightless: usize,
-    pub counters: Bindings,
+    pub uncharged: usize,
+    pub counters: CounterBindings,
     /// Whether it is in the network's list of those with a draft, and of those with a message.
-    pub is_drafting: bool,
+    pub is_coalescing: bool,
     pub is_ready: bool,
     /// Whether a thread has waited on it since the last probe.
     pub is_awaited: bool,
     /// Fragments that may wait on a connection before sends do. It is zero once the process exits.
-    pub most_backlog: usize,
+    pub max_backlog: usize,
     pub limits: Limits,
     pub pool: Arc<Pool>,
-    pub landing_room: Arc<Shelf<Vec<u8>>>,
+    pub large_buffers: Arc<FreeList<Vec<u8>>>,
 }
 
 impl Channel {
@@ -86,7 +87,7 @@ impl Channel {
         route: Route,
         limits: Limits,
         pool: Arc<Pool>,
-        landing_room: Arc<Shelf<Vec<u8>>>,
+        large_buffers: Arc<FreeList<Vec<u8>>>,
     ) -> Self {
         Self {
             rank,
@@ -99,15 +100,15 @@ impl Channel {
             ends: 0,
             last_loss: None,
             inbox: Inbox::default(),
-            weightless: 0,
-            counters: Bindings::default(),
-            is_drafting: false,
+            uncharged: 0,
+            counters: CounterBindings::default(),
+            is_coalescing: false,
             is_ready: false,
             is_awaited: false,
-            most_backlog: limits.backlog.into(),
+            max_backlog: limits.backlog.into(),
             limits,
             pool,
-            landing_room,
+            large_buffers,
         }
     }
 
@@ -148,7 +149,7 @@ impl Channel {
         let was_live = self.is_live();
         self.ends += 1;
         let stream = std::mem::replace(&mut self.stream, Stream::new(self.rank, &self.limits));
-        let mut unfinished: Tally = stream.outgoing.unfinished();
+        let mut unfinished: OpCounts = stream.outgoing.unfinished();
         stream.connections.iter().for_each(|connection| unfinished += connection.unfinished());
         self.lost_data = matches!(failure, Some(Failure::Released))
             || !delivered && stream.outgoing.has_unconfirmed_data();
@@ -156,7 +157,7 @@ impl Channel {
             self.last_loss = Some((self.ends, cause.clone()));
         }
         self.inbox.cut();
-        self.weightless = self.inbox.len();
+        self.uncharged = self.inbox.len();
         match failure.as_ref().map(|cause| self.error(cause)) {
             Some(error) if !delivered => {
                 self.counters.fail(unfinished, &error);

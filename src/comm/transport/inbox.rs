@@ -1,12 +1,12 @@
 //! Messages that have arrived from one peer, in order.
 
 use super::wire::Context;
-use crate::comm::message::Body;
+use crate::comm::body::Body;
 use std::collections::VecDeque;
 
 /// What a message counts for against `Limits::unreceived_bytes`.
 #[inline(always)]
-pub fn weight(length: usize) -> usize {
+pub fn charge(length: usize) -> usize {
     length.saturating_add(64)
 }
 

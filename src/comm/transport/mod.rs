@@ -1,27 +1,34 @@
 //! One ordered, flow-controlled stream of records to each peer, over two connections and a ring.
 
+mod burst;
 mod channel;
+mod completions;
 mod connection;
+mod delivery;
+mod device;
+mod disconnect;
+mod eager_rdma;
 mod handshake;
 mod inbox;
+mod liveness;
 mod network;
-mod pace;
-mod parting;
+mod notice;
 mod parts;
-mod pool;
-mod rail;
+mod path;
+mod posting;
 mod receiving;
+mod rendezvous;
 mod ring;
-mod senders;
 mod sending;
-mod transfer;
-mod upkeep;
+mod timers;
 pub mod wire;
+mod work;
 
 pub use channel::{Channel, State};
-pub use connection::{Errand, Purpose, Work};
-pub use network::{Event, Network};
-pub use pool::{Pool, Shelf};
-pub use rail::Rail;
-pub use transfer::{PIECES_AT_ONCE, Piece};
+pub use completions::Event;
+pub use device::LocalDevice;
+pub use network::Network;
+pub use notice::{Lock, Notice};
+pub use rendezvous::{Chunk, MAX_CHUNKS};
 pub use wire::Context;
+pub use work::{FetchId, RmaChunk, RmaTransfer, Work};

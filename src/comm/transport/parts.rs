@@ -2,10 +2,10 @@
 //! sender copies the next, and no answer is needed first.
 
 use super::Channel;
-use super::wire::{Context, Kind, Record, WORD};
+use super::wire::{Context, Kind, WORD, WireRecord};
 use crate::comm::Failure;
-use crate::comm::message::Body;
-use crate::comm::tally::{Kinds, Tally};
+use crate::comm::body::Body;
+use crate::comm::counting::{Kinds, OpCounts};
 
 /// A message that is part here.
 pub struct Assembly {
@@ -31,7 +31,7 @@ impl Channel {
         &mut self,
         context: Context,
         bytes: &[u8],
-        mut tally: Tally,
+        mut counts: OpCounts,
     ) -> Result<(), Failure> {
         let count = bytes.len().div_ceil(self.limits.largest_eager_message() - WORD);
         let mut parts = bytes.chunks(bytes.len().div_ceil(count)).peekable();
@@ -41,11 +41,11 @@ impl Channel {
             && let Some(part) = parts.next()
         {
             let ends =
-                if parts.peek().is_none() { std::mem::take(&mut tally) } else { Tally::NONE };
+                if parts.peek().is_none() { std::mem::take(&mut counts) } else { OpCounts::NONE };
             sent = self.append_data(Kind::PART, context, [&whole, part], ends);
-            sent = sent.and_then(|()| self.ship());
+            sent = sent.and_then(|()| self.close_fragment());
         }
-        sent.inspect_err(|_| self.stream.outgoing.draft_tally += tally)
+        sent.inspect_err(|_| self.stream.outgoing.open_counts += counts)
     }
 
     /// The message that the next part belongs to, which has `length` bytes in all.
@@ -57,7 +57,7 @@ impl Channel {
     ) -> Result<Assembly, Failure> {
         match self.stream.incoming.assembly.take() {
             Some(begun) if (begun.context, begun.body.length) == (context, length) => Ok(begun),
-            None if length <= self.limits.largest_unannounced_message() => {
+            None if length <= self.limits.rendezvous_threshold() => {
                 self.admit(context, length)?;
                 Ok(Assembly { context, body: Body::to_fill(length), filled: 0 })
             }
@@ -67,7 +67,7 @@ impl Channel {
 
     /// Keeps a message for its next part, or delivers it.
     #[inline(always)]
-    pub(super) fn put_by(&mut self, assembly: Assembly) {
+    pub(super) fn store_or_deliver(&mut self, assembly: Assembly) {
         if assembly.filled < assembly.body.length {
             return self.stream.incoming.assembly = Some(assembly);
         }
@@ -75,13 +75,13 @@ impl Channel {
         self.inbox.push(assembly.context, assembly.body);
     }
 
-    pub fn on_part(&mut self, record: Record<'_>) -> Result<(), Failure> {
+    pub fn on_part(&mut self, record: WireRecord<'_>) -> Result<(), Failure> {
         let Some((whole, bytes)) = record.body().split_first_chunk() else {
             return Err(Failure::Protocol("a part with no length"));
         };
         let mut assembly = self.assembly(record.context, u64::from_le_bytes(*whole) as usize)?;
         assembly.room(bytes.len())?.copy_from_slice(bytes);
-        self.put_by(assembly);
+        self.store_or_deliver(assembly);
         Ok(())
     }
 }

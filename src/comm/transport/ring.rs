@@ -15,7 +15,7 @@ const CACHE_LINE: usize = 64;
 
 /// A place in a ring.
 #[derive(Clone, Copy, Debug)]
-struct Cursor {
+struct RingPosition {
     /// Where the slot ends, and the last one.
     end: usize,
     last_end: usize,
@@ -24,7 +24,7 @@ struct Cursor {
     lap: u8,
 }
 
-impl Cursor {
+impl RingPosition {
     fn new(limits: &Limits) -> Self {
         // The spare line keeps the trailers out of one set of the cache.
         let stride = limits.eager_bytes.next_multiple_of(CACHE_LINE) + CACHE_LINE;
@@ -48,12 +48,12 @@ impl Cursor {
 pub struct RingWriter {
     /// Where the ring is, while it is polled.
     pub at: Option<RemoteAddress>,
-    next: Cursor,
+    next: RingPosition,
 }
 
 impl RingWriter {
     pub fn new(limits: &Limits) -> Self {
-        Self { at: None, next: Cursor::new(limits) }
+        Self { at: None, next: RingPosition::new(limits) }
     }
 
     /// Takes the next slot of the ring `at` for a fragment of `length` bytes: its place, and the
@@ -83,14 +83,14 @@ pub enum RingState {
 pub struct RingReader {
     pub state: RingState,
     region: Region,
-    next: Cursor,
+    next: RingPosition,
     /// Where records are copied to be read. It is lent out while they are.
     pub room: Vec<u8>,
 }
 
 impl RingReader {
     pub fn new(pd: &ProtectionDomain, limits: &Limits) -> crate::Result<Self> {
-        let (next, room) = (Cursor::new(limits), vec![0; limits.eager_bytes - WORD]);
+        let (next, room) = (RingPosition::new(limits), vec![0; limits.eager_bytes - WORD]);
         let region = pd.shared_region(next.last_end, Access::REMOTE_WRITE)?;
         Ok(Self { state: RingState::Closed, region, next, room })
     }
@@ -107,7 +107,7 @@ impl RingReader {
 
     /// Has the first lines from there on cross together, rather than each when it is needed.
     #[inline(always)]
-    pub fn fetch_from(&self, back: usize) {
+    pub fn prefetch(&self, back: usize) {
         for line in 0..(back / CACHE_LINE).min(32) {
             std::hint::black_box(self.word(back - line * CACHE_LINE));
         }

@@ -1,8 +1,8 @@
 //! A fragment is records, each padded to whole words, and then a trailer. All is little-endian.
 
+use super::Notice;
 use crate::RemoteAddress;
 use crate::comm::Failure;
-use crate::comm::window::Notice;
 use bitfield_struct::bitfield;
 use serde::{Deserialize, Serialize};
 
@@ -90,11 +90,11 @@ struct Head {
 #[allow(missing_docs)] // The variants' docs say what the fields are.
 pub enum Control {
     /// The next message has `length` bytes, and needs somewhere to land.
-    Announce { id: u32, length: u64 },
+    RendezvousRequest { id: u32, length: u64 },
     /// That message can be written to `at`.
-    Accept { id: u32, at: RemoteAddress },
+    RendezvousReply { id: u32, at: RemoteAddress },
     /// It has been.
-    Landed { id: u32 },
+    RendezvousDone { id: u32 },
     /// The program has received messages of this weight.
     Consumed(u64),
     /// This ring is being polled.
@@ -103,8 +103,8 @@ pub enum Control {
     RingClose,
     /// Nothing more will be written to it.
     RingClosed,
-    /// The stream ends, having taken `taken` fragments. Unless `for_good`, another may follow.
-    Goodbye { taken: u64, for_good: bool },
+    /// The stream ends, having taken `taken` fragments. Unless `is_final`, another may follow.
+    Disconnect { taken: u64, is_final: bool },
     /// Something about the record's window.
     Window(Notice),
 }
@@ -123,7 +123,7 @@ impl Control {
 
 /// One record of a fragment.
 #[derive(Clone, Copy, Debug)]
-pub struct Record<'a> {
+pub struct WireRecord<'a> {
     /// What it holds.
     pub kind: Kind,
     /// Whose it is.
@@ -134,7 +134,7 @@ pub struct Record<'a> {
     pub rest: &'a [u8],
 }
 
-impl<'a> Record<'a> {
+impl<'a> WireRecord<'a> {
     /// The room that one with a body of `length` bytes takes.
     #[inline(always)]
     pub fn size(length: usize) -> usize {

@@ -1,23 +1,11 @@
 //! Epochs: fence; post, start, complete and wait; and locks.
 
-use super::handle::Inside;
-use super::notice::Notice;
-use super::origin::{Gate, Outbound};
-use super::registry::tell;
-use super::{Element, Window};
-use crate::comm::collective::Call;
-use crate::comm::transport::{Network, State};
+use super::Window;
+use crate::comm::job::collective::CollectiveKind;
+use crate::comm::rma::origin::{Gate, Outbound};
+use crate::comm::rma::{Element, WindowAccess, send_notice};
+use crate::comm::transport::{Lock, Network, Notice, State};
 use crate::comm::{Error, Result};
-use serde::{Deserialize, Serialize};
-
-/// How a rank's part of a window is locked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Lock {
-    /// Other origins may hold it shared too.
-    Shared,
-    /// No other origin holds it.
-    Exclusive,
-}
 
 /// Which ranks this one may use, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,20 +47,20 @@ impl<T: Element> Window<T> {
     fn covered(&self) -> Vec<usize> {
         match &self.epoch {
             Epoch::Started(ranks) | Epoch::Locked(ranks) => ranks.clone(),
-            epoch => (0..self.reach.len()).filter(|&rank| epoch.covers(rank)).collect(),
+            epoch => (0..self.accessible.len()).filter(|&rank| epoch.covers(rank)).collect(),
         }
     }
 
     fn enter(&mut self, epoch: Epoch) {
-        self.covered().into_iter().for_each(|rank| self.reach[rank] = 0);
+        self.covered().into_iter().for_each(|rank| self.accessible[rank] = 0);
         self.epoch = epoch;
-        self.covered().into_iter().for_each(|rank| self.reach[rank] = self.parts[rank].length);
+        self.covered().into_iter().for_each(|rank| self.accessible[rank] = self.parts[rank].length);
     }
 
     /// Refuses to begin an epoch inside another. A fence that nothing has followed begins none.
     fn check_outside(&self, call: &'static str) -> Result<()> {
         match self.epoch {
-            Epoch::Fence if call != "fence" && self.act(|inside| inside.open.is_used) => {
+            Epoch::Fence if call != "fence" && self.with_engine(|access| access.open.is_used) => {
                 refuse(call, "operations since the last fence need another fence first")
             }
             Epoch::None | Epoch::Fence => Ok(()),
@@ -97,7 +85,7 @@ impl<T: Element> Window<T> {
     /// one that was not ready.
     fn await_each(&self, ranks: &[usize], is_ready: impl Fn(&Outbound) -> bool) -> Result<()> {
         let (mut next, mut outcome) = (0, Ok(()));
-        self.wait_until(|Inside { open, .. }| {
+        self.wait_until(|WindowAccess { open, .. }| {
             while let Some(outbound) = ranks.get(next).map(|&rank| &open.outbound[rank]) {
                 if !is_ready(outbound) {
                     outcome = outcome.clone().and(Err(outbound.error.clone()?));
@@ -108,10 +96,8 @@ impl<T: Element> Window<T> {
         })
     }
 
-    fn settle(&self, ranks: &[usize], unlock: bool) -> Result<()> {
-        self.act(|Inside { open, fetches, network }| {
-            ranks.iter().for_each(|&rank| open.flush(rank, unlock, fetches, network));
-        });
+    fn flush_ranks(&self, ranks: &[usize], unlock: bool) -> Result<()> {
+        self.with_engine(|mut window| ranks.iter().for_each(|&rank| window.flush(rank, unlock)));
         self.await_each(ranks, Outbound::is_flushed)
     }
 
@@ -119,7 +105,7 @@ impl<T: Element> Window<T> {
     /// have come. The epoch goes on. After [`Self::lock`], the lock is then held.
     pub fn flush(&mut self, rank: usize) -> Result<()> {
         self.check_covered(rank)?;
-        self.settle(&[rank], false)
+        self.flush_ranks(&[rank], false)
     }
 
     /// [`Self::flush`] for every rank of the epoch.
@@ -131,14 +117,14 @@ impl<T: Element> Window<T> {
         if self.epoch == Epoch::LockedAll {
             ranks = self.split_by_use(ranks).0;
         }
-        self.settle(&ranks, false)
+        self.flush_ranks(&ranks, false)
     }
 
     /// Those of some ranks that have had an operation since they were locked, and the others.
     fn split_by_use(&self, ranks: Vec<usize>) -> (Vec<usize>, Vec<usize>) {
-        self.act(|Inside { open, fetches, network }| {
-            ranks.iter().for_each(|&rank| open.seal(rank, fetches, network));
-            ranks.into_iter().partition(|&rank| open.outbound[rank].is_used)
+        self.with_engine(|mut window| {
+            ranks.iter().for_each(|&rank| window.seal(rank));
+            ranks.into_iter().partition(|&rank| window.open.outbound[rank].is_used)
         })
     }
 
@@ -149,10 +135,10 @@ impl<T: Element> Window<T> {
         if self.exposed_to.is_some() {
             return refuse("fence", "the epoch that `post` began needs `wait` first");
         }
-        let settled = self.settle(&self.covered(), false);
-        self.act(|inside| inside.open.is_used = false);
+        let settled = self.flush_ranks(&self.covered(), false);
+        self.with_engine(|access| access.open.is_used = false);
         self.enter(Epoch::Fence);
-        self.meet(Call::Fence, settled)
+        self.collective(CollectiveKind::Fence, settled)
     }
 
     /// Opens this rank's part to `origins`, each of which must `start` on it. It does not wait.
@@ -161,11 +147,13 @@ impl<T: Element> Window<T> {
             return refuse("post", "the last one needs `wait` first");
         }
         let origins = self.group(origins)?;
-        self.act(|Inside { open, fetches, network }| {
-            connect(network, &origins).map(|()| {
+        self.with_engine(|mut window| {
+            connect(window.network, &origins).map(|()| {
                 for &rank in &origins {
-                    if let Err(error) = tell(network, rank, self.context, Notice::Post) {
-                        open.fail(rank, error, fetches, network);
+                    if let Err(error) =
+                        send_notice(window.network, rank, self.context, Notice::Post)
+                    {
+                        window.fail(rank, error);
                     }
                 }
             })
@@ -178,18 +166,18 @@ impl<T: Element> Window<T> {
     pub fn start(&mut self, targets: &[usize]) -> Result<()> {
         self.check_outside("start")?;
         let targets = self.group(targets)?;
-        self.act(|Inside { open, fetches, network }| {
-            connect(network, &targets)?;
+        self.with_engine(|mut window| {
+            connect(window.network, &targets)?;
             for &rank in &targets {
-                open.outbound[rank].gate = Gate::Starting;
+                window.open.outbound[rank].gate = Gate::Starting;
                 // This finds out a target that has gone or dropped its window, and will never post.
-                if !std::mem::replace(&mut open.was_started[rank], true) {
-                    _ = tell(network, rank, self.context, Notice::Start);
+                if !std::mem::replace(&mut window.open.was_started[rank], true) {
+                    _ = send_notice(window.network, rank, self.context, Notice::Start);
                 }
-                open.pump(rank, fetches, network);
+                window.post_backlog(rank);
             }
-            open.starting.clone_from(&targets);
-            open.check_posts();
+            window.open.starting.clone_from(&targets);
+            window.open.check_posts();
             Ok::<_, Error>(())
         })?;
         self.enter(Epoch::Started(targets));
@@ -202,13 +190,11 @@ impl<T: Element> Window<T> {
         let Epoch::Started(targets) = self.epoch.clone() else {
             return refuse("complete", "`start` has not been called");
         };
-        self.act(|Inside { open, fetches, network }| {
-            targets.iter().for_each(|&rank| open.complete(rank, fetches, network));
-        });
+        self.with_engine(|mut window| targets.iter().for_each(|&rank| window.complete(rank)));
         self.enter(Epoch::None);
         let sent = self.await_each(&targets, Outbound::is_settled);
-        self.wait_until(|inside| {
-            (!inside.fetches.awaits(self.context, &targets)).then_some(Ok(()))
+        self.wait_until(|access| {
+            (!access.fetches.awaits(self.context, &targets)).then_some(Ok(()))
         })?;
         sent
     }
@@ -219,7 +205,7 @@ impl<T: Element> Window<T> {
             return refuse("wait", "`post` has not been called");
         };
         let mut outcome = Ok(());
-        self.wait_until(|Inside { open, .. }| {
+        self.wait_until(|WindowAccess { open, .. }| {
             while let Some(&rank) = origins.last() {
                 match &mut open.inbound[rank].completions {
                     0 => outcome = outcome.clone().and(Err(open.outbound[rank].error.clone()?)),
@@ -237,7 +223,7 @@ impl<T: Element> Window<T> {
 
     /// Waits until a rank has answered a request to connect, which shows that neither end is short.
     fn await_connection(&self, rank: usize) -> Result<()> {
-        self.wait_until(|Inside { network, .. }| match network.existing(rank) {
+        self.wait_until(|WindowAccess { network, .. }| match network.existing(rank) {
             Some(channel) if channel.state == State::ConnectingEager => None,
             channel => Some(channel.map_or(Ok(()), |channel| channel.check())),
         })
@@ -245,11 +231,11 @@ impl<T: Element> Window<T> {
 
     /// Asks for a rank's lock, and waits for it if it is this rank's own.
     fn claim(&self, rank: usize, lock: Lock) -> Result<()> {
-        self.act(|Inside { open, network, .. }| {
-            open.outbound[rank].is_used = false;
-            open.outbound[rank].check()?;
-            open.claim(rank, lock, network);
-            open.outbound[rank].check()
+        self.with_engine(|mut window| {
+            window.open.outbound[rank].is_used = false;
+            window.open.outbound[rank].check()?;
+            window.claim(rank, lock);
+            window.open.outbound[rank].check()
         })?;
         if rank == self.job.rank() { self.await_grants(&[rank]) } else { Ok(()) }
     }
@@ -285,7 +271,7 @@ impl<T: Element> Window<T> {
             _ => return refuse("unlock", "`lock` has not been called for that rank"),
         };
         self.enter(if others.is_empty() { Epoch::None } else { Epoch::Locked(others) });
-        self.settle(&[rank], true)
+        self.flush_ranks(&[rank], true)
     }
 
     /// Begins an epoch with a shared lock on every rank, as [`Self::lock`] on each in the order of
@@ -295,7 +281,7 @@ impl<T: Element> Window<T> {
     /// connected to for lack of descriptors or memory, the call fails and holds no lock.
     pub fn lock_all(&mut self) -> Result<()> {
         self.check_outside("lock_all")?;
-        let size = self.reach.len();
+        let size = self.accessible.len();
         for rank in 0..size {
             let outcome = self.claim(rank, Lock::Shared).and_then(|()| {
                 if rank + 1 < size {
@@ -305,7 +291,7 @@ impl<T: Element> Window<T> {
                 }
             });
             if outcome.as_ref().is_err_and(|error| rank == self.job.rank() || error.is_shortage()) {
-                _ = self.settle(&Vec::from_iter(0..=rank), true);
+                _ = self.flush_ranks(&Vec::from_iter(0..=rank), true);
                 return outcome;
             }
         }
@@ -321,8 +307,8 @@ impl<T: Element> Window<T> {
         }
         let (used, unused) = self.split_by_use(self.covered());
         self.enter(Epoch::None);
-        self.act(|Inside { open, fetches, network }| {
-            used.iter().chain(&unused).for_each(|&rank| open.flush(rank, true, fetches, network));
+        self.with_engine(|mut window| {
+            used.iter().chain(&unused).for_each(|&rank| window.flush(rank, true))
         });
         _ = self.await_each(&unused, Outbound::is_flushed);
         self.await_each(&used, Outbound::is_flushed)
@@ -346,9 +332,9 @@ impl<T: Element> Window<T> {
         let ranks = self.covered();
         let ended = match self.epoch {
             Epoch::None => Ok(()),
-            Epoch::Fence => self.settle(&ranks, false),
+            Epoch::Fence => self.flush_ranks(&ranks, false),
             Epoch::Started(_) => self.complete(),
-            Epoch::Locked(_) => self.settle(&ranks, true),
+            Epoch::Locked(_) => self.flush_ranks(&ranks, true),
             Epoch::LockedAll => self.unlock_all(),
         };
         self.enter(Epoch::None);

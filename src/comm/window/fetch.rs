@@ -1,7 +1,6 @@
 //! The result of a get or an atomic.
 
-use super::FetchId;
-use crate::comm::transport::Context;
+use crate::comm::transport::{Context, FetchId};
 use crate::comm::{Job, Result};
 use std::any::Any;
 use std::fmt;
@@ -22,14 +21,14 @@ impl<V: 'static> Fetch<V> {
     /// what is being coalesced for that rank, and waits.
     pub fn wait(mut self) -> Result<V> {
         let (id, mut is_sent) = (self.id.take().expect("only this takes it"), false);
-        let value: Box<dyn Any> = self.job.core().wait(|engine| {
+        let value: Box<dyn Any> = self.job.shared().wait(|engine| {
             let result = engine.windows.fetches.take(id);
             if result.is_none()
                 && !std::mem::replace(&mut is_sent, true)
-                && let Some(inside) = engine.inside(self.window)
+                && let Some(mut access) = engine.access(self.window)
             {
-                inside.open.seal(self.target, inside.fetches, inside.network);
-                return inside.fetches.take(id);
+                access.seal(self.target);
+                return access.fetches.take(id);
             }
             result
         })?;
@@ -40,7 +39,7 @@ impl<V: 'static> Fetch<V> {
 impl<V> Drop for Fetch<V> {
     fn drop(&mut self) {
         if let Some(id) = self.id.filter(|_| self.job.is_own()) {
-            self.job.core().lock().windows.fetches.abandon(id);
+            self.job.shared().lock().windows.fetches.abandon(id);
         }
     }
 }

@@ -1,13 +1,10 @@
 //! Opening and closing a window, and this rank's own part of it.
 
 use super::epochs::Epoch;
-use super::fetches::Fetches;
-use super::operation::apply;
-use super::registry::Open;
-use super::{Element, Operation, Staging};
-use crate::comm::collective::{Call, CallCount};
-use crate::comm::engine::Engine;
-use crate::comm::transport::{Context, Network};
+use crate::comm::job::collective::{CallCount, CollectiveKind};
+use crate::comm::rma::operation::apply;
+use crate::comm::rma::{Element, Operation, Staging, WindowAccess};
+use crate::comm::transport::Context;
 use crate::comm::{Error, Job, Result};
 use crate::{Access, ProtectionDomain, Region, RemoteAddress};
 use serde::{Deserialize, Serialize};
@@ -36,7 +33,7 @@ pub struct Window<T: Element> {
     pub(super) context: Context,
     pub(super) staging: Arc<Staging>,
     /// For each rank, its length while an epoch covers it, and otherwise zero.
-    pub(super) reach: Vec<usize>,
+    pub(super) accessible: Vec<usize>,
     pub(super) parts: Vec<Part>,
     pub(super) epoch: Epoch,
     /// The origins of `post`, until `wait`.
@@ -54,21 +51,6 @@ pub struct Window<T: Element> {
 pub struct Part {
     pub length: usize,
     pub at: RemoteAddress,
-}
-
-/// What the engine keeps for one window.
-pub struct Inside<'a> {
-    pub open: &'a mut Open,
-    pub fetches: &'a mut Fetches,
-    pub network: &'a mut Network,
-}
-
-impl Engine {
-    #[inline]
-    pub(super) fn inside(&mut self, window: Context) -> Option<Inside<'_>> {
-        let open = self.windows.open.get_mut(&window)?;
-        Some(Inside { open, fetches: &mut self.windows.fetches, network: &mut self.network })
-    }
 }
 
 type Allocate = fn(&ProtectionDomain, usize, Access) -> crate::Result<Region>;
@@ -94,31 +76,32 @@ impl Job {
         allocate: Allocate,
     ) -> Result<Window<T>> {
         let (context, pd) = {
-            let engine = &mut *self.core().lock();
+            let engine = &mut *self.shared().lock();
             engine.windows.opened = engine.windows.opened.wrapping_add(1);
-            (Context::of_window(engine.windows.opened), engine.network.rails[0].pool.pd.clone())
+            (Context::of_window(engine.windows.opened), engine.network.devices[0].pool.pd.clone())
         };
         let bytes =
-            length.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= Operation::MOST_BYTES);
+            length.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= Operation::MAX_BYTES);
         let too_large =
             || Error::Invalid(format!("a window of {length} {} is 4 TiB or more", T::NAME));
         let rights = Access::REMOTE_READ | Access::REMOTE_WRITE;
         let memory =
             bytes.ok_or_else(too_large).and_then(|bytes| Ok(allocate(&pd, bytes, rights)?));
         // The others must hear of a failure, or they would wait for this rank.
-        let tell_all =
-            |error: Error| self.gather(Call::OpenWindow, Err(error.clone())).err().unwrap_or(error);
-        let memory = Arc::new(memory.map_err(tell_all)?);
+        let report = |error: Error| {
+            self.gather(CollectiveKind::OpenWindow, Err(error.clone())).err().unwrap_or(error)
+        };
+        let memory = Arc::new(memory.map_err(report)?);
         memory.write(0, values.as_bytes());
         let (ranks, words) = (self.size(), self.limits().largest_eager_message() / 8);
         let staging =
-            self.core().lock().windows.add(context, memory.clone(), apply::<T>, ranks, words);
+            self.shared().lock().windows.add(context, memory.clone(), apply::<T>, ranks, words);
         let own = Part { length, at: memory.remote() };
         let mut window = Window {
             job: self.clone(),
             context,
             staging,
-            reach: vec![0; ranks],
+            accessible: vec![0; ranks],
             parts: Vec::new(),
             epoch: Epoch::None,
             exposed_to: None,
@@ -129,10 +112,12 @@ impl Job {
             holds: PhantomData,
         };
         let own = postcard::to_extend(&(T::NAME, own), Vec::new()).expect("a vector has room");
-        for (rank, bytes) in self.gather(Call::OpenWindow, Ok(Some(&own)))?.iter().enumerate() {
+        for (rank, bytes) in
+            self.gather(CollectiveKind::OpenWindow, Ok(Some(&own)))?.iter().enumerate()
+        {
             let reason = match postcard::from_bytes::<(&str, Part)>(bytes) {
                 Ok((name, part))
-                    if name == T::NAME && part.length <= Operation::MOST_BYTES / size_of::<T>() =>
+                    if name == T::NAME && part.length <= Operation::MAX_BYTES / size_of::<T>() =>
                 {
                     window.parts.push(part);
                     continue;
@@ -143,7 +128,7 @@ impl Job {
             return Err(Error::Collective { rank, reason });
         }
         // A release that came before the window must not take its first notices with it.
-        self.core().wait(|engine| (!engine.network.is_being_released()).then_some(Ok(())))?;
+        self.shared().wait(|engine| (!engine.network.is_being_released()).then_some(Ok(())))?;
         Ok(window)
     }
 }
@@ -204,29 +189,29 @@ impl<T: Element> Window<T> {
     pub fn free(mut self) -> Result<Vec<T>> {
         // After a collective call has failed, the origins that it would wait for may never start.
         let ended = self.job.collectives().check().and_then(|()| self.end_epochs());
-        self.meet(Call::FreeWindow, ended)?;
+        self.collective(CollectiveKind::FreeWindow, ended)?;
         self.is_freed = true;
         Ok(self.to_vec())
     }
 
     /// Takes part in a collective call, with the outcome of this rank's share of it.
-    pub(super) fn meet(&self, call: Call, own: Result<()>) -> Result<()> {
+    pub(super) fn collective(&self, call: CollectiveKind, own: Result<()>) -> Result<()> {
         self.job.gather_as(self.calls.next(self.context), call, own.map(|()| None)).map(drop)
     }
 
     /// Makes progress until `check` gives a result.
     pub(super) fn wait_until<R>(
         &self,
-        mut check: impl FnMut(Inside<'_>) -> Option<Result<R>>,
+        mut check: impl FnMut(WindowAccess<'_>) -> Option<Result<R>>,
     ) -> Result<R> {
-        self.job.core().wait(|engine| check(engine.inside(self.context)?))
+        self.job.shared().wait(|engine| check(engine.access(self.context)?))
     }
 
     /// Acts on the engine's side of the window, and sends what that has queued.
-    pub(super) fn act<R>(&self, act: impl FnOnce(Inside<'_>) -> R) -> R {
-        let engine = &mut *self.job.core().lock();
-        let result = act(engine.inside(self.context).expect("it is open while its handle lives"));
-        self.job.core().drive(engine);
+    pub(super) fn with_engine<R>(&self, act: impl FnOnce(WindowAccess<'_>) -> R) -> R {
+        let engine = &mut *self.job.shared().lock();
+        let result = act(engine.access(self.context).expect("it is open while its handle lives"));
+        self.job.shared().drive(engine);
         result
     }
 }
@@ -239,9 +224,9 @@ impl<T: Element> Drop for Window<T> {
         if !std::thread::panicking() {
             self.abandon_epochs();
         }
-        let engine = &mut *self.job.core().lock();
+        let engine = &mut *self.job.shared().lock();
         engine.windows.remove(self.context, self.is_freed, &mut engine.network);
-        self.job.core().drive(engine);
+        self.job.shared().drive(engine);
     }
 }
 

@@ -3,15 +3,19 @@
 //! They use `pthread_create` directly. The standard library takes a lock as each thread starts and
 //! ends, and a `fork` at that moment would leave the child unable to start any.
 
+use super::scheduling::schedule_independently;
 use super::{cancellation::uncancelled, fork::ForkGeneration, limits::check_room};
 use super::{symbols::optional_symbol, tsan, valgrind};
 use nix::libc::{self, c_void, pthread_attr_t, pthread_t};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use std::ffi::CStr;
 use std::hint::black_box;
 use std::io;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Barrier};
 
 const STACK_BYTES: usize = 2 << 20;
 
@@ -24,7 +28,37 @@ pub struct Thread {
     fork_generation: ForkGeneration,
 }
 
+/// Blocks every signal on this thread, except for its own faults. Returns the previous mask.
+pub fn block_signals() -> nix::Result<SigSet> {
+    let mut blocked = SigSet::all();
+    [Signal::SIGSEGV, Signal::SIGBUS].into_iter().for_each(|fault| blocked.remove(fault));
+    blocked.thread_swap_mask(SigmaskHow::SIG_SETMASK)
+}
+
 impl Thread {
+    /// Starts a named thread that takes none of the program's signals, and inherits neither the
+    /// caller's CPU affinity nor its real-time priority. Returns once the thread is running.
+    pub fn spawn_service(
+        name: &'static CStr,
+        run: impl FnOnce() + Send + 'static,
+    ) -> io::Result<Self> {
+        // A new thread inherits the mask.
+        let before = block_signals()?;
+        let started = Arc::new(Barrier::new(2));
+        let has_started = started.clone();
+        let thread = Self::spawn(move || {
+            let _ = nix::sys::prctl::set_name(name);
+            schedule_independently();
+            // A thread's first allocation maps and unmaps memory. libfabric and UCX rewrite the code
+            // of those calls once they have opened a device, so it must be over by then.
+            drop(black_box(Box::new(0_u8)));
+            started.wait();
+            run();
+        });
+        let _ = before.thread_set_mask();
+        thread.inspect(|_| _ = has_started.wait())
+    }
+
     /// Starts a thread. A panic ends that thread alone.
     pub fn spawn(run: impl FnOnce() + Send + 'static) -> io::Result<Self> {
         // A thread that gets its stack, but not its first allocations, aborts the process.

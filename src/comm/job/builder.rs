@@ -1,0 +1,107 @@
+//! Joining a job.
+
+use super::collective::Collectives;
+use super::handle::{Job, JobInner};
+use crate::Fabric;
+use crate::OsContext;
+use crate::comm::peers::{Directory, exchange_from_env, open_device};
+use crate::comm::progress::{Engine, Exit, SharedEngine};
+use crate::comm::transport::{LocalDevice, Network};
+use crate::comm::{Error, Exchange, Limits, Pairings, Result};
+use bnxt_re_os::{Thread, after_destructors};
+use std::sync::Arc;
+use std::time::Duration;
+
+impl Job {
+    /// Joins the job that this process was started in. Every rank must call it.
+    pub fn join() -> Result<Self> {
+        Self::builder().join()
+    }
+
+    /// Starts to describe how to join.
+    pub fn builder() -> JobBuilder {
+        JobBuilder::default()
+    }
+}
+
+/// Settings for joining a job. What is not set comes from the environment, as `bnxt-re run`,
+/// `mpirun` and `srun` leave it.
+#[derive(Default)]
+#[must_use = "call `join`"]
+pub struct JobBuilder {
+    fabric: Option<Fabric>,
+    devices: Option<usize>,
+    exchange: Option<Box<dyn Exchange>>,
+    pairings: Option<Pairings>,
+    limits: Limits,
+    connect_timeout: Option<Duration>,
+}
+
+impl JobBuilder {
+    const DEVICES_VARIABLE: &str = "BNXT_RE_DEVICES";
+
+    /// Opens the devices on this fabric.
+    pub fn fabric(self, fabric: &Fabric) -> Self {
+        Self { fabric: Some(fabric.clone()), ..self }
+    }
+
+    /// Opens this many devices, from 1 to 32. They are named `bnxt_re0` and so on.
+    pub fn devices(self, count: usize) -> Self {
+        Self { devices: Some(count), ..self }
+    }
+
+    /// Gets the rank, and swaps records with the other ranks, through this exchange.
+    pub fn exchange(self, exchange: impl Exchange + 'static) -> Self {
+        Self { exchange: Some(Box::new(exchange)), ..self }
+    }
+
+    /// Says which device talks to which.
+    pub fn pairings(self, pairings: Pairings) -> Self {
+        Self { pairings: Some(pairings), ..self }
+    }
+
+    /// Sets the sizes of the queues.
+    pub fn limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Sets how long a peer that is not known to be dead may leave a connection request
+    /// unanswered, or delay this process's exit. It is a minute by default.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        Self { connect_timeout: Some(timeout), ..self }
+    }
+
+    fn device_count(&self) -> Result<usize> {
+        let named = std::env::var(Self::DEVICES_VARIABLE).ok().filter(|text| !text.is_empty());
+        let text = self.devices.map(|count| count.to_string()).or(named).unwrap_or("1".into());
+        let count = text.trim().parse().ok().filter(|count| (1..=32).contains(count));
+        count.ok_or_else(|| Error::Invalid(format!("a job has 1 to 32 devices, not {text:?}")))
+    }
+
+    /// Opens the devices and publishes their records. It returns once every rank has done so,
+    /// and connects to none.
+    pub fn join(self) -> Result<Job> {
+        let (limits, count) = (self.limits, self.device_count()?);
+        limits.check()?;
+        let fabric = self.fabric.map_or_else(Fabric::from_env, Ok)?;
+        let pairings = self.pairings.map_or_else(Pairings::from_env, Ok)?;
+        let exchange = self.exchange.map_or_else(|| exchange_from_env(&fabric), Ok)?;
+        let devices: Vec<_> = (0..count)
+            .map(|index| open_device(&fabric, exchange.rank(), index))
+            .collect::<Result<_, _>>()?;
+        let open = |device| LocalDevice::new(device, exchange.size(), limits);
+        let locals: Vec<_> = devices.iter().map(open).collect::<Result<_, _>>()?;
+        let records = locals.iter().map(|local| local.record.clone()).collect();
+        let directory = Arc::new(Directory::join(exchange, records, pairings)?);
+        let timeout = self.connect_timeout.unwrap_or(Duration::from_secs(60));
+        let network = Network::new(directory.clone(), locals, limits, timeout);
+        let shared = Arc::new(SharedEngine::new(Engine::new(network), Exit::new(timeout))?);
+        let for_thread = shared.clone();
+        let thread = Thread::spawn_service(c"bnxt-re-comm", move || for_thread.run_thread());
+        let action = "start the device's thread, as when `ulimit -u` or a cgroup allows no more";
+        let thread = Some(thread.in_order_to(action)?);
+        after_destructors(Arc::<SharedEngine>::downgrade(&shared));
+        let collectives = Collectives::default();
+        Ok(Job(Arc::new(JobInner { shared, directory, devices, limits, collectives, thread })))
+    }
+}

@@ -1,0 +1,75 @@
+//! Sending messages.
+
+use crate::comm::transport::Context;
+use crate::comm::{Error, Job, Result};
+use std::time::Duration;
+
+impl Job {
+    /// Sends `bytes`, waiting while the queue to that rank is full. A message of over eight
+    /// maximum-size fragments is not copied: the call waits until it has been written to that
+    /// rank. As for any other, only [`Endpoint::flush`] confirms its delivery.
+    ///
+    /// The first message of a burst leaves at once. In a quick stream the others are coalesced:
+    /// they leave when a fragment is full, at the next call that waits or polls, or within two
+    /// milliseconds.
+    #[inline]
+    pub fn send(&self, rank: usize, bytes: &[u8]) -> Result<()> {
+        self.send_in(Context::PROGRAM, rank, bytes, None)
+    }
+
+    /// As [`Self::send`], but it never waits. A full queue gives [`Error::Full`].
+    #[inline]
+    pub fn try_send(&self, rank: usize, bytes: &[u8]) -> Result<()> {
+        self.send_in(Context::PROGRAM, rank, bytes, Some(Duration::ZERO))
+    }
+
+    #[inline(always)]
+    pub(super) fn send_in(
+        &self,
+        context: Context,
+        rank: usize,
+        bytes: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let joined = self.shared().without_progress(
+            #[inline(always)]
+            |engine| engine.network.existing(rank)?.try_coalesce(context, bytes, engine.passes),
+        );
+        joined.map_or_else(|| self.send_slow(context, rank, bytes, timeout), Ok)
+    }
+
+    #[inline(never)]
+    fn send_slow(
+        &self,
+        context: Context,
+        rank: usize,
+        bytes: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        if bytes.len() > self.limits().rendezvous_threshold() {
+            return self.send_large(context, rank, bytes, timeout);
+        }
+        let shared = self.shared();
+        let sent = shared.wait_for(
+            timeout,
+            #[inline(always)]
+            |engine| {
+                let pass = engine.passes;
+                let channel = match engine.network.open(rank) {
+                    Ok(channel) => Some(channel).filter(|channel| channel.has_room(context))?,
+                    Err(error) => return Some(Err(error)),
+                };
+                let fragments = channel.stream.outgoing.fragments;
+                let sent = channel.send_message(context, bytes, pass);
+                let is_due =
+                    channel.stream.outgoing.fragments != fragments && channel.should_poll();
+                let sent = engine.network.track(rank, sent);
+                if is_due {
+                    shared.poll_completions(engine);
+                }
+                Some(sent)
+            },
+        );
+        if let Some(sent) = sent { sent } else { Err(Error::Full { rank }) }
+    }
+}

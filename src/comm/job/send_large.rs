@@ -1,0 +1,121 @@
+//! The calling thread's side of a rendezvous send: starting it, and supplying its bytes.
+
+use crate::BorrowedRegion;
+use crate::comm::limits::ranges;
+use crate::comm::pool::Pool;
+use crate::comm::progress::Engine;
+use crate::comm::transport::{Channel, Chunk, Context, MAX_CHUNKS};
+use crate::comm::{Error, Failure, Job, Result};
+use std::ops::Range;
+use std::time::Duration;
+
+/// A large message that has been announced. Its number means nothing on a later stream.
+#[derive(Clone, Copy)]
+pub struct RendezvousId {
+    rank: usize,
+    stream: u64,
+    pub id: u32,
+}
+
+impl Engine {
+    /// Acts on the channel of a large message, unless its stream has ended.
+    pub(super) fn resume<R>(
+        &mut self,
+        RendezvousId { rank, stream, .. }: RendezvousId,
+        act: impl FnOnce(&mut Channel) -> Result<R, Failure>,
+    ) -> Result<R> {
+        let channel = self.network.channel(rank)?;
+        match channel.outcome_of(stream) {
+            None => self.network.with(rank, act),
+            Some(outcome) => outcome
+                .and(channel.check())
+                .and(Err(Error::Peer { rank, cause: Failure::Released })),
+        }
+    }
+}
+
+impl Job {
+    /// Waits for room, and gives a large message its place and its number.
+    pub(super) fn begin_rendezvous(
+        &self,
+        context: Context,
+        rank: usize,
+        length: usize,
+        timeout: Option<Duration>,
+    ) -> Result<RendezvousId> {
+        let begun = self.shared().wait_for(timeout, |engine| {
+            let room = engine.network.open(rank).map(|to| to.has_room(context).then_some(()));
+            let room = room.transpose()?;
+            let begin_rendezvous = |to: &mut Channel| {
+                Ok(RendezvousId {
+                    rank,
+                    stream: to.ends,
+                    id: to.begin_rendezvous(context, length)?,
+                })
+            };
+            Some(room.and_then(|()| engine.network.with(rank, begin_rendezvous)))
+        });
+        begun.unwrap_or(Err(Error::Full { rank }))
+    }
+
+    #[inline(never)]
+    pub(super) fn send_large(
+        &self,
+        context: Context,
+        rank: usize,
+        bytes: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let message = self.begin_rendezvous(context, rank, bytes.len(), timeout)?;
+        let (limits, may_wait) = (self.limits(), timeout.is_none());
+        // One so long waits for its receiver in any case.
+        if may_wait && bytes.len() > MAX_CHUNKS * limits.max_bytes {
+            let pool = self.shared().lock().network.channel(rank)?.pool.clone();
+            let send = |region: &BorrowedRegion| self.send_borrowed(message, bytes.len(), region);
+            if let Ok(sent) = pool.pd.with_registered(bytes, send) {
+                return sent;
+            }
+        }
+        let copy = |pool: &Pool, range: Range<usize>| pool.copy(&bytes[range]).map(Chunk::Owned);
+        self.supply(message, ranges(bytes.len(), limits.max_bytes), may_wait, copy)
+    }
+
+    /// Writes a large message from where it is, and waits until the device has done so.
+    fn send_borrowed(
+        &self,
+        message: RendezvousId,
+        length: usize,
+        region: &BorrowedRegion,
+    ) -> Result<()> {
+        // Each part's completion shows the waiting thread that something is happening.
+        let parts = ranges(length, self.limits().rendezvous_threshold());
+        self.supply(message, parts, true, |_, part| {
+            Ok(Chunk::Borrowed(region.slice(part.clone()), part.len()))
+        })?;
+        self.shared().wait(|engine| {
+            let channel = engine.network.existing(message.rank)?;
+            let is_written = !channel.stream.outgoing.rendezvous.has_borrowed(message.id);
+            channel.outcome_of(message.stream).or(is_written.then_some(Ok(())))
+        })
+    }
+
+    /// Hands over a large message, with a piece for each of its parts.
+    fn supply(
+        &self,
+        message: RendezvousId,
+        parts: impl Iterator<Item = Range<usize>>,
+        may_wait: bool,
+        chunk: impl Fn(&Pool, Range<usize>) -> crate::Result<Chunk>,
+    ) -> Result<()> {
+        let mut parts = parts.peekable();
+        self.shared().wait(|engine| {
+            let supplied = engine.resume(message, |to| {
+                while let Some(part) = parts.next_if(|_| !may_wait || to.wants_chunk()) {
+                    to.supply(message.id, chunk(&to.pool, part)?)?;
+                }
+                Ok(parts.peek().is_none().then_some(()))
+            });
+            supplied.transpose()
+        })
+    }
+}

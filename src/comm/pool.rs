@@ -1,0 +1,88 @@
+//! Free lists of memory.
+
+use super::Limits;
+use crate::{Buffer, ProtectionDomain};
+use bnxt_re_os::sync::{Mutex, lock};
+
+/// Spare things of any size, up to a number and a total.
+#[derive(Debug)]
+pub struct FreeList<T> {
+    spare: Mutex<(Vec<(usize, T)>, usize)>,
+    most: usize,
+}
+
+impl<T> FreeList<T> {
+    const MAX_BYTES: usize = 256 << 20;
+
+    fn holding(most: usize) -> Self {
+        Self { spare: Mutex::new((Vec::new(), 0)), most }
+    }
+
+    /// For things that are too large to keep many of.
+    pub fn for_large() -> Self {
+        Self::holding(8)
+    }
+
+    /// The one last given that has room for `bytes`, and is not far larger.
+    pub fn take(&self, bytes: usize) -> Option<T> {
+        let (spare, total) = &mut *lock(&self.spare);
+        let at = spare.iter().rposition(|&(size, _)| size >= bytes && size / 2 <= bytes)?;
+        let (size, found) = spare.remove(at);
+        *total -= size;
+        Some(found)
+    }
+
+    /// Keeps something of `size` bytes, in place of the oldest if need be.
+    pub fn give(&self, size: usize, thing: T) {
+        if (1..=Self::MAX_BYTES).contains(&size) {
+            let (spare, total) = &mut *lock(&self.spare);
+            spare.push((size, thing));
+            *total += size;
+            while spare.len() > self.most || *total > Self::MAX_BYTES {
+                *total -= spare.remove(0).0;
+            }
+        }
+    }
+}
+
+/// One device's registered buffers.
+#[derive(Debug)]
+pub struct Pool {
+    pub pd: ProtectionDomain,
+    /// The size of each of the first two shelves' buffers.
+    sizes: [usize; 2],
+    free_lists: [FreeList<Buffer>; 3],
+}
+
+impl Pool {
+    pub fn new(pd: ProtectionDomain, limits: &Limits) -> Self {
+        let free_lists = [FreeList::holding(1024), FreeList::holding(256), FreeList::for_large()];
+        Self { pd, sizes: [limits.eager_bytes, limits.max_bytes], free_lists }
+    }
+
+    fn list_for(&self, bytes: usize) -> (&FreeList<Buffer>, usize) {
+        match self.sizes.iter().position(|&size| bytes <= size) {
+            Some(class) => (&self.free_lists[class], self.sizes[class]),
+            None => (&self.free_lists[2], bytes),
+        }
+    }
+
+    /// A buffer of that length, which may hold bytes from its last use.
+    pub fn take(&self, bytes: usize) -> crate::Result<Buffer> {
+        let (free_list, size) = self.list_for(bytes);
+        let mut buffer = free_list.take(size).map_or_else(|| self.pd.buffer(size), Ok)?;
+        buffer.set_len(bytes);
+        Ok(buffer)
+    }
+
+    /// A buffer that holds a copy of `bytes`.
+    pub fn copy(&self, bytes: &[u8]) -> crate::Result<Buffer> {
+        let mut buffer = self.take(bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer)
+    }
+
+    pub fn give(&self, buffer: Buffer) {
+        self.list_for(buffer.capacity()).0.give(buffer.capacity(), buffer);
+    }
+}

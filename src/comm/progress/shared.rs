@@ -1,0 +1,202 @@
+//! Who turns the engine: the program's calls, or a thread that stands in when there are none.
+
+use super::{Engine, Exit};
+use crate::OsContext;
+use crate::comm::waiting::{WaitQueue, WaitStep};
+use crate::comm::{Message, Result};
+use bnxt_re_os::{AtExit, Barrier, BiasedGuard, BiasedLock};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
+
+/// What a job's handles and its thread share.
+pub struct SharedEngine {
+    engine: BiasedLock<Engine>,
+    pub waiters: WaitQueue,
+    pub exit: Exit,
+    /// Counts of the program's turns, and of its calls that left something for a turn to do.
+    /// They move under the lock, and the thread reads them without it.
+    pub(super) passes: AtomicU32,
+    pub(super) deferred_calls: AtomicU32,
+    /// Whether a timer may have been started since the thread last looked.
+    pub(super) has_new_timer: AtomicBool,
+    /// Whether the program has gone to sleep since then.
+    pub(super) handed_over: AtomicBool,
+    pub(super) is_stopping: AtomicBool,
+    pub(super) waker: EventFd,
+}
+
+/// What has come of [`SharedEngine::spin_on_rings`].
+pub enum RingPoll {
+    Progressed,
+    /// This rank's ring holds something new.
+    Written(usize),
+    Nothing,
+}
+
+#[inline(always)]
+fn bump(count: &AtomicU32) {
+    count.store(count.load(Relaxed).wrapping_add(1), Relaxed);
+}
+
+impl SharedEngine {
+    pub fn new(engine: Engine, exit: Exit) -> Result<Self> {
+        let waker = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        Ok(Self {
+            engine: BiasedLock::new(engine, Barrier::new()),
+            waiters: WaitQueue::default(),
+            exit,
+            passes: 0.into(),
+            deferred_calls: 0.into(),
+            has_new_timer: false.into(),
+            handed_over: false.into(),
+            is_stopping: false.into(),
+            waker: waker.in_order_to("make the progress thread's waker")?,
+        })
+    }
+
+    #[inline(always)]
+    pub fn lock(&self) -> BiasedGuard<'_, Engine> {
+        self.engine.lock()
+    }
+
+    #[cold]
+    fn wake(&self) {
+        // It fails only if it is full, and then it is readable already.
+        let _ = self.waker.write(1);
+    }
+
+    /// Turns the engine for the program, and says whether anything moved.
+    #[inline(always)]
+    pub fn drive(&self, engine: &mut Engine) -> bool {
+        bump(&self.passes);
+        let progressed = self.progress(engine);
+        if engine.is_parked | engine.network.needs_progress {
+            self.unpark(engine);
+        }
+        progressed
+    }
+
+    #[inline(always)]
+    pub(super) fn progress(&self, engine: &mut Engine) -> bool {
+        let progressed = engine.progress();
+        if progressed {
+            self.waiters.notify();
+        }
+        progressed
+    }
+
+    /// Takes completions for a program that only sends.
+    #[inline(always)]
+    pub fn poll_completions(&self, engine: &mut Engine) {
+        if engine.poll_completions() {
+            self.waiters.notify();
+        }
+    }
+
+    /// Ends a call that made no turn, so that the thread sees to whatever it has left.
+    #[inline(always)]
+    pub fn end_call(&self, engine: &mut Engine) {
+        bump(&self.deferred_calls);
+        if engine.network.needs_progress {
+            self.unpark(engine);
+        }
+    }
+
+    fn unpark(&self, engine: &mut Engine) {
+        engine.network.needs_progress = false;
+        if std::mem::take(&mut engine.network.has_new_timer) {
+            self.has_new_timer.store(true, Relaxed);
+        }
+        if std::mem::take(&mut engine.is_parked) {
+            self.wake();
+        }
+    }
+
+    /// Has the thread take over at once, since the program is about to sleep.
+    pub fn hand_over(&self) {
+        self.handed_over.store(true, Release);
+        self.wake();
+    }
+
+    /// Turns the engine, and then gives a reply some time to come through a ring, which is far
+    /// quicker to look at than the rest.
+    #[inline(never)]
+    pub fn spin_on_rings(&self) -> RingPoll {
+        let engine = &mut *self.lock();
+        if self.drive(engine) {
+            return RingPoll::Progressed;
+        }
+        engine.network.spin_on_rings().map_or(RingPoll::Nothing, RingPoll::Written)
+    }
+
+    /// Takes a rank's next message from its ring, if that needs no turn.
+    #[inline(always)]
+    pub fn take_from_ring(&self, rank: usize) -> Option<Message> {
+        self.without_progress(
+            #[inline(always)]
+            |engine| engine.network.take_from_ring(rank).inspect(|_| self.waiters.notify()),
+        )
+    }
+
+    /// Does something that needs no progress, unless `act` declines.
+    #[inline(always)]
+    pub fn without_progress<R>(&self, act: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        let engine = &mut *self.lock();
+        let result = act(engine)?;
+        self.end_call(engine);
+        Some(result)
+    }
+
+    /// Makes progress until `check` gives a result, or until `timeout` has passed.
+    #[inline(always)]
+    pub fn wait_for<R>(
+        &self,
+        timeout: Option<Duration>,
+        mut check: impl FnMut(&mut Engine) -> Option<Result<R>>,
+    ) -> Option<Result<R>> {
+        let mut received = None;
+        let step = || {
+            let engine = &mut *self.lock();
+            let mut progressed = false;
+            loop {
+                if let Some(result) = check(engine) {
+                    self.end_call(engine);
+                    return WaitStep::Done(result);
+                }
+                if progressed {
+                    return WaitStep::Progressed;
+                }
+                if !self.drive(engine) {
+                    // To sleep would leave the copying to the device's thread, on no free core.
+                    let now =
+                        engine.passes.is_multiple_of(64).then(|| engine.network.rendezvous_bytes());
+                    let is_arriving =
+                        now.flatten().is_some_and(|now| received.replace(now) != Some(now));
+                    return if is_arriving { WaitStep::Progressed } else { WaitStep::Idle };
+                }
+                progressed = true;
+            }
+        };
+        self.waiters.wait(timeout, step, || self.hand_over())
+    }
+
+    /// As [`Self::wait_for`], for as long as it takes.
+    #[inline(always)]
+    pub fn wait<R>(&self, check: impl FnMut(&mut Engine) -> Option<Result<R>>) -> Result<R> {
+        self.wait_for(None, check).unwrap_or_else(|| unreachable!("it has no timeout"))
+    }
+
+    /// Has [`Self::run_thread`] return.
+    pub fn stop(&self) {
+        self.is_stopping.store(true, Release);
+        self.wake();
+    }
+}
+
+impl AtExit for SharedEngine {
+    fn at_exit(&self) {
+        self.exit.deliver(|| self.stop());
+    }
+}

@@ -1,0 +1,153 @@
+//! The job's progress thread, which runs the engine and its timers while the program makes no calls.
+
+use super::exit::Stage;
+use super::{Engine, SharedEngine};
+use crate::CompletionQueue;
+use crate::comm::waiting::SPIN;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::{Duration, Instant};
+
+/// How often the thread checks that the program still makes calls.
+const TICK: Duration = Duration::from_millis(1);
+
+impl SharedEngine {
+    /// The progress thread.
+    pub fn run_thread(&self) {
+        let cqs = self.lock().network.devices.iter().map(|device| device.cq.clone()).collect();
+        let mut thread =
+            ProgressThread { shared: self, cqs, seen: [0; 2], due: None, was_used: false };
+        while !self.is_stopping.load(Acquire) {
+            thread.step();
+        }
+        if self.exit.is_requested() {
+            thread.serve_during_exit();
+        }
+        self.exit.advance_to(Stage::Ended);
+    }
+}
+
+struct ProgressThread<'a> {
+    shared: &'a SharedEngine,
+    cqs: Vec<CompletionQueue>,
+    /// The program's turns and deferrals, at the last look.
+    seen: [u32; 2],
+    /// When the engine is next to be tended.
+    due: Option<Instant>,
+    /// Whether the program has made a call since it last was.
+    was_used: bool,
+}
+
+impl ProgressThread<'_> {
+    fn counts(&self) -> [u32; 2] {
+        [&self.shared.passes, &self.shared.deferred_calls].map(|count| count.load(Relaxed))
+    }
+
+    fn step(&mut self) {
+        let shared = self.shared;
+        let handed_over = shared.handed_over.swap(false, Acquire);
+        let (now, before) = (self.counts(), self.seen);
+        self.seen = now;
+        self.was_used |= now[0] != before[0];
+        if handed_over || now == before {
+            return self.take_over();
+        }
+        if now[0] == before[0] {
+            // The program only sends, or only takes what has come.
+            shared.progress(&mut shared.lock());
+        }
+        let is_due = self.due.map_or(self.was_used, |due| Instant::now() >= due);
+        if is_due | shared.has_new_timer.swap(false, Relaxed) {
+            self.run_timers(&mut shared.lock());
+        }
+        self.sleep(Some(TICK), &[]);
+    }
+
+    fn run_timers(&mut self, engine: &mut Engine) {
+        let is_awaited = std::mem::take(&mut self.was_used) || self.shared.waiters.has_sleepers();
+        let (shared, now) = (self.shared, Instant::now());
+        let absent_peers = engine.network.absent_peers(now);
+        if !absent_peers.is_empty() {
+            // What they sent before they went counts.
+            _ = (0..1024).all(|_| shared.progress(engine));
+            absent_peers.into_iter().for_each(|(rank, cause)| _ = engine.network.fail(rank, cause));
+        }
+        self.due = engine.network.run_timers(now, is_awaited || engine.windows.is_waiting());
+        if !engine.network.newly_failed.is_empty() {
+            shared.progress(engine);
+        }
+    }
+
+    /// Serves until the program calls again, or else until it is idle, and then sleeps.
+    fn take_over(&mut self) {
+        let shared = self.shared;
+        let mut last_work = None;
+        loop {
+            if self.counts() != self.seen || shared.is_stopping.load(Relaxed) {
+                return;
+            }
+            let engine = &mut *shared.lock();
+            let (progressed, now) = (shared.progress(engine), Instant::now());
+            if self.due.is_some_and(|due| now >= due) {
+                self.run_timers(engine);
+            }
+            // A sleeper that has been woken will do the rest itself.
+            if progressed && engine.windows.take_served() && !shared.waiters.has_sleepers() {
+                last_work = Some(now);
+            }
+            if !progressed && last_work.is_none_or(|last| now - last >= SPIN) {
+                break;
+            }
+        }
+        let mut engine = shared.lock();
+        engine.network.close_rings();
+        self.run_timers(&mut engine);
+        if let Err(error) = self.cqs.iter().try_for_each(CompletionQueue::arm) {
+            engine.network.fail_all(error);
+        }
+        if shared.progress(&mut engine) {
+            return;
+        }
+        (engine.is_parked, engine.network.needs_progress) = (true, false);
+        let cqs = if engine.network.is_broken() { &[] } else { &self.cqs[..] };
+        let next_poll = engine.network.may_miss_rings().then_some(TICK);
+        drop(engine);
+        let until_due = self.due.map(|due| due - Instant::now());
+        self.sleep(until_due.into_iter().chain(next_poll).min(), cqs);
+        shared.lock().is_parked = false;
+    }
+
+    /// Lets the exit go on once each peer's NIC has all that it was sent, or that peer has failed.
+    /// It serves until the process ends, since a rank in another thread may have yet to deliver.
+    fn serve_during_exit(&mut self) -> ! {
+        let shared = self.shared;
+        let mut ranks = shared.lock().network.stop_sends();
+        shared.exit.advance_to(Stage::Delivering);
+        loop {
+            let mut engine = shared.lock();
+            let progressed = shared.progress(&mut engine);
+            self.run_timers(&mut engine);
+            ranks.retain(|&rank| engine.network.flush(rank).is_none());
+            drop(engine);
+            if ranks.is_empty() {
+                shared.exit.advance_to(Stage::Ended);
+            }
+            if !progressed {
+                self.sleep(Some(TICK), &[]);
+            }
+        }
+    }
+
+    fn sleep(&self, timeout: Option<Duration>, cqs: &[CompletionQueue]) {
+        let descriptors = cqs.iter().flat_map(CompletionQueue::descriptor);
+        let descriptors = std::iter::once(self.shared.waker.as_fd()).chain(descriptors);
+        let mut watched: Vec<_> =
+            descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        // A signal only makes for an early look.
+        let _ = ppoll(&mut watched, timeout.map(Into::into), None);
+        if watched[0].any() == Some(true) {
+            let _ = self.shared.waker.read();
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! The lock on one rank's part of a window.
+
+use crate::comm::transport::Lock;
+use std::collections::VecDeque;
+
+#[derive(Debug, Default)]
+pub struct Locks {
+    holders: Vec<usize>,
+    is_exclusive: bool,
+    /// In the order of asking, so that shared and exclusive claims do not starve each other.
+    waiting: VecDeque<(usize, Lock)>,
+    /// A rank that failed while it held the lock exclusively.
+    pub poisoned_by: Option<usize>,
+}
+
+impl Locks {
+    /// Queues a claim, unless that rank has one already.
+    pub fn ask(&mut self, rank: usize, claim: Lock) -> bool {
+        let is_new =
+            !self.holders.contains(&rank) && self.waiting.iter().all(|(of, _)| *of != rank);
+        self.waiting.extend(is_new.then_some((rank, claim)));
+        is_new
+    }
+
+    /// The next rank whose wait is over. It has the lock, unless that is spoiled.
+    pub fn admit(&mut self) -> Option<usize> {
+        if self.poisoned_by.is_some() {
+            return self.waiting.pop_front().map(|(rank, _)| rank);
+        }
+        let (is_free, is_shared) = (self.holders.is_empty(), !self.is_exclusive);
+        let may_hold = |(_, claim): &mut (_, Lock)| is_free || is_shared && *claim == Lock::Shared;
+        let (rank, claim) = self.waiting.pop_front_if(may_hold)?;
+        self.holders.push(rank);
+        self.is_exclusive = claim == Lock::Exclusive;
+        Some(rank)
+    }
+
+    /// Takes the lock from a rank, and says whether it had it.
+    pub fn release(&mut self, rank: usize) -> bool {
+        self.holders.extract_if(.., |holder| *holder == rank).count() != 0
+    }
+
+    /// Forgets a rank that has failed.
+    pub fn forget(&mut self, rank: usize) {
+        self.waiting.retain(|(of, _)| *of != rank);
+        if self.release(rank) && self.is_exclusive {
+            self.poisoned_by = Some(rank);
+        }
+    }
+
+    pub fn waiters(&self) -> impl Iterator<Item = usize> {
+        self.waiting.iter().map(|(rank, _)| *rank)
+    }
+}

@@ -1,0 +1,18 @@
+//! The engine's side of one-sided windows: the origin's queues, and the target's operations and
+//! locks. The program's side is in `window`.
+
+mod element;
+mod fetches;
+mod locks;
+pub mod operation;
+pub mod origin;
+mod registry;
+mod result;
+pub mod staging;
+mod target;
+
+pub use element::{Element, Integer, Op};
+pub use operation::{Operation, RmaOpcode, apply};
+pub use registry::{WindowAccess, Windows, send_notice};
+pub use result::Fetched;
+pub use staging::{SpareFragments, Staging};

@@ -1,0 +1,213 @@
+//! Small operations as a fragment holds them, and what the target does with each.
+//!
+//! An operation is a header word, a ticket if it fetches, and its operands padded to words.
+
+use super::{Element, Op};
+use crate::Region;
+use crate::comm::Failure;
+use bitfield_struct::bitfield;
+use zerocopy::IntoBytes;
+
+/// What an operation does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RmaOpcode {
+    /// Combines its operands with the target's elements: a put or an accumulate.
+    Update,
+    /// Fetches as many bytes as its one operand says.
+    Get,
+    /// As `Update` on one element, and fetches what was there.
+    FetchAndOp,
+    /// Stores its second operand if the element equals its first, and fetches what was there.
+    CompareAndSwap,
+}
+
+impl RmaOpcode {
+    const fn into_bits(self) -> u8 {
+        self as u8
+    }
+
+    const fn from_bits(bits: u8) -> Self {
+        [Self::Update, Self::Get, Self::FetchAndOp, Self::CompareAndSwap][bits as usize % 4]
+    }
+}
+
+/// An operation's header. It is never zero.
+#[bitfield(u64)]
+pub struct Operation {
+    /// The words that it fills, this one included.
+    #[bits(12)]
+    pub words: usize,
+    /// What it does.
+    #[bits(2)]
+    pub opcode: RmaOpcode,
+    /// The place of its [`Op`] among them all.
+    #[bits(4)]
+    pub op: usize,
+    /// Whether it is only a leading part of what the program asked for, and so is not counted.
+    pub is_part: bool,
+    /// Bytes of padding after its operands.
+    #[bits(3)]
+    pub padding: usize,
+    /// The first byte of the window that it touches.
+    #[bits(42)]
+    pub offset: usize,
+}
+
+impl Operation {
+    /// The size of the largest window, in bytes.
+    pub const MAX_BYTES: usize = (1 << Self::OFFSET_BITS) - 1;
+
+    /// The header for `bytes` of operands.
+    #[inline(always)]
+    pub fn of(opcode: RmaOpcode, op: Op, offset: usize, bytes: usize) -> Self {
+        let words = 1 + usize::from(opcode != RmaOpcode::Update) + bytes.div_ceil(8);
+        let header = Self::new().with_words(words).with_opcode(opcode).with_op(op as usize);
+        header.with_padding(bytes.wrapping_neg() % 8).with_offset(offset)
+    }
+}
+
+/// The operations that a fragment has completed here.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Served {
+    pub writes: u32,
+    pub reads: u32,
+}
+
+/// Sends back what an operation has fetched, with its ticket.
+pub type Reply<'a> = &'a mut dyn FnMut([u8; 8], &[u8]) -> Result<(), Failure>;
+
+/// Applies a fragment to a window. Replies may be up to a given size.
+pub type Apply = fn(&Region, &[u8], usize, Reply<'_>) -> Result<Served, Failure>;
+
+const MALFORMED: Failure = Failure::Protocol("a malformed operation on a window");
+
+#[inline(always)]
+fn check<T>(memory: &Region, offset: usize, bytes: usize) -> Result<(), Failure> {
+    let is_whole = (offset | bytes).is_multiple_of(size_of::<T>());
+    if is_whole && bytes <= memory.len() && offset <= memory.len() - bytes {
+        return Ok(());
+    }
+    Err(Failure::Protocol("an operation outside a window"))
+}
+
+#[inline(always)]
+fn load<T: Element>(memory: &Region, offset: usize) -> T {
+    let mut value = T::default();
+    memory.read(offset, value.as_mut_bytes());
+    value
+}
+
+/// Applies a fragment to a window of `T`. The engine's lock makes each element's update atomic.
+pub fn apply<T: Element>(
+    memory: &Region,
+    mut operations: &[u8],
+    max_fetched: usize,
+    reply: Reply<'_>,
+) -> Result<Served, Failure> {
+    let mut served = Served::default();
+    while let Some((header, rest)) = operations.split_first_chunk() {
+        let header = Operation::from_bits(u64::from_ne_bytes(*header));
+        let (offset, counts) = (header.offset(), u32::from(!header.is_part()));
+        let size = header.words().wrapping_sub(1).wrapping_mul(8);
+        let (Some((body, later)), Some(&op)) =
+            (rest.split_at_checked(size), Op::ALL.get(header.op()))
+        else {
+            return Err(MALFORMED);
+        };
+        let Some(body) = body.get(..size.wrapping_sub(header.padding())) else {
+            return Err(MALFORMED);
+        };
+        operations = later;
+        if header.opcode() != RmaOpcode::Update {
+            fetch::<T>(memory, header, op, body, max_fetched, reply)?;
+            let count = if header.opcode() == RmaOpcode::Get {
+                &mut served.reads
+            } else {
+                &mut served.writes
+            };
+            *count += counts;
+            continue;
+        }
+        match T::read_from_bytes(body) {
+            Ok(operand) => {
+                check::<T>(memory, offset, size_of::<T>())?;
+                let value = match op {
+                    Op::Replace => operand,
+                    Op::Sum => load::<T>(memory, offset).combine(Op::Sum, operand),
+                    _ => load::<T>(memory, offset).combine(op, operand),
+                };
+                memory.write(offset, value.as_bytes());
+            }
+            Err(_) => update_many::<T>(memory, offset, op, body)?,
+        }
+        served.writes += counts;
+    }
+    if operations.is_empty() { Ok(served) } else { Err(MALFORMED) }
+}
+
+#[inline(never)]
+fn update_many<T: Element>(
+    memory: &Region,
+    offset: usize,
+    op: Op,
+    operands: &[u8],
+) -> Result<(), Failure> {
+    const RUN: usize = 128;
+    check::<T>(memory, offset, operands.len())?;
+    if op == Op::Replace {
+        memory.write(offset, operands);
+        return Ok(());
+    }
+    let (mut values, mut given, step) =
+        ([T::default(); RUN], [T::default(); RUN], RUN * size_of::<T>());
+    for (at, operands) in (offset..).step_by(step).zip(operands.chunks(step)) {
+        let values = &mut values[..operands.len() / size_of::<T>()];
+        memory.read(at, values.as_mut_bytes());
+        given.as_mut_bytes()[..operands.len()].copy_from_slice(operands);
+        values
+            .iter_mut()
+            .zip(&given)
+            .for_each(|(value, &operand)| *value = value.combine(op, operand));
+        memory.write(at, values.as_bytes());
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn fetch<T: Element>(
+    memory: &Region,
+    header: Operation,
+    op: Op,
+    body: &[u8],
+    max_fetched: usize,
+    reply: Reply<'_>,
+) -> Result<(), Failure> {
+    let (offset, Some((&tag, operands))) = (header.offset(), body.split_first_chunk()) else {
+        return Err(MALFORMED);
+    };
+    if header.opcode() == RmaOpcode::Get {
+        let length = operands.try_into().map(u64::from_ne_bytes).map_err(|_| MALFORMED)? as usize;
+        check::<T>(memory, offset, length)?;
+        let mut bytes =
+            if length <= max_fetched { vec![0; length] } else { return Err(MALFORMED) };
+        memory.read(offset, &mut bytes);
+        return reply(tag, &bytes);
+    }
+    check::<T>(memory, offset, size_of::<T>())?;
+    let before = load::<T>(memory, offset);
+    let after = match header.opcode() {
+        RmaOpcode::FetchAndOp => {
+            before.combine(op, T::read_from_bytes(operands).map_err(|_| MALFORMED)?)
+        }
+        _ => {
+            let [expected, new] = <[T; 2] as zerocopy::FromBytes>::read_from_bytes(operands)
+                .map_err(|_| MALFORMED)?;
+            if before.as_bytes() == expected.as_bytes() { new } else { before }
+        }
+    };
+    // One that changes nothing must not undo a store that the program makes meanwhile.
+    if after.as_bytes() != before.as_bytes() {
+        memory.write(offset, after.as_bytes());
+    }
+    reply(tag, before.as_bytes())
+}

@@ -1,0 +1,280 @@
+//! What this rank sends to a window's targets: a queue for each, and the epoch that holds it.
+
+use super::SpareFragments;
+use super::registry::{WindowAccess, WindowState, Windows, send_notice};
+use crate::comm::counting::OpCounts;
+use crate::comm::transport::wire::{Control, Kind};
+use crate::comm::transport::{
+    Channel, Context, Lock, Network, Notice, RmaChunk, RmaTransfer, Work,
+};
+use crate::comm::{Error, Failure, Result};
+use crate::{Buffer, RemoteAddress};
+use std::collections::VecDeque;
+use zerocopy::IntoBytes;
+
+/// Finished fragments that may wait for one target before its writers do.
+const MAX_QUEUED: usize = 16;
+/// The bytes of RDMA on their way to one target: enough to keep it busy, and few enough for their
+/// buffers to stay in the cache.
+const MAX_RDMA_BYTES: usize = 384 << 10;
+
+/// Whether the epoch lets a target's queue go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Gate {
+    #[default]
+    Open,
+    /// Not until the lock is granted.
+    Requested,
+    /// Not until all posts have come.
+    Starting,
+}
+
+/// Whether a target has agreed to RDMA. Without that its memory might be gone, and the refusal
+/// would fail the whole connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RdmaPermit {
+    #[default]
+    NotRequested,
+    Requested,
+    Granted,
+}
+
+pub enum Queued {
+    Fragment { words: Vec<u64>, writes: u32 },
+    Rdma { buffer: Buffer, at: RemoteAddress, chunk: RmaChunk },
+    Notice(Notice),
+}
+
+#[derive(Default)]
+pub struct Outbound {
+    pub gate: Gate,
+    pub permit: RdmaPermit,
+    queue: VecDeque<Queued>,
+    pub is_stalled: bool,
+    /// Fragments that have been finished. A notice that reports this is queued behind them.
+    fragments: u32,
+    /// Whether anything has been queued since the last flush.
+    is_dirty: bool,
+    /// Whether there has been an operation since it was last locked.
+    pub is_used: bool,
+    /// Flushes that have not been answered, and bytes of RDMA that has not finished.
+    pub flushes: u32,
+    rdma_bytes: usize,
+    /// Posts that no `start` has used.
+    pub posts: u32,
+    pub error: Option<Error>,
+    /// Whether that came with something still queued.
+    has_lost: bool,
+}
+
+impl Outbound {
+    pub fn check(&self) -> Result<()> {
+        self.error.clone().map_or(Ok(()), Err)
+    }
+
+    /// A queue that waits for a grant or a post has no bound, since this rank's next call may be
+    /// what brings that about.
+    pub fn has_room(&self) -> bool {
+        self.queue.len() < MAX_QUEUED && (self.queue.is_empty() || self.rdma_bytes < MAX_RDMA_BYTES)
+            || self.gate != Gate::Open
+    }
+
+    /// Whether the queue has left, and every flush has been answered.
+    pub fn is_settled(&self) -> bool {
+        self.queue.is_empty() && self.flushes == 0 && !self.has_lost
+    }
+
+    /// Whether the lock, if it was asked for, is held too.
+    pub fn is_flushed(&self) -> bool {
+        self.is_settled() && self.gate != Gate::Requested
+    }
+
+    /// Whether the head of the queue may leave.
+    fn may_send(&self, to: &Channel) -> bool {
+        match self.queue.front() {
+            // It could overtake the RDMA that it is meant to follow.
+            Some(Queued::Notice(_)) => self.rdma_bytes == 0,
+            Some(Queued::Rdma { .. }) if self.permit != RdmaPermit::Granted => false,
+            Some(Queued::Rdma { .. }) if self.rdma_bytes >= MAX_RDMA_BYTES => false,
+            front => front.is_some() && to.has_backlog_room(),
+        }
+    }
+
+    fn send(
+        &mut self,
+        window: Context,
+        free: &mut SpareFragments,
+        to: &mut Channel,
+    ) -> Result<(), Failure> {
+        while self.gate == Gate::Open && self.may_send(to) {
+            match self.queue.pop_front().expect("it may be sent") {
+                Queued::Fragment { words, writes } => {
+                    let counts = to.counters.wanted(OpCounts::of_writes(writes));
+                    to.append_data(Kind::OPERATIONS, window, [words.as_bytes(), &[]], counts)?;
+                    // A queue that grew behind its gate gives its memory back.
+                    if self.queue.len() <= MAX_QUEUED {
+                        free.give(words);
+                    }
+                }
+                Queued::Rdma { buffer, at, chunk } => {
+                    self.rdma_bytes += buffer.len();
+                    let counts = to.counters.wanted(OpCounts::of_writes(chunk.ends_put().into()));
+                    let rma = RmaTransfer { window, chunk };
+                    to.queue_on_max(Work::Access { buffer, at, rma, counts })?;
+                }
+                Queued::Notice(notice) => to.send_control(window, Control::Window(notice))?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl WindowState {
+    /// Opens the gates of `start`, if every target has posted or never will.
+    pub fn check_posts(&mut self) {
+        let has_posted = |outbound: &Outbound| outbound.posts != 0 || outbound.error.is_some();
+        if self.starting.iter().all(|&target| has_posted(&self.outbound[target])) {
+            for target in self.starting.drain(..) {
+                let outbound = &mut self.outbound[target];
+                (outbound.gate, outbound.posts) = (Gate::Open, outbound.posts.saturating_sub(1));
+            }
+        }
+    }
+}
+
+impl WindowAccess<'_> {
+    /// Finishes a target's active fragment, and queues it behind the others.
+    pub fn seal(&mut self, target: usize) {
+        self.open.staged.retain(|&staged| staged != target);
+        let mut words = Vec::new();
+        let writes = self.open.staging.close(target, &mut self.open.free, &mut words);
+        if words.is_empty() {
+            return;
+        }
+        let fragments = &mut self.open.outbound[target].fragments;
+        *fragments = fragments.wrapping_add(1);
+        self.push(target, Queued::Fragment { words, writes });
+    }
+
+    /// Gives a target a new active fragment, which suits operations of this many words.
+    pub fn renew(&mut self, target: usize, words: usize) {
+        self.seal(target);
+        self.open.staging.open(target, words, &mut self.open.free);
+        self.open.staged.push(target);
+        (self.open.is_used, self.open.outbound[target].is_used) = (true, true);
+    }
+
+    pub fn push(&mut self, target: usize, item: Queued) {
+        let outbound = &mut self.open.outbound[target];
+        outbound.is_dirty = !matches!(item, Queued::Notice(_));
+        self.open.is_used |= outbound.is_dirty;
+        outbound.is_used |= outbound.is_dirty;
+        if matches!(item, Queued::Rdma { .. }) && outbound.permit == RdmaPermit::NotRequested {
+            outbound.permit = RdmaPermit::Requested;
+            _ = send_notice(self.network, target, self.open.context, Notice::RdmaRequest);
+        }
+        outbound.queue.push_back(item);
+        self.post_backlog(target);
+    }
+
+    pub fn claim(&mut self, target: usize, lock: Lock) {
+        let outbound = &mut self.open.outbound[target];
+        outbound.gate = Gate::Requested;
+        if let Err(error) = send_notice(self.network, target, self.open.context, Notice::Lock(lock))
+        {
+            outbound.error.get_or_insert(error);
+        }
+    }
+
+    /// Sends as much of a target's queue as its epoch and its endpoint take.
+    pub fn post_backlog(&mut self, target: usize) {
+        let (outbound, free) = (&mut self.open.outbound[target], &mut self.open.free);
+        let sent = outbound.check();
+        let sent = sent.and_then(|()| {
+            self.network.with(target, |to| outbound.send(self.open.context, free, to))
+        });
+        if let Err(error) = sent {
+            self.fail(target, error);
+        } else if !outbound.queue.is_empty() && !std::mem::replace(&mut outbound.is_stalled, true) {
+            self.open.stalled.push(target);
+        }
+    }
+
+    /// Queues a flush or an unlock behind the active fragment, if the target has to hear of it.
+    pub fn flush(&mut self, target: usize, unlock: bool) {
+        self.seal(target);
+        let outbound = &mut self.open.outbound[target];
+        if outbound.is_dirty || unlock {
+            outbound.flushes += 1;
+            let notice = Notice::Flush { fragments: outbound.fragments, unlock };
+            self.push(target, Queued::Notice(notice));
+        }
+    }
+
+    /// Queues the end of an epoch that `start` began.
+    pub fn complete(&mut self, target: usize) {
+        self.seal(target);
+        let notice = Notice::Complete { fragments: self.open.outbound[target].fragments };
+        self.push(target, Queued::Notice(notice));
+    }
+
+    /// Fails all that is pending for a target, and all that comes later.
+    #[cold]
+    pub fn fail(&mut self, target: usize, error: Error) {
+        self.open.staged.retain(|&staged| staged != target);
+        let outbound = &mut self.open.outbound[target];
+        let mut staged = Vec::new();
+        let mut writes = self.open.staging.close(target, &mut self.open.free, &mut staged);
+        outbound.has_lost |= !staged.is_empty() || !outbound.queue.is_empty();
+        for item in outbound.queue.drain(..) {
+            writes += match item {
+                Queued::Fragment { writes, .. } => writes,
+                Queued::Rdma { chunk, .. } => chunk.ends_put().into(),
+                Queued::Notice(_) => 0,
+            };
+        }
+        let error = outbound.error.get_or_insert(error);
+        if let Some(to) = self.network.existing(target) {
+            to.counters.fail(OpCounts::of_writes(writes), error);
+            self.fetches.fail(self.open.context, to, error);
+        }
+        self.open.check_posts();
+    }
+}
+
+impl Windows {
+    /// Whether some operation has yet to leave, or to finish its RDMA.
+    pub fn hold_operations(&self) -> bool {
+        let has_rdma = |outbound: &Outbound| outbound.rdma_bytes != 0 && outbound.error.is_none();
+        self.open.values().any(|open| {
+            !open.staged.is_empty()
+                || !open.stalled.is_empty()
+                || open.outbound.iter().any(has_rdma)
+        })
+    }
+
+    /// Takes a piece of a large get or put that has finished. RDMA leaves no trace at the target,
+    /// so that is told of each whole operation.
+    pub fn on_rma_done(
+        &mut self,
+        target: usize,
+        RmaTransfer { window, chunk }: RmaTransfer,
+        buffer: Buffer,
+        network: &mut Network,
+    ) {
+        let Some(channel) = network.existing(target) else { return };
+        let notice = match chunk {
+            RmaChunk::Get { fetch, offset } => {
+                self.fetches.on_read(fetch, offset, &buffer, channel).then_some(Notice::Read)
+            }
+            RmaChunk::Put { is_last } => is_last.then_some(Notice::Wrote),
+        };
+        if let Some(open) = self.open.get_mut(&window) {
+            open.outbound[target].rdma_bytes -= buffer.len();
+        }
+        channel.pool.give(buffer);
+        if let Some(notice) = notice {
+            _ = send_notice(network, target, window, notice);
+        }
+    }
+}

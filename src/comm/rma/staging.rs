@@ -1,0 +1,93 @@
+//! The active fragments, which any number of threads fill.
+//!
+//! Each target's has a lock of its own, so a fragment leaves only when no writer is pending. The
+//! lock is biased: one busy thread passes it with no atomic instruction.
+
+use super::{Operation, RmaOpcode};
+use bnxt_re_os::{Barrier, BiasedLock};
+use zerocopy::IntoBytes;
+
+/// A fragment takes about this many operations, so that its target works while the next fills.
+const OPERATIONS: usize = 256;
+
+/// A fragment, how far it is filled, and the puts and accumulates that it completes.
+#[derive(Default)]
+struct Active {
+    words: Vec<u64>,
+    used: usize,
+    writes: u32,
+}
+
+/// One window's fragments.
+pub struct Staging {
+    targets: Box<[BiasedLock<Active>]>,
+    words: usize,
+}
+
+/// The fragments that no target has.
+pub struct SpareFragments(Vec<Vec<u64>>);
+
+impl SpareFragments {
+    /// Takes back a fragment that is no longer needed.
+    pub fn give(&mut self, words: Vec<u64>) {
+        self.0.push(words);
+    }
+}
+
+impl Staging {
+    /// Room for a fragment of up to `words` for each target.
+    pub fn new(targets: usize, words: usize) -> (Self, SpareFragments) {
+        let barrier = Barrier::new();
+        let targets = (0..targets).map(|_| BiasedLock::new(Active::default(), barrier)).collect();
+        (Self { targets, words }, SpareFragments(Vec::new()))
+    }
+
+    /// Adds an operation to a target's fragment, unless there is none or it is full. The caller
+    /// must then [close](Self::close) it and [open](Self::open) another.
+    #[inline(always)]
+    pub fn write(
+        &self,
+        target: usize,
+        header: Operation,
+        tag: Option<u64>,
+        operands: &[u8],
+    ) -> bool {
+        let leading = 1 + usize::from(tag.is_some());
+        let words = leading + operands.len().div_ceil(8);
+        let active = &mut *self.targets[target].lock();
+        let Some(room) = active.words.get_mut(active.used..active.used + words) else {
+            return false;
+        };
+        // Padding must not show what the fragment held before.
+        room[words - 1] = 0;
+        room[0] = header.into_bits();
+        if let Some(tag) = tag {
+            room[1] = tag;
+        }
+        room[leading..].as_mut_bytes()[..operands.len()].copy_from_slice(operands);
+        active.used += words;
+        active.writes += u32::from(header.opcode() == RmaOpcode::Update && !header.is_part());
+        true
+    }
+
+    /// Gives a fragment to a target that has none, for operations of `each` words.
+    pub fn open(&self, target: usize, each: usize, free: &mut SpareFragments) {
+        let mut words = free.0.pop().unwrap_or_default();
+        words.resize(self.words.min(OPERATIONS * each), 0);
+        self.targets[target].lock().words = words;
+    }
+
+    /// Takes away a target's fragment, and puts its operations in the place of `into`. It gives
+    /// the number of puts and accumulates that they complete.
+    pub fn close(&self, target: usize, free: &mut SpareFragments, into: &mut Vec<u64>) -> u32 {
+        let Active { mut words, used, writes } = std::mem::take(&mut *self.targets[target].lock());
+        into.clear();
+        if used != 0 {
+            words.truncate(used);
+            *into = words;
+        } else if !words.is_empty() {
+            free.give(words);
+        }
+        writes
+    }
+}

@@ -1,0 +1,67 @@
+//! Telling a stream of sends, which is worth coalescing, from messages that somebody waits for.
+
+use std::time::{Duration, Instant};
+
+const SAMPLE_SENDS: u32 = 8;
+/// A sample this quick, besides its copying, is limited by the cost of sending.
+const STREAM_SAMPLE_TIME: Duration = Duration::from_micros(4);
+const BYTES_PER_NANOSECOND: usize = 4;
+
+/// Watches one endpoint's bursts: the sends between two turns of the engine.
+#[derive(Default)]
+pub struct BurstDetector {
+    pass: u32,
+    sends: u32,
+    sampled: Option<Instant>,
+    is_streaming: bool,
+}
+
+impl BurstDetector {
+    /// Counts a send of `length` bytes, and says whether it should wait for others. A burst's
+    /// first never does.
+    #[inline(always)]
+    pub fn should_coalesce(&mut self, pass: u32, length: usize) -> bool {
+        if self.pass != pass {
+            self.is_streaming &= self.sends >= 2 * SAMPLE_SENDS;
+            (self.pass, self.sends) = (pass, 0);
+        }
+        self.sends = self.sends.saturating_add(1);
+        if self.sends.is_multiple_of(SAMPLE_SENDS)
+            && (!self.is_streaming || self.sends <= 2 * SAMPLE_SENDS)
+        {
+            self.sample(length);
+        }
+        self.is_streaming && self.sends > 1
+    }
+
+    /// Whether this burst has been found to be a stream, so that its sends need no counting.
+    #[inline(always)]
+    pub fn is_steady(&self, pass: u32) -> bool {
+        self.pass == pass && self.is_streaming && self.sends >= 2 * SAMPLE_SENDS
+    }
+
+    #[cold]
+    fn sample(&mut self, length: usize) {
+        let copying = Duration::from_nanos((length / BYTES_PER_NANOSECOND) as u64) * SAMPLE_SENDS;
+        let now = Instant::now();
+        if let Some(before) = self.sampled.replace(now).filter(|_| self.sends > SAMPLE_SENDS) {
+            self.is_streaming = now - before < STREAM_SAMPLE_TIME + copying;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_paced_sender_and_a_ping_pong_are_never_held_back() {
+        let mut burst = BurstDetector::default();
+        for _ in 0..100 {
+            std::thread::sleep(Duration::from_micros(1));
+            assert!(!burst.should_coalesce(0, 8));
+        }
+        burst.is_streaming = true;
+        assert!((1..100).all(|pass| !burst.should_coalesce(pass, 8)));
+    }
+}

@@ -1,0 +1,96 @@
+//! Dispatching completions to the channel or the device that they belong to.
+
+use super::handshake::{CmMessage, LocalEnd};
+use super::path::FragmentPath;
+use super::work::{RmaTransfer, WrId};
+use super::{Channel, Network};
+use crate::{Buffer, Completion};
+
+const MAX_SPARE: usize = 16;
+
+/// What a completion has brought.
+pub enum Event {
+    /// There may be fragments to take from this rank, or room to send to it.
+    Activity(usize),
+    /// A READ or a WRITE on this rank's part of a window has finished.
+    RmaDone(usize, RmaTransfer, Buffer),
+}
+
+impl Network {
+    /// Takes a completion from a rail's CQ.
+    #[inline(always)]
+    pub fn on_completion(&mut self, index: usize, completion: Completion) -> Option<Event> {
+        let (rank, path, is_receive) = match WrId::of(completion.id()) {
+            WrId::Connection { rank, path, is_receive } => (rank, path, is_receive),
+            WrId::Datagram { is_receive } => {
+                return self.on_datagram(index, completion, is_receive);
+            }
+        };
+        let channel = self.existing(rank)?;
+        // One that was polled in the same batch as the end of its stream is no longer wanted.
+        channel.stream.connections[path as usize]
+            .qp
+            .as_ref()
+            .filter(|qp| qp.number() == completion.qp())?;
+        let outcome = match completion.error() {
+            Some(error) => Err(error.into()),
+            None if is_receive => channel.on_arrival(path, completion),
+            None => match channel.on_sent(path, completion) {
+                Some((rma, buffer)) => return Some(Event::RmaDone(rank, rma, buffer)),
+                None => Ok(()),
+            },
+        };
+        outcome.map_err(|cause| self.fail(rank, cause)).ok().map(|()| Event::Activity(rank))
+    }
+
+    #[cold]
+    fn on_datagram(
+        &mut self,
+        index: usize,
+        completion: Completion,
+        is_receive: bool,
+    ) -> Option<Event> {
+        let datagram = self.devices[index].complete(completion, is_receive);
+        let message = CmMessage::decode(&datagram.map_err(|error| self.fail_all(error)).ok()??)?;
+        let has_left = self.has_left;
+        // One from a rank that cannot be reached cannot be answered either.
+        self.channel(message.from).ok()?;
+        let answer = |channel: &mut Channel, local: &mut LocalEnd<'_>| {
+            channel.on_cm_message(message, has_left, local)
+        };
+        self.call(message.from, answer).ok().map(|()| Event::Activity(message.from))
+    }
+}
+
+impl Channel {
+    /// Takes a completion of a send queue, and gives the buffer of one that was a window's.
+    pub(super) fn on_sent(
+        &mut self,
+        path: FragmentPath,
+        mut completion: Completion,
+    ) -> Option<(RmaTransfer, Buffer)> {
+        let posted = self.stream.connections[path as usize].complete();
+        self.counters.succeed(posted.counts);
+        posted.borrowed.into_iter().for_each(|id| self.stream.outgoing.rendezvous.on_written(id));
+        completion.take_unsignalled().for_each(|buffer| self.take_back(path, buffer));
+        let buffer = completion.into_buffer()?;
+        match posted.rma {
+            Some(rma) => return Some((rma, buffer)),
+            None => self.take_back(path, buffer),
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn take_back(&mut self, path: FragmentPath, mut buffer: Buffer) {
+        let outgoing = &mut self.stream.outgoing;
+        if path == FragmentPath::Eager
+            && outgoing.ring.at.is_some()
+            && outgoing.spare.len() < MAX_SPARE
+        {
+            buffer.set_len(self.limits.eager_bytes);
+            return outgoing.spare.push(buffer);
+        }
+        self.pool.give(buffer);
+    }
+}

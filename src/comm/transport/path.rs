@@ -1,0 +1,33 @@
+//! The three paths that a fragment can take to a peer.
+
+use crate::comm::Limits;
+
+/// A way for a fragment to travel. The first two are the connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FragmentPath {
+    Eager,
+    Max,
+    Ring,
+}
+
+impl FragmentPath {
+    pub const CONNECTIONS: [Self; 2] = [Self::Eager, Self::Max];
+    pub const ALL: [Self; 3] = [Self::Eager, Self::Max, Self::Ring];
+
+    /// How many fragments may be on it unanswered.
+    #[inline(always)]
+    pub fn credits(self, limits: &Limits) -> u8 {
+        [limits.eager_credits, limits.max_credits, limits.ring_credits][self as usize]
+    }
+
+    /// The receives that a connection keeps posted. Credits go alone only once half of some
+    /// path's are owed, so at most two such messages for each path can be on their way.
+    pub fn receives(self, limits: &Limits) -> u32 {
+        u32::from(self.credits(limits)) + if self == Self::Eager { 2 * 3 } else { 0 }
+    }
+
+    /// The size of a connection's fragments.
+    pub fn bytes(self, limits: &Limits) -> usize {
+        if self == Self::Eager { limits.eager_bytes } else { limits.max_bytes }
+    }
+}

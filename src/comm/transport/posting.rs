@@ -1,0 +1,215 @@
+//! Posting fragments and RDMA requests, as far as send tokens and credits allow.
+
+use super::Channel;
+use super::path::FragmentPath;
+use super::sending::Outgoing;
+use super::wire::{Trailer, WORD};
+use super::work::{Posted, RmaChunk, Work};
+use crate::comm::counting::OpCounts;
+use crate::comm::{Failure, Result};
+use crate::{RemoteAddress, Request};
+
+/// What every chip takes inline.
+pub const INLINE_BYTES: usize = 96;
+
+/// A fragment's trailer, and its place in a ring unless it is to be sent.
+struct Sealed {
+    trailer: Trailer,
+    place: Option<RemoteAddress>,
+}
+
+impl Sealed {
+    #[inline(always)]
+    fn end<'a>(&self, fragment: &'a mut [u8]) -> &'a [u8] {
+        let at = fragment.len() - WORD;
+        fragment[at..].copy_from_slice(&self.trailer.into_bits().to_le_bytes());
+        fragment
+    }
+}
+
+impl Outgoing {
+    /// Gives back all that is owed, in a fragment of `length` bytes that may be for a `ring`.
+    #[inline(always)]
+    fn seal(&mut self, sequence: u32, length: usize, ring: Option<RemoteAddress>) -> Sealed {
+        let [eager, max, slots] = std::mem::take(&mut self.owed);
+        let trailer =
+            Trailer::new().with_sequence(sequence).with_eager(eager).with_max(max).with_ring(slots);
+        match ring.map(|ring| self.ring.claim(ring, length, trailer)) {
+            Some((place, trailer)) => Sealed { trailer, place: Some(place) },
+            None => Sealed { trailer, place: None },
+        }
+    }
+}
+
+impl Channel {
+    pub fn queue_on_max(&mut self, work: Work) -> Result<(), Failure> {
+        self.stream.connections[FragmentPath::Max as usize].backlog.push_back(work);
+        self.post_backlog(FragmentPath::Max)
+    }
+
+    /// The ring, if a connection's next fragment is to go there, and the path whose credit it takes.
+    #[inline(always)]
+    fn choose_path(&self, connection: FragmentPath) -> (Option<RemoteAddress>, usize) {
+        // A ring's credits are read only in their turn, so they must not follow one that waits.
+        let is_clear = self.stream.connections[FragmentPath::Max as usize].backlog.is_empty();
+        let ring =
+            self.stream.outgoing.ring.at.filter(|_| connection == FragmentPath::Eager && is_clear);
+        (ring, if ring.is_some() { FragmentPath::Ring } else { connection } as usize)
+    }
+
+    /// Makes a fragment of the draft.
+    #[inline(never)]
+    pub fn close_fragment(&mut self) -> Result<(), Failure> {
+        let (ring, path) = self.choose_path(FragmentPath::Eager);
+        let (outgoing, [eager, _]) = (&mut self.stream.outgoing, &mut self.stream.connections);
+        let length = std::mem::take(&mut outgoing.open_bytes) + WORD;
+        outgoing.is_batching = false;
+        if length == WORD {
+            return Ok(());
+        }
+        let (sequence, counts) =
+            (outgoing.next_sequence(), std::mem::take(&mut outgoing.open_counts));
+        if length > INLINE_BYTES
+            || outgoing.credits[path] == 0
+            || !eager.has_token()
+            || !eager.backlog.is_empty()
+        {
+            let mut buffer =
+                outgoing.open_fragment.take().expect("records have been written to it");
+            buffer.set_len(length);
+            eager.backlog.push_back(Work::Fragment { buffer, sequence, counts });
+            return self.post_backlog(FragmentPath::Eager);
+        }
+        outgoing.credits[path] -= 1;
+        let sealed = outgoing.seal(sequence, length, ring);
+        let fragment =
+            sealed.end(&mut outgoing.open_fragment.as_mut().expect("as above")[..length]);
+        let posted = (counts != OpCounts::NONE || self.stream.is_closing)
+            .then_some(Posted { counts, ..Posted::default() });
+        match sealed.place {
+            Some(place) => eager.post(Request::write(fragment, place), posted),
+            None => eager.post(Request::send(fragment), posted),
+        }
+    }
+
+    /// Posts what waits on a connection, as far as tokens and credits go.
+    pub(super) fn post_backlog(&mut self, on: FragmentPath) -> Result<(), Failure> {
+        let (ring, path) = self.choose_path(on);
+        let (outgoing, connection) =
+            (&mut self.stream.outgoing, &mut self.stream.connections[on as usize]);
+        while connection.has_token() {
+            let has_credit = outgoing.credits[path] != 0;
+            let can_go = |work: &mut Work| has_credit || !matches!(work, Work::Fragment { .. });
+            let Some(work) = connection.backlog.pop_front_if(can_go) else { break };
+            let (mut posted, mut is_signalled) = (Posted::default(), true);
+            let request = match work {
+                Work::Fragment { mut buffer, sequence, counts } => {
+                    outgoing.credits[path] -= 1;
+                    let sealed = outgoing.seal(sequence, buffer.len(), ring);
+                    sealed.end(&mut buffer);
+                    posted.counts = counts;
+                    is_signalled = connection.count_unsignalled(buffer.len())
+                        || ring.is_none()
+                        || counts != OpCounts::NONE
+                        || self.stream.is_closing;
+                    match sealed.place {
+                        Some(place) => Request::write(buffer, place),
+                        None => Request::send(buffer),
+                    }
+                }
+                Work::Write { buffer, to } => Request::write(buffer, to),
+                Work::WriteBorrowed { slice, to, id } => {
+                    posted.borrowed = Some(id);
+                    connection.post(Request::write(slice, to), Some(posted))?;
+                    continue;
+                }
+                Work::Access { buffer, at, rma, counts } => {
+                    (posted.counts, posted.rma) = (counts, Some(rma));
+                    match rma.chunk {
+                        RmaChunk::Get { .. } => Request::read(buffer, at),
+                        RmaChunk::Put { .. } => Request::write(buffer, at),
+                    }
+                }
+            };
+            connection.post(request, is_signalled.then_some(posted))?;
+        }
+        Ok(())
+    }
+
+    /// Takes the credits that a trailer gives back.
+    #[inline(always)]
+    pub(super) fn take_credits(&mut self, trailer: Trailer) -> Result<(), Failure> {
+        let given = [trailer.eager(), trailer.max(), trailer.ring()];
+        for (path, credits) in FragmentPath::ALL.into_iter().zip(&mut self.stream.outgoing.credits)
+        {
+            *credits += given[path as usize];
+            if *credits > path.credits(&self.limits) {
+                return Err(Failure::Protocol("more credits than were spent"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Posts all that can go, after credits or tokens have come or credits have become owed.
+    #[inline(always)]
+    pub fn resume(&mut self) -> Result<(), Failure> {
+        // What still waits on the first decides which way the other's fragments go.
+        for path in [FragmentPath::Max, FragmentPath::Eager] {
+            if !self.stream.connections[path as usize].backlog.is_empty() {
+                self.post_backlog(path)?;
+            }
+        }
+        let is_due = FragmentPath::ALL.into_iter().any(|path| self.is_due(path, 0));
+        if is_due { self.send_credits() } else { Ok(()) }
+    }
+
+    /// Whether a path's credits must go back alone, once `more` of them are owed.
+    #[inline(always)]
+    pub(super) fn is_due(&self, path: FragmentPath, more: u8) -> bool {
+        let owed = self.stream.outgoing.owed[path as usize] + more;
+        owed >= path.credits(&self.limits).div_ceil(2).max(1)
+    }
+
+    /// This takes no credit itself, so two sides that have none cannot deadlock.
+    #[inline(never)]
+    fn send_credits(&mut self) -> Result<(), Failure> {
+        let (outgoing, [eager, _]) = (&mut self.stream.outgoing, &mut self.stream.connections);
+        if !eager.has_token() || self.stream.is_closing {
+            return Ok(());
+        }
+        // WRITEs to a ring take the long way until the device has seen this answered.
+        let posted = outgoing.ring.at.map(|_| Posted::default());
+        eager.post(Request::send(outgoing.seal(0, WORD, None).end(&mut [0; WORD])), posted)
+    }
+
+    /// Posts an empty WRITE, which needs no credit. Its completion covers the unsignalled
+    /// requests before it, and it fails if the peer is dead.
+    pub(super) fn probe(&mut self) -> Result<(), Failure> {
+        let eager = &mut self.stream.connections[FragmentPath::Eager as usize];
+        if !eager.has_token() {
+            return Ok(());
+        }
+        eager.post(Request::write((), RemoteAddress::default()), Some(Posted::default()))
+    }
+
+    /// Whether anything waits to be posted or completed.
+    pub fn is_busy(&self) -> bool {
+        self.has_open_fragment()
+            || !self.stream.outgoing.rendezvous.is_empty()
+            || self.stream.connections.iter().any(|connection| connection.load() != 0)
+    }
+
+    /// Pushes on what has been sent, and says whether the peer's NIC has all of it.
+    pub fn drain(&mut self) -> Result<bool, Failure> {
+        self.close_fragment()?;
+        if !self.is_busy()
+            && self.stream.connections[FragmentPath::Eager as usize].has_unsignalled()
+        {
+            self.probe()?;
+        }
+        if !self.is_busy() {
+            self.stream.outgoing.confirmed = self.stream.outgoing.fragments;
+        }
+        Ok(!self.is_busy())
+    }
+}

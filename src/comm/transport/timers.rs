@@ -1,0 +1,77 @@
+//! What is done by the clock: repeating connection requests, and finding out who has died.
+//!
+//! A device notices a dead peer only when it sends to it. So while anything could be waiting
+//! for a peer that has been silent, it is sent something that needs no answer from its program.
+
+use super::{Channel, Network, State};
+use crate::comm::Failure;
+use std::time::{Duration, Instant};
+
+pub const PROBE_EVERY: Duration = Duration::from_millis(250);
+/// How many ranks that are not connected a wait for any message looks for at each probe.
+const PINGS_PER_PROBE: usize = 8;
+
+impl Network {
+    /// The ranks that the device has found missing, of those with no connection to say so.
+    pub fn absent_peers(&mut self, now: Instant) -> Vec<(usize, Failure)> {
+        let is_probe_due = now >= self.next_probe;
+        let absence = |&rank: &usize| {
+            let channel = self.channels[rank].as_deref()?;
+            let is_due = match channel.stream.handshake.retransmit_at {
+                Some(at) => now >= at,
+                None => is_probe_due && channel.state == State::Closed,
+            };
+            let device = Some(&self.devices[channel.route.local]).filter(|_| is_due)?;
+            Some((rank, Failure::Gone(device.absence_of(&channel.route.remote)?)))
+        };
+        self.known.iter().filter_map(absence).collect()
+    }
+
+    /// Does what is due, and says when to come again. `is_wanted` says whether anything outside
+    /// the network may be waiting for a peer.
+    pub fn run_timers(&mut self, now: Instant, is_wanted: bool) -> Option<Instant> {
+        let (timeout, mut next) = (self.connect_timeout, None);
+        let mut is_wanted = is_wanted;
+        for at in 0..self.known.len() {
+            let rank = self.known[at];
+            let retransmit_at =
+                |network: &mut Self| network.existing(rank)?.stream.handshake.retransmit_at;
+            if retransmit_at(self).is_some_and(|at| now >= at) {
+                _ = self.call(rank, |channel, local| channel.retransmit(timeout, local));
+            }
+            next = next.into_iter().chain(retransmit_at(self)).min();
+            is_wanted |= self.existing(rank).is_some_and(|channel| channel.is_busy());
+        }
+        if is_wanted && now >= self.next_probe {
+            self.next_probe = now + PROBE_EVERY;
+            self.probe();
+        }
+        next.into_iter().chain(is_wanted.then_some(self.next_probe)).min()
+    }
+
+    fn probe(&mut self) {
+        let (own, timeout) = (self.directory.rank(), self.connect_timeout);
+        let has_connection = self.each().any(|channel| channel.is_live() && channel.rank != own);
+        if std::mem::take(&mut self.awaits_any) && !has_connection {
+            // Only a ping's completion wakes the waiter to ask again, so some must be sent.
+            let (last, size) = (self.next_pinged, self.channels.len());
+            let in_turn = (1..=size).map(|step| (last + step) % size);
+            let possible = in_turn.filter(|&rank| rank != own && self.may_send(rank));
+            for rank in possible.take(PINGS_PER_PROBE).collect::<Vec<_>>() {
+                self.next_pinged = rank;
+                _ = self.channel(rank).map(|channel| channel.is_awaited = true);
+            }
+        }
+        for at in 0..self.known.len() {
+            _ = self.call(self.known[at], |channel: &mut Channel, local| {
+                let is_awaited = std::mem::take(&mut channel.is_awaited);
+                match channel.state {
+                    State::Closed if is_awaited => channel.ping(timeout, local),
+                    _ if std::mem::take(&mut channel.stream.incoming.has_traffic) => Ok(()),
+                    _ if channel.stream.connections[0].awaits_completion() => Ok(()),
+                    _ => channel.probe(),
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Work requests: their ids, and what is kept about them before and after they are posted.
+
+use super::path::FragmentPath;
+use super::wire::Context;
+use crate::comm::counting::OpCounts;
+use crate::{BorrowedSlice, Buffer, RemoteAddress};
+
+/// Names a fetch, and no later one that has its slot.
+#[derive(Clone, Copy, Debug)]
+pub struct FetchId {
+    pub slot: usize,
+    pub serial: u64,
+}
+
+/// What a request's id says.
+#[derive(Clone, Copy, Debug)]
+pub enum WrId {
+    /// A connection request.
+    Datagram {
+        is_receive: bool,
+    },
+    Connection {
+        rank: usize,
+        path: FragmentPath,
+        is_receive: bool,
+    },
+}
+
+impl WrId {
+    #[inline(always)]
+    pub fn id(self) -> u64 {
+        match self {
+            Self::Datagram { is_receive } => 4 | u64::from(is_receive),
+            Self::Connection { rank, path, is_receive } => {
+                (rank as u64) << 3 | (path as u64) << 1 | u64::from(is_receive)
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn of(id: u64) -> Self {
+        let (path, is_receive) = (FragmentPath::CONNECTIONS[id as usize >> 1 & 1], id & 1 != 0);
+        match id & 4 {
+            0 => Self::Connection { rank: (id >> 3) as usize, path, is_receive },
+            _ => Self::Datagram { is_receive },
+        }
+    }
+}
+
+/// What an RDMA READ or WRITE on a window is for.
+#[derive(Clone, Copy, Debug)]
+pub struct RmaTransfer {
+    pub window: Context,
+    pub chunk: RmaChunk,
+}
+
+/// The operation that it is a piece of.
+#[derive(Clone, Copy, Debug)]
+pub enum RmaChunk {
+    Get { fetch: FetchId, offset: usize },
+    Put { is_last: bool },
+}
+
+impl RmaChunk {
+    /// Whether it is the piece that a put is counted by.
+    pub fn ends_put(self) -> bool {
+        matches!(self, Self::Put { is_last: true })
+    }
+}
+
+/// A request that waits its turn.
+#[derive(Debug)]
+pub enum Work {
+    /// Records, with room for the trailer.
+    Fragment {
+        buffer: Buffer,
+        sequence: u32,
+        counts: OpCounts,
+    },
+    Write {
+        buffer: Buffer,
+        to: RemoteAddress,
+    },
+    /// A WRITE from the program's own copy of the large message `id`.
+    WriteBorrowed {
+        slice: BorrowedSlice,
+        to: RemoteAddress,
+        id: u32,
+    },
+    Access {
+        buffer: Buffer,
+        at: RemoteAddress,
+        rma: RmaTransfer,
+        counts: OpCounts,
+    },
+}
+
+/// What a signalled request's completion means.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Posted {
+    pub counts: OpCounts,
+    pub rma: Option<RmaTransfer>,
+    /// The large message whose lent bytes it has written.
+    pub borrowed: Option<u32>,
+}
