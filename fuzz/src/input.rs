@@ -1,5 +1,5 @@
-//! Choices drawn from the fuzzer's bytes. Zeroes, and an input that has run out, choose what is
-//! valid, so that most sequences get deep.
+//! Choices drawn from the fuzzer's bytes. Zeroes and exhausted input select valid choices, so that
+//! most sequences reach deep states.
 
 use arbitrary::{Arbitrary, Unstructured};
 use bnxt_re_emulator::transport::shm::FRAGMENT_BYTES;
@@ -45,7 +45,7 @@ impl<'a> Input<'a> {
         if self.rarely() { self.any() } else { valid }
     }
 
-    /// A message's length: near each size at which the device changes its ways.
+    /// A message length, near one of the sizes at which the device changes path.
     pub fn length(&mut self) -> u32 {
         let small = u32::from(self.any::<u8>());
         let length = match self.below(8) {

@@ -10,7 +10,7 @@ mod memory;
 #[path = "../../tests/mock_device/mod.rs"]
 mod mock_device;
 #[path = "../../tests/wire/network.rs"]
-#[allow(dead_code)] // The fuzzer makes its own weather.
+#[allow(dead_code)] // The fuzzer injects its own faults.
 mod network;
 pub mod packets;
 pub mod peer;

@@ -1,7 +1,7 @@
-//! A peer on the network that sends what it likes.
+//! A peer on the network that sends arbitrary packets.
 //!
-//! Whatever comes, memory that is not open to peers stays as it is, the device sends only sound
-//! packets to its peer, and each request completes once and in order.
+//! Whatever arrives, memory without remote write access stays unchanged, the device sends only
+//! valid packets, and each request completes once and in order.
 
 use crate::input::Input;
 use crate::network::{Network, address, connect};
@@ -40,9 +40,9 @@ struct Scene {
     open: Region,
     closed: Region,
     mtu: usize,
-    /// The device's packets that have not been answered, oldest first.
+    /// The device's request packets that have had no response, oldest first.
     heard: Vec<Header>,
-    /// The bytes to come of the message that the peer has begun.
+    /// The opcode and remaining bytes of the message that the peer has begun.
     begun: Option<(WqeType, usize)>,
     posted: u64,
     completed: u64,
@@ -89,7 +89,7 @@ impl Scene {
         (header, bytes)
     }
 
-    fn answer(&mut self, input: &mut Input<'_>) -> (Header, usize) {
+    fn response(&mut self, input: &mut Input<'_>) -> (Header, usize) {
         self.heard.drain(..input.pick(&[0, 0, 1, 4]).min(self.heard.len()));
         let asked = self.heard.first().copied().unwrap_or_default();
         let (operation, bytes) = match asked.operation {
@@ -180,7 +180,7 @@ pub fn run(bytes: &[u8]) {
     while input.goes_on() {
         let packet = match input.below(8) {
             0 | 1 => Some(scene.request(input)),
-            2 | 3 => Some(scene.answer(input)),
+            2 | 3 => Some(scene.response(input)),
             4 => {
                 let operation =
                     Operation::Datagram(input.pick(&[WqeType::SEND, WqeType::SEND_WITH_IMM]));

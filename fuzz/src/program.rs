@@ -1,4 +1,4 @@
-//! A careless program on a real device: it has its own rings, and keeps to no rule for long.
+//! A misbehaving driver on a real device: it has its own rings, and often breaks the rules.
 
 use crate::input::Input;
 use crate::memory::Memory;
@@ -21,7 +21,7 @@ const HANDLE: u64 = 0x4000;
 /// The private fabric of this process's devices.
 pub static FABRIC: LazyLock<Fabric> = LazyLock::new(|| Fabric::private().unwrap());
 
-/// A device that lasts from run to run, since starting one is slow.
+/// A device that is reused across runs, since starting one is slow.
 pub struct Device {
     pub nic: RunningNic,
     channel: Arc<EventQueue<CqId>>,
@@ -40,7 +40,7 @@ impl Device {
         &DEVICES[input.below(2)]
     }
 
-    /// Shows now and then how deep the runs get.
+    /// Prints the counters now and then, to show how deep the runs get.
     fn report(&self) {
         let runs = self.runs.fetch_add(1, Relaxed);
         if runs >= 1024 && runs.is_power_of_two() {
@@ -222,7 +222,7 @@ impl Program {
             Transport::Rc => wqe::connected(&mut self.memory, input),
             Transport::Ud => wqe::datagram(qp.peer, self.ah, &mut self.memory, input),
         };
-        // None is rung for a WQE that waits for the next, and a burst fills the lane.
+        // Zero doorbells leaves the WQE for the next doorbell, and a burst fills the link's ring.
         let (doorbells, chained) = input.pick(&[(1, 1), (1, 1), (1, 1), (0, 1), (1, 3), (20, 4)]);
         for _ in 0..doorbells.max(1) {
             (0..chained).for_each(|_| qp.sends.push(&wqe));
@@ -255,7 +255,7 @@ impl Program {
         }
     }
 
-    /// Leaves the background thread time to take a grant or a lane, or to resend.
+    /// Gives the progress thread time to accept a direct mapping or a link, or to retransmit.
     pub fn nap(&mut self) {
         if self.naps_left != 0 {
             self.naps_left -= 1;

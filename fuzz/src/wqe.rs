@@ -43,7 +43,7 @@ fn body(
 ) -> (WqeControl, Vec<u64>) {
     let mut flags = WqeFlags::from_bits_retain(input.any());
     if input.below(4) != 3 {
-        // Fences keep a WQE off the device's short ways.
+        // Fences keep a WQE off the device's fast path.
         flags &= WqeFlags::SIGNALLED | WqeFlags::SOLICITED | WqeFlags::INLINE;
     }
     if (kind.fetches() || length > 96) && !input.rarely() {

@@ -14,11 +14,12 @@ const NO_DESCRIPTOR: &str = "Too many open files";
 const NO_MEMORY: &str = "Cannot allocate memory";
 const LINK_STEPS: [&str; 2] = ["link to its process could not be made", "could not take the link"];
 
-/// Opens two devices and sends a message between them, with what `before_sending` gives.
+/// Opens two devices and sends a message between them. The result of `before_sending` is kept until
+/// the message has arrived.
 fn first_message<T>(before_sending: impl FnOnce() -> T) -> Result<()> {
     let (near, far) = (Device::open()?.alloc_pd()?, Device::open()?.alloc_pd()?);
     let (mut a, mut b) = (near.qp().rc()?, far.qp().rc()?);
-    // With no timeout, only a refusal can end the wait.
+    // With no timeout, only a NAK can end the wait.
     let options = ConnectOptions { timeout: 0, ..ConnectOptions::default() };
     a.connect_with(b.endpoint(), options)?;
     b.connect_with(a.endpoint(), options)?;
@@ -32,7 +33,7 @@ fn first_message<T>(before_sending: impl FnOnce() -> T) -> Result<()> {
     Ok(())
 }
 
-/// Allows a little more each time until it works, so that every step is the one to fail.
+/// Raises a limit step by step until the message arrives, so that each step gets its turn to fail.
 fn fails_at_each_step(cap: impl Fn(u64) -> Cap, cause: &str, steps: &[&str]) {
     let descriptors = open_descriptors();
     let attempt = |allowed, from_the_start| {
@@ -169,7 +170,7 @@ fn a_link_takes_one_descriptor_when_they_are_scarce() {
         let (near, far) = (open(), open());
         let (mut a, mut b) = join(near.qp(), far.qp());
         [a.send_cq(), b.recv_cq()].map(|cq| cq.descriptor().unwrap());
-        // A socket at each end, and the link's memory on its way.
+        // A socket at each end, and the ring's memfd while it is being passed.
         let _cap = Cap::descriptors(4);
         for _ in 0..3 {
             exchange(&mut a, &mut b);

@@ -38,7 +38,8 @@ fn no_link_is_followed() {
     assert!(!outside.exists());
 }
 
-/// Every build shows itself by its socket's name, and by a lock at its id while it lives.
+/// Every build advertises its link format in its socket's name, and holds a lock at its id while it
+/// is alive.
 #[test]
 fn a_build_with_another_link_format_is_refused_while_it_lives() {
     const ID: i64 = 1 << 47;

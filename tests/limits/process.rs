@@ -1,11 +1,11 @@
-//! Measuring and limiting this process, which must be a peer: tests share theirs.
+//! Measures and limits this process. Use it only in a peer, since tests share their process.
 
 use crate::peer::*;
 use crate::support::procfs;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::fs::File;
 
-/// Joins the lines of two peers, each of which says one thing and then hears one, until they end.
+/// Relays between two peers until they exit. Each must send one value and then receive one.
 pub fn relay(mut ends: [Peer; 2]) {
     let hear = |end: &mut Peer| end.listen::<serde_json::Value>();
     while let [Some(first), Some(second)] = ends.each_mut().map(hear) {

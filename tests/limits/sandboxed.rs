@@ -8,9 +8,9 @@ use bnxt_re::*;
 use nix::libc;
 use std::time::Duration;
 
-const DRIPPED: usize = 8 * 300;
+const SLOWLY_WRITTEN: usize = 8 * 300;
 
-/// Gives up this thread's capabilities, with which root could open any process's memory.
+/// Drops this thread's capabilities, with which root could open any process's memory.
 #[allow(unsafe_code)]
 fn drop_capabilities() {
     const VERSION_3: u32 = 0x2008_0522;
@@ -34,15 +34,15 @@ fn closed_owner(line: &mut Line) {
     sleeping_target(line);
 }
 
-/// Small WRITEs that each find the owner asleep, which is what makes a requester go through
-/// `/proc/PID/mem` if it can. All must land. Says whether any did go so.
-fn drip(qp: &mut QueuePair, remote: RemoteAddress) -> bool {
-    let bytes = pattern(1, DRIPPED);
+/// Sends small WRITEs that each find the owner asleep, which makes a requester use cross-memory
+/// writes if it can. All must land. Returns whether any was a cross-memory write.
+fn write_slowly(qp: &mut QueuePair, remote: RemoteAddress) -> bool {
+    let bytes = pattern(1, SLOWLY_WRITTEN);
     for (at, word) in bytes.chunks(8).enumerate() {
         run(qp, Request::write(word, remote.at(8 * at)));
         std::thread::sleep(Duration::from_micros(200));
     }
-    let buffer = room(qp, DRIPPED);
+    let buffer = room(qp, SLOWLY_WRITTEN);
     same_bytes(run(qp, Request::read(buffer, remote)).data(), &bytes);
     counters(qp).inlet_writes != 0
 }
@@ -57,7 +57,7 @@ fn use_owner(stage: &Stage, owner_is_sandboxed: bool) {
         peer.tell(memory);
         let remote = peer.accept(&mut qp);
         if memory == Memory::Ordinary {
-            assert!(!drip(&mut qp, remote));
+            assert!(!write_slowly(&mut qp, remote));
         }
         for round in 0..20 {
             let words = (0..100).map(|word| pattern(round << 8 | word, 8)).collect::<Vec<_>>();
@@ -75,7 +75,7 @@ fn use_owner(stage: &Stage, owner_is_sandboxed: bool) {
     }
 }
 
-/// It applies to this thread, the device's that it starts, and the peers.
+/// The sandbox applies to this thread, the progress thread that it starts, and the peers.
 #[test]
 fn a_sandboxed_requester_reaches_a_sandboxed_owner() {
     enter_sandbox();
@@ -92,7 +92,7 @@ fn a_free_requester_reaches_an_owner_that_is_closed_or_sandboxed() {
 }
 
 #[test]
-fn a_requester_keeps_to_the_lane_if_it_is_closed_cannot_write_or_is_short_of_descriptors() {
+fn a_requester_uses_the_ring_if_it_is_closed_cannot_write_or_is_short_of_descriptors() {
     let obstacles: [fn() -> Option<Cap>; 4] = [
         || None,
         || nix::sys::prctl::set_dumpable(false).map(|()| None).unwrap(),
@@ -109,14 +109,15 @@ fn a_requester_keeps_to_the_lane_if_it_is_closed_cannot_write_or_is_short_of_des
         let (index, owner): (Option<usize>, u32) = line.hear();
         let _obstacle = index.map(|index| obstacles[index]());
         let mut qp = line.connect(&open());
-        let _region = line.offer(qp.pd(), Memory::Ordinary, DRIPPED);
+        let _region = line.offer(qp.pd(), Memory::Ordinary, SLOWLY_WRITTEN);
         let remote = line.accept(&mut qp);
         match index {
-            // With none in the way, the same WRITEs earn an inlet wherever there can be one.
+            // With no obstacle, the same WRITEs become cross-memory writes wherever the kernel
+            // allows.
             Some(0) if procfs::may_reach(owner) => {
-                eventually("one is used", || drip(&mut qp, remote))
+                eventually("one is used", || write_slowly(&mut qp, remote))
             }
-            Some(_) => assert!(!drip(&mut qp, remote)),
+            Some(_) => assert!(!write_slowly(&mut qp, remote)),
             None => {}
         }
         line.meet();

@@ -57,7 +57,7 @@ fn one_end(line: &mut Line) {
         assert_eq!(region.to_vec(), word);
     }
     line.meet();
-    // In this order the mappings are split up most.
+    // A random order fragments the mappings most.
     fastrand::Rng::with_seed(1).shuffle(&mut qps);
     drop((qps, regions));
     let (mut a, mut b) = pd.connected_pair().unwrap();

@@ -49,7 +49,7 @@ fn the_most_queues_can_be_made() {
         a.connect(b.endpoint()).unwrap();
         b.connect(a.endpoint()).unwrap();
         run(a, Request::write((), RemoteAddress::default()));
-        // The process's end frees them sooner.
+        // Exiting frees them faster.
         forget((datagrams, connected));
     });
 }

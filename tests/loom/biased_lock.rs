@@ -1,6 +1,7 @@
 //! One thread at a time holds a `BiasedLock`, as its bias is gained, revoked and moved.
 //!
-//! Under loom a single turn earns the bias. loom fails a model if two holders are not ordered.
+//! Under loom, one acquisition makes a thread the bias owner. loom fails a model if two holders are
+//! not ordered.
 
 use crate::explore;
 use bnxt_re_os::{Barrier, BiasedLock};
@@ -10,7 +11,7 @@ use std::sync::Arc;
 
 type Counter = BiasedLock<Cell<u32>>;
 
-/// Takes some turns, and says how many.
+/// Uses the lock, and returns how many times it got it.
 type User = fn(&Counter) -> u32;
 
 fn add(count: &Cell<u32>) -> u32 {
@@ -31,7 +32,7 @@ fn try_twice(counter: &Counter) -> u32 {
     first + counter.try_lock_again().map_or(0, |count| add(&count))
 }
 
-/// Races `others` with a thread that starts as the favourite and locks twice.
+/// Races `others` with a thread that starts as the bias owner and locks twice.
 fn race(barrier: Barrier, others: &[User]) {
     let counter = Arc::new(BiasedLock::new(Cell::new(0), barrier));
     let mut turns = lock_once(&counter);
@@ -52,7 +53,7 @@ fn the_bias_moves_to_another_thread_and_back() {
 }
 
 #[test]
-fn trying_excludes_the_favourite() {
+fn try_lock_excludes_the_bias_owner() {
     explore(4, || race(Barrier::new(), &[try_twice]));
 }
 

@@ -5,17 +5,17 @@ mod biased_lock;
 mod completions;
 mod counter;
 mod cq_device;
+mod direct_mapping;
 mod directory;
-mod grants;
-mod lane;
 #[path = "../mock_device/mod.rs"]
 mod mock_device;
-mod presence;
+mod need_wakeup;
+mod shm_ring;
 mod staging;
 
 use bnxt_re_os::HEAVY_HALF_COMES;
 
-/// Checks every order of events that has up to `preemptions` forced switches of thread.
+/// Checks every interleaving that has up to `preemptions` preemptions.
 fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(preemptions);

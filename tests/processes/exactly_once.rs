@@ -1,4 +1,5 @@
-//! A request on a shared region acts once, though its grant ends while its requester is stopped.
+//! A request on a shared region acts exactly once, even if its direct mapping is revoked while the
+//! requester is stopped.
 
 use crate::peer::*;
 use crate::support::*;
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 const RIGHTS: Access = Access::LOCAL_WRITE.union(Access::REMOTE);
 
-/// Counts in the word at `at`, until it is told to stop or is refused. Gives the successes.
+/// Increments the word at `at` until told to stop or until a request fails. Returns the successes.
 fn count(qp: &mut QueuePair, at: RemoteAddress, by_write: bool, is_over: &AtomicBool) -> u64 {
     let mut buffer = qp.pd().buffer(8).unwrap();
     for done in 0_u64.. {
@@ -33,7 +34,7 @@ fn count(qp: &mut QueuePair, at: RemoteAddress, by_write: bool, is_over: &Atomic
     unreachable!()
 }
 
-/// A peer's part: on each order, counts on one QP. On another, it may write long messages beside.
+/// A peer's role: for each command, counts on one QP, and optionally sends long WRITEs on another.
 fn counter(line: &mut Line) {
     let pd = open();
     while let Some((by_write, has_neighbour)) = line.listen() {
@@ -65,7 +66,7 @@ struct Owner<'a> {
     qps: [Option<QueuePair>; 2],
 }
 
-/// Stops the peer at many moments of its counting, and has `act` end its grant there.
+/// Stops the peer at many points of its counting, and has `act` revoke its mapping each time.
 fn the_word_equals_the_successes(has_neighbour: bool, act: fn(&mut Owner<'_>)) {
     let stage = Stage::with_peer(counter);
     let (mut peer, pd) = (stage.start(), &stage.pd);

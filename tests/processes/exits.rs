@@ -11,7 +11,7 @@ fn a_send_completes_though_its_receiver_exits_at_once() {
         let mut qp = line.connect(&open());
         receive(&mut qp, 1, 4 * FRAGMENT);
         while qp.recv_cq().poll().unwrap().is_none() {}
-        // No destructor runs, and the background thread gets no last turn.
+        // No destructor runs, and the progress thread does not run again.
         nix::sys::signal::raise(nix::sys::signal::SIGKILL).unwrap();
     });
     for (round, len) in (0..24).zip([0, 8, 4 * FRAGMENT].into_iter().cycle()) {
@@ -62,7 +62,7 @@ pub fn load(qp: &mut QueuePair, remote: RemoteAddress) {
 fn a_killed_peer_fails_requests_posted_before_or_after() {
     let stage = Stage::with_peer(sleeping_target);
     for memory in Memory::ALL {
-        // A timeout of 0 means for ever, but not for a peer that is known to be dead.
+        // A timeout of 0 is infinite, except for a peer that is known to be dead.
         for options in [impatient(), ConnectOptions { timeout: 0, ..impatient() }] {
             let (mut peer, mut qp, remote) = start_target(&stage, memory, options);
             peer.stop();
@@ -116,7 +116,7 @@ fn killed_processes_leave_nothing_that_misleads_the_next() {
         let (peer, qp, _) = start_target(&stage, memory, impatient());
         assert!(numbers.insert(qp.query().unwrap().dest_qp), "a dead QP's number came back");
         assert_eq!(*first.get_or_insert(files()), files(), "files pile up on the fabric");
-        // What is meant for the last process must not reach this one.
+        // A request for the previous process must not reach this one.
         if let Some(mut orphan) = orphans.pop() {
             fails(&mut orphan, Request::send(()), Status::RetriesExceeded);
         }

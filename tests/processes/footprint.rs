@@ -1,4 +1,4 @@
-//! What a device takes from its process. Each figure is a peer's, where no other test runs;
+//! The resources that a device uses. Each figure is measured in a peer, where no other test runs.
 //! `--nocapture` prints them.
 
 use crate::peer::*;
@@ -13,7 +13,7 @@ fn kib(peer: &Peer, field: &str) -> u64 {
     status(peer.pid(), field)
 }
 
-/// A peer's part: waits to be measured, then connects and echoes a message, and sleeps.
+/// A peer's role: waits to be measured, then connects, echoes a message and sleeps.
 fn echo_once(line: &mut Line) {
     line.meet();
     line.meet();
@@ -49,7 +49,7 @@ fn a_device_with_one_connected_qp_takes_under_4_mib() {
     assert!(taken < 4096);
 }
 
-/// The allocator gives later devices used memory, which it would have to clear.
+/// A later device gets recycled heap memory, which the allocator has to touch in order to zero it.
 #[test]
 #[cfg_attr(sanitized, ignore = "the sanitizer's own memory is counted")]
 fn a_later_device_takes_as_little_as_the_first() {
@@ -200,7 +200,8 @@ fn a_message_of_1_gib_takes_no_memory_in_proportion() {
     peer.finish();
 }
 
-/// A thread's start maps memory, and programs rewrite the code of those calls right after an open.
+/// Starting a thread calls `mmap`, and programs may patch that function right after opening a
+/// device.
 #[test]
 fn its_thread_has_started_when_the_open_returns() {
     alone(|| {

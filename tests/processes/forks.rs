@@ -124,7 +124,7 @@ fn a_living_child_does_not_hide_its_parents_death() {
         let memory = line.hear();
         let _region = line.offer(qp.pd(), memory, TARGET_BYTES);
         line.hear::<()>();
-        // The child lives until the test hangs up.
+        // The child lives until the test closes its socket.
         let (child, ()) = forked((), |()| {
             while line.listen::<()>().is_some() {
                 line.tell(());

@@ -16,7 +16,7 @@ fn a_stopped_peer_fails_nothing_and_delays_no_other() {
         }
         let (other, mut other_qp, _) = start_target(&stage, memory, impatient());
         run(&mut other_qp, Request::send(()));
-        // Each of these is several times what its retries would take.
+        // Each wait is several times longer than all its retries would take.
         (0..5).for_each(|_| stays_empty(qp.send_cq()));
         stopped.resume();
         (0..4).for_each(|id| drop(completes(qp.send_cq(), id, Status::Success)));

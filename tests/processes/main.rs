@@ -6,12 +6,12 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod cross_memory;
+mod cross_memory_protocol;
 mod exactly_once;
 mod exits;
 mod footprint;
 mod forks;
-mod inlet_ends;
-mod inlets;
 mod isolation;
 mod ordering;
 mod peer;

@@ -45,7 +45,7 @@ fn the_last_word_of_a_write_lands_last_and_whole() {
                     }
                     Some(last.load(Acquire)).filter(|&word| word != 0)
                 });
-                // From the back, since a look from the front would only follow the copy.
+                // Read from the back, since reading from the front would only trail the copy.
                 for (index, part) in seen.chunks_mut(512).enumerate().rev() {
                     region.read(start + 512 * index, part);
                 }

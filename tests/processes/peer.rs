@@ -1,4 +1,4 @@
-//! A second process, which is this test binary run again, and a line on which to talk to it.
+//! A second process, which is this test binary run again, and a control socket to it.
 
 use crate::support::*;
 use bnxt_re::*;
@@ -43,7 +43,7 @@ impl Line {
         self.listen().expect("the other process has gone")
     }
 
-    /// Returns once both ends have called it.
+    /// A barrier: returns once both ends have called it.
     #[track_caller]
     pub fn meet(&mut self) {
         self.tell(());
@@ -65,7 +65,7 @@ impl Line {
 
     /// Connects these QPs to as many that the other end has made.
     pub fn connect_all(&mut self, qps: &mut [QueuePair], options: ConnectOptions) {
-        // Both ends speak before they listen, so a batch must fit in the socket.
+        // Both ends write before they read, so a batch must fit in the socket's buffer.
         for batch in qps.chunks_mut(500) {
             self.tell(batch.iter().map(QueuePair::endpoint).collect::<Vec<_>>());
             let peers: Vec<_> = self.hear();
@@ -80,7 +80,7 @@ impl Line {
         region
     }
 
-    /// Takes what was offered. If it is shared, the QP goes direct to it from now on.
+    /// Receives an offered region. If it is shared, the QP uses a direct mapping of it from now on.
     pub fn accept(&mut self, qp: &mut QueuePair) -> RemoteAddress {
         let (memory, remote): (Memory, _) = self.hear();
         if memory == Memory::Shared {
@@ -101,7 +101,7 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// This must be a test's first call. In a peer it plays `part` and exits.
+    /// This must be a test's first call. In a peer it runs `part` and exits.
     pub fn with_peer(part: impl FnOnce(&mut Line)) -> Self {
         if std::env::var_os(IS_PEER).is_some() {
             nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).unwrap();
@@ -112,7 +112,7 @@ impl Stage {
         Self { pd: Device::private().unwrap().alloc_pd().unwrap() }
     }
 
-    /// Starts a peer, as the chip that the test's own device is not.
+    /// Starts a peer, with the other chip profile than the test's own device.
     pub fn start(&self) -> Peer {
         let (ours, theirs) = UnixStream::pair().unwrap();
         ours.set_read_timeout(Some(3 * PATIENCE)).unwrap();
@@ -176,7 +176,7 @@ impl Peer {
         self.child.wait().unwrap();
     }
 
-    /// Hangs up, and waits for it to exit with all of its own checks passed.
+    /// Closes the socket, and waits for the peer to exit successfully.
     #[track_caller]
     pub fn finish(mut self) {
         self.line.0.get_ref().shutdown(std::net::Shutdown::Write).unwrap();
@@ -205,7 +205,7 @@ impl Drop for Peer {
     }
 }
 
-/// A peer's part: connects, offers a region of the kind that it is told, and sleeps with 64
+/// A peer's role: connects, offers a region of the kind that it is told, and sleeps with 64
 /// receives posted.
 pub fn sleeping_target(line: &mut Line) {
     let mut qp = line.connect(&open());
@@ -232,7 +232,7 @@ pub fn start_target(
     (peer, qp, remote)
 }
 
-/// Checks each of them on a region of [`TARGET_BYTES`].
+/// Checks WRITE, READ and both atomics on a region of [`TARGET_BYTES`].
 pub fn use_every_one_sided_opcode(qp: &mut QueuePair, at: RemoteAddress) {
     let (pd, bytes) = (qp.pd().clone(), pattern(at.address, TARGET_BYTES));
     let buffer = |len| pd.buffer(len).unwrap();

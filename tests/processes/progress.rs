@@ -28,7 +28,7 @@ fn polled(cq: &CompletionQueue) -> Completion {
     }
 }
 
-/// Sleeps on the descriptor alone, so that a lost wake-up is never made good by a poll.
+/// Waits only on the descriptor, so that no poll can hide a lost wake-up.
 fn awaited(cq: &CompletionQueue) -> Completion {
     loop {
         cq.arm().unwrap();
@@ -41,7 +41,7 @@ fn awaited(cq: &CompletionQueue) -> Completion {
 
 /// Sends numbers and takes their echoes, for so many rounds or until the time is up. On a busy
 /// machine a poller can lose a time slice in each round.
-fn call(
+fn ping(
     qp: &mut QueuePair,
     rounds: u64,
     time: Duration,
@@ -62,8 +62,8 @@ fn call(
     }
 }
 
-/// The other end of [`call`].
-fn answer(qp: &mut QueuePair, mut next: impl FnMut(&CompletionQueue) -> Completion) {
+/// The other end of [`ping`].
+fn pong(qp: &mut QueuePair, mut next: impl FnMut(&CompletionQueue) -> Completion) {
     let (mut buffer, mut is_last) = (room(qp, 8), false);
     while !is_last {
         qp.post_recv(0, buffer).unwrap();
@@ -75,15 +75,19 @@ fn answer(qp: &mut QueuePair, mut next: impl FnMut(&CompletionQueue) -> Completi
     }
 }
 
-/// Calls a peer that waits in the same way.
-fn rally(rounds: u64, time: Duration, next: impl FnMut(&CompletionQueue) -> Completion + Clone) {
+/// Runs a ping-pong with a peer that waits in the same way.
+fn ping_pong(
+    rounds: u64,
+    time: Duration,
+    next: impl FnMut(&CompletionQueue) -> Completion + Clone,
+) {
     let options = ConnectOptions { min_rnr_timer: 1, ..Default::default() };
     let stage = Stage::with_peer(|line| {
-        answer(&mut line.connect_with(&open().qp(), options), next.clone());
+        pong(&mut line.connect_with(&open().qp(), options), next.clone());
     });
     let mut peer = stage.start();
     let mut qp = peer.connect_with(&stage.pd.qp(), options);
-    call(&mut qp, rounds, time, next);
+    ping(&mut qp, rounds, time, next);
     peer.finish();
 }
 
@@ -97,7 +101,8 @@ fn sleeping_target_serves() {
     }
 }
 
-/// The target polls for some messages, which earns it the device, and then spins on a word.
+/// The target polls for some messages, which puts its engine in polling mode, and then spins on a
+/// word.
 fn computing_target_serves() {
     let stage = Stage::with_peer(|line| {
         let mut qp = line.connect(&open());
@@ -105,7 +110,7 @@ fn computing_target_serves() {
             let region = line.offer(qp.pd(), memory, TARGET_BYTES + 8);
             qp.recv_cq().poll().unwrap();
             if messages != 0 {
-                answer(&mut qp, polled);
+                pong(&mut qp, polled);
             }
             while region.word(TARGET_BYTES).load(Acquire) == 0 {
                 std::hint::spin_loop();
@@ -116,7 +121,7 @@ fn computing_target_serves() {
     for (memory, messages) in Memory::ALL.into_iter().flat_map(|it| [(it, 0), (it, 1), (it, 50)]) {
         peer.tell((memory, messages));
         let remote = peer.accept(&mut qp);
-        call(&mut qp, messages, POLLING_TIME, polled);
+        ping(&mut qp, messages, POLLING_TIME, polled);
         use_every_one_sided_opcode(&mut qp, remote);
         run(&mut qp, Request::write(&[1; 8], remote.at(TARGET_BYTES)));
     }
@@ -148,19 +153,19 @@ fn a_computing_target_serves_on_one_core() {
 #[test]
 fn two_pollers_share_one_core() {
     take_one_core();
-    rally(500, POLLING_TIME, polled);
+    ping_pong(500, POLLING_TIME, polled);
 }
 
 #[test]
 fn a_long_send_goes_on_while_both_programs_sleep() {
     let stage = Stage::with_peer(|line| {
         let mut qp = line.connect(&open());
-        answer(&mut qp, polled);
+        pong(&mut qp, polled);
         qp.post_send(Request::send(holding(&qp, &pattern(1, 8 * TARGET_BYTES)))).unwrap();
         line.listen::<()>();
     });
     let (peer, mut qp) = stage.connected();
-    call(&mut qp, 50, POLLING_TIME, polled);
+    ping(&mut qp, 50, POLLING_TIME, polled);
     receive(&mut qp, 1, 8 * TARGET_BYTES);
     same_bytes(awaited(qp.recv_cq()).data(), &pattern(1, 8 * TARGET_BYTES));
     peer.finish();
@@ -168,7 +173,7 @@ fn a_long_send_goes_on_while_both_programs_sleep() {
 
 #[test]
 fn no_wake_up_is_lost_in_armed_round_trips() {
-    rally(5000, Duration::MAX, awaited);
+    ping_pong(5000, Duration::MAX, awaited);
 }
 
 #[test]
@@ -176,10 +181,10 @@ fn no_wake_up_is_lost_beside_a_thread_that_only_computes() {
     take_one_core();
     let (_running, is_over) = std::sync::mpsc::channel::<()>();
     std::thread::spawn(move || while is_over.try_recv() == Err(TryRecvError::Empty) {});
-    rally(5000, POLLING_TIME, |cq| {
+    ping_pong(5000, POLLING_TIME, |cq| {
         let start = Instant::now();
         let completion = done(cq);
-        // A wait looks once more when its time is up.
+        // A wait polls once more at its timeout, which would hide a lost wake-up.
         assert!(start.elapsed() < PATIENCE, "a wake-up was lost");
         completion
     });
@@ -189,8 +194,8 @@ fn no_wake_up_is_lost_beside_a_thread_that_only_computes() {
 fn no_wake_up_is_lost_between_polling_and_sleeping() {
     let mut random = fastrand::Rng::with_seed(5);
     let mut polls_left = 0;
-    rally(20_000, POLLING_TIME, move |cq| {
-        // Runs of polls earn a lease, which the next sleep must give up.
+    ping_pong(20_000, POLLING_TIME, move |cq| {
+        // A run of polls enters polling mode, which the next sleep must leave.
         if polls_left != 0 {
             polls_left -= 1;
             return polled(cq);

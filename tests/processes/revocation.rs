@@ -8,7 +8,7 @@ use internals::inspect::nic;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// A peer's part: writes ones over each region that it is offered, until it is refused.
+/// A peer's role: writes ones over each region that it is offered, until a WRITE fails.
 fn writer(line: &mut Line) {
     let pd = open();
     let mut ones = pd.buffer_from(&vec![1; TARGET_BYTES]).unwrap();
@@ -30,7 +30,7 @@ fn writer(line: &mut Line) {
     }
 }
 
-/// A way to close memory to a peer.
+/// A way to revoke a peer's access to memory.
 #[derive(Clone, Copy, Debug)]
 enum Closing {
     Deregister,
@@ -51,7 +51,7 @@ impl Closing {
         Self::FailQp,
     ];
 
-    /// Gives the status that the peer must get, and the QP if it is left.
+    /// Returns the status that the peer must get, and the QP if it still exists.
     fn apply(self, mut qp: QueuePair, key: Key) -> (&'static str, Option<QueuePair>) {
         let none = QpAttributes::default();
         match self {
@@ -71,8 +71,8 @@ impl Closing {
     }
 }
 
-/// Closes memory at various moments of a stream of WRITEs, between two actions on the writer.
-/// A `Region` gives up its memory with its key, so this goes under it to keep watching.
+/// Revokes access at various points in a stream of WRITEs, between two actions on the writer. A
+/// `Region` frees its memory with its key, so this registers with the NIC directly.
 fn nothing_lands(before: fn(&Peer), after: fn(&Peer)) {
     let stage = Stage::with_peer(writer);
     let (mut peer, nic, zeros) = (stage.start(), nic(stage.pd.device()), vec![0; TARGET_BYTES]);
@@ -151,7 +151,7 @@ fn memory_that_moves_from_under_a_stopped_writer_keeps_its_owners_stores() {
         let (key, _qp) = offer(&mut peer);
         std::thread::sleep(QUIET);
         peer.stop();
-        // A store of the owner's after the move would take a page from the writer by itself.
+        // Zero it now: a store after the remap would itself copy the page, and hide a missed copy.
         rest.copy_from_slice(&vec![0; TARGET_BYTES]);
         let counted = std::thread::scope(|scope| {
             let revoker = scope.spawn(|| nic.deregister(key).unwrap());

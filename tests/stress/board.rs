@@ -1,4 +1,4 @@
-//! A mapped file on which workers show the director that they are getting on.
+//! A mapped file in which workers report their progress to the supervisor.
 #![allow(unsafe_code)]
 
 use memmap2::MmapRaw;
@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-/// Places for a worker. When one dies, another takes its seat.
-pub const SEATS: usize = 4;
-/// A seat's threads: those that answer calls, those that make them, and a `fork` child.
-pub const HOSTS: usize = 3;
-pub const CALLERS: usize = 2;
-pub const CHILD: usize = HOSTS + CALLERS;
+/// Slots for workers. When a worker dies, another takes its slot.
+pub const SLOTS: usize = 4;
+/// A worker's threads: responders, requesters, and a `fork` child.
+pub const RESPONDERS: usize = 3;
+pub const REQUESTERS: usize = 2;
+pub const CHILD: usize = RESPONDERS + REQUESTERS;
 const THREADS: usize = CHILD + 1;
 
-/// What a run must have done, or it has shown nothing.
+/// Events that must each occur in a run, or the run has tested too little.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tally {
     Requests,
@@ -24,7 +24,7 @@ pub enum Tally {
     Datagrams,
     DirectToShared,
     /// Only where the kernel lets one process write to another's memory.
-    InletWrites,
+    CrossMemoryWrites,
     Sleeps,
     Revocations,
     DeathsNoticed,
@@ -38,7 +38,7 @@ impl Tally {
         Self::SharedReceives,
         Self::Datagrams,
         Self::DirectToShared,
-        Self::InletWrites,
+        Self::CrossMemoryWrites,
         Self::Sleeps,
         Self::Revocations,
         Self::DeathsNoticed,
@@ -48,8 +48,8 @@ impl Tally {
 
 const TALLIES: usize = 2;
 const FORK_ORDERS: usize = TALLIES + Tally::ALL.len();
-const PULSES: usize = FORK_ORDERS + SEATS;
-const WORDS: usize = PULSES + SEATS * THREADS;
+const HEARTBEATS: usize = FORK_ORDERS + SLOTS;
+const WORDS: usize = HEARTBEATS + SLOTS * THREADS;
 
 #[derive(Clone)]
 pub struct Board {
@@ -67,17 +67,17 @@ impl Board {
         Self { words: unsafe { &*mapping.as_ptr().cast() }, folder: folder.into() }
     }
 
-    /// Where a seat's worker takes calls.
-    pub fn socket(&self, seat: usize) -> PathBuf {
-        self.folder.join(seat.to_string())
+    /// The socket on which a slot's worker accepts sessions.
+    pub fn socket(&self, slot: usize) -> PathBuf {
+        self.folder.join(slot.to_string())
     }
 
-    /// Each mortal worker shares a lock on this, and its children inherit that.
+    /// Each worker that can be killed holds a shared lock on this file, which its children inherit.
     pub fn register(&self) -> File {
         File::open(self.folder.join("board")).unwrap()
     }
 
-    /// Counts the director's rounds, from 1.
+    /// Counts the supervisor's rounds, from 1.
     pub fn round(&self) -> &AtomicU64 {
         &self.words[0]
     }
@@ -95,21 +95,23 @@ impl Board {
         self.tally(tally).fetch_add(amount, SeqCst);
     }
 
-    /// Not zero if the seat's worker is to fork.
-    pub fn fork_order(&self, seat: usize) -> &AtomicU64 {
-        &self.words[FORK_ORDERS + seat]
+    /// Non-zero if the slot's worker is to fork.
+    pub fn fork_order(&self, slot: usize) -> &AtomicU64 {
+        &self.words[FORK_ORDERS + slot]
     }
 
-    /// The round in which a thread last got something done, or zero if it has nothing to do.
-    pub fn pulse(&self, seat: usize, thread: usize) -> &AtomicU64 {
-        &self.words[PULSES + seat * THREADS + thread]
+    /// The round in which a thread last made progress, or zero if it is idle.
+    pub fn heartbeat(&self, slot: usize, thread: usize) -> &AtomicU64 {
+        &self.words[HEARTBEATS + slot * THREADS + thread]
     }
 
-    /// The seats and threads that have got nothing done in this round.
-    pub fn laggards(&self) -> Vec<(usize, usize)> {
+    /// The slots and threads that have made no progress in this round.
+    pub fn stuck_threads(&self) -> Vec<(usize, usize)> {
         let round = self.round().load(SeqCst);
-        let all = (0..SEATS).flat_map(|seat| (0..THREADS).map(move |thread| (seat, thread)));
-        all.filter(|&(seat, thread)| (1..round).contains(&self.pulse(seat, thread).load(SeqCst)))
-            .collect()
+        let all = (0..SLOTS).flat_map(|slot| (0..THREADS).map(move |thread| (slot, thread)));
+        all.filter(|&(slot, thread)| {
+            (1..round).contains(&self.heartbeat(slot, thread).load(SeqCst))
+        })
+        .collect()
     }
 }

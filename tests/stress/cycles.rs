@@ -1,12 +1,12 @@
 //! Opening, connecting and closing, over and over, in a process that runs no other test.
 
-use crate::holdings::{Holdings, files};
 use crate::peer::Stage;
 use crate::setting;
 use crate::support::*;
+use crate::usage::{Usage, files};
 use bnxt_re::*;
 
-/// Two devices of which one lasts, so that what it keeps of each peer would show too.
+/// Connects a new device to a lasting one, so that state leaked for each peer shows too.
 fn cycle(lasting: &ProtectionDomain) {
     let pd = Device::open_on(lasting.device().fabric()).unwrap().alloc_pd().unwrap();
     let (mut brief, mut other) = join(pd.qp(), lasting.qp());
@@ -22,23 +22,23 @@ fn cycle(lasting: &ProtectionDomain) {
 fn cycles_of_open_connect_and_close_leave_nothing() {
     const BATCH: u64 = 250;
     let stage = Stage::with_peer(|line| {
-        let closed = Holdings::now();
+        let closed = Usage::now();
         let lasting = crate::peer::open();
-        let alone = Holdings::now();
+        let alone = Usage::now();
         while line.hear() {
             (0..BATCH).for_each(|_| cycle(&lasting));
-            let now = alone.are_regained();
+            let now = alone.await_release();
             line.tell(([now.heap_bytes, now.resident_kib, now.mapped_kib], now.to_string()));
         }
         drop(lasting);
-        closed.are_regained();
+        closed.await_release();
     });
     let (files_before, mut peer) = (files(stage.pd.device().fabric()), stage.start());
     let mut batch = || -> ([usize; 3], String) {
         peer.tell(true);
         peer.hear()
     };
-    // Tables of a fixed size fill during the first.
+    // Fixed-size tables fill up during the first batch.
     let (first, mut last) = (batch(), batch());
     let batches = setting("BNXT_RE_CYCLES", 1000).div_ceil(BATCH);
     (1..batches).for_each(|_| last = batch());

@@ -10,14 +10,14 @@ mod peer;
 mod support;
 
 mod board;
-mod caller;
 mod cycles;
-mod director;
-mod holdings;
-mod host;
+mod requester;
+mod responder;
 mod script;
 mod session;
 mod stall;
+mod supervisor;
+mod usage;
 mod worker;
 
 /// The number in an environment variable, if that is set.

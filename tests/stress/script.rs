@@ -1,4 +1,4 @@
-//! A bout of requests, which both ends work out from its seed, with every byte that they must see.
+//! A batch of requests. Both ends derive it from a seed, with every byte that they must see.
 
 use crate::support::pattern;
 use fastrand::Rng;
@@ -25,45 +25,45 @@ pub enum Step {
     Swap { at: usize, expected: u64, new: u64, finds: u64 },
 }
 
-pub struct Bout {
+pub struct Batch {
     pub steps: Vec<Step>,
     /// The region before them, and after.
     pub before: Bytes,
     pub after: Vec<u8>,
 }
 
-/// What a bout is made of.
+/// Which requests a batch has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Mix {
     Anything,
     Datagrams,
-    /// Small WRITEs, each of which finds its host's device asleep, and enough to earn a short way.
-    Drips,
+    /// Small WRITEs that each find the responder asleep, enough to start cross-memory writes.
+    SlowWrites,
 }
 
-impl Bout {
+impl Batch {
     pub fn new(seed: u64, mix: Mix) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let before = noise(rng, REGION_BYTES);
-        let mut bout = Self { steps: Vec::new(), before, after: before.to_vec() };
+        let mut batch = Self { steps: Vec::new(), before, after: before.to_vec() };
         let (size, count) = (rng.usize(..12), rng.usize(1..=MOST_STEPS));
         let sizes = [16, 96, 4096, LONGEST];
         let (kinds, longest, count) = match mix {
-            // Some have no message, and so give their host no reason to poll.
+            // Some batches have no message, and so give the responder no reason to poll.
             Mix::Anything => {
                 (rng.choice([0..8, 0..8, 3..8, 3..5]).unwrap(), sizes[size % 4], count)
             }
             Mix::Datagrams => (0..1, sizes[size % 3], count),
-            Mix::Drips => (3..5, sizes[size % 2], 48),
+            Mix::SlowWrites => (3..5, sizes[size % 2], 48),
         };
         for _ in 0..count {
             let (kind, len) = (rng.u8(kinds.clone()), rng.usize(..=longest));
             // Close together, so that a request which is repeated or out of order shows.
             let at = rng.usize(..=(2 * longest).min(REGION_BYTES - LONGEST));
-            let step = bout.step(kind, at, noise(rng, len), rng);
-            bout.steps.push(step);
+            let step = batch.step(kind, at, noise(rng, len), rng);
+            batch.steps.push(step);
         }
-        bout
+        batch
     }
 
     fn step(&mut self, kind: u8, at: usize, bytes: Bytes, rng: &mut Rng) -> Step {

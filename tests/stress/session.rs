@@ -1,4 +1,4 @@
-//! What a caller and its host say to each other beside the fabric, and how each waits.
+//! The control messages between a requester and a responder, and the ways in which each waits.
 
 use crate::board::{Board, Tally};
 use crate::script::{LONGEST, Mix};
@@ -22,7 +22,7 @@ pub enum Kind {
     Datagrams,
 }
 
-/// A caller's first words. The host answers with its endpoint and its region.
+/// A requester's first message. The responder replies with its endpoint and its region.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Greeting {
     pub kind: Kind,
@@ -30,15 +30,15 @@ pub struct Greeting {
     pub from: Endpoint,
 }
 
-/// The host says when it is ready for each, and the caller when it has finished.
+/// A command to the responder. It reports when it is ready, and the requester when it has finished.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    Bout {
+    Batch {
         seed: u64,
         mix: Mix,
     },
-    /// Requests that count in the region's last word, until the host ends them. It answers with
-    /// how it will do that.
+    /// Requests that count in the region's last word, until the responder revokes access. It
+    /// replies with how it will do that.
     Flood,
 }
 
@@ -52,9 +52,9 @@ pub enum Ending {
 pub struct Gone;
 
 /// A socket that a `fork` child does not keep open.
-pub struct Talk(Uninherited<UnixStream>);
+pub struct ControlSocket(Uninherited<UnixStream>);
 
-impl Talk {
+impl ControlSocket {
     pub fn open(open: impl FnOnce() -> std::io::Result<UnixStream>) -> Result<Self, Gone> {
         let socket = Uninherited::open(open).map_err(|_| Gone)?;
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -82,8 +82,8 @@ impl Talk {
         PollFd::new(self.0.as_fd(), PollFlags::empty())
     }
 
-    /// Ready when it has gone or has spoken.
-    pub fn news(&self) -> PollFd<'_> {
+    /// Ready when the other end has gone or has sent something.
+    pub fn readable(&self) -> PollFd<'_> {
         PollFd::new(self.0.as_fd(), PollFlags::POLLIN)
     }
 }
@@ -100,15 +100,15 @@ pub fn is_ready(watched: &mut [PollFd<'_>], within: std::time::Duration) -> bool
 
 /// How a thread waits for its completions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Manner {
+pub enum WaitMode {
     Polls,
     /// On the CQ's descriptor, with no timeout that could hide a lost event.
     Sleeps,
-    /// As a host, it makes no call on the device until its caller has finished.
+    /// As a responder, it makes no call on the device until its requester has finished.
     Absent,
 }
 
-impl Manner {
+impl WaitMode {
     pub const ALL: [Self; 3] = [Self::Polls, Self::Sleeps, Self::Absent];
 
     /// The next completion, unless `instead` is ready first.

@@ -1,4 +1,4 @@
-//! Holds a thread up at whatever instruction it has reached, as a busy machine may.
+//! Stalls a thread at an arbitrary instruction, as a busy machine may.
 #![allow(unsafe_code)]
 
 use nix::sys::signal::{

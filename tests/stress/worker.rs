@@ -1,13 +1,13 @@
-//! A process that calls others and takes their calls, until it is killed or told to leave.
+//! A process that starts and accepts sessions, until it is killed or told to exit.
 #![allow(unsafe_code)]
 
 use crate::board::*;
-use crate::holdings::Holdings;
 use crate::peer::Line;
 use crate::script::{LONGEST, MOST_STEPS, noise};
 use crate::session::*;
 use crate::support::*;
-use crate::{caller, host};
+use crate::usage::Usage;
+use crate::{requester, responder};
 use bnxt_re::*;
 use bnxt_re_os::Uninherited;
 use fastrand::Rng;
@@ -21,17 +21,17 @@ use std::os::unix::net::UnixListener;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-/// The seat whose worker is never killed, so that whatever the dead leave piles up in it.
+/// The slot whose worker is never killed, so that anything leaked for a dead peer piles up in it.
 pub const SURVIVOR: usize = 0;
-/// Enough for every host to be absent for a whole bout.
-const SHARED_RECEIVES: usize = HOSTS * MOST_STEPS;
+/// Enough for every responder to make no calls for a whole batch.
+const SHARED_RECEIVES: usize = RESPONDERS * MOST_STEPS;
 
 static IS_LEAVING: AtomicBool = AtomicBool::new(false);
 
 #[derive(Serialize, Deserialize)]
 pub struct Part {
     pub folder: std::path::PathBuf,
-    pub seat: usize,
+    pub slot: usize,
     pub seed: u64,
 }
 
@@ -40,30 +40,30 @@ pub struct Thread {
     pub board: Board,
     pub rng: Rng,
     pub pool: Pool,
-    pub is_sole_caller: bool,
-    seat: usize,
+    pub is_sole_requester: bool,
+    slot: usize,
     index: usize,
     /// The only way in which this worker waits, if it has just one.
-    habit: Option<Manner>,
+    fixed_mode: Option<WaitMode>,
 }
 
 impl Thread {
-    pub fn manner(&mut self) -> Manner {
-        self.habit.or(self.rng.choice(Manner::ALL)).unwrap()
+    pub fn wait_mode(&mut self) -> WaitMode {
+        self.fixed_mode.or(self.rng.choice(WaitMode::ALL)).unwrap()
     }
 
-    fn pulse(&self) {
-        self.board.pulse(self.seat, self.index).store(self.board.round().load(SeqCst), SeqCst);
+    fn heartbeat(&self) {
+        self.board.heartbeat(self.slot, self.index).store(self.board.round().load(SeqCst), SeqCst);
     }
 
     fn rest(&self) {
-        self.board.pulse(self.seat, self.index).store(0, SeqCst);
+        self.board.heartbeat(self.slot, self.index).store(0, SeqCst);
     }
 
-    /// Between bouts: shows that it is not stuck, and forks if that has been ordered.
+    /// Between batches: reports progress, and forks if the supervisor has asked.
     pub fn step(&mut self, qp: &mut QueuePair) {
-        self.pulse();
-        if self.index != CHILD && self.board.fork_order(self.seat).swap(0, SeqCst) != 0 {
+        self.heartbeat();
+        if self.index != CHILD && self.board.fork_order(self.slot).swap(0, SeqCst) != 0 {
             reap(Some(WaitPidFlag::WNOHANG));
             let seed = self.rng.u64(..);
             // SAFETY: the child takes no lock of the test's, and the device's are under test.
@@ -75,20 +75,25 @@ impl Thread {
         }
     }
 
-    /// Tries its parent's QP, then makes a call from a device of its own, and never closes that.
+    /// Tries its parent's QP, then runs a session from a device of its own, which it never closes.
     fn be_child(&self, inherited: &mut QueuePair, mut rng: Rng) {
         // Nobody else would end a child that hangs.
         alarm::set(3 * PATIENCE.as_secs() as u32);
         let round = self.board.round().load(SeqCst);
-        if self.board.pulse(self.seat, CHILD).compare_exchange(0, round, SeqCst, SeqCst).is_err() {
+        if self
+            .board
+            .heartbeat(self.slot, CHILD)
+            .compare_exchange(0, round, SeqCst, SeqCst)
+            .is_err()
+        {
             return;
         }
         let _ = inherited.post_send(Request::send_with_immediate(b"a child's", u32::MAX));
         let _ = inherited.recv_cq().poll();
         assert!(matches!(inherited.query(), Err(Error::Inherited)));
-        let (pool, seat) = (Pool::new(&open(&mut rng)), rng.usize(..SEATS));
+        let (pool, slot) = (Pool::new(&open(&mut rng)), rng.usize(..SLOTS));
         let mut child = Self { board: self.board.clone(), rng, pool, index: CHILD, ..*self };
-        let _ = caller::call(&mut child, seat);
+        let _ = requester::call(&mut child, slot);
         child.board.count(Tally::Forks, 1);
         child.rest();
         std::mem::forget(child);
@@ -96,10 +101,10 @@ impl Thread {
 
     fn make_calls(mut self) {
         while !IS_LEAVING.load(SeqCst) {
-            self.pulse();
-            // A lane to itself would stay, and spoil the survivor's count.
-            let seat = self.rng.usize(usize::from(self.seat == SURVIVOR)..SEATS);
-            if caller::call(&mut self, seat).is_err() {
+            self.heartbeat();
+            // A link to itself would never close, and would spoil the survivor's resource count.
+            let slot = self.rng.usize(usize::from(self.slot == SURVIVOR)..SLOTS);
+            if requester::call(&mut self, slot).is_err() {
                 std::thread::sleep(std::time::Duration::from_micros(200));
             }
         }
@@ -109,15 +114,15 @@ impl Thread {
     fn take_calls(mut self, listener: &UnixListener, srq: &SharedReceiveQueue) {
         let mut watched = None;
         loop {
-            let mut knock = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
-            is_ready(&mut knock, PATIENCE);
-            if knock[0].revents().unwrap().contains(PollFlags::POLLHUP) {
+            let mut incoming = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
+            is_ready(&mut incoming, PATIENCE);
+            if incoming[0].revents().unwrap().contains(PollFlags::POLLHUP) {
                 return;
             }
-            let Ok(talk) = Talk::open(|| Ok(listener.accept()?.0)) else { continue };
-            self.pulse();
-            let revoked = host::serve(&mut self, srq, talk).ok();
-            std::mem::replace(&mut watched, revoked).inspect(host::Revoked::is_untouched);
+            let Ok(socket) = ControlSocket::open(|| Ok(listener.accept()?.0)) else { continue };
+            self.heartbeat();
+            let revoked = responder::serve(&mut self, srq, socket).ok();
+            std::mem::replace(&mut watched, revoked).inspect(responder::Revoked::is_untouched);
             self.rest();
         }
     }
@@ -134,69 +139,69 @@ fn reap(flags: Option<WaitPidFlag>) {
     }
 }
 
-/// Plays the part that the director gives it. It leaves when that hangs up.
+/// Runs the role that the supervisor sends, until the supervisor closes the socket.
 pub fn work(line: &mut Line) {
-    let Part { folder, seat, seed } = line.hear();
+    let Part { folder, slot, seed } = line.hear();
     let (board, mut rng) = (Board::in_folder(&folder), Rng::with_seed(seed));
     let (report, shown) = (std::panic::take_hook(), board.clone());
     std::panic::set_hook(Box::new(move |panic| {
-        eprintln!("seat {seat}, process {}:", std::process::id());
+        eprintln!("seat {slot}, process {}:", std::process::id());
         report(panic);
         shown.panics().fetch_add(1, SeqCst);
     }));
 
     let register = board.register();
-    if seat != SURVIVOR {
+    if slot != SURVIVOR {
         register.lock_shared().unwrap();
     }
-    // It stays on the heap from its first use.
+    // The noise stays on the heap after its first use, so allocate it before measuring.
     noise(&mut rng, 0);
-    let closed = Holdings::now();
+    let closed = Usage::now();
     let pd = open(&mut rng);
     let srq = pd.srq(SHARED_RECEIVES as u32, 1).unwrap();
     (0..SHARED_RECEIVES).for_each(|_| srq.post_recv(0, pd.buffer(LONGEST).unwrap()).unwrap());
-    let alone = Holdings::now();
+    let alone = Usage::now();
 
-    let _ = std::fs::remove_file(board.socket(seat));
-    let listener = Uninherited::open(|| UnixListener::bind(board.socket(seat))).unwrap();
+    let _ = std::fs::remove_file(board.socket(slot));
+    let listener = Uninherited::open(|| UnixListener::bind(board.socket(slot))).unwrap();
     listener.set_nonblocking(true).unwrap();
-    // One that makes no calls and is absent never polls while its memory is used.
-    let (callers, habit) = match seat {
-        SURVIVOR => (CALLERS, None),
-        _ => (rng.usize(..=CALLERS), rng.choice(Manner::ALL).filter(|_| rng.bool())),
+    // A worker with no requesters and the `Absent` mode never polls while its memory is used.
+    let (requesters, fixed_mode) = match slot {
+        SURVIVOR => (REQUESTERS, None),
+        _ => (rng.usize(..=REQUESTERS), rng.choice(WaitMode::ALL).filter(|_| rng.bool())),
     };
     let mut thread = |index| {
         let (board, rng, pool) = (board.clone(), rng.fork(), Pool::new(&pd));
-        Thread { board, rng, pool, seat, index, habit, is_sole_caller: callers == 1 }
+        Thread { board, rng, pool, slot, index, fixed_mode, is_sole_requester: requesters == 1 }
     };
     std::thread::scope(|scope| {
-        for host in (0..HOSTS).map(&mut thread) {
-            scope.spawn(|| host.take_calls(&listener, &srq));
+        for responder in (0..RESPONDERS).map(&mut thread) {
+            scope.spawn(|| responder.take_calls(&listener, &srq));
         }
-        let callers: Vec<_> = (HOSTS..HOSTS + callers)
+        let requesters: Vec<_> = (RESPONDERS..RESPONDERS + requesters)
             .map(thread)
             .map(|it| scope.spawn(|| it.make_calls()))
             .collect();
         line.listen::<()>();
         IS_LEAVING.store(true, SeqCst);
-        callers.into_iter().for_each(|caller| caller.join().unwrap());
+        requesters.into_iter().for_each(|requester| requester.join().unwrap());
         shutdown(listener.as_raw_fd(), Shutdown::Both).unwrap();
     });
     drop(listener);
     reap(None);
 
-    if seat == SURVIVOR {
+    if slot == SURVIVOR {
         // Every other worker has gone by now.
-        let after = alone.are_regained();
+        let after = alone.await_release();
         eprintln!("the survivor had {alone} before its first call, and {after} after its last");
         assert!(after.heap_bytes < alone.heap_bytes + (192 << 10));
     }
     has_every_receive(&pd, &srq);
     drop((srq, pd));
-    closed.are_regained();
+    closed.await_release();
 }
 
-/// No sender that died in mid-message has cost the SRQ a receive.
+/// Checks that no sender that died in mid-message has cost the SRQ a receive.
 fn has_every_receive(pd: &ProtectionDomain, srq: &SharedReceiveQueue) {
     let once = ConnectOptions { rnr_retry: 0, ..impatient() };
     let (mut from, _to) = join_with(pd.qp(), pd.qp().srq(srq), once);

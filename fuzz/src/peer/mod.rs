@@ -34,7 +34,7 @@ static IDENTITY: LazyLock<Identity> = LazyLock::new(|| {
     Identity { member, numbers, waker: EventFd::from_flags(EfdFlags::EFD_NONBLOCK).unwrap() }
 });
 
-/// Mixes the peer's moves with those of the program on the device.
+/// Interleaves the peer's operations with those of the program on the device.
 pub fn run(bytes: &[u8]) {
     let input = &mut Input::new(bytes);
     let mut program = Program::start(Device::pick(input), Some(IDENTITY.numbers), input);
@@ -57,11 +57,11 @@ pub fn run(bytes: &[u8]) {
         }
     }
     program.finish();
-    // So that the next run starts with no lanes.
+    // Close the remaining links, so that the next run starts with none.
     responders.extend(std::iter::from_fn(Responder::accept));
 }
 
-/// A lane's socket. Dropping it checks that the device's thread is alive, and lets go too.
+/// A link's socket. Dropping it checks that the progress thread is alive and closes its end too.
 struct Socket(Channel);
 
 impl Socket {
@@ -89,9 +89,9 @@ impl Drop for Socket {
     }
 }
 
-/// Damages a word of a lane: in its header, in a slot near number `sequence`, or anywhere.
-fn scribble(lane: &ShmRing, sequence: u32, input: &mut Input) {
-    let words = lane.words();
+/// Corrupts a word of a ring: in its header, in a slot near number `sequence`, or anywhere.
+fn scribble(memory: &ShmRing, sequence: u32, input: &mut Input) {
+    let words = memory.words();
     let at = match input.below(4) {
         0 | 1 => ShmRing::slot_at(sequence.wrapping_sub(input.below(4) as u32)) + input.below(8),
         2 => 16 * input.below(ShmRing::slot_at(0) / 16),

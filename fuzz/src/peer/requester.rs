@@ -1,4 +1,4 @@
-//! The peer's lane to the device.
+//! The peer as a requester, on a link to the device.
 
 use super::{IDENTITY, Socket, scribble};
 use crate::input::Input;
@@ -15,17 +15,17 @@ pub struct Requester {
     socket: Socket,
     ring: RequestRing<()>,
     sent: u32,
-    /// For each QP, the next PSN, and the fragment that would go on with a message.
+    /// For each QP, the next PSN, and the next fragment of an unfinished message.
     streams: [(Psn, Option<Fragment>); 4],
 }
 
 impl Requester {
-    /// Opens a lane to the engine of the program's first QP.
+    /// Opens a link to the engine of the program's first QP.
     pub fn connect(program: &Program) -> Self {
         let member = &IDENTITY.member;
         let place = member.find(program.qps[0].number).unwrap().unwrap();
         let mut socket = Socket(member.fabric().call(place.member).unwrap());
-        let (lane, file) = ShmRing::create().unwrap();
+        let (memory, file) = ShmRing::create().unwrap();
         let hello = Message::Hello {
             engine: place.engine,
             member: member.id(),
@@ -37,14 +37,14 @@ impl Requester {
         socket.wait_for(PollFlags::POLLIN);
         assert!(matches!(socket.0.receive(), Received::Message(Message::Welcome(_), _)));
         let streams = [(Psn::from_bits(FIRST_PSN), None); 4];
-        Self { socket, ring: RequestRing::new(lane), sent: 0, streams }
+        Self { socket, ring: RequestRing::new(memory), sent: 0, streams }
     }
 
     pub fn step(&mut self, program: &mut Program, input: &mut Input) {
         match input.below(16) {
             0..11 => self.send(program, input),
             11 | 12 => scribble(self.ring.memory(), self.sent, input),
-            13 => self.use_grant(input),
+            13 => self.use_mapping(input),
             14 => self.socket.0.wake(1 << input.below(64)),
             _ if input.rarely() => self.socket.send_noise(input),
             _ => self.streams.fill((Psn::from_bits(FIRST_PSN), None)),
@@ -97,7 +97,8 @@ impl Requester {
         while input.rarely() {
             fragment.tag = Tag::from_bits(fragment.tag.into_bits() ^ 1 << input.below(32));
         }
-        // The peer's own ring counts on this. A scribble can break it for the device.
+        // The peer's own `RequestRing` relies on this. `scribble` can still break it for the
+        // device.
         fragment.remaining = fragment.remaining.max(fragment.tag.length().into());
         if u32::from(fragment.tag.length()) <= SLOT_PAYLOAD {
             fragment.remaining = fragment.tag.length().into();
@@ -111,16 +112,16 @@ impl Requester {
         }
     }
 
-    /// Claims any number of packets under a grant, or stops for good in the middle of a use.
-    fn use_grant(&mut self, input: &mut Input) {
+    /// Claims any number of packets under a direct mapping, or never finishes the access.
+    fn use_mapping(&mut self, input: &mut Input) {
         if let Received::Message(Message::DirectMapping(offer), _) = self.socket.0.receive()
-            && let Some(pass) =
+            && let Some(access) =
                 offer.ticket.enter(self.ring.memory(), Barrier::new(), 0, offer.length)
         {
             if input.any() {
-                std::mem::forget(pass);
+                std::mem::forget(access);
             } else {
-                pass.finish(input.any());
+                access.finish(input.any());
             }
         }
     }

@@ -1,4 +1,4 @@
-//! A lane from the device to the peer.
+//! The peer as a responder, on a link from the device.
 
 use super::{IDENTITY, Socket, scribble};
 use crate::input::Input;
@@ -9,9 +9,9 @@ use nix::poll::PollFlags;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Where a grant starts in its memory. The words before it must stay zero.
-const GRANT_OFFSET: usize = 256;
-const MORE_THAN_A_LANE: u32 = 600;
+/// Where a direct mapping starts in its memory. The words before it must stay zero.
+const MAPPING_OFFSET: usize = 256;
+const MORE_THAN_A_RING: u32 = 600;
 
 pub struct Responder {
     socket: Socket,
@@ -19,28 +19,28 @@ pub struct Responder {
     served: u32,
     issuer: MappingIssuer,
     tickets: Vec<Ticket>,
-    granted: Vec<ShmRing>,
+    offered: Vec<ShmRing>,
 }
 
 impl Responder {
-    /// Takes the next lane that the device has opened.
+    /// Accepts the next link that the device has opened.
     pub fn accept() -> Option<Self> {
         let mut socket = Socket(IDENTITY.member.accept(drop).ok()?);
         socket.wait_for(PollFlags::POLLIN);
         let Received::Message(Message::Hello { .. }, mut descriptors) = socket.0.receive() else {
             panic!("the device did not begin with a greeting");
         };
-        let lane = ShmRing::attach(&descriptors.pop().unwrap().into()).unwrap();
+        let memory = ShmRing::attach(&descriptors.pop().unwrap().into()).unwrap();
         socket.0.send(&Message::Welcome(Default::default()), &[IDENTITY.waker.as_fd()]).unwrap();
-        let (issuer, ring) = (MappingIssuer::new(lane.clone()), ServingRing::new(lane));
-        Some(Self { socket, ring, served: 0, issuer, tickets: Vec::new(), granted: Vec::new() })
+        let (issuer, ring) = (MappingIssuer::new(memory.clone()), ServingRing::new(memory));
+        Some(Self { socket, ring, served: 0, issuer, tickets: Vec::new(), offered: Vec::new() })
     }
 
     pub fn step(&mut self, program: &mut Program, input: &mut Input) {
         match input.below(16) {
-            0..6 => (0..input.pick(&[1, 2, MORE_THAN_A_LANE])).for_each(|_| self.answer(None)),
-            6..8 => self.answer(Some(refusal(input))),
-            8..11 => self.grant(program, input),
+            0..6 => (0..input.pick(&[1, 2, MORE_THAN_A_RING])).for_each(|_| self.respond(None)),
+            6..8 => self.respond(Some(refusal(input))),
+            8..11 => self.offer_mapping(program, input),
             11..14 => scribble(self.ring.memory(), self.served + 1, input),
             14 => {
                 self.tickets.drain(..).for_each(|ticket| self.issuer.revoke(ticket));
@@ -54,7 +54,7 @@ impl Responder {
         }
     }
 
-    fn answer(&mut self, refusal: Option<Refusal>) {
+    fn respond(&mut self, refusal: Option<Refusal>) {
         if self.ring.has_work() {
             match refusal {
                 Some(refusal) => self.ring.refuse(&refusal),
@@ -65,8 +65,9 @@ impl Responder {
         }
     }
 
-    /// Accepts all that has come, and offers memory for the first request or for a later one.
-    fn grant(&mut self, program: &mut Program, input: &mut Input) {
+    /// Accepts every waiting fragment, and offers a direct mapping for the first request or a later
+    /// one.
+    fn offer_mapping(&mut self, program: &mut Program, input: &mut Input) {
         let (key, start, index) = match self.ring.peek() {
             Some((Fragment { key, address, route, .. }, _)) => {
                 (key, address, program.qps.iter().position(|qp| qp.number.0 == route.from()))
@@ -76,10 +77,10 @@ impl Responder {
                 (key, address, None)
             }
         };
-        (0..MORE_THAN_A_LANE).for_each(|_| self.answer(None));
+        (0..MORE_THAN_A_RING).for_each(|_| self.respond(None));
         program.poll();
         let Some(ticket) = self.issuer.issue(key) else { return };
-        // A lane serves as any other sealed memory would.
+        // A ring is a convenient piece of sealed memory.
         let (memory, file) = ShmRing::create().unwrap();
         let qp = &program.qps[index.unwrap_or(0)];
         let offer = MappingOffer {
@@ -89,14 +90,14 @@ impl Responder {
             access: Access::from_bits_retain(input.mostly(Access::all().bits())),
             start,
             length: input.mostly(72 << 10),
-            offset: input.mostly(0_u64).saturating_add(GRANT_OFFSET as u64),
+            offset: input.mostly(0_u64).saturating_add(MAPPING_OFFSET as u64),
             asymmetric: input.any(),
         };
         let descriptors = [file.as_fd(), IDENTITY.waker.as_fd()];
         let count = if input.rarely() { input.below(3) } else { 1 };
         let _ = self.socket.0.send(&Message::DirectMapping(offer), &descriptors[..count]);
         self.tickets.push(ticket);
-        self.granted.push(memory);
+        self.offered.push(memory);
         program.nap();
         program.send(index.unwrap_or(0), input);
     }
@@ -104,8 +105,8 @@ impl Responder {
 
 impl Drop for Responder {
     fn drop(&mut self) {
-        for memory in &self.granted {
-            let margin = &memory.words()[..GRANT_OFFSET / 8];
+        for memory in &self.offered {
+            let margin = &memory.words()[..MAPPING_OFFSET / 8];
             assert!(margin.iter().all(|word| word.load(Relaxed) == 0), "a write outside a grant");
         }
     }

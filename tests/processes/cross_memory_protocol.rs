@@ -1,5 +1,5 @@
-//! Each end of an inlet, with the test at the other. It can ask for what no device would, and
-//! stand still at moments that a device passes in a microsecond.
+//! Each end of a cross-memory write, with the test playing the other end. The test can make
+//! requests that no device would, and pause in states that a device leaves within a microsecond.
 
 use crate::support::procfs::may_reach;
 use crate::support::*;
@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Instant;
 
 /// A member of the domain's fabric, and a QP that is connected to one of its numbers.
-fn stand_in(pd: &ProtectionDomain) -> (Member, Route, QueuePair) {
+fn fake_member(pd: &ProtectionDomain) -> (Member, Route, QueuePair) {
     let member = Member::join(pd.device().fabric().clone()).unwrap();
     let number = member.lease(Transport::Rc, 0).unwrap().next().unwrap();
     let mut qp = pd.qp().rc().unwrap();
@@ -24,21 +24,21 @@ fn stand_in(pd: &ProtectionDomain) -> (Member, Route, QueuePair) {
 
 struct Requester {
     channel: Channel,
-    lane: ShmRing,
+    memory: ShmRing,
     writer: CrossMemoryWriter,
     qp: QueuePair,
 }
 
 impl Requester {
-    /// Opens a lane and has a first request served. Where the kernel allows no inlet, it checks
-    /// that the memory is not opened.
+    /// Opens a link and has a first request served. Where the kernel forbids cross-memory writes,
+    /// checks that the memory is not opened, and returns `None`.
     fn connect(pd: &ProtectionDomain) -> Option<Self> {
-        let (member, route, qp) = stand_in(pd);
-        let (place, (lane, file)) =
+        let (member, route, qp) = fake_member(pd);
+        let (place, (memory, file)) =
             (member.find(qp.number()).unwrap().unwrap(), ShmRing::create().unwrap());
         let channel = member.fabric().call(place.member).unwrap();
         let (engine, member, identity) = (place.engine, member.id(), Default::default());
-        let mut ring = RequestRing::new(lane.clone());
+        let mut ring = RequestRing::new(memory.clone());
         let tag = Tag::new().with_kind(hw::WqeType::RDMA_READ).with_first(true).with_last(true);
         ring.send(&Fragment { tag, route, ..Fragment::default() }, ());
         let hello = Message::Hello { engine, member, from_engine: 0, identity };
@@ -46,7 +46,7 @@ impl Requester {
         eventually("it is served", || counters(&qp).served.reads != 0 && ring.refresh());
         let writer = CrossMemoryWriter::open(&channel);
         assert_eq!(writer.is_some(), may_reach(std::process::id()));
-        Some(Self { channel, lane, writer: writer?, qp })
+        Some(Self { channel, memory, writer: writer?, qp })
     }
 
     fn ask(&self, responder: QpNum, region: &Region) {
@@ -55,7 +55,7 @@ impl Requester {
         self.channel.send(&Message::WantCrossMemory(request), &[]).unwrap();
     }
 
-    /// Asks for an inlet, which must be the next to be offered.
+    /// Asks for cross-memory writes to a region, which must be the next one offered.
     fn get(&mut self, region: &Region) -> CrossMemoryOffer {
         self.ask(self.qp.number(), region);
         loop {
@@ -72,7 +72,7 @@ impl Requester {
 }
 
 #[test]
-fn one_is_offered_only_where_a_write_would_be_taken() {
+fn an_offer_is_made_only_where_a_write_would_be_accepted() {
     let Net { near: pd, far: other } = Net::one_device(Profile::Thor);
     let Some(mut requester) = Requester::connect(&pd) else { return };
     let region = |pd: &ProtectionDomain, access| pd.region(8, access).unwrap();
@@ -92,23 +92,23 @@ fn one_is_offered_only_where_a_write_would_be_taken() {
 fn write_once(requester: &Requester, offer: CrossMemoryOffer) {
     let mut bytes = *b"an inlet";
     let source = Span::from(&mut bytes[..]);
-    requester.writer.write(&requester.lane, offer.ticket, offer.address, source).unwrap();
+    requester.writer.write(&requester.memory, offer.ticket, offer.address, source).unwrap();
 }
 
 #[test]
-fn revoking_waits_for_a_writer_that_runs_and_disarms_one_that_does_not() {
+fn revoking_waits_for_a_running_writer_and_invalidates_a_stopped_ones_list() {
     let pd = Device::private().unwrap().alloc_pd().unwrap();
     let Some(mut requester) = Requester::connect(&pd) else { return };
     let region = pd.region(8, Access::REMOTE).unwrap();
     let offer = requester.get(&region);
     write_once(&requester, offer);
-    // The kernel copies from the lane, whose pages no `userfaultfd` of the program's holds up.
-    let lane = &requester.lane;
-    let copy = lane.words().iter().find(|word| word.load(Relaxed).to_ne_bytes() == *b"an inlet");
+    // The kernel copies from the ring, whose pages the program's `userfaultfd` cannot block.
+    let memory = &requester.memory;
+    let copy = memory.words().iter().find(|word| word.load(Relaxed).to_ne_bytes() == *b"an inlet");
     let source = copy.unwrap().as_ptr().addr() as u64;
-    let names_source = || lane.words().iter().any(|word| word.load(Relaxed) == source);
+    let names_source = || memory.words().iter().any(|word| word.load(Relaxed) == source);
     assert!(names_source());
-    let _inside = offer.ticket.enter(lane, Barrier::new(), 0, 0).unwrap();
+    let _inside = offer.ticket.enter(memory, Barrier::new(), 0, 0).unwrap();
     // Starting a thread may sleep, so the owner waits until that is over.
     let is_spinning = AtomicBool::new(false);
     std::thread::scope(|scope| {
@@ -118,7 +118,7 @@ fn revoking_waits_for_a_writer_that_runs_and_disarms_one_that_does_not() {
         });
         is_spinning.store(true, Relaxed);
         let start = Instant::now();
-        while offer.ticket.is_live(lane) {
+        while offer.ticket.is_live(memory) {
             assert!(start.elapsed() < PATIENCE);
         }
         let start = Instant::now();
@@ -129,7 +129,7 @@ fn revoking_waits_for_a_writer_that_runs_and_disarms_one_that_does_not() {
     assert!(!names_source(), "the kernel could still be told to copy");
 }
 
-/// A killed process leaves its mark, and its thread's number may pass to one that runs.
+/// A killed process leaves the in-use word set, and a running thread may reuse its thread id.
 #[test]
 fn revoking_does_not_wait_for_a_writer_that_has_hung_up_or_is_elsewhere() {
     for hangs_up in [true, false] {
@@ -138,7 +138,7 @@ fn revoking_does_not_wait_for_a_writer_that_has_hung_up_or_is_elsewhere() {
         let region = pd.region(8, Access::REMOTE).unwrap();
         let offer = requester.get(&region);
         write_once(&requester, offer);
-        let _inside = offer.ticket.enter(&requester.lane, Barrier::new(), 0, 0).unwrap();
+        let _inside = offer.ticket.enter(&requester.memory, Barrier::new(), 0, 0).unwrap();
         let _channel = Some(requester.channel).filter(|_| !hangs_up);
         let (owner, start) = (std::thread::spawn(|| region.revoke()), Instant::now());
         while !owner.is_finished() {
@@ -148,9 +148,9 @@ fn revoking_does_not_wait_for_a_writer_that_has_hung_up_or_is_elsewhere() {
 }
 
 #[test]
-fn a_write_takes_one_only_with_a_proof_and_behind_no_other_request() {
+fn a_write_bypasses_the_ring_only_with_a_proof_and_behind_no_other_request() {
     let pd = Device::private().unwrap().alloc_pd().unwrap();
-    let (member, route, mut qp) = stand_in(&pd);
+    let (member, route, mut qp) = fake_member(&pd);
     let (proven, forged, target) = (Key(1), Key(2), AtomicU64::new(0));
     let write = |qp: &mut QueuePair, key, bytes: &[u8]| {
         qp.post_send(Request::write(bytes, RemoteAddress { address: 0, key })).unwrap();
@@ -159,27 +159,30 @@ fn a_write_takes_one_only_with_a_proof_and_behind_no_other_request() {
     let mut channel = member.accept(drop).unwrap();
     let Received::Message(_, mut file) = channel.receive() else { panic!("no greeting came") };
     channel.send(&Message::Welcome(Default::default()), &[]).unwrap();
-    let lane = ShmRing::attach(&file.pop().unwrap().into()).unwrap();
-    let (mut ring, mut issuer) = (ServingRing::new(lane.clone()), MappingIssuer::new(lane.clone()));
+    let memory = ShmRing::attach(&file.pop().unwrap().into()).unwrap();
+    let (mut ring, mut issuer) =
+        (ServingRing::new(memory.clone()), MappingIssuer::new(memory.clone()));
     let mut serve = |qp: &QueuePair, requests| {
         let served = (0..requests).filter(|_| ring.has_work().then(|| ring.accept()).is_some());
         let served = served.count();
         ring.acknowledge();
         (0..requests).for_each(|_| drop(done(qp.send_cq())));
-        lane.responder().retire();
+        memory.responder().retire();
         served
     };
 
-    let (is_allowed, mut keepers, mut writes) = (may_reach(std::process::id()), Vec::new(), 0);
+    let (is_allowed, mut responder_ends, mut writes) =
+        (may_reach(std::process::id()), Vec::new(), 0);
     let address = target.as_ptr().expose_provenance() as u64;
     eventually("WRITEs take an inlet", || {
         while let Received::Message(message, _) = channel.receive() {
-            let (Message::WantCrossMemory(request), true) = (message, keepers.is_empty()) else {
+            let (Message::WantCrossMemory(request), true) = (message, responder_ends.is_empty())
+            else {
                 continue;
             };
             for (key, challenge) in [(forged, address), (proven, request.challenge)] {
-                let keeper = CrossMemoryTarget::open(&channel, challenge).unwrap();
-                let (ticket, proof) = (issuer.issue(key).unwrap(), keeper.proof());
+                let responder_end = CrossMemoryTarget::open(&channel, challenge).unwrap();
+                let (ticket, proof) = (issuer.issue(key).unwrap(), responder_end.proof());
                 let (requester, responder) = (qp.number(), QpNum(route.from()));
                 let offer = CrossMemoryOffer {
                     ticket,
@@ -191,12 +194,12 @@ fn a_write_takes_one_only_with_a_proof_and_behind_no_other_request() {
                     proof,
                 };
                 channel.send(&Message::CrossMemory(offer), &[]).unwrap();
-                keepers.push(keeper);
+                responder_ends.push(responder_end);
             }
         }
-        let is_by_inlet = serve(&qp, 1) == 0;
+        let bypassed_ring = serve(&qp, 1) == 0;
         writes += 1;
-        let is_over = if is_allowed { is_by_inlet } else { writes == 100 };
+        let is_over = if is_allowed { bypassed_ring } else { writes == 100 };
         if !is_over {
             write(&mut qp, proven, &[0; 8]);
         }
@@ -205,9 +208,9 @@ fn a_write_takes_one_only_with_a_proof_and_behind_no_other_request() {
 
     write(&mut qp, forged, &[1; 8]);
     assert_eq!(serve(&qp, 1), 1);
-    // No inlet takes three bytes. A responder may fall asleep just as they come.
+    // Three bytes must use the ring. The responder may fall asleep just as they arrive.
     write(&mut qp, proven, &[2; 3]);
-    lane.responder().retire();
+    memory.responder().retire();
     write(&mut qp, proven, &[3; 8]);
     assert_eq!((target.load(Relaxed), serve(&qp, 2)), (0, 2));
 }

@@ -1,4 +1,4 @@
-//! What this process has taken from the system.
+//! The resources that this process holds.
 #![allow(unsafe_code)]
 
 use crate::support::{PATIENCE, procfs};
@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{fmt, fs};
 
-/// Counts exactly, where resident memory would hide a few bytes for each cycle.
+/// Counts heap bytes exactly, since resident memory would hide a leak of a few bytes a cycle.
 struct Counting(AtomicUsize);
 
 #[global_allocator]
@@ -35,7 +35,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-pub struct Holdings {
+pub struct Usage {
     /// Descriptors, threads and mapped memfds, each by name.
     things: [Vec<String>; 3],
     pub heap_bytes: usize,
@@ -43,7 +43,7 @@ pub struct Holdings {
     pub mapped_kib: usize,
 }
 
-impl Holdings {
+impl Usage {
     pub fn now() -> Self {
         let heap_bytes = HEAP.0.load(Relaxed);
         let (descriptors, threads) = (procfs::descriptors("self"), procfs::threads("self"));
@@ -59,15 +59,16 @@ impl Holdings {
         }
     }
 
-    /// Waits until it has no more descriptors, threads or memfds than these. A peer's death takes
-    /// a moment to notice, and a thread that has been joined a moment to go.
+    /// Waits until the process has no more descriptors, threads or memfds than in `self`. A peer's
+    /// death takes a moment to notice, and a joined thread a moment to disappear.
     #[track_caller]
-    pub fn are_regained(&self) -> Self {
+    pub fn await_release(&self) -> Self {
         let start = Instant::now();
         loop {
             let now = Self::now();
             if now.things.iter().zip(&self.things).all(|(now, before)| now.len() <= before.len()) {
-                // Its heap was counted first, perhaps just before a peer's lane was freed.
+                // Measure again: the heap was counted first, perhaps just before a peer's link was
+                // freed.
                 return Self::now();
             }
             assert!(start.elapsed() < PATIENCE / 2, "{:#?} became {:#?}", self.things, now.things);
@@ -76,7 +77,7 @@ impl Holdings {
     }
 }
 
-impl fmt::Display for Holdings {
+impl fmt::Display for Usage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [descriptors, threads, memfds] = self.things.each_ref().map(Vec::len);
         write!(f, "{descriptors} descriptors, {threads} threads, {memfds} mapped memfds, ")?;

@@ -20,17 +20,17 @@ fn barriers() -> [Barrier; 2] {
     [Barrier::new(), Barrier::new().towards(false)]
 }
 
-fn begin(presence: NeedWakeup<'_>, start: Start, barrier: Barrier) {
+fn begin(flag: NeedWakeup<'_>, start: Start, barrier: Barrier) {
     match start {
         Start::Awake => {}
-        Start::Asleep => assert!(!presence.retire()),
-        Start::Polling => presence.attend(barrier),
+        Start::Asleep => assert!(!flag.retire()),
+        Start::Polling => flag.attend(barrier),
     }
     HEAVY_HALF_COMES.set(start == Start::Polling && barrier.is_asymmetric());
 }
 
-fn fall_asleep(presence: NeedWakeup<'_>, barrier: Barrier) {
-    let heavy = presence.retire();
+fn fall_asleep(flag: NeedWakeup<'_>, barrier: Barrier) {
+    let heavy = flag.retire();
     assert_eq!(heavy, HEAVY_HALF_COMES.get(), "the writer's free fence needs its other half");
     NeedWakeup::settle(barrier, heavy);
 }
@@ -48,33 +48,33 @@ fn explore_each_start(model: fn(Start, Barrier, Barrier)) {
 #[test]
 fn a_request_is_seen_or_wakes_the_responder() {
     explore_each_start(|start, reader, writer| {
-        let lane = ShmRing::private().unwrap();
-        begin(lane.responder(), start, reader);
-        let mut requests = RequestRing::new(lane.clone());
+        let ring = ShmRing::private().unwrap();
+        begin(ring.responder(), start, reader);
+        let mut requests = RequestRing::new(ring.clone());
         let requester = thread::spawn(move || {
             requests.send(&Fragment::default(), ());
-            requests.lane().responder().needs_waking(writer)
+            requests.memory().responder().needs_waking(writer)
         });
-        fall_asleep(lane.responder(), reader);
-        let seen = ServingRing::new(lane).has_work();
+        fall_asleep(ring.responder(), reader);
+        let seen = ServingRing::new(ring).has_work();
         assert!(requester.join().unwrap() || seen, "the request was lost");
     });
 }
 
 #[test]
-fn an_answer_is_seen_or_wakes_the_requester() {
+fn a_response_is_seen_or_wakes_the_requester() {
     explore_each_start(|start, reader, writer| {
-        let lane = ShmRing::private().unwrap();
-        begin(lane.requester(), start, reader);
-        let mut requests = RequestRing::new(lane.clone());
+        let ring = ShmRing::private().unwrap();
+        begin(ring.requester(), start, reader);
+        let mut requests = RequestRing::new(ring.clone());
         requests.send(&Fragment::default(), ());
-        let mut serving = ServingRing::new(lane.clone());
+        let mut serving = ServingRing::new(ring.clone());
         let responder = thread::spawn(move || {
             serving.accept();
             serving.acknowledge();
-            serving.lane().requester().needs_waking(writer)
+            serving.memory().requester().needs_waking(writer)
         });
-        fall_asleep(lane.requester(), reader);
+        fall_asleep(ring.requester(), reader);
         let seen = requests.refresh();
         assert!(responder.join().unwrap() || seen, "the answer was lost");
     });
@@ -83,10 +83,10 @@ fn an_answer_is_seen_or_wakes_the_requester() {
 #[test]
 fn one_sleep_costs_one_wake() {
     explore(6, || {
-        let (lane, barrier) = (ShmRing::private().unwrap(), Barrier::new());
-        begin(lane.responder(), Start::Asleep, barrier);
-        let other = lane.clone();
+        let (ring, barrier) = (ShmRing::private().unwrap(), Barrier::new());
+        begin(ring.responder(), Start::Asleep, barrier);
+        let other = ring.clone();
         let writer = thread::spawn(move || other.responder().needs_waking(barrier));
-        assert_ne!(lane.responder().needs_waking(barrier), writer.join().unwrap());
+        assert_ne!(ring.responder().needs_waking(barrier), writer.join().unwrap());
     });
 }

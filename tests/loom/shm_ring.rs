@@ -1,4 +1,4 @@
-//! Fragments, answers and refusals cross a lane whole, also in slots that are used again.
+//! Fragments, responses and NAKs cross a ring intact, even in reused slots.
 
 use crate::explore;
 use bnxt_re::{Key, Refusal};
@@ -6,7 +6,7 @@ use bnxt_re_emulator::transport::shm::{Fragment, RequestRing, Route, ServingRing
 use loom::thread;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// One more than the lane has slots.
+/// One more than the ring has slots.
 const FRAGMENTS: u32 = 3;
 
 /// A fragment of which every word depends on its number.
@@ -48,7 +48,7 @@ fn serve(mut ring: ServingRing, refused: u32) {
 }
 
 fn request(mut ring: RequestRing<u32>, refused: u32) {
-    // loom cannot follow a payload's copy, so the fetched word is read as the responder wrote it.
+    // loom cannot follow a payload's copy, so read the returned word from the slot itself.
     let mut slots = ServingRing::new(ring.memory().clone());
     let (mut sent, mut answered) = (0, 0);
     while answered < FRAGMENTS {
@@ -61,10 +61,10 @@ fn request(mut ring: RequestRing<u32>, refused: u32) {
         while !ring.refresh() {
             thread::yield_now();
         }
-        while let Some(answer) = ring.take() {
+        while let Some(response) = ring.take() {
             answered += 1;
-            assert_eq!(answer.note, answered);
-            let verdict = answer.may_be_refused().then(|| answer.refusal()).flatten();
+            assert_eq!(response.note, answered);
+            let verdict = response.may_be_refused().then(|| response.refusal()).flatten();
             assert_eq!(verdict, (answered == refused).then(|| refusal(answered)));
             if verdict.is_none() {
                 assert_eq!(slots.operands()[0].load(Relaxed), u64::from(80 + answered));
@@ -75,13 +75,13 @@ fn request(mut ring: RequestRing<u32>, refused: u32) {
 }
 
 #[test]
-fn each_fragment_gets_its_own_answer() {
+fn each_fragment_gets_its_own_response() {
     for refused in 0..=FRAGMENTS {
         explore(3, move || {
-            let lane = ShmRing::private().unwrap();
-            let serving = ServingRing::new(lane.clone());
+            let memory = ShmRing::private().unwrap();
+            let serving = ServingRing::new(memory.clone());
             let responder = thread::spawn(move || serve(serving, refused));
-            request(RequestRing::new(lane), refused);
+            request(RequestRing::new(memory), refused);
             responder.join().unwrap();
         });
     }

@@ -1,7 +1,7 @@
-//! The end of a session that receives, and whose memory is used.
+//! The responder's end of a session.
 
 use crate::board::Tally;
-use crate::script::{Bout, Bytes, LONGEST, REGION_BYTES};
+use crate::script::{Batch, Bytes, LONGEST, REGION_BYTES};
 use crate::session::*;
 use crate::support::*;
 use crate::worker::Thread;
@@ -15,7 +15,7 @@ use std::time::Duration;
 const RIGHTS: Access = Access::LOCAL_WRITE.union(Access::REMOTE);
 static ZEROS: [u8; REGION_BYTES] = [0; REGION_BYTES];
 
-/// Memory that has been closed to its caller, and what it must hold from then on.
+/// Memory whose access has been revoked, and the contents that it must keep.
 pub struct Revoked(Registered, Vec<u8>);
 
 impl Revoked {
@@ -25,11 +25,11 @@ impl Revoked {
     }
 }
 
-struct Host<'a> {
+struct Responder<'a> {
     thread: &'a mut Thread,
-    talk: Talk,
+    socket: ControlSocket,
     qp: QueuePair,
-    /// A `Region` would give up its memory with its key, and could not be watched.
+    /// Not a `Region`, which would free its memory with its key.
     memory: Registered,
     key: Key,
     is_registered: bool,
@@ -38,9 +38,13 @@ struct Host<'a> {
     unposted: usize,
 }
 
-/// Serves a caller until it goes, and gives the memory that it was using.
-pub fn serve(thread: &mut Thread, srq: &SharedReceiveQueue, talk: Talk) -> Result<Revoked, Gone> {
-    let (Greeting { kind, memory, from }, pd) = (talk.hear()?, thread.pool.pd.clone());
+/// Serves a requester until it goes, and returns the memory that it was using.
+pub fn serve(
+    thread: &mut Thread,
+    srq: &SharedReceiveQueue,
+    socket: ControlSocket,
+) -> Result<Revoked, Gone> {
+    let (Greeting { kind, memory, from }, pd) = (socket.hear()?, thread.pool.pd.clone());
     let mut qp = match kind {
         Kind::OwnReceives => pd.qp().rc(),
         Kind::SharedReceives => pd.qp().srq(srq).rc(),
@@ -56,31 +60,39 @@ pub fn serve(thread: &mut Thread, srq: &SharedReceiveQueue, talk: Talk) -> Resul
     };
     let address = memory.span().address() as u64;
     let key = nic(pd.device()).register(pd.id(), memory.clone(), address, RIGHTS).unwrap();
-    let mut host =
-        Host { thread, talk, qp, memory, key, is_registered: true, revoked: None, unposted: 0 };
-    let Err(Gone) = host.run(RemoteAddress { address, key });
-    // A dead caller's requests may still be in its lane.
-    if host.revoked.is_none() {
-        host.close(Ending::Deregister);
+    let mut responder = Responder {
+        thread,
+        socket,
+        qp,
+        memory,
+        key,
+        is_registered: true,
+        revoked: None,
+        unposted: 0,
+    };
+    let Err(Gone) = responder.run(RemoteAddress { address, key });
+    // A dead requester's requests may still be in its ring.
+    if responder.revoked.is_none() {
+        responder.close(Ending::Deregister);
     }
-    if host.is_registered {
+    if responder.is_registered {
         nic(pd.device()).deregister(key).unwrap();
     }
-    let buffers = host.qp.destroy();
+    let buffers = responder.qp.destroy();
     match kind {
         Kind::SharedReceives => buffers.for_each(|buffer| srq.post_recv(0, buffer).unwrap()),
-        _ => host.thread.pool.give(buffers),
+        _ => responder.thread.pool.give(buffers),
     }
-    host.revoked.ok_or(Gone)
+    responder.revoked.ok_or(Gone)
 }
 
-impl Host<'_> {
+impl Responder<'_> {
     fn run(&mut self, region: RemoteAddress) -> Result<std::convert::Infallible, Gone> {
-        self.talk.tell((self.qp.endpoint(), region))?;
+        self.socket.tell((self.qp.endpoint(), region))?;
         loop {
             self.thread.step(&mut self.qp);
-            match self.talk.hear()? {
-                Order::Bout { seed, mix } => self.bout(&Bout::new(seed, mix))?,
+            match self.socket.hear()? {
+                Order::Batch { seed, mix } => self.batch(&Batch::new(seed, mix))?,
                 Order::Flood => self.flood()?,
             }
         }
@@ -90,49 +102,51 @@ impl Host<'_> {
         self.qp.transport() == Transport::Ud
     }
 
-    fn bout(&mut self, bout: &Bout) -> Result<(), Gone> {
-        let (manner, mut messages) = (self.thread.manner(), VecDeque::from(bout.messages()));
-        self.memory.span().copy_from_slice(bout.before);
+    fn batch(&mut self, batch: &Batch) -> Result<(), Gone> {
+        let (wait_mode, mut messages) = (self.thread.wait_mode(), VecDeque::from(batch.messages()));
+        self.memory.span().copy_from_slice(batch.before);
         self.unposted = if self.qp.srq().is_some() { 0 } else { messages.len() };
-        // Too few receives have the caller refused, and send again.
-        let is_sparing = manner != Manner::Absent && !self.is_datagrams() && self.thread.rng.bool();
+        // With too few receives, the requester gets RNR NAKs and retransmits.
+        let is_sparing =
+            wait_mode != WaitMode::Absent && !self.is_datagrams() && self.thread.rng.bool();
         (0..if is_sparing { 2 } else { messages.len() }).for_each(|_| self.post_receive());
-        self.talk.tell(())?;
-        if manner != Manner::Absent {
-            self.receive(&mut messages, manner, self.is_datagrams());
+        self.socket.tell(())?;
+        if wait_mode != WaitMode::Absent {
+            self.receive(&mut messages, wait_mode, self.is_datagrams());
         }
-        let may_have_lost: bool = self.talk.hear()?;
+        let may_have_lost: bool = self.socket.hear()?;
         if may_have_lost {
             return Err(Gone);
         }
-        // Whatever has completed at the caller arrives, even if that has died since.
+        // Whatever has completed at the requester arrives, even if the requester has died since.
         while let Some(message) = messages.pop_front() {
-            let completion = manner.wait(self.qp.recv_cq(), None, &self.thread.board).unwrap();
+            let completion = wait_mode.wait(self.qp.recv_cq(), None, &self.thread.board).unwrap();
             self.check(completion, message);
         }
-        same_bytes(&self.memory.clone().into_vec(), &bout.after);
-        if manner != Manner::Absent {
+        same_bytes(&self.memory.clone().into_vec(), &batch.after);
+        if wait_mode != WaitMode::Absent {
             assert!(self.qp.recv_cq().poll().unwrap().is_none(), "a message came twice");
         }
         Ok(())
     }
 
-    /// Takes messages as they come, until the caller goes or, if they can be lost, has finished.
+    /// Receives messages until the requester goes or, if they can be lost, has finished.
     fn receive(
         &mut self,
         messages: &mut VecDeque<(u32, usize, Bytes)>,
-        manner: Manner,
+        wait_mode: WaitMode,
         lossy: bool,
     ) {
         while !messages.is_empty() {
-            let instead = if lossy { self.talk.news() } else { self.talk.hang_up() };
+            let instead = if lossy { self.socket.readable() } else { self.socket.hang_up() };
             let Some(completion) =
-                manner.wait(self.qp.recv_cq(), Some(instead), &self.thread.board)
+                wait_mode.wait(self.qp.recv_cq(), Some(instead), &self.thread.board)
             else {
                 return;
             };
             if lossy && Some(messages[0].0) < completion.immediate() {
-                // The caller must own to a loss, or the wait for this one fails.
+                // A datagram was lost. The requester must report that, or the later wait for it
+                // fails.
                 return self.thread.pool.give(completion.into_buffers());
             }
             self.check(completion, messages.pop_front().unwrap());
@@ -168,9 +182,9 @@ impl Host<'_> {
     fn flood(&mut self) -> Result<(), Gone> {
         self.memory.span().copy_from_slice(&ZEROS);
         let ending = self.thread.rng.choice([Ending::Deregister, Ending::MoveQpToError]).unwrap();
-        self.talk.tell(ending)?;
+        self.socket.tell(ending)?;
         let pause = |rng: &mut fastrand::Rng| sleep(Duration::from_micros(rng.u64(..700)));
-        // Registering again changes nothing that the caller may notice.
+        // Registering again must change nothing that the requester can notice.
         for _ in 0..self.thread.rng.usize(..3) {
             pause(&mut self.thread.rng);
             let (pd, memory) = (self.qp.pd(), self.memory.clone());
@@ -179,14 +193,14 @@ impl Host<'_> {
         }
         pause(&mut self.thread.rng);
         let landed = self.close(ending);
-        let succeeded: u64 = self.talk.hear()?;
+        let succeeded: u64 = self.socket.hear()?;
         assert_eq!(landed, succeeded, "those that landed, and that succeeded, before {ending:?}");
         self.revoked.iter().for_each(Revoked::is_untouched);
         self.thread.board.count(Tally::Revocations, (succeeded != 0).into());
         Ok(())
     }
 
-    /// Closes the memory to the caller, and gives its last word.
+    /// Revokes the requester's access, and returns the memory's last word.
     fn close(&mut self, ending: Ending) -> u64 {
         let to_error = QpAttributes { state: Some(QpState::Error), ..Default::default() };
         match ending {
@@ -196,7 +210,8 @@ impl Host<'_> {
         self.is_registered = ending != Ending::Deregister;
         let mut bytes = self.memory.clone().into_vec();
         let last = u64::from_ne_bytes(*bytes.last_chunk().unwrap());
-        // Clearing shows a late copy of the same bytes, but takes pages from a stopped peer.
+        // Zeroing reveals a late copy of the same bytes, but also unshares pages from a stopped
+        // peer, so do it only half the time.
         if self.thread.rng.bool() {
             bytes.fill(0);
             self.memory.span().copy_from_slice(&bytes);

@@ -1,4 +1,4 @@
-//! Small WRITEs that reach a sleeping owner's memory through the kernel.
+//! Cross-memory writes: small WRITEs that reach a sleeping owner's memory through the kernel.
 
 use crate::peer::*;
 use crate::support::procfs::may_reach;
@@ -10,11 +10,11 @@ use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 const WORDS: usize = 8;
-/// Enough wake-ups for several requests for an inlet.
+/// Enough wake-ups for the requester to ask for cross-memory writes several times.
 const ENOUGH: u64 = 300;
 
-/// Writes `number` to each word, and leaves the owner time to fall asleep if that woke it. Gives
-/// the status, and how many requests have taken an inlet.
+/// Writes `number` to each word, and lets the owner fall asleep again if that woke it. Returns the
+/// status, and the count of cross-memory writes so far.
 fn write(qp: &mut QueuePair, at: RemoteAddress, number: u64) -> (Status, u64) {
     let (before, words) = (counters(qp).inlet_writes, [number.to_ne_bytes(); WORDS]);
     qp.post_send(Request::write(words.as_flattened(), at)).unwrap();
@@ -25,7 +25,8 @@ fn write(qp: &mut QueuePair, at: RemoteAddress, number: u64) -> (Status, u64) {
     (status, counters(qp).inlet_writes)
 }
 
-/// Writes ever higher numbers until some have taken an inlet, if they can. Gives the last.
+/// Writes increasing numbers until one is a cross-memory write, where those are possible. Returns
+/// the last number.
 fn warm_up(qp: &mut QueuePair, at: RemoteAddress) -> u64 {
     let (mut number, before) = (0, counters(qp).inlet_writes);
     let is_allowed = may_reach(std::os::unix::process::parent_id());
@@ -71,7 +72,7 @@ fn they_land_in_order_are_counted_and_keep_to_the_region() {
     assert_eq!(region.word(0).load(Acquire), 0);
 }
 
-/// A peer's part: writes to each region that it is offered, until it fails.
+/// A peer's role: writes to each region that it is offered, until a WRITE fails.
 fn writer(line: &mut Line) {
     let pd = open();
     while let Some(()) = line.listen() {
