@@ -55,11 +55,7 @@ macro_rules! display_by_fields {
     ($($layout:ty),*) => {$(
         impl Display for $layout {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                let mut result = write!(f, "{}", self.title());
-                self.fields(&mut |name, value| {
-                    result = result.and_then(|()| write!(f, " {name}={value}"));
-                });
-                result
+                write!(f, "{} {}", self.title(), Untitled(*self))
             }
         }
     )*};

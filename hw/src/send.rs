@@ -271,20 +271,13 @@ impl SendHeader {
     }
 }
 
-impl fmt::Display for WqeFlags {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        bitflags::parser::to_writer(self, f)
-    }
+macro_rules! display_by_names {
+    ($($flags:ty),*) => {$(
+        impl fmt::Display for $flags {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                bitflags::parser::to_writer(self, f)
+            }
+        }
+    )*};
 }
-
-impl fmt::Display for BindAccess {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        bitflags::parser::to_writer(self, f)
-    }
-}
-
-impl fmt::Display for BindFlags {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        bitflags::parser::to_writer(self, f)
-    }
-}
+display_by_names!(WqeFlags, BindAccess, BindFlags);
