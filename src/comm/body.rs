@@ -8,8 +8,8 @@ use zerocopy::{Immutable, IntoBytes};
 
 const INLINE_BYTES: usize = 24;
 
-/// A message's bytes. It is plain words with little to drop, so that it stays in registers: each
-/// move through memory stalls for about as long as the rest of a receive takes.
+/// A message's bytes. It is a few plain words with a trivial drop, so that it stays in registers: a
+/// move through memory causes a store-forwarding stall as long as the rest of a receive.
 #[derive(Default)]
 pub(super) struct Body {
     pub length: usize,
@@ -20,7 +20,7 @@ pub(super) struct Body {
 impl Drop for Body {
     #[inline(always)]
     fn drop(&mut self) {
-        // The C convention says that it cannot unwind.
+        // `extern "C"` tells the compiler that this cannot unwind.
         #[inline(never)]
         extern "C" fn free(heap: Box<HeapBody>) {
             _ = BODY_CACHE.try_with(|spare| spare.borrow_mut().give(heap));
@@ -33,7 +33,7 @@ impl Drop for Body {
 #[repr(C)]
 struct InlineBody(u64, u64, u64);
 
-/// A message that is not tiny. A large one's memory goes back to a shelf.
+/// The bytes of a message that is not inline. A large message's memory returns to `free_list`.
 #[derive(Default)]
 struct HeapBody {
     bytes: Vec<u8>,
@@ -55,7 +55,7 @@ impl Drop for HeapBody {
     }
 }
 
-/// A thread's spent messages. They come by the thousand, which overflows the allocator's cache.
+/// A thread's freed message blocks. They are freed by the thousand, which overflows malloc's cache.
 #[derive(Default)]
 struct BodyCache {
     #[expect(clippy::vec_box, reason = "the boxes are what is used again")]
@@ -85,7 +85,7 @@ impl BodyCache {
 }
 
 impl Body {
-    /// The first `length` bytes of `rest`, which is in whole words.
+    /// Copies the first `length` bytes of `rest`, which is padded to whole words.
     #[inline(always)]
     pub fn copy(rest: &[u8], length: usize) -> Self {
         if length > INLINE_BYTES {
@@ -102,8 +102,8 @@ impl Body {
         }
     }
 
-    /// `length` bytes that are not in a slice. `word` gives the little-endian word at an offset,
-    /// and `all` copies them out.
+    /// Copies `length` bytes that are not in a slice. `word` returns the little-endian word at an
+    /// offset, and `all` copies out every byte.
     #[inline(always)]
     pub fn read(length: usize, word: impl Fn(usize) -> u64, all: impl FnOnce(&mut [u8])) -> Self {
         if length > INLINE_BYTES {
@@ -119,7 +119,7 @@ impl Body {
         }
     }
 
-    /// Room for a message, which may hold an earlier one's bytes until it has been filled.
+    /// Storage for a message, which may hold an earlier one's bytes until it is filled.
     #[inline(always)]
     pub fn to_fill(length: usize) -> Self {
         let mut heap = HeapBody::spare();
@@ -135,13 +135,13 @@ impl Body {
         }
     }
 
-    /// The room of [`Self::to_fill`].
+    /// The storage that [`Self::to_fill`] made.
     #[inline(always)]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         self.heap.as_mut().map_or(&mut [], |heap| &mut heap.bytes)
     }
 
-    /// A large message, whose memory is to go back to `free_list`.
+    /// A large message, whose memory returns to `free_list`.
     pub fn from_vec(bytes: Vec<u8>, free_list: Arc<FreeList<Vec<u8>>>) -> Self {
         Self::of(Box::new(HeapBody { bytes, free_list: Some(free_list) }))
     }
@@ -152,7 +152,7 @@ impl Body {
         Self { length, inline: InlineBody::default(), heap: ManuallyDrop::new(Some(heap)) }
     }
 
-    /// Moves it word by word.
+    /// Moves the body out word by word, which keeps it in registers.
     #[inline(always)]
     pub fn take(&mut self) -> Self {
         let (InlineBody(first, second, third), heap) =

@@ -1,4 +1,4 @@
-//! A counter's two numbers, and the bindings that move them.
+//! The state of a completion counter, and its bindings to endpoints.
 
 use super::waiting::{WaitQueue, WaitStep};
 use super::{Error, Result};
@@ -15,10 +15,10 @@ bitflags::bitflags! {
         const SEND = 1;
         /// Messages that have arrived whole.
         const RECEIVE = 1 << 1;
-        /// Puts and accumulates that the target's NIC has accepted, and atomics that have
-        /// brought their result.
+        /// Puts and accumulates that the target's NIC has accepted, and atomics whose result has
+        /// arrived.
         const WRITE = 1 << 2;
-        /// Gets that have brought their data.
+        /// Gets whose data has arrived.
         const READ = 1 << 3;
         /// A peer's puts, accumulates and atomics that have changed a window here.
         const REMOTE_WRITE = 1 << 4;
@@ -27,7 +27,7 @@ bitflags::bitflags! {
     }
 }
 
-/// The operations that one request completes.
+/// How many of the program's operations one work request completes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OpCounts {
     pub sends: u32,
@@ -63,21 +63,21 @@ pub struct CounterState {
 }
 
 impl CounterState {
-    /// The error count, which no later wait will report again.
+    /// Reads the error count, so that no later wait reports those errors again.
     pub fn see_errors(&self) -> u64 {
         let errors = self.errors.load(Acquire);
         self.seen.store(errors, Relaxed);
         errors
     }
 
-    /// Changes the error count, and says why.
+    /// Changes the error count, and records the cause.
     pub fn move_errors(&self, cause: Option<Error>, change: impl FnOnce(&AtomicU64)) {
         *lock(&self.cause) = cause;
         change(&self.errors);
     }
 
-    /// Waits for the value to reach `threshold`. `drive` makes progress and says if there was any,
-    /// or why there can be no more.
+    /// Waits for the value to reach `threshold`. `drive` runs a progress pass, and returns `Done`
+    /// with an error if the value can never change again.
     pub fn wait(
         &self,
         threshold: u64,
@@ -86,7 +86,8 @@ impl CounterState {
         mut drive: impl FnMut() -> WaitStep<Error>,
         hand_over: impl Fn(),
     ) -> Result<()> {
-        // A failure that came just before the call must end it too, or it would wait for ever.
+        // Compare with what the program last saw, so that a failure just before the call also ends
+        // it.
         let known = self.seen.load(Relaxed);
         let step = || {
             let driven = drive();
@@ -128,7 +129,8 @@ impl CounterBindings {
         self.0.iter().any(|(_, bound)| Arc::ptr_eq(bound, count))
     }
 
-    /// What to carry along with a request. With no counter it needs no completion of its own.
+    /// The counts to attach to a request. With no counter bound there are none, so the request can
+    /// be unsignalled.
     #[inline(always)]
     pub fn wanted(&self, counts: OpCounts) -> OpCounts {
         if self.0.is_empty() { OpCounts::NONE } else { counts }

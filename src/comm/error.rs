@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The errors of `comm`.
 
 use super::peers::{ExchangeError, PairingsError, Unreachable};
 use serde::{Deserialize, Serialize};
@@ -120,7 +120,7 @@ impl From<PairingsError> for Error {
     }
 }
 
-/// `unwrap` and `main` print this form, and it should explain as much as the other.
+/// The same as `Display`, since `unwrap` and `main` print this form.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)

@@ -4,7 +4,7 @@ use super::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
-/// How much each endpoint holds. Every rank of a job must have the same.
+/// The sizes of each endpoint's queues. Every rank of a job must use the same values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     /// Bytes in an eager fragment: a multiple of 8, from 128 to 65,536. 16,384 by default.
@@ -12,7 +12,7 @@ pub struct Limits {
     /// Bytes in a maximum-size fragment: a multiple of 8, from `eager_bytes` to 16 MiB. 65,536
     /// by default. A message of over four times this is written straight to its destination.
     pub max_bytes: usize,
-    /// Eager fragments that a peer may send unanswered, from 1 to 127. 16 by default.
+    /// Eager fragments that a peer may have outstanding, from 1 to 127. 16 by default.
     pub eager_credits: u8,
     /// The same for maximum-size fragments. 8 by default.
     pub max_credits: u8,
@@ -20,10 +20,10 @@ pub struct Limits {
     pub ring_credits: u8,
     /// Requests outstanding on each connection, from 1 to 1,024. 64 by default.
     pub send_tokens: u16,
-    /// Fragments that may wait on each connection before sends push back, at least 1. 16 by
+    /// Fragments that may be queued on each connection before sends block, at least 1. 16 by
     /// default.
     pub backlog: u16,
-    /// Bytes of messages that a peer has not received before sends to it push back, at least 1.
+    /// Bytes of messages that a peer may leave unreceived before sends to it block, at least 1.
     /// Each message counts 64 more than its length. 16 MiB by default.
     pub unreceived_bytes: usize,
 }
@@ -57,7 +57,7 @@ impl Limits {
         self.max_bytes - Self::OVERHEAD
     }
 
-    /// A longer message is large: its receiver opens memory for it.
+    /// A longer message is *large*, and uses the rendezvous protocol.
     #[inline(always)]
     pub(super) fn rendezvous_threshold(&self) -> usize {
         4 * self.max_bytes

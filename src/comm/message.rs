@@ -1,4 +1,4 @@
-//! Messages that have arrived, and buffers for those that are to go without a copy.
+//! Received messages, and buffers for sending without a copy.
 
 use super::body::Body;
 use super::pool::Pool;

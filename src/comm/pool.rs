@@ -4,7 +4,7 @@ use super::Limits;
 use crate::{Buffer, ProtectionDomain};
 use bnxt_re_os::sync::{Mutex, lock};
 
-/// Spare things of any size, up to a number and a total.
+/// Spare allocations of any size, limited in number and in total bytes.
 #[derive(Debug)]
 pub struct FreeList<T> {
     spare: Mutex<(Vec<(usize, T)>, usize)>,
@@ -18,12 +18,12 @@ impl<T> FreeList<T> {
         Self { spare: Mutex::new((Vec::new(), 0)), most }
     }
 
-    /// For things that are too large to keep many of.
+    /// A list for large allocations, which keeps only a few.
     pub fn for_large() -> Self {
         Self::holding(8)
     }
 
-    /// The one last given that has room for `bytes`, and is not far larger.
+    /// Takes the newest entry that holds `bytes` and is at most about twice that size.
     pub fn take(&self, bytes: usize) -> Option<T> {
         let (spare, total) = &mut *lock(&self.spare);
         let at = spare.iter().rposition(|&(size, _)| size >= bytes && size / 2 <= bytes)?;
@@ -32,7 +32,7 @@ impl<T> FreeList<T> {
         Some(found)
     }
 
-    /// Keeps something of `size` bytes, in place of the oldest if need be.
+    /// Adds an entry of `size` bytes, and evicts the oldest entries if the list is full.
     pub fn give(&self, size: usize, thing: T) {
         if (1..=Self::MAX_BYTES).contains(&size) {
             let (spare, total) = &mut *lock(&self.spare);
@@ -49,7 +49,7 @@ impl<T> FreeList<T> {
 #[derive(Debug)]
 pub struct Pool {
     pub pd: ProtectionDomain,
-    /// The size of each of the first two shelves' buffers.
+    /// The buffer sizes of the first two free lists. The third has all larger buffers.
     sizes: [usize; 2],
     free_lists: [FreeList<Buffer>; 3],
 }

@@ -1,25 +1,26 @@
-//! Waiting: try, back off, and then sleep until something changes.
+//! Blocking waits: poll, back off, and then sleep until notified.
 
 use bnxt_re_os::sync::{AtomicU32, Condvar, Mutex, fence, lock};
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-/// Tries between two looks at the clock. The pause between tries doubles at each look.
+/// Polls between two reads of the clock. The pause between polls doubles in each round.
 const TRIES_PER_ROUND: u32 = if cfg!(loom) { 1 } else { 64 };
 /// Rounds with no pause at all, which cover a quick reply.
 const UNPAUSED_ROUNDS: u32 = 4;
 const MAX_PAUSE_LOG2: u32 = 5;
-/// How long to go on trying. Waking takes two threads' turns, and about half this long.
+/// How long to busy-poll before sleeping. A wake-up passes through two threads, and takes about
+/// half this long.
 pub const SPIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 100 });
 
-/// What came of one try.
+/// The result of one poll by a waiter.
 pub enum WaitStep<R> {
     /// The wait is over.
     Done(R),
-    /// It is not, but other things are happening.
+    /// The wait goes on, but other work was done.
     Progressed,
-    /// Nothing is happening.
+    /// There was no work.
     Idle,
 }
 
@@ -38,7 +39,7 @@ impl WaitQueue {
         self.sleepers.load(Relaxed) != 0
     }
 
-    /// Wakes the sleepers, after a change under a lock that their tries take.
+    /// Wakes the sleepers, after a change made under a lock that their polls also take.
     #[inline]
     pub fn notify(&self) {
         if self.has_sleepers() {
@@ -53,7 +54,7 @@ impl WaitQueue {
         self.notify();
     }
 
-    /// Tries until it succeeds, or until one has failed after `timeout`. `hand_over` is called
+    /// Calls `step` until it is done, or until a call after `timeout` is not. `hand_over` is called
     /// before each sleep.
     #[inline(always)]
     pub fn wait<R>(
@@ -108,7 +109,7 @@ impl WaitQueue {
         hand_over: &dyn Fn(),
     ) -> Option<R> {
         self.sleepers.fetch_add(1, Relaxed);
-        // Either the last try sees a change, or whoever made it sees this sleeper.
+        // Either the last poll sees a change, or the thread that made the change sees this sleeper.
         fence(SeqCst);
         let seen = *lock(&self.changes);
         let last = step();

@@ -18,7 +18,7 @@ impl Job {
         Self::builder().join()
     }
 
-    /// Starts to describe how to join.
+    /// A builder, for joining with other settings.
     pub fn builder() -> JobBuilder {
         JobBuilder::default()
     }

@@ -1,12 +1,13 @@
-//! Calls that every rank makes.
+//! Collective calls, built on Bruck's all-gather.
 //!
-//! In round `k` a rank passes all that it has heard to the one `2^k` below it. Each so connects
-//! to a logarithmic number of others. A mistake in a call is passed on in the same way, so every
-//! rank refuses that call and they stay in step.
+//! In round `k`, a rank sends all that it has gathered to the rank `2^k` below it, so each connects
+//! to a logarithmic number of others. A usage error travels the same way, so every rank refuses the
+//! call and they stay in step.
 //!
-//! The loss of a rank or of a connection may fail a call on some ranks while others pass it. So a
-//! rank that meets one takes part in no further call, and sends an abort to all whom its rounds
-//! go to. That follows its earlier messages, and fails whichever call next needs one from it.
+//! The loss of a rank or of a connection may fail a call on some ranks while it succeeds on others.
+//! So a rank that sees such a loss joins no further call, and sends an abort to the destination of
+//! each of its rounds. The abort follows its earlier messages, and fails the next call that needs a
+//! message from this rank.
 
 use crate::comm::transport::{Context, Network};
 use crate::comm::{Error, Job, Result, WindowFault};
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-/// A round that waits looks at the other rounds' senders on one try in this many.
+/// A round that is waiting checks the other rounds' senders once in this many polls.
 const TRIES_PER_CHECK: u32 = 64;
 
 /// The ranks' contributions, or why they all refuse the call.
@@ -30,7 +31,7 @@ pub enum CollectiveKind {
     FreeWindow,
 }
 
-/// Names one call, alike on every rank.
+/// Identifies one call. It is the same on every rank.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CallId {
     context: Context,
@@ -49,7 +50,7 @@ impl CallCount {
     }
 }
 
-/// What one rank's collective calls share.
+/// The state that all of a rank's collective calls share.
 #[derive(Default)]
 pub struct Collectives {
     on_job: CallCount,
@@ -57,7 +58,7 @@ pub struct Collectives {
 }
 
 impl Collectives {
-    /// The failure that has ended them, if one has.
+    /// Fails if a failure has aborted all collective calls.
     pub fn check(&self) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
@@ -101,8 +102,8 @@ fn failed_at(rank: usize, reason: impl Into<String>) -> Error {
     Error::Collective { rank, reason: reason.into() }
 }
 
-/// Fails unless the result is one that every rank can be brought to share: a success, a window that
-/// could not be made, or one that has been dropped.
+/// Separates a fatal error from a result that all ranks can agree on: a success, a window that
+/// could not be made, or a dropped window.
 fn unless_fatal<T>(result: Result<T>) -> Result<Result<T>> {
     match result {
         Ok(_)
@@ -128,7 +129,8 @@ impl Job {
         self.gather(CollectiveKind::AllGather, Ok(Some(bytes)))
     }
 
-    /// Takes part with bytes, with nothing, or with a failure that every rank is to hear of.
+    /// Runs a collective call on the job. This rank contributes bytes, nothing, or an error for
+    /// every rank to report.
     pub(in crate::comm) fn gather(
         &self,
         call: CollectiveKind,
@@ -137,7 +139,7 @@ impl Job {
         self.gather_as(self.collectives().on_job.next(Context::JOB), call, own)
     }
 
-    /// The same for any call, which may be a window's.
+    /// As [`Self::gather`], for a call on the job or on a window.
     pub(in crate::comm) fn gather_as(
         &self,
         id: CallId,
@@ -155,7 +157,7 @@ impl Job {
         self.above(self.size() - distance)
     }
 
-    /// Gives the outcome that all ranks share, or fails if this one cannot stay in step with them.
+    /// Returns the outcome that all ranks share, or fails if this rank cannot stay in step.
     fn run_rounds(
         &self,
         id: CallId,
@@ -184,7 +186,7 @@ impl Job {
                 Ok(gathered)
             });
         }
-        // The last round's message may be waiting for company.
+        // The last round's message may still be in the open fragment.
         self.progress();
         let Ok(mut gathered) = gathered else { return Ok(gathered) };
         if !gathered.is_empty() && gathered.len() != size {
@@ -211,7 +213,7 @@ impl Job {
         };
         match Round::decode(&message) {
             Ok((_, Round::Aborted { rank, reason })) => Err(failed_at(rank, reason)),
-            // A release can hide the failure that cost it.
+            // A release can clear the failure that lost the expected message.
             Ok((theirs, _)) if theirs != id => Err(failed_at(from, "a message of its was lost")),
             Ok((_, Round::Data(theirs, gathered))) if theirs == call => {
                 Ok(Ok(gathered.into_iter().map(|bytes| bytes.0.to_vec()).collect()))
@@ -225,8 +227,8 @@ impl Job {
         }
     }
 
-    /// Why a call must fail, whatever the round at distance `current` brings. That round's sender
-    /// may never make the call, if it is itself waiting for the rank that was lost.
+    /// Why a call must fail, whatever the round at distance `current` receives. That round's sender
+    /// may never make the call, if it is itself waiting for a rank that was lost.
     #[cold]
     fn why_call_must_fail(
         &self,
@@ -257,19 +259,19 @@ impl Job {
         }
     }
 
-    /// Ends this rank's collective calls, tells the ranks that could wait for it in one, and gives
-    /// the first failure.
+    /// Aborts all collective calls, and tells the ranks that could wait for this one. Returns the
+    /// first failure.
     #[cold]
     fn abort(&self, id: CallId, failure: Error) -> Error {
         let (shared, failure) = (self.shared(), self.collectives().failure.get_or_init(|| failure));
         shared.waiters.fence_and_notify();
         let (rank, reason) = self.origin_of(failure);
-        // It must not be a large message, which would wait for its receiver.
+        // Keep it below the rendezvous threshold, or it would wait for its receiver.
         let room = self.limits().rendezvous_threshold() / 2;
         let reason = &reason[..reason.floor_char_boundary(room)];
         let abort = Round::Aborted { rank, reason }.encode(id);
         for to in distances(self.size()).map(|distance| self.below(distance)) {
-            // A rank that cannot be told finds that its endpoint to this one fails.
+            // A rank that cannot be told sees its endpoint to this one fail instead.
             _ = shared
                 .wait(|engine| engine.network.with(to, |to| to.send_abort(&abort)).transpose());
         }

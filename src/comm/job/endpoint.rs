@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 impl Job {
-    /// The way to a rank. It fails if that rank is unreachable, and connects nothing.
+    /// The endpoint to a rank. It fails if that rank is unreachable, and does not connect.
     pub fn endpoint(&self, rank: usize) -> Result<Endpoint> {
         self.peer(rank)?;
         let pool = self.shared().lock().network.channel(rank)?.pool.clone();
@@ -17,7 +17,7 @@ impl Job {
     }
 }
 
-/// The way to one rank. Messages arrive once and in order.
+/// A handle for messages to and from one rank. Messages arrive once and in order.
 #[derive(Clone)]
 pub struct Endpoint {
     job: Job,
@@ -31,7 +31,7 @@ impl Endpoint {
         self.rank
     }
 
-    /// How far it has got with connecting.
+    /// Its connection state.
     pub fn state(&self) -> State {
         let network = &mut self.job.shared().lock().network;
         network.existing(self.rank).map_or(State::Closed, |channel| channel.state)

@@ -9,8 +9,8 @@ use bnxt_re_os::Thread;
 use std::fmt;
 use std::sync::Arc;
 
-/// This process's place among the ranks of a job. Clones are handles to the same one, and any
-/// thread may use them.
+/// This process's membership of a job. Clones are handles to the same one, and any thread may use
+/// them.
 ///
 /// When the last handle to it or to anything made from it is dropped, it [leaves](Self::leave).
 #[derive(Clone)]
@@ -92,14 +92,15 @@ impl Job {
         Ok(())
     }
 
-    /// Sends the messages that are being coalesced, and takes what has come, without waiting. It
-    /// says whether anything had. The job's own thread does this too, within two milliseconds.
+    /// Sends the messages that are being coalesced, and handles whatever has arrived, without
+    /// waiting. Returns whether there was any work. The job's progress thread does this too, within
+    /// two milliseconds.
     #[inline]
     pub fn progress(&self) -> bool {
         let (shared, engine) = (self.shared(), &mut *self.shared().lock());
         let progressed = shared.drive(engine);
         if progressed {
-            // That turn may have stopped at the first message.
+            // That pass may have stopped at the first message.
             shared.drive(engine);
         }
         progressed
@@ -124,7 +125,7 @@ impl Job {
                 && *ends.get_or_insert(channel.ends) != channel.ends
                 && channel.is_live()
             {
-                // A later send has connected afresh already.
+                // A later send has already reconnected.
                 return Some(Ok(()));
             }
             engine.network.disconnect(rank)
@@ -178,7 +179,7 @@ impl Drop for JobInner {
         if !self.shared.exit.is_own() {
             return;
         }
-        // To its peers, a rank that panics has died.
+        // A rank that panics does not leave: its peers must see it die.
         if !std::thread::panicking() {
             let _ = self.leave();
         }

@@ -20,8 +20,8 @@ impl Job {
         self.receive_within(None, timeout)
     }
 
-    /// Waits for a message from one rank. If that has gone, it fails once all that came from it
-    /// has been received.
+    /// Waits for a message from one rank. If that rank has gone, it fails once all of its messages
+    /// have been received.
     #[inline]
     pub fn recv_from(&self, rank: usize) -> Result<Message> {
         self.receive(Some(rank))
@@ -57,7 +57,8 @@ impl Job {
             if let Some(message) = self.take(from) {
                 return Ok(Some(message));
             }
-            // Another thread may take the message that ends a wait.
+            // Wait only for the time that is left, since another thread may have taken the last
+            // message.
             let left = match timeout {
                 Duration::ZERO => timeout,
                 _ => timeout.saturating_sub(start.get_or_insert_with(Instant::now).elapsed()),
@@ -79,7 +80,8 @@ impl Job {
         )
     }
 
-    /// Says whether a message may have come in time.
+    /// Waits for a message, and returns `false` on a timeout. Another thread may take the message
+    /// first.
     #[inline(never)]
     fn await_message(&self, from: Option<usize>, timeout: Option<Duration>) -> Result<bool> {
         let shared = self.shared();

@@ -9,7 +9,7 @@ use crate::comm::{Error, Failure, Job, Result};
 use std::ops::Range;
 use std::time::Duration;
 
-/// A large message that has been announced. Its number means nothing on a later stream.
+/// Identifies a large message. `id` is valid only on the stream with this number.
 #[derive(Clone, Copy)]
 pub struct RendezvousId {
     rank: usize,
@@ -18,7 +18,7 @@ pub struct RendezvousId {
 }
 
 impl Engine {
-    /// Acts on the channel of a large message, unless its stream has ended.
+    /// Runs `act` on the channel of a large message, unless its stream has ended.
     pub(super) fn resume<R>(
         &mut self,
         RendezvousId { rank, stream, .. }: RendezvousId,
@@ -35,7 +35,7 @@ impl Engine {
 }
 
 impl Job {
-    /// Waits for room, and gives a large message its place and its number.
+    /// Waits for room, and sends the request for a large message.
     pub(super) fn begin_rendezvous(
         &self,
         context: Context,
@@ -68,7 +68,7 @@ impl Job {
     ) -> Result<()> {
         let message = self.begin_rendezvous(context, rank, bytes.len(), timeout)?;
         let (limits, may_wait) = (self.limits(), timeout.is_none());
-        // One so long waits for its receiver in any case.
+        // A message this long waits for its receiver anyway, so a copy would gain nothing.
         if may_wait && bytes.len() > MAX_CHUNKS * limits.max_bytes {
             let pool = self.shared().lock().network.channel(rank)?.pool.clone();
             let send = |region: &BorrowedRegion| self.send_borrowed(message, bytes.len(), region);
@@ -80,14 +80,14 @@ impl Job {
         self.supply(message, ranges(bytes.len(), limits.max_bytes), may_wait, copy)
     }
 
-    /// Writes a large message from where it is, and waits until the device has done so.
+    /// WRITEs a large message from the caller's memory, and waits until the WRITEs have completed.
     fn send_borrowed(
         &self,
         message: RendezvousId,
         length: usize,
         region: &BorrowedRegion,
     ) -> Result<()> {
-        // Each part's completion shows the waiting thread that something is happening.
+        // Use several chunks, so that their completions keep the waiting thread from sleeping.
         let parts = ranges(length, self.limits().rendezvous_threshold());
         self.supply(message, parts, true, |_, part| {
             Ok(Chunk::Borrowed(region.slice(part.clone()), part.len()))
@@ -99,7 +99,7 @@ impl Job {
         })
     }
 
-    /// Hands over a large message, with a piece for each of its parts.
+    /// Supplies a large message to its channel, as one chunk for each range in `parts`.
     fn supply(
         &self,
         message: RendezvousId,

@@ -46,13 +46,14 @@ impl Directory {
         if let Some(peer) = lock(&self.peers).get(&rank) {
             return Ok(peer.clone());
         }
-        // A slow fetch must not hold up the other peers. Of threads that race, the first one wins.
+        // Fetch without the lock, so that a slow exchange does not delay other peers. If threads
+        // race, the first to insert wins.
         let route = record::decode(&self.fetch(rank)?)
             .and_then(|theirs| self.pairings.route(&self.own, &theirs, self.rank().cmp(&rank)));
         Ok(lock(&self.peers).entry(rank).or_insert_with(|| Arc::new(Peer { rank, route })).clone())
     }
 
-    /// This may run in the middle of a turn, on the job's own thread, which a panic would end.
+    /// Catches a panic in the exchange, which could otherwise end the progress thread in mid-pass.
     fn fetch(&self, rank: usize) -> Result<Vec<u8>, ExchangeError> {
         catch_unwind(AssertUnwindSafe(|| self.exchange.fetch(rank))).unwrap_or_else(|_| {
             Err(ExchangeError::new(format_args!("it panicked when asked for rank {rank}")))

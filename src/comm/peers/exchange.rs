@@ -1,4 +1,4 @@
-//! How records travel before there are connections.
+//! The out-of-band exchange of addresses.
 
 use std::fmt::Display;
 use std::sync::OnceLock;

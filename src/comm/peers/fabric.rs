@@ -18,9 +18,9 @@ pub struct FabricExchange {
 impl FabricExchange {
     /// The environment variable in which `bnxt-re run --ranks` gives a process its rank.
     pub const RANK_VARIABLE: &str = "BNXT_RE_RANK";
-    /// The one for the number of ranks.
+    /// The variable for the number of ranks.
     pub const SIZE_VARIABLE: &str = "BNXT_RE_RANKS";
-    /// The one for the job's name.
+    /// The variable for the job's name.
     pub const JOB_VARIABLE: &str = "BNXT_RE_JOB";
 
     /// One rank's side of a job. Publishing checks the arguments, as [`Fabric::gather`] does.

@@ -1,4 +1,4 @@
-//! Finding out what started this process, and what that asks of it.
+//! Detecting the launcher, and choosing the exchange that goes with it.
 
 use super::exchange::DEFAULT_TIMEOUT;
 use super::pmix::PmixExchange;
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 const TIMEOUT_VARIABLE: &str = "BNXT_RE_JOIN_TIMEOUT";
 
-/// Where launchers without PMIx give the size of a job.
+/// The variables in which launchers without PMIx give the size of a job.
 const FOREIGN_SIZES: [&str; 2] = ["SLURM_STEP_NUM_TASKS", "PMI_SIZE"];
 
 /// Opens a job's device number `index`.
@@ -46,7 +46,7 @@ pub(crate) fn exchange_from_env(fabric: &Fabric) -> Result<Box<dyn Exchange>, Ex
     Ok(Box::new(exchange.timeout(timeout)))
 }
 
-/// Each of its processes would otherwise take itself for the whole job.
+/// Refuses a launcher without PMIx, under which each process would run as a job of one rank.
 fn refuse_foreign_launcher() -> Result<(), ExchangeError> {
     match FOREIGN_SIZES.into_iter().find(|name| matches!(number(name), Ok(Some(2..)))) {
         None => Ok(()),

@@ -1,4 +1,4 @@
-//! Who is in the job, and which device reaches each of them.
+//! The ranks of a job: their addresses, and which local device reaches each.
 
 mod directory;
 mod exchange;

@@ -1,8 +1,8 @@
-//! One rank, as another sees it.
+//! A peer, and the route to it.
 
 use super::record::{Record, VERSION};
 
-/// A rank of the job, and the way to it.
+/// A rank of the job, and the route to it.
 #[derive(Debug)]
 pub struct Peer {
     pub(super) rank: usize,
@@ -30,18 +30,18 @@ pub struct Route {
     pub remote: Record,
 }
 
-/// Why there is no way to a peer. The other peers are not affected.
+/// Why there is no route to a peer. The other peers are not affected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Unreachable {
-    /// None of its devices goes with one of this rank's.
+    /// None of its devices can be paired with one of this rank's.
     #[error("no device here matches one of its own ({} on {host}): {why}", devices.join(", "))]
     NoMatchingDevice {
         /// The peer's host.
         host: String,
         /// The peer's devices.
         devices: Vec<String>,
-        /// What a match would take.
+        /// What a match would require.
         why: &'static str,
     },
     /// It published no record.

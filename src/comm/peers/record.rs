@@ -87,7 +87,7 @@ pub(super) fn encode(records: &[Record]) -> Result<Vec<u8>, ExchangeError> {
     Ok(bytes)
 }
 
-/// One record or more.
+/// Decodes at least one record.
 pub(super) fn decode(mut bytes: &[u8]) -> Result<Vec<Record>, Unreachable> {
     if bytes.is_empty() {
         return Err(Unreachable::Empty);

@@ -114,7 +114,7 @@ impl Calls {
         Err(format!("PMIx cannot {action}: {} ({})", name.to_string_lossy(), status.0))
     }
 
-    /// A number, in this host's byte order, or a byte object.
+    /// Gets a value: a number in this host's byte order, or a byte object.
     pub fn fetch(
         &self,
         from: Process,

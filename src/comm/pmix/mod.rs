@@ -18,13 +18,13 @@ pub struct Client {
     own: Process,
     size: u32,
     fork_generation: ForkGeneration,
-    /// Each gathering has a key of its own, since PMIx caches values.
+    /// Each gather uses a new key, since PMIx caches values.
     gather_count: Mutex<u64>,
 }
 
 static CLIENT: OnceLock<Result<Client, String>> = OnceLock::new();
 
-/// `mpirun` counts an exit without this as a failure.
+/// Calls `PMIx_Finalize`, without which `mpirun` counts the exit as a failure.
 extern "C" fn finalize() {
     if let Some(Ok(client)) = CLIENT.get()
         && !client.fork_generation.is_inherited()
@@ -113,7 +113,8 @@ impl Client {
         self.calls.fetch(Process { rank, ..self.own }, key, DataType::BYTE_OBJECT, options)
     }
 
-    /// A fence that fails does not say whom it waited for, and each absence takes time to show.
+    /// The first rank that has not published. A failed fence does not name it, and each missing
+    /// rank costs a timeout to detect.
     fn first_missing(&self, key: &CStr) -> Option<u32> {
         let briefly = [Info::new(c"pmix.timeout", DataType::INT, Data { int: 2 })];
         let mut others = (0..self.size).filter(|&rank| rank != self.own.rank);

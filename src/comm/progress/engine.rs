@@ -1,4 +1,5 @@
-//! One turn of progress: completions become fragments, and their records reach their layer.
+//! The engine, and one progress pass: it polls the rings and the CQs, and hands each record to its
+//! layer.
 
 use crate::comm::Failure;
 use crate::comm::rma::{WindowAccess, Windows};
@@ -7,7 +8,7 @@ use crate::comm::transport::{Context, Event, Network};
 use crate::{Completion, Status};
 
 const BATCH: usize = 16;
-/// While rings keep bringing fragments, the CQs are polled on one turn in this many.
+/// While the rings keep delivering fragments, the CQs are polled once in this many passes.
 const PASSES_PER_CQ_POLL: u32 = 8;
 
 /// All of a job's state. One lock guards it.
@@ -15,7 +16,7 @@ pub struct Engine {
     pub network: Network,
     pub windows: Windows,
     pub passes: u32,
-    /// Whether the progress thread is asleep with no tick to come.
+    /// Whether the progress thread is asleep, and will not wake at the next tick.
     pub is_parked: bool,
     completions: Vec<Completion>,
 }
@@ -32,7 +33,7 @@ impl Engine {
         self.windows.access(window, &mut self.network)
     }
 
-    /// Does what can be done now, and says whether anything moved.
+    /// Runs one progress pass, and says whether there was any work.
     #[inline(never)]
     pub fn progress(&mut self) -> bool {
         self.passes = self.passes.wrapping_add(1);
@@ -52,7 +53,8 @@ impl Engine {
         progressed
     }
 
-    /// As a turn, in the middle of a stream of sends: it ends no burst, and ships no draft.
+    /// Handles completions in the middle of a stream of sends. Unlike a pass, it does not end the
+    /// burst or send the open fragments.
     #[inline(never)]
     pub fn poll_completions(&mut self) -> bool {
         let progressed = self.poll();
@@ -107,11 +109,11 @@ impl Engine {
         self.completions = completions;
     }
 
-    /// What a peer wrote before its connection failed still counts.
+    /// Delivers what peers wrote to their rings before a connection failed.
     #[cold]
     fn drain_rings(&mut self) {
         for rank in self.network.ring_ranks.clone() {
-            // The first may stop at a message.
+            // The first call may stop at a message.
             _ = self.deliver(rank) && self.deliver(rank);
         }
     }
@@ -123,7 +125,7 @@ impl Engine {
         }
     }
 
-    /// Takes a rank's fragments in order, and says if there was one.
+    /// Handles a rank's fragments in order, and says whether there was any.
     #[inline(never)]
     fn deliver(&mut self, rank: usize) -> bool {
         let outcome = self.take_fragments(rank);
@@ -142,7 +144,8 @@ impl Engine {
             }
             let channel = self.network.existing(rank).expect("its stream goes on");
             channel.recycle(fragment)?;
-            // A thread may be waiting for this message, and gets it while it is in the cache.
+            // Stop here: a thread may be waiting for this message, and can take it while it is in
+            // the cache.
             if !had_message && channel.inbox.has_message() && channel.holds_no_fragment() {
                 break;
             }
@@ -150,7 +153,7 @@ impl Engine {
         self.network.resume(rank).map(|()| any)
     }
 
-    /// Acts on a fragment's records, and says whether the stream goes on.
+    /// Handles a fragment's records, and says whether the stream is still live.
     #[inline(always)]
     pub fn take_records(&mut self, rank: usize, mut records: &[u8]) -> Result<bool, Failure> {
         let mut channel = self.network.existing(rank).expect("its fragment has come");
@@ -179,7 +182,7 @@ impl Engine {
                 self.network.on_disconnect(rank, taken, is_final);
                 Ok(())
             }
-            // Our goodbye has told the peer that these were not taken.
+            // Our `Disconnect` has told the peer that these records were not accepted.
             _ if channel.stream.is_closing => Ok(()),
             (_, Some(Control::Window(notice))) => {
                 self.windows.on_notice(rank, context, notice, &mut self.network)

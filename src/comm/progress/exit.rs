@@ -6,7 +6,8 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// If the progress thread has not had the engine's lock by then, the exiting thread holds it.
+/// If the progress thread cannot get the engine's lock in this time, the exiting thread must hold
+/// it.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,7 +18,7 @@ pub enum Stage {
     Ended,
 }
 
-/// What the exiting thread and the progress thread tell each other.
+/// The handshake between the exiting thread and the progress thread.
 pub struct Exit {
     process: u32,
     /// How long a peer that is stopped, or cut off, may delay the exit.

@@ -1,4 +1,4 @@
-//! Who turns the engine: the program's calls, or a thread that stands in when there are none.
+//! The engine under its lock, as the program's calls and the progress thread share it.
 
 use super::{Engine, Exit};
 use crate::OsContext;
@@ -10,27 +10,27 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
-/// What a job's handles and its thread share.
+/// What a job's handles share with its progress thread.
 pub struct SharedEngine {
     engine: BiasedLock<Engine>,
     pub waiters: WaitQueue,
     pub exit: Exit,
-    /// Counts of the program's turns, and of its calls that left something for a turn to do.
-    /// They move under the lock, and the thread reads them without it.
+    /// Counts of the program's progress passes, and of its calls that ran no pass. They change
+    /// under the lock, and the progress thread reads them without it.
     pub(super) passes: AtomicU32,
     pub(super) deferred_calls: AtomicU32,
-    /// Whether a timer may have been started since the thread last looked.
+    /// Whether a timer may have been started since the progress thread last checked.
     pub(super) has_new_timer: AtomicBool,
-    /// Whether the program has gone to sleep since then.
+    /// Whether a thread of the program has gone to sleep since then.
     pub(super) handed_over: AtomicBool,
     pub(super) is_stopping: AtomicBool,
     pub(super) waker: EventFd,
 }
 
-/// What has come of [`SharedEngine::spin_on_rings`].
+/// The result of [`SharedEngine::spin_on_rings`].
 pub enum RingPoll {
     Progressed,
-    /// This rank's ring holds something new.
+    /// This rank's ring holds a new fragment.
     Written(usize),
     Nothing,
 }
@@ -63,11 +63,11 @@ impl SharedEngine {
 
     #[cold]
     fn wake(&self) {
-        // It fails only if it is full, and then it is readable already.
+        // The write fails only if the eventfd is full, and then it is already readable.
         let _ = self.waker.write(1);
     }
 
-    /// Turns the engine for the program, and says whether anything moved.
+    /// Runs a progress pass for the program, and says whether there was any work.
     #[inline(always)]
     pub fn drive(&self, engine: &mut Engine) -> bool {
         bump(&self.passes);
@@ -87,7 +87,7 @@ impl SharedEngine {
         progressed
     }
 
-    /// Takes completions for a program that only sends.
+    /// Handles completions for a program that only sends.
     #[inline(always)]
     pub fn poll_completions(&self, engine: &mut Engine) {
         if engine.poll_completions() {
@@ -95,7 +95,7 @@ impl SharedEngine {
         }
     }
 
-    /// Ends a call that made no turn, so that the thread sees to whatever it has left.
+    /// Ends a call that ran no progress pass, so that the progress thread finishes its work.
     #[inline(always)]
     pub fn end_call(&self, engine: &mut Engine) {
         bump(&self.deferred_calls);
@@ -114,14 +114,14 @@ impl SharedEngine {
         }
     }
 
-    /// Has the thread take over at once, since the program is about to sleep.
+    /// Makes the progress thread take over at once, because the caller is about to sleep.
     pub fn hand_over(&self) {
         self.handed_over.store(true, Release);
         self.wake();
     }
 
-    /// Turns the engine, and then gives a reply some time to come through a ring, which is far
-    /// quicker to look at than the rest.
+    /// Runs a progress pass and, if that found no work, spins briefly on the rings for a reply. A
+    /// ring is much cheaper to poll than a CQ.
     #[inline(never)]
     pub fn spin_on_rings(&self) -> RingPoll {
         let engine = &mut *self.lock();
@@ -131,7 +131,7 @@ impl SharedEngine {
         engine.network.spin_on_rings().map_or(RingPoll::Nothing, RingPoll::Written)
     }
 
-    /// Takes a rank's next message from its ring, if that needs no turn.
+    /// Takes a rank's next message straight from its ring, if the fast path applies.
     #[inline(always)]
     pub fn take_from_ring(&self, rank: usize) -> Option<Message> {
         self.without_progress(
@@ -140,7 +140,7 @@ impl SharedEngine {
         )
     }
 
-    /// Does something that needs no progress, unless `act` declines.
+    /// Runs `act` under the lock, with no progress pass. `act` returns `None` if it cannot finish.
     #[inline(always)]
     pub fn without_progress<R>(&self, act: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
         let engine = &mut *self.lock();
@@ -169,7 +169,8 @@ impl SharedEngine {
                     return WaitStep::Progressed;
                 }
                 if !self.drive(engine) {
-                    // To sleep would leave the copying to the device's thread, on no free core.
+                    // Keep polling while a large message arrives. Sleeping would leave the copying
+                    // to the device's progress thread, which may have no free core.
                     let now =
                         engine.passes.is_multiple_of(64).then(|| engine.network.rendezvous_bytes());
                     let is_arriving =
@@ -182,13 +183,13 @@ impl SharedEngine {
         self.waiters.wait(timeout, step, || self.hand_over())
     }
 
-    /// As [`Self::wait_for`], for as long as it takes.
+    /// As [`Self::wait_for`], with no timeout.
     #[inline(always)]
     pub fn wait<R>(&self, check: impl FnMut(&mut Engine) -> Option<Result<R>>) -> Result<R> {
         self.wait_for(None, check).unwrap_or_else(|| unreachable!("it has no timeout"))
     }
 
-    /// Has [`Self::run_thread`] return.
+    /// Makes the progress thread stop.
     pub fn stop(&self) {
         self.is_stopping.store(true, Release);
         self.wake();

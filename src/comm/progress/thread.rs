@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 const TICK: Duration = Duration::from_millis(1);
 
 impl SharedEngine {
-    /// The progress thread.
+    /// The body of the progress thread.
     pub fn run_thread(&self) {
         let cqs = self.lock().network.devices.iter().map(|device| device.cq.clone()).collect();
         let mut thread =
@@ -31,11 +31,11 @@ impl SharedEngine {
 struct ProgressThread<'a> {
     shared: &'a SharedEngine,
     cqs: Vec<CompletionQueue>,
-    /// The program's turns and deferrals, at the last look.
+    /// The program's passes and deferred calls, at the last check.
     seen: [u32; 2],
-    /// When the engine is next to be tended.
+    /// When the timers are next due.
     due: Option<Instant>,
-    /// Whether the program has made a call since it last was.
+    /// Whether the program has run a progress pass since the timers last ran.
     was_used: bool,
 }
 
@@ -54,7 +54,8 @@ impl ProgressThread<'_> {
             return self.take_over();
         }
         if now[0] == before[0] {
-            // The program only sends, or only takes what has come.
+            // The program makes calls but runs no pass: it only sends, or only takes messages that
+            // are ready.
             shared.progress(&mut shared.lock());
         }
         let is_due = self.due.map_or(self.was_used, |due| Instant::now() >= due);
@@ -69,7 +70,7 @@ impl ProgressThread<'_> {
         let (shared, now) = (self.shared, Instant::now());
         let absent_peers = engine.network.absent_peers(now);
         if !absent_peers.is_empty() {
-            // What they sent before they went counts.
+            // First deliver what those peers sent before they went.
             _ = (0..1024).all(|_| shared.progress(engine));
             absent_peers.into_iter().for_each(|(rank, cause)| _ = engine.network.fail(rank, cause));
         }
@@ -79,7 +80,7 @@ impl ProgressThread<'_> {
         }
     }
 
-    /// Serves until the program calls again, or else until it is idle, and then sleeps.
+    /// Runs the engine until the program calls again, or until it is idle, and then sleeps.
     fn take_over(&mut self) {
         let shared = self.shared;
         let mut last_work = None;
@@ -92,7 +93,8 @@ impl ProgressThread<'_> {
             if self.due.is_some_and(|due| now >= due) {
                 self.run_timers(engine);
             }
-            // A sleeper that has been woken will do the rest itself.
+            // Keep spinning only for one-sided traffic. A sleeper that was woken will poll for
+            // itself.
             if progressed && engine.windows.take_served() && !shared.waiters.has_sleepers() {
                 last_work = Some(now);
             }
@@ -118,8 +120,9 @@ impl ProgressThread<'_> {
         shared.lock().is_parked = false;
     }
 
-    /// Lets the exit go on once each peer's NIC has all that it was sent, or that peer has failed.
-    /// It serves until the process ends, since a rank in another thread may have yet to deliver.
+    /// Lets the exit continue once each peer's NIC has accepted all that was sent, or that peer has
+    /// failed. It keeps serving until the process ends, since a rank in another thread may still be
+    /// delivering.
     fn serve_during_exit(&mut self) -> ! {
         let shared = self.shared;
         let mut ranks = shared.lock().network.stop_sends();
@@ -144,7 +147,7 @@ impl ProgressThread<'_> {
         let descriptors = std::iter::once(self.shared.waker.as_fd()).chain(descriptors);
         let mut watched: Vec<_> =
             descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        // A signal only makes for an early look.
+        // A signal only ends the sleep early.
         let _ = ppoll(&mut watched, timeout.map(Into::into), None);
         if watched[0].any() == Some(true) {
             let _ = self.shared.waker.read();

@@ -1,4 +1,4 @@
-//! What a window holds, and how two of those combine.
+//! The element types of a window, and the operations that combine two elements.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Op {
-    /// Takes the origin's.
+    /// Takes the origin's value.
     Replace,
     /// Adds. Integers wrap.
     Sum,
@@ -22,7 +22,7 @@ pub enum Op {
     Or,
     /// Bitwise exclusive or, of integers.
     Xor,
-    /// Keeps the target's, so that a fetch-and-op is an atomic read.
+    /// Keeps the target's value, so that a fetch-and-op is an atomic read.
     Keep,
 }
 

@@ -1,4 +1,4 @@
-//! The gets and atomics whose results are on their way.
+//! The gets and atomics whose results are outstanding.
 
 use super::result::Fetched;
 use crate::comm::transport::{Channel, Context, FetchId};
@@ -8,7 +8,7 @@ use slab::Slab;
 const OFFSET_BITS: u32 = 42;
 
 impl FetchId {
-    /// What a target sends back with the bytes for this offset of the result.
+    /// The tag that the target returns with the bytes for this offset of the result.
     pub fn tag(self, offset: usize) -> u64 {
         (self.slot as u64) << OFFSET_BITS | offset as u64
     }
@@ -18,15 +18,16 @@ struct Slot {
     serial: u64,
     window: Context,
     target: usize,
-    /// What it counts as.
+    /// What counters count it as.
     kind: Kinds,
     outcome: Result<Box<dyn Fetched>>,
-    /// The bytes that have come, and that are to.
+    /// The bytes received so far, and the total.
     received: usize,
     length: usize,
     is_pending: bool,
     is_wanted: bool,
-    /// Whether its window was closed first. Its result may yet come, so its slot is never reused.
+    /// Whether its window was closed first. The result may still arrive, so the slot is never
+    /// reused.
     is_orphan: bool,
 }
 
@@ -72,7 +73,7 @@ impl Fetches {
         self.slots.get_mut(id.slot).filter(|slot| slot.serial == id.serial)
     }
 
-    /// The result, once it has come. The fetch is then over.
+    /// Takes the result, if it has arrived, and frees the slot.
     pub fn take(&mut self, id: FetchId) -> Option<Result<Box<dyn Fetched>>> {
         let slot = self.find(id).filter(|slot| !slot.is_pending)?;
         if slot.is_orphan {
@@ -81,19 +82,20 @@ impl Fetches {
         Some(self.slots.remove(id.slot).outcome)
     }
 
-    /// Forgets a fetch that could not be asked for.
+    /// Forgets a fetch whose request could not be sent.
     pub fn cancel(&mut self, id: FetchId) {
         self.find(id).is_some().then(|| self.slots.remove(id.slot));
     }
 
-    /// Nobody wants the result. It still counts when it comes.
+    /// Discards the result, now or when it arrives. Counters still count it.
     pub fn abandon(&mut self, id: FetchId) {
         if self.take(id).is_none() {
             self.find(id).into_iter().for_each(|slot| slot.is_wanted = false);
         }
     }
 
-    /// Puts part of a result in place, and says whether the result is now whole.
+    /// Stores part of a result, and says whether the result is now complete. `None` means that the
+    /// bytes were not expected.
     fn store(&mut self, at: usize, offset: usize, bytes: &[u8], from: &Channel) -> Option<bool> {
         let slot = self.slots.get_mut(at).filter(|slot| slot.target == from.rank)?;
         if !slot.is_pending {
@@ -119,7 +121,7 @@ impl Fetches {
         received.map(drop).ok_or(Failure::Protocol("a result that was not asked for"))
     }
 
-    /// Takes what an RDMA READ has brought, and says whether the result is now whole.
+    /// Stores the data of an RDMA READ, and says whether the result is now complete.
     pub fn on_read(&mut self, id: FetchId, offset: usize, bytes: &[u8], from: &Channel) -> bool {
         self.find(id).is_some() && self.store(id.slot, offset, bytes, from) == Some(true)
     }
@@ -130,14 +132,15 @@ impl Fetches {
         self.slots.iter().any(|(_, slot)| slot.is_pending && is_theirs(slot))
     }
 
-    /// Before a window is closed: lets the results that are on their way come, and be ignored.
+    /// Before a window is closed: arranges for its outstanding results to be ignored when they
+    /// arrive.
     pub fn orphan(&mut self, window: Context) {
         for (_, slot) in &mut self.slots {
             slot.is_orphan |= slot.window == window && slot.is_pending;
         }
     }
 
-    /// Fails what has not come from a target's part of a window.
+    /// Fails a window's outstanding fetches from one target.
     pub fn fail(&mut self, window: Context, to: &Channel, error: &Error) {
         self.slots.retain(|_, slot| {
             if (slot.window, slot.target) != (window, to.rank) || !slot.is_pending {

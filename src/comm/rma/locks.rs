@@ -7,14 +7,14 @@ use std::collections::VecDeque;
 pub struct Locks {
     holders: Vec<usize>,
     is_exclusive: bool,
-    /// In the order of asking, so that shared and exclusive claims do not starve each other.
+    /// Requests in arrival order, so that shared and exclusive ones do not starve each other.
     waiting: VecDeque<(usize, Lock)>,
     /// A rank that failed while it held the lock exclusively.
     pub poisoned_by: Option<usize>,
 }
 
 impl Locks {
-    /// Queues a claim, unless that rank has one already.
+    /// Queues a request. Returns `false` if that rank already holds or awaits the lock.
     pub fn ask(&mut self, rank: usize, claim: Lock) -> bool {
         let is_new =
             !self.holders.contains(&rank) && self.waiting.iter().all(|(of, _)| *of != rank);
@@ -22,7 +22,7 @@ impl Locks {
         is_new
     }
 
-    /// The next rank whose wait is over. It has the lock, unless that is spoiled.
+    /// The next rank whose wait is over. It now holds the lock, unless the lock is poisoned.
     pub fn admit(&mut self) -> Option<usize> {
         if self.poisoned_by.is_some() {
             return self.waiting.pop_front().map(|(rank, _)| rank);

@@ -1,6 +1,6 @@
-//! Small operations as a fragment holds them, and what the target does with each.
+//! The encoding of small one-sided operations, and how the target applies them.
 //!
-//! An operation is a header word, a ticket if it fetches, and its operands padded to words.
+//! An operation is a header word, a tag if it fetches, and its operands padded to words.
 
 use super::{Element, Op};
 use crate::Region;
@@ -34,16 +34,16 @@ impl RmaOpcode {
 /// An operation's header. It is never zero.
 #[bitfield(u64)]
 pub struct Operation {
-    /// The words that it fills, this one included.
+    /// The operation's length in words, including this header.
     #[bits(12)]
     pub words: usize,
     /// What it does.
     #[bits(2)]
     pub opcode: RmaOpcode,
-    /// The place of its [`Op`] among them all.
+    /// The index of its [`Op`].
     #[bits(4)]
     pub op: usize,
-    /// Whether it is only a leading part of what the program asked for, and so is not counted.
+    /// Whether more parts of the same put, get or accumulate follow. Counters count only the last.
     pub is_part: bool,
     /// Bytes of padding after its operands.
     #[bits(3)]
@@ -66,17 +66,17 @@ impl Operation {
     }
 }
 
-/// The operations that a fragment has completed here.
+/// How many operations a fragment has completed at the target.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Served {
     pub writes: u32,
     pub reads: u32,
 }
 
-/// Sends back what an operation has fetched, with its ticket.
+/// Sends a tag and the fetched bytes back to the origin.
 pub type Reply<'a> = &'a mut dyn FnMut([u8; 8], &[u8]) -> Result<(), Failure>;
 
-/// Applies a fragment to a window. Replies may be up to a given size.
+/// [`apply`] for one element type.
 pub type Apply = fn(&Region, &[u8], usize, Reply<'_>) -> Result<Served, Failure>;
 
 const MALFORMED: Failure = Failure::Protocol("a malformed operation on a window");
@@ -97,7 +97,8 @@ fn load<T: Element>(memory: &Region, offset: usize) -> T {
     value
 }
 
-/// Applies a fragment to a window of `T`. The engine's lock makes each element's update atomic.
+/// Applies a fragment to a window of `T`, allowing gets of up to `max_fetched` bytes. The engine's
+/// lock makes each element's update atomic.
 pub fn apply<T: Element>(
     memory: &Region,
     mut operations: &[u8],
@@ -205,7 +206,7 @@ fn fetch<T: Element>(
             if before.as_bytes() == expected.as_bytes() { new } else { before }
         }
     };
-    // One that changes nothing must not undo a store that the program makes meanwhile.
+    // An atomic that changes nothing must not store, or it could undo the program's own store.
     if after.as_bytes() != before.as_bytes() {
         memory.write(offset, after.as_bytes());
     }

@@ -1,4 +1,4 @@
-//! What this rank sends to a window's targets: a queue for each, and the epoch that holds it.
+//! The origin's side of a window: a queue for each target, which the epoch may hold back.
 
 use super::SpareFragments;
 use super::registry::{WindowAccess, WindowState, Windows, send_notice};
@@ -12,25 +12,25 @@ use crate::{Buffer, RemoteAddress};
 use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 
-/// Finished fragments that may wait for one target before its writers do.
+/// Finished fragments that may be queued for one target before further operations block.
 const MAX_QUEUED: usize = 16;
-/// The bytes of RDMA on their way to one target: enough to keep it busy, and few enough for their
+/// The bytes of RDMA outstanding to one target: enough to keep it busy, and few enough for their
 /// buffers to stay in the cache.
 const MAX_RDMA_BYTES: usize = 384 << 10;
 
-/// Whether the epoch lets a target's queue go.
+/// Whether the epoch lets a target's queue be sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Gate {
     #[default]
     Open,
-    /// Not until the lock is granted.
+    /// The queue waits for the lock to be granted.
     Requested,
-    /// Not until all posts have come.
+    /// The queue waits for every target of `start` to post.
     Starting,
 }
 
-/// Whether a target has agreed to RDMA. Without that its memory might be gone, and the refusal
-/// would fail the whole connection.
+/// Whether a target has permitted RDMA. Without permission its memory might be deregistered, and
+/// the NAK would fail the whole connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum RdmaPermit {
     #[default]
@@ -51,19 +51,19 @@ pub struct Outbound {
     pub permit: RdmaPermit,
     queue: VecDeque<Queued>,
     pub is_stalled: bool,
-    /// Fragments that have been finished. A notice that reports this is queued behind them.
+    /// The count of finished fragments. A notice that reports it is queued behind them.
     fragments: u32,
     /// Whether anything has been queued since the last flush.
     is_dirty: bool,
-    /// Whether there has been an operation since it was last locked.
+    /// Whether there has been an operation since the target was last locked.
     pub is_used: bool,
-    /// Flushes that have not been answered, and bytes of RDMA that has not finished.
+    /// Flushes that are unanswered, and bytes of RDMA that are outstanding.
     pub flushes: u32,
     rdma_bytes: usize,
-    /// Posts that no `start` has used.
+    /// The target's posts that no `start` has matched yet.
     pub posts: u32,
     pub error: Option<Error>,
-    /// Whether that came with something still queued.
+    /// Whether the error discarded queued operations.
     has_lost: bool,
 }
 
@@ -72,19 +72,19 @@ impl Outbound {
         self.error.clone().map_or(Ok(()), Err)
     }
 
-    /// A queue that waits for a grant or a post has no bound, since this rank's next call may be
-    /// what brings that about.
+    /// Whether another item may be queued. A queue that waits for a lock or a post is unbounded,
+    /// since the wait may end only after this rank's next call.
     pub fn has_room(&self) -> bool {
         self.queue.len() < MAX_QUEUED && (self.queue.is_empty() || self.rdma_bytes < MAX_RDMA_BYTES)
             || self.gate != Gate::Open
     }
 
-    /// Whether the queue has left, and every flush has been answered.
+    /// Whether the whole queue has been sent, and every flush has been answered.
     pub fn is_settled(&self) -> bool {
         self.queue.is_empty() && self.flushes == 0 && !self.has_lost
     }
 
-    /// Whether the lock, if it was asked for, is held too.
+    /// As [`Self::is_settled`], and any lock that was requested is held.
     pub fn is_flushed(&self) -> bool {
         self.is_settled() && self.gate != Gate::Requested
     }
@@ -92,7 +92,7 @@ impl Outbound {
     /// Whether the head of the queue may leave.
     fn may_send(&self, to: &Channel) -> bool {
         match self.queue.front() {
-            // It could overtake the RDMA that it is meant to follow.
+            // A notice could overtake the RDMA that it must follow.
             Some(Queued::Notice(_)) => self.rdma_bytes == 0,
             Some(Queued::Rdma { .. }) if self.permit != RdmaPermit::Granted => false,
             Some(Queued::Rdma { .. }) if self.rdma_bytes >= MAX_RDMA_BYTES => false,
@@ -111,7 +111,8 @@ impl Outbound {
                 Queued::Fragment { words, writes } => {
                     let counts = to.counters.wanted(OpCounts::of_writes(writes));
                     to.append_data(Kind::OPERATIONS, window, [words.as_bytes(), &[]], counts)?;
-                    // A queue that grew behind its gate gives its memory back.
+                    // Free the memory of a queue that grew past the limit while the epoch held it
+                    // back.
                     if self.queue.len() <= MAX_QUEUED {
                         free.give(words);
                     }
@@ -156,7 +157,7 @@ impl WindowAccess<'_> {
         self.push(target, Queued::Fragment { words, writes });
     }
 
-    /// Gives a target a new active fragment, which suits operations of this many words.
+    /// Starts a new active fragment for a target, sized for operations of this many words.
     pub fn renew(&mut self, target: usize, words: usize) {
         self.seal(target);
         self.open.staging.open(target, words, &mut self.open.free);
@@ -186,7 +187,7 @@ impl WindowAccess<'_> {
         }
     }
 
-    /// Sends as much of a target's queue as its epoch and its endpoint take.
+    /// Sends as much of a target's queue as the epoch and the channel allow.
     pub fn post_backlog(&mut self, target: usize) {
         let (outbound, free) = (&mut self.open.outbound[target], &mut self.open.free);
         let sent = outbound.check();
@@ -200,7 +201,8 @@ impl WindowAccess<'_> {
         }
     }
 
-    /// Queues a flush or an unlock behind the active fragment, if the target has to hear of it.
+    /// Queues a flush or an unlock behind the active fragment. A flush with nothing before it is
+    /// skipped.
     pub fn flush(&mut self, target: usize, unlock: bool) {
         self.seal(target);
         let outbound = &mut self.open.outbound[target];
@@ -218,7 +220,7 @@ impl WindowAccess<'_> {
         self.push(target, Queued::Notice(notice));
     }
 
-    /// Fails all that is pending for a target, and all that comes later.
+    /// Fails every pending and future operation on a target.
     #[cold]
     pub fn fail(&mut self, target: usize, error: Error) {
         self.open.staged.retain(|&staged| staged != target);
@@ -243,7 +245,7 @@ impl WindowAccess<'_> {
 }
 
 impl Windows {
-    /// Whether some operation has yet to leave, or to finish its RDMA.
+    /// Whether any operation is still unsent, or has RDMA outstanding.
     pub fn hold_operations(&self) -> bool {
         let has_rdma = |outbound: &Outbound| outbound.rdma_bytes != 0 && outbound.error.is_none();
         self.open.values().any(|open| {
@@ -253,8 +255,8 @@ impl Windows {
         })
     }
 
-    /// Takes a piece of a large get or put that has finished. RDMA leaves no trace at the target,
-    /// so that is told of each whole operation.
+    /// Handles the completion of one chunk of a large get or put. RDMA gives the target no
+    /// completion, so a notice tells it of each whole operation.
     pub fn on_rma_done(
         &mut self,
         target: usize,

@@ -1,4 +1,4 @@
-//! The engine's side of the windows that are open.
+//! The engine's table of open windows.
 
 use super::fetches::Fetches;
 use super::locks::Locks;
@@ -13,7 +13,7 @@ use crate::comm::{Error, Result, WindowFault};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// One window: this rank's part, and its dealings with each rank.
+/// One window: this rank's memory, and its state as origin and as target for each rank.
 pub struct WindowState {
     pub context: Context,
     pub memory: Arc<Region>,
@@ -23,10 +23,10 @@ pub struct WindowState {
     pub outbound: Vec<Outbound>,
     pub inbound: Vec<Inbound>,
     pub locks: Locks,
-    /// The targets that may have an active fragment, and those whose queue holds something.
+    /// The targets that may have an active fragment, and those whose queue is not empty.
     pub staged: Vec<usize>,
     pub stalled: Vec<usize>,
-    /// The targets of `start`, until all of their posts have come.
+    /// The targets of `start`, until all of them have posted.
     pub starting: Vec<usize>,
     /// For each rank, whether it has been a target of `start`.
     pub was_started: Vec<bool>,
@@ -34,14 +34,14 @@ pub struct WindowState {
     pub is_used: bool,
 }
 
-/// What the engine keeps for one window.
+/// One window's state, borrowed with the rest of the engine that its operations use.
 pub struct WindowAccess<'a> {
     pub open: &'a mut WindowState,
     pub fetches: &'a mut Fetches,
     pub network: &'a mut Network,
 }
 
-/// A dropped window's memory, which stays open while a rank's RDMA may be on its way.
+/// A dropped window's memory, which stays registered while a rank may have RDMA outstanding.
 pub struct RetainedMemory {
     pub window: Context,
     pub rank: usize,
@@ -53,12 +53,13 @@ pub struct Windows {
     pub(super) open: BTreeMap<Context, WindowState>,
     pub(super) kept: Vec<RetainedMemory>,
     pub fetches: Fetches,
-    /// How many have ever been opened, which every rank counts alike.
+    /// How many windows have ever been opened. It is the same on every rank.
     pub opened: u32,
     pub(super) has_served: bool,
 }
 
-/// Sends a notice now or at the end of this turn. A failure reaches those who wait for it.
+/// Sends a notice, at the latest at the end of this progress pass. A failure also fails the
+/// channel, so its waiters see it.
 pub fn send_notice(
     network: &mut Network,
     rank: usize,
@@ -111,8 +112,8 @@ impl Windows {
         self.open.entry(context).insert_entry(open).get().staging.clone()
     }
 
-    /// Closes a window. Unless every rank is known to have finished with it, those that are
-    /// connected are told, since they may be waiting for a grant, a post or a completion.
+    /// Closes a window. Unless every rank has finished with it, the connected ranks are told, since
+    /// they may be waiting for a lock, a post or a `complete`.
     pub fn remove(&mut self, context: Context, is_finished: bool, network: &mut Network) {
         let Some(mut open) = self.open.remove(&context).filter(|_| !is_finished) else { return };
         let dropped = Error::Window { rank: network.directory.rank(), fault: WindowFault::Dropped };
@@ -135,7 +136,7 @@ impl Windows {
         }
     }
 
-    /// Why a rank takes no more part in a window, if the context is a window's.
+    /// Why a rank can no longer use a window, if `context` is a window's.
     pub fn fault(&self, context: Context, rank: usize) -> Option<Error> {
         self.open.get(&context)?.outbound[rank].error.clone()
     }
@@ -144,7 +145,7 @@ impl Windows {
         !self.open.is_empty()
     }
 
-    /// Whether some rank is held up by another, whose death would go unnoticed.
+    /// Whether a queue or a lock request is waiting for a peer, which must then be probed.
     pub fn is_waiting(&self) -> bool {
         self.open
             .values()
@@ -156,7 +157,8 @@ impl Windows {
         std::mem::take(&mut self.has_served)
     }
 
-    /// Lets the queues go on, after a turn that may have made room or opened an epoch.
+    /// Retries the stalled queues, after a progress pass that may have made room or opened an
+    /// epoch.
     #[inline]
     pub fn resume(&mut self, network: &mut Network) {
         if self.open.is_empty() {
@@ -179,7 +181,7 @@ impl Windows {
         });
     }
 
-    /// A rank's stream has ended.
+    /// Fails a rank's operations and locks in every window, if its stream has ended in failure.
     pub fn on_failure(&mut self, rank: usize, network: &mut Network) {
         self.kept.retain(|kept| kept.rank != rank);
         let failure = network.existing(rank).and_then(|channel| channel.check().err());

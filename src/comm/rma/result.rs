@@ -1,12 +1,12 @@
-//! The value that a get or an atomic fetches, which is built where its program will find it.
+//! The result of a get or an atomic, which is built in place as its bytes arrive.
 
 use super::Element;
 use std::any::Any;
 use zerocopy::{FromBytes, IntoBytes};
 
-/// A value that comes as bytes, in order.
+/// A value that arrives as bytes, in order.
 pub trait Fetched: Any + Send {
-    /// Takes the next bytes, unless they are not whole elements.
+    /// Appends the next bytes. Fails unless they are whole elements.
     fn append(&mut self, bytes: &[u8]) -> Option<()>;
 }
 

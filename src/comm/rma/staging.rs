@@ -1,16 +1,17 @@
-//! The active fragments, which any number of threads fill.
+//! The active fragments, which collect small operations from any number of threads.
 //!
-//! Each target's has a lock of its own, so a fragment leaves only when no writer is pending. The
-//! lock is biased: one busy thread passes it with no atomic instruction.
+//! Each target's fragment has its own lock, so it is sent only when no thread is writing to it. The
+//! lock is biased: a single busy thread takes it with no atomic instruction.
 
 use super::{Operation, RmaOpcode};
 use bnxt_re_os::{Barrier, BiasedLock};
 use zerocopy::IntoBytes;
 
-/// A fragment takes about this many operations, so that its target works while the next fills.
+/// A fragment holds about this many operations, so that the target applies one while the next
+/// fills.
 const OPERATIONS: usize = 256;
 
-/// A fragment, how far it is filled, and the puts and accumulates that it completes.
+/// A fragment, the words used in it, and how many puts and accumulates it completes.
 #[derive(Default)]
 struct Active {
     words: Vec<u64>,
@@ -24,7 +25,7 @@ pub struct Staging {
     words: usize,
 }
 
-/// The fragments that no target has.
+/// Fragments that are not in use.
 pub struct SpareFragments(Vec<Vec<u64>>);
 
 impl SpareFragments {
@@ -35,15 +36,15 @@ impl SpareFragments {
 }
 
 impl Staging {
-    /// Room for a fragment of up to `words` for each target.
+    /// Makes the staging for fragments of up to `words`, with no fragment open yet.
     pub fn new(targets: usize, words: usize) -> (Self, SpareFragments) {
         let barrier = Barrier::new();
         let targets = (0..targets).map(|_| BiasedLock::new(Active::default(), barrier)).collect();
         (Self { targets, words }, SpareFragments(Vec::new()))
     }
 
-    /// Adds an operation to a target's fragment, unless there is none or it is full. The caller
-    /// must then [close](Self::close) it and [open](Self::open) another.
+    /// Adds an operation to a target's fragment. Returns `false` if there is none or it is full:
+    /// the caller must then [close](Self::close) it and [open](Self::open) another.
     #[inline(always)]
     pub fn write(
         &self,
@@ -77,8 +78,8 @@ impl Staging {
         self.targets[target].lock().words = words;
     }
 
-    /// Takes away a target's fragment, and puts its operations in the place of `into`. It gives
-    /// the number of puts and accumulates that they complete.
+    /// Closes a target's fragment, and replaces `into` with its operations. Returns the number of
+    /// puts and accumulates that they complete.
     pub fn close(&self, target: usize, free: &mut SpareFragments, into: &mut Vec<u64>) -> u32 {
         let Active { mut words, used, writes } = std::mem::take(&mut *self.targets[target].lock());
         into.clear();

@@ -1,4 +1,4 @@
-//! What this rank does when others use its part of a window.
+//! The target's side of a window, and the handling of notices at both ends.
 
 use super::origin::{Gate, RdmaPermit};
 use super::registry::{WindowAccess, WindowState, Windows, send_notice};
@@ -7,19 +7,20 @@ use crate::comm::transport::wire::{Control, Kind};
 use crate::comm::transport::{Channel, Context, Network, Notice};
 use crate::comm::{Error, Failure, Kinds, WindowFault};
 
-/// What has come from one origin.
+/// The target's state for one origin.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Inbound {
     fragments: u32,
-    /// Ends of epochs that no `wait` has used.
+    /// The origin's `complete` calls that no `wait` has matched yet.
     pub completions: u32,
-    /// Whether it has been told that it may use RDMA.
+    /// Whether the origin has been sent `RdmaGrant`.
     pub may_use_rdma: bool,
 }
 
 const DROPPED: Notice = Notice::Fault(WindowFault::Dropped);
 
-/// Lets a target close a dropped window's memory, once the RDMA that is on its way has got there.
+/// Answers `RdmaRevoke`. The answer arrives after this rank's outstanding RDMA, so the target can
+/// then deregister the memory.
 fn confirm_revoke(network: &mut Network, rank: usize, window: Context) {
     _ = network.with(rank, |to| {
         to.send_after_rdma(window, Control::Window(Notice::RdmaStopped), OpCounts::NONE)
@@ -27,7 +28,7 @@ fn confirm_revoke(network: &mut Network, rank: usize, window: Context) {
 }
 
 impl WindowState {
-    /// Answers those whose wait for the lock is over.
+    /// Answers each rank whose wait for the lock is over.
     pub fn grant(&mut self, network: &mut Network) {
         while let Some(rank) = self.locks.admit() {
             let fault = self.locks.poisoned_by.map(WindowFault::HolderFailed);
@@ -116,7 +117,7 @@ impl Windows {
                 std::mem::replace(&mut outbound.permit, RdmaPermit::Granted)
                     == RdmaPermit::Requested
             }
-            // It follows the fault, which has stopped the queue.
+            // A `Fault` came first, and has stopped the queue.
             Notice::RdmaRevoke => {
                 confirm_revoke(network, rank, window);
                 outbound.error.is_some()

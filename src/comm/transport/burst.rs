@@ -1,13 +1,13 @@
-//! Telling a stream of sends, which is worth coalescing, from messages that somebody waits for.
+//! Tells a stream of sends, which is worth coalescing, from latency-sensitive messages.
 
 use std::time::{Duration, Instant};
 
 const SAMPLE_SENDS: u32 = 8;
-/// A sample this quick, besides its copying, is limited by the cost of sending.
+/// If a sample takes less than this, not counting copies, the cost of posting limits the sender.
 const STREAM_SAMPLE_TIME: Duration = Duration::from_micros(4);
 const BYTES_PER_NANOSECOND: usize = 4;
 
-/// Watches one endpoint's bursts: the sends between two turns of the engine.
+/// Measures one endpoint's bursts. A burst is the sends between two progress passes.
 #[derive(Default)]
 pub struct BurstDetector {
     pass: u32,
@@ -17,8 +17,8 @@ pub struct BurstDetector {
 }
 
 impl BurstDetector {
-    /// Counts a send of `length` bytes, and says whether it should wait for others. A burst's
-    /// first never does.
+    /// Counts a send of `length` bytes, and says whether to coalesce it with later ones. The first
+    /// send of a burst always leaves at once.
     #[inline(always)]
     pub fn should_coalesce(&mut self, pass: u32, length: usize) -> bool {
         if self.pass != pass {
@@ -34,7 +34,7 @@ impl BurstDetector {
         self.is_streaming && self.sends > 1
     }
 
-    /// Whether this burst has been found to be a stream, so that its sends need no counting.
+    /// Whether the current burst is known to be a stream, so that its sends need no counting.
     #[inline(always)]
     pub fn is_steady(&self, pass: u32) -> bool {
         self.pass == pass && self.is_streaming && self.sends >= 2 * SAMPLE_SENDS

@@ -1,4 +1,4 @@
-//! All that is kept for one peer, and how its stream ends.
+//! The channel: this rank's state for one peer.
 
 use super::connection::Connection;
 use super::disconnect::Release;
@@ -12,29 +12,29 @@ use crate::comm::pool::{FreeList, Pool};
 use crate::comm::{Error, Failure, Limits, Route};
 use std::sync::Arc;
 
-/// Where an [`Endpoint`](crate::comm::Endpoint) is in its life.
+/// The connection state of an [`Endpoint`](crate::comm::Endpoint).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {
     /// Neither side has sent, and there is no QP.
     Closed,
     /// The connection for eager fragments is being made.
     ConnectingEager,
-    /// That one is in use, and the one for maximum-size fragments is being made.
+    /// The eager connection is up, and the one for maximum-size fragments is being made.
     ConnectingMax,
-    /// Both are in use.
+    /// Both connections are up.
     Connected,
-    /// It stays so until the peer is released.
+    /// The endpoint has failed, and stays failed until the peer is released.
     Failed,
 }
 
-/// What lasts as long as one pair of connections.
+/// The state of one pair of connections. A reconnection starts a new stream.
 pub struct Stream {
     pub connections: [Connection; 2],
     pub outgoing: Outgoing,
     pub incoming: Incoming,
     pub handshake: Handshake,
     pub release: Release,
-    /// Whether this end has said its last word. Nothing may follow: the peer's QPs will be gone.
+    /// This side has sent its last record. Nothing may follow, since the peer may destroy its QPs.
     pub is_closing: bool,
 }
 
@@ -56,25 +56,25 @@ pub struct Channel {
     pub route: Route,
     pub state: State,
     pub failure: Option<Failure>,
-    /// Whether the failure cost anything that had been sent.
+    /// Whether the failure lost data that the program had sent.
     pub lost_data: bool,
-    /// The connection sequence number: that of the latest attempt by either side.
+    /// The connection sequence number of the latest attempt by either side.
     pub attempt: u32,
     pub stream: Stream,
     /// How many streams have ended.
     pub ends: u64,
-    /// The last of those that lost something, and why. A release does not clear this.
+    /// The last stream that lost data, and the cause. A release does not clear this.
     last_loss: Option<(u64, Failure)>,
     pub inbox: Inbox,
-    /// Messages in the inbox that came by an earlier stream, and weigh on no sender.
+    /// Messages in the inbox from an earlier stream, which do not count against the sender's limit.
     pub uncharged: usize,
     pub counters: CounterBindings,
-    /// Whether it is in the network's list of those with a draft, and of those with a message.
+    /// Whether the rank is in `Network::coalescing`, and in `Network::ready`.
     pub is_coalescing: bool,
     pub is_ready: bool,
-    /// Whether a thread has waited on it since the last probe.
+    /// Whether a thread has waited for this peer since the last probe.
     pub is_awaited: bool,
-    /// Fragments that may wait on a connection before sends do. It is zero once the process exits.
+    /// The backlog length at which sends block. It is zero while the process exits.
     pub max_backlog: usize,
     pub limits: Limits,
     pub pool: Arc<Pool>,
@@ -112,7 +112,7 @@ impl Channel {
         }
     }
 
-    /// Its failure, if it has one.
+    /// Fails if the channel has failed.
     #[inline(always)]
     pub fn check(&self) -> Result<(), Error> {
         match &self.failure {
@@ -121,12 +121,13 @@ impl Channel {
         }
     }
 
-    /// Its failure, if that cost anything that had been sent.
+    /// Fails if the channel has failed and lost data.
     pub fn check_delivered(&self) -> Result<(), Error> {
         if self.lost_data { self.check() } else { Ok(()) }
     }
 
-    /// How the stream ended that was in use when [`Self::ends`] was `stream`, if it has.
+    /// The outcome of the stream that was current when [`Self::ends`] was `stream`, if it has
+    /// ended.
     pub fn outcome_of(&self, stream: u64) -> Option<Result<(), Error>> {
         let loss = self.last_loss.as_ref().filter(|(end, _)| *end > stream);
         (self.ends != stream).then(|| loss.map_or(Ok(()), |(_, cause)| Err(self.error(cause))))
@@ -142,8 +143,8 @@ impl Channel {
         !matches!(self.state, State::Closed | State::Failed)
     }
 
-    /// Ends the stream, and counts what was pending as failed unless it is known to have been
-    /// `delivered`. With no failure, a later send connects again.
+    /// Ends the stream. Pending operations count as failed, unless they were `delivered`. With no
+    /// `failure`, a later send reconnects.
     #[cold]
     pub fn end(&mut self, failure: Option<Failure>, delivered: bool) {
         let was_live = self.is_live();
@@ -161,7 +162,7 @@ impl Channel {
         match failure.as_ref().map(|cause| self.error(cause)) {
             Some(error) if !delivered => {
                 self.counters.fail(unfinished, &error);
-                // Nothing more will come, which a wait for the peer's operations must hear.
+                // Count an error, to end any wait for operations from this peer.
                 let incoming = Kinds::RECEIVE | Kinds::REMOTE_WRITE | Kinds::REMOTE_READ;
                 let is_orderly = matches!(failure, Some(Failure::Left | Failure::Released));
                 self.counters.count_errors(incoming, (was_live && !is_orderly).into(), &error);

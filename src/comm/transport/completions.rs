@@ -8,7 +8,7 @@ use crate::{Buffer, Completion};
 
 const MAX_SPARE: usize = 16;
 
-/// What a completion has brought.
+/// What a completion means to the engine.
 pub enum Event {
     /// There may be fragments to take from this rank, or room to send to it.
     Activity(usize),
@@ -17,7 +17,7 @@ pub enum Event {
 }
 
 impl Network {
-    /// Takes a completion from a rail's CQ.
+    /// Handles a completion from the CQ of the device `index`.
     #[inline(always)]
     pub fn on_completion(&mut self, index: usize, completion: Completion) -> Option<Event> {
         let (rank, path, is_receive) = match WrId::of(completion.id()) {
@@ -27,7 +27,7 @@ impl Network {
             }
         };
         let channel = self.existing(rank)?;
-        // One that was polled in the same batch as the end of its stream is no longer wanted.
+        // Ignore a completion of a destroyed QP, polled in the same batch that ended its stream.
         channel.stream.connections[path as usize]
             .qp
             .as_ref()
@@ -53,7 +53,7 @@ impl Network {
         let datagram = self.devices[index].complete(completion, is_receive);
         let message = CmMessage::decode(&datagram.map_err(|error| self.fail_all(error)).ok()??)?;
         let has_left = self.has_left;
-        // One from a rank that cannot be reached cannot be answered either.
+        // Ignore a datagram from an unreachable rank, since no reply could be sent.
         self.channel(message.from).ok()?;
         let answer = |channel: &mut Channel, local: &mut LocalEnd<'_>| {
             channel.on_cm_message(message, has_left, local)
@@ -63,7 +63,7 @@ impl Network {
 }
 
 impl Channel {
-    /// Takes a completion of a send queue, and gives the buffer of one that was a window's.
+    /// Handles a send completion. Returns the buffer of a READ or a WRITE on a window.
     pub(super) fn on_sent(
         &mut self,
         path: FragmentPath,

@@ -1,4 +1,4 @@
-//! One QP: its send tokens, and what waits for them.
+//! One RC QP, with its send tokens (free send queue slots) and its backlog.
 
 use super::path::FragmentPath;
 use super::work::{Posted, Work, WrId};
@@ -7,22 +7,23 @@ use crate::comm::{Failure, Limits};
 use crate::{Buffer, QueuePair, Request, Source};
 use std::collections::VecDeque;
 
-/// The bytes in unsignalled requests' buffers, of which each counts as an eighth of this or more.
+/// The bytes that unsignalled requests may hold before one is signalled. Each request counts as at
+/// least an eighth of this.
 const MAX_UNSIGNALLED_BYTES: usize = 16 << 10;
 
 pub struct Connection {
     pub qp: Option<QueuePair>,
-    /// Whether both ends are ready.
+    /// Whether both QPs are connected.
     pub is_open: bool,
     pub backlog: VecDeque<Work>,
     id: u64,
     tokens: u16,
-    /// Requests since the last signalled one, and how many there may be.
+    /// Requests posted since the last signalled one, and the limit on them.
     unsignalled: u16,
     max_unsignalled: u16,
-    /// What the buffers of those requests weigh.
+    /// The bytes that those requests hold, as counted for `MAX_UNSIGNALLED_BYTES`.
     unsignalled_bytes: usize,
-    /// Each signalled request, and the tokens that it gives back.
+    /// Each outstanding signalled request, and the tokens that its completion returns.
     in_flight: VecDeque<(Posted, u16)>,
 }
 
@@ -46,7 +47,7 @@ impl Connection {
         self.is_open && self.tokens != 0
     }
 
-    /// Requests that wait, or whose completions are still to come.
+    /// The requests in the backlog, plus the outstanding signalled ones.
     #[inline]
     pub fn load(&self) -> usize {
         self.backlog.len() + self.in_flight.len()
@@ -56,20 +57,21 @@ impl Connection {
         !self.in_flight.is_empty()
     }
 
-    /// Whether some request will give no completion unless another follows it.
+    /// Whether the last request was unsignalled, so that only a later one can confirm it.
     pub fn has_unsignalled(&self) -> bool {
         self.unsignalled != 0
     }
 
-    /// Counts a buffer that is about to be posted, and says whether it is time for a completion to
-    /// bring the buffers back.
+    /// Counts a buffer that is about to be posted. Says whether to signal its request, so that the
+    /// completion returns the earlier buffers.
     #[inline(always)]
     pub fn count_unsignalled(&mut self, length: usize) -> bool {
         self.unsignalled_bytes += length.max(MAX_UNSIGNALLED_BYTES / 8);
         self.unsignalled_bytes >= MAX_UNSIGNALLED_BYTES
     }
 
-    /// Spends a token. With no `posted`, the request is signalled only to get tokens back.
+    /// Posts a request, which uses a token. With no `posted`, it is signalled only to recover
+    /// tokens.
     #[inline(always)]
     pub fn post<D: Source>(
         &mut self,
@@ -89,7 +91,7 @@ impl Connection {
         qp.post_send(request.id(self.id)).map_err(|refused| refused.error.into())
     }
 
-    /// Takes a completion of the send queue.
+    /// Retires the oldest signalled request, and recovers its tokens.
     #[inline]
     pub fn complete(&mut self) -> Posted {
         let (posted, tokens) = self.in_flight.pop_front().unwrap_or_default();

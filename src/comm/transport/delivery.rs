@@ -8,7 +8,7 @@ use crate::comm::counting::Kinds;
 use crate::comm::{Failure, Message, Result};
 
 impl Network {
-    /// The oldest message of a collective call from a rank.
+    /// Takes a rank's oldest message for a collective call, or says why none can come.
     pub fn receive(&mut self, rank: usize, context: Context) -> Option<Result<Message>> {
         match self.existing(rank).and_then(|channel| channel.inbox.pop_collective(context)) {
             Some(body) => Some(Ok(Message { source: rank, body })),
@@ -16,8 +16,8 @@ impl Network {
         }
     }
 
-    /// Whether a message from a rank, or from any, is there to take, or why none can come.
-    /// Those that came before a failure are still given.
+    /// Succeeds if a message from a rank, or from any, is ready, and fails if none can come.
+    /// Messages that arrived before a failure are still delivered.
     #[inline(always)]
     pub fn expect(&mut self, from: Option<usize>) -> Option<Result<()>> {
         let has_message = |rank: &usize| {
@@ -33,7 +33,7 @@ impl Network {
         }
     }
 
-    /// The oldest of the program's messages from a rank.
+    /// Takes a rank's oldest message for the program.
     #[inline(always)]
     pub fn take(&mut self, rank: usize) -> Option<Message> {
         let channel = self.existing(rank)?;
@@ -49,7 +49,7 @@ impl Network {
         _ = self.with(rank, Channel::report_consumed);
     }
 
-    /// The next of the ranks that have a message, which take turns.
+    /// The next rank that has a message, in round-robin order.
     #[inline(always)]
     pub fn next_ready(&mut self) -> Option<usize> {
         while let Some(rank) = self.ready.pop_front() {
@@ -65,7 +65,7 @@ impl Network {
 }
 
 impl Channel {
-    /// Accounts for a message that the peer has begun.
+    /// Charges an arriving message to its sender, and fails if the sender has passed its limit.
     #[inline(always)]
     pub(super) fn admit(&mut self, context: Context, length: usize) -> Result<(), Failure> {
         let incoming = &mut self.stream.incoming;

@@ -28,13 +28,14 @@ pub struct LocalDevice {
 
 impl LocalDevice {
     pub fn new(device: &Device, ranks: usize, limits: Limits) -> crate::Result<Self> {
-        // Every rank may ask at once. What does not fit is sent again.
+        // Every rank may connect at once. A datagram that does not fit is retransmitted.
         let depth = (4 * ranks).clamp(16, 1024) as u32;
         let (pd, ud_cqes) = (device.alloc_pd()?, 2 * depth + 1);
         let cq = device.create_cq(ud_cqes)?;
-        // The first sleep would make it, when there may be no descriptor left.
+        // Make the descriptor now: at the first sleep the process may have none left.
         cq.descriptor()?;
-        // It keeps out the datagrams of a job whose QP had this number. The top bit is reserved.
+        // A random Q_Key rejects datagrams for an earlier job whose QP had this number. The top bit
+        // is reserved.
         let qkey = fastrand::u32(1..1 << 31);
         let mut datagrams = pd.qp().depth(depth, depth).cq(&cq).ud(qkey)?;
         for buffer in pd.buffers(depth as usize, Completion::GRH_BYTES + INLINE_BYTES)? {
@@ -46,7 +47,7 @@ impl LocalDevice {
         Ok(Self { cq, pool, record, datagrams, address_handles, ud_cqes, limits })
     }
 
-    /// Makes sure that the CQ holds all that this many endpoints can complete.
+    /// Grows the CQ to hold every completion that this many endpoints can have outstanding.
     pub fn make_room(&self, endpoints: usize) -> crate::Result<()> {
         let tokens = u32::from(self.limits.send_tokens);
         let each = FragmentPath::CONNECTIONS.map(|path| tokens + path.receives(&self.limits) + 1);
@@ -70,7 +71,7 @@ impl LocalDevice {
         self.pool.pd.qp().capabilities(capabilities).cq(&self.cq).rc()
     }
 
-    /// Sends a datagram, or loses it: the sender repeats what goes unanswered.
+    /// Sends a datagram. If the send queue is full it is dropped, and later retransmitted.
     pub fn send(&mut self, to: &Record, bytes: &[u8]) -> crate::Result<()> {
         let handle = match self.address_handles.entry(to.gid) {
             Entry::Occupied(known) => known.into_mut(),
@@ -85,7 +86,7 @@ impl LocalDevice {
         }
     }
 
-    /// Takes a completion of the UD QP, and gives the datagram that it brought, if any.
+    /// Handles a completion of the UD QP. Returns the datagram, if one was received.
     pub fn complete(
         &mut self,
         completion: Completion,
@@ -95,7 +96,7 @@ impl LocalDevice {
             None => is_receive.then(|| completion.data().to_vec()),
             Some(error) => match self.datagrams.state()? {
                 QpState::Error => return Err(error),
-                // One datagram has failed, which is no worse than its loss.
+                // A failed send counts as a lost datagram.
                 QpState::Sqe => {
                     self.datagrams.modify(&QpAttributes::to(QpState::Rts)).map(|_| None)?
                 }
@@ -113,8 +114,9 @@ impl LocalDevice {
         self.pool.pd.device().peer_absence(self.record.qp, peer.gid, peer.qp)
     }
 
-    /// Fails if a shortage at either end has prevented a link with this peer since a given time.
-    /// If its answer `is_overdue`, a caller that the device has declined is taken to be the peer.
+    /// Fails if either end has lacked the descriptors or memory for a link with this peer since the
+    /// given time. If the peer's reply `is_overdue`, any link that the device has declined is
+    /// assumed to be the peer's.
     pub fn check_link(
         &self,
         peer: &Record,

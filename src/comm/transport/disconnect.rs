@@ -1,24 +1,26 @@
-//! Ending a stream in good order.
+//! Graceful disconnect.
 //!
-//! A rank that leaves delivers what it has sent, says goodbye and takes nothing more. One that
-//! releases a peer may meet it again, so the peer's messages matter too: it goes on taking them
-//! after its goodbye, until the peer has delivered them all and answered with its own.
+//! A rank that leaves the job delivers what it has sent, sends `Disconnect` and accepts nothing
+//! more. A rank that releases a peer may reconnect later, so the peer's messages must not be lost
+//! either: it keeps receiving after its `Disconnect`, until the peer has delivered everything and
+//! replied with its own.
 
 use super::wire::{Context, Control};
 use super::{Channel, Network, State};
 use crate::comm::{Failure, Result};
 
-/// How far a release has got.
+/// The state of a release.
 #[derive(Default)]
 pub struct Release {
-    /// The fragments of the stream up to this side's goodbye, if it spoke first.
+    /// If this side disconnected first, the number of fragments up to and including its
+    /// `Disconnect`.
     pub sent_at: Option<u64>,
-    /// Whether the peer's goodbye has come, and with it all that the peer has sent.
+    /// Whether the peer's `Disconnect` has arrived, and so all of its earlier records.
     pub is_received: bool,
 }
 
 impl Channel {
-    /// Says goodbye once all else has been delivered, and says whether the stream can end.
+    /// Sends `Disconnect` once everything else is delivered. Says whether the stream can end.
     fn step_disconnect(&mut self, has_left: bool) -> Result<bool, Failure> {
         let is_drained = self.drain()?;
         let (stream, release) = (&self.stream, &self.stream.release);
@@ -28,7 +30,7 @@ impl Channel {
         if has_left || release.is_received {
             return self.send_disconnect(has_left).map(|()| false);
         }
-        // As a SEND, it is ahead of any failure that the end of this side's QPs causes.
+        // Use a SEND, which the peer sees before any error from the destruction of our QPs.
         self.stream.outgoing.ring.at = None;
         let taken = self.stream.incoming.taken;
         self.send_control(Context::PROGRAM, Control::Disconnect { taken, is_final: false })?;
@@ -37,23 +39,23 @@ impl Channel {
         Ok(false)
     }
 
-    /// Ends the stream for the peer. The draft and the connections must be empty.
+    /// Sends the stream's last record. The open fragment and the backlogs must be empty.
     fn send_disconnect(&mut self, is_final: bool) -> Result<(), Failure> {
-        // It goes as a SEND, which wakes the peer.
+        // Use a SEND, which wakes the peer.
         (self.stream.is_closing, self.stream.outgoing.ring.at) = (true, None);
         let taken = self.stream.incoming.taken;
         self.send_control(Context::PROGRAM, Control::Disconnect { taken, is_final })?;
         self.close_fragment()
     }
 
-    /// Whether both sides have said goodbye, so that the peer's QPs may go at any moment.
+    /// Whether both sides have sent `Disconnect`, so that the peer's QPs may vanish at any moment.
     pub(super) fn is_released(&self) -> bool {
         self.stream.is_closing && self.stream.release.is_received
     }
 }
 
 impl Network {
-    /// Ends a stream whose peer takes just this many of its fragments.
+    /// Ends a stream of which the peer has accepted `taken` fragments.
     fn close(&mut self, rank: usize, taken: u64, is_final: bool) {
         let Some(channel) = self.existing(rank) else { return };
         let outgoing = &channel.stream.outgoing;
@@ -64,13 +66,13 @@ impl Network {
         self.ended(rank);
     }
 
-    /// Ends a stream on which this side's goodbye has arrived.
+    /// Ends a stream once the peer has this side's `Disconnect`.
     pub(super) fn finish(&mut self, rank: usize) {
         let sent_at = self.existing(rank).and_then(|channel| channel.stream.release.sent_at);
         self.close(rank, sent_at.unwrap_or(u64::MAX), false);
     }
 
-    /// The peer has said goodbye, having taken this many fragments.
+    /// Handles the peer's `Disconnect`. The peer has accepted `taken` fragments.
     #[cold]
     pub fn on_disconnect(&mut self, rank: usize, taken: u64, is_final: bool) {
         let Some(Channel { stream, .. }) = self.existing(rank) else { return };
@@ -78,11 +80,11 @@ impl Network {
             return self.close(rank, taken, is_final);
         }
         stream.release.is_received = true;
-        // If the two goodbyes have crossed, each answers the other.
+        // If both sides disconnected at once, each `Disconnect` serves as the reply to the other.
         stream.is_closing |= stream.release.sent_at.is_some();
     }
 
-    /// Takes a step towards the end of a stream that is live.
+    /// Advances the disconnection of a live stream.
     #[cold]
     pub(super) fn step_disconnect(&mut self, rank: usize) -> Result<(), Failure> {
         let has_left = self.has_left;
@@ -92,8 +94,8 @@ impl Network {
         Ok(())
     }
 
-    /// Before the process exits: makes its other threads' sends wait, so that the streams can
-    /// drain. It gives the ranks that may not have all that they were sent.
+    /// Before the process exits: blocks other threads' sends, so that the streams can drain.
+    /// Returns the ranks whose delivery is not yet confirmed.
     pub fn stop_sends(&mut self) -> Vec<usize> {
         self.each().for_each(|channel| channel.max_backlog = 0);
         let owed = self.each().filter(|channel| channel.stream.outgoing.has_unconfirmed_data());
@@ -105,8 +107,8 @@ impl Network {
         self.each().any(|channel| channel.stream.release.is_received)
     }
 
-    /// Takes a step towards ending a stream, and gives the outcome once it has. Unless this rank
-    /// has left, the channel is then as new.
+    /// Advances a disconnection, and returns its outcome once the stream has ended. Unless this
+    /// rank has left the job, the channel can then reconnect.
     pub fn disconnect(&mut self, rank: usize) -> Option<Result<()>> {
         let Some(channel) = self.existing(rank) else { return Some(Ok(())) };
         if channel.is_live() {

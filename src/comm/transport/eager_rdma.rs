@@ -9,21 +9,23 @@ use crate::comm::body::Body;
 use crate::comm::counting::Kinds;
 use crate::comm::{Failure, Message, Result};
 
-/// Fragments that make a peer busy, if no sleep comes between them.
+/// A peer gets a ring after this many SENDs with no sleep in between.
 const RING_THRESHOLD: u32 = 32;
-/// The most peers that have a ring open. Each is polled on every turn.
+/// The limit on open rings, since every progress pass polls them all.
 const MAX_RINGS: usize = 8;
-/// Few, since a WRITE that takes the long way lands only when the CQ is polled.
+/// Polls in one spin. They are few, since a WRITE on the device's slow path is carried out only
+/// when the CQ is polled.
 const RING_POLLS: usize = 400;
 
 impl Network {
-    /// Whether a rank's ring holds something new.
+    /// Whether a rank's ring holds a new fragment.
     #[inline(always)]
     pub fn ring_has_fragment(&mut self, rank: usize) -> bool {
         self.existing(rank).is_some_and(|channel| channel.ring_has_fragment())
     }
 
-    /// Spins on the rings alone for about as long as a reply takes, and says whose has news.
+    /// Polls only the rings, for about one round trip. Returns a rank whose ring has a new
+    /// fragment.
     #[inline(always)]
     pub fn spin_on_rings(&self) -> Option<usize> {
         let channel = |&rank: &usize| self.channels[rank].as_deref();
@@ -40,7 +42,8 @@ impl Network {
         None
     }
 
-    /// The short way for a reply: what a turn and [`Self::take`] would give, or else `None`.
+    /// The fast path for a reply. Returns what a progress pass and [`Self::take`] would, or `None`
+    /// if it does not apply.
     #[inline(always)]
     pub fn take_from_ring(&mut self, rank: usize) -> Option<Message> {
         let channel = self.existing(rank)?;
@@ -55,7 +58,8 @@ impl Network {
         Some(Message { source: rank, body })
     }
 
-    /// After a rank's fragments have been taken: sends what that allows or calls for.
+    /// Follows the delivery of a rank's fragments: opens a ring if the rank is busy, posts the
+    /// backlog, returns credits and continues a disconnection.
     #[inline(always)]
     pub fn resume(&mut self, rank: usize) -> Result<(), Failure> {
         let Some(Some(channel)) = self.channels.get_mut(rank) else { return Ok(()) };
@@ -81,7 +85,8 @@ impl Network {
             .for_each(|rank| _ = self.with(rank, Channel::close_ring));
     }
 
-    /// Whether such a request may still be waiting for credits, which could come in that ring.
+    /// Whether a `RingClose` may be waiting for credits. They could arrive in the ring, which
+    /// raises no event.
     pub fn may_miss_rings(&self) -> bool {
         self.ring_ranks
             .iter()
@@ -96,8 +101,8 @@ impl Channel {
         self.stream.incoming.ring.as_ref().is_some_and(|ring| ring.peek().is_some())
     }
 
-    /// The program's next message, if it is small, is alone in the ring's next fragment, and leaves
-    /// nothing to be sent.
+    /// The program's next message, if it is small, is the only record of the ring's next fragment,
+    /// and taking it requires nothing to be sent.
     #[inline(always)]
     pub(super) fn peek_single(&self) -> Option<(Trailer, Body)> {
         let incoming = &self.stream.incoming;
@@ -125,7 +130,7 @@ impl Channel {
         ))
     }
 
-    /// Accounts for that fragment, and for its message of `length` bytes.
+    /// Consumes the fragment that [`Self::peek_single`] found, whose message has `length` bytes.
     #[inline(always)]
     pub(super) fn accept_single(&mut self, trailer: Trailer, length: usize) -> Result<(), Failure> {
         let incoming = &mut self.stream.incoming;
@@ -149,7 +154,8 @@ impl Channel {
             && incoming.ring.as_ref().is_none_or(|ring| ring.state == RingState::Closed)
     }
 
-    /// Opens the ring if `allowed`, and says whether it has. Without one, SENDs do as well.
+    /// Opens the ring if `allowed`, and says whether it did. Without a ring the peer keeps to
+    /// SENDs.
     #[cold]
     pub(super) fn open_ring(&mut self, allowed: bool) -> Result<bool, Failure> {
         let incoming = &mut self.stream.incoming;

@@ -1,8 +1,9 @@
-//! Making a peer's two connections, with datagrams that may be lost, repeated or late.
+//! Connection set-up: makes a peer's two RC connections with UD datagrams, which may be lost,
+//! duplicated or late.
 //!
-//! Each side says all that it has and how far it has got, and repeats that until it is
-//! connected. Both do the same, so two that begin at once meet in the middle. The connection
-//! sequence number settles the rest: the higher attempt wins, and a lower one is stale.
+//! Each side sends its whole state as an `Offer`, and retransmits until it is connected. The
+//! protocol is symmetric, so a simultaneous open needs no special case. The connection sequence
+//! number orders attempts: the higher one wins, and a lower one is stale.
 
 use super::path::FragmentPath;
 use super::posting::INLINE_BYTES;
@@ -15,10 +16,11 @@ use std::time::{Duration, Instant};
 
 const MIN_RETRANSMIT: Duration = Duration::from_millis(10);
 const MAX_RETRANSMIT: Duration = Duration::from_millis(250);
-/// A shortage fails a wait only after this many unanswered pings, since a brief one loses nothing.
+/// A lack of descriptors or memory fails a wait only after this many unanswered pings, since a
+/// brief shortage loses nothing.
 const PINGS_BEFORE_SHORTAGE: u32 = 2;
 
-/// A datagram between two ranks.
+/// A connection management datagram.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CmMessage {
     pub from: usize,
@@ -29,10 +31,11 @@ pub struct CmMessage {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 enum CmBody {
     Offer(Offer),
-    /// The attempt is the last that this side has used, and the next must be higher.
+    /// The offer was stale. The message's `attempt` is the last one used, and the next must be
+    /// higher.
     Stale,
     Reject(RejectReason),
-    /// Asks a side that is waited for, and not connected, whether it is still there.
+    /// Checks that a rank which is awaited, but not connected, is still alive.
     Ping,
     Pong,
 }
@@ -40,14 +43,14 @@ enum CmBody {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Offer {
     limits: Limits,
-    /// The index of the device that this side uses.
+    /// The index of the sender's device.
     device: u8,
     gid: Gid,
-    /// Its port's MTU. Both sides take the smaller.
+    /// The MTU of the sender's port. Both sides use the smaller.
     mtu: Mtu,
-    /// The number and first PSN of each QP that it has made.
+    /// The number and first PSN of each QP that the sender has created.
     qps: [Option<(QpNum, u32)>; 2],
-    /// How many of them it has connected.
+    /// How many of those QPs the sender has connected.
     connected_qps: u8,
     is_done: bool,
 }
@@ -79,16 +82,16 @@ impl CmMessage {
 pub struct Handshake {
     /// How many of this side's QPs are connected.
     connected_qps: u8,
-    /// The index of the device that the peer uses, once it has said.
+    /// The index of the peer's device, once its offer has arrived.
     pub peer_device: Option<u8>,
     began: Option<Instant>,
-    /// When to say it all again.
+    /// When to retransmit the offer.
     pub retransmit_at: Option<Instant>,
     unanswered_pings: u32,
     pinged_at: Option<Instant>,
 }
 
-/// What a channel needs of its process in order to connect.
+/// The local rank and device, which a channel needs in order to connect.
 pub struct LocalEnd<'a> {
     pub rank: usize,
     pub device: &'a mut LocalDevice,
@@ -153,7 +156,7 @@ impl Channel {
         local.device.check_link(&self.route.remote, began, false)
     }
 
-    /// Says it all again, unless it has been trying for too long, or in vain.
+    /// Retransmits the offer. Fails after `timeout`, or if no link can be made.
     pub(super) fn retransmit(
         &mut self,
         timeout: Duration,
@@ -169,7 +172,7 @@ impl Channel {
         self.offer(local)
     }
 
-    /// Pings, unless those before have gone unanswered for too long.
+    /// Pings the peer. Fails if earlier pings have been unanswered for `timeout`.
     pub(super) fn ping(
         &mut self,
         timeout: Duration,
@@ -194,7 +197,7 @@ impl Channel {
         local: &mut LocalEnd<'_>,
     ) -> Result<(), Failure> {
         self.stream.handshake.unanswered_pings = 0;
-        // Until the stream has carried something, it can start again with nothing lost.
+        // A stream that has carried no fragment can restart without losing data.
         let is_fresh = self.state == State::ConnectingEager && self.stream.incoming.taken == 0;
         let is_unused = is_fresh || self.state == State::Closed;
         let offer = match body {
@@ -226,7 +229,8 @@ impl Channel {
         }
         if attempt > self.attempt {
             if self.state != State::Closed && !is_fresh {
-                // Either its goodbye is on its way, or its old QPs are gone and this will fail.
+                // Either the peer's `Disconnect` is in flight, or its old QPs are gone and the
+                // probe will fail.
                 return self.probe();
             }
             self.begin(attempt, local.device)?;
@@ -241,13 +245,14 @@ impl Channel {
     fn connect_after(&mut self, used: u32, local: &mut LocalEnd<'_>) -> Result<(), Failure> {
         self.attempt = used.saturating_add(1);
         if self.stream.handshake.connected_qps != 0 {
-            // This side has answered a request that the peer has since given up, with its QP.
+            // Our QP is connected to one that the peer has since destroyed, so replace it.
             self.begin(self.attempt, local.device)?;
         }
         self.offer(local)
     }
 
-    /// Goes as far as an offer of the current attempt allows, and answers unless both are done.
+    /// Connects the QPs that an offer of the current attempt names. Replies unless both sides are
+    /// done.
     fn accept(&mut self, offer: Offer, local: &mut LocalEnd<'_>) -> Result<(), Failure> {
         self.stream.handshake.peer_device = Some(offer.device);
         for (step, path) in (0..).zip(FragmentPath::CONNECTIONS) {

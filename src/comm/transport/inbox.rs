@@ -4,13 +4,13 @@ use super::wire::Context;
 use crate::comm::body::Body;
 use std::collections::VecDeque;
 
-/// What a message counts for against `Limits::unreceived_bytes`.
+/// What a message of this length counts against `Limits::unreceived_bytes`.
 #[inline(always)]
 pub fn charge(length: usize) -> usize {
     length.saturating_add(64)
 }
 
-/// A message, or the place of a large one that is still being written.
+/// A message, or a placeholder for a rendezvous that is in progress.
 struct Entry {
     awaited: Option<u32>,
     body: Body,
@@ -36,7 +36,7 @@ impl Inbox {
         self.add(context, Entry { awaited: None, body });
     }
 
-    /// Keeps a large message's place.
+    /// Adds a placeholder for the rendezvous `id`.
     pub fn await_large(&mut self, context: Context, id: u32) {
         self.add(context, Entry { awaited: Some(id), body: Body::default() });
     }
@@ -46,7 +46,7 @@ impl Inbox {
         self.program.front().is_some_and(|entry| entry.awaited.is_none())
     }
 
-    /// Whether more collective calls' messages wait than honest peers could have sent.
+    /// Whether more collective messages are queued than a correct peer could have sent.
     pub fn is_flooded(&self) -> bool {
         self.collective.len() >= 1 << 16
     }
@@ -59,14 +59,14 @@ impl Inbox {
         Some(body)
     }
 
-    /// The same for a collective call, which gets an abort if that came first.
+    /// The oldest message of a collective call in this context, or an earlier abort.
     pub fn pop_collective(&mut self, context: Context) -> Option<Body> {
         let at = self.collective.iter().position(|&(of, _)| of == context || of == Context::ABORT);
         let at = at.filter(|&at| self.collective[at].1.awaited.is_none())?;
         Some(self.collective.remove(at)?.1.body)
     }
 
-    /// Whether a collective call's message has come, or has begun to.
+    /// Whether this context has a collective message, or a placeholder for one.
     pub fn has_collective(&self, context: Context) -> bool {
         self.collective.iter().any(|(of, _)| *of == context)
     }
@@ -77,7 +77,7 @@ impl Inbox {
         found.map(|(_, entry)| entry.body.bytes())
     }
 
-    /// Puts a large message in its place.
+    /// Replaces the placeholder of the rendezvous `id` with its message.
     pub fn fill(&mut self, id: u32, body: Body) {
         let collective = self.collective.iter_mut().map(|(_, entry)| entry);
         let mut entries = collective.chain(self.program.iter_mut().rev());
@@ -86,8 +86,8 @@ impl Inbox {
         }
     }
 
-    /// The stream has ended. Nothing after a message that never came is given out, so that what
-    /// the program receives has no gap.
+    /// At the end of a stream: discards everything from the first placeholder on, so that the
+    /// program never sees a gap in the sequence.
     pub fn cut(&mut self) {
         let is_gap = |entry: &Entry| entry.awaited.is_some();
         self.program.truncate(self.program.iter().position(is_gap).unwrap_or(usize::MAX));

@@ -1,6 +1,6 @@
-//! Whether anything can still come from the ranks that a thread waits for.
+//! Whether the ranks that a thread waits for can still send.
 //!
-//! Each check also marks those ranks as awaited, so that the next probe looks for them.
+//! Each check also marks those ranks as awaited, so that the next probe covers them.
 
 use super::{Network, State};
 use crate::comm::Error;
@@ -20,7 +20,7 @@ impl Network {
         }
     }
 
-    /// For a receive from any rank: a failure that it has yet to hear of, or why it waits in vain.
+    /// For a receive from any rank: a failure not yet reported, or else why no message can come.
     pub(super) fn why_none_can_come(&mut self) -> Option<Error> {
         match self.unreported.pop_front() {
             Some(rank) => self.existing(rank)?.check().err(),
@@ -49,8 +49,8 @@ impl Network {
         }
     }
 
-    /// Why none of the endpoints that a counter is bound to can move it again. `connected` keeps
-    /// one that can, so that most calls need no search.
+    /// Why no endpoint that a counter is bound to can advance it again. `connected` caches a rank
+    /// that can, so that most calls need no search.
     #[inline]
     pub fn why_none_counts(
         &mut self,

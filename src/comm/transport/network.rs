@@ -17,14 +17,14 @@ pub struct Network {
     /// The ranks that have a channel.
     pub(super) known: Vec<usize>,
     pub(super) unreachable: BTreeSet<usize>,
-    /// The ranks whose ring is polled, whose draft holds records, and whose inbox a message.
+    /// The ranks whose ring is polled, those with an open fragment, and those with a message ready.
     pub ring_ranks: Vec<usize>,
     coalescing: Vec<usize>,
     pub(super) ready: VecDeque<usize>,
-    /// Ranks whose failure the windows have yet to hear of, and a receive from any rank.
+    /// Ranks whose failure is yet to be reported: to the windows, and to a receive from any rank.
     pub newly_failed: Vec<usize>,
     pub(super) unreported: VecDeque<usize>,
-    /// Whether something has been left that needs a later turn or a timer.
+    /// Whether work is pending that needs a later progress pass or a timer.
     pub needs_progress: bool,
     pub has_new_timer: bool,
     /// Whether a thread has waited for a message from any rank since the last probe.
@@ -33,7 +33,7 @@ pub struct Network {
     pub(super) next_probe: Instant,
     pub(super) connect_timeout: Duration,
     pub has_left: bool,
-    /// Why a device no longer works.
+    /// The failure of a device, which fails every channel.
     broken: Option<Failure>,
     pub counters: CounterBindings,
     pub limits: Limits,
@@ -81,7 +81,7 @@ impl Network {
         self.channels.iter_mut().flatten().map(|channel| &mut **channel)
     }
 
-    /// A rank's channel, which is made if it is new. Nothing is connected.
+    /// A rank's channel, created on first use. This does not connect it.
     #[inline(always)]
     pub fn channel(&mut self, rank: usize) -> Result<&mut Channel> {
         if self.existing(rank).is_none() {
@@ -115,7 +115,7 @@ impl Network {
         Ok(())
     }
 
-    /// A rank's channel, on its way to being connected if it was closed.
+    /// A rank's channel. If it is closed, this starts to connect it.
     #[inline(always)]
     pub fn open(&mut self, rank: usize) -> Result<&mut Channel> {
         if !self.existing(rank).is_some_and(|channel| channel.is_live()) {
@@ -135,7 +135,7 @@ impl Network {
         self.call(rank, |channel, local| channel.connect(local))
     }
 
-    /// Lets a channel send datagrams and make its QPs.
+    /// Runs a connection management step on a channel, and fails the channel if the step fails.
     pub(super) fn call(
         &mut self,
         rank: usize,
@@ -153,7 +153,8 @@ impl Network {
         self.track(rank, outcome)
     }
 
-    /// Acts on a channel that is live, and fails it if the act does.
+    /// Runs `act` on a rank's channel, connecting it if need be, and fails the channel if `act`
+    /// fails.
     #[inline(always)]
     pub fn with<R>(
         &mut self,
@@ -164,7 +165,8 @@ impl Network {
         self.track(rank, outcome)
     }
 
-    /// Follows any act on a channel: notes its draft and its messages, or fails it.
+    /// Must follow every operation on a channel. Lists the channel if it has an open fragment or a
+    /// message, and fails it if `outcome` is an error.
     #[inline(always)]
     pub fn track<R>(&mut self, rank: usize, outcome: Result<R, Failure>) -> Result<R> {
         if let Some(Some(channel)) = self.channels.get_mut(rank) {
@@ -180,14 +182,14 @@ impl Network {
         outcome.map_err(|cause| self.fail(rank, cause))
     }
 
-    /// Fails a channel, unless it has failed already, and gives the error for its callers.
+    /// Fails a channel, unless it has failed already. Returns the error to give to its users.
     #[cold]
     pub fn fail(&mut self, rank: usize, cause: Failure) -> Error {
         let Some(channel) = self.existing(rank) else { return Error::Peer { rank, cause } };
         if channel.is_released() {
             self.finish(rank);
         } else if channel.state != State::Failed {
-            // One that was never connected and cannot be found may have left in good order.
+            // A rank that was never connected and cannot be found may simply have left the job.
             let is_reportable = match cause {
                 Failure::Left => false,
                 Failure::NoLink(_) => true,
@@ -208,7 +210,7 @@ impl Network {
         self.needs_progress = true;
     }
 
-    /// A device has stopped, and with it everything.
+    /// Fails every channel, because a device has failed.
     #[cold]
     pub fn fail_all(&mut self, error: crate::Error) {
         if self.broken.is_none() {
@@ -223,7 +225,7 @@ impl Network {
         self.broken.is_some()
     }
 
-    /// Takes a step towards delivering all that has been sent, and gives the outcome once it has.
+    /// Advances the delivery of all that was sent to a rank. Returns the outcome once that is over.
     pub fn flush(&mut self, rank: usize) -> Option<Result<()>> {
         if self.existing(rank)?.is_live() && !self.with(rank, Channel::drain).unwrap_or(true) {
             return None;
@@ -231,7 +233,7 @@ impl Network {
         Some(self.existing(rank)?.check_delivered())
     }
 
-    /// Ships the drafts that would not have to wait.
+    /// Sends every open fragment, except where it would only join a backlog.
     #[inline(always)]
     pub fn close_fragments(&mut self) {
         for at in (0..self.coalescing.len()).rev() {

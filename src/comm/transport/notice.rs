@@ -1,4 +1,4 @@
-//! What the two ends of a window tell each other, besides operations and their results.
+//! Control messages between the origin and the target of a window.
 
 use crate::comm::WindowFault;
 use serde::{Deserialize, Serialize};
@@ -12,36 +12,38 @@ pub enum Lock {
     Exclusive,
 }
 
-/// A notice about a window. `fragments` counts all that the origin has sent to that target.
+/// A control message about a window. `fragments` counts all that the origin has sent to the target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Notice {
-    /// Asks for the lock.
+    /// The origin requests the lock.
     Lock(Lock),
-    /// Gives it.
+    /// The target grants the lock.
     Granted,
-    /// Asks for `Done`, and perhaps gives up the lock.
+    /// The origin requests a `Done`, and releases the lock if `unlock` is set.
     Flush { fragments: u32, unlock: bool },
-    /// All before a `Flush` has been applied.
+    /// The target has applied every operation before the `Flush`.
     Done,
-    /// The origin waits for a post. Only a window that has been dropped answers.
+    /// The origin has called `start`. The target replies only if it has dropped the window.
     Start,
-    /// The target has opened its window to this origin.
+    /// The target has called `post` for this origin.
     Post,
-    /// The origin has finished what that allowed.
+    /// The origin has called `complete`.
     Complete { fragments: u32 },
     /// The origin asks to use RDMA on the window.
     RdmaRequest,
-    /// It may. The memory stays open until the window is freed, or the origin has said `Gone`.
+    /// The target permits RDMA. Its memory stays registered until the window is freed, or the
+    /// origin has sent `RdmaStopped`.
     RdmaGrant,
-    /// The window has been dropped, and its memory is kept only for this origin's RDMA.
+    /// The target has dropped the window, and keeps its memory only for this origin's outstanding
+    /// RDMA.
     RdmaRevoke,
-    /// That has all been carried out, and no more will come.
+    /// The origin's RDMA has finished, and no more will come.
     RdmaStopped,
-    /// A put has landed by RDMA WRITE.
+    /// A put by RDMA WRITE has finished. This is for the target's counters.
     Wrote,
-    /// A get has been served by RDMA READ.
+    /// A get by RDMA READ has finished. This is for the target's counters.
     Read,
-    /// The target turns down all that the origin asks.
+    /// The target rejects all of the origin's requests.
     Fault(WindowFault),
 }

@@ -1,5 +1,5 @@
-//! Messages of a few eager fragments. They go in parts, so that the receiver copies one while the
-//! sender copies the next, and no answer is needed first.
+//! Segmentation of messages that take a few eager fragments. The receiver copies one part while the
+//! sender copies the next, and no round trip is needed first.
 
 use super::Channel;
 use super::wire::{Context, Kind, WORD, WireRecord};
@@ -7,7 +7,7 @@ use crate::comm::Failure;
 use crate::comm::body::Body;
 use crate::comm::counting::{Kinds, OpCounts};
 
-/// A message that is part here.
+/// A message that is being reassembled.
 pub struct Assembly {
     context: Context,
     body: Body,
@@ -15,7 +15,7 @@ pub struct Assembly {
 }
 
 impl Assembly {
-    /// The place of the next `length` bytes, which then count as filled.
+    /// The destination of the next `length` bytes, which then count as filled.
     #[inline(always)]
     pub fn room(&mut self, length: usize) -> Result<&mut [u8], Failure> {
         let range = self.filled..self.filled + length;
@@ -25,7 +25,7 @@ impl Assembly {
 }
 
 impl Channel {
-    /// Sends a whole message, in parts of about one size.
+    /// Sends a whole message, in parts of about equal size.
     #[inline(never)]
     pub(super) fn send_in_parts(
         &mut self,
@@ -48,7 +48,7 @@ impl Channel {
         sent.inspect_err(|_| self.stream.outgoing.open_counts += counts)
     }
 
-    /// The message that the next part belongs to, which has `length` bytes in all.
+    /// Takes or starts the reassembly of a message of `length` bytes.
     #[inline(always)]
     pub(super) fn assembly(
         &mut self,
@@ -65,7 +65,7 @@ impl Channel {
         }
     }
 
-    /// Keeps a message for its next part, or delivers it.
+    /// Delivers a message that is complete, or stores it until its next part.
     #[inline(always)]
     pub(super) fn store_or_deliver(&mut self, assembly: Assembly) {
         if assembly.filled < assembly.body.length {

@@ -2,7 +2,7 @@
 
 use crate::comm::Limits;
 
-/// A way for a fragment to travel. The first two are the connections.
+/// A SEND on the eager or the maximum-size connection, or a WRITE to the peer's ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FragmentPath {
     Eager,
@@ -14,14 +14,15 @@ impl FragmentPath {
     pub const CONNECTIONS: [Self; 2] = [Self::Eager, Self::Max];
     pub const ALL: [Self; 3] = [Self::Eager, Self::Max, Self::Ring];
 
-    /// How many fragments may be on it unanswered.
+    /// How many fragments may be outstanding on this path.
     #[inline(always)]
     pub fn credits(self, limits: &Limits) -> u8 {
         [limits.eager_credits, limits.max_credits, limits.ring_credits][self as usize]
     }
 
-    /// The receives that a connection keeps posted. Credits go alone only once half of some
-    /// path's are owed, so at most two such messages for each path can be on their way.
+    /// The receives that a connection keeps posted. The eager one has spares for credit updates,
+    /// which use no credit. An update is sent only once half of a path's credits are owed, so at
+    /// most two for each path are in flight.
     pub fn receives(self, limits: &Limits) -> u32 {
         u32::from(self.credits(limits)) + if self == Self::Eager { 2 * 3 } else { 0 }
     }

@@ -9,10 +9,10 @@ use crate::comm::counting::OpCounts;
 use crate::comm::{Failure, Result};
 use crate::{RemoteAddress, Request};
 
-/// What every chip takes inline.
+/// The inline size that every chip supports.
 pub const INLINE_BYTES: usize = 96;
 
-/// A fragment's trailer, and its place in a ring unless it is to be sent.
+/// A fragment's trailer, and its address in the peer's ring if it goes by WRITE.
 struct Sealed {
     trailer: Trailer,
     place: Option<RemoteAddress>,
@@ -28,7 +28,8 @@ impl Sealed {
 }
 
 impl Outgoing {
-    /// Gives back all that is owed, in a fragment of `length` bytes that may be for a `ring`.
+    /// Makes the trailer for a fragment of `length` bytes, which returns all owed credits. Claims a
+    /// slot if the fragment goes to a `ring`.
     #[inline(always)]
     fn seal(&mut self, sequence: u32, length: usize, ring: Option<RemoteAddress>) -> Sealed {
         let [eager, max, slots] = std::mem::take(&mut self.owed);
@@ -47,17 +48,19 @@ impl Channel {
         self.post_backlog(FragmentPath::Max)
     }
 
-    /// The ring, if a connection's next fragment is to go there, and the path whose credit it takes.
+    /// The ring, if a connection's next fragment should go there, and the path whose credit it
+    /// uses.
     #[inline(always)]
     fn choose_path(&self, connection: FragmentPath) -> (Option<RemoteAddress>, usize) {
-        // A ring's credits are read only in their turn, so they must not follow one that waits.
+        // Credits in a ring are read only in sequence order, so they must not follow a fragment
+        // that is itself waiting for credits.
         let is_clear = self.stream.connections[FragmentPath::Max as usize].backlog.is_empty();
         let ring =
             self.stream.outgoing.ring.at.filter(|_| connection == FragmentPath::Eager && is_clear);
         (ring, if ring.is_some() { FragmentPath::Ring } else { connection } as usize)
     }
 
-    /// Makes a fragment of the draft.
+    /// Closes the open fragment, if there is one, and posts it or adds it to the backlog.
     #[inline(never)]
     pub fn close_fragment(&mut self) -> Result<(), Failure> {
         let (ring, path) = self.choose_path(FragmentPath::Eager);
@@ -92,7 +95,7 @@ impl Channel {
         }
     }
 
-    /// Posts what waits on a connection, as far as tokens and credits go.
+    /// Posts a connection's backlog, as far as tokens and credits allow.
     pub(super) fn post_backlog(&mut self, on: FragmentPath) -> Result<(), Failure> {
         let (ring, path) = self.choose_path(on);
         let (outgoing, connection) =
@@ -136,7 +139,7 @@ impl Channel {
         Ok(())
     }
 
-    /// Takes the credits that a trailer gives back.
+    /// Adds the credits that a trailer returns.
     #[inline(always)]
     pub(super) fn take_credits(&mut self, trailer: Trailer) -> Result<(), Failure> {
         let given = [trailer.eager(), trailer.max(), trailer.ring()];
@@ -150,10 +153,11 @@ impl Channel {
         Ok(())
     }
 
-    /// Posts all that can go, after credits or tokens have come or credits have become owed.
+    /// Posts the backlogs, and a credit update if one is due.
     #[inline(always)]
     pub fn resume(&mut self) -> Result<(), Failure> {
-        // What still waits on the first decides which way the other's fragments go.
+        // The maximum-size backlog goes first, since eager fragments use the ring only if it is
+        // empty.
         for path in [FragmentPath::Max, FragmentPath::Eager] {
             if !self.stream.connections[path as usize].backlog.is_empty() {
                 self.post_backlog(path)?;
@@ -163,21 +167,23 @@ impl Channel {
         if is_due { self.send_credits() } else { Ok(()) }
     }
 
-    /// Whether a path's credits must go back alone, once `more` of them are owed.
+    /// Whether a path needs an explicit credit update, once `more` further credits are owed.
     #[inline(always)]
     pub(super) fn is_due(&self, path: FragmentPath, more: u8) -> bool {
         let owed = self.stream.outgoing.owed[path as usize] + more;
         owed >= path.credits(&self.limits).div_ceil(2).max(1)
     }
 
-    /// This takes no credit itself, so two sides that have none cannot deadlock.
+    /// Sends a credit update. It uses no credit itself, so two sides that have none cannot
+    /// deadlock.
     #[inline(never)]
     fn send_credits(&mut self) -> Result<(), Failure> {
         let (outgoing, [eager, _]) = (&mut self.stream.outgoing, &mut self.stream.connections);
         if !eager.has_token() || self.stream.is_closing {
             return Ok(());
         }
-        // WRITEs to a ring take the long way until the device has seen this answered.
+        // Signal it: WRITEs to the ring take the device's slow path until this SEND has been
+        // acknowledged.
         let posted = outgoing.ring.at.map(|_| Posted::default());
         eager.post(Request::send(outgoing.seal(0, WORD, None).end(&mut [0; WORD])), posted)
     }
@@ -199,7 +205,7 @@ impl Channel {
             || self.stream.connections.iter().any(|connection| connection.load() != 0)
     }
 
-    /// Pushes on what has been sent, and says whether the peer's NIC has all of it.
+    /// Sends the open fragment, and says whether the peer's NIC has accepted everything.
     pub fn drain(&mut self) -> Result<bool, Failure> {
         self.close_fragment()?;
         if !self.is_busy()

@@ -1,4 +1,4 @@
-//! From arrivals on three paths to one stream of records.
+//! Merges the fragments of the three paths into one ordered stream.
 
 use super::Channel;
 use super::parts::Assembly;
@@ -10,10 +10,11 @@ use crate::comm::Failure;
 use crate::{Buffer, Completion};
 use std::collections::VecDeque;
 
-/// From this size, a second copy of a fragment costs more than a look at its first record.
+/// From this size it pays to copy a fragment's only message straight from the ring to its
+/// destination.
 pub const IN_PLACE_BYTES: usize = 512;
 
-/// A fragment in the buffer that it came in.
+/// A fragment in its receive buffer.
 pub struct Arrival {
     path: FragmentPath,
     sequence: u32,
@@ -41,7 +42,7 @@ impl Fragment {
 pub struct Incoming {
     /// Fragments that have been taken in order.
     pub taken: u64,
-    /// Those of each connection that wait their turn.
+    /// For each connection, the fragments that have arrived and are not yet taken.
     held: [VecDeque<Arrival>; 2],
     pub ring: Option<RingReader>,
     pub sent_fragments: u32,
@@ -49,15 +50,16 @@ pub struct Incoming {
     pub last_was_ring: bool,
     pub assembly: Option<Assembly>,
     pub rendezvous: Vec<RendezvousRecv>,
-    /// The weight of the messages in the inbox, and of those received since the peer was told.
+    /// The charge for the messages in the inbox, and for those that the program has received since
+    /// the last `Consumed`.
     pub unreceived: usize,
     pub consumed: usize,
-    /// Whether anything has come since the last probe.
+    /// Whether anything has arrived since the last probe.
     pub has_traffic: bool,
 }
 
 impl Channel {
-    /// Takes a completion of a receive queue.
+    /// Handles a receive completion.
     #[inline(always)]
     pub(super) fn on_arrival(
         &mut self,
@@ -79,13 +81,14 @@ impl Channel {
         self.take_credits(trailer)
     }
 
-    /// Whether whatever else has come is in the ring, where a later turn will find it.
+    /// Whether no received SEND is waiting. A later progress pass will find whatever is in the
+    /// ring.
     #[inline(always)]
     pub fn holds_no_fragment(&self) -> bool {
         self.stream.incoming.held.iter().all(VecDeque::is_empty)
     }
 
-    /// The fragment whose turn it is, if it has come.
+    /// The next fragment in sequence, if it has arrived.
     #[inline(always)]
     pub fn next_fragment(&mut self) -> Result<Option<Fragment>, Failure> {
         let incoming = &mut self.stream.incoming;
@@ -110,12 +113,12 @@ impl Channel {
         Ok(Some(Fragment::Written { records, length }))
     }
 
-    /// If the `size` bytes of records in the ring are one message or one part, copies that straight
-    /// to where its program will find it.
+    /// If the `size` bytes of records in the ring are a single message or part, copies it straight
+    /// to the message's final storage. Says whether it did.
     #[inline(never)]
     fn take_in_place(&mut self, size: usize) -> Result<bool, Failure> {
         let ring = self.stream.incoming.ring.as_ref().expect("it has a fragment");
-        // One that is nearly full is probably part of a stream, which nobody waits for.
+        // A nearly full fragment is probably part of a stream, where latency does not matter.
         if size <= self.limits.eager_bytes / 4 * 3 {
             ring.prefetch(size);
         }
@@ -133,7 +136,7 @@ impl Channel {
         Ok(true)
     }
 
-    /// Makes room for another in a fragment's place, and owes the peer a credit for it.
+    /// Reposts a fragment's receive or frees its ring slot, and owes the peer a credit.
     #[inline(always)]
     pub fn recycle(&mut self, fragment: Fragment) -> Result<(), Failure> {
         let incoming = &mut self.stream.incoming;
@@ -157,12 +160,12 @@ impl Channel {
         Ok(())
     }
 
-    /// For the channel to this rank itself: whether something sent has yet to arrive.
+    /// For a rank's channel to itself: whether anything sent has yet to arrive.
     pub(super) fn has_loopback_pending(&self) -> bool {
         self.is_busy() || self.stream.incoming.taken != self.stream.outgoing.fragments
     }
 
-    /// Acts on a control record that is about neither a window nor the stream's end.
+    /// Handles a control record, other than `Window` and `Disconnect`.
     pub fn on_control(&mut self, context: Context, control: Control) -> Result<(), Failure> {
         let (outgoing, incoming) = (&mut self.stream.outgoing, &mut self.stream.incoming);
         match control {

@@ -1,5 +1,5 @@
-//! Large messages: the receiver opens the memory that the program will get, and the sender
-//! writes to it.
+//! The rendezvous protocol for large messages. The receiver registers the memory that its program
+//! will get, and the sender WRITEs to it.
 
 use super::path::FragmentPath;
 use super::wire::{Context, Control};
@@ -12,15 +12,16 @@ use crate::{Access, BorrowedSlice, Buffer, Region, RemoteAddress};
 use bnxt_re_os::prefer_huge_pages;
 use zerocopy::FromZeros;
 
-/// Enough to hide the round trip, and few enough for their memory to stay in the cache.
+/// Concurrent large messages for each peer: enough to hide the round trip, and few enough for their
+/// memory to stay in the cache.
 const MAX_RENDEZVOUS: usize = 3;
-/// The same, for the pieces of a message.
+/// Outstanding chunks for each peer, limited for the same reasons.
 pub const MAX_CHUNKS: usize = 8;
 
 /// Some bytes of a large message.
 pub enum Chunk {
     Owned(Buffer),
-    /// The sender waits while [`RendezvousSends::has_borrowed`].
+    /// A slice and its length. The sender must wait while [`RendezvousSends::has_borrowed`].
     Borrowed(BorrowedSlice, usize),
 }
 
@@ -28,18 +29,18 @@ struct RendezvousSend {
     id: u32,
     counts: OpCounts,
     to: Option<RemoteAddress>,
-    /// Pieces that wait for that address, each with its offset.
+    /// Chunks that wait for the receiver's address, each with its offset.
     chunks: Vec<(Chunk, usize)>,
     length: usize,
     supplied: usize,
 }
 
-/// The large messages that are on their way to one peer.
+/// The large messages that are being sent to one peer.
 #[derive(Default)]
 pub struct RendezvousSends {
     open: Vec<RendezvousSend>,
     next_id: u32,
-    /// For each lent piece that has yet to be written, its message.
+    /// The message id of each borrowed chunk that has yet to be written.
     borrowed: Vec<u32>,
 }
 
@@ -61,7 +62,7 @@ impl RendezvousSends {
         self.borrowed.contains(&id)
     }
 
-    /// A lent piece has been written.
+    /// A borrowed chunk of the message `id` has been written.
     pub fn on_written(&mut self, id: u32) {
         if let Some(at) = self.borrowed.iter().position(|&of| of == id) {
             self.borrowed.swap_remove(at);
@@ -82,8 +83,8 @@ pub struct RendezvousRecv {
 }
 
 impl Network {
-    /// While a large message is landing: a number that grows as it does. Its WRITEs leave no
-    /// completion to show that.
+    /// While a large message is arriving, a count of bytes that shows progress. The sender's WRITEs
+    /// give no completion here.
     #[cold]
     pub fn rendezvous_bytes(&self) -> Option<u64> {
         let mut channels = self.known.iter().filter_map(|&rank| self.channels[rank].as_deref());
@@ -95,7 +96,7 @@ impl Network {
 }
 
 impl Channel {
-    /// Gives a large message its place in the stream. Its bytes follow through [`Self::supply`].
+    /// Sends the request for a large message, and returns its id. [`Self::supply`] gives the bytes.
     pub fn begin_rendezvous(&mut self, context: Context, length: usize) -> Result<u32, Failure> {
         let counts = self.begin_message(context, length);
         let rendezvous = &mut self.stream.outgoing.rendezvous;
@@ -107,14 +108,14 @@ impl Channel {
         self.close_fragment().map(|()| id)
     }
 
-    /// Whether another piece would soon be sent, rather than pile up.
+    /// Whether another chunk would be posted soon, rather than pile up.
     pub fn wants_chunk(&self) -> bool {
         let waiting = self.stream.outgoing.rendezvous.open.iter().map(|open| open.chunks.len());
         waiting.sum::<usize>() + self.stream.connections[FragmentPath::Max as usize].load()
             < MAX_CHUNKS
     }
 
-    /// Takes the next piece of a large message.
+    /// Adds the next chunk of a large message.
     pub fn supply(&mut self, id: u32, chunk: Chunk) -> Result<(), Failure> {
         let rendezvous = &mut self.stream.outgoing.rendezvous;
         let at = rendezvous.position(id)?;
@@ -168,7 +169,7 @@ impl Channel {
         if self.stream.incoming.rendezvous.len() >= MAX_RENDEZVOUS {
             return Err(Failure::Protocol("too many large messages at once"));
         }
-        // New memory is not touched until the bytes come.
+        // Zeroed memory from the allocator is not touched until the bytes arrive.
         let new = || u8::new_vec_zeroed(size).ok().inspect(prefer_huge_pages);
         let mut bytes =
             self.large_buffers.take(size).or_else(new).ok_or(Failure::NoMemory(length))?;

@@ -3,8 +3,8 @@
 //! A fragment lies at the end of its slot, so its trailer is always in the same place, and a
 //! small one shares that cache line.
 //!
-//! A WRITE wakes nobody. So before the reader sleeps it asks the writer to stop, and polls until
-//! the writer's answer, an ordinary SEND, has come.
+//! A WRITE raises no event. So before the reader sleeps it asks the writer to stop, and keeps
+//! polling until the writer's reply, an ordinary SEND, has arrived.
 
 use super::wire::{Trailer, WORD};
 use crate::comm::{Failure, Limits};
@@ -13,20 +13,20 @@ use std::sync::atomic::Ordering::Acquire;
 
 const CACHE_LINE: usize = 64;
 
-/// A place in a ring.
+/// The next slot of a ring.
 #[derive(Clone, Copy, Debug)]
 struct RingPosition {
-    /// Where the slot ends, and the last one.
+    /// The offsets of the end of this slot, and of the last slot.
     end: usize,
     last_end: usize,
     stride: usize,
-    /// Never zero, which an unused slot holds.
+    /// Changes each time that the ring wraps. It is never zero, which is what an unused slot holds.
     lap: u8,
 }
 
 impl RingPosition {
     fn new(limits: &Limits) -> Self {
-        // The spare line keeps the trailers out of one set of the cache.
+        // The extra line keeps the trailers from all mapping to one cache set.
         let stride = limits.eager_bytes.next_multiple_of(CACHE_LINE) + CACHE_LINE;
         Self { end: stride, last_end: stride * usize::from(limits.ring_credits), stride, lap: 1 }
     }
@@ -46,7 +46,7 @@ impl RingPosition {
 }
 
 pub struct RingWriter {
-    /// Where the ring is, while it is polled.
+    /// The address of the peer's ring, while the peer polls it.
     pub at: Option<RemoteAddress>,
     next: RingPosition,
 }
@@ -56,8 +56,8 @@ impl RingWriter {
         Self { at: None, next: RingPosition::new(limits) }
     }
 
-    /// Takes the next slot of the ring `at` for a fragment of `length` bytes: its place, and the
-    /// trailer to end it.
+    /// Claims the next slot of the ring `at` for a fragment of `length` bytes. Returns the address
+    /// to write to, and the finished trailer.
     #[inline(always)]
     pub fn claim(
         &mut self,
@@ -84,7 +84,7 @@ pub struct RingReader {
     pub state: RingState,
     region: Region,
     next: RingPosition,
-    /// Where records are copied to be read. It is lent out while they are.
+    /// The buffer that records are copied to for parsing. A `Fragment` holds it meanwhile.
     pub room: Vec<u8>,
 }
 
@@ -105,7 +105,8 @@ impl RingReader {
         u64::from_le(self.region.word(self.next.trailer_offset() - back).load(Acquire))
     }
 
-    /// Has the first lines from there on cross together, rather than each when it is needed.
+    /// Touches up to 32 cache lines from `back` bytes before the trailer, so that their misses
+    /// overlap.
     #[inline(always)]
     pub fn prefetch(&self, back: usize) {
         for line in 0..(back / CACHE_LINE).min(32) {
@@ -137,7 +138,8 @@ impl RingReader {
         self.next.advance();
     }
 
-    /// Moves to the next slot, and lends the room with the last `length` bytes of records.
+    /// Copies out the slot's last `length` bytes of records, and advances. The caller must put the
+    /// returned buffer back in `room`.
     #[inline(always)]
     pub fn take(&mut self, length: usize) -> Vec<u8> {
         let mut room = std::mem::take(&mut self.room);

@@ -1,4 +1,4 @@
-//! From records to posted fragments: coalescing, credits and the choice of path.
+//! Coalescing records into fragments.
 
 use super::Channel;
 use super::burst::BurstDetector;
@@ -12,29 +12,29 @@ use crate::Buffer;
 use crate::comm::counting::OpCounts;
 use crate::comm::{Failure, Limits};
 
-/// The load at which a sender looks for completions, so that few buffers go round in its cache.
+/// The outstanding requests at which a sender polls its CQ, so that it reuses a few cached buffers.
 const POLL_LOAD: usize = 3;
 pub struct Outgoing {
-    /// The eager fragment that is being filled, and how far.
+    /// The open fragment, which is the eager one that is being filled, and the bytes in it.
     pub open_fragment: Option<Buffer>,
     pub open_bytes: usize,
-    /// Drafts to come, while the peer has a ring. The pool's lock would wait for the last one's
-    /// stores to reach that peer's core.
+    /// Buffers for later fragments, kept while the peer has a ring. Taking the pool's lock would
+    /// stall until the last fragment's stores had reached the peer's core.
     pub spare: Vec<Buffer>,
     pub open_counts: OpCounts,
-    /// Whether it holds a message that waits for others.
+    /// Whether the open fragment holds a message that is being coalesced with later ones.
     pub is_batching: bool,
-    /// Fragments that have been given a place in the stream.
+    /// Fragments that have been given a sequence number.
     pub fragments: u64,
-    /// How many of them the peer must take for no message or operation to be lost, and how many
+    /// How many fragments the peer must accept for no message or operation to be lost, and how many
     /// its NIC is known to have.
     pub needed: u64,
     pub confirmed: u64,
     /// For each path, the fragments that the peer has room for.
     pub credits: [u8; 3],
-    /// For each path, the credits to give back.
+    /// For each path, the credits to return to the peer.
     pub owed: [u8; 3],
-    /// The weight of the messages that the peer's program has not received.
+    /// The charge for the messages that the peer's program has not received.
     pub unreceived: usize,
     pub ring: RingWriter,
     pub rendezvous: RendezvousSends,
@@ -81,7 +81,7 @@ impl Outgoing {
 }
 
 impl Channel {
-    /// Whether the connections' queues take more.
+    /// Whether both backlogs are below their limit.
     #[inline(always)]
     pub fn has_backlog_room(&self) -> bool {
         let [eager, max] = &self.stream.connections;
@@ -99,7 +99,7 @@ impl Channel {
             && !self.is_ending()
     }
 
-    /// Whether this side has said goodbye, so that a message must wait for the next stream.
+    /// Whether this side has sent `Disconnect`, so that a message must wait for the next stream.
     #[inline(always)]
     fn is_ending(&self) -> bool {
         self.stream.is_closing || self.stream.release.sent_at.is_some()
@@ -110,7 +110,7 @@ impl Channel {
         self.stream.outgoing.open_bytes != 0
     }
 
-    /// Whether a fragment would have to wait behind others, so that the draft may as well grow.
+    /// Whether a new fragment would only join a backlog, so that the open one may as well grow.
     #[inline(always)]
     pub fn is_backed_up(&self) -> bool {
         let eager = &self.stream.connections[FragmentPath::Eager as usize];
@@ -123,14 +123,14 @@ impl Channel {
         self.stream.connections.iter().any(|connection| !connection.backlog.is_empty())
     }
 
-    /// Whether credits, tokens or buffers have probably come back, and are wanted.
+    /// Whether polling the CQ would probably recover credits, tokens or buffers that are needed.
     #[inline(always)]
     pub fn should_poll(&self) -> bool {
         self.has_backlog()
             || self.stream.connections[FragmentPath::Eager as usize].load() >= POLL_LOAD
     }
 
-    /// Accounts for a message, and gives what its last fragment is to count.
+    /// Charges a message, and returns what the completion of its last fragment should count.
     #[inline(always)]
     pub(super) fn begin_message(&mut self, context: Context, length: usize) -> OpCounts {
         if context != Context::PROGRAM {
@@ -140,12 +140,14 @@ impl Channel {
         self.counters.wanted(OpCounts::SEND)
     }
 
-    /// Adds a message to the draft, if it fits there and is part of a stream.
+    /// The fast path of a send: adds a message to the open fragment, if it fits and is part of a
+    /// stream.
     #[inline(always)]
     pub fn try_coalesce(&mut self, context: Context, bytes: &[u8], pass: u32) -> Option<()> {
         let outgoing = &mut self.stream.outgoing;
         let (at, size) = (outgoing.open_bytes, WireRecord::size(bytes.len()));
-        // One that holds a message has passed the other checks for room, and will be shipped.
+        // A fragment that is batching has passed the other checks for room, and is listed to be
+        // sent.
         if !outgoing.is_batching
             || !outgoing.burst.is_steady(pass)
             || context != Context::PROGRAM
@@ -161,7 +163,7 @@ impl Channel {
         Some(())
     }
 
-    /// Sends a message that is not large. `pass` is the engine's count of turns.
+    /// Sends a message that needs no rendezvous. `pass` is the engine's count of progress passes.
     #[inline(always)]
     pub fn send_message(
         &mut self,
@@ -185,8 +187,8 @@ impl Channel {
         self.close_fragment()
     }
 
-    /// Sends the message that ends the collective calls, once in a stream, unless that is ending.
-    /// It needs no room, and its loss is not a loss of data.
+    /// Sends the message that aborts collective calls, at most once in a stream. Returns `None` if
+    /// the stream is ending. The message ignores flow control, and losing it is not a loss of data.
     pub fn send_abort(&mut self, bytes: &[u8]) -> Result<Option<()>, Failure> {
         if self.is_ending() {
             return Ok(None);
@@ -226,7 +228,7 @@ impl Channel {
         Ok(())
     }
 
-    /// Adds to the draft a record whose loss would matter.
+    /// Adds to the open fragment a record whose loss counts as a loss of data.
     #[inline(always)]
     pub fn append_data(
         &mut self,
@@ -242,7 +244,7 @@ impl Channel {
         appended
     }
 
-    /// Adds a control record to the draft.
+    /// Adds a control record to the open fragment.
     pub fn send_control(&mut self, context: Context, control: Control) -> Result<(), Failure> {
         self.append(Kind::CONTROL, context, [control.encode(&mut [0; CONTROL_BYTES]), &[]])
     }

@@ -1,18 +1,18 @@
-//! What is done by the clock: repeating connection requests, and finding out who has died.
+//! Timers: retransmitting connection requests, and probing for dead peers.
 //!
-//! A device notices a dead peer only when it sends to it. So while anything could be waiting
-//! for a peer that has been silent, it is sent something that needs no answer from its program.
+//! A device detects a dead peer only by sending to it. So while a thread may be waiting, each
+//! silent peer is sent a probe, which needs no reply from the peer's program.
 
 use super::{Channel, Network, State};
 use crate::comm::Failure;
 use std::time::{Duration, Instant};
 
 pub const PROBE_EVERY: Duration = Duration::from_millis(250);
-/// How many ranks that are not connected a wait for any message looks for at each probe.
+/// During a wait for any message, how many unconnected ranks each probe pings.
 const PINGS_PER_PROBE: usize = 8;
 
 impl Network {
-    /// The ranks that the device has found missing, of those with no connection to say so.
+    /// The unconnected ranks that the device knows to be gone.
     pub fn absent_peers(&mut self, now: Instant) -> Vec<(usize, Failure)> {
         let is_probe_due = now >= self.next_probe;
         let absence = |&rank: &usize| {
@@ -27,8 +27,8 @@ impl Network {
         self.known.iter().filter_map(absence).collect()
     }
 
-    /// Does what is due, and says when to come again. `is_wanted` says whether anything outside
-    /// the network may be waiting for a peer.
+    /// Runs the timers that are due, and returns the next deadline. `is_wanted` says whether a
+    /// higher layer may be waiting for a peer.
     pub fn run_timers(&mut self, now: Instant, is_wanted: bool) -> Option<Instant> {
         let (timeout, mut next) = (self.connect_timeout, None);
         let mut is_wanted = is_wanted;
@@ -53,7 +53,7 @@ impl Network {
         let (own, timeout) = (self.directory.rank(), self.connect_timeout);
         let has_connection = self.each().any(|channel| channel.is_live() && channel.rank != own);
         if std::mem::take(&mut self.awaits_any) && !has_connection {
-            // Only a ping's completion wakes the waiter to ask again, so some must be sent.
+            // Only a ping's completion wakes the waiter to check again, so some must be sent.
             let (last, size) = (self.next_pinged, self.channels.len());
             let in_turn = (1..=size).map(|step| (last + step) % size);
             let possible = in_turn.filter(|&rank| rank != own && self.may_send(rank));

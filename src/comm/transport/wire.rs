@@ -1,4 +1,5 @@
-//! A fragment is records, each padded to whole words, and then a trailer. All is little-endian.
+//! The wire format. A fragment is records, each padded to whole words, and then a trailer.
+//! Everything is little-endian.
 
 use super::Notice;
 use crate::RemoteAddress;
@@ -11,38 +12,38 @@ pub const WORD: usize = 8;
 /// No [`Control`] is longer.
 pub const CONTROL_BYTES: usize = 40;
 
-/// A fragment's last word, which an RDMA WRITE lands last.
+/// A fragment's last word, which an RDMA WRITE stores last.
 #[bitfield(u64)]
 pub struct Trailer {
-    /// Its place in the stream, whichever path it took. One with no records has none.
+    /// The fragment's position in the stream, across all paths. A bare credit update has none.
     #[bits(27)]
     pub sequence: u32,
-    /// Credits that it gives back for the eager connection.
+    /// Credits returned for the eager connection.
     #[bits(7)]
     pub eager: u8,
-    /// The same for the other connection.
+    /// Credits returned for the maximum-size connection.
     #[bits(7)]
     pub max: u8,
-    /// The same for the ring.
+    /// Credits returned for the ring.
     #[bits(7)]
     pub ring: u8,
-    /// In a ring, the words of records before it.
+    /// In a ring, the words of records before the trailer.
     #[bits(13)]
     pub words: u16,
-    /// In a ring, a number that tells it from the slot's last fragment.
+    /// In a ring, a number that tells this fragment from the slot's previous one.
     #[bits(3)]
     pub lap: u8,
 }
 
 impl Trailer {
-    /// The part of a count of fragments that a trailer holds.
+    /// The sequence number of the fragment with this index.
     #[inline(always)]
     pub fn sequence_of(count: u64) -> u32 {
         (count % (1 << Self::SEQUENCE_BITS)) as u32
     }
 }
 
-/// Whose conversation a record belongs to.
+/// Separates the program's messages, the collective calls and each window, like an MPI context id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Context(pub u32);
 
@@ -51,7 +52,7 @@ impl Context {
     pub const PROGRAM: Self = Self(0);
     /// The job's collective calls.
     pub const JOB: Self = Self(1);
-    /// The end of all collective calls, the windows' too.
+    /// The abort of all collective calls, including the windows'.
     pub const ABORT: Self = Self(2);
 
     /// The context of the job's `number`th window.
@@ -71,7 +72,7 @@ impl Kind {
     pub const CONTROL: Self = Self(2);
     /// Operations on a window.
     pub const OPERATIONS: Self = Self(3);
-    /// A ticket, and what an operation on a window fetched.
+    /// A tag, and the data that an operation on a window fetched.
     pub const REPLY: Self = Self(4);
     /// The length of a message, and its next bytes.
     pub const PART: Self = Self(5);
@@ -85,32 +86,33 @@ struct Head {
     length: u32,
 }
 
-/// What one end of a stream tells the other.
+/// A control record.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[allow(missing_docs)] // The variants' docs say what the fields are.
 pub enum Control {
-    /// The next message has `length` bytes, and needs somewhere to land.
+    /// The next message has `length` bytes, and needs a destination.
     RendezvousRequest { id: u32, length: u64 },
-    /// That message can be written to `at`.
+    /// The message `id` can be written to `at`.
     RendezvousReply { id: u32, at: RemoteAddress },
-    /// It has been.
+    /// The message `id` has been written.
     RendezvousDone { id: u32 },
-    /// The program has received messages of this weight.
+    /// The program has received messages with this total charge.
     Consumed(u64),
-    /// This ring is being polled.
+    /// The receiver is polling the ring at this address.
     RingOpen(RemoteAddress),
-    /// It will not be for much longer.
+    /// The receiver asks the sender to stop writing to the ring.
     RingClose,
-    /// Nothing more will be written to it.
+    /// The sender will write no more to the ring.
     RingClosed,
-    /// The stream ends, having taken `taken` fragments. Unless `is_final`, another may follow.
+    /// Ends the stream, of which this side has accepted `taken` fragments. Unless `is_final`, a new
+    /// stream may follow.
     Disconnect { taken: u64, is_final: bool },
-    /// Something about the record's window.
+    /// A notice for the window that the record's context names.
     Window(Notice),
 }
 
 impl Control {
-    /// Its bytes.
+    /// Serialises the record into `room`.
     pub fn encode(self, room: &mut [u8; CONTROL_BYTES]) -> &[u8] {
         postcard::to_slice(&self, room).expect("every control record fits")
     }
@@ -126,7 +128,7 @@ impl Control {
 pub struct WireRecord<'a> {
     /// What it holds.
     pub kind: Kind,
-    /// Whose it is.
+    /// Which messages or window it belongs to.
     pub context: Context,
     /// The bytes in its body.
     pub length: usize,
@@ -135,13 +137,14 @@ pub struct WireRecord<'a> {
 }
 
 impl<'a> WireRecord<'a> {
-    /// The room that one with a body of `length` bytes takes.
+    /// The size of a record whose body has `length` bytes.
     #[inline(always)]
     pub fn size(length: usize) -> usize {
         WORD + length.next_multiple_of(WORD)
     }
 
-    /// Fills `room`, which is a record's [size](Self::size), with one whose body is in two parts.
+    /// Writes a record whose body is `first` and then `second`. `room` must have its
+    /// [size](Self::size).
     #[inline(always)]
     pub fn write(room: &mut [u8], kind: Kind, context: Context, first: &[u8], second: &[u8]) {
         let length = first.len() + second.len();
@@ -154,7 +157,7 @@ impl<'a> WireRecord<'a> {
         room[WORD + first.len()..][..second.len()].copy_from_slice(second);
     }
 
-    /// What the first word of a record says: its kind, its context and its length.
+    /// Decodes a record's first word into its kind, context and length.
     #[inline(always)]
     pub fn head(word: u64) -> (Kind, Context, usize) {
         let head = Head::from_bits(word);

@@ -5,17 +5,17 @@ use super::wire::Context;
 use crate::comm::counting::OpCounts;
 use crate::{BorrowedSlice, Buffer, RemoteAddress};
 
-/// Names a fetch, and no later one that has its slot.
+/// Identifies a get or an atomic. The serial number tells it from later users of the slot.
 #[derive(Clone, Copy, Debug)]
 pub struct FetchId {
     pub slot: usize,
     pub serial: u64,
 }
 
-/// What a request's id says.
+/// The fields of a work request's id.
 #[derive(Clone, Copy, Debug)]
 pub enum WrId {
-    /// A connection request.
+    /// A connection management datagram.
     Datagram {
         is_receive: bool,
     },
@@ -47,14 +47,14 @@ impl WrId {
     }
 }
 
-/// What an RDMA READ or WRITE on a window is for.
+/// Identifies an RDMA READ or WRITE on a window.
 #[derive(Clone, Copy, Debug)]
 pub struct RmaTransfer {
     pub window: Context,
     pub chunk: RmaChunk,
 }
 
-/// The operation that it is a piece of.
+/// Which part of a get or a put a transfer is.
 #[derive(Clone, Copy, Debug)]
 pub enum RmaChunk {
     Get { fetch: FetchId, offset: usize },
@@ -62,13 +62,13 @@ pub enum RmaChunk {
 }
 
 impl RmaChunk {
-    /// Whether it is the piece that a put is counted by.
+    /// Whether this is the last chunk of a put, which is the one that counters count.
     pub fn ends_put(self) -> bool {
         matches!(self, Self::Put { is_last: true })
     }
 }
 
-/// A request that waits its turn.
+/// A request in a connection's backlog.
 #[derive(Debug)]
 pub enum Work {
     /// Records, with room for the trailer.
@@ -81,7 +81,7 @@ pub enum Work {
         buffer: Buffer,
         to: RemoteAddress,
     },
-    /// A WRITE from the program's own copy of the large message `id`.
+    /// A WRITE of the large message `id`, from the caller's own memory.
     WriteBorrowed {
         slice: BorrowedSlice,
         to: RemoteAddress,
@@ -95,11 +95,11 @@ pub enum Work {
     },
 }
 
-/// What a signalled request's completion means.
+/// What to do when a signalled request completes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Posted {
     pub counts: OpCounts,
     pub rma: Option<RmaTransfer>,
-    /// The large message whose lent bytes it has written.
+    /// The large message whose borrowed bytes the request writes.
     pub borrowed: Option<u32>,
 }

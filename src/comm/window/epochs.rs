@@ -7,7 +7,7 @@ use crate::comm::rma::{Element, WindowAccess, send_notice};
 use crate::comm::transport::{Lock, Network, Notice, State};
 use crate::comm::{Error, Result};
 
-/// Which ranks this one may use, and why.
+/// The current access epoch, which says which ranks this one may use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Epoch {
     None,
@@ -31,8 +31,8 @@ fn refuse<R>(call: &'static str, reason: &'static str) -> Result<R> {
     Err(Error::Epoch { call, reason })
 }
 
-/// Begins to connect to some ranks, and fails if that meets a shortage. Another failure of a rank
-/// is for the end of the epoch to report.
+/// Starts to connect to some ranks. Fails only for a lack of descriptors or memory: the end of the
+/// epoch reports any other failure.
 fn connect(network: &mut Network, ranks: &[usize]) -> Result<()> {
     let mut failures = ranks.iter().filter_map(|&rank| network.open(rank).err());
     failures.find(Error::is_shortage).map_or(Ok(()), Err)
@@ -57,7 +57,8 @@ impl<T: Element> Window<T> {
         self.covered().into_iter().for_each(|rank| self.accessible[rank] = self.parts[rank].length);
     }
 
-    /// Refuses to begin an epoch inside another. A fence that nothing has followed begins none.
+    /// Refuses to begin an epoch inside another. A fence with no operation after it does not count
+    /// as one.
     fn check_outside(&self, call: &'static str) -> Result<()> {
         match self.epoch {
             Epoch::Fence if call != "fence" && self.with_engine(|access| access.open.is_used) => {
@@ -72,7 +73,7 @@ impl<T: Element> Window<T> {
         }
     }
 
-    /// Some ranks, each once.
+    /// Checks some ranks, and removes duplicates.
     fn group(&self, ranks: &[usize]) -> Result<Vec<usize>> {
         ranks.iter().try_for_each(|&rank| self.job.check_rank(rank))?;
         let mut group = ranks.to_vec();
@@ -81,8 +82,8 @@ impl<T: Element> Window<T> {
         Ok(group)
     }
 
-    /// Waits until each of these targets is ready or has failed, and gives the first failure of
-    /// one that was not ready.
+    /// Waits until each of these targets is ready or has failed. Returns the first failure of a
+    /// target that was not ready.
     fn await_each(&self, ranks: &[usize], is_ready: impl Fn(&Outbound) -> bool) -> Result<()> {
         let (mut next, mut outcome) = (0, Ok(()));
         self.wait_until(|WindowAccess { open, .. }| {
@@ -120,7 +121,7 @@ impl<T: Element> Window<T> {
         self.flush_ranks(&ranks, false)
     }
 
-    /// Those of some ranks that have had an operation since they were locked, and the others.
+    /// Splits ranks into those that have had an operation since they were locked, and the others.
     fn split_by_use(&self, ranks: Vec<usize>) -> (Vec<usize>, Vec<usize>) {
         self.with_engine(|mut window| {
             ranks.iter().for_each(|&rank| window.seal(rank));
@@ -170,7 +171,8 @@ impl<T: Element> Window<T> {
             connect(window.network, &targets)?;
             for &rank in &targets {
                 window.open.outbound[rank].gate = Gate::Starting;
-                // This finds out a target that has gone or dropped its window, and will never post.
+                // This detects a target that has gone or dropped its window, and so will never
+                // post.
                 if !std::mem::replace(&mut window.open.was_started[rank], true) {
                     _ = send_notice(window.network, rank, self.context, Notice::Start);
                 }
@@ -221,7 +223,8 @@ impl<T: Element> Window<T> {
         self.await_each(ranks, |outbound| outbound.gate == Gate::Open)
     }
 
-    /// Waits until a rank has answered a request to connect, which shows that neither end is short.
+    /// Waits until a rank has answered a connection request, which shows that neither end lacks
+    /// descriptors or memory.
     fn await_connection(&self, rank: usize) -> Result<()> {
         self.wait_until(|WindowAccess { network, .. }| match network.existing(rank) {
             Some(channel) if channel.state == State::ConnectingEager => None,
@@ -254,7 +257,7 @@ impl<T: Element> Window<T> {
             Epoch::Locked(held) => held.clone(),
             _ => self.check_outside("lock").map(|()| Vec::new())?,
         };
-        // A failure of those is for their own flush or unlock to report.
+        // If an earlier lock has failed, its own flush or unlock reports that.
         _ = self.await_grants(&held);
         self.claim(rank, lock)?;
         held.push(rank);
@@ -314,14 +317,15 @@ impl<T: Element> Window<T> {
         self.await_each(&used, Outbound::is_flushed)
     }
 
-    /// Finishes whatever this rank has begun, so that nothing is lost.
+    /// Ends this rank's access and exposure epochs, so that no operation is lost.
     pub(super) fn end_epochs(&mut self) -> Result<()> {
         let ended = self.end_access();
         if self.exposed_to.is_some() { ended.and(self.wait()) } else { ended }
     }
 
-    /// Finishes a fence's or a lock's operations. An epoch that `start` began is not completed:
-    /// its posts may never come, and its targets must not take half of it for the whole.
+    /// Finishes the operations of a fence or lock epoch. An epoch that `start` began is not
+    /// completed: its posts may never come, and its targets must not mistake part of it for the
+    /// whole.
     pub(super) fn abandon_epochs(&mut self) {
         if !matches!(self.epoch, Epoch::Started(_)) {
             _ = self.end_access();

@@ -17,8 +17,8 @@ pub struct Fetch<V> {
 }
 
 impl<V: 'static> Fetch<V> {
-    /// Gives the value. After a flush or the end of its epoch, that is at once. Before, it sends
-    /// what is being coalesced for that rank, and waits.
+    /// Returns the value. After a flush or the end of the epoch it does not block. Before that, it
+    /// sends what is being coalesced for that rank, and waits.
     pub fn wait(mut self) -> Result<V> {
         let (id, mut is_sent) = (self.id.take().expect("only this takes it"), false);
         let value: Box<dyn Any> = self.job.shared().wait(|engine| {

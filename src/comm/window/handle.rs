@@ -32,7 +32,7 @@ pub struct Window<T: Element> {
     pub(super) job: Job,
     pub(super) context: Context,
     pub(super) staging: Arc<Staging>,
-    /// For each rank, its length while an epoch covers it, and otherwise zero.
+    /// For each rank, its window's length while an epoch covers it, and otherwise zero.
     pub(super) accessible: Vec<usize>,
     pub(super) parts: Vec<Part>,
     pub(super) epoch: Epoch,
@@ -87,7 +87,7 @@ impl Job {
         let rights = Access::REMOTE_READ | Access::REMOTE_WRITE;
         let memory =
             bytes.ok_or_else(too_large).and_then(|bytes| Ok(allocate(&pd, bytes, rights)?));
-        // The others must hear of a failure, or they would wait for this rank.
+        // The other ranks must be told of a failure, or they would wait for this one.
         let report = |error: Error| {
             self.gather(CollectiveKind::OpenWindow, Err(error.clone())).err().unwrap_or(error)
         };
@@ -127,7 +127,7 @@ impl Job {
             };
             return Err(Error::Collective { rank, reason });
         }
-        // A release that came before the window must not take its first notices with it.
+        // Let any earlier release finish, or it could discard the window's first notices.
         self.shared().wait(|engine| (!engine.network.is_being_released()).then_some(Ok(())))?;
         Ok(window)
     }
@@ -194,7 +194,7 @@ impl<T: Element> Window<T> {
         Ok(self.to_vec())
     }
 
-    /// Takes part in a collective call, with the outcome of this rank's share of it.
+    /// Runs a collective call on the window, contributing this rank's own outcome.
     pub(super) fn collective(&self, call: CollectiveKind, own: Result<()>) -> Result<()> {
         self.job.gather_as(self.calls.next(self.context), call, own.map(|()| None)).map(drop)
     }
@@ -207,7 +207,8 @@ impl<T: Element> Window<T> {
         self.job.shared().wait(|engine| check(engine.access(self.context)?))
     }
 
-    /// Acts on the engine's side of the window, and sends what that has queued.
+    /// Runs `act` on the engine's side of the window, and then a progress pass to send what it
+    /// queued.
     pub(super) fn with_engine<R>(&self, act: impl FnOnce(WindowAccess<'_>) -> R) -> R {
         let engine = &mut *self.job.shared().lock();
         let result = act(engine.access(self.context).expect("it is open while its handle lives"));

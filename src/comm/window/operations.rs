@@ -129,13 +129,13 @@ impl<T: Element> Window<T> {
         Ok(())
     }
 
-    /// Sends the fragment that is full, and takes another.
+    /// Sends the full fragment, and starts another.
     #[cold]
     fn renew(&self, rank: usize, words: usize) -> Result<()> {
         self.when_room(rank, |mut window| window.renew(rank, words))
     }
 
-    /// Acts once a target's queue has room, unless the target has failed.
+    /// Runs `act` once a target's queue has room, unless the target has failed.
     fn when_room(&self, rank: usize, act: impl FnOnce(WindowAccess<'_>)) -> Result<()> {
         let (shared, mut act) = (self.job.shared(), Some(act));
         shared.wait(|engine| {
@@ -158,7 +158,8 @@ impl<T: Element> Window<T> {
         })
     }
 
-    /// The buffers for RDMA on a rank's part, if that is on the device which the rank uses for us.
+    /// The buffer pool for RDMA to a rank, if its window is on the device that it uses for this
+    /// rank. Windows are registered only on device 0.
     fn direct_to(&self, rank: usize) -> Result<Option<Arc<Pool>>> {
         self.job.shared().wait(|engine| match engine.network.open(rank) {
             Ok(to) => Some(Ok((to.stream.handshake.peer_device? == 0).then(|| to.pool.clone()))),
@@ -211,7 +212,7 @@ impl<T: Element> Window<T> {
         })
     }
 
-    /// Has `ask` send for `length` bytes, which are to make up `value`.
+    /// Starts a fetch of `length` bytes into `value`. `ask` sends the requests.
     fn fetch<V: Fetched>(
         &self,
         target: usize,
