@@ -1,4 +1,5 @@
 //! The driver on literal bytes, for what the recordings of the stock provider do not show.
+#![allow(unsafe_code)]
 
 mod mock_device;
 
@@ -84,7 +85,8 @@ impl Rig {
     /// Posts the queue's first WQE, and compares it. `..` is a byte of no meaning.
     fn writes(&mut self, request: &SendRequest, data: impl Payload<Ids>, expected: &str) {
         poison(self.qp.send.ring());
-        self.qp.send.post(request, data).unwrap();
+        // SAFETY: the mock device touches no memory.
+        unsafe { self.qp.send.post_send(request, data) }.unwrap();
         let expected = expected.replace(' ', "");
         let written = hex::encode(bytes(self.qp.send.ring()));
         let masked =
@@ -98,7 +100,8 @@ impl Rig {
         poison(&memory);
         let before = (self.qp.send.doorbell(), self.qp.send.outstanding());
         self.device.take_doorbells();
-        let refused = self.qp.send.post(request, data).unwrap_err();
+        // SAFETY: the mock device touches no memory.
+        let refused = unsafe { self.qp.send.post_send(request, data) }.unwrap_err();
         assert!(bytes(&memory).iter().all(|&byte| byte == POISON));
         assert_eq!((self.qp.send.doorbell(), self.qp.send.outstanding()), before);
         assert!(self.device.take_doorbells().is_empty());
@@ -107,12 +110,14 @@ impl Rig {
 
     fn send(&mut self, id: u64, flags: SendFlags) {
         let request = SendRequest { id, flags, ..request(Opcode::SEND) };
-        self.qp.send.post(&request, Ids(vec![id])).unwrap();
+        // SAFETY: the mock device touches no memory.
+        unsafe { self.qp.send.post_send(&request, Ids(vec![id])) }.unwrap();
     }
 
     fn receive(&mut self, id: u64) -> Result<(), i32> {
         let queue = self.qp.receive.as_mut().unwrap();
-        queue.post(id, Ids(vec![id])).map_err(|refused| refused.error.errno())
+        // SAFETY: the mock device touches no memory.
+        unsafe { queue.post_recv(id, Ids(vec![id])) }.map_err(|refused| refused.error.errno())
     }
 
     fn handle(&self) -> u64 {
@@ -215,7 +220,9 @@ fn each_refusal_has_its_errno_and_leaves_no_trace() {
         assert_eq!(rig.refuses(&request(Opcode::BIND_MW), NO_DATA), EINVAL);
         assert_eq!(rig.refuses(&bind(1 << 40), NO_DATA), EINVAL);
 
-        let taken = (0..1000).take_while(|_| rig.qp.send.post(&send, WORD).is_ok()).count();
+        // SAFETY: the mock device touches no memory.
+        let taken =
+            (0..1000).take_while(|_| unsafe { rig.qp.send.post_send(&send, WORD) }.is_ok()).count();
         assert_eq!(rig.qp.send.outstanding(), taken);
         assert_eq!(rig.refuses(&send, WORD), ENOMEM);
         assert_eq!([1, 2, 3, 4, 5].map(|id| rig.receive(id).err())[3..], [None, Some(ENOMEM)]);
@@ -316,7 +323,8 @@ fn reset_returns_every_token_and_forgets_unread_completions() {
 fn destroying_takes_only_the_srq_entries_that_the_qp_used() {
     on_each_chip(|mut rig| {
         let srq = Arc::new(Srq::create(rig.device.clone(), PdId(0), 4, 1).unwrap());
-        (0..3).for_each(|id| srq.chain().push(id, Ids(vec![id])).unwrap());
+        // SAFETY: the mock device touches no memory.
+        (0..3).for_each(|id| unsafe { srq.chain().push(id, Ids(vec![id])) }.unwrap());
         let on_srq = |cq: &_| ready(QpConfig { srq: Some(srq.clone()), ..config(cq) });
         rig.qp = on_srq(&rig.cq);
         rig.send(9, SendFlags::SIGNALLED);

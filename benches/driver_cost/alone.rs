@@ -1,4 +1,5 @@
 //! The driver on a device that does nothing. Each request is opaque, as a C caller's would be.
+#![allow(unsafe_code)]
 
 use crate::completer::Completer;
 use crate::{BATCH, CHAIN, Post, Subject};
@@ -38,7 +39,8 @@ impl Alone {
 
     fn post(&mut self, count: usize, request: &SendRequest, data: impl Payload<()> + Copy) {
         repeat(count, (&mut self.qp.send, request, data), |(queue, request, data)| {
-            queue.post(request, *data).unwrap();
+            // SAFETY: the mock device touches no memory.
+            unsafe { queue.post_send(request, *data) }.unwrap();
         });
     }
 
@@ -47,7 +49,8 @@ impl Alone {
         repeat(BATCH / CHAIN, arguments, |(queue, requests)| {
             let mut chain = queue.chain();
             for (request, data) in black_box(&requests[..]) {
-                chain.push(request, *data).unwrap();
+                // SAFETY: the mock device touches no memory.
+                unsafe { chain.push(request, *data) }.unwrap();
             }
         });
     }
@@ -70,7 +73,10 @@ impl Subject for Alone {
 
     fn post_receives(&mut self) {
         let queue = self.qp.receive.as_mut().expect("the QP has no SRQ");
-        repeat(BATCH, (queue, 0, ONE_SGE), |(queue, id, data)| queue.post(*id, *data).unwrap());
+        // SAFETY: the mock device touches no memory.
+        repeat(BATCH, (queue, 0, ONE_SGE), |(queue, id, data)| {
+            unsafe { queue.post_recv(*id, *data) }.unwrap()
+        });
     }
 
     fn complete_sends(&mut self, post: Post) {
@@ -91,7 +97,7 @@ impl Subject for Alone {
         repeat(count / per_call, (&*self.cq, per_call, [None; CHAIN]), |(cq, max, works)| {
             let mut places = works.iter_mut();
             let store = |polled: Polled<()>| *places.next().unwrap() = Some(polled.work);
-            assert!(cq.poll(*max, store).unwrap() == *max);
+            assert!(cq.poll_cq(*max, store).unwrap() == *max);
         });
     }
 

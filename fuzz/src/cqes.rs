@@ -1,6 +1,7 @@
 //! Arbitrary CQEs into the driver, among posts, polls, resets, resizes and destructions.
 //!
 //! Each request's token must come back exactly once, and in a completion only with its own id.
+#![allow(unsafe_code)]
 
 use crate::input::Input;
 use crate::mock_device::{Ids, MockDevice, config, start};
@@ -150,7 +151,8 @@ impl Driver {
             ..SendRequest::default()
         };
         let qp = &mut self.qps[index];
-        if qp.send.post(&request, data).is_ok() {
+        // SAFETY: the mock device touches no memory.
+        if unsafe { qp.send.post_send(&request, data) }.is_ok() {
             self.ledger.0.insert(request.id, Some(qp.number()));
         }
     }
@@ -159,8 +161,10 @@ impl Driver {
         let data = self.data(input);
         let (id, number) = (data.id, self.qps[index].number());
         let posted = match &mut self.qps[index].receive {
-            Some(own) => own.post(id, data).map(|()| Some(number)),
-            None => self.srq.chain().push(id, data).map(|()| None),
+            // SAFETY: the mock device touches no memory.
+            Some(own) => unsafe { own.post_recv(id, data) }.map(|()| Some(number)),
+            // SAFETY: the mock device touches no memory.
+            None => unsafe { self.srq.chain().push(id, data) }.map(|()| None),
         };
         if let Ok(owner) = posted {
             self.ledger.0.insert(id, owner);
@@ -192,7 +196,7 @@ impl Driver {
             1 => cq.poll_one().into_iter().flatten().for_each(|polled| ledger.complete(polled)),
             max => {
                 let before = ledger.0.len();
-                let count = cq.poll(max, |polled| ledger.complete(polled)).unwrap_or(0);
+                let count = cq.poll_cq(max, |polled| ledger.complete(polled)).unwrap_or(0);
                 assert!(count <= max.min(before - ledger.0.len()));
             }
         }

@@ -1,6 +1,7 @@
 //! Regions and windows to aim at, and the canaries that show a stray write.
 
 use crate::input::Input;
+use bnxt_re_backend::{Backend, RegionMemory};
 use bnxt_re_emulator::Nic;
 use bnxt_re_os::{Registered, SharedMemory, Span};
 use bnxt_re::{Access, Key, PdId, Sge, WindowType};
@@ -77,14 +78,15 @@ impl Memory {
         ];
         let regions = (1..).zip(plans).map(|(number, (whole, margin, owner, access))| {
             let (start, len) = (number << 32, whole.span().len() - 2 * margin);
-            let key = nic.register(owner, whole.part(margin, len).unwrap(), start, access).unwrap();
+            let memory = RegionMemory::Owned(whole.part(margin, len).unwrap());
+            let key = nic.reg_mr(owner, memory, start, access.into()).unwrap();
             let writable = owner == pd && access == all;
             paint(whole.span().split(margin).0);
             paint(whole.span().split(if writable { margin + len } else { margin }).1);
             Region { key, start, access, whole, margin, registered: true, writable }
         });
         let window =
-            |kind| Window { key: nic.alloc_window(pd, kind).unwrap(), kind, start: 0, length: 0 };
+            |kind| Window { key: nic.alloc_mw(pd, kind).unwrap(), kind, start: 0, length: 0 };
         Self { regions: regions.collect(), windows: [WindowType::One, WindowType::Two].map(window) }
     }
 
@@ -131,7 +133,7 @@ impl Memory {
     /// Deregisters a region, which is all canary from then on.
     pub fn deregister(&mut self, nic: &Nic, input: &mut Input) {
         let region = &mut self.regions[input.pick(&FAVOURED)];
-        if region.registered && nic.deregister(region.key).is_ok() {
+        if region.registered && nic.dereg_mr(region.key).is_ok() {
             region.check();
             paint(region.inside());
             (region.registered, region.writable) = (false, false);
@@ -140,10 +142,10 @@ impl Memory {
 
     /// Gives everything back, and checks the canaries.
     pub fn finish(self, nic: &Nic) {
-        self.windows.iter().for_each(|window| nic.dealloc_window(window.key).unwrap());
+        self.windows.iter().for_each(|window| nic.dealloc_mw(window.key).unwrap());
         for region in &self.regions {
             if region.registered {
-                nic.deregister(region.key).unwrap();
+                nic.dereg_mr(region.key).unwrap();
             }
             region.check();
         }

@@ -1,9 +1,8 @@
 //! Why a call failed. The program gets only an `errno`, and the device's journal gets the rest.
 
 use bnxt_re::Error;
-use bnxt_re_backend::{Attempt, Control, DriverDiagnostic};
+use bnxt_re_backend::{Attempt, Backend, DriverDiagnostic};
 use bnxt_re_emulator::{CallInProgress, Nic};
-use bnxt_re_os::Unpinnable;
 use nix::errno::Errno;
 
 pub enum Failure {
@@ -18,11 +17,6 @@ pub const fn invalid(reason: &'static str) -> Failure {
 
 pub fn unsupported(what: &'static str) -> Failure {
     Error::Unsupported(what).into()
-}
-
-/// The refusal of a region's range that has a hole.
-pub fn unmapped(address: u64, length: u64) -> Failure {
-    Error::unpinnable(address, length, Unpinnable::Rights).into()
 }
 
 impl From<Error> for Failure {

@@ -3,7 +3,7 @@
 
 use super::domain::Registration;
 use super::{Buffers, ProtectionDomain};
-use bnxt_re_backend::{Access, Result};
+use bnxt_re_backend::{Access, RegionMemory, Result};
 use bnxt_re_driver::Payload;
 use bnxt_re_hw::Sge;
 use bnxt_re_os::Registered;
@@ -53,7 +53,7 @@ impl ProtectionDomain {
         // permits no write.
         let memory = unsafe { Registered::unowned(start.cast_mut(), len) };
         let iova = start.addr() as u64 | IOVA_TAG;
-        let registration = self.register_at(memory, iova, Access::empty())?;
+        let registration = self.register_at(RegionMemory::Owned(memory), iova, Access::empty())?;
         Ok(act(&BorrowedRegion { registration, iova, len }))
     }
 }

@@ -244,7 +244,7 @@ impl Payload<Buffers> for Buffer {
 
 impl Payload<Buffers> for Buffers {
     #[inline(always)]
-    fn is_whole(&self) -> bool {
+    fn is_single(&self) -> bool {
         self.0.as_ref().is_some_and(|first| first.next.is_empty())
     }
 

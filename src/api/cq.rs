@@ -1,7 +1,7 @@
 //! Completion queues, and the three ways to wait on one.
 
 use super::{Buffers, Completion, Device};
-use bnxt_re_backend::{Control, CqId, Error, EventQueue, Result};
+use bnxt_re_backend::{Backend, CqId, Error, EventQueue, Result};
 use bnxt_re_driver::Cq;
 use bnxt_re_emulator::BusyPoll;
 use std::fmt;
@@ -66,7 +66,7 @@ impl CompletionQueue {
     /// Appends up to `max` completions, and says how many.
     #[inline]
     pub fn poll_into(&self, completions: &mut Vec<Completion>, max: usize) -> Result<usize> {
-        self.driver.poll(max, |polled| completions.push(Completion(polled)))
+        self.driver.poll_cq(max, |polled| completions.push(Completion(polled)))
     }
 
     /// Takes the next completion, polling briefly and then sleeping. After `timeout` it fails

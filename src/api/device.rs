@@ -1,7 +1,7 @@
 //! Opening a device.
 
 use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
-use bnxt_re_backend::{AsyncEvent, Control, Counters, Error, Gid, Mtu, Result};
+use bnxt_re_backend::{AsyncEvent, Backend, Counters, Error, Gid, Mtu, Result};
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::{
     Explanation, Faults, Finding, GidEntry, Incident, Limits, Nic, NicConfig, RunningNic,

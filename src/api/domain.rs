@@ -1,7 +1,9 @@
 //! Protection domains, and the small objects that belong to them.
 
 use super::{Device, QpBuilder, QueuePair};
-use bnxt_re_backend::{Access, AhId, Attempt, Error, Key, Path, PdId, Result};
+use bnxt_re_backend::{
+    Access, AhId, Attempt, Backend, Error, Key, Path, PdId, RegionMemory, Result,
+};
 use bnxt_re_os::Registered;
 use std::sync::Arc;
 
@@ -59,16 +61,16 @@ impl ProtectionDomain {
         access: Access,
     ) -> Result<Registration> {
         let iova = memory.span().address() as u64;
-        self.register_at(memory, iova, access)
+        self.register_at(RegionMemory::Owned(memory), iova, access)
     }
 
     pub(super) fn register_at(
         &self,
-        memory: Registered,
+        memory: RegionMemory,
         iova: u64,
         access: Access,
     ) -> Result<Registration> {
-        let key = self.device().nic().register(self.id(), memory, iova, access)?;
+        let key = self.device().nic().reg_mr(self.id(), memory, iova, access.into())?;
         Ok(Registration { key, pd: self.clone() })
     }
 }
@@ -91,7 +93,7 @@ impl Drop for Registration {
     fn drop(&mut self) {
         let nic = self.pd.device().nic();
         // Another thread may bind a window between the two calls.
-        let deregister = || nic.close_windows(self.key).and_then(|()| nic.deregister(self.key));
+        let deregister = || nic.unbind_windows(self.key).and_then(|()| nic.dereg_mr(self.key));
         while let Err(Error::InUse { .. }) = deregister() {}
     }
 }

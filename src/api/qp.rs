@@ -1,11 +1,8 @@
-//! Queue pairs: posting, and changing state.
+//! Queue pairs and their states. The posting calls are in `raw`.
 
-use super::request::hand_back;
-use super::{
-    Buffers, CompletionQueue, Destination, ProtectionDomain, Request, SharedReceiveQueue, Source,
-};
-use bnxt_re_backend::{Capabilities, Error, QpAttributes, QpNum, QpState, Result, Transport};
-use bnxt_re_driver::{Payload, Qp, Refused, SendChain};
+use super::{Buffers, CompletionQueue, ProtectionDomain, SharedReceiveQueue};
+use bnxt_re_backend::{Capabilities, QpAttributes, QpNum, QpState, Result, Transport};
+use bnxt_re_driver::{Qp, SendChain};
 use std::fmt;
 
 /// One end of a connection, or a socket for datagrams. [`ProtectionDomain::qp`] makes one.
@@ -60,43 +57,10 @@ impl QueuePair {
         self.srq.as_ref()
     }
 
-    /// Posts a request. A refusal hands its data back, and leaves the queue as it was.
-    #[inline(always)]
-    pub fn post_send<D: Source>(
-        &mut self,
-        request: Request<D>,
-    ) -> Result<(), Refused<D::Returned>> {
-        self.driver.send.post(&request.raw, request.data).map_err(hand_back)
-    }
-
     /// Starts a chain of requests, which one doorbell announces when it is dropped.
     #[inline]
     pub fn chain(&mut self) -> Chain<'_> {
         Chain(self.driver.send.chain())
-    }
-
-    /// Posts a receive. On UD, its first 40 bytes are for the network header.
-    #[inline(always)]
-    pub fn post_recv<D: Destination>(&mut self, id: u64, into: D) -> Result<(), Refused<D>> {
-        self.post_any_recv(id, into)
-    }
-
-    #[inline(always)]
-    pub(super) fn post_any_recv<D: Payload<Buffers>>(
-        &mut self,
-        id: u64,
-        data: D,
-    ) -> Result<(), Refused<D>> {
-        match &mut self.driver.receive {
-            Some(queue) => queue.post(id, data),
-            None => Err(Refused {
-                error: self.driver.send.refuse_for_qp(
-                    "post_recv",
-                    Error::Malformed("this QP takes its receives from an SRQ"),
-                ),
-                data,
-            }),
-        }
     }
 
     /// Its attributes, as the device has them now.
@@ -141,18 +105,9 @@ impl fmt::Debug for QueuePair {
 /// chain.post_send(Request::send(()))?;
 /// # Ok::<(), Error>(())
 /// ```
-pub struct Chain<'a>(SendChain<'a, Buffers>);
+pub struct Chain<'a>(pub(super) SendChain<'a, Buffers>);
 
 impl Chain<'_> {
-    /// Adds a request. A refusal hands its data back, and does not undo those before it.
-    #[inline(always)]
-    pub fn post_send<D: Source>(
-        &mut self,
-        request: Request<D>,
-    ) -> Result<(), Refused<D::Returned>> {
-        self.0.push(&request.raw, request.data).map_err(hand_back)
-    }
-
     /// How many requests have been accepted, which is also the index of one just refused.
     pub fn accepted(&self) -> usize {
         self.0.accepted()

@@ -1,11 +1,18 @@
-//! Registering and posting memory that the caller manages.
+//! The calls that trust an address: registering raw memory, and posting.
+//!
+//! The safe posts take a sealed [`Source`], which is copied into the WQE or owns its memory. The
+//! driver holds that owner until the device has finished, so no reference can reach the memory.
 #![allow(unsafe_code)]
 
 use super::domain::Registration;
-use super::{ProtectionDomain, QueuePair, RemoteAddress, Request, SharedReceiveQueue};
-use bnxt_re_backend::{Access, OsContext, Result};
+use super::request::hand_back;
+use super::{
+    Buffers, Chain, Destination, ProtectionDomain, QueuePair, RemoteAddress, Request,
+    SharedReceiveQueue, Source,
+};
+use bnxt_re_backend::{Access, Error, RawRange, RegionMemory, Result};
+use bnxt_re_driver::{Payload, Refused};
 use bnxt_re_hw::Sge;
-use bnxt_re_os::Registered;
 
 /// A registration of memory that the caller owns. Once this is dropped, nothing touches it.
 #[derive(Debug)]
@@ -42,23 +49,52 @@ impl ProtectionDomain {
         len: usize,
         access: Access,
     ) -> Result<RawRegion> {
+        let address = memory as u64;
         // SAFETY: as the caller promises.
-        let registered = unsafe { Registered::foreign(memory, len) };
-        let writable = access.contains(Access::LOCAL_WRITE);
-        let registered =
-            registered.and_then(|memory| memory.check_rights(writable).map(|()| memory));
-        let registered = registered.in_order_to(format_args!(
-            "register {len} bytes at {memory:p}, not all mapped with the rights asked for"
-        ));
-        let registered = registered.map_err(|error| self.refused("reg_mr", error))?;
-        Ok(RawRegion {
-            registration: self.register_memory(registered, access)?,
-            address: memory.addr() as u64,
-        })
+        let memory = RegionMemory::Unpinned(unsafe { RawRange::new(address, len as u64) });
+        Ok(RawRegion { registration: self.register_at(memory, address, access)?, address })
     }
 }
 
 impl QueuePair {
+    /// Posts a request. A refusal hands its data back, and leaves the queue as it was.
+    #[inline(always)]
+    pub fn post_send<D: Source>(
+        &mut self,
+        request: Request<D>,
+    ) -> Result<(), Refused<D::Returned>> {
+        // SAFETY: a `Source` owns its memory, or is copied.
+        unsafe { self.driver.send.post_send(&request.raw, request.data) }.map_err(hand_back)
+    }
+
+    /// Posts a receive. On UD, its first 40 bytes are for the network header.
+    #[inline(always)]
+    pub fn post_recv<D: Destination>(&mut self, id: u64, into: D) -> Result<(), Refused<D>> {
+        // SAFETY: a `Destination` owns its memory.
+        unsafe { self.post_any_recv(id, into) }
+    }
+
+    /// # Safety
+    /// As for [`Self::post_send_raw`], unless `data` owns its memory.
+    #[inline(always)]
+    unsafe fn post_any_recv<D: Payload<Buffers>>(
+        &mut self,
+        id: u64,
+        data: D,
+    ) -> Result<(), Refused<D>> {
+        match &mut self.driver.receive {
+            // SAFETY: as the caller promises.
+            Some(queue) => unsafe { queue.post_recv(id, data) },
+            None => Err(Refused {
+                error: self.driver.send.refuse_for_qp(
+                    "post_recv",
+                    Error::Malformed("this QP takes its receives from an SRQ"),
+                ),
+                data,
+            }),
+        }
+    }
+
     /// Posts a request on scatter entries.
     ///
     /// # Safety
@@ -67,7 +103,8 @@ impl QueuePair {
     /// that it reads.
     #[inline]
     pub unsafe fn post_send_raw(&mut self, request: Request<&[Sge]>) -> Result<()> {
-        Ok(self.driver.send.post(&request.raw, request.data)?)
+        // SAFETY: as the caller promises.
+        Ok(unsafe { self.driver.send.post_send(&request.raw, request.data) }?)
     }
 
     /// Posts a receive on scatter entries.
@@ -76,17 +113,38 @@ impl QueuePair {
     /// As for [`Self::post_send_raw`].
     #[inline]
     pub unsafe fn post_recv_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
-        Ok(self.post_any_recv(id, into)?)
+        // SAFETY: as the caller promises.
+        Ok(unsafe { self.post_any_recv(id, into) }?)
+    }
+}
+
+impl Chain<'_> {
+    /// Adds a request. A refusal hands its data back, and does not undo those before it.
+    #[inline(always)]
+    pub fn post_send<D: Source>(
+        &mut self,
+        request: Request<D>,
+    ) -> Result<(), Refused<D::Returned>> {
+        // SAFETY: a `Source` owns its memory, or is copied.
+        unsafe { self.0.push(&request.raw, request.data) }.map_err(hand_back)
     }
 }
 
 impl SharedReceiveQueue {
+    /// Posts a receive. It completes on the CQ of whichever QP uses it.
+    #[inline]
+    pub fn post_recv<D: Destination>(&self, id: u64, into: D) -> Result<(), Refused<D>> {
+        // SAFETY: a `Destination` owns its memory.
+        unsafe { self.driver.chain().push(id, into) }
+    }
+
     /// Posts a receive on scatter entries.
     ///
     /// # Safety
     /// As for [`QueuePair::post_send_raw`].
     #[inline]
     pub unsafe fn post_recv_raw(&self, id: u64, into: &[Sge]) -> Result<()> {
-        Ok(self.driver.chain().push(id, into)?)
+        // SAFETY: as the caller promises.
+        Ok(unsafe { self.driver.chain().push(id, into) }?)
     }
 }

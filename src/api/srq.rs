@@ -1,8 +1,8 @@
 //! Shared receive queues.
 
-use super::{Buffers, Destination, ProtectionDomain};
+use super::{Buffers, ProtectionDomain};
 use bnxt_re_backend::{Result, SrqId};
-use bnxt_re_driver::{Refused, Srq};
+use bnxt_re_driver::Srq;
 use std::fmt;
 use std::sync::Arc;
 
@@ -26,12 +26,6 @@ impl SharedReceiveQueue {
     /// Its number, as events give it.
     pub fn id(&self) -> SrqId {
         self.driver.id()
-    }
-
-    /// Posts a receive. It completes on the CQ of whichever QP uses it.
-    #[inline]
-    pub fn post_recv<D: Destination>(&self, id: u64, into: D) -> Result<(), Refused<D>> {
-        self.driver.chain().push(id, into)
     }
 
     /// Asks for one [`SrqLimitReached`](crate::AsyncEvent::SrqLimitReached) when a message

@@ -1,7 +1,7 @@
 //! Memory windows.
 
 use super::{ProtectionDomain, Region, RemoteAddress, Request};
-use bnxt_re_backend::{Access, Key, Result, WindowType};
+use bnxt_re_backend::{Access, Backend, Key, Result, WindowType};
 use bnxt_re_driver::{Bind, Opcode};
 use std::ops::Range;
 
@@ -32,7 +32,7 @@ pub struct Window {
 impl ProtectionDomain {
     /// A window that is not yet bound.
     pub fn window(&self, kind: WindowType) -> Result<Window> {
-        let key = self.device().nic().alloc_window(self.id(), kind)?;
+        let key = self.device().nic().alloc_mw(self.id(), kind)?;
         Ok(Window { remote: RemoteAddress { address: 0, key }, kind, pd: self.clone() })
     }
 }
@@ -86,6 +86,6 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        let _ = self.pd.device().nic().dealloc_window(self.remote.key);
+        let _ = self.pd.device().nic().dealloc_mw(self.remote.key);
     }
 }

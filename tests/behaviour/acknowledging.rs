@@ -3,7 +3,7 @@
 use crate::support::*;
 use bnxt_re::internals::inspect;
 use bnxt_re::*;
-use bnxt_re_backend::{Control, EventQueue};
+use bnxt_re_backend::{Backend, EventQueue};
 use std::sync::Arc;
 
 /// Holds the responder still just after it has written the CQE, by locking the queue that its

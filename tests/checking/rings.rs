@@ -4,7 +4,7 @@ use crate::{checked, finds, finds_nothing};
 use bnxt_re::hw::{Doorbell, DoorbellType, ReceiveGeometry, SendGeometry};
 use bnxt_re::internals::inspect;
 use bnxt_re::*;
-use bnxt_re_backend::{Control, CqSpec, QpSpec, ReceiveRing, ReceiveSource};
+use bnxt_re_backend::{Backend, CqSpec, QpSpec, ReceiveRing, ReceiveSource};
 use bnxt_re_os::Words;
 
 const SLOTS: u32 = 96;

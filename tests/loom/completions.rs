@@ -1,4 +1,5 @@
 //! The driver's CQ against the device's writer: publication, resizing and arming.
+#![allow(unsafe_code)]
 
 use crate::cq_device::CqDevice;
 use crate::explore;
@@ -28,7 +29,8 @@ impl Receiver {
         let mut qp = Qp::create(config(&cq, [0, RECEIVES, 0, 1, 0])).unwrap();
         qp.modify(&QpAttributes::to(QpState::Init)).unwrap();
         for id in 0..RECEIVES {
-            qp.receive.as_mut().unwrap().post(id.into(), &[] as &[Sge]).unwrap();
+            // SAFETY: the receive names no memory.
+            unsafe { qp.receive.as_mut().unwrap().post_recv(id.into(), &[] as &[Sge]) }.unwrap();
         }
         Self { device, cq, polled: 0, _qp: qp }
     }

@@ -48,7 +48,7 @@ impl DoorbellPage for CqDevice {
     }
 }
 
-impl Control for CqDevice {
+impl Backend for CqDevice {
     fn profile(&self) -> bnxt_re::Profile {
         bnxt_re::Profile::Thor2
     }

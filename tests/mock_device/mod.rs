@@ -7,7 +7,7 @@ use bnxt_re::{
     SrqId, Transport,
 };
 use bnxt_re_backend::{
-    Control, CqSpec, DoorbellPage, EventQueue, Progress, QpSpec, ReceiveRing, ReceiveSource, Side,
+    Backend, CqSpec, DoorbellPage, EventQueue, Progress, QpSpec, ReceiveRing, ReceiveSource, Side,
     SrqSpec,
 };
 use bnxt_re_driver::{Cq, Qp, QpConfig, Token};
@@ -92,7 +92,7 @@ impl<const LISTENS: bool> DoorbellPage for MockDevice<LISTENS> {
     }
 }
 
-impl<const LISTENS: bool> Control for MockDevice<LISTENS> {
+impl<const LISTENS: bool> Backend for MockDevice<LISTENS> {
     fn profile(&self) -> Profile {
         self.profile
     }

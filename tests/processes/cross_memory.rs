@@ -4,6 +4,7 @@ use crate::peer::*;
 use crate::support::procfs::may_reach;
 use crate::support::*;
 use bnxt_re::*;
+use bnxt_re_backend::{Backend, RegionMemory};
 use bnxt_re_os::Registered;
 use internals::inspect::nic;
 use std::sync::atomic::Ordering::Acquire;
@@ -97,7 +98,9 @@ fn none_lands_once_its_region_or_its_qp_has_gone() {
         let memory = Registered::from_vec(zeros.to_vec());
         let address = memory.span().address() as u64;
         let access = Access::LOCAL_WRITE | Access::REMOTE;
-        let key = nic.register(stage.pd.id(), memory.clone(), address, access).unwrap();
+        let key = nic
+            .reg_mr(stage.pd.id(), RegionMemory::Owned(memory.clone()), address, access.into())
+            .unwrap();
         peer.tell(());
         let qp = peer.connect(&stage.pd);
         peer.tell(RemoteAddress { address, key });
@@ -108,7 +111,7 @@ fn none_lands_once_its_region_or_its_qp_has_gone() {
         if trial % 3 == 0 {
             drop(qp)
         } else {
-            nic.deregister(key).unwrap()
+            nic.dereg_mr(key).unwrap()
         }
         memory.span().copy_from_slice(&zeros);
         peer.resume();

@@ -4,6 +4,7 @@
 use crate::peer::*;
 use crate::support::*;
 use bnxt_re::*;
+use bnxt_re_backend::{Backend, RegionMemory};
 use bnxt_re_os::{Registered, SharedMemory};
 use internals::inspect::nic;
 use std::sync::atomic::AtomicBool;
@@ -73,7 +74,9 @@ fn the_word_equals_the_successes(has_neighbour: bool, act: fn(&mut Owner<'_>)) {
     for trial in 0..if has_neighbour { 30 } else { 100 } {
         let memory = SharedMemory::allocate(if has_neighbour { TARGET_BYTES } else { 8 }).unwrap();
         let (word, address) = (memory.span().split(8).0, memory.span().address() as u64);
-        let key = nic(pd.device()).register(pd.id(), memory.clone(), address, RIGHTS).unwrap();
+        let key = nic(pd.device())
+            .reg_mr(pd.id(), RegionMemory::Owned(memory.clone()), address, RIGHTS.into())
+            .unwrap();
         peer.tell((trial % 4 == 0, has_neighbour));
         let qps = [(); 2].map(|()| Some(peer.connect(pd)));
         peer.tell((Memory::Shared, RemoteAddress { address, key }));
@@ -96,7 +99,15 @@ fn the_word_equals_the_successes(has_neighbour: bool, act: fn(&mut Owner<'_>)) {
 fn across_a_second_registration() {
     the_word_equals_the_successes(false, |Owner { pd, memory, key, .. }| {
         let address = memory.span().address() as u64;
-        nic(pd.device()).reregister(*key, pd.id(), memory.clone(), address, RIGHTS).unwrap();
+        nic(pd.device())
+            .rereg_mr(
+                *key,
+                pd.id(),
+                Some(RegionMemory::Owned(memory.clone())),
+                address,
+                RIGHTS.into(),
+            )
+            .unwrap();
     });
 }
 
@@ -110,7 +121,7 @@ fn across_a_change_to_its_qp() {
 
 #[test]
 fn up_to_deregistration() {
-    the_word_equals_the_successes(false, |it| nic(it.pd.device()).deregister(it.key).unwrap());
+    the_word_equals_the_successes(false, |it| nic(it.pd.device()).dereg_mr(it.key).unwrap());
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use crate::peer::*;
 use crate::support::*;
 use bnxt_re::*;
+use bnxt_re_backend::{Backend, RegionMemory};
 use bnxt_re_os::{Registered, SharedMemory};
 use internals::inspect::nic;
 use std::sync::atomic::Ordering::Relaxed;
@@ -55,7 +56,7 @@ impl Closing {
     fn apply(self, mut qp: QueuePair, key: Key) -> (&'static str, Option<QueuePair>) {
         let none = QpAttributes::default();
         match self {
-            Self::Deregister => nic(qp.pd().device()).deregister(key).unwrap(),
+            Self::Deregister => nic(qp.pd().device()).dereg_mr(key).unwrap(),
             Self::DestroyQp => return ("RETRY_EXC_ERR", None),
             Self::MoveTo(to) => _ = qp.modify(&QpAttributes { state: Some(to), ..none }).unwrap(),
             Self::TakeAwayQpAccess => {
@@ -84,7 +85,9 @@ fn nothing_lands(before: fn(&Peer), after: fn(&Peer)) {
         };
         let (address, access) =
             (memory.span().address() as u64, Access::LOCAL_WRITE | Access::REMOTE);
-        let key = nic.register(stage.pd.id(), memory.clone(), address, access).unwrap();
+        let key = nic
+            .reg_mr(stage.pd.id(), RegionMemory::Owned(memory.clone()), address, access.into())
+            .unwrap();
         peer.tell(());
         let qp = peer.connect(&stage.pd);
         peer.tell((kind, RemoteAddress { address, key }));
@@ -141,7 +144,9 @@ fn memory_that_moves_from_under_a_stopped_writer_keeps_its_owners_stores() {
         let (counter, address) = (counter.word().unwrap(), counter.address() as u64);
         let offer = |peer: &mut Peer| {
             let access = Access::LOCAL_WRITE | Access::REMOTE;
-            let key = nic.register(stage.pd.id(), memory.clone(), address, access).unwrap();
+            let key = nic
+                .reg_mr(stage.pd.id(), RegionMemory::Owned(memory.clone()), address, access.into())
+                .unwrap();
             peer.tell(());
             let qp = peer.connect(&stage.pd);
             peer.tell((Memory::Ordinary, RemoteAddress { address, key }.at(8)));
@@ -154,7 +159,7 @@ fn memory_that_moves_from_under_a_stopped_writer_keeps_its_owners_stores() {
         // Zero it now: a store after the remap would itself copy the page, and hide a missed copy.
         rest.copy_from_slice(&vec![0; TARGET_BYTES]);
         let counted = std::thread::scope(|scope| {
-            let revoker = scope.spawn(|| nic.deregister(key).unwrap());
+            let revoker = scope.spawn(|| nic.dereg_mr(key).unwrap());
             let add = || (!revoker.is_finished()).then(|| counter.fetch_add(1, Relaxed));
             std::iter::from_fn(add).count()
         });
@@ -169,7 +174,7 @@ fn memory_that_moves_from_under_a_stopped_writer_keeps_its_owners_stores() {
         std::thread::sleep(QUIET);
         rest.copy_from_slice(&vec![0; TARGET_BYTES]);
         eventually("another lands", || !memory.clone().into_vec()[8..].contains(&0));
-        nic.deregister(key).unwrap();
+        nic.dereg_mr(key).unwrap();
         assert_eq!(peer.hear::<String>(), "REM_ACCESS_ERR");
         has_moved(address)
     });

@@ -1,4 +1,5 @@
 //! Makes each recorded call on the driver, and compares all that comes of it.
+#![allow(unsafe_code)]
 
 use crate::mock_device::{self, MockDevice, POISON, poison, unhex};
 use crate::record::{self, Record, number};
@@ -145,10 +146,11 @@ impl Replay {
         let queue = self.qp(call).receive.as_mut().expect("the QP has no SRQ");
         check_post(&ring, call, || {
             let outcome = each_request(call, |request| {
-                Ok(queue.push(number(&request["wr_id"]), &record::sges(request)[..])?)
+                // SAFETY: the mock device touches no memory.
+                unsafe { Ok(queue.push(number(&request["wr_id"]), &record::sges(request)[..])?) }
             });
             if !matches!(outcome, Err((0, _))) {
-                queue.announce();
+                queue.ring_doorbell();
             }
             outcome
         });
@@ -159,7 +161,8 @@ impl Replay {
         check_post(&ring, call, || {
             let mut chain = self.srqs[&call.word("srq")].chain();
             each_request(call, |request| {
-                Ok(chain.push(number(&request["wr_id"]), &record::sges(request)[..])?)
+                // SAFETY: the mock device touches no memory.
+                unsafe { Ok(chain.push(number(&request["wr_id"]), &record::sges(request)[..])?) }
             })
         });
     }
@@ -175,7 +178,7 @@ impl Replay {
 
     fn poll_cq(&mut self, call: &Value) {
         let (cq, mut polled) = (&self.cqs[&call.word("cq")], Vec::new());
-        let count = cq.poll(call.word("max") as usize, |one| polled.push(one.work)).unwrap();
+        let count = cq.poll_cq(call.word("max") as usize, |one| polled.push(one.work)).unwrap();
         assert_eq!((count, polled.len()), (call.list("wcs").len(), count), "polled {polled:x?}");
         for (ours, theirs) in polled.iter().map(as_recorded).zip(call.list("wcs")) {
             for (name, value) in theirs.as_object().expect("an object") {
@@ -200,10 +203,13 @@ fn post_chain(qp: &mut Qp<()>, call: &Value) -> Outcome {
     let outcome = each_request(call, |recorded| {
         let request = record::send_request(recorded);
         let Some(pieces) = recorded["inline"].as_array() else {
-            return Ok(chain.push(&request, &record::sges(recorded)[..])?);
+            // SAFETY: the mock device touches no memory.
+            return unsafe { Ok(chain.push(&request, &record::sges(recorded)[..])?) };
         };
         let pieces: Vec<_> = pieces.iter().map(|piece| unhex(piece.as_str().unwrap())).collect();
-        Ok(chain.push(&request, Inline(&pieces.iter().map(Vec::as_slice).collect::<Vec<_>>()))?)
+        let pieces: Vec<_> = pieces.iter().map(Vec::as_slice).collect();
+        // SAFETY: inline data is copied.
+        unsafe { Ok(chain.push(&request, Inline(&pieces))?) }
     });
     assert_eq!(chain.accepted(), call.list("wqes").len(), "requests accepted: {outcome:?}");
     outcome

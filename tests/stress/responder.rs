@@ -7,6 +7,7 @@ use crate::support::*;
 use crate::worker::Thread;
 use bnxt_re::internals::inspect::nic;
 use bnxt_re::*;
+use bnxt_re_backend::{Backend, RegionMemory};
 use bnxt_re_os::{Registered, SharedMemory};
 use std::collections::VecDeque;
 use std::thread::sleep;
@@ -59,7 +60,8 @@ pub fn serve(
         Memory::Shared => SharedMemory::allocate(REGION_BYTES).unwrap(),
     };
     let address = memory.span().address() as u64;
-    let key = nic(pd.device()).register(pd.id(), memory.clone(), address, RIGHTS).unwrap();
+    let owned = RegionMemory::Owned(memory.clone());
+    let key = nic(pd.device()).reg_mr(pd.id(), owned, address, RIGHTS.into()).unwrap();
     let mut responder = Responder {
         thread,
         socket,
@@ -76,7 +78,7 @@ pub fn serve(
         responder.close(Ending::Deregister);
     }
     if responder.is_registered {
-        nic(pd.device()).deregister(key).unwrap();
+        nic(pd.device()).dereg_mr(key).unwrap();
     }
     let buffers = responder.qp.destroy();
     match kind {
@@ -189,7 +191,8 @@ impl Responder<'_> {
             pause(&mut self.thread.rng);
             let (pd, memory) = (self.qp.pd(), self.memory.clone());
             let address = memory.span().address() as u64;
-            nic(pd.device()).reregister(self.key, pd.id(), memory, address, RIGHTS).unwrap();
+            let memory = Some(RegionMemory::Owned(memory));
+            nic(pd.device()).rereg_mr(self.key, pd.id(), memory, address, RIGHTS.into()).unwrap();
         }
         pause(&mut self.thread.rng);
         let landed = self.close(ending);
@@ -204,7 +207,7 @@ impl Responder<'_> {
     fn close(&mut self, ending: Ending) -> u64 {
         let to_error = QpAttributes { state: Some(QpState::Error), ..Default::default() };
         match ending {
-            Ending::Deregister => nic(self.qp.pd().device()).deregister(self.key).unwrap(),
+            Ending::Deregister => nic(self.qp.pd().device()).dereg_mr(self.key).unwrap(),
             Ending::MoveQpToError => self.thread.pool.give(self.qp.modify(&to_error).unwrap()),
         }
         self.is_registered = ending != Ending::Deregister;

@@ -1,6 +1,6 @@
 //! What a driver tells a device, so that it can explain what only the driver sees.
 
-use super::{Cause, Control, CqId, Error, QpNum, SrqId, Status};
+use super::{Backend, Cause, CqId, Error, QpNum, SrqId, Status};
 use std::fmt;
 
 /// The queue that a call, a request or an event is about, in an order in which they can be
@@ -64,7 +64,7 @@ impl Attempt {
 
     /// Has the device explain a refusal that it did not make itself.
     #[cold]
-    pub fn refused(self, error: Error, device: &dyn Control) -> Error {
+    pub fn refused(self, error: Error, device: &dyn Backend) -> Error {
         device.explain(DriverDiagnostic::Refused { call: self, error: &error });
         error
     }

@@ -3,6 +3,7 @@
 
 mod advice;
 mod attributes;
+mod backend;
 mod calls;
 mod cause;
 mod counters;
@@ -21,6 +22,7 @@ mod status;
 pub use attributes::{
     Access, AttributeMask, GID_SLOTS, Mtu, Path, QpAttributes, QpState, Transport,
 };
+pub use backend::{Backend, DoorbellPage, Progress};
 pub use calls::Call;
 pub use cause::{Cause, KeyFault, KeyRefusal, Refusal, RuleNumber, WqeFault};
 pub use counters::{Counters, Traffic};
@@ -33,10 +35,9 @@ pub use identity::{Identity, device_name};
 pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType, gid_of};
 pub use pending::Event;
 pub use queues::{
-    COMPLETION_VECTORS, Capabilities, Control, CqSpec, DoorbellPage, Progress, QpSpec, ReceiveRing,
-    ReceiveSource, Side, SrqSpec, check_completion_vector, check_cq_size, check_srq_mask,
-    check_srq_size,
+    COMPLETION_VECTORS, Capabilities, CqSpec, QpSpec, ReceiveRing, ReceiveSource, Side, SrqSpec,
+    check_completion_vector, check_cq_size, check_srq_mask, check_srq_size,
 };
-pub use region::{MAX_REGION_BYTES, RegionFlags};
+pub use region::{MAX_REGION_BYTES, RawRange, RegionFlags, RegionMemory};
 pub use reply::Reply;
 pub use status::Status;

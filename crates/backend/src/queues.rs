@@ -1,13 +1,10 @@
-//! The calls that make and drive queues.
+//! The descriptions of queues that a driver gives a device, and the limits on their sizes.
 
-use super::{
-    Cause, CqId, DriverDiagnostic, Error, EventQueue, Gauge, PdId, QpAttributes, QpNum, Result,
-    SendIds, SrqId, Transport, within,
-};
+use super::{CqId, Error, PdId, Result, SrqId, Transport, within};
 use bnxt_re_hw::{
     Depths, MAX_CQE, MAX_SRQ_SGE, MAX_SRQ_WR, Profile, ReceiveGeometry, SendGeometry,
 };
-use bnxt_re_os::{DoorbellRegister, QueueRegisters, Words};
+use bnxt_re_os::{QueueRegisters, Words};
 use std::sync::Arc;
 
 /// How much a QP can hold.
@@ -149,17 +146,6 @@ pub struct QpSpec {
     pub recv_cq: CqId,
 }
 
-/// What came of letting the device run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
-    /// It had nothing to do.
-    Idle,
-    /// It may have written CQEs.
-    Moved,
-    /// The CQ will never get another: [`Control::check_cq`] says why.
-    Stopped,
-}
-
 /// One of a QP's two work queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
@@ -167,56 +153,4 @@ pub enum Side {
     Send,
     /// The receive queue.
     Receive,
-}
-
-/// Where doorbells are rung.
-pub trait DoorbellPage: Send + Sync {
-    /// Acts on the word in the register, in the calling thread.
-    fn doorbell(&self, register: &DoorbellRegister);
-}
-
-/// A device, as a driver of its queues sees it. Once a call that destroys or resets a queue
-/// has returned, the device has stopped touching that queue and its requests' memory.
-#[allow(missing_docs)] // The calls named as in verbs do as in verbs.
-pub trait Control: DoorbellPage {
-    fn profile(&self) -> Profile;
-
-    fn create_cq(&self, spec: CqSpec) -> Result<CqId>;
-    /// Says where the CQ's events go.
-    fn attach_channel(&self, cq: CqId, channel: Arc<EventQueue<CqId>>) -> Result<()>;
-    /// Ends the old ring with a cut-off CQE, and goes on in `ring`.
-    fn resize_cq(&self, cq: CqId, ring: Words) -> Result<()>;
-    /// Fails if the CQ has stopped.
-    fn check_cq(&self, cq: CqId) -> Result<()>;
-    fn destroy_cq(&self, cq: CqId) -> Result<()>;
-
-    fn create_srq(&self, spec: SrqSpec) -> Result<SrqId>;
-    fn set_srq_limit(&self, srq: SrqId, limit: u32) -> Result<()>;
-    /// The limit, which is 0 once its event has been raised.
-    fn srq_limit(&self, srq: SrqId) -> Result<u32>;
-    fn destroy_srq(&self, srq: SrqId) -> Result<()>;
-
-    fn create_qp(&self, spec: QpSpec) -> Result<QpNum>;
-    fn modify_qp(&self, qp: QpNum, change: &QpAttributes) -> Result<()>;
-    fn query_qp(&self, qp: QpNum) -> Result<QpAttributes>;
-    fn destroy_qp(&self, qp: QpNum) -> Result<()>;
-
-    /// Why the next error completion on this queue came about.
-    fn cause(&self, qp: QpNum, side: Side) -> Option<Arc<Cause>>;
-
-    /// Explains something that only the driver has seen.
-    fn explain(&self, _diagnostic: DriverDiagnostic<'_>) {}
-    /// Lets explanations give the ids of a QP's sends. The driver must then [`Self::explain`]
-    /// that QP's failed receives and flushed requests.
-    fn name_sends(&self, _qp: QpNum, _ids: Arc<dyn SendIds>) {}
-
-    /// Lets the device see how full a QP's CQs are, for `bnxt-re top`.
-    fn lend_gauge(&self, _qp: QpNum, _gauge: Arc<dyn Gauge>) {}
-
-    /// A page for this QP's send doorbells alone, if that is quicker than the device's own.
-    fn doorbell_page(&self, _qp: QpNum) -> Option<Arc<dyn DoorbellPage>> {
-        None
-    }
-    /// Lends the calling thread to the parts of the device that write to this CQ.
-    fn progress(&self, cq: CqId) -> Progress;
 }

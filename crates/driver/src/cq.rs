@@ -7,7 +7,7 @@ use super::retire::Attached;
 use super::shared::Shared;
 use super::{Polled, Status, Token, success};
 use bnxt_re_backend::{
-    Attempt, Control, CqId, CqSpec, Error, Fill, Progress, Result, Side, check_cq_size,
+    Attempt, Backend, CqId, CqSpec, Error, Fill, Progress, Result, Side, check_cq_size,
 };
 use bnxt_re_hw::{
     Cqe, CqeType, Depths, DoorbellType, ReceiveStatus, RequesterCqe, RequesterStatus, cq_request,
@@ -38,7 +38,7 @@ struct Reader<T: Token> {
 }
 
 /// What the quick part of a poll came upon.
-pub enum Usual<R> {
+pub enum FastPoll<R> {
     /// A completion, which it has delivered.
     Found(R),
     /// Nothing, though the device may have more once it has run.
@@ -61,7 +61,7 @@ fn is_good_receive(Cqe { control, .. }: &Cqe) -> bool {
 
 impl<T: Token> Cq<T> {
     /// Creates a queue that holds `capacity` completions.
-    pub fn create(device: Arc<dyn Control>, capacity: u32) -> Result<Self> {
+    pub fn create(device: Arc<dyn Backend>, capacity: u32) -> Result<Self> {
         let refused = |error| Attempt::of("create_cq").refused(error, &*device);
         let (ring, doubled) = allocate(capacity).map_err(refused)?;
         let spec = CqSpec { ring, registers: Arc::default() };
@@ -85,7 +85,7 @@ impl<T: Token> Cq<T> {
 
     /// The device that writes to it.
     #[inline(always)]
-    pub fn device(&self) -> &Arc<dyn Control> {
+    pub fn device(&self) -> &Arc<dyn Backend> {
         self.device.owner()
     }
 
@@ -118,10 +118,10 @@ impl<T: Token> Cq<T> {
         self.read_or_progress(
             #[inline(always)]
             || {
-                match self.poll_usual(&mut sink) {
-                    Usual::Found(found) => return Some(found),
-                    Usual::Empty => return None,
-                    Usual::Other => {}
+                match self.poll_fast(&mut sink) {
+                    FastPoll::Found(found) => return Some(found),
+                    FastPoll::Empty => return None,
+                    FastPoll::Other => {}
                 }
                 // Returning it would put the quick path's result in memory as well.
                 let mut polled = None;
@@ -133,10 +133,10 @@ impl<T: Token> Cq<T> {
 
     /// The part of a poll that makes no call, for a caller that must keep its own frame small.
     #[inline(always)]
-    pub fn poll_usual<R>(&self, sink: &mut impl FnMut(Polled<T>) -> R) -> Usual<R> {
+    pub fn poll_fast<R>(&self, sink: &mut impl FnMut(Polled<T>) -> R) -> FastPoll<R> {
         match self.reader.lock_as_bias_owner() {
             Some(mut reader) => self.next_usual(&mut reader, sink),
-            None => Usual::Other,
+            None => FastPoll::Other,
         }
     }
 
@@ -148,17 +148,17 @@ impl<T: Token> Cq<T> {
 
     /// Gives `sink` up to `max` completions, and says how many. It must not use this CQ.
     #[inline(always)]
-    pub fn poll(&self, max: usize, mut sink: impl FnMut(Polled<T>)) -> Result<usize> {
+    pub fn poll_cq(&self, max: usize, mut sink: impl FnMut(Polled<T>)) -> Result<usize> {
         let count = self.read_or_progress(
             #[inline(always)]
             || {
                 let (reader, mut count) = (&mut *self.reader.lock_unless_inherited()?, 0);
                 while count < max {
                     match self.next_usual(reader, &mut sink) {
-                        Usual::Found(()) => {}
-                        Usual::Empty => break,
+                        FastPoll::Found(()) => {}
+                        FastPoll::Empty => break,
                         // An SRQ's or a datagram's receive need not come back through a call.
-                        Usual::Other => {
+                        FastPoll::Other => {
                             if let Some(cqe) = reader.ring.peek().filter(is_good_receive)
                                 && let Some(polled) =
                                     success::any_receive(&mut reader.qps, cqe, &mut reader.ring)
@@ -212,23 +212,23 @@ impl<T: Token> Cq<T> {
         &self,
         reader: &mut Reader<T>,
         deliver: &mut impl FnMut(Polled<T>) -> R,
-    ) -> Usual<R> {
+    ) -> FastPoll<R> {
         match reader.ring.peek_connected() {
-            None if !self.flush_wanted.load(Acquire) => return Usual::Empty,
+            None if !self.flush_wanted.load(Acquire) => return FastPoll::Empty,
             Some((cqe, place)) if cqe.control.is_successful(CqeType::REQUESTER) => {
                 if let Some(polled) = success::quick_send(&mut reader.qps, cqe, place) {
-                    return Usual::Found(deliver(polled));
+                    return FastPoll::Found(deliver(polled));
                 }
             }
             Some((cqe, place)) if cqe.control.is_successful(CqeType::RC_RECEIVE) => {
                 if let Some(polled) = success::quick_receive(&mut reader.qps, cqe, place) {
-                    return Usual::Found(deliver(polled));
+                    return FastPoll::Found(deliver(polled));
                 }
             }
             _ => {}
         }
         cold_path();
-        Usual::Other
+        FastPoll::Other
     }
 
     #[inline(never)]

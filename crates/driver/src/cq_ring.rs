@@ -150,13 +150,13 @@ impl CqRing {
     #[inline(always)]
     pub fn finish(&mut self) {
         if self.doorbell_owed {
-            self.announce();
+            self.ring_doorbell();
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn announce(&mut self) {
+    fn ring_doorbell(&mut self) {
         self.doorbell_owed = false;
         doorbell::latch(&self.device, &self.spec.registers, self.head());
     }

@@ -222,7 +222,7 @@ impl<T: Token> QpControl<T> {
         }
         if resuming {
             // A chain that was forgotten has been flushed, and the device must pass over it too.
-            send.announce();
+            send.ring_doorbell();
         }
         // A send may fail meanwhile, and the device must not leave SQE without us.
         let current_state = change

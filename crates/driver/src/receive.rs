@@ -75,40 +75,22 @@ impl<T: Token> ReceiveQueue<T> {
         self.receives.geometry.entries as usize - 1
     }
 
-    /// Posts one receive.
+    /// Writes a valid receive of one scatter entry, and returns the new tail. Any other receive is
+    /// returned, with the queue unchanged.
     #[inline(always)]
-    pub fn post<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
-        self.push(id, data)?;
-        self.announce();
-        Ok(())
-    }
-
-    /// Posts a receive of one entry, with no call. Any other, or one that would be refused, it
-    /// hands back. If it gives `true`, the caller must still [`Self::announce`] it.
-    #[inline(always)]
-    pub fn post_if_usual<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<bool, P> {
-        if !self.is_usual(&data) {
-            return Err(data);
+    pub(super) fn enqueue_fast<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<Doorbell, P> {
+        match self.takes_whole && data.is_single() && !data.is_inline() && data.measure().0 == 1 {
+            true => self.write(id, 1, data),
+            false => Err(data),
         }
-        self.write(id, 1, data).map(|tail| self.latch(tail))
-    }
-
-    #[inline(always)]
-    fn is_usual(&self, data: &impl Payload<T>) -> bool {
-        self.takes_whole && data.is_whole() && !data.is_inline() && data.measure().0 == 1
-    }
-
-    /// Writes a receive that the device will not see before [`Self::announce`].
-    #[inline(always)]
-    pub fn push<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
-        let written = if self.is_usual(&data) { self.write(id, 1, data) } else { Err(data) };
-        let Err(data) = written else { return Ok(()) };
-        std::hint::cold_path();
-        self.push_any(id, data)
     }
 
     #[inline(never)]
-    fn push_any<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
+    pub(super) fn enqueue_slow<P: Payload<T>>(
+        &mut self,
+        id: u64,
+        data: P,
+    ) -> Result<(), Refused<P>> {
         let (qp, outstanding) = (QpNum(self.tail.id()), self.depth());
         let (error, data) = match count_entries(&data, self.max_sge) {
             Err(error) => (error, data),
@@ -151,7 +133,7 @@ impl<T: Token> ReceiveQueue<T> {
 
     /// Rings the doorbell for all that has been pushed.
     #[inline(always)]
-    pub fn announce(&self) {
+    pub fn ring_doorbell(&self) {
         if self.latch(self.tail) {
             self.deliver_if_wanted();
         }
@@ -159,7 +141,7 @@ impl<T: Token> ReceiveQueue<T> {
 
     /// Leaves the doorbell in its register, unless that is watched, and says whether that may not be enough.
     #[inline(always)]
-    fn latch(&self, tail: Doorbell) -> bool {
+    pub(super) fn latch(&self, tail: Doorbell) -> bool {
         let registers = &*self.receives.registers;
         registers.is_watched() || {
             registers.ring(tail);

@@ -99,7 +99,7 @@ pub trait Payload<T>: Sized {
 
     /// Whether to post it by the path that is tuned for one piece. Either answer is correct.
     #[inline(always)]
-    fn is_whole(&self) -> bool {
+    fn is_single(&self) -> bool {
         true
     }
 
@@ -128,7 +128,7 @@ pub trait Payload<T>: Sized {
 
 impl<T: Token> Payload<T> for &[Sge] {
     #[inline(always)]
-    fn is_whole(&self) -> bool {
+    fn is_single(&self) -> bool {
         self.len() == 1
     }
 
@@ -149,7 +149,7 @@ pub struct Inline<'a>(pub &'a [&'a [u8]]);
 
 impl<T: Token> Payload<T> for Inline<'_> {
     #[inline(always)]
-    fn is_whole(&self) -> bool {
+    fn is_single(&self) -> bool {
         self.0.len() == 1
     }
 

@@ -4,7 +4,7 @@ use super::handle::Handle;
 use super::raw::records::{Consumer, Oldest};
 use super::shared::Shared;
 use super::{CompletionFlags, CompletionOpcode, Cq, Polled, Srq, Status, Token, WorkCompletion};
-use bnxt_re_backend::{Attempt, Control, DriverDiagnostic, QpNum, Side};
+use bnxt_re_backend::{Attempt, Backend, DriverDiagnostic, QpNum, Side};
 use bnxt_re_hw::{Cqe, CqeType, RcCqe, ReceiveStatus, SendGeometry, TerminalCqe, UdCqe, WqeFlags};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -122,7 +122,7 @@ impl<T: Token> Attached<T> {
         &mut self,
         status: Status,
         raw: u8,
-        device: &dyn Control,
+        device: &dyn Backend,
     ) -> Option<Polled<T>> {
         let polled =
             complete_send(self.sends.oldest()?, self.qp, &self.shared, &mut self.unsignalled);
@@ -148,7 +148,7 @@ impl<T: Token> Attached<T> {
         &mut self,
         tag: u32,
         raw: ReceiveStatus,
-        device: &dyn Control,
+        device: &dyn Backend,
     ) -> Option<Polled<T>> {
         let record = self.pop_receive(tag)?;
         let status = if raw == ReceiveStatus::OK { Status::Flushed } else { raw.into() };
@@ -182,7 +182,7 @@ impl<T: Token> Attached<T> {
     }
 }
 
-fn explain<T>(Polled { work, cause, .. }: &Polled<T>, device: &dyn Control) {
+fn explain<T>(Polled { work, cause, .. }: &Polled<T>, device: &dyn Backend) {
     let request = Attempt::of(work.opcode.name()).on(work.qp).with_id(work.id);
     if let Some(cause) = cause {
         device.explain(DriverDiagnostic::Failed {

@@ -125,49 +125,26 @@ impl<T: Token> SendQueue<T> {
         self.ledger.tail
     }
 
-    /// Posts one request.
     #[inline(always)]
-    pub fn post<P: Payload<T>>(
+    pub(super) fn enqueue<P: Payload<T>>(
         &mut self,
         request: &SendRequest,
         data: P,
     ) -> Result<(), Refused<P>> {
-        self.push(request, data)?;
-        self.announce();
-        Ok(())
+        let Err(data) = self.enqueue_fast(request, data) else { return Ok(()) };
+        cold_path();
+        // Only this path needs the request in memory, so it makes a copy of its own.
+        self.enqueue_slow(&{ *request }, data)
     }
 
-    /// Posts a request of the commonest kinds, with no call but the doorbell's. Any other it
-    /// hands back, with nothing changed.
     #[inline(always)]
-    pub fn post_if_usual<P: Payload<T>>(
+    pub(super) fn enqueue_fast<P: Payload<T>>(
         &mut self,
         request: &SendRequest,
         data: P,
     ) -> Result<(), P> {
-        self.push_if_usual(request, data)?;
-        self.announce();
-        Ok(())
-    }
-
-    /// Starts a chain of requests that share a doorbell.
-    #[inline(always)]
-    pub fn chain(&mut self) -> SendChain<'_, T> {
-        SendChain { queue: self, accepted: 0 }
-    }
-
-    #[inline(always)]
-    fn push<P: Payload<T>>(&mut self, request: &SendRequest, data: P) -> Result<(), Refused<P>> {
-        let Err(data) = self.push_if_usual(request, data) else { return Ok(()) };
-        cold_path();
-        // Only this path needs the request in memory, so it makes a copy of its own.
-        self.push_any(&{ *request }, data)
-    }
-
-    #[inline(always)]
-    fn push_if_usual<P: Payload<T>>(&mut self, request: &SendRequest, data: P) -> Result<(), P> {
         match request.opcode.translate() {
-            Some(translation) if data.is_whole() => self.push_whole(translation, request, data),
+            Some(translation) if data.is_single() => self.push_whole(translation, request, data),
             _ => Err(data),
         }
     }
@@ -235,7 +212,7 @@ impl<T: Token> SendQueue<T> {
     }
 
     #[inline(never)]
-    fn push_any<P: Payload<T>>(
+    fn enqueue_slow<P: Payload<T>>(
         &mut self,
         request: &SendRequest,
         data: P,
@@ -339,7 +316,7 @@ impl<T: Token> SendQueue<T> {
     }
 
     #[inline(always)]
-    pub(super) fn announce(&self) {
+    pub(super) fn ring_doorbell(&self) {
         if self.shared.may_be_flushing(Side::Send) {
             self.cq.flush_if_failed(&self.shared, Side::Send);
         }
@@ -412,41 +389,6 @@ impl Ledger {
             entry.store(MsnEntry::of(first, next, index as u16).to_words()[0], Relaxed);
         } else {
             self.table.store(0, MsnEntry::new().to_words());
-        }
-    }
-}
-
-/// Requests that one doorbell announces, when this is dropped. A refusal undoes none of them.
-pub struct SendChain<'a, T: Token> {
-    queue: &'a mut SendQueue<T>,
-    accepted: usize,
-}
-
-impl<T: Token> SendChain<'_, T> {
-    /// Adds a request.
-    #[inline(always)]
-    pub fn push<P: Payload<T>>(
-        &mut self,
-        request: &SendRequest,
-        data: P,
-    ) -> Result<(), Refused<P>> {
-        self.queue.push(request, data)?;
-        self.accepted += 1;
-        Ok(())
-    }
-
-    /// How many requests have been accepted, which is also the index of one just refused.
-    #[inline(always)]
-    pub fn accepted(&self) -> usize {
-        self.accepted
-    }
-}
-
-impl<T: Token> Drop for SendChain<'_, T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if self.accepted != 0 {
-            self.queue.announce();
         }
     }
 }

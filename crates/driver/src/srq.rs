@@ -5,7 +5,7 @@ use super::receive::{count_entries, write_wqe};
 use super::retire::ReceiveRecord;
 use super::{Payload, Refused, Token, doorbell};
 use bnxt_re_backend::{
-    Attempt, Control, Error, OsContext, PdId, ReceiveRing, Result, SrqId, SrqSpec, check_srq_size,
+    Attempt, Backend, Error, OsContext, PdId, ReceiveRing, Result, SrqId, SrqSpec, check_srq_size,
 };
 use bnxt_re_hw::{
     Depths, Doorbell, DoorbellType, HEADER_SLOTS, ReceiveGeometry, ReceiveHeader, STATIC_SLOTS,
@@ -38,13 +38,13 @@ struct Posted<T> {
 
 impl<T: Token> Srq<T> {
     /// Creates a queue for `max_wr` receives of up to `max_sge` entries.
-    pub fn create(device: Arc<dyn Control>, pd: PdId, max_wr: u32, max_sge: u32) -> Result<Self> {
+    pub fn create(device: Arc<dyn Backend>, pd: PdId, max_wr: u32, max_sge: u32) -> Result<Self> {
         Self::create_with_limit(device, pd, max_wr, max_sge, 0)
     }
 
     /// As [`Self::create`], with a first [limit](SrqSpec::limit).
     pub fn create_with_limit(
-        device: Arc<dyn Control>,
+        device: Arc<dyn Backend>,
         pd: PdId,
         max_wr: u32,
         max_sge: u32,
@@ -79,7 +79,7 @@ impl<T: Token> Srq<T> {
         self.receives.geometry.entries - 1
     }
 
-    pub(super) fn device(&self) -> &Arc<dyn Control> {
+    pub(super) fn device(&self) -> &Arc<dyn Backend> {
         self.device.owner()
     }
 
@@ -133,7 +133,7 @@ pub struct SrqChain<'a, T: Token> {
 impl<T: Token> SrqChain<'_, T> {
     /// Adds a receive.
     #[inline(always)]
-    pub fn push<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
+    pub(super) fn enqueue<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
         let (receives, posted) = (&self.srq.receives, &mut *self.posted);
         let outstanding = posted.records.len() - posted.free_tags.len();
         let admitted = count_entries(&data, self.srq.max_sge).and_then(|entries| {
@@ -159,13 +159,13 @@ impl<T: Token> SrqChain<'_, T> {
 
     #[cold]
     fn arm(&mut self, limit: u32) {
-        self.announce();
+        self.ring_doorbell();
         let arm = Doorbell::start(DoorbellType::SRQ_ARM, self.srq.id.0).with_index(limit);
         doorbell::deliver(&*self.srq.device, arm.with_toggle(self.srq.receives.registers.toggle()));
     }
 
     #[inline(always)]
-    fn announce(&mut self) {
+    fn ring_doorbell(&mut self) {
         if std::mem::take(&mut self.unannounced) {
             doorbell::latch(&self.srq.device, &self.srq.receives.registers, self.posted.tail);
         }
@@ -175,6 +175,6 @@ impl<T: Token> SrqChain<'_, T> {
 impl<T: Token> Drop for SrqChain<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.announce();
+        self.ring_doorbell();
     }
 }

@@ -9,6 +9,7 @@ use super::reply::{Failure, NULL, Result, hand_over, invalid, require, take_back
 use crate::codes::RawPath;
 use crate::settings::gids;
 use bnxt_re::{AhId, Gid, GidEntry, GidType};
+use bnxt_re_backend::Backend;
 use bnxt_re_driver::CompletionFlags;
 use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice};
 use nix::errno::Errno;

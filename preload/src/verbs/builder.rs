@@ -98,7 +98,8 @@ impl Batch {
         }
         let mut chain = queue.chain();
         for (request, data) in requests {
-            chain.push(request, data).map_err(|refused| refused.error)?;
+            // SAFETY: the program vouches for the entries, as it does to `ibv_post_send`.
+            unsafe { chain.push(request, data) }.map_err(|refused| refused.error)?;
         }
         Ok(())
     }

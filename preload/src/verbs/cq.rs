@@ -11,7 +11,7 @@ use super::held::HeldLock;
 use super::reply::{Failure, Reply, Result, check_handle, hand_over, require, take_back};
 use crate::blocking::{as_system_call, await_event, blocks, interruptibly, uncancelled};
 use bnxt_re::{CqId, Error};
-use bnxt_re_backend::{Control, EventQueue, check_completion_vector};
+use bnxt_re_backend::{Backend, EventQueue, check_completion_vector};
 use bnxt_re_driver::Cq;
 use bnxt_re_emulator::Object;
 use bnxt_re_emulator::Used;

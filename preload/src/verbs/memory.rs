@@ -13,9 +13,8 @@ use super::reply::{
     unsupported,
 };
 use crate::codes;
-use crate::failure::unmapped;
 use bnxt_re::{Error, Key, PdId};
-use bnxt_re_backend::RegionFlags;
+use bnxt_re_backend::{Backend, RawRange, RegionFlags, RegionMemory};
 use bnxt_re_driver::{Opcode, SendRequest};
 use bnxt_re_os::{Registered, SharedMemory, lock};
 use std::ffi::c_int;
@@ -58,7 +57,6 @@ pub unsafe fn dealloc_pd(pd: *mut Domain) -> Result<()> {
 #[derive(Clone)]
 pub struct Region {
     raw: raw::Mr,
-    memory: Registered,
     iova: u64,
     flags: RegionFlags,
     /// Held by the one region on a buffer that peers may map.
@@ -67,32 +65,24 @@ pub struct Region {
 
 /// # Safety
 /// The program must leave the bytes to the device while requests use them.
-unsafe fn foreign(address: *mut u8, length: usize) -> Result<Registered> {
+unsafe fn foreign(address: *mut u8, length: usize) -> RegionMemory {
     // SAFETY: the caller's promise.
-    let memory = unsafe { Registered::foreign(address, length) };
-    Ok(memory.map_err(|_| unmapped(address as u64, length as u64))?.pinned()?)
-}
-
-/// The flags of a region that Linux would register.
-fn check(address: *mut u8, length: usize, iova: u64, flags: u32) -> Result<RegionFlags> {
-    let flags = RegionFlags::decode(flags)?;
-    flags.check_range(address as u64, length as u64, iova)?;
-    Ok(flags)
+    RegionMemory::Pinned(unsafe { RawRange::new(address as u64, length as u64) })
 }
 
 fn register(
     pd: &Domain,
-    memory: Registered,
+    memory: RegionMemory,
+    (addr, length): (*mut u8, usize),
     claim: Option<Arc<()>>,
     iova: u64,
-    flags: RegionFlags,
+    flags: u32,
 ) -> Result<*mut Region> {
-    let nic = &pd.context().nic;
-    let Key(key) = nic.register(pd.id(), memory.clone(), flags.start(iova), flags.access)?;
-    let (addr, length) = (memory.span().address() as *mut u8, memory.span().len());
+    let flags = RegionFlags(flags);
+    let Key(key) = pd.context().nic.reg_mr(pd.id(), memory, iova, flags)?;
     let (context, pd) = (pd.0.context, pd.raw());
     let raw = raw::Mr { context, pd, addr, length, handle: key, lkey: key, rkey: key };
-    Ok(hand_over(Region { raw, memory, iova, flags, claim }))
+    Ok(hand_over(Region { raw, iova, flags, claim }))
 }
 
 /// # Safety
@@ -104,9 +94,8 @@ pub unsafe fn reg_mr(
     iova: u64,
     flags: u32,
 ) -> Result<*mut Region> {
-    let flags = check(address, length, iova, flags)?;
     // SAFETY: the caller's promise.
-    register(pd, unsafe { foreign(address, length) }?, None, iova, flags)
+    register(pd, unsafe { foreign(address, length) }, (address, length), None, iova, flags)
 }
 
 /// # Safety
@@ -137,7 +126,7 @@ pub unsafe fn dereg_mr(region: *mut Region) -> Result<()> {
     // SAFETY: the caller's promise, and a context outlives its objects.
     unsafe {
         take_back(region, |Region { raw, .. }| {
-            Ok(Context::of(raw.context).nic.deregister(Key(raw.handle))?)
+            Ok(Context::of(raw.context).nic.dereg_mr(Key(raw.handle))?)
         })
     }
 }
@@ -176,29 +165,22 @@ pub unsafe fn rereg_mr(
     let replace = || -> Result<()> {
         // SAFETY: the region is live.
         let region = unsafe { check_owner(region).and(region.as_mut().ok_or(NULL)) }?;
-        let Region { mut raw, mut memory, mut iova, mut flags, claim } = Region::clone(region);
+        let Region { mut raw, mut iova, mut flags, claim } = Region::clone(region);
         // SAFETY: the caller's promise, and a domain outlives its regions.
         let pd = unsafe { own_domain(if has(PD) { pd } else { raw.pd.cast_mut().cast() }) }?;
         require(changes != 0, invalid("it asks for no change"))?;
         require(pd.0.context == raw.context, OTHER_CONTEXT)?;
         if has(ACCESS) {
-            flags = RegionFlags::decode(access)?;
+            flags = RegionFlags(access);
         }
         if has(TRANSLATION) {
             (raw.addr, raw.length, iova) = (address, length, address as u64);
         }
-        // Otherwise the pages that it has will do, wherever they are now.
-        if has(TRANSLATION) || flags.is_writable() && !region.flags.is_writable() {
-            flags.check_range(raw.addr as u64, raw.length as u64, iova)?;
-        }
-        if has(TRANSLATION) {
-            // SAFETY: the caller's promise.
-            memory = unsafe { foreign(address, length) }?;
-        }
-        let (nic, start) = (&pd.context().nic, flags.start(iova));
-        nic.reregister(Key(raw.handle), pd.id(), memory.clone(), start, flags.access)?;
+        // SAFETY: the caller's promise.
+        let memory = has(TRANSLATION).then(|| unsafe { foreign(address, length) });
+        pd.context().nic.rereg_mr(Key(raw.handle), pd.id(), memory, iova, flags)?;
         raw.pd = pd.raw();
-        *region = Region { raw, memory, iova, flags, claim };
+        *region = Region { raw, iova, flags, claim };
         Ok(())
     };
     replace().map_err(fail).map_or(REFUSED, |()| 0)
@@ -236,15 +218,21 @@ impl Buffer {
             .memory
             .part(at, length)
             .ok_or(invalid("the range is not all inside the buffer"))?;
-        let flags = check(address, length, iova, flags)?;
         // Deregistration may move the buffer, and would strand peers that map it by another key.
         let mut holder = lock(&self.claim);
         if holder.strong_count() != 0 {
-            return register(pd, memory.unshared(), None, iova, flags);
+            return register(
+                pd,
+                RegionMemory::VerbsBuffer(memory.unshared()),
+                (address, length),
+                None,
+                iova,
+                flags,
+            );
         }
         let claim = Arc::new(());
         *holder = Arc::downgrade(&claim);
-        register(pd, memory, Some(claim), iova, flags)
+        register(pd, RegionMemory::VerbsBuffer(memory), (address, length), Some(claim), iova, flags)
     }
 
     pub fn register(
@@ -267,7 +255,7 @@ pub fn alloc_buf(pd: &Domain, length: usize, handle: &mut *mut Buffer) -> Result
 }
 
 pub fn alloc_mw(pd: &Domain, r#type: u32) -> Result<*mut Mw> {
-    let Key(rkey) = pd.context().nic.alloc_window(pd.id(), codes::window_type(r#type)?)?;
+    let Key(rkey) = pd.context().nic.alloc_mw(pd.id(), codes::window_type(r#type)?)?;
     // A bind changes the key's last byte, so the handle is the rest.
     Ok(hand_over(Mw { context: pd.0.context, pd: pd.raw(), rkey, handle: rkey >> 8, r#type }))
 }
@@ -295,7 +283,9 @@ pub unsafe fn bind_mw(qp: &QueuePair, window: *mut Mw, how: &MwBind) -> Result<(
         request.bind.is_none_or(|bind| !bind.zero_based),
         invalid("a type 1 window cannot be zero-based"),
     )?;
-    let posted = qp.object.queues()?.send.lock().post(&request, Entries::keyed(&[]));
+    // SAFETY: a bind has no scatter entries, and no Rust reference covers the program's regions.
+    let posted =
+        unsafe { qp.object.queues()?.send.lock().post_send(&request, Entries::keyed(&[])) };
     posted.map_err(|refused| refused.error)?;
     window.rkey = rkey;
     Ok(())
@@ -309,7 +299,7 @@ pub unsafe fn dealloc_mw(window: *mut Mw) -> Result<()> {
         take_back(window, |&Mw { context, handle, .. }| {
             let key =
                 handle.checked_mul(1 << 8).ok_or(Error::NotFound { what: "window", handle })?;
-            Ok(Context::of(context).nic.dealloc_window(Key(key))?)
+            Ok(Context::of(context).nic.dealloc_mw(Key(key))?)
         })
     }
 }

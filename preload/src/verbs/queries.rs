@@ -9,7 +9,7 @@ use crate::settings::{gids, netdev};
 use bnxt_re::Call;
 use bnxt_re::hw::MAX_MESSAGE;
 use bnxt_re::{GidEntry, GidType, Mtu};
-use bnxt_re_backend::Control;
+use bnxt_re_backend::Backend;
 use nix::errno::Errno;
 use std::ffi::c_int;
 

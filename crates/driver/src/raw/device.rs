@@ -1,11 +1,11 @@
 //! A handle to the device for the data path.
 
-use bnxt_re_backend::Control;
+use bnxt_re_backend::Backend;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 /// An `Arc<dyn _>` works out where its value is at every call. This remembers.
-pub struct Device<D: ?Sized = dyn Control> {
+pub struct Device<D: ?Sized = dyn Backend> {
     control: NonNull<D>,
     owner: Arc<D>,
 }

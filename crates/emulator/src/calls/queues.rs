@@ -1,20 +1,24 @@
 //! The control calls on queues.
 
 use super::objects::{QpUses, Queue};
+use super::resources::Rights;
 use crate::Nic;
 use crate::common::bits;
 use crate::cq::CqWriter;
 use crate::diagnostics::explain::Used;
 use crate::diagnostics::observer::Object;
 use crate::engine::Engine;
+use crate::handles::AddressHandle;
+use crate::keys::Region;
 use crate::nic::SendPage;
 use crate::placed::{Placed, Placements};
-use crate::port::{Destination, MAX_CQ, MAX_QP};
+use crate::port::{Destination, MAX_AH, MAX_CQ, MAX_QP};
 use crate::receives::ReceiveReader;
 use bnxt_re_backend::{
-    Attempt, Call, Cause, Control, CqId, CqSpec, DoorbellPage, DriverDiagnostic, Error, EventQueue,
-    Gauge, Progress, QpAttributes, QpNum, QpSpec, QpState, ReceiveSource, Result, SendIds, Side,
-    SrqId, SrqSpec, within,
+    AhId, Attempt, Backend, Call, Cause, CqId, CqSpec, DoorbellPage, DriverDiagnostic, Error,
+    EventQueue, Gauge, Key, Path, PdId, Progress, QpAttributes, QpNum, QpSpec, QpState,
+    ReceiveSource, RegionFlags, RegionMemory, Result, SendIds, Side, SrqId, SrqSpec, WindowType,
+    within,
 };
 use bnxt_re_hw::Profile;
 use bnxt_re_os::{DoorbellRegister, Words};
@@ -106,9 +110,141 @@ impl DoorbellPage for Nic {
     }
 }
 
-impl Control for Nic {
+impl Backend for Nic {
     fn profile(&self) -> Profile {
         self.profile
+    }
+
+    fn alloc_pd(&self) -> Result<PdId> {
+        self.control(Call::AllocPd, || {
+            let pd = PdId(self.objects()?.pds.insert(|_| Ok(()))?);
+            self.common.observe(|observer| observer.created(Object::Pd(pd)));
+            Ok(pd)
+        })
+    }
+
+    fn dealloc_pd(&self, pd: PdId) -> Result<()> {
+        self.control(Call::DeallocPd, || {
+            let mut objects = self.objects()?;
+            objects
+                .pds
+                .remove(pd.0)
+                .map_err(|error| objects.name_users(error, Used::Pd(pd), &self.common))?;
+            self.common.observe(|observer| observer.destroyed(Object::Pd(pd)));
+            Ok(())
+        })
+    }
+
+    fn reg_mr(&self, pd: PdId, memory: RegionMemory, iova: u64, flags: RegionFlags) -> Result<Key> {
+        let checked = Rights::decode(flags).and_then(|it| Ok((it, it.acquire(memory, iova)?)));
+        let (rights, memory) =
+            checked.map_err(|error| Attempt::of(Call::RegMr.name()).refused(error, self))?;
+        self.control(Call::RegMr, || {
+            let start = rights.start(&memory, iova)?;
+            let mut objects = self.objects()?;
+            objects.pds.get(pd.0)?;
+            // The clone keeps a failure from unpinning the memory under the key table's lock.
+            let key =
+                self.common.keys_mut().add_region(pd, rights.access, start, memory.clone())?;
+            self.show_region(key);
+            objects.pds.count_user(pd.0, 1);
+            Ok(key)
+        })
+    }
+
+    fn rereg_mr(
+        &self,
+        key: Key,
+        pd: PdId,
+        memory: Option<RegionMemory>,
+        iova: u64,
+        flags: RegionFlags,
+    ) -> Result<()> {
+        let checked = Rights::decode(flags).and_then(|rights| match memory {
+            Some(memory) => Ok((rights, rights.acquire(memory, iova)?)),
+            None => Ok((rights, self.reuse_pages(key, rights, iova)?)),
+        });
+        let (rights, memory) =
+            checked.map_err(|error| Attempt::of(Call::ReregMr.name()).refused(error, self))?;
+        self.control(Call::ReregMr, || {
+            let start = rights.start(&memory, iova)?;
+            let mut objects = self.objects()?;
+            objects.pds.get(pd.0)?;
+            let new = Region { key, pd, access: rights.access, start, memory: memory.clone() };
+            let old = self.common.keys_mut().replace_region(new);
+            let old =
+                old.map_err(|error| objects.name_users(error, Used::Region(key), &self.common))?;
+            objects.pds.count_user(pd.0, 1);
+            drop(objects);
+            let withdrawn = self.withdraw(old);
+            self.show_region(key);
+            withdrawn
+        })
+    }
+
+    fn unbind_windows(&self, region: Key) -> Result<()> {
+        self.check_owner().map(|()| self.common.keys_mut().close_windows(region))
+    }
+
+    fn dereg_mr(&self, key: Key) -> Result<()> {
+        self.control(Call::DeregMr, || {
+            self.check_owner()?;
+            let removed = self.common.keys_mut().remove_region(key);
+            match removed {
+                Ok(region) => self.withdraw(region),
+                Err(error) => {
+                    Err(self.objects()?.name_users(error, Used::Region(key), &self.common))
+                }
+            }
+        })
+    }
+
+    fn alloc_mw(&self, pd: PdId, kind: WindowType) -> Result<Key> {
+        self.control(Call::AllocMw, || {
+            let mut objects = self.objects()?;
+            objects.pds.get(pd.0)?;
+            let key = self.common.keys_mut().add_window(pd, kind)?;
+            self.common.observe(|observer| observer.created(Object::Window(key)));
+            objects.pds.count_user(pd.0, 1);
+            Ok(key)
+        })
+    }
+
+    fn dealloc_mw(&self, key: Key) -> Result<()> {
+        self.control(Call::DeallocMw, || {
+            let mut objects = self.objects()?;
+            let pd = self.common.keys_mut().remove_window(key)?;
+            self.common.observe(|observer| observer.destroyed(Object::Window(key)));
+            objects.pds.count_user(pd.0, -1);
+            Ok(())
+        })
+    }
+
+    fn create_ah(&self, pd: PdId, path: Path) -> Result<AhId> {
+        self.control(Call::CreateAh, || {
+            let destination = Destination::resolve(path, &self.common)?;
+            let mut objects = self.objects()?;
+            objects.pds.get(pd.0)?;
+            let mut handles = self.common.address_handles.lock();
+            if handles.len() == MAX_AH {
+                return Err(Error::Exhausted { what: "address handles", limit: MAX_AH });
+            }
+            objects.pds.count_user(pd.0, 1);
+            let ah = AhId(handles.insert(AddressHandle { pd, destination }) as u32);
+            self.common.observe(|observer| observer.created(Object::AddressHandle(ah)));
+            Ok(ah)
+        })
+    }
+
+    fn destroy_ah(&self, ah: AhId) -> Result<()> {
+        self.control(Call::DestroyAh, || {
+            let mut objects = self.objects()?;
+            let handle = self.common.address_handles.remove(ah);
+            let handle = handle.ok_or(Error::NotFound { what: "address handle", handle: ah.0 })?;
+            objects.pds.count_user(handle.pd.0, -1);
+            self.common.observe(|observer| observer.destroyed(Object::AddressHandle(ah)));
+            Ok(())
+        })
     }
 
     fn create_cq(&self, spec: CqSpec) -> Result<CqId> {

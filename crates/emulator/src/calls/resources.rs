@@ -1,93 +1,121 @@
-//! The control calls on domains, regions, windows and address handles.
+//! Memory registration: every check of a region's flags and range, in the order of Linux's.
 
 use crate::Nic;
-use crate::diagnostics::explain::Used;
 use crate::diagnostics::observer::Object;
-use crate::handles::AddressHandle;
 use crate::keys::Region;
-use crate::port::{Destination, MAX_AH};
-use bnxt_re_backend::{Access, AhId, Call, Error, Key, Path, PdId, Result, WindowType};
-use bnxt_re_os::Registered;
+use bnxt_re_backend::{
+    Access, Error, Key, MAX_REGION_BYTES, OsContext, RegionFlags, RegionMemory, Result,
+};
+use bnxt_re_os::{Registered, Unpinnable, check_pinnable, page_size};
 
-fn check_region(memory: &Registered, start: u64, access: Access) -> Result<()> {
-    access.check_for_region()?;
-    let length = memory.span().len();
-    if start.checked_add(length as u64).is_none() {
-        return Err(Error::Invalid(format!(
-            "{length} bytes from {start:#x} pass the last address"
-        )));
+/// A region's flags, once they are known to be valid.
+#[derive(Clone, Copy)]
+pub struct Rights {
+    pub access: Access,
+    zero_based: bool,
+}
+
+/// Whether Linux pins such a region for writing. A window on it may later let peers write.
+fn pins_for_writing(access: Access) -> bool {
+    !(access - Access::REMOTE_READ).is_empty()
+}
+
+fn bounds(memory: &Registered) -> (u64, u64) {
+    (memory.span().address() as u64, memory.span().len() as u64)
+}
+
+fn efault((address, length): (u64, u64), why: Unpinnable) -> Error {
+    let action = format!("register {length} bytes at {address:#x}, {why}");
+    Error::Os { action, error: nix::Error::EFAULT.into() }
+}
+
+impl Rights {
+    /// Refuses flags that Linux does not know or allow, and then those that the device lacks.
+    pub fn decode(RegionFlags(flags): RegionFlags) -> Result<Self> {
+        const ZERO_BASED: u32 = 1 << 5;
+        const ON_DEMAND: u32 = 1 << 6;
+        const HUGETLB: u32 = 1 << 7;
+        const FLUSH: u32 = 3 << 8;
+        /// Flags that a device may ignore, such as relaxed ordering.
+        const OPTIONAL: u32 = 0x3ff << 20;
+        let rights = flags & !(ZERO_BASED | ON_DEMAND | HUGETLB | FLUSH | OPTIONAL);
+        let access = (u8::try_from(rights).ok().and_then(Access::from_bits))
+            .ok_or_else(|| Error::Invalid(format!("there is no set of access flags {flags:#x}")))?;
+        if access.lets_peers_write() && !access.contains(Access::LOCAL_WRITE) {
+            return Err(Error::Invalid(format!("{access} also needs LOCAL_WRITE")));
+        }
+        match flags & (ON_DEMAND | FLUSH) {
+            0 => Ok(Self { access, zero_based: flags & ZERO_BASED != 0 }),
+            _ => Err(Error::Unsupported("on-demand paging or flushes")),
+        }
     }
-    Ok(())
+
+    /// Checks that `memory` can have these rights, and pins it if it is of that kind.
+    pub fn acquire(self, memory: RegionMemory, iova: u64) -> Result<Registered> {
+        match memory {
+            RegionMemory::Owned(memory) => Ok(memory),
+            RegionMemory::VerbsBuffer(memory) => {
+                self.check_range(bounds(&memory), iova).map(|()| memory)
+            }
+            RegionMemory::Pinned(range) => {
+                self.check_range(range.bounds(), iova)?;
+                let memory = range.into_registered();
+                let memory = memory.map_err(|_| efault(range.bounds(), Unpinnable::Rights))?;
+                memory.pinned().in_order_to("pin a region")
+            }
+            RegionMemory::Unpinned(range) => {
+                let writable = self.access.contains(Access::LOCAL_WRITE);
+                (range.into_registered().ok().filter(|it| it.check_rights(writable).is_ok()))
+                    .ok_or_else(|| efault(range.bounds(), Unpinnable::Rights))
+            }
+        }
+    }
+
+    /// Refuses a range that Linux would not pin with these rights, or not map at `iova`.
+    fn check_range(self, (address, length): (u64, u64), iova: u64) -> Result<()> {
+        let page = page_size() as u64;
+        let invalid = |why| Err(Error::Invalid(format!("{length} bytes at {address:#x} {why}")));
+        if address % page != iova % page {
+            return invalid("cannot have an iova at another offset within its page");
+        }
+        let end = address.checked_add(length).and_then(|end| end.checked_next_multiple_of(page));
+        let Some(pages) = end.map(|end| address - address % page..end) else {
+            return invalid("pass the last address");
+        };
+        if (pages.end - pages.start) / page > u32::MAX.into() {
+            return invalid("have more pages than Linux can count");
+        }
+        check_pinnable(pages.start as usize..pages.end as usize, pins_for_writing(self.access))
+            .map_err(|why| efault((address, length), why))?;
+        match length {
+            0 => invalid("cannot be registered, since a region is never empty"),
+            1..=MAX_REGION_BYTES => Ok(()),
+            _ => Err(Error::RegionTooLarge { length, limit: MAX_REGION_BYTES }),
+        }
+    }
+
+    /// The address by which requests name the region's first byte.
+    pub fn start(self, memory: &Registered, iova: u64) -> Result<u64> {
+        let (start, (_, length)) = (if self.zero_based { 0 } else { iova }, bounds(memory));
+        let wraps = || format!("{length} bytes from {start:#x} pass the last address");
+        start.checked_add(length).map(|_| start).ok_or_else(|| Error::Invalid(wraps()))
+    }
 }
 
 impl Nic {
-    /// Makes a protection domain.
-    pub fn alloc_pd(&self) -> Result<PdId> {
-        self.control(Call::AllocPd, || {
-            let pd = PdId(self.objects()?.pds.insert(|_| Ok(()))?);
-            self.common.observe(|observer| observer.created(Object::Pd(pd)));
-            Ok(pd)
-        })
+    /// A region's memory, for its re-registration with new rights. The pages that it has will do,
+    /// wherever they are now, unless it becomes writable.
+    pub(super) fn reuse_pages(&self, key: Key, rights: Rights, iova: u64) -> Result<Registered> {
+        self.check_owner()?;
+        let old = self.common.keys().region(key).cloned();
+        let old = old.map_err(|_| Error::NotFound { what: "region with key", handle: key.0 })?;
+        if pins_for_writing(rights.access) && !pins_for_writing(old.access) {
+            rights.check_range(bounds(&old.memory), iova)?;
+        }
+        Ok(old.memory)
     }
 
-    /// Destroys a protection domain that nothing uses.
-    pub fn dealloc_pd(&self, pd: PdId) -> Result<()> {
-        self.control(Call::DeallocPd, || {
-            let mut objects = self.objects()?;
-            objects
-                .pds
-                .remove(pd.0)
-                .map_err(|error| objects.name_users(error, Used::Pd(pd), &self.common))?;
-            self.common.observe(|observer| observer.destroyed(Object::Pd(pd)));
-            Ok(())
-        })
-    }
-
-    /// Registers memory, which requests will address from `start`. The key is local and remote.
-    pub fn register(
-        &self,
-        pd: PdId,
-        memory: Registered,
-        start: u64,
-        access: Access,
-    ) -> Result<Key> {
-        self.control(Call::RegMr, || {
-            check_region(&memory, start, access)?;
-            let mut objects = self.objects()?;
-            objects.pds.get(pd.0)?;
-            let key = self.common.keys_mut().add_region(pd, access, start, memory)?;
-            self.show_region(key);
-            objects.pds.count_user(pd.0, 1);
-            Ok(key)
-        })
-    }
-
-    /// Replaces a region with another under the same key. A refusal leaves the old one as it was.
-    pub fn reregister(
-        &self,
-        key: Key,
-        pd: PdId,
-        memory: Registered,
-        start: u64,
-        access: Access,
-    ) -> Result<()> {
-        self.control(Call::ReregMr, || {
-            check_region(&memory, start, access)?;
-            let mut objects = self.objects()?;
-            objects.pds.get(pd.0)?;
-            let old =
-                self.common.keys_mut().replace_region(Region { key, pd, access, start, memory });
-            let old =
-                old.map_err(|error| objects.name_users(error, Used::Region(key), &self.common))?;
-            objects.pds.count_user(pd.0, 1);
-            drop(objects);
-            let withdrawn = self.withdraw(old);
-            self.show_region(key);
-            withdrawn
-        })
-    }
-
-    fn show_region(&self, key: Key) {
+    pub(super) fn show_region(&self, key: Key) {
         self.common.observe(|observer| {
             if let Ok(region) = self.common.keys().region(key) {
                 observer.registered(region);
@@ -95,82 +123,11 @@ impl Nic {
         });
     }
 
-    /// Unbinds every window on a region.
-    pub fn close_windows(&self, region: Key) -> Result<()> {
-        self.check_owner().map(|()| self.common.keys_mut().close_windows(region))
-    }
-
-    /// Deregisters a region with no windows. On return, nothing touches its memory.
-    pub fn deregister(&self, key: Key) -> Result<()> {
-        self.control(Call::DeregMr, || {
-            self.check_owner()?;
-            let removed = self.common.keys_mut().remove_region(key);
-            match removed {
-                Ok(region) => self.withdraw(region),
-                Err(error) => {
-                    Err(self.objects()?.name_users(error, Used::Region(key), &self.common))
-                }
-            }
-        })
-    }
-
     /// Ends every use of a region that has left the key table.
-    fn withdraw(&self, region: Region) -> Result<()> {
+    pub(super) fn withdraw(&self, region: Region) -> Result<()> {
         self.common.observe(|observer| observer.destroyed(Object::Region(region.key)));
         self.cells.iter().for_each(|cell| cell.engine.lock().forget_region(region.key));
         self.objects()?.pds.count_user(region.pd.0, -1);
         Ok(())
-    }
-
-    /// Makes a window, and gives its first key.
-    pub fn alloc_window(&self, pd: PdId, kind: WindowType) -> Result<Key> {
-        self.control(Call::AllocMw, || {
-            let mut objects = self.objects()?;
-            objects.pds.get(pd.0)?;
-            let key = self.common.keys_mut().add_window(pd, kind)?;
-            self.common.observe(|observer| observer.created(Object::Window(key)));
-            objects.pds.count_user(pd.0, 1);
-            Ok(key)
-        })
-    }
-
-    /// Destroys the window that has, or has had, this key.
-    pub fn dealloc_window(&self, key: Key) -> Result<()> {
-        self.control(Call::DeallocMw, || {
-            let mut objects = self.objects()?;
-            let pd = self.common.keys_mut().remove_window(key)?;
-            self.common.observe(|observer| observer.destroyed(Object::Window(key)));
-            objects.pds.count_user(pd.0, -1);
-            Ok(())
-        })
-    }
-
-    /// Makes an address handle.
-    pub fn create_ah(&self, pd: PdId, path: Path) -> Result<AhId> {
-        self.control(Call::CreateAh, || {
-            let destination = Destination::resolve(path, &self.common)?;
-            let mut objects = self.objects()?;
-            objects.pds.get(pd.0)?;
-            let mut handles = self.common.address_handles.lock();
-            if handles.len() == MAX_AH {
-                return Err(Error::Exhausted { what: "address handles", limit: MAX_AH });
-            }
-            objects.pds.count_user(pd.0, 1);
-            let ah = AhId(handles.insert(AddressHandle { pd, destination }) as u32);
-            self.common.observe(|observer| observer.created(Object::AddressHandle(ah)));
-            Ok(ah)
-        })
-    }
-
-    /// Destroys an address handle.
-    pub fn destroy_ah(&self, ah: AhId) -> Result<()> {
-        self.control(Call::DestroyAh, || {
-            let mut objects = self.objects()?;
-            let handle = self.common.address_handles.remove(ah);
-            let handle = handle.ok_or(Error::NotFound { what: "address handle", handle: ah.0 })?;
-            objects.pds.count_user(handle.pd.0, -1);
-            self.common.observe(|observer| observer.destroyed(Object::AddressHandle(ah)));
-            Ok(())
-        })
     }
 }

@@ -3,6 +3,7 @@
 
 use super::abi::{ExtendedHeader, Header};
 use crate::failure::Failure;
+use bnxt_re_backend::RawRange;
 use bnxt_re_os::{Registered, Span, Words};
 use nix::errno::Errno;
 use std::ptr::NonNull;
@@ -81,11 +82,16 @@ fn copy(to: Span<'_>, from: Span<'_>) -> Outcome {
     Ok(to.try_copy_from(from).map_err(|_| Errno::EFAULT)?)
 }
 
-/// The memory at an address that a command gives.
-pub fn memory(address: u64, length: u64) -> std::io::Result<Registered> {
+/// The range at an address that a command gives.
+pub fn range(address: u64, length: u64) -> RawRange {
     // SAFETY: the program lends it to the device, as it would to a kernel, and no Rust
     // reference covers it.
-    unsafe { Registered::foreign(address as *mut u8, length as usize) }
+    unsafe { RawRange::new(address, length) }
+}
+
+/// The memory at an address that a command gives.
+pub fn memory(address: u64, length: u64) -> std::io::Result<Registered> {
+    range(address, length).into_registered()
 }
 
 /// The ring that the provider has allocated at an address.

@@ -7,7 +7,7 @@ use super::events::{AsyncEvents, EventsRead};
 use super::handles::{Handles, Kind};
 use bnxt_re::hw::{Cqe, Depths};
 use bnxt_re::{Call, CqId, Limits, PdId, QpNum, SrqId};
-use bnxt_re_backend::{Attempt, COMPLETION_VECTORS, Control};
+use bnxt_re_backend::{Attempt, Backend, COMPLETION_VECTORS};
 use bnxt_re_emulator::{CallInProgress, Nic};
 use bnxt_re_os::lock;
 use nix::errno::Errno;

@@ -6,7 +6,7 @@ use super::context::Context;
 use crate::failure::invalid;
 use crate::identity;
 use bnxt_re::{Limits, Mtu};
-use bnxt_re_backend::Control;
+use bnxt_re_backend::Backend;
 
 impl Context {
     fn attributes(&self) -> QueryDeviceReply {

@@ -15,7 +15,7 @@ use crate::verbs::abi::objects as raw;
 use bnxt_re::hw::{Cqe, ReceiveGeometry, SendGeometry};
 use bnxt_re::{Capabilities, CqId, Error, QpNum, SrqId};
 use bnxt_re_backend::{
-    Attempt, Control, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, check_completion_vector,
+    Attempt, Backend, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, check_completion_vector,
     check_cq_size, check_srq_mask, check_srq_size, within,
 };
 use bnxt_re_emulator::Object;

@@ -1,14 +1,13 @@
 //! The commands on domains, regions, windows and address handles.
 
 use super::abi::{AllocWindow, CreateAh, ProviderPd, RegisterRegion};
-use super::command::{Command, Outcome, memory};
+use super::command::{Command, Outcome, range};
 use super::context::Context;
 use super::doorbells::DOORBELL_OFFSET;
 use super::handles::Kind;
 use crate::codes;
-use crate::failure::unmapped;
 use bnxt_re::{AhId, Key, PdId};
-use bnxt_re_backend::RegionFlags;
+use bnxt_re_backend::{Backend, RegionFlags, RegionMemory};
 use std::os::unix::fs::FileExt;
 
 /// Where in the shared page the provider looks for the id of the address handle just made.
@@ -31,30 +30,27 @@ impl Context {
 
     pub fn reg_mr(&self, command: &mut Command<'_>) -> Outcome {
         let RegisterRegion { start, length, hca_va, pd, access } = command.take()?;
-        let flags = RegionFlags::decode(access)?;
-        flags.check_range(start, length, hca_va)?;
-        let memory = memory(start, length).map_err(|_| unmapped(start, length))?.pinned()?;
-        let Key(key) =
-            self.nic.register(self.pd(pd)?, memory, flags.start(hca_va), flags.access)?;
+        let memory = RegionMemory::Pinned(range(start, length));
+        let Key(key) = self.nic.reg_mr(self.pd(pd)?, memory, hca_va, RegionFlags(access))?;
         command.reply([self.handles.add(Kind::Region, key), key, key], ())
     }
 
     pub fn dereg_mr(&self, command: &mut Command<'_>) -> Outcome {
         self.handles
-            .remove(Kind::Region, command.take()?, |key| self.nic.deregister(Key(key)))
+            .remove(Kind::Region, command.take()?, |key| self.nic.dereg_mr(Key(key)))
             .map(drop)
     }
 
     pub fn alloc_mw(&self, command: &mut Command<'_>) -> Outcome {
         let request: AllocWindow = command.take()?;
         let kind = codes::window_type(request.kind.into())?;
-        let Key(key) = self.nic.alloc_window(self.pd(request.pd)?, kind)?;
+        let Key(key) = self.nic.alloc_mw(self.pd(request.pd)?, kind)?;
         command.reply([self.handles.add(Kind::Window, key), key], ())
     }
 
     pub fn dealloc_mw(&self, command: &mut Command<'_>) -> Outcome {
         self.handles
-            .remove(Kind::Window, command.take()?, |key| self.nic.dealloc_window(Key(key)))
+            .remove(Kind::Window, command.take()?, |key| self.nic.dealloc_mw(Key(key)))
             .map(drop)
     }
 

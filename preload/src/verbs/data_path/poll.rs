@@ -4,7 +4,7 @@ use super::super::abi::work::Wc;
 use super::CqObject;
 use bnxt_re::Error;
 use bnxt_re_backend::Progress;
-use bnxt_re_driver::{CompletionFlags, Polled, Usual};
+use bnxt_re_driver::{CompletionFlags, FastPoll, Polled};
 use std::ffi::c_int;
 
 #[inline(always)]
@@ -41,9 +41,9 @@ pub unsafe extern "C" fn poll_cq(cq: &CqObject, max: c_int, into: *mut Wc) -> c_
         if max != 1 {
             return poll_several(cq, max, into);
         }
-        match cq.queues.poll_usual(&mut store(into)) {
-            Usual::Found(()) => 1,
-            Usual::Empty if cq.queues.progress() == Progress::Idle => 0,
+        match cq.queues.poll_fast(&mut store(into)) {
+            FastPoll::Found(()) => 1,
+            FastPoll::Empty if cq.queues.progress() == Progress::Idle => 0,
             _ => poll_one(cq, into),
         }
     }
@@ -75,7 +75,7 @@ pub unsafe extern "C" fn poll_several(cq: &CqObject, max: c_int, mut into: *mut 
         Ok(cq) => cq,
         Err(error) => return failure(error),
     };
-    let polled = cq.poll(
+    let polled = cq.poll_cq(
         max.max(0) as usize,
         #[inline(always)]
         // SAFETY: the driver gives at most `max` completions.

@@ -70,8 +70,8 @@ unsafe fn post_one(queue: &mut SendQueue<()>, wr: &SendWr, opcode: Opcode) -> bo
     unsafe {
         let (request, list) = (decode(wr, opcode, false), slice(wr.sg_list, 1));
         match wr.send_flags & SEND_INLINE {
-            0 => queue.post_if_usual(&request, Entries::keyed(list)).is_ok(),
-            _ => queue.post_if_usual(&request, Entries::new(list, true)).is_ok(),
+            0 => queue.post_send_fast(&request, Entries::keyed(list)).is_ok(),
+            _ => queue.post_send_fast(&request, Entries::new(list, true)).is_ok(),
         }
     }
 }
@@ -119,7 +119,8 @@ pub unsafe extern "C" fn post_recv(
             && wr.num_sge == 1
             && let Some(lock) = &qp.queues.receive
             && let Some(mut queue) = lock.lock_as_bias_owner()
-            && let Ok(unheard) = queue.post_if_usual(wr.wr_id, Entries::keyed(slice(wr.sg_list, 1)))
+            && let Ok(unheard) =
+                queue.post_recv_fast(wr.wr_id, Entries::keyed(slice(wr.sg_list, 1)))
         {
             drop(queue);
             return if unheard { announce_receives(qp) } else { 0 };
@@ -132,7 +133,7 @@ pub unsafe extern "C" fn post_recv(
 #[inline(never)]
 extern "C" fn announce_receives(qp: &QpObject) -> c_int {
     if let Some(queue) = &qp.queues.receive {
-        queue.lock().announce();
+        queue.lock().ring_doorbell();
     }
     // Were the result known, the caller would make a call and need a frame, rather than jump.
     std::hint::black_box(0)
@@ -159,7 +160,7 @@ pub unsafe extern "C" fn post_receives(
         };
         let outcome = each_receive(first, bad, |id, data| Ok(queue.push(id, data)?));
         if outcome == 0 || bad.is_null() || *bad != first {
-            queue.announce();
+            queue.ring_doorbell();
         }
         outcome
     }

@@ -58,7 +58,7 @@ impl Payload<()> for Entries<'_> {
     }
 
     #[inline(always)]
-    fn is_whole(&self) -> bool {
+    fn is_single(&self) -> bool {
         self.list.len() == 1
     }
 
