@@ -47,17 +47,22 @@ mod transport;
 mod waiting;
 mod window;
 
+use body::Body;
 pub use counting::Kinds;
+use counting::{CounterBindings, CounterState, OpCounts};
 pub use error::{Error, Failure, Result, WindowFault};
 pub use job::{Counter, Endpoint, Job, JobBuilder};
 pub use limits::Limits;
+use limits::ranges;
 pub use message::{Message, SendBuffer};
 pub use peers::{
     Exchange, ExchangeError, FabricExchange, Pairings, PairingsError, Peer, Record, Route,
     Unreachable,
 };
+use pool::{FreeList, Pool};
 pub use rma::{Element, Integer, Op};
 pub use transport::{Lock, State};
+use waiting::{SPIN, WaitQueue, WaitStep};
 pub use window::{Fetch, Window};
 
 /// Parts of the implementation that the tests, the fuzzers and loom drive directly. They may
@@ -70,8 +75,3 @@ pub mod test_support {
     pub use super::transport::wire;
     pub use super::waiting::{WaitQueue, WaitStep};
 }
-
-static_assertions::assert_impl_all!(Job: Send, Sync);
-static_assertions::assert_impl_all!(Window<f64>: Send, Sync);
-static_assertions::assert_impl_all!(Message: Send, Sync);
-static_assertions::assert_impl_all!(Error: Send, Sync);

@@ -33,10 +33,10 @@ impl<T> FreeList<T> {
     }
 
     /// Adds an entry of `size` bytes, and evicts the oldest entries if the list is full.
-    pub fn give(&self, size: usize, thing: T) {
+    pub fn give(&self, size: usize, entry: T) {
         if (1..=Self::MAX_BYTES).contains(&size) {
             let (spare, total) = &mut *lock(&self.spare);
-            spare.push((size, thing));
+            spare.push((size, entry));
             *total += size;
             while spare.len() > self.most || *total > Self::MAX_BYTES {
                 *total -= spare.remove(0).0;

@@ -29,3 +29,8 @@ mod shortages;
 mod targets;
 mod window_model;
 mod window_script;
+
+static_assertions::assert_impl_all!(bnxt_re::comm::Job: Send, Sync);
+static_assertions::assert_impl_all!(bnxt_re::comm::Window<f64>: Send, Sync);
+static_assertions::assert_impl_all!(bnxt_re::comm::Message: Send, Sync);
+static_assertions::assert_impl_all!(bnxt_re::comm::Error: Send, Sync);

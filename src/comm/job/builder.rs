@@ -2,12 +2,11 @@
 
 use super::collective::Collectives;
 use super::handle::{Job, JobInner};
-use crate::Fabric;
-use crate::OsContext;
-use crate::comm::peers::{Directory, exchange_from_env, open_device};
+use crate::comm::peers::{Directory, exchange_from_env};
 use crate::comm::progress::{Engine, Exit, SharedEngine};
 use crate::comm::transport::{LocalDevice, Network};
 use crate::comm::{Error, Exchange, Limits, Pairings, Result};
+use crate::{Device, Fabric, OsContext};
 use bnxt_re_os::{Thread, after_destructors};
 use std::sync::Arc;
 use std::time::Duration;
@@ -86,15 +85,15 @@ impl JobBuilder {
         let fabric = self.fabric.map_or_else(Fabric::from_env, Ok)?;
         let pairings = self.pairings.map_or_else(Pairings::from_env, Ok)?;
         let exchange = self.exchange.map_or_else(|| exchange_from_env(&fabric), Ok)?;
-        let devices: Vec<_> = (0..count)
-            .map(|index| open_device(&fabric, exchange.rank(), index))
-            .collect::<Result<_, _>>()?;
-        let open = |device| LocalDevice::new(device, exchange.size(), limits);
-        let locals: Vec<_> = devices.iter().map(open).collect::<Result<_, _>>()?;
+        let timeout = self.connect_timeout.unwrap_or(Duration::from_secs(60));
+        let builder = Device::builder().fabric(&fabric).rank(exchange.rank() as u32);
+        let open = |index| builder.clone().number(index as u8).open();
+        let devices: Vec<_> = (0..count).map(open).collect::<Result<_, _>>()?;
+        let prepare = |device| LocalDevice::new(device, &*exchange, limits, timeout);
+        let locals: Vec<_> = devices.iter().map(prepare).collect::<Result<_, _>>()?;
         let records = locals.iter().map(|local| local.record.clone()).collect();
         let directory = Arc::new(Directory::join(exchange, records, pairings)?);
-        let timeout = self.connect_timeout.unwrap_or(Duration::from_secs(60));
-        let network = Network::new(directory.clone(), locals, limits, timeout);
+        let network = Network::new(directory.clone(), locals, limits);
         let shared = Arc::new(SharedEngine::new(Engine::new(network), Exit::new(timeout))?);
         let for_thread = shared.clone();
         let thread = Thread::spawn_service(c"bnxt-re-comm", move || for_thread.run_thread());

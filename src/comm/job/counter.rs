@@ -1,8 +1,6 @@
 //! Completion counters.
 
-use crate::comm::counting::CounterState;
-use crate::comm::waiting::WaitStep;
-use crate::comm::{Error, Job, Result};
+use crate::comm::{CounterState, Error, Job, Result, WaitStep};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};

@@ -1,8 +1,7 @@
 //! The handle for messages to and from one rank.
 
-use crate::comm::pool::Pool;
 use crate::comm::transport::{Chunk, Context};
-use crate::comm::{Counter, Job, Kinds, Message, Result, SendBuffer, State};
+use crate::comm::{Counter, Job, Kinds, Message, Pool, Result, SendBuffer, State};
 use crate::hw::MAX_MESSAGE;
 use std::fmt;
 use std::sync::Arc;

@@ -1,11 +1,9 @@
 //! The calling thread's side of a rendezvous send: starting it, and supplying its bytes.
 
 use crate::BorrowedRegion;
-use crate::comm::limits::ranges;
-use crate::comm::pool::Pool;
 use crate::comm::progress::Engine;
 use crate::comm::transport::{Channel, Chunk, Context, MAX_CHUNKS};
-use crate::comm::{Error, Failure, Job, Result};
+use crate::comm::{Error, Failure, Job, Pool, Result, ranges};
 use std::ops::Range;
 use std::time::Duration;
 

@@ -3,18 +3,13 @@
 use super::exchange::DEFAULT_TIMEOUT;
 use super::pmix::PmixExchange;
 use super::{Exchange, ExchangeError, FabricExchange, variable};
-use crate::{Device, Fabric};
+use crate::Fabric;
 use std::time::Duration;
 
 const TIMEOUT_VARIABLE: &str = "BNXT_RE_JOIN_TIMEOUT";
 
 /// The variables in which launchers without PMIx give the size of a job.
 const FOREIGN_SIZES: [&str; 2] = ["SLURM_STEP_NUM_TASKS", "PMI_SIZE"];
-
-/// Opens a job's device number `index`.
-pub(crate) fn open_device(fabric: &Fabric, rank: usize, index: usize) -> crate::Result<Device> {
-    Device::builder().fabric(fabric).rank(rank as u32).number(index as u8).open()
-}
 
 /// The exchange of the innermost launcher, or else that of a job with one rank.
 pub(crate) fn exchange_from_env(fabric: &Fabric) -> Result<Box<dyn Exchange>, ExchangeError> {

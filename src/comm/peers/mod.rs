@@ -12,7 +12,7 @@ mod record;
 pub use directory::Directory;
 pub use exchange::{Exchange, ExchangeError};
 pub use fabric::FabricExchange;
-pub(crate) use launcher::{exchange_from_env, open_device};
+pub(crate) use launcher::exchange_from_env;
 pub use pairings::{Pairings, PairingsError};
 pub use peer::{Peer, Route, Unreachable};
 pub use record::Record;

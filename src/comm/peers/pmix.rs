@@ -19,11 +19,11 @@ impl PmixExchange {
 
 impl Exchange for PmixExchange {
     fn rank(&self) -> usize {
-        self.client.rank() as usize
+        self.client.own.rank as usize
     }
 
     fn size(&self) -> usize {
-        self.client.size() as usize
+        self.client.size as usize
     }
 
     fn publish(&self, records: &[u8]) -> Result<(), ExchangeError> {

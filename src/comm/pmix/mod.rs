@@ -15,8 +15,8 @@ use std::time::Duration;
 /// This process's connection. It lasts until exit, since PMIx may not start twice.
 pub struct Client {
     calls: Calls,
-    own: Process,
-    size: u32,
+    pub own: Process,
+    pub size: u32,
     fork_generation: ForkGeneration,
     /// Each gather uses a new key, since PMIx caches values.
     gather_count: Mutex<u64>,
@@ -62,21 +62,8 @@ impl Client {
         let job = Process { rank: EVERY_RANK, ..own };
         let size = calls.fetch(job, c"pmix.job.size", DataType::UINT32, &[])?;
         let size = u32::from_ne_bytes(size.try_into().expect("a UINT32 has four bytes"));
-        Ok(Self {
-            calls,
-            own,
-            size,
-            fork_generation: ForkGeneration::current(),
-            gather_count: Mutex::new(0),
-        })
-    }
-
-    pub fn rank(&self) -> u32 {
-        self.own.rank
-    }
-
-    pub fn size(&self) -> u32 {
-        self.size
+        let fork_generation = ForkGeneration::current();
+        Ok(Self { calls, own, size, fork_generation, gather_count: Mutex::new(0) })
     }
 
     /// Publishes `bytes`, waits until every rank has published, and returns what each did.

@@ -3,8 +3,7 @@
 
 use crate::comm::Failure;
 use crate::comm::rma::{WindowAccess, Windows};
-use crate::comm::transport::wire::{Control, Kind, WireRecord};
-use crate::comm::transport::{Context, Event, Network};
+use crate::comm::transport::{Context, Control, Event, Kind, Network, WireRecord};
 use crate::{Completion, Status};
 
 const BATCH: usize = 16;
@@ -155,7 +154,7 @@ impl Engine {
 
     /// Handles a fragment's records, and says whether the stream is still live.
     #[inline(always)]
-    pub fn take_records(&mut self, rank: usize, mut records: &[u8]) -> Result<bool, Failure> {
+    fn take_records(&mut self, rank: usize, mut records: &[u8]) -> Result<bool, Failure> {
         let mut channel = self.network.existing(rank).expect("its fragment has come");
         while !records.is_empty() {
             let record = WireRecord::take(&mut records)?;

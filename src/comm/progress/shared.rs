@@ -2,8 +2,7 @@
 
 use super::{Engine, Exit};
 use crate::OsContext;
-use crate::comm::waiting::{WaitQueue, WaitStep};
-use crate::comm::{Message, Result};
+use crate::comm::{Message, Result, WaitQueue, WaitStep};
 use bnxt_re_os::{AtExit, Barrier, BiasedGuard, BiasedLock};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::sync::atomic::Ordering::{Relaxed, Release};

@@ -3,7 +3,7 @@
 use super::exit::Stage;
 use super::{Engine, SharedEngine};
 use crate::CompletionQueue;
-use crate::comm::waiting::SPIN;
+use crate::comm::SPIN;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};

@@ -2,12 +2,10 @@
 
 use super::SpareFragments;
 use super::registry::{WindowAccess, WindowState, Windows, send_notice};
-use crate::comm::counting::OpCounts;
-use crate::comm::transport::wire::{Control, Kind};
 use crate::comm::transport::{
-    Channel, Context, Lock, Network, Notice, RmaChunk, RmaTransfer, Work,
+    Channel, Context, Control, Kind, Lock, Network, Notice, RmaChunk, RmaTransfer, Work,
 };
-use crate::comm::{Error, Failure, Result};
+use crate::comm::{Error, Failure, OpCounts, Result};
 use crate::{Buffer, RemoteAddress};
 use std::collections::VecDeque;
 use zerocopy::IntoBytes;
@@ -146,13 +144,13 @@ impl WindowState {
 impl WindowAccess<'_> {
     /// Finishes a target's active fragment, and queues it behind the others.
     pub fn seal(&mut self, target: usize) {
-        self.open.staged.retain(|&staged| staged != target);
+        self.state.staged.retain(|&staged| staged != target);
         let mut words = Vec::new();
-        let writes = self.open.staging.close(target, &mut self.open.free, &mut words);
+        let writes = self.state.staging.close(target, &mut self.state.free, &mut words);
         if words.is_empty() {
             return;
         }
-        let fragments = &mut self.open.outbound[target].fragments;
+        let fragments = &mut self.state.outbound[target].fragments;
         *fragments = fragments.wrapping_add(1);
         self.push(target, Queued::Fragment { words, writes });
     }
@@ -160,28 +158,29 @@ impl WindowAccess<'_> {
     /// Starts a new active fragment for a target, sized for operations of this many words.
     pub fn renew(&mut self, target: usize, words: usize) {
         self.seal(target);
-        self.open.staging.open(target, words, &mut self.open.free);
-        self.open.staged.push(target);
-        (self.open.is_used, self.open.outbound[target].is_used) = (true, true);
+        self.state.staging.open(target, words, &mut self.state.free);
+        self.state.staged.push(target);
+        (self.state.is_used, self.state.outbound[target].is_used) = (true, true);
     }
 
     pub fn push(&mut self, target: usize, item: Queued) {
-        let outbound = &mut self.open.outbound[target];
+        let outbound = &mut self.state.outbound[target];
         outbound.is_dirty = !matches!(item, Queued::Notice(_));
-        self.open.is_used |= outbound.is_dirty;
+        self.state.is_used |= outbound.is_dirty;
         outbound.is_used |= outbound.is_dirty;
         if matches!(item, Queued::Rdma { .. }) && outbound.permit == RdmaPermit::NotRequested {
             outbound.permit = RdmaPermit::Requested;
-            _ = send_notice(self.network, target, self.open.context, Notice::RdmaRequest);
+            _ = send_notice(self.network, target, self.state.context, Notice::RdmaRequest);
         }
         outbound.queue.push_back(item);
         self.post_backlog(target);
     }
 
     pub fn claim(&mut self, target: usize, lock: Lock) {
-        let outbound = &mut self.open.outbound[target];
+        let outbound = &mut self.state.outbound[target];
         outbound.gate = Gate::Requested;
-        if let Err(error) = send_notice(self.network, target, self.open.context, Notice::Lock(lock))
+        if let Err(error) =
+            send_notice(self.network, target, self.state.context, Notice::Lock(lock))
         {
             outbound.error.get_or_insert(error);
         }
@@ -189,15 +188,15 @@ impl WindowAccess<'_> {
 
     /// Sends as much of a target's queue as the epoch and the channel allow.
     pub fn post_backlog(&mut self, target: usize) {
-        let (outbound, free) = (&mut self.open.outbound[target], &mut self.open.free);
+        let (outbound, free) = (&mut self.state.outbound[target], &mut self.state.free);
         let sent = outbound.check();
         let sent = sent.and_then(|()| {
-            self.network.with(target, |to| outbound.send(self.open.context, free, to))
+            self.network.with(target, |to| outbound.send(self.state.context, free, to))
         });
         if let Err(error) = sent {
             self.fail(target, error);
         } else if !outbound.queue.is_empty() && !std::mem::replace(&mut outbound.is_stalled, true) {
-            self.open.stalled.push(target);
+            self.state.stalled.push(target);
         }
     }
 
@@ -205,7 +204,7 @@ impl WindowAccess<'_> {
     /// skipped.
     pub fn flush(&mut self, target: usize, unlock: bool) {
         self.seal(target);
-        let outbound = &mut self.open.outbound[target];
+        let outbound = &mut self.state.outbound[target];
         if outbound.is_dirty || unlock {
             outbound.flushes += 1;
             let notice = Notice::Flush { fragments: outbound.fragments, unlock };
@@ -216,17 +215,17 @@ impl WindowAccess<'_> {
     /// Queues the end of an epoch that `start` began.
     pub fn complete(&mut self, target: usize) {
         self.seal(target);
-        let notice = Notice::Complete { fragments: self.open.outbound[target].fragments };
+        let notice = Notice::Complete { fragments: self.state.outbound[target].fragments };
         self.push(target, Queued::Notice(notice));
     }
 
     /// Fails every pending and future operation on a target.
     #[cold]
     pub fn fail(&mut self, target: usize, error: Error) {
-        self.open.staged.retain(|&staged| staged != target);
-        let outbound = &mut self.open.outbound[target];
+        self.state.staged.retain(|&staged| staged != target);
+        let outbound = &mut self.state.outbound[target];
         let mut staged = Vec::new();
-        let mut writes = self.open.staging.close(target, &mut self.open.free, &mut staged);
+        let mut writes = self.state.staging.close(target, &mut self.state.free, &mut staged);
         outbound.has_lost |= !staged.is_empty() || !outbound.queue.is_empty();
         for item in outbound.queue.drain(..) {
             writes += match item {
@@ -238,9 +237,9 @@ impl WindowAccess<'_> {
         let error = outbound.error.get_or_insert(error);
         if let Some(to) = self.network.existing(target) {
             to.counters.fail(OpCounts::of_writes(writes), error);
-            self.fetches.fail(self.open.context, to, error);
+            self.fetches.fail(self.state.context, to, error);
         }
-        self.open.check_posts();
+        self.state.check_posts();
     }
 }
 
@@ -248,10 +247,10 @@ impl Windows {
     /// Whether any operation is still unsent, or has RDMA outstanding.
     pub fn hold_operations(&self) -> bool {
         let has_rdma = |outbound: &Outbound| outbound.rdma_bytes != 0 && outbound.error.is_none();
-        self.open.values().any(|open| {
-            !open.staged.is_empty()
-                || !open.stalled.is_empty()
-                || open.outbound.iter().any(has_rdma)
+        self.open.values().any(|state| {
+            !state.staged.is_empty()
+                || !state.stalled.is_empty()
+                || state.outbound.iter().any(has_rdma)
         })
     }
 
@@ -271,8 +270,8 @@ impl Windows {
             }
             RmaChunk::Put { is_last } => is_last.then_some(Notice::Wrote),
         };
-        if let Some(open) = self.open.get_mut(&window) {
-            open.outbound[target].rdma_bytes -= buffer.len();
+        if let Some(state) = self.open.get_mut(&window) {
+            state.outbound[target].rdma_bytes -= buffer.len();
         }
         channel.pool.give(buffer);
         if let Some(notice) = notice {

@@ -7,8 +7,7 @@ use super::origin::Outbound;
 use super::target::Inbound;
 use super::{SpareFragments, Staging};
 use crate::Region;
-use crate::comm::transport::wire::Control;
-use crate::comm::transport::{Context, Network, Notice};
+use crate::comm::transport::{Context, Control, Network, Notice};
 use crate::comm::{Error, Result, WindowFault};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -36,7 +35,7 @@ pub struct WindowState {
 
 /// One window's state, borrowed with the rest of the engine that its operations use.
 pub struct WindowAccess<'a> {
-    pub open: &'a mut WindowState,
+    pub state: &'a mut WindowState,
     pub fetches: &'a mut Fetches,
     pub network: &'a mut Network,
 }
@@ -76,12 +75,12 @@ impl Windows {
         id: Context,
         network: &'a mut Network,
     ) -> Option<WindowAccess<'a>> {
-        Some(WindowAccess { open: self.open.get_mut(&id)?, fetches: &mut self.fetches, network })
+        Some(WindowAccess { state: self.open.get_mut(&id)?, fetches: &mut self.fetches, network })
     }
 
     fn for_each(&mut self, network: &mut Network, mut act: impl FnMut(WindowAccess<'_>)) {
-        for open in self.open.values_mut() {
-            act(WindowAccess { open, fetches: &mut self.fetches, network });
+        for state in self.open.values_mut() {
+            act(WindowAccess { state, fetches: &mut self.fetches, network });
         }
     }
 
@@ -94,7 +93,7 @@ impl Windows {
         words: usize,
     ) -> Arc<Staging> {
         let (staging, free) = Staging::new(ranks, words);
-        let open = WindowState {
+        let state = WindowState {
             context,
             memory,
             apply,
@@ -109,27 +108,27 @@ impl Windows {
             was_started: vec![false; ranks],
             is_used: false,
         };
-        self.open.entry(context).insert_entry(open).get().staging.clone()
+        self.open.entry(context).insert_entry(state).get().staging.clone()
     }
 
     /// Closes a window. Unless every rank has finished with it, the connected ranks are told, since
     /// they may be waiting for a lock, a post or a `complete`.
     pub fn remove(&mut self, context: Context, is_finished: bool, network: &mut Network) {
-        let Some(mut open) = self.open.remove(&context).filter(|_| !is_finished) else { return };
+        let Some(mut state) = self.open.remove(&context).filter(|_| !is_finished) else { return };
         let dropped = Error::Window { rank: network.directory.rank(), fault: WindowFault::Dropped };
         self.fetches.orphan(context);
         for rank in network.each().map(|to| to.rank).collect::<Vec<_>>() {
             let fetches = &mut self.fetches;
-            WindowAccess { open: &mut open, fetches, network }.fail(rank, dropped.clone());
+            WindowAccess { state: &mut state, fetches, network }.fail(rank, dropped.clone());
             if network.existing(rank).is_some_and(|to| to.is_live() && !to.stream.is_closing) {
                 _ = send_notice(network, rank, context, Notice::Fault(WindowFault::Dropped));
-                if open.inbound[rank].may_use_rdma
+                if state.inbound[rank].may_use_rdma
                     && send_notice(network, rank, context, Notice::RdmaRevoke).is_ok()
                 {
                     self.kept.push(RetainedMemory {
                         window: context,
                         rank,
-                        _memory: open.memory.clone(),
+                        _memory: state.memory.clone(),
                     });
                 }
             }
@@ -149,7 +148,7 @@ impl Windows {
     pub fn is_waiting(&self) -> bool {
         self.open
             .values()
-            .any(|open| !open.stalled.is_empty() || open.locks.waiters().next().is_some())
+            .any(|state| !state.stalled.is_empty() || state.locks.waiters().next().is_some())
     }
 
     /// Whether a peer has used a window since this was last called.
@@ -164,10 +163,10 @@ impl Windows {
         if self.open.is_empty() {
             return;
         }
-        for open in self.open.values_mut().filter(|open| !open.stalled.is_empty()) {
-            for target in std::mem::take(&mut open.stalled) {
-                open.outbound[target].is_stalled = false;
-                WindowAccess { open, fetches: &mut self.fetches, network }.post_backlog(target);
+        for state in self.open.values_mut().filter(|state| !state.stalled.is_empty()) {
+            for target in std::mem::take(&mut state.stalled) {
+                state.outbound[target].is_stalled = false;
+                WindowAccess { state, fetches: &mut self.fetches, network }.post_backlog(target);
             }
         }
     }
@@ -175,7 +174,7 @@ impl Windows {
     /// Finishes every active fragment.
     pub fn seal_all(&mut self, network: &mut Network) {
         self.for_each(network, |mut window| {
-            while let Some(&target) = window.open.staged.last() {
+            while let Some(&target) = window.state.staged.last() {
                 window.seal(target);
             }
         });
@@ -188,8 +187,8 @@ impl Windows {
         let Some(error) = failure.or(network.has_left.then_some(Error::Left)) else { return };
         self.for_each(network, |mut window| {
             window.fail(rank, error.clone());
-            window.open.locks.forget(rank);
-            window.open.grant(window.network);
+            window.state.locks.forget(rank);
+            window.state.grant(window.network);
         });
     }
 }

@@ -2,10 +2,8 @@
 
 use super::origin::{Gate, RdmaPermit};
 use super::registry::{WindowAccess, WindowState, Windows, send_notice};
-use crate::comm::counting::OpCounts;
-use crate::comm::transport::wire::{Control, Kind};
-use crate::comm::transport::{Channel, Context, Network, Notice};
-use crate::comm::{Error, Failure, Kinds, WindowFault};
+use crate::comm::transport::{Channel, Context, Control, Kind, Network, Notice};
+use crate::comm::{Error, Failure, Kinds, OpCounts, WindowFault};
 
 /// The target's state for one origin.
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,17 +48,17 @@ impl Windows {
         operations: &[u8],
         from: &mut Channel,
     ) -> Result<(), Failure> {
-        let Some(open) = self.open.get_mut(&window) else {
+        let Some(state) = self.open.get_mut(&window) else {
             return from.send_control(window, Control::Window(DROPPED));
         };
         self.has_served = true;
-        let fragments = &mut open.inbound[from.rank].fragments;
+        let fragments = &mut state.inbound[from.rank].fragments;
         *fragments = fragments.wrapping_add(1);
         let max_fetched = from.limits.largest_coalesced();
         let mut reply = |tag: [u8; 8], bytes: &[u8]| {
             from.append_data(Kind::REPLY, window, [&tag, bytes], OpCounts::NONE)
         };
-        let served = (open.apply)(&open.memory, operations, max_fetched, &mut reply)?;
+        let served = (state.apply)(&state.memory, operations, max_fetched, &mut reply)?;
         from.counters.count(Kinds::REMOTE_WRITE, served.writes);
         from.counters.count(Kinds::REMOTE_READ, served.reads);
         Ok(())
@@ -74,7 +72,7 @@ impl Windows {
         notice: Notice,
         network: &mut Network,
     ) -> Result<(), Failure> {
-        let Some(open) = self.open.get_mut(&window) else {
+        let Some(state) = self.open.get_mut(&window) else {
             match notice {
                 Notice::Lock(_)
                 | Notice::Flush { .. }
@@ -90,14 +88,14 @@ impl Windows {
             return Ok(());
         };
         self.has_served = true;
-        let (inbound, outbound) = (&mut open.inbound[rank], &mut open.outbound[rank]);
+        let (inbound, outbound) = (&mut state.inbound[rank], &mut state.outbound[rank]);
         let mut count =
             |kind| network.existing(rank).inspect(|from| from.counters.count(kind, 1)).is_some();
         let is_in_order = match notice {
-            Notice::Lock(claim) => open.locks.ask(rank, claim),
+            Notice::Lock(claim) => state.locks.ask(rank, claim),
             Notice::Flush { fragments, unlock } => {
                 _ = send_notice(network, rank, window, Notice::Done);
-                fragments == inbound.fragments && (!unlock || open.locks.release(rank))
+                fragments == inbound.fragments && (!unlock || state.locks.release(rank))
             }
             Notice::Complete { fragments } => {
                 inbound.completions = inbound.completions.saturating_add(1);
@@ -126,19 +124,19 @@ impl Windows {
             Notice::Start => true,
             Notice::Post => {
                 outbound.posts = outbound.posts.saturating_add(1);
-                open.check_posts();
+                state.check_posts();
                 true
             }
             Notice::Fault(fault) => {
                 let fetches = &mut self.fetches;
-                WindowAccess { open, fetches, network }.fail(rank, Error::Window { rank, fault });
+                WindowAccess { state, fetches, network }.fail(rank, Error::Window { rank, fault });
                 if fault == WindowFault::Dropped {
-                    open.locks.forget(rank);
+                    state.locks.forget(rank);
                 }
                 true
             }
         };
-        open.grant(network);
+        state.grant(network);
         if is_in_order { Ok(()) } else { Err(Failure::Protocol("a notice out of turn")) }
     }
 }

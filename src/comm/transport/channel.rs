@@ -1,15 +1,15 @@
 //! The channel: this rank's state for one peer.
 
+use super::SendPath;
 use super::connection::Connection;
 use super::disconnect::Release;
 use super::handshake::Handshake;
 use super::inbox::Inbox;
-use super::path::FragmentPath;
 use super::receiving::Incoming;
 use super::sending::Outgoing;
-use crate::comm::counting::{CounterBindings, Kinds, OpCounts};
-use crate::comm::pool::{FreeList, Pool};
-use crate::comm::{Error, Failure, Limits, Route};
+use crate::comm::{
+    CounterBindings, Error, Failure, FreeList, Kinds, Limits, OpCounts, Pool, Route,
+};
 use std::sync::Arc;
 
 /// The connection state of an [`Endpoint`](crate::comm::Endpoint).
@@ -28,6 +28,7 @@ pub enum State {
 }
 
 /// The state of one pair of connections. A reconnection starts a new stream.
+#[derive(Default)]
 pub struct Stream {
     pub connections: [Connection; 2],
     pub outgoing: Outgoing,
@@ -40,14 +41,8 @@ pub struct Stream {
 
 impl Stream {
     fn new(rank: usize, limits: &Limits) -> Self {
-        Self {
-            connections: FragmentPath::CONNECTIONS.map(|path| Connection::new(rank, path, limits)),
-            outgoing: Outgoing::new(limits),
-            incoming: Incoming::default(),
-            handshake: Handshake::default(),
-            release: Release::default(),
-            is_closing: false,
-        }
+        let connections = SendPath::CONNECTIONS.map(|path| Connection::new(rank, path, limits));
+        Self { connections, outgoing: Outgoing::new(limits), ..Self::default() }
     }
 }
 

@@ -1,9 +1,7 @@
 //! Dispatching completions to the channel or the device that they belong to.
 
-use super::handshake::{CmMessage, LocalEnd};
-use super::path::FragmentPath;
-use super::work::{RmaTransfer, WrId};
-use super::{Channel, Network};
+use super::handshake::CmMessage;
+use super::{Channel, Network, RmaTransfer, SendPath, WrId};
 use crate::{Buffer, Completion};
 
 const MAX_SPARE: usize = 16;
@@ -55,10 +53,9 @@ impl Network {
         let has_left = self.has_left;
         // Ignore a datagram from an unreachable rank, since no reply could be sent.
         self.channel(message.from).ok()?;
-        let answer = |channel: &mut Channel, local: &mut LocalEnd<'_>| {
-            channel.on_cm_message(message, has_left, local)
-        };
-        self.call(message.from, answer).ok().map(|()| Event::Activity(message.from))
+        let handled =
+            self.call(message.from, |to, local| to.on_cm_message(message, has_left, local));
+        handled.ok().map(|()| Event::Activity(message.from))
     }
 }
 
@@ -66,7 +63,7 @@ impl Channel {
     /// Handles a send completion. Returns the buffer of a READ or a WRITE on a window.
     pub(super) fn on_sent(
         &mut self,
-        path: FragmentPath,
+        path: SendPath,
         mut completion: Completion,
     ) -> Option<(RmaTransfer, Buffer)> {
         let posted = self.stream.connections[path as usize].complete();
@@ -82,11 +79,9 @@ impl Channel {
     }
 
     #[inline(always)]
-    fn take_back(&mut self, path: FragmentPath, mut buffer: Buffer) {
+    fn take_back(&mut self, path: SendPath, mut buffer: Buffer) {
         let outgoing = &mut self.stream.outgoing;
-        if path == FragmentPath::Eager
-            && outgoing.ring.at.is_some()
-            && outgoing.spare.len() < MAX_SPARE
+        if path == SendPath::Eager && outgoing.ring.at.is_some() && outgoing.spare.len() < MAX_SPARE
         {
             buffer.set_len(self.limits.eager_bytes);
             return outgoing.spare.push(buffer);

@@ -1,9 +1,7 @@
 //! One RC QP, with its send tokens (free send queue slots) and its backlog.
 
-use super::path::FragmentPath;
-use super::work::{Posted, Work, WrId};
-use crate::comm::counting::OpCounts;
-use crate::comm::{Failure, Limits};
+use super::{Posted, SendPath, Work, WrId};
+use crate::comm::{Failure, Limits, OpCounts};
 use crate::{Buffer, QueuePair, Request, Source};
 use std::collections::VecDeque;
 
@@ -11,6 +9,7 @@ use std::collections::VecDeque;
 /// least an eighth of this.
 const MAX_UNSIGNALLED_BYTES: usize = 16 << 10;
 
+#[derive(Default)]
 pub struct Connection {
     pub qp: Option<QueuePair>,
     /// Whether both QPs are connected.
@@ -28,18 +27,10 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(rank: usize, path: FragmentPath, limits: &Limits) -> Self {
-        Self {
-            qp: None,
-            is_open: false,
-            backlog: VecDeque::new(),
-            id: WrId::Connection { rank, path, is_receive: false }.id(),
-            tokens: limits.send_tokens,
-            unsignalled: 0,
-            max_unsignalled: limits.send_tokens / 2,
-            unsignalled_bytes: 0,
-            in_flight: VecDeque::new(),
-        }
+    pub fn new(rank: usize, path: SendPath, limits: &Limits) -> Self {
+        let (id, tokens) =
+            (WrId::Connection { rank, path, is_receive: false }.id(), limits.send_tokens);
+        Self { id, tokens, max_unsignalled: tokens / 2, ..Self::default() }
     }
 
     #[inline(always)]

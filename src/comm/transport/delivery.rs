@@ -1,11 +1,8 @@
 //! Handing messages to the program, and limiting how far a sender runs ahead of it.
 
 use super::inbox::charge;
-use super::wire::{Context, Control, WireRecord};
-use super::{Channel, Network};
-use crate::comm::body::Body;
-use crate::comm::counting::Kinds;
-use crate::comm::{Failure, Message, Result};
+use super::{Channel, Context, Control, Network, WireRecord};
+use crate::comm::{Body, Failure, Kinds, Message, Result};
 
 impl Network {
     /// Takes a rank's oldest message for a collective call, or says why none can come.

@@ -1,11 +1,9 @@
 //! One device: its CQ, its buffers, and the UD QP that carries connection requests.
 
-use super::path::FragmentPath;
 use super::posting::INLINE_BYTES;
-use super::work::WrId;
+use super::{SendPath, WrId};
 use crate::comm::peers::host_name;
-use crate::comm::pool::Pool;
-use crate::comm::{Failure, Limits, Record};
+use crate::comm::{Exchange, Failure, Limits, Pool, Record};
 use crate::{
     AddressHandle, Capabilities, Completion, CompletionQueue, Device, Gid, QpAttributes, QpState,
     QueuePair, Refusal, Request,
@@ -13,9 +11,13 @@ use crate::{
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub struct LocalDevice {
+    /// This process's rank.
+    pub rank: usize,
+    /// How long a peer may leave a connection request or a ping unanswered.
+    pub timeout: Duration,
     pub cq: CompletionQueue,
     pub pool: Arc<Pool>,
     pub record: Record,
@@ -27,9 +29,14 @@ pub struct LocalDevice {
 }
 
 impl LocalDevice {
-    pub fn new(device: &Device, ranks: usize, limits: Limits) -> crate::Result<Self> {
+    pub fn new(
+        device: &Device,
+        job: &dyn Exchange,
+        limits: Limits,
+        timeout: Duration,
+    ) -> crate::Result<Self> {
         // Every rank may connect at once. A datagram that does not fit is retransmitted.
-        let depth = (4 * ranks).clamp(16, 1024) as u32;
+        let depth = (4 * job.size()).clamp(16, 1024) as u32;
         let (pd, ud_cqes) = (device.alloc_pd()?, 2 * depth + 1);
         let cq = device.create_cq(ud_cqes)?;
         // Make the descriptor now: at the first sleep the process may have none left.
@@ -44,13 +51,14 @@ impl LocalDevice {
         let (host, name) = (host_name(), device.name().to_owned());
         let record = Record { host, device: name, gid: device.gid(), qp: datagrams.number(), qkey };
         let (pool, address_handles) = (Arc::new(Pool::new(pd, &limits)), HashMap::new());
-        Ok(Self { cq, pool, record, datagrams, address_handles, ud_cqes, limits })
+        let rank = job.rank();
+        Ok(Self { rank, timeout, cq, pool, record, datagrams, address_handles, ud_cqes, limits })
     }
 
     /// Grows the CQ to hold every completion that this many endpoints can have outstanding.
     pub fn make_room(&self, endpoints: usize) -> crate::Result<()> {
         let tokens = u32::from(self.limits.send_tokens);
-        let each = FragmentPath::CONNECTIONS.map(|path| tokens + path.receives(&self.limits) + 1);
+        let each = SendPath::CONNECTIONS.map(|path| tokens + path.receives(&self.limits) + 1);
         let needed = |endpoints: usize| self.ud_cqes + endpoints as u32 * (each[0] + each[1]);
         if self.cq.capacity() >= needed(endpoints) {
             return Ok(());
@@ -60,7 +68,7 @@ impl LocalDevice {
     }
 
     /// A QP for one connection, with no receives yet.
-    pub fn create_qp(&self, path: FragmentPath) -> crate::Result<QueuePair> {
+    pub fn create_qp(&self, path: SendPath) -> crate::Result<QueuePair> {
         let capabilities = Capabilities {
             max_send_wr: self.limits.send_tokens.into(),
             max_recv_wr: path.receives(&self.limits),

@@ -5,8 +5,7 @@
 //! either: it keeps receiving after its `Disconnect`, until the peer has delivered everything and
 //! replied with its own.
 
-use super::wire::{Context, Control};
-use super::{Channel, Network, State};
+use super::{Channel, Context, Control, Network, State};
 use crate::comm::{Failure, Result};
 
 /// The state of a release.

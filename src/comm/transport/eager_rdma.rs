@@ -1,13 +1,9 @@
 //! The receiver's side of eager RDMA: opening, polling and closing a peer's ring.
 
-use super::path::FragmentPath;
 use super::receiving::IN_PLACE_BYTES;
 use super::ring::{RingReader, RingState};
-use super::wire::{Context, Control, Kind, Trailer, WORD, WireRecord};
-use super::{Channel, Network};
-use crate::comm::body::Body;
-use crate::comm::counting::Kinds;
-use crate::comm::{Failure, Message, Result};
+use super::{Channel, Context, Control, Kind, Network, SendPath, Trailer, WORD, WireRecord};
+use crate::comm::{Body, Failure, Kinds, Message, Result};
 
 /// A peer gets a ring after this many SENDs with no sleep in between.
 const RING_THRESHOLD: u32 = 32;
@@ -116,7 +112,7 @@ impl Channel {
             || self.stream.is_closing
             || self.stream.release.is_received
             || self.has_backlog()
-            || self.is_due(FragmentPath::Ring, 1)
+            || self.is_due(SendPath::Ring, 1)
         {
             return None;
         }
@@ -137,7 +133,7 @@ impl Channel {
         incoming.ring.iter_mut().for_each(RingReader::advance);
         (incoming.taken, incoming.has_traffic, incoming.last_was_ring) =
             (incoming.taken + 1, true, true);
-        self.stream.outgoing.owed[FragmentPath::Ring as usize] += 1;
+        self.stream.outgoing.owed[SendPath::Ring as usize] += 1;
         self.take_credits(trailer)?;
         self.admit(Context::PROGRAM, length)?;
         self.counters.count(Kinds::RECEIVE, 1);
@@ -222,9 +218,8 @@ mod tests {
                 fragment.resize(start + WireRecord::size(body.len()), 0);
                 WireRecord::write(&mut fragment[start..], Kind::MESSAGE, *context, body, &[]);
             }
-            let trailer = Trailer::new().with_sequence(sequence);
-            let (place, trailer) =
-                RingWriter::new(&limits).claim(at, fragment.len() + WORD, trailer);
+            let mut trailer = Trailer::new().with_sequence(sequence);
+            let place = RingWriter::new(&limits).claim(at, fragment.len() + WORD, &mut trailer);
             fragment.extend(trailer.into_bits().to_le_bytes());
             qp.post_send(Request::write(pd.buffer_from(&fragment).unwrap(), place)).unwrap();
             assert!(qp.send_cq().wait(Duration::from_secs(60)).unwrap().ok().is_ok());

@@ -5,10 +5,9 @@
 //! protocol is symmetric, so a simultaneous open needs no special case. The connection sequence
 //! number orders attempts: the higher one wins, and a lower one is stale.
 
-use super::path::FragmentPath;
 use super::posting::INLINE_BYTES;
 use super::timers::PROBE_EVERY;
-use super::{Channel, LocalDevice, State};
+use super::{Channel, LocalDevice, SendPath, State};
 use crate::comm::{Failure, Limits};
 use crate::{ConnectOptions, Endpoint, Gid, Mtu, QpNum};
 use serde::{Deserialize, Serialize};
@@ -91,30 +90,24 @@ pub struct Handshake {
     pinged_at: Option<Instant>,
 }
 
-/// The local rank and device, which a channel needs in order to connect.
-pub struct LocalEnd<'a> {
-    pub rank: usize,
-    pub device: &'a mut LocalDevice,
-}
-
 impl Channel {
-    fn send_cm(&self, attempt: u32, body: CmBody, local: &mut LocalEnd<'_>) -> Result<(), Failure> {
+    fn send_cm(&self, attempt: u32, body: CmBody, local: &mut LocalDevice) -> Result<(), Failure> {
         let (message, room) =
             (CmMessage { from: local.rank, attempt, body }, &mut [0; INLINE_BYTES]);
         let bytes = postcard::to_slice(&message, room).expect("every greeting fits");
-        Ok(local.device.send(&self.route.remote, bytes)?)
+        Ok(local.send(&self.route.remote, bytes)?)
     }
 
     fn reject(
         &self,
         attempt: u32,
         reason: RejectReason,
-        local: &mut LocalEnd<'_>,
+        local: &mut LocalDevice,
     ) -> Result<(), Failure> {
         self.send_cm(attempt, CmBody::Reject(reason), local)
     }
 
-    fn offer(&mut self, local: &mut LocalEnd<'_>) -> Result<(), Failure> {
+    fn offer(&mut self, local: &mut LocalDevice) -> Result<(), Failure> {
         let (now, handshake) = (Instant::now(), &mut self.stream.handshake);
         let (waited, is_done) =
             (now - *handshake.began.get_or_insert(now), self.state == State::Connected);
@@ -125,7 +118,7 @@ impl Channel {
         let offer = Offer {
             limits: self.limits,
             device: self.route.local as u8,
-            gid: local.device.record.gid,
+            gid: local.record.gid,
             mtu: self.pool.pd.device().mtu(),
             qps: own.map(|own| own.map(|own| (own.qp, own.psn))),
             connected_qps: handshake.connected_qps,
@@ -134,7 +127,7 @@ impl Channel {
         self.send_cm(self.attempt, CmBody::Offer(offer), local)
     }
 
-    fn make_qp(&mut self, path: FragmentPath, device: &LocalDevice) -> Result<(), Failure> {
+    fn make_qp(&mut self, path: SendPath, device: &LocalDevice) -> Result<(), Failure> {
         let connection = &mut self.stream.connections[path as usize];
         connection.qp = Some(device.create_qp(path)?);
         let (count, bytes) = (path.receives(&self.limits) as usize, path.bytes(&self.limits));
@@ -145,46 +138,38 @@ impl Channel {
     fn begin(&mut self, attempt: u32, device: &LocalDevice) -> Result<(), Failure> {
         (self.state, self.attempt) = (State::ConnectingEager, attempt);
         self.stream.handshake.connected_qps = 0;
-        self.make_qp(FragmentPath::Eager, device)
+        self.make_qp(SendPath::Eager, device)
     }
 
     /// Starts to connect a channel that is closed.
-    pub(super) fn connect(&mut self, local: &mut LocalEnd<'_>) -> Result<(), Failure> {
+    pub(super) fn connect(&mut self, local: &mut LocalDevice) -> Result<(), Failure> {
         let began = Instant::now();
-        self.begin(self.attempt.saturating_add(1), local.device)?;
+        self.begin(self.attempt.saturating_add(1), local)?;
         self.offer(local)?;
-        local.device.check_link(&self.route.remote, began, false)
+        local.check_link(&self.route.remote, began, false)
     }
 
-    /// Retransmits the offer. Fails after `timeout`, or if no link can be made.
-    pub(super) fn retransmit(
-        &mut self,
-        timeout: Duration,
-        local: &mut LocalEnd<'_>,
-    ) -> Result<(), Failure> {
+    /// Retransmits the offer. Fails after the timeout, or if no link can be made.
+    pub(super) fn retransmit(&mut self, local: &mut LocalDevice) -> Result<(), Failure> {
         let Handshake { began, peer_device, .. } = self.stream.handshake;
         if let Some(began) = began.filter(|_| self.state == State::ConnectingEager) {
-            local.device.check_link(&self.route.remote, began, peer_device.is_none())?;
+            local.check_link(&self.route.remote, began, peer_device.is_none())?;
         }
-        if began.is_some_and(|began| began.elapsed() >= timeout) {
-            return Err(Failure::Silent(timeout));
+        if began.is_some_and(|began| began.elapsed() >= local.timeout) {
+            return Err(Failure::Silent(local.timeout));
         }
         self.offer(local)
     }
 
-    /// Pings the peer. Fails if earlier pings have been unanswered for `timeout`.
-    pub(super) fn ping(
-        &mut self,
-        timeout: Duration,
-        local: &mut LocalEnd<'_>,
-    ) -> Result<(), Failure> {
+    /// Pings the peer. Fails if earlier pings have been unanswered for too long.
+    pub(super) fn ping(&mut self, local: &mut LocalDevice) -> Result<(), Failure> {
         let Handshake { unanswered_pings: unanswered, pinged_at, .. } = &mut self.stream.handshake;
         let last = pinged_at.replace(Instant::now());
         if let Some(last) = last.filter(|_| *unanswered >= PINGS_BEFORE_SHORTAGE) {
-            local.device.check_link(&self.route.remote, last, true)?;
+            local.check_link(&self.route.remote, last, true)?;
         }
-        if PROBE_EVERY * *unanswered > timeout {
-            return Err(Failure::Silent(timeout));
+        if PROBE_EVERY * *unanswered > local.timeout {
+            return Err(Failure::Silent(local.timeout));
         }
         *unanswered += 1;
         self.send_cm(self.attempt, CmBody::Ping, local)
@@ -194,7 +179,7 @@ impl Channel {
         &mut self,
         CmMessage { attempt, body, .. }: CmMessage,
         has_left: bool,
-        local: &mut LocalEnd<'_>,
+        local: &mut LocalDevice,
     ) -> Result<(), Failure> {
         self.stream.handshake.unanswered_pings = 0;
         // A stream that has carried no fragment can restart without losing data.
@@ -233,7 +218,7 @@ impl Channel {
                 // probe will fail.
                 return self.probe();
             }
-            self.begin(attempt, local.device)?;
+            self.begin(attempt, local)?;
         } else if self.state == State::Closed {
             return self.send_cm(self.attempt, CmBody::Stale, local);
         } else if attempt < self.attempt {
@@ -242,20 +227,20 @@ impl Channel {
         self.accept(offer, local)
     }
 
-    fn connect_after(&mut self, used: u32, local: &mut LocalEnd<'_>) -> Result<(), Failure> {
+    fn connect_after(&mut self, used: u32, local: &mut LocalDevice) -> Result<(), Failure> {
         self.attempt = used.saturating_add(1);
         if self.stream.handshake.connected_qps != 0 {
             // Our QP is connected to one that the peer has since destroyed, so replace it.
-            self.begin(self.attempt, local.device)?;
+            self.begin(self.attempt, local)?;
         }
         self.offer(local)
     }
 
     /// Connects the QPs that an offer of the current attempt names. Replies unless both sides are
     /// done.
-    fn accept(&mut self, offer: Offer, local: &mut LocalEnd<'_>) -> Result<(), Failure> {
+    fn accept(&mut self, offer: Offer, local: &mut LocalDevice) -> Result<(), Failure> {
         self.stream.handshake.peer_device = Some(offer.device);
-        for (step, path) in (0..).zip(FragmentPath::CONNECTIONS) {
+        for (step, path) in (0..).zip(SendPath::CONNECTIONS) {
             let (connection, handshake) =
                 (&mut self.stream.connections[path as usize], &mut self.stream.handshake);
             if handshake.connected_qps == step
@@ -270,9 +255,9 @@ impl Channel {
             }
             connection.is_open = true;
             self.state =
-                if path == FragmentPath::Eager { State::ConnectingMax } else { State::Connected };
-            if path == FragmentPath::Eager {
-                self.make_qp(FragmentPath::Max, local.device)?;
+                if path == SendPath::Eager { State::ConnectingMax } else { State::Connected };
+            if path == SendPath::Eager {
+                self.make_qp(SendPath::Max, local)?;
             }
         }
         if offer.is_done && self.state == State::Connected {

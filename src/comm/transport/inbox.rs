@@ -1,7 +1,7 @@
 //! Messages that have arrived from one peer, in order.
 
-use super::wire::Context;
-use crate::comm::body::Body;
+use super::Context;
+use crate::comm::Body;
 use std::collections::VecDeque;
 
 /// What a message of this length counts against `Limits::unreceived_bytes`.

@@ -3,8 +3,7 @@
 //! Each check also marks those ranks as awaited, so that the next probe covers them.
 
 use super::{Network, State};
-use crate::comm::Error;
-use crate::comm::counting::CounterState;
+use crate::comm::{CounterState, Error};
 use std::sync::Arc;
 
 impl Network {

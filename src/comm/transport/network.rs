@@ -1,14 +1,11 @@
 //! The channels to all peers, and the devices that they use.
 
-use super::handshake::LocalEnd;
 use super::{Channel, LocalDevice, State};
-use crate::comm::counting::CounterBindings;
 use crate::comm::peers::Directory;
-use crate::comm::pool::FreeList;
-use crate::comm::{Error, Failure, Limits, Result};
+use crate::comm::{CounterBindings, Error, Failure, FreeList, Limits, Result};
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub struct Network {
     pub directory: Arc<Directory>,
@@ -31,7 +28,6 @@ pub struct Network {
     pub(super) awaits_any: bool,
     pub(super) next_pinged: usize,
     pub(super) next_probe: Instant,
-    pub(super) connect_timeout: Duration,
     pub has_left: bool,
     /// The failure of a device, which fails every channel.
     broken: Option<Failure>,
@@ -41,12 +37,7 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(
-        directory: Arc<Directory>,
-        devices: Vec<LocalDevice>,
-        limits: Limits,
-        connect_timeout: Duration,
-    ) -> Self {
+    pub fn new(directory: Arc<Directory>, devices: Vec<LocalDevice>, limits: Limits) -> Self {
         Self {
             channels: (0..directory.size()).map(|_| None).collect(),
             directory,
@@ -63,7 +54,6 @@ impl Network {
             awaits_any: false,
             next_pinged: 0,
             next_probe: Instant::now(),
-            connect_timeout,
             has_left: false,
             broken: None,
             counters: CounterBindings::default(),
@@ -132,21 +122,20 @@ impl Network {
         self.channel(rank)?.check()?;
         // The peer may have been released since its channel was made.
         self.directory.peer(rank)?;
-        self.call(rank, |channel, local| channel.connect(local))
+        self.call(rank, Channel::connect)
     }
 
     /// Runs a connection management step on a channel, and fails the channel if the step fails.
     pub(super) fn call(
         &mut self,
         rank: usize,
-        act: impl FnOnce(&mut Channel, &mut LocalEnd<'_>) -> Result<(), Failure>,
+        act: impl FnOnce(&mut Channel, &mut LocalDevice) -> Result<(), Failure>,
     ) -> Result<()> {
         let Some(channel) = self.channels[rank].as_deref_mut() else { return Ok(()) };
         let device = &mut self.devices[channel.route.local];
         let was_live = channel.is_live();
         let room = if was_live { Ok(()) } else { device.make_room(self.known.len()) };
-        let local = &mut LocalEnd { rank: self.directory.rank(), device };
-        let outcome = room.map_err(Failure::from).and_then(|()| act(channel, local));
+        let outcome = room.map_err(Failure::from).and_then(|()| act(channel, device));
         if !was_live && channel.is_live() {
             (self.needs_progress, self.has_new_timer) = (true, true);
         }

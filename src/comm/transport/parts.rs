@@ -1,11 +1,8 @@
 //! Segmentation of messages that take a few eager fragments. The receiver copies one part while the
 //! sender copies the next, and no round trip is needed first.
 
-use super::Channel;
-use super::wire::{Context, Kind, WORD, WireRecord};
-use crate::comm::Failure;
-use crate::comm::body::Body;
-use crate::comm::counting::{Kinds, OpCounts};
+use super::{Channel, Context, Kind, WORD, WireRecord};
+use crate::comm::{Body, Failure, Kinds, OpCounts};
 
 /// A message that is being reassembled.
 pub struct Assembly {

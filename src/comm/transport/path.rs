@@ -4,13 +4,13 @@ use crate::comm::Limits;
 
 /// A SEND on the eager or the maximum-size connection, or a WRITE to the peer's ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FragmentPath {
+pub enum SendPath {
     Eager,
     Max,
     Ring,
 }
 
-impl FragmentPath {
+impl SendPath {
     pub const CONNECTIONS: [Self; 2] = [Self::Eager, Self::Max];
     pub const ALL: [Self; 3] = [Self::Eager, Self::Max, Self::Ring];
 

@@ -1,69 +1,62 @@
 //! Posting fragments and RDMA requests, as far as send tokens and credits allow.
 
-use super::Channel;
-use super::path::FragmentPath;
 use super::sending::Outgoing;
-use super::wire::{Trailer, WORD};
-use super::work::{Posted, RmaChunk, Work};
-use crate::comm::counting::OpCounts;
-use crate::comm::{Failure, Result};
+use super::{Channel, Chunk, Posted, RmaChunk, SendPath, Trailer, WORD, Work};
+use crate::comm::{Failure, OpCounts, Result};
 use crate::{RemoteAddress, Request};
 
 /// The inline size that every chip supports.
 pub const INLINE_BYTES: usize = 96;
 
-/// A fragment's trailer, and its address in the peer's ring if it goes by WRITE.
-struct Sealed {
-    trailer: Trailer,
-    place: Option<RemoteAddress>,
-}
-
-impl Sealed {
-    #[inline(always)]
-    fn end<'a>(&self, fragment: &'a mut [u8]) -> &'a [u8] {
-        let at = fragment.len() - WORD;
-        fragment[at..].copy_from_slice(&self.trailer.into_bits().to_le_bytes());
-        fragment
-    }
-}
+/// An address in the peer's ring, or `None` for a fragment that goes by SEND.
+type RingAddress = Option<RemoteAddress>;
 
 impl Outgoing {
-    /// Makes the trailer for a fragment of `length` bytes, which returns all owed credits. Claims a
-    /// slot if the fragment goes to a `ring`.
+    /// Makes the trailer for a fragment of `length` bytes, which returns all owed credits. If the
+    /// fragment goes to a `ring`, this also claims a slot and returns its address.
     #[inline(always)]
-    fn seal(&mut self, sequence: u32, length: usize, ring: Option<RemoteAddress>) -> Sealed {
+    fn seal(
+        &mut self,
+        sequence: u32,
+        length: usize,
+        ring: RingAddress,
+    ) -> ([u8; WORD], RingAddress) {
         let [eager, max, slots] = std::mem::take(&mut self.owed);
-        let trailer =
+        let mut trailer =
             Trailer::new().with_sequence(sequence).with_eager(eager).with_max(max).with_ring(slots);
-        match ring.map(|ring| self.ring.claim(ring, length, trailer)) {
-            Some((place, trailer)) => Sealed { trailer, place: Some(place) },
-            None => Sealed { trailer, place: None },
-        }
+        let slot = ring.map(|ring| self.ring.claim(ring, length, &mut trailer));
+        (trailer.into_bits().to_le_bytes(), slot)
     }
+}
+
+/// Ends a fragment with its trailer.
+#[inline(always)]
+fn put_trailer(fragment: &mut [u8], trailer: [u8; WORD]) {
+    *fragment.last_chunk_mut().expect("it has room for a trailer") = trailer;
 }
 
 impl Channel {
     pub fn queue_on_max(&mut self, work: Work) -> Result<(), Failure> {
-        self.stream.connections[FragmentPath::Max as usize].backlog.push_back(work);
-        self.post_backlog(FragmentPath::Max)
+        self.stream.connections[SendPath::Max as usize].backlog.push_back(work);
+        self.post_backlog(SendPath::Max)
     }
 
     /// The ring, if a connection's next fragment should go there, and the path whose credit it
     /// uses.
     #[inline(always)]
-    fn choose_path(&self, connection: FragmentPath) -> (Option<RemoteAddress>, usize) {
+    fn choose_path(&self, connection: SendPath) -> (RingAddress, usize) {
         // Credits in a ring are read only in sequence order, so they must not follow a fragment
         // that is itself waiting for credits.
-        let is_clear = self.stream.connections[FragmentPath::Max as usize].backlog.is_empty();
+        let is_clear = self.stream.connections[SendPath::Max as usize].backlog.is_empty();
         let ring =
-            self.stream.outgoing.ring.at.filter(|_| connection == FragmentPath::Eager && is_clear);
-        (ring, if ring.is_some() { FragmentPath::Ring } else { connection } as usize)
+            self.stream.outgoing.ring.at.filter(|_| connection == SendPath::Eager && is_clear);
+        (ring, if ring.is_some() { SendPath::Ring } else { connection } as usize)
     }
 
     /// Closes the open fragment, if there is one, and posts it or adds it to the backlog.
     #[inline(never)]
     pub fn close_fragment(&mut self) -> Result<(), Failure> {
-        let (ring, path) = self.choose_path(FragmentPath::Eager);
+        let (ring, path) = self.choose_path(SendPath::Eager);
         let (outgoing, [eager, _]) = (&mut self.stream.outgoing, &mut self.stream.connections);
         let length = std::mem::take(&mut outgoing.open_bytes) + WORD;
         outgoing.is_batching = false;
@@ -81,22 +74,22 @@ impl Channel {
                 outgoing.open_fragment.take().expect("records have been written to it");
             buffer.set_len(length);
             eager.backlog.push_back(Work::Fragment { buffer, sequence, counts });
-            return self.post_backlog(FragmentPath::Eager);
+            return self.post_backlog(SendPath::Eager);
         }
         outgoing.credits[path] -= 1;
-        let sealed = outgoing.seal(sequence, length, ring);
-        let fragment =
-            sealed.end(&mut outgoing.open_fragment.as_mut().expect("as above")[..length]);
+        let (trailer, slot) = outgoing.seal(sequence, length, ring);
+        let fragment = &mut outgoing.open_fragment.as_mut().expect("as above")[..length];
+        put_trailer(fragment, trailer);
         let posted = (counts != OpCounts::NONE || self.stream.is_closing)
             .then_some(Posted { counts, ..Posted::default() });
-        match sealed.place {
-            Some(place) => eager.post(Request::write(fragment, place), posted),
-            None => eager.post(Request::send(fragment), posted),
+        match slot {
+            Some(place) => eager.post(Request::write(&*fragment, place), posted),
+            None => eager.post(Request::send(&*fragment), posted),
         }
     }
 
     /// Posts a connection's backlog, as far as tokens and credits allow.
-    pub(super) fn post_backlog(&mut self, on: FragmentPath) -> Result<(), Failure> {
+    pub(super) fn post_backlog(&mut self, on: SendPath) -> Result<(), Failure> {
         let (ring, path) = self.choose_path(on);
         let (outgoing, connection) =
             (&mut self.stream.outgoing, &mut self.stream.connections[on as usize]);
@@ -108,20 +101,20 @@ impl Channel {
             let request = match work {
                 Work::Fragment { mut buffer, sequence, counts } => {
                     outgoing.credits[path] -= 1;
-                    let sealed = outgoing.seal(sequence, buffer.len(), ring);
-                    sealed.end(&mut buffer);
+                    let (trailer, slot) = outgoing.seal(sequence, buffer.len(), ring);
+                    put_trailer(&mut buffer, trailer);
                     posted.counts = counts;
                     is_signalled = connection.count_unsignalled(buffer.len())
                         || ring.is_none()
                         || counts != OpCounts::NONE
                         || self.stream.is_closing;
-                    match sealed.place {
+                    match slot {
                         Some(place) => Request::write(buffer, place),
                         None => Request::send(buffer),
                     }
                 }
-                Work::Write { buffer, to } => Request::write(buffer, to),
-                Work::WriteBorrowed { slice, to, id } => {
+                Work::Write { chunk: Chunk::Owned(buffer), to, .. } => Request::write(buffer, to),
+                Work::Write { chunk: Chunk::Borrowed(slice, _), to, id } => {
                     posted.borrowed = Some(id);
                     connection.post(Request::write(slice, to), Some(posted))?;
                     continue;
@@ -143,8 +136,7 @@ impl Channel {
     #[inline(always)]
     pub(super) fn take_credits(&mut self, trailer: Trailer) -> Result<(), Failure> {
         let given = [trailer.eager(), trailer.max(), trailer.ring()];
-        for (path, credits) in FragmentPath::ALL.into_iter().zip(&mut self.stream.outgoing.credits)
-        {
+        for (path, credits) in SendPath::ALL.into_iter().zip(&mut self.stream.outgoing.credits) {
             *credits += given[path as usize];
             if *credits > path.credits(&self.limits) {
                 return Err(Failure::Protocol("more credits than were spent"));
@@ -158,18 +150,18 @@ impl Channel {
     pub fn resume(&mut self) -> Result<(), Failure> {
         // The maximum-size backlog goes first, since eager fragments use the ring only if it is
         // empty.
-        for path in [FragmentPath::Max, FragmentPath::Eager] {
+        for path in [SendPath::Max, SendPath::Eager] {
             if !self.stream.connections[path as usize].backlog.is_empty() {
                 self.post_backlog(path)?;
             }
         }
-        let is_due = FragmentPath::ALL.into_iter().any(|path| self.is_due(path, 0));
+        let is_due = SendPath::ALL.into_iter().any(|path| self.is_due(path, 0));
         if is_due { self.send_credits() } else { Ok(()) }
     }
 
     /// Whether a path needs an explicit credit update, once `more` further credits are owed.
     #[inline(always)]
-    pub(super) fn is_due(&self, path: FragmentPath, more: u8) -> bool {
+    pub(super) fn is_due(&self, path: SendPath, more: u8) -> bool {
         let owed = self.stream.outgoing.owed[path as usize] + more;
         owed >= path.credits(&self.limits).div_ceil(2).max(1)
     }
@@ -185,13 +177,13 @@ impl Channel {
         // Signal it: WRITEs to the ring take the device's slow path until this SEND has been
         // acknowledged.
         let posted = outgoing.ring.at.map(|_| Posted::default());
-        eager.post(Request::send(outgoing.seal(0, WORD, None).end(&mut [0; WORD])), posted)
+        eager.post(Request::send(&outgoing.seal(0, WORD, None).0), posted)
     }
 
     /// Posts an empty WRITE, which needs no credit. Its completion covers the unsignalled
     /// requests before it, and it fails if the peer is dead.
     pub(super) fn probe(&mut self) -> Result<(), Failure> {
-        let eager = &mut self.stream.connections[FragmentPath::Eager as usize];
+        let eager = &mut self.stream.connections[SendPath::Eager as usize];
         if !eager.has_token() {
             return Ok(());
         }
@@ -208,9 +200,7 @@ impl Channel {
     /// Sends the open fragment, and says whether the peer's NIC has accepted everything.
     pub fn drain(&mut self) -> Result<bool, Failure> {
         self.close_fragment()?;
-        if !self.is_busy()
-            && self.stream.connections[FragmentPath::Eager as usize].has_unsignalled()
-        {
+        if !self.is_busy() && self.stream.connections[SendPath::Eager as usize].has_unsignalled() {
             self.probe()?;
         }
         if !self.is_busy() {

@@ -1,11 +1,9 @@
 //! Merges the fragments of the three paths into one ordered stream.
 
-use super::Channel;
 use super::parts::Assembly;
-use super::path::FragmentPath;
 use super::rendezvous::RendezvousRecv;
 use super::ring::{RingReader, RingState};
-use super::wire::{Context, Control, Kind, Trailer, WORD, WireRecord};
+use super::{Channel, Context, Control, Kind, SendPath, Trailer, WORD, WireRecord};
 use crate::comm::Failure;
 use crate::{Buffer, Completion};
 use std::collections::VecDeque;
@@ -16,7 +14,7 @@ pub const IN_PLACE_BYTES: usize = 512;
 
 /// A fragment in its receive buffer.
 pub struct Arrival {
-    path: FragmentPath,
+    path: SendPath,
     sequence: u32,
     buffer: Buffer,
     length: usize,
@@ -63,7 +61,7 @@ impl Channel {
     #[inline(always)]
     pub(super) fn on_arrival(
         &mut self,
-        path: FragmentPath,
+        path: SendPath,
         completion: Completion,
     ) -> Result<(), Failure> {
         let Some((records, trailer)) = completion.data().split_last_chunk::<WORD>() else {
@@ -144,7 +142,7 @@ impl Channel {
         let path = match fragment {
             Fragment::Written { records, .. } => {
                 incoming.ring.as_mut().expect("it has lent the room").room = records;
-                FragmentPath::Ring
+                SendPath::Ring
             }
             Fragment::Sent(Arrival { path, buffer, .. }) => {
                 incoming.sent_fragments = incoming.sent_fragments.saturating_add(1);

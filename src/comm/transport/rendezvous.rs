@@ -1,14 +1,9 @@
 //! The rendezvous protocol for large messages. The receiver registers the memory that its program
 //! will get, and the sender WRITEs to it.
 
-use super::path::FragmentPath;
-use super::wire::{Context, Control};
-use super::work::Work;
-use super::{Channel, Network};
-use crate::comm::Failure;
-use crate::comm::body::Body;
-use crate::comm::counting::{Kinds, OpCounts};
-use crate::{Access, BorrowedSlice, Buffer, Region, RemoteAddress};
+use super::{Channel, Chunk, Context, Control, Network, SendPath, Work};
+use crate::comm::{Body, Failure, Kinds, OpCounts};
+use crate::{Access, Region, RemoteAddress};
 use bnxt_re_os::prefer_huge_pages;
 use zerocopy::FromZeros;
 
@@ -17,13 +12,6 @@ use zerocopy::FromZeros;
 const MAX_RENDEZVOUS: usize = 3;
 /// Outstanding chunks for each peer, limited for the same reasons.
 pub const MAX_CHUNKS: usize = 8;
-
-/// Some bytes of a large message.
-pub enum Chunk {
-    Owned(Buffer),
-    /// A slice and its length. The sender must wait while [`RendezvousSends::has_borrowed`].
-    Borrowed(BorrowedSlice, usize),
-}
 
 struct RendezvousSend {
     id: u32,
@@ -111,8 +99,7 @@ impl Channel {
     /// Whether another chunk would be posted soon, rather than pile up.
     pub fn wants_chunk(&self) -> bool {
         let waiting = self.stream.outgoing.rendezvous.open.iter().map(|open| open.chunks.len());
-        waiting.sum::<usize>() + self.stream.connections[FragmentPath::Max as usize].load()
-            < MAX_CHUNKS
+        waiting.sum::<usize>() + self.stream.connections[SendPath::Max as usize].load() < MAX_CHUNKS
     }
 
     /// Adds the next chunk of a large message.
@@ -145,14 +132,11 @@ impl Channel {
     fn advance(&mut self, at: usize) -> Result<(), Failure> {
         let open = &mut self.stream.outgoing.rendezvous.open;
         let RendezvousSend { to: Some(to), id, .. } = open[at] else { return Ok(()) };
-        let write = |(chunk, offset)| match chunk {
-            Chunk::Owned(buffer) => Work::Write { buffer, to: to.at(offset) },
-            Chunk::Borrowed(slice, _) => Work::WriteBorrowed { slice, to: to.at(offset), id },
-        };
-        let backlog = &mut self.stream.connections[FragmentPath::Max as usize].backlog;
+        let write = |(chunk, offset)| Work::Write { chunk, to: to.at(offset), id };
+        let backlog = &mut self.stream.connections[SendPath::Max as usize].backlog;
         backlog.extend(open[at].chunks.drain(..).map(write));
         if open[at].supplied < open[at].length {
-            return self.post_backlog(FragmentPath::Max);
+            return self.post_backlog(SendPath::Max);
         }
         let counts = open.remove(at).counts;
         self.send_after_rdma(Context::PROGRAM, Control::RendezvousDone { id }, counts)

@@ -6,7 +6,7 @@
 //! A WRITE raises no event. So before the reader sleeps it asks the writer to stop, and keeps
 //! polling until the writer's reply, an ordinary SEND, has arrived.
 
-use super::wire::{Trailer, WORD};
+use super::{Trailer, WORD};
 use crate::comm::{Failure, Limits};
 use crate::{Access, ProtectionDomain, Region, RemoteAddress};
 use std::sync::atomic::Ordering::Acquire;
@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Acquire;
 const CACHE_LINE: usize = 64;
 
 /// The next slot of a ring.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct RingPosition {
     /// The offsets of the end of this slot, and of the last slot.
     end: usize,
@@ -45,6 +45,7 @@ impl RingPosition {
     }
 }
 
+#[derive(Default)]
 pub struct RingWriter {
     /// The address of the peer's ring, while the peer polls it.
     pub at: Option<RemoteAddress>,
@@ -56,19 +57,14 @@ impl RingWriter {
         Self { at: None, next: RingPosition::new(limits) }
     }
 
-    /// Claims the next slot of the ring `at` for a fragment of `length` bytes. Returns the address
-    /// to write to, and the finished trailer.
+    /// Claims the next slot of the ring `at` for a fragment of this many `bytes`, and fills in the
+    /// ring's fields of its trailer `end`. Returns the address to write to.
     #[inline(always)]
-    pub fn claim(
-        &mut self,
-        at: RemoteAddress,
-        length: usize,
-        trailer: Trailer,
-    ) -> (RemoteAddress, Trailer) {
+    pub fn claim(&mut self, at: RemoteAddress, bytes: usize, end: &mut Trailer) -> RemoteAddress {
         let here = self.next;
         self.next.advance();
-        let words = (length / WORD - 1) as u16;
-        (at.at(here.end - length), trailer.with_words(words).with_lap(here.lap))
+        *end = end.with_words((bytes / WORD - 1) as u16).with_lap(here.lap);
+        at.at(here.end - bytes)
     }
 }
 

@@ -1,19 +1,18 @@
 //! Coalescing records into fragments.
 
-use super::Channel;
 use super::burst::BurstDetector;
 use super::inbox::charge;
-use super::path::FragmentPath;
 use super::rendezvous::RendezvousSends;
 use super::ring::RingWriter;
-use super::wire::{CONTROL_BYTES, Context, Control, Kind, Trailer, WORD, WireRecord};
-use super::work::Work;
+use super::{
+    CONTROL_BYTES, Channel, Context, Control, Kind, SendPath, Trailer, WORD, WireRecord, Work,
+};
 use crate::Buffer;
-use crate::comm::counting::OpCounts;
-use crate::comm::{Failure, Limits};
+use crate::comm::{Failure, Limits, OpCounts};
 
 /// The outstanding requests at which a sender polls its CQ, so that it reuses a few cached buffers.
 const POLL_LOAD: usize = 3;
+#[derive(Default)]
 pub struct Outgoing {
     /// The open fragment, which is the eager one that is being filled, and the bytes in it.
     pub open_fragment: Option<Buffer>,
@@ -44,23 +43,8 @@ pub struct Outgoing {
 
 impl Outgoing {
     pub fn new(limits: &Limits) -> Self {
-        Self {
-            open_fragment: None,
-            open_bytes: 0,
-            spare: Vec::new(),
-            open_counts: OpCounts::NONE,
-            is_batching: false,
-            fragments: 0,
-            needed: 0,
-            confirmed: 0,
-            credits: FragmentPath::ALL.map(|path| path.credits(limits)),
-            owed: [0; 3],
-            unreceived: 0,
-            ring: RingWriter::new(limits),
-            rendezvous: RendezvousSends::default(),
-            burst: BurstDetector::default(),
-            has_aborted: false,
-        }
+        let credits = SendPath::ALL.map(|path| path.credits(limits));
+        Self { credits, ring: RingWriter::new(limits), ..Self::default() }
     }
 
     pub fn unfinished(&self) -> OpCounts {
@@ -113,7 +97,7 @@ impl Channel {
     /// Whether a new fragment would only join a backlog, so that the open one may as well grow.
     #[inline(always)]
     pub fn is_backed_up(&self) -> bool {
-        let eager = &self.stream.connections[FragmentPath::Eager as usize];
+        let eager = &self.stream.connections[SendPath::Eager as usize];
         !eager.is_open || !eager.backlog.is_empty()
     }
 
@@ -126,8 +110,7 @@ impl Channel {
     /// Whether polling the CQ would probably recover credits, tokens or buffers that are needed.
     #[inline(always)]
     pub fn should_poll(&self) -> bool {
-        self.has_backlog()
-            || self.stream.connections[FragmentPath::Eager as usize].load() >= POLL_LOAD
+        self.has_backlog() || self.stream.connections[SendPath::Eager as usize].load() >= POLL_LOAD
     }
 
     /// Charges a message, and returns what the completion of its last fragment should count.

@@ -29,15 +29,14 @@ impl Network {
 
     /// Runs the timers that are due, and returns the next deadline. `is_wanted` says whether a
     /// higher layer may be waiting for a peer.
-    pub fn run_timers(&mut self, now: Instant, is_wanted: bool) -> Option<Instant> {
-        let (timeout, mut next) = (self.connect_timeout, None);
-        let mut is_wanted = is_wanted;
+    pub fn run_timers(&mut self, now: Instant, mut is_wanted: bool) -> Option<Instant> {
+        let mut next = None;
         for at in 0..self.known.len() {
             let rank = self.known[at];
             let retransmit_at =
                 |network: &mut Self| network.existing(rank)?.stream.handshake.retransmit_at;
             if retransmit_at(self).is_some_and(|at| now >= at) {
-                _ = self.call(rank, |channel, local| channel.retransmit(timeout, local));
+                _ = self.call(rank, Channel::retransmit);
             }
             next = next.into_iter().chain(retransmit_at(self)).min();
             is_wanted |= self.existing(rank).is_some_and(|channel| channel.is_busy());
@@ -50,7 +49,7 @@ impl Network {
     }
 
     fn probe(&mut self) {
-        let (own, timeout) = (self.directory.rank(), self.connect_timeout);
+        let own = self.directory.rank();
         let has_connection = self.each().any(|channel| channel.is_live() && channel.rank != own);
         if std::mem::take(&mut self.awaits_any) && !has_connection {
             // Only a ping's completion wakes the waiter to check again, so some must be sent.
@@ -66,7 +65,7 @@ impl Network {
             _ = self.call(self.known[at], |channel: &mut Channel, local| {
                 let is_awaited = std::mem::take(&mut channel.is_awaited);
                 match channel.state {
-                    State::Closed if is_awaited => channel.ping(timeout, local),
+                    State::Closed if is_awaited => channel.ping(local),
                     _ if std::mem::take(&mut channel.stream.incoming.has_traffic) => Ok(()),
                     _ if channel.stream.connections[0].awaits_completion() => Ok(()),
                     _ => channel.probe(),

@@ -1,8 +1,7 @@
 //! Work requests: their ids, and what is kept about them before and after they are posted.
 
-use super::path::FragmentPath;
-use super::wire::Context;
-use crate::comm::counting::OpCounts;
+use super::{Context, SendPath};
+use crate::comm::OpCounts;
 use crate::{BorrowedSlice, Buffer, RemoteAddress};
 
 /// Identifies a get or an atomic. The serial number tells it from later users of the slot.
@@ -21,7 +20,7 @@ pub enum WrId {
     },
     Connection {
         rank: usize,
-        path: FragmentPath,
+        path: SendPath,
         is_receive: bool,
     },
 }
@@ -39,7 +38,7 @@ impl WrId {
 
     #[inline(always)]
     pub fn of(id: u64) -> Self {
-        let (path, is_receive) = (FragmentPath::CONNECTIONS[id as usize >> 1 & 1], id & 1 != 0);
+        let (path, is_receive) = (SendPath::CONNECTIONS[id as usize >> 1 & 1], id & 1 != 0);
         match id & 4 {
             0 => Self::Connection { rank: (id >> 3) as usize, path, is_receive },
             _ => Self::Datagram { is_receive },
@@ -68,8 +67,14 @@ impl RmaChunk {
     }
 }
 
+/// Some bytes of a large message.
+pub enum Chunk {
+    Owned(Buffer),
+    /// A slice and its length. The sender must wait until it has been written.
+    Borrowed(BorrowedSlice, usize),
+}
+
 /// A request in a connection's backlog.
-#[derive(Debug)]
 pub enum Work {
     /// Records, with room for the trailer.
     Fragment {
@@ -77,13 +82,9 @@ pub enum Work {
         sequence: u32,
         counts: OpCounts,
     },
+    /// A WRITE of part of the large message `id`.
     Write {
-        buffer: Buffer,
-        to: RemoteAddress,
-    },
-    /// A WRITE of the large message `id`, from the caller's own memory.
-    WriteBorrowed {
-        slice: BorrowedSlice,
+        chunk: Chunk,
         to: RemoteAddress,
         id: u32,
     },

@@ -86,8 +86,8 @@ impl<T: Element> Window<T> {
     /// target that was not ready.
     fn await_each(&self, ranks: &[usize], is_ready: impl Fn(&Outbound) -> bool) -> Result<()> {
         let (mut next, mut outcome) = (0, Ok(()));
-        self.wait_until(|WindowAccess { open, .. }| {
-            while let Some(outbound) = ranks.get(next).map(|&rank| &open.outbound[rank]) {
+        self.wait_until(|WindowAccess { state, .. }| {
+            while let Some(outbound) = ranks.get(next).map(|&rank| &state.outbound[rank]) {
                 if !is_ready(outbound) {
                     outcome = outcome.clone().and(Err(outbound.error.clone()?));
                 }
@@ -125,7 +125,7 @@ impl<T: Element> Window<T> {
     fn split_by_use(&self, ranks: Vec<usize>) -> (Vec<usize>, Vec<usize>) {
         self.with_engine(|mut window| {
             ranks.iter().for_each(|&rank| window.seal(rank));
-            ranks.into_iter().partition(|&rank| window.open.outbound[rank].is_used)
+            ranks.into_iter().partition(|&rank| window.state.outbound[rank].is_used)
         })
     }
 
@@ -137,7 +137,7 @@ impl<T: Element> Window<T> {
             return refuse("fence", "the epoch that `post` began needs `wait` first");
         }
         let settled = self.flush_ranks(&self.covered(), false);
-        self.with_engine(|access| access.open.is_used = false);
+        self.with_engine(|access| access.state.is_used = false);
         self.enter(Epoch::Fence);
         self.collective(CollectiveKind::Fence, settled)
     }
@@ -170,16 +170,16 @@ impl<T: Element> Window<T> {
         self.with_engine(|mut window| {
             connect(window.network, &targets)?;
             for &rank in &targets {
-                window.open.outbound[rank].gate = Gate::Starting;
+                window.state.outbound[rank].gate = Gate::Starting;
                 // This detects a target that has gone or dropped its window, and so will never
                 // post.
-                if !std::mem::replace(&mut window.open.was_started[rank], true) {
+                if !std::mem::replace(&mut window.state.was_started[rank], true) {
                     _ = send_notice(window.network, rank, self.context, Notice::Start);
                 }
                 window.post_backlog(rank);
             }
-            window.open.starting.clone_from(&targets);
-            window.open.check_posts();
+            window.state.starting.clone_from(&targets);
+            window.state.check_posts();
             Ok::<_, Error>(())
         })?;
         self.enter(Epoch::Started(targets));
@@ -207,10 +207,10 @@ impl<T: Element> Window<T> {
             return refuse("wait", "`post` has not been called");
         };
         let mut outcome = Ok(());
-        self.wait_until(|WindowAccess { open, .. }| {
+        self.wait_until(|WindowAccess { state, .. }| {
             while let Some(&rank) = origins.last() {
-                match &mut open.inbound[rank].completions {
-                    0 => outcome = outcome.clone().and(Err(open.outbound[rank].error.clone()?)),
+                match &mut state.inbound[rank].completions {
+                    0 => outcome = outcome.clone().and(Err(state.outbound[rank].error.clone()?)),
                     completions => *completions -= 1,
                 }
                 origins.pop();
@@ -235,10 +235,10 @@ impl<T: Element> Window<T> {
     /// Asks for a rank's lock, and waits for it if it is this rank's own.
     fn claim(&self, rank: usize, lock: Lock) -> Result<()> {
         self.with_engine(|mut window| {
-            window.open.outbound[rank].is_used = false;
-            window.open.outbound[rank].check()?;
+            window.state.outbound[rank].is_used = false;
+            window.state.outbound[rank].check()?;
             window.claim(rank, lock);
-            window.open.outbound[rank].check()
+            window.state.outbound[rank].check()
         })?;
         if rank == self.job.rank() { self.await_grants(&[rank]) } else { Ok(()) }
     }

@@ -1,12 +1,10 @@
 //! Put, get, accumulate and the atomics.
 
 use super::{Fetch, Window};
-use crate::comm::limits::ranges;
-use crate::comm::pool::Pool;
 use crate::comm::rma::origin::Queued;
 use crate::comm::rma::{Element, Fetched, Integer, Op, Operation, RmaOpcode, WindowAccess};
 use crate::comm::transport::{FetchId, RmaChunk};
-use crate::comm::{Error, Kinds, Result};
+use crate::comm::{Error, Kinds, Pool, Result, ranges};
 use bnxt_re_os::prefer_huge_pages;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -140,7 +138,7 @@ impl<T: Element> Window<T> {
         let (shared, mut act) = (self.job.shared(), Some(act));
         shared.wait(|engine| {
             let access = engine.access(self.context)?;
-            let outbound = &access.open.outbound[rank];
+            let outbound = &access.state.outbound[rank];
             if let Err(error) = outbound.check().and_then(|()| access.network.open(rank).map(drop))
             {
                 return Some(Err(error));
