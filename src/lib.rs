@@ -20,7 +20,8 @@
 //!
 //! # Where to start
 //!
-//! - A [`Device`] is a NIC on a [`Fabric`]. [`Device::open`] meets this user's other processes.
+//! - A [`Device`] is a NIC on a [`Fabric`]. [`Device::open`] joins the fabric of this user's other
+//!   processes.
 //! - A [`ProtectionDomain`] makes memory and queues.
 //! - A [`Buffer`] is memory for this process's own requests. It moves into a post and comes
 //!   back in the [`Completion`].
@@ -32,6 +33,9 @@
 mod api;
 pub mod comm;
 
+pub use api::inspect;
+#[cfg(feature = "test-support")]
+pub use api::test_support;
 pub use api::{
     AddressHandle, BorrowedRegion, BorrowedSlice, Buffer, Buffers, Chain, Completion,
     CompletionQueue, ConnectOptions, Destination, Device, DeviceBuilder, Endpoint, Pcap,
@@ -51,10 +55,3 @@ pub use bnxt_re_emulator::{
 };
 pub use bnxt_re_hw as hw;
 pub use bnxt_re_hw::{Profile, Sge};
-
-/// The layers under the API, for the command and the tests. Nothing here is stable, and its
-/// posting calls trust their scatter entries without being marked `unsafe`.
-#[doc(hidden)]
-pub mod internals {
-    pub use crate::api::inspect;
-}

@@ -27,7 +27,7 @@ fn sources(folder: &std::path::Path) -> String {
 fn comm_uses_nothing_that_is_meant_for_debugging() {
     let text = sources(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src/comm"));
     assert!(text.contains("pub struct Job"));
-    for name in ["incidents(", "explanations(", "findings(", "inspect::"] {
+    for name in ["incidents(", "explanations(", "findings(", "inspect::", "test_support::"] {
         assert!(!text.contains(name), "comm uses `{name}`");
     }
 }

@@ -1,7 +1,6 @@
 //! `bnxt-re devices`: what a program gets when it opens the device.
 
 use anyhow::Result;
-use bnxt_re::internals::inspect;
 use bnxt_re::{Device, GidType, Profile};
 use bnxt_re_emulator::transport::roce::Interface;
 use serde_json::json;
@@ -21,7 +20,7 @@ pub fn run(as_json: bool, out: &mut impl Write) -> Result<()> {
     let device = Device::open()?;
     let (name, chip, fabric) = (device.name(), device.profile(), device.fabric().path().display());
     let (vendor, part, mtu) = (Profile::VENDOR_ID, chip.part_id(), device.mtu().bytes());
-    let others = inspect::nic(&device).neighbours()?;
+    let others = device.neighbours()?;
     let limits = serde_json::to_value(device.limits())?;
     let netdev = Interface::from_env()?.map(|interface| interface.name);
     let gids = device.gids().iter().enumerate();

@@ -28,7 +28,7 @@ use std::sync::Arc;
 pub struct Buffer(Box<Node>);
 
 struct Node {
-    /// The bytes in use, as a request names them.
+    /// The scatter entry for the bytes in use.
     sge: Sge,
     next: Buffers,
     piece: Piece,
@@ -118,7 +118,7 @@ impl fmt::Debug for Buffer {
     }
 }
 
-/// Buffers in order: a scatter list to post, or those that come back together.
+/// A list of buffers: a scatter list to post, or those that a completion returns.
 ///
 /// Make one with `from` or `collect`, and take it apart by iterating. It allocates nothing.
 #[derive(Default)]
@@ -166,8 +166,9 @@ impl Iterator for Buffers {
 impl Drop for Buffers {
     #[inline(always)]
     fn drop(&mut self) {
-        /// One at a time, since recursion would overflow the stack on a long list. It is
-        /// `extern` so that it cannot unwind, which would keep its callers' values in memory.
+        /// Frees the buffers in a loop, since recursion would overflow the stack on a long list.
+        /// `extern "C"` rules out unwinding, which would force the callers' values out of
+        /// registers.
         #[cold]
         #[inline(never)]
         extern "C" fn free(first: Box<Node>) {
@@ -213,7 +214,7 @@ impl fmt::Debug for Buffers {
     }
 }
 
-/// While absorbing, the list is kept newest first.
+/// The list is kept newest first while it absorbs, and `release` restores the posting order.
 impl Token for Buffers {
     #[inline(always)]
     fn absorb(&mut self, later: Self) {

@@ -1,10 +1,10 @@
-//! Describing and creating QPs.
+//! Creating QPs.
 
 use super::{CompletionQueue, ProtectionDomain, QueuePair, SharedReceiveQueue};
 use bnxt_re_backend::{Capabilities, QpAttributes, QpState, Result, Transport};
 use bnxt_re_driver::{Qp, QpConfig};
 
-/// A description of a QP, from which any number can be made.
+/// Settings for a QP, from which any number can be made.
 ///
 /// By default a QP holds 128 sends and 128 receives, each of up to 6 buffers or 96 inline
 /// bytes, and has a CQ of its own for both.
@@ -37,22 +37,22 @@ impl QpBuilder {
         self
     }
 
-    /// Sets every size.
+    /// Sets all of the queue sizes and limits.
     pub fn capabilities(self, capabilities: Capabilities) -> Self {
         Self { capabilities, ..self }
     }
 
-    /// Has sends and receives complete on this queue.
+    /// Uses this CQ for both sends and receives.
     pub fn cq(self, cq: &CompletionQueue) -> Self {
         self.send_cq(cq).recv_cq(cq)
     }
 
-    /// Has sends complete on this queue.
+    /// Uses this CQ for sends.
     pub fn send_cq(self, cq: &CompletionQueue) -> Self {
         Self { send_cq: Some(cq.clone()), ..self }
     }
 
-    /// Has receives complete on this queue.
+    /// Uses this CQ for receives.
     pub fn recv_cq(self, cq: &CompletionQueue) -> Self {
         Self { recv_cq: Some(cq.clone()), ..self }
     }

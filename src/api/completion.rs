@@ -6,12 +6,12 @@ use bnxt_re_driver::{CompletionFlags, CompletionOpcode, Polled, Status};
 use std::fmt;
 use std::sync::Arc;
 
-/// The end of a request, with the buffers that it was lent.
+/// A work completion, with the buffers of its request.
 #[must_use = "the request may have failed: call `ok` or `status`"]
 pub struct Completion(pub(super) Polled<Buffers>);
 
 impl Completion {
-    /// Bytes at the start of a UD receive that hold the network header.
+    /// The bytes at the start of a UD receive that hold the global routing header (GRH).
     pub const GRH_BYTES: usize = 40;
 
     /// The request's id.
@@ -26,13 +26,13 @@ impl Completion {
         self.0.work.qp
     }
 
-    /// What kind of request it was.
+    /// The kind of request.
     #[inline]
     pub fn opcode(&self) -> CompletionOpcode {
         self.0.work.opcode
     }
 
-    /// How it ended.
+    /// Its status.
     #[inline]
     pub fn status(&self) -> Status {
         self.0.work.status
@@ -43,7 +43,7 @@ impl Completion {
         self.0.work.vendor_error as u8
     }
 
-    /// Why it failed or, if it was flushed, why its QP did.
+    /// Why the request failed or, if it was flushed, why its QP did.
     pub fn cause(&self) -> Option<&Cause> {
         self.0.cause.as_deref()
     }
@@ -68,14 +68,14 @@ impl Completion {
         (status != Status::Success).then(|| explain(opcode, id, qp, status, self.0.cause.clone()))
     }
 
-    /// Bytes that the request moved. A UD receive counts its network header.
+    /// The bytes that the request transferred. For a UD receive this includes the GRH.
     #[inline]
     pub fn byte_len(&self) -> usize {
         self.0.work.length as usize
     }
 
-    /// The message that a receive got, or the bytes that another request moved, as far as the
-    /// first buffer holds them. A UD receive's network header is left out.
+    /// The bytes that were transferred, as far as the first buffer holds them. A UD receive's GRH
+    /// is left out.
     #[inline]
     pub fn data(&self) -> &[u8] {
         let first = self.0.token.slices().next().unwrap_or_default();
@@ -85,7 +85,7 @@ impl Completion {
         first.get(start..end.min(first.len())).unwrap_or_default()
     }
 
-    /// The value that a successful atomic found.
+    /// The original value that a successful atomic returned.
     #[inline]
     pub fn fetched(&self) -> Option<u64> {
         let is_atomic =
@@ -93,7 +93,7 @@ impl Completion {
         self.data().try_into().ok().filter(|_| is_atomic).map(u64::from_ne_bytes)
     }
 
-    /// The value that came with a received message.
+    /// The immediate data of a received message.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
         self.0.work.flags.contains(CompletionFlags::WITH_IMM).then_some(self.0.work.immediate)
@@ -131,7 +131,8 @@ impl Completion {
     }
 }
 
-/// It takes fields, since a reference would keep every completion in memory.
+/// This takes separate fields, since taking a reference would force every completion out of
+/// registers.
 #[cold]
 fn explain(
     opcode: CompletionOpcode,

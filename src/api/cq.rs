@@ -1,4 +1,4 @@
-//! Completion queues, and the three ways to wait on one.
+//! Completion queues: polling, blocking, and waiting on a descriptor.
 
 use super::{Buffers, Completion, Device};
 use bnxt_re_backend::{Backend, CqId, Error, EventQueue, Result};
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 const POLLS_BEFORE_CLOCK: u32 = 64;
 
-/// Where requests complete. Clones are handles to the same queue, and any thread may use one.
+/// A completion queue (CQ). Clones are handles to the same queue, and any thread may use one.
 #[derive(Clone)]
 pub struct CompletionQueue {
     driver: Arc<Cq<Buffers>>,
@@ -20,7 +20,8 @@ pub struct CompletionQueue {
 }
 
 struct Waiting {
-    /// Made when first needed, so that a queue which is only polled takes no descriptor.
+    /// The completion channel. It is made on first use, so a CQ that is only polled needs no
+    /// descriptor.
     channel: OnceLock<Arc<EventQueue<CqId>>>,
     making_channel: Mutex<()>,
     sleepers: AtomicUsize,
@@ -47,7 +48,7 @@ impl CompletionQueue {
         self.driver.id()
     }
 
-    /// How many unread completions it holds. Far more than that overruns it, and fails its QPs.
+    /// How many unread completions it holds. Far more than that overruns the CQ, and fails its QPs.
     pub fn capacity(&self) -> u32 {
         self.driver.capacity()
     }
@@ -72,12 +73,12 @@ impl CompletionQueue {
     /// Takes the next completion, polling briefly and then sleeping. After `timeout` it fails
     /// with [`Error::TimedOut`]; `Duration::MAX` waits for ever.
     pub fn wait(&self, timeout: Duration) -> Result<Completion> {
-        let look = || self.poll().transpose();
-        if let Some(outcome) = (0..POLLS_BEFORE_CLOCK).find_map(|_| look()) {
+        let poll = || self.poll().transpose();
+        if let Some(outcome) = (0..POLLS_BEFORE_CLOCK).find_map(|_| poll()) {
             return outcome;
         }
         let (start, Waiting { device, busy_poll, .. }) = (Instant::now(), &*self.waiting);
-        device.nic().spin_before_arming(busy_poll, timeout, look).unwrap_or_else(|| {
+        device.nic().spin_before_arming(busy_poll, timeout, poll).unwrap_or_else(|| {
             self.sleep_until(start.checked_add(timeout))?.ok_or(Error::TimedOut(timeout))
         })
     }
@@ -109,7 +110,7 @@ impl CompletionQueue {
         let Waiting { channel, making_channel, device, .. } = &*self.waiting;
         device.nic().check_owner()?;
         if channel.get().is_none() {
-            let _turn = making_channel.lock();
+            let _guard = making_channel.lock();
             if channel.get().is_none() {
                 let made = Arc::new(EventQueue::new()?);
                 device.nic().attach_channel(self.id(), made.clone())?;
@@ -127,8 +128,8 @@ impl CompletionQueue {
         Ok(self.channel()?.as_fd())
     }
 
-    /// Clears the descriptor, and has the next completion make it readable, once. An unread
-    /// completion does so at once.
+    /// Clears the descriptor, and makes it readable once at the next completion. If a completion is
+    /// already unread, that happens at once.
     pub fn arm(&self) -> Result<()> {
         self.arm_for(false)
     }
@@ -144,7 +145,7 @@ impl CompletionQueue {
         let had_event = channel.pop().is_some();
         channel.discard(self.id());
         if had_event {
-            // The first arming overlooks the completion that raised the event.
+            // Arm twice: the first call ignores the completion that raised the last event.
             self.driver.arm(solicited_only);
         }
         if self.driver.arm(solicited_only) {

@@ -1,4 +1,4 @@
-//! Opening a device.
+//! The device: its attributes, counters and events.
 
 use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
 use bnxt_re_backend::{AsyncEvent, Backend, Counters, Error, Gid, Mtu, Result};
@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 /// An emulated NIC. Clones are handles to the same one, which closes when the last handle to
 /// it or to anything made from it is dropped.
 ///
-/// It has one background thread, which serves peers while the program makes no calls and
-/// sleeps otherwise. After a `fork`, the child must open a device of its own.
+/// It has one progress thread, which serves peers while the program makes no calls and sleeps
+/// otherwise. After a `fork`, the child must open a device of its own.
 #[derive(Clone)]
 pub struct Device(Arc<RunningNic>);
 
@@ -29,7 +29,7 @@ impl Device {
         Self::builder().open()
     }
 
-    /// Starts to describe how to open one.
+    /// A builder, for opening a device with other settings.
     pub fn builder() -> DeviceBuilder {
         DeviceBuilder::default()
     }
@@ -70,12 +70,12 @@ impl Device {
         &self.0
     }
 
-    /// The name that verbs would give it.
+    /// Its name, as `ibv_get_device_name` gives it.
     pub fn name(&self) -> &str {
         self.0.name()
     }
 
-    /// The chip that it is.
+    /// The chip that it emulates.
     pub fn profile(&self) -> Profile {
         self.0.profile()
     }
@@ -85,17 +85,22 @@ impl Device {
         self.0.fabric()
     }
 
-    /// The most of each thing that it takes.
+    /// How many other devices are open on its fabric.
+    pub fn neighbours(&self) -> Result<usize> {
+        self.0.neighbours()
+    }
+
+    /// Its limits, as `ibv_query_device` gives them.
     pub fn limits(&self) -> Limits {
         Limits::of(self.profile())
     }
 
-    /// The addresses of its one port.
+    /// The GID table of its one port.
     pub fn gids(&self) -> &[GidEntry] {
         self.0.gids()
     }
 
-    /// The address to give to peers: RoCE v2 on its network, or else on IPv4 loopback.
+    /// The GID to give to peers: RoCE v2 on its network, or else on IPv4 loopback.
     pub fn gid(&self) -> Gid {
         self.gids()[3].gid
     }
@@ -111,12 +116,12 @@ impl Device {
         ProtectionDomain::new(self.clone())
     }
 
-    /// Makes a queue that holds `capacity` completions, for QPs to share.
+    /// Makes a CQ that holds `capacity` completions, for QPs to share.
     pub fn create_cq(&self, capacity: u32) -> Result<CompletionQueue> {
         CompletionQueue::new(self.clone(), capacity)
     }
 
-    /// Its totals so far. It fails only in a `fork` child.
+    /// Its counters. It fails only in a `fork` child.
     pub fn counters(&self) -> Result<Counters> {
         self.0.counters()
     }

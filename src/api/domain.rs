@@ -1,4 +1,4 @@
-//! Protection domains, and the small objects that belong to them.
+//! Protection domains, memory registrations and address handles.
 
 use super::{Device, QpBuilder, QueuePair};
 use bnxt_re_backend::{
@@ -7,7 +7,8 @@ use bnxt_re_backend::{
 use bnxt_re_os::Registered;
 use std::sync::Arc;
 
-/// A group of QPs and the memory that they may use. Clones are handles to the same one.
+/// A protection domain (PD): a group of QPs and the memory that they may use. Clones are handles to
+/// the same one.
 #[derive(Clone, Debug)]
 pub struct ProtectionDomain(Arc<Domain>);
 
@@ -32,7 +33,7 @@ impl ProtectionDomain {
         &self.0.device
     }
 
-    /// Starts to describe a QP. `pd.qp().rc()` gives one with the defaults.
+    /// A builder for QPs. `pd.qp().rc()` gives one with the defaults.
     pub fn qp(&self) -> QpBuilder {
         QpBuilder::new(self.clone())
     }
@@ -45,12 +46,12 @@ impl ProtectionDomain {
         Ok((a, b))
     }
 
-    /// Makes the handle by which datagrams follow a path, such as `Path::to(endpoint.gid)`.
+    /// Makes an address handle for a path, such as `Path::to(endpoint.gid)`.
     pub fn address_handle(&self, path: Path) -> Result<AddressHandle> {
         Ok(AddressHandle { id: self.device().nic().create_ah(self.id(), path)?, pd: self.clone() })
     }
 
-    /// Has the device explain a call that was refused before it got there.
+    /// Records, among the device's explanations, a call that this layer has refused.
     pub(super) fn refused(&self, call: &'static str, error: Error) -> Error {
         Attempt::of(call).refused(error, &**self.device().nic())
     }
@@ -77,12 +78,12 @@ impl ProtectionDomain {
 
 impl Drop for Domain {
     fn drop(&mut self) {
-        // All that uses it holds a handle, so this fails only in a fork child.
+        // Every user of the PD holds a handle to it, so this fails only in a `fork` child.
         let _ = self.device.nic().dealloc_pd(self.id);
     }
 }
 
-/// A key. Once this is dropped, nothing touches its memory.
+/// A registered memory region. Once this is dropped, nothing touches the memory.
 #[derive(Debug)]
 pub(super) struct Registration {
     pub key: Key,
@@ -98,7 +99,8 @@ impl Drop for Registration {
     }
 }
 
-/// The way to a port, for datagrams. Keep it until the sends that use it have completed.
+/// An address handle (AH): the destination port of UD sends. Keep it until the sends that use it
+/// have completed.
 #[derive(Debug)]
 pub struct AddressHandle {
     pub(super) id: AhId,

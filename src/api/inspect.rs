@@ -1,20 +1,32 @@
-//! The parts under the API's handles.
+//! Copies of the raw words in the queues, for tools that show what the driver and the NIC exchange.
+//!
+//! [`hw`](crate::hw) decodes them.
 
-use super::{Buffers, CompletionQueue, Device, QueuePair};
-use bnxt_re_driver::{Cq, Qp};
-use bnxt_re_emulator::Nic;
+use super::{CompletionQueue, QueuePair};
+use bnxt_re_hw::{Cqe, Doorbell, SLOT_BYTES};
 
-/// The driver's side of a QP.
-pub fn qp(qp: &QueuePair) -> &Qp<Buffers> {
-    &qp.driver
+/// The doorbell that announces all that has been posted to a QP's send queue.
+pub fn send_doorbell(qp: &QueuePair) -> Doorbell {
+    qp.driver.send.doorbell()
 }
 
-/// The driver's side of a CQ.
-pub fn cq(cq: &CompletionQueue) -> &Cq<Buffers> {
-    cq.driver()
+/// `N` words of a QP's send queue, from the start of a 16-byte slot.
+///
+/// # Panics
+/// If the words are outside the queue.
+pub fn send_words<const N: usize>(qp: &QueuePair, slot: u32) -> [u64; N] {
+    qp.driver.send.ring().load(slot as usize * SLOT_BYTES as usize / 8)
 }
 
-/// The NIC behind a device.
-pub fn nic(device: &Device) -> &Nic {
-    device.nic()
+/// The index of the CQE that the next poll will read.
+pub fn next_cqe_index(cq: &CompletionQueue) -> u32 {
+    cq.driver().ring().1
+}
+
+/// The words of a CQE. One that the NIC is writing may be torn.
+///
+/// # Panics
+/// If the index is outside the queue.
+pub fn cqe_words(cq: &CompletionQueue, index: u32) -> [u64; Cqe::WORDS] {
+    cq.driver().ring().0.load(index as usize * Cqe::WORDS)
 }

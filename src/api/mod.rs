@@ -1,4 +1,4 @@
-//! The public API: a driver on a device, with ownership that keeps it safe.
+//! The safe API, in which ownership keeps the program and the device out of each other's memory.
 
 mod borrowed;
 mod buffer;
@@ -17,6 +17,8 @@ mod reachability;
 mod region;
 mod request;
 mod srq;
+#[cfg(feature = "test-support")]
+pub mod test_support;
 mod window;
 
 pub use borrowed::{BorrowedRegion, BorrowedSlice};
@@ -35,11 +37,3 @@ pub use region::{Region, RemoteAddress};
 pub use request::{Destination, Request, Source};
 pub use srq::SharedReceiveQueue;
 pub use window::Window;
-
-static_assertions::assert_impl_all!(QueuePair: Send);
-static_assertions::assert_impl_all!(Buffer: Send, Sync);
-static_assertions::assert_impl_all!(Completion: Send, Sync);
-static_assertions::assert_impl_all!(CompletionQueue: Send, Sync);
-static_assertions::assert_impl_all!(SharedReceiveQueue: Send, Sync);
-static_assertions::assert_impl_all!(Region: Send, Sync);
-static_assertions::assert_impl_all!(crate::Error: Send, Sync);

@@ -1,11 +1,11 @@
-//! A file for packets.
+//! Packet capture files.
 
 use bnxt_re_backend::{OsContext, Result};
 use bnxt_re_emulator::transport::roce::Capture;
 use std::path::{Path, PathBuf};
 
-/// A pcap file of RoCEv2 packets, which Wireshark opens. Any number of devices may
-/// [add to it](super::DeviceBuilder::pcap), until it has 1 GiB. It is whole at every moment.
+/// A pcap file of RoCEv2 packets, which Wireshark opens. Any number of devices may [add to
+/// it](super::DeviceBuilder::pcap), up to 1 GiB. The file is valid at every moment.
 ///
 /// ```
 /// # let folder = tempfile::tempdir()?;
@@ -28,7 +28,7 @@ impl Pcap {
         Capture::create(given).map(|()| Self { path })
     }
 
-    /// Where it is, from any working folder.
+    /// Its absolute path.
     pub fn path(&self) -> &Path {
         &self.path
     }

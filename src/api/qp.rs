@@ -5,11 +5,11 @@ use bnxt_re_backend::{Capabilities, QpAttributes, QpNum, QpState, Result, Transp
 use bnxt_re_driver::{Qp, SendChain};
 use std::fmt;
 
-/// One end of a connection, or a socket for datagrams. [`ProtectionDomain::qp`] makes one.
+/// A queue pair (QP), either RC or UD. [`ProtectionDomain::qp`] makes one.
 ///
-/// Dropping it stops the device, and then frees the buffers of its outstanding requests.
+/// Dropping it destroys the QP, and then frees the buffers of its outstanding requests.
 pub struct QueuePair {
-    // This goes first, so that it is destroyed before what it uses.
+    // This field comes first, so that the QP is destroyed before its CQs, SRQ and PD.
     pub(super) driver: Qp<Buffers>,
     pub(super) first_psn: u32,
     pub(super) send_cq: CompletionQueue,
@@ -30,23 +30,23 @@ impl QueuePair {
         self.driver.config().transport
     }
 
-    /// Its sizes, as granted.
+    /// Its queue sizes and limits, as granted.
     pub fn capabilities(&self) -> Capabilities {
         self.driver.config().capabilities
     }
 
-    /// The domain that it is in.
+    /// Its protection domain.
     pub fn pd(&self) -> &ProtectionDomain {
         &self.pd
     }
 
-    /// Where its sends complete.
+    /// The CQ for its sends.
     #[inline]
     pub fn send_cq(&self) -> &CompletionQueue {
         &self.send_cq
     }
 
-    /// Where its receives complete. By default that is where its sends do.
+    /// The CQ for its receives. By default that is also the CQ for its sends.
     #[inline]
     pub fn recv_cq(&self) -> &CompletionQueue {
         &self.recv_cq
@@ -95,7 +95,8 @@ impl fmt::Debug for QueuePair {
 
 /// Requests that share a doorbell, which rings when this is dropped.
 ///
-/// If it is forgotten, they wait for the next doorbell. The QP cannot be reset under it:
+/// If the chain is leaked, its requests wait for the next doorbell. The QP cannot be reset while a
+/// chain exists:
 ///
 /// ```compile_fail,E0499
 /// # use bnxt_re::*;

@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use super::domain::Registration;
-use super::request::hand_back;
+use super::request::returned;
 use super::{
     Buffers, Chain, Destination, ProtectionDomain, QueuePair, RemoteAddress, Request,
     SharedReceiveQueue, Source,
@@ -64,10 +64,10 @@ impl QueuePair {
         request: Request<D>,
     ) -> Result<(), Refused<D::Returned>> {
         // SAFETY: a `Source` owns its memory, or is copied.
-        unsafe { self.driver.send.post_send(&request.raw, request.data) }.map_err(hand_back)
+        unsafe { self.driver.send.post_send(&request.raw, request.data) }.map_err(returned)
     }
 
-    /// Posts a receive. On UD, its first 40 bytes are for the network header.
+    /// Posts a receive. On UD, its first 40 bytes are for the GRH.
     #[inline(always)]
     pub fn post_recv<D: Destination>(&mut self, id: u64, into: D) -> Result<(), Refused<D>> {
         // SAFETY: a `Destination` owns its memory.
@@ -126,7 +126,7 @@ impl Chain<'_> {
         request: Request<D>,
     ) -> Result<(), Refused<D::Returned>> {
         // SAFETY: a `Source` owns its memory, or is copied.
-        unsafe { self.0.push(&request.raw, request.data) }.map_err(hand_back)
+        unsafe { self.0.push(&request.raw, request.data) }.map_err(returned)
     }
 }
 

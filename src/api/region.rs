@@ -1,4 +1,4 @@
-//! Memory that is open to peers.
+//! Memory regions that peers can access.
 
 use super::ProtectionDomain;
 use super::domain::Registration;
@@ -7,7 +7,7 @@ use bnxt_re_os::{Allocation, Registered, SharedMemory, Span};
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-/// A place in a peer's memory, and the key that opens it.
+/// An address in a peer's memory, with its rkey.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RemoteAddress {
     /// The first byte.
@@ -17,7 +17,7 @@ pub struct RemoteAddress {
 }
 
 impl RemoteAddress {
-    /// The place `offset` bytes further on.
+    /// The address `offset` bytes further on.
     #[inline]
     #[must_use]
     pub fn at(self, offset: usize) -> Self {
@@ -39,8 +39,8 @@ impl RemoteAddress {
 
 /// Registered memory that peers may use at any time, so it is never a slice.
 ///
-/// Dropping or [revoking](Self::revoke) it also closes its windows. After that nothing touches
-/// the memory, even a peer that was stopped in mid-copy.
+/// Dropping or [revoking](Self::revoke) it also unbinds its memory windows. After that nothing
+/// touches the memory, even a peer that was stopped in mid-copy.
 #[derive(Debug)]
 pub struct Region {
     pub(super) registration: Registration,
@@ -56,16 +56,16 @@ impl ProtectionDomain {
 
     /// As [`Self::region`], in the device's own memory, which takes a descriptor.
     ///
-    /// After their first request, peers on this host copy to and from it by themselves, at the
-    /// speed of `memcpy`, and use the processor's atomics on it. That holds for unfenced
-    /// requests of one buffer, or inline; the others go the ordinary way.
+    /// After their first request, peers on this host map it directly: they copy at the speed of
+    /// `memcpy`, and use the processor's atomics. That holds for unfenced requests that are inline
+    /// or have one buffer. Other requests go through the responder as usual.
     pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
         let memory =
             SharedMemory::allocate(len).in_order_to(format_args!("allocate {len} shared bytes"))?;
         self.open_region(memory, access)
     }
 
-    /// Opens a vector's bytes to peers, without copying. [`Region::revoke`] gives it back.
+    /// Registers a vector's bytes, without copying. [`Region::revoke`] gives the vector back.
     pub fn register(&self, bytes: Vec<u8>, access: Access) -> Result<Region> {
         self.open_region(Registered::from_vec(bytes), access)
     }
@@ -156,7 +156,7 @@ impl Region {
             .unwrap_or_else(|| panic!("offset {offset} is not aligned to 8 bytes"))
     }
 
-    /// Closes the region to peers, and gives its contents. A registered vector is not copied.
+    /// Deregisters the region, and returns its contents. A registered vector is not copied.
     pub fn revoke(self) -> Vec<u8> {
         let Self { registration, memory } = self;
         drop(registration);

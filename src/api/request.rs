@@ -5,7 +5,8 @@ use bnxt_re_backend::{Key, QpNum};
 use bnxt_re_driver::{Datagram, Opcode, Payload, Refused, SendFlags, SendRequest};
 
 mod sealed {
-    /// Data that keeps its own memory alive. Only this crate can vouch for that.
+    /// Data that stays valid for as long as the device may use it. Only this crate can guarantee
+    /// that.
     pub trait Owned {}
 }
 
@@ -13,9 +14,10 @@ mod sealed {
 ///
 /// | Type | What happens |
 /// |---|---|
-/// | [`Buffer`] | It is lent to the device, and comes back in the completion |
+/// | [`Buffer`] | It moves into the queue, and comes back in the completion |
 /// | [`Buffers`] | The same, as a scatter list |
 /// | `&[u8]`, `&[u8; N]` | The bytes are copied into the WQE, up to the QP's `max_inline` |
+/// | [`BorrowedSlice`] | The device reads the bytes where they are |
 /// | `()` | The message is empty |
 ///
 /// Scatter entries could name any memory, so they need [`post_send_raw`](crate::QueuePair::post_send_raw):
@@ -27,17 +29,17 @@ mod sealed {
 /// # Ok::<(), bnxt_re::Error>(())
 /// ```
 pub trait Source: sealed::Owned + Payload<Buffers> {
-    /// What a refusal hands back: what was lent, or `()` for bytes that were only borrowed, so
-    /// that the error borrows nothing.
+    /// What a refused post returns: the buffers, or `()` for borrowed bytes, so that the error
+    /// borrows nothing.
     type Returned: Send + Sync + 'static;
 
-    #[doc(hidden)]
+    /// Converts the data of a refused request.
     fn returned(self) -> Self::Returned;
 }
 
-/// Keeps of a refused request's data only what was lent.
+/// Drops any borrowed bytes from a refused request.
 #[inline(always)]
-pub(super) fn hand_back<D: Source>(Refused { error, data }: Refused<D>) -> Refused<D::Returned> {
+pub(super) fn returned<D: Source>(Refused { error, data }: Refused<D>) -> Refused<D::Returned> {
     Refused { error, data: data.returned() }
 }
 
@@ -51,7 +53,7 @@ pub(super) fn hand_back<D: Source>(Refused { error, data }: Refused<D>) -> Refus
 /// ```
 pub trait Destination: Source {}
 
-macro_rules! lent {
+macro_rules! owned {
     ($($type:ty),*) => {$(
         impl sealed::Owned for $type {}
         impl Destination for $type {}
@@ -66,7 +68,7 @@ macro_rules! lent {
     )*};
 }
 
-lent!(Buffer, Buffers, ());
+owned!(Buffer, Buffers, ());
 
 impl sealed::Owned for BorrowedSlice {}
 impl Source for BorrowedSlice {
@@ -106,7 +108,7 @@ macro_rules! inline_payload {
 
         #[inline(always)]
         fn measure(&self) -> (usize, u64) {
-            // Joined bytes use no scatter entry.
+            // Inline bytes use no scatter entry.
             (0, self.len() as u64)
         }
 
@@ -156,7 +158,7 @@ impl<D> Request<D> {
     }
 
     #[inline(always)]
-    fn aimed(opcode: Opcode, data: D, at: RemoteAddress) -> Self {
+    fn remote(opcode: Opcode, data: D, at: RemoteAddress) -> Self {
         Self::new(opcode, data).with(|raw| (raw.address, raw.rkey) = (at.address, at.key))
     }
 
@@ -166,7 +168,7 @@ impl<D> Request<D> {
         Self::new(Opcode::SEND, data)
     }
 
-    /// A SEND with a value that appears in the peer's completion.
+    /// A SEND with immediate data, which appears in the peer's completion.
     #[inline(always)]
     pub fn send_with_immediate(data: D, immediate: u32) -> Self {
         Self::new(Opcode::SEND_WITH_IMM, data).with(|raw| raw.immediate = immediate)
@@ -181,33 +183,33 @@ impl<D> Request<D> {
     /// An RDMA WRITE into the peer's memory. The peer gets no completion.
     #[inline(always)]
     pub fn write(data: D, to: RemoteAddress) -> Self {
-        Self::aimed(Opcode::RDMA_WRITE, data, to)
+        Self::remote(Opcode::RDMA_WRITE, data, to)
     }
 
-    /// An RDMA WRITE that then completes the peer's next receive with a value.
+    /// An RDMA WRITE that then completes the peer's next receive with immediate data.
     #[inline(always)]
     pub fn write_with_immediate(data: D, to: RemoteAddress, immediate: u32) -> Self {
-        Self::aimed(Opcode::RDMA_WRITE_WITH_IMM, data, to).with(|raw| raw.immediate = immediate)
+        Self::remote(Opcode::RDMA_WRITE_WITH_IMM, data, to).with(|raw| raw.immediate = immediate)
     }
 
     /// An RDMA READ of the peer's memory. `into` must be a [`Destination`].
     #[inline(always)]
     pub fn read(into: D, from: RemoteAddress) -> Self {
-        Self::aimed(Opcode::RDMA_READ, into, from)
+        Self::remote(Opcode::RDMA_READ, into, from)
     }
 
     /// Replaces the peer's word with `new` if it is `expected`. `into`, a [`Destination`] of 8
-    /// bytes, gets the value before: see [`Completion::fetched`](crate::Completion::fetched).
+    /// bytes, gets the original value: see [`Completion::fetched`](crate::Completion::fetched).
     #[inline(always)]
     pub fn compare_swap(into: D, word: RemoteAddress, expected: u64, new: u64) -> Self {
-        Self::aimed(Opcode::ATOMIC_CMP_AND_SWP, into, word)
+        Self::remote(Opcode::ATOMIC_CMP_AND_SWP, into, word)
             .with(|raw| (raw.compare_add, raw.swap) = (expected, new))
     }
 
-    /// Adds to the peer's word, with wrapping. `into` gets the value before.
+    /// Adds to the peer's word, with wrapping. `into` gets the original value.
     #[inline(always)]
     pub fn fetch_add(into: D, word: RemoteAddress, addend: u64) -> Self {
-        Self::aimed(Opcode::ATOMIC_FETCH_AND_ADD, into, word).with(|raw| raw.compare_add = addend)
+        Self::remote(Opcode::ATOMIC_FETCH_AND_ADD, into, word).with(|raw| raw.compare_add = addend)
     }
 
     /// Sets the id that comes back in the completion.
@@ -235,10 +237,10 @@ impl<D> Request<D> {
         self.with(|raw| raw.flags.insert(SendFlags::SOLICITED))
     }
 
-    /// On UD, says where the SEND goes.
+    /// Sets the destination of a UD SEND.
     #[inline(always)]
-    pub fn to(self, way: &AddressHandle, qp: QpNum, qkey: u32) -> Self {
-        self.with(|raw| raw.datagram = Some(Datagram { ah: way.id, qp, qkey }))
+    pub fn to(self, ah: &AddressHandle, qp: QpNum, qkey: u32) -> Self {
+        self.with(|raw| raw.datagram = Some(Datagram { ah: ah.id, qp, qkey }))
     }
 }
 

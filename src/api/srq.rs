@@ -6,7 +6,8 @@ use bnxt_re_driver::Srq;
 use std::fmt;
 use std::sync::Arc;
 
-/// Receives that several QPs draw on. Clones are handles to the same queue.
+/// A shared receive queue (SRQ), from which several QPs take receives. Clones are handles to the
+/// same queue.
 #[derive(Clone)]
 pub struct SharedReceiveQueue {
     pub(super) driver: Arc<Srq<Buffers>>,

@@ -5,7 +5,7 @@ use bnxt_re_backend::{Access, Backend, Key, Result, WindowType};
 use bnxt_re_driver::{Bind, Opcode};
 use std::ops::Range;
 
-/// A key that opens part of a [`Region`], and that a request can move or withdraw.
+/// A memory window: an rkey for part of a [`Region`], which a request can rebind or invalidate.
 ///
 /// ```
 /// # use bnxt_re::*;
@@ -38,8 +38,8 @@ impl ProtectionDomain {
 }
 
 impl Window {
-    /// A request that opens `range` of a region, which needs [`Access::WINDOW_BIND`], under a
-    /// new key. An empty range unbinds a type 1 window.
+    /// A request that binds the window to `range` of a region, under a new key. The region needs
+    /// [`Access::WINDOW_BIND`]. An empty range unbinds a type 1 window.
     pub fn bind(&mut self, region: &Region, range: Range<usize>, access: Access) -> Request<()> {
         self.bind_from(region, range, access, false)
     }

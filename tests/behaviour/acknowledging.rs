@@ -1,7 +1,7 @@
 //! A SEND is acknowledged before its receive completes, so a receiver may exit at once.
 
 use crate::support::*;
-use bnxt_re::internals::inspect;
+use bnxt_re::test_support;
 use bnxt_re::*;
 use bnxt_re_backend::{Backend, EventQueue};
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use std::sync::Arc;
 /// event must go to, and sends meanwhile.
 fn completes_while_the_responder_is_held(a: &mut QueuePair, b: &QueuePair, data: Buffer) {
     let (cq, events) = (b.recv_cq().clone(), Arc::new(EventQueue::new().unwrap()));
-    inspect::nic(b.pd().device()).attach_channel(cq.id(), events.clone()).unwrap();
-    inspect::cq(&cq).arm(false);
+    test_support::nic(b.pd().device()).attach_channel(cq.id(), events.clone()).unwrap();
+    test_support::cq(&cq).arm(false);
     let held = events.hold();
     a.post_send(Request::send(data)).unwrap();
     let succeeds = || a.send_cq().poll().unwrap().map(|it| it.ok().unwrap()).is_some();

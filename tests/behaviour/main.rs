@@ -25,3 +25,11 @@ mod states;
 mod transfers;
 mod waiting;
 mod windows;
+
+static_assertions::assert_impl_all!(bnxt_re::QueuePair: Send);
+static_assertions::assert_impl_all!(bnxt_re::Buffer: Send, Sync);
+static_assertions::assert_impl_all!(bnxt_re::Completion: Send, Sync);
+static_assertions::assert_impl_all!(bnxt_re::CompletionQueue: Send, Sync);
+static_assertions::assert_impl_all!(bnxt_re::SharedReceiveQueue: Send, Sync);
+static_assertions::assert_impl_all!(bnxt_re::Region: Send, Sync);
+static_assertions::assert_impl_all!(bnxt_re::Error: Send, Sync);

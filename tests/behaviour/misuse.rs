@@ -177,7 +177,7 @@ fn busy_handles() -> (Fabric, Vec<Box<dyn Any + Send>>) {
 
 fn devices_on(fabric: &Fabric) -> usize {
     let device = Device::open_on(fabric).unwrap();
-    internals::inspect::nic(&device).neighbours().unwrap()
+    device.neighbours().unwrap()
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use crate::{checked, finds, finds_nothing};
 use bnxt_re::hw::{Doorbell, DoorbellType, ReceiveGeometry, SendGeometry};
-use bnxt_re::internals::inspect;
+use bnxt_re::test_support;
 use bnxt_re::*;
 use bnxt_re_backend::{Backend, CqSpec, QpSpec, ReceiveRing, ReceiveSource};
 use bnxt_re_os::Words;
@@ -25,7 +25,7 @@ struct ByHand {
 impl ByHand {
     fn new(profile: Profile) -> Self {
         let device = checked(&Fabric::private().unwrap(), profile);
-        let (nic, variable) = (inspect::nic(&device), profile.is_variable());
+        let (nic, variable) = (test_support::nic(&device), profile.is_variable());
         let send_geometry = SendGeometry { variable, slots: SLOTS, widest: 8 };
         let geometry = ReceiveGeometry { entries: 4, entry_slots: 8 };
         let [ring, receives, cqes] = [send_geometry.words(), geometry.words(), 4 * 65]
@@ -95,7 +95,7 @@ impl ByHand {
     }
 
     fn ring(&self, doorbell: Doorbell) {
-        let nic = inspect::nic(&self.device);
+        let nic = test_support::nic(&self.device);
         nic.ring(doorbell);
         // This runs the device, so that the ring does not fill.
         nic.query_qp(self.qp).unwrap();

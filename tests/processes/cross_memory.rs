@@ -6,9 +6,9 @@ use crate::support::*;
 use bnxt_re::*;
 use bnxt_re_backend::{Backend, RegionMemory};
 use bnxt_re_os::Registered;
-use internals::inspect::nic;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
+use test_support::nic;
 
 const WORDS: usize = 8;
 /// Enough wake-ups for the requester to ask for cross-memory writes several times.

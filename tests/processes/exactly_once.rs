@@ -6,10 +6,10 @@ use crate::support::*;
 use bnxt_re::*;
 use bnxt_re_backend::{Backend, RegionMemory};
 use bnxt_re_os::{Registered, SharedMemory};
-use internals::inspect::nic;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use test_support::nic;
 
 const RIGHTS: Access = Access::LOCAL_WRITE.union(Access::REMOTE);
 

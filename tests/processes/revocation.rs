@@ -5,9 +5,9 @@ use crate::support::*;
 use bnxt_re::*;
 use bnxt_re_backend::{Backend, RegionMemory};
 use bnxt_re_os::{Registered, SharedMemory};
-use internals::inspect::nic;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use test_support::nic;
 
 /// A peer's role: writes ones over each region that it is offered, until a WRITE fails.
 fn writer(line: &mut Line) {

@@ -5,7 +5,7 @@ use crate::script::{Batch, Bytes, LONGEST, REGION_BYTES};
 use crate::session::*;
 use crate::support::*;
 use crate::worker::Thread;
-use bnxt_re::internals::inspect::nic;
+use bnxt_re::test_support::nic;
 use bnxt_re::*;
 use bnxt_re_backend::{Backend, RegionMemory};
 use bnxt_re_os::{Registered, SharedMemory};

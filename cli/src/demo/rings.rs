@@ -1,8 +1,7 @@
 //! Showing a request's WQE, doorbell and CQE, read back from the queues.
 
 use bnxt_re::hw::{Cqe, HEADER_SLOTS, SLOT_BYTES, STATIC_SLOTS, SendHeader, Sge};
-use bnxt_re::internals::inspect;
-use bnxt_re::{Profile, QueuePair};
+use bnxt_re::{Profile, QueuePair, inspect};
 use std::io::{self, Write};
 
 const SLOT_WORDS: usize = SLOT_BYTES as usize / 8;
@@ -20,28 +19,27 @@ fn slots_per_index(chip: Profile) -> u32 {
 
 impl Positions {
     pub fn of(qp: &QueuePair) -> Self {
-        let index = inspect::qp(qp).send.doorbell().index();
-        let (_, cqe) = inspect::cq(qp.send_cq()).ring();
+        let index = inspect::send_doorbell(qp).index();
+        let cqe = inspect::next_cqe_index(qp.send_cq());
         Self { slot: index * slots_per_index(qp.pd().device().profile()), cqe }
     }
 
     /// Shows the one request, with one scatter entry, that has been posted and completed since.
     pub fn show_request(&self, qp: &QueuePair, out: &mut impl Write) -> io::Result<()> {
-        let (queue, slot) = (&inspect::qp(qp).send, self.slot);
-        let header = queue.ring().load(slot as usize * SLOT_WORDS);
-        let entry = queue.ring().load((slot + HEADER_SLOTS) as usize * SLOT_WORDS);
+        let slot = self.slot;
+        let header = inspect::send_words(qp, slot);
+        let entry = inspect::send_words(qp, slot + HEADER_SLOTS);
         writeln!(out, "\n  1. The driver writes a WQE at slot {slot} of the send queue.")?;
         dump(&header, out)?;
         dump(&entry, out)?;
         writeln!(out, "     {}\n     from {}", SendHeader(header), Sge::from_words(entry))?;
 
-        let doorbell = queue.doorbell();
+        let doorbell = inspect::send_doorbell(qp);
         writeln!(out, "\n  2. It rings the doorbell, and the NIC fetches the WQE.")?;
         dump(&[doorbell.into_bits().to_le()], out)?;
         writeln!(out, "     {doorbell}")?;
 
-        let (ring, _) = inspect::cq(qp.send_cq()).ring();
-        let cqe = ring.load(self.cqe as usize * Cqe::WORDS);
+        let cqe = inspect::cqe_words(qp.send_cq(), self.cqe);
         writeln!(out, "\n  3. The target accepts it, and the NIC writes CQE {}.", self.cqe)?;
         dump(&cqe, out)?;
         writeln!(out, "     {}", Cqe::from_words(cqe))

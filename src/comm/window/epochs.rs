@@ -61,7 +61,7 @@ impl<T: Element> Window<T> {
     /// as one.
     fn check_outside(&self, call: &'static str) -> Result<()> {
         match self.epoch {
-            Epoch::Fence if call != "fence" && self.with_engine(|access| access.open.is_used) => {
+            Epoch::Fence if call != "fence" && self.with_engine(|access| access.state.is_used) => {
                 refuse(call, "operations since the last fence need another fence first")
             }
             Epoch::None | Epoch::Fence => Ok(()),
