@@ -40,7 +40,7 @@ fn server() -> Result<(), Box<dyn Error>> {
     qp.post_send(Request::send(pd.buffer_from(&counter.remote().to_bytes())?))?;
     let _sent = qp.send_cq().wait(TIMEOUT)?.ok()?;
 
-    // The device's own thread serves the client meanwhile.
+    // The device's progress thread serves the client meanwhile.
     assert!(client.wait()?.success());
     assert_eq!(counter.word(0).load(Ordering::Acquire), COUNT);
     println!("the client counted to {COUNT} in the server's memory");

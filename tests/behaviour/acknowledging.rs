@@ -6,8 +6,8 @@ use bnxt_re::*;
 use bnxt_re_backend::{Backend, EventQueue};
 use std::sync::Arc;
 
-/// Holds the responder still just after it has written the CQE, by locking the queue that its
-/// event must go to, and sends meanwhile.
+/// Blocks the responder just after it has written the CQE, by locking the queue that its event must
+/// go to, and sends meanwhile.
 fn completes_while_the_responder_is_held(a: &mut QueuePair, b: &QueuePair, data: Buffer) {
     let (cq, events) = (b.recv_cq().clone(), Arc::new(EventQueue::new().unwrap()));
     test_support::nic(b.pd().device()).attach_channel(cq.id(), events.clone()).unwrap();
@@ -29,7 +29,7 @@ fn the_acknowledgement_comes_before_the_receives_completion() {
                 pd.device().inject(&"on=read drop=true".parse().unwrap()).unwrap();
             }
             let (mut a, mut b) = net.pair();
-            // The second takes the short way, as its QP and its receive's key have been used.
+            // The second takes the fast path, as its QP and its receive's key have been used.
             let rooms = net.far.buffers(3, 2 * FRAGMENT).unwrap();
             for (len, into) in [8, 8, 2 * FRAGMENT].into_iter().zip(rooms) {
                 b.post_recv(0, into).unwrap();

@@ -103,7 +103,8 @@ fn an_overrun_fails_the_cq_and_its_qps() {
 fn a_qp_can_join_cqs_that_were_busy_apart() {
     each_layout(|net| {
         let cqs = [(); 2].map(|()| net.near.device().create_cq(64).unwrap());
-        // Each is first used by a thread of its own, which gives the device reason to part them.
+        // Each CQ is first used by its own thread, so that the device assigns them to different
+        // engines.
         let mut pairs = thread::scope(|scope| {
             let threads = cqs.each_ref().map(|cq| {
                 scope.spawn(move || {

@@ -56,9 +56,9 @@ fn each_header_follows_its_own_handle_and_length() {
             assert_eq!((header[28], header[23]), (hop_limit, 52 + length));
         };
         [4, 4, 8, 4].into_iter().for_each(|length| check(&way, 64, length));
-        // Each has the number of the one before.
+        // Each address handle reuses the number of the one before.
         (1..4).for_each(|hop_limit| check(&handle(hop_limit), hop_limit, 4));
-        // More than an engine keeps copies of.
+        // More address handles than an engine caches.
         let many: Vec<_> = (1..200).map(|hop_limit| (handle(hop_limit), hop_limit)).collect();
         many.iter().chain(&many).for_each(|(way, hop_limit)| check(way, *hop_limit, 4));
 

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// More turns than it takes to earn a lock's bias.
+/// More acquisitions than it takes to become a lock's bias owner.
 const MANY: usize = 600;
 
 /// Panics without a message.
@@ -238,7 +238,8 @@ fn a_range_that_is_refused_changes_nothing() {
     assert_eq!((region.to_vec(), buffer.len()), (vec![0; 16], 8));
 }
 
-/// Each thread earns the bias of the CQs and the engines, and the next often has its identity.
+/// Each thread becomes the bias owner of the CQs and the engines, and the next often reuses its
+/// identity.
 #[test]
 fn queues_pass_through_threads_that_exit_or_panic() {
     let mut pair = net().pair();
@@ -334,7 +335,7 @@ fn a_revoked_vector_holds_still_while_a_peer_writes() {
     }
 }
 
-/// Small WRITEs with pauses between them come through the kernel, where it allows that.
+/// Small WRITEs with pauses between them use cross-memory writes, where the kernel allows that.
 #[test]
 fn a_revoked_vector_holds_still_while_another_thread_drips_on_it() {
     let net = net();

@@ -22,7 +22,7 @@ fn domain(profile: Profile) -> ProtectionDomain {
     Device::open_as(&Fabric::private().unwrap(), profile).unwrap().alloc_pd().unwrap()
 }
 
-/// Two devices, each with one CQ, so that all their QPs share a lane.
+/// Two devices, each with one CQ, so that all their QPs share a link.
 struct Neighbours([(ProtectionDomain, CompletionQueue); 2]);
 
 impl Neighbours {
@@ -122,7 +122,7 @@ fn a_qp_queued_behind_unsignalled_bulk_is_served_by_polls_alone() {
             qp.post_send(if is_bulk { request.unsignalled() } else { request }).unwrap();
         }
         (0..40).for_each(|_| assert!(peers_cq.poll().unwrap().is_none()));
-        // The 65 fragments need a few hundred polls, or a background thread's turn.
+        // The 65 fragments need a few hundred polls, or one run of a progress thread.
         if !(0..100_000).any(|_| peers_cq.poll().is_ok() && cq.poll().unwrap().is_some()) {
             stalls += 1;
             both.poll_for_send();

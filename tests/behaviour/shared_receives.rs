@@ -20,7 +20,7 @@ fn qps_with_different_cqs_draw_in_posting_order() {
             for (id, (a, _)) in (3 * round..).zip(&mut pairs) {
                 run(a, Request::send(&id.to_ne_bytes()));
             }
-            // Polling in the other order frees the SRQ's entries out of turn.
+            // Polling in the other order frees the SRQ's entries out of order.
             for (id, (_, b)) in (3 * round..3 * round + 3).rev().zip(pairs.iter().rev()) {
                 let got = completes(b.recv_cq(), id, Status::Success);
                 assert_eq!((got.qp(), got.data()), (b.number(), &id.to_ne_bytes()[..]));

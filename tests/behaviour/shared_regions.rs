@@ -1,10 +1,11 @@
-//! Regions that a requester reaches by itself.
+//! Regions that a requester maps directly.
 
 use crate::protection::OneSided;
 use crate::support::*;
 use bnxt_re::*;
 
-/// A pair whose near end goes direct to a new region of 4,096 bytes, with that buffer.
+/// A pair whose near end has a direct mapping of a new region of 4,096 bytes, and the buffer that
+/// it used.
 fn direct(net: &Net, access: Access) -> (QueuePair, QueuePair, Region, Buffer) {
     let ((mut a, b), region) = (net.pair(), net.far.shared_region(4096, access).unwrap());
     let buffer = go_direct(&mut a, region.remote());
@@ -90,7 +91,7 @@ fn a_direct_write_does_not_overtake_a_waiting_send() {
         receive(&mut b, 0, 8);
         assert_eq!([done(a.send_cq()).id(), done(a.send_cq()).id()], [1, 2]);
         assert_eq!(region.to_vec()[0], 1);
-        // The wait has not cost it the short way.
+        // The wait has not taken it off the fast path.
         go_direct(&mut a, region.remote());
     });
 }

@@ -226,7 +226,8 @@ fn shares_of_a_duplex_transfer(length: usize) -> [u64; 2] {
 
 #[test]
 fn the_slower_end_receives_about_as_much_as_it_sends() {
-    // Single runs prove nothing: a background thread can even one out, and a lost core skew it.
+    // Single runs prove nothing: a progress thread can even one out, and a descheduled thread can
+    // skew it.
     let mut streak = 0;
     let is_steady = |[a, b]: [u64; 2]| {
         streak = if 5 * a.min(b) > 4 * a.max(b) { streak + 1 } else { 0 };

@@ -87,7 +87,7 @@ fn each_of_several_waiting_threads_gets_one_completion() {
                 }
                 waiters.map(|waiter| waiter.join().unwrap())
             });
-            // A wait looks once more when its time is up, which would hide a lost wake-up.
+            // A wait polls once more when its time is up, which would hide a lost wake-up.
             assert!(start.elapsed() < PATIENCE, "a waiter was never woken");
             ids.sort_unstable();
             assert_eq!(ids, [0, 1, 2, 3]);

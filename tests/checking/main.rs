@@ -1,4 +1,4 @@
-//! The checker, on programs that make each mistake and on their corrected twins.
+//! The checker, on programs that make each mistake and on their corrected versions.
 
 #[path = "../support/mod.rs"]
 mod support;

@@ -8,7 +8,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 pub struct Case {
     pub ranks: usize,
     pub limits: Limits,
-    /// For what the ranks do.
+    /// The seed for what the ranks do.
     pub seed: u64,
 }
 

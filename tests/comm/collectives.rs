@@ -81,7 +81,7 @@ fn a_death_during_barriers_ends_them_and_the_free_on_every_survivor() {
     }
 }
 
-/// That is their state when some have passed the call that failed on the others.
+/// This is the state of ranks when some have passed a call that failed on the others.
 #[test]
 fn survivors_that_are_in_different_calls_all_fail() {
     with_process(
@@ -124,7 +124,7 @@ fn calls_stay_failed_when_the_connection_that_failed_one_is_made_again() {
     directed(|jobs: [Job; 4]| {
         at_once(&jobs, |job| job.barrier().unwrap());
         let fault = "on=any nth=1 status=retry_exc_err".parse().unwrap();
-        // It may meet a datagram first, whose loss does no harm.
+        // The fault may hit a datagram first, whose loss does no harm.
         eventually("a barrier fails", || {
             jobs[1].devices()[0].inject(&fault).unwrap();
             at_once(&jobs, Job::barrier).iter().any(Result::is_err)

@@ -126,7 +126,8 @@ fn a_peer_is_not_released_while_a_window_is_open() {
     });
 }
 
-/// The first message fails, since the peer is stopped, and leaves its requests lying there.
+/// The first message fails, since the peer is stopped, and its connection requests stay queued
+/// there.
 fn give_up_on_a_stopped_peer(job: &Job) {
     job.send(1, b"stale").unwrap();
     assert_eq!(state(job, 1), State::ConnectingEager);
@@ -179,7 +180,7 @@ fn a_wait_for_a_rank_whose_endpoint_has_failed_ends() {
         |job, line| {
             line.meet();
             says(job.recv_from(0).unwrap_err(), "its own endpoint has failed");
-            // Afresh, it has only its pings to learn that by.
+            // After a release, only its pings can detect that.
             _ = job.release(0);
             says(job.recv_from(0).unwrap_err(), "its own endpoint has failed");
         },

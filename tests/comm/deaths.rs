@@ -1,4 +1,4 @@
-//! A rank that is killed fails all that is pending for it, and nothing else.
+//! Killing a rank fails every pending operation on it, and nothing else.
 
 use crate::peer::Line;
 use crate::ranks::*;
@@ -73,7 +73,7 @@ fn a_send_that_waits_for_room_fails() {
 }
 
 #[test]
-fn a_send_whose_bytes_are_lent_fails() {
+fn a_send_from_borrowed_bytes_fails() {
     long_send_fails(9, |_| {});
 }
 

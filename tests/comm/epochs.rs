@@ -1,4 +1,4 @@
-//! What each kind of epoch holds back, lets go and refuses.
+//! What each kind of epoch delays, permits and refuses.
 
 use crate::ranks::*;
 use crate::support::*;
@@ -167,7 +167,7 @@ fn lock_all_does_not_pass_an_exclusive_lock_that_waits() {
     directed(|jobs: [Job; 3]| {
         let [mut all, mut exclusive, mut holder] = windows::<i32, 3>(&jobs, 1);
         holder.lock(2, Lock::Shared).and(exclusive.lock(2, Lock::Exclusive)).unwrap();
-        // The message follows the claim.
+        // The message arrives after the lock request.
         converse(&jobs[1], &jobs[2]);
         add_one(&exclusive, 2);
         let read = || {
@@ -197,7 +197,7 @@ fn operations_queue_until_all_posts_have_come() {
     });
 }
 
-/// Far more than a target's queue holds once it may leave: small puts, large ones and a get.
+/// Far more than a target's queue holds when no epoch blocks it: small puts, large ones and a get.
 fn queue_many(window: &Window<u64>, rank: usize) -> Fetch<Vec<u64>> {
     (0..5000).for_each(|index| window.put(rank, index, &[1]).unwrap());
     (5000..10_000).step_by(100).for_each(|index| window.put(rank, index, &[1; 100]).unwrap());
@@ -282,7 +282,8 @@ fn large_operations_on_a_dropped_window_fail_only_that_window() {
                 drop(origin.get(1, 500, 500)?);
                 origin.flush(1)
             };
-            // The first RDMA comes after the drop, or else some is under way then.
+            // The first RDMA comes after the window is dropped, or else some is in flight at that
+            // time.
             let mut target = Some(target).filter(|_| round >= 2);
             let outcome = thread::scope(|scope| {
                 let asking = scope

@@ -130,7 +130,8 @@ fn ranks_in_the_same_process_do_not_delay_it() {
                 let exchange = FabricExchange::new(&fabric, "threads", rank, 6);
                 Job::builder().fabric(&fabric).exchange(exchange).devices(1).join().unwrap()
             });
-            // Ranks that joined after the sender have their turn first, and must still answer it.
+            // The exit hooks of ranks that joined after the sender run first, and those ranks must
+            // still answer it.
             jobs[3].devices()[0].inject(&"on=any delay=10ms".parse().unwrap()).unwrap();
             (0..6).for_each(|rank| jobs[3].send(rank, b"").unwrap());
             exit(0);

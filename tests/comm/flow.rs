@@ -124,7 +124,7 @@ fn a_busy_peer_gets_a_ring_and_is_still_heard_after_a_rest() {
     );
 }
 
-/// Credits that rode on the ring, behind a fragment that waits for credits, would never be read.
+/// Credits returned in the ring, behind a fragment that waits for credits, would never be read.
 #[test]
 fn credits_do_not_wait_in_a_ring_behind_what_needs_them() {
     let limits = Limits { ring_credits: 8, send_tokens: 64, backlog: 8, eager_credits: 8, ..TINY };
@@ -193,7 +193,7 @@ fn what_is_in_a_ring_outlives_its_connection() {
 fn with_no_ring_credits_there_is_no_ring() {
     directed_with(
         |_, job| job.limits(Limits { ring_credits: 0, ..Limits::default() }),
-        // The few are probes of whether the peer lives.
+        // The few WRITEs are liveness probes.
         |[a, b]| assert!(writes_for(1000, &a, &b) < 100),
     );
 }
@@ -253,7 +253,7 @@ fn a_long_message_is_copied_if_it_cannot_be_registered() {
     });
 }
 
-/// A reply that comes while its receiver watches the ring passes the inbox by.
+/// A reply that arrives while its receiver polls the ring bypasses the inbox.
 #[test]
 fn quick_replies_are_whole_counted_and_paid_for() {
     spmd(2, Limits { unreceived_bytes: 1 << 14, ..Limits::default() }, |job| {

@@ -83,8 +83,9 @@ fn messages_arrive_once_and_in_order() {
     each_case(1, 24, |case| spmd(case.ranks, case.limits, move |job| play(case, job)));
 }
 
-/// Tiny messages both ways, among some for each connection, with rests in which the rings close.
-/// None is large, so the RDMA WRITEs that it counts are the rings', but for a few probes.
+/// Tiny messages both ways, mixed with some for each connection, with pauses in which the rings
+/// close. None is large, so the RDMA WRITEs that it counts go to the rings, except for a few
+/// probes.
 fn chatter(case: Case, jobs: &[Job; 2]) -> u64 {
     let (mut rng, mut expected) = (Rng::with_seed(case.seed), [VecDeque::new(), VecDeque::new()]);
     for _ in 0..3000 {

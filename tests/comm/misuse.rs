@@ -76,7 +76,7 @@ fn handles_can_be_dropped_in_any_order_or_by_a_panic() {
     }
 }
 
-/// Panics at its first fetch, and lies about the job once it has published.
+/// An exchange that panics at its first fetch, and misreports the job once it has published.
 struct Fickle {
     honest: FabricExchange,
     has_published: AtomicBool,
@@ -117,7 +117,7 @@ fn an_exchange_that_panics_fails_one_lookup_on_any_thread() {
         move |rank, job| job.exchange(fickle(rank)),
         |[a, b]| {
             assert_fails!(a.send(1, b"lost"), Error::Exchange(_));
-            // `b` makes no call, so its own thread looks `a` up, and must live to try again.
+            // `b` makes no call, so its progress thread looks `a` up, and must survive the panic.
             a.send(1, b"kept").unwrap();
             a.endpoint(1).unwrap().flush().unwrap();
             assert_eq!(&*b.recv().unwrap(), b"kept");

@@ -8,7 +8,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::{panic, thread};
 
-/// The least of everything, but for room for unreceived messages.
+/// The smallest limits, except for the room for unreceived messages.
 pub const TINY: Limits = Limits {
     eager_bytes: 128,
     max_bytes: 512,
@@ -96,8 +96,8 @@ pub fn directed_with<const N: usize>(
     in_time(|| test(join_all(N, set).try_into().unwrap()));
 }
 
-/// As [`directed_with`], with one more rank, the last, which is a process that plays `part`. It
-/// then makes no call until the test hangs up.
+/// As [`directed_with`], with one more rank, the last, which is a process that runs `part`. It then
+/// makes no call until the test disconnects.
 pub fn with_process<const N: usize>(
     set: fn(JobBuilder) -> JobBuilder,
     part: impl FnOnce(&Job, &mut Line),

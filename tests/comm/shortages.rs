@@ -86,7 +86,7 @@ fn each_call_that_connects_fails_and_lock_all_holds_no_lock() {
         |job| job,
         |job, line| {
             let mut window = job.allocate_window::<u64>(1).unwrap();
-            // All the links of the window's rounds are there by now.
+            // By now every link that the window's collective rounds use exists.
             job.barrier().unwrap();
             let connected = job.connections();
             let strangers = Vec::from_iter((0..job.size()).filter(|it| !connected.contains(it)));

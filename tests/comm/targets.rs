@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 #[test]
 fn an_operation_outside_the_window_fails_its_origin_and_touches_nothing() {
     let window = Device::private().unwrap().alloc_pd().unwrap().region(32, Access::REMOTE).unwrap();
-    // After the header: a ticket if it fetches, and operands. The last offset is the last good one.
+    // After the header: a tag if it fetches, and operands. The last offset is the last valid one.
     let cases: [(RmaOpcode, &[u64], usize); 5] = [
         (RmaOpcode::Get, &[0, 16], 16),
         (RmaOpcode::CompareAndSwap, &[0, 0, 0], 24),

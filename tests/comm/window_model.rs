@@ -85,7 +85,7 @@ fn agrees_with_the_model<T: Number>(seed: u64) {
                 play(job, &mut window, epoch).expect(&place);
                 let mut pairs = window.to_vec().into_iter().zip(&epoch.parts[own]).enumerate();
                 assert_eq!(pairs.find(|(_, (found, wanted))| found != *wanted), None, "{place}");
-                // The acknowledgement of a write may be behind the end of its epoch.
+                // The ACK of a write may arrive after the end of its epoch.
                 counters[0].wait(epoch.counts[own][0], None).unwrap();
                 assert_eq!(counters.each_ref().map(|it| it.value()), epoch.counts[own], "{place}");
                 job.barrier().unwrap();

@@ -1,8 +1,9 @@
 //! Random epochs on a window, with the results that running them one step at a time gives.
 //!
-//! Each rank's part has a lane for each origin, which changes hands at every epoch. In its lane an
-//! origin does anything. In the commons after the lanes, all accumulate with one commutative
-//! operation. The last element is counted up with a get and a put, under exclusive locks.
+//! Each rank's part has a stripe for each origin, and the stripes are reassigned at every epoch. In
+//! its stripe an origin does anything. In the common area after the stripes, all accumulate with
+//! one commutative operation. The last element is counted up with a get and a put, under exclusive
+//! locks.
 
 use crate::cases::Case;
 use bnxt_re::comm::{Element, Fetch, Op, Window};
@@ -108,24 +109,24 @@ pub struct Epoch<T> {
 
 struct Model<T> {
     rng: Rng,
-    lane: usize,
+    stripe: usize,
     parts: Vec<Vec<T>>,
     counts: Vec<[u64; 4]>,
 }
 
 /// The elements in each rank's part.
 pub fn length<T>(case: Case) -> usize {
-    (case.ranks + 1) * lane::<T>(case) + 1
+    (case.ranks + 1) * stripe::<T>(case) + 1
 }
 
-fn lane<T>(case: Case) -> usize {
+fn stripe<T>(case: Case) -> usize {
     3 * case.limits.max_bytes / size_of::<T>()
 }
 
 pub fn script<T: Number>(case: Case) -> Vec<Epoch<T>> {
     let mut model = Model {
         rng: Rng::with_seed(case.seed),
-        lane: lane::<T>(case),
+        stripe: stripe::<T>(case),
         parts: vec![vec![T::default(); length::<T>(case)]; case.ranks],
         counts: vec![[0; 4]; case.ranks],
     };
@@ -157,14 +158,20 @@ impl<T: Number> Model<T> {
         self.counts[target][2 + usize::from(reads)] += 1;
     }
 
-    fn steps(&mut self, origin: usize, targets: &[usize], lane: usize, common: Op) -> Vec<Step<T>> {
+    fn steps(
+        &mut self,
+        origin: usize,
+        targets: &[usize],
+        stripe: usize,
+        common: Op,
+    ) -> Vec<Step<T>> {
         let mut steps = Vec::new();
         let mut unflushed: Vec<(usize, Range<usize>, bool)> = Vec::new();
         for _ in 0..self.rng.usize(..MOST_STEPS) {
             let Some(&target) = self.rng.choice(targets) else { break };
             let is_common = self.rng.u8(..4) == 0;
-            let lane = if is_common { self.parts.len() } else { lane };
-            let (range, act) = self.act(target, lane, is_common.then_some(common));
+            let stripe = if is_common { self.parts.len() } else { stripe };
+            let (range, act) = self.act(target, stripe, is_common.then_some(common));
             let is_atomic = !matches!(act, Act::Put(_) | Act::Get { .. });
             let conflicts = |(to, other, was_atomic): &(usize, Range<usize>, bool)| {
                 let overlaps = other.start < range.end && range.start < other.end;
@@ -181,15 +188,15 @@ impl<T: Number> Model<T> {
         steps
     }
 
-    /// Makes up an operation in a lane, and applies it.
-    fn act(&mut self, target: usize, lane: usize, common: Option<Op>) -> (Range<usize>, Act<T>) {
+    /// Makes up an operation in a stripe, and applies it.
+    fn act(&mut self, target: usize, stripe: usize, common: Option<Op>) -> (Range<usize>, Act<T>) {
         let rng = &mut self.rng;
         let choice = if common.is_some() { 0 } else { rng.u8(..8) };
-        let most = rng.choice([1, 3, 3, 20, self.lane]).unwrap();
+        let most = rng.choice([1, 3, 3, 20, self.stripe]).unwrap();
         let count = if choice >= 6 { 1 } else { rng.usize(..=most) };
-        // Half of them crowd the start of the lane, so that they overlap.
-        let room = rng.choice([4, self.lane]).unwrap().min(self.lane - count);
-        let start = lane * self.lane + rng.usize(..=room);
+        // Half of them are near the start of the stripe, so that they overlap.
+        let room = rng.choice([4, self.stripe]).unwrap().min(self.stripe - count);
+        let start = stripe * self.stripe + rng.usize(..=room);
         let elements = &mut self.parts[target][start..start + count];
         let values: Vec<_> = (0..count).map(|_| T::of(rng.i8(..))).collect();
         let ops = [T::COMMUTING, &[Op::Replace, Op::Keep]].concat();

@@ -1,4 +1,4 @@
-//! Chaos shows the mistakes that it is meant to, and spares what is right.
+//! Chaos exposes the mistakes that it is meant to, and does not break correct programs.
 
 use crate::net_with;
 use crate::support::*;

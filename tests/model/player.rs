@@ -11,7 +11,7 @@ const POOLED_BYTES: usize = REGION_BYTES + 8;
 struct End {
     qp: QueuePair,
     regions: [Region; 2],
-    /// Buffers under one key, which the device has met before.
+    /// Buffers under one key, which the device has already cached.
     pool: Vec<Buffer>,
     model: Model,
     /// The next PSN that it should send.
@@ -34,7 +34,12 @@ impl End {
 }
 
 /// Buffers of these lengths. One alone comes from the pool, and each of several has a new key.
-fn lend(pool: &mut Vec<Buffer>, pd: &ProtectionDomain, lengths: &[usize], bytes: &[u8]) -> Buffers {
+fn take_buffers(
+    pool: &mut Vec<Buffer>,
+    pd: &ProtectionDomain,
+    lengths: &[usize],
+    bytes: &[u8],
+) -> Buffers {
     let &[len] = lengths else { return scatter(pd, lengths, bytes) };
     let mut buffer = pool.pop().expect("a buffer never came back");
     buffer.set_len(len);
@@ -102,7 +107,7 @@ fn play_round(round: &Round, forecast: &Forecast, from: &mut End, to: &mut End) 
         }
         for _ in 0..allowed {
             let mut posted = |(id, it): &(u64, &Operation)| {
-                let into = lend(&mut to.pool, to.qp.pd(), &it.receive_pieces, &[]);
+                let into = take_buffers(&mut to.pool, to.qp.pd(), &it.receive_pieces, &[]);
                 for_want_of_room(to.qp.post_recv(*id, into))
                     .map(|data| take_back(&mut to.pool, data))
                     .is_none()
@@ -119,7 +124,7 @@ fn play_round(round: &Round, forecast: &Forecast, from: &mut End, to: &mut End) 
             if it.pieces.is_empty() {
                 return poster.post(request(it, &bytes[..], at, comparand).id(id)).is_none();
             }
-            let data = lend(pool, &pd, &it.pieces, &bytes);
+            let data = take_buffers(pool, &pd, &it.pieces, &bytes);
             poster
                 .post(request(it, data, at, comparand).id(id))
                 .map(|data| take_back(pool, data))

@@ -27,7 +27,7 @@ pub struct Script {
 pub struct Round {
     pub from_far_end: bool,
     pub chained: bool,
-    /// Whether each receive is posted only once the sender has been refused for want of it.
+    /// Whether each receive is posted only after the sender has had an RNR NAK.
     pub late_receives: bool,
     pub operations: Vec<Operation>,
 }
@@ -97,7 +97,7 @@ fn cut(len: usize, places: &[Index]) -> Vec<usize> {
     ends.windows(2).map(|pair| pair[1] - pair[0]).collect()
 }
 
-/// Half are left whole, which is what the device's short ways take.
+/// Half are left in one piece, as the device's fast paths require.
 fn cuts(chip: Profile) -> impl Strategy<Value = Vec<Index>> {
     prop_oneof![Just(Vec::new()), vec(any::<Index>(), 1..chip.max_sge() as usize)]
 }
@@ -109,7 +109,7 @@ prop_compose! {
         receive_cuts in cuts(narrowest),
         spare in 0..3_usize,
         memory in select(&Memory::ALL[..]),
-        // Most go near the start, so that they meet.
+        // Most go near the start, so that they overlap.
         offset in prop_oneof![0..64_usize, 0..64_usize, 0..=REGION_BYTES],
         (inline, signalled) in any::<(bool, bool)>(),
         fenced in prop::bool::weighted(0.1),

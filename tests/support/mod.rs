@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub const PATIENCE: Duration = Duration::from_secs(20);
 /// How long to watch for what must not.
 pub const QUIET: Duration = Duration::from_millis(20);
-/// The pieces in which a long message crosses the link.
+/// The size of the fragments in which a long message crosses a link.
 pub const FRAGMENT: usize = bnxt_re_emulator::transport::shm::FRAGMENT_BYTES as usize;
 
 /// Where a region's bytes live.
@@ -202,8 +202,8 @@ pub fn exchange(from: &mut QueuePair, to: &mut QueuePair) {
     assert_eq!(completes(to.recv_cq(), 0xec, Status::Success).data(), b"exchange");
 }
 
-/// Reads a shared region until the QP does so without the responder. It gives the buffer that
-/// it used, full of ones, since a buffer's first request may take the long way.
+/// Reads a shared region until the QP has a direct mapping. Returns the buffer that it used, full
+/// of ones, since a buffer's first request may take the slow path.
 #[track_caller]
 pub fn go_direct(qp: &mut QueuePair, remote: RemoteAddress) -> Buffer {
     let (before, mut buffer) = (counters(qp).direct, Some(room(qp, 8)));

@@ -27,7 +27,8 @@ pub fn threads(process: impl Display) -> Vec<String> {
     entries(format!("/proc/{process}/task")).map(name).collect()
 }
 
-/// Whether this process may have an inlet to it. Where it may not, WRITEs must all take the lane.
+/// Whether this process may make cross-memory writes to it. If not, every WRITE must use the
+/// shared-memory ring.
 pub fn may_reach(process: impl Display) -> bool {
     let flags = fs::read_to_string("/proc/cpuinfo").unwrap();
     flags.contains(" fsrm") && fs::File::open(format!("/proc/{process}/mem")).is_ok()

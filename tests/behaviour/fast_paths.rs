@@ -1,12 +1,12 @@
-//! Rights on a connection that is in use. A QP's first request, and the first with each key, takes
-//! the general way; later ones take short ways that make checks of their own.
+//! Access checks on the fast paths. A QP's first request, and the first with each key, takes the
+//! slow path, so these tests use the connection before they break a rule.
 
 use crate::protection::OneSided;
 use crate::raw_memory::{post, register};
 use crate::support::*;
 use bnxt_re::*;
 
-/// Uses a zeroed region by another right than `lacking`, until the next request takes a short way.
+/// Uses a zeroed region by another right than `lacking`, until the next request takes a fast path.
 fn warm(qp: &mut QueuePair, memory: Memory, at: RemoteAddress, lacking: Access) {
     let (before, mut word) = (counters(qp).direct, Some(room(qp, 8)));
     let allowed = if lacking == Access::REMOTE_READ { OneSided::Write } else { OneSided::Read };

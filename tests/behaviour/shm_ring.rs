@@ -1,4 +1,4 @@
-//! The two ends of a lane, by themselves.
+//! The two ends of a shared-memory ring, with no device.
 
 use crate::support::*;
 use bnxt_re_emulator::transport::shm::{Fragment, RequestRing, ServingRing, ShmRing, Tag};
@@ -17,8 +17,8 @@ fn memory_that_could_shrink_is_not_mapped() {
 
 #[test]
 fn more_answers_than_requests_answer_nothing() {
-    let lane = ShmRing::private().unwrap();
-    let (mut requests, mut serving) = (RequestRing::new(lane.clone()), ServingRing::new(lane));
+    let ring = ShmRing::private().unwrap();
+    let (mut requests, mut serving) = (RequestRing::new(ring.clone()), ServingRing::new(ring));
     requests.send(&Fragment::default(), 'a');
     (0..2).for_each(|_| serving.accept());
     serving.acknowledge();
@@ -30,8 +30,8 @@ fn more_answers_than_requests_answer_nothing() {
 
 #[test]
 fn a_reader_can_tell_which_core_woke_it() {
-    let lane = ShmRing::private().unwrap();
-    let (word, cores) = (lane.responder(), 0..nix::sched::CpuSet::count());
+    let ring = ShmRing::private().unwrap();
+    let (word, cores) = (ring.responder(), 0..nix::sched::CpuSet::count());
     let wakers = || cores.clone().filter(|&core| word.was_woken_from(core)).count();
     word.retire();
     assert_eq!(wakers(), 0);
@@ -41,9 +41,9 @@ fn a_reader_can_tell_which_core_woke_it() {
 }
 
 #[test]
-fn a_lane_that_keeps_up_stays_in_its_first_pages_though_nothing_is_signalled() {
-    let lane = ShmRing::private().unwrap();
-    let (mut requests, mut serving) = (RequestRing::new(lane.clone()), ServingRing::new(lane));
+fn a_ring_that_keeps_up_stays_in_its_first_pages_though_nothing_is_signalled() {
+    let ring = ShmRing::private().unwrap();
+    let (mut requests, mut serving) = (RequestRing::new(ring.clone()), ServingRing::new(ring));
     let tag = Tag::new().with_length(1000);
     let start = requests.reserve(1000).unwrap().address();
     for _ in 0..100 {
