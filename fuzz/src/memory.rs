@@ -1,4 +1,4 @@
-//! Regions and windows to aim at, and the canaries that show a stray write.
+//! Regions and windows for requests to name, and canaries that detect a stray write.
 
 use crate::input::Input;
 use bnxt_re_backend::{Backend, RegionMemory};
@@ -11,7 +11,7 @@ const SMALL: usize = 4352;
 const MARGIN: usize = 256;
 static CANARY: [u8; LARGE] = [0xc5; LARGE];
 
-/// The regions by how often they are named.
+/// Region indices, repeated in proportion to how often each is chosen.
 const FAVOURED: [usize; 16] = [0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 2, 3, 4, 5, 6, 7];
 
 struct Region {
@@ -130,7 +130,7 @@ impl Memory {
         }
     }
 
-    /// Deregisters a region, which is all canary from then on.
+    /// Deregisters a region, and fills it with canaries.
     pub fn deregister(&mut self, nic: &Nic, input: &mut Input) {
         let region = &mut self.regions[input.pick(&FAVOURED)];
         if region.registered && nic.dereg_mr(region.key).is_ok() {
@@ -140,7 +140,7 @@ impl Memory {
         }
     }
 
-    /// Gives everything back, and checks the canaries.
+    /// Frees everything, and checks the canaries.
     pub fn finish(self, nic: &Nic) {
         self.windows.iter().for_each(|window| nic.dealloc_mw(window.key).unwrap());
         for region in &self.regions {

@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 const RECEIVES: u32 = 4;
 
-/// A CQ with one QP, whose receives are posted. Each one's length will be 100 more than its id.
+/// A CQ with one QP, whose receives are posted. Each completion's length is its id plus 100.
 struct Receiver {
     device: Arc<CqDevice>,
     cq: Arc<Cq<()>>,
@@ -35,7 +35,8 @@ impl Receiver {
         Self { device, cq, polled: 0, _qp: qp }
     }
 
-    /// Starts a thread that completes a receive for each flag, and says how many found room.
+    /// Starts a thread that completes a receive for each flag, and returns how many fitted in the
+    /// CQ.
     fn complete(&self, solicited: &'static [bool]) -> JoinHandle<u32> {
         let device = self.device.clone();
         thread::spawn(move || {
@@ -90,7 +91,8 @@ fn a_resize_keeps_racing_completions_in_order() {
     });
 }
 
-/// Polls, then arms: there must be one event exactly if a wanted completion was not polled.
+/// Polls, then arms. There must be one event if a matching completion was not polled, and otherwise
+/// none.
 fn arm_against(solicited: &'static [bool], solicited_only: bool) {
     explore(4, move || {
         let mut receiver = Receiver::new(2);

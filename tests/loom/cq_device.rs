@@ -31,7 +31,8 @@ impl CqDevice {
         self.with_writer(|writer| writer.push(self.received(length), solicited).is_ok())
     }
 
-    /// Completes a receive for each length in one batch, running `acknowledge` before it shows.
+    /// Completes a receive for each length in one batch, and runs `acknowledge` before publishing
+    /// it.
     pub fn complete_batch(&self, lengths: Range<u32>, acknowledge: impl FnOnce()) {
         self.with_writer(|writer| {
             let mut batch = writer.batch(lengths.len() as u32);
