@@ -1,13 +1,12 @@
 //! Three connection managers at two addresses, whose programs call in any order while datagrams
 //! are lost, replayed, altered and made up.
 
-#[path = "../../tests/connections/network.rs"]
+#[path = "../../crates/cm/tests/connections/network.rs"]
 mod network;
 
 use crate::input::Input;
-use bnxt_re_emulator::Diagnostics;
-use bnxt_re_emulator::cm::{
-    Body, EventChannel, EventKind, Id, Mad, Message, Offer, PortSpace, RejectReason, Setting,
+use bnxt_re_cm::{
+    Body, EventChannel, EventKind, Id, Mad, Message, ConnParam, PortSpace, RejectReason, IdOption,
 };
 use bnxt_re::{Fabric, Mtu, QpNum, QpState, Transport};
 use network::{Network, gid};
@@ -32,7 +31,7 @@ impl Process {
         let listen = |(space, transport)| {
             let id = channel.create(0, space, transport).unwrap();
             channel.bind(id, ([0; 4], port).into()).unwrap();
-            channel.set(id, Setting::Backlog(4)).unwrap();
+            channel.set(id, IdOption::Backlog(4)).unwrap();
             channel.listen(id).map(|()| id).unwrap()
         };
         Self { ids: SERVICES.map(listen).to_vec(), channel, progress: HashMap::new() }
@@ -63,7 +62,7 @@ impl Process {
         let id = self.channel.create(0, space, transport).unwrap();
         self.channel.resolve_address(id, None, to).unwrap();
         self.channel.resolve_route(id, Duration::MAX).unwrap();
-        self.channel.connect(id, &offer(input)).unwrap();
+        self.channel.connect(id, &param(input)).unwrap();
         self.ids.push(id);
     }
 
@@ -75,7 +74,7 @@ impl Process {
         let _ = match input.below(8) {
             // The wrong one of these would reject the connection.
             0 | 1 if self.progress.contains_key(&id) => channel.establish(id),
-            0 | 1 => channel.accept(id, 0, &offer(input)),
+            0 | 1 => channel.accept(id, 0, &param(input)),
             2 => channel.disconnect(id),
             3 => channel.reject(id, RejectReason::CONSUMER, b"no"),
             4 => channel.notify_established(id),
@@ -89,8 +88,8 @@ impl Process {
     }
 }
 
-fn offer(input: &mut Input) -> Offer {
-    Offer { qp: QpNum(input.mostly(2)), retry_count: input.mostly(7), ..Offer::default() }
+fn param(input: &mut Input) -> ConnParam {
+    ConnParam { qp: QpNum(input.mostly(2)), retry_count: input.mostly(7), ..ConnParam::default() }
 }
 
 /// Sends a changed copy of a recent datagram, or of its answer's outline.
@@ -104,14 +103,14 @@ fn forge(network: &Network, input: &mut Input) {
         mad.from = mad.from.max(input.any::<u8>().into());
     }
     mad.body = match input.below(10) {
-        1 => Body::Wait(input.any()),
-        2 => Body::Message(Message::Rep { offer: offer(input), psn: 0 }),
+        1 => Body::Mra(input.any()),
+        2 => Body::Message(Message::Rep { param: param(input), psn: 0 }),
         3 => Body::Message(Message::Rtu),
-        4 => Body::Message(Message::Dreq(offer(input).qp)),
+        4 => Body::Message(Message::Dreq(param(input).qp)),
         5 => Body::Message(Message::Drep),
         6 | 7 => {
             let (_, transport) = input.pick(&SERVICES);
-            Body::Message(Message::bare_refusal(transport, RejectReason(input.any::<u8>().into())))
+            Body::Message(Message::empty_rejection(transport, RejectReason(input.any::<u8>().into())))
         }
         _ => mad.body,
     };
@@ -129,7 +128,7 @@ fn forge(network: &Network, input: &mut Input) {
 
 /// A process passes on what it has read, so writing that must lose nothing.
 fn check_reading(bytes: &[u8]) {
-    if let Some(mad) = Mad::decode(bytes).filter(|mad| !matches!(mad.body, Body::Foreign(..))) {
+    if let Some(mad) = Mad::decode(bytes).filter(|mad| !matches!(mad.body, Body::Unsupported(..))) {
         assert_eq!(Mad::decode(&mad.encode()), Some(mad));
     }
 }
@@ -145,7 +144,7 @@ pub fn run(bytes: &[u8]) {
     check_reading(bytes);
     let input = &mut Input::new(bytes);
     let (network, shared) = (Network::new(input.any::<u8>().into()), Fabric::private().unwrap());
-    let join = || network.join(&shared, ADDRESSES[1], Mtu::B1024, &Diagnostics::default());
+    let join = || network.join(&shared, ADDRESSES[1], Mtu::B1024, None);
     let mut processes = [(network.host(ADDRESSES[0]), 1), (join(), 1), (join(), 2)]
         .map(|(channel, port)| Process::new(channel, port));
     while input.goes_on() {
@@ -158,7 +157,7 @@ pub fn run(bytes: &[u8]) {
                 let time = Duration::from_millis(input.pick(&[0, 10, 1100, 5000, 100_000]));
                 pass(&network, &mut processes, time);
             }
-            _ => network.state().harm = input.pick(&[0.0, 0.3, 1.0]),
+            _ => network.state().fault_rate = input.pick(&[0.0, 0.3, 1.0]),
         }
     }
     // With every id gone, the repeats must end.

@@ -59,7 +59,7 @@ macro_rules! device_attributes {
             max_srq_wr: limits.max_srq_wr,
             max_srq_sge: limits.max_srq_sge,
             max_pkeys: 1,
-            local_ca_ack_delay: bnxt_re_emulator::cm::ACK_DELAY,
+            local_ca_ack_delay: bnxt_re_cm::ACK_DELAY,
             phys_port_cnt: 1,
             ..Default::default()
         }

@@ -12,7 +12,6 @@ mod adaptive_backoff;
 mod busy_poll;
 mod calls;
 mod channels;
-pub mod cm;
 mod common;
 mod context;
 mod control_path;

@@ -115,7 +115,7 @@ impl Fabric {
     }
 
     /// Opens a file here, which is made if it is new, and refused if it is another user's.
-    pub(super) fn open_file(&self, name: &str) -> io::Result<File> {
+    pub fn open_file(&self, name: &str) -> io::Result<File> {
         let mut options = File::options();
         options.read(true).write(true).create(true).mode(0o600);
         let file = options.custom_flags(nix::libc::O_NOFOLLOW).open(self.path().join(name))?;

@@ -1,27 +1,48 @@
 //! The sockets of a fabric, on which only its own user is ever spoken to.
 
 use super::Fabric;
-use bnxt_re_os::Uninherited;
 use bnxt_re_os::sync::{Mutex, lock};
+use bnxt_re_os::{Uninherited, uncancelled};
 use nix::errno::Errno;
 use nix::sys::socket::{
-    AddressFamily, Backlog, MsgFlags, SockFlag, SockType, accept4, bind, connect, listen, send,
-    socket,
+    AddressFamily, Backlog, MsgFlags, SockFlag, SockType, accept4, bind, connect, getsockopt,
+    listen, send, socket, sockopt,
 };
-use std::io;
+use std::ffi::CStr;
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 
-pub(crate) type Socket = Uninherited<OwnedFd>;
+/// A socket of the fabric, which a `fork` child does not inherit.
+pub type Socket = Uninherited<OwnedFd>;
 
 fn new_socket() -> io::Result<Socket> {
     Uninherited::open(|| Ok(socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None)?))
 }
 
+/// The name of a process that binds and connects sockets for one that has dropped root.
+pub const BROKER_NAME: &CStr = c"bnxt-re-broker";
+
+fn may_be_broker(process: u32) -> bool {
+    match uncancelled(|| std::fs::read(format!("/proc/{process}/comm"))) {
+        Ok(name) => name.trim_ascii_end() == BROKER_NAME.to_bytes(),
+        // If `/proc` does not show the process, nothing can be done to it there either.
+        Err(error) => !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied),
+    }
+}
+
+/// The process at a socket's other end. There is none if the kernel names a broker, whose memory
+/// and threads are not the peer's.
+pub fn peer_process(socket: &Socket) -> Option<u32> {
+    let process =
+        u32::try_from(getsockopt(&**socket, sockopt::PeerCredentials).ok()?.pid()).ok()?;
+    (process != 0 && !may_be_broker(process)).then_some(process)
+}
+
 /// A listening socket, which never blocks.
 #[derive(Debug)]
-pub(crate) struct Listener {
+pub struct Listener {
     listener: Socket,
     /// Given up for a moment when there is no other descriptor, so that no caller is left waiting.
     spare: Mutex<Option<Socket>>,
@@ -30,6 +51,7 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
+    /// Listens on a new socket of this name in the fabric's directory.
     pub fn open(fabric: &Fabric, name: String) -> io::Result<Self> {
         let (listener, spare) = (new_socket()?, Mutex::new(Some(new_socket()?)));
         fabric.with_socket(&name, |address| Ok(bind(listener.as_raw_fd(), address)?))?;

@@ -7,13 +7,11 @@
 
 use super::Fabric;
 use super::listener::Listener;
-use super::ports::range_lock;
+use super::{RangeLock, conflicting_lock, try_lock_range};
 use crate::transport::shm::{Channel, Message};
 use bnxt_re_backend::{Error, Identity, OsContext, QpNum, Result, Transport};
 use bnxt_re_os::sync::{Mutex, lock};
 use bnxt_re_os::{Uninherited, check_file_size, secret};
-use nix::fcntl::{FcntlArg, fcntl};
-use nix::libc;
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
@@ -70,22 +68,13 @@ fn parse_socket_name(name: &str) -> Option<(u32, u64)> {
     Some((format.parse().ok()?, u64::from_str_radix(id, 16).ok()?))
 }
 
-fn byte_lock(at: u64) -> libc::flock {
-    range_lock(libc::F_WRLCK, at..at + 8)
-}
-
 fn try_lock(file: &File, at: u64) -> io::Result<bool> {
-    match fcntl(file, FcntlArg::F_OFD_SETLK(&byte_lock(at))) {
-        Ok(_) => Ok(true),
-        Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(false),
-        Err(error) => Err(error.into()),
-    }
+    Ok(try_lock_range(file, RangeLock::Exclusive, at..at + 8)?)
 }
 
 fn is_alive(numbers: &File, member: u64) -> io::Result<bool> {
-    let mut holder = byte_lock(member & ((1 << ID_BITS) - 1));
-    fcntl(numbers, FcntlArg::F_OFD_GETLK(&mut holder))?;
-    Ok(i32::from(holder.l_type) != libc::F_UNLCK)
+    let at = member & ((1 << ID_BITS) - 1);
+    Ok(conflicting_lock(numbers, at..at + 8)?.is_some())
 }
 
 impl Fabric {

@@ -13,10 +13,13 @@ use crate::blocking::{as_system_call, await_event};
 use crate::codes::{self, RawAttributes};
 use crate::per_process::PerProcess;
 use abi::{Header, Question, command, event};
-use bnxt_re::{AttributeMask, QpNum, Transport};
-use bnxt_re_emulator::cm::{
-    ConnectionManager, EventChannel, Id, Offer, PortSpace, RejectReason, Setting,
+use bnxt_re::{AttributeMask, Identity, QpNum, Transport};
+use bnxt_re_cm::{
+    Config, ConnParam, ConnectionManager, EventChannel, Id, IdOption, PortSpace, RejectReason,
+    Uplink,
 };
+use bnxt_re_emulator::transport::roce::{Capture, UdpHost};
+use bnxt_re_emulator::{Diagnostics, Journal, check_port};
 use caller::ReplyTo;
 use nix::errno::Errno;
 use std::any::Any;
@@ -31,14 +34,22 @@ const PATH_MIGRATED: u32 = 6;
 
 fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
     static MANAGER: PerProcess<Arc<ConnectionManager>> = PerProcess::empty();
-    MANAGER.own_or_make(|| ConnectionManager::start(crate::settings::fabric()?))
+    MANAGER.own_or_make(|| {
+        let fabric = crate::settings::fabric()?;
+        let uplink = UdpHost::from_env(&fabric)?.map(Uplink::open).transpose()?;
+        let diagnostics = Diagnostics::from_env()?;
+        let journal = Journal::new(Identity::here(0), &diagnostics)?;
+        let capture = diagnostics.pcap.as_deref().map(Capture::join).transpose()?;
+        let on_bind = Box::new(move |port| check_port(port, &diagnostics));
+        ConnectionManager::start(Config { fabric, uplink, journal, capture, on_bind })
+    })
 }
 
 /// Opens an event channel.
 pub fn open() -> Result<RawFd, Errno> {
     as_system_call(|| {
         let manager = manager().map_err(|error| Errno::from_raw(error.errno()))?;
-        let channel = manager.open_channel()?;
+        let channel = EventChannel::open(manager)?;
         let descriptor = channel.as_fd().try_clone_to_owned().map_err(|_| Errno::EMFILE)?;
         Ok(nodes::install(descriptor, Arc::new(ChannelFile(Some(channel)))))
     })
@@ -79,8 +90,8 @@ fn parse<T: FromBytes>(body: &[u8]) -> Result<T, Errno> {
     T::read_from_prefix(body).map(|(command, _)| command).map_err(|_| Errno::EINVAL)
 }
 
-fn offer(terms: abi::Connection) -> Option<Offer> {
-    (terms.valid != 0).then(|| Offer {
+fn offer(terms: abi::Connection) -> Option<ConnParam> {
+    (terms.valid != 0).then(|| ConnParam {
         qp: QpNum(terms.qp_num & 0xff_ffff),
         qkey: terms.qkey,
         responder_resources: terms.responder_resources,
@@ -149,7 +160,7 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
         }
         command::LISTEN => {
             let [id, backlog] = parse(body)?;
-            channel.set(Id(id), Setting::Backlog(backlog))?;
+            channel.set(Id(id), IdOption::Backlog(backlog))?;
             channel.listen(Id(id))?;
         }
         command::DISCONNECT => channel.disconnect(Id(parse(body)?))?,

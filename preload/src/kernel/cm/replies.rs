@@ -6,7 +6,7 @@ use super::abi::{
 use crate::codes::RawAttributes;
 use crate::identity::{DEFAULT_PKEY, guid};
 use bnxt_re::{Path, QpAttributes, Transport};
-use bnxt_re_emulator::cm::{Event, EventKind, Offer, Route};
+use bnxt_re_cm::{ConnParam, Event, EventKind, Route};
 use nix::libc::ETIMEDOUT;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -37,24 +37,24 @@ pub fn route(route: Route) -> RouteReply {
         sl: path.service_level,
         reversible: 1,
         numb_path: 1,
-        mtu: route.path_terms.mtu as u32,
+        mtu: route.path_params.mtu as u32,
         mtu_selector: EXACTLY,
         rate: RATE_100_GBPS,
         rate_selector: EXACTLY,
-        life: route.path_terms.packet_life,
+        life: route.path_params.packet_life,
         life_selector: EXACTLY,
         ..reply.path
     };
     reply
 }
 
-fn private_data(offer: &Offer) -> ([u8; 256], u8) {
+fn private_data(offer: &ConnParam) -> ([u8; 256], u8) {
     let (mut field, length) = ([0; 256], offer.private_data.len().min(255));
     field[..length].copy_from_slice(&offer.private_data[..length]);
     (field, length as u8)
 }
 
-fn connection(offer: &Offer) -> Vec<u8> {
+fn connection(offer: &ConnParam) -> Vec<u8> {
     let (private_data, private_data_len) = private_data(offer);
     let details = Connection {
         qp_num: offer.qp.0,
@@ -71,7 +71,7 @@ fn connection(offer: &Offer) -> Vec<u8> {
     details.as_bytes().to_vec()
 }
 
-fn datagram(offer: &Offer, path: Option<Path>) -> Vec<u8> {
+fn datagram(offer: &ConnParam, path: Option<Path>) -> Vec<u8> {
     let (private_data, private_data_len) = private_data(offer);
     let ah = RawAttributes::encode(&QpAttributes { path, ..QpAttributes::default() }).path.into();
     let (qp_num, qkey, reserved) = (offer.qp.0, offer.qkey, [0; 7]);
@@ -79,7 +79,7 @@ fn datagram(offer: &Offer, path: Option<Path>) -> Vec<u8> {
 }
 
 pub fn event(Event { mut id, context, kind }: Event) -> EventReply {
-    let only = |private_data| Offer { private_data, ..Offer::default() };
+    let only = |private_data| ConnParam { private_data, ..ConnParam::default() };
     let (event, status, details) = match kind {
         EventKind::AddressResolved => (event::ADDR_RESOLVED, 0, vec![]),
         EventKind::AddressError(error) => (event::ADDR_ERROR, -(error as i32), vec![]),

@@ -5,8 +5,7 @@ use super::attributes::{Attributes, PORT, Request};
 use crate::kernel::cm::{Address, DEVICE};
 use crate::settings::fabric;
 use bnxt_re::{Fabric, QpNum, Transport};
-use bnxt_re_emulator::cm::{IdResource, list_ids};
-use bnxt_re_emulator::fabric::Surveyed;
+use bnxt_re_cm::{IdResource, ProcessIds, list_ids};
 use bnxt_re_emulator::{Answer, Inquirer, Inquiry, Reply, Resources};
 use nix::errno::Errno;
 use std::collections::{HashMap, HashSet};
@@ -160,11 +159,11 @@ impl Inventory {
     }
 
     fn add_cm_ids(&mut self, fabric: &Fabric) -> Result<(), Errno> {
-        let stations = list_ids(fabric, PATIENCE).map_err(|_| Errno::EIO)?;
-        for Surveyed { station, process, answers } in stations {
+        let lists = list_ids(fabric, PATIENCE).map_err(|_| Errno::EIO)?;
+        for ProcessIds { instance, process, ids } in lists {
             let is_here = |it: &IdResource| self.device == DEVICE || !it.has_device;
-            for listed in answers.into_iter().filter(is_here) {
-                let id = self.ids.of(Kind::CmId, station.into(), listed.id);
+            for listed in ids.into_iter().filter(is_here) {
+                let id = self.ids.of(Kind::CmId, instance.into(), listed.id);
                 let details = Attributes::default()
                     .maybe(A::PORT_INDEX, listed.has_device.then_some(PORT))
                     .maybe(A::RES_LQPN, listed.qp.map(|(qp, _)| qp.0))

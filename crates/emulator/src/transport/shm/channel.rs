@@ -1,29 +1,18 @@
 //! The socket beside a lane.
 
 use super::{CrossMemoryOffer, CrossMemoryRequest, MappingOffer};
-use crate::fabric::listener::Socket;
+use crate::fabric::{Socket, peer_process};
 use bnxt_re_backend::Identity;
 use bnxt_re_os::{cap, receive_with_descriptors, uncancelled};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::Resource;
-use nix::sys::socket::{ControlMessage, MsgFlags, getsockopt, sendmsg, sockopt};
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde::{Deserialize, Serialize};
-use std::ffi::CStr;
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 const MAX_MESSAGE_BYTES: usize = 128;
-/// The name of a process that binds and connects sockets for one that has dropped root.
-pub const BROKER_NAME: &CStr = c"bnxt-re-broker";
-
-fn may_be_broker(process: u32) -> bool {
-    match uncancelled(|| std::fs::read(format!("/proc/{process}/comm"))) {
-        Ok(name) => name.trim_ascii_end() == BROKER_NAME.to_bytes(),
-        // If `/proc` does not show the process, nothing can be done to it there either.
-        Err(error) => !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied),
-    }
-}
 
 /// What the two ends of a lane tell each other outside it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -175,9 +164,7 @@ impl Channel {
     /// The process at the other end, as the kernel has it. There is none if the kernel names a
     /// broker, whose memory and threads are not the peer's.
     pub fn process(&self) -> Option<u32> {
-        let credentials = getsockopt(&*self.socket, sockopt::PeerCredentials).ok()?;
-        let process = u32::try_from(credentials.pid()).ok()?;
-        (process != 0 && !may_be_broker(process)).then_some(process)
+        peer_process(&self.socket)
     }
 
     /// Adds `reason` to the peer's eventfd.

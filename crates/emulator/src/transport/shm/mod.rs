@@ -13,7 +13,7 @@ pub(crate) mod ring;
 mod serving;
 mod thread_state;
 
-pub use channel::{BROKER_NAME, Channel, Message, Received};
+pub use channel::{Channel, Message, Received};
 pub use cross_memory::{
     CrossMemoryOffer, CrossMemoryRequest, CrossMemoryTarget, CrossMemoryWriter,
 };

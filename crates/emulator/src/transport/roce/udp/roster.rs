@@ -6,7 +6,7 @@
 
 use crate::fabric::Fabric;
 use crate::fabric::member::BLOCKS;
-use crate::fabric::ports::range_lock;
+use crate::fabric::range_lock;
 use bnxt_re_backend::Gid;
 use bnxt_re_os::{Uninherited, secret};
 use nix::fcntl::{FcntlArg, fcntl};

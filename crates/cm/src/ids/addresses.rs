@@ -1,0 +1,270 @@
+//! Options, binding, listening, and address and route resolution.
+
+use super::{EventKind, Id, IdEntry, IdTable, MAX_BACKLOG, PathParams};
+use crate::protocol::{ConnectRequest, PortSpace, State};
+use crate::transport::{Claim, Reach};
+use bnxt_re_backend::{Gid, Path, Transport, gid_of};
+use bnxt_re_emulator::is_this_host;
+use bnxt_re_os::secret;
+use nix::errno::Errno;
+use nix::net::if_::if_indextoname;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+/// An option of an id, as `rdma_set_option` and `rdma_listen` set them.
+#[derive(Clone, Copy, Debug)]
+pub enum IdOption {
+    /// The traffic class, for a route that is not resolved yet.
+    TypeOfService(u8),
+    /// Lets ids that all set this share a port, until one of them listens.
+    ReuseAddress(bool),
+    /// Restricts the id to its own address family. By default only IPv4 ids are restricted.
+    AfOnly(bool),
+    /// The QP's `timeout`.
+    AckTimeout(u8),
+    /// Sets the path, in place of resolving the route.
+    Path(PathParams),
+    /// While a listener has this many requests unread, other hosts must retransmit theirs. Zero
+    /// selects the maximum.
+    Backlog(u32),
+}
+
+/// An id's addresses and path: `struct rdma_route`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The local address, once the id is bound.
+    pub source: Option<SocketAddr>,
+    /// The remote address, or a wildcard until that is known.
+    pub destination: Option<SocketAddr>,
+    /// The local GID. An id on a wildcard address has none, and belongs to no device.
+    pub gid: Option<Gid>,
+    /// The address vector of the remote end, once the route is resolved.
+    pub path: Option<Path>,
+    /// The path's other parameters.
+    pub path_params: PathParams,
+    /// The remote GID, once it is known.
+    pub destination_gid: Option<Gid>,
+}
+
+fn in_family_of(address: SocketAddr, v4: Ipv4Addr, v6: Ipv6Addr) -> IpAddr {
+    if address.is_ipv4() { v4.into() } else { v6.into() }
+}
+
+fn loopback_like(address: SocketAddr) -> IpAddr {
+    in_family_of(address, Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST)
+}
+
+pub(super) fn wildcard_like(address: SocketAddr) -> SocketAddr {
+    (in_family_of(address, Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED), 0).into()
+}
+
+/// No interface has an IPv4-mapped address, and no route leads to one.
+fn is_ipv4_mapped(address: SocketAddr) -> bool {
+    address.ip() != address.ip().to_canonical()
+}
+
+/// Checks that an address can be bound. `own` is the device's network address.
+pub fn check_source(address: SocketAddr, own: Option<Gid>) -> nix::Result<()> {
+    let gid = gid_of(address.ip());
+    let is_ours = || own == Some(gid) || is_this_host(gid);
+    match address {
+        _ if address.ip().is_unspecified() => Ok(()),
+        SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() => match v6.scope_id() {
+            0 => Err(Errno::EINVAL),
+            scope if is_ours() && if_indextoname(scope).is_ok() => Ok(()),
+            _ => Err(Errno::ENODEV),
+        },
+        _ if is_ipv4_mapped(address) || !is_ours() => Err(Errno::EADDRNOTAVAIL),
+        _ => Ok(()),
+    }
+}
+
+impl IdEntry {
+    /// Whether the id's bound address and its QP type match a request.
+    fn matches(&self, request: &ConnectRequest) -> bool {
+        let Some(Claim { address, .. }) = self.claim else { return false };
+        let to = request.destination;
+        let covers = match address.ip().is_unspecified() {
+            true => address.is_ipv4() == to.is_ipv4() || self.af_only == Some(false),
+            false => address.ip() == to.ip(),
+        };
+        covers && self.transport == request.transport
+    }
+}
+
+impl IdTable {
+    pub fn set(&mut self, id: Id, option: IdOption) -> nix::Result<()> {
+        let entry = self.entries.get_mut(&id).ok_or(Errno::ENOENT)?;
+        match option {
+            IdOption::TypeOfService(class) => entry.type_of_service = class,
+            IdOption::Backlog(0) => entry.backlog = MAX_BACKLOG,
+            IdOption::Backlog(limit) => entry.backlog = MAX_BACKLOG.min(limit as usize),
+            IdOption::AckTimeout(timeout) if entry.transport == Transport::Rc => {
+                entry.ack_timeout = Some(timeout);
+            }
+            IdOption::AfOnly(only) if entry.state <= State::Bound => {
+                entry.af_only = Some(only);
+                if let Some(claim) = &mut entry.claim {
+                    // Linux does not check for conflicts here, so a conflict is not an error.
+                    let wanted = Claim { both_families: !only, ..*claim };
+                    let _ = self.network.ports().change(claim, wanted);
+                }
+            }
+            IdOption::Path(params) => {
+                let mtu = params.mtu.min(entry.path_params.mtu);
+                return self.set_path(id, PathParams { mtu, ..params });
+            }
+            IdOption::ReuseAddress(reuse)
+                if entry.state == State::Idle || reuse && entry.state != State::Listening =>
+            {
+                entry.reuse_address = reuse;
+                if let Some(claim) = &mut entry.claim {
+                    self.network.ports().change(claim, Claim { shared: true, ..*claim })?;
+                }
+            }
+            _ => return Err(Errno::EINVAL),
+        }
+        Ok(())
+    }
+
+    /// Takes an ephemeral port that nothing else holds at this address.
+    fn take_any_port(&mut self, wanted: Claim) -> nix::Result<Claim> {
+        let ports = self.sysctls.ephemeral_ports.clone();
+        let first = ports.start() + (secret() as usize % ports.len()) as u16;
+        let mut claim = Claim { shared: false, ..wanted };
+        for port in (first..=*ports.end()).chain(*ports.start()..first) {
+            claim.address.set_port(port);
+            match self.network.ports().take(claim) {
+                Err(Errno::EADDRINUSE | Errno::EADDRNOTAVAIL) => continue,
+                taken => taken?,
+            }
+            if wanted.shared {
+                // On failure the port just stays exclusive.
+                let shared = Claim { shared: true, ..claim };
+                let _ = self.network.ports().change(&mut claim, shared);
+            }
+            return Ok(claim);
+        }
+        Err(Errno::EADDRNOTAVAIL)
+    }
+
+    pub fn bind(&mut self, id: Id, address: SocketAddr) -> nix::Result<()> {
+        let by_default = address.is_ipv4() || self.sysctls.ipv6_only;
+        let entry = self.entry_in(id, State::Idle)?;
+        check_source(address, entry.host)?;
+        if entry.space == PortSpace::Ipoib && !address.ip().is_unspecified() {
+            return Err(Errno::EINVAL);
+        }
+        let both_families = !entry.af_only.unwrap_or(by_default);
+        let mut claim =
+            Claim { space: entry.space, address, both_families, shared: entry.reuse_address };
+        match address.port() {
+            0 => claim = self.take_any_port(claim)?,
+            _ => self.network.ports().take(claim)?,
+        }
+        self.bound.insert((claim.address.port(), id));
+        let entry = self.entry(id);
+        (entry.state, entry.claim, entry.source) = (State::Bound, Some(claim), Some(claim.address));
+        entry.af_only = Some(!both_families);
+        Ok(())
+    }
+
+    pub fn listen(&mut self, id: Id) -> nix::Result<()> {
+        if self.entry(id).state == State::Idle {
+            self.bind(id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
+        }
+        let Some(IdEntry { state: state @ State::Bound, claim: Some(claim), .. }) =
+            self.entries.get_mut(&id)
+        else {
+            return Err(Errno::EINVAL);
+        };
+        self.network.ports().change(claim, Claim { shared: false, ..*claim })?;
+        *state = State::Listening;
+        self.retry_pending();
+        Ok(())
+    }
+
+    /// The id in `state` whose address and port match a request.
+    pub(super) fn bound_for(&self, request: &ConnectRequest, state: State) -> Option<Id> {
+        self.on_port(request, state).find(|id| self.entries[id].matches(request))
+    }
+
+    /// The ids in `state` that are bound to a request's port, at any address.
+    pub(super) fn on_port(
+        &self,
+        request: &ConnectRequest,
+        state: State,
+    ) -> impl Iterator<Item = Id> {
+        let (port, space) = (request.destination.port(), request.space);
+        let ids = self.bound.range((port, Id(0))..=(port, Id(u32::MAX))).map(|&(_, id)| id);
+        ids.filter(move |id| (self.entries[id].state, self.entries[id].space) == (state, space))
+    }
+
+    pub fn resolve_address(
+        &mut self,
+        id: Id,
+        source: Option<SocketAddr>,
+        mut destination: SocketAddr,
+    ) -> nix::Result<()> {
+        if self.entry(id).state == State::Idle {
+            self.bind(id, source.unwrap_or(wildcard_like(destination)))?;
+        }
+        let entry = self.entry_in(id, State::Bound)?;
+        let source = entry.source.filter(|source| source.is_ipv4() == destination.is_ipv4());
+        let (mut source, space) = (source.ok_or(Errno::EINVAL)?, entry.space);
+        let own =
+            entry.host.map(|own| if source.is_ipv4() { own.to_canonical() } else { own.into() });
+        if destination.ip().is_unspecified() {
+            let own = own.filter(|own| own.is_loopback() && own.is_ipv4() == source.is_ipv4());
+            destination.set_ip(own.unwrap_or(loopback_like(destination)));
+        }
+        let reach = self.network.reach(destination.ip());
+        let is_remote = reach == Reach::Network;
+        if is_ipv4_mapped(destination) || is_remote && !self.network.has_route(destination.ip()) {
+            return Err(Errno::ENETUNREACH);
+        }
+        if source.ip().is_unspecified() {
+            source.set_ip(match own {
+                Some(own) if is_remote => own,
+                _ if destination.ip().is_loopback() => loopback_like(destination),
+                _ => destination.ip(),
+            });
+        }
+        let is_unreachable = reach == Reach::Nowhere || is_remote && Some(source.ip()) != own;
+        if is_unreachable || space == PortSpace::Ipoib {
+            let errno = if is_unreachable { Errno::EHOSTUNREACH } else { Errno::EINVAL };
+            self.report(id, EventKind::AddressError(errno));
+            return Ok(());
+        }
+        let entry = self.entry(id);
+        (entry.source, entry.destination, entry.is_remote) =
+            (Some(source), Some(destination), is_remote);
+        entry.state = State::AddressResolved;
+        self.report(id, EventKind::AddressResolved);
+        Ok(())
+    }
+
+    pub fn resolve_route(&mut self, id: Id, timeout: Duration) -> nix::Result<()> {
+        if timeout.is_zero() {
+            return Err(Errno::EINVAL);
+        }
+        let IdEntry { path_params, type_of_service, ack_timeout, .. } = *self.entry(id);
+        self.set_path(id, PathParams::resolved(path_params.mtu, type_of_service, ack_timeout))
+    }
+
+    fn set_path(&mut self, id: Id, params: PathParams) -> nix::Result<()> {
+        let entry = self.entry_in(id, State::AddressResolved)?;
+        (entry.state, entry.path_params) = (State::RouteResolved, params);
+        self.report(id, EventKind::RouteResolved);
+        Ok(())
+    }
+
+    /// Always fails, since the device has no multicast groups. Linux's checks come first.
+    pub fn join_multicast(&mut self, id: Id) -> nix::Result<()> {
+        let entry = self.entry(id);
+        let could_join = matches!(entry.state, State::Bound | State::AddressResolved)
+            && entry.transport == Transport::Ud
+            && entry.gid().is_some();
+        Err(if could_join { Errno::EOPNOTSUPP } else { Errno::EINVAL })
+    }
+}

@@ -1,0 +1,237 @@
+//! A process's connections to other hosts, by communication ID.
+//!
+//! A MAD may arrive at any process of the fabric. So each connection holds a [token](Ports) for its
+//! local ID, and a passive one holds another for the remote ID, by which the others find its owner.
+
+mod connection;
+
+pub use connection::local_fields;
+
+use super::ports::Ports;
+use crate::protocol::*;
+use bnxt_re_backend::{Gid, Mtu, Transport, gid_of};
+use bnxt_re_os::secret;
+use connection::{Actions, Connection};
+use nix::errno::Errno;
+use std::collections::{BTreeSet, HashMap};
+use std::time::Instant;
+
+/// The most passive connections that have received nothing but a request.
+const MAX_HALF_OPEN: usize = 2048;
+/// The most connections in each of the two sets of closed ones.
+const MAX_CLOSED: usize = 1024;
+/// The remote ID that the id table sees. Any will do, since each connection is a separate peer there.
+const REMOTE_ID: u32 = 1;
+
+/// A connection's local communication ID, as it is on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CommId(u32);
+
+type Timers = BTreeSet<(Instant, CommId)>;
+
+fn local_token(id: u32) -> u64 {
+    id.into()
+}
+
+fn remote_token(address: Gid, id: u32) -> u64 {
+    1 << 32 | u64::from(crc32fast::hash(&address.octets()) ^ id)
+}
+
+/// The instance that has a MAD's connection, or for a new request its port.
+pub fn owner_of(ports: &Ports, source: Gid, mad: &Mad) -> Option<u16> {
+    let token = if mad.to == 0 { remote_token(source, mad.from) } else { local_token(mad.to) };
+    ports.token_holder(token).ok()?.or_else(|| {
+        let Body::Message(Message::Req(request)) = &mad.body else { return None };
+        ports.holder(request.space, request.destination).ok()?
+    })
+}
+
+/// Picks a random communication ID that no process of the fabric is using.
+fn new_id(ports: &mut Ports) -> nix::Result<u32> {
+    loop {
+        let id = (secret() as u32).max(1);
+        match ports.take_token(local_token(id)) {
+            Err(Errno::EADDRINUSE) => {}
+            taken => return taken.map(|()| id),
+        }
+    }
+}
+
+pub struct Connections {
+    address: Gid,
+    mtu: Mtu,
+    by_id: HashMap<CommId, Connection>,
+    /// The passive connections, by remote address and remote ID.
+    passive: HashMap<(Gid, u32), CommId>,
+    half_open: usize,
+    retransmissions: Timers,
+    /// When to forget each closed connection on which the program has sent a message.
+    closed: Timers,
+    /// The same for those that no program answered. Any host can cause these, so they have a limit
+    /// of their own and never evict the others.
+    unanswered: Timers,
+    now: Instant,
+    /// The MADs to send, each with its destination.
+    pub outbox: Vec<(Gid, Mad)>,
+    /// What to pass up to the id table.
+    pub incoming: Vec<(CommId, Incoming)>,
+}
+
+impl Connections {
+    pub fn new(address: Gid, mtu: Mtu) -> Self {
+        Self {
+            address,
+            mtu,
+            by_id: HashMap::new(),
+            passive: HashMap::new(),
+            half_open: 0,
+            retransmissions: Timers::new(),
+            closed: Timers::new(),
+            unanswered: Timers::new(),
+            now: Instant::now(),
+            outbox: Vec::new(),
+            incoming: Vec::new(),
+        }
+    }
+
+    fn timers(&mut self, connection: &Connection) -> &mut Timers {
+        match (connection.state, connection.handle) {
+            (State::Closed, 0) => &mut self.unanswered,
+            (State::Closed, _) => &mut self.closed,
+            _ => &mut self.retransmissions,
+        }
+    }
+
+    fn insert(&mut self, connection: Connection) -> CommId {
+        let id = CommId(connection.local_id);
+        self.timers(&connection).extend(connection.deadline.map(|due| (due, id)));
+        self.half_open += usize::from(connection.is_half_open());
+        self.by_id.insert(id, connection);
+        id
+    }
+
+    fn take(&mut self, id: CommId) -> Option<Connection> {
+        let connection = self.by_id.remove(&id)?;
+        if let Some(due) = connection.deadline {
+            self.timers(&connection).remove(&(due, id));
+        }
+        self.half_open -= usize::from(connection.is_half_open());
+        Some(connection)
+    }
+
+    /// Runs one step of a connection, queues the resulting actions, and updates its timer.
+    fn step(&mut self, id: CommId, step: impl FnOnce(&mut Connection, Instant) -> Actions) {
+        let Some(mut connection) = self.take(id) else { return };
+        let Actions { send, deliver, timed_out } = step(&mut connection, self.now);
+        let to = connection.handle;
+        self.outbox.extend(send.map(|mad| (connection.address, mad)));
+        deliver.into_iter().for_each(|message| self.deliver(id, to, message));
+        self.incoming.extend(timed_out.then_some((id, Incoming::Timeout(to))));
+        self.insert(connection);
+    }
+
+    fn deliver(&mut self, id: CommId, to: u32, message: Message) {
+        self.incoming.push((id, Incoming::Message(Addressed { from: REMOTE_ID, to, message })));
+    }
+
+    /// Forgets a connection, and sends nothing.
+    pub fn remove(&mut self, ports: &mut Ports, id: CommId) {
+        let Some(Connection { address, remote_id, is_active, .. }) = self.take(id) else { return };
+        ports.release_token(local_token(id.0));
+        if !is_active {
+            self.passive.remove(&(address, remote_id));
+            ports.release_token(remote_token(address, remote_id));
+        }
+    }
+
+    /// Creates an active connection. The caller must then send its request.
+    pub fn open(&mut self, ports: &mut Ports, address: Gid) -> nix::Result<CommId> {
+        Ok(self.insert(Connection::active(address, new_id(ports)?, self.now)))
+    }
+
+    pub fn send(&mut self, id: CommId, Addressed { from, message, .. }: Addressed) {
+        self.step(id, |connection, now| {
+            connection.handle = from;
+            connection.send(message, now)
+        });
+    }
+
+    pub fn skip_rtu(&mut self, id: CommId) {
+        self.step(id, Connection::skip_rtu);
+    }
+
+    /// Sets the clock, processes received MADs, and then runs the timers that have expired.
+    pub fn advance(&mut self, ports: &mut Ports, now: Instant, mads: Vec<(Gid, Mad)>) {
+        self.now = now;
+        mads.into_iter().for_each(|(source, mad)| self.receive(ports, source, mad));
+        while let Some(&(_, id)) = self.retransmissions.first().filter(|(due, _)| *due <= now) {
+            self.step(id, Connection::on_timeout);
+        }
+        let expired = |timers: &Timers| {
+            timers.first().filter(|(due, _)| *due <= now || timers.len() > MAX_CLOSED).copied()
+        };
+        while let Some((_, id)) = expired(&self.closed).or(expired(&self.unanswered)) {
+            self.remove(ports, id);
+        }
+    }
+
+    /// When the next timer expires.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let timers = [&self.retransmissions, &self.closed, &self.unanswered];
+        timers.into_iter().filter_map(|timers| Some(timers.first()?.0)).min()
+    }
+
+    fn receive(&mut self, ports: &mut Ports, source: Gid, mad: Mad) {
+        let id = match mad.to {
+            0 => self.passive.get(&(source, mad.from)).copied(),
+            to => Some(CommId(to)),
+        };
+        match id.filter(|id| self.by_id.get(id).is_some_and(|it| it.matches(source, &mad))) {
+            Some(id) => self.step(id, |connection, now| connection.receive(mad, now)),
+            None => self.receive_unmatched(ports, source, mad),
+        }
+    }
+
+    /// Handles a MAD that belongs to no connection. The answer is at most one MAD, so a forged
+    /// source address amplifies nothing.
+    fn receive_unmatched(&mut self, ports: &mut Ports, source: Gid, mad: Mad) {
+        let reject =
+            |service, reason| (Message::empty_rejection(service, reason), MsgResponse::Req);
+        let (message, response_to) = match &mad.body {
+            _ if mad.from == 0 => return,
+            &Body::Unsupported(transport, reason) => reject(transport, reason),
+            Body::Message(Message::Req(request)) => {
+                let addresses = [request.source, request.destination].map(|at| gid_of(at.ip()));
+                if addresses != [source, self.address] {
+                    reject(request.transport, RejectReason::INVALID_GID)
+                } else if request.mtu > self.mtu {
+                    reject(request.transport, RejectReason::INVALID_MTU)
+                } else {
+                    return self.open_passive(ports, source, request.transport, mad);
+                }
+            }
+            Body::Message(Message::Rep { .. }) => {
+                (Message::empty_rejection(Transport::Rc, RejectReason::STALE), MsgResponse::Rep)
+            }
+            Body::Message(Message::Dreq(_)) => (Message::Drep, MsgResponse::Other),
+            _ => return,
+        };
+        let (body, service) = (Body::Message(message), mad.optional.service);
+        let optional = OptionalFields { response_to, service, ..Default::default() };
+        self.outbox.push((source, Mad { from: mad.to, to: mad.from, body, optional, ..mad }));
+    }
+
+    fn open_passive(&mut self, ports: &mut Ports, source: Gid, transport: Transport, mad: Mad) {
+        if self.half_open >= MAX_HALF_OPEN {
+            return;
+        }
+        let Ok(local_id) = new_id(ports) else { return };
+        // Without the token, retransmissions of the request still find the listener by its port.
+        let _ = ports.take_token(remote_token(source, mad.from));
+        let id = self.insert(Connection::passive(source, local_id, self.now, &mad, transport));
+        self.passive.insert((source, mad.from), id);
+        if let Body::Message(message) = mad.body {
+            self.deliver(id, 0, message);
+        }
+    }
+}
