@@ -47,11 +47,11 @@ pub use bnxt_re_backend::{
     Identity, Key, KeyFault, KeyRefusal, Mtu, OsContext, Path, PdId, QpAttributes, QpNum, QpState,
     Refusal, Result, RuleNumber, SrqId, Traffic, Transport, WindowType, WqeFault,
 };
+pub use bnxt_re_diag::{
+    FaultError, Faults, Finding, Mistake, Severity, Trace, TraceOptions, TraceSummary,
+};
 pub use bnxt_re_driver::{CompletionOpcode, Refused, Status};
 pub use bnxt_re_emulator::fabric::Fabric;
-pub use bnxt_re_emulator::{
-    Explanation, FaultError, Faults, Finding, GidEntry, GidType, Incident, Limits, Mistake,
-    Severity, Trace, TraceOptions, TraceSummary,
-};
+pub use bnxt_re_emulator::{Explanation, GidEntry, GidType, Incident, Limits};
 pub use bnxt_re_hw as hw;
 pub use bnxt_re_hw::{Profile, Sge};

@@ -4,7 +4,7 @@ use crate::fabric;
 use crate::run::faults;
 use anyhow::{Result, ensure};
 use bnxt_re::Faults;
-use bnxt_re_emulator::{Answer, Inquiry, Reply, inquire};
+use bnxt_re_diag::{Answer, Inquiry, Reply, inquire};
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;

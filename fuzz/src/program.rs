@@ -6,7 +6,7 @@ use crate::rings::{Completions, Receives, SendRing, scribble};
 use crate::wqe::{self, QKEY};
 use bnxt_re::hw::{Cqe, CqeType, Doorbell, DoorbellType};
 use bnxt_re_backend::*;
-use bnxt_re_emulator::{NicConfig, RunningNic};
+use bnxt_re_emulator::{Nic, NicConfig, RunningNic};
 use bnxt_re_os::Words;
 use bnxt_re::{Fabric, GidEntry, Profile};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -32,7 +32,7 @@ impl Device {
     pub fn pick(input: &mut Input) -> &'static Self {
         static DEVICES: LazyLock<[Device; 2]> = LazyLock::new(|| {
             Profile::ALL.map(|profile| Device {
-                nic: RunningNic::start(NicConfig::plain(FABRIC.clone(), profile)).unwrap(),
+                nic: Nic::new(NicConfig::plain(FABRIC.clone(), profile)).and_then(RunningNic::start).unwrap(),
                 channel: Arc::new(EventQueue::new().unwrap()),
                 runs: AtomicU32::new(0),
             })

@@ -2,8 +2,9 @@
 
 use crate::broker::broker;
 use bnxt_re::{Device, Error, Fabric, GidEntry, Identity, Profile, Result};
+use bnxt_re_diag::Diagnostics;
 use bnxt_re_emulator::transport::roce::{Interface, UdpHost};
-use bnxt_re_emulator::{Diagnostics, NicConfig, RunningNic};
+use bnxt_re_emulator::{NicConfig, Outputs, RunningNic};
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -42,7 +43,7 @@ impl Settings {
             profile: profile.unwrap_or_default(),
             devices: devices.unwrap_or(1),
             stock: stock.unwrap_or(false),
-            counters: std::env::var_os(Diagnostics::COUNTERS).map(PathBuf::from),
+            counters: std::env::var_os(Outputs::COUNTERS).map(PathBuf::from),
         }
     }
 }
@@ -101,13 +102,17 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
         fabric,
         profile: settings().profile,
         identity: Identity::here(device as u8),
-        diagnostics: Diagnostics::from_env()?,
+        outputs: Outputs::from_env(),
     };
     #[cfg(target_arch = "x86_64")]
-    crate::pinning::enable(config.diagnostics.check);
-    let has_packets = config.host.is_some() || config.diagnostics.pcap.is_some();
-    NEEDS_MUCH_STACK.fetch_or(has_packets || config.diagnostics.watch(), Relaxed);
-    RunningNic::start(config)
+    let diagnostics = Diagnostics::from_env()?;
+    crate::pinning::enable(diagnostics.check);
+    let has_packets = config.host.is_some() || config.outputs.pcap.is_some();
+    NEEDS_MUCH_STACK.fetch_or(
+        has_packets || diagnostics.is_any_on() || bnxt_re_os::valgrind::is_running(),
+        Relaxed,
+    );
+    diagnostics.open(config)
 }
 
 static NEEDS_MUCH_STACK: AtomicBool = AtomicBool::new(false);

@@ -2,10 +2,9 @@
 
 use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
 use bnxt_re_backend::{AsyncEvent, Backend, Counters, Error, Gid, Mtu, Result};
+use bnxt_re_diag::{Checker, Faults, Finding, Injector};
 use bnxt_re_emulator::fabric::Fabric;
-use bnxt_re_emulator::{
-    Explanation, Faults, Finding, GidEntry, Incident, Limits, Nic, NicConfig, RunningNic,
-};
+use bnxt_re_emulator::{Explanation, GidEntry, Incident, Limits, Nic, RunningNic};
 use bnxt_re_hw::Profile;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -62,8 +61,8 @@ impl Device {
         Self::builder().fabric(fabric).profile(profile).open()
     }
 
-    pub(super) fn start(config: NicConfig) -> Result<Self> {
-        Ok(Self(Arc::new(RunningNic::start(config)?)))
+    pub(super) fn of(nic: RunningNic) -> Self {
+        Self(Arc::new(nic))
     }
 
     pub(super) fn nic(&self) -> &Arc<Nic> {
@@ -139,22 +138,22 @@ impl Device {
 
     /// The mistakes that [`DeviceBuilder::check`] has found so far. With that off, there are none.
     pub fn findings(&self) -> Result<Vec<Finding>> {
-        self.0.findings()
+        Ok(self.0.hooks()?.map(Checker::findings).unwrap_or_default())
     }
 
     /// Adds fault rules to those that it has. From now on its requests take a slower way.
     pub fn inject(&self, faults: &Faults) -> Result<()> {
-        self.0.inject(faults)
+        Injector::of(&self.0)?.inject(faults)
     }
 
     /// Forgets its fault rules and its chaos, and ends their conditions. A fatal error stays.
     pub fn clear_faults(&self) -> Result<()> {
-        self.0.clear_faults()
+        Injector::of(&self.0).map(Injector::clear)
     }
 
     /// How often each of its fault rules has fired.
     pub fn faults_fired(&self) -> Result<Vec<u64>> {
-        self.0.faults_fired()
+        Injector::of(&self.0).map(Injector::fired)
     }
 
     /// Whether its port is active, as it is unless a fault has taken it down.

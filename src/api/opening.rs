@@ -2,9 +2,10 @@
 
 use super::{Device, Pcap};
 use bnxt_re_backend::{Identity, Result};
+use bnxt_re_diag::{Diagnostics, Faults, Trace};
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::transport::roce::{Host, UdpHost};
-use bnxt_re_emulator::{Diagnostics, Faults, NicConfig, Trace};
+use bnxt_re_emulator::{NicConfig, Outputs};
 use bnxt_re_hw::Profile;
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -106,7 +107,8 @@ impl DeviceBuilder {
             diagnostics.faults = faults;
         }
         diagnostics.trace = self.trace.or(diagnostics.trace);
-        diagnostics.pcap = self.pcap.or(diagnostics.pcap);
+        let mut outputs = Outputs::from_env();
+        outputs.pcap = self.pcap.or(outputs.pcap);
         let fabric = self.fabric.map_or_else(Fabric::from_env, Ok)?;
         let host = match self.network {
             Network::FromEnv => UdpHost::from_env(&fabric)?,
@@ -114,12 +116,13 @@ impl DeviceBuilder {
             Network::At(address) => Some(UdpHost::start(&fabric, address)?),
             Network::Given(host) => Some(host),
         };
-        Device::start(NicConfig {
+        let config = NicConfig {
             fabric,
             profile: self.profile.map_or_else(Device::profile_from_env, Ok)?,
             identity,
-            diagnostics,
+            outputs,
             host,
-        })
+        };
+        diagnostics.open(config).map(Device::of)
     }
 }

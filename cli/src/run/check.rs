@@ -3,7 +3,7 @@
 use crate::text::count;
 use anyhow::{Context, Result};
 use bnxt_re::{Finding, Identity, Severity};
-use bnxt_re_emulator::{Diagnostics, Report, read_reports};
+use bnxt_re_diag::{Diagnostics, Report, read_reports};
 use clap::Args;
 use clap::builder::FalseyValueParser;
 use std::fmt::Write as _;

@@ -1,7 +1,7 @@
 //! Saying why a program failed.
 
 use anyhow::Context;
-use bnxt_re_emulator::{Diagnostics, Explanation, Summary};
+use bnxt_re_emulator::{Explanation, Outputs, Summary};
 use clap::Args;
 use std::io::{self, Write};
 use std::path::Path;
@@ -21,13 +21,13 @@ impl Explain {
     /// Passes the choice on to a program.
     pub fn apply(&self, program: &mut Command) {
         if self.explain {
-            program.env(Diagnostics::EXPLAIN, "1");
+            program.env(Outputs::EXPLAIN, "1");
         }
     }
 
     /// Prints why a run went wrong, with the cause first, unless that has been printed.
     pub fn report(&self, reports: &Path) {
-        if self.explain || Diagnostics::from_env().is_ok_and(|diagnostics| diagnostics.explain) {
+        if self.explain || Outputs::from_env().explain {
             return;
         }
         let Summary { failures, incidental, left_out } =

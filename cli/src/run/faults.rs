@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow};
 use bnxt_re::Faults;
-use bnxt_re_emulator::{Diagnostics, fired_rules};
+use bnxt_re_diag::{Diagnostics, fired_rules};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};

@@ -17,8 +17,9 @@ use crate::fabric;
 use anyhow::{Context, Result, anyhow};
 use bnxt_re::{Counters, Device, Fabric, Pcap, Profile};
 use bnxt_re_backend::device_name;
+use bnxt_re_diag::Diagnostics;
 use bnxt_re_emulator::transport::roce::{Interface, UdpHost};
-use bnxt_re_emulator::{Diagnostics, sum_counters};
+use bnxt_re_emulator::{Outputs, sum_counters};
 use clap::{Args, ValueEnum};
 use scratch::Scratch;
 use std::collections::BTreeMap;
@@ -174,15 +175,15 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     let pcap = pcap.as_ref().map(Pcap::create).transpose()?;
     let program = || {
         let mut program = Command::new(&command[0]);
-        program.args(&command[1..]).envs(variables.clone()).env(Diagnostics::REPORTS, &reports);
+        program.args(&command[1..]).envs(variables.clone()).env(Outputs::REPORTS, &reports);
         explain.apply(&mut program);
         check.apply(&mut program);
         program.envs(trace.iter().map(|trace| (Diagnostics::TRACE, trace.recording())));
-        program.envs(pcap.iter().map(|pcap| (Diagnostics::PCAP, pcap.path())));
+        program.envs(pcap.iter().map(|pcap| (Outputs::PCAP, pcap.path())));
         program.envs(faults.variable());
         // Inside another run, the counts go to that one unless this one asks for them.
-        if stats.is_some() || std::env::var_os(Diagnostics::COUNTERS).is_none() {
-            program.env(Diagnostics::COUNTERS, &counters);
+        if stats.is_some() || std::env::var_os(Outputs::COUNTERS).is_none() {
+            program.env(Outputs::COUNTERS, &counters);
         }
         program
     };

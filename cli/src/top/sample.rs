@@ -3,7 +3,8 @@
 use crate::process::{self, Command};
 use anyhow::Result;
 use bnxt_re::Fabric;
-use bnxt_re_emulator::{Answer, Inquirer, Inquiry, Reply, Snapshot};
+use bnxt_re_diag::{Answer, Inquirer, Inquiry, Reply};
+use bnxt_re_emulator::Snapshot;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 

@@ -1,80 +1,58 @@
-//! The emulated NIC. It learns of requests from ring bytes and doorbell words alone.
+//! An emulated Broadcom bnxt_re NIC. It learns of requests from ring bytes and doorbell words alone,
+//! and reports to its driver with CQEs.
 //!
-//! A [`Nic`] has a few *engines*. Each owns some QPs, with their lanes and the device's side of
-//! their CQs, under one lock. Locks are taken in this order: a driver's, the NIC's object
-//! table, one engine, a CQ or SRQ that several engines share, the key table, the fault rules,
-//! the journal.
+//! [`Nic`] implements the driver's backend trait. [`hooks`] is where diagnostics attach.
 //!
-//! The files here are the data path and what it works on. `calls` serves the control calls, `cm`
-//! is the connection manager, `wire` adds what a lossy link needs, and `diagnostics` is for debugging.
+//! # Layout
+//!
+//! Each folder uses only those above it.
+//!
+//! | Folder | Holds |
+//! | --- | --- |
+//! | `transport/`, `fabric/` | Shared-memory rings, RoCEv2 packets, and how NICs find each other |
+//! | `memory/` | Keys, regions, windows and the access check |
+//! | `cq/` | CQE writing, arming and events |
+//! | `journal/` | The explanations of failures |
+//! | `common/` | The state that all engines share |
+//! | `links/` | An engine's connections to its peers, on either transport |
+//! | `qp/` | The state machine, the requester and the responder |
+//! | `engine/` | The loop between some QPs and their links, under one lock |
+//! | `progress/` | Who runs an engine, and who sleeps |
+//! | `control/` | The NIC itself, and its control calls |
+//!
+//! Locks are taken in this order: a driver's, the NIC's object table, one engine, a CQ or SRQ that
+//! several engines share, the key table, a hook's, the journal.
 
-mod adaptive_backoff;
-mod busy_poll;
-mod calls;
-mod channels;
+mod backoff;
 mod common;
-mod context;
-mod control_path;
-mod cpu_bound_neighbour;
+mod control;
 mod cq;
-mod cross_memory;
-mod datagram;
-mod deferred_notification;
-mod diagnostics;
-mod direct;
 mod engine;
 pub mod fabric;
-mod fast_path;
-mod handles;
-mod key_cache;
-mod keys;
-mod lag;
-mod link_failures;
+pub mod hooks;
+mod journal;
 mod links;
-mod moving;
-mod nic;
-mod oversubscription;
-mod pinning;
-mod placed;
-mod polling_mode;
+mod memory;
+pub mod outputs;
 mod port;
-mod progress_thread;
+mod progress;
 mod qp;
-mod receives;
-mod requester;
-mod responder;
-mod retries;
-mod revocation;
-mod rkey_randomisation;
-mod scatter;
-mod serving;
-mod source;
-mod states;
 pub mod threads;
 mod timers;
 pub mod transport;
-mod wire;
 mod wqe;
 
-pub use busy_poll::BusyPoll;
-pub use common::Incident;
+pub use common::{GRH_BYTES, Incident};
+pub use control::{
+    CqResource, Nic, NicConfig, QpResource, RegionResource, Resources, RunningNic, Snapshot, Used,
+    sum_counters,
+};
 #[cfg(loom)]
 pub use cq::CqWriter;
-pub use diagnostics::Diagnostics;
-pub use diagnostics::check::{
-    Capability, Finding, Mistake, Report, Severity, check_port, read_reports,
-};
-pub use diagnostics::explain::{
-    CallInProgress, Explanation, Journal, Summary, Used, explain_inherited,
-};
-pub use diagnostics::faults::{FaultError, Faults, fired_rules, is_port_down};
-pub use diagnostics::inquiry::{Answer, Inquirer, Inquiry, Reply, inquire};
-pub use diagnostics::observer::Object;
-pub use diagnostics::resources::{CqResource, QpResource, RegionResource, Resources};
-pub use diagnostics::snapshot::{CqSnapshot, Odometer, QpSnapshot, Snapshot};
-pub use diagnostics::tally::sum_counters;
-pub use diagnostics::trace::{Trace, TraceOptions, TraceSummary};
-pub use nic::{Nic, NicConfig};
+pub use cq::{BusyPoll, CqSnapshot};
+pub use hooks::Object;
+pub use journal::{CallInProgress, Explanation, Journal, Summary, explain_inherited};
+pub use outputs::Outputs;
 pub use port::{GID_ADVICE, GidEntry, GidType, Limits, is_this_host};
-pub use progress_thread::RunningNic;
+pub use qp::{Odometer, QpSnapshot};
 pub use threads::block_signals;

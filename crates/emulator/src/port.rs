@@ -1,7 +1,6 @@
 //! The port: its addresses, and the device's limits.
 
-use crate::common::Common;
-use bnxt_re_backend::{Error, Gid, Path, Result, within};
+use bnxt_re_backend::{Error, Gid, Path, Result};
 use bnxt_re_hw::{MAX_CQE, MAX_MESSAGE, MAX_SRQ_SGE, MAX_SRQ_WR, NetworkType, Profile};
 use std::net::Ipv4Addr;
 
@@ -92,7 +91,7 @@ pub struct GidEntry {
 }
 
 impl GidEntry {
-    const LINK_LOCAL: Gid = Gid::new(0xfe80, 0, 0, 0, 0x0200, 0x00ff, 0xfe00, 0);
+    pub(crate) const LINK_LOCAL: Gid = Gid::new(0xfe80, 0, 0, 0, 0x0200, 0x00ff, 0xfe00, 0);
     const LOOPBACK: Gid = Ipv4Addr::LOCALHOST.to_ipv6_mapped();
 
     /// The table, as Linux would fill it for the loopback interface. Every device has the same.
@@ -109,46 +108,12 @@ impl GidEntry {
         Self::TABLE.map(|entry| Self { gid: own(entry.gid), ..entry })
     }
 
-    pub(super) fn network(self) -> NetworkType {
+    pub(crate) fn network(self) -> NetworkType {
         match (self.kind, self.gid.to_ipv4_mapped()) {
             (GidType::RoceV1, _) => NetworkType::ROCE_V1,
             (GidType::RoceV2, Some(_)) => NetworkType::IPV4,
             (GidType::RoceV2, None) => NetworkType::IPV6,
         }
-    }
-}
-
-/// A path that has been checked.
-#[derive(Clone, Copy, Debug)]
-pub struct Destination {
-    pub path: Path,
-    pub source: GidEntry,
-    /// Whether it leads to this fabric, or across the network. It may lead nowhere.
-    pub is_local: bool,
-    pub is_remote: bool,
-}
-
-impl Destination {
-    pub fn resolve(path: Path, common: &Common) -> Result<Self> {
-        within("the source GID's index", path.source_index, GidEntry::TABLE.len() as u8 - 1)?;
-        // The header has room for 20 bits, and UCX sets all 32.
-        let path = Path { flow_label: path.flow_label & 0xf_ffff, ..path };
-        within("the service level", path.service_level, 15_u8)?;
-        let (gid, source) = (path.gid, common.gids[usize::from(path.source_index)]);
-        if gid.is_unspecified() {
-            return Err(Error::Invalid(format!("the destination GID is zero{GID_ADVICE}")));
-        }
-        if source.kind == GidType::RoceV2 {
-            check_ip_versions(path, source)?;
-        }
-        let Some(host) = &common.host else {
-            return Ok(Self { path, source, is_local: is_this_host(gid), is_remote: false });
-        };
-        let (own, is_v4) = (host.address(), |gid: Gid| gid.to_ipv4_mapped().is_some());
-        let is_local = [own, GidEntry::LINK_LOCAL].contains(&gid) || host.is_neighbour(gid);
-        let is_remote = !is_local && source.kind == GidType::RoceV2 && is_v4(gid) == is_v4(own);
-        let source = if is_remote { GidEntry { gid: own, ..source } } else { source };
-        Ok(Self { path, source, is_local, is_remote })
     }
 }
 

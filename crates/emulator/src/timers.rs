@@ -1,7 +1,7 @@
-//! An engine's timers. The requester says how long to wait, and never reads a clock.
+//! Timers. A requester says how long to wait, and never reads a clock.
 
-use crate::links::Sender;
 use crate::transport::roce::Host;
+use bitfield_struct::bitfield;
 use bnxt_re_backend::{OsContext, Result};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use std::cmp::Reverse;
@@ -10,10 +10,38 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// An engine's are each for one attempt of a QP, and stale once that QP has begun another.
-pub struct Timers<T = Sender> {
+/// Names a QP's requester until it next rewinds or stops. A response or a timer that carries an
+/// older id is stale. The default names nobody.
+#[bitfield(u64)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct RequesterId {
+    /// The QP's slot in its engine.
+    pub qp: u32,
+    /// A number that the engine gives out once.
+    pub generation: u32,
+}
+
+/// What an engine's timer is for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timer {
+    /// The wait before a retry, or a UD QP's wait for room in a link.
+    Retry(RequesterId),
+    /// A delay that a hook has injected before a request.
+    InjectedDelay(RequesterId),
+    /// The local ACK timeout of a QP that sends packets.
+    AckTimeout(RequesterId),
+    /// The congestion windows' tick.
+    Congestion,
+    /// Sends a packet that a hook has held back to reorder it.
+    HeldPacket,
+    /// Writes the CQEs that a hook has delayed.
+    HeldCompletions,
+}
+
+/// A queue of timers behind one timerfd.
+pub struct Timers<T = Timer> {
     pending: BinaryHeap<Reverse<(Instant, T)>>,
-    /// Alarms that are no longer wanted, and may still be pending.
+    /// Timers that are no longer wanted, and may still be pending.
     cancelled: BTreeSet<T>,
     /// Readable, for the background thread, once the first is due.
     descriptor: TimerFd,
@@ -22,6 +50,7 @@ pub struct Timers<T = Sender> {
 }
 
 impl<T: Copy + Ord> Timers<T> {
+    /// An empty queue, on real time unless `host` has a virtual clock.
     pub fn new(host: Option<Arc<dyn Host>>) -> Result<Self> {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
         let descriptor =
@@ -29,23 +58,33 @@ impl<T: Copy + Ord> Timers<T> {
         Ok(Self { pending: BinaryHeap::new(), cancelled: BTreeSet::new(), descriptor, host })
     }
 
-    pub fn start(&mut self, delay: Duration, alarm: T) {
+    /// Adds a timer that is due after `delay`.
+    pub fn start(&mut self, delay: Duration, timer: T) {
         let now = self.virtual_time().unwrap_or_else(Instant::now);
         let is_first = self.pending.peek().is_none_or(|Reverse((first, _))| now + delay < *first);
-        self.pending.push(Reverse((now + delay, alarm)));
+        self.pending.push(Reverse((now + delay, timer)));
         if is_first {
             self.rearm(now);
         }
     }
 
-    /// Takes the alarms that are due at `now`.
+    /// Drops a timer. Among many, cancellations are batched, so that they take linear time in all.
+    pub fn cancel(&mut self, timer: T) {
+        self.cancelled.insert(timer);
+        if self.cancelled.len() >= self.pending.len() / 16 {
+            let cancelled = std::mem::take(&mut self.cancelled);
+            self.pending.retain(|Reverse((_, timer))| !cancelled.contains(timer));
+        }
+    }
+
+    /// Takes the timers that are due at `now`.
     pub fn take_due(&mut self, now: Instant) -> Vec<T> {
         let mut due = Vec::new();
-        while let Some(&Reverse((_, alarm))) =
+        while let Some(&Reverse((_, timer))) =
             self.pending.peek().filter(|Reverse((at, _))| *at <= now)
         {
             self.pending.pop();
-            due.push(alarm);
+            due.push(timer);
         }
         self.rearm(now);
         due
@@ -67,18 +106,6 @@ impl<T: Copy + Ord> Timers<T> {
                 self.descriptor.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty())
             }
         };
-    }
-}
-
-impl Timers {
-    /// Drops the timers of an attempt that is over. Among many that is done in batches, so that
-    /// ending them all takes linear time.
-    pub fn cancel(&mut self, attempt: Sender) {
-        self.cancelled.insert(attempt);
-        if self.cancelled.len() >= self.pending.len() / 16 {
-            let cancelled = std::mem::take(&mut self.cancelled);
-            self.pending.retain(|Reverse((_, alarm))| !cancelled.contains(alarm));
-        }
     }
 }
 

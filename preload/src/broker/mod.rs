@@ -12,7 +12,8 @@ mod server;
 pub use message::{Operation, Place};
 
 use bnxt_re::Fabric;
-use bnxt_re_emulator::Diagnostics;
+use bnxt_re_diag::Diagnostics;
+use bnxt_re_emulator::Outputs;
 use bnxt_re_emulator::transport::roce::Interface;
 use message::Request;
 use nix::errno::Errno;
@@ -100,11 +101,12 @@ impl Broker {
             return Err("its next child must be the init of its new PID namespace".into());
         }
         let (fabric, diagnostics) = (Fabric::from_env()?, Diagnostics::from_env()?);
-        let folders = [Some(fabric.path().into()), diagnostics.counters, diagnostics.reports];
+        let outputs = Outputs::from_env();
+        let folders = [Some(fabric.path().into()), outputs.counters, outputs.reports];
         // The first NIC would have made them.
         folders.iter().flatten().for_each(|folder: &PathBuf| _ = std::fs::create_dir_all(folder));
         let (mut roots, mut handles) = (Vec::new(), Vec::new());
-        for root in folders.into_iter().chain([diagnostics.trace, diagnostics.pcap]).flatten() {
+        for root in folders.into_iter().chain([diagnostics.trace, outputs.pcap]).flatten() {
             match open(&root, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) {
                 // A daemon's launcher has gone, and its recording too.
                 Err(Errno::ENOENT) if !roots.is_empty() => continue,

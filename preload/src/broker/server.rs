@@ -6,8 +6,8 @@
 use super::message::{Operation, Place, Request, receive, send};
 use crate::private::close_between;
 use bnxt_re_emulator::block_signals;
-use bnxt_re_emulator::transport::roce::Interface;
 use bnxt_re_emulator::fabric::BROKER_NAME;
+use bnxt_re_emulator::transport::roce::Interface;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat, renameat};
 use nix::libc::{self, syscall};

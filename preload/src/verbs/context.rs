@@ -11,6 +11,7 @@ use crate::settings::{open_nic, settings};
 use crate::{identity, leak_check};
 use bnxt_re_backend::Subject;
 use bnxt_re_emulator::RunningNic;
+use bnxt_re_emulator::hooks::Hooks;
 use nix::libc;
 use std::cell::UnsafeCell;
 use std::ffi::{c_char, c_int};
@@ -213,7 +214,7 @@ pub unsafe fn close(context: *mut Context) -> c_int {
             return 0;
         }
         forks::forget(context.cast());
-        (*context).nic.report_closed();
+        bnxt_re_diag::Checker::of(&(*context).nic).inspect(|checker| checker.closed());
         for (subject, Member { object, .. }) in (*context).members.take_all() {
             match subject {
                 Subject::Qp(_) => free(object.cast::<qp::QueuePair>()),

@@ -12,6 +12,7 @@ use crate::blocking::{as_system_call, await_event};
 use crate::codes;
 use bnxt_re::{AsyncEvent, CqId, SrqId};
 use bnxt_re_backend::{Event, EventQueue, Subject};
+use bnxt_re_diag::Checker;
 use bnxt_re_emulator::{Nic, Object};
 use bnxt_re_os::{lock, tsan};
 use std::collections::BTreeMap;
@@ -42,7 +43,7 @@ impl Debt {
         let (events, paid, is_awaited) = Default::default();
         let debt = Arc::new(Self { events, paid, is_awaited, nic: Arc::downgrade(nic), object });
         let counted = debt.clone();
-        nic.count_events(object, move || *lock(&counted.events));
+        Checker::of(nic).inspect(|it| it.count_events(object, move || *lock(&counted.events)));
         debt
     }
 
@@ -52,7 +53,7 @@ impl Debt {
         drop(self.paid.wait_timeout_while(lock(&self.events), Self::PATIENCE, is_owed));
         let is_stuck = is_owed(&mut lock(&self.events));
         if let Some(nic) = self.nic.upgrade().filter(|_| is_stuck) {
-            nic.report_stuck(self.object);
+            Checker::of(&nic).inspect(|checker| checker.report_stuck(self.object));
         }
         drop(self.paid.wait_while(lock(&self.events), is_owed));
         tsan::note_completion();

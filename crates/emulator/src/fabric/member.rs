@@ -86,7 +86,7 @@ impl Fabric {
     }
 
     /// The ids of its members, some of which may have died.
-    pub(crate) fn members(&self) -> io::Result<Vec<u64>> {
+    pub fn members(&self) -> io::Result<Vec<u64>> {
         let names = fs::read_dir(self.path())?.flatten().map(|entry| entry.file_name());
         let sockets = names.filter_map(|name| parse_socket_name(name.to_str()?));
         Ok(sockets.filter(|&(format, _)| format == LINK_FORMAT).map(|(_, id)| id).collect())

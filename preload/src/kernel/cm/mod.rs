@@ -18,8 +18,9 @@ use bnxt_re_cm::{
     Config, ConnParam, ConnectionManager, EventChannel, Id, IdOption, PortSpace, RejectReason,
     Uplink,
 };
+use bnxt_re_diag::{Diagnostics, check_port};
 use bnxt_re_emulator::transport::roce::{Capture, UdpHost};
-use bnxt_re_emulator::{Diagnostics, Journal, check_port};
+use bnxt_re_emulator::{Journal, Outputs};
 use caller::ReplyTo;
 use nix::errno::Errno;
 use std::any::Any;
@@ -37,10 +38,10 @@ fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
     MANAGER.own_or_make(|| {
         let fabric = crate::settings::fabric()?;
         let uplink = UdpHost::from_env(&fabric)?.map(Uplink::open).transpose()?;
-        let diagnostics = Diagnostics::from_env()?;
-        let journal = Journal::new(Identity::here(0), &diagnostics)?;
-        let capture = diagnostics.pcap.as_deref().map(Capture::join).transpose()?;
-        let on_bind = Box::new(move |port| check_port(port, &diagnostics));
+        let (check, outputs) = (Diagnostics::from_env()?.check, Outputs::from_env());
+        let journal = Journal::new(Identity::here(0), &outputs)?;
+        let capture = outputs.pcap.as_deref().map(Capture::join).transpose()?;
+        let on_bind = Box::new(move |port| _ = check.then(|| check_port(port, &outputs)));
         ConnectionManager::start(Config { fabric, uplink, journal, capture, on_bind })
     })
 }

@@ -5,7 +5,7 @@ use super::attributes::{Attributes, Request};
 use super::devices;
 use super::resources::{Inventory, Kind};
 use crate::settings::settings;
-use bnxt_re_emulator::{Capability, Inquirer};
+use bnxt_re_diag::{Capability, Inquirer};
 use netlink_packet_core::{
     DefaultMessage, DoneMessage, Emitable, ErrorMessage, NLM_F_ACK, NLM_F_CAPPED, NLM_F_DUMP,
     NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload,

@@ -3,7 +3,8 @@
 use crate::identity;
 use crate::settings::{fabric, settings};
 use bnxt_re::{Counters, Identity};
-use bnxt_re_emulator::{Diagnostics, is_port_down, sum_counters};
+use bnxt_re_diag::{Diagnostics, is_port_down};
+use bnxt_re_emulator::{Outputs, sum_counters};
 use nix::errno::Errno;
 
 pub type Reading = fn(&Counters) -> u64;
@@ -39,7 +40,7 @@ pub fn counters(device: usize) -> Result<Counters, Errno> {
 
 pub fn is_port_up(device: usize) -> bool {
     let (Ok(diagnostics), Ok(fabric)) = (Diagnostics::from_env(), fabric()) else { return true };
-    !is_port_down(&diagnostics, &fabric, Identity::here(device as u8))
+    !is_port_down(&diagnostics.faults, &Outputs::from_env(), &fabric, Identity::here(device as u8))
 }
 
 /// One of these files.

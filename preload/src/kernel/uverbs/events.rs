@@ -9,6 +9,7 @@ use crate::codes;
 use crate::kernel::nodes::{self, Node};
 use bnxt_re::{AsyncEvent, CqId};
 use bnxt_re_backend::EventQueue;
+use bnxt_re_diag::Checker;
 use bnxt_re_emulator::{Nic, Object};
 use bnxt_re_os::{Registered, Span};
 use nix::errno::Errno;
@@ -34,8 +35,8 @@ impl EventsRead {
     /// Lets the checker compare it with the acknowledgements, which no kernel hears of:
     /// libibverbs counts them in its own struct, whose address is the queue's handle.
     pub fn show(&self, nic: &Nic, object: Object, user_handle: u64, offset: usize) {
-        let read = self.0.clone();
-        nic.count_events(object, move || {
+        let (Some(checker), read) = (Checker::of(nic), self.0.clone()) else { return };
+        checker.count_events(object, move || {
             let (mut word, read) = ([0; 4], read.load(Relaxed));
             let counter = memory(user_handle.wrapping_add(offset as u64), 4).ok();
             let copy =

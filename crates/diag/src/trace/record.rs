@@ -1,0 +1,151 @@
+//! What a device records: a few fixed words for each kind of event, and then any others.
+
+use crate::trace::spool::{Entry, Writer};
+use bitfield_struct::bitfield;
+use bnxt_re_emulator::transport::shm::{Route, Tag};
+use bnxt_re_hw::{Cqe, Doorbell, Psn};
+use zerocopy::IntoBytes;
+
+/// The most bytes of a name, a refusal or a payload that are kept.
+pub const MAX_BYTES: usize = 256;
+
+#[bitfield(u64)]
+pub struct DeviceInfo {
+    #[bits(23)]
+    pub process: u32,
+    pub has_rank: bool,
+    pub rank: u32,
+    pub device: u8,
+}
+
+#[bitfield(u64)]
+pub struct QpInfo {
+    #[bits(24)]
+    pub number: u32,
+    #[bits(24)]
+    pub srq: u32,
+    pub has_srq: bool,
+    pub is_datagram: bool,
+    pub is_variable: bool,
+    #[bits(13)]
+    __: u16,
+}
+
+#[bitfield(u128)]
+pub struct SendInfo {
+    pub qp: u32,
+    pub slot: u32,
+    /// The index that its CQE will hold.
+    pub next_index: u32,
+    #[bits(32)]
+    pub psn: Psn,
+}
+
+#[bitfield(u64)]
+pub struct ReceiveInfo {
+    /// The QP or SRQ.
+    pub queue: u32,
+    #[bits(31)]
+    pub index: u32,
+    pub is_shared: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Record<'a> {
+    /// A writer's first record. `fabric` is a hash, since QP numbers repeat between fabrics.
+    Device {
+        info: DeviceInfo,
+        fabric: u64,
+        program: &'a [u8],
+    },
+    Qp {
+        info: QpInfo,
+        handle: u64,
+    },
+    Doorbell(Doorbell),
+    /// The words are a WQE's, or none if its size makes no sense.
+    Send(SendInfo, &'a [u64]),
+    Receive(ReceiveInfo, &'a [u64]),
+    /// The first or last fragment of a request, carried out.
+    Served {
+        route: Route,
+        tag: Tag,
+        remaining: u32,
+        payload: &'a [u8],
+    },
+    Refused {
+        route: Route,
+        tag: Tag,
+        reason: &'a [u8],
+    },
+    Completion {
+        cq: u32,
+        cqe: Cqe,
+    },
+}
+
+/// Appends a record that ends with a count and that many bytes.
+#[inline(always)]
+fn append_bytes(writer: &mut Writer, kind: u8, [a, b]: [u64; 2], bytes: &[u8]) {
+    if bytes.is_empty() {
+        return writer.append(kind, &[a, b, 0], &[]);
+    }
+    let (mut words, length) = ([0_u64; MAX_BYTES / 8], bytes.len().min(MAX_BYTES));
+    words.as_mut_bytes()[..length].copy_from_slice(&bytes[..length]);
+    writer.append(kind, &[a, b, length as u64], &words[..length.div_ceil(8)]);
+}
+
+impl<'a> Record<'a> {
+    #[inline(always)]
+    pub fn append_to(self, writer: &mut Writer) {
+        match self {
+            Self::Device { info, fabric, program } => {
+                append_bytes(writer, 0, [info.0, fabric], program)
+            }
+            Self::Qp { info, handle } => writer.append(1, &[info.0, handle], &[]),
+            Self::Doorbell(doorbell) => writer.append(2, &[doorbell.into_bits()], &[]),
+            Self::Send(info, words) => {
+                writer.append(3, &[info.0 as u64, (info.0 >> 64) as u64], words)
+            }
+            Self::Receive(info, words) => writer.append(4, &[info.0], words),
+            Self::Served { route, tag, remaining, payload } => {
+                let sizes = u64::from(remaining) << 32 | u64::from(tag.into_bits());
+                append_bytes(writer, 5, [route.into_bits(), sizes], payload);
+            }
+            Self::Refused { route, tag, reason } => {
+                append_bytes(writer, 6, [route.into_bits(), tag.into_bits().into()], reason);
+            }
+            Self::Completion { cq, cqe } => {
+                writer.append(7, &[cq.into(), cqe.control.into_bits().to_le()], &cqe.body);
+            }
+        }
+    }
+
+    pub fn parse(entry: &Entry<'a>) -> Option<Self> {
+        let bytes = || entry.body.get(3..)?.as_bytes().get(..entry.body[2] as usize);
+        Some(match (entry.kind, entry.body) {
+            (0, &[info, fabric, ..]) => {
+                Self::Device { info: DeviceInfo(info), fabric, program: bytes()? }
+            }
+            (1, &[info, handle]) => Self::Qp { info: QpInfo(info), handle },
+            (2, &[word]) => Self::Doorbell(word.into()),
+            (3, &[low, high, ref words @ ..]) => {
+                Self::Send(SendInfo(u128::from(high) << 64 | u128::from(low)), words)
+            }
+            (4, &[info, ref words @ ..]) => Self::Receive(ReceiveInfo(info), words),
+            (5, &[route, sizes, ..]) => Self::Served {
+                route: route.into(),
+                tag: (sizes as u32).into(),
+                remaining: (sizes >> 32) as u32,
+                payload: bytes()?,
+            },
+            (6, &[route, tag, ..]) => {
+                Self::Refused { route: route.into(), tag: (tag as u32).into(), reason: bytes()? }
+            }
+            (7, &[cq, control, a, b, c]) => {
+                Self::Completion { cq: cq as u32, cqe: Cqe::from_words([a, b, c, control]) }
+            }
+            _ => return None,
+        })
+    }
+}

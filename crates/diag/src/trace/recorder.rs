@@ -1,0 +1,123 @@
+//! The observer that records what passes through one NIC.
+
+use crate::trace::record::{DeviceInfo, MAX_BYTES, QpInfo, ReceiveInfo, Record, SendInfo};
+use crate::trace::spool::Writer;
+use bnxt_re_backend::{
+    CqId, Identity, OsContext, QpSpec, ReceiveSource, Refusal, Result, Transport,
+};
+use bnxt_re_emulator::GRH_BYTES;
+use bnxt_re_emulator::fabric::Fabric;
+use bnxt_re_emulator::hooks::QpView;
+use bnxt_re_emulator::hooks::{Hooks, PostedReceive, PostedSend, Receiver};
+use bnxt_re_emulator::transport::shm::Fragment;
+use bnxt_re_hw::{Cqe, CqeType, Doorbell, MAX_SGE, Sge};
+use bnxt_re_os::{Barrier, BiasedLock, Span};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+pub struct Recorder {
+    writer: BiasedLock<Writer>,
+    payloads: bool,
+}
+
+/// A WQE's words, and how many it has.
+#[inline(always)]
+fn joined(header: [u64; 4], slots: impl Iterator<Item = Sge>) -> ([u64; 4 + 2 * MAX_SGE], usize) {
+    let (mut words, mut used) = ([0; _], header.len());
+    words[..used].copy_from_slice(&header);
+    for slot in slots.take(MAX_SGE) {
+        words[used..used + 2].copy_from_slice(&slot.to_words());
+        used += 2;
+    }
+    (words, used)
+}
+
+impl Recorder {
+    pub fn open(path: &Path, identity: Identity, fabric: &Fabric) -> Result<Self> {
+        let mut writer = Writer::open(path).in_order_to(format_args!(
+            "record in {}, which `bnxt-re run --trace` or `Trace::create` should have made",
+            path.display()
+        ))?;
+        let info = (DeviceInfo::new().with_process(identity.process).with_device(identity.device))
+            .with_has_rank(identity.rank.is_some())
+            .with_rank(identity.rank.unwrap_or(0));
+        let folder = fabric.path().metadata().map(|folder| (folder.dev(), folder.ino())).ok();
+        let fabric = BuildHasherDefault::<DefaultHasher>::new().hash_one(folder);
+        let program = std::fs::read("/proc/self/comm").unwrap_or_default();
+        Record::Device { info, fabric, program: program.trim_ascii() }.append_to(writer.now());
+        Ok(Self {
+            payloads: writer.wants_payloads(),
+            writer: BiasedLock::new(writer, Barrier::new()),
+        })
+    }
+
+    #[inline(always)]
+    fn record_now(&self, record: Record<'_>) {
+        record.append_to(self.writer.lock().now());
+    }
+
+    /// Saves reading the clock, for a WQE after its doorbell or a CQE after its message.
+    #[inline(always)]
+    fn record_next(&self, record: Record<'_>) {
+        record.append_to(&mut self.writer.lock());
+    }
+}
+
+impl Hooks for Recorder {
+    fn qp_created(&self, qp: &QpView<'_>, spec: &QpSpec) {
+        let mut info =
+            (QpInfo::new().with_number(qp.number.0).with_is_variable(spec.send_geometry.variable))
+                .with_is_datagram(qp.transport == Transport::Ud);
+        if let ReceiveSource::Shared(srq) = spec.receives {
+            info = info.with_has_srq(true).with_srq(srq.0);
+        }
+        self.record_now(Record::Qp { info, handle: spec.handle });
+    }
+
+    fn doorbell(&self, doorbell: Doorbell) {
+        self.record_now(Record::Doorbell(doorbell));
+    }
+
+    fn send(&self, qp: &QpView<'_>, posted: &PostedSend<'_>) {
+        let info = (SendInfo::new().with_qp(qp.number.0).with_slot(posted.at.slot()))
+            .with_next_index(posted.next_index)
+            .with_psn(posted.psn);
+        let Ok(wqe) = &posted.wqe else { return self.record_next(Record::Send(info, &[])) };
+        let slots = if wqe.is_inline() && !self.payloads { 0 } else { MAX_SGE };
+        let (words, used) = joined(wqe.header.0, wqe.entries().take(slots));
+        self.record_next(Record::Send(info, &words[..used]));
+    }
+
+    fn receive(&self, queue: Receiver, posted: &PostedReceive<'_>) {
+        let info = match queue {
+            Receiver::Qp(qp) => ReceiveInfo::new().with_queue(qp.0),
+            Receiver::Srq(srq) => ReceiveInfo::new().with_queue(srq.0).with_is_shared(true),
+        };
+        let ([a, b], entries) = (posted.header.to_words(), posted.entries.unwrap_or_default());
+        let (words, used) = joined([a, b, 0, 0], entries.iter().copied());
+        self.record_next(Record::Receive(info.with_index(posted.index), &words[..used]));
+    }
+
+    fn answered(&self, fragment: &Fragment, payload: Span<'_>, refusal: Option<&Refusal>) {
+        let &Fragment { route, tag, remaining, .. } = fragment;
+        if let Some(refusal) = refusal {
+            self.record_now(Record::Refused { route, tag, reason: refusal.to_string().as_bytes() });
+        } else if tag.first() || tag.last() || tag.datagram() {
+            let header = if tag.datagram() { GRH_BYTES } else { 0 };
+            let (remaining, mut copy) = (remaining.saturating_sub(header), Vec::new());
+            if self.payloads && (tag.first() || tag.datagram()) && !tag.kind().is_atomic() {
+                let start = payload.split(header as usize).1.split(MAX_BYTES).0;
+                copy.resize(start.len(), 0);
+                Span::from(&mut copy[..]).copy_from(start);
+            }
+            self.record_now(Record::Served { route, tag, remaining, payload: &copy });
+        }
+    }
+
+    fn completion(&self, cq: CqId, cqe: Cqe) {
+        let record = Record::Completion { cq: cq.0, cqe };
+        let is_for_arrival = cqe.control.is_successful(CqeType::RC_RECEIVE);
+        if is_for_arrival { self.record_next(record) } else { self.record_now(record) }
+    }
+}

@@ -1,0 +1,74 @@
+//! What the background thread waits for, as entries of its epoll set.
+
+use super::Common;
+use nix::sys::epoll::{EpollEvent, EpollFlags};
+use std::io;
+use std::os::fd::AsFd;
+
+/// What has become readable.
+#[derive(Clone, Copy)]
+pub enum EpollSource {
+    Listener,
+    Hooks,
+    Caller { index: u32 },
+    Waker { engine: u8 },
+    Timer { engine: u8 },
+    Wire { engine: u8 },
+    Outbound { engine: u8, index: u32 },
+    Inbound { engine: u8, index: u32 },
+}
+
+impl EpollSource {
+    fn encode(self) -> u64 {
+        let (kind, engine, index) = match self {
+            Self::Listener => (0, 0, 0),
+            Self::Caller { index } => (1, 0, index),
+            Self::Waker { engine } => (2, engine, 0),
+            Self::Timer { engine } => (3, engine, 0),
+            Self::Outbound { engine, index } => (4, engine, index),
+            Self::Inbound { engine, index } => (5, engine, index),
+            Self::Wire { engine } => (6, engine, 0),
+            Self::Hooks => (7, 0, 0),
+        };
+        kind << 40 | u64::from(engine) << 32 | u64::from(index)
+    }
+
+    pub fn decode(word: u64) -> Self {
+        let (engine, index) = ((word >> 32) as u8, word as u32);
+        match word >> 40 {
+            0 => Self::Listener,
+            1 => Self::Caller { index },
+            2 => Self::Waker { engine },
+            3 => Self::Timer { engine },
+            4 => Self::Outbound { engine, index },
+            5 => Self::Inbound { engine, index },
+            6 => Self::Wire { engine },
+            _ => Self::Hooks,
+        }
+    }
+
+    pub fn event(self) -> EpollEvent {
+        let how = match self {
+            // A caller that cannot be accepted, for want of a descriptor, must not make us spin.
+            Self::Listener => EpollFlags::EPOLLET,
+            Self::Wire { .. } => EpollFlags::EPOLLONESHOT,
+            _ => EpollFlags::empty(),
+        };
+        EpollEvent::new(EpollFlags::EPOLLIN | how, self.encode())
+    }
+
+    pub fn register(self, descriptor: impl AsFd, common: &Common) -> io::Result<()> {
+        Ok(common.epoll.add(descriptor, self.event())?)
+    }
+
+    /// Asks for one more event from a source that gives one at a time.
+    pub fn rearm(self, descriptor: impl AsFd, common: &Common) {
+        // It fails only if the program has closed our descriptors.
+        let _ = common.epoll.modify(descriptor, &mut self.event());
+    }
+
+    /// Closing is not enough: a child between `vfork` and `exec` may hold the descriptor too.
+    pub fn unregister(descriptor: impl AsFd, common: &Common) {
+        let _ = common.epoll.delete(descriptor);
+    }
+}

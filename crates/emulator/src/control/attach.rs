@@ -1,0 +1,67 @@
+//! Attaching [hooks](crate::hooks) to a NIC, and the calls by which their owner steers it.
+
+use super::Nic;
+use crate::common::EpollSource;
+use crate::hooks::Hooks;
+use crate::outputs::Outputs;
+use bnxt_re_backend::{AsyncEvent, Cause, Error, Identity, QpNum, Result};
+use std::any::Any;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+impl Nic {
+    /// Gives it its hooks, once, before it has any object.
+    pub fn attach(&self, hooks: Vec<Arc<dyn Hooks>>) -> Result<()> {
+        self.common
+            .hooks
+            .set(hooks)
+            .map_err(|_| Error::Invalid("the NIC has hooks already".into()))?;
+        if self.common.is_observed() {
+            self.engines.each(|engine| engine.attach_hooks());
+        }
+        Ok(())
+    }
+
+    /// Its hooks of one type, if it has any. It fails in a `fork` child.
+    pub fn hooks<T: Hooks>(&self) -> Result<Option<&T>> {
+        self.check_owner()?;
+        Ok(self.common.hooks().find_map(|hooks| (hooks as &dyn Any).downcast_ref()))
+    }
+
+    /// Who it is.
+    pub fn identity(&self) -> Identity {
+        self.common.identity
+    }
+
+    /// Where its explanations, counters and packets are written.
+    pub fn outputs(&self) -> &Outputs {
+        &self.common.outputs
+    }
+
+    /// From now on asks the hooks for faults. With `of_packets`, requests within the fabric travel
+    /// as packets too.
+    pub fn enable_faults(&self, of_packets: bool) {
+        self.common.injects.store(true, Relaxed);
+        self.common.injects_into_packets.fetch_or(of_packets, Relaxed);
+        self.engines.each(|engine| engine.attach_hooks());
+    }
+
+    /// Has the progress thread call [`Hooks::on_readable`] while a descriptor is readable.
+    pub fn watch(&self, descriptor: impl AsFd) -> io::Result<()> {
+        EpollSource::Hooks.register(descriptor, &self.common)
+    }
+
+    /// Ends the waits for a bandwidth cap or, with `any`, all injected delays.
+    pub fn cancel_delays(&self, any: bool) {
+        self.engines.each(|engine| engine.cancel_delays(any));
+    }
+
+    /// Stops every QP, and raises DEVICE_FATAL.
+    pub fn fail(&self, cause: Cause) {
+        let cause = self.common.record(QpNum(0), cause);
+        self.engines.each(|engine| engine.stop_qps(&cause));
+        self.common.events.push(AsyncEvent::DeviceFatal);
+    }
+}

@@ -1,0 +1,234 @@
+//! The NIC: opening and closing it, and what a frontend can ask of it besides the control calls.
+
+use super::objects::Objects;
+use crate::common::{Common, Incident};
+use crate::cq::BusyPoll;
+use crate::fabric::{Fabric, Member};
+use crate::journal::Explanation;
+use crate::links::Wake;
+use crate::outputs::Outputs;
+use crate::port::GidEntry;
+use crate::progress::{Engines, ProgressThread};
+use crate::threads;
+use crate::transport::roce::Host;
+use bnxt_re_backend::{
+    AsyncEvent, Call, Counters, CqId, Error, EventQueue, Identity, Mtu, OsContext, QpNum, Refusal,
+    Result,
+};
+use bnxt_re_hw::Profile;
+use bnxt_re_os::sync::{Mutex, MutexGuard, lock};
+use bnxt_re_os::{ForkGeneration, Thread, check_room};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+/// What a NIC is and where it is plugged in.
+#[derive(Clone, Debug)]
+pub struct NicConfig {
+    /// The fabric to join.
+    pub fabric: Fabric,
+    /// The chip to be.
+    pub profile: Profile,
+    /// Who it is.
+    pub identity: Identity,
+    /// Where its explanations, counters and packets are written.
+    pub outputs: Outputs,
+    /// Its address on a network, if it has one.
+    pub host: Option<Arc<dyn Host>>,
+}
+
+impl NicConfig {
+    /// This process's first device, with no outputs.
+    pub fn plain(fabric: Fabric, profile: Profile) -> Self {
+        Self {
+            fabric,
+            profile,
+            identity: Identity::here(0),
+            outputs: Outputs::default(),
+            host: None,
+        }
+    }
+}
+
+/// An emulated NIC. It serves its peers once [`RunningNic`] has started it.
+pub struct Nic {
+    pub(super) engines: Engines,
+    pub(super) common: Arc<Common>,
+    pub(super) fork_generation: ForkGeneration,
+    pub(super) profile: Profile,
+    channels: Mutex<Vec<Weak<EventQueue<CqId>>>>,
+    name: String,
+    objects: Mutex<Objects>,
+}
+
+impl Nic {
+    /// Joins a fabric.
+    pub fn new(config: NicConfig) -> Result<Arc<Self>> {
+        let NicConfig { fabric, profile, identity, outputs, host } = config;
+        check_room(|| 0).in_order_to("open a device")?;
+        let common = Arc::new(Common::new(Member::join(fabric)?, identity, outputs, host)?);
+        let engines = Engines::new(&common)?;
+        // An address is held from now on, so that its being in use fails the open and no later call.
+        engines.cells[0].engine.lock().listen()?;
+        let nic = Arc::new(Self {
+            objects: Mutex::new(Objects::new(engines.cells.len())),
+            engines,
+            common,
+            fork_generation: ForkGeneration::current(),
+            profile,
+            channels: Mutex::new(Vec::new()),
+            name: identity.name(),
+        });
+        nic.keep_counters().map(|()| nic)
+    }
+
+    /// Fails in a `fork` child, where locks may be held by threads that no longer exist.
+    pub fn check_owner(&self) -> Result<()> {
+        if self.fork_generation.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
+    }
+
+    pub(super) fn objects(&self) -> Result<MutexGuard<'_, Objects>> {
+        self.check_owner().map(|()| lock(&self.objects))
+    }
+
+    /// The name that verbs gives it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The addresses of its port.
+    pub fn gids(&self) -> &[GidEntry] {
+        &self.common.gids
+    }
+
+    /// Its port's MTU.
+    pub fn mtu(&self) -> Mtu {
+        self.common.mtu
+    }
+
+    /// The fabric that it is on.
+    pub fn fabric(&self) -> &Fabric {
+        self.common.member.fabric()
+    }
+
+    /// How many other NICs are open on that fabric.
+    pub fn neighbours(&self) -> Result<usize> {
+        self.check_owner()?;
+        Ok(self.common.member.others().in_order_to("list the fabric")?.len())
+    }
+
+    /// Its asynchronous events.
+    pub fn events(&self) -> &Arc<EventQueue<AsyncEvent>> {
+        &self.common.events
+    }
+
+    /// Its totals so far.
+    pub fn counters(&self) -> Result<Counters> {
+        self.check_owner()?;
+        let mut total = Counters::default();
+        self.engines.each(|engine| total += engine.counters());
+        Ok(total)
+    }
+
+    /// Its most recent failures and drops, oldest first.
+    pub fn incidents(&self) -> Result<Vec<Incident>> {
+        self.check_owner().map(|()| self.common.incidents())
+    }
+
+    /// Its recent explanations, oldest first.
+    pub fn explanations(&self) -> Result<Vec<Explanation>> {
+        self.check_owner().map(|()| self.common.journal.explanations())
+    }
+
+    /// The shortage that has prevented a link with a QP's device since a given time. With no QP,
+    /// the one for which this device has declined a link.
+    pub fn link_failure(&self, peer: Option<QpNum>, since: Instant) -> Option<Refusal> {
+        self.common.link_failure(peer, since)
+    }
+
+    /// Whether its port is active, as it is unless a fault has taken it down.
+    pub fn is_port_up(&self) -> bool {
+        self.check_owner().is_err() || self.common.link_fault(|| None).is_none()
+    }
+
+    /// Makes a queue a completion channel. As on Linux, closing the device ends the waits on it.
+    pub fn open_channel(&self, queue: EventQueue<CqId>) -> Result<Arc<EventQueue<CqId>>> {
+        self.check_owner()?;
+        let channel = Arc::new(queue);
+        let mut channels = lock(&self.channels);
+        if channels.len() == channels.capacity() {
+            channels.retain(|channel| channel.strong_count() != 0);
+        }
+        channels.push(Arc::downgrade(&channel));
+        Ok(channel)
+    }
+
+    /// Says that a CQ's events may be awaited with [`Self::busy_poll`].
+    pub fn attach_busy_poll(&self, cq: CqId, busy_poll: Arc<BusyPoll>) -> Result<()> {
+        self.with_cq(cq, |writer| writer.busy_poll = Some(busy_poll))
+    }
+
+    /// Runs the device for a short while, until `take` gives an event. If it gives none, the
+    /// progress thread has taken over, and the caller may sleep.
+    pub fn busy_poll<T>(&self, busy_poll: &BusyPoll, take: impl Fn() -> Option<T>) -> Option<T> {
+        self.engines.busy_poll(busy_poll, take)
+    }
+
+    /// Polls by `look` for a short while, or until `timeout`, for a thread that then arms a CQ.
+    pub fn spin_before_arming<T>(
+        &self,
+        busy_poll: &BusyPoll,
+        timeout: Duration,
+        look: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
+        self.engines.spin_before_arming(busy_poll, timeout, look)
+    }
+}
+
+/// A NIC with its progress thread, which stops when this is dropped.
+pub struct RunningNic {
+    nic: Arc<Nic>,
+    stopping: Arc<AtomicBool>,
+    thread: Option<Thread>,
+}
+
+impl RunningNic {
+    /// Starts to serve a NIC's peers.
+    pub fn start(nic: Arc<Nic>) -> Result<Self> {
+        nic.admit(Call::OpenDevice)?;
+        let stopping = Arc::new(AtomicBool::new(false));
+        let progress = ProgressThread::new(nic.engines.clone(), stopping.clone())
+            .in_order_to("watch the device's descriptors")?;
+        let is_virtual = nic.common.host.as_ref().is_some_and(|host| host.virtual_time().is_some());
+        let thread = (!is_virtual).then(|| threads::spawn(c"bnxt-re", || progress.run()));
+        Ok(Self { nic, stopping, thread: thread.transpose()? })
+    }
+}
+
+impl std::ops::Deref for RunningNic {
+    type Target = Arc<Nic>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Nic> {
+        &self.nic
+    }
+}
+
+impl Drop for RunningNic {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.nic.fork_generation.is_inherited() {
+            // The thread does not exist in a `fork` child, and the NIC belongs to the parent.
+            return std::mem::forget(self.nic.clone());
+        }
+        self.stopping.store(true, Release);
+        self.nic.engines.cells[0].waker.wake(Wake::TICK);
+        thread.join();
+        // Another thread may keep the NIC a little longer, but nothing more is to land.
+        self.nic.engines.each(|engine| engine.revoke(|_| true));
+        let channels = std::mem::take(&mut *lock(&self.nic.channels));
+        channels.iter().filter_map(Weak::upgrade).for_each(|channel| channel.close());
+        self.nic.common.observe(|hooks| hooks.closed());
+    }
+}

@@ -1,0 +1,35 @@
+//! What Linux does with an address that verbs gives it, before its driver sees it: it finds the
+//! source GID and the route.
+
+use super::Nic;
+use crate::common::Destination;
+use crate::port::{GidType, check_ip_versions};
+use bnxt_re_backend::{Error, GID_SLOTS, Path, Result, within};
+
+/// The hop limit of Linux's routes, which replaces the program's.
+const ROUTE_HOP_LIMIT: u8 = 64;
+
+impl Nic {
+    /// The path as Linux would complete it. One that leads nowhere is refused.
+    pub fn resolve_path(&self, path: Path) -> Result<Path> {
+        let Path { gid, source_index, .. } = path;
+        within("the source GID's index", source_index, GID_SLOTS - 1)?;
+        if usize::from(source_index) >= self.common.gids.len() {
+            return Err(Error::EmptyGidSlot(source_index));
+        }
+        let Destination { source, is_local, is_remote, .. } =
+            Destination::resolve(path, &self.common)?;
+        // Such a GID gives its MAC address by itself.
+        if gid.to_canonical().is_multicast()
+            || source.kind == GidType::RoceV1 && gid.is_unicast_link_local()
+        {
+            return Ok(path);
+        }
+        check_ip_versions(path, source)?;
+        let has_route = || self.common.host.as_ref().is_some_and(|host| host.has_route(gid));
+        if !(is_local || is_remote && has_route()) {
+            return Err(Error::Unreachable(gid));
+        }
+        Ok(Path { hop_limit: ROUTE_HOP_LIMIT, ..path })
+    }
+}

@@ -1,0 +1,79 @@
+//! A NIC's queues at one moment, for `bnxt-re top`.
+
+use super::Nic;
+use crate::cq::CqSnapshot;
+use crate::fabric::BLOCK_SIZE;
+use crate::journal::Explanation;
+use crate::qp::QpSnapshot;
+use bnxt_re_backend::{Counters, CqId, Identity, QpNum};
+use nix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// A NIC at one moment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// Whose it is.
+    pub identity: Identity,
+    /// When it was taken, by the monotonic clock.
+    pub taken: Duration,
+    /// Its totals.
+    pub counters: Counters,
+    /// A number that moves whenever the program polls a CQ and finds it empty.
+    pub polls: u32,
+    /// Its QPs.
+    pub qps: BTreeMap<QpNum, QpSnapshot>,
+    /// The CQs that they use.
+    pub cqs: BTreeMap<CqId, CqSnapshot>,
+    /// Its latest explanations, oldest first.
+    pub explanations: Vec<Explanation>,
+}
+
+impl Nic {
+    /// Its queues as they are now.
+    pub fn snapshot(&self) -> Snapshot {
+        let beats = self.engines.cells.iter().map(|cell| cell.heartbeat.load(Relaxed));
+        let mut snapshot = Snapshot {
+            identity: self.common.identity,
+            taken: Duration::ZERO,
+            counters: Counters::default(),
+            polls: beats.fold(0, u32::wrapping_add),
+            qps: BTreeMap::new(),
+            cqs: BTreeMap::new(),
+            explanations: self.explanations().unwrap_or_default(),
+        };
+        let mut gauges = Vec::new();
+        self.engines.each(|engine| {
+            snapshot.counters += engine.counters();
+            snapshot.qps.extend(engine.snapshot_qps());
+            for (_, qp) in &engine.qps {
+                for cq in qp.cqs() {
+                    snapshot.cqs.entry(cq).or_insert_with(|| {
+                        gauges.extend(qp.gauge().map(|gauge| (cq, gauge)));
+                        engine.cx.cqs.with(cq.0, |writer| writer.snapshot()).unwrap_or_default()
+                    });
+                }
+            }
+        });
+        snapshot.taken = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Into::into);
+        // A driver's lock comes before an engine's, so none of those may be held here.
+        for (id, gauge) in gauges {
+            if let (Some(cq), Some(unread)) = (snapshot.cqs.get_mut(&id), gauge.unread(id)) {
+                (cq.unread, cq.is_exact) = (unread, true);
+            }
+        }
+        let (member, mut owners) = (&self.common.member, HashMap::new());
+        for qp in snapshot.qps.values_mut() {
+            let (Some(peer), None) = (qp.peer, qp.peer_host) else { continue };
+            let find = || {
+                let place = member.find(peer).ok().flatten();
+                (place.map(|place| place.member), member.owner(peer).map(|owner| owner.process))
+            };
+            (qp.peer_member, qp.peer_process) =
+                *owners.entry(peer.0 / BLOCK_SIZE).or_insert_with(find);
+        }
+        snapshot
+    }
+}

@@ -1,0 +1,79 @@
+//! Who still uses an object that cannot be destroyed.
+
+use super::Nic;
+use super::objects::Objects;
+use crate::common::Common;
+use bnxt_re_backend::{CqId, Error, Key, PdId, SrqId};
+
+/// The most users of one kind that are named.
+const NAMED: usize = 4;
+
+/// An object that others can keep from being destroyed.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Used {
+    Pd(PdId),
+    Cq(CqId),
+    Srq(SrqId),
+    Region(Key),
+}
+
+/// "QP 0x12", or "9 QPs (0x12, 0x13, 0x14, 0x15, ...)".
+fn list(singular: &str, plural: &str, numbers: impl Iterator<Item = u32>) -> Option<String> {
+    let mut numbers: Vec<_> = numbers.collect();
+    numbers.sort_unstable();
+    let named: Vec<_> = numbers.iter().take(NAMED).map(|number| format!("{number:#x}")).collect();
+    let (named, more) = (named.join(", "), if numbers.len() > NAMED { ", ..." } else { "" });
+    match numbers.len() {
+        0 => None,
+        1 => Some(format!("{singular} {named}")),
+        count => Some(format!("{count} {plural} ({named}{more})")),
+    }
+}
+
+impl Nic {
+    /// The error that names an object's users.
+    pub fn in_use(&self, used: Used) -> Error {
+        self.objects().map_or_else(|error| error, |objects| objects.in_use(used, &self.common))
+    }
+}
+
+impl Objects {
+    fn in_use(&self, used: Used, common: &Common) -> Error {
+        let is_pd = |pd| matches!(used, Used::Pd(id) if id == pd);
+        let qps = self.qps.iter().filter(|(_, uses)| match used {
+            Used::Cq(cq) => uses.cqs.contains(&cq),
+            Used::Srq(srq) => uses.srq == Some(srq),
+            _ => is_pd(uses.pd),
+        });
+        let srqs = self.srqs.iter().filter(|(_, (pd, _))| is_pd(*pd));
+        let handles: Vec<_> = (common.address_handles.lock().iter())
+            .filter_map(|(id, handle)| is_pd(handle.pd).then_some(id as u32))
+            .collect();
+        let keys = common.keys();
+        let regions = keys.region_owners().filter(|&(_, pd)| is_pd(pd));
+        let windows = keys.window_owners().filter(|&(_, pd, parent)| match used {
+            Used::Region(key) => parent == Some(key),
+            _ => is_pd(pd),
+        });
+        let users = [
+            list("QP", "QPs", qps.map(|(qp, _)| qp.0)),
+            list("SRQ", "SRQs", srqs.map(|(id, _)| id)),
+            list("the region with key", "regions", regions.map(|(key, _)| key.0)),
+            list("the window with key", "windows", windows.map(|(key, ..)| key.0)),
+            list("address handle", "address handles", handles.into_iter()),
+        ];
+        let what = match used {
+            Used::Pd(pd) => format!("protection domain {pd}"),
+            Used::Cq(cq) => format!("CQ {cq}"),
+            Used::Srq(srq) => format!("SRQ {srq}"),
+            Used::Region(key) => format!("the region with key {key}"),
+        };
+        Error::InUse { what, users: users.into_iter().flatten().collect::<Vec<_>>().join(" and ") }
+    }
+
+    /// Puts names to a refusal that only counts users.
+    pub fn name_users(&self, error: Error, used: Used, common: &Common) -> Error {
+        if matches!(error, Error::Busy { .. }) { self.in_use(used, common) } else { error }
+    }
+}

@@ -1,0 +1,161 @@
+//! An engine's work off the data path: control calls, and messages on its links' sockets.
+
+use super::{Engine, requester};
+use crate::common::{Destination, EpollSource, Location};
+use crate::links::Wake;
+use crate::qp::{Qp, QpSnapshot};
+use crate::transport::shm::{Message, Received};
+use bnxt_re_backend::{Cause, Counters, QpAttributes, QpNum, QpSpec, Refusal, Result};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+/// The most messages, or batches of fragments, taken from one peer in one go.
+const PER_TURN: usize = 1024;
+
+impl Engine {
+    pub fn add_qp(&mut self, number: QpNum, spec: QpSpec) -> Result<()> {
+        self.listen()?.map_or(Ok(()), |port| port.adopt(number))?;
+        let slot = self.qps.vacant_key();
+        self.qps.insert(Qp::new(number, slot as u32, &spec, &mut self.cx)?);
+        self.cx.common.set_location(number, Some(Location { engine: self.cx.engine, slot }));
+        Ok(())
+    }
+
+    pub fn remove_qp(&mut self, slot: usize) {
+        self.revoke_qp(slot);
+        let number = self.qps[slot].number();
+        self.qps.remove(slot).destroy(&mut self.cx);
+        self.cx.common.set_location(number, None);
+        self.finish_deferred();
+    }
+
+    pub fn modify_qp(
+        &mut self,
+        slot: usize,
+        change: &QpAttributes,
+        destination: Option<Destination>,
+    ) -> Result<()> {
+        // What has already arrived came before the change.
+        _ = (0..PER_TURN).all(|_| self.run());
+        // Direct access was checked against the old attributes.
+        self.revoke_qp(slot);
+        self.qps[slot].modify(change, destination, &mut self.links, &mut self.cx)?;
+        self.finish_deferred();
+        Ok(())
+    }
+
+    pub fn query_qp(&mut self, slot: usize) -> QpAttributes {
+        self.run();
+        self.sync_psns(|issued| issued.qp as usize == slot);
+        self.qps[slot].query()
+    }
+
+    /// Its counters, with what it has not yet seen: unawaited responses, and cross-memory writes.
+    pub fn counters(&mut self) -> Counters {
+        self.collect_all(true);
+        self.count_cross_memory_writes();
+        *self.cx.counters
+    }
+
+    pub fn snapshot_qps(&mut self) -> Vec<(QpNum, QpSnapshot)> {
+        self.sync_psns(|_| true);
+        let mut oldest = HashMap::new();
+        for (_, sent) in self.links.outbound.iter().flat_map(|(_, link)| link.ring.outstanding()) {
+            if requester(&mut self.qps, sent.id).is_some() {
+                oldest.entry(sent.id.qp() as usize).or_insert(sent.at);
+            }
+        }
+        let describe = |(slot, qp): (usize, &Qp)| {
+            (qp.number(), qp.snapshot(oldest.get(&slot).copied(), &mut self.cx))
+        };
+        self.qps.iter().map(describe).collect()
+    }
+
+    /// From now on calls the hooks, and neither gives nor uses direct access.
+    pub fn attach_hooks(&mut self) {
+        if !std::mem::replace(&mut self.cx.is_hooked, true) {
+            self.revoke(|_| true);
+            self.qps.iter_mut().for_each(|(_, qp)| qp.attach_hooks());
+        }
+    }
+
+    /// Ends its QPs' waits for a bandwidth cap or, with `any`, all their injected delays.
+    pub fn cancel_delays(&mut self, any: bool) {
+        self.qps.iter_mut().for_each(|(_, qp)| qp.cancel_delay(any, &mut self.links, &mut self.cx));
+        self.finish_deferred();
+    }
+
+    pub fn stop_qps(&mut self, cause: &Arc<Cause>) {
+        self.qps.iter_mut().for_each(|(_, qp)| qp.stop(cause.clone(), &mut self.cx));
+        self.finish_deferred();
+    }
+
+    /// Reads the socket of a lane that carries this engine's requests.
+    pub fn read_outbound_socket(&mut self, index: u32) {
+        for _ in 0..PER_TURN {
+            let Some(link) = self.links.outbound.get_mut(index as usize) else { return };
+            match link.channel.receive() {
+                Received::Nothing => return,
+                Received::Closed => return self.lose_responder(index),
+                Received::Message(Message::DirectMapping(offer), mut descriptors) => {
+                    if let Some(file) = descriptors.pop() {
+                        self.take_mapping(index, offer, &file.into());
+                    }
+                }
+                Received::Message(Message::CrossMemory(it), _) => self.take_cross_memory(index, it),
+                Received::Message(Message::Revoked, _) => self.drop_revoked(index),
+                Received::Message(Message::Wake, _) => self.links.waker.wake(Wake::TAKE_OVER),
+                Received::Message(Message::CannotReply(errno), _) => {
+                    let refusal = Refusal::LinkDeclined { errno };
+                    self.cx.common.link_failures.record(Some(link.place.member), refusal);
+                }
+                Received::Message(..) => {}
+            }
+        }
+    }
+
+    /// What the responder accepted before it went still succeeds. The rest goes unanswered.
+    fn lose_responder(&mut self, index: u32) {
+        if self.links.outbound[index as usize].ring.refresh() {
+            self.collect(index as usize);
+        }
+        let link = self.links.remove_outbound(index, &self.cx.common);
+        let declined = link.channel.declined();
+        let refusal = declined.map_or(Refusal::PeerGone, |errno| Refusal::LinkDeclined { errno });
+        self.cx.common.link_failures.record(Some(link.place.member), refusal);
+        for (_, note) in link.ring.outstanding() {
+            if let Some(qp) = requester(&mut self.qps, note.id) {
+                qp.on_nak(note.at, refusal, &mut self.cx);
+            }
+        }
+        // All let go of the index before any can be given it again.
+        let users = self.qps.iter_mut().filter(|(_, qp)| qp.link() == Some(index));
+        let mut users: Vec<_> = users.map(|(_, qp)| qp).collect();
+        users.iter_mut().for_each(|qp| qp.forget_link());
+        users.iter_mut().for_each(|qp| qp.on_link_lost(refusal, &mut self.links, &mut self.cx));
+        self.finish_deferred();
+    }
+
+    /// Reads the socket of a lane that brings requests.
+    pub fn read_inbound_socket(&mut self, index: u32) {
+        let index = index as usize;
+        let Some(link) = self.links.inbound.get_mut(index) else { return };
+        match link.channel.receive() {
+            Received::Closed => {}
+            Received::Message(Message::Wake, _) => return self.links.waker.wake(Wake::TAKE_OVER),
+            Received::Message(Message::WantCrossMemory(request), _) => {
+                self.offer_cross_memory(index, request);
+                return;
+            }
+            _ => return,
+        }
+        for _ in 0..PER_TURN {
+            if self.links.inbound[index].ring.has_work() {
+                self.serve(index);
+            }
+        }
+        let mut link = self.links.inbound.remove(index);
+        link.count_cross_memory_writes(&mut self.cx.counters.served);
+        EpollSource::unregister(&link.channel, &self.cx.common);
+    }
+}

@@ -1,0 +1,240 @@
+//! An engine: some QPs, their links and the device's side of their CQs, under one lock.
+//!
+//! This file has the loop that moves requests and responses between the QPs and the links.
+
+mod control_path;
+mod direct;
+mod packets;
+mod polling_mode;
+mod serving;
+
+pub use polling_mode::PollingMode;
+
+use crate::common::Common;
+use crate::links::{Links, Outstanding, Waker};
+use crate::qp::{BATCH_BYTES, Context, Deferred, Qp};
+use crate::timers::{RequesterId, Timer};
+use crate::transport::shm::{MAX_FRAGMENT_BYTES, Tag};
+use bnxt_re_backend::Result;
+use bnxt_re_hw::Doorbell;
+use slab::Slab;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// The QP that a response is for, unless the response is stale.
+#[inline]
+fn requester(qps: &mut Slab<Qp>, id: RequesterId) -> Option<&mut Qp> {
+    qps.get_mut(id.qp() as usize).filter(|qp| qp.has_id(id))
+}
+
+pub struct Engine {
+    pub qps: Slab<Qp>,
+    pub links: Links,
+    pub cx: Context,
+    polling_mode: PollingMode,
+    /// Empty polls left before the next idle spell.
+    pub polls_left: u32,
+    /// Whether the last turn found no request.
+    was_idle: bool,
+    /// Whether the batch being served follows another, whose receives the program has not seen.
+    has_served: bool,
+}
+
+impl Engine {
+    pub fn new(index: usize, common: Arc<Common>, waker: Arc<Waker>) -> Result<Self> {
+        let (links, cx) = (Links::new(index as u8, waker), Context::new(index, common)?);
+        Ok(Self {
+            qps: Slab::new(),
+            links,
+            cx,
+            polling_mode: PollingMode::new(),
+            polls_left: 1,
+            was_idle: true,
+            has_served: false,
+        })
+    }
+
+    /// Acts on a send queue's doorbell.
+    #[inline(always)]
+    pub fn ring_send(&mut self, slot: usize, doorbell: Doorbell) {
+        let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.number().0 == doorbell.id()) else {
+            return;
+        };
+        if !qp.ring_send_fast(doorbell.index(), &mut self.links, &mut self.cx) {
+            return self.ring_send_slow(slot, doorbell);
+        }
+        self.finish_deferred();
+    }
+
+    #[inline(never)]
+    fn ring_send_slow(&mut self, slot: usize, doorbell: Doorbell) {
+        // A cross-memory write must not overtake anything in the link.
+        if self.qps[slot].may_write_cross_memory(&mut self.links) {
+            self.collect_all(true);
+        }
+        let qp = &mut self.qps[slot];
+        qp.ring_send(doorbell, &mut self.links, &mut self.cx);
+        // A UD sender always finds completions waiting, so its polls never run the engine.
+        if qp.is_datagram() && self.links.is_any_half_full() {
+            self.collect_all(true);
+        }
+        self.finish_deferred();
+    }
+
+    /// Runs for a program's poll, and says whether anything moved.
+    #[inline(always)]
+    pub fn poll(&mut self) -> bool {
+        let (collected, served) = self.turn(false);
+        self.count_useful_poll(collected, served);
+        collected | served
+    }
+
+    /// Runs for the background thread, which has been woken while the program was polling. What
+    /// the program would have polled for counts towards its leases: on a busy core it might
+    /// otherwise never come first.
+    pub fn run_ahead_of_program(&mut self) {
+        let sends = self.cx.counters.served.sends;
+        let (collected, _) = self.turn(true);
+        self.count_useful_poll(collected, self.cx.counters.served.sends != sends);
+    }
+
+    /// Runs for anyone else, and says whether anything moved.
+    #[inline(never)]
+    pub fn run(&mut self) -> bool {
+        self.turn(true) != (false, false)
+    }
+
+    /// Answers go first, as on the wire: a request is acknowledged before its reply is sent.
+    /// Unless `thorough`, answers that nobody is waiting for are left for later.
+    #[inline(always)]
+    fn turn(&mut self, thorough: bool) -> (bool, bool) {
+        let answered_bytes = self.collect_all(thorough);
+        let (collected, mut served) = (answered_bytes.is_some(), false);
+        for index in 0..self.links.inbound_end {
+            if self.links.inbound.get(index).is_some_and(|link| link.ring.has_work()) {
+                self.serve(index);
+                served = true;
+            }
+        }
+        if served && let Some(bytes) = answered_bytes.filter(|&bytes| bytes >= 2 * BATCH_BYTES) {
+            self.serve_in_return(bytes);
+        }
+        self.was_idle = !served;
+        if self.links.wire.is_some() {
+            let (answers, requests) = self.poll_wire();
+            return (collected | answers, served | requests);
+        }
+        (collected, served)
+    }
+
+    /// Gives the most bytes that were answered on one lane, if anything was.
+    #[inline(always)]
+    pub fn collect_all(&mut self, thorough: bool) -> Option<u32> {
+        let mut most = None;
+        for index in 0..self.links.outbound_end {
+            if self.links.outbound.get_mut(index).is_some_and(|link| {
+                link.ring.is_waiting()
+                    && (thorough || link.ring.is_expecting())
+                    && link.ring.refresh()
+            }) {
+                most = most.max(Some(self.collect(index)));
+            }
+        }
+        most
+    }
+
+    /// Takes the answers that a lane has found, lets its waiting QPs go on, and gives the bytes.
+    #[inline(never)]
+    pub fn collect(&mut self, index: usize) -> u32 {
+        let (link, mut bytes) = (&mut self.links.outbound[index], 0);
+        let is_silent = |tag: Tag| !(tag.signalled() && tag.last() || tag.kind().fetches());
+        let same_requester = |a: &Outstanding, b: &Outstanding| a.id == b.id;
+        while let Some(answer) = link.ring.take_run(is_silent, same_requester) {
+            bytes += answer.count * u32::from(answer.tag.length());
+            if let Some(qp) = requester(&mut self.qps, answer.note.id) {
+                qp.on_link_response(&answer, &mut self.cx);
+            }
+        }
+        if !link.waiters.is_empty() {
+            self.resume_waiters(index);
+        }
+        self.finish_deferred();
+        bytes
+    }
+
+    #[inline(never)]
+    fn resume_waiters(&mut self, index: usize) {
+        for _ in 0..self.links.outbound[index].waiters.len() {
+            let link = &mut self.links.outbound[index];
+            // The rest keep their places until there is room for any fragment.
+            if link.ring.reserve(MAX_FRAGMENT_BYTES).is_none() {
+                link.ring.expect_answers();
+                break;
+            }
+            if let Some(qp) =
+                link.waiters.pop_front().and_then(|slot| self.qps.get_mut(slot as usize))
+            {
+                qp.resume(&mut self.links, &mut self.cx);
+            }
+        }
+    }
+
+    /// Does what had to wait for answers and completions to be published.
+    #[inline(always)]
+    pub fn finish_deferred(&mut self) {
+        if !self.cx.deferred.is_empty() {
+            self.run_deferred();
+        }
+    }
+
+    #[cold]
+    fn run_deferred(&mut self) {
+        while !self.cx.deferred.is_empty() {
+            for work in std::mem::take(&mut self.cx.deferred) {
+                match work {
+                    Deferred::Flush => self.flush_packets(),
+                    Deferred::Terminate(slot) => {
+                        self.revoke_qp(slot);
+                        self.qps[slot].terminate(&mut self.cx);
+                    }
+                    Deferred::Overrun(cq) => {
+                        let Some(Some(cause)) = self.cx.cqs.with(cq.0, |cq| cq.failure()) else {
+                            continue;
+                        };
+                        let users = self.qps.iter_mut().filter(|(_, qp)| qp.cqs().contains(&cq));
+                        users.for_each(|(_, qp)| qp.fail_fatally(cause.clone(), &mut self.cx));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Resends for the QPs whose waits are over at `now`.
+    pub fn run_timers(&mut self, now: Instant) {
+        // An answer that is waiting has come in time.
+        if self.links.wire.is_some() {
+            self.run();
+            self.receive_backlog();
+        }
+        self.fire_timers(now);
+    }
+
+    fn fire_timers(&mut self, now: Instant) {
+        for timer in self.cx.timers.take_due(now) {
+            match timer {
+                Timer::Retry(id) | Timer::InjectedDelay(id) | Timer::AckTimeout(id) => {
+                    if let Some(qp) = self.qps.get_mut(id.qp() as usize) {
+                        qp.on_timer(timer, &mut self.links, &mut self.cx);
+                    }
+                    if matches!(timer, Timer::AckTimeout(_)) {
+                        self.serve_congestion_queues();
+                    }
+                }
+                Timer::Congestion => self.on_congestion_timer(now),
+                Timer::HeldPacket => self.cx.send_held_packet(&mut self.links.wire().outbox),
+                Timer::HeldCompletions => self.cx.write_held_completions(),
+            }
+        }
+        self.finish_deferred();
+    }
+}

@@ -1,0 +1,134 @@
+//! Serving a link: finding each fragment's QP, and responding in batches.
+
+use super::Engine;
+use super::direct::offer_mapping;
+use crate::qp::{BATCH, BATCH_BYTES, record_drop, weight};
+use crate::transport::shm::ServingRing;
+use bnxt_re_backend::{QpNum, Refusal};
+use bnxt_re_hw::WqeType;
+
+impl Engine {
+    /// Serves each lane about this much more. A turn refills the whole of a lane, so the slower of
+    /// two engines would otherwise send 16 fragments for each that it takes.
+    #[inline(never)]
+    pub fn serve_in_return(&mut self, bytes: u32) {
+        // The aids would count a fragment again each time that it is held back.
+        if self.cx.is_hooked {
+            return;
+        }
+        self.has_served = true;
+        for index in 0..self.links.inbound_end {
+            for _ in 1..bytes / BATCH_BYTES {
+                let ring = self.links.inbound.get(index).map(|link| &link.ring);
+                let waiting = ring.filter(|ring| ring.has_work() && !ring.glance().0.is_packet());
+                let Some(before) = waiting.map(ServingRing::served) else { break };
+                self.serve(index);
+                if self.links.inbound[index].ring.served() == before {
+                    break;
+                }
+            }
+        }
+        self.has_served = false;
+    }
+
+    /// Serves a batch of a lane's fragments.
+    #[inline(never)]
+    pub fn serve(&mut self, index: usize) {
+        let (link, cx) = (&mut self.links.inbound[index], &mut self.cx);
+        let to = link.ring.glance().1.to();
+        if let Some(qp) = self.qps.get_mut(cx.common.claimed_location(to).slot)
+            && qp.serve_fast(link, &self.links.outbound, self.was_idle, cx)
+        {
+            link.notify_requester(cx.common.barrier);
+            // Requests for many QPs in turn are best acknowledged together.
+            if self.was_idle || !link.ring.has_work() || link.ring.glance().1.to() == to {
+                return;
+            }
+        }
+        self.serve_slow(index);
+    }
+
+    #[inline(never)]
+    fn serve_slow(&mut self, index: usize) {
+        if self.links.inbound[index].ring.glance().0.is_packet() {
+            return self.serve_packet_link(index);
+        }
+        let (link, cx) = (&mut self.links.inbound[index], &mut self.cx);
+        let (mut spent, mut quiet, mut since_read) = (0, true, 0);
+        let from = cx.is_hooked.then(|| link.channel.peer()).flatten();
+        while spent < BATCH
+            && let Some((fragment, payload)) = link.ring.peek()
+            && !fragment.tag.is_packet()
+        {
+            let tag = fragment.tag;
+            let slot = cx.slot_of(fragment.route.to());
+            let outcome = match slot.zip(payload) {
+                Some((slot, payload)) => {
+                    let qp = &mut self.qps[slot];
+                    if tag.after_direct() {
+                        link.accesses
+                            .take_packets(|it| it.qp as usize == slot, |_, n| qp.skip_packets(n));
+                    }
+                    let outcome = qp.offer(&fragment, payload, link.ring.operands(), from, cx);
+                    let is_shared =
+                        |key| cx.keys.cached(key).is_some_and(|it| it.memory.is_shared());
+                    if !tag.kind().is_send()
+                        && outcome.is_ok()
+                        && tag.first()
+                        && is_shared(fragment.key)
+                    {
+                        offer_mapping(link, (slot, qp), &fragment, cx);
+                    }
+                    outcome.map_err(|refusal| *refusal)
+                }
+                // A fragment whose payload lies outside the ring is addressed to nobody.
+                None => Err(Refusal::NoSuchQp),
+            };
+            match outcome {
+                Ok(()) => link.ring.accept(),
+                // The program may post another receive once it sees those just filled.
+                Err(Refusal::NotReady { .. }) if self.has_served || cx.has_staged() => break,
+                Err(refusal) => {
+                    let (from, to) = (QpNum(fragment.route.from()), QpNum(fragment.route.to()));
+                    match slot {
+                        Some(slot) => self.qps[slot].on_refused(fragment, refusal, cx),
+                        None if tag.datagram() => record_drop(to, from, to, refusal, cx),
+                        None => {}
+                    }
+                    link.ring.refuse(&refusal);
+                }
+            }
+            quiet &= tag.quiet();
+            spent += weight(tag);
+            if cx.is_hooked {
+                let is_read = tag.kind() == WqeType::RDMA_READ && tag.last();
+                let is_passed =
+                    since_read != 0 || is_read && cx.reorders_read(|| link.ring.has_work());
+                since_read += u32::from(is_passed);
+            }
+        }
+        if since_read > 1 {
+            self.read_again(index, since_read);
+        }
+        let (link, cx) = (&mut self.links.inbound[index], &mut self.cx);
+        link.ring.acknowledge();
+        cx.commit();
+        if !quiet {
+            link.notify_requester(cx.common.barrier);
+        }
+        self.finish_deferred();
+    }
+
+    /// Reads again for the READs among a link's last fragments, which are not yet acknowledged.
+    #[cold]
+    fn read_again(&mut self, link: usize, fragments: u32) {
+        // The oldest goes first, since READs keep their order among themselves.
+        for back in (1..=fragments).rev() {
+            if let Some((read, Some(payload))) = self.links.inbound[link].ring.peek_back(back)
+                && let Some(slot) = self.cx.slot_of(read.route.to())
+            {
+                self.qps[slot].read_again(&read, payload, &mut self.cx);
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Keeping a responder off the heels of a stream.
+//!
+//! One that takes each fragment as it comes also takes its cache line, and the next few, from
+//! under their writer. Between distant cores that halves the rate.
+
+use crate::backoff::AdaptiveBackoff;
+use crate::transport::shm::{ServingRing, Tag};
+
+/// How many fragments a stream is allowed to gain. Any more, and one with 128 in flight stalls.
+const LEAD: u32 = 32;
+/// The same if they are signalled, since such a stream has fewer in flight.
+const SIGNALLED_LEAD: u32 = 16;
+/// The wait ends after this many looks at the lane, each this many pauses apart: a microsecond or two.
+const LOOKS: u32 = 12;
+const PAUSES: u32 = 8;
+/// A wait has paid if this many fragments are there after it, and more could have come.
+const WORTHWHILE: u32 = 3;
+/// Longer fragments are far enough apart as it is.
+const LONGEST: u16 = 4096;
+
+#[derive(Default)]
+pub struct Batching {
+    /// The lane's count of served fragments at the last batch's start.
+    served_before: u32,
+    backoff: AdaptiveBackoff,
+}
+
+/// The short end of a long message is none: a stream of those could never gain the lead.
+#[inline(always)]
+fn is_small_message(tag: Tag) -> bool {
+    tag.length() <= LONGEST && (tag.first() || tag.datagram())
+}
+
+/// The lead to wait for before a batch that starts with `next`, if any.
+#[inline(always)]
+fn lead_wanted(next: Tag, last_batch: u32) -> Option<u32> {
+    let lead = match next.signalled() {
+        false => LEAD,
+        // Requests that come one at a time are each being waited for.
+        true if last_batch < 2 => return None,
+        true => SIGNALLED_LEAD,
+    };
+    (last_batch < lead && is_small_message(next) && !next.kind().fetches()).then_some(lead)
+}
+
+impl Batching {
+    /// Before a batch that starts with `next`: waits a moment if the last was small.
+    #[inline(always)]
+    pub fn delay(&mut self, ring: &ServingRing, next: Tag) {
+        let last_batch = ring.served().wrapping_sub(self.served_before);
+        self.served_before = ring.served();
+        if let Some(lead) = lead_wanted(next, last_batch)
+            && self.backoff.tries()
+        {
+            self.wait(ring, lead);
+        }
+    }
+
+    #[inline(never)]
+    fn wait(&mut self, ring: &ServingRing, lead: u32) {
+        let has_gained = (0..LOOKS).any(|_| {
+            (0..PAUSES).for_each(|_| std::hint::spin_loop());
+            ring.has_backlog(lead)
+        });
+        let has_paid = has_gained || {
+            let backlog = (0..lead).take_while(|&at| ring.has_backlog(at + 1)).count() as u32;
+            backlog >= WORTHWHILE && !ring.glance_ahead(backlog - 1).is_awaited()
+        };
+        self.backoff.note(has_paid);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_small_messages_are_waited_on() {
+        let short = Tag::new().with_length(993).with_last(true);
+        assert!(is_small_message(short.with_first(true)));
+        assert!(is_small_message(short.with_datagram(true)));
+        assert!(!is_small_message(short));
+        assert!(!is_small_message(short.with_first(true).with_length(LONGEST + 1)));
+    }
+
+    #[test]
+    fn a_request_that_may_be_awaited_is_held_up_only_in_a_stream() {
+        let plain = Tag::new().with_first(true).with_length(700);
+        let signalled = plain.with_signalled(true);
+        assert_eq!([1, 2, 16].map(|batch| lead_wanted(signalled, batch)), [None, Some(16), None]);
+        assert_eq!([1, 16, 32].map(|batch| lead_wanted(plain, batch)), [Some(32), Some(32), None]);
+        assert_eq!(lead_wanted(plain.with_kind(bnxt_re_hw::WqeType::RDMA_READ), 2), None);
+    }
+}

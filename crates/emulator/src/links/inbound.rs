@@ -1,0 +1,171 @@
+//! A link that brings this engine requests, and the direct access that it has given the peer.
+
+use super::Wake;
+use super::batching::Batching;
+use crate::memory::{PeerMapping, PeerMappings, Region};
+use crate::transport::shm::{
+    Channel, CrossMemoryRequest, CrossMemoryTarget, MappingIssuer, Message, ServingRing, ShmRing,
+    Ticket,
+};
+use bnxt_re_backend::{Key, Traffic};
+use bnxt_re_os::Barrier;
+use std::fs::File;
+use std::sync::Arc;
+
+/// The most cross-memory accesses on one link, so that direct mappings always have room.
+const MAX_CROSS_MEMORY: usize = 128;
+
+/// A direct mapping or a cross-memory access that the responder has given.
+pub struct Issued {
+    pub ticket: Ticket,
+    /// The slot of the responder's QP.
+    pub qp: u32,
+    /// The packets sent under it that the responder's expected PSN already includes.
+    packets_seen: u32,
+    /// None for cross-memory access.
+    pub mapping: Option<Arc<PeerMapping>>,
+}
+
+/// The accesses that have been issued on one link.
+pub struct Accesses {
+    issuer: MappingIssuer,
+    issued: Vec<Issued>,
+}
+
+impl Accesses {
+    /// Gives `skip` each QP's slot and the packets that its peer has sent by direct access since the
+    /// last call, for the entries that `wanted` picks. The QP's expected PSN must move past them.
+    #[cold]
+    pub fn take_packets(
+        &mut self,
+        wanted: impl Fn(&Issued) -> bool,
+        mut skip: impl FnMut(usize, u32),
+    ) {
+        for issued in self.issued.iter_mut().filter(|issued| wanted(issued)) {
+            let packets = self.issuer.packets(issued.ticket);
+            let seen = std::mem::replace(&mut issued.packets_seen, packets);
+            skip(issued.qp as usize, packets.wrapping_sub(seen));
+        }
+    }
+}
+
+pub struct Inbound {
+    pub ring: ServingRing,
+    pub channel: Channel,
+    pub batching: Batching,
+    /// The requester's id on the fabric.
+    pub member: u64,
+    pub accesses: Accesses,
+    mappings: Arc<PeerMappings>,
+    cross_memory: Option<CrossMemoryTarget>,
+}
+
+impl Inbound {
+    pub fn new(ring: ShmRing, channel: Channel, member: u64, mappings: Arc<PeerMappings>) -> Self {
+        let (issuer, ring) = (MappingIssuer::new(ring.clone()), ServingRing::new(ring));
+        let (issued, cross_memory, batching) = Default::default();
+        Self {
+            ring,
+            channel,
+            batching,
+            member,
+            accesses: Accesses { issuer, issued },
+            mappings,
+            cross_memory,
+        }
+    }
+
+    /// Wakes the requester, if it is asleep. It follows each acknowledgement.
+    #[inline(always)]
+    pub fn notify_requester(&mut self, barrier: Barrier) {
+        if self.ring.memory().requester().needs_waking(barrier) {
+            self.channel.wake(Wake::RESPONSE);
+        }
+    }
+
+    fn ticket(&self, qp: u32, key: Key) -> Option<Ticket> {
+        self.accesses
+            .issued
+            .iter()
+            .find(|it| it.qp == qp && it.ticket.key == key)
+            .map(|it| it.ticket)
+    }
+
+    fn record(&mut self, qp: u32, ticket: Ticket, mapping: Option<Arc<PeerMapping>>) {
+        let packets_seen = self.accesses.issuer.packets(ticket);
+        self.accesses.issued.push(Issued { ticket, qp, packets_seen, mapping });
+    }
+
+    /// Issues a direct mapping of a shared region, unless the QP has one, and gives its memfd.
+    pub fn issue_mapping(&mut self, qp: u32, region: &Region) -> Option<(Ticket, Arc<File>)> {
+        if !self.accesses.issuer.has_room() || self.ticket(qp, region.key).is_some() {
+            return None;
+        }
+        let mut file = None;
+        let mapping = self.mappings.add(|| {
+            file = Some(region.memory.shared()?.file()?);
+            let (link, process) = (self.ring.memory().clone(), self.channel.process());
+            let ticket = self.accesses.issuer.issue(region.key)?;
+            Some(PeerMapping { link, ticket, region: region.memory.clone(), process })
+        })?;
+        let ticket = mapping.ticket;
+        self.record(qp, ticket, Some(mapping));
+        Some((ticket, file?))
+    }
+
+    /// Issues cross-memory access to a region, if the peer may trace this process and the reverse.
+    /// A requester forgets its accesses after a timeout and asks again, so this may repeat one.
+    pub fn issue_cross_memory(
+        &mut self,
+        qp: u32,
+        request: CrossMemoryRequest,
+    ) -> Option<(Ticket, &CrossMemoryTarget)> {
+        let known = self.ticket(qp, request.key);
+        if known.is_none() && self.accesses.issued.len() >= MAX_CROSS_MEMORY {
+            return None;
+        }
+        if self.cross_memory.is_none() {
+            self.cross_memory = Some(CrossMemoryTarget::open(&self.channel, request.challenge)?);
+        }
+        let issue =
+            || self.accesses.issuer.issue(request.key).inspect(|&it| self.record(qp, it, None));
+        Some((known.or_else(issue)?, self.cross_memory.as_ref()?))
+    }
+
+    /// Counts the cross-memory writes that have landed since the last call.
+    pub fn count_cross_memory_writes(&mut self, served: &mut Traffic) {
+        if let Some(target) = &mut self.cross_memory {
+            let (writes, bytes) = target.take_tally(self.ring.memory());
+            served.writes += u64::from(writes);
+            served.bytes += u64::from(bytes);
+        }
+    }
+
+    /// Revokes the accesses that `ended` picks. On return, nothing touches memory through them.
+    pub fn revoke(&mut self, ended: impl Fn(&Issued) -> bool) {
+        let (before, mut mappings) = (self.accesses.issued.len(), Vec::new());
+        for issued in self.accesses.issued.extract_if(.., |issued| ended(issued)) {
+            self.accesses.issuer.revoke(issued.ticket);
+            match (issued.mapping, &self.cross_memory) {
+                (Some(mapping), _) => mappings.push(mapping),
+                (None, Some(target)) => {
+                    target.bar(self.ring.memory(), &self.channel, issued.ticket)
+                }
+                (None, None) => {}
+            }
+        }
+        if !mappings.is_empty() {
+            self.mappings.remove(&mappings, &self.channel);
+        }
+        if self.accesses.issued.len() != before {
+            // If this is lost, the requester only keeps a mapping for longer.
+            let _ = self.channel.send(&Message::Revoked, &[]);
+        }
+    }
+}
+
+impl Drop for Inbound {
+    fn drop(&mut self) {
+        self.revoke(|_| true);
+    }
+}

@@ -1,0 +1,188 @@
+//! An engine's connections to its peers, over both transports.
+//!
+//! A *link* joins two engines of one host: a shared-memory ring, and a socket that hands the ring
+//! over and shows the peer's death. The *wire* carries RoCEv2 packets. A requester asks [`Links`]
+//! for the way to its peer, and whatever arrives either way reaches the responder as a fragment.
+
+mod batching;
+pub mod congestion;
+mod inbound;
+mod outbound;
+mod waker;
+mod wire;
+
+pub use inbound::{Inbound, Issued};
+pub use outbound::{Outbound, Outstanding, SendCursor};
+pub use waker::{Role, Wake, Waker};
+pub use wire::{ENVELOPE_BYTES, Outbox, Wire};
+
+use crate::common::{Common, EpollSource};
+use crate::fabric::{BLOCK_SIZE, Place};
+use crate::transport::shm::{Channel, Message, NeedWakeup, ShmRing};
+use bnxt_re_backend::{QpNum, Refusal};
+use bnxt_re_os::as_system_call;
+use slab::Slab;
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+pub struct Links {
+    pub outbound: Slab<Outbound>,
+    pub inbound: Slab<Inbound>,
+    /// One past the highest index that each table has used.
+    pub outbound_end: usize,
+    pub inbound_end: usize,
+    /// The lane to each block of QP numbers. A member keeps its blocks until it leaves.
+    routes: BTreeMap<u32, u32>,
+    /// The last member that was found to have left. Each of its peer QPs would try it again.
+    gone: Option<u64>,
+    /// A bit for each other engine of this NIC that has shared a lane with this one.
+    pub siblings: u32,
+    engine: u8,
+    pub waker: Arc<Waker>,
+    pub wire: Option<Box<Wire>>,
+}
+
+impl Links {
+    pub fn new(engine: u8, waker: Arc<Waker>) -> Self {
+        Self {
+            outbound: Slab::new(),
+            inbound: Slab::new(),
+            outbound_end: 0,
+            inbound_end: 0,
+            routes: BTreeMap::new(),
+            gone: None,
+            siblings: 0,
+            engine,
+            waker,
+            wire: None,
+        }
+    }
+
+    /// This engine's presence word on each lane where it has that role.
+    pub fn need_wakeup_flags(&self, role: Role) -> impl Iterator<Item = NeedWakeup<'_>> {
+        let serving = self.inbound.iter().map(|(_, link)| link.ring.memory().responder());
+        let asking = self.outbound.iter().map(|(_, link)| link.ring.memory().requester());
+        let (is_serving, is_asking) = (role == Role::Responder, role == Role::Requester);
+        serving.take_while(move |_| is_serving).chain(asking.take_while(move |_| is_asking))
+    }
+
+    /// The outbound link with this index, if there is one.
+    #[inline(always)]
+    pub fn get(&mut self, index: Option<u32>) -> Option<&mut Outbound> {
+        self.outbound.get_mut(index? as usize)
+    }
+
+    /// Whether any outbound link is half full, so that its responses should be collected.
+    pub fn is_any_half_full(&self) -> bool {
+        self.outbound.iter().any(|(_, link)| link.ring.is_half_full())
+    }
+
+    /// The lane to a QP, as last found.
+    #[inline]
+    pub fn route(&mut self, to: QpNum, common: &Common) -> Result<u32, Refusal> {
+        match self.routes.get(&(to.0 / BLOCK_SIZE)) {
+            Some(&link) => Ok(link),
+            None => self.look_up(to, common),
+        }
+    }
+
+    /// The lane to a QP, as the fabric has it now.
+    #[cold]
+    pub fn look_up(&mut self, to: QpNum, common: &Common) -> Result<u32, Refusal> {
+        let failed = |error: io::Error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => Refusal::PeerGone,
+            _ => Refusal::LinkFailed { errno: error.raw_os_error().unwrap_or(nix::libc::EIO) },
+        };
+        let place =
+            as_system_call(|| common.member.find(to)).map_err(failed)?.ok_or(Refusal::NoSuchQp)?;
+        let known =
+            self.outbound.iter().find(|(_, link)| link.place == place).map(|(index, _)| index);
+        let found = match known {
+            Some(link) => Ok(link),
+            None if self.gone == Some(place.member) => Err(Refusal::PeerGone),
+            None => as_system_call(|| self.open(place, common)).map_err(failed),
+        };
+        match found {
+            Err(Refusal::PeerGone) => self.gone = Some(place.member),
+            Err(Refusal::LinkFailed { errno }) => self.on_link_failed(place.member, errno, common),
+            _ => {}
+        }
+        let link = found? as u32;
+        self.routes.insert(to.0 / BLOCK_SIZE, link);
+        Ok(link)
+    }
+
+    /// Makes a lane, which can be filled before the responder has heard of it.
+    fn open(&mut self, place: Place, common: &Common) -> io::Result<usize> {
+        let channel = common.member.fabric().call(place.member)?;
+        let (link, file) = ShmRing::create()?;
+        if self.waker.is_polling(Role::Requester) {
+            link.requester().attend(common.barrier);
+        } else {
+            link.requester().retire();
+        }
+        let hello = Message::Hello {
+            engine: place.engine,
+            member: common.member.id(),
+            from_engine: self.engine,
+            identity: common.identity,
+        };
+        channel.greet(&hello, file.as_fd())?;
+        channel.greet(&Message::Welcome(common.identity), self.waker.as_fd())?;
+        let index = self.outbound.vacant_key();
+        EpollSource::Outbound { engine: self.engine, index: index as u32 }
+            .register(&channel, common)?;
+        self.note_sibling(place, common);
+        self.outbound_end = self.outbound_end.max(index + 1);
+        Ok(self.outbound.insert(Outbound::new(link, channel, common.barrier, place)))
+    }
+
+    /// No lane could be made to a member. If it has one to this engine, it may expect a reply.
+    #[cold]
+    fn on_link_failed(&self, member: u64, errno: i32, common: &Common) {
+        common.link_failures.record(Some(member), Refusal::LinkFailed { errno });
+        for (_, link) in self.inbound.iter().filter(|(_, link)| link.member == member) {
+            _ = link.channel.send(&Message::CannotReply(errno), &[]);
+        }
+    }
+
+    /// Adds the lane that a requester at `place` has sent.
+    pub fn admit(
+        &mut self,
+        link: ShmRing,
+        channel: Channel,
+        place: Place,
+        common: &Common,
+    ) -> Result<(), (Channel, io::Error)> {
+        let source =
+            EpollSource::Inbound { engine: self.engine, index: self.inbound.vacant_key() as u32 };
+        let welcomed = channel.greet(&Message::Welcome(common.identity), self.waker.as_fd());
+        if let Err(error) = welcomed.and_then(|()| source.register(&channel, common)) {
+            return Err((channel, error));
+        }
+        if self.waker.is_polling(Role::Responder) {
+            link.responder().attend(common.barrier);
+        }
+        self.note_sibling(place, common);
+        let link = Inbound::new(link, channel, place.member, common.peer_mappings.clone());
+        let index = self.inbound.insert(link);
+        self.inbound_end = self.inbound_end.max(index + 1);
+        Ok(())
+    }
+
+    fn note_sibling(&mut self, place: Place, common: &Common) {
+        if place.member == common.member.id() && place.engine != self.engine {
+            self.siblings |= 1_u32.checked_shl(place.engine.into()).unwrap_or(0);
+        }
+    }
+
+    /// Removes a lane whose responder has gone.
+    pub fn remove_outbound(&mut self, index: u32, common: &Common) -> Outbound {
+        self.routes.retain(|_, &mut link| link != index);
+        let link = self.outbound.remove(index as usize);
+        EpollSource::unregister(&link.channel, common);
+        link
+    }
+}

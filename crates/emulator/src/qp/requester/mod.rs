@@ -1,0 +1,286 @@
+//! The requester: the sending half of a QP, and its place in the send queue.
+
+mod direct;
+mod responses;
+mod retries;
+mod sending;
+
+use super::Context;
+use super::roce::SendWindow;
+use crate::links::SendCursor;
+use crate::memory::scatter::ListFault;
+use crate::timers::{RequesterId, Timer};
+use crate::transport::shm::{CrossMemoryOffer, Tag, Ticket};
+use crate::wqe::{RawWqe, Wqe, WqePosition};
+use bnxt_re_backend::{Cause, Error, QpAttributes, QpState, Refusal, Result, WqeFault};
+use bnxt_re_hw::{Psn, STATIC_SLOTS, SendGeometry, WqeControl, WqeFlags};
+use bnxt_re_os::Words;
+use direct::DirectMapping;
+use retries::Retries;
+
+/// Why no fragment could be sent.
+pub enum Stall {
+    /// Not until the lane has brought answers.
+    Wait,
+    /// The QP has dealt with it, and is no longer sending.
+    Handled,
+    /// The WQE at the cursor fails, once all before it have finished.
+    Fail(Box<Cause>),
+}
+
+impl From<Cause> for Stall {
+    #[cold]
+    fn from(cause: Cause) -> Self {
+        Self::Fail(Box::new(cause))
+    }
+}
+
+/// The sending half of a QP.
+pub struct Requester {
+    pub ring: Words,
+    pub variable: bool,
+    /// Where the doorbell's and the CQEs' indices wrap.
+    pub indices: u32,
+    /// The slot that the last doorbell announced.
+    pub tail: u32,
+    slots_per_index: u32,
+    pub next: SendCursor,
+    /// One past the last WQE that succeeded, unless an error CQE has said more.
+    pub finished: Option<u16>,
+    /// Whether it may send: it is in RTS or SQD, and no timer holds it.
+    pub open: bool,
+    pub paused: bool,
+    /// The alarm that ends a wait which a fault rule, or chaos, has imposed.
+    pub delayed: Option<RequesterId>,
+    /// In SQD, the slot at which to stop, and whether an event is still owed.
+    draining: Option<(u32, bool)>,
+    /// Whether the short ways are open: it is an open RC QP that is not draining.
+    pub sends_at_doorbell: bool,
+    pub is_hooked: bool,
+    /// The first WQE that observers have not been shown, and its PSN.
+    pub shown: WqePosition,
+    pub shown_psn: Psn,
+    pub id: RequesterId,
+    /// Fragments of this attempt that await answers.
+    pub in_flight: u32,
+    /// Reads and atomics among them, and how many there may be.
+    pub fetches: u8,
+    pub max_rd_atomic: u8,
+    /// Resends since the last success: to a silent peer, and to one that was not ready.
+    pub retries: Retries,
+    /// Why the peer was silent, while the timeout for that runs.
+    pub unanswered: Option<Refusal>,
+    /// The bits that every fragment's tag starts with.
+    pub tag: Tag,
+    pub mtu_shift: u8,
+    /// The lane to the peer; for UD, the one last waited for.
+    pub link: Option<u32>,
+    /// What it has in place of a lane, if it sends packets.
+    pub send_window: Option<Box<SendWindow>>,
+    /// Whether it is in that lane's queue.
+    pub waiting: bool,
+    /// For UD, a full lane that a timer is watching, and its count of answers then.
+    pub full_link: Option<(u32, u32)>,
+    pub direct_mappings: Vec<DirectMapping>,
+    pub cross_memory: Vec<CrossMemoryOffer>,
+    /// How many more requests that a grant covers may follow others into the lane.
+    pub slow_path_budget: u8,
+}
+
+impl Requester {
+    pub fn new(memory: &Words, geometry: SendGeometry) -> Result<Self> {
+        let words = 2 * geometry.slots as usize;
+        if !(2..=1 << 16).contains(&geometry.indices())
+            || !geometry.slots.is_multiple_of(STATIC_SLOTS)
+            || words > memory.all().len()
+        {
+            return Err(Error::Invalid(format!(
+                "the send ring does not have the shape {geometry:?}"
+            )));
+        }
+        Ok(Self::idle(memory.part(0, words), geometry.variable, geometry.indices()))
+    }
+
+    fn idle(ring: Words, variable: bool, indices: u32) -> Self {
+        Self {
+            ring,
+            variable,
+            indices,
+            tail: 0,
+            slots_per_index: if variable { 1 } else { STATIC_SLOTS },
+            next: SendCursor::default(),
+            finished: Some(0),
+            open: false,
+            paused: false,
+            delayed: None,
+            draining: None,
+            sends_at_doorbell: false,
+            is_hooked: false,
+            shown: WqePosition::new(),
+            shown_psn: Psn::default(),
+            id: RequesterId::new(),
+            in_flight: 0,
+            fetches: 0,
+            max_rd_atomic: 1,
+            retries: Retries::default(),
+            unanswered: None,
+            tag: Tag::new(),
+            mtu_shift: 0,
+            link: None,
+            send_window: None,
+            waiting: false,
+            full_link: None,
+            direct_mappings: Vec::new(),
+            cross_memory: Vec::new(),
+            slow_path_budget: 0,
+        }
+    }
+
+    pub fn reset(&mut self) {
+        *self = Self {
+            id: self.id,
+            is_hooked: self.is_hooked,
+            ..Self::idle(self.ring.clone(), self.variable, self.indices)
+        };
+    }
+
+    pub fn configure(&mut self, attributes: &QpAttributes, state: QpState) {
+        let mtu = attributes.path_mtu.unwrap_or_default();
+        (self.tag, self.mtu_shift) = (self.tag.with_mtu(mtu as u8), mtu.shift());
+        self.max_rd_atomic = attributes.max_rd_atomic.unwrap_or(1).max(1);
+        self.open =
+            matches!(state, QpState::Rts | QpState::Sqd) && !self.paused && self.delayed.is_none();
+        if state != QpState::Sqd {
+            self.draining = None;
+        }
+        // Only an RC QP has a peer.
+        self.sends_at_doorbell =
+            self.open && self.draining.is_none() && attributes.dest_qp.is_some() && !self.is_hooked;
+    }
+
+    /// Stops sending, and disowns the answers that are still to come.
+    pub fn discard_outstanding(&mut self, cx: &mut Context) {
+        (self.open, self.sends_at_doorbell, self.waiting, self.in_flight, self.fetches) =
+            Default::default();
+        self.id = cx.next_id(self.id.qp());
+        self.send_window.iter_mut().for_each(|send_window| send_window.clear(&mut cx.congestion));
+    }
+
+    /// As [`Self::discard_outstanding`], for good.
+    pub fn halt(&mut self, cx: &mut Context) {
+        if std::mem::take(&mut self.paused) | self.full_link.take().is_some() {
+            cx.timers.cancel(Timer::Retry(self.id));
+        }
+        self.discard_outstanding(cx);
+        self.retain_mappings(|_| false);
+    }
+
+    /// Drops the other grants and inlets.
+    pub fn retain_mappings(&mut self, keep: impl Fn(Ticket) -> bool) {
+        self.direct_mappings.retain(|direct_mapping| keep(direct_mapping.ticket));
+        self.cross_memory.retain(|cross_memory| keep(cross_memory.ticket));
+    }
+
+    /// Takes a doorbell's index, unless it lies outside the ring.
+    #[inline(always)]
+    pub fn announce(&mut self, index: u32) -> Result<(), WqeFault> {
+        if index >= self.indices {
+            return Err(WqeFault::Doorbell { index, size: self.indices });
+        }
+        self.tail = index * self.slots_per_index;
+        Ok(())
+    }
+
+    /// Lets only the WQEs that have been begun go on.
+    pub fn begin_drain(&mut self, notify: bool) {
+        let begun = self.next.wqe.slot() != self.tail && (self.next.offset != 0 || self.paused);
+        let resent = self.send_window.as_ref().and_then(|send_window| send_window.last_begun);
+        let last = resent.or(begun.then_some(self.next.wqe.slot()));
+        let current = last.and_then(|slot| self.wqe_at(slot).ok());
+        self.draining = Some((current.map_or(self.next.wqe.slot(), |wqe| wqe.end), notify));
+    }
+
+    /// Moves past the WQEs that the driver has flushed.
+    pub fn skip_flushed(&mut self) {
+        while self.next.wqe.slot() != self.tail {
+            let end = self.wqe_at(self.next.wqe.slot()).map_or(self.tail, |wqe| wqe.end);
+            self.pass(end);
+        }
+    }
+
+    #[inline(always)]
+    pub fn wqe_at(&self, slot: u32) -> Result<Wqe<'_>, WqeFault> {
+        RawWqe::copy(&self.ring, slot).parse(self.variable, self.tail)
+    }
+
+    /// The WQE at the cursor.
+    #[inline(always)]
+    pub fn next_wqe(&self) -> Result<Wqe<'_>, Cause> {
+        self.wqe_at(self.next.wqe.slot()).map_err(|fault| self.malformed(fault))
+    }
+
+    #[inline(always)]
+    pub fn index_after(&self, index: u32) -> u32 {
+        if index + 1 == self.indices { 0 } else { index + 1 }
+    }
+
+    /// Moves the cursor, which is at the start of a WQE, to the next one at slot `end`.
+    #[inline(always)]
+    pub fn pass(&mut self, end: u32) {
+        self.next.wqe =
+            WqePosition::new().with_slot(end).with_index(self.index_after(self.next.wqe.index()));
+    }
+
+    /// Moves the cursor past bytes that have been sent, of the WQE that ends at slot `end`.
+    #[inline(always)]
+    fn advance(&mut self, bytes: u32, last: bool, end: u32) {
+        if last {
+            self.next.offset = 0;
+            self.pass(end);
+        } else {
+            self.next.offset += bytes;
+        }
+    }
+
+    /// Whether nothing before the WQE at the cursor awaits an answer. Its own packets may never
+    /// get one, since only the last is sure to ask.
+    fn is_oldest(&self) -> bool {
+        let oldest = self.send_window.as_ref().and_then(|send_window| send_window.oldest());
+        self.in_flight == 0 || oldest.is_some_and(|sent| sent.at.wqe.slot() == self.next.wqe.slot())
+    }
+
+    /// Stalls until every fragment that has been sent has had its response.
+    pub fn await_responses(&self) -> Result<(), Stall> {
+        if self.in_flight == 0 { Ok(()) } else { Err(Stall::Wait) }
+    }
+
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.open && self.next.wqe.slot() != self.draining.map_or(self.tail, |(end, _)| end)
+    }
+
+    /// The tag of a fragment of `bytes`, but for its place in the message.
+    #[inline(always)]
+    pub fn tag_for(&self, control: WqeControl, bytes: u32) -> Tag {
+        let asked = (Tag::new().with_length(bytes as u16).with_kind(control.kind))
+            .with_solicited(control.flags.contains(WqeFlags::SOLICITED))
+            .with_signalled(control.flags.contains(WqeFlags::SIGNALLED));
+        Tag::from_bits(self.tag.into_bits() | asked.into_bits())
+    }
+
+    #[cold]
+    pub fn malformed(&self, fault: WqeFault) -> Cause {
+        Cause::Malformed { slot: self.next.wqe.slot(), fault }
+    }
+}
+
+/// Why the list of the WQE at `slot` could not serve.
+#[cold]
+pub fn list_cause(slot: u32, fault: ListFault) -> Cause {
+    match fault {
+        ListFault::Key(refusal) => Cause::LocalKey(*refusal),
+        ListFault::Short(missing) => {
+            Cause::Malformed { slot, fault: WqeFault::ShortData { missing } }
+        }
+    }
+}

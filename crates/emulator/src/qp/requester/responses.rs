@@ -1,0 +1,91 @@
+//! Turning responses into CQEs.
+
+use super::{Retries, list_cause};
+use crate::links::{Outstanding, SendCursor};
+use crate::memory::scatter::{self, Direction};
+use crate::qp::context::count;
+use crate::qp::{Context, Qp};
+use crate::transport::shm::{Answer, Tag};
+use bnxt_re_backend::{Cause, Result};
+use bnxt_re_hw::{Cqe, CqeControl, RequesterCqe, RequesterStatus, WqeFlags};
+use bnxt_re_os::Span;
+
+impl Qp {
+    /// Completes the WQE at the cursor, which needs no answer.
+    #[inline(always)]
+    pub(in crate::qp) fn finish_now(&mut self, flags: WqeFlags, end: u32, cx: &mut Context) {
+        self.sq.pass(end);
+        self.finish_before(self.sq.next.wqe.index(), flags.contains(WqeFlags::SIGNALLED), cx);
+    }
+
+    #[inline(always)]
+    fn finish_before(&mut self, index: u32, signalled: bool, cx: &mut Context) {
+        self.sq.finished = Some(index as u16);
+        if signalled {
+            cx.complete(self.send_cq, self.requester_cqe(index, RequesterStatus::OK), false);
+        }
+    }
+
+    #[inline(always)]
+    pub(in crate::qp) fn requester_cqe(&self, index: u32, status: RequesterStatus) -> Cqe {
+        let body = RequesterCqe::of(self.handle, index as u16);
+        Cqe { body: body.to_words(), control: CqeControl::new().with_status(status.0) }
+    }
+
+    /// Takes the answer to fragments of the current attempt.
+    #[inline(always)]
+    pub fn on_link_response(&mut self, answer: &Answer<'_, Outstanding>, cx: &mut Context) {
+        let (tag, at) = (answer.tag, answer.note.at);
+        if answer.may_be_refused()
+            && let Some(refusal) = answer.refusal()
+        {
+            return self.on_nak(at, refusal, cx);
+        }
+        if tag.kind().fetches() {
+            if let Err(cause) = self.scatter_response(at, answer.payload(), cx) {
+                return self.fail_send(at, *cause, cx);
+            }
+            self.sq.fetches = self.sq.fetches.saturating_sub(tag.last().into());
+        }
+        self.on_accepted(tag, at, answer.count, cx);
+    }
+
+    /// The responder has taken this many fragments that are alike, the last of them from `at`.
+    #[inline(always)]
+    pub(in crate::qp) fn on_accepted(
+        &mut self,
+        tag: Tag,
+        at: SendCursor,
+        fragments: u32,
+        cx: &mut Context,
+    ) {
+        self.sq.in_flight -= fragments;
+        self.sq.retries = Retries::default();
+        let bytes = fragments * u32::from(tag.length());
+        count(&mut cx.counters.requested, tag.kind(), bytes, fragments * u32::from(tag.last()));
+        if tag.last() {
+            self.finish_before(self.sq.index_after(at.wqe.index()), tag.signalled(), cx);
+        }
+        if self.sq.draining.is_some() {
+            self.check_drained(cx);
+        }
+    }
+
+    #[inline(never)]
+    pub(in crate::qp) fn scatter_response(
+        &self,
+        at: SendCursor,
+        fetched: Span<'_>,
+        cx: &mut Context,
+    ) -> Result<(), Box<Cause>> {
+        if self.sq.is_hooked {
+            cx.common.observe(|hooks| hooks.storing_response());
+        }
+        let wqe = self
+            .sq
+            .wqe_at(at.wqe.slot())
+            .map_err(|fault| Cause::Malformed { slot: at.wqe.slot(), fault })?;
+        scatter::copy(Direction::Scatter, wqe.entries(), at.offset, fetched, self.pd, &mut cx.keys)
+            .map_err(|fault| Box::new(list_cause(at.wqe.slot(), fault)))
+    }
+}

@@ -1,0 +1,132 @@
+//! What a QP needs on a lossy network, beyond the one requester and the one responder: packets,
+//! ACKs, duplicates and retransmission.
+
+mod reads;
+mod requester;
+mod responder;
+mod responses;
+mod send_window;
+
+pub use responder::PacketResponder;
+pub use send_window::SendWindow;
+
+use super::{Context, Qp};
+use crate::common::{GRH_BYTES, PacketPath, network_header};
+use crate::links::{Links, Outbox};
+use crate::transport::roce::{Batch, Envelope, Header, Operation};
+use crate::transport::shm::{Fragment, Route, Tag};
+use bnxt_re_backend::Transport;
+use bnxt_re_hw::{NetworkType, WqeType};
+use bnxt_re_os::Span;
+
+impl Qp {
+    /// The path to its peer, if a packet that came by `came` is from there.
+    #[inline]
+    fn return_path(&self, came: PacketPath) -> Option<PacketPath> {
+        let destination = self.destination.filter(|_| self.check_open(Transport::Rc).is_ok())?;
+        let path = PacketPath::new(&destination, self.number);
+        let is_peers = path.is_remote == came.is_remote
+            && (!path.is_remote || path.envelope.destination == came.envelope.source);
+        is_peers.then_some(path)
+    }
+
+    /// Whether a packet from the network comes from its peer, or has its Q_Key.
+    pub fn expects(&self, header: &Header, envelope: Envelope) -> bool {
+        match header.operation {
+            Operation::Datagram(_) => self.attributes.qkey == Some(header.key.0),
+            _ => self.return_path(PacketPath { envelope, is_remote: true }).is_some(),
+        }
+    }
+
+    /// Takes a packet of `size` bytes in all, unless it has no business with that.
+    pub fn on_packet(
+        &mut self,
+        (header, payload, size): (&Header, &mut [u8], usize),
+        came: PacketPath,
+        links: &mut Links,
+        cx: &mut Context,
+    ) -> Option<()> {
+        match header.operation {
+            Operation::Datagram(kind) => {
+                self.on_datagram(kind, (header, payload, size), came, links, cx)
+            }
+            Operation::Request(kind) => {
+                self.on_request(kind, header, payload, self.return_path(came)?, links, cx)
+            }
+            _ => {
+                self.return_path(came)?;
+                self.on_response(header, payload, cx);
+                self.resume_packets(links, cx);
+            }
+        }
+        Some(())
+    }
+
+    fn on_datagram(
+        &mut self,
+        kind: WqeType,
+        (header, payload, size): (&Header, &mut [u8], usize),
+        came: PacketPath,
+        links: &mut Links,
+        cx: &mut Context,
+    ) {
+        let network = if came.envelope.is_ipv4() { NetworkType::IPV4 } else { NetworkType::IPV6 };
+        let mut bytes = [0; GRH_BYTES as usize + Batch::LARGEST];
+        let bytes = &mut bytes[..GRH_BYTES as usize + payload.len()];
+        let (front, data) = bytes.split_at_mut(GRH_BYTES as usize);
+        front.copy_from_slice(&network_header(&came.envelope, network, size));
+        data.copy_from_slice(payload);
+        let tag = Tag::new().with_length(bytes.len() as u16).with_kind(kind).with_datagram(true);
+        let fragment = Fragment {
+            tag: tag.with_solicited(header.solicited),
+            route: Route::new().with_to(header.to.0).with_psn(header.psn),
+            immediate: header.immediate,
+            key: header.key,
+            remaining: bytes.len() as u32,
+            ..Fragment::default()
+        };
+        let fragment = fragment.sent_by(header.from, network);
+        if let Err(refusal) = self.offer(&fragment, bytes.into(), &Default::default(), None, cx) {
+            // Whoever lacks the Q_Key is a stranger, and only ever fewer of those are recorded.
+            if came.is_remote && self.attributes.qkey != Some(header.key.0) {
+                let strangers = &mut links.wire().strangers;
+                *strangers += 1;
+                if !strangers.is_power_of_two() {
+                    cx.counters.datagrams_dropped += 1;
+                    return;
+                }
+            }
+            self.on_datagram_refused(fragment, *refusal, cx);
+        }
+    }
+
+    /// Adds a packet to an outbox that has room for it, unless `fill` fails.
+    #[inline]
+    fn post_packet<E>(
+        &mut self,
+        (path, header, length): (PacketPath, &Header, usize),
+        outbox: &mut Outbox,
+        cx: &mut Context,
+        fill: impl FnOnce(&mut Self, Span<'_>, &mut Context) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let batch = cx.batch(outbox, path);
+        batch.push(path.envelope, header, length, |room| fill(self, room.into(), cx))?;
+        if cx.is_hooked {
+            self.inject_on_packet(header, path, outbox, cx);
+        }
+        Ok(())
+    }
+
+    /// Sends a packet that has no payload.
+    fn send_header(
+        &mut self,
+        header: &Header,
+        path: PacketPath,
+        links: &mut Links,
+        cx: &mut Context,
+    ) {
+        links.make_room(&cx.common, &mut cx.counters);
+        let outbox = &mut links.wire().outbox;
+        let _: Result<(), ()> = self.post_packet((path, header, 0), outbox, cx, |_, _, _| Ok(()));
+    }
+}
