@@ -28,7 +28,7 @@ pub use memory::pinnable::{Unpinnable, check_pinnable};
 pub use memory::region::{Allocation, Piece, Registered, SharedMemory};
 pub use memory::registers::{DoorbellRegister, QueueRegisters};
 pub use memory::rseq::{Guard, Rseq};
-pub use memory::sealed::{map_sealed, sealed_file};
+pub use memory::sealed::sealed_file;
 pub use memory::transfer::{Transfer, Transferred};
 pub use memory::words::{Ring, WordArray, Words};
 pub use memory::{mirrored::Mirrored, pinning, span::Span};

@@ -5,7 +5,6 @@
 
 use bitfield_struct::bitfield;
 use bnxt_re_os::{Words, uncancelled};
-use memmap2::{Advice, MmapOptions};
 use nix::time::{ClockId, clock_gettime};
 use std::fs::File;
 use std::io::{self, Write};
@@ -77,7 +76,7 @@ impl Writer {
         if file.read_exact_at(header.as_mut_bytes(), 0).is_err() || header[MAGIC] != FORMAT {
             return Err(io::Error::other("it is not a recording that this version began"));
         }
-        let mapped = Words::over(MmapOptions::new().len(8 * PAGE).map_raw(&file)?);
+        let mapped = Words::in_file(&file, 0, PAGE)?;
         Ok(Self {
             path: std::path::absolute(path)?,
             chunk: mapped.part(0, 0),
@@ -148,12 +147,10 @@ impl Writer {
             // lengthens the file, which the C library's stand-in for fallocate does unsafely.
             file.write_all_at(&ZEROS, 8 * (at + (words - PAGE) as u64))?;
             nix::fcntl::posix_fallocate(&file, 8 * at as i64, 8 * words as i64)?;
-            MmapOptions::new().offset(8 * at).len(8 * words).map_raw(&file)
+            Words::in_file(&file, 8 * at, words)
         };
         let mapping = map().map_err(|error| error.raw_os_error().unwrap_or(nix::libc::EIO))?;
-        // It only saves page faults, and older kernels refuse it.
-        let _ = mapping.advise(Advice::PopulateWrite);
-        (self.chunk, self.used) = (Words::over(mapping), CHUNK_HEADER);
+        (self.chunk, self.used) = (mapping, CHUNK_HEADER);
         self.chunk.store(0, [words as u64, *self.number.get_or_insert(at)]);
         Ok(())
     }

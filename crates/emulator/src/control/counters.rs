@@ -3,8 +3,8 @@
 use super::Nic;
 use crate::outputs::files_in;
 use bnxt_re_backend::{Counters, OsContext, Result};
-use bnxt_re_os::{AtExit, after_destructors, retry_at_exit};
-use std::io::{self, Write};
+use bnxt_re_os::{AtExit, Mirrored, after_destructors, retry_at_exit};
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use zerocopy::FromBytes;
@@ -15,15 +15,15 @@ impl Nic {
         let Some(root) = &self.common.outputs.counters else { return Ok(()) };
         after_destructors(Arc::<Self>::downgrade(self));
         let folder = &root.join(self.name());
-        let keep = || {
-            std::fs::create_dir_all(folder)?;
-            let mut file = tempfile::NamedTempFile::new_in(folder)?.keep()?.0;
-            // Real blocks, since a store to a hole faults when the disk is full.
-            file.write_all(&vec![0; self.engines.cells.len() * size_of::<Counters>()])?;
-            let mut cells = self.engines.cells.iter().enumerate();
-            cells.try_for_each(|(index, cell)| cell.engine.lock().cx.counters.move_to(&file, index))
-        };
-        keep().in_order_to(format_args!("keep counters in {}", folder.display()))
+        let cells = &self.engines.cells;
+        let (in_file, _) = Mirrored::in_new_file(folder, cells.len())
+            .in_order_to(format_args!("keep counters in {}", folder.display()))?;
+        for (cell, mut moved) in cells.iter().zip(in_file) {
+            let counters = &mut cell.engine.lock().cx.counters;
+            *moved = **counters;
+            *counters = moved;
+        }
+        Ok(())
     }
 }
 

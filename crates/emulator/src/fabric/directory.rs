@@ -1,14 +1,14 @@
 //! The directory in which devices find each other.
 
-use super::home::{claim, home};
+use super::home::claim;
 use bnxt_re_backend::{Error, OsContext, Result};
 use bnxt_re_os::ForkGeneration;
 use nix::sys::socket::{UnixAddr, getsockopt, sockopt};
-use nix::unistd::geteuid;
-use std::fs::{self, File, Permissions};
+use nix::unistd::{geteuid, mkdtemp};
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ pub struct Fabric(Arc<Directory>);
 struct Directory {
     path: PathBuf,
     user: u32,
-    /// For a private fabric, the process that removes it.
+    /// For a private fabric, the process that removes the directory.
     remover: Option<ForkGeneration>,
 }
 
@@ -41,7 +41,7 @@ impl Fabric {
         }
     }
 
-    /// This user's fabric of that name, which is made if it is new.
+    /// This user's fabric of that name. It is created if it does not exist.
     pub fn named(name: &str) -> Result<Self> {
         if name.is_empty() || name.starts_with('.') || name.contains(['/', '\0']) {
             let reason = format!(
@@ -49,34 +49,26 @@ impl Fabric {
             );
             return Err(Error::Invalid(reason));
         }
-        Self::at(home()?.join(name))
+        Self::at(Self::home()?.join(name))
     }
 
-    /// The directory that holds this user's named fabrics, which is made if it is new.
-    #[doc(hidden)]
-    pub fn home() -> Result<PathBuf> {
-        home()
-    }
-
-    /// The fabric in this directory, which is made if it is new.
+    /// The fabric in this directory. It is created if it does not exist.
     pub fn at(path: impl AsRef<Path>) -> Result<Self> {
         let path = std::path::absolute(path).in_order_to("find the fabric's directory")?;
-        // A final slash would have a link followed.
+        // Drop a trailing slash, which would make the kernel follow a symbolic link.
         let path: PathBuf = path.components().collect();
         claim(&path)?;
         Ok(Self::new(path, None))
     }
 
-    /// A new fabric that nothing else is on. It is removed with its last handle and device.
+    /// A new fabric with no other users. It is removed when its last handle and device are dropped.
     ///
     /// Another process joins it with [`Self::at`] or [`Self::VARIABLE`] and its [`Self::path`].
     pub fn private() -> Result<Self> {
-        let directory = tempfile::Builder::new()
-            .prefix("bnxt-re-private-")
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir()
+        let directory = std::path::absolute(std::env::temp_dir().join("bnxt-re-private-XXXXXX"))
+            .and_then(|template| Ok(mkdtemp(&template)?))
             .in_order_to("make a private fabric in the temporary folder")?;
-        Ok(Self::new(directory.keep(), Some(ForkGeneration::current())))
+        Ok(Self::new(directory, Some(ForkGeneration::current())))
     }
 
     fn new(path: PathBuf, remover: Option<ForkGeneration>) -> Self {
@@ -88,7 +80,8 @@ impl Fabric {
         &self.0.path
     }
 
-    /// Runs `act` on the address of a socket here, whose path may be too long to give in full.
+    /// Runs `act` on the address of a socket in the fabric. A path that is too long for
+    /// `sockaddr_un` is shortened through `/proc`.
     pub(super) fn with_socket<R>(
         &self,
         name: &str,
@@ -108,13 +101,13 @@ impl Fabric {
         act(&UnixAddr::new(&shortcut.join(name))?)
     }
 
-    /// Refuses a socket whose other end is another user's. The directory's mode is not enough:
-    /// whoever can write to a directory above could put their own in its place.
+    /// Rejects a socket whose peer is another user. The directory's mode is not enough: anyone who
+    /// can write to a parent directory could replace the fabric's.
     pub(super) fn check_peer(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
         self.check_user(getsockopt(&socket, sockopt::PeerCredentials)?.uid())
     }
 
-    /// Opens a file here, which is made if it is new, and refused if it is another user's.
+    /// Opens or creates a file in the fabric. Fails if another user owns it.
     pub fn open_file(&self, name: &str) -> io::Result<File> {
         let mut options = File::options();
         options.read(true).write(true).create(true).mode(0o600);

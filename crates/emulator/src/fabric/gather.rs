@@ -1,7 +1,7 @@
-//! The fabric's key-value call: each rank of a job gives a value, and gets those of all.
+//! An all-gather over the fabric: each rank of a job publishes a value, and gets every rank's.
 //!
-//! Rank 0 listens on a socket named after the job. Values live in no file, so a killed run leaves
-//! at most a dead socket, which answers nobody.
+//! Rank 0 listens on a socket named after the job. No value is stored in a file, so a killed job
+//! leaves at most a dead socket, which refuses connections.
 
 use super::Fabric;
 use bnxt_re_backend::{Error, OsContext, Result, within};
@@ -17,10 +17,10 @@ use std::time::{Duration, Instant};
 
 const MAX_VALUE_BYTES: usize = 1 << 16;
 const MAX_JOB_NAME: usize = 64;
-/// The longest sleep between two looks at the directory.
-const LOOK_AGAIN_MS: u8 = 50;
-/// How long a rank that is there may take over its part.
-const REPLY_TIME: Duration = Duration::from_secs(30);
+/// The longest sleep between checks of the fabric's directory.
+const RECHECK_MS: u8 = 50;
+/// How long a connected rank may take to send or receive its message.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 struct Offer {
@@ -29,10 +29,10 @@ struct Offer {
     value: Vec<u8>,
 }
 
-type Values = Vec<Vec<u8>>;
-type Verdict = Result<Values, String>;
+/// Every rank's value, or the reason why the gather failed.
+type Outcome = Result<Vec<Vec<u8>>, String>;
 
-/// While this lives, gatherings that wait for its rank fail at once. See [`Fabric::report_exit`].
+/// While this lives, a gather that waits for its rank fails at once. See [`Fabric::report_exit`].
 #[derive(Debug)]
 pub struct ExitNotice {
     path: PathBuf,
@@ -69,28 +69,26 @@ impl Fabric {
             return Err(Error::Invalid(format!("a job of {size} has no rank {rank}")));
         }
         let offer = Offer { rank, size, value: value.to_vec() };
-        let verdict = match (rank, size) {
+        let outcome = match (rank, size) {
             (0, 1) => Ok(Ok(vec![offer.value])),
             (0, _) => job.lead(offer, timeout),
             _ => job.follow(&offer, timeout),
         };
         let name = job.name;
-        verdict
+        outcome
             .in_order_to(format_args!("gather the ranks of job {name}"))?
             .map_err(|why| Error::Invalid(format!("in job {name}, {why}")))
     }
 
     /// For a launcher: tells the other ranks that this one has exited, so that they do not wait.
-    #[doc(hidden)]
     pub fn report_exit(&self, job: &str, rank: usize) -> Result<ExitNotice> {
         let path = Job::new(self, job)?.notice(rank);
-        // The lock tells it from a notice that a killed launcher left.
+        // The lock distinguishes this file from a stale one that a killed launcher left.
         let lock = File::create(&path).and_then(|file| file.lock().map(|()| file));
         Ok(ExitNotice { path, _lock: lock.in_order_to("report a rank's exit")? })
     }
 
     /// For a launcher that has ended a job: removes the socket that a killed rank 0 leaves.
-    #[doc(hidden)]
     pub fn forget_job(&self, job: &str) -> Result<()> {
         Job::new(self, job).map(|job| job.remove_socket())
     }
@@ -128,7 +126,7 @@ impl<'a> Job<'a> {
         self.fabric.path().join(format!("{}.{rank}.exited", self.socket()))
     }
 
-    /// Why to wait no longer for these ranks, if there is a reason.
+    /// The reason to stop waiting for the `missing` ranks, if there is one.
     fn give_up(&self, missing: &[usize], since: Instant, timeout: Duration) -> Option<String> {
         let has_exited = |&&rank: &&usize| {
             File::open(self.notice(rank)).is_ok_and(|notice| notice.try_lock_shared().is_err())
@@ -143,7 +141,7 @@ impl<'a> Job<'a> {
         })
     }
 
-    /// The way to rank 0, if it is listening.
+    /// Connects to rank 0, if it is listening.
     fn connect(&self) -> io::Result<Option<UnixStream>> {
         let absent = [ErrorKind::NotFound, ErrorKind::ConnectionRefused];
         match self.at_socket(|path| UnixStream::connect(path)) {
@@ -153,7 +151,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    fn follow(&self, offer: &Offer, timeout: Duration) -> io::Result<Verdict> {
+    fn follow(&self, offer: &Offer, timeout: Duration) -> io::Result<Outcome> {
         let (start, mut pause) = (Instant::now(), Duration::from_micros(200));
         let leader = loop {
             if let Some(leader) = self.connect()? {
@@ -163,33 +161,33 @@ impl<'a> Job<'a> {
                 return Ok(Err(why));
             }
             std::thread::sleep(pause);
-            pause = Duration::from_millis(LOOK_AGAIN_MS.into()).min(pause * 2);
+            pause = Duration::from_millis(RECHECK_MS.into()).min(pause * 2);
         };
-        // Rank 0 knows who is missing, so its own timeout gets the time to run out.
-        let patience = timeout.saturating_add(REPLY_TIME);
-        let verdict = send(&leader, offer).and_then(|()| receive(&leader, patience));
-        Ok(verdict.unwrap_or_else(|error| match error.kind() {
-            ErrorKind::WouldBlock => Err(format!("rank 0 did not answer in {patience:?}")),
+        // Only rank 0 knows which ranks are missing, so let its timeout expire first.
+        let limit = timeout.saturating_add(REPLY_TIMEOUT);
+        let outcome = send(&leader, offer).and_then(|()| receive(&leader, limit));
+        Ok(outcome.unwrap_or_else(|error| match error.kind() {
+            ErrorKind::WouldBlock => Err(format!("rank 0 did not answer in {limit:?}")),
             _ => Err("rank 0 left before all ranks had joined".into()),
         }))
     }
 
-    fn lead(&self, own: Offer, timeout: Duration) -> io::Result<Verdict> {
+    fn lead(&self, own: Offer, timeout: Duration) -> io::Result<Outcome> {
         if self.connect()?.is_some() {
             return Ok(Err("rank 0 joined twice".into()));
         }
         self.remove_socket();
         let listener = self.at_socket(|path| UnixListener::bind(path))?;
         let mut followers = Vec::new();
-        let verdict = self.collect(&listener, own, timeout, &mut followers);
-        // A rank that has its answer and gathers again must not find this socket.
+        let outcome = self.collect(&listener, own, timeout, &mut followers);
+        // Remove the socket before replying, so that a rank's next gather cannot connect to it.
         self.remove_socket();
-        let verdict = verdict?;
+        let outcome = outcome?;
         for follower in followers {
-            // One that has died since is the business of whoever talks to it.
-            let _ = send(&follower, &verdict);
+            // A rank that has died since is detected later, by the ranks that talk to it.
+            let _ = send(&follower, &outcome);
         }
-        Ok(verdict)
+        Ok(outcome)
     }
 
     fn collect(
@@ -198,7 +196,7 @@ impl<'a> Job<'a> {
         own: Offer,
         timeout: Duration,
         followers: &mut Vec<UnixStream>,
-    ) -> io::Result<Verdict> {
+    ) -> io::Result<Outcome> {
         let (start, mut values) = (Instant::now(), vec![None; own.size]);
         values[0] = Some(own.value);
         loop {
@@ -206,7 +204,7 @@ impl<'a> Job<'a> {
             if missing.is_empty() {
                 return Ok(Ok(values.into_iter().flatten().collect()));
             }
-            match poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], LOOK_AGAIN_MS) {
+            match poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], RECHECK_MS) {
                 Ok(0) | Err(nix::Error::EINTR) => match self.give_up(&missing, start, timeout) {
                     Some(why) => return Ok(Err(why)),
                     None => continue,
@@ -217,14 +215,14 @@ impl<'a> Job<'a> {
             if self.fabric.check_peer(follower.as_fd()).is_err() {
                 continue;
             }
-            // A caller that hangs up in mid-offer has published nothing.
-            let Ok(Offer { rank, size, value }) = receive(&follower, REPLY_TIME) else { continue };
+            // A rank that disconnects in the middle of its message has published nothing.
+            let Ok(Offer { rank, size, value }) = receive(&follower, REPLY_TIMEOUT) else {
+                continue;
+            };
             followers.push(follower);
             if size != own.size {
-                return Ok(Err(format!(
-                    "rank {rank} counts {size} ranks, and rank 0 {}",
-                    own.size
-                )));
+                let size_here = own.size;
+                return Ok(Err(format!("rank {rank} counts {size} ranks, and rank 0 {size_here}")));
             }
             if !missing.contains(&rank) {
                 return Ok(Err(format!("rank {rank} joined twice")));
@@ -236,14 +234,14 @@ impl<'a> Job<'a> {
 
 /// Each direction of a stream carries one message.
 fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    stream.set_write_timeout(Some(REPLY_TIME))?;
+    stream.set_write_timeout(Some(REPLY_TIMEOUT))?;
     stream.write_all(&postcard::to_extend(message, Vec::new()).expect("a Vec takes it all"))?;
     stream.shutdown(Shutdown::Write)
 }
 
-fn receive<T: DeserializeOwned>(stream: &UnixStream, patience: Duration) -> io::Result<T> {
+fn receive<T: DeserializeOwned>(stream: &UnixStream, limit: Duration) -> io::Result<T> {
     let mut bytes = Vec::new();
-    stream.set_read_timeout(Some(patience))?;
+    stream.set_read_timeout(Some(limit))?;
     stream.take(2 * (Fabric::MAX_RANKS * MAX_VALUE_BYTES) as u64).read_to_end(&mut bytes)?;
     postcard::from_bytes(&bytes).map_err(|_| ErrorKind::InvalidData.into())
 }

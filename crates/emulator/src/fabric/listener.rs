@@ -1,4 +1,4 @@
-//! The sockets of a fabric, on which only its own user is ever spoken to.
+//! Unix sockets in a fabric's directory. They connect only to the fabric's own user.
 
 use super::Fabric;
 use bnxt_re_os::sync::{Mutex, lock};
@@ -14,25 +14,26 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 
-/// A socket of the fabric, which a `fork` child does not inherit.
+/// A non-blocking `SOCK_SEQPACKET` socket, which is closed in a `fork` child.
 pub type Socket = Uninherited<OwnedFd>;
 
 fn new_socket() -> io::Result<Socket> {
     Uninherited::open(|| Ok(socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None)?))
 }
 
-/// The name of a process that binds and connects sockets for one that has dropped root.
+/// The `comm` name of the broker, which binds and connects sockets for a process that has dropped
+/// root.
 pub const BROKER_NAME: &CStr = c"bnxt-re-broker";
 
 fn may_be_broker(process: u32) -> bool {
     match uncancelled(|| std::fs::read(format!("/proc/{process}/comm"))) {
         Ok(name) => name.trim_ascii_end() == BROKER_NAME.to_bytes(),
-        // If `/proc` does not show the process, nothing can be done to it there either.
+        // A process that `/proc` hides cannot be accessed through `/proc` either.
         Err(error) => !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied),
     }
 }
 
-/// The process at a socket's other end. There is none if the kernel names a broker, whose memory
+/// The process id of a socket's peer, from `SO_PEERCRED`. `None` if that is a broker, whose memory
 /// and threads are not the peer's.
 pub fn peer_process(socket: &Socket) -> Option<u32> {
     let process =
@@ -40,11 +41,12 @@ pub fn peer_process(socket: &Socket) -> Option<u32> {
     (process != 0 && !may_be_broker(process)).then_some(process)
 }
 
-/// A listening socket, which never blocks.
+/// A non-blocking listening socket in a fabric. Dropping it removes the socket's file.
 #[derive(Debug)]
 pub struct Listener {
     listener: Socket,
-    /// Given up for a moment when there is no other descriptor, so that no caller is left waiting.
+    /// A reserved descriptor, released at `EMFILE` so that a connection can be accepted and
+    /// rejected.
     spare: Mutex<Option<Socket>>,
     fabric: Fabric,
     name: String,
@@ -60,7 +62,7 @@ impl Listener {
         Ok(listener)
     }
 
-    /// Connects to a door. It does not wait for that door's process to run.
+    /// Connects to the listener `name`, without waiting for its process to run.
     pub fn call(fabric: &Fabric, name: &str) -> io::Result<Socket> {
         let socket = new_socket()?;
         fabric.with_socket(name, |address| Ok(connect(socket.as_raw_fd(), address)?))?;
@@ -68,12 +70,12 @@ impl Listener {
         Ok(socket)
     }
 
-    /// Takes the next caller. Each for whom there is no descriptor is sent the `apology` for that
-    /// error, and hung up on.
-    pub fn accept(&self, apology: impl Fn(Errno) -> Vec<u8>) -> io::Result<Socket> {
+    /// Accepts the next connection. If there is no descriptor for a connection, it is sent the
+    /// `rejection` for that error, and closed.
+    pub fn accept(&self, rejection: impl Fn(Errno) -> Vec<u8>) -> io::Result<Socket> {
         loop {
-            let error = match self.next_caller() {
-                Ok(caller) => return Ok(caller),
+            let error = match self.accept_one() {
+                Ok(connection) => return Ok(connection),
                 Err(error) => error,
             };
             let errno = error.raw_os_error().map(Errno::from_raw);
@@ -82,24 +84,24 @@ impl Listener {
                 return Err(error);
             };
             drop(lock(&self.spare).take());
-            let told = self.next_caller().map(|caller| {
-                _ = send(caller.as_raw_fd(), &apology(errno), MsgFlags::MSG_NOSIGNAL);
+            let rejected = self.accept_one().map(|connection| {
+                _ = send(connection.as_raw_fd(), &rejection(errno), MsgFlags::MSG_NOSIGNAL);
             });
             self.keep_spare();
-            told?;
+            rejected?;
         }
     }
 
-    fn next_caller(&self) -> io::Result<Socket> {
+    fn accept_one(&self) -> io::Result<Socket> {
         loop {
-            let caller = Uninherited::open(|| Ok(accept4(self.listener.as_fd(), FLAGS)?))?;
-            if self.fabric.check_peer(caller.as_fd()).is_ok() {
-                return Ok(caller);
+            let connection = Uninherited::open(|| Ok(accept4(self.listener.as_fd(), FLAGS)?))?;
+            if self.fabric.check_peer(connection.as_fd()).is_ok() {
+                return Ok(connection);
             }
         }
     }
 
-    /// Another thread may have taken its number meanwhile.
+    /// Restores the spare descriptor. This can fail if another thread has taken its number.
     fn keep_spare(&self) {
         let mut spare = lock(&self.spare);
         if spare.is_none() {
@@ -116,7 +118,7 @@ impl AsFd for Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        // If this fails, a later member or station clears it away.
+        // If this fails, a later process on the fabric removes the file.
         let _ = std::fs::remove_file(self.fabric.path().join(&self.name));
     }
 }

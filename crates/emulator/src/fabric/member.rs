@@ -1,17 +1,18 @@
-//! A device's place on a fabric: its socket, and its leases on QP numbers.
+//! A device's membership of a fabric: its listener, and its leases on QP numbers.
 //!
-//! The file `numbers` has a word for each block of QP numbers, naming the engine that leased it
-//! last. A lease is a lock on that word, which is tried and never waited for, and which the
-//! kernel drops when its holder dies. A lock far past the end shows that a member is alive.
-//! After the words comes the identity of each block's last holder, for explanations.
+//! The file `numbers` has one word for each block of QP numbers, which names the engine that last
+//! leased the block. A lease is an OFD lock on that word. It is never waited for, and the kernel
+//! releases it when its holder dies. Each member also locks the offset equal to its id, far past
+//! the end of the file, to show that it is alive. After the words comes the identity of each
+//! block's last holder, for error messages.
 
 use super::Fabric;
-use super::listener::Listener;
+use super::listener::{Listener, Socket};
 use super::{RangeLock, conflicting_lock, try_lock_range};
-use crate::transport::shm::{Channel, Message};
 use bnxt_re_backend::{Error, Identity, OsContext, QpNum, Result, Transport};
 use bnxt_re_os::sync::{Mutex, lock};
 use bnxt_re_os::{Uninherited, check_file_size, secret};
+use nix::errno::Errno;
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
@@ -21,29 +22,28 @@ use zerocopy::IntoBytes;
 
 /// QP numbers in a block.
 pub const BLOCK_SIZE: u32 = 64;
-/// Changes with the layout of lanes or messages. Members with different formats cannot talk.
-const LINK_FORMAT: u32 = 7;
-// A lane of another size needs another number.
-const _: () = assert!(cfg!(loom) || crate::transport::shm::ring::WORDS == 78_464);
-/// UD numbers stay below 65,536, since Broadcom's provider damages higher ones.
+/// The version of a link's ring and messages. Members with different versions cannot communicate.
+pub(crate) const LINK_FORMAT: u32 = 7;
+/// UD QP numbers stay below 65,536, since Broadcom's provider corrupts higher ones.
 const FIRST_RC_BLOCK: u32 = (1 << 16) / BLOCK_SIZE;
+/// Blocks of QP numbers on a fabric.
 pub(crate) const BLOCKS: u32 = (1 << 20) / BLOCK_SIZE;
 const OWNERS_AT: u64 = 8 * BLOCKS as u64;
 const ID_BITS: u32 = 48;
 
-/// A process, one more than its rank or else zero, and a device.
+/// A process id, its rank plus one (zero for no rank), and a device index.
 type Owner = [u32; 3];
 
 fn owner_at(block: u32) -> u64 {
     OWNERS_AT + u64::from(block) * size_of::<Owner>() as u64
 }
 
-/// An engine of a member.
+/// The address of an engine on a fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
     /// The member's id.
     pub member: u64,
-    /// Which of its engines.
+    /// The engine's index in that member.
     pub engine: u8,
 }
 
@@ -53,14 +53,15 @@ pub struct Member {
     id: u64,
     listener: Listener,
     numbers: Uninherited<File>,
-    /// A file's own locks do not conflict with each other.
+    /// The blocks leased so far. The lock would not show them: OFD locks of one file never
+    /// conflict.
     leased: Mutex<HashSet<u32>>,
     fabric: Fabric,
     owner: Owner,
 }
 
-fn socket_name(id: u64) -> String {
-    format!("nic-{LINK_FORMAT}-{id:x}")
+fn socket_name(format: u32, id: u64) -> String {
+    format!("nic-{format}-{id:x}")
 }
 
 fn parse_socket_name(name: &str) -> Option<(u32, u64)> {
@@ -78,29 +79,32 @@ fn is_alive(numbers: &File, member: u64) -> io::Result<bool> {
 }
 
 impl Fabric {
-    /// How many devices are open on it. None of them is disturbed.
-    #[doc(hidden)]
+    /// How many devices are open on the fabric. None of them is woken.
     pub fn population(&self) -> io::Result<usize> {
         let numbers = File::open(self.path().join("numbers"))?;
         self.members()?.into_iter().map(|id| is_alive(&numbers, id).map(usize::from)).sum()
     }
 
-    /// The ids of its members, some of which may have died.
+    /// The ids of the fabric's members, some of which may have died.
     pub fn members(&self) -> io::Result<Vec<u64>> {
-        let names = fs::read_dir(self.path())?.flatten().map(|entry| entry.file_name());
-        let sockets = names.filter_map(|name| parse_socket_name(name.to_str()?));
+        let sockets = self.sockets()?.into_iter();
         Ok(sockets.filter(|&(format, _)| format == LINK_FORMAT).map(|(_, id)| id).collect())
     }
 
-    /// Connects to a member. It does not wait for that member to run.
-    #[doc(hidden)]
-    pub fn call(&self, member: u64) -> io::Result<Channel> {
-        Listener::call(self, &socket_name(member)).map(Channel::new)
+    /// The link format and id in the name of each member's socket.
+    fn sockets(&self) -> io::Result<Vec<(u32, u64)>> {
+        let names = fs::read_dir(self.path())?.flatten().map(|entry| entry.file_name());
+        Ok(names.filter_map(|name| parse_socket_name(name.to_str()?)).collect())
+    }
+
+    /// Connects to a member's listener, without waiting for that member to run.
+    pub(crate) fn connect_socket(&self, member: u64) -> io::Result<Socket> {
+        Listener::call(self, &socket_name(LINK_FORMAT, member))
     }
 }
 
 impl Member {
-    /// Joins a fabric, and clears away what dead members left.
+    /// Joins a fabric, and removes the sockets of dead members.
     pub fn join(fabric: Fabric) -> Result<Self> {
         let action = format!("join the fabric in {}", fabric.path().display());
         check_file_size(owner_at(BLOCKS)).in_order_to(&action)?;
@@ -111,15 +115,10 @@ impl Member {
                 break id;
             }
         };
-        let listener = Listener::open(&fabric, socket_name(id)).in_order_to(&action)?;
-        let member = Self {
-            id,
-            listener,
-            numbers,
-            leased: Mutex::default(),
-            fabric,
-            owner: Owner::default(),
-        };
+        let listener =
+            Listener::open(&fabric, socket_name(LINK_FORMAT, id)).in_order_to(&action)?;
+        let member =
+            Self { id, listener, numbers, leased: Mutex::default(), fabric, owner: [0; 3] };
         let formats = member.others().in_order_to(&action)?;
         match formats.into_iter().find(|&format| format != LINK_FORMAT) {
             None => Ok(member),
@@ -133,21 +132,18 @@ impl Member {
     /// The link format of each other live member. Dead members' sockets are removed.
     pub fn others(&self) -> io::Result<Vec<u32>> {
         let mut formats = Vec::new();
-        for entry in fs::read_dir(self.fabric.path())? {
-            let entry = entry?;
-            let named = entry.file_name().to_str().and_then(parse_socket_name);
-            let Some((format, id)) = named.filter(|&(_, id)| id != self.id) else { continue };
-            if !is_alive(&self.numbers, id)? {
-                // Another member may have been quicker.
-                let _ = fs::remove_file(entry.path());
-            } else {
+        for (format, id) in self.fabric.sockets()?.into_iter().filter(|&(_, id)| id != self.id) {
+            if is_alive(&self.numbers, id)? {
                 formats.push(format);
+            } else {
+                // Another member may have removed it first.
+                let _ = fs::remove_file(self.fabric.path().join(socket_name(format, id)));
             }
         }
         Ok(formats)
     }
 
-    /// Says who will own the QP numbers that it leases.
+    /// Sets the identity that is recorded with each block that this member leases.
     #[must_use]
     pub fn known_as(mut self, Identity { process, rank, device }: Identity) -> Self {
         self.owner = [process, rank.map_or(0, |rank| rank.wrapping_add(1)), device.into()];
@@ -159,11 +155,8 @@ impl Member {
         let mut owner = Owner::default();
         self.numbers.read_at(owner.as_mut_bytes(), owner_at(qp.0 / BLOCK_SIZE)).ok()?;
         let [process, rank, device] = owner;
-        (process != 0).then_some(Identity {
-            process,
-            rank: rank.checked_sub(1),
-            device: device as u8,
-        })
+        let (rank, device) = (rank.checked_sub(1), device as u8);
+        (process != 0).then_some(Identity { process, rank, device })
     }
 
     /// This member's id.
@@ -176,14 +169,14 @@ impl Member {
         &self.fabric
     }
 
-    /// Leases the next free block for an engine, until the member leaves. Blocks are taken in
-    /// rotation, so that a dead process's numbers are not soon seen again.
+    /// Leases the next free block of QP numbers for an engine, until the member leaves. Blocks are
+    /// taken in rotation, so that a dead process's numbers are not reused soon.
     pub fn lease(
         &self,
         transport: Transport,
         engine: u8,
     ) -> Result<impl Iterator<Item = QpNum> + use<>> {
-        // Block 0 holds the special QPs' numbers, so its word is free for the two cursors.
+        // Block 0 (the special QPs) is never leased, so its word holds the two rotation cursors.
         let (blocks, cursor_at) = match transport {
             Transport::Ud => (1..FIRST_RC_BLOCK, 0),
             Transport::Rc => (FIRST_RC_BLOCK..BLOCKS, 4),
@@ -225,25 +218,20 @@ impl Member {
         Ok((word != 0).then_some(Place { member: word >> 8, engine: word as u8 }))
     }
 
-    /// The socket on which other members call.
+    /// The socket on which other members connect.
     pub fn listener(&self) -> BorrowedFd<'_> {
         self.listener.as_fd()
     }
 
-    /// Takes the next caller. Those for whom there is no descriptor are declined, and `declined` is
-    /// told the `errno`.
-    pub fn accept(&self, declined: impl Fn(i32)) -> io::Result<Channel> {
-        let apology = |errno| {
-            declined(errno as i32);
-            postcard::to_extend(&Message::Declined(errno as i32), Vec::new()).expect("it fits")
-        };
-        self.listener.accept(apology).map(Channel::new)
+    /// See [`Listener::accept`].
+    pub(crate) fn accept_socket(&self, rejection: impl Fn(Errno) -> Vec<u8>) -> io::Result<Socket> {
+        self.listener.accept(rejection)
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
-        // Nobody may come after it to clear away what the dead have left.
+        // Remove dead members' sockets now, in case no other member joins later.
         let _ = self.others();
     }
 }

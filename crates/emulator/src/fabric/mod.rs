@@ -1,9 +1,12 @@
-//! The fabric: the directory in which devices find each other, and its sockets.
+//! The fabric: a private directory in which one user's devices find each other.
+//!
+//! It holds a listening socket for each device, and the file of QP numbers' owners. Both transports
+//! and the connection manager are built on it.
 
 mod directory;
 mod gather;
 mod home;
-pub(crate) mod listener;
+mod listener;
 pub(crate) mod member;
 mod range_lock;
 

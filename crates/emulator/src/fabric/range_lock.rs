@@ -1,5 +1,5 @@
-//! Byte-range locks on a fabric's files. They belong to the open file, the kernel drops them when
-//! their process dies, and nothing here waits for one.
+//! Non-blocking OFD (open file description) locks on byte ranges of a fabric's files. The kernel
+//! releases them when their process dies.
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -9,10 +9,12 @@ use std::ops::Range;
 
 /// How a range is to be locked.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub enum RangeLock {
+    /// `F_RDLCK`.
     Shared = libc::F_RDLCK as isize,
+    /// `F_WRLCK`.
     Exclusive = libc::F_WRLCK as isize,
+    /// `F_UNLCK`.
     Unlocked = libc::F_UNLCK as isize,
 }
 

@@ -134,16 +134,10 @@ impl Pages {
         by: Identity,
         reports: Option<&Path>,
     ) -> io::Result<(Mirrored<Self>, Option<PathBuf>)> {
-        let in_file = |reports: &Path| -> io::Result<_> {
-            std::fs::create_dir_all(reports.join(FOLDER))?;
-            let mut file = tempfile::NamedTempFile::new_in(reports.join(FOLDER))?;
-            // Real blocks, since a store to a hole faults when the disk is full.
-            io::Write::write_all(&mut file, &vec![0; size_of::<Self>()])?;
-            Ok((Mirrored::in_file(file.as_file(), 0)?, Some(file.keep()?.1)))
-        };
+        let in_file = |reports: &Path| Mirrored::in_new_file(&reports.join(FOLDER), 1);
         // A program must not fail for want of a place to say why it might.
         let (mut pages, file): (Mirrored<Self>, _) = match reports.map(in_file) {
-            Some(Ok(kept)) => kept,
+            Some(Ok((mut pages, file))) => (pages.remove(0), Some(file)),
             _ => (Mirrored::zeroed()?, None),
         };
         (pages.process, pages.rank, pages.device) =

@@ -37,26 +37,6 @@ impl<T: FromBytes> Mirrored<T> {
         Ok((values.inspect_err(|_| _ = fs::remove_file(&path))?, path))
     }
 
-    /// The value at place `index` of a file that holds it already, and that is ours alone.
-    pub fn in_file(file: &File, index: usize) -> io::Result<Self> {
-        let offset = index * size_of::<T>();
-        if file.metadata()?.len() < (offset + size_of::<T>()) as u64 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        Ok(Self::over(MmapOptions::new().offset(offset as u64).len(size_of::<T>()).map_raw(file)?))
-    }
-
-    /// Moves the value to such a place.
-    pub fn move_to(&mut self, file: &File, index: usize) -> io::Result<()>
-    where
-        T: Copy,
-    {
-        let mut moved = Self::in_file(file, index)?;
-        *moved = **self;
-        *self = moved;
-        Ok(())
-    }
-
     fn over(mapping: MmapRaw) -> Self {
         const { assert!(align_of::<T>() <= 4096) };
         Self(mapping, PhantomData)

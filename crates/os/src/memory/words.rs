@@ -55,7 +55,7 @@ impl Words {
     }
 
     /// The mapping must be writable and aligned.
-    pub fn over(mapping: MmapRaw) -> Self {
+    fn over(mapping: MmapRaw) -> Self {
         let base = NonNull::new(mapping.as_mut_ptr()).expect("a mapping is not null").cast();
         Self { base, len: mapping.len() / 8, _mapping: Some(Arc::new(mapping)) }
     }

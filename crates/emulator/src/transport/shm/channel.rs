@@ -1,7 +1,8 @@
-//! The socket beside a lane.
+//! The Unix socket of a link. It carries control messages and descriptors, and shows the peer's
+//! death.
 
 use super::{CrossMemoryOffer, CrossMemoryRequest, MappingOffer};
-use crate::fabric::{Socket, peer_process};
+use crate::fabric::{Fabric, Member, Socket, peer_process};
 use bnxt_re_backend::Identity;
 use bnxt_re_os::{cap, receive_with_descriptors, uncancelled};
 use nix::fcntl::{FcntlArg, fcntl};
@@ -14,12 +15,12 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 const MAX_MESSAGE_BYTES: usize = 128;
 
-/// What the two ends of a lane tell each other outside it.
+/// A control message between the two ends of a link.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Message {
-    /// The requester's first. It carries the lane's memfd.
+    /// The requester's first message. It carries the ring's memfd.
     Hello {
-        /// The engine that is wanted.
+        /// The responder's engine.
         engine: u8,
         /// The requester's member id.
         member: u64,
@@ -28,27 +29,28 @@ pub enum Message {
         /// Who the requester is.
         identity: Identity,
     },
-    /// The requester's second and the responder's first. It carries the sender's waker.
+    /// The requester's second message and the responder's first. It carries the sender's eventfd.
     Welcome(Identity),
-    /// Stands in for the waker, if there was no descriptor free to take it.
+    /// Wakes the peer, if the sender had no descriptor free for the peer's eventfd.
     Wake,
-    /// The requester may use a shared region directly. It carries the region's memfd.
+    /// Offers the requester a direct mapping of a shared region. It carries the region's memfd.
     DirectMapping(MappingOffer),
-    /// The requester would like to write to a region without waking anyone.
+    /// Asks for cross-memory writes to a region.
     WantCrossMemory(CrossMemoryRequest),
-    /// It may.
+    /// Allows cross-memory writes to a region.
     CrossMemory(CrossMemoryOffer),
-    /// Some grants have ended, so their memory can be unmapped.
+    /// Some direct mappings have been revoked, so the requester can unmap their memory.
     Revoked,
-    /// In place of a greeting. It carries a memfd, for a question and then its answer.
+    /// Sent instead of `Hello` by a tool. It carries a memfd that holds a query, and then its
+    /// reply.
     Inquiry,
-    /// The responder's only one, if it cannot take the lane: the `errno` that says why.
+    /// The responder's only message if it cannot accept the link, with the `errno`.
     Declined(i32),
-    /// The responder cannot make a lane the other way: the `errno` that says why.
+    /// The responder cannot create the link in the other direction, with the `errno`.
     CannotReply(i32),
 }
 
-/// What a channel had to give.
+/// The result of [`Channel::receive`].
 #[derive(Debug)]
 pub enum Received {
     /// A message, and its descriptors.
@@ -59,20 +61,41 @@ pub enum Received {
     Closed,
 }
 
-/// Whether to keep a descriptor that only saves time. None takes from the last half of them.
-pub(crate) fn can_be_spared(descriptor: &impl AsRawFd) -> bool {
+/// Whether to keep a descriptor that is only an optimisation: not if it is in the upper half of
+/// `RLIMIT_NOFILE`.
+pub(crate) fn is_affordable(descriptor: &impl AsRawFd) -> bool {
     cap(Resource::RLIMIT_NOFILE).is_none_or(|most| (descriptor.as_raw_fd() as u64) < most / 2)
 }
 
-/// One end of a lane's socket. Nothing on it blocks.
+/// One end of a link's socket. No call on it blocks.
 #[derive(Debug)]
 pub struct Channel {
     socket: Socket,
-    /// The eventfd that wakes the peer. A socket would pull the peer onto the waker's core.
+    /// The eventfd that wakes the peer. A socket's synchronous wake-up would pull the peer onto
+    /// this core.
     waker: Option<OwnedFd>,
     welcomed: bool,
     peer: Option<Identity>,
     declined: Option<i32>,
+}
+
+impl Fabric {
+    /// Connects to a member, without waiting for that member to run.
+    pub fn call(&self, member: u64) -> io::Result<Channel> {
+        self.connect_socket(member).map(Channel::new)
+    }
+}
+
+impl Member {
+    /// Accepts the next link. If there is no descriptor for a link, it is declined, and `declined`
+    /// is called with the `errno`.
+    pub fn accept(&self, declined: impl Fn(i32)) -> io::Result<Channel> {
+        let rejection = |errno| {
+            declined(errno as i32);
+            postcard::to_extend(&Message::Declined(errno as i32), Vec::new()).expect("it fits")
+        };
+        self.accept_socket(rejection).map(Channel::new)
+    }
 }
 
 impl Channel {
@@ -80,8 +103,8 @@ impl Channel {
         Self { socket, waker: None, welcomed: false, peer: None, declined: None }
     }
 
-    /// Sends one of the first messages. A peer that has left is no error, since its hang-up will be
-    /// heard, after whatever it said or put in the lane.
+    /// Sends a handshake message. It is not an error if the peer has left: the hang-up is seen
+    /// later, after the peer's messages and whatever it put in the ring.
     pub fn greet(&self, message: &Message, descriptor: BorrowedFd<'_>) -> io::Result<()> {
         use io::ErrorKind::{BrokenPipe, ConnectionReset};
         match self.send(message, &[descriptor]) {
@@ -90,7 +113,7 @@ impl Channel {
         }
     }
 
-    /// Why the peer would not take the lane, if it has said so.
+    /// The `errno` with which the peer declined the link, if it has.
     pub fn declined(&self) -> Option<i32> {
         self.declined
     }
@@ -102,25 +125,19 @@ impl Channel {
         let raw: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
         let rights = [ControlMessage::ScmRights(&raw)];
         let control = &rights[..usize::from(!raw.is_empty())];
-        uncancelled(|| {
-            sendmsg::<()>(
-                self.socket.as_raw_fd(),
-                &[IoSlice::new(bytes)],
-                control,
-                MsgFlags::MSG_NOSIGNAL,
-                None,
-            )
-        })?;
+        let (socket, bytes) = (self.socket.as_raw_fd(), [IoSlice::new(bytes)]);
+        uncancelled(|| sendmsg::<()>(socket, &bytes, control, MsgFlags::MSG_NOSIGNAL, None))?;
         Ok(())
     }
 
-    /// Takes the next message. The peer's waker is kept, not returned.
+    /// Takes the next message. The peer's eventfd is kept, not returned.
     pub fn receive(&mut self) -> Received {
         let mut bytes = [0; MAX_MESSAGE_BYTES];
         let (length, mut descriptors) =
             match receive_with_descriptors(self.socket.as_fd(), &mut bytes) {
                 Ok(received) => received,
-                // A reset only says that the peer left with messages unread. Its own are still here.
+                // ECONNRESET only means that the peer left with our messages unread. Its own are
+                // still queued.
                 Err(nix::Error::EAGAIN | nix::Error::EINTR | nix::Error::ECONNRESET) => {
                     return Received::Nothing;
                 }
@@ -134,21 +151,21 @@ impl Channel {
             self.declined = Some(errno);
         }
         if matches!(message, Message::Welcome(_)) {
-            // It is written under the engine's lock.
+            // The eventfd is written under the engine's lock, so it must not block.
             let never_blocks = |waker: &OwnedFd| {
                 fcntl(waker, FcntlArg::F_GETFL)
                     .is_ok_and(|flags| flags & nix::libc::O_NONBLOCK != 0)
             };
-            let waker = descriptors.pop().filter(never_blocks).filter(can_be_spared);
+            let waker = descriptors.pop().filter(never_blocks).filter(is_affordable);
             (self.waker, self.welcomed) = (waker, true);
         }
         Received::Message(message, descriptors)
     }
 
-    /// The NIC at the other end, once it has said who it is.
+    /// The identity of the peer NIC, once it has sent it.
     pub fn peer(&mut self) -> Option<Identity> {
         if self.peer.is_none() {
-            // That is the first thing that it says.
+            // The identity is in the peer's first message.
             uncancelled(|| self.receive());
         }
         self.peer
@@ -161,8 +178,7 @@ impl Channel {
             && socket[0].revents().is_some_and(|events| events.contains(PollFlags::POLLHUP))
     }
 
-    /// The process at the other end, as the kernel has it. There is none if the kernel names a
-    /// broker, whose memory and threads are not the peer's.
+    /// The peer's process id: see [`peer_process`].
     pub fn process(&self) -> Option<u32> {
         peer_process(&self.socket)
     }
@@ -172,7 +188,7 @@ impl Channel {
     pub fn wake(&mut self, reason: u64) {
         uncancelled(|| {
             if !self.welcomed {
-                // A peer sends its welcome before it first sleeps.
+                // A peer sends `Welcome`, with its eventfd, before it first sleeps.
                 self.receive();
             }
             // A peer that cannot be woken holds up only its own connections.

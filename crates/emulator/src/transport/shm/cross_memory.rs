@@ -1,15 +1,16 @@
-//! Inlets: grants under which a requester writes a few bytes through `/proc/PID/mem`.
+//! Cross-memory writes: a requester writes a few bytes to the responder through `/proc/PID/mem`.
 //!
-//! The list that the kernel copies from lies in the lane. To end an inlet that is in use, the
-//! responder spoils the list, and waits until the requester has left or is not running: a thread
-//! that is stopped has either finished its system call or has yet to read the list. The
-//! bytes lie in the lane too. The program's own page could put the thread to sleep inside the
-//! call, under `userfaultfd`, and it would then look stopped.
+//! Permission is given and revoked with a [`Ticket`], as for a direct mapping. The `iovec` list
+//! that the kernel copies from lies in the ring. To revoke during a write, the responder
+//! invalidates that list, and waits until the requester has finished or is not running: a stopped
+//! thread has either completed its system call or not yet read the list. The data lies in the ring
+//! too, because a page of the program's could block the thread inside the call (under
+//! `userfaultfd`), and it would then look stopped.
 //!
-//! By that list a responder could have any of the requester's memory copied to it. So it must
-//! first prove that it can read that memory anyway.
+//! By editing the list, a responder could have any of the requester's memory copied to it. So the
+//! responder must first prove that it can read that memory anyway.
 
-use super::channel::can_be_spared;
+use super::channel::is_affordable;
 use super::ring::{
     CROSS_MEMORY_BYTES, CROSS_MEMORY_COUNT, CROSS_MEMORY_LIST, CROSS_MEMORY_THREAD, halves, pair,
 };
@@ -29,20 +30,20 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-/// Hundredths of a second in user mode that show that a thread is not inside one system call.
+/// User-mode CPU time, in clock ticks, that proves that a thread has left a system call.
 const USER_TICKS: u64 = 10;
 
-/// A word in a process's memory, and where it is.
+/// The requester's secret, and the address at which the responder holds a copy.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Proof {
     address: u64,
     value: u64,
 }
 
-/// A requester's wish for an inlet.
+/// A request for cross-memory writes to a region.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CrossMemoryRequest {
-    /// The QP that it writes to.
+    /// The responder's QP.
     pub responder: QpNum,
     /// The region's key.
     pub key: Key,
@@ -50,14 +51,14 @@ pub struct CrossMemoryRequest {
     pub challenge: u64,
 }
 
-/// What an inlet covers.
+/// Permission for cross-memory writes to a region.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CrossMemoryOffer {
-    /// Its name.
+    /// Identifies the permission, for revocation.
     pub ticket: Ticket,
     /// The QP that may use it.
     pub requester: QpNum,
-    /// The QP that it stands in for.
+    /// The responder's QP.
     pub responder: QpNum,
     /// The region's first address, as requests give it.
     pub start: u64,
@@ -65,7 +66,7 @@ pub struct CrossMemoryOffer {
     pub length: u64,
     /// Where the region is in the responder's memory.
     pub address: u64,
-    /// The answer to the challenge.
+    /// The response to the challenge.
     pub proof: Proof,
 }
 
@@ -89,7 +90,7 @@ fn list(ring: &ShmRing) -> &[[AtomicU64; 2]] {
     ring.words()[CROSS_MEMORY_LIST..][..4].as_chunks().0
 }
 
-/// The requester's end of a lane's inlets.
+/// The requester's side of a link's cross-memory writes.
 #[derive(Debug)]
 pub struct CrossMemoryWriter {
     memory: Uninherited<File>,
@@ -100,28 +101,29 @@ impl CrossMemoryWriter {
     /// Opens the responder's memory, where the kernel allows that.
     pub fn open(channel: &Channel) -> Option<Self> {
         let (_, memory) = kernel_stores_words_once().then(|| open_memory(channel, true))?.ok()?;
-        can_be_spared(&*memory).then(|| Self { memory, secret: Box::new(secret()) })
+        is_affordable(&*memory).then(|| Self { memory, secret: Box::new(secret()) })
     }
 
-    /// The address of the word that the responder must read.
+    /// The address of the secret that the responder must read.
     pub fn challenge(&self) -> u64 {
         address_of(&self.secret)
     }
 
-    /// Whether the responder has read that word, and is the process whose memory is open.
+    /// Whether the responder has read the secret, and is the process whose memory is open.
     pub fn accepts(&self, Proof { address, value }: Proof) -> bool {
         value == *self.secret && read_word(&self.memory, address) == Some(value)
     }
 
-    /// The length of the piece that must land last and whole, if a WRITE can take an inlet.
+    /// The length of the final piece, which must land last and in one store. `None` if this WRITE
+    /// cannot be a cross-memory write.
     pub fn last_piece(address: u64, length: usize) -> Option<usize> {
         let last = length.min(8);
         let is_aligned = address.wrapping_add(length as u64).is_multiple_of(last as u64);
         (length <= CROSS_MEMORY_BYTES && last.is_power_of_two() && is_aligned).then_some(last)
     }
 
-    /// Writes `source` at the responder's `address`, unless the inlet has ended. After a failure
-    /// the last piece has not landed.
+    /// Writes `source` at the responder's `address`, unless the ticket has been revoked. After a
+    /// failure, the final piece has not been written.
     pub fn write(
         &self,
         ring: &ShmRing,
@@ -142,52 +144,52 @@ impl CrossMemoryWriter {
         if write_listed(self.memory.as_fd(), pieces, address) != source.len() {
             return None;
         }
-        let tally = &ring.words()[CROSS_MEMORY_COUNT];
-        tally.store(tally.load(Relaxed).wrapping_add(pair(1, source.len() as u32)), Relaxed);
+        let count = &ring.words()[CROSS_MEMORY_COUNT];
+        count.store(count.load(Relaxed).wrapping_add(pair(1, source.len() as u32)), Relaxed);
         pass.finish(1);
         Some(())
     }
 }
 
-/// The responder's end of a lane's inlets.
+/// The responder's side of a link's cross-memory writes.
 #[derive(Debug)]
 pub struct CrossMemoryTarget {
     requester: u32,
-    /// The requester's secret, where it can read it back.
+    /// A copy of the requester's secret, for the requester to read back.
     echo: Box<u64>,
-    tally_seen: u64,
+    count_seen: u64,
 }
 
 impl CrossMemoryTarget {
-    /// Reads the requester's word at `challenge`, where the kernel allows that.
+    /// Reads the requester's secret at `challenge`, where the kernel allows that.
     pub fn open(channel: &Channel, challenge: u64) -> Option<Self> {
         let (requester, memory) = open_memory(channel, false).ok()?;
-        Some(Self { requester, echo: Box::new(read_word(&memory, challenge)?), tally_seen: 0 })
+        Some(Self { requester, echo: Box::new(read_word(&memory, challenge)?), count_seen: 0 })
     }
 
-    /// What the requester asks to see.
+    /// The response to the requester's challenge.
     pub fn proof(&self) -> Proof {
         Proof { address: address_of(&self.echo), value: *self.echo }
     }
 
-    /// The WRITEs and the bytes that have come in since the last call.
+    /// The number of WRITEs, and of bytes, that have arrived since the last call.
     pub fn take_tally(&mut self, ring: &ShmRing) -> (u32, u32) {
-        let tally = ring.words()[CROSS_MEMORY_COUNT].load(Relaxed);
-        halves(tally.wrapping_sub(std::mem::replace(&mut self.tally_seen, tally)))
+        let count = ring.words()[CROSS_MEMORY_COUNT].load(Relaxed);
+        halves(count.wrapping_sub(std::mem::replace(&mut self.count_seen, count)))
     }
 
-    /// After an inlet has been revoked: returns once nothing more can come through it.
+    /// After `ticket` has been revoked, waits until no write under it can still land.
     pub fn bar(&self, ring: &ShmRing, channel: &Channel, ticket: Ticket) {
         fence(SeqCst);
         let mut first_seen = None;
-        // The mark outlives a requester that is killed, and its thread's number may be used again.
+        // A killed requester leaves the in-use word set, and its thread id may be reused.
         while ticket.is_in_use(ring) && !channel.has_hung_up() {
             list(ring).iter().for_each(|[start, _]| start.store(u64::MAX, Relaxed));
             fence(SeqCst);
             let thread = ring.words()[CROSS_MEMORY_THREAD].load(Relaxed);
             match uncancelled(|| ThreadState::of(self.requester, thread)) {
-                ThreadState::Resting => return,
-                // It has been outside the kernel since, as in a signal's handler that never returns.
+                ThreadState::NotRunnable => return,
+                // The thread has left the system call, say for a signal handler that never returns.
                 ThreadState::Running { user_ticks }
                     if user_ticks >= *first_seen.get_or_insert(user_ticks) + USER_TICKS =>
                 {

@@ -1,10 +1,10 @@
-//! Grants: a responder's leave for a requester to use a shared region directly.
+//! Direct mappings: a responder's permission for a requester to access a shared region itself.
 //!
-//! The requester marks the grant in use, then checks that it is live. The responder ends it,
-//! then checks whether it is in use, and for which bytes.
+//! Revocation is a Dekker-style handshake. The requester marks the mapping in use, then checks that
+//! it is live. The responder revokes it, then checks whether it is in use, and for which bytes.
 
 use super::ShmRing;
-use super::ring::{GRANT_PACKETS, GRANT_PART, MAPPING_IN_USE, MAPPING_LIVE, MAPPINGS, pair};
+use super::ring::{MAPPING_IN_USE, MAPPING_LIVE, MAPPING_PACKETS, MAPPING_RANGE, MAPPINGS, pair};
 use bnxt_re_backend::{Access, Key, QpNum};
 use bnxt_re_os::sync::fence;
 use bnxt_re_os::{Barrier, Guard};
@@ -12,25 +12,25 @@ use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-/// Names a grant on its lane.
+/// Identifies one direct mapping, or one permission for cross-memory writes, on its link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
-    place: u8,
+    index: u8,
     generation: u32,
     /// The region's key.
     pub key: Key,
 }
 
-/// What a grant covers.
+/// The terms of a direct mapping.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct MappingOffer {
-    /// Its name.
+    /// Identifies the mapping, for revocation.
     pub ticket: Ticket,
     /// The QP that may use it.
     pub requester: QpNum,
-    /// The QP that it stands in for.
+    /// The responder's QP.
     pub responder: QpNum,
-    /// What both the region and that QP allow.
+    /// The rights that both the region and the responder's QP allow.
     pub access: Access,
     /// The region's first address.
     pub start: u64,
@@ -38,60 +38,59 @@ pub struct MappingOffer {
     pub length: u64,
     /// Where the region starts in its memfd.
     pub offset: u64,
-    /// Whether the responder will pay for the requester's fences.
+    /// Whether the responder uses `membarrier` to revoke, so that the requester needs no fence.
     pub asymmetric: bool,
 }
 
 impl Ticket {
-    #[inline(always)]
-    fn place(self) -> usize {
-        usize::from(self.place) % MAPPINGS
+    fn index(self) -> usize {
+        usize::from(self.index) % MAPPINGS
     }
 
-    #[inline(always)]
-    fn mark(self) -> u64 {
+    fn id(self) -> u64 {
         pair(self.generation, self.key.0)
     }
 
-    /// Requester: whether the grant has not ended.
-    #[inline(always)]
+    /// Requester: whether the mapping has not been revoked.
+    #[inline]
     pub fn is_live(self, ring: &ShmRing) -> bool {
-        ring.words()[MAPPING_LIVE + self.place()].load(Relaxed) == self.generation.into()
+        ring.words()[MAPPING_LIVE + self.index()].load(Relaxed) == self.generation.into()
     }
 
-    /// Responder: ends the grant, unless its place has passed to another. A use that has begun
-    /// may go on: see [`Self::is_in_use`].
+    /// Responder: revokes the mapping, unless its index has been reused. An access that has begun
+    /// may continue: see [`Self::is_in_use`].
     pub fn end(self, ring: &ShmRing) {
-        let live = &ring.words()[MAPPING_LIVE + self.place()];
+        let live = &ring.words()[MAPPING_LIVE + self.index()];
         let _ = live.compare_exchange(self.generation.into(), 0, Relaxed, Relaxed);
     }
 
-    /// Responder, after the end and a heavy barrier: whether the requester is still in a use.
+    /// Responder, after revoking and a heavy fence: whether the requester is still in an access.
     pub fn is_in_use(self, ring: &ShmRing) -> bool {
-        ring.words()[MAPPING_IN_USE].load(Acquire) == self.mark()
+        ring.words()[MAPPING_IN_USE].load(Acquire) == self.id()
     }
 
-    /// As [`Self::is_in_use`], with the offset and the length that the use copies.
+    /// As [`Self::is_in_use`], with the access's offset and length.
     pub fn part_in_use(self, ring: &ShmRing) -> Option<[u64; 2]> {
-        // If these are a later use's, this one is over.
-        let part = || [GRANT_PART, GRANT_PART + 1].map(|word| ring.words()[word].load(Acquire));
+        // If these belong to a later access, the one under this ticket has finished.
+        let part =
+            || [MAPPING_RANGE, MAPPING_RANGE + 1].map(|word| ring.words()[word].load(Acquire));
         self.is_in_use(ring).then(part)
     }
 
-    /// Requester: begins a use that copies `len` bytes from `at` in the region, unless the grant
-    /// has ended.
-    #[inline(always)]
+    /// Requester: begins an access to `len` bytes from `at` in the region, unless the mapping has
+    /// been revoked.
+    #[inline]
     pub fn enter(self, ring: &ShmRing, barrier: Barrier, at: u64, len: u64) -> Option<Pass<'_>> {
-        ring.words()[GRANT_PART].store(at, Release);
-        ring.words()[GRANT_PART + 1].store(len, Release);
-        ring.words()[MAPPING_IN_USE].store(self.mark(), Release);
+        ring.words()[MAPPING_RANGE].store(at, Release);
+        ring.words()[MAPPING_RANGE + 1].store(len, Release);
+        ring.words()[MAPPING_IN_USE].store(self.id(), Release);
         let pass = Pass { ticket: self, ring };
         barrier.light();
         self.is_live(ring).then_some(pass)
     }
 }
 
-/// A use of a grant, which ends when this is dropped.
+/// An access through a direct mapping. It ends when this is dropped.
 #[derive(Debug)]
 pub struct Pass<'a> {
     ticket: Ticket,
@@ -99,74 +98,76 @@ pub struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// What holds for as long as the grant is live.
-    #[inline(always)]
+    /// The `rseq` guard, which holds for as long as the mapping is live.
+    #[inline]
     pub fn guard(&self) -> Guard<'_> {
-        let word = &self.ring.words()[MAPPING_LIVE + self.ticket.place()];
+        let word = &self.ring.words()[MAPPING_LIVE + self.ticket.index()];
         Guard { word, value: self.ticket.generation.into() }
     }
 
-    /// Whether what has been read was the owner's memory: it moves only after the grant's end.
-    #[inline(always)]
+    /// After a READ's copy: whether the mapping is still live. If so, the bytes were the owner's,
+    /// since the owner remaps its memory only after revoking.
+    #[inline]
     pub fn has_read_in_time(&self) -> bool {
         // This also orders the bytes that were read before any later, fenced request.
         fence(Acquire);
         self.ticket.is_live(self.ring)
     }
 
-    /// Ends a use that stood in for `packets`.
-    #[inline(always)]
+    /// Ends the access, and counts the `packets` (PSNs) that it would have taken on the wire.
+    #[inline]
     pub fn finish(self, packets: u32) {
-        let count = &self.ring.words()[GRANT_PACKETS + self.ticket.place()];
+        let count = &self.ring.words()[MAPPING_PACKETS + self.ticket.index()];
         count.store(count.load(Relaxed).wrapping_add(packets.into()), Relaxed);
     }
 }
 
 impl Drop for Pass<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.ring.words()[MAPPING_IN_USE].store(0, Release);
     }
 }
 
-/// The responder's side of a lane's grants.
+/// The responder's table of a link's direct mappings.
 #[derive(Debug)]
 pub struct MappingIssuer {
     ring: ShmRing,
-    /// Reused late, since a use of an ended grant may yet add to its place's count.
-    free_places: VecDeque<u8>,
+    /// Reused oldest first, since an access under a revoked mapping may still add to its index's
+    /// count.
+    free_indices: VecDeque<u8>,
     generation: u32,
 }
 
 impl MappingIssuer {
-    /// An issuer with no grants.
+    /// An empty table.
     pub fn new(ring: ShmRing) -> Self {
-        Self { ring, free_places: (0..MAPPINGS).map(|place| place as u8).collect(), generation: 0 }
+        Self { ring, free_indices: (0..MAPPINGS).map(|index| index as u8).collect(), generation: 0 }
     }
 
-    /// Whether another grant can be issued.
+    /// Whether another ticket can be issued.
     #[inline]
     pub fn has_room(&self) -> bool {
-        !self.free_places.is_empty()
+        !self.free_indices.is_empty()
     }
 
-    /// Makes a grant live.
+    /// Issues a live ticket for `key`, unless the table is full.
     pub fn issue(&mut self, key: Key) -> Option<Ticket> {
         self.generation = self.generation.wrapping_add(1).max(1);
         let ticket =
-            Ticket { place: self.free_places.pop_front()?, generation: self.generation, key };
-        self.ring.words()[MAPPING_LIVE + ticket.place()].store(ticket.generation.into(), Relaxed);
+            Ticket { index: self.free_indices.pop_front()?, generation: self.generation, key };
+        self.ring.words()[MAPPING_LIVE + ticket.index()].store(ticket.generation.into(), Relaxed);
         Some(ticket)
     }
 
-    /// [Ends](Ticket::end) a grant, and frees its place.
+    /// [Revokes](Ticket::end) a ticket, and frees its index.
     pub fn revoke(&mut self, ticket: Ticket) {
         ticket.end(&self.ring);
-        self.free_places.push_back(ticket.place);
+        self.free_indices.push_back(ticket.index);
     }
 
-    /// A running count of the packets that a grant has stood in for.
+    /// A running count of the packets that accesses under this ticket's index would have taken.
     pub fn packets(&self, ticket: Ticket) -> u32 {
-        self.ring.words()[GRANT_PACKETS + ticket.place()].load(Relaxed) as u32
+        self.ring.words()[MAPPING_PACKETS + ticket.index()].load(Relaxed) as u32
     }
 }

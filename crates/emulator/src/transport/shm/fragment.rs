@@ -1,67 +1,68 @@
-//! The unit that a requester sends and a responder answers.
+//! Fragments: the unit of a request on a link, as the packet is on the wire.
 
 use bitfield_struct::bitfield;
 use bnxt_re_backend::{Key, QpNum};
 use bnxt_re_hw::{NetworkType, Psn, WqeType};
 
-/// What a fragment is.
+/// A fragment's opcode, length and flags.
 #[bitfield(u32)]
 #[derive(PartialEq, Eq)]
 pub struct Tag {
-    /// Payload bytes, or bytes asked for.
+    /// Payload bytes, or the bytes that a READ asks for.
     pub length: u16,
     /// The request's type.
     #[bits(4)]
     pub kind: WqeType,
-    /// It begins its message.
+    /// The fragment begins its message.
     pub first: bool,
-    /// It ends its message.
+    /// The fragment ends its message.
     pub last: bool,
-    /// It is a whole UD message, after its network header.
+    /// The fragment is a whole UD message, preceded by its network header.
     pub datagram: bool,
-    /// The PSNs since the last fragment went to requests on shared regions.
+    /// The PSNs since the previous fragment were used by requests that bypassed the ring.
     pub after_direct: bool,
-    /// The request is signalled. Only the requester cares. This bit, the type and `solicited`
+    /// The request is signalled. Only the requester reads this. This bit, the type and `solicited`
     /// are spaced as in a WQE, so that one shift moves all three.
     pub signalled: bool,
-    /// A sleeping requester need not be woken for the answer.
+    /// The response need not wake a sleeping requester.
     pub quiet: bool,
-    /// Set by the responder: the slot now holds a refusal.
+    /// Set by the responder: the slot now holds a NAK.
     pub refused: bool,
     /// The message is solicited.
     pub solicited: bool,
     /// The sender's path MTU, as [`bnxt_re_backend::Mtu`] numbers it.
     #[bits(3)]
     pub mtu: u8,
-    /// A fault rule wants it refused. Its immediate is the status, and its address the rule.
+    /// A fault rule wants a NAK. The fragment's immediate is the status, and its address the rule.
     pub injected: bool,
 }
 
 impl Tag {
-    /// That of a RoCE packet and its envelope. Its address names the capture that has it.
+    /// The tag of a fragment that carries a RoCE packet and its envelope. The fragment's address
+    /// identifies the capture that has recorded the packet.
     pub const PACKET: Self = Self::new().with_kind(WqeType(0xf)).with_quiet(true);
 
-    /// Whether it is one.
-    #[inline(always)]
+    /// Whether this is [`Self::PACKET`].
+    #[inline]
     pub fn is_packet(self) -> bool {
         self.kind() == Self::PACKET.kind()
     }
 
-    /// Whether its requester may send no more until it has the answer.
-    #[inline(always)]
+    /// Whether the requester may be waiting for the response before it sends more.
+    #[inline]
     pub fn is_awaited(self) -> bool {
         self.signalled() || self.kind().fetches()
     }
 }
 
-/// Between whom a fragment goes, and its place in their sequence.
+/// A fragment's destination QP, source QP and PSN.
 #[bitfield(u64)]
 #[derive(PartialEq, Eq)]
 pub struct Route {
-    /// The responder's number.
+    /// The responder's QP number.
     #[bits(20)]
     pub to: u32,
-    /// The requester's number.
+    /// The requester's QP number.
     #[bits(20)]
     pub from: u32,
     /// The PSN of the fragment's first packet.
@@ -71,7 +72,7 @@ pub struct Route {
 
 impl Route {
     /// The route of the fragment `packets` later.
-    #[inline(always)]
+    #[inline]
     #[must_use]
     pub fn plus(self, packets: u32) -> Self {
         // The PSN is at the top, so it wraps by itself.
@@ -82,9 +83,9 @@ impl Route {
 /// Part of a request, or all of a small one.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Fragment {
-    /// What it is.
+    /// The opcode, length and flags.
     pub tag: Tag,
-    /// Between whom.
+    /// The QP numbers and PSN.
     pub route: Route,
     /// The immediate, the key to invalidate, or [`Self::fetch_depth`].
     pub immediate: u32,
@@ -97,7 +98,7 @@ pub struct Fragment {
 }
 
 impl Fragment {
-    /// This datagram, from a QP whose number may be too large for a route.
+    /// Records a datagram's source QP, whose number may be too large for a [`Route`].
     #[must_use]
     pub fn sent_by(self, qp: QpNum, network: NetworkType) -> Self {
         let route = self.route.with_from(qp.0 % (1 << Route::FROM_BITS));
@@ -109,12 +110,13 @@ impl Fragment {
         (QpNum(self.address as u32 >> 8), NetworkType(self.address as u8 & 3))
     }
 
-    /// The `immediate` of a READ or an atomic that has this [`Self::fetch_depth`].
+    /// Encodes a [`Self::fetch_depth`] as the `immediate` of a READ or an atomic.
     pub fn stating_depth(limit: u8, outstanding: u8) -> u32 {
         u32::from_le_bytes([limit, outstanding, 0, 0])
     }
 
-    /// How many READs and atomics the requester may have outstanding, and has, if it says.
+    /// The requester's `max_rd_atomic`, and how many READs and atomics it has outstanding, if
+    /// stated.
     pub fn fetch_depth(&self) -> Option<(u8, u8)> {
         let [limit, outstanding, ..] = self.immediate.to_le_bytes();
         let is_stated = self.tag.kind().fetches() && !self.tag.injected() && limit != 0;

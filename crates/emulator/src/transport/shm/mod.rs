@@ -1,15 +1,16 @@
 //! The transport within one host.
 //!
-//! A shared-memory ring carries one engine's requests to another, and the responses back in place.
-//! It is a sealed memfd, with a socket beside it that hands it over and shows the peer's death.
+//! A *link* carries one engine's requests to another, and the responses back in place. It is a
+//! shared-memory ring in a sealed memfd, and a Unix socket that passes the memfd and shows the
+//! peer's death. Two shortcuts bypass the ring: direct mappings and cross-memory writes.
 
-pub(crate) mod channel;
+mod channel;
 mod cross_memory;
 mod direct_mapping;
 mod fragment;
 mod need_wakeup;
 mod requests;
-pub(crate) mod ring;
+mod ring;
 mod serving;
 mod thread_state;
 

@@ -1,57 +1,56 @@
-//! How one end of a lane sleeps without missing what the other end writes.
+//! The need-wakeup flag, by which one end of a link sleeps without missing the other's writes.
 
 use bnxt_re_os::Barrier;
 use bnxt_re_os::sync::{AtomicU64, fence};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-/// The reader will look without being woken, but may fall asleep after an ordinary fence.
+/// The reader needs no wake-up, but may go to sleep after an ordinary fence.
 const AWAKE: u64 = 0;
 /// The reader must be woken.
 const ASLEEP: u64 = 2;
-/// The reader will look, and pays for the writer's fence too before it sleeps.
+/// The reader needs no wake-up, and runs a heavy fence before it sleeps, so the writer needs no
+/// fence.
 const POLLING: u64 = 1;
 
-/// As [`AWAKE`], since a writer on this core has woken it.
+/// As [`AWAKE`], and records the core of the writer that woke the reader.
 fn woken_from(core: usize) -> u64 {
     (core as u64 + 1) << 2
 }
 
-/// A word by which a reader tells a writer whether it needs waking.
+/// A shared word by which a reader tells a writer whether it needs waking, like io_uring's
+/// `IORING_SQ_NEED_WAKEUP`.
 #[derive(Clone, Copy, Debug)]
-pub struct NeedWakeup<'a>(&'a AtomicU64);
+pub struct NeedWakeup<'a>(pub(super) &'a AtomicU64);
 
-impl<'a> NeedWakeup<'a> {
-    #[inline(always)]
-    pub(super) fn new(word: &'a AtomicU64) -> Self {
-        Self(word)
-    }
-
-    /// Reader: says that it is looking all the time.
+impl NeedWakeup<'_> {
+    /// Reader: announces that it is polling.
     pub fn attend(self, barrier: Barrier) {
         self.0.store(if barrier.is_asymmetric() { POLLING } else { AWAKE }, Relaxed);
     }
 
-    /// Reader: asks to be woken, and says whether [`Self::settle`] must be heavy. After that
-    /// it must look once more.
+    /// Reader: asks to be woken, and returns whether [`Self::settle`] must be heavy. After that
+    /// fence, the reader must check the ring once more.
     pub fn retire(self) -> bool {
         self.0.swap(ASLEEP, Relaxed) == POLLING
     }
 
-    /// Reader: the fence between retiring from any number of lanes and looking at them again.
+    /// Reader: the fence between asking for wake-ups, on any number of links, and checking them
+    /// again.
     pub fn settle(barrier: Barrier, heavy: bool) {
         if heavy { barrier.heavy_everywhere() } else { fence(SeqCst) }
     }
 
-    /// Reader: whether the writer was on this core when it last woke it.
+    /// Reader: whether the last wake-up came from a writer on `core`.
     pub fn was_woken_from(self, core: usize) -> bool {
         self.0.load(Relaxed) == woken_from(core)
     }
 
-    /// Writer: after a write, whether the reader is sure to see it.
-    #[inline(always)]
+    /// Writer, after a write: whether the reader is certain to see it.
+    #[inline]
     pub fn is_polling(self, barrier: Barrier) -> bool {
         Barrier::free_half();
-        // A writer that the reader's fence does not reach must make its own.
+        // The reader's `membarrier` does not reach an unregistered writer, which needs its own
+        // fence.
         self.0.load(Relaxed) & POLLING & u64::from(barrier.is_asymmetric()) != 0
     }
 
@@ -60,14 +59,14 @@ impl<'a> NeedWakeup<'a> {
         self.0.load(Relaxed) == ASLEEP
     }
 
-    /// Writer: after a write, whether it falls to this call to wake the reader.
-    #[inline(always)]
+    /// Writer, after a write: whether this caller must wake the reader. Only one caller is told to.
+    #[inline]
     pub fn needs_waking(self, barrier: Barrier) -> bool {
-        !self.is_polling(barrier) && self.rouse()
+        !self.is_polling(barrier) && self.claim_wakeup()
     }
 
     #[cold]
-    fn rouse(self) -> bool {
+    fn claim_wakeup(self) -> bool {
         fence(SeqCst);
         let awake = || nix::sched::sched_getcpu().map_or(AWAKE, woken_from);
         self.0.load(Relaxed) == ASLEEP
