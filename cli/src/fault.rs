@@ -1,7 +1,6 @@
 //! `bnxt-re fault`: giving rules to the devices that are open.
 
-use crate::fabric;
-use crate::run::faults;
+use crate::arguments;
 use anyhow::{Result, ensure};
 use bnxt_re::Faults;
 use bnxt_re_diag::{Answer, Inquiry, Reply, inquire};
@@ -9,7 +8,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[command(arg_required_else_help = true)]
@@ -29,15 +28,15 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
-    let fabric = fabric::find_existing(options.fabric.as_deref())?;
+    let fabric = arguments::existing_fabric(options.fabric.as_deref())?;
     let rule: Faults = options.rule.join(" ").parse()?;
-    let faults = faults::gather(options.faults.as_deref(), &[rule])?;
+    let faults = arguments::fault_rules(options.faults.as_deref(), &[rule])?;
     ensure!(options.clear || !faults.is_empty(), "there is no rule to inject");
     let (inquiry, done) = match options.clear {
         true => (Inquiry::ClearFaults, "has forgotten its rules"),
         false => (Inquiry::Inject(faults.to_string()), "has the rules"),
     };
-    let replies = inquire(&fabric, &inquiry, PATIENCE)?;
+    let replies = inquire(&fabric, &inquiry, TIMEOUT)?;
     ensure!(!replies.is_empty(), "no device is open on the fabric in {}", fabric.path().display());
     let mut failures = 0;
     for Reply { process, said, .. } in replies {

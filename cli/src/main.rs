@@ -1,10 +1,10 @@
 //! The `bnxt-re` command.
 
+mod arguments;
 mod bench;
 mod decode;
 mod demo;
 mod devices;
-mod fabric;
 mod fault;
 mod pair;
 mod process;
@@ -76,16 +76,11 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
     done.map(|()| ExitCode::SUCCESS)
 }
 
-/// Prints an error. There is nothing more to do if that fails too.
-fn complain(error: &anyhow::Error) {
-    let _ = writeln!(io::stderr(), "bnxt-re: {error:#}");
-}
-
 fn main() -> ExitCode {
     let is_closed_pipe = |error: &io::Error| error.kind() == ErrorKind::BrokenPipe;
     match run(Arguments::parse().command, &mut io::stdout()) {
         Err(error) if !error.downcast_ref().is_some_and(is_closed_pipe) => {
-            complain(&error);
+            text::warning!("{error:#}");
             ExitCode::FAILURE
         }
         result => result.unwrap_or(ExitCode::SUCCESS),

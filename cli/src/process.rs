@@ -1,6 +1,7 @@
-//! What `/proc` says of a process.
+//! Processes: what `/proc` says of one, and signalling this one.
 
-use crate::text::harmless;
+use crate::text::escape_controls;
+use nix::sys::signal::{SigSet, Signal, raise};
 use std::fs::{self, File};
 use std::io::Read;
 
@@ -25,8 +26,11 @@ impl Command {
         let mut words = text.trim_end_matches('\0').split('\0');
         let program = words.next().and_then(|path| path.rsplit('/').next());
         let program = program.filter(|name| !name.is_empty()).unwrap_or("?");
-        let line: Vec<_> = [program].into_iter().chain(words).map(harmless).collect();
-        Self { name: harmless(&program.chars().take(32).collect::<String>()), line: line.join(" ") }
+        let line: Vec<_> = [program].into_iter().chain(words).map(escape_controls).collect();
+        Self {
+            name: escape_controls(&program.chars().take(32).collect::<String>()),
+            line: line.join(" "),
+        }
     }
 }
 
@@ -53,4 +57,11 @@ pub fn holder_of(inode: u64) -> Option<u32> {
         [_, "FLOCK", _, _, pid, file, ..] if file.ends_with(&ending) => pid.parse().ok(),
         _ => None,
     })
+}
+
+/// Raises a signal that this thread has blocked, and lets it have its usual effect.
+pub fn raise_blocked(signal: Signal) -> nix::Result<()> {
+    raise(signal)?;
+    SigSet::from(signal).thread_unblock()?;
+    SigSet::from(signal).thread_block()
 }

@@ -1,10 +1,19 @@
-//! Numbers and other people's words, made fit for a terminal.
+//! Formats numbers, warnings and untrusted text for a terminal.
 
 use ratatui_core::text::Span;
 use std::time::Duration;
 
-/// The text, with whatever could steer a terminal or reorder a line spelt as an escape.
-pub fn harmless(text: &str) -> String {
+/// Prints a line on standard error in one write. Unlike `eprintln!`, it ignores a failure.
+macro_rules! warning {
+    ($($text:tt)*) => {{
+        let line = format!("bnxt-re: {}\n", format_args!($($text)*));
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+    }};
+}
+pub(crate) use warning;
+
+/// Escapes control characters, and those that change the direction of text.
+pub fn escape_controls(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
         let reorders = matches!(
@@ -75,7 +84,7 @@ mod tests {
     #[test]
     fn controls_are_spelt_out_and_other_text_is_kept() {
         assert_eq!(
-            harmless("é日 \x1b[2J\n\u{9b}\u{202e}\x7f"),
+            escape_controls("é日 \x1b[2J\n\u{9b}\u{202e}\x7f"),
             r"é日 \u{1b}[2J\n\u{9b}\u{202e}\u{7f}"
         );
     }

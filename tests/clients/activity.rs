@@ -11,7 +11,7 @@ pub struct Activity {
     pub ticks: u64,
 }
 
-/// Processes and threads come and go meanwhile.
+/// Processes and threads may start or exit during the scan.
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }

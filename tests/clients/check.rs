@@ -94,7 +94,7 @@ fn memory_that_was_given_up_is_found_with_both_stacks() {
     }
 }
 
-/// The cache learns of each unmapping from its own hooks, or else the words come out wrong.
+/// The cache learns of each unmapping from its own hooks, or else the data arrives corrupted.
 fn registration_cache_is_clean(lab: &Lab, options: &str) {
     lab.compile_with_mpi("recycle");
     let run = lab.run(&format!("mpirun -n 2 --oversubscribe {options} ./recycle"));

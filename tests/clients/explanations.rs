@@ -33,7 +33,7 @@ fn ucx_probes_for_features() {
     let lab = crate::ucx::lab(Stack::Conda, "rc_verbs,ud_verbs");
     let port = free_port();
     let _server = lab.start(&format!("ucx_perftest -p {port}")).listening_on(port);
-    // The tool hangs after an error. Its own explanations, in a file, show when to stop it.
+    // The tool hangs after an error. Its explanations go to a file, which shows when to stop it.
     let diagnostics = "BNXT_RE_EXPLAIN=1 BNXT_RE_FAULTS=\"on=read status=rem_access_err\"";
     let line = format!("ucx_perftest 127.0.0.1 -p {port} -n 10 -w 1 -t ucp_get -s 65536");
     let live = || std::fs::read_to_string(lab.path().join("live")).unwrap_or_default();

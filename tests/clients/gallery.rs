@@ -5,7 +5,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::fs;
 
-/// The stock provider refuses these posts and sizes, or makes the flush, out of the device's sight.
+/// The stock provider refuses these posts and sizes, or does the flush, without the device seeing
+/// it.
 const NATIVE_ONLY: [&str; 7] = [
     "flushed_receives",
     "inline_too_long",
@@ -16,13 +17,13 @@ const NATIVE_ONLY: [&str; 7] = [
     "too_many_receives",
 ];
 
-struct Exhibit {
+struct Example {
     name: String,
     says: Vec<String>,
     hangs: bool,
 }
 
-impl Exhibit {
+impl Example {
     fn all() -> impl Iterator<Item = Self> {
         let files = fs::read_dir(source("tests/gallery")).unwrap();
         let names = files.map(|file| file.unwrap().file_name().into_string().unwrap());
@@ -65,19 +66,19 @@ impl Exhibit {
 
 #[test]
 fn each_mistake_is_explained() {
-    assert!(Exhibit::all().count() >= 20);
-    Exhibit::all().for_each(|exhibit| exhibit.check(Stack::Debian, ""));
+    assert!(Example::all().count() >= 20);
+    Example::all().for_each(|example| example.check(Stack::Debian, ""));
 }
 
 #[test]
 fn the_stock_provider_gets_the_same_but_for_ids() {
-    for mut exhibit in Exhibit::all().filter(|exhibit| !NATIVE_ONLY.contains(&&*exhibit.name)) {
-        for says in &mut exhibit.says {
+    for mut example in Example::all().filter(|example| !NATIVE_ONLY.contains(&&*example.name)) {
+        for says in &mut example.says {
             *says = says.replace(" (wr_id 7)", "").replace(" (wr_id 3)", "");
         }
-        exhibit.check(Stack::Conda, "--driver stock");
+        example.check(Stack::Conda, "--driver stock");
     }
-    let mut flush = Exhibit::named("flushed_receives");
+    let mut flush = Example::named("flushed_receives");
     flush.says[0] = "on QP {qp} gets WR_FLUSH_ERR, since the QP stopped when SEND failed \
         with LOC_PROT_ERR: its own memory was refused: key 0x0 is unknown"
         .into();
@@ -87,48 +88,48 @@ fn the_stock_provider_gets_the_same_but_for_ids() {
 #[test]
 fn a_full_queue_of_variable_wqes_is_read_rightly() {
     for name in ["never_signalled", "never_polled"] {
-        let mut exhibit = Exhibit::named(name);
+        let mut example = Example::named(name);
         // Short WQEs take less than their share of the ring, so more than were asked for fit.
-        exhibit.says[0] = match name {
+        example.says[0] = match name {
             "never_signalled" => "unsignalled requests, so no completion will ever free it",
             _ => "requests; room comes back when a signalled one's completion is polled",
         }
         .into();
-        exhibit.check(Stack::Debian, "--profile thor2");
+        example.check(Stack::Debian, "--profile thor2");
     }
 }
 
 #[test]
 fn a_run_is_silent_unless_it_fails_or_is_interrupted() {
-    let (lab, exhibit) = (Lab::new(Stack::Debian), Exhibit::named("cq_still_used"));
-    exhibit.compile(&lab);
+    let (lab, example) = (Lab::new(Stack::Debian), Example::named("cq_still_used"));
+    example.compile(&lab);
     assert!(!lab.run("sh -c './cq_still_used; true'").output.contains("bnxt-re:"));
 
     let script = "trap \"exit 0\" TERM; ./cq_still_used; echo idle; while :; do sleep 0.05; done";
     let running = lab.start(&format!("sh -c '{script}'"));
     let finished = running.until("idle", |run| run.output().contains("idle")).stop();
     assert!(finished.status.success());
-    assert_eq!(exhibit.unsaid(&finished.output), None);
+    assert_eq!(example.unsaid(&finished.output), None);
 }
 
 #[test]
 fn a_killed_process_still_explains_itself() {
-    let (lab, exhibit) = (Lab::new(Stack::Debian), Exhibit::named("no_receive_for_ever"));
-    exhibit.compile(&lab);
-    // Its own line, in a file, shows when to kill it.
+    let (lab, example) = (Lab::new(Stack::Debian), Example::named("no_receive_for_ever"));
+    example.compile(&lab);
+    // The program hangs. Its explanation goes to a file, which shows when to kill it.
     let running = lab.start("sh -c 'BNXT_RE_EXPLAIN=1 exec ./no_receive_for_ever 2>live'");
     let has_spoken = |_: &_| fs::metadata(lab.path().join("live")).is_ok_and(|it| it.len() > 0);
     let running = running.until("say why", has_spoken);
     let before = running.output();
     let pid = before.lines().find_map(|line| line.strip_prefix("pid=")).unwrap();
     kill(Pid::from_raw(pid.parse().unwrap()), Signal::SIGKILL).unwrap();
-    assert_eq!(exhibit.unsaid(&running.wait().output), None);
+    assert_eq!(example.unsaid(&running.wait().output), None);
 }
 
 #[test]
 fn live_repeats_are_folded() {
     let lab = Lab::new(Stack::Debian).options("--explain");
-    Exhibit::named("never_signalled").compile(&lab);
+    Example::named("never_signalled").compile(&lab);
     let output = lab.start("./never_signalled").wait().output;
     let endings = output.lines().filter_map(|line| Some(line.split_once("poll for it.")?.1));
     let counts = [10, 100, 1000, 10_000, 100_000].map(|count| format!(" [{count} times]"));

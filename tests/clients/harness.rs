@@ -26,10 +26,10 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const NOBODY: u32 = 65534;
 
-/// Whose build of rdma-core and the clients.
+/// A distribution's build of rdma-core and the clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stack {
     Debian,
@@ -56,7 +56,7 @@ pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 
-/// A TCP port that is free, that no other test is given, and that the kernel gives to nobody.
+/// A TCP port that is free, that no other test is given, and outside the kernel's ephemeral range.
 pub fn free_port() -> u16 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let next = || 10_000 + (std::process::id() * 211 + TAKEN.fetch_add(1, Relaxed)) % 20_000;
@@ -71,7 +71,7 @@ pub struct Lab {
     options: Vec<String>,
     variables: Vec<(String, String)>,
     host: Option<Host>,
-    /// Whom root runs its programs as.
+    /// The user that programs run as, if the test is root.
     user: u32,
     started: AtomicU32,
 }
@@ -93,17 +93,17 @@ impl Lab {
         self.inside(host).options(&format!("--address {}", host.address()))
     }
 
-    /// Runs its programs on a host, and tells them nothing of that.
+    /// Runs its programs on a host, and gives their device no address.
     pub fn inside(self, host: &Host) -> Self {
         Self { host: Some(host.clone()), ..self }
     }
 
-    /// Leaves its programs root, for a test that only root runs.
+    /// Runs its programs as root, for a test that only root runs.
     pub fn run_as_root(self) -> Self {
         Self { user: 0, ..self }
     }
 
-    /// A shell in its place, as its user.
+    /// A shell on the lab's host, as the lab's user.
     fn shell(&self) -> Command {
         let Some(host) = &self.host else {
             let mut command = Command::new("/bin/sh");
@@ -118,12 +118,12 @@ impl Lab {
         command
     }
 
-    /// Brings in a program from the build folder, which the user may not be able to reach.
+    /// Copies in a program from the build folder, which the user may not be able to reach.
     pub fn with_built(self, path: &str) -> Self {
         let built = Path::new(env!("CARGO_BIN_EXE_bnxt-re")).with_file_name(path);
         let here = self.path().join(built.file_name().unwrap());
-        // A copy made by this process could be held open by another thread's child, and then not
-        // be run.
+        // A copy made by this process could be held open by another thread's child, and executing
+        // it would then fail with ETXTBSY.
         if fs::hard_link(&built, &here).is_err() {
             assert!(Command::new("cp").arg(built).arg(here).status().unwrap().success());
         }
@@ -230,7 +230,7 @@ pub struct Finished {
     pub status: ExitStatus,
     /// Standard output and standard error together.
     pub output: String,
-    /// For all its processes and devices.
+    /// The totals of all its processes and devices.
     pub counters: Counters,
 }
 
@@ -241,7 +241,7 @@ impl Running {
     }
 
     fn poll<T>(&mut self, what: &str, mut check: impl FnMut(&mut Self) -> Option<T>) -> T {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             let has_ended = self.child.try_wait().unwrap().is_some();
             if let Some(found) = check(self) {
@@ -272,8 +272,8 @@ impl Running {
         })
     }
 
-    /// Waits until it has bound an rdma_cm port, and has then slept or spun for a while. A port
-    /// says too little: a server has yet to listen, and riostream sets its options later still.
+    /// Waits until it has bound an rdma_cm port, and has then slept or spun for a while. A bound
+    /// port is not enough: a server has yet to listen, and riostream sets its options later still.
     pub fn listening_on_cm(self, lab: &Lab) -> Self {
         const SPINNING_TICKS: u64 = 5;
         let bound = self.until("bind", |_| lab.has_bound());
@@ -286,7 +286,7 @@ impl Running {
         })
     }
 
-    /// Waits for its end, however that comes.
+    /// Waits for the program to exit, with any status.
     pub fn wait(mut self) -> Finished {
         let status = self.poll("end", |running| running.child.try_wait().unwrap());
         let stats: serde_json::Value =
@@ -295,7 +295,7 @@ impl Running {
         Finished { status, output: self.output(), counters }
     }
 
-    /// Waits for its end, which must be a success.
+    /// Waits for the program to exit, which it must do successfully.
     pub fn finish(self) -> Finished {
         let (line, finished) = (self.line.clone(), self.wait());
         assert!(finished.status.success(), "`{line}` failed ({})", finished.status);

@@ -31,11 +31,11 @@ impl Family {
     }
 }
 
-/// A process that keeps namespaces alive. It ends with its input, so even a test that is killed
-/// leaves nothing behind.
-struct Keeper(Child);
+/// A process that keeps namespaces alive. It exits when its input closes, so even a test that is
+/// killed leaves nothing behind.
+struct NamespaceHolder(Child);
 
-impl Drop for Keeper {
+impl Drop for NamespaceHolder {
     fn drop(&mut self) {
         let _ = self.0.wait();
     }
@@ -44,7 +44,7 @@ impl Drop for Keeper {
 /// Namespaces with a name, a `/sys` and interfaces of their own. They go with the last clone.
 #[derive(Clone)]
 pub struct Host {
-    keeper: Arc<Keeper>,
+    holder: Arc<NamespaceHolder>,
     address: IpAddr,
 }
 
@@ -58,9 +58,9 @@ impl Host {
         command.args(["--net", "--uts", "--mount", "sh", "-c", &setup]);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let is_ready = BufReader::new(child.stdout.take().unwrap()).lines().next().is_some();
-        let keeper = Arc::new(Keeper(child));
+        let holder = Arc::new(NamespaceHolder(child));
         assert!(is_ready, "cannot make namespaces, which takes root");
-        Self { keeper, address: family.address(number) }
+        Self { holder, address: family.address(number) }
     }
 
     pub fn address(&self) -> IpAddr {
@@ -69,7 +69,7 @@ impl Host {
 
     /// A process that is in its namespaces.
     pub fn pid(&self) -> u32 {
-        self.keeper.0.id()
+        self.holder.0.id()
     }
 
     /// A command that enters it. Options of `nsenter` may follow, and then a program.
@@ -121,7 +121,7 @@ impl Host {
         words.nth(1).unwrap().parse().unwrap()
     }
 
-    /// Has its batches cut into packets as they leave, as for a wire. A veth passes them whole.
+    /// Has GSO batches segmented as they leave, as on a wire. A veth would pass them whole.
     pub fn segment(&self) {
         self.administer("ip link set eth0 gso_max_segs 1");
     }

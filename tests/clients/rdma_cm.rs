@@ -18,7 +18,7 @@ pub fn call_with_rping(lab: &Lab, stack: Stack, options: &str) -> Finished {
     if stack == Stack::Conda { client.finish_or_stop() } else { client.finish() }
 }
 
-/// What the server and the client asked of the device, with each build of rdma-core.
+/// The request counters of the server and the client, with each build of rdma-core.
 fn on_both_stacks(server: &str, client: &str) -> [(Traffic, Traffic); 2] {
     Stack::BOTH.map(|stack| {
         let (server, client) = serve(&Lab::new(stack), server, client);

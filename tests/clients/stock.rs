@@ -1,4 +1,5 @@
-//! Broadcom's own provider on our device: the check on the device that is not of our writing.
+//! Broadcom's own provider on our device: a check of the emulator by a driver that we did not
+//! write.
 
 use crate::conformance;
 use crate::harness::{Lab, Stack, free_port};
@@ -76,7 +77,8 @@ fn doorbells_commands_and_events() {
 fn pingpongs() {
     for (stack, profile) in PAIRINGS {
         let lab = lab(stack, profile);
-        // Two pollers starve the background threads, so only sleepers go round the rings.
+        // Two busy-polling processes starve the progress threads, so only the runs that sleep on
+        // events are long enough to wrap the rings.
         let runs = |kind| [(kind, "", 20), (kind, "-e", 320)];
         for (kind, events, count) in ["rc", "ud", "srq"].into_iter().flat_map(runs) {
             let port = free_port();

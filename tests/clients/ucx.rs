@@ -8,7 +8,7 @@ pub fn lab(stack: Stack, transports: &str) -> Lab {
     Lab::new(stack).env("UCX_TLS", transports).env("UCX_NET_DEVICES", "bnxt_re0:1")
 }
 
-/// What both ends of `ucx_perftest` asked of the device.
+/// The request counters of both ends of `ucx_perftest`.
 pub fn perftest(lab: Lab, test: &str) -> Traffic {
     // 1.22's strong fence READs address 0 with a key that UCX makes only for Mellanox's devices.
     let (lab, port) = (lab.env("UCX_FENCE_MODE", "weak"), free_port());

@@ -1,4 +1,4 @@
-//! The floor under any latency: a bare ping-pong on two cache lines of a shared mapping.
+//! The lower bound on any latency: a bare ping-pong on two cache lines of a shared mapping.
 #![allow(unsafe_code)]
 
 use anyhow::{Context, Result};
@@ -9,11 +9,12 @@ use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-/// A line's crossing time depends on its address, so slices take turns among this many pairs.
+/// The time to move a line between cores depends on its address, so slices rotate among this many
+/// pairs.
 const PAIRS: usize = 16;
 /// Processors fetch lines in aligned twos, so this keeps two words apart.
 const SPACING: usize = 128;
-/// Far more than a crossing takes: the other process cannot be running.
+/// After this many spins the other process cannot be running, so this one yields.
 const SPINS_BEFORE_YIELD: u32 = 1 << 14;
 
 pub struct CacheLines {
@@ -61,7 +62,7 @@ impl CacheLines {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn await_value(word: &AtomicU64, value: u64) {
     while !(0..SPINS_BEFORE_YIELD).any(|_| word.load(Acquire) == value) {
         std::thread::yield_now();

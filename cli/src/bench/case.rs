@@ -21,8 +21,6 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub const ALL: [Self; 5] = [Self::Send, Self::Write, Self::Read, Self::Cas, Self::Faa];
-
     pub fn takes_size(self, size: usize) -> bool {
         size == 8 || !matches!(self, Self::Cas | Self::Faa)
     }
@@ -47,24 +45,9 @@ pub enum Memory {
     Device,
 }
 
-impl Memory {
-    pub const ALL: [Self; 2] = [Self::Ordinary, Self::Device];
-}
-
-fn write_name(value: &impl ValueEnum, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    f.pad(value.to_possible_value().ok_or(fmt::Error)?.get_name())
-}
-
-impl fmt::Display for Operation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_name(self, f)
-    }
-}
-
-impl fmt::Display for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_name(self, f)
-    }
+/// The word for a value on the command line.
+pub fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -77,7 +60,8 @@ pub struct Case {
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} of {}, {} memory", self.operation, show_size(self.size), self.memory)
+        let (operation, memory) = (name(self.operation), name(self.memory));
+        write!(f, "{operation} of {}, {memory} memory", show_size(self.size))
     }
 }
 

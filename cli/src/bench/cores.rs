@@ -1,4 +1,4 @@
-//! Giving each of two processes a core.
+//! CPU affinity for the two processes.
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;

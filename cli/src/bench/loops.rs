@@ -5,7 +5,7 @@
 
 use super::case::Operation;
 use super::payload::{self, SMALL};
-use super::station::{DEPTH, Mode, Station};
+use super::queues::{DEPTH, Mode, Queues};
 use anyhow::{Context, Result, anyhow};
 use bnxt_re::{Buffer, Completion, CompletionQueue, RemoteAddress, Request};
 use std::ops::Range;
@@ -14,9 +14,9 @@ use std::sync::atomic::Ordering::Acquire;
 const ANY: usize = 0;
 /// One inline request in this many asks for a completion.
 const SIGNAL_EVERY: u64 = 32;
-const MOST_SIGNALLED: usize = DEPTH as usize / SIGNAL_EVERY as usize;
+const MAX_SIGNALLED: usize = DEPTH as usize / SIGNAL_EVERY as usize;
 
-#[inline(always)]
+#[inline]
 fn next(cq: &CompletionQueue) -> Result<Completion> {
     loop {
         if let Some(completion) = cq.poll()? {
@@ -25,12 +25,12 @@ fn next(cq: &CompletionQueue) -> Result<Completion> {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn buffer_of(completion: Completion) -> Result<Buffer> {
     completion.into_buffer().context("a completion came without its buffer")
 }
 
-#[inline(always)]
+#[inline]
 fn check(is_right: bool, number: u64) -> Result<()> {
     #[cold]
     fn wrong(number: u64) -> anyhow::Error {
@@ -39,7 +39,7 @@ fn check(is_right: bool, number: u64) -> Result<()> {
     if is_right { Ok(()) } else { Err(wrong(number)) }
 }
 
-impl Station {
+impl Queues {
     /// Does this process's part for these messages of the batch. A target has none in a
     /// one-sided stream.
     pub fn exchange(&mut self, numbers: Range<u64>) -> Result<()> {
@@ -55,20 +55,19 @@ impl Station {
             (Operation::Send, Mode::Latency, _) => self.send_ping_pong::<SIZE>(numbers),
             (Operation::Write, Mode::Latency, _) => self.write_ping_pong::<SIZE>(numbers),
             (Operation::Send, Mode::Rate, true) => {
-                self.stream(numbers, |station, number| station.transmit::<SIZE>(number, None))
+                self.stream(numbers, |queues, number| queues.transmit::<SIZE>(number, None))
             }
-            (Operation::Send, Mode::Rate, false) => self.stream(numbers, |station, number| {
-                station.accept::<SIZE>(next(&station.recv_cq)?, number)
+            (Operation::Send, Mode::Rate, false) => self.stream(numbers, |queues, number| {
+                queues.accept::<SIZE>(next(&queues.recv_cq)?, number)
             }),
             (_, _, false) => Ok(()),
             (Operation::Write, ..) => {
                 let stride = if size <= SMALL { size } else { 0 };
-                self.stream(numbers, |station, number| {
-                    station
-                        .transmit::<SIZE>(number, Some(at.at((number - first) as usize * stride)))
+                self.stream(numbers, |queues, number| {
+                    queues.transmit::<SIZE>(number, Some(at.at((number - first) as usize * stride)))
                 })
             }
-            (Operation::Read, ..) if size <= SMALL => self.fetch(
+            (Operation::Read, ..) if size <= SMALL => self.read_or_atomic(
                 numbers,
                 |into, number| Request::read(into, at.at((number - first) as usize * size)),
                 |done, number| done.data() == &payload::small(number).as_flattened()[..size],
@@ -79,14 +78,16 @@ impl Station {
                     payload::stamp(&mut into, 0);
                     Request::read(into, at)
                 };
-                self.fetch(numbers, read, |done, _| payload::has_stamps(done.data(), stamp))
+                self.read_or_atomic(numbers, read, |done, _| {
+                    payload::has_stamps(done.data(), stamp)
+                })
             }
-            (Operation::Cas, ..) => self.fetch(
+            (Operation::Cas, ..) => self.read_or_atomic(
                 numbers,
                 |into, number| Request::compare_swap(into, at, number - 1, number),
                 |done, number| done.fetched() == Some(number - 1),
             ),
-            (Operation::Faa, ..) => self.fetch(
+            (Operation::Faa, ..) => self.read_or_atomic(
                 numbers,
                 |into, _| Request::fetch_add(into, at, 1),
                 |done, number| done.fetched() == Some(number - 1),
@@ -102,19 +103,19 @@ impl Station {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn size<const SIZE: usize>(&self) -> usize {
         if SIZE == ANY { self.case.size } else { SIZE }
     }
 
-    /// Posts a WRITE to a place, or else a SEND.
-    #[inline(always)]
+    /// Posts a WRITE if there is a remote address, or else a SEND.
+    #[inline]
     fn transmit<const SIZE: usize>(
         &mut self,
         number: u64,
         to: Option<RemoteAddress>,
     ) -> Result<()> {
-        #[inline(always)]
+        #[inline]
         fn request<D>(data: D, to: Option<RemoteAddress>) -> Request<D> {
             match to {
                 Some(to) => Request::write(data, to),
@@ -140,7 +141,7 @@ impl Station {
             return Ok(self.qp.post_send(request.unsignalled())?);
         }
         self.qp.post_send(request)?;
-        if self.pending + 1 == MOST_SIGNALLED {
+        if self.pending + 1 == MAX_SIGNALLED {
             return next(&self.send_cq).map(drop);
         }
         self.pending += 1;
@@ -148,7 +149,7 @@ impl Station {
     }
 
     /// Checks a received SEND, and posts its buffer again.
-    #[inline(always)]
+    #[inline]
     fn accept<const SIZE: usize>(&mut self, received: Completion, number: u64) -> Result<()> {
         let (size, data) = (self.size::<SIZE>(), received.data());
         if size <= SMALL {
@@ -207,7 +208,7 @@ impl Station {
 
     /// Spins on a WRITE's last word, and checks the message. It polls meanwhile, so that the
     /// device runs in this thread.
-    #[inline(always)]
+    #[inline]
     fn await_write<const SIZE: usize>(&self, number: u64) -> Result<()> {
         let (size, region, offset) = (self.size::<SIZE>(), self.region(), self.offset());
         let message = payload::small(number);
@@ -229,7 +230,7 @@ impl Station {
 
     /// Runs READs or atomics, each with a completion.
     #[inline(never)]
-    fn fetch(
+    fn read_or_atomic(
         &mut self,
         numbers: Range<u64>,
         request: impl Fn(Buffer, u64) -> Request<Buffer>,

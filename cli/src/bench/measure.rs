@@ -1,14 +1,14 @@
 //! Running one case, in short slices of each measurement.
 //!
-//! A virtual machine's cores drift nearer and further apart, so figures can be compared only
-//! if they are taken in turns.
+//! The distance between a virtual machine's cores changes over time, so figures are comparable only
+//! if their slices are interleaved.
 
 use super::cache_line::CacheLines;
 use super::case::Case;
 use super::cores::{self, Pinned};
-use super::payload::PLACES;
+use super::payload::SLOTS;
+use super::queues::{Mode, Queues};
 use super::report::Report;
-use super::station::{Mode, Station};
 use crate::pair::{Partner, Role};
 use anyhow::{Context, Result};
 use bnxt_re::Device;
@@ -33,43 +33,43 @@ enum Phase {
 /// One process's side of a case.
 struct Side<'a> {
     partner: &'a mut Partner,
-    station: Station,
+    queues: Queues,
     lines: CacheLines,
     _pinned: Option<Pinned>,
 }
 
 impl<'a> Side<'a> {
     fn open(case: Case, partner: &'a mut Partner, cpu: Option<usize>) -> Result<Self> {
-        let station = Station::connect(case, &Device::open_on(partner.fabric())?, partner)?;
+        let queues = Queues::connect(case, &Device::open_on(partner.fabric())?, partner)?;
         let lines = CacheLines::open(partner.fabric().path())?;
-        // This comes last, so that the device's own thread may use any core.
+        // This comes last, so that the progress thread may use any core.
         let _pinned = cpu.map(Pinned::to).transpose().context("cannot pin to a core")?;
-        Ok(Self { partner, station, lines, _pinned })
+        Ok(Self { partner, queues, lines, _pinned })
     }
 
-    /// Runs a slice, and gives the time that each group in it took. A target with no part in
-    /// the exchange goes straight on to sleep on its socket.
+    /// Runs a slice, and gives the time that each group in it took. The target of a one-sided
+    /// stream has nothing to do, and sleeps on its socket.
     fn run(&mut self, phase: Phase, batch: Range<u64>, group: u64) -> Result<Vec<Duration>> {
         match phase {
             Phase::CacheLine => self.lines.next_pair(),
-            Phase::Latency => self.station.prepare(Mode::Latency, batch.clone()),
-            Phase::Rate => self.station.prepare(Mode::Rate, batch.clone()),
+            Phase::Latency => self.queues.prepare(Mode::Latency, batch.clone()),
+            Phase::Rate => self.queues.prepare(Mode::Rate, batch.clone()),
         }
         let starts = batch.step_by(group as usize);
         let mut readings = Vec::with_capacity(starts.size_hint().0 + 1);
-        self.partner.swap(&())?;
+        self.partner.exchange(&())?;
         readings.push(Instant::now());
         for numbers in starts.map(|start| start..start + group) {
             match phase {
                 Phase::CacheLine => self.lines.ping_pong(self.partner.is_first(), numbers),
-                _ => self.station.exchange(numbers)?,
+                _ => self.queues.exchange(numbers)?,
             }
             readings.push(Instant::now());
         }
-        self.station.drain()?;
-        self.partner.swap(&())?;
+        self.queues.drain()?;
+        self.partner.exchange(&())?;
         if !matches!(phase, Phase::CacheLine) {
-            self.station.verify()?;
+            self.queues.verify()?;
         }
         Ok(readings.array_windows().map(|[start, end]| *end - *start).collect())
     }
@@ -79,29 +79,29 @@ impl<'a> Side<'a> {
 struct Series {
     phase: Phase,
     /// How long a slice should take.
-    aim: Duration,
+    target_time: Duration,
     /// Messages in each timed group, or none to time a slice as a whole.
     group: Option<u64>,
-    most: u64,
+    max_messages: u64,
     next: Range<u64>,
     /// Each group's messages and time.
     samples: Vec<(u64, Duration)>,
 }
 
 impl Series {
-    fn new(phase: Phase, millis: u64, group: Option<u64>, has_places: bool) -> Self {
-        let (aim, next) = (Duration::from_millis(millis), 1..1 + group.unwrap_or(1));
-        let most = if has_places { PLACES as u64 } else { u64::MAX };
-        Self { phase, aim, group, most, next, samples: Vec::new() }
+    fn new(phase: Phase, millis: u64, group: Option<u64>, has_slots: bool) -> Self {
+        let (target_time, next) = (Duration::from_millis(millis), 1..1 + group.unwrap_or(1));
+        let max_messages = if has_slots { SLOTS as u64 } else { u64::MAX };
+        Self { phase, target_time, group, max_messages, next, samples: Vec::new() }
     }
 
     fn slice(&mut self, side: &mut Side<'_>) -> Result<()> {
         let count = self.next.end - self.next.start;
-        side.partner.tell(&Some((self.phase, &self.next)))?;
+        side.partner.send(&Some((self.phase, &self.next)))?;
         let group = self.group.unwrap_or(count);
         let times = side.run(self.phase, self.next.clone(), group)?;
-        let scale = self.aim.div_duration_f64(times.iter().sum()).min(16.0);
-        let count = ((count as f64 * scale) as u64).clamp(1, self.most);
+        let scale = self.target_time.div_duration_f64(times.iter().sum()).min(16.0);
+        let count = ((count as f64 * scale) as u64).clamp(1, self.max_messages);
         self.next = self.next.end..self.next.end + count.next_multiple_of(self.group.unwrap_or(1));
         self.samples.extend(times.into_iter().map(|time| (group, time)));
         Ok(())
@@ -123,13 +123,13 @@ impl Series {
 pub fn measure(case: Case, time: Duration) -> Result<Report> {
     let mut partner = Partner::start(Role::Bench)?;
     let cpus = cores::choose_two();
-    partner.tell(&(case, cpus.map(|[_, theirs]| theirs)))?;
+    partner.send(&(case, cpus.map(|[_, theirs]| theirs)))?;
     let mut side = Side::open(case, &mut partner, cpus.map(|[ours, _]| ours))?;
     let group = if case.size <= GROUPED_SIZE { GROUP } else { 1 };
     let mut all = [
         Series::new(Phase::CacheLine, 2, Some(GROUP), false),
-        Series::new(Phase::Latency, 5, Some(group), case.has_places(Mode::Latency)),
-        Series::new(Phase::Rate, 12, None, case.has_places(Mode::Rate)),
+        Series::new(Phase::Latency, 5, Some(group), case.has_slots(Mode::Latency)),
+        Series::new(Phase::Rate, 12, None, case.has_slots(Mode::Rate)),
     ];
     for share in [WARM_UP, 1.0 - WARM_UP] {
         all.iter_mut().for_each(|series| series.samples.clear());
@@ -139,7 +139,7 @@ pub fn measure(case: Case, time: Duration) -> Result<Report> {
         }
     }
     drop(side);
-    partner.tell(&None::<()>)?;
+    partner.send(&None::<()>)?;
     partner.finish()?;
 
     let [cache_line, latency, rate] = all;
@@ -155,9 +155,9 @@ pub fn measure(case: Case, time: Duration) -> Result<Report> {
 
 /// Runs the target's side of a case.
 pub fn serve(partner: &mut Partner) -> Result<()> {
-    let (case, cpu) = partner.hear()?;
+    let (case, cpu) = partner.receive()?;
     let mut side = Side::open(case, partner, cpu)?;
-    while let Some((phase, batch)) = side.partner.hear::<Option<(Phase, Range<u64>)>>()? {
+    while let Some((phase, batch)) = side.partner.receive::<Option<(Phase, Range<u64>)>>()? {
         side.run(phase, batch.clone(), batch.end - batch.start)?;
     }
     Ok(())

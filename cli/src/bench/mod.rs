@@ -6,13 +6,14 @@ mod cores;
 mod loops;
 mod measure;
 mod payload;
+mod queues;
 mod report;
-mod station;
 
 pub use measure::serve;
 
 use anyhow::{Result, ensure};
-use case::{Case, Memory, Operation};
+use case::{Case, Memory, Operation, name};
+use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::io::Write;
 use std::time::Duration;
@@ -52,7 +53,7 @@ impl Options {
         let idle_qps = self.idle_qps;
         if let Some(operation) = self.operation {
             let (size, mut memory) = (self.size.unwrap_or(8), self.memory.unwrap_or_default());
-            ensure!(operation.takes_size(size), "{operation} works on 8 bytes, not {size}");
+            ensure!(operation.takes_size(size), "{} works on 8 bytes, not {size}", name(operation));
             if !operation.takes_memory(memory) {
                 eprintln!("bnxt-re: a SEND lands in a posted buffer, which is ordinary memory");
                 memory = Memory::Ordinary;
@@ -60,9 +61,9 @@ impl Options {
             return Ok(vec![Case { operation, size, memory, idle_qps }]);
         }
         let sizes = self.size.map_or(SWEEP_SIZES.to_vec(), |size| vec![size]);
-        let memories = self.memory.map_or(Memory::ALL.to_vec(), |memory| vec![memory]);
+        let memories = self.memory.map_or(Memory::value_variants().to_vec(), |memory| vec![memory]);
         let mut cases = Vec::new();
-        for operation in Operation::ALL {
+        for &operation in Operation::value_variants() {
             for &memory in memories.iter().filter(|&&memory| operation.takes_memory(memory)) {
                 let sizes = sizes.iter().filter(|&&size| operation.takes_size(size));
                 cases.extend(sizes.map(|&size| Case { operation, size, memory, idle_qps }));

@@ -7,27 +7,27 @@ use std::ops::Range;
 
 /// The longest message that goes inline, and is checked whole in the timed loop.
 pub const SMALL: usize = 64;
-/// The most small one-sided messages in a batch. Each has a place of its own in the target.
-pub const PLACES: usize = 1 << 17;
+/// The most small one-sided messages in a batch. Each has its own slot in the target's region.
+pub const SLOTS: usize = 1 << 17;
 const STAMP: usize = 8;
 /// An odd constant, which makes each word of a message differ from the next in every byte.
 const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// A small message is the start of this.
-#[inline(always)]
+#[inline]
 pub fn small(number: u64) -> [[u8; 8]; SMALL / 8] {
     std::array::from_fn(|at| number.wrapping_add(STEP.wrapping_mul(at as u64)).to_le_bytes())
 }
 
 /// Marks a large message with its number.
-#[inline(always)]
+#[inline]
 pub fn stamp(message: &mut [u8], number: u64) {
     let tail = message.len() - STAMP;
     message[..STAMP].copy_from_slice(&number.to_le_bytes());
     message[tail..].copy_from_slice(&number.to_le_bytes());
 }
 
-#[inline(always)]
+#[inline]
 pub fn has_stamps(message: &[u8], number: u64) -> bool {
     let stamp = number.to_le_bytes();
     message.first_chunk() == Some(&stamp) && message.last_chunk() == Some(&stamp)
@@ -44,7 +44,7 @@ pub fn fill_large(message: &mut [u8], batch: &Range<u64>) {
     stamp(message, batch.end - 1);
 }
 
-/// What a batch leaves behind it: each small message in turn, or the last large one.
+/// The bytes that a batch leaves in the target: each small message in turn, or the last large one.
 pub fn image(size: usize, batch: &Range<u64>) -> Vec<u8> {
     let mut bytes = Vec::new();
     if size <= SMALL {

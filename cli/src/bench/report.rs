@@ -1,6 +1,6 @@
 //! A case's results, as JSON or as a row of a table.
 
-use super::case::{Case, show_size};
+use super::case::{Case, name, show_size};
 use serde::Serialize;
 
 pub const LEGEND: &str = "\
@@ -28,8 +28,8 @@ pub fn heading() -> String {
 impl Report {
     pub fn row(&self) -> String {
         columns([
-            &self.case.operation.to_string(),
-            &self.case.memory.to_string(),
+            &name(self.case.operation),
+            &name(self.case.memory),
             &show_size(self.case.size),
             &format!("{:.0}", self.latency_ns),
             &format!("{:.3}", self.messages_per_second / 1e6),

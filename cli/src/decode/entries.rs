@@ -12,7 +12,7 @@ pub struct Entry {
     pub at: usize,
     pub title: String,
     pub fields: Vec<(&'static str, String)>,
-    pub flaw: Option<String>,
+    pub defect: Option<String>,
 }
 
 #[derive(Default)]
@@ -23,18 +23,18 @@ pub struct Entries {
 }
 
 impl Entries {
-    fn push(&mut self, at: usize, noun: &str, layout: &impl Decode, flaw: Option<String>) {
+    fn push(&mut self, at: usize, noun: &str, layout: &impl Decode, defect: Option<String>) {
         let mut fields = Vec::new();
         layout.fields(&mut |name, value| fields.push((name, value.to_string())));
-        self.list.push(Entry { at, title: format!("{} {noun}", layout.title()), fields, flaw });
+        self.list.push(Entry { at, title: format!("{} {noun}", layout.title()), fields, defect });
     }
 
-    pub fn is_sound(&self) -> bool {
-        self.list.iter().all(|entry| entry.flaw.is_none())
+    pub fn are_valid(&self) -> bool {
+        self.list.iter().all(|entry| entry.defect.is_none())
     }
 }
 
-/// Each run of `N` words, as a ring holds them, with its place.
+/// Splits the bytes into entries of `N` words, each with its byte offset.
 fn runs<const N: usize>(bytes: &[u8], noun: &str) -> Result<Vec<(usize, [u64; N])>> {
     let (size, given) = (8 * N, bytes.len());
     ensure!(given.is_multiple_of(size), "a {noun} has {size} bytes, but the input has {given}");
@@ -46,7 +46,7 @@ pub fn doorbells(bytes: &[u8]) -> Result<Entries> {
     let mut entries = Entries::default();
     for (at, [word]) in runs(bytes, "doorbell")? {
         let doorbell = Doorbell::from_bits(u64::from_le(word));
-        let flaw = if !doorbell.kind().is_known() {
+        let defect = if !doorbell.kind().is_known() {
             Some(format!("type {} is not one that this device knows", doorbell.kind().0))
         } else {
             let stray = doorbell.stray_bits();
@@ -55,7 +55,7 @@ pub fn doorbells(bytes: &[u8]) -> Result<Entries> {
         if !doorbell.valid() {
             entries.note = Some("The valid bit is clear, as older drivers leave it.".into());
         }
-        entries.push(at, "doorbell", &doorbell, flaw);
+        entries.push(at, "doorbell", &doorbell, defect);
     }
     Ok(entries)
 }
@@ -70,7 +70,7 @@ pub fn cqes(bytes: &[u8]) -> Result<Entries> {
             CqeType::RC_RECEIVE | CqeType::UD_RECEIVE => ReceiveStatus(status).is_known(),
             _ => true,
         };
-        let flaw = if kind.is_known() {
+        let defect = if kind.is_known() {
             (!has_known_status)
                 .then(|| format!("status {status} is not one that this device knows"))
         } else {
@@ -79,12 +79,12 @@ pub fn cqes(bytes: &[u8]) -> Result<Entries> {
         if words == [0; Cqe::WORDS] {
             entries.note = Some("A CQE of all zeros has not been written yet.".into());
         }
-        entries.push(at, "CQE", &cqe, flaw);
+        entries.push(at, "CQE", &cqe, defect);
     }
     Ok(entries)
 }
 
-fn wqe_flaw(wqe: &WqeBytes<'_>, given: usize, chip: Option<Profile>) -> Option<String> {
+fn wqe_defect(wqe: &WqeBytes<'_>, given: usize, chip: Option<Profile>) -> Option<String> {
     let (kind, slots, size) = (wqe.control().kind, wqe.control().slots(), wqe.size());
     let most = HEADER_SLOTS + chip.map_or(MAX_SGE as u32, Profile::max_sge);
     let length = u64::from(wqe.header().length());
@@ -116,15 +116,15 @@ pub fn wqes(bytes: &[u8], chip: Option<Profile>, is_datagram: bool) -> Result<En
     ensure!(given >= header, "a WQE has at least {header} bytes, but the input has {given}");
     let (mut entries, mut at) = (Entries::default(), 0);
     while let Some(wqe) = WqeBytes::new(&bytes[at..], is_datagram) {
-        let flaw = wqe_flaw(&wqe, given - at, chip);
+        let defect = wqe_defect(&wqe, given - at, chip);
         let (stride, advice) = match chip {
             Some(Profile::Thor) => (Some((STATIC_SLOTS * SLOT_BYTES) as usize), ""),
-            _ if flaw.is_some() => (None, ""),
+            _ if defect.is_some() => (None, ""),
             Some(_) if wqe.control().kind != WqeType::RECEIVE => (Some(wqe.size()), ""),
             Some(_) => (None, " On thor2, the spacing of receives depends on their queue."),
             None => (None, " If they are more WQEs, give --profile."),
         };
-        entries.push(at, "WQE", &wqe, flaw);
+        entries.push(at, "WQE", &wqe, defect);
         at = given.min(at + stride.unwrap_or(wqe.size().max(header)));
         if bytes[at..].iter().all(|&byte| byte == 0) {
             break;

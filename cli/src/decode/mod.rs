@@ -34,7 +34,7 @@ pub struct Options {
     #[arg(long)]
     ud: bool,
     /// The chip, thor or thor2, which says where each further WQE starts
-    #[arg(long, value_parser = crate::run::profile)]
+    #[arg(long, value_parser = crate::arguments::profile)]
     profile: Option<Profile>,
     /// How to read groups of several bytes [default: as the tool that printed them means]
     #[arg(long, ignore_case = true)]
@@ -78,9 +78,9 @@ impl Options {
         let (mut entries, mut notes) = (self.entries(&bytes)?, Vec::new());
         if let Some(mut order) = assumed {
             let other = if order == Order::Bytes { Order::Words } else { Order::Bytes };
-            if !entries.is_sound()
+            if !entries.are_valid()
                 && let Ok(better) = self.entries(&Dump::read(text, Some(other))?.bytes)
-                && better.is_sound()
+                && better.are_valid()
             {
                 (entries, order) = (better, other);
             }
@@ -117,9 +117,9 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         writeln!(out, "{}{note}", if index == 0 { "\n" } else { "" })?;
     }
     out.flush()?;
-    match list.iter().find_map(|entry| Some((entry, entry.flaw.as_ref()?))) {
-        Some((entry, flaw)) => {
-            bail!("the {} at byte {} is not valid: {flaw}", entry.title, entry.at)
+    match list.iter().find_map(|entry| Some((entry, entry.defect.as_ref()?))) {
+        Some((entry, defect)) => {
+            bail!("the {} at byte {} is not valid: {defect}", entry.title, entry.at)
         }
         None => Ok(()),
     }

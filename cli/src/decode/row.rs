@@ -13,7 +13,7 @@ pub enum Order {
 
 #[derive(Default)]
 pub struct Row<'a> {
-    /// Where its first byte is, if it says so in a way that can be trusted.
+    /// The address of the row's first byte, if the line gives a real one.
     pub offset: Option<u64>,
     /// Whether a log has put something in front of it.
     is_logged: bool,

@@ -10,9 +10,9 @@ use std::io::Write;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const REGION_BYTES: usize = 4096;
-/// Where things are in the target's region.
+/// Offsets in the target's region.
 const COUNTER: usize = 0;
 const INBOX: usize = 64;
 const NOTICE: usize = 128;
@@ -42,10 +42,10 @@ pub fn serve(partner: &mut Partner) -> Result<()> {
     region.word(COUNTER).store(7, Release);
     region.write(NOTICE, NOTICE_TEXT.as_bytes());
     qp.post_recv(0, qp.pd().buffer(64)?)?;
-    partner.tell(&(std::process::id(), qp.number(), region.remote()))?;
-    while let Some(question) = partner.hear()? {
-        partner.tell(&match question {
-            Question::Received => text(qp.recv_cq().wait(PATIENCE)?.ok()?.data()),
+    partner.send(&(std::process::id(), qp.number(), region.remote()))?;
+    while let Some(question) = partner.receive()? {
+        partner.send(&match question {
+            Question::Received => text(qp.recv_cq().wait(TIMEOUT)?.ok()?.data()),
             Question::Inbox => text(&region.to_vec()[INBOX..][..WRITTEN.len()]),
             Question::Counter => region.word(COUNTER).load(Acquire).to_string(),
         })?;
@@ -66,12 +66,12 @@ struct Initiator {
 impl Initiator {
     fn complete(&mut self, request: Request<impl Source>) -> Result<Completion> {
         self.qp.post_send(request)?;
-        Ok(self.qp.send_cq().wait(PATIENCE)?)
+        Ok(self.qp.send_cq().wait(TIMEOUT)?)
     }
 
     fn confirm(&mut self, question: Question, expected: &str) -> Result<()> {
-        self.partner.tell(&Some(question))?;
-        let found: String = self.partner.hear()?;
+        self.partner.send(&Some(question))?;
+        let found: String = self.partner.receive()?;
         ensure!(found == expected, "the target has {found:?}, and should have {expected:?}");
         Ok(())
     }
@@ -127,7 +127,7 @@ impl Initiator {
 pub fn run(out: &mut impl Write) -> Result<()> {
     let mut partner = Partner::start(Role::Demo)?;
     let qp = connect(&mut partner)?;
-    let (pid, peer, region): (u32, bnxt_re::QpNum, RemoteAddress) = partner.hear()?;
+    let (pid, peer, region): (u32, bnxt_re::QpNum, RemoteAddress) = partner.receive()?;
     let chip = qp.pd().device().profile();
     writeln!(out, "Two processes, each with an emulated Broadcom NIC ({chip}):\n")?;
     writeln!(out, "  initiator  pid {}, QP {}", std::process::id(), qp.number())?;
@@ -143,7 +143,7 @@ pub fn run(out: &mut impl Write) -> Result<()> {
 
     let Initiator { qp, mut partner, .. } = initiator;
     drop(qp);
-    partner.tell(&None::<Question>)?;
+    partner.send(&None::<Question>)?;
     partner.finish()?;
     Ok(writeln!(out, "\nAll checks passed.")?)
 }

@@ -1,10 +1,11 @@
 //! Leaving no process and no fabric behind, however a run ends.
 //!
-//! The main thread may be spinning on a process that has died, so another takes the signals.
+//! The main thread may be spinning on a process that has died, so a second thread handles signals.
 
+use crate::text::warning;
 use anyhow::{Context, Result, ensure};
 use bnxt_re::Fabric;
-use nix::sys::signal::{SigSet, Signal, raise};
+use nix::sys::signal::{SigSet, Signal};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -25,7 +26,7 @@ fn leftovers() -> MutexGuard<'static, Leftovers> {
 }
 
 impl Leftovers {
-    /// Either process may have got to these first, so errors mean nothing.
+    /// Errors are ignored, since the other process may have cleaned up first.
     fn clear(&mut self) {
         if let Some(mut child) = self.child.take() {
             let _ = child.kill();
@@ -101,12 +102,12 @@ fn watch(signals: SigSet) {
         if signal != Signal::SIGCHLD {
             leftovers.clear();
             // A shell stops its script only if the command dies of the signal.
-            let _ = SigSet::from(signal).thread_unblock().and_then(|()| raise(signal));
+            let _ = crate::process::raise_blocked(signal);
             std::process::exit(128 + signal as i32);
         }
         if let Err(error) = leftovers.check_child() {
             leftovers.clear();
-            crate::complain(&error);
+            warning!("{error:#}");
             std::process::exit(1);
         }
     }

@@ -40,7 +40,7 @@ impl Partner {
             Command::new(program).arg("partner").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()),
         )?;
         let mut partner = Self { cleanup, socket: BufReader::new(socket), fabric, is_first: true };
-        partner.tell(&(role, partner.fabric.path().to_owned()))?;
+        partner.send(&(role, partner.fabric.path().to_owned()))?;
         Ok(partner)
     }
 
@@ -65,34 +65,35 @@ impl Partner {
         self.is_first
     }
 
-    pub fn tell(&mut self, message: &impl Serialize) -> Result<()> {
+    pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
         let line = serde_json::to_string(message)? + "\n";
         self.socket.get_mut().write_all(line.as_bytes()).map_err(|_| gone())
     }
 
-    /// Sleeps until the other process tells something.
-    pub fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
+    /// Blocks until the other process sends a message.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         read_line(&mut self.socket)
     }
 
-    /// Gives a value and takes the other's. They take turns, as a value may not fit the socket.
-    pub fn swap<T: Serialize + DeserializeOwned>(&mut self, ours: &T) -> Result<T> {
+    /// Sends a value and receives the other process's. The two take turns, since a value may not
+    /// fit in the socket's buffer.
+    pub fn exchange<T: Serialize + DeserializeOwned>(&mut self, ours: &T) -> Result<T> {
         if self.is_first {
-            self.tell(ours)?;
-            return self.hear();
+            self.send(ours)?;
+            return self.receive();
         }
-        let theirs = self.hear()?;
-        self.tell(ours)?;
+        let theirs = self.receive()?;
+        self.send(ours)?;
         Ok(theirs)
     }
 
     /// Connects each QP to its counterpart, and waits until the other process has done so too.
     pub fn connect(&mut self, qps: &mut [QueuePair]) -> Result<()> {
         let endpoints: Vec<_> = qps.iter().map(QueuePair::endpoint).collect();
-        for (qp, peer) in qps.iter_mut().zip(self.swap(&endpoints)?) {
+        for (qp, peer) in qps.iter_mut().zip(self.exchange(&endpoints)?) {
             qp.connect(peer)?;
         }
-        self.swap(&())
+        self.exchange(&())
     }
 
     /// Waits for the second process to exit, and fails if it did.

@@ -1,13 +1,11 @@
 //! `--check`: turning the checker on in every process, and showing what it found.
 
-use crate::text::count;
+use crate::text::{count, warning};
 use anyhow::{Context, Result};
 use bnxt_re::{Finding, Identity, Severity};
 use bnxt_re_diag::{Diagnostics, Report, read_reports};
 use clap::Args;
 use clap::builder::FalseyValueParser;
-use std::fmt::Write as _;
-use std::io::Write as _;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitStatus};
@@ -42,19 +40,19 @@ impl Check {
         let mut found: Vec<_> = each.collect();
         // Errors come last, where they are seen.
         found.sort_by_key(|(_, finding)| finding.severity == Severity::Error);
-        let _ = std::io::stderr().write_all(describe(&found).as_bytes());
+        print(&found);
         let has_error = found.iter().any(|(_, finding)| finding.severity == Severity::Error);
         Ok(if has_error && status.success() { ExitStatus::from_raw(1 << 8) } else { status })
     }
 }
 
-fn describe(found: &[(Identity, &Finding)]) -> String {
-    let (mut text, mut shown) = (String::new(), Vec::new());
+fn print(found: &[(Identity, &Finding)]) {
+    let mut shown = Vec::new();
     for (identity, finding) in found {
         let kind = (finding.severity, finding.mistake);
         if shown.iter().filter(|&&other| other == kind).count() < SHOWN_PER_MISTAKE {
             shown.push(kind);
-            let _ = writeln!(text, "bnxt-re: {identity}: {finding}");
+            warning!("{identity}: {finding}");
         }
     }
     if !found.is_empty() {
@@ -66,7 +64,6 @@ fn describe(found: &[(Identity, &Finding)]) -> String {
             0 => String::new(),
             rest => format!("; {rest} like those above are not shown"),
         };
-        let _ = writeln!(text, "bnxt-re: --check found {errors} and {warnings}{rest}");
+        warning!("--check found {errors} and {warnings}{rest}");
     }
-    text
 }

@@ -1,10 +1,12 @@
-//! The processes below the launcher. They share its process group, so that cannot name them.
+//! The launcher's descendants. They share its process group, so a signal to the group would hit the
+//! launcher and its caller too.
 
 use crate::process::parent_of;
 use anyhow::{Context, Result, ensure};
 use nix::sys::prctl::set_child_subreaper;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpid};
+use std::collections::BTreeMap;
 use std::fs;
 
 pub struct Descendants {
@@ -13,13 +15,13 @@ pub struct Descendants {
 }
 
 impl Descendants {
-    /// From now on, orphans become the launcher's children and so stay in sight.
+    /// From now on, orphans become the launcher's children and so can still be found.
     pub fn watch() -> Result<Self> {
         set_child_subreaper(true).context("cannot adopt the ranks' children")?;
         Ok(Self { inherited: children(&processes()?, getpid()).collect() })
     }
 
-    /// Sends each a signal, or with `None` only looks. Says whether any could take it.
+    /// Sends each descendant a signal, or with `None` only probes. Returns whether any was reached.
     pub fn signal(&self, signal: Option<Signal>) -> Result<bool> {
         let all = processes()?;
         let mut found: Vec<_> = children(&all, getpid()).collect();
@@ -33,26 +35,23 @@ impl Descendants {
     }
 }
 
-/// The processes that were started with `NAME=value` in their environment, whoever has them now.
+/// The processes that were started with `NAME=value` in their environment, whoever their parent is
+/// now.
 pub fn started_with(setting: &str) -> Result<Vec<Pid>> {
     let has_it = |id: &Pid| {
         let environment = fs::read(format!("/proc/{id}/environ")).unwrap_or_default();
         environment.split(|&byte| byte == 0).any(|entry| entry == setting.as_bytes())
     };
-    Ok(processes()?.into_iter().map(|process| process.id).filter(has_it).collect())
+    Ok(processes()?.into_keys().filter(has_it).collect())
 }
 
-struct Process {
-    id: Pid,
-    parent: Pid,
+fn children(parents: &BTreeMap<Pid, Pid>, of: Pid) -> impl Iterator<Item = Pid> {
+    parents.iter().filter(move |(_, parent)| **parent == of).map(|(child, _)| *child)
 }
 
-fn children(all: &[Process], parent: Pid) -> impl Iterator<Item = Pid> {
-    all.iter().filter(move |process| process.parent == parent).map(|process| process.id)
-}
-
-fn processes() -> Result<Vec<Process>> {
-    // Its numbers would name other processes here.
+/// The parent of each process.
+fn processes() -> Result<BTreeMap<Pid, Pid>> {
+    // The ids in another PID namespace's /proc would name other processes here.
     ensure!(
         fs::read_link("/proc/self").is_ok_and(|own| *own == *getpid().to_string()),
         "cannot list processes: /proc is missing, or is that of another PID namespace; mount one \
@@ -61,7 +60,7 @@ fn processes() -> Result<Vec<Process>> {
     let read = |entry: fs::DirEntry| {
         let id = entry.file_name().to_str()?.parse().ok()?;
         let [id, parent] = [id, parent_of(id)?].map(|id| Pid::from_raw(id as i32));
-        Some(Process { id, parent })
+        Some((id, parent))
     };
     Ok(fs::read_dir("/proc").context("cannot list processes")?.flatten().filter_map(read).collect())
 }

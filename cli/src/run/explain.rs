@@ -1,14 +1,14 @@
-//! Saying why a program failed.
+//! `--explain`, and the explanations that are printed when a program fails.
 
-use anyhow::Context;
-use bnxt_re_emulator::{Explanation, Outputs, Summary};
+use crate::text::{count, warning};
+use anyhow::anyhow;
+use bnxt_re_emulator::{Outputs, Summary};
 use clap::Args;
-use std::io::{self, Write};
 use std::path::Path;
 use std::process::Command;
 
 /// How many explanations are printed at the end.
-const MOST: usize = 16;
+const MAX_SHOWN: usize = 16;
 
 #[derive(Args)]
 pub struct Explain {
@@ -25,30 +25,25 @@ impl Explain {
         }
     }
 
-    /// Prints why a run went wrong, with the cause first, unless that has been printed.
+    /// Prints why a run went wrong, with the cause first, unless `--explain` has printed it
+    /// already.
     pub fn report(&self, reports: &Path) {
         if self.explain || Outputs::from_env().explain {
             return;
         }
-        let Summary { failures, incidental, left_out } =
-            match Summary::read(reports, MOST).context("cannot read the explanations") {
-                Ok(summary) => summary,
-                Err(error) => return crate::complain(&error),
-            };
-        let line = |explanation: &Explanation| format!("bnxt-re: {explanation}\n");
-        let mut text: String = failures.iter().map(line).collect();
-        if !incidental.is_empty() {
-            text += match failures.is_empty() {
-                true => "bnxt-re: the device saw only these, which are often harmless:\n",
-                false => "bnxt-re: these are often harmless, or follow from the above:\n",
-            };
-            text.extend(incidental.iter().map(line));
+        let Summary { failures, incidental, left_out } = match Summary::read(reports, MAX_SHOWN) {
+            Ok(summary) => summary,
+            Err(error) => return warning!("cannot read the explanations: {:#}", anyhow!(error)),
+        };
+        failures.iter().for_each(|failure| warning!("{failure}"));
+        match (failures.len(), incidental.len()) {
+            (_, 0) => {}
+            (0, _) => warning!("the device saw only these, which are often harmless:"),
+            _ => warning!("these are often harmless, or follow from the above:"),
         }
+        incidental.iter().for_each(|explanation| warning!("{explanation}"));
         if left_out > 0 {
-            let others = crate::text::count(left_out, "other explanation");
-            text += &format!("bnxt-re: --explain shows {others}\n");
+            warning!("--explain shows {}", count(left_out, "other explanation"));
         }
-        // The program's status matters more than a closed standard error.
-        _ = io::stderr().write_all(text.as_bytes());
     }
 }

@@ -1,8 +1,9 @@
-//! The preloaded library, which this program carries inside it.
+//! The preloaded library, which is embedded in this program.
 //!
 //! It is unpacked once for each user and build, not for each run: a daemon or a shell set up by
 //! `bnxt-re env` starts programs long after the launcher has gone.
 
+use super::scratch::stale_entries;
 use anyhow::{Context, Result, bail};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use std::ffi::OsString;
@@ -29,12 +30,7 @@ fn can_load_from(folder: &Path) -> bool {
 }
 
 fn write(folder: &Path, path: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(folder)?.flatten() {
-        let is_ours = entry.file_name().as_bytes().starts_with(PREFIX.as_bytes());
-        if is_ours && super::scratch::is_older(&entry, UNUSED_FOR) {
-            let _ = fs::remove_file(entry.path());
-        }
-    }
+    stale_entries(folder, PREFIX, UNUSED_FOR)?.for_each(|unused| _ = fs::remove_file(unused));
     let mut draft = tempfile::NamedTempFile::with_prefix_in(PREFIX, folder)?;
     draft.write_all(LIBRARY)?;
     Ok(draft.persist(path).map(drop)?)
@@ -42,7 +38,7 @@ fn write(folder: &Path, path: &Path) -> io::Result<()> {
 
 /// The library's path.
 pub fn unpack() -> Result<PathBuf> {
-    let home = crate::fabric::home()?;
+    let home = bnxt_re::Fabric::home()?;
     let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
     let cache = cache.filter(|cache| cache.is_absolute()).map(|cache| cache.join("bnxt-re"));

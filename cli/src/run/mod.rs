@@ -3,18 +3,19 @@
 mod check;
 mod descendants;
 mod explain;
-pub mod faults;
+mod fault_options;
 mod library;
 mod openshmem;
+mod preloadable;
 mod ranks;
-mod reach;
 mod scratch;
 mod supervise;
-mod sweeper;
 mod trace;
+mod watchdog;
 
-use crate::fabric;
-use anyhow::{Context, Result, anyhow};
+use crate::arguments::{self, profile};
+use crate::text::warning;
+use anyhow::{Context, Result};
 use bnxt_re::{Counters, Device, Fabric, Pcap, Profile};
 use bnxt_re_backend::device_name;
 use bnxt_re_diag::Diagnostics;
@@ -40,7 +41,7 @@ enum Driver {
     Stock,
 }
 
-/// What the program is to find.
+/// The devices that the program will see.
 #[derive(Args)]
 pub struct Machine {
     /// Join this fabric, by name or by path, and not the user's default one
@@ -83,18 +84,12 @@ pub struct Options {
     #[command(flatten)]
     trace: trace::Options,
     #[command(flatten)]
-    faults: faults::Options,
+    faults: fault_options::Options,
     #[command(flatten)]
     machine: Machine,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
-}
-
-pub fn profile(name: &str) -> Result<Profile, &'static str> {
-    Profile::from_name(name)
-        .or(name.is_empty().then(Profile::default))
-        .ok_or("it must be thor or thor2")
 }
 
 /// A sanitizer's variable, with an option of ours in front. The user's options win.
@@ -106,7 +101,7 @@ fn sanitizer_options(variable: &'static str, ours: &str) -> (&'static str, OsStr
 
 impl Machine {
     fn fabric(&self) -> Result<Fabric> {
-        fabric::find(self.fabric.as_deref())
+        arguments::fabric(self.fabric.as_deref())
     }
 
     fn variables(&self, fabric: &Fabric) -> Result<Vec<(&'static str, OsString)>> {
@@ -117,9 +112,9 @@ impl Machine {
             (Device::PROFILE_VARIABLE, self.profile.name().into()),
             ("BNXT_RE_DEVICES", self.devices.to_string().into()),
             ("BNXT_RE_DRIVER", driver.into()),
-            // It would refuse to start behind a preloaded library.
+            // AddressSanitizer would refuse to start after a preloaded library.
             sanitizer_options("ASAN_OPTIONS", "verify_asan_link_order=0"),
-            // It would kill a `fork` child that opens a device, since ours have threads.
+            // ThreadSanitizer would kill a `fork` child that opens a device, which starts a thread.
             sanitizer_options("TSAN_OPTIONS", "die_after_fork=0"),
         ];
         variables.extend(openshmem::defaults());
@@ -163,7 +158,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     };
     let stats = stats.as_ref().map(create).transpose()?;
     let signals = supervise::Signals::hold()?;
-    let scratch = Scratch::new(&fabric::home()?).context("cannot make a folder for this run")?;
+    let scratch = Scratch::new(&Fabric::home()?).context("cannot make a folder for this run")?;
     let counters = scratch.path().join("counters");
     let reports = scratch.path().join("reports");
     let fabric = match private {
@@ -188,9 +183,9 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         program
     };
     let name = Path::new(&command[0]);
-    // It runs all the same, since the programs that it starts may be within reach.
-    if let Some(obstacle) = reach::obstacle(name) {
-        crate::complain(&anyhow!("{} cannot see the device: {obstacle}", name.display()));
+    // The program runs all the same, since its children may load the library.
+    if let Some(obstacle) = preloadable::obstacle(name) {
+        warning!("{} cannot see the device: {obstacle}", name.display());
     }
     let status = match *ranks {
         None => signals.supervise(program())?,

@@ -12,7 +12,7 @@ const FENCE_MODE: &str = "OSHMEM_UCX_FENCE_MODE";
 const STRONG_SYNC: &str = "OMPI_MCA_spml_ucx_strong_sync";
 const FLUSH: &str = "3";
 
-/// Those that would override no choice of the user's.
+/// The variables to set. None overrides a choice of the user's.
 pub fn defaults() -> impl Iterator<Item = (&'static str, OsString)> {
     let is_unset = |name: &str| std::env::var_os(name).is_none();
     let flush = is_unset(STRONG_SYNC).then_some((STRONG_SYNC, FLUSH));

@@ -2,8 +2,9 @@
 
 use super::descendants::Descendants;
 use super::supervise::{Signals, reap, stop_with};
-use super::sweeper::Sweeper;
-use anyhow::{Result, anyhow};
+use super::watchdog::Watchdog;
+use crate::text::warning;
+use anyhow::Result;
 use bnxt_re::Fabric;
 use bnxt_re::comm::FabricExchange;
 use nix::poll::PollTimeout;
@@ -16,8 +17,8 @@ use std::time::{Duration, Instant};
 
 /// The time between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(3);
-/// Only the launcher's own children announce their end.
-const LOOK_AGAIN_MS: u8 = 20;
+/// Only the launcher's own children raise SIGCHLD, so other descendants are polled for.
+const POLL_INTERVAL_MS: u8 = 20;
 
 struct Job<'a> {
     signals: &'a Signals,
@@ -35,8 +36,8 @@ pub fn run(
     program: impl Fn() -> Command,
 ) -> Result<ExitStatus> {
     let name = format!("{:016x}", fastrand::u64(..));
-    // It comes first, so as not to count among the job's descendants.
-    let _sweeper = Sweeper::start(&name)?;
+    // The watchdog starts first, so as not to count among the job's descendants.
+    let _watchdog = Watchdog::start(&name)?;
     let descendants = Descendants::watch()?;
     let mut job = Job { signals, fabric, name, running: BTreeMap::new() };
     let outcome = match (0..size).try_for_each(|rank| job.start(program(), rank, size)) {
@@ -79,7 +80,7 @@ impl Job<'_> {
             if let Some(&(rank, status)) = failed.min_by_key(|(_, status)| status.code().is_some())
             {
                 let others = if self.running.is_empty() { "" } else { "; ending the other ranks" };
-                crate::complain(&anyhow!("rank {rank} {}{others}", fate(status)));
+                warning!("rank {rank} {}{others}", describe_exit(status));
                 return Ok(status);
             }
             for (rank, _) in ended {
@@ -94,14 +95,14 @@ impl Job<'_> {
         descendants.signal(Some(Signal::SIGCONT))?;
         let start = Instant::now();
         while descendants.signal((start.elapsed() > GRACE).then_some(Signal::SIGKILL))? {
-            self.relay(LOOK_AGAIN_MS.into())?;
+            self.relay(POLL_INTERVAL_MS.into())?;
         }
         self.fabric.forget_job(&self.name)?;
         Ok(())
     }
 }
 
-fn fate(status: ExitStatus) -> String {
+fn describe_exit(status: ExitStatus) -> String {
     match status.signal().map(|number| (number, Signal::try_from(number))) {
         Some((_, Ok(signal))) => format!("was killed by {signal}"),
         Some((number, Err(_))) => format!("was killed by signal {number}"),

@@ -9,19 +9,27 @@ use tempfile::TempDir;
 
 const FABRIC: &str = "fabric";
 const PREFIX: &str = ".run-";
-/// A folder that is younger may be about to be locked.
+/// A younger folder may belong to a launcher that has not locked it yet.
 const SETTLED: Duration = Duration::from_secs(60);
 
-/// It is removed when dropped. If the launcher is killed outright, or a daemon is still on the
-/// private fabric, a later run removes it.
+/// A run's folder, which is removed when this is dropped. If the launcher is killed outright, or a
+/// daemon is still on the private fabric, a later run removes it.
 pub struct Scratch {
     folder: TempDir,
     _lock: File,
 }
 
-pub fn is_older(entry: &DirEntry, than: Duration) -> bool {
-    let modified = entry.metadata().and_then(|metadata| metadata.modified());
-    modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > than))
+/// The entries of a folder whose names have this prefix, and that have not changed for `age`.
+pub fn stale_entries(
+    folder: &Path,
+    prefix: &str,
+    age: Duration,
+) -> io::Result<impl Iterator<Item = PathBuf>> {
+    let is_stale = move |entry: &DirEntry| {
+        let idle = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        entry.file_name().as_bytes().starts_with(prefix.as_bytes()) && idle() > Some(age)
+    };
+    Ok(fs::read_dir(folder)?.flatten().filter(is_stale).map(|entry| entry.path()))
 }
 
 fn is_locked(folder: &Path) -> bool {
@@ -30,13 +38,9 @@ fn is_locked(folder: &Path) -> bool {
 
 impl Scratch {
     pub fn new(home: &Path) -> io::Result<Self> {
-        for entry in fs::read_dir(home)?.flatten() {
-            if entry.file_name().as_bytes().starts_with(PREFIX.as_bytes())
-                && is_older(&entry, SETTLED)
-                && !is_locked(&entry.path())
-                && !is_locked(&entry.path().join(FABRIC))
-            {
-                let _ = fs::remove_dir_all(entry.path());
+        for old in stale_entries(home, PREFIX, SETTLED)? {
+            if !is_locked(&old) && !is_locked(&old.join(FABRIC)) {
+                let _ = fs::remove_dir_all(old);
             }
         }
         let folder = TempDir::with_prefix_in(PREFIX, home)?;

@@ -1,15 +1,17 @@
-//! Standing between a program and its caller so that neither can tell.
+//! Runs a program as a child, and relays its signals, stops and exit status transparently.
 //!
 //! The program stays in the launcher's process group, so it has the terminal, and the terminal's
 //! signals reach it directly.
 
 #![allow(unsafe_code)]
 
+use crate::process::raise_blocked;
+use crate::text::warning;
 use anyhow::Result;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl::{set_dumpable, set_pdeathsig};
-use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise, signal};
+use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{ForkResult, Pid, fork, getpgrp, getpid, getsid, tcgetpgrp};
@@ -36,7 +38,7 @@ static NOTE_SIGPIPE: extern "C" fn() = {
     note
 };
 
-/// Every signal, held back until there is a program to pass it to.
+/// Blocks every signal, and reads them from a signalfd to relay them to the program.
 pub struct Signals {
     pending: SignalFd,
     callers_mask: SigSet,
@@ -58,7 +60,7 @@ impl Signals {
         })
     }
 
-    /// Whether the run has been asked to end, which a program may take with a clean exit.
+    /// Whether the run has been asked to end, to which a program may respond with a clean exit.
     pub fn was_interrupted(&self) -> bool {
         self.interrupted.get()
     }
@@ -131,7 +133,7 @@ impl Signals {
     }
 }
 
-/// Runs `work` in a copy of the launcher, in which every signal stays held back.
+/// Runs `work` in a `fork` child, in which every signal stays blocked.
 pub fn fork_off(work: impl FnOnce()) -> nix::Result<Pid> {
     // SAFETY: the launcher has one thread, so the copy finds no lock held.
     if let ForkResult::Parent { child } = unsafe { fork() }? {
@@ -152,7 +154,8 @@ pub fn reap() -> impl Iterator<Item = (Pid, ExitStatus)> {
     })
 }
 
-/// Stops if the program has, since a shell takes the terminal back only when the launcher does.
+/// Stops the launcher if the program has stopped, since a shell takes the terminal back only when
+/// the launcher does.
 pub fn stop_with(program: Pid) -> nix::Result<()> {
     let state = waitid(Id::Pid(program), WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG);
     let Ok(WaitStatus::Stopped(_, stop)) = state else { return Ok(()) };
@@ -161,24 +164,22 @@ pub fn stop_with(program: Pid) -> nix::Result<()> {
     if stop == Signal::SIGSTOP && !(getpgrp() == getpid() && has_terminal()) {
         return Ok(());
     }
-    let only = SigSet::from(stop);
-    raise(stop).and_then(|()| only.thread_unblock()).and_then(|()| only.thread_block())
+    raise_blocked(stop)
 }
 
-/// Says why, and gives the status that a shell would.
+/// Prints the error, and returns the status that a shell would.
 fn failed_to_start(program: &Command, error: io::Error) -> ExitStatus {
     let code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
-    let action = format!("cannot run {}", program.get_program().display());
-    crate::complain(&anyhow::Error::new(error).context(action));
+    warning!("cannot run {}: {error}", program.get_program().display());
     ExitStatus::from_raw(code << 8)
 }
 
-/// Ends as the program did: with its code, or of its signal.
+/// Exits as the program did: with its code, or by its signal.
 pub fn exit_like(status: ExitStatus) -> ExitCode {
     let Some(number) = status.signal() else {
         return ExitCode::from(status.code().unwrap_or(1) as u8);
     };
-    // A core of ours would overwrite the program's.
+    // The launcher's core dump would overwrite the program's.
     let _ = set_dumpable(false);
     // SAFETY: no handler is installed, and the set is initialised.
     unsafe {

@@ -1,6 +1,7 @@
 //! `--trace`: every WQE, doorbell and CQE of a run, in a file that Perfetto opens.
 
-use anyhow::{Result, anyhow};
+use crate::text::warning;
+use anyhow::Result;
 use bnxt_re::{Trace, TraceOptions};
 use clap::Args;
 use std::path::{Path, PathBuf};
@@ -34,9 +35,9 @@ pub fn finish(trace: Trace) -> Result<()> {
     let summary = trace.finish()?;
     if summary.cut_after.is_some() {
         let advice = if summary.error.is_none() { "; --trace-limit allows more" } else { "" };
-        crate::complain(&anyhow!("the trace has {summary}{advice}"));
+        warning!("the trace has {summary}{advice}");
     } else if summary.events == 0 {
-        crate::complain(&anyhow!("the trace is empty: the program rang no doorbell"));
+        warning!("the trace is empty: the program rang no doorbell");
     }
     Ok(())
 }

@@ -1,8 +1,7 @@
 //! Finding this user's fabrics. Nothing here talks to a device.
 
-use crate::fabric::home;
 use crate::process::{self, Command};
-use crate::text::harmless;
+use crate::text::escape_controls;
 use bnxt_re::Fabric;
 use serde::Serialize;
 use std::fs;
@@ -24,8 +23,8 @@ pub struct InUse {
 /// The fabric's name if it has one, or else its path.
 pub fn name_of(fabric: &Fabric) -> String {
     let path = fabric.path();
-    let name = path.file_name().filter(|_| path.parent() == home().ok().as_deref());
-    harmless(&name.unwrap_or(path.as_os_str()).to_string_lossy())
+    let name = path.file_name().filter(|_| path.parent() == Fabric::home().ok().as_deref());
+    escape_controls(&name.unwrap_or(path.as_os_str()).to_string_lossy())
 }
 
 /// A folder's entries, each with its name.
@@ -44,10 +43,11 @@ fn examine(path: PathBuf, scratch: Option<PathBuf>) -> Option<InUse> {
 
 /// Named fabrics, those of `run --private`, and those of `Fabric::private`.
 pub fn in_use() -> Vec<InUse> {
-    let at_home = entries(home().ok()).filter_map(|(name, path)| match name.starts_with('.') {
-        true => examine(path.join("fabric"), Some(path)),
-        false => examine(path, None),
-    });
+    let at_home =
+        entries(Fabric::home().ok()).filter_map(|(name, path)| match name.starts_with('.') {
+            true => examine(path.join("fabric"), Some(path)),
+            false => examine(path, None),
+        });
     let private = entries(Some(std::env::temp_dir()))
         .filter(|(name, _)| name.starts_with("bnxt-re-private-"))
         .filter_map(|(_, path)| examine(path, None));

@@ -1,7 +1,7 @@
 //! `bnxt-re top`: the processes and queues of a fabric, and who waits for whom.
 //!
-//! `sample` asks the devices, `report` compares two samples, `waits` puts what stands still into
-//! words, `page` lays that out, and `screen` keeps it on a terminal.
+//! `sample` asks the devices, `report` compares two samples, `waits` explains stalled QPs, `page`
+//! lays the report out, and `screen` is the live view.
 
 mod fabrics;
 mod page;
@@ -56,7 +56,7 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         }
         return Ok(out.flush()?);
     }
-    let fabric = crate::fabric::find_existing(options.fabric.as_deref())?;
+    let fabric = crate::arguments::existing_fabric(options.fabric.as_deref())?;
     if !options.once && !options.json && has_screen() {
         return screen::show(fabric, options.interval);
     }

@@ -12,12 +12,16 @@ use std::time::Duration;
 
 type Lines = Vec<Line<'static>>;
 
-const fn words<T>(title: &'static str, spare: u8, cell: fn(&T) -> Span<'static>) -> Column<T> {
-    Column { title, is_number: false, spare, cell }
+const fn words<T>(title: &'static str, drop_order: u8, cell: fn(&T) -> Span<'static>) -> Column<T> {
+    Column { title, is_number: false, drop_order, cell }
 }
 
-const fn number<T>(title: &'static str, spare: u8, cell: fn(&T) -> Span<'static>) -> Column<T> {
-    Column { title, is_number: true, spare, cell }
+const fn number<T>(
+    title: &'static str,
+    drop_order: u8,
+    cell: fn(&T) -> Span<'static>,
+) -> Column<T> {
+    Column { title, is_number: true, drop_order, cell }
 }
 
 fn shown(value: Option<impl ToString>) -> Span<'static> {
@@ -111,7 +115,7 @@ fn title(report: &Report) -> Line<'static> {
     Line::from_iter([totals.bold(), format!(" on fabric {}", report.fabric).into()])
 }
 
-/// A sentence that hangs from its label.
+/// A label, and a sentence that is wrapped with a hanging indent.
 fn paragraph(label: Span<'static>, text: &str, columns: usize) -> Lines {
     let indent = width(&label.content);
     let labels = [label].into_iter().chain(std::iter::repeat(" ".repeat(indent).into()));

@@ -24,7 +24,7 @@ fn moved(before: &Traffic, now: &Traffic) -> (u64, u64) {
     (messages(now).saturating_sub(messages(before)), now.bytes.saturating_sub(before.bytes))
 }
 
-/// How far an odometer went, if that was less than once round.
+/// The difference between two readings of a wrapping counter, if it wrapped at most once.
 fn advance(before: Odometer, now: Odometer) -> Option<u64> {
     let modulus = u64::from(now.modulus);
     (u64::from(now.reading) + modulus).saturating_sub(before.reading.into()).checked_rem(modulus)
@@ -48,7 +48,7 @@ impl Window<'_> {
         })
     }
 
-    /// Whether one of its QPs may have used so many PSNs that their difference is in doubt.
+    /// Whether one of its QPs may have used so many PSNs that the 24-bit counter has wrapped.
     pub fn may_wrap(self) -> bool {
         let (messages, bytes) = self.traffic()[0];
         messages + bytes / u64::from(Mtu::B256.bytes()) >= 1 << 22
@@ -61,7 +61,7 @@ impl Window<'_> {
         [0, 1].map(|direction| {
             let ((from, to), (messages, _)) = (odometers[direction], traffic[direction]);
             let packets = match now.transport {
-                // A QP that is connected anew starts again, which looks like a great leap.
+                // A reconnected QP starts from a new PSN, which looks like a large jump.
                 Transport::Rc => advance(from, to).filter(|&packets| packets < 1 << 23),
                 Transport::Ud if self.now.qps.len() == 1 => Some(messages),
                 Transport::Ud => advance(from, to).filter(|_| messages < to.modulus.into()),

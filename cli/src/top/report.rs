@@ -3,8 +3,8 @@
 use super::fabrics::{self, InUse};
 use super::rates::{Flow, Window};
 use super::sample::{Device, Sample, Sampler};
-use super::waits::{Reason, Scene};
-use crate::text::harmless;
+use super::waits::{Interval, Reason};
+use crate::text::escape_controls;
 use anyhow::Result;
 use bnxt_re::{Counters, CqId, Fabric, QpNum, QpState};
 use bnxt_re_backend::Fill;
@@ -16,13 +16,14 @@ use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 /// The window for a QP that is so quick that its PSNs could wrap in a whole interval.
-const GLANCE: Duration = Duration::from_millis(50);
+const SHORT_WINDOW: Duration = Duration::from_millis(50);
 const EXPLANATIONS_KEPT: usize = 100;
 
 #[derive(Default, Serialize)]
 pub struct Report {
     pub fabric: String,
-    /// The likeliest causes first. QPs of one process that wait alike are one entry.
+    /// The likeliest causes first. QPs of one process that wait for the same reason and peer are
+    /// one entry.
     pub waits: Vec<Wait>,
     /// One for each open device.
     pub processes: Vec<Process>,
@@ -41,7 +42,7 @@ pub struct Wait {
     pub qps: Vec<QpNum>,
     pub reason: Reason,
     pub peer_pid: Option<u32>,
-    /// For how long it has been seen.
+    /// How long the wait has been observed.
     pub seconds: f64,
     pub text: String,
 }
@@ -105,7 +106,7 @@ pub struct Explanation {
     pub text: String,
     /// How often it has happened.
     pub count: u64,
-    /// The time since it last did.
+    /// The time since it last happened.
     pub seconds_ago: f64,
 }
 
@@ -184,7 +185,8 @@ pub struct Observer {
     last_taken: Instant,
     /// When each QP was first seen to wait as it does now.
     since: HashMap<(QpNum, Reason), Instant>,
-    /// By process and sentence, the last time and the count. These outlast their processes.
+    /// The last time and the count of each explanation, by process and text. They are kept after
+    /// the process exits.
     explained: HashMap<(u32, String), (SystemTime, u64)>,
 }
 
@@ -203,13 +205,13 @@ impl Observer {
     /// Waits until the last sample is `interval` old, and reports on the time since.
     pub fn report_after(&mut self, interval: Duration) -> Result<Report> {
         sleep(interval.saturating_sub(self.last_taken.elapsed()));
-        let (mut now, mut glance) = (self.sampler.take()?, None);
+        let (mut now, mut short_start) = (self.sampler.take()?, None);
         let mut windows = now.iter().filter_map(|(id, device)| window(&self.last, id, device));
         if windows.any(Window::may_wrap) {
-            sleep(GLANCE);
-            glance = Some(std::mem::replace(&mut now, self.sampler.take()?));
+            sleep(SHORT_WINDOW);
+            short_start = Some(std::mem::replace(&mut now, self.sampler.take()?));
         }
-        let report = self.compare(&now, glance.as_ref());
+        let report = self.compare(&now, short_start.as_ref());
         (self.last, self.last_taken) = (now, Instant::now());
         Ok(report)
     }
@@ -217,7 +219,8 @@ impl Observer {
     fn explanations(&mut self, sample: &Sample) -> Vec<Explanation> {
         for device in sample.values() {
             for it in device.snapshot.iter().flat_map(|snapshot| &snapshot.explanations) {
-                self.explained.insert((device.pid, harmless(&it.sentence)), (it.last, it.count));
+                self.explained
+                    .insert((device.pid, escape_controls(&it.sentence)), (it.last, it.count));
             }
         }
         let mut all: Vec<_> = self.explained.drain().collect();
@@ -231,9 +234,9 @@ impl Observer {
         all.into_iter().map(explanation).collect()
     }
 
-    fn compare(&mut self, sample: &Sample, glance: Option<&Sample>) -> Report {
+    fn compare(&mut self, sample: &Sample, short_start: Option<&Sample>) -> Report {
         let mut report = Report {
-            fabric: fabrics::name_of(self.sampler.fabric()),
+            fabric: fabrics::name_of(&self.sampler.fabric),
             explanations: self.explanations(sample),
             other_fabrics: if sample.is_empty() { fabrics::in_use() } else { Vec::new() },
             ..Report::default()
@@ -245,15 +248,17 @@ impl Observer {
             let is_starved = matches!(process.state, Activity::Polling | Activity::Armed);
             report.processes.push(process);
             let Some(now) = &device.snapshot else { continue };
-            let scene =
-                whole.map(|Window { before, now }| Scene { sample, before, now, is_starved });
-            let brief = glance.map_or(whole, |glance| window(glance, member, device));
+            let interval =
+                whole.map(|Window { before, now }| Interval { sample, before, now, is_starved });
+            let brief =
+                short_start.map_or(whole, |short_start| window(short_start, member, device));
             for (&number, qp) in &now.qps {
                 let mut row = Qp::new(device.pid, number, qp, now, sample);
                 [row.packets_out_per_second, row.packets_in_per_second] = brief
                     .and_then(|brief| Some(brief.packets(brief.before.qps.get(&number)?, qp)))
                     .unwrap_or_default();
-                if let Some((reason, words)) = scene.as_ref().and_then(|it| it.examine(number, qp))
+                if let Some((reason, words)) =
+                    interval.as_ref().and_then(|it| it.examine(number, qp))
                 {
                     let since = *earlier.get(&(number, reason)).unwrap_or(&self.last_taken);
                     self.since.insert((number, reason), since);

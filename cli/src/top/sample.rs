@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 /// A device that takes longer is shown as silent, and is not waited for again.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// An open device.
 pub struct Device {
@@ -17,7 +17,7 @@ pub struct Device {
     pub pid: u32,
     pub command: Command,
     pub is_stopped: bool,
-    /// It has none if it did not answer.
+    /// `None` if the device did not respond.
     pub snapshot: Option<Snapshot>,
 }
 
@@ -34,7 +34,7 @@ impl Device {
 pub type Sample = BTreeMap<u64, Device>;
 
 pub struct Sampler {
-    fabric: Fabric,
+    pub fabric: Fabric,
     inquirer: Inquirer,
     commands: HashMap<u64, Command>,
 }
@@ -44,12 +44,8 @@ impl Sampler {
         Self { fabric, inquirer: Inquirer::default(), commands: HashMap::new() }
     }
 
-    pub fn fabric(&self) -> &Fabric {
-        &self.fabric
-    }
-
     pub fn take(&mut self) -> Result<Sample> {
-        let replies = match self.inquirer.ask(&self.fabric, &Inquiry::Snapshot, PATIENCE) {
+        let replies = match self.inquirer.ask(&self.fabric, &Inquiry::Snapshot, TIMEOUT) {
             // A private fabric goes when its run ends.
             Err(_) if !self.fabric.path().exists() => Vec::new(),
             replies => replies?,

@@ -4,7 +4,7 @@ use super::report::{Observer, Report};
 use super::{fabrics, page};
 use anyhow::{Context, Result};
 use bnxt_re::Fabric;
-use nix::sys::signal::{SigSet, Signal, raise};
+use nix::sys::signal::{SigSet, Signal};
 use ratatui_core::style::Stylize;
 use ratatui_core::terminal::{Frame, Terminal};
 use ratatui_core::text::Line;
@@ -21,7 +21,7 @@ use std::time::Duration;
 const FIRST_INTERVAL: Duration = Duration::from_millis(200);
 const KEYS: &str = "q quit   ↑ ↓ PgUp PgDn scroll   Tab next fabric";
 
-enum News {
+enum Message {
     Report(Weak<Fabric>, Result<Box<Report>>),
     Input(io::Result<Event>),
     Signal(Signal),
@@ -48,12 +48,12 @@ impl Drop for Screen {
     }
 }
 
-/// Sends reports on a fabric for as long as the result is kept.
-fn observe(fabric: Fabric, interval: Duration, news: Sender<News>) -> Arc<Fabric> {
+/// Sends reports on a fabric until the returned `Arc` is dropped.
+fn observe(fabric: Fabric, interval: Duration, messages: Sender<Message>) -> Arc<Fabric> {
     let shown = Arc::new(fabric.clone());
     let wanted = Arc::downgrade(&shown);
     thread::spawn(move || {
-        let send = |report| _ = news.send(News::Report(wanted.clone(), report));
+        let send = |report| _ = messages.send(Message::Report(wanted.clone(), report));
         let follow = || {
             let (mut observer, mut wait) = (Observer::new(fabric)?, FIRST_INTERVAL.min(interval));
             while wanted.strong_count() != 0 {
@@ -67,15 +67,16 @@ fn observe(fabric: Fabric, interval: Duration, news: Sender<News>) -> Arc<Fabric
     shown
 }
 
-fn listen(news: &Sender<News>) -> Result<()> {
+fn listen(messages: &Sender<Message>) -> Result<()> {
     let signals = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
     let signals = SigSet::from_iter(signals.into_iter().chain([Signal::SIGTSTP]));
     signals.thread_block()?;
-    let (for_signals, for_input) = (news.clone(), news.clone());
+    let (for_signals, for_input) = (messages.clone(), messages.clone());
     thread::spawn(move || {
-        while signals.wait().is_ok_and(|signal| for_signals.send(News::Signal(signal)).is_ok()) {}
+        while signals.wait().is_ok_and(|signal| for_signals.send(Message::Signal(signal)).is_ok()) {
+        }
     });
-    thread::spawn(move || while for_input.send(News::Input(event::read())).is_ok() {});
+    thread::spawn(move || while for_input.send(Message::Input(event::read())).is_ok() {});
     Ok(())
 }
 
@@ -99,15 +100,8 @@ fn draw(frame: &mut Frame<'_>, report: Option<&Report>, scroll: &mut usize) {
     lines.into_iter().zip(area.rows()).for_each(|(line, row)| frame.render_widget(line, row));
 }
 
-/// Lets a signal that is blocked have its usual effect.
-fn obey(signal: Signal) -> nix::Result<()> {
-    raise(signal)?;
-    SigSet::from(signal).thread_unblock()?;
-    SigSet::from(signal).thread_block()
-}
-
 pub fn show(fabric: Fabric, interval: Duration) -> Result<()> {
-    let (sender, news) = mpsc::channel();
+    let (sender, messages) = mpsc::channel();
     listen(&sender)?;
     let enter = || Screen::enter().context("cannot use the terminal; try --once");
     let mut screen = enter()?;
@@ -116,11 +110,11 @@ pub fn show(fabric: Fabric, interval: Duration) -> Result<()> {
     loop {
         let area = screen.0.draw(|frame| draw(frame, report.as_deref(), &mut scroll))?.area;
         let (page, mut signal) = (usize::from(area.height / 3).max(1), None);
-        match news.recv()? {
-            News::Report(of, new) if of.strong_count() != 0 => report = Some(new?),
-            News::Report(..) => {}
-            News::Signal(received) => signal = Some(received),
-            News::Input(event) => {
+        match messages.recv()? {
+            Message::Report(of, new) if of.strong_count() != 0 => report = Some(new?),
+            Message::Report(..) => {}
+            Message::Signal(received) => signal = Some(received),
+            Message::Input(event) => {
                 let Event::Key(KeyEvent { code, modifiers, .. }) = event? else { continue };
                 match (code, modifiers.contains(KeyModifiers::CONTROL)) {
                     (KeyCode::Char('q') | KeyCode::Esc, _) | (KeyCode::Char('c'), true) => {
@@ -145,7 +139,7 @@ pub fn show(fabric: Fabric, interval: Duration) -> Result<()> {
         }
         if let Some(signal) = signal {
             drop(screen);
-            obey(signal)?;
+            crate::process::raise_blocked(signal)?;
             screen = enter()?;
         }
     }

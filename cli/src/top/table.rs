@@ -1,4 +1,4 @@
-//! Columns that make way on a narrow screen.
+//! A table that drops columns to fit a narrow screen.
 
 use crate::text::width;
 use ratatui_core::style::Stylize;
@@ -9,8 +9,9 @@ const GAP: usize = 2;
 pub struct Column<T> {
     pub title: &'static str,
     pub is_number: bool,
-    /// Of the columns that do not fit, the highest goes first. Those with 0 stay.
-    pub spare: u8,
+    /// When the table is too wide, the column with the highest value is dropped first. Those with 0
+    /// stay.
+    pub drop_order: u8,
     pub cell: fn(&T) -> Span<'static>,
 }
 
@@ -31,23 +32,25 @@ pub fn lay_out<T>(columns: &[Column<T>], rows: &[T], room: usize) -> Vec<Line<'s
         })
         .collect();
     while filled.iter().map(|(_, width, _)| width + GAP).sum::<usize>() > room.saturating_add(GAP) {
-        let spare = (0..filled.len()).max_by_key(|&index| filled[index].0.spare);
-        let Some(index) = spare.filter(|&index| filled[index].0.spare != 0) else { break };
+        let drop_order = (0..filled.len()).max_by_key(|&index| filled[index].0.drop_order);
+        let Some(index) = drop_order.filter(|&index| filled[index].0.drop_order != 0) else {
+            break;
+        };
         filled.remove(index);
     }
     let mut lines = vec![Line::default(); rows.len() + 1];
-    let mut owed = vec![0; lines.len()];
+    let mut padding = vec![0; lines.len()];
     for (column, width, cells) in filled {
         let cells = [Span::raw(column.title)].into_iter().chain(cells);
-        for ((line, owed), cell) in lines.iter_mut().zip(&mut owed).zip(cells) {
+        for ((line, padding), cell) in lines.iter_mut().zip(&mut padding).zip(cells) {
             let slack = width.saturating_sub(cell.width());
             let before = if column.is_number { slack } else { 0 };
-            *owed += before;
+            *padding += before;
             // Padding is written only in front of something, so no line ends in spaces.
             if !cell.content.is_empty() {
-                line.extend([Span::raw(" ".repeat(std::mem::take(owed))), cell]);
+                line.extend([Span::raw(" ".repeat(std::mem::take(padding))), cell]);
             }
-            *owed += slack - before + GAP;
+            *padding += slack - before + GAP;
         }
     }
     lines[0] = std::mem::take(&mut lines[0]).reversed();

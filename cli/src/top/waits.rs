@@ -1,7 +1,7 @@
-//! Why a QP stands still, in words.
+//! Explains why a QP makes no progress.
 
 use super::sample::{Device, Sample};
-use crate::text::{count, harmless};
+use crate::text::{count, escape_controls};
 use bnxt_re::{CqId, QpNum, QpState, Refusal, Transport};
 use bnxt_re_emulator::{CqSnapshot, QpSnapshot, Snapshot};
 use serde::Serialize;
@@ -50,8 +50,8 @@ impl Reason {
 /// A reason, and the words that follow the QP's name.
 pub type Finding = (Reason, String);
 
-/// A device, at the two ends of the interval.
-pub struct Scene<'a> {
+/// A device's snapshots at the start and at the end of the interval.
+pub struct Interval<'a> {
     pub sample: &'a Sample,
     pub before: &'a Snapshot,
     pub now: &'a Snapshot,
@@ -69,7 +69,7 @@ struct Peer<'a> {
 }
 
 impl Peer<'_> {
-    /// What keeps it from talking to QP `own` at all, as words that follow its name.
+    /// Why the peer cannot talk to QP `own` at all, as a clause that follows the peer's name.
     fn obstacle(&self, own: QpNum, has_existed: bool) -> Option<Finding> {
         let (reason, words) = match (self.device, self.qp) {
             _ if self.is_remote => return None,
@@ -112,11 +112,14 @@ impl Peer<'_> {
     }
 }
 
-impl Scene<'_> {
+impl Interval<'_> {
     /// Why the QP did nothing during the interval, if that is worth saying.
     pub fn examine(&self, number: QpNum, qp: &QpSnapshot) -> Option<Finding> {
         if let Some(failure) = &qp.failure {
-            return Some((Reason::Failed, format!("is in {}: {}", qp.state, harmless(failure))));
+            return Some((
+                Reason::Failed,
+                format!("is in {}: {}", qp.state, escape_controls(failure)),
+            ));
         }
         let before = self.before.qps.get(&number)?;
         if (before.state, before.peer, before.sent) != (qp.state, qp.peer, qp.sent) {
@@ -132,7 +135,7 @@ impl Scene<'_> {
         let is_used = qp.transport == Transport::Ud || qp.sent.reading + qp.received.reading != 0;
         let mut cqs = [qp.recv_cq, qp.send_cq].into_iter().filter(|_| is_used);
         let unpolled = || cqs.find_map(|cq| self.unpolled(cq));
-        self.cut_off(number, qp).or_else(unpolled).or_else(|| self.starved(qp))
+        self.peer_cannot_send(number, qp).or_else(unpolled).or_else(|| self.starved(qp))
     }
 
     fn peer(&self, qp: &QpSnapshot) -> Option<Peer<'_>> {
@@ -151,9 +154,9 @@ impl Scene<'_> {
         Some(Peer { name, device, qp, is_remote })
     }
 
-    /// It has sends, and none has moved.
+    /// For a QP whose send queue is not empty and has not advanced.
     fn blocked(&self, number: QpNum, qp: &QpSnapshot, refusal: Option<Refusal>) -> Finding {
-        let sends = match (qp.oldest_send.as_deref().map(harmless), qp.sends.used) {
+        let sends = match (qp.oldest_send.as_deref().map(escape_controls), qp.sends.used) {
             (Some(kind), 1) => format!("its {kind}"),
             (Some(kind), used) => format!("its {kind} and {} more", used - 1),
             (None, used) => count(used as usize, "request"),
@@ -191,8 +194,8 @@ impl Scene<'_> {
         (reason, format!("cannot finish {sends}: it waits for {name}{why}{end}"))
     }
 
-    /// It could take a message, and its peer cannot send one.
-    fn cut_off(&self, number: QpNum, qp: &QpSnapshot) -> Option<Finding> {
+    /// For a QP that has receives posted, and whose peer cannot send.
+    fn peer_cannot_send(&self, number: QpNum, qp: &QpSnapshot) -> Option<Finding> {
         let peer = self.peer(qp).filter(|_| qp.receives.used != 0)?;
         let (reason, words) = peer.obstacle(number, qp.peer_member.is_some())?;
         Some((reason, format!("waits for a message from {}, {words}", peer.name)))
@@ -211,7 +214,7 @@ impl Scene<'_> {
         })
     }
 
-    /// All is well, but the program waits and nothing is sent to it.
+    /// For a healthy QP whose program is waiting, and to which nothing is sent.
     fn starved(&self, qp: &QpSnapshot) -> Option<Finding> {
         if !self.is_starved || qp.receives.used == 0 || qp.state < QpState::Rtr {
             return None;

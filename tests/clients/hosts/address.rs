@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A host whose interface takes a path MTU of 1,024.
 fn ordinary_host(family: Family) -> [Host; 2] {
@@ -102,7 +102,7 @@ fn nothing_passes_the_ports_mtu() {
         for (length, status) in [(1024, Status::Success), (1025, Status::LocalLength)] {
             let send = Request::send(pd.buffer(length).unwrap());
             qp.post_send(send.to(&way, qp.number(), 1)).unwrap();
-            assert_eq!(qp.send_cq().wait(PATIENCE).unwrap().status(), status);
+            assert_eq!(qp.send_cq().wait(TIMEOUT).unwrap().status(), status);
         }
     });
 }
@@ -124,7 +124,7 @@ fn only_another_fabric_takes_packets() {
             b.connect(a.endpoint()).unwrap();
             let region = far.region(5, Access::REMOTE).unwrap();
             a.post_send(Request::write(b"hello", region.remote())).unwrap();
-            drop(a.send_cq().wait(PATIENCE).unwrap().ok().unwrap());
+            drop(a.send_cq().wait(TIMEOUT).unwrap().ok().unwrap());
             assert_eq!(region.to_vec(), b"hello");
             assert_eq!(far.device().counters().unwrap().packets_received != 0, is_remote);
         }
@@ -139,7 +139,7 @@ fn only_another_fabric_takes_packets() {
 fn keys_are_random_and_work_as_ever() {
     run_on(network::pair, Family::V4, || {
         let pd = Device::open().unwrap().alloc_pd().unwrap();
-        // Enough that places in the table are used again.
+        // Enough that the table's slots are reused.
         let keys = (0..1000).map(|_| pd.region(8, Access::REMOTE).unwrap().remote().key.0);
         let keys: Vec<_> = keys.collect();
         for shift in [0, 16, 24] {
@@ -152,14 +152,14 @@ fn keys_are_random_and_work_as_ever() {
         let mut window = pd.window(WindowType::One).unwrap();
         let mut bind = || {
             b.post_send(window.bind(&region, 0..8, Access::REMOTE_WRITE)).unwrap();
-            drop(b.send_cq().wait(PATIENCE).unwrap().ok().unwrap());
+            drop(b.send_cq().wait(TIMEOUT).unwrap().ok().unwrap());
             window.remote()
         };
         let (stale, fresh) = (bind(), bind());
         assert_eq!(fresh.key, stale.key.next());
         let mut write = |to| {
             a.post_send(Request::write(b"a window", to)).unwrap();
-            a.send_cq().wait(PATIENCE).unwrap().ok().map(drop)
+            a.send_cq().wait(TIMEOUT).unwrap().ok().map(drop)
         };
         write(fresh).unwrap();
         assert_eq!(region.to_vec(), b"a window");
@@ -180,9 +180,9 @@ fn datagrams_without_the_qkey_are_counted_and_seldom_recorded() {
         to.post_recv(0, far.buffer(64).unwrap()).unwrap();
         for qkey in [8; 100].into_iter().chain([7]) {
             from.post_send(Request::send(b"hi").to(&way, to.number(), qkey)).unwrap();
-            drop(from.send_cq().wait(PATIENCE).unwrap().ok().unwrap());
+            drop(from.send_cq().wait(TIMEOUT).unwrap().ok().unwrap());
         }
-        assert_eq!(to.recv_cq().wait(PATIENCE).unwrap().data(), b"hi");
+        assert_eq!(to.recv_cq().wait(TIMEOUT).unwrap().data(), b"hi");
         assert_eq!(far.device().counters().unwrap().datagrams_dropped, 100);
         assert_eq!(far.device().incidents().unwrap().len(), 7);
     });

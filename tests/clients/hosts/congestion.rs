@@ -1,4 +1,4 @@
-//! Real sockets of Linux's default size, which the case sets and checks.
+//! Congestion on real sockets with Linux's default buffer size, which the case sets and checks.
 
 use super::ends::{self, Case};
 use crate::network::{self, Family};

@@ -4,7 +4,7 @@ use crate::harness::{Lab, Stack};
 use crate::network::{self, Family, Host};
 use bnxt_re::Traffic;
 
-/// What a server on the second host and its client on the first asked of their devices.
+/// The request counters of a server on the second host and of its client on the first.
 fn serve([near, far]: &[Host; 2], server: &str, client: &str) -> (Traffic, Traffic) {
     let [near, far] = [near, far].map(|host| Lab::new(Stack::Debian).on(host));
     let server = far.start(server).listening_on_cm(&far);
@@ -52,10 +52,10 @@ fn listeners_share_an_address_and_outlive_a_killed_one() {
             .until("listen", |server| server.output().contains("rdma_listen"))
             .listening_on_cm(&far_lab)
     };
-    let [doomed, first, second] = [1, 2, 3].map(listen);
+    let [killed, first, second] = [1, 2, 3].map(listen);
     near_lab.run(&format!("{} -c", line(2)));
     first.finish();
-    drop(doomed);
+    drop(killed);
     near_lab.run(&format!("{} -c", line(3)));
     second.finish();
 }

@@ -13,7 +13,7 @@ use std::process::Child;
 use std::time::{Duration, Instant};
 
 /// The guest's processor is emulated, and may be very slow.
-const PATIENCE: Duration = Duration::from_secs(240);
+const TIMEOUT: Duration = Duration::from_secs(240);
 
 /// Runs each `guest/N.sh` as it appears.
 const SERVER: &str = r#"n=0
@@ -105,9 +105,9 @@ impl Job<'_> {
         read(&self.stem.with_extension(kind))
     }
 
-    /// Waits for its end, which must be a success, and gives its output.
+    /// Waits for the command to succeed, and returns its output.
     pub fn finish(self) -> String {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while self.read("status").is_empty() {
             let boot = read(&self.guest.folder.join("boot.log"));
             assert!(!boot.contains("soft-roce-guest: "), "the guest has stopped");

@@ -1,4 +1,4 @@
-//! The sockets that share port 4791. A port that is not read is as one whose process is stopped.
+//! The sockets that share port 4791. A socket that is not read stands for a stopped process.
 
 use super::inside::run_on;
 use crate::network::{self, Family};
@@ -42,7 +42,7 @@ impl Bench {
         Self { host, member: Member::join(fabric).unwrap() }
     }
 
-    /// Ports that own a block each.
+    /// Ports that each own a block of QP numbers.
     fn ports(&self, count: usize) -> Vec<Box<dyn Port>> {
         let open = |block| {
             let mut port = self.host.open(&self.member, 0).unwrap();
@@ -51,7 +51,7 @@ impl Bench {
         (0..count).map(open).collect()
     }
 
-    /// Sends the start of a base header from a new socket, and gives those bytes.
+    /// Sends the start of a BTH from a new socket, and gives those bytes.
     fn send(&self, to: QpNum) -> Vec<u8> {
         let address = self.host.address().to_canonical();
         let packet = [[4, 0, 0xff, 0xff], to.0.to_be_bytes(), [0; 4], [0; 4]].concat();
@@ -100,7 +100,7 @@ fn each_block_is_steered_to_its_owner() {
     run_on(network::pair, Family::V6, || {
         let bench = Bench::new();
         let mut ports = bench.ports(3);
-        // Enough for the longest jumps.
+        // Enough that the BPF program needs its long jumps.
         (3..400).for_each(|block| ports[block % 3].adopt(qp_in(block)).unwrap());
         for block in 0..400 {
             let packet = bench.send(qp_in(block));

@@ -1,4 +1,5 @@
-//! Against Linux's Soft-RoCE, with each side as the client in turn. It drops what has a wrong ICRC.
+//! Against Linux's Soft-RoCE, with each side as the client in turn. Soft-RoCE drops a packet with a
+//! wrong ICRC.
 
 use super::ends::{self, Case};
 use super::guest::Guest;
@@ -83,7 +84,7 @@ impl Rig<'_> {
         assert_eq!((traffic.reads, traffic.writes, traffic.sends), (10, 10, 20));
     }
 
-    /// Several connections at once, and the looking up of UD QPs.
+    /// Several connections at once, and the resolution of UD QPs (SIDR).
     fn cm_tools(&self) {
         for tool in ["ucmatose", "udaddy"] {
             let [server, client] = ["-b", "-s"]
@@ -125,7 +126,7 @@ impl Rig<'_> {
     }
 }
 
-/// The guest takes a while to boot, so one test has it all.
+/// The guest takes a while to boot, so one test runs every case.
 #[test]
 fn each_side_serves_the_other() {
     let host = Host::new(Family::V4, 1);

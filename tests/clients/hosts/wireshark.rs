@@ -19,7 +19,7 @@ fn decode(file: &Path, filter: &str, fields: &str) -> Vec<String> {
     let mut tshark = Command::new("tshark");
     tshark.args(["-n", "-T", "fields", "-E", "occurrence=f"]);
     tshark.args(["-o", "ip.check_checksum:TRUE", "-o", "udp.check_checksum:TRUE"]);
-    // It takes the payload of any short SEND for the start of an RPC, and finds that cut off.
+    // tshark takes the payload of any short SEND for the start of an RPC, and finds that cut off.
     tshark.args(["--disable-protocol", "rpcordma", "-Y", filter, "-r"]).arg(file);
     tshark.args(fields.split_whitespace().flat_map(|field| ["-e", field]));
     let tidy = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");

@@ -180,7 +180,7 @@ static void write_to_a_buffer(void)
 	open_requester(peer.socket);
 	uint64_t address = hear(peer.socket), rkey = hear(peer.socket);
 
-	/* The pauses let the grant arrive, after which the writes are direct. */
+	/* The pauses let the direct mapping be set up, after which the writes are direct. */
 	for (int from = 0; from <= 50; from++) {
 		struct ibv_send_wr wr = request(IBV_WR_RDMA_WRITE, from, SGE(A.mr, from, PAGE));
 

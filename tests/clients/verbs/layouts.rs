@@ -7,7 +7,7 @@ mod abi;
 use crate::harness::{Lab, Stack};
 use abi::Layout;
 
-/// What rdma-core 44 has not got. Each lies after all that it has.
+/// Structs and fields that rdma-core 44 lacks. Each such field comes after all that it has.
 const NEWER: [&str; 3] = ["struct ibv_mr_init_attr", "active_speed_ex", "wr_flush"];
 
 fn assertions(&Layout { c_type, size, fields }: &Layout, stack: Stack) -> Vec<String> {

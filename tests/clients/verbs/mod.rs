@@ -77,7 +77,8 @@ fn lists() {
 #[test]
 fn extensions() {
     let counters = cases_pass(Stack::Conda, "tests/clients/verbs/extensions.c");
-    // Of the 102 writes to allocated buffers, half are to a second region, which gives no grants.
+    // Of the 102 writes to allocated buffers, half are to a second region, which peers cannot map
+    // directly.
     assert!(counters.served.writes > 12_000 && (1..=51).contains(&counters.direct), "{counters:?}");
     assert_eq!(counters.requested.writes, counters.served.writes + counters.direct);
 }

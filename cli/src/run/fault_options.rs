@@ -1,10 +1,9 @@
 //! `--faults`, `--fault` and `--chaos`.
 
-use anyhow::{Context, Result, anyhow};
+use crate::text::warning;
+use anyhow::Result;
 use bnxt_re::Faults;
 use bnxt_re_diag::{Diagnostics, fired_rules};
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
@@ -21,30 +20,6 @@ pub struct Options {
     chaos: Option<u64>,
 }
 
-/// The rules of a file, and then the others. Those that have no seed get a new one.
-pub fn gather(file: Option<&Path>, others: &[Faults]) -> Result<Faults> {
-    let read = |path: &Path| -> Result<Faults> {
-        let text = std::io::read_to_string(File::open(path)?.take(Faults::MOST_BYTES as u64 + 1))?;
-        let faults = Faults::from_toml(&text)?;
-        if faults.is_empty() {
-            crate::complain(&anyhow!(
-                "{} has no `[[fault]]`, so it injects nothing",
-                path.display()
-            ));
-        }
-        Ok(faults)
-    };
-    let file =
-        file.map(|path| read(path).with_context(|| format!("cannot use {}", path.display())));
-    let mut faults = file.transpose()?.unwrap_or_default();
-    others.iter().try_for_each(|more| faults.extend(more.clone()))?;
-    if faults.rules().len() != 0 {
-        let seed = faults.seed.get_or_insert(fastrand::u64(..1_000_000));
-        crate::complain(&anyhow!("injecting faults with seed={seed}"));
-    }
-    Ok(faults)
-}
-
 /// The faults of one run.
 pub struct Injection(Faults);
 
@@ -52,10 +27,10 @@ impl Options {
     /// Reads the rules, adds the environment's, and prints their seeds.
     pub fn prepare(&self) -> Result<Injection> {
         let others = [&self.fault[..], &[Diagnostics::from_env()?.faults]].concat();
-        let mut faults = gather(self.faults.as_deref(), &others)?;
+        let mut faults = crate::arguments::fault_rules(self.faults.as_deref(), &others)?;
         faults.chaos = self.chaos.or(faults.chaos);
         if let Some(seed) = faults.chaos {
-            crate::complain(&anyhow!("chaos with seed {seed}"));
+            warning!("chaos with seed {seed}");
         }
         Ok(Injection(faults))
     }
@@ -70,7 +45,7 @@ impl Injection {
     pub fn report(&self, reports: &Path) {
         let fired = fired_rules(reports);
         for (number, rule) in (1..).zip(self.0.rules()).filter(|(it, _)| !fired.contains(it)) {
-            crate::complain(&anyhow!("fault rule {number} never fired: {rule}"));
+            warning!("fault rule {number} never fired: {rule}");
         }
     }
 }

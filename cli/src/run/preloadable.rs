@@ -1,4 +1,4 @@
-//! Telling when the loader will not give a program our library.
+//! Detects a program into which the loader will not preload our library.
 
 use elf::endian::AnyEndian;
 use elf::{ElfStream, abi::PT_INTERP, file::Class};

@@ -1,7 +1,7 @@
-//! One process's queues and memory, and what it does to them outside the timed loops.
+//! One process's queues and memory: their set-up, and the checks outside the timed loops.
 
 use super::case::{Case, Memory, Operation};
-use super::payload::{self, PLACES, SMALL};
+use super::payload::{self, SLOTS, SMALL};
 use crate::pair::Partner;
 use anyhow::{Result, ensure};
 use bnxt_re::{Access, Buffer, CompletionQueue, Device, QueuePair, Region, RemoteAddress};
@@ -31,7 +31,7 @@ struct Area {
     theirs: RemoteAddress,
 }
 
-pub struct Station {
+pub struct Queues {
     pub case: Case,
     pub is_initiator: bool,
     pub qp: QueuePair,
@@ -60,14 +60,14 @@ impl Case {
         }
     }
 
-    /// Whether each message of a batch has a place of its own in the target's region.
-    pub fn has_places(&self, mode: Mode) -> bool {
+    /// Whether each message of a batch has its own slot in the target's region.
+    pub fn has_slots(&self, mode: Mode) -> bool {
         let is_streamed_write = self.operation == Operation::Write && mode == Mode::Rate;
         self.size <= SMALL && (is_streamed_write || self.operation == Operation::Read)
     }
 }
 
-impl Station {
+impl Queues {
     pub fn connect(case: Case, device: &Device, partner: &mut Partner) -> Result<Self> {
         let pd = device.alloc_pd()?;
         let (send_cq, recv_cq) = (device.create_cq(2 * DEPTH)?, device.create_cq(2 * DEPTH)?);
@@ -87,13 +87,13 @@ impl Station {
         }
         partner.connect(&mut qps)?;
         let mut area = |mode| -> Result<Area> {
-            let places = if case.has_places(mode) { PLACES } else { 1 };
+            let places = if case.has_slots(mode) { SLOTS } else { 1 };
             let len = (places * case.size).next_multiple_of(8);
             let own = match case.memory {
                 Memory::Ordinary => pd.region(len, Access::REMOTE)?,
                 Memory::Device => pd.shared_region(len, Access::REMOTE)?,
             };
-            Ok(Area { theirs: partner.swap(&own.remote())?, own })
+            Ok(Area { theirs: partner.exchange(&own.remote())?, own })
         };
         Ok(Self {
             areas: [area(Mode::Latency)?, area(Mode::Rate)?],
@@ -116,9 +116,10 @@ impl Station {
         &self.areas[self.mode as usize].own
     }
 
-    /// Where messages start in a region. A lone one ends on a word, which lands last.
+    /// Where messages start in a region. A single message is aligned to end on a word, which a
+    /// WRITE stores last.
     pub fn offset(&self) -> usize {
-        if self.case.has_places(self.mode) { 0 } else { self.case.size.wrapping_neg() % 8 }
+        if self.case.has_slots(self.mode) { 0 } else { self.case.size.wrapping_neg() % 8 }
     }
 
     /// Where messages start in the other process's region.
@@ -130,7 +131,7 @@ impl Station {
         self.case.operation.is_ping_pong() && (self.is_initiator || self.mode == Mode::Latency)
     }
 
-    /// Puts a batch's data where it will be taken from.
+    /// Fills the source buffers, or the region that is to be read, with a batch's data.
     pub fn prepare(&mut self, mode: Mode, batch: Range<u64>) {
         (self.mode, self.batch) = (mode, batch);
         if self.case.operation == Operation::Read && !self.is_initiator {

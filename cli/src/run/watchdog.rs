@@ -1,4 +1,4 @@
-//! Ending a job whose launcher has been killed outright.
+//! Ends a job whose launcher has been killed with SIGKILL.
 //!
 //! The kernel kills the launcher's own children then. But a rank's program is often the child of
 //! a script, and would go on waiting for its peers.
@@ -14,36 +14,36 @@ use std::io::{PipeWriter, Read, Write};
 use std::time::Duration;
 
 /// A process that kills what is left of a job, unless this is dropped before the launcher ends.
-pub struct Sweeper {
+pub struct Watchdog {
     id: Pid,
-    dismissal: PipeWriter,
+    stand_down: PipeWriter,
 }
 
-impl Sweeper {
+impl Watchdog {
     pub fn start(job: &str) -> Result<Self> {
-        let (mut news, dismissal) = std::io::pipe()?;
-        let mut dismissal = Some(dismissal);
+        let (mut launcher, stand_down) = std::io::pipe()?;
+        let mut stand_down = Some(stand_down);
         let watch = || {
-            dismissal = None;
-            if matches!(news.read(&mut [0]), Ok(0)) {
-                sweep(&format!("{}={job}", FabricExchange::JOB_VARIABLE));
+            stand_down = None;
+            if matches!(launcher.read(&mut [0]), Ok(0)) {
+                kill_job(&format!("{}={job}", FabricExchange::JOB_VARIABLE));
             }
         };
         let id = fork_off(watch).context("cannot start a process to watch over the ranks")?;
-        Ok(Self { id, dismissal: dismissal.expect("only the copy closes it") })
+        Ok(Self { id, stand_down: stand_down.expect("only the copy closes it") })
     }
 }
 
-impl Drop for Sweeper {
+impl Drop for Watchdog {
     fn drop(&mut self) {
-        if self.dismissal.write_all(&[0]).is_ok() {
+        if self.stand_down.write_all(&[0]).is_ok() {
             let _ = waitpid(self.id, None);
         }
     }
 }
 
-/// It looks until twice there is none, since one that is in `exec` shows no environment.
-fn sweep(setting: &str) {
+/// Repeats until two scans in a row find nothing, since a process in `exec` shows no environment.
+fn kill_job(setting: &str) {
     let mut quiet_looks = 0;
     while quiet_looks < 2 {
         let found = started_with(setting).unwrap_or_default().into_iter();

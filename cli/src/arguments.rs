@@ -1,0 +1,52 @@
+//! Values that several subcommands take: a fabric, a chip and fault rules.
+
+use crate::text::warning;
+use anyhow::{Context, Result, ensure};
+use bnxt_re::{Fabric, Faults, Profile};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+/// The fabric of that name or path, or else the environment's. It is created if it is new.
+pub fn fabric(given: Option<&str>) -> Result<Fabric> {
+    Ok(match given {
+        None => Fabric::from_env()?,
+        Some(path) if path.contains('/') => Fabric::at(path)?,
+        Some(name) => Fabric::named(name)?,
+    })
+}
+
+/// As [`fabric`], for a command that only inspects it, so that a mistyped path creates no folder.
+pub fn existing_fabric(given: Option<&str>) -> Result<Fabric> {
+    if let Some(path) = given.filter(|given| given.contains('/')) {
+        ensure!(Path::new(path).exists(), "there is no fabric at {path}; try `bnxt-re top --list`");
+    }
+    fabric(given)
+}
+
+pub fn profile(name: &str) -> Result<Profile, &'static str> {
+    Profile::from_name(name)
+        .or(name.is_empty().then(Profile::default))
+        .ok_or("it must be thor or thor2")
+}
+
+/// The rules of a file, and then the others. Those that have no seed get a new one.
+pub fn fault_rules(file: Option<&Path>, others: &[Faults]) -> Result<Faults> {
+    let read = |path: &Path| -> Result<Faults> {
+        let text = std::io::read_to_string(File::open(path)?.take(Faults::MOST_BYTES as u64 + 1))?;
+        let faults = Faults::from_toml(&text)?;
+        if faults.is_empty() {
+            warning!("{} has no `[[fault]]`, so it injects nothing", path.display());
+        }
+        Ok(faults)
+    };
+    let file =
+        file.map(|path| read(path).with_context(|| format!("cannot use {}", path.display())));
+    let mut faults = file.transpose()?.unwrap_or_default();
+    others.iter().try_for_each(|more| faults.extend(more.clone()))?;
+    if faults.rules().len() != 0 {
+        let seed = faults.seed.get_or_insert(fastrand::u64(..1_000_000));
+        warning!("injecting faults with seed={seed}");
+    }
+    Ok(faults)
+}
