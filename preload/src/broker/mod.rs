@@ -50,7 +50,10 @@ pub fn broker() -> Option<&'static Broker> {
 
 /// Starts the broker, if this process is root and has none.
 pub fn prepare() {
-    if broker().is_some() || !nix::unistd::geteuid().is_root() || !crate::private::is_owner() {
+    if broker().is_some()
+        || !nix::unistd::geteuid().is_root()
+        || !crate::descriptors::internal::owns_descriptors()
+    {
         return;
     }
     match Broker::start() {

@@ -4,7 +4,7 @@
 //! thread may have held the heap's lock.
 
 use super::message::{Operation, Place, Request, receive, send};
-use crate::private::close_between;
+use crate::descriptors::internal::{close_between, for_each_range_except};
 use bnxt_re_emulator::block_signals;
 use bnxt_re_emulator::fabric::BROKER_NAME;
 use bnxt_re_emulator::transport::roce::Interface;
@@ -15,7 +15,7 @@ use nix::sys::socket::{Backlog, UnixAddr, bind, connect, listen};
 use nix::sys::stat::{Mode, SFlag, fstat, mkdirat};
 use nix::unistd::{UnlinkatFlags, fchdir, unlinkat};
 use std::io::Write;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use zerocopy::IntoBytes;
 
 /// Runs `act` in a copy of this process, whose end raises no SIGCHLD and wakes no plain `wait`.
@@ -38,8 +38,7 @@ pub fn spawn(
     interface: Option<&Interface>,
 ) -> nix::Result<()> {
     let serve = || serve(socket, roots, interface);
-    let kept = roots.iter().map(AsRawFd::as_raw_fd).chain([socket.as_raw_fd()]);
-    let mut kept: Vec<_> = kept.map(|descriptor| descriptor as u32).collect();
+    let mut kept = Vec::from_iter(roots.iter().map(AsRawFd::as_raw_fd).chain([socket.as_raw_fd()]));
     kept.sort_unstable();
     let mask = block_signals()?;
     let started = match adopts_orphans() {
@@ -76,16 +75,11 @@ pub fn would_be_init() -> bool {
 }
 
 /// Gives up the program's descriptors, session and folder, and all of root but its user id.
-fn detach(kept: &[u32]) -> nix::Result<()> {
+fn detach(kept: &[RawFd]) -> nix::Result<()> {
     const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
-    let mut first = 0;
-    for &descriptor in kept.iter().chain(&[u32::MAX]) {
-        if first < descriptor {
-            // SAFETY: the code that owns them never runs in this process.
-            unsafe { close_between(first, descriptor - 1) }?;
-        }
-        first = descriptor.saturating_add(1);
-    }
+    // SAFETY: the code that owns them never runs in this process.
+    let close = |first, last| unsafe { close_between(first, last) };
+    for_each_range_except(0, u32::MAX, kept.iter().copied(), close)?;
     nix::unistd::setsid()?;
     nix::unistd::chdir(c"/")?;
     let (mut this_thread, no_capabilities) = ([CAPABILITY_VERSION_3, 0], [0_u32; 6]);

@@ -4,6 +4,7 @@
 
 use super::descriptors;
 use crate::broker::{FABRIC, Operation, Place, ask, broker, obtain};
+use crate::runtime::errno::{fail, status};
 use nix::errno::Errno;
 use nix::libc::{self, AT_FDCWD, c_char, c_int, c_long, c_uint, sockaddr, socklen_t, syscall};
 use nix::sys::socket::{SockaddrLike, UnixAddr, getsockopt, sockopt};
@@ -33,23 +34,11 @@ unsafe fn place<'a>(path: Path) -> Option<Place<'a>> {
     broker.find(unsafe { CStr::from_ptr(path) }.to_bytes())
 }
 
-/// A result as C has it.
-fn reply(result: nix::Result<c_int>) -> c_int {
-    result.unwrap_or_else(|errno| {
-        errno.set();
-        -1
-    })
-}
-
-fn done<T>(result: nix::Result<T>) -> c_int {
-    reply(result.map(|_| 0))
-}
-
 unsafe extern "C" fn open(path: Path, flags: c_int, mode: c_uint) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
         match place(path).and_then(|place| obtain(Operation::Open, flags, &[place])) {
-            Some(file) => reply(file.map(IntoRawFd::into_raw_fd)),
+            Some(file) => file.map_or_else(fail, IntoRawFd::into_raw_fd),
             None => descriptors::openat(AT_FDCWD, path, flags, mode),
         }
     }
@@ -63,7 +52,7 @@ unsafe fn describe(at: c_int, path: Path, call: impl Fn(c_int, Path, c_int) -> c
     // SAFETY: the caller's promise.
     let place = unsafe { place(path) };
     match place.and_then(|place| obtain(Operation::Open, libc::O_PATH, &[place])) {
-        Some(file) => done(file.and_then(|file| {
+        Some(file) => status(file.and_then(|file| {
             Errno::result(call(file.as_raw_fd(), c"".as_ptr(), libc::AT_EMPTY_PATH))
         })),
         None => call(at, path, 0) as c_int,
@@ -96,7 +85,7 @@ unsafe extern "C" fn mkdir(path: Path, mode: libc::mode_t) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
         let answer = place(path).and_then(|place| ask(Operation::MakeFolder, 0, &[place], None));
-        answer.map_or_else(|| libc::mkdirat(AT_FDCWD, path, mode), done)
+        answer.map_or_else(|| libc::mkdirat(AT_FDCWD, path, mode), status)
     }
 }
 
@@ -104,7 +93,7 @@ unsafe extern "C" fn unlink(path: Path) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
         let answer = place(path).and_then(|place| ask(Operation::Unlink, 0, &[place], None));
-        answer.map_or_else(|| libc::unlinkat(AT_FDCWD, path, 0), done)
+        answer.map_or_else(|| libc::unlinkat(AT_FDCWD, path, 0), status)
     }
 }
 
@@ -113,7 +102,7 @@ unsafe extern "C" fn rename(from: Path, to: Path) -> c_int {
     unsafe {
         let places = place(from).zip(place(to));
         let answer = places.and_then(|(from, to)| ask(Operation::Rename, 0, &[from, to], None));
-        answer.map_or_else(|| libc::renameat(AT_FDCWD, from, AT_FDCWD, to), done)
+        answer.map_or_else(|| libc::renameat(AT_FDCWD, from, AT_FDCWD, to), status)
     }
 }
 
@@ -137,7 +126,7 @@ unsafe fn in_fabric(
         true => Place { root: FABRIC, path: path.file_name()?.as_bytes() },
         false => broker.find(path.as_os_str().as_bytes())?,
     };
-    ask(operation, 0, &[place], Some(socket)).map(done)
+    ask(operation, 0, &[place], Some(socket)).map(status)
 }
 
 unsafe extern "C" fn bind(socket: c_int, address: *const sockaddr, length: socklen_t) -> c_int {

@@ -1,8 +1,9 @@
-//! Our own calls that make or close a descriptor. Each that we make is [private](crate::private).
+//! Our own calls that make or close a descriptor. Each that we make is [private](crate::descriptors::internal).
 //!
 //! Each function has the contract of libc's, and none is a cancellation point.
 
-use crate::private::{Changing, adopt};
+use crate::descriptors::internal::{ChangeGuard, adopt};
+use crate::elf::{real_function::RealFunction, symbols};
 use nix::libc::{self, DIR, c_char, c_int, c_long, c_uint, msghdr, syscall};
 use std::os::fd::RawFd;
 
@@ -25,7 +26,7 @@ replacements! {
 
 /// Makes a system call that gives a descriptor.
 fn create(call: impl FnOnce() -> c_long) -> c_int {
-    let changing = Changing::begin();
+    let changing = ChangeGuard::begin();
     match call() as RawFd {
         ..0 => -1,
         made => adopt(&changing, made),
@@ -37,7 +38,7 @@ fn create(call: impl FnOnce() -> c_long) -> c_int {
 /// # Safety
 /// `ends` is where it puts them.
 unsafe fn create_pair(ends: *mut [RawFd; 2], call: impl FnOnce() -> c_long) -> c_int {
-    let changing = Changing::begin();
+    let changing = ChangeGuard::begin();
     let result = call() as c_int;
     if result == 0 {
         // SAFETY: the caller's promise.
@@ -100,7 +101,7 @@ unsafe extern "C" fn pipe2(ends: *mut [RawFd; 2], flags: c_int) -> c_int {
 unsafe extern "C" fn recvmsg(socket: c_int, message: *mut msghdr, flags: c_int) -> isize {
     // SAFETY: the caller's promise. The kernel has filled in the control messages that are walked.
     unsafe {
-        let changing = (flags & libc::MSG_CMSG_CLOEXEC != 0).then(Changing::begin);
+        let changing = (flags & libc::MSG_CMSG_CLOEXEC != 0).then(ChangeGuard::begin);
         let length = syscall(libc::SYS_recvmsg, socket, message, flags) as isize;
         let (Some(changing), 0..) = (&changing, length) else { return length };
         let mut header = libc::CMSG_FIRSTHDR(message);
@@ -127,17 +128,18 @@ unsafe extern "C" fn fcntl(descriptor: c_int, command: c_int, argument: usize) -
 
 unsafe extern "C" fn close(descriptor: c_int) -> c_int {
     // SAFETY: the caller's promise.
-    crate::private::release(descriptor, || unsafe { syscall(libc::SYS_close, descriptor) }) as c_int
+    crate::descriptors::internal::release(descriptor, || unsafe {
+        syscall(libc::SYS_close, descriptor)
+    }) as c_int
 }
 
 unsafe extern "C" fn closedir(stream: *mut DIR) -> c_int {
     type Closedir = unsafe extern "C" fn(*mut DIR) -> c_int;
-    let Some(real) = crate::verbs::symbols::glibcs(c"closedir") else { return -1 };
+    static REAL: RealFunction = RealFunction::named("closedir\0");
     // SAFETY: the caller's promise, and that is the function's type.
     unsafe {
-        let real = std::mem::transmute::<*mut libc::c_void, Closedir>(real);
         // It frees memory, which may take pinning's lock, so it must not run during a change.
-        crate::private::release(libc::dirfd(stream), || ());
-        real(stream)
+        crate::descriptors::internal::release(libc::dirfd(stream), || ());
+        REAL.expect::<Closedir>(symbols::in_glibc)(stream)
     }
 }

@@ -22,8 +22,8 @@ macro_rules! replacements {
 mod brokered;
 mod descriptors;
 
-use crate::verbs::layout::Layout;
-use crate::verbs::symbols::{self, Object};
+use crate::elf::segments::Segments;
+use crate::elf::symbols::{self, Object};
 use std::ffi::CStr;
 use std::sync::Once;
 
@@ -60,25 +60,21 @@ fn target(name: &CStr) -> Option<*const ()> {
         return None;
     }
     let replacement = brokered::replacement(bytes).or_else(|| descriptors::replacement(bytes));
-    replacement.or_else(|| Some(symbols::glibcs(name)?.cast_const().cast()))
+    replacement.or_else(|| Some(symbols::in_glibc(name)?.cast_const().cast()))
 }
 
 /// Runs at load time, or earlier if another library's constructor uses RDMA.
-pub extern "C" fn bind() {
+pub fn bind() {
     static BOUND: Once = Once::new();
     BOUND.call_once(|| {
-        crate::private::watch_forks();
-        let Some(layout) = Layout::around(bind as *const () as usize) else { return };
-        let references = Object::with_dynamic_section(layout.dynamic).into_iter();
-        let references = references.flat_map(Object::references);
+        crate::descriptors::internal::watch_forks();
+        let Some(segments) = Segments::around(bind as *const () as usize) else { return };
+        let references = segments.object().into_iter().flat_map(Object::references);
         // SAFETY: each target has the type of the function whose name it has, or replaces.
         unsafe {
-            layout.store(references.filter_map(|it| Some((it.slot, target(it.name)?.addr()))))
+            segments.store(references.filter_map(|it| Some((it.slot, target(it.name)?.addr()))))
         };
     });
 }
 
-// SAFETY: the section holds pointers to functions, and this one needs no runtime.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static BIND: extern "C" fn() = bind;
+on_load!(bind());

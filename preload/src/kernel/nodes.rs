@@ -4,16 +4,16 @@
 
 #![allow(unsafe_code)]
 
-use crate::blocking::as_system_call;
-use crate::descriptor_set::DescriptorSet;
-use crate::private::{is_owner, publish, redirect};
+use crate::descriptors::internal::{inode, owns_descriptors, publish, redirect};
+use crate::descriptors::set::DescriptorSet;
+use crate::runtime::system_call::as_system_call;
 use bnxt_re_os::{ForkGeneration, lock};
 use nix::errno::Errno;
 use nix::libc::{self, dev_t};
 use std::any::Any;
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::ManuallyDrop;
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
@@ -42,7 +42,7 @@ struct Entry {
 
 type Table = BTreeMap<RawFd, Entry>;
 
-static MARKS: DescriptorSet = DescriptorSet::new();
+static WITH_NODE: DescriptorSet = DescriptorSet::new();
 static TABLE: Mutex<Table> = Mutex::new(BTreeMap::new());
 
 thread_local! {
@@ -52,8 +52,8 @@ thread_local! {
 
 /// False for nearly every descriptor that is not a node's, and never for one that is.
 #[inline]
-pub(super) fn is_marked(descriptor: RawFd) -> bool {
-    MARKS.contains(descriptor) || DescriptorSet::is_beyond(descriptor)
+pub fn may_have_node(descriptor: RawFd) -> bool {
+    WITH_NODE.contains(descriptor) || DescriptorSet::is_beyond(descriptor)
 }
 
 fn table() -> MutexGuard<'static, Table> {
@@ -68,30 +68,20 @@ extern "C" fn after_fork() {
     drop(HELD_OVER_FORK.take().map(ManuallyDrop::into_inner));
 }
 
-/// What tells an open file from others.
-pub fn inode(descriptor: RawFd) -> Option<(dev_t, libc::ino_t)> {
-    let mut status = MaybeUninit::<libc::stat>::uninit();
-    // SAFETY: the kernel fills `status` if it succeeds.
-    let status = unsafe {
-        (libc::fstat(descriptor, status.as_mut_ptr()) == 0).then(|| status.assume_init())?
-    };
-    Some((status.st_dev, status.st_ino))
-}
-
 /// Sets or clears a descriptor's entry, and drops the old one outside the lock.
 fn replace(descriptor: RawFd, entry: Option<Entry>) {
-    if !is_owner() {
+    if !owns_descriptors() {
         return;
     }
     as_system_call(|| {
         let mut table = table();
         let old = match entry {
             Some(entry) => {
-                MARKS.insert(descriptor);
+                WITH_NODE.insert(descriptor);
                 table.insert(descriptor, entry)
             }
             None => {
-                MARKS.remove(descriptor);
+                WITH_NODE.remove(descriptor);
                 table.remove(&descriptor)
             }
         };
@@ -104,7 +94,7 @@ fn replace(descriptor: RawFd, entry: Option<Entry>) {
 }
 
 fn entry(descriptor: RawFd) -> Option<Entry> {
-    if !is_marked(descriptor) {
+    if !may_have_node(descriptor) {
         return None;
     }
     let is_current = |entry: &Entry| entry.inode == inode(descriptor);
@@ -147,28 +137,33 @@ pub fn find(descriptor: RawFd) -> Option<Arc<dyn Node>> {
     entry(descriptor).map(|entry| entry.node)
 }
 
-pub(super) fn remove(descriptor: RawFd) {
+/// The node behind a descriptor, if it is a `T`.
+pub fn find_as<T: Node>(descriptor: RawFd) -> Option<Arc<T>> {
+    (find(descriptor)? as Arc<dyn Any + Send + Sync>).downcast().ok()
+}
+
+pub fn remove(descriptor: RawFd) {
     if entry(descriptor).is_some() {
         replace(descriptor, None);
     }
 }
 
 /// Drops the nodes of the descriptors from `first` to `last` that have been closed.
-pub(super) fn remove_closed(first: u32, last: u32) {
-    if is_owner() {
-        MARKS.within(first, last).for_each(|descriptor| drop(entry(descriptor)));
+pub fn remove_closed(first: u32, last: u32) {
+    if owns_descriptors() {
+        WITH_NODE.within(first, last).for_each(|descriptor| drop(entry(descriptor)));
     }
 }
 
 /// Notes that `copy` is now what `original` is.
-pub(super) fn duplicate(original: RawFd, copy: RawFd) {
+pub fn duplicate(original: RawFd, copy: RawFd) {
     replace(copy, entry(original));
 }
 
-pub(super) fn device_number(descriptor: RawFd) -> Option<dev_t> {
+pub fn device_number(descriptor: RawFd) -> Option<dev_t> {
     entry(descriptor)?.device_number
 }
 
-pub(super) fn set_device_number(descriptor: RawFd, number: dev_t) {
+pub fn set_device_number(descriptor: RawFd, number: dev_t) {
     table().entry(descriptor).and_modify(|entry| entry.device_number = Some(number));
 }

@@ -1,6 +1,6 @@
 //! Overwrites the start of one of libc's functions with a jump.
 
-use crate::verbs::symbols;
+use crate::elf::symbols;
 use bnxt_re_os::{raw_syscall, valgrind};
 use nix::libc::{self, PROT_EXEC, PROT_READ, PROT_WRITE};
 use std::ffi::CStr;
@@ -21,7 +21,7 @@ const TAKEN: [&[u8]; 6] =
 /// # Safety
 /// The replacement must do all that the function does.
 pub unsafe fn redirect(name: &CStr, replacement: *const ()) -> io::Result<()> {
-    let function = symbols::glibcs(name).ok_or_else(|| io::Error::other("libc is not glibc"))?;
+    let function = symbols::in_glibc(name).ok_or_else(|| io::Error::other("libc is not glibc"))?;
     // SAFETY: libc is never unloaded, and the functions that we redirect are longer than what is read.
     let (entry, mut code) = unsafe {
         let mut entry = function as usize;

@@ -1,14 +1,13 @@
-//! libc's wrappers of the calls that change mappings, and `syscall`.
+//! libc's wrappers of the calls that change mappings.
 
 use super::redirect::redirect;
-use bnxt_re_os::pinning::{intercept, intercepts};
-use bnxt_re_os::raw_syscall;
+use crate::runtime::errno::ssize;
+use bnxt_re_os::pinning::intercept;
 use nix::errno::Errno;
-use nix::libc::{self, c_int, c_long, c_void};
+use nix::libc::{self, c_int, c_long};
 use std::ffi::CStr;
-use std::ptr::null_mut;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 unsafe extern "C" {
     /// Where glibc's `sbrk` takes the break to be.
@@ -40,10 +39,6 @@ pub fn redirect_libc() -> std::io::Result<()> {
     done
 }
 
-fn with_errno(result: Result<usize, Errno>) -> isize {
-    result.inspect_err(|error| error.set()).map_or(-1, |value| value as isize)
-}
-
 /// The kernel ignores the arguments that a call does not have, and the upper half of an `int`.
 unsafe extern "C" fn wrapper<const NUMBER: c_long>(
     a: usize,
@@ -54,7 +49,7 @@ unsafe extern "C" fn wrapper<const NUMBER: c_long>(
     f: usize,
 ) -> isize {
     // SAFETY: these are the program's own arguments.
-    with_errno(unsafe { intercept(NUMBER, [a, b, c as usize, d as usize, e as usize, f]) })
+    ssize(unsafe { intercept(NUMBER, [a, b, c as usize, d as usize, e as usize, f]) })
 }
 
 unsafe extern "C" fn mremap(
@@ -66,56 +61,12 @@ unsafe extern "C" fn mremap(
 ) -> isize {
     let new = if flags & (libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP) != 0 { new } else { 0 };
     // SAFETY: these are the program's own arguments.
-    with_errno(unsafe { intercept(libc::SYS_mremap, [old, old_len, len, flags as usize, new, 0]) })
+    ssize(unsafe { intercept(libc::SYS_mremap, [old, old_len, len, flags as usize, new, 0]) })
 }
 
 unsafe extern "C" fn brk(wanted: usize) -> isize {
     // SAFETY: this is the program's own argument, and it keeps its calls of `brk` apart.
     let result =
         unsafe { intercept(libc::SYS_brk, [wanted, 0, 0, 0, 0, 0]).inspect(|&now| __curbrk = now) };
-    with_errno(result.and_then(|now| if now < wanted { Err(Errno::ENOMEM) } else { Ok(0) }))
-}
-
-type Syscall =
-    unsafe extern "C-unwind" fn(c_long, usize, usize, usize, usize, usize, usize) -> isize;
-
-/// The `syscall` that ours hides. An allocator may call ours while `dlsym` waits for it, so it is
-/// looked up at load time and not at the first call.
-static HIDDEN: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
-
-// SAFETY: the section holds pointers to functions, and this one needs no runtime.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static LOOK_UP: extern "C" fn() = {
-    extern "C" fn look_up() {
-        // SAFETY: the name is a C string.
-        HIDDEN.store(unsafe { libc::dlsym(libc::RTLD_NEXT, c"syscall".as_ptr()) }, Relaxed);
-    }
-    look_up
-};
-
-/// # Safety
-/// As for libc's, which takes six arguments after the number whatever it was given.
-// A sanitizer's runtime may call it before instrumented code can run.
-#[cfg_attr(not(sanitized), unsafe(no_mangle))]
-#[cfg_attr(sanitized, allow(dead_code))]
-// Inlined, it would take in our own calls to libc's function too.
-#[inline(never)]
-unsafe extern "C-unwind" fn syscall(
-    number: c_long,
-    a: usize,
-    b: usize,
-    c: usize,
-    d: usize,
-    e: usize,
-    f: usize,
-) -> isize {
-    // SAFETY: these are the program's own arguments, and `syscall` has that type.
-    crate::kernel::spare_private(number, [a, b, c], |a, b| unsafe {
-        match std::mem::transmute::<*mut c_void, Option<Syscall>>(HIDDEN.load(Relaxed)) {
-            _ if intercepts(number) => with_errno(intercept(number, [a, b, c, d, e, f])),
-            Some(hidden) => hidden(number, a, b, c, d, e, f),
-            None => with_errno(raw_syscall(number, [a, b, c, d, e, f])),
-        }
-    })
+    ssize(result.and_then(|now| if now < wanted { Err(Errno::ENOMEM) } else { Ok(0) }))
 }

@@ -4,11 +4,11 @@ use super::abi::objects as raw;
 use super::events::{Member, Members};
 use super::reply::{NULL, Result, free, hand_over};
 use super::{cq, data_path, exports, forks, qp, shielded, srq};
-use crate::kernel::nodes::inode;
-use crate::per_process::PerProcess;
-use crate::private::{may_close, publish, redirect};
-use crate::settings::{open_nic, settings};
-use crate::{identity, leak_check};
+use crate::descriptors::internal::{inode, may_close, publish, redirect};
+use crate::device::identity;
+use crate::device::settings::{open_nic, settings};
+use crate::runtime::leak_check;
+use crate::runtime::per_process::PerProcess;
 use bnxt_re_backend::Subject;
 use bnxt_re_emulator::RunningNic;
 use bnxt_re_emulator::hooks::Hooks;
@@ -159,7 +159,7 @@ fn start_nic(device: &Device) -> Result<RunningNic> {
         let message = format!("bnxt-re: cannot open {}: {error}\n", identity::name(device.index));
         let _ = nix::unistd::write(std::io::stderr(), message.as_bytes());
     })?;
-    crate::signals::guard_copies();
+    crate::runtime::signals::guard_copies();
     Ok(nic)
 }
 

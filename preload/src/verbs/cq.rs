@@ -9,7 +9,9 @@ use super::events::{Debt, Members, begin_wait};
 use super::extended_cq::{self, Cursor};
 use super::held::HeldLock;
 use super::reply::{Failure, Reply, Result, check_handle, hand_over, require, take_back};
-use crate::blocking::{as_system_call, await_event, blocks, interruptibly, uncancelled};
+use crate::runtime::system_call::{
+    as_system_call, await_event, blocks, interruptibly, uncancelled,
+};
 use bnxt_re::{CqId, Error};
 use bnxt_re_backend::{Backend, EventQueue, check_completion_vector};
 use bnxt_re_driver::Cq;
@@ -74,8 +76,9 @@ impl Channel {
 }
 
 pub fn create_channel(context: &Context) -> Result<*mut Channel> {
-    let queue =
-        context.nic.open_channel(EventQueue::new()?.map_descriptor(crate::private::publish))?;
+    let queue = context
+        .nic
+        .open_channel(EventQueue::new()?.map_descriptor(crate::descriptors::internal::publish))?;
     let raw = raw::Channel { context: context.raw(), fd: queue.as_fd().as_raw_fd(), refcnt: 0 };
     let (members, busy_poll, nic) =
         (Members::default(), Arc::default(), Arc::downgrade(&context.nic));

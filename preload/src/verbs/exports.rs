@@ -16,10 +16,12 @@ use super::memory::{self, Buffer, Domain, Region};
 use super::qp::{self, QueuePair};
 use super::reply::{Failure, Reply, absent, free, unsupported};
 use super::srq::{self, SharedQueue};
-use super::{events, loader, queries};
-use crate::blocking::as_system_call;
-use crate::identity;
-use crate::settings::settings;
+use super::{events, queries};
+use crate::device::identity;
+use crate::device::settings::settings;
+use crate::elf::real_function::RealFunction;
+use crate::loader::dlsym::libibverbs;
+use crate::runtime::system_call::as_system_call;
 use bnxt_re::Call;
 use nix::errno::Errno;
 use std::ffi::{c_char, c_int, c_void};
@@ -56,7 +58,7 @@ macro_rules! export {
         #[allow(unused_unsafe)]
         #[unsafe(no_mangle)]
         pub unsafe extern $abi fn $name($($argument: $type),*) -> $result {
-            static REAL: loader::Real = loader::Real::named(concat!(stringify!($name), "\0"));
+            static REAL: RealFunction = RealFunction::named(concat!(stringify!($name), "\0"));
             type Real = unsafe extern "C-unwind" fn($($type),*) -> $result;
             // SAFETY: the real function has this signature. The program keeps the call's
             // contract, which is all that it or the body needs.
@@ -64,8 +66,8 @@ macro_rules! export {
                 if !settings().stock {
                     return $native;
                 }
-                match REAL.in_libibverbs() {
-                    Some(real) => std::mem::transmute::<*mut c_void, Real>(real)($($argument),*),
+                match REAL.get::<Real>(libibverbs) {
+                    Some(real) => real($($argument),*),
                     None => absent(stringify!($name)),
                 }
             }

@@ -7,7 +7,7 @@
 use super::context::Context;
 use super::memory::{self, Domain};
 use super::reply::{NULL, Result, free, owner};
-use crate::per_process::taking_over;
+use crate::runtime::per_process::taking_over;
 
 /// The context, with a NIC of this process's behind it.
 pub fn own_context(context: &Context) -> Result<&Context> {

@@ -12,7 +12,7 @@ use super::reply::{
     Failure, NULL, OTHER_CONTEXT, Result, check_owner, hand_over, invalid, require, take_back,
     unsupported,
 };
-use crate::codes;
+use crate::device::codes;
 use bnxt_re::{Error, Key, PdId};
 use bnxt_re_backend::{Backend, RawRange, RegionFlags, RegionMemory};
 use bnxt_re_driver::{Opcode, SendRequest};

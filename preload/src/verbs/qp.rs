@@ -14,7 +14,7 @@ use super::reply::{
     OTHER_CONTEXT, Result, check_handle, hand_over, invalid, require, take_back, unsupported,
 };
 use super::srq::SharedQueue;
-use crate::codes::{self, RawAttributes};
+use crate::device::codes::{self, RawAttributes};
 use bnxt_re::{Capabilities, QpState};
 use bnxt_re_driver::{Qp, QpConfig, QpControl};
 use bnxt_re_emulator::Object;

@@ -4,8 +4,8 @@ use super::abi::attributes::{self as raw, DeviceAttr, ExtendedDeviceAttr, PortAt
 use super::context::{Context, c_text};
 use super::extended_cq::{CLOCK, CLOCK_KHZ};
 use super::reply::{Failure, Result, invalid, require};
-use crate::identity;
-use crate::settings::{gids, netdev};
+use crate::device::identity;
+use crate::device::settings::{gids, netdev};
 use bnxt_re::Call;
 use bnxt_re::hw::MAX_MESSAGE;
 use bnxt_re::{GidEntry, GidType, Mtu};

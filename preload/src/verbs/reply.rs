@@ -1,6 +1,6 @@
 //! How a result becomes a C return value and `errno`.
 
-pub use crate::failure::{Failure, invalid, unsupported};
+pub use crate::device::failure::{Failure, invalid, unsupported};
 use bnxt_re_os::Owner;
 use nix::errno::Errno;
 use std::ffi::c_int;
@@ -40,7 +40,7 @@ struct Handed<T> {
 /// Gives an object to the program.
 pub fn hand_over<T>(object: T) -> *mut T {
     let handed = Box::new(Handed { object, owner: Owner::current() });
-    crate::leak_check::forget(Box::into_raw(handed)).cast()
+    crate::runtime::leak_check::forget(Box::into_raw(handed)).cast()
 }
 
 /// The process that an object belongs to.

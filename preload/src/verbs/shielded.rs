@@ -11,8 +11,8 @@ use super::cq::CompletionQueue;
 use super::data_path::{self, CqObject, QpObject, SrqObject};
 use super::extended_cq;
 use super::qp::QueuePair;
-use crate::blocking::as_system_call;
-use crate::settings::needs_much_stack;
+use crate::device::settings::needs_much_stack;
+use crate::runtime::system_call::as_system_call;
 use bnxt_re_os::{self as memory, tsan};
 use std::ffi::c_int;
 

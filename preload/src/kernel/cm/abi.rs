@@ -1,7 +1,7 @@
 //! The layouts of `rdma/rdma_user_cm.h`. Commands end at the last field that is used, since
 //! older libraries send shorter ones.
 
-use crate::codes::{RawAttributes, RawPath};
+use crate::device::codes::{RawAttributes, RawPath};
 use nix::errno::Errno;
 use nix::libc::{AF_INET, AF_INET6, AF_UNSPEC};
 use static_assertions::const_assert_eq;

@@ -9,9 +9,9 @@ pub use abi::Address;
 pub use replies::DEVICE;
 
 use super::nodes::{self, Node};
-use crate::blocking::{as_system_call, await_event};
-use crate::codes::{self, RawAttributes};
-use crate::per_process::PerProcess;
+use crate::device::codes::{self, RawAttributes};
+use crate::runtime::per_process::PerProcess;
+use crate::runtime::system_call::{as_system_call, await_event};
 use abi::{Header, Question, command, event};
 use bnxt_re::{AttributeMask, Identity, QpNum, Transport};
 use bnxt_re_cm::{
@@ -36,7 +36,7 @@ const PATH_MIGRATED: u32 = 6;
 fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
     static MANAGER: PerProcess<Arc<ConnectionManager>> = PerProcess::empty();
     MANAGER.own_or_make(|| {
-        let fabric = crate::settings::fabric()?;
+        let fabric = crate::device::settings::fabric()?;
         let uplink = UdpHost::from_env(&fabric)?.map(Uplink::open).transpose()?;
         let (check, outputs) = (Diagnostics::from_env()?.check, Outputs::from_env());
         let journal = Journal::new(Identity::here(0), &outputs)?;

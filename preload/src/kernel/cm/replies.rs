@@ -3,8 +3,8 @@
 use super::abi::{
     Address, Connection, Datagram, EventReply, PathRecord, QpReply, RouteReply, event,
 };
-use crate::codes::RawAttributes;
-use crate::identity::{DEFAULT_PKEY, guid};
+use crate::device::codes::RawAttributes;
+use crate::device::identity::{DEFAULT_PKEY, guid};
 use bnxt_re::{Path, QpAttributes, Transport};
 use bnxt_re_cm::{ConnParam, Event, EventKind, Route};
 use nix::libc::ETIMEDOUT;

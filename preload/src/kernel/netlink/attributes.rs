@@ -1,8 +1,8 @@
 //! The attributes of a request, and those of a reply.
 
 use super::abi::Attribute;
-use crate::identity;
-use crate::settings::settings;
+use crate::device::identity;
+use crate::device::settings::settings;
 use netlink_packet_core::{
     DefaultNla, NLA_F_NESTED, Nla, NlaBuffer, NlasIterator, parse_string, parse_u32,
 };

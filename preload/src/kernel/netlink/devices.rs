@@ -2,10 +2,10 @@
 
 use super::abi::Attribute as A;
 use super::attributes::{Attributes, PORT, Request};
-use crate::identity;
-use crate::kernel::DeviceFile;
+use crate::device::identity;
+use crate::device::settings::netdev;
+use crate::kernel::device_file::DeviceFile;
 use crate::kernel::sysfs::live;
-use crate::settings::netdev;
 use nix::errno::Errno;
 
 const NODE_CA: u8 = 1;

@@ -10,7 +10,7 @@ mod nldev;
 mod resources;
 
 use super::nodes::{self, Node};
-use crate::blocking::{as_system_call, await_event};
+use crate::runtime::system_call::{as_system_call, await_event};
 use bnxt_re_os::lock;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -20,17 +20,25 @@ use nix::sys::socket::{
     socket,
 };
 use nldev::Nldev;
-use std::any::Any;
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// What `sockaddr_nl` holds.
-#[derive(Clone, Copy, Default)]
+/// `sockaddr_nl`.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
 pub struct Address {
+    pub family: u16,
+    padding: u16,
     /// Zero for the kernel, and for a socket that is not bound.
-    pub port_id: u32,
-    pub groups: u32,
+    port_id: u32,
+    groups: u32,
+}
+
+impl Address {
+    pub const KERNEL: Self =
+        Self { family: libc::AF_NETLINK as u16, padding: 0, port_id: 0, groups: 0 };
 }
 
 #[derive(Default)]
@@ -69,11 +77,6 @@ pub fn open(kind: c_int) -> Result<RawFd, Errno> {
     })
 }
 
-/// The socket behind a descriptor, if it is one of these.
-pub fn find(descriptor: RawFd) -> Option<Arc<Socket>> {
-    (nodes::find(descriptor)? as Arc<dyn Any + Send + Sync>).downcast().ok()
-}
-
 impl State {
     /// Gives it a port id if it has none. No socket can reach another, so ids need not differ.
     fn bind_automatically(&mut self) -> u32 {
@@ -95,7 +98,8 @@ impl State {
 
 impl Socket {
     pub fn address(&self) -> Address {
-        lock(&self.state).address
+        let Address { port_id, groups, .. } = lock(&self.state).address;
+        Address { port_id, groups, ..Address::KERNEL }
     }
 
     pub fn bind(&self, address: Address) -> Result<(), Errno> {
@@ -109,7 +113,7 @@ impl Socket {
     }
 
     /// Takes the address of a `connect` or a `sendto`, which must be the kernel's.
-    pub fn aim_at(&self, address: Address) -> Result<(), Errno> {
+    pub fn connect(&self, address: Address) -> Result<(), Errno> {
         if address.port_id != 0 || address.groups != 0 {
             return Err(Errno::EPERM);
         }

@@ -4,7 +4,7 @@ use super::abi::{Attribute as A, COMMAND_MASK, Command, NLDEV};
 use super::attributes::{Attributes, Request};
 use super::devices;
 use super::resources::{Inventory, Kind};
-use crate::settings::settings;
+use crate::device::settings::settings;
 use bnxt_re_diag::{Capability, Inquirer};
 use netlink_packet_core::{
     DefaultMessage, DoneMessage, Emitable, ErrorMessage, NLM_F_ACK, NLM_F_CAPPED, NLM_F_DUMP,

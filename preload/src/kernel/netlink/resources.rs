@@ -2,8 +2,10 @@
 
 use super::abi::{Attribute as A, Command};
 use super::attributes::{Attributes, PORT, Request};
+use crate::device::codes::qp_type;
+use crate::device::failure::errno;
+use crate::device::settings::fabric;
 use crate::kernel::cm::{Address, DEVICE};
-use crate::settings::fabric;
 use bnxt_re::{Fabric, QpNum, Transport};
 use bnxt_re_cm::{IdResource, ProcessIds, list_ids};
 use bnxt_re_diag::{Answer, Inquirer, Inquiry, Reply};
@@ -113,23 +115,11 @@ fn runs(qps: &[QpNum]) -> impl Iterator<Item = Attributes> {
     })
 }
 
-fn errno(error: bnxt_re::Error) -> Errno {
-    Errno::from_raw(error.errno())
-}
-
 /// A `sockaddr_storage`.
 fn socket_address(address: SocketAddr) -> [u8; 128] {
     let (mut storage, encoded) = ([0; _], Address::encode(Some(address)));
     storage[..size_of::<Address>()].copy_from_slice(encoded.as_bytes());
     storage
-}
-
-/// `enum ib_qp_type`.
-fn qp_type(transport: Transport) -> u8 {
-    match transport {
-        Transport::Rc => 2,
-        Transport::Ud => 4,
-    }
 }
 
 /// One device's objects.
@@ -168,19 +158,15 @@ impl Inventory {
                 let details = Attributes::default()
                     .maybe(A::PORT_INDEX, listed.has_device.then_some(PORT))
                     .maybe(A::RES_LQPN, listed.qp.map(|(qp, _)| qp.0))
-                    .maybe(A::RES_TYPE, listed.qp.map(|(_, transport)| qp_type(transport)))
+                    .maybe(A::RES_TYPE, listed.qp.map(|(_, transport)| qp_type(transport) as u8))
                     .put(A::RES_PS, u32::from(listed.space.code()))
                     .put(A::RES_STATE, listed.state as u8)
                     .maybe(A::RES_SRC_ADDR, listed.source.map(socket_address))
                     .maybe(A::RES_DST_ADDR, listed.destination.map(socket_address))
                     .put(A::RES_CM_IDN, id)
                     .maybe(A::RES_PID, process);
-                self.entries.push(Entry {
-                    kind: Kind::CmId,
-                    id,
-                    has_port: listed.has_device,
-                    details,
-                });
+                let (kind, has_port) = (Kind::CmId, listed.has_device);
+                self.entries.push(Entry { kind, id, has_port, details });
             }
         }
         Ok(())
@@ -247,7 +233,7 @@ impl Inventory {
                 .maybe(A::RES_RQ_PSN, is_connected.then_some(qp.rq_psn))
                 .put(A::RES_SQ_PSN, qp.sq_psn)
                 .maybe(A::RES_PATH_MIG_STATE, is_connected.then_some(MIGRATED))
-                .put(A::RES_TYPE, qp_type(qp.transport))
+                .put(A::RES_TYPE, qp_type(qp.transport) as u8)
                 .put(A::RES_STATE, qp.state as u8);
             add(Kind::Qp, number.0, qp.port.is_some(), details);
         }

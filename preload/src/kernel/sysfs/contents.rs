@@ -1,13 +1,14 @@
 //! What Linux's RDMA core and its bnxt_re driver put in `/sys` and `/dev`.
 
-use super::live::Changing;
+use super::live::DynamicFile;
 use super::pci;
 use super::tree::{Content, DEVICES, Tree};
-use crate::identity;
-use crate::kernel::DeviceFile;
-use crate::settings::{gids, netdev, settings};
+use crate::device::identity;
+use crate::device::settings::{gids, netdev, settings};
+use crate::kernel::device_file::DeviceFile;
 use bnxt_re::{Gid, GidType, Profile};
 use nix::libc::{major, minor};
+use std::sync::OnceLock;
 
 /// Groups of four hexadecimal digits, with colons between.
 fn grouped(bytes: &[u8]) -> String {
@@ -15,7 +16,13 @@ fn grouped(bytes: &[u8]) -> String {
     groups.collect::<Vec<_>>().join(":")
 }
 
-pub fn describe() -> Tree {
+/// The tree, which is built when it is first needed.
+pub fn tree() -> &'static Tree {
+    static TREE: OnceLock<Tree> = OnceLock::new();
+    TREE.get_or_init(describe)
+}
+
+fn describe() -> Tree {
     let mut tree = Tree::default();
     tree.files("/sys/class/infiniband_verbs", &[("abi_version", &6)]);
     for module in ["bnxt_en", "bnxt_re"] {
@@ -102,7 +109,7 @@ fn port(tree: &mut Tree, port: &str, device: usize) {
             tree.add(path, content.unwrap_or(Content::Unreadable));
         }
     }
-    for file in Changing::all() {
-        tree.add(format!("{port}/{}", file.path()), Content::Changing(device, file));
+    for file in DynamicFile::all() {
+        tree.add(format!("{port}/{}", file.path()), Content::Dynamic(device, file));
     }
 }

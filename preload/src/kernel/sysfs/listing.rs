@@ -1,8 +1,9 @@
 //! The folders whose real listing is not the one that a program is to see.
 
+use super::contents;
 use super::names::{self, MERGED};
 use super::resolve::path_of;
-use super::tree::{Content, DEVICES, DEVICES_MODE, Tree};
+use super::tree::{Content, DEVICES, DEVICES_MODE};
 use nix::libc::{self, dev_t, ino_t};
 use nix::sys::stat::{FileStat, lstat, stat};
 use std::ffi::{OsStr, OsString};
@@ -44,7 +45,7 @@ pub fn needing_correction(folder: RawFd, status: &FileStat) -> Option<&'static P
 
 /// Takes out the entries that ours hide, and adds ours.
 pub fn correct(folder: &Path, entries: &mut Vec<Entry>) {
-    let tree = Tree::get();
+    let tree = contents::tree();
     let is_dots = |name: &OsStr| name == "." || name == "..";
     entries.retain(|entry| is_dots(&entry.name) || !tree.hides(&folder.join(&entry.name)));
     for (name, content) in tree.children(folder) {

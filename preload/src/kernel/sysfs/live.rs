@@ -1,7 +1,7 @@
 //! The files of a port that change: its counters and its state.
 
-use crate::identity;
-use crate::settings::{fabric, settings};
+use crate::device::identity;
+use crate::device::settings::{fabric, settings};
 use bnxt_re::{Counters, Identity};
 use bnxt_re_diag::{Diagnostics, is_port_down};
 use bnxt_re_emulator::{Outputs, sum_counters};
@@ -45,14 +45,14 @@ pub fn is_port_up(device: usize) -> bool {
 
 /// One of these files.
 #[derive(Clone, Copy, Hash)]
-pub enum Changing {
+pub enum DynamicFile {
     State,
     PhysicalState,
     /// By its place in [`COUNTERS`].
     Counter(usize),
 }
 
-impl Changing {
+impl DynamicFile {
     pub fn all() -> impl Iterator<Item = Self> {
         [Self::State, Self::PhysicalState].into_iter().chain((0..COUNTERS.len()).map(Self::Counter))
     }
@@ -84,7 +84,7 @@ impl Changing {
     }
 
     /// What it says of a port that has done nothing.
-    pub fn at_rest(self) -> String {
+    pub fn initial_text(self) -> String {
         self.line(true, &Counters::default())
     }
 

@@ -3,93 +3,15 @@
 //! The RDMA classes are replaced whole, so the host's own RDMA devices cannot be seen. The folders
 //! above them list the host's entries and ours.
 
-#![allow(unsafe_code)]
-
 mod contents;
 pub mod listing;
 pub mod live;
 mod names;
 mod pci;
+mod redirected;
 mod resolve;
 mod tree;
 
 pub use names::{may_matter, root_length_in};
-pub use resolve::{Room, redirect};
-
-use super::nodes;
-use crate::private::publish;
-use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
-use nix::libc::{c_int, dev_t};
-use nix::sys::epoll::{Epoll, EpollCreateFlags};
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use std::ffi::{CString, OsStr};
-use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use tree::{Content, Tree};
-
-/// Where a path leads that goes into the tree, or through it.
-pub struct Redirected {
-    /// Absolute, and for the kernel.
-    pub path: CString,
-    /// Whether it ends in the tree.
-    pub is_ours: bool,
-    content: Option<&'static Content>,
-}
-
-/// Whether an open file is in our part of `/sys`.
-pub fn holds(descriptor: RawFd) -> bool {
-    resolve::path_of(descriptor, &mut [0; _]).is_some_and(|path| {
-        path.starts_with(b"/sys/")
-            && names::components(path).any(names::is_entrance)
-            && Tree::get().at(Path::new(OsStr::from_bytes(path))).is_some()
-    })
-}
-
-fn file_with(line: &str) -> Result<OwnedFd, Errno> {
-    let file = memfd_create(c"bnxt-re sysfs", MFdFlags::MFD_CLOEXEC)?;
-    nix::sys::uio::pwrite(&file, line.as_bytes(), 0)?;
-    Ok(file)
-}
-
-impl Redirected {
-    pub fn device_number(&self) -> Option<dev_t> {
-        if let Content::Device(file) = self.content? { Some(file.number()) } else { None }
-    }
-
-    /// Opens what is not an ordinary file. For anything else, the file in the tree will do.
-    pub fn open(&self, flags: c_int) -> Option<Result<RawFd, Errno>> {
-        let flags = OFlag::from_bits_retain(flags);
-        if !self.is_ours || flags.intersects(OFlag::O_PATH | OFlag::O_DIRECTORY) {
-            return None;
-        }
-        let hand_over = |file| publish(file).into_raw_fd();
-        let opened = match self.content {
-            Some(Content::Device(file)) => {
-                file.open().inspect(|&fd| nodes::set_device_number(fd, file.number()))
-            }
-            // Root could write to the tree, which other runs use too.
-            None if flags.contains(OFlag::O_CREAT) => Err(Errno::EACCES),
-            Some(_) if flags.intersects(OFlag::O_ACCMODE | OFlag::O_TRUNC) => Err(Errno::EACCES),
-            Some(Content::Changing(device, file)) => {
-                file.now(*device).and_then(|line| file_with(&line)).map(hand_over)
-            }
-            // The kernel fails any read of this kind of descriptor, even one that libc makes itself.
-            Some(Content::Unreadable) => {
-                Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(|epoll| hand_over(epoll.0))
-            }
-            _ => return None,
-        };
-        // A node means nothing to the next program, whatever the caller asks.
-        let survives_exec = !flags.contains(OFlag::O_CLOEXEC) && self.device_number().is_none();
-        Some(opened.and_then(|opened| {
-            // SAFETY: it has just been opened.
-            let descriptor = unsafe { BorrowedFd::borrow_raw(opened) };
-            fcntl(descriptor, FcntlArg::F_SETFL(flags & OFlag::O_NONBLOCK))?;
-            let on_exec = if survives_exec { FdFlag::empty() } else { FdFlag::FD_CLOEXEC };
-            fcntl(descriptor, FcntlArg::F_SETFD(on_exec))?;
-            Ok(opened)
-        }))
-    }
-}
+pub use redirected::Redirected;
+pub use resolve::{PathBuffer, holds, redirect};

@@ -2,7 +2,7 @@
 //!
 //! Every call with a path asks, perhaps in a signal handler, so nothing here calls or allocates.
 
-use super::live::Changing;
+use super::live::DynamicFile;
 use std::path::Path;
 
 /// How the name of a tree's folder starts. Sixteen hexadecimal digits follow.
@@ -64,7 +64,7 @@ fn may_be_special(path: &[u8]) -> bool {
     let is_special = |name: &[u8]| {
         name.starts_with(b"uverbs")
             || name.len() <= 3 && name.iter().all(u8::is_ascii_digit)
-            || Changing::may_have_name(name)
+            || DynamicFile::may_have_name(name)
     };
     components(path).any(is_exit) || components(path).next_back().is_some_and(is_special)
 }

@@ -1,7 +1,7 @@
 //! What Linux's PCI core puts in `/sys` for a device.
 
 use super::tree::{Content, Tree};
-use crate::settings::{netdev, settings};
+use crate::device::settings::{netdev, settings};
 use bnxt_re::Profile;
 
 /// An Ethernet controller.

@@ -2,9 +2,10 @@
 
 #![allow(unsafe_code)]
 
-use super::tree::{Content, Tree};
-use super::{Redirected, names};
-use crate::blocking::as_system_call;
+use super::redirected::Redirected;
+use super::tree::Content;
+use super::{contents, names};
+use crate::runtime::system_call::as_system_call;
 use nix::libc::{self, AT_FDCWD};
 use std::collections::VecDeque;
 use std::ffi::{CString, OsStr, OsString};
@@ -23,10 +24,10 @@ const MOST_LINKS: usize = 40;
 static CAME_BY_REAL_PATH: AtomicBool = AtomicBool::new(false);
 
 /// Room for the path of any of our folders. It is on the caller's stack, which may be small.
-pub type Room = [u8; 1024];
+pub type PathBuffer = [u8; 1024];
 
 /// The path of an open file, or of the working folder, as the program is to see it.
-pub fn path_of(descriptor: RawFd, room: &mut Room) -> Option<&[u8]> {
+pub fn path_of(descriptor: RawFd, room: &mut PathBuffer) -> Option<&[u8]> {
     let mut link = [0; 40];
     write!(&mut link[..], "/proc/thread-self/fd/{descriptor}").ok()?;
     // SAFETY: the link's name ends in a zero, and the calls are given the room's true size.
@@ -39,6 +40,15 @@ pub fn path_of(descriptor: RawFd, room: &mut Room) -> Option<&[u8]> {
     let path = room.get(..usize::try_from(length).ok()?)?;
     let hidden = if CAME_BY_REAL_PATH.load(Relaxed) { 0 } else { names::root_length_in(path) };
     (path.starts_with(b"/") && path.len() < room.len()).then(|| &path[hidden..])
+}
+
+/// Whether an open file is in our part of `/sys`.
+pub fn holds(descriptor: RawFd) -> bool {
+    path_of(descriptor, &mut [0; _]).is_some_and(|path| {
+        path.starts_with(b"/sys/")
+            && names::components(path).any(names::is_entrance)
+            && contents::tree().at(Path::new(OsStr::from_bytes(path))).is_some()
+    })
 }
 
 /// Where a path from the folder `at` leads, if the kernel would go wrong. `follows` is whether the
@@ -69,7 +79,7 @@ fn split(path: &[u8]) -> impl DoubleEndedIterator<Item = OsString> {
 }
 
 fn walk(mut here: PathBuf, path: &[u8], follows: bool) -> Option<Redirected> {
-    let tree = Tree::get();
+    let tree = contents::tree();
     let is_entrance = |name: &OsStr| names::is_entrance(name.as_bytes());
     let mut has_entered = tree.at(&here).is_some() && here.iter().any(is_entrance);
     let (mut left, mut links) = (VecDeque::from_iter(split(path)), 0);

@@ -1,8 +1,8 @@
 //! The tree: our part of `/sys` and `/dev`, in memory and as ordinary files.
 
-use super::live::Changing;
+use super::live::DynamicFile;
 use super::names;
-use crate::kernel::DeviceFile;
+use crate::kernel::device_file::DeviceFile;
 use bnxt_re::Fabric;
 use nix::unistd::{Uid, geteuid};
 use std::collections::BTreeMap;
@@ -26,7 +26,7 @@ pub enum Content {
     /// An empty file, which the hooks show as a character device.
     Device(DeviceFile),
     /// A file of this device's port, which is worked out when it is opened.
-    Changing(usize, Changing),
+    Dynamic(usize, DynamicFile),
     /// It can be opened, and each read fails with EINVAL.
     Unreadable,
 }
@@ -51,11 +51,6 @@ fn relative(folder: &Path, to: &Path) -> PathBuf {
 }
 
 impl Tree {
-    pub fn get() -> &'static Self {
-        static TREE: OnceLock<Tree> = OnceLock::new();
-        TREE.get_or_init(super::contents::describe)
-    }
-
     pub fn add(&mut self, path: impl AsRef<Path>, content: Content) {
         for folder in path.as_ref().ancestors().skip(1) {
             if self.0.insert(folder.into(), Content::Folder).is_some() {
@@ -107,8 +102,8 @@ impl Tree {
             match content {
                 Content::Folder => fs::create_dir(&place)?,
                 Content::Fixed(bytes) => create(0o444)?.write_all(bytes)?,
-                Content::Changing(_, file) => {
-                    create(0o444)?.write_all(file.at_rest().as_bytes())?
+                Content::Dynamic(_, file) => {
+                    create(0o444)?.write_all(file.initial_text().as_bytes())?
                 }
                 Content::Unreadable => drop(create(0o444)?),
                 Content::Device(_) => drop(create(0o666)?),

@@ -1,7 +1,7 @@
 //! The layouts of the uverbs commands. A request leaves out the address of its reply, and one
 //! that is only a few numbers has no type here.
 
-use crate::codes::{RawAttributes, RawPath};
+use crate::device::codes::{RawAttributes, RawPath};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 macro_rules! layouts {

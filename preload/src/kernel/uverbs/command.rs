@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::abi::{ExtendedHeader, Header};
-use crate::failure::Failure;
+use crate::device::failure::Failure;
 use bnxt_re_backend::RawRange;
 use bnxt_re_os::{Registered, Span, Words};
 use nix::errno::Errno;

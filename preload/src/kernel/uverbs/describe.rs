@@ -3,8 +3,8 @@
 use super::abi::{QueryDeviceExtendedReply, QueryDeviceReply, QueryPortReply};
 use super::command::{Command, Outcome};
 use super::context::Context;
-use crate::failure::invalid;
-use crate::identity;
+use crate::device::failure::invalid;
+use crate::device::identity;
 use bnxt_re::{Limits, Mtu};
 use bnxt_re_backend::Backend;
 

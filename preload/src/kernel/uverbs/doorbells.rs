@@ -57,7 +57,7 @@ impl Trap {
         let name = format!("{NAME}{}", trap.0);
         let file = File::from(memfd_create(name.as_str(), MFdFlags::MFD_CLOEXEC)?);
         file.set_len(PAGE)?;
-        crate::signals::claim(on_fault);
+        crate::runtime::signals::set_fault_filter(on_fault);
         // The program may have been started with it blocked.
         SigSet::from(Signal::SIGBUS).thread_unblock()?;
         Ok((trap, file))
@@ -105,6 +105,6 @@ fn ring(place: usize, word: u64) {
     if let Some(Ok(nic)) = NICS.get(place).map(RwLock::read)
         && let Some(nic) = &*nic
     {
-        crate::blocking::as_system_call(|| nic.ring(Doorbell::from_bits(word)));
+        crate::runtime::system_call::as_system_call(|| nic.ring(Doorbell::from_bits(word)));
     }
 }

@@ -4,9 +4,9 @@
 use super::abi::AsyncEventRecord;
 use super::command::{Command, Outcome, memory};
 use super::context::{Context, Known, Queues};
-use crate::blocking::await_event;
-use crate::codes;
+use crate::device::codes;
 use crate::kernel::nodes::{self, Node};
+use crate::runtime::system_call::await_event;
 use bnxt_re::{AsyncEvent, CqId};
 use bnxt_re_backend::EventQueue;
 use bnxt_re_diag::Checker;

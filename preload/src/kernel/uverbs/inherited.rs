@@ -8,7 +8,7 @@ use super::Uverbs;
 use super::command::Outcome;
 use super::events::AsyncEvents;
 use crate::kernel::nodes::{self, Node};
-use crate::per_process::taking_over;
+use crate::runtime::per_process::taking_over;
 use bnxt_re_os::Mappings;
 use nix::errno::Errno;
 use nix::libc::{self, MAP_FAILED, MAP_FIXED, MAP_SHARED, PROT_READ, PROT_WRITE};

@@ -17,7 +17,7 @@ mod resources;
 mod store;
 
 use super::nodes::{self, Node};
-use crate::blocking::as_system_call;
+use crate::runtime::system_call::as_system_call;
 use bnxt_re_emulator::RunningNic;
 use command::{Command, Outcome};
 use context::Context;
@@ -35,8 +35,8 @@ pub struct Uverbs {
 
 impl Uverbs {
     fn start(device: usize, inherited: Option<&Context>) -> Outcome<Self> {
-        let running =
-            crate::settings::open_nic(device).inspect_err(|error| eprintln!("bnxt-re: {error}"))?;
+        let running = crate::device::settings::open_nic(device)
+            .inspect_err(|error| eprintln!("bnxt-re: {error}"))?;
         let (trap, pages) = Trap::set(&running)?;
         let context = Context::new(device, Arc::clone(&running), pages, inherited);
         Ok(Self { context: Arc::new(context), _trap: trap, _running: running })

@@ -5,7 +5,7 @@ use super::command::{Command, Outcome, range};
 use super::context::Context;
 use super::doorbells::DOORBELL_OFFSET;
 use super::handles::Kind;
-use crate::codes;
+use crate::device::codes;
 use bnxt_re::{AhId, Key, PdId};
 use bnxt_re_backend::{Backend, RegionFlags, RegionMemory};
 use std::os::unix::fs::FileExt;

@@ -1,0 +1,66 @@
+//! Why a call failed. The program gets only an `errno`, and the device's journal gets the rest.
+
+use bnxt_re::Error;
+use bnxt_re_backend::{Attempt, Backend, DriverDiagnostic};
+use bnxt_re_emulator::{CallInProgress, Nic};
+use nix::errno::Errno;
+
+pub enum Failure {
+    Error(Error),
+    /// A mistake that only the C form of a call can have.
+    Misuse(Errno, &'static str),
+}
+
+pub const fn invalid(reason: &'static str) -> Failure {
+    Failure::Misuse(Errno::EINVAL, reason)
+}
+
+pub fn unsupported(what: &'static str) -> Failure {
+    Error::Unsupported(what).into()
+}
+
+/// The `errno` that a program gets for an error.
+pub fn errno(error: impl Into<Failure>) -> Errno {
+    error.into().errno()
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+impl From<Errno> for Failure {
+    fn from(errno: Errno) -> Self {
+        Self::Misuse(errno, errno.desc())
+    }
+}
+
+impl From<std::io::Error> for Failure {
+    fn from(error: std::io::Error) -> Self {
+        error.raw_os_error().map_or(Errno::EIO, Errno::from_raw).into()
+    }
+}
+
+impl Failure {
+    pub fn errno(&self) -> Errno {
+        match self {
+            Self::Error(error) => Errno::from_raw(error.errno()),
+            Self::Misuse(errno, _) => *errno,
+        }
+    }
+
+    /// Has the device explain it, unless the layer that it came from has.
+    #[cold]
+    pub fn explain(&self, call: Attempt, progress: CallInProgress, nic: &Nic) {
+        match *self {
+            _ if progress.is_explained() => {}
+            // These are answers: no event yet, a signal, or an empty slot of a table.
+            Self::Misuse(Errno::EAGAIN | Errno::EINTR | Errno::ENODATA, _) => {}
+            Self::Misuse(errno, reason) => {
+                nic.explain(DriverDiagnostic::Misused { call, errno: errno as i32, reason })
+            }
+            Self::Error(ref error) => nic.explain(DriverDiagnostic::Refused { call, error }),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What a device says of itself, the same through sysfs, uverbs and libibverbs.
+
+pub use bnxt_re_backend::{GID_SLOTS, device_name as name};
+
+/// The node GUID, in host order. rdma_cm picks a device by it.
+pub fn guid(device: usize) -> u64 {
+    0x0200_00ff_fe00_0001 + device as u64
+}
+
+/// It is not a real firmware, and says so.
+pub const FIRMWARE: &str = "0.0.0";
+
+/// `device_cap_flags`: a current state in `modify_qp`, an event when the port comes up, a system
+/// image GUID, RNR NAKs, windows, invalidation (`MEM_MGT_EXTENSIONS`) and windows of type 2B.
+pub const DEVICE_CAPS: u32 = 1 << 7 | 1 << 10 | 1 << 11 | 1 << 12 | 1 << 17 | 1 << 21 | 1 << 24;
+/// `page_size_cap`: 4 KiB to 1 GiB.
+pub const PAGE_SIZES: u64 = 0x7fff_f000;
+/// `atomic_cap`: atomic with the processor's own.
+pub const ATOMIC_GLOBAL: u32 = 2;
+
+/// `port_cap_flags`: a connection manager, and GIDs that are IP addresses.
+pub const PORT_CAPS: u32 = 1 << 16 | 1 << 26;
+const PORT_ACTIVE: u8 = 4;
+const PHYSICAL_LINK_UP: u8 = 5;
+pub const LINK_LAYER_ETHERNET: u8 = 2;
+/// `max_vl_num`: virtual lanes 0 to 7.
+pub const EIGHT_VIRTUAL_LANES: u8 = 4;
+/// Four lanes of 25 Gb/s.
+pub const WIDTH_4X: u8 = 2;
+pub const SPEED_EDR: u8 = 32;
+pub const DEFAULT_PKEY: u16 = 0xffff;
+
+/// Fills the kernel's or libibverbs' struct of device attributes, whose fields have the same names.
+macro_rules! device_attributes {
+    ($type:ident { $($field:ident: $value:expr),* }, $profile:expr) => {{
+        let profile = $profile;
+        let limits = bnxt_re::Limits::of(profile);
+        $type {
+            $($field: $value,)*
+            max_mr_size: bnxt_re_backend::MAX_REGION_BYTES,
+            page_size_cap: $crate::device::identity::PAGE_SIZES,
+            vendor_id: bnxt_re::Profile::VENDOR_ID.into(),
+            vendor_part_id: profile.part_id().into(),
+            max_qp: limits.max_qp,
+            max_qp_wr: limits.max_qp_wr,
+            device_cap_flags: $crate::device::identity::DEVICE_CAPS,
+            max_sge: limits.max_sge,
+            max_sge_rd: limits.max_sge,
+            max_cq: limits.max_cq,
+            max_cqe: limits.max_cqe,
+            max_mr: limits.max_keys,
+            max_pd: limits.max_pd,
+            max_qp_rd_atom: limits.max_rd_atomic,
+            max_qp_init_rd_atom: limits.max_rd_atomic,
+            atomic_cap: $crate::device::identity::ATOMIC_GLOBAL,
+            max_mw: limits.max_keys,
+            max_ah: limits.max_ah,
+            max_srq: limits.max_srq,
+            max_srq_wr: limits.max_srq_wr,
+            max_srq_sge: limits.max_srq_sge,
+            max_pkeys: 1,
+            local_ca_ack_delay: bnxt_re_cm::ACK_DELAY,
+            phys_port_cnt: 1,
+            ..Default::default()
+        }
+    }};
+}
+pub(crate) use device_attributes;
+
+/// A port's state and its physical state: if it is not up, DOWN and Disabled.
+pub fn port_states(is_up: bool) -> (u8, u8) {
+    if is_up { (PORT_ACTIVE, PHYSICAL_LINK_UP) } else { (1, 3) }
+}

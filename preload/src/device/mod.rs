@@ -1,0 +1,7 @@
+//! What the kernel interfaces and the libibverbs exports share, so that both show the same device.
+
+pub mod codes;
+pub mod failure;
+pub mod identity;
+pub mod settings;
+mod version_check;

@@ -1,0 +1,121 @@
+//! What the launcher has asked for, and the opening of a NIC accordingly.
+
+use crate::broker::broker;
+use bnxt_re::{Device, Error, Fabric, GidEntry, Identity, Profile, Result};
+use bnxt_re_diag::Diagnostics;
+use bnxt_re_emulator::transport::roce::{Interface, UdpHost};
+use bnxt_re_emulator::{NicConfig, Outputs, RunningNic};
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// The environment, as it was when first needed.
+pub struct Settings {
+    pub profile: Profile,
+    /// How many NICs there are.
+    pub devices: usize,
+    /// Whether Broadcom's provider drives them.
+    pub stock: bool,
+    /// Where each open NIC keeps its counters, in a folder named for its device.
+    pub counters: Option<PathBuf>,
+    /// What is wrong with a variable. Its default stands in, and no device opens.
+    mistake: Option<String>,
+}
+
+impl Settings {
+    fn from_env() -> Self {
+        crate::imports::bind();
+        let profile = Device::profile_from_env().map_err(|error| error.to_string());
+        let devices = read("BNXT_RE_DEVICES", "1 to 32", |text| match text {
+            "" => Some(1),
+            _ => text.parse().ok().filter(|count| (1..=32).contains(count)),
+        });
+        let stock = read("BNXT_RE_DRIVER", "native or stock", |text| match text {
+            "" | "native" => Some(false),
+            "stock" => Some(true),
+            _ => None,
+        });
+        let mistakes = [profile.as_ref().err(), devices.as_ref().err(), stock.as_ref().err()];
+        let mistake = mistakes.into_iter().flatten().next().cloned();
+        Self {
+            mistake,
+            profile: profile.unwrap_or_default(),
+            devices: devices.unwrap_or(1),
+            stock: stock.unwrap_or(false),
+            counters: std::env::var_os(Outputs::COUNTERS).map(PathBuf::from),
+        }
+    }
+}
+
+fn read<T>(name: &str, allowed: &str, parse: fn(&str) -> Option<T>) -> Result<T, String> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    let text = value.to_string_lossy();
+    parse(text.trim()).ok_or_else(|| format!("{name} is {text:?}, and must be {allowed}"))
+}
+
+pub fn settings() -> &'static Settings {
+    static SETTINGS: OnceLock<Settings> = OnceLock::new();
+    SETTINGS.get_or_init(Settings::from_env)
+}
+
+/// The interface that has the devices' address. If that is a bad one, no device opens.
+fn interface() -> Option<&'static Interface> {
+    static INTERFACE: OnceLock<Option<Interface>> = OnceLock::new();
+    INTERFACE.get_or_init(|| Interface::from_env().ok().flatten()).as_ref()
+}
+
+/// The GIDs of every device's port.
+pub fn gids() -> [GidEntry; 4] {
+    GidEntry::table(interface().map(Interface::gid))
+}
+
+/// The name and index of the interface that they belong to.
+pub fn netdev() -> (&'static str, u32) {
+    interface().map_or(("lo", 1), |interface| (&interface.name, interface.index))
+}
+
+/// The fabric that this process is on.
+pub fn fabric() -> Result<Fabric> {
+    /// Tells a launcher not to remove its private fabric from under a daemon.
+    static LOCK: OnceLock<File> = OnceLock::new();
+    // A process that has dropped root could not check the folder again.
+    let fabric = broker().map_or_else(Fabric::from_env, |broker| Ok(broker.fabric().clone()))?;
+    if LOCK.get().is_none()
+        && let Ok(folder) = File::open(fabric.path())
+        && folder.try_lock_shared().is_ok()
+    {
+        let _ = LOCK.set(folder);
+    }
+    Ok(fabric)
+}
+
+/// Starts the NIC behind one context of device number `device`.
+pub fn open_nic(device: usize) -> Result<RunningNic> {
+    if let Some(mistake) = &settings().mistake {
+        return Err(Error::Invalid(mistake.clone()));
+    }
+    super::version_check::warn_once();
+    let fabric = fabric()?;
+    let config = NicConfig {
+        host: UdpHost::from_env(&fabric)?,
+        fabric,
+        profile: settings().profile,
+        identity: Identity::here(device as u8),
+        outputs: Outputs::from_env(),
+    };
+    let diagnostics = Diagnostics::from_env()?;
+    #[cfg(target_arch = "x86_64")]
+    crate::pinning::enable(diagnostics.check);
+    let has_packets = config.host.is_some() || config.outputs.pcap.is_some();
+    let is_hooked = diagnostics.is_any_on() || bnxt_re_os::valgrind::is_running();
+    NEEDS_MUCH_STACK.fetch_or(has_packets || is_hooked, Relaxed);
+    diagnostics.open(config)
+}
+
+static NEEDS_MUCH_STACK: AtomicBool = AtomicBool::new(false);
+
+/// Whether a NIC has been opened whose posts and polls do not fit on the smallest stack.
+pub fn needs_much_stack() -> bool {
+    NEEDS_MUCH_STACK.load(Relaxed)
+}

@@ -1,0 +1,6 @@
+//! The objects that the dynamic loader has mapped, and the functions that they define.
+#![allow(unsafe_code)]
+
+pub mod real_function;
+pub mod segments;
+pub mod symbols;
