@@ -43,7 +43,7 @@ fn each_icrc_gives_away_the_identification() {
 fn each_header_is_written_back_as_it_came() {
     for (_, packet) in recording() {
         let (header, payload) = Header::decode(packet).unwrap();
-        let mut bytes = [0; Header::MOST_BYTES];
+        let mut bytes = [0; Header::MAX_BYTES];
         let size = header.encode(payload.len(), &mut bytes);
         assert_eq!(bytes[..size], packet[..payload.start]);
     }

@@ -89,11 +89,11 @@ fn stray_packets_do_not_fill_a_capture() {
     let write = bench.request(WqeType::RDMA_WRITE, 0, 4096);
     let datagram = Header::only(Operation::Datagram(WqeType::SEND), write.to, write.psn);
     let strays = [(3, write), (2, Header { to: PEER, ..write }), (3, datagram)];
-    for (host, header) in strays.into_iter().cycle().take(Capture::MOST_STRAY_BYTES / 2048) {
+    for (host, header) in strays.into_iter().cycle().take(Capture::MAX_STRAY_BYTES / 2048) {
         assert_eq!(bench.offer(host, header, &[1; 4096]), []);
     }
     let size = std::fs::read(file.path()).unwrap().len();
-    assert!((Capture::MOST_STRAY_BYTES * 9 / 10..=Capture::MOST_STRAY_BYTES).contains(&size));
+    assert!((Capture::MAX_STRAY_BYTES * 9 / 10..=Capture::MAX_STRAY_BYTES).contains(&size));
 
     let wanted = b"from the peer".repeat(64);
     let write = Header { length: wanted.len() as u32, ..write };

@@ -288,13 +288,13 @@ fn junk_for_qp_1_does_not_fill_a_capture() {
     let (client, server) =
         (network.host(CLIENT), network.join(&fabric, SERVER, Mtu::B1024, Some(file.path())));
     server.listener(PortSpace::Tcp, REMOTE);
-    for _ in 0..Capture::MOST_STRAY_BYTES / 2048 {
+    for _ in 0..Capture::MAX_STRAY_BYTES / 2048 {
         network.inject(gid(CLIENT), gid(SERVER), &[0; 4096]);
         assert_eq!(pass(&network, 0.1, [&server], &[]), [[]]);
     }
     let size = || file.path().metadata().unwrap().len() as usize;
     let before = size();
-    assert!((Capture::MOST_STRAY_BYTES * 9 / 10..=Capture::MOST_STRAY_BYTES).contains(&before));
+    assert!((Capture::MAX_STRAY_BYTES * 9 / 10..=Capture::MAX_STRAY_BYTES).contains(&before));
     connect(&network, [&client, &server], REMOTE, &[]);
     assert_eq!((size() - before) / Mad::BYTES, 3);
 }

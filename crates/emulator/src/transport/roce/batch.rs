@@ -1,4 +1,4 @@
-//! Packets that are sent or received together.
+//! A batch of packets that are sent or received together, and each packet's IP and UDP fields.
 
 use super::{Header, UDP_PORT, icrc};
 use arrayvec::ArrayVec;
@@ -7,7 +7,7 @@ use etherparse::{IpDscp, IpEcn, IpNumber, Ipv4Header, Ipv6FlowLabel, Ipv6Header,
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
-/// What a packet's IP and UDP headers say.
+/// The fields of a packet's IP and UDP headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)] // The fields are named as in those headers.
 pub struct Envelope {
@@ -23,9 +23,9 @@ pub struct Envelope {
 
 impl Envelope {
     /// The size of an IPv6 header and a UDP header.
-    pub const MOST_BYTES: usize = Ipv6Header::LEN + UdpHeader::LEN;
+    pub const MAX_BYTES: usize = Ipv6Header::LEN + UdpHeader::LEN;
 
-    /// One between two addresses, with the usual values for the rest.
+    /// An envelope between two addresses, with default values in the other fields.
     pub fn between(source: Gid, destination: Gid) -> Self {
         Self {
             source,
@@ -39,12 +39,12 @@ impl Envelope {
         }
     }
 
-    /// Whether its addresses are IPv4 ones.
+    /// Whether the addresses are IPv4.
     pub fn is_ipv4(&self) -> bool {
         self.destination.to_ipv4_mapped().is_some()
     }
 
-    /// Its IPv6 header, before `length` bytes.
+    /// The IPv6 header for a payload of `length` bytes.
     pub fn ipv6_header(&self, length: u16) -> Ipv6Header {
         Ipv6Header {
             traffic_class: self.traffic_class,
@@ -57,8 +57,9 @@ impl Envelope {
         }
     }
 
-    /// The IP and UDP headers before `length` bytes. If `masked`, they are as the ICRC takes them.
-    pub fn headers(&self, length: usize, masked: bool) -> ArrayVec<u8, { Self::MOST_BYTES }> {
+    /// The IP and UDP headers for a UDP payload of `length` bytes. With `masked`, the fields that
+    /// the ICRC leaves out are all ones.
+    pub fn headers(&self, length: usize, masked: bool) -> ArrayVec<u8, { Self::MAX_BYTES }> {
         let mask = if masked { u32::MAX } else { 0 };
         let (class, hops) = (self.traffic_class | mask as u8, self.hop_limit | mask as u8);
         let (length, mut bytes) = ((UdpHeader::LEN + length) as u16, ArrayVec::new());
@@ -95,11 +96,11 @@ impl Envelope {
 /// One packet of a batch.
 #[derive(Clone, Debug)]
 pub struct Entry {
-    /// Its bytes, from the base header to the ICRC.
+    /// Where the packet is in the buffer, from the BTH to the ICRC.
     pub range: Range<usize>,
-    /// Its envelope. A port fills in the source port and the identification as it sends.
+    /// The IP and UDP fields. A port fills in the source port and the identification as it sends.
     pub envelope: Envelope,
-    /// A bit that a fault rule wants flipped, once the ICRC has been made.
+    /// For fault injection: a bit to flip after the ICRC is computed.
     pub damage: Option<u32>,
 }
 
@@ -113,7 +114,7 @@ pub struct Batch {
 
 impl Batch {
     /// The most bytes in a packet.
-    pub const LARGEST: usize = Header::MOST_BYTES + Mtu::B4096.bytes() as usize + icrc::BYTES;
+    pub const LARGEST: usize = Header::MAX_BYTES + Mtu::B4096.bytes() as usize + icrc::BYTES;
 
     /// An empty batch with a buffer of that size.
     pub fn new(bytes: usize) -> Self {
@@ -125,7 +126,7 @@ impl Batch {
         self.entries.last().map_or(0, |entry| entry.range.end)
     }
 
-    /// Whether any packet fits after those.
+    /// Whether a packet of any size still fits.
     pub fn has_room(&self) -> bool {
         self.used() + Self::LARGEST <= self.bytes.len()
     }
@@ -156,15 +157,15 @@ impl Batch {
         Some(self.entries.push_mut(Entry { range, envelope, damage: None }))
     }
 
-    /// Gives a packet its ICRC, once its envelope is complete. It may be done again, unless the
-    /// packet has been damaged.
+    /// Writes a packet's ICRC, once its envelope is complete. It may be called again, unless the
+    /// entry has `damage`.
     pub fn seal(&mut self, index: usize) {
         let Entry { range, envelope, damage } = &self.entries[index];
         let packet = &mut self.bytes[range.clone()];
         let crc = icrc::of(envelope, packet);
         *packet.last_chunk_mut().expect("it has room for one") = crc.to_le_bytes();
         if let &Some(bit) = damage {
-            // The ICRC does not cover the fifth byte.
+            // Start after the BTH's fifth byte, which the ICRC does not cover.
             let at = 5 + bit as usize / 8 % (packet.len() - 5);
             packet[at] ^= 1 << (bit % 8);
         }

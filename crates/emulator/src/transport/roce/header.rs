@@ -4,44 +4,44 @@ use super::icrc;
 use bnxt_re_backend::{Key, Mtu, QpNum};
 use bnxt_re_hw::{Psn, WqeType};
 
-/// What a packet is for.
+/// The operation part of a BTH opcode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Operation {
     /// Part of an RC request. Only a last packet's type says whether there is an immediate.
     Request(WqeType),
     /// A UD SEND.
     Datagram(WqeType),
-    /// Part of the answer to a READ.
+    /// Part of a READ response.
     ReadResponse,
-    /// The answer to an atomic.
+    /// The response to an atomic.
     AtomicAck,
     /// An ACK or a NAK.
     #[default]
     Ack,
 }
 
-/// What an acknowledgement says.
+/// The AETH syndrome: an ACK, an RNR NAK or a NAK.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Syndrome(pub u8);
 
 impl Syndrome {
-    /// Success, with no count of credits.
+    /// An ACK with no credit count.
     pub const ACK: Self = Self(0x1f);
-    /// A packet is missing.
+    /// NAK: PSN sequence error.
     pub const SEQUENCE: Self = Self(0x60);
-    /// The request is invalid.
+    /// NAK: invalid request.
     pub const INVALID_REQUEST: Self = Self(0x61);
-    /// It failed its key check.
+    /// NAK: remote access error.
     pub const ACCESS: Self = Self(0x62);
-    /// The responder could not use its own receive.
+    /// NAK: remote operational error, such as a bad key in the responder's receive.
     pub const OPERATION: Self = Self(0x63);
 
-    /// No receive is posted. `timer` says how long to wait.
+    /// An RNR NAK. `timer` is the code for how long to wait.
     pub fn not_ready(timer: u8) -> Self {
         Self(0x20 | timer & 0x1f)
     }
 
-    /// Whether it is a success, with or without credits.
+    /// Whether this is an ACK, with or without credits.
     pub fn is_ack(self) -> bool {
         self.0 & 0x60 == 0
     }
@@ -61,42 +61,42 @@ impl Default for Syndrome {
 /// A packet's headers. The fields that its operation does not carry keep their defaults.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
-    /// What it is for.
+    /// The operation.
     pub operation: Operation,
-    /// Whether it begins its message.
+    /// Whether this is a message's first or only packet.
     pub first: bool,
-    /// Whether it ends it.
+    /// Whether this is a message's last or only packet.
     pub last: bool,
-    /// Whether its receive is to raise a solicited event.
+    /// The solicited event bit.
     pub solicited: bool,
-    /// Whether it must be acknowledged.
+    /// The AckReq bit.
     pub ack_request: bool,
-    /// The QP that it goes to.
+    /// The destination QP.
     pub to: QpNum,
-    /// Its place in the sequence.
+    /// The packet sequence number.
     pub psn: Psn,
-    /// The first byte of the responder's memory.
+    /// The virtual address in a RETH or an AtomicETH.
     pub address: u64,
     /// The remote key, or a datagram's Q_Key.
     pub key: Key,
-    /// The bytes of a whole WRITE or READ.
+    /// The DMA length: the bytes of the whole WRITE or READ.
     pub length: u32,
-    /// What an atomic adds, swaps in or has found.
+    /// An atomic's swap or add data, or in its response the original data.
     pub operand: u64,
-    /// What a compare-and-swap expects.
+    /// A compare-and-swap's compare data.
     pub compare: u64,
     /// The immediate, or the key to invalidate.
     pub immediate: u32,
-    /// The QP that a datagram comes from.
+    /// A datagram's source QP.
     pub from: QpNum,
-    /// What an acknowledgement says.
+    /// The AETH syndrome: an ACK, an RNR NAK or a NAK.
     pub syndrome: Syndrome,
-    /// How many messages the responder has completed, in 24 bits.
+    /// The message sequence number: how many messages the responder has completed, in 24 bits.
     pub msn: u32,
 }
 
 bitflags::bitflags! {
-    /// What an opcode implies. The extensions are in the order that they follow the base header.
+    /// What an opcode implies. The extended headers are in the order in which they follow the BTH.
     #[derive(Clone, Copy)]
     struct Traits: u16 {
         const FIRST = 1;
@@ -111,13 +111,13 @@ bitflags::bitflags! {
     }
 }
 
-const BASE_BYTES: usize = 12;
-const DEFAULT_PARTITION: u16 = 0xffff;
+const BTH_BYTES: usize = 12;
+const DEFAULT_PKEY: u16 = 0xffff;
 const RC_OPCODES: std::ops::RangeInclusive<u8> = 0x00..=0x17;
 const UD_OPCODES: [u8; 2] = [0x64, 0x65];
 
-#[inline(always)]
-fn meaning(opcode: u8) -> Option<(Operation, Traits)> {
+#[inline]
+fn decode_opcode(opcode: u8) -> Option<(Operation, Traits)> {
     use {Operation::*, Traits as T, WqeType as W};
     let (middle, bare) = (T::PAYLOAD, T::FIRST | T::LAST);
     let (first, last, only) = (middle | T::FIRST, middle | T::LAST, middle | bare);
@@ -153,9 +153,9 @@ fn meaning(opcode: u8) -> Option<(Operation, Traits)> {
 
 impl Header {
     /// The most bytes of headers.
-    pub const MOST_BYTES: usize = BASE_BYTES + 28;
+    pub const MAX_BYTES: usize = BTH_BYTES + 28;
 
-    /// A whole message in one packet, with no extension filled in.
+    /// A whole message in one packet, with no extended header filled in.
     pub fn only(operation: Operation, to: QpNum, psn: Psn) -> Self {
         Self { operation, first: true, last: true, to, psn, ..Self::default() }
     }
@@ -170,16 +170,16 @@ impl Header {
             operation => operation,
         };
         let fits = |opcode| {
-            let (meant, traits) = meaning(opcode)?;
+            let (decoded, traits) = decode_opcode(opcode)?;
             let place = (traits.contains(Traits::FIRST), traits.contains(Traits::LAST));
-            (meant == operation && place == (self.first, self.last)).then_some((opcode, traits))
+            (decoded == operation && place == (self.first, self.last)).then_some((opcode, traits))
         };
         RC_OPCODES.chain(UD_OPCODES).find_map(fits).expect("the device makes only what exists")
     }
 
-    /// Writes the headers for a payload of that length, and gives their size.
+    /// Writes the headers for a payload of that length, and returns their size.
     #[inline]
-    pub fn encode(&self, payload: usize, into: &mut [u8; Self::MOST_BYTES]) -> usize {
+    pub fn encode(&self, payload: usize, into: &mut [u8; Self::MAX_BYTES]) -> usize {
         let ((opcode, traits), mut size) = (self.opcode(), 0);
         let mut put = |bytes: &[u8]| {
             into[size..][..bytes.len()].copy_from_slice(bytes);
@@ -187,7 +187,7 @@ impl Header {
         };
         let tagged = |top: u8, low: u32| (u32::from(top) << 24 | low & 0xff_ffff).to_be_bytes();
         put(&[opcode, u8::from(self.solicited) << 7 | (payload.wrapping_neg() as u8 & 3) << 4]);
-        put(&DEFAULT_PARTITION.to_be_bytes());
+        put(&DEFAULT_PKEY.to_be_bytes());
         put(&tagged(0, self.to.0));
         put(&tagged(u8::from(self.ack_request) << 7, self.psn.into_bits()));
         if traits.contains(Traits::DETH) {
@@ -216,8 +216,8 @@ impl Header {
         size
     }
 
-    /// Reads a packet, from its base header to its ICRC, and says where its payload is. It gives
-    /// nothing for one that is malformed, or of another transport or partition.
+    /// Parses a packet, from its BTH to its ICRC, and returns the payload's range. Returns `None`
+    /// for a packet that is malformed, or of another transport or partition.
     #[inline]
     pub fn decode(packet: &[u8]) -> Option<(Self, std::ops::Range<usize>)> {
         fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
@@ -229,11 +229,10 @@ impl Header {
         let long = |rest: &mut &[u8]| take(rest).map(u64::from_be_bytes);
         let end = packet.len().checked_sub(icrc::BYTES).filter(|end| end % 4 == 0)?;
         let rest = &mut &packet[..end];
-        let ([opcode, flags, partition @ ..], to, psn) =
-            (take::<4>(rest)?, word(rest)?, word(rest)?);
-        let (operation, traits) = meaning(opcode)?;
-        // A limited member may talk to a full one, which this port is.
-        if flags & 0x0f != 0 || u16::from_be_bytes(partition) | 0x8000 != DEFAULT_PARTITION {
+        let ([opcode, flags, pkey @ ..], to, psn) = (take::<4>(rest)?, word(rest)?, word(rest)?);
+        let (operation, traits) = decode_opcode(opcode)?;
+        // This port is a full member of the partition, so it accepts limited members too.
+        if flags & 0x0f != 0 || u16::from_be_bytes(pkey) | 0x8000 != DEFAULT_PKEY {
             return None;
         }
         let mut header = Self {
@@ -271,7 +270,7 @@ impl Header {
         Some((header, end - rest.len()..end - rest.len() + length))
     }
 
-    /// The QP that a packet goes to, read with no check.
+    /// Reads a packet's destination QP, without validating the packet.
     pub fn destination(packet: &[u8]) -> Option<QpNum> {
         Some(QpNum(u32::from_be_bytes(*packet.get(4..)?.first_chunk()?) & 0xff_ffff))
     }

@@ -1,17 +1,40 @@
-//! RoCEv2: packets, their checksum, and the ways that they travel.
+//! RoCEv2: the packet format, and the [`Host`] and [`Port`] traits through which packets travel.
+//!
+//! The `roce` feature adds the real network ([`UdpHost`]) and pcap files ([`Capture`]). Without it
+//! both types have no values, and their constructors fail with `Error::Unsupported`. The packet
+//! format is always there, because fault rules on packets use it within a fabric.
 
 mod batch;
+#[cfg(feature = "roce")]
 mod capture;
+#[cfg(not(feature = "roce"))]
+mod disabled;
 mod header;
 pub mod icrc;
+mod interface;
 mod port;
+#[cfg(feature = "roce")]
 mod udp;
 
 pub use batch::{Batch, Entry, Envelope};
-pub use capture::Capture;
+#[cfg(not(feature = "roce"))]
+pub use disabled::{Capture, UdpHost};
 pub use header::{Header, Operation, Syndrome};
+pub use interface::Interface;
 pub use port::{DEFAULT_RECEIVE_BUFFER, Host, Port};
-pub use udp::{Interface, UdpHost};
+#[cfg(feature = "roce")]
+pub use {capture::Capture, udp::UdpHost};
 
-/// The UDP port that every packet goes to.
+use crate::fabric::Fabric;
+use bnxt_re_backend::Result;
+use std::sync::Arc;
+
+/// RoCEv2's UDP destination port.
 pub const UDP_PORT: u16 = 4791;
+
+impl UdpHost {
+    /// Takes the address in [`Interface::VARIABLE`], if that is set.
+    pub fn from_env(fabric: &Fabric) -> Result<Option<Arc<dyn Host>>> {
+        Interface::address_from_env()?.map(|address| Self::start(fabric, address)).transpose()
+    }
+}

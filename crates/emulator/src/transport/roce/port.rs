@@ -1,4 +1,4 @@
-//! What the device needs of a network.
+//! The interface between the emulator and a packet network, real or simulated.
 
 use super::Batch;
 use crate::fabric::Member;
@@ -7,7 +7,7 @@ use std::fmt::Debug;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-/// What a socket gets where `net.core.rmem_max` has its long-standing default. Linux doubles that.
+/// A socket's largest receive buffer: twice `net.core.rmem_max`, at its long-standing default.
 pub const DEFAULT_RECEIVE_BUFFER: u32 = 2 * (208 << 10);
 
 /// A NIC's address on a network.
@@ -21,7 +21,7 @@ pub trait Host: Debug + Send + Sync {
     /// Whether another address belongs to the same fabric, and so needs no packets.
     fn is_neighbour(&self, address: Gid) -> bool;
 
-    /// Whether packets from the address have a route to another host's.
+    /// Whether there is a route from this address to another.
     fn has_route(&self, _to: Gid) -> bool {
         true
     }
@@ -29,27 +29,27 @@ pub trait Host: Debug + Send + Sync {
     /// Opens the port of one of the member's engines.
     fn open(&self, member: &Member, engine: u8) -> Result<Box<dyn Port>>;
 
-    /// Opens a connection manager's port. Each packet for QP 1 comes to one of the fabric's.
+    /// Opens a connection manager's port. Each packet for QP 1 arrives at one such port.
     fn open_manager(&self) -> Result<Box<dyn Port>> {
         Err(Error::Unsupported("a connection manager on this network"))
     }
 
-    /// The time, if it is not the real one. The NIC then has no background thread, and acts on
-    /// its timers when it is polled.
+    /// The simulated time, if the network is a simulation. The NIC then has no progress thread, and
+    /// runs its timers when it is polled.
     fn virtual_time(&self) -> Option<Instant> {
         None
     }
 }
 
-/// One engine's way to and from the network. Nothing on it blocks for long.
+/// Where one engine sends and receives packets. No call blocks for long.
 pub trait Port: Send {
-    /// From now on, packets for this QP of the engine are to come here.
+    /// Steers the packets for one of the engine's QPs to this port.
     fn adopt(&mut self, qp: QpNum) -> Result<()>;
 
-    /// Completes each packet's envelope, [seals](Batch::seal) it, and sends it or loses it.
+    /// Completes each packet's envelope, [seals](Batch::seal) it, and sends or drops it.
     fn send(&mut self, batch: &mut Batch);
 
-    /// Fills an empty batch with some of what has come for this engine, in order. Their ICRCs
+    /// Fills an empty batch with packets that have arrived for this engine, in order. Their ICRCs
     /// are not yet checked.
     fn receive(&mut self, batch: &mut Batch);
 
@@ -58,6 +58,6 @@ pub trait Port: Send {
         DEFAULT_RECEIVE_BUFFER
     }
 
-    /// What is readable while there is something to receive.
+    /// A descriptor that is readable while there are packets to receive.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 }

@@ -1,24 +1,22 @@
-//! A real network, through UDP sockets that need no privilege.
+//! The real network, through UDP sockets that need no privilege.
 //!
-//! Every engine of a fabric that uses an address binds a socket to its port 4791. They note their
-//! QPs in a shared [`roster`], from which any of them can write the [`steering`] program that has
-//! the kernel give each packet to its owner. None is in charge, so none is missed.
+//! Every engine that uses an address binds its own socket to port 4791 with `SO_REUSEPORT`. The
+//! sockets record their QPs in a shared [`socket_table`]. From that table any of them can build the
+//! [`steering`] program, with which the kernel delivers each packet to its QP's socket. No process
+//! is in charge, so any of them may die.
 
-mod interface;
 mod port;
-mod roster;
+mod reuseport;
 mod sender;
-mod sharing;
 mod socket;
+mod socket_table;
 mod steering;
 
-pub use interface::Interface;
-
-use super::{Host, Port};
+use super::{Host, Interface, Port};
 use crate::fabric::{Fabric, Member};
 use bnxt_re_backend::{Gid, Mtu, OsContext, Result};
 use port::UdpPort;
-use roster::Roster;
+use socket_table::SocketTable;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
@@ -27,25 +25,20 @@ use std::sync::Arc;
 pub struct UdpHost {
     fabric: Fabric,
     interface: Interface,
-    /// While it is open, the fabric's other addresses know this one for a neighbour.
-    _roster: Roster,
+    /// While this is open, the fabric's other addresses treat this one as a neighbour.
+    _table: SocketTable,
 }
 
 impl UdpHost {
     /// Takes an address. Nothing listens until a port is opened.
     pub fn start(fabric: &Fabric, address: IpAddr) -> Result<Arc<dyn Host>> {
         let interface = Interface::with(address)?;
-        let roster = Roster::open(fabric, interface.gid())
+        let table = SocketTable::open(fabric, interface.gid())
             .in_order_to(format_args!("note {address} in {}", fabric.path().display()))?;
-        Ok(Arc::new(Self { fabric: fabric.clone(), interface, _roster: roster }))
+        Ok(Arc::new(Self { fabric: fabric.clone(), interface, _table: table }))
     }
 
-    /// Takes the address that the environment gives, if it gives one.
-    pub fn from_env(fabric: &Fabric) -> Result<Option<Arc<dyn Host>>> {
-        Interface::address_from_env()?.map(|address| Self::start(fabric, address)).transpose()
-    }
-
-    /// Fails as a device would that was opened now with this address.
+    /// Checks that a device could be opened with this address now.
     pub fn check(fabric: &Fabric, address: IpAddr) -> Result<()> {
         UdpPort::open(fabric, &Interface::with(address)?, false).map(drop)
     }
@@ -61,9 +54,9 @@ impl Host for UdpHost {
     }
 
     fn is_neighbour(&self, address: Gid) -> bool {
-        // That is the GID of the fabric's devices that have no address.
+        // 127.0.0.1 is the GID of the fabric's devices that have no address.
         address == Ipv4Addr::LOCALHOST.to_ipv6_mapped() && !self.interface.address.is_loopback()
-            || Roster::is_open(&self.fabric, address)
+            || SocketTable::is_open(&self.fabric, address)
     }
 
     fn has_route(&self, to: Gid) -> bool {

@@ -1,19 +1,18 @@
-//! Sending packets, in as few trips through the kernel's stack as it allows.
+//! Sends packets with `sendmmsg` and UDP GSO, for the fewest passes through the kernel's stack.
 
-use super::Interface;
-use super::socket::{FLOW, SEGMENT, Socket, USUAL_HOP_LIMIT};
-use crate::transport::roce::{Batch, Envelope, Header, UDP_PORT};
+use super::socket::{DEFAULT_HOP_LIMIT, FLOW_INFO, GSO, Socket};
+use crate::transport::roce::{Batch, Envelope, Header, Interface, UDP_PORT};
 use bnxt_re_os::{Datagrams, Label, set_option};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use std::io;
 use std::os::fd::AsFd;
 
-/// What every kernel takes in one segmented send.
-const MOST_SEGMENTS: usize = 64;
-const MOST_BYTES: usize = u16::MAX as usize - Envelope::MOST_BYTES;
-/// How long a batch waits for a full socket, before the rest of it is lost.
-const PATIENCE_MS: u8 = 2;
+/// The most segments that every kernel accepts in one GSO send.
+const MAX_SEGMENTS: usize = 64;
+const MAX_BYTES: usize = u16::MAX as usize - Envelope::MAX_BYTES;
+/// How long a batch waits for a full socket, before the rest of it is dropped.
+const SEND_TIMEOUT_MS: u8 = 2;
 
 pub struct Sender {
     socket: Socket,
@@ -24,12 +23,12 @@ pub struct Sender {
     can_segment: bool,
 }
 
-/// How many packets from `first` on can leave as one datagram, which the kernel cuts up again.
-/// They go to one QP, since the receiver steers them by the first.
+/// How many packets from `first` on can be sent as one GSO datagram. They must all be for one
+/// QP, since the receiver steers them by the first.
 fn run_length(batch: &Batch, first: usize) -> usize {
     let entries = &batch.entries[first..];
     let (size, start) = (entries[0].range.len(), entries[0].range.start);
-    let way = |at: usize| {
+    let flow = |at: usize| {
         let qp = Header::destination(&batch.bytes[entries[at].range.clone()]);
         (qp, Envelope { source_port: 0, identification: 0, ..entries[at].envelope })
     };
@@ -37,12 +36,12 @@ fn run_length(batch: &Batch, first: usize) -> usize {
         let (before, entry) = (&entries[at - 1], &entries[at]);
         before.range == (entry.range.start.wrapping_sub(size)..entry.range.start)
             && entry.range.len() <= size
-            && entry.range.end - start <= MOST_BYTES
-            // It could not be sealed again, if the run had to be taken apart.
+            && entry.range.end - start <= MAX_BYTES
+            // If GSO fails the packets are sealed again, which a corrupted one cannot be.
             && entry.damage.is_none()
-            && way(at) == way(0)
+            && flow(at) == flow(0)
     };
-    1 + (1..entries.len().min(MOST_SEGMENTS)).take_while(follows).count()
+    1 + (1..entries.len().min(MAX_SEGMENTS)).take_while(follows).count()
 }
 
 impl Sender {
@@ -51,19 +50,21 @@ impl Sender {
         Ok(Self {
             port: socket.local_addr()?.port(),
             peer_port: UDP_PORT,
-            can_segment: set_option(socket.as_fd(), SEGMENT, 0).is_ok(),
+            can_segment: set_option(socket.as_fd(), GSO, 0).is_ok(),
             socket,
             interface: interface.clone(),
             datagrams: Datagrams::default(),
         })
     }
 
-    /// Sends to our own address, or fails to.
-    pub fn send_home(&self, bytes: &[u8]) {
-        let _ = self.socket.send_to(bytes, self.interface.reach(self.interface.gid(), UDP_PORT));
+    /// Sends a datagram to port 4791 of our own address. Errors are ignored.
+    pub fn send_to_self(&self, bytes: &[u8]) {
+        let _ = self
+            .socket
+            .send_to(bytes, self.interface.socket_address(self.interface.gid(), UDP_PORT));
     }
 
-    /// Seals and labels the packets from `first` on.
+    /// Seals the packets from `first` on, and builds each datagram's address and control messages.
     fn prepare(&mut self, batch: &mut Batch, mut first: usize, are_sealed: bool) {
         self.datagrams.labels.clear();
         while first < batch.entries.len() {
@@ -77,12 +78,12 @@ impl Sender {
             }
             let (head, tail) = (&batch.entries[first], &batch.entries[first + count - 1]);
             let Envelope { destination, hop_limit, traffic_class, flow_label, .. } = head.envelope;
-            let peer = self.interface.reach(destination, self.peer_port);
+            let peer = self.interface.socket_address(destination, self.peer_port);
             let mut label = Label::to(peer, head.range.start..tail.range.end);
             if count > 1 {
-                label.set(SEGMENT, &(head.range.len() as u16).to_ne_bytes());
+                label.set(GSO, &(head.range.len() as u16).to_ne_bytes());
             }
-            if hop_limit != USUAL_HOP_LIMIT {
+            if hop_limit != DEFAULT_HOP_LIMIT {
                 label.set(self.interface.family().hop_limit, &i32::from(hop_limit).to_ne_bytes());
             }
             if traffic_class != 0 {
@@ -90,7 +91,7 @@ impl Sender {
                 label.set(self.interface.family().traffic_class, &class);
             }
             if flow_label != 0 && peer.is_ipv6() {
-                label.set(FLOW, &flow_label.to_be_bytes());
+                label.set(FLOW_INFO, &flow_label.to_be_bytes());
             }
             self.datagrams.labels.push(label);
             first += count;
@@ -101,21 +102,21 @@ impl Sender {
         self.prepare(batch, 0, false);
         let (mut next, mut may_wait) = (0, true);
         while let Some(label) = self.datagrams.labels.get(next) {
-            let (start, is_run) = (label.range.start, label.get(SEGMENT).is_some());
+            let (start, is_run) = (label.range.start, label.get(GSO).is_some());
             match self.datagrams.send(self.socket.as_fd(), next, &batch.bytes) {
                 Ok(sent) => next += sent,
                 Err(Errno::EAGAIN) if may_wait => {
                     let mut room = [PollFd::new(self.socket.as_fd(), PollFlags::POLLOUT)];
-                    may_wait = poll(&mut room, PATIENCE_MS) == Ok(1);
+                    may_wait = poll(&mut room, SEND_TIMEOUT_MS) == Ok(1);
                 }
                 Err(Errno::EAGAIN) => return,
-                // The route or its interface cannot have datagrams cut up.
+                // The route or its interface does not support GSO.
                 Err(Errno::EIO | Errno::EINVAL) if is_run => {
                     (self.can_segment, next) = (false, 0);
                     let first = batch.entries.partition_point(|entry| entry.range.start < start);
                     self.prepare(batch, first, true);
                 }
-                // No route, or a firewall: it is lost, as it might be further on.
+                // No route, or a firewall: the datagram is dropped, as the network might drop it.
                 Err(_) => next += 1,
             }
         }
@@ -138,7 +139,7 @@ mod tests {
         let address = receiver.local_addr().unwrap();
         let interface = Interface::with(address.ip()).unwrap();
         let mut sender = Sender { peer_port: address.port(), ..Sender::open(&interface).unwrap() };
-        // The kernel cuts up nothing that has no checksum.
+        // The kernel refuses GSO on a socket that sends no checksums.
         set_option(sender.socket.as_fd(), (SOL_SOCKET, SO_NO_CHECK), 1).unwrap();
         let envelope = Envelope::between(interface.gid(), interface.gid());
         let mut batch = Batch::new(1 << 16);

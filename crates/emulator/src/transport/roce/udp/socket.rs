@@ -1,30 +1,28 @@
-//! UDP sockets, and the options that they are given.
+//! Opens UDP sockets on an interface, with the options that RoCEv2 needs.
 
-use super::Interface;
 use super::steering::Program;
-use crate::transport::roce::UDP_PORT;
+use crate::transport::roce::{Interface, UDP_PORT};
 use bnxt_re_backend::Gid;
 use bnxt_re_os::{Setting, Uninherited, set_option};
-
 use nix::errno::Errno;
 use nix::libc::{self, IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, bind, connect, socket};
 use std::io;
-use std::net::UdpSocket;
+use std::net::{SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::OnceLock;
 
 pub type Socket = Uninherited<UdpSocket>;
 
-pub const SEGMENT: Setting = (SOL_UDP, libc::UDP_SEGMENT);
-pub const COALESCE: Setting = (SOL_UDP, libc::UDP_GRO);
-pub const FLOW: Setting = (IPPROTO_IPV6, libc::IPV6_FLOWINFO);
-/// What a sending socket gives the packets that say nothing else.
-pub const USUAL_HOP_LIMIT: u8 = 64;
-/// The kernel gives no more than `net.core.rmem_max` and `wmem_max`, and commits none of it.
+pub const GSO: Setting = (SOL_UDP, libc::UDP_SEGMENT);
+pub const GRO: Setting = (SOL_UDP, libc::UDP_GRO);
+pub const FLOW_INFO: Setting = (IPPROTO_IPV6, libc::IPV6_FLOWINFO);
+/// The hop limit of a packet that has no control message for it.
+pub const DEFAULT_HOP_LIMIT: u8 = 64;
+/// The kernel caps this at `net.core.rmem_max` or `wmem_max`, and allocates none of it up front.
 const BUFFER_BYTES: i32 = 16 << 20;
 
-/// The names that one IP version has for things.
+/// The socket options and control messages of one IP version.
 pub struct Family {
     domain: AddressFamily,
     pub hop_limit: Setting,
@@ -39,9 +37,9 @@ const IPV4: Family = Family {
     traffic_class: (IPPROTO_IP, libc::IP_TOS),
     receiving: &[((IPPROTO_IP, libc::IP_RECVTTL), 1), ((IPPROTO_IP, libc::IP_RECVTOS), 1)],
     sending: &[
-        // With this, and while the socket is not connected, identifications count from zero.
+        // With this, and while the socket is not connected, IP identifications count from zero.
         ((IPPROTO_IP, libc::IP_MTU_DISCOVER), libc::IP_PMTUDISC_DO),
-        ((IPPROTO_IP, libc::IP_TTL), USUAL_HOP_LIMIT as i32),
+        ((IPPROTO_IP, libc::IP_TTL), DEFAULT_HOP_LIMIT as i32),
     ],
 };
 
@@ -52,13 +50,13 @@ const IPV6: Family = Family {
     receiving: &[
         ((IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT), 1),
         ((IPPROTO_IPV6, libc::IPV6_RECVTCLASS), 1),
-        (FLOW, 1),
+        (FLOW_INFO, 1),
         // Other RoCE devices leave the checksum out, as the ICRC covers the packet.
         ((SOL_UDP, libc::UDP_NO_CHECK6_RX), 1),
     ],
     sending: &[
         ((IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER), libc::IPV6_PMTUDISC_DO),
-        ((IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS), USUAL_HOP_LIMIT as i32),
+        ((IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS), DEFAULT_HOP_LIMIT as i32),
         ((IPPROTO_IPV6, libc::IPV6_AUTOFLOWLABEL), 0),
     ],
 };
@@ -72,6 +70,14 @@ impl Interface {
         if self.address.is_ipv4() { &IPV4 } else { &IPV6 }
     }
 
+    /// The socket address of a port at a GID. A link-local GID gets this interface as its scope.
+    pub(super) fn socket_address(&self, gid: Gid, port: u16) -> SocketAddr {
+        match gid.to_ipv4_mapped() {
+            Some(address) => (address, port).into(),
+            None => SocketAddrV6::new(gid, port, 0, self.index).into(),
+        }
+    }
+
     fn socket(&self, options: [&[(Setting, i32)]; 2]) -> io::Result<OwnedFd> {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let socket = socket(self.family().domain, SockType::Datagram, flags, None)?;
@@ -82,7 +88,7 @@ impl Interface {
     }
 
     fn bind(&self, socket: OwnedFd, port: u16) -> io::Result<OwnedFd> {
-        bind(socket.as_raw_fd(), &SockaddrStorage::from(self.reach(self.gid(), port)))?;
+        bind(socket.as_raw_fd(), &SockaddrStorage::from(self.socket_address(self.gid(), port)))?;
         Ok(socket)
     }
 
@@ -94,8 +100,8 @@ impl Interface {
         let shared =
             [((SOL_SOCKET, libc::SO_REUSEPORT), 1), ((SOL_SOCKET, libc::SO_RCVBUF), BUFFER_BYTES)];
         let socket = self.socket([&shared, self.family().receiving])?;
-        // A kernel that cannot do it gives us packets one by one.
-        let _ = set_option(socket.as_fd(), COALESCE, 1);
+        // A kernel without UDP GRO delivers packets one by one.
+        let _ = set_option(socket.as_fd(), GRO, 1);
         if is_first {
             Program::attach_placeholder(&socket)?;
         }
@@ -119,13 +125,13 @@ impl Interface {
 
     /// Connecting a UDP socket looks up the route, and sends nothing.
     pub(super) fn has_route(&self, to: Gid) -> bool {
-        let to = SockaddrStorage::from(self.reach(to, UDP_PORT));
-        // With no socket to ask through, the first packet finds out instead.
+        let to = SockaddrStorage::from(self.socket_address(to, UDP_PORT));
+        // If no socket can be opened, a missing route shows up as packet loss instead.
         let Ok(socket) = self.sending_socket() else { return true };
         !matches!(connect(socket.as_raw_fd(), &to), Err(Errno::ENETUNREACH | Errno::EHOSTUNREACH))
     }
 
-    /// A socket with a port of its own. It is never read, so it keeps as little as it can.
+    /// A socket on an ephemeral port. It is never read, so its receive buffer is minimal.
     pub(super) fn sending_socket(&self) -> io::Result<Socket> {
         let buffers =
             [((SOL_SOCKET, libc::SO_SNDBUF), BUFFER_BYTES), ((SOL_SOCKET, libc::SO_RCVBUF), 0)];

@@ -1,7 +1,7 @@
 //! The classic BPF program by which the kernel picks one of a port's sockets for a packet.
 //!
-//! It gives an index into the kernel's list of them. For one past the end, the kernel picks a
-//! socket by the packet's addresses.
+//! The program returns an index into the `SO_REUSEPORT` group. If the index is out of range, the
+//! kernel picks a socket by a hash of the packet's addresses.
 
 use crate::fabric::BLOCK_SIZE;
 use crate::fabric::member::BLOCKS;
@@ -13,18 +13,18 @@ use nix::libc::{
 use nix::sys::socket::{setsockopt, sockopt::AttachReusePortCbpf};
 use std::os::fd::AsFd;
 
-/// The first byte of a note between the sockets, whose second word is the index that it is for.
-/// As an opcode, it is one that is left to manufacturers.
-pub const NOTE: u8 = 0xff;
+/// The first byte of a probe between the sockets. A probe's second word is the index to deliver it
+/// to. As a BTH opcode, this value is reserved for manufacturers.
+pub const PROBE: u8 = 0xff;
 
-/// An instruction: its code, how many to skip if its test holds and if not, and its constant.
-type Step = (u32, u8, u8, u32);
+/// The fields of a `sock_filter`: `code`, `jt`, `jf` and `k`.
+type Instruction = (u32, u8, u8, u32);
 
 #[derive(PartialEq, Eq)]
-pub struct Program(Vec<Step>);
+pub struct Program(Vec<Instruction>);
 
 /// A binary search for the last route whose key is not above the accumulator.
-fn search(routes: &[(u32, u16)]) -> Vec<Step> {
+fn search(routes: &[(u32, u16)]) -> Vec<Instruction> {
     if routes.len() <= 1 {
         return vec![(BPF_RET, 0, 0, routes.first().map_or(u32::MAX, |route| route.1.into()))];
     }
@@ -38,30 +38,34 @@ fn search(routes: &[(u32, u16)]) -> Vec<Step> {
 }
 
 impl Program {
-    /// Sends each block of QP numbers to its index, and QP 1 to any of the managers'. The pick is
-    /// random so that a repeated message gets past a manager that is stopped.
-    pub fn new(mut routes: Vec<(u32, u16)>, managers: &[u16]) -> Self {
-        routes.extend((BLOCKS..).zip(managers.iter().copied()));
+    /// Steers each block of QP numbers to its index, and QP 1 to any connection manager's. That
+    /// choice is random, so that a retransmission gets past a process that is stopped.
+    pub fn new(mut routes: Vec<(u32, u16)>, cm_indices: &[u16]) -> Self {
+        routes.extend((BLOCKS..).zip(cm_indices.iter().copied()));
         routes.dedup_by_key(|route| route.1);
         let front = [
+            // A probe names its index.
             (BPF_LD | BPF_B | BPF_ABS, 0, 0, 0),
-            (BPF_JMP | BPF_JEQ, 0, 2, NOTE.into()),
+            (BPF_JMP | BPF_JEQ, 0, 2, PROBE.into()),
             (BPF_LD | BPF_W | BPF_ABS, 0, 0, 4),
             (BPF_RET | BPF_A, 0, 0, 0),
+            // The search key is the block of the BTH's destination QP.
             (BPF_LD | BPF_W | BPF_ABS, 0, 0, 4),
             (BPF_ALU | BPF_AND, 0, 0, 0xff_ffff),
             (BPF_ALU | BPF_RSH, 0, 0, BLOCK_SIZE.ilog2()),
+            // For block 0 it is a random connection manager's key, past the last block.
             (BPF_JMP | BPF_JEQ, 0, 3, 0),
             (BPF_LD | BPF_W | BPF_ABS, 0, 0, (SKF_AD_OFF + SKF_AD_RANDOM) as u32),
-            (BPF_ALU | BPF_MOD, 0, 0, managers.len().max(1) as u32),
+            (BPF_ALU | BPF_MOD, 0, 0, cm_indices.len().max(1) as u32),
             (BPF_ALU | BPF_ADD, 0, 0, BLOCKS),
         ];
         Self([&front[..], &search(&routes)].concat())
     }
 
-    /// Makes it the program of all the sockets that share this one's port.
+    /// Attaches the program to the socket's whole `SO_REUSEPORT` group.
     pub fn attach(&self, socket: &impl AsFd) -> nix::Result<()> {
-        let encode = |&(code, jt, jf, k): &Step| sock_filter { code: code as u16, jt, jf, k };
+        let encode =
+            |&(code, jt, jf, k): &Instruction| sock_filter { code: code as u16, jt, jf, k };
         attach(socket, &mut self.0.iter().map(encode).collect::<Vec<_>>())
     }
 
@@ -72,9 +76,9 @@ impl Program {
     }
 }
 
-fn attach(socket: &impl AsFd, steps: &mut [sock_filter]) -> nix::Result<()> {
-    let len = steps.len().try_into().map_err(|_| nix::Error::E2BIG)?;
-    let program = sock_fprog { len, filter: steps.as_mut_ptr() };
-    // valgrind takes the kernel to read the structure's padding.
+fn attach(socket: &impl AsFd, code: &mut [sock_filter]) -> nix::Result<()> {
+    let len = code.len().try_into().map_err(|_| nix::Error::E2BIG)?;
+    let program = sock_fprog { len, filter: code.as_mut_ptr() };
+    // valgrind wrongly reports that the kernel reads the structure's padding.
     valgrind::unreported(|| setsockopt(socket, AttachReusePortCbpf, &program))
 }

@@ -1,15 +1,15 @@
-//! Finding the interface that has an address.
+//! The device's address, and the network interface that has it.
 
 use bnxt_re_backend::{Error, Gid, Mtu, OsContext, Result, gid_of};
 use bnxt_re_os::interface_mtu;
 use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
 use std::ffi::CString;
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 
-/// What Linux sets aside for a RoCE packet's headers, so that its ports and ours agree.
+/// What Linux sets aside for a RoCE packet's headers, so that both choose the same MTU.
 const HEADER_ROOM: u32 = 96;
 
 /// An address of this host, and the interface that has it.
@@ -19,9 +19,9 @@ pub struct Interface {
     pub address: IpAddr,
     /// The interface's name.
     pub name: String,
-    /// Its index.
+    /// The interface's index.
     pub index: u32,
-    /// The largest path MTU whose packets fit it.
+    /// The largest path MTU whose packets fit the interface.
     pub mtu: Mtu,
 }
 
@@ -35,7 +35,7 @@ impl Interface {
     /// The environment variable that gives devices an address.
     pub const VARIABLE: &str = "BNXT_RE_ADDRESS";
 
-    /// Reads an address as people write it.
+    /// Parses an IP address, which may be in brackets.
     pub fn parse(text: &str) -> Result<IpAddr> {
         let bare = text.trim().trim_start_matches('[').trim_end_matches(']');
         bare.parse().map(|address: IpAddr| address.to_canonical()).map_err(|_| {
@@ -52,19 +52,19 @@ impl Interface {
         address.map_err(|error| Error::Invalid(format!("{}: {error}", Self::VARIABLE)))
     }
 
-    /// The one that [`Self::VARIABLE`] selects, if any.
+    /// The interface that [`Self::VARIABLE`] selects, if any.
     pub fn from_env() -> Result<Option<Self>> {
         Self::address_from_env()?.map(Self::with).transpose()
     }
 
-    /// The one that has this address.
+    /// Finds the interface that has this address.
     pub fn with(address: IpAddr) -> Result<Self> {
         let address = address.to_canonical();
-        let refuse = |why| Err(Error::Invalid(format!("the device cannot have {address}: {why}")));
+        let invalid = |why| Err(Error::Invalid(format!("the device cannot have {address}: {why}")));
         let all: Vec<_> = getifaddrs().in_order_to("list this host's addresses")?.collect();
         let working = InterfaceFlags::IFF_LOOPBACK | InterfaceFlags::IFF_UP;
         let Some(loopback) = all.iter().find(|entry| entry.flags.contains(working)) else {
-            return refuse("the loopback interface is down, and processes share a port through it; run `ip link set lo up`".into());
+            return invalid("the loopback interface is down, and processes share a port through it; run `ip link set lo up`".into());
         };
         let listed = all.iter().find(|entry| address_of(entry) == Some(address));
         // Loopback answers to all of 127.0.0.0/8.
@@ -73,7 +73,7 @@ impl Interface {
         else {
             let known: Vec<_> =
                 all.iter().filter_map(address_of).map(|it| it.to_string()).collect();
-            return refuse(format!(
+            return invalid(format!(
                 "it is not an address of this host, which has {}",
                 known.join(", ")
             ));
@@ -87,7 +87,7 @@ impl Interface {
         let (index, bytes) = ask().in_order_to(format_args!("inspect the interface {name}"))?;
         match Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() + HEADER_ROOM <= bytes) {
             Some(mtu) => Ok(Self { address, name, index, mtu }),
-            None => refuse(format!(
+            None => invalid(format!(
                 "the MTU of {name} is {bytes}, and RoCE needs {}",
                 Mtu::B256.bytes() + HEADER_ROOM
             )),
@@ -97,13 +97,5 @@ impl Interface {
     /// The address as a GID.
     pub fn gid(&self) -> Gid {
         gid_of(self.address)
-    }
-
-    /// A port at a GID. A link-local one is taken to be on this interface's link.
-    pub(super) fn reach(&self, gid: Gid, port: u16) -> SocketAddr {
-        match gid.to_ipv4_mapped() {
-            Some(address) => (address, port).into(),
-            None => SocketAddrV6::new(gid, port, 0, self.index).into(),
-        }
     }
 }
