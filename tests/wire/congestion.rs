@@ -1,4 +1,4 @@
-//! Thousands of busy QPs, on sockets of Linux's default size, with hosts that are not always run.
+//! Thousands of busy QPs, on sockets of Linux's default size, with hosts that are sometimes descheduled.
 
 use crate::network::{Network, SocketBuffers, address, connect};
 use crate::support::*;
@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// Eight tries at the default timeout. The specification allows four times as long.
-const ALL_TRIES: Duration = Duration::from_nanos(8 * (4096 << 14));
+const RETRY_PERIOD: Duration = Duration::from_nanos(8 * (4096 << 14));
 const REGION_BYTES: usize = 64 << 10;
 /// The id of every receive.
 const RECEIVE: u64 = u64::MAX;
@@ -45,8 +45,8 @@ struct Cluster {
     connections: Vec<Connection>,
     bytes: Vec<u8>,
     start: Instant,
-    /// Whether a host is run in that millisecond.
-    is_awake: fn(usize, u128) -> bool,
+    /// Whether a host runs in that millisecond.
+    is_running: fn(usize, u128) -> bool,
 }
 
 impl Cluster {
@@ -54,13 +54,13 @@ impl Cluster {
         let (network, bytes) = (Network::new(), pattern(1, REGION_BYTES));
         network.medium().buffers = Some(SocketBuffers::default());
         let host = |number| {
-            let pd = network.plug(address(number + 1), Profile::Thor);
+            let pd = network.attach(address(number + 1), Profile::Thor);
             let cqs = [(); 2].map(|()| pd.device().create_cq(32_000).unwrap()).into();
             let region = pd.register([&[0; 8], &bytes[..]].concat(), Access::REMOTE).unwrap();
             Host { pd, cqs, region }
         };
         let (hosts, start) = ((0..hosts).map(host).collect(), network.medium().now);
-        Self { network, hosts, connections: Vec::new(), bytes, start, is_awake: |_, _| true }
+        Self { network, hosts, connections: Vec::new(), bytes, start, is_running: |_, _| true }
     }
 
     /// Connects QPs, each end given as a host and an engine.
@@ -122,10 +122,11 @@ impl Cluster {
     fn step(&mut self) {
         let now = self.elapsed();
         assert!(now < Duration::from_secs(60), "it hangs");
-        let awake = (0..self.hosts.len()).filter(|&host| (self.is_awake)(host, now.as_millis()));
-        for cq in awake.flat_map(|host| &self.hosts[host].cqs) {
+        let running =
+            (0..self.hosts.len()).filter(|&host| (self.is_running)(host, now.as_millis()));
+        for cq in running.flat_map(|host| &self.hosts[host].cqs) {
             while let Some(done) = cq.poll().unwrap() {
-                // Eight bytes are what an atomic found.
+                // An eight-byte result is an atomic's, and not the pattern.
                 if done.status() == Status::Success && done.data().len() > 8 {
                     same_bytes(done.data(), &self.bytes[..done.data().len()]);
                 }
@@ -143,7 +144,7 @@ impl Cluster {
         }
     }
 
-    /// Runs until these requests have ended with this status, and gives the first and last times.
+    /// Runs until these requests have ended with this status, and returns the first and last times.
     fn finish(&mut self, ids: impl IntoIterator<Item = usize>, status: Status) -> [Duration; 2] {
         let mut times = [Duration::MAX, Duration::ZERO];
         for id in ids {
@@ -165,7 +166,7 @@ impl Cluster {
 
     fn fail_on_time(&mut self, ids: impl IntoIterator<Item = usize>) {
         let [first, last] = self.finish(ids, Status::RetriesExceeded);
-        assert!(first >= ALL_TRIES && last <= 4 * ALL_TRIES, "from {first:?} to {last:?}");
+        assert!(first >= RETRY_PERIOD && last <= 4 * RETRY_PERIOD, "from {first:?} to {last:?}");
     }
 
     fn overflows(&self) -> usize {
@@ -184,7 +185,7 @@ fn in_turns(host: usize, millis: u128) -> bool {
 
 #[test]
 fn eight_thousand_qps_each_way_overflow_no_socket() {
-    let mut cluster = Cluster { is_awake: in_turns, ..Cluster::new(2) };
+    let mut cluster = Cluster { is_running: in_turns, ..Cluster::new(2) };
     let no_retries = ConnectOptions { retry_count: 0, ..options() };
     let ways = [[(0, 0), (1, 0)], [(1, 0), (0, 0)]];
     for ids in ways.map(|ends| cluster.connect_with(8000, ends, no_retries)) {
@@ -207,18 +208,18 @@ fn a_peer_that_is_often_stopped_for_several_timeouts_fails_nothing() {
     let ids = cluster.connect(1000, 0, 1);
     cluster.post(ids.clone(), Op::Write, 4096);
     for round in 1..=6 {
-        cluster.is_awake = |host, _| host == 0;
-        cluster.run_until(round * ALL_TRIES / 2);
-        cluster.is_awake = |_, _| true;
+        cluster.is_running = |host, _| host == 0;
+        cluster.run_until(round * RETRY_PERIOD / 2);
+        cluster.is_running = |_, _| true;
         (0..4).for_each(|_| cluster.step());
     }
-    assert!(cluster.succeed(ids) > 3 * ALL_TRIES);
+    assert!(cluster.succeed(ids) > 3 * RETRY_PERIOD);
 }
 
 #[test]
 fn many_engines_may_write_to_one_socket() {
-    let is_awake = |host, millis| host != 0 || millis % 4 == 0;
-    let mut cluster = Cluster { is_awake, ..Cluster::new(13) };
+    let is_running = |host, millis| host != 0 || millis % 4 == 0;
+    let mut cluster = Cluster { is_running, ..Cluster::new(13) };
     for from in (1..13).flat_map(|host| [(host, 0), (host, 1)]) {
         let ids = cluster.connect_with(100, [from, (0, 0)], options());
         cluster.post(ids, Op::Write, 8192);
@@ -229,8 +230,8 @@ fn many_engines_may_write_to_one_socket() {
 
 #[test]
 fn one_engine_may_read_from_many_peers() {
-    let is_awake = |host, millis| host != 0 || millis % 4 == 0;
-    let mut cluster = Cluster { is_awake, ..Cluster::new(13) };
+    let is_running = |host, millis| host != 0 || millis % 4 == 0;
+    let mut cluster = Cluster { is_running, ..Cluster::new(13) };
     (1..13).for_each(|to| _ = cluster.connect(20, 0, to));
     cluster.post(0..240, Op::Read, REGION_BYTES);
     cluster.succeed(0..240);
@@ -241,7 +242,7 @@ fn reads_that_share_a_window_survive_loss() {
     let mut cluster = Cluster::new(2);
     let ids =
         cluster.connect_with(40, [(0, 0), (1, 0)], ConnectOptions { mtu: Mtu::B1024, ..options() });
-    cluster.network.medium().weather.loss = 0.01;
+    cluster.network.medium().fault_rates.loss = 0.01;
     cluster.post(ids.clone(), Op::Read, REGION_BYTES);
     cluster.succeed(ids);
 }
@@ -251,16 +252,16 @@ fn a_lost_packet_does_not_stall_the_other_qps() {
     for (op, loss) in [(Op::Write, 0.05), (Op::Read, 0.05), (Op::Write, 0.1), (Op::Read, 0.1)] {
         let mut cluster = Cluster::new(2);
         let ids = cluster.connect(200, 0, 1);
-        cluster.network.medium().weather.loss = loss;
+        cluster.network.medium().fault_rates.loss = loss;
         cluster.post(ids.clone(), op, REGION_BYTES);
         let took = cluster.succeed(ids);
-        assert!(took < 5 * ALL_TRIES, "{took:?} with a loss of {loss}");
+        assert!(took < 5 * RETRY_PERIOD, "{took:?} with a loss of {loss}");
     }
 }
 
 #[test]
 fn a_dead_host_fails_all_its_qps_on_time_and_delays_no_other() {
-    let mut cluster = Cluster { is_awake: |host, _| host != 1, ..Cluster::new(3) };
+    let mut cluster = Cluster { is_running: |host, _| host != 1, ..Cluster::new(3) };
     let (dead, live) = (cluster.connect(2000, 0, 1), cluster.connect(100, 0, 2));
     cluster.post(dead.clone(), Op::Write, 9000);
     cluster.post(live.clone(), Op::Write, 9000);
@@ -276,9 +277,9 @@ fn dead_qps_of_a_live_host_fail_on_time_and_let_the_live_ones_pass() {
             cluster.connect(2000, 0, 1).partition(|id| (id + 1) % live_one_in == 0);
         cluster.destroy_peers(dead.iter().copied());
         cluster.post(0..2000, Op::Read, 9000);
-        assert!(cluster.succeed(live.iter().copied()) < ALL_TRIES / 2);
-        // By now the dead ones are resending, and take nothing from the others.
-        let before = cluster.elapsed().max(ALL_TRIES / 2);
+        assert!(cluster.succeed(live.iter().copied()) < RETRY_PERIOD / 2);
+        // By now the dead QPs are retransmitting, and take no window from the others.
+        let before = cluster.elapsed().max(RETRY_PERIOD / 2);
         cluster.run_until(before);
         cluster.post(live.iter().copied(), Op::Write, 9000);
         assert!(cluster.succeed(live) - before < Duration::from_millis(5));
@@ -289,13 +290,13 @@ fn dead_qps_of_a_live_host_fail_on_time_and_let_the_live_ones_pass() {
 #[test]
 fn dead_qps_do_not_crowd_live_ones_out_of_a_socket_that_is_seldom_read() {
     for live_one_in in [2, 200] {
-        let is_awake = |host, millis| host == 0 || millis % 23 < 3;
-        let mut cluster = Cluster { is_awake, ..Cluster::new(2) };
+        let is_running = |host, millis| host == 0 || millis % 23 < 3;
+        let mut cluster = Cluster { is_running, ..Cluster::new(2) };
         let (live, dead): (Vec<_>, Vec<_>) =
             cluster.connect(2000, 0, 1).partition(|id| id % live_one_in == 0);
         cluster.destroy_peers(dead.iter().copied());
         cluster.post(0..2000, Op::Write, 4096);
-        assert!(cluster.succeed(live) < ALL_TRIES);
+        assert!(cluster.succeed(live) < RETRY_PERIOD);
         cluster.fail_on_time(dead);
         assert_eq!(cluster.overflows(), 0);
     }
@@ -308,8 +309,8 @@ fn a_stopped_engine_neither_fails_nor_holds_up_another_at_its_address() {
     let stopped = cluster.connect_with(500, [(0, 0), (1, 1)], options());
     cluster.post(running.clone().zip(stopped.clone()).flat_map(<[_; 2]>::from), Op::Write, 4096);
     let engine = cluster.hosts[1].cqs.pop().unwrap();
-    assert!(cluster.succeed(running) < ALL_TRIES / 2);
-    cluster.run_until(ALL_TRIES / 2);
+    assert!(cluster.succeed(running) < RETRY_PERIOD / 2);
+    cluster.run_until(RETRY_PERIOD / 2);
     cluster.hosts[1].cqs.push(engine);
     cluster.succeed(stopped);
 }
@@ -322,16 +323,16 @@ fn dead_qps_that_never_time_out_give_up_the_window() {
     let live = cluster.connect(100, 0, 1);
     cluster.destroy_peers(dead.clone());
     cluster.post(dead.chain(live.clone()), Op::Write, 9000);
-    assert!(cluster.succeed(live) < ALL_TRIES / 2);
+    assert!(cluster.succeed(live) < RETRY_PERIOD / 2);
 }
 
 #[test]
 fn destroyed_qps_give_up_their_places() {
     let mut cluster = Cluster::new(2);
-    let (live, doomed) = (cluster.connect(100, 0, 1), cluster.connect(100, 0, 1));
-    cluster.post(doomed.clone().chain(live.clone()), Op::Write, 9000);
-    cluster.connections.truncate(doomed.start);
-    assert!(cluster.succeed(live) < ALL_TRIES / 8);
+    let (live, destroyed) = (cluster.connect(100, 0, 1), cluster.connect(100, 0, 1));
+    cluster.post(destroyed.clone().chain(live.clone()), Op::Write, 9000);
+    cluster.connections.truncate(destroyed.start);
+    assert!(cluster.succeed(live) < RETRY_PERIOD / 8);
 }
 
 #[test]
@@ -363,19 +364,19 @@ fn a_lone_qp_has_its_whole_window() {
     cluster.connect(1, 0, 1);
     let qp = &mut cluster.connections[0].qp;
     qp.post_send(Request::write(room(qp, 1 << 20), RemoteAddress::default())).unwrap();
-    assert_eq!(cluster.network.medium().on_their_way.len(), 64);
+    assert_eq!(cluster.network.medium().in_flight.len(), 64);
 }
 
 #[test]
 fn a_late_ack_counts_although_its_qp_is_queued_to_resend() {
     // The peer takes what its socket holds, once, and then exits.
-    let mut cluster = Cluster { is_awake: |host, _| host == 0, ..Cluster::new(2) };
+    let mut cluster = Cluster { is_running: |host, _| host == 0, ..Cluster::new(2) };
     let ids = cluster.connect(300, 0, 1);
     cluster.post(ids.clone(), Op::Write, 4096);
-    cluster.run_until(ALL_TRIES / 3);
-    cluster.is_awake = |host, _| host == 1;
+    cluster.run_until(RETRY_PERIOD / 3);
+    cluster.is_running = |host, _| host == 1;
     (0..10).for_each(|_| cluster.step());
-    cluster.is_awake = |host, _| host == 0;
+    cluster.is_running = |host, _| host == 0;
     while cluster.connections.iter().any(|connection| connection.outcome.is_none()) {
         cluster.step();
     }

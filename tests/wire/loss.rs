@@ -1,14 +1,14 @@
-//! Random traffic in both directions, in bad weather.
+//! Random traffic in both directions, with packets lost, duplicated and reordered.
 
-use crate::network::{Network, Weather, address, connect};
+use crate::network::{FaultRates, Network, address, connect};
 use crate::support::*;
 use bnxt_re::*;
 use std::collections::VecDeque;
 use std::time::Duration;
 
 const REQUESTS: usize = 16;
-/// The room that each request has in its peer's region, after the counter.
-const PLACE: usize = 20_000;
+/// The bytes that each request has in its peer's region, after the counter.
+const AREA_BYTES: usize = 20_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Op {
@@ -20,7 +20,7 @@ enum Op {
     Swap,
 }
 
-/// One end, and what it has asked of the other.
+/// One end of the connection, and its requests.
 struct End {
     qp: QueuePair,
     region: Region,
@@ -28,14 +28,14 @@ struct End {
     script: Vec<(Op, usize, u64)>,
     completed: usize,
     succeeded: usize,
-    /// The peer's requests that take a receive and have not come.
+    /// The peer's requests that consume a receive and have not arrived.
     awaited: VecDeque<usize>,
     unposted: usize,
     has_failed: bool,
 }
 
-fn place(number: usize) -> usize {
-    8 + number * PLACE
+fn area(number: usize) -> usize {
+    8 + number * AREA_BYTES
 }
 
 fn atomics(script: &[(Op, usize, u64)]) -> u64 {
@@ -43,16 +43,16 @@ fn atomics(script: &[(Op, usize, u64)]) -> u64 {
 }
 
 impl End {
-    fn new(pd: &ProtectionDomain, dice: &mut fastrand::Rng) -> Self {
+    fn new(pd: &ProtectionDomain, random: &mut fastrand::Rng) -> Self {
         use Op::*;
         let request = |_| {
-            let op = [Send, Send, Write, WriteWithImmediate, Read, Add, Swap][dice.usize(..7)];
-            let most = [0, 9, 1025, 3000, PLACE][dice.usize(..5)];
-            (op, dice.usize(..=most), dice.u64(..))
+            let op = [Send, Send, Write, WriteWithImmediate, Read, Add, Swap][random.usize(..7)];
+            let most = [0, 9, 1025, 3000, AREA_BYTES][random.usize(..5)];
+            (op, random.usize(..=most), random.u64(..))
         };
         let script = (0..REQUESTS).map(request).collect();
         let qp = pd.qp().depth(REQUESTS as u32, REQUESTS as u32).rc().unwrap();
-        let region = pd.region(place(REQUESTS), Access::REMOTE).unwrap();
+        let region = pd.region(area(REQUESTS), Access::REMOTE).unwrap();
         let (completed, succeeded, awaited, unposted, has_failed) = Default::default();
         Self { qp, region, script, completed, succeeded, awaited, unposted, has_failed }
     }
@@ -60,14 +60,14 @@ impl End {
     fn post_all(&mut self, peer: &mut Self) {
         for (number, &(op, length, seed)) in self.script.iter().enumerate() {
             let (bytes, counter) = (pattern(seed, length), peer.region.remote());
-            let (data, to) = (holding(&self.qp, &bytes), counter.at(place(number)));
+            let (data, to) = (holding(&self.qp, &bytes), counter.at(area(number)));
             let before = atomics(&self.script[..number]);
             let request = match op {
                 Op::Send => Request::send_with_immediate(data, number as u32),
                 Op::Write => Request::write(data, to),
                 Op::WriteWithImmediate => Request::write_with_immediate(data, to, number as u32),
                 Op::Read => {
-                    peer.region.write(place(number), &bytes);
+                    peer.region.write(area(number), &bytes);
                     Request::read(room(&self.qp, length), to)
                 }
                 Op::Add => Request::fetch_add(room(&self.qp, 8), counter, 1),
@@ -83,7 +83,7 @@ impl End {
 
     fn holds(&self, number: usize, (_, length, seed): (Op, usize, u64)) {
         let mut found = vec![0; length];
-        self.region.read(place(number), &mut found);
+        self.region.read(area(number), &mut found);
         same_bytes(&found, &pattern(seed, length));
     }
 
@@ -125,7 +125,7 @@ impl End {
         }
     }
 
-    /// What succeeded has had its effect, and nothing has had it twice.
+    /// Checks that each successful request took effect, and that none did twice.
     fn audit(&self, peer: &Self) {
         assert!(peer.awaited.iter().all(|&number| number >= self.succeeded));
         let counted = peer.region.word(0).load(std::sync::atomic::Ordering::Relaxed);
@@ -135,27 +135,28 @@ impl End {
     }
 }
 
-/// Says whether a QP ran out of retries.
-fn play(seed: u64, network: &Network, domains: &[ProtectionDomain; 2], worst: f64) -> bool {
-    let dice = &mut fastrand::Rng::with_seed(seed);
-    let [loss, duplication, reordering] = [(); 3].map(|()| dice.f64() * worst);
+/// Runs one seed, and returns whether a QP ran out of retries.
+fn run_seed(seed: u64, network: &Network, domains: &[ProtectionDomain; 2], worst: f64) -> bool {
+    let random = &mut fastrand::Rng::with_seed(seed);
+    let [loss, duplication, reordering] = [(); 3].map(|()| random.f64() * worst);
     let mut medium = network.medium();
-    (medium.weather, medium.dice) = (Weather { loss, duplication, reordering }, dice.fork());
-    medium.on_their_way.clear();
+    (medium.fault_rates, medium.random) =
+        (FaultRates { loss, duplication, reordering }, random.fork());
+    medium.in_flight.clear();
     drop(medium);
-    let [mut a, mut b] = domains.each_ref().map(|pd| End::new(pd, dice));
-    let mtu = [Mtu::B256, Mtu::B1024, Mtu::B4096][dice.usize(..3)];
+    let [mut a, mut b] = domains.each_ref().map(|pd| End::new(pd, random));
+    let mtu = [Mtu::B256, Mtu::B1024, Mtu::B4096][random.usize(..3)];
     let options = ConnectOptions { mtu, timeout: 8, min_rnr_timer: 6, ..Default::default() };
-    // Most runs pass the wrap.
-    let psns = [(); 2].map(|()| 0xff_ffff - dice.u32(..100));
+    // In most runs the PSNs wrap.
+    let psns = [(); 2].map(|()| 0xff_ffff - random.u32(..100));
     connect(&mut a.qp, b.qp.endpoint(), psns, options);
     connect(&mut b.qp, a.qp.endpoint(), [psns[1], psns[0]], options);
     a.post_all(&mut b);
     b.post_all(&mut a);
     let start = network.medium().now;
     while a.completed + b.completed < 2 * REQUESTS {
-        for end in [&mut a, &mut b].into_iter().filter(|end| end.unposted != 0 && dice.bool()) {
-            receive(&mut end.qp, REQUESTS as u64, PLACE);
+        for end in [&mut a, &mut b].into_iter().filter(|end| end.unposted != 0 && random.bool()) {
+            receive(&mut end.qp, REQUESTS as u64, AREA_BYTES);
             end.unposted -= 1;
         }
         a.take_completions(&b);
@@ -173,10 +174,10 @@ fn play(seed: u64, network: &Network, domains: &[ProtectionDomain; 2], worst: f6
 fn failures(seeds: u64, worst: f64) -> u64 {
     let network = Network::new();
     let domains = [(1, Profile::Thor), (2, Profile::Thor2)]
-        .map(|(host, chip)| network.plug(address(host), chip));
+        .map(|(host, chip)| network.attach(address(host), chip));
     let fails = |&seed: &u64| {
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            play(seed, &network, &domains, worst)
+            run_seed(seed, &network, &domains, worst)
         }));
         outcome.unwrap_or_else(|_| panic!("with seed {seed}"))
     };
@@ -192,17 +193,17 @@ fn each_request_acts_once_and_in_order_or_its_qp_fails() {
 }
 
 #[test]
-fn mild_weather_fails_nothing() {
+fn mild_loss_fails_nothing() {
     assert_eq!(failures(200, 0.03), 0);
 }
 
 #[test]
 fn silence_ends_in_retry_exc_err_after_the_timeouts() {
     let network = Network::new();
-    let [near, far] = [1, 2].map(|host| network.plug(address(host), Profile::Thor));
+    let [near, far] = [1, 2].map(|host| network.attach(address(host), Profile::Thor));
     let (mut a, _b) =
         join_with(near.qp(), far.qp(), ConnectOptions { retry_count: 3, ..Default::default() });
-    network.medium().weather.loss = 1.0;
+    network.medium().fault_rates.loss = 1.0;
     let start = network.medium().now;
     a.post_send(Request::send(b"anyone?")).unwrap();
     let failed = network.wait(a.send_cq(), &[]);

@@ -1,4 +1,4 @@
-//! The packet link: on virtual time, against made-up packets, and within a fabric.
+//! The RoCEv2 transport: on a simulated network, against injected packets, and within a fabric.
 //!
 //! `BNXT_RE_SEEDS` says how many seeds of loss to try.
 
@@ -9,8 +9,8 @@
 mod support;
 
 mod congestion;
-mod harm;
+mod faults;
+mod injected;
 mod loss;
 mod network;
 mod recorded;
-mod strangers;

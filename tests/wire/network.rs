@@ -1,4 +1,4 @@
-//! A network on virtual time, which loses, repeats and reorders packets.
+//! A network on virtual time, which loses, duplicates and reorders packets.
 
 use bnxt_re::*;
 use bnxt_re_emulator::fabric::Member;
@@ -11,13 +11,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-const CROSSING: Duration = Duration::from_micros(5);
-/// How far the time jumps when no packet is on its way.
+const LATENCY: Duration = Duration::from_micros(5);
+/// How far the time jumps when no packet is in flight.
 const IDLE_STEP: Duration = Duration::from_micros(200);
 
-/// The chance of each mishap.
+/// The probability of each fault.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Weather {
+pub struct FaultRates {
     pub loss: f64,
     pub duplication: f64,
     pub reordering: f64,
@@ -26,10 +26,10 @@ pub struct Weather {
 #[derive(Debug)]
 pub struct Medium {
     pub now: Instant,
-    pub weather: Weather,
-    pub dice: fastrand::Rng,
+    pub fault_rates: FaultRates,
+    pub random: fastrand::Rng,
     /// By time of arrival, and then of sending.
-    pub on_their_way: BTreeMap<(Instant, u64), (Envelope, Vec<u8>)>,
+    pub in_flight: BTreeMap<(Instant, u64), (Envelope, Vec<u8>)>,
     sent: u64,
     engines: HashMap<(Gid, QpNum), u8>,
     /// Without these, a socket holds any number of packets.
@@ -39,16 +39,16 @@ pub struct Medium {
 /// Receive buffers of Linux's default size, which drop what does not fit.
 #[derive(Debug, Default)]
 pub struct SocketBuffers {
-    /// What each engine's socket holds, and each packet's part of that.
+    /// The bytes in each engine's socket, and the bytes charged for each packet.
     used: HashMap<(Gid, u8), usize>,
     sizes: HashMap<u64, usize>,
     pub overflows: usize,
 }
 
 impl SocketBuffers {
-    /// Linux rounds up the buffer of a packet, unless that is joined to the one before.
-    fn admit(&mut self, socket: (Gid, u8), number: u64, bytes: usize, is_joined: bool) -> bool {
-        let size = if is_joined { bytes } else { (bytes + 448).next_power_of_two() + 256 };
+    /// Linux rounds up the buffer of a packet, unless GRO coalesces it with the one before.
+    fn admit(&mut self, socket: (Gid, u8), number: u64, bytes: usize, is_coalesced: bool) -> bool {
+        let size = if is_coalesced { bytes } else { (bytes + 448).next_power_of_two() + 256 };
         let used = self.used.entry(socket).or_default();
         let fits = *used + size <= DEFAULT_RECEIVE_BUFFER as usize;
         if fits {
@@ -80,13 +80,13 @@ pub fn address(host: u8) -> Gid {
 
 impl Network {
     pub fn new() -> Self {
-        let (weather, on_their_way, sent, engines, buffers) = Default::default();
-        let (now, dice) = (Instant::now(), fastrand::Rng::with_seed(0));
+        let (fault_rates, in_flight, sent, engines, buffers) = Default::default();
+        let (now, random) = (Instant::now(), fastrand::Rng::with_seed(0));
         Self(Arc::new(Mutex::new(Medium {
             now,
-            weather,
-            dice,
-            on_their_way,
+            fault_rates,
+            random,
+            in_flight,
             sent,
             engines,
             buffers,
@@ -98,24 +98,24 @@ impl Network {
     }
 
     /// A device at that address, on a fabric of its own.
-    pub fn plug(&self, address: Gid, profile: Profile) -> ProtectionDomain {
-        self.plug_with(address, Device::builder().profile(profile))
+    pub fn attach(&self, address: Gid, profile: Profile) -> ProtectionDomain {
+        self.attach_with(address, Device::builder().profile(profile))
     }
 
-    pub fn plug_with(&self, address: Gid, device: DeviceBuilder) -> ProtectionDomain {
+    pub fn attach_with(&self, address: Gid, device: DeviceBuilder) -> ProtectionDomain {
         let host = Arc::new(Socket { network: self.clone(), address, engine: 0 });
         let device = device.fabric(&Fabric::private().unwrap());
         device.host(host).open().unwrap().alloc_pd().unwrap()
     }
 
-    /// Moves the time on to the next arrival.
+    /// Advances the time to the next arrival.
     pub fn step(&self) {
         let medium = &mut *self.medium();
-        let next = medium.on_their_way.keys().map(|&(at, _)| at).find(|&at| at > medium.now);
+        let next = medium.in_flight.keys().map(|&(at, _)| at).find(|&at| at > medium.now);
         medium.now = next.unwrap_or(medium.now + IDLE_STEP);
     }
 
-    /// Polls a CQ, and lets the time pass, until it gives something.
+    /// Polls a CQ and advances the time until there is a completion.
     pub fn wait(&self, cq: &CompletionQueue, others: &[&CompletionQueue]) -> Completion {
         let start = self.medium().now;
         loop {
@@ -132,25 +132,27 @@ impl Network {
 impl Medium {
     pub fn carry(&mut self, batch: &mut Batch) {
         for index in 0..batch.entries.len() {
-            batch.entries[index].envelope.identification = self.dice.u16(..);
+            batch.entries[index].envelope.identification = self.random.u16(..);
             batch.seal(index);
         }
         let mut previous = None;
         for (envelope, packet) in batch.packets() {
             let to = (envelope.destination, Header::destination(packet).unwrap());
             let socket = (to.0, self.engines.get(&to).copied().unwrap_or(0));
-            let is_joined = previous.replace((to, packet.len())) == Some((to, packet.len()));
-            let Weather { loss, duplication, reordering } = self.weather;
-            for _ in 0..1 + u8::from(self.dice.f64() < duplication) {
-                let detour = if self.dice.f64() < reordering { self.dice.u32(1..20) } else { 0 };
-                // A socket does not show the identification.
+            let is_coalesced = previous.replace((to, packet.len())) == Some((to, packet.len()));
+            let FaultRates { loss, duplication, reordering } = self.fault_rates;
+            for _ in 0..1 + u8::from(self.random.f64() < duplication) {
+                let extra_delay =
+                    if self.random.f64() < reordering { self.random.u32(1..20) } else { 0 };
+                // A socket does not report the IP identification.
                 let seen = Envelope { identification: 0, ..*envelope };
                 self.sent += 1;
-                let fits =
-                    |it: &mut SocketBuffers| it.admit(socket, self.sent, packet.len(), is_joined);
-                if self.dice.f64() >= loss && self.buffers.as_mut().is_none_or(fits) {
-                    let arrival = (self.now + CROSSING * (1 + detour), self.sent);
-                    self.on_their_way.insert(arrival, (seen, packet.to_vec()));
+                let fits = |it: &mut SocketBuffers| {
+                    it.admit(socket, self.sent, packet.len(), is_coalesced)
+                };
+                if self.random.f64() >= loss && self.buffers.as_mut().is_none_or(fits) {
+                    let arrival = (self.now + LATENCY * (1 + extra_delay), self.sent);
+                    self.in_flight.insert(arrival, (seen, packet.to_vec()));
                 }
             }
         }
@@ -190,13 +192,13 @@ impl Port for Socket {
     }
 
     fn receive(&mut self, batch: &mut Batch) {
-        let Medium { now, on_their_way, engines, buffers, .. } = &mut *self.network.medium();
+        let Medium { now, in_flight, engines, buffers, .. } = &mut *self.network.medium();
         let is_ours = |_: &_, (envelope, packet): &mut (Envelope, Vec<u8>)| {
             let engine = engines.get(&(self.address, Header::destination(packet).unwrap()));
             envelope.destination == self.address && *engine.unwrap_or(&0) == self.engine
         };
         for ((_, number), (envelope, packet)) in
-            on_their_way.extract_if(..(*now, u64::MAX), is_ours).take(64)
+            in_flight.extract_if(..(*now, u64::MAX), is_ours).take(64)
         {
             buffers.iter_mut().for_each(|it| it.release((self.address, self.engine), number));
             batch.push_copy(envelope, &packet).unwrap();

@@ -1,4 +1,4 @@
-//! Fifty packets that Linux's Soft-RoCE has sent, and what tshark says of them.
+//! Fifty packets that Linux's Soft-RoCE has sent, and their fields as tshark decodes them.
 
 use bnxt_re::hw::{Psn, WqeType};
 use bnxt_re::{Key, QpNum};
@@ -18,7 +18,7 @@ fn recording() -> Vec<(&'static [u8], &'static [u8])> {
     packets
 }
 
-/// As much as a UDP socket shows.
+/// The fields that a UDP socket reports.
 fn seen(headers: &[u8]) -> Envelope {
     let address = |at: usize| Ipv4Addr::from(*headers[at..].first_chunk::<4>().unwrap());
     let source_port = u16::from_be_bytes([headers[20], headers[21]]);
@@ -28,7 +28,7 @@ fn seen(headers: &[u8]) -> Envelope {
 }
 
 #[test]
-fn each_icrc_gives_away_the_identification() {
+fn each_icrc_yields_the_identification() {
     for (headers, packet) in recording() {
         let mut envelope = seen(headers);
         assert!(icrc::check(&mut envelope, packet));

@@ -10,13 +10,13 @@ fn inject(net: &Net, rules: &str) {
 }
 
 #[test]
-fn a_connection_that_is_in_use_survives_each_harm() {
-    for harm in ["drop", "duplicate", "reorder", "corrupt"] {
+fn a_connection_that_is_in_use_survives_each_fault() {
+    for fault in ["drop", "duplicate", "reorder", "corrupt"] {
         each_profile(|net| {
             let (mut a, mut b) =
                 net.pair_with(ConnectOptions { timeout: 12, ..Default::default() });
             exchange(&mut a, &mut b);
-            inject(net, &format!("seed=1; {harm}=2%"));
+            inject(net, &format!("seed=1; {fault}=2%"));
             let (region, bytes) =
                 (net.far.region(1 << 20, Access::REMOTE).unwrap(), pattern(1, 1 << 20));
             let (write, read) = (holding(&a, &bytes), room(&a, 1 << 20));
@@ -26,14 +26,14 @@ fn a_connection_that_is_in_use_survives_each_harm() {
             let (near, far) = (counters(&a), counters(&b));
             assert_eq!((far.served.writes, near.requested.reads), (1, 1));
             assert_ne!(net.far.device().faults_fired().unwrap(), [0]);
-            assert!(harm == "duplicate" || near.retries != 0);
-            assert_eq!(far.packets_rejected != 0, harm == "corrupt");
+            assert!(fault == "duplicate" || near.retries != 0);
+            assert_eq!(far.packets_rejected != 0, fault == "corrupt");
         });
     }
 }
 
 #[test]
-fn an_atomic_whose_answer_is_lost_acts_once() {
+fn an_atomic_whose_response_is_lost_acts_once() {
     each_layout(|net| {
         net.far.device().inject(&"on=ack nth=1 drop=true".parse().unwrap()).unwrap();
         net.near.device().inject(&"on=read drop=true".parse().unwrap()).unwrap();
@@ -47,16 +47,17 @@ fn an_atomic_whose_answer_is_lost_acts_once() {
 }
 
 #[test]
-fn datagrams_are_lost_repeated_and_overtaken() {
+fn datagrams_are_lost_duplicated_and_reordered() {
     each_profile(|net| {
         inject(
             net,
             "nth=2 drop=true; nth=3 duplicate=true; nth=4 corrupt=true; nth=7 reorder=true",
         );
         let (mut a, mut b) = (net.near.qp().ud(1).unwrap(), net.far.qp().ud(1).unwrap());
-        let way = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
+        let handle = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
         (0..8).for_each(|id| receive(&mut b, id, 64));
-        (1..=7).for_each(|it| a.post_send(Request::send(&[it]).to(&way, b.number(), 1)).unwrap());
+        (1..=7)
+            .for_each(|it| a.post_send(Request::send(&[it]).to(&handle, b.number(), 1)).unwrap());
         let got = [(); 6].map(|()| done(b.recv_cq()));
         assert_eq!(got.each_ref().map(|it| it.data()[0]), [1, 3, 3, 5, 6, 7]);
         assert_eq!(got[0].source_qp(), Some(a.number()));
@@ -64,16 +65,16 @@ fn datagrams_are_lost_repeated_and_overtaken() {
 }
 
 #[test]
-fn a_burst_of_datagrams_waits_for_its_lane() {
+fn a_burst_of_datagrams_waits_for_its_link() {
     const BURST: u32 = 3000;
     let net = Net::two_devices(Profile::Thor, Profile::Thor);
     inject(&net, "on=read drop=true");
     let [mut a, mut b] = [&net.near, &net.far].map(|pd| pd.qp().depth(BURST, BURST).ud(1).unwrap());
-    let way = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
+    let handle = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
     (0..BURST).for_each(|_| receive(&mut b, 0, 4200));
     for number in 0..BURST {
         let send = Request::send_with_immediate(room(&a, 4096), number);
-        a.post_send(send.to(&way, b.number(), 1)).unwrap();
+        a.post_send(send.to(&handle, b.number(), 1)).unwrap();
     }
     (0..BURST).for_each(|number| assert_eq!(done(b.recv_cq()).immediate(), Some(number)));
     assert_eq!(counters(&b).packets_received, u64::from(BURST));
