@@ -1,4 +1,4 @@
-//! Thousands of busy QPs, on sockets of Linux's default size, with hosts that are sometimes descheduled.
+//! Thousands of busy QPs, on sockets of Linux's default size, with hosts that get descheduled.
 
 use crate::network::{Network, SocketBuffers, address, connect};
 use crate::support::*;

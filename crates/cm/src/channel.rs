@@ -83,7 +83,7 @@ impl EventChannel {
         self.run(id, Call::Listen, |ids| ids.listen(id))
     }
 
-    /// `rdma_resolve_addr`, which first binds an unbound id to `source`. An event gives the outcome.
+    /// `rdma_resolve_addr`, which binds an unbound id to `source`. An event gives the outcome.
     pub fn resolve_address(
         &self,
         id: Id,

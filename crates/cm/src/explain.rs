@@ -134,80 +134,60 @@ fn describe(state: State) -> &'static str {
 
 /// Explains an event, if it reports a failure.
 pub fn explain_event(event: &EventKind, entry: &IdEntry, journal: &Journal) {
-    let peer = || entry.destination.map_or("the other end".into(), |at| at.to_string());
-    let (name, reason) = match event {
-        EventKind::AddressError(Errno::EINVAL) if entry.space == PortSpace::Ipoib => {
-            ("ADDR_ERROR", NO_IPOIB.into())
-        }
-        EventKind::AddressError(Errno::EINVAL) => {
-            ("ADDR_ERROR", format!("the service at {} does not use rdma_cm's Q_Key", peer()))
-        }
-        EventKind::AddressError(_) => (
-            "ADDR_ERROR",
-            match entry.host {
-                Some(own) => format!(
-                    "only {} reaches other hosts, and only single addresses of its IP version",
-                    own.to_canonical()
-                ),
-                None => "the destination is not an address of this host. To reach others, \
-                    give the device an address with --address"
-                    .into(),
-            },
-        ),
-        EventKind::TimedOut => (
-            "UNREACHABLE",
-            format!(
-                "nothing answered from {}. Check that the program there is running, and that \
-                 UDP port 4791 is open both ways",
-                peer()
-            ),
-        ),
-        EventKind::Rejected(RejectReason::INVALID_MTU, _) => (
-            "REJECTED",
-            format!(
-                "the port at {} cannot take an MTU of {}. Give both interfaces the same MTU",
-                peer(),
-                entry.path_params.mtu.bytes()
-            ),
-        ),
-        EventKind::Rejected(RejectReason::INVALID_SERVICE_ID, _) if entry.is_remote => {
-            ("REJECTED", format!("nothing listens at {}. Start the server first", peer()))
-        }
-        EventKind::Rejected(RejectReason::INVALID_SERVICE_ID, _) => (
-            "REJECTED",
-            format!("nothing listens at {}. Start the server first, on the same fabric", peer()),
-        ),
-        EventKind::Rejected(RejectReason::NO_RESOURCES, _) if !entry.is_remote => (
-            "REJECTED",
-            format!("the program at {} has too many open files. Raise its ulimit -n", peer()),
-        ),
-        EventKind::Rejected(RejectReason::TIMEOUT, _) => {
-            ("REJECTED", format!("the other end at {} gave up before it was answered", peer()))
-        }
-        EventKind::Rejected(RejectReason::CONSUMER | RejectReason::VENDOR_OPTION, _) => (
-            "REJECTED",
-            format!(
-                "the program at {} refused, destroyed its id or died, or listens on that port \
-                 at another address only",
-                peer()
-            ),
-        ),
-        EventKind::Rejected(RejectReason::STALE, _) if !entry.is_remote => (
-            "REJECTED",
-            "a QP's number is already in another connection. Give each connection a QP of its own"
-                .into(),
-        ),
-        EventKind::Rejected(RejectReason(code), _) => {
-            ("REJECTED", format!("the host at {} refused, with InfiniBand's reason {code}", peer()))
-        }
-        EventKind::Unreachable(..) => {
-            ("UNREACHABLE", format!("no datagram service at {} accepted the request", peer()))
-        }
-        EventKind::Disconnected(Some(_)) => (
-            "DISCONNECTED",
-            format!("the program at {} did not disconnect in its turn, in time", peer()),
-        ),
+    use {EventKind::*, RejectReason as Reason};
+    let name = match event {
+        AddressError(_) => "ADDR_ERROR",
+        TimedOut | Unreachable(..) => "UNREACHABLE",
+        Rejected(..) => "REJECTED",
+        Disconnected(Some(_)) => "DISCONNECTED",
         _ => return,
+    };
+    let peer = entry.destination.map_or("the other end".into(), |at| at.to_string());
+    let reason = match event {
+        AddressError(Errno::EINVAL) if entry.space == PortSpace::Ipoib => NO_IPOIB.into(),
+        AddressError(Errno::EINVAL) => {
+            format!("the service at {peer} does not use rdma_cm's Q_Key")
+        }
+        AddressError(_) => match entry.host {
+            Some(own) => format!(
+                "only {} reaches other hosts, and only single addresses of its IP version",
+                own.to_canonical()
+            ),
+            None => "the destination is not an address of this host. To reach others, give the \
+                device an address with --address"
+                .into(),
+        },
+        TimedOut => format!(
+            "nothing answered from {peer}. Check that the program there is running, and that UDP \
+             port 4791 is open both ways"
+        ),
+        Rejected(Reason::INVALID_MTU, _) => format!(
+            "the port at {peer} cannot take an MTU of {}. Give both interfaces the same MTU",
+            entry.path_params.mtu.bytes()
+        ),
+        Rejected(Reason::INVALID_SERVICE_ID, _) => {
+            let place = if entry.is_remote { "" } else { ", on the same fabric" };
+            format!("nothing listens at {peer}. Start the server first{place}")
+        }
+        Rejected(Reason::NO_RESOURCES, _) if !entry.is_remote => {
+            format!("the program at {peer} has too many open files. Raise its ulimit -n")
+        }
+        Rejected(Reason::TIMEOUT, _) => {
+            format!("the other end at {peer} gave up before it was answered")
+        }
+        Rejected(Reason::CONSUMER | Reason::VENDOR_OPTION, _) => format!(
+            "the program at {peer} refused, destroyed its id or died, or listens on that port at \
+             another address only"
+        ),
+        Rejected(Reason::STALE, _) if !entry.is_remote => {
+            "a QP's number is already in another connection. Give each connection a QP of its own"
+                .into()
+        }
+        Rejected(Reason(code), _) => {
+            format!("the host at {peer} refused, with InfiniBand's reason {code}")
+        }
+        Unreachable(..) => format!("no datagram service at {peer} accepted the request"),
+        _ => format!("the program at {peer} did not disconnect in its turn, in time"),
     };
     journal.record(&reason, || format!("A connection got the event {name}: {reason}"));
 }

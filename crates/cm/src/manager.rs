@@ -8,9 +8,7 @@ use bnxt_re_emulator::transport::roce::Capture;
 use bnxt_re_emulator::{Journal, threads};
 use bnxt_re_os::{AtExit, ForkGeneration, Thread, after_destructors, lock_at_exit};
 use nix::errno::Errno;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// What a [`ConnectionManager`] is started with.
 pub struct Config {
@@ -27,34 +25,13 @@ pub struct Config {
     pub on_bind: Box<dyn Fn(u16) + Send + Sync>,
 }
 
-/// The state that the program's threads share with the CM's thread.
-struct Shared {
-    ids: Mutex<IdTable>,
-    stopping: AtomicBool,
-}
-
-impl Shared {
-    fn run<R>(&self, call: impl FnOnce(&mut IdTable) -> R) -> R {
-        self.run_locked(&mut self.ids.lock().unwrap_or_else(PoisonError::into_inner), call)
-    }
-
-    /// Processes all received messages, and then runs `call`. A program may learn through its QP
-    /// that the peer is connected, so a call must not overtake a message that was sent before it.
-    fn run_locked<R>(&self, ids: &mut IdTable, call: impl FnOnce(&mut IdTable) -> R) -> R {
-        let now = ids.network.virtual_time().unwrap_or_else(Instant::now);
-        let received = ids.network.receive(now);
-        ids.advance(now);
-        received.into_iter().for_each(|(peer, incoming)| ids.receive(peer, incoming));
-        let result = call(ids);
-        let next = if self.stopping.load(SeqCst) { Some(now) } else { ids.next_deadline() };
-        ids.network.flush_and_arm(next);
-        result
-    }
+fn lock(ids: &Mutex<IdTable>) -> MutexGuard<'_, IdTable> {
+    ids.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A process's connection manager. Its thread answers peers while the program makes no calls.
 pub struct ConnectionManager {
-    shared: Arc<Shared>,
+    ids: Arc<Mutex<IdTable>>,
     thread: Option<Thread>,
     fork_generation: ForkGeneration,
     pub(crate) journal: Journal,
@@ -72,31 +49,30 @@ impl ConnectionManager {
         let mut network = CmTransport::open(fabric, uplink, capture).in_order_to(action)?;
         network.flush_and_arm(None);
         let (poller, is_virtual) = (network.poller(), network.virtual_time().is_some());
-        let ids = Mutex::new(IdTable::new(network));
-        let shared = Arc::new(Shared { ids, stopping: AtomicBool::new(false) });
-        let for_thread = Arc::clone(&shared);
+        let ids = Arc::new(Mutex::new(IdTable::new(network)));
+        let shared = Arc::clone(&ids);
         let serve = move || {
-            while !for_thread.stopping.load(SeqCst) {
+            poller.wait();
+            while !lock(&shared).run(|ids| ids.is_stopping) {
                 poller.wait();
-                for_thread.run(|_| ());
             }
         };
         let thread = (!is_virtual).then(|| threads::spawn(c"bnxt-re-cm", serve)).transpose()?;
         let fork_generation = ForkGeneration::current();
-        let manager = Arc::new(Self { shared, thread, fork_generation, journal, on_bind });
+        let manager = Arc::new(Self { ids, thread, fork_generation, journal, on_bind });
         if has_uplink && !is_virtual {
             after_destructors(Arc::downgrade(&manager) as _);
         }
         Ok(manager)
     }
 
-    /// Whether this is a `fork` child and the CM is its parent's. Every call then fails with EACCES.
+    /// Whether the CM belongs to the parent of this `fork` child. Calls then fail with EACCES.
     pub fn is_inherited(&self) -> bool {
         self.fork_generation.is_inherited()
     }
 
     pub(crate) fn run<R>(&self, call: impl FnOnce(&mut IdTable) -> R) -> nix::Result<R> {
-        if self.is_inherited() { Err(Errno::EACCES) } else { Ok(self.shared.run(call)) }
+        if self.is_inherited() { Err(Errno::EACCES) } else { Ok(lock(&self.ids).run(call)) }
     }
 }
 
@@ -104,19 +80,19 @@ impl ConnectionManager {
 impl AtExit for ConnectionManager {
     fn at_exit(&self) {
         if !self.is_inherited()
-            && let Some(mut ids) = lock_at_exit(&self.shared.ids)
+            && let Some(mut ids) = lock_at_exit(&self.ids)
         {
-            self.shared.run_locked(&mut ids, IdTable::shut_down_remote_ids);
+            ids.run(IdTable::shut_down_remote_ids);
         }
     }
 }
 
 impl Drop for ConnectionManager {
     fn drop(&mut self) {
-        // A `fork` child has no thread to join. The thread's reference to `shared` leaks there,
+        // A `fork` child has no thread to join. The thread's reference to the table leaks there,
         // which keeps the parent's socket from being removed.
         if let Some(thread) = self.thread.take()
-            && self.run(|_| self.shared.stopping.store(true, SeqCst)).is_ok()
+            && self.run(|ids| ids.is_stopping = true).is_ok()
         {
             thread.join();
         }

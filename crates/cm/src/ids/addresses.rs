@@ -237,9 +237,8 @@ impl IdTable {
             return Ok(());
         }
         let entry = self.entry(id);
-        (entry.source, entry.destination, entry.is_remote) =
-            (Some(source), Some(destination), is_remote);
-        entry.state = State::AddressResolved;
+        (entry.source, entry.destination) = (Some(source), Some(destination));
+        (entry.state, entry.is_remote) = (State::AddressResolved, is_remote);
         self.report(id, EventKind::AddressResolved);
         Ok(())
     }

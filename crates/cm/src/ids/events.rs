@@ -61,9 +61,9 @@ pub enum EventKind {
 
 /// A datagram socket pair that is readable while a channel has events.
 ///
-/// It is not an eventfd because `MSG_PEEK` waits on a socket without consuming anything, and signals
-/// interrupt or restart that wait as they do the kernel's rdma_cm. It is not a stream socket because
-/// closing one would wake a thread that polls it.
+/// It is not an eventfd because `MSG_PEEK` waits on a socket without consuming anything, and
+/// signals interrupt or restart that wait as they do the kernel's rdma_cm. It is not a stream
+/// socket because closing one would wake a thread that polls it.
 #[derive(Debug)]
 pub struct Readiness {
     pub reader: OwnedFd,

@@ -1,7 +1,6 @@
 //! A process's rdma_cm ids and event channels.
 //!
-//! [`IdTable`] makes no system call for time: its owner passes the clock to `advance`. This file
-//! creates and destroys ids; `addresses` and `state_machine` add the calls in between.
+//! This file creates and destroys ids. `addresses` and `state_machine` add the calls in between.
 
 mod addresses;
 mod events;
@@ -33,10 +32,11 @@ const MAX_BACKLOG: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(pub u32);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ChannelId(u64);
 
 /// The state behind an [`Id`]: Linux's `rdma_id_private`.
+#[derive(Default)]
 pub struct IdEntry {
     channel: ChannelId,
     /// The id of an incoming request has no context, and so no events, until it is accepted.
@@ -87,9 +87,9 @@ struct PendingRequest {
 }
 
 pub struct IdTable {
-    pub network: CmTransport,
-    /// The time that was last passed to [`Self::advance`].
-    pub now: Instant,
+    network: CmTransport,
+    /// Tells the CM's thread to exit.
+    pub is_stopping: bool,
     entries: HashMap<Id, IdEntry>,
     /// The ids that hold a port, by port number.
     bound: BTreeSet<(u16, Id)>,
@@ -108,7 +108,7 @@ impl IdTable {
     pub fn new(network: CmTransport) -> Self {
         Self {
             network,
-            now: Instant::now(),
+            is_stopping: false,
             entries: HashMap::new(),
             bound: BTreeSet::new(),
             pending: VecDeque::new(),
@@ -119,6 +119,18 @@ impl IdTable {
             last_id: 0,
             last_channel: 0,
         }
+    }
+
+    /// Runs the timers, processes all received messages, and then runs `call`. A program may learn
+    /// through its QP that the peer is connected, so a call must not overtake an earlier message.
+    pub fn run<R>(&mut self, call: impl FnOnce(&mut Self) -> R) -> R {
+        let received = self.network.receive();
+        self.run_timers();
+        received.into_iter().for_each(|(peer, incoming)| self.receive(peer, incoming));
+        let result = call(self);
+        let next = if self.is_stopping { Some(self.network.now) } else { self.next_deadline() };
+        self.network.flush_and_arm(next);
+        result
     }
 
     /// The ids that pass a test, in ascending order.
@@ -174,29 +186,13 @@ impl IdTable {
         let entry = IdEntry {
             channel,
             context,
-            events_read: 0,
             space,
             transport,
-            state: State::Idle,
-            deadline: None,
-            claim: None,
-            source: None,
-            destination: None,
-            reuse_address: false,
-            af_only: None,
-            type_of_service: 0,
-            ack_timeout: None,
             backlog: MAX_BACKLOG,
             host: self.network.address(),
-            is_remote: false,
             path_params: PathParams::resolved(self.network.mtu(), 0, None),
-            peer: None,
-            request: None,
-            remote_id: 0,
-            param: ConnParam::default(),
-            local_qp: None,
-            send_psn: 0,
             receive_psn: secret() as u32 >> 8,
+            ..IdEntry::default()
         };
         self.entries.insert(id, entry);
         id

@@ -12,7 +12,7 @@ const DEFAULT_PACKET_LIFE: u8 = 16;
 
 /// The path parameters that route resolution fixes. The REQ carries them to the passive side.
 /// Times are exponents in 4.096 µs × 2ⁿ.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PathParams {
     /// The path MTU.
     pub mtu: Mtu,
@@ -49,7 +49,7 @@ impl PathParams {
 
 impl IdEntry {
     /// Maps any address of this host to the device's network address, or without one to the RoCE v2
-    /// GID of its family. Programs look up a path's or a datagram's GID in the table, so it must be there.
+    /// GID of its family. A program that looks up a path's or a datagram's GID must find it.
     fn gid_index(&self) -> Option<u8> {
         let address = self.source?.ip().to_canonical();
         let index = if address.is_ipv4() || self.host.is_some() { 3 } else { 1 };

@@ -22,7 +22,7 @@ const DREP_TIMEOUT: Duration = Duration::from_secs(4);
 impl IdTable {
     /// Changes an id's state, and starts the new state's timer.
     pub(super) fn enter(&mut self, id: Id, state: State) {
-        let now = self.now;
+        let now = self.network.now;
         let entry = self.entry(id);
         let deadline = match state {
             State::DreqSent => Some(now + DREP_TIMEOUT),
@@ -83,7 +83,7 @@ impl IdTable {
             param,
         };
         let peer = self.network.find(space, destination)?;
-        self.entry(id).request = Some((request.clone(), self.now + RESEND_FOR));
+        self.entry(id).request = Some((request.clone(), self.network.now + RESEND_FOR));
         self.send_request(id, peer, request);
         Ok(())
     }
@@ -225,7 +225,7 @@ impl IdTable {
     }
 
     /// Acts on what the transport has received.
-    pub fn receive(&mut self, peer: Peer, incoming: Incoming) {
+    pub(super) fn receive(&mut self, peer: Peer, incoming: Incoming) {
         match incoming {
             Incoming::Message(message) => self.dispatch(peer, message),
             Incoming::Timeout(id) => self.timed_out(peer, Id(id)),
@@ -241,7 +241,7 @@ impl IdTable {
                 peer,
                 from,
                 request,
-                until: self.now + LISTEN_WAIT,
+                until: self.network.now + LISTEN_WAIT,
             });
         }
         let id = if to == 0 {
@@ -269,7 +269,7 @@ impl IdTable {
     /// The state transitions for a received message.
     fn handle(&mut self, id: Id, message: Message) {
         use State::*;
-        let now = self.now;
+        let now = self.network.now;
         let entry = self.entry(id);
         match (entry.state, message) {
             (ReqSent, Message::Rej { reason: RejectReason::INVALID_SERVICE_ID, .. })
@@ -333,22 +333,20 @@ impl IdTable {
 
     /// Gives a request to its listener, keeps it pending, or rejects it.
     fn dispatch_request(&mut self, pending: PendingRequest) {
-        let Some(listener) = self.bound_for(&pending.request, State::Listening) else {
-            if pending.until > self.now && self.bound_for(&pending.request, State::Bound).is_some()
-            {
+        let PendingRequest { peer, from, ref request, until } = pending;
+        let Some(listener) = self.bound_for(request, State::Listening) else {
+            if until > self.network.now && self.bound_for(request, State::Bound).is_some() {
                 return self.pending.push_back(pending);
             }
             // Linux finds the service by its port, and only then compares addresses.
-            let reason = match self.on_port(&pending.request, State::Listening).next() {
+            let reason = match self.on_port(request, State::Listening).next() {
                 Some(_) => RejectReason::CONSUMER,
                 None => RejectReason::INVALID_SERVICE_ID,
             };
-            let message = Message::empty_rejection(pending.request.transport, reason);
-            return self
-                .network
-                .send(pending.peer, Addressed { from: 0, to: pending.from, message });
+            let message = Message::empty_rejection(request.transport, reason);
+            return self.network.send(peer, Addressed { from: 0, to: from, message });
         };
-        let PendingRequest { peer, from, request, .. } = pending;
+        let request = pending.request;
         let &mut IdEntry { channel, backlog, .. } = self.entry(listener);
         let is_remote = matches!(peer, Peer::Remote(_));
         if is_remote && self.queue(channel).requests(listener) >= backlog {
@@ -360,8 +358,8 @@ impl IdTable {
         (entry.state, entry.peer, entry.remote_id) = (State::ReqReceived, Some(peer), from);
         (entry.source, entry.destination) = (Some(request.destination), Some(request.source));
         (entry.is_remote, entry.path_params) = (is_remote, path_params);
-        (entry.param, entry.send_psn) =
-            (ConnParam { private_data: Vec::new(), ..param }, request.psn);
+        entry.param = ConnParam { private_data: Vec::new(), ..param };
+        entry.send_psn = request.psn;
         if !self.take_remote_qp(id) {
             let _ = self.send_rejection(id, RejectReason::STALE, &[]);
             self.destroy(id);
@@ -377,9 +375,9 @@ impl IdTable {
         }
     }
 
-    /// Sets the clock, and runs the timers that have expired.
-    pub fn advance(&mut self, now: Instant) {
-        self.now = now;
+    /// Runs the timers that have expired.
+    pub(super) fn run_timers(&mut self) {
+        let now = self.network.now;
         if self.pending.front().is_some_and(|pending| pending.until <= now) {
             self.retry_pending();
         }
@@ -396,7 +394,7 @@ impl IdTable {
     }
 
     /// When the next timer expires.
-    pub fn next_deadline(&self) -> Option<Instant> {
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
         let pending = self.pending.front().map(|pending| pending.until);
         self.deadlines.first().map(|&(due, _)| due).into_iter().chain(pending).min()
     }

@@ -15,7 +15,7 @@ pub const REJ_DATA: usize = 148;
 pub const SIDR_REQ_DATA: usize = 180;
 pub const SIDR_REP_DATA: usize = 136;
 
-/// Pads private data with zeros. It has no length on the wire, so the receiver gets the whole field.
+/// Pads private data with zeros. The wire has no length, so the receiver gets the whole field.
 fn padded(data: &[u8], field: usize) -> nix::Result<Vec<u8>> {
     let mut whole = vec![0; field];
     whole.get_mut(..data.len()).ok_or(Errno::EINVAL)?.copy_from_slice(data);
@@ -23,9 +23,10 @@ fn padded(data: &[u8], field: usize) -> nix::Result<Vec<u8>> {
 }
 
 /// `enum rdma_port_space`. Each has its own 65,535 ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PortSpace {
     /// For RC.
+    #[default]
     Tcp,
     /// For UD.
     Udp,

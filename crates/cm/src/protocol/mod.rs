@@ -20,8 +20,9 @@ pub fn duration(exponent: u8) -> Duration {
 
 /// The state of one end of a connection. The states before `ReqSent` are rdma_cm's, and the rest
 /// are those of InfiniBand's CM. Code compares states by their order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {
+    #[default]
     Idle,
     Bound,
     Listening,

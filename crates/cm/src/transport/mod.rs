@@ -28,7 +28,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-/// The most reads of the packet port in one pass, so that a flood cannot starve the program's calls.
+/// The most reads of the packet port in one pass, so that a flood cannot starve the program.
 const MAX_READS: usize = 64;
 
 /// A CM's attachment to a network.
@@ -67,15 +67,15 @@ pub struct CmTransport {
     local: LocalSockets,
     qp1: Qp1,
     remote: Option<(Uplink, Connections)>,
+    /// The real or virtual time of the last [`Self::receive`].
+    pub now: Instant,
 }
 
 impl CmTransport {
     pub fn open(fabric: Fabric, uplink: Option<Uplink>, pcap: Option<Capture>) -> io::Result<Self> {
-        let remote = uplink.map(|uplink| {
-            let connections = Connections::new(uplink.host.address(), uplink.host.mtu());
-            (uplink, connections)
-        });
-        Ok(Self { local: LocalSockets::open(fabric)?, qp1: Qp1::new(pcap), remote })
+        let remote = uplink.map(|uplink| (uplink, Connections::default()));
+        let (local, qp1) = (LocalSockets::open(fabric)?, Qp1::new(pcap));
+        Ok(Self { local, qp1, remote, now: Instant::now() })
     }
 
     /// What the CM's thread sleeps on, without holding the transport.
@@ -110,7 +110,7 @@ impl CmTransport {
             return if is_this_host(gid) { Reach::Fabric } else { Reach::Nowhere };
         };
         let own = host.address().to_canonical();
-        // If this fabric's own address is on loopback, other loopback addresses may be other fabrics.
+        // If this fabric's address is on loopback, other loopback addresses may be other fabrics.
         let is_alias = address.is_loopback() && !own.is_loopback();
         let is_unicast = !address.is_multicast()
             && !address.is_unspecified()
@@ -143,7 +143,7 @@ impl CmTransport {
 
     pub fn send(&mut self, peer: Peer, message: Addressed) {
         match (peer, &mut self.remote) {
-            (Peer::Remote(id), Some((_, connections))) => connections.send(id, message),
+            (Peer::Remote(id), Some((_, connections))) => connections.send(id, message, self.now),
             (Peer::Remote(_), None) => {}
             (Peer::Local(socket), _) => {
                 // Capture before sending, so that the answer cannot precede it in the file.
@@ -184,8 +184,9 @@ impl CmTransport {
         }
     }
 
-    /// Takes everything that has arrived, and runs the retransmission timers.
-    pub fn receive(&mut self, now: Instant) -> Vec<(Peer, Incoming)> {
+    /// Reads the clock, takes everything that has arrived, and runs the retransmission timers.
+    pub fn receive(&mut self) -> Vec<(Peer, Incoming)> {
+        self.now = self.virtual_time().unwrap_or_else(Instant::now);
         let (mut received, mut mads, own) = (Vec::new(), Vec::new(), self.address());
         for (socket, frame) in self.local.receive() {
             let mut report = |incoming| received.push((Peer::Local(socket), incoming));
@@ -201,8 +202,11 @@ impl CmTransport {
             }
         }
         self.read_port(&mut mads);
-        if let Some((_, connections)) = &mut self.remote {
-            connections.advance(&mut self.local.ports, now, mads);
+        if let Some((uplink, connections)) = &mut self.remote {
+            for (source, mad) in mads {
+                connections.receive(&mut self.local.ports, &*uplink.host, source, mad, self.now);
+            }
+            connections.run_timers(&mut self.local.ports, self.now);
             received.extend(connections.incoming.drain(..).map(|(id, it)| (Peer::Remote(id), it)));
         }
         received
@@ -215,7 +219,7 @@ impl CmTransport {
             let Some(mads) = self.qp1.receive(&mut *uplink.port) else { return };
             let destination = uplink.host.address();
             for (source, mad) in mads {
-                // A source address of this fabric is forged, and could connect a program to local QPs.
+                // A source in this fabric is forged, and could connect a program to local QPs.
                 if self.reach(source.to_canonical()) != Reach::Network {
                     continue;
                 }

@@ -1,8 +1,8 @@
 //! The fabric's rdma_cm ports, as byte-range locks on the empty file `ports`.
 //!
-//! Each address of each port has a range of file offsets, and a wildcard's range spans its family's.
-//! Binding locks that range, and the same range of the other family unless the id is AF-only. So the
-//! kernel detects conflicts, and frees the ports of a dead process. No lock is ever waited for.
+//! Each address of each port has a range of offsets, and a wildcard's range spans its family's.
+//! Binding locks that range, and the same range of the other family unless the id is AF-only. So
+//! the kernel detects conflicts, and frees the ports of a dead process. No lock is ever waited for.
 //!
 //! A lock starts as many bytes into its range as its holder's instance number, which tells a
 //! connecting process whose socket to use. A *token* is a number that is locked in the same way: it
@@ -37,7 +37,8 @@ pub struct Claim {
     pub space: PortSpace,
     /// The port, and one address or a wildcard.
     pub address: SocketAddr,
-    /// Whether the claim conflicts with the other family's wildcard, or as a wildcard covers that family.
+    /// Not AF-only: the claim conflicts with the other family's wildcard, or as a wildcard covers
+    /// that family.
     pub both_families: bool,
     /// `REUSEADDR`: whether other shared claims may overlap this one.
     pub shared: bool,
@@ -209,8 +210,8 @@ impl Ports {
         self.unlock(claim);
     }
 
-    /// The instance that holds a port at an address, or failing that at any. If several share the port,
-    /// none of them is listening, so any will do.
+    /// The instance that holds a port at an address, or failing that at any. If several share the
+    /// port, none of them is listening, so any will do.
     pub fn holder(&self, space: PortSpace, address: SocketAddr) -> nix::Result<Option<u16>> {
         let exact = Claim { space, address, both_families: false, shared: false };
         let wildcard = (Ipv4Addr::UNSPECIFIED, address.port()).into();

@@ -50,7 +50,8 @@ pub struct Connection {
     pub state: State,
     /// When to retransmit, or once closed when to be forgotten.
     pub deadline: Option<Instant>,
-    give_up_at: Instant,
+    /// When retransmission ends. It is set when a message is first sent.
+    give_up_at: Option<Instant>,
     transport: Transport,
     transaction: u64,
     optional: OptionalFields,
@@ -61,7 +62,7 @@ pub struct Connection {
 
 impl Connection {
     /// A connection that is about to send its request.
-    pub fn active(address: Gid, local_id: u32, now: Instant) -> Self {
+    pub fn active(address: Gid, local_id: u32) -> Self {
         // Linux rejects a QP number that it has lately seen from the same GUID, and our numbers are
         // soon reused. So each connection has its own GUID.
         let guid = 2 << 56 | u64::from(crc32fast::hash(&address.octets()) >> 8) << 32;
@@ -73,7 +74,7 @@ impl Connection {
             is_active: true,
             state: ReqSent,
             deadline: None,
-            give_up_at: now,
+            give_up_at: None,
             transport: Transport::Rc,
             transaction: local_id.into(),
             optional: OptionalFields { guid: guid | u64::from(local_id), ..local_fields() },
@@ -83,8 +84,8 @@ impl Connection {
     }
 
     /// A connection for a received request.
-    pub fn passive(address: Gid, id: u32, now: Instant, mad: &Mad, transport: Transport) -> Self {
-        let base = Self::active(address, id, now);
+    pub fn passive(address: Gid, id: u32, mad: &Mad, transport: Transport) -> Self {
+        let base = Self::active(address, id);
         let OptionalFields { mut retry, service, .. } = mad.optional;
         retry.timeout = retry.timeout.clamp(TIMEOUTS.0, TIMEOUTS.1);
         Self {
@@ -120,7 +121,7 @@ impl Connection {
 
     fn enter(&mut self, state: State, now: Instant) {
         let RetryPolicy { timeout, retries } = self.optional.retry;
-        self.give_up_at = now + duration(timeout) * (u32::from(retries) + 1);
+        self.give_up_at = Some(now + duration(timeout) * (u32::from(retries) + 1));
         self.state = state;
         self.deadline = match state {
             ReqSent | RepSent | DreqSent => Some(now + duration(timeout)),
@@ -161,9 +162,9 @@ impl Connection {
     }
 
     /// Stops retransmitting the REP, because the QP has received a packet.
-    pub fn skip_rtu(&mut self, now: Instant) -> Actions {
+    pub fn skip_rtu(&mut self) -> Actions {
         if self.state == RepSent {
-            self.enter(Established, now);
+            (self.state, self.deadline) = (Established, None);
         }
         Actions::default()
     }
@@ -204,7 +205,8 @@ impl Connection {
             (Body::Mra(time), ReqSent, MsgResponse::Req)
             | (Body::Mra(time), RepSent, MsgResponse::Rep) => {
                 // Retransmission goes on, since only a duplicate makes the peer resend a lost REJ.
-                self.give_up_at = self.give_up_at.max(now + duration(time.min(SERVICE_TIMEOUT)));
+                let granted = now + duration(time.min(SERVICE_TIMEOUT));
+                self.give_up_at = self.give_up_at.max(Some(granted));
                 return actions;
             }
             _ => return actions,
@@ -212,7 +214,7 @@ impl Connection {
         let is_rc = self.transport == Transport::Rc;
         let next = match (self.state, &message) {
             (_, Req(_)) => return self.answer_duplicate(MsgResponse::Req),
-            // The remote ID may be easy to guess, so without ours a MAD can only withdraw a request.
+            // The remote ID may be easy to guess, so alone it can only withdraw a request.
             (_, Rej { .. }) if mad.to == 0 && is_rc && self.is_half_open() => Closed,
             _ if mad.to == 0 => return actions,
             (ReqSent, SidrRep { .. }) if !is_rc => Closed,
@@ -250,7 +252,7 @@ impl Connection {
 
     /// Retransmits, or gives up. The connection is not closed, and its deadline has come.
     pub fn on_timeout(&mut self, now: Instant) -> Actions {
-        if now < self.give_up_at {
+        if self.give_up_at.is_some_and(|end| now < end) {
             self.deadline = Some(now + duration(self.optional.retry.timeout));
             return Actions::send(self.last_mad(MsgResponse::Other));
         }

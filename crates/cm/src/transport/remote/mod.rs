@@ -9,7 +9,8 @@ pub use connection::local_fields;
 
 use super::ports::Ports;
 use crate::protocol::*;
-use bnxt_re_backend::{Gid, Mtu, Transport, gid_of};
+use bnxt_re_backend::{Gid, Transport, gid_of};
+use bnxt_re_emulator::transport::roce::Host;
 use bnxt_re_os::secret;
 use connection::{Actions, Connection};
 use nix::errno::Errno;
@@ -20,7 +21,7 @@ use std::time::Instant;
 const MAX_HALF_OPEN: usize = 2048;
 /// The most connections in each of the two sets of closed ones.
 const MAX_CLOSED: usize = 1024;
-/// The remote ID that the id table sees. Any will do, since each connection is a separate peer there.
+/// The remote ID that the id table sees. Any will do, since it takes each connection for a peer.
 const REMOTE_ID: u32 = 1;
 
 /// A connection's local communication ID, as it is on the wire.
@@ -57,9 +58,8 @@ fn new_id(ports: &mut Ports) -> nix::Result<u32> {
     }
 }
 
+#[derive(Default)]
 pub struct Connections {
-    address: Gid,
-    mtu: Mtu,
     by_id: HashMap<CommId, Connection>,
     /// The passive connections, by remote address and remote ID.
     passive: HashMap<(Gid, u32), CommId>,
@@ -70,7 +70,6 @@ pub struct Connections {
     /// The same for those that no program answered. Any host can cause these, so they have a limit
     /// of their own and never evict the others.
     unanswered: Timers,
-    now: Instant,
     /// The MADs to send, each with its destination.
     pub outbox: Vec<(Gid, Mad)>,
     /// What to pass up to the id table.
@@ -78,22 +77,6 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn new(address: Gid, mtu: Mtu) -> Self {
-        Self {
-            address,
-            mtu,
-            by_id: HashMap::new(),
-            passive: HashMap::new(),
-            half_open: 0,
-            retransmissions: Timers::new(),
-            closed: Timers::new(),
-            unanswered: Timers::new(),
-            now: Instant::now(),
-            outbox: Vec::new(),
-            incoming: Vec::new(),
-        }
-    }
-
     fn timers(&mut self, connection: &Connection) -> &mut Timers {
         match (connection.state, connection.handle) {
             (State::Closed, 0) => &mut self.unanswered,
@@ -120,9 +103,9 @@ impl Connections {
     }
 
     /// Runs one step of a connection, queues the resulting actions, and updates its timer.
-    fn step(&mut self, id: CommId, step: impl FnOnce(&mut Connection, Instant) -> Actions) {
+    fn step(&mut self, id: CommId, step: impl FnOnce(&mut Connection) -> Actions) {
         let Some(mut connection) = self.take(id) else { return };
-        let Actions { send, deliver, timed_out } = step(&mut connection, self.now);
+        let Actions { send, deliver, timed_out } = step(&mut connection);
         let to = connection.handle;
         self.outbox.extend(send.map(|mad| (connection.address, mad)));
         deliver.into_iter().for_each(|message| self.deliver(id, to, message));
@@ -146,11 +129,11 @@ impl Connections {
 
     /// Creates an active connection. The caller must then send its request.
     pub fn open(&mut self, ports: &mut Ports, address: Gid) -> nix::Result<CommId> {
-        Ok(self.insert(Connection::active(address, new_id(ports)?, self.now)))
+        Ok(self.insert(Connection::active(address, new_id(ports)?)))
     }
 
-    pub fn send(&mut self, id: CommId, Addressed { from, message, .. }: Addressed) {
-        self.step(id, |connection, now| {
+    pub fn send(&mut self, id: CommId, Addressed { from, message, .. }: Addressed, now: Instant) {
+        self.step(id, |connection| {
             connection.handle = from;
             connection.send(message, now)
         });
@@ -160,12 +143,10 @@ impl Connections {
         self.step(id, Connection::skip_rtu);
     }
 
-    /// Sets the clock, processes received MADs, and then runs the timers that have expired.
-    pub fn advance(&mut self, ports: &mut Ports, now: Instant, mads: Vec<(Gid, Mad)>) {
-        self.now = now;
-        mads.into_iter().for_each(|(source, mad)| self.receive(ports, source, mad));
+    /// Retransmits, gives up and forgets connections, as their timers expire.
+    pub fn run_timers(&mut self, ports: &mut Ports, now: Instant) {
         while let Some(&(_, id)) = self.retransmissions.first().filter(|(due, _)| *due <= now) {
-            self.step(id, Connection::on_timeout);
+            self.step(id, |connection| connection.on_timeout(now));
         }
         let expired = |timers: &Timers| {
             timers.first().filter(|(due, _)| *due <= now || timers.len() > MAX_CLOSED).copied()
@@ -181,20 +162,21 @@ impl Connections {
         timers.into_iter().filter_map(|timers| Some(timers.first()?.0)).min()
     }
 
-    fn receive(&mut self, ports: &mut Ports, source: Gid, mad: Mad) {
+    /// Handles a MAD from the network.
+    pub fn receive(&mut self, ports: &mut Ports, at: &dyn Host, from: Gid, mad: Mad, now: Instant) {
         let id = match mad.to {
-            0 => self.passive.get(&(source, mad.from)).copied(),
+            0 => self.passive.get(&(from, mad.from)).copied(),
             to => Some(CommId(to)),
         };
-        match id.filter(|id| self.by_id.get(id).is_some_and(|it| it.matches(source, &mad))) {
-            Some(id) => self.step(id, |connection, now| connection.receive(mad, now)),
-            None => self.receive_unmatched(ports, source, mad),
+        match id.filter(|id| self.by_id.get(id).is_some_and(|it| it.matches(from, &mad))) {
+            Some(id) => self.step(id, |connection| connection.receive(mad, now)),
+            None => self.receive_unmatched(ports, at, from, mad),
         }
     }
 
     /// Handles a MAD that belongs to no connection. The answer is at most one MAD, so a forged
     /// source address amplifies nothing.
-    fn receive_unmatched(&mut self, ports: &mut Ports, source: Gid, mad: Mad) {
+    fn receive_unmatched(&mut self, ports: &mut Ports, host: &dyn Host, source: Gid, mad: Mad) {
         let reject =
             |service, reason| (Message::empty_rejection(service, reason), MsgResponse::Req);
         let (message, response_to) = match &mad.body {
@@ -202,9 +184,9 @@ impl Connections {
             &Body::Unsupported(transport, reason) => reject(transport, reason),
             Body::Message(Message::Req(request)) => {
                 let addresses = [request.source, request.destination].map(|at| gid_of(at.ip()));
-                if addresses != [source, self.address] {
+                if addresses != [source, host.address()] {
                     reject(request.transport, RejectReason::INVALID_GID)
-                } else if request.mtu > self.mtu {
+                } else if request.mtu > host.mtu() {
                     reject(request.transport, RejectReason::INVALID_MTU)
                 } else {
                     return self.open_passive(ports, source, request.transport, mad);
@@ -228,7 +210,7 @@ impl Connections {
         let Ok(local_id) = new_id(ports) else { return };
         // Without the token, retransmissions of the request still find the listener by its port.
         let _ = ports.take_token(remote_token(source, mad.from));
-        let id = self.insert(Connection::passive(source, local_id, self.now, &mad, transport));
+        let id = self.insert(Connection::passive(source, local_id, &mad, transport));
         self.passive.insert((source, mad.from), id);
         if let Body::Message(message) = mad.body {
             self.deliver(id, 0, message);

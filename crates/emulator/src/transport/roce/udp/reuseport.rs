@@ -23,7 +23,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, big_endian};
 
-/// How long to retry EADDRINUSE. The holder may be a starting socket of this fabric, or a dying one.
+/// How long to retry EADDRINUSE. The holder may be a new socket of this fabric, or a dying one.
 const BIND_TIMEOUT: Duration = Duration::from_millis(500);
 /// How often a busy socket checks for dead members, and renews its probe budget.
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
@@ -113,7 +113,7 @@ impl GroupMember {
     /// Steers a block of QP numbers to this socket.
     pub fn adopt(&mut self, block: u32) -> io::Result<()> {
         self.table.set_owner(block, self.slot.id)?;
-        // If the program has become too long, undo the change so that others can still attach theirs.
+        // If the program is now too long, undo the change so that others can still attach theirs.
         self.steer().inspect_err(|_| _ = self.table.set_owner(block, SocketId::default()))
     }
 
@@ -174,8 +174,10 @@ impl GroupMember {
         }
     }
 
-    /// Forwards a packet for another socket's block, and returns whether it did. `was_steered` means
-    /// that the kernel steered by this packet, not by the first of a GRO run, so the program is stale.
+    /// Forwards a packet for another socket's block, and returns whether it did.
+    ///
+    /// `was_steered` means that the kernel steered by this packet, and not by an earlier one of its
+    /// GRO run. The steering program is then out of date.
     #[cold]
     pub fn forward(
         &mut self,
@@ -210,7 +212,7 @@ impl GroupMember {
                 .is_ok_and(|(probe, _)| u64::from_ne_bytes(probe.secret) == self.table.secret)
     }
 
-    /// Learns this socket's index from a probe. Returns the envelope of its packet, if that is ours.
+    /// Learns this socket's index from a probe. Returns its packet's envelope, if that is ours.
     #[cold]
     pub fn receive_probe(&mut self, bytes: &[u8]) -> Option<Envelope> {
         let (probe, _) = Probe::read_from_prefix(bytes).ok()?;

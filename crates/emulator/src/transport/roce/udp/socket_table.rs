@@ -18,7 +18,7 @@ const SLOTS: u16 = 2048;
 const OWNERS_AT: u64 = size_of::<u64>() as u64;
 const SLOTS_AT: u64 = OWNERS_AT + (BLOCKS as usize * size_of::<SocketId>()) as u64;
 
-/// Identifies a socket by its slot, and by how many sockets have had that slot. The default is none.
+/// A socket's slot, and how many sockets have had that slot. The default value names no socket.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct SocketId {
@@ -102,7 +102,7 @@ impl SocketTable {
         value
     }
 
-    /// Takes a free slot for a bound socket. The slot becomes live when it is [written](Self::write).
+    /// Takes a free slot for a bound socket. The slot is live once it is [written](Self::write).
     pub fn take_slot(&mut self, is_cm: bool) -> io::Result<Slot> {
         let slot =
             (0..SLOTS).find(|&slot| self.lock(RangeLock::Exclusive, slot_at(slot)) == Ok(true));
