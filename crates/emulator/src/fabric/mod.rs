@@ -14,5 +14,4 @@ pub use directory::Fabric;
 pub use gather::ExitNotice;
 pub use listener::{BROKER_NAME, Listener, Socket, peer_process};
 pub use member::{BLOCK_SIZE, Member, Place};
-pub(crate) use range_lock::range_lock;
 pub use range_lock::{RangeLock, conflicting_lock, try_lock_range};

@@ -18,14 +18,14 @@ pub enum RangeLock {
     Unlocked = libc::F_UNLCK as isize,
 }
 
-pub(crate) fn range_lock(kind: i32, range: Range<u64>) -> libc::flock {
+fn request(kind: RangeLock, range: Range<u64>) -> libc::flock {
     let (l_start, l_len) = (range.start as _, (range.end - range.start) as _);
     libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 }
 }
 
 /// Sets the lock on a range. Returns false if another open file's lock is in the way.
 pub fn try_lock_range(file: &File, kind: RangeLock, range: Range<u64>) -> nix::Result<bool> {
-    match fcntl(file, FcntlArg::F_OFD_SETLK(&range_lock(kind as i32, range))) {
+    match fcntl(file, FcntlArg::F_OFD_SETLK(&request(kind, range))) {
         Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
         other => other.map(|_| true),
     }
@@ -33,7 +33,7 @@ pub fn try_lock_range(file: &File, kind: RangeLock, range: Range<u64>) -> nix::R
 
 /// The whole range of a lock that overlaps `range` and belongs to another open file.
 pub fn conflicting_lock(file: &File, range: Range<u64>) -> nix::Result<Option<Range<u64>>> {
-    let mut lock = range_lock(libc::F_WRLCK, range);
+    let mut lock = request(RangeLock::Exclusive, range);
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock))?;
     let start = lock.l_start as u64;
     Ok((i32::from(lock.l_type) != libc::F_UNLCK).then_some(start..start + lock.l_len as u64))
