@@ -1,12 +1,12 @@
-//! Whether a wait that may come to nothing is worth making, by how the last ones went.
+//! Adaptive backoff, for waits that may find nothing: the more of them fail, the more are skipped.
 
-/// The most chances that are passed over after a failure.
+/// The most waits that are skipped after a failure.
 const MAX_PENALTY: u32 = 256;
 
-/// Each failure passes over about twice as many chances as the last, and each success halves that.
+/// Each failure doubles the number of waits to skip, and each success halves it.
 #[derive(Debug, Default)]
 pub struct AdaptiveBackoff {
-    /// Chances left to pass over, and how many there will be after the next failure.
+    /// The waits still to skip, and how many the next failure will make that.
     skips_left: u32,
     penalty: u32,
 }
@@ -16,7 +16,7 @@ impl AdaptiveBackoff {
         self.skips_left != 0
     }
 
-    /// Whether to take this chance.
+    /// Whether to make this wait.
     #[inline(always)]
     pub fn tries(&mut self) -> bool {
         let tries = self.skips_left == 0;
@@ -24,7 +24,7 @@ impl AdaptiveBackoff {
         tries
     }
 
-    /// Lets the next chance be taken, since things have changed.
+    /// Lets the next wait be made, since conditions have changed.
     pub fn retry_now(&mut self) {
         self.skips_left = 0;
     }

@@ -12,7 +12,7 @@ pub const MAX_AH: usize = 1 << 20;
 pub const MAX_KEYS: usize = 1 << 20;
 pub const MAX_RD_ATOMIC: u8 = 126;
 
-/// How the refusal of an address with no GID goes on.
+/// The advice that ends the error for an address with no GID.
 pub const GID_ADVICE: &str = ", and RoCE needs one. Set is_global, and put the peer's GID in \
     grh.dgid: for the pingpongs, pass -g 3 at both ends";
 
@@ -102,7 +102,7 @@ impl GidEntry {
         Self { gid: Self::LOOPBACK, kind: GidType::RoceV2 },
     ];
 
-    /// The table of a device that may have an address. That takes the place of loopback.
+    /// The table of a device. Its address, if it has one, takes the place of loopback.
     pub fn table(address: Option<Gid>) -> [Self; 4] {
         let own = |gid| address.filter(|_| gid == Self::LOOPBACK).unwrap_or(gid);
         Self::TABLE.map(|entry| Self { gid: own(entry.gid), ..entry })

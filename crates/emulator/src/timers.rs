@@ -43,9 +43,9 @@ pub struct Timers<T = Timer> {
     pending: BinaryHeap<Reverse<(Instant, T)>>,
     /// Timers that are no longer wanted, and may still be pending.
     cancelled: BTreeSet<T>,
-    /// Readable, for the background thread, once the first is due.
+    /// Readable, for the progress thread, once the first timer is due.
     descriptor: TimerFd,
-    /// Whose time it keeps, if that may not be the real one.
+    /// The network, which in tests may have a virtual clock.
     host: Option<Arc<dyn Host>>,
 }
 

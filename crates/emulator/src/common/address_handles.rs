@@ -24,7 +24,8 @@ pub struct AddressHandle {
 #[derive(Default)]
 pub struct AddressHandles {
     table: Mutex<Slab<AddressHandle>>,
-    /// Moves under the table's lock. A number is used again, so any destruction ends every copy.
+    /// Counts destroyed handles, under the table's lock. Ids are reused, so any change makes every
+    /// cached copy stale.
     destroyed: AtomicU64,
 }
 
@@ -41,7 +42,7 @@ impl AddressHandles {
     }
 }
 
-/// A copy of a handle, with the network header of the last datagram that took it.
+/// A copy of a handle, with the network header of the last datagram that used it.
 #[derive(Clone)]
 pub struct CachedHandle {
     id: AhId,
@@ -52,12 +53,12 @@ pub struct CachedHandle {
 }
 
 impl CachedHandle {
-    /// The header before a packet of `size` bytes.
+    /// The network header for a packet of `size` bytes.
     #[inline(always)]
     pub fn header(&mut self, size: u32) -> &[u8; GRH_BYTES as usize] {
         self.header.take_if(|(made_for, _)| *made_for != size);
         let (_, header) = self.header.get_or_insert_with(|| {
-            // The sender's number goes only in the UDP header, which a receive does not get.
+            // The sender's QP number appears only in the UDP header, which a receive does not get.
             let PacketPath { envelope, .. } = PacketPath::new(&self.handle.destination, QpNum(0));
             (size, network_header(&envelope, self.network, size as usize))
         });
@@ -65,7 +66,7 @@ impl CachedHandle {
     }
 }
 
-/// It has no places until the first datagram.
+/// A direct-mapped cache, allocated at the first datagram.
 #[derive(Default)]
 pub struct HandleCache(Vec<Option<CachedHandle>>);
 
@@ -94,7 +95,7 @@ impl HandleCache {
     }
 }
 
-/// The header that a packet of `size` bytes comes under. An IPv4 one fills only the second half.
+/// The GRH or IP header of a packet of `size` bytes. An IPv4 header fills only the second half.
 pub fn network_header(
     envelope: &Envelope,
     network: NetworkType,

@@ -51,7 +51,7 @@ impl PacketPath {
         let path = destination.path;
         let envelope = Envelope {
             source_port: 0xc000 | from.0 as u16,
-            // No packet with a limit of zero leaves a socket.
+            // Linux sends no packet whose hop limit is zero.
             hop_limit: if path.hop_limit == 0 { 64 } else { path.hop_limit },
             traffic_class: path.traffic_class,
             flow_label: path.flow_label,

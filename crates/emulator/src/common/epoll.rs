@@ -1,4 +1,4 @@
-//! What the background thread waits for, as entries of its epoll set.
+//! The entries of the progress thread's epoll set.
 
 use super::Common;
 use nix::sys::epoll::{EpollEvent, EpollFlags};
@@ -49,7 +49,8 @@ impl EpollSource {
 
     pub fn event(self) -> EpollEvent {
         let how = match self {
-            // A caller that cannot be accepted, for want of a descriptor, must not make us spin.
+            // Edge-triggered, so that a connection which cannot be accepted for lack of descriptors
+            // does not make the thread spin.
             Self::Listener => EpollFlags::EPOLLET,
             Self::Wire { .. } => EpollFlags::EPOLLONESHOT,
             _ => EpollFlags::empty(),
@@ -61,7 +62,7 @@ impl EpollSource {
         Ok(common.epoll.add(descriptor, self.event())?)
     }
 
-    /// Asks for one more event from a source that gives one at a time.
+    /// Rearms a one-shot source.
     pub fn rearm(self, descriptor: impl AsFd, common: &Common) {
         // It fails only if the program has closed our descriptors.
         let _ = common.epoll.modify(descriptor, &mut self.event());

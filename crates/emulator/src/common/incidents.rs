@@ -25,7 +25,8 @@ impl std::fmt::Display for Incident {
     }
 }
 
-/// What makes two causes the same mistake, whatever their addresses and lengths.
+/// The key under which repeats of a cause are counted together. It leaves out addresses and
+/// lengths.
 pub fn topic(cause: &Cause) -> impl std::hash::Hash + use<> {
     let (peer, refusal) = match *cause {
         Cause::Dropped { from, to, refusal } => (Some([from, to]), Some(discriminant(&refusal))),
@@ -68,7 +69,7 @@ impl Common {
         }
     }
 
-    /// A cause at `own`, with the process at the other end and the likely fix.
+    /// Describes a cause at QP `own`, with the process at the other end and the likely fix.
     pub fn tell(&self, own: QpNum, to_peer: Option<Destination>, cause: &Cause) -> String {
         let peer = match *cause {
             Cause::RefusedByPeer { peer, refusal: Refusal::Key(refusal) }
@@ -91,7 +92,7 @@ impl Common {
             Cause::Dropped { to, .. } => to,
             _ => return format!("{cause}{}", cause.advice()),
         };
-        // A cause knows only its peer's number, so the process goes in where that is first said.
+        // A cause knows only its peer's QP number, so the process is inserted at the first mention.
         let (mut text, short) = (cause.to_string(), format!("QP {peer}"));
         let is_whole = |&at: &usize| text[at + short.len()..].starts_with([' ', ':']);
         if let Some(at) = text.match_indices(&short).map(|(at, _)| at).find(is_whole) {
@@ -100,7 +101,7 @@ impl Common {
         format!("{text}{}", cause.advice())
     }
 
-    /// Explains the incidents that stop no request and no QP of their own.
+    /// Explains the incidents that no failed request or stopped QP will explain.
     fn explain_incident(&self, qp: QpNum, cause: &Cause) {
         match cause {
             Cause::Dropped { refusal, .. } => {

@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
-/// The last failure with each member of the fabric. A caller that was declined has no known id.
+/// The last failure with each member of the fabric. The id of a peer that was declined is unknown.
 #[derive(Default)]
 pub struct LinkFailures(Mutex<HashMap<Option<u64>, (Instant, Refusal)>>);
 
-/// Other errors, such as a full backlog of callers, pass once the peer has run.
+/// Other errors, such as a full listen backlog, go away once the peer has run.
 fn is_shortage(refusal: Refusal) -> bool {
     use Refusal::{LinkDeclined, LinkFailed};
     matches!(refusal, LinkFailed { errno } | LinkDeclined { errno }
@@ -36,7 +36,7 @@ impl LinkFailures {
 
 impl Common {
     /// The shortage that has prevented a link with a QP's device since a given time. With no QP,
-    /// the one for which this device has declined a caller.
+    /// the one for which this device has declined a link.
     pub fn link_failure(&self, peer: Option<QpNum>, since: Instant) -> Option<Refusal> {
         let failures = Some(lock(&self.link_failures.0)).filter(|all| !all.is_empty())?;
         let member = match peer {

@@ -37,12 +37,12 @@ const QP_NUMBERS: usize = 1 << 20;
 #[derive(Clone, Copy, Debug)]
 pub struct Location {
     pub engine: usize,
-    /// Its place in that engine's table.
+    /// Its index in that engine's table of QPs.
     pub slot: usize,
 }
 
 pub struct Common {
-    /// By QP number: zero, or the slot above one more than the engine. Untouched pages are free.
+    /// By QP number: `slot << 8 | (engine + 1)`, or zero. Untouched pages take no memory.
     qp_locations: Mirrored<[AtomicU32; QP_NUMBERS]>,
     /// By CQ number: a bit for each engine that writes to it, and [`Self::STOPPED`].
     cq_engines: Mirrored<[AtomicU32; MAX_CQ]>,
@@ -54,7 +54,7 @@ pub struct Common {
     pub link_failures: LinkFailures,
     pub journal: Journal,
     pub member: Member,
-    /// What the background thread waits on.
+    /// What the progress thread waits on.
     pub epoll: Epoll,
     pub barrier: Barrier,
     pub identity: Identity,
@@ -114,7 +114,8 @@ impl Common {
             .filter(|location| (qp as usize) < QP_NUMBERS && location.engine != usize::MAX)
     }
 
-    /// The home of a number's low 20 bits. If there is none, its engine does not exist.
+    /// The location of the QP with this number's low 20 bits. If there is no such QP, the engine's
+    /// index is out of range.
     #[inline(always)]
     pub fn claimed_location(&self, qp: u32) -> Location {
         let word = self.qp_locations[qp as usize % QP_NUMBERS].load(Acquire) as usize;
@@ -126,7 +127,7 @@ impl Common {
         self.qp_locations[qp.0 as usize].store(word as u32, Release);
     }
 
-    /// The engines that write to a CQ. A number out of range names some other CQ's.
+    /// The engines that write to a CQ. A number out of range wraps, and gives another CQ's.
     #[inline(always)]
     pub fn cq_engines(&self, cq: CqId) -> &AtomicU32 {
         &self.cq_engines[cq.0 as usize % MAX_CQ]

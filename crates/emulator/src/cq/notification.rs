@@ -1,7 +1,8 @@
-//! Putting off the wake-ups for CQ events until the thread that raises them holds no lock.
+//! Deferred notification: a thread that raises CQ events wakes their sleepers only once it holds no
+//! lock.
 //!
-//! A sleeper on the same core runs at once, and would go straight back to sleep on the engine.
-//! An event that its own thread takes meanwhile needs no wake-up at all.
+//! A sleeper on the same core would run at once, and then block on the engine's lock. An event that
+//! the raising thread takes itself meanwhile needs no wake-up at all.
 
 use bnxt_re_backend::{CqId, EventQueue};
 use std::cell::RefCell;
@@ -11,7 +12,8 @@ use std::sync::Arc;
 type Channel = Arc<EventQueue<CqId>>;
 
 thread_local! {
-    /// It is `None` outside [`deferring`]. Registering a destructor would take the loader's lock.
+    /// The channels still to notify, or `None` outside [`deferring`]. It has no destructor, since
+    /// registering one would take the loader's lock.
     static OWED: ManuallyDrop<RefCell<Option<Vec<Channel>>>> =
         const { ManuallyDrop::new(RefCell::new(None)) };
 }
@@ -34,7 +36,7 @@ pub fn deferring<R>(work: impl FnOnce() -> R) -> R {
     outcome
 }
 
-/// Wakes them now, since this thread is about to leave its core.
+/// Wakes the sleepers now, since this thread is about to yield its core.
 pub fn notify_now() {
     let owed = OWED.with(|owed| owed.borrow_mut().as_mut().map(std::mem::take));
     owed.into_iter().flatten().for_each(|channel| channel.ring());
@@ -53,7 +55,7 @@ mod tests {
     }
 
     #[test]
-    fn the_bell_rings_after_the_work_and_only_for_an_event_that_is_left() {
+    fn the_channel_is_notified_after_the_work_and_only_for_an_event_that_is_left() {
         let channel = Channel::new(EventQueue::new().unwrap());
         for raised in [1, 2] {
             deferring(|| {
@@ -70,7 +72,7 @@ mod tests {
     }
 
     #[test]
-    fn a_ring_never_outlasts_an_event_that_another_thread_takes() {
+    fn a_notification_never_outlasts_an_event_that_another_thread_takes() {
         let channel = &Channel::new(EventQueue::new().unwrap());
         let ((begin, begun), (end, ended)) = (mpsc::channel(), mpsc::channel());
         std::thread::scope(move |scope| {

@@ -41,14 +41,14 @@ pub struct CqWriter {
     /// Entries known to be free.
     room: u32,
     armed: Armed,
-    /// All the room that there has been. Less `room`, it counts the CQEs written.
+    /// The sum of all the room ever found. Less `room`, that is the count of CQEs written.
     room_ever: u64,
-    /// That count at the last solicited CQE.
+    /// The count of CQEs written at the last solicited one.
     last_solicited: Option<u64>,
-    /// That count at the CQE that raised the last event, until the CQ is armed again.
+    /// The same count at the CQE that raised the last event, until the CQ is armed again.
     announced: Option<u64>,
     overrun: bool,
-    /// Until the driver has moved to a resized ring, its doorbells speak of the old one.
+    /// Until the driver has moved to a resized ring, its doorbells refer to the old one.
     resizing: bool,
     toggles: bool,
     id: CqId,
@@ -93,7 +93,7 @@ impl CqWriter {
         self.entries
     }
 
-    /// Says where events go.
+    /// Sets the completion channel.
     pub fn attach(&mut self, channel: Arc<EventQueue<CqId>>) {
         self.channel = Some(channel);
     }
@@ -103,7 +103,7 @@ impl CqWriter {
         self.overrun.then_some(Cause::Overrun { cq: self.id, entries: self.entries - 1 })
     }
 
-    /// How it stands, by the driver's last doorbell.
+    /// Its state, as of the driver's last doorbell.
     pub fn snapshot(&self) -> CqSnapshot {
         let used = self.unread_from(self.registers.latched().index());
         CqSnapshot {
@@ -183,14 +183,15 @@ impl CqWriter {
             self.overrun = self.room == 0;
         }
         if self.overrun {
-            // A waiter must not sleep on a CQ that will never move.
+            // A waiter must not sleep on a CQ that will never get another CQE.
             self.wake();
             return Err(Overrun);
         }
         Ok(())
     }
 
-    /// Raises the event if the CQ is armed, for something that needs no CQE.
+    /// Raises the event if the CQ is armed, for a completion that the driver makes itself, such as
+    /// a flush.
     pub fn wake(&mut self) {
         if self.armed != Armed::No {
             self.notify();
@@ -257,7 +258,7 @@ impl CqWriter {
     }
 }
 
-/// CQEs that are hidden behind the first, whose phase is not yet valid.
+/// CQEs that the driver cannot see yet, because the first one's phase bit is not valid.
 pub struct CqBatch<'a> {
     writer: &'a mut CqWriter,
     next: u32,
@@ -286,7 +287,7 @@ impl CqBatch<'_> {
         (self.next, self.phase) = (self.next + 1, self.valid_phase);
     }
 
-    /// Shows the CQEs, of which there must be at least one, to the driver.
+    /// Makes the CQEs visible to the driver. There must be at least one.
     #[inline(always)]
     pub fn reveal(self) {
         let (len, writer) = (self.len(), self.writer);

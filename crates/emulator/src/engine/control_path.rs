@@ -90,7 +90,7 @@ impl Engine {
         self.finish_deferred();
     }
 
-    /// Reads the socket of a lane that carries this engine's requests.
+    /// Reads the socket of a link that carries this engine's requests.
     pub fn read_outbound_socket(&mut self, index: u32) {
         for _ in 0..PER_TURN {
             let Some(link) = self.links.outbound.get_mut(index as usize) else { return };
@@ -114,7 +114,7 @@ impl Engine {
         }
     }
 
-    /// What the responder accepted before it went still succeeds. The rest goes unanswered.
+    /// The responder has gone. What it accepted before that still succeeds, and the rest times out.
     fn lose_responder(&mut self, index: u32) {
         if self.links.outbound[index as usize].ring.refresh() {
             self.collect(index as usize);
@@ -128,7 +128,7 @@ impl Engine {
                 qp.on_nak(note.at, refusal, &mut self.cx);
             }
         }
-        // All let go of the index before any can be given it again.
+        // Every QP forgets the link's index before a new link can be given it.
         let users = self.qps.iter_mut().filter(|(_, qp)| qp.link() == Some(index));
         let mut users: Vec<_> = users.map(|(_, qp)| qp).collect();
         users.iter_mut().for_each(|qp| qp.forget_link());
@@ -136,7 +136,7 @@ impl Engine {
         self.finish_deferred();
     }
 
-    /// Reads the socket of a lane that brings requests.
+    /// Reads the socket of a link that brings requests.
     pub fn read_inbound_socket(&mut self, index: u32) {
         let index = index as usize;
         let Some(link) = self.links.inbound.get_mut(index) else { return };

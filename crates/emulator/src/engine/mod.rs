@@ -32,7 +32,7 @@ pub struct Engine {
     pub links: Links,
     pub cx: Context,
     polling_mode: PollingMode,
-    /// Empty polls left before the next idle spell.
+    /// The empty polls left before the polling thread yields its core.
     pub polls_left: u32,
     /// Whether the last turn found no request.
     was_idle: bool,
@@ -89,23 +89,24 @@ impl Engine {
         collected | served
     }
 
-    /// Runs for the background thread, which has been woken while the program was polling. What
-    /// the program would have polled for counts towards its leases: on a busy core it might
-    /// otherwise never come first.
+    /// Runs for the progress thread, which has been woken while the program was polling. Work that
+    /// the program would have polled for counts towards polling mode. On a busy core the program
+    /// might otherwise never be first to any.
     pub fn run_ahead_of_program(&mut self) {
         let sends = self.cx.counters.served.sends;
         let (collected, _) = self.turn(true);
         self.count_useful_poll(collected, self.cx.counters.served.sends != sends);
     }
 
-    /// Runs for anyone else, and says whether anything moved.
+    /// Runs for any other caller, and says whether anything moved.
     #[inline(never)]
     pub fn run(&mut self) -> bool {
         self.turn(true) != (false, false)
     }
 
-    /// Answers go first, as on the wire: a request is acknowledged before its reply is sent.
-    /// Unless `thorough`, answers that nobody is waiting for are left for later.
+    /// Collects responses and then serves requests, and says whether there were any of each. That
+    /// is the order on the wire, where a request's ACK precedes the reply to it. Unless `thorough`,
+    /// responses that nobody is waiting for are left for later.
     #[inline(always)]
     fn turn(&mut self, thorough: bool) -> (bool, bool) {
         let answered_bytes = self.collect_all(thorough);
@@ -127,7 +128,8 @@ impl Engine {
         (collected, served)
     }
 
-    /// Gives the most bytes that were answered on one lane, if anything was.
+    /// Collects each link's responses. If there were any, gives the most bytes that one link's
+    /// covered.
     #[inline(always)]
     pub fn collect_all(&mut self, thorough: bool) -> Option<u32> {
         let mut most = None;
@@ -143,7 +145,8 @@ impl Engine {
         most
     }
 
-    /// Takes the answers that a lane has found, lets its waiting QPs go on, and gives the bytes.
+    /// Takes a link's new responses, resumes its waiting QPs, and gives the bytes that were
+    /// covered.
     #[inline(never)]
     pub fn collect(&mut self, index: usize) -> u32 {
         let (link, mut bytes) = (&mut self.links.outbound[index], 0);
@@ -166,7 +169,7 @@ impl Engine {
     fn resume_waiters(&mut self, index: usize) {
         for _ in 0..self.links.outbound[index].waiters.len() {
             let link = &mut self.links.outbound[index];
-            // The rest keep their places until there is room for any fragment.
+            // The other QPs stay queued until there is room for a fragment of any size.
             if link.ring.reserve(MAX_FRAGMENT_BYTES).is_none() {
                 link.ring.expect_answers();
                 break;
@@ -179,7 +182,7 @@ impl Engine {
         }
     }
 
-    /// Does what had to wait for answers and completions to be published.
+    /// Does the work that had to wait for responses and completions to be published.
     #[inline(always)]
     pub fn finish_deferred(&mut self) {
         if !self.cx.deferred.is_empty() {
@@ -209,9 +212,9 @@ impl Engine {
         }
     }
 
-    /// Resends for the QPs whose waits are over at `now`.
+    /// Fires the timers that are due at `now`.
     pub fn run_timers(&mut self, now: Instant) {
-        // An answer that is waiting has come in time.
+        // A response that is waiting in the socket has come in time.
         if self.links.wire.is_some() {
             self.run();
             self.receive_backlog();

@@ -10,9 +10,9 @@ use bnxt_re_backend::{Identity, OsContext, Refusal, Result};
 use bnxt_re_os::{Span, uncancelled};
 use std::time::Instant;
 
-/// The packets of a lane that are served together.
+/// The packets of a link that are served together.
 const LINK_BATCH: usize = 64;
-/// The receives that empty a socket of full windows, at eight datagrams each.
+/// Enough receive calls, of eight datagrams each, to empty a socket that holds full windows.
 const BACKLOG_BATCHES: usize = 128;
 
 impl Engine {
@@ -34,7 +34,7 @@ impl Engine {
         Ok(Some(port))
     }
 
-    /// Has the next packet wake the background thread.
+    /// Has the next packet wake the progress thread.
     pub fn await_packets(&self) {
         let port = self.links.wire.as_ref().and_then(|wire| wire.port.as_ref());
         if let Some(socket) = port.and_then(|port| port.descriptor()) {
@@ -82,7 +82,7 @@ impl Engine {
         self.serve_packets(true, None, true)
     }
 
-    /// Takes the packets at the head of a lane.
+    /// Takes the packets at the head of a link.
     #[cold]
     pub fn serve_packet_link(&mut self, index: usize) {
         let mut inbox = self.links.wire().inbox.take().expect("no packet is being served");
@@ -109,7 +109,7 @@ impl Engine {
         }
         let from = link.channel.peer();
         self.links.wire().inbox = Some(inbox);
-        // A sender that writes to the same capture has put them there already.
+        // A sender that writes to the same capture has recorded them already.
         self.serve_packets(
             false,
             from,
@@ -164,7 +164,7 @@ impl Engine {
         (responses, requests)
     }
 
-    /// The ACKs leave before the receives complete, so a receiver may exit at once.
+    /// Sends the ACKs, and only then completes the receives, so that a receiver may exit at once.
     fn publish(&mut self) {
         while let Some(slot) = self.links.wire().ack_pending.pop() {
             self.qps[slot as usize].send_ack(&mut self.links, &mut self.cx);
@@ -175,7 +175,7 @@ impl Engine {
         }
     }
 
-    /// Gives a packet to its QP, unless that has no business with it.
+    /// Gives a packet to its QP. `None` means that it was rejected.
     fn on_packet(&mut self, packet: (&Header, &mut [u8], usize), came: PacketPath) -> Option<()> {
         let &Header { operation, from, to, .. } = packet.0;
         let slot = self.cx.slot_of(to.0);
@@ -209,7 +209,7 @@ impl Engine {
         capture.record(kept.map(|(_, packet)| packet));
     }
 
-    /// Sends the outbox, and lets the QPs that waited for room go on.
+    /// Sends the outbox, and resumes the QPs that waited for room in it.
     pub fn flush_packets(&mut self) {
         let outbox = &mut self.links.wire().outbox;
         (outbox.is_due, outbox.flushes) = (false, outbox.flushes.saturating_add(1));

@@ -8,11 +8,11 @@ use bnxt_re_backend::{QpNum, Refusal};
 use bnxt_re_hw::WqeType;
 
 impl Engine {
-    /// Serves each lane about this much more. A turn refills the whole of a lane, so the slower of
-    /// two engines would otherwise send 16 fragments for each that it takes.
+    /// Serves about this many more bytes on each link. A turn refills a whole outbound link, so the
+    /// slower of two engines would otherwise send 16 fragments for each that it receives.
     #[inline(never)]
     pub fn serve_in_return(&mut self, bytes: u32) {
-        // The aids would count a fragment again each time that it is held back.
+        // The hooks would see a fragment again each time that it waits for a receive.
         if self.cx.is_hooked {
             return;
         }
@@ -31,7 +31,7 @@ impl Engine {
         self.has_served = false;
     }
 
-    /// Serves a batch of a lane's fragments.
+    /// Serves a batch of a link's fragments, on the fast path if possible.
     #[inline(never)]
     pub fn serve(&mut self, index: usize) {
         let (link, cx) = (&mut self.links.inbound[index], &mut self.cx);

@@ -43,7 +43,7 @@ fn failed(call: Attempt, errno: i32) -> String {
     format!("{call} failed with {:?}", Errno::from_raw(errno))
 }
 
-/// Libraries find features and limits by asking for them, so such refusals may be only answers.
+/// Libraries find features and limits by asking for them, so such a refusal may be no failure.
 fn relevance(call: Attempt, error: Option<&Error>) -> Relevance {
     match (call.name.starts_with("query"), error) {
         (true, Some(Error::Unsupported(_))) => Relevance::Routine,
@@ -79,7 +79,8 @@ impl Journal {
         let (topic, errno) = ((call.name, call.subject), error.errno());
         let sentence = || format!("{}: {error}{}", failed(call, errno), error.advice());
         match error {
-            // Programs spin on these, so their repeats are known without any formatting.
+            // Programs spin on a full queue, so a repeat must be recognised without formatting
+            // anything.
             Error::SendQueueFull { .. } | Error::ReceiveQueueFull { .. } => {
                 self.record_as(Relevance::Routine, topic, sentence)
             }

@@ -21,7 +21,7 @@ use std::time::SystemTime;
 use storage::{Pages, hash};
 
 const SECOND: u64 = 1_000_000_000;
-/// Mistakes that all differ cannot be folded, and must not flood a terminal either.
+/// Explanations that all differ cannot be counted as repeats, and must not flood a terminal either.
 const LINES_PER_SECOND: u32 = 100;
 
 struct Open {
@@ -31,7 +31,7 @@ struct Open {
     printed: [(u64, u32); 2],
 }
 
-/// Its lock comes after every other.
+/// One NIC's explanations. Its lock is taken after every other.
 pub struct Journal {
     open: Mutex<Open>,
     is_live: bool,
@@ -97,8 +97,9 @@ impl Journal {
         }
     }
 
-    /// Notes that the program has made or set up something, and so has gone on from its probes and
-    /// from refusals of the same call. Teardown does not count, since it follows failures too.
+    /// Records that the program has created or set up something, which makes its earlier probes,
+    /// and refusals of the same call, incidental. Teardown does not count, since it follows
+    /// failures too.
     pub fn note_success(&self, call: Attempt) {
         if self.has_refusals.load(Relaxed) && !self.fork_generation.is_inherited() {
             let mut open = self.lock();
@@ -112,7 +113,8 @@ impl Journal {
     }
 }
 
-/// The same for all forms of a call on one queue, such as `reg_mr` and `reg_mr_iova2`.
+/// A hash that is the same for all forms of a call on one queue, such as `reg_mr` and
+/// `reg_mr_iova2`.
 fn call_hash(call: Attempt) -> u64 {
     let mut words = call.name.split('_');
     hash((words.next(), words.next(), call.subject))

@@ -1,42 +1,43 @@
-//! Keeping a responder off the heels of a stream.
+//! The consumer delays 1-2 µs to batch its reads and avoid cache-line bouncing.
 //!
-//! One that takes each fragment as it comes also takes its cache line, and the next few, from
-//! under their writer. Between distant cores that halves the rate.
+//! A responder that takes each fragment as it is written also takes that cache line, and the next
+//! few, from the writer. Between distant cores that halves the rate.
 
 use crate::backoff::AdaptiveBackoff;
 use crate::transport::shm::{ServingRing, Tag};
 
-/// How many fragments a stream is allowed to gain. Any more, and one with 128 in flight stalls.
+/// The backlog to wait for. With any more, a stream with 128 requests outstanding would stall.
 const LEAD: u32 = 32;
-/// The same if they are signalled, since such a stream has fewer in flight.
+/// The same for signalled requests, since such a stream has fewer outstanding.
 const SIGNALLED_LEAD: u32 = 16;
-/// The wait ends after this many looks at the lane, each this many pauses apart: a microsecond or two.
+/// The wait ends after this many looks at the ring, each this many pauses apart: a microsecond or
+/// two.
 const LOOKS: u32 = 12;
 const PAUSES: u32 = 8;
-/// A wait has paid if this many fragments are there after it, and more could have come.
+/// A wait counts as useful if it ends with this many fragments, and more could have come.
 const WORTHWHILE: u32 = 3;
-/// Longer fragments are far enough apart as it is.
+/// Longer fragments share no cache lines to speak of.
 const LONGEST: u16 = 4096;
 
 #[derive(Default)]
 pub struct Batching {
-    /// The lane's count of served fragments at the last batch's start.
+    /// The link's count of served fragments at the start of the last batch.
     served_before: u32,
     backoff: AdaptiveBackoff,
 }
 
-/// The short end of a long message is none: a stream of those could never gain the lead.
+/// The short last fragment of a long message does not count: those never form a backlog.
 #[inline(always)]
 fn is_small_message(tag: Tag) -> bool {
     tag.length() <= LONGEST && (tag.first() || tag.datagram())
 }
 
-/// The lead to wait for before a batch that starts with `next`, if any.
+/// The backlog to wait for before a batch that starts with `next`, if any.
 #[inline(always)]
 fn lead_wanted(next: Tag, last_batch: u32) -> Option<u32> {
     let lead = match next.signalled() {
         false => LEAD,
-        // Requests that come one at a time are each being waited for.
+        // The peer is waiting for each request that it sends alone.
         true if last_batch < 2 => return None,
         true => SIGNALLED_LEAD,
     };
@@ -44,7 +45,7 @@ fn lead_wanted(next: Tag, last_batch: u32) -> Option<u32> {
 }
 
 impl Batching {
-    /// Before a batch that starts with `next`: waits a moment if the last was small.
+    /// Waits briefly before a batch that starts with `next`, if the last batch was small.
     #[inline(always)]
     pub fn delay(&mut self, ring: &ServingRing, next: Tag) {
         let last_batch = ring.served().wrapping_sub(self.served_before);

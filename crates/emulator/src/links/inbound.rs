@@ -158,7 +158,7 @@ impl Inbound {
             self.mappings.remove(&mappings, &self.channel);
         }
         if self.accesses.issued.len() != before {
-            // If this is lost, the requester only keeps a mapping for longer.
+            // If this is lost, the requester only keeps a dead mapping for longer.
             let _ = self.channel.send(&Message::Revoked, &[]);
         }
     }

@@ -33,11 +33,11 @@ pub struct Links {
     /// One past the highest index that each table has used.
     pub outbound_end: usize,
     pub inbound_end: usize,
-    /// The lane to each block of QP numbers. A member keeps its blocks until it leaves.
+    /// The outbound link for each block of QP numbers. A member keeps its blocks until it leaves.
     routes: BTreeMap<u32, u32>,
-    /// The last member that was found to have left. Each of its peer QPs would try it again.
+    /// The last member found to have left, so that each QP connected to it need not try again.
     gone: Option<u64>,
-    /// A bit for each other engine of this NIC that has shared a lane with this one.
+    /// A bit for each other engine of this NIC that has had a link with this one.
     pub siblings: u32,
     engine: u8,
     pub waker: Arc<Waker>,
@@ -60,7 +60,7 @@ impl Links {
         }
     }
 
-    /// This engine's presence word on each lane where it has that role.
+    /// This engine's need-wakeup flag on each link where it has that role.
     pub fn need_wakeup_flags(&self, role: Role) -> impl Iterator<Item = NeedWakeup<'_>> {
         let serving = self.inbound.iter().map(|(_, link)| link.ring.memory().responder());
         let asking = self.outbound.iter().map(|(_, link)| link.ring.memory().requester());
@@ -79,7 +79,7 @@ impl Links {
         self.outbound.iter().any(|(_, link)| link.ring.is_half_full())
     }
 
-    /// The lane to a QP, as last found.
+    /// The link to a QP, from the cache if possible.
     #[inline]
     pub fn route(&mut self, to: QpNum, common: &Common) -> Result<u32, Refusal> {
         match self.routes.get(&(to.0 / BLOCK_SIZE)) {
@@ -88,7 +88,7 @@ impl Links {
         }
     }
 
-    /// The lane to a QP, as the fabric has it now.
+    /// The link to a QP, by the fabric's current table of QP numbers.
     #[cold]
     pub fn look_up(&mut self, to: QpNum, common: &Common) -> Result<u32, Refusal> {
         let failed = |error: io::Error| match error.kind() {
@@ -114,7 +114,7 @@ impl Links {
         Ok(link)
     }
 
-    /// Makes a lane, which can be filled before the responder has heard of it.
+    /// Opens a link. Requests can be written to it before the responder has accepted it.
     fn open(&mut self, place: Place, common: &Common) -> io::Result<usize> {
         let channel = common.member.fabric().call(place.member)?;
         let (link, file) = ShmRing::create()?;
@@ -139,7 +139,8 @@ impl Links {
         Ok(self.outbound.insert(Outbound::new(link, channel, common.barrier, place)))
     }
 
-    /// No lane could be made to a member. If it has one to this engine, it may expect a reply.
+    /// No link could be opened to a member. If that has a link to this engine, it may be waiting
+    /// for a reply, so it is told.
     #[cold]
     fn on_link_failed(&self, member: u64, errno: i32, common: &Common) {
         common.link_failures.record(Some(member), Refusal::LinkFailed { errno });
@@ -148,7 +149,7 @@ impl Links {
         }
     }
 
-    /// Adds the lane that a requester at `place` has sent.
+    /// Adds the link that a requester at `place` has opened.
     pub fn admit(
         &mut self,
         link: ShmRing,
@@ -178,7 +179,7 @@ impl Links {
         }
     }
 
-    /// Removes a lane whose responder has gone.
+    /// Removes a link whose responder has gone.
     pub fn remove_outbound(&mut self, index: u32, common: &Common) -> Outbound {
         self.routes.retain(|_, &mut link| link != index);
         let link = self.outbound.remove(index as usize);

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-/// An engine's two jobs. A program may poll for its own answers and yet never for requests.
+/// An engine's two roles. A program may poll for its own completions, and yet never for requests.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Responder,
@@ -18,18 +18,18 @@ impl Role {
     pub const BOTH: [Self; 2] = [Self::Responder, Self::Requester];
 }
 
-/// The sum of the reasons for which an engine's eventfd was written, each in a field of its own.
+/// The value read from an engine's eventfd. Each reason adds to a bit field of its own.
 #[derive(Clone, Copy)]
 pub struct Wake(u64);
 
 impl Wake {
     /// A request has come.
     pub const REQUEST: u64 = 1;
-    /// An answer has come.
+    /// A response has come.
     pub const RESPONSE: u64 = 1 << 16;
-    /// Run the engine, whoever holds its leases.
+    /// Run the engine, even if it is in polling mode.
     pub const TAKE_OVER: u64 = 1 << 32;
-    /// A lease has begun, so ticks must too.
+    /// Polling mode has begun, so the watchdog must tick.
     pub const TICK: u64 = 1 << 52;
 
     pub fn has(self, reason: u64) -> bool {
@@ -37,7 +37,7 @@ impl Wake {
     }
 }
 
-/// What the background thread knows of an engine without taking its lock.
+/// What the progress thread knows of an engine without taking its lock.
 pub struct Waker {
     polling: [AtomicBool; 2],
     eventfd: EventFd,
@@ -65,7 +65,7 @@ impl Waker {
     }
 
     pub fn wake(&self, reason: u64) {
-        // It fails only if it is full, and then it is readable already.
+        // The write fails only if the counter is full, and then it is readable already.
         let _ = bnxt_re_os::uncancelled(|| self.eventfd.write(reason));
     }
 

@@ -15,23 +15,23 @@ pub const ENVELOPE_BYTES: usize = 64;
 
 /// Enough for two of the kernel's largest segmented sends.
 const OUTGOING_BYTES: usize = 144 << 10;
-/// With that, what half of a lane is sure to hold.
+/// Together with that size, this is sure to fit in half of a link.
 const MOST_PACKETS: usize = 192;
 /// This many flushes with no poll between them show a burst of posts.
 const BURST: u32 = 4;
-/// Eight of its largest coalesced receives.
+/// Enough for eight of the kernel's largest coalesced receives.
 const INCOMING_BYTES: usize = 512 << 10;
 
 pub struct Outbox {
     /// For this fabric, and for the network.
     pub batches: [Batch; 2],
-    /// Whether a flush has been asked for.
+    /// Whether a flush has been scheduled.
     pub is_due: bool,
-    /// The slots of QPs that go on after it.
+    /// The slots of QPs that resume after the flush.
     pub waiters: Vec<u32>,
-    /// How many it has had since the network was last polled.
+    /// The flushes since the network was last polled.
     pub flushes: u32,
-    /// A packet that a fault rule has put behind the next.
+    /// A packet that a fault has held back, to follow the next one.
     pub held: Option<(PacketPath, Vec<u8>)>,
 }
 
@@ -44,7 +44,7 @@ impl Outbox {
         })
     }
 
-    /// Whether a new request would pay for a system call of its own, with more likely to follow.
+    /// Whether a new request would cost a system call of its own, with more likely to follow.
     pub fn is_in_burst(&self) -> bool {
         self.flushes >= BURST && !self.is_due
     }
@@ -53,18 +53,18 @@ impl Outbox {
 pub struct Wire {
     pub port: Option<Box<dyn Port>>,
     pub outbox: Outbox,
-    /// It is taken out while its packets are served.
+    /// The received packets. It is `None` while they are being served.
     pub inbox: Option<Batch>,
-    /// The slots of QPs that may owe an ACK.
+    /// The slots of QPs that may have an ACK to send.
     pub ack_pending: Vec<u32>,
-    /// The slots of QPs that may have begun to answer a READ.
+    /// The slots of QPs that may have a READ response to continue.
     pub reading: Vec<u32>,
     /// How many datagrams have come from the network without their QP's Q_Key.
     pub strangers: u64,
 }
 
 impl Links {
-    /// The engine's packet link, which is made when first needed.
+    /// The engine's packet state, which is allocated when first needed.
     pub fn wire(&mut self) -> &mut Wire {
         self.wire.get_or_insert_with(|| {
             let batches = [(); 2].map(|()| Batch::new(OUTGOING_BYTES));
@@ -103,7 +103,8 @@ impl Links {
             uncancelled(|| port.send(remote));
         }
         (0..local.entries.len()).for_each(|index| local.seal(index));
-        // They are captured first, so that no answer comes before its request there.
+        // Packets are captured before they are sent, so that no response precedes its request in
+        // the file.
         let capture = common.capture.as_ref();
         capture.inspect(|capture| capture.record(local.packets().chain(remote.packets())));
         let capture = capture.map_or(0, Capture::id);
@@ -136,7 +137,7 @@ impl Links {
         let room = link.ring.reserve(length as u32)?.split(ENVELOPE_BYTES);
         room.0.copy_from_slice(&front);
         room.1.copy_from_slice(packet);
-        // Answers matter only when their room is needed.
+        // The response is needed only when its room in the ring is.
         let is_quiet = link.waiters.is_empty() && !link.ring.is_half_full();
         let tag = Tag::PACKET.with_length(length as u16).with_quiet(is_quiet);
         let fragment =

@@ -36,7 +36,7 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// The claim on all of a scatter entry.
+    /// The claim on the whole of an SGE.
     #[inline(always)]
     pub(crate) fn of(sge: Sge, pd: PdId, needed: Access) -> Self {
         Self {
@@ -59,7 +59,7 @@ impl Claim {
 }
 
 impl Region {
-    /// The claimed bytes, if the claim is good.
+    /// The claimed bytes, if the region's domain, flags and bounds allow the access.
     #[inline(always)]
     pub fn check(&self, claim: Claim) -> Result<Span<'_>, KeyFault> {
         if self.pd != claim.pd {

@@ -11,9 +11,9 @@ pub type OnIndirectAccess = Box<dyn Fn(QpNum, Claim, &Region) + Send>;
 
 const PLACES: usize = 256;
 
-/// Copies of regions. Deregistration removes the copy under the engine's lock, which is how it
-/// knows that the engine has finished with the memory. Windows change on the data path, so
-/// they are never cached. Nor is a region whose pages have moved or been protected.
+/// A direct-mapped cache of regions. Deregistration removes an entry under the engine's lock, which
+/// is how it knows that the engine has finished with the memory. Windows change on the data path,
+/// so they are never cached. Nor is a region whose pages have moved or been protected.
 pub struct KeyCache {
     regions: TaggedSlots<Region, PLACES>,
     table: Arc<RwLock<Keys>>,
@@ -34,19 +34,19 @@ impl KeyCache {
         self.regions.invalidator()
     }
 
-    /// The region, if it is the one last used in its place.
+    /// The region, if it is cached.
     #[inline(always)]
     pub fn cached(&self, key: Key) -> Option<&Region> {
         self.regions.get(key.index(), key.0)
     }
 
-    /// The claimed bytes, if the region is cached and the claim is good.
+    /// The claimed bytes, if the region is cached and allows the access.
     #[inline(always)]
     pub fn find(&self, claim: Claim) -> Option<Span<'_>> {
         self.cached(claim.key)?.check(claim).ok()
     }
 
-    /// The memory of a scatter entry, if a request of this type may use it at its own address.
+    /// The memory of an SGE, if a request with this opcode may use it and its pages have not moved.
     #[inline(always)]
     pub fn local(&mut self, sge: Sge, pd: PdId, kind: WqeType) -> Option<Span<'_>> {
         let needed = if kind.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
@@ -64,12 +64,13 @@ impl KeyCache {
         let Ok(region) = table.region(key).cloned() else { return };
         drop(table);
         self.regions.insert(key.index(), key.0, region);
-        // Asked afterwards, since an invalidation may have come just before the insertion.
+        // Checked after the insertion, since an invalidation may have come just before it.
         self.regions.remove_if(key.index(), |region| !region.memory.is_direct());
     }
 
     /// Carries out a transfer on the claimed bytes, from `skip` on. `through` is the QP by which a
-    /// peer claims them. It gives what an atomic found, or none if its word is not aligned.
+    /// peer claims them. It gives an atomic's result, or `None` if the atomic's word is not
+    /// aligned.
     #[inline(always)]
     pub fn transfer(
         &mut self,

@@ -195,7 +195,7 @@ impl Keys {
         }
     }
 
-    /// What a window opens to a request that comes through `qp`.
+    /// The memory that a window gives to a request that comes through `qp`.
     pub fn window(&self, key: Key, qp: QpNum) -> Result<&Region, KeyFault> {
         match self.entry(key)? {
             Holder::Window { binding: Some(binding), .. } => match binding.qp {

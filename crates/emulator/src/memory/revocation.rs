@@ -1,8 +1,9 @@
-//! Ending grants on shared regions, so that nothing more is done under them.
+//! Revoking direct mappings, so that no peer touches the memory afterwards.
 //!
-//! A request takes effect with one last store or atomic, which is [conditional](bnxt_re_os::Rseq)
-//! on its grant. So it acts once or not at all, wherever its thread is stopped. Only the copy before
-//! that can go on. If the requester does not finish it, the owner moves to private pages.
+//! A direct request takes effect with one last store or atomic, which is
+//! [conditional](bnxt_re_os::Rseq) on its mapping being live. So it acts once or not at all,
+//! wherever its thread is stopped. Only the copy before that store can go on. If the requester does
+//! not finish that copy, the owner moves its memory to private pages.
 
 use crate::transport::shm::{Channel, ShmRing, Ticket};
 use bnxt_re_os::sync::{Mutex, lock};
@@ -11,12 +12,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// How long a requester gets to finish before we look whether it is stopped.
+/// How long a requester gets to finish its copy before we check whether it is stopped.
 const GRACE: Duration = Duration::from_millis(2);
-/// How long one gets that may be running. The engine's other QPs wait meanwhile.
-const PATIENCE: Duration = Duration::from_millis(100);
+/// How long a requester gets that may be running. The engine's other QPs wait meanwhile.
+const MAX_WAIT: Duration = Duration::from_millis(100);
 
-/// A shared region that a peer has mapped under a grant.
+/// A shared region of which a peer has a direct mapping.
 pub struct PeerMapping {
     pub link: ShmRing,
     pub ticket: Ticket,
@@ -24,8 +25,8 @@ pub struct PeerMapping {
     pub process: Option<u32>,
 }
 
-/// All of a NIC's mappings, by the address of their memory. Moving the memory ends each grant on
-/// it, whichever engine gave that, so they are kept apart from the engines and their locks.
+/// All of a NIC's mappings, by the address of their memory. Moving memory revokes each mapping of
+/// it, whichever engine issued that, so they are kept apart from the engines and their locks.
 pub struct PeerMappings {
     by_memory: Mutex<BTreeMap<usize, Vec<Arc<PeerMapping>>>>,
     barrier: Barrier,
@@ -36,12 +37,13 @@ impl PeerMapping {
         self.region.shared().map_or(0, |memory| memory.address())
     }
 
-    /// After the grant has ended: waits for its use to end, or gives the bytes still being copied.
+    /// After the revocation: waits for the peer's access to end, or gives the bytes still being
+    /// copied.
     fn stalled_copy(&self) -> Option<Span<'_>> {
         let start = Instant::now();
         loop {
             let ([at, len], waited) = (self.ticket.part_in_use(&self.link)?, start.elapsed());
-            if waited > PATIENCE || waited > GRACE && self.process.is_some_and(is_off_cpu) {
+            if waited > MAX_WAIT || waited > GRACE && self.process.is_some_and(is_off_cpu) {
                 return self.region.span().get(at as usize, len as usize).filter(|_| len != 0);
             }
             uncancelled(|| std::thread::sleep(Duration::from_micros(20)));
@@ -58,7 +60,8 @@ impl PeerMappings {
         Self { by_memory: Mutex::default(), barrier }
     }
 
-    /// Adds what `direct_mapping` makes, unless grants are being ended. Its memory does not move meanwhile.
+    /// Adds what `direct_mapping` makes, unless a revocation is in progress. No memory moves
+    /// meanwhile.
     pub fn add(
         &self,
         direct_mapping: impl FnOnce() -> Option<PeerMapping>,
@@ -69,15 +72,16 @@ impl PeerMappings {
         Some(mapping)
     }
 
-    /// Takes mappings whose grants have ended, all from the requester on `channel`, and returns
-    /// once it can no longer touch the owner's memory through them.
+    /// Takes revoked mappings, all of the requester on `channel`, and returns once that can no
+    /// longer touch the owner's memory through them.
     pub fn remove(&self, ended: &[Arc<PeerMapping>], channel: &Channel) {
         let mut by_memory = lock(&self.by_memory);
         self.barrier.heavy_everywhere();
         for mapping in ended {
             let address = mapping.memory_address();
             let all = by_memory.entry(address).or_default();
-            // A killed requester leaves its mark behind. If the move fails, waiting is all that is safe.
+            // A killed requester leaves its in-use flag set. If the move fails, only waiting is
+            // safe.
             while mapping.ticket.is_in_use(&mapping.link)
                 && !channel.has_hung_up()
                 && mapping.stalled_copy().is_some()
@@ -90,7 +94,7 @@ impl PeerMappings {
         }
     }
 
-    /// Ends every grant on a region's memory, and leaves the old pages to the copies that stall.
+    /// Revokes every mapping of a region's memory, and leaves the old pages to the stalled copies.
     fn move_memory(&self, region: &Registered, all: &[Arc<PeerMapping>]) -> std::io::Result<()> {
         all.iter().for_each(|mapping| mapping.ticket.end(&mapping.link));
         self.barrier.heavy_everywhere();

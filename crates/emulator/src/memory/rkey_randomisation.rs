@@ -1,17 +1,17 @@
 //! Keys that are hard to guess, for a device that faces a network.
 //!
-//! All of a key is random but the low byte of its index. That counts up as ever, so that keys
-//! spread over the [cache](crate::memory::key_cache) just as they do without an address.
+//! All of a key is random but the low byte of its index. That byte counts up, so that keys spread
+//! over the key cache just as they do without an address.
 
 use bnxt_re_backend::Key;
 use bnxt_re_os::secret;
 use std::collections::BTreeMap;
 
-/// Which place in the key table each index stands for.
+/// The entry of the key table for each random index.
 #[derive(Debug, Default)]
 pub struct RkeyRandomisation {
     places: BTreeMap<usize, usize>,
-    /// Each place's index, and the one before, by which a stale key is still known for one.
+    /// Each entry's index, and its previous one, by which a stale key is still reported as revoked.
     indices: Vec<[usize; 2]>,
 }
 
@@ -20,7 +20,7 @@ impl RkeyRandomisation {
         self.places.get(&key.index()).copied()
     }
 
-    /// A new key for a place.
+    /// A new key for an entry.
     pub fn draw(&mut self, place: usize) -> Key {
         let key = loop {
             let key = Key(secret() as u32 & !0xff00 | u32::from(place as u8) << 8);

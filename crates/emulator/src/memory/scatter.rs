@@ -1,11 +1,11 @@
-//! Copying between a fragment and a list of scatter entries.
+//! Copying between a fragment and a list of SGEs.
 
 use super::{Claim, KeyCache};
 use bnxt_re_backend::{Access, KeyRefusal, PdId};
 use bnxt_re_hw::Sge;
 use bnxt_re_os::{Span, Transfer};
 
-/// Why a list could not serve.
+/// Why a list of SGEs could not be used.
 pub enum ListFault {
     Key(Box<KeyRefusal>),
     /// It ended this many bytes early.
@@ -21,7 +21,7 @@ pub enum Direction {
     Scatter,
 }
 
-/// Copies between `flat` and the list's bytes from `offset` on. An entry that is used at all is
+/// Copies between `flat` and the list's bytes from `offset` on. An SGE that is used at all is
 /// checked whole, and an empty one is not checked.
 #[inline(always)]
 pub fn copy(

@@ -15,7 +15,8 @@ use bnxt_re_os::sync::{Mutex, lock};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-/// Enough to give way once on a crowded core, where the time that others take is no waste.
+/// Enough to yield once on an oversubscribed core, where the time that other threads take is not
+/// wasted.
 const LEAST_POLLS: u32 = POLL_BUDGET + 1;
 const POLLS_PER_CLOCK_READ: u32 = 32;
 
@@ -52,8 +53,8 @@ impl Engines {
         }
     }
 
-    /// Runs the device for a short while, until `take` gives an event. If it gives none, the
-    /// background thread has taken over, and the caller may sleep.
+    /// Runs the engines for a short while, until `take` gives an event. If it gives none, the
+    /// progress thread has taken over, and the caller may sleep.
     pub fn busy_poll<T>(&self, busy_poll: &BusyPoll, take: impl Fn() -> Option<T>) -> Option<T> {
         let engines = || busy_poll.engines.load(Relaxed);
         let look = || {
@@ -87,7 +88,8 @@ impl Engines {
         look: impl FnMut() -> Option<T>,
     ) -> Option<T> {
         let spin = || self.spin(timeout, look);
-        // With no hog, a spin gives way to whoever needs the core.
+        // With no CPU-bound neighbour, a spin yields to any thread that needs the core, so it needs
+        // no backoff.
         if self.neighbours.are_near(Instant::now) {
             with_backoff(&busy_poll.backoff_beside_neighbour, spin)
         } else {
@@ -111,8 +113,8 @@ impl Engines {
         }
     }
 
-    /// In a crowd the background thread would come first to all that could earn a lease, and each
-    /// message would wake it meanwhile.
+    /// When oversubscribed, the progress thread takes all the work, so the program would never
+    /// enter polling mode, and each message would cost a wake-up.
     fn poll_if_oversubscribed(&self, engines: u32) {
         let oversubscribed =
             self.cells_in(engines).filter(|cell| cell.oversubscription.is_severe());

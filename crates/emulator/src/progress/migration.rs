@@ -1,24 +1,24 @@
-//! Moving the background thread off the core of a peer that keeps waking it.
+//! Moving the progress thread off the core of a peer that keeps waking it.
 //!
-//! The scheduler may wake a thread on its waker's core though another is idle. The two then take
-//! turns there, and since only one is ever ready to run, nothing moves either of them.
+//! The scheduler may wake a thread on its waker's core though another is idle. The two threads then
+//! take turns there, and since only one is ever runnable, the load balancer moves neither.
 
 use crate::backoff::AdaptiveBackoff;
 use nix::sched::{sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use std::time::{Duration, Instant};
 
-/// This many wake-ups from its own core, each so soon after the last, are worth a move.
+/// The thread moves after this many wake-ups from its own core, each this soon after the last.
 const STREAK: u32 = 4;
 const SOON: Duration = Duration::from_micros(200);
-/// A move has paid if no other is called for within this time.
+/// A move counts as useful if no other is needed within this time.
 const LASTING: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub struct Migration {
     last_wake: Option<Instant>,
     streak: u32,
-    /// When it moved, until that has been judged.
+    /// When it last moved, until that move has been counted as useful or not.
     moved: Option<Instant>,
     backoff: AdaptiveBackoff,
 }
@@ -38,7 +38,7 @@ impl Migration {
         self.moved.is_some()
     }
 
-    /// Ends a move. One that had to wait for a busy core has not paid, however long it lasts.
+    /// Ends a move. One that had to wait for a busy core counts as a failure.
     pub fn arrive(&mut self, now: Instant) {
         if self.moved.replace(now).is_some_and(|left| now - left >= SOON) {
             self.backoff.note(false);
@@ -47,14 +47,14 @@ impl Migration {
     }
 }
 
-/// Goes to any other core that this thread may use, and stays free to come back.
+/// Migrates to any other core that this thread may use, and then restores its affinity.
 pub fn leave(core: usize) -> nix::Result<()> {
     let this_thread = Pid::from_raw(0);
     let allowed = sched_getaffinity(this_thread)?;
     let mut others = allowed;
     others.unset(core)?;
     sched_setaffinity(this_thread, &others)?;
-    // A change made from outside meanwhile stands.
+    // An affinity that somebody else has set meanwhile is kept.
     if sched_getaffinity(this_thread)? == others {
         sched_setaffinity(this_thread, &allowed)?;
     }

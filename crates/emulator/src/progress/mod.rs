@@ -32,13 +32,13 @@ const MAX_ENGINES: usize = 8;
 #[repr(align(128))]
 pub struct EngineCell {
     pub engine: BiasedLock<Engine>,
-    /// Moves with each poll. Racing polls may lose a count, which does no harm.
+    /// Counts polls, for the watchdog. Racing polls may lose a count, which does no harm.
     pub heartbeat: AtomicU32,
     oversubscription: Oversubscription,
     pub waker: Arc<Waker>,
 }
 
-/// One QP's way to its engine, which saves looking the QP up.
+/// One QP's doorbell page, which knows the QP's engine and slot.
 pub struct SendPage {
     pub cell: Arc<EngineCell>,
     pub slot: usize,
@@ -145,7 +145,7 @@ impl Engines {
         let poll = |cell: &EngineCell| match cell.engine.try_lock() {
             Some(engine) => self.poll_engine(cell, engine) == Progress::Moved,
             None => {
-                // Its holder may be waiting for this core.
+                // The lock's holder may be waiting for this core.
                 cell.beat();
                 if !neighbours::spare_wait() {
                     cell.oversubscription.yield_core(&self.neighbours);
@@ -174,8 +174,8 @@ impl Engines {
         Progress::Idle
     }
 
-    /// Spends an empty poll on others: the engines that this one talks to in this process,
-    /// unless another thread is running them, and now and then the rest of the machine.
+    /// After an empty poll: runs the engines of this NIC that this one has links with, unless
+    /// another thread is running them. Once the poll budget is spent, it also yields the core.
     #[inline(never)]
     fn idle(&self, cell: &EngineCell, mut engine: BiasedGuard<'_, Engine>) -> Progress {
         let (budget_spent, siblings) = (engine.polls_left == 0, engine.links.siblings);
@@ -185,7 +185,8 @@ impl Engines {
             engine.polls_left = cell.oversubscription.poll_budget();
             engine.links.outbound.iter_mut().for_each(|(_, link)| link.wake_if_stalled());
             if cell.oversubscription.is_severe() {
-                // The background thread would come first to all that could earn a lease.
+                // When oversubscribed, the progress thread takes all the work, so the program would
+                // never enter polling mode.
                 engine.count_useful_poll(true, true);
             }
         }
@@ -204,8 +205,9 @@ impl Engines {
             && !helped
             && cell.oversubscription.give_way(links, &self.neighbours, || cell.beat())
         {
-            // "Empty" must not be milliseconds old: libfabric would take a disconnection
-            // that came meanwhile as the failure of a send that had succeeded before it.
+            // Poll again, so that "empty" is not milliseconds old: libfabric would take a
+            // disconnection that came meanwhile as the failure of a send that had succeeded before
+            // it.
             if let Some(mut engine) = cell.engine.try_lock() {
                 engine.poll();
             }

@@ -1,7 +1,8 @@
-//! Sharing a core with a thread that only computes, which takes a whole time slice from a yield.
+//! Detecting a CPU-bound neighbour: a thread on the same core that keeps a whole time slice after
+//! each yield.
 //!
-//! A program that only polls must yield all the same, or a peer on its core would wait as long.
-//! One that can sleep does better to, since the scheduler lets a waking thread in at once.
+//! A program that only polls must yield all the same, or a peer on its core would wait as long. One
+//! that can sleep does better to sleep, since the scheduler lets a waking thread in at once.
 
 use bnxt_re_os::sync::{Mutex, lock};
 use std::cell::Cell;
@@ -9,34 +10,36 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-/// A yield has gone to a hog if it outlasts both the shortest time slice and what peers could take.
+/// A yield is long if it outlasts both the shortest time slice and what the peers on all links
+/// could take.
 const SHORTEST_SLICE: Duration = Duration::from_millis(1);
 const PER_LINK: Duration = Duration::from_micros(200);
-/// A hog takes most yields. One long yield after this many short ones is a hiccup.
+/// A neighbour makes most yields long. One long yield after this many short ones is ignored.
 const SHORT_RUN: u32 = 8;
-/// How long no sleeper yields after that. A peer that is starting up looks like a hog too, so the
-/// time is short at first, and grows each time that one comes back soon after it.
+/// For how long a neighbour is remembered. A peer that is starting up looks like one too, so the
+/// time is short at first, and grows each time that a neighbour reappears soon after it.
 const SHORTEST_MEMORY: Duration = Duration::from_millis(4);
 const LONGEST_MEMORY: Duration = Duration::from_millis(256);
 const GROWTH: u32 = 4;
 const SOON: Duration = Duration::from_millis(50);
 
-/// More than a sleeper makes between two warnings. A thread that makes more is only polling.
+/// More lock waits than a thread that sleeps makes between two armings. A thread that makes more is
+/// only polling.
 const SPARED_WAITS: u32 = 128;
 
 thread_local! {
-    /// How many more waits for an engine this thread makes with no yield.
+    /// How many more waits for an engine's lock this thread makes without yielding.
     static SPARED: Cell<u32> = const { Cell::new(0) };
 }
 
-/// What a NIC's yields have shown. Racing ones may lose an update.
+/// What a NIC's yields have shown. Racing threads may lose an update.
 pub struct CpuBoundNeighbours {
     epoch: Instant,
-    /// Nanoseconds from the epoch to the end of the last hog's memory, or zero once that has passed.
+    /// Nanoseconds from the epoch until the last neighbour is forgotten, or zero once it has been.
     until: AtomicU64,
     /// Yields since the last long one.
     short_yields: AtomicU32,
-    /// When the last hog was met, and how long its memory was.
+    /// When a neighbour was last seen, and for how long it was to be remembered.
     last: Mutex<(Instant, Duration)>,
 }
 
@@ -50,7 +53,7 @@ impl CpuBoundNeighbours {
         }
     }
 
-    /// Takes note of a yield that began at `start`, by an engine with this many lanes.
+    /// Records a yield that began at `start`, by an engine with this many links.
     pub fn note_yield(&self, start: Instant, away: Duration, links: usize) {
         let since_long = self.short_yields.load(Relaxed);
         let is_long = away > SHORTEST_SLICE.max(PER_LINK * links as u32);
@@ -69,7 +72,7 @@ impl CpuBoundNeighbours {
         }
     }
 
-    /// Whether one has lately had the core.
+    /// Whether a neighbour has lately had the core.
     pub fn are_near(&self, now: impl FnOnce() -> Instant) -> bool {
         let until = self.until.load(Relaxed);
         let is_over = until != 0 && now() - self.epoch >= Duration::from_nanos(until);
@@ -79,7 +82,7 @@ impl CpuBoundNeighbours {
         until != 0 && !is_over
     }
 
-    /// For a thread that can sleep: whether one is near. If so, it is spared its next yields.
+    /// The same, for a thread that is able to sleep. If so, the thread skips its next yields.
     pub fn warn_sleeper(&self, now: impl FnOnce() -> Instant) -> bool {
         let are_near = self.are_near(now);
         SPARED.set(if are_near { SPARED_WAITS } else { 0 });
@@ -87,12 +90,12 @@ impl CpuBoundNeighbours {
     }
 }
 
-/// Whether this thread leaves out the yield of an idle spell. It will not leave out the next.
+/// Whether this thread skips the yield that ends its poll budget. It will not skip the next.
 pub fn skip_yield() -> bool {
     SPARED.take() != 0
 }
 
-/// Whether this thread leaves out a yield to the holder of an engine.
+/// Whether this thread skips a yield to the holder of an engine's lock.
 pub fn spare_wait() -> bool {
     SPARED.replace(SPARED.get().saturating_sub(1)) != 0
 }
@@ -117,13 +120,13 @@ mod tests {
     }
 
     #[test]
-    fn a_hog_that_keeps_coming_back_is_remembered_for_longer() {
+    fn a_neighbour_that_keeps_coming_back_is_remembered_for_longer() {
         assert_eq!(memories(SLICE, 2, SLICE), [0, 4, 16, 64, 256, 256]);
         assert_eq!(memories(SLICE, 2, SOON), [0, 4, 4]);
     }
 
     #[test]
-    fn peers_are_no_hog_and_a_slow_start_is_soon_forgotten() {
+    fn peers_are_no_neighbour_and_a_slow_start_is_soon_forgotten() {
         assert_eq!(memories(SLICE, 126, SLICE), [0, 0]);
         assert_eq!(memories(SHORTEST_SLICE, 0, SLICE), [0, 0]);
         let (start, away) = (Instant::now(), 20 * SLICE);
@@ -133,7 +136,7 @@ mod tests {
     }
 
     #[test]
-    fn long_yields_among_many_short_ones_are_no_hog() {
+    fn long_yields_among_many_short_ones_are_no_neighbour() {
         let start = Instant::now();
         let neighbours = CpuBoundNeighbours::new(start);
         for short in [SHORT_RUN, SHORT_RUN, SHORT_RUN - 1] {
@@ -144,7 +147,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_sleeper_beside_a_hog_is_spared_and_not_for_long() {
+    fn only_a_sleeper_beside_a_neighbour_skips_yields_and_not_for_long() {
         let start = Instant::now();
         let neighbours = CpuBoundNeighbours::new(start);
         assert!(!neighbours.warn_sleeper(|| start) && !skip_yield());

@@ -8,8 +8,9 @@ use bnxt_re_os::pinning::{DirectAccess, Subscription};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// An engine's holder may be waiting for the allocator whose call we are in. One that has held on
-/// for this long is taken to be, so it is in no copy, and it will find its cache empty.
+/// The holder of an engine's lock may be waiting for the allocator whose call we are in. One that
+/// has held the lock for this long is assumed to be. It is then in no copy, and will find its key
+/// cache empty.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct EngineAccess {
@@ -29,7 +30,7 @@ impl DirectAccess for EngineAccess {
     }
 }
 
-/// Has each engine stopped before any registered page moves, for as long as the result lives.
+/// Has each engine stop before any registered page moves, for as long as the result lives.
 pub(super) fn subscribe(cells: &[Arc<EngineCell>]) -> Vec<Subscription> {
     let access = |cell: &Arc<EngineCell>| EngineAccess {
         cache: cell.engine.lock().cx.keys.invalidator(),

@@ -20,12 +20,11 @@ use std::time::{Duration, Instant};
 
 /// How long to spin for more traffic before sleeping. Waking takes about this long.
 pub const SPIN: Duration = Duration::from_micros(50);
-/// While busy, how often to look at sockets and timers.
+/// While busy, how often to check sockets and timers.
 const LOOK_AROUND: Duration = Duration::from_micros(200);
 const LOOKS_PER_TURN: u32 = 32;
 
-/// Decides whether to spin. With no core free that cannot pay: the thread that would send more
-/// is the one kept waiting.
+/// Decides whether to spin. With no core free that cannot help, since it keeps the sender waiting.
 #[derive(Default)]
 struct Spinning {
     backoff: AdaptiveBackoff,
@@ -56,18 +55,19 @@ impl Spinning {
 pub struct ProgressThread {
     engines: Engines,
     stopping: Arc<AtomicBool>,
-    /// Connections whose greeting has not come.
+    /// Accepted connections whose handshake has not come.
     connecting: Slab<Channel>,
-    /// Whether connecting were left waiting for want of a descriptor.
+    /// Whether connections were left in the backlog for lack of descriptors.
     must_accept: bool,
-    /// A bit for each engine that this thread is running, and for each whose peers know it.
+    /// A bit for each engine that this thread is running, and for each whose peers have been told
+    /// not to wake it.
     running: u32,
     suppressing: u32,
     /// Each engine's heartbeat at the last tick, and when this thread began to run it.
     beats_at_tick: Vec<u32>,
     beats_at_start: Vec<u32>,
     next_tick: Instant,
-    /// A lease ends when this passes with no poll.
+    /// Polling mode expires when this passes with no poll.
     tick_millis: u8,
     last_work: Instant,
     /// Whether an earlier turn since the last sleep found work.
@@ -157,7 +157,8 @@ impl ProgressThread {
                     self.serve_wakeup(engine.into());
                 }
             }
-            // With a lease, the program's polls take the packets, and its end asks for them again.
+            // In polling mode the program's polls take the packets. The socket is rearmed when that
+            // ends.
             EpollSource::Wire { engine } if cell(engine).waker.is_polling_any() => {}
             EpollSource::Wire { engine } => self.serve_wakeup(engine.into()),
         }
@@ -186,7 +187,7 @@ impl ProgressThread {
         }
     }
 
-    /// Tells a caller why its lane cannot be taken. Its QPs try again, as after any silence.
+    /// Tells a peer why its link cannot be accepted. Its QPs try again, as after a timeout.
     fn decline(&self, channel: &Channel, error: &io::Error) {
         let errno = error.raw_os_error().unwrap_or(nix::libc::EPROTO);
         self.explain_declining(errno);
@@ -204,7 +205,7 @@ impl ProgressThread {
         });
     }
 
-    /// Takes a caller's lane. Hanging up on any other greeting tells it all it needs to know.
+    /// Reads a connection's first message: a new link, or an inquiry. Any other gets a hang-up.
     fn greet(&mut self, index: usize) {
         let Some(greeting) = self.connecting.get_mut(index).map(Channel::receive) else { return };
         if matches!(greeting, Received::Nothing) {
@@ -234,7 +235,7 @@ impl ProgressThread {
         }
     }
 
-    /// Ends the leases of engines that were not polled during a whole tick.
+    /// The watchdog: ends polling mode for the engines that were not polled during a whole tick.
     fn tick(&mut self, now: Instant, was_ticking: bool) {
         let longest =
             self.engines.cells.iter().map(|cell| cell.oversubscription.tick_millis()).max();
@@ -273,20 +274,20 @@ impl ProgressThread {
         self.last_work = Instant::now();
     }
 
-    /// Runs each engine once, lets go of those that can do without, and gives the time.
+    /// Runs each engine once, releases those that no longer need this thread, and gives the time.
     fn turn(&mut self) -> Instant {
         let mut worked = false;
-        // Reading the clock costs more than a look.
+        // Reading the clock costs more than a look at the rings.
         let looks = if self.spinning.backoff.is_backed_off() { 1 } else { LOOKS_PER_TURN };
         for index in bits(self.running) {
             let cell = &self.engines.cells[index];
             if cell.heartbeat.load(Relaxed) != self.beats_at_start[index] {
-                // The program is polling, so it is best left alone.
+                // The program is polling, so it runs the engine.
                 self.release(index);
             } else if let Some(mut engine) = cell.engine.try_lock()
                 && (0..looks).any(|_| engine.run())
             {
-                // Traffic is flowing, so peers can be spared their fences.
+                // Traffic is flowing, so peers need neither wake this thread nor fence.
                 if self.worked_before && self.suppressing & 1 << index == 0 {
                     Role::BOTH.into_iter().for_each(|role| engine.suppress_wakeups(role));
                     self.suppressing |= 1 << index;
@@ -310,7 +311,7 @@ impl ProgressThread {
         now
     }
 
-    /// If its wakers keep having to share this core, goes to spin on another.
+    /// Migrates to another core, if the peers that wake this thread keep sharing this one.
     fn leaves_shared_core(&mut self, now: Instant) -> bool {
         let Ok(core) = nix::sched::sched_getcpu() else { return false };
         let mut engines =
@@ -329,7 +330,7 @@ impl ProgressThread {
         has_left
     }
 
-    /// Stops running an engine, unless work came just as its peers were told.
+    /// Stops running an engine, unless work came just as its peers were asked for wake-ups.
     fn release(&mut self, index: usize) {
         self.suppressing &= !(1 << index);
         let cell = &self.engines.cells[index];

@@ -15,10 +15,10 @@ use bnxt_re_os::Mirrored;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Work that must wait until the engine has published its answers and completions.
+/// Work that must wait until the engine has published its responses and completions.
 #[derive(Clone, Copy)]
 pub enum Deferred {
-    /// The QP in this slot has stopped, and owes its terminal CQEs.
+    /// The QP in this slot has stopped, and must write its terminal CQEs.
     Terminate(usize),
     /// This CQ has overrun, so its QPs must stop.
     Overrun(CqId),
@@ -35,7 +35,8 @@ pub struct Context {
     pub congestion: Box<Congestion>,
     pub counters: Mirrored<Counters>,
     pub deferred: Vec<Deferred>,
-    /// Receive CQEs, held until their fragments are acknowledged: a program may exit on one.
+    /// Receive CQEs, held until their fragments are acknowledged, since a program may exit on
+    /// seeing one.
     staged: Vec<(CqId, Cqe, bool)>,
     generations: u32,
     /// Whether hooks observe the traffic or may inject faults, or valgrind is running.
@@ -90,7 +91,7 @@ impl Context {
         &mut outbox.batches[usize::from(path.is_remote)]
     }
 
-    /// Writes a CQE now, unless chaos puts it off.
+    /// Writes a CQE now, unless a hook delays it.
     #[inline(always)]
     pub(super) fn complete(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
         if self.is_hooked {
@@ -106,9 +107,9 @@ impl Context {
         }
     }
 
-    /// Each of a watched engine's CQEs reaches its ring through here.
+    /// Shows a CQE to the hooks, and writes it.
     pub(super) fn write_cqe(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
-        // The CQ may be shared with another engine, and they must be shown in its order.
+        // The hooks are called under the CQ's lock, so that they see a shared CQ's CQEs in order.
         let shown = |writer: &mut CqWriter| {
             self.common.observe(|hooks| hooks.completion(cq, cqe));
             writer.push(cqe, solicited)
@@ -167,7 +168,7 @@ impl Context {
     }
 }
 
-/// Counts bytes that were moved, and the messages that they made whole.
+/// Counts bytes that were moved, and the messages that they completed.
 #[inline(always)]
 pub fn count(traffic: &mut Traffic, kind: WqeType, bytes: u32, messages: u32) {
     traffic.bytes += u64::from(bytes);

@@ -18,18 +18,18 @@ const BTH_DETH_AND_ICRC: u32 = 12 + 8 + 4;
 const MAX_PAYLOAD: u32 = Mtu::B4096.bytes();
 /// A Q_Key with this bit stands for the sender's own.
 const OWN_QKEY: u32 = 1 << 31;
-/// How long a full lane may stand still before datagrams for it are dropped.
+/// How long a full link may make no progress before datagrams for it are dropped.
 const FULL_LINK_TIMEOUT: Duration = Duration::from_millis(250);
 const UNREAD_FAILURES_KEPT: usize = 256;
 
-/// Records a datagram that `qp` sent or was sent, and that went nowhere.
+/// Records the drop of a datagram that `qp` sent or should have received.
 #[cold]
 pub fn record_drop(qp: QpNum, from: QpNum, to: QpNum, refusal: Refusal, cx: &mut Context) {
     cx.counters.datagrams_dropped += 1;
     cx.common.record(qp, Cause::Dropped { from, to, refusal });
 }
 
-/// The lane that a datagram for this host would take.
+/// The link for a datagram to this host.
 #[inline(always)]
 fn find_link(
     at: &Destination,
@@ -45,7 +45,7 @@ fn find_link(
 }
 
 impl Qp {
-    /// The handle that a WQE's datagram is to take, if it may be sent.
+    /// Checks a UD WQE, and gives its address handle.
     #[inline(always)]
     fn check_datagram<'a>(
         &self,
@@ -68,7 +68,7 @@ impl Qp {
         }
     }
 
-    /// Sends the WQE at the cursor. It completes at once, whatever becomes of it.
+    /// Sends the WQE at the cursor. It completes at once, even if the datagram is dropped.
     #[inline(never)]
     pub(super) fn send_datagram(
         &mut self,
@@ -120,7 +120,7 @@ impl Qp {
                     let tag =
                         Tag::new().with_length(bytes as u16).with_kind(kind).with_datagram(true);
                     let fragment = Fragment {
-                        // Answers matter only when their room is needed.
+                        // The response is needed only when its room in the ring is.
                         tag: tag
                             .with_solicited(flags.contains(WqeFlags::SOLICITED))
                             .with_quiet(!link.ring.is_half_full()),
@@ -138,7 +138,7 @@ impl Qp {
         };
         if let Some(refusal) = dropped {
             let wqe = self.sq.next_wqe()?;
-            // Its keys are checked as if it had left.
+            // Its lkeys are checked as if it had been sent.
             self.gather(&wqe, 0, Span::from(&mut vec![0; length as usize][..]), cx)?;
             record_drop(self.number, self.number, to, refusal, cx);
         }
@@ -148,7 +148,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Waits for a full lane, but not for ever: this QP has other destinations.
+    /// Waits for room in a full link, but not for ever: this QP has other destinations.
     #[cold]
     fn await_room(&mut self, link: u32, taken: u32, cx: &mut Context) -> Stall {
         self.sq.waiting &= self.sq.link == Some(link);
@@ -207,7 +207,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Takes the consequences of having refused a datagram. Only a bad receive stops the QP.
+    /// Drops a datagram that it has refused. Only a bad receive stops the QP.
     #[cold]
     pub(super) fn on_datagram_refused(
         &mut self,

@@ -18,7 +18,7 @@ use bnxt_re_hw::{HEADER_SLOTS, Psn, RdmaHeader, ReceiveFlags, SLOT_BYTES, WqeFla
 use bnxt_re_os::{Span, valgrind};
 use slab::Slab;
 
-/// Fragments served before they are acknowledged, and the bytes that count as one.
+/// The fragments that are served before they are acknowledged. Each 512 bytes count as one more.
 pub const BATCH: u32 = 64;
 const BYTES_PER_FRAGMENT: u32 = 512;
 pub const BATCH_BYTES: u32 = BATCH * BYTES_PER_FRAGMENT;
@@ -30,8 +30,8 @@ pub fn weight(tag: Tag) -> u32 {
     1 + u32::from(tag.length()) / BYTES_PER_FRAGMENT
 }
 
-/// If a fragment is the expected one and a whole message of this type, the route of the next.
-/// A SEND may have an immediate.
+/// If a fragment is the expected one and a whole message with this opcode, gives the route of the
+/// next. A SEND may have an immediate.
 #[inline(always)]
 fn whole_message(fragment: &Fragment, kind: WqeType, expected: Route, mtu: Mtu) -> Option<Route> {
     let plain = Tag::new().with_kind(kind).with_first(true).with_last(true).with_mtu(mtu as u8);

@@ -45,7 +45,7 @@ pub struct Qp {
     sq: Requester,
     rq: Responder,
     number: QpNum,
-    /// Its place in its engine's table.
+    /// Its index in its engine's table of QPs.
     slot: u32,
     transport: Transport,
     state: QpState,
@@ -53,18 +53,18 @@ pub struct Qp {
     handle: u64,
     send_cq: CqId,
     recv_cq: CqId,
-    /// As last set. The state and the PSNs have moved on since.
+    /// The attributes as last set. The state and the PSNs have moved on since.
     attributes: QpAttributes,
     destination: Option<Destination>,
     /// Why it, or its send queue, has stopped.
     failure: Option<Arc<Cause>>,
-    /// Why UD receives failed, for those whose completions are unread.
+    /// Why UD receives failed, for those whose completions have not been polled.
     receive_failures: VecDeque<Arc<Cause>>,
     /// Its place among the QPs that the NIC has made, from 1. Unlike its number, that is the same
     /// on every run.
     nth: u64,
     fault_state: Option<Box<FaultState>>,
-    /// The widest requests that its send queue has room for.
+    /// How many requests of the largest size its send queue holds.
     send_depth: u32,
     gauge: Option<Arc<dyn Gauge>>,
     history: Box<History>,
@@ -155,7 +155,7 @@ impl Qp {
         }
     }
 
-    /// Applies a change whole, or refuses it and changes nothing.
+    /// Applies the whole of a change, or refuses it and changes nothing.
     pub fn modify(
         &mut self,
         change: &QpAttributes,
@@ -207,7 +207,7 @@ impl Qp {
         if matches!(from, QpState::Rtr | QpState::Sqe) {
             self.fault_state.iter_mut().for_each(|fault_state| fault_state.restart());
         }
-        // A peer on another host, or with a number too large for this one, is no QP here.
+        // A route names only QPs of this fabric, in 20 bits. Any other peer is 0 there.
         let is_remote = self.destination.is_some_and(|destination| destination.is_remote);
         let (own, peer) = (
             self.number.0,
@@ -245,7 +245,7 @@ impl Qp {
         }
     }
 
-    /// Records a failure that nobody asked for.
+    /// Records a failure that the program did not ask for, as it does by moving a QP to ERR.
     fn record_failure(&self, cause: Cause, cx: &mut Context) -> Arc<Cause> {
         cx.counters.failures += 1;
         cx.common.record(self.number, cause)
@@ -260,7 +260,8 @@ impl Qp {
         }
     }
 
-    /// Tells the driver that this QP will write no more CQEs, so that it may flush.
+    /// Writes the terminal CQEs, which tell the driver that this QP will write no more, so that it
+    /// may flush.
     pub fn terminate(&mut self, cx: &mut Context) {
         self.explain_flush(&cx.common);
         self.return_shared_receive(cx);
@@ -272,7 +273,8 @@ impl Qp {
         };
         let cqe =
             Cqe { body: body.to_words(), control: CqeControl::new().with_kind(CqeType::TERMINAL) };
-        // The send CQ's goes first: the other may start a flush of sends that this one completes.
+        // The send CQ gets its CQE first. The other may make the driver flush sends that this one
+        // completes.
         cx.complete(self.send_cq, cqe, true);
         if self.recv_cq != self.send_cq {
             cx.complete(self.recv_cq, cqe, true);

@@ -1,4 +1,4 @@
-//! An engine's hold on CQs and SRQs, which need a lock only if another engine uses them too.
+//! An engine's CQs and SRQs. One needs a lock only if another engine uses it too.
 
 use bnxt_re_os::sync::{Mutex, lock};
 use std::sync::Arc;
@@ -43,7 +43,7 @@ impl<T> Placements<T> {
         self.0[id as usize] = placed;
     }
 
-    /// A hold on the object for another engine.
+    /// Puts the object behind a lock, and gives a reference to it for another engine.
     pub fn share(&mut self, id: u32) -> Placed<T> {
         let shared = match std::mem::take(&mut self.0[id as usize]) {
             Placed::Absent => return Placed::Absent,

@@ -4,7 +4,7 @@ use bnxt_re_backend::{Error, Fill, PdId, ReceiveRing, Result, within};
 use bnxt_re_hw::{Doorbell, HEADER_SLOTS, MAX_SGE, ReceiveHeader, Sge, WqeType};
 use bnxt_re_os::Ring;
 
-/// A receive, copied out of its ring, whose entry the driver may then use again.
+/// A receive WQE, copied out of its ring so that the driver may reuse the entry.
 #[derive(Default)]
 pub struct Receive {
     pub tag: u32,
@@ -25,7 +25,7 @@ impl Receive {
         &self.entries[..self.count.min(MAX_SGE)]
     }
 
-    /// The bytes that it holds.
+    /// The sum of its SGEs' lengths.
     pub fn room(&self) -> u32 {
         self.entries().fold(0, |room, sge| room.saturating_add(sge.length.get()))
     }
@@ -38,13 +38,13 @@ pub struct ReceiveReader {
     head: u32,
     /// The driver's index when the doorbell was last looked at.
     tail: u32,
-    /// The first receive that observers have not been shown.
+    /// The first receive that the hooks have not been shown.
     pub shown: u32,
     /// For an SRQ: raise an event when fewer than this remain.
     pub limit: u32,
 }
 
-/// Receives that lie one after another.
+/// Consecutive receives, for the fast path.
 pub struct ReceiveRun<'a> {
     words: &'a Ring,
     at: usize,
@@ -70,7 +70,7 @@ impl ReceiveRun<'_> {
     }
 }
 
-/// If there was a receive, whether it is well formed.
+/// `None` if there was no receive, and otherwise whether it is well formed.
 pub type Taken = Option<bool>;
 
 impl ReceiveReader {
@@ -113,7 +113,7 @@ impl ReceiveReader {
         self.latch(Doorbell::new());
     }
 
-    /// Looks at the doorbell. One that points outside the ring announces nothing.
+    /// Reads the latched doorbell. One that points outside the ring announces nothing.
     #[inline(always)]
     fn refresh(&mut self) {
         let tail = self.receives.registers.latched().index();
@@ -189,7 +189,7 @@ impl ReceiveReader {
         (header, true)
     }
 
-    /// Whether an SRQ has just fallen below its limit, which is then spent.
+    /// Whether an SRQ has just fallen below its limit, which that disarms.
     #[inline]
     pub fn passed_limit(&mut self) -> bool {
         if self.limit == 0 {

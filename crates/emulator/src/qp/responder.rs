@@ -25,7 +25,7 @@ pub enum ReceiveSource {
     Shared(SrqId),
 }
 
-/// Whether a fragment was carried out. The box keeps the usual answer in a register.
+/// A fragment is accepted, or refused with a NAK. The box keeps the usual result in a register.
 pub type Outcome = Result<(), Box<Refusal>>;
 
 #[cold]
@@ -35,17 +35,18 @@ pub fn refuse(refusal: Refusal) -> Outcome {
 
 /// The receiving half of a QP.
 pub struct Responder {
-    /// The route of the next fragment.
+    /// The QP numbers and the PSN that the next fragment must have.
     pub expected: Route,
-    /// The route of the QP's own next fragment, as it was at the last receive.
+    /// The route of the QP's own next request, as it was at the last receive. A change shows that
+    /// the QP has sent since.
     pub route_sent: Route,
-    /// Whether a fragment with that route needs no further admission.
+    /// Whether the QP's state and its peer have been checked since its attributes last changed.
     settled: bool,
     /// Whether it has had a fragment since it was reset.
     established: bool,
     pub access: QpAccess,
     pub mtu: Mtu,
-    /// The type of the message that is part done.
+    /// The opcode of the message that has begun and not ended.
     pub within: Option<WqeType>,
     /// Bytes of that message so far.
     offset: u32,
@@ -94,7 +95,7 @@ impl Responder {
         self.mtu = attributes.path_mtu.unwrap_or_default();
     }
 
-    /// Whether a whole message with the expected route can be taken with no more ado.
+    /// Whether it is between messages, and needs to check only the route of the next.
     #[inline(always)]
     pub fn awaits_message(&self) -> bool {
         self.settled && self.within.is_none()
@@ -149,8 +150,9 @@ impl Qp {
         }
     }
 
-    /// What its peer may do to a region by direct access. Just after a fragment, `mtu` is that one's:
-    /// two QPs whose MTUs differ count PSNs differently. Otherwise it must be between messages.
+    /// What its peer may do to a region by direct access, if it may have any now. If `mtu` is
+    /// given, it is that of a fragment just served, and must be this QP's: otherwise the two count
+    /// PSNs differently. If not, the QP must be between messages.
     pub fn direct_rights(&self, region: &Region, mtu: Option<u8>) -> Option<Access> {
         let is_ready = mtu.map_or(self.rq.awaits_message(), |mtu| mtu == self.rq.mtu as u8);
         self.rq.access.rights_on(region).filter(|_| is_ready)
@@ -161,7 +163,7 @@ impl Qp {
         self.rq.expected = self.rq.expected.plus(packets);
     }
 
-    /// Takes a fragment from either link, in view of the aids if any is on.
+    /// Takes a fragment from either transport.
     #[inline(always)]
     pub fn offer(
         &mut self,
@@ -213,7 +215,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Whether this QP takes anything of that transport now.
+    /// Whether this QP accepts requests of that transport type in its current state.
     pub(super) fn check_open(&self, transport: Transport) -> Result<(), Refusal> {
         if self.transport != transport {
             return Err(Refusal::Transport(self.transport));
@@ -247,7 +249,7 @@ impl Qp {
             cx.common.events.push(AsyncEvent::CommunicationEstablished(self.number));
         }
         self.rq.settled = true;
-        // As on the wire, MTUs that differ matter only to a message that one of them splits.
+        // As on the wire, different MTUs matter only to a message that is longer than one of them.
         let (own, senders) = (self.rq.mtu.bytes(), 128 << tag.mtu());
         if own != senders && remaining > own.min(senders) {
             return refuse(Refusal::Mtu { own, senders });
@@ -339,8 +341,8 @@ impl Qp {
             self.take_receive(cx)?;
         }
         let claim = self.rq.access.claim(kind, (key, address), remaining)?;
-        // An empty transfer names no memory. The claim covers the rest of the message, so
-        // nothing of one that overruns is written.
+        // A transfer of no bytes is not checked against its rkey. The claim covers the rest of the
+        // message, so no byte is written of one that overruns its region.
         if remaining != 0 {
             let [operand, compare] = operands;
             let transfer = match kind {
@@ -375,7 +377,7 @@ impl Qp {
         cx.stage(self.recv_cq, cqe, last.tag.solicited());
     }
 
-    /// Lets go of the receive that is held, and starts its CQE.
+    /// Gives up the receive that is held, and builds the control word of its CQE.
     #[inline(always)]
     pub(super) fn release_receive(&mut self, kind: CqeType, flags: ReceiveFlags) -> CqeControl {
         self.rq.holds_receive = false;
@@ -394,7 +396,8 @@ impl Qp {
         }
     }
 
-    /// An SRQ is never flushed, so a QP that stops in mid-message must give its receive back.
+    /// An SRQ is never flushed, so a QP that stops in mid-message must flush the receive that it
+    /// holds.
     pub(super) fn return_shared_receive(&mut self, cx: &mut Context) {
         if self.rq.holds_receive && self.rq.is_shared() {
             let cqe = self.fail_receive(ReceiveStatus::FLUSHED);
@@ -402,7 +405,7 @@ impl Qp {
         }
     }
 
-    /// Takes the consequences of having refused a fragment.
+    /// Acts on having refused a fragment.
     #[cold]
     pub fn on_refused(&mut self, fragment: Fragment, refusal: Refusal, cx: &mut Context) {
         match fragment.tag.datagram() {

@@ -1,11 +1,11 @@
-//! The QP state machine: which moves exist, and which attributes each takes.
+//! The QP state machine: which transitions exist, and which attributes each takes.
 
 use crate::port::MAX_RD_ATOMIC;
 use bnxt_re_backend::{
     AttributeMask as Mask, Error, QpAttributes, QpState, Result, Transport, within,
 };
 
-/// The attributes that a move needs, and those that it also takes.
+/// A transition's required attributes, and its optional ones.
 fn rule(transport: Transport, from: QpState, to: QpState) -> Option<(Mask, Mask)> {
     use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
     let rc = transport == Transport::Rc;
@@ -33,7 +33,7 @@ fn rule(transport: Transport, from: QpState, to: QpState) -> Option<(Mask, Mask)
     })
 }
 
-/// Lowers a read depth that is past the limit, as Linux's driver does. Programs give the peer's.
+/// Clamps `max_rd_atomic` to the limit, as Linux's driver does. Programs pass their peer's value.
 pub fn cap(attributes: QpAttributes) -> QpAttributes {
     let max_rd_atomic = attributes.max_rd_atomic.map(|depth| depth.min(MAX_RD_ATOMIC));
     QpAttributes { max_rd_atomic, ..attributes }

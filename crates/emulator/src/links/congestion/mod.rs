@@ -1,11 +1,12 @@
-//! The congestion windows that an engine's QPs share, and the order in which they get to send.
+//! The congestion windows that an engine's QPs share, and the order in which those QPs send.
 //!
-//! A socket drops what does not fit its buffer, and no PFC warns the sender. So all QPs that go to
-//! one peer share a window that a socket holds, and a QP that finds it full queues for a turn. It
-//! has sent nothing, so it uses up no retry.
+//! A socket drops what does not fit its buffer, and no PFC warns the sender. So all QPs that send
+//! to one peer share a window that the peer's socket can hold. A QP that finds the window full
+//! queues for a turn. It has sent nothing, so it uses up no retry.
 //!
 //! A QP whose peer is dead would keep its part of the window until it times out. So QPs that
-//! resend have a window apart, and [`silence`] stops counting packets that get no answer.
+//! retransmit have a window of their own, and [`silence`] stops counting packets that get no
+//! response.
 
 mod silence;
 
@@ -49,13 +50,13 @@ pub enum Class {
     Resend,
 }
 
-/// What a QP may do although others are queued.
+/// What a QP may do although others are queued before it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Turn {
-    /// Fill the window. If not even one packet fits, it stays first in the queue.
+    /// Fill the window. If not even one packet fits, the QP stays first in the queue.
     Offered,
     Taken,
-    /// Send one packet that does not count.
+    /// Send one packet that is not charged to the window.
     Probe,
 }
 
@@ -66,9 +67,9 @@ pub struct Share {
     class: Class,
     /// The cost of its outstanding packets.
     bytes: u32,
-    /// The epoch in which those were charged or last answered. A probe has none.
+    /// The epoch in which those packets were charged or last acknowledged. A probe has none.
     epoch: Option<u64>,
-    /// The epoch of its marker, while that has had no response.
+    /// The epoch of the QP's marker packet, while that has had no response.
     marker: Option<u64>,
     queued: Option<Class>,
     pub turn: Option<Turn>,
@@ -104,7 +105,8 @@ struct PeerState {
     /// The size of each window, and what it may grow to.
     size: u32,
     largest: u32,
-    /// Since the last tick: bytes answered, bytes that live QPs had lost, and whether a QP was held up.
+    /// Since the last tick: bytes acknowledged, bytes that live QPs had lost, and whether a QP had
+    /// to queue.
     answered: u64,
     lost: u64,
     was_full: bool,
@@ -112,7 +114,7 @@ struct PeerState {
 }
 
 impl PeerState {
-    /// Follows each tick.
+    /// Halves the windows after heavy loss, or grows them by an eighth. It runs at each tick.
     fn resize(&mut self) {
         // A socket that overflows loses far more than a noisy link does.
         if self.lost * 16 > self.answered {
@@ -139,18 +141,18 @@ pub struct Congestion {
     indices: BTreeMap<Peer, usize>,
     /// What all peers' responses may take of our own socket.
     budget: u32,
-    /// How many peers' normal windows are in use, and so divide that.
+    /// How many peers' normal windows are in use. They divide the budget.
     busy: u32,
     /// The windows that have QPs queued, and have had room made in them.
     ready: Vec<WindowId>,
     /// The peers whose epochs responses may end.
     self_clocked: Vec<usize>,
     is_timed: bool,
-    /// While probes or markers are timed: when the last alarm was, and when the tick ends.
+    /// While probes or markers are being timed: when the timer last fired, and when the tick ends.
     probing: Option<(Instant, Instant)>,
     /// How many outages have ended in a response.
     recoveries: u64,
-    /// At index `n`, that count when one of more than `n` timeouts last did.
+    /// At index `n`: the value of `recoveries` when an outage of more than `n` timeouts last ended.
     recovered_at: Vec<u64>,
 }
 
@@ -246,7 +248,7 @@ impl Congestion {
         share.bytes != 0 && (share.class == Class::Resend || self.charged_in(share).is_none())
     }
 
-    /// Whether it is the engine's only busy QP, which its own window suffices to limit.
+    /// Whether this is the engine's only busy QP, so that its own send window is limit enough.
     fn is_alone(&self, share: &Share) -> bool {
         let window = self.window(share.window());
         share.class == Class::Normal
@@ -298,14 +300,15 @@ impl Congestion {
             share.epoch = (share.turn != Some(Turn::Probe)).then_some(self.epoch(share));
         }
         (share.bytes, share.turn) = (share.bytes + cost, share.turn.and(Some(Turn::Taken)));
-        // If its marker was lost, this packet's response would pass for a very late one to that.
+        // If its marker was lost, the response to this packet would be taken for a very late
+        // response to the marker.
         share.marker = None;
         if let Some(epoch) = self.charged_in(share) {
             self.recount(share.window(), epoch, |charged| charged + cost);
         }
     }
 
-    /// A QP expects no response to what it has sent.
+    /// Frees a QP's charge, since it expects no response to what it has sent.
     pub fn release(&mut self, share: &mut Share) {
         let bytes = std::mem::take(&mut share.bytes);
         if let Some(epoch) = self.charged_in(share) {
@@ -360,13 +363,13 @@ impl Congestion {
     }
 
     /// How many of a QP's timeouts congestion can explain: the most that another QP has had in a
-    /// row, and then recovered from, since this one's began.
+    /// row, and then recovered from, since this QP's timeouts began.
     pub fn excused_timeouts(&self, share: &Share) -> usize {
         let since = share.outage.as_ref().map_or(u64::MAX, |outage| outage.since);
         self.recovered_at.partition_point(|&at| at > since)
     }
 
-    /// Has a QP that lacks room go on when there is some.
+    /// Queues a QP that lacks room.
     pub fn wait(&mut self, share: &mut Share, timers: &mut Timers) {
         if self.awaits_response(share) || share.queued == Some(share.class) {
             return;
@@ -398,7 +401,7 @@ impl Congestion {
         None
     }
 
-    /// The first in a window's queue. It may have stopped waiting since.
+    /// The first QP in a window's queue. It may have stopped waiting since.
     pub fn dequeue(&mut self, id: WindowId) -> Option<RequesterId> {
         self.window_mut(id).queue.pop_front()
     }

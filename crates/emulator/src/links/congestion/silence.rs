@@ -1,10 +1,10 @@
-//! Freeing a window of packets that will never be answered.
+//! Freeing a congestion window of packets that will never get a response.
 //!
-//! Each packet is charged to its peer's current *epoch*, and counts until the next one ends. A
+//! Each packet is charged to its peer's current *epoch*, and counts until the next epoch ends. A
 //! timer ends epochs slowly. Once a window has been silent for a whole tick, responses end them
-//! too: a socket is read in order, so a response shows that all earlier packets have left it. If
-//! no live QP has anything to send, a *marker* draws that response: a duplicate request, which any
-//! responder acknowledges. If nothing at all responds, each queued QP sends a *probe* past the
+//! too: a socket is read in order, so a response shows that all earlier packets have left it. If no
+//! live QP has anything to send, a *marker* draws that response: a duplicate request, which any
+//! responder acknowledges. If nothing at all responds, each queued QP sends a *probe* outside the
 //! window, so that it fails on time.
 
 use crate::links::congestion::{Congestion, Share, WindowId};
@@ -24,14 +24,15 @@ pub struct Liveness {
     pub epoch: u64,
     /// Whether responses end epochs.
     is_self_clocked: bool,
-    /// Whether a packet of this epoch has had one, and whether a marker has left in it.
+    /// Whether a packet of this epoch has had a response, and whether a marker has been sent in it.
     is_confirmed: bool,
     is_marked: bool,
-    /// How many timer_runs this epoch has lasted.
+    /// How often the timer has fired in this epoch.
     timer_runs: u32,
     /// The QP that last had a request succeed, which can send a marker.
     pub live_qp: Option<RequesterId>,
-    /// Since the last tick: any response, an epoch's end, and packets that it found unanswered.
+    /// Since the last tick: whether a response came, an epoch ended, and unanswered packets were
+    /// written off.
     has_heard: bool,
     has_advanced: bool,
     has_written_off: bool,
@@ -54,7 +55,8 @@ impl Congestion {
         liveness.is_self_clocked &= epoch + REORDERING >= liveness.epoch || !liveness.has_advanced;
     }
 
-    /// Any packet from its peer answers a QP's marker, since nothing else was outstanding.
+    /// Any packet from its peer is the response to a QP's marker, since nothing else was
+    /// outstanding.
     pub fn on_packet(&mut self, share: &mut Share) {
         if let Some(epoch) = share.marker.take() {
             self.on_heard(share.peer, epoch);
@@ -97,7 +99,7 @@ impl Congestion {
 
     pub fn on_marker_sent(&mut self, share: &mut Share) {
         let liveness = &mut self.peers[share.peer].liveness;
-        // Of two that are unanswered, a response may be the older one's.
+        // If two markers are outstanding, a response may be the older one's.
         share.marker = share.marker.or(Some(liveness.epoch));
         liveness.is_marked = true;
     }
@@ -150,7 +152,7 @@ impl Congestion {
         }
         let peer = &mut self.peers[index];
         let liveness = &mut peer.liveness;
-        // A marker has its chance first.
+        // Probes wait until a marker has had its chance.
         let may_be_dead = !std::mem::take(&mut liveness.has_heard)
             && (liveness.is_self_clocked || liveness.live_qp.is_none());
         liveness.is_self_clocked &= std::mem::take(&mut liveness.has_written_off);

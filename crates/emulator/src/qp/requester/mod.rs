@@ -20,9 +20,9 @@ use retries::Retries;
 
 /// Why no fragment could be sent.
 pub enum Stall {
-    /// Not until the lane has brought answers.
+    /// It must wait for responses.
     Wait,
-    /// The QP has dealt with it, and is no longer sending.
+    /// The cause has been dealt with, and the QP is no longer sending.
     Handled,
     /// The WQE at the cursor fails, once all before it have finished.
     Fail(Box<Cause>),
@@ -45,45 +45,45 @@ pub struct Requester {
     pub tail: u32,
     slots_per_index: u32,
     pub next: SendCursor,
-    /// One past the last WQE that succeeded, unless an error CQE has said more.
+    /// One past the last WQE that succeeded, for the terminal CQE. An error CQE makes it `None`.
     pub finished: Option<u16>,
-    /// Whether it may send: it is in RTS or SQD, and no timer holds it.
+    /// Whether it may send: it is in RTS or SQD, and is waiting for no timer.
     pub open: bool,
     pub paused: bool,
-    /// The alarm that ends a wait which a fault rule, or chaos, has imposed.
+    /// The id of the timer that ends an injected delay.
     pub delayed: Option<RequesterId>,
-    /// In SQD, the slot at which to stop, and whether an event is still owed.
+    /// In SQD: the slot at which to stop, and whether SQ_DRAINED is still to be raised.
     draining: Option<(u32, bool)>,
-    /// Whether the short ways are open: it is an open RC QP that is not draining.
+    /// Whether a doorbell can go straight to the fast path: this is an open RC QP that is not
+    /// draining and has no hooks.
     pub sends_at_doorbell: bool,
     pub is_hooked: bool,
-    /// The first WQE that observers have not been shown, and its PSN.
+    /// The first WQE that the hooks have not been shown, and its PSN.
     pub shown: WqePosition,
     pub shown_psn: Psn,
     pub id: RequesterId,
-    /// Fragments of this attempt that await answers.
+    /// The fragments that await responses.
     pub in_flight: u32,
-    /// Reads and atomics among them, and how many there may be.
+    /// The READs and atomics among them, and how many there may be.
     pub fetches: u8,
     pub max_rd_atomic: u8,
-    /// Resends since the last success: to a silent peer, and to one that was not ready.
     pub retries: Retries,
-    /// Why the peer was silent, while the timeout for that runs.
+    /// Why the peer did not respond, while the timeout for that runs.
     pub unanswered: Option<Refusal>,
     /// The bits that every fragment's tag starts with.
     pub tag: Tag,
     pub mtu_shift: u8,
-    /// The lane to the peer; for UD, the one last waited for.
+    /// The link to the peer. For UD, the one that it last waited for.
     pub link: Option<u32>,
-    /// What it has in place of a lane, if it sends packets.
+    /// What it has in place of a link, if it sends packets.
     pub send_window: Option<Box<SendWindow>>,
-    /// Whether it is in that lane's queue.
+    /// Whether it is among that link's waiters.
     pub waiting: bool,
-    /// For UD, a full lane that a timer is watching, and its count of answers then.
+    /// For UD: a full link for which a timer runs, and its count of responses when that began.
     pub full_link: Option<(u32, u32)>,
     pub direct_mappings: Vec<DirectMapping>,
     pub cross_memory: Vec<CrossMemoryOffer>,
-    /// How many more requests that a grant covers may follow others into the lane.
+    /// How many more requests that a direct mapping covers may follow others into the link.
     pub slow_path_budget: u8,
 }
 
@@ -158,7 +158,7 @@ impl Requester {
             self.open && self.draining.is_none() && attributes.dest_qp.is_some() && !self.is_hooked;
     }
 
-    /// Stops sending, and disowns the answers that are still to come.
+    /// Stops sending, and takes a new id, which makes the responses still to come stale.
     pub fn discard_outstanding(&mut self, cx: &mut Context) {
         (self.open, self.sends_at_doorbell, self.waiting, self.in_flight, self.fetches) =
             Default::default();
@@ -166,7 +166,7 @@ impl Requester {
         self.send_window.iter_mut().for_each(|send_window| send_window.clear(&mut cx.congestion));
     }
 
-    /// As [`Self::discard_outstanding`], for good.
+    /// The same for a QP that will not send again: it also drops its timers and mappings.
     pub fn halt(&mut self, cx: &mut Context) {
         if std::mem::take(&mut self.paused) | self.full_link.take().is_some() {
             cx.timers.cancel(Timer::Retry(self.id));
@@ -175,7 +175,7 @@ impl Requester {
         self.retain_mappings(|_| false);
     }
 
-    /// Drops the other grants and inlets.
+    /// Drops the direct mappings and cross-memory accesses that `keep` refuses.
     pub fn retain_mappings(&mut self, keep: impl Fn(Ticket) -> bool) {
         self.direct_mappings.retain(|direct_mapping| keep(direct_mapping.ticket));
         self.cross_memory.retain(|cross_memory| keep(cross_memory.ticket));
@@ -191,7 +191,7 @@ impl Requester {
         Ok(())
     }
 
-    /// Lets only the WQEs that have been begun go on.
+    /// Lets only the WQEs that have been begun finish.
     pub fn begin_drain(&mut self, notify: bool) {
         let begun = self.next.wqe.slot() != self.tail && (self.next.offset != 0 || self.paused);
         let resent = self.send_window.as_ref().and_then(|send_window| send_window.last_begun);
@@ -242,8 +242,8 @@ impl Requester {
         }
     }
 
-    /// Whether nothing before the WQE at the cursor awaits an answer. Its own packets may never
-    /// get one, since only the last is sure to ask.
+    /// Whether nothing before the WQE at the cursor awaits a response. Its own packets may never
+    /// get one, since only a message's last packet is sure to ask for an ACK.
     fn is_oldest(&self) -> bool {
         let oldest = self.send_window.as_ref().and_then(|send_window| send_window.oldest());
         self.in_flight == 0 || oldest.is_some_and(|sent| sent.at.wqe.slot() == self.next.wqe.slot())
@@ -259,7 +259,7 @@ impl Requester {
         self.open && self.next.wqe.slot() != self.draining.map_or(self.tail, |(end, _)| end)
     }
 
-    /// The tag of a fragment of `bytes`, but for its place in the message.
+    /// The tag of a fragment of `bytes`, without its first and last bits.
     #[inline(always)]
     pub fn tag_for(&self, control: WqeControl, bytes: u32) -> Tag {
         let asked = (Tag::new().with_length(bytes as u16).with_kind(control.kind))
@@ -274,7 +274,7 @@ impl Requester {
     }
 }
 
-/// Why the list of the WQE at `slot` could not serve.
+/// The cause for a fault in the SGEs of the WQE at `slot`.
 #[cold]
 pub fn list_cause(slot: u32, fault: ListFault) -> Cause {
     match fault {

@@ -11,7 +11,7 @@ use bnxt_re_hw::{Cqe, CqeControl, RequesterCqe, RequesterStatus, WqeFlags};
 use bnxt_re_os::Span;
 
 impl Qp {
-    /// Completes the WQE at the cursor, which needs no answer.
+    /// Completes the WQE at the cursor, which needs no response.
     #[inline(always)]
     pub(in crate::qp) fn finish_now(&mut self, flags: WqeFlags, end: u32, cx: &mut Context) {
         self.sq.pass(end);
@@ -32,7 +32,7 @@ impl Qp {
         Cqe { body: body.to_words(), control: CqeControl::new().with_status(status.0) }
     }
 
-    /// Takes the answer to fragments of the current attempt.
+    /// Takes the response to one fragment, or to a run of like ones.
     #[inline(always)]
     pub fn on_link_response(&mut self, answer: &Answer<'_, Outstanding>, cx: &mut Context) {
         let (tag, at) = (answer.tag, answer.note.at);
@@ -50,7 +50,7 @@ impl Qp {
         self.on_accepted(tag, at, answer.count, cx);
     }
 
-    /// The responder has taken this many fragments that are alike, the last of them from `at`.
+    /// The responder has accepted this many like fragments, of which the last began at `at`.
     #[inline(always)]
     pub(in crate::qp) fn on_accepted(
         &mut self,

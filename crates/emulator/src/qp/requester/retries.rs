@@ -167,7 +167,7 @@ impl Qp {
         self.transmit(links, cx);
     }
 
-    /// Finds the lane to the peer. Having none is the same as getting no answer.
+    /// Finds the link to the peer, or starts to send packets. Having no link counts as a timeout.
     #[cold]
     pub(in crate::qp) fn connect(
         &mut self,
@@ -186,7 +186,7 @@ impl Qp {
         };
         match link {
             Ok(link) => {
-                // Tickets mean something only on the lane that they came by.
+                // A mapping is valid only on the link that brought it.
                 self.sq.retain_mappings(|_| false);
                 self.sq.link = Some(link);
                 Ok(())

@@ -91,7 +91,7 @@ impl Qp {
         match stall {
             Stall::Handled => {}
             Stall::Fail(cause) if self.sq.is_oldest() => self.fail_send(self.sq.next, *cause, cx),
-            // A failure is met again, in its turn, when the answers have come.
+            // A failure is found again, in order, once the responses have come.
             Stall::Wait | Stall::Fail(_) => self.wait_for_link(links),
         }
     }
@@ -135,7 +135,7 @@ impl Qp {
         }
     }
 
-    /// Sends one fragment, or does one request that needs none.
+    /// Sends one fragment, or carries out one local request.
     #[inline(never)]
     fn send_fragment(&mut self, links: &mut Links, cx: &mut Context) -> Result<(), Stall> {
         let at = self.sq.next;
@@ -156,7 +156,7 @@ impl Qp {
                 return Err(self.sq.malformed(WqeFault::Inline(kind)).into());
             }
             if at.offset == 0 && self.sq.in_flight != 0 && self.sq.mapping_for(&wqe).is_some() {
-                // A steady stream would never leave the lane empty, as a grant needs it to be.
+                // A direct request needs an empty link, which a steady stream would never leave.
                 let Some(slow_path_budget) = self.sq.slow_path_budget.checked_sub(1) else {
                     return Err(Stall::Wait);
                 };
@@ -224,7 +224,7 @@ impl Qp {
         link.ring.send(fragment, Outstanding { id: self.sq.id, at });
     }
 
-    /// Carries out a bind or an invalidation, in its turn.
+    /// Carries out a bind or a local invalidate, once all earlier requests have finished.
     #[cold]
     fn run_local(&mut self, cx: &mut Context) -> Result<(), Stall> {
         self.sq.await_responses()?;

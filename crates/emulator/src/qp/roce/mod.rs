@@ -38,7 +38,7 @@ impl Qp {
         }
     }
 
-    /// Takes a packet of `size` bytes in all, unless it has no business with that.
+    /// Takes a packet of `size` bytes in all. It gives `None` for one that is not from its peer.
     pub fn on_packet(
         &mut self,
         (header, payload, size): (&Header, &mut [u8], usize),
@@ -87,7 +87,8 @@ impl Qp {
         };
         let fragment = fragment.sent_by(header.from, network);
         if let Err(refusal) = self.offer(&fragment, bytes.into(), &Default::default(), None, cx) {
-            // Whoever lacks the Q_Key is a stranger, and only ever fewer of those are recorded.
+            // Drops for a wrong Q_Key are recorded ever more rarely, so that no stranger can fill
+            // the journal.
             if came.is_remote && self.attributes.qkey != Some(header.key.0) {
                 let strangers = &mut links.wire().strangers;
                 *strangers += 1;

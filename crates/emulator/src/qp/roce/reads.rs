@@ -11,12 +11,13 @@ use bnxt_re_backend::Transport;
 use bnxt_re_hw::{Psn, WqeType};
 use std::collections::VecDeque;
 
-/// The packets of an answer that leave in one turn.
+/// The response packets that are sent in one turn.
 const SLICE: u32 = 64;
-/// The requests that may wait behind an answer. Any more are lost, and sent again.
+/// The requests that may wait behind a response. Any more are dropped, and the peer retransmits
+/// them.
 const MOST_WAITING: usize = 256;
 
-/// A READ whose answer has been begun.
+/// A READ response that has been begun.
 pub struct ReadResponse {
     request: Header,
     is_duplicate: bool,
@@ -30,7 +31,7 @@ impl ReadResponse {
         Self { request: *request, is_duplicate, path, sent: 0, waiting: VecDeque::new() }
     }
 
-    /// Keeps a later request until the answer has left.
+    /// Keeps a later request until the response has been sent.
     pub fn keep(&mut self, kind: WqeType, header: &Header, payload: &[u8]) {
         if self.waiting.len() < MOST_WAITING {
             self.waiting.push_back((kind, *header, payload.to_vec()));
@@ -39,7 +40,7 @@ impl ReadResponse {
 }
 
 impl Qp {
-    /// Sends the next slice of an answer. After the last, it takes the requests that have waited.
+    /// Sends the next slice of a response. After the last, it takes the requests that have waited.
     pub(super) fn respond_to_read(
         &mut self,
         mut answer: ReadResponse,
@@ -54,17 +55,20 @@ impl Qp {
         {
             Ok(()) if answer.sent < packets => {
                 let packets = self.packets();
-                // What has left stands for it, and it would name a PSN within this READ.
+                // READ responses already sent acknowledge the earlier requests, and an ACK now
+                // would name a PSN within this READ.
                 packets.ack_pending &= is_duplicate;
                 packets.answer = Some(answer);
                 links.wire().reading.push(self.slot);
                 if sent == 0 {
-                    // The program may not poll again, and no packet need come to wake anyone.
+                    // The program may not poll again, and no packet need arrive to wake the
+                    // progress thread.
                     links.waker.wake(Wake::REQUEST);
                 }
                 return;
             }
-            // A duplicate's memory may have gone. The requester then hears nothing, as from a card.
+            // The memory of a duplicate READ may have been deregistered. The requester then gets no
+            // response, as from a card.
             _ if is_duplicate => {}
             Ok(()) => self.on_taken(WqeType::RDMA_READ, &request, 0, path, links, cx),
             Err(refusal) => {

@@ -52,8 +52,8 @@ impl Qp {
         })
     }
 
-    /// Whether a datagram that goes as a packet will find room in its lane. Past half of that,
-    /// each waits for the one before to leave the outbox.
+    /// Whether a datagram that is sent as a packet will find room in its link. Once that is half
+    /// full, each waits for the one before to leave the outbox.
     pub(in crate::qp) fn fits_link(&self, link: u32, links: &mut Links) -> Result<bool, Stall> {
         let is_alone = links.wire().outbox.batches[0].entries.is_empty();
         let ring = &links.outbound[link as usize].ring;
@@ -70,10 +70,10 @@ impl Qp {
         if kind == WqeType::RDMA_READ { LONGEST_READ.min(32 * mtu) } else { mtu }
     }
 
-    /// Sends the next packet of a checked WQE that has `remaining` bytes to go, and gives how
-    /// many of them that covers.
+    /// Sends the next packet of a checked WQE that has `remaining` bytes to go, and gives how many
+    /// of them that packet covers.
     ///
-    /// A READ is asked for in parts, since nothing else would keep its answer within the window.
+    /// A READ is requested in parts, since nothing else would keep its response within the window.
     #[inline(never)]
     pub(in crate::qp) fn send_packet(
         &mut self,
@@ -95,7 +95,8 @@ impl Qp {
         let cost_of = |bytes: u32, ends_run: bool| {
             cost(bytes, Psn::packets(bytes, mtu_shift), if ends_run { bytes.min(mtu) } else { 0 })
         };
-        // A part that is asked for again must end where it did, or the responder would not know it.
+        // A retransmitted part must end where the original did, or the responder would not know it
+        // for a duplicate.
         let part = |size: u32| remaining.min(size - at.offset % size);
         let mut bytes = part(span);
         if kind == WqeType::RDMA_READ {
@@ -112,7 +113,7 @@ impl Qp {
         }
         let (outbox, path) = (&mut links.wire().outbox, send_window.path);
         if at.offset == 0 && path.is_remote && outbox.is_in_burst() && send_window.awaits_answer() {
-            // It leaves with the rest of the burst, at the next poll or answer.
+            // The request is sent with the rest of the burst, at the next poll or response.
             outbox
                 .waiters
                 .extend(Some(self.slot).filter(|slot| !outbox.waiters.ends_with(&[*slot])));
@@ -164,8 +165,8 @@ impl Qp {
         self.sq.send_window.as_deref_mut().expect("it sends packets")
     }
 
-    /// Starts the timer for a resend, unless it runs. Answers do not stop it: that would cost a
-    /// system call each.
+    /// Starts the ACK timer, unless it is running. Responses do not stop it, since that would cost
+    /// a system call each.
     pub(super) fn start_timer(&mut self, cx: &mut Context) {
         if let Some(timeout) = self.ack_timeout()
             && !std::mem::replace(&mut self.send_window().is_timed, true)

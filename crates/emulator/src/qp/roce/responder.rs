@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// More than any requester may have outstanding.
 const REPLAYABLE_KEPT: usize = 128;
 
-/// A READ or an atomic that may be asked for again.
+/// A READ or an atomic that the peer may retransmit.
 #[derive(Clone, Copy)]
 struct Replayable {
     kind: WqeType,
@@ -26,19 +26,19 @@ struct Replayable {
     key: Key,
     address: u64,
     length: u32,
-    /// What an atomic found.
+    /// An atomic's result.
     found: u64,
 }
 
 #[derive(Default)]
 pub struct PacketResponder {
     messages: u32,
-    /// How many PSNs it has taken, up to half of all. Nothing older can be a duplicate.
+    /// How many PSNs it has accepted, up to half of all. Nothing older can be a duplicate.
     taken: u32,
-    /// Whether the expected PSN has had a NAK. What follows it then gets none.
+    /// Whether the expected PSN has had a NAK. Later packets then get none.
     has_refused: bool,
     pub(super) ack_pending: bool,
-    /// The key, the next address and the bytes to come of a WRITE that is part done.
+    /// For a WRITE that has begun: its rkey, its next address and its remaining bytes.
     write: (Key, u64, u32),
     replayable: VecDeque<Replayable>,
     pub(super) answer: Option<ReadResponse>,
@@ -49,7 +49,7 @@ impl Qp {
         self.rq.packets.get_or_insert_default()
     }
 
-    /// A packet to the requester. It also stands for any ACK that is owed.
+    /// The header of a packet to the requester.
     pub(super) fn response(
         &mut self,
         operation: Operation,
@@ -87,7 +87,7 @@ impl Qp {
         (fragment.immediate, fragment.tag) =
             (header.immediate, fragment.tag.with_solicited(header.solicited));
         if kind.is_send() {
-            // Nothing says how much is to come.
+            // A SEND's packets do not give its length, so any but the last claims one more byte.
             fragment.remaining += u32::from(!header.last);
         } else {
             let named = (header.key, header.address, header.length);
@@ -104,7 +104,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Carries out an atomic, and gives what it found.
+    /// Carries out an atomic, and gives its result.
     fn take_atomic(
         &mut self,
         kind: WqeType,
@@ -118,7 +118,8 @@ impl Qp {
         Ok(operands[0].load(Relaxed))
     }
 
-    /// What a duplicate READ or atomic repeats. A READ may start again part of the way in.
+    /// The request that a duplicate READ or atomic repeats. A READ may start again part of the way
+    /// in.
     fn original(&mut self, kind: WqeType, header: &Header) -> Option<Replayable> {
         let mtu = u64::from(self.rq.mtu.bytes());
         self.packets().replayable.iter().rev().copied().find(|old| {
@@ -148,7 +149,7 @@ impl Qp {
             0 => {}
             1..HALF if self.packets().has_refused => return,
             1..HALF => return self.send_nak(Syndrome::SEQUENCE, path, links, cx),
-            // A requester's marker, which only asks for an ACK.
+            // A congestion marker, which only asks for an ACK.
             _ if kind == WqeType::RDMA_WRITE && payload.is_empty() => {
                 return self.schedule_ack(true, links);
             }
@@ -168,7 +169,7 @@ impl Qp {
         }
     }
 
-    /// Follows a request that has been carried out. `found` is an atomic's result.
+    /// Acknowledges a request that has been carried out. `found` is an atomic's result.
     pub(super) fn on_taken(
         &mut self,
         kind: WqeType,
@@ -196,7 +197,7 @@ impl Qp {
         }
     }
 
-    /// Answers again, and does nothing twice.
+    /// Responds to a duplicate again, without carrying out a SEND, a WRITE or an atomic twice.
     fn on_duplicate(
         &mut self,
         kind: WqeType,
@@ -256,7 +257,8 @@ impl Qp {
         let nak = self.response(Operation::Ack, self.rq.expected.psn(), syndrome);
         let packets = self.packets();
         packets.has_refused = true;
-        // One for a stray packet names a PSN that was never sent, and acknowledges nothing.
+        // A sequence NAK for a stray packet names a PSN that was never sent, so it does not replace
+        // the ACK.
         packets.ack_pending &= syndrome == Syndrome::SEQUENCE;
         self.send_header(&nak, path, links, cx);
     }

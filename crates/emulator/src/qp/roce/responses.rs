@@ -9,14 +9,14 @@ use bnxt_re_hw::{RequesterStatus, WqeType};
 use bnxt_re_os::Span;
 
 impl Qp {
-    /// Takes a packet from the responder. Whatever is not about an outstanding PSN is stale.
+    /// Takes a packet from the responder. One that names no outstanding PSN is stale.
     pub(super) fn on_response(&mut self, header: &Header, payload: &mut [u8], cx: &mut Context) {
         let Some(send_window) = self.sq.send_window.as_deref_mut() else { return };
         cx.congestion.on_packet(&mut send_window.share);
         let Some((before, oldest)) = send_window.before(header.psn).zip(send_window.oldest())
         else {
-            // It has timed out, and is waiting for its turn to send that again. The epoch of the
-            // first try is not known, so the earliest stands for it.
+            // The QP has timed out, and is queued to retransmit that PSN. The epoch of the first
+            // try is not known, so the earliest is assumed.
             if send_window.share.is_queued()
                 && send_window.oldest().is_none()
                 && send_window.will_resend(self.sq.next.route.psn(), header.psn)
@@ -28,9 +28,9 @@ impl Qp {
             return;
         };
         cx.congestion.on_response(&mut send_window.share, oldest.epoch);
-        let is_plain = header.operation == Operation::Ack && header.syndrome.is_ack();
-        // Any answer stands for an ACK of all before it.
-        for _ in 0..before + u32::from(is_plain) {
+        let is_ack = header.operation == Operation::Ack && header.syndrome.is_ack();
+        // Any response acknowledges all earlier packets.
+        for _ in 0..before + u32::from(is_ack) {
             match self.send_window().oldest() {
                 None => return self.keep_early_ack(header),
                 Some(sent) if sent.tag.kind().fetches() => return self.on_loss(cx),
@@ -40,19 +40,21 @@ impl Qp {
                 }
             }
         }
-        if is_plain {
+        if is_ack {
             return;
         }
         let Some(sent) = self.send_window().oldest() else { return self.keep_early_ack(header) };
         let status = match header.syndrome {
-            syndrome if syndrome.is_ack() => return self.on_fetched(sent, header, payload, cx),
+            syndrome if syndrome.is_ack() => {
+                return self.on_read_or_atomic_response(sent, header, payload, cx);
+            }
             Syndrome::SEQUENCE => return self.on_loss(cx),
             Syndrome::INVALID_REQUEST => RequesterStatus::REMOTE_INVALID_REQUEST,
             Syndrome::ACCESS => RequesterStatus::REMOTE_ACCESS,
             Syndrome::OPERATION => RequesterStatus::REMOTE_OPERATION,
             _ => RequesterStatus::BAD_RESPONSE,
         };
-        // It has discarded all that follows.
+        // The responder has discarded all later packets.
         self.send_window().last_begun = None;
         let not_ready = header.syndrome.rnr_timer().map(|timer| Refusal::NotReady { timer });
         if not_ready.is_some() {
@@ -61,12 +63,13 @@ impl Qp {
         self.on_nak(sent.at, not_ready.unwrap_or(Refusal::Nak { status }), cx);
     }
 
-    /// Its responder may have gone or failed since, and will not say it again.
+    /// Keeps an ACK for packets that have yet to be retransmitted. The responder may have gone or
+    /// failed since, and would not send it again.
     fn keep_early_ack(&mut self, header: &Header) {
         self.send_window().early_ack = Some(*header).filter(|it| it.operation == Operation::Ack);
     }
 
-    /// Sends what it can, and takes as answered what has been already.
+    /// Sends what it can, and applies an early ACK to the packets that this retransmits.
     pub fn resume_packets(&mut self, links: &mut Links, cx: &mut Context) {
         self.transmit(links, cx);
         while let Some(send_window) =
@@ -78,7 +81,13 @@ impl Qp {
         }
     }
 
-    fn on_fetched(&mut self, sent: Sent, header: &Header, payload: &mut [u8], cx: &mut Context) {
+    fn on_read_or_atomic_response(
+        &mut self,
+        sent: Sent,
+        header: &Header,
+        payload: &mut [u8],
+        cx: &mut Context,
+    ) {
         let (Sent { tag, at, packets, .. }, mut found) = (sent, header.operand.to_ne_bytes());
         let expected = usize::from(tag.length()).min(1 << self.sq.mtu_shift);
         let fetched = match header.operation {
@@ -104,14 +113,14 @@ impl Qp {
         self.on_accepted(tag.with_length(bytes).with_last(is_whole && tag.last()), at, 1, cx);
     }
 
-    /// An answer shows that the oldest packet, or its answer, has been lost.
+    /// A response shows that the oldest packet, or the response to that, has been lost.
     fn on_loss(&mut self, cx: &mut Context) {
         if !self.send_window().has_retransmitted {
             self.retransmit(Refusal::Lost, cx);
         }
     }
 
-    /// Its timer has run out.
+    /// The ACK timer has fired.
     pub(in crate::qp) fn on_ack_timeout(&mut self, links: &mut Links, cx: &mut Context) {
         let send_window = self.send_window();
         send_window.is_timed = false;
@@ -133,8 +142,8 @@ impl Qp {
         self.transmit(links, cx);
     }
 
-    /// Packets that wait in a lane are not lost, so a peer of this fabric that is stopped costs
-    /// no retries. Gives the place that it has yet to come to, which stays as it was if known.
+    /// Packets that wait in a link are not lost, so a stopped peer on this fabric costs no retries.
+    /// Gives the ring position that the peer has yet to reach, which stays `known` if there is one.
     fn still_unread(&mut self, known: Option<u32>, links: &mut Links, cx: &Context) -> Option<u32> {
         let is_local = !self.send_window().path.is_remote;
         let link = is_local.then(|| links.route(self.peer(), &cx.common))?.ok()?;
@@ -142,7 +151,7 @@ impl Qp {
         Some(known.unwrap_or(ring.sent())).filter(|&mark| ring.is_behind(mark))
     }
 
-    /// Starts again from the oldest packet that has had no answer.
+    /// Goes back to the oldest unacknowledged packet.
     fn retransmit(&mut self, why: Refusal, cx: &mut Context) {
         let Some(Sent { at, .. }) = self.send_window().oldest() else { return };
         self.sq.retries.timeouts = self.sq.retries.timeouts.saturating_add(1);
@@ -155,7 +164,7 @@ impl Qp {
         self.sq.next = at;
         self.sq.configure(&self.attributes, self.state);
         let send_window = self.send_window();
-        // The resend gets a whole timeout.
+        // The retransmission gets a whole timeout.
         (send_window.has_retransmitted, send_window.has_progressed) = (true, true);
     }
 }

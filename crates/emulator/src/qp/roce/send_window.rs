@@ -12,16 +12,16 @@ use std::collections::VecDeque;
 /// In packets. A socket of Linux's default size takes the widest window at any MTU.
 const WIDEST: u32 = 64;
 const NARROWEST: u32 = 4;
-/// An ACK is asked for at least this often, so that the window never runs dry.
+/// An ACK is requested at least this often, so that the window never empties.
 const ACK_EVERY: u32 = 30;
 
-/// A request packet. A READ stands for each packet of its answer that has yet to come.
+/// A request packet. A READ counts for each packet of its response that has yet to come.
 #[derive(Clone, Copy)]
 pub struct Sent {
     pub tag: Tag,
     pub at: SendCursor,
     pub packets: u32,
-    /// What it takes of the congestion window.
+    /// Its charge to the congestion window.
     pub cost: u32,
     pub epoch: u64,
 }
@@ -34,25 +34,25 @@ pub struct SendWindow {
     fetches: u32,
     pub share: Share,
     window: u32,
-    /// Packets answered since the window last grew, and sent since an ACK was last asked for.
+    /// Packets acknowledged since the window last grew, and sent since an ACK was last requested.
     answered: u32,
     unasked: u32,
-    /// One past the highest PSN ever sent. An ACK may be for an earlier attempt.
+    /// One past the highest PSN ever sent. An ACK may be for a packet sent before a retransmission.
     highest: Psn,
-    /// Up to here, READs are asked for a packet at a time. Some have been, and a duplicate must not
-    /// cover more than its original.
+    /// Up to this PSN, READs are requested a packet at a time. Some already have been, and a
+    /// duplicate must not cover more than its original.
     singles_end: Option<Psn>,
-    /// While it is sending again what was lost, the slot of the last WQE that it had begun.
+    /// During a retransmission, the slot of the last WQE that had been begun.
     pub last_begun: Option<u32>,
-    /// Whether it has gone back since it last got on, so that one loss causes one resend.
+    /// Whether it has retransmitted since the last ACK, so that one loss causes one retransmission.
     pub has_retransmitted: bool,
-    /// Whether it has got on since its timer was started.
+    /// Whether any packet has been acknowledged since the timer was started.
     pub has_progressed: bool,
-    /// An answer to an earlier attempt, which covers packets that it has yet to send again.
+    /// An ACK from before a retransmission, for packets that have yet to be sent again.
     pub early_ack: Option<Header>,
     pub id: RequesterId,
     pub is_timed: bool,
-    /// A place in the lane, past its packets, that a slow or stopped peer has yet to come to.
+    /// A position in the link, past its packets, that a slow or stopped peer has yet to reach.
     pub unread: Option<u32>,
 }
 
@@ -103,7 +103,7 @@ impl SendWindow {
         is_congested
     }
 
-    /// Whether an answer is on its way, at which more can be sent.
+    /// Whether a response is on its way, which will let more be sent.
     pub fn awaits_answer(&self) -> bool {
         self.packets != 0 && self.has_asked()
     }
@@ -120,7 +120,8 @@ impl SendWindow {
             || self.share.sends_singly()
     }
 
-    /// Whether what is outstanding will all be answered with nothing more sent.
+    /// Whether the last packet asked for an ACK, so that all will be acknowledged with nothing more
+    /// sent.
     pub fn has_asked(&self) -> bool {
         self.unasked == 0
     }
@@ -142,7 +143,7 @@ impl SendWindow {
         self.sent.front().copied()
     }
 
-    /// How many outstanding PSNs come before this one, if it has been sent and not answered.
+    /// How many outstanding PSNs come before this one, if it has been sent and not acknowledged.
     pub fn before(&self, psn: Psn) -> Option<u32> {
         let oldest = self.oldest()?.at.route.psn();
         let before = distance(oldest, psn);
@@ -154,7 +155,7 @@ impl SendWindow {
         self.has_retransmitted && distance(next, psn) < distance(next, self.highest)
     }
 
-    /// The oldest PSN has been answered, with `bytes` of its READ if it is one's.
+    /// The oldest PSN has been acknowledged. For a READ, its response has brought `bytes`.
     pub fn advance(&mut self, bytes: u16, congestion: &mut Congestion) {
         let Some(oldest) = self.sent.front_mut() else { return };
         self.singles_end.take_if(|end| *end == oldest.at.route.psn().plus(1));
@@ -182,7 +183,7 @@ impl SendWindow {
         (self.window, self.answered) = ((self.window / 2).max(NARROWEST), 0);
     }
 
-    /// Expects no more answers.
+    /// Forgets its outstanding packets.
     pub fn clear(&mut self, congestion: &mut Congestion) {
         self.sent.clear();
         (self.packets, self.fetches, self.unasked) = (0, 0, 0);
