@@ -18,11 +18,12 @@
 //! | `runtime` | Heap, signals, `errno` and `fork` handling for code inside a C program |
 
 #[macro_use]
+mod device;
+#[macro_use]
 mod runtime;
 
 mod broker;
 mod descriptors;
-mod device;
 mod elf;
 mod hooks;
 mod imports;

@@ -31,7 +31,7 @@ pub fn qp_type(transport: Transport) -> u32 {
     if transport == Transport::Rc { 2 } else { 4 }
 }
 
-fn state(code: u32) -> Result<QpState> {
+pub fn state(code: u32) -> Result<QpState> {
     use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
     [Reset, Init, Rtr, Rts, Sqd, Sqe, Error]
         .get(code as usize)
@@ -55,17 +55,22 @@ pub fn event_type(event: AsyncEvent) -> u32 {
     }
 }
 
-/// An address, as both ABIs give it.
-#[derive(Clone, Copy, Default)]
-pub struct RawPath {
-    pub dgid: [u8; 16],
-    pub flow_label: u32,
-    pub sgid_index: u8,
-    pub hop_limit: u8,
-    pub traffic_class: u8,
-    pub sl: u8,
-    pub is_global: u8,
-    pub port_num: u8,
+layouts! {
+    /// `ib_uverbs_ah_attr`. The other forms of an address are converted through this one.
+    RawPath = 32 {
+        dgid: [u8; 16], flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8,
+        _reserved_and_lid: [u8; 3], sl: u8, _path_bits_and_rate: [u8; 2], is_global: u8,
+        port_num: u8, _reserved: u8,
+    }
+    /// `ib_uverbs_qp_attr`. The other forms of a QP's attributes are converted through this one.
+    RawAttributes = 144 {
+        mask: u32, qp_state: u32, cur_qp_state: u32, path_mtu: u32, path_mig_state: u32, qkey: u32,
+        rq_psn: u32, sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32, path: RawPath,
+        _alternate: RawPath, _sizes: [u32; 5], pkey_index: u16, _alt_pkey_index: u16,
+        en_sqd_async_notify: u8, _sq_draining: u8, max_rd_atomic: u8, max_dest_rd_atomic: u8,
+        min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8,
+        _reserved: [u8; 7],
+    }
 }
 
 impl RawPath {
@@ -90,43 +95,11 @@ impl RawPath {
         })
     }
 
-    fn encode(path: Path) -> Self {
-        let Path { gid, source_index, hop_limit, traffic_class, flow_label, service_level } = path;
-        Self {
-            dgid: gid.octets(),
-            flow_label,
-            sgid_index: source_index,
-            hop_limit,
-            traffic_class,
-            sl: service_level,
-            is_global: 1,
-            port_num: 1,
-        }
+    pub fn encode(path: Path) -> Self {
+        let (dgid, sgid_index, sl) = (path.gid.octets(), path.source_index, path.service_level);
+        let rest = Self { dgid, sgid_index, sl, is_global: 1, port_num: 1, ..Self::default() };
+        copy_fields!(path => Self { ..rest } flow_label hop_limit traffic_class)
     }
-}
-
-/// A QP's attributes, as both ABIs give them.
-#[derive(Clone, Copy, Default)]
-pub struct RawAttributes {
-    pub qp_state: u32,
-    pub cur_qp_state: u32,
-    pub path_mtu: u32,
-    pub path_mig_state: u32,
-    pub qkey: u32,
-    pub rq_psn: u32,
-    pub sq_psn: u32,
-    pub dest_qp_num: u32,
-    pub qp_access_flags: u32,
-    pub path: RawPath,
-    pub pkey_index: u16,
-    pub en_sqd_async_notify: u8,
-    pub max_rd_atomic: u8,
-    pub max_dest_rd_atomic: u8,
-    pub min_rnr_timer: u8,
-    pub port_num: u8,
-    pub timeout: u8,
-    pub retry_cnt: u8,
-    pub rnr_retry: u8,
 }
 
 const PATH_MIG_STATE: u32 = 1 << 18;
@@ -139,14 +112,13 @@ impl RawAttributes {
     /// say so, which changes nothing.
     pub fn decode_change(
         &self,
-        mask: u32,
         nic: &Nic,
         describe: impl FnOnce() -> Result<(Transport, QpAttributes)>,
     ) -> Result<QpAttributes> {
         use QpState::{Rtr, Rts, Sqd};
-        let mut change = self.decode(mask & !PATH_MIG_STATE)?;
+        let mut change = self.decode(self.mask & !PATH_MIG_STATE)?;
         change.path = change.path.map(|path| nic.resolve_path(path)).transpose()?;
-        if mask & PATH_MIG_STATE == 0 {
+        if self.mask & PATH_MIG_STATE == 0 {
             return Ok(change);
         }
         let (transport, now) = describe()?;
@@ -166,7 +138,7 @@ impl RawAttributes {
     }
 
     /// The attributes in `mask`. The others may hold anything.
-    pub fn decode(&self, mask: u32) -> Result<QpAttributes> {
+    fn decode(&self, mask: u32) -> Result<QpAttributes> {
         let mask = AttributeMask::decode(mask)?;
         let mtu = || {
             Mtu::ALL
@@ -205,10 +177,10 @@ impl RawAttributes {
     pub fn encode(attributes: &QpAttributes) -> Self {
         let state = attributes.state.unwrap_or_default() as u32;
         Self {
+            mask: attributes.mask().bits(),
             qp_state: state,
             cur_qp_state: state,
             path_mtu: attributes.path_mtu.unwrap_or_default() as u32,
-            path_mig_state: MIGRATED,
             qkey: attributes.qkey.unwrap_or(0),
             rq_psn: attributes.rq_psn.unwrap_or(0),
             sq_psn: attributes.sq_psn.unwrap_or(0),
@@ -216,7 +188,6 @@ impl RawAttributes {
             qp_access_flags: attributes.access.unwrap_or_default().bits().into(),
             path: attributes.path.map(RawPath::encode).unwrap_or_default(),
             pkey_index: attributes.pkey_index.unwrap_or(0),
-            en_sqd_async_notify: 0,
             max_rd_atomic: attributes.max_rd_atomic.unwrap_or(0),
             max_dest_rd_atomic: attributes.max_dest_rd_atomic.unwrap_or(0),
             min_rnr_timer: attributes.min_rnr_timer.unwrap_or(0),
@@ -224,6 +195,7 @@ impl RawAttributes {
             timeout: attributes.timeout.unwrap_or(0),
             retry_cnt: attributes.retry_count.unwrap_or(0),
             rnr_retry: attributes.rnr_retry.unwrap_or(0),
+            ..Self::default()
         }
     }
 }

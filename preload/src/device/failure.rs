@@ -5,6 +5,8 @@ use bnxt_re_backend::{Attempt, Backend, DriverDiagnostic};
 use bnxt_re_emulator::{CallInProgress, Nic};
 use nix::errno::Errno;
 
+pub type Result<T = ()> = std::result::Result<T, Failure>;
+
 pub enum Failure {
     Error(Error),
     /// A mistake that only the C form of a call can have.
@@ -17,6 +19,14 @@ pub const fn invalid(reason: &'static str) -> Failure {
 
 pub fn unsupported(what: &'static str) -> Failure {
     Error::Unsupported(what).into()
+}
+
+pub fn require(condition: bool, failure: Failure) -> Result<()> {
+    if condition { Ok(()) } else { Err(failure) }
+}
+
+pub fn check_port(port: impl Into<u32>) -> Result<()> {
+    require(port.into() == 1, invalid("the device has only port 1, and ports count from 1"))
 }
 
 /// The `errno` that a program gets for an error.

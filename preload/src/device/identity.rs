@@ -20,13 +20,7 @@ pub const ATOMIC_GLOBAL: u32 = 2;
 
 /// `port_cap_flags`: a connection manager, and GIDs that are IP addresses.
 pub const PORT_CAPS: u32 = 1 << 16 | 1 << 26;
-const PORT_ACTIVE: u8 = 4;
-const PHYSICAL_LINK_UP: u8 = 5;
-pub const LINK_LAYER_ETHERNET: u8 = 2;
-/// `max_vl_num`: virtual lanes 0 to 7.
-pub const EIGHT_VIRTUAL_LANES: u8 = 4;
-/// Four lanes of 25 Gb/s.
-pub const WIDTH_4X: u8 = 2;
+/// `active_speed`: EDR, which is 25 Gb/s on each lane.
 pub const SPEED_EDR: u8 = 32;
 pub const DEFAULT_PKEY: u16 = 0xffff;
 
@@ -65,9 +59,32 @@ macro_rules! device_attributes {
         }
     }};
 }
-pub(crate) use device_attributes;
 
-/// A port's state and its physical state: if it is not up, DOWN and Disabled.
+/// As [`device_attributes`], for the attributes of a NIC's port.
+macro_rules! port_attributes {
+    ($type:ident { $($field:ident: $value:expr),* }, $nic:expr) => {{
+        let (state, phys_state) = $crate::device::identity::port_states($nic.is_port_up());
+        $type {
+            $($field: $value,)*
+            state: state.into(),
+            phys_state,
+            max_mtu: bnxt_re::Mtu::B4096 as _,
+            active_mtu: $nic.mtu() as _,
+            gid_tbl_len: $crate::device::identity::GID_SLOTS,
+            port_cap_flags: $crate::device::identity::PORT_CAPS,
+            max_msg_sz: bnxt_re::hw::MAX_MESSAGE,
+            pkey_tbl_len: 1,
+            max_vl_num: 4, // VL0 to VL7
+            active_width: 2, // 4X
+            active_speed: $crate::device::identity::SPEED_EDR,
+            link_layer: 2, // Ethernet
+            ..Default::default()
+        }
+    }};
+}
+pub(crate) use {device_attributes, port_attributes};
+
+/// A port's state and its physical state: ACTIVE and LinkUp, or DOWN and Disabled.
 pub fn port_states(is_up: bool) -> (u8, u8) {
-    if is_up { (PORT_ACTIVE, PHYSICAL_LINK_UP) } else { (1, 3) }
+    if is_up { (4, 5) } else { (1, 3) }
 }

@@ -1,5 +1,8 @@
 //! What the kernel interfaces and the libibverbs exports share, so that both show the same device.
 
+#[macro_use]
+mod layouts;
+
 pub mod codes;
 pub mod failure;
 pub mod identity;

@@ -10,8 +10,6 @@ use nix::libc::{MSG_PEEK, O_NONBLOCK, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-pub use bnxt_re_os::uncancelled;
-
 // A cancelled thread is unwound from inside this.
 unsafe extern "C-unwind" {
     fn recv(socket: c_int, into: *mut c_void, length: usize, flags: c_int) -> isize;

@@ -6,17 +6,19 @@ use super::abi::attributes::{
 };
 use super::abi::objects::{self as raw, Ah, Mw};
 use super::abi::work::{AsyncEvent, MwBind, Wc};
-use super::addresses::{self, HeaderArea};
-use super::context::{self, Context, Device};
-use super::cq::{self, Channel, CompletionQueue};
-use super::entry::{Entry, Origin, origin};
-use super::faults::admitted;
-use super::inherited::{self, own_context, own_domain};
-use super::memory::{self, Buffer, Domain, Region};
+use super::ah::{self, HeaderArea};
+use super::call::{CurrentCall, Origin, admit, destroy, origin};
+use super::comp_channel::{self, Channel};
+use super::context::Context;
+use super::cq::{self, CompletionQueue};
+use super::device::{self, Device};
+use super::mr::{self, Buffer, Region, Registration};
+use super::ownership::{free, hand_over};
+use super::pd::{self, Domain};
 use super::qp::{self, QueuePair};
-use super::reply::{Failure, Reply, absent, free, unsupported};
+use super::reply::{Failure, Reply, absent, unsupported};
 use super::srq::{self, SharedQueue};
-use super::{events, queries};
+use super::{async_events, data_path, mw, open, queries};
 use crate::device::identity;
 use crate::device::settings::settings;
 use crate::elf::real_function::RealFunction;
@@ -32,12 +34,8 @@ type Any = *mut c_void;
 /// Runs a call's body, has any failure explained, and gives the result as C wants it.
 macro_rules! answer {
     ($name:ident($($argument:ident)*) -> $result:ty = $body:expr) => {{
-        let entry = Entry::new(stringify!($name), origin!($($argument $argument)*));
-        let outcome = $body;
-        if let Some(failure) = Reply::<$result>::failure(&outcome) {
-            entry.explain(failure);
-        }
-        Reply::<$result>::reply(outcome)
+        let current = CurrentCall::new(stringify!($name), origin!($($argument $argument)*));
+        Reply::<$result>::reply($body, |failure| current.explain(failure))
     }};
 }
 
@@ -45,7 +43,7 @@ macro_rules! answer {
 macro_rules! slots {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
         #[allow(unused_unsafe)]
-        pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
+        unsafe extern "C" fn $name($($argument: $type),*) -> $result {
             // SAFETY: the program keeps the call's contract, which is all that the body needs.
             unsafe { as_system_call(|| answer!($name($($argument)*) -> $result = $body)) }
         }
@@ -85,9 +83,9 @@ macro_rules! exports {
 
 // The only calls in which a thread can be cancelled, which unwinds it.
 export!("C-unwind" ibv_get_async_event(context: *const Context, event: &mut AsyncEvent) -> c_int =
-    events::get_async(context, event));
-export!("C-unwind" ibv_get_cq_event(channel: *const Channel, cq: &mut *mut CompletionQueue, cq_context: &mut Any) -> c_int =
-    cq::get_event(channel, cq, cq_context));
+    async_events::get(context, event));
+export!("C-unwind" ibv_get_cq_event(channel: *const Channel, cq: &mut Any, cq_context: &mut Any) -> c_int =
+    comp_channel::get_event(channel, cq, cq_context));
 
 fn refuse<T>() -> Result<T, Failure> {
     Err(unsupported("this call"))
@@ -98,25 +96,50 @@ slots! {
     fn query_device_ex(context: &Context, input: Option<&u32>, to: *mut ExtendedDeviceAttr, size: usize) -> c_int =
         queries::extended_device(context, input, to, size);
     fn query_rt_values(_context: Any, values: &mut Values) -> c_int = queries::clock(values);
-    fn create_cq_ex(context: &Context, init: &CqInit) -> *mut CompletionQueue = own_context(context).and_then(|context| cq::create(context, init));
+    fn create_cq_ex(context: &Context, init: &CqInit) -> *mut CompletionQueue = cq::create(context, init);
     fn req_notify_cq(cq: &CompletionQueue, solicited_only: c_int) -> c_int = cq.arm(solicited_only);
     fn create_qp_ex(_context: Any, init: &mut ExtendedQpInit) -> *mut QueuePair = qp::create_extended(init);
-    fn alloc_mw(pd: *mut Domain, kind: u32) -> *mut Mw = own_domain(pd).and_then(|pd| memory::alloc_mw(pd, kind));
-    fn bind_mw(qp: &QueuePair, window: *mut Mw, how: &MwBind) -> c_int = memory::bind_mw(qp, window, how);
-    fn dealloc_mw(window: *mut Mw) -> c_int =
-        admitted(window, Call::DeallocMw, || memory::dealloc_mw(window));
+    fn alloc_mw(pd: *mut Domain, kind: u32) -> *mut Mw = Domain::own(pd).and_then(|pd| mw::alloc(pd, kind));
+    fn bind_mw(qp: &QueuePair, window: *mut Mw, how: &MwBind) -> c_int = mw::bind(qp, window, how);
+    fn dealloc_mw(window: *mut Mw) -> c_int = destroy(window, Call::DeallocMw, mw::release);
+}
+
+/// The tables of a context, through which the header's inline functions call.
+fn functions() -> raw::ExtendedContext {
+    let ops = raw::Operations {
+        _compat_query_device: ibv_query_device as _,
+        _compat_query_port: ibv_query_port as _,
+        alloc_mw: alloc_mw as _,
+        bind_mw: bind_mw as _,
+        dealloc_mw: dealloc_mw as _,
+        poll_cq: data_path::poll_cq as _,
+        req_notify_cq: req_notify_cq as _,
+        post_srq_recv: data_path::post_srq_recv as _,
+        post_send: data_path::post_send as _,
+        post_recv: data_path::post_recv as _,
+        ..Default::default()
+    };
+    raw::ExtendedContext {
+        query_port: query_port as _,
+        query_rt_values: query_rt_values as _,
+        create_cq_ex: create_cq_ex as _,
+        query_device_ex: query_device_ex as _,
+        create_qp_ex: create_qp_ex as _,
+        context: raw::Context { ops, ..Default::default() },
+        ..Default::default()
+    }
 }
 
 // Devices.
 exports! {
-    fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *const Device = context::device_list(count);
+    fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *const Device = device::device_list(count);
     fn ibv_free_device_list(list: Any) -> () = nix::libc::free(list);
     fn ibv_get_device_name(device: &Device) -> *const c_char = device.name();
     fn ibv_get_device_guid(device: &Device) -> u64 = identity::guid(device.index).to_be();
     fn ibv_get_device_index(device: &Device) -> c_int = device.index as c_int;
-    fn ibv_open_device(device: Option<&'static Device>) -> *mut Context = context::open(device);
-    fn ibv_close_device(context: *mut Context) -> c_int = context::close(context);
-    fn ibv_ack_async_event(event: &AsyncEvent) -> () = events::acknowledge_async(event);
+    fn ibv_open_device(device: Option<&'static Device>) -> *mut Context = open::open(device, functions());
+    fn ibv_close_device(context: *mut Context) -> c_int = open::close(context);
+    fn ibv_ack_async_event(event: &AsyncEvent) -> () = async_events::acknowledge(event);
     // No page is pinned, so a fork needs no preparation: the status is IBV_FORK_UNNEEDED.
     fn ibv_fork_init() -> c_int = 0;
     fn ibv_is_fork_initialized() -> c_int = 2;
@@ -139,66 +162,60 @@ exports! {
 
 // Memory.
 exports! {
-    fn ibv_alloc_pd(context: &Context) -> *mut Domain = memory::alloc_pd(context);
+    fn ibv_alloc_pd(context: &Context) -> *mut Domain = context.own().and_then(Domain::new).map(hand_over);
     fn ibv_dealloc_pd(pd: *mut Domain) -> c_int =
-        admitted(pd, Call::DeallocPd, || inherited::dealloc_pd(pd));
-    fn ibv_reg_mr(pd: *mut Domain, at: *mut u8, length: usize, access: u32) -> *mut Region =
-        own_domain(pd).and_then(|pd| memory::reg_mr(pd, at, length, at as u64, access));
-    fn ibv_reg_mr_iova(pd: *mut Domain, at: *mut u8, length: usize, iova: u64, access: u32) -> *mut Region =
-        own_domain(pd).and_then(|pd| memory::reg_mr(pd, at, length, iova, access));
-    fn ibv_reg_mr_iova2(pd: *mut Domain, at: *mut u8, length: usize, iova: u64, access: u32) -> *mut Region =
-        own_domain(pd).and_then(|pd| memory::reg_mr(pd, at, length, iova, access));
-    fn ibv_reg_mr_ex(pd: *mut Domain, init: &MrInit) -> *mut Region = own_domain(pd).and_then(|pd| memory::reg_mr_ex(pd, init));
+        admit(pd, Call::DeallocPd).and_then(|()| pd::dealloc(pd));
+    fn ibv_reg_mr(pd: *mut Domain, addr: *mut u8, length: usize, access: u32) -> *mut Region =
+        Registration { addr, length, iova: addr as u64, access }.of_memory(pd);
+    fn ibv_reg_mr_iova(pd: *mut Domain, addr: *mut u8, length: usize, iova: u64, access: u32) -> *mut Region =
+        Registration { addr, length, iova, access }.of_memory(pd);
+    fn ibv_reg_mr_iova2(pd: *mut Domain, addr: *mut u8, length: usize, iova: u64, access: u32) -> *mut Region =
+        Registration { addr, length, iova, access }.of_memory(pd);
+    fn ibv_reg_mr_ex(pd: *mut Domain, init: &MrInit) -> *mut Region = Domain::own(pd).and_then(|_| mr::reg_mr_ex(pd, init));
     fn ibv_rereg_mr(region: *mut Region, changes: u32, pd: *mut Domain, at: *mut u8, length: usize, access: u32) -> c_int =
-        memory::rereg_mr(region, changes, pd, at, length, access);
-    fn ibv_dereg_mr(region: *mut Region) -> c_int =
-        admitted(region, Call::DeregMr, || memory::dereg_mr(region));
-    fn ibv_alloc_buf(pd: *mut Domain, length: usize, buffer: &mut *mut Buffer) -> *mut u8 = own_domain(pd).and_then(|pd| memory::alloc_buf(pd, length, buffer));
-    fn ibv_reg_buf_mr(pd: *mut Domain, buffer: *const Buffer, at: *mut u8, length: usize, access: u32) -> *mut Region =
-        own_domain(pd).and_then(|pd| Buffer::own(buffer)?.register(pd, at, length, access));
+        mr::rereg_mr(region, changes, pd, at, length, access);
+    fn ibv_dereg_mr(region: *mut Region) -> c_int = destroy(region, Call::DeregMr, mr::release);
+    fn ibv_alloc_buf(pd: *mut Domain, length: usize, buffer: &mut *mut Buffer) -> *mut u8 = Domain::own(pd).and_then(|pd| mr::alloc_buf(pd, length, buffer));
+    fn ibv_reg_buf_mr(pd: *mut Domain, buffer: *const Buffer, addr: *mut u8, length: usize, access: u32) -> *mut Region =
+        Registration { addr, length, iova: addr as u64, access }.of_buffer(pd, buffer);
     fn ibv_free_buf(buffer: *mut Buffer) -> () = free(buffer);
     fn ibv_export_buf_dmabuf_fd(_buffer: Any) -> c_int = Err::<c_int, _>(Failure::from(Errno::ENODATA));
 }
 
 // Queues.
 exports! {
-    fn ibv_create_comp_channel(context: &Context) -> *mut Channel =
-        own_context(context).and_then(|context| Ok(context.nic.admit(Call::CreateCompChannel)?)).and_then(|()| cq::create_channel(context));
-    fn ibv_destroy_comp_channel(channel: *mut Channel) -> c_int = cq::destroy_channel(channel);
+    fn ibv_create_comp_channel(context: &Context) -> *mut Channel = comp_channel::create(context);
+    fn ibv_destroy_comp_channel(channel: *mut Channel) -> c_int = comp_channel::destroy(channel);
     fn ibv_ack_cq_events(cq: &CompletionQueue, count: u32) -> () = cq.acknowledge(count);
     fn ibv_create_cq(context: &Context, cqe: u32, cq_context: Any, channel: *const raw::Channel, comp_vector: u32) -> *mut CompletionQueue =
-        own_context(context).and_then(|context| cq::create(context, &CqInit { cqe, cq_context, channel, comp_vector, ..CqInit::default() }));
+        cq::create(context, &CqInit { cqe, cq_context, channel, comp_vector, ..CqInit::default() });
     fn ibv_resize_cq(cq: &CompletionQueue, capacity: c_int) -> c_int = cq.resize(capacity);
-    fn ibv_destroy_cq(cq: *mut CompletionQueue) -> c_int =
-        admitted(cq, Call::DestroyCq, || cq::destroy(cq));
-    fn ibv_create_srq(pd: *mut Domain, init: &mut SrqInit) -> *mut SharedQueue = own_domain(pd).and_then(|pd| srq::create(pd, init));
+    fn ibv_destroy_cq(cq: *mut CompletionQueue) -> c_int = destroy(cq, Call::DestroyCq, CompletionQueue::release);
+    fn ibv_create_srq(pd: *mut Domain, init: &mut SrqInit) -> *mut SharedQueue = Domain::own(pd).and_then(|pd| srq::create(pd, init));
     fn ibv_modify_srq(srq: &SharedQueue, attr: &SrqAttr, mask: u32) -> c_int = srq.modify(attr, mask);
     fn ibv_query_srq(srq: &SharedQueue, attr: &mut SrqAttr) -> c_int =
-        admitted(srq, Call::QuerySrq, || srq.query(attr));
-    fn ibv_destroy_srq(srq: *mut SharedQueue) -> c_int =
-        admitted(srq, Call::DestroySrq, || srq::destroy(srq));
-    fn ibv_create_qp(pd: *mut Domain, init: &mut QpInit) -> *mut QueuePair = own_domain(pd).and_then(|pd| qp::create(pd, init, None));
+        admit(srq, Call::QuerySrq).and_then(|()| srq.query(attr));
+    fn ibv_destroy_srq(srq: *mut SharedQueue) -> c_int = destroy(srq, Call::DestroySrq, SharedQueue::release);
+    fn ibv_create_qp(pd: *mut Domain, init: &mut QpInit) -> *mut QueuePair = Domain::own(pd).and_then(|pd| qp::create(pd, init, None));
     fn ibv_modify_qp(qp: &QueuePair, attr: &QpAttr, mask: u32) -> c_int = qp.modify(attr, mask);
     fn ibv_query_qp(qp: &QueuePair, attr: &mut QpAttr, mask: u32, init: Option<&mut QpInit>) -> c_int =
-        admitted(qp, Call::QueryQp, || qp.query(attr, mask, init));
+        admit(qp, Call::QueryQp).and_then(|()| qp.query(attr, mask, init));
     fn ibv_qp_to_qp_ex(qp: &QueuePair) -> *const QueuePair = qp.extended();
     // A WRITE's last word lands last, but the rest is in no promised order.
     fn ibv_query_qp_data_in_order(_qp: Any, _opcode: u32, _flags: u32) -> c_int = 0;
-    fn ibv_destroy_qp(qp: *mut QueuePair) -> c_int =
-        admitted(qp, Call::DestroyQp, || qp::destroy(qp));
+    fn ibv_destroy_qp(qp: *mut QueuePair) -> c_int = destroy(qp, Call::DestroyQp, QueuePair::release);
 }
 
 // Addresses.
 exports! {
-    fn ibv_create_ah(pd: *mut Domain, attr: &AhAttr) -> *mut Ah = own_domain(pd).and_then(|pd| addresses::create(pd, attr));
+    fn ibv_create_ah(pd: *mut Domain, attr: &AhAttr) -> *mut Ah = Domain::own(pd).and_then(|pd| ah::create(pd, attr));
     fn ibv_init_ah_from_wc(_context: Any, port: u8, wc: &Wc, area: Option<&HeaderArea>, to: *mut AhAttr) -> c_int =
-        addresses::to_sender(port, wc, area).map(|attr| { to.write(attr); 0 });
+        ah::to_sender(port, wc, area).map(|attr| { to.write(attr); 0 });
     fn ibv_create_ah_from_wc(pd: *mut Domain, wc: &Wc, area: Option<&HeaderArea>, port: u8) -> *mut Ah =
-        own_domain(pd).and_then(|pd| addresses::to_sender(port, wc, area).and_then(|attr| addresses::create(pd, &attr)));
-    fn ibv_destroy_ah(ah: *mut Ah) -> c_int =
-        admitted(ah, Call::DestroyAh, || addresses::destroy(ah));
+        Domain::own(pd).and_then(|pd| ah::to_sender(port, wc, area).and_then(|attr| ah::create(pd, &attr)));
+    fn ibv_destroy_ah(ah: *mut Ah) -> c_int = destroy(ah, Call::DestroyAh, ah::release);
     fn ibv_resolve_eth_l2_from_gid(context: &Context, attr: &AhAttr, mac: &mut [u8; 6], vlan: Option<&mut u16>) -> c_int =
-        addresses::resolve_mac(context, attr, mac, vlan);
+        ah::resolve_mac(context, attr, mac, vlan);
 }
 
 // What the device lacks.

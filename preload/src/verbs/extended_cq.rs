@@ -5,9 +5,9 @@
 use super::abi::attributes::CqInit;
 use super::abi::objects as raw;
 use super::abi::work::Wc;
-use super::cq::CompletionQueue;
-use super::data_path::completion;
+use super::data_path::{CqObject, completion};
 use super::reply::{Result, invalid, require, unsupported};
+use super::split_lock::SplitLock;
 use nix::libc::{EINVAL, ENOENT};
 use nix::time::ClockId;
 use std::ffi::c_int;
@@ -21,24 +21,29 @@ const WITH_WALLCLOCK: u64 = 1 << 11;
 pub const CLOCK: ClockId = ClockId::CLOCK_MONOTONIC;
 pub const CLOCK_KHZ: u64 = 1_000_000;
 
+/// The start of every CQ: all that these calls use.
+#[repr(C)]
+pub struct ExtendedCq {
+    pub object: CqObject,
+    pub current: SplitLock<CurrentCompletion>,
+}
+
 /// The completion that the `ibv_wc_read_*` calls describe.
 #[derive(Default)]
-pub struct Cursor {
+pub struct CurrentCompletion {
     wanted: u64,
     wc: Wc,
     timestamp: u64,
     wallclock: u64,
 }
 
-impl Cursor {
+impl CurrentCompletion {
     pub fn new(init: &CqInit) -> Result<Self> {
         const HAS_FLAGS: u32 = 1;
         const HAS_PARENT_DOMAIN: u32 = 2;
         const SINGLE_THREADED: u32 = 1;
-        require(
-            init.comp_mask & !(HAS_FLAGS | HAS_PARENT_DOMAIN) == 0,
-            invalid("comp_mask has unknown bits"),
-        )?;
+        let unknown = init.comp_mask & !(HAS_FLAGS | HAS_PARENT_DOMAIN);
+        require(unknown == 0, invalid("comp_mask has unknown bits"))?;
         require(init.comp_mask & HAS_PARENT_DOMAIN == 0, unsupported("parent domains"))?;
         require(
             init.comp_mask == 0 || init.flags & !SINGLE_THREADED == 0,
@@ -55,7 +60,7 @@ impl Cursor {
     }
 }
 
-pub unsafe extern "C" fn start_poll(cq: &CompletionQueue, comp_mask: Option<&u32>) -> c_int {
+pub unsafe extern "C" fn start_poll(cq: &ExtendedCq, comp_mask: Option<&u32>) -> c_int {
     if comp_mask.is_some_and(|&mask| mask != 0) {
         return EINVAL;
     }
@@ -64,16 +69,16 @@ pub unsafe extern "C" fn start_poll(cq: &CompletionQueue, comp_mask: Option<&u32
     }
     // SAFETY: a CQ never moves. The program ends the poll only if it has started.
     unsafe {
-        cq.cursor.enter();
+        cq.current.enter();
         let outcome = next_poll(cq);
         if outcome != 0 {
-            cq.cursor.leave();
+            cq.current.leave();
         }
         outcome
     }
 }
 
-pub unsafe extern "C" fn next_poll(cq: &CompletionQueue) -> c_int {
+pub unsafe extern "C" fn next_poll(cq: &ExtendedCq) -> c_int {
     let wc = match cq.object.queues().and_then(|queue| queue.poll_one_into(completion)) {
         Ok(Some(wc)) => wc,
         Ok(None) => return ENOENT,
@@ -82,28 +87,28 @@ pub unsafe extern "C" fn next_poll(cq: &CompletionQueue) -> c_int {
     // SAFETY: this thread has started a poll, which guards the cursor and these two fields.
     unsafe {
         ((*cq.object.raw.get()).wr_id, (*cq.object.raw.get()).status) = (wc.wr_id, wc.status);
-        cq.cursor.with(|cursor| {
-            cursor.wc = wc;
-            cursor.timestamp = cursor.now(WITH_TIMESTAMP, CLOCK);
-            cursor.wallclock = cursor.now(WITH_WALLCLOCK, ClockId::CLOCK_REALTIME);
+        cq.current.with(|current| {
+            current.wc = wc;
+            current.timestamp = current.now(WITH_TIMESTAMP, CLOCK);
+            current.wallclock = current.now(WITH_WALLCLOCK, ClockId::CLOCK_REALTIME);
         });
     }
     0
 }
 
-pub unsafe extern "C" fn end_poll(cq: &CompletionQueue) {
+pub unsafe extern "C" fn end_poll(cq: &ExtendedCq) {
     // SAFETY: this thread has started a poll.
-    unsafe { cq.cursor.leave() };
+    unsafe { cq.current.leave() };
 }
 
 /// A function that gives one field of the cursor.
 macro_rules! reader {
     ($($field:ident).+: $type:ty) => {{
-        unsafe extern "C" fn read(cq: &CompletionQueue) -> $type {
-            let field = |cursor: &mut Cursor| cursor.$($field).+.into();
+        unsafe extern "C" fn read(cq: &ExtendedCq) -> $type {
+            let field = |current: &mut CurrentCompletion| current.$($field).+.into();
             // Some programs read the last completion after they have ended the poll.
             // SAFETY: no other thread polls meanwhile.
-            unsafe { cq.cursor.with(field) }.unwrap_or_else(|| cq.cursor.briefly(field))
+            unsafe { cq.current.with(field) }.unwrap_or_else(|| cq.current.with_lock(field))
         }
         read as _
     }};
@@ -111,7 +116,7 @@ macro_rules! reader {
 
 /// Every CQ is an extended one.
 pub fn extend(base: raw::Cq) -> raw::ExtendedCq {
-    super::shielded::cq(raw::ExtendedCq {
+    raw::ExtendedCq {
         base,
         start_poll: start_poll as _,
         next_poll: next_poll as _,
@@ -129,5 +134,5 @@ pub fn extend(base: raw::Cq) -> raw::ExtendedCq {
         read_completion_ts: reader!(timestamp: u64),
         read_completion_wallclock_ns: reader!(wallclock: u64),
         ..Default::default()
-    })
+    }
 }

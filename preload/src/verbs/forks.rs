@@ -3,7 +3,7 @@
 //! What is left refuses an inherited queue before it takes a lock, and the short ways need no test of their own.
 
 use super::abi::objects::Context;
-use super::{data_path, shielded};
+use super::{data_path, wrapped_ops};
 use crate::runtime::slots::Slots;
 use std::sync::Once;
 
@@ -13,10 +13,10 @@ extern "C" fn in_child() {
     for context in OPEN.drain() {
         // SAFETY: a context is forgotten before it is freed, and the child has no other thread.
         let ops = unsafe { &mut (*context).ops };
-        ops.post_send = data_path::post_sends as _;
-        ops.post_recv = data_path::post_receives as _;
+        ops.post_send = data_path::post_send_list as _;
+        ops.post_recv = data_path::post_recv_list as _;
         ops.poll_cq = data_path::poll_several as _;
-        *ops = shielded::context(std::mem::take(ops));
+        *ops = wrapped_ops::context(std::mem::take(ops));
     }
 }
 

@@ -2,18 +2,16 @@
 
 use super::abi::attributes::{ExtendedQpInit, QpAttr, QpCap, QpInit};
 use super::abi::objects as raw;
-use super::builder::{self, Batch};
-use super::context::Context;
 use super::cq::CompletionQueue;
 use super::data_path::{QpObject, WorkQueues};
-use super::events::Debt;
-use super::held::HeldLock;
-use super::inherited::own_domain;
-use super::memory::Domain;
-use super::reply::{
-    OTHER_CONTEXT, Result, check_handle, hand_over, invalid, require, take_back, unsupported,
-};
+use super::events::UnackedEvents;
+use super::extended_qp::{self, Batch, ExtendedQp};
+use super::ownership::{check_handle, hand_over};
+use super::pd::Domain;
+use super::reply::{OTHER_CONTEXT, Result, invalid, require, unsupported};
+use super::split_lock::SplitLock;
 use super::srq::SharedQueue;
+use super::wrapped_ops;
 use crate::device::codes::{self, RawAttributes};
 use bnxt_re::{Capabilities, QpState};
 use bnxt_re_driver::{Qp, QpConfig, QpControl};
@@ -23,50 +21,32 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 #[repr(C)]
 pub struct QueuePair {
-    pub object: QpObject,
+    pub base: ExtendedQp,
     pub control: QpControl<()>,
-    /// Only a QP that was created for the `ibv_wr_*` calls has one.
-    pub batch: Option<HeldLock<Batch>>,
-    pub debt: Arc<Debt>,
-}
-
-/// Copies the fields that two forms of a QP's attributes both have.
-macro_rules! convert {
-    ($from:expr => $to:ident { $($rest:tt)* }) => {
-        convert!($from => $to { $($rest)* } qp_state cur_qp_state path_mtu qkey rq_psn sq_psn
-            dest_qp_num qp_access_flags pkey_index en_sqd_async_notify max_rd_atomic path_mig_state
-            max_dest_rd_atomic min_rnr_timer port_num timeout retry_cnt rnr_retry)
-    };
-    ($from:expr => $to:ident { $($rest:tt)* } $($field:ident)+) => {
-        $to { $($field: $from.$field,)+ $($rest)* }
-    };
+    pub unacked: Arc<UnackedEvents>,
 }
 
 /// # Safety
 /// The CQs and the SRQ in `init` must be null or live.
 unsafe fn configure(pd: &Domain, init: &QpInit) -> Result<QpConfig<()>> {
     let transport = codes::transport(init.qp_type)?;
+    let is_here = |context| context == pd.context().raw();
     let cq = |cq: *const raw::Cq| -> Result<_> {
         // SAFETY: the caller's promise.
         let cq = unsafe { cq.cast::<CompletionQueue>().as_ref() };
         let cq = cq.ok_or(invalid("send_cq or recv_cq is null"))?;
-        require(cq.context == pd.context().raw(), OTHER_CONTEXT)?;
+        require(is_here(cq.base.object.context().raw()), OTHER_CONTEXT)?;
         cq.by_handle().cloned()
     };
     // SAFETY: the caller's promise.
     let srq = unsafe { init.srq.cast::<SharedQueue>().as_ref() };
-    require(srq.is_none_or(|srq| srq.context == pd.context().raw()), OTHER_CONTEXT)?;
-    let QpCap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } = init.cap;
+    require(srq.is_none_or(|srq| is_here(srq.object.context().raw())), OTHER_CONTEXT)?;
+    let max_inline = init.cap.max_inline_data;
     Ok(QpConfig {
         pd: pd.id(),
         transport,
-        capabilities: Capabilities {
-            max_send_wr,
-            max_recv_wr,
-            max_send_sge,
-            max_recv_sge,
-            max_inline: max_inline_data,
-        },
+        capabilities: copy_fields!(init.cap => Capabilities { max_inline }
+            max_send_wr max_recv_wr max_send_sge max_recv_sge),
         signal_all: init.sq_sig_all != 0,
         send_cq: cq(init.send_cq)?,
         recv_cq: cq(init.recv_cq)?,
@@ -92,13 +72,13 @@ pub unsafe fn create(
     // SAFETY: the caller's promise.
     let config = unsafe { configure(pd, init) }?;
     require(
-        operations.unwrap_or(0) & !builder::operations(config.transport) == 0,
+        operations.unwrap_or(0) & !extended_qp::operations(config.transport) == 0,
         unsupported("some of these send_ops_flags on this type of QP"),
     )?;
     let Qp { control, send, receive } = Qp::create(config)?;
     init.cap = granted(&control);
     let number = control.number();
-    let debt = Debt::of(Object::Qp(number), &pd.context().nic);
+    let unacked = UnackedEvents::of(Object::Qp(number), &pd.context().nic);
     let base = raw::Qp {
         context: pd.context().raw(),
         qp_context: init.qp_context,
@@ -112,13 +92,11 @@ pub unsafe fn create(
         qp_type: codes::qp_type(control.config().transport),
         ..Default::default()
     };
-    let made = hand_over(QueuePair {
-        object: QpObject::new(builder::extend(base), WorkQueues::new(send, receive)),
-        control,
-        batch: operations.map(|_| HeldLock::new(Batch::default())),
-        debt: debt.clone(),
-    });
-    pd.context().members.add(number, made, &debt);
+    let raw = wrapped_ops::qp(extended_qp::extend(base));
+    let object = QpObject::new(raw, WorkQueues::new(send, receive));
+    let base = ExtendedQp { object, batch: operations.map(|_| SplitLock::new(Batch::default())) };
+    let made = hand_over(QueuePair { base, control, unacked: unacked.clone() });
+    pd.context().sources.add(number, made, &unacked);
     Ok(made)
 }
 
@@ -132,10 +110,8 @@ pub unsafe fn create_extended(init: &mut ExtendedQpInit) -> Result<*mut QueuePai
     const KNOWN_CREATE_FLAGS: u32 = 1 << 1 | 0xf << 8;
     let mask = init.comp_mask;
     require(mask < SEND_OPS << 1, invalid("comp_mask has unknown bits"))?;
-    require(
-        mask & !(PD | CREATE_FLAGS | SEND_OPS) == 0,
-        unsupported("some of the fields in comp_mask"),
-    )?;
+    let others = mask & !(PD | CREATE_FLAGS | SEND_OPS);
+    require(others == 0, unsupported("some of the fields in comp_mask"))?;
     let flags = if mask & CREATE_FLAGS != 0 { init.create_flags } else { 0 };
     require(flags & !KNOWN_CREATE_FLAGS == 0, invalid("create_flags has unknown bits"))?;
     require(flags == 0, unsupported("create_flags"))?;
@@ -144,40 +120,35 @@ pub unsafe fn create_extended(init: &mut ExtendedQpInit) -> Result<*mut QueuePai
     let operations = if mask & SEND_OPS != 0 { Some(init.send_ops_flags) } else { None };
     // SAFETY: the caller's promise. The extended struct starts with the plain one.
     unsafe {
-        let pd = own_domain(init.pd.cast::<Domain>().cast_mut())?;
+        let pd = Domain::own(init.pd.cast::<Domain>().cast_mut())?;
         create(pd, &mut *std::ptr::from_mut(init).cast(), operations)
     }
 }
 
 impl QueuePair {
-    fn base(&self) -> *mut raw::Qp {
-        self.object.raw.get().cast()
-    }
-
-    fn context(&self) -> &Context {
-        // SAFETY: a context outlives its objects.
-        unsafe { Context::of((*self.base()).context) }
+    fn raw(&self) -> *mut raw::Qp {
+        self.base.object.raw.get().cast()
     }
 
     /// The queues, for a call that Linux would serve by the QP's handle.
     fn by_handle(&self) -> Result<&WorkQueues> {
-        let queues = self.object.queues()?;
+        let queues = self.base.object.queues()?;
         // SAFETY: the QP is live, and only the program changes this field.
-        check_handle("QP", unsafe { (*self.base()).handle }, self.control.number().0)?;
+        check_handle("QP", unsafe { (*self.raw()).handle }, self.control.number().0)?;
         Ok(queues)
     }
 
     /// Any number of threads may query a QP at once.
     fn show_state(&self, state: u32) {
         // SAFETY: the field lives as long as the QP, and we reach it only through here.
-        unsafe { AtomicU32::from_ptr(&raw mut (*self.base()).state) }.store(state, Relaxed);
+        unsafe { AtomicU32::from_ptr(&raw mut (*self.raw()).state) }.store(state, Relaxed);
     }
 
     pub fn modify(&self, attr: &QpAttr, mask: u32) -> Result<()> {
         let queues = self.by_handle()?;
-        let change = convert!(attr => RawAttributes { path: attr.ah_attr.into() });
+        let change = copy_qp_fields!(attr => RawAttributes { mask, path: attr.ah_attr.into() });
         let describe = || Ok((self.control.config().transport, self.control.query()?));
-        let change = change.decode_change(mask, &self.context().nic, describe)?;
+        let change = change.decode_change(&self.base.object.context().nic, describe)?;
         let mut send = queues.send.lock();
         let mut receive = queues.receive.as_ref().map(|queue| queue.lock());
         self.control.modify(&mut send, receive.as_deref_mut(), &change)?;
@@ -190,14 +161,14 @@ impl QueuePair {
     pub fn query(&self, attr: &mut QpAttr, mask: u32, init: Option<&mut QpInit>) -> Result<()> {
         self.by_handle()?;
         let (now, cap) = (RawAttributes::encode(&self.control.query()?), granted(&self.control));
-        *attr = convert!(now => QpAttr { ah_attr: now.path.into(), cap, ..Default::default() });
+        *attr = copy_qp_fields!(now => QpAttr { ah_attr: now.path.into(), cap });
         if mask & bnxt_re::AttributeMask::STATE.bits() != 0 {
             self.show_state(now.qp_state);
         }
         if let Some(init) = init {
             // SAFETY: the QP is live, and only fields that we never change are read.
             let (qp_context, send_cq, recv_cq, srq, qp_type) = unsafe {
-                let raw::Qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *self.base();
+                let raw::Qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *self.raw();
                 (qp_context, send_cq, recv_cq, srq, qp_type)
             };
             let sq_sig_all = self.control.config().signal_all.into();
@@ -207,19 +178,12 @@ impl QueuePair {
     }
 
     pub fn extended(&self) -> *const Self {
-        if self.batch.is_some() { self } else { std::ptr::null() }
+        if self.base.batch.is_some() { self } else { std::ptr::null() }
     }
 
-    fn release(&self) -> Result<()> {
+    pub fn release(&self) -> Result<()> {
         self.by_handle()?;
-        self.context().members.retire(self.control.number());
+        self.base.object.context().sources.retire(self.control.number());
         Ok(())
     }
-}
-
-/// # Safety
-/// As for [`take_back`].
-pub unsafe fn destroy(qp: *mut QueuePair) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { take_back(qp, QueuePair::release) }
 }

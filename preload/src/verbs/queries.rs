@@ -1,14 +1,14 @@
 //! What the device and its port say of themselves.
 
 use super::abi::attributes::{self as raw, DeviceAttr, ExtendedDeviceAttr, PortAttr, Values};
-use super::context::{Context, c_text};
+use super::context::Context;
+use super::device::c_text;
 use super::extended_cq::{CLOCK, CLOCK_KHZ};
-use super::reply::{Failure, Result, invalid, require};
+use super::reply::{Result, invalid, require};
+use crate::device::failure::check_port;
 use crate::device::identity;
 use crate::device::settings::{gids, netdev};
-use bnxt_re::Call;
-use bnxt_re::hw::MAX_MESSAGE;
-use bnxt_re::{GidEntry, GidType, Mtu};
+use bnxt_re::{Call, GidEntry, GidType};
 use bnxt_re_backend::Backend;
 use nix::errno::Errno;
 use std::ffi::c_int;
@@ -26,10 +26,6 @@ unsafe fn fill<T>(to: *mut T, size: usize, value: T) {
         to.cast::<u8>().write_bytes(0, size);
         to.cast::<u8>().copy_from((&raw const value).cast(), size.min(size_of::<T>()));
     }
-}
-
-fn check_port(port: impl Into<u32>) -> Result<()> {
-    require(port.into() == 1, invalid("the device has only port 1, and ports count from 1"))
 }
 
 pub fn device(context: &Context) -> Result<DeviceAttr> {
@@ -70,7 +66,7 @@ pub fn clock(values: &mut Values) -> Result<()> {
     const RAW_CLOCK: u32 = 1;
     require(values.comp_mask & !RAW_CLOCK == 0, invalid("only the raw clock can be read"))?;
     // A raw clock is a count of ticks, which verbs puts in `tv_nsec` whole.
-    let now = CLOCK.now().map_err(Failure::from)?;
+    let now = CLOCK.now()?;
     values.raw_clock.tv_sec = 0;
     values.raw_clock.tv_nsec = now.tv_sec() * 1_000_000_000 + now.tv_nsec();
     Ok(())
@@ -81,23 +77,8 @@ pub fn clock(values: &mut Values) -> Result<()> {
 pub unsafe fn port(context: &Context, port: u8, to: *mut PortAttr, size: usize) -> Result<()> {
     check_port(port)?;
     context.nic.admit(Call::QueryPort)?;
-    let (state, phys_state) = identity::port_states(context.nic.is_port_up());
-    let attr = PortAttr {
-        state: state.into(),
-        max_mtu: Mtu::B4096 as u32,
-        active_mtu: context.nic.mtu() as u32,
-        gid_tbl_len: identity::GID_SLOTS,
-        port_cap_flags: identity::PORT_CAPS,
-        max_msg_sz: MAX_MESSAGE,
-        pkey_tbl_len: 1,
-        max_vl_num: identity::EIGHT_VIRTUAL_LANES,
-        active_width: identity::WIDTH_4X,
-        active_speed: identity::SPEED_EDR,
-        active_speed_ex: identity::SPEED_EDR.into(),
-        phys_state,
-        link_layer: identity::LINK_LAYER_ETHERNET,
-        ..Default::default()
-    };
+    let speed = identity::SPEED_EDR.into();
+    let attr = identity::port_attributes!(PortAttr { active_speed_ex: speed }, context.nic);
     // SAFETY: the caller's promise.
     unsafe { fill(to, size, attr) };
     Ok(())

@@ -2,22 +2,20 @@
 
 use super::abi::attributes::{SrqAttr, SrqInit};
 use super::abi::objects as raw;
-use super::context::Context;
 use super::data_path::SrqObject;
-use super::events::Debt;
-use super::memory::Domain;
-use super::reply::{Result, check_handle, hand_over, take_back};
+use super::events::UnackedEvents;
+use super::ownership::{check_handle, hand_over};
+use super::pd::Domain;
+use super::reply::Result;
 use bnxt_re_backend::check_srq_mask;
 use bnxt_re_driver::Srq;
-use bnxt_re_emulator::Object;
-use bnxt_re_emulator::Used;
+use bnxt_re_emulator::{Object, Used};
 use std::sync::Arc;
 
 #[repr(C)]
 pub struct SharedQueue {
     pub object: SrqObject,
-    pub debt: Arc<Debt>,
-    pub context: *mut raw::Context,
+    pub unacked: Arc<UnackedEvents>,
     max_sge: u32,
 }
 
@@ -25,7 +23,7 @@ pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedQueue> {
     let (context, SrqAttr { max_wr, max_sge, srq_limit }) = (pd.context(), init.attr);
     let device = Arc::clone(&context.nic) as _;
     let srq = Srq::create_with_limit(device, pd.id(), max_wr, max_sge, srq_limit)?;
-    let (id, debt) = (srq.id(), Debt::of(Object::Srq(srq.id()), &context.nic));
+    let (id, unacked) = (srq.id(), UnackedEvents::of(Object::Srq(srq.id()), &context.nic));
     init.attr.max_wr = srq.capacity();
     let raw = raw::Srq {
         context: context.raw(),
@@ -35,8 +33,8 @@ pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedQueue> {
         ..Default::default()
     };
     let object = SrqObject::new(raw, Arc::new(srq));
-    let made = hand_over(SharedQueue { object, debt: debt.clone(), context: raw.context, max_sge });
-    context.members.add(id, made, &debt);
+    let made = hand_over(SharedQueue { object, unacked: unacked.clone(), max_sge });
+    context.sources.add(id, made, &unacked);
     Ok(made)
 }
 
@@ -61,22 +59,13 @@ impl SharedQueue {
         Ok(())
     }
 
-    fn release(&self) -> Result<()> {
-        let srq = self.by_handle()?;
-        // SAFETY: a context outlives its objects.
-        let context = unsafe { Context::of(self.context) };
+    pub fn release(&self) -> Result<()> {
+        let (srq, context) = (self.by_handle()?, self.object.context());
         // Each QP that draws on it holds a reference.
         if Arc::strong_count(srq) != 1 {
             return Err(context.nic.in_use(Used::Srq(srq.id())).into());
         }
-        context.members.retire(srq.id());
+        context.sources.retire(srq.id());
         Ok(())
     }
-}
-
-/// # Safety
-/// As for [`take_back`].
-pub unsafe fn destroy(srq: *mut SharedQueue) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { take_back(srq, SharedQueue::release) }
 }

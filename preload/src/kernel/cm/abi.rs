@@ -1,13 +1,11 @@
 //! The layouts of `rdma/rdma_user_cm.h`. Commands end at the last field that is used, since
 //! older libraries send shorter ones.
 
-use crate::device::codes::{RawAttributes, RawPath};
+use crate::device::codes::RawPath;
 use nix::errno::Errno;
 use nix::libc::{AF_INET, AF_INET6, AF_UNSPEC};
-use static_assertions::const_assert_eq;
 use std::net::{SocketAddr, SocketAddrV6};
 use zerocopy::byteorder::network_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 pub mod command {
     pub const CREATE_ID: u32 = 0;
@@ -48,16 +46,6 @@ pub mod event {
     pub const INTERNAL: u32 = 19;
 }
 
-macro_rules! layouts {
-    ($($(#[$doc:meta])* $name:ident = $size:literal { $($field:ident: $type:ty),* $(,)? })*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-        #[repr(C, packed)]
-        pub struct $name { $(pub $field: $type),* }
-        const_assert_eq!(size_of::<$name>(), $size);
-    )*};
-}
-
 layouts! {
     Header = 8 { command: u32, length: u16, reply_room: u16 }
     /// A `sockaddr_in6`, or a `sockaddr_in` in its room.
@@ -67,12 +55,8 @@ layouts! {
         responder_resources: u8, initiator_depth: u8, flow_control: u8, retry_count: u8,
         rnr_retry_count: u8, valid: u8,
     }
-    AhAttributes = 32 {
-        dgid: [u8; 16], flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8,
-        unused: [u8; 3], sl: u8, unused_too: [u8; 2], is_global: u8, port_num: u8, reserved: u8,
-    }
     Datagram = 304 {
-        qp_num: u32, qkey: u32, ah: AhAttributes, private_data: [u8; 256], private_data_len: u8,
+        qp_num: u32, qkey: u32, ah: RawPath, private_data: [u8; 256], private_data_len: u8,
         reserved: [u8; 7],
     }
 
@@ -107,13 +91,6 @@ layouts! {
     }
     /// `details` is a [`Connection`], a [`Datagram`] or a posted event's argument.
     EventReply = 324 { uid: u64, id: u32, event: u32, status: i32, details: [u8; 304] }
-    QpReply = 144 {
-        mask: u32, qp_state: u32, cur_qp_state: u32, path_mtu: u32, path_mig_state: u32, qkey: u32,
-        rq_psn: u32, sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32, ah: AhAttributes,
-        alt_ah: AhAttributes, cap: [u32; 5], pkey_index: u16, unused: [u8; 4], max_rd_atomic: u8,
-        max_dest_rd_atomic: u8, min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8,
-        rnr_retry: u8, reserved: [u8; 7],
-    }
 }
 
 impl Address {
@@ -128,7 +105,7 @@ impl Address {
     }
 
     pub fn encode(address: Option<SocketAddr>) -> Self {
-        let blank = Self { port: address.map_or(0, |at| at.port()).into(), ..Self::new_zeroed() };
+        let blank = Self { port: address.map_or(0, |at| at.port()).into(), ..Self::default() };
         match address {
             None => blank,
             Some(SocketAddr::V4(at)) => {
@@ -140,46 +117,6 @@ impl Address {
                 scope: at.scope_id(),
                 ..blank
             },
-        }
-    }
-}
-
-impl From<RawPath> for AhAttributes {
-    fn from(path: RawPath) -> Self {
-        Self {
-            dgid: path.dgid,
-            flow_label: path.flow_label,
-            sgid_index: path.sgid_index,
-            hop_limit: path.hop_limit,
-            traffic_class: path.traffic_class,
-            sl: path.sl,
-            is_global: path.is_global,
-            port_num: path.port_num,
-            ..Self::new_zeroed()
-        }
-    }
-}
-
-impl From<RawAttributes> for QpReply {
-    fn from(raw: RawAttributes) -> Self {
-        Self {
-            qp_state: raw.qp_state,
-            path_mtu: raw.path_mtu,
-            qkey: raw.qkey,
-            rq_psn: raw.rq_psn,
-            sq_psn: raw.sq_psn,
-            dest_qp_num: raw.dest_qp_num,
-            qp_access_flags: raw.qp_access_flags,
-            ah: raw.path.into(),
-            pkey_index: raw.pkey_index,
-            max_rd_atomic: raw.max_rd_atomic,
-            max_dest_rd_atomic: raw.max_dest_rd_atomic,
-            min_rnr_timer: raw.min_rnr_timer,
-            port_num: raw.port_num,
-            timeout: raw.timeout,
-            retry_cnt: raw.retry_cnt,
-            rnr_retry: raw.rnr_retry,
-            ..Self::new_zeroed()
         }
     }
 }

@@ -9,11 +9,12 @@ pub use abi::Address;
 pub use replies::DEVICE;
 
 use super::nodes::{self, Node};
-use crate::device::codes::{self, RawAttributes};
+use crate::device::codes;
+use crate::device::failure::errno;
 use crate::runtime::per_process::PerProcess;
 use crate::runtime::system_call::{as_system_call, await_event};
 use abi::{Header, Question, command, event};
-use bnxt_re::{AttributeMask, Identity, QpNum, Transport};
+use bnxt_re::{Identity, QpNum, Transport};
 use bnxt_re_cm::{
     Config, ConnParam, ConnectionManager, EventChannel, Id, IdOption, PortSpace, RejectReason,
     Uplink,
@@ -49,7 +50,7 @@ fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
 /// Opens an event channel.
 pub fn open() -> Result<RawFd, Errno> {
     as_system_call(|| {
-        let manager = manager().map_err(|error| Errno::from_raw(error.errno()))?;
+        let manager = manager().map_err(errno)?;
         let channel = EventChannel::open(manager)?;
         let descriptor = channel.as_fd().try_clone_to_owned().map_err(|_| Errno::EMFILE)?;
         Ok(nodes::install(descriptor, Arc::new(ChannelFile(Some(channel)))))
@@ -141,9 +142,7 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
         }
         command::INIT_QP_ATTR => {
             let Question { reply, id, argument: qp_state } = parse(body)?;
-            let asked = RawAttributes { qp_state, ..RawAttributes::default() };
-            let asked = asked.decode(AttributeMask::STATE.bits()).ok();
-            let state = asked.and_then(|asked| asked.state).ok_or(Errno::EINVAL)?;
+            let state = codes::state(qp_state).or(Err(Errno::EINVAL))?;
             ReplyTo::new(reply, room)?.put(replies::qp(&channel.qp_attributes(Id(id), state)?));
         }
         command::BIND_IP => {

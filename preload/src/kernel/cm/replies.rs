@@ -1,9 +1,7 @@
 //! The connection manager's answers, in the kernel's layouts.
 
-use super::abi::{
-    Address, Connection, Datagram, EventReply, PathRecord, QpReply, RouteReply, event,
-};
-use crate::device::codes::RawAttributes;
+use super::abi::{Address, Connection, Datagram, EventReply, PathRecord, RouteReply, event};
+use crate::device::codes::{RawAttributes, RawPath};
 use crate::device::identity::{DEFAULT_PKEY, guid};
 use bnxt_re::{Path, QpAttributes, Transport};
 use bnxt_re_cm::{ConnParam, Event, EventKind, Route};
@@ -16,8 +14,8 @@ pub const DEVICE: usize = 0;
 const EXACTLY: u8 = 2;
 const RATE_100_GBPS: u8 = 16;
 
-pub fn qp(attributes: &QpAttributes) -> QpReply {
-    QpReply { mask: attributes.mask().bits(), ..RawAttributes::encode(attributes).into() }
+pub fn qp(attributes: &QpAttributes) -> RawAttributes {
+    RawAttributes { cur_qp_state: 0, ..RawAttributes::encode(attributes) }
 }
 
 pub fn route(route: Route) -> RouteReply {
@@ -73,7 +71,7 @@ fn connection(offer: &ConnParam) -> Vec<u8> {
 
 fn datagram(offer: &ConnParam, path: Option<Path>) -> Vec<u8> {
     let (private_data, private_data_len) = private_data(offer);
-    let ah = RawAttributes::encode(&QpAttributes { path, ..QpAttributes::default() }).path.into();
+    let ah = path.map(RawPath::encode).unwrap_or_default();
     let (qp_num, qkey, reserved) = (offer.qp.0, offer.qkey, [0; 7]);
     Datagram { qp_num, qkey, ah, private_data, private_data_len, reserved }.as_bytes().to_vec()
 }

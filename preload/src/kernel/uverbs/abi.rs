@@ -2,33 +2,20 @@
 //! that is only a few numbers has no type here.
 
 use crate::device::codes::{RawAttributes, RawPath};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-macro_rules! layouts {
-    ($($(#[$doc:meta])* $name:ident [$size:literal] { $($field:ident: $type:ty,)* })*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-        #[repr(C)]
-        pub struct $name {
-            $(pub $field: $type,)*
-        }
-        static_assertions::assert_eq_size!($name, [u8; $size]);
-    )*};
-}
 
 layouts! {
     /// The start of every command.
-    Header [8] {
+    Header = 8 {
         command: u32, in_words: u16, out_words: u16,
     }
     /// What follows the header of an extended command.
-    ExtendedHeader [16] {
+    ExtendedHeader = 16 {
         response: u64, provider_in_words: u16, provider_out_words: u16, _reserved: u32,
     }
-    GetContextReply [8] {
+    GetContextReply = 8 {
         async_fd: i32, num_comp_vectors: u32,
     }
-    QueryDeviceReply [176] {
+    QueryDeviceReply = 176 {
         fw_ver: u64, node_guid: [u8; 8], sys_image_guid: [u8; 8], max_mr_size: u64,
         page_size_cap: u64, vendor_id: u32, vendor_part_id: u32, _hw_ver: u32, max_qp: u32,
         max_qp_wr: u32, device_cap_flags: u32, max_sge: u32, max_sge_rd: u32, max_cq: u32,
@@ -38,130 +25,100 @@ layouts! {
         _fast_regions: [u32; 2], max_srq: u32, max_srq_wr: u32, max_srq_sge: u32, max_pkeys: u16,
         local_ca_ack_delay: u8, phys_port_cnt: u8, _reserved: u32,
     }
-    QueryDeviceExtendedReply [232] {
+    QueryDeviceExtendedReply = 232 {
         base: QueryDeviceReply, _comp_mask: u32, response_length: u32, _paging_and_clock: [u64; 5],
         device_cap_flags_ex: u64,
     }
-    QueryPortReply [40] {
+    QueryPortReply = 40 {
         port_cap_flags: u32, max_msg_sz: u32, _violations: [u32; 2], gid_tbl_len: u32,
         pkey_tbl_len: u16, _lids: [u16; 2], state: u8, max_mtu: u8, active_mtu: u8, _lmc: u8,
         max_vl_num: u8, _subnet: [u8; 3], active_width: u8, active_speed: u8, phys_state: u8,
         link_layer: u8, flags: u8, _reserved: u8,
     }
-    RegisterRegion [32] {
+    RegisterRegion = 32 {
         start: u64, length: u64, hca_va: u64, pd: u32, access: u32,
     }
-    AllocWindow [8] {
+    AllocWindow = 8 {
         pd: u32, kind: u8, _reserved: [u8; 3],
     }
-    CreateAh [48] {
-        _user_handle: u64, pd: u32, _reserved: u32, dgid: [u8; 16], flow_label: u32, sgid_index: u8,
-        hop_limit: u8, traffic_class: u8, _reserved_and_lid: [u8; 3], sl: u8,
-        _path_bits_and_rate: [u8; 2], is_global: u8, port_num: u8, _padding: u8,
+    CreateAh = 48 {
+        _user_handle: u64, pd: u32, _reserved: u32, path: RawPath,
     }
-    CreateCq [24] {
+    CreateCq = 24 {
         user_handle: u64, cqe: u32, comp_vector: u32, comp_channel: i32, _reserved: u32,
     }
-    CreateSrq [24] {
+    CreateSrq = 24 {
         user_handle: u64, pd: u32, max_wr: u32, max_sge: u32, srq_limit: u32,
     }
-    ModifySrq [16] {
+    ModifySrq = 16 {
         srq: u32, attr_mask: u32, _max_wr: u32, srq_limit: u32,
     }
-    QpSizes [20] {
+    QpSizes = 20 {
         max_send_wr: u32, max_recv_wr: u32, max_send_sge: u32, max_recv_sge: u32, max_inline: u32,
     }
-    CreateQp [48] {
+    CreateQp = 48 {
         user_handle: u64, pd: u32, send_cq: u32, recv_cq: u32, srq: u32, sizes: QpSizes,
         sq_sig_all: u8, qp_type: u8, is_srq: u8, _reserved: u8,
     }
-    CreateQpReply [32] {
+    CreateQpReply = 32 {
         handle: u32, number: u32, sizes: QpSizes, _reserved: u32,
     }
-    QpPath [32] {
+    QpPath = 32 {
         dgid: [u8; 16], flow_label: u32, _lid_and_reserved: [u16; 2], sgid_index: u8, hop_limit: u8,
         traffic_class: u8, sl: u8, _path_bits_and_rate: [u8; 2], is_global: u8, port_num: u8,
     }
     /// The fields that a change and the answer to a query lay out alike. One byte differs: it asks
     /// for an event in a change, and says that the queue is draining in an answer.
-    QpFields [40] {
+    QpFields = 40 {
         qkey: u32, rq_psn: u32, sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32,
         pkey_index: u16, _alt_pkey_index: u16, qp_state: u8, cur_qp_state: u8, path_mtu: u8,
         path_mig_state: u8, en_sqd_async_notify: u8, max_rd_atomic: u8, max_dest_rd_atomic: u8,
         min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8,
         _alternate: [u8; 2], sq_sig_all: u8, _reserved: u8,
     }
-    ModifyQp [112] {
+    ModifyQp = 112 {
         path: QpPath, _alternate: QpPath, qp: u32, attr_mask: u32, fields: QpFields,
     }
-    QueryQpReply [128] {
+    QueryQpReply = 128 {
         path: QpPath, _alternate: QpPath, sizes: QpSizes, fields: QpFields, _reserved: u32,
     }
-    AsyncEventRecord [16] {
+    AsyncEventRecord = 16 {
         element: u64, event_type: u32, _reserved: u32,
     }
     /// The provider's part of the answer to `GET_CONTEXT`.
-    ProviderContext [48] {
+    ProviderContext = 48 {
         device: u32, max_qp: u32, page_size: u32, cqe_size: u32, max_cqe: u32, _reserved: u32,
         features: u64, chip: u32, _chip_high: u32, variable_wqes: u32, _padding: u32,
     }
     /// The provider's part of the answer to `ALLOC_PD`.
-    ProviderPd [16] {
+    ProviderPd = 16 {
         id: u32, doorbell_index: u32, doorbell_offset: u64,
     }
     /// The provider's part of `CREATE_QP`. Older ones stop after the handle.
-    ProviderQp [40] {
+    ProviderQp = 40 {
         send_ring: u64, receive_ring: u64, handle: u64, _flags: u64, send_slots: u32,
         _table_entries: u32,
     }
 }
 
-/// Makes one struct from the fields of the same names in another, after any that are given.
-macro_rules! same_fields {
-    ($to:ident { $($given:ident: $value:expr),* }, $from:expr, [$($field:ident)*]) => {
-        $to { $($given: $value,)* $($field: $from.$field as _,)* ..Default::default() }
+/// Converts between an address in a QP command and one in any other.
+macro_rules! copy_path {
+    ($from:expr => $to:ident) => {
+        copy_fields!($from => $to { ..Default::default() }
+            dgid flow_label sgid_index hop_limit traffic_class sl is_global port_num)
     };
 }
 
-macro_rules! path_as {
-    ($to:ident, $from:expr) => {
-        same_fields!($to { dgid: $from.dgid }, $from,
-            [flow_label sgid_index hop_limit traffic_class sl is_global port_num])
-    };
-}
-
-macro_rules! attributes_as {
-    ($to:ident $given:tt, $from:expr) => {
-        same_fields!($to $given, $from, [
-            qkey rq_psn sq_psn dest_qp_num qp_access_flags pkey_index qp_state cur_qp_state
-            path_mtu en_sqd_async_notify max_rd_atomic max_dest_rd_atomic min_rnr_timer port_num
-            timeout retry_cnt rnr_retry path_mig_state
-        ])
-    };
-}
-
-// `same_fields` does not know when it has named every field.
-#[allow(clippy::needless_update)]
-impl CreateAh {
-    pub fn path(&self) -> RawPath {
-        path_as!(RawPath, self)
-    }
-}
-
-#[allow(clippy::needless_update)]
 impl ModifyQp {
     pub fn attributes(&self) -> RawAttributes {
-        attributes_as!(RawAttributes { path: path_as!(RawPath, self.path) }, self.fields)
+        let path = copy_path!(self.path => RawPath);
+        copy_qp_fields!(self.fields => RawAttributes { path, mask: self.attr_mask })
     }
 }
 
 impl QueryQpReply {
-    pub fn new(attributes: &RawAttributes, sizes: QpSizes, signals_all: u8) -> Self {
-        Self {
-            path: path_as!(QpPath, attributes.path),
-            sizes,
-            fields: attributes_as!(QpFields { sq_sig_all: signals_all }, attributes),
-            ..Self::default()
-        }
+    pub fn new(attributes: &RawAttributes, sizes: QpSizes, sq_sig_all: u8) -> Self {
+        let fields = copy_qp_fields!(attributes => QpFields { sq_sig_all });
+        Self { path: copy_path!(attributes.path => QpPath), sizes, fields, ..Self::default() }
     }
 }

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::abi::{ExtendedHeader, Header};
-use crate::device::failure::Failure;
+use crate::device::failure::Result;
 use bnxt_re_backend::RawRange;
 use bnxt_re_os::{Registered, Span, Words};
 use nix::errno::Errno;
@@ -11,8 +11,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Marks the number of a command that has the longer header.
 pub const EXTENDED: u32 = 1 << 31;
-
-pub type Outcome<T = ()> = Result<T, Failure>;
 
 pub struct Command<'a> {
     pub number: u32,
@@ -23,7 +21,7 @@ pub struct Command<'a> {
 }
 
 impl<'a> Command<'a> {
-    pub fn parse(bytes: &'a [u8]) -> Outcome<Self> {
+    pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         let mut command = Self { number: 0, rest: bytes, reply: memory(0, 0)? };
         let header: Header = command.take()?;
         let (sent, room) = (u64::from(header.in_words), u64::from(header.out_words));
@@ -47,7 +45,7 @@ impl<'a> Command<'a> {
     }
 
     /// The next part of the request.
-    pub fn take<T: FromBytes>(&mut self) -> Outcome<T> {
+    pub fn take<T: FromBytes>(&mut self) -> Result<T> {
         let value;
         (value, self.rest) = T::read_from_prefix(self.rest).map_err(|_| Errno::ENOSPC)?;
         Ok(value)
@@ -71,14 +69,14 @@ impl<'a> Command<'a> {
         &self,
         generic: impl IntoBytes + Immutable,
         provider: impl IntoBytes + Immutable,
-    ) -> Outcome {
+    ) -> Result {
         let mut bytes = [generic.as_bytes(), provider.as_bytes()].concat();
         bytes.resize(self.room(), 0);
         copy(self.reply.span(), Span::from(&mut bytes[..]))
     }
 }
 
-fn copy(to: Span<'_>, from: Span<'_>) -> Outcome {
+fn copy(to: Span<'_>, from: Span<'_>) -> Result {
     Ok(to.try_copy_from(from).map_err(|_| Errno::EFAULT)?)
 }
 
@@ -95,7 +93,7 @@ pub fn memory(address: u64, length: u64) -> std::io::Result<Registered> {
 }
 
 /// The ring that the provider has allocated at an address.
-pub fn ring(address: u64, words: usize) -> Outcome<Words> {
+pub fn ring(address: u64, words: usize) -> Result<Words> {
     memory(address, 8 * words as u64)?.check_rights(true)?;
     let base = NonNull::new(address as *mut u64).filter(|base| base.is_aligned());
     // SAFETY: it can be written, and the provider frees it only after destroying or resizing its

@@ -4,7 +4,7 @@
 //! page lies past the end of its file instead: each store raises SIGBUS, and never takes place.
 #![allow(unsafe_code)]
 
-use super::command::Outcome;
+use crate::device::failure::Result;
 use bnxt_re::hw::Doorbell;
 use bnxt_re_emulator::Nic;
 use nix::errno::Errno;
@@ -17,7 +17,7 @@ use std::io::Write;
 use std::sync::{Arc, PoisonError, RwLock};
 
 #[cfg(target_arch = "x86_64")]
-use super::store::{can_divert, divert};
+use super::divert_store::{can_divert, divert};
 
 #[cfg(not(target_arch = "x86_64"))]
 fn can_divert() -> bool {
@@ -43,7 +43,7 @@ pub struct Trap(usize);
 
 impl Trap {
     /// Gives the file for the provider to map.
-    pub fn set(nic: &Arc<Nic>) -> Outcome<(Self, File)> {
+    pub fn set(nic: &Arc<Nic>) -> Result<(Self, File)> {
         if !can_divert() || std::fs::metadata("/proc/self/map_files").is_err() {
             eprintln!("bnxt-re: the stock provider needs x86-64 and /proc/self/map_files");
             return Err(Errno::EOPNOTSUPP.into());

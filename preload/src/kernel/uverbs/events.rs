@@ -2,46 +2,40 @@
 //! can be polled.
 
 use super::abi::AsyncEventRecord;
-use super::command::{Command, Outcome, memory};
-use super::context::{Context, Known, Queues};
+use super::command::{Command, memory};
+use super::context::{Context, EventsRead, Queue, Queues};
 use crate::device::codes;
+use crate::device::failure::{Result, errno};
 use crate::kernel::nodes::{self, Node};
 use crate::runtime::system_call::await_event;
 use bnxt_re::{AsyncEvent, CqId};
-use bnxt_re_backend::EventQueue;
+use bnxt_re_backend::{Event, EventQueue};
 use bnxt_re_diag::Checker;
 use bnxt_re_emulator::{Nic, Object};
 use bnxt_re_os::{Registered, Span};
 use nix::errno::Errno;
-use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use zerocopy::{Immutable, IntoBytes};
 
-/// How many of one kind of a queue's events the program has read.
-#[derive(Default)]
-pub struct EventsRead(Arc<AtomicU32>);
-
-impl EventsRead {
-    fn add_one(&self) {
-        self.0.fetch_add(1, Relaxed);
+impl Queue {
+    /// Counts an event that is being read, and returns the handle that it is to carry.
+    fn count(&self, events: &EventsRead) -> u64 {
+        events.fetch_add(1, Relaxed);
+        self.user_handle
     }
 
-    pub fn get(&self) -> u32 {
-        self.0.load(Relaxed)
-    }
-
-    /// Lets the checker compare it with the acknowledgements, which no kernel hears of:
-    /// libibverbs counts them in its own struct, whose address is the queue's handle.
-    pub fn show(&self, nic: &Nic, object: Object, user_handle: u64, offset: usize) {
-        let (Some(checker), read) = (Checker::of(nic), self.0.clone()) else { return };
+    /// Lets the checker compare `events` with the acknowledgements. The kernel is not told of
+    /// those: libibverbs counts them at `offset` in its own struct.
+    pub fn check_acks(&self, events: &EventsRead, offset: usize, nic: &Nic, object: Object) {
+        let Some(checker) = Checker::of(nic) else { return };
+        let (events, address) = (events.clone(), self.user_handle.wrapping_add(offset as u64));
         checker.count_events(object, move || {
-            let (mut word, read) = ([0; 4], read.load(Relaxed));
-            let counter = memory(user_handle.wrapping_add(offset as u64), 4).ok();
-            let copy =
-                |counter: Registered| Span::from(&mut word[..]).try_copy_from(counter.span()).ok();
-            counter.and_then(copy).map_or(0, |()| read.saturating_sub(u32::from_ne_bytes(word)))
+            let (mut acks, read) = ([0; 4], events.load(Relaxed));
+            let copy = |it: Registered| Span::from(&mut acks[..]).try_copy_from(it.span()).ok();
+            let copied = memory(address, 4).ok().and_then(copy);
+            copied.map_or(0, |()| read.saturating_sub(u32::from_ne_bytes(acks)))
         });
     }
 }
@@ -51,14 +45,14 @@ fn read_record<T: IntoBytes + Immutable>(
     context: &Weak<Context>,
     descriptor: BorrowedFd<'_>,
     into: &mut [u8],
-    take: impl Fn(&Context, &mut Queues) -> Option<T>,
-) -> Result<usize, Errno> {
+    take: impl Fn(&Context, &Queues) -> Option<T>,
+) -> nix::Result<usize> {
     let into = into.get_mut(..size_of::<T>()).ok_or(Errno::EINVAL)?;
     // A sleeper must not keep a closed device on the fabric.
     let try_take = || {
         let Some(open) = context.upgrade() else { return Ok(None) };
-        let mut queues = open.queues().map_err(|failure| failure.errno())?;
-        Ok(take(&open, &mut queues))
+        let queues = open.queues().map_err(errno)?;
+        Ok(take(&open, &queues))
     };
     into.copy_from_slice(await_event(descriptor, try_take)?.as_bytes());
     Ok(into.len())
@@ -67,7 +61,7 @@ fn read_record<T: IntoBytes + Immutable>(
 pub struct AsyncEvents(Weak<Context>);
 
 impl AsyncEvents {
-    pub fn open(context: &Arc<Context>) -> Outcome<RawFd> {
+    pub fn open(context: &Arc<Context>) -> Result<RawFd> {
         let descriptor = context.nic.events().as_fd().try_clone_to_owned()?;
         Ok(nodes::install(descriptor, Arc::new(Self::of(context))))
     }
@@ -82,19 +76,13 @@ impl AsyncEvents {
 }
 
 impl Node for AsyncEvents {
-    fn read(&self, descriptor: BorrowedFd<'_>, into: &mut [u8]) -> Result<usize, Errno> {
-        fn count<T>(known: &mut Known<T>) -> u64 {
-            known.async_events_read.add_one();
-            known.user_handle
-        }
+    fn read(&self, descriptor: BorrowedFd<'_>, into: &mut [u8]) -> nix::Result<usize> {
         read_record(&self.0, descriptor, into, |context, queues| {
             let event = context.nic.events().pop()?;
-            let element = match event {
-                AsyncEvent::CqError(cq) => count(queues.cqs.get_mut(&cq)?),
-                AsyncEvent::SrqLimitReached(srq) => count(queues.srqs.get_mut(&srq)?),
-                AsyncEvent::PortDown | AsyncEvent::PortActive => 1,
-                AsyncEvent::DeviceFatal => 0,
-                _ => count(queues.qps.get_mut(&event.qp()?)?),
+            let element = match event.subject() {
+                Some(subject) => queues.get(&subject).map(|it| it.count(&it.async_events))?,
+                // The number of the port, for an event that has one.
+                None => (event != AsyncEvent::DeviceFatal).into(),
             };
             Some(AsyncEventRecord { element, event_type: codes::event_type(event), _reserved: 0 })
         })
@@ -109,27 +97,23 @@ pub struct Channel {
 
 impl Channel {
     /// The queue behind a descriptor, which must be one of this context's channels.
-    pub fn find(descriptor: RawFd, context: &Arc<Context>) -> Outcome<Arc<EventQueue<CqId>>> {
-        let node: Arc<dyn Any + Send + Sync> = nodes::find(descriptor).ok_or(Errno::EBADF)?;
-        let channel = node
-            .downcast_ref::<Self>()
-            .filter(|channel| channel.context.as_ptr() == Arc::as_ptr(context));
+    pub fn find(descriptor: RawFd, context: &Arc<Context>) -> Result<Arc<EventQueue<CqId>>> {
+        let is_ours = |channel: &Arc<Self>| channel.context.as_ptr() == Arc::as_ptr(context);
+        let channel = nodes::find_as(descriptor).filter(is_ours);
         Ok(channel.ok_or(Errno::EBADF)?.events.clone())
     }
 }
 
 impl Node for Channel {
-    fn read(&self, descriptor: BorrowedFd<'_>, into: &mut [u8]) -> Result<usize, Errno> {
+    fn read(&self, descriptor: BorrowedFd<'_>, into: &mut [u8]) -> nix::Result<usize> {
         read_record(&self.context, descriptor, into, |_, queues| {
-            let known = queues.cqs.get_mut(&self.events.pop()?)?;
-            known.details.completion_events_read.add_one();
-            Some(known.user_handle)
+            queues.get(&self.events.pop()?.into()).map(|cq| cq.count(&cq.completion_events))
         })
     }
 }
 
 impl Context {
-    pub fn create_channel(self: &Arc<Self>, command: &mut Command<'_>) -> Outcome {
+    pub fn create_channel(self: &Arc<Self>, command: &mut Command<'_>) -> Result {
         let events = self.nic.open_channel(EventQueue::new()?)?;
         let descriptor = events.as_fd().try_clone_to_owned()?;
         let channel = Channel { context: Arc::downgrade(self), events };

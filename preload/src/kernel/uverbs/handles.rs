@@ -3,7 +3,7 @@
 //! They are not the NIC's own numbers: a `fork` child's NIC gives those out again, while the
 //! program still has its parent's objects.
 
-use super::command::Outcome;
+use crate::device::failure::Result;
 use bnxt_re::Error;
 use bnxt_re_os::lock;
 use std::collections::HashMap;
@@ -71,7 +71,7 @@ impl Handles {
         }
     }
 
-    pub fn number(&self, kind: Kind, handle: u32) -> Outcome<u32> {
+    pub fn number(&self, kind: Kind, handle: u32) -> Result<u32> {
         self.number_or_make(kind, handle, || Err(Error::Inherited))
     }
 
@@ -81,7 +81,7 @@ impl Handles {
         kind: Kind,
         handle: u32,
         make: impl FnOnce() -> bnxt_re::Result<u32>,
-    ) -> Outcome<u32> {
+    ) -> Result<u32> {
         let mut numbers = lock(&self.numbers);
         if let Some(&number) = numbers.get(&handle).filter(|_| kind.is_of(handle)) {
             return Ok(number);
@@ -98,7 +98,7 @@ impl Handles {
         kind: Kind,
         handle: u32,
         destroy: impl FnOnce(u32) -> bnxt_re::Result<()>,
-    ) -> Outcome<u32> {
+    ) -> Result<u32> {
         let number = self.number(kind, handle)?;
         destroy(number)?;
         lock(&self.numbers).remove(&handle);

@@ -5,53 +5,52 @@ use super::abi::{
     CreateCq, CreateQp, CreateQpReply, CreateSrq, ModifyQp, ModifySrq, ProviderQp, QpSizes,
     QueryQpReply,
 };
-use super::command::{Command, Outcome, ring};
-use super::context::{Context, CqDetails, Known, QpDetails, Queues, SrqDetails};
+use super::command::{Command, ring};
+use super::context::{Context, Queue, Queues};
 use super::events::Channel;
 use super::handles::Kind;
 use crate::device::codes::{self, RawAttributes};
-use crate::device::failure::invalid;
+use crate::device::failure::{Result, invalid, require};
 use crate::verbs::abi::objects as raw;
 use bnxt_re::hw::{Cqe, ReceiveGeometry, SendGeometry};
 use bnxt_re::{Capabilities, CqId, Error, QpNum, SrqId};
 use bnxt_re_backend::{
-    Attempt, Backend, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, check_completion_vector,
-    check_cq_size, check_srq_mask, check_srq_size, within,
+    Attempt, Backend, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, Subject,
+    check_completion_vector, check_cq_size, check_srq_mask, check_srq_size, within,
 };
 use bnxt_re_emulator::Object;
 use bnxt_re_os::Words;
 use nix::errno::Errno;
 use std::mem::offset_of;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The phase of the CQEs on a ring's first lap.
 const FIRST_PHASE: u32 = 1;
 /// What a CQE's index can count.
 const MOST_SEND_SLOTS: u32 = 1 << 16;
 
-fn require(condition: bool, otherwise: &'static str) -> Outcome {
-    if condition { Ok(()) } else { Err(invalid(otherwise)) }
-}
-
-fn receive_ring(address: u64, geometry: ReceiveGeometry) -> Outcome<ReceiveRing> {
+fn receive_ring(address: u64, geometry: ReceiveGeometry) -> Result<ReceiveRing> {
     Ok(ReceiveRing { ring: ring(address, geometry.words())?, geometry, registers: Arc::default() })
 }
 
-impl Queues {
-    fn qp(&self, qp: QpNum) -> Outcome<&QpDetails> {
-        Ok(&self.qps.get(&qp).ok_or(Error::NotFound { what: "QP", handle: qp.0 })?.details)
-    }
+fn find_qp(queues: &Queues, qp: QpNum) -> Result<&Queue> {
+    Ok(queues.get(&qp.into()).ok_or(Error::NotFound { what: "QP", handle: qp.0 })?)
+}
+
+fn remove(queues: &mut Queues, queue: impl Into<Subject>) -> Result<Queue> {
+    Ok(queues.remove(&queue.into()).ok_or(Errno::EINVAL)?)
 }
 
 impl Context {
     /// The ring that a command gives for `capacity` completions, and how many it really holds.
-    fn cq_ring(&self, command: &Command<'_>, capacity: u32) -> Outcome<(Words, u32)> {
+    fn cq_ring(&self, command: &Command<'_>, capacity: u32) -> Result<(Words, u32)> {
         check_cq_size(capacity)?;
         let entries = self.depths()?.entries(capacity);
         Ok((ring(command.provider_part(), entries as usize * Cqe::WORDS)?, entries - 1))
     }
 
-    pub fn create_cq(self: &Arc<Self>, command: &mut Command<'_>) -> Outcome {
+    pub fn create_cq(self: &Arc<Self>, command: &mut Command<'_>) -> Result {
         let request: CreateCq = command.take()?;
         check_completion_vector(request.comp_vector)?;
         let (ring, capacity) = self.cq_ring(command, request.cqe)?;
@@ -61,17 +60,15 @@ impl Context {
         let mut queues = self.queues()?;
         let cq = self.nic.create_cq(CqSpec { ring, registers: Arc::default() })?;
         channel.map(|channel| self.nic.attach_channel(cq, channel)).transpose()?;
-        let (object, handle) = (Object::Cq(cq), request.user_handle);
-        let known = Known::new(handle, CqDetails { completion_events_read: Default::default() });
-        let acknowledged = offset_of!(raw::Cq, comp_events_completed);
-        known.details.completion_events_read.show(&self.nic, object, handle, acknowledged);
-        let acknowledged = offset_of!(raw::Cq, async_events_completed);
-        known.async_events_read.show(&self.nic, object, handle, acknowledged);
-        queues.cqs.insert(cq, known);
+        let queue = Queue { user_handle: request.user_handle, ..Queue::default() };
+        let check = |events, acks| queue.check_acks(events, acks, &self.nic, Object::Cq(cq));
+        check(&queue.completion_events, offset_of!(raw::Cq, comp_events_completed));
+        check(&queue.async_events, offset_of!(raw::Cq, async_events_completed));
+        queues.insert(cq.into(), queue);
         command.reply([self.handles.add(Kind::Cq, cq.0), capacity], [cq.0, 0, FIRST_PHASE])
     }
 
-    pub fn resize_cq(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn resize_cq(&self, command: &mut Command<'_>) -> Result {
         let [cq, capacity] = command.take()?;
         let (ring, capacity) = self.cq_ring(command, capacity)?;
         self.nic.resize_cq(self.cq(cq)?, ring)?;
@@ -79,71 +76,68 @@ impl Context {
     }
 
     /// The provider polls through the kernel only to let it unpin a resized CQ's old ring.
-    pub fn finish_resize(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn finish_resize(&self, command: &mut Command<'_>) -> Result {
         self.cq(command.take()?)?;
         command.reply(0_u32, ())
     }
 
-    pub fn destroy_cq(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn destroy_cq(&self, command: &mut Command<'_>) -> Result {
         let (destroy, mut queues) = (|cq| self.nic.destroy_cq(CqId(cq)), self.queues()?);
         let cq = CqId(self.handles.remove(Kind::Cq, command.take()?, destroy)?);
-        let known = queues.cqs.remove(&cq).ok_or(Errno::EINVAL)?;
-        command
-            .reply([known.details.completion_events_read.get(), known.async_events_read.get()], ())
+        let Queue { completion_events, async_events, .. } = remove(&mut queues, cq)?;
+        command.reply([completion_events, async_events].map(|read| read.load(Relaxed)), ())
     }
 
-    pub fn create_srq(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn create_srq(&self, command: &mut Command<'_>) -> Result {
         let CreateSrq { user_handle, pd, max_wr, max_sge, srq_limit: limit } = command.take()?;
         check_srq_size(max_wr, max_sge)?;
         let geometry = ReceiveGeometry::shared(self.depths()?, max_wr);
         let receives = receive_ring(command.provider_part(), geometry)?;
         let mut queues = self.queues()?;
         let srq = self.nic.create_srq(SrqSpec { pd: self.pd(pd)?, receives, limit })?;
-        let known = Known::new(user_handle, SrqDetails { max_wr, max_sge });
-        let acknowledged = offset_of!(raw::Srq, events_completed);
-        known.async_events_read.show(&self.nic, Object::Srq(srq), user_handle, acknowledged);
-        queues.srqs.insert(srq, known);
+        let sizes = QpSizes { max_recv_wr: max_wr, max_recv_sge: max_sge, ..QpSizes::default() };
+        let queue = Queue { user_handle, sizes, ..Queue::default() };
+        let acks = offset_of!(raw::Srq, events_completed);
+        queue.check_acks(&queue.async_events, acks, &self.nic, Object::Srq(srq));
+        queues.insert(srq.into(), queue);
         command.reply([self.handles.add(Kind::Srq, srq.0), max_wr, max_sge, srq.0], srq.0)
     }
 
-    pub fn modify_srq(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn modify_srq(&self, command: &mut Command<'_>) -> Result {
         let request: ModifySrq = command.take()?;
         check_srq_mask(request.attr_mask)?;
         Ok(self.nic.set_srq_limit(self.srq(request.srq)?, request.srq_limit)?)
     }
 
-    pub fn query_srq(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn query_srq(&self, command: &mut Command<'_>) -> Result {
         let (srq, queues) = (self.srq(command.take()?)?, self.queues()?);
         let missing = Error::NotFound { what: "SRQ", handle: srq.0 };
-        let details = &queues.srqs.get(&srq).ok_or(missing)?.details;
-        command.reply([details.max_wr, details.max_sge, self.nic.srq_limit(srq)?], ())
+        let sizes = queues.get(&srq.into()).ok_or(missing)?.sizes;
+        command.reply([sizes.max_recv_wr, sizes.max_recv_sge, self.nic.srq_limit(srq)?], ())
     }
 
-    pub fn destroy_srq(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn destroy_srq(&self, command: &mut Command<'_>) -> Result {
         let (destroy, mut queues) = (|srq| self.nic.destroy_srq(SrqId(srq)), self.queues()?);
         let srq = SrqId(self.handles.remove(Kind::Srq, command.take()?, destroy)?);
-        command.reply(queues.srqs.remove(&srq).ok_or(Errno::EINVAL)?.async_events_read.get(), ())
+        command.reply(remove(&mut queues, srq)?.async_events.load(Relaxed), ())
     }
 
-    pub fn create_qp(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn create_qp(&self, command: &mut Command<'_>) -> Result {
         let request: CreateQp = command.take()?;
         let rings: ProviderQp = command.provider_part();
         let (profile, depths, on_srq) = (self.nic.profile(), self.depths()?, request.is_srq != 0);
         let transport = codes::transport(request.qp_type.into())?;
-        let QpSizes { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline } =
-            request.sizes;
+        let asked = copy_fields!(request.sizes => Capabilities {}
+            max_send_wr max_recv_wr max_send_sge max_recv_sge max_inline);
         let Capabilities { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline } =
-            Capabilities { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline }
-                .granted(profile, on_srq)?;
+            asked.granted(profile, on_srq)?;
         let sizes = QpSizes { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline };
 
         let mut geometry =
             SendGeometry::new(profile, depths, max_send_wr, max_send_sge, max_inline);
         if geometry.variable {
-            require(
-                rings.send_slots >= geometry.slots,
-                "the send ring is too small for its sizes",
-            )?;
+            let too_small = invalid("the send ring is too small for its sizes");
+            require(rings.send_slots >= geometry.slots, too_small)?;
             within("the send ring's slots", rings.send_slots, MOST_SEND_SLOTS)?;
             geometry.slots = rings.send_slots;
         }
@@ -164,37 +158,37 @@ impl Context {
             send_cq: self.cq(request.send_cq)?,
             recv_cq: self.cq(request.recv_cq)?,
         })?;
-        let details = QpDetails { transport, sizes, signals_all: request.sq_sig_all };
-        let known = Known::new(request.user_handle, details);
-        let acknowledged = offset_of!(raw::Qp, events_completed);
-        known.async_events_read.show(&self.nic, Object::Qp(qp), known.user_handle, acknowledged);
-        queues.qps.insert(qp, known);
+        let CreateQp { user_handle, qp_type, sq_sig_all, .. } = request;
+        let queue = Queue { user_handle, sizes, qp_type, sq_sig_all, ..Queue::default() };
+        let acks = offset_of!(raw::Qp, events_completed);
+        queue.check_acks(&queue.async_events, acks, &self.nic, Object::Qp(qp));
+        queues.insert(qp.into(), queue);
         let handle = self.handles.add(Kind::Qp, qp.0);
         command.reply(CreateQpReply { handle, number: qp.0, sizes, _reserved: 0 }, qp.0)
     }
 
-    pub fn modify_qp(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn modify_qp(&self, command: &mut Command<'_>) -> Result {
         let request: ModifyQp = command.take()?;
         let qp = self.qp(request.qp)?;
-        let transport = self.queues()?.qp(qp)?.transport;
+        let transport = codes::transport(find_qp(&*self.queues()?, qp)?.qp_type.into())?;
         let describe = || Ok((transport, self.nic.query_qp(qp)?));
-        let change = request.attributes().decode_change(request.attr_mask, &self.nic, describe);
+        let change = request.attributes().decode_change(&self.nic, describe);
         let refused = |error| Attempt::of("modify_qp").on(qp).refused(error, &*self.nic);
         self.nic.modify_qp(qp, &change.map_err(refused)?)?;
         // The extended form's reply holds a mask of its optional fields, and its own length.
         command.reply([0_u32, 8], ())
     }
 
-    pub fn query_qp(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn query_qp(&self, command: &mut Command<'_>) -> Result {
         let (qp, queues) = (self.qp(command.take()?)?, self.queues()?);
-        let details = queues.qp(qp)?;
+        let &Queue { sizes, sq_sig_all, .. } = find_qp(&queues, qp)?;
         let attributes = RawAttributes::encode(&self.nic.query_qp(qp)?);
-        command.reply(QueryQpReply::new(&attributes, details.sizes, details.signals_all), ())
+        command.reply(QueryQpReply::new(&attributes, sizes, sq_sig_all), ())
     }
 
-    pub fn destroy_qp(&self, command: &mut Command<'_>) -> Outcome {
+    pub fn destroy_qp(&self, command: &mut Command<'_>) -> Result {
         let (destroy, mut queues) = (|qp| self.nic.destroy_qp(QpNum(qp)), self.queues()?);
         let qp = QpNum(self.handles.remove(Kind::Qp, command.take()?, destroy)?);
-        command.reply(queues.qps.remove(&qp).ok_or(Errno::EINVAL)?.async_events_read.get(), ())
+        command.reply(remove(&mut queues, qp)?.async_events.load(Relaxed), ())
     }
 }

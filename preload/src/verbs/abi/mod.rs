@@ -24,7 +24,7 @@ macro_rules! c_structs {
             pub struct $name { $(pub $field: $type,)* }
 
             impl Default for $name {
-                #[inline(always)]
+                #[inline]
                 fn default() -> Self {
                     // SAFETY: every field is made of integers and raw pointers.
                     unsafe { std::mem::zeroed() }

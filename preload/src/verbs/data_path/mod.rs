@@ -8,7 +8,7 @@ mod post;
 mod request;
 
 pub use poll::{completion, poll_cq, poll_several};
-pub use post::{post_receives, post_recv, post_send, post_sends, post_srq_recv};
+pub use post::{post_recv, post_recv_list, post_send, post_send_list, post_srq_recv};
 pub use request::{Entries, bind, datagram, flags, slice};
 
 use super::abi::objects as raw;
@@ -32,7 +32,7 @@ impl<Raw, Queues> Object<Raw, Queues> {
     }
 
     /// Fails in a `fork` child, where their locks may be held by threads that no longer exist.
-    #[inline(always)]
+    #[inline]
     pub fn queues(&self) -> Result<&Queues> {
         if self.fork_generation.is_inherited() {
             std::hint::cold_path();

@@ -7,7 +7,7 @@ use bnxt_re_backend::Progress;
 use bnxt_re_driver::{CompletionFlags, FastPoll, Polled};
 use std::ffi::c_int;
 
-#[inline(always)]
+#[inline]
 pub fn completion(Polled { work, .. }: Polled<()>) -> Wc {
     let has_immediate = work.flags.contains(CompletionFlags::WITH_IMM);
     Wc {
@@ -51,9 +51,8 @@ pub unsafe extern "C" fn poll_cq(cq: &CqObject, max: c_int, into: *mut Wc) -> c_
 
 /// # Safety
 /// `into` must be writable whenever the result is called.
-#[inline(always)]
+#[inline]
 unsafe fn store(into: *mut Wc) -> impl FnMut(Polled<()>) {
-    #[inline(always)]
     // SAFETY: the caller's promise.
     move |polled| unsafe { into.write(completion(polled)) }
 }
@@ -77,7 +76,6 @@ pub unsafe extern "C" fn poll_several(cq: &CqObject, max: c_int, mut into: *mut 
     };
     let polled = cq.poll_cq(
         max.max(0) as usize,
-        #[inline(always)]
         // SAFETY: the driver gives at most `max` completions.
         |polled| unsafe {
             into.write(completion(polled));

@@ -58,12 +58,13 @@ pub unsafe extern "C" fn post_send(
                 return 0;
             }
         }
-        post_sends(qp, first, bad)
+        post_send_list(qp, first, bad)
     }
 }
 
 /// # Safety
 /// `wr` must be a valid request with one scatter entry.
+// Each call must be inlined for its constant opcode to remove the code of the other opcodes.
 #[inline(always)]
 unsafe fn post_one(queue: &mut SendQueue<()>, wr: &SendWr, opcode: Opcode) -> bool {
     // SAFETY: the caller's promise. A UD queue declines, so it needs no address.
@@ -79,7 +80,7 @@ unsafe fn post_one(queue: &mut SendQueue<()>, wr: &SendWr, opcode: Opcode) -> bo
 /// # Safety
 /// As for `ibv_post_send`.
 #[inline(never)]
-pub unsafe extern "C" fn post_sends(
+pub unsafe extern "C" fn post_send_list(
     qp: &QpObject,
     mut next: *const SendWr,
     bad: *mut *const SendWr,
@@ -119,19 +120,19 @@ pub unsafe extern "C" fn post_recv(
             && wr.num_sge == 1
             && let Some(lock) = &qp.queues.receive
             && let Some(mut queue) = lock.lock_as_bias_owner()
-            && let Ok(unheard) =
+            && let Ok(needs_doorbell) =
                 queue.post_recv_fast(wr.wr_id, Entries::keyed(slice(wr.sg_list, 1)))
         {
             drop(queue);
-            return if unheard { announce_receives(qp) } else { 0 };
+            return if needs_doorbell { ring_receive_doorbell(qp) } else { 0 };
         }
-        post_receives(qp, first, bad)
+        post_recv_list(qp, first, bad)
     }
 }
 
 #[cold]
 #[inline(never)]
-extern "C" fn announce_receives(qp: &QpObject) -> c_int {
+extern "C" fn ring_receive_doorbell(qp: &QpObject) -> c_int {
     if let Some(queue) = &qp.queues.receive {
         queue.lock().ring_doorbell();
     }
@@ -142,7 +143,7 @@ extern "C" fn announce_receives(qp: &QpObject) -> c_int {
 /// # Safety
 /// As for `ibv_post_recv`.
 #[inline(never)]
-pub unsafe extern "C" fn post_receives(
+pub unsafe extern "C" fn post_recv_list(
     qp: &QpObject,
     first: *const RecvWr,
     bad: *mut *const RecvWr,
@@ -184,7 +185,7 @@ pub unsafe extern "C" fn post_srq_recv(
 
 /// # Safety
 /// As for `ibv_post_recv`.
-#[inline(always)]
+#[inline]
 unsafe fn each_receive(
     mut next: *const RecvWr,
     bad: *mut *const RecvWr,

@@ -10,7 +10,7 @@ use bnxt_re_driver::{Bind, Datagram, Opcode, Payload, SendFlags, SendRequest};
 ///
 /// # Safety
 /// Otherwise it must hold `length` values, for as long as the slice is used.
-#[inline(always)]
+#[inline]
 pub unsafe fn slice<'a, T>(first: *const T, length: usize) -> &'a [T] {
     // SAFETY: the caller's promise.
     if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(first, length) } }
@@ -26,14 +26,14 @@ pub struct Entries<'a> {
 }
 
 impl<'a> Entries<'a> {
-    #[inline(always)]
+    #[inline]
     pub fn keyed(list: &'a [Sge]) -> Self {
         Self { list, count: list.len(), inline: false }
     }
 
     /// # Safety
     /// If `inline`, each entry must name readable bytes.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn new(list: &'a [Sge], inline: bool) -> Self {
         Self { list, count: list.len(), inline }
     }
@@ -42,7 +42,7 @@ impl<'a> Entries<'a> {
     ///
     /// # Safety
     /// Any other must be as [`slice`] and [`Self::new`] require.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn of_request(first: *const Sge, num_sge: u32, inline: bool) -> Self {
         let count = num_sge as usize;
         // SAFETY: the caller's promise.
@@ -52,22 +52,22 @@ impl<'a> Entries<'a> {
 }
 
 impl Payload<()> for Entries<'_> {
-    #[inline(always)]
+    #[inline]
     fn is_inline(&self) -> bool {
         self.inline
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_single(&self) -> bool {
         self.list.len() == 1
     }
 
-    #[inline(always)]
+    #[inline]
     fn measure(&self) -> (usize, u64) {
         (self.count, self.list.iter().map(|sge| u64::from(sge.length)).sum())
     }
 
-    #[inline(always)]
+    #[inline]
     fn entries(&self) -> impl Iterator<Item = bnxt_re::Sge> {
         self.list.iter().map(|sge| {
             // The hardware has the length and the key the other way round: one load and a rotation.
@@ -79,22 +79,22 @@ impl Payload<()> for Entries<'_> {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn bytes(&self) -> impl Iterator<Item = &[u8]> {
         // SAFETY: the driver asks only if the data is inline, which `new` vouches for.
         self.list.iter().map(|sge| unsafe { slice(sge.addr as *const u8, sge.length as usize) })
     }
 
-    #[inline(always)]
+    #[inline]
     fn into_token(self) {}
 }
 
-#[inline(always)]
+#[inline]
 pub fn flags(send_flags: u32) -> SendFlags {
     SendFlags::from_bits_truncate(send_flags as u8)
 }
 
-#[inline(always)]
+#[inline]
 pub fn datagram(ah: Option<&Ah>, qp: u32, qkey: u32) -> Option<Datagram> {
     ah.map(|ah| Datagram { ah: AhId(ah.handle), qp: QpNum(qp), qkey })
 }
@@ -122,6 +122,7 @@ pub unsafe fn bind(window: Option<&Mw>, rkey: u32, info: &BindInfo) -> Option<Bi
 /// # Safety
 /// Those fields must be valid. `opcode` is the request's own, given apart so that it can be a
 /// constant.
+// It must be inlined for a constant opcode to remove the other arms.
 #[inline(always)]
 pub unsafe fn decode(wr: &SendWr, opcode: Opcode, on_ud: bool) -> SendRequest {
     let mut request =

@@ -6,11 +6,9 @@
 
 use super::abi::objects as raw;
 use super::abi::work::{RecvWr, SendWr, Wc};
-use super::builder::{self, Started};
-use super::cq::CompletionQueue;
 use super::data_path::{self, CqObject, QpObject, SrqObject};
-use super::extended_cq;
-use super::qp::QueuePair;
+use super::extended_cq::{self, ExtendedCq};
+use super::extended_qp::{self, ExtendedQp, Started};
 use crate::device::settings::needs_much_stack;
 use crate::runtime::system_call::as_system_call;
 use bnxt_re_os::{self as memory, tsan};
@@ -58,12 +56,12 @@ fn poll(call: impl FnOnce() -> c_int, has_found: fn(c_int) -> bool) -> c_int {
 
 unsafe extern "C" fn post_send(qp: &QpObject, wr: *const SendWr, bad: *mut *const SendWr) -> c_int {
     // SAFETY: these are the program's own arguments.
-    as_system_call(|| unsafe { data_path::post_sends(qp, wr, bad) })
+    as_system_call(|| unsafe { data_path::post_send_list(qp, wr, bad) })
 }
 
 unsafe extern "C" fn post_recv(qp: &QpObject, wr: *const RecvWr, bad: *mut *const RecvWr) -> c_int {
     // SAFETY: these are the program's own arguments.
-    as_system_call(|| unsafe { data_path::post_receives(qp, wr, bad) })
+    as_system_call(|| unsafe { data_path::post_recv_list(qp, wr, bad) })
 }
 
 unsafe extern "C" fn post_srq_recv(
@@ -82,22 +80,22 @@ unsafe extern "C" fn poll_cq(cq: &CqObject, max: c_int, into: *mut Wc) -> c_int 
 
 // The calls below take and give up a lock, under which the program uses the object's fields.
 
-extern "C" fn wr_start(qp: &QueuePair) {
-    tsan::ignored(|| builder::start(qp));
+extern "C" fn wr_start(qp: &ExtendedQp) {
+    tsan::ignored(|| extended_qp::start(qp));
     tsan::acquire(qp);
 }
 
 extern "C" fn wr_complete(qp: Started) -> c_int {
     tsan::release(qp.0);
-    as_system_call(|| builder::complete(qp))
+    as_system_call(|| extended_qp::complete(qp))
 }
 
 extern "C" fn wr_abort(qp: Started) {
     tsan::release(qp.0);
-    tsan::ignored(|| builder::abort(qp));
+    tsan::ignored(|| extended_qp::abort(qp));
 }
 
-unsafe extern "C" fn start_poll(cq: &CompletionQueue, comp_mask: Option<&u32>) -> c_int {
+unsafe extern "C" fn start_poll(cq: &ExtendedCq, comp_mask: Option<&u32>) -> c_int {
     // SAFETY: these are the program's own arguments.
     let error = poll(|| unsafe { extended_cq::start_poll(cq, comp_mask) }, |error| error == 0);
     if error == 0 {
@@ -106,12 +104,12 @@ unsafe extern "C" fn start_poll(cq: &CompletionQueue, comp_mask: Option<&u32>) -
     error
 }
 
-unsafe extern "C" fn next_poll(cq: &CompletionQueue) -> c_int {
+unsafe extern "C" fn next_poll(cq: &ExtendedCq) -> c_int {
     // SAFETY: this is the program's own argument.
     poll(|| unsafe { extended_cq::next_poll(cq) }, |error| error == 0)
 }
 
-unsafe extern "C" fn end_poll(cq: &CompletionQueue) {
+unsafe extern "C" fn end_poll(cq: &ExtendedCq) {
     tsan::release(cq);
     // SAFETY: this is the program's own argument.
     tsan::ignored(|| unsafe { extended_cq::end_poll(cq) });

@@ -2,10 +2,10 @@
 
 use super::abi::objects::{self as raw, Ah, Mw};
 use super::abi::work::{BindInfo, DataBuf, Sge};
-use super::data_path::{Entries, bind, datagram, flags, slice};
-use super::entry::{Entry, Origin};
-use super::qp::QueuePair;
+use super::call::{CurrentCall, Origin};
+use super::data_path::{Entries, QpObject, bind, datagram, flags, slice};
 use super::reply::{Failure, Reply, Result, invalid};
+use super::split_lock::SplitLock;
 use bnxt_re::hw::{MAX_SGE, SLOT_BYTES};
 use bnxt_re::{Error, Key, Transport};
 use bnxt_re_driver::{Opcode, SendRequest};
@@ -19,6 +19,14 @@ pub fn operations(transport: Transport) -> u64 {
         Transport::Rc => (2 << Opcode::SEND_WITH_INV.0) - 1,
         Transport::Ud => 1 << Opcode::SEND.0 | 1 << Opcode::SEND_WITH_IMM.0,
     }
+}
+
+/// The start of every QP: all that these calls use.
+#[repr(C)]
+pub struct ExtendedQp {
+    pub object: QpObject,
+    /// Only a QP that was created for these calls has one.
+    pub batch: Option<SplitLock<Batch>>,
 }
 
 struct Staged {
@@ -67,10 +75,8 @@ impl Batch {
     unsafe fn set_inline(&mut self, pieces: &[DataBuf]) {
         let length = pieces.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.length));
         if length > MAX_SGE * SLOT_BYTES as usize {
-            return self.fail(Failure::Misuse(
-                Errno::ENOMEM,
-                "it has more inline bytes than any QP takes",
-            ));
+            let reason = "it has more inline bytes than any QP takes";
+            return self.fail(Failure::Misuse(Errno::ENOMEM, reason));
         }
         let at = self.bytes.len();
         for piece in pieces {
@@ -80,7 +86,7 @@ impl Batch {
         self.set_entries(&[Sge { length: length as u32, ..Sge::default() }], Some(at));
     }
 
-    fn post(&mut self, qp: &QueuePair) -> Result<()> {
+    fn post(&mut self, qp: &ExtendedQp) -> Result<()> {
         self.failure.take().map_or(Ok(()), Err)?;
         // The bytes have stopped moving, so their addresses can be filled in.
         for staged in &self.requests {
@@ -115,7 +121,7 @@ impl Batch {
 /// A QP whose batch the calling thread has started, as every call but `ibv_wr_start` requires.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Started<'a>(pub &'a QueuePair);
+pub struct Started<'a>(pub &'a ExtendedQp);
 
 impl Started<'_> {
     #[inline]
@@ -134,7 +140,7 @@ impl Started<'_> {
     }
 }
 
-pub extern "C" fn start(qp: &QueuePair) {
+pub extern "C" fn start(qp: &ExtendedQp) {
     if let (Some(batch), Ok(_)) = (&qp.batch, qp.object.queues()) {
         // SAFETY: a QP never moves.
         unsafe { batch.enter() };
@@ -142,7 +148,7 @@ pub extern "C" fn start(qp: &QueuePair) {
 }
 
 pub extern "C" fn complete(qp: Started) -> c_int {
-    let entry = Entry::new("wr_complete", Origin::Qp(std::ptr::from_ref(qp.0).cast()));
+    let current = CurrentCall::new("wr_complete", Origin::Qp(std::ptr::from_ref(qp.0).cast()));
     let outcome = qp.0.object.queues().map_err(Failure::from).and_then(|_| {
         let outcome = qp
             .batch(|batch| batch.post(qp.0))
@@ -151,7 +157,7 @@ pub extern "C" fn complete(qp: Started) -> c_int {
         outcome
     });
     // SAFETY: the QP is live.
-    outcome.inspect_err(|failure| unsafe { entry.explain(failure) }).reply()
+    outcome.reply(|failure| unsafe { current.explain(failure) })
 }
 
 pub extern "C" fn abort(qp: Started) {
@@ -162,49 +168,29 @@ pub extern "C" fn abort(qp: Started) {
     }
 }
 
-fn carrying(immediate: u32) -> SendRequest {
-    SendRequest { immediate, ..SendRequest::default() }
+/// Defines the functions that begin a request: each one's arguments, its opcode, and the fields of
+/// the request that it sets.
+macro_rules! requests {
+    ($($name:ident($($argument:ident: $type:ty),*) = $opcode:ident { $($fields:tt)* })*) => {$(
+        extern "C" fn $name(qp: Started, $($argument: $type),*) {
+            qp.add(Opcode::$opcode, SendRequest { $($fields)* ..SendRequest::default() });
+        }
+    )*};
 }
 
-fn aimed(rkey: u32, address: u64) -> SendRequest {
-    SendRequest { rkey: Key(rkey), address, ..SendRequest::default() }
-}
-
-extern "C" fn send(qp: Started) {
-    qp.add(Opcode::SEND, SendRequest::default());
-}
-
-extern "C" fn send_imm(qp: Started, immediate: u32) {
-    qp.add(Opcode::SEND_WITH_IMM, carrying(u32::from_be(immediate)));
-}
-
-extern "C" fn send_inv(qp: Started, key: u32) {
-    qp.add(Opcode::SEND_WITH_INV, carrying(key));
-}
-
-extern "C" fn local_inv(qp: Started, key: u32) {
-    qp.add(Opcode::LOCAL_INV, carrying(key));
-}
-
-extern "C" fn read(qp: Started, rkey: u32, address: u64) {
-    qp.add(Opcode::RDMA_READ, aimed(rkey, address));
-}
-
-extern "C" fn write(qp: Started, rkey: u32, address: u64) {
-    qp.add(Opcode::RDMA_WRITE, aimed(rkey, address));
-}
-
-extern "C" fn write_imm(qp: Started, rkey: u32, address: u64, immediate: u32) {
-    let immediate = u32::from_be(immediate);
-    qp.add(Opcode::RDMA_WRITE_WITH_IMM, SendRequest { immediate, ..aimed(rkey, address) });
-}
-
-extern "C" fn compare_swap(qp: Started, rkey: u32, address: u64, compare_add: u64, swap: u64) {
-    qp.add(Opcode::ATOMIC_CMP_AND_SWP, SendRequest { compare_add, swap, ..aimed(rkey, address) });
-}
-
-extern "C" fn fetch_add(qp: Started, rkey: u32, address: u64, compare_add: u64) {
-    qp.add(Opcode::ATOMIC_FETCH_AND_ADD, SendRequest { compare_add, ..aimed(rkey, address) });
+requests! {
+    send() = SEND {}
+    send_imm(data: u32) = SEND_WITH_IMM { immediate: u32::from_be(data), }
+    send_inv(key: u32) = SEND_WITH_INV { immediate: key, }
+    local_inv(key: u32) = LOCAL_INV { immediate: key, }
+    read(key: u32, address: u64) = RDMA_READ { rkey: Key(key), address, }
+    write(key: u32, address: u64) = RDMA_WRITE { rkey: Key(key), address, }
+    write_imm(key: u32, address: u64, data: u32) =
+        RDMA_WRITE_WITH_IMM { rkey: Key(key), address, immediate: u32::from_be(data), }
+    compare_swap(key: u32, address: u64, compare_add: u64, swap: u64) =
+        ATOMIC_CMP_AND_SWP { rkey: Key(key), address, compare_add, swap, }
+    fetch_add(key: u32, address: u64, compare_add: u64) =
+        ATOMIC_FETCH_AND_ADD { rkey: Key(key), address, compare_add, }
 }
 
 unsafe extern "C" fn bind_mw(qp: Started, window: Option<&Mw>, rkey: u32, info: &BindInfo) {
@@ -241,7 +227,7 @@ unsafe extern "C" fn set_inline_data_list(qp: Started, count: usize, list: *cons
 }
 
 pub fn extend(qp_base: raw::Qp) -> raw::ExtendedQp {
-    super::shielded::qp(raw::ExtendedQp {
+    raw::ExtendedQp {
         qp_base,
         wr_atomic_cmp_swp: compare_swap as _,
         wr_atomic_fetch_add: fetch_add as _,
@@ -266,5 +252,5 @@ pub fn extend(qp_base: raw::Qp) -> raw::ExtendedQp {
         wr_atomic_write: unsupported as _,
         wr_flush: unsupported as _,
         ..Default::default()
-    })
+    }
 }

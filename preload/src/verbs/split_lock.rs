@@ -4,12 +4,12 @@ use bnxt_re_os::{Barrier, BiasedGuard, BiasedLock};
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
 
-pub struct HeldLock<T: 'static> {
+pub struct SplitLock<T: 'static> {
     lock: BiasedLock<T>,
     guard: UnsafeCell<Option<ManuallyDrop<BiasedGuard<'static, T>>>>,
 }
 
-impl<T> HeldLock<T> {
+impl<T> SplitLock<T> {
     pub fn new(value: T) -> Self {
         Self { lock: BiasedLock::new(value, Barrier::new()), guard: UnsafeCell::new(None) }
     }
@@ -27,7 +27,7 @@ impl<T> HeldLock<T> {
     }
 
     /// Runs `act` on the value under the lock, from a thread that is not inside.
-    pub fn briefly<R>(&self, act: impl FnOnce(&mut T) -> R) -> R {
+    pub fn with_lock<R>(&self, act: impl FnOnce(&mut T) -> R) -> R {
         act(&mut self.lock.lock())
     }
 

@@ -4,8 +4,9 @@ use super::abi::attributes::{AhAttr, GlobalRoute};
 use super::abi::objects::Ah;
 use super::abi::work::Wc;
 use super::context::Context;
-use super::memory::Domain;
-use super::reply::{Failure, NULL, Result, hand_over, invalid, require, take_back};
+use super::ownership::hand_over;
+use super::pd::Domain;
+use super::reply::{Failure, NULL, Result, invalid, require};
 use crate::device::codes::RawPath;
 use crate::device::settings::gids;
 use bnxt_re::{AhId, Gid, GidEntry, GidType};
@@ -24,24 +25,17 @@ const NO_HEADER: Failure =
 
 impl From<AhAttr> for RawPath {
     fn from(AhAttr { grh, sl, is_global, port_num, .. }: AhAttr) -> Self {
-        let GlobalRoute { dgid, flow_label, sgid_index, hop_limit, traffic_class } = grh;
-        let dgid = transmute!(dgid);
-        Self { dgid, flow_label, sgid_index, hop_limit, traffic_class, sl, is_global, port_num }
+        let rest = Self { dgid: transmute!(grh.dgid), sl, is_global, port_num, ..Self::default() };
+        copy_fields!(grh => Self { ..rest } flow_label sgid_index hop_limit traffic_class)
     }
 }
 
 impl From<RawPath> for AhAttr {
     fn from(path: RawPath) -> Self {
-        let RawPath { flow_label, sgid_index, hop_limit, traffic_class, .. } = path;
-        let dgid = transmute!(path.dgid);
+        let RawPath { dgid, flow_label, sgid_index, hop_limit, traffic_class, .. } = path;
+        let dgid = transmute!(dgid);
         let grh = GlobalRoute { dgid, flow_label, sgid_index, hop_limit, traffic_class };
-        Self {
-            grh,
-            sl: path.sl,
-            is_global: path.is_global,
-            port_num: path.port_num,
-            ..Self::default()
-        }
+        copy_fields!(path => Self { grh, ..Self::default() } sl is_global port_num)
     }
 }
 
@@ -52,10 +46,10 @@ pub fn create(pd: &Domain, attr: &AhAttr) -> Result<*mut Ah> {
 }
 
 /// # Safety
-/// As for [`take_back`].
-pub unsafe fn destroy(ah: *mut Ah) -> Result<()> {
-    // SAFETY: the caller's promise, and a context outlives its objects.
-    unsafe { take_back(ah, |ah| Ok(Context::of(ah.context).nic.destroy_ah(AhId(ah.handle))?)) }
+/// The handle's context must be open.
+pub unsafe fn release(ah: &Ah) -> Result<()> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { Context::of(ah.context) }.nic.destroy_ah(AhId(ah.handle))?)
 }
 
 /// The route back, and the GID that the datagram came to.

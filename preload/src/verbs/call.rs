@@ -1,9 +1,11 @@
-//! Finding the device that is to explain a call's failure.
+//! What surrounds a call: fault rules before it, and the explanation of a failure after it.
 
 use super::abi::objects as raw;
 use super::context::Context;
-use super::reply::Failure;
-use bnxt_re::QpNum;
+use super::ownership::take_back;
+use super::reply::{Failure, Result};
+use crate::runtime::system_call::as_system_call;
+use bnxt_re::{Call, QpNum};
 use bnxt_re_backend::Attempt;
 use bnxt_re_emulator::CallInProgress;
 
@@ -14,7 +16,6 @@ pub enum Origin {
     Qp(*const raw::Qp),
     /// Any other of the objects in verbs that start with their context.
     Object(*const *mut raw::Context),
-    Nowhere,
 }
 
 /// The origin of a call, told by the name of its first argument. Each argument is given twice.
@@ -32,22 +33,32 @@ macro_rules! origin {
     (channel $it:ident $($rest:tt)*) => { origin!(@Object $it) };
     (ah $it:ident $($rest:tt)*) => { origin!(@Object $it) };
     (@$kind:ident $it:ident) => { Origin::$kind((&raw const *$it).cast()) };
-    ($($other:ident)*) => { Origin::Nowhere };
+    ($($other:ident)*) => { Origin::Object(std::ptr::null()) };
 }
 pub(super) use origin;
 
 /// A call that the program is in.
 #[derive(Clone, Copy)]
-pub struct Entry {
+pub struct CurrentCall {
     name: &'static str,
     origin: Origin,
     progress: CallInProgress,
 }
 
-impl Entry {
+impl CurrentCall {
     #[inline]
     pub fn new(name: &'static str, origin: Origin) -> Self {
         Self { name, origin, progress: CallInProgress::begin() }
+    }
+
+    /// Runs the first part of a blocking call, which clones the `Arc`s of what it will wait on. The
+    /// rest must not touch the call's object, which another thread may destroy.
+    ///
+    /// # Safety
+    /// As for [`Self::explain`].
+    pub unsafe fn begin_wait<T>(self, clone: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the caller's promise.
+        clone().inspect_err(|failure| as_system_call(|| unsafe { self.explain(failure) }))
     }
 
     /// # Safety
@@ -63,12 +74,30 @@ impl Entry {
                     call = call.on(QpNum(qp.qp_num));
                     Context::of(qp.context)
                 }),
-                Origin::Object(object) => object.as_ref().map(|&raw| Context::of(raw)),
-                Origin::Nowhere => None,
+                Origin::Object(object) => Context::of_object(object),
             }
         };
         if let Some(context) = context {
             failure.explain(call, self.progress, &context.nic);
         }
     }
+}
+
+/// Applies the fault rules to a call on an object. This is for calls that the device does not see,
+/// or cannot tell from the driver's own.
+///
+/// # Safety
+/// As for [`Context::of_object`].
+pub unsafe fn admit<T>(object: *const T, call: Call) -> Result<()> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { Context::of_object(object) }.map_or(Ok(()), |context| context.nic.admit(call))?)
+}
+
+/// Frees an object, unless a fault rule fails the call or `release` refuses.
+///
+/// # Safety
+/// As for [`admit`] and [`take_back`], and `release` may rely on the object's pointers.
+pub unsafe fn destroy<T>(object: *mut T, call: Call, release: unsafe fn(&T) -> Result) -> Result {
+    // SAFETY: the caller's promise.
+    unsafe { admit(object, call).and_then(|()| take_back(object, |object| release(object))) }
 }

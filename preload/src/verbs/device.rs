@@ -1,0 +1,66 @@
+//! The list of devices.
+
+use super::abi::objects as raw;
+use super::reply::Result;
+use crate::device::identity;
+use crate::device::settings::settings;
+use nix::libc;
+use std::ffi::{c_char, c_int};
+use std::sync::OnceLock;
+
+#[repr(C)]
+pub struct Device {
+    raw: raw::Device,
+    /// Other vendors' libraries look here to recognise their own devices.
+    not_theirs: [usize; 32],
+    pub index: usize,
+}
+
+// SAFETY: nothing changes a device, and its pointers are null.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+/// Text in a C array.
+pub fn c_text<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|at| if at + 1 < N { *text.as_bytes().get(at).unwrap_or(&0) } else { 0 })
+}
+
+impl Device {
+    fn new(index: usize) -> Self {
+        const NODE_CA: i32 = 1;
+        let name = identity::name(index);
+        let raw = raw::Device {
+            node_type: NODE_CA,
+            name: c_text(&name),
+            dev_name: c_text(&format!("uverbs{index}")),
+            dev_path: c_text(&format!("/sys/class/infiniband_verbs/uverbs{index}")),
+            ibdev_path: c_text(&format!("/sys/class/infiniband/{name}")),
+            ..Default::default()
+        };
+        Self { raw, not_theirs: [0; _], index }
+    }
+
+    pub fn name(&self) -> *const c_char {
+        self.raw.name.as_ptr().cast()
+    }
+}
+
+pub fn device_list(count: Option<&mut c_int>) -> Result<*mut *const Device> {
+    static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
+    let devices = DEVICES.get_or_init(|| (0..settings().devices).map(Device::new).collect());
+    // SAFETY: the call takes no pointers. Its zeros end the list.
+    let list: *mut *const Device =
+        unsafe { libc::calloc(devices.len() + 1, size_of::<&Device>()) }.cast();
+    if list.is_null() {
+        return Err(std::io::Error::last_os_error().into());
+    }
+    for (at, device) in devices.iter().enumerate() {
+        // SAFETY: the list has room for it.
+        unsafe { list.add(at).write(device) };
+    }
+    if let Some(count) = count {
+        *count = devices.len() as c_int;
+    }
+    Ok(list)
+}
