@@ -1,7 +1,7 @@
 //! The two ends of a shared-memory ring, with no device.
 
 use crate::support::*;
-use bnxt_re_emulator::transport::shm::{Fragment, RequestRing, ServingRing, ShmRing, Tag};
+use bnxt_re_emulator::transport::shm::{Fragment, RequesterRing, ResponderRing, ShmRing, Tag};
 use bnxt_re_os::Barrier;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::fs::File;
@@ -18,7 +18,7 @@ fn memory_that_could_shrink_is_not_mapped() {
 #[test]
 fn more_answers_than_requests_answer_nothing() {
     let ring = ShmRing::private().unwrap();
-    let (mut requests, mut serving) = (RequestRing::new(ring.clone()), ServingRing::new(ring));
+    let (mut requests, mut serving) = (RequesterRing::new(ring.clone()), ResponderRing::new(ring));
     requests.send(&Fragment::default(), 'a');
     (0..2).for_each(|_| serving.accept());
     serving.acknowledge();
@@ -33,17 +33,17 @@ fn a_reader_can_tell_which_core_woke_it() {
     let ring = ShmRing::private().unwrap();
     let (word, cores) = (ring.responder(), 0..nix::sched::CpuSet::count());
     let wakers = || cores.clone().filter(|&core| word.was_woken_from(core)).count();
-    word.retire();
+    word.request_wakeup();
     assert_eq!(wakers(), 0);
     assert!(word.needs_waking(Barrier::new()));
     assert_eq!(wakers(), 1);
-    assert!(!word.is_asleep() && !word.needs_waking(Barrier::new()) && !word.retire());
+    assert!(!word.is_asleep() && !word.needs_waking(Barrier::new()) && !word.request_wakeup());
 }
 
 #[test]
 fn a_ring_that_keeps_up_stays_in_its_first_pages_though_nothing_is_signalled() {
     let ring = ShmRing::private().unwrap();
-    let (mut requests, mut serving) = (RequestRing::new(ring.clone()), ServingRing::new(ring));
+    let (mut requests, mut serving) = (RequesterRing::new(ring.clone()), ResponderRing::new(ring));
     let tag = Tag::new().with_length(1000);
     let start = requests.reserve(1000).unwrap().address();
     for _ in 0..100 {
@@ -51,7 +51,7 @@ fn a_ring_that_keeps_up_stays_in_its_first_pages_though_nothing_is_signalled() {
         requests.send(&Fragment { tag, remaining: 1000, ..Fragment::default() }, ());
         serving.accept();
         serving.acknowledge();
-        if requests.is_expecting() && requests.refresh() {
+        if requests.needs_polling() && requests.refresh() {
             while requests.take().is_some() {}
         }
     }

@@ -2,7 +2,7 @@
 
 use crate::explore;
 use bnxt_re::Key;
-use bnxt_re_emulator::transport::shm::{MappingIssuer, ShmRing, Ticket};
+use bnxt_re_emulator::transport::shm::{MappingHandle, MappingTable, ShmRing};
 use bnxt_re_os::Barrier;
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
@@ -12,14 +12,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 const KEY: Key = Key(0x1234);
 
-fn issued() -> (ShmRing, MappingIssuer, Ticket) {
+fn issued() -> (ShmRing, MappingTable, MappingHandle) {
     let ring = ShmRing::private().unwrap();
-    let mut issuer = MappingIssuer::new(ring.clone());
+    let mut issuer = MappingTable::new(ring.clone());
     let ticket = issuer.issue(KEY).unwrap();
     (ring, issuer, ticket)
 }
 
-fn wait_until_unused(ring: &ShmRing, ticket: Ticket) {
+fn wait_until_unused(ring: &ShmRing, ticket: MappingHandle) {
     Barrier::new().heavy_everywhere();
     while ticket.is_in_use(ring) {
         thread::yield_now();
@@ -29,7 +29,7 @@ fn wait_until_unused(ring: &ShmRing, ticket: Ticket) {
 /// Starts a requester that accesses the mapping twice, and returns how many accesses began.
 fn use_twice(
     ring: &ShmRing,
-    ticket: Ticket,
+    ticket: MappingHandle,
     touch: impl Fn() + 'static,
 ) -> thread::JoinHandle<u32> {
     let ring = ring.clone();
@@ -112,7 +112,7 @@ fn a_successful_read_saw_nothing_from_after_revocation() {
         let mapped = memory.clone();
         let requester = thread::spawn(move || {
             let access = ticket.enter(&ring, Barrier::new(), 16, 8)?;
-            Some(mapped.load(Relaxed)).filter(|_| access.has_read_in_time())
+            Some(mapped.load(Relaxed)).filter(|_| access.is_still_live())
         });
         issuer.revoke(ticket);
         Barrier::new().heavy_everywhere();

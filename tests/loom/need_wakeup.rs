@@ -1,7 +1,9 @@
 //! A reader that goes to sleep either sees what was written or is woken, and only once.
 
 use crate::explore;
-use bnxt_re_emulator::transport::shm::{Fragment, NeedWakeup, RequestRing, ServingRing, ShmRing};
+use bnxt_re_emulator::transport::shm::{
+    Fragment, NeedWakeup, RequesterRing, ResponderRing, ShmRing,
+};
 use bnxt_re_os::{Barrier, HEAVY_HALF_COMES};
 use loom::thread;
 
@@ -23,16 +25,16 @@ fn barriers() -> [Barrier; 2] {
 fn begin(flag: NeedWakeup<'_>, start: Start, barrier: Barrier) {
     match start {
         Start::Awake => {}
-        Start::Asleep => assert!(!flag.retire()),
-        Start::Polling => flag.attend(barrier),
+        Start::Asleep => assert!(!flag.request_wakeup()),
+        Start::Polling => flag.announce_polling(barrier),
     }
     HEAVY_HALF_COMES.set(start == Start::Polling && barrier.is_asymmetric());
 }
 
 fn fall_asleep(flag: NeedWakeup<'_>, barrier: Barrier) {
-    let heavy = flag.retire();
+    let heavy = flag.request_wakeup();
     assert_eq!(heavy, HEAVY_HALF_COMES.get(), "the writer's free fence needs its other half");
-    NeedWakeup::settle(barrier, heavy);
+    NeedWakeup::fence_before_sleep(barrier, heavy);
 }
 
 fn explore_each_start(model: fn(Start, Barrier, Barrier)) {
@@ -50,13 +52,13 @@ fn a_request_is_seen_or_wakes_the_responder() {
     explore_each_start(|start, reader, writer| {
         let ring = ShmRing::private().unwrap();
         begin(ring.responder(), start, reader);
-        let mut requests = RequestRing::new(ring.clone());
+        let mut requests = RequesterRing::new(ring.clone());
         let requester = thread::spawn(move || {
             requests.send(&Fragment::default(), ());
             requests.memory().responder().needs_waking(writer)
         });
         fall_asleep(ring.responder(), reader);
-        let seen = ServingRing::new(ring).has_work();
+        let seen = ResponderRing::new(ring).has_work();
         assert!(requester.join().unwrap() || seen, "the request was lost");
     });
 }
@@ -66,9 +68,9 @@ fn a_response_is_seen_or_wakes_the_requester() {
     explore_each_start(|start, reader, writer| {
         let ring = ShmRing::private().unwrap();
         begin(ring.requester(), start, reader);
-        let mut requests = RequestRing::new(ring.clone());
+        let mut requests = RequesterRing::new(ring.clone());
         requests.send(&Fragment::default(), ());
-        let mut serving = ServingRing::new(ring.clone());
+        let mut serving = ResponderRing::new(ring.clone());
         let responder = thread::spawn(move || {
             serving.accept();
             serving.acknowledge();

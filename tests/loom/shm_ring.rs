@@ -2,7 +2,9 @@
 
 use crate::explore;
 use bnxt_re::{Key, Refusal};
-use bnxt_re_emulator::transport::shm::{Fragment, RequestRing, Route, ServingRing, ShmRing, Tag};
+use bnxt_re_emulator::transport::shm::{
+    Fragment, RequesterRing, ResponderRing, Route, ShmRing, Tag,
+};
 use loom::thread;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -29,7 +31,7 @@ fn refusal(number: u32) -> Refusal {
     Refusal::Psn { expected: u32::MAX - number, got: u32::MAX }
 }
 
-fn serve(mut ring: ServingRing, refused: u32) {
+fn serve(mut ring: ResponderRing, refused: u32) {
     for number in 1..=FRAGMENTS {
         while !ring.has_work() {
             thread::yield_now();
@@ -47,9 +49,9 @@ fn serve(mut ring: ServingRing, refused: u32) {
     }
 }
 
-fn request(mut ring: RequestRing<u32>, refused: u32) {
+fn request(mut ring: RequesterRing<u32>, refused: u32) {
     // loom cannot follow a payload's copy, so read the returned word from the slot itself.
-    let mut slots = ServingRing::new(ring.memory().clone());
+    let mut slots = ResponderRing::new(ring.memory().clone());
     let (mut sent, mut answered) = (0, 0);
     while answered < FRAGMENTS {
         while sent < FRAGMENTS && ring.reserve(8).is_some() {
@@ -64,7 +66,7 @@ fn request(mut ring: RequestRing<u32>, refused: u32) {
         while let Some(response) = ring.take() {
             answered += 1;
             assert_eq!(response.note, answered);
-            let verdict = response.may_be_refused().then(|| response.refusal()).flatten();
+            let verdict = response.may_be_nak().then(|| response.refusal()).flatten();
             assert_eq!(verdict, (answered == refused).then(|| refusal(answered)));
             if verdict.is_none() {
                 assert_eq!(slots.operands()[0].load(Relaxed), u64::from(80 + answered));
@@ -79,9 +81,9 @@ fn each_fragment_gets_its_own_response() {
     for refused in 0..=FRAGMENTS {
         explore(3, move || {
             let memory = ShmRing::private().unwrap();
-            let serving = ServingRing::new(memory.clone());
+            let serving = ResponderRing::new(memory.clone());
             let responder = thread::spawn(move || serve(serving, refused));
-            request(RequestRing::new(memory), refused);
+            request(RequesterRing::new(memory), refused);
             responder.join().unwrap();
         });
     }

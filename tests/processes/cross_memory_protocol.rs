@@ -38,7 +38,7 @@ impl Requester {
             (member.find(qp.number()).unwrap().unwrap(), ShmRing::create().unwrap());
         let channel = member.fabric().call(place.member).unwrap();
         let (engine, member, identity) = (place.engine, member.id(), Default::default());
-        let mut ring = RequestRing::new(memory.clone());
+        let mut ring = RequesterRing::new(memory.clone());
         let tag = Tag::new().with_kind(hw::WqeType::RDMA_READ).with_first(true).with_last(true);
         ring.send(&Fragment { tag, route, ..Fragment::default() }, ());
         let hello = Message::Hello { engine, member, from_engine: 0, identity };
@@ -161,13 +161,13 @@ fn a_write_bypasses_the_ring_only_with_a_proof_and_behind_no_other_request() {
     channel.send(&Message::Welcome(Default::default()), &[]).unwrap();
     let memory = ShmRing::attach(&file.pop().unwrap().into()).unwrap();
     let (mut ring, mut issuer) =
-        (ServingRing::new(memory.clone()), MappingIssuer::new(memory.clone()));
+        (ResponderRing::new(memory.clone()), MappingTable::new(memory.clone()));
     let mut serve = |qp: &QueuePair, requests| {
         let served = (0..requests).filter(|_| ring.has_work().then(|| ring.accept()).is_some());
         let served = served.count();
         ring.acknowledge();
         (0..requests).for_each(|_| drop(done(qp.send_cq())));
-        memory.responder().retire();
+        memory.responder().request_wakeup();
         served
     };
 
@@ -210,7 +210,7 @@ fn a_write_bypasses_the_ring_only_with_a_proof_and_behind_no_other_request() {
     assert_eq!(serve(&qp, 1), 1);
     // Three bytes must use the ring. The responder may fall asleep just as they arrive.
     write(&mut qp, proven, &[2; 3]);
-    memory.responder().retire();
+    memory.responder().request_wakeup();
     write(&mut qp, proven, &[3; 8]);
     assert_eq!((target.load(Relaxed), serve(&qp, 2)), (0, 2));
 }

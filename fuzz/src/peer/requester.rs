@@ -13,7 +13,7 @@ use std::os::fd::AsFd;
 
 pub struct Requester {
     socket: Socket,
-    ring: RequestRing<()>,
+    ring: RequesterRing<()>,
     sent: u32,
     /// For each QP, the next PSN, and the next fragment of an unfinished message.
     streams: [(Psn, Option<Fragment>); 4],
@@ -37,7 +37,7 @@ impl Requester {
         socket.wait_for(PollFlags::POLLIN);
         assert!(matches!(socket.0.receive(), Received::Message(Message::Welcome(_), _)));
         let streams = [(Psn::from_bits(FIRST_PSN), None); 4];
-        Self { socket, ring: RequestRing::new(memory), sent: 0, streams }
+        Self { socket, ring: RequesterRing::new(memory), sent: 0, streams }
     }
 
     pub fn step(&mut self, program: &mut Program, input: &mut Input) {
@@ -97,7 +97,7 @@ impl Requester {
         while input.rarely() {
             fragment.tag = Tag::from_bits(fragment.tag.into_bits() ^ 1 << input.below(32));
         }
-        // The peer's own `RequestRing` relies on this. `scribble` can still break it for the
+        // The peer's own `RequesterRing` relies on this. `scribble` can still break it for the
         // device.
         fragment.remaining = fragment.remaining.max(fragment.tag.length().into());
         if u32::from(fragment.tag.length()) <= SLOT_PAYLOAD {

@@ -15,10 +15,10 @@ const MORE_THAN_A_RING: u32 = 600;
 
 pub struct Responder {
     socket: Socket,
-    ring: ServingRing,
+    ring: ResponderRing,
     served: u32,
-    issuer: MappingIssuer,
-    tickets: Vec<Ticket>,
+    issuer: MappingTable,
+    tickets: Vec<MappingHandle>,
     offered: Vec<ShmRing>,
 }
 
@@ -32,7 +32,7 @@ impl Responder {
         };
         let memory = ShmRing::attach(&descriptors.pop().unwrap().into()).unwrap();
         socket.0.send(&Message::Welcome(Default::default()), &[IDENTITY.waker.as_fd()]).unwrap();
-        let (issuer, ring) = (MappingIssuer::new(memory.clone()), ServingRing::new(memory));
+        let (issuer, ring) = (MappingTable::new(memory.clone()), ResponderRing::new(memory));
         Some(Self { socket, ring, served: 0, issuer, tickets: Vec::new(), offered: Vec::new() })
     }
 
@@ -107,7 +107,7 @@ impl Drop for Responder {
     fn drop(&mut self) {
         for memory in &self.offered {
             let margin = &memory.words()[..MAPPING_OFFSET / 8];
-            assert!(margin.iter().all(|word| word.load(Relaxed) == 0), "a write outside a grant");
+            assert!(margin.iter().all(|word| word.load(Relaxed) == 0), "a write outside a direct mapping");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Address handles, and each engine's cache of them, which needs no lock.
 
 use super::{Destination, PacketPath};
-use crate::transport::roce::Envelope;
+use crate::transport::roce::IpUdpFields;
 use bnxt_re_backend::{AhId, PdId, QpNum};
 use bnxt_re_hw::NetworkType;
 use bnxt_re_os::sync::{Mutex, MutexGuard, lock};
@@ -97,7 +97,7 @@ impl HandleCache {
 
 /// The GRH or IP header of a packet of `size` bytes. An IPv4 header fills only the second half.
 pub fn network_header(
-    envelope: &Envelope,
+    envelope: &IpUdpFields,
     network: NetworkType,
     size: usize,
 ) -> [u8; GRH_BYTES as usize] {

@@ -2,7 +2,7 @@
 
 use super::Common;
 use crate::port::{GID_ADVICE, GidEntry, GidType, check_ip_versions, is_this_host};
-use crate::transport::roce::Envelope;
+use crate::transport::roce::IpUdpFields;
 use bnxt_re_backend::{Error, Gid, Path, QpNum, Result, within};
 
 /// A path that has been checked.
@@ -42,20 +42,20 @@ impl Destination {
 /// Where a QP's packets go.
 #[derive(Clone, Copy, Debug)]
 pub struct PacketPath {
-    pub envelope: Envelope,
+    pub envelope: IpUdpFields,
     pub is_remote: bool,
 }
 
 impl PacketPath {
     pub fn new(destination: &Destination, from: QpNum) -> Self {
         let path = destination.path;
-        let envelope = Envelope {
+        let envelope = IpUdpFields {
             source_port: 0xc000 | from.0 as u16,
             // Linux sends no packet whose hop limit is zero.
             hop_limit: if path.hop_limit == 0 { 64 } else { path.hop_limit },
             traffic_class: path.traffic_class,
             flow_label: path.flow_label,
-            ..Envelope::between(destination.source.gid, path.gid)
+            ..IpUdpFields::between(destination.source.gid, path.gid)
         };
         Self { envelope, is_remote: destination.is_remote }
     }

@@ -27,7 +27,7 @@ impl std::fmt::Display for Incident {
 
 /// The key under which repeats of a cause are counted together. It leaves out addresses and
 /// lengths.
-pub fn topic(cause: &Cause) -> impl std::hash::Hash + use<> {
+pub fn repeat_key(cause: &Cause) -> impl std::hash::Hash + use<> {
     let (peer, refusal) = match *cause {
         Cause::Dropped { from, to, refusal } => (Some([from, to]), Some(discriminant(&refusal))),
         _ => (None, None),
@@ -58,7 +58,7 @@ impl Common {
     }
 
     /// "QP 0x12 of process 311". The process may have died since.
-    pub fn introduce(&self, qp: QpNum, to_peer: Option<Destination>) -> String {
+    pub fn describe_qp(&self, qp: QpNum, to_peer: Option<Destination>) -> String {
         if let Some(to_peer) = to_peer.filter(|to_peer| to_peer.is_remote) {
             return format!("QP {qp} at {}", to_peer.path.gid.to_canonical());
         }
@@ -70,7 +70,12 @@ impl Common {
     }
 
     /// Describes a cause at QP `own`, with the process at the other end and the likely fix.
-    pub fn tell(&self, own: QpNum, to_peer: Option<Destination>, cause: &Cause) -> String {
+    pub fn describe_cause(
+        &self,
+        own: QpNum,
+        to_peer: Option<Destination>,
+        cause: &Cause,
+    ) -> String {
         let peer = match *cause {
             Cause::RefusedByPeer { peer, refusal: Refusal::Key(refusal) }
                 if let KeyFault::Bounds { start, length } = refusal.fault
@@ -96,7 +101,7 @@ impl Common {
         let (mut text, short) = (cause.to_string(), format!("QP {peer}"));
         let is_whole = |&at: &usize| text[at + short.len()..].starts_with([' ', ':']);
         if let Some(at) = text.match_indices(&short).map(|(at, _)| at).find(is_whole) {
-            text.replace_range(at..at + short.len(), &self.introduce(peer, to_peer));
+            text.replace_range(at..at + short.len(), &self.describe_qp(peer, to_peer));
         }
         format!("{text}{}", cause.advice())
     }
@@ -112,21 +117,21 @@ impl Common {
                     }
                     _ => Relevance::Failure,
                 };
-                self.journal.record_as(relevance, topic(cause), || {
-                    let mut sentence = self.tell(qp, None, cause);
+                self.journal.record_as(relevance, repeat_key(cause), || {
+                    let mut sentence = self.describe_cause(qp, None, cause);
                     sentence[..1].make_ascii_uppercase();
                     sentence
                 })
             }
-            Cause::DeviceFailed(_) => self
-                .journal
-                .record(topic(cause), || format!("The event DEVICE_FATAL was raised: {cause}")),
+            Cause::DeviceFailed(_) => self.journal.record(repeat_key(cause), || {
+                format!("The event DEVICE_FATAL was raised: {cause}")
+            }),
             _ => {}
         }
     }
 
     pub fn explain_overrun(&self, cq: CqId, cause: &Cause) {
-        self.journal.record((cq, topic(cause)), || {
+        self.journal.record((cq, repeat_key(cause)), || {
             format!("The event CQ_ERR was raised, and the CQ takes no more completions: {cause}")
         });
     }

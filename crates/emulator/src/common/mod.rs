@@ -9,7 +9,7 @@ mod link_failures;
 pub use address_handles::{AddressHandle, CachedHandle, GRH_BYTES, HandleCache, network_header};
 pub use destination::{Destination, PacketPath};
 pub use epoll::EpollSource;
-pub use incidents::{Incident, topic};
+pub use incidents::{Incident, repeat_key};
 
 use crate::fabric::Member;
 use crate::hooks::Hooks;
@@ -92,7 +92,7 @@ impl Common {
             incidents: Mutex::default(),
             link_failures: LinkFailures::default(),
             journal: Journal::new(identity, &outputs)?,
-            member: member.known_as(identity),
+            member: member.with_identity(identity),
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).in_order_to("make an epoll set")?,
             barrier,
             identity,
@@ -153,8 +153,8 @@ impl Common {
 
     /// Tells each of the hooks something.
     #[inline]
-    pub fn observe(&self, tell: impl FnMut(&dyn Hooks)) {
-        self.hooks().for_each(tell);
+    pub fn observe(&self, describe_cause: impl FnMut(&dyn Hooks)) {
+        self.hooks().for_each(describe_cause);
     }
 
     pub fn is_observed(&self) -> bool {

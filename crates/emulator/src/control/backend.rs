@@ -95,7 +95,7 @@ impl Nic {
         }
     }
 
-    fn displace<T>(&self, queue: &Queue<T>, table: QueueTable<T>, id: u32) {
+    fn remove_from_engines<T>(&self, queue: &Queue<T>, table: QueueTable<T>, id: u32) {
         bits(queue.engines).for_each(|holder| {
             table(&mut self.engines.cells[holder].engine.lock()).set(id, Placed::Absent)
         });
@@ -138,7 +138,7 @@ impl Backend for Nic {
             // The clone keeps a failure from unpinning the memory under the key table's lock.
             let key =
                 self.common.keys_mut().add_region(pd, rights.access, start, memory.clone())?;
-            self.show_region(key);
+            self.observe_region(key);
             objects.pds.count_user(pd.0, 1);
             Ok(key)
         })
@@ -169,7 +169,7 @@ impl Backend for Nic {
             objects.pds.count_user(pd.0, 1);
             drop(objects);
             let withdrawn = self.withdraw(old);
-            self.show_region(key);
+            self.observe_region(key);
             withdrawn
         })
     }
@@ -286,7 +286,7 @@ impl Backend for Nic {
                 .remove(cq.0)
                 .map_err(|error| objects.name_users(error, Used::Cq(cq), &self.common))?;
             self.common.cq_engines(cq).store(0, Release);
-            self.displace(&queue, CQS, cq.0);
+            self.remove_from_engines(&queue, CQS, cq.0);
             drop(queue);
             self.common.observe(|hooks| hooks.destroyed(Object::Cq(cq)));
             self.common.events.discard(cq);
@@ -329,7 +329,7 @@ impl Backend for Nic {
                 .remove(srq.0)
                 .map_err(|error| objects.name_users(error, Used::Srq(srq), &self.common))?;
             objects.pds.count_user(pd.0, -1);
-            self.displace(&queue, SRQS, srq.0);
+            self.remove_from_engines(&queue, SRQS, srq.0);
             self.common.observe(|hooks| hooks.destroyed(Object::Srq(srq)));
             self.common.events.discard(srq);
             Ok(())

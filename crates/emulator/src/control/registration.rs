@@ -115,7 +115,7 @@ impl Nic {
         Ok(old.memory)
     }
 
-    pub(super) fn show_region(&self, key: Key) {
+    pub(super) fn observe_region(&self, key: Key) {
         self.common.observe(|hooks| {
             if let Ok(region) = self.common.keys().region(key) {
                 hooks.registered(region);

@@ -135,7 +135,7 @@ impl CqWriter {
     #[inline(always)]
     pub fn batch(&mut self, max: u32) -> CqBatch<'_> {
         if self.room == 0 && !self.overrun {
-            self.look_for_room();
+            self.poll_for_link_room();
         }
         let first = self.tail.index();
         let (end, phase) =
@@ -171,7 +171,7 @@ impl CqWriter {
     }
 
     #[cold]
-    fn look_for_room(&mut self) {
+    fn poll_for_link_room(&mut self) {
         self.room = self.entries - 1 - self.unread_from(self.registers.latched().index());
         self.room_ever += u64::from(self.room);
     }
@@ -179,7 +179,7 @@ impl CqWriter {
     #[cold]
     fn find_room(&mut self) -> Result<(), Overrun> {
         if !self.overrun {
-            self.look_for_room();
+            self.poll_for_link_room();
             self.overrun = self.room == 0;
         }
         if self.overrun {
@@ -289,7 +289,7 @@ impl CqBatch<'_> {
 
     /// Makes the CQEs visible to the driver. There must be at least one.
     #[inline(always)]
-    pub fn reveal(self) {
+    pub fn publish(self) {
         let (len, writer) = (self.len(), self.writer);
         let [.., control] =
             writer.ring.group::<{ Cqe::WORDS }>(Cqe::WORDS * writer.tail.index() as usize);

@@ -96,7 +96,7 @@ impl Engine {
             let Some(link) = self.links.outbound.get_mut(index as usize) else { return };
             match link.channel.receive() {
                 Received::Nothing => return,
-                Received::Closed => return self.lose_responder(index),
+                Received::Closed => return self.on_responder_gone(index),
                 Received::Message(Message::DirectMapping(offer), mut descriptors) => {
                     if let Some(file) = descriptors.pop() {
                         self.take_mapping(index, offer, &file.into());
@@ -115,7 +115,7 @@ impl Engine {
     }
 
     /// The responder has gone. What it accepted before that still succeeds, and the rest times out.
-    fn lose_responder(&mut self, index: u32) {
+    fn on_responder_gone(&mut self, index: u32) {
         if self.links.outbound[index as usize].ring.refresh() {
             self.collect(index as usize);
         }

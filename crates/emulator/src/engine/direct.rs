@@ -21,9 +21,9 @@ pub fn offer_mapping(
     let region = cx.keys.cached(fragment.key).filter(|_| !cx.is_hooked)?;
     let (shared, span) = (region.memory.shared()?, region.memory.span());
     let access = qp.direct_rights(region, Some(fragment.tag.mtu()))?;
-    let (ticket, file) = link.issue_mapping(slot as u32, region)?;
+    let (mapping_handle, file) = link.issue_mapping(slot as u32, region)?;
     let offer = MappingOffer {
-        ticket,
+        mapping_handle,
         requester: qp.peer(),
         responder: qp.number(),
         access,
@@ -52,9 +52,9 @@ impl Engine {
         {
             return None;
         }
-        let (ticket, target) = link.issue_cross_memory(slot as u32, request)?;
+        let (mapping_handle, target) = link.issue_cross_memory(slot as u32, request)?;
         let offer = CrossMemoryOffer {
-            ticket,
+            mapping_handle,
             requester: qp.peer(),
             responder: qp.number(),
             start: region.start,
@@ -66,21 +66,21 @@ impl Engine {
     }
 
     /// The slot of the QP that an offer is for, if it still sends on the link that brought it.
-    fn holder(&mut self, link: u32, requester: QpNum) -> Option<usize> {
+    fn offer_target(&mut self, link: u32, requester: QpNum) -> Option<usize> {
         let slot = self.cx.slot_of(requester.0).filter(|&it| self.qps[it].link() == Some(link))?;
         self.links.outbound[link as usize].holders.insert(slot);
         Some(slot)
     }
 
     pub(super) fn take_mapping(&mut self, index: u32, offer: MappingOffer, file: &File) {
-        if let Some(slot) = self.holder(index, offer.requester) {
+        if let Some(slot) = self.offer_target(index, offer.requester) {
             let link = &self.links.outbound[index as usize];
             self.qps[slot].accept_mapping(offer, file, link, self.cx.common.barrier);
         }
     }
 
     pub(super) fn take_cross_memory(&mut self, index: u32, offer: CrossMemoryOffer) {
-        if let Some(slot) = self.holder(index, offer.requester) {
+        if let Some(slot) = self.offer_target(index, offer.requester) {
             self.qps[slot].accept_cross_memory(offer, &self.links.outbound[index as usize]);
         }
     }
@@ -119,7 +119,7 @@ impl Engine {
     /// Stops using a region, and revokes all direct access to it.
     pub fn forget_region(&mut self, key: Key) {
         self.cx.keys.forget(key);
-        self.revoke(|issued| issued.ticket.key == key);
+        self.revoke(|issued| issued.mapping_handle.key == key);
     }
 
     pub fn count_cross_memory_writes(&mut self) {

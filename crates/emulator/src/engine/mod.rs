@@ -118,12 +118,12 @@ impl Engine {
             }
         }
         if served && let Some(bytes) = answered_bytes.filter(|&bytes| bytes >= 2 * BATCH_BYTES) {
-            self.serve_in_return(bytes);
+            self.serve_matching_bytes(bytes);
         }
         self.was_idle = !served;
         if self.links.wire.is_some() {
-            let (answers, requests) = self.poll_wire();
-            return (collected | answers, served | requests);
+            let (responses, requests) = self.poll_wire();
+            return (collected | responses, served | requests);
         }
         (collected, served)
     }
@@ -136,7 +136,7 @@ impl Engine {
         for index in 0..self.links.outbound_end {
             if self.links.outbound.get_mut(index).is_some_and(|link| {
                 link.ring.is_waiting()
-                    && (thorough || link.ring.is_expecting())
+                    && (thorough || link.ring.needs_polling())
                     && link.ring.refresh()
             }) {
                 most = most.max(Some(self.collect(index)));
@@ -152,10 +152,10 @@ impl Engine {
         let (link, mut bytes) = (&mut self.links.outbound[index], 0);
         let is_silent = |tag: Tag| !(tag.signalled() && tag.last() || tag.kind().fetches());
         let same_requester = |a: &Outstanding, b: &Outstanding| a.id == b.id;
-        while let Some(answer) = link.ring.take_run(is_silent, same_requester) {
-            bytes += answer.count * u32::from(answer.tag.length());
-            if let Some(qp) = requester(&mut self.qps, answer.note.id) {
-                qp.on_link_response(&answer, &mut self.cx);
+        while let Some(response) = link.ring.take_run(is_silent, same_requester) {
+            bytes += response.count * u32::from(response.tag.length());
+            if let Some(qp) = requester(&mut self.qps, response.note.id) {
+                qp.on_link_response(&response, &mut self.cx);
             }
         }
         if !link.waiters.is_empty() {
@@ -171,7 +171,7 @@ impl Engine {
             let link = &mut self.links.outbound[index];
             // The other QPs stay queued until there is room for a fragment of any size.
             if link.ring.reserve(MAX_FRAGMENT_BYTES).is_none() {
-                link.ring.expect_answers();
+                link.ring.poll_for_responses();
                 break;
             }
             if let Some(qp) =

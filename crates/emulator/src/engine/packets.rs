@@ -204,7 +204,7 @@ impl Engine {
             !is_remote
                 || damaged.binary_search(&at).is_err()
                     && is_expected(envelope, packet) == Some(true)
-                || capture.admits_stray(packet)
+                || capture.admits_unmatched(packet)
         });
         capture.record(kept.map(|(_, packet)| packet));
     }

@@ -70,7 +70,9 @@ impl Engine {
 
     /// Tells peers that they need not wake anyone for this role.
     pub fn suppress_wakeups(&self, role: Role) {
-        self.links.need_wakeup_flags(role).for_each(|flag| flag.attend(self.cx.common.barrier));
+        self.links
+            .need_wakeup_flags(role)
+            .for_each(|flag| flag.announce_polling(self.cx.common.barrier));
     }
 
     /// Asks peers to wake the progress thread for each role that is not in polling mode, and then
@@ -78,8 +80,8 @@ impl Engine {
     pub fn request_wakeups(&mut self) -> bool {
         let roles = Role::BOTH.into_iter().filter(|&role| !self.polling_mode.is_on(role));
         let flags = roles.flat_map(|role| self.links.need_wakeup_flags(role));
-        let heavy = flags.fold(false, |heavy, flag| heavy | flag.retire());
-        NeedWakeup::settle(self.cx.common.barrier, heavy);
+        let heavy = flags.fold(false, |heavy, flag| heavy | flag.request_wakeup());
+        NeedWakeup::fence_before_sleep(self.cx.common.barrier, heavy);
         if !self.links.waker.is_polling_any() {
             self.await_packets();
         }

@@ -3,7 +3,7 @@
 use super::Engine;
 use super::direct::offer_mapping;
 use crate::qp::{BATCH, BATCH_BYTES, record_drop, weight};
-use crate::transport::shm::ServingRing;
+use crate::transport::shm::ResponderRing;
 use bnxt_re_backend::{QpNum, Refusal};
 use bnxt_re_hw::WqeType;
 
@@ -11,7 +11,7 @@ impl Engine {
     /// Serves about this many more bytes on each link. A turn refills a whole outbound link, so the
     /// slower of two engines would otherwise send 16 fragments for each that it receives.
     #[inline(never)]
-    pub fn serve_in_return(&mut self, bytes: u32) {
+    pub fn serve_matching_bytes(&mut self, bytes: u32) {
         // The hooks would see a fragment again each time that it waits for a receive.
         if self.cx.is_hooked {
             return;
@@ -20,8 +20,8 @@ impl Engine {
         for index in 0..self.links.inbound_end {
             for _ in 1..bytes / BATCH_BYTES {
                 let ring = self.links.inbound.get(index).map(|link| &link.ring);
-                let waiting = ring.filter(|ring| ring.has_work() && !ring.glance().0.is_packet());
-                let Some(before) = waiting.map(ServingRing::served) else { break };
+                let waiting = ring.filter(|ring| ring.has_work() && !ring.hint().0.is_packet());
+                let Some(before) = waiting.map(ResponderRing::served) else { break };
                 self.serve(index);
                 if self.links.inbound[index].ring.served() == before {
                     break;
@@ -35,13 +35,13 @@ impl Engine {
     #[inline(never)]
     pub fn serve(&mut self, index: usize) {
         let (link, cx) = (&mut self.links.inbound[index], &mut self.cx);
-        let to = link.ring.glance().1.to();
+        let to = link.ring.hint().1.to();
         if let Some(qp) = self.qps.get_mut(cx.common.claimed_location(to).slot)
             && qp.serve_fast(link, &self.links.outbound, self.was_idle, cx)
         {
             link.notify_requester(cx.common.barrier);
             // Requests for many QPs in turn are best acknowledged together.
-            if self.was_idle || !link.ring.has_work() || link.ring.glance().1.to() == to {
+            if self.was_idle || !link.ring.has_work() || link.ring.hint().1.to() == to {
                 return;
             }
         }
@@ -50,7 +50,7 @@ impl Engine {
 
     #[inline(never)]
     fn serve_slow(&mut self, index: usize) {
-        if self.links.inbound[index].ring.glance().0.is_packet() {
+        if self.links.inbound[index].ring.hint().0.is_packet() {
             return self.serve_packet_link(index);
         }
         let (link, cx) = (&mut self.links.inbound[index], &mut self.cx);

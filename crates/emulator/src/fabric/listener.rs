@@ -80,14 +80,14 @@ impl Listener {
             };
             let errno = error.raw_os_error().map(Errno::from_raw);
             let Some(errno @ (Errno::EMFILE | Errno::ENFILE)) = errno else {
-                self.keep_spare();
+                self.restore_spare_descriptor();
                 return Err(error);
             };
             drop(lock(&self.spare).take());
             let rejected = self.accept_one().map(|connection| {
                 _ = send(connection.as_raw_fd(), &rejection(errno), MsgFlags::MSG_NOSIGNAL);
             });
-            self.keep_spare();
+            self.restore_spare_descriptor();
             rejected?;
         }
     }
@@ -102,7 +102,7 @@ impl Listener {
     }
 
     /// Restores the spare descriptor. This can fail if another thread has taken its number.
-    fn keep_spare(&self) {
+    fn restore_spare_descriptor(&self) {
         let mut spare = lock(&self.spare);
         if spare.is_none() {
             *spare = new_socket().ok();

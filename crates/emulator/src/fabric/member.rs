@@ -40,7 +40,7 @@ fn owner_at(block: u32) -> u64 {
 
 /// The address of an engine on a fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct EngineAddress {
     /// The member's id.
     pub member: u64,
     /// The engine's index in that member.
@@ -145,7 +145,7 @@ impl Member {
 
     /// Sets the identity that is recorded with each block that this member leases.
     #[must_use]
-    pub fn known_as(mut self, Identity { process, rank, device }: Identity) -> Self {
+    pub fn with_identity(mut self, Identity { process, rank, device }: Identity) -> Self {
         self.owner = [process, rank.map_or(0, |rank| rank.wrapping_add(1)), device.into()];
         self
     }
@@ -208,14 +208,14 @@ impl Member {
     }
 
     /// The engine that last leased a QP's number. It may have died since.
-    pub fn find(&self, qp: QpNum) -> io::Result<Option<Place>> {
+    pub fn find(&self, qp: QpNum) -> io::Result<Option<EngineAddress>> {
         let block = qp.0 / BLOCK_SIZE;
         let mut word = [0; 8];
         if (1..BLOCKS).contains(&block) {
             self.numbers.read_at(&mut word, 8 * u64::from(block))?;
         }
         let word = u64::from_le_bytes(word);
-        Ok((word != 0).then_some(Place { member: word >> 8, engine: word as u8 }))
+        Ok((word != 0).then_some(EngineAddress { member: word >> 8, engine: word as u8 }))
     }
 
     /// The socket on which other members connect.

@@ -13,5 +13,5 @@ mod range_lock;
 pub use directory::Fabric;
 pub use gather::ExitNotice;
 pub use listener::{BROKER_NAME, Listener, Socket, peer_process};
-pub use member::{BLOCK_SIZE, Member, Place};
+pub use member::{BLOCK_SIZE, EngineAddress, Member};
 pub use range_lock::{RangeLock, conflicting_lock, try_lock_range};

@@ -76,15 +76,19 @@ impl Journal {
     }
 
     pub(super) fn refusal(&self, call: Attempt, error: &Error) {
-        let (topic, errno) = ((call.name, call.subject), error.errno());
+        let (repeat_key, errno) = ((call.name, call.subject), error.errno());
         let sentence = || format!("{}: {error}{}", failed(call, errno), error.advice());
         match error {
             // Programs spin on a full queue, so a repeat must be recognised without formatting
             // anything.
             Error::SendQueueFull { .. } | Error::ReceiveQueueFull { .. } => {
-                self.record_as(Relevance::Routine, topic, sentence)
+                self.record_as(Relevance::Routine, repeat_key, sentence)
             }
-            _ => self.record_as(relevance(call, Some(error)), (topic, error.to_string()), sentence),
+            _ => self.record_as(
+                relevance(call, Some(error)),
+                (repeat_key, error.to_string()),
+                sentence,
+            ),
         }
     }
 

@@ -18,14 +18,14 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
-use storage::{Pages, hash};
+use storage::{JournalFile, hash};
 
 const SECOND: u64 = 1_000_000_000;
 /// Explanations that all differ cannot be counted as repeats, and must not flood a terminal either.
 const LINES_PER_SECOND: u32 = 100;
 
-struct Open {
-    pages: Mirrored<Pages>,
+struct Contents {
+    stored: Mirrored<JournalFile>,
     /// The second in which the last line was printed, and how many lines it has had. Incidental
     /// lines have a share of their own, so that they never silence a failure.
     printed: [(u64, u32); 2],
@@ -33,7 +33,7 @@ struct Open {
 
 /// One NIC's explanations. Its lock is taken after every other.
 pub struct Journal {
-    open: Mutex<Open>,
+    contents: Mutex<Contents>,
     is_live: bool,
     /// Whether it may hold a refusal that a successful call would make incidental.
     has_refusals: AtomicBool,
@@ -44,12 +44,12 @@ pub struct Journal {
 impl Journal {
     /// An empty journal, which prints and keeps a file as `outputs` ask.
     pub fn new(by: Identity, outputs: &Outputs) -> Result<Self> {
-        let (pages, file) =
-            Pages::new(by, outputs.reports.as_deref()).in_order_to("map a journal")?;
-        let open = Mutex::new(Open { pages, printed: Default::default() });
+        let (stored, file) =
+            JournalFile::new(by, outputs.reports.as_deref()).in_order_to("map a journal")?;
+        let contents = Mutex::new(Contents { stored, printed: Default::default() });
         let has_refusals = AtomicBool::new(false);
         Ok(Self {
-            open,
+            contents,
             is_live: outputs.explain,
             has_refusals,
             file,
@@ -57,13 +57,13 @@ impl Journal {
         })
     }
 
-    fn lock(&self) -> MutexGuard<'_, Open> {
-        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Adds a sentence, which needs no final stop, or counts a repeat of one on the same topic.
-    pub fn record(&self, topic: impl Hash, sentence: impl FnOnce() -> String) {
-        self.record_as(Relevance::Failure, topic, sentence);
+    /// Adds a sentence, which needs no final stop, or counts a repeat of one with the same key.
+    pub fn record(&self, repeat_key: impl Hash, sentence: impl FnOnce() -> String) {
+        self.record_as(Relevance::Failure, repeat_key, sentence);
     }
 
     /// As [`Self::record`], for what may not be a failure in its own right.
@@ -71,27 +71,36 @@ impl Journal {
     pub(crate) fn record_as(
         &self,
         relevance: Relevance,
-        topic: impl Hash,
+        repeat_key: impl Hash,
         sentence: impl FnOnce() -> String,
     ) {
         // A child shares its parent's file, and may find the lock held.
         if self.fork_generation.is_inherited() {
             return;
         }
-        let topic = hash(topic);
+        let repeat_key = hash(repeat_key);
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |since| since.as_nanos() as u64);
-        let mut open = self.lock();
-        let (place, count) = (open.pages.repeat(topic, now, relevance)).unwrap_or_else(|| {
-            (open.pages.add(topic, now, relevance, &(as_system_call(sentence) + ".")), 1)
-        });
+        let mut contents = self.lock();
+        let (index, count) =
+            (contents.stored.repeat(repeat_key, now, relevance)).unwrap_or_else(|| {
+                (
+                    contents.stored.add(
+                        repeat_key,
+                        now,
+                        relevance,
+                        &(as_system_call(sentence) + "."),
+                    ),
+                    1,
+                )
+            });
         if matches!(relevance, Relevance::Refusal(_) | Relevance::Probe) {
             self.has_refusals.store(true, Relaxed);
         }
         if self.is_live
             && count == 10_u64.pow(count.ilog10())
-            && let Some(line) = open.line(place, now / SECOND)
+            && let Some(line) = contents.line(index, now / SECOND)
         {
-            drop(open);
+            drop(contents);
             // One write, and no lock of the standard library's, which the program may hold.
             _ = uncancelled(|| nix::unistd::write(std::io::stderr(), line.as_bytes()));
         }
@@ -102,14 +111,14 @@ impl Journal {
     /// failures too.
     pub fn note_success(&self, call: Attempt) {
         if self.has_refusals.load(Relaxed) && !self.fork_generation.is_inherited() {
-            let mut open = self.lock();
-            self.has_refusals.store(open.pages.clear(call_hash(call)), Relaxed);
+            let mut contents = self.lock();
+            self.has_refusals.store(contents.stored.clear(call_hash(call)), Relaxed);
         }
     }
 
     /// What it holds, oldest first.
     pub fn explanations(&self) -> Vec<Explanation> {
-        self.lock().pages.all()
+        self.lock().stored.all()
     }
 }
 
@@ -120,9 +129,9 @@ fn call_hash(call: Attempt) -> u64 {
     hash((words.next(), words.next(), call.subject))
 }
 
-impl Open {
-    fn line(&mut self, place: usize, second: u64) -> Option<String> {
-        let explanation = self.pages.get(place)?;
+impl Contents {
+    fn line(&mut self, index: usize, second: u64) -> Option<String> {
+        let explanation = self.stored.get(index)?;
         let printed = &mut self.printed[usize::from(explanation.is_incidental)];
         let before = if printed.0 == second { printed.1 } else { 0 };
         *printed = (second, before.saturating_add(1));
@@ -142,7 +151,7 @@ impl Drop for Journal {
     fn drop(&mut self) {
         if let Some(file) = &self.file
             && !self.fork_generation.is_inherited()
-            && self.lock().pages.is_empty()
+            && self.lock().stored.is_empty()
         {
             _ = std::fs::remove_file(file);
         }

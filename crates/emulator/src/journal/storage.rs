@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 const KEPT: usize = 64;
-/// More incidental entries than this give way to the others.
+/// Beyond this many, incidental entries are the first to be evicted.
 const INCIDENTAL_KEPT: usize = 8;
 const SENTENCE_BYTES: usize = 720;
 const FOLDER: &str = "explanations";
@@ -28,12 +28,12 @@ pub struct Explanation {
     pub by: Identity,
     /// The cause, the numbers and the likely fix, as they were the first time.
     pub sentence: String,
-    /// Whether it tells of a flush, which follows from an earlier failure.
+    /// Whether it describes a flush, which follows from an earlier failure.
     pub is_flush: bool,
-    /// Whether it is unlikely to be why a program fails. It is a flush, a full queue, a datagram
-    /// lost in passing, a probe for a feature or a limit, or a refusal that a later call made good.
+    /// Whether it is unlikely to be why a program fails: a flush, a full queue, a routinely dropped
+    /// datagram, a probe for a feature or a limit, or a refused call that later succeeded.
     pub is_incidental: bool,
-    /// Whether it tells of a long wait, which may have ended well since.
+    /// Whether it describes a long wait, which may have succeeded since.
     pub(super) is_wait: bool,
     /// How often it has happened.
     pub count: u64,
@@ -54,13 +54,14 @@ impl fmt::Display for Explanation {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Relevance {
     Failure,
-    /// It is the failure only of a run that has no other.
+    /// A long wait. It is reported as the cause only if nothing else failed.
     Wait,
     /// A refused call. It becomes incidental once the call with this hash succeeds.
     Refusal(u64),
-    /// A refusal that may only answer a question. It becomes incidental once any call succeeds.
+    /// A refused call that may only probe for a feature. It becomes incidental once any call
+    /// succeeds.
     Probe,
-    /// Correct programs meet it in their ordinary course.
+    /// Happens in correct programs too.
     Routine,
     Flush,
 }
@@ -79,8 +80,8 @@ pub fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
-/// The same for sentences that differ only in their numbers.
-pub fn form_of(sentence: &str) -> u64 {
+/// A hash that is equal for sentences that differ only in their numbers.
+pub fn template_hash(sentence: &str) -> u64 {
     let mut hasher = DefaultHasher::new();
     let words = sentence.split(' ').filter(|word| !word.contains(|c: char| c.is_ascii_digit()));
     words.for_each(|word| word.hash(&mut hasher));
@@ -93,14 +94,14 @@ pub fn form_of(sentence: &str) -> u64 {
 struct Entry {
     /// Zero while the entry is unused or half written.
     count: u64,
-    topic: u64,
+    repeat_key: u64,
     first: u64,
     last: u64,
     length: u32,
     is_flush: u8,
     is_wait: u8,
     is_incidental: u16,
-    form: u64,
+    template: u64,
     /// The call whose success would make it incidental.
     cleared_by: u64,
 }
@@ -120,7 +121,7 @@ impl Entry {
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub struct Pages {
+pub struct JournalFile {
     process: u32,
     rank: u32,
     device: u64,
@@ -128,34 +129,39 @@ pub struct Pages {
     sentences: [[u8; SENTENCE_BYTES]; KEPT],
 }
 
-impl Pages {
-    /// Empty pages, and their file if one could be made in `reports`.
+impl JournalFile {
+    /// An empty journal, and its path if a file could be made in `reports`.
     pub fn new(
         by: Identity,
         reports: Option<&Path>,
     ) -> io::Result<(Mirrored<Self>, Option<PathBuf>)> {
         let in_file = |reports: &Path| Mirrored::in_new_file(&reports.join(FOLDER), 1);
-        // A program must not fail for want of a place to say why it might.
-        let (mut pages, file): (Mirrored<Self>, _) = match reports.map(in_file) {
-            Some(Ok((mut pages, file))) => (pages.remove(0), Some(file)),
+        // Fall back to anonymous memory: a missing report must not make the program fail.
+        let (mut stored, file): (Mirrored<Self>, _) = match reports.map(in_file) {
+            Some(Ok((mut stored, file))) => (stored.remove(0), Some(file)),
             _ => (Mirrored::zeroed()?, None),
         };
-        (pages.process, pages.rank, pages.device) =
+        (stored.process, stored.rank, stored.device) =
             (by.process, by.rank.unwrap_or(NO_RANK), by.device.into());
-        Ok((pages, file))
+        Ok((stored, file))
     }
 
     pub fn is_empty(&self) -> bool {
         self.entries[0].count == 0
     }
 
-    /// Counts a repeat, if the topic is here, and gives its place and its count.
-    pub fn repeat(&mut self, topic: u64, now: u64, relevance: Relevance) -> Option<(usize, u64)> {
+    /// Counts a repeat of the entry with this key, if any, and returns its index and count.
+    pub fn repeat(
+        &mut self,
+        repeat_key: u64,
+        now: u64,
+        relevance: Relevance,
+    ) -> Option<(usize, u64)> {
         let mut used = self.entries.iter_mut().take_while(|entry| entry.count != 0).enumerate();
-        let (place, entry) = used.find(|(_, entry)| entry.topic == topic)?;
+        let (index, entry) = used.find(|(_, entry)| entry.repeat_key == repeat_key)?;
         (entry.count, entry.last) = (entry.count + 1, now);
         entry.set_relevance(relevance);
-        Some((place, entry.count))
+        Some((index, entry.count))
     }
 
     /// Marks the refusals that a successful call has made incidental, and says whether any are left.
@@ -167,42 +173,49 @@ impl Pages {
         self.entries.iter().any(|entry| entry.cleared_by != NO_CALL)
     }
 
-    /// A free place, or else the least loss: an incidental entry if there are many, then one of the
-    /// commonest form but not its first, then the one that has been quiet longest.
-    fn place_to_take(&self) -> usize {
+    /// A free index, or else the entry to evict: an incidental one if there are many, then a later
+    /// one of the commonest template, then the least recently repeated.
+    fn index_to_reuse(&self) -> usize {
         if let Some(free) = self.entries.iter().position(|entry| entry.count == 0) {
             return free;
         }
         let incidental = self.entries.iter().filter(|entry| entry.is_incidental != 0).count();
-        let worth = |&place: &usize| {
-            let entry = &self.entries[place];
-            let alike = || self.entries.iter().filter(|other| other.form == entry.form);
+        let keep_priority = |&index: &usize| {
+            let entry = &self.entries[index];
+            let alike = || self.entries.iter().filter(|other| other.template == entry.template);
             let is_spared = entry.is_incidental == 0 && incidental > INCIDENTAL_KEPT;
             let is_first = alike().all(|other| other.first >= entry.first);
             (is_spared, Reverse(alike().count()), is_first, entry.last)
         };
-        (0..KEPT).min_by_key(worth).unwrap_or(0)
+        (0..KEPT).min_by_key(keep_priority).unwrap_or(0)
     }
 
-    /// Adds a sentence, and gives its place.
-    pub fn add(&mut self, topic: u64, now: u64, relevance: Relevance, sentence: &str) -> usize {
-        let place = self.place_to_take();
+    /// Adds a sentence, and returns its index.
+    pub fn add(
+        &mut self,
+        repeat_key: u64,
+        now: u64,
+        relevance: Relevance,
+        sentence: &str,
+    ) -> usize {
+        let index = self.index_to_reuse();
         let text = &sentence.as_bytes()[..sentence.floor_char_boundary(SENTENCE_BYTES)];
-        let (length, form) = (text.len() as u32, form_of(sentence));
-        let entry = &mut self.entries[place];
-        *entry = Entry { topic, first: now, last: now, length, form, ..Entry::new_zeroed() };
+        let (length, template) = (text.len() as u32, template_hash(sentence));
+        let entry = &mut self.entries[index];
+        *entry =
+            Entry { repeat_key, first: now, last: now, length, template, ..Entry::new_zeroed() };
         entry.set_relevance(relevance);
         compiler_fence(Release);
-        self.sentences[place][..text.len()].copy_from_slice(text);
+        self.sentences[index][..text.len()].copy_from_slice(text);
         compiler_fence(Release);
         entry.count = 1;
-        place
+        index
     }
 
-    pub fn get(&self, place: usize) -> Option<Explanation> {
+    pub fn get(&self, index: usize) -> Option<Explanation> {
         let Entry { count, first, last, length, is_flush, is_wait, is_incidental, .. } =
-            self.entries[place];
-        let text = self.sentences[place].get(..length as usize).filter(|_| count != 0)?;
+            self.entries[index];
+        let text = self.sentences[index].get(..length as usize).filter(|_| count != 0)?;
         let time = |nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos);
         let rank = Some(self.rank).filter(|&rank| rank != NO_RANK);
         Some(Explanation {
@@ -219,21 +232,21 @@ impl Pages {
 
     /// Every explanation, oldest first.
     pub fn all(&self) -> Vec<Explanation> {
-        let mut all: Vec<_> = (0..KEPT).filter_map(|place| self.get(place)).collect();
+        let mut all: Vec<_> = (0..KEPT).filter_map(|index| self.get(index)).collect();
         all.sort_by_key(|explanation| explanation.first);
         all
     }
 }
 
-/// Every explanation that NICs, live or gone, have kept in `reports`.
+/// Every explanation that NICs, open or closed, have kept in `reports`.
 pub fn read_journals(reports: &Path) -> io::Result<Vec<Explanation>> {
     let mut all = Vec::new();
-    let mut pages = Pages::new_box_zeroed().map_err(|_| ErrorKind::OutOfMemory)?;
+    let mut stored = JournalFile::new_box_zeroed().map_err(|_| ErrorKind::OutOfMemory)?;
     for file in files_in(&reports.join(FOLDER))? {
         // A process may have been killed while it made its file, or be removing it now.
-        let read = |mut file: std::fs::File| file.read_exact(pages.as_mut_bytes());
+        let read = |mut file: std::fs::File| file.read_exact(stored.as_mut_bytes());
         if std::fs::File::open(file).and_then(read).is_ok() {
-            all.extend(pages.all());
+            all.extend(stored.all());
         }
     }
     Ok(all)

@@ -1,6 +1,6 @@
 //! Choosing, from the journals of a whole run, the few explanations that say why it failed.
 
-use super::storage::{Explanation, form_of, read_journals};
+use super::storage::{Explanation, read_journals, template_hash};
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -41,7 +41,7 @@ impl Summary {
 
         let mut forms = HashSet::new();
         incidental.sort_by_key(|explanation| Reverse(explanation.last));
-        incidental.retain(|explanation| forms.insert(form_of(&explanation.sentence)));
+        incidental.retain(|explanation| forms.insert(template_hash(&explanation.sentence)));
         incidental.truncate(MOST_INCIDENTAL.min(most - failures.len()));
         incidental.sort_by_key(|explanation| explanation.first);
         Self { left_out: count - failures.len() - incidental.len(), failures, incidental }
@@ -51,7 +51,7 @@ impl Summary {
 fn first_and_last_of_each_form(all: Vec<Explanation>) -> Vec<Explanation> {
     let mut ends = HashMap::new();
     for (at, explanation) in all.iter().enumerate() {
-        ends.entry(form_of(&explanation.sentence)).or_insert([at; 2])[1] = at;
+        ends.entry(template_hash(&explanation.sentence)).or_insert([at; 2])[1] = at;
     }
     let kept: HashSet<usize> = ends.into_values().flatten().collect();
     all.into_iter().enumerate().filter_map(|(at, it)| kept.contains(&at).then_some(it)).collect()

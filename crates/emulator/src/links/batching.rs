@@ -4,7 +4,7 @@
 //! few, from the writer. Between distant cores that halves the rate.
 
 use crate::backoff::AdaptiveBackoff;
-use crate::transport::shm::{ServingRing, Tag};
+use crate::transport::shm::{ResponderRing, Tag};
 
 /// The backlog to wait for. With any more, a stream with 128 requests outstanding would stall.
 const LEAD: u32 = 32;
@@ -34,7 +34,7 @@ fn is_small_message(tag: Tag) -> bool {
 
 /// The backlog to wait for before a batch that starts with `next`, if any.
 #[inline(always)]
-fn lead_wanted(next: Tag, last_batch: u32) -> Option<u32> {
+fn backlog_wanted(next: Tag, last_batch: u32) -> Option<u32> {
     let lead = match next.signalled() {
         false => LEAD,
         // The peer is waiting for each request that it sends alone.
@@ -47,25 +47,25 @@ fn lead_wanted(next: Tag, last_batch: u32) -> Option<u32> {
 impl Batching {
     /// Waits briefly before a batch that starts with `next`, if the last batch was small.
     #[inline(always)]
-    pub fn delay(&mut self, ring: &ServingRing, next: Tag) {
+    pub fn delay(&mut self, ring: &ResponderRing, next: Tag) {
         let last_batch = ring.served().wrapping_sub(self.served_before);
         self.served_before = ring.served();
-        if let Some(lead) = lead_wanted(next, last_batch)
-            && self.backoff.tries()
+        if let Some(lead) = backlog_wanted(next, last_batch)
+            && self.backoff.should_wait()
         {
             self.wait(ring, lead);
         }
     }
 
     #[inline(never)]
-    fn wait(&mut self, ring: &ServingRing, lead: u32) {
+    fn wait(&mut self, ring: &ResponderRing, lead: u32) {
         let has_gained = (0..LOOKS).any(|_| {
             (0..PAUSES).for_each(|_| std::hint::spin_loop());
             ring.has_backlog(lead)
         });
         let has_paid = has_gained || {
             let backlog = (0..lead).take_while(|&at| ring.has_backlog(at + 1)).count() as u32;
-            backlog >= WORTHWHILE && !ring.glance_ahead(backlog - 1).is_awaited()
+            backlog >= WORTHWHILE && !ring.hint_ahead(backlog - 1).is_awaited()
         };
         self.backoff.note(has_paid);
     }
@@ -88,8 +88,14 @@ mod tests {
     fn a_request_that_may_be_awaited_is_held_up_only_in_a_stream() {
         let plain = Tag::new().with_first(true).with_length(700);
         let signalled = plain.with_signalled(true);
-        assert_eq!([1, 2, 16].map(|batch| lead_wanted(signalled, batch)), [None, Some(16), None]);
-        assert_eq!([1, 16, 32].map(|batch| lead_wanted(plain, batch)), [Some(32), Some(32), None]);
-        assert_eq!(lead_wanted(plain.with_kind(bnxt_re_hw::WqeType::RDMA_READ), 2), None);
+        assert_eq!(
+            [1, 2, 16].map(|batch| backlog_wanted(signalled, batch)),
+            [None, Some(16), None]
+        );
+        assert_eq!(
+            [1, 16, 32].map(|batch| backlog_wanted(plain, batch)),
+            [Some(32), Some(32), None]
+        );
+        assert_eq!(backlog_wanted(plain.with_kind(bnxt_re_hw::WqeType::RDMA_READ), 2), None);
     }
 }

@@ -4,8 +4,8 @@ use super::Wake;
 use super::batching::Batching;
 use crate::memory::{PeerMapping, PeerMappings, Region};
 use crate::transport::shm::{
-    Channel, CrossMemoryRequest, CrossMemoryTarget, MappingIssuer, Message, ServingRing, ShmRing,
-    Ticket,
+    Channel, CrossMemoryRequest, CrossMemoryTarget, MappingHandle, MappingTable, Message,
+    ResponderRing, ShmRing,
 };
 use bnxt_re_backend::{Key, Traffic};
 use bnxt_re_os::Barrier;
@@ -17,7 +17,7 @@ const MAX_CROSS_MEMORY: usize = 128;
 
 /// A direct mapping or a cross-memory access that the responder has given.
 pub struct Issued {
-    pub ticket: Ticket,
+    pub mapping_handle: MappingHandle,
     /// The slot of the responder's QP.
     pub qp: u32,
     /// The packets sent under it that the responder's expected PSN already includes.
@@ -28,7 +28,7 @@ pub struct Issued {
 
 /// The accesses that have been issued on one link.
 pub struct Accesses {
-    issuer: MappingIssuer,
+    issuer: MappingTable,
     issued: Vec<Issued>,
 }
 
@@ -42,7 +42,7 @@ impl Accesses {
         mut skip: impl FnMut(usize, u32),
     ) {
         for issued in self.issued.iter_mut().filter(|issued| wanted(issued)) {
-            let packets = self.issuer.packets(issued.ticket);
+            let packets = self.issuer.packets(issued.mapping_handle);
             let seen = std::mem::replace(&mut issued.packets_seen, packets);
             skip(issued.qp as usize, packets.wrapping_sub(seen));
         }
@@ -50,7 +50,7 @@ impl Accesses {
 }
 
 pub struct Inbound {
-    pub ring: ServingRing,
+    pub ring: ResponderRing,
     pub channel: Channel,
     pub batching: Batching,
     /// The requester's id on the fabric.
@@ -62,7 +62,7 @@ pub struct Inbound {
 
 impl Inbound {
     pub fn new(ring: ShmRing, channel: Channel, member: u64, mappings: Arc<PeerMappings>) -> Self {
-        let (issuer, ring) = (MappingIssuer::new(ring.clone()), ServingRing::new(ring));
+        let (issuer, ring) = (MappingTable::new(ring.clone()), ResponderRing::new(ring));
         let (issued, cross_memory, batching) = Default::default();
         Self {
             ring,
@@ -83,34 +83,43 @@ impl Inbound {
         }
     }
 
-    fn ticket(&self, qp: u32, key: Key) -> Option<Ticket> {
+    fn mapping_handle(&self, qp: u32, key: Key) -> Option<MappingHandle> {
         self.accesses
             .issued
             .iter()
-            .find(|it| it.qp == qp && it.ticket.key == key)
-            .map(|it| it.ticket)
+            .find(|it| it.qp == qp && it.mapping_handle.key == key)
+            .map(|it| it.mapping_handle)
     }
 
-    fn record(&mut self, qp: u32, ticket: Ticket, mapping: Option<Arc<PeerMapping>>) {
-        let packets_seen = self.accesses.issuer.packets(ticket);
-        self.accesses.issued.push(Issued { ticket, qp, packets_seen, mapping });
+    fn record(
+        &mut self,
+        qp: u32,
+        mapping_handle: MappingHandle,
+        mapping: Option<Arc<PeerMapping>>,
+    ) {
+        let packets_seen = self.accesses.issuer.packets(mapping_handle);
+        self.accesses.issued.push(Issued { mapping_handle, qp, packets_seen, mapping });
     }
 
     /// Issues a direct mapping of a shared region, unless the QP has one, and gives its memfd.
-    pub fn issue_mapping(&mut self, qp: u32, region: &Region) -> Option<(Ticket, Arc<File>)> {
-        if !self.accesses.issuer.has_room() || self.ticket(qp, region.key).is_some() {
+    pub fn issue_mapping(
+        &mut self,
+        qp: u32,
+        region: &Region,
+    ) -> Option<(MappingHandle, Arc<File>)> {
+        if !self.accesses.issuer.has_room() || self.mapping_handle(qp, region.key).is_some() {
             return None;
         }
         let mut file = None;
         let mapping = self.mappings.add(|| {
             file = Some(region.memory.shared()?.file()?);
             let (link, process) = (self.ring.memory().clone(), self.channel.process());
-            let ticket = self.accesses.issuer.issue(region.key)?;
-            Some(PeerMapping { link, ticket, region: region.memory.clone(), process })
+            let mapping_handle = self.accesses.issuer.issue(region.key)?;
+            Some(PeerMapping { link, mapping_handle, region: region.memory.clone(), process })
         })?;
-        let ticket = mapping.ticket;
-        self.record(qp, ticket, Some(mapping));
-        Some((ticket, file?))
+        let mapping_handle = mapping.mapping_handle;
+        self.record(qp, mapping_handle, Some(mapping));
+        Some((mapping_handle, file?))
     }
 
     /// Issues cross-memory access to a region, if the peer may trace this process and the reverse.
@@ -119,8 +128,8 @@ impl Inbound {
         &mut self,
         qp: u32,
         request: CrossMemoryRequest,
-    ) -> Option<(Ticket, &CrossMemoryTarget)> {
-        let known = self.ticket(qp, request.key);
+    ) -> Option<(MappingHandle, &CrossMemoryTarget)> {
+        let known = self.mapping_handle(qp, request.key);
         if known.is_none() && self.accesses.issued.len() >= MAX_CROSS_MEMORY {
             return None;
         }
@@ -135,7 +144,7 @@ impl Inbound {
     /// Counts the cross-memory writes that have landed since the last call.
     pub fn count_cross_memory_writes(&mut self, served: &mut Traffic) {
         if let Some(target) = &mut self.cross_memory {
-            let (writes, bytes) = target.take_tally(self.ring.memory());
+            let (writes, bytes) = target.take_counts(self.ring.memory());
             served.writes += u64::from(writes);
             served.bytes += u64::from(bytes);
         }
@@ -145,11 +154,11 @@ impl Inbound {
     pub fn revoke(&mut self, ended: impl Fn(&Issued) -> bool) {
         let (before, mut mappings) = (self.accesses.issued.len(), Vec::new());
         for issued in self.accesses.issued.extract_if(.., |issued| ended(issued)) {
-            self.accesses.issuer.revoke(issued.ticket);
+            self.accesses.issuer.revoke(issued.mapping_handle);
             match (issued.mapping, &self.cross_memory) {
                 (Some(mapping), _) => mappings.push(mapping),
                 (None, Some(target)) => {
-                    target.bar(self.ring.memory(), &self.channel, issued.ticket)
+                    target.drain(self.ring.memory(), &self.channel, issued.mapping_handle)
                 }
                 (None, None) => {}
             }

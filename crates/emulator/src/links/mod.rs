@@ -17,7 +17,7 @@ pub use waker::{Role, Wake, Waker};
 pub use wire::{ENVELOPE_BYTES, Outbox, Wire};
 
 use crate::common::{Common, EpollSource};
-use crate::fabric::{BLOCK_SIZE, Place};
+use crate::fabric::{BLOCK_SIZE, EngineAddress};
 use crate::transport::shm::{Channel, Message, NeedWakeup, ShmRing};
 use bnxt_re_backend::{QpNum, Refusal};
 use bnxt_re_os::as_system_call;
@@ -115,13 +115,13 @@ impl Links {
     }
 
     /// Opens a link. Requests can be written to it before the responder has accepted it.
-    fn open(&mut self, place: Place, common: &Common) -> io::Result<usize> {
+    fn open(&mut self, place: EngineAddress, common: &Common) -> io::Result<usize> {
         let channel = common.member.fabric().call(place.member)?;
         let (link, file) = ShmRing::create()?;
         if self.waker.is_polling(Role::Requester) {
-            link.requester().attend(common.barrier);
+            link.requester().announce_polling(common.barrier);
         } else {
-            link.requester().retire();
+            link.requester().request_wakeup();
         }
         let hello = Message::Hello {
             engine: place.engine,
@@ -129,8 +129,8 @@ impl Links {
             from_engine: self.engine,
             identity: common.identity,
         };
-        channel.greet(&hello, file.as_fd())?;
-        channel.greet(&Message::Welcome(common.identity), self.waker.as_fd())?;
+        channel.send_handshake(&hello, file.as_fd())?;
+        channel.send_handshake(&Message::Welcome(common.identity), self.waker.as_fd())?;
         let index = self.outbound.vacant_key();
         EpollSource::Outbound { engine: self.engine, index: index as u32 }
             .register(&channel, common)?;
@@ -154,17 +154,18 @@ impl Links {
         &mut self,
         link: ShmRing,
         channel: Channel,
-        place: Place,
+        place: EngineAddress,
         common: &Common,
     ) -> Result<(), (Channel, io::Error)> {
         let source =
             EpollSource::Inbound { engine: self.engine, index: self.inbound.vacant_key() as u32 };
-        let welcomed = channel.greet(&Message::Welcome(common.identity), self.waker.as_fd());
+        let welcomed =
+            channel.send_handshake(&Message::Welcome(common.identity), self.waker.as_fd());
         if let Err(error) = welcomed.and_then(|()| source.register(&channel, common)) {
             return Err((channel, error));
         }
         if self.waker.is_polling(Role::Responder) {
-            link.responder().attend(common.barrier);
+            link.responder().announce_polling(common.barrier);
         }
         self.note_sibling(place, common);
         let link = Inbound::new(link, channel, place.member, common.peer_mappings.clone());
@@ -173,7 +174,7 @@ impl Links {
         Ok(())
     }
 
-    fn note_sibling(&mut self, place: Place, common: &Common) {
+    fn note_sibling(&mut self, place: EngineAddress, common: &Common) {
         if place.member == common.member.id() && place.engine != self.engine {
             self.siblings |= 1_u32.checked_shl(place.engine.into()).unwrap_or(0);
         }

@@ -1,10 +1,10 @@
 //! A link that carries this engine's requests.
 
 use super::Wake;
-use crate::fabric::Place;
+use crate::fabric::EngineAddress;
 use crate::timers::RequesterId;
 use crate::transport::shm::{
-    Channel, CrossMemoryRequest, CrossMemoryWriter, Message, RequestRing, Route, ShmRing,
+    Channel, CrossMemoryRequest, CrossMemoryWriter, Message, RequesterRing, Route, ShmRing,
 };
 use crate::wqe::WqePosition;
 use bnxt_re_backend::QpNum;
@@ -37,10 +37,10 @@ pub struct Outstanding {
 }
 
 pub struct Outbound {
-    pub ring: RequestRing<Outstanding>,
+    pub ring: RequesterRing<Outstanding>,
     pub channel: Channel,
     barrier: Barrier,
-    pub place: Place,
+    pub place: EngineAddress,
     /// The slots of QPs that resume when responses come.
     pub waiters: VecDeque<u32>,
     /// The slots of QPs that may hold a direct mapping or cross-memory access from this link.
@@ -56,9 +56,9 @@ pub struct Outbound {
 }
 
 impl Outbound {
-    pub fn new(ring: ShmRing, channel: Channel, barrier: Barrier, place: Place) -> Self {
+    pub fn new(ring: ShmRing, channel: Channel, barrier: Barrier, place: EngineAddress) -> Self {
         Self {
-            ring: RequestRing::new(ring),
+            ring: RequesterRing::new(ring),
             channel,
             barrier,
             place,

@@ -5,7 +5,7 @@
 
 use super::{Links, Outstanding};
 use crate::common::{Common, PacketPath};
-use crate::transport::roce::{Batch, Capture, Envelope, Header, Port};
+use crate::transport::roce::{Batch, Capture, Header, IpUdpFields, Port};
 use crate::transport::shm::{Fragment, Tag};
 use bnxt_re_backend::Counters;
 use bnxt_re_os::uncancelled;
@@ -121,7 +121,7 @@ impl Links {
     /// Sends a packet to a QP of this fabric, or loses it.
     fn send_on_link(
         &mut self,
-        envelope: &Envelope,
+        envelope: &IpUdpFields,
         packet: &[u8],
         capture: u64,
         common: &Common,
@@ -131,7 +131,7 @@ impl Links {
         if common.link_fault(|| link.channel.peer()).is_some() {
             return None;
         }
-        link.ring.forget_packets();
+        link.ring.discard_packet_responses();
         let (length, mut front) = (ENVELOPE_BYTES + packet.len(), [0; ENVELOPE_BYTES]);
         postcard::to_slice(envelope, &mut front).expect("every envelope fits");
         let room = link.ring.reserve(length as u32)?.split(ENVELOPE_BYTES);

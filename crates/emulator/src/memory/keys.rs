@@ -88,14 +88,14 @@ impl Keys {
             // Neighbours get unrelated low bytes, so that arithmetic on a key does not pass.
             let key = Key(index << 8 | index.wrapping_mul(0x9e37_79b9) >> 24);
             let key =
-                self.rkey_randomisation.as_mut().map_or(key, |it| it.draw(self.entries.len()));
+                self.rkey_randomisation.as_mut().map_or(key, |it| it.new_key(self.entries.len()));
             self.entries.push(Entry { key, former: None, holder: holder(key) });
             return Ok(key);
         }
         let place =
             self.free.pop_front().ok_or(Error::Exhausted { what: "keys", limit: MAX_KEYS })?;
         let entry = &mut self.entries[place];
-        let key = self.rkey_randomisation.as_mut().map_or(entry.key.next(), |it| it.draw(place));
+        let key = self.rkey_randomisation.as_mut().map_or(entry.key.next(), |it| it.new_key(place));
         *entry = Entry { key, former: Some(entry.key), holder: holder(key) };
         Ok(key)
     }

@@ -5,7 +5,7 @@
 //! wherever its thread is stopped. Only the copy before that store can go on. If the requester does
 //! not finish that copy, the owner moves its memory to private pages.
 
-use crate::transport::shm::{Channel, ShmRing, Ticket};
+use crate::transport::shm::{Channel, MappingHandle, ShmRing};
 use bnxt_re_os::sync::{Mutex, lock};
 use bnxt_re_os::{Barrier, Registered, Span, uncancelled};
 use std::collections::BTreeMap;
@@ -20,7 +20,7 @@ const MAX_WAIT: Duration = Duration::from_millis(100);
 /// A shared region of which a peer has a direct mapping.
 pub struct PeerMapping {
     pub link: ShmRing,
-    pub ticket: Ticket,
+    pub mapping_handle: MappingHandle,
     pub region: Registered,
     pub process: Option<u32>,
 }
@@ -42,7 +42,8 @@ impl PeerMapping {
     fn stalled_copy(&self) -> Option<Span<'_>> {
         let start = Instant::now();
         loop {
-            let ([at, len], waited) = (self.ticket.part_in_use(&self.link)?, start.elapsed());
+            let ([at, len], waited) =
+                (self.mapping_handle.part_in_use(&self.link)?, start.elapsed());
             if waited > MAX_WAIT || waited > GRACE && self.process.is_some_and(is_off_cpu) {
                 return self.region.span().get(at as usize, len as usize).filter(|_| len != 0);
             }
@@ -82,7 +83,7 @@ impl PeerMappings {
             let all = by_memory.entry(address).or_default();
             // A killed requester leaves its in-use flag set. If the move fails, only waiting is
             // safe.
-            while mapping.ticket.is_in_use(&mapping.link)
+            while mapping.mapping_handle.is_in_use(&mapping.link)
                 && !channel.has_hung_up()
                 && mapping.stalled_copy().is_some()
                 && self.move_memory(&mapping.region, all).is_err()
@@ -96,7 +97,7 @@ impl PeerMappings {
 
     /// Revokes every mapping of a region's memory, and leaves the old pages to the stalled copies.
     fn move_memory(&self, region: &Registered, all: &[Arc<PeerMapping>]) -> std::io::Result<()> {
-        all.iter().for_each(|mapping| mapping.ticket.end(&mapping.link));
+        all.iter().for_each(|mapping| mapping.mapping_handle.end(&mapping.link));
         self.barrier.heavy_everywhere();
         let stalled: Vec<_> = all.iter().filter_map(|mapping| mapping.stalled_copy()).collect();
         region.shared().map_or(Ok(()), |memory| memory.make_private(&stalled))

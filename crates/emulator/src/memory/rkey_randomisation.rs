@@ -21,7 +21,7 @@ impl RkeyRandomisation {
     }
 
     /// A new key for an entry.
-    pub fn draw(&mut self, place: usize) -> Key {
+    pub fn new_key(&mut self, place: usize) -> Key {
         let key = loop {
             let key = Key(secret() as u32 & !0xff00 | u32::from(place as u8) << 8);
             if key.index() != 0 && self.place(key).is_none() {

@@ -24,7 +24,7 @@ fn with_backoff<T>(
     backoff: &Mutex<AdaptiveBackoff>,
     spin: impl FnOnce() -> Option<T>,
 ) -> Option<T> {
-    if !lock(backoff).tries() {
+    if !lock(backoff).should_wait() {
         return None;
     }
     let found = spin();
@@ -35,7 +35,7 @@ fn with_backoff<T>(
 impl Engines {
     /// Makes sure that somebody runs the engines of a CQ that is being armed.
     pub fn before_arming(&self, cq: CqId) {
-        self.neighbours.warn_sleeper(Instant::now);
+        self.neighbours.should_sleep_instead(Instant::now);
         let engines = self.common.cq_engines(cq).load(Relaxed);
         let Some(cell) = self.engines_of(cq).next() else { return };
         let is_trusted = |busy_poll: &BusyPoll| {
@@ -63,7 +63,7 @@ impl Engines {
                 take()
             })
         };
-        let event = if self.neighbours.are_near(Instant::now) {
+        let event = if self.neighbours.is_present(Instant::now) {
             with_backoff(&busy_poll.backoff_beside_neighbour, || self.spin(Duration::MAX, look))
         } else {
             with_backoff(&busy_poll.backoff, || {
@@ -90,7 +90,7 @@ impl Engines {
         let spin = || self.spin(timeout, look);
         // With no CPU-bound neighbour, a spin yields to any thread that needs the core, so it needs
         // no backoff.
-        if self.neighbours.are_near(Instant::now) {
+        if self.neighbours.is_present(Instant::now) {
             with_backoff(&busy_poll.backoff_beside_neighbour, spin)
         } else {
             spin()
@@ -101,7 +101,7 @@ impl Engines {
         let start = Instant::now();
         let (mut now, mut polls) = (start, 0);
         loop {
-            let has_neighbour = self.neighbours.warn_sleeper(|| now);
+            let has_neighbour = self.neighbours.should_sleep_instead(|| now);
             let spent = now - start;
             if spent >= timeout || spent >= SPIN && (has_neighbour || polls >= LEAST_POLLS) {
                 return None;

@@ -34,7 +34,7 @@ impl Migration {
         if let Some(moved) = self.moved {
             self.backoff.note(now - moved >= LASTING);
         }
-        self.moved = self.backoff.tries().then_some(now);
+        self.moved = self.backoff.should_wait().then_some(now);
         self.moved.is_some()
     }
 

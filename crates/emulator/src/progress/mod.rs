@@ -64,7 +64,7 @@ impl EngineCell {
     }
 
     #[inline(always)]
-    fn beat(&self) {
+    fn note_heartbeat(&self) {
         self.heartbeat.store(self.heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
     }
 }
@@ -146,8 +146,8 @@ impl Engines {
             Some(engine) => self.poll_engine(cell, engine) == Progress::Moved,
             None => {
                 // The lock's holder may be waiting for this core.
-                cell.beat();
-                if !neighbours::spare_wait() {
+                cell.note_heartbeat();
+                if !neighbours::skip_lock_yield() {
                     cell.oversubscription.yield_core(&self.neighbours);
                 }
                 true
@@ -162,7 +162,7 @@ impl Engines {
 
     #[inline(always)]
     fn poll_engine(&self, cell: &EngineCell, mut engine: BiasedGuard<'_, Engine>) -> Progress {
-        cell.beat();
+        cell.note_heartbeat();
         if engine.poll() {
             engine.polls_left = cell.oversubscription.poll_budget();
             return Progress::Moved;
@@ -197,13 +197,15 @@ impl Engines {
             if let Some(mut engine) =
                 if eager { sibling.engine.try_lock() } else { sibling.engine.try_lock_again() }
             {
-                sibling.beat();
+                sibling.note_heartbeat();
                 helped |= engine.poll();
             }
         }
         if budget_spent
             && !helped
-            && cell.oversubscription.give_way(links, &self.neighbours, || cell.beat())
+            && cell
+                .oversubscription
+                .yield_to_others(links, &self.neighbours, || cell.note_heartbeat())
         {
             // Poll again, so that "empty" is not milliseconds old: libfabric would take a
             // disconnection that came meanwhile as the failure of a send that had succeeded before

@@ -73,7 +73,7 @@ impl CpuBoundNeighbours {
     }
 
     /// Whether a neighbour has lately had the core.
-    pub fn are_near(&self, now: impl FnOnce() -> Instant) -> bool {
+    pub fn is_present(&self, now: impl FnOnce() -> Instant) -> bool {
         let until = self.until.load(Relaxed);
         let is_over = until != 0 && now() - self.epoch >= Duration::from_nanos(until);
         if is_over {
@@ -83,10 +83,10 @@ impl CpuBoundNeighbours {
     }
 
     /// The same, for a thread that is able to sleep. If so, the thread skips its next yields.
-    pub fn warn_sleeper(&self, now: impl FnOnce() -> Instant) -> bool {
-        let are_near = self.are_near(now);
-        SPARED.set(if are_near { SPARED_WAITS } else { 0 });
-        are_near
+    pub fn should_sleep_instead(&self, now: impl FnOnce() -> Instant) -> bool {
+        let is_present = self.is_present(now);
+        SPARED.set(if is_present { SPARED_WAITS } else { 0 });
+        is_present
     }
 }
 
@@ -96,7 +96,7 @@ pub fn skip_yield() -> bool {
 }
 
 /// Whether this thread skips a yield to the holder of an engine's lock.
-pub fn spare_wait() -> bool {
+pub fn skip_lock_yield() -> bool {
     SPARED.replace(SPARED.get().saturating_sub(1)) != 0
 }
 
@@ -113,7 +113,7 @@ mod tests {
         [(); N].map(|()| {
             neighbours.note_yield(now, away, links);
             let after = |millis: u32| now + away + Duration::from_millis(millis.into());
-            let millis = (0..).find(|&millis| !neighbours.are_near(|| after(millis))).unwrap();
+            let millis = (0..).find(|&millis| !neighbours.is_present(|| after(millis))).unwrap();
             now = after(millis) + rest;
             millis
         })
@@ -132,7 +132,7 @@ mod tests {
         let (start, away) = (Instant::now(), 20 * SLICE);
         let neighbours = CpuBoundNeighbours::new(start);
         (0..5).for_each(|nth| neighbours.note_yield(start + nth * away, away, 2));
-        assert!(!neighbours.are_near(|| start + 5 * away + SHORTEST_MEMORY));
+        assert!(!neighbours.is_present(|| start + 5 * away + SHORTEST_MEMORY));
     }
 
     #[test]
@@ -142,7 +142,7 @@ mod tests {
         for short in [SHORT_RUN, SHORT_RUN, SHORT_RUN - 1] {
             (0..short).for_each(|_| neighbours.note_yield(start, PER_LINK, 2));
             neighbours.note_yield(start, SLICE, 2);
-            assert_eq!(neighbours.are_near(|| start + SLICE), short < SHORT_RUN);
+            assert_eq!(neighbours.is_present(|| start + SLICE), short < SHORT_RUN);
         }
     }
 
@@ -150,13 +150,13 @@ mod tests {
     fn only_a_sleeper_beside_a_neighbour_skips_yields_and_not_for_long() {
         let start = Instant::now();
         let neighbours = CpuBoundNeighbours::new(start);
-        assert!(!neighbours.warn_sleeper(|| start) && !skip_yield());
+        assert!(!neighbours.should_sleep_instead(|| start) && !skip_yield());
         (0..2).for_each(|_| neighbours.note_yield(start, SLICE, 2));
-        assert!(!skip_yield() && !spare_wait());
-        assert!(neighbours.warn_sleeper(|| start + SLICE));
+        assert!(!skip_yield() && !skip_lock_yield());
+        assert!(neighbours.should_sleep_instead(|| start + SLICE));
         assert!(!std::thread::spawn(skip_yield).join().unwrap());
         assert_eq!([skip_yield(), skip_yield()], [true, false]);
-        assert!(neighbours.warn_sleeper(|| start + SLICE));
-        assert_eq!((0..1000).take_while(|_| spare_wait()).count(), SPARED_WAITS as usize);
+        assert!(neighbours.should_sleep_instead(|| start + SLICE));
+        assert_eq!((0..1000).take_while(|_| skip_lock_yield()).count(), SPARED_WAITS as usize);
     }
 }

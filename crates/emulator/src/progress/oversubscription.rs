@@ -72,7 +72,7 @@ impl Oversubscription {
     }
 
     /// Yields the core, and says whether another thread took it.
-    pub fn give_way(
+    pub fn yield_to_others(
         &self,
         links: usize,
         neighbours: &CpuBoundNeighbours,

@@ -6,7 +6,7 @@ use crate::backoff::AdaptiveBackoff;
 use crate::common::{EpollSource, bits};
 use crate::cq::notification;
 use crate::engine::PollingMode;
-use crate::fabric::Place;
+use crate::fabric::EngineAddress;
 use crate::links::{Role, Wake};
 use crate::transport::shm::{Channel, Message, Received, ShmRing};
 use nix::sys::epoll::{EpollEvent, EpollTimeout};
@@ -26,13 +26,13 @@ const LOOKS_PER_TURN: u32 = 32;
 
 /// Decides whether to spin. With no core free that cannot help, since it keeps the sender waiting.
 #[derive(Default)]
-struct Spinning {
+struct SpinPolicy {
     backoff: AdaptiveBackoff,
     /// Whether it is spinning now, having found nothing.
     idle: bool,
 }
 
-impl Spinning {
+impl SpinPolicy {
     fn found_work(&mut self) {
         if std::mem::take(&mut self.idle) {
             self.backoff.note(true);
@@ -40,8 +40,8 @@ impl Spinning {
     }
 
     /// Having found nothing for this long, whether to look again.
-    fn goes_on(&mut self, idle_for: Duration) -> bool {
-        if !self.backoff.tries() {
+    fn keeps_spinning(&mut self, idle_for: Duration) -> bool {
+        if !self.backoff.should_wait() {
             return false;
         }
         self.idle = idle_for < SPIN;
@@ -72,7 +72,7 @@ pub struct ProgressThread {
     last_work: Instant,
     /// Whether an earlier turn since the last sleep found work.
     worked_before: bool,
-    spinning: Spinning,
+    spinning: SpinPolicy,
     migration: Migration,
 }
 
@@ -96,7 +96,7 @@ impl ProgressThread {
             tick_millis: 1,
             last_work: Instant::now(),
             worked_before: false,
-            spinning: Spinning::default(),
+            spinning: SpinPolicy::default(),
             migration: Migration::default(),
             engines,
         })
@@ -138,7 +138,7 @@ impl ProgressThread {
         match source {
             EpollSource::Listener => self.must_accept = true,
             EpollSource::Hooks => self.engines.common.observe(|hooks| hooks.on_readable()),
-            EpollSource::Caller { index } => self.greet(index as usize),
+            EpollSource::Caller { index } => self.read_first_message(index as usize),
             EpollSource::Timer { engine } => cell(engine).engine.lock().run_timers(Instant::now()),
             EpollSource::Outbound { engine, index } => {
                 cell(engine).engine.lock().read_outbound_socket(index)
@@ -206,7 +206,7 @@ impl ProgressThread {
     }
 
     /// Reads a connection's first message: a new link, or an inquiry. Any other gets a hang-up.
-    fn greet(&mut self, index: usize) {
+    fn read_first_message(&mut self, index: usize) {
         let Some(greeting) = self.connecting.get_mut(index).map(Channel::receive) else { return };
         if matches!(greeting, Received::Nothing) {
             return;
@@ -223,7 +223,8 @@ impl ProgressThread {
         } else if let Message::Hello { engine, member, from_engine, .. } = greeting
             && let Some(cell) = self.engines.cells.get(usize::from(engine))
         {
-            let (place, common) = (Place { member, engine: from_engine }, &self.engines.common);
+            let (place, common) =
+                (EngineAddress { member, engine: from_engine }, &self.engines.common);
             let admitted = match ShmRing::attach(&file) {
                 Ok(link) => cell.engine.lock().links.admit(link, channel, place, common),
                 Err(error) => Err((channel, error)),
@@ -300,7 +301,7 @@ impl ProgressThread {
             (self.last_work, self.worked_before) = (now, !self.spinning.backoff.is_backed_off());
             self.spinning.found_work();
         } else if self.running != 0
-            && !self.spinning.goes_on(now - self.last_work)
+            && !self.spinning.keeps_spinning(now - self.last_work)
             && !self.leaves_shared_core(now)
         {
             bits(self.running).for_each(|index| self.release(index));

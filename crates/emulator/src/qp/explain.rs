@@ -1,7 +1,7 @@
 //! The explanations of a QP's requests that fail or wait, and of why it has stopped.
 
 use super::Qp;
-use crate::common::{Common, topic};
+use crate::common::{Common, repeat_key};
 use crate::journal::Relevance;
 use crate::links::SendCursor;
 use bnxt_re_backend::{Attempt, Cause, Refusal, SendIds, Status};
@@ -56,7 +56,7 @@ impl Qp {
     ) {
         let request = self.request_at(at);
         self.history.failed_send = Some((request, status, cause.clone()));
-        let told = common.tell(self.number, self.destination, cause);
+        let told = common.describe_cause(self.number, self.destination, cause);
         common.journal.record((self.number, request.name, &told), || {
             format!("{request} failed with {status}: {told}")
         });
@@ -77,7 +77,7 @@ impl Qp {
         }
         common.journal.record_as(Relevance::Wait, (self.number, discriminant(&refusal)), || {
             let (request, peer) =
-                (self.request_at(at), common.introduce(self.peer(), self.destination));
+                (self.request_at(at), common.describe_qp(self.peer(), self.destination));
             let until = match (refusal, delay, self.attributes.rnr_retry) {
                 (_, None, _) => " for ever, as its timeout is 0",
                 (Refusal::NotReady { .. }, _, Some(7)) => " without limit, as its rnr_retry is 7",
@@ -89,7 +89,7 @@ impl Qp {
 
     /// Explains why it is about to stop with an asynchronous event.
     pub(super) fn explain_event(&self, event: &str, cause: &Cause, common: &Common) {
-        let (qp, told) = (self.number, common.tell(self.number, self.destination, cause));
+        let (qp, told) = (self.number, common.describe_cause(self.number, self.destination, cause));
         let sentence = || format!("QP {qp} stopped with the event {event}: {told}");
         common.journal.record((qp, &told), sentence);
     }
@@ -105,10 +105,14 @@ impl Qp {
     pub(super) fn explain_flush(&self, common: &Common) {
         if let (None, Some(cause)) = (&self.history.ids, &self.failure) {
             let (qp, flushed) = (self.number, Status::Flushed);
-            common.journal.record_as(Relevance::Flush, (qp, flushed as u8, topic(cause)), || {
-                let since = self.since(cause);
-                format!("Any request left on QP {qp} gets {flushed}{since}: {cause}")
-            });
+            common.journal.record_as(
+                Relevance::Flush,
+                (qp, flushed as u8, repeat_key(cause)),
+                || {
+                    let since = self.since(cause);
+                    format!("Any request left on QP {qp} gets {flushed}{since}: {cause}")
+                },
+            );
         }
     }
 
@@ -133,9 +137,9 @@ impl Qp {
         let (is_receive, is_flush) = (request.name == "RECV", status == Status::Flushed);
         common.journal.record_as(
             if is_flush { Relevance::Flush } else { Relevance::Failure },
-            (self.number, is_receive, status as u8, topic(cause)),
+            (self.number, is_receive, status as u8, repeat_key(cause)),
             || {
-                let told = common.tell(self.number, self.destination, cause);
+                let told = common.describe_cause(self.number, self.destination, cause);
                 let since = if is_flush { self.since(cause) } else { String::new() };
                 format!("{request} failed with {status}{since}: {told}")
             },

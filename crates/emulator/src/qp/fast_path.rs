@@ -11,7 +11,9 @@ use crate::cq::CqWriter;
 use crate::hooks::QpView;
 use crate::links::{Inbound, Links, Outbound, SendCursor};
 use crate::memory::{Claim, KeyCache};
-use crate::transport::shm::{Fragment, MAX_FRAGMENT_BYTES, Route, SLOT_PAYLOAD, ServingRing, Tag};
+use crate::transport::shm::{
+    Fragment, MAX_FRAGMENT_BYTES, ResponderRing, Route, SLOT_PAYLOAD, Tag,
+};
 use crate::wqe::RawWqe;
 use bnxt_re_backend::{Access, CqId, Key, Mtu, SrqId, Traffic, Transport};
 use bnxt_re_hw::{HEADER_SLOTS, Psn, RdmaHeader, ReceiveFlags, SLOT_BYTES, WqeFlags, WqeType};
@@ -139,7 +141,7 @@ impl Qp {
         was_idle: bool,
         cx: &mut Context,
     ) -> bool {
-        let (tag, next) = (link.ring.glance().0, self.sq.next.route);
+        let (tag, next) = (link.ring.hint().0, self.sq.next.route);
         let is_send = tag.kind().is_send();
         let has_sent = is_send && std::mem::replace(&mut self.rq.route_sent, next) != next;
         if !has_sent {
@@ -149,7 +151,7 @@ impl Qp {
         // for the reply is prefetched, and no time is spent on looking for a second message.
         let reply_link = self.sq.link.filter(|_| has_sent && was_idle);
         let reply_link = reply_link.and_then(|link| outbound.get(link as usize));
-        reply_link.inspect(|link| link.ring.expect_send());
+        reply_link.inspect(|link| link.ring.prefetch_next_slot());
         let max = if reply_link.is_some() { 1 } else { BATCH };
         match () {
             () if !self.rq.awaits_message() => false,
@@ -163,7 +165,7 @@ impl Qp {
     #[cold]
     fn serve_run_hooked(
         &mut self,
-        ring: &mut ServingRing,
+        ring: &mut ResponderRing,
         is_send: bool,
         max: u32,
         cx: &mut Context,
@@ -177,11 +179,15 @@ impl Qp {
 
     /// Takes whole WRITEs to ordinary memory.
     #[inline(never)]
-    fn write_run<const HOOKED: bool>(&mut self, ring: &mut ServingRing, cx: &mut Context) -> bool {
+    fn write_run<const HOOKED: bool>(
+        &mut self,
+        ring: &mut ResponderRing,
+        cx: &mut Context,
+    ) -> bool {
         const WRITE: WqeType = WqeType::RDMA_WRITE;
         let Self { number, nth, transport, state, ref attributes, ref mut rq, .. } = *self;
         let view = QpView { number, nth, transport, state, attributes };
-        let (watcher, access) = (Watcher::<HOOKED>(&cx.common, &view), rq.access);
+        let (hook_caller, access) = (HookCaller::<HOOKED>(&cx.common, &view), rq.access);
         let (mut messages, mut bytes) = (0, 0);
         ring.accept_while(
             BATCH,
@@ -193,7 +199,7 @@ impl Qp {
                 // The general path offers a direct mapping of a shared region.
                 let region = cx.keys.cached(key).filter(|region| !region.memory.is_shared())?;
                 let target = region.check(claim).ok().filter(|_| bytes < BATCH_BYTES)?;
-                watcher.around(&fragment, payload, || target.land_from(payload).ok())?;
+                hook_caller.around(&fragment, payload, || target.land_from(payload).ok())?;
                 (rq.expected, messages, bytes) = (after, messages + 1, bytes + remaining);
                 Some(())
             },
@@ -209,15 +215,15 @@ impl Qp {
     #[inline(always)]
     fn receive_run<const HOOKED: bool>(
         &mut self,
-        ring: &mut ServingRing,
+        ring: &mut ResponderRing,
         max: u32,
         cx: &mut Context,
     ) -> bool {
         let Self { number, nth, transport, state, ref attributes, handle, recv_cq: cq, .. } = *self;
         let view = QpView { number, nth, transport, state, attributes };
-        let (watcher, mtu) = (Watcher::<HOOKED>(&cx.common, &view), self.rq.mtu);
+        let (hook_caller, mtu) = (HookCaller::<HOOKED>(&cx.common, &view), self.rq.mtu);
         let (expected, keys, served) = (&mut self.rq.expected, &cx.keys, &mut cx.counters.served);
-        let run = SendRun { ring, max, handle, cq, mtu, expected, keys, served, watcher };
+        let run = SendRun { ring, max, handle, cq, mtu, expected, keys, served, hook_caller };
         let received = match &mut self.rq.source {
             ReceiveSource::Own(reader) => cx.cqs.with(
                 cq.0,
@@ -232,9 +238,9 @@ impl Qp {
 
 /// Calls the hooks in the copy of the fast path that has them, and is nothing in the other.
 #[derive(Clone, Copy)]
-struct Watcher<'a, const HOOKED: bool>(&'a Common, &'a QpView<'a>);
+struct HookCaller<'a, const HOOKED: bool>(&'a Common, &'a QpView<'a>);
 
-impl<const HOOKED: bool> Watcher<'_, HOOKED> {
+impl<const HOOKED: bool> HookCaller<'_, HOOKED> {
     #[inline(always)]
     fn around(
         self,
@@ -255,7 +261,7 @@ impl<const HOOKED: bool> Watcher<'_, HOOKED> {
 
 /// A QP's next SENDs, and all that taking them needs but the receive queue and the CQ.
 struct SendRun<'a, const HOOKED: bool> {
-    ring: &'a mut ServingRing,
+    ring: &'a mut ResponderRing,
     max: u32,
     handle: u64,
     cq: CqId,
@@ -263,7 +269,7 @@ struct SendRun<'a, const HOOKED: bool> {
     expected: &'a mut Route,
     keys: &'a KeyCache,
     served: &'a mut Traffic,
-    watcher: Watcher<'a, HOOKED>,
+    hook_caller: HookCaller<'a, HOOKED>,
 }
 
 impl<const HOOKED: bool> SendRun<'_, HOOKED> {
@@ -283,7 +289,7 @@ impl<const HOOKED: bool> SendRun<'_, HOOKED> {
 
     #[inline(always)]
     fn receive(self, reader: &mut ReceiveReader, is_shared: bool, writer: &mut CqWriter) -> bool {
-        let Self { ring, max, handle, cq, mtu, expected, keys, served, watcher } = self;
+        let Self { ring, max, handle, cq, mtu, expected, keys, served, hook_caller } = self;
         let (pd, flags) = (reader.pd, ReceiveFlags::new().with_shared(is_shared).into_bits());
         let (mut receives, mut cqes, mut bytes) = (reader.run(), writer.batch(max), 0);
         ring.accept_while(
@@ -298,13 +304,13 @@ impl<const HOOKED: bool> SendRun<'_, HOOKED> {
                 let (receive, sge) = receives.peek_single()?;
                 let buffer = keys.find(Claim::of(sge, pd, Access::LOCAL_WRITE))?;
                 let target = buffer.get(0, payload.len())?;
-                watcher.around(&fragment, payload, || target.try_copy_from(payload).ok())?;
+                hook_caller.around(&fragment, payload, || target.try_copy_from(payload).ok())?;
                 receives.advance();
                 let flags =
                     ReceiveFlags::from_bits(flags | (IMMEDIATE * u16::from(tag.kind().0 & 1)));
                 let cqe = received(handle, receive, flags, length, fragment.immediate);
                 if HOOKED {
-                    watcher.0.observe(|hooks| hooks.completion(cq, cqe));
+                    hook_caller.0.observe(|hooks| hooks.completion(cq, cqe));
                 }
                 cqes.push(cqe);
                 (*expected, bytes) = (after, bytes + length);
@@ -315,7 +321,7 @@ impl<const HOOKED: bool> SendRun<'_, HOOKED> {
         if messages != 0 {
             count(served, WqeType::SEND, bytes, messages);
             ring.acknowledge();
-            cqes.reveal();
+            cqes.publish();
             reader.skip(messages);
         }
         messages != 0

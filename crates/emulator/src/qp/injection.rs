@@ -192,7 +192,7 @@ impl Qp {
         link.notify_responder();
         // The NAK opens the queue again, or stops it.
         (self.sq.paused, self.sq.open) = (true, false);
-        link.ring.expect_answers();
+        link.ring.poll_for_responses();
         Err(Stall::Handled)
     }
 

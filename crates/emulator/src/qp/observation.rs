@@ -26,7 +26,7 @@ impl Qp {
 
     /// Shows a doorbell, and the send WQEs that it announces.
     #[cold]
-    pub(super) fn show_sends(&mut self, doorbell: Doorbell, common: &Common) {
+    pub(super) fn observe_sends(&mut self, doorbell: Doorbell, common: &Common) {
         common.observe(|hooks| hooks.doorbell(doorbell));
         while self.sq.shown.slot() != self.sq.tail {
             let (at, next) = (self.sq.shown, self.sq.next);

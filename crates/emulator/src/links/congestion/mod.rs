@@ -61,7 +61,7 @@ pub enum Turn {
 }
 
 /// One QP's part in the windows.
-pub struct Share {
+pub struct QpShare {
     id: RequesterId,
     peer: usize,
     class: Class,
@@ -156,7 +156,7 @@ pub struct Congestion {
     recovered_at: Vec<u64>,
 }
 
-impl Share {
+impl QpShare {
     /// Whether it sends a single packet, and then waits for the response.
     pub fn sends_singly(&self) -> bool {
         self.class == Class::Resend || self.turn == Some(Turn::Probe)
@@ -203,7 +203,7 @@ impl Congestion {
     }
 
     /// A share for the QP that `id` names in a queue.
-    pub fn join(&mut self, peer: Peer, id: RequesterId) -> Share {
+    pub fn join(&mut self, peer: Peer, id: RequesterId) -> QpShare {
         let peer = *self.indices.entry(peer).or_insert_with(|| {
             let largest = if matches!(peer, Peer::Host(_)) { LARGEST } else { INITIAL };
             let (windows, answered, lost, was_full, liveness) = Default::default();
@@ -222,7 +222,7 @@ impl Congestion {
             self.peers.len() - 1
         });
         let (bytes, epoch, marker, queued, turn, outage) = Default::default();
-        Share { id, peer, class: Class::Normal, bytes, epoch, marker, queued, turn, outage }
+        QpShare { id, peer, class: Class::Normal, bytes, epoch, marker, queued, turn, outage }
     }
 
     fn window(&self, WindowId(peer, class): WindowId) -> &Window {
@@ -239,17 +239,17 @@ impl Congestion {
     }
 
     /// The epoch whose count holds a QP's packets, unless they are a probe or too old to count.
-    fn charged_in(&self, share: &Share) -> Option<u64> {
+    fn charged_in(&self, share: &QpShare) -> Option<u64> {
         share.epoch.filter(|epoch| epoch + 1 >= self.epoch(share))
     }
 
     /// Whether a QP has to hear from its peer before it sends more, however much room there is.
-    fn awaits_response(&self, share: &Share) -> bool {
+    fn awaits_response(&self, share: &QpShare) -> bool {
         share.bytes != 0 && (share.class == Class::Resend || self.charged_in(share).is_none())
     }
 
     /// Whether this is the engine's only busy QP, so that its own send window is limit enough.
-    fn is_alone(&self, share: &Share) -> bool {
+    fn is_only_busy_qp(&self, share: &QpShare) -> bool {
         let window = self.window(share.window());
         share.class == Class::Normal
             && self.busy == u32::from(share.bytes != 0)
@@ -258,20 +258,20 @@ impl Congestion {
     }
 
     /// The cost of what a QP may send now.
-    pub fn room(&self, share: &Share) -> u32 {
+    pub fn room(&self, share: &QpShare) -> u32 {
         let window = self.window(share.window());
         match share.turn {
             _ if self.awaits_response(share) => 0,
             Some(Turn::Probe) if share.bytes == 0 => SMALLEST,
-            _ if self.is_alone(share) => u32::MAX,
+            _ if self.is_only_busy_qp(share) => u32::MAX,
             None if !window.queue.is_empty() => 0,
             _ => self.limit(share.peer).saturating_sub(window.load()),
         }
     }
 
     /// Whether a request of this cost is sure to fit when the QP's turn comes.
-    pub fn fits_a_turn(&self, share: &Share, cost: u32) -> bool {
-        !share.sends_singly() && (self.is_alone(share) || cost <= self.limit(share.peer) / 2)
+    pub fn fits_a_turn(&self, share: &QpShare, cost: u32) -> bool {
+        !share.sends_singly() && (self.is_only_busy_qp(share) || cost <= self.limit(share.peer) / 2)
     }
 
     /// Sets what a window counts for one epoch.
@@ -295,7 +295,7 @@ impl Congestion {
         }
     }
 
-    pub fn on_sent(&mut self, share: &mut Share, cost: u32) {
+    pub fn on_sent(&mut self, share: &mut QpShare, cost: u32) {
         if share.bytes == 0 {
             share.epoch = (share.turn != Some(Turn::Probe)).then_some(self.epoch(share));
         }
@@ -309,7 +309,7 @@ impl Congestion {
     }
 
     /// Frees a QP's charge, since it expects no response to what it has sent.
-    pub fn release(&mut self, share: &mut Share) {
+    pub fn release(&mut self, share: &mut QpShare) {
         let bytes = std::mem::take(&mut share.bytes);
         if let Some(epoch) = self.charged_in(share) {
             self.recount(share.window(), epoch, |charged| charged - bytes);
@@ -318,7 +318,7 @@ impl Congestion {
     }
 
     /// A QP's oldest packet has succeeded, which frees `cost`.
-    pub fn on_progress(&mut self, share: &mut Share, cost: u32) {
+    pub fn on_progress(&mut self, share: &mut QpShare, cost: u32) {
         let rest = share.bytes - cost;
         self.release(share);
         let peer = &mut self.peers[share.peer];
@@ -335,7 +335,7 @@ impl Congestion {
     }
 
     /// A QP has had a response, to a packet that it sent in this epoch.
-    pub fn on_response(&mut self, share: &mut Share, epoch: u64) {
+    pub fn on_response(&mut self, share: &mut QpShare, epoch: u64) {
         self.on_heard(share.peer, epoch);
         let peer = &mut self.peers[share.peer];
         peer.windows[share.class as usize].has_heard |= share.epoch.is_some();
@@ -348,12 +348,12 @@ impl Congestion {
     }
 
     /// A QP is to send its oldest packet again, after a timeout or an RNR NAK.
-    pub fn resend(&mut self, share: &mut Share) {
+    pub fn resend(&mut self, share: &mut QpShare) {
         self.release(share);
         share.class = Class::Resend;
     }
 
-    pub fn on_timeout(&mut self, share: &mut Share) {
+    pub fn on_timeout(&mut self, share: &mut QpShare) {
         let lost = if share.epoch.is_some() { share.bytes } else { 0 };
         share
             .outage
@@ -364,13 +364,13 @@ impl Congestion {
 
     /// How many of a QP's timeouts congestion can explain: the most that another QP has had in a
     /// row, and then recovered from, since this QP's timeouts began.
-    pub fn excused_timeouts(&self, share: &Share) -> usize {
+    pub fn excused_timeouts(&self, share: &QpShare) -> usize {
         let since = share.outage.as_ref().map_or(u64::MAX, |outage| outage.since);
         self.recovered_at.partition_point(|&at| at > since)
     }
 
     /// Queues a QP that lacks room.
-    pub fn wait(&mut self, share: &mut Share, timers: &mut Timers) {
+    pub fn wait(&mut self, share: &mut QpShare, timers: &mut Timers) {
         if self.awaits_response(share) || share.queued == Some(share.class) {
             return;
         }

@@ -7,7 +7,7 @@
 //! responder acknowledges. If nothing at all responds, each queued QP sends a *probe* outside the
 //! window, so that it fails on time.
 
-use crate::links::congestion::{Congestion, Share, WindowId};
+use crate::links::congestion::{Congestion, QpShare, WindowId};
 use crate::timers::{RequesterId, Timer, Timers};
 use std::time::{Duration, Instant};
 
@@ -40,7 +40,7 @@ pub struct Liveness {
 
 impl Congestion {
     /// The epoch of what a QP sends now.
-    pub fn epoch(&self, share: &Share) -> u64 {
+    pub fn epoch(&self, share: &QpShare) -> u64 {
         self.peers[share.peer].liveness.epoch
     }
 
@@ -57,7 +57,7 @@ impl Congestion {
 
     /// Any packet from its peer is the response to a QP's marker, since nothing else was
     /// outstanding.
-    pub fn on_packet(&mut self, share: &mut Share) {
+    pub fn on_packet(&mut self, share: &mut QpShare) {
         if let Some(epoch) = share.marker.take() {
             self.on_heard(share.peer, epoch);
         }
@@ -97,7 +97,7 @@ impl Congestion {
         markers
     }
 
-    pub fn on_marker_sent(&mut self, share: &mut Share) {
+    pub fn on_marker_sent(&mut self, share: &mut QpShare) {
         let liveness = &mut self.peers[share.peer].liveness;
         // If two markers are outstanding, a response may be the older one's.
         share.marker = share.marker.or(Some(liveness.epoch));

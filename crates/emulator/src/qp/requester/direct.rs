@@ -12,7 +12,7 @@ use crate::links::{Links, Outbound};
 use crate::memory::{Claim, KeyCache, QpAccess, Region};
 use crate::qp::context::count;
 use crate::qp::{Context, Qp};
-use crate::transport::shm::{CrossMemoryOffer, MappingOffer, Ticket};
+use crate::transport::shm::{CrossMemoryOffer, MappingHandle, MappingOffer};
 use crate::wqe::{RawWqe, Wqe};
 use bnxt_re_backend::{Access, Cause, PdId};
 use bnxt_re_hw::{AtomicHeader, MAX_MESSAGE, MAX_SGE, Psn, SLOT_BYTES, Sge, WqeFlags, WqeType};
@@ -28,7 +28,7 @@ const MAPPED: PdId = PdId(0);
 
 /// A peer's shared region, mapped into this process.
 pub struct DirectMapping {
-    pub ticket: Ticket,
+    pub mapping_handle: MappingHandle,
     region: Region,
     barrier: Barrier,
     rseq: Rseq,
@@ -76,7 +76,8 @@ impl DirectMapping {
             _ => memory.len(),
         };
         let at = claim.address.wrapping_sub(self.region.start);
-        let pass = self.ticket.enter(link.ring.memory(), self.barrier, at, copied as u64)?;
+        let pass =
+            self.mapping_handle.enter(link.ring.memory(), self.barrier, at, copied as u64)?;
         let mut stored = Ok(());
         if wqe.kind.is_atomic() {
             let AtomicHeader { operand, compare, .. } = AtomicHeader::from_words(wqe.header.0);
@@ -87,7 +88,7 @@ impl DirectMapping {
         } else {
             // As on a card, a READ does not pass an earlier WRITE.
             fence(SeqCst);
-            local.try_copy_from(memory).ok().filter(|()| pass.has_read_in_time())?;
+            local.try_copy_from(memory).ok().filter(|()| pass.is_still_live())?;
         }
         pass.finish(packets);
         Some(stored)
@@ -100,7 +101,9 @@ impl Requester {
     pub fn mapping_for(&self, wqe: &Wqe<'_>) -> Option<&DirectMapping> {
         let (is_one_sided, key) =
             (wqe.kind == WqeType::RDMA_WRITE || wqe.kind.fetches(), wqe.target().0);
-        self.direct_mappings.iter().find(|mapping| is_one_sided && mapping.ticket.key == key)
+        self.direct_mappings
+            .iter()
+            .find(|mapping| is_one_sided && mapping.mapping_handle.key == key)
     }
 }
 
@@ -203,7 +206,7 @@ impl Qp {
         let wqe =
             sq.next_wqe().ok().filter(|it| it.kind == WqeType::RDMA_WRITE && sq.has_work())?;
         let (Wqe { kind, flags, end, .. }, (key, address)) = (wqe, wqe.target());
-        let access = sq.cross_memory.iter().find(|access| access.ticket.key == key)?;
+        let access = sq.cross_memory.iter().find(|access| access.mapping_handle.key == key)?;
         let (at, length) = (address.wrapping_sub(access.start), wqe.header.length());
         if !link.takes_cross_memory_write()
             || !sq.sends_at_doorbell
@@ -214,7 +217,12 @@ impl Qp {
         }
         let (source, address) =
             (self.local_bytes(&wqe, &mut cx.keys)?, access.address.wrapping_add(at));
-        link.cross_memory_writer()?.write(link.ring.memory(), access.ticket, address, source)?;
+        link.cross_memory_writer()?.write(
+            link.ring.memory(),
+            access.mapping_handle,
+            address,
+            source,
+        )?;
         cx.counters.inlet_writes += 1;
         self.finish_direct((kind, flags, end), length, cx);
         Some(())
@@ -229,19 +237,23 @@ impl Qp {
         link: &Outbound,
         barrier: Barrier,
     ) -> Option<()> {
-        let MappingOffer { ticket, access, start, offset, length, .. } = offer;
+        let MappingOffer { mapping_handle, access, start, offset, length, .. } = offer;
         let rseq = Rseq::get()?;
         let memory = SharedMemory::attach(file).ok()?.part(offset as usize, length as usize)?;
-        self.sq.direct_mappings.retain(|mapping| mapping.ticket.key != ticket.key);
-        let region = Region { key: ticket.key, pd: MAPPED, access, start, memory };
+        self.sq.direct_mappings.retain(|mapping| mapping.mapping_handle.key != mapping_handle.key);
+        let region = Region { key: mapping_handle.key, pd: MAPPED, access, start, memory };
         let barrier = barrier.towards(offer.asymmetric);
-        (!self.sq.is_hooked && offer.responder == self.peer() && ticket.is_live(link.ring.memory()))
-            .then(|| self.sq.direct_mappings.push(DirectMapping { ticket, region, barrier, rseq }))
+        (!self.sq.is_hooked
+            && offer.responder == self.peer()
+            && mapping_handle.is_live(link.ring.memory()))
+        .then(|| {
+            self.sq.direct_mappings.push(DirectMapping { mapping_handle, region, barrier, rseq })
+        })
     }
 
     /// Takes up cross-memory access that came on its link.
     pub fn accept_cross_memory(&mut self, offer: CrossMemoryOffer, link: &Outbound) {
-        self.sq.cross_memory.retain(|access| access.ticket.key != offer.ticket.key);
+        self.sq.cross_memory.retain(|access| access.mapping_handle.key != offer.mapping_handle.key);
         let is_proven = link.cross_memory_writer().is_some_and(|it| it.accepts(offer.proof));
         self.sq.cross_memory.extend((is_proven && offer.responder == self.peer()).then_some(offer));
     }
@@ -249,7 +261,7 @@ impl Qp {
     /// Drops the accesses that the peer has revoked, and says whether any other is left.
     #[cold]
     pub fn drop_revoked(&mut self, link: &Outbound) -> bool {
-        self.sq.retain_mappings(|ticket| ticket.is_live(link.ring.memory()));
+        self.sq.retain_mappings(|mapping_handle| mapping_handle.is_live(link.ring.memory()));
         !(self.sq.direct_mappings.is_empty() && self.sq.cross_memory.is_empty())
     }
 }

@@ -10,7 +10,7 @@ use super::roce::SendWindow;
 use crate::links::SendCursor;
 use crate::memory::scatter::ListFault;
 use crate::timers::{RequesterId, Timer};
-use crate::transport::shm::{CrossMemoryOffer, Tag, Ticket};
+use crate::transport::shm::{CrossMemoryOffer, MappingHandle, Tag};
 use crate::wqe::{RawWqe, Wqe, WqePosition};
 use bnxt_re_backend::{Cause, Error, QpAttributes, QpState, Refusal, Result, WqeFault};
 use bnxt_re_hw::{Psn, STATIC_SLOTS, SendGeometry, WqeControl, WqeFlags};
@@ -176,9 +176,9 @@ impl Requester {
     }
 
     /// Drops the direct mappings and cross-memory accesses that `keep` refuses.
-    pub fn retain_mappings(&mut self, keep: impl Fn(Ticket) -> bool) {
-        self.direct_mappings.retain(|direct_mapping| keep(direct_mapping.ticket));
-        self.cross_memory.retain(|cross_memory| keep(cross_memory.ticket));
+    pub fn retain_mappings(&mut self, keep: impl Fn(MappingHandle) -> bool) {
+        self.direct_mappings.retain(|direct_mapping| keep(direct_mapping.mapping_handle));
+        self.cross_memory.retain(|cross_memory| keep(cross_memory.mapping_handle));
     }
 
     /// Takes a doorbell's index, unless it lies outside the ring.

@@ -5,7 +5,7 @@ use crate::links::{Outstanding, SendCursor};
 use crate::memory::scatter::{self, Direction};
 use crate::qp::context::count;
 use crate::qp::{Context, Qp};
-use crate::transport::shm::{Answer, Tag};
+use crate::transport::shm::{Response, Tag};
 use bnxt_re_backend::{Cause, Result};
 use bnxt_re_hw::{Cqe, CqeControl, RequesterCqe, RequesterStatus, WqeFlags};
 use bnxt_re_os::Span;
@@ -34,20 +34,20 @@ impl Qp {
 
     /// Takes the response to one fragment, or to a run of like ones.
     #[inline(always)]
-    pub fn on_link_response(&mut self, answer: &Answer<'_, Outstanding>, cx: &mut Context) {
-        let (tag, at) = (answer.tag, answer.note.at);
-        if answer.may_be_refused()
-            && let Some(refusal) = answer.refusal()
+    pub fn on_link_response(&mut self, response: &Response<'_, Outstanding>, cx: &mut Context) {
+        let (tag, at) = (response.tag, response.note.at);
+        if response.may_be_nak()
+            && let Some(refusal) = response.refusal()
         {
             return self.on_nak(at, refusal, cx);
         }
         if tag.kind().fetches() {
-            if let Err(cause) = self.scatter_response(at, answer.payload(), cx) {
+            if let Err(cause) = self.scatter_response(at, response.payload(), cx) {
                 return self.fail_send(at, *cause, cx);
             }
             self.sq.fetches = self.sq.fetches.saturating_sub(tag.last().into());
         }
-        self.on_accepted(tag, at, answer.count, cx);
+        self.on_accepted(tag, at, response.count, cx);
     }
 
     /// The responder has accepted this many like fragments, of which the last began at `at`.

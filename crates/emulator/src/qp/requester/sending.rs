@@ -17,7 +17,7 @@ impl Qp {
     pub fn ring_send(&mut self, doorbell: Doorbell, links: &mut Links, cx: &mut Context) {
         let announced = self.sq.announce(doorbell.index());
         if self.sq.is_hooked && cx.common.is_observed() {
-            self.show_sends(doorbell, &cx.common);
+            self.observe_sends(doorbell, &cx.common);
         }
         match announced {
             Err(fault) => self.fail_fatally(self.sq.malformed(fault), cx),
@@ -58,7 +58,7 @@ impl Qp {
             && !std::mem::replace(&mut self.sq.waiting, true)
         {
             link.waiters.push_back(self.slot);
-            link.ring.expect_answers();
+            link.ring.poll_for_responses();
         }
     }
 
@@ -195,8 +195,8 @@ impl Qp {
                 link.ring.set_operands(atomic.operand.get(), atomic.compare.get());
             }
             self.sq.fetches += u8::from(at.offset == 0);
-            immediate = Fragment::stating_depth(self.sq.max_rd_atomic, self.sq.fetches);
-            link.ring.expect_answers();
+            immediate = Fragment::encode_rd_atomic_depth(self.sq.max_rd_atomic, self.sq.fetches);
+            link.ring.poll_for_responses();
         }
         let tag = self.sq.tag_for(header.control, bytes).with_first(at.offset == 0).with_last(last);
         let fragment = Fragment { tag, route: at.route, immediate, key, address, remaining };

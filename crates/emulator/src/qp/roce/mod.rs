@@ -13,7 +13,7 @@ pub use send_window::SendWindow;
 use super::{Context, Qp};
 use crate::common::{GRH_BYTES, PacketPath, network_header};
 use crate::links::{Links, Outbox};
-use crate::transport::roce::{Batch, Envelope, Header, Operation};
+use crate::transport::roce::{Batch, Header, IpUdpFields, Operation};
 use crate::transport::shm::{Fragment, Route, Tag};
 use bnxt_re_backend::Transport;
 use bnxt_re_hw::{NetworkType, WqeType};
@@ -31,7 +31,7 @@ impl Qp {
     }
 
     /// Whether a packet from the network comes from its peer, or has its Q_Key.
-    pub fn expects(&self, header: &Header, envelope: Envelope) -> bool {
+    pub fn expects(&self, header: &Header, envelope: IpUdpFields) -> bool {
         match header.operation {
             Operation::Datagram(_) => self.attributes.qkey == Some(header.key.0),
             _ => self.return_path(PacketPath { envelope, is_remote: true }).is_some(),

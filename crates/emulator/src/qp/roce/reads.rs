@@ -43,22 +43,22 @@ impl Qp {
     /// Sends the next slice of a response. After the last, it takes the requests that have waited.
     pub(super) fn respond_to_read(
         &mut self,
-        mut answer: ReadResponse,
+        mut response: ReadResponse,
         links: &mut Links,
         cx: &mut Context,
     ) {
-        let ReadResponse { request, is_duplicate, path, sent, .. } = answer;
+        let ReadResponse { request, is_duplicate, path, sent, .. } = response;
         let packets = Psn::packets(request.length, self.rq.mtu.shift());
-        answer.sent = packets.min(sent + SLICE);
-        match (sent..answer.sent)
-            .try_for_each(|number| self.send_response(&answer, number, links, cx))
+        response.sent = packets.min(sent + SLICE);
+        match (sent..response.sent)
+            .try_for_each(|number| self.send_response(&response, number, links, cx))
         {
-            Ok(()) if answer.sent < packets => {
+            Ok(()) if response.sent < packets => {
                 let packets = self.packets();
                 // READ responses already sent acknowledge the earlier requests, and an ACK now
                 // would name a PSN within this READ.
                 packets.ack_pending &= is_duplicate;
-                packets.answer = Some(answer);
+                packets.response = Some(response);
                 links.wire().reading.push(self.slot);
                 if sent == 0 {
                     // The program may not poll again, and no packet need arrive to wake the
@@ -75,7 +75,7 @@ impl Qp {
                 return self.refuse_packet(WqeType::RDMA_READ, *refusal, path, links, cx);
             }
         }
-        for (kind, header, mut payload) in answer.waiting {
+        for (kind, header, mut payload) in response.waiting {
             if self.check_open(Transport::Rc).is_ok() {
                 self.on_request(kind, &header, &mut payload, path, links, cx);
             }
@@ -84,7 +84,7 @@ impl Qp {
 
     /// Sends the next slice of a READ response that it has begun, unless it has stopped since.
     pub fn resume_read(&mut self, links: &mut Links, cx: &mut Context) {
-        if let Some(response) = self.rq.packets.as_mut().and_then(|it| it.answer.take())
+        if let Some(response) = self.rq.packets.as_mut().and_then(|it| it.response.take())
             && self.check_open(Transport::Rc).is_ok()
         {
             self.respond_to_read(response, links, cx);
@@ -93,13 +93,13 @@ impl Qp {
 
     fn send_response(
         &mut self,
-        answer: &ReadResponse,
+        response: &ReadResponse,
         number: u32,
         links: &mut Links,
         cx: &mut Context,
     ) -> Outcome {
         links.make_room(&cx.common, &mut cx.counters);
-        let &ReadResponse { ref request, is_duplicate, path, .. } = answer;
+        let &ReadResponse { ref request, is_duplicate, path, .. } = response;
         let (mtu, offset) = (self.rq.mtu.bytes(), number << self.rq.mtu.shift());
         let remaining = request.length - offset;
         let (bytes, first, last) = (remaining.min(mtu) as usize, number == 0, remaining <= mtu);

@@ -55,9 +55,9 @@ impl Qp {
     /// Whether a datagram that is sent as a packet will find room in its link. Once that is half
     /// full, each waits for the one before to leave the outbox.
     pub(in crate::qp) fn fits_link(&self, link: u32, links: &mut Links) -> Result<bool, Stall> {
-        let is_alone = links.wire().outbox.batches[0].entries.is_empty();
+        let is_only_busy_qp = links.wire().outbox.batches[0].entries.is_empty();
         let ring = &links.outbound[link as usize].ring;
-        if ring.is_half_full() && !is_alone {
+        if ring.is_half_full() && !is_only_busy_qp {
             links.wire().outbox.waiters.push(self.slot);
             return Err(Stall::Handled);
         }
@@ -112,7 +112,11 @@ impl Qp {
             return Err(Stall::Wait);
         }
         let (outbox, path) = (&mut links.wire().outbox, send_window.path);
-        if at.offset == 0 && path.is_remote && outbox.is_in_burst() && send_window.awaits_answer() {
+        if at.offset == 0
+            && path.is_remote
+            && outbox.is_in_burst()
+            && send_window.awaits_any_response()
+        {
             // The request is sent with the rest of the burst, at the next poll or response.
             outbox
                 .waiters

@@ -41,7 +41,7 @@ pub struct PacketResponder {
     /// For a WRITE that has begun: its rkey, its next address and its remaining bytes.
     write: (Key, u64, u32),
     replayable: VecDeque<Replayable>,
-    pub(super) answer: Option<ReadResponse>,
+    pub(super) response: Option<ReadResponse>,
 }
 
 impl Qp {
@@ -141,8 +141,8 @@ impl Qp {
         links: &mut Links,
         cx: &mut Context,
     ) {
-        if let Some(answer) = &mut self.packets().answer {
-            return answer.keep(kind, header, payload);
+        if let Some(response) = &mut self.packets().response {
+            return response.keep(kind, header, payload);
         }
         let expected = self.rq.expected.psn();
         match distance(expected, header.psn) {

@@ -74,9 +74,9 @@ impl Qp {
         self.transmit(links, cx);
         while let Some(send_window) =
             self.sq.send_window.as_mut().filter(|send_window| send_window.oldest().is_some())
-            && let Some(answer) = send_window.early_ack.take()
+            && let Some(response) = send_window.early_ack.take()
         {
-            self.on_response(&answer, &mut [], cx);
+            self.on_response(&response, &mut [], cx);
             self.transmit(links, cx);
         }
     }

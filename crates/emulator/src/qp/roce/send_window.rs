@@ -2,7 +2,7 @@
 
 use crate::common::PacketPath;
 use crate::links::SendCursor;
-use crate::links::congestion::{Congestion, Share};
+use crate::links::congestion::{Congestion, QpShare};
 use crate::timers::RequesterId;
 use crate::transport::roce::Header;
 use crate::transport::shm::Tag;
@@ -32,7 +32,7 @@ pub struct SendWindow {
     /// The PSNs that those cover, and the READs and atomics among them.
     packets: u32,
     fetches: u32,
-    pub share: Share,
+    pub share: QpShare,
     window: u32,
     /// Packets acknowledged since the window last grew, and sent since an ACK was last requested.
     answered: u32,
@@ -65,7 +65,7 @@ pub fn distance(earlier: Psn, later: Psn) -> u32 {
 pub const HALF: u32 = 1 << 23;
 
 impl SendWindow {
-    pub fn new(path: PacketPath, first: Psn, id: RequesterId, share: Share) -> Self {
+    pub fn new(path: PacketPath, first: Psn, id: RequesterId, share: QpShare) -> Self {
         Self {
             path,
             sent: VecDeque::new(),
@@ -104,7 +104,7 @@ impl SendWindow {
     }
 
     /// Whether a response is on its way, which will let more be sent.
-    pub fn awaits_answer(&self) -> bool {
+    pub fn awaits_any_response(&self) -> bool {
         self.packets != 0 && self.has_asked()
     }
 

@@ -10,7 +10,7 @@ use std::ops::Range;
 /// The fields of a packet's IP and UDP headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)] // The fields are named as in those headers.
-pub struct Envelope {
+pub struct IpUdpFields {
     pub source: Gid,
     pub destination: Gid,
     pub source_port: u16,
@@ -21,7 +21,7 @@ pub struct Envelope {
     pub flow_label: u32,
 }
 
-impl Envelope {
+impl IpUdpFields {
     /// The size of an IPv6 header and a UDP header.
     pub const MAX_BYTES: usize = Ipv6Header::LEN + UdpHeader::LEN;
 
@@ -99,7 +99,7 @@ pub struct Entry {
     /// Where the packet is in the buffer, from the BTH to the ICRC.
     pub range: Range<usize>,
     /// The IP and UDP fields. A port fills in the source port and the identification as it sends.
-    pub envelope: Envelope,
+    pub envelope: IpUdpFields,
     /// For fault injection: a bit to flip after the ICRC is computed.
     pub damage: Option<u32>,
 }
@@ -135,7 +135,7 @@ impl Batch {
     #[inline]
     pub fn push<E>(
         &mut self,
-        envelope: Envelope,
+        envelope: IpUdpFields,
         header: &Header,
         length: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
@@ -151,7 +151,7 @@ impl Batch {
     }
 
     /// Adds a copy of a whole packet, if there is room.
-    pub fn push_copy(&mut self, envelope: Envelope, packet: &[u8]) -> Option<&mut Entry> {
+    pub fn push_copy(&mut self, envelope: IpUdpFields, packet: &[u8]) -> Option<&mut Entry> {
         let range = self.used()..self.used() + packet.len();
         self.bytes.get_mut(range.clone())?.copy_from_slice(packet);
         Some(self.entries.push_mut(Entry { range, envelope, damage: None }))
@@ -172,7 +172,7 @@ impl Batch {
     }
 
     /// Each packet, and its envelope.
-    pub fn packets(&self) -> impl Iterator<Item = (&Envelope, &[u8])> {
+    pub fn packets(&self) -> impl Iterator<Item = (&IpUdpFields, &[u8])> {
         self.entries.iter().map(|entry| (&entry.envelope, &self.bytes[entry.range.clone()]))
     }
 }

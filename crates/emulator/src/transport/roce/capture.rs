@@ -1,6 +1,6 @@
 //! Writes packets to a pcap file, which any number of processes append to.
 
-use super::Envelope;
+use super::IpUdpFields;
 use bnxt_re_backend::{OsContext, Result};
 use bnxt_re_os::uncancelled;
 use etherparse::{EtherType, Ethernet2Header, UdpHeader};
@@ -25,7 +25,7 @@ fn writer() -> PcapWriter<Vec<u8>> {
 }
 
 /// The Ethernet frame that would carry a packet. Its MAC addresses are made from the IP addresses.
-fn frame((envelope, packet): (&Envelope, &[u8])) -> Vec<u8> {
+fn frame((envelope, packet): (&IpUdpFields, &[u8])) -> Vec<u8> {
     let [from, to] = [envelope.source, envelope.destination].map(|gid| gid.octets());
     let [source, destination] = [from, to].map(|[.., a, b, c, d]| [2, 0, a, b, c, d]);
     let ether_type = if envelope.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 };
@@ -75,8 +75,9 @@ impl Capture {
     }
 
     /// Whether to add a stray packet. Any host can send those, so they must not fill the file.
-    pub fn admits_stray(&self, packet: &[u8]) -> bool {
-        let size = RECORD_HEADER_BYTES + Ethernet2Header::LEN + Envelope::MAX_BYTES + packet.len();
+    pub fn admits_unmatched(&self, packet: &[u8]) -> bool {
+        let size =
+            RECORD_HEADER_BYTES + Ethernet2Header::LEN + IpUdpFields::MAX_BYTES + packet.len();
         let before = self.stray_bytes.fetch_add(size, Relaxed);
         let fits = before + size <= Self::MAX_STRAY_BYTES;
         if !fits && before <= Self::MAX_STRAY_BYTES {
@@ -86,7 +87,7 @@ impl Capture {
     }
 
     /// Adds packets. After an error or at the size limit it warns once, and adds no more.
-    pub fn record<'a>(&self, packets: impl Iterator<Item = (&'a Envelope, &'a [u8])>) {
+    pub fn record<'a>(&self, packets: impl Iterator<Item = (&'a IpUdpFields, &'a [u8])>) {
         if !self.has_ended.load(Relaxed)
             && let Err(reason) = self.append(packets.map(frame))
             && !self.has_ended.swap(true, Relaxed)

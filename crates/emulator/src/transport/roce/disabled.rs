@@ -1,7 +1,7 @@
 //! What takes the place of the network and of captures in a build without the `roce` feature.
 #![allow(missing_docs)] // The items are documented where the feature defines them.
 
-use super::{Envelope, Host};
+use super::{Host, IpUdpFields};
 use crate::fabric::Fabric;
 use bnxt_re_backend::{Error::Unsupported, Result};
 use std::{net::IpAddr, path::Path, sync::Arc};
@@ -26,9 +26,9 @@ impl Capture {
         match *self {}
     }
 
-    pub fn admits_stray(&self, _: &[u8]) -> bool {
+    pub fn admits_unmatched(&self, _: &[u8]) -> bool {
         match *self {}
     }
 
-    pub fn record<'a>(&self, _: impl Iterator<Item = (&'a Envelope, &'a [u8])>) {}
+    pub fn record<'a>(&self, _: impl Iterator<Item = (&'a IpUdpFields, &'a [u8])>) {}
 }

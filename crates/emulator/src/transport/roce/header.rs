@@ -98,7 +98,7 @@ pub struct Header {
 bitflags::bitflags! {
     /// What an opcode implies. The extended headers are in the order in which they follow the BTH.
     #[derive(Clone, Copy)]
-    struct Traits: u16 {
+    struct OpcodeTraits: u16 {
         const FIRST = 1;
         const LAST = 1 << 1;
         const PAYLOAD = 1 << 2;
@@ -117,8 +117,8 @@ const RC_OPCODES: std::ops::RangeInclusive<u8> = 0x00..=0x17;
 const UD_OPCODES: [u8; 2] = [0x64, 0x65];
 
 #[inline]
-fn decode_opcode(opcode: u8) -> Option<(Operation, Traits)> {
-    use {Operation::*, Traits as T, WqeType as W};
+fn decode_opcode(opcode: u8) -> Option<(Operation, OpcodeTraits)> {
+    use {OpcodeTraits as T, Operation::*, WqeType as W};
     let (middle, bare) = (T::PAYLOAD, T::FIRST | T::LAST);
     let (first, last, only) = (middle | T::FIRST, middle | T::LAST, middle | bare);
     Some(match opcode {
@@ -161,7 +161,7 @@ impl Header {
     }
 
     #[inline]
-    fn opcode(&self) -> (u8, Traits) {
+    fn opcode(&self) -> (u8, OpcodeTraits) {
         let operation = match self.operation {
             Operation::Request(kind) if !self.last && kind.is_send() => {
                 Operation::Request(WqeType::SEND)
@@ -171,7 +171,7 @@ impl Header {
         };
         let fits = |opcode| {
             let (decoded, traits) = decode_opcode(opcode)?;
-            let place = (traits.contains(Traits::FIRST), traits.contains(Traits::LAST));
+            let place = (traits.contains(OpcodeTraits::FIRST), traits.contains(OpcodeTraits::LAST));
             (decoded == operation && place == (self.first, self.last)).then_some((opcode, traits))
         };
         RC_OPCODES.chain(UD_OPCODES).find_map(fits).expect("the device makes only what exists")
@@ -190,27 +190,27 @@ impl Header {
         put(&DEFAULT_PKEY.to_be_bytes());
         put(&tagged(0, self.to.0));
         put(&tagged(u8::from(self.ack_request) << 7, self.psn.into_bits()));
-        if traits.contains(Traits::DETH) {
+        if traits.contains(OpcodeTraits::DETH) {
             put(&self.key.0.to_be_bytes());
             put(&tagged(0, self.from.0));
         }
-        if traits.intersects(Traits::RETH | Traits::ATOMIC) {
+        if traits.intersects(OpcodeTraits::RETH | OpcodeTraits::ATOMIC) {
             put(&self.address.to_be_bytes());
             put(&self.key.0.to_be_bytes());
         }
-        if traits.contains(Traits::RETH) {
+        if traits.contains(OpcodeTraits::RETH) {
             put(&self.length.to_be_bytes());
         }
-        if traits.contains(Traits::AETH) {
+        if traits.contains(OpcodeTraits::AETH) {
             put(&tagged(self.syndrome.0, self.msn));
         }
-        if traits.intersects(Traits::ATOMIC | Traits::ATOMIC_ACK) {
+        if traits.intersects(OpcodeTraits::ATOMIC | OpcodeTraits::ATOMIC_ACK) {
             put(&self.operand.to_be_bytes());
         }
-        if traits.contains(Traits::ATOMIC) {
+        if traits.contains(OpcodeTraits::ATOMIC) {
             put(&self.compare.to_be_bytes());
         }
-        if traits.contains(Traits::IMMEDIATE) {
+        if traits.contains(OpcodeTraits::IMMEDIATE) {
             put(&self.immediate.to_be_bytes());
         }
         size
@@ -236,35 +236,36 @@ impl Header {
             return None;
         }
         let mut header = Self {
-            first: traits.contains(Traits::FIRST),
-            last: traits.contains(Traits::LAST),
+            first: traits.contains(OpcodeTraits::FIRST),
+            last: traits.contains(OpcodeTraits::LAST),
             solicited: flags & 0x80 != 0,
             ack_request: psn >> 31 != 0,
             ..Self::only(operation, QpNum(to & 0xff_ffff), Psn::from_bits(psn))
         };
-        if traits.contains(Traits::DETH) {
+        if traits.contains(OpcodeTraits::DETH) {
             (header.key, header.from) = (Key(word(rest)?), QpNum(word(rest)? & 0xff_ffff));
         }
-        if traits.intersects(Traits::RETH | Traits::ATOMIC) {
+        if traits.intersects(OpcodeTraits::RETH | OpcodeTraits::ATOMIC) {
             (header.address, header.key) = (long(rest)?, Key(word(rest)?));
         }
-        if traits.contains(Traits::RETH) {
+        if traits.contains(OpcodeTraits::RETH) {
             header.length = word(rest)?;
         }
-        if traits.contains(Traits::AETH) {
+        if traits.contains(OpcodeTraits::AETH) {
             let aeth = word(rest)?;
             (header.syndrome, header.msn) = (Syndrome((aeth >> 24) as u8 & 0x7f), aeth & 0xff_ffff);
         }
-        if traits.intersects(Traits::ATOMIC | Traits::ATOMIC_ACK) {
+        if traits.intersects(OpcodeTraits::ATOMIC | OpcodeTraits::ATOMIC_ACK) {
             header.operand = long(rest)?;
         }
-        if traits.contains(Traits::ATOMIC) {
+        if traits.contains(OpcodeTraits::ATOMIC) {
             header.compare = long(rest)?;
         }
-        if traits.contains(Traits::IMMEDIATE) {
+        if traits.contains(OpcodeTraits::IMMEDIATE) {
             header.immediate = word(rest)?;
         }
-        let most = if traits.contains(Traits::PAYLOAD) { Mtu::B4096.bytes() as usize } else { 0 };
+        let most =
+            if traits.contains(OpcodeTraits::PAYLOAD) { Mtu::B4096.bytes() as usize } else { 0 };
         let length =
             rest.len().checked_sub(usize::from(flags >> 4 & 3)).filter(|&it| it <= most)?;
         Some((header, end - rest.len()..end - rest.len() + length))

@@ -3,7 +3,7 @@
 //! So it covers IPv4's identification, which a UDP socket does not report. A CRC is linear, so the
 //! receiver solves for the one identification that would make the ICRC right, if there is one.
 
-use super::{Envelope, Header};
+use super::{Header, IpUdpFields};
 use bnxt_re_backend::Mtu;
 use std::sync::LazyLock;
 
@@ -17,8 +17,8 @@ const DONT_FRAGMENT: u8 = 0x40;
 const LONGEST: usize = FROM_IDENTIFICATION + Header::MAX_BYTES + Mtu::B4096.bytes() as usize;
 
 /// Computes a packet's ICRC. The packet must hold at least a BTH and room for the ICRC.
-pub fn of(envelope: &Envelope, packet: &[u8]) -> u32 {
-    let (mut front, mut size) = ([0xff; 8 + Envelope::MAX_BYTES + 8], 8);
+pub fn of(envelope: &IpUdpFields, packet: &[u8]) -> u32 {
+    let (mut front, mut size) = ([0xff; 8 + IpUdpFields::MAX_BYTES + 8], 8);
     let headers = envelope.headers(packet.len(), true);
     for part in [&headers[..], &packet[..4], &[0xff], &packet[5..8]] {
         front[size..][..part.len()].copy_from_slice(part);
@@ -50,7 +50,7 @@ fn multiply(a: u32, mut b: u32) -> u32 {
 
 /// Whether a packet's ICRC can be right. For IPv4 it corrects the envelope's guess at the
 /// identification and at the don't-fragment flag. A right guess skips the solving.
-pub fn check(envelope: &mut Envelope, packet: &[u8]) -> bool {
+pub fn check(envelope: &mut IpUdpFields, packet: &[u8]) -> bool {
     let Some((body, &found)) = packet.split_last_chunk().filter(|(body, _)| body.len() >= 12)
     else {
         return false;

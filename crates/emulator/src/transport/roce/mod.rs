@@ -16,7 +16,7 @@ mod port;
 #[cfg(feature = "roce")]
 mod udp;
 
-pub use batch::{Batch, Entry, Envelope};
+pub use batch::{Batch, Entry, IpUdpFields};
 #[cfg(not(feature = "roce"))]
 pub use disabled::{Capture, UdpHost};
 pub use header::{Header, Operation, Syndrome};

@@ -63,7 +63,7 @@ pub enum Received {
 
 /// Whether to keep a descriptor that is only an optimisation: not if it is in the upper half of
 /// `RLIMIT_NOFILE`.
-pub(crate) fn is_affordable(descriptor: &impl AsRawFd) -> bool {
+pub(crate) fn has_descriptor_headroom(descriptor: &impl AsRawFd) -> bool {
     cap(Resource::RLIMIT_NOFILE).is_none_or(|most| (descriptor.as_raw_fd() as u64) < most / 2)
 }
 
@@ -105,7 +105,7 @@ impl Channel {
 
     /// Sends a handshake message. It is not an error if the peer has left: the hang-up is seen
     /// later, after the peer's messages and whatever it put in the ring.
-    pub fn greet(&self, message: &Message, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+    pub fn send_handshake(&self, message: &Message, descriptor: BorrowedFd<'_>) -> io::Result<()> {
         use io::ErrorKind::{BrokenPipe, ConnectionReset};
         match self.send(message, &[descriptor]) {
             Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Ok(()),
@@ -156,7 +156,7 @@ impl Channel {
                 fcntl(waker, FcntlArg::F_GETFL)
                     .is_ok_and(|flags| flags & nix::libc::O_NONBLOCK != 0)
             };
-            let waker = descriptors.pop().filter(never_blocks).filter(is_affordable);
+            let waker = descriptors.pop().filter(never_blocks).filter(has_descriptor_headroom);
             (self.waker, self.welcomed) = (waker, true);
         }
         Received::Message(message, descriptors)

@@ -1,6 +1,6 @@
 //! Cross-memory writes: a requester writes a few bytes to the responder through `/proc/PID/mem`.
 //!
-//! Permission is given and revoked with a [`Ticket`], as for a direct mapping. The `iovec` list
+//! Permission is given and revoked with a [`MappingHandle`], as for a direct mapping. The `iovec` list
 //! that the kernel copies from lies in the ring. To revoke during a write, the responder
 //! invalidates that list, and waits until the requester has finished or is not running: a stopped
 //! thread has either completed its system call or not yet read the list. The data lies in the ring
@@ -10,12 +10,12 @@
 //! By editing the list, a responder could have any of the requester's memory copied to it. So the
 //! responder must first prove that it can read that memory anyway.
 
-use super::channel::is_affordable;
+use super::channel::has_descriptor_headroom;
 use super::ring::{
     CROSS_MEMORY_BYTES, CROSS_MEMORY_COUNT, CROSS_MEMORY_LIST, CROSS_MEMORY_THREAD, halves, pair,
 };
 use super::thread_state::ThreadState;
-use super::{Channel, ShmRing, Ticket};
+use super::{Channel, MappingHandle, ShmRing};
 use bnxt_re_backend::{Key, QpNum};
 use bnxt_re_os::sync::{AtomicU64, fence};
 use bnxt_re_os::{
@@ -55,7 +55,7 @@ pub struct CrossMemoryRequest {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CrossMemoryOffer {
     /// Identifies the permission, for revocation.
-    pub ticket: Ticket,
+    pub mapping_handle: MappingHandle,
     /// The QP that may use it.
     pub requester: QpNum,
     /// The responder's QP.
@@ -101,7 +101,7 @@ impl CrossMemoryWriter {
     /// Opens the responder's memory, where the kernel allows that.
     pub fn open(channel: &Channel) -> Option<Self> {
         let (_, memory) = kernel_stores_words_once().then(|| open_memory(channel, true))?.ok()?;
-        is_affordable(&*memory).then(|| Self { memory, secret: Box::new(secret()) })
+        has_descriptor_headroom(&*memory).then(|| Self { memory, secret: Box::new(secret()) })
     }
 
     /// The address of the secret that the responder must read.
@@ -127,7 +127,7 @@ impl CrossMemoryWriter {
     pub fn write(
         &self,
         ring: &ShmRing,
-        ticket: Ticket,
+        mapping_handle: MappingHandle,
         address: u64,
         source: Span<'_>,
     ) -> Option<()> {
@@ -139,7 +139,7 @@ impl CrossMemoryWriter {
             length.store(piece.len() as u64, Relaxed);
         }
         ring.words()[CROSS_MEMORY_THREAD].store(thread_number().into(), Relaxed);
-        let pass = ticket.enter(ring, Barrier::EVEN, 0, 0)?;
+        let pass = mapping_handle.enter(ring, Barrier::EVEN, 0, 0)?;
         let pieces = &list(ring)[usize::from(body.is_empty())..];
         if write_listed(self.memory.as_fd(), pieces, address) != source.len() {
             return None;
@@ -173,17 +173,17 @@ impl CrossMemoryTarget {
     }
 
     /// The number of WRITEs, and of bytes, that have arrived since the last call.
-    pub fn take_tally(&mut self, ring: &ShmRing) -> (u32, u32) {
+    pub fn take_counts(&mut self, ring: &ShmRing) -> (u32, u32) {
         let count = ring.words()[CROSS_MEMORY_COUNT].load(Relaxed);
         halves(count.wrapping_sub(std::mem::replace(&mut self.count_seen, count)))
     }
 
-    /// After `ticket` has been revoked, waits until no write under it can still land.
-    pub fn bar(&self, ring: &ShmRing, channel: &Channel, ticket: Ticket) {
+    /// After `mapping_handle` has been revoked, waits until no write under it can still land.
+    pub fn drain(&self, ring: &ShmRing, channel: &Channel, mapping_handle: MappingHandle) {
         fence(SeqCst);
         let mut first_seen = None;
         // A killed requester leaves the in-use word set, and its thread id may be reused.
-        while ticket.is_in_use(ring) && !channel.has_hung_up() {
+        while mapping_handle.is_in_use(ring) && !channel.has_hung_up() {
             list(ring).iter().for_each(|[start, _]| start.store(u64::MAX, Relaxed));
             fence(SeqCst);
             let thread = ring.words()[CROSS_MEMORY_THREAD].load(Relaxed);

@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// Identifies one direct mapping, or one permission for cross-memory writes, on its link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct MappingHandle {
     index: u8,
     generation: u32,
     /// The region's key.
@@ -25,7 +25,7 @@ pub struct Ticket {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct MappingOffer {
     /// Identifies the mapping, for revocation.
-    pub ticket: Ticket,
+    pub mapping_handle: MappingHandle,
     /// The QP that may use it.
     pub requester: QpNum,
     /// The responder's QP.
@@ -42,7 +42,7 @@ pub struct MappingOffer {
     pub asymmetric: bool,
 }
 
-impl Ticket {
+impl MappingHandle {
     fn index(self) -> usize {
         usize::from(self.index) % MAPPINGS
     }
@@ -80,11 +80,17 @@ impl Ticket {
     /// Requester: begins an access to `len` bytes from `at` in the region, unless the mapping has
     /// been revoked.
     #[inline]
-    pub fn enter(self, ring: &ShmRing, barrier: Barrier, at: u64, len: u64) -> Option<Pass<'_>> {
+    pub fn enter(
+        self,
+        ring: &ShmRing,
+        barrier: Barrier,
+        at: u64,
+        len: u64,
+    ) -> Option<MappingAccess<'_>> {
         ring.words()[MAPPING_RANGE].store(at, Release);
         ring.words()[MAPPING_RANGE + 1].store(len, Release);
         ring.words()[MAPPING_IN_USE].store(self.id(), Release);
-        let pass = Pass { ticket: self, ring };
+        let pass = MappingAccess { mapping_handle: self, ring };
         barrier.light();
         self.is_live(ring).then_some(pass)
     }
@@ -92,37 +98,37 @@ impl Ticket {
 
 /// An access through a direct mapping. It ends when this is dropped.
 #[derive(Debug)]
-pub struct Pass<'a> {
-    ticket: Ticket,
+pub struct MappingAccess<'a> {
+    mapping_handle: MappingHandle,
     ring: &'a ShmRing,
 }
 
-impl Pass<'_> {
+impl MappingAccess<'_> {
     /// The `rseq` guard, which holds for as long as the mapping is live.
     #[inline]
     pub fn guard(&self) -> Guard<'_> {
-        let word = &self.ring.words()[MAPPING_LIVE + self.ticket.index()];
-        Guard { word, value: self.ticket.generation.into() }
+        let word = &self.ring.words()[MAPPING_LIVE + self.mapping_handle.index()];
+        Guard { word, value: self.mapping_handle.generation.into() }
     }
 
     /// After a READ's copy: whether the mapping is still live. If so, the bytes were the owner's,
     /// since the owner remaps its memory only after revoking.
     #[inline]
-    pub fn has_read_in_time(&self) -> bool {
+    pub fn is_still_live(&self) -> bool {
         // This also orders the bytes that were read before any later, fenced request.
         fence(Acquire);
-        self.ticket.is_live(self.ring)
+        self.mapping_handle.is_live(self.ring)
     }
 
     /// Ends the access, and counts the `packets` (PSNs) that it would have taken on the wire.
     #[inline]
     pub fn finish(self, packets: u32) {
-        let count = &self.ring.words()[MAPPING_PACKETS + self.ticket.index()];
+        let count = &self.ring.words()[MAPPING_PACKETS + self.mapping_handle.index()];
         count.store(count.load(Relaxed).wrapping_add(packets.into()), Relaxed);
     }
 }
 
-impl Drop for Pass<'_> {
+impl Drop for MappingAccess<'_> {
     #[inline]
     fn drop(&mut self) {
         self.ring.words()[MAPPING_IN_USE].store(0, Release);
@@ -131,7 +137,7 @@ impl Drop for Pass<'_> {
 
 /// The responder's table of a link's direct mappings.
 #[derive(Debug)]
-pub struct MappingIssuer {
+pub struct MappingTable {
     ring: ShmRing,
     /// Reused oldest first, since an access under a revoked mapping may still add to its index's
     /// count.
@@ -139,7 +145,7 @@ pub struct MappingIssuer {
     generation: u32,
 }
 
-impl MappingIssuer {
+impl MappingTable {
     /// An empty table.
     pub fn new(ring: ShmRing) -> Self {
         Self { ring, free_indices: (0..MAPPINGS).map(|index| index as u8).collect(), generation: 0 }
@@ -152,22 +158,26 @@ impl MappingIssuer {
     }
 
     /// Issues a live ticket for `key`, unless the table is full.
-    pub fn issue(&mut self, key: Key) -> Option<Ticket> {
+    pub fn issue(&mut self, key: Key) -> Option<MappingHandle> {
         self.generation = self.generation.wrapping_add(1).max(1);
-        let ticket =
-            Ticket { index: self.free_indices.pop_front()?, generation: self.generation, key };
-        self.ring.words()[MAPPING_LIVE + ticket.index()].store(ticket.generation.into(), Relaxed);
-        Some(ticket)
+        let mapping_handle = MappingHandle {
+            index: self.free_indices.pop_front()?,
+            generation: self.generation,
+            key,
+        };
+        self.ring.words()[MAPPING_LIVE + mapping_handle.index()]
+            .store(mapping_handle.generation.into(), Relaxed);
+        Some(mapping_handle)
     }
 
     /// [Revokes](Ticket::end) a ticket, and frees its index.
-    pub fn revoke(&mut self, ticket: Ticket) {
-        ticket.end(&self.ring);
-        self.free_indices.push_back(ticket.index);
+    pub fn revoke(&mut self, mapping_handle: MappingHandle) {
+        mapping_handle.end(&self.ring);
+        self.free_indices.push_back(mapping_handle.index);
     }
 
     /// A running count of the packets that accesses under this ticket's index would have taken.
-    pub fn packets(&self, ticket: Ticket) -> u32 {
-        self.ring.words()[MAPPING_PACKETS + ticket.index()].load(Relaxed) as u32
+    pub fn packets(&self, mapping_handle: MappingHandle) -> u32 {
+        self.ring.words()[MAPPING_PACKETS + mapping_handle.index()].load(Relaxed) as u32
     }
 }

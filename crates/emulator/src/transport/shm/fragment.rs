@@ -111,7 +111,7 @@ impl Fragment {
     }
 
     /// Encodes a [`Self::fetch_depth`] as the `immediate` of a READ or an atomic.
-    pub fn stating_depth(limit: u8, outstanding: u8) -> u32 {
+    pub fn encode_rd_atomic_depth(limit: u8, outstanding: u8) -> u32 {
         u32::from_le_bytes([limit, outstanding, 0, 0])
     }
 

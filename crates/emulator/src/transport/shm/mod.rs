@@ -9,19 +9,19 @@ mod cross_memory;
 mod direct_mapping;
 mod fragment;
 mod need_wakeup;
-mod requests;
+mod requester;
+mod responder;
 mod ring;
-mod serving;
 mod thread_state;
 
 pub use channel::{Channel, Message, Received};
 pub use cross_memory::{
     CrossMemoryOffer, CrossMemoryRequest, CrossMemoryTarget, CrossMemoryWriter,
 };
-pub use direct_mapping::{MappingIssuer, MappingOffer, Pass, Ticket};
+pub use direct_mapping::{MappingAccess, MappingHandle, MappingOffer, MappingTable};
 pub use fragment::{Fragment, Route, Tag};
 pub use need_wakeup::NeedWakeup;
-pub use requests::{Answer, RequestRing};
+pub use requester::{RequesterRing, Response};
+pub use responder::ResponderRing;
 pub use ring::{FRAGMENT_BYTES, MAX_FRAGMENT_BYTES, SLOT_PAYLOAD, ShmRing};
-pub use serving::ServingRing;
 pub use thread_state::has_no_runnable_thread;

@@ -24,19 +24,19 @@ pub struct NeedWakeup<'a>(pub(super) &'a AtomicU64);
 
 impl NeedWakeup<'_> {
     /// Reader: announces that it is polling.
-    pub fn attend(self, barrier: Barrier) {
+    pub fn announce_polling(self, barrier: Barrier) {
         self.0.store(if barrier.is_asymmetric() { POLLING } else { AWAKE }, Relaxed);
     }
 
-    /// Reader: asks to be woken, and returns whether [`Self::settle`] must be heavy. After that
+    /// Reader: asks to be woken, and returns whether [`Self::fence_before_sleep`] must be heavy. After that
     /// fence, the reader must check the ring once more.
-    pub fn retire(self) -> bool {
+    pub fn request_wakeup(self) -> bool {
         self.0.swap(ASLEEP, Relaxed) == POLLING
     }
 
     /// Reader: the fence between asking for wake-ups, on any number of links, and checking them
     /// again.
-    pub fn settle(barrier: Barrier, heavy: bool) {
+    pub fn fence_before_sleep(barrier: Barrier, heavy: bool) {
         if heavy { barrier.heavy_everywhere() } else { fence(SeqCst) }
     }
 

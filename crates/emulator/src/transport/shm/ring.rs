@@ -71,7 +71,7 @@ pub struct ShmRing(WordArray<WORDS>);
 impl ShmRing {
     /// Creates a ring, and the memfd for the responder to map.
     pub fn create() -> io::Result<(Self, File)> {
-        let file = sealed_file("bnxt-re-lane", 8 * WORDS)?;
+        let file = sealed_file("bnxt-re-link", 8 * WORDS)?;
         Ok((Self::attach(&file)?, file))
     }
 
@@ -83,7 +83,7 @@ impl ShmRing {
     fn over(words: Words) -> io::Result<Self> {
         WordArray::new(words)
             .map(Self)
-            .ok_or_else(|| io::Error::other("the lane has the wrong size"))
+            .ok_or_else(|| io::Error::other("the link's ring has the wrong size"))
     }
 
     /// A ring that only this process maps.
@@ -183,7 +183,7 @@ impl ShmRing {
     }
 
     #[inline]
-    pub(super) fn glance(&self, sequence: u32) -> (Tag, Route) {
+    pub(super) fn hint(&self, sequence: u32) -> (Tag, Route) {
         let [first, route, ..] = self.slot(sequence);
         (Tag::from_bits(halves(first.load(Relaxed)).1), Route::from_bits(route.load(Relaxed)))
     }

@@ -4,7 +4,7 @@ use super::reuseport::{GroupMember, PROBE_BYTES, coarse_time};
 use super::socket::{FLOW_INFO, GRO};
 use crate::fabric::{BLOCK_SIZE, Fabric};
 use crate::transport::roce::{
-    Batch, DEFAULT_RECEIVE_BUFFER, Entry, Envelope, Header, Interface, Port, UDP_PORT,
+    Batch, DEFAULT_RECEIVE_BUFFER, Entry, Header, Interface, IpUdpFields, Port, UDP_PORT,
 };
 use bnxt_re_backend::{OsContext, QpNum, Result};
 use bnxt_re_os::{Datagrams, Label, uncancelled};
@@ -28,15 +28,15 @@ pub struct UdpPort {
     empty_at: Option<Duration>,
 }
 
-fn envelope(label: &Label, interface: &Interface) -> Envelope {
+fn envelope(label: &Label, interface: &Interface) -> IpUdpFields {
     let ((source, source_port), family) = (label.sender(), interface.family());
     let number = |setting| label.get(setting).map_or(0, i32::from_ne_bytes);
-    Envelope {
+    IpUdpFields {
         source_port,
         hop_limit: number(family.hop_limit) as u8,
         traffic_class: number(family.traffic_class) as u8,
         flow_label: label.get(FLOW_INFO).map_or(0, u32::from_be_bytes) & 0xf_ffff,
-        ..Envelope::between(source, interface.gid())
+        ..IpUdpFields::between(source, interface.gid())
     }
 }
 
@@ -82,7 +82,7 @@ impl Port for UdpPort {
             for (identification, start) in (0..).zip(label.range.clone().step_by(size.max(1))) {
                 let range = start..label.range.end.min(start + size);
                 let (packet, envelope) =
-                    (&bytes[range.clone()], Envelope { identification, ..first });
+                    (&bytes[range.clone()], IpUdpFields { identification, ..first });
                 if self.member.is_probe(packet) {
                     let range = start + PROBE_BYTES..range.end;
                     let forwarded = self.member.receive_probe(packet);

@@ -14,7 +14,7 @@ use super::socket_table::{Slot, SocketId, SocketTable};
 use super::steering::{PROBE, Program};
 use crate::fabric::Fabric;
 use crate::fabric::member::BLOCKS;
-use crate::transport::roce::{Envelope, Interface};
+use crate::transport::roce::{Interface, IpUdpFields};
 use bnxt_re_os::{ForkGeneration, uncancelled};
 use nix::time::ClockId;
 use std::collections::BTreeSet;
@@ -139,7 +139,11 @@ impl GroupMember {
         }
     }
 
-    fn send_probes(&self, indices: Range<usize>, forwarded: Option<(SocketId, &Envelope, &[u8])>) {
+    fn send_probes(
+        &self,
+        indices: Range<usize>,
+        forwarded: Option<(SocketId, &IpUdpFields, &[u8])>,
+    ) {
         let secret = self.table.secret.to_ne_bytes();
         let mut probe = Probe { kind: [PROBE, 0, 0, 0], secret, ..Probe::new_zeroed() };
         if let Some((owner, envelope, _)) = forwarded {
@@ -182,7 +186,7 @@ impl GroupMember {
     pub fn forward(
         &mut self,
         block: u32,
-        envelope: &Envelope,
+        envelope: &IpUdpFields,
         packet: &[u8],
         was_steered: bool,
     ) -> bool {
@@ -214,7 +218,7 @@ impl GroupMember {
 
     /// Learns this socket's index from a probe. Returns its packet's envelope, if that is ours.
     #[cold]
-    pub fn receive_probe(&mut self, bytes: &[u8]) -> Option<Envelope> {
+    pub fn receive_probe(&mut self, bytes: &[u8]) -> Option<IpUdpFields> {
         let (probe, _) = Probe::read_from_prefix(bytes).ok()?;
         let index = probe.index.get() as u16;
         let was_guess = !std::mem::replace(&mut self.is_index_known, true);

@@ -1,7 +1,7 @@
 //! Sends packets with `sendmmsg` and UDP GSO, for the fewest passes through the kernel's stack.
 
 use super::socket::{DEFAULT_HOP_LIMIT, FLOW_INFO, GSO, Socket};
-use crate::transport::roce::{Batch, Envelope, Header, Interface, UDP_PORT};
+use crate::transport::roce::{Batch, Header, Interface, IpUdpFields, UDP_PORT};
 use bnxt_re_os::{Datagrams, Label, set_option};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -10,7 +10,7 @@ use std::os::fd::AsFd;
 
 /// The most segments that every kernel accepts in one GSO send.
 const MAX_SEGMENTS: usize = 64;
-const MAX_BYTES: usize = u16::MAX as usize - Envelope::MAX_BYTES;
+const MAX_BYTES: usize = u16::MAX as usize - IpUdpFields::MAX_BYTES;
 /// How long a batch waits for a full socket, before the rest of it is dropped.
 const SEND_TIMEOUT_MS: u8 = 2;
 
@@ -30,7 +30,7 @@ fn run_length(batch: &Batch, first: usize) -> usize {
     let (size, start) = (entries[0].range.len(), entries[0].range.start);
     let flow = |at: usize| {
         let qp = Header::destination(&batch.bytes[entries[at].range.clone()]);
-        (qp, Envelope { source_port: 0, identification: 0, ..entries[at].envelope })
+        (qp, IpUdpFields { source_port: 0, identification: 0, ..entries[at].envelope })
     };
     let follows = |&at: &usize| {
         let (before, entry) = (&entries[at - 1], &entries[at]);
@@ -77,7 +77,8 @@ impl Sender {
                 }
             }
             let (head, tail) = (&batch.entries[first], &batch.entries[first + count - 1]);
-            let Envelope { destination, hop_limit, traffic_class, flow_label, .. } = head.envelope;
+            let IpUdpFields { destination, hop_limit, traffic_class, flow_label, .. } =
+                head.envelope;
             let peer = self.interface.socket_address(destination, self.peer_port);
             let mut label = Label::to(peer, head.range.start..tail.range.end);
             if count > 1 {
@@ -141,7 +142,7 @@ mod tests {
         let mut sender = Sender { peer_port: address.port(), ..Sender::open(&interface).unwrap() };
         // The kernel refuses GSO on a socket that sends no checksums.
         set_option(sender.socket.as_fd(), (SOL_SOCKET, SO_NO_CHECK), 1).unwrap();
-        let envelope = Envelope::between(interface.gid(), interface.gid());
+        let envelope = IpUdpFields::between(interface.gid(), interface.gid());
         let mut batch = Batch::new(1 << 16);
         for (psn, to) in (0..).zip([64, 65, 65, 65, 66]) {
             let send = Operation::Request(WqeType::SEND);
@@ -149,7 +150,8 @@ mod tests {
             batch.push(envelope, &header, 256, |_| Ok::<_, ()>(())).unwrap();
         }
         sender.send(&mut batch);
-        let (envelope, mut room) = (Envelope { source_port: sender.port, ..envelope }, [0; 1024]);
+        let (envelope, mut room) =
+            (IpUdpFields { source_port: sender.port, ..envelope }, [0; 1024]);
         for (_, packet) in batch.packets() {
             let size = receiver.recv(&mut room).unwrap();
             assert_eq!(&room[..size], packet);

@@ -9,13 +9,13 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 /// Consumes fragments in order. Consuming one without writing a NAK acknowledges it.
 #[derive(Debug)]
-pub struct ServingRing {
+pub struct ResponderRing {
     memory: ShmRing,
     served: u32,
     naks: u32,
 }
 
-impl ServingRing {
+impl ResponderRing {
     /// The responder's end of a new ring.
     pub fn new(memory: ShmRing) -> Self {
         Self { memory, served: 0, naks: 0 }
@@ -86,13 +86,13 @@ impl ServingRing {
 
     /// The next fragment's tag and route, as a hint only: the peer can still change them.
     #[inline]
-    pub fn glance(&self) -> (Tag, Route) {
-        self.memory.glance(self.served)
+    pub fn hint(&self) -> (Tag, Route) {
+        self.memory.hint(self.served)
     }
 
-    /// As [`Self::glance`], for the tag of a later fragment.
-    pub fn glance_ahead(&self, ahead: u32) -> Tag {
-        self.memory.glance(self.served.wrapping_add(ahead)).0
+    /// As [`Self::hint`], for the tag of a later fragment.
+    pub fn hint_ahead(&self, ahead: u32) -> Tag {
+        self.memory.hint(self.served.wrapping_add(ahead)).0
     }
 
     /// The next fragment's operand and compare value.

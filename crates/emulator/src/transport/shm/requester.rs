@@ -14,7 +14,7 @@ const LONGEST_PREFETCH: u32 = 2048;
 
 /// Sends fragments in order. Each has a note `N`, which comes back with its response.
 #[derive(Debug)]
-pub struct RequestRing<N> {
+pub struct RequesterRing<N> {
     memory: ShmRing,
     /// Fragments sent.
     sent: u32,
@@ -37,22 +37,22 @@ pub struct RequestRing<N> {
 
 /// The response to one fragment, or to a run of similar ones.
 #[derive(Debug)]
-pub struct Answer<'a, N> {
+pub struct Response<'a, N> {
     /// The fragment's tag.
     pub tag: Tag,
     /// The note that it was sent with.
     pub note: N,
     /// How many fragments this covers. The note is the last one's.
     pub count: u32,
-    ring: &'a RequestRing<N>,
+    ring: &'a RequesterRing<N>,
     naks_pending: bool,
     pool_at: u32,
 }
 
-impl<N> Answer<'_, N> {
+impl<N> Response<'_, N> {
     /// Whether any NAK is pending. If not, [`Self::refusal`] is `None`.
     #[inline]
-    pub fn may_be_refused(&self) -> bool {
+    pub fn may_be_nak(&self) -> bool {
         self.naks_pending
     }
 
@@ -74,7 +74,7 @@ fn pooled(length: u32) -> u32 {
     if length <= SLOT_PAYLOAD { 0 } else { length.next_multiple_of(64) }
 }
 
-impl<N: Copy + Default> RequestRing<N> {
+impl<N: Copy + Default> RequesterRing<N> {
     /// The requester's end of a new ring.
     pub fn new(memory: ShmRing) -> Self {
         Self {
@@ -123,14 +123,14 @@ impl<N: Copy + Default> RequestRing<N> {
     /// Whether to poll for responses now: a signalled request or a NAK is pending. Polling for
     /// other responses would slow the responder, by taking the cache line that it writes for each.
     #[inline]
-    pub fn is_expecting(&self) -> bool {
+    pub fn needs_polling(&self) -> bool {
         Tag::from_bits(self.tags_sent).signalled()
             || self.memory.words()[NAKS].load(Relaxed) != self.naks_known.into()
     }
 
-    /// Makes [`Self::is_expecting`] true until the ring is empty, as a signalled request does.
+    /// Makes [`Self::needs_polling`] true until the ring is empty, as a signalled request does.
     #[inline]
-    pub fn expect_answers(&mut self) {
+    pub fn poll_for_responses(&mut self) {
         self.tags_sent |= Tag::new().with_signalled(true).into_bits();
     }
 
@@ -180,7 +180,7 @@ impl<N: Copy + Default> RequestRing<N> {
 
     /// Prefetches the next slot for writing, when a fragment is likely to follow.
     #[inline]
-    pub fn expect_send(&self) {
+    pub fn prefetch_next_slot(&self) {
         self.memory.prefetch_slot_for_write(self.sent);
     }
 
@@ -210,7 +210,7 @@ impl<N: Copy + Default> RequestRing<N> {
     /// responses, and the pool restarts from its beginning once they are all taken.
     #[cold]
     fn avoid_new_pages(&mut self) {
-        self.expect_answers();
+        self.poll_for_responses();
         let reached = ShmRing::end_of_pool_page(self.pool_used.min(POOL_BYTES));
         let is_all = reached >= POOL_BYTES;
         self.pool_committed = if is_all { u32::MAX } else { self.pool_committed.max(reached) };
@@ -233,12 +233,12 @@ impl<N: Copy + Default> RequestRing<N> {
 
     /// The next response that [`Self::refresh`] found.
     #[inline]
-    pub fn take(&mut self) -> Option<Answer<'_, N>> {
+    pub fn take(&mut self) -> Option<Response<'_, N>> {
         self.take_run(|_| false, |_, _| false)
     }
 
     /// Discards the leading responses that are to RoCE packets, which need no handling.
-    pub fn forget_packets(&mut self) {
+    pub fn discard_packet_responses(&mut self) {
         self.refresh();
         while self.notes[(self.taken % SLOTS) as usize].0.is_packet() && self.take().is_some() {}
     }
@@ -250,7 +250,7 @@ impl<N: Copy + Default> RequestRing<N> {
         &mut self,
         merges: impl Fn(Tag) -> bool,
         alike: impl Fn(&N, &N) -> bool,
-    ) -> Option<Answer<'_, N>> {
+    ) -> Option<Response<'_, N>> {
         if self.processed == self.taken {
             self.naks_taken = self.naks_known;
             if !self.is_waiting() {
@@ -272,6 +272,6 @@ impl<N: Copy + Default> RequestRing<N> {
         let pool_at = self.pool_freed & POOL_BYTES.wrapping_sub(1);
         self.pool_freed = self.pool_freed.wrapping_add(count * pooled(tag.length().into()));
         self.taken = end;
-        Some(Answer { tag, note, count, ring: self, naks_pending, pool_at })
+        Some(Response { tag, note, count, ring: self, naks_pending, pool_at })
     }
 }
