@@ -109,7 +109,7 @@ impl ReceiveFlags {
     /// Whether the CQE holds an immediate or a key.
     #[inline]
     pub const fn has_value(self) -> bool {
-        self.0 & Self::new().with_immediate(true).with_invalidated(true).0 != 0
+        self.0 & const { Self::new().with_immediate(true).with_invalidated(true).0 } != 0
     }
 }
 
@@ -143,7 +143,7 @@ impl CqeControl {
     #[inline]
     pub const fn is_successful(self, kind: CqeType) -> bool {
         const TYPE_AND_STATUS: u64 = CqeControl::new().with_kind(CqeType(15)).with_status(255).0;
-        self.0 & TYPE_AND_STATUS == Self::new().with_kind(kind).0
+        self.0 & TYPE_AND_STATUS == (kind.0 as u64) << Self::KIND_OFFSET
     }
 }
 

@@ -78,7 +78,7 @@ impl PsnEntry {
         let low = first.0 as u64
             | (opcode as u64) << Self::OPCODE_OFFSET
             | (next.0 as u64) << Self::NEXT_OFFSET;
-        Self(low as u128).with_start(start)
+        Self(low as u128 | (start as u128) << Self::START_OFFSET)
     }
 
     /// The words to store in the table.

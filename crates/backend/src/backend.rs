@@ -1,8 +1,8 @@
 //! The interface that a device gives to a driver.
 
 use super::{
-    AhId, Cause, CqId, CqSpec, DriverDiagnostic, Error, EventQueue, Gauge, Key, Path, PdId,
-    QpAttributes, QpNum, QpSpec, RegionFlags, RegionMemory, Result, SendIds, Side, SrqId, SrqSpec,
+    AhId, Cause, CqId, CqSpec, CqUsage, DriverDiagnostic, Error, EventQueue, Key, Path, PdId,
+    QpAttributes, QpNum, QpSpec, RegionFlags, RegionMemory, Result, Side, SrqId, SrqSpec,
     WindowType,
 };
 use bnxt_re_hw::Profile;
@@ -166,10 +166,11 @@ pub trait Backend: DoorbellPage {
     /// Logs a failure that only the driver has seen.
     fn explain(&self, diagnostic: DriverDiagnostic<'_>) {}
 
-    /// Lets explanations give the ids of a QP's sends. The driver must then [`Self::explain`]
-    /// that QP's failed receives and flushed requests.
-    fn name_sends(&self, qp: QpNum, ids: Arc<dyn SendIds>) {}
+    /// Shares a table of `wr_id`s, for which WQEs have no room, so that explanations can name a send.
+    /// Word `n` holds the id of the WQE with index `n` from before that WQE's doorbell until its
+    /// CQE. The driver must then [`Self::explain`] the QP's failed receives and flushed requests.
+    fn share_send_ids(&self, qp: QpNum, ids: Words) {}
 
-    /// Lets the device see how full a QP's CQs are, for `bnxt-re top`.
-    fn lend_gauge(&self, qp: QpNum, gauge: Arc<dyn Gauge>) {}
+    /// Shares the driver's counts for a CQ, so that the device can report how full it is.
+    fn share_cq_usage(&self, cq: CqId, usage: Arc<CqUsage>) {}
 }

@@ -96,9 +96,3 @@ pub enum DriverDiagnostic<'a> {
     /// A receive has failed, or a request has been flushed.
     Failed { qp: QpNum, request: Attempt, status: Status, cause: &'a Cause },
 }
-
-/// The ids of a QP's sends, which its WQEs have no room for.
-pub trait SendIds: Send + Sync {
-    /// The id of the send that CQEs count as `index`. No CQE may have finished it yet.
-    fn id(&self, index: u32) -> Option<u64>;
-}

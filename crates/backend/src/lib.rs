@@ -10,7 +10,6 @@ mod counters;
 mod diagnostic;
 mod error;
 mod events;
-mod gauge;
 mod identity;
 mod names;
 mod pending;
@@ -18,19 +17,20 @@ mod queues;
 mod region;
 mod reply;
 mod status;
+mod usage;
 
 pub use attributes::{
     Access, AttributeMask, GID_SLOTS, Mtu, Path, QpAttributes, QpState, Transport,
 };
 pub use backend::{Backend, DoorbellPage, Progress};
+pub use bnxt_re_os::{DoorbellRegister, QueueRegisters, Registered, Words};
 pub use calls::Call;
 pub use cause::{Cause, KeyFault, KeyRefusal, Refusal, RuleNumber, WqeFault};
 pub use counters::{Counters, Traffic};
-pub use diagnostic::{Attempt, DriverDiagnostic, SendIds, Subject};
+pub use diagnostic::{Attempt, DriverDiagnostic, Subject};
 pub use error::OsContext;
 pub use error::{Error, Result, within};
 pub use events::{AsyncEvent, EventQueue};
-pub use gauge::{Fill, Gauge};
 pub use identity::{Identity, device_name};
 pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType, gid_of};
 pub use pending::Event;
@@ -41,3 +41,4 @@ pub use queues::{
 pub use region::{MAX_REGION_BYTES, RawRange, RegionFlags, RegionMemory};
 pub use reply::Reply;
 pub use status::Status;
+pub use usage::{CqUsage, Fill};

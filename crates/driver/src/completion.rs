@@ -1,4 +1,4 @@
-//! Completions, as the driver gives them.
+//! Completions, as the driver returns them.
 
 use bnxt_re_backend::{Cause, QpNum, Status};
 use bnxt_re_hw::NetworkType;
@@ -68,7 +68,7 @@ bitflags::bitflags! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)] // The fields that are usually zero lie together.
 pub struct WorkCompletion {
-    /// The request's id.
+    /// The request's `wr_id`.
     pub id: u64,
     /// The QP that the request was on.
     pub qp: QpNum,
@@ -80,13 +80,13 @@ pub struct WorkCompletion {
     pub source_qp: QpNum,
     /// The hardware's own status.
     pub vendor_error: u32,
-    /// How it ended.
+    /// Whether it succeeded, or how it failed.
     pub status: Status,
-    /// The header that a datagram came under.
+    /// The type of a datagram's network header.
     pub network: NetworkType,
-    /// What came with it.
+    /// What came with a received message.
     pub flags: CompletionFlags,
-    /// What it was.
+    /// The operation.
     pub opcode: CompletionOpcode,
 }
 
@@ -111,7 +111,7 @@ impl WorkCompletion {
     }
 }
 
-/// A completion, and what comes back with it.
+/// A completion, and the tokens that it returns.
 #[derive(Debug)]
 pub struct Polled<T> {
     /// The completion.
@@ -120,6 +120,6 @@ pub struct Polled<T> {
     pub token: T,
     /// The tokens of the unsignalled requests before it.
     pub earlier: T,
-    /// On failure, why.
+    /// The cause of a failure, if the backend knows it.
     pub cause: Option<Arc<Cause>>,
 }

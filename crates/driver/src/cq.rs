@@ -1,13 +1,13 @@
 //! Completion queues: polling, flushing, arming and resizing.
 
 use super::cq_ring::{self, CqRing};
-use super::handle::{Handle, Table};
-use super::raw::Device;
-use super::retire::Attached;
-use super::shared::Shared;
+use super::handle::{QpHandle, QpTable};
+use super::raw::DeviceRef;
+use super::retire::QpEntry;
+use super::shared::QpShared;
 use super::{Polled, Status, Token, success};
 use bnxt_re_backend::{
-    Attempt, Backend, CqId, CqSpec, Error, Fill, Progress, Result, Side, check_cq_size,
+    Attempt, Backend, CqId, CqSpec, CqUsage, Error, Progress, Result, Side, check_cq_size,
 };
 use bnxt_re_hw::{
     Cqe, CqeType, Depths, DoorbellType, ReceiveStatus, RequesterCqe, RequesterStatus, cq_request,
@@ -20,34 +20,34 @@ use std::hint::cold_path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-/// A completion queue. Any thread may poll it, and one that keeps doing so takes no lock.
+/// A completion queue. Any thread may poll it. Its lock is biased, so a thread that polls it
+/// repeatedly needs no atomic read-modify-write.
 pub struct Cq<T: Token> {
     reader: BiasedLock<Reader<T>>,
     /// Whether `to_flush` may hold something.
     flush_wanted: AtomicBool,
     /// The handles of QPs with requests to flush: sends, then receives.
-    to_flush: Mutex<[VecDeque<Handle>; 2]>,
+    to_flush: Mutex<[VecDeque<QpHandle>; 2]>,
     id: CqId,
-    device: Device,
+    device: DeviceRef,
 }
 
 struct Reader<T: Token> {
     ring: CqRing,
-    qps: Table<T>,
-    capacity: u32,
+    qps: QpTable<T>,
 }
 
-/// What the quick part of a poll came upon.
+/// The result of [`Cq::poll_fast`].
 pub enum FastPoll<R> {
-    /// A completion, which it has delivered.
+    /// A completion was delivered, and this is what the sink returned.
     Found(R),
-    /// Nothing, though the device may have more once it has run.
+    /// The ring is empty. [`Cq::progress`] may add to it.
     Empty,
-    /// Something that it has left for the rest.
+    /// The slow path is needed: call [`Cq::poll_one_into`].
     Other,
 }
 
-/// A ring for `capacity` completions, and whether it is doubled.
+/// Maps a ring for `capacity` completions, and says whether it has twice that many entries.
 fn allocate(capacity: u32) -> Result<(Words, bool)> {
     check_cq_size(capacity)?;
     let (request, doubled) = cq_request(capacity);
@@ -60,15 +60,18 @@ fn is_good_receive(Cqe { control, .. }: &Cqe) -> bool {
 }
 
 impl<T: Token> Cq<T> {
-    /// Creates a queue that holds `capacity` completions.
+    /// Creates a CQ that holds `capacity` completions.
     pub fn create(device: Arc<dyn Backend>, capacity: u32) -> Result<Self> {
         let refused = |error| Attempt::of("create_cq").refused(error, &*device);
         let (ring, doubled) = allocate(capacity).map_err(refused)?;
         let spec = CqSpec { ring, registers: Arc::default() };
         let id = device.create_cq(spec.clone())?;
-        let device = Device::new(device);
-        let ring = CqRing::new(id, spec, doubled, device.clone());
-        let reader = Reader { ring, qps: Table::default(), capacity };
+        let device = DeviceRef::new(device);
+        let usage = Arc::new(CqUsage::default());
+        usage.set_capacity(capacity);
+        device.share_cq_usage(id, usage.clone());
+        let ring = CqRing::new(id, spec, doubled, usage, device.clone());
+        let reader = Reader { ring, qps: QpTable::default() };
         Ok(Self {
             reader: BiasedLock::new(reader, Barrier::new()),
             flush_wanted: AtomicBool::new(false),
@@ -91,13 +94,7 @@ impl<T: Token> Cq<T> {
 
     /// How many completions it holds.
     pub fn capacity(&self) -> u32 {
-        self.reader.lock().capacity
-    }
-
-    /// Its unread CQEs, unless another thread has its lock.
-    pub(super) fn try_fill(&self) -> Option<Fill> {
-        let reader = self.reader.try_lock()?;
-        Some(Fill { used: reader.ring.unread() as u32, size: reader.capacity })
+        self.reader.lock().ring.usage.capacity()
     }
 
     /// The CQEs, and the index of the next unread one, for inspection.
@@ -112,7 +109,7 @@ impl<T: Token> Cq<T> {
         self.poll_one_into(identity)
     }
 
-    /// Gives `sink` the next completion. It must not use this CQ.
+    /// Passes the next completion to `sink`, which must not use this CQ.
     #[inline(always)]
     pub fn poll_one_into<R>(&self, mut sink: impl FnMut(Polled<T>) -> R) -> Result<Option<R>> {
         self.read_or_progress(
@@ -123,19 +120,19 @@ impl<T: Token> Cq<T> {
                     FastPoll::Empty => return None,
                     FastPoll::Other => {}
                 }
-                // Returning it would put the quick path's result in memory as well.
+                // A return value would force the fast path's result into memory as well.
                 let mut polled = None;
-                self.poll_any(&mut polled);
+                self.poll_slow(&mut polled);
                 polled.take().map(&mut sink)
             },
         )
     }
 
-    /// The part of a poll that makes no call, for a caller that must keep its own frame small.
+    /// The fast path of a poll alone. It makes no call, so its caller needs no stack frame.
     #[inline(always)]
     pub fn poll_fast<R>(&self, sink: &mut impl FnMut(Polled<T>) -> R) -> FastPoll<R> {
         match self.reader.lock_as_bias_owner() {
-            Some(mut reader) => self.next_usual(&mut reader, sink),
+            Some(mut reader) => self.next_fast(&mut reader, sink),
             None => FastPoll::Other,
         }
     }
@@ -146,7 +143,8 @@ impl<T: Token> Cq<T> {
         self.device.progress(self.id)
     }
 
-    /// Gives `sink` up to `max` completions, and says how many. It must not use this CQ.
+    /// Passes up to `max` completions to `sink` and returns their number, as `ibv_poll_cq` does.
+    /// `sink` must not use this CQ.
     #[inline(always)]
     pub fn poll_cq(&self, max: usize, mut sink: impl FnMut(Polled<T>)) -> Result<usize> {
         let count = self.read_or_progress(
@@ -154,17 +152,17 @@ impl<T: Token> Cq<T> {
             || {
                 let (reader, mut count) = (&mut *self.reader.lock_unless_inherited()?, 0);
                 while count < max {
-                    match self.next_usual(reader, &mut sink) {
+                    match self.next_fast(reader, &mut sink) {
                         FastPoll::Found(()) => {}
                         FastPoll::Empty => break,
-                        // An SRQ's or a datagram's receive need not come back through a call.
+                        // SRQ and UD receives are common enough to handle inline.
                         FastPoll::Other => {
                             if let Some(cqe) = reader.ring.peek().filter(is_good_receive)
                                 && let Some(polled) =
-                                    success::any_receive(&mut reader.qps, cqe, &mut reader.ring)
+                                    success::receive_slow(&mut reader.qps, cqe, &mut reader.ring)
                             {
                                 sink(polled);
-                            } else if let Some(polled) = self.next_of_any_kind(reader) {
+                            } else if let Some(polled) = self.next_slow(reader) {
                                 sink(polled);
                             } else {
                                 break;
@@ -199,29 +197,30 @@ impl<T: Token> Cq<T> {
 
     #[cold]
     #[inline(never)]
-    fn poll_any(&self, polled: &mut Option<Polled<T>>) {
+    fn poll_slow(&self, polled: &mut Option<Polled<T>>) {
         if let Some(mut reader) = self.reader.lock_unless_inherited() {
-            *polled = self.next_of_any_kind(&mut reader);
+            *polled = self.next_slow(&mut reader);
             reader.ring.finish();
         }
     }
 
-    /// Delivers the next completion if it is of the two commonest kinds, which need no call.
+    /// Delivers the next completion if it is a successful signalled send, or a successful receive
+    /// on an RC QP's own queue.
     #[inline(always)]
-    fn next_usual<R>(
+    fn next_fast<R>(
         &self,
         reader: &mut Reader<T>,
         deliver: &mut impl FnMut(Polled<T>) -> R,
     ) -> FastPoll<R> {
         match reader.ring.peek_connected() {
             None if !self.flush_wanted.load(Acquire) => return FastPoll::Empty,
-            Some((cqe, place)) if cqe.control.is_successful(CqeType::REQUESTER) => {
-                if let Some(polled) = success::quick_send(&mut reader.qps, cqe, place) {
+            Some((cqe, head)) if cqe.control.is_successful(CqeType::REQUESTER) => {
+                if let Some(polled) = success::send_fast(&mut reader.qps, cqe, head) {
                     return FastPoll::Found(deliver(polled));
                 }
             }
-            Some((cqe, place)) if cqe.control.is_successful(CqeType::RC_RECEIVE) => {
-                if let Some(polled) = success::quick_receive(&mut reader.qps, cqe, place) {
+            Some((cqe, head)) if cqe.control.is_successful(CqeType::RC_RECEIVE) => {
+                if let Some(polled) = success::receive_fast(&mut reader.qps, cqe, head) {
                     return FastPoll::Found(deliver(polled));
                 }
             }
@@ -232,16 +231,16 @@ impl<T: Token> Cq<T> {
     }
 
     #[inline(never)]
-    fn next_of_any_kind(&self, reader: &mut Reader<T>) -> Option<Polled<T>> {
+    fn next_slow(&self, reader: &mut Reader<T>) -> Option<Polled<T>> {
         loop {
             let polled = match reader.ring.peek() {
                 None if !self.flush_wanted.load(Acquire) => return None,
                 None => self.flush(reader),
                 Some(cqe) if cqe.control.is_successful(CqeType::REQUESTER) => {
-                    success::any_send(&mut reader.qps, cqe, &mut reader.ring)
+                    success::send_slow(&mut reader.qps, cqe, &mut reader.ring)
                 }
                 Some(cqe) if is_good_receive(&cqe) => {
-                    success::any_receive(&mut reader.qps, cqe, &mut reader.ring)
+                    success::receive_slow(&mut reader.qps, cqe, &mut reader.ring)
                 }
                 Some(cqe) => self.on_failure(reader, cqe),
             };
@@ -254,51 +253,51 @@ impl<T: Token> Cq<T> {
     #[cold]
     fn on_failure(&self, reader: &mut Reader<T>, cqe: Cqe) -> Option<Polled<T>> {
         let (handle, kind, status) =
-            (Handle(cqe.handle()), cqe.control.kind(), cqe.control.status());
-        let Some(attached) = reader.qps.find_either(handle) else {
-            reader.ring.consume();
+            (QpHandle(cqe.handle()), cqe.control.kind(), cqe.control.status());
+        let Some(entry) = reader.qps.find_either(handle) else {
+            reader.ring.consume(cqe);
             return None;
         };
         // Sends before the one that failed have succeeded, and are retired first.
         let index = RequesterCqe::from_words(cqe.body).index.get();
-        if kind == CqeType::REQUESTER && attached.blames_later(index)
-            || kind == CqeType::TERMINAL && attached.finished_before(index)
+        if kind == CqeType::REQUESTER && entry.blames_later(index)
+            || kind == CqeType::TERMINAL && entry.finished_before(index)
         {
-            return attached.retire_send();
+            return entry.retire_send();
         }
-        reader.ring.consume();
+        reader.ring.consume(cqe);
         match kind {
             CqeType::REQUESTER => {
-                self.start_flush(attached, Side::Send);
-                attached.fail_send(RequesterStatus(status).into(), status, &*self.device)
+                self.start_flush(entry, Side::Send);
+                entry.fail_send(RequesterStatus(status).into(), status, &*self.device)
             }
             CqeType::RC_RECEIVE | CqeType::UD_RECEIVE => {
                 let status = ReceiveStatus(status);
-                // A datagram that is too long costs its receive, and nothing more.
+                // A datagram that is too long fails its receive, but not the QP.
                 if (kind, status) != (CqeType::UD_RECEIVE, ReceiveStatus::LOCAL_LENGTH) {
-                    self.start_flush(attached, Side::Receive);
+                    self.start_flush(entry, Side::Receive);
                 }
-                attached.fail_receive(cqe.control.tag(), status, &*self.device)
+                entry.fail_receive(cqe.control.tag(), status, &*self.device)
             }
             CqeType::TERMINAL => {
-                self.start_flush(attached, Side::Send);
-                self.start_flush(attached, Side::Receive);
+                self.start_flush(entry, Side::Send);
+                self.start_flush(entry, Side::Receive);
                 None
             }
             _ => None,
         }
     }
 
-    fn start_flush(&self, attached: &Attached<T>, side: Side) {
-        attached.shared.start_flushing(side);
-        let cq = attached.other_cq[side as usize].as_deref().unwrap_or(self);
-        cq.flush_if_failed(&attached.shared, side);
+    fn start_flush(&self, entry: &QpEntry<T>, side: Side) {
+        entry.shared.start_flushing(side);
+        let cq = entry.other_cq[side as usize].as_deref().unwrap_or(self);
+        cq.flush_if_failed(&entry.shared, side);
     }
 
-    /// If this side of the QP has failed, has later polls flush what it holds, and says so.
+    /// If this side of the QP has failed, schedules the flush of its requests and returns `true`.
     #[cold]
     #[inline(never)]
-    pub(super) fn flush_if_failed(&self, qp: &Shared, side: Side) -> bool {
+    pub(super) fn flush_if_failed(&self, qp: &QpShared, side: Side) -> bool {
         if !qp.is_flushing(side) {
             return false;
         }
@@ -322,11 +321,11 @@ impl<T: Token> Cq<T> {
         for side in [Side::Send, Side::Receive] {
             let queue = &mut to_flush[side as usize];
             while let Some(&handle) = queue.front() {
-                let attached = reader.qps.find(handle, side);
-                let flushing = attached.filter(|attached| attached.shared.is_flushing(side));
-                let polled = flushing.and_then(|attached| match (side, &attached.srq) {
-                    (Side::Send, _) => attached.fail_send(Status::Flushed, 0, &*self.device),
-                    (_, None) => attached.fail_receive(0, ReceiveStatus::OK, &*self.device),
+                let entry = reader.qps.find(handle, side);
+                let flushing = entry.filter(|entry| entry.shared.is_flushing(side));
+                let polled = flushing.and_then(|entry| match (side, &entry.srq) {
+                    (Side::Send, _) => entry.fail_send(Status::Flushed, 0, &*self.device),
+                    (_, None) => entry.fail_receive(0, ReceiveStatus::OK, &*self.device),
                     _ => None,
                 });
                 if polled.is_some() {
@@ -343,7 +342,7 @@ impl<T: Token> Cq<T> {
     /// completion that raised the last event raises none at the next arming.
     ///
     /// The device cannot see completions that the driver holds: flushes, and those carried
-    /// over a resize. If there are any, this gives `true` and the caller must raise the event.
+    /// over a resize. If there are any, this returns `true` and the caller must raise the event.
     pub fn arm(&self, solicited_only: bool) -> bool {
         let kind =
             if solicited_only { DoorbellType::CQ_ARM_SOLICITED } else { DoorbellType::CQ_ARM_ANY };
@@ -365,21 +364,21 @@ impl<T: Token> Cq<T> {
             return Err(refused(Error::Invalid(reason)));
         }
         reader.ring.switch_to(ring, doubled)?;
-        reader.capacity = capacity;
+        reader.ring.usage.set_capacity(capacity);
         Ok(())
     }
 
     /// Runs `change` on the table of QPs, with no poll under way.
-    pub(super) fn with_qps<R>(&self, change: impl FnOnce(&mut Table<T>) -> R) -> R {
+    pub(super) fn with_qps<R>(&self, change: impl FnOnce(&mut QpTable<T>) -> R) -> R {
         change(&mut self.reader.lock().qps)
     }
 
-    /// Forgets a stopped QP's completions and requests, and collects their tokens.
-    pub(super) fn purge(&self, handle: Handle, tokens: &mut T) {
+    /// Discards a stopped QP's completions and requests, and collects their tokens.
+    pub(super) fn purge(&self, handle: QpHandle, tokens: &mut T) {
         let reader = &mut *self.reader.lock();
         let purged = reader.ring.purge(handle.0);
-        if let Some(attached) = reader.qps.find_either(handle) {
-            attached.empty_into(tokens, &purged);
+        if let Some(entry) = reader.qps.find_either(handle) {
+            entry.empty_into(tokens, &purged);
         }
     }
 }

@@ -1,36 +1,54 @@
 //! Reading CQEs from a completion ring.
 
-use super::backlog::Backlog;
 use super::doorbell;
-use super::raw::{Cursor, Device, Place};
-use bnxt_re_backend::{CqId, CqSpec, OsContext, Result};
+use super::purge_index::PurgeIndex;
+use super::raw::{CqeCursor, CursorPosition, DeviceRef};
+use bnxt_re_backend::{CqId, CqSpec, CqUsage, OsContext, Result};
 use bnxt_re_hw::{Cqe, CqeControl, CqeType, Doorbell, DoorbellType};
 use bnxt_re_os::Words;
 use bnxt_re_os::sync::AtomicU64;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 type Entry = [AtomicU64; Cqe::WORDS];
 
 /// The reading end of a completion ring.
 ///
-/// It reads in runs, which end where the ring does or the doorbell is due.
+/// It reads in runs of consecutive entries. A run ends at the end of the ring or where a doorbell is
+/// due, so the fast path tests for both with one comparison.
 pub struct CqRing {
-    cursor: Cursor,
-    /// The phase of this lap's CQEs, as it lies in their last word.
+    cursor: CqeCursor,
+    /// The phase bit of valid CQEs on this pass through the ring.
     phase: u64,
     run_start: u32,
     /// CQEs from the start of the run until the doorbell is due.
     until_doorbell: u32,
-    /// Whether the doorbell can wait for half a ring. If not, each poll ends with one.
+    /// Whether the ring is twice the CQ's capacity, so that one doorbell per half ring is enough.
+    /// Otherwise each poll ends with a doorbell.
     doubled: bool,
     doorbell_owed: bool,
     /// If not zero, the cursor is in a copy of this many CQEs from before a resize.
     carried: u32,
-    /// Made by a purge, and dropped when positions start again.
-    backlog: Option<Box<Backlog>>,
+    /// Built by a purge, and dropped when the cursor wraps.
+    purge_index: Option<Box<PurgeIndex>>,
+    pub usage: Arc<CqUsage>,
     spec: CqSpec,
     id: CqId,
-    device: Device,
+    device: DeviceRef,
+}
+
+/// The oldest unread CQE's place in the ring.
+pub struct Head<'a> {
+    position: CursorPosition<'a>,
+    usage: &'a Arc<CqUsage>,
+}
+
+impl Head<'_> {
+    /// Consumes the CQE, unless it ends a run. [`CqRing::consume`] handles that case.
+    #[inline(always)]
+    pub fn try_consume(self) -> bool {
+        self.position.step().then(|| self.usage.count_taken(1)).is_some()
+    }
 }
 
 /// Maps room for `entries` CQEs.
@@ -55,17 +73,24 @@ fn read<const BODY: usize>(entry: &Entry, phase: u64) -> Option<Cqe> {
 }
 
 impl CqRing {
-    pub fn new(id: CqId, spec: CqSpec, doubled: bool, device: Device) -> Self {
+    pub fn new(
+        id: CqId,
+        spec: CqSpec,
+        doubled: bool,
+        usage: Arc<CqUsage>,
+        device: DeviceRef,
+    ) -> Self {
         spec.registers.be_prompt_if_asked();
         let mut ring = Self {
-            cursor: Cursor::new(spec.ring.clone(), 0..1),
+            cursor: CqeCursor::new(spec.ring.clone(), 0..1),
             phase: 1,
             run_start: 0,
             until_doorbell: 0,
             doubled,
             doorbell_owed: false,
             carried: 0,
-            backlog: None,
+            purge_index: None,
+            usage,
             spec,
             id,
             device,
@@ -106,21 +131,22 @@ impl CqRing {
     /// The oldest unread CQE.
     #[inline(always)]
     pub fn peek(&mut self) -> Option<Cqe> {
-        read::<3>(self.cursor.place().entry(), self.phase)
+        read::<3>(self.cursor.position().entry(), self.phase)
     }
 
-    /// As [`Self::peek`], without the word that only a datagram's CQE needs. A step from its
-    /// place consumes it, if that succeeds.
+    /// As [`Self::peek`], without the word that only a datagram's CQE needs.
     #[inline(always)]
-    pub fn peek_connected(&mut self) -> Option<(Cqe, Place<'_>)> {
-        let place = self.cursor.place();
-        Some((read::<2>(place.entry(), self.phase)?, place))
+    pub fn peek_connected(&mut self) -> Option<(Cqe, Head<'_>)> {
+        let position = self.cursor.position();
+        Some((read::<2>(position.entry(), self.phase)?, Head { position, usage: &self.usage }))
     }
 
-    /// Moves past the CQE that `peek` gave. The poll must end with [`Self::finish`].
+    /// Moves past the CQE that `peek` returned. The poll must end with [`Self::finish`].
     #[inline(always)]
-    pub fn consume(&mut self) {
-        if !self.cursor.place().step() {
+    pub fn consume(&mut self, cqe: Cqe) {
+        // The purge that blanked a CQE has counted it already.
+        self.usage.count_taken((cqe.handle() != 0).into());
+        if !self.cursor.position().step() {
             self.end_run();
         }
     }
@@ -129,14 +155,14 @@ impl CqRing {
     #[inline(never)]
     fn end_run(&mut self) {
         if std::mem::take(&mut self.carried) != 0 {
-            self.cursor = Cursor::new(self.spec.ring.clone(), 0..1);
-            self.backlog = None;
+            self.cursor = CqeCursor::new(self.spec.ring.clone(), 0..1);
+            self.purge_index = None;
             return self.start_run(0);
         }
         let next = self.cursor.index() + 1;
         let wraps = next == self.len();
         if wraps {
-            (self.phase, self.backlog) = (self.phase ^ 1, None);
+            (self.phase, self.purge_index) = (self.phase ^ 1, None);
         }
         self.until_doorbell -= next - self.run_start;
         self.doorbell_owed |= self.until_doorbell == 0;
@@ -146,7 +172,7 @@ impl CqRing {
         }
     }
 
-    /// Ends a poll that has used a CQE.
+    /// Ends a poll: rings the doorbell if one is due.
     #[inline(always)]
     pub fn finish(&mut self) {
         if self.doorbell_owed {
@@ -161,8 +187,8 @@ impl CqRing {
         doorbell::latch(&self.device, &self.spec.registers, self.head());
     }
 
-    /// The unread CQE at a position, with its entry. Positions go through what was carried, then
-    /// this lap and then the next.
+    /// The unread CQE at a position, with its entry. Positions number the CQEs carried over a
+    /// resize, then this pass through the ring, then the next pass.
     fn unread_at(&self, position: u32) -> Option<(&Entry, Cqe)> {
         let (ring, index, phase) = match position.checked_sub(self.carried) {
             _ if position < self.cursor.index() => return None,
@@ -190,12 +216,12 @@ impl CqRing {
         self.waiting().filter(|cqe| cqe.handle() != 0).count()
     }
 
-    /// Blanks a stopped QP's unread CQEs, so that polls pass over them, and returns them.
+    /// Zeroes the handle in a stopped QP's unread CQEs, so that polls skip them, and returns them.
     pub fn purge(&mut self, handle: u64) -> Vec<Cqe> {
-        let mut backlog = self.backlog.take().unwrap_or_default();
-        let mut position = backlog.end().max(self.cursor.index());
+        let mut purge_index = self.purge_index.take().unwrap_or_default();
+        let mut position = purge_index.end().max(self.cursor.index());
         while let Some((_, cqe)) = self.unread_at(position)
-            && backlog.note(position, cqe.handle()).is_some()
+            && purge_index.note(position, cqe.handle()).is_some()
         {
             position += 1;
         }
@@ -206,17 +232,19 @@ impl CqRing {
             entry[cqe.handle_word()].store(0, Relaxed);
             Some(cqe)
         };
-        let purged = backlog.take(handle).into_iter().chain(unnoted).filter_map(blank).collect();
-        self.backlog = Some(backlog);
-        // Otherwise a CQ that nobody polls would fill with blanks.
-        while self.peek().is_some_and(|cqe| cqe.handle() == 0) {
-            self.consume();
+        let purged: Vec<_> =
+            purge_index.take(handle).into_iter().chain(unnoted).filter_map(blank).collect();
+        self.purge_index = Some(purge_index);
+        self.usage.count_taken(purged.len() as u64);
+        // Otherwise a CQ that nobody polls would fill with blank CQEs.
+        while let Some(blank) = self.peek().filter(|cqe| cqe.handle() == 0) {
+            self.consume(blank);
         }
         self.finish();
         purged
     }
 
-    /// Has the device cut off to another ring, and keeps what is unread in this one.
+    /// Has the device switch to another ring, and carries this ring's unread CQEs over in a copy.
     pub fn switch_to(&mut self, ring: Words, doubled: bool) -> Result<()> {
         let (copy, mut carried) = (map(self.carried + self.len())?, 0);
         self.device.resize_cq(self.id, ring.clone())?;
@@ -226,9 +254,9 @@ impl CqRing {
             carried += 1;
         }
         let spec = CqSpec { ring, registers: self.spec.registers.clone() };
-        *self = Self::new(self.id, spec, doubled, self.device.clone());
+        *self = Self::new(self.id, spec, doubled, self.usage.clone(), self.device.clone());
         if carried != 0 {
-            (self.cursor, self.carried) = (Cursor::new(copy, 0..carried), carried);
+            (self.cursor, self.carried) = (CqeCursor::new(copy, 0..carried), carried);
         }
         self.signal(DoorbellType::CQ_CUT_OFF_ACK);
         Ok(())

@@ -1,11 +1,11 @@
 //! Ringing doorbells.
 
-use super::raw::Device;
+use super::raw::DeviceRef;
 use bnxt_re_backend::DoorbellPage;
 use bnxt_re_hw::Doorbell;
 use bnxt_re_os::{DoorbellRegister, QueueRegisters};
 
-/// Has the device act on a doorbell now.
+/// Rings a doorbell on which the device acts at once, in this thread.
 #[inline(always)]
 pub fn deliver(device: &(impl DoorbellPage + ?Sized), doorbell: Doorbell) {
     let register = DoorbellRegister::default();
@@ -13,9 +13,10 @@ pub fn deliver(device: &(impl DoorbellPage + ?Sized), doorbell: Doorbell) {
     device.doorbell(&register);
 }
 
-/// Leaves a doorbell for the device to find when it needs more room.
+/// Stores a doorbell in the queue's register, which the device reads when it runs out of entries.
+/// If the device watches that register, the doorbell is delivered instead.
 #[inline(always)]
-pub fn latch(device: &Device, registers: &QueueRegisters, doorbell: Doorbell) {
+pub fn latch(device: &DeviceRef, registers: &QueueRegisters, doorbell: Doorbell) {
     if registers.is_watched() {
         std::hint::cold_path();
         return deliver(&**device, doorbell);

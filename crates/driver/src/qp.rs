@@ -1,11 +1,10 @@
 //! Queue pairs: their creation, changes of state and teardown.
 
-use super::gauge::Loan;
-use super::handle::{Handle, Table};
+use super::handle::{QpHandle, QpTable};
 use super::raw::records;
-use super::retire::Attached;
-use super::shared::Shared;
-use super::{Cq, ReceiveQueue, SendQueue, Srq, Token, send};
+use super::retire::QpEntry;
+use super::shared::QpShared;
+use super::{Cq, ReceiveQueue, SendQueue, Srq, Token};
 use bnxt_re_backend::{
     Attempt, Capabilities, Error, OsContext, PdId, QpAttributes, QpNum, QpSpec, QpState,
     ReceiveRing, ReceiveSource, Result, Side, Transport,
@@ -14,13 +13,13 @@ use bnxt_re_hw::{Depths, ReceiveGeometry};
 use bnxt_re_os::Words;
 use std::sync::Arc;
 
-/// What a QP is made of.
+/// The arguments of [`Qp::create`], as in `ibv_qp_init_attr`.
 pub struct QpConfig<T: Token> {
-    /// The domain whose keys it uses.
+    /// Its protection domain.
     pub pd: PdId,
     /// RC or UD.
     pub transport: Transport,
-    /// How much it must hold.
+    /// The sizes to ask for.
     pub capabilities: Capabilities,
     /// Whether every send is signalled.
     pub signal_all: bool,
@@ -34,7 +33,7 @@ pub struct QpConfig<T: Token> {
 
 /// A queue pair. Dropping it stops the device, and only then frees its requests' tokens.
 pub struct Qp<T: Token> {
-    /// The rest of it, which is dropped first.
+    /// Its number, state and attributes. This is dropped first, which destroys the QP.
     pub control: QpControl<T>,
     /// Its send queue.
     pub send: SendQueue<T>,
@@ -42,40 +41,43 @@ pub struct Qp<T: Token> {
     pub receive: Option<ReceiveQueue<T>>,
 }
 
-/// A QP apart from its posting ends, which a user may want to lock one by one.
+/// A QP without its two work queues, so that a frontend can put each queue under its own lock.
 pub struct QpControl<T: Token> {
     number: QpNum,
     config: QpConfig<T>,
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<QpShared>,
     destroyed: bool,
-    _loan: Loan<T>,
 }
 
 impl<T: Token> QpConfig<T> {
-    /// Its one or two CQs, each with the side that gives the QP's place there.
+    /// Its one or two CQs, each with the side that selects the QP's index in that CQ's table.
     fn cqs(&self) -> impl Iterator<Item = (&Arc<Cq<T>>, Side)> {
         let count = if Arc::ptr_eq(&self.send_cq, &self.recv_cq) { 1 } else { 2 };
         [(&self.send_cq, Side::Send), (&self.recv_cq, Side::Receive)].into_iter().take(count)
     }
 
-    /// Takes a place in each CQ's table.
-    fn reserve(&self) -> Handle {
-        let places: Vec<usize> = self.cqs().map(|(cq, _)| cq.with_qps(Table::reserve)).collect();
-        Handle::new(places[0], places[places.len() - 1])
+    /// Reserves an entry in each CQ's table.
+    fn reserve(&self) -> QpHandle {
+        let indices: Vec<usize> = self.cqs().map(|(cq, _)| cq.with_qps(QpTable::reserve)).collect();
+        QpHandle::new(indices[0], indices[indices.len() - 1])
     }
 
-    fn vacate(&self, handle: Handle) {
+    fn vacate(&self, handle: QpHandle) {
         for (cq, side) in self.cqs() {
-            drop(cq.with_qps(|qps| qps.vacate(handle.place(side))));
+            drop(cq.with_qps(|qps| qps.vacate(handle.index(side))));
         }
     }
 }
 
-/// Maps two rings at once: mapping is most of what a QP costs, and short rings share a page.
-fn map_rings(first: usize, second: usize) -> std::io::Result<[Words; 2]> {
-    let between = first.next_multiple_of(records::APART / 8);
-    let both = Words::private(between + second)?;
-    Ok([both.part(0, first), both.part(between, second)])
+/// Maps arrays of these lengths together: `mmap` is most of a QP's cost, and short rings can share
+/// a page.
+fn map_together(lengths: [usize; 3]) -> std::io::Result<[Words; 3]> {
+    let padded = |len: usize| len.next_multiple_of(records::ALIGNMENT / 8);
+    let (all, mut end) = (Words::private(lengths.map(padded).iter().sum())?, 0);
+    Ok(lengths.map(|len| {
+        end += padded(len);
+        all.part(end - padded(len), len)
+    }))
 }
 
 impl<T: Token> Qp<T> {
@@ -97,8 +99,8 @@ impl<T: Token> Qp<T> {
         // Even an empty receive has one entry.
         let own = ReceiveGeometry::own(profile, Depths::Exact, max_recv_wr, max_recv_sge.max(1));
         let receive_words = if config.srq.is_some() { 0 } else { own.words() };
-        let [memory, ring] =
-            map_rings(geometry.words(), receive_words).in_order_to("map a QP").map_err(refused)?;
+        let lengths = [geometry.words(), receive_words, geometry.indices() as usize];
+        let [memory, ring, ids] = map_together(lengths).in_order_to("map a QP").map_err(refused)?;
         let source = match &config.srq {
             Some(srq) => ReceiveSource::Shared(srq.id()),
             None => {
@@ -123,29 +125,14 @@ impl<T: Token> Qp<T> {
         };
         let number = device.create_qp(spec).inspect_err(|_| config.vacate(handle))?;
 
-        device.name_sends(number, Arc::new(send_records.ids()));
+        device.share_send_ids(number, ids.clone());
 
-        let shared = Shared::new(handle);
-        let send = SendQueue::new(send::Parts {
-            qp: number,
-            memory,
-            geometry,
-            transport: config.transport,
-            limits,
-            signal_all: config.signal_all,
-            records: send_records,
-            shared: shared.clone(),
-            cq: config.send_cq.clone(),
-        });
+        let qp = QpControl { number, config, shared: QpShared::new(handle), destroyed: false };
+        let send = SendQueue::new(&qp, memory, geometry, send_records.with_ids(ids));
         let receive = match source {
-            ReceiveSource::Own(ring) => {
-                let (shared, cq) = (shared.clone(), config.recv_cq.clone());
-                Some(ReceiveQueue::new(number, ring, max_recv_sge, receive_records, shared, cq))
-            }
+            ReceiveSource::Own(ring) => Some(ReceiveQueue::new(&qp, ring, receive_records)),
             ReceiveSource::Shared(_) => None,
         };
-        let _loan = Loan::new(number, &config.send_cq, &config.recv_cq);
-        let qp = QpControl { number, config, shared, _loan, destroyed: false };
         qp.attach(Side::Send, |to| (to.sends, to.send_geometry) = (sends, Some(geometry)));
         qp.attach(Side::Receive, |to| (to.receives, to.srq) = (receives, qp.config.srq.clone()));
         Ok(Self { control: qp, send, receive })
@@ -172,16 +159,16 @@ impl<T: Token> std::ops::Deref for Qp<T> {
 }
 
 impl<T: Token> QpControl<T> {
-    fn attach(&self, side: Side, add_queue: impl FnOnce(&mut Attached<T>)) {
+    fn attach(&self, side: Side, add_queue: impl FnOnce(&mut QpEntry<T>)) {
         let QpConfig { send_cq, recv_cq, .. } = &self.config;
         let cqs = [send_cq, recv_cq];
         let cq = cqs[side as usize];
         cq.with_qps(|qps| {
-            let attached = qps.at(self.shared.handle.place(side));
-            (attached.handle, attached.qp) = (self.shared.handle, self.number);
-            attached.shared = self.shared.clone();
-            attached.other_cq = cqs.map(|other| (!Arc::ptr_eq(cq, other)).then(|| other.clone()));
-            add_queue(attached);
+            let entry = qps.at(self.shared.handle.index(side));
+            (entry.handle, entry.qp) = (self.shared.handle, self.number);
+            entry.shared = self.shared.clone();
+            entry.other_cq = cqs.map(|other| (!Arc::ptr_eq(cq, other)).then(|| other.clone()));
+            add_queue(entry);
         });
     }
 
@@ -191,7 +178,7 @@ impl<T: Token> QpControl<T> {
         self.number
     }
 
-    /// What it was made of, with the capabilities as granted.
+    /// The arguments that it was created with, with the capabilities as granted.
     pub fn config(&self) -> &QpConfig<T> {
         &self.config
     }
@@ -201,7 +188,7 @@ impl<T: Token> QpControl<T> {
         self.config.send_cq.device().query_qp(self.number)
     }
 
-    /// As [`Qp::modify`], given the same QP's posting ends.
+    /// As [`Qp::modify`], given the same QP's work queues.
     pub fn modify(
         &self,
         send: &mut SendQueue<T>,
@@ -209,7 +196,7 @@ impl<T: Token> QpControl<T> {
         change: &QpAttributes,
     ) -> Result<T> {
         let from = if change.state == Some(QpState::Rts) { self.query()?.state } else { None };
-        // One who says that it is in SQE may be right by the time that the device hears of it.
+        // If the caller claims SQE, the QP may have entered SQE by the time the device gets the call.
         let resuming = from.is_some() && [from, change.current_state].contains(&Some(QpState::Sqe));
         if resuming && send.outstanding() != 0 {
             let error = Error::Invalid(format!(
@@ -221,10 +208,10 @@ impl<T: Token> QpControl<T> {
             return Err(call.refused(error, &**self.config.send_cq.device()));
         }
         if resuming {
-            // A chain that was forgotten has been flushed, and the device must pass over it too.
+            // A leaked chain never rang its doorbell. Its WQEs were flushed, so the device must skip them.
             send.ring_doorbell();
         }
-        // A send may fail meanwhile, and the device must not leave SQE without us.
+        // A send may fail after the query. CUR_STATE keeps the device from leaving SQE unnoticed.
         let current_state = change
             .current_state
             .or(from.filter(|&from| (QpState::Rtr..QpState::Error).contains(&from)));
@@ -232,9 +219,9 @@ impl<T: Token> QpControl<T> {
             .send_cq
             .device()
             .modify_qp(self.number, &QpAttributes { current_state, ..*change })?;
-        send.follow(change);
+        send.apply(change);
         if let (Some(receive), Some(state)) = (receive, change.state) {
-            receive.follow(state);
+            receive.apply(state);
         }
         if resuming {
             self.shared.stop_flushing(Side::Send);
@@ -254,7 +241,7 @@ impl<T: Token> QpControl<T> {
 
     fn tear_down(&mut self) -> T {
         let device = self.config.send_cq.device();
-        // It fails in a fork child, where another thread may have left the CQs locked.
+        // `destroy_qp` fails in a fork child, where another thread may have left the CQs locked.
         if std::mem::replace(&mut self.destroyed, true) || device.destroy_qp(self.number).is_err() {
             return T::default();
         }

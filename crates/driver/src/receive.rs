@@ -1,10 +1,10 @@
-//! Posting to a QP's own receive queue.
+//! A QP's own receive queue, and the receive WQEs that it shares with SRQs.
 
 use super::raw::records::Producer;
 use super::retire::ReceiveRecord;
-use super::shared::Shared;
+use super::shared::QpShared;
 use super::wqe::{store, store_entries};
-use super::{Cq, Payload, Refused, Token, doorbell};
+use super::{Cq, Payload, QpControl, Refused, Token, doorbell};
 use bnxt_re_backend::{Attempt, Error, QpNum, QpState, ReceiveRing, Result, Side};
 use bnxt_re_hw::{Doorbell, DoorbellType, HEADER_SLOTS, ReceiveHeader, Sge};
 use bnxt_re_os::sync::AtomicU64;
@@ -16,15 +16,15 @@ pub struct ReceiveQueue<T: Token> {
     /// The next free entry, as the doorbell that would announce it.
     tail: Doorbell,
     max_sge: u32,
-    /// Whether its state and its sizes let it take a receive of one entry.
-    takes_whole: bool,
+    /// Whether the QP's state and sizes allow a receive of one scatter entry.
+    takes_single: bool,
     state: QpState,
     records: Producer<ReceiveRecord<T>>,
-    shared: Arc<Shared>,
+    shared: Arc<QpShared>,
     cq: Arc<Cq<T>>,
 }
 
-/// Refuses what no receive queue takes, and counts the scatter entries.
+/// Counts a receive's scatter entries. Refuses inline data, and more than `max_sge` entries.
 #[inline(always)]
 pub(super) fn count_entries<T>(data: &impl Payload<T>, max_sge: u32) -> Result<u32> {
     if data.is_inline() {
@@ -50,22 +50,20 @@ pub(super) fn write_wqe(
 
 impl<T: Token> ReceiveQueue<T> {
     pub(super) fn new(
-        qp: QpNum,
+        qp: &QpControl<T>,
         receives: ReceiveRing,
-        max_sge: u32,
         records: Producer<ReceiveRecord<T>>,
-        shared: Arc<Shared>,
-        cq: Arc<Cq<T>>,
     ) -> Self {
-        let tail = Doorbell::start(DoorbellType::RQ, qp.0);
-        let state = QpState::Reset;
-        Self { receives, tail, max_sge, takes_whole: false, state, records, shared, cq }
+        let (shared, cq) = (qp.shared.clone(), qp.config().recv_cq.clone());
+        let tail = Doorbell::start(DoorbellType::RQ, qp.number().0);
+        let (state, max_sge) = (QpState::Reset, qp.config().capabilities.max_recv_sge);
+        Self { receives, tail, max_sge, takes_single: false, state, records, shared, cq }
     }
 
-    /// Follows a change of state that the device has accepted.
-    pub(super) fn follow(&mut self, state: QpState) {
+    /// Applies a change of state that the device has accepted.
+    pub(super) fn apply(&mut self, state: QpState) {
         self.state = state;
-        self.takes_whole = state != QpState::Reset && self.max_sge > 0 && self.depth() > 0;
+        self.takes_single = state != QpState::Reset && self.max_sge > 0 && self.depth() > 0;
         if state == QpState::Reset {
             self.tail = Doorbell::start(DoorbellType::RQ, self.tail.id());
         }
@@ -79,7 +77,7 @@ impl<T: Token> ReceiveQueue<T> {
     /// returned, with the queue unchanged.
     #[inline(always)]
     pub(super) fn enqueue_fast<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<Doorbell, P> {
-        match self.takes_whole && data.is_single() && !data.is_inline() && data.measure().0 == 1 {
+        match self.takes_single && data.is_single() && !data.is_inline() && data.measure().0 == 1 {
             true => self.write(id, 1, data),
             false => Err(data),
         }
@@ -107,7 +105,7 @@ impl<T: Token> ReceiveQueue<T> {
         Err(Refused { error: call.refused(error, &**self.cq.device()), data })
     }
 
-    /// Writes a receive that has passed its checks, unless the queue is full. Gives the new tail.
+    /// Writes a receive that has passed its checks, unless the queue is full. Returns the new tail.
     #[inline(always)]
     fn write<P: Payload<T>>(&mut self, id: u64, entries: u32, data: P) -> Result<Doorbell, P> {
         let Some(vacancy) = self.records.vacancy() else {
@@ -131,7 +129,7 @@ impl<T: Token> ReceiveQueue<T> {
         Ok(tail)
     }
 
-    /// Rings the doorbell for all that has been pushed.
+    /// Rings the doorbell for every receive that has been pushed.
     #[inline(always)]
     pub fn ring_doorbell(&self) {
         if self.latch(self.tail) {
@@ -139,7 +137,8 @@ impl<T: Token> ReceiveQueue<T> {
         }
     }
 
-    /// Leaves the doorbell in its register, unless that is watched, and says whether that may not be enough.
+    /// Stores the doorbell in its register. Returns `true` if the device may also need a call:
+    /// it watches the register, or the queue may be flushing.
     #[inline(always)]
     pub(super) fn latch(&self, tail: Doorbell) -> bool {
         let registers = &*self.receives.registers;
@@ -152,7 +151,7 @@ impl<T: Token> ReceiveQueue<T> {
     #[cold]
     #[inline(never)]
     fn deliver_if_wanted(&self) {
-        // After a flush, the device wakes whoever waits on the CQ.
+        // A flush writes no CQE, so the device must hear the doorbell to wake the CQ's waiter.
         let flushed = self.cq.flush_if_failed(&self.shared, Side::Receive);
         if flushed || self.receives.registers.is_watched() {
             doorbell::deliver(&**self.cq.device(), self.tail);

@@ -21,34 +21,34 @@ bitflags::bitflags! {
 /// A send request without its data. Each opcode reads only the fields that it needs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SendRequest {
-    /// Comes back in the completion.
+    /// The `wr_id`, which comes back in the completion.
     pub id: u64,
-    /// What to do.
+    /// The operation.
     pub opcode: Opcode,
-    /// How.
+    /// Its flags.
     pub flags: SendFlags,
     /// The immediate, as an integer, or the key to invalidate.
     pub immediate: u32,
-    /// Where in the peer's memory.
+    /// The remote address of a WRITE, a READ or an atomic.
     pub address: u64,
-    /// The peer's key.
+    /// The remote key for that address.
     pub rkey: Key,
     /// The value to compare with, or the addend.
     pub compare_add: u64,
     /// The value to swap in.
     pub swap: u64,
-    /// On UD, where to.
+    /// The destination, which a UD QP needs.
     pub datagram: Option<Datagram>,
-    /// For a bind.
+    /// The arguments of [`Opcode::BIND_MW`].
     pub bind: Option<Bind>,
 }
 
 /// Where a datagram goes.
 #[derive(Clone, Copy, Debug)]
 pub struct Datagram {
-    /// The way there.
+    /// The address handle.
     pub ah: AhId,
-    /// The receiver.
+    /// The destination QP.
     pub qp: QpNum,
     /// The receiver's Q_Key. Bit 31 means the sender's own.
     pub qkey: u32,
@@ -73,11 +73,13 @@ pub struct Bind {
     pub zero_based: bool,
 }
 
-/// What the driver holds from a request's posting to its completion.
+/// A value that the driver holds from a request's posting to its completion, such as the owner of
+/// its buffers. A frontend that needs none uses `()`.
 pub trait Token: Default + Send + 'static {
-    /// Keeps an unsignalled request's token until a later request completes.
+    /// Adds a later token to this one. Unsignalled requests' tokens are collected in this way
+    /// until the next completion.
     fn absorb(&mut self, later: Self);
-    /// Gives up all that was absorbed.
+    /// Takes all that was absorbed, and leaves this token empty.
     fn release(&mut self) -> Self;
 }
 
@@ -97,13 +99,13 @@ pub trait Payload<T>: Sized {
         false
     }
 
-    /// Whether to post it by the path that is tuned for one piece. Either answer is correct.
+    /// A hint that there is one piece, which selects the fast path. Either answer is correct.
     #[inline(always)]
     fn is_single(&self) -> bool {
         true
     }
 
-    /// The number of pieces, and their bytes in all.
+    /// The number of pieces, and their total length.
     #[inline(always)]
     fn measure(&self) -> (usize, u64) {
         self.entries()
@@ -116,13 +118,13 @@ pub trait Payload<T>: Sized {
         std::iter::empty()
     }
 
-    /// The pieces, if inline. The driver asks only after it has accepted their measure.
+    /// The pieces, if inline. The driver calls this only after checking [`Self::measure`].
     #[inline(always)]
     fn bytes(&self) -> impl Iterator<Item = &[u8]> {
         std::iter::empty()
     }
 
-    /// What to hold while the request is outstanding.
+    /// The token to hold while the request is outstanding.
     fn into_token(self) -> T;
 }
 
@@ -143,7 +145,7 @@ impl<T: Token> Payload<T> for &[Sge] {
     }
 }
 
-/// Pieces to join in the WQE.
+/// Inline data: pieces that the driver copies into the WQE, one after another.
 #[derive(Clone, Copy, Debug)]
 pub struct Inline<'a>(pub &'a [&'a [u8]]);
 
@@ -174,9 +176,9 @@ impl<T: Token> Payload<T> for Inline<'_> {
     }
 }
 
-/// A request that was not posted. The queue is as it was.
+/// A request that was not posted. The queue is unchanged.
 pub struct Refused<D> {
-    /// Why.
+    /// Why it was refused.
     pub error: Error,
     /// The request's data, handed back.
     pub data: D,

@@ -1,8 +1,8 @@
 //! Matches CQEs with the requests that they finish.
 
-use super::handle::Handle;
+use super::handle::QpHandle;
 use super::raw::records::{Consumer, Oldest};
-use super::shared::Shared;
+use super::shared::QpShared;
 use super::{CompletionFlags, CompletionOpcode, Cq, Polled, Srq, Status, Token, WorkCompletion};
 use bnxt_re_backend::{Attempt, Backend, DriverDiagnostic, QpNum, Side};
 use bnxt_re_hw::{Cqe, CqeType, RcCqe, ReceiveStatus, SendGeometry, TerminalCqe, UdCqe, WqeFlags};
@@ -33,14 +33,14 @@ pub struct ReceiveRecord<T> {
     pub token: T,
 }
 
-/// What a CQ knows of a QP that completes on it. A side that completes elsewhere has no records.
-pub struct Attached<T: Token> {
-    pub handle: Handle,
+/// A CQ's entry for a QP that completes on it. A side that completes elsewhere has no records.
+pub struct QpEntry<T: Token> {
+    pub handle: QpHandle,
     pub qp: QpNum,
-    pub shared: Arc<Shared>,
-    /// It has a slot for each index, so its position counts WQEs as a CQE does.
+    pub shared: Arc<QpShared>,
+    /// One slot for each WQE index, so that its position is comparable with a CQE's index.
     pub sends: Consumer<SendRecord<T>>,
-    /// The send queue's shape, if sends complete here.
+    /// The send queue's geometry, if sends complete here.
     pub send_geometry: Option<SendGeometry>,
     /// The tokens of unsignalled requests since the last completion.
     unsignalled: T,
@@ -50,12 +50,12 @@ pub struct Attached<T: Token> {
     pub other_cq: [Option<Arc<Cq<T>>>; 2],
 }
 
-impl<T: Token> Attached<T> {
+impl<T: Token> QpEntry<T> {
     pub fn vacant() -> Self {
         Self {
-            handle: Handle::VACANT,
+            handle: QpHandle::VACANT,
             qp: QpNum(0),
-            shared: Shared::new(Handle::VACANT),
+            shared: QpShared::new(QpHandle::VACANT),
             sends: Consumer::default(),
             send_geometry: None,
             unsignalled: T::default(),
@@ -82,7 +82,7 @@ impl<T: Token> Attached<T> {
             && self.sends.distance_to(index.into()).is_some_and(|left| left > 0)
     }
 
-    /// Retires the oldest send as a success, if it is signalled and `allow` agrees. That is
+    /// Retires the oldest send as a success, if it is signalled and `allow` agrees. `allow` is
     /// given the index that a CQE for this send would have.
     #[inline(always)]
     pub fn retire_signalled(&mut self, allow: impl FnOnce(u16) -> bool) -> Option<Polled<T>> {
@@ -93,8 +93,8 @@ impl<T: Token> Attached<T> {
         Some(complete_send(oldest, self.qp, &self.shared, &mut self.unsignalled))
     }
 
-    /// Retires unsignalled sends as successes, up to `index`. It says whether it got there or
-    /// ran out of sends, rather than meeting a signalled one.
+    /// Retires unsignalled sends as successes, up to `index`. Returns `false` if it stops
+    /// at a signalled send first.
     pub fn retire_unsignalled(&mut self, index: usize) -> bool {
         while let Some(oldest) = self.sends.oldest() {
             if oldest.get().is_signalled() {
@@ -194,9 +194,9 @@ fn explain<T>(Polled { work, cause, .. }: &Polled<T>, device: &dyn Backend) {
     }
 }
 
-/// Takes a send's record, and then gives its slots back to the poster.
+/// Takes a send's record, and then gives its ring slots back to the posting thread.
 #[inline(always)]
-fn free<T>(oldest: Oldest<SendRecord<T>>, shared: &Shared) -> SendRecord<T> {
+fn free<T>(oldest: Oldest<SendRecord<T>>, shared: &QpShared) -> SendRecord<T> {
     let record = oldest.take();
     shared.freed_slots.store(record.filled_slots, Release);
     record
@@ -206,7 +206,7 @@ fn free<T>(oldest: Oldest<SendRecord<T>>, shared: &Shared) -> SendRecord<T> {
 fn complete_send<T: Token>(
     oldest: Oldest<SendRecord<T>>,
     qp: QpNum,
-    shared: &Shared,
+    shared: &QpShared,
     unsignalled: &mut T,
 ) -> Polled<T> {
     let earlier = unsignalled.release();

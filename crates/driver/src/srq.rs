@@ -1,6 +1,6 @@
 //! Shared receive queues.
 
-use super::raw::Device;
+use super::raw::DeviceRef;
 use super::receive::{count_entries, write_wqe};
 use super::retire::ReceiveRecord;
 use super::{Payload, Refused, Token, doorbell};
@@ -17,22 +17,22 @@ use std::sync::atomic::Ordering::Relaxed;
 
 const WQE_WORDS: usize = 2 * STATIC_SLOTS as usize;
 
-/// A receive queue that several QPs draw on. Any thread may post to it.
+/// A receive queue that several QPs share. Any thread may post to it.
 pub struct Srq<T: Token> {
     id: SrqId,
     receives: ReceiveRing,
     max_sge: u32,
     posted: BiasedLock<Posted<T>>,
-    device: Device,
+    device: DeviceRef,
 }
 
 struct Posted<T> {
     /// The next free entry, as the doorbell that would announce it.
     tail: Doorbell,
-    /// Receives finish in any order, so each has a tag, which indexes this.
+    /// Indexed by the tag in each WQE, since receives complete in any order.
     records: Vec<Option<ReceiveRecord<T>>>,
     free_tags: VecDeque<u32>,
-    /// A limit to arm once the queue holds more than that.
+    /// A limit to arm once the queue holds more receives than that.
     limit_to_arm: Option<u32>,
 }
 
@@ -42,7 +42,7 @@ impl<T: Token> Srq<T> {
         Self::create_with_limit(device, pd, max_wr, max_sge, 0)
     }
 
-    /// As [`Self::create`], with a first [limit](SrqSpec::limit).
+    /// As [`Self::create`], with an initial [limit](SrqSpec::limit).
     pub fn create_with_limit(
         device: Arc<dyn Backend>,
         pd: PdId,
@@ -65,7 +65,7 @@ impl<T: Token> Srq<T> {
             free_tags: (0..geometry.entries).collect(),
             limit_to_arm: None,
         };
-        let device = Device::new(device);
+        let device = DeviceRef::new(device);
         Ok(Self { id, receives, max_sge, posted: BiasedLock::new(posted, Barrier::new()), device })
     }
 
@@ -98,7 +98,7 @@ impl<T: Token> Srq<T> {
     /// Starts a chain of receives that share a doorbell. It holds the queue's lock.
     #[inline(always)]
     pub fn chain(&self) -> SrqChain<'_, T> {
-        SrqChain { srq: self, posted: self.posted.lock(), unannounced: false }
+        SrqChain { srq: self, posted: self.posted.lock(), needs_doorbell: false }
     }
 
     #[cold]
@@ -123,25 +123,24 @@ impl<T: Token> Drop for Srq<T> {
     }
 }
 
-/// Receives that one doorbell announces, when this is dropped.
+/// SRQ receives that share one doorbell, which rings when the chain is dropped.
 pub struct SrqChain<'a, T: Token> {
     srq: &'a Srq<T>,
     posted: BiasedGuard<'a, Posted<T>>,
-    unannounced: bool,
+    needs_doorbell: bool,
 }
 
 impl<T: Token> SrqChain<'_, T> {
-    /// Adds a receive.
     #[inline(always)]
     pub(super) fn enqueue<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
         let (receives, posted) = (&self.srq.receives, &mut *self.posted);
         let outstanding = posted.records.len() - posted.free_tags.len();
-        let admitted = count_entries(&data, self.srq.max_sge).and_then(|entries| {
+        let checked = count_entries(&data, self.srq.max_sge).and_then(|entries| {
             let tag = (posted.free_tags.len() > 1).then(|| posted.free_tags.pop_front()).flatten();
             tag.map(|tag| (entries, tag)).ok_or(Error::ReceiveQueueFull { outstanding })
         });
-        let (entries, tag) = match admitted {
-            Ok(admitted) => admitted,
+        let (entries, tag) = match checked {
+            Ok(checked) => checked,
             Err(error) => return Err(Refused { error: self.srq.refuse(id, error), data }),
         };
         let index = posted.tail.index();
@@ -150,7 +149,7 @@ impl<T: Token> SrqChain<'_, T> {
         write_wqe(wqe, ReceiveHeader::new((HEADER_SLOTS + entries) as u8, tag), data.entries());
         posted.records[tag as usize] = Some(ReceiveRecord { id, token: data.into_token() });
         posted.tail = posted.tail.advanced(1, receives.geometry.entries);
-        self.unannounced = true;
+        self.needs_doorbell = true;
         if let Some(limit) = posted.limit_to_arm.take_if(|limit| outstanding >= *limit as usize) {
             self.arm(limit);
         }
@@ -166,7 +165,7 @@ impl<T: Token> SrqChain<'_, T> {
 
     #[inline(always)]
     fn ring_doorbell(&mut self) {
-        if std::mem::take(&mut self.unannounced) {
+        if std::mem::take(&mut self.needs_doorbell) {
             doorbell::latch(&self.srq.device, &self.srq.receives.registers, self.posted.tail);
         }
     }

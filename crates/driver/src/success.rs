@@ -1,57 +1,62 @@
-//! What each kind of successful CQE does.
+//! Turns successful CQEs into completions.
 //!
-//! One for a send retires every WQE up to its index, over as many polls as that takes. The quick
-//! routines change nothing unless they give a completion.
+//! A requester CQE retires every WQE up to its index, over as many polls as that takes. The fast
+//! routines change nothing unless they return a completion.
 
-use super::cq_ring::CqRing;
-use super::handle::{Handle, Table};
-use super::raw::Place;
+use super::cq_ring::{CqRing, Head};
+use super::handle::{QpHandle, QpTable};
 use super::{Polled, Token};
 use bnxt_re_backend::Side;
 use bnxt_re_hw::{Cqe, CqeType, RcCqe, RequesterCqe};
 
-/// For an oldest send that is signalled.
+/// Handles a requester CQE if the QP's oldest send is signalled.
 #[inline(always)]
-pub fn quick_send<T: Token>(qps: &mut Table<T>, cqe: Cqe, place: Place) -> Option<Polled<T>> {
+pub fn send_fast<T: Token>(qps: &mut QpTable<T>, cqe: Cqe, head: Head) -> Option<Polled<T>> {
     let RequesterCqe { handle, index, .. } = RequesterCqe::from_words(cqe.body);
-    qps.find(Handle(handle.get()), Side::Send)?.retire_signalled(
+    qps.find(QpHandle(handle.get()), Side::Send)?.retire_signalled(
         #[inline(always)]
-        |reached| reached != index.get() || place.step(),
+        |reached| reached != index.get() || head.try_consume(),
     )
 }
 
-pub fn any_send<T: Token>(qps: &mut Table<T>, cqe: Cqe, ring: &mut CqRing) -> Option<Polled<T>> {
+/// Handles any requester CQE, and consumes it once its index is reached.
+pub fn send_slow<T: Token>(qps: &mut QpTable<T>, cqe: Cqe, ring: &mut CqRing) -> Option<Polled<T>> {
     let RequesterCqe { handle, index, .. } = RequesterCqe::from_words(cqe.body);
     let (mut polled, mut used_up) = (None, true);
-    if let Some(attached) = qps.find(Handle(handle.get()), Side::Send)
-        && !attached.retire_unsignalled(index.get().into())
+    if let Some(entry) = qps.find(QpHandle(handle.get()), Side::Send)
+        && !entry.retire_unsignalled(index.get().into())
     {
-        polled = attached.retire_signalled(|reached| {
+        polled = entry.retire_signalled(|reached| {
             used_up = reached == index.get();
             true
         });
     }
     if used_up {
-        ring.consume();
+        ring.consume(cqe);
     }
     polled
 }
 
-/// For a receive on an RC QP's own queue.
+/// Handles a receive on an RC QP's own queue.
 #[inline(always)]
-pub fn quick_receive<T: Token>(qps: &mut Table<T>, cqe: Cqe, place: Place) -> Option<Polled<T>> {
-    let attached = qps.find(Handle(RcCqe::from_words(cqe.body).handle.get()), Side::Receive)?;
-    let oldest = attached.receives.oldest()?;
-    if !place.step() {
+pub fn receive_fast<T: Token>(qps: &mut QpTable<T>, cqe: Cqe, head: Head) -> Option<Polled<T>> {
+    let entry = qps.find(QpHandle(RcCqe::from_words(cqe.body).handle.get()), Side::Receive)?;
+    let oldest = entry.receives.oldest()?;
+    if !head.try_consume() {
         return None;
     }
-    Some(oldest.take().complete(attached.qp, cqe, false))
+    Some(oldest.take().complete(entry.qp, cqe, false))
 }
 
+/// Handles any receive, including those on UD QPs and SRQs.
 #[inline(always)]
-pub fn any_receive<T: Token>(qps: &mut Table<T>, cqe: Cqe, ring: &mut CqRing) -> Option<Polled<T>> {
-    ring.consume();
-    let attached = qps.find(Handle(cqe.handle()), Side::Receive)?;
+pub fn receive_slow<T: Token>(
+    qps: &mut QpTable<T>,
+    cqe: Cqe,
+    ring: &mut CqRing,
+) -> Option<Polled<T>> {
+    ring.consume(cqe);
+    let entry = qps.find(QpHandle(cqe.handle()), Side::Receive)?;
     let datagram = cqe.control.kind() == CqeType::UD_RECEIVE;
-    Some(attached.pop_receive(cqe.control.tag())?.complete(attached.qp, cqe, datagram))
+    Some(entry.pop_receive(cqe.control.tag())?.complete(entry.qp, cqe, datagram))
 }

@@ -1,6 +1,6 @@
 //! Checks a send request, and writes its WQE.
 
-use super::opcode::{Form, Translation};
+use super::opcode::{DataUse, Translation};
 use super::{Bind, Payload, SendFlags, SendRequest};
 use bnxt_re_backend::{Access, Capabilities, Error, Transport, WindowType};
 use bnxt_re_hw::{
@@ -11,11 +11,11 @@ use bnxt_re_os::sync::AtomicU64;
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Lengths of inline data that take two loads and two stores.
-pub const BRIEF: RangeInclusive<usize> = 8..=16;
+/// The lengths of inline data that two loads and two stores can copy.
+pub const SHORT_INLINE: RangeInclusive<usize> = 8..=16;
 
-/// What one queue makes of a request.
-pub struct Rules {
+/// A send queue's limits and flags, against which requests are checked.
+pub struct Validator {
     max_sge: u32,
     max_inline: u64,
     /// The WQE's flags for each value of a request's.
@@ -24,7 +24,7 @@ pub struct Rules {
 
 /// Why a request is refused. Unlike an [`Error`], it costs nothing to make and to ignore.
 #[derive(Clone, Copy)]
-pub enum Fault {
+pub enum Violation {
     Opcode,
     TooManySges,
     InlineTooLong,
@@ -38,9 +38,9 @@ pub enum Fault {
     NoAddress,
 }
 
-/// What a valid request's WQE is like.
+/// The WQE of a request that has passed its checks.
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct WqeLayout {
     pub translation: Translation,
     pub transport: Transport,
     pub flags: WqeFlags,
@@ -50,15 +50,15 @@ pub struct Shape {
 }
 
 #[inline(always)]
-fn require(condition: bool, fault: Fault) -> Result<(), Fault> {
+fn require(condition: bool, violation: Violation) -> Result<(), Violation> {
     if !condition {
         std::hint::cold_path();
-        return Err(fault);
+        return Err(violation);
     }
     Ok(())
 }
 
-impl Rules {
+impl Validator {
     pub fn new(limits: Capabilities, signal_all: bool) -> Self {
         let flags = std::array::from_fn(|bits| {
             let (asked, mut flags) = (SendFlags::from_bits_retain(bits as u8), WqeFlags::empty());
@@ -77,13 +77,13 @@ impl Rules {
         translation: Translation,
         request: &SendRequest,
         data: &impl Payload<T>,
-    ) -> Result<Shape, Fault> {
+    ) -> Result<WqeLayout, Violation> {
         let ((entries, length), inline) = (data.measure(), data.is_inline());
-        require(inline || length <= MAX_MESSAGE.into(), Fault::TooLong)?;
-        require(entries <= self.max_sge as usize, Fault::TooManySges)?;
+        require(inline || length <= MAX_MESSAGE.into(), Violation::TooLong)?;
+        require(entries <= self.max_sge as usize, Violation::TooManySges)?;
         let data_slots = if inline {
-            require(length <= self.max_inline, Fault::InlineTooLong)?;
-            if BRIEF.contains(&(length as usize)) {
+            require(length <= self.max_inline, Violation::InlineTooLong)?;
+            if SHORT_INLINE.contains(&(length as usize)) {
                 1
             } else {
                 (length as u32).div_ceil(SLOT_BYTES)
@@ -91,73 +91,80 @@ impl Rules {
         } else {
             entries as u32
         };
-        let form = translation.form;
+        let data_use = translation.data_use;
         if transport == Transport::Ud {
             let sends = matches!(translation.kind, WqeType::SEND | WqeType::SEND_WITH_IMM);
-            require(sends, Fault::Opcode)?;
-            require(!request.flags.contains(SendFlags::FENCE), Fault::FencedDatagram)?;
-            require(request.datagram.is_some(), Fault::NoAddress)?;
-        } else if form == Form::Local {
-            require(data_slots == 0, Fault::LocalData)?;
+            require(sends, Violation::Opcode)?;
+            require(!request.flags.contains(SendFlags::FENCE), Violation::FencedDatagram)?;
+            require(request.datagram.is_some(), Violation::NoAddress)?;
+        } else if data_use == DataUse::Local {
+            require(data_slots == 0, Violation::LocalData)?;
             if translation.kind == WqeType::BIND {
-                let Some(bind) = &request.bind else { return Err(Fault::NoWindow) };
-                require(bind.length <= BindHeader::MAX_LENGTH, Fault::WindowTooLong)?;
+                let Some(bind) = &request.bind else { return Err(Violation::NoWindow) };
+                require(bind.length <= BindHeader::MAX_LENGTH, Violation::WindowTooLong)?;
             }
-        } else if form != Form::Carries {
-            require(!inline, Fault::InlineFetch)?;
-            require(form != Form::Atomic || (entries, length) == (1, 8), Fault::AtomicShape)?;
+        } else if data_use != DataUse::Sends {
+            require(!inline, Violation::InlineFetch)?;
+            require(
+                data_use != DataUse::Atomic || (entries, length) == (1, 8),
+                Violation::AtomicShape,
+            )?;
         }
         let flags = self.flags[usize::from(request.flags.bits() % 8)];
         let slots = HEADER_SLOTS + data_slots;
-        Ok(Shape { translation, transport, flags, slots, length: length as u32 })
+        Ok(WqeLayout { translation, transport, flags, slots, length: length as u32 })
     }
 
     #[cold]
     pub fn explain(
         &self,
-        fault: Fault,
+        violation: Violation,
         transport: Transport,
         request: &SendRequest,
         (entries, length): (usize, u64),
     ) -> Error {
-        match fault {
-            Fault::Opcode => Error::Opcode { opcode: request.opcode.0, transport },
-            Fault::TooManySges => Error::TooManySges { given: entries, limit: self.max_sge },
-            Fault::InlineTooLong => Error::InlineTooLong { length, limit: self.max_inline as u32 },
-            Fault::TooLong => Error::TooLong { length, limit: MAX_MESSAGE },
-            Fault::InlineFetch => Error::Malformed("a READ or an atomic cannot be inline"),
-            Fault::AtomicShape => Error::AtomicShape { entries, length },
-            Fault::LocalData => Error::Malformed("a bind or a local invalidation takes no data"),
-            Fault::NoWindow => Error::Malformed("a bind needs a window"),
-            Fault::WindowTooLong => Error::Limit {
+        match violation {
+            Violation::Opcode => Error::Opcode { opcode: request.opcode.0, transport },
+            Violation::TooManySges => Error::TooManySges { given: entries, limit: self.max_sge },
+            Violation::InlineTooLong => {
+                Error::InlineTooLong { length, limit: self.max_inline as u32 }
+            }
+            Violation::TooLong => Error::TooLong { length, limit: MAX_MESSAGE },
+            Violation::InlineFetch => Error::Malformed("a READ or an atomic cannot be inline"),
+            Violation::AtomicShape => Error::AtomicShape { entries, length },
+            Violation::LocalData => {
+                Error::Malformed("a bind or a local invalidation takes no data")
+            }
+            Violation::NoWindow => Error::Malformed("a bind needs a window"),
+            Violation::WindowTooLong => Error::Limit {
                 what: "the window's length",
                 asked: request.bind.map_or(0, |bind| bind.length),
                 limit: BindHeader::MAX_LENGTH,
             },
-            Fault::FencedDatagram => Error::Malformed("a datagram cannot be fenced"),
-            Fault::NoAddress => Error::Malformed("a datagram needs an address handle"),
+            Violation::FencedDatagram => Error::Malformed("a datagram cannot be fenced"),
+            Violation::NoAddress => Error::Malformed("a datagram needs an address handle"),
         }
     }
 }
 
-impl Shape {
+impl WqeLayout {
     #[inline(always)]
     pub fn words(&self) -> usize {
         2 * self.slots as usize
     }
 
-    /// Writes the request that this is the shape of, in [`Self::words`] words.
+    /// Writes the WQE, in [`Self::words`] words, for the request that was checked.
     #[inline(always)]
     pub fn write<T>(&self, wqe: &[AtomicU64], request: &SendRequest, data: &impl Payload<T>) {
         let (head, body) = wqe.split_at(2 * HEADER_SLOTS as usize);
-        let (Translation { kind, form, .. }, flags) = (self.translation, self.flags);
+        let (Translation { kind, data_use, .. }, flags) = (self.translation, self.flags);
         let inline = if data.is_inline() { WqeFlags::INLINE } else { WqeFlags::empty() };
         let control =
             WqeControl { kind, flags: flags | inline, size: self.slots as u8, reserved: 0 };
-        match (self.transport, form) {
+        match (self.transport, data_use) {
             (Transport::Ud, _) => store(head, datagram(control, request, self.length)),
-            (_, Form::Atomic) => store(head, atomic(control, request)),
-            (_, Form::Local) => store(head, local(kind, flags, request)),
+            (_, DataUse::Atomic) => store(head, atomic(control, request)),
+            (_, DataUse::Local) => store(head, local(kind, flags, request)),
             _ => store(head, rdma(control, request, self.length)),
         }
         if !data.is_inline() {
@@ -186,10 +193,10 @@ pub fn store_entries(to: &[AtomicU64], entries: impl Iterator<Item = Sge>) {
     }
 }
 
-/// Stores whole words, so that the device's loads are forwarded from them.
+/// Stores whole words, so that store-to-load forwarding works when the device reads them.
 #[inline(always)]
 fn store_bytes(to: &[AtomicU64], bytes: &[u8]) {
-    if BRIEF.contains(&bytes.len())
+    if SHORT_INLINE.contains(&bytes.len())
         && let [low, high, ..] = to
     {
         low.store(u64::from_ne_bytes(bytes.as_chunks().0[0]), Relaxed);

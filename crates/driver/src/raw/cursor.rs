@@ -1,4 +1,4 @@
-//! A place in a ring of CQEs.
+//! A cursor in a ring of CQEs.
 
 use bnxt_re_hw::Cqe;
 use bnxt_re_os::Words;
@@ -6,8 +6,8 @@ use bnxt_re_os::sync::AtomicU64;
 
 type Entry = [AtomicU64; Cqe::WORDS];
 
-/// Steps through a run of entries with one comparison for each.
-pub struct Cursor {
+/// Steps through a run of consecutive entries, with one comparison for each.
+pub struct CqeCursor {
     /// Always an entry of `ring`, and before `stop`.
     at: *const Entry,
     stop: *const Entry,
@@ -15,9 +15,9 @@ pub struct Cursor {
 }
 
 // SAFETY: it points only into its own `Words`, which is `Send`.
-unsafe impl Send for Cursor {}
+unsafe impl Send for CqeCursor {}
 
-impl Cursor {
+impl CqeCursor {
     /// At the first entry of `run`, which must not be empty.
     pub fn new(ring: Words, run: std::ops::Range<u32>) -> Self {
         let mut cursor = Self { at: std::ptr::null(), stop: std::ptr::null(), ring };
@@ -43,18 +43,18 @@ impl Cursor {
     }
 
     #[inline(always)]
-    pub fn place(&mut self) -> Place<'_> {
-        Place { at: self.at, cursor: self }
+    pub fn position(&mut self) -> CursorPosition<'_> {
+        CursorPosition { at: self.at, cursor: self }
     }
 }
 
-/// Where a cursor is, held in a register.
-pub struct Place<'a> {
+/// A copy of a cursor's position, which the compiler can keep in a register across atomic loads.
+pub struct CursorPosition<'a> {
     at: *const Entry,
-    cursor: &'a mut Cursor,
+    cursor: &'a mut CqeCursor,
 }
 
-impl Place<'_> {
+impl CursorPosition<'_> {
     #[inline(always)]
     pub fn entry(&self) -> &Entry {
         // SAFETY: `at` is an entry of the cursor's ring, whose words do not move.

@@ -4,24 +4,24 @@ use bnxt_re_backend::Backend;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-/// An `Arc<dyn _>` works out where its value is at every call. This remembers.
-pub struct Device<D: ?Sized = dyn Backend> {
+/// An `Arc<dyn _>` with its value's address cached. `Arc` computes that from the vtable at each call.
+pub struct DeviceRef<D: ?Sized = dyn Backend> {
     control: NonNull<D>,
     owner: Arc<D>,
 }
 
-// SAFETY: it gives only what its `Arc` would.
-unsafe impl<D: ?Sized + Send + Sync> Send for Device<D> {}
+// SAFETY: it gives the same shared access as its `Arc`.
+unsafe impl<D: ?Sized + Send + Sync> Send for DeviceRef<D> {}
 // SAFETY: as above.
-unsafe impl<D: ?Sized + Send + Sync> Sync for Device<D> {}
+unsafe impl<D: ?Sized + Send + Sync> Sync for DeviceRef<D> {}
 
-impl<D: ?Sized> Clone for Device<D> {
+impl<D: ?Sized> Clone for DeviceRef<D> {
     fn clone(&self) -> Self {
         Self::new(self.owner.clone())
     }
 }
 
-impl<D: ?Sized> Device<D> {
+impl<D: ?Sized> DeviceRef<D> {
     pub fn new(owner: Arc<D>) -> Self {
         Self { control: NonNull::from(&*owner), owner }
     }
@@ -31,7 +31,7 @@ impl<D: ?Sized> Device<D> {
     }
 }
 
-impl<D: ?Sized> std::ops::Deref for Device<D> {
+impl<D: ?Sized> std::ops::Deref for DeviceRef<D> {
     type Target = D;
 
     #[inline(always)]

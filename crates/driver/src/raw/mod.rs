@@ -1,10 +1,10 @@
-//! Small containers that check their bounds once, not at each use. This is all of the driver's
-//! `unsafe`, and each is safe to use in any way, but for the one rule of [`records::Ids`].
+//! Small containers that check their bounds once, not at each use. Each is safe to use in
+//! any way.
 #![allow(unsafe_code)]
 
 mod cursor;
 mod device;
 pub mod records;
 
-pub use cursor::{Cursor, Place};
-pub use device::Device;
+pub use cursor::{CqeCursor, CursorPosition};
+pub use device::DeviceRef;

@@ -1,64 +1,48 @@
-//! A queue that carries each request's record from the posting thread to the polling one.
+//! A single-producer, single-consumer queue that carries each request's record from the posting
+//! thread to the polling thread.
 //!
 //! Each slot has its own flag, which says which end owns it. So the ends share no index, and a
 //! queue that is kept full costs no more than an empty one.
 
-use crate::retire::SendRecord;
-use bnxt_re_backend::SendIds;
+use bnxt_re_os::Words;
 use memmap2::{MmapOptions, MmapRaw};
 use std::hint::cold_path;
 use std::io;
-use std::mem::{MaybeUninit, offset_of};
+use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 #[repr(C)]
 struct Slot<V> {
     /// While this is set, the value is there and only the consumer touches it.
     full: AtomicBool,
-    /// The position after this one. It comes with the value, to spare the consumer a test.
+    /// The next slot's index. The producer stores it, which spares the consumer a test for wrapping.
     next: u32,
     value: MaybeUninit<V>,
 }
 
-/// What each end has.
-struct End<V> {
-    slots: *mut Slot<V>,
-    /// Always below `len`.
-    position: usize,
+/// One end's view of the slots.
+struct Slots<V> {
+    first: *mut Slot<V>,
     len: usize,
     _mapping: Option<Arc<MmapRaw>>,
 }
 
 // SAFETY: an end moves values between threads, and lends one only through `&mut self`.
-unsafe impl<V: Send> Send for End<V> {}
+unsafe impl<V: Send> Send for Slots<V> {}
 // SAFETY: through `&self` it reads only flags.
-unsafe impl<V: Send> Sync for End<V> {}
+unsafe impl<V: Send> Sync for Slots<V> {}
 
-impl<V> End<V> {
-    #[inline(always)]
-    fn slot(&self) -> *mut Slot<V> {
-        self.slots.wrapping_add(self.position)
-    }
-
-    /// Whether the slot `ahead` of this end's is full.
-    fn is_full(&self, ahead: usize) -> bool {
+impl<V> Slots<V> {
+    /// Whether the slot at `position`, modulo their number, is full.
+    fn is_full(&self, position: usize) -> bool {
         // SAFETY: the slot is one of `len`.
-        unsafe { is_full(self.slots.wrapping_add((self.position + ahead) % self.len)) }
-    }
-
-    #[inline(always)]
-    fn next_position(&self) -> usize {
-        if self.position + 1 == self.len {
-            cold_path();
-            return 0;
-        }
-        self.position + 1
+        unsafe { is_full(self.first.wrapping_add(position % self.len)) }
     }
 }
 
-/// Acquires what the other end did to the value before it changed the flag.
+/// Loads a slot's flag, and acquires the other end's earlier accesses to the value.
 ///
 /// # Safety
 /// The slot's flag must be valid.
@@ -69,101 +53,94 @@ unsafe fn is_full<V>(slot: *const Slot<V>) -> bool {
 }
 
 /// Queues that start at multiples of this many bytes share no pair of cache lines.
-pub const APART: usize = 128;
+pub const ALIGNMENT: usize = 128;
 
 /// The two ends of a queue.
 pub type Queue<V> = (Producer<V>, Consumer<V>);
 
 /// Two queues in one mapping, of at least one slot each. Their pages are committed when touched.
 pub fn queues<A, B>(first: u32, second: u32) -> io::Result<(Queue<A>, Queue<B>)> {
-    const { assert!(align_of::<A>() <= APART && align_of::<B>() <= APART) };
+    const { assert!(align_of::<A>() <= ALIGNMENT && align_of::<B>() <= ALIGNMENT) };
     fn within<V>(mapping: &Arc<MmapRaw>, at: usize, len: usize) -> Queue<V> {
-        let slots = mapping.as_mut_ptr().wrapping_add(at).cast();
-        let end = || End { slots, position: 0, len, _mapping: Some(mapping.clone()) };
-        (Producer(end()), Consumer(end()))
+        let first = mapping.as_mut_ptr().wrapping_add(at).cast();
+        let slots = || Slots { first, len, _mapping: Some(mapping.clone()) };
+        (
+            Producer { slots: slots(), position: 0, ids: () },
+            Consumer { slots: slots(), current: first },
+        )
     }
     let (first, second) = (first.max(1) as usize, second.max(1) as usize);
-    let between = (first * size_of::<Slot<A>>()).next_multiple_of(APART);
+    let between = (first * size_of::<Slot<A>>()).next_multiple_of(ALIGNMENT);
     let mapping = MmapOptions::new().len(between + second * size_of::<Slot<B>>()).map_anon()?;
     let mapping = Arc::new(MmapRaw::from(mapping));
     Ok((within(&mapping, 0, first), within(&mapping, between, second)))
 }
 
-/// The end that adds values.
-pub struct Producer<V>(End<V>);
+/// The end that adds values. `Ids` is `Words` if it also keeps a table of their ids.
+pub struct Producer<V, Ids = ()> {
+    slots: Slots<V>,
+    /// Always below `slots.len`.
+    position: usize,
+    ids: Ids,
+}
 
-impl<V> Producer<V> {
+impl<V, Ids> Producer<V, Ids> {
     /// The next slot, unless the queue is full.
     #[inline(always)]
-    pub fn vacancy(&mut self) -> Option<Vacancy<'_, V>> {
-        let (slot, next) = (self.0.slot(), self.0.next_position());
+    pub fn vacancy(&mut self) -> Option<Vacancy<'_, V, Ids>> {
+        let (slot, mut next) = (self.slots.first.wrapping_add(self.position), self.position + 1);
+        if next == self.slots.len {
+            cold_path();
+            next = 0;
+        }
         // SAFETY: the slot is one of `len`.
-        (!unsafe { is_full(slot) }).then_some(Vacancy { slot, next, end: &mut self.0 })
+        (!unsafe { is_full(slot) }).then_some(Vacancy { slot, next, end: self })
     }
 
-    /// How many values wait. They are in the slots just behind this end's.
+    /// The number of values in the queue. They fill the slots just behind the producer's, so a
+    /// binary search finds them.
     pub fn waiting(&self) -> usize {
-        let (mut low, mut high) = (0, self.0.len);
+        let (mut low, mut high) = (0, self.slots.len);
         while low < high {
             let middle = low.midpoint(high);
-            if self.0.is_full(middle) { high = middle } else { low = middle + 1 }
+            if self.slots.is_full(self.position + middle) {
+                high = middle
+            } else {
+                low = middle + 1
+            }
         }
-        self.0.len - low
+        self.slots.len - low
     }
 
     /// Goes back to the first slot, as the consumer must once it has emptied the queue.
     pub fn rewind(&mut self) {
-        self.0.position = 0;
+        self.position = 0;
+    }
+
+    /// Adds a table of ids, with a word for each slot.
+    pub fn with_ids(self, ids: Words) -> Producer<V, Words> {
+        assert!(ids.all().len() >= self.slots.len);
+        Producer { slots: self.slots, position: self.position, ids }
     }
 }
 
-impl<T> Producer<SendRecord<T>> {
-    /// A view of the ids, for the device that this queue's requests go to.
-    pub fn ids(&self) -> Ids {
-        let mapping = self.0._mapping.clone().expect("a producer has a mapping");
-        Ids {
-            start: self.0.slots.addr() - mapping.as_ptr().addr(),
-            mapping,
-            len: self.0.len,
-            stride: size_of::<Slot<SendRecord<T>>>(),
-            offset: offset_of!(Slot<SendRecord<T>>, value) + offset_of!(SendRecord<T>, id),
-        }
-    }
-}
-
-/// The ids in a queue of send records, whatever their tokens.
-///
-/// The device must ask only about a request that it has yet to finish: the producer may be writing
-/// any other slot.
-pub struct Ids {
-    mapping: Arc<MmapRaw>,
-    start: usize,
-    len: usize,
-    stride: usize,
-    offset: usize,
-}
-
-impl SendIds for Ids {
-    fn id(&self, index: u32) -> Option<u64> {
-        let slot =
-            self.mapping.as_mut_ptr().wrapping_add(self.start + index as usize * self.stride);
-        // SAFETY: the slot is one of `len`, and starts with its flag. A full one has an aligned
-        // id, which is not written again while the device may ask for it.
-        unsafe {
-            ((index as usize) < self.len && is_full(slot.cast::<Slot<()>>()))
-                .then(|| AtomicU64::from_ptr(slot.add(self.offset).cast()).load(Relaxed))
-        }
+impl<V> Producer<V, Words> {
+    /// Stores the id of the next value in the table. If no value follows, the word is unused.
+    #[inline(always)]
+    pub fn store_id(&self, id: u64) {
+        // SAFETY: `position` is below the number of slots, and `with_ids` checked the table's length.
+        unsafe { self.ids.all().get_unchecked(self.position) }.store(id, Relaxed);
     }
 }
 
 /// An empty slot.
-pub struct Vacancy<'a, V> {
+pub struct Vacancy<'a, V, Ids> {
     slot: *mut Slot<V>,
     next: usize,
-    end: &'a mut End<V>,
+    end: &'a mut Producer<V, Ids>,
 }
 
-impl<'a, V> Vacancy<'a, V> {
+impl<'a, V, Ids> Vacancy<'a, V, Ids> {
     /// Puts in a value, which the consumer does not see yet.
     #[inline(always)]
     pub fn stage(self, value: V) -> Staged<'a, V> {
@@ -181,7 +158,7 @@ impl<'a, V> Vacancy<'a, V> {
     }
 }
 
-/// A value that is in its slot, and still the producer's.
+/// A value that is in its slot, but that the consumer cannot see yet.
 pub struct Staged<'a, V> {
     value: *mut V,
     full: &'a AtomicBool,
@@ -196,30 +173,38 @@ impl<V> Staged<'_, V> {
     }
 }
 
-/// The end that takes values. Dropping it drops those that wait.
-pub struct Consumer<V>(End<V>);
+/// The end that takes values. Dropping it drops the values in the queue.
+pub struct Consumer<V> {
+    slots: Slots<V>,
+    /// Always one of the slots. A pointer costs a poll one instruction less than an index.
+    current: *mut Slot<V>,
+}
+
+// SAFETY: `current` points into `slots`, which is `Send`.
+unsafe impl<V: Send> Send for Consumer<V> {}
 
 /// The end of a queue that never holds anything.
 impl<V> Default for Consumer<V> {
     fn default() -> Self {
         // Nothing but the flag of an empty slot is ever touched.
         static NEVER_FULL: AtomicBool = AtomicBool::new(false);
-        Self(End { slots: NEVER_FULL.as_ptr().cast(), position: 0, len: 1, _mapping: None })
+        let first = NEVER_FULL.as_ptr().cast();
+        Self { slots: Slots { first, len: 1, _mapping: None }, current: first }
     }
 }
 
 impl<V> Consumer<V> {
-    /// The value that has waited longest.
+    /// The oldest value.
     #[inline(always)]
     pub fn oldest(&mut self) -> Option<Oldest<'_, V>> {
-        let slot = self.0.slot();
+        let slot = self.current;
         // SAFETY: the slot is one of `len`.
         if !unsafe { is_full(slot) } {
             return None;
         }
         // SAFETY: it is full, so it is the one consumer's, and holds a position below `len`.
         let next = unsafe { (*slot).next } as usize;
-        Some(Oldest { slot, next, end: &mut self.0 })
+        Some(Oldest { slot, next, end: self })
     }
 
     #[inline(always)]
@@ -227,20 +212,24 @@ impl<V> Consumer<V> {
         Some(self.oldest()?.take())
     }
 
-    /// How many values there are to take before it is at `position`, if that many wait.
-    pub fn distance_to(&self, position: usize) -> Option<usize> {
-        let distance = (position + self.0.len - self.0.position) % self.0.len;
-        (position < self.0.len && self.holds(distance)).then_some(distance)
+    fn position(&self) -> usize {
+        (self.current.addr() - self.slots.first.addr()) / size_of::<Slot<V>>()
     }
 
-    /// Whether at least `count` values wait.
+    /// The number of values to take in order to reach `position`, if the queue holds that many.
+    pub fn distance_to(&self, position: usize) -> Option<usize> {
+        let distance = (position + self.slots.len - self.position()) % self.slots.len;
+        (position < self.slots.len && self.holds(distance)).then_some(distance)
+    }
+
+    /// Whether the queue holds at least `count` values.
     pub fn holds(&self, count: usize) -> bool {
-        count == 0 || count <= self.0.len && self.0.is_full(count - 1)
+        count == 0 || count <= self.slots.len && self.slots.is_full(self.position() + count - 1)
     }
 
     /// Goes back to the first slot.
     pub fn rewind(&mut self) {
-        self.0.position = 0;
+        self.current = self.slots.first;
     }
 }
 
@@ -254,7 +243,7 @@ impl<V> Drop for Consumer<V> {
 pub struct Oldest<'a, V> {
     slot: *mut Slot<V>,
     next: usize,
-    end: &'a mut End<V>,
+    end: &'a mut Consumer<V>,
 }
 
 impl<V> Oldest<'_, V> {
@@ -272,7 +261,7 @@ impl<V> Oldest<'_, V> {
 
     #[inline(always)]
     pub fn take(self) -> V {
-        self.end.position = self.next;
+        self.end.current = self.end.slots.first.wrapping_add(self.next);
         // SAFETY: as in `get`. Clearing the flag gives the slot back, so the value moves once.
         unsafe {
             let value = (*self.slot).value.assume_init_read();

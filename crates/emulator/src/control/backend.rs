@@ -13,10 +13,9 @@ use crate::port::{MAX_AH, MAX_CQ, MAX_QP};
 use crate::progress::SendPage;
 use crate::qp::{Placed, Placements, ReceiveReader};
 use bnxt_re_backend::{
-    AhId, Attempt, Backend, Call, Cause, CqId, CqSpec, DoorbellPage, DriverDiagnostic, Error,
-    EventQueue, Gauge, Key, Path, PdId, Progress, QpAttributes, QpNum, QpSpec, QpState,
-    ReceiveSource, RegionFlags, RegionMemory, Result, SendIds, Side, SrqId, SrqSpec, WindowType,
-    within,
+    AhId, Attempt, Backend, Call, Cause, CqId, CqSpec, CqUsage, DoorbellPage, DriverDiagnostic,
+    Error, EventQueue, Key, Path, PdId, Progress, QpAttributes, QpNum, QpSpec, QpState,
+    ReceiveSource, RegionFlags, RegionMemory, Result, Side, SrqId, SrqSpec, WindowType, within,
 };
 use bnxt_re_hw::Profile;
 use bnxt_re_os::Words;
@@ -406,12 +405,12 @@ impl Backend for Nic {
         });
     }
 
-    fn name_sends(&self, qp: QpNum, ids: Arc<dyn SendIds>) {
-        _ = self.with_qp(qp, |engine, slot| engine.qps[slot].name_sends(ids));
+    fn share_send_ids(&self, qp: QpNum, ids: Words) {
+        _ = self.with_qp(qp, |engine, slot| engine.qps[slot].set_send_ids(ids));
     }
 
-    fn lend_gauge(&self, qp: QpNum, gauge: Arc<dyn Gauge>) {
-        let _ = self.with_qp(qp, |engine, slot| engine.qps[slot].lend_gauge(gauge));
+    fn share_cq_usage(&self, cq: CqId, usage: Arc<CqUsage>) {
+        _ = self.with_cq(cq, |writer| writer.set_usage(usage));
     }
 
     fn doorbell_page(&self, qp: QpNum) -> Option<Arc<dyn DoorbellPage>> {

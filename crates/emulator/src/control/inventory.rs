@@ -76,7 +76,7 @@ impl Nic {
         drop(objects);
 
         for id in cqs {
-            if let Ok(capacity) = self.with_cq(id, |cq| cq.snapshot().unread.size) {
+            if let Ok(capacity) = self.with_cq(id, |cq| cq.entries() - 1) {
                 all.cqs.insert(id, CqResource { capacity, users: 0 });
             }
         }

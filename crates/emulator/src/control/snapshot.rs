@@ -44,26 +44,18 @@ impl Nic {
             cqs: BTreeMap::new(),
             explanations: self.explanations().unwrap_or_default(),
         };
-        let mut gauges = Vec::new();
         self.engines.each(|engine| {
             snapshot.counters += engine.counters();
             snapshot.qps.extend(engine.snapshot_qps());
             for (_, qp) in &engine.qps {
                 for cq in qp.cqs() {
                     snapshot.cqs.entry(cq).or_insert_with(|| {
-                        gauges.extend(qp.gauge().map(|gauge| (cq, gauge)));
                         engine.cx.cqs.with(cq.0, |writer| writer.snapshot()).unwrap_or_default()
                     });
                 }
             }
         });
         snapshot.taken = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Into::into);
-        // A driver's lock comes before an engine's, so none of those may be held here.
-        for (id, gauge) in gauges {
-            if let (Some(cq), Some(unread)) = (snapshot.cqs.get_mut(&id), gauge.unread(id)) {
-                (cq.unread, cq.is_exact) = (unread, true);
-            }
-        }
         let (member, mut owners) = (&self.common.member, HashMap::new());
         for qp in snapshot.qps.values_mut() {
             let (Some(peer), None) = (qp.peer, qp.peer_host) else { continue };

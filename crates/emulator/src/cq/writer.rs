@@ -1,7 +1,7 @@
 //! Writing CQEs, arming, and raising completion events.
 
 use super::{BusyPoll, notification};
-use bnxt_re_backend::{Cause, CqId, CqSpec, Error, EventQueue, Fill, Result};
+use bnxt_re_backend::{Cause, CqId, CqSpec, CqUsage, Error, EventQueue, Fill, Result};
 use bnxt_re_hw::{Cqe, CqeControl, CqeType, Doorbell, DoorbellType, MAX_CQE};
 use bnxt_re_os::{QueueRegisters, Words};
 use std::sync::Arc;
@@ -53,6 +53,7 @@ pub struct CqWriter {
     toggles: bool,
     id: CqId,
     registers: Arc<QueueRegisters>,
+    usage: Option<Arc<CqUsage>>,
     channel: Option<Arc<EventQueue<CqId>>>,
     pub(crate) busy_poll: Option<Arc<BusyPoll>>,
 }
@@ -83,6 +84,7 @@ impl CqWriter {
             toggles,
             id,
             registers,
+            usage: None,
             channel: None,
             busy_poll: None,
         })
@@ -98,17 +100,23 @@ impl CqWriter {
         self.channel = Some(channel);
     }
 
+    /// Sets the driver's counts, which make snapshots exact.
+    pub fn set_usage(&mut self, usage: Arc<CqUsage>) {
+        self.usage = Some(usage);
+    }
+
     /// Why the CQ has stopped, if it has.
     pub fn failure(&self) -> Option<Cause> {
         self.overrun.then_some(Cause::Overrun { cq: self.id, entries: self.entries - 1 })
     }
 
-    /// Its state, as of the driver's last doorbell.
+    /// The CQ's state, by the driver's counts or else by its last doorbell.
     pub fn snapshot(&self) -> CqSnapshot {
         let used = self.unread_from(self.registers.latched().index());
+        let exact = self.usage.as_ref().map(|usage| usage.fill(self.written()));
         CqSnapshot {
-            unread: Fill { used, size: self.entries - 1 },
-            is_exact: false,
+            unread: exact.unwrap_or(Fill { used, size: self.entries - 1 }),
+            is_exact: exact.is_some(),
             written: self.written(),
             is_armed: self.armed != Armed::No,
         }

@@ -4,10 +4,11 @@ use super::Qp;
 use crate::common::{Common, repeat_key};
 use crate::journal::Relevance;
 use crate::links::SendCursor;
-use bnxt_re_backend::{Attempt, Cause, Refusal, SendIds, Status};
+use bnxt_re_backend::{Attempt, Cause, Refusal, Status};
 use bnxt_re_hw::WqeType;
+use bnxt_re_os::Words;
 use std::mem::discriminant;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// Shorter waits are ordinary, or end in a failure that is explained.
@@ -17,7 +18,7 @@ const LONG_WAIT: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct History {
     /// Our own driver gives these, and also reports the receives that fail and what it flushes.
-    pub ids: Option<Arc<dyn SendIds>>,
+    pub ids: Option<Words>,
     /// The send that last failed, and how.
     failed_send: Option<(Attempt, Status, Cause)>,
 }
@@ -36,13 +37,14 @@ fn name(kind: WqeType) -> &'static str {
 }
 
 impl Qp {
-    pub fn name_sends(&mut self, ids: Arc<dyn SendIds>) {
+    pub fn set_send_ids(&mut self, ids: Words) {
         self.history.ids = Some(ids);
     }
 
     fn request_at(&self, at: SendCursor) -> Attempt {
         let kind = self.sq.wqe_at(at.wqe.slot()).map_or(WqeType::RECEIVE, |wqe| wqe.kind);
-        let id = self.history.ids.as_ref().and_then(|ids| ids.id(at.wqe.index()));
+        let word = self.history.ids.as_ref().and_then(|ids| ids.all().get(at.wqe.index() as usize));
+        let id = word.map(|id| id.load(Relaxed));
         Attempt { id, ..Attempt::of(name(kind)).on(self.number) }
     }
 

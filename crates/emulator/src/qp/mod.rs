@@ -29,8 +29,8 @@ use crate::hooks::Object;
 use crate::links::Links;
 use crate::timers::{RequesterId, Timer};
 use bnxt_re_backend::{
-    AsyncEvent, Cause, CqId, Gauge, PdId, QpAttributes, QpNum, QpSpec, QpState, ReceiveSource,
-    Result, Side, Transport,
+    AsyncEvent, Cause, CqId, PdId, QpAttributes, QpNum, QpSpec, QpState, ReceiveSource, Result,
+    Side, Transport,
 };
 use bnxt_re_hw::{Cqe, CqeControl, CqeType, Psn, TerminalCqe};
 use explain::History;
@@ -66,7 +66,6 @@ pub struct Qp {
     fault_state: Option<Box<FaultState>>,
     /// How many requests of the largest size its send queue holds.
     send_depth: u32,
-    gauge: Option<Arc<dyn Gauge>>,
     history: Box<History>,
 }
 
@@ -90,7 +89,6 @@ impl Qp {
             nth: cx.common.qps_made.fetch_add(1, Relaxed) + 1,
             fault_state: None,
             send_depth: spec.send_geometry.depth(),
-            gauge: None,
             history: Box::default(),
         };
         qp.sq.id = cx.next_id(slot);

@@ -4,8 +4,7 @@ use super::requester::Requester;
 use super::responder::ReceiveSource;
 use super::{Context, Qp};
 use crate::links::SendCursor;
-use bnxt_re_backend::{CqId, Fill, Gauge, Gid, QpNum, QpState, Refusal, SrqId, Transport};
-use std::sync::Arc;
+use bnxt_re_backend::{CqId, Fill, Gid, QpNum, QpState, Refusal, SrqId, Transport};
 
 const PSNS: u32 = 1 << 24;
 
@@ -67,14 +66,6 @@ fn unfinished(sq: &Requester, oldest: SendCursor) -> u32 {
 }
 
 impl Qp {
-    pub fn lend_gauge(&mut self, gauge: Arc<dyn Gauge>) {
-        self.gauge = Some(gauge);
-    }
-
-    pub fn gauge(&self) -> Option<Arc<dyn Gauge>> {
-        self.gauge.clone()
-    }
-
     /// `oldest` is where its oldest outstanding fragment began, if it has one in a link.
     pub fn snapshot(&self, oldest: Option<SendCursor>, cx: &mut Context) -> QpSnapshot {
         let oldest = oldest.unwrap_or(self.sq.next);

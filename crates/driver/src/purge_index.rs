@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-/// An index of a completion ring. Some of its CQEs may have been polled since.
+/// The positions of a ring's CQEs, by QP handle. Some of those CQEs may have been polled since.
 #[derive(Default)]
-pub struct Backlog {
+pub struct PurgeIndex {
     positions: HashMap<u64, Vec<u32>>,
     end: u32,
 }
 
-impl Backlog {
+impl PurgeIndex {
     /// The position after the last that was noted.
     pub fn end(&self) -> u32 {
         self.end
@@ -25,7 +25,7 @@ impl Backlog {
         Some(())
     }
 
-    /// Forgets a QP's positions, and gives them in order.
+    /// Removes a QP's positions, and returns them in order.
     pub fn take(&mut self, handle: u64) -> Vec<u32> {
         self.positions.remove(&handle).unwrap_or_default()
     }
