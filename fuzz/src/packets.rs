@@ -6,7 +6,7 @@
 use crate::input::Input;
 use crate::network::{Network, address, connect};
 use bnxt_re::hw::{Psn, WqeType};
-use bnxt_re_emulator::transport::roce::{Batch, Envelope, Header, Operation, Syndrome, icrc};
+use bnxt_re_emulator::transport::roce::{Batch, IpUdpFields, Header, Operation, Syndrome, icrc};
 use bnxt_re::*;
 use std::io::Write;
 use std::sync::LazyLock;
@@ -114,7 +114,7 @@ impl Scene {
     }
 
     fn send(&mut self, (header, bytes): (Header, usize), input: &mut Input<'_>) {
-        let envelope = Envelope::between(address(input.mostly(2)), address(1));
+        let envelope = IpUdpFields::between(address(input.mostly(2)), address(1));
         let (mut batch, bytes) = (Batch::new(Batch::LARGEST), input.mostly(bytes) % 4097);
         batch
             .push(envelope, &header, bytes, |mut room| room.write_all(&[1; 4096][..bytes]))
@@ -144,7 +144,7 @@ impl Scene {
         }
         let on_their_way = &mut PLUGGED.0.medium().on_their_way;
         let is_for_peer =
-            |_: &_, (envelope, _): &mut (Envelope, _)| envelope.destination != address(1);
+            |_: &_, (envelope, _): &mut (IpUdpFields, _)| envelope.destination != address(1);
         for (_, (mut envelope, packet)) in on_their_way.extract_if(.., is_for_peer) {
             let (header, _) = Header::decode(&packet).unwrap();
             assert!(icrc::check(&mut envelope, &packet));
@@ -160,7 +160,7 @@ impl Scene {
 pub fn run(bytes: &[u8]) {
     let ((network, pd), input) = (&*PLUGGED, &mut Input::new(bytes));
     Header::decode(bytes);
-    icrc::check(&mut Envelope::between(address(2), address(1)), bytes);
+    icrc::check(&mut IpUdpFields::between(address(2), address(1)), bytes);
     network.medium().on_their_way.clear();
     let (mtu, psn) =
         (input.pick(&[Mtu::B1024, Mtu::B256, Mtu::B4096]), 0xff_ffff - input.below(64) as u32);

@@ -4,7 +4,7 @@ use crate::network::{Network, address, connect};
 use crate::support::*;
 use bnxt_re::hw::{Psn, WqeType};
 use bnxt_re::*;
-use bnxt_re_emulator::transport::roce::{Batch, Capture, Envelope, Header, Operation, Syndrome};
+use bnxt_re_emulator::transport::roce::{Batch, Capture, Header, IpUdpFields, Operation, Syndrome};
 
 const FIRST: u32 = 0xff_fffe;
 /// Other devices have numbers that ours do not.
@@ -41,7 +41,7 @@ impl Responder {
 
     fn deliver(&self, host: u8, header: Header, payload: &[u8]) {
         let (mut batch, envelope) =
-            (Batch::new(Batch::LARGEST), Envelope::between(address(host), address(1)));
+            (Batch::new(Batch::LARGEST), IpUdpFields::between(address(host), address(1)));
         let fill = |mut room: &mut [u8]| std::io::Write::write_all(&mut room, payload);
         batch.push(envelope, &header, payload.len(), fill).unwrap();
         self.network.medium().carry(&mut batch);

@@ -3,7 +3,7 @@
 use bnxt_re::*;
 use bnxt_re_emulator::fabric::Member;
 use bnxt_re_emulator::transport::roce::{
-    Batch, DEFAULT_RECEIVE_BUFFER, Envelope, Header, Host, Port,
+    Batch, DEFAULT_RECEIVE_BUFFER, Header, Host, IpUdpFields, Port,
 };
 use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
@@ -29,7 +29,7 @@ pub struct Medium {
     pub fault_rates: FaultRates,
     pub random: fastrand::Rng,
     /// By time of arrival, and then of sending.
-    pub in_flight: BTreeMap<(Instant, u64), (Envelope, Vec<u8>)>,
+    pub in_flight: BTreeMap<(Instant, u64), (IpUdpFields, Vec<u8>)>,
     sent: u64,
     engines: HashMap<(Gid, QpNum), u8>,
     /// Without these, a socket holds any number of packets.
@@ -145,7 +145,7 @@ impl Medium {
                 let extra_delay =
                     if self.random.f64() < reordering { self.random.u32(1..20) } else { 0 };
                 // A socket does not report the IP identification.
-                let seen = Envelope { identification: 0, ..*envelope };
+                let seen = IpUdpFields { identification: 0, ..*envelope };
                 self.sent += 1;
                 let fits = |it: &mut SocketBuffers| {
                     it.admit(socket, self.sent, packet.len(), is_coalesced)
@@ -193,7 +193,7 @@ impl Port for Socket {
 
     fn receive(&mut self, batch: &mut Batch) {
         let Medium { now, in_flight, engines, buffers, .. } = &mut *self.network.medium();
-        let is_ours = |_: &_, (envelope, packet): &mut (Envelope, Vec<u8>)| {
+        let is_ours = |_: &_, (envelope, packet): &mut (IpUdpFields, Vec<u8>)| {
             let engine = engines.get(&(self.address, Header::destination(packet).unwrap()));
             envelope.destination == self.address && *engine.unwrap_or(&0) == self.engine
         };

@@ -2,7 +2,7 @@
 
 use bnxt_re::hw::{Psn, WqeType};
 use bnxt_re::{Key, QpNum};
-use bnxt_re_emulator::transport::roce::{Envelope, Header, Operation, Syndrome, icrc};
+use bnxt_re_emulator::transport::roce::{Header, IpUdpFields, Operation, Syndrome, icrc};
 use std::net::Ipv4Addr;
 
 /// Each packet's IPv4 and UDP headers, and the rest.
@@ -19,12 +19,12 @@ fn recording() -> Vec<(&'static [u8], &'static [u8])> {
 }
 
 /// The fields that a UDP socket reports.
-fn seen(headers: &[u8]) -> Envelope {
+fn seen(headers: &[u8]) -> IpUdpFields {
     let address = |at: usize| Ipv4Addr::from(*headers[at..].first_chunk::<4>().unwrap());
     let source_port = u16::from_be_bytes([headers[20], headers[21]]);
     let [source, destination] = [12, 16].map(|at| address(at).to_ipv6_mapped());
-    let usual = Envelope::between(source, destination);
-    Envelope { source_port, traffic_class: headers[1], hop_limit: headers[8], ..usual }
+    let usual = IpUdpFields::between(source, destination);
+    IpUdpFields { source_port, traffic_class: headers[1], hop_limit: headers[8], ..usual }
 }
 
 #[test]

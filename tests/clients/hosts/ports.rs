@@ -20,7 +20,7 @@ fn until(what: &str, mut is_true: impl FnMut() -> bool) {
     }
 }
 
-fn take(port: &mut Box<dyn Port>) -> Vec<(Envelope, Vec<u8>)> {
+fn take(port: &mut Box<dyn Port>) -> Vec<(IpUdpFields, Vec<u8>)> {
     let mut batch = Batch::new(2 << 16);
     port.receive(&mut batch);
     batch.packets().map(|(envelope, packet)| (*envelope, packet.to_vec())).collect()
@@ -185,9 +185,9 @@ fn qp_1_reaches_every_manager_and_nothing_else() {
 fn a_batch_arrives_as_it_left() {
     let bench = Bench::new();
     let mut ports = bench.ports(3);
-    let plain = Envelope::between(bench.host.address(), bench.host.address());
+    let plain = IpUdpFields::between(bench.host.address(), bench.host.address());
     let flow_label = if plain.is_ipv4() { 0 } else { 0xabcde };
-    let marked = Envelope { hop_limit: 9, traffic_class: 0xa4, flow_label, ..plain };
+    let marked = IpUdpFields { hop_limit: 9, traffic_class: 0xa4, flow_label, ..plain };
     // Each packet's port, size and envelope, and its place in its run.
     let plan = [
         (1, 1024, plain, 0),
@@ -216,7 +216,7 @@ fn a_batch_arrives_as_it_left() {
             arrived[port].extend(take(&mut ports[port]));
             !arrived[port].is_empty()
         });
-        assert_eq!(sent, Envelope { identification, source_port: sent.source_port, ..asked });
+        assert_eq!(sent, IpUdpFields { identification, source_port: sent.source_port, ..asked });
         assert_eq!(arrived[port].remove(0), (sent, packet.to_vec()));
         assert!(packet.ends_with(&icrc::of(&sent, packet).to_le_bytes()));
     }
@@ -243,7 +243,7 @@ fn a_packet_joined_to_anothers_reaches_its_owner() {
         setsockopt(&socket, UdpGsoSegment, &12).unwrap();
         socket.send_to(&packets.concat(), (address, UDP_PORT)).unwrap();
         for (port, packet) in ports.iter_mut().zip(packets) {
-            let is_it = |(envelope, got): (Envelope, _)| {
+            let is_it = |(envelope, got): (IpUdpFields, _)| {
                 assert_eq!(
                     (envelope.source_port, &got),
                     (socket.local_addr().unwrap().port(), &packet)

@@ -2,7 +2,9 @@
 
 use crate::protocol::Mad;
 use bnxt_re_backend::{Gid, Key, QpNum};
-use bnxt_re_emulator::transport::roce::{Batch, Capture, Envelope, Header, Operation, Port, icrc};
+use bnxt_re_emulator::transport::roce::{
+    Batch, Capture, Header, IpUdpFields, Operation, Port, icrc,
+};
 use bnxt_re_hw::{Psn, WqeType};
 use std::convert::Infallible;
 
@@ -29,7 +31,7 @@ impl Qp1 {
         let header = Header { key: QKEY, from: QP, ..Header::only(SEND, QP, self.psn) };
         self.psn = self.psn.plus(1);
         self.batch.entries.clear();
-        let Ok(()) = self.batch.push(Envelope::between(from, to), &header, Mad::BYTES, |room| {
+        let Ok(()) = self.batch.push(IpUdpFields::between(from, to), &header, Mad::BYTES, |room| {
             room.copy_from_slice(&mad.encode());
             Ok::<_, Infallible>(())
         });
@@ -57,7 +59,7 @@ impl Qp1 {
         if let Some(capture) = &self.capture {
             let each = self.batch.packets().zip(&read);
             let kept =
-                each.filter(|((_, packet), mad)| mad.is_some() || capture.admits_stray(packet));
+                each.filter(|((_, packet), mad)| mad.is_some() || capture.admits_unmatched(packet));
             capture.record(kept.map(|(packet, _)| packet));
         }
         Some(read.into_iter().flatten().collect())

@@ -6,7 +6,9 @@ use bnxt_re_backend::gid_of;
 use bnxt_re_cm::{Config, ConnectionManager, EventChannel, Mad, Uplink};
 use bnxt_re_emulator::Journal;
 use bnxt_re_emulator::fabric::Member;
-use bnxt_re_emulator::transport::roce::{Batch, Capture, Envelope, Header, Host, Operation, Port};
+use bnxt_re_emulator::transport::roce::{
+    Batch, Capture, Header, Host, IpUdpFields, Operation, Port,
+};
 use bnxt_re_hw::{Psn, WqeType};
 use std::os::fd::BorrowedFd;
 use std::path::Path;
@@ -35,7 +37,7 @@ pub fn start(
 #[derive(Debug)]
 struct InFlight {
     due: Instant,
-    envelope: Envelope,
+    envelope: IpUdpFields,
     packet: Vec<u8>,
     /// Picks which of the ports at the destination receives it.
     selector: usize,
@@ -57,7 +59,7 @@ pub struct State {
 }
 
 impl State {
-    fn carry(&mut self, envelope: Envelope, packet: &[u8]) {
+    fn carry(&mut self, envelope: IpUdpFields, packet: &[u8]) {
         let is_lost = self.losses > 0 || self.random.f32() < self.fault_rate;
         self.losses = self.losses.saturating_sub(1);
         if is_lost || !self.ports.contains(&Some(envelope.destination)) {
@@ -111,7 +113,7 @@ impl Network {
         let header = Header::only(Operation::Datagram(WqeType::SEND), QpNum(1), Psn::from_bits(0));
         let header = Header { key: Key(0x8001_0000), from: QpNum(1), ..header };
         let (mut batch, envelope) =
-            (Batch::new(Batch::LARGEST), Envelope::between(source, destination));
+            (Batch::new(Batch::LARGEST), IpUdpFields::between(source, destination));
         let fill = |room: &mut [u8]| std::io::Read::read_exact(&mut &*mad, room);
         batch.push(envelope, &header, mad.len(), fill).unwrap();
         batch.seal(0);
