@@ -28,17 +28,34 @@
 //! - A [`Region`] is memory that peers may read and write, so it is reached by copy or atomic.
 //! - A [`QueuePair`] connects to a peer's [`Endpoint`], and takes each [`Request`].
 //! - A [`CompletionQueue`] is polled, waited on, or awaited through its descriptor.
-//! - [`comm`] has jobs of several ranks, with messages, counters and one-sided windows.
+//! - The module `comm` has jobs of several ranks, with messages, counters and one-sided windows.
+//!
+//! # Features
+//!
+//! All three are on by default. Without them the crate builds faster, and keeps the verbs API
+//! between the processes of one host.
+//!
+//! | Feature | Adds | Variables that need it |
+//! | --- | --- | --- |
+//! | `comm` | The module `comm` | |
+//! | `roce` | RoCEv2 between hosts, and `Pcap` | `BNXT_RE_ADDRESS`, `BNXT_RE_PCAP` |
+//! | `diag` | `Faults`, `Trace` and the checker | `BNXT_RE_FAULTS`, `BNXT_RE_TRACE`, `BNXT_RE_CHECK` |
+//!
+//! If a variable asks for a feature that is off, opening a device fails with an error that names
+//! the feature.
 
 mod api;
+#[cfg(feature = "comm")]
 pub mod comm;
 
+#[cfg(feature = "roce")]
+pub use api::Pcap;
 pub use api::inspect;
 #[cfg(feature = "test-support")]
 pub use api::test_support;
 pub use api::{
     AddressHandle, BorrowedRegion, BorrowedSlice, Buffer, Buffers, Chain, Completion,
-    CompletionQueue, ConnectOptions, Destination, Device, DeviceBuilder, Endpoint, Pcap,
+    CompletionQueue, ConnectOptions, Destination, Device, DeviceBuilder, Endpoint,
     ProtectionDomain, QpBuilder, QueuePair, RawRegion, Region, RemoteAddress, Request,
     SharedReceiveQueue, Source, Window,
 };
@@ -47,6 +64,7 @@ pub use bnxt_re_backend::{
     Identity, Key, KeyFault, KeyRefusal, Mtu, OsContext, Path, PdId, QpAttributes, QpNum, QpState,
     Refusal, Result, RuleNumber, SrqId, Traffic, Transport, WindowType, WqeFault,
 };
+#[cfg(feature = "diag")]
 pub use bnxt_re_diag::{
     FaultError, Faults, Finding, Mistake, Severity, Trace, TraceOptions, TraceSummary,
 };

@@ -2,7 +2,6 @@
 
 use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
 use bnxt_re_backend::{AsyncEvent, Backend, Counters, Error, Gid, Mtu, Result};
-use bnxt_re_diag::{Checker, Faults, Finding, Injector};
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::{Explanation, GidEntry, Incident, Limits, Nic, RunningNic};
 use bnxt_re_hw::Profile;
@@ -134,26 +133,6 @@ impl Device {
     /// fatal event and dropped datagram, with repeats counted.
     pub fn explanations(&self) -> Result<Vec<Explanation>> {
         self.0.explanations()
-    }
-
-    /// The mistakes that [`DeviceBuilder::check`] has found so far. With that off, there are none.
-    pub fn findings(&self) -> Result<Vec<Finding>> {
-        Ok(self.0.hooks()?.map(Checker::findings).unwrap_or_default())
-    }
-
-    /// Adds fault rules to those that it has. From now on its requests take a slower way.
-    pub fn inject(&self, faults: &Faults) -> Result<()> {
-        Injector::of(&self.0)?.inject(faults)
-    }
-
-    /// Forgets its fault rules and its chaos, and ends their conditions. A fatal error stays.
-    pub fn clear_faults(&self) -> Result<()> {
-        Injector::of(&self.0).map(Injector::clear)
-    }
-
-    /// How often each of its fault rules has fired.
-    pub fn faults_fired(&self) -> Result<Vec<u64>> {
-        Injector::of(&self.0).map(Injector::fired)
     }
 
     /// Whether its port is active, as it is unless a fault has taken it down.

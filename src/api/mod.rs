@@ -7,9 +7,12 @@ mod completion;
 mod connect;
 mod cq;
 mod device;
+#[cfg(feature = "diag")]
+mod diagnostics;
 mod domain;
 pub mod inspect;
 mod opening;
+#[cfg(feature = "roce")]
 mod pcap;
 mod qp;
 mod raw;
@@ -30,6 +33,7 @@ pub use cq::CompletionQueue;
 pub use device::Device;
 pub use domain::{AddressHandle, ProtectionDomain};
 pub use opening::DeviceBuilder;
+#[cfg(feature = "roce")]
 pub use pcap::Pcap;
 pub use qp::{Chain, QueuePair};
 pub use raw::RawRegion;

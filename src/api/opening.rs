@@ -1,15 +1,12 @@
 //! Choosing how a device is opened.
 
-use super::{Device, Pcap};
+use super::Device;
 use bnxt_re_backend::{Identity, Result};
-use bnxt_re_diag::{Diagnostics, Faults, Trace};
 use bnxt_re_emulator::fabric::Fabric;
-use bnxt_re_emulator::transport::roce::{Host, UdpHost};
+use bnxt_re_emulator::transport::roce::UdpHost;
 use bnxt_re_emulator::{NicConfig, Outputs};
 use bnxt_re_hw::Profile;
-use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 /// Settings for opening a [`Device`]. What is not set comes from the environment, as
 /// `bnxt-re run` leaves it.
@@ -20,10 +17,9 @@ pub struct DeviceBuilder {
     profile: Option<Profile>,
     number: u8,
     rank: Option<u32>,
-    faults: Option<Faults>,
-    trace: Option<PathBuf>,
     pcap: Option<PathBuf>,
-    check: bool,
+    #[cfg(feature = "diag")]
+    pub(super) diagnostics: super::diagnostics::DiagnosticOptions,
     network: Network,
 }
 
@@ -33,8 +29,10 @@ enum Network {
     #[default]
     FromEnv,
     Absent,
-    At(IpAddr),
-    Given(Arc<dyn Host>),
+    #[cfg(feature = "roce")]
+    At(std::net::IpAddr),
+    #[cfg(feature = "test-support")]
+    Given(super::test_support::SharedHost),
 }
 
 impl DeviceBuilder {
@@ -58,23 +56,9 @@ impl DeviceBuilder {
         Self { rank: Some(rank), ..self }
     }
 
-    /// Injects these faults from the start.
-    pub fn faults(self, faults: Faults) -> Self {
-        Self { faults: Some(faults), ..self }
-    }
-
-    /// Has it look for bugs that pass by luck, which [`Device::findings`] gives.
-    pub fn check(self) -> Self {
-        Self { check: true, ..self }
-    }
-
-    /// Records its WQEs, doorbells and CQEs in this trace.
-    pub fn trace(self, trace: &Trace) -> Self {
-        Self { trace: Some(trace.recording().into()), ..self }
-    }
-
     /// Adds its packets to this file. Requests within the fabric then travel as packets too.
-    pub fn pcap(self, pcap: &Pcap) -> Self {
+    #[cfg(feature = "roce")]
+    pub fn pcap(self, pcap: &super::Pcap) -> Self {
         Self { pcap: Some(pcap.path().into()), ..self }
     }
 
@@ -83,7 +67,8 @@ impl DeviceBuilder {
     ///
     /// The devices of one fabric may share an address. RoCE has no authentication, so the network
     /// must be one that you trust.
-    pub fn address(self, address: impl Into<IpAddr>) -> Self {
+    #[cfg(feature = "roce")]
+    pub fn address(self, address: impl Into<std::net::IpAddr>) -> Self {
         Self { network: Network::At(address.into()), ..self }
     }
 
@@ -91,29 +76,29 @@ impl DeviceBuilder {
         Self { network: Network::Absent, ..self }
     }
 
-    /// Puts it on a network of a test's own making.
-    #[doc(hidden)]
-    pub fn host(self, host: Arc<dyn Host>) -> Self {
+    /// Puts it on a simulated network.
+    #[cfg(feature = "test-support")]
+    pub fn host(self, host: super::test_support::SharedHost) -> Self {
         Self { network: Network::Given(host), ..self }
     }
 
     /// Opens it.
     pub fn open(self) -> Result<Device> {
-        let (mut diagnostics, mut identity) =
-            (Diagnostics::from_env()?, Identity::here(self.number));
+        #[cfg(feature = "diag")]
+        let diagnostics = self.diagnostics.or_from_env()?;
+        #[cfg(not(feature = "diag"))]
+        refuse_diagnostics_in_env()?;
+        let mut identity = Identity::here(self.number);
         identity.rank = self.rank.or(identity.rank);
-        diagnostics.check |= self.check;
-        if let Some(faults) = self.faults {
-            diagnostics.faults = faults;
-        }
-        diagnostics.trace = self.trace.or(diagnostics.trace);
         let mut outputs = Outputs::from_env();
         outputs.pcap = self.pcap.or(outputs.pcap);
         let fabric = self.fabric.map_or_else(Fabric::from_env, Ok)?;
         let host = match self.network {
             Network::FromEnv => UdpHost::from_env(&fabric)?,
             Network::Absent => None,
+            #[cfg(feature = "roce")]
             Network::At(address) => Some(UdpHost::start(&fabric, address)?),
+            #[cfg(feature = "test-support")]
             Network::Given(host) => Some(host),
         };
         let config = NicConfig {
@@ -123,6 +108,23 @@ impl DeviceBuilder {
             outputs,
             host,
         };
-        diagnostics.open(config).map(Device::of)
+        #[cfg(feature = "diag")]
+        let nic = diagnostics.open(config);
+        #[cfg(not(feature = "diag"))]
+        let nic = bnxt_re_emulator::Nic::new(config).and_then(bnxt_re_emulator::RunningNic::start);
+        nic.map(Device::of)
     }
+}
+
+/// Fails if the environment asks for diagnostics, since a run without them would seem to pass.
+#[cfg(not(feature = "diag"))]
+fn refuse_diagnostics_in_env() -> Result<()> {
+    use bnxt_re_emulator::outputs::{env_path, env_switch};
+    let check = Some("BNXT_RE_CHECK").filter(|name| env_switch(name));
+    let other =
+        ["BNXT_RE_FAULTS", "BNXT_RE_TRACE"].into_iter().find(|name| env_path(name).is_some());
+    check.or(other).map_or(Ok(()), |name| {
+        let reason = format!("{name} is set, but bnxt-re was built without the `diag` feature");
+        Err(crate::Error::Invalid(reason))
+    })
 }

@@ -4,6 +4,9 @@
 
 use super::{Buffers, CompletionQueue, Device};
 
+/// A host on a simulated network, for [`DeviceBuilder::host`](super::DeviceBuilder::host).
+pub type SharedHost = std::sync::Arc<dyn bnxt_re_emulator::transport::roce::Host>;
+
 /// The driver's side of a CQ.
 pub fn cq(cq: &CompletionQueue) -> &bnxt_re_driver::Cq<Buffers> {
     cq.driver()
