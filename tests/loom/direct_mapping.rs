@@ -15,13 +15,13 @@ const KEY: Key = Key(0x1234);
 fn issued() -> (ShmRing, MappingTable, MappingHandle) {
     let ring = ShmRing::private().unwrap();
     let mut issuer = MappingTable::new(ring.clone());
-    let ticket = issuer.issue(KEY).unwrap();
-    (ring, issuer, ticket)
+    let handle = issuer.issue(KEY).unwrap();
+    (ring, issuer, handle)
 }
 
-fn wait_until_unused(ring: &ShmRing, ticket: MappingHandle) {
-    Barrier::new().heavy_everywhere();
-    while ticket.is_in_use(ring) {
+fn wait_until_unused(ring: &ShmRing, handle: MappingHandle) {
+    Barrier::new().heavy_global();
+    while handle.is_in_use(ring) {
         thread::yield_now();
     }
 }
@@ -29,13 +29,13 @@ fn wait_until_unused(ring: &ShmRing, ticket: MappingHandle) {
 /// Starts a requester that accesses the mapping twice, and returns how many accesses began.
 fn use_twice(
     ring: &ShmRing,
-    ticket: MappingHandle,
+    handle: MappingHandle,
     touch: impl Fn() + 'static,
 ) -> thread::JoinHandle<u32> {
     let ring = ring.clone();
     thread::spawn(move || {
         let once = |_: &u32| {
-            let access = ticket.enter(&ring, Barrier::new(), 16, 8);
+            let access = handle.enter(&ring, Barrier::new(), 16, 8);
             access.inspect(|_| touch()).map(|access| access.finish(1)).is_some()
         };
         (0..2).filter(once).count() as u32
@@ -46,19 +46,19 @@ fn use_twice(
 fn nothing_touches_memory_once_it_is_not_in_use() {
     for reissued in [false, true] {
         explore(5, move || {
-            let (ring, mut issuer, ticket) = issued();
+            let (ring, mut issuer, handle) = issued();
             // loom fails the model if two accesses to this are not ordered.
             let memory = Arc::new(UnsafeCell::new(()));
             let touch = move || memory.with_mut(|_| ());
-            let requester = use_twice(&ring, ticket, touch.clone());
-            issuer.revoke(ticket);
+            let requester = use_twice(&ring, handle, touch.clone());
+            issuer.revoke(handle);
             if reissued {
                 // The next ticket reuses the index, and must not revive the old ticket.
                 issuer.issue(Key(KEY.0 + 1)).unwrap();
             }
-            wait_until_unused(&ring, ticket);
+            wait_until_unused(&ring, handle);
             touch();
-            let packets = issuer.packets(ticket);
+            let packets = issuer.packets(handle);
             assert_eq!(packets, requester.join().unwrap());
         });
     }
@@ -67,16 +67,16 @@ fn nothing_touches_memory_once_it_is_not_in_use() {
 #[test]
 fn an_abandoned_access_ends_too() {
     explore(5, || {
-        let (ring, mut issuer, ticket) = issued();
+        let (ring, mut issuer, handle) = issued();
         let memory = Arc::new(UnsafeCell::new(()));
         let (mapped, peers_ring) = (memory.clone(), ring.clone());
         let requester = thread::spawn(move || {
-            if let Some(_access) = ticket.enter(&peers_ring, Barrier::new(), 16, 8) {
+            if let Some(_access) = handle.enter(&peers_ring, Barrier::new(), 16, 8) {
                 mapped.with_mut(|_| ());
             }
         });
-        issuer.revoke(ticket);
-        wait_until_unused(&ring, ticket);
+        issuer.revoke(handle);
+        wait_until_unused(&ring, handle);
         memory.with_mut(|_| ());
         requester.join().unwrap();
     });
@@ -85,19 +85,19 @@ fn an_abandoned_access_ends_too() {
 #[test]
 fn an_access_in_progress_publishes_its_own_range() {
     explore(5, || {
-        let (ring, mut issuer, ticket) = issued();
+        let (ring, mut issuer, handle) = issued();
         let (other, memory) =
             (issuer.issue(Key(KEY.0 + 1)).unwrap(), Arc::new(UnsafeCell::new(())));
         let (mapped, peers_ring) = (memory.clone(), ring.clone());
         let requester = thread::spawn(move || {
-            if let Some(_access) = ticket.enter(&peers_ring, Barrier::new(), 16, 8) {
+            if let Some(_access) = handle.enter(&peers_ring, Barrier::new(), 16, 8) {
                 mapped.with_mut(|_| ());
             }
             other.enter(&peers_ring, Barrier::new(), 64, 4);
         });
-        issuer.revoke(ticket);
-        Barrier::new().heavy_everywhere();
-        if ticket.part_in_use(&ring) != Some([16, 8]) {
+        issuer.revoke(handle);
+        Barrier::new().heavy_global();
+        if handle.part_in_use(&ring) != Some([16, 8]) {
             memory.with_mut(|_| ());
         }
         requester.join().unwrap();
@@ -107,15 +107,15 @@ fn an_access_in_progress_publishes_its_own_range() {
 #[test]
 fn a_successful_read_saw_nothing_from_after_revocation() {
     explore(5, || {
-        let (ring, mut issuer, ticket) = issued();
+        let (ring, mut issuer, handle) = issued();
         let memory = Arc::new(AtomicU32::new(0));
         let mapped = memory.clone();
         let requester = thread::spawn(move || {
-            let access = ticket.enter(&ring, Barrier::new(), 16, 8)?;
+            let access = handle.enter(&ring, Barrier::new(), 16, 8)?;
             Some(mapped.load(Relaxed)).filter(|_| access.is_still_live())
         });
-        issuer.revoke(ticket);
-        Barrier::new().heavy_everywhere();
+        issuer.revoke(handle);
+        Barrier::new().heavy_global();
         memory.store(1, Relaxed);
         assert_ne!(requester.join().unwrap(), Some(1));
     });

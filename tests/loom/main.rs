@@ -13,7 +13,7 @@ mod need_wakeup;
 mod shm_ring;
 mod staging;
 
-use bnxt_re_os::HEAVY_HALF_COMES;
+use bnxt_re_os::MODEL_HAS_HEAVY_FENCE;
 
 /// Checks every interleaving that has up to `preemptions` preemptions.
 fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
@@ -21,7 +21,7 @@ fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     builder.preemption_bound.get_or_insert(preemptions);
     builder.max_branches = 10_000;
     builder.check(move || {
-        HEAVY_HALF_COMES.set(true);
+        MODEL_HAS_HEAVY_FENCE.set(true);
         model();
     });
 }

@@ -4,7 +4,7 @@ use crate::explore;
 use bnxt_re_emulator::transport::shm::{
     Fragment, NeedWakeup, RequesterRing, ResponderRing, ShmRing,
 };
-use bnxt_re_os::{Barrier, HEAVY_HALF_COMES};
+use bnxt_re_os::{Barrier, MODEL_HAS_HEAVY_FENCE};
 use loom::thread;
 
 /// What the reader last told the writer.
@@ -28,12 +28,12 @@ fn begin(flag: NeedWakeup<'_>, start: Start, barrier: Barrier) {
         Start::Asleep => assert!(!flag.request_wakeup()),
         Start::Polling => flag.announce_polling(barrier),
     }
-    HEAVY_HALF_COMES.set(start == Start::Polling && barrier.is_asymmetric());
+    MODEL_HAS_HEAVY_FENCE.set(start == Start::Polling && barrier.is_asymmetric());
 }
 
 fn fall_asleep(flag: NeedWakeup<'_>, barrier: Barrier) {
     let heavy = flag.request_wakeup();
-    assert_eq!(heavy, HEAVY_HALF_COMES.get(), "the writer's free fence needs its other half");
+    assert_eq!(heavy, MODEL_HAS_HEAVY_FENCE.get(), "the writer's free fence needs its other half");
     NeedWakeup::fence_before_sleep(barrier, heavy);
 }
 

@@ -62,7 +62,7 @@ impl Requester {
             assert!(readable(self.channel.as_fd(), PATIENCE), "nothing was offered");
             if let Received::Message(Message::CrossMemory(offer), _) = self.channel.receive() {
                 assert_eq!(
-                    (offer.responder, offer.ticket.key),
+                    (offer.responder, offer.handle.key),
                     (self.qp.number(), region.remote().key)
                 );
                 return offer;
@@ -92,7 +92,7 @@ fn an_offer_is_made_only_where_a_write_would_be_accepted() {
 fn write_once(requester: &Requester, offer: CrossMemoryOffer) {
     let mut bytes = *b"an inlet";
     let source = Span::from(&mut bytes[..]);
-    requester.writer.write(&requester.memory, offer.ticket, offer.address, source).unwrap();
+    requester.writer.write(&requester.memory, offer.handle, offer.address, source).unwrap();
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn revoking_waits_for_a_running_writer_and_invalidates_a_stopped_ones_list() {
     let source = copy.unwrap().as_ptr().addr() as u64;
     let names_source = || memory.words().iter().any(|word| word.load(Relaxed) == source);
     assert!(names_source());
-    let _inside = offer.ticket.enter(memory, Barrier::new(), 0, 0).unwrap();
+    let _inside = offer.handle.enter(memory, Barrier::new(), 0, 0).unwrap();
     // Starting a thread may sleep, so the owner waits until that is over.
     let is_spinning = AtomicBool::new(false);
     std::thread::scope(|scope| {
@@ -118,7 +118,7 @@ fn revoking_waits_for_a_running_writer_and_invalidates_a_stopped_ones_list() {
         });
         is_spinning.store(true, Relaxed);
         let start = Instant::now();
-        while offer.ticket.is_live(memory) {
+        while offer.handle.is_live(memory) {
             assert!(start.elapsed() < PATIENCE);
         }
         let start = Instant::now();
@@ -138,7 +138,7 @@ fn revoking_does_not_wait_for_a_writer_that_has_hung_up_or_is_elsewhere() {
         let region = pd.region(8, Access::REMOTE).unwrap();
         let offer = requester.get(&region);
         write_once(&requester, offer);
-        let _inside = offer.ticket.enter(&requester.memory, Barrier::new(), 0, 0).unwrap();
+        let _inside = offer.handle.enter(&requester.memory, Barrier::new(), 0, 0).unwrap();
         let _channel = Some(requester.channel).filter(|_| !hangs_up);
         let (owner, start) = (std::thread::spawn(|| region.revoke()), Instant::now());
         while !owner.is_finished() {
@@ -182,10 +182,10 @@ fn a_write_bypasses_the_ring_only_with_a_proof_and_behind_no_other_request() {
             };
             for (key, challenge) in [(forged, address), (proven, request.challenge)] {
                 let responder_end = CrossMemoryTarget::open(&channel, challenge).unwrap();
-                let (ticket, proof) = (issuer.issue(key).unwrap(), responder_end.proof());
+                let (handle, proof) = (issuer.issue(key).unwrap(), responder_end.proof());
                 let (requester, responder) = (qp.number(), QpNum(route.from()));
                 let offer = CrossMemoryOffer {
-                    ticket,
+                    handle,
                     requester,
                     responder,
                     start: 0,

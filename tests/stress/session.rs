@@ -4,7 +4,7 @@ use crate::board::{Board, Tally};
 use crate::script::{LONGEST, Mix};
 use crate::support::{Memory, PATIENCE};
 use bnxt_re::*;
-use bnxt_re_os::Uninherited;
+use bnxt_re_os::CloseOnFork;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -52,11 +52,11 @@ pub enum Ending {
 pub struct Gone;
 
 /// A socket that a `fork` child does not keep open.
-pub struct ControlSocket(Uninherited<UnixStream>);
+pub struct ControlSocket(CloseOnFork<UnixStream>);
 
 impl ControlSocket {
     pub fn open(open: impl FnOnce() -> std::io::Result<UnixStream>) -> Result<Self, Gone> {
-        let socket = Uninherited::open(open).map_err(|_| Gone)?;
+        let socket = CloseOnFork::open(open).map_err(|_| Gone)?;
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         Ok(Self(socket))
     }

@@ -9,7 +9,7 @@ use crate::support::*;
 use crate::usage::Usage;
 use crate::{requester, responder};
 use bnxt_re::*;
-use bnxt_re_os::Uninherited;
+use bnxt_re_os::CloseOnFork;
 use fastrand::Rng;
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::socket::{Shutdown, shutdown};
@@ -163,7 +163,7 @@ pub fn work(line: &mut Line) {
     let alone = Usage::now();
 
     let _ = std::fs::remove_file(board.socket(slot));
-    let listener = Uninherited::open(|| UnixListener::bind(board.socket(slot))).unwrap();
+    let listener = CloseOnFork::open(|| UnixListener::bind(board.socket(slot))).unwrap();
     listener.set_nonblocking(true).unwrap();
     // A worker with no requesters and the `Absent` mode never polls while its memory is used.
     let (requesters, fixed_mode) = match slot {

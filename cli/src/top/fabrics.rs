@@ -35,7 +35,7 @@ fn entries(folder: Option<PathBuf>) -> impl Iterator<Item = (String, PathBuf)> {
 
 fn examine(path: PathBuf, scratch: Option<PathBuf>) -> Option<InUse> {
     let fabric = Fabric::at(path.is_dir().then_some(path)?).ok()?;
-    let devices = fabric.population().ok().filter(|&devices| devices != 0)?;
+    let devices = fabric.device_count().ok().filter(|&devices| devices != 0)?;
     let launcher = scratch.and_then(|folder| process::holder_of(folder.metadata().ok()?.ino()));
     let started_by = launcher.map(|pid| Command::of(pid).line);
     Some(InUse { name: name_of(&fabric), fabric, devices, started_by })

@@ -1,7 +1,7 @@
 //! Rates, from two snapshots of a device.
 
 use bnxt_re::{Mtu, Traffic, Transport};
-use bnxt_re_emulator::{Odometer, QpSnapshot, Snapshot};
+use bnxt_re_emulator::{PacketCount, QpSnapshot, Snapshot};
 use serde::Serialize;
 
 /// What a device moved each second, in one direction.
@@ -25,7 +25,7 @@ fn moved(before: &Traffic, now: &Traffic) -> (u64, u64) {
 }
 
 /// The difference between two readings of a wrapping counter, if it wrapped at most once.
-fn advance(before: Odometer, now: Odometer) -> Option<u64> {
+fn advance(before: PacketCount, now: PacketCount) -> Option<u64> {
     let modulus = u64::from(now.modulus);
     (u64::from(now.reading) + modulus).saturating_sub(before.reading.into()).checked_rem(modulus)
 }
@@ -77,8 +77,8 @@ mod tests {
 
     #[test]
     fn an_odometer_wraps() {
-        let at = |reading| Odometer { reading, modulus: 130 };
+        let at = |reading| PacketCount { reading, modulus: 130 };
         assert_eq!([advance(at(5), at(9)), advance(at(128), at(3))], [Some(4), Some(5)]);
-        assert_eq!(advance(Odometer::default(), Odometer::default()), None);
+        assert_eq!(advance(PacketCount::default(), PacketCount::default()), None);
     }
 }

@@ -80,7 +80,7 @@ impl CqRing {
         usage: Arc<CqUsage>,
         device: DeviceRef,
     ) -> Self {
-        spec.registers.be_prompt_if_asked();
+        spec.registers.agree_to_doorbell_per_cqe();
         let mut ring = Self {
             cursor: CqeCursor::new(spec.ring.clone(), 0..1),
             phase: 1,
@@ -105,7 +105,7 @@ impl CqRing {
 
     fn start_run(&mut self, index: u32) {
         if self.until_doorbell == 0 {
-            let can_wait = self.doubled && !self.spec.registers.is_prompt();
+            let can_wait = self.doubled && !self.spec.registers.rings_per_cqe();
             self.until_doorbell = if can_wait { self.len() / 2 } else { 1 };
         }
         self.run_start = index;
@@ -167,7 +167,7 @@ impl CqRing {
         self.until_doorbell -= next - self.run_start;
         self.doorbell_owed |= self.until_doorbell == 0;
         self.start_run(if wraps { 0 } else { next });
-        if self.doubled || self.spec.registers.is_prompt() {
+        if self.doubled || self.spec.registers.rings_per_cqe() {
             self.finish();
         }
     }

@@ -29,7 +29,7 @@ impl QpShared {
     /// A test with no fence, which is true whenever [`Self::is_flushing`] would be.
     #[inline(always)]
     pub fn may_be_flushing(&self, side: Side) -> bool {
-        Barrier::free_half();
+        Barrier::light_asymmetric();
         self.needs_check[side as usize].load(Relaxed)
     }
 
@@ -43,7 +43,7 @@ impl QpShared {
     pub fn start_flushing(&self, side: Side) {
         self.needs_check[side as usize].store(true, Relaxed);
         if !self.flushing[side as usize].swap(true, Release) {
-            self.barrier.heavy_here();
+            self.barrier.heavy_private();
         }
     }
 

@@ -10,7 +10,7 @@ use bnxt_re_backend::{
 use bnxt_re_hw::{
     Depths, Doorbell, DoorbellType, HEADER_SLOTS, ReceiveGeometry, ReceiveHeader, STATIC_SLOTS,
 };
-use bnxt_re_os::{Barrier, BiasedGuard, BiasedLock, Words, check_room};
+use bnxt_re_os::{Barrier, BiasedGuard, BiasedLock, Words, check_address_space};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -55,7 +55,7 @@ impl<T: Token> Srq<T> {
         let geometry = ReceiveGeometry::shared(Depths::Exact, max_wr);
         let ring = Words::private(geometry.words()).in_order_to("map an SRQ").map_err(refused)?;
         let per_entry = size_of::<(Option<ReceiveRecord<T>>, u32)>();
-        let room = check_room(|| geometry.entries as usize * per_entry);
+        let room = check_address_space(|| geometry.entries as usize * per_entry);
         room.in_order_to("keep an SRQ's records").map_err(refused)?;
         let receives = ReceiveRing { ring, geometry, registers: Arc::default() };
         let id = device.create_srq(SrqSpec { pd, receives: receives.clone(), limit })?;

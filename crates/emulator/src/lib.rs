@@ -54,5 +54,5 @@ pub use hooks::Object;
 pub use journal::{CallInProgress, Explanation, Journal, Summary, explain_inherited};
 pub use outputs::Outputs;
 pub use port::{GID_ADVICE, GidEntry, GidType, Limits, is_this_host};
-pub use qp::{Odometer, QpSnapshot};
+pub use qp::{PacketCount, QpSnapshot};
 pub use threads::block_signals;

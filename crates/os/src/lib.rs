@@ -31,10 +31,10 @@ pub use memory::rseq::{Guard, Rseq};
 pub use memory::sealed::sealed_file;
 pub use memory::transfer::{Transfer, Transferred};
 pub use memory::words::{Ring, WordArray, Words};
-pub use memory::{mirrored::Mirrored, pinning, span::Span};
+pub use memory::{mapped_box::MappedBox, pinning, span::Span};
 pub use process::exit::{AtExit, after_destructors, lock_at_exit, retry_at_exit};
-pub use process::fork::{ForkGeneration, Owner, Uninherited};
-pub use process::limits::{cap, check_file_size, check_room, exhausted_map_count};
+pub use process::fork::{CloseOnFork, ForkGeneration, Owner};
+pub use process::limits::{cap, check_address_space, check_file_size, exhausted_map_count};
 pub use process::{call_stack::CallStack, cancellation::uncancelled, raw_syscall::raw_syscall};
 pub use process::{scheduling::schedule_independently, secret::secret};
 pub use process::{
@@ -47,7 +47,7 @@ pub use socket::datagrams::{
 };
 pub use socket::descriptors::receive_with_descriptors;
 #[cfg(loom)]
-pub use sync::barrier::HEAVY_HALF_COMES;
+pub use sync::barrier::MODEL_HAS_HEAVY_FENCE;
 pub use sync::biased::{BiasedGuard, BiasedLock};
 pub use sync::tagged::{Invalidator, TaggedSlots};
 pub use sync::{barrier::Barrier, lock};

@@ -116,7 +116,7 @@ impl Requester {
     fn use_mapping(&mut self, input: &mut Input) {
         if let Received::Message(Message::DirectMapping(offer), _) = self.socket.0.receive()
             && let Some(access) =
-                offer.ticket.enter(self.ring.memory(), Barrier::new(), 0, offer.length)
+                offer.handle.enter(self.ring.memory(), Barrier::new(), 0, offer.length)
         {
             if input.any() {
                 std::mem::forget(access);

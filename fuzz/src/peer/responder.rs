@@ -43,7 +43,7 @@ impl Responder {
             8..11 => self.offer_mapping(program, input),
             11..14 => scribble(self.ring.memory(), self.served + 1, input),
             14 => {
-                self.tickets.drain(..).for_each(|ticket| self.issuer.revoke(ticket));
+                self.tickets.drain(..).for_each(|handle| self.issuer.revoke(handle));
                 let _ = self.socket.0.send(&Message::Revoked, &[]);
             }
             _ if input.any() => self.socket.send_noise(input),
@@ -79,12 +79,12 @@ impl Responder {
         };
         (0..MORE_THAN_A_RING).for_each(|_| self.respond(None));
         program.poll();
-        let Some(ticket) = self.issuer.issue(key) else { return };
+        let Some(handle) = self.issuer.issue(key) else { return };
         // A ring is a convenient piece of sealed memory.
         let (memory, file) = ShmRing::create().unwrap();
         let qp = &program.qps[index.unwrap_or(0)];
         let offer = MappingOffer {
-            ticket,
+            handle,
             requester: bnxt_re::QpNum(input.mostly(qp.number.0)),
             responder: qp.peer,
             access: Access::from_bits_retain(input.mostly(Access::all().bits())),
@@ -96,7 +96,7 @@ impl Responder {
         let descriptors = [file.as_fd(), IDENTITY.waker.as_fd()];
         let count = if input.rarely() { input.below(3) } else { 1 };
         let _ = self.socket.0.send(&Message::DirectMapping(offer), &descriptors[..count]);
-        self.tickets.push(ticket);
+        self.tickets.push(handle);
         self.offered.push(memory);
         program.nap();
         program.send(index.unwrap_or(0), input);

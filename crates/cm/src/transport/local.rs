@@ -7,7 +7,7 @@ use super::ports::Ports;
 use crate::protocol::{Addressed, IdResource, RejectReason};
 use bnxt_re_backend::Gid;
 use bnxt_re_emulator::fabric::{Fabric, Listener, Socket};
-use bnxt_re_os::Uninherited;
+use bnxt_re_os::CloseOnFork;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -86,7 +86,7 @@ impl PeerSocket {
 
 /// The epoll instance, which is readable when there is something to receive or the timer expires.
 #[derive(Clone)]
-pub struct Poller(Arc<Uninherited<EpollFd>>);
+pub struct Poller(Arc<CloseOnFork<EpollFd>>);
 
 struct EpollFd(Epoll);
 
@@ -116,7 +116,7 @@ pub struct LocalSockets {
     last_socket: u64,
     retries_accept: bool,
     pub poller: Poller,
-    timer: Uninherited<TimerFd>,
+    timer: CloseOnFork<TimerFd>,
     timer_at: Option<Instant>,
     /// Dropped after the sockets, so that the next holder of the instance number finds them gone.
     pub ports: Ports,
@@ -135,9 +135,9 @@ impl LocalSockets {
         let _ = std::fs::remove_file(fabric.path().join(socket_name(ports.instance())));
         let listener = Listener::open(&fabric, socket_name(ports.instance()))?;
         let epoll = || Ok(EpollFd(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?));
-        let poller = Poller(Arc::new(Uninherited::open(epoll)?));
+        let poller = Poller(Arc::new(CloseOnFork::open(epoll)?));
         let timer = || Ok(TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?);
-        let timer = Uninherited::open(timer)?;
+        let timer = CloseOnFork::open(timer)?;
         let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, LISTENER_TOKEN);
         poller.epoll().add(&listener, event)?;
         poller.epoll().add(&*timer, event)?;

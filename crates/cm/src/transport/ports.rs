@@ -10,7 +10,7 @@
 
 use crate::protocol::PortSpace;
 use bnxt_re_emulator::fabric::{Fabric, RangeLock, conflicting_lock, try_lock_range};
-use bnxt_re_os::Uninherited;
+use bnxt_re_os::CloseOnFork;
 use nix::errno::Errno;
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -89,7 +89,7 @@ impl Claim {
 /// One instance's view of the fabric's ports.
 #[derive(Debug)]
 pub struct Ports {
-    file: Uninherited<File>,
+    file: CloseOnFork<File>,
     instance: u16,
     /// By port. Locks through one open file never conflict, so `check` compares these itself.
     held: HashMap<u64, Vec<Claim>>,
@@ -107,7 +107,7 @@ fn conflict(involves_wildcard: bool) -> Errno {
 impl Ports {
     /// Takes the lowest free instance number.
     pub fn open(fabric: &Fabric) -> io::Result<Self> {
-        let file = Uninherited::open(|| fabric.open_file("ports"))?;
+        let file = CloseOnFork::open(|| fabric.open_file("ports"))?;
         for instance in 1..1 << INSTANCE_BITS {
             let at = INSTANCES_AT + u64::from(instance);
             if try_lock_range(&file, RangeLock::Exclusive, at..at + 1)? {

@@ -49,7 +49,7 @@ impl Completions {
 
     /// Whether a doorbell passes each CQE just before the program gets it.
     pub fn shows_polls(&self) -> bool {
-        self.registers.is_prompt()
+        self.registers.rings_per_cqe()
     }
 
     /// What the program asked for. Drivers double that, which hides most overruns.

@@ -21,7 +21,7 @@ pub fn check(qp: &QpView<'_>, fragment: &Fragment, findings: &mut Findings) {
             )
         });
     }
-    let Some((depth, outstanding)) = fragment.fetch_depth() else { return };
+    let Some((depth, outstanding)) = fragment.rd_atomic_depth() else { return };
     let limit = qp.attributes.max_dest_rd_atomic.unwrap_or(0);
     if outstanding > limit {
         findings.error(Mistake::ReadDepthMismatch, Object::Qp(own), || {

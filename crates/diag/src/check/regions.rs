@@ -3,7 +3,7 @@
 use bnxt_re_backend::Key;
 use bnxt_re_emulator::hooks::Region;
 use bnxt_re_hw::Sge;
-use bnxt_re_os::pinning::Departure;
+use bnxt_re_os::pinning::PageRelease;
 use bnxt_re_os::{Fault, Registered, Span, Transfer};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -55,7 +55,7 @@ impl Bytes<'_> {
     }
 
     /// How the program gave up any of their pages.
-    pub fn departure(self) -> Option<Departure> {
+    pub fn departure(self) -> Option<PageRelease> {
         self.memory.departure(self.span)
     }
 

@@ -11,7 +11,7 @@ use bnxt_re_backend::{Key, QpNum};
 use bnxt_re_emulator::hooks::Object;
 use bnxt_re_emulator::hooks::Wqe;
 use bnxt_re_hw::{Sge, WqeFlags, WqeType};
-use bnxt_re_os::pinning::Departure;
+use bnxt_re_os::pinning::PageRelease;
 use std::collections::VecDeque;
 use std::fmt;
 
@@ -69,7 +69,7 @@ impl Loan {
         &mut self,
         mistake: Mistake,
         severity: Severity,
-        departure: Option<&Departure>,
+        departure: Option<&PageRelease>,
         inspector: &mut Inspector<'_>,
     ) {
         self.is_reported = true;

@@ -1,6 +1,6 @@
 //! The program's part of a call stack.
 
-use bnxt_re_os::pinning::Departure;
+use bnxt_re_os::pinning::PageRelease;
 use bnxt_re_os::{CallStack, uncancelled};
 use std::fmt::Write;
 
@@ -20,7 +20,7 @@ impl Stack {
         self.innermost(MAX_FRAMES)
     }
 
-    pub fn release_frames(departure: &Departure) -> Vec<String> {
+    pub fn release_frames(departure: &PageRelease) -> Vec<String> {
         Self(departure.stack).innermost(MAX_RELEASE_FRAMES)
     }
 

@@ -6,7 +6,7 @@ use crate::check::stack::Stack;
 use bnxt_re_backend::{Access, Key, QpNum};
 use bnxt_re_emulator::hooks::Object;
 use bnxt_re_emulator::hooks::{Claim, Region};
-use bnxt_re_os::pinning::Departure;
+use bnxt_re_os::pinning::PageRelease;
 use std::fmt::Display;
 
 impl Inspector<'_> {
@@ -15,7 +15,7 @@ impl Inspector<'_> {
         &mut self,
         (severity, mistake, about): (Severity, Mistake, Object),
         region: Key,
-        departure: Option<&Departure>,
+        departure: Option<&PageRelease>,
         say: impl FnOnce() -> String,
     ) {
         self.findings.add(severity, mistake, about, || {
@@ -44,7 +44,7 @@ impl Inspector<'_> {
     }
 
     /// Reports a request that names pages which have already gone.
-    pub fn report_stale(&mut self, region: Key, departure: &Departure, what: impl Display) {
+    pub fn report_stale(&mut self, region: Key, departure: &PageRelease, what: impl Display) {
         let kind = (Severity::Error, Mistake::StaleRegion, Object::Region(region));
         self.report_departure(kind, region, Some(departure), || {
             format!(

@@ -8,7 +8,7 @@ use crate::faults::rule::{Condition, Effect, Rule};
 use bnxt_re_backend::Identity;
 use bnxt_re_emulator::Outputs;
 use bnxt_re_emulator::fabric::{Fabric, RangeLock, conflicting_lock, try_lock_range};
-use bnxt_re_os::{Uninherited, uncancelled};
+use bnxt_re_os::{CloseOnFork, uncancelled};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -32,13 +32,13 @@ fn open_folder(outputs: &Outputs, fabric: &Fabric) -> io::Result<File> {
 
 /// One NIC's locks.
 pub struct PortNotice {
-    folder: Uninherited<File>,
+    folder: CloseOnFork<File>,
     device: u8,
 }
 
 impl PortNotice {
     pub fn post(outputs: &Outputs, fabric: &Fabric, device: u8) -> io::Result<Self> {
-        let folder = uncancelled(|| Uninherited::open(|| open_folder(outputs, fabric)))?;
+        let folder = uncancelled(|| CloseOnFork::open(|| open_folder(outputs, fabric)))?;
         try_lock_range(&folder, RangeLock::Shared, byte(device, Says::HasRules))?;
         Ok(Self { folder, device })
     }

@@ -23,7 +23,7 @@ use bnxt_re_backend::{
     AsyncEvent, CqId, EventQueue, Identity, Mtu, OsContext, QpNum, Refusal, Result,
 };
 use bnxt_re_os::sync::Mutex;
-use bnxt_re_os::{Barrier, Mirrored, QueueRegisters};
+use bnxt_re_os::{Barrier, MappedBox, QueueRegisters};
 use link_failures::LinkFailures;
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use std::collections::VecDeque;
@@ -43,9 +43,9 @@ pub struct Location {
 
 pub struct Common {
     /// By QP number: `slot << 8 | (engine + 1)`, or zero. Untouched pages take no memory.
-    qp_locations: Mirrored<[AtomicU32; QP_NUMBERS]>,
+    qp_locations: MappedBox<[AtomicU32; QP_NUMBERS]>,
     /// By CQ number: a bit for each engine that writes to it, and [`Self::STOPPED`].
-    cq_engines: Mirrored<[AtomicU32; MAX_CQ]>,
+    cq_engines: MappedBox<[AtomicU32; MAX_CQ]>,
     pub keys: Arc<RwLock<Keys>>,
     pub peer_mappings: Arc<PeerMappings>,
     pub address_handles: AddressHandles,
@@ -83,8 +83,8 @@ impl Common {
     ) -> Result<Self> {
         let barrier = Barrier::new();
         Ok(Self {
-            qp_locations: Mirrored::zeroed().in_order_to("make the QP table")?,
-            cq_engines: Mirrored::zeroed().in_order_to("make the CQ table")?,
+            qp_locations: MappedBox::zeroed().in_order_to("make the QP table")?,
+            cq_engines: MappedBox::zeroed().in_order_to("make the CQ table")?,
             keys: Arc::new(RwLock::new(Keys::new(host.is_some()))),
             peer_mappings: Arc::new(PeerMappings::new(barrier)),
             address_handles: AddressHandles::default(),
@@ -165,7 +165,7 @@ impl Common {
     pub fn observe_doorbells(&self, registers: &QueueRegisters) {
         if self.is_observed() {
             registers.watch();
-            registers.ask_to_be_prompt();
+            registers.request_doorbell_per_cqe();
         }
     }
 

@@ -3,7 +3,7 @@
 use super::Nic;
 use crate::outputs::files_in;
 use bnxt_re_backend::{Counters, OsContext, Result};
-use bnxt_re_os::{AtExit, Mirrored, after_destructors, retry_at_exit};
+use bnxt_re_os::{AtExit, MappedBox, after_destructors, retry_at_exit};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ impl Nic {
         after_destructors(Arc::<Self>::downgrade(self));
         let folder = &root.join(self.name());
         let cells = &self.engines.cells;
-        let (in_file, _) = Mirrored::in_new_file(folder, cells.len())
+        let (in_file, _) = MappedBox::in_new_file(folder, cells.len())
             .in_order_to(format_args!("keep counters in {}", folder.display()))?;
         for (cell, mut moved) in cells.iter().zip(in_file) {
             let counters = &mut cell.engine.lock().cx.counters;

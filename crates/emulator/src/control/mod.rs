@@ -20,7 +20,7 @@ pub use users::Used;
 
 use crate::qp::Qp;
 use bnxt_re_backend::{Attempt, Call, OsContext, Result, Subject};
-use bnxt_re_os::check_room;
+use bnxt_re_os::check_address_space;
 
 impl Nic {
     /// Makes a control call.
@@ -39,7 +39,7 @@ impl Nic {
         let admitted =
             if call.is_teardown() || call.is_query() { Ok(()) } else { self.admit(call) };
         let attempt = Attempt { subject, ..Attempt::of(call.name()) };
-        let outcome = admitted.and_then(|()| self.check_room(call)).and_then(|()| act());
+        let outcome = admitted.and_then(|()| self.check_address_space(call)).and_then(|()| act());
         // A change to a QP may be a teardown too, so `modify_qp` decides for itself.
         if outcome.is_ok() && !(call.is_teardown() || call.is_query() || call == Call::ModifyQp) {
             self.common.journal.note_success(attempt);
@@ -49,7 +49,7 @@ impl Nic {
 
     /// Under a cap on memory, refuses a new object unless every table could still double, since one
     /// that cannot would abort the process.
-    fn check_room(&self, call: Call) -> Result<()> {
+    fn check_address_space(&self, call: Call) -> Result<()> {
         const PER_QUEUE: usize = 2 * size_of::<Qp>() + 1024;
         const PER_OTHER: usize = 256;
         let growth = || {
@@ -60,9 +60,8 @@ impl Nic {
             queues * PER_QUEUE + others * PER_OTHER
         };
         match call.takes_memory() {
-            true => {
-                check_room(growth).in_order_to("make an object within the process's memory cap")
-            }
+            true => check_address_space(growth)
+                .in_order_to("make an object within the process's memory cap"),
             false => Ok(()),
         }
     }

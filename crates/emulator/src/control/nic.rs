@@ -17,7 +17,7 @@ use bnxt_re_backend::{
 };
 use bnxt_re_hw::Profile;
 use bnxt_re_os::sync::{Mutex, MutexGuard, lock};
-use bnxt_re_os::{ForkGeneration, Thread, check_room};
+use bnxt_re_os::{ForkGeneration, Thread, check_address_space};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Weak};
@@ -66,7 +66,7 @@ impl Nic {
     /// Joins a fabric.
     pub fn new(config: NicConfig) -> Result<Arc<Self>> {
         let NicConfig { fabric, profile, identity, outputs, host } = config;
-        check_room(|| 0).in_order_to("open a device")?;
+        check_address_space(|| 0).in_order_to("open a device")?;
         let common = Arc::new(Common::new(Member::join(fabric)?, identity, outputs, host)?);
         let engines = Engines::new(&common)?;
         // An address is held from now on, so that its being in use fails the open and no later call.

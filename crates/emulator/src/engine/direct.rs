@@ -21,9 +21,9 @@ pub fn offer_mapping(
     let region = cx.keys.cached(fragment.key).filter(|_| !cx.is_hooked)?;
     let (shared, span) = (region.memory.shared()?, region.memory.span());
     let access = qp.direct_rights(region, Some(fragment.tag.mtu()))?;
-    let (mapping_handle, file) = link.issue_mapping(slot as u32, region)?;
+    let (handle, file) = link.issue_mapping(slot as u32, region)?;
     let offer = MappingOffer {
-        mapping_handle,
+        handle,
         requester: qp.peer(),
         responder: qp.number(),
         access,
@@ -52,9 +52,9 @@ impl Engine {
         {
             return None;
         }
-        let (mapping_handle, target) = link.issue_cross_memory(slot as u32, request)?;
+        let (handle, target) = link.issue_cross_memory(slot as u32, request)?;
         let offer = CrossMemoryOffer {
-            mapping_handle,
+            handle,
             requester: qp.peer(),
             responder: qp.number(),
             start: region.start,
@@ -119,7 +119,7 @@ impl Engine {
     /// Stops using a region, and revokes all direct access to it.
     pub fn forget_region(&mut self, key: Key) {
         self.cx.keys.forget(key);
-        self.revoke(|issued| issued.mapping_handle.key == key);
+        self.revoke(|issued| issued.handle.key == key);
     }
 
     pub fn count_cross_memory_writes(&mut self) {

@@ -2,7 +2,7 @@
 
 use super::Fabric;
 use bnxt_re_os::sync::{Mutex, lock};
-use bnxt_re_os::{Uninherited, uncancelled};
+use bnxt_re_os::{CloseOnFork, uncancelled};
 use nix::errno::Errno;
 use nix::sys::socket::{
     AddressFamily, Backlog, MsgFlags, SockFlag, SockType, accept4, bind, connect, getsockopt,
@@ -15,10 +15,10 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 
 /// A non-blocking `SOCK_SEQPACKET` socket, which is closed in a `fork` child.
-pub type Socket = Uninherited<OwnedFd>;
+pub type Socket = CloseOnFork<OwnedFd>;
 
 fn new_socket() -> io::Result<Socket> {
-    Uninherited::open(|| Ok(socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None)?))
+    CloseOnFork::open(|| Ok(socket(AddressFamily::Unix, SockType::SeqPacket, FLAGS, None)?))
 }
 
 /// The `comm` name of the broker, which binds and connects sockets for a process that has dropped
@@ -94,7 +94,7 @@ impl Listener {
 
     fn accept_one(&self) -> io::Result<Socket> {
         loop {
-            let connection = Uninherited::open(|| Ok(accept4(self.listener.as_fd(), FLAGS)?))?;
+            let connection = CloseOnFork::open(|| Ok(accept4(self.listener.as_fd(), FLAGS)?))?;
             if self.fabric.check_peer(connection.as_fd()).is_ok() {
                 return Ok(connection);
             }

@@ -11,7 +11,7 @@ use super::listener::{Listener, Socket};
 use super::{RangeLock, conflicting_lock, try_lock_range};
 use bnxt_re_backend::{Error, Identity, OsContext, QpNum, Result, Transport};
 use bnxt_re_os::sync::{Mutex, lock};
-use bnxt_re_os::{Uninherited, check_file_size, secret};
+use bnxt_re_os::{CloseOnFork, check_file_size, secret};
 use nix::errno::Errno;
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -52,7 +52,7 @@ pub struct EngineAddress {
 pub struct Member {
     id: u64,
     listener: Listener,
-    numbers: Uninherited<File>,
+    numbers: CloseOnFork<File>,
     /// The blocks leased so far. The lock would not show them: OFD locks of one file never
     /// conflict.
     leased: Mutex<HashSet<u32>>,
@@ -80,7 +80,7 @@ fn is_alive(numbers: &File, member: u64) -> io::Result<bool> {
 
 impl Fabric {
     /// How many devices are open on the fabric. None of them is woken.
-    pub fn population(&self) -> io::Result<usize> {
+    pub fn device_count(&self) -> io::Result<usize> {
         let numbers = File::open(self.path().join("numbers"))?;
         self.members()?.into_iter().map(|id| is_alive(&numbers, id).map(usize::from)).sum()
     }
@@ -108,7 +108,7 @@ impl Member {
     pub fn join(fabric: Fabric) -> Result<Self> {
         let action = format!("join the fabric in {}", fabric.path().display());
         check_file_size(owner_at(BLOCKS)).in_order_to(&action)?;
-        let numbers = Uninherited::open(|| fabric.open_file("numbers")).in_order_to(&action)?;
+        let numbers = CloseOnFork::open(|| fabric.open_file("numbers")).in_order_to(&action)?;
         let id = loop {
             let id = (secret() >> (64 - ID_BITS) | 1 << (ID_BITS - 1)) & !7;
             if try_lock(&numbers, id).in_order_to(&action)? {

@@ -12,7 +12,7 @@ pub use summary::Summary;
 
 use crate::outputs::Outputs;
 use bnxt_re_backend::{Attempt, Identity, OsContext, Result};
-use bnxt_re_os::{ForkGeneration, Mirrored, as_system_call, uncancelled};
+use bnxt_re_os::{ForkGeneration, MappedBox, as_system_call, uncancelled};
 use std::hash::Hash;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -25,7 +25,7 @@ const SECOND: u64 = 1_000_000_000;
 const LINES_PER_SECOND: u32 = 100;
 
 struct Contents {
-    stored: Mirrored<JournalFile>,
+    stored: MappedBox<JournalFile>,
     /// The second in which the last line was printed, and how many lines it has had. Incidental
     /// lines have a share of their own, so that they never silence a failure.
     printed: [(u64, u32); 2],

@@ -2,7 +2,7 @@
 
 use crate::outputs::files_in;
 use bnxt_re_backend::Identity;
-use bnxt_re_os::Mirrored;
+use bnxt_re_os::MappedBox;
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::fmt;
@@ -134,12 +134,12 @@ impl JournalFile {
     pub fn new(
         by: Identity,
         reports: Option<&Path>,
-    ) -> io::Result<(Mirrored<Self>, Option<PathBuf>)> {
-        let in_file = |reports: &Path| Mirrored::in_new_file(&reports.join(FOLDER), 1);
+    ) -> io::Result<(MappedBox<Self>, Option<PathBuf>)> {
+        let in_file = |reports: &Path| MappedBox::in_new_file(&reports.join(FOLDER), 1);
         // Fall back to anonymous memory: a missing report must not make the program fail.
-        let (mut stored, file): (Mirrored<Self>, _) = match reports.map(in_file) {
+        let (mut stored, file): (MappedBox<Self>, _) = match reports.map(in_file) {
             Some(Ok((mut stored, file))) => (stored.remove(0), Some(file)),
-            _ => (Mirrored::zeroed()?, None),
+            _ => (MappedBox::zeroed()?, None),
         };
         (stored.process, stored.rank, stored.device) =
             (by.process, by.rank.unwrap_or(NO_RANK), by.device.into());

@@ -17,7 +17,7 @@ const MAX_CROSS_MEMORY: usize = 128;
 
 /// A direct mapping or a cross-memory access that the responder has given.
 pub struct Issued {
-    pub mapping_handle: MappingHandle,
+    pub handle: MappingHandle,
     /// The slot of the responder's QP.
     pub qp: u32,
     /// The packets sent under it that the responder's expected PSN already includes.
@@ -42,7 +42,7 @@ impl Accesses {
         mut skip: impl FnMut(usize, u32),
     ) {
         for issued in self.issued.iter_mut().filter(|issued| wanted(issued)) {
-            let packets = self.issuer.packets(issued.mapping_handle);
+            let packets = self.issuer.packets(issued.handle);
             let seen = std::mem::replace(&mut issued.packets_seen, packets);
             skip(issued.qp as usize, packets.wrapping_sub(seen));
         }
@@ -83,22 +83,17 @@ impl Inbound {
         }
     }
 
-    fn mapping_handle(&self, qp: u32, key: Key) -> Option<MappingHandle> {
+    fn handle(&self, qp: u32, key: Key) -> Option<MappingHandle> {
         self.accesses
             .issued
             .iter()
-            .find(|it| it.qp == qp && it.mapping_handle.key == key)
-            .map(|it| it.mapping_handle)
+            .find(|it| it.qp == qp && it.handle.key == key)
+            .map(|it| it.handle)
     }
 
-    fn record(
-        &mut self,
-        qp: u32,
-        mapping_handle: MappingHandle,
-        mapping: Option<Arc<PeerMapping>>,
-    ) {
-        let packets_seen = self.accesses.issuer.packets(mapping_handle);
-        self.accesses.issued.push(Issued { mapping_handle, qp, packets_seen, mapping });
+    fn record(&mut self, qp: u32, handle: MappingHandle, mapping: Option<Arc<PeerMapping>>) {
+        let packets_seen = self.accesses.issuer.packets(handle);
+        self.accesses.issued.push(Issued { handle, qp, packets_seen, mapping });
     }
 
     /// Issues a direct mapping of a shared region, unless the QP has one, and gives its memfd.
@@ -107,19 +102,19 @@ impl Inbound {
         qp: u32,
         region: &Region,
     ) -> Option<(MappingHandle, Arc<File>)> {
-        if !self.accesses.issuer.has_room() || self.mapping_handle(qp, region.key).is_some() {
+        if !self.accesses.issuer.has_room() || self.handle(qp, region.key).is_some() {
             return None;
         }
         let mut file = None;
         let mapping = self.mappings.add(|| {
             file = Some(region.memory.shared()?.file()?);
             let (link, process) = (self.ring.memory().clone(), self.channel.process());
-            let mapping_handle = self.accesses.issuer.issue(region.key)?;
-            Some(PeerMapping { link, mapping_handle, region: region.memory.clone(), process })
+            let handle = self.accesses.issuer.issue(region.key)?;
+            Some(PeerMapping { link, handle, region: region.memory.clone(), process })
         })?;
-        let mapping_handle = mapping.mapping_handle;
-        self.record(qp, mapping_handle, Some(mapping));
-        Some((mapping_handle, file?))
+        let handle = mapping.handle;
+        self.record(qp, handle, Some(mapping));
+        Some((handle, file?))
     }
 
     /// Issues cross-memory access to a region, if the peer may trace this process and the reverse.
@@ -129,7 +124,7 @@ impl Inbound {
         qp: u32,
         request: CrossMemoryRequest,
     ) -> Option<(MappingHandle, &CrossMemoryTarget)> {
-        let known = self.mapping_handle(qp, request.key);
+        let known = self.handle(qp, request.key);
         if known.is_none() && self.accesses.issued.len() >= MAX_CROSS_MEMORY {
             return None;
         }
@@ -154,11 +149,11 @@ impl Inbound {
     pub fn revoke(&mut self, ended: impl Fn(&Issued) -> bool) {
         let (before, mut mappings) = (self.accesses.issued.len(), Vec::new());
         for issued in self.accesses.issued.extract_if(.., |issued| ended(issued)) {
-            self.accesses.issuer.revoke(issued.mapping_handle);
+            self.accesses.issuer.revoke(issued.handle);
             match (issued.mapping, &self.cross_memory) {
                 (Some(mapping), _) => mappings.push(mapping),
                 (None, Some(target)) => {
-                    target.drain(self.ring.memory(), &self.channel, issued.mapping_handle)
+                    target.drain(self.ring.memory(), &self.channel, issued.handle)
                 }
                 (None, None) => {}
             }

@@ -20,7 +20,7 @@ const MAX_WAIT: Duration = Duration::from_millis(100);
 /// A shared region of which a peer has a direct mapping.
 pub struct PeerMapping {
     pub link: ShmRing,
-    pub mapping_handle: MappingHandle,
+    pub handle: MappingHandle,
     pub region: Registered,
     pub process: Option<u32>,
 }
@@ -42,8 +42,7 @@ impl PeerMapping {
     fn stalled_copy(&self) -> Option<Span<'_>> {
         let start = Instant::now();
         loop {
-            let ([at, len], waited) =
-                (self.mapping_handle.part_in_use(&self.link)?, start.elapsed());
+            let ([at, len], waited) = (self.handle.part_in_use(&self.link)?, start.elapsed());
             if waited > MAX_WAIT || waited > GRACE && self.process.is_some_and(is_off_cpu) {
                 return self.region.span().get(at as usize, len as usize).filter(|_| len != 0);
             }
@@ -77,13 +76,13 @@ impl PeerMappings {
     /// longer touch the owner's memory through them.
     pub fn remove(&self, ended: &[Arc<PeerMapping>], channel: &Channel) {
         let mut by_memory = lock(&self.by_memory);
-        self.barrier.heavy_everywhere();
+        self.barrier.heavy_global();
         for mapping in ended {
             let address = mapping.memory_address();
             let all = by_memory.entry(address).or_default();
             // A killed requester leaves its in-use flag set. If the move fails, only waiting is
             // safe.
-            while mapping.mapping_handle.is_in_use(&mapping.link)
+            while mapping.handle.is_in_use(&mapping.link)
                 && !channel.has_hung_up()
                 && mapping.stalled_copy().is_some()
                 && self.move_memory(&mapping.region, all).is_err()
@@ -97,8 +96,8 @@ impl PeerMappings {
 
     /// Revokes every mapping of a region's memory, and leaves the old pages to the stalled copies.
     fn move_memory(&self, region: &Registered, all: &[Arc<PeerMapping>]) -> std::io::Result<()> {
-        all.iter().for_each(|mapping| mapping.mapping_handle.end(&mapping.link));
-        self.barrier.heavy_everywhere();
+        all.iter().for_each(|mapping| mapping.handle.end(&mapping.link));
+        self.barrier.heavy_global();
         let stalled: Vec<_> = all.iter().filter_map(|mapping| mapping.stalled_copy()).collect();
         region.shared().map_or(Ok(()), |memory| memory.make_private(&stalled))
     }

@@ -11,7 +11,7 @@ use crate::timers::{RequesterId, Timers};
 use crate::transport::roce::Batch;
 use bnxt_re_backend::{AsyncEvent, Counters, CqId, OsContext, Result, Traffic};
 use bnxt_re_hw::{Cqe, WqeType};
-use bnxt_re_os::Mirrored;
+use bnxt_re_os::MappedBox;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -33,7 +33,7 @@ pub struct Context {
     pub handles: HandleCache,
     pub timers: Timers,
     pub congestion: Box<Congestion>,
-    pub counters: Mirrored<Counters>,
+    pub counters: MappedBox<Counters>,
     pub deferred: Vec<Deferred>,
     /// Receive CQEs, held until their fragments are acknowledged, since a program may exit on
     /// seeing one.
@@ -60,7 +60,7 @@ impl Context {
             handles: HandleCache::default(),
             timers: Timers::new(common.host.clone())?,
             congestion: Box::default(),
-            counters: Mirrored::zeroed().in_order_to("map the counters")?,
+            counters: MappedBox::zeroed().in_order_to("map the counters")?,
             deferred: Vec::new(),
             staged: Vec::new(),
             generations: 0,

@@ -199,7 +199,8 @@ impl Qp {
                 // The general path offers a direct mapping of a shared region.
                 let region = cx.keys.cached(key).filter(|region| !region.memory.is_shared())?;
                 let target = region.check(claim).ok().filter(|_| bytes < BATCH_BYTES)?;
-                hook_caller.around(&fragment, payload, || target.land_from(payload).ok())?;
+                hook_caller
+                    .around(&fragment, payload, || target.copy_ordered_from(payload).ok())?;
                 (rq.expected, messages, bytes) = (after, messages + 1, bytes + remaining);
                 Some(())
             },

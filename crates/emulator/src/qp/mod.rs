@@ -22,7 +22,7 @@ pub use datagram::record_drop;
 pub use fast_path::{BATCH, BATCH_BYTES, weight};
 pub use placement::{Placed, Placements};
 pub use receive_queue::ReceiveReader;
-pub use snapshot::{Odometer, QpSnapshot};
+pub use snapshot::{PacketCount, QpSnapshot};
 
 use crate::common::{Destination, PacketPath};
 use crate::hooks::Object;

@@ -346,7 +346,7 @@ impl Qp {
         if remaining != 0 {
             let [operand, compare] = operands;
             let transfer = match kind {
-                _ if kind.is_write() && tag.last() => Transfer::Land(payload),
+                _ if kind.is_write() && tag.last() => Transfer::OrderedWrite(payload),
                 _ if kind.is_write() => Transfer::Write(payload),
                 WqeType::RDMA_READ => Transfer::Read(payload),
                 _ => Transfer::Atomic(atomic(kind, operand.load(Relaxed), compare.load(Relaxed))),

@@ -10,7 +10,7 @@ const PSNS: u32 = 1 << 24;
 
 /// A count of packets that wraps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Odometer {
+pub struct PacketCount {
     /// The count.
     pub reading: u32,
     /// Where it wraps.
@@ -49,9 +49,9 @@ pub struct QpSnapshot {
     /// Where receives complete.
     pub recv_cq: CqId,
     /// Packets that it has sent, and for RC has had acknowledged.
-    pub sent: Odometer,
+    pub sent: PacketCount,
     /// Packets that it has taken.
-    pub received: Odometer,
+    pub received: PacketCount,
     /// Why it has stopped.
     pub failure: Option<String>,
 }
@@ -77,7 +77,7 @@ impl Qp {
         // The driver flushes a failed QP's requests without a word to the device.
         let is_live = !matches!(self.state, QpState::Reset | QpState::Error);
         let sends = if is_live { unfinished(sq, oldest) } else { 0 };
-        let since = |first: Option<u32>, now: u32| Odometer {
+        let since = |first: Option<u32>, now: u32| PacketCount {
             reading: now.wrapping_sub(first.unwrap_or(0)) % PSNS,
             modulus: PSNS,
         };
@@ -88,12 +88,12 @@ impl Qp {
             ),
             // Datagrams move no PSN, but each uses one ring entry.
             (Transport::Ud, source) => (
-                Odometer { reading: sq.next.wqe.index(), modulus: sq.indices },
+                PacketCount { reading: sq.next.wqe.index(), modulus: sq.indices },
                 match source {
                     ReceiveSource::Own(reader) => {
-                        Odometer { reading: reader.head(), modulus: reader.capacity() + 1 }
+                        PacketCount { reading: reader.head(), modulus: reader.capacity() + 1 }
                     }
-                    ReceiveSource::Shared(_) => Odometer::default(),
+                    ReceiveSource::Shared(_) => PacketCount::default(),
                 },
             ),
         };

@@ -2,8 +2,8 @@
 
 pub mod cross_memory;
 pub mod guarded;
+pub mod mapped_box;
 pub mod mappings;
-pub mod mirrored;
 pub mod pages;
 pub mod pinnable;
 pub mod pinning;

@@ -74,17 +74,17 @@ impl QueueRegisters {
 
     /// Device: asks the driver to ring the CQ doorbell for each CQE, just before the program gets
     /// that completion.
-    pub fn ask_to_be_prompt(&self) {
+    pub fn request_doorbell_per_cqe(&self) {
         self.wants_prompt.store(true, Relaxed);
     }
 
     /// Driver: agrees to ring for each CQE, if the device has asked.
-    pub fn be_prompt_if_asked(&self) {
+    pub fn agree_to_doorbell_per_cqe(&self) {
         self.prompt.store(self.wants_prompt.load(Relaxed), Relaxed);
     }
 
     /// Whether the driver rings for each CQE.
-    pub fn is_prompt(&self) -> bool {
+    pub fn rings_per_cqe(&self) -> bool {
         self.prompt.load(Relaxed)
     }
 

@@ -1,6 +1,6 @@
 //! Sealed memfds: shared memory that the sending process cannot shrink.
 
-use crate::process::limits::{check_file_size, check_room};
+use crate::process::limits::{check_address_space, check_file_size};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -25,5 +25,5 @@ pub fn map_sealed(file: &File) -> io::Result<MmapRaw> {
         return Err(io::Error::other("the peer's memory is not sealed"));
     }
     let mapping = MmapOptions::new().map_raw(file)?;
-    check_room(|| 0).map(|()| mapping)
+    check_address_space(|| 0).map(|()| mapping)
 }

@@ -74,7 +74,7 @@ impl<'a> Span<'a> {
         self.split(self.len.saturating_sub(8 + (self.address() + self.len) % 8))
     }
 
-    /// Splits before the last store that [`Self::land_from`] would make.
+    /// Splits before the last store that [`Self::copy_ordered_from`] would make.
     #[inline]
     pub fn split_last_store(self) -> (Self, Self) {
         let alignment = 1 << ((self.address() + self.len) | 8).trailing_zeros();
@@ -124,7 +124,7 @@ impl<'a> Span<'a> {
     /// Copies the end of an RDMA WRITE: first the body, then the last aligned word in one store,
     /// then any trailing bytes in order. Programs poll those last bytes to detect arrival.
     #[inline]
-    pub fn land_from(self, source: Span<'_>) -> Result<(), Fault> {
+    pub fn copy_ordered_from(self, source: Span<'_>) -> Result<(), Fault> {
         assert!(self.len == source.len);
         let (body, mut tail) = self.split_tail();
         let (source_body, mut source) = source.split(body.len);

@@ -10,8 +10,8 @@ pub enum Transfer<'a> {
     Read(Span<'a>),
     /// Copies from this span into the memory.
     Write(Span<'a>),
-    /// As `Write`, with the ordering of the end of an RDMA WRITE: see [`Span::land_from`].
-    Land(Span<'a>),
+    /// As `Write`, with the ordering of the end of an RDMA WRITE: see [`Span::copy_ordered_from`].
+    OrderedWrite(Span<'a>),
     /// Applies an atomic to the memory.
     Atomic(Atomic),
 }
@@ -25,7 +25,7 @@ impl Transfer<'_> {
     #[expect(clippy::len_without_is_empty, reason = "an operation is not a container")]
     pub fn len(self) -> usize {
         match self {
-            Self::Read(span) | Self::Write(span) | Self::Land(span) => span.len(),
+            Self::Read(span) | Self::Write(span) | Self::OrderedWrite(span) => span.len(),
             Self::Atomic(_) => 8,
         }
     }
@@ -37,7 +37,7 @@ impl Transfer<'_> {
         match self {
             Self::Read(into) => into.try_copy_from(memory).inspect(|()| into.mark_defined()),
             Self::Write(from) => memory.try_copy_from(from),
-            Self::Land(from) => memory.land_from(from),
+            Self::OrderedWrite(from) => memory.copy_ordered_from(from),
             Self::Atomic(operation) => return memory.apply(operation).transpose(),
         }
         .map(|()| Some(0))
@@ -48,7 +48,7 @@ impl Transfer<'_> {
         let (kind, span): (fn(_) -> Self, _) = match self {
             Self::Read(into) if len < into.len() => (Self::Read, into),
             Self::Write(from) if len < from.len() => (Self::Write, from),
-            Self::Land(from) if len < from.len() => (Self::Land, from),
+            Self::OrderedWrite(from) if len < from.len() => (Self::OrderedWrite, from),
             _ => return (self, None),
         };
         (kind(span.split(len).0), Some(kind(span.split(len).1)))

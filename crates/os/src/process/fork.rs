@@ -50,7 +50,7 @@ extern "C" fn in_child() {
     GENERATION.fetch_add(1, Relaxed);
     let Some(mut registry) = after_fork() else { return };
     for &descriptor in registry.iter() {
-        // SAFETY: its `Uninherited` is now of an older generation, and will not use it again.
+        // SAFETY: its `CloseOnFork` is now of an older generation, and will not use it again.
         uncancelled(|| unsafe { libc::close(descriptor) });
     }
     // Some allocators cannot free inside an `atfork` handler.
@@ -103,12 +103,12 @@ impl Owner {
 
 /// A descriptor that is closed in a `fork` child. Using it there panics.
 #[derive(Debug)]
-pub struct Uninherited<T: AsFd> {
+pub struct CloseOnFork<T: AsFd> {
     descriptor: ManuallyDrop<T>,
     fork_generation: ForkGeneration,
 }
 
-impl<T: AsFd> Uninherited<T> {
+impl<T: AsFd> CloseOnFork<T> {
     /// Runs `open` and registers the descriptor, with `fork` excluded in between. `open` must not
     /// block, and its result must be the descriptor's only owner.
     pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
@@ -120,7 +120,7 @@ impl<T: AsFd> Uninherited<T> {
     }
 }
 
-impl<T: AsFd> Deref for Uninherited<T> {
+impl<T: AsFd> Deref for CloseOnFork<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -129,7 +129,7 @@ impl<T: AsFd> Deref for Uninherited<T> {
     }
 }
 
-impl<T: AsFd> Drop for Uninherited<T> {
+impl<T: AsFd> Drop for CloseOnFork<T> {
     fn drop(&mut self) {
         if !self.fork_generation.is_inherited() {
             let mut registry = registry();

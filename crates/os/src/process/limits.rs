@@ -28,7 +28,7 @@ pub fn exhausted_map_count() -> Option<usize> {
 }
 
 /// Under `RLIMIT_AS` or `RLIMIT_DATA`, fails unless `bytes` and a margin can still be mapped.
-pub fn check_room(bytes: impl FnOnce() -> usize) -> io::Result<()> {
+pub fn check_address_space(bytes: impl FnOnce() -> usize) -> io::Result<()> {
     match cap(Resource::RLIMIT_AS).or_else(|| cap(Resource::RLIMIT_DATA)) {
         None => Ok(()),
         Some(_) => MmapOptions::new().len(bytes() + MARGIN).map_anon().map(drop),

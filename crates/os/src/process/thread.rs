@@ -4,7 +4,7 @@
 //! ends, and a `fork` at that moment would leave the child unable to start any.
 
 use super::scheduling::schedule_independently;
-use super::{cancellation::uncancelled, fork::ForkGeneration, limits::check_room};
+use super::{cancellation::uncancelled, fork::ForkGeneration, limits::check_address_space};
 use super::{symbols::optional_symbol, tsan, valgrind};
 use nix::libc::{self, c_void, pthread_attr_t, pthread_t};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
@@ -62,7 +62,7 @@ impl Thread {
     /// Starts a thread. A panic ends that thread alone.
     pub fn spawn(run: impl FnOnce() + Send + 'static) -> io::Result<Self> {
         // A thread that gets its stack, but not its first allocations, aborts the process.
-        check_room(|| STACK_BYTES)?;
+        check_address_space(|| STACK_BYTES)?;
         // Look it up here: a library constructor that waits for the new thread holds the loader's
         // lock.
         let count = LiveThreads::find();

@@ -15,7 +15,7 @@ use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 #[cfg(loom)]
 std::thread_local! {
     /// Whether the loom model runs a heavy fence. All of a model's threads share one real thread.
-    pub static HEAVY_HALF_COMES: std::cell::Cell<bool> = const { std::cell::Cell::new(true) };
+    pub static MODEL_HAS_HEAVY_FENCE: std::cell::Cell<bool> = const { std::cell::Cell::new(true) };
 }
 
 /// The light and heavy sides of an asymmetric fence. Where `membarrier` is refused, both are
@@ -51,25 +51,25 @@ impl Barrier {
     /// The frequent side's fence.
     #[inline]
     pub fn light(self) {
-        if self.asymmetric { Self::free_half() } else { fence(SeqCst) }
+        if self.asymmetric { Self::light_asymmetric() } else { fence(SeqCst) }
     }
 
     /// [`Self::light`], for a caller that knows that the fence is asymmetric.
     #[inline]
-    pub fn free_half() {
+    pub fn light_asymmetric() {
         // loom has no `membarrier`, so a full fence models it, unless no heavy side will run.
         #[cfg(loom)]
-        HEAVY_HALF_COMES.get().then(|| fence(SeqCst));
+        MODEL_HAS_HEAVY_FENCE.get().then(|| fence(SeqCst));
         compiler_fence(SeqCst);
     }
 
     /// The rare side's fence, against the threads of this process.
-    pub fn heavy_here(self) {
+    pub fn heavy_private(self) {
         self.heavy(MEMBARRIER_CMD_PRIVATE_EXPEDITED);
     }
 
     /// The rare side's fence, against the threads of every registered process.
-    pub fn heavy_everywhere(self) {
+    pub fn heavy_global(self) {
         self.heavy(MEMBARRIER_CMD_GLOBAL_EXPEDITED);
     }
 

@@ -196,7 +196,7 @@ impl<T> BiasedLock<T> {
         flag.is_held.store(true, Relaxed);
         // Pairs with the heavy fence in `revoke_bias`: either this thread sees the revocation, or
         // the revoker sees the flag.
-        Barrier::free_half();
+        Barrier::light_asymmetric();
         if std::ptr::eq(self.bias_owner.load(Relaxed), flag) {
             return Some(flag);
         }
@@ -236,7 +236,7 @@ impl<T> BiasedLock<T> {
     /// When this returns, either the bias owner's flag is visibly set, or it cannot take the lock.
     fn revoke_bias(&self) {
         self.bias_owner.store(Arc::as_ptr(&self.no_owner).cast_mut(), Release);
-        self.barrier.heavy_here();
+        self.barrier.heavy_private();
     }
 
     fn enter(&self, mut state: MutexGuard<'_, MutexState>) {

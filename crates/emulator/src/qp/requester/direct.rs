@@ -28,7 +28,7 @@ const MAPPED: PdId = PdId(0);
 
 /// A peer's shared region, mapped into this process.
 pub struct DirectMapping {
-    pub mapping_handle: MappingHandle,
+    pub handle: MappingHandle,
     region: Region,
     barrier: Barrier,
     rseq: Rseq,
@@ -48,8 +48,8 @@ fn write(target: Span<'_>, source: Span<'_>, rseq: Rseq, guard: Guard<'_>) -> Op
     } else if last.is_empty() {
         return Some(());
     } else {
-        body.land_from(source_body).ok()?;
-        Span::from(&mut value[..last.len()]).land_from(source_last).ok()?;
+        body.copy_ordered_from(source_body).ok()?;
+        Span::from(&mut value[..last.len()]).copy_ordered_from(source_last).ok()?;
     }
     rseq.store(guard, last, value)
 }
@@ -76,8 +76,7 @@ impl DirectMapping {
             _ => memory.len(),
         };
         let at = claim.address.wrapping_sub(self.region.start);
-        let pass =
-            self.mapping_handle.enter(link.ring.memory(), self.barrier, at, copied as u64)?;
+        let pass = self.handle.enter(link.ring.memory(), self.barrier, at, copied as u64)?;
         let mut stored = Ok(());
         if wqe.kind.is_atomic() {
             let AtomicHeader { operand, compare, .. } = AtomicHeader::from_words(wqe.header.0);
@@ -101,9 +100,7 @@ impl Requester {
     pub fn mapping_for(&self, wqe: &Wqe<'_>) -> Option<&DirectMapping> {
         let (is_one_sided, key) =
             (wqe.kind == WqeType::RDMA_WRITE || wqe.kind.fetches(), wqe.target().0);
-        self.direct_mappings
-            .iter()
-            .find(|mapping| is_one_sided && mapping.mapping_handle.key == key)
+        self.direct_mappings.iter().find(|mapping| is_one_sided && mapping.handle.key == key)
     }
 }
 
@@ -206,7 +203,7 @@ impl Qp {
         let wqe =
             sq.next_wqe().ok().filter(|it| it.kind == WqeType::RDMA_WRITE && sq.has_work())?;
         let (Wqe { kind, flags, end, .. }, (key, address)) = (wqe, wqe.target());
-        let access = sq.cross_memory.iter().find(|access| access.mapping_handle.key == key)?;
+        let access = sq.cross_memory.iter().find(|access| access.handle.key == key)?;
         let (at, length) = (address.wrapping_sub(access.start), wqe.header.length());
         if !link.takes_cross_memory_write()
             || !sq.sends_at_doorbell
@@ -217,12 +214,7 @@ impl Qp {
         }
         let (source, address) =
             (self.local_bytes(&wqe, &mut cx.keys)?, access.address.wrapping_add(at));
-        link.cross_memory_writer()?.write(
-            link.ring.memory(),
-            access.mapping_handle,
-            address,
-            source,
-        )?;
+        link.cross_memory_writer()?.write(link.ring.memory(), access.handle, address, source)?;
         cx.counters.inlet_writes += 1;
         self.finish_direct((kind, flags, end), length, cx);
         Some(())
@@ -237,23 +229,19 @@ impl Qp {
         link: &Outbound,
         barrier: Barrier,
     ) -> Option<()> {
-        let MappingOffer { mapping_handle, access, start, offset, length, .. } = offer;
+        let MappingOffer { handle, access, start, offset, length, .. } = offer;
         let rseq = Rseq::get()?;
         let memory = SharedMemory::attach(file).ok()?.part(offset as usize, length as usize)?;
-        self.sq.direct_mappings.retain(|mapping| mapping.mapping_handle.key != mapping_handle.key);
-        let region = Region { key: mapping_handle.key, pd: MAPPED, access, start, memory };
+        self.sq.direct_mappings.retain(|mapping| mapping.handle.key != handle.key);
+        let region = Region { key: handle.key, pd: MAPPED, access, start, memory };
         let barrier = barrier.towards(offer.asymmetric);
-        (!self.sq.is_hooked
-            && offer.responder == self.peer()
-            && mapping_handle.is_live(link.ring.memory()))
-        .then(|| {
-            self.sq.direct_mappings.push(DirectMapping { mapping_handle, region, barrier, rseq })
-        })
+        (!self.sq.is_hooked && offer.responder == self.peer() && handle.is_live(link.ring.memory()))
+            .then(|| self.sq.direct_mappings.push(DirectMapping { handle, region, barrier, rseq }))
     }
 
     /// Takes up cross-memory access that came on its link.
     pub fn accept_cross_memory(&mut self, offer: CrossMemoryOffer, link: &Outbound) {
-        self.sq.cross_memory.retain(|access| access.mapping_handle.key != offer.mapping_handle.key);
+        self.sq.cross_memory.retain(|access| access.handle.key != offer.handle.key);
         let is_proven = link.cross_memory_writer().is_some_and(|it| it.accepts(offer.proof));
         self.sq.cross_memory.extend((is_proven && offer.responder == self.peer()).then_some(offer));
     }
@@ -261,7 +249,7 @@ impl Qp {
     /// Drops the accesses that the peer has revoked, and says whether any other is left.
     #[cold]
     pub fn drop_revoked(&mut self, link: &Outbound) -> bool {
-        self.sq.retain_mappings(|mapping_handle| mapping_handle.is_live(link.ring.memory()));
+        self.sq.retain_mappings(|handle| handle.is_live(link.ring.memory()));
         !(self.sq.direct_mappings.is_empty() && self.sq.cross_memory.is_empty())
     }
 }

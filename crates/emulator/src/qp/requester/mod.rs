@@ -177,8 +177,8 @@ impl Requester {
 
     /// Drops the direct mappings and cross-memory accesses that `keep` refuses.
     pub fn retain_mappings(&mut self, keep: impl Fn(MappingHandle) -> bool) {
-        self.direct_mappings.retain(|direct_mapping| keep(direct_mapping.mapping_handle));
-        self.cross_memory.retain(|cross_memory| keep(cross_memory.mapping_handle));
+        self.direct_mappings.retain(|direct_mapping| keep(direct_mapping.handle));
+        self.cross_memory.retain(|cross_memory| keep(cross_memory.handle));
     }
 
     /// Takes a doorbell's index, unless it lies outside the ring.

@@ -19,7 +19,7 @@ use super::{Channel, MappingHandle, ShmRing};
 use bnxt_re_backend::{Key, QpNum};
 use bnxt_re_os::sync::{AtomicU64, fence};
 use bnxt_re_os::{
-    Barrier, Span, Uninherited, kernel_stores_words_once, secret, thread_number, uncancelled,
+    Barrier, CloseOnFork, Span, kernel_stores_words_once, secret, thread_number, uncancelled,
     write_listed,
 };
 use serde::{Deserialize, Serialize};
@@ -55,7 +55,7 @@ pub struct CrossMemoryRequest {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CrossMemoryOffer {
     /// Identifies the permission, for revocation.
-    pub mapping_handle: MappingHandle,
+    pub handle: MappingHandle,
     /// The QP that may use it.
     pub requester: QpNum,
     /// The responder's QP.
@@ -70,10 +70,10 @@ pub struct CrossMemoryOffer {
     pub proof: Proof,
 }
 
-fn open_memory(channel: &Channel, writable: bool) -> io::Result<(u32, Uninherited<File>)> {
+fn open_memory(channel: &Channel, writable: bool) -> io::Result<(u32, CloseOnFork<File>)> {
     let process = channel.process().ok_or(ErrorKind::NotFound)?;
     let open = || File::options().read(true).write(writable).open(format!("/proc/{process}/mem"));
-    Ok((process, uncancelled(|| Uninherited::open(open))?))
+    Ok((process, uncancelled(|| CloseOnFork::open(open))?))
 }
 
 fn read_word(memory: &File, address: u64) -> Option<u64> {
@@ -93,7 +93,7 @@ fn list(ring: &ShmRing) -> &[[AtomicU64; 2]] {
 /// The requester's side of a link's cross-memory writes.
 #[derive(Debug)]
 pub struct CrossMemoryWriter {
-    memory: Uninherited<File>,
+    memory: CloseOnFork<File>,
     secret: Box<u64>,
 }
 
@@ -127,7 +127,7 @@ impl CrossMemoryWriter {
     pub fn write(
         &self,
         ring: &ShmRing,
-        mapping_handle: MappingHandle,
+        handle: MappingHandle,
         address: u64,
         source: Span<'_>,
     ) -> Option<()> {
@@ -139,7 +139,7 @@ impl CrossMemoryWriter {
             length.store(piece.len() as u64, Relaxed);
         }
         ring.words()[CROSS_MEMORY_THREAD].store(thread_number().into(), Relaxed);
-        let pass = mapping_handle.enter(ring, Barrier::EVEN, 0, 0)?;
+        let pass = handle.enter(ring, Barrier::EVEN, 0, 0)?;
         let pieces = &list(ring)[usize::from(body.is_empty())..];
         if write_listed(self.memory.as_fd(), pieces, address) != source.len() {
             return None;
@@ -178,12 +178,12 @@ impl CrossMemoryTarget {
         halves(count.wrapping_sub(std::mem::replace(&mut self.count_seen, count)))
     }
 
-    /// After `mapping_handle` has been revoked, waits until no write under it can still land.
-    pub fn drain(&self, ring: &ShmRing, channel: &Channel, mapping_handle: MappingHandle) {
+    /// After `handle` has been revoked, waits until no write under it can still land.
+    pub fn drain(&self, ring: &ShmRing, channel: &Channel, handle: MappingHandle) {
         fence(SeqCst);
         let mut first_seen = None;
         // A killed requester leaves the in-use word set, and its thread id may be reused.
-        while mapping_handle.is_in_use(ring) && !channel.has_hung_up() {
+        while handle.is_in_use(ring) && !channel.has_hung_up() {
             list(ring).iter().for_each(|[start, _]| start.store(u64::MAX, Relaxed));
             fence(SeqCst);
             let thread = ring.words()[CROSS_MEMORY_THREAD].load(Relaxed);

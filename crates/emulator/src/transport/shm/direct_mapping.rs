@@ -25,7 +25,7 @@ pub struct MappingHandle {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct MappingOffer {
     /// Identifies the mapping, for revocation.
-    pub mapping_handle: MappingHandle,
+    pub handle: MappingHandle,
     /// The QP that may use it.
     pub requester: QpNum,
     /// The responder's QP.
@@ -90,7 +90,7 @@ impl MappingHandle {
         ring.words()[MAPPING_RANGE].store(at, Release);
         ring.words()[MAPPING_RANGE + 1].store(len, Release);
         ring.words()[MAPPING_IN_USE].store(self.id(), Release);
-        let pass = MappingAccess { mapping_handle: self, ring };
+        let pass = MappingAccess { handle: self, ring };
         barrier.light();
         self.is_live(ring).then_some(pass)
     }
@@ -99,7 +99,7 @@ impl MappingHandle {
 /// An access through a direct mapping. It ends when this is dropped.
 #[derive(Debug)]
 pub struct MappingAccess<'a> {
-    mapping_handle: MappingHandle,
+    handle: MappingHandle,
     ring: &'a ShmRing,
 }
 
@@ -107,8 +107,8 @@ impl MappingAccess<'_> {
     /// The `rseq` guard, which holds for as long as the mapping is live.
     #[inline]
     pub fn guard(&self) -> Guard<'_> {
-        let word = &self.ring.words()[MAPPING_LIVE + self.mapping_handle.index()];
-        Guard { word, value: self.mapping_handle.generation.into() }
+        let word = &self.ring.words()[MAPPING_LIVE + self.handle.index()];
+        Guard { word, value: self.handle.generation.into() }
     }
 
     /// After a READ's copy: whether the mapping is still live. If so, the bytes were the owner's,
@@ -117,13 +117,13 @@ impl MappingAccess<'_> {
     pub fn is_still_live(&self) -> bool {
         // This also orders the bytes that were read before any later, fenced request.
         fence(Acquire);
-        self.mapping_handle.is_live(self.ring)
+        self.handle.is_live(self.ring)
     }
 
     /// Ends the access, and counts the `packets` (PSNs) that it would have taken on the wire.
     #[inline]
     pub fn finish(self, packets: u32) {
-        let count = &self.ring.words()[MAPPING_PACKETS + self.mapping_handle.index()];
+        let count = &self.ring.words()[MAPPING_PACKETS + self.handle.index()];
         count.store(count.load(Relaxed).wrapping_add(packets.into()), Relaxed);
     }
 }
@@ -160,24 +160,23 @@ impl MappingTable {
     /// Issues a live ticket for `key`, unless the table is full.
     pub fn issue(&mut self, key: Key) -> Option<MappingHandle> {
         self.generation = self.generation.wrapping_add(1).max(1);
-        let mapping_handle = MappingHandle {
+        let handle = MappingHandle {
             index: self.free_indices.pop_front()?,
             generation: self.generation,
             key,
         };
-        self.ring.words()[MAPPING_LIVE + mapping_handle.index()]
-            .store(mapping_handle.generation.into(), Relaxed);
-        Some(mapping_handle)
+        self.ring.words()[MAPPING_LIVE + handle.index()].store(handle.generation.into(), Relaxed);
+        Some(handle)
     }
 
     /// [Revokes](Ticket::end) a ticket, and frees its index.
-    pub fn revoke(&mut self, mapping_handle: MappingHandle) {
-        mapping_handle.end(&self.ring);
-        self.free_indices.push_back(mapping_handle.index);
+    pub fn revoke(&mut self, handle: MappingHandle) {
+        handle.end(&self.ring);
+        self.free_indices.push_back(handle.index);
     }
 
     /// A running count of the packets that accesses under this ticket's index would have taken.
-    pub fn packets(&self, mapping_handle: MappingHandle) -> u32 {
-        self.ring.words()[MAPPING_PACKETS + mapping_handle.index()].load(Relaxed) as u32
+    pub fn packets(&self, handle: MappingHandle) -> u32 {
+        self.ring.words()[MAPPING_PACKETS + handle.index()].load(Relaxed) as u32
     }
 }

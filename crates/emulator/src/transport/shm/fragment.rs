@@ -87,7 +87,7 @@ pub struct Fragment {
     pub tag: Tag,
     /// The QP numbers and PSN.
     pub route: Route,
-    /// The immediate, the key to invalidate, or [`Self::fetch_depth`].
+    /// The immediate, the key to invalidate, or [`Self::rd_atomic_depth`].
     pub immediate: u32,
     /// The remote key, or a datagram's Q_Key.
     pub key: Key,
@@ -110,14 +110,14 @@ impl Fragment {
         (QpNum(self.address as u32 >> 8), NetworkType(self.address as u8 & 3))
     }
 
-    /// Encodes a [`Self::fetch_depth`] as the `immediate` of a READ or an atomic.
+    /// Encodes a [`Self::rd_atomic_depth`] as the `immediate` of a READ or an atomic.
     pub fn encode_rd_atomic_depth(limit: u8, outstanding: u8) -> u32 {
         u32::from_le_bytes([limit, outstanding, 0, 0])
     }
 
     /// The requester's `max_rd_atomic`, and how many READs and atomics it has outstanding, if
     /// stated.
-    pub fn fetch_depth(&self) -> Option<(u8, u8)> {
+    pub fn rd_atomic_depth(&self) -> Option<(u8, u8)> {
         let [limit, outstanding, ..] = self.immediate.to_le_bytes();
         let is_stated = self.tag.kind().fetches() && !self.tag.injected() && limit != 0;
         is_stated.then_some((limit, outstanding))

@@ -37,7 +37,7 @@ impl NeedWakeup<'_> {
     /// Reader: the fence between asking for wake-ups, on any number of links, and checking them
     /// again.
     pub fn fence_before_sleep(barrier: Barrier, heavy: bool) {
-        if heavy { barrier.heavy_everywhere() } else { fence(SeqCst) }
+        if heavy { barrier.heavy_global() } else { fence(SeqCst) }
     }
 
     /// Reader: whether the last wake-up came from a writer on `core`.
@@ -48,7 +48,7 @@ impl NeedWakeup<'_> {
     /// Writer, after a write: whether the reader is certain to see it.
     #[inline]
     pub fn is_polling(self, barrier: Barrier) -> bool {
-        Barrier::free_half();
+        Barrier::light_asymmetric();
         // The reader's `membarrier` does not reach an unregistered writer, which needs its own
         // fence.
         self.0.load(Relaxed) & POLLING & u64::from(barrier.is_asymmetric()) != 0

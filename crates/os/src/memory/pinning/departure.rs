@@ -46,7 +46,7 @@ impl fmt::Display for Release {
 
 /// How and where the program released some memory.
 #[derive(Clone, Copy, Debug)]
-pub struct Departure {
+pub struct PageRelease {
     /// The call that released it.
     pub release: Release,
     /// The backtrace of that call. It is empty unless the checker is on.

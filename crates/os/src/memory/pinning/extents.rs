@@ -1,6 +1,6 @@
 //! The table of where each region's pages are now.
 
-use super::departure::{Departure, Release, Stacks};
+use super::departure::{PageRelease, Release, Stacks};
 use super::interval_tree::{Id, IntervalTree, Overlaps};
 use super::pages::unmap;
 use super::{Mode, forced};
@@ -230,9 +230,9 @@ impl Extents {
     }
 
     /// How the program released any of `bytes`, if it has.
-    pub fn departure(&self, first: Id, bytes: Range<usize>) -> Option<Departure> {
+    pub fn departure(&self, first: Id, bytes: Range<usize>) -> Option<PageRelease> {
         self.covering(first, bytes).find_map(|(id, extent)| {
-            Some(Departure { release: extent.release?, stack: self.stacks.get(id) })
+            Some(PageRelease { release: extent.release?, stack: self.stacks.get(id) })
         })
     }
 }

@@ -37,7 +37,7 @@ pub unsafe fn through_proc(address: usize, transfer: Transfer<'_>) -> Transferre
     match transfer {
         Transfer::Read(into) => copy(libc::SYS_pread64, into, address),
         Transfer::Write(from) => copy(libc::SYS_pwrite64, from, address),
-        Transfer::Land(from) => {
+        Transfer::OrderedWrite(from) => {
             // SAFETY: only its length is used.
             let body = unsafe { Span::from_raw(address as *mut u8, from.len()) }.split_tail().0;
             let (body, tail) = from.split(body.len());

@@ -1,6 +1,6 @@
 //! Tracks `free` of posted buffers, for the checker. Their pages usually stay mapped.
 
-use super::departure::{Departure, Release, Stacks};
+use super::departure::{PageRelease, Release, Stacks};
 use super::interval_tree::{Id, IntervalTree, Overlaps};
 use super::{Process, process};
 use crate::process::call_stack::CallStack;
@@ -27,9 +27,9 @@ impl FreeWatch {
     }
 
     /// How the program freed the range, if it has.
-    pub fn departure(&self) -> Option<Departure> {
+    pub fn departure(&self) -> Option<PageRelease> {
         let watches = self.process.if_ours()?.watches.lock()?;
-        Some(Departure { release: watches.tree[self.id]?, stack: watches.stacks.get(self.id) })
+        Some(PageRelease { release: watches.tree[self.id]?, stack: watches.stacks.get(self.id) })
     }
 }
 

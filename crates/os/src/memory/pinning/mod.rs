@@ -19,7 +19,7 @@ mod lock;
 mod mapped_vec;
 mod pages;
 
-pub use departure::{Departure, Release};
+pub use departure::{PageRelease, Release};
 pub use heap::{FreeWatch, is_watched, note_freed};
 pub use intercept::{intercept, intercepts};
 
@@ -100,7 +100,7 @@ impl Process {
 }
 
 /// Enables pinning for devices opened and memory registered from now on. With `records_stacks`,
-/// each [`Departure`] has a backtrace.
+/// each [`PageRelease`] has a backtrace.
 pub fn enable(records_stacks: bool) -> Result<(), Errno> {
     if ROOT.load(Acquire).is_null() {
         let page = pages::map_anonymous(0, PAGE, libc::PROT_READ | libc::PROT_WRITE)?;
@@ -184,7 +184,7 @@ impl Pin {
         unsafe { table.extents.transfer(self.first, address, transfer) }
     }
 
-    pub fn departure(&self, bytes: Range<usize>) -> Option<Departure> {
+    pub fn departure(&self, bytes: Range<usize>) -> Option<PageRelease> {
         self.table()?.extents.departure(self.first, bytes)
     }
 

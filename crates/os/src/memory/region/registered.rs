@@ -1,7 +1,7 @@
 //! The memory behind a memory region.
 
 use super::SharedMemory;
-use crate::memory::pinning::{Departure, Pin};
+use crate::memory::pinning::{PageRelease, Pin};
 use crate::memory::transfer::{Transfer, Transferred};
 use crate::memory::{pages::page_size, pinnable::check_access, span::Span};
 use crate::process::valgrind;
@@ -110,7 +110,7 @@ impl Registered {
 
     /// How the program released any page of `bytes`, a part of [`Self::span`], if it has.
     #[inline]
-    pub fn departure(&self, bytes: Span<'_>) -> Option<Departure> {
+    pub fn departure(&self, bytes: Span<'_>) -> Option<PageRelease> {
         let pin = self.pin().filter(|pin| !pin.is_direct() && !bytes.is_empty())?;
         pin.departure(bytes.address()..bytes.address() + bytes.len())
     }

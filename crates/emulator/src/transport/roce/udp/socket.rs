@@ -3,7 +3,7 @@
 use super::steering::Program;
 use crate::transport::roce::{Interface, UDP_PORT};
 use bnxt_re_backend::Gid;
-use bnxt_re_os::{Setting, Uninherited, set_option};
+use bnxt_re_os::{CloseOnFork, Setting, set_option};
 use nix::errno::Errno;
 use nix::libc::{self, IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, bind, connect, socket};
@@ -12,7 +12,7 @@ use std::net::{SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::OnceLock;
 
-pub type Socket = Uninherited<UdpSocket>;
+pub type Socket = CloseOnFork<UdpSocket>;
 
 pub const GSO: Setting = (SOL_UDP, libc::UDP_SEGMENT);
 pub const GRO: Setting = (SOL_UDP, libc::UDP_GRO);
@@ -117,7 +117,7 @@ impl Interface {
     }
 
     pub(super) fn receiving_socket(&self, is_first: bool) -> io::Result<Socket> {
-        Uninherited::open(|| {
+        CloseOnFork::open(|| {
             let delegated = PORT_BINDER.get().and_then(|binder| binder(self, is_first));
             Ok(delegated.unwrap_or_else(|| self.bind_roce_port(is_first))?.into())
         })
@@ -136,6 +136,6 @@ impl Interface {
         let buffers =
             [((SOL_SOCKET, libc::SO_SNDBUF), BUFFER_BYTES), ((SOL_SOCKET, libc::SO_RCVBUF), 0)];
         let options = [&buffers, self.family().sending];
-        Uninherited::open(|| Ok(self.bind(self.socket(options)?, 0)?.into()))
+        CloseOnFork::open(|| Ok(self.bind(self.socket(options)?, 0)?.into()))
     }
 }

@@ -7,7 +7,7 @@
 use crate::fabric::member::BLOCKS;
 use crate::fabric::{Fabric, RangeLock, conflicting_lock, try_lock_range};
 use bnxt_re_backend::Gid;
-use bnxt_re_os::{Uninherited, secret};
+use bnxt_re_os::{CloseOnFork, secret};
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -41,7 +41,7 @@ pub struct Slot {
 
 #[derive(Debug)]
 pub struct SocketTable {
-    file: Uninherited<File>,
+    file: CloseOnFork<File>,
     network: u64,
     /// Known only within the fabric, so it authenticates probes.
     pub secret: u64,
@@ -77,7 +77,7 @@ impl SocketTable {
                 _ => {}
             }
         }
-        let file = Uninherited::open(|| File::options().read(true).write(true).open(path))?;
+        let file = CloseOnFork::open(|| File::options().read(true).write(true).open(path))?;
         let network = std::fs::metadata("/proc/thread-self/ns/net").map_or(1, |it| it.ino());
         let mut table = Self { file, network, secret: 0, own: None };
         table.file.read_exact_at(table.secret.as_mut_bytes(), 0)?;

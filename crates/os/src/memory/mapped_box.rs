@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use zerocopy::FromBytes;
 
 /// Like a `Box<T>`, in anonymous memory or in a file that other processes only read.
-pub struct Mirrored<T: FromBytes>(MmapRaw, PhantomData<T>);
+pub struct MappedBox<T: FromBytes>(MmapRaw, PhantomData<T>);
 
-impl<T: FromBytes> Mirrored<T> {
+impl<T: FromBytes> MappedBox<T> {
     /// A zeroed value in private memory, whose pages are committed when touched.
     pub fn zeroed() -> io::Result<Self> {
         Ok(Self::over(MmapOptions::new().len(size_of::<T>()).map_anon()?.into()))
@@ -43,7 +43,7 @@ impl<T: FromBytes> Mirrored<T> {
     }
 }
 
-impl<T: FromBytes> Deref for Mirrored<T> {
+impl<T: FromBytes> Deref for MappedBox<T> {
     type Target = T;
 
     #[inline]
@@ -54,7 +54,7 @@ impl<T: FromBytes> Deref for Mirrored<T> {
     }
 }
 
-impl<T: FromBytes> DerefMut for Mirrored<T> {
+impl<T: FromBytes> DerefMut for MappedBox<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: as in `deref`.
