@@ -1,9 +1,9 @@
-//! The likely fix for each mistake, where its message does not already give one.
+//! The likely fix for each mistake, unless the error message already gives one.
 
 use super::{Access, AttributeMask, Cause, Error, KeyFault, QpState, Refusal, WqeFault};
 use std::fmt;
 
-/// A sentence to follow an explanation, or nothing. It prints with the stop and space before it.
+/// A suggested fix, to append to a message. It prints as ". " and a sentence, or as nothing.
 #[derive(Default)]
 pub struct Advice(String);
 
@@ -18,19 +18,20 @@ macro_rules! advise {
 }
 
 /// Flags as a C program spells them.
-fn in_c<'a>(prefix: &str, names: impl Iterator<Item = &'a str>) -> String {
+fn c_flags<'a>(prefix: &str, names: impl Iterator<Item = &'a str>) -> String {
     names.map(|name| format!("IBV_{prefix}_{name}")).collect::<Vec<_>>().join(" | ")
 }
 
 fn attributes(mask: AttributeMask) -> String {
-    in_c("QP", mask.iter_names().map(|(name, _)| name))
+    c_flags("QP", mask.iter_names().map(|(name, _)| name))
 }
 
 fn rights(access: Access) -> String {
-    in_c("ACCESS", access.iter_names().map(|(name, _)| name)).replace("WINDOW_BIND", "MW_BIND")
+    c_flags("ACCESS", access.iter_names().map(|(name, _)| name)).replace("WINDOW_BIND", "MW_BIND")
 }
 
 impl Error {
+    /// The likely fix for this error.
     pub fn advice(&self) -> Advice {
         match *self {
             Self::Opcode { .. } => advise!("UD takes only SEND, with or without an immediate"),
@@ -77,6 +78,7 @@ impl Error {
 }
 
 impl Cause {
+    /// The likely fix for this failure.
     pub fn advice(&self) -> Advice {
         match *self {
             Self::LocalKey(refusal) => refusal.fault.advice("lkey"),
@@ -101,6 +103,7 @@ impl Cause {
 }
 
 impl Refusal {
+    /// The likely fix for this refusal.
     pub fn advice(self) -> Advice {
         match self {
             Self::NotReady { .. } => advise!("Post the receive before the peer sends"),

@@ -5,10 +5,10 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 
 bitflags::bitflags! {
-    /// What may be done to memory. Reading it locally is always allowed.
+    /// Access rights, numbered as in `ibv_access_flags`. Local reads are always allowed.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
     pub struct Access: u8 {
-        /// Receives and reads may land in it.
+        /// Receives, READs and atomics may write to the memory.
         const LOCAL_WRITE = 1;
         /// Peers may WRITE.
         const REMOTE_WRITE = 2;
@@ -16,7 +16,7 @@ bitflags::bitflags! {
         const REMOTE_READ = 4;
         /// Peers may use atomics.
         const REMOTE_ATOMIC = 8;
-        /// Windows may be bound to it.
+        /// Windows may be bound to the region.
         const WINDOW_BIND = 16;
     }
 }
@@ -41,7 +41,7 @@ impl fmt::Display for Access {
     }
 }
 
-/// The service that a QP gives.
+/// A QP's transport service.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transport {
     /// Reliable connection.
@@ -60,18 +60,18 @@ impl fmt::Display for Transport {
 /// A QP's state, numbered as in verbs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum QpState {
-    /// Empty, and takes no requests.
+    /// Empty, and accepts no requests.
     #[default]
     Reset,
-    /// Takes receives.
+    /// Accepts receives.
     Init,
     /// Ready to receive.
     Rtr,
     /// Ready to send.
     Rts,
-    /// Finishes the sends that it has begun, and begins no more.
+    /// Send queue drain: started sends finish, and no new send starts.
     Sqd,
-    /// A UD send has failed. Receives go on.
+    /// Send queue error: a UD send has failed, and receives continue.
     Sqe,
     /// Failed: every request is flushed.
     Error,
@@ -83,7 +83,7 @@ impl fmt::Display for QpState {
     }
 }
 
-/// The most payload in a packet, numbered as in verbs.
+/// The largest payload of a packet, numbered as in verbs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Mtu {
     /// 256 bytes.
@@ -108,6 +108,7 @@ impl Mtu {
         1 << self.shift()
     }
 
+    /// The base-2 logarithm of the size.
     pub const fn shift(self) -> u8 {
         7 + self as u8
     }
@@ -116,10 +117,10 @@ impl Mtu {
 /// The length of the GID table. As on a card, the slots after the addresses are empty.
 pub const GID_SLOTS: u32 = 8;
 
-/// The way to a port.
+/// An address vector, as in `ibv_ah_attr`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Path {
-    /// The destination.
+    /// The destination GID.
     pub gid: Gid,
     /// Which of this port's GIDs is the source.
     pub source_index: u8,
@@ -134,7 +135,7 @@ pub struct Path {
 }
 
 impl Path {
-    /// The way to `gid`, from the RoCE v2 GID of the same family.
+    /// The path to `gid`, from the RoCE v2 GID of the same family.
     pub fn to(gid: Gid) -> Self {
         let source_index = if gid.to_ipv4_mapped().is_some() { 3 } else { 1 };
         Self { gid, source_index, hop_limit: 64, traffic_class: 0, flow_label: 0, service_level: 0 }
@@ -143,7 +144,7 @@ impl Path {
 
 macro_rules! attributes {
     ($($(#[$doc:meta])* $field:ident: $type:ty = $flag:ident << $bit:literal,)*) => {
-        /// A change to a QP, or the answer to a query. `None` leaves an attribute as it is.
+        /// A change to a QP, or the result of a query. `None` leaves an attribute as it is.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         pub struct QpAttributes {
             $($(#[$doc])* pub $field: Option<$type>,)*
@@ -159,7 +160,7 @@ macro_rules! attributes {
         }
 
         impl QpAttributes {
-            /// The attributes that are given.
+            /// The attributes that are `Some`.
             pub fn mask(&self) -> AttributeMask {
                 let mut mask = AttributeMask::empty();
                 $(mask.set(AttributeMask::$flag, self.$field.is_some());)*
@@ -172,7 +173,7 @@ macro_rules! attributes {
                 Self { $($field: self.$field.filter(|_| mask.contains(AttributeMask::$flag)),)* }
             }
 
-            /// These attributes, and `older`'s where these give none.
+            /// These attributes, with each `None` filled from `older`.
             #[must_use]
             pub fn or(&self, older: &Self) -> Self {
                 Self { $($field: self.$field.or(older.$field),)* }
@@ -196,15 +197,15 @@ attributes! {
     port: u8 = PORT << 5,
     /// The key that datagrams to this QP must carry.
     qkey: u32 = QKEY << 6,
-    /// The way to the peer.
+    /// The peer's address vector.
     path: Path = AV << 7,
     /// The packet size. Both ends must agree.
     path_mtu: Mtu = PATH_MTU << 8,
-    /// How long to wait for an answer: 4.096 µs times two to this power, or for ever if 0.
+    /// The ACK timeout: 4.096 µs times two to this power, or for ever if 0.
     timeout: u8 = TIMEOUT << 9,
-    /// How often to resend to a silent peer, up to 7.
+    /// Retransmissions after a timeout, up to 7.
     retry_count: u8 = RETRY_CNT << 10,
-    /// How often to resend to a peer with no receive, up to 6; 7 means for ever.
+    /// Retransmissions after an RNR NAK, up to 6; 7 means no limit.
     rnr_retry: u8 = RNR_RETRY << 11,
     /// The next PSN expected.
     rq_psn: u32 = RQ_PSN << 12,
@@ -216,7 +217,7 @@ attributes! {
     sq_psn: u32 = SQ_PSN << 16,
     /// Reads and atomics that the peer may have outstanding.
     max_dest_rd_atomic: u8 = MAX_DEST_RD_ATOMIC << 17,
-    /// The peer.
+    /// The peer's QP number.
     dest_qp: QpNum = DEST_QPN << 20,
 }
 
@@ -228,8 +229,7 @@ impl QpAttributes {
 }
 
 impl AttributeMask {
-    /// A mask from verbs, which has bits for more than these attributes.
-    #[doc(hidden)]
+    /// Converts an `ibv_qp_attr_mask`, and refuses the attributes that the device lacks.
     pub fn decode(mask: u32) -> Result<Self> {
         const ALT_PATH: u32 = 1 << 14;
         const CAP: u32 = 1 << 19;

@@ -9,10 +9,10 @@ macro_rules! calls {
         }
 
         impl Call {
-            /// Every one.
+            /// Every call.
             pub const ALL: &[Self] = &[$(Self::$call),*];
 
-            /// Its name, without `ibv_`.
+            /// The name, without `ibv_`.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$call => $name,)*
@@ -50,17 +50,17 @@ calls! {
 }
 
 impl Call {
-    /// Whether it ends an object's life.
+    /// Whether the call destroys an object.
     pub fn is_teardown(self) -> bool {
         self.name().starts_with("de")
     }
 
-    /// Whether it takes memory, for a new object or a larger one.
+    /// Whether the call allocates memory, for a new or a larger object.
     pub fn takes_memory(self) -> bool {
         !(self.is_teardown() || self.is_query() || matches!(self, Self::ModifyQp | Self::ModifySrq))
     }
 
-    /// Whether it changes nothing.
+    /// Whether the call only reads state.
     pub fn is_query(self) -> bool {
         self.name().starts_with("query")
     }

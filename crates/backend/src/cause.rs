@@ -39,7 +39,7 @@ pub enum Cause {
     DeviceFailed(RuleNumber),
 }
 
-/// A fault rule's place among its device's, from 1.
+/// A fault rule's position in its device's list, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
 #[error("fault rule {0}")]
 pub struct RuleNumber(pub u32);
@@ -63,7 +63,7 @@ pub enum WqeFault {
     AddressHandle(AhId),
 }
 
-/// Why a request was not carried out at its destination.
+/// Why a responder did not execute a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs)] // Each message says what its fields are.
@@ -135,7 +135,7 @@ pub enum Refusal {
     LinkDeclined { errno: i32 },
 }
 
-/// How a status crosses a lane. The crate of formats knows nothing of serde.
+/// Serialises a status, since `bnxt-re-hw` does not depend on serde.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "RequesterStatus")]
 struct StatusByte(u8);
@@ -158,36 +158,37 @@ pub struct KeyRefusal {
 #[non_exhaustive]
 #[allow(missing_docs)] // The variants' docs say what the fields are.
 pub enum KeyFault {
-    /// Nothing has had this key.
+    /// No region or window has had this key.
     Unknown,
-    /// It has been deregistered or invalidated.
+    /// The key has been deregistered or invalidated.
     Revoked,
-    /// It belongs to `owner`, and the QP to `user`.
+    /// The key belongs to `owner`, and the QP to `user`.
     OtherDomain { owner: PdId, user: PdId },
-    /// It is a type 2 window that this other QP bound.
+    /// The key is of a type 2 window that this other QP bound.
     OtherQp(QpNum),
-    /// It gives `granted`, and the request needs `needed`.
+    /// The key gives `granted`, and the request needs `needed`.
     Rights { needed: Access, granted: Access },
-    /// It covers `length` bytes from `start`.
+    /// The key covers only `length` bytes from `start`.
     Bounds { start: u64, length: u64 },
-    /// It is a window, where a region is needed.
+    /// The key is of a window, where a region is needed.
     NotARegion,
-    /// It is not a window of type `wanted`.
+    /// The key is not of a window of type `wanted`.
     NotAWindow { wanted: u8 },
-    /// It is a type 2 window that is still bound.
+    /// The type 2 window is still bound.
     StillBound,
-    /// The program has unmapped or protected the memory since it registered it.
+    /// The program has unmapped or protected the memory since registration.
     Unmapped,
-    /// It has a window's index, but the window has another key now.
+    /// The key has a window's index, but the window has another key now.
     NotCurrent,
-    /// It is a window that has yet to be bound.
+    /// The window has never been bound.
     NeverBound,
-    /// It is a type 2 window, and the bind gives it no bytes.
+    /// A bind of a type 2 window has a length of 0.
     EmptyBind,
 }
 
 impl KeyRefusal {
-    /// How it misses the `size` bytes at `start`: "the 8-byte range at 0x10 ends 1 byte past".
+    /// Describes how the access exceeds the `size` bytes at `start`: "the 8-byte range at 0x10 ends
+    /// 1 byte past".
     pub fn overreach(&self, start: u64, size: u64) -> String {
         let Self { address, length, .. } = *self;
         let end = |from: u64, bytes: u64| u128::from(from) + u128::from(bytes);

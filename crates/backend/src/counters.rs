@@ -1,4 +1,4 @@
-//! What a device has done.
+//! A device's counters.
 
 use serde::{Deserialize, Serialize};
 use std::ops::AddAssign;
@@ -34,7 +34,7 @@ counters! {
         reads: u64,
         /// Atomics.
         atomics: u64,
-        /// Their payload.
+        /// Payload bytes.
         bytes: u64,
     }
 }
@@ -46,27 +46,27 @@ counters! {
         requested: Traffic,
         /// Requests that this device served.
         served: Traffic,
-        /// Of those requested, the ones done on a peer's shared region, which it never served.
+        /// Requests executed through a direct mapping. The peer does not count them as served.
         direct: u64,
-        /// RNR NAKs that this device got.
+        /// RNR NAKs that this device received.
         rnr_naks_received: u64,
-        /// RNR NAKs that this device gave.
+        /// RNR NAKs that this device sent.
         rnr_naks_sent: u64,
-        /// Resends to a silent peer.
+        /// Retransmissions after a timeout.
         retries: u64,
         /// Datagrams that were not delivered.
         datagrams_dropped: u64,
         /// RoCE packets sent.
         packets_sent: u64,
-        /// RoCE packets that have come.
+        /// RoCE packets received.
         packets_received: u64,
-        /// Of those, the ones that were damaged, malformed or for no QP that would have them.
+        /// Received packets that were damaged, malformed or accepted by no QP.
         packets_rejected: u64,
-        /// QPs that stopped for a reason other than being told to.
+        /// QPs that entered the error state other than by `modify_qp`.
         failures: u64,
-        /// Times that the background thread stood in for the program.
+        /// Times that the progress thread ran the device in place of the program.
         wakeups: u64,
-        /// Of the WRITEs requested, the ones that reached a sleeping peer through the kernel.
+        /// Requested WRITEs that reached a sleeping peer by a cross-memory write.
         inlet_writes: u64,
     }
 }

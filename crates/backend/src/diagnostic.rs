@@ -1,10 +1,10 @@
-//! What a driver tells a device, so that it can explain what only the driver sees.
+//! Failures that only the driver sees, which it reports to the device's log.
 
 use super::{Backend, Cause, CqId, Error, QpNum, SrqId, Status};
 use std::fmt;
 
-/// The queue that a call, a request or an event is about, in an order in which they can be
-/// destroyed.
+/// The queue that a call, a request or an event is about. Queues sort in a valid order of
+/// destruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[allow(missing_docs)]
 pub enum Subject {
@@ -38,9 +38,9 @@ subjects!(Qp(QpNum) = "QP", Cq(CqId) = "CQ", Srq(SrqId) = "SRQ");
 pub struct Attempt {
     /// A call's name in verbs, without `ibv_`, or a request's opcode.
     pub name: &'static str,
-    /// Its queue.
+    /// The queue, if there is one.
     pub subject: Option<Subject>,
-    /// The request's id.
+    /// The request's `wr_id`.
     pub id: Option<u64>,
 }
 
@@ -50,19 +50,19 @@ impl Attempt {
         Self { name, subject: None, id: None }
     }
 
-    /// The same, on a queue.
+    /// Adds the queue.
     #[must_use]
     pub fn on(self, subject: impl Into<Subject>) -> Self {
         Self { subject: Some(subject.into()), ..self }
     }
 
-    /// The same, for the request with this id.
+    /// Adds the request's `wr_id`.
     #[must_use]
     pub fn with_id(self, id: u64) -> Self {
         Self { id: Some(id), ..self }
     }
 
-    /// Has the device explain a refusal that it did not make itself.
+    /// Logs the refusal with the device, and returns `error`.
     #[cold]
     pub fn refused(self, error: Error, device: &dyn Backend) -> Error {
         device.explain(DriverDiagnostic::Refused { call: self, error: &error });
@@ -74,7 +74,7 @@ impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name)?;
         match self.id {
-            // Large ids are pointers, or have fields.
+            // Large ids are usually pointers or bit fields.
             Some(id) if id > u32::MAX.into() => write!(f, " (wr_id {id:#x})")?,
             Some(id) => write!(f, " (wr_id {id})")?,
             None => {}
@@ -83,13 +83,13 @@ impl fmt::Display for Attempt {
     }
 }
 
-/// Something that went wrong on the program's side of the rings.
+/// A failure that the driver or its frontend has detected.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)] // The variants' docs say what the fields are.
 pub enum DriverDiagnostic<'a> {
     /// A call was refused.
     Refused { call: Attempt, error: &'a Error },
-    /// A call was refused with this `errno`, for a reason that only its C form can have.
+    /// A call was refused with this `errno`, for a reason that only the C API can have.
     Misused { call: Attempt, errno: i32, reason: &'a str },
     /// A post found the send queue full of this many requests, none of them signalled.
     NeverSignalled { call: Attempt, requests: usize },

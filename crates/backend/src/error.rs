@@ -102,7 +102,7 @@ impl Error {
             | Self::RegionTooLarge { .. } => libc::ENOMEM,
             Self::NotFound { .. } => libc::ENOENT,
             Self::EmptyGidSlot(_) => libc::ENODATA,
-            // Linux takes these to be on the link, and waits in vain for a neighbour's answer.
+            // Linux takes these to be on the link, so neighbour resolution times out.
             Self::Unreachable(gid)
                 if gid.to_ipv4_mapped().is_some() || gid.is_unicast_link_local() =>
             {
@@ -128,14 +128,14 @@ impl Error {
     }
 }
 
-/// A crate that adds a path to a system error leaves its number only in the text.
+/// `tempfile` wraps a system error to add a path, which leaves the errno only in the text.
 fn os_errno(error: &io::Error) -> Option<i32> {
     let from_text =
         || error.to_string().split_once("(os error ")?.1.split_once(')')?.0.parse().ok();
     error.raw_os_error().or_else(from_text)
 }
 
-/// `unwrap` and `main` print this form, and it should explain as much as the other.
+/// `unwrap` and `main` print `Debug`, so it gives the whole message.
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{self} [{:?}]", nix::Error::from_raw(self.errno()))
@@ -154,8 +154,9 @@ pub fn within(what: &'static str, asked: impl Into<u64>, limit: impl Into<u64>) 
     if asked <= limit { Ok(()) } else { Err(Error::Limit { what, asked, limit }) }
 }
 
-/// Says what a failed system call was for.
+/// Adds context to a failed system call.
 pub trait OsContext<T> {
+    /// Turns a failure into an [`Error::Os`] that reads "cannot `action`".
     fn in_order_to(self, action: impl std::fmt::Display) -> Result<T>;
 }
 

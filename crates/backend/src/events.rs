@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::time::Instant;
 
-/// Something that happened outside any request.
+/// An asynchronous event, as in `ibv_async_event`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AsyncEvent {
@@ -35,12 +35,12 @@ pub enum AsyncEvent {
     PortDown,
     /// The port has come up again.
     PortActive,
-    /// The device has failed for good, and all its QPs with it.
+    /// The device and all its QPs have failed permanently.
     DeviceFatal,
 }
 
 impl AsyncEvent {
-    /// The QP that the event is about, if it is about one.
+    /// The QP that the event is about, if any.
     pub fn qp(self) -> Option<QpNum> {
         match self {
             Self::QpFatal(qp)
@@ -71,41 +71,42 @@ impl Event for CqId {
     }
 }
 
-/// A queue whose descriptor is readable while it holds something, from each event's ring on.
+/// A queue of events, with a descriptor that is readable while a notified event is unread.
 #[derive(Debug)]
 pub struct EventQueue<T> {
     state: Mutex<State<T>>,
-    /// Taken under `state` and held for a ring, so that the sleeper which it wakes finds `state` free.
-    ringing: Mutex<()>,
+    /// Taken under `state` and held during a notification, so that the woken thread finds `state`
+    /// unlocked.
+    sending: Mutex<()>,
     /// A socket, unlike an eventfd, can be peeked at, and read without blocking in either mode.
     /// Unlike a stream, it does not wake a thread that polls it when the other end is closed.
     ready: UnixDatagram,
-    bell: UnixDatagram,
+    sender: UnixDatagram,
     fork_generation: ForkGeneration,
 }
 
 #[derive(Debug)]
 struct State<T> {
     events: Pending<T>,
-    /// Rings that have been begun since the queue was last empty.
-    rings: usize,
+    /// Notifications started since the queue was last empty.
+    notifications: usize,
 }
 
 impl<T: Event> EventQueue<T> {
-    /// An empty queue. Its descriptor's blocking mode is its user's to choose.
+    /// An empty queue. The caller chooses the descriptor's blocking mode.
     pub fn new() -> Result<Self> {
-        let (ready, bell) = UnixDatagram::pair().in_order_to("make an event queue")?;
-        let state = Mutex::new(State { events: Pending::new(), rings: 0 });
+        let (ready, sender) = UnixDatagram::pair().in_order_to("make an event queue")?;
+        let state = Mutex::new(State { events: Pending::new(), notifications: 0 });
         Ok(Self {
             state,
-            ringing: Mutex::new(()),
+            sending: Mutex::new(()),
             ready,
-            bell,
+            sender,
             fork_generation: ForkGeneration::current(),
         })
     }
 
-    /// Exchanges its descriptor for a copy of that.
+    /// Replaces the descriptor with the duplicate that `copy` returns.
     #[must_use]
     pub fn map_descriptor(self, copy: impl FnOnce(OwnedFd) -> OwnedFd) -> Self {
         Self { ready: copy(self.ready.into()).into(), ..self }
@@ -114,22 +115,22 @@ impl<T: Event> EventQueue<T> {
     /// Adds an event.
     pub fn push(&self, event: T) {
         self.add(event);
-        self.ring();
+        self.notify();
     }
 
-    /// Adds an event that the descriptor does not show until [`Self::ring`].
+    /// Adds an event that the descriptor does not show until [`Self::notify`].
     pub fn add(&self, event: T) {
         lock(&self.state).events.push(event);
     }
 
     /// Makes the descriptor readable, unless every event has been taken.
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         let mut state = lock(&self.state);
         if state.events.is_empty() {
             return;
         }
-        state.rings += 1;
-        let _ringing = lock(&self.ringing);
+        state.notifications += 1;
+        let _sending = lock(&self.sending);
         drop(state);
         self.send(&[0]);
     }
@@ -137,7 +138,7 @@ impl<T: Event> EventQueue<T> {
     /// Wakes one reader. A socket that is full is readable already.
     fn send(&self, datagram: &[u8]) {
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        let _ = uncancelled(|| send(self.bell.as_raw_fd(), datagram, flags));
+        let _ = uncancelled(|| send(self.sender.as_raw_fd(), datagram, flags));
     }
 
     /// Discards every event, and wakes every reader. A peek then gives no bytes, blocking or not.
@@ -152,41 +153,42 @@ impl<T: Event> EventQueue<T> {
         self.remove(Pending::pop).flatten()
     }
 
-    /// Discards the events of an object that is gone.
+    /// Discards the events of a destroyed object.
     pub fn discard(&self, subject: impl Into<Subject>) {
         self.remove(|events| events.discard(subject.into()));
     }
 
-    /// Stalls whoever raises an event, until this is dropped. Tests stop a device by it.
+    /// Blocks any thread that raises an event, until the result is dropped.
+    #[cfg(feature = "test-support")]
     pub fn hold(&self) -> impl Sized {
         lock(&self.state)
     }
 
     fn remove<R>(&self, remove: impl FnOnce(&mut Pending<T>) -> R) -> Option<R> {
-        // A child shares the descriptor, and must not take its parent's wake-up.
+        // A fork child shares the descriptor, and must not take its parent's wake-up.
         if self.fork_generation.is_inherited() {
             return None;
         }
-        let State { events, rings } = &mut *lock(&self.state);
+        let State { events, notifications } = &mut *lock(&self.state);
         if events.is_empty() {
             return None;
         }
         let removed = remove(events);
-        let begun = if events.is_empty() { std::mem::take(rings) } else { 0 };
+        let begun = if events.is_empty() { std::mem::take(notifications) } else { 0 };
         if begun != 0 && self.drain(begun) < begun {
-            // The last ring is still on its way, and must not outlast its event.
-            let _ringing = lock(&self.ringing);
+            // The last notification is still being sent, and must not outlast its event.
+            let _sending = lock(&self.sending);
             self.drain(begun);
         }
         Some(removed)
     }
 
-    /// Makes the descriptor unreadable, and gives the rings that it held, of at most `begun`.
+    /// Makes the descriptor unreadable, and returns how many of the `begun` notifications it held.
     fn drain(&self, begun: usize) -> usize {
         uncancelled(|| discard_datagrams(self.ready.as_fd(), begun))
     }
 
-    /// Sleeps until the queue holds something, a signal comes or the deadline passes.
+    /// Sleeps until the queue holds an event, a signal arrives or the deadline passes.
     pub fn sleep(&self, deadline: Option<Instant>) -> Result<()> {
         if self.fork_generation.is_inherited() {
             return Err(super::Error::Inherited);

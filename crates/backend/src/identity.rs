@@ -1,21 +1,21 @@
-//! Which NIC one is.
+//! The identity of a NIC, for messages and reports.
 
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-/// A NIC, as its user knows it.
+/// Identifies a NIC by its process and its device number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
-    /// The process that has opened it.
+    /// The process that opened the NIC.
     pub process: u32,
     /// That process's rank, if it is part of a job.
     pub rank: Option<u32>,
-    /// The number in its name.
+    /// The `N` in `bnxt_reN`.
     pub device: u8,
 }
 
 impl Identity {
-    /// Where launchers put the rank, the innermost first.
+    /// The variables in which launchers put the rank, innermost launcher first.
     const RANK_VARIABLES: [&str; 4] = ["PMIX_RANK", "BNXT_RE_RANK", "PMI_RANK", "SLURM_PROCID"];
 
     /// This process's device of that number.

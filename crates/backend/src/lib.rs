@@ -1,5 +1,7 @@
-//! All that a driver knows of a device: the calls that a kernel driver would serve, and the
-//! two entry points of the data path.
+//! The interface between the bnxt_re driver and a device.
+//!
+//! A device implements [`Backend`], the control calls that a kernel driver would serve, and
+//! [`DoorbellPage`]. The other types here are those calls' arguments, errors and events.
 
 mod advice;
 mod attributes;
@@ -11,14 +13,15 @@ mod diagnostic;
 mod error;
 mod events;
 mod identity;
-mod names;
+mod ids;
+mod nak;
 mod pending;
 mod queues;
 mod region;
-mod reply;
 mod status;
 mod usage;
 
+pub use advice::Advice;
 pub use attributes::{
     Access, AttributeMask, GID_SLOTS, Mtu, Path, QpAttributes, QpState, Transport,
 };
@@ -28,17 +31,16 @@ pub use calls::Call;
 pub use cause::{Cause, KeyFault, KeyRefusal, Refusal, RuleNumber, WqeFault};
 pub use counters::{Counters, Traffic};
 pub use diagnostic::{Attempt, DriverDiagnostic, Subject};
-pub use error::OsContext;
-pub use error::{Error, Result, within};
+pub use error::{Error, OsContext, Result, within};
 pub use events::{AsyncEvent, EventQueue};
 pub use identity::{Identity, device_name};
-pub use names::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType, gid_of};
+pub use ids::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType, gid_of};
+pub use nak::NakKind;
 pub use pending::Event;
 pub use queues::{
     COMPLETION_VECTORS, Capabilities, CqSpec, QpSpec, ReceiveRing, ReceiveSource, Side, SrqSpec,
     check_completion_vector, check_cq_size, check_srq_mask, check_srq_size,
 };
 pub use region::{MAX_REGION_BYTES, RawRange, RegionFlags, RegionMemory};
-pub use reply::Reply;
 pub use status::Status;
 pub use usage::{CqUsage, Fill};

@@ -1,19 +1,19 @@
-//! Unread events, from which those of any number of objects are discarded in linear time.
+//! A queue of unread events. Discarding the events of many objects takes linear time in total.
 
 use super::Subject;
 use std::collections::{BTreeMap, VecDeque};
 
 /// What an [`EventQueue`](super::EventQueue) carries.
 pub trait Event: Copy {
-    /// The queue that it is about, if it is about one.
+    /// The queue that the event is about, if any.
     fn subject(self) -> Option<Subject>;
 }
 
-/// The first event is never one that has been discarded.
+/// Discarded events are removed lazily, but the first event is never a discarded one.
 #[derive(Debug)]
 pub struct Pending<T> {
     events: VecDeque<T>,
-    /// The first event's number. They count from the last sweep.
+    /// The first event's sequence number, which restarts when discarded events are removed.
     first: usize,
     /// For each subject, the number below which its events are discarded.
     discarded: BTreeMap<Subject, usize>,

@@ -7,7 +7,7 @@ use bnxt_re_hw::{
 use bnxt_re_os::{QueueRegisters, Words};
 use std::sync::Arc;
 
-/// How much a QP can hold.
+/// A QP's sizes, as in `ibv_qp_cap`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
     /// Outstanding send requests.
@@ -23,8 +23,8 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
-    /// What a chip grants when asked for these. A QP on an SRQ has no receives of its own, though
-    /// Linux's driver holds its sizes for them to the limits too.
+    /// The sizes that a chip grants for this request. A QP on an SRQ gets no receive queue, but
+    /// Linux's driver still checks the receive sizes.
     pub fn granted(self, profile: Profile, on_srq: bool) -> Result<Self> {
         within("max_send_wr", self.max_send_wr, profile.max_wr())?;
         within("max_recv_wr", self.max_recv_wr, profile.max_wr())?;
@@ -39,6 +39,7 @@ impl Capabilities {
         Ok(granted)
     }
 
+    /// The shape of a send queue with these capabilities.
     pub fn send_geometry(self, profile: Profile) -> SendGeometry {
         SendGeometry::new(
             profile,
@@ -50,15 +51,15 @@ impl Capabilities {
     }
 }
 
-/// There are no interrupts to spread, so any of these vectors is as good as another.
+/// The number of completion vectors. There are no interrupts, so all vectors are equivalent.
 pub const COMPLETION_VECTORS: u32 = 16;
 
-/// Refuses a CQ's vector unless the device has it.
+/// Checks that a completion vector exists.
 pub fn check_completion_vector(vector: u32) -> Result<()> {
     within("comp_vector", vector, COMPLETION_VECTORS - 1)
 }
 
-/// Refuses a CQ's size, at its creation or later.
+/// Checks the size of a new or resized CQ.
 pub fn check_cq_size(capacity: u32) -> Result<()> {
     match capacity {
         0 => Err(Error::Invalid("a CQ needs room for at least 1 completion".into())),
@@ -66,7 +67,7 @@ pub fn check_cq_size(capacity: u32) -> Result<()> {
     }
 }
 
-/// Refuses an SRQ's sizes.
+/// Checks the sizes of a new SRQ.
 pub fn check_srq_size(max_wr: u32, max_sge: u32) -> Result<()> {
     match max_wr {
         0 => Err(Error::Invalid("max_wr is 0, and an SRQ needs room for a receive".into())),
@@ -74,7 +75,7 @@ pub fn check_srq_size(max_wr: u32, max_sge: u32) -> Result<()> {
     }
 }
 
-/// Refuses any `ibv_srq_attr_mask` but that of the limit alone, as Linux's driver does.
+/// Checks that an `ibv_srq_attr_mask` is exactly `IBV_SRQ_LIMIT`, as Linux's driver does.
 pub fn check_srq_mask(mask: u32) -> Result<()> {
     const LIMIT: u32 = 2;
     match mask {
@@ -85,12 +86,12 @@ pub fn check_srq_mask(mask: u32) -> Result<()> {
     }
 }
 
-/// A completion ring.
+/// The arguments of `create_cq`.
 #[derive(Clone, Debug)]
 pub struct CqSpec {
     /// The CQEs, zeroed. One entry always stays free.
     pub ring: Words,
-    /// Its doorbell and toggle.
+    /// The doorbell and toggle registers.
     pub registers: Arc<QueueRegisters>,
 }
 
@@ -99,36 +100,36 @@ pub struct CqSpec {
 pub struct ReceiveRing {
     /// The WQEs.
     pub ring: Words,
-    /// Their number and size.
+    /// The number and size of the WQEs.
     pub geometry: ReceiveGeometry,
-    /// Its doorbell and toggle.
+    /// The doorbell and toggle registers.
     pub registers: Arc<QueueRegisters>,
 }
 
-/// A shared receive queue.
+/// The arguments of `create_srq`.
 #[derive(Clone, Debug)]
 pub struct SrqSpec {
-    /// The domain whose keys its receives use.
+    /// The protection domain of the receives.
     pub pd: PdId,
-    /// Its ring.
+    /// The receive ring.
     pub receives: ReceiveRing,
-    /// Its first limit. Linux checks none at creation, so one past its size counts as none.
+    /// The initial `srq_limit`. Linux does not check it, so a limit above the SRQ's size means 0.
     pub limit: u32,
 }
 
 /// Where a QP's receives come from.
 #[derive(Clone, Debug)]
 pub enum ReceiveSource {
-    /// Its own ring.
+    /// The QP's own receive queue.
     Own(ReceiveRing),
     /// An SRQ.
     Shared(SrqId),
 }
 
-/// A queue pair.
+/// The arguments of `create_qp`.
 #[derive(Clone, Debug)]
 pub struct QpSpec {
-    /// The domain whose keys it uses.
+    /// The protection domain.
     pub pd: PdId,
     /// RC or UD.
     pub transport: Transport,
@@ -136,9 +137,9 @@ pub struct QpSpec {
     pub handle: u64,
     /// The send WQEs. The PSN or MSN table may follow them.
     pub send_ring: Words,
-    /// Their number and kind.
+    /// The shape of the send ring.
     pub send_geometry: SendGeometry,
-    /// Its receives.
+    /// The receive queue or the SRQ.
     pub receives: ReceiveSource,
     /// Where sends complete.
     pub send_cq: CqId,

@@ -32,7 +32,7 @@ pub enum RegionMemory {
     Unpinned(RawRange),
 }
 
-/// A range of addresses that the program lends to the device.
+/// A range of addresses for the device to access.
 #[derive(Clone, Copy, Debug)]
 pub struct RawRange {
     address: u64,

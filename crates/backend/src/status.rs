@@ -1,14 +1,14 @@
-//! How a request ended, and which hardware status means what.
+//! Completion statuses, and their translation from the hardware's.
 
 use bnxt_re_hw::{ReceiveStatus, RequesterStatus};
 use std::fmt;
 
-/// How a request ended, numbered as in verbs.
+/// A completion status, numbered as in `ibv_wc_status`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 #[non_exhaustive]
 pub enum Status {
-    /// It succeeded.
+    /// The request succeeded.
     Success = 0,
     /// The message is too long for the link or for the receive.
     LocalLength = 1,
@@ -20,7 +20,7 @@ pub enum Status {
     Flushed = 5,
     /// A bind or an invalidation was refused.
     WindowBind = 6,
-    /// The peer's answer made no sense.
+    /// The responder sent an unexpected response.
     BadResponse = 7,
     /// The peer's WRITE with immediate failed its key check.
     LocalAccess = 8,
@@ -30,9 +30,9 @@ pub enum Status {
     RemoteAccess = 10,
     /// The responder could not use its own receive.
     RemoteOperation = 11,
-    /// The peer never answered.
+    /// The transport retry count was exhausted.
     RetriesExceeded = 12,
-    /// The peer never had a receive.
+    /// The RNR retry count was exhausted.
     RnrRetriesExceeded = 13,
     /// The hardware gave a status that has no name.
     General = 21,

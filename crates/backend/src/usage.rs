@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 pub struct Fill {
     /// The entries in use.
     pub used: u32,
-    /// The entries that it has room for.
+    /// The capacity.
     pub size: u32,
 }
 

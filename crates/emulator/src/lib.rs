@@ -44,7 +44,7 @@ mod wqe;
 
 pub use common::{GRH_BYTES, Incident};
 pub use control::{
-    CqResource, Nic, NicConfig, QpResource, RegionResource, Resources, RunningNic, Snapshot, Used,
+    CqResource, Nic, NicConfig, QpResource, RegionResource, Resources, RunningNic, Snapshot,
     sum_counters,
 };
 #[cfg(loom)]

@@ -13,7 +13,7 @@ use super::split_lock::SplitLock;
 use super::wrapped_ops;
 use bnxt_re_backend::{Backend, check_completion_vector};
 use bnxt_re_driver::Cq;
-use bnxt_re_emulator::{Object, Used};
+use bnxt_re_emulator::Object;
 use nix::errno::Errno;
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -69,7 +69,7 @@ impl CompletionQueue {
         let (cq, context) = (self.by_handle()?, self.base.object.context());
         // Each QP that completes here holds a reference.
         if Arc::strong_count(cq) != 1 {
-            return Err(context.nic.in_use(Used::Cq(cq.id())).into());
+            return Err(context.nic.in_use(Object::Cq(cq.id())).into());
         }
         context.sources.retire(cq.id());
         if let Some(channel) = self.channel() {

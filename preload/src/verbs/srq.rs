@@ -9,7 +9,7 @@ use super::pd::Domain;
 use super::reply::Result;
 use bnxt_re_backend::check_srq_mask;
 use bnxt_re_driver::Srq;
-use bnxt_re_emulator::{Object, Used};
+use bnxt_re_emulator::Object;
 use std::sync::Arc;
 
 #[repr(C)]
@@ -63,7 +63,7 @@ impl SharedQueue {
         let (srq, context) = (self.by_handle()?, self.object.context());
         // Each QP that draws on it holds a reference.
         if Arc::strong_count(srq) != 1 {
-            return Err(context.nic.in_use(Used::Srq(srq.id())).into());
+            return Err(context.nic.in_use(Object::Srq(srq.id())).into());
         }
         context.sources.retire(srq.id());
         Ok(())

@@ -1,4 +1,4 @@
-//! Attaching [hooks](crate::hooks) to a NIC, and the calls by which their owner steers it.
+//! Attaching [hooks](crate::hooks) to a NIC, and the calls that fault injection needs.
 
 use super::Nic;
 use crate::common::EpollSource;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl Nic {
-    /// Gives it its hooks, once, before it has any object.
+    /// Attaches the hooks. Call this once, before any object is created.
     pub fn attach(&self, hooks: Vec<Arc<dyn Hooks>>) -> Result<()> {
         self.common
             .hooks
@@ -24,24 +24,24 @@ impl Nic {
         Ok(())
     }
 
-    /// Its hooks of one type, if it has any. It fails in a `fork` child.
+    /// The attached hooks of one type, if any. Fails in a `fork` child.
     pub fn hooks<T: Hooks>(&self) -> Result<Option<&T>> {
         self.check_owner()?;
         Ok(self.common.hooks().find_map(|hooks| (hooks as &dyn Any).downcast_ref()))
     }
 
-    /// Who it is.
+    /// The NIC's process and device number.
     pub fn identity(&self) -> Identity {
         self.common.identity
     }
 
-    /// Where its explanations, counters and packets are written.
+    /// Where explanations, counters and packets are written.
     pub fn outputs(&self) -> &Outputs {
         &self.common.outputs
     }
 
-    /// From now on asks the hooks for faults. With `of_packets`, requests within the fabric travel
-    /// as packets too.
+    /// Starts to consult the hooks for faults. With `of_packets`, requests within the fabric are
+    /// sent as RoCE packets, so that packet faults apply to them.
     pub fn enable_faults(&self, of_packets: bool) {
         self.common.injects.store(true, Relaxed);
         self.common.injects_into_packets.fetch_or(of_packets, Relaxed);
@@ -53,7 +53,7 @@ impl Nic {
         EpollSource::Hooks.register(descriptor, &self.common)
     }
 
-    /// Ends the waits for a bandwidth cap or, with `any`, all injected delays.
+    /// Cancels the delays of a bandwidth limit or, with `any`, all injected delays.
     pub fn cancel_delays(&self, any: bool) {
         self.engines.each(|engine| engine.cancel_delays(any));
     }

@@ -1,8 +1,7 @@
 //! The NIC's implementation of the driver's [`Backend`] trait.
 
 use super::Nic;
-use super::Used;
-use super::objects::{QpUses, Queue};
+use super::objects::{Objects, QpUses, Queue};
 use super::registration::Rights;
 use crate::common::{AddressHandle, Destination, bits};
 use crate::cq::CqWriter;
@@ -22,7 +21,7 @@ use bnxt_re_os::Words;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
-/// Picks an engine's CQs or its SRQs.
+/// Selects an engine's CQs or its SRQs.
 type QueueTable<T> = fn(&mut Engine) -> &mut Placements<T>;
 const CQS: QueueTable<CqWriter> = |engine| &mut engine.cx.cqs;
 const SRQS: QueueTable<ReceiveReader> = |engine| &mut engine.cx.srqs;
@@ -41,7 +40,7 @@ impl Nic {
         self.check_owner()?;
         let location = self.common.location(qp.0).ok_or_else(|| missing("QP", qp.0))?;
         let mut engine = self.engines.cells[location.engine].engine.lock();
-        // It may have been destroyed since.
+        // The QP may have been destroyed since the look-up.
         engine
             .qps
             .get(location.slot)
@@ -52,7 +51,7 @@ impl Nic {
 
     pub(crate) fn with_cq<R>(&self, cq: CqId, act: impl FnOnce(&mut CqWriter) -> R) -> Result<R> {
         self.check_owner()?;
-        // Arming comes this way, so a CQ that is in use is found without the object table.
+        // Arming calls this, so a CQ that is in an engine is found without the object table's lock.
         match self.engines.engines_of(cq).next().filter(|_| (cq.0 as usize) < MAX_CQ) {
             Some(cell) => cell.engine.lock().cx.cqs.with(cq.0, act),
             None => self.with_queue(self.objects()?.cqs.get(cq.0)?, CQS, cq.0, act),
@@ -82,8 +81,8 @@ impl Nic {
         }
     }
 
-    /// Gives an engine a hold on a queue.
-    fn place<T>(&self, queue: &mut Queue<T>, table: QueueTable<T>, id: u32, engine: usize) {
+    /// Gives an engine access to a queue, which becomes shared if another engine has it.
+    fn add_to_engine<T>(&self, queue: &mut Queue<T>, table: QueueTable<T>, id: u32, engine: usize) {
         if queue.engines & 1 << engine == 0 {
             let placed = match bits(queue.engines).next() {
                 Some(holder) => table(&mut self.engines.cells[holder].engine.lock()).share(id),
@@ -94,10 +93,26 @@ impl Nic {
         }
     }
 
-    fn remove_from_engines<T>(&self, queue: &Queue<T>, table: QueueTable<T>, id: u32) {
+    fn remove_from_engines<T>(&self, queue: Queue<T>, table: QueueTable<T>, id: u32) {
         bits(queue.engines).for_each(|holder| {
             table(&mut self.engines.cells[holder].engine.lock()).set(id, Placed::Absent)
         });
+    }
+
+    /// Makes a call that destroys `object`. If the object is busy, the error names its users.
+    fn destroy(
+        &self,
+        call: Call,
+        object: Object,
+        remove: impl FnOnce(&mut Objects) -> Result<()>,
+    ) -> Result<()> {
+        self.control(call, || {
+            let mut objects = self.objects()?;
+            remove(&mut objects)
+                .map_err(|error| objects.name_users(error, object, &self.common))?;
+            self.common.observe(|hooks| hooks.destroyed(object));
+            Ok(())
+        })
     }
 }
 
@@ -115,15 +130,7 @@ impl Backend for Nic {
     }
 
     fn dealloc_pd(&self, pd: PdId) -> Result<()> {
-        self.control(Call::DeallocPd, || {
-            let mut objects = self.objects()?;
-            objects
-                .pds
-                .remove(pd.0)
-                .map_err(|error| objects.name_users(error, Used::Pd(pd), &self.common))?;
-            self.common.observe(|hooks| hooks.destroyed(Object::Pd(pd)));
-            Ok(())
-        })
+        self.destroy(Call::DeallocPd, Object::Pd(pd), |objects| objects.pds.remove(pd.0))
     }
 
     fn reg_mr(&self, pd: PdId, memory: RegionMemory, iova: u64, flags: RegionFlags) -> Result<Key> {
@@ -164,12 +171,12 @@ impl Backend for Nic {
             let new = Region { key, pd, access: rights.access, start, memory: memory.clone() };
             let old = self.common.keys_mut().replace_region(new);
             let old =
-                old.map_err(|error| objects.name_users(error, Used::Region(key), &self.common))?;
+                old.map_err(|error| objects.name_users(error, Object::Region(key), &self.common))?;
             objects.pds.count_user(pd.0, 1);
             drop(objects);
-            let withdrawn = self.withdraw(old);
+            let released = self.release_region(old);
             self.observe_region(key);
-            withdrawn
+            released
         })
     }
 
@@ -181,12 +188,10 @@ impl Backend for Nic {
         self.control(Call::DeregMr, || {
             self.check_owner()?;
             let removed = self.common.keys_mut().remove_region(key);
-            match removed {
-                Ok(region) => self.withdraw(region),
-                Err(error) => {
-                    Err(self.objects()?.name_users(error, Used::Region(key), &self.common))
-                }
-            }
+            self.release_region(removed.map_err(|error| match error {
+                Error::Busy { .. } => self.in_use(Object::Region(key)),
+                other => other,
+            })?)
         })
     }
 
@@ -202,10 +207,8 @@ impl Backend for Nic {
     }
 
     fn dealloc_mw(&self, key: Key) -> Result<()> {
-        self.control(Call::DeallocMw, || {
-            let mut objects = self.objects()?;
+        self.destroy(Call::DeallocMw, Object::Window(key), |objects| {
             let pd = self.common.keys_mut().remove_window(key)?;
-            self.common.observe(|hooks| hooks.destroyed(Object::Window(key)));
             objects.pds.count_user(pd.0, -1);
             Ok(())
         })
@@ -228,12 +231,9 @@ impl Backend for Nic {
     }
 
     fn destroy_ah(&self, ah: AhId) -> Result<()> {
-        self.control(Call::DestroyAh, || {
-            let mut objects = self.objects()?;
+        self.destroy(Call::DestroyAh, Object::AddressHandle(ah), |objects| {
             let handle = self.common.address_handles.remove(ah);
-            let handle = handle.ok_or(Error::NotFound { what: "address handle", handle: ah.0 })?;
-            objects.pds.count_user(handle.pd.0, -1);
-            self.common.observe(|hooks| hooks.destroyed(Object::AddressHandle(ah)));
+            objects.pds.count_user(handle.ok_or(missing("address handle", ah.0))?.pd.0, -1);
             Ok(())
         })
     }
@@ -278,16 +278,10 @@ impl Backend for Nic {
     }
 
     fn destroy_cq(&self, cq: CqId) -> Result<()> {
-        self.control(Call::DestroyCq, || {
-            let mut objects = self.objects()?;
-            let queue = objects
-                .cqs
-                .remove(cq.0)
-                .map_err(|error| objects.name_users(error, Used::Cq(cq), &self.common))?;
+        self.destroy(Call::DestroyCq, Object::Cq(cq), |objects| {
+            let queue = objects.cqs.remove(cq.0)?;
             self.common.cq_engines(cq).store(0, Release);
-            self.remove_from_engines(&queue, CQS, cq.0);
-            drop(queue);
-            self.common.observe(|hooks| hooks.destroyed(Object::Cq(cq)));
+            self.remove_from_engines(queue, CQS, cq.0);
             self.common.events.discard(cq);
             Ok(())
         })
@@ -321,15 +315,10 @@ impl Backend for Nic {
     }
 
     fn destroy_srq(&self, srq: SrqId) -> Result<()> {
-        self.control(Call::DestroySrq, || {
-            let mut objects = self.objects()?;
-            let (pd, queue) = objects
-                .srqs
-                .remove(srq.0)
-                .map_err(|error| objects.name_users(error, Used::Srq(srq), &self.common))?;
+        self.destroy(Call::DestroySrq, Object::Srq(srq), |objects| {
+            let (pd, queue) = objects.srqs.remove(srq.0)?;
             objects.pds.count_user(pd.0, -1);
-            self.remove_from_engines(&queue, SRQS, srq.0);
-            self.common.observe(|hooks| hooks.destroyed(Object::Srq(srq)));
+            self.remove_from_engines(queue, SRQS, srq.0);
             self.common.events.discard(srq);
             Ok(())
         })
@@ -348,11 +337,11 @@ impl Backend for Nic {
             let uses = QpUses { pd: spec.pd, cqs, srq, transport: spec.transport, engine };
             let number = objects.next_number(&uses, &self.common.member)?;
             for cq in cqs {
-                self.place(objects.cqs.get(cq.0)?, CQS, cq.0, engine);
+                self.add_to_engine(objects.cqs.get(cq.0)?, CQS, cq.0, engine);
                 self.common.cq_engines(cq).fetch_or(1 << engine, Release);
             }
             if let Some(srq) = srq {
-                self.place(&mut objects.srqs.get(srq.0)?.1, SRQS, srq.0, engine);
+                self.add_to_engine(&mut objects.srqs.get(srq.0)?.1, SRQS, srq.0, engine);
             }
             self.engines.cells[engine].engine.lock().add_qp(number, spec)?;
             objects.add_qp(number, uses);
@@ -363,11 +352,8 @@ impl Backend for Nic {
     fn modify_qp(&self, qp: QpNum, change: &QpAttributes) -> Result<()> {
         self.control_on(Call::ModifyQp, Some(qp.into()), || {
             let mtu = change.path_mtu.map_or(0, |mtu| mtu.bytes());
-            within(
-                "the path MTU, which must not pass the port's active MTU,",
-                mtu,
-                self.mtu().bytes(),
-            )?;
+            let what = "the path MTU, which must not pass the port's active MTU,";
+            within(what, mtu, self.mtu().bytes())?;
             let destination =
                 change.path.map(|path| Destination::resolve(path, &self.common)).transpose()?;
             self.with_qp(qp, |engine, slot| engine.modify_qp(slot, change, destination))??;

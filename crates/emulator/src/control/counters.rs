@@ -1,4 +1,4 @@
-//! Counters on disk, from which a launcher adds up a whole tree of processes.
+//! Counters in files, which a launcher sums over a process tree.
 
 use super::Nic;
 use crate::outputs::files_in;
@@ -10,8 +10,8 @@ use std::sync::Arc;
 use zerocopy::FromBytes;
 
 impl Nic {
-    /// From now on keeps its counters in a new file, which outlives it, if a launcher has asked.
-    pub(crate) fn keep_counters(self: &Arc<Self>) -> Result<()> {
+    /// Moves the counters into a new file that outlives the NIC, if the outputs name a folder.
+    pub(super) fn move_counters_to_file(self: &Arc<Self>) -> Result<()> {
         let Some(root) = &self.common.outputs.counters else { return Ok(()) };
         after_destructors(Arc::<Self>::downgrade(self));
         let folder = &root.join(self.name());
@@ -27,7 +27,7 @@ impl Nic {
     }
 }
 
-/// A device that sleeps has yet to count what came through its inlets.
+/// A sleeping device has not yet counted the cross-memory writes that it received.
 impl AtExit for Nic {
     fn at_exit(&self) {
         for cell in self.engines.cells.iter().filter(|_| !self.fork_generation.is_inherited()) {
@@ -38,7 +38,7 @@ impl AtExit for Nic {
     }
 }
 
-/// The sum of the counters that NICs, live or gone, have kept in `folder`.
+/// The sum of the counters that NICs, open or closed, have written in `folder`.
 pub fn sum_counters(folder: &Path) -> io::Result<Counters> {
     let mut total = Counters::default();
     for file in files_in(folder)? {

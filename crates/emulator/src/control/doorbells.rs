@@ -13,7 +13,7 @@ impl DoorbellPage for Nic {
 }
 
 impl Nic {
-    /// Acts on a doorbell word. As on a card, one that names no queue is ignored.
+    /// Acts on a doorbell word. As on a card, a doorbell that names no queue is ignored.
     pub fn ring(&self, doorbell: Doorbell) {
         if self.fork_generation.is_inherited() {
             return;

@@ -1,54 +1,53 @@
-//! The control calls, and what every one of them passes.
+//! The control calls, with the validation of their arguments.
 
 mod attach;
 mod backend;
 mod counters;
 mod doorbells;
-mod inventory;
 mod nic;
 mod objects;
 mod registration;
 mod resolution;
+mod resources;
 mod snapshot;
 mod users;
 
 pub use counters::sum_counters;
-pub use inventory::{CqResource, QpResource, RegionResource, Resources};
 pub use nic::{Nic, NicConfig, RunningNic};
+pub use resources::{CqResource, QpResource, RegionResource, Resources};
 pub use snapshot::Snapshot;
-pub use users::Used;
 
 use crate::qp::Qp;
 use bnxt_re_backend::{Attempt, Call, OsContext, Result, Subject};
 use bnxt_re_os::check_address_space;
 
 impl Nic {
-    /// Makes a control call.
+    /// Runs a control call, with fault injection, the memory check and the logging of a refusal.
     pub(crate) fn control<R>(&self, call: Call, act: impl FnOnce() -> Result<R>) -> Result<R> {
         self.control_on(call, None, act)
     }
 
-    /// Makes a control call on a queue, which the explanation of a refusal will name.
+    /// As [`Self::control`], with the queue for the log to name.
     pub(crate) fn control_on<R>(
         &self,
         call: Call,
         subject: Option<Subject>,
         act: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
-        // A destructor cannot fail, and drivers make queries of their own.
+        // No fault is injected into these: a destructor cannot fail, and the driver itself queries.
         let admitted =
             if call.is_teardown() || call.is_query() { Ok(()) } else { self.admit(call) };
         let attempt = Attempt { subject, ..Attempt::of(call.name()) };
         let outcome = admitted.and_then(|()| self.check_address_space(call)).and_then(|()| act());
-        // A change to a QP may be a teardown too, so `modify_qp` decides for itself.
+        // A move to RESET or ERR is a teardown too, so `modify_qp` notes its own successes.
         if outcome.is_ok() && !(call.is_teardown() || call.is_query() || call == Call::ModifyQp) {
             self.common.journal.note_success(attempt);
         }
         outcome.map_err(|error| attempt.refused(error, self))
     }
 
-    /// Under a cap on memory, refuses a new object unless every table could still double, since one
-    /// that cannot would abort the process.
+    /// Under a memory limit, refuses a new object unless every table could still double, since a
+    /// failed allocation would abort the process.
     fn check_address_space(&self, call: Call) -> Result<()> {
         const PER_QUEUE: usize = 2 * size_of::<Qp>() + 1024;
         const PER_OTHER: usize = 256;
@@ -69,7 +68,7 @@ impl Nic {
     /// Applies the fault rules to a call. A verbs library does this for the program's queries
     /// and teardowns, and the device for the rest.
     pub fn admit(&self, call: Call) -> Result<()> {
-        // In a `fork` child each call keeps its own answer, and queries of the device still work.
+        // A `fork` child gets no injected faults, so that its device queries still work.
         let fault =
             self.check_owner().ok().and_then(|()| self.common.fault(|it| it.call_fault(call)));
         fault.map_or(Ok(()), Err)

@@ -23,18 +23,18 @@ use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-/// What a NIC is and where it is plugged in.
+/// The arguments of [`Nic::new`].
 #[derive(Clone, Debug)]
 pub struct NicConfig {
     /// The fabric to join.
     pub fabric: Fabric,
-    /// The chip to be.
+    /// The chip to emulate.
     pub profile: Profile,
-    /// Who it is.
+    /// The NIC's process and device number.
     pub identity: Identity,
-    /// Where its explanations, counters and packets are written.
+    /// Where explanations, counters and packets are written.
     pub outputs: Outputs,
-    /// Its address on a network, if it has one.
+    /// The network interface for RoCEv2 to other hosts, if any.
     pub host: Option<Arc<dyn Host>>,
 }
 
@@ -63,13 +63,13 @@ pub struct Nic {
 }
 
 impl Nic {
-    /// Joins a fabric.
+    /// Creates a NIC, which joins its fabric.
     pub fn new(config: NicConfig) -> Result<Arc<Self>> {
         let NicConfig { fabric, profile, identity, outputs, host } = config;
         check_address_space(|| 0).in_order_to("open a device")?;
         let common = Arc::new(Common::new(Member::join(fabric)?, identity, outputs, host)?);
         let engines = Engines::new(&common)?;
-        // An address is held from now on, so that its being in use fails the open and no later call.
+        // Binding now makes an address conflict fail the open, and not a later call.
         engines.cells[0].engine.lock().listen()?;
         let nic = Arc::new(Self {
             objects: Mutex::new(Objects::new(engines.cells.len())),
@@ -80,7 +80,7 @@ impl Nic {
             channels: Mutex::new(Vec::new()),
             name: identity.name(),
         });
-        nic.keep_counters().map(|()| nic)
+        nic.move_counters_to_file().map(|()| nic)
     }
 
     /// Fails in a `fork` child, where locks may be held by threads that no longer exist.
@@ -92,22 +92,22 @@ impl Nic {
         self.check_owner().map(|()| lock(&self.objects))
     }
 
-    /// The name that verbs gives it.
+    /// The device name, such as `bnxt_re0`.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The addresses of its port.
+    /// The port's GID table.
     pub fn gids(&self) -> &[GidEntry] {
         &self.common.gids
     }
 
-    /// Its port's MTU.
+    /// The port's active MTU.
     pub fn mtu(&self) -> Mtu {
         self.common.mtu
     }
 
-    /// The fabric that it is on.
+    /// The fabric that the NIC has joined.
     pub fn fabric(&self) -> &Fabric {
         self.common.member.fabric()
     }
@@ -118,12 +118,12 @@ impl Nic {
         Ok(self.common.member.others().in_order_to("list the fabric")?.len())
     }
 
-    /// Its asynchronous events.
+    /// The queue of asynchronous events.
     pub fn events(&self) -> &Arc<EventQueue<AsyncEvent>> {
         &self.common.events
     }
 
-    /// Its totals so far.
+    /// The counters, summed over the engines.
     pub fn counters(&self) -> Result<Counters> {
         self.check_owner()?;
         let mut total = Counters::default();
@@ -131,28 +131,28 @@ impl Nic {
         Ok(total)
     }
 
-    /// Its most recent failures and drops, oldest first.
+    /// The most recent failures and drops, oldest first.
     pub fn incidents(&self) -> Result<Vec<Incident>> {
         self.check_owner().map(|()| self.common.incidents())
     }
 
-    /// Its recent explanations, oldest first.
+    /// The most recent explanations, oldest first.
     pub fn explanations(&self) -> Result<Vec<Explanation>> {
         self.check_owner().map(|()| self.common.journal.explanations())
     }
 
-    /// The shortage that has prevented a link with a QP's device since a given time. With no QP,
-    /// the one for which this device has declined a link.
+    /// The resource shortage, if any, that has prevented a link to `peer`'s device since `since`.
+    /// With no `peer`, the shortage for which this device has declined a link.
     pub fn link_failure(&self, peer: Option<QpNum>, since: Instant) -> Option<Refusal> {
         self.common.link_failure(peer, since)
     }
 
-    /// Whether its port is active, as it is unless a fault has taken it down.
+    /// Whether the port is active. Only an injected fault takes it down.
     pub fn is_port_up(&self) -> bool {
         self.check_owner().is_err() || self.common.link_fault(|| None).is_none()
     }
 
-    /// Makes a queue a completion channel. As on Linux, closing the device ends the waits on it.
+    /// Registers a completion channel. As on Linux, closing the device wakes its waiters.
     pub fn open_channel(&self, queue: EventQueue<CqId>) -> Result<Arc<EventQueue<CqId>>> {
         self.check_owner()?;
         let channel = Arc::new(queue);
@@ -164,7 +164,7 @@ impl Nic {
         Ok(channel)
     }
 
-    /// Says that a CQ's events may be awaited with [`Self::busy_poll`].
+    /// Lets a CQ's events be awaited with [`Self::busy_poll`].
     pub fn attach_busy_poll(&self, cq: CqId, busy_poll: Arc<BusyPoll>) -> Result<()> {
         self.with_cq(cq, |writer| writer.busy_poll = Some(busy_poll))
     }
@@ -175,7 +175,7 @@ impl Nic {
         self.engines.busy_poll(busy_poll, take)
     }
 
-    /// Polls by `look` for a short while, or until `timeout`, for a thread that then arms a CQ.
+    /// Calls `look` for a short while, at most `timeout`, before the caller arms a CQ and sleeps.
     pub fn spin_before_arming<T>(
         &self,
         busy_poll: &BusyPoll,
@@ -194,7 +194,7 @@ pub struct RunningNic {
 }
 
 impl RunningNic {
-    /// Starts to serve a NIC's peers.
+    /// Starts the NIC's progress thread.
     pub fn start(nic: Arc<Nic>) -> Result<Self> {
         nic.admit(Call::OpenDevice)?;
         let stopping = Arc::new(AtomicBool::new(false));
@@ -225,7 +225,7 @@ impl Drop for RunningNic {
         self.stopping.store(true, Release);
         self.nic.engines.cells[0].waker.wake(Wake::TICK);
         thread.join();
-        // Another thread may keep the NIC a little longer, but nothing more is to land.
+        // Another thread may keep the NIC a little longer, but no peer may write to its memory now.
         self.nic.engines.each(|engine| engine.revoke(|_| true));
         let channels = std::mem::take(&mut *lock(&self.nic.channels));
         channels.iter().filter_map(Weak::upgrade).for_each(|channel| channel.close());

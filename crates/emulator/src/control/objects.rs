@@ -1,4 +1,4 @@
-//! The NIC's table of objects: who exists, who uses whom, and which engine has it.
+//! The NIC's object tables, with use counts and each queue's engines.
 
 use crate::cq::CqWriter;
 use crate::fabric::Member;
@@ -7,7 +7,7 @@ use bnxt_re_backend::{CqId, Error, PdId, QpNum, Result, SrqId, Transport};
 use slab::Slab;
 use std::collections::{HashMap, VecDeque};
 
-/// Free QP numbers held back, so that a destroyed QP's is not seen again at once.
+/// Free QP numbers held back, so that a destroyed QP's number is not reused at once.
 const NUMBERS_HELD_BACK: usize = 16;
 
 struct Counted<T> {
@@ -75,7 +75,7 @@ impl<T> Table<T> {
 /// A CQ or an SRQ. It moves into an engine with the first QP that uses it.
 pub struct Queue<T> {
     pub unplaced: Option<T>,
-    /// A bit for each engine that holds it.
+    /// A bit for each engine that has the queue.
     pub engines: u32,
 }
 
@@ -85,7 +85,7 @@ impl<T> Queue<T> {
     }
 }
 
-/// What a QP uses.
+/// The objects and the engine that a QP uses.
 #[derive(Clone, Copy)]
 pub struct QpUses {
     pub pd: PdId,
@@ -100,9 +100,9 @@ pub struct Objects {
     pub cqs: Table<Queue<CqWriter>>,
     pub srqs: Table<(PdId, Queue<ReceiveReader>)>,
     pub qps: HashMap<QpNum, QpUses>,
-    /// For each engine, its QPs.
+    /// The number of QPs in each engine.
     load: Vec<usize>,
-    /// For each engine and transport, the numbers that are leased and unused.
+    /// For each engine and transport, the QP numbers that are reserved and unused.
     numbers: Vec<[VecDeque<QpNum>; 2]>,
 }
 
@@ -119,7 +119,7 @@ impl Objects {
         }
     }
 
-    /// The engine for a new QP: one that has its queues, or else the least busy, so that
+    /// The engine for a new QP: one that has its CQs or SRQ, or else the least loaded, so that
     /// threads with queues of their own do not share a lock.
     pub fn choose_engine(&mut self, cqs: [CqId; 2], srq: Option<SrqId>) -> Result<usize> {
         let srq_engines =
@@ -137,7 +137,7 @@ impl Objects {
             .map_or_else(least_busy, |mask| mask.trailing_zeros() as usize))
     }
 
-    /// The number that the next such QP will have.
+    /// The number for the next QP of this engine and transport.
     pub fn next_number(&mut self, uses: &QpUses, member: &Member) -> Result<QpNum> {
         let free = &mut self.numbers[uses.engine][uses.transport as usize];
         if free.len() <= NUMBERS_HELD_BACK {

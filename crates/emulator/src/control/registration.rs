@@ -1,4 +1,4 @@
-//! Memory registration: every check of a region's flags and range, in the order of Linux's.
+//! Memory registration: every check of a region's flags and range, in the same order as Linux.
 
 use super::Nic;
 use crate::hooks::Object;
@@ -50,7 +50,7 @@ impl Rights {
         }
     }
 
-    /// Checks that `memory` can have these rights, and pins it if it is of that kind.
+    /// Checks that `memory` can have these rights, and pins it if it is `Pinned`.
     pub fn acquire(self, memory: RegionMemory, iova: u64) -> Result<Registered> {
         match memory {
             RegionMemory::Owned(memory) => Ok(memory),
@@ -103,8 +103,8 @@ impl Rights {
 }
 
 impl Nic {
-    /// A region's memory, for its re-registration with new rights. The pages that it has will do,
-    /// wherever they are now, unless it becomes writable.
+    /// A region's memory, for re-registration with new rights. The pinned pages are reused even if
+    /// they have been unmapped. The range is checked again only if the region becomes writable.
     pub(super) fn reuse_pages(&self, key: Key, rights: Rights, iova: u64) -> Result<Registered> {
         self.check_owner()?;
         let old = self.common.keys().region(key).cloned();
@@ -124,7 +124,7 @@ impl Nic {
     }
 
     /// Ends every use of a region that has left the key table.
-    pub(super) fn withdraw(&self, region: Region) -> Result<()> {
+    pub(super) fn release_region(&self, region: Region) -> Result<()> {
         self.common.observe(|hooks| hooks.destroyed(Object::Region(region.key)));
         self.engines.each(|engine| engine.forget_region(region.key));
         self.objects()?.pds.count_user(region.pd.0, -1);

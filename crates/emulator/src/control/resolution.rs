@@ -1,5 +1,5 @@
-//! What Linux does with an address that verbs gives it, before its driver sees it: it finds the
-//! source GID and the route.
+//! Address resolution, which Linux's RDMA core does before it calls a driver: finding the source
+//! GID and the route.
 
 use super::Nic;
 use crate::common::Destination;
@@ -10,7 +10,7 @@ use bnxt_re_backend::{Error, GID_SLOTS, Path, Result, within};
 const ROUTE_HOP_LIMIT: u8 = 64;
 
 impl Nic {
-    /// The path as Linux would complete it. One that leads nowhere is refused.
+    /// Completes a path as Linux would, or refuses it if the destination is unreachable.
     pub fn resolve_path(&self, path: Path) -> Result<Path> {
         let Path { gid, source_index, .. } = path;
         within("the source GID's index", source_index, GID_SLOTS - 1)?;
@@ -19,7 +19,7 @@ impl Nic {
         }
         let Destination { source, is_local, is_remote, .. } =
             Destination::resolve(path, &self.common)?;
-        // Such a GID gives its MAC address by itself.
+        // The MAC address is derived from such a GID, so no route is needed.
         if gid.to_canonical().is_multicast()
             || source.kind == GidType::RoceV1 && gid.is_unicast_link_local()
         {

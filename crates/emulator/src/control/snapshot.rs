@@ -15,24 +15,24 @@ use std::time::Duration;
 /// A NIC at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Snapshot {
-    /// Whose it is.
+    /// Which NIC this is.
     pub identity: Identity,
-    /// When it was taken, by the monotonic clock.
+    /// When the snapshot was taken, by the monotonic clock.
     pub taken: Duration,
-    /// Its totals.
+    /// The counters.
     pub counters: Counters,
-    /// A number that moves whenever the program polls a CQ and finds it empty.
+    /// A number that changes whenever the program polls a CQ and finds it empty.
     pub polls: u32,
-    /// Its QPs.
+    /// The QPs.
     pub qps: BTreeMap<QpNum, QpSnapshot>,
-    /// The CQs that they use.
+    /// The CQs that those QPs use.
     pub cqs: BTreeMap<CqId, CqSnapshot>,
-    /// Its latest explanations, oldest first.
+    /// The latest explanations, oldest first.
     pub explanations: Vec<Explanation>,
 }
 
 impl Nic {
-    /// Its queues as they are now.
+    /// Takes a snapshot of the NIC's queues.
     pub fn snapshot(&self) -> Snapshot {
         let beats = self.engines.cells.iter().map(|cell| cell.heartbeat.load(Relaxed));
         let mut snapshot = Snapshot {

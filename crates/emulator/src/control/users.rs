@@ -1,22 +1,13 @@
-//! Who still uses an object that cannot be destroyed.
+//! Lists the users of a busy object, for the EBUSY error message.
 
 use super::Nic;
 use super::objects::Objects;
 use crate::common::Common;
-use bnxt_re_backend::{CqId, Error, Key, PdId, SrqId};
+use crate::hooks::Object;
+use bnxt_re_backend::Error;
 
 /// The most users of one kind that are named.
 const NAMED: usize = 4;
-
-/// An object that others can keep from being destroyed.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub enum Used {
-    Pd(PdId),
-    Cq(CqId),
-    Srq(SrqId),
-    Region(Key),
-}
 
 /// "QP 0x12", or "9 QPs (0x12, 0x13, 0x14, 0x15, ...)".
 fn list(singular: &str, plural: &str, numbers: impl Iterator<Item = u32>) -> Option<String> {
@@ -33,17 +24,17 @@ fn list(singular: &str, plural: &str, numbers: impl Iterator<Item = u32>) -> Opt
 
 impl Nic {
     /// The error that names an object's users.
-    pub fn in_use(&self, used: Used) -> Error {
+    pub fn in_use(&self, used: Object) -> Error {
         self.objects().map_or_else(|error| error, |objects| objects.in_use(used, &self.common))
     }
 }
 
 impl Objects {
-    fn in_use(&self, used: Used, common: &Common) -> Error {
-        let is_pd = |pd| matches!(used, Used::Pd(id) if id == pd);
+    fn in_use(&self, used: Object, common: &Common) -> Error {
+        let is_pd = |pd| matches!(used, Object::Pd(id) if id == pd);
         let qps = self.qps.iter().filter(|(_, uses)| match used {
-            Used::Cq(cq) => uses.cqs.contains(&cq),
-            Used::Srq(srq) => uses.srq == Some(srq),
+            Object::Cq(cq) => uses.cqs.contains(&cq),
+            Object::Srq(srq) => uses.srq == Some(srq),
             _ => is_pd(uses.pd),
         });
         let srqs = self.srqs.iter().filter(|(_, (pd, _))| is_pd(*pd));
@@ -53,7 +44,7 @@ impl Objects {
         let keys = common.keys();
         let regions = keys.region_owners().filter(|&(_, pd)| is_pd(pd));
         let windows = keys.window_owners().filter(|&(_, pd, parent)| match used {
-            Used::Region(key) => parent == Some(key),
+            Object::Region(key) => parent == Some(key),
             _ => is_pd(pd),
         });
         let users = [
@@ -64,16 +55,17 @@ impl Objects {
             list("address handle", "address handles", handles.into_iter()),
         ];
         let what = match used {
-            Used::Pd(pd) => format!("protection domain {pd}"),
-            Used::Cq(cq) => format!("CQ {cq}"),
-            Used::Srq(srq) => format!("SRQ {srq}"),
-            Used::Region(key) => format!("the region with key {key}"),
+            Object::Pd(pd) => format!("protection domain {pd}"),
+            Object::Cq(cq) => format!("CQ {cq}"),
+            Object::Srq(srq) => format!("SRQ {srq}"),
+            Object::Region(key) => format!("the region with key {key}"),
+            _ => "the object".into(),
         };
         Error::InUse { what, users: users.into_iter().flatten().collect::<Vec<_>>().join(" and ") }
     }
 
-    /// Puts names to a refusal that only counts users.
-    pub fn name_users(&self, error: Error, used: Used, common: &Common) -> Error {
+    /// Replaces an error that only counts the users with one that names them.
+    pub fn name_users(&self, error: Error, used: Object, common: &Common) -> Error {
         if matches!(error, Error::Busy { .. }) { self.in_use(used, common) } else { error }
     }
 }

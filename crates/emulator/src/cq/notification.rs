@@ -23,7 +23,7 @@ pub fn raise(channel: &Channel, cq: CqId) {
     channel.add(cq);
     OWED.with(|owed| match &mut *owed.borrow_mut() {
         Some(owed) => owed.push(channel.clone()),
-        None => channel.ring(),
+        None => channel.notify(),
     });
 }
 
@@ -39,7 +39,7 @@ pub fn deferring<R>(work: impl FnOnce() -> R) -> R {
 /// Wakes the sleepers now, since this thread is about to yield its core.
 pub fn notify_now() {
     let owed = OWED.with(|owed| owed.borrow_mut().as_mut().map(std::mem::take));
-    owed.into_iter().flatten().for_each(|channel| channel.ring());
+    owed.into_iter().flatten().for_each(|channel| channel.notify());
 }
 
 #[cfg(all(test, not(loom)))]

@@ -9,7 +9,7 @@ use crate::links::{Links, Outstanding};
 use crate::timers::Timer;
 use crate::transport::roce::{Header, Operation};
 use crate::transport::shm::{Fragment, Tag};
-use bnxt_re_backend::{AhId, Cause, Key, Mtu, QpNum, Refusal, Reply, Transport, WqeFault};
+use bnxt_re_backend::{AhId, Cause, Key, Mtu, NakKind, QpNum, Refusal, Transport, WqeFault};
 use bnxt_re_hw::{Cqe, CqeType, ReceiveFlags, ReceiveStatus, UdCqe, UdHeader, WqeFlags, WqeType};
 use bnxt_re_os::Span;
 use std::time::Duration;
@@ -216,7 +216,7 @@ impl Qp {
         cx: &mut Context,
     ) {
         let (from, to) = (fragment.sender().0, self.number);
-        if refusal.is_about_length() {
+        if refusal.is_length_error() {
             cx.counters.datagrams_dropped += 1;
             if self.receive_failures.len() == UNREAD_FAILURES_KEPT {
                 self.receive_failures.pop_front();
@@ -226,7 +226,8 @@ impl Qp {
             self.receive_failures.push_back(cause);
             let cqe = self.fail_receive(ReceiveStatus::LOCAL_LENGTH);
             cx.stage(self.recv_cq, cqe, true);
-        } else if refusal != Refusal::Malformed && matches!(Reply::from(&refusal), Reply::Fatal(_))
+        } else if refusal != Refusal::Malformed
+            && matches!(NakKind::from(&refusal), NakKind::Fatal(_))
         {
             self.on_nak_sent(fragment, refusal, cx);
         } else {

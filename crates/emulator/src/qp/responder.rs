@@ -9,8 +9,8 @@ use crate::memory::scatter::{self, Direction, ListFault};
 use crate::memory::{QpAccess, Region};
 use crate::transport::shm::{Fragment, Route};
 use bnxt_re_backend::{
-    self as backend, Access, AsyncEvent, Cause, Identity, Key, Mtu, PdId, QpAttributes, QpState,
-    Refusal, Reply, Result, SrqId, Transport,
+    self as backend, Access, AsyncEvent, Cause, Identity, Key, Mtu, NakKind, PdId, QpAttributes,
+    QpState, Refusal, Result, SrqId, Transport,
 };
 use bnxt_re_hw::{
     Cqe, CqeControl, CqeType, Doorbell, MAX_MESSAGE, Psn, RcCqe, ReceiveFlags, ReceiveStatus,
@@ -416,7 +416,7 @@ impl Qp {
 
     /// A fatal NAK stops the responder too, and fails the receive that it holds.
     pub(super) fn on_nak_sent(&mut self, fragment: Fragment, refusal: Refusal, cx: &mut Context) {
-        let Reply::Fatal(status) = Reply::from(&refusal) else {
+        let NakKind::Fatal(status) = NakKind::from(&refusal) else {
             cx.counters.rnr_naks_sent += u64::from(matches!(refusal, Refusal::NotReady { .. }));
             return;
         };
@@ -429,7 +429,7 @@ impl Qp {
         self.stop(cause.clone(), cx);
         if self.rq.holds_receive {
             let status = match refusal {
-                _ if refusal.is_about_length() => ReceiveStatus::LOCAL_LENGTH,
+                _ if refusal.is_length_error() => ReceiveStatus::LOCAL_LENGTH,
                 Refusal::ReceiveKey(_) | Refusal::Injected { .. } => {
                     ReceiveStatus::LOCAL_PROTECTION
                 }

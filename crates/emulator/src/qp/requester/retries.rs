@@ -4,7 +4,7 @@ use super::Stall;
 use crate::links::{Links, SendCursor};
 use crate::qp::{Context, Qp};
 use crate::timers::Timer;
-use bnxt_re_backend::{Cause, QpState, Refusal, Reply, Transport, WqeFault};
+use bnxt_re_backend::{Cause, NakKind, QpState, Refusal, Transport, WqeFault};
 use bnxt_re_hw::RequesterStatus;
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ fn status_of(cause: &Cause) -> RequesterStatus {
         Cause::RetriesExceeded { .. } => RequesterStatus::RETRIES_EXCEEDED,
         Cause::RnrRetriesExceeded { .. } => RequesterStatus::RNR_RETRIES_EXCEEDED,
         Cause::RefusedByPeer { refusal, .. } => match refusal.into() {
-            Reply::Fatal(status) => status,
+            NakKind::Fatal(status) => status,
             _ => RequesterStatus::BAD_RESPONSE,
         },
         _ => RequesterStatus::LOCAL_QP_OPERATION,
@@ -104,11 +104,11 @@ impl Qp {
     #[cold]
     pub fn on_nak(&mut self, at: SendCursor, refusal: Refusal, cx: &mut Context) {
         let peer = self.peer();
-        let delay = match Reply::from(&refusal) {
-            Reply::Fatal(_) => {
+        let delay = match NakKind::from(&refusal) {
+            NakKind::Fatal(_) => {
                 return self.fail_send(at, Cause::RefusedByPeer { peer, refusal }, cx);
             }
-            Reply::NotReady { timer } => {
+            NakKind::Rnr { timer } => {
                 cx.counters.rnr_naks_received += 1;
                 let limit = self.attributes.rnr_retry.unwrap_or(0);
                 let tries = self.sq.retries.rnr.saturating_add(1);
@@ -118,7 +118,7 @@ impl Qp {
                 self.sq.retries = Retries { timeouts: 0, rnr: tries };
                 Some(rnr_delay(timer).max(rnr_backoff(tries)))
             }
-            Reply::Silence => {
+            NakKind::None => {
                 self.sq.unanswered = Some(refusal);
                 self.sq.retain_mappings(|_| false);
                 self.sq.retries.timeouts = self.sq.retries.timeouts.saturating_add(1);
@@ -126,7 +126,7 @@ impl Qp {
                 if timeout.is_some() {
                     // By the next try, the peer's number may have passed to another process.
                     self.sq.link = None;
-                } else if refusal.leaves_no_link() {
+                } else if refusal.is_link_failure() {
                     // A card would wait for ever. But a dead peer must fail its connections, and so
                     // must a link that nothing would try to set up again.
                     let cause = Cause::RetriesExceeded { peer, tries: 1, last: refusal };

@@ -8,7 +8,7 @@ use crate::qp::responder::{Outcome, refuse};
 use crate::qp::{Context, Qp};
 use crate::transport::roce::{Header, Operation, Syndrome};
 use crate::transport::shm::{Fragment, Tag};
-use bnxt_re_backend::{Key, Refusal, Reply};
+use bnxt_re_backend::{Key, NakKind, Refusal};
 use bnxt_re_hw::{Psn, RequesterStatus, WqeType};
 use bnxt_re_os::Span;
 use bnxt_re_os::sync::AtomicU64;
@@ -272,12 +272,12 @@ impl Qp {
         cx: &mut Context,
     ) {
         self.on_nak_sent(self.fragment(kind, (true, true), 0), refusal, cx);
-        let syndrome = match Reply::from(&refusal) {
-            Reply::Silence => return,
-            Reply::NotReady { timer } => Syndrome::not_ready(timer),
-            Reply::Fatal(RequesterStatus::REMOTE_ACCESS) => Syndrome::ACCESS,
-            Reply::Fatal(RequesterStatus::REMOTE_OPERATION) => Syndrome::OPERATION,
-            Reply::Fatal(_) => Syndrome::INVALID_REQUEST,
+        let syndrome = match NakKind::from(&refusal) {
+            NakKind::None => return,
+            NakKind::Rnr { timer } => Syndrome::not_ready(timer),
+            NakKind::Fatal(RequesterStatus::REMOTE_ACCESS) => Syndrome::ACCESS,
+            NakKind::Fatal(RequesterStatus::REMOTE_OPERATION) => Syndrome::OPERATION,
+            NakKind::Fatal(_) => Syndrome::INVALID_REQUEST,
         };
         self.send_nak(syndrome, path, links, cx);
     }

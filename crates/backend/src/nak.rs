@@ -1,27 +1,27 @@
-//! How a responder answers each refusal on the wire.
+//! Which NAK a responder sends for each refusal.
 
 use crate::Refusal;
 use bnxt_re_hw::RequesterStatus;
 
-/// What a real responder would put on the wire for a refusal.
+/// The NAK that a hardware responder would send for a refusal.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reply {
-    /// Nothing, so the requester times out.
-    Silence,
+pub enum NakKind {
+    /// No NAK: the request is dropped, and the requester times out.
+    None,
     /// An RNR NAK.
-    NotReady {
+    Rnr {
         /// The encoded RNR timer.
         timer: u8,
     },
-    /// A NAK that stops both QPs.
+    /// A NAK that moves both QPs to the error state. The requester completes with this status.
     Fatal(RequesterStatus),
 }
 
-impl From<&Refusal> for Reply {
+impl From<&Refusal> for NakKind {
     fn from(refusal: &Refusal) -> Self {
         use Refusal::*;
         match *refusal {
-            NotReady { timer } => Self::NotReady { timer },
+            NotReady { timer } => Self::Rnr { timer },
             NoSuchQp
             | PeerGone
             | Congested
@@ -36,8 +36,8 @@ impl From<&Refusal> for Reply {
             | Partitioned(_)
             | Unanswered(_)
             | Lost
-            | QKey { .. } => Self::Silence,
-            // A peer chooses the status, and cannot make a refusal pass for a success.
+            | QKey { .. } => Self::None,
+            // The status comes from the peer, which must not turn a NAK into a success.
             Injected { status: RequesterStatus::OK, .. } | Nak { status: RequesterStatus::OK } => {
                 Self::Fatal(RequesterStatus::BAD_RESPONSE)
             }
@@ -52,15 +52,13 @@ impl From<&Refusal> for Reply {
 }
 
 impl Refusal {
-    /// Whether there is no link to the peer afterwards.
-    #[doc(hidden)]
-    pub fn leaves_no_link(self) -> bool {
+    /// Whether the shared-memory link to the peer has closed, or could not be made.
+    pub fn is_link_failure(self) -> bool {
         matches!(self, Self::PeerGone | Self::LinkFailed { .. } | Self::LinkDeclined { .. })
     }
 
-    /// Whether it gives a receive LOC_LEN_ERR.
-    #[doc(hidden)]
-    pub fn is_about_length(self) -> bool {
+    /// Whether the receive completes with LOC_LEN_ERR.
+    pub fn is_length_error(self) -> bool {
         matches!(self, Self::ReceiveTooShort { .. })
             || matches!(
                 self,

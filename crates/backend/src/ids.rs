@@ -1,10 +1,10 @@
-//! The numbers by which the device's objects are known.
+//! The identifiers of a device's objects.
 
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
-macro_rules! name {
+macro_rules! id {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -24,27 +24,27 @@ macro_rules! name {
     };
 }
 
-name! {
+id! {
     /// A queue pair's number. No two live QPs on a fabric share one.
     QpNum
 }
-name! {
+id! {
     /// A local or remote key: a 24-bit index, then a byte that changes when the index is reused.
     Key
 }
-name! {
+id! {
     /// A protection domain's number within its device.
     PdId
 }
-name! {
+id! {
     /// A completion queue's number within its device.
     CqId
 }
-name! {
+id! {
     /// A shared receive queue's number within its device.
     SrqId
 }
-name! {
+id! {
     /// An address handle's number within its device.
     AhId
 }
@@ -56,6 +56,7 @@ impl Key {
         Self(self.0 & !0xff | self.0.wrapping_add(1) & 0xff)
     }
 
+    /// The upper 24 bits, which index the device's key table.
     pub const fn index(self) -> usize {
         (self.0 >> 8) as usize
     }
@@ -75,8 +76,8 @@ pub fn gid_of(address: IpAddr) -> Gid {
 /// The two kinds of memory window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WindowType {
-    /// Any QP of the domain may use it. It is rebound at will, and never invalidated.
+    /// Type 1: usable by any QP of the PD. It can be rebound, and cannot be invalidated.
     One,
-    /// Only the QP that bound it may use it. It must be invalidated before it is bound again.
+    /// Type 2: usable only through the QP that bound it, and invalidated before each new bind.
     Two,
 }

@@ -9,24 +9,24 @@ use std::collections::BTreeMap;
 /// A NIC's objects at one moment.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Resources {
-    /// Each protection domain, and how many objects are in it.
+    /// Each protection domain, with its number of users.
     pub pds: Vec<(PdId, u64)>,
-    /// Its CQs.
+    /// The CQs.
     pub cqs: BTreeMap<CqId, CqResource>,
     /// Each SRQ, and its protection domain.
     pub srqs: Vec<(SrqId, PdId)>,
-    /// Its QPs.
+    /// The QPs.
     pub qps: BTreeMap<QpNum, QpResource>,
-    /// Its memory regions.
+    /// The memory regions.
     pub regions: Vec<RegionResource>,
 }
 
 /// A CQ in a list of [`Resources`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CqResource {
-    /// How many completions it can hold.
+    /// The capacity of the ring, in CQEs.
     pub capacity: u32,
-    /// How many send and receive queues complete on it.
+    /// The number of work queues that complete on the CQ.
     pub users: u64,
 }
 
@@ -35,15 +35,15 @@ pub struct CqResource {
 pub struct QpResource {
     /// RC or UD.
     pub transport: Transport,
-    /// Its state.
+    /// The state.
     pub state: QpState,
-    /// Its protection domain.
+    /// The protection domain.
     pub pd: PdId,
-    /// Its SRQ.
+    /// The SRQ, if any.
     pub srq: Option<SrqId>,
-    /// Its port, once it has been given one.
+    /// The port, once `modify_qp` has set it.
     pub port: Option<u8>,
-    /// The QP that it is connected to.
+    /// The destination QP.
     pub peer: Option<QpNum>,
     /// The next PSN to send.
     pub sq_psn: u32,
@@ -54,18 +54,18 @@ pub struct QpResource {
 /// A memory region in a list of [`Resources`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct RegionResource {
-    /// Its key, which is local and remote.
+    /// The lkey, which is also the rkey.
     pub key: Key,
-    /// The part of its key that no other region shares.
+    /// The key's index, which no other region has.
     pub index: u32,
-    /// Its protection domain.
+    /// The protection domain.
     pub pd: PdId,
-    /// In bytes.
+    /// The length in bytes.
     pub length: u64,
 }
 
 impl Nic {
-    /// The program goes on meanwhile, so a queue that it destroys is left out.
+    /// Lists the NIC's objects. A queue that the program destroys meanwhile is left out.
     pub fn resources(&self) -> Result<Resources> {
         let mut all = Resources::default();
         let objects = self.objects()?;
