@@ -156,15 +156,15 @@ pub fn all(builds: &Builds) -> Vec<Row> {
         ),
         (
             "Latency on events, cores busy",
-            verbs("exchange events=1 hogs=1", 8, delay),
+            verbs("exchange events=1 busy_cores=1", 8, delay),
             None,
-            asleep("tcp-exchange events=1 hogs=1"),
+            asleep("tcp-exchange events=1 busy_cores=1"),
         ),
         (
             "Latency on events, one busy core",
-            verbs("exchange events=1 hogs=1 together=1", 8, delay),
+            verbs("exchange events=1 busy_cores=1 together=1", 8, delay),
             None,
-            asleep("tcp-exchange events=1 hogs=1 together=1"),
+            asleep("tcp-exchange events=1 busy_cores=1 together=1"),
         ),
     ] {
         add(name, ours, target, rivals);

@@ -56,10 +56,10 @@ impl Window<'_> {
 
     /// A QP's packets each second, outwards and inwards.
     pub fn packets(self, before: &QpSnapshot, now: &QpSnapshot) -> [Option<f64>; 2] {
-        let odometers = [(before.sent, now.sent), (before.received, now.received)];
+        let counts = [(before.sent, now.sent), (before.received, now.received)];
         let traffic = self.traffic();
         [0, 1].map(|direction| {
-            let ((from, to), (messages, _)) = (odometers[direction], traffic[direction]);
+            let ((from, to), (messages, _)) = (counts[direction], traffic[direction]);
             let packets = match now.transport {
                 // A reconnected QP starts from a new PSN, which looks like a large jump.
                 Transport::Rc => advance(from, to).filter(|&packets| packets < 1 << 23),
@@ -76,7 +76,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_odometer_wraps() {
+    fn a_packet_count_wraps() {
         let at = |reading| PacketCount { reading, modulus: 130 };
         assert_eq!([advance(at(5), at(9)), advance(at(128), at(3))], [Some(4), Some(5)]);
         assert_eq!(advance(PacketCount::default(), PacketCount::default()), None);

@@ -52,10 +52,10 @@ void pin(int rank) {
 }
 
 /* It ends with this process. */
-static void start_hog(long core) {
-    pid_t parent = getpid(), hog = fork();
-    NEED(hog >= 0);
-    if (hog != 0) return;
+static void start_cpu_burner(long core) {
+    pid_t parent = getpid(), burner = fork();
+    NEED(burner >= 0);
+    if (burner != 0) return;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     NEED(getppid() == parent);
     take_core(core);
@@ -105,7 +105,7 @@ static void take(const char *word) {
     if (sscanf(word, #name "=%ld", &settings.name) == 1) return;
     SETTING(size) SETTING(millis) SETTING(pieces) SETTING(offset) SETTING(span) SETTING(qps)
     SETTING(ranks) SETTING(threads) SETTING(cpu0) SETTING(cpu1) SETTING(write) SETTING(read)
-    SETTING(both) SETTING(srq) SETTING(ud) SETTING(events) SETTING(together) SETTING(hogs)
+    SETTING(both) SETTING(srq) SETTING(ud) SETTING(events) SETTING(together) SETTING(busy_cores)
     fprintf(stderr, "%s is no setting\n", word);
     exit(2);
 }
@@ -119,7 +119,7 @@ int main(int count, char **words) {
     for (int at = 2; at < count; at++) take(words[at]);
     NEED(settings.ranks <= MOST_RANKS && settings.qps <= MOST_QPS && settings.pieces <= MOST_PIECES);
     cards = shared(MOST_RANKS * sizeof *cards);
-    if (settings.hogs) start_hog(settings.cpu0), start_hog(settings.cpu1);
+    if (settings.busy_cores) start_cpu_burner(settings.cpu0), start_cpu_burner(settings.cpu1);
     /* A rank that fails leaves the others waiting. */
     alarm(60);
     for (size_t at = 0; count > 1 && at < sizeof works / sizeof *works; at++)

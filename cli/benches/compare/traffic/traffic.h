@@ -30,7 +30,7 @@ struct settings {
     /* Both ranks take the first core. */
     long together;
     /* Each of the two cores also has a process that only computes. */
-    long hogs;
+    long busy_cores;
 };
 extern struct settings settings;
 
