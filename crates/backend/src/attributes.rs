@@ -226,6 +226,27 @@ impl QpAttributes {
     pub fn to(state: QpState) -> Self {
         Self { state: Some(state), ..Self::default() }
     }
+
+    /// Validates the `ibv_mig_state` that comes with this change to a QP in state `from`. With no
+    /// alternate path a QP is always migrated, so that is the only value accepted.
+    pub fn check_migration_state(
+        &self,
+        code: u32,
+        transport: Transport,
+        from: QpState,
+    ) -> Result<()> {
+        use QpState::{Rtr, Rts, Sqd};
+        let to = self.state.unwrap_or(from);
+        let is_legal = matches!((from, to), (Rtr | Rts | Sqd, Rts) | (Sqd, Sqd));
+        match code {
+            _ if transport != Transport::Rc || !is_legal => Err(Error::Invalid(format!(
+                "{transport} takes no PATH_MIG_STATE from {from} to {to}"
+            ))),
+            0 => Ok(()),
+            1 | 2 => Err(Error::Unsupported("alternate paths")),
+            _ => Err(Error::Invalid(format!("there is no migration state {code:#x}"))),
+        }
+    }
 }
 
 impl AttributeMask {

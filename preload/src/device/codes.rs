@@ -103,38 +103,26 @@ impl RawPath {
 }
 
 const PATH_MIG_STATE: u32 = 1 << 18;
-const MIGRATED: u32 = 0;
 
 impl RawAttributes {
-    /// A change to a QP of `nic`, whose transport and state `describe` gives if they matter.
-    ///
-    /// With no alternate path, a QP is always migrated. A move that takes a migration state may
-    /// say so, which changes nothing.
+    /// Decodes a `modify_qp`. `describe` returns the QP's transport and current attributes, and is
+    /// called only if the mask has `PATH_MIG_STATE`.
     pub fn decode_change(
         &self,
         nic: &Nic,
         describe: impl FnOnce() -> Result<(Transport, QpAttributes)>,
     ) -> Result<QpAttributes> {
-        use QpState::{Rtr, Rts, Sqd};
         let mut change = self.decode(self.mask & !PATH_MIG_STATE)?;
         change.path = change.path.map(|path| nic.resolve_path(path)).transpose()?;
-        if self.mask & PATH_MIG_STATE == 0 {
-            return Ok(change);
+        if self.mask & PATH_MIG_STATE != 0 {
+            let (transport, now) = describe()?;
+            change.check_migration_state(
+                self.path_mig_state,
+                transport,
+                now.state.unwrap_or_default(),
+            )?;
         }
-        let (transport, now) = describe()?;
-        let from = now.state.unwrap_or_default();
-        let to = change.state.unwrap_or(from);
-        if transport != Transport::Rc || !matches!((from, to), (Rtr | Rts | Sqd, Rts) | (Sqd, Sqd))
-        {
-            return Err(Error::Invalid(format!(
-                "{transport} takes no PATH_MIG_STATE from {from} to {to}"
-            )));
-        }
-        match self.path_mig_state {
-            MIGRATED => Ok(change),
-            1 | 2 => Err(Error::Unsupported("alternate paths")),
-            other => invalid("migration state", other),
-        }
+        Ok(change)
     }
 
     /// The attributes in `mask`. The others may hold anything.
