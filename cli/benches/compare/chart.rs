@@ -1,6 +1,7 @@
 //! The results as a bar chart.
 
-use crate::plan::{Metric, Row};
+use crate::case::Metric;
+use crate::plan::Row;
 
 pub const FILE: &str = "performance.svg";
 

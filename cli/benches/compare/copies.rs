@@ -1,7 +1,7 @@
 //! Plain copies of the same sizes: within a process, and into another by a system call.
 
+use crate::case::Rig;
 use crate::cores::Pinned;
-use crate::plan::Rig;
 use anyhow::{Context, Result, ensure};
 use memmap2::MmapMut;
 use nix::sys::uio::{self, RemoteIoVec};

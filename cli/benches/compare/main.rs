@@ -3,6 +3,7 @@
 //!
 //! `cargo bench -p bnxt-re-cli --bench compare -- --conda PREFIX`
 
+mod case;
 mod chart;
 mod copies;
 #[path = "../../src/bench/cores.rs"]
@@ -19,9 +20,10 @@ mod table;
 mod traffic;
 
 use anyhow::{Context, Result, ensure};
+use case::Rig;
 use clap::Parser;
 use indicatif::ProgressBar;
-use plan::{Pair, Rig};
+use plan::Pair;
 use std::fs;
 use std::path::PathBuf;
 
@@ -77,7 +79,8 @@ fn main() -> Result<()> {
     if options.sweep {
         return sweep::run(only, options.rounds, rig);
     }
-    let mut rows = rows::all(&peers::Builds::find(options.conda.as_deref())?);
+    let builds = peers::Builds::find(options.conda.as_deref())?;
+    let mut rows = rows::all(&builds, &mpi::Settings::compile(&builds.conda)?);
     rows.retain(|row| row.name.contains(only));
     ensure!(!rows.is_empty(), "no row has that in its name");
 

@@ -1,8 +1,8 @@
 //! Two ranks of `comm`, and the same loops on each build and setting of Open MPI, which may run on
 //! our device too.
 
+use crate::case::{Ours, Rig};
 use crate::peers::{self, Running};
-use crate::plan::{Ours, Rig};
 use anyhow::{Context, Result};
 use bnxt_re::Fabric;
 use std::path::{Path, PathBuf};

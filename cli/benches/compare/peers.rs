@@ -1,9 +1,8 @@
 //! Finding and running UCX's and libfabric's own benchmarks.
 
+use crate::case::{Metric, Ours, Rig};
 use crate::cores::Pinned;
 use crate::loopback;
-use crate::mpi::Settings;
-use crate::plan::{Metric, Ours, Rig};
 use anyhow::{Context, Result, ensure};
 use bnxt_re::Fabric;
 use std::ffi::OsStr;
@@ -35,7 +34,8 @@ pub struct Build {
 pub struct Builds {
     pub ucx: [Build; 2],
     pub libfabric: [Build; 2],
-    pub open_mpi: Settings,
+    /// The prefix that holds conda-forge's builds.
+    pub conda: PathBuf,
 }
 
 impl Builds {
@@ -57,7 +57,7 @@ impl Builds {
         Ok(Self {
             ucx: [Build::of_ucx(debian)?, Build::of_ucx(&conda.join("bin"))?],
             libfabric: [libfabric(None)?, libfabric(Some(conda.join("lib")))?],
-            open_mpi: Settings::compile(conda)?,
+            conda: conda.into(),
         })
     }
 }

@@ -1,8 +1,8 @@
 //! Running Debian's perftest, unmodified, under `bnxt-re run`.
 
+use crate::case::{Metric, Ours, Rig};
 use crate::loopback;
 use crate::peers::{Running, iterations, on_device};
-use crate::plan::{Metric, Ours, Rig};
 use anyhow::{Context, Result};
 use bnxt_re::Fabric;
 

@@ -1,8 +1,9 @@
 //! What is compared with what, and the ratio that each row aims for.
 
+use crate::case::{Metric, Ours, Program};
 use crate::mpi;
 use crate::peers::{Build, Builds};
-use crate::plan::{Metric, Ours, Probe, Program, Rival, Row};
+use crate::plan::{Probe, Rival, Row};
 
 const LARGE: [(usize, &str); 2] = [(64 << 10, "64 KiB"), (1 << 20, "1 MiB")];
 /// Sizes that are not powers of two.
@@ -15,7 +16,7 @@ const ODD: [(usize, &str); 6] = [
     (100_000_000, "100 MB"),
 ];
 
-pub fn all(builds: &Builds) -> Vec<Row> {
+pub fn all(builds: &Builds, mpi_builds: &mpi::Settings) -> Vec<Row> {
     let ucx = |test| -> Vec<Rival> {
         let rival = |build: &Build| {
             Rival::new(format!("UCX {} {test}", build.version), Probe::Ucx(build.clone(), test))
@@ -181,7 +182,7 @@ pub fn all(builds: &Builds) -> Vec<Row> {
         ("comm accumulate 8 B, allocated window", "allocated-accumulate", 2.0),
     ] {
         let ours = ranks(operation, 8, Metric::Messages);
-        add(name, ours, Some(target), open_mpi(&builds.open_mpi.for_windows));
+        add(name, ours, Some(target), open_mpi(&mpi_builds.for_windows));
     }
     for (name, ours, target) in [
         ("comm send 8 B, rate", ranks("stream", 8, Metric::Messages), 2.0),
@@ -189,7 +190,7 @@ pub fn all(builds: &Builds) -> Vec<Row> {
         ("comm send_buffer 1 MiB", ranks("stream-in-place", 1 << 20, Metric::Bytes), 2.0),
         ("comm send 8 B, latency", ranks("ping-pong", 8, Metric::Latency), 1.0),
     ] {
-        add(name, ours, Some(target), open_mpi(&builds.open_mpi.for_messages));
+        add(name, ours, Some(target), open_mpi(&mpi_builds.for_messages));
     }
     for (shown, ours, target) in [
         ("8 B, latency", ranks("ping-pong", 8, Metric::Latency), 0.2),
@@ -197,7 +198,7 @@ pub fn all(builds: &Builds) -> Vec<Row> {
         ("1 MiB", ranks("stream", 1 << 20, Metric::Bytes), 3.0),
     ] {
         let ours = Ours { program: Program::OpenMpi, ..ours };
-        let rivals = open_mpi(&builds.open_mpi.on_tcp);
+        let rivals = open_mpi(&mpi_builds.on_tcp);
         add(&format!("Open MPI on UCX on bnxt-re, {shown}"), ours, Some(target), rivals);
     }
     rows

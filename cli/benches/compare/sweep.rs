@@ -1,6 +1,7 @@
 //! Looking for cliffs: each kind of transfer, at sizes from a byte to 256 MiB.
 
-use crate::plan::{Metric, Ours, Program, Rig, spread};
+use crate::case::{Metric, Ours, Program, Rig};
+use crate::plan::spread;
 use anyhow::Result;
 use indicatif::ProgressBar;
 

@@ -1,6 +1,7 @@
 //! The results as Markdown.
 
-use crate::plan::{Metric, Pair, Row};
+use crate::case::Metric;
+use crate::plan::{Pair, Row};
 
 const START: &str = "<!-- compare:start -->";
 const END: &str = "<!-- compare:end -->";

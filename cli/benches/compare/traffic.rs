@@ -1,7 +1,7 @@
 //! Running the C program in `traffic/`, which has shapes of traffic that perftest cannot make.
 
+use crate::case::{Ours, Rig};
 use crate::peers::{self, Running};
-use crate::plan::{Ours, Rig};
 use anyhow::{Context, Result};
 use bnxt_re::Fabric;
 use std::process::Command;
