@@ -26,8 +26,7 @@ const WARM_UP: f64 = 0.1;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Phase {
     CacheLine,
-    Latency,
-    Rate,
+    Rdma(Mode),
 }
 
 /// One process's side of a case.
@@ -40,8 +39,8 @@ struct Side<'a> {
 
 impl<'a> Side<'a> {
     fn open(case: Case, partner: &'a mut Partner, cpu: Option<usize>) -> Result<Self> {
-        let queues = Queues::connect(case, &Device::open_on(partner.fabric())?, partner)?;
-        let lines = CacheLines::open(partner.fabric().path())?;
+        let queues = Queues::connect(case, &Device::open_on(&partner.fabric)?, partner)?;
+        let lines = CacheLines::open(partner.fabric.path())?;
         // This comes last, so that the progress thread may use any core.
         let _pinned = cpu.map(Pinned::to).transpose().context("cannot pin to a core")?;
         Ok(Self { partner, queues, lines, _pinned })
@@ -52,8 +51,7 @@ impl<'a> Side<'a> {
     fn run(&mut self, phase: Phase, batch: Range<u64>, group: u64) -> Result<Vec<Duration>> {
         match phase {
             Phase::CacheLine => self.lines.next_pair(),
-            Phase::Latency => self.queues.prepare(Mode::Latency, batch.clone()),
-            Phase::Rate => self.queues.prepare(Mode::Rate, batch.clone()),
+            Phase::Rdma(mode) => self.queues.prepare(mode, batch.clone()),
         }
         let starts = batch.step_by(group as usize);
         let mut readings = Vec::with_capacity(starts.size_hint().0 + 1);
@@ -61,7 +59,7 @@ impl<'a> Side<'a> {
         readings.push(Instant::now());
         for numbers in starts.map(|start| start..start + group) {
             match phase {
-                Phase::CacheLine => self.lines.ping_pong(self.partner.is_first(), numbers),
+                Phase::CacheLine => self.lines.ping_pong(self.partner.is_first, numbers),
                 _ => self.queues.exchange(numbers)?,
             }
             readings.push(Instant::now());
@@ -128,8 +126,8 @@ pub fn measure(case: Case, time: Duration) -> Result<Report> {
     let group = if case.size <= GROUPED_SIZE { GROUP } else { 1 };
     let mut all = [
         Series::new(Phase::CacheLine, 2, Some(GROUP), false),
-        Series::new(Phase::Latency, 5, Some(group), case.has_slots(Mode::Latency)),
-        Series::new(Phase::Rate, 12, None, case.has_slots(Mode::Rate)),
+        Series::new(Phase::Rdma(Mode::Latency), 5, Some(group), case.has_slots(Mode::Latency)),
+        Series::new(Phase::Rdma(Mode::Rate), 12, None, case.has_slots(Mode::Rate)),
     ];
     for share in [WARM_UP, 1.0 - WARM_UP] {
         all.iter_mut().for_each(|series| series.samples.clear());

@@ -5,6 +5,7 @@ use super::payload::{self, SLOTS, SMALL};
 use crate::pair::Partner;
 use anyhow::{Result, ensure};
 use bnxt_re::{Access, Buffer, CompletionQueue, Device, QueuePair, Region, RemoteAddress};
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;
 
@@ -17,7 +18,7 @@ const BYTES_IN_FLIGHT: usize = 128 << 10;
 const HUGE: usize = 64 << 20;
 
 /// The two ways in which requests are timed.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mode {
     /// One at a time.
     Latency,
@@ -98,7 +99,7 @@ impl Queues {
         Ok(Self {
             areas: [area(Mode::Latency)?, area(Mode::Rate)?],
             case,
-            is_initiator: partner.is_first(),
+            is_initiator: partner.is_first,
             qp: qps.swap_remove(0),
             send_cq,
             recv_cq,

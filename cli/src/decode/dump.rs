@@ -33,7 +33,7 @@ fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
 /// The value of a text that is one `0x` number, with or without its leading zeros.
 pub fn lone_number(text: &str) -> Option<u64> {
     let [(_, line)] = lines(text).collect::<Vec<_>>()[..] else { return None };
-    match Row::parse(line).ok().filter(|row| row.offset.is_none())?.groups() {
+    match Row::parse(line).ok().filter(|row| row.offset.is_none())?.groups[..] {
         [group] if group.to_lowercase().starts_with("0x") => row::number(group),
         _ => None,
     }

@@ -42,16 +42,17 @@ fn runs<const N: usize>(bytes: &[u8], noun: &str) -> Result<Vec<(usize, [u64; N]
     Ok((0..).step_by(size).zip(words.as_chunks().0.iter().copied()).collect())
 }
 
+fn unknown(field: &str, code: u8, is_known: bool) -> Option<String> {
+    (!is_known).then(|| format!("{field} {code} is not one that this device knows"))
+}
+
 pub fn doorbells(bytes: &[u8]) -> Result<Entries> {
     let mut entries = Entries::default();
     for (at, [word]) in runs(bytes, "doorbell")? {
         let doorbell = Doorbell::from_bits(u64::from_le(word));
-        let defect = if !doorbell.kind().is_known() {
-            Some(format!("type {} is not one that this device knows", doorbell.kind().0))
-        } else {
-            let stray = doorbell.stray_bits();
-            (stray != 0).then(|| format!("the bits {stray:#x} belong to no field"))
-        };
+        let (kind, stray) = (doorbell.kind(), doorbell.stray_bits());
+        let stray = (stray != 0).then(|| format!("the bits {stray:#x} belong to no field"));
+        let defect = unknown("type", kind.0, kind.is_known()).or(stray);
         if !doorbell.valid() {
             entries.note = Some("The valid bit is clear, as older drivers leave it.".into());
         }
@@ -70,12 +71,8 @@ pub fn cqes(bytes: &[u8]) -> Result<Entries> {
             CqeType::RC_RECEIVE | CqeType::UD_RECEIVE => ReceiveStatus(status).is_known(),
             _ => true,
         };
-        let defect = if kind.is_known() {
-            (!has_known_status)
-                .then(|| format!("status {status} is not one that this device knows"))
-        } else {
-            Some(format!("type {} is not one that this device knows", kind.0))
-        };
+        let defect = unknown("type", kind.0, kind.is_known());
+        let defect = defect.or(unknown("status", status, has_known_status));
         if words == [0; Cqe::WORDS] {
             entries.note = Some("A CQE of all zeros has not been written yet.".into());
         }

@@ -17,7 +17,7 @@ pub struct Row<'a> {
     pub offset: Option<u64>,
     /// Whether a log has put something in front of it.
     is_logged: bool,
-    groups: Vec<&'a str>,
+    pub groups: Vec<&'a str>,
 }
 
 /// A word of a line, and where it starts.
@@ -27,7 +27,7 @@ fn digits(group: &str) -> &str {
     group.strip_prefix("0x").or_else(|| group.strip_prefix("0X")).unwrap_or(group)
 }
 
-pub fn is_hex(group: &str) -> bool {
+fn is_hex(group: &str) -> bool {
     !digits(group).is_empty() && digits(group).bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
@@ -120,10 +120,6 @@ impl<'a> Row<'a> {
                         || text.len() == expected.len() && text.contains('.')
                 },
             )
-    }
-
-    pub fn groups(&self) -> &[&'a str] {
-        &self.groups
     }
 
     /// The order that such a row usually has, and whether the other is possible too.

@@ -30,7 +30,7 @@ enum Question {
 }
 
 fn connect(partner: &mut Partner) -> Result<QueuePair> {
-    let mut qp = Device::open_on(partner.fabric())?.alloc_pd()?.qp().rc()?;
+    let mut qp = Device::open_on(&partner.fabric)?.alloc_pd()?.qp().rc()?;
     partner.connect(std::slice::from_mut(&mut qp))?;
     Ok(qp)
 }

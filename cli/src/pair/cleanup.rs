@@ -90,11 +90,6 @@ impl Drop for Cleanup {
     }
 }
 
-/// Has this process clear up and exit if its parent is killed outright.
-pub fn follow_parent() -> Result<()> {
-    Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)
-}
-
 fn watch(signals: SigSet) {
     while let Ok(signal) = signals.wait() {
         // The lock is held until the exit, so the main thread cannot start anything new.

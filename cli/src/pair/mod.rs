@@ -5,6 +5,7 @@ mod cleanup;
 use anyhow::{Context, Result, anyhow};
 use bnxt_re::{Fabric, QueuePair};
 use cleanup::Cleanup;
+use nix::sys::{prctl::set_pdeathsig, signal::Signal};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{self, BufRead, BufReader, Write};
@@ -25,8 +26,9 @@ pub struct Partner {
     // This goes first, so that a child is gone before it can see its socket close.
     cleanup: Cleanup,
     socket: BufReader<UnixStream>,
-    fabric: Fabric,
-    is_first: bool,
+    pub fabric: Fabric,
+    /// Whether this process started the other.
+    pub is_first: bool,
 }
 
 impl Partner {
@@ -49,20 +51,12 @@ impl Partner {
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         socket.peer_addr().context("only `demo` and `bench` start a partner")?;
         let cleanup = Cleanup::begin()?;
-        cleanup::follow_parent()?;
+        // If the parent is killed with SIGKILL, this process cleans up and exits.
+        set_pdeathsig(Signal::SIGTERM)?;
         let mut socket = BufReader::new(socket);
         let (role, path): (Role, PathBuf) = read_line(&mut socket)?;
         let fabric = cleanup.own_fabric(|| Ok(Fabric::at(path)?))?;
         Ok((role, Self { cleanup, socket, fabric, is_first: false }))
-    }
-
-    pub fn fabric(&self) -> &Fabric {
-        &self.fabric
-    }
-
-    /// Whether this process started the other.
-    pub fn is_first(&self) -> bool {
-        self.is_first
     }
 
     pub fn send(&mut self, message: &impl Serialize) -> Result<()> {

@@ -20,32 +20,23 @@ pub struct Options {
     chaos: Option<u64>,
 }
 
-/// The faults of one run.
-pub struct Injection(Faults);
-
 impl Options {
     /// Reads the rules, adds the environment's, and prints their seeds.
-    pub fn prepare(&self) -> Result<Injection> {
+    pub fn prepare(&self) -> Result<Faults> {
         let others = [&self.fault[..], &[Diagnostics::from_env()?.faults]].concat();
         let mut faults = crate::arguments::fault_rules(self.faults.as_deref(), &others)?;
         faults.chaos = self.chaos.or(faults.chaos);
         if let Some(seed) = faults.chaos {
             warning!("chaos with seed {seed}");
         }
-        Ok(Injection(faults))
+        Ok(faults)
     }
 }
 
-impl Injection {
-    pub fn variable(&self) -> Option<(&'static str, String)> {
-        (!self.0.is_empty()).then(|| (Diagnostics::FAULTS, self.0.to_string()))
-    }
-
-    /// Names the rules that never fired.
-    pub fn report(&self, reports: &Path) {
-        let fired = fired_rules(reports);
-        for (number, rule) in (1..).zip(self.0.rules()).filter(|(it, _)| !fired.contains(it)) {
-            warning!("fault rule {number} never fired: {rule}");
-        }
+/// Warns of each rule that never fired.
+pub fn report(faults: &Faults, reports: &Path) {
+    let fired = fired_rules(reports);
+    for (number, rule) in (1..).zip(faults.rules()).filter(|(it, _)| !fired.contains(it)) {
+        warning!("fault rule {number} never fired: {rule}");
     }
 }

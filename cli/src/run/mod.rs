@@ -175,7 +175,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         check.apply(&mut program);
         program.envs(trace.iter().map(|trace| (Diagnostics::TRACE, trace.recording())));
         program.envs(pcap.iter().map(|pcap| (Outputs::PCAP, pcap.path())));
-        program.envs(faults.variable());
+        program.envs((!faults.is_empty()).then(|| (Diagnostics::FAULTS, faults.to_string())));
         // Inside another run, the counts go to that one unless this one asks for them.
         if stats.is_some() || std::env::var_os(Outputs::COUNTERS).is_none() {
             program.env(Outputs::COUNTERS, &counters);
@@ -193,7 +193,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     };
     let traced = trace.map_or(Ok(()), trace::finish);
     let counted = stats.map_or(Ok(()), |file| write_stats(file, &counters, machine.devices));
-    faults.report(&reports);
+    fault_options::report(&faults, &reports);
     let status = check.report(&reports, status)?;
     if !status.success() || signals.was_interrupted() {
         explain.report(&reports);

@@ -2,7 +2,7 @@
 
 use super::fabrics::InUse;
 use super::report::{Activity, Cq, Process, Qp, Report, Wait};
-use super::table::{Column, lay_out};
+use super::table::{Cell, Column, lay_out};
 use super::waits::Reason;
 use crate::text::{count, duration, rate, width, wrap};
 use bnxt_re_backend::Fill;
@@ -12,15 +12,11 @@ use std::time::Duration;
 
 type Lines = Vec<Line<'static>>;
 
-const fn words<T>(title: &'static str, drop_order: u8, cell: fn(&T) -> Span<'static>) -> Column<T> {
+const fn words<T>(title: &'static str, drop_order: u8, cell: Cell<T>) -> Column<T> {
     Column { title, is_number: false, drop_order, cell }
 }
 
-const fn number<T>(
-    title: &'static str,
-    drop_order: u8,
-    cell: fn(&T) -> Span<'static>,
-) -> Column<T> {
+const fn number<T>(title: &'static str, drop_order: u8, cell: Cell<T>) -> Column<T> {
     Column { title, is_number: true, drop_order, cell }
 }
 

@@ -6,7 +6,7 @@ use super::sample::{Device, Sample, Sampler};
 use super::waits::{Interval, Reason};
 use crate::text::escape_controls;
 use anyhow::Result;
-use bnxt_re::{Counters, CqId, Fabric, QpNum, QpState};
+use bnxt_re::{Counters, CqId, Fabric, QpNum};
 use bnxt_re_backend::Fill;
 use bnxt_re_emulator::{QpSnapshot, Snapshot};
 use serde::Serialize;
@@ -87,8 +87,6 @@ pub struct Qp {
     pub packets_out_per_second: Option<f64>,
     pub packets_in_per_second: Option<f64>,
     pub wait: Option<Reason>,
-    #[serde(skip)]
-    pub is_ready: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -142,25 +140,20 @@ impl Qp {
             let cq = snapshot.cqs.get(&id).copied().unwrap_or_default();
             Cq { id, unread: cq.unread, exact: cq.is_exact, armed: cq.is_armed }
         };
+        let peer = qp.peer_member.and_then(|member| all.get(&member));
         Self {
             pid,
             qp: number,
             transport: qp.transport.to_string(),
             state: qp.state.to_string(),
             peer: qp.peer,
-            peer_pid: qp
-                .peer_member
-                .and_then(|member| Some(all.get(&member)?.pid))
-                .or(qp.peer_process),
+            peer_pid: peer.map(|device| device.pid).or(qp.peer_process),
             sends: qp.sends,
             receives: qp.receives,
             srq: qp.srq.map(|srq| srq.0),
             send_cq: cq(qp.send_cq),
             recv_cq: cq(qp.recv_cq),
-            packets_out_per_second: None,
-            packets_in_per_second: None,
-            wait: None,
-            is_ready: qp.state == QpState::Rts,
+            ..Self::default()
         }
     }
 
@@ -170,7 +163,7 @@ impl Qp {
         let magnitude = (rates.into_iter().flatten().sum::<f64>().ceil() as u64).checked_ilog10();
         let trouble = self.wait.filter(|&reason| reason != Reason::NoMessage);
         let order = (trouble.is_none(), trouble, Reverse(magnitude), self.wait.is_none());
-        (order, self.sends.used == 0, self.is_ready, self.pid, self.qp)
+        (order, self.sends.used == 0, self.state == "RTS", self.pid, self.qp)
     }
 }
 

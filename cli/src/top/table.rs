@@ -6,13 +6,16 @@ use ratatui_core::text::{Line, Span};
 
 const GAP: usize = 2;
 
+/// Formats one column of a row.
+pub type Cell<T> = fn(&T) -> Span<'static>;
+
 pub struct Column<T> {
     pub title: &'static str,
     pub is_number: bool,
     /// When the table is too wide, the column with the highest value is dropped first. Those with 0
     /// stay.
     pub drop_order: u8,
-    pub cell: fn(&T) -> Span<'static>,
+    pub cell: Cell<T>,
 }
 
 /// A heading and a line for each row. Columns with nothing in them are left out.

@@ -4,7 +4,7 @@ use nix::errno::Errno;
 use nix::libc::{self, c_int, cmsghdr, iovec, msghdr};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::ffi::CStr;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, TryFromBytes};
 
 const PATH_BYTES: usize = 128;
@@ -70,35 +70,21 @@ impl Request {
     }
 }
 
-/// A control message that passes descriptors. The kernel closes those that do not fit.
+/// An `SCM_RIGHTS` control message.
 #[repr(C)]
 struct Rights {
     header: cmsghdr,
     descriptors: [RawFd; 2],
 }
 
-fn header(piece: &mut iovec, rights: &mut Rights, control_bytes: usize) -> msghdr {
-    // SAFETY: it is integers and raw pointers.
-    let mut message: msghdr = unsafe { std::mem::zeroed() };
-    (message.msg_iov, message.msg_iovlen) = (piece, 1);
-    (message.msg_control, message.msg_controllen) =
-        (std::ptr::from_mut(rights).cast(), control_bytes);
-    message
-}
-
-impl Rights {
-    fn none() -> Self {
-        // SAFETY: it is integers.
-        Self { header: unsafe { std::mem::zeroed() }, descriptors: [-1; 2] }
-    }
-}
-
+/// Sends a message with up to two descriptors. nix's `sendmsg` would allocate.
 pub fn send(
     socket: BorrowedFd<'_>,
     bytes: &[u8],
     descriptors: [Option<BorrowedFd<'_>>; 2],
 ) -> nix::Result<()> {
-    let mut rights = Rights::none();
+    // SAFETY: both structs hold only integers and raw pointers.
+    let (mut rights, mut message): (Rights, msghdr) = unsafe { std::mem::zeroed() };
     let mut length = size_of::<cmsghdr>();
     for (raw, descriptor) in rights.descriptors.iter_mut().zip(descriptors.iter().flatten()) {
         *raw = descriptor.as_raw_fd();
@@ -107,7 +93,8 @@ pub fn send(
     rights.header.cmsg_len = length;
     (rights.header.cmsg_level, rights.header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
     let mut piece = iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-    let message = header(&mut piece, &mut rights, length);
+    (message.msg_iov, message.msg_iovlen) = (&raw mut piece, 1);
+    (message.msg_control, message.msg_controllen) = ((&raw mut rights).cast(), length);
     loop {
         // SAFETY: the message points to `bytes` and `rights`, with their sizes.
         let sent = unsafe { libc::sendmsg(socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL) };
@@ -118,24 +105,17 @@ pub fn send(
     }
 }
 
-/// Waits for a message. It gives EPIPE if the other end has been closed, or has sent something else.
+/// Waits for a `T`. Returns EPIPE if the peer has closed the socket, or sent a shorter message.
 pub fn receive<T: FromBytes + IntoBytes>(
     socket: BorrowedFd<'_>,
 ) -> nix::Result<(T, [Option<OwnedFd>; 2])> {
-    let (mut value, mut rights) = (T::new_zeroed(), Rights::none());
-    let mut piece = iovec { iov_base: (&raw mut value).cast(), iov_len: size_of::<T>() };
-    let length = loop {
+    let mut value = T::new_zeroed();
+    let (length, descriptors) = loop {
         let _ = poll(&mut [PollFd::new(socket, PollFlags::POLLIN)], PollTimeout::NONE);
-        let mut message = header(&mut piece, &mut rights, size_of::<Rights>());
-        let flags = libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC;
-        // SAFETY: the message points to `value` and `rights`, with their sizes.
-        match Errno::result(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, flags) }) {
+        match bnxt_re_os::receive_with_descriptors(socket, value.as_mut_bytes()) {
             Err(Errno::EAGAIN | Errno::EINTR) => {}
-            length => break length? as usize,
+            received => break received?,
         }
     };
-    // SAFETY: the kernel has just made these for us, and nothing else owns them.
-    let own = |raw: RawFd| (raw >= 0).then(|| unsafe { OwnedFd::from_raw_fd(raw) });
-    let descriptors = rights.descriptors.map(own);
     if length == size_of::<T>() { Ok((value, descriptors)) } else { Err(Errno::EPIPE) }
 }

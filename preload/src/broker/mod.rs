@@ -30,7 +30,8 @@ use zerocopy::IntoBytes;
 
 pub struct Broker {
     socket: OwnedFd,
-    fabric: Fabric,
+    /// The fabric, as resolved while the process was still root.
+    pub fabric: Fabric,
     /// The files and folders that it serves. The first is the fabric's.
     roots: Vec<PathBuf>,
     /// The run's address, as it was before the change.
@@ -121,11 +122,6 @@ impl Broker {
         let interface = Interface::from_env().ok().flatten();
         server::spawn(theirs.as_fd(), &handles, interface.as_ref())?;
         Ok(Self { socket, fabric, roots, address: interface.map(|it| it.address) })
-    }
-
-    /// The fabric as it was found before the change.
-    pub fn fabric(&self) -> &Fabric {
-        &self.fabric
     }
 
     /// Where a path leads, if the broker serves it.

@@ -20,7 +20,7 @@ pub struct Settings {
     /// Where each open NIC keeps its counters, in a folder named for its device.
     pub counters: Option<PathBuf>,
     /// What is wrong with a variable. Its default stands in, and no device opens.
-    mistake: Option<String>,
+    error: Option<String>,
 }
 
 impl Settings {
@@ -36,10 +36,9 @@ impl Settings {
             "stock" => Some(true),
             _ => None,
         });
-        let mistakes = [profile.as_ref().err(), devices.as_ref().err(), stock.as_ref().err()];
-        let mistake = mistakes.into_iter().flatten().next().cloned();
+        let error = profile.as_ref().and(devices.as_ref()).and(stock.as_ref()).err().cloned();
         Self {
-            mistake,
+            error,
             profile: profile.unwrap_or_default(),
             devices: devices.unwrap_or(1),
             stock: stock.unwrap_or(false),
@@ -80,7 +79,7 @@ pub fn fabric() -> Result<Fabric> {
     /// Tells a launcher not to remove its private fabric from under a daemon.
     static LOCK: OnceLock<File> = OnceLock::new();
     // A process that has dropped root could not check the folder again.
-    let fabric = broker().map_or_else(Fabric::from_env, |broker| Ok(broker.fabric().clone()))?;
+    let fabric = broker().map_or_else(Fabric::from_env, |broker| Ok(broker.fabric.clone()))?;
     if LOCK.get().is_none()
         && let Ok(folder) = File::open(fabric.path())
         && folder.try_lock_shared().is_ok()
@@ -92,10 +91,10 @@ pub fn fabric() -> Result<Fabric> {
 
 /// Starts the NIC behind one context of device number `device`.
 pub fn open_nic(device: usize) -> Result<RunningNic> {
-    if let Some(mistake) = &settings().mistake {
-        return Err(Error::Invalid(mistake.clone()));
+    if let Some(error) = &settings().error {
+        return Err(Error::Invalid(error.clone()));
     }
-    super::version_check::warn_once();
+    super::version_check::warn_once(settings().stock);
     let fabric = fabric()?;
     let config = NicConfig {
         host: UdpHost::from_env(&fabric)?,

@@ -1,6 +1,5 @@
 //! Warnings about the rdma-core that this process has loaded.
 
-use super::settings::settings;
 use std::fs;
 use std::io::Write;
 use std::sync::Once;
@@ -43,10 +42,10 @@ fn unknown_functions(library: &str) -> Option<String> {
 }
 
 /// Says, once, what is known to go wrong with this rdma-core and the chosen driver.
-pub fn warn_once() {
+pub fn warn_once(is_stock: bool) {
     static WARNED: Once = Once::new();
     WARNED.call_once(|| {
-        let check = if settings().stock { old_provider } else { unknown_functions };
+        let check = if is_stock { old_provider } else { unknown_functions };
         if let Some(warning) = loaded_library().and_then(|library| check(&library)) {
             let _ = std::io::stderr().write_all(format!("bnxt-re: {warning}\n").as_bytes());
         }

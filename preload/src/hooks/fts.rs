@@ -175,11 +175,9 @@ impl Walk {
             let (path, status) = ((*entry).path, (*entry).status);
             let stat = |flags| Errno::result(paths::fstatat(self.start, path, status, flags));
             if let Err(error) = stat(if follows { 0 } else { AT_SYMLINK_NOFOLLOW }) {
-                ((*entry).info, (*entry).errno) = match follows && stat(AT_SYMLINK_NOFOLLOW).is_ok()
-                {
-                    true => (info::SLNONE, 0),
-                    false => (info::NS, error as c_int),
-                };
+                let is_dangling = follows && stat(AT_SYMLINK_NOFOLLOW).is_ok();
+                ((*entry).info, (*entry).errno) =
+                    if is_dangling { (info::SLNONE, 0) } else { (info::NS, error as c_int) };
                 return;
             }
             let identity = ((*status).st_dev, (*status).st_ino);
@@ -209,12 +207,8 @@ impl Walk {
         // SAFETY: a node is a pointer to a live entry, which is what the program's function compares.
         unsafe {
             if self.order.is_some() {
-                libc::qsort(
-                    nodes.as_mut_ptr().cast(),
-                    nodes.len(),
-                    size_of::<OwnedEntry>(),
-                    self.order,
-                );
+                let size = size_of::<OwnedEntry>();
+                libc::qsort(nodes.as_mut_ptr().cast(), nodes.len(), size, self.order);
             }
             nodes.windows(2).for_each(|pair| (*pair[0].0).link = pair[1].0);
         }

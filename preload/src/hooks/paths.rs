@@ -7,7 +7,6 @@ use crate::runtime::system_call::as_system_call;
 use nix::errno::Errno;
 use nix::libc::{self, AT_FDCWD, AT_SYMLINK_NOFOLLOW, FILE, c_char, c_int, c_uint, c_void, dev_t};
 use std::ffi::CStr;
-use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 
 pub(super) type Path = *const c_char;
 type Status = *mut libc::stat;
@@ -59,13 +58,11 @@ impl Target {
 
     /// A path on the file system that it is to seem to be on.
     fn file_system(&self) -> Path {
-        match self.redirected.as_ref().filter(|it| it.is_ours).map(|it| it.path.to_bytes()) {
-            Some(path) if path[sysfs::root_length_in(path)..].starts_with(b"/dev/") => {
-                c"/dev".as_ptr()
-            }
-            Some(_) => c"/sys".as_ptr(),
-            None => self.path(),
-        }
+        let Some(Redirected { path, is_ours: true, .. }) = &self.redirected else {
+            return self.path();
+        };
+        let shown = &path.to_bytes()[sysfs::root_length_in(path.to_bytes())..];
+        if shown.starts_with(b"/dev/") { c"/dev".as_ptr() } else { c"/sys".as_ptr() }
     }
 
     /// To the `*at` functions, an empty path means the descriptor itself.
@@ -76,6 +73,16 @@ impl Target {
             true => (self.at >= 0).then(|| device_number(self.at))?,
             false => self.redirected.as_ref()?.device_number(),
         }
+    }
+
+    /// Runs a `stat` call on the real path, and reports an emulated device as a character device.
+    ///
+    /// # Safety
+    /// `real` must fill in `status` if it returns 0.
+    #[inline]
+    unsafe fn stat(&self, status: Status, real: impl FnOnce(Path) -> c_int) -> c_int {
+        // SAFETY: the caller's promise.
+        unsafe { as_device(real(self.path()), status, self.device_number()) }
     }
 
     /// Opens it, unless an ordinary file will do.
@@ -188,10 +195,9 @@ hooks! { real;
             None => real(target.path(), mode),
             Some(Err(error)) => fail(error),
             Some(Ok(descriptor)) => {
-                let descriptor = OwnedFd::from_raw_fd(descriptor);
-                let stream = libc::fdopen(descriptor.as_raw_fd(), mode);
-                if !stream.is_null() {
-                    let _ = descriptor.into_raw_fd();
+                let stream = libc::fdopen(descriptor, mode);
+                if stream.is_null() {
+                    libc::close(descriptor);
                 }
                 stream
             }
@@ -227,28 +233,22 @@ hooks! { real;
         strip_tree_root(real())
     }
     [stat stat64](path: Path, status: Status) -> c_int {
-        let target = Target::of(path);
-        as_device(real(target.path(), status), status, target.device_number())
+        Target::of(path).stat(status, |path| real(path, status))
     }
     [lstat lstat64](path: Path, status: Status) -> c_int {
-        let target = Target::link(AT_FDCWD, path);
-        as_device(real(target.path(), status), status, target.device_number())
+        Target::link(AT_FDCWD, path).stat(status, |path| real(path, status))
     }
     [__xstat __xstat64](version: c_int, path: Path, status: Status) -> c_int {
-        let target = Target::of(path);
-        as_device(real(version, target.path(), status), status, target.device_number())
+        Target::of(path).stat(status, |path| real(version, path, status))
     }
     [__lxstat __lxstat64](version: c_int, path: Path, status: Status) -> c_int {
-        let target = Target::link(AT_FDCWD, path);
-        as_device(real(version, target.path(), status), status, target.device_number())
+        Target::link(AT_FDCWD, path).stat(status, |path| real(version, path, status))
     }
     [fstatat fstatat64](at: c_int, path: Path, status: Status, flags: c_int) -> c_int {
-        let target = Target::at(at, path, flags);
-        as_device(real(at, target.path(), status, flags), status, target.device_number())
+        Target::at(at, path, flags).stat(status, |path| real(at, path, status, flags))
     }
     [__fxstatat __fxstatat64](version: c_int, at: c_int, path: Path, status: Status, flags: c_int) -> c_int {
-        let target = Target::at(at, path, flags);
-        as_device(real(version, at, target.path(), status, flags), status, target.device_number())
+        Target::at(at, path, flags).stat(status, |path| real(version, at, path, status, flags))
     }
     [statx](at: c_int, path: Path, flags: c_int, mask: c_uint, status: *mut libc::statx) -> c_int {
         let target = Target::at(at, path, flags);

@@ -25,13 +25,11 @@ unsafe fn take_address(from: *const u8, length: socklen_t) -> Result<Address, Er
         return Err(Errno::EFAULT);
     }
     // SAFETY: the caller's promise.
-    let address =
-        Address::read_from_prefix(unsafe { slice::from_raw_parts(from, length as usize) });
-    address
-        .ok()
-        .map(|it| it.0)
-        .filter(|it| it.family == Address::KERNEL.family)
-        .ok_or(Errno::EINVAL)
+    let bytes = unsafe { slice::from_raw_parts(from, length as usize) };
+    match Address::read_from_prefix(bytes) {
+        Ok((address, _)) if address.family == Address::KERNEL.family => Ok(address),
+        _ => Err(Errno::EINVAL),
+    }
 }
 
 /// Where a call is to put an address or an option, as much of it as there is room for.
@@ -81,14 +79,12 @@ unsafe fn send_pieces(
         }
         let mut datagram = Vec::new();
         for index in 0..count {
-            match *pieces.as_ref().map(|_| &*pieces.add(index)).ok_or(Errno::EFAULT)? {
-                iovec { iov_len: 0, .. } => {}
-                piece if piece.iov_len > MOST_BYTES - datagram.len() => {
-                    return Err(Errno::EMSGSIZE);
-                }
-                piece if piece.iov_base.is_null() => return Err(Errno::EFAULT),
-                piece => datagram
-                    .extend(slice::from_raw_parts::<u8>(piece.iov_base.cast(), piece.iov_len)),
+            let piece = pieces.as_ref().map(|_| *pieces.add(index)).ok_or(Errno::EFAULT)?;
+            match (piece.iov_base.cast::<u8>(), piece.iov_len) {
+                (_, 0) => {}
+                (_, length) if length > MOST_BYTES - datagram.len() => return Err(Errno::EMSGSIZE),
+                (base, _) if base.is_null() => return Err(Errno::EFAULT),
+                (base, length) => datagram.extend(slice::from_raw_parts(base, length)),
             }
         }
         socket.send(descriptor, &datagram)
@@ -114,15 +110,21 @@ unsafe fn sender_of(message: *mut msghdr) -> Option<Output> {
     unsafe { Output::new(message.as_ref()?.msg_name.cast(), &raw mut (*message).msg_namelen).ok() }
 }
 
-/// Takes the result of a receive. Its sender is shown as the kernel.
-fn received(
-    socket: &Socket,
+/// Runs a receive call. On a netlink socket, it then reports the kernel as each message's sender.
+///
+/// `senders` is evaluated first, since the call overwrites the sizes of the address buffers.
+#[inline]
+fn receive<Senders: IntoIterator<Item = Option<Output>>>(
     descriptor: c_int,
-    senders: impl IntoIterator<Item = Output>,
-    result: isize,
+    senders: impl FnOnce() -> Senders,
+    real: impl FnOnce() -> isize,
 ) -> isize {
+    let Some(socket) = find(descriptor) else { return real() };
+    let (senders, result) = (senders(), real());
     if result >= 0 {
-        senders.into_iter().for_each(|sender| sender.put(Address::KERNEL));
+        // `recvmmsg` counts messages. The other calls have one sender, even for 0 bytes.
+        let senders = senders.into_iter().take(result.max(1) as usize);
+        senders.flatten().for_each(|sender| sender.put(Address::KERNEL));
         keeping_errno(|| socket.refill(descriptor));
     }
     result
@@ -208,37 +210,26 @@ hooks! { real;
         count as c_int
     }
     [recv](fd: c_int, into: *mut u8, count: usize, flags: c_int) -> isize {
-        let Some(socket) = find(fd) else { return real(fd, into, count, flags) };
-        received(&socket, fd, None, real(fd, into, count, flags))
+        receive(fd, || [], || real(fd, into, count, flags))
     }
     [__recv_chk](fd: c_int, into: *mut u8, count: usize, room: usize, flags: c_int) -> isize {
-        let Some(socket) = find(fd) else { return real(fd, into, count, room, flags) };
-        received(&socket, fd, None, real(fd, into, count, room, flags))
+        receive(fd, || [], || real(fd, into, count, room, flags))
     }
     [readv](fd: c_int, pieces: *const iovec, count: c_int) -> isize {
-        let Some(socket) = find(fd) else { return real(fd, pieces, count) };
-        received(&socket, fd, None, real(fd, pieces, count))
+        receive(fd, || [], || real(fd, pieces, count))
     }
     [recvfrom](fd: c_int, into: *mut u8, count: usize, flags: c_int, from: *mut u8, length: *mut socklen_t) -> isize {
-        let receive = || real(fd, into, count, flags, from, length);
-        let Some(socket) = find(fd) else { return receive() };
-        received(&socket, fd, Output::new(from, length).ok(), receive())
+        receive(fd, || [Output::new(from, length).ok()], || real(fd, into, count, flags, from, length))
     }
     [__recvfrom_chk](fd: c_int, into: *mut u8, count: usize, room: usize, flags: c_int, from: *mut u8, length: *mut socklen_t) -> isize {
-        let receive = || real(fd, into, count, room, flags, from, length);
-        let Some(socket) = find(fd) else { return receive() };
-        received(&socket, fd, Output::new(from, length).ok(), receive())
+        receive(fd, || [Output::new(from, length).ok()], || real(fd, into, count, room, flags, from, length))
     }
     [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
-        let Some(socket) = find(fd) else { return real(fd, message, flags) };
-        received(&socket, fd, sender_of(message), real(fd, message, flags))
+        receive(fd, || [sender_of(message)], || real(fd, message, flags))
     }
     [recvmmsg](fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut libc::timespec) -> c_int {
-        let Some(socket) = find(fd) else { return real(fd, messages, count, flags, timeout) };
         let each = 0..count.min(libc::UIO_MAXIOV as c_uint) as usize;
-        let senders = Vec::from_iter(each.map(|index| sender_of(messages.wrapping_add(index).cast())));
-        let result = real(fd, messages, count, flags, timeout);
-        received(&socket, fd, senders.into_iter().take(result as usize).flatten(), result as isize);
-        result
+        let senders = || Vec::from_iter(each.map(|index| sender_of(messages.wrapping_add(index).cast())));
+        receive(fd, senders, || real(fd, messages, count, flags, timeout) as isize) as c_int
     }
 }

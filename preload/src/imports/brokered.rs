@@ -14,34 +14,12 @@ use std::os::unix::ffi::OsStrExt;
 
 type Path = *const c_char;
 
-replacements! {
-    open: b"open" b"open64";
-    statx: b"statx";
-    stat: b"stat" b"stat64";
-    mkdir: b"mkdir";
-    unlink: b"unlink";
-    rename: b"rename";
-    bind: b"bind";
-    listen: b"listen";
-    connect: b"connect";
-}
-
 /// # Safety
 /// `path` is null or a C string, which outlives the result.
 unsafe fn place<'a>(path: Path) -> Option<Place<'a>> {
     let broker = broker().filter(|_| !path.is_null())?;
     // SAFETY: the caller's promise.
     broker.find(unsafe { CStr::from_ptr(path) }.to_bytes())
-}
-
-unsafe extern "C" fn open(path: Path, flags: c_int, mode: c_uint) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match place(path).and_then(|place| obtain(Operation::Open, flags, &[place])) {
-            Some(file) => file.map_or_else(fail, IntoRawFd::into_raw_fd),
-            None => descriptors::openat(AT_FDCWD, path, flags, mode),
-        }
-    }
 }
 
 /// Runs a call of the `fstatat` kind, on the broker's descriptor if it serves the path.
@@ -56,53 +34,6 @@ unsafe fn describe(at: c_int, path: Path, call: impl Fn(c_int, Path, c_int) -> c
             Errno::result(call(file.as_raw_fd(), c"".as_ptr(), libc::AT_EMPTY_PATH))
         })),
         None => call(at, path, 0) as c_int,
-    }
-}
-
-unsafe extern "C" fn statx(
-    at: c_int,
-    path: Path,
-    flags: c_int,
-    mask: c_uint,
-    into: usize,
-) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        describe(at, path, |at, path, more| {
-            syscall(libc::SYS_statx, at, path, flags | more, mask, into)
-        })
-    }
-}
-
-unsafe extern "C" fn stat(path: Path, into: *mut libc::stat) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        describe(AT_FDCWD, path, |at, path, flags| libc::fstatat(at, path, into, flags).into())
-    }
-}
-
-unsafe extern "C" fn mkdir(path: Path, mode: libc::mode_t) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let answer = place(path).and_then(|place| ask(Operation::MakeFolder, 0, &[place], None));
-        answer.map_or_else(|| libc::mkdirat(AT_FDCWD, path, mode), status)
-    }
-}
-
-unsafe extern "C" fn unlink(path: Path) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let answer = place(path).and_then(|place| ask(Operation::Unlink, 0, &[place], None));
-        answer.map_or_else(|| libc::unlinkat(AT_FDCWD, path, 0), status)
-    }
-}
-
-unsafe extern "C" fn rename(from: Path, to: Path) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let places = place(from).zip(place(to));
-        let answer = places.and_then(|(from, to)| ask(Operation::Rename, 0, &[from, to], None));
-        answer.map_or_else(|| libc::renameat(AT_FDCWD, from, AT_FDCWD, to), status)
     }
 }
 
@@ -129,26 +60,42 @@ unsafe fn in_fabric(
     ask(operation, 0, &[place], Some(socket)).map(status)
 }
 
-unsafe extern "C" fn bind(socket: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
+replacements! {
+    open | open64(path: Path, flags: c_int, mode: c_uint) -> c_int {
+        match place(path).and_then(|place| obtain(Operation::Open, flags, &[place])) {
+            Some(file) => file.map_or_else(fail, IntoRawFd::into_raw_fd),
+            None => descriptors::openat(AT_FDCWD, path, flags, mode),
+        }
+    }
+    statx(at: c_int, path: Path, flags: c_int, mask: c_uint, into: usize) -> c_int {
+        describe(at, path, |at, path, more| syscall(libc::SYS_statx, at, path, flags | more, mask, into))
+    }
+    stat | stat64(path: Path, into: *mut libc::stat) -> c_int {
+        describe(AT_FDCWD, path, |at, path, flags| libc::fstatat(at, path, into, flags).into())
+    }
+    mkdir(path: Path, mode: libc::mode_t) -> c_int {
+        let reply = place(path).and_then(|place| ask(Operation::MakeFolder, 0, &[place], None));
+        reply.map_or_else(|| libc::mkdirat(AT_FDCWD, path, mode), status)
+    }
+    unlink(path: Path) -> c_int {
+        let reply = place(path).and_then(|place| ask(Operation::Unlink, 0, &[place], None));
+        reply.map_or_else(|| libc::unlinkat(AT_FDCWD, path, 0), status)
+    }
+    rename(from: Path, to: Path) -> c_int {
+        let places = place(from).zip(place(to));
+        let reply = places.and_then(|(from, to)| ask(Operation::Rename, 0, &[from, to], None));
+        reply.map_or_else(|| libc::renameat(AT_FDCWD, from, AT_FDCWD, to), status)
+    }
+    bind(socket: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
         in_fabric(Operation::Listen, socket, address, length)
             .unwrap_or_else(|| syscall(libc::SYS_bind, socket, address, length) as c_int)
     }
-}
-
-unsafe extern "C" fn connect(socket: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
+    connect(socket: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
         in_fabric(Operation::Connect, socket, address, length)
             .unwrap_or_else(|| syscall(libc::SYS_connect, socket, address, length) as c_int)
     }
-}
-
-/// A second `listen` would replace the broker's credentials with ours.
-unsafe extern "C" fn listen(socket: c_int, backlog: c_int) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe {
+    // A second `listen` would replace the broker's credentials (`SO_PEERCRED`) with this process's.
+    listen(socket: c_int, backlog: c_int) -> c_int {
         let listens = || getsockopt(&BorrowedFd::borrow_raw(socket), sockopt::AcceptConn);
         match broker().is_some() && listens() == Ok(true) {
             true => 0,

@@ -2,27 +2,10 @@
 //!
 //! Each function has the contract of libc's, and none is a cancellation point.
 
-use crate::descriptors::internal::{ChangeGuard, adopt};
+use crate::descriptors::internal::{ChangeGuard, adopt, release};
 use crate::elf::{real_function::RealFunction, symbols};
 use nix::libc::{self, DIR, c_char, c_int, c_long, c_uint, msghdr, syscall};
 use std::os::fd::RawFd;
-
-replacements! {
-    openat: b"openat" b"openat64";
-    opendir: b"opendir";
-    socket: b"socket";
-    socketpair: b"socketpair";
-    accept4: b"accept4";
-    recvmsg: b"recvmsg";
-    pipe2: b"pipe2";
-    epoll_create1: b"epoll_create1";
-    eventfd: b"eventfd";
-    timerfd_create: b"timerfd_create";
-    memfd_create: b"memfd_create";
-    fcntl: b"fcntl" b"fcntl64";
-    close: b"close";
-    closedir: b"closedir";
-}
 
 /// Makes a system call that gives a descriptor.
 fn create(call: impl FnOnce() -> c_long) -> c_int {
@@ -47,29 +30,36 @@ unsafe fn create_pair(ends: *mut [RawFd; 2], call: impl FnOnce() -> c_long) -> c
     result
 }
 
-/// Defines functions that are a system call which gives a descriptor.
-macro_rules! creators {
-    ($($name:ident($($argument:ident: $type:ty),*) = $number:ident;)*) => {$(
-        pub(super) unsafe extern "C" fn $name($($argument: $type),*) -> c_int {
-            // SAFETY: the system call takes the function's arguments.
-            create(|| unsafe { syscall(libc::$number, $($argument),*) })
-        }
-    )*};
-}
-
-creators! {
-    openat(at: c_int, path: *const c_char, flags: c_int, mode: c_uint) = SYS_openat;
-    socket(domain: c_int, kind: c_int, protocol: c_int) = SYS_socket;
-    accept4(listener: c_int, address: usize, length: usize, flags: c_int) = SYS_accept4;
-    epoll_create1(flags: c_int) = SYS_epoll_create1;
-    eventfd(value: c_uint, flags: c_int) = SYS_eventfd2;
-    timerfd_create(clock: c_int, flags: c_int) = SYS_timerfd_create;
-    memfd_create(name: *const c_char, flags: c_uint) = SYS_memfd_create;
-}
-
-unsafe extern "C" fn opendir(path: *const c_char) -> *mut DIR {
-    // SAFETY: the caller's promise. The stream takes the descriptor only if it is made.
-    unsafe {
+replacements! {
+    openat | openat64(at: c_int, path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
+        create(|| syscall(libc::SYS_openat, at, path, flags, mode))
+    }
+    socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+        create(|| syscall(libc::SYS_socket, domain, kind, protocol))
+    }
+    accept4(listener: c_int, address: usize, length: usize, flags: c_int) -> c_int {
+        create(|| syscall(libc::SYS_accept4, listener, address, length, flags))
+    }
+    epoll_create1(flags: c_int) -> c_int {
+        create(|| syscall(libc::SYS_epoll_create1, flags))
+    }
+    eventfd(value: c_uint, flags: c_int) -> c_int {
+        create(|| syscall(libc::SYS_eventfd2, value, flags))
+    }
+    timerfd_create(clock: c_int, flags: c_int) -> c_int {
+        create(|| syscall(libc::SYS_timerfd_create, clock, flags))
+    }
+    memfd_create(name: *const c_char, flags: c_uint) -> c_int {
+        create(|| syscall(libc::SYS_memfd_create, name, flags))
+    }
+    socketpair(domain: c_int, kind: c_int, protocol: c_int, ends: *mut [RawFd; 2]) -> c_int {
+        create_pair(ends, || syscall(libc::SYS_socketpair, domain, kind, protocol, ends))
+    }
+    pipe2(ends: *mut [RawFd; 2], flags: c_int) -> c_int {
+        create_pair(ends, || syscall(libc::SYS_pipe2, ends, flags))
+    }
+    // The stream takes the descriptor only if `fdopendir` succeeds.
+    opendir(path: *const c_char) -> *mut DIR {
         let folder = libc::open(path, libc::O_RDONLY | libc::O_DIRECTORY | libc::O_CLOEXEC);
         if folder < 0 {
             return std::ptr::null_mut();
@@ -80,27 +70,8 @@ unsafe extern "C" fn opendir(path: *const c_char) -> *mut DIR {
         }
         stream
     }
-}
-
-unsafe extern "C" fn socketpair(
-    domain: c_int,
-    kind: c_int,
-    protocol: c_int,
-    ends: *mut [RawFd; 2],
-) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe { create_pair(ends, || syscall(libc::SYS_socketpair, domain, kind, protocol, ends)) }
-}
-
-unsafe extern "C" fn pipe2(ends: *mut [RawFd; 2], flags: c_int) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe { create_pair(ends, || syscall(libc::SYS_pipe2, ends, flags)) }
-}
-
-/// A call that can receive descriptors must not block.
-unsafe extern "C" fn recvmsg(socket: c_int, message: *mut msghdr, flags: c_int) -> isize {
-    // SAFETY: the caller's promise. The kernel has filled in the control messages that are walked.
-    unsafe {
+    // A call that can receive descriptors holds the `ChangeGuard`, so it must not block.
+    recvmsg(socket: c_int, message: *mut msghdr, flags: c_int) -> isize {
         let changing = (flags & libc::MSG_CMSG_CLOEXEC != 0).then(ChangeGuard::begin);
         let length = syscall(libc::SYS_recvmsg, socket, message, flags) as isize;
         let (Some(changing), 0..) = (&changing, length) else { return length };
@@ -115,31 +86,20 @@ unsafe extern "C" fn recvmsg(socket: c_int, message: *mut msghdr, flags: c_int) 
         }
         length
     }
-}
-
-unsafe extern "C" fn fcntl(descriptor: c_int, command: c_int, argument: usize) -> c_int {
-    // SAFETY: the caller's promise.
-    let call = || unsafe { syscall(libc::SYS_fcntl, descriptor, command, argument) };
-    match command {
-        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => create(call),
-        _ => call() as c_int,
+    fcntl | fcntl64(descriptor: c_int, command: c_int, argument: usize) -> c_int {
+        let call = || syscall(libc::SYS_fcntl, descriptor, command, argument);
+        match command {
+            libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => create(call),
+            _ => call() as c_int,
+        }
     }
-}
-
-unsafe extern "C" fn close(descriptor: c_int) -> c_int {
-    // SAFETY: the caller's promise.
-    crate::descriptors::internal::release(descriptor, || unsafe {
-        syscall(libc::SYS_close, descriptor)
-    }) as c_int
-}
-
-unsafe extern "C" fn closedir(stream: *mut DIR) -> c_int {
-    type Closedir = unsafe extern "C" fn(*mut DIR) -> c_int;
-    static REAL: RealFunction = RealFunction::named("closedir\0");
-    // SAFETY: the caller's promise, and that is the function's type.
-    unsafe {
-        // It frees memory, which may take pinning's lock, so it must not run during a change.
-        crate::descriptors::internal::release(libc::dirfd(stream), || ());
-        REAL.expect::<Closedir>(symbols::in_glibc)(stream)
+    close(descriptor: c_int) -> c_int {
+        release(descriptor, || syscall(libc::SYS_close, descriptor)) as c_int
+    }
+    closedir(stream: *mut DIR) -> c_int {
+        static REAL: RealFunction = RealFunction::named("closedir\0");
+        // `closedir` frees memory, which may take pinning's lock, so it runs outside the guard.
+        release(libc::dirfd(stream), || ());
+        REAL.expect::<unsafe extern "C" fn(*mut DIR) -> c_int>(symbols::in_glibc)(stream)
     }
 }

@@ -7,12 +7,19 @@
 
 #![allow(unsafe_code)]
 
-/// Lists functions under the names of the imports that they replace. They must not call those.
+/// Defines functions that replace this library's imports, and `replacement`, which finds one by name.
+///
+/// Each has the contract of the libc function, which its body must not call. `| name` adds an alias.
 macro_rules! replacements {
-    ($($function:ident: $($name:literal)+;)*) => {
-        pub(super) fn replacement(name: &[u8]) -> Option<*const ()> {
+    ($($name:ident $(| $alias:ident)* ($($parameter:ident: $type:ty),*) -> $result:ty $body:block)*) => {
+        $(pub(super) unsafe extern "C" fn $name($($parameter: $type),*) -> $result {
+            // SAFETY: the caller keeps the libc function's contract.
+            unsafe { $body }
+        })*
+
+        pub(super) fn replacement(name: &str) -> Option<*const ()> {
             match name {
-                $($($name)|+ => Some($function as *const ()),)*
+                $(stringify!($name) $(| stringify!($alias))* => Some($name as *const ()),)*
                 _ => None,
             }
         }
@@ -53,13 +60,11 @@ const SHARED: [&str; 19] = [
 
 /// What an import is to be bound to, if not to the loader's choice.
 fn target(name: &CStr) -> Option<*const ()> {
-    let bytes = name.to_bytes();
-    let is_shared =
-        name != c"pthread_sigmask" && SHARED.iter().any(|it| bytes.starts_with(it.as_bytes()));
-    if is_shared {
+    let text = name.to_str().ok()?;
+    if text != "pthread_sigmask" && SHARED.iter().any(|prefix| text.starts_with(prefix)) {
         return None;
     }
-    let replacement = brokered::replacement(bytes).or_else(|| descriptors::replacement(bytes));
+    let replacement = brokered::replacement(text).or_else(|| descriptors::replacement(text));
     replacement.or_else(|| Some(symbols::in_glibc(name)?.cast_const().cast()))
 }
 

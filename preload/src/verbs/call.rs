@@ -21,11 +21,8 @@ pub enum Origin {
 /// The origin of a call, told by the name of its first argument. Each argument is given twice.
 macro_rules! origin {
     (context $it:ident $($rest:tt)*) => { origin!(@Context $it) };
-    (_context $it:ident $($rest:tt)*) => { origin!(@Context $it) };
     (qp $it:ident $($rest:tt)*) => { origin!(@Qp $it) };
-    (_qp $it:ident $($rest:tt)*) => { origin!(@Qp $it) };
     (pd $it:ident $($rest:tt)*) => { origin!(@Object $it) };
-    (_pd $it:ident $($rest:tt)*) => { origin!(@Object $it) };
     (cq $it:ident $($rest:tt)*) => { origin!(@Object $it) };
     (srq $it:ident $($rest:tt)*) => { origin!(@Object $it) };
     (region $it:ident $($rest:tt)*) => { origin!(@Object $it) };

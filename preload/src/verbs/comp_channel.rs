@@ -4,14 +4,14 @@ use super::abi::objects as raw;
 use super::call::{CurrentCall, Origin};
 use super::context::Context;
 use super::events::EventSources;
-use super::ownership::{hand_over, take_back};
-use super::reply::{Reply, Result, require};
+use super::ownership::{check_owner, hand_over, take_back};
+use super::reply::{Reply, Result};
 use crate::descriptors::internal::publish;
 use crate::runtime::system_call::{as_system_call, await_event, blocks, interruptibly};
 use bnxt_re::{Call, CqId, Error};
 use bnxt_re_backend::EventQueue;
 use bnxt_re_emulator::{BusyPoll, Nic};
-use bnxt_re_os::{ForkGeneration, tsan, uncancelled};
+use bnxt_re_os::{tsan, uncancelled};
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
@@ -22,7 +22,6 @@ use std::sync::{Arc, Weak};
 pub struct Channel {
     pub raw: UnsafeCell<raw::Channel>,
     pub events: Arc<ChannelEvents>,
-    fork_generation: ForkGeneration,
 }
 
 /// The part of a channel that a waiter keeps, as a `read` keeps the kernel's file.
@@ -54,10 +53,6 @@ impl ChannelEvents {
 }
 
 impl Channel {
-    pub fn check_owner(&self) -> Result<()> {
-        require(!self.fork_generation.is_inherited(), Error::Inherited.into())
-    }
-
     /// How many CQs use it.
     pub fn users(&self) -> &AtomicI32 {
         // SAFETY: the field lives as long as the channel, and we reach it only through here.
@@ -72,14 +67,13 @@ pub fn create(context: &Context) -> Result<*mut Channel> {
     let (sources, busy_poll, nic) =
         (EventSources::default(), Arc::default(), Arc::downgrade(&context.nic));
     let events = Arc::new(ChannelEvents { queue, sources, busy_poll, nic });
-    Ok(hand_over(Channel { raw: raw.into(), events, fork_generation: ForkGeneration::current() }))
+    Ok(hand_over(Channel { raw: raw.into(), events }))
 }
 
 /// # Safety
 /// As for [`take_back`].
 pub unsafe fn destroy(channel: *mut Channel) -> Result<()> {
     let release = |channel: &Channel| {
-        channel.check_owner()?;
         if channel.users().load(SeqCst) == 0 {
             return Ok(());
         }
@@ -102,9 +96,8 @@ pub unsafe fn get_event(
 ) -> c_int {
     let current = CurrentCall::new("get_cq_event", Origin::Object(channel.cast()));
     // SAFETY: the caller's promise.
-    let events = unsafe {
-        current.begin_wait(|| (*channel).check_owner().map(|()| (*channel).events.clone()))
-    };
+    let events =
+        unsafe { current.begin_wait(|| check_owner(channel).map(|()| (*channel).events.clone())) };
     let wait = |events: Arc<ChannelEvents>| {
         (*cq, *cq_context) = events.next()?;
         Ok(0)

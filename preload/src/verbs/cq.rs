@@ -7,7 +7,7 @@ use super::context::Context;
 use super::data_path::CqObject;
 use super::events::UnackedEvents;
 use super::extended_cq::{self, CurrentCompletion, ExtendedCq};
-use super::ownership::{check_handle, hand_over};
+use super::ownership::{check_handle, check_owner, hand_over};
 use super::reply::{Failure, Result, require};
 use super::split_lock::SplitLock;
 use super::wrapped_ops;
@@ -100,7 +100,8 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
     // SAFETY: the caller's promise.
     let channel = unsafe { init.channel.cast::<Channel>().as_ref() };
     if let Some(channel) = channel {
-        channel.check_owner()?;
+        // SAFETY: the channel is live.
+        unsafe { check_owner(channel) }?;
         let foreign = Failure::Misuse(Errno::EBADF, "the channel is from another context");
         // SAFETY: nobody changes a channel's context.
         require(unsafe { (*channel.raw.get()).context } == context.raw(), foreign)?;
@@ -124,9 +125,9 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
         unacked_completions: unacked_completions.clone(),
         channel: init.channel.cast(),
     });
-    context.sources.add(id, made, &unacked_async);
+    context.sources.add(id, made, unacked_async);
     if let Some(channel) = channel {
-        channel.events.sources.add(id, made, &unacked_completions);
+        channel.events.sources.add(id, made, unacked_completions);
         channel.users().fetch_add(1, SeqCst);
     }
     Ok(made)

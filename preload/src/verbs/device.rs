@@ -56,7 +56,7 @@ pub fn device_list(count: Option<&mut c_int>) -> Result<*mut *const Device> {
         return Err(std::io::Error::last_os_error().into());
     }
     for (at, device) in devices.iter().enumerate() {
-        // SAFETY: the list has room for it.
+        // SAFETY: the list has a slot for each device.
         unsafe { list.add(at).write(device) };
     }
     if let Some(count) = count {

@@ -59,7 +59,6 @@ impl UnackedEvents {
 }
 
 /// An object that events can name.
-#[derive(Clone)]
 pub struct EventSource {
     pub object: *mut c_void,
     pub unacked: Arc<UnackedEvents>,
@@ -73,16 +72,8 @@ unsafe impl Send for EventSource {}
 pub struct EventSources(Mutex<BTreeMap<Subject, EventSource>>);
 
 impl EventSources {
-    pub fn add<T>(
-        &self,
-        subject: impl Into<Subject>,
-        object: *mut T,
-        unacked: &Arc<UnackedEvents>,
-    ) {
-        lock(&self.0).insert(
-            subject.into(),
-            EventSource { object: object.cast(), unacked: unacked.clone() },
-        );
+    pub fn add<T>(&self, key: impl Into<Subject>, object: *mut T, unacked: Arc<UnackedEvents>) {
+        lock(&self.0).insert(key.into(), EventSource { object: object.cast(), unacked });
     }
 
     /// Gives out no more of a member's events.

@@ -95,10 +95,10 @@ slots! {
     fn query_port(context: &Context, port: u8, to: *mut PortAttr, size: usize) -> c_int = queries::port(context, port, to, size);
     fn query_device_ex(context: &Context, input: Option<&u32>, to: *mut ExtendedDeviceAttr, size: usize) -> c_int =
         queries::extended_device(context, input, to, size);
-    fn query_rt_values(_context: Any, values: &mut Values) -> c_int = queries::clock(values);
+    fn query_rt_values(context: Any, values: &mut Values) -> c_int = queries::clock(values);
     fn create_cq_ex(context: &Context, init: &CqInit) -> *mut CompletionQueue = cq::create(context, init);
     fn req_notify_cq(cq: &CompletionQueue, solicited_only: c_int) -> c_int = cq.arm(solicited_only);
-    fn create_qp_ex(_context: Any, init: &mut ExtendedQpInit) -> *mut QueuePair = qp::create_extended(init);
+    fn create_qp_ex(context: Any, init: &mut ExtendedQpInit) -> *mut QueuePair = qp::create_extended(init);
     fn alloc_mw(pd: *mut Domain, kind: u32) -> *mut Mw = Domain::own(pd).and_then(|pd| mw::alloc(pd, kind));
     fn bind_mw(qp: &QueuePair, window: *mut Mw, how: &MwBind) -> c_int = mw::bind(qp, window, how);
     fn dealloc_mw(window: *mut Mw) -> c_int = destroy(window, Call::DeallocMw, mw::release);
@@ -149,14 +149,14 @@ exports! {
 exports! {
     fn ibv_query_device(context: &Context, to: *mut DeviceAttr) -> c_int = queries::device(context).map(|attr| to.write(attr));
     fn ibv_query_port(context: &Context, port: u8, to: *mut PortAttr) -> c_int = queries::port(context, port, to, queries::OLDEST_PORT_ATTR);
-    fn ibv_query_port_speed(_context: Any, port: u32, speed: &mut u64) -> c_int = queries::port_speed(port, speed);
-    fn ibv_query_pkey(_context: Any, port: u8, index: c_int, pkey: &mut u16) -> c_int = queries::pkey(port, index, pkey);
-    fn ibv_get_pkey_index(_context: Any, port: u8, pkey: u16) -> c_int = queries::pkey_index(port, pkey);
-    fn ibv_query_gid(_context: Any, port: u8, index: u32, gid: &mut [u8; 16]) -> c_int = queries::gid(port, index, gid);
-    fn ibv_query_gid_type(_context: Any, port: u8, index: u32, kind: &mut u32) -> c_int = queries::gid_type(port, index, kind);
-    fn _ibv_query_gid_ex(_context: Any, port: u32, index: u32, to: *mut GidEntry, flags: u32, size: usize) -> c_int =
+    fn ibv_query_port_speed(context: Any, port: u32, speed: &mut u64) -> c_int = queries::port_speed(port, speed);
+    fn ibv_query_pkey(context: Any, port: u8, index: c_int, pkey: &mut u16) -> c_int = queries::pkey(port, index, pkey);
+    fn ibv_get_pkey_index(context: Any, port: u8, pkey: u16) -> c_int = queries::pkey_index(port, pkey);
+    fn ibv_query_gid(context: Any, port: u8, index: u32, gid: &mut [u8; 16]) -> c_int = queries::gid(port, index, gid);
+    fn ibv_query_gid_type(context: Any, port: u8, index: u32, kind: &mut u32) -> c_int = queries::gid_type(port, index, kind);
+    fn _ibv_query_gid_ex(context: Any, port: u32, index: u32, to: *mut GidEntry, flags: u32, size: usize) -> c_int =
         queries::gid_entry(port, index, to, flags, size);
-    fn _ibv_query_gid_table(_context: Any, to: *mut GidEntry, room: usize, flags: u32, size: usize) -> isize =
+    fn _ibv_query_gid_table(context: Any, to: *mut GidEntry, room: usize, flags: u32, size: usize) -> isize =
         queries::gid_table(to, room, flags, size);
 }
 
@@ -202,14 +202,14 @@ exports! {
         admit(qp, Call::QueryQp).and_then(|()| qp.query(attr, mask, init));
     fn ibv_qp_to_qp_ex(qp: &QueuePair) -> *const QueuePair = qp.extended();
     // A WRITE's last word lands last, but the rest is in no promised order.
-    fn ibv_query_qp_data_in_order(_qp: Any, _opcode: u32, _flags: u32) -> c_int = 0;
+    fn ibv_query_qp_data_in_order(qp: Any, _opcode: u32, _flags: u32) -> c_int = 0;
     fn ibv_destroy_qp(qp: *mut QueuePair) -> c_int = destroy(qp, Call::DestroyQp, QueuePair::release);
 }
 
 // Addresses.
 exports! {
     fn ibv_create_ah(pd: *mut Domain, attr: &AhAttr) -> *mut Ah = Domain::own(pd).and_then(|pd| ah::create(pd, attr));
-    fn ibv_init_ah_from_wc(_context: Any, port: u8, wc: &Wc, area: Option<&HeaderArea>, to: *mut AhAttr) -> c_int =
+    fn ibv_init_ah_from_wc(context: Any, port: u8, wc: &Wc, area: Option<&HeaderArea>, to: *mut AhAttr) -> c_int =
         ah::to_sender(port, wc, area).map(|attr| { to.write(attr); 0 });
     fn ibv_create_ah_from_wc(pd: *mut Domain, wc: &Wc, area: Option<&HeaderArea>, port: u8) -> *mut Ah =
         Domain::own(pd).and_then(|pd| ah::to_sender(port, wc, area).and_then(|attr| ah::create(pd, &attr)));
@@ -220,26 +220,26 @@ exports! {
 
 // What the device lacks.
 exports! {
-    fn ibv_attach_mcast(_qp: Any, _gid: Any, _lid: u16) -> c_int = refuse::<()>();
-    fn ibv_detach_mcast(_qp: Any, _gid: Any, _lid: u16) -> c_int = refuse::<()>();
-    fn ibv_query_ece(_qp: Any, _ece: Any) -> c_int = refuse::<()>();
-    fn ibv_set_ece(_qp: Any, _ece: Any) -> c_int = refuse::<()>();
+    fn ibv_attach_mcast(qp: Any, _gid: Any, _lid: u16) -> c_int = refuse::<()>();
+    fn ibv_detach_mcast(qp: Any, _gid: Any, _lid: u16) -> c_int = refuse::<()>();
+    fn ibv_query_ece(qp: Any, _ece: Any) -> c_int = refuse::<()>();
+    fn ibv_set_ece(qp: Any, _ece: Any) -> c_int = refuse::<()>();
     fn ibv_import_device(_descriptor: c_int) -> Any = refuse::<Any>();
-    fn ibv_import_pd(_context: Any, _handle: u32) -> Any = refuse::<Any>();
-    fn ibv_import_mr(_pd: Any, _handle: u32) -> Any = refuse::<Any>();
-    fn ibv_import_dm(_context: Any, _handle: u32) -> Any = refuse::<Any>();
-    fn ibv_unimport_pd(_pd: Any) -> () = ();
+    fn ibv_import_pd(context: Any, _handle: u32) -> Any = refuse::<Any>();
+    fn ibv_import_mr(pd: Any, _handle: u32) -> Any = refuse::<Any>();
+    fn ibv_import_dm(context: Any, _handle: u32) -> Any = refuse::<Any>();
+    fn ibv_unimport_pd(pd: Any) -> () = ();
     fn ibv_unimport_mr(_region: Any) -> () = ();
     fn ibv_unimport_dm(_memory: Any) -> () = ();
-    fn ibv_reg_dmabuf_mr(_pd: Any, _offset: u64, _length: usize, _iova: u64, _descriptor: c_int, _access: u32) -> Any =
+    fn ibv_reg_dmabuf_mr(pd: Any, _offset: u64, _length: usize, _iova: u64, _descriptor: c_int, _access: u32) -> Any =
         refuse::<Any>();
     fn ibv_dm_export_dmabuf_fd(_memory: Any) -> c_int = refuse::<c_int>();
-    fn ibv_alloc_dmah(_context: Any, _attr: Any) -> Any = refuse::<Any>();
+    fn ibv_alloc_dmah(context: Any, _attr: Any) -> Any = refuse::<Any>();
     fn ibv_dealloc_dmah(_handle: Any) -> c_int = refuse::<()>();
-    fn _ibv_query_comp_cntr_caps(_context: Any, caps: *mut u8, size: usize) -> c_int = { caps.write_bytes(0, size); refuse::<()>() };
-    fn ibv_create_comp_cntr(_context: Any, _attr: Any) -> Any = refuse::<Any>();
+    fn _ibv_query_comp_cntr_caps(context: Any, caps: *mut u8, size: usize) -> c_int = { caps.write_bytes(0, size); refuse::<()>() };
+    fn ibv_create_comp_cntr(context: Any, _attr: Any) -> Any = refuse::<Any>();
     fn ibv_destroy_comp_cntr(_counter: Any) -> c_int = refuse::<()>();
-    fn ibv_qp_attach_comp_cntr(_qp: Any, _counter: Any, _attr: Any) -> c_int = refuse::<()>();
+    fn ibv_qp_attach_comp_cntr(qp: Any, _counter: Any, _attr: Any) -> c_int = refuse::<()>();
     fn ibv_set_comp_cntr(_counter: Any, _value: u64) -> c_int = refuse::<()>();
     fn ibv_set_err_comp_cntr(_counter: Any, _value: u64) -> c_int = refuse::<()>();
     fn ibv_inc_comp_cntr(_counter: Any, _amount: u64) -> c_int = refuse::<()>();

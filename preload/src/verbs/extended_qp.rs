@@ -60,8 +60,8 @@ impl Batch {
 
     fn set_entries(&mut self, list: &[Sge], inline_at: Option<usize>) {
         if list.len() > MAX_SGE {
-            return self
-                .fail(Error::TooManySges { given: list.len(), limit: MAX_SGE as u32 }.into());
+            let error = Error::TooManySges { given: list.len(), limit: MAX_SGE as u32 };
+            return self.fail(error.into());
         }
         let entries = self.entries.len()..self.entries.len() + list.len();
         self.entries.extend_from_slice(list);

@@ -96,7 +96,7 @@ pub unsafe fn create(
     let object = QpObject::new(raw, WorkQueues::new(send, receive));
     let base = ExtendedQp { object, batch: operations.map(|_| SplitLock::new(Batch::default())) };
     let made = hand_over(QueuePair { base, control, unacked: unacked.clone() });
-    pd.context().sources.add(number, made, &unacked);
+    pd.context().sources.add(number, made, unacked);
     Ok(made)
 }
 
@@ -167,12 +167,10 @@ impl QueuePair {
         }
         if let Some(init) = init {
             // SAFETY: the QP is live, and only fields that we never change are read.
-            let (qp_context, send_cq, recv_cq, srq, qp_type) = unsafe {
-                let raw::Qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *self.raw();
-                (qp_context, send_cq, recv_cq, srq, qp_type)
+            *init = unsafe {
+                let sq_sig_all = self.control.config().signal_all.into();
+                copy_fields!(*self.raw() => QpInit { cap, sq_sig_all } qp_context send_cq recv_cq srq qp_type)
             };
-            let sq_sig_all = self.control.config().signal_all.into();
-            *init = QpInit { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all };
         }
         Ok(())
     }

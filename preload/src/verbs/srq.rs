@@ -34,7 +34,7 @@ pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedQueue> {
     };
     let object = SrqObject::new(raw, Arc::new(srq));
     let made = hand_over(SharedQueue { object, unacked: unacked.clone(), max_sge });
-    context.sources.add(id, made, &unacked);
+    context.sources.add(id, made, unacked);
     Ok(made)
 }
 

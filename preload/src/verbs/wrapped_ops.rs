@@ -54,24 +54,19 @@ fn poll(call: impl FnOnce() -> c_int, has_found: fn(c_int) -> bool) -> c_int {
     outcome
 }
 
-unsafe extern "C" fn post_send(qp: &QpObject, wr: *const SendWr, bad: *mut *const SendWr) -> c_int {
-    // SAFETY: these are the program's own arguments.
-    as_system_call(|| unsafe { data_path::post_send_list(qp, wr, bad) })
+/// Defines a post function that runs one of `data_path`'s as a system call.
+macro_rules! wrapped_post {
+    ($name:ident($queue:ty, $wr:ty) = $inner:ident) => {
+        unsafe extern "C" fn $name(queue: &$queue, wr: *const $wr, bad: *mut *const $wr) -> c_int {
+            // SAFETY: these are the program's own arguments.
+            as_system_call(|| unsafe { data_path::$inner(queue, wr, bad) })
+        }
+    };
 }
 
-unsafe extern "C" fn post_recv(qp: &QpObject, wr: *const RecvWr, bad: *mut *const RecvWr) -> c_int {
-    // SAFETY: these are the program's own arguments.
-    as_system_call(|| unsafe { data_path::post_recv_list(qp, wr, bad) })
-}
-
-unsafe extern "C" fn post_srq_recv(
-    srq: &SrqObject,
-    wr: *const RecvWr,
-    bad: *mut *const RecvWr,
-) -> c_int {
-    // SAFETY: these are the program's own arguments.
-    as_system_call(|| unsafe { data_path::post_srq_recv(srq, wr, bad) })
-}
+wrapped_post!(post_send(QpObject, SendWr) = post_send_list);
+wrapped_post!(post_recv(QpObject, RecvWr) = post_recv_list);
+wrapped_post!(post_srq_recv(SrqObject, RecvWr) = post_srq_recv);
 
 unsafe extern "C" fn poll_cq(cq: &CqObject, max: c_int, into: *mut Wc) -> c_int {
     // SAFETY: these are the program's own arguments.

@@ -14,11 +14,11 @@ struct Rights {
 /// Receives one message without blocking, and returns its length and up to two descriptors. A
 /// process that has run out of descriptors gets the message without them.
 ///
-/// nix is not used, because it leaks the descriptors of a truncated control message.
+/// Nothing is allocated. nix is not used, because it leaks the descriptors of a truncated control message.
 pub fn receive_with_descriptors(
     socket: BorrowedFd<'_>,
     bytes: &mut [u8],
-) -> nix::Result<(usize, Vec<OwnedFd>)> {
+) -> nix::Result<(usize, [Option<OwnedFd>; 2])> {
     // SAFETY: both are integers and raw pointers.
     let (mut rights, mut message): (Rights, msghdr) = unsafe { std::mem::zeroed() };
     let mut piece = iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
@@ -36,7 +36,7 @@ pub fn receive_with_descriptors(
     let count = filled.saturating_sub(size_of::<cmsghdr>()) / size_of::<RawFd>();
     // SAFETY: the kernel has just made these for us, and nothing else owns them.
     let own = |descriptor| unsafe { OwnedFd::from_raw_fd(descriptor) };
-    Ok((length as usize, descriptors.into_iter().take(count).map(own).collect()))
+    Ok((length as usize, [0, 1].map(|at| (at < count).then(|| own(descriptors[at])))))
 }
 
 #[cfg(test)]
@@ -55,7 +55,7 @@ mod tests {
             let bytes = [IoSlice::new(b"abc")];
             sendmsg::<()>(from.as_raw_fd(), &bytes, &rights, MsgFlags::empty(), None).unwrap();
             let (length, got) = super::receive_with_descriptors(to.as_fd(), &mut [0; 8]).unwrap();
-            assert_eq!((length, got.len()), (3, count.min(2)));
+            assert_eq!((length, got.iter().flatten().count()), (3, count.min(2)));
             drop((passed, got));
             watched.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
             assert_eq!(watched.read(&mut [0]).unwrap(), 0);

@@ -24,7 +24,6 @@ use bnxt_re_emulator::transport::roce::{Capture, UdpHost};
 use bnxt_re_emulator::{Journal, Outputs};
 use caller::ReplyTo;
 use nix::errno::Errno;
-use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -131,10 +130,9 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
         }
         command::MIGRATE_ID => {
             let Question { reply, id, argument: from } = parse(body)?;
-            let from: Arc<dyn Any + Send + Sync> =
-                nodes::find(from as RawFd).ok_or(Errno::ENOENT)?;
-            let from = from.downcast_ref::<ChannelFile>().ok_or(Errno::EINVAL)?.channel()?;
-            ReplyTo::new(reply, room)?.put(from.migrate(Id(id), channel)?);
+            nodes::find(from as RawFd).ok_or(Errno::ENOENT)?;
+            let from = nodes::find_as::<ChannelFile>(from as RawFd).ok_or(Errno::EINVAL)?;
+            ReplyTo::new(reply, room)?.put(from.channel()?.migrate(Id(id), channel)?);
         }
         command::QUERY_ROUTE => {
             let Question { reply, id, .. } = parse(body)?;
@@ -195,18 +193,13 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
             let option: abi::SetOption = parse(body)?;
             channel.set(Id(option.id), options::setting(option)?)?;
         }
-        command::WRITE_CM_EVENT => match parse(body)? {
-            abi::WriteEvent {
-                id,
-                event: code @ (event::USER | event::INTERNAL),
-                status,
-                argument,
-                ..
-            } => {
-                channel.post(Id(id), code, status, argument)?;
+        command::WRITE_CM_EVENT => {
+            let abi::WriteEvent { id, event: code, status, argument, .. } = parse(body)?;
+            if !matches!(code, event::USER | event::INTERNAL) {
+                return Err(Errno::EINVAL);
             }
-            _ => return Err(Errno::EINVAL),
-        },
+            channel.post(Id(id), code, status, argument)?;
+        }
         command::JOIN_IP_MCAST => {
             let abi::JoinIp { group, id, .. } = parse(body)?;
             group.decode()?.ok_or(Errno::EINVAL)?;

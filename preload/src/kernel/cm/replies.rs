@@ -53,19 +53,10 @@ fn private_data(offer: &ConnParam) -> ([u8; 256], u8) {
 }
 
 fn connection(offer: &ConnParam) -> Vec<u8> {
-    let (private_data, private_data_len) = private_data(offer);
-    let details = Connection {
-        qp_num: offer.qp.0,
-        private_data,
-        private_data_len,
-        srq: offer.srq.into(),
-        responder_resources: offer.responder_resources,
-        initiator_depth: offer.initiator_depth,
-        flow_control: offer.flow_control.into(),
-        retry_count: offer.retry_count,
-        rnr_retry_count: offer.rnr_retry,
-        ..Connection::new_zeroed()
-    };
+    let mut details = copy_fields!(offer => Connection {
+        qp_num: offer.qp.0, rnr_retry_count: offer.rnr_retry, ..Connection::default()
+    } srq responder_resources initiator_depth flow_control retry_count);
+    (details.private_data, details.private_data_len) = private_data(offer);
     details.as_bytes().to_vec()
 }
 

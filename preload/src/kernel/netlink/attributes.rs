@@ -101,13 +101,9 @@ impl Attributes {
             entries.into_iter().fold(Self::default(), |all, entry| all.bytes(kinds[1].0, entry.0));
         self.bytes(kinds[0].0, entries.0)
     }
+}
 
-    /// As [`Self::table`], with the flag that Linux sets only on its newer tables.
-    pub fn flagged_table(
-        self,
-        kinds: [Attribute; 2],
-        entries: impl IntoIterator<Item = Self>,
-    ) -> Self {
-        self.table(kinds.map(|kind| Attribute(kind.0 | NLA_F_NESTED)), entries)
-    }
+/// Sets `NLA_F_NESTED` on the attribute types of a table. Linux does so only for its newer tables.
+pub fn nested(kinds: [Attribute; 2]) -> [Attribute; 2] {
+    kinds.map(|kind| Attribute(kind.0 | NLA_F_NESTED))
 }

@@ -1,7 +1,7 @@
 //! The replies about devices, their ports and their device files.
 
 use super::abi::Attribute as A;
-use super::attributes::{Attributes, PORT, Request};
+use super::attributes::{Attributes, PORT, Request, nested};
 use crate::device::identity;
 use crate::device::settings::netdev;
 use crate::kernel::device_file::DeviceFile;
@@ -70,12 +70,12 @@ pub fn counters(device: usize) -> Result<Attributes, Errno> {
     let counters = live::counters(device)?;
     let entries = hardware_counters()
         .map(|(named, reading)| named.put(A::STAT_HWCOUNTER_ENTRY_VALUE, reading(&counters)));
-    Ok(Attributes::of_port(device).flagged_table(COUNTER_TABLE, entries))
+    Ok(Attributes::of_port(device).table(nested(COUNTER_TABLE), entries))
 }
 
 pub fn counter_names(device: usize) -> Attributes {
     let entries = (0_u32..)
         .zip(hardware_counters())
         .map(|(index, (named, _))| named.put(A::STAT_HWCOUNTER_INDEX, index));
-    Attributes::of_port(device).flagged_table(COUNTER_TABLE, entries)
+    Attributes::of_port(device).table(nested(COUNTER_TABLE), entries)
 }

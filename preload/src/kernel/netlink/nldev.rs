@@ -36,10 +36,6 @@ fn administration(command: Command) -> Option<Errno> {
     }
 }
 
-fn is_administrator() -> bool {
-    Capability::NetAdmin.is_held()
-}
-
 /// The kind of object whose statistics a request asks for.
 fn counted_kind(request: &Request<'_>) -> Result<Kind, Errno> {
     match request.number(A::STAT_RES)?.try_into().map(A) {
@@ -86,7 +82,7 @@ impl Nldev {
         } else if kind & !COMMAND_MASK != NLDEV {
             Err(Errno::EINVAL)
         } else if let Some(error) = administration(command) {
-            Err(if is_administrator() { error } else { Errno::EPERM })
+            Err(if Capability::NetAdmin.is_held() { error } else { Errno::EPERM })
         } else if flags & NLM_F_DUMP == 0 {
             // Linux answers a request for one port as if it had been for a device.
             let answered = if command == Command::PORT_GET { Command::GET } else { command };
@@ -112,7 +108,7 @@ impl Nldev {
     }
 
     fn inventory(&mut self, device: usize, kinds: &[Kind]) -> Result<Inventory, Errno> {
-        Inventory::take(device, kinds, &mut self.inquirer, is_administrator())
+        Inventory::take(device, kinds, &mut self.inquirer)
     }
 
     fn get(&mut self, command: Command, request: &Request<'_>) -> Result<Attributes, Errno> {

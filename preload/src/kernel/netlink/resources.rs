@@ -1,14 +1,14 @@
 //! The replies about the objects of the fabric's processes, for `rdma resource`.
 
 use super::abi::{Attribute as A, Command};
-use super::attributes::{Attributes, PORT, Request};
+use super::attributes::{Attributes, PORT, Request, nested};
 use crate::device::codes::qp_type;
 use crate::device::failure::errno;
 use crate::device::settings::fabric;
 use crate::kernel::cm::{Address, DEVICE};
 use bnxt_re::{Fabric, QpNum, Transport};
 use bnxt_re_cm::{IdResource, ProcessIds, list_ids};
-use bnxt_re_diag::{Answer, Inquirer, Inquiry, Reply};
+use bnxt_re_diag::{Answer, Capability, Inquirer, Inquiry, Reply};
 use bnxt_re_emulator::Resources;
 use nix::errno::Errno;
 use std::collections::{HashMap, HashSet};
@@ -130,17 +130,12 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// Asks the fabric's processes. Keys are shown only with `CAP_NET_ADMIN`, as in Linux.
-    pub fn take(
-        device: usize,
-        kinds: &[Kind],
-        inquirer: &mut Inquirer,
-        shows_keys: bool,
-    ) -> Result<Self, Errno> {
+    /// Queries the fabric's processes.
+    pub fn take(device: usize, kinds: &[Kind], inquirer: &mut Inquirer) -> Result<Self, Errno> {
         let fabric = fabric().map_err(errno)?;
         let mut inventory = Self { device, entries: Vec::new(), ids: Ids::default() };
         if kinds != [Kind::CmId] {
-            inventory.add_contexts(&fabric, inquirer, shows_keys)?;
+            inventory.add_contexts(&fabric, inquirer)?;
         }
         if kinds.contains(&Kind::CmId) {
             inventory.add_cm_ids(&fabric)?;
@@ -172,25 +167,20 @@ impl Inventory {
         Ok(())
     }
 
-    fn add_contexts(
-        &mut self,
-        fabric: &Fabric,
-        inquirer: &mut Inquirer,
-        shows_keys: bool,
-    ) -> Result<(), Errno> {
+    fn add_contexts(&mut self, fabric: &Fabric, inquirer: &mut Inquirer) -> Result<(), Errno> {
         let mut replies = inquirer.ask(fabric, &Inquiry::Resources, PATIENCE).map_err(errno)?;
         replies.sort_by_key(|reply| reply.member);
         for Reply { member, process, said } in replies {
             if let Some((identity, Answer::Resources(resources))) = said
                 && usize::from(identity.device) == self.device
             {
-                self.add_context(member, process, &resources, shows_keys);
+                self.add_context(member, process, &resources);
             }
         }
         Ok(())
     }
 
-    fn add_context(&mut self, owner: u64, process: Option<u32>, all: &Resources, shows_keys: bool) {
+    fn add_context(&mut self, owner: u64, process: Option<u32>, all: &Resources) {
         let mut id = |kind, own_id| self.ids.of(kind, owner, own_id);
         let mut add = |kind: Kind, id, has_port, details: Attributes| {
             let details = details.put(kind.layout().id, id).maybe(A::RES_PID, process);
@@ -208,6 +198,8 @@ impl Inventory {
             let details = details.put(A::DEV_DIM, false).put(A::RES_CTXN, context);
             add(Kind::Cq, id(Kind::Cq, number.0), false, details);
         }
+        // Linux shows keys only to a caller with `CAP_NET_ADMIN`.
+        let shows_keys = Capability::NetAdmin.is_held();
         for region in &all.regions {
             let key = shows_keys.then_some(region.key.0);
             let details = none().maybe(A::RES_RKEY, key).maybe(A::RES_LKEY, key);
@@ -220,7 +212,7 @@ impl Inventory {
             let users = all.qps.iter().filter(|(_, qp)| qp.srq == Some(srq));
             let users: Vec<_> = users.map(|(&number, _)| number).collect();
             let details = none().put(A::RES_TYPE, BASIC).put(A::RES_PDN, id(Kind::Pd, pd.0));
-            let details = details.flagged_table(Kind::Qp.layout().table, runs(&users));
+            let details = details.table(nested(Kind::Qp.layout().table), runs(&users));
             add(Kind::Srq, id(Kind::Srq, srq.0), false, details);
         }
         for (number, qp) in &all.qps {

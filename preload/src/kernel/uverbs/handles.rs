@@ -64,13 +64,6 @@ impl Handles {
         }
     }
 
-    fn missing(&self, kind: Kind, handle: u32) -> Error {
-        match kind.is_of(handle) && handle < self.inherited_end {
-            true => Error::Inherited,
-            false => Error::NotFound { what: kind.name(), handle },
-        }
-    }
-
     pub fn number(&self, kind: Kind, handle: u32) -> Result<u32> {
         self.number_or_make(kind, handle, || Err(Error::Inherited))
     }
@@ -86,22 +79,21 @@ impl Handles {
         if let Some(&number) = numbers.get(&handle).filter(|_| kind.is_of(handle)) {
             return Ok(number);
         }
-        match self.missing(kind, handle) {
-            Error::Inherited => Ok(*numbers.entry(handle).or_insert(make()?)),
-            error => Err(error.into()),
+        if !kind.is_of(handle) || handle >= self.inherited_end {
+            return Err(Error::NotFound { what: kind.name(), handle }.into());
         }
+        Ok(*numbers.entry(handle).or_insert(make()?))
     }
 
-    /// Forgets a handle, if `destroy` succeeds on its number. That is then given back.
+    /// Forgets a handle, if `destroy` succeeds on its object's number.
     pub fn remove(
         &self,
         kind: Kind,
         handle: u32,
         destroy: impl FnOnce(u32) -> bnxt_re::Result<()>,
-    ) -> Result<u32> {
-        let number = self.number(kind, handle)?;
-        destroy(number)?;
+    ) -> Result {
+        destroy(self.number(kind, handle)?)?;
         lock(&self.numbers).remove(&handle);
-        Ok(number)
+        Ok(())
     }
 }

@@ -13,7 +13,7 @@ use crate::device::codes::{self, RawAttributes};
 use crate::device::failure::{Result, invalid, require};
 use crate::verbs::abi::objects as raw;
 use bnxt_re::hw::{Cqe, ReceiveGeometry, SendGeometry};
-use bnxt_re::{Capabilities, CqId, Error, QpNum, SrqId};
+use bnxt_re::{Capabilities, Error, QpNum};
 use bnxt_re_backend::{
     Attempt, Backend, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, Subject,
     check_completion_vector, check_cq_size, check_srq_mask, check_srq_size, within,
@@ -82,8 +82,9 @@ impl Context {
     }
 
     pub fn destroy_cq(&self, command: &mut Command<'_>) -> Result {
-        let (destroy, mut queues) = (|cq| self.nic.destroy_cq(CqId(cq)), self.queues()?);
-        let cq = CqId(self.handles.remove(Kind::Cq, command.take()?, destroy)?);
+        let (handle, mut queues) = (command.take()?, self.queues()?);
+        let cq = self.cq(handle)?;
+        self.handles.remove(Kind::Cq, handle, |_| self.nic.destroy_cq(cq))?;
         let Queue { completion_events, async_events, .. } = remove(&mut queues, cq)?;
         command.reply([completion_events, async_events].map(|read| read.load(Relaxed)), ())
     }
@@ -117,8 +118,9 @@ impl Context {
     }
 
     pub fn destroy_srq(&self, command: &mut Command<'_>) -> Result {
-        let (destroy, mut queues) = (|srq| self.nic.destroy_srq(SrqId(srq)), self.queues()?);
-        let srq = SrqId(self.handles.remove(Kind::Srq, command.take()?, destroy)?);
+        let (handle, mut queues) = (command.take()?, self.queues()?);
+        let srq = self.srq(handle)?;
+        self.handles.remove(Kind::Srq, handle, |_| self.nic.destroy_srq(srq))?;
         command.reply(remove(&mut queues, srq)?.async_events.load(Relaxed), ())
     }
 
@@ -187,8 +189,9 @@ impl Context {
     }
 
     pub fn destroy_qp(&self, command: &mut Command<'_>) -> Result {
-        let (destroy, mut queues) = (|qp| self.nic.destroy_qp(QpNum(qp)), self.queues()?);
-        let qp = QpNum(self.handles.remove(Kind::Qp, command.take()?, destroy)?);
+        let (handle, mut queues) = (command.take()?, self.queues()?);
+        let qp = self.qp(handle)?;
+        self.handles.remove(Kind::Qp, handle, |_| self.nic.destroy_qp(qp))?;
         command.reply(remove(&mut queues, qp)?.async_events.load(Relaxed), ())
     }
 }

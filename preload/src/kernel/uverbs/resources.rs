@@ -26,7 +26,7 @@ impl Context {
     pub fn dealloc_pd(&self, command: &mut Command<'_>) -> Result {
         let handle = command.take()?;
         let pd = self.pd(handle)?;
-        self.handles.remove(Kind::Pd, handle, |_| self.nic.dealloc_pd(pd)).map(drop)
+        self.handles.remove(Kind::Pd, handle, |_| self.nic.dealloc_pd(pd))
     }
 
     pub fn reg_mr(&self, command: &mut Command<'_>) -> Result {
@@ -37,9 +37,7 @@ impl Context {
     }
 
     pub fn dereg_mr(&self, command: &mut Command<'_>) -> Result {
-        self.handles
-            .remove(Kind::Region, command.take()?, |key| self.nic.dereg_mr(Key(key)))
-            .map(drop)
+        self.handles.remove(Kind::Region, command.take()?, |key| self.nic.dereg_mr(Key(key)))
     }
 
     pub fn alloc_mw(&self, command: &mut Command<'_>) -> Result {
@@ -50,9 +48,7 @@ impl Context {
     }
 
     pub fn dealloc_mw(&self, command: &mut Command<'_>) -> Result {
-        self.handles
-            .remove(Kind::Window, command.take()?, |key| self.nic.dealloc_mw(Key(key)))
-            .map(drop)
+        self.handles.remove(Kind::Window, command.take()?, |key| self.nic.dealloc_mw(Key(key)))
     }
 
     pub fn create_ah(&self, command: &mut Command<'_>) -> Result {
@@ -66,6 +62,6 @@ impl Context {
     }
 
     pub fn destroy_ah(&self, command: &mut Command<'_>) -> Result {
-        self.handles.remove(Kind::Ah, command.take()?, |ah| self.nic.destroy_ah(AhId(ah))).map(drop)
+        self.handles.remove(Kind::Ah, command.take()?, |ah| self.nic.destroy_ah(AhId(ah)))
     }
 }

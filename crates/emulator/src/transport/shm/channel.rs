@@ -135,7 +135,7 @@ impl Channel {
         let mut bytes = [0; MAX_MESSAGE_BYTES];
         let (length, mut descriptors) =
             match receive_with_descriptors(self.socket.as_fd(), &mut bytes) {
-                Ok(received) => received,
+                Ok((length, received)) => (length, Vec::from_iter(received.into_iter().flatten())),
                 // ECONNRESET only means that the peer left with our messages unread. Its own are
                 // still queued.
                 Err(nix::Error::EAGAIN | nix::Error::EINTR | nix::Error::ECONNRESET) => {
