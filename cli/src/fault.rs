@@ -1,4 +1,4 @@
-//! `bnxt-re fault`: giving rules to the devices that are open.
+//! `bnxt-re fault`: sends fault rules to the open devices of a fabric.
 
 use crate::arguments;
 use anyhow::{Result, ensure};

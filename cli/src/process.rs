@@ -12,7 +12,7 @@ const MAX_COMMAND_BYTES: u64 = 1024;
 pub struct Command {
     /// The program, without its folder.
     pub name: String,
-    /// That, and its arguments.
+    /// The program and its arguments.
     pub line: String,
 }
 
@@ -41,7 +41,7 @@ fn stat_field(pid: u32, nth: usize) -> Option<String> {
     fields.split_whitespace().nth(nth).map(String::from)
 }
 
-/// Whether a signal or a debugger holds the process.
+/// Whether the process is stopped, by a signal or a debugger.
 pub fn is_stopped(pid: u32) -> bool {
     matches!(stat_field(pid, 0).as_deref(), Some("T" | "t"))
 }

@@ -7,7 +7,7 @@
 //! | --- | --- |
 //! | `hooks` | Interposes on libc's file, socket, signal and user functions |
 //! | `kernel` | Plays the kernel under the real libraries: sysfs, netlink, uverbs and rdma_cm |
-//! | `verbs` | Exports libibverbs' functions over our driver, unless the stock provider is chosen |
+//! | `verbs` | Exports libibverbs' functions over the driver, unless the stock provider is chosen |
 //! | `loader` | Makes `dlsym` and `RTLD_DEEPBIND` find those exports |
 //! | `device` | What `kernel` and `verbs` share: settings, attributes, codes and errors |
 //! | `pinning` | Interposes on the calls that unmap or free memory |

@@ -12,9 +12,9 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 /// The time to move a line between cores depends on its address, so slices rotate among this many
 /// pairs.
 const PAIRS: usize = 16;
-/// Processors fetch lines in aligned twos, so this keeps two words apart.
+/// Processors prefetch the adjacent cache line, so the words are two lines apart.
 const SPACING: usize = 128;
-/// After this many spins the other process cannot be running, so this one yields.
+/// After this many spins the other process is presumed descheduled, so this one yields.
 const SPINS_BEFORE_YIELD: u32 = 1 << 14;
 
 pub struct CacheLines {
@@ -48,10 +48,10 @@ impl CacheLines {
     }
 
     /// Makes one round trip for each number.
-    pub fn ping_pong(&self, serves_first: bool, numbers: Range<u64>) {
+    pub fn ping_pong(&self, is_initiator: bool, numbers: Range<u64>) {
         let (ping, pong) = (self.word(0), self.word(1));
         for number in numbers {
-            if serves_first {
+            if is_initiator {
                 ping.store(number, Release);
                 await_value(pong, number);
             } else {

@@ -40,8 +40,7 @@ fn check(is_right: bool, number: u64) -> Result<()> {
 }
 
 impl Queues {
-    /// Does this process's part for these messages of the batch. A target has none in a
-    /// one-sided stream.
+    /// Runs this process's side of these messages. The target of a one-sided stream does nothing.
     pub fn exchange(&mut self, numbers: Range<u64>) -> Result<()> {
         match self.case.size {
             8 => self.exchange_sized::<8>(numbers),

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 const GROUP: u64 = 32;
 /// Above this size, one round trip is long enough to time.
 const GROUPED_SIZE: usize = 4096;
-/// The share of the time that warms up and finds the slices' sizes, and is not counted.
+/// The fraction of the time that is spent on warm-up and on sizing the slices, and is not counted.
 const WARM_UP: f64 = 0.1;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! What each message holds, so that its receiver can check it.
 //!
-//! Messages are numbered. All of a small one follows from its number. A large one has its
+//! Messages are numbered. A small message is derived wholly from its number. A large one has its
 //! number stamped at both ends, around a body that changes with each batch.
 
 use std::ops::Range;
@@ -13,7 +13,7 @@ const STAMP: usize = 8;
 /// An odd constant, which makes each word of a message differ from the next in every byte.
 const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// A small message is the start of this.
+/// The payload of a small message, which the caller truncates to the message's size.
 #[inline]
 pub fn small(number: u64) -> [[u8; 8]; SMALL / 8] {
     std::array::from_fn(|at| number.wrapping_add(STEP.wrapping_mul(at as u64)).to_le_bytes())

@@ -64,7 +64,7 @@ impl<'a> Row<'a> {
         let mut row = Self::after_prefix(line, &all);
         for (index, &(at, word)) in all.iter().enumerate() {
             let is_data = |(_, word): &Token<'_>| word.len() > 1 && is_hex(word);
-            // What looks like data is never passed over as a prefix.
+            // Two groups of hex in a row are data, and are never skipped as a prefix.
             if row.is_ok() || all[index..].iter().take(2).filter(|word| is_data(word)).count() == 2
             {
                 break;
@@ -122,7 +122,7 @@ impl<'a> Row<'a> {
             )
     }
 
-    /// The order that such a row usually has, and whether the other is possible too.
+    /// The usual byte order of such a row, and whether the other order is possible too.
     pub fn order(&self) -> (Order, bool) {
         let first = self.groups.first().copied().unwrap_or_default();
         match (digits(first).len(), digits(first) != first) {

@@ -1,4 +1,4 @@
-//! Leaving no process and no fabric behind, however a run ends.
+//! Removes the child process and the fabric, however a run ends.
 //!
 //! The main thread may be spinning on a process that has died, so a second thread handles signals.
 
@@ -47,7 +47,7 @@ impl Leftovers {
     }
 }
 
-/// Clears up when it is dropped, on a fatal signal, or when the child fails.
+/// Cleans up on drop, on a fatal signal, or when the child fails.
 pub struct Cleanup(());
 
 impl Cleanup {
@@ -75,7 +75,7 @@ impl Cleanup {
         Ok(())
     }
 
-    /// Waits for the child, without keeping the lock from the thread that takes signals.
+    /// Polls for the child's exit, so that the signal thread can take the lock meanwhile.
     pub fn wait(&self) -> Result<()> {
         while leftovers().check_child()?.is_none() {
             std::thread::sleep(Duration::from_millis(1));

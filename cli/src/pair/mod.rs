@@ -23,7 +23,7 @@ pub enum Role {
 
 /// The other process. Dropping this in the first one ends the second, and removes the fabric.
 pub struct Partner {
-    // This goes first, so that a child is gone before it can see its socket close.
+    // Dropped first, so that the child is killed before it can see its socket close.
     cleanup: Cleanup,
     socket: BufReader<UnixStream>,
     pub fabric: Fabric,
@@ -46,7 +46,7 @@ impl Partner {
         Ok(partner)
     }
 
-    /// In the second process, meets the first.
+    /// In the second process, connects to the first.
     pub fn join() -> Result<(Role, Self)> {
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         socket.peer_addr().context("only `demo` and `bench` start a partner")?;

@@ -18,7 +18,7 @@ pub struct Explain {
 }
 
 impl Explain {
-    /// Passes the choice on to a program.
+    /// Passes `--explain` on to a program.
     pub fn apply(&self, program: &mut Command) {
         if self.explain {
             program.env(Outputs::EXPLAIN, "1");

@@ -60,9 +60,9 @@ pub fn unpack() -> Result<PathBuf> {
     Ok(path)
 }
 
-/// The present `LD_PRELOAD`, with `library` in place of any earlier copy of it.
+/// The current `LD_PRELOAD`, with `library` in place of any earlier copy of it.
 ///
-/// Ours goes last: a sanitizer insists on being first, and a tracer should see the program's calls.
+/// The library goes last: a sanitizer must be first, and a tracer should see the program's calls.
 pub fn preload_list(library: &Path) -> OsString {
     let present = std::env::var_os("LD_PRELOAD").unwrap_or_default();
     let is_ours = |entry: &[u8]| entry.windows(PREFIX.len()).any(|part| part == PREFIX.as_bytes());

@@ -1,4 +1,4 @@
-//! `bnxt-re run` and `bnxt-re env`: giving other people's programs the device.
+//! `bnxt-re run` and `bnxt-re env`: preload the emulated device into unmodified programs.
 
 mod check;
 mod descendants;
@@ -92,7 +92,7 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-/// A sanitizer's variable, with an option of ours in front. The user's options win.
+/// A sanitizer's options variable, with one option prepended. The user's options take precedence.
 fn sanitizer_options(variable: &'static str, ours: &str) -> (&'static str, OsString) {
     let mut options = OsString::from(format!("{ours}:"));
     options.push(std::env::var_os(variable).unwrap_or_default());
@@ -121,7 +121,7 @@ impl Machine {
         if let Some(address) =
             self.address.map_or_else(Interface::address_from_env, |it| Ok(Some(it)))?
         {
-            // Most programs would say only that the device did not open.
+            // Check here, since most programs would report only that the device did not open.
             UdpHost::check(fabric, address)?;
             variables.push((Interface::VARIABLE, address.to_string().into()));
         }
@@ -176,7 +176,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         program.envs(trace.iter().map(|trace| (Diagnostics::TRACE, trace.recording())));
         program.envs(pcap.iter().map(|pcap| (Outputs::PCAP, pcap.path())));
         program.envs((!faults.is_empty()).then(|| (Diagnostics::FAULTS, faults.to_string())));
-        // Inside another run, the counts go to that one unless this one asks for them.
+        // In a nested run, the counters go to the outer run unless this one has `--stats`.
         if stats.is_some() || std::env::var_os(Outputs::COUNTERS).is_none() {
             program.env(Outputs::COUNTERS, &counters);
         }

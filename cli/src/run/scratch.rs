@@ -10,10 +10,10 @@ use tempfile::TempDir;
 const FABRIC: &str = "fabric";
 const PREFIX: &str = ".run-";
 /// A younger folder may belong to a launcher that has not locked it yet.
-const SETTLED: Duration = Duration::from_secs(60);
+const MIN_STALE_AGE: Duration = Duration::from_secs(60);
 
-/// A run's folder, which is removed when this is dropped. If the launcher is killed outright, or a
-/// daemon is still on the private fabric, a later run removes it.
+/// A run's directory, which is removed on drop. If the launcher is killed with SIGKILL, or a daemon
+/// is still on the private fabric, a later run removes the directory.
 pub struct Scratch {
     folder: TempDir,
     _lock: File,
@@ -38,7 +38,7 @@ fn is_locked(folder: &Path) -> bool {
 
 impl Scratch {
     pub fn new(home: &Path) -> io::Result<Self> {
-        for old in stale_entries(home, PREFIX, SETTLED)? {
+        for old in stale_entries(home, PREFIX, MIN_STALE_AGE)? {
             if !is_locked(&old) && !is_locked(&old.join(FABRIC)) {
                 let _ = fs::remove_dir_all(old);
             }

@@ -25,7 +25,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 static CALLER_IGNORES_SIGPIPE: AtomicBool = AtomicBool::new(false);
 
-/// Runs before Rust's runtime, which ignores SIGPIPE and forgets what it found.
+/// Records the inherited SIGPIPE action, before Rust's runtime sets it to SIG_IGN.
 // SAFETY: the section holds pointers to functions, and this one needs no runtime.
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -60,7 +60,7 @@ impl Signals {
         })
     }
 
-    /// Whether the run has been asked to end, to which a program may respond with a clean exit.
+    /// Whether SIGINT, SIGTERM or SIGQUIT has arrived. The program may still have exited with 0.
     pub fn was_interrupted(&self) -> bool {
         self.interrupted.get()
     }
@@ -80,7 +80,8 @@ impl Signals {
         }
     }
 
-    /// Starts a program with the caller's signal settings, or says why not and gives a status.
+    /// Starts a program with the caller's signal settings. On failure, prints why and returns a
+    /// status.
     pub fn start(&self, mut program: Command) -> Result<Pid, ExitStatus> {
         let (mask, on_child) = (self.callers_mask, self.callers_on_child);
         // SAFETY: no handler is installed, and the child makes only system calls.
@@ -101,7 +102,7 @@ impl Signals {
     /// Passes signals on to programs that are not yet reaped, until some child changes state or
     /// `timeout` has passed. With a timeout, it takes one signal at most.
     pub fn relay(&self, programs: &[Pid], timeout: PollTimeout) -> Result<()> {
-        // A terminal that hangs up tells the session's leader alone.
+        // On a hangup, the terminal signals only the session leader.
         let leads_session = getsid(None) == Ok(getpid());
         loop {
             match poll(&mut [PollFd::new(self.pending.as_fd(), PollFlags::POLLIN)], timeout) {
@@ -122,7 +123,7 @@ impl Signals {
                 && !(leads_session && [libc::SIGHUP, libc::SIGCONT].contains(&number));
             if !from_terminal && !programs.contains(&Pid::from_raw(info.ssi_pid as _)) {
                 for program in programs {
-                    // SAFETY: it has not been waited for, so the id is still its own.
+                    // SAFETY: the program has not been reaped, so its id has not been reused.
                     unsafe { libc::kill(program.as_raw(), number) };
                 }
             }
@@ -135,7 +136,7 @@ impl Signals {
 
 /// Runs `work` in a `fork` child, in which every signal stays blocked.
 pub fn fork_off(work: impl FnOnce()) -> nix::Result<Pid> {
-    // SAFETY: the launcher has one thread, so the copy finds no lock held.
+    // SAFETY: the launcher has one thread, so the child finds no lock held.
     if let ForkResult::Parent { child } = unsafe { fork() }? {
         return Ok(child);
     }
@@ -159,7 +160,7 @@ pub fn reap() -> impl Iterator<Item = (Pid, ExitStatus)> {
 pub fn stop_with(program: Pid) -> nix::Result<()> {
     let state = waitid(Id::Pid(program), WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG);
     let Ok(WaitStatus::Stopped(_, stop)) = state else { return Ok(()) };
-    // A script that stops the program by its id would continue the program alone.
+    // A script that sends SIGSTOP to the program's id would send SIGCONT only to that id.
     let has_terminal = || File::open("/dev/tty").is_ok_and(|tty| tcgetpgrp(tty) == Ok(getpgrp()));
     if stop == Signal::SIGSTOP && !(getpgrp() == getpid() && has_terminal()) {
         return Ok(());

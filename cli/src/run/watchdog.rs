@@ -1,7 +1,7 @@
 //! Ends a job whose launcher has been killed with SIGKILL.
 //!
-//! The kernel kills the launcher's own children then. But a rank's program is often the child of
-//! a script, and would go on waiting for its peers.
+//! `PR_SET_PDEATHSIG` kills the launcher's own children. But a rank's program is often the child of
+//! a script, and would keep waiting for its peers.
 
 use super::descendants::started_with;
 use super::supervise::fork_off;
@@ -16,27 +16,27 @@ use std::time::Duration;
 /// A process that kills what is left of a job, unless this is dropped before the launcher ends.
 pub struct Watchdog {
     id: Pid,
-    stand_down: PipeWriter,
+    cancel: PipeWriter,
 }
 
 impl Watchdog {
     pub fn start(job: &str) -> Result<Self> {
-        let (mut launcher, stand_down) = std::io::pipe()?;
-        let mut stand_down = Some(stand_down);
+        let (mut launcher, cancel) = std::io::pipe()?;
+        let mut cancel = Some(cancel);
         let watch = || {
-            stand_down = None;
+            cancel = None;
             if matches!(launcher.read(&mut [0]), Ok(0)) {
                 kill_job(&format!("{}={job}", FabricExchange::JOB_VARIABLE));
             }
         };
         let id = fork_off(watch).context("cannot start a process to watch over the ranks")?;
-        Ok(Self { id, stand_down: stand_down.expect("only the copy closes it") })
+        Ok(Self { id, cancel: cancel.expect("only the copy closes it") })
     }
 }
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        if self.stand_down.write_all(&[0]).is_ok() {
+        if self.cancel.write_all(&[0]).is_ok() {
             let _ = waitpid(self.id, None);
         }
     }
@@ -44,11 +44,11 @@ impl Drop for Watchdog {
 
 /// Repeats until two scans in a row find nothing, since a process in `exec` shows no environment.
 fn kill_job(setting: &str) {
-    let mut quiet_looks = 0;
-    while quiet_looks < 2 {
+    let mut empty_scans = 0;
+    while empty_scans < 2 {
         let found = started_with(setting).unwrap_or_default().into_iter();
         let killed = found.filter(|&process| kill(process, Signal::SIGKILL).is_ok()).count();
-        quiet_looks = if killed == 0 { quiet_looks + 1 } else { 0 };
+        empty_scans = if killed == 0 { empty_scans + 1 } else { 0 };
         std::thread::sleep(Duration::from_millis(50));
     }
 }

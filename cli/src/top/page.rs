@@ -224,7 +224,7 @@ pub fn screenful(report: &Report, scroll: &mut usize, columns: usize, rows: usiz
     ];
     let gaps = if is_spaced { wanted.iter().filter(|&&lines| lines != 0).count() } else { 0 };
     let (mut given, mut left) = ([0; 4], rows.saturating_sub(1 + gaps));
-    // Each section gets enough to be of use, then its share, and then the first take the rest.
+    // Three passes give each section a minimum, then a fair share, then what is left, in order.
     for limits in [[4, 4, 4, 3], [rows / 2, rows / 4, rows / 4, rows / 6], [rows; 4]] {
         for section in 0..given.len() {
             let more =

@@ -15,7 +15,7 @@ use std::collections::HashMap;
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
-/// The window for a QP that is so quick that its PSNs could wrap in a whole interval.
+/// The sampling window for a QP so fast that its PSNs could wrap within a whole interval.
 const SHORT_WINDOW: Duration = Duration::from_millis(50);
 const EXPLANATIONS_KEPT: usize = 100;
 
@@ -27,7 +27,7 @@ pub struct Report {
     pub waits: Vec<Wait>,
     /// One for each open device.
     pub processes: Vec<Process>,
-    /// Those that wait, then the busiest.
+    /// The stalled QPs first, then the busiest.
     pub qps: Vec<Qp>,
     /// The newest first.
     pub explanations: Vec<Explanation>,

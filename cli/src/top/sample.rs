@@ -30,7 +30,7 @@ impl Device {
     }
 }
 
-/// A fabric's devices, by their ids as its members.
+/// A fabric's devices, by member id.
 pub type Sample = BTreeMap<u64, Device>;
 
 pub struct Sampler {

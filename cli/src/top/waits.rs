@@ -6,7 +6,7 @@ use bnxt_re::{CqId, QpNum, QpState, Refusal, Transport};
 use bnxt_re_emulator::{CqSnapshot, QpSnapshot, Snapshot};
 use serde::Serialize;
 
-/// What is waited for. The likelier a reason is to be a hang's cause, the earlier it comes.
+/// Why a QP is stalled. The likeliest causes of a hang come first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
@@ -62,7 +62,7 @@ pub struct Interval<'a> {
 /// The far end of a connection, as far as it can be seen.
 struct Peer<'a> {
     name: String,
-    /// Whether it is on another host, where nothing can be seen of it.
+    /// Whether the peer is on another host, and so cannot be sampled.
     is_remote: bool,
     device: Option<&'a Device>,
     qp: Option<&'a QpSnapshot>,

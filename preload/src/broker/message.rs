@@ -1,4 +1,4 @@
-//! What passes between a process and its broker. Nothing here allocates.
+//! The messages between a process and its broker. Nothing here allocates.
 
 use nix::errno::Errno;
 use nix::libc::{self, c_int, cmsghdr, iovec, msghdr};
@@ -9,26 +9,26 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, TryFromBytes};
 
 const PATH_BYTES: usize = 128;
 
-/// What the broker can be asked to do.
+/// An operation that the broker performs for a client.
 #[derive(Clone, Copy, TryFromBytes)]
 #[repr(u32)]
 pub enum Operation {
     /// The argument holds the flags of `open`.
     Open,
-    MakeFolder,
+    Mkdir,
     Unlink,
     Rename,
-    /// Binds a socket and makes it listen. Its clients then see the fabric's user as their peer.
+    /// Binds a socket and listens on it, so that `SO_PEERCRED` reports the fabric's user.
     Listen,
     Connect,
-    /// Makes a socket that is bound to the RoCEv2 port on the run's address. The argument says
-    /// whether it is the fabric's first.
+    /// Creates a socket bound to the RoCEv2 port on the run's address. The argument is nonzero for
+    /// the fabric's first such socket.
     BindRocePort,
 }
 
-/// A file that the broker serves: the index of one of its roots, and the path from there.
+/// A file that the broker serves: the index of a root, and a path relative to that root.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct Location<'a> {
     pub root: usize,
     pub path: &'a [u8],
 }
@@ -38,23 +38,27 @@ pub struct Place<'a> {
 pub struct Request {
     operation: u32,
     pub argument: c_int,
-    places: [RawPlace; 2],
+    locations: [RawLocation; 2],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct RawPlace {
+struct RawLocation {
     root: u32,
     path: [u8; PATH_BYTES],
 }
 
 impl Request {
-    pub fn new(operation: Operation, argument: c_int, places: &[Place<'_>]) -> nix::Result<Self> {
+    pub fn new(
+        operation: Operation,
+        argument: c_int,
+        locations: &[Location<'_>],
+    ) -> nix::Result<Self> {
         let mut request = Self { operation: operation as u32, argument, ..Self::new_zeroed() };
-        for (raw, place) in request.places.iter_mut().zip(places) {
-            let room = raw.path[..PATH_BYTES - 1].get_mut(..place.path.len());
-            room.ok_or(Errno::ENAMETOOLONG)?.copy_from_slice(place.path);
-            raw.root = place.root as u32;
+        for (raw, location) in request.locations.iter_mut().zip(locations) {
+            let buffer = raw.path[..PATH_BYTES - 1].get_mut(..location.path.len());
+            buffer.ok_or(Errno::ENAMETOOLONG)?.copy_from_slice(location.path);
+            raw.root = location.root as u32;
         }
         Ok(request)
     }
@@ -63,10 +67,10 @@ impl Request {
         Operation::try_read_from_bytes(self.operation.as_bytes()).or(Err(Errno::EINVAL))
     }
 
-    pub fn place(&self, index: usize) -> nix::Result<Place<'_>> {
-        let RawPlace { root, path } = &self.places[index];
+    pub fn location(&self, index: usize) -> nix::Result<Location<'_>> {
+        let RawLocation { root, path } = &self.locations[index];
         let path = CStr::from_bytes_until_nul(path).or(Err(Errno::EINVAL))?.to_bytes();
-        Ok(Place { root: *root as usize, path })
+        Ok(Location { root: *root as usize, path })
     }
 }
 

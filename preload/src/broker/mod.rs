@@ -1,15 +1,16 @@
 //! Keeps a process on its fabric when it drops root or enters a `chroot`.
 //!
-//! A card's device files are open to everyone, but a fabric is closed to all but its user. So just
-//! before the change we start a *broker*: a process that stays that user, and reaches the fabric
-//! and the run's files for whoever holds its socket. No file changes its mode or its owner.
+//! A real NIC's device files are world-accessible, but a fabric's directory belongs to one user. So
+//! just before the change the process starts a *broker*: a helper process that stays root, and
+//! opens the fabric's and the run's files for any holder of its socket. No file changes its mode or
+//! its owner.
 
 #![allow(unsafe_code)]
 
 mod message;
 mod server;
 
-pub use message::{Operation, Place};
+pub use message::{Location, Operation};
 
 use bnxt_re::Fabric;
 use bnxt_re_diag::Diagnostics;
@@ -32,13 +33,13 @@ pub struct Broker {
     socket: OwnedFd,
     /// The fabric, as resolved while the process was still root.
     pub fabric: Fabric,
-    /// The files and folders that it serves. The first is the fabric's.
+    /// The files and directories that the broker serves. The first is the fabric's directory.
     roots: Vec<PathBuf>,
-    /// The run's address, as it was before the change.
+    /// The run's IP address, as resolved while the process was still root.
     address: Option<IpAddr>,
 }
 
-/// The index of the fabric's folder among the broker's roots.
+/// The index of the fabric's directory among the broker's roots.
 pub const FABRIC: usize = 0;
 
 static BROKER: OnceLock<Broker> = OnceLock::new();
@@ -58,7 +59,7 @@ pub fn prepare() {
         return;
     }
     match Broker::start() {
-        // If another thread has been quicker, this one ends with its socket.
+        // If another thread won the race, this broker's socket is dropped and the broker exits.
         Ok(started) => {
             let _ = BROKER.set(started);
             Interface::delegate_roce_port(bind_roce_port);
@@ -67,32 +68,33 @@ pub fn prepare() {
     }
 }
 
-/// Sends a request to the broker, and returns the descriptor that it made, if any. `None` means that
-/// there is no broker, or that it has been killed.
-pub fn ask(
+/// Sends a request to the broker, and returns the descriptor that the broker created, if any.
+/// `None` means that there is no broker, or that it has been killed.
+pub fn call_broker(
     operation: Operation,
     argument: i32,
-    places: &[Place<'_>],
+    locations: &[Location<'_>],
     socket: Option<BorrowedFd<'_>>,
 ) -> Option<nix::Result<Option<OwnedFd>>> {
     let broker = broker()?;
-    let reply = Request::new(operation, argument, places).and_then(|it| broker.call(&it, socket));
+    let reply =
+        Request::new(operation, argument, locations).and_then(|it| broker.call(&it, socket));
     Some(reply).filter(|it| !matches!(it, Err(Errno::EPIPE)))
 }
 
-/// As [`ask`], for an operation that makes a descriptor.
-pub fn obtain(
+/// As [`call_broker`], for an operation that creates a descriptor.
+pub fn request_descriptor(
     operation: Operation,
     argument: i32,
-    at: &[Place<'_>],
+    at: &[Location<'_>],
 ) -> Option<nix::Result<OwnedFd>> {
-    // The kernel leaves out a descriptor for which there is no room.
-    Some(ask(operation, argument, at, None)?.and_then(|made| made.ok_or(Errno::EMFILE)))
+    // The kernel drops a passed descriptor if the receiver is at its `RLIMIT_NOFILE`.
+    Some(call_broker(operation, argument, at, None)?.and_then(|made| made.ok_or(Errno::EMFILE)))
 }
 
 fn bind_roce_port(interface: &Interface, is_first: bool) -> Option<std::io::Result<OwnedFd>> {
     broker().filter(|broker| broker.address == Some(interface.address))?;
-    Some(obtain(Operation::BindRocePort, is_first.into(), &[])?.map_err(Into::into))
+    Some(request_descriptor(Operation::BindRocePort, is_first.into(), &[])?.map_err(Into::into))
 }
 
 fn socket_pair() -> nix::Result<(OwnedFd, OwnedFd)> {
@@ -106,13 +108,13 @@ impl Broker {
         }
         let (fabric, diagnostics) = (Fabric::from_env()?, Diagnostics::from_env()?);
         let outputs = Outputs::from_env();
-        let folders = [Some(fabric.path().into()), outputs.counters, outputs.reports];
-        // The first NIC would have made them.
-        folders.iter().flatten().for_each(|folder: &PathBuf| _ = std::fs::create_dir_all(folder));
+        let directories = [Some(fabric.path().into()), outputs.counters, outputs.reports];
+        // These may not exist until a NIC opens, and the broker needs them now.
+        directories.iter().flatten().for_each(|dir: &PathBuf| _ = std::fs::create_dir_all(dir));
         let (mut roots, mut handles) = (Vec::new(), Vec::new());
-        for root in folders.into_iter().chain([diagnostics.trace, outputs.pcap]).flatten() {
+        for root in directories.into_iter().chain([diagnostics.trace, outputs.pcap]).flatten() {
             match open(&root, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) {
-                // A daemon's launcher has gone, and its recording too.
+                // A daemon can outlive its launcher, which removes the trace directory.
                 Err(Errno::ENOENT) if !roots.is_empty() => continue,
                 handle => handles.push(handle?),
             }
@@ -124,11 +126,11 @@ impl Broker {
         Ok(Self { socket, fabric, roots, address: interface.map(|it| it.address) })
     }
 
-    /// Where a path leads, if the broker serves it.
-    pub fn find<'a>(&self, path: &'a [u8]) -> Option<Place<'a>> {
+    /// Splits a path into a root and a relative path, if the broker serves it.
+    pub fn find<'a>(&self, path: &'a [u8]) -> Option<Location<'a>> {
         let path = Path::new(OsStr::from_bytes(path));
         self.roots.iter().enumerate().find_map(|(root, prefix)| {
-            Some(Place { root, path: path.strip_prefix(prefix).ok()?.as_os_str().as_bytes() })
+            Some(Location { root, path: path.strip_prefix(prefix).ok()?.as_os_str().as_bytes() })
         })
     }
 
@@ -137,7 +139,8 @@ impl Broker {
         request: &Request,
         socket: Option<BorrowedFd<'_>>,
     ) -> nix::Result<Option<OwnedFd>> {
-        // Any number of threads and processes may be asking, so each reply has its own socket.
+        // Many threads and processes share the broker's socket, so each reply has a socket of its
+        // own.
         let (ours, theirs) = socket_pair()?;
         message::send(self.socket.as_fd(), request.as_bytes(), [Some(theirs.as_fd()), socket])?;
         drop(theirs);

@@ -1,9 +1,9 @@
-//! The broker's process. It has no capabilities, and does not trust those whom it serves.
+//! The broker process. It has no capabilities, and does not trust its clients.
 //!
-//! It is a copy of the program made with no `fork` handlers, so it must not allocate: another
-//! thread may have held the heap's lock.
+//! The broker is cloned from the program without running `fork` handlers, so it must not allocate:
+//! another thread may have held the allocator's lock.
 
-use super::message::{Operation, Place, Request, receive, send};
+use super::message::{Location, Operation, Request, receive, send};
 use crate::descriptors::internal::{close_between, for_each_range_except};
 use bnxt_re_emulator::block_signals;
 use bnxt_re_emulator::fabric::BROKER_NAME;
@@ -18,9 +18,9 @@ use std::io::Write;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use zerocopy::IntoBytes;
 
-/// Runs `act` in a copy of this process, whose end raises no SIGCHLD and wakes no plain `wait`.
-fn in_copy(act: impl FnOnce() -> nix::Result<()>) -> nix::Result<libc::pid_t> {
-    // SAFETY: with no flags the copy shares nothing, and it never returns from here.
+/// Runs `act` in a cloned child, whose exit raises no SIGCHLD and is invisible to a plain `wait`.
+fn in_child(act: impl FnOnce() -> nix::Result<()>) -> nix::Result<libc::pid_t> {
+    // SAFETY: with no flags the child shares nothing, and it never returns from this block.
     unsafe {
         let child =
             Errno::result(syscall(libc::SYS_clone, 0_usize, 0_usize, 0_usize, 0_usize, 0_usize))?;
@@ -42,21 +42,20 @@ pub fn spawn(
     kept.sort_unstable();
     let mask = block_signals()?;
     let started = match adopts_orphans() {
-        // An orphan would come back as an ordinary child, which `wait` would wait for.
-        true => in_copy(|| detach(&kept).and_then(|()| serve())).map(drop),
-        // As a grandchild it is left to init, even if the program goes on to `exec`.
-        false => {
-            in_copy(|| detach(&kept).and_then(|()| in_copy(serve).map(drop))).and_then(outcome)
-        }
+        // A grandchild would be reparented to this process as an ordinary child, which `wait` sees.
+        true => in_child(|| detach(&kept).and_then(|()| serve())).map(drop),
+        // A double fork reparents the broker to init, even if the program later calls `exec`.
+        false => in_child(|| detach(&kept).and_then(|()| in_child(serve).map(drop)))
+            .and_then(wait_for_child),
     };
     mask.thread_set_mask()?;
     started
 }
 
-/// Waits for a copy to end.
-fn outcome(copy: libc::pid_t) -> nix::Result<()> {
+/// Waits for a child of [`in_child`], whose exit status is an `errno`.
+fn wait_for_child(copy: libc::pid_t) -> nix::Result<()> {
     let mut status = 0;
-    // SAFETY: it only writes the status.
+    // SAFETY: `waitpid` only writes the status.
     unsafe { libc::waitpid(copy, &mut status, libc::__WCLONE) };
     match libc::WEXITSTATUS(status) {
         0 => Ok(()),
@@ -68,16 +67,17 @@ fn adopts_orphans() -> bool {
     std::process::id() == 1 || nix::sys::prctl::get_child_subreaper() == Ok(true)
 }
 
-/// Whether this thread's next child will be the init of a new PID namespace, which ends with it.
+/// Whether this thread's next child will be the init of a new PID namespace. The namespace would
+/// die when the broker exits.
 pub fn would_be_init() -> bool {
     let exists = |path| nix::sys::stat::stat(path).is_ok();
     exists(c"/proc/thread-self/ns/pid") && !exists(c"/proc/thread-self/ns/pid_for_children")
 }
 
-/// Gives up the program's descriptors, session and folder, and all of root but its user id.
+/// Drops the program's descriptors, session and working directory, and all capabilities.
 fn detach(kept: &[RawFd]) -> nix::Result<()> {
     const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
-    // SAFETY: the code that owns them never runs in this process.
+    // SAFETY: the code that owns these descriptors never runs in this process.
     let close = |first, last| unsafe { close_between(first, last) };
     for_each_range_except(0, u32::MAX, kept.iter().copied(), close)?;
     nix::unistd::setsid()?;
@@ -97,38 +97,39 @@ fn serve(
     interface: Option<&Interface>,
 ) -> nix::Result<()> {
     loop {
-        let (request, [Some(asker), subject]) = receive::<Request>(socket)? else { continue };
-        let (errno, made) = match carry_out(&request, roots, interface, subject) {
+        let (request, [Some(client), passed]) = receive::<Request>(socket)? else { continue };
+        let (errno, made) = match execute(&request, roots, interface, passed) {
             Ok(made) => (0, made),
             Err(errno) => (errno as i32, None),
         };
-        let _ = send(asker.as_fd(), errno.as_bytes(), [made.as_ref().map(AsFd::as_fd), None]);
+        let _ = send(client.as_fd(), errno.as_bytes(), [made.as_ref().map(AsFd::as_fd), None]);
     }
 }
 
-/// The folder that holds a place, and its name there. No link or `..` leads out of the root.
-fn walk<'a>(roots: &[OwnedFd], place: Place<'a>) -> nix::Result<(OwnedFd, &'a [u8])> {
+/// Opens a path's parent directory, and returns it with the last component. Neither a symlink nor
+/// `..` can escape the root.
+fn walk<'a>(roots: &[OwnedFd], location: Location<'a>) -> nix::Result<(OwnedFd, &'a [u8])> {
     let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW;
     let enter = |from: &OwnedFd, name: &[u8]| openat(from, name, flags, Mode::empty());
-    let (mut folder, mut name) =
-        (enter(roots.get(place.root).ok_or(Errno::EACCES)?, b".")?, &b"."[..]);
-    for next in place.path.split(|&byte| byte == b'/').filter(|next| !next.is_empty()) {
+    let (mut dir, mut name) =
+        (enter(roots.get(location.root).ok_or(Errno::EACCES)?, b".")?, &b"."[..]);
+    for next in location.path.split(|&byte| byte == b'/').filter(|next| !next.is_empty()) {
         if next == b".." {
             return Err(Errno::EACCES);
         }
-        (folder, name) = (enter(&folder, name)?, next);
+        (dir, name) = (enter(&dir, name)?, next);
     }
-    Ok((folder, name))
+    Ok((dir, name))
 }
 
-fn open_at(roots: &[OwnedFd], place: Place<'_>, flags: OFlag) -> nix::Result<OwnedFd> {
+fn open_at(roots: &[OwnedFd], location: Location<'_>, flags: OFlag) -> nix::Result<OwnedFd> {
     let creation = OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_TRUNC;
     let flags = flags
         & (OFlag::O_ACCMODE | OFlag::O_APPEND | OFlag::O_PATH | OFlag::O_DIRECTORY | creation);
-    let root = roots.get(place.root).ok_or(Errno::EACCES)?;
+    let root = roots.get(location.root).ok_or(Errno::EACCES)?;
     if fstat(root)?.st_mode & SFlag::S_IFMT.bits() == SFlag::S_IFDIR.bits() {
-        let (folder, name) = walk(roots, place)?;
-        return openat(folder, name, flags | OFlag::O_NOFOLLOW, Mode::S_IRUSR | Mode::S_IWUSR);
+        let (dir, name) = walk(roots, location)?;
+        return openat(dir, name, flags | OFlag::O_NOFOLLOW, Mode::S_IRUSR | Mode::S_IWUSR);
     }
     // A root that is a file, such as a capture.
     let mut path = std::io::Cursor::new([0; 32]);
@@ -136,23 +137,23 @@ fn open_at(roots: &[OwnedFd], place: Place<'_>, flags: OFlag) -> nix::Result<Own
     open(&path.get_ref()[..path.position() as usize], flags - OFlag::O_CREAT, Mode::empty())
 }
 
-fn carry_out(
+fn execute(
     request: &Request,
     roots: &[OwnedFd],
     interface: Option<&Interface>,
-    subject: Option<OwnedFd>,
+    passed: Option<OwnedFd>,
 ) -> nix::Result<Option<OwnedFd>> {
-    let place = |index| walk(roots, request.place(index)?);
-    // Sockets are only in the fabric, where nobody else can have put a link.
+    let location = |index| walk(roots, request.location(index)?);
+    // Sockets are served only in the fabric's directory, where no other user can plant a symlink.
     let socket_and_address = || {
-        let (folder, name) = walk(&roots[..1], request.place(0)?)?;
-        fchdir(folder)?;
-        Ok::<_, Errno>((subject.as_ref().ok_or(Errno::EBADF)?, UnixAddr::new(name)?))
+        let (dir, name) = walk(&roots[..1], request.location(0)?)?;
+        fchdir(dir)?;
+        Ok::<_, Errno>((passed.as_ref().ok_or(Errno::EBADF)?, UnixAddr::new(name)?))
     };
     match request.operation()? {
         Operation::Open => {
             let flags = OFlag::from_bits_retain(request.argument);
-            return open_at(roots, request.place(0)?, flags).map(Some);
+            return open_at(roots, request.location(0)?, flags).map(Some);
         }
         // The client never gets an unbound socket: with one that root owns, it could share the port
         // of any of root's servers that set SO_REUSEPORT.
@@ -160,14 +161,12 @@ fn carry_out(
             let socket = interface.ok_or(Errno::EACCES)?.bind_roce_port(request.argument != 0);
             return socket.map(Some).map_err(|error| error.try_into().unwrap_or(Errno::EIO));
         }
-        Operation::MakeFolder => {
-            place(0).and_then(|(at, name)| mkdirat(at, name, Mode::S_IRWXU))?
-        }
+        Operation::Mkdir => location(0).and_then(|(at, name)| mkdirat(at, name, Mode::S_IRWXU))?,
         Operation::Unlink => {
-            place(0).and_then(|(at, name)| unlinkat(at, name, UnlinkatFlags::NoRemoveDir))?;
+            location(0).and_then(|(at, name)| unlinkat(at, name, UnlinkatFlags::NoRemoveDir))?;
         }
         Operation::Rename => {
-            let ((from, old), (to, new)) = (place(0)?, place(1)?);
+            let ((from, old), (to, new)) = (location(0)?, location(1)?);
             renameat(from, old, to, new)?;
         }
         Operation::Listen => {

@@ -1,7 +1,7 @@
-//! The descriptors that we use and the program does not know of.
+//! Internal descriptors: those that this library uses and the program does not know of.
 //!
-//! A card needs none, so a program may close or replace any number that it has not been given.
-//! Ours are moved to high numbers, out of its way, and the hooks show them as not open.
+//! A real NIC needs none, so a program may close or `dup2` over any number that it has not been
+//! given. Internal descriptors are moved to high numbers, and the hooks report them as not open.
 
 #![allow(unsafe_code)]
 
@@ -21,11 +21,11 @@ use std::time::Duration;
 const HIGHEST_PLACEMENT: u64 = 4096;
 
 static INTERNAL: DescriptorSet = DescriptorSet::new();
-/// The process whose descriptors our tables describe.
+/// The process whose descriptor table [`INTERNAL`] describes.
 static OWNER: AtomicU32 = AtomicU32::new(0);
-/// The thread that is [`ChangeGuard`], or zero.
+/// The thread that holds the [`ChangeGuard`], or zero.
 static CHANGING_THREAD: AtomicUsize = AtomicUsize::new(0);
-/// How many changes have been begun.
+/// A sequence count: the number of calls of [`ChangeGuard::begin`].
 static CHANGES: AtomicU64 = AtomicU64::new(0);
 
 pub fn watch_forks() {
@@ -38,7 +38,7 @@ pub fn watch_forks() {
     unsafe { libc::pthread_atfork(None, None, Some(take_over)) };
 }
 
-/// A `vfork` child shares our tables, and has descriptors of its own.
+/// False in a `vfork` child, which shares this library's memory but has its own descriptor table.
 pub fn owns_descriptors() -> bool {
     OWNER.load(Relaxed) == std::process::id()
 }
@@ -51,12 +51,12 @@ pub fn inode(descriptor: RawFd) -> Option<(libc::dev_t, libc::ino_t)> {
 }
 
 fn this_thread() -> usize {
-    // SAFETY: it has no preconditions.
+    // SAFETY: `pthread_self` has no preconditions.
     unsafe { libc::pthread_self() as usize }
 }
 
-/// Waits until no thread is [`ChangeGuard`]. False if that would be for ever: in a signal handler
-/// that has interrupted the change, or in a child that no `fork` handler has run in.
+/// Waits until no thread holds the [`ChangeGuard`]. Returns false if that would deadlock: in a
+/// signal handler that interrupted the holder, or in a child that ran no `fork` handler.
 fn await_change() -> bool {
     loop {
         match CHANGING_THREAD.load(SeqCst) {
@@ -68,21 +68,21 @@ fn await_change() -> bool {
     }
 }
 
-/// Excludes other changes to what is private. A new descriptor is not so until it is adopted, and
-/// the program must not close or replace it meanwhile.
+/// A lock on the set of internal descriptors. It is held from the creation of a descriptor until
+/// [`adopt`], so that the program cannot close or replace the descriptor in between.
 pub struct ChangeGuard {
     is_outermost: bool,
 }
 
 impl ChangeGuard {
     pub fn begin() -> Self {
-        let changing = Self::exclude();
+        let guard = Self::exclude();
         CHANGES.fetch_add(1, SeqCst);
-        changing
+        guard
     }
 
-    /// For a call of the program's, which changes nothing of ours. It is not counted, so a program
-    /// that never uses the device makes no system call that it did not ask for.
+    /// Takes the lock for one of the program's calls. [`CHANGES`] stays the same, so a program that
+    /// never uses the device makes no extra system call in [`may_close`].
     pub fn exclude() -> Self {
         let errno = Errno::last_raw();
         let is_outermost = loop {
@@ -106,17 +106,17 @@ impl Drop for ChangeGuard {
     }
 }
 
-/// A copy of a descriptor, with the lowest free number from `least` up.
+/// Duplicates a descriptor to the lowest free number that is at least `least`.
 fn copy(descriptor: RawFd, least: RawFd) -> Option<RawFd> {
     // SAFETY: the call takes no pointer.
     let copy = unsafe { syscall(SYS_fcntl, descriptor, F_DUPFD_CLOEXEC, least) };
     (copy >= 0).then_some(copy as RawFd)
 }
 
-/// Moves a descriptor up if there is room. It stays in the lower half of the permitted numbers,
-/// since the device takes one in the upper half as a sign that they are running out.
+/// Moves a descriptor to a high number, if one is free. The number stays below half of
+/// `RLIMIT_NOFILE`, since the emulator takes a higher one to mean that descriptors are running out.
 fn move_up(descriptor: RawFd) -> RawFd {
-    // SAFETY: it is given only the descriptor or the copy, whichever is not kept.
+    // SAFETY: the closure gets only the original or the duplicate, whichever is not kept.
     let close = |unwanted: RawFd| unsafe { syscall(SYS_close, unwanted) };
     let half = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft / 2);
     let mut least = (half.min(HIGHEST_PLACEMENT) * 3 / 4) as RawFd;
@@ -134,26 +134,26 @@ fn move_up(descriptor: RawFd) -> RawFd {
     descriptor
 }
 
-/// Makes a new descriptor private, and gives its number from now on.
+/// Makes a new descriptor internal, and returns its new number.
 pub fn adopt(_: &ChangeGuard, descriptor: RawFd) -> RawFd {
     let descriptor = move_up(descriptor);
     INTERNAL.insert(descriptor);
     descriptor
 }
 
-/// Runs a call of ours that closes a descriptor, private or not.
+/// Runs one of this library's calls that closes a descriptor, internal or not.
 pub fn release<R>(descriptor: RawFd, close: impl FnOnce() -> R) -> R {
-    let changing = INTERNAL.contains(descriptor).then(ChangeGuard::begin);
+    let guard = INTERNAL.contains(descriptor).then(ChangeGuard::begin);
     let result = close();
-    if changing.is_some() {
+    if guard.is_some() {
         INTERNAL.remove(descriptor);
     }
     result
 }
 
-/// Makes a descriptor the program's. As from the kernel, it gets the lowest free number.
+/// Makes a descriptor visible to the program. It gets the lowest free number, as from the kernel.
 pub fn publish(descriptor: OwnedFd) -> OwnedFd {
-    let (_changing, number) = (ChangeGuard::begin(), descriptor.as_raw_fd());
+    let (_guard, number) = (ChangeGuard::begin(), descriptor.as_raw_fd());
     if !INTERNAL.contains(number) {
         return descriptor;
     }
@@ -165,7 +165,7 @@ pub fn publish(descriptor: OwnedFd) -> OwnedFd {
     })
 }
 
-/// Makes a descriptor that we gave the program a copy of `file`, which takes its `O_NONBLOCK`.
+/// Makes a published descriptor a duplicate of `file`, and keeps its `O_NONBLOCK` flag.
 pub fn redirect(published: RawFd, file: BorrowedFd<'_>) -> Result<(), Errno> {
     let file = file.as_raw_fd();
     // SAFETY: no call takes a pointer, and the number stays open.
@@ -176,21 +176,21 @@ pub fn redirect(published: RawFd, file: BorrowedFd<'_>) -> Result<(), Errno> {
     }
 }
 
-/// Whether a number that the program has used is one of ours.
+/// Whether a descriptor that the program has passed to a call is internal.
 #[inline]
 pub fn is_internal(descriptor: RawFd) -> bool {
     INTERNAL.contains(descriptor) && is_still_internal(descriptor)
 }
 
-/// One that we have just closed may be the program's already.
+/// Checks again after any change in progress: a number just closed may be the program's already.
 #[cold]
 fn is_still_internal(descriptor: RawFd) -> bool {
     await_change();
     INTERNAL.contains(descriptor) && owns_descriptors()
 }
 
-/// Whether the program may close a number: it is not ours, and cannot become so before the call.
-/// No lock is held over that call, which may block or be cancelled.
+/// Whether the program may close a descriptor: it is not internal, and cannot become so before the
+/// `close`. No lock is held over that call, which may block or be cancelled.
 pub fn may_close(descriptor: RawFd) -> bool {
     loop {
         let changes = CHANGES.load(SeqCst);
@@ -200,26 +200,28 @@ pub fn may_close(descriptor: RawFd) -> bool {
         let is_settled = await_change();
         // SAFETY: the call takes no pointer.
         let is_open = unsafe { syscall(SYS_fcntl, descriptor, F_GETFD) } >= 0;
-        let is_the_programs = is_open && !is_internal(descriptor);
+        let is_visible = is_open && !is_internal(descriptor);
         if !is_settled || CHANGES.load(SeqCst) == changes {
-            return is_the_programs;
+            return is_visible;
         }
     }
 }
 
-/// Puts a file that refuses every read and write at an offset in the place of each peer's memory
-/// that we have open. The kernel checked our right to those only when they were opened.
+/// Replaces each open `/proc/PID/mem` of a peer with an eventfd, on which `pread` and `pwrite`
+/// fail. The kernel checks the right to those files only at `open`, so they would outlast a drop of
+/// root.
 pub fn disable_peer_memory() -> Result<(), Errno> {
     if !owns_descriptors() {
         return Ok(());
     }
-    let _changing = ChangeGuard::exclude();
+    let _guard = ChangeGuard::exclude();
     for ours in INTERNAL.within(0, u32::MAX) {
-        // SAFETY: a private descriptor is not closed during a change, and its number stays open.
+        // SAFETY: no internal descriptor is closed under the guard, and `dup3` keeps the number
+        // open.
         unsafe {
             let is_in_proc = fstatfs(BorrowedFd::borrow_raw(ours))
                 .is_ok_and(|found| found.filesystem_type() == PROC_SUPER_MAGIC);
-            // We write to no other file there.
+            // This library opens no other file of `/proc` for writing.
             if is_in_proc && libc::fcntl(ours, libc::F_GETFL) & libc::O_ACCMODE == libc::O_RDWR {
                 let inert = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?;
                 Errno::result(libc::dup3(inert.as_raw_fd(), ours, libc::O_CLOEXEC))?;
@@ -238,12 +240,12 @@ pub fn for_each_gap(
     if !owns_descriptors() {
         return act(first, last);
     }
-    let _changing = ChangeGuard::exclude();
+    let _guard = ChangeGuard::exclude();
     for_each_range_except(first, last, INTERNAL.within(first, last), act)
 }
 
-/// Calls `act` on each range of the numbers from `first` to `last` that lies between those in `kept`,
-/// which must ascend.
+/// Calls `act` on each range of the numbers from `first` to `last` that lies between those in
+/// `kept`, which must ascend.
 pub fn for_each_range_except(
     mut first: u32,
     last: u32,
@@ -262,7 +264,7 @@ pub fn for_each_range_except(
 /// Closes every descriptor from `first` to `last`, with `close_range` where that is allowed.
 ///
 /// # Safety
-/// They are the caller's to close.
+/// The caller must own the descriptors.
 pub unsafe fn close_between(first: u32, last: u32) -> Result<(), Errno> {
     // SAFETY: the caller's promise.
     unsafe {

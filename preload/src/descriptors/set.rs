@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 /// Linux's default for `fs.nr_open`.
 const CAPACITY: usize = 1 << 20;
 
-/// It cannot hold a number that is negative or [too high](Self::is_beyond).
+/// A bitmap of descriptors. It ignores numbers that are negative or [too high](Self::is_beyond).
 pub struct DescriptorSet {
     words: [AtomicU64; CAPACITY / 64],
-    /// One more than the highest number that it has ever held.
+    /// One more than the highest number ever inserted.
     end: AtomicUsize,
 }
 
@@ -46,7 +46,7 @@ impl DescriptorSet {
         }
     }
 
-    /// Its numbers from `first` to `last`, in order.
+    /// The members from `first` to `last`, in order.
     pub fn within(&self, first: u32, last: u32) -> impl Iterator<Item = RawFd> {
         let end = self.end.load(Relaxed).min(last as usize + 1);
         (first as usize..end).map(|number| number as RawFd).filter(|&it| self.contains(it))

@@ -1,4 +1,4 @@
-//! The numbers that verbs and the kernel's ABI share, to and from our types.
+//! Converts between Rust types and the codes that libibverbs and the kernel's ABI share.
 
 use bnxt_re::{
     Access, AsyncEvent, AttributeMask, Error, Mtu, Path, QpAttributes, QpNum, QpState, Result,
@@ -90,7 +90,7 @@ impl RawPath {
             hop_limit,
             traffic_class,
             flow_label,
-            // Linux takes any, and rdma-core 44's provider leaves a completion's unset.
+            // Linux accepts any value, and rdma-core 44's provider leaves a completion's SL unset.
             service_level: self.sl & 0xf,
         })
     }
@@ -125,7 +125,7 @@ impl RawAttributes {
         Ok(change)
     }
 
-    /// The attributes in `mask`. The others may hold anything.
+    /// Decodes the attributes in `mask`. The other fields may be uninitialised.
     fn decode(&self, mask: u32) -> Result<QpAttributes> {
         let mask = AttributeMask::decode(mask)?;
         let mtu = || {

@@ -1,4 +1,4 @@
-//! Why a call failed. The program gets only an `errno`, and the device's journal gets the rest.
+//! Why a call failed. The program gets only an `errno`; the reason goes to the device's journal.
 
 use bnxt_re::Error;
 use bnxt_re_backend::{Attempt, Backend, DriverDiagnostic};
@@ -9,7 +9,7 @@ pub type Result<T = ()> = std::result::Result<T, Failure>;
 
 pub enum Failure {
     Error(Error),
-    /// A mistake that only the C form of a call can have.
+    /// An error that only the C interface can have, such as a null pointer.
     Misuse(Errno, &'static str),
 }
 
@@ -60,12 +60,12 @@ impl Failure {
         }
     }
 
-    /// Has the device explain it, unless the layer that it came from has.
+    /// Records the failure in the device's journal, unless a lower layer already has.
     #[cold]
     pub fn explain(&self, call: Attempt, progress: CallInProgress, nic: &Nic) {
         match *self {
             _ if progress.is_explained() => {}
-            // These are answers: no event yet, a signal, or an empty slot of a table.
+            // These are normal results: no event yet, a signal, or an empty GID slot.
             Self::Misuse(Errno::EAGAIN | Errno::EINTR | Errno::ENODATA, _) => {}
             Self::Misuse(errno, reason) => {
                 nic.explain(DriverDiagnostic::Misused { call, errno: errno as i32, reason })

@@ -1,24 +1,24 @@
-//! What a device says of itself, the same through sysfs, uverbs and libibverbs.
+//! The device's attributes, which are the same through sysfs, uverbs and libibverbs.
 
 pub use bnxt_re_backend::{GID_SLOTS, device_name as name};
 
-/// The node GUID, in host order. rdma_cm picks a device by it.
+/// The node GUID, in host order. librdmacm matches a route to a device by its GUID.
 pub fn guid(device: usize) -> u64 {
     0x0200_00ff_fe00_0001 + device as u64
 }
 
-/// It is not a real firmware, and says so.
+/// A version that no real firmware has.
 pub const FIRMWARE: &str = "0.0.0";
 
-/// `device_cap_flags`: a current state in `modify_qp`, an event when the port comes up, a system
-/// image GUID, RNR NAKs, windows, invalidation (`MEM_MGT_EXTENSIONS`) and windows of type 2B.
+/// `device_cap_flags`: `CURR_QP_STATE_MOD`, `PORT_ACTIVE_EVENT`, `SYS_IMAGE_GUID`,
+/// `RC_RNR_NAK_GEN`, `MEM_WINDOW`, `MEM_MGT_EXTENSIONS` and `MEM_WINDOW_TYPE_2B`.
 pub const DEVICE_CAPS: u32 = 1 << 7 | 1 << 10 | 1 << 11 | 1 << 12 | 1 << 17 | 1 << 21 | 1 << 24;
 /// `page_size_cap`: 4 KiB to 1 GiB.
 pub const PAGE_SIZES: u64 = 0x7fff_f000;
-/// `atomic_cap`: atomic with the processor's own.
+/// `atomic_cap`: `IBV_ATOMIC_GLOB`, since atomics are also atomic with respect to the CPU's.
 pub const ATOMIC_GLOBAL: u32 = 2;
 
-/// `port_cap_flags`: a connection manager, and GIDs that are IP addresses.
+/// `port_cap_flags`: `IBV_PORT_CM_SUP` and `IBV_PORT_IP_BASED_GIDS`.
 pub const PORT_CAPS: u32 = 1 << 16 | 1 << 26;
 /// `active_speed`: EDR, which is 25 Gb/s on each lane.
 pub const SPEED_EDR: u8 = 32;

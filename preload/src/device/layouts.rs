@@ -17,7 +17,7 @@ macro_rules! layouts {
     )*};
 }
 
-/// Builds a struct from the named fields of another, and from whatever is given in the braces.
+/// Builds a struct from the fields in the braces, and from the listed fields of another struct.
 macro_rules! copy_fields {
     ($from:expr => $to:ident { $($given:tt)* } $($field:ident)+) => {
         $to { $($field: $from.$field as _,)+ $($given)* }

@@ -1,4 +1,4 @@
-//! What the launcher has asked for, and the opening of a NIC accordingly.
+//! The settings from the launcher's environment variables, and the opening of a NIC with them.
 
 use crate::broker::broker;
 use bnxt_re::{Device, Error, Fabric, GidEntry, Identity, Profile, Result};
@@ -15,11 +15,11 @@ pub struct Settings {
     pub profile: Profile,
     /// How many NICs there are.
     pub devices: usize,
-    /// Whether Broadcom's provider drives them.
+    /// Whether rdma-core's own bnxt_re provider drives the NICs (`--driver stock`).
     pub stock: bool,
-    /// Where each open NIC keeps its counters, in a folder named for its device.
+    /// Where each open NIC keeps its counters, in a directory named for its device.
     pub counters: Option<PathBuf>,
-    /// What is wrong with a variable. Its default stands in, and no device opens.
+    /// The first invalid variable. Its default is used for sysfs, and opening a device fails.
     error: Option<String>,
 }
 
@@ -58,7 +58,7 @@ pub fn settings() -> &'static Settings {
     SETTINGS.get_or_init(Settings::from_env)
 }
 
-/// The interface that has the devices' address. If that is a bad one, no device opens.
+/// The network interface with the devices' IP address. If the address is invalid, no device opens.
 fn interface() -> Option<&'static Interface> {
     static INTERFACE: OnceLock<Option<Interface>> = OnceLock::new();
     INTERFACE.get_or_init(|| Interface::from_env().ok().flatten()).as_ref()
@@ -69,22 +69,23 @@ pub fn gids() -> [GidEntry; 4] {
     GidEntry::table(interface().map(Interface::gid))
 }
 
-/// The name and index of the interface that they belong to.
+/// The name and index of the network interface that the GIDs belong to.
 pub fn netdev() -> (&'static str, u32) {
     interface().map_or(("lo", 1), |interface| (&interface.name, interface.index))
 }
 
 /// The fabric that this process is on.
 pub fn fabric() -> Result<Fabric> {
-    /// Tells a launcher not to remove its private fabric from under a daemon.
+    /// A shared `flock`, which stops the launcher from removing a private fabric that a daemon
+    /// uses.
     static LOCK: OnceLock<File> = OnceLock::new();
-    // A process that has dropped root could not check the folder again.
+    // A process that has dropped root can no longer validate the fabric's directory.
     let fabric = broker().map_or_else(Fabric::from_env, |broker| Ok(broker.fabric.clone()))?;
     if LOCK.get().is_none()
-        && let Ok(folder) = File::open(fabric.path())
-        && folder.try_lock_shared().is_ok()
+        && let Ok(dir) = File::open(fabric.path())
+        && dir.try_lock_shared().is_ok()
     {
-        let _ = LOCK.set(folder);
+        let _ = LOCK.set(dir);
     }
     Ok(fabric)
 }
@@ -108,13 +109,13 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
     crate::pinning::enable(diagnostics.check);
     let has_packets = config.host.is_some() || config.outputs.pcap.is_some();
     let is_hooked = diagnostics.is_any_on() || bnxt_re_os::valgrind::is_running();
-    NEEDS_MUCH_STACK.fetch_or(has_packets || is_hooked, Relaxed);
+    NEEDS_LARGE_STACK.fetch_or(has_packets || is_hooked, Relaxed);
     diagnostics.open(config)
 }
 
-static NEEDS_MUCH_STACK: AtomicBool = AtomicBool::new(false);
+static NEEDS_LARGE_STACK: AtomicBool = AtomicBool::new(false);
 
-/// Whether a NIC has been opened whose posts and polls do not fit on the smallest stack.
-pub fn needs_much_stack() -> bool {
-    NEEDS_MUCH_STACK.load(Relaxed)
+/// Whether any open NIC uses packets or diagnostics, whose posts and polls need a large stack.
+pub fn needs_large_stack() -> bool {
+    NEEDS_LARGE_STACK.load(Relaxed)
 }

@@ -4,9 +4,9 @@ use std::fs;
 use std::io::Write;
 use std::sync::Once;
 
-/// Our exports cover libibverbs up to the version node `IBVERBS_1.18`.
+/// This library exports libibverbs' symbols up to the version node `IBVERBS_1.18`.
 const NEWEST_NODE: u32 = 18;
-/// The first release whose provider puts the addend where the device reads it.
+/// The first release whose provider puts a fetch-and-add's addend in the right WQE field.
 const ADDEND_FIXED: u32 = 47;
 
 fn loaded_library() -> Option<String> {
@@ -41,7 +41,7 @@ fn unknown_functions(library: &str) -> Option<String> {
     })
 }
 
-/// Says, once, what is known to go wrong with this rdma-core and the chosen driver.
+/// Warns, once, of any known problem with this rdma-core and the chosen driver.
 pub fn warn_once(is_stock: bool) {
     static WARNED: Once = Once::new();
     WARNED.call_once(|| {

@@ -1,4 +1,4 @@
-//! The function that one of our exports hides: libc's, libibverbs', or another preloaded library's.
+//! The function that an export interposes on: libc's, libibverbs' or another preloaded library's.
 
 use nix::libc::{RTLD_NEXT, dlerror, dlsym, dlvsym};
 use std::ffi::{CStr, c_void};
@@ -11,7 +11,7 @@ pub type Search = fn(&CStr) -> Option<*mut c_void>;
 /// A function's name, and its address once that has been found.
 pub struct RealFunction {
     name: &'static CStr,
-    /// A race only finds the same address twice, and there is no lock for a `fork` to strand.
+    /// Racing threads store the same address. A lock could be left held by a `fork`.
     address: AtomicPtr<c_void>,
 }
 
@@ -21,7 +21,7 @@ impl RealFunction {
         Self { name, address: AtomicPtr::new(std::ptr::null_mut()) }
     }
 
-    /// Its address. `search` runs only until it has succeeded once.
+    /// The function's address. `search` runs only until it has succeeded once.
     #[inline]
     pub fn address(&self, search: Search) -> Option<*mut c_void> {
         Some(self.address.load(Acquire)).filter(|it| !it.is_null()).or_else(|| self.look_up(search))
@@ -42,7 +42,7 @@ impl RealFunction {
         self.address(search).map(|address| unsafe { std::mem::transmute_copy(&address) })
     }
 
-    /// As [`Self::get`], for a function that every libc has. Without it the process aborts.
+    /// As [`Self::get`], for a function that every libc has. Aborts if the function is missing.
     ///
     /// # Safety
     /// `F` must be the function's type.
@@ -55,11 +55,11 @@ impl RealFunction {
     }
 }
 
-/// Searches the objects after ours, for the version that a program would have been linked to.
+/// Searches with `RTLD_NEXT`, for the symbol version that a program would have been linked to.
 pub fn rtld_next(name: &CStr) -> Option<*mut c_void> {
-    /// Since glibc 2.33, `__xstat` and its kin are found only by version.
+    /// Since glibc 2.33, the `__xstat` family can be found only with `dlvsym`.
     const OLD_VERSIONS: [&CStr; 3] = [c"GLIBC_2.2.5", c"GLIBC_2.4", c"GLIBC_2.17"];
-    // SAFETY: both are C strings. `dlerror` hides a failed lookup of ours from the program.
+    // SAFETY: both are C strings. `dlerror` clears a failure, so the program does not see it.
     let find = |version: Option<&CStr>| unsafe {
         let found = match version {
             Some(version) => dlvsym(RTLD_NEXT, name.as_ptr(), version.as_ptr()),

@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// Where the loader has put one object.
+/// The load address and program headers of one object.
 pub struct Segments {
     base: usize,
     segments: &'static [libc::Elf64_Phdr],
@@ -21,9 +21,9 @@ impl Segments {
             _: usize,
             search: *mut c_void,
         ) -> c_int {
-            // SAFETY: the loader passes an object's headers, and the search from below.
+            // SAFETY: the loader passes an object's headers, and the `Search` made below.
             let (info, (address, found)) = unsafe { (&*info, &mut *search.cast::<Search>()) };
-            // SAFETY: the headers stay as long as their object.
+            // SAFETY: the headers stay mapped as long as their object is loaded.
             let segments =
                 unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
             let segments = Segments { base: info.dlpi_addr as usize, segments };
@@ -51,18 +51,18 @@ impl Segments {
             .map(move |it| base + it.p_vaddr as usize..base + (it.p_vaddr + it.p_memsz) as usize)
     }
 
-    /// Changes words of the object's data, which the loader may have made read-only by now.
+    /// Writes GOT slots, given as (address, value). RELRO pages are made writable meanwhile.
     ///
     /// # Safety
-    /// Each slot must be a reference, and its value a function of that type.
+    /// Each slot must be a relocation's target, and its value a function of the right type.
     pub unsafe fn store(&self, slots: impl Iterator<Item = (usize, usize)>) {
         let is_data = |slot: &usize| {
             slot.is_multiple_of(align_of::<usize>())
                 && self.ranges(libc::PT_LOAD, libc::PF_W).any(|range| range.contains(slot))
         };
         let mut slots = slots.filter(|(slot, _)| is_data(slot)).peekable();
-        // SAFETY: the caller's promise. The pages get back the rights that they had: the loader
-        // protects only those that end within the segment.
+        // SAFETY: the caller's promise. The range is rounded down at both ends as the loader rounds
+        // it, so each page gets its old protection back.
         unsafe {
             let size = libc::getauxval(libc::AT_PAGESZ) as usize;
             let read_only = self.ranges(libc::PT_GNU_RELRO, 0).next().unwrap_or_default();

@@ -1,6 +1,6 @@
 //! Reads the symbols that a loaded object defines and uses, from its own tables.
 //!
-//! We export both `dlsym` and `dlvsym`, so neither can be asked for the real other.
+//! This library interposes on both `dlsym` and `dlvsym`, so it cannot use either to find the other.
 
 use nix::libc::{Elf64_Rela, Elf64_Sym};
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -16,28 +16,28 @@ const DT_JMPREL: u64 = 23;
 const DT_GNU_HASH: u64 = 0x6fff_fef5;
 const DT_VERSYM: u64 = 0x6fff_fff0;
 const DT_RELACOUNT: u64 = 0x6fff_fff9;
-/// In a symbol's version: it is kept only for old programs.
+/// Marks a symbol version that is not the default, and exists only for old binaries.
 const VERSYM_HIDDEN: u16 = 0x8000;
 const STT_FUNC: u8 = 2;
 #[cfg(target_arch = "x86_64")]
 const STT_GNU_IFUNC: u8 = 10;
 
-/// The relocations that store a symbol's address: in data, in the GOT, and for a call.
+/// The relocation types that store a symbol's address: absolute, `GLOB_DAT` and `JUMP_SLOT`.
 const ADDRESS_KINDS: [u32; 3] =
     if cfg!(target_arch = "aarch64") { [257, 1025, 1026] } else { [1, 6, 7] };
 const CALL_KIND: u32 = ADDRESS_KINDS[2];
 
-/// A word in which an object keeps the address of a symbol.
+/// A relocation that stores the address of a symbol, usually in the GOT.
 pub struct Reference {
     pub name: &'static CStr,
     pub slot: usize,
-    /// Whether only calls go through it, so that the loader may fill it in at the first.
+    /// Whether it is a PLT slot, which the loader may bind lazily.
     pub is_call: bool,
     /// Whether the object defines the symbol itself.
     pub is_own: bool,
 }
 
-/// The public start of the loader's `link_map`.
+/// The public prefix of the loader's `link_map`.
 #[repr(C)]
 pub struct Object {
     base: usize,
@@ -47,34 +47,35 @@ pub struct Object {
 }
 
 #[repr(C)]
-struct Loaded {
+struct RDebug {
     version: c_int,
     first: Option<&'static Object>,
 }
 
 unsafe extern "C" {
-    static _r_debug: Loaded;
+    static _r_debug: RDebug;
     static _DYNAMIC: [u64; 2];
 }
 
-/// Stop early: those that were loaded at the start come first, and only they never go away.
+/// The loaded objects. Callers should stop early: only those loaded at start-up, which come first,
+/// are never unloaded.
 fn objects() -> impl Iterator<Item = &'static Object> {
-    // SAFETY: the loader has filled this in before any code of ours runs.
+    // SAFETY: the loader fills in `_r_debug` before any of this library's code runs.
     std::iter::successors(unsafe { _r_debug.first }, |object| object.next)
 }
 
-/// One of our own exports.
+/// Finds one of this library's exports.
 pub fn ours(name: &CStr) -> Option<*mut c_void> {
     objects().find(|object| object.is_ours())?.find(name)
 }
 
-/// One of glibc's functions.
+/// Finds one of glibc's functions.
 pub fn in_glibc(name: &CStr) -> Option<*mut c_void> {
     objects().find_map(|object| object.is_libc().then(|| object.find(name))?)
 }
 
-/// The function that one of ours hides, if libc has one of that name. It allocates nothing. Unlike
-/// `dlsym`, it finds those of `libc_malloc_debug.so`, which have no default version.
+/// As `dlsym(RTLD_NEXT)`, but allocates nothing. It also finds the functions of
+/// `libc_malloc_debug.so`, which have no default version.
 #[cfg(target_arch = "x86_64")]
 pub fn next(name: &CStr) -> Option<*mut c_void> {
     type Resolver = extern "C" fn() -> *mut c_void;
@@ -82,7 +83,7 @@ pub fn next(name: &CStr) -> Option<*mut c_void> {
     let (object, symbol) = later.find_map(|object| Some((object, object.definition(name)?)))?;
     let address = object.address(symbol);
     Some(match symbol.st_info & 0xf {
-        // SAFETY: such a symbol is a function that gives the real one.
+        // SAFETY: an IFUNC symbol is a resolver, which returns the implementation.
         STT_GNU_IFUNC => unsafe { std::mem::transmute::<*mut c_void, Resolver>(address)() },
         _ => address,
     })
@@ -99,7 +100,7 @@ impl Object {
         objects().find(|object| object.dynamic.addr() == address)
     }
 
-    /// The object that has this code or data. It must stay loaded.
+    /// The object that contains this address. It must stay loaded.
     pub fn holding(address: *const c_void) -> Option<&'static Self> {
         const RTLD_DL_LINKMAP: c_int = 2;
         let (mut info, mut object) = (std::mem::MaybeUninit::uninit(), std::ptr::null_mut());
@@ -110,7 +111,7 @@ impl Object {
         }
     }
 
-    /// Whether it names this symbol or version.
+    /// Whether the object's string table has this symbol or version name.
     pub fn mentions(&self, name: &CStr) -> bool {
         self.table::<u8>(DT_STRTAB).zip(self.value(DT_STRSZ)).is_some_and(|(strings, size)| {
             // SAFETY: the loader reads this same table.
@@ -157,10 +158,10 @@ impl Object {
         unsafe { std::slice::from_raw_parts(first, bytes / size_of::<Elf64_Rela>()) }
     }
 
-    /// Its references to symbols, which the loader binds.
+    /// The object's references to symbols, which the loader binds.
     pub fn references(&self) -> impl Iterator<Item = Reference> {
         let tables = self.table::<c_char>(DT_STRTAB).zip(self.table::<Elf64_Sym>(DT_SYMTAB));
-        // Most relocations name no symbol, and those come first.
+        // Most relocations are relative and name no symbol. Those come first.
         let nameless = self.value(DT_RELACOUNT).unwrap_or(0);
         let data = self.relocations(DT_RELA, DT_RELASZ).iter().skip(nameless);
         data.chain(self.relocations(DT_JMPREL, DT_PLTRELSZ)).filter_map(move |relocation| {
@@ -180,9 +181,9 @@ impl Object {
         (self.base + symbol.st_value as usize) as *mut c_void
     }
 
-    /// Its symbol of this name, of any version.
+    /// The object's definition of this name, of any version.
     fn definition(&self, name: &CStr) -> Option<&'static Elf64_Sym> {
-        // Old linkers make only the older kind of hash table, whose second word counts the symbols.
+        // Old linkers emit only the SysV hash table, whose second word counts the symbols.
         let in_old_table = || {
             let (strings, symbols) = (self.table::<c_char>(DT_STRTAB)?, self.table(DT_SYMTAB)?);
             // SAFETY: the loader searches these same tables.
@@ -200,7 +201,7 @@ impl Object {
         }
     }
 
-    /// The current version of a function, unless the loader must choose among several forms of it.
+    /// The default version of a function. IFUNCs are not found.
     fn find(&self, name: &CStr) -> Option<*mut c_void> {
         let is_wanted = |symbol: &Elf64_Sym, version| {
             symbol.st_info & 0xf == STT_FUNC && version & VERSYM_HIDDEN == 0
@@ -208,7 +209,7 @@ impl Object {
         self.search(name, is_wanted).map(|symbol| self.address(symbol))
     }
 
-    /// The first symbol of this name in the GNU hash table that is wanted, given its version.
+    /// Searches the GNU hash table for a definition that `is_wanted` accepts, given its version.
     fn search(
         &self,
         name: &CStr,
@@ -219,8 +220,8 @@ impl Object {
         let (table, versions) = (self.table::<u32>(DT_GNU_HASH)?, self.table::<u16>(DT_VERSYM));
         let step = |hash: u32, &byte| hash.wrapping_mul(33).wrapping_add(u32::from(byte));
         let hash = name.to_bytes().iter().fold(5381, step) as usize;
-        // SAFETY: the loader searches these same tables. A header of four words is followed by
-        // a filter, the buckets, and a word for each symbol, which is odd at the end of a bucket.
+        // SAFETY: the loader searches these same tables. A header of four words is followed by a
+        // Bloom filter, the buckets, and a hash for each symbol, whose low bit ends a chain.
         unsafe {
             let word = |at: usize| *table.add(at) as usize;
             let (bucket_count, first_symbol, buckets) = (word(0), word(1), 4 + 2 * word(2));

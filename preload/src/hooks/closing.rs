@@ -1,4 +1,4 @@
-//! Hooks on the functions that close, replace or list descriptors, which spare our private ones.
+//! Hooks on the functions that close, replace or list descriptors. They skip internal descriptors.
 
 use super::descriptors::copied;
 use crate::descriptors::internal::{self, ChangeGuard, is_internal};
@@ -8,19 +8,20 @@ use nix::errno::Errno;
 use nix::libc::{self, DIR, c_int, c_uint, dirent64};
 use std::ffi::CStr;
 
-/// Runs a call that makes `copy` a copy of `original`.
+/// Runs a `dup2` or `dup3` of `original` onto `copy`.
 pub fn replace(original: c_int, copy: c_int, real: impl FnOnce() -> c_int) -> c_int {
-    // Replacing an open descriptor may block, and needs no lock: that number cannot become ours.
+    // Replacing an open descriptor may block. It needs no lock, since an open number cannot become
+    // internal.
     let may_become_ours =
         !keeping_errno(|| internal::may_close(copy)) && internal::owns_descriptors();
-    let changing = may_become_ours.then(ChangeGuard::exclude);
+    let guard = may_become_ours.then(ChangeGuard::exclude);
     let result = match () {
         () if is_internal(original) => fail(Errno::EBADF),
-        // Linux too gives this for a number that is taken and not open.
+        // Linux also returns EBUSY for a number that is reserved but not open.
         () if is_internal(copy) => fail(Errno::EBUSY),
         () => real(),
     };
-    drop(changing);
+    drop(guard);
     copied(original, result)
 }
 
@@ -36,7 +37,7 @@ pub fn close_one(descriptor: c_int, real: impl FnOnce() -> c_int) -> c_int {
     real()
 }
 
-/// Runs a `close_range` on each stretch of the program's descriptors.
+/// Runs a `close_range` on each range between internal descriptors.
 pub fn close_many(first: u32, last: u32, flags: c_uint, real: impl Fn(u32, u32) -> c_int) -> c_int {
     if first > last || flags & libc::CLOSE_RANGE_CLOEXEC != 0 {
         return real(first, last);
@@ -47,7 +48,7 @@ pub fn close_many(first: u32, last: u32, flags: c_uint, real: impl Fn(u32, u32) 
     status(closed)
 }
 
-/// Whether an entry is a private descriptor's, in a listing of this process's descriptors.
+/// Whether a directory entry is an internal descriptor's link in `/proc/self/fd`.
 ///
 /// # Safety
 /// The entry has just been read from the stream.
@@ -58,15 +59,15 @@ pub unsafe fn lists_internal(stream: *mut DIR, entry: *const dirent64) -> bool {
         let name = || CStr::from_ptr((&raw const (*entry).d_name).cast()).to_str().ok();
         (*entry).d_type == libc::DT_LNK
             && name().and_then(|name| name.parse().ok()).is_some_and(is_internal)
-            && keeping_errno(|| is_own_descriptor_folder(libc::dirfd(stream)))
+            && keeping_errno(|| is_own_fd_directory(libc::dirfd(stream)))
     }
 }
 
-/// It does not allocate, since a `fork` child of a threaded program may be asking.
-fn is_own_descriptor_folder(folder: c_int) -> bool {
+/// Does not allocate, since the caller may be the `fork` child of a threaded program.
+fn is_own_fd_directory(dir: c_int) -> bool {
     let identity = |status: libc::stat| (status.st_dev, status.st_ino);
     let own = [c"/proc/self/fd", c"/proc/thread-self/fd"].map(nix::sys::stat::stat);
-    own.into_iter().flatten().any(|own| Some(identity(own)) == internal::inode(folder))
+    own.into_iter().flatten().any(|own| Some(identity(own)) == internal::inode(dir))
 }
 
 hooks! { real;
@@ -76,7 +77,7 @@ hooks! { real;
     [close_range](first: c_uint, last: c_uint, flags: c_uint) -> c_int {
         close_many(first, last, flags, |first, last| real(first, last, flags))
     }
-    // libc's has no upper bound, so it is of no use.
+    // libc's `closefrom` has no upper bound, so it cannot skip internal descriptors.
     [closefrom](first: c_int) -> () {
         let _ = real;
         let close = |first, last| status(internal::close_between(first, last));

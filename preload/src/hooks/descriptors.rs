@@ -8,10 +8,10 @@ use nix::libc::{self, c_int, dev_t, stat};
 use std::os::fd::BorrowedFd;
 use std::slice;
 
-/// More than any command or event. A program may name more bytes than its buffer has.
-const MOST_BYTES: usize = 4096;
+/// Larger than any command or event. A program may pass a count larger than its buffer.
+const MAX_BYTES: usize = 4096;
 
-/// Gives a `read` or `write` to the descriptor's node, if it has one.
+/// Passes a `read` or `write` to the descriptor's node. `None` if libc should handle the call.
 #[inline]
 fn transfer(
     descriptor: c_int,
@@ -30,13 +30,13 @@ fn transfer(
     Some(ssize(result))
 }
 
-/// To the program, a private descriptor is not open.
+/// To the program, an internal descriptor is not open.
 #[inline]
 fn unless_internal(descriptor: c_int, call: impl FnOnce() -> c_int) -> c_int {
     if is_internal(descriptor) { fail(Errno::EBADF) } else { call() }
 }
 
-/// Takes the result of a call that copies `original`.
+/// Takes the result of a `dup` of `original`, and gives the duplicate the same node.
 #[inline]
 pub fn copied(original: c_int, copy: c_int) -> c_int {
     if copy >= 0 && (may_have_node(original) || may_have_node(copy)) {
@@ -50,7 +50,7 @@ pub fn device_number(descriptor: c_int) -> Option<dev_t> {
     may_have_node(descriptor).then(|| keeping_errno(|| nodes::device_number(descriptor)))?
 }
 
-/// Takes the result of a `stat`, and makes it a character device's if there is a number.
+/// Takes the result of a `stat`, and reports a character device if there is a device number.
 ///
 /// # Safety
 /// `status` has been filled in if `result` is 0.
@@ -68,7 +68,7 @@ pub const DEVICE_MODE: libc::mode_t = libc::S_IFCHR | 0o666;
 hooks! { real;
     [read](fd: c_int, buffer: *mut u8, count: usize) -> isize {
         let read = |node: &dyn Node, fd: BorrowedFd<'_>| {
-            let mut record = vec![0; count.min(MOST_BYTES)];
+            let mut record = vec![0; count.min(MAX_BYTES)];
             node.read(fd, &mut record).inspect(|&length| buffer.copy_from(record.as_ptr(), length))
         };
         transfer(fd, buffer, read).unwrap_or_else(|| real(fd, buffer, count))
@@ -81,10 +81,10 @@ hooks! { real;
     }
     [write](fd: c_int, buffer: *const u8, count: usize) -> isize {
         let write = |node: &dyn Node, fd: BorrowedFd<'_>| {
-            if count > MOST_BYTES {
+            if count > MAX_BYTES {
                 return Err(Errno::EINVAL);
             }
-            // It is copied, since its reply may be put in the same place.
+            // The command is copied, since its reply may be written to the same buffer.
             let command = slice::from_raw_parts(buffer, count).to_vec();
             node.write(fd, &command)
         };

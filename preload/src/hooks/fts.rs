@@ -1,7 +1,8 @@
-//! Hooks on `fts`. libc's reads folders by calls that pass us by, so a walk that concerns the tree
-//! is made here instead. It never changes the working folder, as with `FTS_NOCHDIR`.
+//! Hooks on `fts`. libc's `fts` reads directories by internal calls that bypass the hooks, so this
+//! file reimplements a walk that involves the emulated tree. The walk never changes the working
+//! directory, as with `FTS_NOCHDIR`.
 
-use super::folders::{self, Order, involves_tree, open_stream};
+use super::directories::{Order, closedir, entries, involves_tree, open_stream};
 use super::paths::{self, Path};
 use crate::runtime::errno::{fail, keeping_errno};
 use nix::errno::Errno;
@@ -48,12 +49,12 @@ pub(super) mod instruction {
 /// The one option of `fts_children`.
 const NAMEONLY: c_int = 0x100;
 
-/// `FTSENT`. The name goes on past its end.
+/// `FTSENT`. The name is a flexible array member.
 #[repr(C)]
-pub(super) struct Entry {
-    cycle: *mut Entry,
-    parent: *mut Entry,
-    link: *mut Entry,
+pub(super) struct FtsEntry {
+    cycle: *mut FtsEntry,
+    parent: *mut FtsEntry,
+    link: *mut FtsEntry,
     number: c_long,
     pointer: *mut c_void,
     access_path: *const c_char,
@@ -75,17 +76,17 @@ pub(super) struct Entry {
 
 /// Owns an entry, which the program may write to. Its name, status and path are in the same block.
 #[repr(transparent)]
-struct OwnedEntry(*mut Entry);
+struct OwnedEntry(*mut FtsEntry);
 
 impl OwnedEntry {
-    fn new(parent: *mut Entry, level: i16, path: &[u8], name: &[u8]) -> Result<Self, Errno> {
+    fn new(parent: *mut FtsEntry, level: i16, path: &[u8], name: &[u8]) -> Result<Self, Errno> {
         let path_length = u16::try_from(path.len()).map_err(|_| Errno::ENAMETOOLONG)?;
-        let status_at = (offset_of!(Entry, name) + name.len() + 1).next_multiple_of(16);
+        let status_at = (offset_of!(FtsEntry, name) + name.len() + 1).next_multiple_of(16);
         let path_at = status_at + size_of::<libc::stat>();
         // SAFETY: the block has room for each part, and its zeros end the strings.
         unsafe {
             let block = libc::calloc(1, path_at + path.len() + 1).cast::<u8>();
-            let entry = block.cast::<Entry>().as_mut().ok_or(Errno::ENOMEM)?;
+            let entry = block.cast::<FtsEntry>().as_mut().ok_or(Errno::ENOMEM)?;
             (entry.parent, entry.level, entry.instruction) = (parent, level, instruction::NONE);
             (entry.path, entry.path_length) = (block.add(path_at).cast(), path_length);
             (entry.access_path, entry.status) = (entry.path, block.add(status_at).cast());
@@ -97,11 +98,11 @@ impl OwnedEntry {
     }
 
     /// # Safety
-    /// The name is no longer than the one that the node was made with.
+    /// The name is no longer than the one that the entry was allocated with.
     unsafe fn name(&self, name: &[u8]) {
         // SAFETY: the caller's promise.
         unsafe {
-            let to = self.0.cast::<u8>().add(offset_of!(Entry, name));
+            let to = self.0.cast::<u8>().add(offset_of!(FtsEntry, name));
             to.copy_from(name.as_ptr(), name.len());
             (*to.add(name.len()), (*self.0).name_length) = (0, name.len() as u16);
         }
@@ -110,21 +111,21 @@ impl OwnedEntry {
 
 impl Drop for OwnedEntry {
     fn drop(&mut self) {
-        // SAFETY: it came from `calloc`.
+        // SAFETY: the entry came from `calloc`.
         unsafe { libc::free(self.0.cast()) };
     }
 }
 
-/// What a program's `FTS *` points to, if the walk is ours.
+/// What a program's `FTS *` points to, if this library does the walk.
 #[repr(C)]
 pub(super) struct Walk {
-    current: *mut Entry,
-    child: *mut Entry,
-    /// Where libc has its sort array, the address of [`OURS`].
+    current: *mut FtsEntry,
+    child: *mut FtsEntry,
+    /// The address of [`MARKER`], which identifies the struct. libc's has `fts_array` here.
     mark: *const u8,
     /// The rest of libc's struct.
     unused: [usize; 6],
-    /// The folder that relative paths start in.
+    /// The directory that relative paths start in.
     start: c_int,
     options: c_int,
     order: Order,
@@ -135,14 +136,14 @@ pub(super) struct Walk {
     children: Option<VecDeque<OwnedEntry>>,
 }
 
-static OURS: u8 = 0;
+static MARKER: u8 = 0;
 
 impl Walk {
     pub fn new(start: c_int, roots: &[&CStr], options: c_int, order: Order) -> Result<Self, Errno> {
         let mut walk = Self {
             current: null_mut(),
             child: null_mut(),
-            mark: &OURS,
+            mark: &MARKER,
             unused: [0; _],
             start,
             options,
@@ -164,11 +165,11 @@ impl Walk {
     /// `walk` is null, or came from `fts_open` and is not in other use.
     unsafe fn of<'a>(walk: *mut Self) -> Option<&'a mut Self> {
         // SAFETY: the caller's promise. The mark is within libc's struct too.
-        unsafe { (!walk.is_null() && (*walk).mark == &raw const OURS).then(|| &mut *walk) }
+        unsafe { (!walk.is_null() && (*walk).mark == &raw const MARKER).then(|| &mut *walk) }
     }
 
-    /// Fills in an entry's status, and says what it is.
-    fn examine(&self, entry: *mut Entry, follows: bool) {
+    /// Fills in an entry's `fts_statp` and `fts_info`.
+    fn examine(&self, entry: *mut FtsEntry, follows: bool) {
         let follows = follows || self.options & option::LOGICAL != 0;
         // SAFETY: the entry and those above it are live nodes of this walk.
         unsafe {
@@ -186,7 +187,7 @@ impl Walk {
             let mut above =
                 std::iter::successors((*entry).parent.as_ref(), |it| it.parent.as_ref());
             let cycle = above.find(|it| it.level >= 0 && (it.device, it.inode) == identity);
-            let name = CStr::from_ptr(entry.cast::<c_char>().add(offset_of!(Entry, name)));
+            let name = CStr::from_ptr(entry.cast::<c_char>().add(offset_of!(FtsEntry, name)));
             let is_below = (*entry).level > 0;
             (*entry).info = match (*status).st_mode & libc::S_IFMT {
                 libc::S_IFDIR if is_below && (name == c"." || name == c"..") => info::DOT,
@@ -201,10 +202,11 @@ impl Walk {
         }
     }
 
-    /// Examines, sorts and links the entries of one folder.
+    /// Examines, sorts and links the entries of one directory.
     fn examined(&self, mut nodes: Vec<OwnedEntry>, follows: bool) -> VecDeque<OwnedEntry> {
         nodes.iter().for_each(|node| self.examine(node.0, follows));
-        // SAFETY: a node is a pointer to a live entry, which is what the program's function compares.
+        // SAFETY: an `OwnedEntry` is a pointer to a live entry, as the program's comparator
+        // expects.
         unsafe {
             if self.order.is_some() {
                 let size = size_of::<OwnedEntry>();
@@ -216,32 +218,32 @@ impl Walk {
     }
 
     /// # Safety
-    /// `folder` is a live entry of this walk.
-    unsafe fn read_folder(&self, folder: *mut Entry) -> Result<VecDeque<OwnedEntry>, Errno> {
+    /// `dir` is a live entry of this walk.
+    unsafe fn read_directory(&self, dir: *mut FtsEntry) -> Result<VecDeque<OwnedEntry>, Errno> {
         // SAFETY: the caller's promise, and the stream is open until its names have been copied.
         unsafe {
-            let stream = open_stream(self.start, (*folder).path)?;
-            let mut names: Vec<CString> = folders::entries(stream).map(|it| it.1.into()).collect();
-            folders::closedir(stream);
+            let stream = open_stream(self.start, (*dir).path)?;
+            let mut names = Vec::from_iter(entries(stream).map(|(_, name)| CString::from(name)));
+            closedir(stream);
             if self.options & option::SEEDOT == 0 {
                 names.retain(|name| !matches!(name.as_bytes(), b"." | b".."));
             }
-            let path = CStr::from_ptr((*folder).path).to_bytes();
+            let path = CStr::from_ptr((*dir).path).to_bytes();
             let path = path.strip_suffix(b"/").unwrap_or(path);
             let child = |name: &CString| {
                 let name = name.as_bytes();
-                OwnedEntry::new(folder, (*folder).level + 1, &[path, b"/", name].concat(), name)
+                OwnedEntry::new(dir, (*dir).level + 1, &[path, b"/", name].concat(), name)
             };
             Ok(self.examined(names.iter().map(child).collect::<Result<_, _>>()?, false))
         }
     }
 
-    /// The first child of the current folder, or the first root if nothing has been visited.
-    pub fn first_child(&mut self) -> Result<*mut Entry, Errno> {
+    /// The first child of the current directory, or the first root if nothing has been visited.
+    pub fn first_child(&mut self) -> Result<*mut FtsEntry, Errno> {
         // SAFETY: the current entry is null or live.
         unsafe {
             if !self.current.is_null() && (*self.current).info == info::D {
-                self.children = Some(self.read_folder(self.current)?);
+                self.children = Some(self.read_directory(self.current)?);
             }
         }
         self.child = self.children.iter().flatten().next().map_or(null_mut(), |first| first.0);
@@ -249,7 +251,7 @@ impl Walk {
     }
 
     /// The next entry, or null at the end. It is live until the call after this.
-    pub fn next(&mut self) -> *mut Entry {
+    pub fn next(&mut self) -> *mut FtsEntry {
         let (entry, children) = (self.current, self.children.take());
         // SAFETY: the current entry is null or live, and so are those in the levels.
         unsafe {
@@ -261,10 +263,10 @@ impl Walk {
             match ((*entry).info, asked) {
                 (_, instruction::AGAIN) => self.examine(entry, false),
                 (info::SL | info::SLNONE, instruction::FOLLOW) => self.examine(entry, true),
-                (info::D, _) if asked == instruction::SKIP || self.is_off_limits(entry) => {
+                (info::D, _) if asked == instruction::SKIP || self.crosses_mount(entry) => {
                     (*entry).info = info::DP;
                 }
-                (info::D, _) => match children.map_or_else(|| self.read_folder(entry), Ok) {
+                (info::D, _) => match children.map_or_else(|| self.read_directory(entry), Ok) {
                     Ok(children) => {
                         self.levels.push(children);
                         return self.visit_front();
@@ -281,16 +283,18 @@ impl Walk {
     }
 
     /// # Safety
-    /// `folder` is a live entry of this walk.
-    unsafe fn is_off_limits(&self, folder: *mut Entry) -> bool {
+    /// `dir` is a live entry of this walk.
+    unsafe fn crosses_mount(&self, dir: *mut FtsEntry) -> bool {
         // SAFETY: the caller's promise, and its root is live too.
         self.options & option::XDEV != 0
-            && unsafe { (*folder).device != (*self.levels[0][0].0).device }
+            && unsafe { (*dir).device != (*self.levels[0][0].0).device }
     }
 
-    /// Goes to the first entry of the deepest level, or up to its folder if none is left.
-    fn visit_front(&mut self) -> *mut Entry {
-        // SAFETY: each node's entry is live, and a root's last component is no longer than its path.
+    /// Moves to the first entry of the deepest level, or up to the parent directory if none is
+    /// left.
+    fn visit_front(&mut self) -> *mut FtsEntry {
+        // SAFETY: each node's entry is live, and a root's last component is no longer than its
+        // path.
         unsafe {
             let is_skipped = |node: &mut OwnedEntry| (*node.0).instruction == instruction::SKIP;
             while self.levels.last_mut().and_then(|level| level.pop_front_if(is_skipped)).is_some()
@@ -298,9 +302,9 @@ impl Walk {
             }
             let Some(node) = self.levels.last().and_then(VecDeque::front) else {
                 self.levels.pop();
-                let folder = self.levels.last().and_then(VecDeque::front);
-                self.current = folder.map_or(null_mut(), |folder| folder.0);
-                self.current.as_mut().into_iter().for_each(|folder| folder.info = info::DP);
+                let dir = self.levels.last().and_then(VecDeque::front);
+                self.current = dir.map_or(null_mut(), |dir| dir.0);
+                self.current.as_mut().into_iter().for_each(|dir| dir.info = info::DP);
                 return self.current;
             };
             if (*node.0).level == 0 {
@@ -315,7 +319,7 @@ impl Walk {
         self.current
     }
 
-    /// Leaves out the entries after the current one in its folder.
+    /// Leaves out the entries after the current one in its directory.
     pub fn skip_siblings(&mut self) {
         self.levels.last_mut().into_iter().for_each(|level| level.truncate(1));
     }
@@ -331,13 +335,13 @@ hooks! { real;
         let walk = keeping_errno(|| Walk::new(AT_FDCWD, &roots, options, order));
         walk.map(Box::new).map_or_else(fail, Box::into_raw)
     }
-    [fts_read fts64_read](walk: *mut Walk) -> *mut Entry {
+    [fts_read fts64_read](walk: *mut Walk) -> *mut FtsEntry {
         let Some(walk) = Walk::of(walk) else { return real(walk) };
-        // At the end, a caller tells that from a failure by this.
+        // A caller tells the end of the walk from a failure by `errno`.
         Errno::clear();
         keeping_errno(|| walk.next())
     }
-    [fts_children fts64_children](walk: *mut Walk, options: c_int) -> *mut Entry {
+    [fts_children fts64_children](walk: *mut Walk, options: c_int) -> *mut FtsEntry {
         let Some(walk) = Walk::of(walk) else { return real(walk, options) };
         Errno::clear();
         match options {

@@ -1,6 +1,6 @@
-//! Hooks on `nftw` and `ftw`. A walk that concerns the tree is made with our [`fts`](super::fts).
+//! Hooks on `nftw` and `ftw`. A walk that involves the emulated tree uses [`fts`](super::fts).
 
-use super::folders::involves_tree;
+use super::directories::involves_tree;
 use super::fts::{Walk, info, instruction, option};
 use super::paths::{self, Path};
 use crate::runtime::errno::fail;
@@ -16,7 +16,7 @@ const FTW_MOUNT: c_int = 2;
 const FTW_CHDIR: c_int = 4;
 const FTW_DEPTH: c_int = 8;
 const FTW_ACTIONRETVAL: c_int = 16;
-// What an entry is.
+// The type flags that the callback gets.
 const FTW_F: c_int = 0;
 const FTW_D: c_int = 1;
 const FTW_DNR: c_int = 2;
@@ -24,7 +24,7 @@ const FTW_NS: c_int = 3;
 const FTW_SL: c_int = 4;
 const FTW_DP: c_int = 5;
 const FTW_SLN: c_int = 6;
-// What a visit may ask for.
+// The callback's results under `FTW_ACTIONRETVAL`.
 const FTW_SKIP_SUBTREE: c_int = 2;
 const FTW_SKIP_SIBLINGS: c_int = 3;
 
@@ -39,26 +39,26 @@ pub(super) struct Position {
 type Visit = unsafe extern "C-unwind" fn(Path, *const libc::stat, c_int, *mut Position) -> c_int;
 type OldVisit = unsafe extern "C-unwind" fn(Path, *const libc::stat, c_int) -> c_int;
 
-/// The working folder in which a walk with `FTW_CHDIR` began. Dropping it goes back there.
-struct Origin(OwnedFd);
+/// The working directory in which a walk with `FTW_CHDIR` began. It is restored on drop.
+struct StartDirectory(OwnedFd);
 
-impl Origin {
-    fn enter(&self, folder: &[u8]) -> Result<(), Errno> {
+impl StartDirectory {
+    fn enter(&self, dir: &[u8]) -> Result<(), Errno> {
         nix::unistd::fchdir(&self.0)?;
-        let folder = CString::new(folder).map_err(|_| Errno::EINVAL)?;
-        // SAFETY: it is a C string.
-        Errno::result(if folder.is_empty() { 0 } else { unsafe { paths::chdir(folder.as_ptr()) } })
+        let dir = CString::new(dir).map_err(|_| Errno::EINVAL)?;
+        // SAFETY: the path is a C string.
+        Errno::result(if dir.is_empty() { 0 } else { unsafe { paths::chdir(dir.as_ptr()) } })
             .map(drop)
     }
 }
 
-impl Drop for Origin {
+impl Drop for StartDirectory {
     fn drop(&mut self) {
         let _ = nix::unistd::fchdir(&self.0);
     }
 }
 
-/// Gives the result of the visit that ended the walk, or 0.
+/// Returns the callback's result that ended the walk, or 0.
 fn walk(
     root: &CStr,
     flags: c_int,
@@ -67,8 +67,8 @@ fn walk(
     let has = |flag| flags & flag != 0;
     let here =
         || nix::fcntl::open(".", nix::fcntl::OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty());
-    let origin = has(FTW_CHDIR).then(here).transpose()?.map(Origin);
-    let start = origin.as_ref().map_or(AT_FDCWD, |origin| origin.0.as_raw_fd());
+    let start_dir = has(FTW_CHDIR).then(here).transpose()?.map(StartDirectory);
+    let start = start_dir.as_ref().map_or(AT_FDCWD, |start_dir| start_dir.0.as_raw_fd());
     let mut root = root.to_bytes();
     while let [rest @ .., b'/'] = root
         && !rest.is_empty()
@@ -78,8 +78,9 @@ fn walk(
     let root = CString::new(root).map_err(|_| Errno::EINVAL)?;
     let options = if has(FTW_PHYS) { option::PHYSICAL } else { option::LOGICAL };
     let mut walk = Walk::new(start, &[&root], options, None)?;
-    // Folders that have been met, and for each that is open, whether it is to be reported when left.
-    let (mut met, mut open, mut root_device) = (HashSet::new(), Vec::new(), None);
+    // `seen` holds the directories seen so far. `open` has a flag for each directory being walked:
+    // whether to report `FTW_DP` on leaving it.
+    let (mut seen, mut open, mut root_device) = (HashSet::new(), Vec::new(), None);
     loop {
         let entry = walk.next();
         if entry.is_null() {
@@ -99,7 +100,7 @@ fn walk(
             info::NS => Some(FTW_NS),
             info::DP => (open.pop() == Some(true)).then_some(FTW_DP),
             info::D => {
-                let is_wanted = !is_elsewhere && met.insert((status.st_dev, status.st_ino));
+                let is_wanted = !is_elsewhere && seen.insert((status.st_dev, status.st_ino));
                 let is_readable = is_wanted && walk.first_child().is_ok();
                 open.push(is_readable && has(FTW_DEPTH));
                 if is_readable {
@@ -117,9 +118,9 @@ fn walk(
         let Some(kind) = kind else { continue };
         let bytes = path.to_bytes();
         let base = bytes.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
-        if let Some(origin) = &origin {
-            // glibc reports a folder's end from inside it.
-            origin.enter(if kind == FTW_DP { bytes } else { &bytes[..base] })?;
+        if let Some(start_dir) = &start_dir {
+            // glibc reports `FTW_DP` from inside the directory.
+            start_dir.enter(if kind == FTW_DP { bytes } else { &bytes[..base] })?;
         }
         let position = Position { base: base as c_int, level: level.into() };
         match visit(path.as_ptr(), &status, kind, position) {

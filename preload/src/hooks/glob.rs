@@ -1,6 +1,6 @@
-//! The hook on `glob`, which would call libc's own functions to read folders, and not ours.
+//! The hook on `glob`, whose internal calls to read directories would bypass the other hooks.
 
-use super::folders;
+use super::directories;
 use super::paths::{self, Path};
 use crate::elf::symbols::Object;
 use nix::libc::{self, RTLD_NEXT, c_int, c_void};
@@ -22,11 +22,11 @@ pub(super) struct Matches {
     functions: [*const (); 5],
 }
 
-/// Whether a caller that gives its own functions was linked to the `glob` of glibc 2.27, the first
-/// to call `lstat`. An older caller may leave that one unset.
+/// Whether a caller that passes `GLOB_ALTDIRFUNC` was linked to the `glob` of glibc 2.27, the first
+/// to call `gl_lstat`. An older caller may leave that pointer unset.
 ///
 /// # Safety
-/// `matches` has the three functions on folders filled in.
+/// `matches` has the three functions on directories filled in.
 unsafe fn sets_lstat(matches: *const Matches) -> bool {
     // SAFETY: the caller's promise.
     let objects =
@@ -39,7 +39,7 @@ hooks! { real;
         if matches.is_null() {
             return real(pattern, flags, on_error, matches);
         }
-        // The caller's own functions come through our hooks.
+        // The caller's own directory functions go through the hooks.
         if flags & GLOB_ALTDIRFUNC != 0 {
             let first = || libc::dlvsym(RTLD_NEXT, c"glob".as_ptr(), FIRST_VERSION.as_ptr());
             let older = (!sets_lstat(matches)).then(first).filter(|found| !found.is_null());
@@ -47,9 +47,9 @@ hooks! { real;
             return glob(pattern, flags, on_error, matches);
         }
         (*matches).functions = [
-            folders::closedir as _,
-            folders::readdir64 as _,
-            folders::opendir as _,
+            directories::closedir as _,
+            directories::readdir64 as _,
+            directories::opendir as _,
             paths::lstat64 as _,
             paths::stat64 as _,
         ];

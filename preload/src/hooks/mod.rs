@@ -1,17 +1,17 @@
-//! The libc functions that we stand in front of.
+//! The libc functions that this library interposes on.
 //!
-//! Our own calls, by `libc::`, nix or std, [pass them by](crate::imports). A hook that wants
-//! another's behaviour calls it by its Rust name.
+//! The library's own calls, through `libc::`, nix or std, [bypass the hooks](crate::imports). A
+//! hook that needs another hook's behaviour calls it by its Rust name.
 //!
-//! They are `C-unwind` because `pthread_cancel` unwinds a thread that is blocked in one. A
+//! The hooks are `C-unwind` because `pthread_cancel` unwinds a thread that is blocked in one. A
 //! variadic function is declared with its one optional argument, which the ABIs of 64-bit Linux
 //! pass in the same register either way.
 
 #![allow(unsafe_code)]
 
-/// Defines C functions. In each body, the name before the `;` is the function that it hides.
+/// Exports C functions. In each body, the name before the `;` is the real function.
 ///
-/// A body may do what its function's manual lets libc do with the arguments.
+/// A body may use its arguments in any way that the function's man page allows libc to.
 macro_rules! hooks {
     ($real:ident; $([$($name:ident)+] $parameters:tt -> $result:ty $body:block)*) => {
         $($(hooks!(@one $real $name $parameters $result $body);)+)*
@@ -26,7 +26,8 @@ macro_rules! hooks {
         }
 
         const _: () = {
-            // Inlined, it would take in our own calls to libc's function too.
+            // If this were inlined, the library's own calls to the libc function would reach the
+            // hook.
             #[inline(never)]
             #[unsafe(export_name = stringify!($name))]
             unsafe extern "C-unwind" fn exported($($parameter: $type),*) -> $result {
@@ -51,7 +52,7 @@ macro_rules! hooks {
 
 mod closing;
 mod descriptors;
-mod folders;
+mod directories;
 mod fts;
 mod ftw;
 mod glob;

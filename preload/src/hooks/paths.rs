@@ -1,4 +1,4 @@
-//! Hooks on the functions that take a path, or give one.
+//! Hooks on the functions that take or return a path.
 
 use super::descriptors::{DEVICE_MODE, as_device, device_number};
 use crate::kernel::sysfs::{self, Redirected};
@@ -11,14 +11,14 @@ use std::ffi::CStr;
 pub(super) type Path = *const c_char;
 type Status = *mut libc::stat;
 
-/// A path that the program gave, and where it leads if the tree has a part in that.
-pub(super) struct Target {
+/// A path argument, and its replacement if the path goes through the emulated tree.
+pub(super) struct PathArgument {
     at: c_int,
     given: Path,
     pub redirected: Option<Redirected>,
 }
 
-impl Target {
+impl PathArgument {
     /// `flags` are those of `fstatat`.
     ///
     /// # Safety
@@ -27,7 +27,7 @@ impl Target {
     pub unsafe fn at(at: c_int, given: Path, flags: c_int) -> Self {
         // SAFETY: the caller's promise.
         let path = (!given.is_null()).then(|| unsafe { CStr::from_ptr(given) }.to_bytes());
-        let redirected = path.filter(|path| sysfs::may_matter(path)).and_then(|path| {
+        let redirected = path.filter(|path| sysfs::may_be_emulated(path)).and_then(|path| {
             keeping_errno(|| sysfs::redirect(at, path, flags & AT_SYMLINK_NOFOLLOW == 0))
         });
         Self { at, given, redirected }
@@ -41,7 +41,7 @@ impl Target {
         unsafe { Self::at(AT_FDCWD, given, 0) }
     }
 
-    /// For a call that acts on a link itself.
+    /// For a call that does not follow a final symlink.
     ///
     /// # Safety
     /// As [`Self::at`].
@@ -56,9 +56,9 @@ impl Target {
         self.redirected.as_ref().map_or(self.given, |redirected| redirected.path.as_ptr())
     }
 
-    /// A path on the file system that it is to seem to be on.
+    /// A path for `statfs`: an emulated file must seem to be on the host's `/sys` or `/dev`.
     fn file_system(&self) -> Path {
-        let Some(Redirected { path, is_ours: true, .. }) = &self.redirected else {
+        let Some(Redirected { path, is_emulated: true, .. }) = &self.redirected else {
             return self.path();
         };
         let shown = &path.to_bytes()[sysfs::root_length_in(path.to_bytes())..];
@@ -85,7 +85,7 @@ impl Target {
         unsafe { as_device(real(self.path()), status, self.device_number()) }
     }
 
-    /// Opens it, unless an ordinary file will do.
+    /// Opens an emulated special file. `None` if libc should open [`Self::path`].
     #[inline]
     fn open_special(&self, flags: c_int) -> Option<Result<c_int, Errno>> {
         let redirected = self.redirected.as_ref()?;
@@ -104,14 +104,14 @@ unsafe fn open_with(
 ) -> c_int {
     let how = if flags & libc::O_NOFOLLOW == 0 { 0 } else { AT_SYMLINK_NOFOLLOW };
     // SAFETY: the caller's promise.
-    let target = unsafe { Target::at(at, path, how) };
+    let target = unsafe { PathArgument::at(at, path, how) };
     match target.open_special(flags) {
         Some(opened) => opened.unwrap_or_else(fail),
         None => real(target.path()),
     }
 }
 
-/// The flags of `open` that matter to us, for a mode of `fopen`.
+/// Converts a mode of `fopen` to the flags of `open` that an emulated file depends on.
 fn flags_of(mode: &CStr) -> c_int {
     let access = match mode.to_bytes() {
         [b'r', rest @ ..] if !rest.contains(&b'+') => libc::O_RDONLY,
@@ -120,7 +120,7 @@ fn flags_of(mode: &CStr) -> c_int {
     access | if mode.to_bytes().contains(&b'e') { libc::O_CLOEXEC } else { 0 }
 }
 
-/// Takes a path from the kernel, and takes the tree's folder off its front.
+/// Removes the emulated tree's real directory from the front of a path that libc has returned.
 ///
 /// # Safety
 /// `path` is null or a writable C string.
@@ -136,7 +136,7 @@ unsafe fn strip_tree_root(path: *mut c_char) -> *mut c_char {
     path
 }
 
-/// Does the same for a `readlink`, as of `/proc/self/cwd`. `read` is given the path to read.
+/// As [`strip_tree_root`], for a `readlink` such as that of `/proc/self/cwd`.
 ///
 /// # Safety
 /// The first four are the arguments of `readlinkat`, and `read` makes such a call with them.
@@ -150,13 +150,13 @@ unsafe fn read_link(
 ) -> isize {
     // SAFETY: the caller's promise, and each call fills in as many bytes as it says.
     unsafe {
-        let target = Target::link(at, path);
+        let target = PathArgument::link(at, path);
         let length = read(target.path());
         if length <= 0 || *into as u8 != b'/' {
             return length;
         }
         let mut room: sysfs::PathBuffer = [0; _];
-        // One that has been cut short may fit, or may have been cut in the tree's own folder.
+        // A truncated result is read again whole, since it may fit once the prefix is removed.
         let text = match length as usize {
             whole if whole < size => std::slice::from_raw_parts(into.cast(), whole),
             _ => match libc::readlinkat(at, target.path(), room.as_mut_ptr().cast(), room.len()) {
@@ -190,7 +190,7 @@ hooks! { real;
         open_with(AT_FDCWD, path, flags, |path| real(path, mode))
     }
     [fopen fopen64](path: Path, mode: Path) -> *mut FILE {
-        let target = Target::of(path);
+        let target = PathArgument::of(path);
         match target.open_special(flags_of(CStr::from_ptr(mode))) {
             None => real(target.path(), mode),
             Some(Err(error)) => fail(error),
@@ -204,11 +204,11 @@ hooks! { real;
         }
     }
     [freopen freopen64](path: Path, mode: Path, stream: *mut FILE) -> *mut FILE {
-        let (target, flags) = (Target::of(path), flags_of(CStr::from_ptr(mode)));
+        let (target, flags) = (PathArgument::of(path), flags_of(CStr::from_ptr(mode)));
         match target.open_special(flags) {
             None => real(target.path(), mode, stream),
             Some(Err(error)) => fail(error),
-            // libc opens the tree's own file, and then the stream's descriptor is replaced.
+            // libc opens the placeholder file, and then the stream's descriptor is replaced.
             Some(Ok(special)) => {
                 let stream = real(target.path(), mode, stream);
                 if !stream.is_null() {
@@ -221,7 +221,7 @@ hooks! { real;
         }
     }
     [chdir](path: Path) -> c_int {
-        real(Target::of(path).path())
+        real(PathArgument::of(path).path())
     }
     [getcwd](into: *mut c_char, size: usize) -> *mut c_char {
         strip_tree_root(real(into, size))
@@ -233,25 +233,25 @@ hooks! { real;
         strip_tree_root(real())
     }
     [stat stat64](path: Path, status: Status) -> c_int {
-        Target::of(path).stat(status, |path| real(path, status))
+        PathArgument::of(path).stat(status, |path| real(path, status))
     }
     [lstat lstat64](path: Path, status: Status) -> c_int {
-        Target::link(AT_FDCWD, path).stat(status, |path| real(path, status))
+        PathArgument::link(AT_FDCWD, path).stat(status, |path| real(path, status))
     }
     [__xstat __xstat64](version: c_int, path: Path, status: Status) -> c_int {
-        Target::of(path).stat(status, |path| real(version, path, status))
+        PathArgument::of(path).stat(status, |path| real(version, path, status))
     }
     [__lxstat __lxstat64](version: c_int, path: Path, status: Status) -> c_int {
-        Target::link(AT_FDCWD, path).stat(status, |path| real(version, path, status))
+        PathArgument::link(AT_FDCWD, path).stat(status, |path| real(version, path, status))
     }
     [fstatat fstatat64](at: c_int, path: Path, status: Status, flags: c_int) -> c_int {
-        Target::at(at, path, flags).stat(status, |path| real(at, path, status, flags))
+        PathArgument::at(at, path, flags).stat(status, |path| real(at, path, status, flags))
     }
     [__fxstatat __fxstatat64](version: c_int, at: c_int, path: Path, status: Status, flags: c_int) -> c_int {
-        Target::at(at, path, flags).stat(status, |path| real(version, at, path, status, flags))
+        PathArgument::at(at, path, flags).stat(status, |path| real(version, at, path, status, flags))
     }
     [statx](at: c_int, path: Path, flags: c_int, mask: c_uint, status: *mut libc::statx) -> c_int {
-        let target = Target::at(at, path, flags);
+        let target = PathArgument::at(at, path, flags);
         let result = real(at, target.path(), flags, mask, status);
         if let (0, Some(number)) = (result, target.device_number()) {
             let status = &mut *status;
@@ -262,43 +262,43 @@ hooks! { real;
         result
     }
     [statfs statfs64 statvfs statvfs64](path: Path, status: *mut c_void) -> c_int {
-        let target = Target::of(path);
+        let target = PathArgument::of(path);
         match target.redirected.is_some() && real(target.path(), status) != 0 {
             true => -1,
             false => real(target.file_system(), status),
         }
     }
-    // libudev takes no device whose folder is not on sysfs.
+    // libudev ignores a device whose directory is not on sysfs.
     [fstatfs fstatfs64](fd: c_int, status: *mut libc::statfs) -> c_int {
         let result = real(fd, status);
-        if result == 0 && keeping_errno(|| sysfs::holds(fd)) {
+        if result == 0 && keeping_errno(|| sysfs::is_emulated_sysfs(fd)) {
             (*status).f_type = libc::SYSFS_MAGIC;
         }
         result
     }
     [pathconf](path: Path, name: c_int) -> i64 {
-        real(Target::of(path).path(), name)
+        real(PathArgument::of(path).path(), name)
     }
     [inotify_add_watch](fd: c_int, path: Path, mask: u32) -> c_int {
-        real(fd, Target::of(path).path(), mask)
+        real(fd, PathArgument::of(path).path(), mask)
     }
     [access eaccess euidaccess](path: Path, mode: c_int) -> c_int {
-        real(Target::of(path).path(), mode)
+        real(PathArgument::of(path).path(), mode)
     }
     [faccessat](at: c_int, path: Path, mode: c_int, flags: c_int) -> c_int {
-        real(at, Target::at(at, path, flags).path(), mode, flags)
+        real(at, PathArgument::at(at, path, flags).path(), mode, flags)
     }
     [getxattr](path: Path, name: Path, value: *mut c_void, size: usize) -> isize {
-        real(Target::of(path).path(), name, value, size)
+        real(PathArgument::of(path).path(), name, value, size)
     }
     [lgetxattr](path: Path, name: Path, value: *mut c_void, size: usize) -> isize {
-        real(Target::link(AT_FDCWD, path).path(), name, value, size)
+        real(PathArgument::link(AT_FDCWD, path).path(), name, value, size)
     }
     [listxattr](path: Path, into: *mut c_char, size: usize) -> isize {
-        real(Target::of(path).path(), into, size)
+        real(PathArgument::of(path).path(), into, size)
     }
     [llistxattr](path: Path, into: *mut c_char, size: usize) -> isize {
-        real(Target::link(AT_FDCWD, path).path(), into, size)
+        real(PathArgument::link(AT_FDCWD, path).path(), into, size)
     }
     [readlink](path: Path, into: *mut c_char, size: usize) -> isize {
         read_link(AT_FDCWD, path, into, size, |path| real(path, into, size))
@@ -313,12 +313,12 @@ hooks! { real;
         read_link(at, path, into, size, |path| real(at, path, into, size, room))
     }
     [realpath](path: Path, into: *mut c_char) -> *mut c_char {
-        strip_tree_root(real(Target::of(path).path(), into))
+        strip_tree_root(real(PathArgument::of(path).path(), into))
     }
     [__realpath_chk](path: Path, into: *mut c_char, room: usize) -> *mut c_char {
-        strip_tree_root(real(Target::of(path).path(), into, room))
+        strip_tree_root(real(PathArgument::of(path).path(), into, room))
     }
     [canonicalize_file_name](path: Path) -> *mut c_char {
-        strip_tree_root(real(Target::of(path).path()))
+        strip_tree_root(real(PathArgument::of(path).path()))
     }
 }

@@ -1,21 +1,22 @@
-//! Hooks on the functions that set a signal's handler. glibc's own calls to `sigaction` pass no
-//! hook, so each function needs one.
+//! Hooks on the functions that set a signal's handler. glibc's internal calls to `sigaction` bypass
+//! its hook, so each function needs one.
 
 use crate::runtime::signals::{action, program_action};
 use nix::libc::{self, SIG_ERR, SIG_IGN, c_int, sighandler_t};
 
 const SIG_HOLD: sighandler_t = 2;
 
-/// Sets the handler of a signal that we have taken over, and gives the one before.
+/// Records the program's handler for SIGSEGV or SIGBUS, and returns the previous one. `None` if
+/// libc should handle the call.
 fn replace(signal: c_int, handler: sighandler_t, flags: c_int) -> Option<sighandler_t> {
-    let asked = program_action(signal).filter(|_| handler != SIG_ERR)?;
-    Some(asked.exchange(Some(action(handler, flags))).sa_sigaction)
+    let saved = program_action(signal).filter(|_| handler != SIG_ERR)?;
+    Some(saved.exchange(Some(action(handler, flags))).sa_sigaction)
 }
 
 hooks! { real;
     [sigaction](signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
-        let Some(asked) = program_action(signal) else { return real(signal, new, old) };
-        let before = asked.exchange(new.as_ref().copied());
+        let Some(saved) = program_action(signal) else { return real(signal, new, old) };
+        let before = saved.exchange(new.as_ref().copied());
         if !old.is_null() {
             old.write(before);
         }
@@ -31,8 +32,8 @@ hooks! { real;
     }
     [sigset](signal: c_int, handler: sighandler_t) -> sighandler_t {
         match program_action(signal).filter(|_| handler == SIG_HOLD) {
-            // A fault is never blocked.
-            Some(asked) => asked.exchange(None).sa_sigaction,
+            // SIGSEGV and SIGBUS are never blocked.
+            Some(saved) => saved.exchange(None).sa_sigaction,
             None => replace(signal, handler, 0).unwrap_or_else(|| real(signal, handler)),
         }
     }

@@ -1,5 +1,6 @@
 //! Keeps SIGSEGV and SIGBUS unblocked, since the kernel kills a thread that faults with the signal
-//! blocked. Lost registered memory raises them, and so does each of the stock provider's doorbells.
+//! blocked. An access to unmapped registered memory raises them, and so does each of the stock
+//! provider's doorbells.
 
 use crate::runtime::signals::FAULTS;
 use nix::libc::{self, c_int, sigset_t};
@@ -8,7 +9,7 @@ use nix::libc::{self, c_int, sigset_t};
 fn without_faults(how: c_int, set: Option<&sigset_t>) -> Option<sigset_t> {
     let mut set = *set?;
     for fault in FAULTS.into_iter().filter(|_| how != libc::SIG_UNBLOCK) {
-        // SAFETY: it is a whole set.
+        // SAFETY: the set is initialised.
         unsafe { libc::sigdelset(&mut set, fault) };
     }
     Some(set)

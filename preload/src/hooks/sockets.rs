@@ -1,4 +1,4 @@
-//! Hooks on the socket functions, which make a Unix socket pass for one of RDMA netlink.
+//! Hooks on the socket functions, which make a Unix socket look like an RDMA netlink socket.
 
 use crate::kernel::netlink::{self, Address, Socket};
 use crate::kernel::nodes::{self, may_have_node};
@@ -10,8 +10,8 @@ use std::slice;
 use std::sync::Arc;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The most that Linux takes in one datagram, by default.
-const MOST_BYTES: usize = 208 << 10;
+/// The largest datagram that Linux accepts by default (`wmem_default`).
+const MAX_BYTES: usize = 208 << 10;
 
 #[inline]
 fn find(descriptor: c_int) -> Option<Arc<Socket>> {
@@ -20,7 +20,7 @@ fn find(descriptor: c_int) -> Option<Arc<Socket>> {
 
 /// # Safety
 /// `from` is null or has `length` bytes.
-unsafe fn take_address(from: *const u8, length: socklen_t) -> Result<Address, Errno> {
+unsafe fn read_address(from: *const u8, length: socklen_t) -> Result<Address, Errno> {
     if from.is_null() {
         return Err(Errno::EFAULT);
     }
@@ -32,7 +32,7 @@ unsafe fn take_address(from: *const u8, length: socklen_t) -> Result<Address, Er
     }
 }
 
-/// Where a call is to put an address or an option, as much of it as there is room for.
+/// A value-result buffer for an address or a socket option. A longer value is truncated.
 #[derive(Clone, Copy)]
 struct Output {
     to: *mut u8,
@@ -62,7 +62,7 @@ impl Output {
 }
 
 /// # Safety
-/// The pieces and the address are as `sendmsg` takes them.
+/// The iovecs and the address must be valid for `sendmsg`.
 unsafe fn send_pieces(
     socket: &Socket,
     descriptor: c_int,
@@ -72,7 +72,7 @@ unsafe fn send_pieces(
     // SAFETY: the caller's promise.
     let send = || unsafe {
         if !address.is_null() && address_length != 0 {
-            socket.connect(take_address(address, address_length)?)?;
+            socket.connect(read_address(address, address_length)?)?;
         }
         if count > libc::UIO_MAXIOV as usize {
             return Err(Errno::EMSGSIZE);
@@ -82,7 +82,7 @@ unsafe fn send_pieces(
             let piece = pieces.as_ref().map(|_| *pieces.add(index)).ok_or(Errno::EFAULT)?;
             match (piece.iov_base.cast::<u8>(), piece.iov_len) {
                 (_, 0) => {}
-                (_, length) if length > MOST_BYTES - datagram.len() => return Err(Errno::EMSGSIZE),
+                (_, length) if length > MAX_BYTES - datagram.len() => return Err(Errno::EMSGSIZE),
                 (base, _) if base.is_null() => return Err(Errno::EFAULT),
                 (base, length) => datagram.extend(slice::from_raw_parts(base, length)),
             }
@@ -141,11 +141,11 @@ hooks! { real;
     }
     [bind](fd: c_int, address: *const u8, length: socklen_t) -> c_int {
         let Some(socket) = find(fd) else { return real(fd, address, length) };
-        status(keeping_errno(|| socket.bind(take_address(address, length)?)))
+        status(keeping_errno(|| socket.bind(read_address(address, length)?)))
     }
     [connect](fd: c_int, address: *const u8, length: socklen_t) -> c_int {
         let Some(socket) = find(fd) else { return real(fd, address, length) };
-        status(keeping_errno(|| socket.connect(take_address(address, length)?)))
+        status(keeping_errno(|| socket.connect(read_address(address, length)?)))
     }
     [getsockname](fd: c_int, to: *mut u8, length: *mut socklen_t) -> c_int {
         let Some(socket) = find(fd) else { return real(fd, to, length) };
@@ -159,7 +159,8 @@ hooks! { real;
         if level != libc::SOL_NETLINK || find(fd).is_none() {
             return real(fd, level, name, value, length);
         }
-        // Devices never come or go, so no group has news, and errors have no text to add.
+        // Devices are never added or removed, so no multicast group has messages. No error has an
+        // extended ACK.
         match name {
             libc::NETLINK_ADD_MEMBERSHIP
             | libc::NETLINK_DROP_MEMBERSHIP

@@ -1,7 +1,7 @@
 //! The hook on `syscall(2)`.
 //!
-//! UCX and libfabric unmap memory through it, and it is how a program that must build with a glibc
-//! older than 2.34 reaches `close_range`.
+//! UCX and libfabric unmap memory through `syscall`, and programs written for a glibc older than
+//! 2.34 use it for `close_range`.
 
 use super::closing::{close_many, close_one, replace};
 use crate::elf::real_function::{RealFunction, rtld_next};
@@ -15,15 +15,16 @@ type Syscall =
 
 static REAL: RealFunction = RealFunction::named("syscall\0");
 
-// An allocator may call `syscall` while `dlsym` waits for that allocator, so a call never looks up.
+// An allocator may call `syscall` while `dlsym` waits for that allocator, so the lookup happens
+// only at load time.
 on_load!(REAL.address(rtld_next));
 
 /// # Safety
-/// As for libc's, which takes six arguments after the number whatever it was given.
+/// As for libc's `syscall`, which always reads six arguments after the number.
 // A sanitizer's runtime may call it before instrumented code can run.
 #[cfg_attr(not(sanitized), unsafe(no_mangle))]
 #[cfg_attr(sanitized, allow(dead_code))]
-// Inlined, it would take in our own calls to libc's function too.
+// If this were inlined, the library's own calls to `syscall` would reach the hook.
 #[inline(never)]
 unsafe extern "C-unwind" fn syscall(
     number: c_long,

@@ -1,9 +1,10 @@
-//! Our own calls on files and sockets that go to the [broker](crate::broker), once there is one.
+//! Routes this library's calls on files and sockets through the [broker](crate::broker), once there
+//! is one.
 //!
-//! Each function has the contract of libc's.
+//! Paths that the broker does not serve go straight to the kernel.
 
 use super::descriptors;
-use crate::broker::{FABRIC, Operation, Place, ask, broker, obtain};
+use crate::broker::{FABRIC, Location, Operation, broker, call_broker, request_descriptor};
 use crate::runtime::errno::{fail, status};
 use nix::errno::Errno;
 use nix::libc::{self, AT_FDCWD, c_char, c_int, c_long, c_uint, sockaddr, socklen_t, syscall};
@@ -16,7 +17,7 @@ type Path = *const c_char;
 
 /// # Safety
 /// `path` is null or a C string, which outlives the result.
-unsafe fn place<'a>(path: Path) -> Option<Place<'a>> {
+unsafe fn location<'a>(path: Path) -> Option<Location<'a>> {
     let broker = broker().filter(|_| !path.is_null())?;
     // SAFETY: the caller's promise.
     broker.find(unsafe { CStr::from_ptr(path) }.to_bytes())
@@ -25,11 +26,13 @@ unsafe fn place<'a>(path: Path) -> Option<Place<'a>> {
 /// Runs a call of the `fstatat` kind, on the broker's descriptor if it serves the path.
 ///
 /// # Safety
-/// As for [`place`].
+/// As for [`location`].
 unsafe fn describe(at: c_int, path: Path, call: impl Fn(c_int, Path, c_int) -> c_long) -> c_int {
     // SAFETY: the caller's promise.
-    let place = unsafe { place(path) };
-    match place.and_then(|place| obtain(Operation::Open, libc::O_PATH, &[place])) {
+    let location = unsafe { location(path) };
+    match location
+        .and_then(|location| request_descriptor(Operation::Open, libc::O_PATH, &[location]))
+    {
         Some(file) => status(file.and_then(|file| {
             Errno::result(call(file.as_raw_fd(), c"".as_ptr(), libc::AT_EMPTY_PATH))
         })),
@@ -37,7 +40,7 @@ unsafe fn describe(at: c_int, path: Path, call: impl Fn(c_int, Path, c_int) -> c
     }
 }
 
-/// Has the broker bind or connect a socket, if the address is in the fabric.
+/// Asks the broker to bind or connect a socket, if the address is in the fabric's directory.
 ///
 /// # Safety
 /// The socket is open, and the address has that length.
@@ -52,17 +55,17 @@ unsafe fn in_fabric(
     let (socket, address) =
         unsafe { (BorrowedFd::borrow_raw(socket), UnixAddr::from_raw(address, Some(length))?) };
     let path = address.path()?;
-    // That is how a fabric names its sockets when its own path is too long.
-    let place = match path.starts_with("/proc/thread-self/fd") {
-        true => Place { root: FABRIC, path: path.file_name()?.as_bytes() },
+    // A fabric names its sockets this way when its own path is too long for `sun_path`.
+    let location = match path.starts_with("/proc/thread-self/fd") {
+        true => Location { root: FABRIC, path: path.file_name()?.as_bytes() },
         false => broker.find(path.as_os_str().as_bytes())?,
     };
-    ask(operation, 0, &[place], Some(socket)).map(status)
+    call_broker(operation, 0, &[location], Some(socket)).map(status)
 }
 
 replacements! {
     open | open64(path: Path, flags: c_int, mode: c_uint) -> c_int {
-        match place(path).and_then(|place| obtain(Operation::Open, flags, &[place])) {
+        match location(path).and_then(|location| request_descriptor(Operation::Open, flags, &[location])) {
             Some(file) => file.map_or_else(fail, IntoRawFd::into_raw_fd),
             None => descriptors::openat(AT_FDCWD, path, flags, mode),
         }
@@ -74,16 +77,16 @@ replacements! {
         describe(AT_FDCWD, path, |at, path, flags| libc::fstatat(at, path, into, flags).into())
     }
     mkdir(path: Path, mode: libc::mode_t) -> c_int {
-        let reply = place(path).and_then(|place| ask(Operation::MakeFolder, 0, &[place], None));
+        let reply = location(path).and_then(|location| call_broker(Operation::Mkdir, 0, &[location], None));
         reply.map_or_else(|| libc::mkdirat(AT_FDCWD, path, mode), status)
     }
     unlink(path: Path) -> c_int {
-        let reply = place(path).and_then(|place| ask(Operation::Unlink, 0, &[place], None));
+        let reply = location(path).and_then(|location| call_broker(Operation::Unlink, 0, &[location], None));
         reply.map_or_else(|| libc::unlinkat(AT_FDCWD, path, 0), status)
     }
     rename(from: Path, to: Path) -> c_int {
-        let places = place(from).zip(place(to));
-        let reply = places.and_then(|(from, to)| ask(Operation::Rename, 0, &[from, to], None));
+        let locations = location(from).zip(location(to));
+        let reply = locations.and_then(|(from, to)| call_broker(Operation::Rename, 0, &[from, to], None));
         reply.map_or_else(|| libc::renameat(AT_FDCWD, from, AT_FDCWD, to), status)
     }
     bind(socket: c_int, address: *const sockaddr, length: socklen_t) -> c_int {

@@ -1,31 +1,32 @@
-//! Our own calls that make or close a descriptor. Each that we make is [private](crate::descriptors::internal).
+//! This library's calls that create or close a descriptor. Each new descriptor is
+//! [internal](crate::descriptors::internal).
 //!
-//! Each function has the contract of libc's, and none is a cancellation point.
+//! None of these functions is a cancellation point.
 
 use crate::descriptors::internal::{ChangeGuard, adopt, release};
 use crate::elf::{real_function::RealFunction, symbols};
 use nix::libc::{self, DIR, c_char, c_int, c_long, c_uint, msghdr, syscall};
 use std::os::fd::RawFd;
 
-/// Makes a system call that gives a descriptor.
+/// Runs a system call that returns a descriptor.
 fn create(call: impl FnOnce() -> c_long) -> c_int {
-    let changing = ChangeGuard::begin();
+    let guard = ChangeGuard::begin();
     match call() as RawFd {
         ..0 => -1,
-        made => adopt(&changing, made),
+        made => adopt(&guard, made),
     }
 }
 
-/// Makes a system call that fills in two descriptors.
+/// Runs a system call that creates two descriptors.
 ///
 /// # Safety
-/// `ends` is where it puts them.
+/// The call must store the descriptors in `ends`.
 unsafe fn create_pair(ends: *mut [RawFd; 2], call: impl FnOnce() -> c_long) -> c_int {
-    let changing = ChangeGuard::begin();
+    let guard = ChangeGuard::begin();
     let result = call() as c_int;
     if result == 0 {
         // SAFETY: the caller's promise.
-        unsafe { *ends = (*ends).map(|end| adopt(&changing, end)) };
+        unsafe { *ends = (*ends).map(|end| adopt(&guard, end)) };
     }
     result
 }
@@ -60,27 +61,27 @@ replacements! {
     }
     // The stream takes the descriptor only if `fdopendir` succeeds.
     opendir(path: *const c_char) -> *mut DIR {
-        let folder = libc::open(path, libc::O_RDONLY | libc::O_DIRECTORY | libc::O_CLOEXEC);
-        if folder < 0 {
+        let dir = libc::open(path, libc::O_RDONLY | libc::O_DIRECTORY | libc::O_CLOEXEC);
+        if dir < 0 {
             return std::ptr::null_mut();
         }
-        let stream = libc::fdopendir(folder);
+        let stream = libc::fdopendir(dir);
         if stream.is_null() {
-            close(folder);
+            close(dir);
         }
         stream
     }
     // A call that can receive descriptors holds the `ChangeGuard`, so it must not block.
     recvmsg(socket: c_int, message: *mut msghdr, flags: c_int) -> isize {
-        let changing = (flags & libc::MSG_CMSG_CLOEXEC != 0).then(ChangeGuard::begin);
+        let guard = (flags & libc::MSG_CMSG_CLOEXEC != 0).then(ChangeGuard::begin);
         let length = syscall(libc::SYS_recvmsg, socket, message, flags) as isize;
-        let (Some(changing), 0..) = (&changing, length) else { return length };
+        let (Some(guard), 0..) = (&guard, length) else { return length };
         let mut header = libc::CMSG_FIRSTHDR(message);
         while !header.is_null() {
             if ((*header).cmsg_level, (*header).cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
                 let count = ((*header).cmsg_len - libc::CMSG_LEN(0) as usize) / size_of::<RawFd>();
                 let first = libc::CMSG_DATA(header).cast::<RawFd>();
-                (0..count).for_each(|at| *first.add(at) = adopt(changing, *first.add(at)));
+                (0..count).for_each(|at| *first.add(at) = adopt(guard, *first.add(at)));
             }
             header = libc::CMSG_NXTHDR(message, header);
         }

@@ -1,15 +1,17 @@
 //! Binds this library's own calls, std's included, straight to libc.
 //!
-//! The loader would bind them to the first library with a function of that name. That may be
-//! another preloaded one which is calling us, as rsockets' does, or one of our own hooks. A kernel
-//! driver passes through neither, so we rewrite our global offset table. A few calls are bound to
-//! functions of ours instead, in the modules below.
+//! The loader would bind each call to the first library that defines the name. That may be one of
+//! this library's own hooks, or another preloaded library that is calling this one, as rsockets'
+//! does. A kernel driver passes through neither, so the library rewrites its own GOT. A few calls
+//! are bound to the replacements in the modules below.
 
 #![allow(unsafe_code)]
 
-/// Defines functions that replace this library's imports, and `replacement`, which finds one by name.
+/// Defines functions that replace this library's imports, and `replacement`, which finds one by
+/// name.
 ///
-/// Each has the contract of the libc function, which its body must not call. `| name` adds an alias.
+/// Each has the contract of the libc function, which its body must not call. `| name` adds an
+/// alias.
 macro_rules! replacements {
     ($($name:ident $(| $alias:ident)* ($($parameter:ident: $type:ty),*) -> $result:ty $body:block)*) => {
         $(pub(super) unsafe extern "C" fn $name($($parameter: $type),*) -> $result {
@@ -34,8 +36,8 @@ use crate::elf::symbols::{self, Object};
 use std::ffi::CStr;
 use std::sync::Once;
 
-/// How the names start of what the whole process must agree on, whoever defines it: the heap,
-/// threads, the loader, the environment, and what happens at a fork or an exit.
+/// Prefixes of the functions that the whole process must share, whichever library defines them: the
+/// heap, threads, the loader, the environment, `fork` and `exit`.
 const SHARED: [&str; 19] = [
     "malloc",
     "calloc",
@@ -58,7 +60,7 @@ const SHARED: [&str; 19] = [
     "abort",
 ];
 
-/// What an import is to be bound to, if not to the loader's choice.
+/// The function to bind an import to, or `None` to keep the loader's binding.
 fn target(name: &CStr) -> Option<*const ()> {
     let text = name.to_str().ok()?;
     if text != "pthread_sigmask" && SHARED.iter().any(|prefix| text.starts_with(prefix)) {

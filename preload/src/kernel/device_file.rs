@@ -20,7 +20,7 @@ impl DeviceFile {
         }
     }
 
-    /// The libraries refuse a descriptor whose number is not the one in sysfs.
+    /// The device number. rdma-core rejects a descriptor whose number differs from that in sysfs.
     pub fn number(self) -> dev_t {
         match self {
             Self::RdmaCm => makedev(10, 58),

@@ -1,4 +1,4 @@
-//! The kernel's side: sysfs, netlink and the device nodes, served from hooks on libc.
+//! Emulates the kernel's interfaces: sysfs, netlink and the device files. The libc hooks call it.
 
 mod cm;
 mod device_file;

@@ -1,6 +1,7 @@
-//! Which of the program's descriptors are ours.
+//! The table of the program's descriptors that are emulated. A [`Node`] implements each one.
 //!
-//! Every `read`, `write` and `close` asks, so an ordinary descriptor costs one load and no lock.
+//! Every `read`, `write` and `close` checks the table, so an ordinary descriptor costs one load and
+//! no lock.
 
 #![allow(unsafe_code)]
 
@@ -17,7 +18,8 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
-/// What stands behind a descriptor. It is dropped when the last copy of that is closed.
+/// An emulated file, like the kernel's `file_operations`. It is dropped when the last duplicate of
+/// its descriptor is closed.
 pub trait Node: Any + Send + Sync {
     /// A `write()` of these bytes. `descriptor` is the one written to (for its O_NONBLOCK flag).
     fn write(&self, _descriptor: BorrowedFd<'_>, _bytes: &[u8]) -> Result<usize, Errno> {
@@ -31,16 +33,16 @@ pub trait Node: Any + Send + Sync {
 }
 
 #[derive(Clone)]
-struct Entry {
+struct OpenFile {
     node: Arc<dyn Node>,
-    /// Tells when the number has been closed behind our back, as by `fclose`, and reused.
+    /// Detects that the descriptor was closed without a hook, as by `fclose`, and then reused.
     inode: Option<(dev_t, libc::ino_t)>,
     /// The character device that `fstat` is to report.
     device_number: Option<dev_t>,
     fork_generation: ForkGeneration,
 }
 
-type Table = BTreeMap<RawFd, Entry>;
+type Table = BTreeMap<RawFd, OpenFile>;
 
 static WITH_NODE: DescriptorSet = DescriptorSet::new();
 static TABLE: Mutex<Table> = Mutex::new(BTreeMap::new());
@@ -50,7 +52,7 @@ thread_local! {
         const { Cell::new(None) };
 }
 
-/// False for nearly every descriptor that is not a node's, and never for one that is.
+/// A lock-free test with rare false positives and no false negatives.
 #[inline]
 pub fn may_have_node(descriptor: RawFd) -> bool {
     WITH_NODE.contains(descriptor) || DescriptorSet::is_beyond(descriptor)
@@ -69,7 +71,7 @@ extern "C" fn after_fork() {
 }
 
 /// Sets or clears a descriptor's entry, and drops the old one outside the lock.
-fn replace(descriptor: RawFd, entry: Option<Entry>) {
+fn replace(descriptor: RawFd, entry: Option<OpenFile>) {
     if !owns_descriptors() {
         return;
     }
@@ -86,18 +88,19 @@ fn replace(descriptor: RawFd, entry: Option<Entry>) {
             }
         };
         drop(table);
-        // In a `fork` child, its locks may belong to threads that are not there.
+        // An inherited node is leaked: its locks may be held by threads that the child does not
+        // have.
         if old.as_ref().is_some_and(|old| old.fork_generation.is_inherited()) {
             std::mem::forget(old);
         }
     });
 }
 
-fn entry(descriptor: RawFd) -> Option<Entry> {
+fn entry(descriptor: RawFd) -> Option<OpenFile> {
     if !may_have_node(descriptor) {
         return None;
     }
-    let is_current = |entry: &Entry| entry.inode == inode(descriptor);
+    let is_current = |entry: &OpenFile| entry.inode == inode(descriptor);
     let found = table().get(&descriptor).map(|entry| is_current(entry).then(|| entry.clone()))?;
     if found.is_none() {
         replace(descriptor, None);
@@ -110,23 +113,23 @@ fn entry(descriptor: RawFd) -> Option<Entry> {
 pub fn install(descriptor: OwnedFd, node: Arc<dyn Node>) -> RawFd {
     static WATCH_FORKS: Once = Once::new();
     WATCH_FORKS.call_once(|| {
-        // SAFETY: the handlers only take and release our own lock.
+        // SAFETY: the handlers only take and release the table lock.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
     });
     let descriptor = publish(descriptor).into_raw_fd();
     let (inode, fork_generation) = (inode(descriptor), ForkGeneration::current());
-    replace(descriptor, Some(Entry { node, inode, device_number: None, fork_generation }));
+    replace(descriptor, Some(OpenFile { node, inode, device_number: None, fork_generation }));
     descriptor
 }
 
-/// Makes a node's descriptor a copy of `file`, with another node. It keeps its number and flags.
+/// Makes a node's descriptor a duplicate of `file`, with a new node. The number and flags stay.
 pub fn renew(descriptor: RawFd, file: BorrowedFd<'_>, node: Arc<dyn Node>) -> Result<(), Errno> {
     let old = entry(descriptor).ok_or(Errno::EBADF)?;
-    // Until the entry matches the descriptor again, no other thread may compare them.
+    // The lock keeps other threads from comparing inodes while the entry is out of date.
     let mut table = table();
     redirect(descriptor, file)?;
-    let new =
-        Entry { node, inode: inode(descriptor), fork_generation: ForkGeneration::current(), ..old };
+    let (inode, fork_generation) = (inode(descriptor), ForkGeneration::current());
+    let new = OpenFile { node, inode, fork_generation, ..old };
     // The old node is an inherited one, and is never dropped.
     std::mem::forget(table.insert(descriptor, new));
     Ok(())
@@ -155,7 +158,7 @@ pub fn remove_closed(first: u32, last: u32) {
     }
 }
 
-/// Notes that `copy` is now what `original` is.
+/// Records that `copy` is now a duplicate of `original`.
 pub fn duplicate(original: RawFd, copy: RawFd) {
     replace(copy, entry(original));
 }

@@ -1,7 +1,7 @@
 //! The dynamic loader: finding the real libibverbs, and serving programs that `dlopen` it.
 //!
-//! A lookup on that library's handle would pass us by, so `dlsym` and `dlvsym` are wrapped. glibc
-//! tells who is asking by the return address, so every other lookup is passed on by a jump.
+//! A lookup on libibverbs' handle would bypass this library, so `dlsym` and `dlvsym` are wrapped.
+//! glibc identifies the caller by its return address, so every other lookup is forwarded by a jump.
 
 use crate::device::settings::settings;
 use crate::elf::real_function::RealFunction;
@@ -39,7 +39,7 @@ fn real_dlvsym() -> Dlvsym {
     unsafe { DLVSYM.expect(symbols::in_glibc) }
 }
 
-/// Our function of this name, if it is a verb.
+/// This library's export of this name, if the name is a verb's.
 ///
 /// # Safety
 /// `name` must be a C string.
@@ -50,7 +50,7 @@ unsafe fn our_verb(name: *const c_char) -> Option<Address> {
     is_verb.then(|| symbols::ours(name))?
 }
 
-/// Whether our function of this name would have no real one to pass its calls to.
+/// Whether the stock provider is in use, and the loaded libibverbs lacks this function.
 ///
 /// # Safety
 /// `name` must be a C string.
@@ -60,8 +60,8 @@ unsafe fn is_absent(name: *const c_char) -> bool {
     settings().stock && in_libibverbs(name, RTLD_LAZY | RTLD_NOLOAD).is_none()
 }
 
-/// What a lookup found, or our own function if that was libibverbs's. One of ours that is absent
-/// is passed over, as if this library did not define it.
+/// Replaces a lookup's result with this library's export, if the result was in libibverbs. An
+/// export that [`is_absent`] is skipped, as if this library did not define it.
 ///
 /// # Safety
 /// `name` must be a C string.
@@ -112,7 +112,8 @@ unsafe extern "C" fn route_dlvsym(
     // SAFETY: these are the program's own arguments.
     let is_ours = handle != RTLD_NEXT
         && unsafe {
-            // The first version had other structs. Only the calls on channels have kept it.
+            // `IBVERBS_1.0` had different structs, and only the completion channel calls still have
+            // that version.
             let is_current = CStr::from_ptr(version) != c"IBVERBS_1.0"
                 || CStr::from_ptr(name).to_bytes().ends_with(b"_comp_channel");
             is_current && our_verb(name).is_some()
@@ -123,7 +124,7 @@ unsafe extern "C" fn route_dlvsym(
 /// Exports a function of up to three arguments that jumps to wherever `$route` says.
 macro_rules! routed {
     ($name:ident, $route:ident) => {
-        // SAFETY: it keeps the arguments and the return address, and aligns the stack for the call.
+        // SAFETY: the code keeps the arguments and the return address, and aligns the stack.
         #[unsafe(naked)]
         // A sanitizer calls these before instrumented code can run.
         #[cfg_attr(not(sanitized), unsafe(no_mangle))]

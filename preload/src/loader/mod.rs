@@ -1,4 +1,4 @@
-//! Makes a program find our exports even where the dynamic loader would bypass `LD_PRELOAD`.
+//! Makes a program find this library's exports even where the loader would bypass `LD_PRELOAD`.
 #![allow(unsafe_code)]
 
 mod deep_binding;

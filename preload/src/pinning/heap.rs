@@ -1,4 +1,4 @@
-//! `free` and `realloc`, which only the checker needs to see. Without it each costs one jump.
+//! Hooks on `free` and `realloc`, which only the checker needs. With it off, each costs one jump.
 
 use crate::elf::real_function::RealFunction;
 use crate::elf::symbols::{Object, next};
@@ -13,12 +13,12 @@ type Free = unsafe extern "C" fn(Block);
 type Realloc = unsafe extern "C" fn(Block, usize) -> Block;
 type UsableSize = unsafe extern "C" fn(Block) -> usize;
 
-/// Where our exports jump.
+/// The jump targets of the two exports.
 static FREE: AtomicPtr<c_void> = AtomicPtr::new(first_free as _);
 static REALLOC: AtomicPtr<c_void> = AtomicPtr::new(first_realloc as _);
 
-// The allocator's own functions. They are found with `symbols::next` and not with `dlsym`, since the
-// first call may come from inside `dlerror`, whose message `dlsym` frees.
+// The allocator's own functions. They are found with `symbols::next` and not with `dlsym`, since
+// the first call may come from inside `dlerror`, whose message `dlsym` frees.
 static REAL_FREE: RealFunction = RealFunction::named("free\0");
 static REAL_REALLOC: RealFunction = RealFunction::named("realloc\0");
 static USABLE_SIZE: RealFunction = RealFunction::named("malloc_usable_size\0");
@@ -40,7 +40,7 @@ macro_rules! jump {
 jump!(free, FREE);
 jump!(realloc, REALLOC);
 
-/// Makes the export jump straight to the real function from now on, unless the checker has it.
+/// Resolves the real function, and makes it the jump target unless [`watch`] has run.
 unsafe extern "C" fn first_free(block: Block) {
     // SAFETY: `free` has that type, and this is the program's own argument.
     unsafe {

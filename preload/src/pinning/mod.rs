@@ -1,9 +1,9 @@
-//! Shows the library's [pinning] each call that could take pages from a region.
+//! Reports to [pinning] each call that could unmap a memory region's pages.
 //!
-//! Exporting `munmap` and its kin would not do. glibc's `free` and `realloc` call them by internal
-//! names, even to trim a block that was freed long before, and UCX and libfabric overwrite them in
-//! libc and then use `syscall`. So we redirect them in libc too, and stand in front of `syscall`.
-//! Either way ours is the last hook before the kernel, and every other sees the program's call.
+//! Exporting `munmap` and the like is not enough. glibc's `free` and `realloc` call them by
+//! internal names, even to trim a block that was freed long before. UCX and libfabric patch them in
+//! libc and then use `syscall`. So this library patches them in libc too, and hooks `syscall`.
+//! Either way its hook is the last before the kernel, and every other hook sees the program's call.
 #![allow(unsafe_code)]
 
 mod heap;
@@ -18,7 +18,8 @@ pub fn enable(is_checked: bool) {
     if is_checked {
         heap::watch();
     }
-    // Without it a request on memory that has gone fails, which is all that a correct program needs.
+    // Without pinning, a request on unmapped memory fails. No correct program depends on more, so
+    // only `--check` warns.
     if let (Err(error), true) = (enabled.and_then(|()| system_calls::redirect_libc()), is_checked) {
         eprintln!("bnxt-re: regions will not keep pages that are unmapped: {error}");
     }

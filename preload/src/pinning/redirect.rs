@@ -11,18 +11,19 @@ const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 const JMP_REL32: u8 = 0xe9;
 const JUMP_BYTES: usize = 5;
 
-/// How a function starts once we, another library or a debugger have taken it over: with a jump,
-/// with the load of an address into `rax` or `r11`, or with a breakpoint.
+/// The first bytes of a function that this library, another one or a debugger has patched: a jump,
+/// the load of an address into `rax` or `r11`, or a breakpoint.
 const TAKEN: [&[u8]; 6] =
     [&[JMP_REL32], &[0xeb], &[0xff, 0x25], &[0x48, 0xb8], &[0x49, 0xbb], &[0xcc]];
 
-/// Sends every call of a function of libc's to `replacement`, unless it is taken already.
+/// Redirects every call of a libc function to `replacement`, unless the function is already
+/// patched.
 ///
 /// # Safety
 /// The replacement must do all that the function does.
 pub unsafe fn redirect(name: &CStr, replacement: *const ()) -> io::Result<()> {
     let function = symbols::in_glibc(name).ok_or_else(|| io::Error::other("libc is not glibc"))?;
-    // SAFETY: libc is never unloaded, and the functions that we redirect are longer than what is read.
+    // SAFETY: libc is never unloaded, and each patched function is longer than the bytes read.
     let (entry, mut code) = unsafe {
         let mut entry = function as usize;
         if (entry as *const [u8; 4]).read() == ENDBR64 {

@@ -1,4 +1,4 @@
-//! libc's wrappers of the calls that change mappings.
+//! Replacements for libc's wrappers of the system calls that change mappings.
 
 use super::redirect::redirect;
 use crate::runtime::errno::ssize;
@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 unsafe extern "C" {
-    /// Where glibc's `sbrk` takes the break to be.
+    /// glibc's cached program break, which `sbrk` reads.
     static mut __curbrk: usize;
 }
 
@@ -25,8 +25,8 @@ pub fn redirect_libc() -> std::io::Result<()> {
         (c"mremap", mremap as _),
         (c"brk", brk as _),
     ];
-    // One thread could protect a page that another is writing. The lock holds a process id, so that
-    // a `fork` child passes one that it inherited held.
+    // Without a lock, one thread could write-protect a page that another is patching. The lock
+    // holds a process id, so a `fork` child can take a lock that it inherited held.
     static REDIRECTING: AtomicU32 = AtomicU32::new(0);
     let process = std::process::id();
     while REDIRECTING.swap(process, Acquire) == process {
@@ -65,7 +65,7 @@ unsafe extern "C" fn mremap(
 }
 
 unsafe extern "C" fn brk(wanted: usize) -> isize {
-    // SAFETY: this is the program's own argument, and it keeps its calls of `brk` apart.
+    // SAFETY: this is the program's own argument, and the program serialises its `brk` calls.
     let result =
         unsafe { intercept(libc::SYS_brk, [wanted, 0, 0, 0, 0, 0]).inspect(|&now| __curbrk = now) };
     ssize(result.and_then(|now| if now < wanted { Err(Errno::ENOMEM) } else { Ok(0) }))

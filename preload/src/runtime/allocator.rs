@@ -1,8 +1,9 @@
-//! The library's heap: the program's, and a small reserve for when that is used up.
+//! The library's allocator: the program's `malloc`, and a small static reserve for when that fails.
 //!
-//! Rust aborts when an allocation fails, where a C program expects `ENOMEM`. A call that makes an
-//! object checks for room, and the reserve carries it as far as that check and back with the error.
-//! The reserve also serves a thread that our memory hooks have taken from the inside of `malloc`.
+//! Rust aborts when an allocation fails, where a C program expects `ENOMEM`. A call that creates an
+//! object checks for free memory, and the reserve serves its allocations until that check fails the
+//! call. The reserve also serves a memory hook that runs inside `malloc`, and so must not re-enter
+//! it.
 
 #![allow(unsafe_code)]
 
@@ -14,7 +15,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-/// It takes no lock, so a `fork` child can use it. Its pages are committed when touched.
+/// A pool of fixed-size blocks. It takes no lock, so a `fork` child can use it.
 #[repr(C, align(256))]
 struct Blocks<const BYTES: usize, const COUNT: usize> {
     blocks: UnsafeCell<[[u8; BYTES]; COUNT]>,
@@ -64,10 +65,10 @@ fn reserve_flag(block: *mut u8) -> Option<&'static AtomicBool> {
     SMALL.flag(block).or_else(|| LARGE.flag(block))
 }
 
-/// The system's blocks that could not be freed at the time. Each holds the address of the next.
-static UNFREED: AtomicPtr<u8> = AtomicPtr::new(null_mut());
+/// A list of `malloc` blocks whose `free` was deferred. Each holds the address of the next.
+static DEFERRED: AtomicPtr<u8> = AtomicPtr::new(null_mut());
 
-/// Frees one of the system's blocks, or has a later call do so.
+/// Frees a `malloc` block, or defers that if this thread is inside the allocator.
 ///
 /// # Safety
 /// As for `free`, whose blocks all have room for a pointer.
@@ -75,15 +76,15 @@ unsafe fn free(block: *mut u8) {
     // SAFETY: the caller's promise, which holds for the blocks of the list too.
     unsafe {
         if must_avoid_heap() {
-            let _ = UNFREED.fetch_update(Release, Relaxed, |next| {
+            let _ = DEFERRED.fetch_update(Release, Relaxed, |next| {
                 block.cast::<*mut u8>().write_unaligned(next);
                 Some(block)
             });
             return;
         }
         nix::libc::free(block.cast());
-        let is_any_left = !UNFREED.load(Relaxed).is_null();
-        let mut next = if is_any_left { UNFREED.swap(null_mut(), Acquire) } else { null_mut() };
+        let is_any_left = !DEFERRED.load(Relaxed).is_null();
+        let mut next = if is_any_left { DEFERRED.swap(null_mut(), Acquire) } else { null_mut() };
         while !next.is_null() {
             let after = next.cast::<*mut u8>().read_unaligned();
             nix::libc::free(std::mem::replace(&mut next, after).cast());
@@ -117,7 +118,7 @@ unsafe impl GlobalAlloc for WithReserve {
     unsafe fn dealloc(&self, block: *mut u8, _: Layout) {
         match reserve_flag(block) {
             Some(taken) => taken.store(false, Release),
-            // SAFETY: it is the system's.
+            // SAFETY: the block is not in the reserve, so it came from `malloc`.
             None => unsafe { free(forget(block)) },
         }
     }

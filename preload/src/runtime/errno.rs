@@ -43,7 +43,7 @@ pub fn ssize(result: Result<usize, Errno>) -> isize {
     result.map_or_else(fail, |value| value as isize)
 }
 
-/// Runs our code inside a hook, and restores `errno`. A panic aborts; a cancellation unwinds.
+/// Runs Rust code inside a hook, and restores `errno`. A panic aborts; a cancellation unwinds.
 #[cold]
 #[inline(never)]
 pub fn keeping_errno<R>(act: impl FnOnce() -> R) -> R {

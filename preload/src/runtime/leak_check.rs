@@ -1,6 +1,6 @@
-//! Keeps our heap blocks out of valgrind's leak report, as the kernel's would be.
+//! Keeps this library's heap blocks out of valgrind's leak report, as a kernel's would be.
 //!
-//! Some are known only by a pointer into their middle, as a hash table's is, and some belong to
+//! Some blocks are reachable only by an interior pointer, as a hash table's is, and some belong to
 //! threads that a `fork` child does not have. Under valgrind, a table points to the start of each.
 #![allow(unsafe_code)]
 
@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const SLOT_BITS: u32 = 19;
-/// A block that finds no room in this many slots goes without.
+/// A block that finds no free slot in this many probes is not recorded.
 const PROBES: usize = 64;
 
 type Table = [AtomicUsize; (1 << SLOT_BITS) + PROBES];
@@ -27,7 +27,7 @@ pub fn retain<T>(block: *mut T) -> *mut T {
     block
 }
 
-/// Forgets a block that is about to be freed, or that is now the program's to leak.
+/// Forgets a block that is about to be freed, or that the program now owns and may leak.
 #[inline]
 pub fn forget<T>(block: *mut T) -> *mut T {
     if valgrind::is_running() {
@@ -48,7 +48,7 @@ fn retain_thread_handle() {
 #[cold]
 fn replace(block: usize, old: usize, new: usize) {
     static TABLE: OnceLock<Option<&Table>> = OnceLock::new();
-    // SAFETY: zeros are a table, and it is never freed.
+    // SAFETY: all zeros are a valid table, and it is never freed.
     let make = || unsafe { System.alloc_zeroed(Layout::new::<Table>()).cast::<Table>().as_ref() };
     let Some(table) = TABLE.get_or_init(make) else { return };
     let first = block.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - SLOT_BITS);

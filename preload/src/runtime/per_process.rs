@@ -5,8 +5,8 @@ use std::convert::Infallible;
 use std::ops::Deref;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
-/// An ancestor's value, then its child's, and so on. It has no lock, which another thread might
-/// hold at the fork.
+/// A list with one value for each `fork` generation. It has no lock, since another thread might
+/// hold one at the fork.
 pub struct PerProcess<T>(OnceLock<Box<Generation<T>>>);
 
 struct Generation<T> {
@@ -62,7 +62,7 @@ impl<T> Deref for PerProcess<T> {
     }
 }
 
-/// An inherited value is left alone: its locks may belong to threads that are not there.
+/// An inherited value is leaked: its locks may be held by threads that the child does not have.
 impl<T> Drop for PerProcess<T> {
     fn drop(&mut self) {
         if let Some(mut inherited) = self.0.take().filter(|it| it.fork_generation.is_inherited()) {
@@ -72,8 +72,8 @@ impl<T> Drop for PerProcess<T> {
     }
 }
 
-/// Keeps this process's threads from taking over the same inherited object twice.
-pub fn taking_over() -> MutexGuard<'static, ()> {
+/// Locks out other threads while a `fork` child replaces an inherited object with its own.
+pub fn lock_takeover() -> MutexGuard<'static, ()> {
     static LOCK: PerProcess<Mutex<()>> = PerProcess::empty();
     lock(LOCK.set(Mutex::new(())))
 }

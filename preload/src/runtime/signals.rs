@@ -1,7 +1,8 @@
-//! Keeps first look at SIGSEGV and SIGBUS, whatever handlers the program installs.
+//! Handles SIGSEGV and SIGBUS first, whatever handlers the program installs.
 //!
-//! Ours stays installed with the program's mask and flags, and passes on what is not ours. The
-//! program's calls see its own handlers, as if ours were not there.
+//! This library's handler stays installed with the program's mask and flags, and chains to the
+//! program's handler for any other fault. The program's `sigaction` calls see only its own
+//! handlers.
 #![allow(unsafe_code)]
 
 use nix::libc::{self, SIG_DFL, SIG_IGN, c_int, c_void, mcontext_t, sighandler_t, siginfo_t};
@@ -10,12 +11,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::sync::{Once, OnceLock};
 
-/// Deals with a fault, and says whether it did.
+/// Handles a fault, and returns whether it did.
 pub type FaultFilter = fn(&siginfo_t, &mut mcontext_t) -> bool;
 
 type Handler = extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
 
-/// What the program has asked for a signal.
+/// The handler and flags that the program has set for a signal.
 pub struct ProgramAction {
     signal: c_int,
     handler: AtomicUsize,
@@ -36,17 +37,17 @@ unsafe extern "C" {
 /// From now on, a fault on registered memory fails a request instead of the process.
 pub fn guard_copies() {
     INSTALLED.call_once(|| {
-        PROGRAM_ACTIONS.iter().for_each(|asked| asked.adopt(installed(asked.signal)))
+        PROGRAM_ACTIONS.iter().for_each(|saved| saved.adopt(installed(saved.signal)))
     });
 }
 
-/// Gives `filter` first look at each fault. There is room for one.
+/// Passes each fault to `filter` before the program's handler. Only the first filter is kept.
 pub fn set_fault_filter(filter: FaultFilter) {
     FAULT_FILTER.get_or_init(|| filter);
     guard_copies();
 }
 
-/// Whether a pending signal that `mask` lets through has a handler that restarts no call.
+/// Whether a pending signal that `mask` does not block has a handler without `SA_RESTART`.
 pub fn any_would_interrupt(mask: &SigSet) -> bool {
     let mut pending = *mask.as_ref();
     // SAFETY: each pointer is null or to a whole structure.
@@ -78,9 +79,9 @@ fn installed(signal: c_int) -> libc::sigaction {
     installed
 }
 
-/// The program's wish for a signal that we have taken over.
+/// The program's action for a signal, if this library's handler is installed for that signal.
 pub fn program_action(signal: c_int) -> Option<&'static ProgramAction> {
-    PROGRAM_ACTIONS.iter().find(|asked| asked.signal == signal).filter(|_| INSTALLED.is_completed())
+    PROGRAM_ACTIONS.iter().find(|saved| saved.signal == signal).filter(|_| INSTALLED.is_completed())
 }
 
 impl ProgramAction {
@@ -88,7 +89,7 @@ impl ProgramAction {
         Self { signal, handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) }
     }
 
-    /// Does for the program what `sigaction` would.
+    /// Emulates `sigaction`: sets the action if there is a new one, and returns the previous one.
     pub fn exchange(&self, new: Option<libc::sigaction>) -> libc::sigaction {
         let (sa_sigaction, sa_flags) = (self.handler.load(Acquire), self.flags.load(Relaxed));
         let before = libc::sigaction { sa_sigaction, sa_flags, ..installed(self.signal) };
@@ -101,15 +102,16 @@ impl ProgramAction {
         self.handler.store(action.sa_sigaction, Release);
         action.sa_sigaction = on_fault as *const () as sighandler_t;
         action.sa_flags = action.sa_flags & !libc::SA_RESETHAND | libc::SA_SIGINFO;
-        // SAFETY: the pointer is to a whole structure, whose handler has the type that its flags say.
+        // SAFETY: the pointer is to a whole structure, whose handler has the type that its flags
+        // say.
         unsafe { __sigaction(self.signal, &raw const action, std::ptr::null_mut()) };
     }
 }
 
 /// The program's handler may throw, as under `-fnon-call-exceptions`.
 extern "C-unwind" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes both, for this call alone. Only the registers are borrowed: libc's
-    // whole context is longer than the kernel's, and would overlap the details.
+    // SAFETY: both pointers are valid for this call. Only the registers are borrowed, since libc's
+    // `ucontext_t` is longer than the kernel's and would overlap the `siginfo_t`.
     let (details, registers) =
         unsafe { (&*info, &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext) };
     let was_sent = details.si_code <= 0;
@@ -118,17 +120,17 @@ extern "C-unwind" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut
     if !was_sent && (bnxt_re_os::recover(registers) || claimed(registers)) {
         return nix::Error::set_raw(errno);
     }
-    let asked = &PROGRAM_ACTIONS[usize::from(signal == libc::SIGBUS)];
-    let (handler, flags) = (asked.handler.load(Acquire), asked.flags.load(Relaxed));
+    let saved = &PROGRAM_ACTIONS[usize::from(signal == libc::SIGBUS)];
+    let (handler, flags) = (saved.handler.load(Acquire), saved.flags.load(Relaxed));
     if flags & libc::SA_RESETHAND != 0 {
-        asked.handler.store(SIG_DFL, Release);
+        saved.handler.store(SIG_DFL, Release);
     }
-    // SAFETY: the program gave this handler. Its flags may be another's by now, so it gets all three
-    // arguments whatever they say, as it would from the kernel.
+    // SAFETY: the program installed this handler. Another thread may have changed the flags since,
+    // so the handler always gets all three arguments, as it would from the kernel.
     unsafe {
         match handler {
             SIG_IGN if was_sent => {}
-            // A fault happens again on return, now fatally. A sent signal must be sent again.
+            // A fault recurs on return, now fatally. A signal from `kill` must be raised again.
             SIG_DFL | SIG_IGN => {
                 __sigaction(signal, &action(SIG_DFL, 0), std::ptr::null_mut());
                 if was_sent {

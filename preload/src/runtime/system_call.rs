@@ -1,4 +1,4 @@
-//! Makes our code look like a system call to `pthread_cancel`, to signals and to sanitizers.
+//! Makes this library's code look like a system call to `pthread_cancel`, signals and sanitizers.
 #![allow(unsafe_code)]
 
 use super::signals;
@@ -25,13 +25,14 @@ pub fn as_system_call<R>(act: impl FnOnce() -> R) -> R {
     outcome.unwrap_or_else(|_| std::process::abort())
 }
 
-/// Whether [`await_event`] would wait.
-pub fn blocks(socket: BorrowedFd<'_>) -> bool {
+/// Whether the descriptor lacks `O_NONBLOCK`, so that [`await_event`] would block.
+pub fn is_blocking(socket: BorrowedFd<'_>) -> bool {
     fcntl(socket, FcntlArg::F_GETFL).is_ok_and(|flags| flags & O_NONBLOCK == 0)
 }
 
-/// Runs `wait` as if it slept in a `read`: a signal that would interrupt that makes a vain wait
-/// fail. Left to run at once, its handler would go unnoticed, and the caller would then sleep.
+/// Runs a busy-poll `wait` as if it were a blocking `read`: if it finds nothing and a signal has
+/// arrived, the result is EINTR. Signals are blocked meanwhile, since a handler that ran at once
+/// would go unnoticed and the caller would then sleep.
 pub fn interruptibly<T>(wait: impl FnOnce() -> Option<T>) -> Result<Option<T>, Errno> {
     let mask = block_signals()?;
     let found = as_system_call(wait);

@@ -1,10 +1,10 @@
-//! Address handles, and the way back to a datagram's sender.
+//! Address handles, including those made from a UD completion.
 
 use super::abi::attributes::{AhAttr, GlobalRoute};
 use super::abi::objects::Ah;
 use super::abi::work::Wc;
 use super::context::Context;
-use super::ownership::hand_over;
+use super::ownership::to_program;
 use super::pd::Domain;
 use super::reply::{Failure, NULL, Result, invalid, require};
 use crate::device::codes::RawPath;
@@ -42,7 +42,7 @@ impl From<RawPath> for AhAttr {
 pub fn create(pd: &Domain, attr: &AhAttr) -> Result<*mut Ah> {
     let nic = &pd.context().nic;
     let AhId(handle) = nic.create_ah(pd.id(), nic.resolve_path(RawPath::from(*attr).decode()?)?)?;
-    Ok(hand_over(Ah { context: pd.context().raw(), pd: pd.raw(), handle }))
+    Ok(to_program(Ah { context: pd.context().raw(), pd: pd.raw(), handle }))
 }
 
 /// # Safety
@@ -52,7 +52,7 @@ pub unsafe fn release(ah: &Ah) -> Result<()> {
     Ok(unsafe { Context::of(ah.context) }.nic.destroy_ah(AhId(ah.handle))?)
 }
 
-/// The route back, and the GID that the datagram came to.
+/// The route to a datagram's sender, and the local GID that received the datagram.
 fn reverse(area: &HeaderArea) -> Result<(GlobalRoute, GidEntry)> {
     // The end of an IPv6 header can look like an IPv4 header, but for its checksum.
     let v4 = Ipv4HeaderSlice::from_slice(&area[20..]).ok().filter(|header| {
@@ -91,7 +91,7 @@ pub fn to_sender(port_num: u8, wc: &Wc, area: Option<&HeaderArea>) -> Result<AhA
     Ok(attr)
 }
 
-/// The device needs no MAC address, since the kernel finds the way, so it gives zeros.
+/// Returns an all-zero MAC address: packets go through the kernel's UDP stack, which needs none.
 pub fn resolve_mac(
     context: &Context,
     attr: &AhAttr,

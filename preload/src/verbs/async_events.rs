@@ -7,7 +7,7 @@ use super::cq::CompletionQueue;
 use super::events::EventSources;
 use super::qp::QueuePair;
 use super::reply::Reply;
-use super::srq::SharedQueue;
+use super::srq::SharedReceiveQueue;
 use crate::device::codes;
 use crate::runtime::system_call::{as_system_call, await_event};
 use bnxt_re::{AsyncEvent, CqId, SrqId};
@@ -16,7 +16,7 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-/// Another thread may close the context meanwhile. As on Linux, this one then sleeps on.
+/// Another thread may close the context meanwhile. As on Linux, the caller then keeps sleeping.
 ///
 /// # Safety
 /// The context must be open when the call begins.
@@ -52,7 +52,7 @@ pub unsafe fn acknowledge(event: &raw::AsyncEvent) {
             let cq = &*event.element.cast::<CompletionQueue>();
             cq.base.object.queues().map(|_| cq.unacked_async.clone())
         } else if is(AsyncEvent::SrqLimitReached(SrqId(0))) {
-            let srq = &*event.element.cast::<SharedQueue>();
+            let srq = &*event.element.cast::<SharedReceiveQueue>();
             srq.object.queues().map(|_| srq.unacked.clone())
         } else {
             let qp = &*event.element.cast::<QueuePair>();

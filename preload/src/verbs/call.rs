@@ -1,24 +1,26 @@
-//! What surrounds a call: fault rules before it, and the explanation of a failure after it.
+//! The steps around a verb: the fault rules before it, and the journal entry if it fails.
 
 use super::abi::objects as raw;
 use super::context::Context;
-use super::ownership::take_back;
+use super::ownership::try_free;
 use super::reply::{Failure, Result};
 use crate::runtime::system_call::as_system_call;
 use bnxt_re::{Call, QpNum};
 use bnxt_re_backend::Attempt;
 use bnxt_re_emulator::CallInProgress;
 
-/// A call's first argument. It is followed only if the call fails, which leaves it alive.
+/// A verb's first argument, which leads to its device. It is dereferenced only if the verb fails,
+/// so a destroy verb has not freed it.
 #[derive(Clone, Copy)]
 pub enum Origin {
     Context(*const Context),
     Qp(*const raw::Qp),
-    /// Any other of the objects in verbs that start with their context.
+    /// Any other verbs object whose first field is its context.
     Object(*const *mut raw::Context),
 }
 
-/// The origin of a call, told by the name of its first argument. Each argument is given twice.
+/// Chooses the [`Origin`] by the name of a verb's first argument. Each argument is passed twice,
+/// because macro hygiene needs one token to match and another to use.
 macro_rules! origin {
     (context $it:ident $($rest:tt)*) => { origin!(@Context $it) };
     (qp $it:ident $($rest:tt)*) => { origin!(@Qp $it) };
@@ -34,7 +36,7 @@ macro_rules! origin {
 }
 pub(super) use origin;
 
-/// A call that the program is in.
+/// A verb in progress.
 #[derive(Clone, Copy)]
 pub struct CurrentCall {
     name: &'static str,
@@ -80,8 +82,8 @@ impl CurrentCall {
     }
 }
 
-/// Applies the fault rules to a call on an object. This is for calls that the device does not see,
-/// or cannot tell from the driver's own.
+/// Applies the fault rules to a call on an object. This is for calls that do not reach the
+/// emulator, or that the driver also makes internally.
 ///
 /// # Safety
 /// As for [`Context::of_object`].
@@ -93,8 +95,8 @@ pub unsafe fn admit<T>(object: *const T, call: Call) -> Result<()> {
 /// Frees an object, unless a fault rule fails the call or `release` refuses.
 ///
 /// # Safety
-/// As for [`admit`] and [`take_back`], and `release` may rely on the object's pointers.
+/// As for [`admit`] and [`try_free`], and `release` may rely on the object's pointers.
 pub unsafe fn destroy<T>(object: *mut T, call: Call, release: unsafe fn(&T) -> Result) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { admit(object, call).and_then(|()| take_back(object, |object| release(object))) }
+    unsafe { admit(object, call).and_then(|()| try_free(object, |object| release(object))) }
 }

@@ -4,10 +4,10 @@ use super::abi::objects as raw;
 use super::call::{CurrentCall, Origin};
 use super::context::Context;
 use super::events::EventSources;
-use super::ownership::{check_owner, hand_over, take_back};
+use super::ownership::{check_owner, to_program, try_free};
 use super::reply::{Reply, Result};
 use crate::descriptors::internal::publish;
-use crate::runtime::system_call::{as_system_call, await_event, blocks, interruptibly};
+use crate::runtime::system_call::{as_system_call, await_event, interruptibly, is_blocking};
 use bnxt_re::{Call, CqId, Error};
 use bnxt_re_backend::EventQueue;
 use bnxt_re_emulator::{BusyPoll, Nic};
@@ -24,7 +24,7 @@ pub struct Channel {
     pub events: Arc<ChannelEvents>,
 }
 
-/// The part of a channel that a waiter keeps, as a `read` keeps the kernel's file.
+/// The part of a channel that a blocked thread keeps alive, as a `read` keeps the kernel's file.
 pub struct ChannelEvents {
     pub queue: Arc<EventQueue<CqId>>,
     pub sources: EventSources,
@@ -35,13 +35,13 @@ pub struct ChannelEvents {
 impl ChannelEvents {
     /// Gives the next event's CQ, and that CQ's `cq_context`.
     fn next(&self) -> Result<(*mut c_void, *mut c_void)> {
-        // SAFETY: the members are live CQs.
+        // SAFETY: each event source is a live CQ.
         let read = |_, cq: *mut c_void| (cq, unsafe { (*cq.cast::<raw::Cq>()).cq_context });
         let (take, socket) = (|| self.sources.take(&self.queue, read), self.queue.as_fd());
         let busy_poll = || self.nic.upgrade()?.busy_poll(&self.busy_poll, take);
         let event = match as_system_call(take) {
-            // One may come very soon, if this thread runs the device.
-            None if uncancelled(|| blocks(socket)) => interruptibly(busy_poll)?,
+            // Busy-poll before sleeping: an event may come soon if this thread runs the engine.
+            None if uncancelled(|| is_blocking(socket)) => interruptibly(busy_poll)?,
             event => event,
         };
         if let Some(event) = event {
@@ -53,9 +53,9 @@ impl ChannelEvents {
 }
 
 impl Channel {
-    /// How many CQs use it.
+    /// The channel's `refcnt`: the number of CQs that use it.
     pub fn users(&self) -> &AtomicI32 {
-        // SAFETY: the field lives as long as the channel, and we reach it only through here.
+        // SAFETY: the field lives as long as the channel, and this library accesses it only here.
         unsafe { AtomicI32::from_ptr(&raw mut (*self.raw.get()).refcnt) }
     }
 }
@@ -67,11 +67,11 @@ pub fn create(context: &Context) -> Result<*mut Channel> {
     let (sources, busy_poll, nic) =
         (EventSources::default(), Arc::default(), Arc::downgrade(&context.nic));
     let events = Arc::new(ChannelEvents { queue, sources, busy_poll, nic });
-    Ok(hand_over(Channel { raw: raw.into(), events }))
+    Ok(to_program(Channel { raw: raw.into(), events }))
 }
 
 /// # Safety
-/// As for [`take_back`].
+/// As for [`try_free`].
 pub unsafe fn destroy(channel: *mut Channel) -> Result<()> {
     let release = |channel: &Channel| {
         if channel.users().load(SeqCst) == 0 {
@@ -81,11 +81,11 @@ pub unsafe fn destroy(channel: *mut Channel) -> Result<()> {
         Err(Error::InUse { what: "the channel".into(), users }.into())
     };
     // SAFETY: the caller's promise.
-    unsafe { take_back(channel, release) }
+    unsafe { try_free(channel, release) }
 }
 
-/// Another thread may destroy the channel meanwhile, and this one then sleeps on. If the device is
-/// closed, it fails with EIO. Both are as on Linux.
+/// Another thread may destroy the channel meanwhile, and the caller then keeps sleeping. If the
+/// device is closed, the call fails with EIO. Both are as on Linux.
 ///
 /// # Safety
 /// The channel must be live when the call begins.

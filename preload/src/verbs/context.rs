@@ -1,7 +1,7 @@
 //! An open device. Each context has a NIC of its own.
 //!
-//! librdmacm keeps its contexts for good, so a `fork` child may have no others. An inherited context
-//! stays at its address, and the child puts a NIC of its own behind it at the first use.
+//! librdmacm never closes its contexts, so a `fork` child may have only inherited ones. An
+//! inherited context keeps its address, and gets a new NIC when the child first uses it.
 
 use super::abi::objects as raw;
 use super::data_path::Object;
@@ -11,7 +11,7 @@ use super::reply::Result;
 use crate::descriptors::internal::{inode, may_close, publish, redirect};
 use crate::device::identity;
 use crate::device::settings::open_nic;
-use crate::runtime::per_process::{PerProcess, taking_over};
+use crate::runtime::per_process::{PerProcess, lock_takeover};
 use bnxt_re_emulator::RunningNic;
 use nix::libc;
 use std::cell::UnsafeCell;
@@ -23,7 +23,7 @@ use std::sync::Arc;
 pub struct Context {
     pub raw: UnsafeCell<raw::Context>,
     pub device: &'static Device,
-    /// A `fork` child has the parent's until it [needs its own](Self::own).
+    /// In a `fork` child, this is the parent's NIC until [`Self::own`] is called.
     pub nic: PerProcess<RunningNic>,
     pub sources: PerProcess<Arc<EventSources>>,
 }
@@ -49,10 +49,10 @@ impl Context {
         unsafe { object.cast::<*mut raw::Context>().as_ref().map(|&raw| Self::of(raw)) }
     }
 
-    /// The context, with a NIC of this process's behind it.
+    /// Returns the context, after opening a new NIC for it if it is inherited.
     pub fn own(&self) -> Result<&Self> {
         if self.nic.own().is_none() {
-            let _alone = taking_over();
+            let _takeover = lock_takeover();
             if self.nic.own().is_none() {
                 self.reopen()?;
             }
@@ -60,11 +60,11 @@ impl Context {
         Ok(self)
     }
 
-    /// Gives an inherited context a NIC of this process's. Only one thread may call it at a time.
+    /// Opens a new NIC for an inherited context. Only one thread may call this at a time.
     fn reopen(&self) -> Result<()> {
         let nic = start_nic(self.device)?;
         let (old, new) = (self.nic.events().as_fd(), nic.events().as_fd());
-        // SAFETY: we write the field only here.
+        // SAFETY: this library writes the field only here.
         let shown = unsafe { &mut (*self.raw.get()).async_fd };
         // A daemon may have closed that descriptor, and reused its number.
         match inode(*shown) == inode(old.as_raw_fd()) {
@@ -84,12 +84,12 @@ impl<Raw, Queues> Object<Raw, Queues> {
     }
 }
 
-/// As libibverbs does, it closes the two numbers whatever the program has done with them.
+/// As libibverbs does, this closes both descriptors whatever the program has done with them.
 impl Drop for Context {
     fn drop(&mut self) {
         let raw::Context { cmd_fd, async_fd, .. } = *self.raw.get_mut();
         for shown in [cmd_fd, async_fd].into_iter().filter(|&shown| may_close(shown)) {
-            // SAFETY: it is none of our private descriptors.
+            // SAFETY: the descriptor is not an internal one.
             unsafe { libc::close(shown) };
         }
     }

@@ -7,7 +7,7 @@ use super::context::Context;
 use super::data_path::CqObject;
 use super::events::UnackedEvents;
 use super::extended_cq::{self, CurrentCompletion, ExtendedCq};
-use super::ownership::{check_handle, check_owner, hand_over};
+use super::ownership::{check_handle, check_owner, to_program};
 use super::reply::{Failure, Result, require};
 use super::split_lock::SplitLock;
 use super::wrapped_ops;
@@ -33,7 +33,7 @@ impl CompletionQueue {
         unsafe { self.channel.as_ref() }
     }
 
-    /// The queue, for a call that Linux would serve by its handle.
+    /// The driver's CQ, after the check of `handle` that the kernel would make.
     pub fn by_handle(&self) -> Result<&Arc<Cq<()>>> {
         let cq = self.base.object.queues()?;
         // SAFETY: the CQ is live, and only the program changes this field.
@@ -59,7 +59,7 @@ impl CompletionQueue {
 
     pub fn resize(&self, capacity: c_int) -> Result<()> {
         self.by_handle()?.resize(capacity as u32)?;
-        // SAFETY: the field lives as long as the CQ, and we reach it only through here.
+        // SAFETY: the field lives as long as the CQ, and this library accesses it only here.
         let shown = unsafe { AtomicI32::from_ptr(&raw mut (*self.base.object.raw.get()).base.cqe) };
         shown.store(capacity, SeqCst);
         Ok(())
@@ -67,7 +67,7 @@ impl CompletionQueue {
 
     pub fn release(&self) -> Result<()> {
         let (cq, context) = (self.by_handle()?, self.base.object.context());
-        // Each QP that completes here holds a reference.
+        // Each QP that uses the CQ holds a reference.
         if Arc::strong_count(cq) != 1 {
             return Err(context.nic.in_use(Object::Cq(cq.id())).into());
         }
@@ -119,7 +119,7 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
     let [unacked_async, unacked_completions] =
         [(); 2].map(|()| UnackedEvents::of(Object::Cq(id), &context.nic));
     let object = CqObject::new(wrapped_ops::cq(extended_cq::extend(base)), cq);
-    let made = hand_over(CompletionQueue {
+    let made = to_program(CompletionQueue {
         base: ExtendedCq { object, current },
         unacked_async: unacked_async.clone(),
         unacked_completions: unacked_completions.clone(),

@@ -1,18 +1,18 @@
 //! The list of devices.
 
 use super::abi::objects as raw;
-use super::reply::Result;
+use super::reply::{Result, require};
 use crate::device::identity;
 use crate::device::settings::settings;
-use nix::libc;
+use nix::{errno::Errno, libc};
 use std::ffi::{c_char, c_int};
 use std::sync::OnceLock;
 
 #[repr(C)]
 pub struct Device {
     raw: raw::Device,
-    /// Other vendors' libraries look here to recognise their own devices.
-    not_theirs: [usize; 32],
+    /// Zeros. Other vendors' libraries read past `ibv_device` to recognise their own devices.
+    vendor_padding: [usize; 32],
     pub index: usize,
 }
 
@@ -38,7 +38,7 @@ impl Device {
             ibdev_path: c_text(&format!("/sys/class/infiniband/{name}")),
             ..Default::default()
         };
-        Self { raw, not_theirs: [0; _], index }
+        Self { raw, vendor_padding: [0; _], index }
     }
 
     pub fn name(&self) -> *const c_char {
@@ -52,9 +52,7 @@ pub fn device_list(count: Option<&mut c_int>) -> Result<*mut *const Device> {
     // SAFETY: the call takes no pointers. Its zeros end the list.
     let list: *mut *const Device =
         unsafe { libc::calloc(devices.len() + 1, size_of::<&Device>()) }.cast();
-    if list.is_null() {
-        return Err(std::io::Error::last_os_error().into());
-    }
+    require(!list.is_null(), Errno::ENOMEM.into())?;
     for (at, device) in devices.iter().enumerate() {
         // SAFETY: the list has a slot for each device.
         unsafe { list.add(at).write(device) };

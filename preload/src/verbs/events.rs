@@ -1,4 +1,4 @@
-//! Giving events to the program. An object is not destroyed until its events are acknowledged.
+//! Delivers events to the program. An object is not destroyed until its events are acknowledged.
 
 use bnxt_re_backend::{Event, EventQueue, Subject};
 use bnxt_re_diag::Checker;
@@ -17,14 +17,14 @@ const PORT: *mut c_void = std::ptr::without_provenance_mut(1);
 pub struct UnackedEvents {
     events: Mutex<u32>,
     all_acked: Condvar,
-    /// Set before `events` is locked to wait. Telling nobody would cost a system call.
+    /// Set before a thread waits, so that `acknowledge` can usually skip the futex wake.
     is_awaited: AtomicBool,
     nic: Weak<Nic>,
     object: Object,
 }
 
 impl UnackedEvents {
-    /// How long another thread may take over an event before the checker hears of it.
+    /// How long a destroy verb waits for acknowledgements before it reports a hang to the checker.
     const ACK_TIMEOUT: Duration = Duration::from_secs(1);
 
     pub fn of(object: Object, nic: &Arc<Nic>) -> Arc<Self> {
@@ -76,12 +76,12 @@ impl EventSources {
         lock(&self.0).insert(key.into(), EventSource { object: object.cast(), unacked });
     }
 
-    /// Gives out no more of a member's events.
+    /// Stops the delivery of an object's events.
     pub fn forget(&self, subject: impl Into<Subject>) -> Option<EventSource> {
         lock(&self.0).remove(&subject.into())
     }
 
-    /// Forgets a member, and waits until its events have been acknowledged.
+    /// Stops the delivery of an object's events, and waits until those delivered are acknowledged.
     pub fn retire(&self, subject: impl Into<Subject>) {
         if let Some(EventSource { unacked, .. }) = self.forget(subject) {
             unacked.await_acks();
@@ -96,15 +96,15 @@ impl EventSources {
         std::mem::take(&mut lock(&self.0))
     }
 
-    /// Takes an event that names a member or no object, and gives what `read` makes of it and of
-    /// that object. Until `read` returns, even closing the device cannot free the object.
+    /// Pops the next event whose object still exists, or that has no object, and passes both to
+    /// `read`. Until `read` returns, even closing the device cannot free the object.
     #[inline(never)]
     pub fn take<E: Event, R>(
         &self,
         queue: &EventQueue<E>,
         read: impl Fn(E, *mut c_void) -> R,
     ) -> Option<R> {
-        // While this is held, no member's number can pass to a new object.
+        // While the lock is held, no object's number can be reused.
         let sources = lock(&self.0);
         std::iter::from_fn(|| queue.pop()).find_map(|event| {
             let Some(subject) = event.subject() else { return Some(read(event, PORT)) };

@@ -1,4 +1,4 @@
-//! The C entry points. What is not here needs no device, and stays with the real library.
+//! The C entry points. A function that is not here needs no device, and stays with libibverbs.
 
 use super::abi::attributes::{
     AhAttr, CqInit, DeviceAttr, ExtendedDeviceAttr, ExtendedQpInit, GidEntry, MrInit, PortAttr,
@@ -13,11 +13,11 @@ use super::context::Context;
 use super::cq::{self, CompletionQueue};
 use super::device::{self, Device};
 use super::mr::{self, Buffer, Region, Registration};
-use super::ownership::{free, hand_over};
+use super::ownership::{free, to_program};
 use super::pd::{self, Domain};
 use super::qp::{self, QueuePair};
-use super::reply::{Failure, Reply, absent, unsupported};
-use super::srq::{self, SharedQueue};
+use super::reply::{Failure, Reply, missing_function, unsupported};
+use super::srq::{self, SharedReceiveQueue};
 use super::{async_events, data_path, mw, open, queries};
 use crate::device::identity;
 use crate::device::settings::settings;
@@ -28,29 +28,29 @@ use bnxt_re::Call;
 use nix::errno::Errno;
 use std::ffi::{c_char, c_int, c_void};
 
-/// An argument that we never look at.
+/// An opaque pointer.
 type Any = *mut c_void;
 
-/// Runs a call's body, has any failure explained, and gives the result as C wants it.
-macro_rules! answer {
+/// Runs a verb's body, records any failure in the journal, and converts the result for C.
+macro_rules! run_verb {
     ($name:ident($($argument:ident)*) -> $result:ty = $body:expr) => {{
         let current = CurrentCall::new(stringify!($name), origin!($($argument $argument)*));
         Reply::<$result>::reply($body, |failure| current.explain(failure))
     }};
 }
 
-/// Functions that a context's tables point to. Each body's result goes through [`Reply`].
-macro_rules! slots {
+/// Defines the functions of a context's operation tables. Each result goes through [`Reply`].
+macro_rules! context_ops {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
         #[allow(unused_unsafe)]
         unsafe extern "C" fn $name($($argument: $type),*) -> $result {
             // SAFETY: the program keeps the call's contract, which is all that the body needs.
-            unsafe { as_system_call(|| answer!($name($($argument)*) -> $result = $body)) }
+            unsafe { as_system_call(|| run_verb!($name($($argument)*) -> $result = $body)) }
         }
     )*};
 }
 
-/// Exports a function. With the stock provider, it passes to the real library.
+/// Exports a function. With the stock provider, the function forwards to the real libibverbs.
 macro_rules! export {
     ($abi:literal $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $native:expr) => {
         #[allow(unused_unsafe)]
@@ -66,18 +66,18 @@ macro_rules! export {
                 }
                 match REAL.get::<Real>(libibverbs) {
                     Some(real) => real($($argument),*),
-                    None => absent(stringify!($name)),
+                    None => missing_function(stringify!($name)),
                 }
             }
         }
     };
 }
 
-/// As [`slots`], but exported.
+/// As [`context_ops`], but exported.
 macro_rules! exports {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
         export!("C" $name($($argument: $type),*) -> $result =
-            as_system_call(|| answer!($name($($argument)*) -> $result = $body)));
+            as_system_call(|| run_verb!($name($($argument)*) -> $result = $body)));
     )*};
 }
 
@@ -91,7 +91,7 @@ fn refuse<T>() -> Result<T, Failure> {
     Err(unsupported("this call"))
 }
 
-slots! {
+context_ops! {
     fn query_port(context: &Context, port: u8, to: *mut PortAttr, size: usize) -> c_int = queries::port(context, port, to, size);
     fn query_device_ex(context: &Context, input: Option<&u32>, to: *mut ExtendedDeviceAttr, size: usize) -> c_int =
         queries::extended_device(context, input, to, size);
@@ -162,7 +162,7 @@ exports! {
 
 // Memory.
 exports! {
-    fn ibv_alloc_pd(context: &Context) -> *mut Domain = context.own().and_then(Domain::new).map(hand_over);
+    fn ibv_alloc_pd(context: &Context) -> *mut Domain = context.own().and_then(Domain::new).map(to_program);
     fn ibv_dealloc_pd(pd: *mut Domain) -> c_int =
         admit(pd, Call::DeallocPd).and_then(|()| pd::dealloc(pd));
     fn ibv_reg_mr(pd: *mut Domain, addr: *mut u8, length: usize, access: u32) -> *mut Region =
@@ -191,11 +191,11 @@ exports! {
         cq::create(context, &CqInit { cqe, cq_context, channel, comp_vector, ..CqInit::default() });
     fn ibv_resize_cq(cq: &CompletionQueue, capacity: c_int) -> c_int = cq.resize(capacity);
     fn ibv_destroy_cq(cq: *mut CompletionQueue) -> c_int = destroy(cq, Call::DestroyCq, CompletionQueue::release);
-    fn ibv_create_srq(pd: *mut Domain, init: &mut SrqInit) -> *mut SharedQueue = Domain::own(pd).and_then(|pd| srq::create(pd, init));
-    fn ibv_modify_srq(srq: &SharedQueue, attr: &SrqAttr, mask: u32) -> c_int = srq.modify(attr, mask);
-    fn ibv_query_srq(srq: &SharedQueue, attr: &mut SrqAttr) -> c_int =
+    fn ibv_create_srq(pd: *mut Domain, init: &mut SrqInit) -> *mut SharedReceiveQueue = Domain::own(pd).and_then(|pd| srq::create(pd, init));
+    fn ibv_modify_srq(srq: &SharedReceiveQueue, attr: &SrqAttr, mask: u32) -> c_int = srq.modify(attr, mask);
+    fn ibv_query_srq(srq: &SharedReceiveQueue, attr: &mut SrqAttr) -> c_int =
         admit(srq, Call::QuerySrq).and_then(|()| srq.query(attr));
-    fn ibv_destroy_srq(srq: *mut SharedQueue) -> c_int = destroy(srq, Call::DestroySrq, SharedQueue::release);
+    fn ibv_destroy_srq(srq: *mut SharedReceiveQueue) -> c_int = destroy(srq, Call::DestroySrq, SharedReceiveQueue::release);
     fn ibv_create_qp(pd: *mut Domain, init: &mut QpInit) -> *mut QueuePair = Domain::own(pd).and_then(|pd| qp::create(pd, init, None));
     fn ibv_modify_qp(qp: &QueuePair, attr: &QpAttr, mask: u32) -> c_int = qp.modify(attr, mask);
     fn ibv_query_qp(qp: &QueuePair, attr: &mut QpAttr, mask: u32, init: Option<&mut QpInit>) -> c_int =

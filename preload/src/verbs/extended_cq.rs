@@ -1,6 +1,6 @@
 //! `ibv_start_poll` and its family.
 //!
-//! A CQE has no room for a time, so a completion's timestamp is taken when it is polled.
+//! A CQE has no timestamp field, so a completion's timestamp is taken when it is polled.
 
 use super::abi::attributes::CqInit;
 use super::abi::objects as raw;
@@ -21,7 +21,7 @@ const WITH_WALLCLOCK: u64 = 1 << 11;
 pub const CLOCK: ClockId = ClockId::CLOCK_MONOTONIC;
 pub const CLOCK_KHZ: u64 = 1_000_000;
 
-/// The start of every CQ: all that these calls use.
+/// The prefix of every CQ, with the fields that these calls use.
 #[repr(C)]
 pub struct ExtendedCq {
     pub object: CqObject,
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn next_poll(cq: &ExtendedCq) -> c_int {
         Ok(None) => return ENOENT,
         Err(error) => return error.errno(),
     };
-    // SAFETY: this thread has started a poll, which guards the cursor and these two fields.
+    // SAFETY: this thread has started a poll, whose lock guards `current` and these two fields.
     unsafe {
         ((*cq.object.raw.get()).wr_id, (*cq.object.raw.get()).status) = (wc.wr_id, wc.status);
         cq.current.with(|current| {
@@ -101,7 +101,7 @@ pub unsafe extern "C" fn end_poll(cq: &ExtendedCq) {
     unsafe { cq.current.leave() };
 }
 
-/// A function that gives one field of the cursor.
+/// Defines a function that reads one field of the current completion.
 macro_rules! reader {
     ($($field:ident).+: $type:ty) => {{
         unsafe extern "C" fn read(cq: &ExtendedCq) -> $type {
@@ -114,7 +114,7 @@ macro_rules! reader {
     }};
 }
 
-/// Every CQ is an extended one.
+/// Fills in the table of `ibv_cq_ex`. Every CQ has one, however it was created.
 pub fn extend(base: raw::Cq) -> raw::ExtendedCq {
     raw::ExtendedCq {
         base,

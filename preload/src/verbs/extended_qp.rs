@@ -1,4 +1,4 @@
-//! The `ibv_wr_*` calls. A batch is gathered aside, and then posted whole or not at all.
+//! The `ibv_wr_*` calls. A batch is staged in memory, and then posted whole or not at all.
 
 use super::abi::objects::{self as raw, Ah, Mw};
 use super::abi::work::{BindInfo, DataBuf, Sge};
@@ -21,7 +21,7 @@ pub fn operations(transport: Transport) -> u64 {
     }
 }
 
-/// The start of every QP: all that these calls use.
+/// The prefix of every QP, with the fields that these calls use.
 #[repr(C)]
 pub struct ExtendedQp {
     pub object: QpObject,
@@ -31,9 +31,9 @@ pub struct ExtendedQp {
 
 struct Staged {
     request: SendRequest,
-    /// Its part of the batch's entries.
+    /// The request's SGEs, as a range of [`Batch::entries`].
     entries: Range<usize>,
-    /// For inline data, where that starts in the batch's bytes. It then has one entry.
+    /// The offset of inline data in [`Batch::bytes`]. An inline request has one SGE.
     inline_at: Option<usize>,
 }
 
@@ -42,7 +42,7 @@ pub struct Batch {
     requests: Vec<Staged>,
     entries: Vec<Sge>,
     bytes: Vec<u8>,
-    /// The first mistake, which only `ibv_wr_complete` can report.
+    /// The first error, which only `ibv_wr_complete` can report.
     failure: Option<Failure>,
 }
 
@@ -88,7 +88,7 @@ impl Batch {
 
     fn post(&mut self, qp: &ExtendedQp) -> Result<()> {
         self.failure.take().map_or(Ok(()), Err)?;
-        // The bytes have stopped moving, so their addresses can be filled in.
+        // `bytes` will not be reallocated now, so the addresses of inline data can be filled in.
         for staged in &self.requests {
             if let Some(at) = staged.inline_at {
                 self.entries[staged.entries.start].addr = self.bytes[at..].as_ptr() as u64;
@@ -126,7 +126,7 @@ pub struct Started<'a>(pub &'a ExtendedQp);
 impl Started<'_> {
     #[inline]
     fn batch<R>(self, act: impl FnOnce(&mut Batch) -> R) -> Option<R> {
-        // SAFETY: this thread is the one inside.
+        // SAFETY: this thread holds the batch's lock.
         unsafe { self.0.batch.as_ref()?.with(act) }
     }
 
@@ -163,7 +163,7 @@ pub extern "C" fn complete(qp: Started) -> c_int {
 pub extern "C" fn abort(qp: Started) {
     if let (Some(batch), Ok(_)) = (&qp.0.batch, qp.0.object.queues()) {
         qp.batch(Batch::clear);
-        // SAFETY: this thread is the one inside.
+        // SAFETY: this thread holds the batch's lock.
         unsafe { batch.leave() };
     }
 }

@@ -1,6 +1,6 @@
-//! Has a `fork` child take the short ways out of the contexts that it inherits.
+//! Removes the fast paths from the contexts that a `fork` child inherits.
 //!
-//! What is left refuses an inherited queue before it takes a lock, and the short ways need no test of their own.
+//! The slow paths refuse an inherited queue before they lock it, so the fast paths need no check.
 
 use super::abi::objects::Context;
 use super::{data_path, wrapped_ops};

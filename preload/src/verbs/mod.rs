@@ -1,4 +1,4 @@
-//! libibverbs over our driver.
+//! libibverbs' API, implemented over the driver.
 //!
 //! Each object starts with its public C struct, so a pointer to one is a pointer to the other.
 //! Pointers from the program are trusted as far as libibverbs trusts them.

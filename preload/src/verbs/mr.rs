@@ -4,7 +4,7 @@ use super::abi::attributes::MrInit;
 use super::abi::objects as raw;
 use super::call::{CurrentCall, Origin, origin};
 use super::context::Context;
-use super::ownership::{check_owner, hand_over, owned};
+use super::ownership::{check_owner, owned, to_program};
 use super::pd::Domain;
 use super::reply::{Failure, NULL, OTHER_CONTEXT, Result, invalid, require, unsupported};
 use bnxt_re::Key;
@@ -28,7 +28,7 @@ pub struct Region {
     raw: raw::Mr,
     iova: u64,
     flags: RegionFlags,
-    /// Held by the one region on a buffer that peers may map.
+    /// Only one region on a buffer may be mapped by peers. That region holds this token.
     claim: Option<Arc<()>>,
 }
 
@@ -50,7 +50,7 @@ impl Registration {
         let Key(key) = pd.context().nic.reg_mr(pd.id(), memory, iova, flags)?;
         let (context, pd) = (pd.context().raw(), pd.raw());
         let raw = raw::Mr { context, pd, addr, length, handle: key, lkey: key, rkey: key };
-        Ok(hand_over(Region { raw, iova, flags, claim }))
+        Ok(to_program(Region { raw, iova, flags, claim }))
     }
 
     /// # Safety
@@ -71,7 +71,7 @@ impl Registration {
         let at = self.addr.addr().wrapping_sub(buffer.memory.span().address());
         let memory = buffer.memory.part(at, self.length);
         let memory = memory.ok_or(invalid("the range is not all inside the buffer"))?;
-        // Deregistration may move the buffer, and would strand peers that map it by another key.
+        // Deregistration may move the buffer, which would break peers' mappings under another key.
         let mut holder = lock(&buffer.claim);
         if holder.strong_count() != 0 {
             return self.register(pd, RegionMemory::VerbsBuffer(memory.unshared()), None);
@@ -105,7 +105,7 @@ pub fn release(Region { raw, .. }: &Region) -> Result<()> {
     Ok(unsafe { Context::of(raw.context) }.nic.dereg_mr(Key(raw.handle))?)
 }
 
-/// The region keeps its keys. A refusal leaves it as it was.
+/// `ibv_rereg_mr`. The region keeps its keys, and is unchanged on failure.
 ///
 /// # Safety
 /// As for [`foreign`].
@@ -140,7 +140,7 @@ pub unsafe fn rereg_mr(
         // SAFETY: the region is live.
         let region = unsafe { owned(region) }?;
         let Region { mut raw, mut iova, mut flags, claim } = Region::clone(region);
-        // SAFETY: the caller's promise, and a domain outlives its regions.
+        // SAFETY: the caller's promise, and a PD outlives its regions.
         let pd = unsafe { Domain::own(if has(PD) { pd } else { raw.pd.cast_mut().cast() }) }?;
         require(changes != 0, invalid("it asks for no change"))?;
         require(pd.context().raw() == raw.context, OTHER_CONTEXT)?;
@@ -171,6 +171,6 @@ pub fn alloc_buf(pd: &Domain, length: usize, handle: &mut *mut Buffer) -> Result
     require(length != 0, invalid("the length is 0"))?;
     let memory = SharedMemory::allocate(length)?;
     let address = memory.span().address() as *mut u8;
-    *handle = hand_over(Buffer { memory, pd: pd.raw(), claim: Mutex::default() });
+    *handle = to_program(Buffer { memory, pd: pd.raw(), claim: Mutex::default() });
     Ok(address)
 }

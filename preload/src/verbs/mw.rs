@@ -5,7 +5,7 @@ use super::abi::work::MwBind;
 use super::context::Context;
 use super::data_path::{self, Entries, flags};
 use super::mr::Region;
-use super::ownership::{check_owner, hand_over, owned};
+use super::ownership::{check_owner, owned, to_program};
 use super::pd::Domain;
 use super::qp::QueuePair;
 use super::reply::{Result, invalid, require};
@@ -16,11 +16,12 @@ use bnxt_re_driver::{Opcode, SendRequest};
 
 pub fn alloc(pd: &Domain, r#type: u32) -> Result<*mut Mw> {
     let Key(rkey) = pd.context().nic.alloc_mw(pd.id(), codes::window_type(r#type)?)?;
+    let (context, pd) = (pd.context().raw(), pd.raw());
     // A bind changes the key's last byte, so the handle is the rest.
-    Ok(hand_over(Mw { context: pd.context().raw(), pd: pd.raw(), rkey, handle: rkey >> 8, r#type }))
+    Ok(to_program(Mw { context, pd, rkey, handle: rkey >> 8, r#type }))
 }
 
-/// Binds a window of type 1, whose new key is ours to choose.
+/// `ibv_bind_mw`, for a type 1 window. The provider chooses the new rkey.
 ///
 /// # Safety
 /// The window, and the region in `how`, must be null or live.

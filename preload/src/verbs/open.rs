@@ -4,7 +4,7 @@ use super::abi::objects as raw;
 use super::context::{Context, start_nic};
 use super::device::Device;
 use super::events::EventSource;
-use super::ownership::{free, hand_over};
+use super::ownership::{free, to_program};
 use super::reply::{NULL, Result};
 use super::{cq, forks, qp, srq, wrapped_ops};
 use crate::descriptors::internal::publish;
@@ -18,7 +18,7 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, IntoRawFd};
 use std::sync::Arc;
 
-/// The header's inline functions find the extended operations just before a context.
+/// A `verbs_context`. The inline functions of `verbs.h` find it just before the `ibv_context`.
 #[repr(C)]
 struct Allocation {
     front: [u8; FRONT],
@@ -35,9 +35,9 @@ pub fn open(
 ) -> Result<*mut Context> {
     let device = device.ok_or(NULL)?;
     let nic = start_nic(device)?;
-    // Programs pass `cmd_fd` around, so it is a real descriptor, which leads nowhere.
+    // Programs pass `cmd_fd` around, so it must be an open descriptor.
     let commands = publish(File::open("/dev/null")?.into());
-    // It is a copy, since a program that knows only librdmacm may close it unawares.
+    // `async_fd` is a duplicate, since a program that uses only librdmacm may close it by accident.
     let events = publish(nic.events().as_fd().try_clone_to_owned()?);
     let context = raw::Context {
         device: std::ptr::from_ref(device).cast(),
@@ -45,15 +45,16 @@ pub fn open(
         cmd_fd: commands.into_raw_fd(),
         async_fd: events.into_raw_fd(),
         num_comp_vectors: COMPLETION_VECTORS as i32,
-        // This says that the extended operations are there.
+        // `__VERBS_ABI_IS_EXTENDED`: a `verbs_context` precedes this struct.
         abi_compat: usize::MAX,
         ..Default::default()
     };
     let whole = raw::ExtendedContext { sz: size_of_val(&functions), context, ..functions };
     let (nic, sources) = (PerProcess::new(nic), PerProcess::new(Arc::default()));
     let context = Context { raw: whole.context.into(), device, nic, sources };
-    // The program's pointer is into the middle, and librdmacm never closes its contexts.
-    let allocation = leak_check::retain(hand_over(Allocation { front: [0; _], context }));
+    // valgrind would report a leak: librdmacm never closes a context, and keeps an interior
+    // pointer.
+    let allocation = leak_check::retain(to_program(Allocation { front: [0; _], context }));
     // SAFETY: an allocation starts with room for the extended struct, ending in its context.
     unsafe {
         allocation.cast::<raw::ExtendedContext>().write(whole);
@@ -68,9 +69,9 @@ pub fn open(
 /// # Safety
 /// Nobody may use the context or its objects again.
 pub unsafe fn close(context: *mut Context) -> c_int {
-    // SAFETY: the caller's promise. Each member came from `hand_over`, as its subject's type.
+    // SAFETY: the caller's promise. Each source came from `to_program`, as its subject's type.
     unsafe {
-        // In a `fork` child that has not used it, it is all the parent's.
+        // A context that a `fork` child has not used still belongs to the parent.
         if (*context).nic.check_owner().is_err() {
             return 0;
         }
@@ -79,7 +80,7 @@ pub unsafe fn close(context: *mut Context) -> c_int {
         for (subject, EventSource { object, .. }) in (*context).sources.take_all() {
             match subject {
                 Subject::Qp(_) => free(object.cast::<qp::QueuePair>()),
-                Subject::Srq(_) => free(object.cast::<srq::SharedQueue>()),
+                Subject::Srq(_) => free(object.cast::<srq::SharedReceiveQueue>()),
                 Subject::Cq(_) => free(object.cast::<cq::CompletionQueue>()),
             }
         }

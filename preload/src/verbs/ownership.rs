@@ -8,15 +8,16 @@ pub fn check_handle(what: &'static str, handle: u32, number: u32) -> Result<()> 
     require(handle == number, bnxt_re::Error::NotFound { what, handle }.into())
 }
 
-/// An object of the program's. In a `fork` child, its numbers may be those of another by now.
+/// A verbs object and its owning process. In a `fork` child, an inherited object's numbers may have
+/// been reused.
 #[repr(C)]
 struct Tracked<T> {
     object: T,
     owner: Owner,
 }
 
-/// Gives an object to the program.
-pub fn hand_over<T>(object: T) -> *mut T {
+/// Moves an object to the heap, and returns the pointer that the program will hold.
+pub fn to_program<T>(object: T) -> *mut T {
     let handed = Box::new(Tracked { object, owner: Owner::current() });
     crate::runtime::leak_check::forget(Box::into_raw(handed)).cast()
 }
@@ -24,7 +25,7 @@ pub fn hand_over<T>(object: T) -> *mut T {
 /// The process that an object belongs to.
 ///
 /// # Safety
-/// The object must be null, or have come from [`hand_over`] and outlive the result.
+/// The object must be null, or have come from [`to_program`] and outlive the result.
 pub unsafe fn owner<'a, T>(object: *const T) -> Option<&'a Owner> {
     // SAFETY: the caller's promise.
     (!object.is_null()).then(|| unsafe { &(*object.cast::<Tracked<T>>()).owner })
@@ -49,7 +50,7 @@ pub unsafe fn owned<'a, T>(object: *mut T) -> Result<&'a mut T> {
     unsafe { check_owner(object).and(object.as_mut().ok_or(NULL)) }
 }
 
-/// Frees an object that came from [`hand_over`].
+/// Frees an object that came from [`to_program`].
 ///
 /// # Safety
 /// The object must be null or live, and nobody may use it again.
@@ -64,7 +65,7 @@ pub unsafe fn free<T>(object: *mut T) {
 ///
 /// # Safety
 /// The object must be live, and on success nobody may use it again.
-pub unsafe fn take_back<T>(object: *mut T, release: impl FnOnce(&T) -> Result<()>) -> Result<()> {
+pub unsafe fn try_free<T>(object: *mut T, release: impl FnOnce(&T) -> Result<()>) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         check_owner(object)?;

@@ -1,13 +1,13 @@
-//! Protection domains.
+//! Protection PDs.
 //!
-//! librdmacm keeps its domains for good, so a `fork` child may have no others. An inherited domain
-//! stays at its address, and the child allocates one of its own behind it at the first use.
+//! librdmacm never frees its PDs, so a `fork` child may have only inherited ones. An inherited PD
+//! keeps its address, and is allocated again on the child's NIC at the first use.
 
 use super::abi::objects as raw;
 use super::context::Context;
-use super::ownership::{free, owner, take_back};
+use super::ownership::{free, owner, try_free};
 use super::reply::{NULL, Result};
-use crate::runtime::per_process::taking_over;
+use crate::runtime::per_process::lock_takeover;
 use bnxt_re::PdId;
 use bnxt_re_backend::Backend;
 
@@ -19,17 +19,17 @@ impl Domain {
         Ok(Self(raw::Pd { context: context.raw(), handle: context.nic.alloc_pd()?.0 }))
     }
 
-    /// The domain, which is then one of this process's NIC.
+    /// Borrows a PD, after allocating it on this process's NIC if it is inherited.
     ///
     /// # Safety
     /// `pd` must be null or live.
     pub unsafe fn own<'a>(pd: *mut Self) -> Result<&'a Self> {
-        // SAFETY: the caller's promise. No thread borrows an inherited domain but under the lock.
+        // SAFETY: the caller's promise. No thread borrows an inherited PD but under the lock.
         unsafe {
             let owner = owner(pd).ok_or(NULL)?;
             if owner.is_inherited() {
                 let context = Context::of(*pd.cast()).own()?;
-                let _alone = taking_over();
+                let _takeover = lock_takeover();
                 if owner.is_inherited() {
                     pd.write(Self::new(context)?);
                     owner.take_over();
@@ -53,16 +53,16 @@ impl Domain {
     }
 }
 
-/// An inherited domain that the child has never used has only its memory to free.
+/// An inherited PD that the child has never used has only its memory to free.
 ///
 /// # Safety
-/// As for [`take_back`].
+/// As for [`try_free`].
 pub unsafe fn dealloc(pd: *mut Domain) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         match owner(pd).ok_or(NULL)?.is_inherited() {
             true => free(pd),
-            false => take_back(pd, |pd| Ok(pd.context().nic.dealloc_pd(pd.id())?))?,
+            false => try_free(pd, |pd| Ok(pd.context().nic.dealloc_pd(pd.id())?))?,
         }
     }
     Ok(())

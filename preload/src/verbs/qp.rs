@@ -6,11 +6,11 @@ use super::cq::CompletionQueue;
 use super::data_path::{QpObject, WorkQueues};
 use super::events::UnackedEvents;
 use super::extended_qp::{self, Batch, ExtendedQp};
-use super::ownership::{check_handle, hand_over};
+use super::ownership::{check_handle, to_program};
 use super::pd::Domain;
 use super::reply::{OTHER_CONTEXT, Result, invalid, require, unsupported};
 use super::split_lock::SplitLock;
-use super::srq::SharedQueue;
+use super::srq::SharedReceiveQueue;
 use super::wrapped_ops;
 use crate::device::codes::{self, RawAttributes};
 use bnxt_re::{Capabilities, QpState};
@@ -39,7 +39,7 @@ unsafe fn configure(pd: &Domain, init: &QpInit) -> Result<QpConfig<()>> {
         cq.by_handle().cloned()
     };
     // SAFETY: the caller's promise.
-    let srq = unsafe { init.srq.cast::<SharedQueue>().as_ref() };
+    let srq = unsafe { init.srq.cast::<SharedReceiveQueue>().as_ref() };
     require(srq.is_none_or(|srq| is_here(srq.object.context().raw())), OTHER_CONTEXT)?;
     let max_inline = init.cap.max_inline_data;
     Ok(QpConfig {
@@ -60,7 +60,7 @@ fn granted(qp: &QpControl<()>) -> QpCap {
     QpCap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data: max_inline }
 }
 
-/// With `operations`, the QP takes the `ibv_wr_*` calls.
+/// `operations` is the `send_ops_flags` of a QP that is to support the `ibv_wr_*` calls.
 ///
 /// # Safety
 /// The CQs and the SRQ in `init` must be null or live.
@@ -95,7 +95,7 @@ pub unsafe fn create(
     let raw = wrapped_ops::qp(extended_qp::extend(base));
     let object = QpObject::new(raw, WorkQueues::new(send, receive));
     let base = ExtendedQp { object, batch: operations.map(|_| SplitLock::new(Batch::default())) };
-    let made = hand_over(QueuePair { base, control, unacked: unacked.clone() });
+    let made = to_program(QueuePair { base, control, unacked: unacked.clone() });
     pd.context().sources.add(number, made, unacked);
     Ok(made)
 }
@@ -130,7 +130,7 @@ impl QueuePair {
         self.base.object.raw.get().cast()
     }
 
-    /// The queues, for a call that Linux would serve by the QP's handle.
+    /// The driver's work queues, after the check of `handle` that the kernel would make.
     fn by_handle(&self) -> Result<&WorkQueues> {
         let queues = self.base.object.queues()?;
         // SAFETY: the QP is live, and only the program changes this field.
@@ -138,9 +138,9 @@ impl QueuePair {
         Ok(queues)
     }
 
-    /// Any number of threads may query a QP at once.
-    fn show_state(&self, state: u32) {
-        // SAFETY: the field lives as long as the QP, and we reach it only through here.
+    /// Updates `ibv_qp.state`. The store is atomic, since many threads may query a QP at once.
+    fn set_state_field(&self, state: u32) {
+        // SAFETY: the field lives as long as the QP, and this library accesses it only here.
         unsafe { AtomicU32::from_ptr(&raw mut (*self.raw()).state) }.store(state, Relaxed);
     }
 
@@ -153,7 +153,7 @@ impl QueuePair {
         let mut receive = queues.receive.as_ref().map(|queue| queue.lock());
         self.control.modify(&mut send, receive.as_deref_mut(), &change)?;
         if let Some(state) = change.state {
-            self.show_state(state as u32);
+            self.set_state_field(state as u32);
         }
         Ok(())
     }
@@ -163,10 +163,10 @@ impl QueuePair {
         let (now, cap) = (RawAttributes::encode(&self.control.query()?), granted(&self.control));
         *attr = copy_qp_fields!(now => QpAttr { ah_attr: now.path.into(), cap });
         if mask & bnxt_re::AttributeMask::STATE.bits() != 0 {
-            self.show_state(now.qp_state);
+            self.set_state_field(now.qp_state);
         }
         if let Some(init) = init {
-            // SAFETY: the QP is live, and only fields that we never change are read.
+            // SAFETY: the QP is live, and this library never changes these fields.
             *init = unsafe {
                 let sq_sig_all = self.control.config().signal_all.into();
                 copy_fields!(*self.raw() => QpInit { cap, sq_sig_all } qp_context send_cq recv_cq srq qp_type)

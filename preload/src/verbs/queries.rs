@@ -1,4 +1,4 @@
-//! What the device and its port say of themselves.
+//! The verbs that query the device, its port, and the port's GID and P_Key tables.
 
 use super::abi::attributes::{self as raw, DeviceAttr, ExtendedDeviceAttr, PortAttr, Values};
 use super::context::Context;
@@ -16,7 +16,7 @@ use std::ffi::c_int;
 /// The exported `ibv_query_port` fills only the fields that the first versions had.
 pub const OLDEST_PORT_ATTR: usize = std::mem::offset_of!(PortAttr, port_cap_flags2);
 
-/// Fills a struct whose size is the program's: an older one is cut short, a newer one padded.
+/// Fills a struct whose size depends on the program's headers, by truncating or zero-padding it.
 ///
 /// # Safety
 /// `to` must have room for `size` bytes.
@@ -115,7 +115,7 @@ pub fn gid(port: u8, index: u32, gid: &mut [u8; 16]) -> Result<c_int> {
     Ok(0)
 }
 
-/// This private call numbers the types differently from `ibv_gid_entry`.
+/// `ibv_query_gid_type` is private to rdma-core, and numbers the types unlike `ibv_gid_entry`.
 pub fn gid_type(port: u8, index: u32, kind: &mut u32) -> Result<c_int> {
     *kind = entry(port.into(), index)?.is_some_and(|entry| entry.kind == GidType::RoceV2).into();
     Ok(0)

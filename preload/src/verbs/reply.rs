@@ -9,7 +9,7 @@ pub const OTHER_CONTEXT: Failure =
     invalid("its objects are from different contexts. Make them all from one ibv_open_device");
 
 impl Failure {
-    /// Sets `errno`, and gives it.
+    /// Sets `errno`, and returns the same value.
     pub fn report(self) -> c_int {
         let errno = self.errno();
         drop(self);
@@ -49,13 +49,14 @@ impl<T> Reply<*mut T> for Result<*mut T> {
     }
 }
 
-/// The result of a function that the real library lacks, which a weak reference can still reach.
-pub fn absent<C: NotSupported>(function: &str) -> C {
+/// The result of a function that the real libibverbs lacks. A weak reference can still reach the
+/// export.
+pub fn missing_function<C: NotSupported>(function: &str) -> C {
     Errno::EOPNOTSUPP.set();
     C::not_supported(function)
 }
 
-/// A C type in which a function says that it is not supported.
+/// A C return type, and its value for "not supported".
 pub trait NotSupported: Default {
     fn not_supported(_function: &str) -> Self {
         Self::default()

@@ -1,4 +1,5 @@
-//! A lock that one C call takes and a later one gives up.
+//! A lock that one C call takes and a later one releases, as `ibv_wr_start` and `ibv_wr_complete`
+//! do.
 
 use bnxt_re_os::{Barrier, BiasedGuard, BiasedLock};
 use std::cell::UnsafeCell;
@@ -26,15 +27,15 @@ impl<T> SplitLock<T> {
         }
     }
 
-    /// Runs `act` on the value under the lock, from a thread that is not inside.
+    /// Locks the value and runs `act` on it. The thread must not have called [`Self::enter`].
     pub fn with_lock<R>(&self, act: impl FnOnce(&mut T) -> R) -> R {
         act(&mut self.lock.lock())
     }
 
-    /// Runs `act` on the value, unless nobody has entered.
+    /// Runs `act` on the value, if a call of [`Self::enter`] holds the lock.
     ///
     /// # Safety
-    /// No other thread may be inside, and `act` must not use this lock.
+    /// No other thread may hold the lock, and `act` must not use it.
     #[inline]
     pub unsafe fn with<R>(&self, act: impl FnOnce(&mut T) -> R) -> Option<R> {
         // SAFETY: the caller's promise.
@@ -42,7 +43,7 @@ impl<T> SplitLock<T> {
     }
 
     /// # Safety
-    /// No other thread may be inside.
+    /// No other thread may hold the lock.
     #[inline]
     pub unsafe fn leave(&self) {
         // SAFETY: the caller's promise.

@@ -4,7 +4,7 @@ use super::abi::attributes::{SrqAttr, SrqInit};
 use super::abi::objects as raw;
 use super::data_path::SrqObject;
 use super::events::UnackedEvents;
-use super::ownership::{check_handle, hand_over};
+use super::ownership::{check_handle, to_program};
 use super::pd::Domain;
 use super::reply::Result;
 use bnxt_re_backend::check_srq_mask;
@@ -13,13 +13,13 @@ use bnxt_re_emulator::Object;
 use std::sync::Arc;
 
 #[repr(C)]
-pub struct SharedQueue {
+pub struct SharedReceiveQueue {
     pub object: SrqObject,
     pub unacked: Arc<UnackedEvents>,
     max_sge: u32,
 }
 
-pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedQueue> {
+pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedReceiveQueue> {
     let (context, SrqAttr { max_wr, max_sge, srq_limit }) = (pd.context(), init.attr);
     let device = Arc::clone(&context.nic) as _;
     let srq = Srq::create_with_limit(device, pd.id(), max_wr, max_sge, srq_limit)?;
@@ -33,13 +33,13 @@ pub fn create(pd: &Domain, init: &mut SrqInit) -> Result<*mut SharedQueue> {
         ..Default::default()
     };
     let object = SrqObject::new(raw, Arc::new(srq));
-    let made = hand_over(SharedQueue { object, unacked: unacked.clone(), max_sge });
+    let made = to_program(SharedReceiveQueue { object, unacked: unacked.clone(), max_sge });
     context.sources.add(id, made, unacked);
     Ok(made)
 }
 
-impl SharedQueue {
-    /// The queue, for a call that Linux would serve by its handle.
+impl SharedReceiveQueue {
+    /// The driver's SRQ, after the check of `handle` that the kernel would make.
     pub fn by_handle(&self) -> Result<&Arc<Srq<()>>> {
         let srq = self.object.queues()?;
         // SAFETY: the SRQ is live, and only the program changes this field.
@@ -61,7 +61,7 @@ impl SharedQueue {
 
     pub fn release(&self) -> Result<()> {
         let (srq, context) = (self.by_handle()?, self.object.context());
-        // Each QP that draws on it holds a reference.
+        // Each QP that uses the SRQ holds a reference.
         if Arc::strong_count(srq) != 1 {
             return Err(context.nic.in_use(Object::Srq(srq.id())).into());
         }

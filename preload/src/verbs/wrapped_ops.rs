@@ -1,24 +1,24 @@
-//! Posts and polls that run as system calls do, for when the usual ones will not serve.
+//! Posts and polls wrapped in [`as_system_call`], for packets, diagnostics and ThreadSanitizer.
 //!
-//! The usual ones need little stack and tell ThreadSanitizer nothing. Packets and the debugging
-//! aids need more stack. The choice is made as each table of functions is filled in, so the usual
-//! ones pay nothing for it.
+//! The unwrapped functions run on the caller's stack and are invisible to ThreadSanitizer. Packets
+//! and diagnostics need a larger stack. The choice is made when a table of operations is filled in,
+//! so it costs the unwrapped functions nothing.
 
 use super::abi::objects as raw;
 use super::abi::work::{RecvWr, SendWr, Wc};
 use super::data_path::{self, CqObject, QpObject, SrqObject};
 use super::extended_cq::{self, ExtendedCq};
 use super::extended_qp::{self, ExtendedQp, Started};
-use crate::device::settings::needs_much_stack;
+use crate::device::settings::needs_large_stack;
 use crate::runtime::system_call::as_system_call;
 use bnxt_re_os::{self as memory, tsan};
 use std::ffi::c_int;
 
 fn are_needed() -> bool {
-    tsan::is_attached() || needs_much_stack()
+    tsan::is_attached() || needs_large_stack()
 }
 
-/// Puts them in a context's table, if they are needed.
+/// Installs the wrappers in a context's table, if they are needed.
 pub fn context(mut table: raw::Operations) -> raw::Operations {
     if are_needed() {
         (table.post_send, table.post_recv) = (post_send as _, post_recv as _);
@@ -45,7 +45,7 @@ pub fn cq(mut table: raw::ExtendedCq) -> raw::ExtendedCq {
     table
 }
 
-/// Unlike other calls, a poll hands the device no work.
+/// Wraps a poll. Unlike a post, it submits no work, so ThreadSanitizer sees no release.
 fn poll(call: impl FnOnce() -> c_int, has_found: fn(c_int) -> bool) -> c_int {
     let outcome = memory::as_system_call(call);
     if has_found(outcome) {
@@ -73,7 +73,7 @@ unsafe extern "C" fn poll_cq(cq: &CqObject, max: c_int, into: *mut Wc) -> c_int 
     poll(|| unsafe { data_path::poll_several(cq, max, into) }, |count| count > 0)
 }
 
-// The calls below take and give up a lock, under which the program uses the object's fields.
+// The calls below take and release a lock, under which the program uses the object's fields.
 
 extern "C" fn wr_start(qp: &ExtendedQp) {
     tsan::ignored(|| extended_qp::start(qp));

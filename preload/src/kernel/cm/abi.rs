@@ -48,26 +48,26 @@ pub mod event {
 
 layouts! {
     Header = 8 { command: u32, length: u16, reply_room: u16 }
-    /// A `sockaddr_in6`, or a `sockaddr_in` in its room.
+    /// A `sockaddr_in6`, or a `sockaddr_in` padded to that size.
     Address = 28 { family: u16, port: U16, v4_or_flow: [u8; 4], v6: [u8; 16], scope: u32 }
-    Connection = 272 {
+    RawConnParam = 272 {
         qp_num: u32, qkey: u32, private_data: [u8; 256], private_data_len: u8, srq: u8,
         responder_resources: u8, initiator_depth: u8, flow_control: u8, retry_count: u8,
         rnr_retry_count: u8, valid: u8,
     }
-    Datagram = 304 {
+    RawUdParam = 304 {
         qp_num: u32, qkey: u32, ah: RawPath, private_data: [u8; 256], private_data_len: u8,
         reserved: [u8; 7],
     }
 
     CreateId = 19 { uid: u64, reply: u64, space: u16, qp_type: u8 }
-    /// DESTROY_ID and QUERY_ROUTE, and with their argument INIT_QP_ATTR and MIGRATE_ID.
-    Question = 16 { reply: u64, id: u32, argument: u32 }
+    /// DESTROY_ID and QUERY_ROUTE. INIT_QP_ATTR and MIGRATE_ID also use `argument`.
+    IdCommand = 16 { reply: u64, id: u32, argument: u32 }
     JoinIp = 48 { reply: u64, uid: u64, group: Address, id: u32 }
     BindIp = 40 { unused: u64, address: Address, id: u32 }
     ResolveIp = 60 { source: Address, destination: Address, id: u32 }
-    Connect = 276 { terms: Connection, id: u32 }
-    Accept = 284 { uid: u64, terms: Connection, id: u32 }
+    Connect = 276 { param: RawConnParam, id: u32 }
+    Accept = 284 { uid: u64, param: RawConnParam, id: u32 }
     Reject = 264 { id: u32, length: u8, reason: u8, reserved: [u8; 2], private_data: [u8; 256] }
     Notify = 8 { id: u32, event: u32 }
     SetOption = 24 { value: u64, id: u32, level: u32, name: u32, length: u32 }
@@ -84,12 +84,12 @@ layouts! {
         sl: u8, mtu_selector: u8, rate_selector: u8, rate: u8, life_selector: u8, life: u8,
         preference: u8,
     }
-    /// Without the device index that may follow, so that the library goes by the GUID.
+    /// Omits the optional `ibdev_index`, so that librdmacm finds the device by its GUID.
     RouteReply = 200 {
         node_guid: U64, path: PathRecord, alternate: PathRecord, source: Address,
         destination: Address, num_paths: u32, port_num: u8, reserved: [u8; 3],
     }
-    /// `details` is a [`Connection`], a [`Datagram`] or a posted event's argument.
+    /// `details` is a [`RawConnParam`], a [`RawUdParam`] or a posted event's argument.
     EventReply = 324 { uid: u64, id: u32, event: u32, status: i32, details: [u8; 304] }
 }
 

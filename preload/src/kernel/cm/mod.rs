@@ -1,4 +1,4 @@
-//! `/dev/infiniband/rdma_cm`: librdmacm's `write()` commands, put to the connection manager.
+//! `/dev/infiniband/rdma_cm`: translates librdmacm's `write()` commands for the connection manager.
 
 mod abi;
 mod caller;
@@ -13,7 +13,7 @@ use crate::device::codes;
 use crate::device::failure::errno;
 use crate::runtime::per_process::PerProcess;
 use crate::runtime::system_call::{as_system_call, await_event};
-use abi::{Header, Question, command, event};
+use abi::{Header, IdCommand, command, event};
 use bnxt_re::{Identity, QpNum, Transport};
 use bnxt_re_cm::{
     Config, ConnParam, ConnectionManager, EventChannel, Id, IdOption, PortSpace, RejectReason,
@@ -56,7 +56,7 @@ pub fn open() -> Result<RawFd, Errno> {
     })
 }
 
-/// It is empty only while it is dropped.
+/// An open `rdma_cm` file. The option is `None` only during `drop`.
 struct ChannelFile(Option<EventChannel>);
 
 impl ChannelFile {
@@ -80,7 +80,7 @@ impl Node for ChannelFile {
             return as_system_call(|| serve(channel, header, body)).map(|()| bytes.len());
         }
         let reply = ReplyTo::new(parse(body)?, header.reply_room)?;
-        // It shares its flags with the program's descriptor.
+        // The channel's descriptor shares `O_NONBLOCK` with the program's.
         let event = await_event(channel.as_fd(), || channel.try_event())?;
         as_system_call(|| reply.put(replies::event(event)));
         Ok(bytes.len())
@@ -91,17 +91,17 @@ fn parse<T: FromBytes>(body: &[u8]) -> Result<T, Errno> {
     T::read_from_prefix(body).map(|(command, _)| command).map_err(|_| Errno::EINVAL)
 }
 
-fn offer(terms: abi::Connection) -> Option<ConnParam> {
-    (terms.valid != 0).then(|| ConnParam {
-        qp: QpNum(terms.qp_num & 0xff_ffff),
-        qkey: terms.qkey,
-        responder_resources: terms.responder_resources,
-        initiator_depth: terms.initiator_depth,
-        flow_control: terms.flow_control != 0,
-        retry_count: terms.retry_count,
-        rnr_retry: terms.rnr_retry_count,
-        srq: terms.srq != 0,
-        private_data: terms.private_data[..terms.private_data_len.into()].to_vec(),
+fn conn_param(param: abi::RawConnParam) -> Option<ConnParam> {
+    (param.valid != 0).then(|| ConnParam {
+        qp: QpNum(param.qp_num & 0xff_ffff),
+        qkey: param.qkey,
+        responder_resources: param.responder_resources,
+        initiator_depth: param.initiator_depth,
+        flow_control: param.flow_control != 0,
+        retry_count: param.retry_count,
+        rnr_retry: param.rnr_retry_count,
+        srq: param.srq != 0,
+        private_data: param.private_data[..param.private_data_len.into()].to_vec(),
     })
 }
 
@@ -125,21 +125,21 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
             reply.put(channel.create(uid, space, transport)?.0);
         }
         command::DESTROY_ID => {
-            let Question { reply, id, .. } = parse(body)?;
+            let IdCommand { reply, id, .. } = parse(body)?;
             ReplyTo::new(reply, room)?.put(channel.destroy(Id(id))?);
         }
         command::MIGRATE_ID => {
-            let Question { reply, id, argument: from } = parse(body)?;
+            let IdCommand { reply, id, argument: from } = parse(body)?;
             nodes::find(from as RawFd).ok_or(Errno::ENOENT)?;
             let from = nodes::find_as::<ChannelFile>(from as RawFd).ok_or(Errno::EINVAL)?;
             ReplyTo::new(reply, room)?.put(from.channel()?.migrate(Id(id), channel)?);
         }
         command::QUERY_ROUTE => {
-            let Question { reply, id, .. } = parse(body)?;
+            let IdCommand { reply, id, .. } = parse(body)?;
             ReplyTo::new(reply, room)?.put(replies::route(channel.route(Id(id))?));
         }
         command::INIT_QP_ATTR => {
-            let Question { reply, id, argument: qp_state } = parse(body)?;
+            let IdCommand { reply, id, argument: qp_state } = parse(body)?;
             let state = codes::state(qp_state).or(Err(Errno::EINVAL))?;
             ReplyTo::new(reply, room)?.put(replies::qp(&channel.qp_attributes(Id(id), state)?));
         }
@@ -163,13 +163,13 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
         }
         command::DISCONNECT => channel.disconnect(Id(parse(body)?))?,
         command::CONNECT => {
-            let abi::Connect { terms, id } = parse(body)?;
-            channel.connect(Id(id), &offer(terms).ok_or(Errno::EINVAL)?)?;
+            let abi::Connect { param, id } = parse(body)?;
+            channel.connect(Id(id), &conn_param(param).ok_or(Errno::EINVAL)?)?;
         }
         command::ACCEPT => {
-            let abi::Accept { uid, terms, id } = parse(body)?;
-            match offer(terms) {
-                Some(offer) => channel.accept(Id(id), uid, &offer)?,
+            let abi::Accept { uid, param, id } = parse(body)?;
+            match conn_param(param) {
+                Some(conn_param) => channel.accept(Id(id), uid, &conn_param)?,
                 None => channel.establish(Id(id))?,
             }
         }
@@ -208,7 +208,7 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
         command::LEAVE_MCAST => return Err(Errno::ENOENT),
         command::GET_OPTION => return Err(Errno::ENOSYS),
         command::FIRST_UNKNOWN.. => return Err(Errno::EINVAL),
-        // The commands that came with AF_IB. Refusing them keeps the library to the commands above.
+        // The commands that were added for AF_IB. If they fail, librdmacm uses only those above.
         _ => return Err(Errno::EOPNOTSUPP),
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! The values that `rdma_set_option` passes.
 
 use super::abi;
-use super::caller::fetch;
+use super::caller::copy_from_user;
 use bnxt_re::Mtu;
 use bnxt_re_cm::{IdOption, PathParams};
 use nix::errno::Errno;
@@ -14,7 +14,7 @@ pub fn setting(
     fn exactly<T: FromBytes>(value: &[u8]) -> nix::Result<T> {
         T::read_from_bytes(value).map_err(|_| Errno::EINVAL)
     }
-    let value = &fetch(value, length)?;
+    let value = &copy_from_user(value, length)?;
     let switch = || exactly::<c_int>(value).map(|on| on != 0);
     match (level, name) {
         (0, 0) => exactly(value).map(IdOption::TypeOfService),

@@ -1,6 +1,6 @@
-//! The connection manager's answers, in the kernel's layouts.
+//! Encodes the connection manager's replies and events in the kernel's layouts.
 
-use super::abi::{Address, Connection, Datagram, EventReply, PathRecord, RouteReply, event};
+use super::abi::{Address, EventReply, PathRecord, RawConnParam, RawUdParam, RouteReply, event};
 use crate::device::codes::{RawAttributes, RawPath};
 use crate::device::identity::{DEFAULT_PKEY, guid};
 use bnxt_re::{Path, QpAttributes, Transport};
@@ -8,7 +8,7 @@ use bnxt_re_cm::{ConnParam, Event, EventKind, Route};
 use nix::libc::ETIMEDOUT;
 use zerocopy::{FromZeros, IntoBytes};
 
-/// The device that every address leads to.
+/// The device that every address resolves to.
 pub const DEVICE: usize = 0;
 /// A path record's selector for "exactly this".
 const EXACTLY: u8 = 2;
@@ -46,25 +46,25 @@ pub fn route(route: Route) -> RouteReply {
     reply
 }
 
-fn private_data(offer: &ConnParam) -> ([u8; 256], u8) {
-    let (mut field, length) = ([0; 256], offer.private_data.len().min(255));
-    field[..length].copy_from_slice(&offer.private_data[..length]);
+fn private_data(param: &ConnParam) -> ([u8; 256], u8) {
+    let (mut field, length) = ([0; 256], param.private_data.len().min(255));
+    field[..length].copy_from_slice(&param.private_data[..length]);
     (field, length as u8)
 }
 
-fn connection(offer: &ConnParam) -> Vec<u8> {
-    let mut details = copy_fields!(offer => Connection {
-        qp_num: offer.qp.0, rnr_retry_count: offer.rnr_retry, ..Connection::default()
+fn connection(param: &ConnParam) -> Vec<u8> {
+    let mut details = copy_fields!(param => RawConnParam {
+        qp_num: param.qp.0, rnr_retry_count: param.rnr_retry, ..RawConnParam::default()
     } srq responder_resources initiator_depth flow_control retry_count);
-    (details.private_data, details.private_data_len) = private_data(offer);
+    (details.private_data, details.private_data_len) = private_data(param);
     details.as_bytes().to_vec()
 }
 
-fn datagram(offer: &ConnParam, path: Option<Path>) -> Vec<u8> {
-    let (private_data, private_data_len) = private_data(offer);
+fn datagram(param: &ConnParam, path: Option<Path>) -> Vec<u8> {
+    let (private_data, private_data_len) = private_data(param);
     let ah = path.map(RawPath::encode).unwrap_or_default();
-    let (qp_num, qkey, reserved) = (offer.qp.0, offer.qkey, [0; 7]);
-    Datagram { qp_num, qkey, ah, private_data, private_data_len, reserved }.as_bytes().to_vec()
+    let (qp_num, qkey, reserved) = (param.qp.0, param.qkey, [0; 7]);
+    RawUdParam { qp_num, qkey, ah, private_data, private_data_len, reserved }.as_bytes().to_vec()
 }
 
 pub fn event(Event { mut id, context, kind }: Event) -> EventReply {
@@ -73,18 +73,20 @@ pub fn event(Event { mut id, context, kind }: Event) -> EventReply {
         EventKind::AddressResolved => (event::ADDR_RESOLVED, 0, vec![]),
         EventKind::AddressError(error) => (event::ADDR_ERROR, -(error as i32), vec![]),
         EventKind::RouteResolved => (event::ROUTE_RESOLVED, 0, vec![]),
-        EventKind::Request(new, transport, offer) => {
+        EventKind::Request(new, transport, param) => {
             id = new;
-            match transport {
-                Transport::Rc => (event::CONNECT_REQUEST, 0, connection(&offer)),
-                Transport::Ud => (event::CONNECT_REQUEST, 0, datagram(&offer, None)),
-            }
+            let is_rc = transport == Transport::Rc;
+            (
+                event::CONNECT_REQUEST,
+                0,
+                if is_rc { connection(&param) } else { datagram(&param, None) },
+            )
         }
-        EventKind::Response(offer) => (event::CONNECT_RESPONSE, 0, connection(&offer)),
+        EventKind::Response(param) => (event::CONNECT_RESPONSE, 0, connection(&param)),
         EventKind::Established => (event::ESTABLISHED, 0, vec![]),
         EventKind::Rejected(why, data) => (event::REJECTED, why.0.into(), connection(&only(data))),
-        EventKind::ServiceFound(offer, path) => {
-            (event::ESTABLISHED, 0, datagram(&offer, Some(path)))
+        EventKind::ServiceFound(param, path) => {
+            (event::ESTABLISHED, 0, datagram(&param, Some(path)))
         }
         EventKind::Unreachable(why, data) => {
             (event::UNREACHABLE, why.0.into(), datagram(&only(data), None))

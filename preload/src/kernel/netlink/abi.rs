@@ -1,6 +1,6 @@
 //! The numbers of `rdma/rdma_netlink.h`, less their `RDMA_NLDEV_` prefixes.
 
-/// The client that a message's type names in its top six bits.
+/// `RDMA_NL_NLDEV`, in the top six bits of a message's type.
 pub const NLDEV: u16 = 5 << 10;
 pub const COMMAND_MASK: u16 = (1 << 10) - 1;
 

@@ -37,7 +37,7 @@ impl<'a> Request<'a> {
         self.value(attribute).and_then(|value| parse_string(value).ok()).ok_or(Errno::EINVAL)
     }
 
-    /// The device that it must name.
+    /// The device index, which the request must have.
     pub fn device(&self) -> Result<usize, Errno> {
         let device = self.number(Attribute::DEV_INDEX)? as usize;
         if device < settings().devices { Ok(device) } else { Err(Errno::EINVAL) }
@@ -48,7 +48,7 @@ impl<'a> Request<'a> {
         if self.names_port()? { self.device() } else { Err(Errno::EINVAL) }
     }
 
-    /// Whether it names a port, which must then exist.
+    /// Whether the request has a port index. An index other than 1 is an error.
     pub fn names_port(&self) -> Result<bool, Errno> {
         match self.has(Attribute::PORT_INDEX) {
             true if self.number(Attribute::PORT_INDEX)? != PORT => Err(Errno::EINVAL),
@@ -62,7 +62,7 @@ impl<'a> Request<'a> {
 pub struct Attributes(pub Vec<u8>);
 
 impl Attributes {
-    /// The two with which every reply about a device starts.
+    /// The index and the name, with which every reply about a device starts.
     pub fn of_device(device: usize) -> Self {
         Self::default()
             .put(Attribute::DEV_INDEX, device as u32)

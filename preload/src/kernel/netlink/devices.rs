@@ -14,7 +14,7 @@ const DRIVER_ID: u32 = 6;
 const COUNTER_TABLE: [A; 2] = [A::STAT_HWCOUNTERS, A::STAT_HWCOUNTER_ENTRY];
 
 pub fn device(device: usize) -> Attributes {
-    // Here the port's index is the number of ports.
+    // In this reply, `PORT_INDEX` holds the number of ports.
     Attributes::of_device(device)
         .put(A::PORT_INDEX, PORT)
         .put(A::CAP_FLAGS, u64::from(identity::DEVICE_CAPS))
@@ -47,11 +47,11 @@ pub fn device_file(request: &Request<'_>) -> Result<Attributes, Errno> {
     let file = match (client.as_str(), device, request.names_port()?) {
         (_, None, true) | ("uverbs", _, true) => return Err(Errno::EINVAL),
         ("uverbs", Some(device), _) => DeviceFile::Uverbs(device),
-        // Given rdma_cm's number, librdmacm answers any failed open by waiting 5 s for udev, and
-        // loses the errno. Without it, it reads sysfs.
+        // If it gets rdma_cm's device number here, librdmacm waits 5 s for udev after any failed
+        // open, and loses the errno. Otherwise it reads sysfs.
         _ => return Err(Errno::EOPNOTSUPP),
     };
-    // For numbers as small as ours, glibc's encoding is the kernel's.
+    // For device numbers this small, glibc's encoding is the same as the kernel's.
     Ok(Attributes::default()
         .put(A::UVERBS_DRIVER_ID, DRIVER_ID)
         .put(A::CHARDEV, file.number())

@@ -1,7 +1,7 @@
 //! RDMA netlink, by which the `rdma` tool and rdma-core's libraries find devices.
 //!
-//! The descriptor is a Unix datagram socket that is connected to itself. A request is served as it
-//! is sent, and the replies are put in the socket, so polling and receiving are the kernel's own.
+//! The descriptor is a Unix datagram socket that is connected to itself. A request is served during
+//! the send call and the replies are queued on the socket, so `poll` and `recv` need no emulation.
 
 mod abi;
 mod attributes;
@@ -45,18 +45,18 @@ impl Address {
 struct State {
     address: Address,
     nldev: Nldev,
-    /// Replies for which the socket has had no room.
+    /// Replies that did not fit in the socket's buffer.
     backlog: VecDeque<Vec<u8>>,
 }
 
-/// What stands behind an RDMA netlink descriptor.
+/// The state of an RDMA netlink socket.
 pub struct Socket {
     /// `SOCK_RAW` or `SOCK_DGRAM`, which netlink treats alike.
     pub kind: c_int,
     state: Mutex<State>,
 }
 
-/// `kind` is as `socket` takes it.
+/// Opens a socket. `kind` is the `type` argument of `socket`.
 pub fn open(kind: c_int) -> Result<RawFd, Errno> {
     let flags = SockFlag::from_bits_truncate(kind);
     let kind = kind & !flags.bits();
@@ -69,16 +69,16 @@ pub fn open(kind: c_int) -> Result<RawFd, Errno> {
         let raw = descriptor.as_raw_fd();
         bind(raw, &UnixAddr::new_unnamed())?;
         connect(raw, &getsockname::<UnixAddr>(raw)?)?;
-        // From now on only its peer can send to it, but another socket could until now.
+        // Discards any datagram that another socket sent between the `bind` and the `connect`.
         while recv(raw, &mut [], MsgFlags::MSG_DONTWAIT).is_ok() {}
-        // It means nothing to the next program, whatever the caller asks.
+        // The emulation cannot survive `exec`, so the descriptor is always close-on-exec.
         fcntl(&descriptor, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
         Ok(nodes::install(descriptor, Arc::new(Socket { kind, state: Mutex::default() })))
     })
 }
 
 impl State {
-    /// Gives it a port id if it has none. No socket can reach another, so ids need not differ.
+    /// Assigns a port id if there is none. No socket can reach another, so ids need not be unique.
     fn bind_automatically(&mut self) -> u32 {
         if self.address.port_id == 0 {
             self.address.port_id = std::process::id();
@@ -135,7 +135,7 @@ impl Socket {
         Ok(datagram.len())
     }
 
-    /// Goes on with a long dump, after the program has made room by receiving.
+    /// Continues a long dump, after a receive has freed space in the socket's buffer.
     pub fn refill(&self, descriptor: RawFd) {
         as_system_call(|| lock(&self.state).deliver(descriptor));
     }

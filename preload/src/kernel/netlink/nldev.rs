@@ -1,4 +1,4 @@
-//! Takes the commands of Linux's `nldev.c`, and frames their replies.
+//! Dispatches the commands of Linux's `nldev.c`, and frames their replies.
 
 use super::abi::{Attribute as A, COMMAND_MASK, Command, NLDEV};
 use super::attributes::{Attributes, Request};
@@ -13,8 +13,8 @@ use netlink_packet_core::{
 use nix::errno::Errno;
 use nix::libc::NLMSG_MIN_TYPE;
 
-/// A longer request is not repeated in its error, which then fits any reader's buffer.
-const MOST_ECHOED_BYTES: usize = 2048;
+/// A longer request is not echoed in its error, so the error fits any reader's buffer.
+const MAX_ECHOED_BYTES: usize = 2048;
 
 /// The kernel's end of one socket.
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub struct Nldev {
 fn administration(command: Command) -> Option<Errno> {
     use Command as C;
     match command {
-        // There is no driver that makes links, no counter to unbind, and no raw context.
+        // No driver supports `rdma link add`, no counter is bound, and there is no raw context.
         C::NEWLINK | C::DELLINK | C::STAT_DEL => Some(Errno::EINVAL),
         C::RES_QP_GET_RAW | C::RES_CQ_GET_RAW | C::RES_MR_GET_RAW | C::RES_SRQ_GET_RAW => {
             Some(Errno::EINVAL)
@@ -46,7 +46,7 @@ fn counted_kind(request: &Request<'_>) -> Result<Kind, Errno> {
 }
 
 impl Nldev {
-    /// The datagrams that answer one, which came from the socket with this port id.
+    /// Serves a datagram from the socket with this port id, and returns the replies.
     pub fn serve(&mut self, mut datagram: &[u8], port_id: u32) -> Vec<Vec<u8>> {
         let mut replies = Vec::new();
         while let Ok(message) = NetlinkBuffer::new(datagram) {
@@ -98,7 +98,7 @@ impl Nldev {
         };
         let code = outcome.as_ref().map_or_else(|&error| -(error as i32), |_| 0);
         let acknowledgement = (code != 0 || flags & NLM_F_ACK != 0).then(|| {
-            let (flags, echo) = match code == 0 || whole.len() > MOST_ECHOED_BYTES {
+            let (flags, echo) = match code == 0 || whole.len() > MAX_ECHOED_BYTES {
                 true => (NLM_F_CAPPED, &whole[..NetlinkHeader::LEN]),
                 false => (0, whole),
             };
@@ -132,13 +132,13 @@ impl Nldev {
                 kind => self.inventory(request.device()?, &[kind])?.one(kind, request),
             },
             _ => {
-                let kind = Kind::asked_by(command).ok_or(Errno::EINVAL)?;
+                let kind = Kind::of_command(command).ok_or(Errno::EINVAL)?;
                 self.inventory(request.device()?, &[kind])?.one(kind, request)
             }
         }
     }
 
-    /// Gives `None` for a command that has no dump.
+    /// Returns `None` for a command that does not support `NLM_F_DUMP`.
     fn dump(
         &mut self,
         command: Command,
@@ -156,7 +156,7 @@ impl Nldev {
                 (kind, device) => self.inventory(device, &[kind])?.all(kind, &it),
             }),
             _ => {
-                let kind = Kind::asked_by(command)?;
+                let kind = Kind::of_command(command)?;
                 request.and_then(|it| self.inventory(it.device()?, &[kind])?.all(kind, &it))
             }
         })

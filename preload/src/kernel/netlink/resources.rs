@@ -16,12 +16,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 use zerocopy::IntoBytes;
 
-/// How long a process gets to answer. One that is stopped is left out.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// How long to wait for a process's reply. A stopped process is left out.
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// A table is cut into replies of about this size.
 const TABLE_BYTES: usize = 2048;
 /// The most runs of QP numbers that are listed for an SRQ, so that its entry fits a reply.
-const MOST_RUNS: usize = 96;
+const MAX_RUNS: usize = 96;
 
 /// A kind of object.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -40,11 +40,11 @@ impl Kind {
     pub const ALL: [Self; 7] =
         [Self::Pd, Self::Cq, Self::Qp, Self::CmId, Self::Mr, Self::Context, Self::Srq];
 
-    pub fn asked_by(command: Command) -> Option<Self> {
-        Self::ALL.into_iter().find(|kind| kind.layout().command == command)
+    pub fn of_command(command: Command) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.info().command == command)
     }
 
-    fn layout(self) -> Layout {
+    fn info(self) -> KindInfo {
         use Command as C;
         let (name, command, table, id) = match self {
             Self::Pd => ("pd", C::RES_PD_GET, [A::RES_PD, A::RES_PD_ENTRY], A::RES_PDN),
@@ -57,7 +57,7 @@ impl Kind {
             Self::Context => ("ctx", C::RES_CTX_GET, [A::RES_CTX, A::RES_CTX_ENTRY], A::RES_CTXN),
             Self::Srq => ("srq", C::RES_SRQ_GET, [A::RES_SRQ, A::RES_SRQ_ENTRY], A::RES_SRQN),
         };
-        Layout { name, command, table, id }
+        KindInfo { name, command, table, id }
     }
 
     fn belongs_to_port(self) -> bool {
@@ -65,7 +65,7 @@ impl Kind {
     }
 }
 
-struct Layout {
+struct KindInfo {
     name: &'static str,
     command: Command,
     /// The attributes of a table, and of each entry.
@@ -74,7 +74,7 @@ struct Layout {
     id: A,
 }
 
-struct Entry {
+struct Resource {
     kind: Kind,
     id: u32,
     has_port: bool,
@@ -83,7 +83,8 @@ struct Entry {
 
 /// Gives objects ids that are unique on their device, since each context numbers its own from 0.
 ///
-/// An id is an offset from a base that the owner determines, so every asker finds the same one.
+/// An id is the context's own number plus a base derived from the owner, so every query computes
+/// the same id.
 #[derive(Default)]
 struct Ids {
     given: HashMap<(Kind, u64, u32), u32>,
@@ -92,7 +93,7 @@ struct Ids {
 
 impl Ids {
     fn of(&mut self, kind: Kind, owner: u64, own_id: u32) -> u32 {
-        // A prime, and a round number: the largest id is then a positive `int`.
+        // `BASES` is prime, and `BASES * SPAN` fits in a positive `int`.
         const BASES: u64 = 1999;
         const SPAN: u32 = 1_000_000;
         *self.given.entry((kind, owner, own_id)).or_insert_with(|| {
@@ -107,7 +108,7 @@ impl Ids {
 
 /// Runs of consecutive numbers.
 fn runs(qps: &[QpNum]) -> impl Iterator<Item = Attributes> {
-    qps.chunk_by(|a, b| a.0 + 1 == b.0).take(MOST_RUNS).map(|run| match run {
+    qps.chunk_by(|a, b| a.0 + 1 == b.0).take(MAX_RUNS).map(|run| match run {
         [first, .., last] => {
             Attributes::default().put(A::MIN_RANGE, first.0).put(A::MAX_RANGE, last.0)
         }
@@ -125,7 +126,7 @@ fn socket_address(address: SocketAddr) -> [u8; 128] {
 /// One device's objects.
 pub struct Inventory {
     device: usize,
-    entries: Vec<Entry>,
+    entries: Vec<Resource>,
     ids: Ids,
 }
 
@@ -145,7 +146,7 @@ impl Inventory {
     }
 
     fn add_cm_ids(&mut self, fabric: &Fabric) -> Result<(), Errno> {
-        let lists = list_ids(fabric, PATIENCE).map_err(|_| Errno::EIO)?;
+        let lists = list_ids(fabric, TIMEOUT).map_err(|_| Errno::EIO)?;
         for ProcessIds { instance, process, ids } in lists {
             let is_here = |it: &IdResource| self.device == DEVICE || !it.has_device;
             for listed in ids.into_iter().filter(is_here) {
@@ -161,14 +162,14 @@ impl Inventory {
                     .put(A::RES_CM_IDN, id)
                     .maybe(A::RES_PID, process);
                 let (kind, has_port) = (Kind::CmId, listed.has_device);
-                self.entries.push(Entry { kind, id, has_port, details });
+                self.entries.push(Resource { kind, id, has_port, details });
             }
         }
         Ok(())
     }
 
     fn add_contexts(&mut self, fabric: &Fabric, inquirer: &mut Inquirer) -> Result<(), Errno> {
-        let mut replies = inquirer.ask(fabric, &Inquiry::Resources, PATIENCE).map_err(errno)?;
+        let mut replies = inquirer.ask(fabric, &Inquiry::Resources, TIMEOUT).map_err(errno)?;
         replies.sort_by_key(|reply| reply.member);
         for Reply { member, process, said } in replies {
             if let Some((identity, Answer::Resources(resources))) = said
@@ -183,8 +184,8 @@ impl Inventory {
     fn add_context(&mut self, owner: u64, process: Option<u32>, all: &Resources) {
         let mut id = |kind, own_id| self.ids.of(kind, owner, own_id);
         let mut add = |kind: Kind, id, has_port, details: Attributes| {
-            let details = details.put(kind.layout().id, id).maybe(A::RES_PID, process);
-            self.entries.push(Entry { kind, id, has_port, details });
+            let details = details.put(kind.info().id, id).maybe(A::RES_PID, process);
+            self.entries.push(Resource { kind, id, has_port, details });
         };
         let none = Attributes::default;
         let context = id(Kind::Context, 0);
@@ -212,7 +213,7 @@ impl Inventory {
             let users = all.qps.iter().filter(|(_, qp)| qp.srq == Some(srq));
             let users: Vec<_> = users.map(|(&number, _)| number).collect();
             let details = none().put(A::RES_TYPE, BASIC).put(A::RES_PDN, id(Kind::Pd, pd.0));
-            let details = details.table(nested(Kind::Qp.layout().table), runs(&users));
+            let details = details.table(nested(Kind::Qp.info().table), runs(&users));
             add(Kind::Srq, id(Kind::Srq, srq.0), false, details);
         }
         for (number, qp) in &all.qps {
@@ -231,14 +232,14 @@ impl Inventory {
         }
     }
 
-    fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Entry> {
+    fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Resource> {
         self.entries.iter().filter(move |entry| entry.kind == kind)
     }
 
     pub fn summary(&self) -> Attributes {
         let entries = Kind::ALL.map(|kind| {
             Attributes::default()
-                .text(A::RES_SUMMARY_ENTRY_NAME, kind.layout().name)
+                .text(A::RES_SUMMARY_ENTRY_NAME, kind.info().name)
                 .put(A::RES_SUMMARY_ENTRY_CURR, self.of_kind(kind).count() as u64)
         });
         Attributes::of_device(self.device).table([A::RES_SUMMARY, A::RES_SUMMARY_ENTRY], entries)
@@ -246,7 +247,7 @@ impl Inventory {
 
     /// The object that a request names by its id.
     pub fn one(&self, kind: Kind, request: &Request<'_>) -> Result<Attributes, Errno> {
-        let id = request.number(kind.layout().id)?;
+        let id = request.number(kind.info().id)?;
         if request.names_port()? != kind.belongs_to_port() {
             return Err(Errno::EINVAL);
         }
@@ -261,7 +262,7 @@ impl Inventory {
     pub fn all(&self, kind: Kind, request: &Request<'_>) -> Result<Vec<Attributes>, Errno> {
         let needs_port = request.names_port()? && kind.belongs_to_port();
         let (mut tables, mut room) = (Vec::<Vec<Attributes>>::new(), 0);
-        for Entry { details, .. } in self.of_kind(kind).filter(|it| it.has_port || !needs_port) {
+        for Resource { details, .. } in self.of_kind(kind).filter(|it| it.has_port || !needs_port) {
             match tables.last_mut().filter(|_| details.0.len() <= room) {
                 Some(table) => table.push(details.clone()),
                 None => {
@@ -271,8 +272,7 @@ impl Inventory {
             }
             room = room.saturating_sub(details.0.len());
         }
-        let reply =
-            |entries| Attributes::of_device(self.device).table(kind.layout().table, entries);
+        let reply = |entries| Attributes::of_device(self.device).table(kind.info().table, entries);
         Ok(tables.into_iter().map(reply).collect())
     }
 }

@@ -35,15 +35,12 @@ fn describe() -> Tree {
     tree
 }
 
-/// Gives the file's number, as sysfs writes it.
-fn device_file(tree: &mut Tree, folder: &str, file: DeviceFile) -> String {
+/// Adds a character device, and returns its number as `MAJOR:MINOR`.
+fn device_file(tree: &mut Tree, dir: &str, file: DeviceFile) -> String {
     let (major, minor, name) = (major(file.number()), minor(file.number()), file.name());
     let number = format!("{major}:{minor}");
     let uevent = format!("MAJOR={major}\nMINOR={minor}\nDEVNAME=infiniband/{name}\nDEVMODE=0666");
-    tree.files(
-        folder,
-        &[("dev", &number), ("abi_version", &file.abi_version()), ("uevent", &uevent)],
-    );
+    tree.files(dir, &[("dev", &number), ("abi_version", &file.abi_version()), ("uevent", &uevent)]);
     tree.add(format!("{DEVICES}/{name}"), Content::Device(file));
     number
 }
@@ -52,11 +49,11 @@ fn nic(tree: &mut Tree, device: usize) {
     let (name, file) = (identity::name(device), DeviceFile::Uverbs(device));
     let parent = pci::function(tree, device);
     let mut member = |class: &str, name: &str| {
-        let folder = format!("{parent}/{class}/{name}");
-        tree.link(format!("/sys/class/{class}/{name}"), &folder);
-        tree.link(format!("{folder}/device"), &parent);
-        tree.link(format!("{folder}/subsystem"), &format!("/sys/class/{class}"));
-        folder
+        let dir = format!("{parent}/{class}/{name}");
+        tree.link(format!("/sys/class/{class}/{name}"), &dir);
+        tree.link(format!("{dir}/device"), &parent);
+        tree.link(format!("{dir}/subsystem"), &format!("/sys/class/{class}"));
+        dir
     };
     let (nic, verbs) = (member("infiniband", &name), member("infiniband_verbs", &file.name()));
     tree.files(&verbs, &[("ibdev", &name)]);
@@ -73,7 +70,7 @@ fn nic(tree: &mut Tree, device: usize) {
             ("node_desc", &description),
             ("fw_ver", &identity::FIRMWARE),
             ("uevent", &format!("NAME={name}")),
-            // The driver's own two. It gives the vendor as the revision.
+            // The bnxt_re driver adds these two, and reports the vendor id as `hw_rev`.
             ("hca_type", &description),
             ("hw_rev", &format!("{:#x}", Profile::VENDOR_ID)),
         ],

@@ -9,7 +9,7 @@ use nix::errno::Errno;
 
 pub type Reading = fn(&Counters) -> u64;
 
-/// Each counter's file, from the port's folder.
+/// Each counter's path, relative to the port's directory.
 pub const COUNTERS: [(&str, Reading); 15] = [
     // These two count words of four bytes.
     ("counters/port_xmit_data", |c| c.requested.bytes / 4),
@@ -34,8 +34,8 @@ fn messages(traffic: bnxt_re::Traffic) -> u64 {
 }
 
 pub fn counters(device: usize) -> Result<Counters, Errno> {
-    let Some(folder) = &settings().counters else { return Ok(Counters::default()) };
-    sum_counters(&folder.join(identity::name(device))).map_err(|_| Errno::EIO)
+    let Some(dir) = &settings().counters else { return Ok(Counters::default()) };
+    sum_counters(&dir.join(identity::name(device))).map_err(|_| Errno::EIO)
 }
 
 pub fn is_port_up(device: usize) -> bool {
@@ -43,12 +43,12 @@ pub fn is_port_up(device: usize) -> bool {
     !is_port_down(&diagnostics.faults, &Outputs::from_env(), &fabric, Identity::here(device as u8))
 }
 
-/// One of these files.
+/// A file of the port whose text is computed when it is opened.
 #[derive(Clone, Copy, Hash)]
 pub enum DynamicFile {
     State,
     PhysicalState,
-    /// By its place in [`COUNTERS`].
+    /// An index into [`COUNTERS`].
     Counter(usize),
 }
 
@@ -57,7 +57,7 @@ impl DynamicFile {
         [Self::State, Self::PhysicalState].into_iter().chain((0..COUNTERS.len()).map(Self::Counter))
     }
 
-    /// From the port's folder.
+    /// The path, relative to the port's directory.
     pub fn path(self) -> &'static str {
         match self {
             Self::State => "state",
@@ -69,7 +69,7 @@ impl DynamicFile {
     pub fn may_have_name(name: &[u8]) -> bool {
         Self::all()
             .filter_map(|file| file.path().as_bytes().strip_suffix(name))
-            .any(|folder| folder.is_empty() || folder.ends_with(b"/"))
+            .any(|dir| dir.is_empty() || dir.ends_with(b"/"))
     }
 
     fn line(self, is_up: bool, counters: &Counters) -> String {
@@ -83,7 +83,7 @@ impl DynamicFile {
         }
     }
 
-    /// What it says of a port that has done nothing.
+    /// The text for a port that is up and has carried no traffic.
     pub fn initial_text(self) -> String {
         self.line(true, &Counters::default())
     }

@@ -1,7 +1,7 @@
-//! Our devices' part of `/sys` and `/dev`: a tree of ordinary files, laid over the host's.
+//! The emulated part of `/sys` and `/dev`: a tree of ordinary files, overlaid on the host's.
 //!
-//! The RDMA classes are replaced whole, so the host's own RDMA devices cannot be seen. The folders
-//! above them list the host's entries and ours.
+//! The RDMA classes are replaced whole, so the host's own RDMA devices are hidden. Their parents
+//! are *merged directories*, which list both the host's entries and the tree's.
 
 mod contents;
 pub mod listing;
@@ -12,6 +12,6 @@ mod redirected;
 mod resolve;
 mod tree;
 
-pub use names::{may_matter, root_length_in};
+pub use names::{may_be_emulated, root_length_in};
 pub use redirected::Redirected;
-pub use resolve::{PathBuffer, holds, redirect};
+pub use resolve::{PathBuffer, is_emulated_sysfs, redirect};

@@ -29,7 +29,7 @@ fn processors() -> Option<(String, String)> {
     Some((online.trim().into(), mask.join(",")))
 }
 
-/// The standard header of the configuration space, which is all that a user can read of it.
+/// The standard header of the PCI configuration space, which is all that a non-root user can read.
 fn configuration(vendor: u16, part: u16) -> Vec<u8> {
     const MEMORY_AND_BUS_MASTER: u32 = 0b110;
     let mut words = [0; 16];
@@ -38,10 +38,10 @@ fn configuration(vendor: u16, part: u16) -> Vec<u8> {
     words.into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
-/// Adds a device's PCI function, and returns its folder.
+/// Adds a device's PCI function, and returns its directory.
 pub fn function(tree: &mut Tree, device: usize) -> String {
     let address = format!("be00:00:{device:02x}.0");
-    let folder = format!("/sys/devices/pcibe00:00/{address}");
+    let dir = format!("/sys/devices/pcibe00:00/{address}");
     let (vendor, part) = (Profile::VENDOR_ID, settings().profile.part_id());
     let alias = format!("pci:v{vendor:08X}d{part:08X}sv{vendor:08X}sd{part:08X}bc02sc00i00");
     let uevent = format!(
@@ -54,7 +54,7 @@ pub fn function(tree: &mut Tree, device: usize) -> String {
     };
     let unassigned = format!("{0:#018x} {0:#018x} {0:#018x}", 0);
     tree.files(
-        &folder,
+        &dir,
         &[
             ("vendor", &format!("{vendor:#06x}")),
             ("device", &format!("{part:#06x}")),
@@ -79,15 +79,15 @@ pub fn function(tree: &mut Tree, device: usize) -> String {
         ],
     );
     if let Some((list, mask)) = processors() {
-        tree.files(&folder, &[("local_cpulist", &list), ("local_cpus", &mask)]);
+        tree.files(&dir, &[("local_cpulist", &list), ("local_cpus", &mask)]);
     }
-    tree.add(format!("{folder}/config"), Content::Fixed(configuration(vendor, part)));
+    tree.add(format!("{dir}/config"), Content::Fixed(configuration(vendor, part)));
     let (interface, index) = netdev();
-    tree.files(&format!("{folder}/net/{interface}"), &[("ifindex", &index), ("dev_port", &0)]);
-    tree.link(format!("{folder}/driver"), DRIVER);
-    tree.link(format!("{folder}/subsystem"), "/sys/bus/pci");
-    tree.link(format!("{DRIVER}/{address}"), &folder);
+    tree.files(&format!("{dir}/net/{interface}"), &[("ifindex", &index), ("dev_port", &0)]);
+    tree.link(format!("{dir}/driver"), DRIVER);
+    tree.link(format!("{dir}/subsystem"), "/sys/bus/pci");
+    tree.link(format!("{DRIVER}/{address}"), &dir);
     tree.link(format!("{DRIVER}/module"), "/sys/module/bnxt_en");
-    tree.link(format!("/sys/bus/pci/devices/{address}"), &folder);
-    folder
+    tree.link(format!("/sys/bus/pci/devices/{address}"), &dir);
+    dir
 }

@@ -12,12 +12,12 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use std::ffi::CString;
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 
-/// Where a path leads that goes into the tree, or through it.
+/// The real location of a path that ends in the tree, or passes through it.
 pub struct Redirected {
-    /// Absolute, and for the kernel.
+    /// The absolute path to pass to the kernel.
     pub path: CString,
-    /// Whether it ends in the tree.
-    pub is_ours: bool,
+    /// Whether the path ends in the tree.
+    pub is_emulated: bool,
     pub(super) content: Option<&'static Content>,
 }
 
@@ -32,33 +32,33 @@ impl Redirected {
         if let Content::Device(file) = self.content? { Some(file.number()) } else { None }
     }
 
-    /// Opens what is not an ordinary file. For anything else, the file in the tree will do.
+    /// Opens a special file. `None` means that the caller should open [`Self::path`] as usual.
     pub fn open(&self, flags: c_int) -> Option<Result<RawFd, Errno>> {
         let flags = OFlag::from_bits_retain(flags);
-        if !self.is_ours || flags.intersects(OFlag::O_PATH | OFlag::O_DIRECTORY) {
+        if !self.is_emulated || flags.intersects(OFlag::O_PATH | OFlag::O_DIRECTORY) {
             return None;
         }
-        let hand_over = |file| publish(file).into_raw_fd();
+        let to_program = |file| publish(file).into_raw_fd();
         let opened = match self.content {
             Some(Content::Device(file)) => {
                 file.open().inspect(|&fd| nodes::set_device_number(fd, file.number()))
             }
-            // Root could write to the tree, which other runs use too.
+            // Without this check root could write to the tree, which other runs share.
             None if flags.contains(OFlag::O_CREAT) => Err(Errno::EACCES),
             Some(_) if flags.intersects(OFlag::O_ACCMODE | OFlag::O_TRUNC) => Err(Errno::EACCES),
             Some(Content::Dynamic(device, file)) => {
-                file.now(*device).and_then(|line| file_with(&line)).map(hand_over)
+                file.now(*device).and_then(|line| file_with(&line)).map(to_program)
             }
-            // The kernel fails any read of this kind of descriptor, even one that libc makes itself.
+            // Any `read` of an epoll descriptor fails with EINVAL, even one from inside libc.
             Some(Content::Unreadable) => {
-                Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(|epoll| hand_over(epoll.0))
+                Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(|epoll| to_program(epoll.0))
             }
             _ => return None,
         };
-        // A node means nothing to the next program, whatever the caller asks.
+        // A node cannot survive `exec`, so its descriptor is always close-on-exec.
         let survives_exec = !flags.contains(OFlag::O_CLOEXEC) && self.device_number().is_none();
         Some(opened.and_then(|opened| {
-            // SAFETY: it has just been opened.
+            // SAFETY: the descriptor has just been opened.
             let descriptor = unsafe { BorrowedFd::borrow_raw(opened) };
             fcntl(descriptor, FcntlArg::F_SETFL(flags & OFlag::O_NONBLOCK))?;
             let on_exec = if survives_exec { FdFlag::empty() } else { FdFlag::FD_CLOEXEC };

@@ -16,17 +16,18 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// As in Linux.
-const MOST_LINKS: usize = 40;
+/// Linux's `MAXSYMLINKS`.
+const MAX_SYMLINKS: usize = 40;
 
-/// Set once the program walks into a tree's own folder, as `rm -r /tmp` would. To that program they
-/// are ordinary files: `..` must not lead it on into the host's `/sys` and `/dev`.
+/// Set once the program enters a tree by its real path, as `rm -r /tmp` would. That program must
+/// see ordinary files, so that `..` does not lead it into the host's `/sys` and `/dev`.
 static CAME_BY_REAL_PATH: AtomicBool = AtomicBool::new(false);
 
-/// Room for the path of any of our folders. It is on the caller's stack, which may be small.
+/// Large enough for the path of any emulated directory. It is on the caller's stack, which may be
+/// small.
 pub type PathBuffer = [u8; 1024];
 
-/// The path of an open file, or of the working folder, as the program is to see it.
+/// The path of an open file, or of the working directory, as the program is to see it.
 pub fn path_of(descriptor: RawFd, room: &mut PathBuffer) -> Option<&[u8]> {
     let mut link = [0; 40];
     write!(&mut link[..], "/proc/thread-self/fd/{descriptor}").ok()?;
@@ -42,17 +43,17 @@ pub fn path_of(descriptor: RawFd, room: &mut PathBuffer) -> Option<&[u8]> {
     (path.starts_with(b"/") && path.len() < room.len()).then(|| &path[hidden..])
 }
 
-/// Whether an open file is in our part of `/sys`.
-pub fn holds(descriptor: RawFd) -> bool {
+/// Whether an open file is in the emulated part of `/sys`.
+pub fn is_emulated_sysfs(descriptor: RawFd) -> bool {
     path_of(descriptor, &mut [0; _]).is_some_and(|path| {
         path.starts_with(b"/sys/")
-            && names::components(path).any(names::is_entrance)
+            && names::components(path).any(names::is_overlay_root)
             && contents::tree().at(Path::new(OsStr::from_bytes(path))).is_some()
     })
 }
 
-/// Where a path from the folder `at` leads, if the kernel would go wrong. `follows` is whether the
-/// call follows a link at the path's end.
+/// Resolves a path relative to the directory `at`. `None` if the kernel can resolve it unchanged.
+/// `follows` is whether the call follows a final symlink.
 pub fn redirect(at: RawFd, path: &[u8], follows: bool) -> Option<Redirected> {
     let mut room = [0; _];
     let mut start: &[u8] = match path.starts_with(b"/") {
@@ -60,28 +61,28 @@ pub fn redirect(at: RawFd, path: &[u8], follows: bool) -> Option<Redirected> {
         false => path_of(at, &mut room)?,
     };
     if let Some(copied) = names::within_tree(start) {
-        // We lead a program to the copy of a merged folder only if the host has none.
+        // A program is redirected to the copy of a merged directory only if the host lacks it.
         let is_by_real_path = copied.is_empty() || Path::new(OsStr::from_bytes(copied)).exists();
         if CAME_BY_REAL_PATH.fetch_or(is_by_real_path, Relaxed) || is_by_real_path {
             return None;
         }
         start = copied;
     }
-    if !names::matters_from(start, path) {
+    if !names::is_emulated_from(start, path) {
         return None;
     }
     as_system_call(|| walk(OsStr::from_bytes(start).into(), path, follows))
 }
 
-/// An empty name is kept, since a slash at the end has a meaning.
+/// Keeps empty components, since a trailing slash has a meaning.
 fn split(path: &[u8]) -> impl DoubleEndedIterator<Item = OsString> {
     path.split(|&byte| byte == b'/').map(|name| OsStr::from_bytes(name).into())
 }
 
 fn walk(mut here: PathBuf, path: &[u8], follows: bool) -> Option<Redirected> {
     let tree = contents::tree();
-    let is_entrance = |name: &OsStr| names::is_entrance(name.as_bytes());
-    let mut has_entered = tree.at(&here).is_some() && here.iter().any(is_entrance);
+    let is_overlay_root = |name: &OsStr| names::is_overlay_root(name.as_bytes());
+    let mut has_entered = tree.at(&here).is_some() && here.iter().any(is_overlay_root);
     let (mut left, mut links) = (VecDeque::from_iter(split(path)), 0);
     while let Some(name) = left.pop_front() {
         match name.as_bytes() {
@@ -93,12 +94,12 @@ fn walk(mut here: PathBuf, path: &[u8], follows: bool) -> Option<Redirected> {
             _ => here.push(&name),
         }
         let content = tree.at(&here);
-        has_entered |= content.is_some() && is_entrance(&name);
+        has_entered |= content.is_some() && is_overlay_root(&name);
         let target = match content {
-            Some(Content::Folder) => continue,
+            Some(Content::Directory) => continue,
             Some(Content::Link(to)) if follows || !left.is_empty() => to.clone(),
-            // The host's links matter only on the way to an entrance.
-            None if !tree.hides(&here) && left.iter().any(|name| is_entrance(name)) => {
+            // The host's symlinks matter only on the way to an overlay root.
+            None if !tree.hides(&here) && left.iter().any(|name| is_overlay_root(name)) => {
                 match fs::read_link(&here) {
                     Ok(to) => to,
                     Err(error) if error.kind() == ErrorKind::InvalidInput => continue,
@@ -108,7 +109,7 @@ fn walk(mut here: PathBuf, path: &[u8], follows: bool) -> Option<Redirected> {
             _ => break,
         };
         links += 1;
-        if links > MOST_LINKS {
+        if links > MAX_SYMLINKS {
             return None;
         }
         here.pop();
@@ -117,16 +118,16 @@ fn walk(mut here: PathBuf, path: &[u8], follows: bool) -> Option<Redirected> {
         }
         split(target.as_os_str().as_bytes()).rev().for_each(|name| left.push_front(name));
     }
-    let is_ours = tree.hides(&here) || names::is_merged(&here) && !Path::exists(&here);
-    if !is_ours && !has_entered {
+    let is_emulated = tree.hides(&here) || names::is_merged(&here) && !Path::exists(&here);
+    if !is_emulated && !has_entered {
         return None;
     }
-    let content = tree.at(&here).filter(|_| is_ours && left.is_empty());
-    let mut real = if is_ours { tree.locate(&here) } else { here };
+    let content = tree.at(&here).filter(|_| is_emulated && left.is_empty());
+    let mut real = if is_emulated { tree.locate(&here) } else { here };
     real.extend(left);
     Some(Redirected {
         path: CString::new(real.into_os_string().into_vec()).ok()?,
-        is_ours,
+        is_emulated,
         content,
     })
 }

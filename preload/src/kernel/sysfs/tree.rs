@@ -1,4 +1,4 @@
-//! The tree: our part of `/sys` and `/dev`, in memory and as ordinary files.
+//! The tree: the emulated part of `/sys` and `/dev`, in memory and as ordinary files.
 
 use super::live::DynamicFile;
 use super::names;
@@ -19,15 +19,15 @@ use std::sync::{Once, OnceLock};
 /// What is at a path.
 #[derive(Hash)]
 pub enum Content {
-    Folder,
+    Directory,
     Fixed(Vec<u8>),
-    /// To this absolute path.
+    /// A symlink to this absolute path.
     Link(PathBuf),
     /// An empty file, which the hooks show as a character device.
     Device(DeviceFile),
-    /// A file of this device's port, which is worked out when it is opened.
+    /// A file of this device's port, whose text is computed when it is opened.
     Dynamic(usize, DynamicFile),
-    /// It can be opened, and each read fails with EINVAL.
+    /// A file that opens, but whose reads fail with EINVAL, as an empty GID slot's attributes do.
     Unreadable,
 }
 
@@ -36,15 +36,16 @@ pub enum Content {
 pub struct Tree(BTreeMap<PathBuf, Content>);
 
 pub const DEVICES: &str = "/dev/infiniband";
-/// The mode of that folder. Few others have it, so it is a cheap first test.
+/// The mode of [`DEVICES`]. Few directories have this mode, so it is a cheap first test.
 pub const DEVICES_MODE: u32 = 0o1755;
 
 /// Where the tree's files are, and the user who can read them.
 static ROOT: OnceLock<(Uid, PathBuf)> = OnceLock::new();
 
-/// The text of a link in `folder`. As in sysfs, it climbs only to the nearest common folder.
-fn relative(folder: &Path, to: &Path) -> PathBuf {
-    let (up, rest) = (folder.ancestors().enumerate())
+/// The relative target of a symlink in `dir`. As in sysfs, it climbs only to the nearest common
+/// ancestor.
+fn relative(dir: &Path, to: &Path) -> PathBuf {
+    let (up, rest) = (dir.ancestors().enumerate())
         .find_map(|(up, common)| Some((up, to.strip_prefix(common).ok().filter(|_| common != to)?)))
         .unwrap_or((0, to));
     Path::new(&"../".repeat(up)).join(rest)
@@ -52,8 +53,8 @@ fn relative(folder: &Path, to: &Path) -> PathBuf {
 
 impl Tree {
     pub fn add(&mut self, path: impl AsRef<Path>, content: Content) {
-        for folder in path.as_ref().ancestors().skip(1) {
-            if self.0.insert(folder.into(), Content::Folder).is_some() {
+        for dir in path.as_ref().ancestors().skip(1) {
+            if self.0.insert(dir.into(), Content::Directory).is_some() {
                 break;
             }
         }
@@ -61,9 +62,9 @@ impl Tree {
     }
 
     /// Adds files that each hold a line.
-    pub fn files(&mut self, folder: &str, files: &[(&str, &dyn Display)]) {
+    pub fn files(&mut self, dir: &str, files: &[(&str, &dyn Display)]) {
         for (name, line) in files {
-            self.add(format!("{folder}/{name}"), Content::Fixed(format!("{line}\n").into()));
+            self.add(format!("{dir}/{name}"), Content::Fixed(format!("{line}\n").into()));
         }
     }
 
@@ -75,15 +76,12 @@ impl Tree {
         self.0.get(path)
     }
 
-    pub fn children<'a>(
-        &'a self,
-        folder: &'a Path,
-    ) -> impl Iterator<Item = (&'a OsStr, &'a Content)> {
-        let children = self.0.iter().filter(move |(path, _)| path.parent() == Some(folder));
+    pub fn children<'a>(&'a self, dir: &'a Path) -> impl Iterator<Item = (&'a OsStr, &'a Content)> {
+        let children = self.0.iter().filter(move |(path, _)| path.parent() == Some(dir));
         children.filter_map(|(path, content)| Some((path.file_name()?, content)))
     }
 
-    /// Whether a path with no links in it is at or below one that hides the host's.
+    /// Whether the tree hides the host's file at this path, which must contain no symlink.
     pub fn hides(&self, path: &Path) -> bool {
         let outermost = path.ancestors().take_while(|it| !names::is_merged(it)).last();
         outermost.is_some_and(|outermost| {
@@ -100,7 +98,7 @@ impl Tree {
             let create =
                 |mode| File::options().write(true).create_new(true).mode(mode).open(&place);
             match content {
-                Content::Folder => fs::create_dir(&place)?,
+                Content::Directory => fs::create_dir(&place)?,
                 Content::Fixed(bytes) => create(0o444)?.write_all(bytes)?,
                 Content::Dynamic(_, file) => {
                     create(0o444)?.write_all(file.initial_text().as_bytes())?
@@ -113,7 +111,7 @@ impl Tree {
         fs::set_permissions(below(root, DEVICES.as_ref()), Permissions::from_mode(DEVICES_MODE))
     }
 
-    /// The folder is named for its contents, so that all of a user's runs can share it.
+    /// The directory is named by a hash of its contents, so that all of a user's runs can share it.
     fn find_or_write(&self) -> io::Result<PathBuf> {
         let mut hasher = DefaultHasher::new();
         self.hash(&mut hasher);
@@ -122,7 +120,7 @@ impl Tree {
         if !root.exists() {
             let draft = tempfile::tempdir_in(&home)?;
             self.write(draft.path())?;
-            // Another process may have been quicker.
+            // Another process may have created the same tree meanwhile.
             fs::rename(&draft, &root)
                 .or_else(|error| if root.exists() { Ok(()) } else { Err(error) })?;
         }
@@ -137,7 +135,7 @@ impl Tree {
         if let Some((_, root)) = ROOT.get().filter(|(owner, _)| *owner == user) {
             return below(root, path);
         }
-        // A failure is not kept, since there may be room next time.
+        // A failure is not cached, since the disk may have space next time.
         let root = self.find_or_write().inspect(|root| _ = ROOT.set((user, root.clone())));
         let root = root.unwrap_or_else(|error| {
             WARNED.call_once(|| {

@@ -1,5 +1,5 @@
-//! The layouts of the uverbs commands. A request leaves out the address of its reply, and one
-//! that is only a few numbers has no type here.
+//! The layouts of `rdma/ib_user_verbs.h` and `rdma/bnxt_re-abi.h`. Each request omits its leading
+//! `response` address. A request of only a few integers has no type here.
 
 use crate::device::codes::{RawAttributes, RawPath};
 
@@ -67,8 +67,8 @@ layouts! {
         dgid: [u8; 16], flow_label: u32, _lid_and_reserved: [u16; 2], sgid_index: u8, hop_limit: u8,
         traffic_class: u8, sl: u8, _path_bits_and_rate: [u8; 2], is_global: u8, port_num: u8,
     }
-    /// The fields that a change and the answer to a query lay out alike. One byte differs: it asks
-    /// for an event in a change, and says that the queue is draining in an answer.
+    /// The fields that `MODIFY_QP` and the reply to `QUERY_QP` share. In the reply,
+    /// `en_sqd_async_notify` is `sq_draining`.
     QpFields = 40 {
         qkey: u32, rq_psn: u32, sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32,
         pkey_index: u16, _alt_pkey_index: u16, qp_state: u8, cur_qp_state: u8, path_mtu: u8,
@@ -85,16 +85,17 @@ layouts! {
     AsyncEventRecord = 16 {
         element: u64, event_type: u32, _reserved: u32,
     }
-    /// The provider's part of the answer to `GET_CONTEXT`.
+    /// `bnxt_re_uctx_resp`: the driver-specific reply to `GET_CONTEXT`.
     ProviderContext = 48 {
         device: u32, max_qp: u32, page_size: u32, cqe_size: u32, max_cqe: u32, _reserved: u32,
         features: u64, chip: u32, _chip_high: u32, variable_wqes: u32, _padding: u32,
     }
-    /// The provider's part of the answer to `ALLOC_PD`.
+    /// `bnxt_re_pd_resp`: the driver-specific reply to `ALLOC_PD`.
     ProviderPd = 16 {
         id: u32, doorbell_index: u32, doorbell_offset: u64,
     }
-    /// The provider's part of `CREATE_QP`. Older ones stop after the handle.
+    /// `bnxt_re_qp_req`: the driver-specific part of `CREATE_QP`. Older providers stop after
+    /// `handle`.
     ProviderQp = 40 {
         send_ring: u64, receive_ring: u64, handle: u64, _flags: u64, send_slots: u32,
         _table_entries: u32,

@@ -2,19 +2,19 @@
 #![allow(unsafe_code)]
 
 use super::abi::{ExtendedHeader, Header};
-use crate::device::failure::Result;
+use crate::device::failure::{Result, require};
 use bnxt_re_backend::RawRange;
 use bnxt_re_os::{Registered, Span, Words};
 use nix::errno::Errno;
 use std::ptr::NonNull;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// Marks the number of a command that has the longer header.
+/// `IB_USER_VERBS_CMD_FLAG_EXTENDED`: the command has an [`ExtendedHeader`].
 pub const EXTENDED: u32 = 1 << 31;
 
 pub struct Command<'a> {
     pub number: u32,
-    /// The part of the request that has not been taken.
+    /// The part of the request that has not been parsed yet.
     rest: &'a [u8],
     /// Empty if the command takes no reply.
     reply: Registered,
@@ -33,11 +33,9 @@ impl<'a> Command<'a> {
         } else {
             (4 * sent, if room == 0 { 0 } else { command.take()? }, 4 * room)
         };
-        if length != bytes.len() as u64 {
-            return Err(Errno::EINVAL.into());
-        }
+        require(length == bytes.len() as u64, Errno::EINVAL.into())?;
         let reply = memory(address, room)?;
-        // A reply that cannot be written must be found out before the command has had its effect.
+        // Probes the reply buffer, so that EFAULT comes before the command has any effect.
         let mut present = vec![0; room as usize];
         let present = Span::from(&mut present[..]);
         copy(present, reply.span()).and_then(|()| copy(reply.span(), present))?;
@@ -59,12 +57,13 @@ impl<'a> Command<'a> {
         value
     }
 
-    /// The bytes that there are for the reply.
+    /// The size of the reply buffer.
     pub fn room(&self) -> usize {
         self.reply.span().len()
     }
 
-    /// Writes the generic reply and then the provider's, as far as there is room for them.
+    /// Writes the generic reply and then the driver-specific one, truncated or padded to the
+    /// buffer.
     pub fn reply(
         &self,
         generic: impl IntoBytes + Immutable,
@@ -82,7 +81,7 @@ fn copy(to: Span<'_>, from: Span<'_>) -> Result {
 
 /// The range at an address that a command gives.
 pub fn range(address: u64, length: u64) -> RawRange {
-    // SAFETY: the program lends it to the device, as it would to a kernel, and no Rust
+    // SAFETY: the program lends the range to the device, as it would to a kernel, and no Rust
     // reference covers it.
     unsafe { RawRange::new(address, length) }
 }
@@ -96,7 +95,7 @@ pub fn memory(address: u64, length: u64) -> std::io::Result<Registered> {
 pub fn ring(address: u64, words: usize) -> Result<Words> {
     memory(address, 8 * words as u64)?.check_rights(true)?;
     let base = NonNull::new(address as *mut u64).filter(|base| base.is_aligned());
-    // SAFETY: it can be written, and the provider frees it only after destroying or resizing its
+    // SAFETY: the ring is writable, and the provider frees it only after destroying or resizing its
     // queue.
     Ok(unsafe { Words::foreign(base.ok_or(Errno::EINVAL)?, words) })
 }

@@ -21,12 +21,12 @@ pub type EventsRead = Arc<AtomicU32>;
 /// What the kernel records about a CQ, an SRQ or a QP.
 #[derive(Default)]
 pub struct Queue {
-    /// The value by which its events name it: the address of libibverbs' struct.
+    /// The value that identifies the queue in events: the address of libibverbs' struct.
     pub user_handle: u64,
     /// libibverbs waits for this many acknowledgements before it frees the queue.
     pub async_events: EventsRead,
     pub completion_events: EventsRead,
-    /// For a QP, or with the receive queue's fields for an SRQ.
+    /// A QP's capabilities. An SRQ uses only the receive fields.
     pub sizes: QpSizes,
     pub qp_type: u8,
     pub sq_sig_all: u8,
@@ -49,7 +49,7 @@ pub struct Context {
 }
 
 impl Context {
-    /// It goes on from where an `inherited` one's `GET_CONTEXT` left off.
+    /// In a `fork` child, `inherited` supplies the state that the parent's `GET_CONTEXT` set up.
     pub fn new(device: usize, nic: Arc<Nic>, pages: File, inherited: Option<&Self>) -> Self {
         let (handles, async_fd, depths) = inherited
             .map(|old| (Handles::after_fork(), old.async_fd.clone(), old.depths.clone()))
@@ -57,7 +57,7 @@ impl Context {
         Self { device, nic, pages, handles, async_fd, depths, queues: Mutex::default() }
     }
 
-    /// An inherited domain becomes one of this process's when it is first used.
+    /// In a `fork` child, the first use of an inherited PD allocates a new one on the child's NIC.
     pub fn pd(&self, handle: u32) -> Result<PdId> {
         self.handles.number_or_make(Kind::Pd, handle, || Ok(self.nic.alloc_pd()?.0)).map(PdId)
     }
@@ -79,7 +79,7 @@ impl Context {
         Ok(lock(&self.queues))
     }
 
-    /// How the provider sizes its rings, which `GET_CONTEXT` settles.
+    /// How the provider rounds its ring sizes, as negotiated by `GET_CONTEXT`.
     pub fn depths(&self) -> Result<Depths> {
         Ok(*self.depths.get().ok_or(Errno::EINVAL)?)
     }

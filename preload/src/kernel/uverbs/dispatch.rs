@@ -5,7 +5,7 @@ use super::command::{Command, EXTENDED};
 use super::context::Context;
 use super::doorbells::PAGE;
 use super::events::AsyncEvents;
-use crate::device::failure::Result;
+use crate::device::failure::{Result, require};
 use bnxt_re::hw::{Cqe, Depths};
 use bnxt_re::{Call, Limits};
 use bnxt_re_backend::{Attempt, Backend, COMPLETION_VECTORS};
@@ -13,10 +13,10 @@ use bnxt_re_emulator::CallInProgress;
 use nix::errno::Errno;
 use std::sync::Arc;
 
-/// What the provider offers to do.
+/// The capabilities in the provider's request (`bnxt_re_uctx_req`).
 const OFFERS_EXACT_DEPTHS: u64 = 1;
 const OFFERS_VARIABLE_WQES: u64 = 2;
-/// What it is told that the device has.
+/// The capabilities in the reply (`bnxt_re_uctx_resp`).
 const HAS_CHIP_AND_MODE: u64 = 3;
 const HAS_EXACT_DEPTHS: u64 = 0x10;
 const HAS_MSN_TABLE: u64 = 0x40;
@@ -32,8 +32,8 @@ impl Context {
                 }) as Serve, $least_reply)),*]
             };
         }
-        // Each command's number, the bytes that it needs for its reply, and the call that the
-        // fault rules are to see, where the device does not show them one itself.
+        // Each command's number, its handler and the minimum size of its reply. The last column
+        // names the call for the fault rules, where the emulator does not apply them itself.
         const COMMANDS: &[(u32, &str, Serve, usize)] = &table! {
             0 => get_context, 8;
             1 => query_device, 176, QueryDevice;
@@ -63,16 +63,12 @@ impl Context {
             EXTENDED | 26 => modify_qp, 0;
         };
         let found = COMMANDS.iter().find(|(number, ..)| *number == command.number);
-        // libibverbs tries commands to learn which exist, so a missing one needs no explanation.
+        // libibverbs probes for commands, so a missing one is not recorded in the journal.
         let &(_, name, serve, least_reply) = found.ok_or(Errno::EOPNOTSUPP)?;
         let progress = CallInProgress::begin();
-        let mut checked = || {
-            if command.room() < least_reply {
-                return Err(Errno::ENOSPC.into());
-            }
-            serve(self, &mut command)
-        };
-        checked().inspect_err(|failure| failure.explain(Attempt::of(name), progress, &self.nic))
+        let served = require(command.room() >= least_reply, Errno::ENOSPC.into())
+            .and_then(|()| serve(self, &mut command));
+        served.inspect_err(|failure| failure.explain(Attempt::of(name), progress, &self.nic))
     }
 
     fn get_context(self: &Arc<Self>, command: &mut Command<'_>) -> Result {
@@ -88,6 +84,7 @@ impl Context {
         self.depths.set(depths).map_err(|_| Errno::EINVAL)?;
         let (limits, async_fd) = (Limits::of(profile), AsyncEvents::open(self)?);
         let _ = self.async_fd.set(async_fd);
+        let msn_table = if profile.is_variable() { HAS_MSN_TABLE } else { 0 };
         command.reply(
             GetContextReply { async_fd, num_comp_vectors: COMPLETION_VECTORS },
             ProviderContext {
@@ -96,9 +93,7 @@ impl Context {
                 page_size: PAGE as u32,
                 cqe_size: 8 * Cqe::WORDS as u32,
                 max_cqe: limits.max_cqe,
-                features: HAS_CHIP_AND_MODE
-                    | exact
-                    | if profile.is_variable() { HAS_MSN_TABLE } else { 0 },
+                features: HAS_CHIP_AND_MODE | exact | msn_table,
                 chip: profile.part_id().into(),
                 variable_wqes: profile.is_variable().into(),
                 ..Default::default()

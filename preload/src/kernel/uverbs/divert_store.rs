@@ -1,14 +1,15 @@
 //! Turns a store that has faulted into a call, on x86-64.
 //!
-//! The call is made once the signal handler has returned. A handler may be on a small stack with
-//! faults blocked, and the device needs room, and must survive faults on registered memory.
+//! The call is made after the signal handler has returned. A handler may run on a small stack with
+//! fault signals blocked, and the emulator needs a large stack and must survive faults on
+//! registered memory.
 #![allow(unsafe_code)]
 
 use nix::errno::Errno;
 use nix::libc::{self, mcontext_t};
 use std::cell::Cell;
 
-/// What to call in place of a store, and where to go on.
+/// The function to call in place of a store, and where to resume.
 #[derive(Clone, Copy)]
 struct Diversion {
     call: fn(usize, u64),
@@ -34,8 +35,8 @@ pub fn can_divert() -> bool {
     is_x86_feature_detected!("xsave")
 }
 
-/// The source register and the length of a `mov` of 64 bits to memory. It asks for no byte that
-/// is not part of the instruction.
+/// Decodes a 64-bit `mov` to memory, and returns its source register and its length. Reads no byte
+/// beyond the instruction.
 fn decode(byte: impl Fn(usize) -> u8) -> Option<(usize, usize)> {
     const WIDE_PREFIX: u8 = 0x48;
     const MOV_TO_MEMORY: u8 = 0x89;
@@ -61,7 +62,7 @@ pub fn divert(context: &mut mcontext_t, call: fn(usize, u64), argument: usize) -
     let Some((source, length)) = decode(byte) else { return false };
     let word = registers[REGISTERS[source] as usize] as u64;
     PENDING.set(Some(Diversion { call, argument, word, resume_at: at + length }));
-    registers[libc::REG_RIP as usize] = detour as *const () as libc::greg_t;
+    registers[libc::REG_RIP as usize] = trampoline as *const () as libc::greg_t;
     true
 }
 
@@ -74,9 +75,9 @@ extern "C" fn make_pending_call() -> usize {
 }
 
 /// Makes the pending call, and leaves the registers, the flags and the red zone as they were.
-// SAFETY: it saves all that a C function may change, and keeps the stack aligned for the call.
+// SAFETY: the code saves all that a C function may change, and aligns the stack for the call.
 #[unsafe(naked)]
-unsafe extern "C" fn detour() {
+unsafe extern "C" fn trampoline() {
     std::arch::naked_asm!(
         "lea rsp, [rsp - {red_zone} - 8]",
         "pushfq",

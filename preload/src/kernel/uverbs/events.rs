@@ -1,5 +1,5 @@
-//! The descriptors from which libibverbs reads events. Each is a copy of its queue's own, so it
-//! can be polled.
+//! The descriptors from which libibverbs reads events. Each duplicates its event queue's own
+//! descriptor, so `poll` works on it.
 
 use super::abi::AsyncEventRecord;
 use super::command::{Command, memory};
@@ -26,8 +26,8 @@ impl Queue {
         self.user_handle
     }
 
-    /// Lets the checker compare `events` with the acknowledgements. The kernel is not told of
-    /// those: libibverbs counts them at `offset` in its own struct.
+    /// Lets the checker compare `events` with the acknowledgements. libibverbs does not report
+    /// those to the kernel: it counts them at `offset` in its own struct.
     pub fn check_acks(&self, events: &EventsRead, offset: usize, nic: &Nic, object: Object) {
         let Some(checker) = Checker::of(nic) else { return };
         let (events, address) = (events.clone(), self.user_handle.wrapping_add(offset as u64));
@@ -48,7 +48,7 @@ fn read_record<T: IntoBytes + Immutable>(
     take: impl Fn(&Context, &Queues) -> Option<T>,
 ) -> nix::Result<usize> {
     let into = into.get_mut(..size_of::<T>()).ok_or(Errno::EINVAL)?;
-    // A sleeper must not keep a closed device on the fabric.
+    // A blocked reader holds only a weak reference, so a closed device leaves the fabric.
     let try_take = || {
         let Some(open) = context.upgrade() else { return Ok(None) };
         let queues = open.queues().map_err(errno)?;

@@ -1,7 +1,7 @@
 //! The handles by which commands name objects.
 //!
-//! They are not the NIC's own numbers: a `fork` child's NIC gives those out again, while the
-//! program still has its parent's objects.
+//! Handles differ from the NIC's object numbers: a `fork` child's NIC reuses those numbers, while
+//! the program still holds its parent's objects.
 
 use crate::device::failure::Result;
 use bnxt_re::Error;
@@ -11,7 +11,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-/// What a handle names. It is in the handle's low bits.
+/// The type of a handle's object, which is stored in the handle's low bits.
 #[derive(Clone, Copy)]
 pub enum Kind {
     Pd,
@@ -36,14 +36,14 @@ impl Kind {
     }
 }
 
-/// A child goes on counting where its parent was.
+/// A `fork` child continues from its parent's count, so handles are not reused.
 static NEXT: AtomicU32 = AtomicU32::new(0);
 
 /// One context's handles, each with its object's number.
 #[derive(Default)]
 pub struct Handles {
     numbers: Mutex<HashMap<u32, u32>>,
-    /// The handles below this were given out before the context passed to this process.
+    /// Handles below this value were issued before the `fork`.
     inherited_end: u32,
 }
 
@@ -68,7 +68,8 @@ impl Handles {
         self.number_or_make(kind, handle, || Err(Error::Inherited))
     }
 
-    /// As [`Self::number`], but an inherited handle gets an object of this process's from `make`.
+    /// As [`Self::number`], but for an inherited handle `make` creates an object on this process's
+    /// NIC.
     pub fn number_or_make(
         &self,
         kind: Kind,

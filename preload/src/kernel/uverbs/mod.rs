@@ -1,7 +1,7 @@
-//! `/dev/infiniband/uverbsN`: the kernel driver's side of Broadcom's own provider.
+//! `/dev/infiniband/uverbsN`: the kernel driver that rdma-core's own bnxt_re provider talks to.
 //!
-//! The descriptor is a memfd, so the provider's `mmap` needs no hook, and its `ioctl` fails in
-//! the way that sends libibverbs to `write`.
+//! The descriptor is a memfd, so the provider's `mmap` needs no hook. An `ioctl` fails with ENOTTY,
+//! which makes libibverbs fall back to `write` commands.
 
 mod abi;
 mod command;

@@ -3,16 +3,16 @@
 
 use super::command::Command;
 use super::context::Context;
-use super::doorbells::Trap;
+use super::doorbells::DoorbellTrap;
 use super::events::AsyncEvents;
 use crate::device::failure::{Result, errno};
 use crate::kernel::nodes::{self, Node};
-use crate::runtime::per_process::taking_over;
+use crate::runtime::per_process::lock_takeover;
 use crate::runtime::system_call::as_system_call;
 use bnxt_re_emulator::RunningNic;
 use bnxt_re_os::Mappings;
 use nix::errno::Errno;
-use nix::libc::{self, MAP_FAILED, MAP_FIXED, MAP_SHARED, PROT_READ, PROT_WRITE};
+use nix::libc::{self, MAP_FIXED, MAP_SHARED, PROT_READ, PROT_WRITE};
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
@@ -21,7 +21,7 @@ use std::sync::Arc;
 /// An open node. Closing it stops its NIC.
 struct Uverbs {
     context: Arc<Context>,
-    _trap: Trap,
+    _trap: DoorbellTrap,
     _running: RunningNic,
 }
 
@@ -29,7 +29,7 @@ impl Uverbs {
     fn start(device: usize, inherited: Option<&Context>) -> Result<Self> {
         let running = crate::device::settings::open_nic(device)
             .inspect_err(|error| eprintln!("bnxt-re: {error}"))?;
-        let (trap, pages) = Trap::set(&running)?;
+        let (trap, pages) = DoorbellTrap::set(&running)?;
         let context = Context::new(device, Arc::clone(&running), pages, inherited);
         Ok(Self { context: Arc::new(context), _trap: trap, _running: running })
     }
@@ -55,10 +55,10 @@ impl Node for Uverbs {
     }
 }
 
-/// This process's own node behind the descriptor. The provider keeps its descriptors and its mapped
-/// pages, which are the child's alone from then on.
+/// In a `fork` child, replaces an inherited node with one on a new NIC. The provider's descriptors
+/// and mappings keep their numbers and addresses, but no longer reach the parent's NIC.
 fn own_node(descriptor: RawFd) -> Result<Arc<Uverbs>> {
-    let _alone = taking_over();
+    let _takeover = lock_takeover();
     let old = nodes::find_as::<Uverbs>(descriptor).ok_or(Errno::EBADF)?;
     if old.context.nic.check_owner().is_ok() {
         return Ok(old);
@@ -66,7 +66,7 @@ fn own_node(descriptor: RawFd) -> Result<Arc<Uverbs>> {
     let new = Arc::new(Uverbs::start(old.context.device, Some(&old.context))?);
     let context = &new.context;
     remap(&old.context.pages, &context.pages)?;
-    // A daemon may have closed that one, and reused its number.
+    // A daemon may have closed `async_fd`, and reused its number.
     if let Some(&shown) = context.async_fd.get()
         && nodes::find_as::<AsyncEvents>(shown).is_some_and(|events| events.are_of(&old.context))
     {
@@ -90,9 +90,7 @@ fn remap(old: &File, new: &File) -> Result {
             let flags = MAP_SHARED | MAP_FIXED;
             libc::mmap(range.start as _, range.len(), rights, flags, new.as_raw_fd(), offset)
         };
-        if mapped == MAP_FAILED {
-            return Err(Errno::last().into());
-        }
+        Errno::result(mapped)?;
     }
     Ok(())
 }

@@ -25,10 +25,10 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// The phase of the CQEs on a ring's first lap.
+/// The phase bit of the CQEs on the first pass through a ring.
 const FIRST_PHASE: u32 = 1;
-/// What a CQE's index can count.
-const MOST_SEND_SLOTS: u32 = 1 << 16;
+/// The range of a CQE's 16-bit send queue index.
+const MAX_SEND_SLOTS: u32 = 1 << 16;
 
 fn receive_ring(address: u64, geometry: ReceiveGeometry) -> Result<ReceiveRing> {
     Ok(ReceiveRing { ring: ring(address, geometry.words())?, geometry, registers: Arc::default() })
@@ -43,7 +43,7 @@ fn remove(queues: &mut Queues, queue: impl Into<Subject>) -> Result<Queue> {
 }
 
 impl Context {
-    /// The ring that a command gives for `capacity` completions, and how many it really holds.
+    /// The ring that a command passes for `capacity` completions, and its actual capacity.
     fn cq_ring(&self, command: &Command<'_>, capacity: u32) -> Result<(Words, u32)> {
         check_cq_size(capacity)?;
         let entries = self.depths()?.entries(capacity);
@@ -75,7 +75,7 @@ impl Context {
         command.reply(capacity, ())
     }
 
-    /// The provider polls through the kernel only to let it unpin a resized CQ's old ring.
+    /// `POLL_CQ`. The provider sends it only so that the kernel can unpin a resized CQ's old ring.
     pub fn finish_resize(&self, command: &mut Command<'_>) -> Result {
         self.cq(command.take()?)?;
         command.reply(0_u32, ())
@@ -140,7 +140,7 @@ impl Context {
         if geometry.variable {
             let too_small = invalid("the send ring is too small for its sizes");
             require(rings.send_slots >= geometry.slots, too_small)?;
-            within("the send ring's slots", rings.send_slots, MOST_SEND_SLOTS)?;
+            within("the send ring's slots", rings.send_slots, MAX_SEND_SLOTS)?;
             geometry.slots = rings.send_slots;
         }
         let receives = if on_srq {

@@ -1,4 +1,4 @@
-//! The commands on domains, regions, windows and address handles.
+//! The commands on PDs, MRs, MWs and address handles.
 
 use super::abi::{AllocWindow, CreateAh, ProviderPd, RegisterRegion};
 use super::command::{Command, range};
@@ -11,7 +11,7 @@ use bnxt_re::{AhId, Key, PdId};
 use bnxt_re_backend::{Backend, RegionFlags, RegionMemory};
 use std::os::unix::fs::FileExt;
 
-/// Where in the shared page the provider looks for the id of the address handle just made.
+/// The offset in the shared page from which the provider reads a new address handle's id.
 const AV_ID_OFFSET: u64 = 16;
 
 impl Context {

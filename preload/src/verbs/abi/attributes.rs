@@ -1,4 +1,4 @@
-//! What a program asks for, and what it is told.
+//! The attribute structs of the create, modify and query verbs.
 
 use super::objects::{Channel, Cq, Pd, Srq};
 use std::ffi::c_void;

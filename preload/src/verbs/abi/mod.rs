@@ -1,5 +1,5 @@
 //! The structs of `infiniband/verbs.h`, under its own field names.
-#![allow(dead_code)] // The program reads what we only write.
+#![allow(dead_code)] // The program reads fields that this library only writes.
 
 use std::ffi::c_void;
 
@@ -11,7 +11,7 @@ pub type Function = *const c_void;
 pub struct Layout {
     pub c_type: &'static str,
     pub size: usize,
-    /// Each field's name, offset and size. A name that starts with `_` covers what we never use.
+    /// Each field's name, offset and size. A name that starts with `_` covers unused fields.
     pub fields: &'static [(&'static str, usize, usize)],
 }
 

@@ -22,7 +22,8 @@ c_structs! {
         mutex: pthread_mutex_t, abi_compat: usize,
     }
 
-    /// The C struct grows at its front. This is its end, from the first slot that we fill.
+    /// The C struct grows at its front. This is its tail, from the first operation that is
+    /// supported.
     ExtendedContext = "struct verbs_context" {
         query_port: Function, _offloads: [Function; 23], query_rt_values: Function,
         create_cq_ex: Function, _private: Function, query_device_ex: Function,

@@ -7,7 +7,7 @@ pub const SEND_INLINE: u32 = 8;
 pub const MW_TYPE_1: u32 = 1;
 pub const MW_TYPE_2: u32 = 2;
 
-/// Where a send request goes. Its opcode and its QP's type say which of these it holds.
+/// The `wr` union of `ibv_send_wr`. The opcode and the QP's type select the member.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub union Target {

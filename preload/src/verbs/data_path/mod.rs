@@ -1,7 +1,7 @@
 //! Posting and polling. It needs only `abi` and a driver, so a benchmark can put it on any device.
 //!
-//! `post_send`, `post_recv` and `poll_cq` do not look out for a `fork`. The general forms that
-//! they fall back on do, and a child puts those in their place in each inherited context.
+//! The fast paths of `post_send`, `post_recv` and `poll_cq` do not check for a `fork`. The slow
+//! paths do, and a child installs those in each inherited context.
 
 mod poll;
 mod post;
@@ -31,7 +31,8 @@ impl<Raw, Queues> Object<Raw, Queues> {
         Self { raw: UnsafeCell::new(raw), fork_generation: ForkGeneration::current(), queues }
     }
 
-    /// Fails in a `fork` child, where their locks may be held by threads that no longer exist.
+    /// Fails in a `fork` child, where the queues' locks may be held by threads that no longer
+    /// exist.
     #[inline]
     pub fn queues(&self) -> Result<&Queues> {
         if self.fork_generation.is_inherited() {
@@ -42,7 +43,7 @@ impl<Raw, Queues> Object<Raw, Queues> {
     }
 }
 
-/// A QP's posting ends. Whoever needs both locks takes the send queue's first.
+/// A QP's send and receive queues. Whoever needs both locks takes the send queue's first.
 pub struct WorkQueues {
     pub send: BiasedLock<SendQueue<()>>,
     pub receive: Option<BiasedLock<ReceiveQueue<()>>>,

@@ -1,7 +1,7 @@
 //! `ibv_post_send`, `ibv_post_recv` and `ibv_post_srq_recv`.
 //!
-//! One request with one scatter entry, from the thread that a queue's lock favours, has a short
-//! way. That way does what the general one would, or declines with nothing changed.
+//! A single request with one SGE, posted by the bias owner of the queue's lock, takes a fast path.
+//! The fast path either does what the slow path would, or declines with nothing changed.
 
 use super::super::abi::work::{RecvWr, SEND_INLINE, SendWr};
 use super::request::{Entries, decode, slice};
@@ -16,7 +16,7 @@ use std::ffi::c_int;
 
 const QPT_UD: u32 = 4;
 
-/// Names the first request that was not posted.
+/// Stores the first request that was not posted in `bad`, and returns the `errno`.
 ///
 /// # Safety
 /// `bad` must be null or writable.
@@ -136,7 +136,7 @@ extern "C" fn ring_receive_doorbell(qp: &QpObject) -> c_int {
     if let Some(queue) = &qp.queues.receive {
         queue.lock().ring_doorbell();
     }
-    // Were the result known, the caller would make a call and need a frame, rather than jump.
+    // Hiding the constant keeps the caller's call a tail call, which needs no stack frame.
     std::hint::black_box(0)
 }
 

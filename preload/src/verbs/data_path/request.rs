@@ -20,7 +20,7 @@ pub unsafe fn slice<'a, T>(first: *const T, length: usize) -> &'a [T] {
 #[derive(Clone, Copy)]
 pub struct Entries<'a> {
     list: &'a [Sge],
-    /// How many the program says that there are.
+    /// The request's `num_sge`, which may be too large for `list`.
     count: usize,
     inline: bool,
 }
@@ -41,7 +41,7 @@ impl<'a> Entries<'a> {
     /// A list too long for any queue is not borrowed: its length may be a negative `num_sge`.
     ///
     /// # Safety
-    /// Any other must be as [`slice`] and [`Self::new`] require.
+    /// A shorter list must be as [`slice`] and [`Self::new`] require.
     #[inline]
     pub unsafe fn of_request(first: *const Sge, num_sge: u32, inline: bool) -> Self {
         let count = num_sge as usize;
@@ -99,7 +99,7 @@ pub fn datagram(ah: Option<&Ah>, qp: u32, qkey: u32) -> Option<Datagram> {
     ah.map(|ah| Datagram { ah: AhId(ah.handle), qp: QpNum(qp), qkey })
 }
 
-/// A bind that gives the window the last byte of `rkey`.
+/// A bind that sets the key byte of the window's rkey from `rkey`.
 ///
 /// # Safety
 /// `info.mr` must be null or a live region.

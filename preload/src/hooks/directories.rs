@@ -1,11 +1,11 @@
-//! Hooks on the functions that list a folder, so that our entries appear among the host's.
+//! Hooks on the functions that list a directory, so that emulated entries appear among the host's.
 //!
-//! The program always has libc's own stream. For a folder that needs correction, the entries are
-//! read when it is opened or rewound, and served from a list beside it.
+//! The program always gets libc's own `DIR`. If the directory has emulated entries, the hooks read
+//! it whole when it is opened or rewound, and serve the merged entries from a [`Listing`].
 
 use super::closing::lists_internal;
-use super::paths::{self, Path, Target};
-use crate::kernel::sysfs::listing::{self, Entry};
+use super::paths::{self, Path, PathArgument};
+use crate::kernel::sysfs::listing::{self, DirEntry};
 use crate::runtime::errno::{fail, keeping_errno};
 use crate::runtime::slots::Slots;
 use crate::runtime::system_call::as_system_call;
@@ -29,10 +29,10 @@ struct Listing {
     position: usize,
 }
 
-/// The streams that are served from a listing. Other streams take no lock to find that they are not.
+/// The streams that have a listing. Looking up any other stream takes no lock.
 static LISTINGS: Slots<DIR, Mutex<Listing>> = Slots::new();
 
-/// The entry stays where it is until the stream is rewound or closed.
+/// The entry stays valid until the stream is rewound or closed.
 fn next_entry(listing: &Mutex<Listing>) -> *mut dirent64 {
     let Listing { entries, position } = &mut *lock(listing);
     entries.get_mut(*position).inspect(|_| *position += 1).map_or(null_mut(), std::ptr::from_mut)
@@ -52,7 +52,7 @@ pub(super) unsafe fn entries<'a>(
     })
 }
 
-fn encode((position, entry): (i64, Entry)) -> dirent64 {
+fn encode((position, entry): (i64, DirEntry)) -> dirent64 {
     let name = entry.name.as_bytes();
     dirent64 {
         d_ino: entry.inode,
@@ -63,34 +63,34 @@ fn encode((position, entry): (i64, Entry)) -> dirent64 {
     }
 }
 
-/// Takes a stream that is at its start, and gives it a listing if its folder needs one.
+/// Takes a newly opened or rewound stream, and gives it a listing if its directory needs one.
 ///
 /// # Safety
 /// `stream` is null or open, and has no listing.
-unsafe fn corrected(stream: *mut DIR) -> *mut DIR {
+unsafe fn attach_listing(stream: *mut DIR) -> *mut DIR {
     // SAFETY: the caller's promise. libc's entries may end just after their names.
-    let correct = || unsafe {
+    let merge = || unsafe {
         let descriptor = libc::dirfd(stream);
         let status = fstat(BorrowedFd::borrow_raw(descriptor)).ok()?;
-        let folder = listing::needing_correction(descriptor, &status)?;
+        let dir = listing::needs_merging(descriptor, &status)?;
         let mut entries = Vec::from_iter(entries(stream).map(|(entry, name)| {
             let name = OsStr::from_bytes(name.to_bytes()).into();
-            Entry { name, inode: (*entry).d_ino, kind: (*entry).d_type }
+            DirEntry { name, inode: (*entry).d_ino, kind: (*entry).d_type }
         }));
-        // A copy of the descriptor shares its offset, and may be listed next.
+        // A duplicate of the descriptor shares its offset, and may be listed next.
         libc::rewinddir(stream);
-        as_system_call(|| listing::correct(folder, &mut entries));
+        as_system_call(|| listing::merge(dir, &mut entries));
         let entries = (1..).zip(entries).map(encode).collect();
         *lock(LISTINGS.insert(stream)) = Listing { entries, position: 0 };
         Some(())
     };
     if !stream.is_null() {
-        keeping_errno(correct);
+        keeping_errno(merge);
     }
     stream
 }
 
-/// Opens a stream on the folder that a path from `at` names.
+/// Opens a stream on the directory `path`, relative to the directory `at`.
 ///
 /// # Safety
 /// `path` is a C string.
@@ -104,23 +104,23 @@ pub(super) unsafe fn open_stream(at: c_int, path: Path) -> Result<*mut DIR, Errn
     }
 }
 
-/// Whether libc would miss our entries if it listed this path, or walked down from it.
+/// Whether libc would miss emulated entries if it listed this path, or walked down from it.
 ///
 /// # Safety
 /// `path` is null or a C string.
 pub(super) unsafe fn involves_tree(at: c_int, path: Path) -> bool {
-    // SAFETY: the caller's promise. All zeros are a status.
+    // SAFETY: the caller's promise. All zeros are a valid `stat`.
     keeping_errno(|| unsafe {
         let mut status = std::mem::zeroed();
-        Target::at(at, path, 0).redirected.is_some()
-            || at == AT_FDCWD && crate::kernel::sysfs::holds(at)
+        PathArgument::at(at, path, 0).redirected.is_some()
+            || at == AT_FDCWD && crate::kernel::sysfs::is_emulated_sysfs(at)
             || !path.is_null()
                 && libc::fstatat(at, path, &mut status, 0) == 0
-                && listing::merged_folder(&status).is_some()
+                && listing::merged_directory(&status).is_some()
     })
 }
 
-/// `scandirat`, on our own listing.
+/// `scandirat`, over the merged listing.
 ///
 /// # Safety
 /// The arguments are that function's.
@@ -131,7 +131,7 @@ unsafe fn scan(
     filter: Filter,
     order: Order,
 ) -> c_int {
-    // SAFETY: the caller's promise. Each copy is as long as its entry says that it is.
+    // SAFETY: the caller's promise. Each copy has `d_reclen` bytes.
     unsafe {
         let stream = match open_stream(at, path) {
             Ok(stream) => stream,
@@ -163,10 +163,10 @@ unsafe fn scan(
 
 hooks! { real;
     [opendir](path: Path) -> *mut DIR {
-        corrected(real(Target::of(path).path()))
+        attach_listing(real(PathArgument::of(path).path()))
     }
     [fdopendir](fd: c_int) -> *mut DIR {
-        corrected(real(fd))
+        attach_listing(real(fd))
     }
     [readdir readdir64](stream: *mut DIR) -> *mut dirent64 {
         LISTINGS.get(stream).map(next_entry).unwrap_or_else(|| loop {
@@ -198,7 +198,7 @@ hooks! { real;
         real(stream);
         if LISTINGS.get(stream).is_some() {
             LISTINGS.remove(stream);
-            corrected(stream);
+            attach_listing(stream);
         }
     }
     [closedir](stream: *mut DIR) -> c_int {
