@@ -1,7 +1,7 @@
 //! The preloaded library, which is embedded in this program.
 //!
-//! It is unpacked once for each user and build, not for each run: a daemon or a shell set up by
-//! `bnxt-re env` starts programs long after the launcher has gone.
+//! The library is unpacked once for each user and build, not for each run: a daemon or a shell set
+//! up by `bnxt-re env` starts programs long after the launcher has gone.
 
 use super::scratch::stale_entries;
 use anyhow::{Context, Result, bail};

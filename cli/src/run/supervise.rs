@@ -141,7 +141,7 @@ pub fn fork_off(work: impl FnOnce()) -> nix::Result<Pid> {
         return Ok(child);
     }
     work();
-    // SAFETY: it only ends the process. The destructors are the launcher's to run.
+    // SAFETY: `_exit` only ends the child. The launcher runs the destructors.
     unsafe { libc::_exit(0) }
 }
 

@@ -23,7 +23,7 @@ fn transfer(
     }
     let result = keeping_errno(|| {
         let node = nodes::find(descriptor)?;
-        // SAFETY: it has a node, so it is open.
+        // SAFETY: a descriptor with a node is open.
         let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
         Some(if buffer.is_null() { Err(Errno::EFAULT) } else { act(&*node, descriptor) })
     })?;

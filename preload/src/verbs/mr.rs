@@ -160,7 +160,7 @@ pub unsafe fn rereg_mr(
     replace().map_err(fail).map_or(REFUSED, |()| 0)
 }
 
-/// Memory from `ibv_alloc_buf`. A region on it keeps it mapped.
+/// Memory from `ibv_alloc_buf`. The memory stays mapped while any region is registered on it.
 pub struct Buffer {
     memory: Registered,
     pd: *const raw::Pd,

@@ -1,5 +1,4 @@
-//! A lock that one C call takes and a later one releases, as `ibv_wr_start` and `ibv_wr_complete`
-//! do.
+//! A lock that is held across C calls, as from `ibv_wr_start` to `ibv_wr_complete`.
 
 use bnxt_re_os::{Barrier, BiasedGuard, BiasedLock};
 use std::cell::UnsafeCell;

@@ -75,12 +75,10 @@ pub fn event(Event { mut id, context, kind }: Event) -> EventReply {
         EventKind::RouteResolved => (event::ROUTE_RESOLVED, 0, vec![]),
         EventKind::Request(new, transport, param) => {
             id = new;
-            let is_rc = transport == Transport::Rc;
-            (
-                event::CONNECT_REQUEST,
-                0,
-                if is_rc { connection(&param) } else { datagram(&param, None) },
-            )
+            match transport {
+                Transport::Rc => (event::CONNECT_REQUEST, 0, connection(&param)),
+                Transport::Ud => (event::CONNECT_REQUEST, 0, datagram(&param, None)),
+            }
         }
         EventKind::Response(param) => (event::CONNECT_RESPONSE, 0, connection(&param)),
         EventKind::Established => (event::ESTABLISHED, 0, vec![]),

@@ -38,7 +38,7 @@ const NAME: &str = "bnxt-re-uverbs-";
 /// Each slot has its own lock, so that a `fork` child can skip one that was held at the fork.
 static NICS: [RwLock<Option<Arc<Nic>>>; 1024] = [const { RwLock::new(None) }; 1024];
 
-/// While this lives, the doorbells of one file reach one NIC.
+/// Routes the doorbells of one memfd to one NIC, until dropped. Holds an index into [`NICS`].
 pub struct DoorbellTrap(usize);
 
 impl DoorbellTrap {
