@@ -137,7 +137,7 @@ impl Buffers {
         self.nodes().map(Node::bytes)
     }
 
-    #[inline(always)]
+    #[inline]
     fn nodes(&self) -> impl Iterator<Item = &Node> {
         std::iter::successors(self.0.as_deref(), |node| node.next.0.as_deref())
     }
@@ -164,7 +164,7 @@ impl Iterator for Buffers {
 }
 
 impl Drop for Buffers {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         /// Frees the buffers in a loop, since recursion would overflow the stack on a long list.
         /// `extern "C"` rules out unwinding, which would force the callers' values out of
@@ -216,12 +216,12 @@ impl fmt::Debug for Buffers {
 
 /// The list is kept newest first while it absorbs, and `release` restores the posting order.
 impl Token for Buffers {
-    #[inline(always)]
+    #[inline]
     fn absorb(&mut self, later: Self) {
         self.push_reversed(later);
     }
 
-    #[inline(always)]
+    #[inline]
     fn release(&mut self) -> Self {
         let mut in_order = Self::default();
         if !self.is_empty() {
@@ -232,29 +232,29 @@ impl Token for Buffers {
 }
 
 impl Payload<Buffers> for Buffer {
-    #[inline(always)]
+    #[inline]
     fn entries(&self) -> impl Iterator<Item = Sge> {
         std::iter::once(self.0.sge)
     }
 
-    #[inline(always)]
+    #[inline]
     fn into_token(self) -> Buffers {
         self.into()
     }
 }
 
 impl Payload<Buffers> for Buffers {
-    #[inline(always)]
+    #[inline]
     fn is_single(&self) -> bool {
         self.0.as_ref().is_some_and(|first| first.next.is_empty())
     }
 
-    #[inline(always)]
+    #[inline]
     fn entries(&self) -> impl Iterator<Item = Sge> {
         self.nodes().map(|node| node.sge)
     }
 
-    #[inline(always)]
+    #[inline]
     fn into_token(self) -> Self {
         self
     }

@@ -50,7 +50,7 @@ impl Completion {
 
     /// The completion if it succeeded, or else an error that explains it. To keep a failed
     /// request's buffers, use [`Self::error`].
-    #[inline(always)]
+    #[inline]
     pub fn ok(self) -> Result<Self> {
         if self.status() == Status::Success {
             return Ok(self);
@@ -110,13 +110,13 @@ impl Completion {
     }
 
     /// Takes the request's first buffer.
-    #[inline(always)]
+    #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
         self.into_buffers().next()
     }
 
     /// Takes all of the request's buffers.
-    #[inline(always)]
+    #[inline]
     pub fn into_buffers(self) -> Buffers {
         let Polled { token, earlier, cause, .. } = self.0;
         drop(earlier);

@@ -38,7 +38,7 @@ pub trait Source: sealed::Owned + Payload<Buffers> {
 }
 
 /// Drops any borrowed bytes from a refused request.
-#[inline(always)]
+#[inline]
 pub(super) fn returned<D: Source>(Refused { error, data }: Refused<D>) -> Refused<D::Returned> {
     Refused { error, data: data.returned() }
 }
@@ -60,7 +60,7 @@ macro_rules! owned {
         impl Source for $type {
             type Returned = Self;
 
-            #[inline(always)]
+            #[inline]
             fn returned(self) -> Self {
                 self
             }
@@ -92,7 +92,7 @@ impl<const N: usize> Source for &[u8; N] {
 }
 
 impl Payload<Buffers> for () {
-    #[inline(always)]
+    #[inline]
     fn into_token(self) -> Buffers {
         Buffers::default()
     }
@@ -101,23 +101,23 @@ impl Payload<Buffers> for () {
 /// Borrowed bytes go inline.
 macro_rules! inline_payload {
     () => {
-        #[inline(always)]
+        #[inline]
         fn is_inline(&self) -> bool {
             true
         }
 
-        #[inline(always)]
+        #[inline]
         fn measure(&self) -> (usize, u64) {
             // Inline bytes use no scatter entry.
             (0, self.len() as u64)
         }
 
-        #[inline(always)]
+        #[inline]
         fn bytes(&self) -> impl Iterator<Item = &[u8]> {
             std::iter::once(&self[..])
         }
 
-        #[inline(always)]
+        #[inline]
         fn into_token(self) -> Buffers {
             Buffers::default()
         }
@@ -143,7 +143,7 @@ pub struct Request<D> {
 }
 
 impl<D> Request<D> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(opcode: Opcode, data: D) -> Self {
         Self {
             raw: SendRequest { opcode, flags: SendFlags::SIGNALLED, ..SendRequest::default() },
@@ -151,94 +151,94 @@ impl<D> Request<D> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn with(mut self, change: impl FnOnce(&mut SendRequest)) -> Self {
         change(&mut self.raw);
         self
     }
 
-    #[inline(always)]
+    #[inline]
     fn remote(opcode: Opcode, data: D, at: RemoteAddress) -> Self {
         Self::new(opcode, data).with(|raw| (raw.address, raw.rkey) = (at.address, at.key))
     }
 
     /// A SEND, which fills the peer's next receive.
-    #[inline(always)]
+    #[inline]
     pub fn send(data: D) -> Self {
         Self::new(Opcode::SEND, data)
     }
 
     /// A SEND with immediate data, which appears in the peer's completion.
-    #[inline(always)]
+    #[inline]
     pub fn send_with_immediate(data: D, immediate: u32) -> Self {
         Self::new(Opcode::SEND_WITH_IMM, data).with(|raw| raw.immediate = immediate)
     }
 
     /// A SEND that also invalidates one of the peer's type 2 windows.
-    #[inline(always)]
+    #[inline]
     pub fn send_with_invalidate(data: D, key: Key) -> Self {
         Self::new(Opcode::SEND_WITH_INV, data).with(|raw| raw.immediate = key.0)
     }
 
     /// An RDMA WRITE into the peer's memory. The peer gets no completion.
-    #[inline(always)]
+    #[inline]
     pub fn write(data: D, to: RemoteAddress) -> Self {
         Self::remote(Opcode::RDMA_WRITE, data, to)
     }
 
     /// An RDMA WRITE that then completes the peer's next receive with immediate data.
-    #[inline(always)]
+    #[inline]
     pub fn write_with_immediate(data: D, to: RemoteAddress, immediate: u32) -> Self {
         Self::remote(Opcode::RDMA_WRITE_WITH_IMM, data, to).with(|raw| raw.immediate = immediate)
     }
 
     /// An RDMA READ of the peer's memory. `into` must be a [`Destination`].
-    #[inline(always)]
+    #[inline]
     pub fn read(into: D, from: RemoteAddress) -> Self {
         Self::remote(Opcode::RDMA_READ, into, from)
     }
 
     /// Replaces the peer's word with `new` if it is `expected`. `into`, a [`Destination`] of 8
     /// bytes, gets the original value: see [`Completion::fetched`](crate::Completion::fetched).
-    #[inline(always)]
+    #[inline]
     pub fn compare_swap(into: D, word: RemoteAddress, expected: u64, new: u64) -> Self {
         Self::remote(Opcode::ATOMIC_CMP_AND_SWP, into, word)
             .with(|raw| (raw.compare_add, raw.swap) = (expected, new))
     }
 
     /// Adds to the peer's word, with wrapping. `into` gets the original value.
-    #[inline(always)]
+    #[inline]
     pub fn fetch_add(into: D, word: RemoteAddress, addend: u64) -> Self {
         Self::remote(Opcode::ATOMIC_FETCH_AND_ADD, into, word).with(|raw| raw.compare_add = addend)
     }
 
     /// Sets the id that comes back in the completion.
-    #[inline(always)]
+    #[inline]
     pub fn id(self, id: u64) -> Self {
         self.with(|raw| raw.id = id)
     }
 
     /// Gives no completion unless it fails. Its buffers, and its place in the queue, come back
     /// with the next completion of that queue.
-    #[inline(always)]
+    #[inline]
     pub fn unsignalled(self) -> Self {
         self.with(|raw| raw.flags.remove(SendFlags::SIGNALLED))
     }
 
     /// Starts only when all earlier requests have finished.
-    #[inline(always)]
+    #[inline]
     pub fn fenced(self) -> Self {
         self.with(|raw| raw.flags.insert(SendFlags::FENCE))
     }
 
     /// Wakes a peer that has called [`arm_solicited`](crate::CompletionQueue::arm_solicited).
-    #[inline(always)]
+    #[inline]
     pub fn solicited(self) -> Self {
         self.with(|raw| raw.flags.insert(SendFlags::SOLICITED))
     }
 
     /// Sets the destination of a UD SEND.
-    #[inline(always)]
+    #[inline]
     pub fn to(self, ah: &AddressHandle, qp: QpNum, qkey: u32) -> Self {
         self.with(|raw| raw.datagram = Some(Datagram { ah: ah.id, qp, qkey }))
     }
@@ -246,7 +246,7 @@ impl<D> Request<D> {
 
 impl Request<()> {
     /// Invalidates one of this domain's type 2 windows.
-    #[inline(always)]
+    #[inline]
     pub fn invalidate(key: Key) -> Self {
         Self::new(Opcode::LOCAL_INV, ()).with(|raw| raw.immediate = key.0)
     }

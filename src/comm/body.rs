@@ -11,7 +11,7 @@ const INLINE_BYTES: usize = 24;
 /// A message's bytes. It is a few plain words with a trivial drop, so that it stays in registers: a
 /// move through memory causes a store-forwarding stall as long as the rest of a receive.
 #[derive(Default)]
-pub(super) struct Body {
+pub struct Body {
     pub length: usize,
     inline: InlineBody,
     heap: ManuallyDrop<Option<Box<HeapBody>>>,
@@ -41,7 +41,7 @@ struct HeapBody {
 }
 
 impl HeapBody {
-    #[inline(always)]
+    #[inline]
     fn spare() -> Box<Self> {
         BODY_CACHE.try_with(|spare| spare.borrow_mut().take()).unwrap_or_default()
     }
@@ -95,11 +95,7 @@ impl Body {
             return Self::of(heap);
         }
         let word = |at: usize| rest.as_chunks().0.get(at).map_or(0, |it| u64::from_ne_bytes(*it));
-        Self {
-            length,
-            inline: InlineBody(word(0), word(1), word(2)),
-            heap: ManuallyDrop::new(None),
-        }
+        Self::inline(length, InlineBody(word(0), word(1), word(2)))
     }
 
     /// Copies `length` bytes that are not in a slice. `word` returns the little-endian word at an
@@ -112,11 +108,7 @@ impl Body {
             return body;
         }
         let word = |at| if at < length { word(at).to_le() } else { 0 };
-        Self {
-            length,
-            inline: InlineBody(word(0), word(8), word(16)),
-            heap: ManuallyDrop::new(None),
-        }
+        Self::inline(length, InlineBody(word(0), word(8), word(16)))
     }
 
     /// Storage for a message, which may hold an earlier one's bytes until it is filled.
@@ -127,7 +119,7 @@ impl Body {
         Self::of(heap)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         match &*self.heap {
             Some(heap) => &heap.bytes,
@@ -136,7 +128,7 @@ impl Body {
     }
 
     /// The storage that [`Self::to_fill`] made.
-    #[inline(always)]
+    #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         self.heap.as_mut().map_or(&mut [], |heap| &mut heap.bytes)
     }
@@ -146,7 +138,12 @@ impl Body {
         Self::of(Box::new(HeapBody { bytes, free_list: Some(free_list) }))
     }
 
-    #[inline(always)]
+    #[inline]
+    fn inline(length: usize, inline: InlineBody) -> Self {
+        Self { length, inline, heap: ManuallyDrop::new(None) }
+    }
+
+    #[inline]
     fn of(heap: Box<HeapBody>) -> Self {
         let length = heap.bytes.len();
         Self { length, inline: InlineBody::default(), heap: ManuallyDrop::new(Some(heap)) }

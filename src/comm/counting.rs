@@ -44,7 +44,6 @@ impl OpCounts {
 }
 
 impl std::ops::AddAssign for OpCounts {
-    #[inline(always)]
     fn add_assign(&mut self, other: Self) {
         (self.sends, self.writes) = (self.sends + other.sends, self.writes + other.writes);
     }
@@ -83,7 +82,7 @@ impl CounterState {
         threshold: u64,
         timeout: Option<Duration>,
         waiters: &WaitQueue,
-        mut drive: impl FnMut() -> WaitStep<Error>,
+        mut drive: impl FnMut() -> WaitStep<Result<()>>,
         hand_over: impl Fn(),
     ) -> Result<()> {
         // Compare with what the program last saw, so that a failure just before the call also ends
@@ -97,11 +96,7 @@ impl CounterState {
                 let (errors, cause) = (self.see_errors(), lock(&self.cause).clone().map(Box::new));
                 WaitStep::Done(Err(Error::Counted { errors, cause }))
             } else {
-                match driven {
-                    WaitStep::Done(error) => WaitStep::Done(Err(error)),
-                    WaitStep::Progressed => WaitStep::Progressed,
-                    WaitStep::Idle => WaitStep::Idle,
-                }
+                driven
             }
         };
         let outcome = waiters.wait(timeout, step, hand_over);
@@ -131,18 +126,17 @@ impl CounterBindings {
 
     /// The counts to attach to a request. With no counter bound there are none, so the request can
     /// be unsignalled.
-    #[inline(always)]
     pub fn wanted(&self, counts: OpCounts) -> OpCounts {
         if self.0.is_empty() { OpCounts::NONE } else { counts }
     }
 
-    #[inline(always)]
+    #[inline]
     fn each(&self, kinds: Kinds, number: u32) -> impl Iterator<Item = &CounterState> {
         let bound = self.0.iter().filter(move |(bound, _)| number != 0 && bound.intersects(kinds));
         bound.map(|(_, count)| &**count)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn count(&self, kind: Kinds, number: u32) {
         self.each(kind, number).for_each(|count| _ = count.value.fetch_add(number.into(), Release));
     }
@@ -154,7 +148,6 @@ impl CounterBindings {
         }
     }
 
-    #[inline(always)]
     pub fn succeed(&self, counts: OpCounts) {
         self.count(Kinds::SEND, counts.sends);
         self.count(Kinds::WRITE, counts.writes);

@@ -47,18 +47,15 @@ impl Limits {
     /// A fragment also has a record's head and a trailer.
     const OVERHEAD: usize = 16;
 
-    #[inline(always)]
     pub(super) fn largest_eager_message(&self) -> usize {
         self.eager_bytes - Self::OVERHEAD
     }
 
-    #[inline(always)]
     pub(super) fn largest_fragment_message(&self) -> usize {
         self.max_bytes - Self::OVERHEAD
     }
 
     /// A longer message is *large*, and uses the rendezvous protocol.
-    #[inline(always)]
     pub(super) fn rendezvous_threshold(&self) -> usize {
         4 * self.max_bytes
     }

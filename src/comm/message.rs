@@ -15,7 +15,6 @@ pub struct Message {
 
 impl Message {
     /// The rank that sent it.
-    #[inline]
     pub fn source(&self) -> usize {
         self.source
     }

@@ -1,7 +1,7 @@
 //! Blocking waits: poll, back off, and then sleep until notified.
 
 use bnxt_re_os::sync::{AtomicU32, Condvar, Mutex, fence, lock};
-use std::sync::PoisonError;
+
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
@@ -34,7 +34,6 @@ pub struct WaitQueue {
 
 impl WaitQueue {
     /// Whether any thread is asleep here.
-    #[inline]
     pub fn has_sleepers(&self) -> bool {
         self.sleepers.load(Relaxed) != 0
     }
@@ -56,7 +55,7 @@ impl WaitQueue {
 
     /// Calls `step` until it is done, or until a call after `timeout` is not. `hand_over` is called
     /// before each sleep.
-    #[inline(always)]
+    #[inline]
     pub fn wait<R>(
         &self,
         timeout: Option<Duration>,
@@ -118,11 +117,7 @@ impl WaitQueue {
             let changes = lock(&self.changes);
             if *changes == seen {
                 let left = deadline.map_or(Duration::MAX, |end| end - Instant::now());
-                drop(
-                    self.changed
-                        .wait_timeout(changes, left)
-                        .unwrap_or_else(PoisonError::into_inner),
-                );
+                drop(self.changed.wait_timeout(changes, left));
             }
         }
         self.sleepers.fetch_sub(1, Relaxed);

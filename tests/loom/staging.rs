@@ -23,15 +23,15 @@ fn header(value: u64) -> Operation {
 impl Origin {
     /// Target 0 starts with a fragment.
     fn new(words: usize) -> Arc<Self> {
-        let (staging, mut free) = Staging::new(2, words);
+        let (staging, mut free) = (Staging::new(2, words), SpareFragments::new());
         staging.open(0, PUT_WORDS, &mut free);
         Arc::new(Self { staging, engine: Mutex::new((free, Default::default())) })
     }
 
     /// Sends a target's fragment, and perhaps opens another.
     fn seal(&self, target: usize, reopen: bool) {
-        let ((free, sent), mut words) = (&mut *self.engine.lock().unwrap(), Vec::new());
-        let writes = self.staging.close(target, free, &mut words);
+        let (free, sent) = &mut *self.engine.lock().unwrap();
+        let (words, writes) = self.staging.close(target, free).unwrap_or_default();
         assert_eq!(words.len(), PUT_WORDS * writes as usize);
         for &[first, value] in words.as_chunks().0 {
             assert_eq!(first, header(value).into_bits(), "it left before its operand came");

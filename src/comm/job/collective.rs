@@ -9,6 +9,7 @@
 //! each of its rounds. The abort follows its earlier messages, and fails the next call that needs a
 //! message from this rank.
 
+use super::send::Envelope;
 use crate::comm::transport::{Context, Network};
 use crate::comm::{Error, Job, Result, WindowFault};
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,9 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// A round that is waiting checks the other rounds' senders once in this many polls.
 const TRIES_PER_CHECK: u32 = 64;
+
+/// This rank's contribution: bytes, nothing, or an error for every rank to report.
+type Contribution<'a> = Result<Option<&'a [u8]>>;
 
 /// The ranks' contributions, or why they all refuse the call.
 type Outcome = Result<Vec<Vec<u8>>>;
@@ -44,9 +48,7 @@ pub struct CallCount(AtomicU32);
 
 impl CallCount {
     pub fn next(&self, context: Context) -> CallId {
-        let number = self.0.load(Relaxed);
-        self.0.store(number.wrapping_add(1), Relaxed);
-        CallId { context, number }
+        CallId { context, number: self.0.fetch_add(1, Relaxed) }
     }
 }
 
@@ -55,13 +57,6 @@ impl CallCount {
 pub struct Collectives {
     on_job: CallCount,
     failure: OnceLock<Error>,
-}
-
-impl Collectives {
-    /// Fails if a failure has aborted all collective calls.
-    pub fn check(&self) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -129,23 +124,18 @@ impl Job {
         self.gather(CollectiveKind::AllGather, Ok(Some(bytes)))
     }
 
-    /// Runs a collective call on the job. This rank contributes bytes, nothing, or an error for
-    /// every rank to report.
-    pub(in crate::comm) fn gather(
-        &self,
-        call: CollectiveKind,
-        own: Result<Option<&[u8]>>,
-    ) -> Outcome {
-        self.gather_as(self.collectives().on_job.next(Context::JOB), call, own)
+    /// Fails if a failure has aborted all collective calls.
+    pub(crate) fn check_collectives(&self) -> Result<()> {
+        self.0.collectives.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Runs a collective call on the job.
+    pub(crate) fn gather(&self, call: CollectiveKind, own: Contribution) -> Outcome {
+        self.gather_as(self.0.collectives.on_job.next(Context::JOB), call, own)
     }
 
     /// As [`Self::gather`], for a call on the job or on a window.
-    pub(in crate::comm) fn gather_as(
-        &self,
-        id: CallId,
-        call: CollectiveKind,
-        own: Result<Option<&[u8]>>,
-    ) -> Outcome {
+    pub(crate) fn gather_as(&self, id: CallId, call: CollectiveKind, own: Contribution) -> Outcome {
         self.run_rounds(id, call, own).unwrap_or_else(|failure| Err(self.abort(id, failure)))
     }
 
@@ -158,14 +148,9 @@ impl Job {
     }
 
     /// Returns the outcome that all ranks share, or fails if this rank cannot stay in step.
-    fn run_rounds(
-        &self,
-        id: CallId,
-        call: CollectiveKind,
-        own: Result<Option<&[u8]>>,
-    ) -> Result<Outcome> {
+    fn run_rounds(&self, id: CallId, call: CollectiveKind, own: Contribution) -> Result<Outcome> {
         let (rank, size) = (self.rank(), self.size());
-        self.collectives().check()?;
+        self.check_collectives()?;
         let mut gathered = unless_fatal(own)?.map(|own| Vec::from_iter(own.map(<[u8]>::to_vec)));
         for distance in distances(size) {
             let origin;
@@ -179,7 +164,8 @@ impl Job {
                     Round::Refused { rank: origin.0, reason: &origin.1 }
                 }
             };
-            self.send_in(id.context, self.below(distance), &round.encode(id), None)?;
+            let to = Envelope { context: id.context, rank: self.below(distance), timeout: None };
+            self.send_to(to, &round.encode(id))?;
             let theirs = self.receive_round(id, call, distance)?;
             gathered = gathered.and_then(|mut gathered| {
                 gathered.extend(theirs?);
@@ -248,7 +234,7 @@ impl Job {
                 _ => is_needed.then(|| network.why_none_from(from))?,
             }
         };
-        self.collectives().check().err().or_else(|| distances(self.size()).find_map(of_round))
+        self.check_collectives().err().or_else(|| distances(self.size()).find_map(of_round))
     }
 
     /// The rank at which an error arose, and what it was.
@@ -263,7 +249,7 @@ impl Job {
     /// first failure.
     #[cold]
     fn abort(&self, id: CallId, failure: Error) -> Error {
-        let (shared, failure) = (self.shared(), self.collectives().failure.get_or_init(|| failure));
+        let (shared, failure) = (self.shared(), self.0.collectives.failure.get_or_init(|| failure));
         shared.waiters.fence_and_notify();
         let (rank, reason) = self.origin_of(failure);
         // Keep it below the rendezvous threshold, or it would wait for its receiver.

@@ -87,7 +87,7 @@ impl Counter {
                 return WaitStep::Progressed;
             }
             let reason = engine.network.why_none_counts(&self.0.count, &mut connected);
-            reason.map_or(WaitStep::Idle, WaitStep::Done)
+            reason.map_or(WaitStep::Idle, |error| WaitStep::Done(Err(error)))
         };
         self.0.count.wait(threshold, timeout, &shared.waiters, drive, || shared.hand_over())
     }

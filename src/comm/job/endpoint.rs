@@ -1,5 +1,6 @@
 //! The handle for messages to and from one rank.
 
+use super::send::Envelope;
 use crate::comm::transport::{Chunk, Context};
 use crate::comm::{Counter, Job, Kinds, Message, Pool, Result, SendBuffer, State};
 use crate::hw::MAX_MESSAGE;
@@ -74,7 +75,8 @@ impl Endpoint {
         let Some(buffer) = message.buffer.take_if(|_| is_zero_copy) else {
             return self.send(&message);
         };
-        let begun = job.begin_rendezvous(Context::PROGRAM, self.rank, length, None)?;
+        let to = Envelope { context: Context::PROGRAM, rank: self.rank, timeout: None };
+        let begun = job.begin_rendezvous(to, length)?;
         let engine = &mut *job.shared().lock();
         let supplied = engine.resume(begun, |to| to.supply(begun.id, Chunk::Owned(buffer)));
         job.shared().drive(engine);

@@ -26,17 +26,12 @@ pub(super) struct JobInner {
 }
 
 impl Job {
-    #[inline(always)]
-    pub(in crate::comm) fn shared(&self) -> &SharedEngine {
+    pub(crate) fn shared(&self) -> &SharedEngine {
         &self.0.shared
     }
 
-    pub(in crate::comm) fn collectives(&self) -> &Collectives {
-        &self.0.collectives
-    }
-
     /// False in a `fork` child.
-    pub(in crate::comm) fn is_own(&self) -> bool {
+    pub(crate) fn is_own(&self) -> bool {
         self.shared().exit.is_own()
     }
 
@@ -56,14 +51,12 @@ impl Job {
     }
 
     /// The sizes of its queues.
-    #[inline]
     pub fn limits(&self) -> &Limits {
         &self.0.limits
     }
 
-    pub(in crate::comm) fn check_rank(&self, rank: usize) -> Result<()> {
-        let size = self.size();
-        if rank < size { Ok(()) } else { Err(Error::NoSuchRank { rank, size }) }
+    pub(crate) fn check_rank(&self, rank: usize) -> Result<()> {
+        self.0.directory.check_rank(rank)
     }
 
     /// A rank's peer, which is looked up on first use. It says how the rank is reached, or why
@@ -115,11 +108,10 @@ impl Job {
         self.check_rank(rank)?;
         let (mut is_refused, mut ends) = (false, None);
         let closed = self.shared().wait(|engine| {
-            is_refused = engine.windows.any_open();
+            is_refused = !engine.windows.open.is_empty();
             if is_refused {
-                return Some(Err(Error::Invalid(
-                    "free every window before releasing a peer".into(),
-                )));
+                let reason = "free every window before releasing a peer";
+                return Some(Err(Error::Invalid(reason.into())));
             }
             if let Some(channel) = engine.network.existing(rank)
                 && *ends.get_or_insert(channel.ends) != channel.ends
@@ -159,12 +151,10 @@ impl JobInner {
         self.shared.wait(|engine| {
             engine.windows.seal_all(&mut engine.network);
             engine.network.has_left = true;
-            remaining.retain(|&rank| match engine.network.disconnect(rank) {
-                Some(closed) => {
-                    outcome = outcome.clone().and(closed);
-                    false
-                }
-                None => true,
+            remaining.retain(|&rank| {
+                let Some(closed) = engine.network.disconnect(rank) else { return true };
+                outcome = outcome.clone().and(closed);
+                false
             });
             remaining.is_empty().then_some(Ok(()))
         })?;

@@ -4,6 +4,14 @@ use crate::comm::transport::Context;
 use crate::comm::{Error, Job, Result};
 use std::time::Duration;
 
+/// Where a message goes, and how long its sender may wait for room.
+#[derive(Clone, Copy)]
+pub(super) struct Envelope {
+    pub context: Context,
+    pub rank: usize,
+    pub timeout: Option<Duration>,
+}
+
 impl Job {
     /// Sends `bytes`, waiting while the queue to that rank is full. A message of over eight
     /// maximum-size fragments is not copied: the call waits until it has been written to that
@@ -14,42 +22,33 @@ impl Job {
     /// milliseconds.
     #[inline]
     pub fn send(&self, rank: usize, bytes: &[u8]) -> Result<()> {
-        self.send_in(Context::PROGRAM, rank, bytes, None)
+        self.send_to(Envelope { context: Context::PROGRAM, rank, timeout: None }, bytes)
     }
 
     /// As [`Self::send`], but it never waits. A full queue gives [`Error::Full`].
     #[inline]
     pub fn try_send(&self, rank: usize, bytes: &[u8]) -> Result<()> {
-        self.send_in(Context::PROGRAM, rank, bytes, Some(Duration::ZERO))
+        let timeout = Some(Duration::ZERO);
+        self.send_to(Envelope { context: Context::PROGRAM, rank, timeout }, bytes)
     }
 
     #[inline(always)]
-    pub(super) fn send_in(
-        &self,
-        context: Context,
-        rank: usize,
-        bytes: &[u8],
-        timeout: Option<Duration>,
-    ) -> Result<()> {
+    pub(super) fn send_to(&self, to: Envelope, bytes: &[u8]) -> Result<()> {
         let joined = self.shared().without_progress(
             #[inline(always)]
-            |engine| engine.network.existing(rank)?.try_coalesce(context, bytes, engine.passes),
+            |engine| {
+                engine.network.existing(to.rank)?.try_coalesce(to.context, bytes, engine.passes)
+            },
         );
-        joined.map_or_else(|| self.send_slow(context, rank, bytes, timeout), Ok)
+        joined.map_or_else(|| self.send_slow(to, bytes), Ok)
     }
 
     #[inline(never)]
-    fn send_slow(
-        &self,
-        context: Context,
-        rank: usize,
-        bytes: &[u8],
-        timeout: Option<Duration>,
-    ) -> Result<()> {
+    fn send_slow(&self, to: Envelope, bytes: &[u8]) -> Result<()> {
         if bytes.len() > self.limits().rendezvous_threshold() {
-            return self.send_large(context, rank, bytes, timeout);
+            return self.send_large(to, bytes);
         }
-        let shared = self.shared();
+        let (shared, Envelope { context, rank, timeout }) = (self.shared(), to);
         let sent = shared.wait_for(
             timeout,
             #[inline(always)]
@@ -64,8 +63,8 @@ impl Job {
                 let is_due =
                     channel.stream.outgoing.fragments != fragments && channel.should_poll();
                 let sent = engine.network.track(rank, sent);
-                if is_due {
-                    shared.poll_completions(engine);
+                if is_due && engine.poll_completions() {
+                    shared.waiters.notify();
                 }
                 Some(sent)
             },

@@ -1,11 +1,11 @@
 //! The calling thread's side of a rendezvous send: starting it, and supplying its bytes.
 
+use super::send::Envelope;
 use crate::BorrowedRegion;
 use crate::comm::progress::Engine;
-use crate::comm::transport::{Channel, Chunk, Context, MAX_CHUNKS};
+use crate::comm::transport::{Channel, Chunk, MAX_CHUNKS};
 use crate::comm::{Error, Failure, Job, Pool, Result, ranges};
 use std::ops::Range;
-use std::time::Duration;
 
 /// Identifies a large message. `id` is valid only on the stream with this number.
 #[derive(Clone, Copy)]
@@ -34,41 +34,25 @@ impl Engine {
 
 impl Job {
     /// Waits for room, and sends the request for a large message.
-    pub(super) fn begin_rendezvous(
-        &self,
-        context: Context,
-        rank: usize,
-        length: usize,
-        timeout: Option<Duration>,
-    ) -> Result<RendezvousId> {
+    pub(super) fn begin_rendezvous(&self, to: Envelope, length: usize) -> Result<RendezvousId> {
+        let Envelope { context, rank, timeout } = to;
         let begun = self.shared().wait_for(timeout, |engine| {
-            let room = engine.network.open(rank).map(|to| to.has_room(context).then_some(()));
-            let room = room.transpose()?;
-            let begin_rendezvous = |to: &mut Channel| {
-                Ok(RendezvousId {
-                    rank,
-                    stream: to.ends,
-                    id: to.begin_rendezvous(context, length)?,
-                })
+            let begin = |to: &mut Channel| {
+                let id = to.has_room(context).then(|| to.begin_rendezvous(context, length));
+                Ok(id.transpose()?.map(|id| RendezvousId { rank, stream: to.ends, id }))
             };
-            Some(room.and_then(|()| engine.network.with(rank, begin_rendezvous)))
+            engine.network.with(rank, begin).transpose()
         });
         begun.unwrap_or(Err(Error::Full { rank }))
     }
 
     #[inline(never)]
-    pub(super) fn send_large(
-        &self,
-        context: Context,
-        rank: usize,
-        bytes: &[u8],
-        timeout: Option<Duration>,
-    ) -> Result<()> {
-        let message = self.begin_rendezvous(context, rank, bytes.len(), timeout)?;
-        let (limits, may_wait) = (self.limits(), timeout.is_none());
+    pub(super) fn send_large(&self, to: Envelope, bytes: &[u8]) -> Result<()> {
+        let message = self.begin_rendezvous(to, bytes.len())?;
+        let (limits, may_wait) = (self.limits(), to.timeout.is_none());
         // A message this long waits for its receiver anyway, so a copy would gain nothing.
         if may_wait && bytes.len() > MAX_CHUNKS * limits.max_bytes {
-            let pool = self.shared().lock().network.channel(rank)?.pool.clone();
+            let pool = self.shared().lock().network.channel(to.rank)?.pool.clone();
             let send = |region: &BorrowedRegion| self.send_borrowed(message, bytes.len(), region);
             if let Ok(sent) = pool.pd.with_registered(bytes, send) {
                 return sent;

@@ -1,6 +1,7 @@
 //! The registry of peers.
 
 use super::{Exchange, ExchangeError, Pairings, Peer, Record, record};
+use crate::comm::Error;
 use bnxt_re_os::sync::{Mutex, lock};
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -39,6 +40,11 @@ impl Directory {
     /// How many ranks the job has.
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    /// Fails unless the job has this rank.
+    pub fn check_rank(&self, rank: usize) -> Result<(), Error> {
+        if rank < self.size { Ok(()) } else { Err(Error::NoSuchRank { rank, size: self.size }) }
     }
 
     /// The peer of that rank, which is made on first use.

@@ -98,10 +98,8 @@ impl Pairings {
     pub fn parse(text: &str) -> Result<Self, PairingsError> {
         let Document { pair: pairs } = toml::from_str(text).map_err(|error| {
             let refusal = PairingsError::new(error.message());
-            match error.span() {
-                Some(span) => refusal.at(text.as_bytes(), span.start),
-                None => refusal,
-            }
+            let Some(span) = error.span() else { return refusal };
+            refusal.at(text.as_bytes(), span.start)
         })?;
         if pairs.is_empty() {
             return Err(PairingsError::new("there is no [[pair]], so no peer could be reached"));

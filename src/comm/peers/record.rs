@@ -23,14 +23,6 @@ pub struct Record {
     pub qkey: u32,
 }
 
-/// The part that every version starts with.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Header {
-    magic: [u8; 4],
-    version: U16,
-}
-
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Address {
@@ -39,7 +31,6 @@ struct Address {
     qkey: U32,
 }
 
-static_assertions::assert_eq_size!(Header, [u8; 6]);
 static_assertions::assert_eq_size!(Address, [u8; 24]);
 
 /// This host's name.
@@ -70,8 +61,7 @@ pub(super) fn encode(records: &[Record]) -> Result<Vec<u8>, ExchangeError> {
     let count = u8::try_from(records.len()).map_err(|_| {
         ExchangeError::new(format_args!("{} records pass the limit of 255", records.len()))
     })?;
-    let mut bytes = Header { magic: MAGIC, version: VERSION.into() }.as_bytes().to_vec();
-    bytes.push(count);
+    let mut bytes = [&MAGIC[..], &VERSION.to_be_bytes(), &[count]].concat();
     for record in records {
         record.check().map_err(|why| {
             ExchangeError::new(format_args!("cannot publish {:?}: {why}", record.device))
@@ -93,12 +83,13 @@ pub(super) fn decode(mut bytes: &[u8]) -> Result<Vec<Record>, Unreachable> {
         return Err(Unreachable::Empty);
     }
     let rest = &mut bytes;
-    let header: Header = take(rest)?;
-    if header.magic != MAGIC {
+    // Every version starts with these two fields.
+    let (magic, version) = (take::<[u8; 4]>(rest)?, take::<U16>(rest)?);
+    if magic != MAGIC {
         return Err(Unreachable::Malformed("the first bytes are not BNXP"));
     }
-    if header.version != VERSION {
-        return Err(Unreachable::OtherVersion(header.version.get()));
+    if version != VERSION {
+        return Err(Unreachable::OtherVersion(version.get()));
     }
     let records = (0..take::<u8>(rest)?).map(|_| take_record(rest));
     match records.collect::<Result<Vec<_>, _>>()? {

@@ -27,9 +27,9 @@ impl Engine {
     }
 
     /// An open window, with all that its operations need.
-    #[inline]
     pub fn access(&mut self, window: Context) -> Option<WindowAccess<'_>> {
-        self.windows.access(window, &mut self.network)
+        let Self { windows: Windows { open, fetches, .. }, network, .. } = self;
+        Some(WindowAccess { state: open.get_mut(&window)?, fetches, network })
     }
 
     /// Runs one progress pass, and says whether there was any work.
@@ -39,7 +39,8 @@ impl Engine {
         self.network.close_fragments();
         let (mut progressed, mut at) = (false, 0);
         while let Some(&rank) = self.network.ring_ranks.get(at) {
-            progressed |= self.network.ring_has_fragment(rank) && self.deliver(rank);
+            let has_fragment = self.network.existing(rank).is_some_and(|it| it.ring_has_fragment());
+            progressed |= has_fragment && self.deliver(rank);
             at += 1;
         }
         if !progressed || self.passes.is_multiple_of(PASSES_PER_CQ_POLL) {
@@ -60,7 +61,7 @@ impl Engine {
         self.finish_pass(progressed)
     }
 
-    #[inline(always)]
+    #[inline]
     fn finish_pass(&mut self, mut progressed: bool) -> bool {
         if !self.network.newly_failed.is_empty() {
             self.report_failures();
@@ -72,7 +73,7 @@ impl Engine {
         progressed
     }
 
-    #[inline(always)]
+    #[inline]
     fn poll(&mut self) -> bool {
         let mut progressed = false;
         for index in 0..self.network.devices.len() {
@@ -131,7 +132,7 @@ impl Engine {
         self.network.track(rank, outcome).unwrap_or(true)
     }
 
-    #[inline(always)]
+    #[inline]
     fn take_fragments(&mut self, rank: usize) -> Result<bool, Failure> {
         let mut any = false;
         while let Some(channel) = self.network.existing(rank) {
@@ -153,7 +154,7 @@ impl Engine {
     }
 
     /// Handles a fragment's records, and says whether the stream is still live.
-    #[inline(always)]
+    #[inline]
     fn take_records(&mut self, rank: usize, mut records: &[u8]) -> Result<bool, Failure> {
         let mut channel = self.network.existing(rank).expect("its fragment has come");
         while !records.is_empty() {

@@ -34,7 +34,7 @@ pub enum RingPoll {
     Nothing,
 }
 
-#[inline(always)]
+#[inline]
 fn bump(count: &AtomicU32) {
     count.store(count.load(Relaxed).wrapping_add(1), Relaxed);
 }
@@ -67,7 +67,7 @@ impl SharedEngine {
     }
 
     /// Runs a progress pass for the program, and says whether there was any work.
-    #[inline(always)]
+    #[inline]
     pub fn drive(&self, engine: &mut Engine) -> bool {
         bump(&self.passes);
         let progressed = self.progress(engine);
@@ -77,7 +77,7 @@ impl SharedEngine {
         progressed
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn progress(&self, engine: &mut Engine) -> bool {
         let progressed = engine.progress();
         if progressed {
@@ -86,16 +86,8 @@ impl SharedEngine {
         progressed
     }
 
-    /// Handles completions for a program that only sends.
-    #[inline(always)]
-    pub fn poll_completions(&self, engine: &mut Engine) {
-        if engine.poll_completions() {
-            self.waiters.notify();
-        }
-    }
-
     /// Ends a call that ran no progress pass, so that the progress thread finishes its work.
-    #[inline(always)]
+    #[inline]
     pub fn end_call(&self, engine: &mut Engine) {
         bump(&self.deferred_calls);
         if engine.network.needs_progress {
@@ -183,7 +175,6 @@ impl SharedEngine {
     }
 
     /// As [`Self::wait_for`], with no timeout.
-    #[inline(always)]
     pub fn wait<R>(&self, check: impl FnMut(&mut Engine) -> Option<Result<R>>) -> Result<R> {
         self.wait_for(None, check).unwrap_or_else(|| unreachable!("it has no timeout"))
     }

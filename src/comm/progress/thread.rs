@@ -95,7 +95,8 @@ impl ProgressThread<'_> {
             }
             // Keep spinning only for one-sided traffic. A sleeper that was woken will poll for
             // itself.
-            if progressed && engine.windows.take_served() && !shared.waiters.has_sleepers() {
+            let has_served = progressed && std::mem::take(&mut engine.windows.has_served);
+            if has_served && !shared.waiters.has_sleepers() {
                 last_work = Some(now);
             }
             if !progressed && last_work.is_none_or(|last| now - last >= SPIN) {

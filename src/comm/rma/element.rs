@@ -32,14 +32,13 @@ impl Op {
         [Replace, Sum, Product, Min, Max, And, Or, Xor, Keep]
     };
 
-    #[inline(always)]
-    pub(in crate::comm) fn is_bitwise(self) -> bool {
+    pub(crate) fn is_bitwise(self) -> bool {
         matches!(self, Self::And | Self::Or | Self::Xor)
     }
 }
 
 mod sealed {
-    pub trait Combine: Sized {
+    pub trait Combine: Copy + Default + Send + Sync + 'static {
         const NAME: &str;
         const HAS_BITS: bool;
 
@@ -48,19 +47,7 @@ mod sealed {
 }
 
 /// A number that a window can hold: an integer of 8 to 64 bits, `f32` or `f64`.
-pub trait Element:
-    sealed::Combine
-    + Copy
-    + Default
-    + Send
-    + Sync
-    + FromBytes
-    + IntoBytes
-    + Immutable
-    + KnownLayout
-    + 'static
-{
-}
+pub trait Element: sealed::Combine + FromBytes + IntoBytes + Immutable + KnownLayout {}
 
 /// An [`Element`] that compare-and-swap takes.
 pub trait Integer: Element {}
@@ -73,7 +60,7 @@ macro_rules! integers {
             const NAME: &str = stringify!($type);
             const HAS_BITS: bool = true;
 
-            #[inline(always)]
+            #[inline]
             fn combine(self, op: Op, operand: Self) -> Self {
                 match op {
                     Op::Replace => operand,
@@ -98,7 +85,7 @@ macro_rules! floats {
             const NAME: &str = stringify!($type);
             const HAS_BITS: bool = false;
 
-            #[inline(always)]
+            #[inline]
             fn combine(self, op: Op, operand: Self) -> Self {
                 match op {
                     Op::Replace => operand,

@@ -53,9 +53,8 @@ impl Fetches {
             return Err(Error::Invalid(format!("{most} fetches are outstanding; wait for some")));
         }
         self.serial += 1;
-        let serial = self.serial;
         let slot = Slot {
-            serial,
+            serial: self.serial,
             window,
             target,
             kind,
@@ -66,7 +65,7 @@ impl Fetches {
             is_wanted: true,
             is_orphan: false,
         };
-        Ok(FetchId { slot: self.slots.insert(slot), serial })
+        Ok(FetchId { slot: self.slots.insert(slot), serial: self.serial })
     }
 
     fn find(&mut self, id: FetchId) -> Option<&mut Slot> {

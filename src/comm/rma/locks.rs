@@ -48,7 +48,7 @@ impl Locks {
         }
     }
 
-    pub fn waiters(&self) -> impl Iterator<Item = usize> {
-        self.waiting.iter().map(|(rank, _)| *rank)
+    pub fn has_waiters(&self) -> bool {
+        !self.waiting.is_empty()
     }
 }

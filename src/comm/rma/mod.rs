@@ -4,15 +4,15 @@
 mod element;
 mod fetches;
 mod locks;
-pub mod operation;
+mod operation;
 pub mod origin;
 mod registry;
 mod result;
-pub mod staging;
+mod staging;
 mod target;
 
 pub use element::{Element, Integer, Op};
 pub use operation::{Operation, RmaOpcode, apply};
-pub use registry::{WindowAccess, Windows, send_notice};
+pub use registry::{WindowAccess, WindowState, Windows};
 pub use result::Fetched;
 pub use staging::{SpareFragments, Staging};

@@ -6,7 +6,7 @@ use super::{Element, Op};
 use crate::Region;
 use crate::comm::Failure;
 use bitfield_struct::bitfield;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 /// What an operation does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +58,7 @@ impl Operation {
     pub const MAX_BYTES: usize = (1 << Self::OFFSET_BITS) - 1;
 
     /// The header for `bytes` of operands.
-    #[inline(always)]
+    #[inline]
     pub fn of(opcode: RmaOpcode, op: Op, offset: usize, bytes: usize) -> Self {
         let words = 1 + usize::from(opcode != RmaOpcode::Update) + bytes.div_ceil(8);
         let header = Self::new().with_words(words).with_opcode(opcode).with_op(op as usize);
@@ -81,7 +81,7 @@ pub type Apply = fn(&Region, &[u8], usize, Reply<'_>) -> Result<Served, Failure>
 
 const MALFORMED: Failure = Failure::Protocol("a malformed operation on a window");
 
-#[inline(always)]
+#[inline]
 fn check<T>(memory: &Region, offset: usize, bytes: usize) -> Result<(), Failure> {
     let is_whole = (offset | bytes).is_multiple_of(size_of::<T>());
     if is_whole && bytes <= memory.len() && offset <= memory.len() - bytes {
@@ -90,7 +90,7 @@ fn check<T>(memory: &Region, offset: usize, bytes: usize) -> Result<(), Failure>
     Err(Failure::Protocol("an operation outside a window"))
 }
 
-#[inline(always)]
+#[inline]
 fn load<T: Element>(memory: &Region, offset: usize) -> T {
     let mut value = T::default();
     memory.read(offset, value.as_mut_bytes());
@@ -110,23 +110,18 @@ pub fn apply<T: Element>(
         let header = Operation::from_bits(u64::from_ne_bytes(*header));
         let (offset, counts) = (header.offset(), u32::from(!header.is_part()));
         let size = header.words().wrapping_sub(1).wrapping_mul(8);
-        let (Some((body, later)), Some(&op)) =
-            (rest.split_at_checked(size), Op::ALL.get(header.op()))
-        else {
-            return Err(MALFORMED);
-        };
-        let Some(body) = body.get(..size.wrapping_sub(header.padding())) else {
+        let Some((body, later)) = rest.split_at_checked(size) else { return Err(MALFORMED) };
+        let body = body.get(..size.wrapping_sub(header.padding()));
+        let (Some(body), Some(&op)) = (body, Op::ALL.get(header.op())) else {
             return Err(MALFORMED);
         };
         operations = later;
         if header.opcode() != RmaOpcode::Update {
             fetch::<T>(memory, header, op, body, max_fetched, reply)?;
-            let count = if header.opcode() == RmaOpcode::Get {
-                &mut served.reads
-            } else {
-                &mut served.writes
-            };
-            *count += counts;
+            match header.opcode() {
+                RmaOpcode::Get => served.reads += counts,
+                _ => served.writes += counts,
+            }
             continue;
         }
         match T::read_from_bytes(body) {
@@ -165,10 +160,9 @@ fn update_many<T: Element>(
         let values = &mut values[..operands.len() / size_of::<T>()];
         memory.read(at, values.as_mut_bytes());
         given.as_mut_bytes()[..operands.len()].copy_from_slice(operands);
-        values
-            .iter_mut()
-            .zip(&given)
-            .for_each(|(value, &operand)| *value = value.combine(op, operand));
+        for (value, &operand) in values.iter_mut().zip(&given) {
+            *value = value.combine(op, operand);
+        }
         memory.write(at, values.as_bytes());
     }
     Ok(())
@@ -183,9 +177,8 @@ fn fetch<T: Element>(
     max_fetched: usize,
     reply: Reply<'_>,
 ) -> Result<(), Failure> {
-    let (offset, Some((&tag, operands))) = (header.offset(), body.split_first_chunk()) else {
-        return Err(MALFORMED);
-    };
+    let offset = header.offset();
+    let (&tag, operands) = body.split_first_chunk().ok_or(MALFORMED)?;
     if header.opcode() == RmaOpcode::Get {
         let length = operands.try_into().map(u64::from_ne_bytes).map_err(|_| MALFORMED)? as usize;
         check::<T>(memory, offset, length)?;
@@ -201,8 +194,7 @@ fn fetch<T: Element>(
             before.combine(op, T::read_from_bytes(operands).map_err(|_| MALFORMED)?)
         }
         _ => {
-            let [expected, new] = <[T; 2] as zerocopy::FromBytes>::read_from_bytes(operands)
-                .map_err(|_| MALFORMED)?;
+            let [expected, new] = <[T; 2]>::read_from_bytes(operands).map_err(|_| MALFORMED)?;
             if before.as_bytes() == expected.as_bytes() { new } else { before }
         }
     };

@@ -1,7 +1,7 @@
 //! The origin's side of a window: a queue for each target, which the epoch may hold back.
 
 use super::SpareFragments;
-use super::registry::{WindowAccess, WindowState, Windows, send_notice};
+use super::registry::{WindowAccess, WindowState, Windows};
 use crate::comm::transport::{
     Channel, Context, Control, Kind, Lock, Network, Notice, RmaChunk, RmaTransfer, Work,
 };
@@ -43,6 +43,17 @@ pub enum Queued {
     Notice(Notice),
 }
 
+impl Queued {
+    /// The puts and accumulates that the item completes.
+    fn writes(&self) -> u32 {
+        match self {
+            Self::Fragment { writes, .. } => *writes,
+            Self::Rdma { chunk, .. } => matches!(chunk, RmaChunk::Put { is_last: true }).into(),
+            Self::Notice(_) => 0,
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Outbound {
     pub gate: Gate,
@@ -60,6 +71,8 @@ pub struct Outbound {
     rdma_bytes: usize,
     /// The target's posts that no `start` has matched yet.
     pub posts: u32,
+    /// Whether `start` has ever named the target.
+    pub was_started: bool,
     pub error: Option<Error>,
     /// Whether the error discarded queued operations.
     has_lost: bool,
@@ -105,19 +118,20 @@ impl Outbound {
         to: &mut Channel,
     ) -> Result<(), Failure> {
         while self.gate == Gate::Open && self.may_send(to) {
-            match self.queue.pop_front().expect("it may be sent") {
-                Queued::Fragment { words, writes } => {
-                    let counts = to.counters.wanted(OpCounts::of_writes(writes));
+            let item = self.queue.pop_front().expect("it may be sent");
+            let counts = to.counters.wanted(OpCounts::of_writes(item.writes()));
+            match item {
+                Queued::Fragment { words, .. } => {
                     to.append_data(Kind::OPERATIONS, window, [words.as_bytes(), &[]], counts)?;
                     // Free the memory of a queue that grew past the limit while the epoch held it
                     // back.
                     if self.queue.len() <= MAX_QUEUED {
-                        free.give(words);
+                        free.push(words);
                     }
                 }
                 Queued::Rdma { buffer, at, chunk } => {
                     self.rdma_bytes += buffer.len();
-                    let counts = to.counters.wanted(OpCounts::of_writes(chunk.ends_put().into()));
+
                     let rma = RmaTransfer { window, chunk };
                     to.queue_on_max(Work::Access { buffer, at, rma, counts })?;
                 }
@@ -129,6 +143,14 @@ impl Outbound {
 }
 
 impl WindowState {
+    /// Takes a target's active fragment, unless it is empty.
+    fn close_fragment(&mut self, target: usize) -> Option<Queued> {
+        self.staged.retain(|&staged| staged != target);
+        let (words, writes) = self.staging.close(target, &mut self.free)?;
+        self.outbound[target].fragments = self.outbound[target].fragments.wrapping_add(1);
+        Some(Queued::Fragment { words, writes })
+    }
+
     /// Opens the gates of `start`, if every target has posted or never will.
     pub fn check_posts(&mut self) {
         let has_posted = |outbound: &Outbound| outbound.posts != 0 || outbound.error.is_some();
@@ -144,15 +166,9 @@ impl WindowState {
 impl WindowAccess<'_> {
     /// Finishes a target's active fragment, and queues it behind the others.
     pub fn seal(&mut self, target: usize) {
-        self.state.staged.retain(|&staged| staged != target);
-        let mut words = Vec::new();
-        let writes = self.state.staging.close(target, &mut self.state.free, &mut words);
-        if words.is_empty() {
-            return;
+        if let Some(fragment) = self.state.close_fragment(target) {
+            self.push(target, fragment);
         }
-        let fragments = &mut self.state.outbound[target].fragments;
-        *fragments = fragments.wrapping_add(1);
-        self.push(target, Queued::Fragment { words, writes });
     }
 
     /// Starts a new active fragment for a target, sized for operations of this many words.
@@ -170,20 +186,20 @@ impl WindowAccess<'_> {
         outbound.is_used |= outbound.is_dirty;
         if matches!(item, Queued::Rdma { .. }) && outbound.permit == RdmaPermit::NotRequested {
             outbound.permit = RdmaPermit::Requested;
-            _ = send_notice(self.network, target, self.state.context, Notice::RdmaRequest);
+            _ = self.network.notify(target, self.state.context, Notice::RdmaRequest);
         }
         outbound.queue.push_back(item);
         self.post_backlog(target);
     }
 
-    pub fn claim(&mut self, target: usize, lock: Lock) {
+    /// Requests a target's lock, and holds its queue back until the grant.
+    pub fn request_lock(&mut self, target: usize, lock: Lock) -> Result<()> {
         let outbound = &mut self.state.outbound[target];
+        outbound.is_used = false;
+        outbound.check()?;
         outbound.gate = Gate::Requested;
-        if let Err(error) =
-            send_notice(self.network, target, self.state.context, Notice::Lock(lock))
-        {
-            outbound.error.get_or_insert(error);
-        }
+        outbound.error = self.network.notify(target, self.state.context, Notice::Lock(lock)).err();
+        outbound.check()
     }
 
     /// Sends as much of a target's queue as the epoch and the channel allow.
@@ -222,18 +238,10 @@ impl WindowAccess<'_> {
     /// Fails every pending and future operation on a target.
     #[cold]
     pub fn fail(&mut self, target: usize, error: Error) {
-        self.state.staged.retain(|&staged| staged != target);
+        let staged = self.state.close_fragment(target);
         let outbound = &mut self.state.outbound[target];
-        let mut staged = Vec::new();
-        let mut writes = self.state.staging.close(target, &mut self.state.free, &mut staged);
-        outbound.has_lost |= !staged.is_empty() || !outbound.queue.is_empty();
-        for item in outbound.queue.drain(..) {
-            writes += match item {
-                Queued::Fragment { writes, .. } => writes,
-                Queued::Rdma { chunk, .. } => chunk.ends_put().into(),
-                Queued::Notice(_) => 0,
-            };
-        }
+        outbound.has_lost |= staged.is_some() || !outbound.queue.is_empty();
+        let writes = outbound.queue.drain(..).chain(staged).map(|item| item.writes()).sum();
         let error = outbound.error.get_or_insert(error);
         if let Some(to) = self.network.existing(target) {
             to.counters.fail(OpCounts::of_writes(writes), error);
@@ -275,7 +283,7 @@ impl Windows {
         }
         channel.pool.give(buffer);
         if let Some(notice) = notice {
-            _ = send_notice(network, target, window, notice);
+            _ = network.notify(target, window, notice);
         }
     }
 }

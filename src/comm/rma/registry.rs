@@ -5,7 +5,7 @@ use super::locks::Locks;
 use super::operation::Apply;
 use super::origin::Outbound;
 use super::target::Inbound;
-use super::{SpareFragments, Staging};
+use super::{Element, SpareFragments, Staging, apply};
 use crate::Region;
 use crate::comm::transport::{Context, Control, Network, Notice};
 use crate::comm::{Error, Result, WindowFault};
@@ -27,10 +27,29 @@ pub struct WindowState {
     pub stalled: Vec<usize>,
     /// The targets of `start`, until all of them have posted.
     pub starting: Vec<usize>,
-    /// For each rank, whether it has been a target of `start`.
-    pub was_started: Vec<bool>,
+
     /// Whether there has been an operation since the last fence.
     pub is_used: bool,
+}
+
+impl WindowState {
+    /// A window of `T`, whose fragments hold up to `words`.
+    pub fn new<T: Element>(id: Context, memory: Arc<Region>, ranks: usize, words: usize) -> Self {
+        Self {
+            context: id,
+            memory,
+            apply: apply::<T>,
+            staging: Arc::new(Staging::new(ranks, words)),
+            free: Vec::new(),
+            outbound: (0..ranks).map(|_| Outbound::default()).collect(),
+            inbound: vec![Inbound::default(); ranks],
+            locks: Locks::default(),
+            staged: Vec::new(),
+            stalled: Vec::new(),
+            starting: Vec::new(),
+            is_used: false,
+        }
+    }
 }
 
 /// One window's state, borrowed with the rest of the engine that its operations use.
@@ -40,75 +59,31 @@ pub struct WindowAccess<'a> {
     pub network: &'a mut Network,
 }
 
-/// A dropped window's memory, which stays registered while a rank may have RDMA outstanding.
-pub struct RetainedMemory {
-    pub window: Context,
-    pub rank: usize,
-    _memory: Arc<Region>,
-}
-
 #[derive(Default)]
 pub struct Windows {
-    pub(super) open: BTreeMap<Context, WindowState>,
-    pub(super) kept: Vec<RetainedMemory>,
+    pub open: BTreeMap<Context, WindowState>,
+    /// A dropped window's memory, which stays registered for each rank that may have RDMA outstanding.
+    pub(super) retained: BTreeMap<(Context, usize), Arc<Region>>,
     pub fetches: Fetches,
     /// How many windows have ever been opened. It is the same on every rank.
     pub opened: u32,
-    pub(super) has_served: bool,
+    /// Whether a peer has used a window since the progress thread last looked.
+    pub has_served: bool,
 }
 
-/// Sends a notice, at the latest at the end of this progress pass. A failure also fails the
-/// channel, so its waiters see it.
-pub fn send_notice(
-    network: &mut Network,
-    rank: usize,
-    window: Context,
-    notice: Notice,
-) -> Result<()> {
-    network.with(rank, |to| to.send_control(window, Control::Window(notice)))
+impl Network {
+    /// Sends a notice, at the latest at the end of this progress pass. A failure also fails the
+    /// channel, so its waiters see it.
+    pub fn notify(&mut self, rank: usize, window: Context, notice: Notice) -> Result<()> {
+        self.with(rank, |to| to.send_control(window, Control::Window(notice)))
+    }
 }
 
 impl Windows {
-    #[inline]
-    pub fn access<'a>(
-        &'a mut self,
-        id: Context,
-        network: &'a mut Network,
-    ) -> Option<WindowAccess<'a>> {
-        Some(WindowAccess { state: self.open.get_mut(&id)?, fetches: &mut self.fetches, network })
-    }
-
     fn for_each(&mut self, network: &mut Network, mut act: impl FnMut(WindowAccess<'_>)) {
         for state in self.open.values_mut() {
             act(WindowAccess { state, fetches: &mut self.fetches, network });
         }
-    }
-
-    pub fn add(
-        &mut self,
-        context: Context,
-        memory: Arc<Region>,
-        apply: Apply,
-        ranks: usize,
-        words: usize,
-    ) -> Arc<Staging> {
-        let (staging, free) = Staging::new(ranks, words);
-        let state = WindowState {
-            context,
-            memory,
-            apply,
-            staging: Arc::new(staging),
-            free,
-            outbound: (0..ranks).map(|_| Outbound::default()).collect(),
-            inbound: vec![Inbound::default(); ranks],
-            locks: Locks::default(),
-            staged: Vec::new(),
-            stalled: Vec::new(),
-            starting: Vec::new(),
-            was_started: vec![false; ranks],
-            is_used: false,
-        };
-        self.open.entry(context).insert_entry(state).get().staging.clone()
     }
 
     /// Closes a window. Unless every rank has finished with it, the connected ranks are told, since
@@ -121,15 +96,11 @@ impl Windows {
             let fetches = &mut self.fetches;
             WindowAccess { state: &mut state, fetches, network }.fail(rank, dropped.clone());
             if network.existing(rank).is_some_and(|to| to.is_live() && !to.stream.is_closing) {
-                _ = send_notice(network, rank, context, Notice::Fault(WindowFault::Dropped));
+                _ = network.notify(rank, context, Notice::Fault(WindowFault::Dropped));
                 if state.inbound[rank].may_use_rdma
-                    && send_notice(network, rank, context, Notice::RdmaRevoke).is_ok()
+                    && network.notify(rank, context, Notice::RdmaRevoke).is_ok()
                 {
-                    self.kept.push(RetainedMemory {
-                        window: context,
-                        rank,
-                        _memory: state.memory.clone(),
-                    });
+                    self.retained.insert((context, rank), state.memory.clone());
                 }
             }
         }
@@ -140,29 +111,14 @@ impl Windows {
         self.open.get(&context)?.outbound[rank].error.clone()
     }
 
-    pub fn any_open(&self) -> bool {
-        !self.open.is_empty()
-    }
-
     /// Whether a queue or a lock request is waiting for a peer, which must then be probed.
     pub fn is_waiting(&self) -> bool {
-        self.open
-            .values()
-            .any(|state| !state.stalled.is_empty() || state.locks.waiters().next().is_some())
-    }
-
-    /// Whether a peer has used a window since this was last called.
-    pub fn take_served(&mut self) -> bool {
-        std::mem::take(&mut self.has_served)
+        self.open.values().any(|state| !state.stalled.is_empty() || state.locks.has_waiters())
     }
 
     /// Retries the stalled queues, after a progress pass that may have made room or opened an
     /// epoch.
-    #[inline]
     pub fn resume(&mut self, network: &mut Network) {
-        if self.open.is_empty() {
-            return;
-        }
         for state in self.open.values_mut().filter(|state| !state.stalled.is_empty()) {
             for target in std::mem::take(&mut state.stalled) {
                 state.outbound[target].is_stalled = false;
@@ -182,7 +138,7 @@ impl Windows {
 
     /// Fails a rank's operations and locks in every window, if its stream has ended in failure.
     pub fn on_failure(&mut self, rank: usize, network: &mut Network) {
-        self.kept.retain(|kept| kept.rank != rank);
+        self.retained.retain(|&(_, origin), _| origin != rank);
         let failure = network.existing(rank).and_then(|channel| channel.check().err());
         let Some(error) = failure.or(network.has_left.then_some(Error::Left)) else { return };
         self.for_each(network, |mut window| {

@@ -26,21 +26,14 @@ pub struct Staging {
 }
 
 /// Fragments that are not in use.
-pub struct SpareFragments(Vec<Vec<u64>>);
-
-impl SpareFragments {
-    /// Takes back a fragment that is no longer needed.
-    pub fn give(&mut self, words: Vec<u64>) {
-        self.0.push(words);
-    }
-}
+pub type SpareFragments = Vec<Vec<u64>>;
 
 impl Staging {
     /// Makes the staging for fragments of up to `words`, with no fragment open yet.
-    pub fn new(targets: usize, words: usize) -> (Self, SpareFragments) {
+    pub fn new(targets: usize, words: usize) -> Self {
         let barrier = Barrier::new();
         let targets = (0..targets).map(|_| BiasedLock::new(Active::default(), barrier)).collect();
-        (Self { targets, words }, SpareFragments(Vec::new()))
+        Self { targets, words }
     }
 
     /// Adds an operation to a target's fragment. Returns `false` if there is none or it is full:
@@ -73,22 +66,20 @@ impl Staging {
 
     /// Gives a fragment to a target that has none, for operations of `each` words.
     pub fn open(&self, target: usize, each: usize, free: &mut SpareFragments) {
-        let mut words = free.0.pop().unwrap_or_default();
+        let mut words = free.pop().unwrap_or_default();
         words.resize(self.words.min(OPERATIONS * each), 0);
         self.targets[target].lock().words = words;
     }
 
-    /// Closes a target's fragment, and replaces `into` with its operations. Returns the number of
-    /// puts and accumulates that they complete.
-    pub fn close(&self, target: usize, free: &mut SpareFragments, into: &mut Vec<u64>) -> u32 {
+    /// Closes a target's fragment. Returns its operations, if it has any, and the number of puts
+    /// and accumulates that they complete.
+    pub fn close(&self, target: usize, free: &mut SpareFragments) -> Option<(Vec<u64>, u32)> {
         let Active { mut words, used, writes } = std::mem::take(&mut *self.targets[target].lock());
-        into.clear();
-        if used != 0 {
-            words.truncate(used);
-            *into = words;
-        } else if !words.is_empty() {
-            free.give(words);
+        if used == 0 {
+            free.extend(Some(words).filter(|words| !words.is_empty()));
+            return None;
         }
-        writes
+        words.truncate(used);
+        Some((words, writes))
     }
 }

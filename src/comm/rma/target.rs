@@ -1,7 +1,7 @@
 //! The target's side of a window, and the handling of notices at both ends.
 
 use super::origin::{Gate, RdmaPermit};
-use super::registry::{WindowAccess, WindowState, Windows, send_notice};
+use super::registry::{WindowAccess, WindowState, Windows};
 use crate::comm::transport::{Channel, Context, Control, Kind, Network, Notice};
 use crate::comm::{Error, Failure, Kinds, OpCounts, WindowFault};
 
@@ -30,12 +30,7 @@ impl WindowState {
     pub fn grant(&mut self, network: &mut Network) {
         while let Some(rank) = self.locks.admit() {
             let fault = self.locks.poisoned_by.map(WindowFault::HolderFailed);
-            _ = send_notice(
-                network,
-                rank,
-                self.context,
-                fault.map_or(Notice::Granted, Notice::Fault),
-            );
+            _ = network.notify(rank, self.context, fault.map_or(Notice::Granted, Notice::Fault));
         }
     }
 }
@@ -78,11 +73,9 @@ impl Windows {
                 | Notice::Flush { .. }
                 | Notice::Start
                 | Notice::Post
-                | Notice::RdmaRequest => _ = send_notice(network, rank, window, DROPPED),
+                | Notice::RdmaRequest => _ = network.notify(rank, window, DROPPED),
                 Notice::RdmaRevoke => confirm_revoke(network, rank, window),
-                Notice::RdmaStopped => {
-                    self.kept.retain(|kept| (kept.window, kept.rank) != (window, rank))
-                }
+                Notice::RdmaStopped => _ = self.retained.remove(&(window, rank)),
                 _ => {}
             }
             return Ok(());
@@ -94,7 +87,7 @@ impl Windows {
         let is_in_order = match notice {
             Notice::Lock(claim) => state.locks.ask(rank, claim),
             Notice::Flush { fragments, unlock } => {
-                _ = send_notice(network, rank, window, Notice::Done);
+                _ = network.notify(rank, window, Notice::Done);
                 fragments == inbound.fragments && (!unlock || state.locks.release(rank))
             }
             Notice::Complete { fragments } => {
@@ -108,7 +101,7 @@ impl Windows {
                 outbound.flushes.checked_sub(1).map(|left| outbound.flushes = left).is_some()
             }
             Notice::RdmaRequest => {
-                _ = send_notice(network, rank, window, Notice::RdmaGrant);
+                _ = network.notify(rank, window, Notice::RdmaGrant);
                 !std::mem::replace(&mut inbound.may_use_rdma, true)
             }
             Notice::RdmaGrant => {

@@ -19,7 +19,6 @@ pub struct BurstDetector {
 impl BurstDetector {
     /// Counts a send of `length` bytes, and says whether to coalesce it with later ones. The first
     /// send of a burst always leaves at once.
-    #[inline(always)]
     pub fn should_coalesce(&mut self, pass: u32, length: usize) -> bool {
         if self.pass != pass {
             self.is_streaming &= self.sends >= 2 * SAMPLE_SENDS;
@@ -35,7 +34,6 @@ impl BurstDetector {
     }
 
     /// Whether the current burst is known to be a stream, so that its sends need no counting.
-    #[inline(always)]
     pub fn is_steady(&self, pass: u32) -> bool {
         self.pass == pass && self.is_streaming && self.sends >= 2 * SAMPLE_SENDS
     }

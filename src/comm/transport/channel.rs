@@ -1,15 +1,13 @@
 //! The channel: this rank's state for one peer.
 
-use super::SendPath;
 use super::connection::Connection;
 use super::disconnect::Release;
 use super::handshake::Handshake;
 use super::inbox::Inbox;
 use super::receiving::Incoming;
 use super::sending::Outgoing;
-use crate::comm::{
-    CounterBindings, Error, Failure, FreeList, Kinds, Limits, OpCounts, Pool, Route,
-};
+use super::{Network, SendPath};
+use crate::comm::{CounterBindings, Error, Failure, FreeList, Kinds, Limits, Pool, Route};
 use std::sync::Arc;
 
 /// The connection state of an [`Endpoint`](crate::comm::Endpoint).
@@ -77,13 +75,8 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(
-        rank: usize,
-        route: Route,
-        limits: Limits,
-        pool: Arc<Pool>,
-        large_buffers: Arc<FreeList<Vec<u8>>>,
-    ) -> Self {
+    pub fn new(rank: usize, route: Route, network: &Network) -> Self {
+        let (limits, pool) = (network.limits, network.devices[route.local].pool.clone());
         Self {
             rank,
             route,
@@ -96,24 +89,20 @@ impl Channel {
             last_loss: None,
             inbox: Inbox::default(),
             uncharged: 0,
-            counters: CounterBindings::default(),
+            counters: network.counters.clone(),
             is_coalescing: false,
             is_ready: false,
             is_awaited: false,
             max_backlog: limits.backlog.into(),
             limits,
             pool,
-            large_buffers,
+            large_buffers: network.large_buffers.clone(),
         }
     }
 
     /// Fails if the channel has failed.
-    #[inline(always)]
     pub fn check(&self) -> Result<(), Error> {
-        match &self.failure {
-            None => Ok(()),
-            Some(cause) => Err(self.error(cause)),
-        }
+        self.failure.as_ref().map_or(Ok(()), |cause| Err(self.error(cause)))
     }
 
     /// Fails if the channel has failed and lost data.
@@ -133,7 +122,6 @@ impl Channel {
         Error::Peer { rank: self.rank, cause: cause.clone() }
     }
 
-    #[inline(always)]
     pub fn is_live(&self) -> bool {
         !matches!(self.state, State::Closed | State::Failed)
     }
@@ -145,7 +133,8 @@ impl Channel {
         let was_live = self.is_live();
         self.ends += 1;
         let stream = std::mem::replace(&mut self.stream, Stream::new(self.rank, &self.limits));
-        let mut unfinished: OpCounts = stream.outgoing.unfinished();
+        let mut unfinished = stream.outgoing.open_counts;
+        unfinished += stream.outgoing.rendezvous.unfinished();
         stream.connections.iter().for_each(|connection| unfinished += connection.unfinished());
         self.lost_data = matches!(failure, Some(Failure::Released))
             || !delivered && stream.outgoing.has_unconfirmed_data();

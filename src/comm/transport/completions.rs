@@ -16,20 +16,16 @@ pub enum Event {
 
 impl Network {
     /// Handles a completion from the CQ of the device `index`.
-    #[inline(always)]
+    #[inline]
     pub fn on_completion(&mut self, index: usize, completion: Completion) -> Option<Event> {
         let (rank, path, is_receive) = match WrId::of(completion.id()) {
             WrId::Connection { rank, path, is_receive } => (rank, path, is_receive),
-            WrId::Datagram { is_receive } => {
-                return self.on_datagram(index, completion, is_receive);
-            }
+            WrId::Datagram { .. } => return self.on_datagram(index, completion),
         };
         let channel = self.existing(rank)?;
         // Ignore a completion of a destroyed QP, polled in the same batch that ended its stream.
-        channel.stream.connections[path as usize]
-            .qp
-            .as_ref()
-            .filter(|qp| qp.number() == completion.qp())?;
+        let qp = channel.stream.connections[path as usize].qp.as_ref();
+        qp.filter(|qp| qp.number() == completion.qp())?;
         let outcome = match completion.error() {
             Some(error) => Err(error.into()),
             None if is_receive => channel.on_arrival(path, completion),
@@ -42,14 +38,10 @@ impl Network {
     }
 
     #[cold]
-    fn on_datagram(
-        &mut self,
-        index: usize,
-        completion: Completion,
-        is_receive: bool,
-    ) -> Option<Event> {
-        let datagram = self.devices[index].complete(completion, is_receive);
-        let message = CmMessage::decode(&datagram.map_err(|error| self.fail_all(error)).ok()??)?;
+    fn on_datagram(&mut self, index: usize, completion: Completion) -> Option<Event> {
+        let datagram = self.devices[index].complete(completion);
+        let datagram = datagram.map_err(|error| self.fail_all(error)).ok()??;
+        let message: CmMessage = postcard::from_bytes(&datagram).ok()?;
         let has_left = self.has_left;
         // Ignore a datagram from an unreachable rank, since no reply could be sent.
         self.channel(message.from).ok()?;
@@ -78,7 +70,6 @@ impl Channel {
         None
     }
 
-    #[inline(always)]
     fn take_back(&mut self, path: SendPath, mut buffer: Buffer) {
         let outgoing = &mut self.stream.outgoing;
         if path == SendPath::Eager && outgoing.ring.at.is_some() && outgoing.spare.len() < MAX_SPARE

@@ -33,13 +33,11 @@ impl Connection {
         Self { id, tokens, max_unsignalled: tokens / 2, ..Self::default() }
     }
 
-    #[inline(always)]
     pub fn has_token(&self) -> bool {
         self.is_open && self.tokens != 0
     }
 
     /// The requests in the backlog, plus the outstanding signalled ones.
-    #[inline]
     pub fn load(&self) -> usize {
         self.backlog.len() + self.in_flight.len()
     }
@@ -55,7 +53,6 @@ impl Connection {
 
     /// Counts a buffer that is about to be posted. Says whether to signal its request, so that the
     /// completion returns the earlier buffers.
-    #[inline(always)]
     pub fn count_unsignalled(&mut self, length: usize) -> bool {
         self.unsignalled_bytes += length.max(MAX_UNSIGNALLED_BYTES / 8);
         self.unsignalled_bytes >= MAX_UNSIGNALLED_BYTES
@@ -83,14 +80,12 @@ impl Connection {
     }
 
     /// Retires the oldest signalled request, and recovers its tokens.
-    #[inline]
     pub fn complete(&mut self) -> Posted {
         let (posted, tokens) = self.in_flight.pop_front().unwrap_or_default();
         self.tokens += tokens;
         posted
     }
 
-    #[inline(always)]
     pub fn post_receive(&mut self, buffer: Buffer) -> Result<(), Failure> {
         let Some(qp) = &mut self.qp else { return Ok(()) };
         qp.post_recv(self.id | 1, buffer).map_err(|refused| refused.error.into())

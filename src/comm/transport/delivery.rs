@@ -15,14 +15,8 @@ impl Network {
 
     /// Succeeds if a message from a rank, or from any, is ready, and fails if none can come.
     /// Messages that arrived before a failure are still delivered.
-    #[inline(always)]
     pub fn expect(&mut self, from: Option<usize>) -> Option<Result<()>> {
-        let has_message = |rank: &usize| {
-            self.channels
-                .get(*rank)
-                .and_then(Option::as_ref)
-                .is_some_and(|it| it.inbox.has_message())
-        };
+        let has_message = |&rank: &usize| self.get(rank).is_some_and(|it| it.inbox.has_message());
         match from {
             Some(rank) if !has_message(&rank) => self.why_none_from(rank).map(Err),
             None if !self.ready.iter().any(has_message) => self.why_none_can_come().map(Err),
@@ -43,11 +37,14 @@ impl Network {
 
     #[cold]
     pub(super) fn report_consumed(&mut self, rank: usize) {
-        _ = self.with(rank, Channel::report_consumed);
+        _ = self.with(rank, |to| {
+            let consumed = std::mem::take(&mut to.stream.incoming.consumed);
+            to.send_control_now(Context::PROGRAM, Control::Consumed(consumed as u64))
+        });
     }
 
     /// The next rank that has a message, in round-robin order.
-    #[inline(always)]
+    #[inline]
     pub fn next_ready(&mut self) -> Option<usize> {
         while let Some(rank) = self.ready.pop_front() {
             let channel = self.existing(rank)?;
@@ -63,7 +60,7 @@ impl Network {
 
 impl Channel {
     /// Charges an arriving message to its sender, and fails if the sender has passed its limit.
-    #[inline(always)]
+    #[inline]
     pub(super) fn admit(&mut self, context: Context, length: usize) -> Result<(), Failure> {
         let incoming = &mut self.stream.incoming;
         if context == Context::PROGRAM {
@@ -77,7 +74,7 @@ impl Channel {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn on_message(&mut self, record: WireRecord<'_>) -> Result<(), Failure> {
         self.admit(record.context, record.length)?;
         self.inbox.push(record.context, Body::copy(record.rest, record.length));
@@ -86,8 +83,8 @@ impl Channel {
     }
 
     /// Accounts for a message that the program has received, and says whether it is time to call
-    /// [`Self::report_consumed`].
-    #[inline(always)]
+    /// [`Network::report_consumed`].
+    #[inline]
     pub(super) fn consume(&mut self, length: usize) -> bool {
         let incoming = &mut self.stream.incoming;
         if self.uncharged == 0 {
@@ -97,12 +94,5 @@ impl Channel {
             self.uncharged -= 1;
         }
         incoming.consumed > self.limits.unreceived_bytes / 4 && !self.stream.is_closing
-    }
-
-    #[cold]
-    pub(super) fn report_consumed(&mut self) -> Result<(), Failure> {
-        let consumed = std::mem::take(&mut self.stream.incoming.consumed);
-        self.send_control(Context::PROGRAM, Control::Consumed(consumed as u64))?;
-        self.close_fragment()
     }
 }

@@ -13,6 +13,8 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+const RECEIVE_ID: u64 = WrId::Datagram { is_receive: true }.id();
+
 pub struct LocalDevice {
     /// This process's rank.
     pub rank: usize,
@@ -46,7 +48,7 @@ impl LocalDevice {
         let qkey = fastrand::u32(1..1 << 31);
         let mut datagrams = pd.qp().depth(depth, depth).cq(&cq).ud(qkey)?;
         for buffer in pd.buffers(depth as usize, Completion::GRH_BYTES + INLINE_BYTES)? {
-            datagrams.post_recv(WrId::Datagram { is_receive: true }.id(), buffer)?;
+            datagrams.post_recv(RECEIVE_ID, buffer)?;
         }
         let (host, name) = (host_name(), device.name().to_owned());
         let record = Record { host, device: name, gid: device.gid(), qp: datagrams.number(), qkey };
@@ -95,13 +97,9 @@ impl LocalDevice {
     }
 
     /// Handles a completion of the UD QP. Returns the datagram, if one was received.
-    pub fn complete(
-        &mut self,
-        completion: Completion,
-        is_receive: bool,
-    ) -> crate::Result<Option<Vec<u8>>> {
+    pub fn complete(&mut self, completion: Completion) -> crate::Result<Option<Vec<u8>>> {
         let datagram = match completion.error() {
-            None => is_receive.then(|| completion.data().to_vec()),
+            None => (completion.id() == RECEIVE_ID).then(|| completion.data().to_vec()),
             Some(error) => match self.datagrams.state()? {
                 QpState::Error => return Err(error),
                 // A failed send counts as a lost datagram.
@@ -112,7 +110,7 @@ impl LocalDevice {
             },
         };
         if let Some(buffer) = completion.into_buffer() {
-            self.datagrams.post_recv(WrId::Datagram { is_receive }.id(), buffer)?;
+            self.datagrams.post_recv(RECEIVE_ID, buffer)?;
         }
         Ok(datagram)
     }

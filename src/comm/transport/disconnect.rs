@@ -26,25 +26,17 @@ impl Channel {
         if !is_drained || stream.is_closing || release.sent_at.is_some() {
             return Ok(is_drained && stream.is_closing);
         }
-        if has_left || release.is_received {
-            return self.send_disconnect(has_left).map(|()| false);
-        }
-        // Use a SEND, which the peer sees before any error from the destruction of our QPs.
+        // Only a rank that begins a release keeps receiving after its `Disconnect`.
+        self.stream.is_closing = has_left || release.is_received;
+        // Use a SEND, which wakes the peer, and arrives before any error from our QPs' destruction.
         self.stream.outgoing.ring.at = None;
-        let taken = self.stream.incoming.taken;
-        self.send_control(Context::PROGRAM, Control::Disconnect { taken, is_final: false })?;
-        self.close_fragment()?;
-        self.stream.release.sent_at = Some(self.stream.outgoing.fragments);
+        let disconnect =
+            Control::Disconnect { taken: self.stream.incoming.taken, is_final: has_left };
+        self.send_control_now(Context::PROGRAM, disconnect)?;
+        if !self.stream.is_closing {
+            self.stream.release.sent_at = Some(self.stream.outgoing.fragments);
+        }
         Ok(false)
-    }
-
-    /// Sends the stream's last record. The open fragment and the backlogs must be empty.
-    fn send_disconnect(&mut self, is_final: bool) -> Result<(), Failure> {
-        // Use a SEND, which wakes the peer.
-        (self.stream.is_closing, self.stream.outgoing.ring.at) = (true, None);
-        let taken = self.stream.incoming.taken;
-        self.send_control(Context::PROGRAM, Control::Disconnect { taken, is_final })?;
-        self.close_fragment()
     }
 
     /// Whether both sides have sent `Disconnect`, so that the peer's QPs may vanish at any moment.

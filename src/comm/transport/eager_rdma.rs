@@ -14,15 +14,8 @@ const MAX_RINGS: usize = 8;
 const RING_POLLS: usize = 400;
 
 impl Network {
-    /// Whether a rank's ring holds a new fragment.
-    #[inline(always)]
-    pub fn ring_has_fragment(&mut self, rank: usize) -> bool {
-        self.existing(rank).is_some_and(|channel| channel.ring_has_fragment())
-    }
-
     /// Polls only the rings, for about one round trip. Returns a rank whose ring has a new
     /// fragment.
-    #[inline(always)]
     pub fn spin_on_rings(&self) -> Option<usize> {
         let channel = |&rank: &usize| self.channels[rank].as_deref();
         if !self.ring_ranks.iter().filter_map(channel).any(|it| it.stream.incoming.last_was_ring) {
@@ -56,7 +49,7 @@ impl Network {
 
     /// Follows the delivery of a rank's fragments: opens a ring if the rank is busy, posts the
     /// backlog, returns credits and continues a disconnection.
-    #[inline(always)]
+    #[inline]
     pub fn resume(&mut self, rank: usize) -> Result<(), Failure> {
         let Some(Some(channel)) = self.channels.get_mut(rank) else { return Ok(()) };
         if channel.needs_ring() {
@@ -75,25 +68,21 @@ impl Network {
     pub fn close_rings(&mut self) {
         let channels = &self.channels;
         self.ring_ranks.retain(|&rank| channels[rank].as_ref().is_some_and(|it| it.polls_ring()));
-        self.ring_ranks
-            .clone()
-            .into_iter()
-            .for_each(|rank| _ = self.with(rank, Channel::close_ring));
+        for rank in self.ring_ranks.clone() {
+            _ = self.with(rank, Channel::close_ring);
+        }
     }
 
     /// Whether a `RingClose` may be waiting for credits. They could arrive in the ring, which
     /// raises no event.
     pub fn may_miss_rings(&self) -> bool {
-        self.ring_ranks
-            .iter()
-            .filter_map(|&rank| self.channels[rank].as_deref())
-            .any(Channel::has_backlog)
+        self.ring_ranks.iter().filter_map(|&rank| self.get(rank)).any(Channel::has_backlog)
     }
 }
 
 impl Channel {
-    #[inline(always)]
-    pub(super) fn ring_has_fragment(&self) -> bool {
+    #[inline]
+    pub fn ring_has_fragment(&self) -> bool {
         self.stream.incoming.ring.as_ref().is_some_and(|ring| ring.peek().is_some())
     }
 
@@ -116,18 +105,12 @@ impl Channel {
         {
             return None;
         }
-        Some((
-            trailer,
-            Body::read(
-                length,
-                |at| ring.word(size - WORD - at),
-                |into| ring.read(size - WORD, into),
-            ),
-        ))
+        let word = |at| ring.word(size - WORD - at);
+        Some((trailer, Body::read(length, word, |into| ring.read(size - WORD, into))))
     }
 
     /// Consumes the fragment that [`Self::peek_single`] found, whose message has `length` bytes.
-    #[inline(always)]
+    #[inline]
     pub(super) fn accept_single(&mut self, trailer: Trailer, length: usize) -> Result<(), Failure> {
         let incoming = &mut self.stream.incoming;
         incoming.ring.iter_mut().for_each(RingReader::advance);
@@ -141,7 +124,6 @@ impl Channel {
     }
 
     /// Whether the peer is busy enough for a ring, and has none open.
-    #[inline(always)]
     pub(super) fn needs_ring(&self) -> bool {
         let incoming = &self.stream.incoming;
         incoming.sent_fragments >= RING_THRESHOLD
@@ -161,7 +143,7 @@ impl Channel {
         }
         let Some(ring) = incoming.ring.as_mut().filter(|_| allowed) else { return Ok(false) };
         ring.state = RingState::Open;
-        let address = ring.address();
+        let address = ring.region.remote();
         self.send_control(Context::PROGRAM, Control::RingOpen(address)).map(|()| true)
     }
 
@@ -210,7 +192,7 @@ mod tests {
         let mut channel = channel();
         let (pd, limits) = (channel.pool.pd.clone(), channel.limits);
         let ring = channel.stream.incoming.ring.as_ref().unwrap();
-        let (at, (mut qp, _peer)) = (ring.address(), pd.connected_pair().unwrap());
+        let (at, (mut qp, _peer)) = (ring.region.remote(), pd.connected_pair().unwrap());
         let mut write = |sequence, records: &[(Context, &[u8])]| {
             let mut fragment = Vec::new();
             for (context, body) in records {

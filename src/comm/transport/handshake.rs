@@ -71,12 +71,6 @@ impl From<RejectReason> for Failure {
     }
 }
 
-impl CmMessage {
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        postcard::from_bytes(bytes).ok()
-    }
-}
-
 #[derive(Default)]
 pub struct Handshake {
     /// How many of this side's QPs are connected.
@@ -96,15 +90,6 @@ impl Channel {
             (CmMessage { from: local.rank, attempt, body }, &mut [0; INLINE_BYTES]);
         let bytes = postcard::to_slice(&message, room).expect("every greeting fits");
         Ok(local.send(&self.route.remote, bytes)?)
-    }
-
-    fn reject(
-        &self,
-        attempt: u32,
-        reason: RejectReason,
-        local: &mut LocalDevice,
-    ) -> Result<(), Failure> {
-        self.send_cm(attempt, CmBody::Reject(reason), local)
     }
 
     fn offer(&mut self, local: &mut LocalDevice) -> Result<(), Failure> {
@@ -185,6 +170,11 @@ impl Channel {
         // A stream that has carried no fragment can restart without losing data.
         let is_fresh = self.state == State::ConnectingEager && self.stream.incoming.taken == 0;
         let is_unused = is_fresh || self.state == State::Closed;
+        let rejection = match self.state {
+            _ if has_left => Some(RejectReason::Left),
+            State::Failed => Some(RejectReason::Failed),
+            _ => None,
+        };
         let offer = match body {
             CmBody::Offer(offer) => offer,
             CmBody::Stale if is_fresh && attempt >= self.attempt => {
@@ -193,24 +183,18 @@ impl Channel {
             CmBody::Reject(reason) if is_unused && attempt == self.attempt => {
                 return Err(reason.into());
             }
-            CmBody::Ping if has_left => return self.reject(attempt, RejectReason::Left, local),
-            CmBody::Ping if self.state == State::Failed => {
-                return self.reject(attempt, RejectReason::Failed, local);
+            CmBody::Ping => {
+                let reply = rejection.map_or(CmBody::Pong, CmBody::Reject);
+                return self.send_cm(attempt, reply, local);
             }
-            CmBody::Ping => return self.send_cm(attempt, CmBody::Pong, local),
             _ => return Ok(()),
         };
         if offer.limits != self.limits {
-            self.reject(attempt, RejectReason::Limits, local)?;
+            self.send_cm(attempt, CmBody::Reject(RejectReason::Limits), local)?;
             return if is_unused { Err(RejectReason::Limits.into()) } else { Ok(()) };
         }
-        let reason = match self.state {
-            State::Closed | State::Failed if has_left => Some(RejectReason::Left),
-            State::Failed => Some(RejectReason::Failed),
-            _ => None,
-        };
-        if let Some(reason) = reason {
-            return self.reject(attempt, reason, local);
+        if let Some(reason) = rejection.filter(|_| !self.is_live()) {
+            return self.send_cm(attempt, CmBody::Reject(reason), local);
         }
         if attempt > self.attempt {
             if self.state != State::Closed && !is_fresh {

@@ -5,7 +5,6 @@ use crate::comm::Body;
 use std::collections::VecDeque;
 
 /// What a message of this length counts against `Limits::unreceived_bytes`.
-#[inline(always)]
 pub fn charge(length: usize) -> usize {
     length.saturating_add(64)
 }
@@ -31,7 +30,7 @@ impl Inbox {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, context: Context, body: Body) {
         self.add(context, Entry { awaited: None, body });
     }
@@ -41,7 +40,7 @@ impl Inbox {
         self.add(context, Entry { awaited: Some(id), body: Body::default() });
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn has_message(&self) -> bool {
         self.program.front().is_some_and(|entry| entry.awaited.is_none())
     }

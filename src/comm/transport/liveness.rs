@@ -13,10 +13,7 @@ impl Network {
             channel.is_awaited = true;
             channel.check()
         });
-        match checked {
-            Ok(()) if self.has_left => Some(Error::Left),
-            checked => checked.err(),
-        }
+        checked.err().or(self.has_left.then_some(Error::Left))
     }
 
     /// For a receive from any rank: a failure not yet reported, or else why no message can come.
@@ -50,18 +47,16 @@ impl Network {
 
     /// Why no endpoint that a counter is bound to can advance it again. `connected` caches a rank
     /// that can, so that most calls need no search.
-    #[inline]
     pub fn why_none_counts(
         &mut self,
         count: &Arc<CounterState>,
         connected: &mut Option<usize>,
     ) -> Option<Error> {
-        let channel = |rank: usize| self.channels[rank].as_deref();
-        let is_live = |rank| channel(rank).is_some_and(|channel| channel.is_live());
+        let is_live = |rank| self.get(rank).is_some_and(|channel| channel.is_live());
         if connected.is_some_and(is_live) {
             return None;
         }
-        let is_bound = |&rank: &usize| channel(rank).is_some_and(|it| it.counters.has(count));
+        let is_bound = |&rank: &usize| self.get(rank).is_some_and(|it| it.counters.has(count));
         let bound = self.known.iter().copied().filter(is_bound);
         *connected = bound.clone().find(|&rank| rank != self.directory.rank() && is_live(rank));
         if connected.is_some() {

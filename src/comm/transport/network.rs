@@ -33,7 +33,7 @@ pub struct Network {
     broken: Option<Failure>,
     pub counters: CounterBindings,
     pub limits: Limits,
-    large_buffers: Arc<FreeList<Vec<u8>>>,
+    pub(super) large_buffers: Arc<FreeList<Vec<u8>>>,
 }
 
 impl Network {
@@ -62,9 +62,13 @@ impl Network {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn existing(&mut self, rank: usize) -> Option<&mut Channel> {
         self.channels.get_mut(rank)?.as_deref_mut()
+    }
+
+    pub(super) fn get(&self, rank: usize) -> Option<&Channel> {
+        self.channels.get(rank)?.as_deref()
     }
 
     pub fn each(&mut self) -> impl Iterator<Item = &mut Channel> {
@@ -72,7 +76,6 @@ impl Network {
     }
 
     /// A rank's channel, created on first use. This does not connect it.
-    #[inline(always)]
     pub fn channel(&mut self, rank: usize) -> Result<&mut Channel> {
         if self.existing(rank).is_none() {
             self.add(rank)?;
@@ -82,10 +85,7 @@ impl Network {
 
     #[cold]
     fn add(&mut self, rank: usize) -> Result<()> {
-        let size = self.channels.len();
-        if rank >= size {
-            return Err(Error::NoSuchRank { rank, size });
-        }
+        self.directory.check_rank(rank)?;
         let peer = self.directory.peer(rank)?;
         let unreachable =
             |reason: &crate::comm::Unreachable| Error::Unreachable { rank, reason: reason.clone() };
@@ -94,9 +94,7 @@ impl Network {
         }
         let route = peer.route().map_err(unreachable)?.clone();
         self.unreachable.remove(&rank);
-        let (pool, room) = (self.devices[route.local].pool.clone(), self.large_buffers.clone());
-        let mut channel = Channel::new(rank, route, self.limits, pool, room);
-        channel.counters = self.counters.clone();
+        let mut channel = Channel::new(rank, route, self);
         if let Some(failure) = &self.broken {
             channel.end(Some(failure.clone()), false);
         }
@@ -106,7 +104,7 @@ impl Network {
     }
 
     /// A rank's channel. If it is closed, this starts to connect it.
-    #[inline(always)]
+    #[inline]
     pub fn open(&mut self, rank: usize) -> Result<&mut Channel> {
         if !self.existing(rank).is_some_and(|channel| channel.is_live()) {
             self.connect(rank)?;
@@ -144,7 +142,7 @@ impl Network {
 
     /// Runs `act` on a rank's channel, connecting it if need be, and fails the channel if `act`
     /// fails.
-    #[inline(always)]
+    #[inline]
     pub fn with<R>(
         &mut self,
         rank: usize,
@@ -223,7 +221,7 @@ impl Network {
     }
 
     /// Sends every open fragment, except where it would only join a backlog.
-    #[inline(always)]
+    #[inline]
     pub fn close_fragments(&mut self) {
         for at in (0..self.coalescing.len()).rev() {
             let rank = self.coalescing[at];

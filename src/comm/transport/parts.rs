@@ -2,7 +2,7 @@
 //! sender copies the next, and no round trip is needed first.
 
 use super::{Channel, Context, Kind, WORD, WireRecord};
-use crate::comm::{Body, Failure, Kinds, OpCounts};
+use crate::comm::{Body, Failure, Kinds, OpCounts, ranges};
 
 /// A message that is being reassembled.
 pub struct Assembly {
@@ -13,7 +13,6 @@ pub struct Assembly {
 
 impl Assembly {
     /// The destination of the next `length` bytes, which then count as filled.
-    #[inline(always)]
     pub fn room(&mut self, length: usize) -> Result<&mut [u8], Failure> {
         let range = self.filled..self.filled + length;
         self.filled = range.end;
@@ -31,22 +30,17 @@ impl Channel {
         mut counts: OpCounts,
     ) -> Result<(), Failure> {
         let count = bytes.len().div_ceil(self.limits.largest_eager_message() - WORD);
-        let mut parts = bytes.chunks(bytes.len().div_ceil(count)).peekable();
         let whole = (bytes.len() as u64).to_le_bytes();
-        let mut sent = Ok(());
-        while sent.is_ok()
-            && let Some(part) = parts.next()
-        {
-            let ends =
-                if parts.peek().is_none() { std::mem::take(&mut counts) } else { OpCounts::NONE };
-            sent = self.append_data(Kind::PART, context, [&whole, part], ends);
-            sent = sent.and_then(|()| self.close_fragment());
-        }
+        let sent = ranges(bytes.len(), bytes.len().div_ceil(count)).try_for_each(|part| {
+            let is_last = part.end == bytes.len();
+            let ends = if is_last { std::mem::take(&mut counts) } else { OpCounts::NONE };
+            self.append_data(Kind::PART, context, [&whole, &bytes[part]], ends)?;
+            self.close_fragment()
+        });
         sent.inspect_err(|_| self.stream.outgoing.open_counts += counts)
     }
 
     /// Takes or starts the reassembly of a message of `length` bytes.
-    #[inline(always)]
     pub(super) fn assembly(
         &mut self,
         context: Context,
@@ -63,7 +57,6 @@ impl Channel {
     }
 
     /// Delivers a message that is complete, or stores it until its next part.
-    #[inline(always)]
     pub(super) fn store_or_deliver(&mut self, assembly: Assembly) {
         if assembly.filled < assembly.body.length {
             return self.stream.incoming.assembly = Some(assembly);

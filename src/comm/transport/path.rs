@@ -15,7 +15,6 @@ impl SendPath {
     pub const ALL: [Self; 3] = [Self::Eager, Self::Max, Self::Ring];
 
     /// How many fragments may be outstanding on this path.
-    #[inline(always)]
     pub fn credits(self, limits: &Limits) -> u8 {
         [limits.eager_credits, limits.max_credits, limits.ring_credits][self as usize]
     }

@@ -14,7 +14,7 @@ type RingAddress = Option<RemoteAddress>;
 impl Outgoing {
     /// Makes the trailer for a fragment of `length` bytes, which returns all owed credits. If the
     /// fragment goes to a `ring`, this also claims a slot and returns its address.
-    #[inline(always)]
+    #[inline]
     fn seal(
         &mut self,
         sequence: u32,
@@ -29,12 +29,6 @@ impl Outgoing {
     }
 }
 
-/// Ends a fragment with its trailer.
-#[inline(always)]
-fn put_trailer(fragment: &mut [u8], trailer: [u8; WORD]) {
-    *fragment.last_chunk_mut().expect("it has room for a trailer") = trailer;
-}
-
 impl Channel {
     pub fn queue_on_max(&mut self, work: Work) -> Result<(), Failure> {
         self.stream.connections[SendPath::Max as usize].backlog.push_back(work);
@@ -43,7 +37,6 @@ impl Channel {
 
     /// The ring, if a connection's next fragment should go there, and the path whose credit it
     /// uses.
-    #[inline(always)]
     fn choose_path(&self, connection: SendPath) -> (RingAddress, usize) {
         // Credits in a ring are read only in sequence order, so they must not follow a fragment
         // that is itself waiting for credits.
@@ -79,7 +72,7 @@ impl Channel {
         outgoing.credits[path] -= 1;
         let (trailer, slot) = outgoing.seal(sequence, length, ring);
         let fragment = &mut outgoing.open_fragment.as_mut().expect("as above")[..length];
-        put_trailer(fragment, trailer);
+        fragment[length - WORD..].copy_from_slice(&trailer);
         let posted = (counts != OpCounts::NONE || self.stream.is_closing)
             .then_some(Posted { counts, ..Posted::default() });
         match slot {
@@ -102,7 +95,7 @@ impl Channel {
                 Work::Fragment { mut buffer, sequence, counts } => {
                     outgoing.credits[path] -= 1;
                     let (trailer, slot) = outgoing.seal(sequence, buffer.len(), ring);
-                    put_trailer(&mut buffer, trailer);
+                    *buffer.last_chunk_mut().expect("it has room for a trailer") = trailer;
                     posted.counts = counts;
                     is_signalled = connection.count_unsignalled(buffer.len())
                         || ring.is_none()
@@ -133,7 +126,7 @@ impl Channel {
     }
 
     /// Adds the credits that a trailer returns.
-    #[inline(always)]
+    #[inline]
     pub(super) fn take_credits(&mut self, trailer: Trailer) -> Result<(), Failure> {
         let given = [trailer.eager(), trailer.max(), trailer.ring()];
         for (path, credits) in SendPath::ALL.into_iter().zip(&mut self.stream.outgoing.credits) {
@@ -146,7 +139,7 @@ impl Channel {
     }
 
     /// Posts the backlogs, and a credit update if one is due.
-    #[inline(always)]
+    #[inline]
     pub fn resume(&mut self) -> Result<(), Failure> {
         // The maximum-size backlog goes first, since eager fragments use the ring only if it is
         // empty.
@@ -160,7 +153,7 @@ impl Channel {
     }
 
     /// Whether a path needs an explicit credit update, once `more` further credits are owed.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_due(&self, path: SendPath, more: u8) -> bool {
         let owed = self.stream.outgoing.owed[path as usize] + more;
         owed >= path.credits(&self.limits).div_ceil(2).max(1)

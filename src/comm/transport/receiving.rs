@@ -27,7 +27,6 @@ pub enum Fragment {
 }
 
 impl Fragment {
-    #[inline(always)]
     pub fn records(&self) -> &[u8] {
         match self {
             Self::Sent(arrival) => &arrival.buffer[..arrival.length],
@@ -58,7 +57,7 @@ pub struct Incoming {
 
 impl Channel {
     /// Handles a receive completion.
-    #[inline(always)]
+    #[inline]
     pub(super) fn on_arrival(
         &mut self,
         path: SendPath,
@@ -81,13 +80,13 @@ impl Channel {
 
     /// Whether no received SEND is waiting. A later progress pass will find whatever is in the
     /// ring.
-    #[inline(always)]
+    #[inline]
     pub fn holds_no_fragment(&self) -> bool {
         self.stream.incoming.held.iter().all(VecDeque::is_empty)
     }
 
     /// The next fragment in sequence, if it has arrived.
-    #[inline(always)]
+    #[inline]
     pub fn next_fragment(&mut self) -> Result<Option<Fragment>, Failure> {
         let incoming = &mut self.stream.incoming;
         let wanted = Trailer::sequence_of(incoming.taken);
@@ -135,7 +134,7 @@ impl Channel {
     }
 
     /// Reposts a fragment's receive or frees its ring slot, and owes the peer a credit.
-    #[inline(always)]
+    #[inline]
     pub fn recycle(&mut self, fragment: Fragment) -> Result<(), Failure> {
         let incoming = &mut self.stream.incoming;
         incoming.last_was_ring = matches!(fragment, Fragment::Written { .. });

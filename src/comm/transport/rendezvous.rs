@@ -33,7 +33,6 @@ pub struct RendezvousSends {
 }
 
 impl RendezvousSends {
-    #[inline(always)]
     pub fn has_room(&self) -> bool {
         self.open.len() < MAX_RENDEZVOUS
     }
@@ -75,7 +74,7 @@ impl Network {
     /// give no completion here.
     #[cold]
     pub fn rendezvous_bytes(&self) -> Option<u64> {
-        let mut channels = self.known.iter().filter_map(|&rank| self.channels[rank].as_deref());
+        let mut channels = self.known.iter().filter_map(|&rank| self.get(rank));
         channels.find(|channel| !channel.stream.incoming.rendezvous.is_empty())?;
         let counters =
             self.devices.iter().filter_map(|device| device.pool.pd.device().counters().ok());
@@ -92,8 +91,8 @@ impl Channel {
         rendezvous.next_id = id.wrapping_add(1);
         let chunks = Vec::new();
         rendezvous.open.push(RendezvousSend { id, counts, to: None, chunks, length, supplied: 0 });
-        self.send_control(context, Control::RendezvousRequest { id, length: length as u64 })?;
-        self.close_fragment().map(|()| id)
+        self.send_control_now(context, Control::RendezvousRequest { id, length: length as u64 })?;
+        Ok(id)
     }
 
     /// Whether another chunk would be posted soon, rather than pile up.
@@ -119,11 +118,7 @@ impl Channel {
         self.advance(at)
     }
 
-    pub(super) fn on_rendezvous_reply(
-        &mut self,
-        id: u32,
-        to: RemoteAddress,
-    ) -> Result<(), Failure> {
+    pub fn on_rendezvous_reply(&mut self, id: u32, to: RemoteAddress) -> Result<(), Failure> {
         let at = self.stream.outgoing.rendezvous.position(id)?;
         self.stream.outgoing.rendezvous.open[at].to = Some(to);
         self.advance(at)
@@ -162,8 +157,7 @@ impl Channel {
         let at = region.remote();
         self.stream.incoming.rendezvous.push(RendezvousRecv { id, context, region });
         self.inbox.await_large(context, id);
-        self.send_control(context, Control::RendezvousReply { id, at })?;
-        self.close_fragment()
+        self.send_control_now(context, Control::RendezvousReply { id, at })
     }
 
     pub(super) fn on_rendezvous_done(&mut self, id: u32) -> Result<(), Failure> {

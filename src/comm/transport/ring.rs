@@ -31,12 +31,10 @@ impl RingPosition {
         Self { end: stride, last_end: stride * usize::from(limits.ring_credits), stride, lap: 1 }
     }
 
-    #[inline(always)]
     fn trailer_offset(self) -> usize {
         self.end - WORD
     }
 
-    #[inline(always)]
     fn advance(&mut self) {
         if self.end == self.last_end {
             (self.end, self.lap) = (0, self.lap % 4 + 1);
@@ -59,7 +57,6 @@ impl RingWriter {
 
     /// Claims the next slot of the ring `at` for a fragment of this many `bytes`, and fills in the
     /// ring's fields of its trailer `end`. Returns the address to write to.
-    #[inline(always)]
     pub fn claim(&mut self, at: RemoteAddress, bytes: usize, end: &mut Trailer) -> RemoteAddress {
         let here = self.next;
         self.next.advance();
@@ -78,7 +75,7 @@ pub enum RingState {
 
 pub struct RingReader {
     pub state: RingState,
-    region: Region,
+    pub region: Region,
     next: RingPosition,
     /// The buffer that records are copied to for parsing. A `Fragment` holds it meanwhile.
     pub room: Vec<u8>,
@@ -91,19 +88,14 @@ impl RingReader {
         Ok(Self { state: RingState::Closed, region, next, room })
     }
 
-    pub fn address(&self) -> RemoteAddress {
-        self.region.remote()
-    }
-
     /// The word that begins `back` bytes before the next slot's trailer.
-    #[inline(always)]
+    #[inline]
     pub fn word(&self, back: usize) -> u64 {
         u64::from_le(self.region.word(self.next.trailer_offset() - back).load(Acquire))
     }
 
     /// Touches up to 32 cache lines from `back` bytes before the trailer, so that their misses
     /// overlap.
-    #[inline(always)]
     pub fn prefetch(&self, back: usize) {
         for line in 0..(back / CACHE_LINE).min(32) {
             std::hint::black_box(self.word(back - line * CACHE_LINE));
@@ -111,32 +103,31 @@ impl RingReader {
     }
 
     /// Copies out bytes that begin `back` before the trailer.
-    #[inline(always)]
+    #[inline]
     pub fn read(&self, back: usize, into: &mut [u8]) {
         self.region.read(self.next.trailer_offset() - back, into);
     }
 
     /// The trailer of the next slot, if it has been written.
-    #[inline(always)]
+    #[inline]
     pub fn peek(&self) -> Option<Trailer> {
         Some(Trailer::from_bits(self.word(0))).filter(|found| found.lap() == self.next.lap)
     }
 
     /// The length of the records before that trailer.
-    #[inline(always)]
+    #[inline]
     pub fn length(&self, trailer: Trailer) -> Result<usize, Failure> {
         let length = Some(usize::from(trailer.words()) * WORD).filter(|&it| it <= self.room.len());
         length.ok_or(Failure::Protocol("a fragment that is longer than its slot"))
     }
 
-    #[inline(always)]
     pub fn advance(&mut self) {
         self.next.advance();
     }
 
     /// Copies out the slot's last `length` bytes of records, and advances. The caller must put the
     /// returned buffer back in `room`.
-    #[inline(always)]
+    #[inline]
     pub fn take(&mut self, length: usize) -> Vec<u8> {
         let mut room = std::mem::take(&mut self.room);
         self.read(length, &mut room[..length]);

@@ -47,17 +47,10 @@ impl Outgoing {
         Self { credits, ring: RingWriter::new(limits), ..Self::default() }
     }
 
-    pub fn unfinished(&self) -> OpCounts {
-        let mut total = self.rendezvous.unfinished();
-        total += self.open_counts;
-        total
-    }
-
     pub fn has_unconfirmed_data(&self) -> bool {
         self.needed > self.confirmed || !self.rendezvous.is_empty()
     }
 
-    #[inline(always)]
     pub fn next_sequence(&mut self) -> u32 {
         self.fragments += 1;
         Trailer::sequence_of(self.fragments - 1)
@@ -66,14 +59,13 @@ impl Outgoing {
 
 impl Channel {
     /// Whether both backlogs are below their limit.
-    #[inline(always)]
     pub fn has_backlog_room(&self) -> bool {
         let [eager, max] = &self.stream.connections;
         eager.backlog.len().max(max.backlog.len()) < self.max_backlog
     }
 
     /// Whether a message of any size can be begun.
-    #[inline(always)]
+    #[inline]
     pub fn has_room(&self, context: Context) -> bool {
         let outgoing = &self.stream.outgoing;
         // A collective call must not wait behind messages that the program has yet to receive.
@@ -84,37 +76,33 @@ impl Channel {
     }
 
     /// Whether this side has sent `Disconnect`, so that a message must wait for the next stream.
-    #[inline(always)]
     fn is_ending(&self) -> bool {
         self.stream.is_closing || self.stream.release.sent_at.is_some()
     }
 
-    #[inline(always)]
     pub fn has_open_fragment(&self) -> bool {
         self.stream.outgoing.open_bytes != 0
     }
 
     /// Whether a new fragment would only join a backlog, so that the open one may as well grow.
-    #[inline(always)]
     pub fn is_backed_up(&self) -> bool {
         let eager = &self.stream.connections[SendPath::Eager as usize];
         !eager.is_open || !eager.backlog.is_empty()
     }
 
     /// Whether a fragment is waiting for a credit or a token.
-    #[inline(always)]
+    #[inline]
     pub fn has_backlog(&self) -> bool {
         self.stream.connections.iter().any(|connection| !connection.backlog.is_empty())
     }
 
     /// Whether polling the CQ would probably recover credits, tokens or buffers that are needed.
-    #[inline(always)]
     pub fn should_poll(&self) -> bool {
         self.has_backlog() || self.stream.connections[SendPath::Eager as usize].load() >= POLL_LOAD
     }
 
     /// Charges a message, and returns what the completion of its last fragment should count.
-    #[inline(always)]
+    #[inline]
     pub(super) fn begin_message(&mut self, context: Context, length: usize) -> OpCounts {
         if context != Context::PROGRAM {
             return OpCounts::NONE;
@@ -147,7 +135,7 @@ impl Channel {
     }
 
     /// Sends a message that needs no rendezvous. `pass` is the engine's count of progress passes.
-    #[inline(always)]
+    #[inline]
     pub fn send_message(
         &mut self,
         context: Context,
@@ -200,13 +188,8 @@ impl Channel {
                 None => self.pool.take(self.limits.eager_bytes)?,
             }),
         };
-        WireRecord::write(
-            &mut open_fragment[outgoing.open_bytes..][..size],
-            kind,
-            context,
-            parts[0],
-            parts[1],
-        );
+        let room = &mut open_fragment[outgoing.open_bytes..][..size];
+        WireRecord::write(room, kind, context, parts[0], parts[1]);
         outgoing.open_bytes += size;
         Ok(())
     }
@@ -232,6 +215,11 @@ impl Channel {
         self.append(Kind::CONTROL, context, [control.encode(&mut [0; CONTROL_BYTES]), &[]])
     }
 
+    /// Adds a control record to the open fragment, and sends the fragment.
+    pub fn send_control_now(&mut self, context: Context, control: Control) -> Result<(), Failure> {
+        self.send_control(context, control).and_then(|()| self.close_fragment())
+    }
+
     /// Sends a control record that arrives only after the RDMA that has been queued.
     pub fn send_after_rdma(
         &mut self,
@@ -240,12 +228,8 @@ impl Channel {
         counts: OpCounts,
     ) -> Result<(), Failure> {
         let needed = self.stream.outgoing.needed;
-        let sent = self.send_on_max(
-            Kind::CONTROL,
-            context,
-            control.encode(&mut [0; CONTROL_BYTES]),
-            counts,
-        );
+        let room = &mut [0; CONTROL_BYTES];
+        let sent = self.send_on_max(Kind::CONTROL, context, control.encode(room), counts);
         if !matches!(control, Control::RendezvousDone { .. }) {
             self.stream.outgoing.needed = needed;
         }

@@ -16,7 +16,7 @@ impl Network {
     pub fn absent_peers(&mut self, now: Instant) -> Vec<(usize, Failure)> {
         let is_probe_due = now >= self.next_probe;
         let absence = |&rank: &usize| {
-            let channel = self.channels[rank].as_deref()?;
+            let channel = self.get(rank)?;
             let is_due = match channel.stream.handshake.retransmit_at {
                 Some(at) => now >= at,
                 None => is_probe_due && channel.state == State::Closed,

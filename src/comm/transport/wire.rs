@@ -37,7 +37,6 @@ pub struct Trailer {
 
 impl Trailer {
     /// The sequence number of the fragment with this index.
-    #[inline(always)]
     pub fn sequence_of(count: u64) -> u32 {
         (count % (1 << Self::SEQUENCE_BITS)) as u32
     }
@@ -138,7 +137,6 @@ pub struct WireRecord<'a> {
 
 impl<'a> WireRecord<'a> {
     /// The size of a record whose body has `length` bytes.
-    #[inline(always)]
     pub fn size(length: usize) -> usize {
         WORD + length.next_multiple_of(WORD)
     }
@@ -158,14 +156,14 @@ impl<'a> WireRecord<'a> {
     }
 
     /// Decodes a record's first word into its kind, context and length.
-    #[inline(always)]
+    #[inline]
     pub fn head(word: u64) -> (Kind, Context, usize) {
         let head = Head::from_bits(word);
         (Kind(head.kind()), Context(head.context()), head.length() as usize)
     }
 
     /// Takes the first record off `records`.
-    #[inline(always)]
+    #[inline]
     pub fn take(records: &mut &'a [u8]) -> Result<Self, Failure> {
         const CUT: Failure = Failure::Protocol("a record that is cut short");
         let Some((head, rest)) = records.split_first_chunk() else { return Err(CUT) };
@@ -176,7 +174,6 @@ impl<'a> WireRecord<'a> {
     }
 
     /// Its body.
-    #[inline(always)]
     pub fn body(self) -> &'a [u8] {
         &self.rest[..self.length]
     }

@@ -15,28 +15,21 @@ pub struct FetchId {
 #[derive(Clone, Copy, Debug)]
 pub enum WrId {
     /// A connection management datagram.
-    Datagram {
-        is_receive: bool,
-    },
-    Connection {
-        rank: usize,
-        path: SendPath,
-        is_receive: bool,
-    },
+    Datagram { is_receive: bool },
+    /// A request on one of a rank's connections.
+    Connection { rank: usize, path: SendPath, is_receive: bool },
 }
 
 impl WrId {
-    #[inline(always)]
-    pub fn id(self) -> u64 {
+    pub const fn id(self) -> u64 {
         match self {
-            Self::Datagram { is_receive } => 4 | u64::from(is_receive),
+            Self::Datagram { is_receive } => 4 | is_receive as u64,
             Self::Connection { rank, path, is_receive } => {
-                (rank as u64) << 3 | (path as u64) << 1 | u64::from(is_receive)
+                (rank as u64) << 3 | (path as u64) << 1 | is_receive as u64
             }
         }
     }
 
-    #[inline(always)]
     pub fn of(id: u64) -> Self {
         let (path, is_receive) = (SendPath::CONNECTIONS[id as usize >> 1 & 1], id & 1 != 0);
         match id & 4 {
@@ -60,13 +53,6 @@ pub enum RmaChunk {
     Put { is_last: bool },
 }
 
-impl RmaChunk {
-    /// Whether this is the last chunk of a put, which is the one that counters count.
-    pub fn ends_put(self) -> bool {
-        matches!(self, Self::Put { is_last: true })
-    }
-}
-
 /// Some bytes of a large message.
 pub enum Chunk {
     Owned(Buffer),
@@ -77,23 +63,11 @@ pub enum Chunk {
 /// A request in a connection's backlog.
 pub enum Work {
     /// Records, with room for the trailer.
-    Fragment {
-        buffer: Buffer,
-        sequence: u32,
-        counts: OpCounts,
-    },
+    Fragment { buffer: Buffer, sequence: u32, counts: OpCounts },
     /// A WRITE of part of the large message `id`.
-    Write {
-        chunk: Chunk,
-        to: RemoteAddress,
-        id: u32,
-    },
-    Access {
-        buffer: Buffer,
-        at: RemoteAddress,
-        rma: RmaTransfer,
-        counts: OpCounts,
-    },
+    Write { chunk: Chunk, to: RemoteAddress, id: u32 },
+    /// A READ or a WRITE on a window.
+    Access { buffer: Buffer, at: RemoteAddress, rma: RmaTransfer, counts: OpCounts },
 }
 
 /// What to do when a signalled request completes.

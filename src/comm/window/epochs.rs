@@ -3,7 +3,7 @@
 use super::Window;
 use crate::comm::job::collective::CollectiveKind;
 use crate::comm::rma::origin::{Gate, Outbound};
-use crate::comm::rma::{Element, WindowAccess, send_notice};
+use crate::comm::rma::{Element, WindowAccess};
 use crate::comm::transport::{Lock, Network, Notice, State};
 use crate::comm::{Error, Result};
 
@@ -149,15 +149,13 @@ impl<T: Element> Window<T> {
         }
         let origins = self.group(origins)?;
         self.with_engine(|mut window| {
-            connect(window.network, &origins).map(|()| {
-                for &rank in &origins {
-                    if let Err(error) =
-                        send_notice(window.network, rank, self.context, Notice::Post)
-                    {
-                        window.fail(rank, error);
-                    }
+            connect(window.network, &origins)?;
+            for &rank in &origins {
+                if let Err(error) = window.network.notify(rank, self.context, Notice::Post) {
+                    window.fail(rank, error);
                 }
-            })
+            }
+            Ok::<_, Error>(())
         })?;
         self.exposed_to = Some(origins);
         Ok(())
@@ -173,8 +171,8 @@ impl<T: Element> Window<T> {
                 window.state.outbound[rank].gate = Gate::Starting;
                 // This detects a target that has gone or dropped its window, and so will never
                 // post.
-                if !std::mem::replace(&mut window.state.was_started[rank], true) {
-                    _ = send_notice(window.network, rank, self.context, Notice::Start);
+                if !std::mem::replace(&mut window.state.outbound[rank].was_started, true) {
+                    _ = window.network.notify(rank, self.context, Notice::Start);
                 }
                 window.post_backlog(rank);
             }
@@ -234,12 +232,7 @@ impl<T: Element> Window<T> {
 
     /// Asks for a rank's lock, and waits for it if it is this rank's own.
     fn claim(&self, rank: usize, lock: Lock) -> Result<()> {
-        self.with_engine(|mut window| {
-            window.state.outbound[rank].is_used = false;
-            window.state.outbound[rank].check()?;
-            window.claim(rank, lock);
-            window.state.outbound[rank].check()
-        })?;
+        self.with_engine(|mut window| window.request_lock(rank, lock))?;
         if rank == self.job.rank() { self.await_grants(&[rank]) } else { Ok(()) }
     }
 

@@ -2,8 +2,8 @@
 
 use super::epochs::Epoch;
 use crate::comm::job::collective::{CallCount, CollectiveKind};
-use crate::comm::rma::operation::apply;
-use crate::comm::rma::{Element, Operation, Staging, WindowAccess};
+
+use crate::comm::rma::{Element, Operation, Staging, WindowAccess, WindowState};
 use crate::comm::transport::Context;
 use crate::comm::{Error, Job, Result};
 use crate::{Access, ProtectionDomain, Region, RemoteAddress};
@@ -94,8 +94,9 @@ impl Job {
         let memory = Arc::new(memory.map_err(report)?);
         memory.write(0, values.as_bytes());
         let (ranks, words) = (self.size(), self.limits().largest_eager_message() / 8);
-        let staging =
-            self.shared().lock().windows.add(context, memory.clone(), apply::<T>, ranks, words);
+        let state = WindowState::new::<T>(context, memory.clone(), ranks, words);
+        let staging = state.staging.clone();
+        self.shared().lock().windows.open.insert(context, state);
         let own = Part { length, at: memory.remote() };
         let mut window = Window {
             job: self.clone(),
@@ -188,7 +189,7 @@ impl<T: Element> Window<T> {
     /// and unlocks, which waits for the locks that it has asked for, but it does not `complete`.
     pub fn free(mut self) -> Result<Vec<T>> {
         // After a collective call has failed, the origins that it would wait for may never start.
-        let ended = self.job.collectives().check().and_then(|()| self.end_epochs());
+        let ended = self.job.check_collectives().and_then(|()| self.end_epochs());
         self.collective(CollectiveKind::FreeWindow, ended)?;
         self.is_freed = true;
         Ok(self.to_vec())

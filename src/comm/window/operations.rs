@@ -21,12 +21,8 @@ impl<T: Element> Window<T> {
         if bytes.len() > self.largest_coalesced {
             return self.put_large(rank, offset, bytes);
         }
-        self.stage(
-            rank,
-            Operation::of(RmaOpcode::Update, Op::Replace, offset, bytes.len()),
-            None,
-            bytes,
-        )
+        let header = Operation::of(RmaOpcode::Update, Op::Replace, offset, bytes.len());
+        self.stage(rank, header, None, bytes)
     }
 
     /// Combines `values` with a rank's elements from `index` on.
@@ -83,25 +79,20 @@ impl<T: Element> Window<T> {
         self.atomic(RmaOpcode::CompareAndSwap, rank, index, &[expected, new], Op::Replace)
     }
 
-    #[inline(always)]
+    #[inline]
     fn check_op(op: Op) -> Result<()> {
         if op.is_bitwise() && !T::HAS_BITS {
-            return Err(Error::Invalid(format!(
-                "{op:?} needs integers, and this window holds {}",
-                T::NAME
-            )));
+            let reason = format!("{op:?} needs integers, and this window holds {}", T::NAME);
+            return Err(Error::Invalid(reason));
         }
         Ok(())
     }
 
     /// The offset in bytes of elements that exist and that an epoch covers.
-    #[inline(always)]
+    #[inline]
     fn offset_of(&self, rank: usize, index: usize, count: usize) -> Result<usize> {
-        if !self
-            .accessible
-            .get(rank)
-            .is_some_and(|&accessible| index < accessible && count <= accessible - index)
-        {
+        let is_within = |&accessible: &usize| index < accessible && count <= accessible - index;
+        if !self.accessible.get(rank).is_some_and(is_within) {
             self.check_access(rank, index, count)?;
         }
         Ok(index * size_of::<T>())
@@ -139,8 +130,7 @@ impl<T: Element> Window<T> {
         shared.wait(|engine| {
             let access = engine.access(self.context)?;
             let outbound = &access.state.outbound[rank];
-            if let Err(error) = outbound.check().and_then(|()| access.network.open(rank).map(drop))
-            {
+            if let Err(error) = outbound.check().and_then(|()| access.network.open(rank)) {
                 return Some(Err(error));
             }
             act.take_if(|_| outbound.has_room())?(access);
