@@ -5,10 +5,10 @@
 mod network;
 
 use crate::input::Input;
-use bnxt_re_cm::{
-    Body, EventChannel, EventKind, Id, Mad, Message, ConnParam, PortSpace, RejectReason, IdOption,
-};
 use bnxt_re::{Fabric, Mtu, QpNum, QpState, Transport};
+use bnxt_re_cm::{
+    Body, ConnParam, EventChannel, EventKind, Id, IdOption, Mad, Message, PortSpace, RejectReason,
+};
 use network::{Network, gid};
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -110,7 +110,10 @@ fn forge(network: &Network, input: &mut Input) {
         5 => Body::Message(Message::Drep),
         6 | 7 => {
             let (_, transport) = input.pick(&SERVICES);
-            Body::Message(Message::empty_rejection(transport, RejectReason(input.any::<u8>().into())))
+            Body::Message(Message::empty_rejection(
+                transport,
+                RejectReason(input.any::<u8>().into()),
+            ))
         }
         _ => mad.body,
     };

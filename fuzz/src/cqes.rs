@@ -7,9 +7,9 @@ use crate::input::Input;
 use crate::mock_device::{Ids, MockDevice, config, start};
 use crate::rings::scribble;
 use bnxt_re::hw::{Cqe, CqeControl, CqeType, ReceiveFlags};
+use bnxt_re::{Profile, Sge};
 use bnxt_re_backend::*;
 use bnxt_re_driver::*;
-use bnxt_re::{Profile, Sge};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 

@@ -1,10 +1,10 @@
 //! Regions and windows for requests to name, and canaries that detect a stray write.
 
 use crate::input::Input;
+use bnxt_re::{Access, Key, PdId, Sge, WindowType};
 use bnxt_re_backend::{Backend, RegionMemory};
 use bnxt_re_emulator::Nic;
 use bnxt_re_os::{Registered, SharedMemory, Span};
-use bnxt_re::{Access, Key, PdId, Sge, WindowType};
 
 const LARGE: usize = 72 << 10;
 const SMALL: usize = 4352;

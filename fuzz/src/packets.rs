@@ -6,8 +6,8 @@
 use crate::input::Input;
 use crate::network::{Network, address, connect};
 use bnxt_re::hw::{Psn, WqeType};
-use bnxt_re_emulator::transport::roce::{Batch, IpUdpFields, Header, Operation, Syndrome, icrc};
 use bnxt_re::*;
+use bnxt_re_emulator::transport::roce::{Batch, Header, IpUdpFields, Operation, Syndrome, icrc};
 use std::io::Write;
 use std::sync::LazyLock;
 
@@ -28,9 +28,9 @@ const KINDS: [WqeType; 8] = {
     ]
 };
 
-static PLUGGED: LazyLock<(Network, ProtectionDomain)> = LazyLock::new(|| {
+static ATTACHED: LazyLock<(Network, ProtectionDomain)> = LazyLock::new(|| {
     let network = Network::new();
-    let pd = network.plug(address(1), Profile::Thor);
+    let pd = network.attach(address(1), Profile::Thor);
     (network, pd)
 });
 
@@ -50,7 +50,7 @@ struct Scene {
 
 impl Scene {
     fn post(&mut self, input: &mut Input<'_>) {
-        let (pd, far) = (&PLUGGED.1, RemoteAddress::default());
+        let (pd, far) = (&ATTACHED.1, RemoteAddress::default());
         let buffer = |length: u32| pd.buffer(length as usize % 70_000).unwrap();
         let request = match input.below(6) {
             0 => Request::send(buffer(input.length())),
@@ -130,11 +130,11 @@ impl Scene {
             assert_eq!(Header::decode(&again.bytes[..again.used()]), Some((header, payload)));
         }
         batch.entries[0].damage = input.rarely().then(|| input.any());
-        PLUGGED.0.medium().carry(&mut batch);
+        ATTACHED.0.medium().carry(&mut batch);
     }
 
     fn settle(&mut self) {
-        PLUGGED.0.step();
+        ATTACHED.0.step();
         while self.ud.recv_cq().poll().unwrap().is_some() {}
         while let Some(done) = self.rc.send_cq().poll().unwrap() {
             if done.id() != u64::MAX {
@@ -142,10 +142,10 @@ impl Scene {
                 self.completed += 1;
             }
         }
-        let on_their_way = &mut PLUGGED.0.medium().on_their_way;
+        let in_flight = &mut ATTACHED.0.medium().in_flight;
         let is_for_peer =
             |_: &_, (envelope, _): &mut (IpUdpFields, _)| envelope.destination != address(1);
-        for (_, (mut envelope, packet)) in on_their_way.extract_if(.., is_for_peer) {
+        for (_, (mut envelope, packet)) in in_flight.extract_if(.., is_for_peer) {
             let (header, _) = Header::decode(&packet).unwrap();
             assert!(icrc::check(&mut envelope, &packet));
             assert_eq!((envelope.destination, header.to), (address(2), PEER));
@@ -158,10 +158,10 @@ impl Scene {
 }
 
 pub fn run(bytes: &[u8]) {
-    let ((network, pd), input) = (&*PLUGGED, &mut Input::new(bytes));
+    let ((network, pd), input) = (&*ATTACHED, &mut Input::new(bytes));
     Header::decode(bytes);
     icrc::check(&mut IpUdpFields::between(address(2), address(1)), bytes);
-    network.medium().on_their_way.clear();
+    network.medium().in_flight.clear();
     let (mtu, psn) =
         (input.pick(&[Mtu::B1024, Mtu::B256, Mtu::B4096]), 0xff_ffff - input.below(64) as u32);
     let mut scene = Scene {

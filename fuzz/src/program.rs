@@ -5,10 +5,10 @@ use crate::memory::Memory;
 use crate::rings::{Completions, Receives, SendRing, scribble};
 use crate::wqe::{self, QKEY};
 use bnxt_re::hw::{Cqe, CqeType, Doorbell, DoorbellType};
+use bnxt_re::{Fabric, GidEntry, Profile};
 use bnxt_re_backend::*;
 use bnxt_re_emulator::{Nic, NicConfig, RunningNic};
 use bnxt_re_os::Words;
-use bnxt_re::{Fabric, GidEntry, Profile};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -32,7 +32,9 @@ impl Device {
     pub fn pick(input: &mut Input) -> &'static Self {
         static DEVICES: LazyLock<[Device; 2]> = LazyLock::new(|| {
             Profile::ALL.map(|profile| Device {
-                nic: Nic::new(NicConfig::plain(FABRIC.clone(), profile)).and_then(RunningNic::start).unwrap(),
+                nic: Nic::new(NicConfig::plain(FABRIC.clone(), profile))
+                    .and_then(RunningNic::start)
+                    .unwrap(),
                 channel: Arc::new(EventQueue::new().unwrap()),
                 runs: AtomicU32::new(0),
             })
@@ -90,7 +92,9 @@ impl Program {
             (id, Completions::new(spec))
         });
         let shared = Receives::new(6);
-        let srq = nic.create_srq(SrqSpec { pd: pds[0], receives: shared.spec.clone(), limit: 0 }).unwrap();
+        let srq = nic
+            .create_srq(SrqSpec { pd: pds[0], receives: shared.spec.clone(), limit: 0 })
+            .unwrap();
         let create = |(handle, transport)| {
             let (sends, shape) = (SendRing::new(nic.profile()), input.below(16));
             let receives = (shape & 4 == 0).then(|| Receives::new([6, 13][shape >> 3]));

@@ -5,9 +5,9 @@ use crate::input::Input;
 use crate::program::{FIRST_PSN, Program, TRANSPORTS};
 use crate::wqe::{QKEY, REMOTE_KINDS};
 use bnxt_re::hw::Psn;
+use bnxt_re::{Key, Transport};
 use bnxt_re_emulator::transport::shm::*;
 use bnxt_re_os::Barrier;
-use bnxt_re::{Key, Transport};
 use nix::poll::PollFlags;
 use std::os::fd::AsFd;
 

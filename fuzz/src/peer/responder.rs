@@ -3,8 +3,8 @@
 use super::{IDENTITY, Socket, scribble};
 use crate::input::Input;
 use crate::program::Program;
-use bnxt_re_emulator::transport::shm::*;
 use bnxt_re::{Access, Refusal};
+use bnxt_re_emulator::transport::shm::*;
 use nix::poll::PollFlags;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
@@ -107,7 +107,10 @@ impl Drop for Responder {
     fn drop(&mut self) {
         for memory in &self.offered {
             let margin = &memory.words()[..MAPPING_OFFSET / 8];
-            assert!(margin.iter().all(|word| word.load(Relaxed) == 0), "a write outside a direct mapping");
+            assert!(
+                margin.iter().all(|word| word.load(Relaxed) == 0),
+                "a write outside a direct mapping"
+            );
         }
     }
 }
