@@ -20,7 +20,7 @@ struct CounterInner {
 
 impl Drop for CounterInner {
     fn drop(&mut self) {
-        if self.job.is_own() {
+        if self.job.shared().exit.is_own() {
             let network = &mut self.job.shared().lock().network;
             network.counters.unbind(&self.count);
             network.each().for_each(|channel| channel.counters.unbind(&self.count));

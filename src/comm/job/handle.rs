@@ -30,11 +30,6 @@ impl Job {
         &self.0.shared
     }
 
-    /// False in a `fork` child.
-    pub(crate) fn is_own(&self) -> bool {
-        self.shared().exit.is_own()
-    }
-
     /// This process's rank, from 0.
     pub fn rank(&self) -> usize {
         self.0.directory.rank()

@@ -73,7 +73,7 @@ impl Engine {
         progressed
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self) -> bool {
         let mut progressed = false;
         for index in 0..self.network.devices.len() {

@@ -67,7 +67,7 @@ impl SharedEngine {
     }
 
     /// Runs a progress pass for the program, and says whether there was any work.
-    #[inline]
+    #[inline(always)]
     pub fn drive(&self, engine: &mut Engine) -> bool {
         bump(&self.passes);
         let progressed = self.progress(engine);

@@ -1,12 +1,12 @@
 //! The channel: this rank's state for one peer.
 
+use super::SendPath;
 use super::connection::Connection;
 use super::disconnect::Release;
 use super::handshake::Handshake;
 use super::inbox::Inbox;
 use super::receiving::Incoming;
 use super::sending::Outgoing;
-use super::{Network, SendPath};
 use crate::comm::{CounterBindings, Error, Failure, FreeList, Kinds, Limits, Pool, Route};
 use std::sync::Arc;
 
@@ -75,8 +75,13 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(rank: usize, route: Route, network: &Network) -> Self {
-        let (limits, pool) = (network.limits, network.devices[route.local].pool.clone());
+    pub fn new(
+        rank: usize,
+        route: Route,
+        limits: Limits,
+        pool: Arc<Pool>,
+        large_buffers: Arc<FreeList<Vec<u8>>>,
+    ) -> Self {
         Self {
             rank,
             route,
@@ -89,14 +94,14 @@ impl Channel {
             last_loss: None,
             inbox: Inbox::default(),
             uncharged: 0,
-            counters: network.counters.clone(),
+            counters: CounterBindings::default(),
             is_coalescing: false,
             is_ready: false,
             is_awaited: false,
             max_backlog: limits.backlog.into(),
             limits,
             pool,
-            large_buffers: network.large_buffers.clone(),
+            large_buffers,
         }
     }
 

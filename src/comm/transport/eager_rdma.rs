@@ -17,7 +17,7 @@ impl Network {
     /// Polls only the rings, for about one round trip. Returns a rank whose ring has a new
     /// fragment.
     pub fn spin_on_rings(&self) -> Option<usize> {
-        let channel = |&rank: &usize| self.channels[rank].as_deref();
+        let channel = |&rank: &usize| self.get(rank);
         if !self.ring_ranks.iter().filter_map(channel).any(|it| it.stream.incoming.last_was_ring) {
             return None;
         }

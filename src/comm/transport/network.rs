@@ -33,7 +33,7 @@ pub struct Network {
     broken: Option<Failure>,
     pub counters: CounterBindings,
     pub limits: Limits,
-    pub(super) large_buffers: Arc<FreeList<Vec<u8>>>,
+    large_buffers: Arc<FreeList<Vec<u8>>>,
 }
 
 impl Network {
@@ -87,14 +87,16 @@ impl Network {
     fn add(&mut self, rank: usize) -> Result<()> {
         self.directory.check_rank(rank)?;
         let peer = self.directory.peer(rank)?;
-        let unreachable =
-            |reason: &crate::comm::Unreachable| Error::Unreachable { rank, reason: reason.clone() };
+
         if peer.route().is_err() && self.unreachable.insert(rank) {
             self.ended(rank);
         }
-        let route = peer.route().map_err(unreachable)?.clone();
+        let route = peer.route().map_err(|why| Error::Unreachable { rank, reason: why.clone() })?;
         self.unreachable.remove(&rank);
-        let mut channel = Channel::new(rank, route, self);
+        let pool = self.devices[route.local].pool.clone();
+        let mut channel =
+            Channel::new(rank, route.clone(), self.limits, pool, self.large_buffers.clone());
+        channel.counters = self.counters.clone();
         if let Some(failure) = &self.broken {
             channel.end(Some(failure.clone()), false);
         }
@@ -221,7 +223,7 @@ impl Network {
     }
 
     /// Sends every open fragment, except where it would only join a backlog.
-    #[inline]
+    #[inline(always)]
     pub fn close_fragments(&mut self) {
         for at in (0..self.coalescing.len()).rev() {
             let rank = self.coalescing[at];

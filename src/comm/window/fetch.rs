@@ -38,7 +38,7 @@ impl<V: 'static> Fetch<V> {
 
 impl<V> Drop for Fetch<V> {
     fn drop(&mut self) {
-        if let Some(id) = self.id.filter(|_| self.job.is_own()) {
+        if let Some(id) = self.id.filter(|_| self.job.shared().exit.is_own()) {
             self.job.shared().lock().windows.fetches.abandon(id);
         }
     }

@@ -220,7 +220,7 @@ impl<T: Element> Window<T> {
 
 impl<T: Element> Drop for Window<T> {
     fn drop(&mut self) {
-        if !self.job.is_own() {
+        if !self.job.shared().exit.is_own() {
             return;
         }
         if !std::thread::panicking() {
