@@ -40,18 +40,18 @@ fn each_trace(test: impl Fn(&Net), check: impl Fn(Timeline)) {
     }
 }
 
-/// A field at each end of each arrow, which must agree.
+/// The value of `field` for each flow. Both ends of a flow must have the same value.
 #[track_caller]
-fn joined<'a>(arrows: Vec<(&'a Value, &'a Value)>, field: &str) -> Vec<&'a Value> {
+fn matching_field<'a>(flows: Vec<(&'a Value, &'a Value)>, field: &str) -> Vec<&'a Value> {
     let agreed = |(tail, head): (&'a Value, &'a Value)| {
         assert_eq!(tail["args"][field], head["args"][field]);
         &tail["args"][field]
     };
-    arrows.into_iter().map(agreed).collect()
+    flows.into_iter().map(agreed).collect()
 }
 
 #[test]
-fn each_post_leads_to_its_own_completions_lap_after_lap() {
+fn flows_link_each_wqe_to_its_cqes_across_ring_wraps() {
     const ROUNDS: usize = 150;
     let test = |net: &Net| {
         let srq = net.far.srq(4, 1).unwrap();
@@ -67,8 +67,11 @@ fn each_post_leads_to_its_own_completions_lap_after_lap() {
     };
     each_trace(test, |trace| {
         let received = trace.between("SEND_WITH_IMM WQE", "RC_RECEIVE CQE");
-        assert_eq!(joined(received, "immediate").len(), 2 * ROUNDS);
-        assert_eq!(joined(trace.between("RECEIVE WQE", "RC_RECEIVE CQE"), "tag").len(), 2 * ROUNDS);
+        assert_eq!(matching_field(received, "immediate").len(), 2 * ROUNDS);
+        assert_eq!(
+            matching_field(trace.between("RECEIVE WQE", "RC_RECEIVE CQE"), "tag").len(),
+            2 * ROUNDS
+        );
         let sent = trace.between("SEND_WITH_IMM WQE", "REQUESTER CQE");
         assert_eq!(sent.len(), ROUNDS);
         for (round, (post, _)) in sent.into_iter().enumerate() {
@@ -81,7 +84,7 @@ fn each_post_leads_to_its_own_completions_lap_after_lap() {
 }
 
 #[test]
-fn one_sided_requests_lead_to_where_they_were_served_or_refused() {
+fn flows_link_one_sided_requests_to_the_responder() {
     let test = |net: &Net| {
         let ((mut a, _b), region) = (net.pair(), net.far.region(64, Access::REMOTE).unwrap());
         run(&mut a, Request::write(b"1234", region.remote()));
@@ -89,8 +92,14 @@ fn one_sided_requests_lead_to_where_they_were_served_or_refused() {
         fails(&mut a, Request::write(b"12345", region.remote().at(60)), Status::RemoteAccess);
     };
     each_trace(test, |trace| {
-        assert_eq!(joined(trace.between("RDMA_WRITE WQE", "RDMA_WRITE served"), "length"), [4]);
-        assert_eq!(joined(trace.between("RDMA_READ WQE", "RDMA_READ served"), "length"), [16]);
+        assert_eq!(
+            matching_field(trace.between("RDMA_WRITE WQE", "RDMA_WRITE served"), "length"),
+            [4]
+        );
+        assert_eq!(
+            matching_field(trace.between("RDMA_READ WQE", "RDMA_READ served"), "length"),
+            [16]
+        );
         for end in ["RDMA_WRITE refused", "REQUESTER CQE (failed)"] {
             let [(post, _)] = trace.between("RDMA_WRITE WQE", end)[..] else { panic!("{end}") };
             assert_eq!(post["args"]["length"], 5);
@@ -101,14 +110,14 @@ fn one_sided_requests_lead_to_where_they_were_served_or_refused() {
 }
 
 #[test]
-fn drops_and_resends_do_not_put_arrows_out_of_step() {
+fn flows_stay_correct_after_drops_and_retransmissions() {
     let test = |net: &Net| {
         let counters = || net.far.device().counters().unwrap();
-        let way = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
+        let ah = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
         let (mut a, mut b) = (net.near.qp().ud(5).unwrap(), net.far.qp().ud(5).unwrap());
         receive(&mut b, 0, 64);
-        run(&mut a, Request::send_with_immediate(b"lost", 1).to(&way, b.number(), 6));
-        run(&mut a, Request::send_with_immediate(b"found", 2).to(&way, b.number(), 5));
+        run(&mut a, Request::send_with_immediate(b"lost", 1).to(&ah, b.number(), 6));
+        run(&mut a, Request::send_with_immediate(b"found", 2).to(&ah, b.number(), 5));
         done(b.recv_cq());
 
         let (mut a, mut b) = net.pair();
@@ -119,7 +128,7 @@ fn drops_and_resends_do_not_put_arrows_out_of_step() {
     };
     each_trace(test, |trace| {
         assert_eq!(
-            joined(trace.between("SEND_WITH_IMM WQE", "UD_RECEIVE CQE"), "immediate"),
+            matching_field(trace.between("SEND_WITH_IMM WQE", "UD_RECEIVE CQE"), "immediate"),
             ["0x2"]
         );
         let [(lost, _)] = trace.between("SEND_WITH_IMM WQE", "SEND_WITH_IMM refused")[..] else {
@@ -127,7 +136,7 @@ fn drops_and_resends_do_not_put_arrows_out_of_step() {
         };
         assert_eq!(lost["args"]["qkey"], "0x6");
         assert!(trace.between("SEND WQE", "SEND refused").len() >= 2);
-        assert_eq!(joined(trace.between("SEND WQE", "RC_RECEIVE CQE"), "length"), [5]);
+        assert_eq!(matching_field(trace.between("SEND WQE", "RC_RECEIVE CQE"), "length"), [5]);
     });
 }
 

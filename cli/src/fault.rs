@@ -3,7 +3,7 @@
 use crate::arguments;
 use anyhow::{Result, ensure};
 use bnxt_re::Faults;
-use bnxt_re_diag::{Answer, Inquiry, Reply, inquire};
+use bnxt_re_diag::{AdminClient, AdminOutcome, AdminRequest, AdminResponse};
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -32,16 +32,16 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let rule: Faults = options.rule.join(" ").parse()?;
     let faults = arguments::fault_rules(options.faults.as_deref(), &[rule])?;
     ensure!(options.clear || !faults.is_empty(), "there is no rule to inject");
-    let (inquiry, done) = match options.clear {
-        true => (Inquiry::ClearFaults, "has forgotten its rules"),
-        false => (Inquiry::Inject(faults.to_string()), "has the rules"),
+    let (request, done) = match options.clear {
+        true => (AdminRequest::ClearFaults, "has forgotten its rules"),
+        false => (AdminRequest::Inject(faults.to_string()), "has the rules"),
     };
-    let replies = inquire(&fabric, &inquiry, TIMEOUT)?;
+    let replies = AdminClient::default().broadcast(&fabric, &request, TIMEOUT)?;
     ensure!(!replies.is_empty(), "no device is open on the fabric in {}", fabric.path().display());
     let mut failures = 0;
-    for Reply { process, said, .. } in replies {
-        match said {
-            Some((device, Answer::Failed(reason))) => {
+    for AdminOutcome { process, response, .. } in replies {
+        match response {
+            Some((device, AdminResponse::Failed(reason))) => {
                 failures += 1;
                 writeln!(out, "{device} refuses: {reason}")?;
             }

@@ -1,4 +1,4 @@
-//! Memory that is changed or taken away while a request has it.
+//! Buffers that are changed or deregistered while a request uses them.
 #![allow(unsafe_code)]
 
 use crate::support::*;
@@ -6,10 +6,10 @@ use crate::{each_chip, finds, finds_nothing};
 use bnxt_re::Severity::{Error, Warning};
 use bnxt_re::*;
 
-/// Memory that a test can change under its own requests.
-struct Loose(Region);
+/// A region that a test can modify while its own requests are outstanding.
+struct RawMemory(Region);
 
-impl Loose {
+impl RawMemory {
     fn new(pd: &ProtectionDomain, len: usize) -> Self {
         Self(pd.region(len, Access::LOCAL_WRITE).unwrap())
     }
@@ -21,7 +21,7 @@ impl Loose {
 }
 
 fn post(qp: &mut QueuePair, request: Request<&[Sge]>) {
-    // SAFETY: the entries name a region, which no reference covers.
+    // SAFETY: the SGEs point into a region, which no reference covers.
     unsafe { qp.post_send_raw(request) }.unwrap();
 }
 
@@ -31,10 +31,10 @@ fn post_receive(qp: &mut QueuePair, into: &[Sge]) {
 }
 
 #[test]
-fn a_change_to_any_byte_before_the_poll_is_an_error() {
+fn changing_any_byte_before_the_poll_is_an_error() {
     for (len, at) in [(1, 0), (8, 7), (9, 8), (300, 150), (1 << 20, 777_777)] {
         each_chip(|net| {
-            let ((mut a, mut b), memory) = (net.pair(), Loose::new(&net.near, len));
+            let ((mut a, mut b), memory) = (net.pair(), RawMemory::new(&net.near, len));
             receive(&mut b, 0, len);
             post(&mut a, Request::send(&memory.sge(0, len)));
             drop(done(b.recv_cq()));
@@ -50,11 +50,11 @@ fn a_change_to_any_byte_before_the_poll_is_an_error() {
 }
 
 #[test]
-fn an_unsignalled_buffer_is_held_until_a_later_completion_and_repeats_are_folded() {
+fn an_unsignalled_buffer_is_in_use_until_a_later_completion_and_repeats_are_merged() {
     each_chip(|net| {
-        let ((mut a, _b), memory) = (net.pair(), Loose::new(&net.near, 8));
+        let ((mut a, _b), memory) = (net.pair(), RawMemory::new(&net.near, 8));
         let target = net.far.region(8, Access::LOCAL_WRITE | Access::REMOTE).unwrap();
-        // Enough to go round the ring.
+        // Enough requests to wrap the ring.
         for round in 1..=2000_u64 {
             post(&mut a, Request::write(&memory.sge(0, 8)[..], target.remote()).unsignalled());
             memory.0.write(0, &round.to_ne_bytes());
@@ -66,12 +66,12 @@ fn an_unsignalled_buffer_is_held_until_a_later_completion_and_repeats_are_folded
 }
 
 #[test]
-fn a_datagram_is_held_until_it_is_polled() {
+fn a_datagrams_buffer_is_in_use_until_its_cqe_is_polled() {
     each_chip(|net| {
-        let (mut qp, memory) = (net.near.qp().ud(7).unwrap(), Loose::new(&net.near, 64));
-        let way = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
+        let (mut qp, memory) = (net.near.qp().ud(7).unwrap(), RawMemory::new(&net.near, 64));
+        let ah = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
         let peer = net.far.qp().ud(7).unwrap();
-        post(&mut qp, Request::send(&memory.sge(0, 64)[..]).to(&way, peer.number(), 7));
+        post(&mut qp, Request::send(&memory.sge(0, 64)[..]).to(&ah, peer.number(), 7));
         memory.0.write(0, b"x");
         drop(done(qp.send_cq()));
         finds(net.near.device(), Error, Mistake::BufferChanged, "64-byte buffer");
@@ -81,7 +81,7 @@ fn a_datagram_is_held_until_it_is_polled() {
 #[test]
 fn a_change_after_a_reply_is_a_warning() {
     each_chip(|net| {
-        let ((mut a, mut b), memory) = (net.pair(), Loose::new(&net.near, 8));
+        let ((mut a, mut b), memory) = (net.pair(), RawMemory::new(&net.near, 8));
         receive(&mut b, 0, 8);
         post(&mut a, Request::send(&memory.sge(0, 8)[..]).unsignalled());
         drop(done(b.recv_cq()));
@@ -94,9 +94,9 @@ fn a_change_after_a_reply_is_a_warning() {
 }
 
 #[test]
-fn reuse_after_the_poll_and_a_fenced_send_of_a_read_are_right() {
+fn reuse_after_the_poll_and_a_fenced_write_of_read_data_are_correct() {
     each_chip(|net| {
-        let ((mut a, _b), memory) = (net.pair(), Loose::new(&net.near, 8));
+        let ((mut a, _b), memory) = (net.pair(), RawMemory::new(&net.near, 8));
         let target = net.far.region(16, Access::LOCAL_WRITE | Access::REMOTE).unwrap();
         let sge = &memory.sge(0, 8)[..];
         for round in 0..1000_u64 {
@@ -115,9 +115,9 @@ fn reuse_after_the_poll_and_a_fenced_send_of_a_read_are_right() {
 }
 
 #[test]
-fn deregistering_under_a_send_is_an_error_with_the_callers_stack() {
+fn deregistering_during_a_send_is_an_error_with_the_callers_backtrace() {
     each_chip(|net| {
-        let ((mut a, mut b), memory) = (net.pair(), Loose::new(&net.near, 8));
+        let ((mut a, mut b), memory) = (net.pair(), RawMemory::new(&net.near, 8));
         receive(&mut b, 0, 8);
         post(&mut a, Request::send(&memory.sge(0, 8)));
         drop(done(b.recv_cq()));
@@ -131,10 +131,10 @@ fn deregistering_under_a_send_is_an_error_with_the_callers_stack() {
 }
 
 #[test]
-fn deregistering_under_a_receive_is_a_warning_until_its_qp_has_stopped() {
+fn deregistering_a_posted_receive_is_a_warning_until_its_qp_is_in_error() {
     each_chip(|net| {
         let (mut a, _b) = net.pair();
-        let (early, late) = (Loose::new(&net.near, 8), Loose::new(&net.near, 16));
+        let (early, late) = (RawMemory::new(&net.near, 8), RawMemory::new(&net.near, 16));
         post_receive(&mut a, &early.sge(0, 8));
         post_receive(&mut a, &late.sge(0, 16));
         drop(early);
@@ -148,7 +148,7 @@ fn deregistering_under_a_receive_is_a_warning_until_its_qp_has_stopped() {
 #[test]
 fn receives_overlap_by_one_byte_but_not_once_the_first_is_done() {
     each_chip(|net| {
-        let ((mut a, mut b), memory) = (net.pair(), Loose::new(&net.far, 300));
+        let ((mut a, mut b), memory) = (net.pair(), RawMemory::new(&net.far, 300));
         post_receive(&mut b, &memory.sge(0, 100));
         post_receive(&mut b, &memory.sge(100, 100));
         drop(run(&mut a, Request::send(b"first")));

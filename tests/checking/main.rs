@@ -28,7 +28,7 @@ fn finds_nothing(device: &Device) {
     assert_eq!(device.findings().unwrap(), []);
 }
 
-/// The device's only finding of this severity, whose message must have these words.
+/// The device's only finding of this severity, whose message must contain `words`.
 #[track_caller]
 fn finds(device: &Device, severity: Severity, mistake: Mistake, words: &str) -> Finding {
     let mut found = device.findings().unwrap();

@@ -1,4 +1,4 @@
-//! Queues that are too small, and ends that disagree.
+//! CQs that are too small, and connections with mismatched attributes.
 
 use crate::support::*;
 use crate::{each_chip, finds, finds_nothing};
@@ -28,7 +28,7 @@ fn a_cq_that_could_overrun_is_a_warning_and_one_that_is_overfull_an_error() {
         receive(&mut b, 4, 8);
         finds(device, Warning, Mistake::CqTooSmall, "holds 4, and 5 signalled requests");
         (0..5).for_each(|_| drop(run(&mut a, Request::send(b"unread"))));
-        // The acknowledgement comes before the CQE, and this call after it.
+        // The ACK precedes the CQE. This query returns only after the CQE is written.
         b.state().unwrap();
         finds(device, Error, Mistake::CqTooSmall, "holds 4, and more completions");
     });
@@ -67,7 +67,7 @@ fn different_mtus_are_an_error_though_a_short_message_passes() {
 }
 
 #[test]
-fn a_deeper_requester_is_a_warning_until_it_uses_its_depth() {
+fn excess_max_rd_atomic_is_a_warning_until_the_requester_uses_it() {
     each_chip(|net| {
         let depth = |read_depth| ConnectOptions { read_depth, ..ConnectOptions::default() };
         let ((mut a, mut b), device) = (pair_with(net, depth(8), depth(2)), net.far.device());

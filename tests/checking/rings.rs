@@ -1,4 +1,4 @@
-//! Hand-written ring code, in literal words, with one mistake at a time.
+//! WQEs and doorbells written as literal words, with one format violation at a time.
 
 use crate::{checked, finds, finds_nothing};
 use bnxt_re::hw::{Doorbell, DoorbellType, ReceiveGeometry, SendGeometry};
@@ -12,8 +12,8 @@ const FIRST_PSN: u64 = 0xff_fffe;
 /// An empty inline WRITE, in 3 slots.
 const WRITE: [u64; 2] = [0x0003_1004, 0];
 
-/// An RC QP that is its own peer, and a driver for it.
-struct ByHand {
+/// A minimal driver for one RC QP in loopback.
+struct ManualDriver {
     device: Device,
     qp: QpNum,
     variable: bool,
@@ -22,7 +22,7 @@ struct ByHand {
     posted: u32,
 }
 
-impl ByHand {
+impl ManualDriver {
     fn new(profile: Profile) -> Self {
         let device = checked(&Fabric::private().unwrap(), profile);
         let (nic, variable) = (test_support::nic(&device), profile.is_variable());
@@ -72,26 +72,26 @@ impl ByHand {
         Self { device, qp, variable, ring, receives, posted: 0 }
     }
 
-    fn wqes_per_lap(&self) -> u32 {
+    fn wqes_per_ring(&self) -> u32 {
         SLOTS / if self.variable { 3 } else { 8 }
     }
 
-    /// Writes a WQE of 3 slots, and a table entry that gives it this many packets.
+    /// Writes a WQE of 3 slots, and a PSN or MSN entry that covers `packets` packets.
     fn write(&mut self, header: [u64; 2], data: [u64; 2], packets: u64) -> Doorbell {
-        let (laps, place) = (self.wqes_per_lap(), self.posted % self.wqes_per_lap());
-        let (slot, table) = (place * (SLOTS / laps), 2 * SLOTS as usize);
+        let (per_ring, position) = (self.wqes_per_ring(), self.posted % self.wqes_per_ring());
+        let (slot, table) = (position * (SLOTS / per_ring), 2 * SLOTS as usize);
         self.ring.store(2 * slot as usize, [header[0], header[1], 0, 0, data[0], data[1]]);
         let psn = |ahead| (FIRST_PSN + u64::from(self.posted) + ahead) & 0xff_ffff;
         if self.variable {
             let entry = psn(0) | psn(packets) << 24 | u64::from(slot) << 48;
             self.ring.store(table + self.posted as usize % 64, [entry]);
         } else {
-            self.ring.store(table + 2 * place as usize, [psn(0) | psn(packets) << 32]);
+            self.ring.store(table + 2 * position as usize, [psn(0) | psn(packets) << 32]);
         }
         self.posted += 1;
-        let index = self.posted % laps * if self.variable { 3 } else { 1 };
+        let index = self.posted % per_ring * if self.variable { 3 } else { 1 };
         let doorbell = Doorbell::start(DoorbellType::SQ, self.qp.0).with_index(index);
-        doorbell.with_epoch(self.posted / laps % 2 == 1)
+        doorbell.with_epoch(self.posted / per_ring % 2 == 1)
     }
 
     fn ring(&self, doorbell: Doorbell) {
@@ -107,21 +107,21 @@ impl ByHand {
     }
 
     #[track_caller]
-    fn errs(&self, mistake: Mistake, words: &str) {
+    fn finds_error(&self, mistake: Mistake, words: &str) {
         finds(&self.device, Severity::Error, mistake, words);
     }
 }
 
 #[test]
-fn right_rings_pass_for_several_laps() {
-    for mut driver in Profile::ALL.map(ByHand::new) {
+fn correct_rings_pass_over_several_wraps() {
+    for mut driver in Profile::ALL.map(ManualDriver::new) {
         (0..200).for_each(|_| driver.post(WRITE, [0; 2], 1));
         finds_nothing(&driver.device);
     }
 }
 
 #[test]
-fn a_malformed_send_is_named() {
+fn a_malformed_send_is_reported() {
     for (header, data, words) in [
         ([0x0003_1003, 8], [0; 2], "RC has no request of type"),
         ([0x0003_9000, 8], [0; 2], "flags 0x80 have no meaning"),
@@ -131,50 +131,56 @@ fn a_malformed_send_is_named() {
         ([0x0003_1006, 8], [0; 2], "RDMA_READ cannot be inline"),
         ([0x0003_0000, 8], [0, 64 << 32], "its length is 8, and its scatter entries add up to 64"),
     ] {
-        for mut driver in Profile::ALL.map(ByHand::new) {
+        for mut driver in Profile::ALL.map(ManualDriver::new) {
             driver.post(WRITE, [0; 2], 1);
             driver.post(header, data, 1);
-            driver.errs(Mistake::MalformedWqe, words);
-            driver.errs(Mistake::MalformedWqe, if driver.variable { "slot 3 " } else { "slot 8 " });
+            driver.finds_error(Mistake::MalformedWqe, words);
+            driver.finds_error(
+                Mistake::MalformedWqe,
+                if driver.variable { "slot 3 " } else { "slot 8 " },
+            );
         }
     }
 }
 
 #[test]
-fn a_malformed_receive_is_named_before_any_message_comes() {
+fn a_malformed_receive_is_reported_before_any_message_arrives() {
     for (first_word, words) in
         [(0x03_0000, "type must be 0x80"), (0x09_0080, "its size"), (0x03_0180, "bytes 1 and 3")]
     {
-        let driver = ByHand::new(Profile::Thor);
+        let driver = ManualDriver::new(Profile::Thor);
         driver.receives.store(0, [0x03_0080]);
         driver.receives.store(16, [first_word, 1]);
         driver.ring(Doorbell::start(DoorbellType::RQ, driver.qp.0).with_index(2));
-        driver.errs(Mistake::MalformedWqe, words);
-        driver.errs(Mistake::MalformedWqe, "index 1 ");
+        driver.finds_error(Mistake::MalformedWqe, words);
+        driver.finds_error(Mistake::MalformedWqe, "index 1 ");
     }
 }
 
 #[test]
-fn a_doorbell_outside_its_ring_is_named() {
-    let driver = ByHand::new(Profile::Thor);
+fn a_doorbell_outside_its_ring_is_reported() {
+    let driver = ManualDriver::new(Profile::Thor);
     driver.ring(Doorbell::start(DoorbellType::RQ, driver.qp.0).with_index(4));
-    driver.errs(Mistake::MalformedWqe, "index is 4, and the queue ends at 4");
+    driver.finds_error(Mistake::MalformedWqe, "index is 4, and the queue ends at 4");
 }
 
 #[test]
-fn an_epoch_that_does_not_flip_is_named() {
-    for mut driver in Profile::ALL.map(ByHand::new) {
-        (1..driver.wqes_per_lap()).for_each(|_| driver.post(WRITE, [0; 2], 1));
+fn an_epoch_that_does_not_flip_is_reported() {
+    for mut driver in Profile::ALL.map(ManualDriver::new) {
+        (1..driver.wqes_per_ring()).for_each(|_| driver.post(WRITE, [0; 2], 1));
         let doorbell = driver.write(WRITE, [0; 2], 1);
         driver.ring(doorbell.with_epoch(false));
         let size = if driver.variable { 96 } else { 12 };
-        driver.errs(Mistake::WrongEpoch, &format!("to 0 of {size} with epoch 0, where 1 is right"));
+        driver.finds_error(
+            Mistake::WrongEpoch,
+            &format!("to 0 of {size} with epoch 0, where 1 is right"),
+        );
     }
 }
 
 #[test]
-fn a_table_entry_that_counts_one_packet_for_three_is_named() {
-    for mut driver in Profile::ALL.map(ByHand::new) {
+fn a_psn_entry_with_the_wrong_packet_count_is_reported() {
+    for mut driver in Profile::ALL.map(ManualDriver::new) {
         driver.post(WRITE, [0; 2], 1);
         driver.post([0x0003_0000, 2049], [0, 2049 << 32], 1);
         let words = match driver.variable {
@@ -185,6 +191,6 @@ fn a_table_entry_that_counts_one_packet_for_three_is_named() {
                 "says first PSN 0xffffff and next 0x000000, and its WQE has first PSN 0xffffff and next 0x000002"
             }
         };
-        driver.errs(Mistake::WrongTableEntry, words);
+        driver.finds_error(Mistake::WrongTableEntry, words);
     }
 }

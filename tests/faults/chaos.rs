@@ -1,4 +1,4 @@
-//! Chaos exposes the mistakes that it is meant to, and does not break correct programs.
+//! Chaos mode exposes ordering bugs, and does not break correct programs.
 
 use crate::net_with;
 use crate::support::*;

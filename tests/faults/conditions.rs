@@ -1,4 +1,4 @@
-//! Faults of a whole device.
+//! Device-wide faults: port down, partitions, bandwidth caps and fatal errors.
 
 use crate::support::*;
 use crate::{inject, net_with};
@@ -45,27 +45,27 @@ fn retries_carry_a_connection_over_a_short_outage() {
 
 #[test]
 fn a_partition_divides_only_its_two_sides() {
-    for (knows, sides) in [(0, "rank0,rank1"), (1, "bnxt_re0,bnxt_re1")] {
+    for (injected_end, sides) in [(0, "rank0,rank1"), (1, "bnxt_re0,bnxt_re1")] {
         let net = net_with("");
         let third = Device::builder().fabric(net.near.device().fabric()).number(2).open().unwrap();
         let third = third.alloc_pd().unwrap();
-        let informed = [&net.near, &net.far][knows];
-        inject(informed, &format!("partition={sides}"));
+        let injected_at = [&net.near, &net.far][injected_end];
+        inject(injected_at, &format!("partition={sides}"));
         let (mut a, mut b) = net.pair_with(impatient());
         receive(&mut b, 1, 8);
         says(fails(&mut a, Request::send(b"across"), Status::RetriesExceeded), "partition");
-        let (mut c, mut d) = join(informed.qp(), third.qp());
+        let (mut c, mut d) = join(injected_at.qp(), third.qp());
         exchange(&mut c, &mut d);
         exchange(&mut d, &mut c);
 
-        informed.device().clear_faults().unwrap();
+        injected_at.device().clear_faults().unwrap();
         let (mut a, mut b) = net.pair();
         exchange(&mut a, &mut b);
     }
 }
 
 #[test]
-fn a_cap_is_shared_by_a_devices_qps() {
+fn a_bandwidth_cap_is_shared_by_a_devices_qps() {
     let net = net_with("bandwidth=160Mb/s");
     let region = net.far.region(1 << 20, Access::REMOTE_WRITE).unwrap();
     let (mut pairs, start) = ([net.pair(), net.pair()], Instant::now());
@@ -78,7 +78,7 @@ fn a_cap_is_shared_by_a_devices_qps() {
 }
 
 #[test]
-fn a_fatal_error_flushes_everything_and_leaves_only_cleaning_up() {
+fn a_fatal_error_flushes_everything_and_allows_only_teardown() {
     let net = net_with("");
     let (mut a, mut b) = net.pair_with(impatient());
     receive(&mut b, 1, 8);

@@ -1,4 +1,4 @@
-//! Faults of calls, requests and receives.
+//! Faults injected into control calls, send requests and receives.
 
 use crate::support::*;
 use crate::{inject, net_with};
@@ -6,7 +6,7 @@ use bnxt_re::*;
 use std::time::{Duration, Instant};
 
 #[test]
-fn a_call_fails_on_its_occasions_and_leaves_nothing() {
+fn nth_and_every_select_the_control_calls_that_fail() {
     let net = net_with("on=reg_mr nth=2 errno=ENOMEM device=1; on=create_cq every=2 errno=EAGAIN");
     let errnos =
         |call: &dyn Fn() -> Result<()>| [(); 4].map(|()| call().err().map(|it| it.errno()));
@@ -19,7 +19,7 @@ fn a_call_fails_on_its_occasions_and_leaves_nothing() {
 }
 
 #[test]
-fn a_request_fails_in_its_turn_with_all_the_consequences() {
+fn an_injected_status_completes_in_order_and_fails_the_qp() {
     use Status::*;
     let local = [LocalLength, LocalQpOperation, LocalProtection, Flushed, WindowBind, BadResponse];
     let remote = [RemoteInvalidRequest, RemoteAccess, RemoteOperation];
@@ -55,7 +55,7 @@ fn a_request_fails_in_its_turn_with_all_the_consequences() {
 }
 
 #[test]
-fn a_rule_that_comes_late_reaches_requests_on_shared_regions() {
+fn a_rule_added_later_applies_to_directly_mapped_regions() {
     each_profile(|net| {
         let ((mut a, _b), (mut c, _d)) = (net.pair(), net.pair());
         let region = Memory::Shared.region(&net.far, 8, Access::all());
@@ -86,7 +86,7 @@ fn forced_rnr_counts_against_the_retries() {
 
 #[test]
 fn a_receive_fails_at_both_ends() {
-    for (own, senders) in [
+    for (own, senders_status) in [
         (Status::LocalLength, Status::RemoteInvalidRequest),
         (Status::LocalProtection, Status::RemoteOperation),
     ] {
@@ -94,20 +94,20 @@ fn a_receive_fails_at_both_ends() {
         let (mut a, mut b) = net.pair();
         exchange(&mut a, &mut b);
         receive(&mut b, 1, 8);
-        fails(&mut a, Request::send(b"doomed"), senders);
+        fails(&mut a, Request::send(b"failed"), senders_status);
         completes(b.recv_cq(), 1, own);
     }
 }
 
 #[test]
-fn a_datagram_takes_only_the_faults_that_it_could_have() {
+fn a_datagram_gets_only_faults_that_are_possible_on_ud() {
     let net = net_with(
         "on=send status=retry_exc_err; on=send nth=2 status=loc_prot_err; on=any delay=1ms",
     );
     let (mut a, mut b) = (net.near.qp().ud(1).unwrap(), net.far.qp().ud(1).unwrap());
-    let way = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
+    let ah = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
     (0..2).for_each(|id| receive(&mut b, id, 64));
-    let send = || Request::send(b"datagram").to(&way, b.number(), 1);
+    let send = || Request::send(b"datagram").to(&ah, b.number(), 1);
     run(&mut a, send());
     fails(&mut a, send(), Status::LocalProtection);
     assert_eq!(a.state().unwrap(), QpState::Sqe);
@@ -133,7 +133,7 @@ fn a_delay_holds_up_its_own_queue_only() {
 
 #[test]
 fn a_seed_gives_each_qp_the_same_faults_whatever_the_others_do() {
-    let survivals = |seed: u64, order: [usize; 4]| {
+    let successes = |seed: u64, order: [usize; 4]| {
         let net = net_with(&format!("seed={seed}; on=write probability=0.05 status=rem_op_err"));
         let region = net.far.region(8, Access::REMOTE_WRITE).unwrap();
         let (mut pairs, mut counts) = ([(); 4].map(|()| net.pair()), [0; 4]);
@@ -147,14 +147,14 @@ fn a_seed_gives_each_qp_the_same_faults_whatever_the_others_do() {
         }
         counts
     };
-    let first = survivals(7, [0, 1, 2, 3]);
-    assert_eq!(survivals(7, [3, 1, 0, 2]), first);
-    assert_ne!(survivals(8, [0, 1, 2, 3]), first);
+    let first = successes(7, [0, 1, 2, 3]);
+    assert_eq!(successes(7, [3, 1, 0, 2]), first);
+    assert_ne!(successes(8, [0, 1, 2, 3]), first);
     assert_ne!(first, [first[0]; 4]);
 }
 
 #[test]
-fn a_queue_goes_on_once_the_rule_that_holds_it_has_gone() {
+fn a_delayed_queue_resumes_when_the_rule_ends() {
     for (rules, clears) in [("on=send delay=1h", true), ("bandwidth=1B/s for=30ms", false)] {
         let net = net_with("");
         let (mut a, mut b) = net.pair();
@@ -170,18 +170,18 @@ fn a_queue_goes_on_once_the_rule_that_holds_it_has_gone() {
 }
 
 #[test]
-fn openings_are_counted_across_a_process() {
+fn open_device_is_counted_per_process() {
     let (fabric, rules) = (Fabric::private().unwrap(), "on=open_device nth=2 errno=EMFILE");
     let open = |()| Device::builder().fabric(&fabric).faults(rules.parse().unwrap()).open().is_ok();
     assert_eq!([(); 3].map(open), [true, false, true]);
 }
 
 #[test]
-fn each_datagram_of_a_burst_is_one_occasion() {
+fn each_datagram_of_a_burst_is_counted_once() {
     let net = net_with("on=recv every=3 rnr=1");
     let (mut a, mut b) = (net.near.qp().ud(1).unwrap(), net.far.qp().ud(1).unwrap());
-    let way = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
+    let ah = net.near.address_handle(Path::to(net.far.device().gid())).unwrap();
     (0..10).for_each(|id| receive(&mut b, id, 64));
-    (1..=10).for_each(|it| a.post_send(Request::send(&[it]).to(&way, b.number(), 1)).unwrap());
+    (1..=10).for_each(|it| a.post_send(Request::send(&[it]).to(&ah, b.number(), 1)).unwrap());
     assert_eq!([(); 7].map(|()| done(b.recv_cq()).data()[0]), [1, 2, 4, 5, 7, 8, 10]);
 }

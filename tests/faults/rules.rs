@@ -1,4 +1,4 @@
-//! Reading rules.
+//! Parsing fault rules.
 
 use bnxt_re::Faults;
 
@@ -25,7 +25,7 @@ fn a_file_is_the_same_as_its_line_however_it_was_saved() {
 }
 
 #[test]
-fn every_kind_of_value_survives_the_trip_through_a_line() {
+fn every_kind_of_value_round_trips_through_the_one_line_syntax() {
     let file = r#"
         Chaos = 0x10
         [[FAULT]]
@@ -49,7 +49,7 @@ fn every_kind_of_value_survives_the_trip_through_a_line() {
 
 #[test]
 fn a_capital_b_is_bytes_and_a_small_one_bits() {
-    // Two bytes a second is allowed, and two bits is under the least rate.
+    // Two bytes a second is allowed, and two bits is under the minimum rate.
     for (unit, is_bytes) in [("MB/s", true), ("MBps", true), ("Mb/s", false), ("Mbps", false)] {
         let parsed = format!("bandwidth=0.000002{unit}").parse::<Faults>();
         let is_too_slow = parsed.as_ref().is_err_and(|it| it.to_string().contains("under a byte"));
@@ -58,7 +58,7 @@ fn a_capital_b_is_bytes_and_a_small_one_bits() {
 }
 
 #[test]
-fn a_mistake_gets_its_line_and_the_nearest_word() {
+fn an_error_gives_its_line_and_the_nearest_keyword() {
     for (right, wrong, message) in [
         ("seed", "sead", r#"line 1: "sead" is not a key of a fault file; the nearest is "seed""#),
         (

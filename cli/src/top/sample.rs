@@ -3,7 +3,7 @@
 use crate::process::{self, Command};
 use anyhow::Result;
 use bnxt_re::Fabric;
-use bnxt_re_diag::{Answer, Inquirer, Inquiry, Reply};
+use bnxt_re_diag::{AdminClient, AdminOutcome, AdminRequest, AdminResponse};
 use bnxt_re_emulator::Snapshot;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -35,28 +35,28 @@ pub type Sample = BTreeMap<u64, Device>;
 
 pub struct Sampler {
     pub fabric: Fabric,
-    inquirer: Inquirer,
+    admin: AdminClient,
     commands: HashMap<u64, Command>,
 }
 
 impl Sampler {
     pub fn new(fabric: Fabric) -> Self {
-        Self { fabric, inquirer: Inquirer::default(), commands: HashMap::new() }
+        Self { fabric, admin: AdminClient::default(), commands: HashMap::new() }
     }
 
     pub fn take(&mut self) -> Result<Sample> {
-        let replies = match self.inquirer.ask(&self.fabric, &Inquiry::Snapshot, TIMEOUT) {
+        let replies = match self.admin.broadcast(&self.fabric, &AdminRequest::Snapshot, TIMEOUT) {
             // A private fabric goes when its run ends.
             Err(_) if !self.fabric.path().exists() => Vec::new(),
             replies => replies?,
         };
         let mut known = std::mem::take(&mut self.commands);
-        let device = |Reply { member, process, said }| {
+        let device = |AdminOutcome { member, process, response }| {
             let pid = process.unwrap_or(0);
             let command = known.remove(&member).unwrap_or_else(|| Command::of(pid));
             self.commands.insert(member, command.clone());
-            let snapshot = match said {
-                Some((_, Answer::Snapshot(snapshot))) => Some(*snapshot),
+            let snapshot = match response {
+                Some((_, AdminResponse::Snapshot(snapshot))) => Some(*snapshot),
                 _ => None,
             };
             let is_stopped = snapshot.is_none() && process::is_stopped(pid);

@@ -1,19 +1,30 @@
-//! Diagnostics for the emulated NIC: the checker, the tracer, fault rules, and inquiries from other
-//! processes.
+//! Diagnostics for the emulated NIC: a checker, a tracer, fault injection and admin requests.
 //!
-//! Each implements the emulator's [`Hooks`], so it serves every driver alike. [`Diagnostics::open`]
-//! opens a NIC with them attached.
+//! Each diagnostic implements the emulator's [`Hooks`] trait. [`Diagnostics::open`] creates a
+//! [`Nic`], passes the hooks to [`Nic::attach`], and starts the NIC. The emulator then calls the
+//! hooks as it handles doorbells, WQEs, incoming requests, CQEs and control calls. The emulator does
+//! not depend on this crate, and the diagnostics work the same under every driver.
+//!
+//! | Module | Attached | What its hooks do |
+//! | --- | --- | --- |
+//! | `check` | With `--check` | Shadow the queues and objects, and report a [`Finding`] for each bug |
+//! | `trace` | With `--trace` | Append records to a shared file, which [`Trace`] converts at the end |
+//! | `faults` | Always; idle until given [`Faults`] | Tell the emulator what to fail, delay or drop |
+//! | `admin` | Always | Serve an [`AdminClient`] in another process |
+//!
+//! Most hooks run under the NIC's locks, so they must not call the NIC. A hook only observes or
+//! returns a decision: the emulator alone changes a QP.
 
+mod admin;
 mod check;
 mod faults;
-mod inquiry;
 mod trace;
 
+pub use admin::{AdminClient, AdminOutcome, AdminRequest, AdminResponse};
 pub use check::{
     Capability, Checker, Finding, Mistake, Report, Severity, check_port, read_reports,
 };
 pub use faults::{FaultError, Faults, Injector, fired_rules, is_port_down};
-pub use inquiry::{Answer, Inquirer, Inquiry, Reply, inquire};
 pub use trace::{Trace, TraceOptions, TraceSummary};
 
 use bnxt_re_backend::{Error, Result};
@@ -23,26 +34,26 @@ use bnxt_re_emulator::{Nic, NicConfig, RunningNic};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-/// Which diagnostics are on. By default none is.
+/// The diagnostics to attach to a NIC. All are off by default.
 #[derive(Clone, Debug, Default)]
 pub struct Diagnostics {
-    /// Whether to look for bugs that pass by luck.
+    /// Whether to run the [`Checker`].
     pub check: bool,
-    /// The recording of the [`Trace`] to join.
+    /// The file to record in, from [`Trace::recording`].
     pub trace: Option<PathBuf>,
     /// The faults to inject, and the seed for chaos.
     pub faults: Faults,
 }
 
 impl Diagnostics {
-    /// The variable behind [`Self::check`].
+    /// The environment variable for [`Self::check`].
     pub const CHECK: &str = "BNXT_RE_CHECK";
-    /// The variable behind [`Self::trace`].
+    /// The environment variable for [`Self::trace`].
     pub const TRACE: &str = "BNXT_RE_TRACE";
-    /// The variable behind [`Self::faults`].
+    /// The environment variable for [`Self::faults`].
     pub const FAULTS: &str = "BNXT_RE_FAULTS";
 
-    /// The diagnostics that the environment asks for.
+    /// Reads the settings from the environment.
     pub fn from_env() -> Result<Self> {
         let faults = std::env::var_os(Self::FAULTS).unwrap_or_default().to_string_lossy().parse();
         Ok(Self {
@@ -52,24 +63,23 @@ impl Diagnostics {
         })
     }
 
-    /// Whether any is on.
+    /// Whether any diagnostic is on.
     pub fn is_any_on(&self) -> bool {
         self.check || self.trace.is_some() || !self.faults.is_empty()
     }
 
-    /// Opens and starts a NIC that has these diagnostics. Whichever are on, it answers inquiries and
-    /// can be given fault rules later.
+    /// Creates and starts a NIC with these diagnostics. The NIC always serves admin requests, and
+    /// accepts fault rules later.
     pub fn open(&self, config: NicConfig) -> Result<RunningNic> {
         let nic = Nic::new(config)?;
         let injector = Arc::new(Injector::new(&nic, &self.faults));
         let mut hooks: Vec<Arc<dyn Hooks>> =
-            vec![injector.clone(), Arc::new(inquiry::InquiryServer(Arc::downgrade(&nic)))];
+            vec![injector.clone(), Arc::new(admin::AdminServer(Arc::downgrade(&nic)))];
         if self.check {
-            let checker = Checker::start(nic.identity(), nic.outputs().reports.as_deref());
-            hooks.extend([checker.clone() as _, Arc::new(check::Privileges::new(checker)) as _]);
+            hooks.push(Checker::start(&nic));
         }
         if let Some(path) = &self.trace {
-            hooks.push(Arc::new(trace::Recorder::open(path, nic.identity(), nic.fabric())?));
+            hooks.push(Arc::new(trace::Recorder::open(path, &nic)?));
         }
         nic.attach(hooks)?;
         injector.inject(&self.faults)?;

@@ -1,4 +1,4 @@
-//! The checker's way to registered memory, which needs none of the NIC's locks.
+//! The checker's table of memory regions, through which it reads buffers without the NIC's locks.
 
 use bnxt_re_backend::Key;
 use bnxt_re_emulator::hooks::Region;
@@ -7,6 +7,10 @@ use bnxt_re_os::pinning::PageRelease;
 use bnxt_re_os::{Fault, Registered, Span, Transfer};
 use std::collections::BTreeMap;
 use std::fmt;
+
+pub fn region_of(sge: Sge) -> Key {
+    Key(sge.lkey.get())
+}
 
 #[derive(Default)]
 pub struct Regions(BTreeMap<usize, Region>);
@@ -20,28 +24,30 @@ impl Regions {
         self.0.remove(&key.index());
     }
 
-    /// An entry's bytes. If there are none, the device will say why.
+    /// The memory of an SGE. `None` for an invalid SGE, which the device itself reports.
     pub fn find(&self, sge: Sge) -> Option<Bytes<'_>> {
-        let key = Key(sge.lkey.get());
+        let key = region_of(sge);
         let Region { memory, start, .. } = self.0.get(&key.index()).filter(|it| it.key == key)?;
         let offset = sge.address.get().wrapping_sub(*start);
         Some(Bytes { memory, span: memory.span().get(offset as usize, sge.length.get() as usize)? })
     }
 
-    /// The region whose registration some pinned memory comes from.
+    /// The region that pinned `memory`, which may have been reached through a window.
     pub fn owner_of(&self, memory: &Registered) -> Option<Key> {
         self.0.values().find(|region| region.memory.shares_pin_with(memory)).map(|it| it.key)
     }
 
-    /// Whether any page of an entry has been lost.
+    /// Whether any page of an SGE is inaccessible.
     pub fn is_unmapped(&self, sge: Sge) -> bool {
         let Some(Bytes { memory, span }) = self.find(sge) else { return false };
         let probes = (0..span.len()).step_by(4096).chain(span.len().checked_sub(1));
-        probes.filter_map(|at| span.get(at, 1)).any(|span| Bytes { memory, span }.digest().is_err())
+        probes
+            .filter_map(|at| span.get(at, 1))
+            .any(|span| Bytes { memory, span }.checksum().is_err())
     }
 }
 
-/// Some of a region's bytes.
+/// A range of a region's memory.
 #[derive(Clone, Copy)]
 pub struct Bytes<'a> {
     memory: &'a Registered,
@@ -49,33 +55,33 @@ pub struct Bytes<'a> {
 }
 
 impl Bytes<'_> {
-    /// Where they were registered.
+    /// The virtual address at registration.
     pub fn address(self) -> usize {
         self.span.address()
     }
 
-    /// How the program gave up any of their pages.
-    pub fn departure(self) -> Option<PageRelease> {
+    /// The call with which the program released any of the range's pages.
+    pub fn release(self) -> Option<PageRelease> {
         self.memory.departure(self.span)
     }
 
     /// A checksum of every byte.
-    pub fn digest(self) -> Result<u64, Fault> {
+    pub fn checksum(self) -> Result<u64, Fault> {
         match self.span.len() {
             len @ 0..=8 => {
                 let mut word = [0; 8];
                 self.memory.transfer(self.span, Transfer::Read(Span::from(&mut word[..len])))?;
                 Ok(u64::from_ne_bytes(word))
             }
-            // Clearing the larger buffer would cost a short message more than all the rest.
-            9..=256 => self.checksum::<256>(),
-            _ => self.checksum::<8192>(),
+            // Zeroing the larger buffer would dominate the cost for a short message.
+            9..=256 => self.crc::<256>(),
+            _ => self.crc::<8192>(),
         }
     }
 
-    /// Registered memory cannot be borrowed, so it passes through a buffer.
+    /// Registered memory cannot be borrowed as a slice, so it is copied through a buffer.
     #[inline(never)]
-    fn checksum<const BUFFER: usize>(mut self) -> Result<u64, Fault> {
+    fn crc<const BUFFER: usize>(mut self) -> Result<u64, Fault> {
         let (mut buffer, mut sum) = ([0; BUFFER], crc32fast::Hasher::new());
         while !self.span.is_empty() {
             let piece;
@@ -88,7 +94,7 @@ impl Bytes<'_> {
     }
 }
 
-/// A scatter entry, as findings name it.
+/// Formats an SGE for a finding.
 pub struct Buffer(pub Sge);
 
 impl fmt::Display for Buffer {

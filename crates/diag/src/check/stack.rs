@@ -1,53 +1,32 @@
-//! The program's part of a call stack.
+//! Symbolizes a backtrace, and keeps only the program's frames.
 
-use bnxt_re_os::pinning::PageRelease;
 use bnxt_re_os::{CallStack, uncancelled};
-use std::fmt::Write;
 
-const MAX_FRAMES: usize = 8;
-/// The allocator and other libraries' hooks may lie between the program and an unmapping.
-const MAX_RELEASE_FRAMES: usize = 20;
+pub const MAX_FRAMES: usize = 8;
+/// The allocator and other libraries' hooks may lie between the program and an `munmap`.
+pub const MAX_RELEASE_FRAMES: usize = 20;
 
-/// Cheap to take. Its names are looked up only if it is shown.
-pub struct Stack(CallStack);
-
-impl Stack {
-    pub fn capture() -> Self {
-        Self(CallStack::capture())
-    }
-
-    pub fn frames(&self) -> Vec<String> {
-        self.innermost(MAX_FRAMES)
-    }
-
-    pub fn release_frames(departure: &PageRelease) -> Vec<String> {
-        Self(departure.stack).innermost(MAX_RELEASE_FRAMES)
-    }
-
-    fn innermost(&self, count: usize) -> Vec<String> {
-        let mut frames = Vec::new();
-        let mut describe = |symbol: &backtrace::Symbol| {
-            let Some(name) = symbol.name() else { return };
-            let mut frame = format!("{name:#}");
-            if let (Some(file), Some(line)) = (symbol.filename(), symbol.lineno()) {
-                let column = symbol.colno().map_or_else(String::new, |column| format!(":{column}"));
-                let _ = write!(frame, " ({}:{line}{column})", file.display());
-            }
-            frames.push(frame);
-        };
-        uncancelled(|| {
-            self.0.addresses().for_each(|address| backtrace::resolve(address as _, &mut describe));
+/// Describes the program's innermost `count` frames. Slow, so it is done only for a new finding.
+pub fn symbolize(stack: &CallStack, count: usize) -> Vec<String> {
+    let mut frames = Vec::new();
+    let mut describe = |symbol: &backtrace::Symbol| {
+        let Some(name) = symbol.name() else { return };
+        let column = symbol.colno().map(|column| format!(":{column}")).unwrap_or_default();
+        frames.push(match symbol.filename().zip(symbol.lineno()) {
+            Some((file, line)) => format!("{name:#} ({}:{line}{column})", file.display()),
+            None => format!("{name:#}"),
         });
-        programs_frames(frames).into_iter().take(count).collect()
-    }
+    };
+    uncancelled(|| stack.addresses().for_each(|ip| backtrace::resolve(ip as _, &mut describe)));
+    program_frames(frames).into_iter().take(count).collect()
 }
 
-/// Leaves out our own frames and the runtime's.
-fn programs_frames(frames: Vec<String>) -> Vec<String> {
+/// Removes the frames of this project and of the Rust and C runtimes.
+fn program_frames(frames: Vec<String>) -> Vec<String> {
     let starts_with = |frame: &str, prefixes: &[&str]| {
         prefixes.iter().any(|prefix| frame.trim_start_matches('<').starts_with(prefix))
     };
-    // With only line tables, names have no paths, and it takes their files to tell them apart.
+    // With only line tables, symbols have no module path, so frames are also matched by file.
     let our_folders = frames.iter().find_map(|frame| our_folders(frame)).unwrap_or_default();
     let is_runtime = |frame: &str| {
         starts_with(frame, &["std::", "core::", "alloc::"]) || frame.contains("(/rustc/")
@@ -59,7 +38,7 @@ fn programs_frames(frames: Vec<String>) -> Vec<String> {
         frame.contains("__rust_begin_short_backtrace") || starts_with(frame, &["__libc_start"])
     };
     let outside = frames.iter().rposition(is_ours).map_or(0, |last| last + 1);
-    // Under the stock provider, several frames of libibverbs lie inside the call that was made.
+    // With the stock provider, libibverbs has internal frames below the verb that was called.
     let verb = frames.iter().rposition(|frame| frame.starts_with("ibv_")).unwrap_or(0);
     let frames = frames.into_iter().skip(outside.max(verb)).take_while(|frame| !is_start(frame));
     frames.filter(|frame| !is_runtime(frame)).collect()
@@ -76,8 +55,8 @@ const OUR_CRATES: [&str; 8] = [
     "bnxt_re_preload::",
 ];
 
-/// The folders of our sources, if this is the frame that captured the stack. They are in the
-/// workspace's layout, or side by side as Cargo unpacks packages.
+/// This project's source folders, if `frame` is the one that captured the backtrace. The sources
+/// are either in the workspace's layout, or side by side in Cargo's registry.
 fn our_folders(frame: &str) -> Option<Vec<String>> {
     let path = &frame[frame.rfind(" (").filter(|_| frame.contains("/call_stack.rs:"))?..];
     match path.rsplit_once("crates/os/src/") {
@@ -100,7 +79,7 @@ mod tests {
             "__libc_start_call_main",
             "_start",
         ];
-        let kept = super::programs_frames(frames.map(String::from).into());
+        let kept = super::program_frames(frames.map(String::from).into());
         assert_eq!(kept, ["ibv_reg_mr", "main (/home/ann/ping.c:31:9)"]);
     }
 }

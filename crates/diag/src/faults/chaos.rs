@@ -1,4 +1,4 @@
-//! Chaos: timing that is as awkward as the specification allows.
+//! Chaos mode: the most adverse timing that the specification allows.
 //!
 //! Requests wait before their buffers are read, which also reorders QPs. Completions are delayed
 //! and come in batches. A READ may see what later, unfenced requests have stored.
@@ -7,22 +7,23 @@ use bnxt_re_backend::Identity;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// The first occasions are the most often awkward, so that short programs meet chaos and long ones
-/// still finish.
-const EARLY: u64 = 64;
-const LONGEST_WAIT_MICROS: u64 = 400;
+/// A stream's first decisions delay more often, so that short programs are affected and long
+/// programs still finish.
+const EARLY_DECISIONS: u64 = 64;
+const MAX_DELAY_MICROS: u64 = 400;
 
-/// A random generator that only these values decide, with a NIC's rank and name.
-pub fn seeded_rng(of: Identity, values: impl IntoIterator<Item = u64>) -> fastrand::Rng {
-    let values = [of.rank.map_or(u64::MAX, u64::from), of.device.into()].into_iter().chain(values);
+/// A generator seeded only by `values` and the NIC's rank and device number, so that runs repeat.
+pub fn seeded_rng(nic: Identity, values: impl IntoIterator<Item = u64>) -> fastrand::Rng {
+    let values =
+        [nic.rank.map_or(u64::MAX, u64::from), nic.device.into()].into_iter().chain(values);
     let mix = |seed, value| fastrand::Rng::with_seed(seed ^ value).u64(..);
     fastrand::Rng::with_seed(values.fold(0, mix))
 }
 
-/// A series of decisions, which does not depend on the timing of any other.
+/// A sequence of random decisions that is independent of the timing of other streams.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Series {
-    /// The requests of the QP that the NIC created in this place.
+pub enum Stream {
+    /// The requests of the nth QP that the NIC created.
     Requests(u64),
     /// An engine's completions.
     Completions(usize),
@@ -33,22 +34,22 @@ pub enum Series {
 #[derive(Default)]
 pub struct Chaos {
     pub seed: Option<u64>,
-    /// How many decisions each series has made.
-    pub decisions: BTreeMap<Series, u64>,
+    /// The number of decisions made in each stream.
+    pub decisions: BTreeMap<Stream, u64>,
 }
 
 impl Chaos {
-    /// How long to delay the next thing in a series, if at all.
-    pub fn delay(&mut self, of: Identity, series: Series) -> Option<Duration> {
-        let (seed, count) = (self.seed?, self.decisions.entry(series).or_default());
+    /// The delay, if any, for the next item of a stream.
+    pub fn delay(&mut self, nic: Identity, stream: Stream) -> Option<Duration> {
+        let (seed, count) = (self.seed?, self.decisions.entry(stream).or_default());
         *count += 1;
-        let (kind, nth) = match series {
-            Series::Requests(nth) => (0, nth),
-            Series::Completions(_) => (1, 0),
-            Series::Reads(_) => (2, 0),
+        let (kind, nth) = match stream {
+            Stream::Requests(nth) => (0, nth),
+            Stream::Completions(_) => (1, 0),
+            Stream::Reads(_) => (2, 0),
         };
-        let mut rng = seeded_rng(of, [seed, kind, nth, *count]);
-        let odds = if *count <= EARLY { 2 } else { 32 };
-        (rng.u8(..odds) == 0).then(|| Duration::from_micros(rng.u64(20..=LONGEST_WAIT_MICROS)))
+        let mut rng = seeded_rng(nic, [seed, kind, nth, *count]);
+        let odds = if *count <= EARLY_DECISIONS { 2 } else { 32 };
+        (rng.u8(..odds) == 0).then(|| Duration::from_micros(rng.u64(20..=MAX_DELAY_MICROS)))
     }
 }

@@ -1,12 +1,13 @@
-//! Fault rules and chaos: how they are written, and when they fire.
+//! Fault injection: parsing rules, and applying rules and chaos mode to a NIC.
 
 mod chaos;
 mod injector;
-mod plan;
-mod port_notice;
+mod port_state;
 mod rule;
-mod words;
+mod rule_set;
+mod values;
 
 pub use injector::{Injector, fired_rules};
-pub use plan::{FaultError, Faults};
-pub use port_notice::is_port_down;
+pub use port_state::is_port_down;
+pub use rule::FaultError;
+pub use rule_set::Faults;

@@ -1,14 +1,35 @@
-//! One rule: when it fires, for whom, and what it does.
+//! One fault rule: its trigger, the devices and QPs that it applies to, and its effect.
 
-use crate::faults::words::{self, Party, Trigger};
+use super::values::{self, Selector, Trigger};
 use bnxt_re_backend::{Identity, QpNum};
 use bnxt_re_emulator::hooks::InjectedError;
 use bnxt_re_hw::RequesterStatus;
+use std::fmt;
 use std::time::Duration;
 
-/// On which of its occasions a rule fires.
+/// A syntax error in a fault rule, or a rule that could never work.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{}{reason}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
+pub struct FaultError {
+    line: Option<usize>,
+    reason: String,
+}
+
+impl FaultError {
+    pub(super) fn new(line: Option<usize>, reason: impl Into<String>) -> Self {
+        Self { line, reason: reason.into() }
+    }
+}
+
+impl fmt::Debug for FaultError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// On which of the matching events a rule fires.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum When {
+pub enum Frequency {
     Nth(u64),
     Every(u64),
     Probability(f64),
@@ -22,12 +43,12 @@ pub enum Effect {
     /// This many RNR NAKs in a row.
     Rnr(u64),
     Device(Condition),
-    Packet(Harm),
+    Packet(PacketEffect),
 }
 
-/// What becomes of a packet.
+/// An effect on one packet.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Harm {
+pub enum PacketEffect {
     Drop,
     Duplicate,
     Reorder,
@@ -37,178 +58,160 @@ pub enum Harm {
 /// An effect on a whole device.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Condition {
-    /// Bytes a second.
+    /// A cap in bytes per second.
     Bandwidth(f64),
     PortDown,
     PortUp,
-    Partition([Party; 2]),
+    Partition([Selector; 2]),
     Fatal,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
-    /// As one line, which gives the same rule again.
+    /// The rule in the one-line syntax.
     pub text: String,
-    /// With none, it fires once, when it is given to the device.
+    /// Without a trigger, the rule fires once, when it is added.
     pub on: Option<Trigger>,
-    pub when: When,
-    /// All of these must be the device.
-    pub parties: Vec<Party>,
+    pub frequency: Frequency,
+    /// A device must match all of these selectors.
+    pub devices: Vec<Selector>,
     pub qp: Option<QpNum>,
-    /// The QP's place among those that its device has made, from 1.
+    /// Selects a QP by its creation order on the device, from 1.
     pub nth_qp: Option<u64>,
     pub effect: Effect,
-    /// How long after firing a condition begins, and how long it lasts.
+    /// The delay from firing to the start of the condition.
     pub after: Duration,
-    pub lasts: Option<Duration>,
+    /// How long the condition holds.
+    pub duration: Option<Duration>,
 }
 
-/// A key and its value, and the line that they are on, if they came from a file.
+/// A key and its value, with the line number if they come from a file.
 pub struct Setting {
     pub key: String,
     pub value: String,
     pub line: Option<usize>,
 }
 
-/// A setting, understood.
-enum Clause {
-    On(Trigger),
-    When(When),
-    Party(Party),
-    Qp(u32),
-    NthQp(u64),
-    Effect(Effect),
-    /// With a probability, if one was given in place of `true`.
-    Harm(Harm, Option<f64>),
-    After(Duration),
-    For(Duration),
+/// The settings of a rule that have been parsed so far.
+#[derive(Default)]
+struct Builder {
+    on: Option<Trigger>,
+    frequency: Option<Frequency>,
+    devices: Vec<Selector>,
+    qp: Option<QpNum>,
+    nth_qp: Option<u64>,
+    effect: Option<Effect>,
+    after: Option<Duration>,
+    duration: Option<Duration>,
 }
 
-type Reader = fn(&str) -> Result<Clause, String>;
+type Setter = fn(&mut Builder, &str) -> Result<(), String>;
 
-const KEYS: [(&str, Reader); 23] = [
-    ("on", |it| words::trigger(it).map(Clause::On)),
-    ("nth", |it| words::count(it).map(When::Nth).map(Clause::When)),
-    ("every", |it| words::count(it).map(When::Every).map(Clause::When)),
-    ("probability", |it| words::probability(it).map(When::Probability).map(Clause::When)),
-    ("device", |it| words::device(it).map(Party::Device).map(Clause::Party)),
-    ("rank", |it| words::number(it).map(Party::Rank).map(Clause::Party)),
-    ("pid", |it| words::number(it).map(Party::Process).map(Clause::Party)),
-    ("qp", |it| words::number(it).map(Clause::Qp)),
-    ("nth_qp", |it| words::count(it).map(Clause::NthQp)),
-    ("errno", |it| words::errno(it).map(Effect::Errno).map(Clause::Effect)),
-    ("status", |it| words::status(it).map(Effect::Status).map(Clause::Effect)),
-    ("delay", |it| words::duration(it).map(Effect::Delay).map(Clause::Effect)),
-    ("rnr", |it| {
-        let times = if it.eq_ignore_ascii_case("true") { Ok(1) } else { words::count(it) };
-        times.map(Effect::Rnr).map(Clause::Effect)
-    }),
-    ("bandwidth", |it| words::rate(it).map(Condition::Bandwidth).map(condition)),
-    ("port", |it| {
+const KEYS: [(&str, Setter); 23] = [
+    ("on", |rule, it| set_once(&mut rule.on, values::trigger(it)?, "`on`")),
+    ("nth", |rule, it| rule.frequency(Frequency::Nth(values::count(it)?))),
+    ("every", |rule, it| rule.frequency(Frequency::Every(values::count(it)?))),
+    ("probability", |rule, it| rule.frequency(Frequency::Probability(values::probability(it)?))),
+    ("device", |rule, it| values::device(it).map(|it| rule.devices.push(Selector::Device(it)))),
+    ("rank", |rule, it| values::number(it).map(|it| rule.devices.push(Selector::Rank(it)))),
+    ("pid", |rule, it| values::number(it).map(|it| rule.devices.push(Selector::Process(it)))),
+    ("qp", |rule, it| set_once(&mut rule.qp, QpNum(values::number(it)?), "`qp`")),
+    ("nth_qp", |rule, it| set_once(&mut rule.nth_qp, values::count(it)?, "`nth_qp`")),
+    ("errno", |rule, it| rule.effect(Effect::Errno(values::errno(it)?))),
+    ("status", |rule, it| rule.effect(Effect::Status(values::status(it)?))),
+    ("delay", |rule, it| rule.effect(Effect::Delay(values::duration(it)?))),
+    ("rnr", |rule, it| rule.effect(Effect::Rnr(if is_true(it) { 1 } else { values::count(it)? }))),
+    ("bandwidth", |rule, it| rule.effect(Effect::Device(Condition::Bandwidth(values::rate(it)?)))),
+    ("port", |rule, it| {
         let states = [("down", Condition::PortDown), ("up", Condition::PortUp)];
-        words::choose("a port's state", it, states).map(condition)
+        rule.effect(Effect::Device(values::keyword("a port's state", it, states)?))
     }),
-    ("partition", |it| {
+    ("partition", |rule, it| {
         let (one, other) = it.split_once(',').ok_or("a partition is between two devices")?;
-        Ok(condition(Condition::Partition([words::party(one)?, words::party(other)?])))
+        let sides = [values::selector(one)?, values::selector(other)?];
+        rule.effect(Effect::Device(Condition::Partition(sides)))
     }),
-    ("fatal", |it| words::choose("true", it, [("true", Condition::Fatal)]).map(condition)),
-    ("drop", |it| harm(Harm::Drop, it)),
-    ("duplicate", |it| harm(Harm::Duplicate, it)),
-    ("reorder", |it| harm(Harm::Reorder, it)),
-    ("corrupt", |it| harm(Harm::Corrupt, it)),
-    ("after", |it| words::duration(it).map(Clause::After)),
-    ("for", |it| words::duration(it).map(Clause::For)),
+    ("fatal", |rule, it| {
+        rule.effect(Effect::Device(values::keyword("true", it, [("true", Condition::Fatal)])?))
+    }),
+    ("drop", |rule, it| rule.packet_effect(PacketEffect::Drop, it)),
+    ("duplicate", |rule, it| rule.packet_effect(PacketEffect::Duplicate, it)),
+    ("reorder", |rule, it| rule.packet_effect(PacketEffect::Reorder, it)),
+    ("corrupt", |rule, it| rule.packet_effect(PacketEffect::Corrupt, it)),
+    ("after", |rule, it| set_once(&mut rule.after, values::duration(it)?, "`after`")),
+    ("for", |rule, it| set_once(&mut rule.duration, values::duration(it)?, "`for`")),
 ];
 
-fn harm(harm: Harm, word: &str) -> Result<Clause, String> {
-    let probability = (!word.eq_ignore_ascii_case("true")).then(|| words::probability(word));
-    Ok(Clause::Harm(harm, probability.transpose()?))
+fn set_once<T>(field: &mut Option<T>, value: T, name: &str) -> Result<(), String> {
+    field.replace(value).map_or(Ok(()), |_| Err(format!("a rule has only one {name}")))
 }
 
-fn condition(condition: Condition) -> Clause {
-    Clause::Effect(Effect::Device(condition))
+fn is_true(value: &str) -> bool {
+    value.eq_ignore_ascii_case("true")
 }
 
-/// What is wrong, and on which line.
-pub type Mistake = (Option<usize>, String);
+impl Builder {
+    fn frequency(&mut self, frequency: Frequency) -> Result<(), String> {
+        set_once(&mut self.frequency, frequency, "of `nth`, `every` and `probability`")
+    }
 
-impl Party {
-    pub fn includes(self, device: Identity) -> bool {
-        match self {
-            Self::Device(index) => device.device == index,
-            Self::Rank(rank) => device.rank == Some(rank),
-            Self::Process(process) => device.process == process,
-        }
+    fn effect(&mut self, effect: Effect) -> Result<(), String> {
+        set_once(&mut self.effect, effect, "effect")
+    }
+
+    /// `value` is `true` or a probability.
+    fn packet_effect(&mut self, effect: PacketEffect, value: &str) -> Result<(), String> {
+        let probability = (!is_true(value)).then(|| values::probability(value)).transpose()?;
+        self.effect(Effect::Packet(effect))?;
+        probability.map_or(Ok(()), |it| self.frequency(Frequency::Probability(it)))
     }
 }
 
 impl Rule {
-    /// The rule that starts on `line`.
-    pub fn new(settings: &[Setting], line: Option<usize>) -> Result<Self, Mistake> {
-        const ONE_WAY: &str = "of `nth`, `every` and `probability`";
-        fn set<T>(place: &mut Option<T>, value: T, twice: &str) -> Result<(), String> {
-            place.replace(value).map_or(Ok(()), |_| Err(format!("a rule has only one {twice}")))
-        }
-        let (mut on, mut when, mut qp, mut nth_qp, mut effect, mut after, mut lasts) =
-            Default::default();
-        let (mut parties, mut text) = (Vec::new(), Vec::new());
+    /// Parses and validates the rule that starts on `line`.
+    pub fn new(settings: &[Setting], line: Option<usize>) -> Result<Self, FaultError> {
+        let (mut builder, mut text) = (Builder::default(), Vec::new());
         for Setting { key, value, line } in settings {
             let value: String = value.split_whitespace().collect();
-            let read = words::choose("a key of a rule", key, KEYS).and_then(|read| read(&value));
-            let taken = read.and_then(|clause| match clause {
-                Clause::On(it) => set(&mut on, it, "`on`"),
-                Clause::When(it) => set(&mut when, it, ONE_WAY),
-                Clause::Qp(it) => set(&mut qp, QpNum(it), "`qp`"),
-                Clause::NthQp(it) => set(&mut nth_qp, it, "`nth_qp`"),
-                Clause::Effect(it) => set(&mut effect, it, "effect"),
-                Clause::Harm(harm, probability) => {
-                    set(&mut effect, Effect::Packet(harm), "effect")?;
-                    probability.map_or(Ok(()), |it| set(&mut when, When::Probability(it), ONE_WAY))
-                }
-                Clause::After(it) => set(&mut after, it, "`after`"),
-                Clause::For(it) => set(&mut lasts, it, "`for`"),
-                Clause::Party(it) => {
-                    parties.push(it);
-                    Ok(())
-                }
-            });
-            taken.map_err(|reason| (*line, reason))?;
+            values::keyword("a key of a rule", key, KEYS)
+                .and_then(|set| set(&mut builder, &value))
+                .map_err(|reason| FaultError::new(*line, reason))?;
             text.push(format!("{key}={value}"));
         }
-        let lack = "the rule has no effect: give one of errno, status, delay, rnr, bandwidth, port, \
-                    partition, fatal, drop, duplicate, reorder and corrupt";
-        let rule = Self {
-            text: text.join(" "),
-            on: on.or(matches!(effect, Some(Effect::Packet(_))).then_some(Trigger::Packet)),
-            when: when.unwrap_or(When::Every(1)),
-            parties,
-            qp,
-            nth_qp,
-            effect: effect.ok_or((line, lack.into()))?,
-            after: after.unwrap_or_default(),
-            lasts,
-        };
-        rule.contradiction(when.is_some()).map_or(Ok(rule), |reason| Err((line, reason.into())))
+        let Builder { on, frequency, devices, qp, nth_qp, effect, after, duration } = builder;
+        let no_effect = "the rule has no effect: give one of errno, status, delay, rnr, bandwidth, \
+                         port, partition, fatal, drop, duplicate, reorder and corrupt";
+        let effect = effect.ok_or(FaultError::new(line, no_effect))?;
+        let on = on.or(matches!(effect, Effect::Packet(_)).then_some(Trigger::Packet));
+        let (text, after) = (text.join(" "), after.unwrap_or_default());
+        let (is_counted, frequency) =
+            (frequency.is_some(), frequency.unwrap_or(Frequency::Every(1)));
+        let rule = Self { text, on, frequency, devices, qp, nth_qp, effect, after, duration };
+        rule.conflict(is_counted).map_or(Ok(rule), |reason| Err(FaultError::new(line, reason)))
     }
 
-    fn contradiction(&self, is_counted: bool) -> Option<&'static str> {
+    pub fn applies_to(&self, device: Identity) -> bool {
+        self.devices.iter().all(|selector| selector.matches(device))
+    }
+
+    /// The reason, if any, that the settings do not fit together.
+    fn conflict(&self, is_counted: bool) -> Option<&'static str> {
         use {Effect as E, RequesterStatus as S, Trigger as T};
-        let has_qps = matches!(self.on, Some(T::Request(_) | T::Receive | T::Packet | T::Answer));
+        let has_qps = matches!(self.on, Some(T::Request(_) | T::Receive | T::Packet | T::Ack));
         Some(match (self.on, self.effect) {
             (None, _) if is_counted => "`nth`, `every` and `probability` need `on`, to count",
             _ if !has_qps && (self.qp.is_some() || self.nth_qp.is_some()) => {
                 "`qp` and `nth_qp` need `on` to be an opcode"
             }
             (Some(T::Call(_) | T::Receive), E::Packet(_)) => "only packets can be harmed",
-            (Some(T::Packet | T::Answer), effect) if !matches!(effect, E::Packet(_)) => {
+            (Some(T::Packet | T::Ack), effect) if !matches!(effect, E::Packet(_)) => {
                 "a packet takes drop, duplicate, reorder or corrupt"
             }
-            (_, E::Device(Condition::Fatal | Condition::PortUp)) if self.lasts.is_some() => {
+            (_, E::Device(Condition::Fatal | Condition::PortUp)) if self.duration.is_some() => {
                 "`for` suits only a bandwidth cap, a partition or a port that goes down"
             }
             (_, E::Device(_)) => return None,
-            _ if self.lasts.is_some() || !self.after.is_zero() => {
+            _ if self.duration.is_some() || !self.after.is_zero() => {
                 "`after` and `for` suit only bandwidth, port, partition and fatal"
             }
             (None, _) => "the rule needs `on`: a control call or an opcode",

@@ -1,87 +1,90 @@
-//! Chrome's JSON trace events, one to a line. Perfetto opens these too, and so do scripts.
+//! Chrome's JSON trace event format, with one event per line. Perfetto opens this format too.
 
-use crate::trace::timeline::{Event, Field, Format, Track};
-use std::fmt;
+use super::timeline::{Event, Field, Format, Track};
+use serde::{Serialize, Serializer};
+
+/// Tracks are shown as threads, so their thread ids must lie above every PID.
+const FIRST_THREAD: u64 = 10_000_000;
+/// The name and the category of every flow.
+const FLOW: &str = "post";
+
+/// An element of `traceEvents`. Times are in microseconds.
+#[derive(Serialize)]
+#[serde(tag = "ph")]
+enum TraceEvent<'a> {
+    #[serde(rename = "M")]
+    ProcessName { name: &'a str, pid: u32, args: Args<'a> },
+    #[serde(rename = "M")]
+    ThreadName { name: &'a str, pid: u32, tid: u64, args: Args<'a> },
+    #[serde(rename = "X")]
+    Complete { cat: &'a str, name: &'a str, pid: u32, tid: u64, ts: f64, dur: f64, args: Args<'a> },
+    #[serde(rename = "s")]
+    FlowStart { cat: &'a str, name: &'a str, id: u64, pid: u32, tid: u64, ts: f64 },
+    #[serde(rename = "f")]
+    FlowEnd { bp: char, cat: &'a str, name: &'a str, id: u64, pid: u32, tid: u64, ts: f64 },
+}
+
+/// Serializes as an object that keeps the order of the fields.
+struct Args<'a>(&'a [(&'a str, Field)]);
+
+impl Serialize for Args<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value)))
+    }
+}
 
 #[derive(Default)]
 pub struct Json {
-    has_begun: bool,
-}
-
-/// Tracks pose as threads, so their numbers must be above those of all processes.
-const FIRST_THREAD: u64 = 10_000_000;
-
-struct Quoted<'a>(&'a str);
-
-impl fmt::Display for Quoted<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("\"")?;
-        self.0.chars().try_for_each(|letter| match letter {
-            '"' | '\\' | ..' ' => write!(f, "\\u{:04x}", u32::from(letter)),
-            _ => fmt::Write::write_char(f, letter),
-        })?;
-        f.write_str("\"")
-    }
+    needs_comma: bool,
 }
 
 impl Json {
-    fn object(&mut self, out: &mut Vec<u8>, members: fmt::Arguments<'_>) {
-        let comma = if std::mem::replace(&mut self.has_begun, true) { "," } else { "" };
-        out.extend(format!("{comma}\n{{{members}}}").as_bytes());
+    fn append(&mut self, out: &mut Vec<u8>, event: TraceEvent<'_>) {
+        let separator = if std::mem::replace(&mut self.needs_comma, true) { ",\n" } else { "\n" };
+        out.extend(separator.as_bytes());
+        serde_json::to_writer(out, &event).expect("every key is a string");
     }
-
-    fn name(&mut self, out: &mut Vec<u8>, what: &str, place: &str, name: &str) {
-        let name = Quoted(name);
-        self.object(
-            out,
-            format_args!(r#""ph":"M","name":"{what}_name",{place},"args":{{"name":{name}}}"#),
-        );
-    }
-}
-
-fn place(track: Track) -> String {
-    format!(r#""pid":{},"tid":{}"#, track.process, FIRST_THREAD + track.number)
 }
 
 impl Format for Json {
-    fn frame(&self) -> (&'static str, &'static str) {
-        (r#"{"displayTimeUnit":"ns","traceEvents":["#, "\n]}\n")
-    }
+    const HEADER: &str = r#"{"displayTimeUnit":"ns","traceEvents":["#;
+    const TRAILER: &str = "\n]}\n";
 
-    fn process(&mut self, out: &mut Vec<u8>, process: u32, name: &str) {
-        self.name(out, "process", &format!(r#""pid":{process}"#), name);
+    fn process(&mut self, out: &mut Vec<u8>, pid: u32, name: &str) {
+        let args = Args(&[("name", Field::Text(name.into()))]);
+        self.append(out, TraceEvent::ProcessName { name: "process_name", pid, args });
     }
 
     fn track(&mut self, out: &mut Vec<u8>, track: Track, name: &str) {
-        self.name(out, "thread", &place(track), name);
+        let (pid, tid) = (track.process, FIRST_THREAD + track.number);
+        let args = Args(&[("name", Field::Text(name.into()))]);
+        self.append(out, TraceEvent::ThreadName { name: "thread_name", pid, tid, args });
     }
 
-    fn event(&mut self, out: &mut Vec<u8>, track: Track, time: u64, event: &Event) {
-        let at = format!(r#"{},"ts":{}.{:03}"#, place(track), time / 1000, time % 1000);
-        let member = |(name, value): &(_, Field)| match value {
-            Field::Number(number) => format!(r#""{name}":{number}"#),
-            Field::Text(text) => format!(r#""{name}":{}"#, Quoted(text)),
-        };
-        let fields = event.fields.iter().map(member).collect::<Vec<_>>().join(",");
-        let title = format_args!(r#""cat":"{}","name":{}"#, event.category, Quoted(&event.name));
-        // An arrow binds to the slice that encloses it, so each event lasts a nanosecond.
-        self.object(out, format_args!(r#""ph":"X",{title},{at},"dur":0.001,"args":{{{fields}}}"#));
-        for (phase, arrows) in [(r#""s""#, &event.leaving), (r#""f","bp":"e""#, &event.arriving)] {
-            for id in arrows {
-                self.object(
-                    out,
-                    format_args!(r#""ph":{phase},"cat":"post","name":"post","id":{id},{at}"#),
-                );
-            }
+    fn event(&mut self, out: &mut Vec<u8>, track: Track, time: u64, event: Event) {
+        let (pid, tid, ts) = (track.process, FIRST_THREAD + track.number, time as f64 / 1000.0);
+        let (cat, name, args) = (event.category, &*event.name, Args(&event.fields));
+        // A flow binds to the slice that encloses it, so each event lasts one nanosecond.
+        self.append(out, TraceEvent::Complete { cat, name, pid, tid, ts, dur: 0.001, args });
+        let (cat, name) = (FLOW, FLOW);
+        for id in event.flow_starts {
+            self.append(out, TraceEvent::FlowStart { cat, name, id, pid, tid, ts });
+        }
+        for id in event.flow_ends {
+            self.append(out, TraceEvent::FlowEnd { bp: 'e', cat, name, id, pid, tid, ts });
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
     fn a_programs_name_stays_text() {
-        let name = "a\"b\\c\n\u{1}é";
-        assert_eq!(super::Quoted(name).to_string(), r#""a\u0022b\u005cc\u000a\u0001é""#);
+        let (name, mut out) = ("a\"b\\c\n\u{1}é", Vec::new());
+        Json::default().process(&mut out, 311, name);
+        let event: serde_json::Value = serde_json::from_slice(&out).unwrap();
+        assert_eq!(event["args"]["name"], name);
     }
 }

@@ -1,12 +1,15 @@
-//! Traces. Devices append binary records to a shared file, which is decoded at the end.
+//! The tracer behind `--trace`.
+//!
+//! Each device's [`Recorder`] appends binary records to a shared file, the recording. At the end,
+//! [`Trace`] decodes the records into events and writes them in Perfetto's format or as JSON.
 
-mod arrows;
+mod flows;
 mod json;
 mod perfetto;
+mod qp_table;
 mod record;
 mod recorder;
-mod roster;
-mod spool;
+mod recording;
 mod timeline;
 
 pub(crate) use recorder::Recorder;
@@ -19,17 +22,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tempfile::NamedTempFile;
 
-/// Devices claim room ahead of their needs, so a small recording would fill before its trace.
-const SMALLEST_RECORDING: u64 = 16 << 20;
+/// Devices reserve chunks in advance, so a smaller recording could fill before the trace does.
+const MIN_RECORDING_BYTES: u64 = 16 << 20;
 
-/// How much a [`Trace`] holds.
+/// The settings of a [`Trace`].
 #[derive(Clone, Debug)]
 pub struct TraceOptions {
-    /// The most bytes in the file. Later events are left out. The default is 128 MiB.
+    /// The file's size limit in bytes. Later events are dropped. The default is 128 MiB.
     pub limit: u64,
     /// Whether to keep inline data, and the first 256 bytes of each message.
     pub payloads: bool,
-    /// Where the records wait until the end. The default is the temporary folder.
+    /// The folder for the recording. The default is the temporary folder.
     pub folder: PathBuf,
 }
 
@@ -39,7 +42,7 @@ impl Default for TraceOptions {
     }
 }
 
-/// A record of every WQE, doorbell and CQE of the devices that are opened with it.
+/// A trace of every WQE, doorbell and CQE of the devices that are opened with it.
 ///
 /// The file is written by [`Self::finish`], or on drop, so a test that panics leaves one too.
 /// It is in Perfetto's format, or in JSON if its name ends with `.json`.
@@ -60,32 +63,32 @@ impl Default for TraceOptions {
 #[derive(Debug)]
 pub struct Trace {
     path: PathBuf,
-    /// Until it has been written.
+    /// `None` once the trace has been written.
     file: Option<File>,
-    spool: NamedTempFile,
+    recording: NamedTempFile,
     limit: u64,
-    /// A `fork` child leaves the trace to its parent.
-    process: u32,
+    /// The creator's PID. A `fork` child neither writes the trace nor deletes the recording.
+    pid: u32,
 }
 
-/// What a [`Trace`] came to.
+/// The result of writing a [`Trace`].
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct TraceSummary {
-    /// The events in the file.
+    /// The number of events in the file.
     pub events: u64,
     /// The size of the file.
     pub bytes: u64,
-    /// If later events are missing, how long after its creation the trace ends.
+    /// If later events are missing, the time from the trace's creation to the cut.
     pub cut_after: Option<Duration>,
-    /// What stopped the recording, if it was not the limit.
+    /// The error that stopped the recording, if the size limit did not.
     pub error: Option<io::Error>,
 }
 
 impl Trace {
-    /// The variable that has a process's devices join a trace. Its value is [`Self::recording`].
+    /// Set this environment variable to [`Self::recording`] to trace a child process's devices.
     pub const VARIABLE: &str = crate::Diagnostics::TRACE;
-    /// The smallest limit.
+    /// The smallest allowed [`TraceOptions::limit`].
     pub const MIN_LIMIT: u64 = 4096;
 
     /// Begins a trace with the default options.
@@ -93,62 +96,50 @@ impl Trace {
         Self::create_with(path, &TraceOptions::default())
     }
 
-    /// Begins a trace. It creates the file now, so that a bad path fails before any work.
+    /// Begins a trace. The file is created now, so that a bad path fails before any work.
     pub fn create_with(path: impl AsRef<Path>, options: &TraceOptions) -> Result<Self> {
         let (path, &TraceOptions { limit, payloads, ref folder }) = (path.as_ref(), options);
         if limit < Self::MIN_LIMIT {
-            let least = Self::MIN_LIMIT;
-            return Err(Error::Invalid(format!(
-                "a trace's limit must be at least {least} bytes, not {limit}"
-            )));
+            let minimum = Self::MIN_LIMIT;
+            let reason = format!("a trace's limit must be at least {minimum} bytes, not {limit}");
+            return Err(Error::Invalid(reason));
         }
-        let begin = || {
-            let spool = NamedTempFile::with_prefix_in("bnxt-re-trace-", folder)?;
+        let create = || {
+            let file = NamedTempFile::with_prefix_in("bnxt-re-trace-", folder)?;
             // A record is less than half the size of its event.
-            let bytes = SMALLEST_RECORDING.max(limit / 2);
-            spool::format(spool.as_file(), bytes, payloads).map(|()| spool)
+            let bytes = MIN_RECORDING_BYTES.max(limit / 2);
+            recording::create(file.as_file(), bytes, payloads).map(|()| file)
         };
-        let spool = begin().in_order_to(format_args!("keep records in {}", folder.display()))?;
+        let recording =
+            create().in_order_to(format_args!("keep records in {}", folder.display()))?;
         let file = File::create(path).in_order_to(format_args!("write {}", path.display()))?;
-        Ok(Self { path: path.into(), file: Some(file), spool, limit, process: std::process::id() })
+        Ok(Self { path: path.into(), file: Some(file), recording, limit, pid: std::process::id() })
     }
 
-    /// The file in which devices leave their records.
+    /// The temporary file to which devices append their records.
     pub fn recording(&self) -> &Path {
-        self.spool.path()
+        self.recording.path()
     }
 
-    /// Writes what has been recorded so far. Devices that are still open go on untraced.
+    /// Writes what has been recorded so far. Devices that are still open continue untraced.
     pub fn finish(mut self) -> Result<TraceSummary> {
         self.write().in_order_to(format_args!("write {}", self.path.display()))
     }
 
     fn write(&mut self) -> io::Result<TraceSummary> {
-        let file = self.file.take().filter(|_| self.process == std::process::id());
+        let file = self.file.take().filter(|_| self.pid == std::process::id());
         let mut file = BufWriter::with_capacity(1 << 16, file.ok_or(Error::Inherited)?);
-        let recording = spool::Recording::read(self.spool.as_file())?;
-        let (lost, errno) = recording.stopped().unzip();
-        let format: &mut dyn timeline::Format =
-            match self.path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")) {
-                true => &mut json::Json::default(),
-                false => &mut perfetto::Perfetto,
-            };
-        let written = timeline::write(&recording.entries(), lost, format, self.limit, &mut file)?;
-        Ok(TraceSummary {
-            events: written.events,
-            bytes: written.bytes,
-            cut_after: written.cut.map(Duration::from_nanos),
-            error: errno
-                .flatten()
-                .filter(|_| written.cut == lost)
-                .map(io::Error::from_raw_os_error),
-        })
+        let recording = recording::Recording::read(self.recording.as_file())?;
+        match self.path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")) {
+            true => timeline::write(&recording, json::Json::default(), self.limit, &mut file),
+            false => timeline::write(&recording, perfetto::Perfetto, self.limit, &mut file),
+        }
     }
 }
 
 impl Drop for Trace {
     fn drop(&mut self) {
-        self.spool.disable_cleanup(self.process != std::process::id());
+        self.recording.disable_cleanup(self.pid != std::process::id());
         let _ = self.write();
     }
 }

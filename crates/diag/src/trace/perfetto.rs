@@ -1,151 +1,146 @@
-//! Perfetto's own format: `TracePacket`s in protobuf, with the field numbers of its schema.
+//! Perfetto's protobuf format. The messages are the subset of `perfetto_trace.proto` that is used.
 
-use crate::trace::timeline::{Event, Field, Format, Track};
+use super::timeline::{Event, Field, Format, Track};
+use prost::Message;
+
+/// `TrackEvent.Type.TYPE_INSTANT`.
+const TYPE_INSTANT: u32 = 3;
+
+/// Concatenated `Trace` messages decode as one, so each packet is written as a `Trace` of its own.
+#[derive(Message)]
+struct Trace {
+    #[prost(message, required, tag = 1)]
+    packet: TracePacket,
+}
+
+#[derive(Message)]
+struct TracePacket {
+    #[prost(uint64, optional, tag = 8)]
+    timestamp: Option<u64>,
+    #[prost(uint32, tag = 10)]
+    trusted_packet_sequence_id: u32,
+    #[prost(message, optional, tag = 11)]
+    track_event: Option<TrackEvent>,
+    #[prost(message, optional, tag = 60)]
+    track_descriptor: Option<TrackDescriptor>,
+}
+
+#[derive(Message)]
+struct TrackDescriptor {
+    #[prost(uint64, required, tag = 1)]
+    uuid: u64,
+    #[prost(string, optional, tag = 2)]
+    name: Option<String>,
+    #[prost(message, optional, tag = 3)]
+    process: Option<ProcessDescriptor>,
+    #[prost(uint64, optional, tag = 5)]
+    parent_uuid: Option<u64>,
+}
+
+#[derive(Message)]
+struct ProcessDescriptor {
+    #[prost(uint32, required, tag = 1)]
+    pid: u32,
+    #[prost(string, required, tag = 6)]
+    process_name: String,
+}
+
+#[derive(Message)]
+struct TrackEvent {
+    #[prost(message, repeated, tag = 4)]
+    debug_annotations: Vec<DebugAnnotation>,
+    #[prost(uint32, tag = 9)]
+    r#type: u32,
+    #[prost(uint64, tag = 11)]
+    track_uuid: u64,
+    #[prost(string, tag = 22)]
+    category: String,
+    #[prost(string, tag = 23)]
+    name: String,
+    #[prost(fixed64, repeated, packed = "false", tag = 47)]
+    flow_ids: Vec<u64>,
+    #[prost(fixed64, repeated, packed = "false", tag = 48)]
+    terminating_flow_ids: Vec<u64>,
+}
+
+#[derive(Message)]
+struct DebugAnnotation {
+    #[prost(uint64, optional, tag = 3)]
+    uint_value: Option<u64>,
+    #[prost(string, optional, tag = 6)]
+    string_value: Option<String>,
+    #[prost(string, tag = 10)]
+    name: String,
+}
+
+fn append(out: &mut Vec<u8>, packet: TracePacket) {
+    let packet = TracePacket { trusted_packet_sequence_id: 1, ..packet };
+    Trace { packet }.encode(out).expect("a vector grows as needed");
+}
+
+fn append_descriptor(out: &mut Vec<u8>, descriptor: TrackDescriptor) {
+    append(out, TracePacket { track_descriptor: Some(descriptor), ..Default::default() });
+}
+
+/// A queue's track has its number as its UUID, so the UUIDs of processes lie above those numbers.
+fn process_uuid(pid: u32) -> u64 {
+    u64::from(pid) << 32
+}
 
 pub struct Perfetto;
 
-struct Message<'a>(&'a mut Vec<u8>);
-
-impl Message<'_> {
-    fn varint(&mut self, mut value: u64) {
-        while value >= 0x80 {
-            self.0.push(value as u8 | 0x80);
-            value >>= 7;
-        }
-        self.0.push(value as u8);
-    }
-
-    fn number(&mut self, field: u64, value: u64) {
-        self.varint(field << 3);
-        self.varint(value);
-    }
-
-    fn fixed(&mut self, field: u64, value: u64) {
-        self.varint(field << 3 | 1);
-        self.0.extend(value.to_le_bytes());
-    }
-
-    fn text(&mut self, field: u64, text: &str) {
-        self.nested(field, |inner| inner.0.extend(text.as_bytes()));
-    }
-
-    fn nested(&mut self, field: u64, fill: impl FnOnce(&mut Self)) {
-        self.varint(field << 3 | 2);
-        let start = self.0.len();
-        fill(self);
-        let end = self.0.len();
-        // The length goes in front, and its own size is known only now.
-        self.varint((end - start) as u64);
-        let digits = self.0.len() - end;
-        self.0[start..].rotate_right(digits);
-    }
-}
-
-fn packet(out: &mut Vec<u8>, time: Option<u64>, fill: impl FnOnce(&mut Message<'_>)) {
-    const PACKET: u64 = 1;
-    const TIMESTAMP: u64 = 8;
-    const SEQUENCE: u64 = 10;
-    Message(out).nested(PACKET, |packet| {
-        time.into_iter().for_each(|time| packet.number(TIMESTAMP, time));
-        packet.number(SEQUENCE, 1);
-        fill(packet);
-    });
-}
-
-fn descriptor(out: &mut Vec<u8>, uuid: u64, fill: impl FnOnce(&mut Message<'_>)) {
-    const TRACK_DESCRIPTOR: u64 = 60;
-    const UUID: u64 = 1;
-    packet(out, None, |packet| {
-        packet.nested(TRACK_DESCRIPTOR, |track| {
-            track.number(UUID, uuid);
-            fill(track);
-        });
-    });
-}
-
-fn process_uuid(process: u32) -> u64 {
-    u64::from(process) << 32
-}
-
 impl Format for Perfetto {
-    fn frame(&self) -> (&'static str, &'static str) {
-        ("", "")
+    fn process(&mut self, out: &mut Vec<u8>, pid: u32, name: &str) {
+        let process = Some(ProcessDescriptor { pid, process_name: name.into() });
+        let uuid = process_uuid(pid);
+        append_descriptor(out, TrackDescriptor { uuid, process, ..Default::default() });
     }
 
-    fn process(&mut self, out: &mut Vec<u8>, process: u32, name: &str) {
-        const PROCESS: u64 = 3;
-        const PID: u64 = 1;
-        const PROCESS_NAME: u64 = 6;
-        descriptor(out, process_uuid(process), |track| {
-            track.nested(PROCESS, |inner| {
-                inner.number(PID, process.into());
-                inner.text(PROCESS_NAME, name);
-            });
+    fn track(&mut self, out: &mut Vec<u8>, Track { process, number: uuid }: Track, name: &str) {
+        let (name, parent_uuid) = (Some(name.into()), Some(process_uuid(process)));
+        append_descriptor(out, TrackDescriptor { uuid, name, parent_uuid, process: None });
+    }
+
+    fn event(&mut self, out: &mut Vec<u8>, track: Track, time: u64, event: Event) {
+        let annotation = |(name, value): (&str, Field)| {
+            let (uint_value, string_value) = match value {
+                Field::Number(number) => (Some(number), None),
+                Field::Text(text) => (None, Some(text)),
+            };
+            DebugAnnotation { uint_value, string_value, name: name.into() }
+        };
+        let track_event = Some(TrackEvent {
+            debug_annotations: event.fields.into_iter().map(annotation).collect(),
+            r#type: TYPE_INSTANT,
+            track_uuid: track.number,
+            category: event.category.into(),
+            name: event.name,
+            flow_ids: event.flow_starts,
+            terminating_flow_ids: event.flow_ends,
         });
+        append(out, TracePacket { timestamp: Some(time), track_event, ..Default::default() });
     }
-
-    fn track(&mut self, out: &mut Vec<u8>, track: Track, name: &str) {
-        const NAME: u64 = 2;
-        const PARENT: u64 = 5;
-        descriptor(out, track.number, |inner| {
-            inner.text(NAME, name);
-            inner.number(PARENT, process_uuid(track.process));
-        });
-    }
-
-    fn event(&mut self, out: &mut Vec<u8>, track: Track, time: u64, event: &Event) {
-        const TRACK_EVENT: u64 = 11;
-        packet(out, Some(time), |packet| {
-            packet.nested(TRACK_EVENT, |inner| track_event(inner, track, event));
-        });
-    }
-}
-
-fn track_event(message: &mut Message<'_>, track: Track, event: &Event) {
-    const ANNOTATION: u64 = 4;
-    const TYPE: u64 = 9;
-    const INSTANT: u64 = 3;
-    const TRACK: u64 = 11;
-    const CATEGORY: u64 = 22;
-    const NAME: u64 = 23;
-    const FLOW: u64 = 47;
-    const TERMINATING_FLOW: u64 = 48;
-    for (name, value) in &event.fields {
-        message.nested(ANNOTATION, |inner| annotation(inner, name, value));
-    }
-    message.number(TYPE, INSTANT);
-    message.number(TRACK, track.number);
-    message.text(CATEGORY, event.category);
-    message.text(NAME, &event.name);
-    event.leaving.iter().for_each(|&arrow| message.fixed(FLOW, arrow));
-    event.arriving.iter().for_each(|&arrow| message.fixed(TERMINATING_FLOW, arrow));
-}
-
-fn annotation(message: &mut Message<'_>, name: &str, value: &Field) {
-    const UNSIGNED: u64 = 3;
-    const STRING: u64 = 6;
-    const NAME: u64 = 10;
-    match value {
-        Field::Number(number) => message.number(UNSIGNED, *number),
-        Field::Text(text) => message.text(STRING, text),
-    }
-    message.text(NAME, name);
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// The bytes are what Google's protobuf library makes of the same packets.
+    /// The expected bytes come from Google's protobuf library.
     #[test]
     fn packets_follow_the_schema() {
         let (mut out, track) = (Vec::new(), Track { process: 311, number: 2 });
         Perfetto.process(&mut out, 311, "a");
         Perfetto.track(&mut out, track, "CQ");
         let fields = vec![("n", Field::Number(300)), ("t", Field::Text("x".repeat(200)))];
-        let event =
-            Event { category: "c", name: "e".into(), fields, leaving: vec![1], arriving: vec![2] };
-        Perfetto.event(&mut out, track, 1000, &event);
+        let event = Event {
+            category: "c",
+            name: "e".into(),
+            fields,
+            flow_starts: vec![1],
+            flow_ends: vec![2],
+        };
+        Perfetto.event(&mut out, track, 1000, event);
         assert_eq!(
             hex::encode(out).replace(&"78".repeat(200), "."),
             concat!(

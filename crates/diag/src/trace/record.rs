@@ -1,12 +1,12 @@
-//! What a device records: a few fixed words for each kind of event, and then any others.
+//! The binary encoding of trace records: fixed words for each kind, then a variable-length tail.
 
-use crate::trace::spool::{Entry, Writer};
+use super::recording::{RawRecord, Writer};
 use bitfield_struct::bitfield;
 use bnxt_re_emulator::transport::shm::{Route, Tag};
 use bnxt_re_hw::{Cqe, Doorbell, Psn};
 use zerocopy::IntoBytes;
 
-/// The most bytes of a name, a refusal or a payload that are kept.
+/// The length to which a program name, a NAK's reason or a payload is truncated.
 pub const MAX_BYTES: usize = 256;
 
 #[bitfield(u64)]
@@ -35,7 +35,7 @@ pub struct QpInfo {
 pub struct SendInfo {
     pub qp: u32,
     pub slot: u32,
-    /// The index that its CQE will hold.
+    /// The index that the WQE's CQE will hold.
     pub next_index: u32,
     #[bits(32)]
     pub psn: Psn,
@@ -43,7 +43,7 @@ pub struct SendInfo {
 
 #[bitfield(u64)]
 pub struct ReceiveInfo {
-    /// The QP or SRQ.
+    /// The QP number or the SRQ id.
     pub queue: u32,
     #[bits(31)]
     pub index: u32,
@@ -52,7 +52,7 @@ pub struct ReceiveInfo {
 
 #[derive(Clone, Copy)]
 pub enum Record<'a> {
-    /// A writer's first record. `fabric` is a hash, since QP numbers repeat between fabrics.
+    /// A writer's first record. `fabric` identifies the fabric, within which QP numbers are unique.
     Device {
         info: DeviceInfo,
         fabric: u64,
@@ -63,16 +63,17 @@ pub enum Record<'a> {
         handle: u64,
     },
     Doorbell(Doorbell),
-    /// The words are a WQE's, or none if its size makes no sense.
+    /// A send WQE and its words. There are no words if the WQE's size is invalid.
     Send(SendInfo, &'a [u64]),
     Receive(ReceiveInfo, &'a [u64]),
-    /// The first or last fragment of a request, carried out.
+    /// The responder has accepted the first or last fragment of a request.
     Served {
         route: Route,
         tag: Tag,
         remaining: u32,
         payload: &'a [u8],
     },
+    /// The responder has NAKed or dropped a fragment.
     Refused {
         route: Route,
         tag: Tag,
@@ -84,8 +85,8 @@ pub enum Record<'a> {
     },
 }
 
-/// Appends a record that ends with a count and that many bytes.
-#[inline(always)]
+/// Appends a record that ends with a length and a byte string.
+#[inline]
 fn append_bytes(writer: &mut Writer, kind: u8, [a, b]: [u64; 2], bytes: &[u8]) {
     if bytes.is_empty() {
         return writer.append(kind, &[a, b, 0], &[]);
@@ -96,6 +97,7 @@ fn append_bytes(writer: &mut Writer, kind: u8, [a, b]: [u64; 2], bytes: &[u8]) {
 }
 
 impl<'a> Record<'a> {
+    /// Always inlined, so that each hook keeps only its own arm of the match.
     #[inline(always)]
     pub fn append_to(self, writer: &mut Writer) {
         match self {
@@ -121,9 +123,9 @@ impl<'a> Record<'a> {
         }
     }
 
-    pub fn parse(entry: &Entry<'a>) -> Option<Self> {
-        let bytes = || entry.body.get(3..)?.as_bytes().get(..entry.body[2] as usize);
-        Some(match (entry.kind, entry.body) {
+    pub fn parse(raw: &RawRecord<'a>) -> Option<Self> {
+        let bytes = || raw.body.get(3..)?.as_bytes().get(..raw.body[2] as usize);
+        Some(match (raw.kind, raw.body) {
             (0, &[info, fabric, ..]) => {
                 Self::Device { info: DeviceInfo(info), fabric, program: bytes()? }
             }

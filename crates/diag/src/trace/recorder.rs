@@ -1,40 +1,38 @@
-//! The observer that records what passes through one NIC.
+//! The hooks that record one NIC's doorbells, WQEs, incoming requests and CQEs.
 
-use crate::trace::record::{DeviceInfo, MAX_BYTES, QpInfo, ReceiveInfo, Record, SendInfo};
-use crate::trace::spool::Writer;
-use bnxt_re_backend::{
-    CqId, Identity, OsContext, QpSpec, ReceiveSource, Refusal, Result, Transport,
-};
-use bnxt_re_emulator::GRH_BYTES;
-use bnxt_re_emulator::fabric::Fabric;
-use bnxt_re_emulator::hooks::QpView;
-use bnxt_re_emulator::hooks::{Hooks, PostedReceive, PostedSend, Receiver};
+use super::record::{DeviceInfo, MAX_BYTES, QpInfo, ReceiveInfo, Record, SendInfo};
+use super::recording::Writer;
+use bnxt_re_backend::{CqId, OsContext, QpSpec, ReceiveSource, Refusal, Result, Transport};
+use bnxt_re_emulator::hooks::{Hooks, PostedReceive, PostedSend, QpView, Receiver};
 use bnxt_re_emulator::transport::shm::Fragment;
+use bnxt_re_emulator::{GRH_BYTES, Nic};
 use bnxt_re_hw::{Cqe, CqeType, Doorbell, MAX_SGE, Sge};
 use bnxt_re_os::{Barrier, BiasedLock, Span};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+/// To save clock reads, a WQE reuses its doorbell's time, and a receive CQE its message's time.
 pub struct Recorder {
     writer: BiasedLock<Writer>,
     payloads: bool,
 }
 
-/// A WQE's words, and how many it has.
-#[inline(always)]
-fn joined(header: [u64; 4], slots: impl Iterator<Item = Sge>) -> ([u64; 4 + 2 * MAX_SGE], usize) {
+/// Copies a WQE into an array, and returns the array and the number of words used.
+#[inline]
+fn flatten(header: [u64; 4], sges: impl Iterator<Item = Sge>) -> ([u64; 4 + 2 * MAX_SGE], usize) {
     let (mut words, mut used) = ([0; _], header.len());
     words[..used].copy_from_slice(&header);
-    for slot in slots.take(MAX_SGE) {
-        words[used..used + 2].copy_from_slice(&slot.to_words());
+    for sge in sges.take(MAX_SGE) {
+        words[used..used + 2].copy_from_slice(&sge.to_words());
         used += 2;
     }
     (words, used)
 }
 
 impl Recorder {
-    pub fn open(path: &Path, identity: Identity, fabric: &Fabric) -> Result<Self> {
+    pub fn open(path: &Path, nic: &Nic) -> Result<Self> {
+        let (identity, fabric) = (nic.identity(), nic.fabric());
         let mut writer = Writer::open(path).in_order_to(format_args!(
             "record in {}, which `bnxt-re run --trace` or `Trace::create` should have made",
             path.display()
@@ -46,21 +44,8 @@ impl Recorder {
         let fabric = BuildHasherDefault::<DefaultHasher>::new().hash_one(folder);
         let program = std::fs::read("/proc/self/comm").unwrap_or_default();
         Record::Device { info, fabric, program: program.trim_ascii() }.append_to(writer.now());
-        Ok(Self {
-            payloads: writer.wants_payloads(),
-            writer: BiasedLock::new(writer, Barrier::new()),
-        })
-    }
-
-    #[inline(always)]
-    fn record_now(&self, record: Record<'_>) {
-        record.append_to(self.writer.lock().now());
-    }
-
-    /// Saves reading the clock, for a WQE after its doorbell or a CQE after its message.
-    #[inline(always)]
-    fn record_next(&self, record: Record<'_>) {
-        record.append_to(&mut self.writer.lock());
+        let payloads = writer.wants_payloads();
+        Ok(Self { writer: BiasedLock::new(writer, Barrier::new()), payloads })
     }
 }
 
@@ -72,21 +57,23 @@ impl Hooks for Recorder {
         if let ReceiveSource::Shared(srq) = spec.receives {
             info = info.with_has_srq(true).with_srq(srq.0);
         }
-        self.record_now(Record::Qp { info, handle: spec.handle });
+        Record::Qp { info, handle: spec.handle }.append_to(self.writer.lock().now());
     }
 
     fn doorbell(&self, doorbell: Doorbell) {
-        self.record_now(Record::Doorbell(doorbell));
+        Record::Doorbell(doorbell).append_to(self.writer.lock().now());
     }
 
     fn send(&self, qp: &QpView<'_>, posted: &PostedSend<'_>) {
         let info = (SendInfo::new().with_qp(qp.number.0).with_slot(posted.at.slot()))
             .with_next_index(posted.next_index)
             .with_psn(posted.psn);
-        let Ok(wqe) = &posted.wqe else { return self.record_next(Record::Send(info, &[])) };
+        let Ok(wqe) = &posted.wqe else {
+            return Record::Send(info, &[]).append_to(&mut self.writer.lock());
+        };
         let slots = if wqe.is_inline() && !self.payloads { 0 } else { MAX_SGE };
-        let (words, used) = joined(wqe.header.0, wqe.entries().take(slots));
-        self.record_next(Record::Send(info, &words[..used]));
+        let (words, used) = flatten(wqe.header.0, wqe.entries().take(slots));
+        Record::Send(info, &words[..used]).append_to(&mut self.writer.lock());
     }
 
     fn receive(&self, queue: Receiver, posted: &PostedReceive<'_>) {
@@ -95,14 +82,16 @@ impl Hooks for Recorder {
             Receiver::Srq(srq) => ReceiveInfo::new().with_queue(srq.0).with_is_shared(true),
         };
         let ([a, b], entries) = (posted.header.to_words(), posted.entries.unwrap_or_default());
-        let (words, used) = joined([a, b, 0, 0], entries.iter().copied());
-        self.record_next(Record::Receive(info.with_index(posted.index), &words[..used]));
+        let (words, used) = flatten([a, b, 0, 0], entries.iter().copied());
+        let record = Record::Receive(info.with_index(posted.index), &words[..used]);
+        record.append_to(&mut self.writer.lock());
     }
 
     fn answered(&self, fragment: &Fragment, payload: Span<'_>, refusal: Option<&Refusal>) {
         let &Fragment { route, tag, remaining, .. } = fragment;
         if let Some(refusal) = refusal {
-            self.record_now(Record::Refused { route, tag, reason: refusal.to_string().as_bytes() });
+            let reason = refusal.to_string().into_bytes();
+            Record::Refused { route, tag, reason: &reason }.append_to(self.writer.lock().now());
         } else if tag.first() || tag.last() || tag.datagram() {
             let header = if tag.datagram() { GRH_BYTES } else { 0 };
             let (remaining, mut copy) = (remaining.saturating_sub(header), Vec::new());
@@ -111,13 +100,16 @@ impl Hooks for Recorder {
                 copy.resize(start.len(), 0);
                 Span::from(&mut copy[..]).copy_from(start);
             }
-            self.record_now(Record::Served { route, tag, remaining, payload: &copy });
+            let record = Record::Served { route, tag, remaining, payload: &copy };
+            record.append_to(self.writer.lock().now());
         }
     }
 
     fn completion(&self, cq: CqId, cqe: Cqe) {
-        let record = Record::Completion { cq: cq.0, cqe };
-        let is_for_arrival = cqe.control.is_successful(CqeType::RC_RECEIVE);
-        if is_for_arrival { self.record_next(record) } else { self.record_now(record) }
+        let mut writer = self.writer.lock();
+        if !cqe.control.is_successful(CqeType::RC_RECEIVE) {
+            writer.now();
+        }
+        Record::Completion { cq: cq.0, cqe }.append_to(&mut writer);
     }
 }

@@ -1,21 +1,22 @@
-//! Turning records into named events on tracks, whatever the format of the file.
+//! Decodes records into named events on one track per queue, and writes them in a [`Format`].
 
-use crate::trace::arrows::{self, Arrow};
-use crate::trace::record::Record;
-use crate::trace::roster::Roster;
-use crate::trace::spool::Entry;
+use super::qp_table::QpTable;
+use super::record::{DeviceInfo, Record};
+use super::recording::Recording;
+use super::{TraceSummary, flows};
 use bnxt_re_backend::device_name;
 use bnxt_re_emulator::transport::shm::Route;
 use bnxt_re_hw::{Decode, DoorbellType, Value, WqeBytes};
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::io::{self, Write};
+use std::time::Duration;
 use zerocopy::IntoBytes;
 
 #[derive(Clone, Copy)]
 pub struct Track {
     pub process: u32,
-    /// Counts from 1 across all processes.
+    /// Unique across all processes, from 1.
     pub number: u64,
 }
 
@@ -24,22 +25,26 @@ pub struct Event {
     pub category: &'static str,
     pub name: String,
     pub fields: Vec<(&'static str, Field)>,
-    /// The numbers of the arrows that start here, and of those that end here.
-    pub leaving: Vec<u64>,
-    pub arriving: Vec<u64>,
+    /// The ids of the flows that start at this event, and of those that end at it.
+    pub flow_starts: Vec<u64>,
+    pub flow_ends: Vec<u64>,
 }
 
+#[derive(serde::Serialize)]
+#[serde(untagged)]
 pub enum Field {
     Number(u64),
     Text(String),
 }
 
-/// A kind of file. Each call appends to `out`.
+/// A trace file format. Each method appends to `out`.
 pub trait Format {
-    fn frame(&self) -> (&'static str, &'static str);
+    const HEADER: &str = "";
+    const TRAILER: &str = "";
+
     fn process(&mut self, out: &mut Vec<u8>, process: u32, name: &str);
     fn track(&mut self, out: &mut Vec<u8>, track: Track, name: &str);
-    fn event(&mut self, out: &mut Vec<u8>, track: Track, time: u64, event: &Event);
+    fn event(&mut self, out: &mut Vec<u8>, track: Track, time: u64, event: Event);
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -94,7 +99,8 @@ impl Event {
     }
 }
 
-fn describe(roster: &Roster, writer: u64, record: Record<'_>) -> Option<(Queue, Event)> {
+/// The event for a record, and the queue on whose track the event belongs.
+fn decode(qps: &QpTable, writer: u64, record: Record<'_>) -> Option<(Queue, Event)> {
     Some(match record {
         Record::Device { .. } | Record::Qp { .. } => return None,
         Record::Doorbell(doorbell) => {
@@ -107,7 +113,7 @@ fn describe(roster: &Roster, writer: u64, record: Record<'_>) -> Option<(Queue, 
             (queue(doorbell.id()), Event::decoded("doorbell", &doorbell))
         }
         Record::Send(info, words) => {
-            let mut event = Event::wqe(words, roster.is_datagram(writer, info.qp()));
+            let mut event = Event::wqe(words, qps.is_datagram(writer, info.qp()));
             event.add("at_slot", Value::Number(info.slot().into()));
             event.add("psn", Value::Hex(info.psn().into_bits().into()));
             (Queue::Send(info.qp()), event)
@@ -136,9 +142,9 @@ fn describe(roster: &Roster, writer: u64, record: Record<'_>) -> Option<(Queue, 
         }
         Record::Completion { cq, cqe } => {
             let mut event = Event::decoded("CQE", &cqe);
-            // The record is made before the CQE has its place in the ring.
+            // A CQE is recorded before its phase bit is set.
             event.fields.retain(|&(name, _)| name != "phase");
-            if let Some(owner) = roster.owner(writer, &cqe) {
+            if let Some(owner) = qps.owner(writer, &cqe) {
                 event.add("qp", Value::Hex(owner.number().into()));
             }
             if cqe.control.status() != 0 {
@@ -149,80 +155,71 @@ fn describe(roster: &Roster, writer: u64, record: Record<'_>) -> Option<(Queue, 
     })
 }
 
-/// What was written.
-pub struct Written {
-    pub events: u64,
-    pub bytes: u64,
-    /// The time of the first event that is missing.
-    pub cut: Option<u64>,
-}
-
-/// Room that is kept for the event that marks a cut, and for the end of the file.
+/// Bytes kept free for the event that marks a cut, and for the trailer.
 const RESERVE: u64 = 512;
 
-/// Writes as many entries as fit in `limit` bytes. `lost` is when the recording itself stopped.
-pub fn write(
-    entries: &[Entry<'_>],
-    lost: Option<u64>,
-    format: &mut dyn Format,
+/// Writes as many of a recording's events as fit in `limit` bytes.
+pub fn write<F: Format>(
+    recording: &Recording,
+    mut format: F,
     limit: u64,
     file: &mut impl Write,
-) -> io::Result<Written> {
-    let by_head: Vec<(u64, Arrow)> = (1..).zip(arrows::find(entries)).collect();
-    let mut by_tail = by_head.clone();
-    by_tail.sort_by_key(|(_, arrow)| arrow.from);
-    let (mut by_head, mut by_tail) =
-        (by_head.into_iter().peekable(), by_tail.into_iter().peekable());
-
-    let (mut roster, mut processes, mut tracks) =
-        (Roster::default(), HashSet::new(), HashMap::new());
-    let (start, end) = format.frame();
-    let mut written = Written { events: 0, bytes: start.len() as u64, cut: lost };
+) -> io::Result<TraceSummary> {
+    let records = recording.records();
+    let mut flow_points = flows::find(&records).into_iter().peekable();
+    let (mut qps, mut devices) = (QpTable::default(), HashMap::<u64, DeviceInfo>::new());
+    let (mut processes, mut tracks) = (HashSet::new(), HashMap::new());
+    let (lost_at, error) = recording.stopped().unzip();
+    let (mut events, mut bytes, mut cut) = (0, F::HEADER.len() as u64, lost_at);
     let (mut out, mut last_track) = (Vec::new(), None);
-    file.write_all(start.as_bytes())?;
-    for (place, entry) in entries.iter().enumerate() {
-        let Some(record) = Record::parse(entry) else { continue };
-        roster.note(entry.writer, record);
-        let (device, mut shown_on) = (roster.device(entry.writer), None);
-        if let Record::Device { program, .. } = record
-            && processes.insert(device.process())
-        {
-            let rank = device.has_rank().then(|| format!(" (rank {})", device.rank()));
-            let name = String::from_utf8_lossy(program).into_owned() + &rank.unwrap_or_default();
-            format.process(&mut out, device.process(), &name);
+    file.write_all(F::HEADER.as_bytes())?;
+    for (index, raw) in records.iter().enumerate() {
+        let Some(record) = Record::parse(raw) else { continue };
+        if let Record::Qp { info, handle } = record {
+            qps.add(raw.writer, info, handle);
+        } else if let Record::Device { info, program, .. } = record {
+            devices.insert(raw.writer, info);
+            if processes.insert(info.process()) {
+                let rank = info.has_rank().then(|| format!(" (rank {})", info.rank()));
+                let name = String::from_utf8_lossy(program) + rank.as_deref().unwrap_or("");
+                format.process(&mut out, info.process(), &name);
+            }
         }
-        if let Some((queue, mut event)) = describe(&roster, entry.writer, record) {
+        let track = decode(&qps, raw.writer, record).map(|(queue, mut event)| {
             let number = tracks.len() as u64 + 1;
-            let track = *tracks.entry((entry.writer, queue)).or_insert_with(|| {
+            let track = *tracks.entry((raw.writer, queue)).or_insert_with(|| {
+                let device = devices.get(&raw.writer).copied().unwrap_or_default();
                 let track = Track { process: device.process(), number };
                 let name = device_name(device.device().into());
                 format.track(&mut out, track, &format!("{name} {queue}"));
                 track
             });
-            while let Some((number, _)) = by_tail.next_if(|(_, arrow)| arrow.from == place) {
-                event.leaving.push(number);
+            while let Some(point) = flow_points.next_if(|point| point.record == index) {
+                match point.is_start {
+                    true => event.flow_starts.push(point.flow),
+                    false => event.flow_ends.push(point.flow),
+                }
             }
-            while let Some((number, _)) = by_head.next_if(|(_, arrow)| arrow.to == place) {
-                event.arriving.push(number);
-            }
-            format.event(&mut out, track, entry.time, &event);
-            shown_on = Some(track);
-        }
-        if written.bytes + out.len() as u64 + RESERVE > limit {
-            written.cut = Some(entry.time);
+            format.event(&mut out, track, raw.time, event);
+            track
+        });
+        if bytes + out.len() as u64 + RESERVE > limit {
+            cut = Some(raw.time);
             out.clear();
             break;
         }
         file.write_all(&out)?;
-        written.bytes += out.len() as u64;
-        written.events += u64::from(shown_on.is_some());
-        last_track = shown_on.or(last_track);
+        bytes += out.len() as u64;
+        events += u64::from(track.is_some());
+        last_track = track.or(last_track);
         out.clear();
     }
-    if let (Some(time), Some(track)) = (written.cut, last_track) {
-        format.event(&mut out, track, time, &Event::new("trace", "trace cut short".into()));
+    if let (Some(time), Some(track)) = (cut, last_track) {
+        format.event(&mut out, track, time, Event::new("trace", "trace cut short".into()));
     }
-    out.extend(end.as_bytes());
-    written.bytes += out.len() as u64;
-    file.write_all(&out).and_then(|()| file.flush()).map(|()| written)
+    out.extend(F::TRAILER.as_bytes());
+    file.write_all(&out).and_then(|()| file.flush())?;
+    bytes += out.len() as u64;
+    let error = error.flatten().filter(|_| cut == lost_at);
+    Ok(TraceSummary { events, bytes, cut_after: cut.map(Duration::from_nanos), error })
 }

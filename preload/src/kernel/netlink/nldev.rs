@@ -5,7 +5,7 @@ use super::attributes::{Attributes, Request};
 use super::devices;
 use super::resources::{Inventory, Kind};
 use crate::device::settings::settings;
-use bnxt_re_diag::{Capability, Inquirer};
+use bnxt_re_diag::{AdminClient, Capability};
 use netlink_packet_core::{
     DefaultMessage, DoneMessage, Emitable, ErrorMessage, NLM_F_ACK, NLM_F_CAPPED, NLM_F_DUMP,
     NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload,
@@ -19,7 +19,7 @@ const MAX_ECHOED_BYTES: usize = 2048;
 /// The kernel's end of one socket.
 #[derive(Default)]
 pub struct Nldev {
-    inquirer: Inquirer,
+    admin: AdminClient,
 }
 
 /// The commands that need `CAP_NET_ADMIN`, and how each fails for a caller that has it.
@@ -108,7 +108,7 @@ impl Nldev {
     }
 
     fn inventory(&mut self, device: usize, kinds: &[Kind]) -> Result<Inventory, Errno> {
-        Inventory::take(device, kinds, &mut self.inquirer)
+        Inventory::take(device, kinds, &mut self.admin)
     }
 
     fn get(&mut self, command: Command, request: &Request<'_>) -> Result<Attributes, Errno> {

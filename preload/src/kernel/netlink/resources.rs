@@ -8,7 +8,7 @@ use crate::device::settings::fabric;
 use crate::kernel::cm::{Address, DEVICE};
 use bnxt_re::{Fabric, QpNum, Transport};
 use bnxt_re_cm::{IdResource, ProcessIds, list_ids};
-use bnxt_re_diag::{Answer, Capability, Inquirer, Inquiry, Reply};
+use bnxt_re_diag::{AdminClient, AdminOutcome, AdminRequest, AdminResponse, Capability};
 use bnxt_re_emulator::Resources;
 use nix::errno::Errno;
 use std::collections::{HashMap, HashSet};
@@ -132,11 +132,11 @@ pub struct Inventory {
 
 impl Inventory {
     /// Queries the fabric's processes.
-    pub fn take(device: usize, kinds: &[Kind], inquirer: &mut Inquirer) -> Result<Self, Errno> {
+    pub fn take(device: usize, kinds: &[Kind], admin: &mut AdminClient) -> Result<Self, Errno> {
         let fabric = fabric().map_err(errno)?;
         let mut inventory = Self { device, entries: Vec::new(), ids: Ids::default() };
         if kinds != [Kind::CmId] {
-            inventory.add_contexts(&fabric, inquirer)?;
+            inventory.add_contexts(&fabric, admin)?;
         }
         if kinds.contains(&Kind::CmId) {
             inventory.add_cm_ids(&fabric)?;
@@ -168,11 +168,12 @@ impl Inventory {
         Ok(())
     }
 
-    fn add_contexts(&mut self, fabric: &Fabric, inquirer: &mut Inquirer) -> Result<(), Errno> {
-        let mut replies = inquirer.ask(fabric, &Inquiry::Resources, TIMEOUT).map_err(errno)?;
+    fn add_contexts(&mut self, fabric: &Fabric, admin: &mut AdminClient) -> Result<(), Errno> {
+        let mut replies =
+            admin.broadcast(fabric, &AdminRequest::Resources, TIMEOUT).map_err(errno)?;
         replies.sort_by_key(|reply| reply.member);
-        for Reply { member, process, said } in replies {
-            if let Some((identity, Answer::Resources(resources))) = said
+        for AdminOutcome { member, process, response } in replies {
+            if let Some((identity, AdminResponse::Resources(resources))) = response
                 && usize::from(identity.device) == self.device
             {
                 self.add_context(member, process, &resources);

@@ -1,9 +1,10 @@
-//! The rules' answers to the NIC's questions.
+//! The hooks through which the emulator asks which faults to inject.
 
-use super::{Injector, Occasions};
-use crate::faults::chaos::{Series, seeded_rng};
-use crate::faults::rule::{Effect, Harm, Rule};
-use crate::faults::words::Trigger;
+use super::Injector;
+use super::state::MatchCounts;
+use crate::faults::chaos::{Stream, seeded_rng};
+use crate::faults::rule::{Effect, PacketEffect, Rule};
+use crate::faults::values::Trigger;
 use bnxt_re_backend::{Call, Error, Identity, Refusal, RuleNumber, Transport};
 use bnxt_re_emulator::hooks::{Hooks, InjectedError, Object, PacketFault, QpView, SendFault};
 use bnxt_re_emulator::transport::roce::Operation;
@@ -13,11 +14,11 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-/// How often this process has opened each device with each set of rules.
-static OPENINGS: Mutex<BTreeMap<String, Occasions>> = Mutex::new(BTreeMap::new());
+/// The match counts for `open_device`, by device and rule set. They must outlive each NIC.
+static OPEN_COUNTS: Mutex<BTreeMap<String, MatchCounts>> = Mutex::new(BTreeMap::new());
 
-/// Whether a request can have an effect. Nobody responds to a datagram, a bind or an invalidation.
-fn can_have(effect: Effect, kind: WqeType, transport: Transport) -> bool {
+/// Whether an effect is possible for a request. A datagram, bind or invalidation gets no response.
+fn is_possible(effect: Effect, kind: WqeType, transport: Transport) -> bool {
     use RequesterStatus as S;
     let has_response =
         transport == Transport::Rc && (kind.is_send() || kind.is_write() || kind.fetches());
@@ -32,34 +33,37 @@ fn can_have(effect: Effect, kind: WqeType, transport: Transport) -> bool {
     }
 }
 
-fn is_on_request(rule: &Rule, kind: WqeType) -> bool {
+fn matches_request(rule: &Rule, kind: WqeType) -> bool {
     matches!(rule.on, Some(Trigger::Request(of)) if of.is_empty() || of.contains(&kind))
 }
 
 impl Injector {
-    /// The effects of the rules that fire on one of a QP's occasions.
-    fn effects(&self, qp: &QpView<'_>, suits: impl Fn(&Rule) -> bool) -> Vec<(RuleNumber, Effect)> {
-        let suits = |rule: &Rule| {
-            suits(rule)
+    /// Counts an event on a QP, and returns the effects of the rules that fire.
+    fn effects(
+        &self,
+        qp: &QpView<'_>,
+        filter: impl Fn(&Rule) -> bool,
+    ) -> Vec<(RuleNumber, Effect)> {
+        let filter = |rule: &Rule| {
+            filter(rule)
                 && rule.qp.is_none_or(|wanted| wanted == qp.number)
                 && rule.nth_qp.is_none_or(|wanted| wanted == qp.nth)
         };
         let mut state = self.lock();
-        let (_, mut occasions) = state.qps.remove(&qp.number).unwrap_or_default();
-        let effects = state.evaluate(suits, &mut occasions, qp.nth, self);
-        state.qps.insert(qp.number, (qp.nth, occasions));
+        let (_, mut counts) = state.qps.remove(&qp.number).unwrap_or_default();
+        let effects = state.evaluate(filter, &mut counts, qp.nth, self);
+        state.qps.insert(qp.number, (qp.nth, counts));
         effects
     }
 
-    /// The first error, and the sum of the delays, among those effects.
-    fn request_fault(&self, qp: &QpView<'_>, suits: impl Fn(&Rule) -> bool) -> SendFault {
+    /// Combines the effects for a request: the first error, and the sum of the delays.
+    fn request_fault(&self, qp: &QpView<'_>, filter: impl Fn(&Rule) -> bool) -> SendFault {
         let mut fault = SendFault::default();
-        for (rule, effect) in self.effects(qp, suits) {
+        for (rule, effect) in self.effects(qp, filter) {
+            let first = fault.error;
             match effect {
-                Effect::Status(it) => {
-                    _ = fault.error.get_or_insert(InjectedError::Status(it, rule))
-                }
-                Effect::Rnr(times) => _ = fault.error.get_or_insert(InjectedError::Rnr(times)),
+                Effect::Status(it) => fault.error = first.or(Some(InjectedError::Status(it, rule))),
+                Effect::Rnr(times) => fault.error = first.or(Some(InjectedError::Rnr(times))),
                 Effect::Delay(more) => fault.delay += more,
                 Effect::Errno(_) | Effect::Device(_) | Effect::Packet(_) => {}
             }
@@ -74,28 +78,26 @@ impl Hooks for Injector {
     }
 
     fn destroyed(&self, object: Object) {
-        if let Object::Qp(qp) = object {
-            let state = &mut *self.lock();
-            state
-                .qps
-                .remove(&qp)
-                .map(|(nth, _)| state.chaos.decisions.remove(&Series::Requests(nth)));
+        let Object::Qp(qp) = object else { return };
+        let mut state = self.lock();
+        if let Some((nth, _)) = state.qps.remove(&qp) {
+            state.chaos.decisions.remove(&Stream::Requests(nth));
         }
     }
 
     fn call_fault(&self, call: Call) -> Option<Error> {
         let mut state = self.lock();
-        let mut calls = std::mem::take(&mut state.calls);
-        let suits = |rule: &Rule| rule.on == Some(Trigger::Call(call));
+        let mut calls = std::mem::take(&mut state.call_counts);
+        let filter = |rule: &Rule| rule.on == Some(Trigger::Call(call));
         let effects = if call == Call::OpenDevice {
-            let mut openings = OPENINGS.lock().unwrap_or_else(PoisonError::into_inner);
-            let alike = openings.entry(format!("{}: {}", self.identity, self.initial));
-            state.evaluate(suits, alike.or_default(), 0, self)
+            let mut open_counts = OPEN_COUNTS.lock().unwrap_or_else(PoisonError::into_inner);
+            let counts = open_counts.entry(format!("{}: {}", self.identity, self.initial));
+            state.evaluate(filter, counts.or_default(), 0, self)
         } else {
-            state.evaluate(suits, &mut calls, 0, self)
+            state.evaluate(filter, &mut calls, 0, self)
         };
-        state.calls = calls;
-        // A program must still be able to query a dead device, and to clean up.
+        state.call_counts = calls;
+        // Queries and teardown still work after a fatal error.
         let fatal = state.fatal.filter(|_| !call.is_teardown() && !call.is_query());
         drop(state);
         for (rule, effect) in effects {
@@ -114,11 +116,12 @@ impl Hooks for Injector {
         kind: WqeType,
         may_pass_reads: bool,
     ) -> Option<SendFault> {
-        let suits =
-            |rule: &Rule| is_on_request(rule, kind) && can_have(rule.effect, kind, qp.transport);
-        let mut fault = self.request_fault(qp, suits);
-        // A request that is delayed could not pass the READs before it.
-        let delay = self.lock().chaos.delay(self.identity, Series::Requests(qp.nth));
+        let filter = |rule: &Rule| {
+            matches_request(rule, kind) && is_possible(rule.effect, kind, qp.transport)
+        };
+        let mut fault = self.request_fault(qp, filter);
+        // Chaos does not delay a request that could overtake earlier READs, or it never would.
+        let delay = self.lock().chaos.delay(self.identity, Stream::Requests(qp.nth));
         fault.delay += delay.filter(|_| !may_pass_reads || kind.fetches()).unwrap_or_default();
         Some(fault)
     }
@@ -128,19 +131,20 @@ impl Hooks for Injector {
     }
 
     fn packet_fault(&self, qp: &QpView<'_>, operation: Operation, psn: Psn) -> Option<PacketFault> {
-        let suits = |rule: &Rule| {
-            let is_hit = match operation {
-                Operation::Request(kind) | Operation::Datagram(kind) => is_on_request(rule, kind),
-                _ => rule.on == Some(Trigger::Answer),
+        let filter = |rule: &Rule| {
+            let is_match = match operation {
+                Operation::Request(kind) | Operation::Datagram(kind) => matches_request(rule, kind),
+                _ => rule.on == Some(Trigger::Ack),
             };
-            matches!(rule.effect, Effect::Packet(_)) && (is_hit || rule.on == Some(Trigger::Packet))
+            matches!(rule.effect, Effect::Packet(_))
+                && (is_match || rule.on == Some(Trigger::Packet))
         };
-        let &(_, Effect::Packet(harm)) = self.effects(qp, suits).first()? else { return None };
-        Some(match harm {
-            Harm::Drop => PacketFault::Drop,
-            Harm::Duplicate => PacketFault::Duplicate,
-            Harm::Reorder => PacketFault::Reorder,
-            Harm::Corrupt => {
+        let &(_, Effect::Packet(effect)) = self.effects(qp, filter).first()? else { return None };
+        Some(match effect {
+            PacketEffect::Drop => PacketFault::Drop,
+            PacketEffect::Duplicate => PacketFault::Duplicate,
+            PacketEffect::Reorder => PacketFault::Reorder,
+            PacketEffect::Corrupt => {
                 let [_, psn @ ..] = psn.into_bits().to_be_bytes();
                 PacketFault::Corrupt(seeded_rng(self.identity, psn.map(u64::from)).u32(..))
             }
@@ -160,15 +164,15 @@ impl Hooks for Injector {
     }
 
     fn is_rate_limited(&self) -> bool {
-        self.lock().is_capped()
+        self.lock().bandwidth().is_some()
     }
 
     fn completion_delay(&self, engine: usize) -> Option<Duration> {
-        self.lock().chaos.delay(self.identity, Series::Completions(engine))
+        self.lock().chaos.delay(self.identity, Stream::Completions(engine))
     }
 
     fn reorders_read(&self, engine: usize) -> bool {
-        self.lock().chaos.delay(self.identity, Series::Reads(engine)).is_some()
+        self.lock().chaos.delay(self.identity, Stream::Reads(engine)).is_some()
     }
 
     fn on_readable(&self) {

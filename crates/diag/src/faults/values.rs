@@ -1,30 +1,40 @@
-//! The words that rules are written in.
+//! Parsers for the values in a fault rule.
 
-use bnxt_re_backend::Call;
+use bnxt_re_backend::{Call, Identity};
 use bnxt_re_hw::{RequesterStatus, WqeType};
 use nix::errno::Errno;
 use std::time::Duration;
 
-/// What makes a rule fire.
+/// The event that a rule counts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Trigger {
     Call(Call),
-    /// A send request of one of these types, or of any if there is none.
+    /// A send request of one of these types, or of any type if the list is empty.
     Request(&'static [WqeType]),
-    /// A message that takes a receive.
+    /// A message that consumes a receive.
     Receive,
     /// Any packet.
     Packet,
-    /// A responder's packet.
-    Answer,
+    /// An ACK, a NAK or a response packet.
+    Ack,
 }
 
-/// A device, or several that are alike.
+/// Selects devices by number, rank or PID.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Party {
+pub enum Selector {
     Device(u8),
     Rank(u32),
     Process(u32),
+}
+
+impl Selector {
+    pub fn matches(self, device: Identity) -> bool {
+        match self {
+            Self::Device(index) => device.device == index,
+            Self::Rank(rank) => device.rank == Some(rank),
+            Self::Process(process) => device.process == process,
+        }
+    }
 }
 
 const REQUESTS: [(&str, &[WqeType]); 15] = {
@@ -48,7 +58,7 @@ const REQUESTS: [(&str, &[WqeType]); 15] = {
     ]
 };
 
-/// The statuses that a card gives a request.
+/// The error statuses that a card can give a send request.
 const STATUSES: [(&str, RequesterStatus); 11] = {
     use RequesterStatus as S;
     [
@@ -66,24 +76,25 @@ const STATUSES: [(&str, RequesterStatus); 11] = {
     ]
 };
 
-/// Looks a word up, whatever its case and its prefix from verbs, or names the nearest.
-pub fn choose<N: AsRef<str>, T>(
+/// Looks up a keyword, ignoring case and any `ibv_` prefix. The error suggests the nearest keyword.
+pub fn keyword<N: AsRef<str>, T>(
     what: &str,
     word: &str,
     known: impl IntoIterator<Item = (N, T)>,
 ) -> Result<T, String> {
     let lower = word.to_ascii_lowercase();
     let bare = ["ibv_wc_", "ibv_wr_", "ibv_"].iter().find_map(|it| lower.strip_prefix(it));
-    // The cost of comparing grows with the length, and no name is this long.
+    // Truncation bounds the cost of the comparisons. No keyword is this long.
     let bare: String = bare.unwrap_or(&lower).chars().take(40).collect();
-    let budget_spent = |name: &N| name.as_ref().to_lowercase();
-    let likeness = |name: &N| {
-        strsim::jaro_winkler(&budget_spent(name), &bare)
-            + strsim::normalized_damerau_levenshtein(&budget_spent(name), &bare)
+    let lowercase = |name: &N| name.as_ref().to_lowercase();
+    let similarity = |name: &N| {
+        strsim::jaro_winkler(&lowercase(name), &bare)
+            + strsim::normalized_damerau_levenshtein(&lowercase(name), &bare)
     };
-    let nearest = known.into_iter().max_by(|(a, _), (b, _)| likeness(a).total_cmp(&likeness(b)));
-    match nearest.expect("there are some") {
-        (name, value) if budget_spent(&name) == bare => Ok(value),
+    let nearest =
+        known.into_iter().max_by(|(a, _), (b, _)| similarity(a).total_cmp(&similarity(b)));
+    match nearest.expect("the list of keywords is not empty") {
+        (name, value) if lowercase(&name) == bare => Ok(value),
         (name, _) => Err(format!("{word:?} is not {what}; the nearest is {:?}", name.as_ref())),
     }
 }
@@ -91,15 +102,12 @@ pub fn choose<N: AsRef<str>, T>(
 pub fn trigger(word: &str) -> Result<Trigger, String> {
     let requests = REQUESTS.map(|(name, kinds)| (name, Trigger::Request(kinds)));
     let calls = Call::ALL.iter().map(|&call| (call.name(), Trigger::Call(call)));
-    let all = requests
-        .into_iter()
-        .chain([("recv", Trigger::Receive), ("packet", Trigger::Packet), ("ack", Trigger::Answer)])
-        .chain(calls);
-    choose("a control call or an opcode", word, all)
+    let rest = [("recv", Trigger::Receive), ("packet", Trigger::Packet), ("ack", Trigger::Ack)];
+    keyword("a control call or an opcode", word, requests.into_iter().chain(rest).chain(calls))
 }
 
 pub fn status(word: &str) -> Result<RequesterStatus, String> {
-    choose("an error status of this card", word, STATUSES)
+    keyword("an error status of this card", word, STATUSES)
 }
 
 pub fn errno(word: &str) -> Result<i32, String> {
@@ -109,7 +117,7 @@ pub fn errno(word: &str) -> Result<i32, String> {
     }
     let names = known.map(|code| (format!("{:?}", Errno::from_raw(code)), code));
     let aliases = [("ENOTSUP", Errno::ENOTSUP), ("EWOULDBLOCK", Errno::EWOULDBLOCK)];
-    choose("an errno", word, names.chain(aliases.map(|(name, it)| (name.into(), it as i32))))
+    keyword("an errno", word, names.chain(aliases.map(|(name, it)| (name.into(), it as i32))))
 }
 
 /// A whole number, in decimal or with `0x`.
@@ -120,7 +128,7 @@ pub fn number<T: TryFrom<u64>>(word: &str) -> Result<T, String> {
     value.try_into().map_err(|_| format!("{word} is too large"))
 }
 
-/// A number from 1 up.
+/// A positive whole number.
 pub fn count(word: &str) -> Result<u64, String> {
     Some(number(word)?).filter(|&count| count != 0).ok_or("counting starts at 1".into())
 }
@@ -131,22 +139,22 @@ pub fn device(word: &str) -> Result<u8, String> {
     index.map_err(|_| format!("{word:?} is not a device, such as \"bnxt_re0\""))
 }
 
-pub fn party(word: &str) -> Result<Party, String> {
+pub fn selector(word: &str) -> Result<Selector, String> {
     let lower = word.to_ascii_lowercase();
     match (lower.strip_prefix("rank"), lower.strip_prefix("pid")) {
-        (Some(rank), _) => number(rank).map(Party::Rank),
-        (_, Some(process)) => number(process).map(Party::Process),
-        _ if lower.starts_with("bnxt_re") => device(word).map(Party::Device),
+        (Some(rank), _) => number(rank).map(Selector::Rank),
+        (_, Some(process)) => number(process).map(Selector::Process),
+        _ if lower.starts_with("bnxt_re") => device(word).map(Selector::Device),
         _ => Err(format!("{word:?} is not like \"bnxt_re0\", \"rank0\" or \"pid311\"")),
     }
 }
 
-/// A number that is not negative, times its unit.
+/// A non-negative number, multiplied by its unit.
 fn quantity(word: &str, what: &str, units: &[(&str, f64)]) -> Result<f64, String> {
     let (digits, unit) = word.split_at(word.find(char::is_alphabetic).unwrap_or(word.len()));
     let value = digits.parse().ok().filter(|value: &f64| *value >= 0.0 && !unit.is_empty());
     let value = value.ok_or_else(|| format!("{word:?} is not {what}, such as \"5{}\"", units[0].0));
-    Ok(value? * choose(&format!("a unit of {what}"), unit, units.iter().copied())?)
+    Ok(value? * keyword(&format!("a unit of {what}"), unit, units.iter().copied())?)
 }
 
 pub fn duration(word: &str) -> Result<Duration, String> {
@@ -157,7 +165,7 @@ pub fn duration(word: &str) -> Result<Duration, String> {
     seconds.map(Duration::from_secs_f64).ok_or_else(|| format!("{word} is over a year"))
 }
 
-/// Bytes a second.
+/// A rate in bytes per second.
 pub fn rate(word: &str) -> Result<f64, String> {
     let units = [
         ("MB/s", 1e6),

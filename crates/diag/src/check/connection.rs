@@ -1,9 +1,9 @@
-//! Whether the two ends of a connection agree, as the responder sees from a request.
+//! Checks, at the responder, that the two ends of a connection agree on path MTU and READ depth.
 
-use crate::check::findings::{Findings, Mistake};
+use super::Mistake;
+use super::report::Findings;
 use bnxt_re_backend::QpNum;
-use bnxt_re_emulator::hooks::Object;
-use bnxt_re_emulator::hooks::QpView;
+use bnxt_re_emulator::hooks::{Object, QpView};
 use bnxt_re_emulator::transport::shm::Fragment;
 
 pub fn check(qp: &QpView<'_>, fragment: &Fragment, findings: &mut Findings) {
@@ -11,13 +11,13 @@ pub fn check(qp: &QpView<'_>, fragment: &Fragment, findings: &mut Findings) {
     if tag.datagram() || !tag.first() || !qp.is_open() || qp.attributes.dest_qp != Some(peer) {
         return;
     }
-    let (mtu, peers_mtu) = (qp.attributes.path_mtu.unwrap_or_default().bytes(), 128 << tag.mtu());
-    if mtu != peers_mtu {
+    let (mtu, peer_mtu) = (qp.attributes.path_mtu.unwrap_or_default().bytes(), 128 << tag.mtu());
+    if mtu != peer_mtu {
         findings.error(Mistake::MtuMismatch, Object::Qp(own), || {
             format!(
-                "QP {own} has a path MTU of {mtu}, and its peer, QP {peer}, of {peers_mtu}; any \
+                "QP {own} has a path MTU of {mtu}, and its peer, QP {peer}, of {peer_mtu}; any \
                  message of over {} bytes fails, so give both the same path_mtu",
-                mtu.min(peers_mtu)
+                mtu.min(peer_mtu)
             )
         });
     }

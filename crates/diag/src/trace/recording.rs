@@ -1,7 +1,8 @@
-//! The file in which devices leave records. It is mapped, so a killed process loses none.
+//! The recording: the file to which devices append records. Writers map the file, so a killed
+//! process loses no record.
 //!
-//! After a header come chunks, each claimed by one device. A chunk is its length, the number
-//! of its writer, and then records up to the first zero word.
+//! A one-page header is followed by chunks, each reserved by one writer. A chunk holds its length,
+//! its writer's id, and then records up to the first zero word. All lengths are in 64-bit words.
 
 use bitfield_struct::bitfield;
 use bnxt_re_os::{Words, uncancelled};
@@ -15,19 +16,20 @@ use std::time::Duration;
 use zerocopy::IntoBytes;
 
 const FORMAT: u64 = u64::from_le_bytes(*b"bnxt-tr1");
-/// The header's words.
+// Indices of the header's words.
 const MAGIC: usize = 0;
 const CAPACITY: usize = 1;
 const PAYLOADS: usize = 2;
 const START: usize = 3;
-const CLAIMED: usize = 4;
-/// Zero, or the time of the first record that was lost, and then why: zero or an errno.
+const RESERVED: usize = 4;
+/// The time of the first lost record, or zero.
 const STOPPED: usize = 5;
+/// The errno that lost that record, or zero if the recording was full.
 const ERRNO: usize = 6;
 
-/// Words in the header and in a device's first chunk. Its later ones double up to the largest.
+/// The words in the header and in a writer's first chunk. Later chunks double up to [`MAX_CHUNK`].
 const PAGE: usize = 512;
-const LARGEST_CHUNK: usize = 64 * PAGE;
+const MAX_CHUNK: usize = 64 * PAGE;
 const CHUNK_HEADER: usize = 2;
 
 /// A record's first word, which is written last.
@@ -47,22 +49,22 @@ fn nanoseconds() -> u64 {
     now.as_secs() * 1_000_000_000 + u64::from(now.subsec_nanos())
 }
 
-/// Makes a spool of `bytes` in an empty file.
-pub fn format(mut file: &File, bytes: u64, payloads: bool) -> io::Result<()> {
+/// Writes the header of a recording with a capacity of `bytes` to an empty file.
+pub fn create(mut file: &File, bytes: u64, payloads: bool) -> io::Result<()> {
     let mut header = [0; PAGE];
     (header[MAGIC], header[CAPACITY], header[PAYLOADS]) = (FORMAT, bytes / 8, payloads.into());
-    (header[START], header[CLAIMED]) = (nanoseconds(), PAGE as u64);
+    (header[START], header[RESERVED]) = (nanoseconds(), PAGE as u64);
     file.write_all(header.as_bytes())
 }
 
-/// One device's end.
+/// Appends one device's records.
 pub struct Writer {
-    /// Opened for each chunk, since a program may close a descriptor and use its number again.
+    /// Reopened for each chunk, since the program may close a kept descriptor and reuse its number.
     path: PathBuf,
     header: Words,
     start: u64,
-    /// Where its first chunk is.
-    number: Option<u64>,
+    /// The offset of the writer's first chunk.
+    id: Option<u64>,
     chunk: Words,
     used: usize,
     time: u64,
@@ -82,7 +84,7 @@ impl Writer {
             chunk: mapped.part(0, 0),
             header: mapped,
             start: header[START],
-            number: None,
+            id: None,
             used: 0,
             time: 0,
             is_stopped: false,
@@ -93,7 +95,7 @@ impl Writer {
         self.header.load(PAYLOADS) != [0]
     }
 
-    /// Reads the clock. Without that, each record is a nanosecond after the last.
+    /// Reads the clock for the next record, which is otherwise stamped 1 ns after the previous one.
     #[inline]
     pub fn now(&mut self) -> &mut Self {
         if !self.is_stopped {
@@ -121,7 +123,7 @@ impl Writer {
     #[cold]
     fn next_chunk(&mut self) -> bool {
         if !self.is_stopped
-            && let Err(errno) = uncancelled(|| self.claim())
+            && let Err(errno) = uncancelled(|| self.reserve_chunk())
         {
             if self.header.all()[STOPPED].compare_exchange(0, self.time, Relaxed, Relaxed).is_ok() {
                 self.header.store(ERRNO, [errno as u64]);
@@ -131,10 +133,10 @@ impl Writer {
         !self.is_stopped
     }
 
-    /// Fails with an errno, or with zero if there is no more to claim.
-    fn claim(&mut self) -> Result<(), i32> {
-        let words = (2 * self.chunk.all().len()).clamp(PAGE, LARGEST_CHUNK);
-        let at = self.header.all()[CLAIMED].fetch_add(words as u64, Relaxed);
+    /// Fails with an errno, or with zero if the recording is full or stopped.
+    fn reserve_chunk(&mut self) -> Result<(), i32> {
+        let words = (2 * self.chunk.all().len()).clamp(PAGE, MAX_CHUNK);
+        let at = self.header.all()[RESERVED].fetch_add(words as u64, Relaxed);
         if at + words as u64 > self.header.load::<1>(CAPACITY)[0]
             || self.header.load(STOPPED) != [0]
         {
@@ -143,30 +145,30 @@ impl Writer {
         let map = || {
             static ZEROS: [u8; 8 * PAGE] = [0; 8 * PAGE];
             let file = File::options().read(true).write(true).open(&self.path)?;
-            // Real blocks, since a store to a hole faults when the disk is full. The write
-            // lengthens the file, which the C library's stand-in for fallocate does unsafely.
+            // Allocate the blocks, since a store to a hole raises SIGBUS when the disk is full. Extend
+            // the file with a write first: glibc's emulation of fallocate races with other writers.
             file.write_all_at(&ZEROS, 8 * (at + (words - PAGE) as u64))?;
             nix::fcntl::posix_fallocate(&file, 8 * at as i64, 8 * words as i64)?;
             Words::in_file(&file, 8 * at, words)
         };
         let mapping = map().map_err(|error| error.raw_os_error().unwrap_or(nix::libc::EIO))?;
         (self.chunk, self.used) = (mapping, CHUNK_HEADER);
-        self.chunk.store(0, [words as u64, *self.number.get_or_insert(at)]);
+        self.chunk.store(0, [words as u64, *self.id.get_or_insert(at)]);
         Ok(())
     }
 }
 
-/// A record, as it was appended.
+/// An undecoded record.
 #[derive(Clone, Copy)]
-pub struct Entry<'a> {
-    /// Nanoseconds since the spool was made.
+pub struct RawRecord<'a> {
+    /// Nanoseconds since the recording was created.
     pub time: u64,
     pub writer: u64,
     pub kind: u8,
     pub body: &'a [u64],
 }
 
-/// A copy of a spool.
+/// A recording, read into memory.
 pub struct Recording {
     words: Vec<u64>,
 }
@@ -178,36 +180,33 @@ impl Recording {
         Ok(Self { words })
     }
 
-    /// When the first record was lost, and the errno if it was not for want of capacity.
-    pub fn stopped(&self) -> Option<(u64, Option<i32>)> {
+    /// The time of the first lost record, and the error unless the recording was simply full.
+    pub fn stopped(&self) -> Option<(u64, Option<io::Error>)> {
         let errno = Some(self.words[ERRNO] as i32).filter(|&errno| errno != 0);
-        (self.words[STOPPED] != 0).then_some((self.words[STOPPED], errno))
+        let error = errno.map(io::Error::from_raw_os_error);
+        (self.words[STOPPED] != 0).then_some((self.words[STOPPED], error))
     }
 
-    /// The records from before any was lost, oldest first.
-    pub fn entries(&self) -> Vec<Entry<'_>> {
-        let (mut entries, mut rest) = (Vec::new(), &self.words[PAGE..]);
-        // A chunk has no header if its writer died on claiming it.
+    /// The records up to the first lost one, oldest first.
+    pub fn records(&self) -> Vec<RawRecord<'_>> {
+        let (mut records, mut rest) = (Vec::new(), &self.words[PAGE..]);
+        // A chunk has no header if its writer died just after reserving it.
         while let [length, ..] = *rest
             && let Some((chunk, after)) = rest.split_at_checked((length as usize).max(PAGE))
         {
-            let (writer, mut records) = (chunk[1], &chunk[CHUNK_HEADER..]);
-            while let [head @ (1..), ref tail @ ..] = *records
+            let (writer, mut words) = (chunk[1], &chunk[CHUNK_HEADER..]);
+            while let [head @ (1..), ref tail @ ..] = *words
                 && let Some((body, next)) = tail.split_at_checked(Head(head).words())
             {
-                entries.push(Entry {
-                    time: Head(head).time(),
-                    writer,
-                    kind: Head(head).kind(),
-                    body,
-                });
-                records = next;
+                let (time, kind) = (Head(head).time(), Head(head).kind());
+                records.push(RawRecord { time, writer, kind, body });
+                words = next;
             }
             rest = after;
         }
         let end = self.stopped().map_or(u64::MAX, |(time, _)| time);
-        entries.retain(|entry| entry.time < end);
-        entries.sort_by_key(|entry| entry.time);
-        entries
+        records.retain(|record| record.time < end);
+        records.sort_by_key(|record| record.time);
+        records
     }
 }
