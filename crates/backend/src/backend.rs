@@ -167,8 +167,10 @@ pub trait Backend: DoorbellPage {
     fn explain(&self, diagnostic: DriverDiagnostic<'_>) {}
 
     /// Shares a table of `wr_id`s, for which WQEs have no room, so that explanations can name a send.
-    /// Word `n` holds the id of the WQE with index `n` from before that WQE's doorbell until its
-    /// CQE. The driver must then [`Self::explain`] the QP's failed receives and flushed requests.
+    /// The table has a word for each CQE index. A WQE's id is at the index that its successful CQE
+    /// would have, from before its doorbell until its CQE.
+    ///
+    /// The driver must then [`Self::explain`] the QP's failed receives and flushed requests.
     fn share_send_ids(&self, qp: QpNum, ids: Words) {}
 
     /// Shares the driver's counts for a CQ, so that the device can report how full it is.

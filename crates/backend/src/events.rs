@@ -97,13 +97,8 @@ impl<T: Event> EventQueue<T> {
     pub fn new() -> Result<Self> {
         let (ready, sender) = UnixDatagram::pair().in_order_to("make an event queue")?;
         let state = Mutex::new(State { events: Pending::new(), notifications: 0 });
-        Ok(Self {
-            state,
-            sending: Mutex::new(()),
-            ready,
-            sender,
-            fork_generation: ForkGeneration::current(),
-        })
+        let fork_generation = ForkGeneration::current();
+        Ok(Self { state, sending: Mutex::new(()), ready, sender, fork_generation })
     }
 
     /// Replaces the descriptor with the duplicate that `copy` returns.

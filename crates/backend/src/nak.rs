@@ -59,10 +59,9 @@ impl Refusal {
 
     /// Whether the receive completes with LOC_LEN_ERR.
     pub fn is_length_error(self) -> bool {
-        matches!(self, Self::ReceiveTooShort { .. })
-            || matches!(
-                self,
-                Self::Injected { status: RequesterStatus::REMOTE_INVALID_REQUEST, .. }
-            )
+        match self {
+            Self::Injected { status, .. } => status == RequesterStatus::REMOTE_INVALID_REQUEST,
+            _ => matches!(self, Self::ReceiveTooShort { .. }),
+        }
     }
 }

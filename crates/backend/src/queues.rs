@@ -41,13 +41,8 @@ impl Capabilities {
 
     /// The shape of a send queue with these capabilities.
     pub fn send_geometry(self, profile: Profile) -> SendGeometry {
-        SendGeometry::new(
-            profile,
-            Depths::Exact,
-            self.max_send_wr,
-            self.max_send_sge,
-            self.max_inline,
-        )
+        let Self { max_send_wr, max_send_sge, max_inline, .. } = self;
+        SendGeometry::new(profile, Depths::Exact, max_send_wr, max_send_sge, max_inline)
     }
 }
 

@@ -54,7 +54,7 @@ fn allocate(capacity: u32) -> Result<(Words, bool)> {
     Ok((cq_ring::map(Depths::Exact.entries(request))?, doubled))
 }
 
-#[inline(always)]
+#[inline]
 fn is_good_receive(Cqe { control, .. }: &Cqe) -> bool {
     control.is_successful(CqeType::RC_RECEIVE) || control.is_successful(CqeType::UD_RECEIVE)
 }
@@ -87,7 +87,6 @@ impl<T: Token> Cq<T> {
     }
 
     /// The device that writes to it.
-    #[inline(always)]
     pub fn device(&self) -> &Arc<dyn Backend> {
         self.device.owner()
     }
@@ -104,7 +103,7 @@ impl<T: Token> Cq<T> {
     }
 
     /// Takes the next completion.
-    #[inline(always)]
+    #[inline]
     pub fn poll_one(&self) -> Result<Option<Polled<T>>> {
         self.poll_one_into(identity)
     }
@@ -138,7 +137,7 @@ impl<T: Token> Cq<T> {
     }
 
     /// Lets the device run, as a poll does when it finds nothing.
-    #[inline(always)]
+    #[inline]
     pub fn progress(&self) -> Progress {
         self.device.progress(self.id)
     }

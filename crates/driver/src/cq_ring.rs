@@ -45,7 +45,7 @@ pub struct Head<'a> {
 
 impl Head<'_> {
     /// Consumes the CQE, unless it ends a run. [`CqRing::consume`] handles that case.
-    #[inline(always)]
+    #[inline]
     pub fn try_consume(self) -> bool {
         self.position.step().then(|| self.usage.count_taken(1)).is_some()
     }
@@ -62,7 +62,7 @@ fn entries(ring: &Words) -> &[Entry] {
 
 /// The CQE in an entry, if it has this phase, with only the first `BODY` words of its body.
 /// The copy's own phase is left clear.
-#[inline(always)]
+#[inline]
 fn read<const BODY: usize>(entry: &Entry, phase: u64) -> Option<Cqe> {
     let control = CqeControl::from_bits(u64::from_le(entry[3].load(Acquire)) ^ phase);
     if control.phase() {
@@ -129,20 +129,20 @@ impl CqRing {
     }
 
     /// The oldest unread CQE.
-    #[inline(always)]
+    #[inline]
     pub fn peek(&mut self) -> Option<Cqe> {
         read::<3>(self.cursor.position().entry(), self.phase)
     }
 
     /// As [`Self::peek`], without the word that only a datagram's CQE needs.
-    #[inline(always)]
+    #[inline]
     pub fn peek_connected(&mut self) -> Option<(Cqe, Head<'_>)> {
         let position = self.cursor.position();
         Some((read::<2>(position.entry(), self.phase)?, Head { position, usage: &self.usage }))
     }
 
     /// Moves past the CQE that `peek` returned. The poll must end with [`Self::finish`].
-    #[inline(always)]
+    #[inline]
     pub fn consume(&mut self, cqe: Cqe) {
         // The purge that blanked a CQE has counted it already.
         self.usage.count_taken((cqe.handle() != 0).into());
@@ -173,7 +173,7 @@ impl CqRing {
     }
 
     /// Ends a poll: rings the doorbell if one is due.
-    #[inline(always)]
+    #[inline]
     pub fn finish(&mut self) {
         if self.doorbell_owed {
             self.ring_doorbell();

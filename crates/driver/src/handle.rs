@@ -25,7 +25,7 @@ impl QpHandle {
         Self(send_index as u64 | serial | (receive_index as u64) << RECEIVE_SHIFT)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn index(self, side: Side) -> usize {
         (self.0 >> (RECEIVE_SHIFT * side as u32)) as usize & ((1 << INDEX_BITS) - 1)
     }
@@ -56,7 +56,7 @@ impl<T: Token> QpTable<T> {
         std::mem::replace(self.at(index), QpEntry::vacant())
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn find(&mut self, handle: QpHandle, side: Side) -> Option<&mut QpEntry<T>> {
         self.entries.get_mut(handle.index(side)).filter(|entry| entry.handle == handle)
     }

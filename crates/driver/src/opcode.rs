@@ -30,7 +30,7 @@ impl Opcode {
     pub const SEND_WITH_INV: Self = Self(9);
 
     /// Translates the opcode for the hardware. Returns `None` if the hardware lacks it.
-    #[inline(always)]
+    #[inline]
     pub fn translate(self) -> Option<&'static Translation> {
         TRANSLATIONS.get(self.0 as usize)
     }

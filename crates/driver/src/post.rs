@@ -41,7 +41,6 @@ impl<T: Token> SendQueue<T> {
     }
 
     /// Starts a chain of requests that share one doorbell.
-    #[inline(always)]
     pub fn chain(&mut self) -> SendChain<'_, T> {
         SendChain { queue: self, accepted: 0 }
     }
@@ -70,14 +69,13 @@ impl<T: Token> SendChain<'_, T> {
     }
 
     /// How many requests have been accepted, which is also the index of one just refused.
-    #[inline(always)]
     pub fn accepted(&self) -> usize {
         self.accepted
     }
 }
 
 impl<T: Token> Drop for SendChain<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         if self.accepted != 0 {
             self.queue.ring_doorbell();
@@ -91,7 +89,7 @@ impl<T: Token> ReceiveQueue<T> {
     ///
     /// # Safety
     /// As for [`SendQueue::post_send`].
-    #[inline(always)]
+    #[inline]
     pub unsafe fn post_recv<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
         // SAFETY: the caller's promise.
         unsafe { self.push(id, data) }?;
@@ -105,7 +103,7 @@ impl<T: Token> ReceiveQueue<T> {
     ///
     /// # Safety
     /// As for [`SendQueue::post_send`].
-    #[inline(always)]
+    #[inline]
     pub unsafe fn post_recv_fast<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<bool, P> {
         self.enqueue_fast(id, data).map(|tail| self.latch(tail))
     }
@@ -127,7 +125,7 @@ impl<T: Token> SrqChain<'_, T> {
     ///
     /// # Safety
     /// As for [`SendQueue::post_send`]. Dropping the SRQ also ends the device's use of the memory.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn push<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
         self.enqueue(id, data)
     }

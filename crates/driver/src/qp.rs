@@ -107,10 +107,8 @@ impl<T: Token> Qp<T> {
                 ReceiveSource::Own(ReceiveRing { ring, geometry: own, registers: Arc::default() })
             }
         };
-        let ((send_records, sends), (receive_records, receives)) =
-            records::queues(geometry.indices(), max_recv_wr)
-                .in_order_to("map a QP")
-                .map_err(refused)?;
+        let records = records::queues(geometry.indices(), max_recv_wr).in_order_to("map a QP");
+        let ((send_records, sends), (receive_records, receives)) = records.map_err(refused)?;
 
         let handle = config.reserve();
         let spec = QpSpec {
@@ -195,6 +193,7 @@ impl<T: Token> QpControl<T> {
         receive: Option<&mut ReceiveQueue<T>>,
         change: &QpAttributes,
     ) -> Result<T> {
+        let device = self.config.send_cq.device();
         let from = if change.state == Some(QpState::Rts) { self.query()?.state } else { None };
         // If the caller claims SQE, the QP may have entered SQE by the time the device gets the call.
         let resuming = from.is_some() && [from, change.current_state].contains(&Some(QpState::Sqe));
@@ -204,8 +203,7 @@ impl<T: Token> QpControl<T> {
                 self.number,
                 send.outstanding()
             ));
-            let call = Attempt::of("modify_qp").on(self.number);
-            return Err(call.refused(error, &**self.config.send_cq.device()));
+            return Err(Attempt::of("modify_qp").on(self.number).refused(error, &**device));
         }
         if resuming {
             // A leaked chain never rang its doorbell. Its WQEs were flushed, so the device must skip them.
@@ -215,10 +213,7 @@ impl<T: Token> QpControl<T> {
         let current_state = change
             .current_state
             .or(from.filter(|&from| (QpState::Rtr..QpState::Error).contains(&from)));
-        self.config
-            .send_cq
-            .device()
-            .modify_qp(self.number, &QpAttributes { current_state, ..*change })?;
+        device.modify_qp(self.number, &QpAttributes { current_state, ..*change })?;
         send.apply(change);
         if let (Some(receive), Some(state)) = (receive, change.state) {
             receive.apply(state);

@@ -25,7 +25,7 @@ pub struct ReceiveQueue<T: Token> {
 }
 
 /// Counts a receive's scatter entries. Refuses inline data, and more than `max_sge` entries.
-#[inline(always)]
+#[inline]
 pub(super) fn count_entries<T>(data: &impl Payload<T>, max_sge: u32) -> Result<u32> {
     if data.is_inline() {
         return Err(Error::Malformed("a receive cannot be inline"));
@@ -37,7 +37,7 @@ pub(super) fn count_entries<T>(data: &impl Payload<T>, max_sge: u32) -> Result<u
 }
 
 /// Writes a receive WQE, whose second slot is unused.
-#[inline(always)]
+#[inline]
 pub(super) fn write_wqe(
     wqe: &[AtomicU64],
     header: ReceiveHeader,
@@ -75,7 +75,7 @@ impl<T: Token> ReceiveQueue<T> {
 
     /// Writes a valid receive of one scatter entry, and returns the new tail. Any other receive is
     /// returned, with the queue unchanged.
-    #[inline(always)]
+    #[inline]
     pub(super) fn enqueue_fast<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<Doorbell, P> {
         match self.takes_single && data.is_single() && !data.is_inline() && data.measure().0 == 1 {
             true => self.write(id, 1, data),
@@ -130,7 +130,7 @@ impl<T: Token> ReceiveQueue<T> {
     }
 
     /// Rings the doorbell for every receive that has been pushed.
-    #[inline(always)]
+    #[inline]
     pub fn ring_doorbell(&self) {
         if self.latch(self.tail) {
             self.deliver_if_wanted();
@@ -139,7 +139,7 @@ impl<T: Token> ReceiveQueue<T> {
 
     /// Stores the doorbell in its register. Returns `true` if the device may also need a call:
     /// it watches the register, or the queue may be flushing.
-    #[inline(always)]
+    #[inline]
     pub(super) fn latch(&self, tail: Doorbell) -> bool {
         let registers = &*self.receives.registers;
         registers.is_watched() || {

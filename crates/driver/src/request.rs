@@ -84,42 +84,36 @@ pub trait Token: Default + Send + 'static {
 }
 
 impl Token for () {
-    #[inline(always)]
     fn absorb(&mut self, (): Self) {}
 
-    #[inline(always)]
     fn release(&mut self) {}
 }
 
 /// A request's local data: scatter entries, or bytes to copy into the WQE.
 pub trait Payload<T>: Sized {
     /// Whether the data goes in the WQE.
-    #[inline(always)]
     fn is_inline(&self) -> bool {
         false
     }
 
     /// A hint that there is one piece, which selects the fast path. Either answer is correct.
-    #[inline(always)]
     fn is_single(&self) -> bool {
         true
     }
 
     /// The number of pieces, and their total length.
-    #[inline(always)]
+    #[inline]
     fn measure(&self) -> (usize, u64) {
         self.entries()
             .fold((0, 0), |(count, bytes), sge| (count + 1, bytes + u64::from(sge.length)))
     }
 
     /// The pieces, unless inline.
-    #[inline(always)]
     fn entries(&self) -> impl Iterator<Item = Sge> {
         std::iter::empty()
     }
 
     /// The pieces, if inline. The driver calls this only after checking [`Self::measure`].
-    #[inline(always)]
     fn bytes(&self) -> impl Iterator<Item = &[u8]> {
         std::iter::empty()
     }
@@ -129,17 +123,14 @@ pub trait Payload<T>: Sized {
 }
 
 impl<T: Token> Payload<T> for &[Sge] {
-    #[inline(always)]
     fn is_single(&self) -> bool {
         self.len() == 1
     }
 
-    #[inline(always)]
     fn entries(&self) -> impl Iterator<Item = Sge> {
         self.iter().copied()
     }
 
-    #[inline(always)]
     fn into_token(self) -> T {
         T::default()
     }
@@ -150,27 +141,23 @@ impl<T: Token> Payload<T> for &[Sge] {
 pub struct Inline<'a>(pub &'a [&'a [u8]]);
 
 impl<T: Token> Payload<T> for Inline<'_> {
-    #[inline(always)]
     fn is_single(&self) -> bool {
         self.0.len() == 1
     }
 
-    #[inline(always)]
     fn is_inline(&self) -> bool {
         true
     }
 
-    #[inline(always)]
+    #[inline]
     fn measure(&self) -> (usize, u64) {
         (self.0.len(), self.0.iter().map(|piece| piece.len() as u64).sum())
     }
 
-    #[inline(always)]
     fn bytes(&self) -> impl Iterator<Item = &[u8]> {
         self.0.iter().copied()
     }
 
-    #[inline(always)]
     fn into_token(self) -> T {
         T::default()
     }

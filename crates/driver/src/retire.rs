@@ -21,7 +21,6 @@ pub struct SendRecord<T> {
 }
 
 impl<T> SendRecord<T> {
-    #[inline(always)]
     fn is_signalled(&self) -> bool {
         self.flags.contains(WqeFlags::SIGNALLED)
     }
@@ -182,15 +181,11 @@ impl<T: Token> QpEntry<T> {
     }
 }
 
-fn explain<T>(Polled { work, cause, .. }: &Polled<T>, device: &dyn Backend) {
-    let request = Attempt::of(work.opcode.name()).on(work.qp).with_id(work.id);
-    if let Some(cause) = cause {
-        device.explain(DriverDiagnostic::Failed {
-            qp: work.qp,
-            request,
-            status: work.status,
-            cause,
-        });
+fn explain<T>(polled: &Polled<T>, device: &dyn Backend) {
+    let WorkCompletion { id, qp, opcode, status, .. } = polled.work;
+    let request = Attempt::of(opcode.name()).on(qp).with_id(id);
+    if let Some(cause) = &polled.cause {
+        device.explain(DriverDiagnostic::Failed { qp, request, status, cause });
     }
 }
 

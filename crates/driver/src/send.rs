@@ -9,7 +9,7 @@ use super::raw::records::Producer;
 use super::retire::SendRecord;
 use super::shared::QpShared;
 use super::unsignalled::UnsignalledScan;
-use super::wqe::{SHORT_INLINE, Validator, Violation, WqeLayout, store};
+use super::wqe::{SHORT_INLINE, Validator, Violation, WqeLayout};
 use super::{Cq, Payload, QpControl, Refused, SendRequest, Token, doorbell};
 use bnxt_re_backend::{
     Attempt, DoorbellPage, DriverDiagnostic, Error, Mtu, QpNum, QpState, Result, Side, Transport,
@@ -46,8 +46,8 @@ struct SendCounters {
     tail: Doorbell,
     /// A running count of the slots that have been filled.
     filled_slots: u64,
-    /// For RC and UD, a cached limit on `filled_slots`. It is 0 unless the QP has that transport
-    /// and is in RTS, so the fast path checks transport, state and room in one comparison.
+    /// For RC and UD, a cached limit on `filled_slots`. It is 0 unless the QP has that transport,
+    /// is in RTS and accepts a scatter entry, so the fast path checks all that with one comparison.
     fast_path_limits: [u64; 2],
     psn: Psn,
     mtu: u32,
@@ -156,9 +156,8 @@ impl<T: Token> SendQueue<T> {
         data: P,
     ) -> Result<(), P> {
         macro_rules! push_as {
-            ($transport:expr, $data_use:expr) => {
-                match (self.geometry.variable, Translation { data_use: $data_use, ..*translation })
-                {
+            ($transport:expr, $use:expr) => {
+                match (self.geometry.variable, Translation { data_use: $use, ..*translation }) {
                     (false, known) => self.write_fast(false, $transport, known, request, data),
                     (true, known) => self.write_fast(true, $transport, known, request, data),
                 }
@@ -191,8 +190,7 @@ impl<T: Token> SendQueue<T> {
         request: &SendRequest,
         data: P,
     ) -> Result<(), P> {
-        self.records.store_id(request.id);
-        if let Ok(layout) = self.validator.check(transport, translation, request, &data)
+        if let Ok(layout) = self.validator.check::<true, _>(transport, translation, request, &data)
             && let (slots, step) = footprint(variable, &layout)
             && let filled = self.counters.filled_slots + u64::from(slots)
             && self.has_room_fast(transport, filled)
@@ -200,6 +198,7 @@ impl<T: Token> SendQueue<T> {
             && let tail = self.counters.tail
             && let Some(room) = self.ring.get(first_word(variable, tail), 2 * slots as usize + 1)
         {
+            vacancy.store_id(request.id);
             let record = vacancy.stage(record(filled, &layout, request));
             (self.counters.filled_slots, self.counters.tail) = (filled, tail.plus(step));
             layout.write(&room.all()[..layout.words()], request, &data);
@@ -221,13 +220,13 @@ impl<T: Token> SendQueue<T> {
             Ok(layout) => layout,
             Err(error) => return Err(Refused { error: self.refuse(request, error), data }),
         };
-        self.records.store_id(request.id);
         let vacancy = self.records.vacancy().expect("there are more records than the ring holds");
         let (ring, variable, tail) = (self.ring.all(), self.geometry.variable, self.counters.tail);
         let at = first_word(variable, tail);
         let (slots, step) = footprint(variable, &layout);
         self.counters.tail = tail.advanced(step, self.geometry.indices());
         self.counters.filled_slots += u64::from(slots);
+        vacancy.store_id(request.id);
         let record = vacancy.stage(record(self.counters.filled_slots, &layout, request));
         self.counters.write_table(variable, tail, &layout, request);
         match ring.get(at..at + layout.words()) {
@@ -281,7 +280,7 @@ impl<T: Token> SendQueue<T> {
     }
 
     /// Makes every check, as if `ahead` more slots had been filled, and changes nothing.
-    #[inline(always)]
+    #[inline]
     fn check(
         &self,
         ahead: u32,
@@ -290,7 +289,7 @@ impl<T: Token> SendQueue<T> {
     ) -> Result<WqeLayout> {
         let (qp, transport) = (QpNum(self.counters.tail.id()), self.transport);
         let layout = (request.opcode.translate().ok_or(Violation::Opcode))
-            .and_then(|translation| self.validator.check(transport, *translation, request, data))
+            .and_then(|it| self.validator.check::<false, _>(transport, *it, request, data))
             .map_err(|violation| {
                 self.validator.explain(violation, transport, request, data.measure())
             })?;
@@ -305,7 +304,7 @@ impl<T: Token> SendQueue<T> {
     }
 
     /// The current limit on `filled_slots`.
-    #[inline(always)]
+    #[inline]
     fn slot_limit(&self) -> u64 {
         self.shared.freed_slots.load(Acquire) + u64::from(self.geometry.usable_slots())
     }
@@ -317,7 +316,7 @@ impl<T: Token> SendQueue<T> {
             return true;
         }
         cold_path();
-        if (self.transport, self.state) == (transport, QpState::Rts) {
+        if (self.transport, self.state) == (transport, QpState::Rts) && self.validator.max_sge > 0 {
             self.counters.fast_path_limits[own] = self.slot_limit();
         }
         filled <= self.counters.fast_path_limits[own]
@@ -333,19 +332,19 @@ impl<T: Token> SendQueue<T> {
 }
 
 /// The slots that a WQE occupies, and how far it moves the doorbell's index.
-#[inline(always)]
+#[inline]
 fn footprint(variable: bool, layout: &WqeLayout) -> (u32, u32) {
     if variable { (layout.slots, layout.slots) } else { (STATIC_SLOTS, 1) }
 }
 
 /// The word of the ring at which the WQE at `tail` starts.
-#[inline(always)]
+#[inline]
 fn first_word(variable: bool, tail: Doorbell) -> usize {
     2 * tail.index() as usize * if variable { 1 } else { STATIC_SLOTS as usize }
 }
 
 /// A request's record, with no token yet.
-#[inline(always)]
+#[inline]
 fn record<T: Token>(filled_slots: u64, layout: &WqeLayout, request: &SendRequest) -> SendRecord<T> {
     let (id, WqeLayout { length, flags, translation, .. }) = (request.id, *layout);
     SendRecord {
@@ -359,7 +358,7 @@ fn record<T: Token>(filled_slots: u64, layout: &WqeLayout, request: &SendRequest
 }
 
 /// Replaces a staged record's empty token, which needs no drop, with the request's.
-#[inline(always)]
+#[inline]
 fn set_token<T>(record: &mut SendRecord<T>, data: impl Payload<T>) {
     std::mem::forget(std::mem::replace(&mut record.token, data.into_token()));
 }
@@ -377,15 +376,15 @@ impl SendCounters {
         if layout.translation.data_use == DataUse::Local {
             return;
         }
-        let (connected, index) = (layout.transport == Transport::Rc, tail.index());
+        let (connected, index) = (layout.transport == Transport::Rc, tail.index() as u16);
         let (mut first, mut next) = Default::default();
         if connected {
             (first, next) = (self.psn, self.psn.after(layout.length, self.mtu));
             self.psn = next;
         }
         if !variable {
-            let entry = PsnEntry::of(first, next, request.opcode.0 as u8, index as u16);
-            store(&self.table.all().as_chunks::<2>().0[index as usize], entry.to_words());
+            let entry = PsnEntry::of(first, next, request.opcode.0 as u8, index);
+            self.table.store(2 * usize::from(index), entry.to_words());
         } else if connected {
             let table = self.table.all();
             let entry = table.get(self.next_msn).unwrap_or_else(|| {
@@ -394,7 +393,7 @@ impl SendCounters {
                 &table[0]
             });
             self.next_msn += 1;
-            entry.store(MsnEntry::of(first, next, index as u16).to_words()[0], Relaxed);
+            entry.store(MsnEntry::of(first, next, index).to_words()[0], Relaxed);
         } else {
             self.table.store(0, MsnEntry::new().to_words());
         }

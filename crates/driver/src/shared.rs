@@ -27,7 +27,7 @@ impl QpShared {
     }
 
     /// A test with no fence, which is true whenever [`Self::is_flushing`] would be.
-    #[inline(always)]
+    #[inline]
     pub fn may_be_flushing(&self, side: Side) -> bool {
         Barrier::light_asymmetric();
         self.needs_check[side as usize].load(Relaxed)

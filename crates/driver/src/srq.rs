@@ -96,7 +96,7 @@ impl<T: Token> Srq<T> {
     }
 
     /// Starts a chain of receives that share a doorbell. It holds the queue's lock.
-    #[inline(always)]
+    #[inline]
     pub fn chain(&self) -> SrqChain<'_, T> {
         SrqChain { srq: self, posted: self.posted.lock(), needs_doorbell: false }
     }
@@ -131,7 +131,7 @@ pub struct SrqChain<'a, T: Token> {
 }
 
 impl<T: Token> SrqChain<'_, T> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn enqueue<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
         let (receives, posted) = (&self.srq.receives, &mut *self.posted);
         let outstanding = posted.records.len() - posted.free_tags.len();
@@ -163,7 +163,7 @@ impl<T: Token> SrqChain<'_, T> {
         doorbell::deliver(&*self.srq.device, arm.with_toggle(self.srq.receives.registers.toggle()));
     }
 
-    #[inline(always)]
+    #[inline]
     fn ring_doorbell(&mut self) {
         if std::mem::take(&mut self.needs_doorbell) {
             doorbell::latch(&self.srq.device, &self.srq.receives.registers, self.posted.tail);
@@ -172,7 +172,7 @@ impl<T: Token> SrqChain<'_, T> {
 }
 
 impl<T: Token> Drop for SrqChain<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.ring_doorbell();
     }

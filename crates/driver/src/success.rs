@@ -13,10 +13,8 @@ use bnxt_re_hw::{Cqe, CqeType, RcCqe, RequesterCqe};
 #[inline(always)]
 pub fn send_fast<T: Token>(qps: &mut QpTable<T>, cqe: Cqe, head: Head) -> Option<Polled<T>> {
     let RequesterCqe { handle, index, .. } = RequesterCqe::from_words(cqe.body);
-    qps.find(QpHandle(handle.get()), Side::Send)?.retire_signalled(
-        #[inline(always)]
-        |reached| reached != index.get() || head.try_consume(),
-    )
+    qps.find(QpHandle(handle.get()), Side::Send)?
+        .retire_signalled(|reached| reached != index.get() || head.try_consume())
 }
 
 /// Handles any requester CQE, and consumes it once its index is reached.

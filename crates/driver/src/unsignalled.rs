@@ -31,11 +31,8 @@ impl UnsignalledScan {
             if control.flags.contains(WqeFlags::SIGNALLED) {
                 break;
             }
-            at += u64::from(if geometry.variable {
-                control.size.max(1).into()
-            } else {
-                STATIC_SLOTS
-            });
+            let slots = if geometry.variable { control.size.max(1).into() } else { STATIC_SLOTS };
+            at += u64::from(slots);
         }
         self.known.store(asked | u64::from(at >= slots.end), Relaxed);
         at >= slots.end

@@ -16,7 +16,7 @@ pub const SHORT_INLINE: RangeInclusive<usize> = 8..=16;
 
 /// A send queue's limits and flags, against which requests are checked.
 pub struct Validator {
-    max_sge: u32,
+    pub max_sge: u32,
     max_inline: u64,
     /// The WQE's flags for each value of a request's.
     flags: [WqeFlags; 8],
@@ -49,7 +49,7 @@ pub struct WqeLayout {
     pub length: u32,
 }
 
-#[inline(always)]
+#[inline]
 fn require(condition: bool, violation: Violation) -> Result<(), Violation> {
     if !condition {
         std::hint::cold_path();
@@ -70,8 +70,9 @@ impl Validator {
         Self { max_sge: limits.max_send_sge, max_inline: limits.max_inline.into(), flags }
     }
 
+    /// With `FAST`, the limit is one scatter entry, and the caller checks that `max_sge` is not 0.
     #[inline(always)]
-    pub fn check<T>(
+    pub fn check<const FAST: bool, T>(
         &self,
         transport: Transport,
         translation: Translation,
@@ -80,7 +81,7 @@ impl Validator {
     ) -> Result<WqeLayout, Violation> {
         let ((entries, length), inline) = (data.measure(), data.is_inline());
         require(inline || length <= MAX_MESSAGE.into(), Violation::TooLong)?;
-        require(entries <= self.max_sge as usize, Violation::TooManySges)?;
+        require(entries <= if FAST { 1 } else { self.max_sge as usize }, Violation::TooManySges)?;
         let data_slots = if inline {
             require(length <= self.max_inline, Violation::InlineTooLong)?;
             if SHORT_INLINE.contains(&(length as usize)) {
@@ -148,7 +149,7 @@ impl Validator {
 }
 
 impl WqeLayout {
-    #[inline(always)]
+    #[inline]
     pub fn words(&self) -> usize {
         2 * self.slots as usize
     }
@@ -179,14 +180,14 @@ impl WqeLayout {
 }
 
 /// Stores as many of the words as fit.
-#[inline(always)]
+#[inline]
 pub fn store<const N: usize>(to: &[AtomicU64], words: [u64; N]) {
     for index in 0..N.min(to.len()) {
         to[index].store(words[index], Relaxed);
     }
 }
 
-#[inline(always)]
+#[inline]
 pub fn store_entries(to: &[AtomicU64], entries: impl Iterator<Item = Sge>) {
     for (slot, sge) in to.as_chunks::<2>().0.iter().zip(entries) {
         store(slot, sge.to_words());
@@ -212,7 +213,7 @@ fn store_bytes(to: &[AtomicU64], bytes: &[u8]) {
 }
 
 /// The last word that the bytes reach into, padded with zeros.
-#[inline(always)]
+#[inline]
 fn last_word(bytes: &[u8]) -> u64 {
     let word = match bytes.last_chunk() {
         Some(last) => u64::from_le_bytes(*last) >> (8 * (bytes.len().wrapping_neg() % 8)),
@@ -230,7 +231,7 @@ fn store_joined<'a>(to: &[AtomicU64], pieces: impl Iterator<Item = &'a [u8]>) {
     store_bytes(to, &joined[..length]);
 }
 
-#[inline(always)]
+#[inline]
 fn rdma(control: WqeControl, request: &SendRequest, length: u32) -> [u64; 4] {
     let header = RdmaHeader {
         control,
@@ -243,7 +244,7 @@ fn rdma(control: WqeControl, request: &SendRequest, length: u32) -> [u64; 4] {
     header.to_words()
 }
 
-#[inline(always)]
+#[inline]
 fn atomic(control: WqeControl, request: &SendRequest) -> [u64; 4] {
     // The hardware reads an addend from the operand. Older software put it in the compare
     // field, so it goes in both.
@@ -258,7 +259,7 @@ fn atomic(control: WqeControl, request: &SendRequest) -> [u64; 4] {
     header.to_words()
 }
 
-#[inline(always)]
+#[inline]
 fn local(kind: WqeType, flags: WqeFlags, request: &SendRequest) -> [u64; 4] {
     if let (WqeType::BIND, Some(window)) = (kind, request.bind) {
         return bind(flags, window);
@@ -289,7 +290,7 @@ fn bind(flags: WqeFlags, bind: Bind) -> [u64; 4] {
     header.to_words()
 }
 
-#[inline(always)]
+#[inline]
 fn datagram(control: WqeControl, request: &SendRequest, length: u32) -> [u64; 4] {
     let to = request.datagram.expect("the check saw an address");
     let header = UdHeader {

@@ -42,7 +42,7 @@ impl CqeCursor {
         ((self.at.addr() - self.ring.all().as_ptr().addr()) / size_of::<Entry>()) as u32
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn position(&mut self) -> CursorPosition<'_> {
         CursorPosition { at: self.at, cursor: self }
     }
@@ -55,14 +55,14 @@ pub struct CursorPosition<'a> {
 }
 
 impl CursorPosition<'_> {
-    #[inline(always)]
+    #[inline]
     pub fn entry(&self) -> &Entry {
         // SAFETY: `at` is an entry of the cursor's ring, whose words do not move.
         unsafe { &*self.at }
     }
 
     /// Moves the cursor to the next entry, unless this is the last of the run.
-    #[inline(always)]
+    #[inline]
     pub fn step(self) -> bool {
         let next = self.at.wrapping_add(1);
         if next == self.cursor.stop {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 /// An `Arc<dyn _>` with its value's address cached. `Arc` computes that from the vtable at each call.
 pub struct DeviceRef<D: ?Sized = dyn Backend> {
-    control: NonNull<D>,
+    value: NonNull<D>,
     owner: Arc<D>,
 }
 
@@ -23,7 +23,7 @@ impl<D: ?Sized> Clone for DeviceRef<D> {
 
 impl<D: ?Sized> DeviceRef<D> {
     pub fn new(owner: Arc<D>) -> Self {
-        Self { control: NonNull::from(&*owner), owner }
+        Self { value: NonNull::from(&*owner), owner }
     }
 
     pub fn owner(&self) -> &Arc<D> {
@@ -34,9 +34,8 @@ impl<D: ?Sized> DeviceRef<D> {
 impl<D: ?Sized> std::ops::Deref for DeviceRef<D> {
     type Target = D;
 
-    #[inline(always)]
     fn deref(&self) -> &Self::Target {
         // SAFETY: `owner` keeps it alive.
-        unsafe { self.control.as_ref() }
+        unsafe { self.value.as_ref() }
     }
 }

@@ -46,7 +46,7 @@ impl<V> Slots<V> {
 ///
 /// # Safety
 /// The slot's flag must be valid.
-#[inline(always)]
+#[inline]
 unsafe fn is_full<V>(slot: *const Slot<V>) -> bool {
     // SAFETY: as the caller promises. The flag is the slot's first field.
     unsafe { &*slot.cast::<AtomicBool>() }.load(Acquire)
@@ -86,7 +86,7 @@ pub struct Producer<V, Ids = ()> {
 
 impl<V, Ids> Producer<V, Ids> {
     /// The next slot, unless the queue is full.
-    #[inline(always)]
+    #[inline]
     pub fn vacancy(&mut self) -> Option<Vacancy<'_, V, Ids>> {
         let (slot, mut next) = (self.slots.first.wrapping_add(self.position), self.position + 1);
         if next == self.slots.len {
@@ -124,15 +124,6 @@ impl<V, Ids> Producer<V, Ids> {
     }
 }
 
-impl<V> Producer<V, Words> {
-    /// Stores the id of the next value in the table. If no value follows, the word is unused.
-    #[inline(always)]
-    pub fn store_id(&self, id: u64) {
-        // SAFETY: `position` is below the number of slots, and `with_ids` checked the table's length.
-        unsafe { self.ids.all().get_unchecked(self.position) }.store(id, Relaxed);
-    }
-}
-
 /// An empty slot.
 pub struct Vacancy<'a, V, Ids> {
     slot: *mut Slot<V>,
@@ -140,9 +131,18 @@ pub struct Vacancy<'a, V, Ids> {
     end: &'a mut Producer<V, Ids>,
 }
 
+impl<V> Vacancy<'_, V, Words> {
+    /// Stores the value's id in the table, at the position that follows this slot.
+    #[inline]
+    pub fn store_id(&self, id: u64) {
+        // SAFETY: `next` is below the number of slots, and `with_ids` checked the table's length.
+        unsafe { self.end.ids.all().get_unchecked(self.next) }.store(id, Relaxed);
+    }
+}
+
 impl<'a, V, Ids> Vacancy<'a, V, Ids> {
     /// Puts in a value, which the consumer does not see yet.
-    #[inline(always)]
+    #[inline]
     pub fn stage(self, value: V) -> Staged<'a, V> {
         self.end.position = self.next;
         // SAFETY: the slot is empty, so it is the one producer's until the flag is set.
@@ -152,7 +152,7 @@ impl<'a, V, Ids> Vacancy<'a, V, Ids> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn fill(self, value: V) {
         self.stage(value).publish(|_| {});
     }
@@ -165,7 +165,7 @@ pub struct Staged<'a, V> {
 }
 
 impl<V> Staged<'_, V> {
-    #[inline(always)]
+    #[inline]
     pub fn publish(self, last_change: impl FnOnce(&mut V)) {
         // SAFETY: `stage` wrote it, and the flag is still clear.
         last_change(unsafe { &mut *self.value });
@@ -195,7 +195,7 @@ impl<V> Default for Consumer<V> {
 
 impl<V> Consumer<V> {
     /// The oldest value.
-    #[inline(always)]
+    #[inline]
     pub fn oldest(&mut self) -> Option<Oldest<'_, V>> {
         let slot = self.current;
         // SAFETY: the slot is one of `len`.
@@ -207,7 +207,7 @@ impl<V> Consumer<V> {
         Some(Oldest { slot, next, end: self })
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn pop(&mut self) -> Option<V> {
         Some(self.oldest()?.take())
     }
@@ -247,14 +247,12 @@ pub struct Oldest<'a, V> {
 }
 
 impl<V> Oldest<'_, V> {
-    #[inline(always)]
     pub fn get(&self) -> &V {
         // SAFETY: the slot is full, so it is the one consumer's.
         unsafe { (*self.slot).value.assume_init_ref() }
     }
 
     /// How many values will have been taken with this one, modulo the number of slots.
-    #[inline(always)]
     pub fn next_position(&self) -> usize {
         self.next
     }

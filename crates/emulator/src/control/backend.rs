@@ -41,11 +41,9 @@ impl Nic {
         let location = self.common.location(qp.0).ok_or_else(|| missing("QP", qp.0))?;
         let mut engine = self.engines.cells[location.engine].engine.lock();
         // The QP may have been destroyed since the look-up.
-        engine
-            .qps
-            .get(location.slot)
-            .filter(|found| found.number() == qp)
-            .ok_or_else(|| missing("QP", qp.0))?;
+        if engine.qps.get(location.slot).is_none_or(|found| found.number() != qp) {
+            return Err(missing("QP", qp.0));
+        }
         Ok(act(&mut engine, location.slot))
     }
 
@@ -268,13 +266,8 @@ impl Backend for Nic {
     }
 
     fn check_cq(&self, cq: CqId) -> Result<()> {
-        match self.with_cq(cq, |writer| writer.failure())? {
-            None => Ok(()),
-            Some(cause) => Err(Error::Failed {
-                summary: "the CQ has stopped".into(),
-                cause: Some(Arc::new(cause)),
-            }),
-        }
+        let Some(cause) = self.with_cq(cq, |writer| writer.failure())? else { return Ok(()) };
+        Err(Error::Failed { summary: "the CQ has stopped".into(), cause: Some(Arc::new(cause)) })
     }
 
     fn destroy_cq(&self, cq: CqId) -> Result<()> {

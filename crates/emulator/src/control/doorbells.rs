@@ -18,16 +18,11 @@ impl Nic {
         if self.fork_generation.is_inherited() {
             return;
         }
-        if doorbell.kind() != DoorbellType::SQ {
-            return self.ring_other(doorbell);
-        }
-        if let Some(location) = self.common.location(doorbell.id()) {
-            self.engines.cells[location.engine].ring_send(location.slot, doorbell);
-        }
-    }
-
-    fn ring_other(&self, doorbell: Doorbell) {
         let (cq, srq, common) = (CqId(doorbell.id()), SrqId(doorbell.id()), &*self.common);
+        if doorbell.kind() == DoorbellType::SQ {
+            let Some(location) = common.location(doorbell.id()) else { return };
+            return self.engines.cells[location.engine].ring_send(location.slot, doorbell);
+        }
         common.observe(|hooks| hooks.doorbell(doorbell));
         let _ = match doorbell.kind() {
             DoorbellType::RQ => self.with_qp(QpNum(doorbell.id()), |engine, slot| {

@@ -51,6 +51,9 @@ impl Nic {
     fn check_address_space(&self, call: Call) -> Result<()> {
         const PER_QUEUE: usize = 2 * size_of::<Qp>() + 1024;
         const PER_OTHER: usize = 256;
+        if !call.takes_memory() {
+            return Ok(());
+        }
         let growth = || {
             let Ok(objects) = self.objects() else { return 0 };
             let queues = objects.qps.len() + objects.cqs.count() + objects.srqs.count();
@@ -58,11 +61,7 @@ impl Nic {
             let others = objects.pds.count() + handles + self.common.keys().count();
             queues * PER_QUEUE + others * PER_OTHER
         };
-        match call.takes_memory() {
-            true => check_address_space(growth)
-                .in_order_to("make an object within the process's memory cap"),
-            false => Ok(()),
-        }
+        check_address_space(growth).in_order_to("make an object within the process's memory cap")
     }
 
     /// Applies the fault rules to a call. A verbs library does this for the program's queries

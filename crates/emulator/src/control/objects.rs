@@ -1,5 +1,6 @@
 //! The NIC's object tables, with use counts and each queue's engines.
 
+use crate::common::bits;
 use crate::cq::CqWriter;
 use crate::fabric::Member;
 use crate::qp::ReceiveReader;
@@ -122,19 +123,10 @@ impl Objects {
     /// The engine for a new QP: one that has its CQs or SRQ, or else the least loaded, so that
     /// threads with queues of their own do not share a lock.
     pub fn choose_engine(&mut self, cqs: [CqId; 2], srq: Option<SrqId>) -> Result<usize> {
-        let srq_engines =
-            srq.map(|srq| self.srqs.get(srq.0).map(|(_, queue)| queue.engines)).transpose()?;
-        let masks = [
-            self.cqs.get(cqs[1].0)?.engines,
-            self.cqs.get(cqs[0].0)?.engines,
-            srq_engines.unwrap_or(0),
-        ];
-        let least_busy =
-            || (0..self.load.len()).min_by_key(|&engine| self.load[engine]).unwrap_or(0);
-        Ok(masks
-            .into_iter()
-            .find(|&mask| mask != 0)
-            .map_or_else(least_busy, |mask| mask.trailing_zeros() as usize))
+        let srq_engines = if let Some(srq) = srq { self.srqs.get(srq.0)?.1.engines } else { 0 };
+        let masks = [self.cqs.get(cqs[1].0)?.engines, self.cqs.get(cqs[0].0)?.engines, srq_engines];
+        let least_loaded = || (0..self.load.len()).min_by_key(|&engine| self.load[engine]);
+        Ok(masks.into_iter().flat_map(bits).next().or_else(least_loaded).unwrap_or(0))
     }
 
     /// The number for the next QP of this engine and transport.

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// A NIC at one moment.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Snapshot {
     /// Which NIC this is.
     pub identity: Identity,
@@ -37,12 +37,9 @@ impl Nic {
         let beats = self.engines.cells.iter().map(|cell| cell.heartbeat.load(Relaxed));
         let mut snapshot = Snapshot {
             identity: self.common.identity,
-            taken: Duration::ZERO,
-            counters: Counters::default(),
             polls: beats.fold(0, u32::wrapping_add),
-            qps: BTreeMap::new(),
-            cqs: BTreeMap::new(),
             explanations: self.explanations().unwrap_or_default(),
+            ..Snapshot::default()
         };
         self.engines.each(|engine| {
             snapshot.counters += engine.counters();

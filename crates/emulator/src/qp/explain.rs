@@ -43,8 +43,9 @@ impl Qp {
 
     fn request_at(&self, at: SendCursor) -> Attempt {
         let kind = self.sq.wqe_at(at.wqe.slot()).map_or(WqeType::RECEIVE, |wqe| wqe.kind);
-        let word = self.history.ids.as_ref().and_then(|ids| ids.all().get(at.wqe.index() as usize));
-        let id = word.map(|id| id.load(Relaxed));
+        // The table is indexed as CQEs are: one past the WQE, wrapping at the end.
+        let ids = self.history.ids.as_ref().map_or(&[][..], |ids| ids.all());
+        let id = ids.get(at.wqe.index() as usize + 1).or(ids.first()).map(|id| id.load(Relaxed));
         Attempt { id, ..Attempt::of(name(kind)).on(self.number) }
     }
 
