@@ -40,7 +40,7 @@ fn rnr_retries_run_out_and_spare_the_responder() {
             assert_eq!(error.cause(), Some(&Cause::RnrRetriesExceeded { peer: b.number(), tries }));
             assert_eq!(
                 [counters(&a).rnr_naks_received, counters(&b).rnr_naks_sent],
-                [tries.into(); 2]
+                [u64::from(tries); 2]
             );
             assert_eq!([&a, &b].map(|qp| qp.state().unwrap()), [QpState::Error, QpState::Rts]);
         });
