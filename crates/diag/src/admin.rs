@@ -120,6 +120,11 @@ pub struct AdminClient {
     timed_out: HashMap<u64, Channel>,
 }
 
+fn request_file(request: &AdminRequest) -> io::Result<File> {
+    let file = File::from(memfd_create("bnxt-re-admin", MFdFlags::MFD_CLOEXEC)?);
+    Payload::Request(request.clone()).store(&file).map(|()| file)
+}
+
 /// Returns whether the server closes the connection before the deadline.
 fn wait_for_close(channel: &Channel, deadline: Instant) -> bool {
     loop {
@@ -140,50 +145,39 @@ impl AdminClient {
         timeout: Duration,
     ) -> Result<Vec<AdminOutcome>> {
         self.timed_out.retain(|_, channel| !wait_for_close(channel, Instant::now()));
-        let send = |members: &[u64]| self.send_batch(fabric, members, request, timeout);
-        let batches = fabric.members().and_then(|all| all.chunks(BATCH).map(send).collect());
-        let batches: Vec<_> =
-            batches.in_order_to(format_args!("ask {}", fabric.path().display()))?;
-        Ok(batches.into_iter().flatten().collect())
-    }
-
-    fn send_batch(
-        &mut self,
-        fabric: &Fabric,
-        members: &[u64],
-        request: &AdminRequest,
-        timeout: Duration,
-    ) -> io::Result<Vec<AdminOutcome>> {
+        let action = format!("ask {}", fabric.path().display());
         let (mut outcomes, mut in_flight) = (Vec::new(), Vec::new());
-        for &member in members {
-            if let Some(channel) = self.timed_out.get(&member) {
-                outcomes.push(AdminOutcome { member, process: channel.process(), response: None });
-                continue;
-            }
-            match fabric.call(member) {
-                Ok(channel) => {
-                    let file = File::from(memfd_create("bnxt-re-admin", MFdFlags::MFD_CLOEXEC)?);
-                    Payload::Request(request.clone()).store(&file)?;
-                    let sent = channel.send(&Message::Inquiry, &[file.as_fd()]);
-                    in_flight.extend(sent.map(|()| (member, channel, file)));
+        let no_response = |member, process| AdminOutcome { member, process, response: None };
+        for batch in fabric.members().in_order_to(&action)?.chunks(BATCH) {
+            for &member in batch {
+                if let Some(channel) = self.timed_out.get(&member) {
+                    outcomes.push(no_response(member, channel.process()));
+                    continue;
                 }
-                // The NIC's listen backlog is full.
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    outcomes.push(AdminOutcome { member, process: None, response: None });
+                match fabric.call(member) {
+                    Ok(channel) => {
+                        let file = request_file(request).in_order_to(&action)?;
+                        let sent = channel.send(&Message::Inquiry, &[file.as_fd()]);
+                        in_flight.extend(sent.map(|()| (member, channel, file)));
+                    }
+                    // The NIC's listen backlog is full.
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                        outcomes.push(no_response(member, None));
+                    }
+                    // The NIC has closed.
+                    Err(_) => {}
                 }
-                // The NIC has closed.
-                Err(_) => {}
             }
-        }
-        let deadline = Instant::now() + timeout;
-        for (member, channel, file) in in_flight {
-            let mut outcome = AdminOutcome { member, process: channel.process(), response: None };
-            if !wait_for_close(&channel, deadline) {
-                self.timed_out.insert(member, channel);
-            } else if let Some(Payload::Response(identity, response)) = Payload::load(&file) {
-                outcome.response = Some((identity, response));
+            let deadline = Instant::now() + timeout;
+            for (member, channel, file) in in_flight.drain(..) {
+                let mut outcome = no_response(member, channel.process());
+                if !wait_for_close(&channel, deadline) {
+                    self.timed_out.insert(member, channel);
+                } else if let Some(Payload::Response(identity, response)) = Payload::load(&file) {
+                    outcome.response = Some((identity, response));
+                }
+                outcomes.push(outcome);
             }
-            outcomes.push(outcome);
         }
         Ok(outcomes)
     }

@@ -161,38 +161,32 @@ impl PsnTable {
     /// Checks that a WQE's entry has the right PSNs.
     pub fn check(&mut self, qp: QpNum, posted: &PostedSend<'_>, findings: &mut Findings) {
         let (first, next, slot) = (posted.psn, posted.next_psn, posted.at.slot());
+        let mut report = |table: &str, at: usize, found: String, expected: String| {
+            findings.error(Mistake::WrongTableEntry, Object::Qp(qp), || {
+                format!(
+                    "{table} entry {at} of QP {qp} says first PSN {found}, and its WQE has first \
+                     PSN {expected}; a card would resend the wrong packets"
+                )
+            });
+        };
+        let word = |at| u64::from_le(self.words.load::<1>(at)[0]);
         if self.is_msn {
             let expected = MsnEntry::of(first, next, slot as u16);
-            let entry = |at| MsnEntry::from_bits(u64::from_le(self.words.load::<1>(at)[0]));
+            let entry = |at| MsnEntry::from_bits(word(at));
             let old = self.old_msn.take().filter(|&old| entry(old) == expected);
-            let at = old.unwrap_or(self.next_msn);
-            let found = entry(at);
-            self.next_msn = at;
-            if found != expected {
-                findings.error(Mistake::WrongTableEntry, Object::Qp(qp), || {
-                    format!(
-                        "MSN entry {at} of QP {qp} says first PSN {}, next {} and slot {}, and \
-                         its WQE has first PSN {first}, next {next} and slot {slot}; a card \
-                         would resend the wrong packets",
-                        found.first(),
-                        found.next(),
-                        found.start()
-                    )
-                });
+            self.next_msn = old.unwrap_or(self.next_msn);
+            let it = entry(self.next_msn);
+            if it != expected {
+                let found = format!("{}, next {} and slot {}", it.first(), it.next(), it.start());
+                let expected = format!("{first}, next {next} and slot {slot}");
+                report("MSN", self.next_msn, found, expected);
             }
         } else if !(self.is_old_provider && self.was_reset) {
             let at = slot as usize / bnxt_re_hw::STATIC_SLOTS as usize;
-            let found = PsnEntry::from_bits(u64::from_le(self.words.load::<1>(2 * at)[0]).into());
-            if (found.first(), found.next()) != (first, next) {
-                findings.error(Mistake::WrongTableEntry, Object::Qp(qp), || {
-                    format!(
-                        "PSN entry {at} of QP {qp} says first PSN {} and next {}, and its WQE \
-                         has first PSN {first} and next {next}; a card would resend the wrong \
-                         packets",
-                        found.first(),
-                        found.next()
-                    )
-                });
+            let it = PsnEntry::from_bits(word(2 * at).into());
+            if (it.first(), it.next()) != (first, next) {
+                let found = format!("{} and next {}", it.first(), it.next());
+                report("PSN", at, found, format!("{first} and next {next}"));
             }
         }
     }

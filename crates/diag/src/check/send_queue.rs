@@ -48,25 +48,20 @@ impl SendBuffer {
             return;
         };
         if let Some(release) = &bytes.release() {
-            return self.report(Mistake::Unmapped, self.severity(), Some(release), context);
+            return self.report(Mistake::Unmapped, Some(release), context);
         }
-        match self.checksum.map(|before| bytes.checksum().map(|now| now == before)) {
-            None | Some(Ok(true)) => {}
-            Some(Ok(false)) => self.report(Mistake::BufferChanged, self.severity(), None, context),
-            Some(Err(_)) => self.report(Mistake::Unmapped, self.severity(), None, context),
-        }
+        let mistake = match self.checksum.map(|before| bytes.checksum().map(|now| now == before)) {
+            None | Some(Ok(true)) => return,
+            Some(Ok(false)) => Mistake::BufferChanged,
+            Some(Err(_)) => Mistake::Unmapped,
+        };
+        self.report(mistake, None, context);
     }
 
     #[cold]
-    fn report(
-        &mut self,
-        mistake: Mistake,
-        severity: Severity,
-        release: Option<&PageRelease>,
-        context: &mut Context,
-    ) {
+    fn report(&mut self, mistake: Mistake, release: Option<&PageRelease>, context: &mut Context) {
         self.is_reported = true;
-        let region = Object::Region(region_of(self.sge));
+        let (severity, region) = (self.severity(), Object::Region(region_of(self.sge)));
         context.report((severity, mistake, Object::Qp(self.qp)), region, release, || {
             let what = if mistake == Mistake::Unmapped { "was unmapped" } else { "changed" };
             let advice = match severity {
@@ -223,7 +218,9 @@ impl SendQueue {
     pub fn explain_protection_error(&mut self, context: &mut Context) {
         let regions = &context.regions;
         if let Some(buffer) = self.buffers.iter_mut().find(|it| regions.is_unmapped(it.sge)) {
-            buffer.report(Mistake::Unmapped, Severity::Error, None, context);
+            // The failure proves that the request was still outstanding.
+            buffer.is_unconfirmed = true;
+            buffer.report(Mistake::Unmapped, None, context);
         }
     }
 

@@ -3,7 +3,7 @@
 //! Requests wait before their buffers are read, which also reorders QPs. Completions are delayed
 //! and come in batches. A READ may see what later, unfenced requests have stored.
 
-use bnxt_re_backend::Identity;
+use bnxt_re_backend::{Identity, QpNum};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -23,8 +23,8 @@ pub fn seeded_rng(nic: Identity, values: impl IntoIterator<Item = u64>) -> fastr
 /// A sequence of random decisions that is independent of the timing of other streams.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stream {
-    /// The requests of the nth QP that the NIC created.
-    Requests(u64),
+    /// A QP's requests.
+    Requests(QpNum),
     /// An engine's completions.
     Completions(usize),
     /// The READs that an engine serves.
@@ -39,16 +39,17 @@ pub struct Chaos {
 }
 
 impl Chaos {
-    /// The delay, if any, for the next item of a stream.
-    pub fn delay(&mut self, nic: Identity, stream: Stream) -> Option<Duration> {
+    /// The delay, if any, for the next item of a stream. `nth_qp` is the QP's creation order, which
+    /// unlike its number is the same on every run, or 0 for an engine's stream.
+    pub fn delay(&mut self, nic: Identity, stream: Stream, nth_qp: u64) -> Option<Duration> {
         let (seed, count) = (self.seed?, self.decisions.entry(stream).or_default());
         *count += 1;
-        let (kind, nth) = match stream {
-            Stream::Requests(nth) => (0, nth),
-            Stream::Completions(_) => (1, 0),
-            Stream::Reads(_) => (2, 0),
+        let kind = match stream {
+            Stream::Requests(_) => 0,
+            Stream::Completions(_) => 1,
+            Stream::Reads(_) => 2,
         };
-        let mut rng = seeded_rng(nic, [seed, kind, nth, *count]);
+        let mut rng = seeded_rng(nic, [seed, kind, nth_qp, *count]);
         let odds = if *count <= EARLY_DECISIONS { 2 } else { 32 };
         (rng.u8(..odds) == 0).then(|| Duration::from_micros(rng.u64(20..=MAX_DELAY_MICROS)))
     }

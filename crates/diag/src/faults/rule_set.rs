@@ -36,7 +36,6 @@ pub struct Faults {
 }
 
 /// A top-level key of a fault file.
-#[derive(Clone, Copy)]
 enum TopKey {
     Seed,
     Chaos,

@@ -37,44 +37,38 @@ impl Selector {
     }
 }
 
-const REQUESTS: [(&str, &[WqeType]); 15] = {
-    use WqeType as T;
-    [
-        ("any", &[]),
-        ("send", &[T::SEND, T::SEND_WITH_IMM, T::SEND_WITH_INV]),
-        ("send_with_imm", &[T::SEND_WITH_IMM]),
-        ("send_with_inv", &[T::SEND_WITH_INV]),
-        ("write", &[T::RDMA_WRITE, T::RDMA_WRITE_WITH_IMM]),
-        ("rdma_write", &[T::RDMA_WRITE, T::RDMA_WRITE_WITH_IMM]),
-        ("write_with_imm", &[T::RDMA_WRITE_WITH_IMM]),
-        ("rdma_write_with_imm", &[T::RDMA_WRITE_WITH_IMM]),
-        ("read", &[T::RDMA_READ]),
-        ("rdma_read", &[T::RDMA_READ]),
-        ("atomic", &[T::CMP_AND_SWP, T::FETCH_AND_ADD]),
-        ("atomic_cmp_and_swp", &[T::CMP_AND_SWP]),
-        ("atomic_fetch_and_add", &[T::FETCH_AND_ADD]),
-        ("local_inv", &[T::LOCAL_INV]),
-        ("bind_mw", &[T::BIND]),
-    ]
-};
+const REQUESTS: [(&str, &[WqeType]); 15] = [
+    ("any", &[]),
+    ("send", &[WqeType::SEND, WqeType::SEND_WITH_IMM, WqeType::SEND_WITH_INV]),
+    ("send_with_imm", &[WqeType::SEND_WITH_IMM]),
+    ("send_with_inv", &[WqeType::SEND_WITH_INV]),
+    ("write", &[WqeType::RDMA_WRITE, WqeType::RDMA_WRITE_WITH_IMM]),
+    ("rdma_write", &[WqeType::RDMA_WRITE, WqeType::RDMA_WRITE_WITH_IMM]),
+    ("write_with_imm", &[WqeType::RDMA_WRITE_WITH_IMM]),
+    ("rdma_write_with_imm", &[WqeType::RDMA_WRITE_WITH_IMM]),
+    ("read", &[WqeType::RDMA_READ]),
+    ("rdma_read", &[WqeType::RDMA_READ]),
+    ("atomic", &[WqeType::CMP_AND_SWP, WqeType::FETCH_AND_ADD]),
+    ("atomic_cmp_and_swp", &[WqeType::CMP_AND_SWP]),
+    ("atomic_fetch_and_add", &[WqeType::FETCH_AND_ADD]),
+    ("local_inv", &[WqeType::LOCAL_INV]),
+    ("bind_mw", &[WqeType::BIND]),
+];
 
 /// The error statuses that a card can give a send request.
-const STATUSES: [(&str, RequesterStatus); 11] = {
-    use RequesterStatus as S;
-    [
-        ("loc_len_err", S::LOCAL_LENGTH),
-        ("loc_qp_op_err", S::LOCAL_QP_OPERATION),
-        ("loc_prot_err", S::LOCAL_PROTECTION),
-        ("wr_flush_err", S::FLUSHED),
-        ("mw_bind_err", S::MEMORY_MANAGEMENT),
-        ("bad_resp_err", S::BAD_RESPONSE),
-        ("rem_inv_req_err", S::REMOTE_INVALID_REQUEST),
-        ("rem_access_err", S::REMOTE_ACCESS),
-        ("rem_op_err", S::REMOTE_OPERATION),
-        ("retry_exc_err", S::RETRIES_EXCEEDED),
-        ("rnr_retry_exc_err", S::RNR_RETRIES_EXCEEDED),
-    ]
-};
+const STATUSES: [(&str, RequesterStatus); 11] = [
+    ("loc_len_err", RequesterStatus::LOCAL_LENGTH),
+    ("loc_qp_op_err", RequesterStatus::LOCAL_QP_OPERATION),
+    ("loc_prot_err", RequesterStatus::LOCAL_PROTECTION),
+    ("wr_flush_err", RequesterStatus::FLUSHED),
+    ("mw_bind_err", RequesterStatus::MEMORY_MANAGEMENT),
+    ("bad_resp_err", RequesterStatus::BAD_RESPONSE),
+    ("rem_inv_req_err", RequesterStatus::REMOTE_INVALID_REQUEST),
+    ("rem_access_err", RequesterStatus::REMOTE_ACCESS),
+    ("rem_op_err", RequesterStatus::REMOTE_OPERATION),
+    ("retry_exc_err", RequesterStatus::RETRIES_EXCEEDED),
+    ("rnr_retry_exc_err", RequesterStatus::RNR_RETRIES_EXCEEDED),
+];
 
 /// Looks up a keyword, ignoring case and any `ibv_` prefix. The error suggests the nearest keyword.
 pub fn keyword<N: AsRef<str>, T>(

@@ -1,9 +1,8 @@
 //! Matches each arrival and CQE to the WQE that caused it. Perfetto draws such a flow as an arrow.
 
 use super::qp_table::QpTable;
-use super::record::Record;
+use super::record::{Arrival, Record};
 use super::recording::RawRecord;
-use bnxt_re_emulator::transport::shm::Route;
 use bnxt_re_hw::{Cqe, CqeType, Psn, ReceiveHeader, RequesterCqe, WqeBytes, WqeType};
 use std::collections::{HashMap, VecDeque};
 use zerocopy::IntoBytes;
@@ -62,7 +61,6 @@ impl Matcher {
     /// Takes the record at index `at`, and returns the indices of the WQEs that caused it.
     fn causes(&mut self, at: usize, writer: u64, record: Record<'_>) -> [Option<usize>; 2] {
         let fabric = self.fabrics.get(&writer).copied().unwrap_or(0);
-        let by_psn = |route: Route| WqeKey::Psn { fabric, qp: route.from(), psn: route.psn() };
         match record {
             Record::Device { fabric, .. } => _ = self.fabrics.insert(writer, fabric),
             Record::Qp { info, handle } => self.qps.add(writer, info, handle),
@@ -80,29 +78,31 @@ impl Matcher {
                     self.wqes.insert(WqeKey::Tag { writer, is_shared, queue, tag }, at);
                 }
             }
-            Record::Served { route, tag, .. } => {
-                let responder = self.responders.entry((writer, route.to())).or_default();
-                if tag.first() || tag.datagram() {
-                    responder.in_progress = self.wqes.remove(&by_psn(route));
-                }
-                if tag.last() || tag.datagram() {
-                    // The flow of a message that consumes a receive ends at the CQE instead.
-                    if tag.kind().is_send() || tag.kind() == WqeType::RDMA_WRITE_WITH_IMM {
-                        responder.awaiting_cqes.push_back(responder.in_progress.take());
-                    }
-                    return [responder.in_progress.take(), None];
-                }
-            }
-            Record::Refused { route, tag, .. } if tag.first() || tag.datagram() => {
-                return [self.wqes.get(&by_psn(route)).copied(), None];
-            }
-            Record::Refused { route, .. } => {
-                let responder = self.responders.get(&(writer, route.to()));
-                return [responder.and_then(|responder| responder.in_progress), None];
-            }
+            Record::Arrival(it) => return [self.cause_of_arrival(writer, fabric, it), None],
             Record::Completion { cqe, .. } => return self.causes_of_cqe(writer, cqe),
         }
         [None; 2]
+    }
+
+    fn cause_of_arrival(&mut self, writer: u64, fabric: u64, it: Arrival<'_>) -> Option<usize> {
+        let Arrival { route, tag, is_refused, .. } = it;
+        let responder = self.responders.entry((writer, route.to())).or_default();
+        if tag.first() || tag.datagram() {
+            let key = WqeKey::Psn { fabric, qp: route.from(), psn: route.psn() };
+            // A refused request may be retransmitted, so its WQE stays in the table.
+            if is_refused {
+                return self.wqes.get(&key).copied();
+            }
+            responder.in_progress = self.wqes.remove(&key);
+        }
+        if is_refused || !(tag.last() || tag.datagram()) {
+            return responder.in_progress.filter(|_| is_refused);
+        }
+        // The flow of a message that consumes a receive ends at the CQE instead.
+        if tag.kind().is_send() || tag.kind() == WqeType::RDMA_WRITE_WITH_IMM {
+            responder.awaiting_cqes.push_back(responder.in_progress.take());
+        }
+        responder.in_progress.take()
     }
 
     fn causes_of_cqe(&mut self, writer: u64, cqe: Cqe) -> [Option<usize>; 2] {

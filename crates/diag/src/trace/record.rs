@@ -50,39 +50,33 @@ pub struct ReceiveInfo {
     pub is_shared: bool,
 }
 
+/// A fragment at the responder: the first or last of a request, or any that is NAKed or dropped.
+#[derive(Clone, Copy)]
+pub struct Arrival<'a> {
+    pub route: Route,
+    pub tag: Tag,
+    pub is_refused: bool,
+    pub remaining: u32,
+    /// The reason if the fragment was refused, or else the start of the payload.
+    pub bytes: &'a [u8],
+}
+
 #[derive(Clone, Copy)]
 pub enum Record<'a> {
     /// A writer's first record. `fabric` identifies the fabric, within which QP numbers are unique.
-    Device {
-        info: DeviceInfo,
-        fabric: u64,
-        program: &'a [u8],
-    },
-    Qp {
-        info: QpInfo,
-        handle: u64,
-    },
+    Device { info: DeviceInfo, fabric: u64, program: &'a [u8] },
+    /// A new QP, and the handle by which its CQEs refer to it.
+    Qp { info: QpInfo, handle: u64 },
+    /// A doorbell of any queue.
     Doorbell(Doorbell),
     /// A send WQE and its words. There are no words if the WQE's size is invalid.
     Send(SendInfo, &'a [u64]),
+    /// A receive WQE and its words.
     Receive(ReceiveInfo, &'a [u64]),
-    /// The responder has accepted the first or last fragment of a request.
-    Served {
-        route: Route,
-        tag: Tag,
-        remaining: u32,
-        payload: &'a [u8],
-    },
-    /// The responder has NAKed or dropped a fragment.
-    Refused {
-        route: Route,
-        tag: Tag,
-        reason: &'a [u8],
-    },
-    Completion {
-        cq: u32,
-        cqe: Cqe,
-    },
+    /// An incoming request.
+    Arrival(Arrival<'a>),
+    /// A CQE, before it is written to the ring.
+    Completion { cq: u32, cqe: Cqe },
 }
 
 /// Appends a record that ends with a length and a byte string.
@@ -110,12 +104,10 @@ impl<'a> Record<'a> {
                 writer.append(3, &[info.0 as u64, (info.0 >> 64) as u64], words)
             }
             Self::Receive(info, words) => writer.append(4, &[info.0], words),
-            Self::Served { route, tag, remaining, payload } => {
+            Self::Arrival(Arrival { route, tag, is_refused, remaining, bytes }) => {
                 let sizes = u64::from(remaining) << 32 | u64::from(tag.into_bits());
-                append_bytes(writer, 5, [route.into_bits(), sizes], payload);
-            }
-            Self::Refused { route, tag, reason } => {
-                append_bytes(writer, 6, [route.into_bits(), tag.into_bits().into()], reason);
+                let kind = if is_refused { 6 } else { 5 };
+                append_bytes(writer, kind, [route.into_bits(), sizes], bytes);
             }
             Self::Completion { cq, cqe } => {
                 writer.append(7, &[cq.into(), cqe.control.into_bits().to_le()], &cqe.body);
@@ -135,15 +127,13 @@ impl<'a> Record<'a> {
                 Self::Send(SendInfo(u128::from(high) << 64 | u128::from(low)), words)
             }
             (4, &[info, ref words @ ..]) => Self::Receive(ReceiveInfo(info), words),
-            (5, &[route, sizes, ..]) => Self::Served {
+            (5 | 6, &[route, sizes, ..]) => Self::Arrival(Arrival {
                 route: route.into(),
                 tag: (sizes as u32).into(),
+                is_refused: raw.kind == 6,
                 remaining: (sizes >> 32) as u32,
-                payload: bytes()?,
-            },
-            (6, &[route, tag, ..]) => {
-                Self::Refused { route: route.into(), tag: (tag as u32).into(), reason: bytes()? }
-            }
+                bytes: bytes()?,
+            }),
             (7, &[cq, control, a, b, c]) => {
                 Self::Completion { cq: cq as u32, cqe: Cqe::from_words([a, b, c, control]) }
             }

@@ -1,6 +1,6 @@
 //! The hooks that record one NIC's doorbells, WQEs, incoming requests and CQEs.
 
-use super::record::{DeviceInfo, MAX_BYTES, QpInfo, ReceiveInfo, Record, SendInfo};
+use super::record::{Arrival, DeviceInfo, MAX_BYTES, QpInfo, ReceiveInfo, Record, SendInfo};
 use super::recording::Writer;
 use bnxt_re_backend::{CqId, OsContext, QpSpec, ReceiveSource, Refusal, Result, Transport};
 use bnxt_re_emulator::hooks::{Hooks, PostedReceive, PostedSend, QpView, Receiver};
@@ -44,7 +44,7 @@ impl Recorder {
         let fabric = BuildHasherDefault::<DefaultHasher>::new().hash_one(folder);
         let program = std::fs::read("/proc/self/comm").unwrap_or_default();
         Record::Device { info, fabric, program: program.trim_ascii() }.append_to(writer.now());
-        let payloads = writer.wants_payloads();
+        let payloads = writer.wants_payloads;
         Ok(Self { writer: BiasedLock::new(writer, Barrier::new()), payloads })
     }
 }
@@ -89,20 +89,20 @@ impl Hooks for Recorder {
 
     fn answered(&self, fragment: &Fragment, payload: Span<'_>, refusal: Option<&Refusal>) {
         let &Fragment { route, tag, remaining, .. } = fragment;
-        if let Some(refusal) = refusal {
-            let reason = refusal.to_string().into_bytes();
-            Record::Refused { route, tag, reason: &reason }.append_to(self.writer.lock().now());
-        } else if tag.first() || tag.last() || tag.datagram() {
-            let header = if tag.datagram() { GRH_BYTES } else { 0 };
-            let (remaining, mut copy) = (remaining.saturating_sub(header), Vec::new());
-            if self.payloads && (tag.first() || tag.datagram()) && !tag.kind().is_atomic() {
-                let start = payload.split(header as usize).1.split(MAX_BYTES).0;
-                copy.resize(start.len(), 0);
-                Span::from(&mut copy[..]).copy_from(start);
-            }
-            let record = Record::Served { route, tag, remaining, payload: &copy };
-            record.append_to(self.writer.lock().now());
+        let (is_first, is_refused) = (tag.first() || tag.datagram(), refusal.is_some());
+        if !is_first && !tag.last() && !is_refused {
+            return;
         }
+        let header = if tag.datagram() { GRH_BYTES } else { 0 };
+        let mut bytes = refusal.map(|refusal| refusal.to_string().into_bytes()).unwrap_or_default();
+        if self.payloads && is_first && !is_refused && !tag.kind().is_atomic() {
+            let start = payload.split(header as usize).1.split(MAX_BYTES).0;
+            bytes.resize(start.len(), 0);
+            Span::from(&mut bytes[..]).copy_from(start);
+        }
+        let remaining = if is_refused { 0 } else { remaining.saturating_sub(header) };
+        let arrival = Arrival { route, tag, is_refused, remaining, bytes: &bytes };
+        Record::Arrival(arrival).append_to(self.writer.lock().now());
     }
 
     fn completion(&self, cq: CqId, cqe: Cqe) {

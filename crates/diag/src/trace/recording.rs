@@ -21,7 +21,7 @@ const MAGIC: usize = 0;
 const CAPACITY: usize = 1;
 const PAYLOADS: usize = 2;
 const START: usize = 3;
-const RESERVED: usize = 4;
+const NEXT_CHUNK: usize = 4;
 /// The time of the first lost record, or zero.
 const STOPPED: usize = 5;
 /// The errno that lost that record, or zero if the recording was full.
@@ -53,7 +53,7 @@ fn nanoseconds() -> u64 {
 pub fn create(mut file: &File, bytes: u64, payloads: bool) -> io::Result<()> {
     let mut header = [0; PAGE];
     (header[MAGIC], header[CAPACITY], header[PAYLOADS]) = (FORMAT, bytes / 8, payloads.into());
-    (header[START], header[RESERVED]) = (nanoseconds(), PAGE as u64);
+    (header[START], header[NEXT_CHUNK]) = (nanoseconds(), PAGE as u64);
     file.write_all(header.as_bytes())
 }
 
@@ -63,6 +63,7 @@ pub struct Writer {
     path: PathBuf,
     header: Words,
     start: u64,
+    pub wants_payloads: bool,
     /// The offset of the writer's first chunk.
     id: Option<u64>,
     chunk: Words,
@@ -84,15 +85,12 @@ impl Writer {
             chunk: mapped.part(0, 0),
             header: mapped,
             start: header[START],
+            wants_payloads: header[PAYLOADS] != 0,
             id: None,
             used: 0,
             time: 0,
             is_stopped: false,
         })
-    }
-
-    pub fn wants_payloads(&self) -> bool {
-        self.header.load(PAYLOADS) != [0]
     }
 
     /// Reads the clock for the next record, which is otherwise stamped 1 ns after the previous one.
@@ -136,7 +134,7 @@ impl Writer {
     /// Fails with an errno, or with zero if the recording is full or stopped.
     fn reserve_chunk(&mut self) -> Result<(), i32> {
         let words = (2 * self.chunk.all().len()).clamp(PAGE, MAX_CHUNK);
-        let at = self.header.all()[RESERVED].fetch_add(words as u64, Relaxed);
+        let at = self.header.all()[NEXT_CHUNK].fetch_add(words as u64, Relaxed);
         if at + words as u64 > self.header.load::<1>(CAPACITY)[0]
             || self.header.load(STOPPED) != [0]
         {
@@ -145,8 +143,8 @@ impl Writer {
         let map = || {
             static ZEROS: [u8; 8 * PAGE] = [0; 8 * PAGE];
             let file = File::options().read(true).write(true).open(&self.path)?;
-            // Allocate the blocks, since a store to a hole raises SIGBUS when the disk is full. Extend
-            // the file with a write first: glibc's emulation of fallocate races with other writers.
+            // A store to a hole raises SIGBUS when the disk is full, so allocate the blocks. A write
+            // extends the file first, since glibc's fallocate fallback races with other writers.
             file.write_all_at(&ZEROS, 8 * (at + (words - PAGE) as u64))?;
             nix::fcntl::posix_fallocate(&file, 8 * at as i64, 8 * words as i64)?;
             Words::in_file(&file, 8 * at, words)
@@ -159,7 +157,6 @@ impl Writer {
 }
 
 /// An undecoded record.
-#[derive(Clone, Copy)]
 pub struct RawRecord<'a> {
     /// Nanoseconds since the recording was created.
     pub time: u64,

@@ -1,11 +1,10 @@
 //! Decodes records into named events on one track per queue, and writes them in a [`Format`].
 
 use super::qp_table::QpTable;
-use super::record::{DeviceInfo, Record};
+use super::record::{Arrival, DeviceInfo, Record};
 use super::recording::Recording;
 use super::{TraceSummary, flows};
 use bnxt_re_backend::device_name;
-use bnxt_re_emulator::transport::shm::Route;
 use bnxt_re_hw::{Decode, DoorbellType, Value, WqeBytes};
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -84,10 +83,22 @@ impl Event {
         }
     }
 
-    fn arrival(name: String, route: Route) -> Self {
-        let mut event = Self::new("request", name);
+    fn arrival(Arrival { route, tag, is_refused, remaining, bytes }: Arrival<'_>) -> Self {
+        let stage = if tag.last() || tag.datagram() { "served" } else { "begun" };
+        let outcome = if is_refused { "refused" } else { stage };
+        let mut event = Self::new("request", format!("{} {outcome}", tag.kind()));
         event.add("from_qp", Value::Hex(route.from().into()));
         event.add("psn", Value::Hex(route.psn().into_bits().into()));
+        if is_refused {
+            event.add("reason", Value::Name(&String::from_utf8_lossy(bytes)));
+            return event;
+        }
+        if tag.first() || tag.datagram() {
+            event.add("length", Value::Number(remaining.into()));
+        }
+        if !bytes.is_empty() {
+            event.add("payload", Value::Bytes(bytes));
+        }
         event
     }
 
@@ -124,22 +135,7 @@ fn decode(qps: &QpTable, writer: u64, record: Record<'_>) -> Option<(Queue, Even
             event.add("at_index", Value::Number(info.index().into()));
             (queue(info.queue()), event)
         }
-        Record::Served { route, tag, remaining, payload } => {
-            let stage = if tag.last() || tag.datagram() { "served" } else { "begun" };
-            let mut event = Event::arrival(format!("{} {stage}", tag.kind()), route);
-            if tag.first() || tag.datagram() {
-                event.add("length", Value::Number(remaining.into()));
-            }
-            if !payload.is_empty() {
-                event.add("payload", Value::Bytes(payload));
-            }
-            (Queue::Receive(route.to()), event)
-        }
-        Record::Refused { route, tag, reason } => {
-            let mut event = Event::arrival(format!("{} refused", tag.kind()), route);
-            event.add("reason", Value::Name(&String::from_utf8_lossy(reason)));
-            (Queue::Receive(route.to()), event)
-        }
+        Record::Arrival(arrival) => (Queue::Receive(arrival.route.to()), Event::arrival(arrival)),
         Record::Completion { cq, cqe } => {
             let mut event = Event::decoded("CQE", &cqe);
             // A CQE is recorded before its phase bit is set.

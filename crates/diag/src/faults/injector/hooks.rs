@@ -1,21 +1,15 @@
 //! The hooks through which the emulator asks which faults to inject.
 
 use super::Injector;
-use super::state::MatchCounts;
 use crate::faults::chaos::{Stream, seeded_rng};
 use crate::faults::rule::{Effect, PacketEffect, Rule};
 use crate::faults::values::Trigger;
-use bnxt_re_backend::{Call, Error, Identity, Refusal, RuleNumber, Transport};
+use bnxt_re_backend::{Call, Error, Identity, Refusal, Transport};
 use bnxt_re_emulator::hooks::{Hooks, InjectedError, Object, PacketFault, QpView, SendFault};
 use bnxt_re_emulator::transport::roce::Operation;
 use bnxt_re_hw::{Psn, RequesterStatus, WqeType};
 use bnxt_re_os::uncancelled;
-use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
-
-/// The match counts for `open_device`, by device and rule set. They must outlive each NIC.
-static OPEN_COUNTS: Mutex<BTreeMap<String, MatchCounts>> = Mutex::new(BTreeMap::new());
 
 /// Whether an effect is possible for a request. A datagram, bind or invalidation gets no response.
 fn is_possible(effect: Effect, kind: WqeType, transport: Transport) -> bool {
@@ -38,28 +32,10 @@ fn matches_request(rule: &Rule, kind: WqeType) -> bool {
 }
 
 impl Injector {
-    /// Counts an event on a QP, and returns the effects of the rules that fire.
-    fn effects(
-        &self,
-        qp: &QpView<'_>,
-        filter: impl Fn(&Rule) -> bool,
-    ) -> Vec<(RuleNumber, Effect)> {
-        let filter = |rule: &Rule| {
-            filter(rule)
-                && rule.qp.is_none_or(|wanted| wanted == qp.number)
-                && rule.nth_qp.is_none_or(|wanted| wanted == qp.nth)
-        };
-        let mut state = self.lock();
-        let (_, mut counts) = state.qps.remove(&qp.number).unwrap_or_default();
-        let effects = state.evaluate(filter, &mut counts, qp.nth, self);
-        state.qps.insert(qp.number, (qp.nth, counts));
-        effects
-    }
-
-    /// Combines the effects for a request: the first error, and the sum of the delays.
+    /// Evaluates the rules for a request, and returns the first error and the sum of the delays.
     fn request_fault(&self, qp: &QpView<'_>, filter: impl Fn(&Rule) -> bool) -> SendFault {
         let mut fault = SendFault::default();
-        for (rule, effect) in self.effects(qp, filter) {
+        for (rule, effect) in self.lock().evaluate(Some(qp), filter, self) {
             let first = fault.error;
             match effect {
                 Effect::Status(it) => fault.error = first.or(Some(InjectedError::Status(it, rule))),
@@ -78,25 +54,14 @@ impl Hooks for Injector {
     }
 
     fn destroyed(&self, object: Object) {
-        let Object::Qp(qp) = object else { return };
-        let mut state = self.lock();
-        if let Some((nth, _)) = state.qps.remove(&qp) {
-            state.chaos.decisions.remove(&Stream::Requests(nth));
+        if let Object::Qp(qp) = object {
+            self.lock().remove_qp(qp);
         }
     }
 
     fn call_fault(&self, call: Call) -> Option<Error> {
         let mut state = self.lock();
-        let mut calls = std::mem::take(&mut state.call_counts);
-        let filter = |rule: &Rule| rule.on == Some(Trigger::Call(call));
-        let effects = if call == Call::OpenDevice {
-            let mut open_counts = OPEN_COUNTS.lock().unwrap_or_else(PoisonError::into_inner);
-            let counts = open_counts.entry(format!("{}: {}", self.identity, self.initial));
-            state.evaluate(filter, counts.or_default(), 0, self)
-        } else {
-            state.evaluate(filter, &mut calls, 0, self)
-        };
-        state.call_counts = calls;
+        let effects = state.evaluate(None, |rule| rule.on == Some(Trigger::Call(call)), self);
         // Queries and teardown still work after a fatal error.
         let fatal = state.fatal.filter(|_| !call.is_teardown() && !call.is_query());
         drop(state);
@@ -120,8 +85,8 @@ impl Hooks for Injector {
             matches_request(rule, kind) && is_possible(rule.effect, kind, qp.transport)
         };
         let mut fault = self.request_fault(qp, filter);
-        // Chaos does not delay a request that could overtake earlier READs, or it never would.
-        let delay = self.lock().chaos.delay(self.identity, Stream::Requests(qp.nth));
+        // A chaos delay would keep the request from ever overtaking earlier READs.
+        let delay = self.lock().chaos.delay(self.identity, Stream::Requests(qp.number), qp.nth);
         fault.delay += delay.filter(|_| !may_pass_reads || kind.fetches()).unwrap_or_default();
         Some(fault)
     }
@@ -139,7 +104,8 @@ impl Hooks for Injector {
             matches!(rule.effect, Effect::Packet(_))
                 && (is_match || rule.on == Some(Trigger::Packet))
         };
-        let &(_, Effect::Packet(effect)) = self.effects(qp, filter).first()? else { return None };
+        let effects = self.lock().evaluate(Some(qp), filter, self);
+        let &(_, Effect::Packet(effect)) = effects.first()? else { return None };
         Some(match effect {
             PacketEffect::Drop => PacketFault::Drop,
             PacketEffect::Duplicate => PacketFault::Duplicate,
@@ -168,11 +134,11 @@ impl Hooks for Injector {
     }
 
     fn completion_delay(&self, engine: usize) -> Option<Duration> {
-        self.lock().chaos.delay(self.identity, Stream::Completions(engine))
+        self.lock().chaos.delay(self.identity, Stream::Completions(engine), 0)
     }
 
     fn reorders_read(&self, engine: usize) -> bool {
-        self.lock().chaos.delay(self.identity, Stream::Reads(engine)).is_some()
+        self.lock().chaos.delay(self.identity, Stream::Reads(engine), 0).is_some()
     }
 
     fn on_readable(&self) {

@@ -1,20 +1,22 @@
 //! Decides when rules fire, and tracks the device-wide conditions that they cause.
 
 use super::{FIRED_FOLDER, Injector};
-use crate::faults::chaos::{Chaos, seeded_rng};
+use crate::faults::chaos::{Chaos, Stream, seeded_rng};
 use crate::faults::port_state::PortStateLocks;
 use crate::faults::rule::{Condition, Effect, Frequency, Rule};
-use bnxt_re_backend::{AsyncEvent, Identity, QpNum, Refusal, RuleNumber};
-use bnxt_re_emulator::hooks::Timers;
+use crate::faults::values::Trigger;
+use bnxt_re_backend::{AsyncEvent, Call, Identity, QpNum, Refusal, RuleNumber};
+use bnxt_re_emulator::hooks::{QpView, Timers};
 use bnxt_re_os::uncancelled;
 use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 /// The burst allowed under a bandwidth cap after an idle period, as transmission time.
 const BURST: Duration = Duration::from_micros(500);
 
-/// How many events have matched each rule, by rule id, on one QP or among a NIC's control calls.
-pub type MatchCounts = BTreeMap<u64, u64>;
+/// Matches of `open_device`, by device, initial rule set and rule id. They must outlive each NIC.
+static OPEN_COUNTS: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
 
 /// A rule that has been added to a NIC.
 pub struct ActiveRule {
@@ -23,11 +25,43 @@ pub struct ActiveRule {
     id: u64,
     number: RuleNumber,
     seed: u64,
+    /// The events that have matched the rule, for each QP. Control calls count under `None`.
+    matches: BTreeMap<Option<QpNum>, u64>,
     pub fired: u64,
     /// The rule's `after` timer is running.
     is_pending: bool,
     /// The value of `fired` when the rule's condition began.
     began: u64,
+}
+
+impl ActiveRule {
+    /// Counts an event if the rule applies to the device and the QP. Returns whether the rule fires.
+    fn count_event(&mut self, qp: Option<&QpView<'_>>, injector: &Injector) -> bool {
+        let (rule, identity) = (&self.rule, injector.identity);
+        // The QP's creation order gives each QP an independent, repeatable random sequence.
+        let (number, nth_qp) = (qp.map(|qp| qp.number), qp.map_or(0, |qp| qp.nth));
+        if !rule.applies_to(identity)
+            || rule.qp.is_some_and(|wanted| Some(wanted) != number)
+            || rule.nth_qp.is_some_and(|wanted| wanted != nth_qp)
+        {
+            return false;
+        }
+        let mut open_counts;
+        let count = if rule.on == Some(Trigger::Call(Call::OpenDevice)) {
+            open_counts = OPEN_COUNTS.lock().unwrap_or_else(PoisonError::into_inner);
+            open_counts.entry(format!("{identity}: {}: {}", injector.initial, self.id)).or_default()
+        } else {
+            self.matches.entry(number).or_default()
+        };
+        *count += 1;
+        match rule.frequency {
+            Frequency::Nth(nth) => *count == nth,
+            Frequency::Every(period) => count.is_multiple_of(period),
+            Frequency::Probability(p) => {
+                seeded_rng(identity, [self.seed, self.number.0.into(), nth_qp, *count]).f64() < p
+            }
+        }
+    }
 }
 
 /// A rule's id and, if the timer ends a condition, the rule's `began`. `None` begins the condition.
@@ -38,9 +72,6 @@ pub struct State {
     pub rules: Vec<ActiveRule>,
     next_id: u64,
     pub chaos: Chaos,
-    pub call_counts: MatchCounts,
-    /// Each QP's creation order and match counts.
-    pub qps: BTreeMap<QpNum, (u64, MatchCounts)>,
     /// The conditions in force, by rule id.
     conditions: BTreeMap<u64, (RuleNumber, Condition)>,
     /// The port state that the last async event reported.
@@ -60,8 +91,9 @@ impl State {
     pub fn add(&mut self, rule: &Rule, seed: u64, injector: &Injector) {
         let fires_now = rule.on.is_none() && rule.applies_to(injector.identity);
         let (at, rule, id) = (self.rules.len(), rule.clone(), self.next_id);
-        let (number, is_pending) = (RuleNumber(at as u32 + 1), false);
-        self.rules.push(ActiveRule { rule, id, number, seed, fired: 0, is_pending, began: 0 });
+        let number = RuleNumber(at as u32 + 1);
+        let (matches, fired, is_pending, began) = Default::default();
+        self.rules.push(ActiveRule { rule, id, number, seed, matches, fired, is_pending, began });
         self.next_id += 1;
         if fires_now {
             self.fire(at, injector);
@@ -69,37 +101,29 @@ impl State {
     }
 
     pub fn clear(&mut self, injector: &Injector) {
-        (self.rules, self.chaos.seed, self.conditions, self.call_counts) = Default::default();
+        (self.rules, self.chaos.seed, self.conditions) = Default::default();
         self.busy_until = None;
         self.publish_port_state(injector);
     }
 
-    /// Counts an event against each rule that `matches`, and returns the effects of the rules that
-    /// fire. `nth_qp` gives each QP an independent random sequence.
+    pub fn remove_qp(&mut self, qp: QpNum) {
+        self.rules.iter_mut().for_each(|rule| _ = rule.matches.remove(&Some(qp)));
+        self.chaos.decisions.remove(&Stream::Requests(qp));
+    }
+
+    /// Counts an event on a QP, or a control call, against each rule that passes `filter`. Returns
+    /// the effects of the rules that fire.
     pub fn evaluate(
         &mut self,
-        matches: impl Fn(&Rule) -> bool,
-        counts: &mut MatchCounts,
-        nth_qp: u64,
+        qp: Option<&QpView<'_>>,
+        filter: impl Fn(&Rule) -> bool,
         injector: &Injector,
     ) -> Vec<(RuleNumber, Effect)> {
         let mut effects = Vec::new();
         for at in 0..self.rules.len() {
-            let ActiveRule { ref rule, id, number, seed, .. } = self.rules[at];
-            if !matches(rule) || !rule.applies_to(injector.identity) {
-                continue;
-            }
-            let count = counts.entry(id).or_default();
-            *count += 1;
-            let fires = match rule.frequency {
-                Frequency::Nth(nth) => *count == nth,
-                Frequency::Every(period) => count.is_multiple_of(period),
-                Frequency::Probability(p) => {
-                    seeded_rng(injector.identity, [seed, number.0.into(), nth_qp, *count]).f64() < p
-                }
-            };
-            if fires {
-                effects.push((number, rule.effect));
+            let active = &mut self.rules[at];
+            if filter(&active.rule) && active.count_event(qp, injector) {
+                effects.push((active.number, active.rule.effect));
                 self.fire(at, injector);
             }
         }
