@@ -70,8 +70,18 @@ fn adopts_orphans() -> bool {
 /// Whether this thread's next child will be the init of a new PID namespace. The namespace would
 /// die when the broker exits.
 pub fn would_be_init() -> bool {
-    let exists = |path| nix::sys::stat::stat(path).is_ok();
-    exists(c"/proc/thread-self/ns/pid") && !exists(c"/proc/thread-self/ns/pid_for_children")
+    let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC;
+    match open(c"/proc/thread-self/ns/pid_for_children", flags, Mode::empty()) {
+        // Older kernels hide the link until the namespace has an init.
+        Err(Errno::ENOENT) => nix::sys::stat::stat(c"/proc/thread-self/ns/pid").is_ok(),
+        // Newer ones show it, and can look up process 1 in the namespace.
+        namespace => namespace.is_ok_and(|namespace| {
+            // SAFETY: the ioctl takes a process id by value.
+            let init =
+                unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_PID_FROM_PIDNS, 1) };
+            Errno::result(init) == Err(Errno::ESRCH)
+        }),
+    }
 }
 
 /// Drops the program's descriptors, session and working directory, and all capabilities.
