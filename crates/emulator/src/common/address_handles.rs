@@ -5,7 +5,6 @@ use crate::transport::roce::IpUdpFields;
 use bnxt_re_backend::{AhId, PdId, QpNum};
 use bnxt_re_hw::NetworkType;
 use bnxt_re_os::sync::{Mutex, MutexGuard, lock};
-use etherparse::{IpNumber, Ipv6Header};
 use slab::Slab;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -102,10 +101,9 @@ pub fn network_header(
     size: usize,
 ) -> [u8; GRH_BYTES as usize] {
     const UDP_BYTES: usize = 8;
-    const IB_TRANSPORT: IpNumber = IpNumber(0x1b);
+    const IB_TRANSPORT: u8 = 0x1b;
     if network == NetworkType::ROCE_V1 {
-        return Ipv6Header { next_header: IB_TRANSPORT, ..envelope.ipv6_header(size as u16) }
-            .to_bytes();
+        return envelope.ipv6_header(IB_TRANSPORT, size as u16);
     }
     let (headers, mut bytes) = (envelope.headers(size, false), [0; GRH_BYTES as usize]);
     let header = &headers[..headers.len() - UDP_BYTES];

@@ -3,9 +3,13 @@
 use super::{Header, UDP_PORT, icrc};
 use arrayvec::ArrayVec;
 use bnxt_re_backend::{Gid, Mtu};
-use etherparse::{IpDscp, IpEcn, IpNumber, Ipv4Header, Ipv6FlowLabel, Ipv6Header, UdpHeader};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
+
+const IPV4_BYTES: usize = 20;
+const IPV6_BYTES: usize = 40;
+const UDP_BYTES: usize = 8;
+const IPPROTO_UDP: u8 = nix::libc::IPPROTO_UDP as u8;
 
 /// The fields of a packet's IP and UDP headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +27,7 @@ pub struct IpUdpFields {
 
 impl IpUdpFields {
     /// The size of an IPv6 header and a UDP header.
-    pub const MAX_BYTES: usize = Ipv6Header::LEN + UdpHeader::LEN;
+    pub const MAX_BYTES: usize = IPV6_BYTES + UDP_BYTES;
 
     /// An envelope between two addresses, with default values in the other fields.
     pub fn between(source: Gid, destination: Gid) -> Self {
@@ -44,53 +48,55 @@ impl IpUdpFields {
         self.destination.to_ipv4_mapped().is_some()
     }
 
-    /// The IPv6 header for a payload of `length` bytes.
-    pub fn ipv6_header(&self, length: u16) -> Ipv6Header {
-        Ipv6Header {
-            traffic_class: self.traffic_class,
-            flow_label: Ipv6FlowLabel::try_new(self.flow_label & 0xf_ffff).unwrap_or_default(),
-            payload_length: length,
-            next_header: IpNumber::UDP,
-            hop_limit: self.hop_limit,
-            source: self.source.octets(),
-            destination: self.destination.octets(),
-        }
+    /// The IPv6 header, or the GRH, for a payload of `length` bytes.
+    pub fn ipv6_header(&self, next_header: u8, length: u16) -> [u8; IPV6_BYTES] {
+        let first = 6 << 28 | u32::from(self.traffic_class) << 20 | self.flow_label & 0xf_ffff;
+        let mut header = [0; IPV6_BYTES];
+        header[..4].copy_from_slice(&first.to_be_bytes());
+        header[4..6].copy_from_slice(&length.to_be_bytes());
+        (header[6], header[7]) = (next_header, self.hop_limit);
+        header[8..24].copy_from_slice(&self.source.octets());
+        header[24..].copy_from_slice(&self.destination.octets());
+        header
+    }
+
+    /// The IPv4 header for a payload of `length` bytes. With `masked`, its checksum is all ones.
+    fn ipv4_header(&self, length: u16, masked: bool) -> [u8; IPV4_BYTES] {
+        const DONT_FRAGMENT: u16 = 0x4000;
+        let mut words = [0; IPV4_BYTES / 2];
+        words[0] = u16::from_be_bytes([0x45, self.traffic_class]);
+        (words[1], words[2]) = (IPV4_BYTES as u16 + length, self.identification);
+        words[3] = if self.may_fragment { 0 } else { DONT_FRAGMENT };
+        words[4] = u16::from_be_bytes([self.hop_limit, IPPROTO_UDP]);
+        words[6..8].copy_from_slice(&self.source.segments()[6..]);
+        words[8..].copy_from_slice(&self.destination.segments()[6..]);
+        words[5] = if masked { !0 } else { internet_checksum(&words) };
+        zerocopy::transmute!(words.map(u16::to_be))
     }
 
     /// The IP and UDP headers for a UDP payload of `length` bytes. With `masked`, the fields that
     /// the ICRC leaves out are all ones.
     pub fn headers(&self, length: usize, masked: bool) -> ArrayVec<u8, { Self::MAX_BYTES }> {
-        let mask = if masked { u32::MAX } else { 0 };
-        let (class, hops) = (self.traffic_class | mask as u8, self.hop_limit | mask as u8);
-        let (length, mut bytes) = ((UdpHeader::LEN + length) as u16, ArrayVec::new());
+        let all_ones = Self { traffic_class: !0, hop_limit: !0, flow_label: !0, ..*self };
+        let (fields, udp_checksum) = if masked { (&all_ones, !0) } else { (self, 0) };
+        let (length, mut bytes) = ((UDP_BYTES + length) as u16, ArrayVec::new());
         let mut add = |header: &[u8]| bytes.try_extend_from_slice(header).expect("both fit");
-        match (self.source.to_ipv4_mapped(), self.destination.to_ipv4_mapped()) {
-            (Some(source), Some(destination)) => {
-                let mut header = Ipv4Header {
-                    dscp: IpDscp::try_new(class >> 2).unwrap_or_default(),
-                    ecn: IpEcn::try_new(class & 3).unwrap_or_default(),
-                    total_len: Ipv4Header::MIN_LEN_U16 + length,
-                    identification: self.identification,
-                    dont_fragment: !self.may_fragment,
-                    time_to_live: hops,
-                    protocol: IpNumber::UDP,
-                    source: source.octets(),
-                    destination: destination.octets(),
-                    ..Ipv4Header::default()
-                };
-                header.header_checksum = if masked { !0 } else { header.calc_header_checksum() };
-                add(&header.to_bytes());
-            }
-            _ => {
-                let flow_label = self.flow_label | mask;
-                let seen = Self { traffic_class: class, hop_limit: hops, flow_label, ..*self };
-                add(&seen.ipv6_header(length).to_bytes());
-            }
+        if self.is_ipv4() && self.source.to_ipv4_mapped().is_some() {
+            add(&fields.ipv4_header(length, masked));
+        } else {
+            add(&fields.ipv6_header(IPPROTO_UDP, length));
         }
-        let (source_port, checksum) = (self.source_port, mask as u16);
-        add(&UdpHeader { source_port, destination_port: UDP_PORT, length, checksum }.to_bytes());
+        let udp = [self.source_port, UDP_PORT, length, udp_checksum];
+        add(udp.map(u16::to_be_bytes).as_flattened());
         bytes
     }
+}
+
+/// The complement of the words' one's complement sum (RFC 1071).
+fn internet_checksum(words: &[u16]) -> u16 {
+    let sum: u32 = words.iter().copied().map(u32::from).sum();
+    let folded = (sum & 0xffff) + (sum >> 16);
+    !((folded + (folded >> 16)) as u16)
 }
 
 /// One packet of a batch.
@@ -174,5 +180,38 @@ impl Batch {
     /// Each packet, and its envelope.
     pub fn packets(&self) -> impl Iterator<Item = (&IpUdpFields, &[u8])> {
         self.entries.iter().map(|entry| (&entry.envelope, &self.bytes[entry.range.clone()]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use etherparse::{Ipv4Header, Ipv6Header, UdpHeader};
+    use std::net::Ipv4Addr;
+
+    #[test]
+    fn an_independent_parser_reads_back_each_field() {
+        let (source, destination) = (Ipv4Addr::new(192, 0, 2, 255), Ipv4Addr::new(198, 51, 100, 7));
+        let between = IpUdpFields::between(source.to_ipv6_mapped(), destination.to_ipv6_mapped());
+        let mut fields = IpUdpFields { traffic_class: 0x6a, flow_label: 0xa_bcde, ..between };
+        // This takes the checksum through every value.
+        for identification in 0..=u16::MAX {
+            fields.identification = identification;
+            let bytes = fields.headers(100, false);
+            let (ip, udp) = Ipv4Header::from_slice(&bytes).unwrap();
+            assert_eq!(ip.header_checksum, ip.calc_header_checksum());
+            assert_eq!((ip.source, ip.destination), (source.octets(), destination.octets()));
+            assert_eq!((ip.dscp.value(), ip.ecn.value(), ip.time_to_live), (0x1a, 2, 64));
+            assert_eq!(
+                (ip.total_len, ip.identification, ip.dont_fragment),
+                (128, identification, true)
+            );
+            let (udp, _) = UdpHeader::from_slice(udp).unwrap();
+            assert_eq!((udp.source_port, udp.destination_port, udp.length), (0xc000, 4791, 108));
+        }
+        let (ip, _) = Ipv6Header::from_slice(&fields.ipv6_header(0x1b, 100)).unwrap();
+        assert_eq!((ip.traffic_class, ip.flow_label.value(), ip.hop_limit), (0x6a, 0xa_bcde, 64));
+        assert_eq!((ip.next_header.0, ip.payload_length), (0x1b, 100));
+        assert_eq!((ip.source.into(), ip.destination.into()), (fields.source, fields.destination));
     }
 }
