@@ -262,6 +262,25 @@ fn an_error_blames_the_send_that_its_index_names() {
 }
 
 #[test]
+fn the_shared_count_follows_cqes_through_polls_a_resize_and_a_purge() {
+    on_each_chip(|mut rig| {
+        let usage = rig.device.state().usage.clone();
+        (1..=4).for_each(|id| rig.send(id, SendFlags::SIGNALLED));
+        // The first CQE completes two sends, so it stays unread after one poll.
+        (2..=4).for_each(|index| rig.sent(index, 0));
+        for unread in [3, 2] {
+            rig.cq.poll_one().unwrap().unwrap();
+            assert_eq!(usage.fill(3).used, unread);
+        }
+        rig.cq.resize(8).unwrap();
+        assert_eq!((usage.fill(3).used, usage.capacity()), (2, 8));
+        rig.qp.destroy();
+        // A fourth CQE would be the only unread one, so no CQE was counted twice.
+        assert_eq!(usage.fill(4).used, 1);
+    });
+}
+
+#[test]
 fn resizing_keeps_unread_completions_wherever_the_ring_wraps() {
     for already_read in 0..20 {
         on_each_chip(|mut rig| {

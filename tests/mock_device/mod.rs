@@ -7,8 +7,8 @@ use bnxt_re::{
     SrqId, Transport,
 };
 use bnxt_re_backend::{
-    Backend, CqSpec, DoorbellPage, EventQueue, Progress, QpSpec, ReceiveRing, ReceiveSource, Side,
-    SrqSpec,
+    Backend, CqSpec, CqUsage, DoorbellPage, EventQueue, Progress, QpSpec, ReceiveRing,
+    ReceiveSource, Side, SrqSpec,
 };
 use bnxt_re_driver::{Cq, Qp, QpConfig, Token};
 use bnxt_re_os::{DoorbellRegister, QueueRegisters, Words};
@@ -31,6 +31,8 @@ pub struct State {
     pub cqs: HashMap<u32, CqSpec>,
     pub srqs: HashMap<u32, ReceiveRing>,
     pub qps: HashMap<u32, QpSpec>,
+    /// The counts of the newest CQ.
+    pub usage: Arc<CqUsage>,
     pub refuses_resize: bool,
     attributes: HashMap<u32, QpAttributes>,
     /// How many CQEs [`MockDevice::complete`] has put in each CQ's present ring.
@@ -95,6 +97,10 @@ impl<const LISTENS: bool> DoorbellPage for MockDevice<LISTENS> {
 impl<const LISTENS: bool> Backend for MockDevice<LISTENS> {
     fn profile(&self) -> Profile {
         self.profile
+    }
+
+    fn share_cq_usage(&self, _: CqId, usage: Arc<CqUsage>) {
+        self.state().usage = usage;
     }
 
     fn create_cq(&self, spec: CqSpec) -> Result<CqId> {
