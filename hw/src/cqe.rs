@@ -91,15 +91,20 @@ code! {
 #[derive(PartialEq, Eq)]
 pub struct ReceiveFlags {
     /// The receive came from an SRQ.
+    #[inline]
     pub shared: bool,
     /// The CQE holds an immediate.
+    #[inline]
     pub immediate: bool,
     /// The CQE holds a key that the message invalidated.
+    #[inline]
     pub invalidated: bool,
     /// The message was an RDMA WRITE.
+    #[inline]
     pub rdma_write: bool,
     /// On UD, the network header.
     #[bits(2)]
+    #[inline]
     pub network: NetworkType,
     #[bits(10)]
     __: u16,
@@ -118,23 +123,29 @@ impl ReceiveFlags {
 #[derive(PartialEq, Eq)]
 pub struct CqeControl {
     /// The toggle bit: set on the first pass through the ring, and inverted on each later one.
+    #[inline]
     pub phase: bool,
     /// The layout of the other three words.
     #[bits(4)]
+    #[inline]
     pub kind: CqeType,
     #[bits(3)]
     __: u8,
     /// A [`RequesterStatus`] or a [`ReceiveStatus`].
+    #[inline]
     pub status: u8,
     /// Meaningful only in a receive CQE.
     #[bits(16)]
+    #[inline]
     pub flags: ReceiveFlags,
     /// The receive WQE's tag.
     #[bits(20)]
+    #[inline]
     pub tag: u32,
     #[bits(4)]
     __: u8,
     /// On UD, bits 16 to 23 of the sender's QP number.
+    #[inline]
     pub source_qp_high: u8,
 }
 

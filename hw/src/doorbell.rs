@@ -30,24 +30,30 @@ code! {
 pub struct Doorbell {
     /// The producer or consumer index.
     #[bits(24)]
+    #[inline]
     pub index: u32,
     /// Flips each time the index wraps.
+    #[inline]
     pub epoch: bool,
     /// On arming doorbells, the queue's toggle word.
     #[bits(2)]
+    #[inline]
     pub toggle: u8,
     #[bits(5)]
     __: u8,
     /// The QP, CQ or SRQ.
     #[bits(20)]
+    #[inline]
     pub id: u32,
     #[bits(6)]
     __: u8,
     /// Set by every current driver.
+    #[inline]
     pub valid: bool,
     __: bool,
     /// The queue and the operation.
     #[bits(4)]
+    #[inline]
     pub kind: DoorbellType,
 }
 

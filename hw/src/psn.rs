@@ -57,14 +57,18 @@ impl fmt::Display for Psn {
 pub struct PsnEntry {
     /// The WQE's first PSN; 0 on UD.
     #[bits(24)]
+    #[inline]
     pub first: Psn,
     /// The verbs opcode, which only software reads.
+    #[inline]
     pub opcode: u8,
     /// The next WQE's first PSN; 0 on UD.
     #[bits(24)]
+    #[inline]
     pub next: Psn,
     __: u8,
     /// The WQE's index.
+    #[inline]
     pub start: u16,
     #[bits(48)]
     __: u64,
@@ -94,11 +98,14 @@ impl PsnEntry {
 pub struct MsnEntry {
     /// The WQE's first PSN.
     #[bits(24)]
+    #[inline]
     pub first: Psn,
     /// The next WQE's first PSN.
     #[bits(24)]
+    #[inline]
     pub next: Psn,
     /// The WQE's first slot.
+    #[inline]
     pub start: u16,
 }
 

@@ -17,7 +17,7 @@ impl AdaptiveBackoff {
     }
 
     /// Whether to make this wait.
-    #[inline(always)]
+    #[inline]
     pub fn should_wait(&mut self) -> bool {
         let tries = self.skips_left == 0;
         self.skips_left = self.skips_left.saturating_sub(1);

@@ -30,15 +30,22 @@ pub(crate) struct RawWqe<'a> {
 impl<'a> RawWqe<'a> {
     #[inline(always)]
     pub fn copy(ring: &'a Ring, slot: u32) -> Self {
-        let at = 2 * slot as usize;
-        // A header and a data slot, and one word of the next WQE: nothing here wraps.
-        if let Some(words) = ring.get(at, 7) {
-            return Self { header: SendHeader(words.load(0)), ring, slot, data_at: at + 4 };
+        if let Some(wqe) = Self::copy_contiguous(ring, slot) {
+            return wqe;
         }
         std::hint::cold_path();
+        let at = 2 * slot as usize;
         let second = ring.after(at, 2);
         let ([a, b], [c, d]) = (ring.load(at), ring.load(second));
         Self { header: SendHeader([a, b, c, d]), ring, slot, data_at: ring.after(second, 2) }
+    }
+
+    /// As [`Self::copy`], unless the header or the first data slot reaches the end of the ring.
+    #[inline(always)]
+    pub fn copy_contiguous(ring: &'a Ring, slot: u32) -> Option<Self> {
+        let at = 2 * slot as usize;
+        let header = SendHeader(ring.get(at, 7)?.load(0));
+        Some(Self { header, ring, slot, data_at: at + 4 })
     }
 
     /// The same header, if its control word has `bits` under `mask`. With constants for both, the
@@ -50,9 +57,11 @@ impl<'a> RawWqe<'a> {
         (word & mask == bits).then_some(self)
     }
 
+    /// The opcode at `slot`, as a hint: the program can still change it.
     #[inline]
-    pub fn kind(&self) -> WqeType {
-        self.header.control().kind
+    pub fn peek_kind(ring: &Ring, slot: u32) -> Option<WqeType> {
+        let [word] = ring.get(2 * slot as usize, 1)?.load(0);
+        Some(SendHeader([word, 0, 0, 0]).control().kind)
     }
 
     /// Checks the WQE's size. It must end by slot `tail`.
@@ -141,7 +150,7 @@ impl<'a> Wqe<'a> {
     }
 
     /// Its whole inline payload, unless that is missing or wraps around the ring.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn inline(&self) -> Option<Span<'a>> {
         let length = self.header.length();
         let is_held = self.is_inline() && length <= SLOT_BYTES * self.data_slots;

@@ -53,7 +53,7 @@ pub struct CachedHandle {
 
 impl CachedHandle {
     /// The network header for a packet of `size` bytes.
-    #[inline(always)]
+    #[inline]
     pub fn header(&mut self, size: u32) -> &[u8; GRH_BYTES as usize] {
         self.header.take_if(|(made_for, _)| *made_for != size);
         let (_, header) = self.header.get_or_insert_with(|| {
@@ -70,7 +70,7 @@ impl CachedHandle {
 pub struct HandleCache(Vec<Option<CachedHandle>>);
 
 impl HandleCache {
-    #[inline(always)]
+    #[inline]
     pub fn find(&mut self, id: AhId, handles: &AddressHandles) -> Option<&mut CachedHandle> {
         let (place, destroyed) = (id.0 as usize % PLACES, handles.destroyed.load(Relaxed));
         let known = self.0.get(place).and_then(Option::as_ref);

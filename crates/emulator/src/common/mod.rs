@@ -108,7 +108,7 @@ impl Common {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn location(&self, qp: u32) -> Option<Location> {
         Some(self.claimed_location(qp))
             .filter(|location| (qp as usize) < QP_NUMBERS && location.engine != usize::MAX)
@@ -116,7 +116,7 @@ impl Common {
 
     /// The location of the QP with this number's low 20 bits. If there is no such QP, the engine's
     /// index is out of range.
-    #[inline(always)]
+    #[inline]
     pub fn claimed_location(&self, qp: u32) -> Location {
         let word = self.qp_locations[qp as usize % QP_NUMBERS].load(Acquire) as usize;
         Location { engine: (word & 0xff).wrapping_sub(1), slot: word >> 8 }
@@ -128,7 +128,7 @@ impl Common {
     }
 
     /// The engines that write to a CQ. A number out of range wraps, and gives another CQ's.
-    #[inline(always)]
+    #[inline]
     pub fn cq_engines(&self, cq: CqId) -> &AtomicU32 {
         &self.cq_engines[cq.0 as usize % MAX_CQ]
     }
@@ -188,7 +188,7 @@ impl Common {
 }
 
 /// The indices of a mask's set bits.
-#[inline(always)]
+#[inline]
 pub fn bits(mut mask: u32) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let lowest = (mask != 0).then(|| mask.trailing_zeros() as usize);

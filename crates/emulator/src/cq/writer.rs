@@ -140,7 +140,7 @@ impl CqWriter {
     }
 
     /// Starts a run of up to `max` unsolicited CQEs, which the driver sees all at once.
-    #[inline(always)]
+    #[inline]
     pub fn batch(&mut self, max: u32) -> CqBatch<'_> {
         if self.room == 0 && !self.overrun {
             self.poll_for_link_room();
@@ -278,12 +278,12 @@ pub struct CqBatch<'a> {
 
 impl CqBatch<'_> {
     /// How many more CQEs it takes.
-    #[inline(always)]
+    #[inline]
     pub fn room(&self) -> u32 {
         self.end - self.next
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn len(&self) -> u32 {
         self.next - self.writer.tail.index()
     }
@@ -296,7 +296,7 @@ impl CqBatch<'_> {
     }
 
     /// Makes the CQEs visible to the driver. There must be at least one.
-    #[inline(always)]
+    #[inline]
     pub fn publish(self) {
         let (len, writer) = (self.len(), self.writer);
         let [.., control] =

@@ -82,7 +82,7 @@ impl Engine {
     }
 
     /// Runs for a program's poll, and says whether anything moved.
-    #[inline(always)]
+    #[inline]
     pub fn poll(&mut self) -> bool {
         let (collected, served) = self.turn(false);
         self.count_useful_poll(collected, served);
@@ -130,7 +130,7 @@ impl Engine {
 
     /// Collects each link's responses. If there were any, gives the most bytes that one link's
     /// covered.
-    #[inline(always)]
+    #[inline]
     pub fn collect_all(&mut self, thorough: bool) -> Option<u32> {
         let mut most = None;
         for index in 0..self.links.outbound_end {
@@ -183,7 +183,7 @@ impl Engine {
     }
 
     /// Does the work that had to wait for responses and completions to be published.
-    #[inline(always)]
+    #[inline]
     pub fn finish_deferred(&mut self) {
         if !self.cx.deferred.is_empty() {
             self.run_deferred();

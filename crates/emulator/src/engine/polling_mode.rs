@@ -30,7 +30,7 @@ impl PollingMode {
 
 impl Engine {
     /// Counts a poll that has collected responses, or served requests, towards polling mode.
-    #[inline(always)]
+    #[inline]
     pub fn count_useful_poll(&mut self, collected: bool, served: bool) {
         if collected && !self.polling_mode.is_on(Role::Requester) {
             self.approach_polling_mode(Role::Requester);

@@ -27,13 +27,13 @@ pub struct Batching {
 }
 
 /// The short last fragment of a long message does not count: those never form a backlog.
-#[inline(always)]
+#[inline]
 fn is_small_message(tag: Tag) -> bool {
     tag.length() <= LONGEST && (tag.first() || tag.datagram())
 }
 
 /// The backlog to wait for before a batch that starts with `next`, if any.
-#[inline(always)]
+#[inline]
 fn backlog_wanted(next: Tag, last_batch: u32) -> Option<u32> {
     let lead = match next.signalled() {
         false => LEAD,
@@ -46,7 +46,7 @@ fn backlog_wanted(next: Tag, last_batch: u32) -> Option<u32> {
 
 impl Batching {
     /// Waits briefly before a batch that starts with `next`, if the last batch was small.
-    #[inline(always)]
+    #[inline]
     pub fn delay(&mut self, ring: &ResponderRing, next: Tag) {
         let last_batch = ring.served().wrapping_sub(self.served_before);
         self.served_before = ring.served();

@@ -76,7 +76,7 @@ impl Inbound {
     }
 
     /// Wakes the requester, if it is asleep. It follows each acknowledgement.
-    #[inline(always)]
+    #[inline]
     pub fn notify_requester(&mut self, barrier: Barrier) {
         if self.ring.memory().requester().needs_waking(barrier) {
             self.channel.wake(Wake::RESPONSE);

@@ -69,7 +69,7 @@ impl Links {
     }
 
     /// The outbound link with this index, if there is one.
-    #[inline(always)]
+    #[inline]
     pub fn get(&mut self, index: Option<u32>) -> Option<&mut Outbound> {
         self.outbound.get_mut(index? as usize)
     }

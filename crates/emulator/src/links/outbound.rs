@@ -73,7 +73,7 @@ impl Outbound {
     }
 
     /// Wakes the responder, if it is asleep. It follows each send.
-    #[inline(always)]
+    #[inline]
     pub fn notify_responder(&mut self) {
         if !self.ring.memory().responder().is_polling(self.barrier) {
             self.wake_responder();

@@ -37,7 +37,7 @@ pub struct Claim {
 
 impl Claim {
     /// The claim on the whole of an SGE.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of(sge: Sge, pd: PdId, needed: Access) -> Self {
         Self {
             key: Key(sge.lkey.get()),
@@ -60,7 +60,7 @@ impl Claim {
 
 impl Region {
     /// The claimed bytes, if the region's domain, flags and bounds allow the access.
-    #[inline(always)]
+    #[inline]
     pub fn check(&self, claim: Claim) -> Result<Span<'_>, KeyFault> {
         if self.pd != claim.pd {
             return Err(KeyFault::OtherDomain { owner: self.pd, user: claim.pd });

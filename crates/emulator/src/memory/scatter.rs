@@ -23,7 +23,7 @@ pub enum Direction {
 
 /// Copies between `flat` and the list's bytes from `offset` on. An SGE that is used at all is
 /// checked whole, and an empty one is not checked.
-#[inline(always)]
+#[inline]
 pub fn copy(
     direction: Direction,
     list: impl Iterator<Item = Sge>,

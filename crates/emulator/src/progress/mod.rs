@@ -63,7 +63,7 @@ impl EngineCell {
         self.engine.lock().ring_send(slot, doorbell);
     }
 
-    #[inline(always)]
+    #[inline]
     fn note_heartbeat(&self) {
         self.heartbeat.store(self.heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
     }
@@ -124,7 +124,7 @@ impl Engines {
     }
 
     /// Runs the engines that write to a CQ.
-    #[inline(always)]
+    #[inline]
     pub fn poll(&self, cq: CqId) -> Progress {
         let engines = self.common.cq_engines(cq).load(Relaxed);
         if engines & Common::STOPPED != 0 || self.fork_generation.is_inherited() {
@@ -160,7 +160,7 @@ impl Engines {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn poll_engine(&self, cell: &EngineCell, mut engine: BiasedGuard<'_, Engine>) -> Progress {
         cell.note_heartbeat();
         if engine.poll() {

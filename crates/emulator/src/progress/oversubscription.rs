@@ -36,7 +36,7 @@ impl Oversubscription {
         Self { poll_budget: POLL_BUDGET.into(), micros_away, grace_ticks, links }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn poll_budget(&self) -> u32 {
         self.poll_budget.load(Relaxed)
     }

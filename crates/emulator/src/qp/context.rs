@@ -148,17 +148,17 @@ impl Context {
     }
 
     /// Writes a CQE at the next [`Self::commit`].
-    #[inline(always)]
+    #[inline]
     pub(super) fn stage(&mut self, cq: CqId, cqe: Cqe, solicited: bool) {
         self.staged.push((cq, cqe, solicited));
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn has_staged(&self) -> bool {
         !self.staged.is_empty()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn commit(&mut self) {
         for index in 0..self.staged.len() {
             let (cq, cqe, solicited) = self.staged[index];
@@ -169,7 +169,7 @@ impl Context {
 }
 
 /// Counts bytes that were moved, and the messages that they completed.
-#[inline(always)]
+#[inline]
 pub fn count(traffic: &mut Traffic, kind: WqeType, bytes: u32, messages: u32) {
     traffic.bytes += u64::from(bytes);
     *match kind {

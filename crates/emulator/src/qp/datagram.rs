@@ -30,7 +30,7 @@ pub fn record_drop(qp: QpNum, from: QpNum, to: QpNum, refusal: Refusal, cx: &mut
 }
 
 /// The link for a datagram to this host.
-#[inline(always)]
+#[inline]
 fn find_link(
     at: &Destination,
     to: QpNum,
@@ -46,7 +46,7 @@ fn find_link(
 
 impl Qp {
     /// Checks a UD WQE, and gives its address handle.
-    #[inline(always)]
+    #[inline]
     fn check_datagram<'a>(
         &self,
         header: UdHeader,

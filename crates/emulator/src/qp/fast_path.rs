@@ -16,7 +16,7 @@ use crate::transport::shm::{
 };
 use crate::wqe::RawWqe;
 use bnxt_re_backend::{Access, CqId, Key, Mtu, SrqId, Traffic, Transport};
-use bnxt_re_hw::{HEADER_SLOTS, Psn, RdmaHeader, ReceiveFlags, SLOT_BYTES, WqeFlags, WqeType};
+use bnxt_re_hw::{HEADER_SLOTS, Psn, RdmaHeader, ReceiveFlags, SLOT_BYTES, SendHeader, WqeFlags, WqeType};
 use bnxt_re_os::{Span, valgrind};
 use slab::Slab;
 
@@ -27,7 +27,7 @@ pub const BATCH_BYTES: u32 = BATCH * BYTES_PER_FRAGMENT;
 const IMMEDIATE: u16 = ReceiveFlags::new().with_immediate(true).into_bits();
 
 /// What a fragment counts for in a batch.
-#[inline(always)]
+#[inline]
 pub fn weight(tag: Tag) -> u32 {
     1 + u32::from(tag.length()) / BYTES_PER_FRAGMENT
 }
@@ -71,50 +71,68 @@ impl Qp {
     pub fn ring_send_fast(&mut self, index: u32, links: &mut Links, cx: &mut Context) -> bool {
         self.sq.announce(index).is_ok()
             && self.sq.sends_at_doorbell
-            && self.sq.next.wqe.slot() != self.sq.tail
             && !self.may_write_cross_memory(links)
-            // The commonest shape gets a copy of its own in the doorbell, which needs no call.
-            && (self.send_whole::<ONE_SIZE, ONE_INLINE_SLOT>(links, cx))
-                .or_else(|| self.send_whole_message(links, cx))
-                .is_some()
-            && self.sq.next.wqe.slot() == self.sq.tail
+            && (self.send_one_inline_slot(links).is_some()
+                || self.sq.next.wqe.slot() != self.sq.tail
+                    && self.send_whole_message(links, cx).is_some()
+                    && self.sq.next.wqe.slot() == self.sq.tail)
+    }
+
+    /// The commonest doorbell announces one WQE, with one slot of inline data. That gets a copy of
+    /// the fast path which needs no call.
+    #[inline(always)]
+    fn send_one_inline_slot(&mut self, links: &mut Links) -> Option<()> {
+        let (slot, tail) = (self.sq.next.wqe.slot(), self.sq.tail);
+        if tail.wrapping_sub(slot) != self.sq.one_slot_stride {
+            return None;
+        }
+        let raw = RawWqe::copy_contiguous(&self.sq.ring, slot)?;
+        let wqe = raw.matching(ONE_SIZE, ONE_INLINE_SLOT)?.parse(false, tail).ok()?;
+        if wqe.header.length() > SLOT_BYTES {
+            return None;
+        }
+        let link = self.link_for_whole(wqe.kind, links)?;
+        link.ring.reserve(wqe.header.length())?;
+        link.ring.set_words(wqe.only_slot()?);
+        self.emit_whole(link, wqe.header, tail, 1);
+        Some(())
     }
 
     /// Carries out the WQE at the cursor through a direct mapping, or sends it as one fragment.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn send_whole_message(&mut self, links: &mut Links, cx: &mut Context) -> Option<()> {
         if !self.sq.direct_mappings.is_empty() && self.send_direct(links, cx).is_some() {
             return Some(());
         }
-        (self.transport == Transport::Rc).then(|| self.send_whole::<ANY_SIZE, 0>(links, cx))?
+        if self.transport == Transport::Rc { self.send_any_size(links, cx) } else { None }
     }
 
-    /// Sends the WQE at the cursor, if its control word has `BITS` under `MASK`.
+    #[inline(never)]
+    fn send_any_size(&mut self, links: &mut Links, cx: &mut Context) -> Option<()> {
+        let raw = RawWqe::copy_contiguous(&self.sq.ring, self.sq.next.wqe.slot())?;
+        let wqe = raw.matching(ANY_SIZE, 0)?.parse(self.sq.variable, self.sq.tail).ok()?;
+        let (link, length) = (self.link_for_whole(wqe.kind, links)?, wqe.header.length());
+        let local = self.local_bytes(&wqe, &mut cx.keys).filter(|_| length <= MAX_FRAGMENT_BYTES)?;
+        link.ring.reserve(length)?.try_copy_from(local).ok()?;
+        self.emit_whole(link, wqe.header, wqe.end, Psn::packets(length, self.sq.mtu_shift));
+        Some(())
+    }
+
+    /// The link, unless the WQE has been begun or is a WRITE that may have to wait for a direct
+    /// mapping. The general path decides that.
     #[inline(always)]
-    fn send_whole<const MASK: u32, const BITS: u32>(
-        &mut self,
-        links: &mut Links,
-        cx: &mut Context,
-    ) -> Option<()> {
-        let at = self.sq.next;
-        let raw = RawWqe::copy(&self.sq.ring, at.wqe.slot()).matching(MASK, BITS)?;
-        let wqe = raw.parse(self.sq.variable, self.sq.tail).ok().filter(|_| at.offset == 0)?;
-        let (header, end) = (RdmaHeader::from_words(wqe.header.0), wqe.end);
-        let length = header.length.get();
-        // The general path decides when a WRITE must wait for a direct mapping.
-        if !wqe.kind.is_send() && !self.sq.direct_mappings.is_empty() {
+    fn link_for_whole<'a>(&self, kind: WqeType, links: &'a mut Links) -> Option<&'a mut Outbound> {
+        if self.sq.next.offset != 0 || !kind.is_send() && !self.sq.direct_mappings.is_empty() {
             return None;
         }
-        let link = links.get(self.sq.link)?;
-        if BITS == ONE_INLINE_SLOT {
-            let words = wqe.only_slot().filter(|_| length <= SLOT_BYTES)?;
-            link.ring.reserve(length)?;
-            link.ring.set_words(words);
-        } else {
-            let local =
-                self.local_bytes(&wqe, &mut cx.keys).filter(|_| length <= MAX_FRAGMENT_BYTES)?;
-            link.ring.reserve(length)?.try_copy_from(local).ok()?;
-        }
+        links.get(self.sq.link)
+    }
+
+    /// Sends the reserved fragment as the whole of the WQE at the cursor, which ends at slot `end`.
+    #[inline(always)]
+    fn emit_whole(&mut self, link: &mut Outbound, header: SendHeader, end: u32, packets: u32) {
+        let (header, at) = (RdmaHeader::from_words(header.0), self.sq.next);
+        let length = header.length.get();
         let fragment = Fragment {
             tag: self.sq.tag_for(header.control, length).with_first(true).with_last(true),
             route: at.route,
@@ -123,12 +141,9 @@ impl Qp {
             address: header.address.get(),
             remaining: length,
         };
-        let packets =
-            if length <= SLOT_BYTES { 1 } else { Psn::packets(length, self.sq.mtu_shift) };
         self.sq.pass(end);
         self.emit(link, &fragment, SendCursor { offset: 0, ..at }, packets);
         link.notify_responder();
-        Some(())
     }
 
     /// Serves and acknowledges a run of whole SENDs or WRITEs at the head of a link, and says whether
@@ -242,7 +257,7 @@ impl Qp {
 struct HookCaller<'a, const HOOKED: bool>(&'a Common, &'a QpView<'a>);
 
 impl<const HOOKED: bool> HookCaller<'_, HOOKED> {
-    #[inline(always)]
+    #[inline]
     fn around(
         self,
         fragment: &Fragment,

@@ -15,12 +15,12 @@ pub struct Receive {
 }
 
 impl Receive {
-    #[inline(always)]
+    #[inline]
     pub fn entries(&self) -> impl Iterator<Item = Sge> + Clone {
         self.list().iter().copied()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn list(&self) -> &[Sge] {
         &self.entries[..self.count.min(MAX_SGE)]
     }
@@ -56,7 +56,7 @@ impl ReceiveRun<'_> {
     const WORDS: usize = 2 * Self::SLOTS as usize;
 
     /// The next receive's tag and scatter entry, if it has exactly one.
-    #[inline(always)]
+    #[inline]
     pub fn peek_single(&self) -> Option<(u32, Sge)> {
         let words = self.words.get(self.at as u32 as usize, Self::WORDS)?;
         let header = ReceiveHeader::from_words(words.load(0));
@@ -64,7 +64,7 @@ impl ReceiveRun<'_> {
             .then(|| (header.tag.get() & ReceiveHeader::TAG_MASK, Sge::from_words(words.load(4))))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn advance(&mut self) {
         self.at += self.stride;
     }
@@ -114,7 +114,7 @@ impl ReceiveReader {
     }
 
     /// Reads the latched doorbell. One that points outside the ring announces nothing.
-    #[inline(always)]
+    #[inline]
     fn refresh(&mut self) {
         let tail = self.receives.registers.latched().index();
         if tail < self.receives.geometry.entries {
@@ -122,7 +122,7 @@ impl ReceiveReader {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_empty(&mut self) -> bool {
         self.head == self.tail && {
             self.refresh();
@@ -131,20 +131,20 @@ impl ReceiveReader {
     }
 
     /// The word at which the next receive starts.
-    #[inline(always)]
+    #[inline]
     fn head_word(&self) -> usize {
         2 * (self.head * self.receives.geometry.entry_slots) as usize
     }
 
     /// Moves past `count` receives, which do not go beyond the end of the ring.
-    #[inline(always)]
+    #[inline]
     pub fn skip(&mut self, count: u32) {
         self.head =
             if self.head + count == self.receives.geometry.entries { 0 } else { self.head + count };
     }
 
     /// The receives from the next up to the tail or the end of the ring.
-    #[inline(always)]
+    #[inline]
     pub fn run(&mut self) -> ReceiveRun<'_> {
         self.refresh();
         let geometry = self.receives.geometry;
@@ -159,7 +159,7 @@ impl ReceiveReader {
     }
 
     /// Copies the next receive into `receive`. A malformed one is used up too.
-    #[inline(always)]
+    #[inline]
     pub fn take(&mut self, receive: &mut Receive) -> Taken {
         if self.is_empty() {
             return None;
@@ -170,7 +170,7 @@ impl ReceiveReader {
     }
 
     /// Copies any entry into `receive`. Gives its header, and whether it is well formed.
-    #[inline(always)]
+    #[inline]
     pub fn read(&self, index: u32, receive: &mut Receive) -> (ReceiveHeader, bool) {
         let (ring, geometry) = (&*self.receives.ring, self.receives.geometry);
         let at = 2 * (index * geometry.entry_slots) as usize;

@@ -96,7 +96,7 @@ impl Responder {
     }
 
     /// Whether it is between messages, and needs to check only the route of the next.
-    #[inline(always)]
+    #[inline]
     pub fn awaits_message(&self) -> bool {
         self.settled && self.within.is_none()
     }
@@ -114,7 +114,7 @@ impl Responder {
 }
 
 /// The CQE of an RC receive that succeeded.
-#[inline(always)]
+#[inline]
 pub fn received(handle: u64, tag: u32, flags: ReceiveFlags, length: u32, immediate: u32) -> Cqe {
     let body = RcCqe {
         length: length.into(),
@@ -129,7 +129,7 @@ pub fn received(handle: u64, tag: u32, flags: ReceiveFlags, length: u32, immedia
 }
 
 /// The operation that an atomic request asks for.
-#[inline(always)]
+#[inline]
 pub fn atomic(kind: WqeType, operand: u64, compare: u64) -> Atomic {
     if kind == WqeType::FETCH_AND_ADD {
         Atomic::Add(operand)
@@ -164,7 +164,7 @@ impl Qp {
     }
 
     /// Takes a fragment from either transport.
-    #[inline(always)]
+    #[inline]
     pub fn offer(
         &mut self,
         fragment: &Fragment,
@@ -180,7 +180,7 @@ impl Qp {
     }
 
     /// Carries out a fragment. After [`Refusal::NotReady`] the same one may be offered again.
-    #[inline(always)]
+    #[inline]
     pub(super) fn respond(
         &mut self,
         fragment: &Fragment,
@@ -295,7 +295,7 @@ impl Qp {
             })
     }
 
-    #[inline(always)]
+    #[inline]
     fn accept_send(&mut self, fragment: &Fragment, payload: Span<'_>, cx: &mut Context) -> Outcome {
         let tag = fragment.tag;
         if tag.first() {
@@ -321,7 +321,7 @@ impl Qp {
             .or_else(|refusal| refuse(Refusal::Invalidate(refusal)))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn accept_one_sided(
         &mut self,
         fragment: &Fragment,
@@ -368,7 +368,7 @@ impl Qp {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn complete_message(&mut self, last: &Fragment, flags: ReceiveFlags, cx: &mut Context) {
         self.rq.holds_receive = false;
         let (flags, length) =
@@ -378,7 +378,7 @@ impl Qp {
     }
 
     /// Gives up the receive that is held, and builds the control word of its CQE.
-    #[inline(always)]
+    #[inline]
     pub(super) fn release_receive(&mut self, kind: CqeType, flags: ReceiveFlags) -> CqeControl {
         self.rq.holds_receive = false;
         let flags = flags.with_shared(self.rq.is_shared());

@@ -48,7 +48,7 @@ impl Rseq {
 
     /// Applies an atomic to a span that is one aligned word, and returns the old value, or `None`
     /// if it was not applied. A page fault is fatal, so use it on our own mappings.
-    #[inline]
+    #[inline(always)]
     pub fn apply(self, guard: Guard<'_>, to: Span<'_>, atomic: Atomic) -> Option<u64> {
         to.word()?;
         // SAFETY: the span is a valid, aligned word.
@@ -83,7 +83,7 @@ mod arch {
 
     /// # Safety
     /// `area` must come from [`offset`], and `to` be valid for the operation.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run(area: isize, guard: Guard<'_>, to: usize, op: Operation) -> Option<u64> {
         let (done, mut before): (usize, u64);
         macro_rules! committed_by {

@@ -84,7 +84,7 @@ impl<'a> Span<'a> {
 
     /// Copies from a span of the same length, in no particular order. Fails if the program has
     /// unmapped or protected either one.
-    #[inline]
+    #[inline(always)]
     pub fn try_copy_from(self, source: Span<'_>) -> Result<(), Fault> {
         assert!(self.len == source.len);
         // SAFETY: both spans are valid for that length, or fault. Where one move needs its
@@ -123,7 +123,7 @@ impl<'a> Span<'a> {
 
     /// Copies the end of an RDMA WRITE: first the body, then the last aligned word in one store,
     /// then any trailing bytes in order. Programs poll those last bytes to detect arrival.
-    #[inline]
+    #[inline(always)]
     pub fn copy_ordered_from(self, source: Span<'_>) -> Result<(), Fault> {
         assert!(self.len == source.len);
         let (body, mut tail) = self.split_tail();

@@ -31,7 +31,7 @@ impl Transfer<'_> {
     }
 
     /// Performs the operation. `memory` must be long enough.
-    #[inline]
+    #[inline(always)]
     pub fn on(self, memory: Span<'_>) -> Transferred {
         let memory = memory.split(self.len()).0;
         match self {

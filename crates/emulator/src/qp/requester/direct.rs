@@ -96,7 +96,7 @@ impl DirectMapping {
 
 impl Requester {
     /// The direct mapping that may cover a WQE. One with an immediate needs the responder.
-    #[inline(always)]
+    #[inline]
     pub fn mapping_for(&self, wqe: &Wqe<'_>) -> Option<&DirectMapping> {
         let (is_one_sided, key) =
             (wqe.kind == WqeType::RDMA_WRITE || wqe.kind.fetches(), wqe.target().0);
@@ -124,7 +124,7 @@ impl Qp {
         let link = links
             .get(self.sq.link)
             .filter(|_| (self.sq.in_flight, self.sq.next.offset) == (0, 0))?;
-        let done = match RawWqe::copy(&self.sq.ring, self.sq.next.wqe.slot()).kind() {
+        let done = match RawWqe::peek_kind(&self.sq.ring, self.sq.next.wqe.slot())? {
             WqeType::RDMA_WRITE => self.send_direct_as::<{ WqeType::RDMA_WRITE.0 }>(link, cx),
             WqeType::RDMA_READ => self.send_direct_as::<{ WqeType::RDMA_READ.0 }>(link, cx),
             WqeType::CMP_AND_SWP => self.send_direct_as::<{ WqeType::CMP_AND_SWP.0 }>(link, cx),
@@ -188,7 +188,7 @@ impl Qp {
     }
 
     /// Whether it has cross-memory access to a responder that is asleep.
-    #[inline(always)]
+    #[inline]
     pub fn may_write_cross_memory(&self, links: &mut Links) -> bool {
         !self.sq.cross_memory.is_empty() && {
             std::hint::cold_path();

@@ -13,7 +13,7 @@ use crate::timers::{RequesterId, Timer};
 use crate::transport::shm::{CrossMemoryOffer, MappingHandle, Tag};
 use crate::wqe::{RawWqe, Wqe, WqePosition};
 use bnxt_re_backend::{Cause, Error, QpAttributes, QpState, Refusal, Result, WqeFault};
-use bnxt_re_hw::{Psn, STATIC_SLOTS, SendGeometry, WqeControl, WqeFlags};
+use bnxt_re_hw::{HEADER_SLOTS, Psn, STATIC_SLOTS, SendGeometry, WqeControl, WqeFlags};
 use bnxt_re_os::Words;
 use direct::DirectMapping;
 use retries::Retries;
@@ -44,6 +44,8 @@ pub struct Requester {
     /// The slot that the last doorbell announced.
     pub tail: u32,
     slots_per_index: u32,
+    /// The slots that a WQE with one data slot takes in the ring.
+    pub one_slot_stride: u32,
     pub next: SendCursor,
     /// One past the last WQE that succeeded, for the terminal CQE. An error CQE makes it `None`.
     pub finished: Option<u16>,
@@ -108,6 +110,7 @@ impl Requester {
             indices,
             tail: 0,
             slots_per_index: if variable { 1 } else { STATIC_SLOTS },
+            one_slot_stride: if variable { HEADER_SLOTS + 1 } else { STATIC_SLOTS },
             next: SendCursor::default(),
             finished: Some(0),
             open: false,
@@ -182,7 +185,7 @@ impl Requester {
     }
 
     /// Takes a doorbell's index, unless it lies outside the ring.
-    #[inline(always)]
+    #[inline]
     pub fn announce(&mut self, index: u32) -> Result<(), WqeFault> {
         if index >= self.indices {
             return Err(WqeFault::Doorbell { index, size: self.indices });
@@ -219,20 +222,20 @@ impl Requester {
         self.wqe_at(self.next.wqe.slot()).map_err(|fault| self.malformed(fault))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn index_after(&self, index: u32) -> u32 {
         if index + 1 == self.indices { 0 } else { index + 1 }
     }
 
     /// Moves the cursor, which is at the start of a WQE, to the next one at slot `end`.
-    #[inline(always)]
+    #[inline]
     pub fn pass(&mut self, end: u32) {
         self.next.wqe =
             WqePosition::new().with_slot(end).with_index(self.index_after(self.next.wqe.index()));
     }
 
     /// Moves the cursor past bytes that have been sent, of the WQE that ends at slot `end`.
-    #[inline(always)]
+    #[inline]
     fn advance(&mut self, bytes: u32, last: bool, end: u32) {
         if last {
             self.next.offset = 0;
@@ -254,13 +257,13 @@ impl Requester {
         if self.in_flight == 0 { Ok(()) } else { Err(Stall::Wait) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn has_work(&self) -> bool {
         self.open && self.next.wqe.slot() != self.draining.map_or(self.tail, |(end, _)| end)
     }
 
     /// The tag of a fragment of `bytes`, without its first and last bits.
-    #[inline(always)]
+    #[inline]
     pub fn tag_for(&self, control: WqeControl, bytes: u32) -> Tag {
         let asked = (Tag::new().with_length(bytes as u16).with_kind(control.kind))
             .with_solicited(control.flags.contains(WqeFlags::SOLICITED))

@@ -26,7 +26,7 @@ impl Qp {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(in crate::qp) fn requester_cqe(&self, index: u32, status: RequesterStatus) -> Cqe {
         let body = RequesterCqe::of(self.handle, index as u16);
         Cqe { body: body.to_words(), control: CqeControl::new().with_status(status.0) }

@@ -123,7 +123,7 @@ impl Qp {
             .map_err(|fault| list_cause(self.sq.next.wqe.slot(), fault).into())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(in crate::qp) fn send_next(
         &mut self,
         links: &mut Links,

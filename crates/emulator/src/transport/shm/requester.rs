@@ -153,7 +153,7 @@ impl<N: Copy + Default> RequesterRing<N> {
     }
 
     /// Where the next fragment's payload goes, if there is room for it.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&self, length: u32) -> Option<Span<'_>> {
         if self.sent.wrapping_sub(self.taken) == SLOTS
             || length > SLOT_PAYLOAD
@@ -185,7 +185,7 @@ impl<N: Copy + Default> RequesterRing<N> {
     }
 
     /// Sends the reserved fragment.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, fragment: &Fragment, note: N) {
         let sequence = self.sent;
         self.memory.write(sequence, fragment, self.pool_used & POOL_BYTES.wrapping_sub(1));

@@ -61,7 +61,7 @@ impl ResponderRing {
     }
 
     /// Accepts up to `max` fragments, for as long as `take` returns `Some`.
-    #[inline]
+    #[inline(always)]
     pub fn accept_while(
         &mut self,
         max: u32,
