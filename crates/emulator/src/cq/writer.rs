@@ -143,7 +143,7 @@ impl CqWriter {
     #[inline]
     pub fn batch(&mut self, max: u32) -> CqBatch<'_> {
         if self.room == 0 && !self.overrun {
-            self.poll_for_link_room();
+            self.refresh_room();
         }
         let first = self.tail.index();
         let (end, phase) =
@@ -179,7 +179,7 @@ impl CqWriter {
     }
 
     #[cold]
-    fn poll_for_link_room(&mut self) {
+    fn refresh_room(&mut self) {
         self.room = self.entries - 1 - self.unread_from(self.registers.latched().index());
         self.room_ever += u64::from(self.room);
     }
@@ -187,7 +187,7 @@ impl CqWriter {
     #[cold]
     fn find_room(&mut self) -> Result<(), Overrun> {
         if !self.overrun {
-            self.poll_for_link_room();
+            self.refresh_room();
             self.overrun = self.room == 0;
         }
         if self.overrun {

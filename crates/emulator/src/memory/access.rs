@@ -60,7 +60,7 @@ impl Claim {
 
 impl Region {
     /// The claimed bytes, if the region's domain, flags and bounds allow the access.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, claim: Claim) -> Result<Span<'_>, KeyFault> {
         if self.pd != claim.pd {
             return Err(KeyFault::OtherDomain { owner: self.pd, user: claim.pd });

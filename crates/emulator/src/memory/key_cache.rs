@@ -35,13 +35,13 @@ impl KeyCache {
     }
 
     /// The region, if it is cached.
-    #[inline]
+    #[inline(always)]
     pub fn cached(&self, key: Key) -> Option<&Region> {
         self.regions.get(key.index(), key.0)
     }
 
     /// The claimed bytes, if the region is cached and allows the access.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, claim: Claim) -> Option<Span<'_>> {
         self.cached(claim.key)?.check(claim).ok()
     }

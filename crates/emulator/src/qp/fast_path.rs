@@ -16,7 +16,9 @@ use crate::transport::shm::{
 };
 use crate::wqe::RawWqe;
 use bnxt_re_backend::{Access, CqId, Key, Mtu, SrqId, Traffic, Transport};
-use bnxt_re_hw::{HEADER_SLOTS, Psn, RdmaHeader, ReceiveFlags, SLOT_BYTES, SendHeader, WqeFlags, WqeType};
+use bnxt_re_hw::{
+    HEADER_SLOTS, Psn, RdmaHeader, ReceiveFlags, SLOT_BYTES, SendHeader, WqeFlags, WqeType,
+};
 use bnxt_re_os::{Span, valgrind};
 use slab::Slab;
 
@@ -112,7 +114,8 @@ impl Qp {
         let raw = RawWqe::copy_contiguous(&self.sq.ring, self.sq.next.wqe.slot())?;
         let wqe = raw.matching(ANY_SIZE, 0)?.parse(self.sq.variable, self.sq.tail).ok()?;
         let (link, length) = (self.link_for_whole(wqe.kind, links)?, wqe.header.length());
-        let local = self.local_bytes(&wqe, &mut cx.keys).filter(|_| length <= MAX_FRAGMENT_BYTES)?;
+        let local =
+            self.local_bytes(&wqe, &mut cx.keys).filter(|_| length <= MAX_FRAGMENT_BYTES)?;
         link.ring.reserve(length)?.try_copy_from(local).ok()?;
         self.emit_whole(link, wqe.header, wqe.end, Psn::packets(length, self.sq.mtu_shift));
         Some(())
