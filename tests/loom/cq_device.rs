@@ -38,7 +38,7 @@ impl CqDevice {
             let mut batch = writer.batch(lengths.len() as u32);
             lengths.for_each(|length| batch.push(self.received(length)));
             acknowledge();
-            batch.reveal();
+            batch.publish();
         });
     }
 }
