@@ -101,7 +101,7 @@ impl Hooks for AdminServer {
         false
     }
 
-    fn on_inquiry(&self, file: &File) {
+    fn on_admin_request(&self, file: &File) {
         let Some(nic) = self.0.upgrade() else { return };
         let Some(Payload::Request(request)) = Payload::load(file) else { return };
         let response =
@@ -157,7 +157,7 @@ impl AdminClient {
                 match fabric.call(member) {
                     Ok(channel) => {
                         let file = request_file(request).in_order_to(&action)?;
-                        let sent = channel.send(&Message::Inquiry, &[file.as_fd()]);
+                        let sent = channel.send(&Message::AdminRequest, &[file.as_fd()]);
                         in_flight.extend(sent.map(|()| (member, channel, file)));
                     }
                     // The NIC's listen backlog is full.

@@ -24,11 +24,11 @@ use std::time::Duration;
 /// Callbacks from a NIC. Each does nothing by default.
 ///
 /// Any of the NIC's locks may be held, so a hook must not call the NIC, except from
-/// [`Self::on_readable`] and [`Self::on_inquiry`].
+/// [`Self::on_readable`] and [`Self::on_admin_request`].
 #[allow(unused_variables)]
 pub trait Hooks: Any + Send + Sync {
-    /// Whether it must see every doorbell, WQE, fragment and CQE. If so, peers get no direct
-    /// access to this NIC's memory, since that would pass the hooks by.
+    /// Whether the hooks must see every doorbell, WQE, fragment and CQE. If so, peers get no direct
+    /// access to this NIC's memory, since that would bypass the hooks.
     fn observes_traffic(&self) -> bool {
         true
     }
@@ -70,7 +70,7 @@ pub trait Hooks: Any + Send + Sync {
 
     // The NIC asks the following only after `Nic::enable_faults`.
 
-    /// The error, if any, with which a control call is to fail.
+    /// The error, if any, to inject into a control call.
     fn call_fault(&self, call: Call) -> Option<Error> {
         None
     }
@@ -88,15 +88,16 @@ pub trait Hooks: Any + Send + Sync {
     fn receive_fault(&self, qp: &QpView<'_>) -> Option<InjectedError> {
         None
     }
-    /// What is to become of a packet that a QP sends.
+    /// The fault, if any, for a packet that a QP sends.
     fn packet_fault(&self, qp: &QpView<'_>, operation: Operation, psn: Psn) -> Option<PacketFault> {
         None
     }
-    /// Why nothing may pass between this NIC and a peer, if so. The peer may be unknown.
+    /// The fault, if any, that blocks all traffic between this NIC and a peer. The peer may be
+    /// unknown.
     fn link_fault(&self, peer: Option<Identity>) -> Option<Refusal> {
         None
     }
-    /// Whether a partition holds, so that a link's peer must be known before it is used.
+    /// Whether a partition is in force. A link is then not used until its peer is identified.
     fn is_partitioned(&self) -> bool {
         false
     }
@@ -104,7 +105,7 @@ pub trait Hooks: Any + Send + Sync {
     fn rate_limit(&self, bytes: u32) -> Option<Duration> {
         None
     }
-    /// Whether a bandwidth cap holds, which may stop a request in mid-message.
+    /// Whether a bandwidth cap is in force, which may stop a request in mid-message.
     fn is_rate_limited(&self) -> bool {
         false
     }
@@ -119,15 +120,15 @@ pub trait Hooks: Any + Send + Sync {
 
     /// The descriptor given to [`Nic::watch`](crate::Nic::watch) is readable.
     fn on_readable(&self) {}
-    /// Another process has sent this file through the NIC's socket, and waits for a reply in it.
-    fn on_inquiry(&self, file: &File) {}
+    /// A tool such as `bnxt-re top` has sent a request in this file, and waits for the reply in it.
+    fn on_admin_request(&self, file: &File) {}
 }
 
 /// What hooks may know of a QP.
 pub struct QpView<'a> {
     /// Its number.
     pub number: QpNum,
-    /// Its place among the QPs that the NIC has created, from 1. That is the same on every run.
+    /// Its creation order on the NIC, from 1. Unlike the QP number, this is the same on every run.
     pub nth: u64,
     /// RC or UD.
     pub transport: Transport,

@@ -64,7 +64,9 @@ impl Context {
     /// Reports a peer's access, through a region or a window, to pages that have been released.
     pub fn check_remote_access(&mut self, qp: QpNum, claim: Claim, region: &Region) {
         let memory = region.check(claim).ok();
-        let Some(release) = memory.and_then(|bytes| region.memory.departure(bytes)) else { return };
+        let Some(release) = memory.and_then(|bytes| region.memory.page_release(bytes)) else {
+            return;
+        };
         let Claim { key, needed, address, length, .. } = claim;
         let request = match needed {
             Access::REMOTE_WRITE => "WRITE",

@@ -42,7 +42,7 @@ impl ReceiveBuffer {
         self.range.take().and_then(|start| context.receive_ranges.0.remove(&start));
         let (Some(watch), sge) = (self.watch.take(), self.sge) else { return };
         let unmapped = context.regions.find(sge).and_then(|bytes| bytes.release());
-        let (mistake, release) = match (&watch.departure(), &unmapped) {
+        let (mistake, release) = match (&watch.page_release(), &unmapped) {
             // No message was lost, and none could have reached memory that is still mapped.
             (_, Some(_)) if !was_written => return,
             (Some(freed), _) => (Mistake::Freed, *freed),

@@ -62,7 +62,7 @@ impl Bytes<'_> {
 
     /// The call with which the program released any of the range's pages.
     pub fn release(self) -> Option<PageRelease> {
-        self.memory.departure(self.span)
+        self.memory.page_release(self.span)
     }
 
     /// A checksum of every byte.

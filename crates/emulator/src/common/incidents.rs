@@ -62,7 +62,7 @@ impl Common {
         if let Some(to_peer) = to_peer.filter(|to_peer| to_peer.is_remote) {
             return format!("QP {qp} at {}", to_peer.path.gid.to_canonical());
         }
-        // A datagram's number may be another host's.
+        // A UD peer's QP number may belong to another host.
         match self.member.owner(qp).filter(|_| to_peer.is_some() || self.host.is_none()) {
             Some(owner) => format!("QP {qp} of {}", process(owner)),
             None => format!("QP {qp}"),

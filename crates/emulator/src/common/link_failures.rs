@@ -1,7 +1,7 @@
 //! Links that could not be set up, for lack of descriptors or memory at either end.
 //!
 //! A datagram that needs such a link is dropped, and so is the reply to one. To its sender the peer
-//! only seems slow, so the device keeps the reason for those who ask.
+//! only seems slow, so the device keeps the reason for later explanations.
 
 use super::Common;
 use bnxt_re_backend::{QpNum, Refusal};
@@ -24,7 +24,7 @@ fn is_shortage(refusal: Refusal) -> bool {
 }
 
 impl LinkFailures {
-    /// Keeps a refusal, if it tells of a shortage.
+    /// Records a refusal that was caused by a lack of descriptors or memory.
     pub fn record(&self, member: Option<u64>, refusal: Refusal) {
         if is_shortage(refusal) {
             let mut failures = lock(&self.0);

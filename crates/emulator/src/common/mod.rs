@@ -67,8 +67,8 @@ pub struct Common {
     /// Whether the hooks are asked for faults, and whether those include faults of packets.
     pub injects: AtomicBool,
     pub injects_into_packets: AtomicBool,
-    /// How many QPs have been made.
-    pub qps_made: AtomicU64,
+    /// How many QPs have been created, including destroyed ones.
+    pub qps_created: AtomicU64,
 }
 
 impl Common {
@@ -104,7 +104,7 @@ impl Common {
             hooks: OnceLock::new(),
             injects: AtomicBool::new(false),
             injects_into_packets: AtomicBool::new(false),
-            qps_made: AtomicU64::new(0),
+            qps_created: AtomicU64::new(0),
         })
     }
 
@@ -151,7 +151,7 @@ impl Common {
         self.hooks.get().into_iter().flatten().map(|hooks| &**hooks)
     }
 
-    /// Tells each of the hooks something.
+    /// Calls each attached set of hooks.
     #[inline]
     pub fn observe(&self, describe_cause: impl FnMut(&dyn Hooks)) {
         self.hooks().for_each(describe_cause);
@@ -180,7 +180,7 @@ impl Common {
         self.is_injecting().then(|| self.hooks().find_map(ask))?
     }
 
-    /// The injected fault, if any, that lets nothing pass to or from a peer.
+    /// The injected fault, if any, that blocks all traffic to and from a peer.
     #[inline]
     pub fn link_fault(&self, mut peer: impl FnMut() -> Option<Identity>) -> Option<Refusal> {
         self.fault(|hooks| hooks.link_fault(peer()))

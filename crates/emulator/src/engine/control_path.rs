@@ -35,7 +35,7 @@ impl Engine {
         change: &QpAttributes,
         destination: Option<Destination>,
     ) -> Result<()> {
-        // What has already arrived came before the change.
+        // Requests that have already arrived are served under the old attributes.
         _ = (0..PER_TURN).all(|_| self.run());
         // Direct access was checked against the old attributes.
         self.revoke_qp(slot);
@@ -50,7 +50,7 @@ impl Engine {
         self.qps[slot].query()
     }
 
-    /// Its counters, with what it has not yet seen: unawaited responses, and cross-memory writes.
+    /// The engine's counters, after collecting unsignalled responses and cross-memory writes.
     pub fn counters(&mut self) -> Counters {
         self.collect_all(true);
         self.count_cross_memory_writes();

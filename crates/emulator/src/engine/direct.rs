@@ -97,7 +97,8 @@ impl Engine {
         link.holders = holders;
     }
 
-    /// Moves expected PSNs past the requests that peers have made under the accesses picked.
+    /// Moves expected PSNs past the requests that peers have made through the direct accesses that
+    /// `picked` selects.
     pub(super) fn sync_psns(&mut self, picked: impl Fn(&Issued) -> bool) {
         for (_, link) in &mut self.links.inbound {
             link.accesses
@@ -105,7 +106,8 @@ impl Engine {
         }
     }
 
-    /// Revokes the accesses picked. On return, nothing touches memory through them.
+    /// Revokes the direct accesses that `picked` selects. On return, nothing touches memory through
+    /// them.
     pub fn revoke(&mut self, picked: impl Fn(&Issued) -> bool) {
         self.sync_psns(&picked);
         self.links.inbound.iter_mut().for_each(|(_, link)| link.revoke(&picked));

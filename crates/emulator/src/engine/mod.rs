@@ -36,8 +36,8 @@ pub struct Engine {
     pub polls_left: u32,
     /// Whether the last turn found no request.
     was_idle: bool,
-    /// Whether the batch being served follows another, whose receives the program has not seen.
-    has_served: bool,
+    /// Whether this turn has already served a batch, whose receive CQEs the program has not polled.
+    is_extra_batch: bool,
 }
 
 impl Engine {
@@ -50,7 +50,7 @@ impl Engine {
             polling_mode: PollingMode::new(),
             polls_left: 1,
             was_idle: true,
-            has_served: false,
+            is_extra_batch: false,
         })
     }
 
@@ -90,26 +90,26 @@ impl Engine {
     }
 
     /// Runs for the progress thread, which has been woken while the program was polling. Work that
-    /// the program would have polled for counts towards polling mode. On a busy core the program
-    /// might otherwise never be first to any.
+    /// the program would have polled for counts towards polling mode. On a busy core the progress
+    /// thread might otherwise take all the work, and polling mode would never begin.
     pub fn run_ahead_of_program(&mut self) {
         let sends = self.cx.counters.served.sends;
         let (collected, _) = self.turn(true);
         self.count_useful_poll(collected, self.cx.counters.served.sends != sends);
     }
 
-    /// Runs for any other caller, and says whether anything moved.
+    /// Runs a turn without counting towards polling mode, and says whether anything moved.
     #[inline(never)]
     pub fn run(&mut self) -> bool {
         self.turn(true) != (false, false)
     }
 
     /// Collects responses and then serves requests, and says whether there were any of each. That
-    /// is the order on the wire, where a request's ACK precedes the reply to it. Unless `thorough`,
+    /// is the order on the wire, where a request's ACK precedes the reply to it. Unless `include_unawaited`,
     /// responses that nobody is waiting for are left for later.
     #[inline(always)]
-    fn turn(&mut self, thorough: bool) -> (bool, bool) {
-        let answered_bytes = self.collect_all(thorough);
+    fn turn(&mut self, include_unawaited: bool) -> (bool, bool) {
+        let answered_bytes = self.collect_all(include_unawaited);
         let (collected, mut served) = (answered_bytes.is_some(), false);
         for index in 0..self.links.inbound_end {
             if self.links.inbound.get(index).is_some_and(|link| link.ring.has_work()) {
@@ -128,15 +128,15 @@ impl Engine {
         (collected, served)
     }
 
-    /// Collects each link's responses. If there were any, gives the most bytes that one link's
-    /// covered.
+    /// Collects each link's responses. Returns the largest number of bytes acknowledged on one
+    /// link, or `None` if no link had a response.
     #[inline]
-    pub fn collect_all(&mut self, thorough: bool) -> Option<u32> {
+    pub fn collect_all(&mut self, include_unawaited: bool) -> Option<u32> {
         let mut most = None;
         for index in 0..self.links.outbound_end {
             if self.links.outbound.get_mut(index).is_some_and(|link| {
                 link.ring.is_waiting()
-                    && (thorough || link.ring.needs_polling())
+                    && (include_unawaited || link.ring.needs_polling())
                     && link.ring.refresh()
             }) {
                 most = most.max(Some(self.collect(index)));
@@ -145,14 +145,13 @@ impl Engine {
         most
     }
 
-    /// Takes a link's new responses, resumes its waiting QPs, and gives the bytes that were
-    /// covered.
+    /// Takes a link's new responses, resumes its waiting QPs, and returns the bytes acknowledged.
     #[inline(never)]
     pub fn collect(&mut self, index: usize) -> u32 {
         let (link, mut bytes) = (&mut self.links.outbound[index], 0);
-        let is_silent = |tag: Tag| !(tag.signalled() && tag.last() || tag.kind().fetches());
+        let needs_no_cqe = |tag: Tag| !(tag.signalled() && tag.last() || tag.kind().fetches());
         let same_requester = |a: &Outstanding, b: &Outstanding| a.id == b.id;
-        while let Some(response) = link.ring.take_run(is_silent, same_requester) {
+        while let Some(response) = link.ring.take_run(needs_no_cqe, same_requester) {
             bytes += response.count * u32::from(response.tag.length());
             if let Some(qp) = requester(&mut self.qps, response.note.id) {
                 qp.on_link_response(&response, &mut self.cx);
@@ -195,7 +194,7 @@ impl Engine {
         while !self.cx.deferred.is_empty() {
             for work in std::mem::take(&mut self.cx.deferred) {
                 match work {
-                    Deferred::Flush => self.flush_packets(),
+                    Deferred::SendPackets => self.flush_packets(),
                     Deferred::Terminate(slot) => {
                         self.revoke_qp(slot);
                         self.qps[slot].terminate(&mut self.cx);

@@ -65,7 +65,7 @@ impl Engine {
         (responses, requests | is_reading)
     }
 
-    /// Takes all that has come, unless more keeps coming.
+    /// Drains the socket, with a bound in case packets keep arriving.
     pub fn receive_backlog(&mut self) {
         _ = (0..BACKLOG_BATCHES).find(|_| self.receive_packets() == (false, false));
     }
@@ -176,18 +176,23 @@ impl Engine {
     }
 
     /// Gives a packet to its QP. `None` means that it was rejected.
-    fn on_packet(&mut self, packet: (&Header, &mut [u8], usize), came: PacketPath) -> Option<()> {
+    fn on_packet(
+        &mut self,
+        packet: (&Header, &mut [u8], usize),
+        arrival_path: PacketPath,
+    ) -> Option<()> {
         let &Header { operation, from, to, .. } = packet.0;
         let slot = self.cx.slot_of(to.0);
-        // A stranger on the network must not be able to fill the journal.
-        if slot.is_none() && matches!(operation, Operation::Datagram(_)) && !came.is_remote {
+        // An unknown host must not be able to fill the journal.
+        if slot.is_none() && matches!(operation, Operation::Datagram(_)) && !arrival_path.is_remote
+        {
             record_drop(to, from, to, Refusal::NoSuchQp, &mut self.cx);
         }
-        self.qps[slot?].on_packet(packet, came, &mut self.links, &mut self.cx)
+        self.qps[slot?].on_packet(packet, arrival_path, &mut self.links, &mut self.cx)
     }
 
     /// Captures packets before they are served, so that no response comes before its request there.
-    /// `damaged` has the places of those with a wrong ICRC, in order.
+    /// `damaged` has the indices of those with a wrong ICRC, in order.
     #[cold]
     fn capture_arrivals(
         &self,

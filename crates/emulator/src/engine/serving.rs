@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::direct::offer_mapping;
-use crate::qp::{BATCH, BATCH_BYTES, record_drop, weight};
+use crate::qp::{BATCH, BATCH_BYTES, batch_cost, record_drop};
 use crate::transport::shm::ResponderRing;
 use bnxt_re_backend::{QpNum, Refusal};
 use bnxt_re_hw::WqeType;
@@ -16,7 +16,7 @@ impl Engine {
         if self.cx.is_hooked {
             return;
         }
-        self.has_served = true;
+        self.is_extra_batch = true;
         for index in 0..self.links.inbound_end {
             for _ in 1..bytes / BATCH_BYTES {
                 let ring = self.links.inbound.get(index).map(|link| &link.ring);
@@ -28,7 +28,7 @@ impl Engine {
                 }
             }
         }
-        self.has_served = false;
+        self.is_extra_batch = false;
     }
 
     /// Serves a batch of a link's fragments, on the fast path if possible.
@@ -69,7 +69,8 @@ impl Engine {
                         link.accesses
                             .take_packets(|it| it.qp as usize == slot, |_, n| qp.skip_packets(n));
                     }
-                    let outcome = qp.offer(&fragment, payload, link.ring.operands(), from, cx);
+                    let outcome =
+                        qp.on_fragment(&fragment, payload, link.ring.operands(), from, cx);
                     let is_shared =
                         |key| cx.keys.cached(key).is_some_and(|it| it.memory.is_shared());
                     if !tag.kind().is_send()
@@ -86,8 +87,8 @@ impl Engine {
             };
             match outcome {
                 Ok(()) => link.ring.accept(),
-                // The program may post another receive once it sees those just filled.
-                Err(Refusal::NotReady { .. }) if self.has_served || cx.has_staged() => break,
+                // No RNR NAK yet: the program may post a receive once it polls those just filled.
+                Err(Refusal::NotReady { .. }) if self.is_extra_batch || cx.has_staged() => break,
                 Err(refusal) => {
                     let (from, to) = (QpNum(fragment.route.from()), QpNum(fragment.route.to()));
                     match slot {
@@ -99,12 +100,12 @@ impl Engine {
                 }
             }
             quiet &= tag.quiet();
-            spent += weight(tag);
+            spent += batch_cost(tag);
             if cx.is_hooked {
                 let is_read = tag.kind() == WqeType::RDMA_READ && tag.last();
-                let is_passed =
+                let is_reordered =
                     since_read != 0 || is_read && cx.reorders_read(|| link.ring.has_work());
-                since_read += u32::from(is_passed);
+                since_read += u32::from(is_reordered);
             }
         }
         if since_read > 1 {
@@ -119,7 +120,8 @@ impl Engine {
         self.finish_deferred();
     }
 
-    /// Reads again for the READs among a link's last fragments, which are not yet acknowledged.
+    /// Reorders READs for fault injection: executes those among a link's last unacknowledged
+    /// fragments again, so that they see the later WRITEs.
     #[cold]
     fn read_again(&mut self, link: usize, fragments: u32) {
         // The oldest goes first, since READs keep their order among themselves.

@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 thread_local! {
-    /// How many refusals this thread has had explained.
+    /// How many of this thread's refused calls have been explained.
     static EXPLAINED: Cell<u64> = const { Cell::new(0) };
 }
 

@@ -33,7 +33,8 @@ impl Summary {
         let (mut incidental, failures): (Vec<_>, _) =
             all.into_iter().partition(|it| it.is_incidental || it.is_wait && has_failed);
 
-        // A cause is early, unless the program outlived its early failures. So both ends are kept.
+        // The root cause is usually first, unless the program survived its early failures. So the
+        // first and the last are kept.
         let mut failures = first_and_last_of_each_form(failures);
         if failures.len() > most {
             failures.drain(most.div_ceil(2)..failures.len() - most / 2);

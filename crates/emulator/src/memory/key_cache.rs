@@ -6,7 +6,7 @@ use bnxt_re_hw::{Sge, WqeType};
 use bnxt_re_os::{Invalidator, Span, TaggedSlots, Transfer};
 use std::sync::{Arc, PoisonError, RwLock};
 
-/// Is told before a peer, through this QP, reaches pages that have been moved or protected.
+/// Called before a request on this QP reaches pages that have been moved or protected.
 pub type OnIndirectAccess = Box<dyn Fn(QpNum, Claim, &Region) + Send>;
 
 const PLACES: usize = 256;

@@ -40,7 +40,7 @@ pub struct Keys {
     /// Index 0 is never used, so that a zeroed key is never valid.
     entries: Vec<Entry>,
     free: VecDeque<usize>,
-    /// Without it, an entry's index is one more than its place.
+    /// If `None`, a key's index is its position in `entries` plus one.
     rkey_randomisation: Option<RkeyRandomisation>,
 }
 
@@ -127,7 +127,7 @@ impl Keys {
         Ok(region)
     }
 
-    /// Puts a region in place of the one that has its key, and gives that one.
+    /// Replaces the region that has the same key, and returns the old one.
     pub fn replace_region(&mut self, region: Region) -> Result<Region> {
         let old = self.unbound_region(region.key)?;
         let place = self.place(old.key);

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 /// How long a requester gets to finish its copy before we check whether it is stopped.
 const GRACE: Duration = Duration::from_millis(2);
-/// How long a requester gets that may be running. The engine's other QPs wait meanwhile.
+/// How long to wait for a requester that may be running. The engine's other QPs wait meanwhile.
 const MAX_WAIT: Duration = Duration::from_millis(100);
 
 /// A shared region of which a peer has a direct mapping.

@@ -205,7 +205,7 @@ impl ProgressThread {
         });
     }
 
-    /// Reads a connection's first message: a new link, or an inquiry. Any other gets a hang-up.
+    /// Reads a connection's first message: a new link or an admin request. Others get a hang-up.
     fn read_first_message(&mut self, index: usize) {
         let Some(greeting) = self.connecting.get_mut(index).map(Channel::receive) else { return };
         if matches!(greeting, Received::Nothing) {
@@ -218,8 +218,8 @@ impl ProgressThread {
             // The kernel leaves out a descriptor for which there is no room.
             return self.decline(&channel, &nix::Error::EMFILE.into());
         };
-        if let Message::Inquiry = greeting {
-            self.engines.common.observe(|hooks| hooks.on_inquiry(&file));
+        if let Message::AdminRequest = greeting {
+            self.engines.common.observe(|hooks| hooks.on_admin_request(&file));
         } else if let Message::Hello { engine, member, from_engine, .. } = greeting
             && let Some(cell) = self.engines.cells.get(usize::from(engine))
         {

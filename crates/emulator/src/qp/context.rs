@@ -22,8 +22,8 @@ pub enum Deferred {
     Terminate(usize),
     /// This CQ has overrun, so its QPs must stop.
     Overrun(CqId),
-    /// There are packets to send.
-    Flush,
+    /// The outbox holds RoCE packets.
+    SendPackets,
 }
 
 pub struct Context {
@@ -86,7 +86,7 @@ impl Context {
     /// The batch to add a packet to. It is sent with the engine's deferred work.
     pub(super) fn batch<'a>(&mut self, outbox: &'a mut Outbox, path: PacketPath) -> &'a mut Batch {
         if !std::mem::replace(&mut outbox.is_due, true) {
-            self.deferred.push(Deferred::Flush);
+            self.deferred.push(Deferred::SendPackets);
         }
         &mut outbox.batches[usize::from(path.is_remote)]
     }
@@ -170,7 +170,7 @@ impl Context {
 
 /// Counts bytes that were moved, and the messages that they completed.
 #[inline]
-pub fn count(traffic: &mut Traffic, kind: WqeType, bytes: u32, messages: u32) {
+pub fn count_traffic(traffic: &mut Traffic, kind: WqeType, bytes: u32, messages: u32) {
     traffic.bytes += u64::from(bytes);
     *match kind {
         _ if kind.is_send() => &mut traffic.sends,

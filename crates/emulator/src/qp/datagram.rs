@@ -1,6 +1,6 @@
 //! UD: sending and receiving datagrams.
 
-use super::context::count;
+use super::context::count_traffic;
 use super::requester::Stall;
 use super::responder::{Outcome, refuse};
 use super::{Context, Qp};
@@ -143,7 +143,7 @@ impl Qp {
             record_drop(self.number, self.number, to, refusal, cx);
         }
         self.sq.next.route = self.sq.next.route.plus(1);
-        count(&mut cx.counters.requested, kind, length, 1);
+        count_traffic(&mut cx.counters.requested, kind, length, 1);
         self.finish_now(flags, end, cx);
         Ok(())
     }
@@ -203,7 +203,7 @@ impl Qp {
             .release_receive(CqeType::UD_RECEIVE, flags)
             .with_source_qp_high((from >> 16) as u8);
         cx.stage(self.recv_cq, Cqe { body: body.to_words(), control }, fragment.tag.solicited());
-        count(&mut cx.counters.served, WqeType::SEND, length - GRH_BYTES, 1);
+        count_traffic(&mut cx.counters.served, WqeType::SEND, length - GRH_BYTES, 1);
         Ok(())
     }
 

@@ -17,7 +17,8 @@ const LONG_WAIT: Duration = Duration::from_secs(1);
 /// What a QP keeps for its explanations.
 #[derive(Default)]
 pub struct History {
-    /// Our own driver gives these, and also reports the receives that fail and what it flushes.
+    /// The send queue's `wr_id`s. Only our own driver supplies them, and it explains failed
+    /// receives and flushes itself.
     pub ids: Option<Words>,
     /// The send that last failed, and how.
     failed_send: Option<(Attempt, Status, Cause)>,

@@ -3,8 +3,8 @@
 //! Each function does exactly what the general path would, or declines having changed nothing. So
 //! every rule about failure is in the requester and the responder alone.
 
-use super::context::count;
-use super::responder::{ReceiveSource, received};
+use super::context::count_traffic;
+use super::responder::{ReceiveSource, receive_cqe};
 use super::{Context, Placements, Qp, ReceiveReader};
 use crate::common::Common;
 use crate::cq::CqWriter;
@@ -22,15 +22,15 @@ use bnxt_re_hw::{
 use bnxt_re_os::{Span, valgrind};
 use slab::Slab;
 
-/// The fragments that are served before they are acknowledged. Each 512 bytes count as one more.
+/// The total [`batch_cost`] of the fragments that one ACK may cover.
 pub const BATCH: u32 = 64;
 const BYTES_PER_FRAGMENT: u32 = 512;
 pub const BATCH_BYTES: u32 = BATCH * BYTES_PER_FRAGMENT;
 const IMMEDIATE: u16 = ReceiveFlags::new().with_immediate(true).into_bits();
 
-/// What a fragment counts for in a batch.
+/// One for the fragment, and one more for each 512 bytes of payload.
 #[inline]
-pub fn weight(tag: Tag) -> u32 {
+pub fn batch_cost(tag: Tag) -> u32 {
     1 + u32::from(tag.length()) / BYTES_PER_FRAGMENT
 }
 
@@ -67,7 +67,7 @@ const ONE_SIZE: u32 = control(!SEND_OR_WRITE, FENCES.union(WqeFlags::INLINE), 0x
 const ONE_INLINE_SLOT: u32 = control(0, WqeFlags::INLINE, HEADER_SLOTS + 1);
 
 impl Qp {
-    /// Takes a send doorbell, and says whether that has sent all that it announced. If not, the
+    /// Takes a send doorbell, and says whether every announced WQE has been sent. If not, the
     /// caller goes on to [`Self::ring_send`].
     #[inline(always)]
     pub fn ring_send_fast(&mut self, index: u32, links: &mut Links, cx: &mut Context) -> bool {
@@ -224,7 +224,7 @@ impl Qp {
             },
         );
         if messages != 0 {
-            count(&mut cx.counters.served, WRITE, bytes, messages);
+            count_traffic(&mut cx.counters.served, WRITE, bytes, messages);
             ring.acknowledge();
         }
         messages != 0
@@ -278,7 +278,7 @@ impl<const HOOKED: bool> HookCaller<'_, HOOKED> {
     }
 }
 
-/// A QP's next SENDs, and all that taking them needs but the receive queue and the CQ.
+/// The state for receiving a run of SENDs, apart from the receive queue and the CQ.
 struct SendRun<'a, const HOOKED: bool> {
     ring: &'a mut ResponderRing,
     max: u32,
@@ -327,7 +327,7 @@ impl<const HOOKED: bool> SendRun<'_, HOOKED> {
                 receives.advance();
                 let flags =
                     ReceiveFlags::from_bits(flags | (IMMEDIATE * u16::from(tag.kind().0 & 1)));
-                let cqe = received(handle, receive, flags, length, fragment.immediate);
+                let cqe = receive_cqe(handle, receive, flags, length, fragment.immediate);
                 if HOOKED {
                     hook_caller.0.observe(|hooks| hooks.completion(cq, cqe));
                 }
@@ -338,7 +338,7 @@ impl<const HOOKED: bool> SendRun<'_, HOOKED> {
         );
         let messages = cqes.len();
         if messages != 0 {
-            count(served, WqeType::SEND, bytes, messages);
+            count_traffic(served, WqeType::SEND, bytes, messages);
             ring.acknowledge();
             cqes.publish();
             reader.skip(messages);

@@ -40,7 +40,7 @@ pub struct FaultState {
 }
 
 impl FaultState {
-    /// The QP is about to send from a new start.
+    /// Called when the QP leaves RTR or SQE, and so starts sending afresh.
     pub fn restart(&mut self) {
         (self.unasked, self.send, self.arrival) = Default::default();
     }
@@ -59,7 +59,7 @@ impl Qp {
         self.fault_state.get_or_insert_default()
     }
 
-    /// Ends its wait for a bandwidth cap or, with `any`, whatever injected delay it is in.
+    /// Ends the QP's wait for a bandwidth cap or, with `any`, any injected delay.
     pub fn cancel_delay(&mut self, any: bool, links: &mut Links, cx: &mut Context) {
         if self.sq.delayed.is_some() && (std::mem::take(&mut self.faults().is_counted) || any) {
             self.end_delay(links, cx);

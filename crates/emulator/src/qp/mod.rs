@@ -19,7 +19,7 @@ mod states;
 
 pub use context::{Context, Deferred};
 pub use datagram::record_drop;
-pub use fast_path::{BATCH, BATCH_BYTES, weight};
+pub use fast_path::{BATCH, BATCH_BYTES, batch_cost};
 pub use placement::{Placed, Placements};
 pub use receive_queue::ReceiveReader;
 pub use snapshot::{PacketCount, QpSnapshot};
@@ -53,15 +53,14 @@ pub struct Qp {
     handle: u64,
     send_cq: CqId,
     recv_cq: CqId,
-    /// The attributes as last set. The state and the PSNs have moved on since.
+    /// The attributes as last set. The state and the PSNs in them may be stale.
     attributes: QpAttributes,
     destination: Option<Destination>,
-    /// Why it, or its send queue, has stopped.
+    /// Why the QP is in ERR or SQE.
     failure: Option<Arc<Cause>>,
     /// Why UD receives failed, for those whose completions have not been polled.
     receive_failures: VecDeque<Arc<Cause>>,
-    /// Its place among the QPs that the NIC has made, from 1. Unlike its number, that is the same
-    /// on every run.
+    /// Its creation order on the NIC, from 1. Unlike the QP number, this is the same on every run.
     nth: u64,
     fault_state: Option<Box<FaultState>>,
     /// How many requests of the largest size its send queue holds.
@@ -86,7 +85,7 @@ impl Qp {
             destination: None,
             failure: None,
             receive_failures: VecDeque::new(),
-            nth: cx.common.qps_made.fetch_add(1, Relaxed) + 1,
+            nth: cx.common.qps_created.fetch_add(1, Relaxed) + 1,
             fault_state: None,
             send_depth: spec.send_geometry.depth(),
             history: Box::default(),
@@ -243,13 +242,13 @@ impl Qp {
         }
     }
 
-    /// Records a failure that the program did not ask for, as it does by moving a QP to ERR.
+    /// Counts and records a failure. A move to ERR by `ibv_modify_qp` is not one.
     fn record_failure(&self, cause: Cause, cx: &mut Context) -> Arc<Cause> {
         cx.counters.failures += 1;
         cx.common.record(self.number, cause)
     }
 
-    /// Stops for a reason that no completion can carry.
+    /// Enters ERR and raises `IBV_EVENT_QP_FATAL`, for a cause that no completion can report.
     pub fn fail_fatally(&mut self, cause: Cause, cx: &mut Context) {
         if !matches!(self.state, QpState::Reset | QpState::Error) {
             self.explain_event("QP_FATAL", &cause, &cx.common);
@@ -271,8 +270,8 @@ impl Qp {
         };
         let cqe =
             Cqe { body: body.to_words(), control: CqeControl::new().with_kind(CqeType::TERMINAL) };
-        // The send CQ gets its CQE first. The other may make the driver flush sends that this one
-        // completes.
+        // The send CQ comes first: the receive CQ's terminal CQE may make the driver flush sends
+        // that have succeeded.
         cx.complete(self.send_cq, cqe, true);
         if self.recv_cq != self.send_cq {
             cx.complete(self.recv_cq, cqe, true);

@@ -1,6 +1,6 @@
 //! The responder: checks fragments from either transport, carries them out and completes receives.
 
-use super::context::count;
+use super::context::count_traffic;
 use super::receive_queue::{Receive, Taken};
 use super::roce::PacketResponder;
 use super::{Context, Qp, ReceiveReader};
@@ -41,13 +41,13 @@ pub struct Responder {
     /// the QP has sent since.
     pub route_sent: Route,
     /// Whether the QP's state and its peer have been checked since its attributes last changed.
-    settled: bool,
-    /// Whether it has had a fragment since it was reset.
+    is_validated: bool,
+    /// Whether a request has arrived since RESET. The first one raises COMM_EST in RTR.
     established: bool,
     pub access: QpAccess,
     pub mtu: Mtu,
     /// The opcode of the message that has begun and not ended.
-    pub within: Option<WqeType>,
+    pub in_progress: Option<WqeType>,
     /// Bytes of that message so far.
     offset: u32,
     pub source: ReceiveSource,
@@ -62,11 +62,11 @@ impl Responder {
         Ok(Self {
             expected: Route::new(),
             route_sent: Route::new(),
-            settled: false,
+            is_validated: false,
             established: false,
             access: QpAccess::default(),
             mtu: Mtu::default(),
-            within: None,
+            in_progress: None,
             offset: 0,
             source: match source {
                 backend::ReceiveSource::Own(ring) => {
@@ -81,7 +81,7 @@ impl Responder {
     }
 
     pub fn reset(&mut self) {
-        (self.expected, self.established, self.within, self.offset, self.holds_receive) =
+        (self.expected, self.established, self.in_progress, self.offset, self.holds_receive) =
             Default::default();
         self.packets = None;
         if let ReceiveSource::Own(reader) = &mut self.source {
@@ -90,15 +90,15 @@ impl Responder {
     }
 
     pub fn configure(&mut self, pd: PdId, attributes: &QpAttributes) {
-        self.settled = false;
+        self.is_validated = false;
         self.access = QpAccess::new(pd, attributes);
         self.mtu = attributes.path_mtu.unwrap_or_default();
     }
 
-    /// Whether it is between messages, and needs to check only the route of the next.
+    /// Whether the responder is between messages, and need check only the next fragment's route.
     #[inline]
     pub fn awaits_message(&self) -> bool {
-        self.settled && self.within.is_none()
+        self.is_validated && self.in_progress.is_none()
     }
 
     pub fn is_shared(&self) -> bool {
@@ -115,7 +115,7 @@ impl Responder {
 
 /// The CQE of an RC receive that succeeded.
 #[inline]
-pub fn received(handle: u64, tag: u32, flags: ReceiveFlags, length: u32, immediate: u32) -> Cqe {
+pub fn receive_cqe(handle: u64, tag: u32, flags: ReceiveFlags, length: u32, immediate: u32) -> Cqe {
     let body = RcCqe {
         length: length.into(),
         immediate: immediate.into(),
@@ -145,14 +145,14 @@ impl Qp {
             reader.ring(doorbell, Receiver::Qp(self.number), &cx.common);
         }
         if self.state == QpState::Error {
-            // The driver flushes the receive, and a waiter must hear of that.
+            // The driver flushes the receive, so a thread that waits on the CQ must wake.
             cx.cqs.with(self.recv_cq.0, |cq| cq.wake());
         }
     }
 
-    /// What its peer may do to a region by direct access, if it may have any now. If `mtu` is
-    /// given, it is that of a fragment just served, and must be this QP's: otherwise the two count
-    /// PSNs differently. If not, the QP must be between messages.
+    /// The peer's rights for direct access to a region, or `None` if none can be offered now. `mtu`
+    /// is that of a fragment just served, and must equal this QP's, or the two ends would count
+    /// PSNs differently. Without `mtu`, the QP must be between messages.
     pub fn direct_rights(&self, region: &Region, mtu: Option<u8>) -> Option<Access> {
         let is_ready = mtu.map_or(self.rq.awaits_message(), |mtu| mtu == self.rq.mtu as u8);
         self.rq.access.rights_on(region).filter(|_| is_ready)
@@ -165,7 +165,7 @@ impl Qp {
 
     /// Takes a fragment from either transport.
     #[inline]
-    pub fn offer(
+    pub fn on_fragment(
         &mut self,
         fragment: &Fragment,
         payload: Span<'_>,
@@ -179,7 +179,7 @@ impl Qp {
         }
     }
 
-    /// Carries out a fragment. After [`Refusal::NotReady`] the same one may be offered again.
+    /// Carries out a fragment. After [`Refusal::NotReady`] the same fragment may arrive again.
     #[inline]
     pub(super) fn respond(
         &mut self,
@@ -193,11 +193,13 @@ impl Qp {
         if tag.datagram() {
             return self.receive_datagram(*fragment, payload, cx);
         }
-        if !self.rq.settled || fragment.route != self.rq.expected || tag.mtu() != self.rq.mtu as u8
+        if !self.rq.is_validated
+            || fragment.route != self.rq.expected
+            || tag.mtu() != self.rq.mtu as u8
         {
-            self.admit(*fragment, cx)?;
+            self.validate(*fragment, cx)?;
         }
-        let in_sequence = self.rq.within == (!tag.first()).then_some(kind)
+        let in_sequence = self.rq.in_progress == (!tag.first()).then_some(kind)
             && if tag.last() { bytes == fragment.remaining } else { bytes < fragment.remaining }
             && fragment.remaining <= MAX_MESSAGE - self.rq.offset;
         if !in_sequence {
@@ -208,10 +210,10 @@ impl Qp {
         } else {
             self.accept_one_sided(fragment, payload, operands, cx)?;
         }
-        (self.rq.within, self.rq.offset) =
+        (self.rq.in_progress, self.rq.offset) =
             if tag.last() { (None, 0) } else { (Some(kind), self.rq.offset + bytes) };
         self.rq.expected = fragment.route.plus(Psn::packets(bytes, self.rq.mtu.shift()));
-        count(&mut cx.counters.served, kind, bytes, tag.last().into());
+        count_traffic(&mut cx.counters.served, kind, bytes, tag.last().into());
         Ok(())
     }
 
@@ -227,7 +229,7 @@ impl Qp {
     }
 
     #[cold]
-    fn admit(
+    fn validate(
         &mut self,
         Fragment { tag, route, remaining, .. }: Fragment,
         cx: &mut Context,
@@ -248,7 +250,7 @@ impl Qp {
         if !std::mem::replace(&mut self.rq.established, true) && self.state == QpState::Rtr {
             cx.common.events.push(AsyncEvent::CommunicationEstablished(self.number));
         }
-        self.rq.settled = true;
+        self.rq.is_validated = true;
         // As on the wire, different MTUs matter only to a message that is longer than one of them.
         let (own, senders) = (self.rq.mtu.bytes(), 128 << tag.mtu());
         if own != senders && remaining > own.min(senders) {
@@ -336,13 +338,13 @@ impl Qp {
         {
             return refuse(Refusal::Malformed);
         }
-        let notifies = kind == WqeType::RDMA_WRITE_WITH_IMM && tag.last();
-        if notifies {
+        let consumes_receive = kind == WqeType::RDMA_WRITE_WITH_IMM && tag.last();
+        if consumes_receive {
             self.take_receive(cx)?;
         }
         let claim = self.rq.access.claim(kind, (key, address), remaining)?;
         // A transfer of no bytes is not checked against its rkey. The claim covers the rest of the
-        // message, so no byte is written of one that overruns its region.
+        // message, so a WRITE that overruns its region writes nothing.
         if remaining != 0 {
             let [operand, compare] = operands;
             let transfer = match kind {
@@ -358,7 +360,7 @@ impl Qp {
                 Err(refusal) => return refuse(Refusal::Key(*refusal)),
             }
         }
-        if notifies {
+        if consumes_receive {
             self.complete_message(
                 fragment,
                 ReceiveFlags::new().with_immediate(true).with_rdma_write(true),
@@ -373,7 +375,7 @@ impl Qp {
         self.rq.holds_receive = false;
         let (flags, length) =
             (flags.with_shared(self.rq.is_shared()), self.rq.offset + last.remaining);
-        let cqe = received(self.handle, self.rq.receive.tag, flags, length, last.immediate);
+        let cqe = receive_cqe(self.handle, self.rq.receive.tag, flags, length, last.immediate);
         cx.stage(self.recv_cq, cqe, last.tag.solicited());
     }
 

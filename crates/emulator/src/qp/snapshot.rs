@@ -61,7 +61,7 @@ fn unfinished(sq: &Requester, oldest: SendCursor) -> u32 {
     let ends = std::iter::successors(Some(oldest.wqe.slot()), |&slot| {
         (slot != sq.tail).then(|| sq.wqe_at(slot).map_or(sq.tail, |wqe| wqe.end))
     });
-    // A program can scribble on its ring, so the walk has a bound of its own.
+    // A program can corrupt its ring, so the walk is bounded.
     ends.skip(1).take(sq.indices as usize).count() as u32
 }
 
@@ -74,7 +74,7 @@ impl Qp {
             ReceiveSource::Shared(srq) => cx.srqs.with(srq.0, |it| it.posted()).unwrap_or_default(),
         };
         let (sq, attributes) = (&self.sq, &self.attributes);
-        // The driver flushes a failed QP's requests without a word to the device.
+        // The driver flushes a failed QP's requests without telling the device.
         let is_live = !matches!(self.state, QpState::Reset | QpState::Error);
         let sends = if is_live { unfinished(sq, oldest) } else { 0 };
         let since = |first: Option<u32>, now: u32| PacketCount {

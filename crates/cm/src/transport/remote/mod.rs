@@ -21,7 +21,8 @@ use std::time::Instant;
 const MAX_HALF_OPEN: usize = 2048;
 /// The most connections in each of the two sets of closed ones.
 const MAX_CLOSED: usize = 1024;
-/// The remote ID that the id table sees. Any will do, since it takes each connection for a peer.
+/// The remote ID that the id table sees. The value is arbitrary, since each connection counts as
+/// its own peer.
 const REMOTE_ID: u32 = 1;
 
 /// A connection's local communication ID, as it is on the wire.

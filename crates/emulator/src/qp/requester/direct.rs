@@ -10,7 +10,7 @@
 use super::Requester;
 use crate::links::{Links, Outbound};
 use crate::memory::{Claim, KeyCache, QpAccess, Region};
-use crate::qp::context::count;
+use crate::qp::context::count_traffic;
 use crate::qp::{Context, Qp};
 use crate::transport::shm::{CrossMemoryOffer, MappingHandle, MappingOffer};
 use crate::wqe::{RawWqe, Wqe};
@@ -183,7 +183,7 @@ impl Qp {
         self.sq.next.route = self.sq.next.route.plus(Psn::packets(length, self.sq.mtu_shift));
         self.sq.tag.set_after_direct(true);
         self.sq.slow_path_budget = SLOW_PATH_BUDGET;
-        count(&mut cx.counters.requested, kind, length, 1);
+        count_traffic(&mut cx.counters.requested, kind, length, 1);
         self.finish_now(flags, end, cx);
     }
 
@@ -220,8 +220,8 @@ impl Qp {
         Some(())
     }
 
-    /// Takes up a direct mapping that came on its link. It goes unused if it cannot be mapped, or if
-    /// the machine has no restartable sequences.
+    /// Accepts a direct mapping that the peer has offered. It goes unused if it cannot be mapped,
+    /// or if the machine has no restartable sequences.
     pub fn accept_mapping(
         &mut self,
         offer: MappingOffer,
@@ -239,7 +239,7 @@ impl Qp {
             .then(|| self.sq.direct_mappings.push(DirectMapping { handle, region, barrier, rseq }))
     }
 
-    /// Takes up cross-memory access that came on its link.
+    /// Accepts cross-memory access that the peer has offered.
     pub fn accept_cross_memory(&mut self, offer: CrossMemoryOffer, link: &Outbound) {
         self.sq.cross_memory.retain(|access| access.handle.key != offer.handle.key);
         let is_proven = link.cross_memory_writer().is_some_and(|it| it.accepts(offer.proof));

@@ -70,14 +70,14 @@ pub struct Requester {
     pub fetches: u8,
     pub max_rd_atomic: u8,
     pub retries: Retries,
-    /// Why the peer did not respond, while the timeout for that runs.
+    /// While the ACK timeout runs: why the peer dropped the request.
     pub unanswered: Option<Refusal>,
     /// The bits that every fragment's tag starts with.
     pub tag: Tag,
     pub mtu_shift: u8,
     /// The link to the peer. For UD, the one that it last waited for.
     pub link: Option<u32>,
-    /// What it has in place of a link, if it sends packets.
+    /// Replaces `link` if the QP sends RoCE packets.
     pub send_window: Option<Box<SendWindow>>,
     /// Whether it is among that link's waiters.
     pub waiting: bool,
@@ -169,7 +169,7 @@ impl Requester {
         self.send_window.iter_mut().for_each(|send_window| send_window.clear(&mut cx.congestion));
     }
 
-    /// The same for a QP that will not send again: it also drops its timers and mappings.
+    /// Stops sending, for RESET, ERR or SQE, and drops the QP's timers and direct mappings.
     pub fn halt(&mut self, cx: &mut Context) {
         if std::mem::take(&mut self.paused) | self.full_link.take().is_some() {
             cx.timers.cancel(Timer::Retry(self.id));
@@ -178,7 +178,7 @@ impl Requester {
         self.retain_mappings(|_| false);
     }
 
-    /// Drops the direct mappings and cross-memory accesses that `keep` refuses.
+    /// Drops the direct mappings and cross-memory accesses for which `keep` is false.
     pub fn retain_mappings(&mut self, keep: impl Fn(MappingHandle) -> bool) {
         self.direct_mappings.retain(|direct_mapping| keep(direct_mapping.handle));
         self.cross_memory.retain(|cross_memory| keep(cross_memory.handle));

@@ -3,7 +3,7 @@
 use super::{Retries, list_cause};
 use crate::links::{Outstanding, SendCursor};
 use crate::memory::scatter::{self, Direction};
-use crate::qp::context::count;
+use crate::qp::context::count_traffic;
 use crate::qp::{Context, Qp};
 use crate::transport::shm::{Response, Tag};
 use bnxt_re_backend::{Cause, Result};
@@ -32,7 +32,7 @@ impl Qp {
         Cqe { body: body.to_words(), control: CqeControl::new().with_status(status.0) }
     }
 
-    /// Takes the response to one fragment, or to a run of like ones.
+    /// Takes the response to one fragment, or to a run of fragments with the same tag.
     #[inline(always)]
     pub fn on_link_response(&mut self, response: &Response<'_, Outstanding>, cx: &mut Context) {
         let (tag, at) = (response.tag, response.note.at);
@@ -50,7 +50,8 @@ impl Qp {
         self.on_accepted(tag, at, response.count, cx);
     }
 
-    /// The responder has accepted this many like fragments, of which the last began at `at`.
+    /// The responder has accepted this many fragments with the same tag, of which the last began at
+    /// `at`.
     #[inline(always)]
     pub(in crate::qp) fn on_accepted(
         &mut self,
@@ -62,7 +63,12 @@ impl Qp {
         self.sq.in_flight -= fragments;
         self.sq.retries = Retries::default();
         let bytes = fragments * u32::from(tag.length());
-        count(&mut cx.counters.requested, tag.kind(), bytes, fragments * u32::from(tag.last()));
+        count_traffic(
+            &mut cx.counters.requested,
+            tag.kind(),
+            bytes,
+            fragments * u32::from(tag.last()),
+        );
         if tag.last() {
             self.finish_before(self.sq.index_after(at.wqe.index()), tag.signalled(), cx);
         }

@@ -27,7 +27,7 @@ impl Qp {
                 }
                 self.transmit(links, cx);
             }
-            // The driver flushes the request, and a waiter must hear of that.
+            // The driver flushes the request, so a thread that waits on the CQ must wake.
             Ok(()) if self.state >= QpState::Sqe => {
                 if self.state == QpState::Sqe {
                     self.sq.skip_flushed();
@@ -47,7 +47,7 @@ impl Qp {
         self.sq.link
     }
 
-    /// Goes on sending, now that the link for which it waited has brought responses.
+    /// Resumes sending after the link that the QP waited for has returned responses.
     pub fn resume(&mut self, links: &mut Links, cx: &mut Context) {
         self.sq.waiting = false;
         self.transmit(links, cx);
@@ -62,7 +62,7 @@ impl Qp {
         }
     }
 
-    /// Sends as much as it can.
+    /// Sends until the send queue is empty or the requester stalls.
     #[inline(never)]
     pub(in crate::qp) fn transmit(&mut self, links: &mut Links, cx: &mut Context) {
         while self.sq.has_work() {
@@ -91,7 +91,7 @@ impl Qp {
         match stall {
             Stall::Handled => {}
             Stall::Fail(cause) if self.sq.is_oldest() => self.fail_send(self.sq.next, *cause, cx),
-            // A failure is found again, in order, once the responses have come.
+            // Completions are in order, so a failing WQE is retried once earlier ones finish.
             Stall::Wait | Stall::Fail(_) => self.wait_for_link(links),
         }
     }

@@ -20,13 +20,13 @@ use bnxt_re_hw::{NetworkType, WqeType};
 use bnxt_re_os::Span;
 
 impl Qp {
-    /// The path to its peer, if a packet that came by `came` is from there.
+    /// The path to the peer, or `None` if the packet came from anywhere else.
     #[inline]
-    fn return_path(&self, came: PacketPath) -> Option<PacketPath> {
+    fn return_path(&self, arrival_path: PacketPath) -> Option<PacketPath> {
         let destination = self.destination.filter(|_| self.check_open(Transport::Rc).is_ok())?;
         let path = PacketPath::new(&destination, self.number);
-        let is_peers = path.is_remote == came.is_remote
-            && (!path.is_remote || path.envelope.destination == came.envelope.source);
+        let is_peers = path.is_remote == arrival_path.is_remote
+            && (!path.is_remote || path.envelope.destination == arrival_path.envelope.source);
         is_peers.then_some(path)
     }
 
@@ -42,19 +42,19 @@ impl Qp {
     pub fn on_packet(
         &mut self,
         (header, payload, size): (&Header, &mut [u8], usize),
-        came: PacketPath,
+        arrival_path: PacketPath,
         links: &mut Links,
         cx: &mut Context,
     ) -> Option<()> {
         match header.operation {
             Operation::Datagram(kind) => {
-                self.on_datagram(kind, (header, payload, size), came, links, cx)
+                self.on_datagram(kind, (header, payload, size), arrival_path, links, cx)
             }
             Operation::Request(kind) => {
-                self.on_request(kind, header, payload, self.return_path(came)?, links, cx)
+                self.on_request(kind, header, payload, self.return_path(arrival_path)?, links, cx)
             }
             _ => {
-                self.return_path(came)?;
+                self.return_path(arrival_path)?;
                 self.on_response(header, payload, cx);
                 self.resume_packets(links, cx);
             }
@@ -66,15 +66,16 @@ impl Qp {
         &mut self,
         kind: WqeType,
         (header, payload, size): (&Header, &mut [u8], usize),
-        came: PacketPath,
+        arrival_path: PacketPath,
         links: &mut Links,
         cx: &mut Context,
     ) {
-        let network = if came.envelope.is_ipv4() { NetworkType::IPV4 } else { NetworkType::IPV6 };
+        let network =
+            if arrival_path.envelope.is_ipv4() { NetworkType::IPV4 } else { NetworkType::IPV6 };
         let mut bytes = [0; GRH_BYTES as usize + Batch::LARGEST];
         let bytes = &mut bytes[..GRH_BYTES as usize + payload.len()];
         let (front, data) = bytes.split_at_mut(GRH_BYTES as usize);
-        front.copy_from_slice(&network_header(&came.envelope, network, size));
+        front.copy_from_slice(&network_header(&arrival_path.envelope, network, size));
         data.copy_from_slice(payload);
         let tag = Tag::new().with_length(bytes.len() as u16).with_kind(kind).with_datagram(true);
         let fragment = Fragment {
@@ -86,10 +87,12 @@ impl Qp {
             ..Fragment::default()
         };
         let fragment = fragment.sent_by(header.from, network);
-        if let Err(refusal) = self.offer(&fragment, bytes.into(), &Default::default(), None, cx) {
-            // Drops for a wrong Q_Key are recorded ever more rarely, so that no stranger can fill
-            // the journal.
-            if came.is_remote && self.attributes.qkey != Some(header.key.0) {
+        if let Err(refusal) =
+            self.on_fragment(&fragment, bytes.into(), &Default::default(), None, cx)
+        {
+            // Drops for a wrong Q_Key are recorded ever more rarely, so that no remote host can
+            // fill the journal.
+            if arrival_path.is_remote && self.attributes.qkey != Some(header.key.0) {
                 let strangers = &mut links.wire().strangers;
                 *strangers += 1;
                 if !strangers.is_power_of_two() {

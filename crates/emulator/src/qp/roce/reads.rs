@@ -116,7 +116,7 @@ impl Qp {
         let (outbox, none) = (&mut links.wire().outbox, &Default::default());
         self.post_packet((path, &header, bytes), outbox, cx, |qp, room, cx| match is_duplicate {
             true => qp.accept_one_sided(&fragment, room, none, cx),
-            false => qp.offer(&fragment, room, none, None, cx),
+            false => qp.on_fragment(&fragment, room, none, None, cx),
         })
     }
 }

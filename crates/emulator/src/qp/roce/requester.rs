@@ -95,8 +95,8 @@ impl Qp {
         let cost_of = |bytes: u32, ends_run: bool| {
             cost(bytes, Psn::packets(bytes, mtu_shift), if ends_run { bytes.min(mtu) } else { 0 })
         };
-        // A retransmitted part must end where the original did, or the responder would not know it
-        // for a duplicate.
+        // A retransmitted part must end where the original did, or the responder would not
+        // recognise the duplicate.
         let part = |size: u32| remaining.min(size - at.offset % size);
         let mut bytes = part(span);
         if kind == WqeType::RDMA_READ {
@@ -185,8 +185,8 @@ impl Qp {
         self.sq.send_window.as_ref().is_some_and(|window| window.id == id)
     }
 
-    /// Draws an ACK from its peer, if it has nothing outstanding, with a duplicate WRITE of no bytes.
-    /// The PSN is far back, so that a responder which has been reconnected is not expecting it.
+    /// If nothing is outstanding, solicits an ACK with a duplicate zero-length WRITE. The PSN is
+    /// far back, so that a responder which has been reconnected is not expecting it.
     pub fn send_marker(&mut self, id: RequesterId, links: &mut Links, cx: &mut Context) {
         if self.has_send_window(id) && self.sq.open && self.send_window().oldest().is_none() {
             let old = self.sq.next.route.psn().plus(HALF + HALF / 2);

@@ -27,7 +27,7 @@ struct Replayable {
     address: u64,
     length: u32,
     /// An atomic's result.
-    found: u64,
+    atomic_result: u64,
 }
 
 #[derive(Default)]
@@ -95,10 +95,12 @@ impl Qp {
                 if header.first { named } else { self.packets().write };
         }
         // Only the last packet says whether there is an immediate.
-        if let Some(within) = self.rq.within.as_mut().filter(|it| it.is_send() == kind.is_send()) {
-            *within = kind;
+        if let Some(in_progress) =
+            self.rq.in_progress.as_mut().filter(|it| it.is_send() == kind.is_send())
+        {
+            *in_progress = kind;
         }
-        self.offer(&fragment, payload.into(), &Default::default(), None, cx)?;
+        self.on_fragment(&fragment, payload.into(), &Default::default(), None, cx)?;
         let Fragment { key, address, remaining, .. } = fragment;
         self.packets().write = (key, address.wrapping_add(bytes.into()), remaining - bytes);
         Ok(())
@@ -114,12 +116,11 @@ impl Qp {
         let operands = [header.operand, header.compare].map(AtomicU64::new);
         let fragment = self.fragment(kind, (true, true), 8);
         let fragment = Fragment { key: header.key, address: header.address, ..fragment };
-        self.offer(&fragment, Span::from(&mut [0; 8][..]), &operands, None, cx)?;
+        self.on_fragment(&fragment, Span::from(&mut [0; 8][..]), &operands, None, cx)?;
         Ok(operands[0].load(Relaxed))
     }
 
-    /// The request that a duplicate READ or atomic repeats. A READ may start again part of the way
-    /// in.
+    /// The request that a duplicate READ or atomic repeats. A READ may resume in mid-message.
     fn original(&mut self, kind: WqeType, header: &Header) -> Option<Replayable> {
         let mtu = u64::from(self.rq.mtu.bytes());
         self.packets().replayable.iter().rev().copied().find(|old| {
@@ -164,17 +165,17 @@ impl Qp {
             _ => self.take_data(kind, header, payload, cx).map(|()| 0),
         };
         match outcome {
-            Ok(found) => self.on_taken(kind, header, found, path, links, cx),
+            Ok(atomic_result) => self.on_taken(kind, header, atomic_result, path, links, cx),
             Err(refusal) => self.refuse_packet(kind, *refusal, path, links, cx),
         }
     }
 
-    /// Acknowledges a request that has been carried out. `found` is an atomic's result.
+    /// Acknowledges a request that has been carried out. `atomic_result` is an atomic's result.
     pub(super) fn on_taken(
         &mut self,
         kind: WqeType,
         header: &Header,
-        found: u64,
+        atomic_result: u64,
         path: PacketPath,
         links: &mut Links,
         cx: &mut Context,
@@ -190,10 +191,10 @@ impl Qp {
             packets.replayable.pop_front();
         }
         let &Header { psn, key, address, length, .. } = header;
-        packets.replayable.push_back(Replayable { kind, psn, key, address, length, found });
+        packets.replayable.push_back(Replayable { kind, psn, key, address, length, atomic_result });
         packets.ack_pending = false;
         if kind.is_atomic() {
-            self.send_atomic_ack(psn, found, path, links, cx);
+            self.send_atomic_ack(psn, atomic_result, path, links, cx);
         }
     }
 
@@ -211,7 +212,7 @@ impl Qp {
         }
         match self.original(kind, header) {
             Some(original) if kind.is_atomic() => {
-                self.send_atomic_ack(header.psn, original.found, path, links, cx)
+                self.send_atomic_ack(header.psn, original.atomic_result, path, links, cx)
             }
             Some(_) => self.respond_to_read(ReadResponse::new(header, true, path), links, cx),
             None => {}

@@ -88,10 +88,11 @@ impl Qp {
         payload: &mut [u8],
         cx: &mut Context,
     ) {
-        let (Sent { tag, at, packets, .. }, mut found) = (sent, header.operand.to_ne_bytes());
+        let (Sent { tag, at, packets, .. }, mut atomic_result) =
+            (sent, header.operand.to_ne_bytes());
         let expected = usize::from(tag.length()).min(1 << self.sq.mtu_shift);
         let fetched = match header.operation {
-            Operation::AtomicAck if tag.kind().is_atomic() => &mut found[..],
+            Operation::AtomicAck if tag.kind().is_atomic() => &mut atomic_result[..],
             Operation::ReadResponse
                 if tag.kind() == WqeType::RDMA_READ && payload.len() == expected =>
             {

@@ -41,9 +41,9 @@ pub enum Message {
     CrossMemory(CrossMemoryOffer),
     /// Some direct mappings have been revoked, so the requester can unmap their memory.
     Revoked,
-    /// Sent instead of `Hello` by a tool. It carries a memfd that holds a query, and then its
+    /// Sent instead of `Hello` by a tool. It carries a memfd that holds the request, and then its
     /// reply.
-    Inquiry,
+    AdminRequest,
     /// The responder's only message if it cannot accept the link, with the `errno`.
     Declined(i32),
     /// The responder cannot create the link in the other direction, with the `errno`.

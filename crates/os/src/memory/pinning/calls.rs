@@ -1,7 +1,7 @@
 //! Decodes a memory system call into its effect on a range of pages.
 
 use super::PAGE;
-use super::departure::Release;
+use super::release::Release;
 use crate::memory::mappings::Mappings;
 use crate::process::{raw_syscall::raw_syscall, valgrind};
 use nix::errno::Errno;

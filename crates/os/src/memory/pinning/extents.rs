@@ -1,8 +1,8 @@
 //! The table of where each region's pages are now.
 
-use super::departure::{PageRelease, Release, Stacks};
 use super::interval_tree::{Id, IntervalTree, Overlaps};
 use super::pages::unmap;
+use super::release::{PageRelease, Release, Stacks};
 use super::{Mode, forced};
 use crate::memory::transfer::{Transfer, Transferred};
 use crate::memory::{guarded::Fault, span::Span};
@@ -230,7 +230,7 @@ impl Extents {
     }
 
     /// How the program released any of `bytes`, if it has.
-    pub fn departure(&self, first: Id, bytes: Range<usize>) -> Option<PageRelease> {
+    pub fn page_release(&self, first: Id, bytes: Range<usize>) -> Option<PageRelease> {
         self.covering(first, bytes).find_map(|(id, extent)| {
             Some(PageRelease { release: extent.release?, stack: self.stacks.get(id) })
         })

@@ -1,7 +1,7 @@
 //! Tracks `free` of posted buffers, for the checker. Their pages usually stay mapped.
 
-use super::departure::{PageRelease, Release, Stacks};
 use super::interval_tree::{Id, IntervalTree, Overlaps};
+use super::release::{PageRelease, Release, Stacks};
 use super::{Process, process};
 use crate::process::call_stack::CallStack;
 use std::ops::Range;
@@ -27,7 +27,7 @@ impl FreeWatch {
     }
 
     /// How the program freed the range, if it has.
-    pub fn departure(&self) -> Option<PageRelease> {
+    pub fn page_release(&self) -> Option<PageRelease> {
         let watches = self.process.if_ours()?.watches.lock()?;
         Some(PageRelease { release: watches.tree[self.id]?, stack: watches.stacks.get(self.id) })
     }

@@ -1,11 +1,11 @@
 //! Makes a program's system call, first saving the registered pages that it would release.
 
 use super::calls::{Call, Effect, any_is_locked};
-use super::departure::Release;
 use super::extents::{Extents, Holder};
 use super::lock::Guard;
 use super::mapped_vec::MappedVec;
 use super::pages::{AddressPicker, Method, SavedPages};
+use super::release::Release;
 use super::{Mode, Process, RECORDS_STACKS, process};
 use crate::memory::mappings::{Mapping, Mappings};
 use crate::process::{call_stack::CallStack, cancellation::uncancelled, tsan};

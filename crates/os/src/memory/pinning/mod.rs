@@ -9,7 +9,6 @@
 //! the heap, and every wait for a device lock has a timeout.
 
 mod calls;
-mod departure;
 mod extents;
 mod forced;
 mod heap;
@@ -18,10 +17,11 @@ mod interval_tree;
 mod lock;
 mod mapped_vec;
 mod pages;
+mod release;
 
-pub use departure::{PageRelease, Release};
 pub use heap::{FreeWatch, is_watched, note_freed};
 pub use intercept::{intercept, intercepts};
+pub use release::{PageRelease, Release};
 
 use super::guarded::Fault;
 use super::transfer::{Transfer, Transferred};
@@ -184,8 +184,8 @@ impl Pin {
         unsafe { table.extents.transfer(self.first, address, transfer) }
     }
 
-    pub fn departure(&self, bytes: Range<usize>) -> Option<PageRelease> {
-        self.table()?.extents.departure(self.first, bytes)
+    pub fn page_release(&self, bytes: Range<usize>) -> Option<PageRelease> {
+        self.table()?.extents.page_release(self.first, bytes)
     }
 
     fn table(&self) -> Option<lock::Guard<'static, intercept::Table>> {

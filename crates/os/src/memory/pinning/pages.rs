@@ -92,7 +92,7 @@ impl SavedPages {
 /// Chooses addresses for kept pages.
 #[derive(Default)]
 pub struct AddressPicker {
-    /// How far below the start of our area the last choice lay.
+    /// The offset, below the start of our area, of the last address chosen.
     depth: usize,
 }
 

@@ -110,9 +110,9 @@ impl Registered {
 
     /// How the program released any page of `bytes`, a part of [`Self::span`], if it has.
     #[inline]
-    pub fn departure(&self, bytes: Span<'_>) -> Option<PageRelease> {
+    pub fn page_release(&self, bytes: Span<'_>) -> Option<PageRelease> {
         let pin = self.pin().filter(|pin| !pin.is_direct() && !bytes.is_empty())?;
-        pin.departure(bytes.address()..bytes.address() + bytes.len())
+        pin.page_release(bytes.address()..bytes.address() + bytes.len())
     }
 
     /// Whether both come from one registration of pinned memory.
