@@ -4,7 +4,7 @@
 //! nanoseconds instead, and needs no valgrind.
 //!
 //! The counts without the device repeat exactly. Those with it do not: callgrind is so
-//! slow that the background thread steps in, and takes work or the bias of a lock.
+//! slow that the progress thread steps in, and takes work or the bias of a lock.
 
 mod alone;
 mod completer;

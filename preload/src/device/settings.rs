@@ -108,7 +108,7 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
     #[cfg(target_arch = "x86_64")]
     crate::pinning::enable(diagnostics.check);
     let has_packets = config.host.is_some() || config.outputs.pcap.is_some();
-    let is_hooked = diagnostics.is_any_on() || bnxt_re_os::valgrind::is_running();
+    let is_hooked = diagnostics.is_any_on() || bnxt_re_os::valgrind::is_memcheck();
     NEEDS_LARGE_STACK.fetch_or(has_packets || is_hooked, Relaxed);
     diagnostics.open(config)
 }

@@ -64,7 +64,7 @@ impl Context {
             deferred: Vec::new(),
             staged: Vec::new(),
             generations: 0,
-            is_hooked: bnxt_re_os::valgrind::is_running(),
+            is_hooked: bnxt_re_os::valgrind::is_memcheck(),
             engine,
             held: HeldCompletions::default(),
             common,

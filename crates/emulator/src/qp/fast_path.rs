@@ -179,7 +179,7 @@ impl Qp {
         }
     }
 
-    /// Faults end in NAKs, and valgrind must be told of each copy. Both need the general path.
+    /// Faults end in NAKs, and memcheck must be told of each copy. Both need the general path.
     #[cold]
     fn serve_run_hooked(
         &mut self,
@@ -188,7 +188,7 @@ impl Qp {
         max: u32,
         cx: &mut Context,
     ) -> bool {
-        !(cx.common.is_injecting() || valgrind::is_running())
+        !(cx.common.is_injecting() || valgrind::is_memcheck())
             && match is_send {
                 true => self.receive_run::<true>(ring, max, cx),
                 false => self.write_run::<true>(ring, cx),

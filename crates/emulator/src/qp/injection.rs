@@ -86,7 +86,7 @@ impl Qp {
         self.inject_on_send(links, cx)?;
         let before = self.sq.next.route;
         // valgrind must be told of inline bytes, which only the general path does.
-        if bnxt_re_os::valgrind::is_running() || self.send_whole_message(links, cx).is_none() {
+        if bnxt_re_os::valgrind::is_memcheck() || self.send_whole_message(links, cx).is_none() {
             self.send_next(links, cx)?;
         }
         if let Some(faults) = self.fault_state.as_mut().filter(|_| self.sq.next.route != before) {

@@ -33,6 +33,13 @@ pub fn is_running() -> bool {
     request(RUNNING_ON_VALGRIND, 0, 0) != 0
 }
 
+/// Whether the process runs under memcheck, the one tool that answers this request. A profiler must
+/// see the code that runs without valgrind.
+#[inline]
+pub fn is_memcheck() -> bool {
+    request(MAKE_MEM_DEFINED, 0, 0) != 0
+}
+
 /// Tells valgrind that some code has been patched, so that it translates it again.
 pub fn discard_translations(start: usize, len: usize) {
     request(DISCARD_TRANSLATIONS, start, len);
