@@ -33,7 +33,7 @@ pub enum RegionMemory {
 }
 
 /// A range of addresses for the device to access.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct RawRange {
     address: u64,
     length: u64,
@@ -43,15 +43,17 @@ impl RawRange {
     /// The `length` bytes at `address`. Registration fails unless they are all mapped.
     ///
     /// # Safety
-    /// From now until the region on this range has been deregistered, the range must meet the
+    /// While this value, or any [`Registered`] made from it, is in use, the range must meet the
     /// requirements of [`Registered::foreign`]: it stays mapped with the region's rights, and no
-    /// Rust reference covers bytes that the device can reach.
+    /// Rust reference covers bytes that the device can reach. The emulator stops using them when
+    /// the region is deregistered. With another backend or other hooks, the caller must know that
+    /// they do too.
     pub unsafe fn new(address: u64, length: u64) -> Self {
         Self { address, length }
     }
 
     /// The address and the length.
-    pub fn bounds(self) -> (u64, u64) {
+    pub fn bounds(&self) -> (u64, u64) {
         (self.address, self.length)
     }
 

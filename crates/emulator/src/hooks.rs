@@ -38,7 +38,8 @@ pub trait Hooks: Any + Send + Sync {
     fn send(&self, qp: &QpView<'_>, posted: &PostedSend<'_>) {}
     /// A receive has been posted, and no message can take it yet.
     fn receive(&self, queue: Receiver, posted: &PostedReceive<'_>) {}
-    /// A fragment is about to be accepted or refused.
+    /// A fragment is about to be accepted or refused. The call repeats if the fragment is put off,
+    /// as when its copy faults on the fast path.
     fn arriving(&self, qp: &QpView<'_>, fragment: &Fragment) {}
     /// A fragment has been accepted or refused. Its CQE follows.
     fn answered(&self, fragment: &Fragment, payload: Span<'_>, refusal: Option<&Refusal>) {}

@@ -58,15 +58,17 @@ impl Rights {
                 self.check_range(bounds(&memory), iova).map(|()| memory)
             }
             RegionMemory::Pinned(range) => {
-                self.check_range(range.bounds(), iova)?;
+                let bounds = range.bounds();
+                self.check_range(bounds, iova)?;
                 let memory = range.into_registered();
-                let memory = memory.map_err(|_| efault(range.bounds(), Unpinnable::Rights))?;
+                let memory = memory.map_err(|_| efault(bounds, Unpinnable::Rights))?;
                 memory.pinned().in_order_to("pin a region")
             }
             RegionMemory::Unpinned(range) => {
                 let writable = self.access.contains(Access::LOCAL_WRITE);
+                let bounds = range.bounds();
                 (range.into_registered().ok().filter(|it| it.check_rights(writable).is_ok()))
-                    .ok_or_else(|| efault(range.bounds(), Unpinnable::Rights))
+                    .ok_or_else(|| efault(bounds, Unpinnable::Rights))
             }
         }
     }
