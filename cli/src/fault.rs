@@ -39,15 +39,19 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let replies = AdminClient::default().broadcast(&fabric, &request, TIMEOUT)?;
     ensure!(!replies.is_empty(), "no device is open on the fabric in {}", fabric.path().display());
     let mut failures = 0;
-    for AdminOutcome { process, response, .. } in replies {
+    for AdminOutcome { process, response, declined, .. } in replies {
+        let process = process.map_or("a process".into(), |id| format!("process {id}"));
         match response {
             Some((device, AdminResponse::Failed(reason))) => {
                 failures += 1;
                 writeln!(out, "{device} refuses: {reason}")?;
             }
             Some((device, _)) => writeln!(out, "{device} {done}")?,
+            None if let Some(reason) = declined => {
+                failures += 1;
+                writeln!(out, "{process} refuses: {reason}")?;
+            }
             None => {
-                let process = process.map_or("a process".into(), |id| format!("process {id}"));
                 writeln!(
                     out,
                     "{process} does not answer; if it is stopped, it acts when it goes on"

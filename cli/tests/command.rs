@@ -212,3 +212,17 @@ fn killing_the_second_process_is_reported_and_leaves_nothing() {
     assert_eq!(output.status.code(), Some(1), "{output:?}");
     assert!(output.stderr.starts_with(b"bnxt-re: "), "{output:?}");
 }
+
+#[test]
+fn a_live_rule_fails_on_a_device_without_diagnostics() {
+    use bnxt_re_emulator::{Nic, NicConfig, RunningNic};
+    let fabric = bnxt_re::Fabric::private().unwrap();
+    let config = NicConfig::plain(fabric.clone(), bnxt_re::Profile::Thor);
+    let _nic = RunningNic::start(Nic::new(config).unwrap()).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bnxt-re"));
+    command.args(["fault", "port=down", "--fabric"]).arg(fabric.path());
+    let output = command.output().unwrap();
+    let expected = "refuses: it was built without the `diag` feature";
+    assert!(String::from_utf8_lossy(&output.stdout).contains(expected), "{output:?}");
+    assert!(!output.status.success());
+}

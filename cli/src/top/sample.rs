@@ -51,7 +51,7 @@ impl Sampler {
             replies => replies?,
         };
         let mut known = std::mem::take(&mut self.commands);
-        let device = |AdminOutcome { member, process, response }| {
+        let device = |AdminOutcome { member, process, response, .. }| {
             let pid = process.unwrap_or(0);
             let command = known.remove(&member).unwrap_or_else(|| Command::of(pid));
             self.commands.insert(member, command.clone());

@@ -8,7 +8,7 @@ use crate::Injector;
 use bnxt_re_backend::{Identity, OsContext, Result};
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::hooks::Hooks;
-use bnxt_re_emulator::transport::shm::{Channel, Message};
+use bnxt_re_emulator::transport::shm::{Channel, Message, Received};
 use bnxt_re_emulator::{Nic, Resources, Snapshot};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -60,6 +60,8 @@ pub struct AdminOutcome {
     pub process: Option<u32>,
     /// `None` after a timeout. A stopped process carries out the request when it continues.
     pub response: Option<(Identity, AdminResponse)>,
+    /// Why the NIC will never carry out the request, if it has said so.
+    pub declined: Option<String>,
 }
 
 /// The contents of the memfd.
@@ -147,7 +149,8 @@ impl AdminClient {
         self.timed_out.retain(|_, channel| !wait_for_close(channel, Instant::now()));
         let action = format!("ask {}", fabric.path().display());
         let (mut outcomes, mut in_flight) = (Vec::new(), Vec::new());
-        let no_response = |member, process| AdminOutcome { member, process, response: None };
+        let no_response =
+            |member, process| AdminOutcome { member, process, response: None, declined: None };
         for batch in fabric.members().in_order_to(&action)?.chunks(BATCH) {
             for &member in batch {
                 if let Some(channel) = self.timed_out.get(&member) {
@@ -169,12 +172,17 @@ impl AdminClient {
                 }
             }
             let deadline = Instant::now() + timeout;
-            for (member, channel, file) in in_flight.drain(..) {
+            for (member, mut channel, file) in in_flight.drain(..) {
                 let mut outcome = no_response(member, channel.process());
                 if !wait_for_close(&channel, deadline) {
                     self.timed_out.insert(member, channel);
                 } else if let Some(Payload::Response(identity, response)) = Payload::load(&file) {
                     outcome.response = Some((identity, response));
+                } else if let Received::Message(Message::Declined(errno), _) = channel.receive() {
+                    outcome.declined = Some(match errno {
+                        nix::libc::ENOTSUP => "it was built without the `diag` feature".into(),
+                        _ => io::Error::from_raw_os_error(errno).to_string(),
+                    });
                 }
                 outcomes.push(outcome);
             }

@@ -219,6 +219,9 @@ impl ProgressThread {
             return self.decline(&channel, &nix::Error::EMFILE.into());
         };
         if let Message::AdminRequest = greeting {
+            if self.engines.common.hooks.get().is_none() {
+                _ = channel.send(&Message::Declined(nix::libc::ENOTSUP), &[]);
+            }
             self.engines.common.observe(|hooks| hooks.on_admin_request(&file));
         } else if let Message::Hello { engine, member, from_engine, .. } = greeting
             && let Some(cell) = self.engines.cells.get(usize::from(engine))

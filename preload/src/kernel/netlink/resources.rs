@@ -172,7 +172,7 @@ impl Inventory {
         let mut replies =
             admin.broadcast(fabric, &AdminRequest::Resources, TIMEOUT).map_err(errno)?;
         replies.sort_by_key(|reply| reply.member);
-        for AdminOutcome { member, process, response } in replies {
+        for AdminOutcome { member, process, response, .. } in replies {
             if let Some((identity, AdminResponse::Resources(resources))) = response
                 && usize::from(identity.device) == self.device
             {
