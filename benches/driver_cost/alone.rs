@@ -73,8 +73,8 @@ impl Subject for Alone {
 
     fn post_receives(&mut self) {
         let queue = self.qp.receive.as_mut().expect("the QP has no SRQ");
-        // SAFETY: the mock device touches no memory.
         repeat(BATCH, (queue, 0, ONE_SGE), |(queue, id, data)| {
+            // SAFETY: the mock device touches no memory.
             unsafe { queue.post_recv(*id, *data) }.unwrap()
         });
     }
