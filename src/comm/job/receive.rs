@@ -8,7 +8,7 @@ impl Job {
     /// Waits for a message from any rank.
     ///
     /// The death of a connected rank is reported once, after its messages. Once every other rank
-    /// has gone, it fails with [`Error::Alone`].
+    /// has gone, it fails with [`Error::Alone`](crate::comm::Error::Alone).
     #[inline]
     pub fn recv(&self) -> Result<Message> {
         self.receive(None)

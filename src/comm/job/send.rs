@@ -15,7 +15,7 @@ pub(super) struct Envelope {
 impl Job {
     /// Sends `bytes`, waiting while the queue to that rank is full. A message of over eight
     /// maximum-size fragments is not copied: the call waits until it has been written to that
-    /// rank. As for any other, only [`Endpoint::flush`] confirms its delivery.
+    /// rank. As for any other, only [`flush`](super::Endpoint::flush) confirms its delivery.
     ///
     /// The first message of a burst leaves at once. In a quick stream the others are coalesced:
     /// they leave when a fragment is full, at the next call that waits or polls, or within two
