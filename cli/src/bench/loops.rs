@@ -16,7 +16,7 @@ const ANY: usize = 0;
 const SIGNAL_EVERY: u64 = 32;
 const MAX_SIGNALLED: usize = DEPTH as usize / SIGNAL_EVERY as usize;
 
-#[inline]
+#[inline(always)]
 fn next(cq: &CompletionQueue) -> Result<Completion> {
     loop {
         if let Some(completion) = cq.poll()? {
@@ -25,12 +25,12 @@ fn next(cq: &CompletionQueue) -> Result<Completion> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn buffer_of(completion: Completion) -> Result<Buffer> {
     completion.into_buffer().context("a completion came without its buffer")
 }
 
-#[inline]
+#[inline(always)]
 fn check(is_right: bool, number: u64) -> Result<()> {
     #[cold]
     fn wrong(number: u64) -> anyhow::Error {
@@ -102,19 +102,19 @@ impl Queues {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn size<const SIZE: usize>(&self) -> usize {
         if SIZE == ANY { self.case.size } else { SIZE }
     }
 
     /// Posts a WRITE if there is a remote address, or else a SEND.
-    #[inline]
+    #[inline(always)]
     fn transmit<const SIZE: usize>(
         &mut self,
         number: u64,
         to: Option<RemoteAddress>,
     ) -> Result<()> {
-        #[inline]
+        #[inline(always)]
         fn request<D>(data: D, to: Option<RemoteAddress>) -> Request<D> {
             match to {
                 Some(to) => Request::write(data, to),
@@ -148,7 +148,7 @@ impl Queues {
     }
 
     /// Checks a received SEND, and posts its buffer again.
-    #[inline]
+    #[inline(always)]
     fn accept<const SIZE: usize>(&mut self, received: Completion, number: u64) -> Result<()> {
         let (size, data) = (self.size::<SIZE>(), received.data());
         if size <= SMALL {
@@ -207,7 +207,7 @@ impl Queues {
 
     /// Spins on a WRITE's last word, and checks the message. It polls meanwhile, so that the
     /// device runs in this thread.
-    #[inline]
+    #[inline(always)]
     fn await_write<const SIZE: usize>(&self, number: u64) -> Result<()> {
         let (size, region, offset) = (self.size::<SIZE>(), self.region(), self.offset());
         let message = payload::small(number);

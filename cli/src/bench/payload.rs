@@ -14,20 +14,20 @@ const STAMP: usize = 8;
 const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The payload of a small message, which the caller truncates to the message's size.
-#[inline]
+#[inline(always)]
 pub fn small(number: u64) -> [[u8; 8]; SMALL / 8] {
     std::array::from_fn(|at| number.wrapping_add(STEP.wrapping_mul(at as u64)).to_le_bytes())
 }
 
 /// Marks a large message with its number.
-#[inline]
+#[inline(always)]
 pub fn stamp(message: &mut [u8], number: u64) {
     let tail = message.len() - STAMP;
     message[..STAMP].copy_from_slice(&number.to_le_bytes());
     message[tail..].copy_from_slice(&number.to_le_bytes());
 }
 
-#[inline]
+#[inline(always)]
 pub fn has_stamps(message: &[u8], number: u64) -> bool {
     let stamp = number.to_le_bytes();
     message.first_chunk() == Some(&stamp) && message.last_chunk() == Some(&stamp)
