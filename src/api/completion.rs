@@ -27,13 +27,13 @@ impl Completion {
     }
 
     /// The kind of request.
-    #[inline]
+    #[inline(always)]
     pub fn opcode(&self) -> CompletionOpcode {
         self.0.work.opcode
     }
 
     /// Its status.
-    #[inline]
+    #[inline(always)]
     pub fn status(&self) -> Status {
         self.0.work.status
     }
@@ -50,7 +50,7 @@ impl Completion {
 
     /// The completion if it succeeded, or else an error that explains it. To keep a failed
     /// request's buffers, use [`Self::error`].
-    #[inline]
+    #[inline(always)]
     pub fn ok(self) -> Result<Self> {
         if self.status() == Status::Success {
             return Ok(self);
@@ -69,14 +69,14 @@ impl Completion {
     }
 
     /// The bytes that the request transferred. For a UD receive this includes the GRH.
-    #[inline]
+    #[inline(always)]
     pub fn byte_len(&self) -> usize {
         self.0.work.length as usize
     }
 
     /// The bytes that were transferred, as far as the first buffer holds them. A UD receive's GRH
     /// is left out.
-    #[inline]
+    #[inline(always)]
     pub fn data(&self) -> &[u8] {
         let first = self.0.token.slices().next().unwrap_or_default();
         let start =
@@ -86,7 +86,7 @@ impl Completion {
     }
 
     /// The original value that a successful atomic returned.
-    #[inline]
+    #[inline(always)]
     pub fn fetched(&self) -> Option<u64> {
         let is_atomic =
             matches!(self.opcode(), CompletionOpcode::CompareSwap | CompletionOpcode::FetchAdd);
@@ -110,13 +110,13 @@ impl Completion {
     }
 
     /// Takes the request's first buffer.
-    #[inline]
+    #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
         self.into_buffers().next()
     }
 
     /// Takes all of the request's buffers.
-    #[inline]
+    #[inline(always)]
     pub fn into_buffers(self) -> Buffers {
         let Polled { token, earlier, cause, .. } = self.0;
         drop(earlier);

@@ -103,7 +103,7 @@ impl<T: Token> Cq<T> {
     }
 
     /// Takes the next completion.
-    #[inline]
+    #[inline(always)]
     pub fn poll_one(&self) -> Result<Option<Polled<T>>> {
         self.poll_one_into(identity)
     }
