@@ -89,7 +89,7 @@ impl<T: Token> ReceiveQueue<T> {
     ///
     /// # Safety
     /// As for [`SendQueue::post_send`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_recv<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
         // SAFETY: the caller's promise.
         unsafe { self.push(id, data) }?;

@@ -82,7 +82,7 @@ impl Engine {
     }
 
     /// Runs for a program's poll, and says whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> bool {
         let (collected, served) = self.turn(false);
         self.count_useful_poll(collected, served);

@@ -217,8 +217,12 @@ impl Qp {
                 // The general path offers a direct mapping of a shared region.
                 let region = cx.keys.cached(key).filter(|region| !region.memory.is_shared())?;
                 let target = region.check(claim).ok().filter(|_| bytes < BATCH_BYTES)?;
-                hook_caller
-                    .around(&fragment, payload, || target.copy_ordered_from(payload).ok())?;
+                hook_caller.around(
+                    &fragment,
+                    payload,
+                    #[inline(always)]
+                    || target.copy_ordered_from(payload).ok(),
+                )?;
                 (rq.expected, messages, bytes) = (after, messages + 1, bytes + remaining);
                 Some(())
             },
@@ -260,7 +264,7 @@ impl Qp {
 struct HookCaller<'a, const HOOKED: bool>(&'a Common, &'a QpView<'a>);
 
 impl<const HOOKED: bool> HookCaller<'_, HOOKED> {
-    #[inline]
+    #[inline(always)]
     fn around(
         self,
         fragment: &Fragment,
@@ -323,7 +327,12 @@ impl<const HOOKED: bool> SendRun<'_, HOOKED> {
                 let (receive, sge) = receives.peek_single()?;
                 let buffer = keys.find(Claim::of(sge, pd, Access::LOCAL_WRITE))?;
                 let target = buffer.get(0, payload.len())?;
-                hook_caller.around(&fragment, payload, || target.try_copy_from(payload).ok())?;
+                hook_caller.around(
+                    &fragment,
+                    payload,
+                    #[inline(always)]
+                    || target.try_copy_from(payload).ok(),
+                )?;
                 receives.advance();
                 let flags =
                     ReceiveFlags::from_bits(flags | (IMMEDIATE * u16::from(tag.kind().0 & 1)));
