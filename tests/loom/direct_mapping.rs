@@ -53,7 +53,7 @@ fn nothing_touches_memory_once_it_is_not_in_use() {
             let requester = use_twice(&ring, handle, touch.clone());
             issuer.revoke(handle);
             if reissued {
-                // The next ticket reuses the index, and must not revive the old ticket.
+                // The next handle reuses the index, and must not revive the old handle.
                 issuer.issue(Key(KEY.0 + 1)).unwrap();
             }
             wait_until_unused(&ring, handle);

@@ -18,7 +18,7 @@ pub struct Responder {
     ring: ResponderRing,
     served: u32,
     issuer: MappingTable,
-    tickets: Vec<MappingHandle>,
+    handles: Vec<MappingHandle>,
     offered: Vec<ShmRing>,
 }
 
@@ -33,7 +33,7 @@ impl Responder {
         let memory = ShmRing::attach(&descriptors.pop().unwrap().into()).unwrap();
         socket.0.send(&Message::Welcome(Default::default()), &[IDENTITY.waker.as_fd()]).unwrap();
         let (issuer, ring) = (MappingTable::new(memory.clone()), ResponderRing::new(memory));
-        Some(Self { socket, ring, served: 0, issuer, tickets: Vec::new(), offered: Vec::new() })
+        Some(Self { socket, ring, served: 0, issuer, handles: Vec::new(), offered: Vec::new() })
     }
 
     pub fn step(&mut self, program: &mut Program, input: &mut Input) {
@@ -43,7 +43,7 @@ impl Responder {
             8..11 => self.offer_mapping(program, input),
             11..14 => scribble(self.ring.memory(), self.served + 1, input),
             14 => {
-                self.tickets.drain(..).for_each(|handle| self.issuer.revoke(handle));
+                self.handles.drain(..).for_each(|handle| self.issuer.revoke(handle));
                 let _ = self.socket.0.send(&Message::Revoked, &[]);
             }
             _ if input.any() => self.socket.send_noise(input),
@@ -96,7 +96,7 @@ impl Responder {
         let descriptors = [file.as_fd(), IDENTITY.waker.as_fd()];
         let count = if input.rarely() { input.below(3) } else { 1 };
         let _ = self.socket.0.send(&Message::DirectMapping(offer), &descriptors[..count]);
-        self.tickets.push(handle);
+        self.handles.push(handle);
         self.offered.push(memory);
         program.nap();
         program.send(index.unwrap_or(0), input);

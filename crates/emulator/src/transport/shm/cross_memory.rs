@@ -122,7 +122,7 @@ impl CrossMemoryWriter {
         (length <= CROSS_MEMORY_BYTES && last.is_power_of_two() && is_aligned).then_some(last)
     }
 
-    /// Writes `source` at the responder's `address`, unless the ticket has been revoked. After a
+    /// Writes `source` at the responder's `address`, unless the handle has been revoked. After a
     /// failure, the final piece has not been written.
     pub fn write(
         &self,

@@ -71,7 +71,7 @@ impl MappingHandle {
 
     /// As [`Self::is_in_use`], with the access's offset and length.
     pub fn part_in_use(self, ring: &ShmRing) -> Option<[u64; 2]> {
-        // If these belong to a later access, the one under this ticket has finished.
+        // If these belong to a later access, the one under this handle has finished.
         let part =
             || [MAPPING_RANGE, MAPPING_RANGE + 1].map(|word| ring.words()[word].load(Acquire));
         self.is_in_use(ring).then(part)
@@ -151,13 +151,13 @@ impl MappingTable {
         Self { ring, free_indices: (0..MAPPINGS).map(|index| index as u8).collect(), generation: 0 }
     }
 
-    /// Whether another ticket can be issued.
+    /// Whether another handle can be issued.
     #[inline]
     pub fn has_room(&self) -> bool {
         !self.free_indices.is_empty()
     }
 
-    /// Issues a live ticket for `key`, unless the table is full.
+    /// Issues a live handle for `key`, unless the table is full.
     pub fn issue(&mut self, key: Key) -> Option<MappingHandle> {
         self.generation = self.generation.wrapping_add(1).max(1);
         let handle = MappingHandle {
@@ -169,13 +169,13 @@ impl MappingTable {
         Some(handle)
     }
 
-    /// [Revokes](Ticket::end) a ticket, and frees its index.
+    /// [Revokes](MappingHandle::end) a mapping, and frees its index.
     pub fn revoke(&mut self, handle: MappingHandle) {
         handle.end(&self.ring);
         self.free_indices.push_back(handle.index);
     }
 
-    /// A running count of the packets that accesses under this ticket's index would have taken.
+    /// A running count of the packets that accesses under this handle's index would have taken.
     pub fn packets(&self, handle: MappingHandle) -> u32 {
         self.ring.words()[MAPPING_PACKETS + handle.index()].load(Relaxed) as u32
     }

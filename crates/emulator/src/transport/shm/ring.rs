@@ -31,7 +31,7 @@ const FIELD_STRIDE: usize = if cfg!(loom) { 3 } else { 16 };
 pub(super) const RESPONSES: usize = 0;
 const RESPONDER_NEED_WAKEUP: usize = FIELD_STRIDE;
 const REQUESTER_NEED_WAKEUP: usize = 2 * FIELD_STRIDE;
-/// Requester: the ticket that it is using now.
+/// Requester: the direct mapping that it is using now.
 pub(super) const MAPPING_IN_USE: usize = 3 * FIELD_STRIDE;
 /// Requester: the offset and length of that access, within the region.
 pub(super) const MAPPING_RANGE: usize = MAPPING_IN_USE + 1;
@@ -48,9 +48,9 @@ pub(super) const CROSS_MEMORY_DATA: usize =
     CROSS_MEMORY_LIST + if cfg!(loom) { 0 } else { FIELD_STRIDE };
 /// The longest cross-memory write: one packet at any MTU.
 pub(super) const CROSS_MEMORY_BYTES: usize = if cfg!(loom) { 0 } else { 256 };
-/// Responder: the generation of each live ticket.
+/// Responder: the generation of each live direct mapping.
 pub(super) const MAPPING_LIVE: usize = CROSS_MEMORY_DATA + CROSS_MEMORY_BYTES / 8;
-/// Requester: for each ticket, the packets that its accesses would have taken.
+/// Requester: for each direct mapping, the packets that its accesses would have taken.
 pub(super) const MAPPING_PACKETS: usize = MAPPING_LIVE + MAPPINGS;
 const FIRST_SLOT: usize = MAPPING_PACKETS + MAPPINGS;
 const SLOT_WORDS: usize = 8;
