@@ -21,7 +21,8 @@ fn variable(name: &str) -> String {
 }
 
 fn build(workspace: &Path, out: &Path) -> PathBuf {
-    let (target, profile) = (variable("TARGET"), variable("PROFILE"));
+    let target = variable("TARGET");
+    let profile = if variable("PROFILE") == "release" { "preload" } else { "debug" };
     // OUT_DIR is PROFILE/build/THIS/out, and changes with features. One build serves them all.
     let folder = out.ancestors().nth(3).unwrap_or(out).join("preload");
     let mut cargo = Command::new(variable("CARGO"));
@@ -29,7 +30,7 @@ fn build(workspace: &Path, out: &Path) -> PathBuf {
     cargo.args(["--target", &target]).arg("--target-dir").arg(&folder);
     // The outer cargo holds the lock on a build folder that the user has set.
     cargo.env("CARGO_BUILD_BUILD_DIR", &folder);
-    cargo.args((profile == "release").then_some("--release"));
+    cargo.args((profile == "preload").then_some("--profile=preload"));
     let status = cargo.status().expect("cargo can be run");
     assert!(status.success(), "the preloaded library did not build");
     folder.join(target).join(profile).join("libbnxt_re_preload.so")

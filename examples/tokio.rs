@@ -29,7 +29,10 @@ impl AsyncCq {
     /// The next completion. Dropping the future loses none.
     async fn next(&mut self) -> io::Result<Completion> {
         loop {
-            // Arming comes first, so that a completion just after the poll wakes this task.
+            if let Some(completion) = self.cq.poll()? {
+                return Ok(completion);
+            }
+            // A second poll finds a completion that came just before the CQ was armed.
             self.cq.arm()?;
             if let Some(completion) = self.cq.poll()? {
                 return Ok(completion);

@@ -1,9 +1,8 @@
 /*
  * The least that a ping-pong on UDP can cost: 8 bytes each way, with both ends polling.
  *
- *   udp_pingpong PORT COUNT ACKS OWN_ADDRESS [SERVER_ADDRESS]
+ *   udp_pingpong PORT COUNT OWN_ADDRESS [SERVER_ADDRESS]
  *
- * If ACKS is 1, a shorter datagram goes before each message, as an ACK does before a reply.
  * The client prints half of the median round trip, in microseconds.
  */
 #include <arpa/inet.h>
@@ -27,21 +26,19 @@ static int ascending(const void *left, const void *right)
 	return (a > b) - (a < b);
 }
 
-static void say(int line, int acks, struct sockaddr_in *peer)
+static void say(int line, struct sockaddr_in *peer)
 {
 	static const char message[8];
 
-	if (acks)
-		sendto(line, message, 4, 0, (struct sockaddr *)peer, sizeof(*peer));
 	sendto(line, message, sizeof(message), 0, (struct sockaddr *)peer, sizeof(*peer));
 }
 
 int main(int argc, char **argv)
 {
-	if (argc < 5)
-		errx(2, "usage: udp_pingpong PORT COUNT ACKS OWN_ADDRESS [SERVER_ADDRESS]");
-	struct sockaddr_in own = { AF_INET, htons(atoi(argv[1])), { inet_addr(argv[4]) } }, peer = own;
-	int count = atoi(argv[2]), acks = atoi(argv[3]), is_client = argc > 5;
+	if (argc < 4)
+		errx(2, "usage: udp_pingpong PORT COUNT OWN_ADDRESS [SERVER_ADDRESS]");
+	struct sockaddr_in own = { AF_INET, htons(atoi(argv[1])), { inet_addr(argv[3]) } }, peer = own;
+	int count = atoi(argv[2]), is_client = argc > 4;
 	int line = socket(AF_INET, SOCK_DGRAM, 0);
 	double *trips = calloc(count, sizeof(*trips));
 	socklen_t size = sizeof(peer);
@@ -50,16 +47,16 @@ int main(int argc, char **argv)
 	if (bind(line, (struct sockaddr *)&own, size))
 		err(1, "bind");
 	if (is_client)
-		peer.sin_addr.s_addr = inet_addr(argv[5]);
+		peer.sin_addr.s_addr = inet_addr(argv[4]);
 	for (int i = 0; i < count; i++) {
 		double start = now_us();
 
 		if (is_client)
-			say(line, acks, &peer);
+			say(line, &peer);
 		while (recvfrom(line, message, sizeof(message), MSG_DONTWAIT, (struct sockaddr *)&peer, &size) < 8)
 			continue;
 		if (!is_client)
-			say(line, acks, &peer);
+			say(line, &peer);
 		trips[i] = now_us() - start;
 	}
 	qsort(trips, count, sizeof(*trips), ascending);

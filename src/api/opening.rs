@@ -107,6 +107,8 @@ impl DeviceBuilder {
             identity,
             outputs,
             host,
+            // Nothing tells a library of `_exit` or `exec`.
+            delays_acks: false,
         };
         #[cfg(feature = "diag")]
         let nic = diagnostics.open(config);

@@ -62,7 +62,7 @@ pub use peers::{
 use pool::{FreeList, Pool};
 pub use rma::{Element, Integer, Op};
 pub use transport::{Lock, State};
-use waiting::{SPIN, WaitQueue, WaitStep};
+use waiting::{WaitQueue, WaitStep};
 pub use window::{Fetch, Window};
 
 /// Parts of the implementation that the tests, the fuzzers and loom drive directly. They may

@@ -1,18 +1,9 @@
-//! Blocking waits: poll, back off, and then sleep until notified.
+//! Blocking waits: spin, and then sleep until notified.
 
 use bnxt_re_os::sync::{AtomicU32, Condvar, Mutex, fence, lock};
-
+use bnxt_re_os::sync::{spin::spin, tuning::LOOKS_PER_CLOCK};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
-
-/// Polls between two reads of the clock. The pause between polls doubles in each round.
-const TRIES_PER_ROUND: u32 = if cfg!(loom) { 1 } else { 64 };
-/// Rounds with no pause at all, which cover a quick reply.
-const UNPAUSED_ROUNDS: u32 = 4;
-const MAX_PAUSE_LOG2: u32 = 5;
-/// How long to busy-poll before sleeping. A wake-up passes through two threads, and takes about
-/// half this long.
-pub const SPIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 100 });
 
 /// The result of one poll by a waiter.
 pub enum WaitStep<R> {
@@ -77,25 +68,19 @@ impl WaitQueue {
         hand_over: impl Fn(),
     ) -> Option<R> {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let (mut idle_since, mut idle_rounds, mut expired) = (None, 0_u32, false);
+        let polls = if cfg!(loom) { 1 } else { LOOKS_PER_CLOCK };
+        let is_busy = |step: &WaitStep<R>| !matches!(step, WaitStep::Idle);
         loop {
-            let pause = (1 << idle_rounds.saturating_sub(UNPAUSED_ROUNDS).min(MAX_PAUSE_LOG2)) - 1;
-            for _ in 0..TRIES_PER_ROUND {
-                match step() {
-                    WaitStep::Done(result) => return Some(result),
-                    _ if expired => return None,
-                    WaitStep::Progressed => (idle_since, idle_rounds) = (None, 0),
-                    WaitStep::Idle => (0..pause).for_each(|_| std::hint::spin_loop()),
+            let has_expired = deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            match spin(deadline, |_| (0..polls).map(|_| step()).find(is_busy)) {
+                Some(WaitStep::Done(result)) => return Some(result),
+                _ if has_expired => return None,
+                None if deadline.is_none_or(|deadline| Instant::now() < deadline) => {
+                    if let Some(result) = self.sleep(deadline, &mut step, &hand_over) {
+                        return Some(result);
+                    }
                 }
-            }
-            idle_rounds += 1;
-            let now = Instant::now();
-            expired = deadline.is_some_and(|deadline| now >= deadline);
-            if !expired && now - *idle_since.get_or_insert(now) >= SPIN {
-                if let Some(result) = self.sleep(deadline, &mut step, &hand_over) {
-                    return Some(result);
-                }
-                (idle_since, idle_rounds) = (None, 0);
+                _ => {}
             }
         }
     }

@@ -29,14 +29,11 @@ fn more_answers_than_requests_answer_nothing() {
 }
 
 #[test]
-fn a_reader_can_tell_which_core_woke_it() {
+fn one_writer_is_told_to_wake_a_reader() {
     let ring = ShmRing::private().unwrap();
-    let (word, cores) = (ring.responder(), 0..nix::sched::CpuSet::count());
-    let wakers = || cores.clone().filter(|&core| word.was_woken_from(core)).count();
+    let word = ring.responder();
     word.request_wakeup();
-    assert_eq!(wakers(), 0);
     assert!(word.needs_waking(Barrier::new()));
-    assert_eq!(wakers(), 1);
     assert!(!word.is_asleep() && !word.needs_waking(Barrier::new()) && !word.request_wakeup());
 }
 

@@ -34,6 +34,14 @@ fn agrees_with_the_model(profile: Profile) {
 }
 
 #[test]
+fn devices_have_the_engines_that_were_asked_for() {
+    let engines = bnxt_re::test_support::nic(&bnxt_re::Device::private().unwrap()).engine_count();
+    let cores = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN).unwrap().unwrap();
+    let asked = std::env::var("BNXT_RE_ENGINES").map(|it| it.parse().unwrap());
+    assert_eq!(engines, asked.unwrap_or(cores.min(8) as usize));
+}
+
+#[test]
 fn thor_agrees_with_the_model() {
     agrees_with_the_model(Profile::Thor);
 }

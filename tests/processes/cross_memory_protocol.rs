@@ -36,15 +36,15 @@ impl Requester {
         let (member, route, qp) = fake_member(pd);
         let (place, (memory, file)) =
             (member.find(qp.number()).unwrap().unwrap(), ShmRing::create().unwrap());
-        let channel = member.fabric().call(place.member).unwrap();
-        let (engine, member, identity) = (place.engine, member.id(), Default::default());
+        let link = LinkId { requester: 0, responder: place.engine };
+        let channel = Channel::new(member.fabric().call(place.member).unwrap().into(), link, None);
         let mut ring = RequesterRing::new(memory.clone());
         let tag = Tag::new().with_kind(hw::WqeType::RDMA_READ).with_first(true).with_last(true);
         ring.send(&Fragment { tag, route, ..Fragment::default() }, ());
-        let hello = Message::Hello { engine, member, from_engine: 0, identity };
+        let hello = Message::Hello { member: member.id(), identity: Default::default() };
         channel.send(&hello, &[file.as_fd()]).unwrap();
         eventually("it is served", || counters(&qp).served.reads != 0 && ring.refresh());
-        let writer = CrossMemoryWriter::open(&channel);
+        let writer = CrossMemoryWriter::open(&channel.connection);
         assert_eq!(writer.is_some(), may_reach(std::process::id()));
         Some(Self { channel, memory, writer: writer?, qp })
     }
@@ -56,11 +56,13 @@ impl Requester {
     }
 
     /// Asks for cross-memory writes to a region, which must be the next one offered.
-    fn get(&mut self, region: &Region) -> CrossMemoryOffer {
+    fn get(&self, region: &Region) -> CrossMemoryOffer {
         self.ask(self.qp.number(), region);
         loop {
-            assert!(readable(self.channel.as_fd(), PATIENCE), "nothing was offered");
-            if let Received::Message(Message::CrossMemory(offer), _) = self.channel.receive() {
+            assert!(readable(self.channel.connection.as_fd(), PATIENCE), "nothing was offered");
+            if let Received::Message(_, Message::CrossMemory(offer), _) =
+                self.channel.connection.receive()
+            {
                 assert_eq!(
                     (offer.responder, offer.handle.key),
                     (self.qp.number(), region.remote().key)
@@ -74,7 +76,7 @@ impl Requester {
 #[test]
 fn an_offer_is_made_only_where_a_write_would_be_accepted() {
     let Net { near: pd, far: other } = Net::one_device(Profile::Thor);
-    let Some(mut requester) = Requester::connect(&pd) else { return };
+    let Some(requester) = Requester::connect(&pd) else { return };
     let region = |pd: &ProtectionDomain, access| pd.region(8, access).unwrap();
     let closed =
         [region(&pd, Access::REMOTE - Access::REMOTE_WRITE), region(&other, Access::REMOTE)];
@@ -98,7 +100,7 @@ fn write_once(requester: &Requester, offer: CrossMemoryOffer) {
 #[test]
 fn revoking_waits_for_a_running_writer_and_invalidates_a_stopped_ones_list() {
     let pd = Device::private().unwrap().alloc_pd().unwrap();
-    let Some(mut requester) = Requester::connect(&pd) else { return };
+    let Some(requester) = Requester::connect(&pd) else { return };
     let region = pd.region(8, Access::REMOTE).unwrap();
     let offer = requester.get(&region);
     write_once(&requester, offer);
@@ -134,7 +136,7 @@ fn revoking_waits_for_a_running_writer_and_invalidates_a_stopped_ones_list() {
 fn revoking_does_not_wait_for_a_writer_that_has_hung_up_or_is_elsewhere() {
     for hangs_up in [true, false] {
         let pd = Device::private().unwrap().alloc_pd().unwrap();
-        let Some(mut requester) = Requester::connect(&pd) else { return };
+        let Some(requester) = Requester::connect(&pd) else { return };
         let region = pd.region(8, Access::REMOTE).unwrap();
         let offer = requester.get(&region);
         write_once(&requester, offer);
@@ -156,10 +158,13 @@ fn a_write_bypasses_the_ring_only_with_a_proof_and_behind_no_other_request() {
         qp.post_send(Request::write(bytes, RemoteAddress { address: 0, key })).unwrap();
     };
     write(&mut qp, proven, &[0; 8]);
-    let mut channel = member.accept(drop).unwrap();
-    let Received::Message(_, mut file) = channel.receive() else { panic!("no greeting came") };
-    channel.send(&Message::Welcome(Default::default()), &[]).unwrap();
-    let memory = ShmRing::attach(&file.pop().unwrap().into()).unwrap();
+    let connection = std::sync::Arc::new(member.accept(drop).unwrap());
+    let Received::Message(Some(link), _, file) = connection.receive() else {
+        panic!("no greeting came")
+    };
+    let channel = Channel::new(connection.clone(), link, None);
+    channel.send(&Message::Welcome, &[]).unwrap();
+    let memory = ShmRing::attach(&file.unwrap().into()).unwrap();
     let (mut ring, mut issuer) =
         (ResponderRing::new(memory.clone()), MappingTable::new(memory.clone()));
     let mut serve = |qp: &QueuePair, requests| {
@@ -175,13 +180,13 @@ fn a_write_bypasses_the_ring_only_with_a_proof_and_behind_no_other_request() {
         (may_reach(std::process::id()), Vec::new(), 0);
     let address = target.as_ptr().expose_provenance() as u64;
     eventually("WRITEs take an inlet", || {
-        while let Received::Message(message, _) = channel.receive() {
+        while let Received::Message(_, message, _) = connection.receive() {
             let (Message::WantCrossMemory(request), true) = (message, responder_ends.is_empty())
             else {
                 continue;
             };
             for (key, challenge) in [(forged, address), (proven, request.challenge)] {
-                let responder_end = CrossMemoryTarget::open(&channel, challenge).unwrap();
+                let responder_end = CrossMemoryTarget::open(&connection, challenge).unwrap();
                 let (handle, proof) = (issuer.issue(key).unwrap(), responder_end.proof());
                 let (requester, responder) = (qp.number(), QpNum(route.from()));
                 let offer = CrossMemoryOffer {

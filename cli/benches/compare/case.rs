@@ -29,13 +29,19 @@ pub enum Program {
     /// Debian's `ucx_perftest`, on our device.
     Ucx,
     Memcpy,
+    /// `echo.c`, whose operation is its transport, its clients and any pause.
+    Echo,
+    /// The same on tokio.
+    TokioEcho,
+    /// `ring.c`.
+    Ring,
 }
 
 /// A run of one of our programs, and the figure taken from it.
 #[derive(Clone, Copy)]
 pub struct Ours {
     pub program: Program,
-    /// What it is to do, or which of perftest's programs it is.
+    /// What it is to do, or perftest's program and further options.
     pub operation: &'static str,
     pub memory: &'static str,
     pub idle_qps: usize,

@@ -29,7 +29,7 @@ pub fn svg(rows: &[Row]) -> String {
         _ => ratio,
     };
     let rows: Vec<_> = (rows.iter())
-        .filter_map(|row| Some((row, better(row, row.hardest().ratio()), better(row, row.target?))))
+        .filter_map(|row| Some((row, better(row, row.worst()?.ratio), better(row, row.target?))))
         .collect();
     let powers = || rows.iter().flat_map(|(_, ratio, target)| [ratio.log2(), target.log2()]);
     let (least, most) =
@@ -49,7 +49,7 @@ pub fn svg(rows: &[Row]) -> String {
             22.0,
             "start",
             "black",
-            "Times better than the hardest rival: median of paired runs",
+            "Times better than the hardest rival, with the worse placement of the cores",
         ),
         text(10.0, 42.0, "start", FAINT, legend),
     ];
@@ -59,11 +59,12 @@ pub fn svg(rows: &[Row]) -> String {
     }
     for (index, &(row, ratio, target)) in rows.iter().enumerate() {
         let y = TOP + ROW * index as f64;
-        let colour = if row.is_met() == Some(true) { MET } else { MISSED };
+        let worst = row.worst().expect("it has a ratio");
+        let colour = if row.misses(&worst) { MISSED } else { MET };
         let (left, right) = (x(ratio.min(1.0)), x(ratio.max(1.0)));
         parts.extend([
             text(10.0, y + 14.0, "start", "black", &row.name),
-            text(LABELS - 10.0, y + 14.0, "end", FAINT, &row.hardest().name),
+            text(LABELS - 10.0, y + 14.0, "end", FAINT, worst.rival),
             rectangle(left, y + 4.0, right - left, 12.0, colour),
             rectangle(x(target) - 1.0, y + 1.0, 2.0, 18.0, "black"),
             text(right.max(x(target)) + 8.0, y + 14.0, "start", "black", &format!("{ratio:.2}x")),

@@ -8,6 +8,7 @@ mod chart;
 mod copies;
 #[path = "../../src/bench/cores.rs"]
 mod cores;
+mod echo;
 mod loopback;
 mod mpi;
 mod peers;
@@ -39,7 +40,7 @@ struct Options {
     /// About how long each measurement takes
     #[arg(long, default_value_t = 400, value_parser = clap::value_parser!(u64).range(1..))]
     millis: u64,
-    /// Measure only the rows whose name contains this, and print them without writing files
+    /// Measure only the rows whose name contains this (or `THIS|THAT`), and print them without writing files
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
     /// Print the bandwidth of each kind of transfer at each size, with no peer, and mark cliffs
@@ -57,6 +58,9 @@ struct Options {
     /// Be one of two ranks
     #[arg(long, hide = true, num_args = 3, value_names = ["WORK", "BYTES", "SECONDS"])]
     rank: Vec<String>,
+    /// Be an echo server on tokio or, with a port, its client
+    #[arg(long, hide = true, num_args = 3..=4)]
+    echo: Vec<String>,
 }
 
 fn main() -> Result<()> {
@@ -66,6 +70,9 @@ fn main() -> Result<()> {
     }
     if let [work, size, seconds] = &options.rank[..] {
         return ranks::run(work, size.parse()?, seconds.parse()?);
+    }
+    if !options.echo.is_empty() {
+        return echo::run(&options.echo);
     }
     if !options.bench {
         println!("compare is a benchmark: run it with `cargo bench`");
@@ -81,16 +88,18 @@ fn main() -> Result<()> {
     }
     let builds = peers::Builds::find(options.conda.as_deref())?;
     let mut rows = rows::all(&builds, &mpi::Settings::compile(&builds.conda)?);
-    rows.retain(|row| row.name.contains(only));
+    rows.retain(|row| only.split('|').any(|text| row.name.contains(text)));
     ensure!(!rows.is_empty(), "no row has that in its name");
 
     let pairs: usize = rows.iter().map(|row| row.rivals.len()).sum();
     let bar = ProgressBar::new(pairs as u64 * u64::from(options.rounds));
+    let mut cache_line_ns = plan::cache_line_ns(rig)?;
     for round in 0..options.rounds {
         for row in &mut rows {
             for rival in &mut row.rivals {
                 // Neither side always goes first.
-                let pair = Pair::measure(&row.ours, &rival.probe, round % 2 == 0, rig);
+                let pair =
+                    Pair::measure(&row.ours, &rival.probe, round % 2 == 0, &mut cache_line_ns, rig);
                 rival.pairs.push(pair.with_context(|| format!("{}, {}", row.name, rival.name))?);
                 bar.inc(1);
             }

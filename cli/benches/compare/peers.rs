@@ -6,6 +6,8 @@ use crate::loopback;
 use anyhow::{Context, Result, ensure};
 use bnxt_re::Fabric;
 use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Seek;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -165,13 +167,14 @@ fn column(text: &str, heading: &str) -> Result<f64> {
     number.with_context(|| format!("there is no {heading} in:\n{text}"))
 }
 
-/// A process that is killed if it is dropped.
-pub struct Running(Child);
+/// A process that is killed if it is dropped, and its output. A pipe would fill and block it.
+pub struct Running(Child, File);
 
 impl Running {
     pub fn start(command: &mut Command) -> Result<Self> {
-        let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
-        child.map(Self).with_context(|| format!("cannot run {command:?}"))
+        let output = tempfile::tempfile()?;
+        let child = command.stdin(Stdio::null()).stdout(output.try_clone()?).spawn();
+        child.map(|child| Self(child, output)).with_context(|| format!("cannot run {command:?}"))
     }
 
     /// Waits until something holds, or the process has exited.
@@ -186,7 +189,8 @@ impl Running {
 
     pub fn output(mut self) -> Result<String> {
         self.wait_until(|| false)?;
-        let text = std::io::read_to_string(self.0.stdout.take().context("no output")?)?;
+        self.1.rewind()?;
+        let text = std::io::read_to_string(&self.1)?;
         let status = self.0.wait()?;
         ensure!(status.success(), "a peer failed ({status}):\n{text}");
         Ok(text)

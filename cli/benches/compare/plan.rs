@@ -16,24 +16,13 @@ impl Ours {
             Program::Twin => traffic::alone(self, rig),
             Program::Ucx => Build::ucx_on_device()?.ucx(self.operation, self, rig),
             Program::Memcpy => copies::memcpy(self.size, rig),
+            Program::Echo | Program::TokioEcho => traffic::echo(self, rig),
+            Program::Ring => traffic::ring(self, rig),
             Program::OpenMpi => unreachable!("it runs only beside the build that it uses"),
         }
     }
 
     /// Gives the figure and the cache line's time.
-    fn run(&self, probe: &Probe, rig: Rig) -> Result<(f64, f64)> {
-        if self.program == Program::Bench {
-            return self.bench(rig);
-        }
-        let brief = Rig { seconds: rig.seconds / 10.0, ..rig };
-        let (_, cache_line_ns) = Self::new(Program::Bench, "send", 8, self.metric).bench(brief)?;
-        let figure = match (self.program, probe) {
-            (Program::OpenMpi, Probe::OpenMpi(build)) => build.run_on_device(self, rig)?,
-            _ => self.figure(rig)?,
-        };
-        Ok((figure, cache_line_ns))
-    }
-
     fn bench(&self, rig: Rig) -> Result<(f64, f64)> {
         let Self { operation, memory, idle_qps, size, metric, .. } = *self;
         let arguments = format!(
@@ -55,6 +44,12 @@ impl Ours {
     }
 }
 
+/// The time that a cache line now takes from one core to the other.
+pub fn cache_line_ns(rig: Rig) -> Result<f64> {
+    let brief = Rig { seconds: rig.seconds / 10.0, ..rig };
+    Ok(Ours::new(Program::Bench, "send", 8, Metric::Messages).bench(brief)?.1)
+}
+
 /// A way to get the figure that ours is divided by.
 pub enum Probe {
     CacheLine,
@@ -69,15 +64,36 @@ pub enum Probe {
     OpenMpi(mpi::Setting),
 }
 
+/// A cache line takes longer than this between cores that share no cache.
+const DISTANT_NS: f64 = 120.0;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Placement {
+    Close,
+    Distant,
+}
+
+impl Placement {
+    pub const BOTH: [Self; 2] = [Self::Close, Self::Distant];
+}
+
 /// Two figures that were measured one straight after the other.
 pub struct Pair {
     pub ours: f64,
     pub theirs: f64,
-    pub cache_line_ns: f64,
+    /// Before, between and after the two.
+    pub cache_line_ns: [f64; 3],
 }
 
 impl Pair {
-    pub fn measure(case: &Ours, probe: &Probe, ours_first: bool, rig: Rig) -> Result<Self> {
+    /// `line` has the cache line's last known time.
+    pub fn measure(
+        case: &Ours,
+        probe: &Probe,
+        ours_first: bool,
+        line: &mut f64,
+        rig: Rig,
+    ) -> Result<Self> {
         let rival = || -> Result<Option<f64>> {
             Ok(Some(match probe {
                 Probe::CacheLine => return Ok(None),
@@ -92,13 +108,29 @@ impl Pair {
                 Probe::OpenMpi(setting) => setting.run(case, rig)?,
             }))
         };
-        let ((ours, cache_line_ns), theirs) = if ours_first {
-            (case.run(probe, rig)?, rival()?)
-        } else {
-            let theirs = rival()?;
-            (case.run(probe, rig)?, theirs)
+        let own = || match (case.program, probe) {
+            (Program::OpenMpi, Probe::OpenMpi(build)) => build.run_on_device(case, rig),
+            _ => case.figure(rig),
         };
-        Ok(Self { ours, theirs: theirs.unwrap_or(cache_line_ns), cache_line_ns })
+        let (ours, between, theirs) = if ours_first {
+            (own()?, cache_line_ns(rig)?, rival()?)
+        } else {
+            let (theirs, between) = (rival()?, cache_line_ns(rig)?);
+            (own()?, between, theirs)
+        };
+        let before = std::mem::replace(line, cache_line_ns(rig)?);
+        Ok(Self {
+            ours,
+            theirs: theirs.unwrap_or(between),
+            cache_line_ns: [before, between, *line],
+        })
+    }
+
+    /// `None` if the cores moved during the pair.
+    fn placement(&self) -> Option<Placement> {
+        let of = |ns| if ns < DISTANT_NS { Placement::Close } else { Placement::Distant };
+        let [before, between, after] = self.cache_line_ns.map(of);
+        (before == between && between == after).then_some(between)
     }
 
     pub fn ratio(&self) -> f64 {
@@ -125,13 +157,27 @@ impl Rival {
         Self { name: name.into(), probe, pairs: Vec::new() }
     }
 
-    pub fn spread(&self, figure: impl Fn(&Pair) -> f64) -> [f64; 3] {
-        spread(self.pairs.iter().map(figure))
+    /// The medians of the pairs that had this placement, if any did.
+    fn outcome(&self, placement: Placement) -> Option<Outcome<'_>> {
+        let pairs = || self.pairs.iter().filter(|pair| pair.placement() == Some(placement));
+        let median = |figure: fn(&Pair) -> f64| spread(pairs().map(figure))[1];
+        pairs().next().map(|_| Outcome {
+            rival: &self.name,
+            ours: median(|pair| pair.ours),
+            ratio: median(Pair::ratio),
+            cache_line_ns: median(|pair| pair.cache_line_ns[1]),
+            pairs: pairs().count(),
+        })
     }
+}
 
-    pub fn ratio(&self) -> f64 {
-        self.spread(Pair::ratio)[1]
-    }
+/// A row's result with one placement of the cores.
+pub struct Outcome<'a> {
+    pub rival: &'a str,
+    pub ours: f64,
+    pub ratio: f64,
+    pub cache_line_ns: f64,
+    pub pairs: usize,
 }
 
 pub struct Row {
@@ -148,14 +194,21 @@ impl Row {
         if self.ours.metric == Metric::Latency { -ratio } else { ratio }
     }
 
-    /// The rival against which ours does worst.
-    pub fn hardest(&self) -> &Rival {
-        let order =
-            |a: &&Rival, b: &&Rival| self.merit(a.ratio()).total_cmp(&self.merit(b.ratio()));
-        self.rivals.iter().min_by(order).expect("every row has a rival")
+    /// The outcome against the rival with which ours does worst.
+    pub fn outcome(&self, placement: Placement) -> Option<Outcome<'_>> {
+        self.worst_of(self.rivals.iter().filter_map(|rival| rival.outcome(placement)))
     }
 
-    pub fn is_met(&self) -> Option<bool> {
-        self.target.map(|target| self.merit(self.hardest().ratio()) >= self.merit(target))
+    /// The worse of the two placements' outcomes.
+    pub fn worst(&self) -> Option<Outcome<'_>> {
+        self.worst_of(Placement::BOTH.into_iter().filter_map(|it| self.outcome(it)))
+    }
+
+    fn worst_of<'a>(&self, all: impl Iterator<Item = Outcome<'a>>) -> Option<Outcome<'a>> {
+        all.min_by(|a, b| self.merit(a.ratio).total_cmp(&self.merit(b.ratio)))
+    }
+
+    pub fn misses(&self, outcome: &Outcome<'_>) -> bool {
+        self.target.is_some_and(|target| self.merit(outcome.ratio) < self.merit(target))
     }
 }

@@ -8,7 +8,7 @@ use crate::plan::{Probe, Rival, Row};
 const LARGE: [(usize, &str); 2] = [(64 << 10, "64 KiB"), (1 << 20, "1 MiB")];
 /// Sizes that are not powers of two.
 const ODD: [(usize, &str); 6] = [
-    (50, "50 B"),
+    (200, "200 B"),
     (700, "700 B"),
     (3_000, "3 kB"),
     (9_000, "9 kB"),
@@ -41,6 +41,7 @@ pub fn all(builds: &Builds, mpi_builds: &mpi::Settings) -> Vec<Row> {
     let bulk =
         |operation, memory, size| Ours { operation, memory, size, metric: Metric::Bytes, ..send };
     add("SEND 8 B, rate", send, Some(2.0), ucx("tag_bw"));
+    add("SEND 50 B, rate", Ours { size: 50, ..send }, Some(2.0), ucx("tag_bw"));
     add("SEND 8 B, latency", latency, Some(1.33), only("one cache line", Probe::CacheLine));
     add("SEND 8 B, latency", latency, None, ucx("tag_lat"));
     add("SEND 8 B, 10,000 idle QPs", idle, Some(0.9), only("no idle QPs", Probe::NoIdleQps));
@@ -49,6 +50,10 @@ pub fn all(builds: &Builds, mpi_builds: &mpi::Settings) -> Vec<Row> {
     }
     for (size, shown) in ODD {
         add(&format!("SEND {shown}"), bulk("send", "ordinary", size), Some(1.0), ucx("tag_bw"));
+    }
+    for (size, shown) in &ODD[1..3] {
+        let ring = only("a bare ring", Probe::Instead(Program::Ring, ""));
+        add(&format!("SEND {shown}"), bulk("send", "ordinary", *size), Some(0.9), ring);
     }
     for (operation, memory, target) in
         [("write", "ordinary", 2.0), ("read", "ordinary", 2.0), ("write", "device", 0.9)]
@@ -66,7 +71,17 @@ pub fn all(builds: &Builds, mpi_builds: &mpi::Settings) -> Vec<Row> {
     add("FAA, device memory", faa, Some(1.0), ucx("ucp_fadd"));
 
     let perftest = |program, size, metric| Ours::new(Program::Perftest, program, size, metric);
-    add("ib_send_bw 8 B", perftest("ib_send_bw", 8, Metric::Messages), Some(1.0), ucx("tag_bw"));
+    add("ib_send_bw 8 B", perftest("ib_send_bw", 8, Metric::Messages), Some(1.5), ucx("tag_bw"));
+    for (size, shown) in &ODD[..3] {
+        let ours = perftest("ib_send_bw", *size, Metric::Bytes);
+        add(&format!("ib_send_bw {shown}"), ours, Some(1.0), ucx("tag_bw"));
+    }
+    add(
+        "ib_write_bw 64 B, 1,000 QPs",
+        perftest("ib_write_bw -q 1000 -t 16", 64, Metric::Messages),
+        Some(0.5),
+        only("one QP", Probe::Instead(Program::Perftest, "ib_write_bw")),
+    );
     for (size, shown) in LARGE {
         add(
             &format!("ib_send_bw {shown}"),
@@ -164,12 +179,33 @@ pub fn all(builds: &Builds, mpi_builds: &mpi::Settings) -> Vec<Row> {
         (
             "Latency on events, one busy core",
             verbs("exchange events=1 busy_cores=1 together=1", 8, delay),
-            None,
+            Some(1.0),
             asleep("tcp-exchange events=1 busy_cores=1 together=1"),
         ),
     ] {
         add(name, ours, target, rivals);
     }
+
+    for (program, on, rival) in
+        [(Program::Echo, "epoll", "TCP"), (Program::TokioEcho, "tokio", "tokio's TCP")]
+    {
+        for (clients, ours, theirs) in [
+            ("1 client", "verbs 1", "tcp 1"),
+            ("4 clients", "verbs 4", "tcp 4"),
+            ("32 clients", "verbs 32", "tcp 32"),
+        ] {
+            let target = if (program, ours) == (Program::Echo, "verbs 1") { 5.0 } else { 2.0 };
+            let (ours, rivals) =
+                (Ours::new(program, ours, 200, rate), only(rival, Probe::Instead(program, theirs)));
+            add(&format!("Echo on {on}, {clients}"), ours, Some(target), rivals);
+        }
+    }
+    add(
+        "Echo on epoll, CPU time at 1,000 a second",
+        Ours::new(Program::Echo, "verbs 1 900", 200, delay),
+        Some(2.0),
+        only("TCP", Probe::Instead(Program::Echo, "tcp 1 900")),
+    );
 
     let open_mpi = |settings: &[mpi::Setting]| -> Vec<Rival> {
         settings.iter().map(|it| Rival::new(&it.name, Probe::OpenMpi(it.clone()))).collect()

@@ -1,7 +1,7 @@
 //! The results as Markdown.
 
 use crate::case::Metric;
-use crate::plan::{Pair, Row};
+use crate::plan::{Placement, Row};
 
 const START: &str = "<!-- compare:start -->";
 const END: &str = "<!-- compare:end -->";
@@ -16,27 +16,26 @@ fn figure(value: f64, metric: Metric) -> String {
     }
 }
 
+fn cells(row: &Row, placement: Placement) -> String {
+    row.outcome(placement).map_or("| | |".into(), |it| {
+        let (ours, mark) =
+            (figure(it.ours, row.ours.metric), if row.misses(&it) { " ✗" } else { "" });
+        format!("{ours} | **{:.2}x**{mark} | {:.0} ({}) |", it.ratio, it.cache_line_ns, it.pairs)
+    })
+}
+
 fn line(row: &Row) -> String {
-    let rival = row.hardest();
-    let median = |of: fn(&Pair) -> f64| figure(rival.spread(of)[1], row.ours.metric);
-    let (ours, theirs) = (median(|pair| pair.ours), median(|pair| pair.theirs));
-    let [least, ratio, most] = rival.spread(Pair::ratio);
-    let [near, usual, far] = rival.spread(|pair| pair.cache_line_ns);
-    let (name, against) = (&row.name, &rival.name);
-    let target = row.target.zip(row.is_met());
-    let target = target.map_or(String::new(), |(target, is_met)| {
-        let side = if row.ours.metric == Metric::Latency { '≤' } else { '≥' };
-        format!("{side} {target}x, {}", if is_met { "met" } else { "**missed**" })
-    });
-    format!(
-        "| {name} | {against} | {ours} | {theirs} | **{ratio:.2}x** ({least:.2}–{most:.2}) \
-         | {target} | {usual:.0} ({near:.0}–{far:.0}) |\n"
-    )
+    let against = row.worst().map_or(&*row.rivals[0].name, |worst| worst.rival);
+    let side = if row.ours.metric == Metric::Latency { '≤' } else { '≥' };
+    let target = row.target.map_or(String::new(), |target| format!("{side} {target}x"));
+    let [close, distant] = Placement::BOTH.map(|placement| cells(row, placement));
+    format!("| {} | {against} | {target} | {close} {distant}\n", row.name)
 }
 
 fn table(lines: impl Iterator<Item = String>) -> String {
-    let heading = "| Measured | Against | bnxt-re | Theirs | Ratio | Target | Cache line, ns |\n";
-    [heading, "| --- | --- | --: | --: | --: | --- | --: |\n"].concat() + &lines.collect::<String>()
+    let heading = "| Measured | Against | Target | Close cores | Ratio | Line, ns | Distant cores | Ratio \
+        | Line, ns |\n| --- | --- | --- | --: | --: | --: | --: | --: | --: |\n";
+    heading.to_owned() + &lines.collect::<String>()
 }
 
 fn machine() -> String {
@@ -52,10 +51,9 @@ pub fn markdown(rows: &[Row], rounds: u32, chart: &str) -> String {
     let hardest = table(rows.iter().map(line));
     format!(
         "![Each ratio beside its target]({chart})\n\n\
-         Measured on {}. Each figure is the median of {rounds} round(s), with the range in \
-         brackets. A ratio is bnxt-re's figure over that of the run next to it, so it need not \
-         equal the quotient of the two medians. Each row shows the peer against which bnxt-re \
-         does worst.\n\n{hardest}",
+         Measured on {}, in {rounds} round(s). A ratio is bnxt-re's figure over that of the run next to \
+         it, against the peer with which bnxt-re does worst, and ✗ marks a missed target. Figures are \
+         medians, and the number of rounds with that placement follows the cache line's time.\n\n{hardest}",
         machine()
     )
 }

@@ -1,7 +1,6 @@
 //! The timed loops. Each posts one request per call, and checks what arrives.
 //!
-//! `SIZE` is the message's size where the compiler may know it, as it would in a program that
-//! sends one type of message, and otherwise [`ANY`].
+//! The message's size is a run-time value, so no size gets code of its own.
 
 use super::case::Operation;
 use super::payload::{self, SMALL};
@@ -11,7 +10,6 @@ use bnxt_re::{Buffer, Completion, CompletionQueue, RemoteAddress, Request};
 use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;
 
-const ANY: usize = 0;
 /// One inline request in this many asks for a completion.
 const SIGNAL_EVERY: u64 = 32;
 const MAX_SIGNALLED: usize = DEPTH as usize / SIGNAL_EVERY as usize;
@@ -42,28 +40,21 @@ fn check(is_right: bool, number: u64) -> Result<()> {
 impl Queues {
     /// Runs this process's side of these messages. The target of a one-sided stream does nothing.
     pub fn exchange(&mut self, numbers: Range<u64>) -> Result<()> {
-        match self.case.size {
-            8 => self.exchange_sized::<8>(numbers),
-            _ => self.exchange_sized::<ANY>(numbers),
-        }
-    }
-
-    fn exchange_sized<const SIZE: usize>(&mut self, numbers: Range<u64>) -> Result<()> {
-        let (at, first, size) = (self.remote(), self.batch.start, self.size::<SIZE>());
+        let (at, first, size) = (self.remote(), self.batch.start, self.case.size);
         match (self.case.operation, self.mode, self.is_initiator) {
-            (Operation::Send, Mode::Latency, _) => self.send_ping_pong::<SIZE>(numbers),
-            (Operation::Write, Mode::Latency, _) => self.write_ping_pong::<SIZE>(numbers),
+            (Operation::Send, Mode::Latency, _) => self.send_ping_pong(numbers),
+            (Operation::Write, Mode::Latency, _) => self.write_ping_pong(numbers),
             (Operation::Send, Mode::Rate, true) => {
-                self.stream(numbers, |queues, number| queues.transmit::<SIZE>(number, None))
+                self.stream(numbers, |queues, number| queues.transmit(number, None))
             }
-            (Operation::Send, Mode::Rate, false) => self.stream(numbers, |queues, number| {
-                queues.accept::<SIZE>(next(&queues.recv_cq)?, number)
-            }),
+            (Operation::Send, Mode::Rate, false) => {
+                self.stream(numbers, |queues, number| queues.accept(next(&queues.recv_cq)?, number))
+            }
             (_, _, false) => Ok(()),
             (Operation::Write, ..) => {
                 let stride = if size <= SMALL { size } else { 0 };
                 self.stream(numbers, |queues, number| {
-                    queues.transmit::<SIZE>(number, Some(at.at((number - first) as usize * stride)))
+                    queues.transmit(number, Some(at.at((number - first) as usize * stride)))
                 })
             }
             (Operation::Read, ..) if size <= SMALL => self.read_or_atomic(
@@ -102,18 +93,9 @@ impl Queues {
         Ok(())
     }
 
-    #[inline(always)]
-    fn size<const SIZE: usize>(&self) -> usize {
-        if SIZE == ANY { self.case.size } else { SIZE }
-    }
-
     /// Posts a WRITE if there is a remote address, or else a SEND.
     #[inline(always)]
-    fn transmit<const SIZE: usize>(
-        &mut self,
-        number: u64,
-        to: Option<RemoteAddress>,
-    ) -> Result<()> {
+    fn transmit(&mut self, number: u64, to: Option<RemoteAddress>) -> Result<()> {
         #[inline(always)]
         fn request<D>(data: D, to: Option<RemoteAddress>) -> Request<D> {
             match to {
@@ -121,7 +103,7 @@ impl Queues {
                 None => Request::send(data),
             }
         }
-        let size = self.size::<SIZE>();
+        let size = self.case.size;
         if size > SMALL {
             let mut buffer = match self.spare.pop() {
                 Some(buffer) => buffer,
@@ -149,8 +131,8 @@ impl Queues {
 
     /// Checks a received SEND, and posts its buffer again.
     #[inline(always)]
-    fn accept<const SIZE: usize>(&mut self, received: Completion, number: u64) -> Result<()> {
-        let (size, data) = (self.size::<SIZE>(), received.data());
+    fn accept(&mut self, received: Completion, number: u64) -> Result<()> {
+        let (size, data) = (self.case.size, received.data());
         if size <= SMALL {
             check(data == &payload::small(number).as_flattened()[..size], number)?;
         } else {
@@ -176,30 +158,30 @@ impl Queues {
     }
 
     #[inline(never)]
-    fn send_ping_pong<const SIZE: usize>(&mut self, numbers: Range<u64>) -> Result<()> {
+    fn send_ping_pong(&mut self, numbers: Range<u64>) -> Result<()> {
         for number in numbers {
             if self.is_initiator {
-                self.transmit::<SIZE>(number, None)?;
-                self.accept::<SIZE>(next(&self.recv_cq)?, number)?;
+                self.transmit(number, None)?;
+                self.accept(next(&self.recv_cq)?, number)?;
             } else {
                 let received = next(&self.recv_cq)?;
-                self.transmit::<SIZE>(number, None)?;
-                self.accept::<SIZE>(received, number)?;
+                self.transmit(number, None)?;
+                self.accept(received, number)?;
             }
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn write_ping_pong<const SIZE: usize>(&mut self, numbers: Range<u64>) -> Result<()> {
+    fn write_ping_pong(&mut self, numbers: Range<u64>) -> Result<()> {
         let to = Some(self.remote());
         for number in numbers {
             if self.is_initiator {
-                self.transmit::<SIZE>(number, to)?;
-                self.await_write::<SIZE>(number)?;
+                self.transmit(number, to)?;
+                self.await_write(number)?;
             } else {
-                self.await_write::<SIZE>(number)?;
-                self.transmit::<SIZE>(number, to)?;
+                self.await_write(number)?;
+                self.transmit(number, to)?;
             }
         }
         Ok(())
@@ -208,8 +190,8 @@ impl Queues {
     /// Spins on a WRITE's last word, and checks the message. It polls meanwhile, so that the
     /// device runs in this thread.
     #[inline(always)]
-    fn await_write<const SIZE: usize>(&self, number: u64) -> Result<()> {
-        let (size, region, offset) = (self.size::<SIZE>(), self.region(), self.offset());
+    fn await_write(&self, number: u64) -> Result<()> {
+        let (size, region, offset) = (self.case.size, self.region(), self.offset());
         let message = payload::small(number);
         // A large message starts and ends with its stamp, which is the same as a small one's.
         let known = &message.as_flattened()[..if size <= SMALL { size } else { 8 }];

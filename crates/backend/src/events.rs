@@ -3,12 +3,12 @@
 use super::pending::{Event, Pending};
 use super::{CqId, OsContext, QpNum, Result, SrqId, Subject};
 use bnxt_re_os::sync::{Mutex, lock};
-use bnxt_re_os::{ForkGeneration, discard_datagrams, uncancelled};
+use bnxt_re_os::{ForkGeneration, ReadyFlag};
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::socket::{MsgFlags, send};
-use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixDatagram;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
 /// An asynchronous event, as in `ibv_async_event`.
@@ -75,36 +75,34 @@ impl Event for CqId {
 #[derive(Debug)]
 pub struct EventQueue<T> {
     state: Mutex<State<T>>,
-    /// Taken under `state` and held during a notification, so that the woken thread finds `state`
-    /// unlocked.
-    sending: Mutex<()>,
-    /// A socket, unlike an eventfd, can be peeked at, and read without blocking in either mode.
-    /// Unlike a stream, it does not wake a thread that polls it when the other end is closed.
-    ready: UnixDatagram,
-    sender: UnixDatagram,
+    /// Changed only under `state`, but for a blocked reader's [`ReadyFlag::take`].
+    ready: ReadyFlag,
     fork_generation: ForkGeneration,
 }
 
 #[derive(Debug)]
 struct State<T> {
     events: Pending<T>,
-    /// Notifications started since the queue was last empty.
-    notifications: usize,
+    /// Whether `ready` has been set since the queue was last empty.
+    is_notified: bool,
+    is_closed: bool,
+    /// See [`EventQueue::count_in`].
+    backlog: Option<Arc<AtomicU32>>,
 }
 
 impl<T: Event> EventQueue<T> {
     /// An empty queue. The caller chooses the descriptor's blocking mode.
     pub fn new() -> Result<Self> {
-        let (ready, sender) = UnixDatagram::pair().in_order_to("make an event queue")?;
-        let state = Mutex::new(State { events: Pending::new(), notifications: 0 });
-        let fork_generation = ForkGeneration::current();
-        Ok(Self { state, sending: Mutex::new(()), ready, sender, fork_generation })
+        let ready = ReadyFlag::new().in_order_to("make an event queue")?;
+        let state =
+            State { events: Pending::new(), is_notified: false, is_closed: false, backlog: None };
+        Ok(Self { state: Mutex::new(state), ready, fork_generation: ForkGeneration::current() })
     }
 
     /// Replaces the descriptor with the duplicate that `copy` returns.
     #[must_use]
     pub fn map_descriptor(self, copy: impl FnOnce(OwnedFd) -> OwnedFd) -> Self {
-        Self { ready: copy(self.ready.into()).into(), ..self }
+        Self { ready: self.ready.map_descriptor(copy), ..self }
     }
 
     /// Adds an event.
@@ -115,32 +113,58 @@ impl<T: Event> EventQueue<T> {
 
     /// Adds an event that the descriptor does not show until [`Self::notify`].
     pub fn add(&self, event: T) {
-        lock(&self.state).events.push(event);
+        let State { events, backlog, .. } = &mut *lock(&self.state);
+        backlog.as_ref().filter(|_| events.is_empty()).map(|it| it.fetch_add(1, Relaxed));
+        events.push(event);
+    }
+
+    /// Has the first event add one to `backlog`, unless there is an event already. The next call
+    /// takes that one off again.
+    pub fn count_in(&self, backlog: Option<&Arc<AtomicU32>>) {
+        let state = &mut *lock(&self.state);
+        let is_empty = state.events.is_empty();
+        let old = std::mem::replace(&mut state.backlog, backlog.filter(|_| is_empty).cloned());
+        if let Some(old) = old.filter(|_| !is_empty) {
+            _ = old.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        }
+    }
+
+    /// Whether it holds no event.
+    pub fn is_empty(&self) -> bool {
+        lock(&self.state).events.is_empty()
     }
 
     /// Makes the descriptor readable, unless every event has been taken.
     pub fn notify(&self) {
         let mut state = lock(&self.state);
-        if state.events.is_empty() {
-            return;
+        if !state.events.is_empty() || state.is_closed {
+            state.is_notified = true;
+            self.ready.set();
         }
-        state.notifications += 1;
-        let _sending = lock(&self.sending);
-        drop(state);
-        self.send(&[0]);
     }
 
-    /// Wakes one reader. A socket that is full is readable already.
-    fn send(&self, datagram: &[u8]) {
-        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        let _ = uncancelled(|| send(self.sender.as_raw_fd(), datagram, flags));
-    }
-
-    /// Discards every event, and wakes every reader. A peek then gives no bytes, blocking or not.
+    /// Discards every event, and makes [`Self::wait`] fail with EIO from now on.
     pub fn close(&self) {
         self.remove(|events| *events = Pending::new());
-        self.send(&[]);
-        let _ = self.ready.shutdown(Shutdown::Read);
+        lock(&self.state).is_closed = true;
+        self.notify();
+    }
+
+    /// Waits until there may be an event, as a `read` of the descriptor would: `O_NONBLOCK`, signals
+    /// and `pthread_cancel` act as they do there.
+    pub fn wait(&self) -> nix::Result<()> {
+        if self.fork_generation.is_inherited() {
+            return Err(Errno::EACCES);
+        }
+        self.ready.take()?;
+        // The descriptor must stay readable for as long as there are events.
+        self.notify();
+        if self.is_closed() { Err(Errno::EIO) } else { Ok(()) }
+    }
+
+    /// Whether [`Self::close`] has been called.
+    pub fn is_closed(&self) -> bool {
+        lock(&self.state).is_closed
     }
 
     /// Takes the oldest event.
@@ -164,23 +188,12 @@ impl<T: Event> EventQueue<T> {
         if self.fork_generation.is_inherited() {
             return None;
         }
-        let State { events, notifications } = &mut *lock(&self.state);
-        if events.is_empty() {
-            return None;
-        }
+        let State { events, is_notified, is_closed, .. } = &mut *lock(&self.state);
         let removed = remove(events);
-        let begun = if events.is_empty() { std::mem::take(notifications) } else { 0 };
-        if begun != 0 && self.drain(begun) < begun {
-            // The last notification is still being sent, and must not outlast its event.
-            let _sending = lock(&self.sending);
-            self.drain(begun);
+        if events.is_empty() && !*is_closed && std::mem::take(is_notified) {
+            self.ready.clear();
         }
         Some(removed)
-    }
-
-    /// Makes the descriptor unreadable, and returns how many of the `begun` notifications it held.
-    fn drain(&self, begun: usize) -> usize {
-        uncancelled(|| discard_datagrams(self.ready.as_fd(), begun))
     }
 
     /// Sleeps until the queue holds an event, a signal arrives or the deadline passes.

@@ -2,34 +2,41 @@
 
 use crate::ConnectionManager;
 use crate::explain::{Call, explain_event};
-use crate::ids::{ChannelId, Event, EventKind, Id, IdOption, IdTable, Readiness, Route};
+use crate::ids::{ChannelId, Event, EventKind, Id, IdOption, IdTable, Route};
 use crate::protocol::{ConnParam, PortSpace, RejectReason};
 use bnxt_re_backend::{QpAttributes, QpState, Transport};
+use bnxt_re_os::ReadyFlag;
 use nix::errno::Errno;
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 /// An `rdma_event_channel`: some ids, and their events. Dropping it destroys the ids.
 ///
-/// Its descriptor is a socket that is readable while there is an event. Poll it or peek at it,
-/// but do not read it.
+/// Its descriptor is readable while there is an event. Poll it, but do not read it.
 pub struct EventChannel {
     manager: Arc<ConnectionManager>,
     id: ChannelId,
-    readiness: Arc<Readiness>,
+    readiness: Arc<ReadyFlag>,
 }
 
 impl EventChannel {
     /// `rdma_create_event_channel`.
     pub fn open(manager: &Arc<ConnectionManager>) -> nix::Result<Self> {
-        let (reader, writer) =
-            socketpair(AddressFamily::Unix, SockType::Datagram, None, SockFlag::SOCK_CLOEXEC)?;
-        let readiness = Arc::new(Readiness { reader, writer });
+        Self::with_flag(manager, ReadyFlag::new()?)
+    }
+
+    /// As [`Self::open`], with this descriptor.
+    pub fn with_flag(manager: &Arc<ConnectionManager>, flag: ReadyFlag) -> nix::Result<Self> {
+        let readiness = Arc::new(flag);
         let id = manager.run(|ids| ids.open_channel(Arc::clone(&readiness)))?;
         Ok(Self { manager: Arc::clone(manager), id, readiness })
+    }
+
+    /// As [`ReadyFlag::disown`]. On return, no event is signalled on the old descriptor.
+    pub fn disown_descriptor(&self, duplicate: Option<OwnedFd>) {
+        _ = self.manager.run(|_| self.readiness.disown(duplicate));
     }
 
     /// Validates an id, runs a call on it, and explains a failure.
@@ -162,6 +169,17 @@ impl EventChannel {
         })
     }
 
+    /// Waits until there may be an event, as a `read` of the descriptor would. [`Self::notify`]
+    /// must follow.
+    pub fn wait(&self) -> nix::Result<()> {
+        self.readiness.take()
+    }
+
+    /// Keeps the descriptor readable after [`Self::wait`], if events are left.
+    pub fn notify(&self) -> nix::Result<()> {
+        self.manager.run(|ids| ids.notify(self.id))
+    }
+
     /// `rdma_get_cm_event` without blocking: takes the oldest event, if there is one.
     pub fn try_event(&self) -> nix::Result<Option<Event>> {
         self.manager.run(|ids| {
@@ -174,7 +192,7 @@ impl EventChannel {
 
 impl AsFd for EventChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.readiness.reader.as_fd()
+        self.readiness.as_fd()
     }
 }
 

@@ -8,7 +8,7 @@ use crate::Injector;
 use bnxt_re_backend::{Identity, OsContext, Result};
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::hooks::Hooks;
-use bnxt_re_emulator::transport::shm::{Channel, Message, Received};
+use bnxt_re_emulator::transport::shm::{Connection, Message, Received};
 use bnxt_re_emulator::{Nic, Resources, Snapshot};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -119,7 +119,7 @@ impl Hooks for AdminServer {
 /// otherwise fill a stopped process's listen backlog, and its peers could not connect.
 #[derive(Default)]
 pub struct AdminClient {
-    timed_out: HashMap<u64, Channel>,
+    timed_out: HashMap<u64, Connection>,
 }
 
 fn request_file(request: &AdminRequest) -> io::Result<File> {
@@ -128,9 +128,9 @@ fn request_file(request: &AdminRequest) -> io::Result<File> {
 }
 
 /// Returns whether the server closes the connection before the deadline.
-fn wait_for_close(channel: &Channel, deadline: Instant) -> bool {
+fn wait_for_close(connection: &Connection, deadline: Instant) -> bool {
     loop {
-        let mut descriptors = [PollFd::new(channel.as_fd(), PollFlags::POLLIN)];
+        let mut descriptors = [PollFd::new(connection.as_fd(), PollFlags::POLLIN)];
         match ppoll(&mut descriptors, Some((deadline - Instant::now()).into()), None) {
             Err(nix::Error::EINTR) => {}
             ready => return ready == Ok(1),
@@ -146,22 +146,22 @@ impl AdminClient {
         request: &AdminRequest,
         timeout: Duration,
     ) -> Result<Vec<AdminOutcome>> {
-        self.timed_out.retain(|_, channel| !wait_for_close(channel, Instant::now()));
+        self.timed_out.retain(|_, connection| !wait_for_close(connection, Instant::now()));
         let action = format!("ask {}", fabric.path().display());
         let (mut outcomes, mut in_flight) = (Vec::new(), Vec::new());
         let no_response =
             |member, process| AdminOutcome { member, process, response: None, declined: None };
         for batch in fabric.members().in_order_to(&action)?.chunks(BATCH) {
             for &member in batch {
-                if let Some(channel) = self.timed_out.get(&member) {
-                    outcomes.push(no_response(member, channel.process()));
+                if let Some(connection) = self.timed_out.get(&member) {
+                    outcomes.push(no_response(member, connection.process()));
                     continue;
                 }
                 match fabric.call(member) {
-                    Ok(channel) => {
+                    Ok(connection) => {
                         let file = request_file(request).in_order_to(&action)?;
-                        let sent = channel.send(&Message::AdminRequest, &[file.as_fd()]);
-                        in_flight.extend(sent.map(|()| (member, channel, file)));
+                        let sent = connection.send(None, &Message::AdminRequest, &[file.as_fd()]);
+                        in_flight.extend(sent.map(|()| (member, connection, file)));
                     }
                     // The NIC's listen backlog is full.
                     Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -172,13 +172,15 @@ impl AdminClient {
                 }
             }
             let deadline = Instant::now() + timeout;
-            for (member, mut channel, file) in in_flight.drain(..) {
-                let mut outcome = no_response(member, channel.process());
-                if !wait_for_close(&channel, deadline) {
-                    self.timed_out.insert(member, channel);
+            for (member, connection, file) in in_flight.drain(..) {
+                let mut outcome = no_response(member, connection.process());
+                if !wait_for_close(&connection, deadline) {
+                    self.timed_out.insert(member, connection);
                 } else if let Some(Payload::Response(identity, response)) = Payload::load(&file) {
                     outcome.response = Some((identity, response));
-                } else if let Received::Message(Message::Declined(errno), _) = channel.receive() {
+                } else if let Received::Message(_, Message::Declined(errno), _) =
+                    connection.receive()
+                {
                     outcome.declined = Some(match errno {
                         nix::libc::ENOTSUP => "it was built without the `diag` feature".into(),
                         _ => io::Error::from_raw_os_error(errno).to_string(),

@@ -1,7 +1,6 @@
 //! Adaptive backoff, for waits that may find nothing: the more of them fail, the more are skipped.
 
-/// The most waits that are skipped after a failure.
-const MAX_PENALTY: u32 = 256;
+use bnxt_re_os::sync::tuning::PROBE_PERIOD;
 
 /// Each failure doubles the number of waits to skip, and each success halves it.
 #[derive(Debug, Default)]
@@ -12,10 +11,6 @@ pub struct AdaptiveBackoff {
 }
 
 impl AdaptiveBackoff {
-    pub fn is_backed_off(&self) -> bool {
-        self.skips_left != 0
-    }
-
     /// Whether to make this wait.
     #[inline]
     pub fn should_wait(&mut self) -> bool {
@@ -24,17 +19,12 @@ impl AdaptiveBackoff {
         tries
     }
 
-    /// Lets the next wait be made, since conditions have changed.
-    pub fn retry_now(&mut self) {
-        self.skips_left = 0;
-    }
-
     pub fn note(&mut self, has_paid: bool) {
         if has_paid {
             self.penalty /= 2;
         } else {
             self.skips_left = self.penalty;
-            self.penalty = (2 * self.penalty + 1).min(MAX_PENALTY);
+            self.penalty = (2 * self.penalty + 1).min(PROBE_PERIOD.into());
         }
     }
 }

@@ -98,10 +98,6 @@ pub trait Hooks: Any + Send + Sync {
     fn link_fault(&self, peer: Option<Identity>) -> Option<Refusal> {
         None
     }
-    /// Whether a partition is in force. A link is then not used until its peer is identified.
-    fn is_partitioned(&self) -> bool {
-        false
-    }
     /// Counts bytes against a bandwidth cap, if there is one, and says how long they must wait.
     fn rate_limit(&self, bytes: u32) -> Option<Duration> {
         None

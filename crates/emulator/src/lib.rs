@@ -47,12 +47,13 @@ pub use control::{
     CqResource, Nic, NicConfig, QpResource, RegionResource, Resources, RunningNic, Snapshot,
     sum_counters,
 };
+pub use cq::CqSnapshot;
 #[cfg(loom)]
 pub use cq::CqWriter;
-pub use cq::{BusyPoll, CqSnapshot};
 pub use hooks::Object;
 pub use journal::{CallInProgress, Explanation, Journal, Summary, explain_inherited};
 pub use outputs::Outputs;
 pub use port::{GID_ADVICE, GidEntry, GidType, Limits, is_this_host};
+pub use progress::{Waiter, Wakeups};
 pub use qp::{PacketCount, QpSnapshot};
 pub use threads::block_signals;

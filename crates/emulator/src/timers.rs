@@ -30,6 +30,8 @@ pub enum Timer {
     InjectedDelay(RequesterId),
     /// The local ACK timeout of a QP that sends packets.
     AckTimeout(RequesterId),
+    /// Sends an ACK that has waited for a reply.
+    DelayedAck,
     /// The congestion windows' tick.
     Congestion,
     /// Sends a packet that a hook has held back to reorder it.

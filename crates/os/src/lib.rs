@@ -32,6 +32,7 @@ pub use memory::sealed::sealed_file;
 pub use memory::transfer::{Transfer, Transferred};
 pub use memory::words::{Ring, WordArray, Words};
 pub use memory::{mapped_box::MappedBox, pinning, span::Span};
+pub use process::epoll_wait::cancellable_epoll_wait;
 pub use process::exit::{AtExit, after_destructors, lock_at_exit, retry_at_exit};
 pub use process::fork::{CloseOnFork, ForkGeneration, Owner};
 pub use process::limits::{cap, check_address_space, check_file_size, exhausted_map_count};
@@ -42,12 +43,11 @@ pub use process::{
     thread::{Thread, block_signals},
     tsan, valgrind,
 };
-pub use socket::datagrams::{
-    Datagrams, Label, Setting, discard_datagrams, interface_mtu, set_option,
-};
+pub use socket::datagrams::{Datagrams, Label, Setting, interface_mtu, set_option};
 pub use socket::descriptors::receive_with_descriptors;
 #[cfg(loom)]
 pub use sync::barrier::MODEL_HAS_HEAVY_FENCE;
 pub use sync::biased::{BiasedGuard, BiasedLock};
+pub use sync::ready_flag::ReadyFlag;
 pub use sync::tagged::{Invalidator, TaggedSlots};
 pub use sync::{barrier::Barrier, lock};

@@ -67,7 +67,7 @@ struct Socket(Channel);
 impl Socket {
     fn wait_for(&self, event: PollFlags) {
         let ready = loop {
-            match poll(&mut [PollFd::new(self.0.as_fd(), event)], PATIENCE_MS) {
+            match poll(&mut [PollFd::new(self.0.connection.as_fd(), event)], PATIENCE_MS) {
                 Err(nix::Error::EINTR) => {}
                 ready => break ready,
             }
@@ -78,13 +78,13 @@ impl Socket {
     fn send_noise(&self, input: &mut Input) {
         let bytes: Vec<u8> = (0..input.below(48)).map(|_| input.any()).collect();
         // The device may have hung up already.
-        let _ = send(self.0.as_fd().as_raw_fd(), &bytes, MsgFlags::MSG_NOSIGNAL);
+        let _ = send(self.0.connection.as_fd().as_raw_fd(), &bytes, MsgFlags::MSG_NOSIGNAL);
     }
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        shutdown(self.0.as_fd().as_raw_fd(), Shutdown::Write).unwrap();
+        shutdown(self.0.connection.as_fd().as_raw_fd(), Shutdown::Write).unwrap();
         self.wait_for(PollFlags::POLLHUP);
     }
 }

@@ -24,18 +24,15 @@ impl Requester {
     pub fn connect(program: &Program) -> Self {
         let member = &IDENTITY.member;
         let place = member.find(program.qps[0].number).unwrap().unwrap();
-        let mut socket = Socket(member.fabric().call(place.member).unwrap());
+        let connection = member.fabric().call(place.member).unwrap().into();
+        let link = LinkId { requester: 0, responder: place.engine };
+        let socket = Socket(Channel::new(connection, link, None));
         let (memory, file) = ShmRing::create().unwrap();
-        let hello = Message::Hello {
-            engine: place.engine,
-            member: member.id(),
-            from_engine: 0,
-            identity: Default::default(),
-        };
+        let hello = Message::Hello { member: member.id(), identity: Default::default() };
         socket.0.send(&hello, &[file.as_fd()]).unwrap();
-        socket.0.send(&Message::Welcome(Default::default()), &[IDENTITY.waker.as_fd()]).unwrap();
+        socket.0.send(&Message::Welcome, &[IDENTITY.waker.as_fd()]).unwrap();
         socket.wait_for(PollFlags::POLLIN);
-        assert!(matches!(socket.0.receive(), Received::Message(Message::Welcome(_), _)));
+        assert!(matches!(socket.0.connection.receive(), Received::Message(_, Message::Welcome, _)));
         let streams = [(Psn::from_bits(FIRST_PSN), None); 4];
         Self { socket, ring: RequesterRing::new(memory), sent: 0, streams }
     }
@@ -114,7 +111,8 @@ impl Requester {
 
     /// Claims any number of packets under a direct mapping, or never finishes the access.
     fn use_mapping(&mut self, input: &mut Input) {
-        if let Received::Message(Message::DirectMapping(offer), _) = self.socket.0.receive()
+        if let Received::Message(_, Message::DirectMapping(offer), _) =
+            self.socket.0.connection.receive()
             && let Some(access) =
                 offer.handle.enter(self.ring.memory(), Barrier::new(), 0, offer.length)
         {

@@ -25,13 +25,17 @@ pub struct Responder {
 impl Responder {
     /// Accepts the next link that the device has opened.
     pub fn accept() -> Option<Self> {
-        let mut socket = Socket(IDENTITY.member.accept(drop).ok()?);
+        let connection = IDENTITY.member.accept(drop).ok()?.into();
+        let mut socket = Socket(Channel::new(connection, LinkId::default(), None));
         socket.wait_for(PollFlags::POLLIN);
-        let Received::Message(Message::Hello { .. }, mut descriptors) = socket.0.receive() else {
+        let Received::Message(Some(link), Message::Hello { .. }, file) =
+            socket.0.connection.receive()
+        else {
             panic!("the device did not begin with a greeting");
         };
-        let memory = ShmRing::attach(&descriptors.pop().unwrap().into()).unwrap();
-        socket.0.send(&Message::Welcome(Default::default()), &[IDENTITY.waker.as_fd()]).unwrap();
+        socket.0.link = link;
+        let memory = ShmRing::attach(&file.unwrap().into()).unwrap();
+        socket.0.send(&Message::Welcome, &[IDENTITY.waker.as_fd()]).unwrap();
         let (issuer, ring) = (MappingTable::new(memory.clone()), ResponderRing::new(memory));
         Some(Self { socket, ring, served: 0, issuer, handles: Vec::new(), offered: Vec::new() })
     }

@@ -4,6 +4,7 @@
 mod layouts;
 
 pub mod codes;
+pub mod delayed_acks;
 pub mod failure;
 pub mod identity;
 pub mod settings;

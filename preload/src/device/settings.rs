@@ -1,5 +1,6 @@
 //! The settings from the launcher's environment variables, and the opening of a NIC with them.
 
+use super::delayed_acks;
 use crate::broker::broker;
 use bnxt_re::{Device, Error, Fabric, GidEntry, Identity, Profile, Result};
 use bnxt_re_diag::Diagnostics;
@@ -97,8 +98,11 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
     }
     super::version_check::warn_once(settings().stock);
     let fabric = fabric()?;
+    let host = UdpHost::from_env(&fabric)?;
+    let delays_acks = host.is_some() && delayed_acks::enable();
     let config = NicConfig {
-        host: UdpHost::from_env(&fabric)?,
+        host,
+        delays_acks,
         fabric,
         profile: settings().profile,
         identity: Identity::here(device as u8),
@@ -110,7 +114,7 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
     let has_packets = config.host.is_some() || config.outputs.pcap.is_some();
     let is_hooked = diagnostics.is_any_on() || bnxt_re_os::valgrind::is_memcheck();
     NEEDS_LARGE_STACK.fetch_or(has_packets || is_hooked, Relaxed);
-    diagnostics.open(config)
+    diagnostics.open(config).inspect(|nic| _ = delays_acks.then(|| delayed_acks::watch(nic)))
 }
 
 static NEEDS_LARGE_STACK: AtomicBool = AtomicBool::new(false);

@@ -53,6 +53,8 @@ macro_rules! hooks {
 mod closing;
 mod descriptors;
 mod directories;
+mod event_loops;
+mod exec;
 mod fts;
 mod ftw;
 mod glob;

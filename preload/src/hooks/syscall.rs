@@ -50,6 +50,10 @@ unsafe extern "C-unwind" fn syscall(
         libc::SYS_dup2 | libc::SYS_dup3 => {
             replace(a as c_int, b as c_int, || call(a, b) as c_int) as isize
         }
+        libc::SYS_exit_group | libc::SYS_execve | libc::SYS_execveat => {
+            crate::device::delayed_acks::send_all();
+            call(a, b)
+        }
         _ => call(a, b),
     }
 }

@@ -30,6 +30,10 @@ pub trait Node: Any + Send + Sync {
     fn read(&self, _descriptor: BorrowedFd<'_>, _into: &mut [u8]) -> Result<usize, Errno> {
         Err(Errno::EINVAL)
     }
+
+    /// The node may outlive the program's first descriptor, which has been duplicated, is about to be
+    /// closed, or unless `is_open` is gone already.
+    fn stop_using_number(&self, _is_open: bool) {}
 }
 
 #[derive(Clone)]
@@ -90,8 +94,10 @@ fn replace(descriptor: RawFd, entry: Option<OpenFile>) {
         drop(table);
         // An inherited node is leaked: its locks may be held by threads that the child does not
         // have.
-        if old.as_ref().is_some_and(|old| old.fork_generation.is_inherited()) {
-            std::mem::forget(old);
+        match old {
+            Some(old) if old.fork_generation.is_inherited() => std::mem::forget(old),
+            Some(old) => old.node.stop_using_number(false),
+            None => {}
         }
     });
 }
@@ -111,15 +117,20 @@ fn entry(descriptor: RawFd) -> Option<OpenFile> {
 /// Gives the program a real descriptor whose reads and writes go to `node`, until it and its
 /// dups are closed.
 pub fn install(descriptor: OwnedFd, node: Arc<dyn Node>) -> RawFd {
+    let descriptor = publish(descriptor).into_raw_fd();
+    attach(descriptor, node);
+    descriptor
+}
+
+/// As [`install`], for a descriptor that has been published.
+pub fn attach(descriptor: RawFd, node: Arc<dyn Node>) {
     static WATCH_FORKS: Once = Once::new();
     WATCH_FORKS.call_once(|| {
         // SAFETY: the handlers only take and release the table lock.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
     });
-    let descriptor = publish(descriptor).into_raw_fd();
     let (inode, fork_generation) = (inode(descriptor), ForkGeneration::current());
     replace(descriptor, Some(OpenFile { node, inode, device_number: None, fork_generation }));
-    descriptor
 }
 
 /// Makes a node's descriptor a duplicate of `file`, with a new node. The number and flags stay.
@@ -145,8 +156,18 @@ pub fn find_as<T: Node>(descriptor: RawFd) -> Option<Arc<T>> {
     (find(descriptor)? as Arc<dyn Any + Send + Sync>).downcast().ok()
 }
 
+/// The entry of a descriptor that is open now, and whose node may outlive it.
+fn detached_entry(descriptor: RawFd) -> Option<OpenFile> {
+    entry(descriptor).inspect(|entry| {
+        if owns_descriptors() && !entry.fork_generation.is_inherited() {
+            as_system_call(|| entry.node.stop_using_number(true));
+        }
+    })
+}
+
+/// Precedes the closing of a descriptor.
 pub fn remove(descriptor: RawFd) {
-    if entry(descriptor).is_some() {
+    if detached_entry(descriptor).is_some() {
         replace(descriptor, None);
     }
 }
@@ -160,7 +181,7 @@ pub fn remove_closed(first: u32, last: u32) {
 
 /// Records that `copy` is now a duplicate of `original`.
 pub fn duplicate(original: RawFd, copy: RawFd) {
-    replace(copy, entry(original));
+    replace(copy, detached_entry(original));
 }
 
 pub fn device_number(descriptor: RawFd) -> Option<dev_t> {

@@ -7,7 +7,6 @@
 #![allow(unsafe_code)]
 
 mod heap;
-mod redirect;
 mod system_calls;
 
 use bnxt_re_os::pinning;

@@ -1,13 +1,11 @@
 //! Replacements for libc's wrappers of the system calls that change mappings.
 
-use super::redirect::redirect;
+use crate::elf::redirect::redirect_all;
 use crate::runtime::errno::ssize;
 use bnxt_re_os::pinning::intercept;
 use nix::errno::Errno;
 use nix::libc::{self, c_int, c_long};
 use std::ffi::CStr;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 unsafe extern "C" {
     /// glibc's cached program break, which `sbrk` reads.
@@ -25,18 +23,8 @@ pub fn redirect_libc() -> std::io::Result<()> {
         (c"mremap", mremap as _),
         (c"brk", brk as _),
     ];
-    // Without a lock, one thread could write-protect a page that another is patching. The lock
-    // holds a process id, so a `fork` child can take a lock that it inherited held.
-    static REDIRECTING: AtomicU32 = AtomicU32::new(0);
-    let process = std::process::id();
-    while REDIRECTING.swap(process, Acquire) == process {
-        std::thread::sleep(std::time::Duration::from_micros(50));
-    }
     // SAFETY: each makes the same system call, and reports its result in the same way.
-    let done =
-        replacements.into_iter().try_for_each(|(name, ours)| unsafe { redirect(name, ours) });
-    REDIRECTING.store(0, Release);
-    done
+    unsafe { redirect_all(&replacements) }.map(drop)
 }
 
 /// The kernel ignores the arguments that a call does not have, and the upper half of an `int`.

@@ -17,8 +17,10 @@ macro_rules! on_load {
 
 mod allocator;
 pub mod errno;
+pub mod handlers;
 pub mod leak_check;
 pub mod per_process;
 pub mod signals;
 pub mod slots;
 pub mod system_call;
+pub mod waiter;

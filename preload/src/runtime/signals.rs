@@ -6,7 +6,6 @@
 #![allow(unsafe_code)]
 
 use nix::libc::{self, SIG_DFL, SIG_IGN, c_int, c_void, mcontext_t, sighandler_t, siginfo_t};
-use nix::sys::signal::SigSet;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::sync::{Once, OnceLock};
@@ -47,24 +46,6 @@ pub fn set_fault_filter(filter: FaultFilter) {
     guard_copies();
 }
 
-/// Whether a pending signal that `mask` does not block has a handler without `SA_RESTART`.
-pub fn any_would_interrupt(mask: &SigSet) -> bool {
-    let mut pending = *mask.as_ref();
-    // SAFETY: each pointer is null or to a whole structure.
-    unsafe {
-        libc::sigpending(&raw mut pending);
-        (1..=libc::SIGRTMAX()).any(|signal| {
-            let would_interrupt = |action: libc::sigaction| {
-                ![SIG_DFL, SIG_IGN].contains(&action.sa_sigaction)
-                    && action.sa_flags & libc::SA_RESTART == 0
-            };
-            libc::sigismember(&raw const pending, signal) == 1
-                && libc::sigismember(mask.as_ref(), signal) == 0
-                && would_interrupt(installed(signal))
-        })
-    }
-}
-
 /// An action with an empty mask.
 pub fn action(handler: sighandler_t, flags: c_int) -> libc::sigaction {
     // SAFETY: all zeros is the default action.
@@ -72,7 +53,7 @@ pub fn action(handler: sighandler_t, flags: c_int) -> libc::sigaction {
 }
 
 /// The action that the kernel has for a signal.
-fn installed(signal: c_int) -> libc::sigaction {
+pub fn installed(signal: c_int) -> libc::sigaction {
     let mut installed = action(SIG_DFL, 0);
     // SAFETY: the pointer is to a whole structure.
     unsafe { __sigaction(signal, std::ptr::null(), &raw mut installed) };

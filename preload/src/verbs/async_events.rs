@@ -13,7 +13,6 @@ use crate::runtime::system_call::{as_system_call, await_event};
 use bnxt_re::{AsyncEvent, CqId, SrqId};
 use bnxt_re_backend::EventQueue;
 use std::ffi::{c_int, c_void};
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 /// Another thread may close the context meanwhile. As on Linux, the caller then keeps sleeping.
@@ -32,7 +31,7 @@ pub unsafe fn get(context: *const Context, into: &mut raw::AsyncEvent) -> c_int 
             element,
             event_type: codes::event_type(event),
         };
-        *into = await_event(queue.as_fd(), || Ok(sources.take(&queue, read)))?;
+        *into = await_event(|| queue.wait(), || Ok(sources.take(&queue, read)))?;
         Ok(0)
     };
     // SAFETY: the caller's promise.

@@ -7,15 +7,19 @@ use super::events::EventSources;
 use super::ownership::{check_owner, to_program, try_free};
 use super::reply::{Reply, Result};
 use crate::descriptors::internal::publish;
-use crate::runtime::system_call::{as_system_call, await_event, interruptibly, is_blocking};
+use crate::runtime::handlers::BlockedSignals;
+use crate::runtime::system_call::{as_system_call, await_event, is_blocking, pthread_testcancel};
+use crate::runtime::waiter::ThreadWaiter;
 use bnxt_re::{Call, CqId, Error};
 use bnxt_re_backend::EventQueue;
-use bnxt_re_emulator::{BusyPoll, Nic};
+use bnxt_re_emulator::Nic;
 use bnxt_re_os::{tsan, uncancelled};
+use nix::errno::Errno;
+use nix::sys::epoll::EpollFlags;
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
 #[repr(C)]
@@ -28,27 +32,77 @@ pub struct Channel {
 pub struct ChannelEvents {
     pub queue: Arc<EventQueue<CqId>>,
     pub sources: EventSources,
-    pub busy_poll: Arc<BusyPoll>,
+    /// A bit for each engine of the CQs that have been armed.
+    engines: AtomicU32,
     nic: Weak<Nic>,
 }
 
 impl ChannelEvents {
     /// Gives the next event's CQ, and that CQ's `cq_context`.
     fn next(&self) -> Result<(*mut c_void, *mut c_void)> {
+        pthread_testcancel();
         // SAFETY: each event source is a live CQ.
         let read = |_, cq: *mut c_void| (cq, unsafe { (*cq.cast::<raw::Cq>()).cq_context });
-        let (take, socket) = (|| self.sources.take(&self.queue, read), self.queue.as_fd());
-        let busy_poll = || self.nic.upgrade()?.busy_poll(&self.busy_poll, take);
-        let event = match as_system_call(take) {
-            // Busy-poll before sleeping: an event may come soon if this thread runs the engine.
-            None if uncancelled(|| is_blocking(socket)) => interruptibly(busy_poll)?,
+        let take = || self.sources.take(&self.queue, read);
+        let waiter =
+            |alone| ThreadWaiter::serving(&self.nic.upgrade()?, self.engines.load(Relaxed), alone);
+        // A thread that finds an event ready has waited in an event loop, and will do so again.
+        let event = match as_system_call(|| take().inspect(|_| drop(waiter(false)))) {
+            None if uncancelled(|| is_blocking(self.queue.as_fd())) => {
+                as_system_call(|| waiter(true))
+                    .map(|waiter| self.block(waiter, take))
+                    .transpose()?
+            }
             event => event,
         };
-        if let Some(event) = event {
-            tsan::note_completion();
-            return Ok(event);
+        let Some(event) = event else {
+            return Ok(await_event(|| self.queue.wait(), || Ok(take()))?);
+        };
+        tsan::note_completion();
+        Ok(event)
+    }
+
+    /// Runs the device until `take` gives an event. Signals act as on a blocking `read`.
+    fn block<T>(&self, mut waiter: ThreadWaiter, take: impl Fn() -> Option<T>) -> nix::Result<T> {
+        let signals = BlockedSignals::new(None)?;
+        let mut outcome = as_system_call(|| waiter.begin(None, |_| take())).map(Ok);
+        // A waiter's sleep is never restarted, and does not say which signal has ended it.
+        while outcome.is_none()
+            && as_system_call(|| {
+                !signals.admits_interruption()
+                    && !self.queue.is_closed()
+                    && waiter.watch(self.queue.as_fd(), EpollFlags::EPOLLIN).is_ok()
+            })
+        {
+            let sleep = waiter.sleep_call();
+            let woken_by;
+            (waiter, woken_by) = waiter.released_for(|| sleep(-1, Some(&signals.mask)));
+            outcome = match woken_by {
+                Err(Errno::EINTR) => {
+                    signals.forget_handlers();
+                    signals.admits_interruption().then_some(Err(Errno::EINTR))
+                }
+                Err(_) => break,
+                Ok(woken_by) => as_system_call(|| waiter.resume(&woken_by, &take)).map(Ok),
+            };
         }
-        Ok(await_event(socket, || Ok(take()))?)
+        let (mut waiter, outcome) = waiter.released_for(|| {
+            let is_interrupted = outcome.is_none() && signals.is_interruption_pending();
+            drop(signals);
+            outcome.unwrap_or_else(|| match is_interrupted {
+                true => Err(Errno::EINTR),
+                false => await_event(|| self.queue.wait(), || Ok(take())),
+            })
+        });
+        as_system_call(|| waiter.end());
+        outcome
+    }
+
+    /// Records the engines of a CQ that has been armed.
+    pub fn note_engines(&self, engines: u32) {
+        if engines & !self.engines.load(Relaxed) != 0 {
+            self.engines.fetch_or(engines, Relaxed);
+        }
     }
 }
 
@@ -64,9 +118,8 @@ pub fn create(context: &Context) -> Result<*mut Channel> {
     context.own()?.nic.admit(Call::CreateCompChannel)?;
     let queue = context.nic.open_channel(EventQueue::new()?.map_descriptor(publish))?;
     let raw = raw::Channel { context: context.raw(), fd: queue.as_fd().as_raw_fd(), refcnt: 0 };
-    let (sources, busy_poll, nic) =
-        (EventSources::default(), Arc::default(), Arc::downgrade(&context.nic));
-    let events = Arc::new(ChannelEvents { queue, sources, busy_poll, nic });
+    let (sources, engines, nic) = (EventSources::default(), 0.into(), Arc::downgrade(&context.nic));
+    let events = Arc::new(ChannelEvents { queue, sources, engines, nic });
     Ok(to_program(Channel { raw: raw.into(), events }))
 }
 

@@ -43,10 +43,12 @@ impl CompletionQueue {
 
     pub fn arm(&self, solicited_only: c_int) -> Result<()> {
         let cq = self.base.object.queues()?;
-        if cq.arm(solicited_only != 0)
-            && let Some(channel) = self.channel()
-        {
-            channel.events.queue.push(cq.id());
+        let is_due = cq.arm(solicited_only != 0);
+        if let Some(channel) = self.channel() {
+            channel.events.note_engines(self.base.object.context().nic.engines_of(cq.id()));
+            if is_due {
+                channel.events.queue.push(cq.id());
+            }
         }
         Ok(())
     }
@@ -106,7 +108,6 @@ pub unsafe fn create(context: &Context, init: &CqInit) -> Result<*mut Completion
         // SAFETY: nobody changes a channel's context.
         require(unsafe { (*channel.raw.get()).context } == context.raw(), foreign)?;
         context.nic.attach_channel(id, channel.events.queue.clone())?;
-        context.nic.attach_busy_poll(id, channel.events.busy_poll.clone())?;
     }
     let base = raw::Cq {
         context: context.raw(),

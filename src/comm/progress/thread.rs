@@ -3,14 +3,13 @@
 use super::exit::Stage;
 use super::{Engine, SharedEngine};
 use crate::CompletionQueue;
-use crate::comm::SPIN;
+use bnxt_re_os::sync::spin::{spin, without_spinning};
+use bnxt_re_os::sync::tuning::TICK;
 use nix::poll::{PollFd, PollFlags, ppoll};
+use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
-
-/// How often the thread checks that the program still makes calls.
-const TICK: Duration = Duration::from_millis(1);
 
 impl SharedEngine {
     /// The body of the progress thread.
@@ -83,30 +82,21 @@ impl ProgressThread<'_> {
     /// Runs the engine until the program calls again, or until it is idle, and then sleeps.
     fn take_over(&mut self) {
         let shared = self.shared;
-        let mut last_work = None;
+        // Only one-sided traffic is worth a spin. A sleeper that was woken will poll for itself.
+        let mut is_serving = false;
         loop {
-            if self.counts() != self.seen || shared.is_stopping.load(Relaxed) {
-                return;
-            }
-            let engine = &mut *shared.lock();
-            let (progressed, now) = (shared.progress(engine), Instant::now());
-            if self.due.is_some_and(|due| now >= due) {
-                self.run_timers(engine);
-            }
-            // Keep spinning only for one-sided traffic. A sleeper that was woken will poll for
-            // itself.
-            let has_served = progressed && std::mem::take(&mut engine.windows.has_served);
-            if has_served && !shared.waiters.has_sleepers() {
-                last_work = Some(now);
-            }
-            if !progressed && last_work.is_none_or(|last| now - last >= SPIN) {
-                break;
+            let deadline = (!is_serving).then(Instant::now);
+            match spin(deadline, |_| self.run_pass(&mut is_serving)) {
+                Some(ControlFlow::Break(())) => return,
+                Some(ControlFlow::Continue(())) => {}
+                None => break,
             }
         }
         let mut engine = shared.lock();
         engine.network.close_rings();
         self.run_timers(&mut engine);
-        if let Err(error) = self.cqs.iter().try_for_each(CompletionQueue::arm) {
+        if let Err(error) = without_spinning(|| self.cqs.iter().try_for_each(CompletionQueue::arm))
+        {
             engine.network.fail_all(error);
         }
         if shared.progress(&mut engine) {
@@ -119,6 +109,22 @@ impl ProgressThread<'_> {
         let until_due = self.due.map(|due| due - Instant::now());
         self.sleep(until_due.into_iter().chain(next_poll).min(), cqs);
         shared.lock().is_parked = false;
+    }
+
+    /// Runs a pass, unless the program is back. `None` means that there was no work.
+    fn run_pass(&mut self, is_serving: &mut bool) -> Option<ControlFlow<()>> {
+        let shared = self.shared;
+        if self.counts() != self.seen || shared.is_stopping.load(Relaxed) {
+            return Some(ControlFlow::Break(()));
+        }
+        let engine = &mut *shared.lock();
+        let progressed = shared.progress(engine);
+        if self.due.is_some_and(|due| Instant::now() >= due) {
+            self.run_timers(engine);
+        }
+        let has_served = progressed && std::mem::take(&mut engine.windows.has_served);
+        *is_serving |= has_served && !shared.waiters.has_sleepers();
+        progressed.then_some(ControlFlow::Continue(()))
     }
 
     /// Lets the exit continue once each peer's NIC has accepted all that was sent, or that peer has

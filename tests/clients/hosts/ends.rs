@@ -1,4 +1,4 @@
-//! Running the two halves of the cases in `ends.c` and `congestion.c`.
+//! Running the two halves of the cases in this folder's C files.
 
 use crate::conformance;
 use crate::harness::{Finished, Lab, Running, Stack, free_port};
@@ -8,7 +8,9 @@ use std::fmt::Display;
 /// A lab that has the cases, on a host if one is given.
 pub fn lab(host: Option<&Host>) -> Lab {
     let lab = host.into_iter().fold(Lab::new(Stack::Debian), Lab::on);
-    conformance::compile(&lab, &["tests/clients/hosts/ends.c", "tests/clients/hosts/congestion.c"]);
+    let files =
+        ["ends", "congestion", "delayed_acks"].map(|it| format!("tests/clients/hosts/{it}.c"));
+    conformance::compile(&lab, &files.each_ref().map(String::as_str));
     lab
 }
 

@@ -3,6 +3,7 @@
 mod address;
 mod congestion;
 mod connections;
+mod delayed_acks;
 mod ends;
 mod guest;
 mod inside;

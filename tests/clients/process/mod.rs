@@ -29,6 +29,20 @@ fn a_fork_child_makes_objects_on_what_it_inherits() {
 }
 
 #[test]
+fn waits_run_the_device_and_behave_as_on_linux() {
+    let lab = Lab::new(Stack::Debian);
+    compile(&lab, "event_loops.c");
+    assert_eq!(conformance::run(&lab).0, [""; 0]);
+}
+
+#[test]
+fn peers_and_channels_cost_few_descriptors() {
+    let lab = Lab::new(Stack::Debian);
+    compile(&lab, "peers.c");
+    assert_eq!(lab.run("env BNXT_RE_ENGINES=8 ./cases").counters.served.writes, 2 * 24 * 64);
+}
+
+#[test]
 fn a_daemon_keeps_a_private_fabric_after_its_launcher() {
     let lab = Lab::new(Stack::Debian);
     compile(&lab, "daemon.c");

@@ -5,7 +5,6 @@ use crate::protocol::{ConnectRequest, PortSpace, State};
 use crate::transport::{Claim, Reach};
 use bnxt_re_backend::{Gid, Path, Transport, gid_of};
 use bnxt_re_emulator::is_this_host;
-use bnxt_re_os::secret;
 use nix::errno::Errno;
 use nix::net::if_::if_indextoname;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -127,27 +126,6 @@ impl IdTable {
         Ok(())
     }
 
-    /// Takes an ephemeral port that nothing else holds at this address.
-    fn take_any_port(&mut self, wanted: Claim) -> nix::Result<Claim> {
-        let ports = self.sysctls.ephemeral_ports.clone();
-        let first = ports.start() + (secret() as usize % ports.len()) as u16;
-        let mut claim = Claim { shared: false, ..wanted };
-        for port in (first..=*ports.end()).chain(*ports.start()..first) {
-            claim.address.set_port(port);
-            match self.network.ports().take(claim) {
-                Err(Errno::EADDRINUSE | Errno::EADDRNOTAVAIL) => continue,
-                taken => taken?,
-            }
-            if wanted.shared {
-                // On failure the port just stays exclusive.
-                let shared = Claim { shared: true, ..claim };
-                let _ = self.network.ports().change(&mut claim, shared);
-            }
-            return Ok(claim);
-        }
-        Err(Errno::EADDRNOTAVAIL)
-    }
-
     pub fn bind(&mut self, id: Id, address: SocketAddr) -> nix::Result<()> {
         let by_default = address.is_ipv4() || self.sysctls.ipv6_only;
         let entry = self.entry_in(id, State::Idle)?;
@@ -159,13 +137,16 @@ impl IdTable {
         let mut claim =
             Claim { space: entry.space, address, both_families, shared: entry.reuse_address };
         match address.port() {
-            0 => claim = self.take_any_port(claim)?,
+            0 => {
+                claim =
+                    self.network.ports().take_any(claim, self.sysctls.ephemeral_ports.clone())?
+            }
             _ => self.network.ports().take(claim)?,
         }
-        self.bound.insert((claim.address.port(), id));
         let entry = self.entry(id);
-        (entry.state, entry.claim, entry.source) = (State::Bound, Some(claim), Some(claim.address));
+        (entry.claim, entry.source) = (Some(claim), Some(claim.address));
         entry.af_only = Some(!both_families);
+        self.enter(id, State::Bound);
         Ok(())
     }
 
@@ -173,31 +154,35 @@ impl IdTable {
         if self.entry(id).state == State::Idle {
             self.bind(id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
-        let Some(IdEntry { state: state @ State::Bound, claim: Some(claim), .. }) =
+        let Some(IdEntry { state: State::Bound, claim: Some(claim), .. }) =
             self.entries.get_mut(&id)
         else {
             return Err(Errno::EINVAL);
         };
         self.network.ports().change(claim, Claim { shared: false, ..*claim })?;
-        *state = State::Listening;
-        self.retry_pending();
+        let port = claim.address.port();
+        self.enter(id, State::Listening);
+        self.retry_pending(port);
         Ok(())
     }
 
     /// The id in `state` whose address and port match a request.
     pub(super) fn bound_for(&self, request: &ConnectRequest, state: State) -> Option<Id> {
-        self.on_port(request, state).find(|id| self.entries[id].matches(request))
+        let (space, to) = (request.space, request.destination);
+        let key = |ip, id| (space, to.port(), state, ip, Id(id));
+        [to.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
+            .into_iter()
+            .flat_map(|ip| self.bound.range(key(ip, 0)..=key(ip, u32::MAX)))
+            .map(|&(.., id)| id)
+            .find(|id| self.entries[id].matches(request))
     }
 
-    /// The ids in `state` that are bound to a request's port, at any address.
-    pub(super) fn on_port(
-        &self,
-        request: &ConnectRequest,
-        state: State,
-    ) -> impl Iterator<Item = Id> {
-        let (port, space) = (request.destination.port(), request.space);
-        let ids = self.bound.range((port, Id(0))..=(port, Id(u32::MAX))).map(|&(_, id)| id);
-        ids.filter(move |id| (self.entries[id].state, self.entries[id].space) == (state, space))
+    /// Whether an id listens on a request's port, at any address.
+    pub(super) fn has_listener_on_port(&self, request: &ConnectRequest) -> bool {
+        let wanted = (request.space, request.destination.port(), State::Listening);
+        let lowest = (wanted.0, wanted.1, wanted.2, Ipv4Addr::UNSPECIFIED.into(), Id(0));
+        let next = self.bound.range(lowest..).next();
+        next.is_some_and(|&(space, port, state, ..)| (space, port, state) == wanted)
     }
 
     pub fn resolve_address(
@@ -238,7 +223,8 @@ impl IdTable {
         }
         let entry = self.entry(id);
         (entry.source, entry.destination) = (Some(source), Some(destination));
-        (entry.state, entry.is_remote) = (State::AddressResolved, is_remote);
+        entry.is_remote = is_remote;
+        self.enter(id, State::AddressResolved);
         self.report(id, EventKind::AddressResolved);
         Ok(())
     }

@@ -3,11 +3,9 @@
 use super::Id;
 use crate::protocol::{ConnParam, RejectReason, SidrStatus};
 use bnxt_re_backend::{Path, Transport};
-use bnxt_re_os::discard_datagrams;
+use bnxt_re_os::ReadyFlag;
 use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, send};
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 /// An event on an id: `struct rdma_cm_event`.
@@ -59,41 +57,35 @@ pub enum EventKind {
     },
 }
 
-/// A datagram socket pair that is readable while a channel has events.
-///
-/// It is not an eventfd because `MSG_PEEK` waits on a socket without consuming anything, and
-/// signals interrupt or restart that wait as they do the kernel's rdma_cm. It is not a stream
-/// socket because closing one would wake a thread that polls it.
-#[derive(Debug)]
-pub struct Readiness {
-    pub reader: OwnedFd,
-    pub writer: OwnedFd,
-}
-
 /// A channel's unread events.
 #[derive(Debug)]
 pub struct Queue {
     events: VecDeque<Event>,
-    readiness: Arc<Readiness>,
+    readiness: Arc<ReadyFlag>,
 }
 
 impl Queue {
-    pub fn new(readiness: Arc<Readiness>) -> Self {
+    pub fn new(readiness: Arc<ReadyFlag>) -> Self {
         Self { events: VecDeque::new(), readiness }
     }
 
-    /// Changes the queue, and updates the socket to match.
+    /// Changes the queue, and updates the descriptor to match.
     fn change<R>(&mut self, change: impl FnOnce(&mut VecDeque<Event>) -> R) -> R {
         let before = self.events.len();
         let result = change(&mut self.events);
         if self.events.len() > before {
-            // Each datagram wakes one reader.
-            let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-            _ = send(self.readiness.writer.as_raw_fd(), &[1], flags);
+            self.readiness.set();
         } else if before != 0 && self.events.is_empty() {
-            discard_datagrams(self.readiness.reader.as_fd(), usize::MAX);
+            self.readiness.clear();
         }
         result
+    }
+
+    /// Sets the flag again after a waiter has taken it, if there are events.
+    pub fn notify(&self) {
+        if !self.events.is_empty() {
+            self.readiness.set();
+        }
     }
 
     pub fn push(&mut self, event: Event) {

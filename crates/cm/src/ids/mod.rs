@@ -4,22 +4,26 @@
 
 mod addresses;
 mod events;
+mod pending;
 mod qp_attributes;
 mod state_machine;
 mod sysctl;
 
 pub use addresses::{IdOption, Route, check_source};
-pub use events::{Event, EventKind, Readiness};
+pub use events::{Event, EventKind};
 pub use qp_attributes::PathParams;
 
 use crate::protocol::{ConnParam, ConnectRequest, IdResource, PortSpace, ResourceState, State};
 use crate::transport::{Claim, CmTransport, Peer};
 use bnxt_re_backend::{Gid, QpNum, Transport};
+use bnxt_re_os::ReadyFlag;
 use bnxt_re_os::secret;
 use events::Queue;
 use nix::errno::Errno;
-use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::net::SocketAddr;
+use pending::PendingRequests;
+use std::collections::{BTreeSet, HashMap};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
 use sysctl::Sysctls;
@@ -32,7 +36,7 @@ const MAX_BACKLOG: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(pub u32);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChannelId(u64);
 
 /// The state behind an [`Id`]: Linux's `rdma_id_private`.
@@ -42,6 +46,8 @@ pub struct IdEntry {
     /// The id of an incoming request has no context, and so no events, until it is accepted.
     context: Option<u64>,
     events_read: u32,
+    /// Saves a search of the channel's queue for an id that has no events there.
+    events_unread: usize,
     pub space: PortSpace,
     transport: Transport,
     pub state: State,
@@ -78,23 +84,17 @@ pub struct IdEntry {
     receive_psn: u32,
 }
 
-/// An incoming request, which may have to wait for a bound port to start listening.
-struct PendingRequest {
-    peer: Peer,
-    from: u32,
-    request: ConnectRequest,
-    until: Instant,
-}
-
 pub struct IdTable {
     network: CmTransport,
     /// Tells the CM's thread to exit.
     pub is_stopping: bool,
     entries: HashMap<Id, IdEntry>,
-    /// The ids that hold a port, by port number.
-    bound: BTreeSet<(u16, Id)>,
-    /// Oldest first.
-    pending: VecDeque<PendingRequest>,
+    by_channel: BTreeSet<(ChannelId, Id)>,
+    /// The ids that have a peer, by that peer and its communication ID.
+    by_peer: BTreeSet<(Peer, u32, Id)>,
+    /// The ids in the states `Bound` and `Listening`, by port, state and address.
+    bound: BTreeSet<(PortSpace, u16, State, IpAddr, Id)>,
+    pending: PendingRequests,
     deadlines: BTreeSet<(Instant, Id)>,
     /// For each QP of this fabric, the id that is connected or connecting to it.
     remote_qps: HashMap<QpNum, Id>,
@@ -110,8 +110,10 @@ impl IdTable {
             network,
             is_stopping: false,
             entries: HashMap::new(),
+            by_channel: BTreeSet::new(),
+            by_peer: BTreeSet::new(),
             bound: BTreeSet::new(),
-            pending: VecDeque::new(),
+            pending: PendingRequests::default(),
             deadlines: BTreeSet::new(),
             remote_qps: HashMap::new(),
             sysctls: Sysctls::read(),
@@ -133,19 +135,44 @@ impl IdTable {
         result
     }
 
-    /// The ids that pass a test, in ascending order.
-    fn select(&self, test: impl Fn(&IdEntry) -> bool) -> BTreeSet<Id> {
-        self.entries.iter().filter(|(_, entry)| test(entry)).map(|(&id, _)| id).collect()
+    fn set_peer(&mut self, id: Id, peer: Option<Peer>, remote_id: u32) {
+        let entry = self.entry(id);
+        let old = entry.peer.map(|peer| (peer, entry.remote_id, id));
+        (entry.peer, entry.remote_id) = (peer, remote_id);
+        old.map(|old| self.by_peer.remove(&old));
+        self.by_peer.extend(peer.map(|peer| (peer, remote_id, id)));
     }
 
-    pub fn open_channel(&mut self, readiness: Arc<Readiness>) -> ChannelId {
+    /// The ids that are connected to these communication IDs of a peer, in ascending order.
+    fn ids_of(&self, peer: Peer, remote: RangeInclusive<u32>) -> BTreeSet<Id> {
+        let range = (peer, *remote.start(), Id(0))..=(peer, *remote.end(), Id(u32::MAX));
+        self.by_peer.range(range).map(|&(.., id)| id).collect()
+    }
+
+    fn set_channel(&mut self, id: Id, to: ChannelId) {
+        let from = std::mem::replace(&mut self.entry(id).channel, to);
+        self.by_channel.remove(&(from, id));
+        self.by_channel.insert((to, id));
+    }
+
+    /// Removes an id's events from its channel, and returns them.
+    fn take_events(&mut self, id: Id) -> Vec<Event> {
+        let entry = self.entry(id);
+        match (std::mem::take(&mut entry.events_unread), entry.channel) {
+            (0, _) => Vec::new(),
+            (_, channel) => self.queue(channel).remove_for(id).into(),
+        }
+    }
+
+    pub fn open_channel(&mut self, readiness: Arc<ReadyFlag>) -> ChannelId {
         self.last_channel += 1;
         self.queues.insert(ChannelId(self.last_channel), Queue::new(readiness));
         ChannelId(self.last_channel)
     }
 
     pub fn close_channel(&mut self, channel: ChannelId) {
-        for id in self.select(|entry| entry.channel == channel) {
+        let range = (channel, Id(0))..=(channel, Id(u32::MAX));
+        while let Some(&(_, id)) = self.by_channel.range(range.clone()).next() {
             self.destroy(id);
         }
         self.queues.remove(&channel);
@@ -195,36 +222,42 @@ impl IdTable {
             ..IdEntry::default()
         };
         self.entries.insert(id, entry);
+        self.by_channel.insert((channel, id));
         id
     }
 
     /// Destroys an id with its unread events, and returns how many events the program has read.
     pub fn destroy(&mut self, id: Id) -> u32 {
-        let Some(entry) = self.entries.get(&id) else { return 0 };
-        for event in self.queue(entry.channel).remove_for(id) {
+        if !self.entries.contains_key(&id) {
+            return 0;
+        }
+        for event in self.take_events(id) {
             if let EventKind::Request(unread, ..) = event.kind {
                 self.destroy(unread);
             }
         }
         self.shut_down(id);
         self.enter(id, State::Closed);
+        self.set_peer(id, None, 0);
         let entry = self.entries.remove(&id).expect("it was there above");
+        self.by_channel.remove(&(entry.channel, id));
         if let Some(claim) = entry.claim {
-            self.bound.remove(&(claim.address.port(), id));
             self.network.ports().release(claim);
-            self.retry_pending();
+            self.retry_pending(claim.address.port());
         }
         entry.events_read
     }
 
     /// Moves an id with its unread events, and returns how many have been read.
     pub fn migrate(&mut self, id: Id, to: ChannelId) -> u32 {
-        let from = std::mem::replace(&mut self.entry(id).channel, to);
-        for event in self.queue(from).remove_for(id) {
+        let events = self.take_events(id);
+        self.set_channel(id, to);
+        self.entry(id).events_unread = events.len();
+        for event in events {
             if let EventKind::Request(unread, ..) = event.kind
-                && let Some(entry) = self.entries.get_mut(&unread)
+                && self.entries.contains_key(&unread)
             {
-                entry.channel = to;
+                self.set_channel(unread, to);
             }
             self.queue(to).push(event);
         }
@@ -234,12 +267,19 @@ impl IdTable {
     pub fn report(&mut self, id: Id, kind: EventKind) {
         if let &mut IdEntry { channel, context: Some(context), .. } = self.entry(id) {
             self.queue(channel).push(Event { id, context, kind });
+            self.entry(id).events_unread += 1;
         }
+    }
+
+    pub fn notify(&self, channel: ChannelId) {
+        self.queues.get(&channel).inspect(|queue| queue.notify());
     }
 
     pub fn next_event(&mut self, channel: ChannelId) -> Option<Event> {
         let event = self.queue(channel).pop()?;
-        self.entry(event.id).events_read += 1;
+        let entry = self.entry(event.id);
+        entry.events_read += 1;
+        entry.events_unread -= 1;
         Some(event)
     }
 

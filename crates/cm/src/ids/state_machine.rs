@@ -1,12 +1,14 @@
 //! The connection state machine: REQ, REP and RTU or REJ to connect, DREQ and DREP to disconnect,
 //! and SIDR to resolve a UD service. The transport delivers each message once and in order.
 
-use super::{EventKind, Id, IdEntry, IdTable, PathParams, PendingRequest};
+use super::pending::PendingRequest;
+use super::{EventKind, Id, IdEntry, IdTable, PathParams};
 use crate::protocol::*;
-use crate::transport::Peer;
+use crate::transport::{Claim, Peer};
 use bnxt_re_backend::QpNum;
 use bnxt_re_backend::Transport::{Rc, Ud};
 use nix::errno::Errno;
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 /// How long a request waits for a bound port to listen. Some servers announce their port before
@@ -29,8 +31,12 @@ impl IdTable {
             State::Timewait => Some(now + duration(entry.path_params.ack_timeout)),
             _ => None,
         };
-        entry.state = state;
-        let remote_qp = entry.param.qp;
+        let (old, remote_qp) = (std::mem::replace(&mut entry.state, state), entry.param.qp);
+        if let Some(Claim { space, address, .. }) = entry.claim {
+            let key = |state| (space, address.port(), state, address.ip(), id);
+            self.bound.remove(&key(old));
+            self.bound.extend(matches!(state, State::Bound | State::Listening).then(|| key(state)));
+        }
         if state > State::Established && self.remote_qps.get(&remote_qp) == Some(&id) {
             self.remote_qps.remove(&remote_qp);
         }
@@ -89,8 +95,8 @@ impl IdTable {
     }
 
     fn send_request(&mut self, id: Id, peer: Option<Peer>, request: ConnectRequest) {
-        let transport = request.transport;
-        self.entry(id).peer = peer;
+        let (transport, remote_id) = (request.transport, self.entry(id).remote_id);
+        self.set_peer(id, peer, remote_id);
         self.send(id, Message::Req(request), State::ReqSent);
         if peer.is_none() {
             self.handle(id, Message::empty_rejection(transport, RejectReason::INVALID_SERVICE_ID));
@@ -197,15 +203,16 @@ impl IdTable {
 
     /// Shuts down every connection to another host, because this process is exiting.
     pub fn shut_down_remote_ids(&mut self) {
-        for id in self.select(|entry| entry.is_remote) {
+        let remote = self.entries.iter().filter(|(_, entry)| entry.is_remote);
+        for id in remote.map(|(&id, _)| id).collect::<BTreeSet<_>>() {
             self.shut_down(id);
         }
     }
 
     /// Handles a peer's death as if it had destroyed each of its ids.
     fn peer_closed(&mut self, peer: Peer, reason: RejectReason) {
-        self.pending.retain(|pending| pending.peer != peer);
-        for id in self.select(|entry| entry.peer == Some(peer)) {
+        self.pending.withdraw(peer, 0..=u32::MAX);
+        for id in self.ids_of(peer, 0..=u32::MAX) {
             let entry = self.entry(id);
             let message = match entry.state {
                 State::Established => Message::Dreq(QpNum(0)),
@@ -246,16 +253,17 @@ impl IdTable {
         }
         let id = if to == 0 {
             // The active side has withdrawn its request before it learned our ID.
-            self.pending.retain(|pending| (pending.peer, pending.from) != (peer, from));
-            self.select(|entry| (entry.peer, entry.remote_id) == (Some(peer), from)).pop_first()
+            self.pending.withdraw(peer, from..=from);
+            self.ids_of(peer, from..=from).pop_first()
         } else {
-            let entry = self.entries.get_mut(&Id(to)).filter(|entry| entry.peer == Some(peer));
-            entry.filter(|entry| entry.state == State::ReqSent || entry.remote_id == from).map(
-                |entry| {
-                    entry.remote_id = from;
-                    Id(to)
-                },
-            )
+            let is_for = |entry: &IdEntry| {
+                entry.peer == Some(peer)
+                    && (entry.state == State::ReqSent || entry.remote_id == from)
+            };
+            self.entries.get(&Id(to)).is_some_and(is_for).then(|| {
+                self.set_peer(Id(to), Some(peer), from);
+                Id(to)
+            })
         };
         match (id, message) {
             (Some(id), message) => self.handle(id, message),
@@ -275,7 +283,8 @@ impl IdTable {
             (ReqSent, Message::Rej { reason: RejectReason::INVALID_SERVICE_ID, .. })
                 if entry.request.as_ref().is_some_and(|&(_, until)| now < until) =>
             {
-                entry.peer = None;
+                let remote_id = entry.remote_id;
+                self.set_peer(id, None, remote_id);
                 self.set_deadline(id, Some(now + RESEND_EVERY));
             }
             (ReqSent, Message::Rep { param, psn }) => {
@@ -331,31 +340,42 @@ impl IdTable {
         holder == id
     }
 
+    /// Whether a request's address is bound but not yet listening, and the request may still wait.
+    fn must_wait(&self, PendingRequest { request, until, .. }: &PendingRequest) -> bool {
+        *until > self.network.now
+            && self.bound_for(request, State::Listening).is_none()
+            && self.bound_for(request, State::Bound).is_some()
+    }
+
     /// Gives a request to its listener, keeps it pending, or rejects it.
     fn dispatch_request(&mut self, pending: PendingRequest) {
-        let PendingRequest { peer, from, ref request, until } = pending;
+        if self.must_wait(&pending) {
+            return self.pending.push(pending);
+        }
+        let PendingRequest { peer, from, ref request, .. } = pending;
         let Some(listener) = self.bound_for(request, State::Listening) else {
-            if until > self.network.now && self.bound_for(request, State::Bound).is_some() {
-                return self.pending.push_back(pending);
-            }
             // Linux finds the service by its port, and only then compares addresses.
-            let reason = match self.on_port(request, State::Listening).next() {
-                Some(_) => RejectReason::CONSUMER,
-                None => RejectReason::INVALID_SERVICE_ID,
+            let reason = match self.has_listener_on_port(request) {
+                true => RejectReason::CONSUMER,
+                false => RejectReason::INVALID_SERVICE_ID,
             };
             let message = Message::empty_rejection(request.transport, reason);
             return self.network.send(peer, Addressed { from: 0, to: from, message });
         };
         let request = pending.request;
-        let &mut IdEntry { channel, backlog, .. } = self.entry(listener);
+        let &mut IdEntry { channel, backlog, events_unread, .. } = self.entry(listener);
         let is_remote = matches!(peer, Peer::Remote(_));
-        if is_remote && self.queue(channel).requests(listener) >= backlog {
+        if is_remote
+            && events_unread >= backlog
+            && self.queue(channel).requests(listener) >= backlog
+        {
             return self.network.drop_request(peer);
         }
         let id = self.create(channel, None, request.space, request.transport);
         let path_params = PathParams::requested(&request);
+        self.set_peer(id, Some(peer), from);
         let (entry, param) = (self.entry(id), request.param.mirrored());
-        (entry.state, entry.peer, entry.remote_id) = (State::ReqReceived, Some(peer), from);
+        entry.state = State::ReqReceived;
         (entry.source, entry.destination) = (Some(request.destination), Some(request.source));
         (entry.is_remote, entry.path_params) = (is_remote, path_params);
         entry.param = ConnParam { private_data: Vec::new(), ..param };
@@ -368,18 +388,22 @@ impl IdTable {
         self.report(listener, EventKind::Request(id, request.transport, param));
     }
 
-    /// Dispatches the pending requests again, after a port or the time has changed.
-    pub(super) fn retry_pending(&mut self) {
-        for pending in std::mem::take(&mut self.pending) {
-            self.dispatch_request(pending);
+    /// Dispatches the requests for a port that need wait no longer, after the port has changed.
+    pub(super) fn retry_pending(&mut self, port: u16) {
+        for number in self.pending.for_port(port) {
+            if !self.must_wait(self.pending.get(number)) {
+                let pending = self.pending.remove(number);
+                self.dispatch_request(pending);
+            }
         }
     }
 
     /// Runs the timers that have expired.
     pub(super) fn run_timers(&mut self) {
         let now = self.network.now;
-        if self.pending.front().is_some_and(|pending| pending.until <= now) {
-            self.retry_pending();
+        while let Some((_, number)) = self.pending.oldest().filter(|&(due, _)| due <= now) {
+            let pending = self.pending.remove(number);
+            self.dispatch_request(pending);
         }
         while let Some(&(_, id)) = self.deadlines.first().filter(|&&(due, _)| due <= now) {
             match self.entry(id).state {
@@ -395,7 +419,7 @@ impl IdTable {
 
     /// When the next timer expires.
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        let pending = self.pending.front().map(|pending| pending.until);
+        let pending = self.pending.oldest().map(|(due, _)| due);
         self.deadlines.first().map(|&(due, _)| due).into_iter().chain(pending).min()
     }
 }

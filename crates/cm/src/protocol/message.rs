@@ -23,7 +23,7 @@ fn padded(data: &[u8], field: usize) -> nix::Result<Vec<u8>> {
 }
 
 /// `enum rdma_port_space`. Each has its own 65,535 ports.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum PortSpace {
     /// For RC.
     #[default]

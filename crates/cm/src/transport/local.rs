@@ -3,7 +3,7 @@
 //! Each instance listens on a Unix socket in the fabric's directory. One socket to another instance
 //! serves all connections to it, and its hang-up shows that the instance has died.
 
-use super::ports::Ports;
+use super::ports::{FORMAT, Ports};
 use crate::protocol::{Addressed, IdResource, RejectReason};
 use bnxt_re_backend::Gid;
 use bnxt_re_emulator::fabric::{Fabric, Listener, Socket};
@@ -20,8 +20,6 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// The version of [`Frame`]'s encoding. Instances with different formats do not find each other.
-const FORMAT: u32 = 3;
 pub const MAX_FRAME_BYTES: usize = 512;
 /// Sent to a new peer when there is no descriptor free for its socket. No frame encodes like this.
 const NO_DESCRIPTOR: [u8; 1] = [0xff];
@@ -32,7 +30,7 @@ const LISTENER_TOKEN: u64 = 0;
 /// The epoll token of the descriptor that is passed to `watch_once`.
 const WATCHED_TOKEN: u64 = u64::MAX;
 
-/// What one instance sends another.
+/// What one instance sends another. A change to its encoding needs a new [`FORMAT`].
 #[derive(Serialize, Deserialize)]
 pub enum Frame {
     Message(Addressed),
@@ -59,7 +57,7 @@ impl Frame {
 type Received = (SocketId, Result<Frame, RejectReason>);
 
 /// A socket to another instance. Numbers are never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SocketId(u64);
 
 struct PeerSocket {

@@ -1,7 +1,7 @@
 //! Delivers CM messages once and in order, or reports that the peer has gone or timed out.
 //!
 //! Each CM on a fabric is an *instance*, with a small number. Instances talk over Unix sockets
-//! (`local`), and share their port spaces through file locks (`ports`). Other hosts are reached
+//! (`local`), and share their port spaces through a mapped file (`ports`). Other hosts are reached
 //! with MADs on QP 1 (`qp1`), which `remote` retransmits.
 
 mod local;
@@ -47,7 +47,7 @@ impl Uplink {
 }
 
 /// The CM at the other end of a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Peer {
     Local(SocketId),
     /// Each connection to another host counts as a peer of its own.
@@ -223,7 +223,7 @@ impl CmTransport {
                 if self.reach(source.to_canonical()) != Reach::Network {
                     continue;
                 }
-                let ports = &self.local.ports;
+                let ports = &mut self.local.ports;
                 match owner_of(ports, source, &mad).filter(|&owner| owner != ports.instance()) {
                     Some(owner) => {
                         let mad = mad.encode().to_vec();

@@ -1,6 +1,7 @@
 //! Addresses and ports, within one manager and between two.
 
 use crate::*;
+use std::path::Path;
 
 /// Runs a test with two channels of one manager, and then of two.
 fn together_and_apart(test: impl Fn(&EventChannel, &EventChannel)) {
@@ -89,6 +90,27 @@ fn ephemeral_ports_are_distinct_and_held() {
         assert!(!is_free(&first, &address.to_string()));
         assert_eq!(route.gid, None, "a wildcard belongs to no device");
     }
+}
+
+/// Linux searches a file's locks linearly, so they must not multiply with the ids.
+#[test]
+fn many_bindings_take_no_more_file_locks_than_one() {
+    let fabric = Fabric::private().unwrap();
+    let (channel, file) =
+        (channel_on(&fabric), fabric.path().join("ports").canonicalize().unwrap());
+    let locks = || -> usize {
+        let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+        let on_file = descriptors.filter(|it| it.path().read_link().is_ok_and(|to| to == file));
+        let info = |name| std::fs::read_to_string(Path::new("/proc/self/fdinfo").join(name));
+        on_file.map(|it| info(it.file_name()).unwrap().matches("lock:").count()).sum()
+    };
+    bound(&channel, SERVICE, &[]).unwrap();
+    assert_eq!(locks(), 3);
+    for port in 1..=1000 {
+        bound(&channel, &format!("127.0.0.1:{}", 2 * port), &[]).unwrap();
+        bound(&channel, "127.0.0.2:0", &[]).unwrap();
+    }
+    assert_eq!(locks(), 3);
 }
 
 #[test]

@@ -10,39 +10,36 @@ use std::os::fd::AsFd;
 pub enum EpollSource {
     Listener,
     Hooks,
-    Caller { index: u32 },
+    Watchdog,
+    Connection { index: u32 },
     Waker { engine: u8 },
     Timer { engine: u8 },
     Wire { engine: u8 },
-    Outbound { engine: u8, index: u32 },
-    Inbound { engine: u8, index: u32 },
 }
 
 impl EpollSource {
     fn encode(self) -> u64 {
-        let (kind, engine, index) = match self {
-            Self::Listener => (0, 0, 0),
-            Self::Caller { index } => (1, 0, index),
-            Self::Waker { engine } => (2, engine, 0),
-            Self::Timer { engine } => (3, engine, 0),
-            Self::Outbound { engine, index } => (4, engine, index),
-            Self::Inbound { engine, index } => (5, engine, index),
-            Self::Wire { engine } => (6, engine, 0),
-            Self::Hooks => (7, 0, 0),
+        let (kind, index) = match self {
+            Self::Listener => (0, 0),
+            Self::Connection { index } => (1, index),
+            Self::Waker { engine } => (2, engine.into()),
+            Self::Timer { engine } => (3, engine.into()),
+            Self::Wire { engine } => (4, engine.into()),
+            Self::Watchdog => (5, 0),
+            Self::Hooks => (6, 0),
         };
-        kind << 40 | u64::from(engine) << 32 | u64::from(index)
+        kind << 32 | u64::from(index)
     }
 
     pub fn decode(word: u64) -> Self {
-        let (engine, index) = ((word >> 32) as u8, word as u32);
-        match word >> 40 {
+        let (engine, index) = (word as u8, word as u32);
+        match word >> 32 {
             0 => Self::Listener,
-            1 => Self::Caller { index },
+            1 => Self::Connection { index },
             2 => Self::Waker { engine },
             3 => Self::Timer { engine },
-            4 => Self::Outbound { engine, index },
-            5 => Self::Inbound { engine, index },
-            6 => Self::Wire { engine },
+            4 => Self::Wire { engine },
+            5 => Self::Watchdog,
             _ => Self::Hooks,
         }
     }
@@ -53,6 +50,8 @@ impl EpollSource {
             // does not make the thread spin.
             Self::Listener => EpollFlags::EPOLLET,
             Self::Wire { .. } => EpollFlags::EPOLLONESHOT,
+            // A waiting thread of the program takes precedence.
+            Self::Waker { .. } => EpollFlags::EPOLLEXCLUSIVE,
             _ => EpollFlags::empty(),
         };
         EpollEvent::new(EpollFlags::EPOLLIN | how, self.encode())

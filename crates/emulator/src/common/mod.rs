@@ -1,15 +1,18 @@
 //! The state that all of a NIC's engines share.
 
 mod address_handles;
+mod connections;
 mod destination;
 mod epoll;
 mod incidents;
 mod link_failures;
+mod watchdog;
 
 pub use address_handles::{AddressHandle, CachedHandle, GRH_BYTES, HandleCache, network_header};
 pub use destination::{Destination, PacketPath};
 pub use epoll::EpollSource;
 pub use incidents::{Incident, repeat_key};
+pub use watchdog::Watchdog;
 
 use crate::fabric::Member;
 use crate::hooks::Hooks;
@@ -24,6 +27,7 @@ use bnxt_re_backend::{
 };
 use bnxt_re_os::sync::Mutex;
 use bnxt_re_os::{Barrier, MappedBox, QueueRegisters};
+use connections::Connections;
 use link_failures::LinkFailures;
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use std::collections::VecDeque;
@@ -54,12 +58,16 @@ pub struct Common {
     pub link_failures: LinkFailures,
     pub journal: Journal,
     pub member: Member,
+    connections: Connections,
     /// What the progress thread waits on.
     pub epoll: Epoll,
+    pub watchdog: Watchdog,
     pub barrier: Barrier,
     pub identity: Identity,
     pub outputs: Outputs,
     pub host: Option<Arc<dyn Host>>,
+    /// See [`NicConfig::delays_acks`](crate::NicConfig::delays_acks).
+    pub delays_acks: bool,
     pub gids: [GidEntry; 4],
     pub mtu: Mtu,
     pub capture: Option<Capture>,
@@ -80,6 +88,7 @@ impl Common {
         identity: Identity,
         outputs: Outputs,
         host: Option<Arc<dyn Host>>,
+        delays_acks: bool,
     ) -> Result<Self> {
         let barrier = Barrier::new();
         Ok(Self {
@@ -93,13 +102,16 @@ impl Common {
             link_failures: LinkFailures::default(),
             journal: Journal::new(identity, &outputs)?,
             member: member.with_identity(identity),
+            connections: Connections::default(),
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).in_order_to("make an epoll set")?,
+            watchdog: Watchdog::new()?,
             barrier,
             identity,
             capture: outputs.pcap.as_deref().map(Capture::join).transpose()?,
             gids: GidEntry::table(host.as_ref().map(|host| host.address())),
             mtu: host.as_ref().map_or_else(Mtu::default, |host| host.mtu()),
             host,
+            delays_acks,
             outputs,
             hooks: OnceLock::new(),
             injects: AtomicBool::new(false),

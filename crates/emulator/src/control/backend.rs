@@ -276,6 +276,9 @@ impl Backend for Nic {
             self.common.cq_engines(cq).store(0, Release);
             self.remove_from_engines(queue, CQS, cq.0);
             self.common.events.discard(cq);
+            if objects.cqs.count() == 0 {
+                self.engines.close_sleep_sets();
+            }
             Ok(())
         })
     }

@@ -2,13 +2,11 @@
 
 use super::objects::Objects;
 use crate::common::{Common, Incident};
-use crate::cq::BusyPoll;
 use crate::fabric::{Fabric, Member};
 use crate::journal::Explanation;
-use crate::links::Wake;
-use crate::outputs::Outputs;
+use crate::outputs::{Outputs, env_path};
 use crate::port::GidEntry;
-use crate::progress::{Engines, ProgressThread};
+use crate::progress::{Engines, MAX_ENGINES, ProgressThread, Waiter};
 use crate::threads;
 use crate::transport::roce::Host;
 use bnxt_re_backend::{
@@ -19,9 +17,12 @@ use bnxt_re_hw::Profile;
 use bnxt_re_os::sync::{Mutex, MutexGuard, lock};
 use bnxt_re_os::{ForkGeneration, Thread, check_address_space};
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
+
+/// How long a process that is ending waits for another of its threads to release an engine.
+const EXIT_LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// The arguments of [`Nic::new`].
 #[derive(Clone, Debug)]
@@ -36,6 +37,9 @@ pub struct NicConfig {
     pub outputs: Outputs,
     /// The network interface for RoCEv2 to other hosts, if any.
     pub host: Option<Arc<dyn Host>>,
+    /// Whether an ACK to another host may wait for a reply to carry it. The frontend must then call
+    /// [`Nic::send_delayed_acks`] before the process ends or calls `exec`.
+    pub delays_acks: bool,
 }
 
 impl NicConfig {
@@ -47,6 +51,7 @@ impl NicConfig {
             identity: Identity::here(0),
             outputs: Outputs::default(),
             host: None,
+            delays_acks: false,
         }
     }
 }
@@ -63,12 +68,16 @@ pub struct Nic {
 }
 
 impl Nic {
+    /// The environment variable that sets the number of engines, which is otherwise that of the cores.
+    pub const ENGINES: &str = "BNXT_RE_ENGINES";
+
     /// Creates a NIC, which joins its fabric.
     pub fn new(config: NicConfig) -> Result<Arc<Self>> {
-        let NicConfig { fabric, profile, identity, outputs, host } = config;
+        let NicConfig { fabric, profile, identity, outputs, host, delays_acks } = config;
         check_address_space(|| 0).in_order_to("open a device")?;
-        let common = Arc::new(Common::new(Member::join(fabric)?, identity, outputs, host)?);
-        let engines = Engines::new(&common)?;
+        let member = Member::join(fabric)?;
+        let common = Arc::new(Common::new(member, identity, outputs, host, delays_acks)?);
+        let engines = Engines::new(&common, Self::engines_from_env()?)?;
         // Binding now makes an address conflict fail the open, and not a later call.
         engines.cells[0].engine.lock().listen()?;
         let nic = Arc::new(Self {
@@ -81,6 +90,32 @@ impl Nic {
             name: identity.name(),
         });
         nic.move_counters_to_file().map(|()| nic)
+    }
+
+    fn engines_from_env() -> Result<Option<usize>> {
+        let Some(text) = env_path(Self::ENGINES) else { return Ok(None) };
+        let count = text.to_str().and_then(|text| text.trim().parse().ok());
+        count.filter(|count| (1..=MAX_ENGINES).contains(count)).map(Some).ok_or_else(|| {
+            Error::Invalid(format!(
+                "{} must be from 1 to {MAX_ENGINES}, not {text:?}",
+                Self::ENGINES
+            ))
+        })
+    }
+
+    /// How many engines it has.
+    pub fn engine_count(&self) -> usize {
+        self.engines.cells.len()
+    }
+
+    /// Sends the ACKs that are waiting for a reply. It may be called from a signal handler, and then
+    /// skips an engine that the interrupted thread holds.
+    pub fn send_delayed_acks(&self) {
+        for cell in self.engines.cells.iter().filter(|_| self.check_owner().is_ok()) {
+            if let Some(mut engine) = cell.engine.lock_within(EXIT_LOCK_TIMEOUT) {
+                engine.send_delayed_ack();
+            }
+        }
     }
 
     /// Fails in a `fork` child, where locks may be held by threads that no longer exist.
@@ -164,25 +199,22 @@ impl Nic {
         Ok(channel)
     }
 
-    /// Lets a CQ's events be awaited with [`Self::busy_poll`].
-    pub fn attach_busy_poll(&self, cq: CqId, busy_poll: Arc<BusyPoll>) -> Result<()> {
-        self.with_cq(cq, |writer| writer.busy_poll = Some(busy_poll))
+    /// A bit for each engine that writes to a CQ.
+    pub fn engines_of(&self, cq: CqId) -> u32 {
+        self.common.cq_engines(cq).load(Acquire) & !Common::STOPPED
     }
 
-    /// Runs the device for a short while, until `take` gives an event. If it gives none, the
-    /// progress thread has taken over, and the caller may sleep.
-    pub fn busy_poll<T>(&self, busy_poll: &BusyPoll, take: impl Fn() -> Option<T>) -> Option<T> {
-        self.engines.busy_poll(busy_poll, take)
+    /// Has a thread serve these engines while it waits, and with `alone` no others.
+    pub fn assign(self: &Arc<Self>, waiter: &mut Waiter, engines: u32, alone: bool) {
+        if self.check_owner().is_ok() {
+            waiter.serve(Arc::<Self>::downgrade(self), engines, alone);
+        }
     }
+}
 
-    /// Calls `look` for a short while, at most `timeout`, before the caller arms a CQ and sleeps.
-    pub fn spin_before_arming<T>(
-        &self,
-        busy_poll: &BusyPoll,
-        timeout: Duration,
-        look: impl FnMut() -> Option<T>,
-    ) -> Option<T> {
-        self.engines.spin_before_arming(busy_poll, timeout, look)
+impl AsRef<Engines> for Nic {
+    fn as_ref(&self) -> &Engines {
+        &self.engines
     }
 }
 
@@ -223,8 +255,10 @@ impl Drop for RunningNic {
             return std::mem::forget(self.nic.clone());
         }
         self.stopping.store(true, Release);
-        self.nic.engines.cells[0].waker.wake(Wake::TICK);
+        self.nic.common.watchdog.fire();
         thread.join();
+        self.nic.send_delayed_acks();
+        self.nic.engines.close_sleep_sets();
         // Another thread may keep the NIC a little longer, but no peer may write to its memory now.
         self.nic.engines.each(|engine| engine.revoke(|_| true));
         let channels = std::mem::take(&mut *lock(&self.nic.channels));

@@ -36,10 +36,12 @@ pub fn deferring<R>(work: impl FnOnce() -> R) -> R {
     outcome
 }
 
-/// Wakes the sleepers now, since this thread is about to yield its core.
-pub fn notify_now() {
-    let owed = OWED.with(|owed| owed.borrow_mut().as_mut().map(std::mem::take));
-    owed.into_iter().flatten().for_each(|channel| channel.notify());
+/// Wakes the sleepers now, since this thread is about to yield its core. Says whether any event was
+/// waiting for that.
+pub fn notify_now() -> bool {
+    let owed = OWED.with(|owed| owed.borrow_mut().as_mut().map(std::mem::take)).unwrap_or_default();
+    owed.iter().for_each(|channel| channel.notify());
+    !owed.is_empty()
 }
 
 #[cfg(all(test, not(loom)))]

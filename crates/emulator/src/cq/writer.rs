@@ -1,6 +1,6 @@
 //! Writing CQEs, arming, and raising completion events.
 
-use super::{BusyPoll, notification};
+use super::notification;
 use bnxt_re_backend::{Cause, CqId, CqSpec, CqUsage, Error, EventQueue, Fill, Result};
 use bnxt_re_hw::{Cqe, CqeControl, CqeType, Doorbell, DoorbellType, MAX_CQE};
 use bnxt_re_os::{QueueRegisters, Words};
@@ -55,7 +55,6 @@ pub struct CqWriter {
     registers: Arc<QueueRegisters>,
     usage: Option<Arc<CqUsage>>,
     channel: Option<Arc<EventQueue<CqId>>>,
-    pub(crate) busy_poll: Option<Arc<BusyPoll>>,
 }
 
 fn count_entries(ring: &Words) -> Result<u32> {
@@ -86,7 +85,6 @@ impl CqWriter {
             registers,
             usage: None,
             channel: None,
-            busy_poll: None,
         })
     }
 

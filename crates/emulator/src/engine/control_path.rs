@@ -1,15 +1,15 @@
-//! An engine's work off the data path: control calls, and messages on its links' sockets.
+//! An engine's work off the data path: control calls, and its links' control messages.
 
 use super::{Engine, requester};
-use crate::common::{Destination, EpollSource, Location};
-use crate::links::Wake;
+use crate::common::{Destination, Location};
 use crate::qp::{Qp, QpSnapshot};
-use crate::transport::shm::{Message, Received};
+use crate::transport::shm::{Channel, Connection, LinkId, Message};
 use bnxt_re_backend::{Cause, Counters, QpAttributes, QpNum, QpSpec, Refusal, Result};
 use std::collections::HashMap;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-/// The most messages, or batches of fragments, taken from one peer in one go.
+/// The most batches of fragments taken from one peer in one go.
 const PER_TURN: usize = 1024;
 
 impl Engine {
@@ -22,6 +22,7 @@ impl Engine {
     }
 
     pub fn remove_qp(&mut self, slot: usize) {
+        self.send_delayed_ack();
         self.revoke_qp(slot);
         let number = self.qps[slot].number();
         self.qps.remove(slot).destroy(&mut self.cx);
@@ -37,6 +38,7 @@ impl Engine {
     ) -> Result<()> {
         // Requests that have already arrived are served under the old attributes.
         _ = (0..PER_TURN).all(|_| self.run());
+        self.send_delayed_ack();
         // Direct access was checked against the old attributes.
         self.revoke_qp(slot);
         self.qps[slot].modify(change, destination, &mut self.links, &mut self.cx)?;
@@ -90,38 +92,76 @@ impl Engine {
         self.finish_deferred();
     }
 
-    /// Reads the socket of a link that carries this engine's requests.
-    pub fn read_outbound_socket(&mut self, index: u32) {
-        for _ in 0..PER_TURN {
-            let Some(link) = self.links.outbound.get_mut(index as usize) else { return };
-            match link.channel.receive() {
-                Received::Nothing => return,
-                Received::Closed => return self.on_responder_gone(index),
-                Received::Message(Message::DirectMapping(offer), mut descriptors) => {
-                    if let Some(file) = descriptors.pop() {
-                        self.take_mapping(index, offer, &file.into());
-                    }
-                }
-                Received::Message(Message::CrossMemory(it), _) => self.take_cross_memory(index, it),
-                Received::Message(Message::Revoked, _) => self.drop_revoked(index),
-                Received::Message(Message::Wake, _) => self.links.waker.wake(Wake::TAKE_OVER),
-                Received::Message(Message::CannotReply(errno), _) => {
-                    let refusal = Refusal::LinkDeclined { errno };
-                    self.cx.common.link_failures.record(Some(link.place.member), refusal);
-                }
-                Received::Message(..) => {}
+    /// Takes a message about a link that carries this engine's requests.
+    pub fn on_responder_message(
+        &mut self,
+        connection: &Arc<Connection>,
+        id: LinkId,
+        message: Message,
+        file: Option<OwnedFd>,
+    ) {
+        let mut links = self.links.outbound.iter_mut();
+        let Some((index, link)) = links.find(|(_, it)| it.channel.carries(connection, id)) else {
+            return;
+        };
+        let (index, common) = (index as u32, &self.cx.common);
+        match (message, file) {
+            (Message::Welcome, waker) => link.channel.waker = common.peer_waker(link.place, waker),
+            (Message::DirectMapping(it), Some(file)) => self.take_mapping(index, it, &file.into()),
+            (Message::CrossMemory(offer), _) => self.take_cross_memory(index, offer),
+            (Message::Revoked, _) => self.drop_revoked(index),
+            (Message::Declined(errno), _) => {
+                self.on_responder_gone(index, Refusal::LinkDeclined { errno });
+            }
+            (Message::CannotReply(errno), _) => {
+                common
+                    .link_failures
+                    .record(Some(link.place.member), Refusal::LinkDeclined { errno });
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes a message about a link that brings requests.
+    pub fn on_requester_message(
+        &mut self,
+        connection: &Arc<Connection>,
+        id: LinkId,
+        message: Message,
+        file: Option<OwnedFd>,
+    ) {
+        let mut links = self.links.inbound.iter_mut();
+        let Some((index, link)) = links.find(|(_, it)| it.channel.carries(connection, id)) else {
+            return;
+        };
+        match message {
+            Message::Welcome => link.channel.waker = self.cx.common.peer_waker(link.place, file),
+            Message::WantCrossMemory(request) => _ = self.offer_cross_memory(index, request),
+            _ => {}
+        }
+    }
+
+    /// Ends the links of a connection that has closed.
+    pub fn on_disconnect(&mut self, connection: &Arc<Connection>, refusal: Refusal) {
+        let is_on = |channel: &Channel| Arc::ptr_eq(&channel.connection, connection);
+        for index in 0..self.links.outbound_end {
+            if self.links.outbound.get(index).is_some_and(|link| is_on(&link.channel)) {
+                self.on_responder_gone(index as u32, refusal);
+            }
+        }
+        for index in 0..self.links.inbound_end {
+            if self.links.inbound.get(index).is_some_and(|link| is_on(&link.channel)) {
+                self.on_requester_gone(index);
             }
         }
     }
 
     /// The responder has gone. What it accepted before that still succeeds, and the rest times out.
-    fn on_responder_gone(&mut self, index: u32) {
+    fn on_responder_gone(&mut self, index: u32, refusal: Refusal) {
         if self.links.outbound[index as usize].ring.refresh() {
             self.collect(index as usize);
         }
-        let link = self.links.remove_outbound(index, &self.cx.common);
-        let declined = link.channel.declined();
-        let refusal = declined.map_or(Refusal::PeerGone, |errno| Refusal::LinkDeclined { errno });
+        let link = self.links.remove_outbound(index);
         self.cx.common.link_failures.record(Some(link.place.member), refusal);
         for (_, note) in link.ring.outstanding() {
             if let Some(qp) = requester(&mut self.qps, note.id) {
@@ -136,19 +176,8 @@ impl Engine {
         self.finish_deferred();
     }
 
-    /// Reads the socket of a link that brings requests.
-    pub fn read_inbound_socket(&mut self, index: u32) {
-        let index = index as usize;
-        let Some(link) = self.links.inbound.get_mut(index) else { return };
-        match link.channel.receive() {
-            Received::Closed => {}
-            Received::Message(Message::Wake, _) => return self.links.waker.wake(Wake::TAKE_OVER),
-            Received::Message(Message::WantCrossMemory(request), _) => {
-                self.offer_cross_memory(index, request);
-                return;
-            }
-            _ => return,
-        }
+    /// The requester has gone. What it sent before that is still served.
+    fn on_requester_gone(&mut self, index: usize) {
         for _ in 0..PER_TURN {
             if self.links.inbound[index].ring.has_work() {
                 self.serve(index);
@@ -156,6 +185,5 @@ impl Engine {
         }
         let mut link = self.links.inbound.remove(index);
         link.count_cross_memory_writes(&mut self.cx.counters.served);
-        EpollSource::unregister(&link.channel, &self.cx.common);
     }
 }

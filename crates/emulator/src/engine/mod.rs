@@ -8,8 +8,6 @@ mod packets;
 mod polling_mode;
 mod serving;
 
-pub use polling_mode::PollingMode;
-
 use crate::common::Common;
 use crate::links::{Links, Outstanding, Waker};
 use crate::qp::{BATCH_BYTES, Context, Deferred, Qp};
@@ -17,6 +15,7 @@ use crate::timers::{RequesterId, Timer};
 use crate::transport::shm::{MAX_FRAGMENT_BYTES, Tag};
 use bnxt_re_backend::Result;
 use bnxt_re_hw::Doorbell;
+use polling_mode::PollingMode;
 use slab::Slab;
 use std::sync::Arc;
 use std::time::Instant;
@@ -32,8 +31,10 @@ pub struct Engine {
     pub links: Links,
     pub cx: Context,
     polling_mode: PollingMode,
-    /// The empty polls left before the polling thread yields its core.
-    pub polls_left: u32,
+    /// The looks at empty rings since a poll last read the clock.
+    pub empty_looks: u32,
+    /// The first of those reads since the last useful poll or yield.
+    pub idle_since: Option<Instant>,
     /// Whether the last turn found no request.
     was_idle: bool,
     /// Whether this turn has already served a batch, whose receive CQEs the program has not polled.
@@ -48,26 +49,34 @@ impl Engine {
             links,
             cx,
             polling_mode: PollingMode::new(),
-            polls_left: 1,
+            empty_looks: 0,
+            idle_since: None,
             was_idle: true,
             is_extra_batch: false,
         })
     }
 
-    /// Acts on a send queue's doorbell.
+    /// Restarts the time for which polls may find nothing before they yield.
+    #[inline]
+    pub fn end_idle_time(&mut self) {
+        (self.empty_looks, self.idle_since) = (0, None);
+    }
+
+    /// Acts on a send queue's doorbell, and says whether the QP is left waiting for room in its link.
     #[inline(always)]
-    pub fn ring_send(&mut self, slot: usize, doorbell: Doorbell) {
+    pub fn ring_send(&mut self, slot: usize, doorbell: Doorbell) -> bool {
         let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.number().0 == doorbell.id()) else {
-            return;
+            return false;
         };
         if !qp.ring_send_fast(doorbell.index(), &mut self.links, &mut self.cx) {
             return self.ring_send_slow(slot, doorbell);
         }
         self.finish_deferred();
+        false
     }
 
     #[inline(never)]
-    fn ring_send_slow(&mut self, slot: usize, doorbell: Doorbell) {
+    fn ring_send_slow(&mut self, slot: usize, doorbell: Doorbell) -> bool {
         // A cross-memory write must not overtake anything in the link.
         if self.qps[slot].may_write_cross_memory(&mut self.links) {
             self.collect_all(true);
@@ -79,11 +88,13 @@ impl Engine {
             self.collect_all(true);
         }
         self.finish_deferred();
+        self.qps[slot].awaits_link()
     }
 
     /// Runs for a program's poll, and says whether anything moved.
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
+        self.links.send_overdue_wakeups(self.cx.common.barrier);
         let (collected, served) = self.turn(false);
         self.count_useful_poll(collected, served);
         collected | served
@@ -96,6 +107,12 @@ impl Engine {
         let sends = self.cx.counters.served.sends;
         let (collected, _) = self.turn(true);
         self.count_useful_poll(collected, self.cx.counters.served.sends != sends);
+    }
+
+    /// Runs for a waiter that has been woken, and says whether it served any request.
+    pub fn run_for_waiter(&mut self, will_poll: bool) -> bool {
+        self.links.deferred.is_allowed = will_poll;
+        self.turn(true).1
     }
 
     /// Runs a turn without counting towards polling mode, and says whether anything moved.
@@ -232,6 +249,7 @@ impl Engine {
                         self.serve_congestion_queues();
                     }
                 }
+                Timer::DelayedAck => self.send_overdue_ack(),
                 Timer::Congestion => self.on_congestion_timer(now),
                 Timer::HeldPacket => self.cx.send_held_packet(&mut self.links.wire().outbox),
                 Timer::HeldCompletions => self.cx.write_held_completions(),

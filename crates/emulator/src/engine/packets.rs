@@ -5,8 +5,10 @@ use crate::common::{EpollSource, PacketPath};
 use crate::links::ENVELOPE_BYTES;
 use crate::links::congestion::{Turn, WindowId};
 use crate::qp::record_drop;
+use crate::timers::Timer;
 use crate::transport::roce::{Batch, Capture, Entry, Header, Operation, Port, icrc};
 use bnxt_re_backend::{Identity, OsContext, Refusal, Result};
+use bnxt_re_os::sync::tuning::ACK_DELAY;
 use bnxt_re_os::{Span, uncancelled};
 use std::time::Instant;
 
@@ -58,6 +60,7 @@ impl Engine {
             self.flush_packets();
             self.finish_deferred();
         }
+        self.send_overdue_ack();
         let (responses, requests) = self.receive_packets();
         if let Some(now) = self.cx.common.host.as_ref().and_then(|host| host.virtual_time()) {
             self.fire_timers(now);
@@ -107,7 +110,7 @@ impl Engine {
         if !quiet {
             link.notify_requester(self.cx.common.barrier);
         }
-        let from = link.channel.peer();
+        let from = link.channel.peer;
         self.links.wire().inbox = Some(inbox);
         // A sender that writes to the same capture has recorded them already.
         self.serve_packets(
@@ -164,14 +167,40 @@ impl Engine {
         (responses, requests)
     }
 
-    /// Sends the ACKs, and only then completes the receives, so that a receiver may exit at once.
+    /// Sends the ACKs, and only then completes the receives, so that a receiver may exit at once. A
+    /// frontend that sees the exit lets one ACK wait for its reply.
     fn publish(&mut self) {
+        let is_polling = self.links.waker.is_polling_any();
+        // In interrupt mode the delay needs a timer. That pays only for a WRITE, whose requester then
+        // keeps polling until the reply, which so wakes no thread.
+        let may_delay = self.cx.common.delays_acks
+            && !self.cx.common.is_injecting()
+            && (is_polling || !self.cx.has_staged())
+            && self.links.wire().ack_pending.len() == 1;
         while let Some(slot) = self.links.wire().ack_pending.pop() {
-            self.qps[slot as usize].send_ack(&mut self.links, &mut self.cx);
+            self.qps[slot as usize].send_ack(may_delay, &mut self.links, &mut self.cx);
+        }
+        if may_delay && !is_polling && self.links.wire().outbox.delayed_ack.is_waiting() {
+            self.cx.timers.start(ACK_DELAY, Timer::DelayedAck);
         }
         if self.cx.has_staged() {
             self.links.send_packets(&self.cx.common, &mut self.cx.counters);
             self.cx.commit();
+        }
+    }
+
+    pub(super) fn send_overdue_ack(&mut self) {
+        if self.links.wire().outbox.delayed_ack.is_overdue() {
+            self.send_delayed_ack();
+        }
+    }
+
+    /// Sends the ACK that is waiting for a reply, if there is one.
+    pub fn send_delayed_ack(&mut self) {
+        let outbox = self.links.wire.as_mut().map(|wire| &mut wire.outbox);
+        if let Some(outbox) = outbox.filter(|outbox| outbox.delayed_ack.is_waiting()) {
+            outbox.delayed_ack.release(&mut outbox.batches[1]);
+            self.links.send_packets(&self.cx.common, &mut self.cx.counters);
         }
     }
 

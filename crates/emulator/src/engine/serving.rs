@@ -35,17 +35,39 @@ impl Engine {
     #[inline(never)]
     pub fn serve(&mut self, index: usize) {
         let (link, cx) = (&mut self.links.inbound[index], &mut self.cx);
-        let to = link.ring.hint().1.to();
-        if let Some(qp) = self.qps.get_mut(cx.common.claimed_location(to).slot)
+        let (tag, to) = (link.ring.hint().0, link.ring.hint().1.to());
+        let (slot, before) = (cx.common.claimed_location(to).slot, link.ring.served());
+        if let Some(qp) = self.qps.get_mut(slot)
             && qp.serve_fast(link, &self.links.outbound, self.was_idle, cx)
         {
-            link.notify_requester(cx.common.barrier);
             // Requests for many QPs in turn are best acknowledged together.
-            if self.was_idle || !link.ring.has_work() || link.ring.hint().1.to() == to {
+            let is_run = link.ring.served().wrapping_sub(before) > 1;
+            let is_done =
+                self.was_idle || is_run || !link.ring.has_work() || link.ring.hint().1.to() == to;
+            if !link.ring.memory().requester().is_polling(cx.common.barrier) {
+                self.notify_requester(index, tag.kind().is_send().then_some(slot));
+            }
+            if is_done {
                 return;
             }
         }
         self.serve_slow(index);
+    }
+
+    /// Wakes a link's requester, if it is asleep. If the last fragment has completed a receive of the
+    /// QP in slot `receiver`, a reply may do that instead.
+    #[inline(never)]
+    fn notify_requester(&mut self, index: usize, receiver: Option<usize>) {
+        let link = &mut self.links.inbound[index];
+        if self.links.deferred.is_allowed
+            && link.ring.memory().requester().is_asleep()
+            && !link.ring.has_work()
+            && let Some(qp) = receiver.map(|slot| &mut self.qps[slot])
+            && let Some(outbound) = qp.link().filter(|_| qp.seems_to_reply())
+        {
+            return self.links.defer_wakeup(index, outbound as usize);
+        }
+        link.notify_requester(self.cx.common.barrier);
     }
 
     #[inline(never)]
@@ -55,7 +77,8 @@ impl Engine {
         }
         let (link, cx) = (&mut self.links.inbound[index], &mut self.cx);
         let (mut spent, mut quiet, mut since_read) = (0, true, 0);
-        let from = cx.is_hooked.then(|| link.channel.peer()).flatten();
+        let mut last_slot = None;
+        let from = link.channel.peer;
         while spent < BATCH
             && let Some((fragment, payload)) = link.ring.peek()
             && !fragment.tag.is_packet()
@@ -99,7 +122,7 @@ impl Engine {
                     link.ring.refuse(&refusal);
                 }
             }
-            quiet &= tag.quiet();
+            (quiet, last_slot) = (quiet && tag.quiet(), slot);
             spent += batch_cost(tag);
             if cx.is_hooked {
                 let is_read = tag.kind() == WqeType::RDMA_READ && tag.last();
@@ -113,9 +136,10 @@ impl Engine {
         }
         let (link, cx) = (&mut self.links.inbound[index], &mut self.cx);
         link.ring.acknowledge();
+        let receiver = last_slot.filter(|_| cx.has_staged());
         cx.commit();
         if !quiet {
-            link.notify_requester(cx.common.barrier);
+            self.notify_requester(index, receiver);
         }
         self.finish_deferred();
     }

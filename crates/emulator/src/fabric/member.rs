@@ -23,7 +23,7 @@ use zerocopy::IntoBytes;
 /// QP numbers in a block.
 pub const BLOCK_SIZE: u32 = 64;
 /// The version of a link's ring and messages. Members with different versions cannot communicate.
-pub(crate) const LINK_FORMAT: u32 = 7;
+pub(crate) const LINK_FORMAT: u32 = 8;
 /// UD QP numbers stay below 65,536, since Broadcom's provider corrupts higher ones.
 const FIRST_RC_BLOCK: u32 = (1 << 16) / BLOCK_SIZE;
 /// Blocks of QP numbers on a fabric.
@@ -39,7 +39,7 @@ fn owner_at(block: u32) -> u64 {
 }
 
 /// The address of an engine on a fabric.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct EngineAddress {
     /// The member's id.
     pub member: u64,

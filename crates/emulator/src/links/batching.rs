@@ -1,19 +1,13 @@
-//! The consumer delays 1-2 µs to batch its reads and avoid cache-line bouncing.
+//! The consumer delays up to 2 µs to batch its reads and avoid cache-line bouncing.
 //!
 //! A responder that takes each fragment as it is written also takes that cache line, and the next
 //! few, from the writer. Between distant cores that halves the rate.
 
 use crate::backoff::AdaptiveBackoff;
 use crate::transport::shm::{ResponderRing, Tag};
+use bnxt_re_os::sync::tuning::{BATCH_LEAD, YIELD_PERIOD};
+use std::time::Instant;
 
-/// The backlog to wait for. With any more, a stream with 128 requests outstanding would stall.
-const LEAD: u32 = 32;
-/// The same for signalled requests, since such a stream has fewer outstanding.
-const SIGNALLED_LEAD: u32 = 16;
-/// The wait ends after this many looks at the ring, each this many pauses apart: a microsecond or
-/// two.
-const LOOKS: u32 = 12;
-const PAUSES: u32 = 8;
 /// A wait counts as useful if it ends with this many fragments, and more could have come.
 const WORTHWHILE: u32 = 3;
 /// Longer fragments share no cache lines to speak of.
@@ -36,10 +30,11 @@ fn is_small_message(tag: Tag) -> bool {
 #[inline]
 fn backlog_wanted(next: Tag, last_batch: u32) -> Option<u32> {
     let lead = match next.signalled() {
-        false => LEAD,
+        false => BATCH_LEAD,
         // The peer is waiting for each request that it sends alone.
         true if last_batch < 2 => return None,
-        true => SIGNALLED_LEAD,
+        // A stream of signalled requests has fewer outstanding.
+        true => BATCH_LEAD / 2,
     };
     (last_batch < lead && is_small_message(next) && !next.kind().fetches()).then_some(lead)
 }
@@ -51,6 +46,7 @@ impl Batching {
         let last_batch = ring.served().wrapping_sub(self.served_before);
         self.served_before = ring.served();
         if let Some(lead) = backlog_wanted(next, last_batch)
+            && !ring.has_backlog(lead)
             && self.backoff.should_wait()
         {
             self.wait(ring, lead);
@@ -59,11 +55,11 @@ impl Batching {
 
     #[inline(never)]
     fn wait(&mut self, ring: &ResponderRing, lead: u32) {
-        let has_gained = (0..LOOKS).any(|_| {
-            (0..PAUSES).for_each(|_| std::hint::spin_loop());
-            ring.has_backlog(lead)
-        });
-        let has_paid = has_gained || {
+        let start = Instant::now();
+        while !ring.has_backlog(lead) && start.elapsed() < YIELD_PERIOD {
+            std::hint::spin_loop();
+        }
+        let has_paid = ring.has_backlog(lead) || {
             let backlog = (0..lead).take_while(|&at| ring.has_backlog(at + 1)).count() as u32;
             backlog >= WORTHWHILE && !ring.hint_ahead(backlog - 1).is_awaited()
         };

@@ -2,6 +2,7 @@
 
 use super::Wake;
 use super::batching::Batching;
+use crate::fabric::EngineAddress;
 use crate::memory::{PeerMapping, PeerMappings, Region};
 use crate::transport::shm::{
     Channel, CrossMemoryRequest, CrossMemoryTarget, MappingHandle, MappingTable, Message,
@@ -53,22 +54,26 @@ pub struct Inbound {
     pub ring: ResponderRing,
     pub channel: Channel,
     pub batching: Batching,
-    /// The requester's id on the fabric.
-    pub member: u64,
+    pub place: EngineAddress,
     pub accesses: Accesses,
     mappings: Arc<PeerMappings>,
     cross_memory: Option<CrossMemoryTarget>,
 }
 
 impl Inbound {
-    pub fn new(ring: ShmRing, channel: Channel, member: u64, mappings: Arc<PeerMappings>) -> Self {
+    pub fn new(
+        ring: ShmRing,
+        channel: Channel,
+        place: EngineAddress,
+        mappings: Arc<PeerMappings>,
+    ) -> Self {
         let (issuer, ring) = (MappingTable::new(ring.clone()), ResponderRing::new(ring));
         let (issued, cross_memory, batching) = Default::default();
         Self {
             ring,
             channel,
             batching,
-            member,
+            place,
             accesses: Accesses { issuer, issued },
             mappings,
             cross_memory,
@@ -108,7 +113,7 @@ impl Inbound {
         let mut file = None;
         let mapping = self.mappings.add(|| {
             file = Some(region.memory.shared()?.file()?);
-            let (link, process) = (self.ring.memory().clone(), self.channel.process());
+            let (link, process) = (self.ring.memory().clone(), self.channel.connection.process());
             let handle = self.accesses.issuer.issue(region.key)?;
             Some(PeerMapping { link, handle, region: region.memory.clone(), process })
         })?;
@@ -129,7 +134,8 @@ impl Inbound {
             return None;
         }
         if self.cross_memory.is_none() {
-            self.cross_memory = Some(CrossMemoryTarget::open(&self.channel, request.challenge)?);
+            self.cross_memory =
+                Some(CrossMemoryTarget::open(&self.channel.connection, request.challenge)?);
         }
         let issue =
             || self.accesses.issuer.issue(request.key).inspect(|&it| self.record(qp, it, None));
@@ -153,13 +159,13 @@ impl Inbound {
             match (issued.mapping, &self.cross_memory) {
                 (Some(mapping), _) => mappings.push(mapping),
                 (None, Some(target)) => {
-                    target.drain(self.ring.memory(), &self.channel, issued.handle)
+                    target.drain(self.ring.memory(), &self.channel.connection, issued.handle)
                 }
                 (None, None) => {}
             }
         }
         if !mappings.is_empty() {
-            self.mappings.remove(&mappings, &self.channel);
+            self.mappings.remove(&mappings, &self.channel.connection);
         }
         if self.accesses.issued.len() != before {
             // If this is lost, the requester only keeps a dead mapping for longer.

@@ -1,11 +1,13 @@
 //! An engine's connections to its peers, over both transports.
 //!
-//! A *link* joins two engines of one host: a shared-memory ring, and a socket that hands the ring
-//! over and shows the peer's death. The *wire* carries RoCEv2 packets. A requester asks [`Links`]
+//! A *link* joins two engines of one host: a shared-memory ring, and a channel for control
+//! messages. The *wire* carries RoCEv2 packets. A requester asks [`Links`]
 //! for the way to its peer, and whatever arrives either way reaches the responder as a fragment.
 
 mod batching;
 pub mod congestion;
+mod deferred_wakeups;
+mod delayed_ack;
 mod inbound;
 mod outbound;
 mod waker;
@@ -16,9 +18,9 @@ pub use outbound::{Outbound, Outstanding, SendCursor};
 pub use waker::{Role, Wake, Waker};
 pub use wire::{ENVELOPE_BYTES, Outbox, Wire};
 
-use crate::common::{Common, EpollSource};
+use crate::common::Common;
 use crate::fabric::{BLOCK_SIZE, EngineAddress};
-use crate::transport::shm::{Channel, Message, NeedWakeup, ShmRing};
+use crate::transport::shm::{Channel, LinkId, Message, NeedWakeup, ShmRing};
 use bnxt_re_backend::{QpNum, Refusal};
 use bnxt_re_os::as_system_call;
 use slab::Slab;
@@ -42,6 +44,7 @@ pub struct Links {
     engine: u8,
     pub waker: Arc<Waker>,
     pub wire: Option<Box<Wire>>,
+    pub deferred: deferred_wakeups::DeferredWakeups,
 }
 
 impl Links {
@@ -57,6 +60,7 @@ impl Links {
             engine,
             waker,
             wire: None,
+            deferred: Default::default(),
         }
     }
 
@@ -102,7 +106,7 @@ impl Links {
         let found = match known {
             Some(link) => Ok(link),
             None if self.gone == Some(place.member) => Err(Refusal::PeerGone),
-            None => as_system_call(|| self.open(place, common)).map_err(failed),
+            None => as_system_call(|| self.open(to, place, common)).map_err(failed),
         };
         match found {
             Err(Refusal::PeerGone) => self.gone = Some(place.member),
@@ -115,25 +119,21 @@ impl Links {
     }
 
     /// Opens a link. Requests can be written to it before the responder has accepted it.
-    fn open(&mut self, place: EngineAddress, common: &Common) -> io::Result<usize> {
-        let channel = common.member.fabric().call(place.member)?;
+    fn open(&mut self, to: QpNum, place: EngineAddress, common: &Common) -> io::Result<usize> {
+        let id = LinkId { requester: self.engine, responder: place.engine };
         let (link, file) = ShmRing::create()?;
+        let channel =
+            Channel::new(common.connection_to(place.member)?, id, common.member.owner(to));
         if self.waker.is_polling(Role::Requester) {
             link.requester().announce_polling(common.barrier);
         } else {
             link.requester().request_wakeup();
         }
-        let hello = Message::Hello {
-            engine: place.engine,
-            member: common.member.id(),
-            from_engine: self.engine,
-            identity: common.identity,
-        };
+        let hello = Message::Hello { member: common.member.id(), identity: common.identity };
         channel.send_handshake(&hello, file.as_fd())?;
-        channel.send_handshake(&Message::Welcome(common.identity), self.waker.as_fd())?;
+        // Without the eventfd, the responder wakes this engine through the socket.
+        _ = channel.send(&Message::Welcome, &[self.waker.as_fd()]);
         let index = self.outbound.vacant_key();
-        EpollSource::Outbound { engine: self.engine, index: index as u32 }
-            .register(&channel, common)?;
         self.note_sibling(place, common);
         self.outbound_end = self.outbound_end.max(index + 1);
         Ok(self.outbound.insert(Outbound::new(link, channel, common.barrier, place)))
@@ -144,7 +144,7 @@ impl Links {
     #[cold]
     fn on_link_failed(&self, member: u64, errno: i32, common: &Common) {
         common.link_failures.record(Some(member), Refusal::LinkFailed { errno });
-        for (_, link) in self.inbound.iter().filter(|(_, link)| link.member == member) {
+        for (_, link) in self.inbound.iter().filter(|(_, link)| link.place.member == member) {
             _ = link.channel.send(&Message::CannotReply(errno), &[]);
         }
     }
@@ -156,22 +156,15 @@ impl Links {
         channel: Channel,
         place: EngineAddress,
         common: &Common,
-    ) -> Result<(), (Channel, io::Error)> {
-        let source =
-            EpollSource::Inbound { engine: self.engine, index: self.inbound.vacant_key() as u32 };
-        let welcomed =
-            channel.send_handshake(&Message::Welcome(common.identity), self.waker.as_fd());
-        if let Err(error) = welcomed.and_then(|()| source.register(&channel, common)) {
-            return Err((channel, error));
-        }
+    ) {
+        _ = channel.send(&Message::Welcome, &[self.waker.as_fd()]);
         if self.waker.is_polling(Role::Responder) {
             link.responder().announce_polling(common.barrier);
         }
         self.note_sibling(place, common);
-        let link = Inbound::new(link, channel, place.member, common.peer_mappings.clone());
+        let link = Inbound::new(link, channel, place, common.peer_mappings.clone());
         let index = self.inbound.insert(link);
         self.inbound_end = self.inbound_end.max(index + 1);
-        Ok(())
     }
 
     fn note_sibling(&mut self, place: EngineAddress, common: &Common) {
@@ -181,10 +174,8 @@ impl Links {
     }
 
     /// Removes a link whose responder has gone.
-    pub fn remove_outbound(&mut self, index: u32, common: &Common) -> Outbound {
+    pub fn remove_outbound(&mut self, index: u32) -> Outbound {
         self.routes.retain(|_, &mut link| link != index);
-        let link = self.outbound.remove(index as usize);
-        EpollSource::unregister(&link.channel, common);
-        link
+        self.outbound.remove(index as usize)
     }
 }

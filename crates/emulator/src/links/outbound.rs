@@ -10,15 +10,9 @@ use crate::wqe::WqePosition;
 use bnxt_re_backend::QpNum;
 use bnxt_re_hw::WqeType;
 use bnxt_re_os::Barrier;
+use bnxt_re_os::sync::tuning::{MAX_SPIN, PROBE_PERIOD, STREAK};
 use std::collections::{BTreeSet, VecDeque};
-
-/// After this many wake-ups for small WRITEs, the requester asks for cross-memory access.
-const WAKES_PER_REQUEST: u32 = 32;
-/// One cross-memory write in this many goes through the link instead. That wakes the responder,
-/// which is quicker if it can stay awake.
-const WRITES_PER_WAKE: u32 = 128;
-/// The poll budgets for which a one-sided request waits before the peer's progress thread is woken.
-const STALLED_BUDGETS: u8 = 4;
+use std::time::Instant;
 
 /// A place in a QP's stream of requests, from which sending can start again.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,12 +41,10 @@ pub struct Outbound {
     pub holders: BTreeSet<usize>,
     /// The count of responses at which a UD QP found the link stuck.
     pub stuck_at: Option<u32>,
-    /// The count of responses when the last poll budget ran out, and for how many it has stood.
-    unmoved: (u32, u8),
+    /// A count of responses that has stood since that time, which is `None` once the peer is woken.
+    unmoved: Option<(u32, Option<Instant>)>,
     small_write_wakes: u32,
     cross_memory_writes: u32,
-    /// Opened at the first request. It holds none if the kernel has refused.
-    writer: Option<Option<CrossMemoryWriter>>,
 }
 
 impl Outbound {
@@ -65,10 +57,9 @@ impl Outbound {
             waiters: VecDeque::new(),
             holders: BTreeSet::new(),
             stuck_at: None,
-            unmoved: (0, 0),
+            unmoved: None,
             small_write_wakes: 0,
             cross_memory_writes: 0,
-            writer: None,
         }
     }
 
@@ -90,12 +81,13 @@ impl Outbound {
 
     /// Wakes the progress thread of a peer that is in polling mode but has stopped polling, if a
     /// one-sided request is waiting. The peer's program has no reason to poll for one.
-    pub fn wake_if_stalled(&mut self) {
+    pub fn wake_if_stalled(&mut self, now: Instant) {
         let taken = self.ring.taken();
-        let waited =
-            if self.ring.is_waiting() && self.unmoved.0 == taken { self.unmoved.1 } else { 0 };
-        self.unmoved = (taken, waited.saturating_add(1));
-        if waited == STALLED_BUDGETS && self.ring.outstanding().any(|(it, _)| !it.kind().is_send())
+        self.unmoved.take_if(|(count, _)| *count != taken);
+        if self.ring.is_waiting()
+            && let (_, since) = self.unmoved.get_or_insert((taken, Some(now)))
+            && since.take_if(|since| now - *since > MAX_SPIN / 4).is_some()
+            && self.ring.outstanding().any(|(tag, _)| !tag.kind().is_send())
         {
             self.channel.wake(Wake::TAKE_OVER);
         }
@@ -112,9 +104,10 @@ impl Outbound {
             return;
         }
         self.small_write_wakes = self.small_write_wakes.wrapping_add(1);
-        if self.small_write_wakes.is_multiple_of(WAKES_PER_REQUEST)
+        if self.small_write_wakes.is_multiple_of(STREAK.into())
+            && let connection = &self.channel.connection
             && let Some(writer) =
-                self.writer.get_or_insert_with(|| CrossMemoryWriter::open(&self.channel))
+                connection.cross_memory.get_or_init(|| CrossMemoryWriter::open(connection))
         {
             let (responder, challenge) = (QpNum(fragment.route.to()), writer.challenge());
             let request = CrossMemoryRequest { responder, key: fragment.key, challenge };
@@ -124,12 +117,13 @@ impl Outbound {
     }
 
     pub fn cross_memory_writer(&self) -> Option<&CrossMemoryWriter> {
-        self.writer.as_ref()?.as_ref()
+        self.channel.connection.cross_memory.get()?.as_ref()
     }
 
-    /// Counts a WRITE that could use cross-memory access, and says whether it is to.
+    /// Counts a WRITE that could use cross-memory access, and says whether it is to. The rest wake
+    /// the responder, which is quicker if it can stay awake.
     pub fn takes_cross_memory_write(&mut self) -> bool {
         self.cross_memory_writes = self.cross_memory_writes.wrapping_add(1);
-        !self.cross_memory_writes.is_multiple_of(WRITES_PER_WAKE)
+        !self.cross_memory_writes.is_multiple_of(PROBE_PERIOD.into())
     }
 }

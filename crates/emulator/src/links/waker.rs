@@ -29,8 +29,6 @@ impl Wake {
     pub const RESPONSE: u64 = 1 << 16;
     /// Run the engine, even if it is in polling mode.
     pub const TAKE_OVER: u64 = 1 << 32;
-    /// Polling mode has begun, so the watchdog must tick.
-    pub const TICK: u64 = 1 << 52;
 
     pub fn has(self, reason: u64) -> bool {
         self.0 & (reason * 0xffff) != 0

@@ -3,6 +3,7 @@
 //! Packets go to another host through a [`Port`]. Those that exist only to be captured or damaged go
 //! to a QP of this fabric inside a link.
 
+use super::delayed_ack::DelayedAck;
 use super::{Links, Outstanding};
 use crate::common::{Common, PacketPath};
 use crate::transport::roce::{Batch, Capture, Header, IpUdpFields, Port};
@@ -33,6 +34,7 @@ pub struct Outbox {
     pub flushes: u32,
     /// A packet that a fault has held back, to follow the next one.
     pub held: Option<(PacketPath, Vec<u8>)>,
+    pub delayed_ack: DelayedAck,
 }
 
 impl Outbox {
@@ -76,6 +78,7 @@ impl Links {
                     waiters: Vec::new(),
                     flushes: 0,
                     held: None,
+                    delayed_ack: DelayedAck::default(),
                 },
                 inbox: Some(Batch::new(INCOMING_BYTES)),
                 ack_pending: Vec::new(),
@@ -96,6 +99,9 @@ impl Links {
     pub fn send_packets(&mut self, common: &Common, counters: &mut Counters) {
         let Some(mut wire) = self.wire.take() else { return };
         let [local, remote] = &mut wire.outbox.batches;
+        if !remote.entries.is_empty() {
+            wire.outbox.delayed_ack.release(remote);
+        }
         if common.link_fault(|| None).is_some() {
             (local.entries, remote.entries) = Default::default();
         }
@@ -128,7 +134,7 @@ impl Links {
     ) -> Option<()> {
         let link = self.route(Header::destination(packet)?, common).ok()?;
         let link = &mut self.outbound[link as usize];
-        if common.link_fault(|| link.channel.peer()).is_some() {
+        if common.link_fault(|| link.channel.peer).is_some() {
             return None;
         }
         link.ring.discard_packet_responses();

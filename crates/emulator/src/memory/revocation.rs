@@ -5,7 +5,7 @@
 //! wherever its thread is stopped. Only the copy before that store can go on. If the requester does
 //! not finish that copy, the owner moves its memory to private pages.
 
-use crate::transport::shm::{Channel, MappingHandle, ShmRing};
+use crate::transport::shm::{Connection, MappingHandle, ShmRing};
 use bnxt_re_os::sync::{Mutex, lock};
 use bnxt_re_os::{Barrier, Registered, Span, uncancelled};
 use std::collections::BTreeMap;
@@ -72,9 +72,9 @@ impl PeerMappings {
         Some(mapping)
     }
 
-    /// Takes revoked mappings, all of the requester on `channel`, and returns once that can no
+    /// Takes revoked mappings, all of the requester on `connection`, and returns once that can no
     /// longer touch the owner's memory through them.
-    pub fn remove(&self, ended: &[Arc<PeerMapping>], channel: &Channel) {
+    pub fn remove(&self, ended: &[Arc<PeerMapping>], connection: &Connection) {
         let mut by_memory = lock(&self.by_memory);
         self.barrier.heavy_global();
         for mapping in ended {
@@ -83,7 +83,7 @@ impl PeerMappings {
             // A killed requester leaves its in-use flag set. If the move fails, only waiting is
             // safe.
             while mapping.handle.is_in_use(&mapping.link)
-                && !channel.has_hung_up()
+                && !connection.has_hung_up()
                 && mapping.stalled_copy().is_some()
                 && self.move_memory(&mapping.region, all).is_err()
             {}

@@ -1,32 +1,36 @@
 //! Who runs each engine, and who sleeps.
 //!
 //! The data path has two entries, both in the program's own threads: a send doorbell, and a poll
-//! that finds its CQ empty. The [progress thread](thread) stands in when the program makes no calls.
+//! that finds its CQ empty. A thread that waits for an event runs the engines too, as a [`Waiter`].
+//! The [progress thread](thread) stands in when the program makes no calls.
 
-mod busy_poll;
-mod migration;
-mod neighbours;
+mod messages;
 mod oversubscription;
 mod pinning;
+mod sleep_set;
 mod thread;
+mod waiter;
 
 pub use thread::ProgressThread;
+pub use waiter::{Waiter, Wakeups};
 
 use crate::common::{Common, bits};
 use crate::engine::Engine;
-use crate::links::Waker;
+use crate::links::{Role, Waker};
 use bnxt_re_backend::{CqId, DoorbellPage, Progress, Result};
 use bnxt_re_hw::{Doorbell, DoorbellType};
 use bnxt_re_os::pinning::Subscription;
+use bnxt_re_os::sync::spin::{is_spinning, note_ready_peers};
+use bnxt_re_os::sync::tuning::{LOOKS_PER_CLOCK, STREAK, TICK};
 use bnxt_re_os::{BiasedGuard, BiasedLock, DoorbellRegister, ForkGeneration};
-use neighbours::CpuBoundNeighbours;
 use oversubscription::Oversubscription;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Instant;
 
-const MAX_ENGINES: usize = 8;
+/// The most engines that a NIC has.
+pub const MAX_ENGINES: usize = 8;
 
 /// An engine, and what can be seen of it without its lock.
 #[repr(align(128))]
@@ -36,6 +40,14 @@ pub struct EngineCell {
     pub heartbeat: AtomicU32,
     oversubscription: Oversubscription,
     pub waker: Arc<Waker>,
+    index: u8,
+    /// Whether a waiter has run the engine since polling mode last expired. If so, arming a CQ leaves
+    /// polling mode on, since the program will probably wait in a call that ends it.
+    has_waiter: AtomicBool,
+    /// The waiters that are asleep, and so need the engine in interrupt mode.
+    sleepers: AtomicU32,
+    /// Whether the progress thread has been asked to run the engine.
+    is_handed_over: AtomicBool,
 }
 
 /// One QP's doorbell page, which knows the QP's engine and slot.
@@ -50,7 +62,7 @@ impl DoorbellPage for SendPage {
         let doorbell = register.read();
         if doorbell.kind() == DoorbellType::SQ && !self.fork_generation.is_inherited() {
             match self.cell.engine.lock_as_bias_owner() {
-                Some(mut engine) => engine.ring_send(self.slot, doorbell),
+                Some(engine) => self.cell.ring_locked(engine, self.slot, doorbell),
                 None => self.cell.ring_send(self.slot, doorbell),
             }
         }
@@ -60,7 +72,22 @@ impl DoorbellPage for SendPage {
 impl EngineCell {
     #[inline(never)]
     pub fn ring_send(&self, slot: usize, doorbell: Doorbell) {
-        self.engine.lock().ring_send(slot, doorbell);
+        self.ring_locked(self.engine.lock(), slot, doorbell);
+    }
+
+    #[inline(always)]
+    fn ring_locked(&self, mut engine: BiasedGuard<'_, Engine>, slot: usize, doorbell: Doorbell) {
+        if engine.ring_send(slot, doorbell) {
+            self.poll_for_post(&mut engine);
+        }
+    }
+
+    /// A program with many QPs may post for long without a poll. The progress thread would then
+    /// collect its responses, and contend for the engine.
+    #[inline(never)]
+    fn poll_for_post(&self, engine: &mut Engine) {
+        self.note_heartbeat();
+        engine.poll();
     }
 
     #[inline]
@@ -75,15 +102,13 @@ pub struct Engines {
     pub cells: Arc<[Arc<EngineCell>]>,
     common: Arc<Common>,
     fork_generation: ForkGeneration,
-    /// How often polling mode has expired.
-    expiries: Arc<AtomicU32>,
-    neighbours: Arc<CpuBoundNeighbours>,
+    sleep_sets: Arc<sleep_set::SleepSets>,
     _pinning: Arc<[Subscription]>,
 }
 
 impl Engines {
-    /// One engine for each core, up to a limit.
-    pub fn new(common: &Arc<Common>) -> Result<Self> {
+    /// Makes `count` engines, or else one for each core, up to a limit.
+    pub fn new(common: &Arc<Common>, count: Option<usize>) -> Result<Self> {
         // Threads may be pinned one to a core, so this thread's own affinity says too little.
         let cores = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN).ok().flatten();
         let cell = |index| {
@@ -93,19 +118,22 @@ impl Engines {
             Ok(Arc::new(EngineCell {
                 engine,
                 heartbeat,
-                oversubscription: Oversubscription::new(),
+                oversubscription: Oversubscription::default(),
                 waker,
+                index: index as u8,
+                has_waiter: false.into(),
+                sleepers: 0.into(),
+                is_handed_over: false.into(),
             }))
         };
-        let count = (cores.unwrap_or(1) as usize).clamp(1, MAX_ENGINES);
+        let count = count.unwrap_or(cores.unwrap_or(1) as usize).clamp(1, MAX_ENGINES);
         let cells = (0..count).map(cell).collect::<Result<Arc<_>>>()?;
         Ok(Self {
             _pinning: pinning::subscribe(&cells).into(),
             cells,
+            sleep_sets: Arc::default(),
             common: common.clone(),
             fork_generation: ForkGeneration::current(),
-            expiries: Arc::default(),
-            neighbours: Arc::new(CpuBoundNeighbours::new(Instant::now())),
         })
     }
 
@@ -121,6 +149,58 @@ impl Engines {
 
     pub fn engines_of(&self, cq: CqId) -> impl Iterator<Item = &Arc<EngineCell>> {
         self.cells_in(self.common.cq_engines(cq).load(Acquire))
+    }
+
+    fn is_any_polling(&self) -> bool {
+        self.cells.iter().any(|cell| cell.waker.is_polling_any())
+    }
+
+    /// Makes sure that somebody runs the engines of a CQ that is being armed. The program may be
+    /// about to sleep in a call that we cannot see.
+    pub fn before_arming(&self, cq: CqId) {
+        let is_trusted =
+            |cell: &EngineCell| cell.has_waiter.load(Relaxed) && cell.sleepers.load(Relaxed) == 0;
+        let others = self.engines_of(cq).filter(|cell| !is_trusted(cell));
+        others.for_each(|cell| self.enter_interrupt_mode(cell));
+    }
+
+    fn enter_interrupt_mode(&self, cell: &EngineCell) {
+        if cell.engine.lock().leave_polling_mode(STREAK) {
+            self.request_wakeups(cell);
+        }
+    }
+
+    /// Asks an engine's peers for wake-ups. If work keeps coming, the progress thread takes it.
+    fn request_wakeups(&self, cell: &EngineCell) {
+        let mut engine = cell.engine.lock();
+        if engine.request_wakeups() && engine.request_wakeups() {
+            drop(engine);
+            self.hand_over(cell);
+        }
+    }
+
+    fn hand_over(&self, cell: &EngineCell) {
+        cell.is_handed_over.store(true, Release);
+        self.common.watchdog.fire();
+    }
+
+    /// One poll by a waiter. Polling mode needs the watchdog, so it begins only with a spin.
+    fn poll_for_waiter(&self, cell: &EngineCell, is_spin: bool) {
+        let Some(mut engine) = cell.engine.try_lock() else { return cell.note_heartbeat() };
+        // A program that sleeps when it is idle need not yield in its polls.
+        engine.end_idle_time();
+        let is_polling = Role::BOTH.into_iter().all(|role| cell.waker.is_polling(role));
+        if is_spin && !is_polling && cell.sleepers.load(Relaxed) == 0 {
+            engine.begin_polling();
+        }
+        if is_spin {
+            engine.links.send_deferred_wakeups(self.common.barrier);
+            note_ready_peers(|| {
+                engine.links.inbound.iter().filter(|it| it.1.ring.has_work()).count()
+            });
+        }
+        engine.links.deferred.is_allowed = cell.waker.is_polling_any();
+        self.poll_engine(cell, engine);
     }
 
     /// Runs the engines that write to a CQ.
@@ -147,9 +227,7 @@ impl Engines {
             None => {
                 // The lock's holder may be waiting for this core.
                 cell.note_heartbeat();
-                if !neighbours::skip_lock_yield() {
-                    cell.oversubscription.yield_core(&self.neighbours);
-                }
+                oversubscription::yield_core();
                 true
             }
         };
@@ -164,36 +242,36 @@ impl Engines {
     fn poll_engine(&self, cell: &EngineCell, mut engine: BiasedGuard<'_, Engine>) -> Progress {
         cell.note_heartbeat();
         if engine.poll() {
-            engine.polls_left = cell.oversubscription.poll_budget();
+            engine.end_idle_time();
             return Progress::Moved;
         }
-        engine.polls_left -= 1;
-        if engine.polls_left == 0 || engine.links.siblings != 0 {
+        engine.empty_looks += engine.links.inbound_end as u32 + 1;
+        if engine.empty_looks >= LOOKS_PER_CLOCK || engine.links.siblings != 0 {
             return self.idle(cell, engine);
         }
         Progress::Idle
     }
 
     /// After an empty poll: runs the engines of this NIC that this one has links with, unless
-    /// another thread is running them. Once the poll budget is spent, it also yields the core.
+    /// another thread is running them. From time to time it also yields the core.
     #[inline(never)]
     fn idle(&self, cell: &EngineCell, mut engine: BiasedGuard<'_, Engine>) -> Progress {
-        let (budget_spent, siblings) = (engine.polls_left == 0, engine.links.siblings);
-        let mut links = 0;
-        if budget_spent {
-            links = engine.links.inbound.len() + engine.links.outbound.len();
-            engine.polls_left = cell.oversubscription.poll_budget();
-            engine.links.outbound.iter_mut().for_each(|(_, link)| link.wake_if_stalled());
-            if cell.oversubscription.is_severe() {
-                // When oversubscribed, the progress thread takes all the work, so the program would
-                // never enter polling mode.
-                engine.count_useful_poll(true, true);
+        let (mut is_due, siblings) = (false, engine.links.siblings);
+        if engine.empty_looks >= LOOKS_PER_CLOCK {
+            let (now, period) = (Instant::now(), cell.oversubscription.yield_period());
+            is_due = now - *engine.idle_since.get_or_insert(now) >= period;
+            (engine.empty_looks, engine.idle_since) = (0, engine.idle_since.filter(|_| !is_due));
+            engine.links.outbound.iter_mut().for_each(|(_, link)| link.wake_if_stalled(now));
+            // Otherwise the progress thread would take all the work while this one awaits its core,
+            // and polls would never be useful enough for polling mode.
+            if is_due && !is_spinning() && cell.oversubscription.tick() > TICK {
+                engine.begin_polling();
             }
         }
         drop(engine);
         let mut helped = false;
         for sibling in self.cells_in(siblings) {
-            let eager = budget_spent && !sibling.engine.has_bias_owner();
+            let eager = is_due && !sibling.engine.has_bias_owner();
             if let Some(mut engine) =
                 if eager { sibling.engine.try_lock() } else { sibling.engine.try_lock_again() }
             {
@@ -201,12 +279,8 @@ impl Engines {
                 helped |= engine.poll();
             }
         }
-        if budget_spent
-            && !helped
-            && cell
-                .oversubscription
-                .yield_to_others(links, &self.neighbours, || cell.note_heartbeat())
-        {
+        if is_due && !helped && !is_spinning() && cell.oversubscription.yield_to_others() {
+            cell.note_heartbeat();
             // Poll again, so that "empty" is not milliseconds old: libfabric would take a
             // disconnection that came meanwhile as the failure of a send that had succeeded before
             // it.

@@ -41,7 +41,7 @@ fn find_link(
         return Err(Refusal::NoRoute(at.path.gid));
     }
     let index = links.route(to, common)?;
-    common.link_fault(|| links.outbound[index as usize].channel.peer()).map_or(Ok(index), Err)
+    common.link_fault(|| links.outbound[index as usize].channel.peer).map_or(Ok(index), Err)
 }
 
 impl Qp {

@@ -14,8 +14,6 @@ use bnxt_re_hw::{Cqe, RequesterStatus, WqeType};
 use bnxt_re_os::{Span, Transfer};
 use std::time::{Duration, Instant};
 
-/// During a partition, how long to wait for a new peer to say who it is.
-const PEER_IDENTITY_WAIT: Duration = Duration::from_millis(1);
 /// How long a reordered packet waits for another to overtake it.
 const PACKET_REORDER_WAIT: Duration = Duration::from_millis(1);
 /// How long the response to a reordered READ waits for a request to overtake it.
@@ -120,14 +118,11 @@ impl Qp {
         }
         let reaches_peer = kind.is_send() || kind.is_write() || kind.fetches();
         if let Some(link) = links.get(self.sq.link).filter(|_| reaches_peer && is_rc) {
-            let peer = link.channel.peer();
+            let peer = link.channel.peer;
             if let Some(refusal) = cx.common.link_fault(|| peer) {
                 self.sq.await_responses()?;
                 self.on_nak(at, refusal, cx);
                 return Err(Stall::Handled);
-            }
-            if peer.is_none() && cx.common.hooks().any(|hooks| hooks.is_partitioned()) {
-                return self.delay(PEER_IDENTITY_WAIT, cx);
             }
         }
         if let Some(error) = self.faults().send.error.filter(|_| is_newest) {

@@ -40,6 +40,8 @@ pub struct Responder {
     /// The route of the QP's own next request, as it was at the last receive. A change shows that
     /// the QP has sent since.
     pub route_sent: Route,
+    /// The same at the last call of [`Qp::seems_to_reply`].
+    route_at_ack: Route,
     /// Whether the QP's state and its peer have been checked since its attributes last changed.
     is_validated: bool,
     /// Whether a request has arrived since RESET. The first one raises COMM_EST in RTR.
@@ -62,6 +64,7 @@ impl Responder {
         Ok(Self {
             expected: Route::new(),
             route_sent: Route::new(),
+            route_at_ack: Route::new(),
             is_validated: false,
             established: false,
             access: QpAccess::default(),
@@ -139,6 +142,11 @@ pub fn atomic(kind: WqeType, operand: u64, compare: u64) -> Atomic {
 }
 
 impl Qp {
+    /// Whether it has sent a request since the last call, as each end of a ping-pong has.
+    pub fn seems_to_reply(&mut self) -> bool {
+        std::mem::replace(&mut self.rq.route_at_ack, self.sq.next.route) != self.sq.next.route
+    }
+
     /// Takes a receive doorbell.
     pub fn ring_receive(&mut self, doorbell: Doorbell, cx: &mut Context) {
         if let ReceiveSource::Own(reader) = &mut self.rq.source {

@@ -25,14 +25,12 @@ pub enum Atomic {
 }
 
 pub use arch::recover;
-pub(super) use arch::{MOVES_UNALIGNED, atomic, copy, move_one};
+pub(super) use arch::{atomic, copy, move_one};
 
 #[cfg(all(target_arch = "x86_64", not(any(miri, fuzzing, sanitized))))]
 mod arch {
     use super::{Atomic, Fault, libc};
 
-    /// Whether [`move_one`] takes a destination that is not aligned.
-    pub const MOVES_UNALIGNED: bool = true;
     const MARK: u64 = 0x626e_7874_2d72_6521;
     /// The most bytes of code in one `guarded!`.
     const LONGEST_ACCESS: u64 = 256;
@@ -94,8 +92,38 @@ mod arch {
 
     /// # Safety
     /// Both must be valid for `len` bytes, or else fault.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
+        // A call would make a small message's loop spill its registers. As in `memmove`, the pieces
+        // overlap, and all are loaded before any is stored.
+        // SAFETY: as the caller promises. Each piece lies within `len` bytes.
+        unsafe {
+            match len {
+                8..=16 => guarded!(
+                    ["mov {a}, [{from}]", "mov {b}, [{from} + {len} - 8]",
+                        "mov [{to}], {a}", "mov [{to} + {len} - 8], {b}"],
+                    from = in(reg) from, to = in(reg) to, len = in(reg) len, a = out(reg) _, b = out(reg) _,),
+                17..=32 => guarded!(
+                    ["movups {a}, [{from}]", "movups {b}, [{from} + {len} - 16]",
+                        "movups [{to}], {a}", "movups [{to} + {len} - 16], {b}"],
+                    from = in(reg) from, to = in(reg) to, len = in(reg) len,
+                    a = out(xmm_reg) _, b = out(xmm_reg) _,),
+                33..=64 => guarded!(
+                    ["movups {a}, [{from}]", "movups {b}, [{from} + 16]",
+                        "movups {c}, [{from} + {len} - 32]", "movups {d}, [{from} + {len} - 16]",
+                        "movups [{to}], {a}", "movups [{to} + 16], {b}",
+                        "movups [{to} + {len} - 32], {c}", "movups [{to} + {len} - 16], {d}"],
+                    from = in(reg) from, to = in(reg) to, len = in(reg) len,
+                    a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,),
+                _ => call_memmove(to, from, len),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`copy`].
+    #[inline]
+    unsafe fn call_memmove(to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
         // SAFETY: as the caller promises. `memmove` takes no lock, and `recover` abandons it only
         // while it has no frame, so it has changed no register that a callee must save.
         unsafe {
@@ -132,8 +160,6 @@ mod arch {
     use super::{Atomic, Fault, libc};
     use std::sync::atomic::Ordering::{Release, SeqCst};
     use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
-
-    pub const MOVES_UNALIGNED: bool = false;
 
     /// Always false: this build recovers from no fault.
     pub fn recover(_context: &mut libc::mcontext_t) -> bool {

@@ -87,15 +87,8 @@ impl<'a> Span<'a> {
     #[inline(always)]
     pub fn try_copy_from(self, source: Span<'_>) -> Result<(), Fault> {
         assert!(self.len == source.len);
-        // SAFETY: both spans are valid for that length, or fault. Where one move needs its
-        // destination aligned, that is checked.
-        unsafe {
-            if self.len == 8 && (guarded::MOVES_UNALIGNED || self.address().is_multiple_of(8)) {
-                guarded::move_one(self.base, source.base, 8)
-            } else {
-                guarded::copy(self.base, source.base, self.len)
-            }
-        }
+        // SAFETY: both spans are valid for that length, or fault.
+        unsafe { guarded::copy(self.base, source.base, self.len) }
     }
 
     /// As [`Self::try_copy_from`], for our own mappings. Panics on a fault.

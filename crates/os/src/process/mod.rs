@@ -2,6 +2,7 @@
 
 pub mod call_stack;
 pub mod cancellation;
+pub mod epoll_wait;
 pub mod exit;
 pub mod fork;
 pub mod limits;

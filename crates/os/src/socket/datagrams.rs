@@ -160,26 +160,6 @@ pub fn set_option(socket: BorrowedFd<'_>, (level, name): Setting, value: c_int) 
         .map(drop)
 }
 
-/// Discards up to `most` queued datagrams, and returns how many there were.
-pub fn discard_datagrams(socket: BorrowedFd<'_>, most: usize) -> usize {
-    const BATCH: usize = 16;
-    let mut count = 0;
-    while count < most {
-        let (socket, wanted) = (socket.as_raw_fd(), BATCH.min(most - count));
-        // SAFETY: zeros are headers with no room for a datagram's bytes or its sender.
-        let taken = unsafe {
-            let mut headers: [mmsghdr; BATCH] = zeroed();
-            let (flags, timeout) = (libc::MSG_DONTWAIT as _, std::ptr::null_mut());
-            libc::recvmmsg(socket, headers.as_mut_ptr(), wanted as _, flags, timeout).max(0)
-        };
-        count += taken as usize;
-        if taken as usize != wanted {
-            break;
-        }
-    }
-    count
-}
-
 /// The MTU of an interface in the socket's network namespace. sysfs may show another namespace.
 pub fn interface_mtu(socket: BorrowedFd<'_>, name: &CStr) -> nix::Result<u32> {
     // SAFETY: it is integers and raw pointers.

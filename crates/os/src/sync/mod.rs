@@ -2,7 +2,10 @@
 
 pub(crate) mod barrier;
 pub(crate) mod biased;
+pub(crate) mod ready_flag;
+pub mod spin;
 pub(crate) mod tagged;
+pub mod tuning;
 
 #[cfg(loom)]
 pub use loom::{

@@ -9,8 +9,9 @@ pub use abi::Address;
 pub use replies::DEVICE;
 
 use super::nodes::{self, Node};
-use crate::device::codes;
+use crate::descriptors::internal::publish;
 use crate::device::failure::errno;
+use crate::device::{codes, delayed_acks};
 use crate::runtime::per_process::PerProcess;
 use crate::runtime::system_call::{as_system_call, await_event};
 use abi::{Header, IdCommand, command, event};
@@ -22,10 +23,12 @@ use bnxt_re_cm::{
 use bnxt_re_diag::{Diagnostics, check_port};
 use bnxt_re_emulator::transport::roce::{Capture, UdpHost};
 use bnxt_re_emulator::{Journal, Outputs};
+use bnxt_re_os::ReadyFlag;
 use caller::ReplyTo;
 use nix::errno::Errno;
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 use zerocopy::FromBytes;
 
@@ -50,38 +53,57 @@ fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
 pub fn open() -> Result<RawFd, Errno> {
     as_system_call(|| {
         let manager = manager().map_err(errno)?;
-        let channel = EventChannel::open(manager)?;
-        let descriptor = channel.as_fd().try_clone_to_owned().map_err(|_| Errno::EMFILE)?;
-        Ok(nodes::install(descriptor, Arc::new(ChannelFile(Some(channel)))))
+        let channel = EventChannel::with_flag(manager, ReadyFlag::new()?.map_descriptor(publish))?;
+        let descriptor = channel.as_fd().as_raw_fd();
+        let file = ChannelFile { channel: Some(channel), uses_programs_number: true.into() };
+        nodes::attach(descriptor, Arc::new(file));
+        Ok(descriptor)
     })
 }
 
-/// An open `rdma_cm` file. The option is `None` only during `drop`.
-struct ChannelFile(Option<EventChannel>);
+/// An open `rdma_cm` file. It costs one descriptor, as on Linux, unless the program duplicates that.
+struct ChannelFile {
+    /// It is `None` only during `drop`.
+    channel: Option<EventChannel>,
+    uses_programs_number: AtomicBool,
+}
 
 impl ChannelFile {
     fn channel(&self) -> Result<&EventChannel, Errno> {
-        self.0.as_ref().ok_or(Errno::EBADF)
+        self.channel.as_ref().ok_or(Errno::EBADF)
     }
 }
 
 impl Drop for ChannelFile {
     fn drop(&mut self) {
-        as_system_call(|| self.0 = None);
+        delayed_acks::send_all();
+        as_system_call(|| self.channel = None);
     }
 }
 
 impl Node for ChannelFile {
+    fn stop_using_number(&self, is_open: bool) {
+        if let (true, Ok(channel)) = (self.uses_programs_number.swap(false, SeqCst), self.channel())
+        {
+            let duplicate = is_open.then(|| channel.as_fd().try_clone_to_owned().ok());
+            channel.disown_descriptor(duplicate.flatten());
+        }
+    }
+
     fn write(&self, _descriptor: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, Errno> {
         let (header, rest) = Header::read_from_prefix(bytes).map_err(|_| Errno::EINVAL)?;
         let body = rest.get(..header.length.into()).ok_or(Errno::EINVAL)?;
         let channel = self.channel()?;
+        if matches!(header.command, command::DESTROY_ID | command::DISCONNECT) {
+            // After the DREQ, the peer would flush a send that has succeeded.
+            delayed_acks::send_all();
+        }
         if header.command != command::GET_EVENT {
             return as_system_call(|| serve(channel, header, body)).map(|()| bytes.len());
         }
         let reply = ReplyTo::new(parse(body)?, header.reply_room)?;
-        // The channel's descriptor shares `O_NONBLOCK` with the program's.
-        let event = await_event(channel.as_fd(), || channel.try_event())?;
+        let wait = || channel.wait().and_then(|()| as_system_call(|| channel.notify()));
+        let event = await_event(wait, || channel.try_event())?;
         as_system_call(|| reply.put(replies::event(event)));
         Ok(bytes.len())
     }

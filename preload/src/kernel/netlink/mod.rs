@@ -10,7 +10,7 @@ mod nldev;
 mod resources;
 
 use super::nodes::{self, Node};
-use crate::runtime::system_call::{as_system_call, await_event};
+use crate::runtime::system_call::{as_system_call, await_datagram, await_event};
 use bnxt_re_os::lock;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -152,6 +152,6 @@ impl Node for Socket {
             Err(Errno::EAGAIN) => Ok(None),
             outcome => outcome.map(Some),
         };
-        await_event(descriptor, take).inspect(|_| self.refill(raw))
+        await_event(|| await_datagram(descriptor), take).inspect(|_| self.refill(raw))
     }
 }

@@ -8,6 +8,7 @@ use crate::device::codes;
 use crate::device::failure::{Result, errno};
 use crate::kernel::nodes::{self, Node};
 use crate::runtime::system_call::await_event;
+use crate::runtime::waiter::ThreadWaiter;
 use bnxt_re::{AsyncEvent, CqId};
 use bnxt_re_backend::{Event, EventQueue};
 use bnxt_re_diag::Checker;
@@ -43,7 +44,7 @@ impl Queue {
 /// Reads one record, waiting for it unless the program has set `O_NONBLOCK`.
 fn read_record<T: IntoBytes + Immutable>(
     context: &Weak<Context>,
-    descriptor: BorrowedFd<'_>,
+    wait: impl FnMut() -> nix::Result<()>,
     into: &mut [u8],
     take: impl Fn(&Context, &Queues) -> Option<T>,
 ) -> nix::Result<usize> {
@@ -54,11 +55,11 @@ fn read_record<T: IntoBytes + Immutable>(
         let queues = open.queues().map_err(errno)?;
         Ok(take(&open, &queues))
     };
-    into.copy_from_slice(await_event(descriptor, try_take)?.as_bytes());
+    into.copy_from_slice(await_event(wait, try_take)?.as_bytes());
     Ok(into.len())
 }
 
-pub struct AsyncEvents(Weak<Context>);
+pub struct AsyncEvents(Weak<Context>, Arc<EventQueue<AsyncEvent>>);
 
 impl AsyncEvents {
     pub fn open(context: &Arc<Context>) -> Result<RawFd> {
@@ -67,7 +68,7 @@ impl AsyncEvents {
     }
 
     pub fn of(context: &Arc<Context>) -> Self {
-        Self(Arc::downgrade(context))
+        Self(Arc::downgrade(context), context.nic.events().clone())
     }
 
     pub fn are_of(&self, context: &Arc<Context>) -> bool {
@@ -76,16 +77,25 @@ impl AsyncEvents {
 }
 
 impl Node for AsyncEvents {
-    fn read(&self, descriptor: BorrowedFd<'_>, into: &mut [u8]) -> nix::Result<usize> {
-        read_record(&self.0, descriptor, into, |context, queues| {
-            let event = context.nic.events().pop()?;
-            let element = match event.subject() {
-                Some(subject) => queues.get(&subject).map(|it| it.count(&it.async_events))?,
-                // The number of the port, for an event that has one.
-                None => (event != AsyncEvent::DeviceFatal).into(),
-            };
-            Some(AsyncEventRecord { element, event_type: codes::event_type(event), _reserved: 0 })
-        })
+    fn read(&self, _: BorrowedFd<'_>, into: &mut [u8]) -> nix::Result<usize> {
+        read_record(
+            &self.0,
+            || self.1.wait(),
+            into,
+            |context, queues| {
+                let event = context.nic.events().pop()?;
+                let element = match event.subject() {
+                    Some(subject) => queues.get(&subject).map(|it| it.count(&it.async_events))?,
+                    // The number of the port, for an event that has one.
+                    None => (event != AsyncEvent::DeviceFatal).into(),
+                };
+                Some(AsyncEventRecord {
+                    element,
+                    event_type: codes::event_type(event),
+                    _reserved: 0,
+                })
+            },
+        )
     }
 }
 
@@ -105,10 +115,17 @@ impl Channel {
 }
 
 impl Node for Channel {
-    fn read(&self, descriptor: BorrowedFd<'_>, into: &mut [u8]) -> nix::Result<usize> {
-        read_record(&self.context, descriptor, into, |_, queues| {
-            queues.get(&self.events.pop()?.into()).map(|cq| cq.count(&cq.completion_events))
-        })
+    fn read(&self, _: BorrowedFd<'_>, into: &mut [u8]) -> nix::Result<usize> {
+        read_record(
+            &self.context,
+            || self.events.wait(),
+            into,
+            |context, queues| {
+                let cq = self.events.pop()?;
+                ThreadWaiter::serving(&context.nic, context.nic.engines_of(cq), false);
+                queues.get(&cq.into()).map(|cq| cq.count(&cq.completion_events))
+            },
+        )
     }
 }
 

@@ -40,7 +40,7 @@ fn remote_token(address: Gid, id: u32) -> u64 {
 }
 
 /// The instance that has a MAD's connection, or for a new request its port.
-pub fn owner_of(ports: &Ports, source: Gid, mad: &Mad) -> Option<u16> {
+pub fn owner_of(ports: &mut Ports, source: Gid, mad: &Mad) -> Option<u16> {
     let token = if mad.to == 0 { remote_token(source, mad.from) } else { local_token(mad.to) };
     ports.token_holder(token).ok()?.or_else(|| {
         let Body::Message(Message::Req(request)) = &mad.body else { return None };

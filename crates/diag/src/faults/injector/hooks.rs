@@ -121,10 +121,6 @@ impl Hooks for Injector {
         self.lock().link_fault(self.identity, peer)
     }
 
-    fn is_partitioned(&self) -> bool {
-        self.lock().is_partitioned()
-    }
-
     fn rate_limit(&self, bytes: u32) -> Option<Duration> {
         self.lock().rate_limit(bytes)
     }

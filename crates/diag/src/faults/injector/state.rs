@@ -206,10 +206,6 @@ impl State {
         self.conditions.values().find(|(_, it)| *it == Condition::PortDown).map(|&(rule, _)| rule)
     }
 
-    pub fn is_partitioned(&self) -> bool {
-        self.conditions.values().any(|(_, it)| matches!(it, Condition::Partition(_)))
-    }
-
     /// The reason, if any, that no traffic passes between this NIC and a peer.
     pub fn link_fault(&self, own: Identity, peer: Option<Identity>) -> Option<Refusal> {
         if let Some(rule) = self.fatal.or(self.port_down()) {

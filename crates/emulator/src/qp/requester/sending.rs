@@ -47,6 +47,11 @@ impl Qp {
         self.sq.link
     }
 
+    /// Whether it is waiting for its link to return responses.
+    pub fn awaits_link(&self) -> bool {
+        self.sq.waiting
+    }
+
     /// Resumes sending after the link that the QP waited for has returned responses.
     pub fn resume(&mut self, links: &mut Links, cx: &mut Context) {
         self.sq.waiting = false;

@@ -113,6 +113,9 @@ impl Qp {
         cx: &mut Context,
         fill: impl FnOnce(&mut Self, Span<'_>, &mut Context) -> Result<(), E>,
     ) -> Result<(), E> {
+        if path.is_remote {
+            outbox.delayed_ack.before_packet(&mut outbox.batches[1], header, length);
+        }
         let batch = cx.batch(outbox, path);
         batch.push(path.envelope, header, length, |room| fill(self, room.into(), cx))?;
         if cx.is_hooked {

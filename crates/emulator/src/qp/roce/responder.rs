@@ -225,14 +225,22 @@ impl Qp {
         }
     }
 
-    /// Sends one ACK for all the requests that have asked for one since the last.
-    pub fn send_ack(&mut self, links: &mut Links, cx: &mut Context) {
+    /// Sends one ACK for all the requests that have asked for one since the last. With `may_delay`, the
+    /// ACK of a QP that seems to be in a ping-pong waits for the reply.
+    pub fn send_ack(&mut self, may_delay: bool, links: &mut Links, cx: &mut Context) {
         if let (true, Some(destination)) =
             (std::mem::take(&mut self.packets().ack_pending), self.destination)
         {
             let last = self.rq.expected.psn().plus(u32::MAX);
             let ack = self.response(Operation::Ack, last, Syndrome::ACK);
-            self.send_header(&ack, PacketPath::new(&destination, self.number), links, cx);
+            let path = PacketPath::new(&destination, self.number);
+            let will_reply = self.seems_to_reply() && self.sq.in_flight == 0 && path.is_remote;
+            if !(may_delay
+                && will_reply
+                && links.wire().outbox.delayed_ack.keep(path.envelope, ack))
+            {
+                self.send_header(&ack, path, links, cx);
+            }
         }
     }
 

@@ -10,12 +10,11 @@
 //! By editing the list, a responder could have any of the requester's memory copied to it. So the
 //! responder must first prove that it can read that memory anyway.
 
-use super::channel::has_descriptor_headroom;
 use super::ring::{
     CROSS_MEMORY_BYTES, CROSS_MEMORY_COUNT, CROSS_MEMORY_LIST, CROSS_MEMORY_THREAD, halves, pair,
 };
 use super::thread_state::ThreadState;
-use super::{Channel, MappingHandle, ShmRing};
+use super::{Connection, MappingHandle, ShmRing, has_descriptor_headroom};
 use bnxt_re_backend::{Key, QpNum};
 use bnxt_re_os::sync::{AtomicU64, fence};
 use bnxt_re_os::{
@@ -70,8 +69,8 @@ pub struct CrossMemoryOffer {
     pub proof: Proof,
 }
 
-fn open_memory(channel: &Channel, writable: bool) -> io::Result<(u32, CloseOnFork<File>)> {
-    let process = channel.process().ok_or(ErrorKind::NotFound)?;
+fn open_memory(connection: &Connection, writable: bool) -> io::Result<(u32, CloseOnFork<File>)> {
+    let process = connection.process().ok_or(ErrorKind::NotFound)?;
     let open = || File::options().read(true).write(writable).open(format!("/proc/{process}/mem"));
     Ok((process, uncancelled(|| CloseOnFork::open(open))?))
 }
@@ -90,7 +89,7 @@ fn list(ring: &ShmRing) -> &[[AtomicU64; 2]] {
     ring.words()[CROSS_MEMORY_LIST..][..4].as_chunks().0
 }
 
-/// The requester's side of a link's cross-memory writes.
+/// The requester's side of the cross-memory writes to one peer.
 #[derive(Debug)]
 pub struct CrossMemoryWriter {
     memory: CloseOnFork<File>,
@@ -99,8 +98,9 @@ pub struct CrossMemoryWriter {
 
 impl CrossMemoryWriter {
     /// Opens the responder's memory, where the kernel allows that.
-    pub fn open(channel: &Channel) -> Option<Self> {
-        let (_, memory) = kernel_stores_words_once().then(|| open_memory(channel, true))?.ok()?;
+    pub fn open(connection: &Connection) -> Option<Self> {
+        let (_, memory) =
+            kernel_stores_words_once().then(|| open_memory(connection, true))?.ok()?;
         has_descriptor_headroom(&*memory).then(|| Self { memory, secret: Box::new(secret()) })
     }
 
@@ -162,8 +162,8 @@ pub struct CrossMemoryTarget {
 
 impl CrossMemoryTarget {
     /// Reads the requester's secret at `challenge`, where the kernel allows that.
-    pub fn open(channel: &Channel, challenge: u64) -> Option<Self> {
-        let (requester, memory) = open_memory(channel, false).ok()?;
+    pub fn open(connection: &Connection, challenge: u64) -> Option<Self> {
+        let (requester, memory) = open_memory(connection, false).ok()?;
         Some(Self { requester, echo: Box::new(read_word(&memory, challenge)?), count_seen: 0 })
     }
 
@@ -179,11 +179,11 @@ impl CrossMemoryTarget {
     }
 
     /// After `handle` has been revoked, waits until no write under it can still land.
-    pub fn drain(&self, ring: &ShmRing, channel: &Channel, handle: MappingHandle) {
+    pub fn drain(&self, ring: &ShmRing, connection: &Connection, handle: MappingHandle) {
         fence(SeqCst);
         let mut first_seen = None;
         // A killed requester leaves the in-use word set, and its thread id may be reused.
-        while handle.is_in_use(ring) && !channel.has_hung_up() {
+        while handle.is_in_use(ring) && !connection.has_hung_up() {
             list(ring).iter().for_each(|[start, _]| start.store(u64::MAX, Relaxed));
             fence(SeqCst);
             let thread = ring.words()[CROSS_MEMORY_THREAD].load(Relaxed);

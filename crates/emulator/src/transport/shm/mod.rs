@@ -1,10 +1,11 @@
 //! The transport within one host.
 //!
 //! A *link* carries one engine's requests to another, and the responses back in place. It is a
-//! shared-memory ring in a sealed memfd, and a Unix socket that passes the memfd and shows the
-//! peer's death. Two shortcuts bypass the ring: direct mappings and cross-memory writes.
+//! shared-memory ring in a sealed memfd, which is passed over a [`Connection`].
+//! Two shortcuts bypass the ring: direct mappings and cross-memory writes.
 
 mod channel;
+mod connection;
 mod cross_memory;
 mod direct_mapping;
 mod fragment;
@@ -14,7 +15,9 @@ mod responder;
 mod ring;
 mod thread_state;
 
-pub use channel::{Channel, Message, Received};
+pub use channel::Channel;
+pub(crate) use connection::has_descriptor_headroom;
+pub use connection::{Connection, LinkId, Message, Received};
 pub use cross_memory::{
     CrossMemoryOffer, CrossMemoryRequest, CrossMemoryTarget, CrossMemoryWriter,
 };

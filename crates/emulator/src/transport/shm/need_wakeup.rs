@@ -12,11 +12,6 @@ const ASLEEP: u64 = 2;
 /// fence.
 const POLLING: u64 = 1;
 
-/// As [`AWAKE`], and records the core of the writer that woke the reader.
-fn woken_from(core: usize) -> u64 {
-    (core as u64 + 1) << 2
-}
-
 /// A shared word by which a reader tells a writer whether it needs waking, like io_uring's
 /// `IORING_SQ_NEED_WAKEUP`.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +21,12 @@ impl NeedWakeup<'_> {
     /// Reader: announces that it is polling.
     pub fn announce_polling(self, barrier: Barrier) {
         self.0.store(if barrier.is_asymmetric() { POLLING } else { AWAKE }, Relaxed);
+    }
+
+    /// Reader: announces that it needs no wake-up, while the writer keeps its fence.
+    pub fn announce_awake(self) {
+        // A writer may be relying on the heavy fence that `POLLING` promises.
+        _ = self.0.compare_exchange(ASLEEP, AWAKE, Relaxed, Relaxed);
     }
 
     /// Reader: asks to be woken, and returns whether [`Self::fence_before_sleep`] must be heavy. After that
@@ -38,11 +39,6 @@ impl NeedWakeup<'_> {
     /// again.
     pub fn fence_before_sleep(barrier: Barrier, heavy: bool) {
         if heavy { barrier.heavy_global() } else { fence(SeqCst) }
-    }
-
-    /// Reader: whether the last wake-up came from a writer on `core`.
-    pub fn was_woken_from(self, core: usize) -> bool {
-        self.0.load(Relaxed) == woken_from(core)
     }
 
     /// Writer, after a write: whether the reader is certain to see it.
@@ -68,8 +64,7 @@ impl NeedWakeup<'_> {
     #[cold]
     fn claim_wakeup(self) -> bool {
         fence(SeqCst);
-        let awake = || nix::sched::sched_getcpu().map_or(AWAKE, woken_from);
         self.0.load(Relaxed) == ASLEEP
-            && self.0.compare_exchange(ASLEEP, awake(), Relaxed, Relaxed).is_ok()
+            && self.0.compare_exchange(ASLEEP, AWAKE, Relaxed, Relaxed).is_ok()
     }
 }

@@ -62,7 +62,7 @@ const POOL: usize = FIRST_SLOT + SLOTS as usize * SLOT_WORDS;
 const POOL_OVERHANG: usize = if cfg!(loom) { 0 } else { 2 * FRAGMENT_BYTES as usize };
 const WORDS: usize = POOL + (POOL_BYTES as usize + POOL_OVERHANG) / 8;
 // A ring of another size needs a new link format.
-const _: () = assert!(cfg!(loom) || LINK_FORMAT == 7 && WORDS == 78_464);
+const _: () = assert!(cfg!(loom) || LINK_FORMAT == 8 && WORDS == 78_464);
 
 /// One end's mapping of a ring. The peer may write anything anywhere in it.
 #[derive(Clone, Debug)]
