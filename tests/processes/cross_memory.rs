@@ -31,7 +31,7 @@ fn write(qp: &mut QueuePair, at: RemoteAddress, number: u64) -> (Status, u64) {
 fn warm_up(qp: &mut QueuePair, at: RemoteAddress) -> u64 {
     let (mut number, before) = (0, counters(qp).inlet_writes);
     let is_allowed = may_reach(std::os::unix::process::parent_id());
-    eventually("WRITEs take an inlet", || {
+    eventually("WRITEs cross memory", || {
         number += 1;
         let outcome = write(qp, at, number);
         assert!(outcome.0 == Status::Success && (is_allowed || outcome.1 == 0));

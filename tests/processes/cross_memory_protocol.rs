@@ -92,7 +92,7 @@ fn an_offer_is_made_only_where_a_write_would_be_accepted() {
 }
 
 fn write_once(requester: &Requester, offer: CrossMemoryOffer) {
-    let mut bytes = *b"an inlet";
+    let mut bytes = *b"one word";
     let source = Span::from(&mut bytes[..]);
     requester.writer.write(&requester.memory, offer.handle, offer.address, source).unwrap();
 }
@@ -106,7 +106,7 @@ fn revoking_waits_for_a_running_writer_and_invalidates_a_stopped_ones_list() {
     write_once(&requester, offer);
     // The kernel copies from the ring, whose pages the program's `userfaultfd` cannot block.
     let memory = &requester.memory;
-    let copy = memory.words().iter().find(|word| word.load(Relaxed).to_ne_bytes() == *b"an inlet");
+    let copy = memory.words().iter().find(|word| word.load(Relaxed).to_ne_bytes() == *b"one word");
     let source = copy.unwrap().as_ptr().addr() as u64;
     let names_source = || memory.words().iter().any(|word| word.load(Relaxed) == source);
     assert!(names_source());
@@ -126,7 +126,7 @@ fn revoking_waits_for_a_running_writer_and_invalidates_a_stopped_ones_list() {
         let start = Instant::now();
         while !owner.is_finished() && start.elapsed() < QUIET {}
         assert!(start.elapsed() >= QUIET, "the region went from under a running writer");
-        assert_eq!(owner.join().unwrap(), b"an inlet");
+        assert_eq!(owner.join().unwrap(), b"one word");
     });
     assert!(!names_source(), "the kernel could still be told to copy");
 }
@@ -179,7 +179,7 @@ fn a_write_bypasses_the_ring_only_with_a_proof_and_behind_no_other_request() {
     let (is_allowed, mut responder_ends, mut writes) =
         (may_reach(std::process::id()), Vec::new(), 0);
     let address = target.as_ptr().expose_provenance() as u64;
-    eventually("WRITEs take an inlet", || {
+    eventually("WRITEs cross memory", || {
         while let Received::Message(_, message, _) = connection.receive() {
             let (Message::WantCrossMemory(request), true) = (message, responder_ends.is_empty())
             else {
