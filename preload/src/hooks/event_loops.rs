@@ -112,23 +112,27 @@ impl Wait<'_> {
     }
 }
 
-/// The thread's waiter, if the call may block and it can run some engines.
+/// The thread's waiter, if the call may block and it can run some engines. A call that does not
+/// block runs them once, here.
 #[inline]
 fn waiter_for(
     timeout: Option<Duration>,
     mask: Option<&sigset_t>,
 ) -> Option<(ThreadWaiter, BlockedSignals)> {
-    let mut waiter = (timeout != Some(Duration::ZERO) && IS_LAST.load(Relaxed))
-        .then(ThreadWaiter::existing)??;
+    let mut waiter = IS_LAST.load(Relaxed).then(ThreadWaiter::existing)??;
     pthread_testcancel();
     keeping_errno(|| {
         let signals = BlockedSignals::new(mask).ok()?;
-        let has_engines = |waiter: &mut Waiter| {
+        let will_wait = |waiter: &mut Waiter| {
             // A handler may have jumped out of the last wait.
             waiter.end();
+            if timeout == Some(Duration::ZERO) {
+                waiter.poll();
+                return false;
+            }
             waiter.has_engines()
         };
-        (!waiter.may_be_in_handler(&signals) && as_system_call(|| has_engines(&mut waiter)))
+        (!waiter.may_be_in_handler(&signals) && as_system_call(|| will_wait(&mut waiter)))
             .then_some((waiter, signals))
     })
 }

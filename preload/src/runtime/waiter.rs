@@ -53,6 +53,11 @@ impl ThreadWaiter {
         Some(waiter)
     }
 
+    /// Runs the thread's engines once, if it has any. The caller must not be in a signal handler.
+    pub fn poll_existing() {
+        as_system_call(|| _ = Self::existing().map(|mut waiter| waiter.poll()));
+    }
+
     fn kept(&mut self) -> &mut Kept {
         // SAFETY: `self` has the only pointer to the box.
         unsafe { &mut *self.kept }

@@ -56,6 +56,7 @@ impl ChannelEvents {
             event => event,
         };
         let Some(event) = event else {
+            ThreadWaiter::poll_existing();
             return Ok(await_event(|| self.queue.wait(), || Ok(take()))?);
         };
         tsan::note_completion();

@@ -141,6 +141,52 @@ CASE(a_message_wakes_the_waiting_thread_alone)
 	finish();
 }
 
+static int by_get_cq_event_alone(int ms)
+{
+	struct ibv_cq *cq;
+	void *unused;
+
+	if (ibv_get_cq_event(config.channel, &cq, &unused))
+		return 0;
+	ibv_ack_cq_events(cq, 1);
+	return 1;
+}
+
+/* Whether `look` sees a message's event at once, just after waits that have begun polling mode. */
+static bool sees_at_once(int (*look)(int))
+{
+	bool is_seen = false;
+
+	for (int round = ROUNDS; round >= 0; round--) {
+		receive(1, BYTES);
+		OK(ibv_req_notify_cq(B.recv_cq, 0));
+		post(request(IBV_WR_SEND, 1, SGE(A.mr, 0, BYTES)));
+		is_seen = round == 0 && look(0) == 1;
+		if (!is_seen || look != by_get_cq_event_alone) {
+			EQUAL(by_epoll_wait(WAIT_MS), 1);
+			take_event();
+		}
+		received(1);
+		sent(1);
+	}
+	return is_seen;
+}
+
+CASE(calls_that_do_not_block_run_the_device)
+{
+	channel_pair();
+	OK(fcntl(config.channel->fd, F_SETFL, O_NONBLOCK));
+	epoll = epoll_create1(0);
+	OK(epoll_ctl(epoll, EPOLL_CTL_ADD, config.channel->fd, &(struct epoll_event){ EPOLLIN }));
+	for (size_t at = 0; at <= COUNT(waits); at++) {
+		int seen = 0;
+
+		for (int attempt = 0; attempt < 20; attempt++)
+			seen += sees_at_once(at < COUNT(waits) ? waits[at] : by_get_cq_event_alone);
+		EQUAL(seen > 5, true);
+	}
+}
+
 CASE(a_wait_lasts_for_its_timeout_though_a_write_arrives)
 {
 	start();

@@ -203,6 +203,17 @@ impl Engines {
         self.poll_engine(cell, engine);
     }
 
+    /// One poll by a waiter's call that does not block. In interrupt mode, peers send wake-ups.
+    fn poll_between_waits(&self, cell: &EngineCell) {
+        if cell.waker.is_polling_any()
+            && let Some(mut engine) = cell.engine.try_lock()
+        {
+            engine.end_idle_time();
+            engine.stop_deferring();
+            self.poll_engine(cell, engine);
+        }
+    }
+
     /// Runs the engines that write to a CQ.
     #[inline]
     pub fn poll(&self, cq: CqId) -> Progress {

@@ -109,6 +109,15 @@ impl Waiter {
         notification::notify_now()
     }
 
+    /// Runs the engines once, for a call that must not block. A loop of such calls would otherwise
+    /// see no event until polling mode had expired.
+    pub fn poll(&mut self) {
+        self.drop_stale();
+        notification::deferring(|| {
+            Self::each_engine(&self.nics, |engines, cell, _| engines.poll_between_waits(cell));
+        });
+    }
+
     /// Runs the engines until `look` finds something, within the spin budget. If it finds nothing,
     /// the engines are in interrupt mode. The argument of `look` is as for [`spin`].
     pub fn begin<T>(

@@ -116,6 +116,9 @@ impl Channel {
 
 impl Node for Channel {
     fn read(&self, _: BorrowedFd<'_>, into: &mut [u8]) -> nix::Result<usize> {
+        if self.events.is_empty() {
+            ThreadWaiter::poll_existing();
+        }
         read_record(
             &self.context,
             || self.events.wait(),
