@@ -6,7 +6,7 @@
 use super::Engine;
 use crate::links::Role;
 use crate::transport::shm::NeedWakeup;
-use bnxt_re_os::sync::tuning::{STREAK, TICK};
+use bnxt_re_os::sync::tuning::{FIRST_POLLS, TICK};
 
 /// For each role, the useful polls still needed to enter polling mode. At zero, peers also stop
 /// fencing.
@@ -14,7 +14,7 @@ pub struct PollingMode([u8; 2]);
 
 impl PollingMode {
     pub fn new() -> Self {
-        Self([STREAK; 2])
+        Self([FIRST_POLLS; 2])
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use crate::common::{EpollSource, bits};
 use crate::cq::notification;
 use crate::links::{Role, Wake};
 use bnxt_re_os::sync::spin::spin;
-use bnxt_re_os::sync::tuning::{MAX_SPIN, PROBE_PERIOD, STREAK, TICK};
+use bnxt_re_os::sync::tuning::{FIRST_POLLS, MAX_SPIN, PROBE_PERIOD, STREAK, TICK};
 use nix::sys::epoll::{EpollEvent, EpollTimeout};
 use std::io;
 use std::sync::Arc;
@@ -144,7 +144,7 @@ impl ProgressThread {
         let mut held = self.engines.cells[engine].engine.lock();
         let (_, was_neglected) = held.receive_packets();
         // A peer on another host cannot end polling mode, so its packet has waited for a whole tick.
-        held.leave_polling_mode(if was_neglected { PROBE_PERIOD } else { STREAK });
+        held.leave_polling_mode(if was_neglected { PROBE_PERIOD } else { FIRST_POLLS });
         drop(held);
         self.suppressing &= !(1 << engine);
         self.start(engine);

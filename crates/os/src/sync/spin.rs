@@ -98,7 +98,7 @@ impl SpinBudget {
         if cost > TICK {
             // A peer that is starting up looks like a neighbour too, so the first pause is short.
             let recent = self.yield_pause.filter(|&(resumed, pause)| start < resumed + pause);
-            let pause = recent.map_or(away, |(_, pause)| 4 * pause).min(MAX_YIELD_PAUSE);
+            let pause = recent.map_or(TICK, |(_, pause)| 4 * pause).min(MAX_YIELD_PAUSE);
             self.yield_pause = Some((start + away + pause, pause));
         }
         cost
@@ -193,8 +193,8 @@ mod tests {
             spin.note_yield(spin.yield_pause.map_or(start, |it| it.0) + rest, slice, 1);
             spin.yield_pause.unwrap().1.as_millis()
         };
-        assert_eq!([Duration::ZERO; 6].map(&mut pause_after), [3, 12, 48, 192, 256, 256]);
-        assert_eq!(pause_after(MAX_YIELD_PAUSE), 3);
+        assert_eq!([Duration::ZERO; 6].map(&mut pause_after), [1, 4, 16, 64, 256, 256]);
+        assert_eq!(pause_after(MAX_YIELD_PAUSE), 1);
     }
 
     #[test]

@@ -25,6 +25,10 @@ pub const MAX_YIELD_PAUSE: Duration = Duration::from_millis(256);
 /// maximum decays over as many.
 pub const STREAK: u8 = 16;
 
+/// Useful polls that begin polling mode, if no CQ has been armed. With many more, the progress thread
+/// wakes first. It can then keep the CQ from ever being empty, and contend with every post.
+pub const FIRST_POLLS: u8 = 2;
+
 /// A wait that has stopped paying is still tried once in this many times, in case it pays again.
 /// That adds under 1% of its cost.
 pub const PROBE_PERIOD: u8 = 128;
