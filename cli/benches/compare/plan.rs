@@ -64,8 +64,8 @@ pub enum Probe {
     OpenMpi(mpi::Setting),
 }
 
-/// A cache line takes longer than this between cores that share no cache.
-const DISTANT_NS: f64 = 120.0;
+/// A cache line takes 50 to 130 ns between cores that share a cache, and over 200 between others.
+const DISTANT_NS: f64 = 170.0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Placement {
