@@ -17,25 +17,35 @@ fn figure(value: f64, metric: Metric) -> String {
 }
 
 fn cells(row: &Row, placement: Placement) -> String {
-    row.outcome(placement).map_or("| | |".into(), |it| {
+    row.outcome(placement).map_or(" | | |".into(), |it| {
         let (ours, mark) =
             (figure(it.ours, row.ours.metric), if row.misses(&it) { " ✗" } else { "" });
-        format!("{ours} | **{:.2}x**{mark} | {:.0} ({}) |", it.ratio, it.cache_line_ns, it.pairs)
+        format!(" {ours} | **{:.2}x**{mark} | {:.0} ({}) |", it.ratio, it.cache_line_ns, it.pairs)
     })
 }
 
-fn line(row: &Row) -> String {
+fn line(row: &Row, placements: &[Placement]) -> String {
     let against = row.worst().map_or(&*row.rivals[0].name, |worst| worst.rival);
     let side = if row.ours.metric == Metric::Latency { '≤' } else { '≥' };
     let target = row.target.map_or(String::new(), |target| format!("{side} {target}x"));
-    let [close, distant] = Placement::BOTH.map(|placement| cells(row, placement));
-    format!("| {} | {against} | {target} | {close} {distant}\n", row.name)
+    let cells: String = placements.iter().map(|&placement| cells(row, placement)).collect();
+    format!("| {} | {against} | {target} |{cells}\n", row.name)
 }
 
-fn table(lines: impl Iterator<Item = String>) -> String {
-    let heading = "| Measured | Against | Target | Close cores | Ratio | Line, ns | Distant cores | Ratio \
-        | Line, ns |\n| --- | --- | --- | --: | --: | --: | --: | --: | --: |\n";
-    heading.to_owned() + &lines.collect::<String>()
+/// It has columns for each placement that the cores had.
+fn table(rows: &[Row]) -> String {
+    let has_occurred = |it: &Placement| rows.iter().any(|row| row.outcome(*it).is_some());
+    let placements = Vec::from_iter(Placement::BOTH.into_iter().filter(has_occurred));
+    let heading = |placement: &Placement| match placement {
+        Placement::Close => " Close cores | Ratio | Line, ns |",
+        Placement::Distant => " Distant cores | Ratio | Line, ns |",
+    };
+    format!(
+        "| Measured | Against | Target |{}\n| --- | --- | --- |{}\n{}",
+        String::from_iter(placements.iter().map(heading)),
+        " --: | --: | --: |".repeat(placements.len()),
+        String::from_iter(rows.iter().map(|row| line(row, &placements)))
+    )
 }
 
 fn machine() -> String {
@@ -48,7 +58,7 @@ fn machine() -> String {
 }
 
 pub fn markdown(rows: &[Row], rounds: u32, chart: &str) -> String {
-    let hardest = table(rows.iter().map(line));
+    let hardest = table(rows);
     format!(
         "![Each ratio beside its target]({chart})\n\n\
          Measured on {}, in {rounds} round(s). A ratio is bnxt-re's figure over that of the run next to \
