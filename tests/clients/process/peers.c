@@ -72,7 +72,8 @@ CASE(a_peer_costs_two_sockets_whatever_the_number_of_engines)
 		meet(peers[at].socket);
 		expect_exit(peers[at]);
 	}
-	for (int64_t start = now_ms(); descriptors("") != before; usleep(1000))
+	/* The sockets to the children have been closed too. */
+	for (int64_t start = now_ms(); descriptors("") != before - PEERS; usleep(1000))
 		EQUAL(now_ms() - start < WAIT_MS, true);
 }
 
