@@ -28,7 +28,7 @@ struct Arguments {
 
 const ENVIRONMENT: &str = "Environment:
   BNXT_RE_PROFILE  The chip: thor (the default) or thor2
-  BNXT_RE_ADDRESS  The IP address from which devices speak RoCEv2 to other hosts
+  BNXT_RE_ADDRESS  The IP addresses from which the NICs speak RoCEv2, with commas between
   BNXT_RE_FABRIC   The fabric on which devices meet, by name or by path";
 
 #[derive(Subcommand)]

@@ -3,7 +3,7 @@
 use super::Device;
 use bnxt_re_backend::{Identity, Result};
 use bnxt_re_emulator::fabric::Fabric;
-use bnxt_re_emulator::transport::roce::UdpHost;
+use bnxt_re_emulator::transport::roce::{Addresses, UdpHost};
 use bnxt_re_emulator::{NicConfig, Outputs};
 use bnxt_re_hw::Profile;
 use std::path::PathBuf;
@@ -35,6 +35,14 @@ enum Network {
     Given(super::test_support::SharedHost),
 }
 
+impl Device {
+    /// How many NICs the environment gives: `BNXT_RE_DEVICES`, or else one for each address in
+    /// `BNXT_RE_ADDRESS`, or else one. [`DeviceBuilder::number`] chooses among them.
+    pub fn count_from_env() -> Result<usize> {
+        Addresses::from_env()?.device_count(Addresses::devices_from_env()?)
+    }
+}
+
 impl DeviceBuilder {
     /// Opens it on this fabric.
     pub fn fabric(self, fabric: &Fabric) -> Self {
@@ -63,7 +71,8 @@ impl DeviceBuilder {
     }
 
     /// Gives it one of this host's addresses, where it speaks RoCEv2 on UDP port 4791. By default
-    /// it has the one in `BNXT_RE_ADDRESS`, and without that nothing listens.
+    /// it has the one that `BNXT_RE_ADDRESS` lists for its [number](Self::number), and without that
+    /// variable nothing listens.
     ///
     /// The devices of one fabric may share an address. RoCE has no authentication, so the network
     /// must be one that you trust.
@@ -94,7 +103,7 @@ impl DeviceBuilder {
         outputs.pcap = self.pcap.or(outputs.pcap);
         let fabric = self.fabric.map_or_else(Fabric::from_env, Ok)?;
         let host = match self.network {
-            Network::FromEnv => UdpHost::from_env(&fabric)?,
+            Network::FromEnv => UdpHost::from_env(&fabric, self.number.into())?,
             Network::Absent => None,
             #[cfg(feature = "roce")]
             Network::At(address) => Some(UdpHost::start(&fabric, address)?),

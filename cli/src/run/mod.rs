@@ -19,7 +19,7 @@ use anyhow::{Context, Result};
 use bnxt_re::{Counters, Device, Fabric, Pcap, Profile};
 use bnxt_re_backend::device_name;
 use bnxt_re_diag::Diagnostics;
-use bnxt_re_emulator::transport::roce::{Interface, UdpHost};
+use bnxt_re_emulator::transport::roce::{Addresses, Interface, UdpHost};
 use bnxt_re_emulator::{Outputs, sum_counters};
 use clap::{Args, ValueEnum};
 use scratch::Scratch;
@@ -47,13 +47,12 @@ pub struct Machine {
     /// Join this fabric, by name or by path, and not the user's default one
     #[arg(long, value_name = "NAME")]
     fabric: Option<String>,
-    /// Speak RoCEv2 to other hosts from this IPv4 or IPv6 address, which all the NICs share
-    #[arg(long, value_name = "IP", value_parser = Interface::parse)]
-    address: Option<IpAddr>,
-    /// How many NICs there are
-    #[arg(long, value_name = "N", env = "BNXT_RE_DEVICES", default_value_t = 1)]
-    #[arg(value_parser = clap::value_parser!(u8).range(1..=32))]
-    devices: u8,
+    /// Speak RoCEv2 to other hosts from this IPv4 or IPv6 address. Repeat it for one NIC each
+    #[arg(long, value_name = "IP", value_parser = Interface::parse, value_delimiter = ',')]
+    address: Vec<IpAddr>,
+    /// How many NICs there are [env: BNXT_RE_DEVICES] [default: 1, or one for each address]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
+    devices: Option<u8>,
     /// The chip: thor or thor2
     #[arg(long, env = Device::PROFILE_VARIABLE, default_value = "thor", value_parser = profile)]
     profile: Profile,
@@ -104,13 +103,29 @@ impl Machine {
         arguments::fabric(self.fabric.as_deref())
     }
 
+    fn addresses(&self) -> Result<Addresses> {
+        Ok(match self.address[..] {
+            [] => Addresses::from_env()?,
+            _ => Addresses::new(self.address.clone())?,
+        })
+    }
+
+    fn devices(&self) -> Result<u8> {
+        let asked = match self.devices {
+            // Several `--address` options override the variable, as `--devices` does.
+            None if self.address.len() < 2 => Addresses::devices_from_env()?,
+            given => given.map(usize::from),
+        };
+        Ok(self.addresses()?.device_count(asked)? as u8)
+    }
+
     fn variables(&self, fabric: &Fabric) -> Result<Vec<(&'static str, OsString)>> {
         let driver = if self.driver == Driver::Stock { "stock" } else { "native" };
         let mut variables = vec![
             ("LD_PRELOAD", library::preload_list(&library::unpack()?)),
             (Fabric::VARIABLE, fabric.path().into()),
             (Device::PROFILE_VARIABLE, self.profile.name().into()),
-            ("BNXT_RE_DEVICES", self.devices.to_string().into()),
+            (Addresses::DEVICES_VARIABLE, self.devices()?.to_string().into()),
             ("BNXT_RE_DRIVER", driver.into()),
             // AddressSanitizer would refuse to start after a preloaded library.
             sanitizer_options("ASAN_OPTIONS", "verify_asan_link_order=0"),
@@ -118,12 +133,11 @@ impl Machine {
             sanitizer_options("TSAN_OPTIONS", "die_after_fork=0"),
         ];
         variables.extend(openshmem::defaults());
-        if let Some(address) =
-            self.address.map_or_else(Interface::address_from_env, |it| Ok(Some(it)))?
-        {
+        let addresses = self.addresses()?;
+        if !addresses.all().is_empty() {
             // Check here, since most programs would report only that the device did not open.
-            UdpHost::check(fabric, address)?;
-            variables.push((Interface::VARIABLE, address.to_string().into()));
+            addresses.all().iter().try_for_each(|&address| UdpHost::check(fabric, address))?;
+            variables.push((Addresses::VARIABLE, addresses.to_string().into()));
         }
         Ok(variables)
     }
@@ -192,7 +206,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         Some(size) => ranks::run(&signals, &fabric, size.into(), program)?,
     };
     let traced = trace.map_or(Ok(()), trace::finish);
-    let counted = stats.map_or(Ok(()), |file| write_stats(file, &counters, machine.devices));
+    let counted = stats.map_or(Ok(()), |file| write_stats(file, &counters, machine.devices()?));
     fault_options::report(&faults, &reports);
     let status = check.report(&reports, status)?;
     if !status.success() || signals.was_interrupted() {

@@ -21,8 +21,8 @@ pub enum Operation {
     /// Binds a socket and listens on it, so that `SO_PEERCRED` reports the fabric's user.
     Listen,
     Connect,
-    /// Creates a socket bound to the RoCEv2 port on the run's address. The argument is nonzero for
-    /// the fabric's first such socket.
+    /// Creates a socket bound to the RoCEv2 port on one of the run's addresses. The argument is twice
+    /// the address's index, plus one for the fabric's first such socket.
     BindRocePort,
 }
 

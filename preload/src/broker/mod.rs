@@ -15,7 +15,7 @@ pub use message::{Location, Operation};
 use bnxt_re::Fabric;
 use bnxt_re_diag::Diagnostics;
 use bnxt_re_emulator::Outputs;
-use bnxt_re_emulator::transport::roce::Interface;
+use bnxt_re_emulator::transport::roce::{Addresses, Interface};
 use message::Request;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
@@ -35,8 +35,8 @@ pub struct Broker {
     pub fabric: Fabric,
     /// The files and directories that the broker serves. The first is the fabric's directory.
     roots: Vec<PathBuf>,
-    /// The run's IP address, as resolved while the process was still root.
-    address: Option<IpAddr>,
+    /// The run's IP addresses, as resolved while the process was still root.
+    addresses: Vec<IpAddr>,
 }
 
 /// The index of the fabric's directory among the broker's roots.
@@ -93,8 +93,9 @@ pub fn request_descriptor(
 }
 
 fn bind_roce_port(interface: &Interface, is_first: bool) -> Option<std::io::Result<OwnedFd>> {
-    broker().filter(|broker| broker.address == Some(interface.address))?;
-    Some(request_descriptor(Operation::BindRocePort, is_first.into(), &[])?.map_err(Into::into))
+    let index = broker()?.addresses.iter().position(|&address| address == interface.address)?;
+    let argument = (index as i32) << 1 | i32::from(is_first);
+    Some(request_descriptor(Operation::BindRocePort, argument, &[])?.map_err(Into::into))
 }
 
 fn socket_pair() -> nix::Result<(OwnedFd, OwnedFd)> {
@@ -121,9 +122,11 @@ impl Broker {
             roots.push(root);
         }
         let (socket, theirs) = socket_pair()?;
-        let interface = Interface::from_env().ok().flatten();
-        server::spawn(theirs.as_fd(), &handles, interface.as_ref())?;
-        Ok(Self { socket, fabric, roots, address: interface.map(|it| it.address) })
+        let listed = Addresses::from_env().unwrap_or_default();
+        let interfaces: Vec<_> = listed.all().iter().copied().flat_map(Interface::with).collect();
+        server::spawn(theirs.as_fd(), &handles, &interfaces)?;
+        let addresses = interfaces.iter().map(|interface| interface.address).collect();
+        Ok(Self { socket, fabric, roots, addresses })
     }
 
     /// Splits a path into a root and a relative path, if the broker serves it.

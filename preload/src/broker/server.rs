@@ -35,9 +35,9 @@ fn in_child(act: impl FnOnce() -> nix::Result<()>) -> nix::Result<libc::pid_t> {
 pub fn spawn(
     socket: BorrowedFd<'_>,
     roots: &[OwnedFd],
-    interface: Option<&Interface>,
+    interfaces: &[Interface],
 ) -> nix::Result<()> {
-    let serve = || serve(socket, roots, interface);
+    let serve = || serve(socket, roots, interfaces);
     let mut kept = Vec::from_iter(roots.iter().map(AsRawFd::as_raw_fd).chain([socket.as_raw_fd()]));
     kept.sort_unstable();
     let mask = block_signals()?;
@@ -101,14 +101,10 @@ fn detach(kept: &[RawFd]) -> nix::Result<()> {
     }
 }
 
-fn serve(
-    socket: BorrowedFd<'_>,
-    roots: &[OwnedFd],
-    interface: Option<&Interface>,
-) -> nix::Result<()> {
+fn serve(socket: BorrowedFd<'_>, roots: &[OwnedFd], interfaces: &[Interface]) -> nix::Result<()> {
     loop {
         let (request, [Some(client), passed]) = receive::<Request>(socket)? else { continue };
-        let (errno, made) = match execute(&request, roots, interface, passed) {
+        let (errno, made) = match execute(&request, roots, interfaces, passed) {
             Ok(made) => (0, made),
             Err(errno) => (errno as i32, None),
         };
@@ -150,7 +146,7 @@ fn open_at(roots: &[OwnedFd], location: Location<'_>, flags: OFlag) -> nix::Resu
 fn execute(
     request: &Request,
     roots: &[OwnedFd],
-    interface: Option<&Interface>,
+    interfaces: &[Interface],
     passed: Option<OwnedFd>,
 ) -> nix::Result<Option<OwnedFd>> {
     let location = |index| walk(roots, request.location(index)?);
@@ -168,7 +164,8 @@ fn execute(
         // The client never gets an unbound socket: with one that root owns, it could share the port
         // of any of root's servers that set SO_REUSEPORT.
         Operation::BindRocePort => {
-            let socket = interface.ok_or(Errno::EACCES)?.bind_roce_port(request.argument != 0);
+            let interface = interfaces.get(request.argument as usize >> 1).ok_or(Errno::EACCES)?;
+            let socket = interface.bind_roce_port(request.argument & 1 != 0);
             return socket.map(Some).map_err(|error| error.try_into().unwrap_or(Errno::EIO));
         }
         Operation::Mkdir => location(0).and_then(|(at, name)| mkdirat(at, name, Mode::S_IRWXU))?,

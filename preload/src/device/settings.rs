@@ -3,10 +3,12 @@
 use super::delayed_acks;
 use crate::broker::broker;
 use bnxt_re::{Device, Error, Fabric, GidEntry, Identity, Profile, Result};
+use bnxt_re_backend::gid_of;
 use bnxt_re_diag::Diagnostics;
-use bnxt_re_emulator::transport::roce::{Interface, UdpHost};
+use bnxt_re_emulator::transport::roce::{Addresses, Interface, UdpHost};
 use bnxt_re_emulator::{NicConfig, Outputs, RunningNic};
 use std::fs::File;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -16,6 +18,7 @@ pub struct Settings {
     pub profile: Profile,
     /// How many NICs there are.
     pub devices: usize,
+    pub addresses: Addresses,
     /// Whether rdma-core's own bnxt_re provider drives the NICs (`--driver stock`).
     pub stock: bool,
     /// Where each open NIC keeps its counters, in a directory named for its device.
@@ -28,10 +31,7 @@ impl Settings {
     fn from_env() -> Self {
         crate::imports::bind();
         let profile = Device::profile_from_env().map_err(|error| error.to_string());
-        let devices = read("BNXT_RE_DEVICES", "1 to 32", |text| match text {
-            "" => Some(1),
-            _ => text.parse().ok().filter(|count| (1..=32).contains(count)),
-        });
+        let devices = Device::count_from_env().map_err(|error| error.to_string());
         let stock = read("BNXT_RE_DRIVER", "native or stock", |text| match text {
             "" | "native" => Some(false),
             "stock" => Some(true),
@@ -42,6 +42,7 @@ impl Settings {
             error,
             profile: profile.unwrap_or_default(),
             devices: devices.unwrap_or(1),
+            addresses: Addresses::from_env().unwrap_or_default(),
             stock: stock.unwrap_or(false),
             counters: std::env::var_os(Outputs::COUNTERS).map(PathBuf::from),
         }
@@ -59,20 +60,25 @@ pub fn settings() -> &'static Settings {
     SETTINGS.get_or_init(Settings::from_env)
 }
 
-/// The network interface with the devices' IP address. If the address is invalid, no device opens.
-fn interface() -> Option<&'static Interface> {
-    static INTERFACE: OnceLock<Option<Interface>> = OnceLock::new();
-    INTERFACE.get_or_init(|| Interface::from_env().ok().flatten()).as_ref()
+fn address(device: usize) -> Option<IpAddr> {
+    settings().addresses.of_device(device).ok()?
 }
 
-/// The GIDs of every device's port.
-pub fn gids() -> [GidEntry; 4] {
-    GidEntry::table(interface().map(Interface::gid))
+/// The network interface that had a device's address when it was first found.
+pub fn interface(device: usize) -> Option<&'static Interface> {
+    static INTERFACES: [OnceLock<Interface>; 32] = [const { OnceLock::new() }; _];
+    let (address, known) = (address(device)?, INTERFACES.get(device)?);
+    known.get().or_else(|| Interface::with(address).ok().map(|found| known.get_or_init(|| found)))
 }
 
-/// The name and index of the network interface that the GIDs belong to.
-pub fn netdev() -> (&'static str, u32) {
-    interface().map_or(("lo", 1), |interface| (&interface.name, interface.index))
+/// The GIDs of a device's port.
+pub fn gids(device: usize) -> [GidEntry; 4] {
+    GidEntry::table(address(device).map(gid_of))
+}
+
+/// The name and index of the network interface that a device's GIDs belong to.
+pub fn netdev(device: usize) -> (&'static str, u32) {
+    interface(device).map_or(("lo", 1), |interface| (&interface.name, interface.index))
 }
 
 /// The fabric that this process is on.
@@ -98,7 +104,7 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
     }
     super::version_check::warn_once(settings().stock);
     let fabric = fabric()?;
-    let host = UdpHost::from_env(&fabric)?;
+    let host = UdpHost::from_env(&fabric, device)?;
     let delays_acks = host.is_some() && delayed_acks::enable();
     let config = NicConfig {
         host,

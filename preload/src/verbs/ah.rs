@@ -8,7 +8,6 @@ use super::ownership::to_program;
 use super::pd::Domain;
 use super::reply::{Failure, NULL, Result, invalid, require};
 use crate::device::codes::RawPath;
-use crate::device::settings::gids;
 use bnxt_re::{AhId, Gid, GidEntry, GidType};
 use bnxt_re_backend::Backend;
 use bnxt_re_driver::CompletionFlags;
@@ -75,7 +74,12 @@ fn reverse(area: &HeaderArea) -> Result<(GlobalRoute, GidEntry)> {
     Ok((back, GidEntry { gid: v6.destination_addr(), kind }))
 }
 
-pub fn to_sender(port_num: u8, wc: &Wc, area: Option<&HeaderArea>) -> Result<AhAttr> {
+pub fn to_sender(
+    context: &Context,
+    port_num: u8,
+    wc: &Wc,
+    area: Option<&HeaderArea>,
+) -> Result<AhAttr> {
     let mut attr = AhAttr { sl: wc.sl, port_num, ..AhAttr::default() };
     if wc.wc_flags & u32::from(CompletionFlags::GRH.bits()) != 0 {
         require(port_num == 1, invalid("the device has only port 1"))?;
@@ -83,8 +87,9 @@ pub fn to_sender(port_num: u8, wc: &Wc, area: Option<&HeaderArea>) -> Result<AhA
         // Any address of this host reaches the device, which answers from its GID of that family.
         let is_v4 = |gid: Gid| gid.to_ipv4_mapped().is_some();
         let is_alike = |it: &GidEntry| it.kind == ours.kind && is_v4(it.gid) == is_v4(ours.gid);
-        let exact = gids().iter().position(|&entry| entry == ours);
-        let index = exact.or_else(|| gids().iter().position(is_alike));
+        let gids = context.nic.gids();
+        let exact = gids.iter().position(|&entry| entry == ours);
+        let index = exact.or_else(|| gids.iter().position(is_alike));
         attr.grh = GlobalRoute { sgid_index: index.ok_or(NO_HEADER)? as u8, ..route };
         attr.is_global = 1;
     }

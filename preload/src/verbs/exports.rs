@@ -152,12 +152,12 @@ exports! {
     fn ibv_query_port_speed(context: Any, port: u32, speed: &mut u64) -> c_int = queries::port_speed(port, speed);
     fn ibv_query_pkey(context: Any, port: u8, index: c_int, pkey: &mut u16) -> c_int = queries::pkey(port, index, pkey);
     fn ibv_get_pkey_index(context: Any, port: u8, pkey: u16) -> c_int = queries::pkey_index(port, pkey);
-    fn ibv_query_gid(context: Any, port: u8, index: u32, gid: &mut [u8; 16]) -> c_int = queries::gid(port, index, gid);
-    fn ibv_query_gid_type(context: Any, port: u8, index: u32, kind: &mut u32) -> c_int = queries::gid_type(port, index, kind);
-    fn _ibv_query_gid_ex(context: Any, port: u32, index: u32, to: *mut GidEntry, flags: u32, size: usize) -> c_int =
-        queries::gid_entry(port, index, to, flags, size);
-    fn _ibv_query_gid_table(context: Any, to: *mut GidEntry, room: usize, flags: u32, size: usize) -> isize =
-        queries::gid_table(to, room, flags, size);
+    fn ibv_query_gid(context: &Context, port: u8, index: u32, gid: &mut [u8; 16]) -> c_int = queries::gid(context, port, index, gid);
+    fn ibv_query_gid_type(context: &Context, port: u8, index: u32, kind: &mut u32) -> c_int = queries::gid_type(context, port, index, kind);
+    fn _ibv_query_gid_ex(context: &Context, port: u32, index: u32, to: *mut GidEntry, flags: u32, size: usize) -> c_int =
+        queries::gid_entry(context, port, index, to, flags, size);
+    fn _ibv_query_gid_table(context: &Context, to: *mut GidEntry, room: usize, flags: u32, size: usize) -> isize =
+        queries::gid_table(context, to, room, flags, size);
 }
 
 // Memory.
@@ -209,10 +209,10 @@ exports! {
 // Addresses.
 exports! {
     fn ibv_create_ah(pd: *mut Domain, attr: &AhAttr) -> *mut Ah = Domain::own(pd).and_then(|pd| ah::create(pd, attr));
-    fn ibv_init_ah_from_wc(context: Any, port: u8, wc: &Wc, area: Option<&HeaderArea>, to: *mut AhAttr) -> c_int =
-        ah::to_sender(port, wc, area).map(|attr| { to.write(attr); 0 });
+    fn ibv_init_ah_from_wc(context: &Context, port: u8, wc: &Wc, area: Option<&HeaderArea>, to: *mut AhAttr) -> c_int =
+        ah::to_sender(context, port, wc, area).map(|attr| { to.write(attr); 0 });
     fn ibv_create_ah_from_wc(pd: *mut Domain, wc: &Wc, area: Option<&HeaderArea>, port: u8) -> *mut Ah =
-        Domain::own(pd).and_then(|pd| ah::to_sender(port, wc, area).and_then(|attr| ah::create(pd, &attr)));
+        Domain::own(pd).and_then(|pd| ah::to_sender(pd.context(), port, wc, area).and_then(|attr| ah::create(pd, &attr)));
     fn ibv_destroy_ah(ah: *mut Ah) -> c_int = destroy(ah, Call::DestroyAh, ah::release);
     fn ibv_resolve_eth_l2_from_gid(context: &Context, attr: &AhAttr, mac: &mut [u8; 6], vlan: Option<&mut u16>) -> c_int =
         ah::resolve_mac(context, attr, mac, vlan);

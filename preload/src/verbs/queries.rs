@@ -7,7 +7,7 @@ use super::extended_cq::{CLOCK, CLOCK_KHZ};
 use super::reply::{Result, invalid, require};
 use crate::device::failure::check_port;
 use crate::device::identity;
-use crate::device::settings::{gids, netdev};
+use crate::device::settings::netdev;
 use bnxt_re::{Call, GidEntry, GidType};
 use bnxt_re_backend::Backend;
 use nix::errno::Errno;
@@ -102,28 +102,31 @@ pub fn pkey_index(port: u8, pkey: u16) -> Result<c_int> {
 }
 
 /// What a slot of the GID table holds, if anything.
-fn entry(port: u32, index: u32) -> Result<Option<GidEntry>> {
+fn entry(context: &Context, port: u32, index: u32) -> Result<Option<GidEntry>> {
     check_port(port).and(require(
         index < identity::GID_SLOTS,
         invalid("the GID index is past the table. Indices 0 to 3 hold GIDs"),
     ))?;
-    Ok(gids().get(index as usize).copied())
+    Ok(context.nic.gids().get(index as usize).copied())
 }
 
-pub fn gid(port: u8, index: u32, gid: &mut [u8; 16]) -> Result<c_int> {
-    *gid = entry(port.into(), index)?.map_or([0; 16], |entry| entry.gid.octets());
+pub fn gid(context: &Context, port: u8, index: u32, gid: &mut [u8; 16]) -> Result<c_int> {
+    *gid = entry(context, port.into(), index)?.map_or([0; 16], |entry| entry.gid.octets());
     Ok(0)
 }
 
 /// `ibv_query_gid_type` is private to rdma-core, and numbers the types unlike `ibv_gid_entry`.
-pub fn gid_type(port: u8, index: u32, kind: &mut u32) -> Result<c_int> {
-    *kind = entry(port.into(), index)?.is_some_and(|entry| entry.kind == GidType::RoceV2).into();
+pub fn gid_type(context: &Context, port: u8, index: u32, kind: &mut u32) -> Result<c_int> {
+    *kind = entry(context, port.into(), index)?
+        .is_some_and(|entry| entry.kind == GidType::RoceV2)
+        .into();
     Ok(0)
 }
 
 /// # Safety
 /// As for [`fill`].
 pub unsafe fn gid_entry(
+    context: &Context,
     port_num: u32,
     gid_index: u32,
     to: *mut raw::GidEntry,
@@ -134,13 +137,13 @@ pub unsafe fn gid_entry(
         flags == 0 && size >= size_of::<raw::GidEntry>(),
         invalid("flags must be 0, and the entry whole"),
     )?;
-    let GidEntry { gid, kind } = entry(port_num, gid_index)?.ok_or(Errno::ENODATA)?;
+    let GidEntry { gid, kind } = entry(context, port_num, gid_index)?.ok_or(Errno::ENODATA)?;
     let entry = raw::GidEntry {
         gid: zerocopy::transmute!(gid.octets()),
         gid_index,
         port_num,
         gid_type: if kind == GidType::RoceV2 { 2 } else { 1 },
-        ndev_ifindex: netdev().1,
+        ndev_ifindex: netdev(context.device.index).1,
     };
     // SAFETY: the caller's promise.
     unsafe { fill(to, size, entry) };
@@ -151,10 +154,18 @@ pub unsafe fn gid_entry(
 ///
 /// # Safety
 /// `to` must have room for `room` entries of `size` bytes.
-pub unsafe fn gid_table(to: *mut raw::GidEntry, room: usize, flags: u32, size: usize) -> isize {
-    let count = GidEntry::TABLE.len();
+pub unsafe fn gid_table(
+    context: &Context,
+    to: *mut raw::GidEntry,
+    room: usize,
+    flags: u32,
+    size: usize,
+) -> isize {
+    let count = context.nic.gids().len();
     // SAFETY: the caller's promise.
-    let write = |at: usize| unsafe { gid_entry(1, at as u32, to.byte_add(at * size), flags, size) };
+    let write = |at: usize| unsafe {
+        gid_entry(context, 1, at as u32, to.byte_add(at * size), flags, size)
+    };
     let written = require(room >= count, invalid("the table has 4 entries"))
         .and_then(|()| (0..count).try_for_each(write));
     written.map_or_else(|failure| -failure.report() as isize, |()| count as isize)

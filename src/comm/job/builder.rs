@@ -37,8 +37,6 @@ pub struct JobBuilder {
 }
 
 impl JobBuilder {
-    const DEVICES_VARIABLE: &str = "BNXT_RE_DEVICES";
-
     /// Opens the devices on this fabric.
     pub fn fabric(self, fabric: &Fabric) -> Self {
         Self { fabric: Some(fabric.clone()), ..self }
@@ -71,10 +69,11 @@ impl JobBuilder {
     }
 
     fn device_count(&self) -> Result<usize> {
-        let named = std::env::var(Self::DEVICES_VARIABLE).ok().filter(|text| !text.is_empty());
-        let text = self.devices.map(|count| count.to_string()).or(named).unwrap_or("1".into());
-        let count = text.trim().parse().ok().filter(|count| (1..=32).contains(count));
-        count.ok_or_else(|| Error::Invalid(format!("a job has 1 to 32 devices, not {text:?}")))
+        match self.devices {
+            None => Ok(Device::count_from_env()?),
+            Some(count @ 1..=32) => Ok(count),
+            Some(count) => Err(Error::Invalid(format!("a job has 1 to 32 devices, not {count}"))),
+        }
     }
 
     /// Opens the devices and publishes their records. It returns once every rank has done so,

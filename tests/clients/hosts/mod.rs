@@ -12,5 +12,6 @@ mod loss;
 mod mpi;
 mod pingpong;
 mod ports;
+mod rails;
 mod soft_roce;
 mod wireshark;

@@ -38,7 +38,7 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let fabric = Fabric::from_env().unwrap();
-        let host = UdpHost::from_env(&fabric).unwrap().unwrap();
+        let host = UdpHost::from_env(&fabric, 0).unwrap().unwrap();
         Self { host, member: Member::join(fabric).unwrap() }
     }
 

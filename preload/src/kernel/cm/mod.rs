@@ -40,7 +40,7 @@ fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
     static MANAGER: PerProcess<Arc<ConnectionManager>> = PerProcess::empty();
     MANAGER.own_or_make(|| {
         let fabric = crate::device::settings::fabric()?;
-        let uplink = UdpHost::from_env(&fabric)?.map(Uplink::open).transpose()?;
+        let uplink = UdpHost::from_env(&fabric, 0)?.map(Uplink::open).transpose()?;
         let (check, outputs) = (Diagnostics::from_env()?.check, Outputs::from_env());
         let journal = Journal::new(Identity::here(0), &outputs)?;
         let capture = outputs.pcap.as_deref().map(Capture::join).transpose()?;

@@ -28,7 +28,7 @@ pub fn device(device: usize) -> Attributes {
 
 pub fn port(device: usize) -> Attributes {
     let (state, physical_state) = identity::port_states(live::is_port_up(device));
-    let (interface, index) = netdev();
+    let (interface, index) = netdev(device);
     Attributes::of_port(device)
         .put(A::PORT_STATE, state)
         .put(A::PORT_PHYS_STATE, physical_state)

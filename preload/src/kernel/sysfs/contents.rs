@@ -93,14 +93,14 @@ fn port(tree: &mut Tree, port: &str, device: usize) {
         ],
     );
     for index in 0..identity::GID_SLOTS as usize {
-        let entry = gids().get(index).copied();
+        let entry = gids(device).get(index).copied();
         let gid = entry.map_or(Gid::UNSPECIFIED, |entry| entry.gid);
         tree.files(port, &[(&format!("gids/{index}"), &grouped(&gid.octets()))]);
         let kind = entry.map(|entry| match entry.kind {
             GidType::RoceV1 => "IB/RoCE v1",
             GidType::RoceV2 => "RoCE v2",
         });
-        for (attribute, line) in [("types", kind), ("ndevs", entry.map(|_| netdev().0))] {
+        for (attribute, line) in [("types", kind), ("ndevs", entry.map(|_| netdev(device).0))] {
             let content = line.map(|line| Content::Fixed(format!("{line}\n").into()));
             let path = format!("{port}/gid_attrs/{attribute}/{index}");
             tree.add(path, content.unwrap_or(Content::Unreadable));

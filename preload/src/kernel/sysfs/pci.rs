@@ -82,7 +82,7 @@ pub fn function(tree: &mut Tree, device: usize) -> String {
         tree.files(&dir, &[("local_cpulist", &list), ("local_cpus", &mask)]);
     }
     tree.add(format!("{dir}/config"), Content::Fixed(configuration(vendor, part)));
-    let (interface, index) = netdev();
+    let (interface, index) = netdev(device);
     tree.files(&format!("{dir}/net/{interface}"), &[("ifindex", &index), ("dev_port", &0)]);
     tree.link(format!("{dir}/driver"), DRIVER);
     tree.link(format!("{dir}/subsystem"), "/sys/bus/pci");

@@ -32,9 +32,6 @@ fn address_of(entry: &InterfaceAddress) -> Option<IpAddr> {
 }
 
 impl Interface {
-    /// The environment variable that gives devices an address.
-    pub const VARIABLE: &str = "BNXT_RE_ADDRESS";
-
     /// Parses an IP address, which may be in brackets.
     pub fn parse(text: &str) -> Result<IpAddr> {
         let bare = text.trim().trim_start_matches('[').trim_end_matches(']');
@@ -43,18 +40,6 @@ impl Interface {
                 "{text:?} is not an IP address, such as 192.0.2.1 or 2001:db8::1"
             ))
         })
-    }
-
-    /// The address that [`Self::VARIABLE`] gives, if any.
-    pub fn address_from_env() -> Result<Option<IpAddr>> {
-        let text = std::env::var_os(Self::VARIABLE).filter(|text| !text.is_empty());
-        let address = text.map(|text| Self::parse(&text.to_string_lossy())).transpose();
-        address.map_err(|error| Error::Invalid(format!("{}: {error}", Self::VARIABLE)))
-    }
-
-    /// The interface that [`Self::VARIABLE`] selects, if any.
-    pub fn from_env() -> Result<Option<Self>> {
-        Self::address_from_env()?.map(Self::with).transpose()
     }
 
     /// Finds the interface that has this address.

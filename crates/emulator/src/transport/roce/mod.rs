@@ -4,6 +4,7 @@
 //! both types have no values, and their constructors fail with `Error::Unsupported`. The packet
 //! format is always there, because fault rules on packets use it within a fabric.
 
+mod addresses;
 mod batch;
 #[cfg(feature = "roce")]
 mod capture;
@@ -16,6 +17,7 @@ mod port;
 #[cfg(feature = "roce")]
 mod udp;
 
+pub use addresses::Addresses;
 pub use batch::{Batch, Entry, IpUdpFields};
 #[cfg(not(feature = "roce"))]
 pub use disabled::{Capture, UdpHost};
@@ -33,8 +35,9 @@ use std::sync::Arc;
 pub const UDP_PORT: u16 = 4791;
 
 impl UdpHost {
-    /// Takes the address in [`Interface::VARIABLE`], if that is set.
-    pub fn from_env(fabric: &Fabric) -> Result<Option<Arc<dyn Host>>> {
-        Interface::address_from_env()?.map(|address| Self::start(fabric, address)).transpose()
+    /// Takes the address that [`Addresses::VARIABLE`] gives a NIC, if that is set.
+    pub fn from_env(fabric: &Fabric, device: usize) -> Result<Option<Arc<dyn Host>>> {
+        let address = Addresses::from_env()?.of_device(device)?;
+        address.map(|address| Self::start(fabric, address)).transpose()
     }
 }
