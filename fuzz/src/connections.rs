@@ -60,7 +60,7 @@ impl Process {
         let to =
             SocketAddr::new(input.pick(&ADDRESSES).parse().unwrap(), 1 + input.below(3) as u16);
         let id = self.channel.create(0, space, transport).unwrap();
-        self.channel.resolve_address(id, None, to).unwrap();
+        self.channel.resolve_address(id, None, to, Duration::ZERO).unwrap();
         self.channel.resolve_route(id, Duration::MAX).unwrap();
         self.channel.connect(id, &param(input)).unwrap();
         self.ids.push(id);

@@ -93,14 +93,14 @@ impl Device {
         Limits::of(self.profile())
     }
 
-    /// The GID table of its one port.
+    /// The GID table of its one port. The last two entries go while the interface lacks the address.
     pub fn gids(&self) -> &[GidEntry] {
         self.0.gids()
     }
 
     /// The GID to give to peers: RoCE v2 on its network, or else on IPv4 loopback.
     pub fn gid(&self) -> Gid {
-        self.gids()[3].gid
+        self.0.gid()
     }
 
     /// Its port's MTU: the largest path MTU, and the most bytes in a datagram. With an address,
@@ -135,7 +135,7 @@ impl Device {
         self.0.explanations()
     }
 
-    /// Whether its port is active, as it is unless a fault has taken it down.
+    /// Whether its port is active, as it is unless its interface is down, or a fault has taken it down.
     pub fn is_port_up(&self) -> bool {
         self.0.is_port_up()
     }

@@ -133,6 +133,8 @@ pub enum Refusal {
     Partitioned(RuleNumber),
     #[error("its process could not take the link: {}", std::io::Error::from_raw_os_error(*errno))]
     LinkDeclined { errno: i32 },
+    #[error("the network interface of {at} is down, or has no carrier")]
+    InterfaceDown { at: Identity },
 }
 
 /// Serialises a status, since `bnxt-re-hw` does not depend on serde.

@@ -37,6 +37,8 @@ pub enum AsyncEvent {
     PortActive,
     /// The device and all its QPs have failed permanently.
     DeviceFatal,
+    /// An entry of the port's GID table has been added or removed.
+    GidChange,
 }
 
 impl AsyncEvent {

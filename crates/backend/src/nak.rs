@@ -33,6 +33,7 @@ impl From<&Refusal> for NakKind {
             | OtherPeer(_)
             | Psn { .. }
             | PortDown { .. }
+            | InterfaceDown { .. }
             | Partitioned(_)
             | Unanswered(_)
             | Lost

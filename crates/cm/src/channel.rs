@@ -90,16 +90,18 @@ impl EventChannel {
         self.run(id, Call::Listen, |ids| ids.listen(id))
     }
 
-    /// `rdma_resolve_addr`, which binds an unbound id to `source`. An event gives the outcome.
+    /// `rdma_resolve_addr`, which binds an unbound id to `source`. An event gives the outcome:
+    /// at once, unless the port is down, and then within `timeout`.
     pub fn resolve_address(
         &self,
         id: Id,
         source: Option<SocketAddr>,
         destination: SocketAddr,
+        timeout: Duration,
     ) -> nix::Result<()> {
         let same_family = source.filter(|source| source.is_ipv4() == destination.is_ipv4());
         let bound = self.run(id, Call::ResolveAddress(same_family), |ids| {
-            ids.resolve_address(id, source, destination).map(|()| ids.entry(id).source)
+            ids.resolve_address(id, source, destination, timeout).map(|()| ids.entry(id).source)
         })?;
         bound.inspect(|bound| (self.manager.on_bind)(bound.port()));
         Ok(())

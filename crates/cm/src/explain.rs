@@ -2,7 +2,7 @@
 
 use crate::ids::{EventKind, IdEntry, check_source};
 use crate::protocol::{PortSpace, RejectReason, State};
-use bnxt_re_backend::Attempt;
+use bnxt_re_backend::{Attempt, device_name};
 use bnxt_re_emulator::Journal;
 use nix::errno::Errno;
 use std::net::SocketAddr;
@@ -58,7 +58,9 @@ impl Call {
             (_, Errno::EISCONN, _) => return,
             (.., None) => "the id has been destroyed, or is on another channel".into(),
             (_, Errno::ENETUNREACH, _) => {
-                "no route leads to the destination, and none ever does to an IPv4-mapped one".into()
+                "no route leads to the destination. None does from an interface that is down, or \
+                 to an IPv4-mapped address"
+                    .into()
             }
             (Self::Bind(at) | Self::ResolveAddress(Some(at)), _, Some(State::Idle)) => {
                 why_not_bound(at, errno)
@@ -96,7 +98,7 @@ impl Call {
 
 fn why_not_bound(at: SocketAddr, errno: Errno) -> String {
     let ip = at.ip();
-    match (errno, check_source(at, None)) {
+    match (errno, check_source(at, false)) {
         (Errno::EINVAL, Err(Errno::EINVAL)) => format!("{ip} is link-local, and needs a scope id"),
         (Errno::EINVAL, _) => NO_IPOIB.into(),
         (Errno::ENODEV, _) => format!("{ip} is not an address of the interface that is its scope"),
@@ -120,6 +122,7 @@ fn describe(state: State) -> &'static str {
         State::Idle => "is new",
         State::Bound => "is bound",
         State::Listening => "is listening",
+        State::AddressQuery => "is resolving its address",
         State::AddressResolved => "has resolved its address",
         State::RouteResolved => "has resolved its route",
         State::ReqSent => "is connecting",
@@ -148,9 +151,14 @@ pub fn explain_event(event: &EventKind, entry: &IdEntry, journal: &Journal) {
         AddressError(Errno::EINVAL) => {
             format!("the service at {peer} does not use rdma_cm's Q_Key")
         }
-        AddressError(_) => match entry.host {
+        AddressError(Errno::ETIMEDOUT) => format!(
+            "the port of {} is down, by a fault rule or for lack of a carrier",
+            device_name(entry.nic.device.into())
+        ),
+        AddressError(_) => match entry.nic.address {
             Some(own) => format!(
-                "only {} reaches other hosts, and only single addresses of its IP version",
+                "only a NIC's address, such as {}, reaches other hosts, and only single addresses \
+                 of its IP version",
                 own.to_canonical()
             ),
             None => "the destination is not an address of this host. To reach others, give the \
@@ -158,8 +166,8 @@ pub fn explain_event(event: &EventKind, entry: &IdEntry, journal: &Journal) {
                 .into(),
         },
         TimedOut => format!(
-            "nothing answered from {peer}. Check that the program there is running, and that UDP \
-             port 4791 is open both ways"
+            "nothing answered from {peer}. Check that the program there is running, that both \
+             ports are up, and that UDP port 4791 is open both ways"
         ),
         Rejected(Reason::INVALID_MTU, _) => format!(
             "the port at {peer} cannot take an MTU of {}. Give both interfaces the same MTU",

@@ -12,7 +12,7 @@
 //! | --- | --- | --- |
 //! | `manager`, `channel`, `explain` | The public calls, the CM's thread, and explanations of failures | `ucma.c` |
 //! | `ids/` | Each id's addresses, state machine and events | `cma.c` |
-//! | `transport/` | Reliable delivery: Unix sockets within a fabric, and QP 1 between hosts | `cm.c`, `mad.c` |
+//! | `transport/` | Reliable delivery: Unix sockets within a fabric, and QP 1 between hosts. The disconnection of dead processes | `cm.c`, `mad.c` |
 //! | `protocol/` | The CM messages and their encoding as MADs | `cm_msgs.h` |
 
 mod channel;
@@ -30,4 +30,4 @@ pub use protocol::{
 };
 #[cfg(feature = "test-support")]
 pub use protocol::{Body, ConnectRequest, Mad, Message, MsgResponse, OptionalFields, RetryPolicy};
-pub use transport::{ProcessIds, Uplink, list_ids};
+pub use transport::{Disconnector, ProcessIds, Uplink, list_ids};

@@ -14,8 +14,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 pub struct Config {
     /// The fabric whose ports the CM shares, and whose processes it reaches without packets.
     pub fabric: Fabric,
-    /// The network that leads to other hosts, if the device has an address.
-    pub uplink: Option<Uplink>,
+    /// The NICs that have an address, and so lead to other hosts.
+    pub uplinks: Vec<Uplink>,
     /// Where failures are explained. The CM belongs to no one device, so it has its own journal.
     pub journal: Journal,
     /// The capture to which every CM message is added as a packet.
@@ -39,14 +39,14 @@ pub struct ConnectionManager {
 }
 
 impl ConnectionManager {
-    /// Joins the fabric. If the uplink has virtual time there is no thread, and the CM makes
+    /// Joins the fabric. If an uplink has virtual time there is no thread, and the CM makes
     /// progress only within calls.
     pub fn start(
-        Config { fabric, uplink, journal, capture, on_bind }: Config,
+        Config { fabric, uplinks, journal, capture, on_bind }: Config,
     ) -> Result<Arc<Self>> {
         let action = format!("manage connections in {}", fabric.path().display());
-        let has_uplink = uplink.is_some();
-        let mut network = CmTransport::open(fabric, uplink, capture).in_order_to(action)?;
+        let has_uplink = !uplinks.is_empty();
+        let mut network = CmTransport::open(fabric, uplinks, capture).in_order_to(action)?;
         network.flush_and_arm(None);
         let (poller, is_virtual) = (network.poller(), network.virtual_time().is_some());
         let ids = Arc::new(Mutex::new(IdTable::new(network)));

@@ -3,6 +3,7 @@
 use bnxt_re_backend::{Error, Gid, Path, Result};
 use bnxt_re_hw::{MAX_CQE, MAX_MESSAGE, MAX_SRQ_SGE, MAX_SRQ_WR, NetworkType, Profile};
 use std::net::Ipv4Addr;
+use std::ops::Range;
 
 pub const MAX_QP: usize = 1 << 17;
 pub const MAX_CQ: usize = 1 << 17;
@@ -101,6 +102,9 @@ impl GidEntry {
         Self { gid: Self::LOOPBACK, kind: GidType::RoceV1 },
         Self { gid: Self::LOOPBACK, kind: GidType::RoceV2 },
     ];
+
+    /// The indices of the entries that hold a device's address.
+    pub const OF_ADDRESS: Range<usize> = 2..4;
 
     /// The table of a device. Its address, if it has one, takes the place of loopback.
     pub fn table(address: Option<Gid>) -> [Self; 4] {

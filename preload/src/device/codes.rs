@@ -51,6 +51,7 @@ pub fn event_type(event: AsyncEvent) -> u32 {
         AsyncEvent::PortDown => 10,
         AsyncEvent::SrqLimitReached(_) => 15,
         AsyncEvent::LastWqeReached(_) => 16,
+        AsyncEvent::GidChange => 18,
         _ => 1,
     }
 }

@@ -5,7 +5,7 @@ use crate::broker::broker;
 use bnxt_re::{Device, Error, Fabric, GidEntry, Identity, Profile, Result};
 use bnxt_re_backend::gid_of;
 use bnxt_re_diag::Diagnostics;
-use bnxt_re_emulator::transport::roce::{Addresses, Interface, UdpHost};
+use bnxt_re_emulator::transport::roce::{Addresses, Interface, InterfaceState, UdpHost};
 use bnxt_re_emulator::{NicConfig, Outputs, RunningNic};
 use std::fs::File;
 use std::net::IpAddr;
@@ -65,13 +65,21 @@ fn address(device: usize) -> Option<IpAddr> {
 }
 
 /// The network interface that had a device's address when it was first found.
-pub fn interface(device: usize) -> Option<&'static Interface> {
+fn interface(device: usize) -> Option<&'static Interface> {
     static INTERFACES: [OnceLock<Interface>; 32] = [const { OnceLock::new() }; _];
     let (address, known) = (address(device)?, INTERFACES.get(device)?);
     known.get().or_else(|| Interface::with(address).ok().map(|found| known.get_or_init(|| found)))
 }
 
-/// The GIDs of a device's port.
+/// The present state of a device's interface.
+pub fn interface_state(device: usize) -> InterfaceState {
+    match address(device) {
+        None => InterfaceState::WORKING,
+        Some(_) => interface(device).and_then(|it| it.state().ok()).unwrap_or_default(),
+    }
+}
+
+/// The GIDs of a device's port, while its interface has the address.
 pub fn gids(device: usize) -> [GidEntry; 4] {
     GidEntry::table(address(device).map(gid_of))
 }

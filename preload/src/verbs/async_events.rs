@@ -42,6 +42,9 @@ pub unsafe fn get(context: *const Context, into: &mut raw::AsyncEvent) -> c_int 
 /// The event must be one that [`get`] gave.
 pub unsafe fn acknowledge(event: &raw::AsyncEvent) {
     let is = |kind| event.event_type == codes::event_type(kind);
+    if is(AsyncEvent::GidChange) {
+        return;
+    }
     if [AsyncEvent::PortDown, AsyncEvent::PortActive, AsyncEvent::DeviceFatal].into_iter().any(is) {
         return;
     }

@@ -8,6 +8,8 @@ mod ends;
 mod guest;
 mod inside;
 mod isolation;
+mod killed;
+mod link_events;
 mod loss;
 mod mpi;
 mod pingpong;

@@ -80,3 +80,59 @@ fn the_second_nic_needs_only_the_second_rail() {
     assert_ne!(near.run(&format!("{line} 198.51.100.2")).counters.packets_sent, 0);
     assert_eq!(server.finish().counters.served.sends, 20);
 }
+
+/// The messages that each NIC has sent, from a stats file.
+fn sends(lab: &Lab, run: u32) -> [u64; 2] {
+    let stats = std::fs::read(lab.path().join(format!("{run}.json"))).unwrap();
+    let stats: serde_json::Value = serde_json::from_slice(&stats).unwrap();
+    ["bnxt_re0", "bnxt_re1"].map(|it| stats["devices"][it]["requested"]["sends"].as_u64().unwrap())
+}
+
+#[test]
+fn rdma_cm_picks_the_nic_by_route_and_a_wildcard_listener_hears_on_each() {
+    let hosts = two_rails();
+    let [near, far] = labs(&hosts);
+    let server = far.start("rping -s -P").listening_on_cm(&far);
+    near.run("rping -c -V -C 3 -a 192.0.2.2");
+    near.run("rping -c -V -C 5 -a 198.51.100.2");
+    assert_eq!([sends(&near, 0), sends(&near, 1)], [[6, 0], [0, 10]]);
+    server.stop();
+    assert_eq!(sends(&far, 0), [6, 10]);
+}
+
+#[test]
+fn rdma_cm_picks_the_nic_by_bound_address_on_loopback() {
+    let host = Host::new(Family::V4, 1);
+    let [near, far] = [[2, 3], [4, 5]].map(|[first, second]| {
+        let options = format!("--address 127.0.0.{first} --address 127.0.0.{second}");
+        Lab::new(Stack::Debian).inside(&host).options(&options)
+    });
+    let server = far.start("rping -s -P -a 127.0.0.5").listening_on_cm(&far);
+    let listed = far.run("rdma resource show cm_id").output;
+    assert!(listed.contains("link bnxt_re1/1") && !listed.contains("bnxt_re0"), "{listed}");
+    assert_ne!(near.run("rping -c -V -C 2 -I 127.0.0.3 -a 127.0.0.5").counters.packets_sent, 0);
+    near.run("rping -c -V -C 3 -I 127.0.0.2 -a 127.0.0.5");
+    assert_eq!([sends(&near, 0), sends(&near, 1)], [[0, 4], [6, 0]]);
+    assert!(near.start("rping -c -a 127.0.0.4").wait().output.contains("REJECTED"));
+    // Within the fabric, from one NIC to the other, and then on the destination's alone.
+    assert_eq!(far.run("rping -c -V -C 1 -I 127.0.0.4 -a 127.0.0.5").counters.packets_sent, 0);
+    far.run("rping -c -V -C 1 -a 127.0.0.5");
+    assert_eq!([sends(&far, 2), sends(&far, 3)], [[2, 0], [0, 2]]);
+    server.stop();
+    assert_eq!(sends(&far, 0), [0, 14]);
+}
+
+#[test]
+fn rdma_cm_does_not_pass_a_port_that_a_rule_has_taken_down() {
+    let hosts = two_rails();
+    let [near, far] = labs(&hosts);
+    let far = far.env("BNXT_RE_FAULTS", "port=down device=bnxt_re1");
+    let server = far.start("stdbuf -oL rping -s -P -d").listening_on_cm(&far);
+    let refused = far.start("rping -c -a 198.51.100.1").wait().output;
+    assert!(refused.contains("RDMA_CM_EVENT_ADDR_ERROR, error -110"));
+    assert!(refused.contains("the port of bnxt_re1 is down"));
+    let unanswered = near.start("rping -c -a 198.51.100.2").wait().output;
+    assert!(unanswered.contains("RDMA_CM_EVENT_UNREACHABLE, error -110"));
+    assert!(!server.output().contains("CONNECT_REQUEST"));
+    near.run("rping -c -V -C 1 -a 192.0.2.2");
+}

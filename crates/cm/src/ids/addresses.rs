@@ -2,11 +2,12 @@
 
 use super::{EventKind, Id, IdEntry, IdTable, MAX_BACKLOG, PathParams};
 use crate::protocol::{ConnectRequest, PortSpace, State};
-use crate::transport::{Claim, Reach};
+use crate::transport::{Claim, LocalNic, Reach};
 use bnxt_re_backend::{Gid, Path, Transport, gid_of};
 use bnxt_re_emulator::is_this_host;
 use nix::errno::Errno;
 use nix::net::if_::if_indextoname;
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
@@ -35,6 +36,8 @@ pub struct Route {
     pub source: Option<SocketAddr>,
     /// The remote address, or a wildcard until that is known.
     pub destination: Option<SocketAddr>,
+    /// The number of the NIC that has `gid`.
+    pub device: u8,
     /// The local GID. An id on a wildcard address has none, and belongs to no device.
     pub gid: Option<Gid>,
     /// The address vector of the remote end, once the route is resolved.
@@ -62,10 +65,9 @@ fn is_ipv4_mapped(address: SocketAddr) -> bool {
     address.ip() != address.ip().to_canonical()
 }
 
-/// Checks that an address can be bound. `own` is the device's network address.
-pub fn check_source(address: SocketAddr, own: Option<Gid>) -> nix::Result<()> {
-    let gid = gid_of(address.ip());
-    let is_ours = || own == Some(gid) || is_this_host(gid);
+/// Checks that an address can be bound. `is_of_nic` says that a NIC has it.
+pub fn check_source(address: SocketAddr, is_of_nic: bool) -> nix::Result<()> {
+    let is_ours = || is_of_nic || is_this_host(gid_of(address.ip()));
     match address {
         _ if address.ip().is_unspecified() => Ok(()),
         SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() => match v6.scope_id() {
@@ -128,8 +130,9 @@ impl IdTable {
 
     pub fn bind(&mut self, id: Id, address: SocketAddr) -> nix::Result<()> {
         let by_default = address.is_ipv4() || self.sysctls.ipv6_only;
+        let is_of_nic = self.network.uplinks.has_address(address.ip());
         let entry = self.entry_in(id, State::Idle)?;
-        check_source(address, entry.host)?;
+        check_source(address, is_of_nic)?;
         if entry.space == PortSpace::Ipoib && !address.ip().is_unspecified() {
             return Err(Errno::EINVAL);
         }
@@ -146,6 +149,7 @@ impl IdTable {
         let entry = self.entry(id);
         (entry.claim, entry.source) = (Some(claim), Some(claim.address));
         entry.af_only = Some(!both_families);
+        self.attach(id, self.network.uplinks.nic_of(address.ip()));
         self.enter(id, State::Bound);
         Ok(())
     }
@@ -190,6 +194,7 @@ impl IdTable {
         id: Id,
         source: Option<SocketAddr>,
         mut destination: SocketAddr,
+        timeout: Duration,
     ) -> nix::Result<()> {
         if self.entry(id).state == State::Idle {
             self.bind(id, source.unwrap_or(wildcard_like(destination)))?;
@@ -197,36 +202,89 @@ impl IdTable {
         let entry = self.entry_in(id, State::Bound)?;
         let source = entry.source.filter(|source| source.is_ipv4() == destination.is_ipv4());
         let (mut source, space) = (source.ok_or(Errno::EINVAL)?, entry.space);
-        let own =
-            entry.host.map(|own| if source.is_ipv4() { own.to_canonical() } else { own.into() });
-        if destination.ip().is_unspecified() {
-            let own = own.filter(|own| own.is_loopback() && own.is_ipv4() == source.is_ipv4());
-            destination.set_ip(own.unwrap_or(loopback_like(destination)));
+        let in_family = |nic: LocalNic| {
+            nic.address
+                .map(|own| if destination.is_ipv4() { own.to_canonical() } else { own.into() })
+        };
+        let (mut nic, uplinks, mut to) = (entry.nic, &self.network.uplinks, destination.ip());
+        if to.is_unspecified() {
+            let own = in_family(nic).filter(|it| it.is_loopback() && it.is_ipv4() == to.is_ipv4());
+            to = own.unwrap_or(loopback_like(destination));
         }
-        let reach = self.network.reach(destination.ip());
+        let reach = uplinks.reach(to);
         let is_remote = reach == Reach::Network;
-        if is_ipv4_mapped(destination) || is_remote && !self.network.has_route(destination.ip()) {
-            return Err(Errno::ENETUNREACH);
-        }
         if source.ip().is_unspecified() {
-            source.set_ip(match own {
-                Some(own) if is_remote => own,
-                _ if destination.ip().is_loopback() => loopback_like(destination),
-                _ => destination.ip(),
+            nic = if is_remote { uplinks.nic_towards(to) } else { uplinks.nic_of(to) };
+            source.set_ip(match in_family(nic) {
+                Some(own) if is_remote || own == to => own,
+                _ if to.is_loopback() => loopback_like(destination),
+                _ => to,
             });
         }
-        let is_unreachable = reach == Reach::Nowhere || is_remote && Some(source.ip()) != own;
+        if is_ipv4_mapped(destination) || is_remote && !uplinks.has_route(nic, to) {
+            return Err(Errno::ENETUNREACH);
+        }
+        let is_unreachable =
+            reach == Reach::Nowhere || is_remote && Some(source.ip()) != in_family(nic);
         if is_unreachable || space == PortSpace::Ipoib {
             let errno = if is_unreachable { Errno::EHOSTUNREACH } else { Errno::EINVAL };
             self.report(id, EventKind::AddressError(errno));
             return Ok(());
         }
+        destination.set_ip(to);
+        self.attach(id, nic);
+        let until = self.network.now + timeout;
         let entry = self.entry(id);
-        (entry.source, entry.destination) = (Some(source), Some(destination));
-        entry.is_remote = is_remote;
-        self.enter(id, State::AddressResolved);
-        self.report(id, EventKind::AddressResolved);
+        (entry.query, entry.is_remote) = (Some((source, destination, until)), is_remote);
+        self.continue_query(id);
         Ok(())
+    }
+
+    /// Ends address resolution, unless the port is down and there is time left. On Linux, no
+    /// neighbour answers through such a port.
+    pub(super) fn continue_query(&mut self, id: Id) {
+        let IdEntry { query, nic, is_remote, .. } = *self.entry(id);
+        let (source, destination, until) = query.expect("resolution has begun");
+        if !is_remote || self.network.uplinks.is_up(nic) {
+            self.set_addresses(id, source, destination, is_remote);
+            self.enter(id, State::AddressResolved);
+            self.report(id, EventKind::AddressResolved);
+        } else if self.network.now < until {
+            self.enter(id, State::AddressQuery);
+        } else {
+            self.enter(id, State::Bound);
+            self.report(id, EventKind::AddressError(Errno::ETIMEDOUT));
+        }
+    }
+
+    pub(super) fn attach(&mut self, id: Id, nic: LocalNic) {
+        let entry = self.entry(id);
+        (entry.nic, entry.path_params.mtu) = (nic, nic.mtu);
+    }
+
+    pub(super) fn set_addresses(
+        &mut self,
+        id: Id,
+        own: SocketAddr,
+        peer: SocketAddr,
+        is_remote: bool,
+    ) {
+        let gid = gid_of(peer.ip());
+        let has_gid = is_remote || self.network.uplinks.at(gid).is_some();
+        let entry = self.entry(id);
+        (entry.source, entry.destination) = (Some(own), Some(peer));
+        (entry.is_remote, entry.peer_gid) = (is_remote, has_gid.then_some(gid));
+    }
+
+    /// Tells the ids on a bond that has failed over, if its MAC address is not the one they know.
+    pub(super) fn report_failover(&mut self, now: LocalNic) {
+        let is_affected = |entry: &IdEntry| {
+            entry.gid().is_some() && entry.nic.device == now.device && entry.nic.mac != now.mac
+        };
+        let affected = self.entries.iter().filter(|(_, entry)| is_affected(entry));
+        for id in affected.map(|(&id, _)| id).collect::<BTreeSet<_>>() {
+            self.report(id, EventKind::AddressChanged);
+        }
     }
 
     pub fn resolve_route(&mut self, id: Id, timeout: Duration) -> nix::Result<()> {

@@ -44,6 +44,8 @@ pub enum EventKind {
     TimedOut,
     /// The connection has ended. There is an error if the peer did not answer the DREQ.
     Disconnected(Option<Errno>),
+    /// The id's interface is a bond, which has failed over to another MAC address.
+    AddressChanged,
     /// The connection's packets have left the network, so its QP may be reused.
     TimewaitExit,
     /// An event from `rdma_write_cm_event`.

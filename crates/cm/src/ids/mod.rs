@@ -14,7 +14,7 @@ pub use events::{Event, EventKind};
 pub use qp_attributes::PathParams;
 
 use crate::protocol::{ConnParam, ConnectRequest, IdResource, PortSpace, ResourceState, State};
-use crate::transport::{Claim, CmTransport, Peer};
+use crate::transport::{Claim, CmTransport, LocalNic, Peer};
 use bnxt_re_backend::{Gid, QpNum, Transport};
 use bnxt_re_os::ReadyFlag;
 use bnxt_re_os::secret;
@@ -65,10 +65,14 @@ pub struct IdEntry {
     ack_timeout: Option<u8>,
     /// With this many requests unread, requests from other hosts are dropped.
     backlog: usize,
-    /// The device's network address, if it has one.
-    pub host: Option<Gid>,
-    /// Whether the destination is reached over that network.
+    /// The id's NIC, once it has a source address that is not a wildcard.
+    pub nic: LocalNic,
+    /// Whether the destination is reached over the NIC's network.
     pub is_remote: bool,
+    /// The destination's GID, if it has one of its own.
+    peer_gid: Option<Gid>,
+    /// In `AddressQuery`: the addresses that the id will have, and when to give up.
+    query: Option<(SocketAddr, SocketAddr, Instant)>,
     pub path_params: PathParams,
 
     peer: Option<Peer>,
@@ -127,6 +131,7 @@ impl IdTable {
     /// through its QP that the peer is connected, so a call must not overtake an earlier message.
     pub fn run<R>(&mut self, call: impl FnOnce(&mut Self) -> R) -> R {
         let received = self.network.receive();
+        self.network.take_failovers().into_iter().for_each(|nic| self.report_failover(nic));
         self.run_timers();
         received.into_iter().for_each(|(peer, incoming)| self.receive(peer, incoming));
         let result = call(self);
@@ -210,14 +215,15 @@ impl IdTable {
                 break Id(self.last_id);
             }
         };
+        let nic = self.network.uplinks.first();
         let entry = IdEntry {
             channel,
             context,
             space,
             transport,
             backlog: MAX_BACKLOG,
-            host: self.network.address(),
-            path_params: PathParams::resolved(self.network.mtu(), 0, None),
+            nic,
+            path_params: PathParams::resolved(nic.mtu, 0, None),
             receive_psn: secret() as u32 >> 8,
             ..IdEntry::default()
         };
@@ -287,18 +293,19 @@ impl IdTable {
     pub fn resources(&self) -> Vec<IdResource> {
         let describe = |(&Id(id), entry): (&Id, &IdEntry)| {
             let IdEntry { space, source, destination, .. } = *entry;
-            let has_device = entry.gid().is_some();
+            let device = entry.gid().map(|_| entry.nic.device);
             let state = match entry.state {
                 State::Listening => ResourceState::Listen,
-                _ if !has_device => return None,
+                _ if device.is_none() => return None,
                 State::Idle | State::Bound => ResourceState::AddrBound,
+                State::AddressQuery => ResourceState::AddrQuery,
                 State::AddressResolved => ResourceState::AddrResolved,
                 State::RouteResolved => ResourceState::RouteResolved,
                 State::DreqReceived | State::Timewait => ResourceState::Disconnect,
                 _ => ResourceState::Connect,
             };
             let qp = entry.local_qp.map(|qp| (qp, entry.transport));
-            Some(IdResource { id, state, space, has_device, qp, source, destination })
+            Some(IdResource { id, state, space, device, qp, source, destination })
         };
         self.entries.iter().filter_map(describe).collect()
     }

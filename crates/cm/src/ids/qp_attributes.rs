@@ -3,7 +3,7 @@
 use super::IdEntry;
 use super::addresses::{Route, wildcard_like};
 use crate::protocol::{ACK_DELAY, ConnectRequest, State, UDP_QKEY};
-use bnxt_re_backend::{Access, Gid, Mtu, Path, QpAttributes, QpState, Transport, gid_of};
+use bnxt_re_backend::{Access, Gid, Mtu, Path, QpAttributes, QpState, Transport};
 use bnxt_re_emulator::GidEntry;
 use nix::errno::Errno;
 
@@ -52,17 +52,16 @@ impl IdEntry {
     /// GID of its family. A program that looks up a path's or a datagram's GID must find it.
     fn gid_index(&self) -> Option<u8> {
         let address = self.source?.ip().to_canonical();
-        let index = if address.is_ipv4() || self.host.is_some() { 3 } else { 1 };
+        let index = if address.is_ipv4() || self.nic.address.is_some() { 3 } else { 1 };
         (!address.is_unspecified()).then_some(index)
     }
 
     pub fn gid(&self) -> Option<Gid> {
-        Some(GidEntry::table(self.host)[usize::from(self.gid_index()?)].gid)
+        Some(GidEntry::table(self.nic.address)[usize::from(self.gid_index()?)].gid)
     }
 
     fn destination_gid(&self) -> Option<Gid> {
-        let address = self.destination?.ip();
-        if self.is_remote { Some(gid_of(address)) } else { self.gid() }
+        self.destination.and(self.peer_gid.or_else(|| self.gid()))
     }
 
     pub fn path(&self) -> Option<Path> {
@@ -75,6 +74,7 @@ impl IdEntry {
         Route {
             source: self.source,
             destination: self.destination.or(self.source.map(wildcard_like)),
+            device: self.nic.device,
             gid: self.gid(),
             path: self.path(),
             path_params: self.path_params,

@@ -18,6 +18,8 @@ const LISTEN_WAIT: Duration = Duration::from_secs(1);
 /// port is resent for this long, at this interval.
 const RESEND_FOR: Duration = Duration::from_millis(250);
 const RESEND_EVERY: Duration = Duration::from_millis(5);
+/// How often address resolution looks whether a port has come up.
+const QUERY_EVERY: Duration = Duration::from_millis(20);
 /// How long a DREQ waits for the remote program to disconnect too.
 const DREP_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -27,6 +29,7 @@ impl IdTable {
         let now = self.network.now;
         let entry = self.entry(id);
         let deadline = match state {
+            State::AddressQuery => entry.query.map(|(.., until)| until.min(now + QUERY_EVERY)),
             State::DreqSent => Some(now + DREP_TIMEOUT),
             State::Timewait => Some(now + duration(entry.path_params.ack_timeout)),
             _ => None,
@@ -88,7 +91,7 @@ impl IdTable {
             psn: entry.receive_psn,
             param,
         };
-        let peer = self.network.find(space, destination)?;
+        let peer = self.network.find(&request)?;
         self.entry(id).request = Some((request.clone(), self.network.now + RESEND_FOR));
         self.send_request(id, peer, request);
         Ok(())
@@ -105,7 +108,7 @@ impl IdTable {
 
     fn resend_request(&mut self, id: Id) {
         let (request, _) = self.entry(id).request.clone().expect("a request has been sent");
-        let peer = self.network.find(request.space, request.destination).ok().flatten();
+        let peer = self.network.find(&request).ok().flatten();
         self.send_request(id, peer, request);
     }
 
@@ -374,10 +377,10 @@ impl IdTable {
         let id = self.create(channel, None, request.space, request.transport);
         let path_params = PathParams::requested(&request);
         self.set_peer(id, Some(peer), from);
+        self.attach(id, self.network.uplinks.nic_of(request.destination.ip()));
+        self.set_addresses(id, request.destination, request.source, is_remote);
         let (entry, param) = (self.entry(id), request.param.mirrored());
-        entry.state = State::ReqReceived;
-        (entry.source, entry.destination) = (Some(request.destination), Some(request.source));
-        (entry.is_remote, entry.path_params) = (is_remote, path_params);
+        (entry.state, entry.path_params) = (State::ReqReceived, path_params);
         entry.param = ConnParam { private_data: Vec::new(), ..param };
         entry.send_psn = request.psn;
         if !self.take_remote_qp(id) {
@@ -407,6 +410,7 @@ impl IdTable {
         }
         while let Some(&(_, id)) = self.deadlines.first().filter(|&&(due, _)| due <= now) {
             match self.entry(id).state {
+                State::AddressQuery => self.continue_query(id),
                 State::ReqSent => self.resend_request(id),
                 State::DreqSent => {
                     let event = EventKind::Disconnected(Some(Errno::ETIMEDOUT));

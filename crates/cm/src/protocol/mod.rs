@@ -26,6 +26,8 @@ pub enum State {
     Idle,
     Bound,
     Listening,
+    /// The address would be resolved if the port were up.
+    AddressQuery,
     AddressResolved,
     RouteResolved,
     ReqSent,

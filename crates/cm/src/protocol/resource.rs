@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum ResourceState {
+    AddrQuery = 1,
     AddrResolved = 2,
     RouteResolved = 4,
     Connect = 5,
@@ -26,8 +27,8 @@ pub struct IdResource {
     pub state: ResourceState,
     /// The id's port space.
     pub space: PortSpace,
-    /// False for a listener on a wildcard address.
-    pub has_device: bool,
+    /// The number of its NIC. A listener on a wildcard address has none.
+    pub device: Option<u8>,
     /// The local QP that the program named when it connected or accepted.
     pub qp: Option<(QpNum, Transport)>,
     /// The local address.

@@ -29,6 +29,8 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const LISTENER_TOKEN: u64 = 0;
 /// The epoll token of the descriptor that is passed to `watch_once`.
 const WATCHED_TOKEN: u64 = u64::MAX;
+/// The epoll token of the interfaces' monitors.
+const MONITOR_TOKEN: u64 = u64::MAX - 1;
 
 /// What one instance sends another. A change to its encoding needs a new [`FORMAT`].
 #[derive(Serialize, Deserialize)]
@@ -113,6 +115,8 @@ pub struct LocalSockets {
     outgoing: HashMap<u16, SocketId>,
     last_socket: u64,
     retries_accept: bool,
+    /// Set when a monitor has become readable.
+    pub has_interface_changes: bool,
     pub poller: Poller,
     timer: CloseOnFork<TimerFd>,
     timer_at: Option<Instant>,
@@ -145,6 +149,7 @@ impl LocalSockets {
             outgoing: HashMap::new(),
             last_socket: LISTENER_TOKEN,
             retries_accept: false,
+            has_interface_changes: false,
             poller,
             timer,
             timer_at: None,
@@ -175,6 +180,12 @@ impl LocalSockets {
         let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT;
         let (epoll, mut event) = (self.poller.epoll(), EpollEvent::new(flags, WATCHED_TOKEN));
         let _ = epoll.modify(descriptor, &mut event).or_else(|_| epoll.add(descriptor, event));
+    }
+
+    /// Has [`Self::receive`] note each time that an interface's monitor becomes readable.
+    pub fn watch_monitor(&self, monitor: BorrowedFd<'_>) -> io::Result<()> {
+        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, MONITOR_TOKEN);
+        Ok(self.poller.epoll().add(monitor, event)?)
     }
 
     fn add(&mut self, socket: Socket) -> io::Result<SocketId> {
@@ -258,6 +269,7 @@ impl LocalSockets {
                 match event.data() {
                     LISTENER_TOKEN => self.accept(),
                     WATCHED_TOKEN => {}
+                    MONITOR_TOKEN => self.has_interface_changes = true,
                     socket => self.service(SocketId(socket), &mut received),
                 }
             }

@@ -2,49 +2,40 @@
 //!
 //! Each CM on a fabric is an *instance*, with a small number. Instances talk over Unix sockets
 //! (`local`), and share their port spaces through a mapped file (`ports`). Other hosts are reached
-//! with MADs on QP 1 (`qp1`), which `remote` retransmits.
+//! with MADs on QP 1 (`qp1`), which `remote` retransmits, through the NIC that `uplinks` chooses.
+//! When a process dies, a `disconnector` sends them the MADs that it has left in `exit_records`.
 
+mod disconnector;
+mod exit_records;
 mod local;
 mod ports;
 mod qp1;
 mod query;
 mod remote;
+mod uplinks;
 
+pub use disconnector::Disconnector;
 pub use ports::Claim;
 pub use query::{ProcessIds, list_ids};
+pub use uplinks::{LocalNic, Reach, Uplink};
 
-use crate::protocol::{Addressed, Body, IdResource, Incoming, Mad, PortSpace};
-use bnxt_re_backend::{Gid, Mtu, gid_of};
+use crate::protocol::{Addressed, Body, ConnectRequest, IdResource, Incoming, Mad};
+use bnxt_re_backend::{Gid, gid_of};
+use bnxt_re_emulator::GidEntry;
 use bnxt_re_emulator::fabric::Fabric;
-use bnxt_re_emulator::transport::roce::{Capture, Host, Port};
-use bnxt_re_emulator::{GidEntry, is_this_host};
+use bnxt_re_emulator::transport::roce::Capture;
+use exit_records::{ExitRecord, ExitRecords};
 use local::{Frame, LocalSockets, Poller, SocketId};
 use nix::errno::Errno;
 use ports::Ports;
 use qp1::Qp1;
 use remote::{CommId, Connections, local_fields, owner_of};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::time::Instant;
+use uplinks::Uplinks;
 
 /// The most reads of the packet port in one pass, so that a flood cannot starve the program.
 const MAX_READS: usize = 64;
-
-/// A CM's attachment to a network.
-pub struct Uplink {
-    /// The device's address on the network.
-    pub host: Arc<dyn Host>,
-    /// A port that receives packets for QP 1. They may be for any process of the fabric.
-    pub port: Box<dyn Port>,
-}
-
-impl Uplink {
-    /// Opens a port for QP 1 at a host's address.
-    pub fn open(host: Arc<dyn Host>) -> bnxt_re_backend::Result<Self> {
-        Ok(Self { port: host.open_manager()?, host })
-    }
-}
 
 /// The CM at the other end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,28 +45,31 @@ pub enum Peer {
     Remote(CommId),
 }
 
-/// How an address is reached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
-    Fabric,
-    /// With packets: it is on another host, or on another fabric of this host.
-    Network,
-    Nowhere,
-}
-
 pub struct CmTransport {
     local: LocalSockets,
     qp1: Qp1,
-    remote: Option<(Uplink, Connections)>,
+    pub uplinks: Uplinks,
+    remote: Connections,
+    exit_records: ExitRecords,
+    failovers: Vec<LocalNic>,
     /// The real or virtual time of the last [`Self::receive`].
     pub now: Instant,
 }
 
 impl CmTransport {
-    pub fn open(fabric: Fabric, uplink: Option<Uplink>, pcap: Option<Capture>) -> io::Result<Self> {
-        let remote = uplink.map(|uplink| (uplink, Connections::default()));
-        let (local, qp1) = (LocalSockets::open(fabric)?, Qp1::new(pcap));
-        Ok(Self { local, qp1, remote, now: Instant::now() })
+    pub fn open(fabric: Fabric, uplinks: Vec<Uplink>, pcap: Option<Capture>) -> io::Result<Self> {
+        let local = LocalSockets::open(fabric.clone())?;
+        let mut monitors = uplinks.iter().flat_map(|uplink| &uplink.monitor);
+        monitors.try_for_each(|monitor| local.watch_monitor(monitor.as_fd()))?;
+        Ok(Self {
+            local,
+            qp1: Qp1::new(pcap),
+            uplinks: Uplinks(uplinks),
+            remote: Connections::default(),
+            exit_records: ExitRecords::new(fabric),
+            failovers: Vec::new(),
+            now: Instant::now(),
+        })
     }
 
     /// What the CM's thread sleeps on, without holding the transport.
@@ -87,65 +81,26 @@ impl CmTransport {
         &mut self.local.ports
     }
 
-    fn host(&self) -> Option<&dyn Host> {
-        self.remote.as_ref().map(|(uplink, _)| &*uplink.host)
-    }
-
     pub fn virtual_time(&self) -> Option<Instant> {
-        self.host()?.virtual_time()
-    }
-
-    /// The device's network address, if it has one.
-    pub fn address(&self) -> Option<Gid> {
-        self.host().map(Host::address)
-    }
-
-    pub fn mtu(&self) -> Mtu {
-        self.host().map_or(Mtu::default(), Host::mtu)
-    }
-
-    pub fn reach(&self, address: IpAddr) -> Reach {
-        let (gid, address) = (gid_of(address), address.to_canonical());
-        let Some(host) = self.host() else {
-            return if is_this_host(gid) { Reach::Fabric } else { Reach::Nowhere };
-        };
-        let own = host.address().to_canonical();
-        // If this fabric's address is on loopback, other loopback addresses may be other fabrics.
-        let is_alias = address.is_loopback() && !own.is_loopback();
-        let is_unicast = !address.is_multicast()
-            && !address.is_unspecified()
-            && address != IpAddr::from([255; 4]);
-        if address == own || is_alias || host.is_neighbour(gid) {
-            Reach::Fabric
-        } else if is_unicast && address.is_ipv4() == own.is_ipv4() {
-            Reach::Network
-        } else {
-            Reach::Nowhere
-        }
-    }
-
-    /// Whether the network has a route to an address.
-    pub fn has_route(&self, address: IpAddr) -> bool {
-        self.host().is_some_and(|host| host.has_route(gid_of(address)))
+        self.uplinks.0.first()?.host.virtual_time()
     }
 
     /// The peer to send a request to, or `None` if the port is known to be unbound.
-    pub fn find(&mut self, space: PortSpace, address: SocketAddr) -> nix::Result<Option<Peer>> {
-        let is_remote = self.host().is_some() && self.reach(address.ip()) == Reach::Network;
-        if let Some((_, connections)) = self.remote.as_mut().filter(|_| is_remote) {
-            let id = connections.open(&mut self.local.ports, gid_of(address.ip()))?;
-            return Ok(Some(Peer::Remote(id)));
+    pub fn find(&mut self, request: &ConnectRequest) -> nix::Result<Option<Peer>> {
+        let ConnectRequest { space, source, destination, .. } = *request;
+        if !self.uplinks.0.is_empty() && self.uplinks.reach(destination.ip()) == Reach::Network {
+            let [from, to] = [source, destination].map(|address| gid_of(address.ip()));
+            return Ok(Some(Peer::Remote(self.remote.open(&mut self.local.ports, from, to)?)));
         }
-        let Some(instance) = self.local.ports.holder(space, address)? else { return Ok(None) };
+        let Some(instance) = self.local.ports.holder(space, destination)? else { return Ok(None) };
         let errno = |error: io::Error| error.raw_os_error().map_or(Errno::EIO, Errno::from_raw);
         Ok(self.local.connect(instance).map_err(errno)?.map(Peer::Local))
     }
 
     pub fn send(&mut self, peer: Peer, message: Addressed) {
-        match (peer, &mut self.remote) {
-            (Peer::Remote(id), Some((_, connections))) => connections.send(id, message, self.now),
-            (Peer::Remote(_), None) => {}
-            (Peer::Local(socket), _) => {
+        match peer {
+            Peer::Remote(id) => self.remote.send(id, message, self.now),
+            Peer::Local(socket) => {
                 // Capture before sending, so that the answer cannot precede it in the file.
                 if self.qp1.capture.is_some() {
                     self.capture_local(message.clone());
@@ -157,9 +112,10 @@ impl CmTransport {
 
     /// Captures a message within the fabric as the packet that it would be between hosts.
     fn capture_local(&mut self, Addressed { from, to, message }: Addressed) {
-        let (gid, body) = (GidEntry::table(self.address())[3].gid, Body::Message(message));
+        let gid = GidEntry::table(self.uplinks.first().address)[3].gid;
+        let body = Body::Message(message);
         let mad = Mad { transaction: 0, from, to, body, optional: local_fields() };
-        self.qp1.send(None, gid, gid, &mad);
+        self.qp1.send(gid, gid, &mad, |batch| batch.seal(0));
     }
 
     /// Answers [`Incoming::ListIds`].
@@ -172,55 +128,63 @@ impl CmTransport {
 
     /// Forgets a request from another host as if it had been lost, so that it is retransmitted.
     pub fn drop_request(&mut self, peer: Peer) {
-        if let (Peer::Remote(id), Some((_, connections))) = (peer, &mut self.remote) {
-            connections.remove(&mut self.local.ports, id);
+        if let Peer::Remote(id) = peer {
+            self.remote.remove(&mut self.local.ports, id);
         }
     }
 
     /// Stops waiting for a peer's RTU.
     pub fn skip_rtu(&mut self, peer: Peer) {
-        if let (Peer::Remote(id), Some((_, connections))) = (peer, &mut self.remote) {
-            connections.skip_rtu(id);
+        if let Peer::Remote(id) = peer {
+            self.remote.skip_rtu(id);
         }
+    }
+
+    /// A NIC for each failover of its bond that [`Self::receive`] has seen since the last call.
+    pub fn take_failovers(&mut self) -> Vec<LocalNic> {
+        std::mem::take(&mut self.failovers)
     }
 
     /// Reads the clock, takes everything that has arrived, and runs the retransmission timers.
     pub fn receive(&mut self) -> Vec<(Peer, Incoming)> {
         self.now = self.virtual_time().unwrap_or_else(Instant::now);
-        let (mut received, mut mads, own) = (Vec::new(), Vec::new(), self.address());
+        let (mut received, mut mads) = (Vec::new(), Vec::new());
         for (socket, frame) in self.local.receive() {
             let mut report = |incoming| received.push((Peer::Local(socket), incoming));
             match frame {
                 Ok(Frame::Message(message)) => report(Incoming::Message(message)),
                 Ok(Frame::Forwarded { source, destination, mad }) => {
-                    let mad = Mad::decode(&mad).filter(|_| Some(destination) == own);
-                    mads.extend(mad.map(|mad| (source, mad)));
+                    mads.extend(Mad::decode(&mad).map(|mad| (source, destination, mad)));
                 }
                 Ok(Frame::ListIds) => report(Incoming::ListIds),
                 Ok(Frame::Listed(_)) => {}
                 Err(reason) => report(Incoming::Closed(reason)),
             }
         }
-        self.read_port(&mut mads);
-        if let Some((uplink, connections)) = &mut self.remote {
-            for (source, mad) in mads {
-                connections.receive(&mut self.local.ports, &*uplink.host, source, mad, self.now);
-            }
-            connections.run_timers(&mut self.local.ports, self.now);
-            received.extend(connections.incoming.drain(..).map(|(id, it)| (Peer::Remote(id), it)));
+        if std::mem::take(&mut self.local.has_interface_changes) {
+            self.failovers.extend(self.uplinks.update());
         }
+        (0..self.uplinks.0.len()).for_each(|index| self.read_port(index, &mut mads));
+        for (source, destination, mad) in mads {
+            if let Some(uplink) = self.uplinks.at(destination).filter(|uplink| uplink.is_up()) {
+                self.remote.receive(&mut self.local.ports, &*uplink.host, source, mad, self.now);
+            }
+        }
+        self.remote.run_timers(&mut self.local.ports, self.now);
+        received.extend(self.remote.incoming.drain(..).map(|(id, it)| (Peer::Remote(id), it)));
         received
     }
 
-    /// Reads MADs from the network. Those for another instance are forwarded, and the rest kept.
-    fn read_port(&mut self, kept: &mut Vec<(Gid, Mad)>) {
+    /// Reads an uplink's MADs. Those for another instance are forwarded, and the rest kept, each
+    /// after its source and its destination.
+    fn read_port(&mut self, index: usize, kept: &mut Vec<(Gid, Gid, Mad)>) {
         for _ in 0..MAX_READS {
-            let Some((uplink, _)) = &mut self.remote else { return };
+            let uplink = &mut self.uplinks.0[index];
             let Some(mads) = self.qp1.receive(&mut *uplink.port) else { return };
             let destination = uplink.host.address();
             for (source, mad) in mads {
                 // A source in this fabric is forged, and could connect a program to local QPs.
-                if self.reach(source.to_canonical()) != Reach::Network {
+                if self.uplinks.reach(source.to_canonical()) != Reach::Network {
                     continue;
                 }
                 let ports = &mut self.local.ports;
@@ -229,7 +193,7 @@ impl CmTransport {
                         let mad = mad.encode().to_vec();
                         self.local.try_send(owner, &Frame::Forwarded { source, destination, mad });
                     }
-                    None => kept.push((source, mad)),
+                    None => kept.push((source, destination, mad)),
                 }
             }
         }
@@ -237,14 +201,25 @@ impl CmTransport {
 
     /// Sends the queued MADs, and arms the poller for the next arrival, timer or `deadline`.
     pub fn flush_and_arm(&mut self, deadline: Option<Instant>) {
-        let mut timer = None;
-        if let Some((Uplink { host, port }, connections)) = &mut self.remote {
-            for (to, mad) in connections.outbox.drain(..) {
-                self.qp1.send(Some(&mut **port), host.address(), to, &mad);
-            }
-            port.descriptor().inspect(|&descriptor| self.local.watch_once(descriptor));
-            timer = connections.next_deadline();
+        // The records come first, so that no peer has a connection that they do not show.
+        for (id, exit_mad) in self.remote.take_exit_mads(self.now) {
+            let record = exit_mad.and_then(|(source, destination, mad)| {
+                let device = self.uplinks.at(source)?.device;
+                Some(ExitRecord { device, source, destination, mad: mad.encode().to_vec() })
+            });
+            self.exit_records.set(id, record);
         }
-        self.local.set_timer(deadline.into_iter().chain(timer).min());
+        for uplink in &mut self.uplinks.0 {
+            let (own, outbox) = (uplink.host.address(), &self.remote.outbox);
+            let mut mads = outbox.iter().filter(|(from, ..)| *from == own).peekable();
+            if mads.peek().is_some() && uplink.is_up() {
+                mads.for_each(|(_, to, mad)| {
+                    self.qp1.send(own, *to, mad, |it| uplink.port.send(it))
+                });
+            }
+            uplink.port.descriptor().inspect(|&descriptor| self.local.watch_once(descriptor));
+        }
+        self.remote.outbox.clear();
+        self.local.set_timer(deadline.into_iter().chain(self.remote.next_deadline()).min());
     }
 }

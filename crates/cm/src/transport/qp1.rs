@@ -26,8 +26,8 @@ impl Qp1 {
         Self { batch: Batch::new(BATCH_BYTES), psn: Psn::default(), capture }
     }
 
-    /// Sends a MAD through a port. Without a port, the MAD is only captured.
-    pub fn send(&mut self, port: Option<&mut dyn Port>, from: Gid, to: Gid, mad: &Mad) {
+    /// Makes a MAD's packet, for `transmit` to seal and send.
+    pub fn send(&mut self, from: Gid, to: Gid, mad: &Mad, transmit: impl FnOnce(&mut Batch)) {
         let header = Header { key: QKEY, from: QP, ..Header::only(SEND, QP, self.psn) };
         self.psn = self.psn.plus(1);
         self.batch.entries.clear();
@@ -35,10 +35,7 @@ impl Qp1 {
             room.copy_from_slice(&mad.encode());
             Ok::<_, Infallible>(())
         });
-        match port {
-            Some(port) => port.send(&mut self.batch),
-            None => self.batch.seal(0),
-        }
+        transmit(&mut self.batch);
         self.capture.as_ref().inspect(|capture| capture.record(self.batch.packets()));
     }
 

@@ -4,7 +4,7 @@ use crate::*;
 
 #[test]
 fn migration_takes_unread_events_and_requests_along() {
-    let manager = start(&Fabric::private().unwrap(), None, None);
+    let manager = start(&Fabric::private().unwrap(), Vec::new(), None);
     let [client, old, new] = std::array::from_fn(|_| EventChannel::open(&manager).unwrap());
     let listener = old.listener(PortSpace::Tcp, SERVICE);
     let (first, _) = connection(&client, &old);
@@ -39,7 +39,7 @@ fn threads_connect_at_once_through_one_manager() {
     const THREADS: usize = 4;
     const EACH: usize = 200;
     let fabric = Fabric::private().unwrap();
-    let (manager, server) = (start(&fabric, None, None), channel_on(&fabric));
+    let (manager, server) = (start(&fabric, Vec::new(), None), channel_on(&fabric));
     server.listener(PortSpace::Tcp, SERVICE);
     std::thread::scope(|scope| {
         for _ in 0..THREADS {

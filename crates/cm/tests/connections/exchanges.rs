@@ -9,7 +9,7 @@ fn each_side_gets_the_others_parameters_and_padded_data() {
     let active = client.id(PortSpace::Tcp);
     client.set(active, IdOption::TypeOfService(0x28)).unwrap();
     client.set(active, IdOption::AckTimeout(19)).unwrap();
-    client.resolve_address(active, None, at(SERVICE)).unwrap();
+    client.resolve_address(active, None, at(SERVICE), DEADLINE).unwrap();
     client.resolve_route(active, DEADLINE).unwrap();
     let resolved = [EventKind::AddressResolved, EventKind::RouteResolved];
     assert_eq!([client.next().kind, client.next().kind], resolved);

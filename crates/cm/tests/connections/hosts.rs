@@ -126,7 +126,9 @@ fn only_the_devices_address_reaches_other_hosts() {
         (None, "255.255.255.255:1"),
         (Some("127.0.0.1:0"), REMOTE),
     ] {
-        client.resolve_address(client.id(PortSpace::Tcp), source.map(at), at(destination)).unwrap();
+        client
+            .resolve_address(client.id(PortSpace::Tcp), source.map(at), at(destination), DEADLINE)
+            .unwrap();
         assert_eq!(client.next().kind, EventKind::AddressError(Errno::EHOSTUNREACH));
     }
 }
@@ -269,7 +271,7 @@ fn a_capture_has_the_messages_between_hosts_and_within_one() {
     Capture::create(file.path()).unwrap();
     let client = network.join(&fabric, CLIENT, Mtu::B1024, Some(file.path()));
     connect(&network, [&client, &server], REMOTE, &[]);
-    let neighbour = EventChannel::open(&start(&fabric, None, Some(file.path()))).unwrap();
+    let neighbour = EventChannel::open(&start(&fabric, Vec::new(), Some(file.path()))).unwrap();
     neighbour.listener(PortSpace::Tcp, SERVICE);
     connect(&network, [&client, &neighbour], SERVICE, &[]);
 

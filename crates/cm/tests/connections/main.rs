@@ -45,7 +45,7 @@ fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 fn channel_on(fabric: &Fabric) -> EventChannel {
-    EventChannel::open(&start(fabric, None, None)).unwrap()
+    EventChannel::open(&start(fabric, Vec::new(), None)).unwrap()
 }
 
 /// Channels of separate managers on a private fabric.
@@ -105,7 +105,7 @@ impl Steps for EventChannel {
 
     fn resolved(&self, space: PortSpace, address: &str) -> Id {
         let id = self.id(space);
-        self.resolve_address(id, None, at(address)).unwrap();
+        self.resolve_address(id, None, at(address), DEADLINE).unwrap();
         assert_eq!(self.next(), Event { id, context: CREATED, kind: EventKind::AddressResolved });
         self.resolve_route(id, DEADLINE).unwrap();
         assert_eq!(self.next().kind, EventKind::RouteResolved);

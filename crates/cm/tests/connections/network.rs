@@ -19,14 +19,10 @@ pub fn gid(address: &str) -> Gid {
     gid_of(address.parse().unwrap())
 }
 
-pub fn start(
-    fabric: &Fabric,
-    uplink: Option<Uplink>,
-    pcap: Option<&Path>,
-) -> Arc<ConnectionManager> {
+pub fn start(fabric: &Fabric, uplinks: Vec<Uplink>, pcap: Option<&Path>) -> Arc<ConnectionManager> {
     let config = Config {
         fabric: fabric.clone(),
-        uplink,
+        uplinks,
         journal: Journal::new(Identity::here(0), &Default::default()).unwrap(),
         capture: pcap.map(|path| Capture::join(path).unwrap()),
         on_bind: Box::new(drop),
@@ -99,8 +95,9 @@ impl Network {
         let (address, number) = (gid(at), self.state().ports.len());
         self.state().ports.push(Some(address));
         let host = Arc::new(Interface { network: self.clone(), address, mtu });
-        let uplink = Uplink { host, port: Box::new(Socket { network: self.clone(), number }) };
-        EventChannel::open(&start(fabric, Some(uplink), pcap)).unwrap()
+        let port = Box::new(Socket { network: self.clone(), number });
+        let uplink = Uplink { device: 0, host, port, monitor: None, is_down_by_rule: |_| false };
+        EventChannel::open(&start(fabric, vec![uplink], pcap)).unwrap()
     }
 
     /// The only process of a new host.

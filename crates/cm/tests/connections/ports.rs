@@ -5,7 +5,7 @@ use std::path::Path;
 
 /// Runs a test with two channels of one manager, and then of two.
 fn together_and_apart(test: impl Fn(&EventChannel, &EventChannel)) {
-    let manager = start(&Fabric::private().unwrap(), None, None);
+    let manager = start(&Fabric::private().unwrap(), Vec::new(), None);
     test(&EventChannel::open(&manager).unwrap(), &EventChannel::open(&manager).unwrap());
     let [first, second] = managers();
     test(&first, &second);
@@ -120,7 +120,7 @@ fn a_foreign_address_is_neither_bound_nor_reached() {
     for foreign in ["203.0.113.7:7471", "[2001:db8::7]:7471"] {
         assert_eq!(bound(&channel, foreign, &[]), Err(Errno::EADDRNOTAVAIL));
         let id = channel.id(PortSpace::Tcp);
-        channel.resolve_address(id, None, at(foreign)).unwrap();
+        channel.resolve_address(id, None, at(foreign), DEADLINE).unwrap();
         assert_eq!(channel.next().kind, EventKind::AddressError(Errno::EHOSTUNREACH));
         assert_eq!(channel.resolve_route(id, DEADLINE), Err(Errno::EINVAL));
     }
@@ -132,7 +132,7 @@ fn steps_out_of_order_are_refused() {
     let id = bound(&channel, SERVICE, &[]).unwrap();
     let refusals = [
         channel.bind(id, at("127.0.0.1:9")),
-        channel.resolve_address(id, None, at("[::1]:9")),
+        channel.resolve_address(id, None, at("[::1]:9"), DEADLINE),
         channel.resolve_route(id, DEADLINE),
         channel.connect(id, &param(70, b"")),
         channel.accept(id, ACCEPTED, &param(70, b"")),

@@ -1,6 +1,7 @@
 //! Attaching [hooks](crate::hooks) to a NIC, and the calls that fault injection needs.
 
 use super::Nic;
+use super::netdev::NetdevNotifier;
 use crate::common::EpollSource;
 use crate::hooks::Hooks;
 use crate::outputs::Outputs;
@@ -13,7 +14,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 impl Nic {
     /// Attaches the hooks. Call this once, before any object is created.
-    pub fn attach(&self, hooks: Vec<Arc<dyn Hooks>>) -> Result<()> {
+    pub fn attach(self: &Arc<Self>, mut hooks: Vec<Arc<dyn Hooks>>) -> Result<()> {
+        hooks.extend(NetdevNotifier::start(self)?.map(|netdev| Arc::new(netdev) as _));
         self.common
             .hooks
             .set(hooks)

@@ -4,6 +4,7 @@ mod attach;
 mod backend;
 mod counters;
 mod doorbells;
+mod netdev;
 mod nic;
 mod objects;
 mod registration;

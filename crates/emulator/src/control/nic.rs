@@ -10,8 +10,8 @@ use crate::progress::{Engines, MAX_ENGINES, ProgressThread, Waiter};
 use crate::threads;
 use crate::transport::roce::Host;
 use bnxt_re_backend::{
-    AsyncEvent, Call, Counters, CqId, Error, EventQueue, Identity, Mtu, OsContext, QpNum, Refusal,
-    Result,
+    AsyncEvent, Call, Counters, CqId, Error, EventQueue, Gid, Identity, Mtu, OsContext, QpNum,
+    Refusal, Result,
 };
 use bnxt_re_hw::Profile;
 use bnxt_re_os::sync::{Mutex, MutexGuard, lock};
@@ -132,9 +132,9 @@ impl Nic {
         &self.name
     }
 
-    /// The port's GID table.
-    pub fn gids(&self) -> &[GidEntry] {
-        &self.common.gids
+    /// The GID of its address, or else of IPv4 loopback.
+    pub fn gid(&self) -> Gid {
+        self.common.gids[GidEntry::OF_ADDRESS.start].gid
     }
 
     /// The port's active MTU.
@@ -182,8 +182,10 @@ impl Nic {
         self.common.link_failure(peer, since)
     }
 
-    /// Whether the port is active. Only an injected fault takes it down.
+    /// Whether the port is active. Its interface or an injected fault takes it down.
     pub fn is_port_up(&self) -> bool {
+        // As on Linux, a query shows a change as soon as `ip link` has returned.
+        self.netdev().inspect(|netdev| netdev.update(self));
         self.check_owner().is_err() || self.common.link_fault(|| None).is_none()
     }
 
@@ -228,6 +230,10 @@ pub struct RunningNic {
 impl RunningNic {
     /// Starts the NIC's progress thread.
     pub fn start(nic: Arc<Nic>) -> Result<Self> {
+        if nic.common.host.is_some() && nic.common.hooks.get().is_none() {
+            // A NIC without diagnostics follows its interface too.
+            nic.attach(Vec::new())?;
+        }
         nic.admit(Call::OpenDevice)?;
         let stopping = Arc::new(AtomicBool::new(false));
         let progress = ProgressThread::new(nic.engines.clone(), stopping.clone())

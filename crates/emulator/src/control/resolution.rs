@@ -14,7 +14,7 @@ impl Nic {
     pub fn resolve_path(&self, path: Path) -> Result<Path> {
         let Path { gid, source_index, .. } = path;
         within("the source GID's index", source_index, GID_SLOTS - 1)?;
-        if usize::from(source_index) >= self.common.gids.len() {
+        if usize::from(source_index) >= self.gids().len() {
             return Err(Error::EmptyGidSlot(source_index));
         }
         let Destination { source, is_local, is_remote, .. } =

@@ -41,6 +41,7 @@ pub mod event {
     pub const REJECTED: u32 = 8;
     pub const ESTABLISHED: u32 = 9;
     pub const DISCONNECTED: u32 = 10;
+    pub const ADDR_CHANGE: u32 = 14;
     pub const TIMEWAIT_EXIT: u32 = 15;
     pub const USER: u32 = 18;
     pub const INTERNAL: u32 = 19;
@@ -65,7 +66,7 @@ layouts! {
     IdCommand = 16 { reply: u64, id: u32, argument: u32 }
     JoinIp = 48 { reply: u64, uid: u64, group: Address, id: u32 }
     BindIp = 40 { unused: u64, address: Address, id: u32 }
-    ResolveIp = 60 { source: Address, destination: Address, id: u32 }
+    ResolveIp = 64 { source: Address, destination: Address, id: u32, millis: u32 }
     Connect = 276 { param: RawConnParam, id: u32 }
     Accept = 284 { uid: u64, param: RawConnParam, id: u32 }
     Reject = 264 { id: u32, length: u8, reason: u8, reserved: [u8; 2], private_data: [u8; 256] }

@@ -6,22 +6,22 @@ mod options;
 mod replies;
 
 pub use abi::Address;
-pub use replies::DEVICE;
 
 use super::nodes::{self, Node};
+use super::sysfs::live::is_down_by_rule;
 use crate::descriptors::internal::publish;
 use crate::device::failure::errno;
 use crate::device::{codes, delayed_acks};
 use crate::runtime::per_process::PerProcess;
 use crate::runtime::system_call::{as_system_call, await_event};
 use abi::{Header, IdCommand, command, event};
-use bnxt_re::{Identity, QpNum, Transport};
+use bnxt_re::{Error, Fabric, Identity, QpNum, Transport};
 use bnxt_re_cm::{
     Config, ConnParam, ConnectionManager, EventChannel, Id, IdOption, PortSpace, RejectReason,
     Uplink,
 };
 use bnxt_re_diag::{Diagnostics, check_port};
-use bnxt_re_emulator::transport::roce::{Capture, UdpHost};
+use bnxt_re_emulator::transport::roce::{Addresses, Capture, Interface, UdpHost};
 use bnxt_re_emulator::{Journal, Outputs};
 use bnxt_re_os::ReadyFlag;
 use caller::ReplyTo;
@@ -36,16 +36,33 @@ use zerocopy::FromBytes;
 const COMMUNICATION_ESTABLISHED: u32 = 4;
 const PATH_MIGRATED: u32 = 6;
 
+/// An uplink for each address. NICs that share one are all reached through the first.
+fn uplinks(fabric: &Fabric) -> bnxt_re::Result<Vec<Uplink>> {
+    let (mut uplinks, mut failure) = (Vec::new(), None);
+    for (device, &address) in (0..).zip(Addresses::from_env()?.all()) {
+        match Interface::with(address) {
+            // A NIC that has lost its address must not take the others with it.
+            Err(error @ Error::Invalid(_)) => failure = Some(error),
+            _ => uplinks.push(Uplink::open(
+                device,
+                UdpHost::start(fabric, address)?,
+                is_down_by_rule,
+            )?),
+        }
+    }
+    failure.filter(|_| uplinks.is_empty()).map_or(Ok(uplinks), Err)
+}
+
 fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
     static MANAGER: PerProcess<Arc<ConnectionManager>> = PerProcess::empty();
     MANAGER.own_or_make(|| {
         let fabric = crate::device::settings::fabric()?;
-        let uplink = UdpHost::from_env(&fabric, 0)?.map(Uplink::open).transpose()?;
+        let uplinks = uplinks(&fabric)?;
         let (check, outputs) = (Diagnostics::from_env()?.check, Outputs::from_env());
         let journal = Journal::new(Identity::here(0), &outputs)?;
         let capture = outputs.pcap.as_deref().map(Capture::join).transpose()?;
         let on_bind = Box::new(move |port| _ = check.then(|| check_port(port, &outputs)));
-        ConnectionManager::start(Config { fabric, uplink, journal, capture, on_bind })
+        ConnectionManager::start(Config { fabric, uplinks, journal, capture, on_bind })
     })
 }
 
@@ -170,9 +187,10 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
             channel.bind(Id(id), address.decode()?.ok_or(Errno::EINVAL)?)?;
         }
         command::RESOLVE_IP => {
-            let abi::ResolveIp { source, destination, id } = parse(body)?;
+            let abi::ResolveIp { source, destination, id, millis } = parse(body)?;
             let destination = destination.decode()?.ok_or(Errno::EINVAL)?;
-            channel.resolve_address(Id(id), source.decode()?, destination)?;
+            let timeout = Duration::from_millis(millis.into());
+            channel.resolve_address(Id(id), source.decode()?, destination, timeout)?;
         }
         command::RESOLVE_ROUTE => {
             let [id, millis]: [u32; 2] = parse(body)?;

@@ -8,8 +8,6 @@ use bnxt_re_cm::{ConnParam, Event, EventKind, Route};
 use nix::libc::ETIMEDOUT;
 use zerocopy::{FromZeros, IntoBytes};
 
-/// The device that every address resolves to.
-pub const DEVICE: usize = 0;
 /// A path record's selector for "exactly this".
 const EXACTLY: u8 = 2;
 const RATE_100_GBPS: u8 = 16;
@@ -23,7 +21,7 @@ pub fn route(route: Route) -> RouteReply {
     reply.source = Address::encode(route.source);
     reply.destination = Address::encode(route.destination);
     let Some(gid) = route.gid else { return reply };
-    (reply.node_guid, reply.port_num) = (guid(DEVICE).into(), 1);
+    (reply.node_guid, reply.port_num) = (guid(route.device.into()).into(), 1);
     (reply.path.sgid, reply.path.pkey) = (gid.octets(), DEFAULT_PKEY.into());
     reply.path.dgid = route.destination_gid.map_or([0; 16], |gid| gid.octets());
     let Some(path) = route.path else { return reply };
@@ -93,6 +91,7 @@ pub fn event(Event { mut id, context, kind }: Event) -> EventReply {
         EventKind::Disconnected(error) => {
             (event::DISCONNECTED, error.map_or(0, |error| -(error as i32)), vec![])
         }
+        EventKind::AddressChanged => (event::ADDR_CHANGE, 0, vec![]),
         EventKind::TimewaitExit => (event::TIMEWAIT_EXIT, 0, vec![]),
         EventKind::Posted { code, status, argument } => {
             (code, status, argument.as_bytes().to_vec())

@@ -5,7 +5,7 @@ use super::attributes::{Attributes, PORT, Request, nested};
 use crate::device::codes::qp_type;
 use crate::device::failure::errno;
 use crate::device::settings::fabric;
-use crate::kernel::cm::{Address, DEVICE};
+use crate::kernel::cm::Address;
 use bnxt_re::{Fabric, QpNum, Transport};
 use bnxt_re_cm::{IdResource, ProcessIds, list_ids};
 use bnxt_re_diag::{AdminClient, AdminOutcome, AdminRequest, AdminResponse, Capability};
@@ -148,11 +148,12 @@ impl Inventory {
     fn add_cm_ids(&mut self, fabric: &Fabric) -> Result<(), Errno> {
         let lists = list_ids(fabric, TIMEOUT).map_err(|_| Errno::EIO)?;
         for ProcessIds { instance, process, ids } in lists {
-            let is_here = |it: &IdResource| self.device == DEVICE || !it.has_device;
+            let is_here =
+                |it: &IdResource| it.device.is_none_or(|it| usize::from(it) == self.device);
             for listed in ids.into_iter().filter(is_here) {
                 let id = self.ids.of(Kind::CmId, instance.into(), listed.id);
                 let details = Attributes::default()
-                    .maybe(A::PORT_INDEX, listed.has_device.then_some(PORT))
+                    .maybe(A::PORT_INDEX, listed.device.map(|_| PORT))
                     .maybe(A::RES_LQPN, listed.qp.map(|(qp, _)| qp.0))
                     .maybe(A::RES_TYPE, listed.qp.map(|(_, transport)| qp_type(transport) as u8))
                     .put(A::RES_PS, u32::from(listed.space.code()))
@@ -161,7 +162,7 @@ impl Inventory {
                     .maybe(A::RES_DST_ADDR, listed.destination.map(socket_address))
                     .put(A::RES_CM_IDN, id)
                     .maybe(A::RES_PID, process);
-                let (kind, has_port) = (Kind::CmId, listed.has_device);
+                let (kind, has_port) = (Kind::CmId, listed.device.is_some());
                 self.entries.push(Resource { kind, id, has_port, details });
             }
         }

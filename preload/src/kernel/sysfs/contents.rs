@@ -6,7 +6,7 @@ use super::tree::{Content, DEVICES, Tree};
 use crate::device::identity;
 use crate::device::settings::{gids, netdev, settings};
 use crate::kernel::device_file::DeviceFile;
-use bnxt_re::{Gid, GidType, Profile};
+use bnxt_re::{Gid, GidEntry, GidType, Profile};
 use nix::libc::{major, minor};
 use std::sync::OnceLock;
 
@@ -92,18 +92,27 @@ fn port(tree: &mut Tree, port: &str, device: usize) {
             ("sm_sl", &0),
         ],
     );
+    let has_address = !settings().addresses.all().is_empty();
     for index in 0..identity::GID_SLOTS as usize {
         let entry = gids(device).get(index).copied();
-        let gid = entry.map_or(Gid::UNSPECIFIED, |entry| entry.gid);
-        tree.files(port, &[(&format!("gids/{index}"), &grouped(&gid.octets()))]);
         let kind = entry.map(|entry| match entry.kind {
             GidType::RoceV1 => "IB/RoCE v1",
             GidType::RoceV2 => "RoCE v2",
         });
-        for (attribute, line) in [("types", kind), ("ndevs", entry.map(|_| netdev(device).0))] {
-            let content = line.map(|line| Content::Fixed(format!("{line}\n").into()));
-            let path = format!("{port}/gid_attrs/{attribute}/{index}");
-            tree.add(path, content.unwrap_or(Content::Unreadable));
+        let gid = |gid: Gid| grouped(&gid.octets());
+        for (dir, text, empty) in [
+            ("gids", entry.map(|entry| gid(entry.gid)), Some(gid(Gid::UNSPECIFIED))),
+            ("gid_attrs/types", kind.map(String::from), None),
+            ("gid_attrs/ndevs", entry.map(|_| netdev(device).0.into()), None),
+        ] {
+            let content = match [text, empty].map(|line| line.map(|line| line + "\n")) {
+                [Some(text), empty] if has_address && GidEntry::OF_ADDRESS.contains(&index) => {
+                    Content::OfAddress { device, text, empty }
+                }
+                [Some(text), _] | [None, Some(text)] => Content::Fixed(text.into()),
+                [None, None] => Content::Unreadable,
+            };
+            tree.add(format!("{port}/{dir}/{index}"), content);
         }
     }
     for file in DynamicFile::all() {

@@ -3,6 +3,7 @@
 
 use super::tree::Content;
 use crate::descriptors::internal::publish;
+use crate::device::settings::interface_state;
 use crate::kernel::nodes;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
@@ -39,6 +40,8 @@ impl Redirected {
             return None;
         }
         let to_program = |file| publish(file).into_raw_fd();
+        // Any `read` of an epoll descriptor fails with EINVAL, even one from inside libc.
+        let unreadable = || Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(|epoll| epoll.0);
         let opened = match self.content {
             Some(Content::Device(file)) => {
                 file.open().inspect(|&fd| nodes::set_device_number(fd, file.number()))
@@ -49,10 +52,12 @@ impl Redirected {
             Some(Content::Dynamic(device, file)) => {
                 file.now(*device).and_then(|line| file_with(&line)).map(to_program)
             }
-            // Any `read` of an epoll descriptor fails with EINVAL, even one from inside libc.
-            Some(Content::Unreadable) => {
-                Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(|epoll| to_program(epoll.0))
+            Some(Content::OfAddress { device, empty, .. })
+                if !interface_state(*device).has_address =>
+            {
+                empty.as_deref().map_or_else(unreadable, file_with).map(to_program)
             }
+            Some(Content::Unreadable) => unreadable().map(to_program),
             _ => return None,
         };
         // A node cannot survive `exec`, so its descriptor is always close-on-exec.

@@ -27,6 +27,13 @@ pub enum Content {
     Device(DeviceFile),
     /// A file of this device's port, whose text is computed when it is opened.
     Dynamic(usize, DynamicFile),
+    /// A file about a GID of this device's address. While the interface lacks the address, it has
+    /// the text of an empty slot, or else is unreadable.
+    OfAddress {
+        device: usize,
+        text: String,
+        empty: Option<String>,
+    },
     /// A file that opens, but whose reads fail with EINVAL, as an empty GID slot's attributes do.
     Unreadable,
 }
@@ -103,6 +110,7 @@ impl Tree {
                 Content::Dynamic(_, file) => {
                     create(0o444)?.write_all(file.initial_text().as_bytes())?
                 }
+                Content::OfAddress { text, .. } => create(0o444)?.write_all(text.as_bytes())?,
                 Content::Unreadable => drop(create(0o444)?),
                 Content::Device(_) => drop(create(0o666)?),
                 Content::Link(to) => symlink(relative(path.parent().unwrap_or(path), to), &place)?,

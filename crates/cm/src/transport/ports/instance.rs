@@ -9,7 +9,7 @@ use std::io;
 use std::ops::Range;
 
 /// The version of the file `ports` and of the frames between instances.
-pub const FORMAT: u32 = 4;
+pub const FORMAT: u32 = 5;
 pub const INSTANCE_BITS: u32 = 15;
 
 /// A byte for each instance number, locked while the instance has records in the table.

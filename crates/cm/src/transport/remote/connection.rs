@@ -4,7 +4,7 @@
 //! and in order. What a message means for the program is left to the id table.
 
 use crate::protocol::{State::*, *};
-use bnxt_re_backend::{Gid, QpNum, Transport};
+use bnxt_re_backend::{Gid, QpNum, Transport, gid_of};
 use std::time::{Duration, Instant};
 
 /// About a second between tries, and 17 s in all.
@@ -38,7 +38,10 @@ impl Actions {
     }
 }
 
+#[derive(Clone)]
 pub struct Connection {
+    /// The address of the local NIC.
+    pub own_address: Gid,
     pub address: Gid,
     pub local_id: u32,
     /// The remote communication ID, or zero until it is known.
@@ -58,15 +61,17 @@ pub struct Connection {
     last_sent: Option<Message>,
     /// The local QP, which a DREQ must name.
     qp: QpNum,
+    remote_qp: QpNum,
 }
 
 impl Connection {
     /// A connection that is about to send its request.
-    pub fn active(address: Gid, local_id: u32) -> Self {
+    pub fn active(own_address: Gid, address: Gid, local_id: u32) -> Self {
         // Linux rejects a QP number that it has lately seen from the same GUID, and our numbers are
         // soon reused. So each connection has its own GUID.
         let guid = 2 << 56 | u64::from(crc32fast::hash(&address.octets()) >> 8) << 32;
         Self {
+            own_address,
             address,
             local_id,
             remote_id: 0,
@@ -80,19 +85,21 @@ impl Connection {
             optional: OptionalFields { guid: guid | u64::from(local_id), ..local_fields() },
             last_sent: None,
             qp: QpNum(0),
+            remote_qp: QpNum(0),
         }
     }
 
     /// A connection for a received request.
-    pub fn passive(address: Gid, id: u32, mad: &Mad, transport: Transport) -> Self {
-        let base = Self::active(address, id);
+    pub fn passive(id: u32, mad: &Mad, request: &ConnectRequest) -> Self {
+        let base = Self::active(gid_of(request.destination.ip()), gid_of(request.source.ip()), id);
         let OptionalFields { mut retry, service, .. } = mad.optional;
         retry.timeout = retry.timeout.clamp(TIMEOUTS.0, TIMEOUTS.1);
         Self {
             remote_id: mad.from,
             is_active: false,
             state: ReqReceived,
-            transport,
+            transport: request.transport,
+            remote_qp: request.param.qp,
             transaction: mad.transaction,
             optional: OptionalFields { retry, service, ..base.optional },
             ..base
@@ -161,6 +168,19 @@ impl Connection {
         Actions::send(self.last_mad(response_to))
     }
 
+    /// The MAD that Linux would send if the process died now.
+    pub fn exit_mad(&self, now: Instant) -> Option<Mad> {
+        let reject = |reason| Message::empty_rejection(self.transport, reason);
+        let message = match self.state {
+            ReqSent => reject(RejectReason::TIMEOUT),
+            ReqReceived | RepSent | RepReceived => reject(RejectReason::CONSUMER),
+            Established => Message::Dreq(self.remote_qp),
+            DreqReceived => Message::Drep,
+            _ => return None,
+        };
+        self.clone().send(message, now).send
+    }
+
     /// Stops retransmitting the REP, because the QP has received a packet.
     pub fn skip_rtu(&mut self) -> Actions {
         if self.state == RepSent {
@@ -170,12 +190,14 @@ impl Connection {
     }
 
     /// Whether a MAD that was looked up by one of the two IDs belongs to this connection.
-    pub fn matches(&self, source: Gid, mad: &Mad) -> bool {
+    pub fn matches(&self, source: Gid, at: Gid, mad: &Mad) -> bool {
         // A duplicate of a rejected request may since have been accepted. That REP is stale.
         let is_stale = self.state == Closed
             && matches!(mad.body, Body::Message(Message::Rep { .. }))
             && !matches!(self.last_sent, Some(Message::Rej { .. }));
-        source == self.address && (self.remote_id == 0 || self.remote_id == mad.from) && !is_stale
+        (source, at) == (self.address, self.own_address)
+            && (self.remote_id == 0 || self.remote_id == mad.from)
+            && !is_stale
     }
 
     /// Answers a duplicate REQ or REP: with an MRA while the program has not answered it.
@@ -219,8 +241,8 @@ impl Connection {
             _ if mad.to == 0 => return actions,
             (ReqSent, SidrRep { .. }) if !is_rc => Closed,
             _ if !is_rc => return actions,
-            (ReqSent, Rep { .. }) if mad.from != 0 => {
-                self.remote_id = mad.from;
+            (ReqSent, Rep { param, .. }) if mad.from != 0 => {
+                (self.remote_id, self.remote_qp) = (mad.from, param.qp);
                 RepReceived
             }
             (_, Rep { .. }) => return self.answer_duplicate(MsgResponse::Rep),

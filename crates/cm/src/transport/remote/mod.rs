@@ -71,8 +71,10 @@ pub struct Connections {
     /// The same for those that no program answered. Any host can cause these, so they have a limit
     /// of their own and never evict the others.
     unanswered: Timers,
-    /// The MADs to send, each with its destination.
-    pub outbox: Vec<(Gid, Mad)>,
+    /// The MADs to send, each after its source and its destination.
+    pub outbox: Vec<(Gid, Gid, Mad)>,
+    /// The connections whose state has changed since [`Self::take_exit_mads`].
+    changed: BTreeSet<CommId>,
     /// What to pass up to the id table.
     pub incoming: Vec<(CommId, Incoming)>,
 }
@@ -106,9 +108,11 @@ impl Connections {
     /// Runs one step of a connection, queues the resulting actions, and updates its timer.
     fn step(&mut self, id: CommId, step: impl FnOnce(&mut Connection) -> Actions) {
         let Some(mut connection) = self.take(id) else { return };
+        let before = connection.state;
         let Actions { send, deliver, timed_out } = step(&mut connection);
+        self.changed.extend((connection.state != before).then_some(id));
         let to = connection.handle;
-        self.outbox.extend(send.map(|mad| (connection.address, mad)));
+        self.outbox.extend(send.map(|mad| (connection.own_address, connection.address, mad)));
         deliver.into_iter().for_each(|message| self.deliver(id, to, message));
         self.incoming.extend(timed_out.then_some((id, Incoming::Timeout(to))));
         self.insert(connection);
@@ -121,6 +125,7 @@ impl Connections {
     /// Forgets a connection, and sends nothing.
     pub fn remove(&mut self, ports: &mut Ports, id: CommId) {
         let Some(Connection { address, remote_id, is_active, .. }) = self.take(id) else { return };
+        self.changed.insert(id);
         ports.release_token(local_token(id.0));
         if !is_active {
             self.passive.remove(&(address, remote_id));
@@ -129,8 +134,17 @@ impl Connections {
     }
 
     /// Creates an active connection. The caller must then send its request.
-    pub fn open(&mut self, ports: &mut Ports, address: Gid) -> nix::Result<CommId> {
-        Ok(self.insert(Connection::active(address, new_id(ports)?)))
+    pub fn open(&mut self, ports: &mut Ports, from: Gid, to: Gid) -> nix::Result<CommId> {
+        let id = self.insert(Connection::active(from, to, new_id(ports)?));
+        self.changed.insert(id);
+        Ok(id)
+    }
+
+    /// Each connection that has changed, with what to send for it if the process dies.
+    pub fn take_exit_mads(&mut self, now: Instant) -> Vec<(CommId, Option<(Gid, Gid, Mad)>)> {
+        let exit_mad = |it: &Connection| Some((it.own_address, it.address, it.exit_mad(now)?));
+        let changed = std::mem::take(&mut self.changed).into_iter();
+        changed.map(|id| (id, self.by_id.get(&id).and_then(exit_mad))).collect()
     }
 
     pub fn send(&mut self, id: CommId, Addressed { from, message, .. }: Addressed, now: Instant) {
@@ -169,7 +183,9 @@ impl Connections {
             0 => self.passive.get(&(from, mad.from)).copied(),
             to => Some(CommId(to)),
         };
-        match id.filter(|id| self.by_id.get(id).is_some_and(|it| it.matches(from, &mad))) {
+        match id
+            .filter(|id| self.by_id.get(id).is_some_and(|it| it.matches(from, at.address(), &mad)))
+        {
             Some(id) => self.step(id, |connection| connection.receive(mad, now)),
             None => self.receive_unmatched(ports, at, from, mad),
         }
@@ -190,7 +206,7 @@ impl Connections {
                 } else if request.mtu > host.mtu() {
                     reject(request.transport, RejectReason::INVALID_MTU)
                 } else {
-                    return self.open_passive(ports, source, request.transport, mad);
+                    return self.open_passive(ports, &mad, request);
                 }
             }
             Body::Message(Message::Rep { .. }) => {
@@ -201,20 +217,21 @@ impl Connections {
         };
         let (body, service) = (Body::Message(message), mad.optional.service);
         let optional = OptionalFields { response_to, service, ..Default::default() };
-        self.outbox.push((source, Mad { from: mad.to, to: mad.from, body, optional, ..mad }));
+        let answer = Mad { from: mad.to, to: mad.from, body, optional, ..mad };
+        self.outbox.push((host.address(), source, answer));
     }
 
-    fn open_passive(&mut self, ports: &mut Ports, source: Gid, transport: Transport, mad: Mad) {
+    fn open_passive(&mut self, ports: &mut Ports, mad: &Mad, request: &ConnectRequest) {
+        let source = gid_of(request.source.ip());
         if self.half_open >= MAX_HALF_OPEN {
             return;
         }
         let Ok(local_id) = new_id(ports) else { return };
         // Without the token, retransmissions of the request still find the listener by its port.
         let _ = ports.take_token(remote_token(source, mad.from));
-        let id = self.insert(Connection::passive(source, local_id, &mad, transport));
+        let id = self.insert(Connection::passive(local_id, mad, request));
         self.passive.insert((source, mad.from), id);
-        if let Body::Message(message) = mad.body {
-            self.deliver(id, 0, message);
-        }
+        self.changed.insert(id);
+        self.deliver(id, 0, Message::Req(request.clone()));
     }
 }

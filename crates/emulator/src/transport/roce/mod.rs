@@ -22,10 +22,10 @@ pub use batch::{Batch, Entry, IpUdpFields};
 #[cfg(not(feature = "roce"))]
 pub use disabled::{Capture, UdpHost};
 pub use header::{Header, Operation, Syndrome};
-pub use interface::Interface;
-pub use port::{DEFAULT_RECEIVE_BUFFER, Host, Port};
+pub use interface::{Interface, InterfaceState};
+pub use port::{DEFAULT_RECEIVE_BUFFER, Host, InterfaceMonitor, Port};
 #[cfg(feature = "roce")]
-pub use {capture::Capture, udp::UdpHost};
+pub use {capture::Capture, udp::Sender, udp::UdpHost};
 
 use crate::fabric::Fabric;
 use bnxt_re_backend::Result;

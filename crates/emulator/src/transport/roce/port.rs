@@ -1,10 +1,10 @@
 //! The interface between the emulator and a packet network, real or simulated.
 
-use super::Batch;
+use super::{Batch, InterfaceState};
 use crate::fabric::Member;
 use bnxt_re_backend::{Error, Gid, Mtu, QpNum, Result};
 use std::fmt::Debug;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 /// A socket's largest receive buffer: twice `net.core.rmem_max`, at its long-standing default.
@@ -26,6 +26,21 @@ pub trait Host: Debug + Send + Sync {
         true
     }
 
+    /// The address that the host would send from to reach another, if the sender chose none.
+    fn route_source(&self, _to: Gid) -> Option<Gid> {
+        None
+    }
+
+    /// Whether another address of the host is on the same interface.
+    fn shares_interface(&self, _address: Gid) -> bool {
+        false
+    }
+
+    /// Starts to follow the interface. `None` means that it always works.
+    fn monitor(&self) -> Result<Option<Box<dyn InterfaceMonitor>>> {
+        Ok(None)
+    }
+
     /// Opens the port of one of the member's engines.
     fn open(&self, member: &Member, engine: u8) -> Result<Box<dyn Port>>;
 
@@ -39,6 +54,15 @@ pub trait Host: Debug + Send + Sync {
     fn virtual_time(&self) -> Option<Instant> {
         None
     }
+}
+
+/// Follows a network interface. Its descriptor is readable when there may be a change.
+pub trait InterfaceMonitor: AsFd + Send {
+    /// The state after the last change that was read.
+    fn state(&self) -> InterfaceState;
+
+    /// Reads the next change without blocking, and returns the new state.
+    fn next_change(&mut self) -> Option<InterfaceState>;
 }
 
 /// Where one engine sends and receives packets. No call blocks for long.

@@ -5,6 +5,7 @@
 //! [`steering`] program, with which the kernel delivers each packet to its QP's socket. No process
 //! is in charge, so any of them may die.
 
+mod monitor;
 mod port;
 mod reuseport;
 mod sender;
@@ -12,9 +13,13 @@ mod socket;
 mod socket_table;
 mod steering;
 
-use super::{Host, Interface, Port};
+pub use sender::Sender;
+
+use super::{Host, Interface, InterfaceMonitor, Port};
 use crate::fabric::{Fabric, Member};
 use bnxt_re_backend::{Gid, Mtu, OsContext, Result};
+use bnxt_re_os::uncancelled;
+use monitor::Rtnetlink;
 use port::UdpPort;
 use socket_table::SocketTable;
 use std::net::{IpAddr, Ipv4Addr};
@@ -61,6 +66,20 @@ impl Host for UdpHost {
 
     fn has_route(&self, to: Gid) -> bool {
         self.interface.has_route(to)
+    }
+
+    fn route_source(&self, to: Gid) -> Option<Gid> {
+        self.interface.route_source(to)
+    }
+
+    fn shares_interface(&self, address: Gid) -> bool {
+        Interface::with(address.into()).is_ok_and(|other| other.index == self.interface.index)
+    }
+
+    fn monitor(&self) -> Result<Option<Box<dyn InterfaceMonitor>>> {
+        let monitor = uncancelled(|| Rtnetlink::open(&self.interface))
+            .in_order_to(format_args!("follow the interface {}", self.interface.name))?;
+        Ok(Some(Box::new(monitor)))
     }
 
     fn open(&self, _: &Member, _: u8) -> Result<Box<dyn Port>> {

@@ -14,11 +14,12 @@ const MAX_BYTES: usize = u16::MAX as usize - IpUdpFields::MAX_BYTES;
 /// How long a batch waits for a full socket, before the rest of it is dropped.
 const SEND_TIMEOUT_MS: u8 = 2;
 
+/// A socket that sends RoCEv2 packets from an address.
 pub struct Sender {
     socket: Socket,
     port: u16,
     peer_port: u16,
-    pub interface: Interface,
+    pub(super) interface: Interface,
     datagrams: Datagrams,
     can_segment: bool,
 }
@@ -45,6 +46,7 @@ fn run_length(batch: &Batch, first: usize) -> usize {
 }
 
 impl Sender {
+    /// Opens it on an ephemeral port.
     pub fn open(interface: &Interface) -> io::Result<Self> {
         let socket = interface.sending_socket()?;
         Ok(Self {
@@ -58,7 +60,7 @@ impl Sender {
     }
 
     /// Sends a datagram to port 4791 of our own address. Errors are ignored.
-    pub fn send_to_self(&self, bytes: &[u8]) {
+    pub(super) fn send_to_self(&self, bytes: &[u8]) {
         let _ = self
             .socket
             .send_to(bytes, self.interface.socket_address(self.interface.gid(), UDP_PORT));
@@ -99,6 +101,7 @@ impl Sender {
         }
     }
 
+    /// As [`Port::send`](crate::transport::roce::Port::send).
     pub fn send(&mut self, batch: &mut Batch) {
         self.prepare(batch, 0, false);
         let (mut next, mut may_wait) = (0, true);

@@ -2,7 +2,7 @@
 
 use super::steering::Program;
 use crate::transport::roce::{Interface, UDP_PORT};
-use bnxt_re_backend::Gid;
+use bnxt_re_backend::{Gid, gid_of};
 use bnxt_re_os::{CloseOnFork, Setting, set_option};
 use nix::errno::Errno;
 use nix::libc::{self, IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
@@ -88,6 +88,8 @@ impl Interface {
     }
 
     fn bind(&self, socket: OwnedFd, port: u16) -> io::Result<OwnedFd> {
+        // An engine may open its port while the address has been removed.
+        let _ = set_option(socket.as_fd(), (IPPROTO_IP, libc::IP_FREEBIND), 1);
         bind(socket.as_raw_fd(), &SockaddrStorage::from(self.socket_address(self.gid(), port)))?;
         Ok(socket)
     }
@@ -129,6 +131,13 @@ impl Interface {
         // If no socket can be opened, a missing route shows up as packet loss instead.
         let Ok(socket) = self.sending_socket() else { return true };
         !matches!(connect(socket.as_raw_fd(), &to), Err(Errno::ENETUNREACH | Errno::EHOSTUNREACH))
+    }
+
+    /// The source address of the kernel's route to a GID of this IP version.
+    pub(super) fn route_source(&self, to: Gid) -> Option<Gid> {
+        let socket = UdpSocket::from(self.socket([&[], &[]]).ok()?);
+        socket.connect(self.socket_address(to, UDP_PORT)).ok()?;
+        Some(gid_of(socket.local_addr().ok()?.ip()))
     }
 
     /// A socket on an ephemeral port. It is never read, so its receive buffer is minimal.

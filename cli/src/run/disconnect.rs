@@ -1,0 +1,69 @@
+//! Tells other hosts when a process dies with rdma_cm connections to them.
+//!
+//! A process of its own does this, so that it still happens when the launcher is killed with SIGKILL
+//! and takes the program with it.
+
+use super::supervise::fork_off;
+use anyhow::{Context, Result, ensure};
+use bnxt_re::Fabric;
+use bnxt_re_cm::Disconnector;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::wait::waitpid;
+use nix::unistd::Pid;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+/// How long the programs of a killed launcher may take to die.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// A child that runs a [`Disconnector`]. Dropping this waits until it has told every peer.
+pub struct DisconnectorProcess {
+    id: Pid,
+    control: UnixStream,
+}
+
+impl DisconnectorProcess {
+    /// Starts it for a fabric whose processes are in the caller's network namespace. For
+    /// `is_down_by_rule`, see [`Disconnector::open`].
+    pub fn start(fabric: &Fabric, is_down_by_rule: impl Fn(u8) -> bool + 'static) -> Result<Self> {
+        const ACTION: &str = "cannot start a process to disconnect killed programs";
+        let (control, launcher) = UnixStream::pair().context(ACTION)?;
+        let mut control = Some(control);
+        let work = || {
+            control = None;
+            serve(fabric, Box::new(is_down_by_rule), launcher);
+        };
+        let id = fork_off(work).context(ACTION)?;
+        let process = Self { id, control: control.expect("only the copy closes it") };
+        let mut error = String::new();
+        BufReader::new(&process.control).read_line(&mut error).context(ACTION)?;
+        ensure!(error == "\n", "{ACTION}: {}", error.trim_end());
+        Ok(process)
+    }
+}
+
+/// Sends the launcher a line, which is empty on success. A byte or a hang-up then ends the work.
+fn serve(fabric: &Fabric, is_down_by_rule: Box<dyn Fn(u8) -> bool>, mut launcher: UnixStream) {
+    // Each process that it watches takes two descriptors.
+    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+    }
+    let mut disconnector = match Disconnector::open(fabric, is_down_by_rule) {
+        Ok(disconnector) => disconnector,
+        Err(error) => return drop(writeln!(launcher, "{error}")),
+    };
+    _ = writeln!(launcher);
+    disconnector.run_until(launcher.as_fd());
+    let was_killed = !matches!(launcher.read(&mut [0]), Ok(1));
+    disconnector.finish(if was_killed { GRACE } else { Duration::ZERO });
+}
+
+impl Drop for DisconnectorProcess {
+    fn drop(&mut self) {
+        if self.control.write_all(&[0]).is_ok() {
+            _ = waitpid(self.id, None);
+        }
+    }
+}
