@@ -2,6 +2,7 @@
 
 mod check;
 mod descendants;
+mod disconnect;
 mod explain;
 mod fault_options;
 mod library;
@@ -16,9 +17,9 @@ mod watchdog;
 use crate::arguments::{self, profile};
 use crate::text::warning;
 use anyhow::{Context, Result};
-use bnxt_re::{Counters, Device, Fabric, Pcap, Profile};
+use bnxt_re::{Counters, Device, Fabric, Identity, Pcap, Profile};
 use bnxt_re_backend::device_name;
-use bnxt_re_diag::Diagnostics;
+use bnxt_re_diag::{Diagnostics, is_port_down};
 use bnxt_re_emulator::transport::roce::{Addresses, Interface, UdpHost};
 use bnxt_re_emulator::{Outputs, sum_counters};
 use clap::{Args, ValueEnum};
@@ -180,6 +181,14 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         false => machine.fabric()?,
     };
     let variables = machine.variables(&fabric)?;
+    let is_down_by_rule = {
+        let (faults, fabric) = (faults.clone(), fabric.clone());
+        let outputs = Outputs { counters: Some(counters.clone()), ..Outputs::default() };
+        move |device| is_port_down(&faults, &outputs, &fabric, Identity::here(device))
+    };
+    let _disconnector = (!machine.addresses()?.all().is_empty())
+        .then(|| disconnect::DisconnectorProcess::start(&fabric, is_down_by_rule))
+        .transpose()?;
     let trace = trace.begin(scratch.path())?;
     let pcap = pcap.as_ref().map(Pcap::create).transpose()?;
     let program = || {

@@ -1,7 +1,7 @@
 //! The files of a port that change: its counters and its state.
 
 use crate::device::identity;
-use crate::device::settings::{fabric, settings};
+use crate::device::settings::{fabric, interface_state, settings};
 use bnxt_re::{Counters, Identity};
 use bnxt_re_diag::{Diagnostics, is_port_down};
 use bnxt_re_emulator::{Outputs, sum_counters};
@@ -39,8 +39,12 @@ pub fn counters(device: usize) -> Result<Counters, Errno> {
 }
 
 pub fn is_port_up(device: usize) -> bool {
-    let (Ok(diagnostics), Ok(fabric)) = (Diagnostics::from_env(), fabric()) else { return true };
-    !is_port_down(&diagnostics.faults, &Outputs::from_env(), &fabric, Identity::here(device as u8))
+    interface_state(device).is_up() && !is_down_by_rule(device as u8)
+}
+
+pub fn is_down_by_rule(device: u8) -> bool {
+    let (Ok(diagnostics), Ok(fabric)) = (Diagnostics::from_env(), fabric()) else { return false };
+    is_port_down(&diagnostics.faults, &Outputs::from_env(), &fabric, Identity::here(device))
 }
 
 /// A file of the port whose text is computed when it is opened.
