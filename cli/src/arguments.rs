@@ -1,5 +1,6 @@
 //! Values that several subcommands take: a fabric, a chip and fault rules.
 
+use crate::cluster::Cluster;
 use crate::text::warning;
 use anyhow::{Context, Result, ensure};
 use bnxt_re::{Fabric, Faults, Profile};
@@ -17,11 +18,15 @@ pub fn fabric(given: Option<&str>) -> Result<Fabric> {
 }
 
 /// As [`fabric`], for a command that only inspects it, so that a mistyped path creates no folder.
+/// In a cluster, the default is the cluster's folder, which stands for all of its hosts.
 pub fn existing_fabric(given: Option<&str>) -> Result<Fabric> {
     if let Some(path) = given.filter(|given| given.contains('/')) {
         ensure!(Path::new(path).exists(), "there is no fabric at {path}; try `bnxt-re top --list`");
     }
-    fabric(given)
+    match Cluster::folder_from_env().filter(|folder| given.is_none() && folder.exists()) {
+        Some(folder) => Ok(Fabric::at(folder)?),
+        None => fabric(given),
+    }
 }
 
 pub fn profile(name: &str) -> Result<Profile, &'static str> {

@@ -2,10 +2,12 @@
 
 mod arguments;
 mod bench;
+mod cluster;
 mod decode;
 mod demo;
 mod devices;
 mod fault;
+mod on;
 mod pair;
 mod process;
 mod run;
@@ -35,6 +37,8 @@ const ENVIRONMENT: &str = "Environment:
 enum Command {
     /// Run a verbs program, unmodified, with the device
     Run(run::Options),
+    /// Run a program on a host of the cluster that `run --hosts` made
+    On(on::Options),
     /// Print the settings that give the device to a shell, a debugger or an IDE
     Env(run::Machine),
     /// Inject faults into the programs that are running
@@ -56,11 +60,16 @@ enum Command {
     /// The second process of a demo or a benchmark
     #[command(hide = true)]
     Partner,
+    /// Print where the preloaded library keeps its sysfs tree
+    #[command(hide = true)]
+    SysfsRoot,
 }
 
 fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
     let done = match command {
         Command::Run(options) => return run::run(&options).map(run::exit_like),
+        Command::On(options) => return on::run(&options).map(run::exit_like),
+        Command::SysfsRoot => cluster::print_tree_root(out),
         Command::Env(machine) => run::print_environment(&machine, out),
         Command::Decode(options) => decode::run(&options, out),
         Command::Fault(options) => fault::run(&options, out),

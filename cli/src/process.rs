@@ -1,7 +1,10 @@
 //! Processes: what `/proc` says of one, and signalling this one.
 
 use crate::text::escape_controls;
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, Signal, raise};
+use nix::unistd::{Pid, getpid};
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Read;
 
@@ -46,8 +49,24 @@ pub fn is_stopped(pid: u32) -> bool {
     matches!(stat_field(pid, 0).as_deref(), Some("T" | "t"))
 }
 
-pub fn parent_of(pid: u32) -> Option<u32> {
+fn parent_of(pid: u32) -> Option<u32> {
     stat_field(pid, 1)?.parse().ok()
+}
+
+/// The parent of each process.
+pub fn parents() -> Result<BTreeMap<Pid, Pid>> {
+    // The ids in another PID namespace's /proc would name other processes here.
+    ensure!(
+        fs::read_link("/proc/self").is_ok_and(|own| *own == *getpid().to_string()),
+        "cannot list processes: /proc is missing, or is that of another PID namespace; mount one \
+         for this namespace, as `unshare --mount-proc` does"
+    );
+    let read = |entry: fs::DirEntry| {
+        let id = entry.file_name().to_str()?.parse().ok()?;
+        let [id, parent] = [id, parent_of(id)?].map(|id| Pid::from_raw(id as i32));
+        Some((id, parent))
+    };
+    Ok(fs::read_dir("/proc").context("cannot list processes")?.flatten().filter_map(read).collect())
 }
 
 /// The process that holds a `flock` on the file with this inode.

@@ -7,6 +7,7 @@
 mod support;
 
 mod chaos;
+mod cluster_rules;
 mod conditions;
 mod requests;
 mod rules;

@@ -6,9 +6,10 @@ use bnxt_re::{Finding, Identity, Severity};
 use bnxt_re_diag::{Diagnostics, Report, read_reports};
 use clap::Args;
 use clap::builder::FalseyValueParser;
+use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Command, ExitStatus};
+use std::process::ExitStatus;
 
 /// Findings of one mistake and severity that are shown, however many processes there were.
 const SHOWN_PER_MISTAKE: usize = 8;
@@ -21,11 +22,9 @@ pub struct Check {
 }
 
 impl Check {
-    pub fn apply(&self, program: &mut Command) {
-        match self.check {
-            true => program.env(Diagnostics::CHECK, "1"),
-            false => program.env_remove(Diagnostics::CHECK),
-        };
+    /// Passes `--check` on to the program.
+    pub fn variable(&self) -> Option<(&'static str, OsString)> {
+        self.check.then(|| (Diagnostics::CHECK, "1".into()))
     }
 
     /// Prints the findings, and gives the status of the run.

@@ -4,8 +4,8 @@ use crate::text::{count, warning};
 use anyhow::anyhow;
 use bnxt_re_emulator::{Outputs, Summary};
 use clap::Args;
+use std::ffi::OsString;
 use std::path::Path;
-use std::process::Command;
 
 /// How many explanations are printed at the end.
 const MAX_SHOWN: usize = 16;
@@ -19,10 +19,8 @@ pub struct Explain {
 
 impl Explain {
     /// Passes `--explain` on to a program.
-    pub fn apply(&self, program: &mut Command) {
-        if self.explain {
-            program.env(Outputs::EXPLAIN, "1");
-        }
+    pub fn variable(&self) -> Option<(&'static str, OsString)> {
+        self.explain.then(|| (Outputs::EXPLAIN, "1".into()))
     }
 
     /// Prints why a run went wrong, with the cause first, unless `--explain` has printed it

@@ -1,75 +1,56 @@
 //! `bnxt-re run` and `bnxt-re env`: preload the emulated device into unmodified programs.
 
 mod check;
+mod deadline;
 mod descendants;
 mod disconnect;
 mod explain;
 mod fault_options;
 mod library;
+mod machine;
 mod openshmem;
 mod preloadable;
 mod ranks;
 mod scratch;
+mod stats;
 mod supervise;
 mod trace;
 mod watchdog;
 
-use crate::arguments::{self, profile};
+use crate::cluster::{Plan, Running, Topology, host_name};
 use crate::text::warning;
+use crate::top;
 use anyhow::{Context, Result};
-use bnxt_re::{Counters, Device, Fabric, Identity, Pcap, Profile};
-use bnxt_re_backend::device_name;
+use bnxt_re::{Fabric, Identity, Pcap};
 use bnxt_re_diag::{Diagnostics, is_port_down};
-use bnxt_re_emulator::transport::roce::{Addresses, Interface, UdpHost};
-use bnxt_re_emulator::{Outputs, sum_counters};
-use clap::{Args, ValueEnum};
+use bnxt_re_emulator::Outputs;
+use clap::Args;
+use deadline::Deadline;
+use descendants::Descendants;
+use nix::unistd::Pid;
 use scratch::Scratch;
-use std::collections::BTreeMap;
+use std::cell::Cell;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Write;
-use std::net::IpAddr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
-pub use supervise::exit_like;
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Driver {
-    /// This project's driver
-    Native,
-    /// Broadcom's provider from the installed rdma-core, unmodified
-    Stock,
-}
-
-/// The devices that the program will see.
-#[derive(Args)]
-pub struct Machine {
-    /// Join this fabric, by name or by path, and not the user's default one
-    #[arg(long, value_name = "NAME")]
-    fabric: Option<String>,
-    /// Speak RoCEv2 to other hosts from this IPv4 or IPv6 address. Repeat it for one NIC each
-    #[arg(long, value_name = "IP", value_parser = Interface::parse, value_delimiter = ',')]
-    address: Vec<IpAddr>,
-    /// How many NICs there are [env: BNXT_RE_DEVICES] [default: 1, or one for each address]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
-    devices: Option<u8>,
-    /// The chip: thor or thor2
-    #[arg(long, env = Device::PROFILE_VARIABLE, default_value = "thor", value_parser = profile)]
-    profile: Profile,
-    /// What writes the WQEs and reads the CQEs
-    #[arg(long, env = "BNXT_RE_DRIVER", default_value = "native")]
-    driver: Driver,
-}
+use std::time::Duration;
+pub use machine::{Machine, print_environment};
+pub use supervise::{exec, exit_like, fork_off};
 
 #[derive(Args)]
 pub struct Options {
     /// Give this program and its children a fabric of their own
     #[arg(long, conflicts_with = "fabric")]
     private: bool,
-    /// When the program ends, write the counters of all its processes to this file, as JSON
-    #[arg(long, value_name = "FILE")]
-    stats: Option<PathBuf>,
+    /// Make a cluster of N hosts, each with its own network and NICs, and run the program on host0
+    #[arg(long, value_name = "N", conflicts_with_all = ["fabric", "address"])]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=Topology::MAX_HOSTS as i64))]
+    hosts: Option<u8>,
+    /// After this time, such as 90s, say who waits for whom, end the program and exit with 124
+    #[arg(long, value_name = "TIME", value_parser = deadline::parse_limit)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    stats: stats::Options,
     /// Write every packet to this file, for Wireshark; local requests then travel as packets too
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
@@ -92,135 +73,101 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-/// A sanitizer's options variable, with one option prepended. The user's options take precedence.
-fn sanitizer_options(variable: &'static str, ours: &str) -> (&'static str, OsString) {
-    let mut options = OsString::from(format!("{ours}:"));
-    options.push(std::env::var_os(variable).unwrap_or_default());
-    (variable, options)
-}
-
-impl Machine {
-    fn fabric(&self) -> Result<Fabric> {
-        arguments::fabric(self.fabric.as_deref())
-    }
-
-    fn addresses(&self) -> Result<Addresses> {
-        Ok(match self.address[..] {
-            [] => Addresses::from_env()?,
-            _ => Addresses::new(self.address.clone())?,
-        })
-    }
-
-    fn devices(&self) -> Result<u8> {
-        let asked = match self.devices {
-            // Several `--address` options override the variable, as `--devices` does.
-            None if self.address.len() < 2 => Addresses::devices_from_env()?,
-            given => given.map(usize::from),
-        };
-        Ok(self.addresses()?.device_count(asked)? as u8)
-    }
-
-    fn variables(&self, fabric: &Fabric) -> Result<Vec<(&'static str, OsString)>> {
-        let driver = if self.driver == Driver::Stock { "stock" } else { "native" };
-        let mut variables = vec![
-            ("LD_PRELOAD", library::preload_list(&library::unpack()?)),
-            (Fabric::VARIABLE, fabric.path().into()),
-            (Device::PROFILE_VARIABLE, self.profile.name().into()),
-            (Addresses::DEVICES_VARIABLE, self.devices()?.to_string().into()),
-            ("BNXT_RE_DRIVER", driver.into()),
-            // AddressSanitizer would refuse to start after a preloaded library.
-            sanitizer_options("ASAN_OPTIONS", "verify_asan_link_order=0"),
-            // ThreadSanitizer would kill a `fork` child that opens a device, which starts a thread.
-            sanitizer_options("TSAN_OPTIONS", "die_after_fork=0"),
-        ];
-        variables.extend(openshmem::defaults());
-        let addresses = self.addresses()?;
-        if !addresses.all().is_empty() {
-            // Check here, since most programs would report only that the device did not open.
-            addresses.all().iter().try_for_each(|&address| UdpHost::check(fabric, address))?;
-            variables.push((Addresses::VARIABLE, addresses.to_string().into()));
-        }
-        Ok(variables)
-    }
-}
-
-/// Prints the settings as commands for a shell.
-pub fn print_environment(machine: &Machine, out: &mut impl Write) -> Result<()> {
-    for (name, value) in machine.variables(&machine.fabric()?)? {
-        let quoted = shlex::bytes::try_quote(value.as_bytes())?;
-        out.write_all(&[b"export ", name.as_bytes(), b"=", &quoted, b"\n"].concat())?;
-    }
+/// Prints which QPs of the run's processes wait, and for what.
+fn report_waits(fabric: &Fabric, descendants: &Descendants) -> Result<()> {
+    let own = descendants.list()?;
+    let waits = top::waits(fabric, |pid| own.contains(&Pid::from_raw(pid as i32)))?;
+    waits.iter().for_each(|wait| warning!("{wait}"));
     Ok(())
-}
-
-fn write_stats(mut file: File, counters: &Path, devices: u8) -> Result<()> {
-    let (mut total, mut each) = (Counters::default(), BTreeMap::new());
-    for name in (0..devices.into()).map(device_name) {
-        let sum = sum_counters(&counters.join(&name))?;
-        total += sum;
-        each.insert(name, sum);
-    }
-    Ok(writeln!(file, "{:#}", serde_json::json!({ "total": total, "devices": each }))?)
 }
 
 /// Runs the program to its end.
 pub fn run(options: &Options) -> Result<ExitStatus> {
-    let Options { private, stats, pcap, ranks, explain, check, trace, faults, machine, command } =
-        options;
-    let faults = faults.prepare()?;
-    let create = |path: &PathBuf| {
-        File::create(path).with_context(|| format!("cannot write {}", path.display()))
-    };
-    let stats = stats.as_ref().map(create).transpose()?;
+    let Options { private, timeout, stats, pcap, ranks, explain, check, trace, .. } = options;
+    let Options { faults, machine, command, .. } = options;
+    let (hosts, devices) = (options.hosts.map(usize::from), machine.devices(options.hosts.is_some())?);
+    let mut faults = faults.prepare()?;
     let signals = supervise::Signals::hold()?;
     let scratch = Scratch::new(&Fabric::home()?).context("cannot make a folder for this run")?;
-    let counters = scratch.path().join("counters");
+    let counting = stats.begin(scratch.path(), hosts)?;
     let reports = scratch.path().join("reports");
-    let fabric = match private {
+    let fabric = match *private || hosts.is_some() {
         true => Fabric::at(scratch.fabric())?,
         false => machine.fabric()?,
     };
-    let variables = machine.variables(&fabric)?;
+    let (mut variables, mut link_rules) = (machine.shared_variables(devices)?, Vec::new());
+    match hosts {
+        Some(_) => {
+            faults.check_hosts(hosts)?;
+            (link_rules, faults) = faults.split_cluster_rules();
+        }
+        None => variables.extend(machine.placement(&fabric)?),
+    }
     let is_down_by_rule = {
         let (faults, fabric) = (faults.clone(), fabric.clone());
-        let outputs = Outputs { counters: Some(counters.clone()), ..Outputs::default() };
+        let outputs = Outputs { counters: Some(counting.folder().into()), ..Outputs::default() };
         move |device| is_port_down(&faults, &outputs, &fabric, Identity::here(device))
     };
-    let _disconnector = (!machine.addresses()?.all().is_empty())
+    let _disconnector = (hosts.is_none() && !machine.addresses()?.all().is_empty())
         .then(|| disconnect::DisconnectorProcess::start(&fabric, is_down_by_rule))
         .transpose()?;
     let trace = trace.begin(scratch.path())?;
     let pcap = pcap.as_ref().map(Pcap::create).transpose()?;
-    let program = || {
+    variables.push((Outputs::REPORTS, reports.clone().into()));
+    variables.push((Outputs::COUNTERS, counting.folder().into()));
+    variables.extend([explain.variable(), check.variable()].into_iter().flatten());
+    variables.extend(trace.iter().map(|trace| (Diagnostics::TRACE, trace.recording().into())));
+    variables.extend(pcap.iter().map(|pcap| (Outputs::PCAP, pcap.path().into())));
+    if !faults.is_empty() || !link_rules.is_empty() {
+        variables.push((Diagnostics::FAULTS, faults.to_string().into()));
+    }
+    let start_cluster = |hosts| -> Result<Running> {
+        let running = Running::start(&Plan {
+            topology: Topology { hosts, devices },
+            folder: fabric.clone(),
+            scratch: scratch.path().into(),
+            counters: counting.folder().into(),
+            variables: variables.iter().map(|(name, value)| (name.into(), value.clone())).collect(),
+        })?;
+        running.cluster.inject(&link_rules).map(|()| running)
+    };
+    let running = hosts.map(start_cluster).transpose()?;
+    let program = |rank: usize| {
         let mut program = Command::new(&command[0]);
-        program.args(&command[1..]).envs(variables.clone()).env(Outputs::REPORTS, &reports);
-        explain.apply(&mut program);
-        check.apply(&mut program);
-        program.envs(trace.iter().map(|trace| (Diagnostics::TRACE, trace.recording())));
-        program.envs(pcap.iter().map(|pcap| (Outputs::PCAP, pcap.path())));
-        program.envs((!faults.is_empty()).then(|| (Diagnostics::FAULTS, faults.to_string())));
-        // In a nested run, the counters go to the outer run unless this one has `--stats`.
-        if stats.is_some() || std::env::var_os(Outputs::COUNTERS).is_none() {
-            program.env(Outputs::COUNTERS, &counters);
+        program.args(&command[1..]);
+        match running.as_ref().zip(hosts) {
+            Some((it, hosts)) => it.cluster.entry(&host_name(rank % hosts))?.apply(&mut program),
+            None => _ = program.envs(variables.clone()),
         }
-        program
+        Ok(program)
     };
     let name = Path::new(&command[0]);
     // The program runs all the same, since its children may load the library.
     if let Some(obstacle) = preloadable::obstacle(name) {
         warning!("{} cannot see the device: {obstacle}", name.display());
     }
-    let status = match *ranks {
-        None => signals.supervise(program())?,
-        Some(size) => ranks::run(&signals, &fabric, size.into(), program)?,
+    // What the program's end causes would hide why it hung, so a timeout is explained before it.
+    let is_explained = Cell::new(false);
+    let diagnose = |descendants: &Descendants| {
+        if let Err(error) = report_waits(&fabric, descendants) {
+            warning!("cannot tell who waits for whom: {error:#}");
+        }
+        explain.report(&reports);
+        is_explained.set(true);
     };
+    let deadline = Deadline::after(*timeout, &diagnose);
+    let status = match *ranks {
+        None => signals.supervise(program(0)?, &deadline)?,
+        Some(size) => ranks::run(&signals, &fabric, size.into(), &deadline, program)?,
+    };
+    drop(running);
     let traced = trace.map_or(Ok(()), trace::finish);
-    let counted = stats.map_or(Ok(()), |file| write_stats(file, &counters, machine.devices()?));
     fault_options::report(&faults, &reports);
     let status = check.report(&reports, status)?;
-    if !status.success() || signals.was_interrupted() {
+    let counted = counting.finish(devices, status);
+    let has_failed = !counted.as_ref().unwrap_or(&status).success();
+    if (has_failed || signals.was_interrupted()) && !is_explained.get() {
         explain.report(&reports);
     }
-    traced.and(counted.context("cannot write the counters"))?;
-    Ok(status)
+    traced.and(counted)
 }

@@ -1,8 +1,10 @@
 //! `--ranks`: one program several times, as a job that fails as a whole.
 
+use super::deadline::Deadline;
 use super::descendants::Descendants;
 use super::supervise::{Signals, reap, stop_with};
 use super::watchdog::Watchdog;
+use crate::cluster::Cluster;
 use crate::text::warning;
 use anyhow::Result;
 use bnxt_re::Fabric;
@@ -13,12 +15,6 @@ use nix::unistd::Pid;
 use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
-
-/// The time between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(3);
-/// Only the launcher's own children raise SIGCHLD, so other descendants are polled for.
-const POLL_INTERVAL_MS: u8 = 20;
 
 struct Job<'a> {
     signals: &'a Signals,
@@ -28,22 +24,28 @@ struct Job<'a> {
     running: BTreeMap<Pid, usize>,
 }
 
-/// Runs `size` ranks until all have succeeded or one has failed.
+/// Runs `size` ranks until all have succeeded or one has failed. They meet on `fabric`.
 pub fn run(
     signals: &Signals,
     fabric: &Fabric,
     size: usize,
-    program: impl Fn() -> Command,
+    deadline: &Deadline<'_>,
+    program: impl Fn(usize) -> Result<Command>,
 ) -> Result<ExitStatus> {
     let name = format!("{:016x}", fastrand::u64(..));
     // The watchdog starts first, so as not to count among the job's descendants.
     let _watchdog = Watchdog::start(&name)?;
     let descendants = Descendants::watch()?;
     let mut job = Job { signals, fabric, name, running: BTreeMap::new() };
-    let outcome = match (0..size).try_for_each(|rank| job.start(program(), rank, size)) {
-        Ok(()) => job.wait(),
-        Err(status) => Ok(status),
+    let mut start_and_wait = || {
+        for rank in 0..size {
+            if let Err(status) = job.start(program(rank)?, rank, size) {
+                return Ok(status);
+            }
+        }
+        job.wait(deadline, &descendants)
     };
+    let outcome = start_and_wait();
     if !outcome.as_ref().is_ok_and(ExitStatus::success) {
         job.end(&descendants)?;
     }
@@ -55,6 +57,10 @@ impl Job<'_> {
         program.env(FabricExchange::JOB_VARIABLE, &self.name);
         program.env(FabricExchange::RANK_VARIABLE, rank.to_string());
         program.env(FabricExchange::SIZE_VARIABLE, size.to_string());
+        match Cluster::of(self.fabric) {
+            Some(_) => program.env(FabricExchange::FABRIC_VARIABLE, self.fabric.path()),
+            None => program.env_remove(FabricExchange::FABRIC_VARIABLE),
+        };
         // The ranks belong to this job, and not to that of an `mpirun` around it.
         program.env_remove("PMIX_NAMESPACE").env_remove("PMIX_RANK");
         if rank > 0 {
@@ -70,11 +76,14 @@ impl Job<'_> {
         Ok(reap().filter_map(|(id, status)| Some((self.running.remove(&id)?, status))).collect())
     }
 
-    fn wait(&mut self) -> Result<ExitStatus> {
+    fn wait(&mut self, deadline: &Deadline<'_>, descendants: &Descendants) -> Result<ExitStatus> {
         let mut notices = Vec::new();
         while let Some((&first, _)) = self.running.first_key_value() {
             stop_with(first)?;
-            let ended = self.relay(PollTimeout::NONE)?;
+            let Some(timeout) = deadline.remaining() else {
+                return Ok(deadline.expire(descendants));
+            };
+            let ended = self.relay(timeout)?;
             // Of several that end at once, one that was killed is the likely cause.
             let failed = ended.iter().filter(|(_, status)| !status.success());
             if let Some(&(rank, status)) = failed.min_by_key(|(_, status)| status.code().is_some())
@@ -91,14 +100,8 @@ impl Job<'_> {
     }
 
     fn end(&mut self, descendants: &Descendants) -> Result<()> {
-        descendants.signal(Some(Signal::SIGTERM))?;
-        descendants.signal(Some(Signal::SIGCONT))?;
-        let start = Instant::now();
-        while descendants.signal((start.elapsed() > GRACE).then_some(Signal::SIGKILL))? {
-            self.relay(POLL_INTERVAL_MS.into())?;
-        }
-        self.fabric.forget_job(&self.name)?;
-        Ok(())
+        descendants.end(|timeout| self.relay(timeout).map(drop))?;
+        Ok(self.fabric.forget_job(&self.name)?)
     }
 }
 

@@ -5,6 +5,8 @@
 
 #![allow(unsafe_code)]
 
+use super::deadline::Deadline;
+use super::descendants::Descendants;
 use crate::process::raise_blocked;
 use crate::text::warning;
 use anyhow::Result;
@@ -66,18 +68,23 @@ impl Signals {
     }
 
     /// Runs the program, and passes on the signals that were meant for it.
-    pub fn supervise(&self, program: Command) -> Result<ExitStatus> {
+    pub fn supervise(&self, program: Command, deadline: &Deadline<'_>) -> Result<ExitStatus> {
+        let descendants = deadline.is_set().then(Descendants::watch).transpose()?;
         let program = match self.start(program) {
             Ok(program) => program,
             Err(status) => return Ok(status),
         };
-        loop {
-            self.relay(&[program], PollTimeout::NONE)?;
+        while let Some(timeout) = deadline.remaining() {
+            self.relay(&[program], timeout)?;
             if let Some((_, status)) = reap().find(|&(child, _)| child == program) {
                 return Ok(status);
             }
             stop_with(program)?;
         }
+        let descendants = descendants.expect("only a deadline that is set can pass");
+        let status = deadline.expire(&descendants);
+        descendants.end(|timeout| self.relay(&[], timeout).map(|()| reap().for_each(drop)))?;
+        Ok(status)
     }
 
     /// Starts a program with the caller's signal settings. On failure, prints why and returns a
@@ -88,9 +95,7 @@ impl Signals {
         unsafe {
             program.pre_exec(move || {
                 signal(Signal::SIGCHLD, on_child)?;
-                if CALLER_IGNORES_SIGPIPE.load(Relaxed) {
-                    signal(Signal::SIGPIPE, SigHandler::SigIgn)?;
-                }
+                restore_sigpipe()?;
                 set_pdeathsig(Signal::SIGKILL)?;
                 Ok(mask.thread_set_mask()?)
             });
@@ -132,6 +137,22 @@ impl Signals {
             }
         }
     }
+}
+
+/// Rust's `Command` resets SIGPIPE to its default action.
+fn restore_sigpipe() -> io::Result<()> {
+    if CALLER_IGNORES_SIGPIPE.load(Relaxed) {
+        // SAFETY: no handler is installed.
+        unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) }?;
+    }
+    Ok(())
+}
+
+/// Replaces this process with a program. On failure, prints why and returns a status.
+pub fn exec(mut program: Command) -> ExitStatus {
+    // SAFETY: there is no `fork`, and the hook makes only a system call.
+    let error = unsafe { program.pre_exec(restore_sigpipe) }.exec();
+    failed_to_start(&program, error)
 }
 
 /// Runs `work` in a `fork` child, in which every signal stays blocked.

@@ -1,5 +1,6 @@
 //! Finding this user's fabrics. Nothing here talks to a device.
 
+use crate::cluster::Cluster;
 use crate::process::{self, Command};
 use crate::text::escape_controls;
 use bnxt_re::Fabric;
@@ -8,7 +9,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-/// A fabric with devices on it.
+/// A fabric with devices on it, or a cluster.
 #[derive(Clone, Serialize)]
 pub struct InUse {
     #[serde(skip)]
@@ -35,7 +36,12 @@ fn entries(folder: Option<PathBuf>) -> impl Iterator<Item = (String, PathBuf)> {
 
 fn examine(path: PathBuf, scratch: Option<PathBuf>) -> Option<InUse> {
     let fabric = Fabric::at(path.is_dir().then_some(path)?).ok()?;
-    let devices = fabric.device_count().ok().filter(|&devices| devices != 0)?;
+    let count = |fabric: &Fabric| fabric.device_count().unwrap_or(0);
+    // A cluster is listed even with no device open, since `bnxt-re on` needs its name.
+    let devices = match Cluster::of(&fabric).filter(Cluster::is_running) {
+        Some(cluster) => cluster.fabrics().ok()?.iter().map(count).sum(),
+        None => Some(count(&fabric)).filter(|&devices| devices != 0)?,
+    };
     let launcher = scratch.and_then(|folder| process::holder_of(folder.metadata().ok()?.ino()));
     let started_by = launcher.map(|pid| Command::of(pid).line);
     Some(InUse { name: name_of(&fabric), fabric, devices, started_by })

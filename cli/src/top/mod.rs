@@ -12,9 +12,11 @@ mod screen;
 mod table;
 mod waits;
 
+use crate::text::count;
 use anyhow::Result;
+use bnxt_re::Fabric;
 use clap::Args;
-use report::Observer;
+use report::{Activity, Observer, Wait};
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::time::Duration;
 
@@ -44,6 +46,37 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 
 fn has_screen() -> bool {
     io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+/// Sentences on who waits for whom, among the processes that `is_wanted` picks.
+pub fn waits(fabric: &Fabric, is_wanted: impl Fn(u32) -> bool) -> Result<Vec<String>> {
+    const INTERVAL: Duration = Duration::from_millis(500);
+    const MAX_SHOWN: usize = 16;
+    let mut report = Observer::new(fabric.clone())?.report_after(INTERVAL)?;
+    report.waits.retain(|wait| is_wanted(wait.pid));
+    report.processes.retain(|process| is_wanted(process.pid));
+    let mut lines: Vec<_> = report.waits.iter().take(MAX_SHOWN).map(Wait::sentence).collect();
+    if report.waits.len() > MAX_SHOWN {
+        lines.push(format!("and {}", count(report.waits.len() - MAX_SHOWN, "more wait")));
+    }
+    let unseen = report.processes.iter().filter_map(|process| {
+        let state = match process.state {
+            Activity::Stopped => "is stopped",
+            Activity::Silent => "does not answer",
+            _ => return None,
+        };
+        Some(format!("process {} ({}) {state}", process.pid, process.command))
+    });
+    lines.extend(unseen.take(MAX_SHOWN));
+    if lines.is_empty() {
+        let is_active = report.processes.iter().any(|process| process.state == Activity::Active);
+        lines.push(String::from(match report.processes.len() {
+            0 => "no process has a device open",
+            _ if is_active => "no QP is waiting, and RDMA traffic is still flowing",
+            _ => "no QP is waiting, and there is no RDMA traffic",
+        }));
+    }
+    Ok(lines)
 }
 
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {

@@ -48,7 +48,8 @@ fn colour(reason: Reason) -> Color {
     }
 }
 
-const PROCESSES: [Column<Process>; 10] = [
+const PROCESSES: [Column<Process>; 11] = [
+    words("HOST", 0, |it| shown(it.host.as_ref())),
     number("PID", 0, |it| shown(Some(it.pid))),
     number("RANK", 2, |it| shown(it.rank)),
     number("DEV", 5, |it| shown(it.device.filter(|&device| device != 0))),
@@ -68,7 +69,8 @@ const PROCESSES: [Column<Process>; 10] = [
     words("COMMAND", 0, |it| it.command.clone().into()),
 ];
 
-const QPS: [Column<Qp>; 13] = [
+const QPS: [Column<Qp>; 14] = [
+    words("HOST", 2, |it| shown(it.host.as_ref())),
     number("PID", 0, |it| shown(Some(it.pid))),
     words("QP", 0, |it| shown(Some(it.qp))),
     words("TYPE", 9, |it| it.transport.clone().into()),
@@ -124,11 +126,7 @@ fn age(seconds: f64) -> String {
 }
 
 fn wait(wait: &Wait, columns: usize) -> Lines {
-    let text = match wait.qps.len() - 1 {
-        0 => wait.text.clone(),
-        more => format!("{} The same goes for {}.", wait.text, count(more, "more QP")),
-    };
-    paragraph(age(wait.seconds).fg(colour(wait.reason)).bold(), &text, columns)
+    paragraph(age(wait.seconds).fg(colour(wait.reason)).bold(), &wait.sentence(), columns)
 }
 
 /// A heading, and as many whole paragraphs as fit in `rows` lines with it.

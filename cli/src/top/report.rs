@@ -4,7 +4,8 @@ use super::fabrics::{self, InUse};
 use super::rates::{Flow, Window};
 use super::sample::{Device, Sample, Sampler};
 use super::waits::{Interval, Reason};
-use crate::text::escape_controls;
+use crate::cluster::host_name;
+use crate::text::{count, escape_controls};
 use anyhow::Result;
 use bnxt_re::{Counters, CqId, Fabric, QpNum};
 use bnxt_re_backend::Fill;
@@ -60,6 +61,7 @@ pub enum Activity {
 
 #[derive(Serialize)]
 pub struct Process {
+    pub host: Option<String>,
     pub pid: u32,
     pub rank: Option<u32>,
     pub device: Option<u8>,
@@ -73,6 +75,7 @@ pub struct Process {
 
 #[derive(Default, Serialize)]
 pub struct Qp {
+    pub host: Option<String>,
     pub pid: u32,
     pub qp: QpNum,
     pub transport: String,
@@ -108,6 +111,16 @@ pub struct Explanation {
     pub seconds_ago: f64,
 }
 
+impl Wait {
+    /// The text, and how many other QPs it stands for.
+    pub fn sentence(&self) -> String {
+        match self.qps.len() - 1 {
+            0 => self.text.clone(),
+            more => format!("{} The same goes for {}.", self.text, count(more, "more QP")),
+        }
+    }
+}
+
 impl Process {
     fn new(device: &Device, window: Option<Window<'_>>) -> Self {
         let (snapshot, flows) = (device.snapshot.as_ref(), window.map(Window::flows));
@@ -121,6 +134,7 @@ impl Process {
             _ => Activity::Idle,
         };
         Self {
+            host: device.host.map(host_name),
             pid: device.pid,
             rank: snapshot.and_then(|snapshot| snapshot.identity.rank),
             device: snapshot.map(|snapshot| snapshot.identity.device),
@@ -135,14 +149,21 @@ impl Process {
 }
 
 impl Qp {
-    fn new(pid: u32, number: QpNum, qp: &QpSnapshot, snapshot: &Snapshot, all: &Sample) -> Self {
+    fn new(
+        device: &Device,
+        number: QpNum,
+        qp: &QpSnapshot,
+        snapshot: &Snapshot,
+        all: &Sample,
+    ) -> Self {
         let cq = |id| {
             let cq = snapshot.cqs.get(&id).copied().unwrap_or_default();
             Cq { id, unread: cq.unread, exact: cq.is_exact, armed: cq.is_armed }
         };
         let peer = qp.peer_member.and_then(|member| all.get(&member));
         Self {
-            pid,
+            host: device.host.map(host_name),
+            pid: device.pid,
             qp: number,
             transport: qp.transport.to_string(),
             state: qp.state.to_string(),
@@ -176,8 +197,8 @@ pub struct Observer {
     sampler: Sampler,
     last: Sample,
     last_taken: Instant,
-    /// When each QP was first seen to wait as it does now.
-    since: HashMap<(QpNum, Reason), Instant>,
+    /// When each QP was first seen to wait as it does now, by member and QP number.
+    since: HashMap<(u64, QpNum, Reason), Instant>,
     /// The last time and the count of each explanation, by process and text. They are kept after
     /// the process exits.
     explained: HashMap<(u32, String), (SystemTime, u64)>,
@@ -185,7 +206,7 @@ pub struct Observer {
 
 impl Observer {
     pub fn new(fabric: Fabric) -> Result<Self> {
-        let mut sampler = Sampler::new(fabric);
+        let mut sampler = Sampler::new(fabric)?;
         Ok(Self {
             last: sampler.take()?,
             last_taken: Instant::now(),
@@ -246,15 +267,16 @@ impl Observer {
             let brief =
                 short_start.map_or(whole, |short_start| window(short_start, member, device));
             for (&number, qp) in &now.qps {
-                let mut row = Qp::new(device.pid, number, qp, now, sample);
+                let mut row = Qp::new(device, number, qp, now, sample);
                 [row.packets_out_per_second, row.packets_in_per_second] = brief
                     .and_then(|brief| Some(brief.packets(brief.before.qps.get(&number)?, qp)))
                     .unwrap_or_default();
                 if let Some((reason, words)) =
                     interval.as_ref().and_then(|it| it.examine(number, qp))
                 {
-                    let since = *earlier.get(&(number, reason)).unwrap_or(&self.last_taken);
-                    self.since.insert((number, reason), since);
+                    let since =
+                        *earlier.get(&(*member, number, reason)).unwrap_or(&self.last_taken);
+                    self.since.insert((*member, number, reason), since);
                     let group = groups.entry((member, reason, row.peer_pid));
                     let wait = group.or_insert_with(|| Wait {
                         pid: device.pid,

@@ -62,7 +62,7 @@ pub struct Interval<'a> {
 /// The far end of a connection, as far as it can be seen.
 struct Peer<'a> {
     name: String,
-    /// Whether the peer is on another host, and so cannot be sampled.
+    /// Whether the peer is on another host, and was not found in the sample.
     is_remote: bool,
     device: Option<&'a Device>,
     qp: Option<&'a QpSnapshot>,
@@ -149,7 +149,7 @@ impl Interval<'_> {
                 None => format!("QP {number}"),
             },
         };
-        let is_remote = qp.peer_host.is_some();
+        let is_remote = qp.peer_host.is_some() && device.is_none();
         let qp = device.and_then(|device| device.snapshot.as_ref()?.qps.get(&number));
         Some(Peer { name, device, qp, is_remote })
     }

@@ -24,7 +24,10 @@ pub use admin::{AdminClient, AdminOutcome, AdminRequest, AdminResponse};
 pub use check::{
     Capability, Checker, Finding, Mistake, Report, Severity, check_port, read_reports,
 };
-pub use faults::{FaultError, Faults, Injector, fired_rules, is_port_down};
+pub use faults::parse_duration;
+pub use faults::{
+    ClusterAction, ClusterRule, FaultError, Faults, Injector, fired_rules, is_port_down,
+};
 pub use trace::{Trace, TraceOptions, TraceSummary};
 
 use bnxt_re_backend::{Error, Result};

@@ -22,6 +22,9 @@ impl FabricExchange {
     pub const SIZE_VARIABLE: &str = "BNXT_RE_RANKS";
     /// The variable for the job's name.
     pub const JOB_VARIABLE: &str = "BNXT_RE_JOB";
+    /// The variable for the path of the fabric on which the ranks meet. In a cluster, that is not
+    /// the fabric of any rank's devices.
+    pub const FABRIC_VARIABLE: &str = "BNXT_RE_JOB_FABRIC";
 
     /// One rank's side of a job. Publishing checks the arguments, as [`Fabric::gather`] does.
     pub fn new(fabric: &Fabric, job: &str, rank: usize, size: usize) -> Self {

@@ -23,7 +23,14 @@ pub(crate) fn exchange_from_env(fabric: &Fabric) -> Result<Box<dyn Exchange>, Ex
     let rank = number(FabricExchange::RANK_VARIABLE)?;
     let exchange = match (job, rank, number(FabricExchange::SIZE_VARIABLE)?) {
         (Some(job), Some(rank), Some(size)) => {
-            FabricExchange::new(fabric, &job.to_string_lossy(), rank, size)
+            let shared = variable(FabricExchange::FABRIC_VARIABLE).map(Fabric::at).transpose();
+            let shared = shared.map_err(ExchangeError::new)?;
+            FabricExchange::new(
+                shared.as_ref().unwrap_or(fabric),
+                &job.to_string_lossy(),
+                rank,
+                size,
+            )
         }
         (None, None, None) => {
             refuse_foreign_launcher()?;

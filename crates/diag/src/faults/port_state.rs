@@ -55,7 +55,12 @@ impl PortStateLocks {
 /// Whether a rule takes the port down or up as soon as it is added. `None` if it does neither.
 fn leaves_down(rule: &Rule, identity: Identity) -> Option<bool> {
     match rule.effect {
-        _ if !rule.applies_to(identity) || rule.on.is_some() || !rule.after.is_zero() => None,
+        _ if !rule.applies_to(super::cluster::this_host(), identity)
+            || rule.on.is_some()
+            || !rule.after.is_zero() =>
+        {
+            None
+        }
         Effect::Device(Condition::PortDown | Condition::Fatal) => Some(true),
         Effect::Device(Condition::PortUp) => Some(false),
         _ => None,

@@ -1,5 +1,6 @@
 //! One fault rule: its trigger, the devices and QPs that it applies to, and its effect.
 
+use super::cluster::ClusterAction;
 use super::values::{self, Selector, Trigger};
 use bnxt_re_backend::{Identity, QpNum};
 use bnxt_re_emulator::hooks::InjectedError;
@@ -44,6 +45,8 @@ pub enum Effect {
     Rnr(u64),
     Device(Condition),
     Packet(PacketEffect),
+    /// Power, or a partition between hosts.
+    Cluster(ClusterAction),
 }
 
 /// An effect on one packet.
@@ -73,6 +76,8 @@ pub struct Rule {
     /// Without a trigger, the rule fires once, when it is added.
     pub on: Option<Trigger>,
     pub frequency: Frequency,
+    /// The host of a cluster that the rule is limited to.
+    pub host: Option<usize>,
     /// A device must match all of these selectors.
     pub devices: Vec<Selector>,
     pub qp: Option<QpNum>,
@@ -97,6 +102,7 @@ pub struct Setting {
 struct Builder {
     on: Option<Trigger>,
     frequency: Option<Frequency>,
+    host: Option<usize>,
     devices: Vec<Selector>,
     qp: Option<QpNum>,
     nth_qp: Option<u64>,
@@ -107,11 +113,12 @@ struct Builder {
 
 type Setter = fn(&mut Builder, &str) -> Result<(), String>;
 
-const KEYS: [(&str, Setter); 23] = [
+const KEYS: [(&str, Setter); 25] = [
     ("on", |rule, it| set_once(&mut rule.on, values::trigger(it)?, "`on`")),
     ("nth", |rule, it| rule.frequency(Frequency::Nth(values::count(it)?))),
     ("every", |rule, it| rule.frequency(Frequency::Every(values::count(it)?))),
     ("probability", |rule, it| rule.frequency(Frequency::Probability(values::probability(it)?))),
+    ("host", |rule, it| set_once(&mut rule.host, values::host(it)?, "`host`")),
     ("device", |rule, it| values::device(it).map(|it| rule.devices.push(Selector::Device(it)))),
     ("rank", |rule, it| values::number(it).map(|it| rule.devices.push(Selector::Rank(it)))),
     ("pid", |rule, it| values::number(it).map(|it| rule.devices.push(Selector::Process(it)))),
@@ -126,10 +133,10 @@ const KEYS: [(&str, Setter); 23] = [
         let states = [("down", Condition::PortDown), ("up", Condition::PortUp)];
         rule.effect(Effect::Device(values::keyword("a port's state", it, states)?))
     }),
-    ("partition", |rule, it| {
-        let (one, other) = it.split_once(',').ok_or("a partition is between two devices")?;
-        let sides = [values::selector(one)?, values::selector(other)?];
-        rule.effect(Effect::Device(Condition::Partition(sides)))
+    ("partition", |rule, it| rule.effect(partition(it)?)),
+    ("power", |rule, it| {
+        let states = [("off", ClusterAction::PowerOff), ("on", ClusterAction::PowerOn)];
+        rule.effect(Effect::Cluster(values::keyword("a power state", it, states)?))
     }),
     ("fatal", |rule, it| {
         rule.effect(Effect::Device(values::keyword("true", it, [("true", Condition::Fatal)])?))
@@ -144,6 +151,22 @@ const KEYS: [(&str, Setter); 23] = [
 
 fn set_once<T>(field: &mut Option<T>, value: T, name: &str) -> Result<(), String> {
     field.replace(value).map_or(Ok(()), |_| Err(format!("a rule has only one {name}")))
+}
+
+fn partition(value: &str) -> Result<Effect, String> {
+    let (one, other) =
+        value.split_once(',').ok_or("a partition is between two devices or hosts")?;
+    match [one, other].map(|side| side.to_ascii_lowercase().starts_with("host")) {
+        [false, false] => {
+            let sides = [values::selector(one)?, values::selector(other)?];
+            Ok(Effect::Device(Condition::Partition(sides)))
+        }
+        [true, true] => match [values::host(one)?, values::host(other)?] {
+            [one, other] if one == other => Err("a host cannot be partitioned from itself".into()),
+            sides => Ok(Effect::Cluster(ClusterAction::Partition(sides))),
+        },
+        _ => Err("a host can be partitioned only from another host".into()),
+    }
 }
 
 fn is_true(value: &str) -> bool {
@@ -178,20 +201,44 @@ impl Rule {
                 .map_err(|reason| FaultError::new(*line, reason))?;
             text.push(format!("{key}={value}"));
         }
-        let Builder { on, frequency, devices, qp, nth_qp, effect, after, duration } = builder;
+        let Builder { on, frequency, host, devices, qp, nth_qp, effect, after, duration } = builder;
         let no_effect = "the rule has no effect: give one of errno, status, delay, rnr, bandwidth, \
-                         port, partition, fatal, drop, duplicate, reorder and corrupt";
+                         port, partition, fatal, power, drop, duplicate, reorder and corrupt";
         let effect = effect.ok_or(FaultError::new(line, no_effect))?;
         let on = on.or(matches!(effect, Effect::Packet(_)).then_some(Trigger::Packet));
         let (text, after) = (text.join(" "), after.unwrap_or_default());
         let (is_counted, frequency) =
             (frequency.is_some(), frequency.unwrap_or(Frequency::Every(1)));
-        let rule = Self { text, on, frequency, devices, qp, nth_qp, effect, after, duration };
+        let rule = Self { text, on, frequency, host, devices, qp, nth_qp, effect, after, duration };
         rule.conflict(is_counted).map_or(Ok(rule), |reason| Err(FaultError::new(line, reason)))
     }
 
-    pub fn applies_to(&self, device: Identity) -> bool {
-        self.devices.iter().all(|selector| selector.matches(device))
+    pub fn applies_to(&self, host: Option<usize>, device: Identity) -> bool {
+        (self.host.is_none() || self.host == host)
+            && self.devices.iter().all(|selector| selector.matches(device))
+    }
+
+    /// Whether the rule is limited to some of a NIC's processes or QPs.
+    pub fn is_narrowed(&self) -> bool {
+        let names_process = |selector: &Selector| !matches!(selector, Selector::Device(_));
+        self.qp.is_some() || self.nth_qp.is_some() || self.devices.iter().any(names_process)
+    }
+
+    /// As [`Self::conflict`], for a rule that acts on whole hosts.
+    fn cluster_conflict(&self, action: ClusterAction) -> Option<&'static str> {
+        let is_power = !matches!(action, ClusterAction::Partition(_));
+        Some(match self.host {
+            _ if self.on.is_some() || self.is_narrowed() => {
+                "power and a partition between hosts take no `on`, `pid` or `rank`"
+            }
+            None if is_power => "`power` needs `host`",
+            _ if is_power && !self.devices.is_empty() => "`power` is for a host, not a `device`",
+            Some(_) if !is_power => "a partition between hosts takes no `host`",
+            _ if action == ClusterAction::PowerOn && self.duration.is_some() => {
+                "`for` suits `power=off`, but not `power=on`"
+            }
+            _ => return None,
+        })
     }
 
     /// The reason, if any, that the settings do not fit together.
@@ -203,6 +250,7 @@ impl Rule {
             _ if !has_qps && (self.qp.is_some() || self.nth_qp.is_some()) => {
                 "`qp` and `nth_qp` need `on` to be an opcode"
             }
+            (_, E::Cluster(action)) => return self.cluster_conflict(action),
             (Some(T::Call(_) | T::Receive), E::Packet(_)) => "only packets can be harmed",
             (Some(T::Packet | T::Ack), effect) if !matches!(effect, E::Packet(_)) => {
                 "a packet takes drop, duplicate, reorder or corrupt"

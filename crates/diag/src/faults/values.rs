@@ -133,13 +133,19 @@ pub fn device(word: &str) -> Result<u8, String> {
     index.map_err(|_| format!("{word:?} is not a device, such as \"bnxt_re0\""))
 }
 
+pub fn host(word: &str) -> Result<usize, String> {
+    let lower = word.to_ascii_lowercase();
+    let index = lower.strip_prefix("host").unwrap_or(&lower).parse();
+    index.map_err(|_| format!("{word:?} is not a host, such as \"host0\""))
+}
+
 pub fn selector(word: &str) -> Result<Selector, String> {
     let lower = word.to_ascii_lowercase();
     match (lower.strip_prefix("rank"), lower.strip_prefix("pid")) {
         (Some(rank), _) => number(rank).map(Selector::Rank),
         (_, Some(process)) => number(process).map(Selector::Process),
         _ if lower.starts_with("bnxt_re") => device(word).map(Selector::Device),
-        _ => Err(format!("{word:?} is not like \"bnxt_re0\", \"rank0\" or \"pid311\"")),
+        _ => Err(format!("{word:?} is not like \"bnxt_re0\", \"rank0\", \"pid311\" or \"host0\"")),
     }
 }
 
@@ -151,6 +157,7 @@ fn quantity(word: &str, what: &str, units: &[(&str, f64)]) -> Result<f64, String
     Ok(value? * keyword(&format!("a unit of {what}"), unit, units.iter().copied())?)
 }
 
+/// Parses a time with its unit, such as `5ms` or `2min`.
 pub fn duration(word: &str) -> Result<Duration, String> {
     const YEAR: f64 = 365.0 * 86_400.0;
     let units =

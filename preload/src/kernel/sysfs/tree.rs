@@ -4,7 +4,8 @@ use super::live::DynamicFile;
 use super::names;
 use crate::kernel::device_file::DeviceFile;
 use bnxt_re::Fabric;
-use nix::unistd::{Uid, geteuid};
+use bnxt_re_emulator::outputs::env_path;
+use nix::unistd::{AccessFlags, Uid, eaccess, geteuid};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fmt::Display;
@@ -123,7 +124,10 @@ impl Tree {
     fn find_or_write(&self) -> io::Result<PathBuf> {
         let mut hasher = DefaultHasher::new();
         self.hash(&mut hasher);
-        let home = Fabric::home().map_err(io::Error::other)?;
+        // Each host of a cluster has a tree of its own, which should not outlive the cluster.
+        let cluster =
+            env_path("BNXT_RE_CLUSTER").filter(|it| eaccess(it, AccessFlags::W_OK).is_ok());
+        let home = cluster.map_or_else(Fabric::home, Ok).map_err(io::Error::other)?;
         let root = home.join(format!("{}{:016x}", names::TREE_PREFIX, hasher.finish()));
         if !root.exists() {
             let draft = tempfile::tempdir_in(&home)?;

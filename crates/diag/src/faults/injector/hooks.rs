@@ -41,7 +41,7 @@ impl Injector {
                 Effect::Status(it) => fault.error = first.or(Some(InjectedError::Status(it, rule))),
                 Effect::Rnr(times) => fault.error = first.or(Some(InjectedError::Rnr(times))),
                 Effect::Delay(more) => fault.delay += more,
-                Effect::Errno(_) | Effect::Device(_) | Effect::Packet(_) => {}
+                Effect::Errno(_) | Effect::Device(_) | Effect::Packet(_) | Effect::Cluster(_) => {}
             }
         }
         fault

@@ -3,6 +3,7 @@
 mod hooks;
 mod state;
 
+use super::cluster::this_host;
 use super::port_state::PortStateLocks;
 use super::rule::{Condition, Effect};
 use super::rule_set::{Faults, MAX_RULES};
@@ -24,6 +25,7 @@ pub struct Injector {
     state: Mutex<State>,
     nic: Weak<Nic>,
     identity: Identity,
+    host: Option<usize>,
     events: Arc<EventQueue<AsyncEvent>>,
     /// The rules that the NIC was opened with. Only these are reported to a launcher when they fire.
     initial: Faults,
@@ -36,6 +38,7 @@ impl Injector {
             state: Mutex::default(),
             nic: Arc::downgrade(nic),
             identity: nic.identity(),
+            host: this_host(),
             events: nic.events().clone(),
             initial: initial.clone(),
             reports: nic.outputs().reports.clone(),
@@ -54,6 +57,7 @@ impl Injector {
     /// Adds rules after the existing ones.
     pub fn inject(&self, faults: &Faults) -> Result<()> {
         let Some(nic) = self.nic.upgrade().filter(|_| !faults.is_empty()) else { return Ok(()) };
+        faults.check_for_nic(self.host).map_err(|error| Error::Invalid(error.to_string()))?;
         nic.enable_faults(faults.rules.iter().any(|rule| matches!(rule.effect, Effect::Packet(_))));
         let mut state = self.lock();
         let total = state.rules.len() + faults.rules.len();

@@ -40,7 +40,7 @@ impl ActiveRule {
         let (rule, identity) = (&self.rule, injector.identity);
         // The QP's creation order gives each QP an independent, repeatable random sequence.
         let (number, nth_qp) = (qp.map(|qp| qp.number), qp.map_or(0, |qp| qp.nth));
-        if !rule.applies_to(identity)
+        if !rule.applies_to(injector.host, identity)
             || rule.qp.is_some_and(|wanted| Some(wanted) != number)
             || rule.nth_qp.is_some_and(|wanted| wanted != nth_qp)
         {
@@ -89,7 +89,7 @@ pub struct State {
 impl State {
     /// Adds a rule. A rule with no trigger fires at once.
     pub fn add(&mut self, rule: &Rule, seed: u64, injector: &Injector) {
-        let fires_now = rule.on.is_none() && rule.applies_to(injector.identity);
+        let fires_now = rule.on.is_none() && rule.applies_to(injector.host, injector.identity);
         let (at, rule, id) = (self.rules.len(), rule.clone(), self.next_id);
         let number = RuleNumber(at as u32 + 1);
         let (matches, fired, is_pending, began) = Default::default();
