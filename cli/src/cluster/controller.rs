@@ -7,11 +7,13 @@ use super::host::Host;
 use super::namespaces::{Namespace, Namespaces};
 use super::switch::Switch;
 use super::topology::{Topology, host_name};
-use super::{HOST_VARIABLE, VARIABLE, processes, resolver};
+use super::{VARIABLE, processes, resolver};
 use crate::text::warning;
 use anyhow::{Context, Result};
 use bnxt_re::Fabric;
+use bnxt_re_backend::HOST_VARIABLE;
 use bnxt_re_emulator::Outputs;
+use bnxt_re_emulator::transport::roce::Addresses;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use std::ffi::OsString;
 use std::io::Read;
@@ -52,7 +54,7 @@ impl Plan {
             (VARIABLE, self.folder.path().into()),
             (HOST_VARIABLE, host_name(host).into()),
             (Fabric::VARIABLE, self.fabric(host).into()),
-            ("BNXT_RE_ADDRESS", Vec::from_iter(addresses).join(",").into()),
+            (Addresses::VARIABLE, Vec::from_iter(addresses).join(",").into()),
             (Outputs::COUNTERS, self.counters.join(host_name(host)).into()),
         ];
         let own = own.map(|(name, value)| (name.into(), value)).into();

@@ -42,8 +42,6 @@ use control::Request;
 
 /// The variable that names a cluster's folder.
 pub const VARIABLE: &str = "BNXT_RE_CLUSTER";
-/// The variable that names a process's host.
-pub const HOST_VARIABLE: &str = "BNXT_RE_HOST";
 
 /// A running cluster. Its folder holds the controller's socket and each host's fabric, and is itself
 /// the fabric on which ranks meet.

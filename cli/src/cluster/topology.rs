@@ -1,6 +1,7 @@
 //! The names and addresses of a cluster's hosts and NICs.
 
 use anyhow::{Result, anyhow};
+pub use bnxt_re_backend::host_name;
 use std::net::Ipv4Addr;
 
 /// RFC 2544 sets 198.18.0.0/15 aside for testing networks.
@@ -18,10 +19,6 @@ pub struct Topology {
 pub struct Nic {
     pub host: usize,
     pub device: u8,
-}
-
-pub fn host_name(host: usize) -> String {
-    format!("host{host}")
 }
 
 /// The host that has this address, in a cluster that is large enough.

@@ -36,6 +36,19 @@ pub fn device_name(number: usize) -> String {
     format!("bnxt_re{number}")
 }
 
+/// The variable that names a process's host in a cluster, as [`host_name`] does.
+pub const HOST_VARIABLE: &str = "BNXT_RE_HOST";
+
+/// `host0`, `host1` and so on.
+pub fn host_name(number: usize) -> String {
+    format!("host{number}")
+}
+
+/// The number of this process's host, if it is in a cluster.
+pub fn this_host() -> Option<usize> {
+    std::env::var(HOST_VARIABLE).ok()?.strip_prefix("host")?.parse().ok()
+}
+
 impl fmt::Display for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} of process {}", self.name(), self.process)?;

@@ -21,6 +21,8 @@ impl Outputs {
     pub const EXPLAIN: &str = "BNXT_RE_EXPLAIN";
     /// The variable behind [`Self::pcap`].
     pub const PCAP: &str = "BNXT_RE_PCAP";
+    /// The variable that names a capture to which the NICs of every other host write too.
+    pub const CLUSTER_PCAP: &str = "BNXT_RE_CLUSTER_PCAP";
     /// The variable behind [`Self::reports`].
     pub const REPORTS: &str = "BNXT_RE_REPORTS";
     /// The variable behind [`Self::counters`].

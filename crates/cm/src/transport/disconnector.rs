@@ -6,7 +6,7 @@ use super::qp1::Qp1;
 use crate::protocol::Mad;
 use bnxt_re_backend::Gid;
 use bnxt_re_emulator::fabric::{Fabric, Listener, Socket};
-use bnxt_re_emulator::transport::roce::{Interface, Sender};
+use bnxt_re_emulator::transport::roce::{Capture, Interface, Sender};
 use bnxt_re_os::{receive_with_descriptors, secret};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -70,6 +70,11 @@ impl Disconnector {
         let (callers, processes, transmissions) = Default::default();
         let qp1 = Qp1::new(None);
         Ok(Self { listener, callers, processes, transmissions, qp1, is_down_by_rule })
+    }
+
+    /// Adds the packets that it sends to a capture.
+    pub fn capture(&mut self, capture: Option<Capture>) {
+        self.qp1.capture = capture;
     }
 
     /// Works until a descriptor is readable or has hung up.

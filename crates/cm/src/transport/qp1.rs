@@ -53,7 +53,7 @@ impl Qp1 {
             Some((entry.envelope.source, Mad::decode(&packet[payload]).filter(|_| is_ours)?))
         });
         let read: Vec<_> = read.collect();
-        if let Some(capture) = &self.capture {
+        if let Some(capture) = self.capture.as_ref().filter(|capture| !capture.has_every_host()) {
             let each = self.batch.packets().zip(&read);
             let kept =
                 each.filter(|((_, packet), mad)| mad.is_some() || capture.admits_unmatched(packet));

@@ -3,6 +3,7 @@
 use super::record::{Arrival, DeviceInfo, MAX_BYTES, QpInfo, ReceiveInfo, Record, SendInfo};
 use super::recording::Writer;
 use bnxt_re_backend::{CqId, OsContext, QpSpec, ReceiveSource, Refusal, Result, Transport};
+use bnxt_re_backend::{host_name, this_host};
 use bnxt_re_emulator::hooks::{Hooks, PostedReceive, PostedSend, QpView, Receiver};
 use bnxt_re_emulator::transport::shm::Fragment;
 use bnxt_re_emulator::{GRH_BYTES, Nic};
@@ -40,10 +41,15 @@ impl Recorder {
         let info = (DeviceInfo::new().with_process(identity.process).with_device(identity.device))
             .with_has_rank(identity.rank.is_some())
             .with_rank(identity.rank.unwrap_or(0));
-        let folder = fabric.path().metadata().map(|folder| (folder.dev(), folder.ino())).ok();
+        // A cluster's hosts count as one fabric, so that flows can cross between them. QP numbers are
+        // random, so two hosts are unlikely to share both a number and a PSN.
+        let folder = this_host().and(fabric.path().parent()).unwrap_or(fabric.path());
+        let folder = folder.metadata().map(|folder| (folder.dev(), folder.ino())).ok();
         let fabric = BuildHasherDefault::<DefaultHasher>::new().hash_one(folder);
         let program = std::fs::read("/proc/self/comm").unwrap_or_default();
-        Record::Device { info, fabric, program: program.trim_ascii() }.append_to(writer.now());
+        let host = this_host().map(|host| format!(" on {}", host_name(host))).unwrap_or_default();
+        let program = &[program.trim_ascii(), host.as_bytes()].concat();
+        Record::Device { info, fabric, program }.append_to(writer.now());
         let payloads = writer.wants_payloads;
         Ok(Self { writer: BiasedLock::new(writer, Barrier::new()), payloads })
     }

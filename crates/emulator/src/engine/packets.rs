@@ -82,7 +82,8 @@ impl Engine {
         if inbox.entries.is_empty() {
             return (false, false);
         }
-        self.serve_packets(true, None, true)
+        let are_recorded = self.cx.common.capture.as_ref().is_some_and(Capture::has_every_host);
+        self.serve_packets(true, None, !are_recorded)
     }
 
     /// Takes the packets at the head of a link.

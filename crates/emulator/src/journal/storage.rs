@@ -1,7 +1,7 @@
 //! The journal's storage. In a launcher's folder it is a mapped file, so it outlives SIGKILL.
 
 use crate::outputs::files_in;
-use bnxt_re_backend::Identity;
+use bnxt_re_backend::{Identity, host_name, this_host};
 use bnxt_re_os::MappedBox;
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
@@ -19,6 +19,7 @@ const INCIDENTAL_KEPT: usize = 8;
 const SENTENCE_BYTES: usize = 720;
 const FOLDER: &str = "explanations";
 const NO_RANK: u32 = u32::MAX;
+const NO_HOST: u32 = u32::MAX;
 
 /// Why a call was refused, a request failed, a QP stopped or a datagram was dropped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +27,8 @@ const NO_RANK: u32 = u32::MAX;
 pub struct Explanation {
     /// The device that it happened on.
     pub by: Identity,
+    /// In a cluster, the `N` of that device's `hostN`.
+    pub host: Option<usize>,
     /// The cause, the numbers and the likely fix, as they were the first time.
     pub sentence: String,
     /// Whether it describes a flush, which follows from an earlier failure.
@@ -45,7 +48,8 @@ pub struct Explanation {
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.by, self.sentence)?;
+        let host = self.host.map(|host| format!(" on {}", host_name(host))).unwrap_or_default();
+        write!(f, "{}{host}: {}", self.by, self.sentence)?;
         if self.count > 1 { write!(f, " [{} times]", self.count) } else { Ok(()) }
     }
 }
@@ -124,7 +128,8 @@ impl Entry {
 pub struct JournalFile {
     process: u32,
     rank: u32,
-    device: u64,
+    device: u32,
+    host: u32,
     entries: [Entry; KEPT],
     sentences: [[u8; SENTENCE_BYTES]; KEPT],
 }
@@ -143,6 +148,7 @@ impl JournalFile {
         };
         (stored.process, stored.rank, stored.device) =
             (by.process, by.rank.unwrap_or(NO_RANK), by.device.into());
+        stored.host = this_host().map_or(NO_HOST, |host| host as u32);
         Ok((stored, file))
     }
 
@@ -220,6 +226,7 @@ impl JournalFile {
         let rank = Some(self.rank).filter(|&rank| rank != NO_RANK);
         Some(Explanation {
             by: Identity { process: self.process, rank, device: self.device as u8 },
+            host: (self.host != NO_HOST).then_some(self.host as usize),
             sentence: String::from_utf8_lossy(text).into(),
             is_flush: is_flush != 0,
             is_wait: is_wait != 0,

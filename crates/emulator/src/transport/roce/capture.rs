@@ -1,6 +1,7 @@
 //! Writes packets to a pcap file, which any number of processes append to.
 
 use super::IpUdpFields;
+use crate::outputs::{Outputs, env_path};
 use bnxt_re_backend::{OsContext, Result};
 use bnxt_re_os::uncancelled;
 use etherparse::{EtherType, Ethernet2Header, UdpHeader};
@@ -44,6 +45,7 @@ fn frame((envelope, packet): (&IpUdpFields, &[u8])) -> Vec<u8> {
 pub struct Capture {
     file: File,
     id: u64,
+    has_every_host: bool,
     has_ended: AtomicBool,
     stray_bytes: AtomicUsize,
 }
@@ -66,12 +68,18 @@ impl Capture {
         let action = format!("capture packets in {}", path.display());
         let file = File::options().append(true).open(path).in_order_to(&action)?;
         let id = file.metadata().in_order_to(&action)?.ino();
-        Ok(Self { file, id, has_ended: false.into(), stray_bytes: 0.into() })
+        let has_every_host = env_path(Outputs::CLUSTER_PCAP).is_some_and(|shared| shared == path);
+        Ok(Self { file, id, has_every_host, has_ended: false.into(), stray_bytes: 0.into() })
     }
 
     /// A number that is the same for all writers of this file.
     pub fn id(&self) -> u64 {
         self.id
+    }
+
+    /// Whether a packet from another host has been added by its sender.
+    pub fn has_every_host(&self) -> bool {
+        self.has_every_host
     }
 
     /// Whether to add a stray packet. Any host can send those, so they must not fill the file.

@@ -26,6 +26,10 @@ impl Capture {
         match *self {}
     }
 
+    pub fn has_every_host(&self) -> bool {
+        match *self {}
+    }
+
     pub fn admits_unmatched(&self, _: &[u8]) -> bool {
         match *self {}
     }
