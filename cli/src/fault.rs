@@ -1,9 +1,10 @@
-//! `bnxt-re fault`: sends fault rules to the open devices of a fabric.
+//! `bnxt-re fault`: changes the fault rules of a fabric, or of every host of a cluster.
 
 use crate::arguments;
+use crate::cluster::Cluster;
 use anyhow::{Result, ensure};
 use bnxt_re::Faults;
-use bnxt_re_diag::{AdminClient, AdminOutcome, AdminRequest, AdminResponse};
+use bnxt_re_diag::{AdminOutcome, AdminResponse, HostFabric, LiveFaults};
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,7 +14,7 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(clap::Args)]
 #[command(arg_required_else_help = true)]
 pub struct Options {
-    /// One rule, such as: port=down for=2s pid=311
+    /// One rule, such as: port=down for=2s device=bnxt_re1
     #[arg(value_name = "KEY=VALUE", required_unless_present_any = ["faults", "clear"])]
     rule: Vec<String>,
     /// Inject the faults that this TOML file describes
@@ -27,37 +28,66 @@ pub struct Options {
     fabric: Option<String>,
 }
 
+/// The fabric or the cluster that is named, or else this process's.
+fn target(fabric: Option<&str>) -> Result<(LiveFaults, Option<Cluster>)> {
+    let found = arguments::existing_fabric(fabric)?;
+    let cluster = Cluster::of(&found);
+    let hosts = match &cluster {
+        Some(cluster) => {
+            let fabrics = cluster.fabrics()?.into_iter().enumerate();
+            fabrics.map(|(host, fabric)| HostFabric { host: Some(host), fabric }).collect()
+        }
+        None => vec![HostFabric { host: None, fabric: found }],
+    };
+    // `bnxt-re env` sets this too, and has no launcher to tell the fabric.
+    let devices = std::env::var("BNXT_RE_DEVICES").ok().filter(|_| fabric.is_none());
+    let devices = devices.and_then(|count| count.trim().parse().ok()).unwrap_or(0);
+    Ok((LiveFaults { hosts, devices, timeout: TIMEOUT }, cluster))
+}
+
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
-    let fabric = arguments::existing_fabric(options.fabric.as_deref())?;
+    let (target, cluster) = target(options.fabric.as_deref())?;
+    if options.clear {
+        cluster.as_ref().map(Cluster::clear).transpose()?;
+        return report(target.clear()?, "has forgotten its rules", out);
+    }
     let rule: Faults = options.rule.join(" ").parse()?;
     let faults = arguments::fault_rules(options.faults.as_deref(), &[rule])?;
-    ensure!(options.clear || !faults.is_empty(), "there is no rule to inject");
-    let (request, done) = match options.clear {
-        true => (AdminRequest::ClearFaults, "has forgotten its rules"),
-        false => (AdminRequest::Inject(faults.to_string()), "has the rules"),
+    ensure!(!faults.is_empty(), "there is no rule to inject");
+    target.check(&faults)?;
+    let (link_rules, faults) = match cluster {
+        Some(_) => faults.split_cluster_rules(),
+        None => (Vec::new(), faults),
     };
-    let replies = AdminClient::default().broadcast(&fabric, &request, TIMEOUT)?;
-    ensure!(!replies.is_empty(), "no device is open on the fabric in {}", fabric.path().display());
-    let mut failures = 0;
-    for AdminOutcome { process, response, declined, .. } in replies {
+    let outcomes = target.inject(&faults)?;
+    // These come last, since one may cut the power of this process's own host.
+    if let Some(cluster) = &cluster {
+        cluster.inject(&link_rules)?;
+    } else if target.would_stand(&faults) {
+        writeln!(out, "This is not in a run, so it lasts until `bnxt-re fault --clear`.")?;
+    }
+    report(outcomes, "has the rules", out)
+}
+
+fn report(
+    outcomes: Vec<(Option<usize>, AdminOutcome)>,
+    done: &str,
+    out: &mut impl Write,
+) -> Result<()> {
+    let failures = outcomes.iter().filter(|(_, outcome)| outcome.has_failed()).count();
+    for (host, AdminOutcome { process, response, declined, .. }) in outcomes {
         let process = process.map_or("a process".into(), |id| format!("process {id}"));
-        match response {
-            Some((device, AdminResponse::Failed(reason))) => {
-                failures += 1;
-                writeln!(out, "{device} refuses: {reason}")?;
+        let line = match (response, declined) {
+            (Some((device, AdminResponse::Failed(reason))), _) => {
+                format!("{device} refuses: {reason}")
             }
-            Some((device, _)) => writeln!(out, "{device} {done}")?,
-            None if let Some(reason) = declined => {
-                failures += 1;
-                writeln!(out, "{process} refuses: {reason}")?;
+            (Some((device, _)), _) => format!("{device} {done}"),
+            (None, Some(reason)) => format!("{process} refuses: {reason}"),
+            (None, None) => {
+                format!("{process} does not answer; if it is stopped, it acts when it goes on")
             }
-            None => {
-                writeln!(
-                    out,
-                    "{process} does not answer; if it is stopped, it acts when it goes on"
-                )?;
-            }
-        }
+        };
+        writeln!(out, "{}{line}", host.map(|host| format!("host{host}: ")).unwrap_or_default())?;
     }
     ensure!(failures == 0, "{failures} device(s) refused");
     Ok(())

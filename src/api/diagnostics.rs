@@ -51,12 +51,13 @@ impl Device {
         Ok(self.nic().hooks()?.map(Checker::findings).unwrap_or_default())
     }
 
-    /// Adds fault rules to those that it has. From then on its requests take a slower path.
+    /// Adds fault rules for this open device alone. From then on its requests take a slower path.
     pub fn inject(&self, faults: &Faults) -> Result<()> {
         Injector::of(self.nic())?.inject(faults)
     }
 
-    /// Forgets its fault rules and its chaos, and ends their conditions. A fatal error stays.
+    /// Forgets its own fault rules and its chaos, and ends their conditions. A fatal error stays, and
+    /// so do the rules that a launcher or `bnxt-re fault` has given the whole NIC.
     pub fn clear_faults(&self) -> Result<()> {
         Injector::of(self.nic()).map(Injector::clear)
     }

@@ -59,11 +59,15 @@ fn a_running_program_sees_its_port_go_down_and_its_device_die() {
             ("--clear", "IBV_EVENT_PORT_ACTIVE (9), port 1"),
             ("fatal=true", "IBV_EVENT_DEVICE_FATAL (8)"),
         ] {
-            assert_says(&lab.run(&format!("./bnxt-re fault {rule}")).output, &["bnxt_re0 of"]);
+            // As from another terminal. In a run of its own, the rule would end at once.
+            let line = format!("env -u BNXT_RE_RUN ./bnxt-re fault {rule}");
+            assert_says(&lab.run(&line).output, &["bnxt_re0 of"]);
             watcher = watcher.until("see it", |it| it.output().contains(event));
         }
         watcher.stop();
-        assert_says(&lab.start("./bnxt-re fault port=up").wait().output, &["no device is open"]);
+        lab.run("./bnxt-re fault --clear");
+        let idle = lab.start("./bnxt-re fault on=send rnr=1").wait();
+        assert_says(&idle.output, &["no device is open"]);
         let lab = lab.options("--devices 2 --fault port=down,device=bnxt_re1");
         let described = lab.run("ibv_devinfo").output;
         assert!(described.find("PORT_ACTIVE").unwrap() < described.find("PORT_DOWN").unwrap());

@@ -19,6 +19,7 @@ mod libfabric;
 mod limits;
 mod mpich;
 mod netlink;
+mod nic_faults;
 mod perftest;
 mod pingpong;
 mod privileges;

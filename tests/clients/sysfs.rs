@@ -177,7 +177,7 @@ fn a_port_that_a_rule_has_taken_down_shows_so() {
         show; mkfifo news; ibv_asyncwatch -d bnxt_re1 >news & exec <news; read opened
         show; fault --clear; fault port=down; fault port=up; kill -9 $!; wait; show";
     let up = "5: LinkUp 4: ACTIVE";
-    let lines = [false, false, true, false, true, false]
+    let lines = [false, false, true, false, true, true]
         .map(|is_up| format!("{up} {}", if is_up { up } else { "3: Disabled 1: DOWN" }));
     let output = lab.run(&format!("sh -ec '{script}'")).output;
     assert_eq!(Vec::from_iter(output.lines().filter(|it| !it.starts_with("bnxt-re:"))), lines);

@@ -11,6 +11,7 @@ mod cluster_rules;
 mod conditions;
 mod requests;
 mod rules;
+mod shared;
 
 use bnxt_re::{Device, Fabric, ProtectionDomain};
 

@@ -28,12 +28,13 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
 /// What the launcher asks for.
 pub struct Plan {
     pub topology: Topology,
-    /// The cluster's folder.
+    /// The cluster's folder, in which each host has a fabric of its name.
     pub folder: Fabric,
     /// The run's folder, which holds the cluster's and is removed with it.
     pub scratch: PathBuf,
     /// Each host keeps its counters in a folder under this one.
     pub counters: PathBuf,
+    pub pcap: Option<PathBuf>,
     /// The variables of every host's programs.
     pub variables: Vec<(OsString, OsString)>,
 }
@@ -77,7 +78,6 @@ impl<'a> Controller<'a> {
     /// Builds the cluster. This process must be in the cluster's `user` namespace.
     pub fn new(plan: &'a Plan, user: &'a Namespace) -> Result<Self> {
         let (topology, own) = (plan.topology, Namespaces::unshare()?);
-        (0..topology.hosts).try_for_each(|host| Fabric::at(plan.fabric(host)).map(drop))?;
         std::fs::create_dir(plan.mounts())?;
         resolver::mount_files(topology, &plan.mounts())?;
         let mut controller = Self {
@@ -147,7 +147,9 @@ impl<'a> Controller<'a> {
         let host = self.hosts[number].as_mut().with_context(|| {
             format!("{name} has no power; `bnxt-re fault power=on host={name}` restores it")
         })?;
-        host.prepare(&self.own, &self.plan.mounts().join(name), |it| settings.apply(it))?;
+        let (mounts, fabric) = (self.plan.mounts().join(name), Fabric::at(self.plan.fabric(number))?);
+        let pcap = self.plan.pcap.as_deref();
+        host.prepare(&self.own, &mounts, &fabric, pcap, |it| settings.apply(it))?;
         Ok((settings, self.user, host))
     }
 

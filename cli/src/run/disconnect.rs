@@ -5,14 +5,17 @@
 
 use super::supervise::fork_off;
 use anyhow::{Context, Result, ensure};
-use bnxt_re::Fabric;
+use bnxt_re::{Fabric, Faults, Identity};
 use bnxt_re_cm::Disconnector;
+use bnxt_re_diag::is_port_down;
+use bnxt_re_emulator::transport::roce::Capture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
 /// How long the programs of a killed launcher may take to die.
@@ -25,15 +28,14 @@ pub struct DisconnectorProcess {
 }
 
 impl DisconnectorProcess {
-    /// Starts it for a fabric whose processes are in the caller's network namespace. For
-    /// `is_down_by_rule`, see [`Disconnector::open`].
-    pub fn start(fabric: &Fabric, is_down_by_rule: impl Fn(u8) -> bool + 'static) -> Result<Self> {
+    /// Starts it for a fabric whose processes are in the caller's network namespace.
+    pub fn start(fabric: &Fabric, pcap: Option<&Path>) -> Result<Self> {
         const ACTION: &str = "cannot start a process to disconnect killed programs";
         let (control, launcher) = UnixStream::pair().context(ACTION)?;
         let mut control = Some(control);
         let work = || {
             control = None;
-            serve(fabric, Box::new(is_down_by_rule), launcher);
+            serve(fabric, pcap, launcher);
         };
         let id = fork_off(work).context(ACTION)?;
         let process = Self { id, control: control.expect("only the copy closes it") };
@@ -45,15 +47,19 @@ impl DisconnectorProcess {
 }
 
 /// Sends the launcher a line, which is empty on success. A byte or a hang-up then ends the work.
-fn serve(fabric: &Fabric, is_down_by_rule: Box<dyn Fn(u8) -> bool>, mut launcher: UnixStream) {
+fn serve(fabric: &Fabric, pcap: Option<&Path>, mut launcher: UnixStream) {
     // Each process that it watches takes two descriptors.
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
     }
-    let mut disconnector = match Disconnector::open(fabric, is_down_by_rule) {
+    // Only the rules that the fabric shares outlive a process.
+    let (shared, no_rules) = (fabric.clone(), Faults::default());
+    let is_down_by_rule = move |device| is_port_down(&no_rules, &shared, Identity::here(device));
+    let mut disconnector = match Disconnector::open(fabric, Box::new(is_down_by_rule)) {
         Ok(disconnector) => disconnector,
         Err(error) => return drop(writeln!(launcher, "{error}")),
     };
+    disconnector.capture(pcap.and_then(|path| Capture::join(path).ok()));
     _ = writeln!(launcher);
     disconnector.run_until(launcher.as_fd());
     let was_killed = !matches!(launcher.read(&mut [0]), Ok(1));
@@ -62,8 +68,8 @@ fn serve(fabric: &Fabric, is_down_by_rule: Box<dyn Fn(u8) -> bool>, mut launcher
 
 impl Drop for DisconnectorProcess {
     fn drop(&mut self) {
-        if self.control.write_all(&[0]).is_ok() {
-            _ = waitpid(self.id, None);
-        }
+        // It has been killed already if its host has lost power.
+        _ = self.control.write_all(&[0]);
+        _ = waitpid(self.id, None);
     }
 }

@@ -3,7 +3,7 @@
 use crate::text::warning;
 use anyhow::Result;
 use bnxt_re::Faults;
-use bnxt_re_diag::{Diagnostics, fired_rules};
+use bnxt_re_diag::{Diagnostics, HostFabric, Run, fired_rules};
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
@@ -33,10 +33,20 @@ impl Options {
     }
 }
 
+/// Sets the rules that the NICs share, and warns of those that were there before.
+pub fn begin(hosts: &[HostFabric], devices: u8, faults: &Faults) -> Result<Run> {
+    let run = Run::begin(hosts, devices, faults)?;
+    for rule in run.standing_rules() {
+        warning!("the fabric has the fault rule `{rule}`; `bnxt-re fault --clear` removes it");
+    }
+    Ok(run)
+}
+
 /// Warns of each rule that never fired.
-pub fn report(faults: &Faults, reports: &Path) {
+pub fn report(faults: &Faults, run: &Run, reports: &Path) {
     let fired = fired_rules(reports);
-    for (number, rule) in (1..).zip(faults.rules()).filter(|(it, _)| !fired.contains(it)) {
+    let has_fired = |number| fired.contains(&number) || run.has_removed_device(number);
+    for (number, rule) in (1..).zip(faults.rules()).filter(|(it, _)| !has_fired(*it)) {
         warning!("fault rule {number} never fired: {rule}");
     }
 }

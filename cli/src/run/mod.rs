@@ -12,28 +12,31 @@ mod openshmem;
 mod preloadable;
 mod ranks;
 mod scratch;
+mod site;
 mod stats;
 mod supervise;
 mod trace;
 mod watchdog;
 
-use crate::cluster::{Plan, Running, Topology, host_name};
+use crate::cluster::Topology;
 use crate::text::warning;
 use crate::top;
 use anyhow::{Context, Result};
-use bnxt_re::{Fabric, Identity, Pcap};
-use bnxt_re_diag::{Diagnostics, is_port_down};
+use bnxt_re::{Fabric, Pcap};
+use bnxt_re_diag::Diagnostics;
 use bnxt_re_emulator::Outputs;
 use clap::Args;
 use deadline::Deadline;
 use descendants::Descendants;
 use nix::unistd::Pid;
 use scratch::Scratch;
+use site::{Needs, Site};
 use std::cell::Cell;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
+pub use disconnect::DisconnectorProcess;
 pub use machine::{Machine, print_environment};
 pub use supervise::{exec, exit_like, fork_off};
 
@@ -86,7 +89,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     let Options { private, timeout, stats, pcap, ranks, explain, check, trace, .. } = options;
     let Options { faults, machine, command, .. } = options;
     let (hosts, devices) = (options.hosts.map(usize::from), machine.devices(options.hosts.is_some())?);
-    let mut faults = faults.prepare()?;
+    let faults = faults.prepare()?;
     let signals = supervise::Signals::hold()?;
     let scratch = Scratch::new(&Fabric::home()?).context("cannot make a folder for this run")?;
     let counting = stats.begin(scratch.path(), hosts)?;
@@ -95,22 +98,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         true => Fabric::at(scratch.fabric())?,
         false => machine.fabric()?,
     };
-    let (mut variables, mut link_rules) = (machine.shared_variables(devices)?, Vec::new());
-    match hosts {
-        Some(_) => {
-            faults.check_hosts(hosts)?;
-            (link_rules, faults) = faults.split_cluster_rules();
-        }
-        None => variables.extend(machine.placement(&fabric)?),
-    }
-    let is_down_by_rule = {
-        let (faults, fabric) = (faults.clone(), fabric.clone());
-        let outputs = Outputs { counters: Some(counting.folder().into()), ..Outputs::default() };
-        move |device| is_port_down(&faults, &outputs, &fabric, Identity::here(device))
-    };
-    let _disconnector = (hosts.is_none() && !machine.addresses()?.all().is_empty())
-        .then(|| disconnect::DisconnectorProcess::start(&fabric, is_down_by_rule))
-        .transpose()?;
+    let mut variables = machine.shared_variables(devices)?;
     let trace = trace.begin(scratch.path())?;
     let pcap = pcap.as_ref().map(Pcap::create).transpose()?;
     variables.push((Outputs::REPORTS, reports.clone().into()));
@@ -118,28 +106,15 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     variables.extend([explain.variable(), check.variable()].into_iter().flatten());
     variables.extend(trace.iter().map(|trace| (Diagnostics::TRACE, trace.recording().into())));
     variables.extend(pcap.iter().map(|pcap| (Outputs::PCAP, pcap.path().into())));
-    if !faults.is_empty() || !link_rules.is_empty() {
-        variables.push((Diagnostics::FAULTS, faults.to_string().into()));
-    }
-    let start_cluster = |hosts| -> Result<Running> {
-        let running = Running::start(&Plan {
-            topology: Topology { hosts, devices },
-            folder: fabric.clone(),
-            scratch: scratch.path().into(),
-            counters: counting.folder().into(),
-            variables: variables.iter().map(|(name, value)| (name.into(), value.clone())).collect(),
-        })?;
-        running.cluster.inject(&link_rules).map(|()| running)
+    let pcap = pcap.as_ref().map(Pcap::path);
+    let needs = Needs { fabric: &fabric, devices, faults: &faults, pcap, variables };
+    let (site, rules) = match hosts {
+        None => Site::on_fabric(needs, machine)?,
+        Some(hosts) => Site::in_cluster(needs, hosts, scratch.path(), counting.folder())?,
     };
-    let running = hosts.map(start_cluster).transpose()?;
-    let program = |rank: usize| {
+    let program = |rank| {
         let mut program = Command::new(&command[0]);
-        program.args(&command[1..]);
-        match running.as_ref().zip(hosts) {
-            Some((it, hosts)) => it.cluster.entry(&host_name(rank % hosts))?.apply(&mut program),
-            None => _ = program.envs(variables.clone()),
-        }
-        Ok(program)
+        site.place(program.args(&command[1..]), rank).map(|()| program)
     };
     let name = Path::new(&command[0]);
     // The program runs all the same, since its children may load the library.
@@ -160,9 +135,9 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         None => signals.supervise(program(0)?, &deadline)?,
         Some(size) => ranks::run(&signals, &fabric, size.into(), &deadline, program)?,
     };
-    drop(running);
+    drop(site);
     let traced = trace.map_or(Ok(()), trace::finish);
-    fault_options::report(&faults, &reports);
+    fault_options::report(&rules.faults, &rules.run, &reports);
     let status = check.report(&reports, status)?;
     let counted = counting.finish(devices, status);
     let has_failed = !counted.as_ref().unwrap_or(&status).success();

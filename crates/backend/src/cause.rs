@@ -37,6 +37,8 @@ pub enum Cause {
     Injected { status: RequesterStatus, rule: RuleNumber },
     #[error("{0} injected a fatal error of the whole device")]
     DeviceFailed(RuleNumber),
+    #[error("{0} removed the device")]
+    DeviceRemoved(RuleNumber),
 }
 
 /// A fault rule's position in its device's list, from 1.

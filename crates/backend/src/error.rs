@@ -68,6 +68,8 @@ pub enum Error {
     Injected { call: Call, errno: i32, rule: RuleNumber },
     #[error("the device has had a fatal error, which {0} injected; close it and open it afresh")]
     DeviceFailed(RuleNumber),
+    #[error("{rule} removed the device; open it afresh once it is back")]
+    DeviceRemoved { call: Call, rule: RuleNumber },
     #[error("cannot {action}: {error}")]
     Os { action: String, error: io::Error },
     #[error("there is no {what} {handle:#x}")]
@@ -111,7 +113,8 @@ impl Error {
             Self::Unreachable(_) => libc::ENETUNREACH,
             Self::Busy { .. } | Self::InUse { .. } => libc::EBUSY,
             Self::Unsupported(_) => libc::EOPNOTSUPP,
-            Self::Failed { .. } | Self::DeviceFailed(_) => libc::EIO,
+            Self::DeviceRemoved { call: Call::OpenDevice, .. } => libc::ENODEV,
+            Self::Failed { .. } | Self::DeviceFailed(_) | Self::DeviceRemoved { .. } => libc::EIO,
             Self::Injected { errno, .. } => *errno,
             Self::TimedOut(_) => libc::ETIMEDOUT,
             Self::Inherited => libc::EACCES,

@@ -4,7 +4,7 @@
 //! The client connects to a NIC's socket and passes a memfd that holds the request. The NIC's
 //! progress thread overwrites the request with the response, and closes the connection.
 
-use crate::Injector;
+use crate::{Injector, SharedRules};
 use bnxt_re_backend::{Identity, OsContext, Result};
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::hooks::Hooks;
@@ -30,12 +30,16 @@ const BATCH: usize = 128;
 pub enum AdminRequest {
     /// Adds fault rules, in the one-line syntax of [`Faults`](crate::Faults).
     Inject(String),
-    /// Removes all fault rules.
+    /// Removes the NIC's own fault rules, and has it read the shared ones again.
     ClearFaults,
     /// Asks for the state of the queues.
     Snapshot,
     /// Asks for the list of objects.
     Resources,
+    /// Asks only for the identity that comes with every response.
+    Identify,
+    /// Says that the fabric's shared fault rules have changed.
+    FollowShared(SharedRules),
 }
 
 /// A NIC's response to an [`AdminRequest`].
@@ -62,6 +66,13 @@ pub struct AdminOutcome {
     pub response: Option<(Identity, AdminResponse)>,
     /// Why the NIC will never carry out the request, if it has said so.
     pub declined: Option<String>,
+}
+
+impl AdminOutcome {
+    /// Whether the NIC has refused the request.
+    pub fn has_failed(&self) -> bool {
+        self.declined.is_some() || matches!(self.response, Some((_, AdminResponse::Failed(_))))
+    }
 }
 
 /// The contents of the memfd.
@@ -91,7 +102,12 @@ pub(crate) struct AdminServer(pub Weak<Nic>);
 fn serve(nic: &Nic, request: AdminRequest) -> Result<AdminResponse, Box<dyn std::error::Error>> {
     match request {
         AdminRequest::Inject(line) => Injector::of(nic)?.inject(&line.parse()?)?,
-        AdminRequest::ClearFaults => Injector::of(nic)?.clear(),
+        AdminRequest::ClearFaults => {
+            Injector::of(nic)?.follow_shared(nic, None)?;
+            Injector::of(nic)?.clear();
+        }
+        AdminRequest::FollowShared(rules) => Injector::of(nic)?.follow_shared(nic, Some(rules))?,
+        AdminRequest::Identify => {}
         AdminRequest::Snapshot => return Ok(AdminResponse::Snapshot(Box::new(nic.snapshot()))),
         AdminRequest::Resources => return Ok(AdminResponse::Resources(nic.resources()?)),
     }

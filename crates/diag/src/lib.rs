@@ -26,7 +26,8 @@ pub use check::{
 };
 pub use faults::parse_duration;
 pub use faults::{
-    ClusterAction, ClusterRule, FaultError, Faults, Injector, fired_rules, is_port_down,
+    ClusterAction, ClusterRule, FaultError, Faults, HostFabric, Injector, LiveFaults, Run,
+    SharedRules, fired_rules, is_port_down, removed_devices,
 };
 pub use trace::{Trace, TraceOptions, TraceSummary};
 
@@ -85,7 +86,7 @@ impl Diagnostics {
             hooks.push(Arc::new(trace::Recorder::open(path, &nic)?));
         }
         nic.attach(hooks)?;
-        injector.inject(&self.faults)?;
+        injector.start(&nic)?;
         RunningNic::start(nic)
     }
 }

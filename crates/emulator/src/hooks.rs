@@ -98,6 +98,10 @@ pub trait Hooks: Any + Send + Sync {
     fn link_fault(&self, peer: Option<Identity>) -> Option<Refusal> {
         None
     }
+    /// How long each arriving packet is to be held, if at all.
+    fn link_delay(&self) -> Option<Duration> {
+        None
+    }
     /// Counts bytes against a bandwidth cap, if there is one, and says how long they must wait.
     fn rate_limit(&self, bytes: u32) -> Option<Duration> {
         None
@@ -115,7 +119,7 @@ pub trait Hooks: Any + Send + Sync {
         false
     }
 
-    /// The descriptor given to [`Nic::watch`](crate::Nic::watch) is readable.
+    /// A descriptor given to [`Nic::watch`](crate::Nic::watch) is readable.
     fn on_readable(&self) {}
     /// A tool such as `bnxt-re top` has sent a request in this file, and waits for the reply in it.
     fn on_admin_request(&self, file: &File) {}

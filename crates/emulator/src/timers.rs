@@ -36,6 +36,8 @@ pub enum Timer {
     Congestion,
     /// Sends a packet that a hook has held back to reorder it.
     HeldPacket,
+    /// Serves the delay line until this many of its batches have ever been served.
+    DelayedPackets(u64),
     /// Writes the CQEs that a hook has delayed.
     HeldCompletions,
 }

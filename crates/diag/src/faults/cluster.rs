@@ -2,11 +2,38 @@
 
 use super::Faults;
 use super::rule::{Condition, Effect, FaultError, Rule};
-use super::values::{self, Selector};
+use super::values::Selector;
+use bnxt_re_backend::Result;
+pub use bnxt_re_backend::this_host;
+use bnxt_re_emulator::fabric::Fabric;
+use bnxt_re_emulator::outputs::env_path;
+use std::path::PathBuf;
 use std::time::Duration;
 
-/// The environment variable that names this process's host in a cluster, as `hostN`.
-const HOST_VARIABLE: &str = "BNXT_RE_HOST";
+/// The environment variable that names the folder in which `hostN` is that host's fabric.
+const CLUSTER_VARIABLE: &str = "BNXT_RE_CLUSTER";
+
+/// A fabric and, in a cluster, the number of its host.
+#[derive(Clone, Debug)]
+pub struct HostFabric {
+    /// The `N` of `hostN`.
+    pub host: Option<usize>,
+    /// The fabric.
+    pub fabric: Fabric,
+}
+
+impl HostFabric {
+    /// The hosts of this process's cluster, unless it has none or has moved to another fabric.
+    pub fn of_cluster() -> Result<Option<Vec<Self>>> {
+        let own = env_path(Fabric::VARIABLE);
+        let is_within = |it: &PathBuf| own.as_ref().is_none_or(|own| own.parent() == Some(it));
+        let Some(cluster) = env_path(CLUSTER_VARIABLE).filter(is_within) else { return Ok(None) };
+        let folders = (0..).map(|host| (host, cluster.join(format!("host{host}"))));
+        let hosts = folders.take_while(|(_, folder)| folder.is_dir());
+        let hosts = hosts.map(|(host, it)| Ok(Self { host: Some(host), fabric: Fabric::at(it)? }));
+        Ok(Some(hosts.collect::<Result<Vec<_>>>()?).filter(|hosts| !hosts.is_empty()))
+    }
+}
 
 /// What a [`ClusterRule`] does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,11 +65,6 @@ pub struct ClusterRule {
     pub after: Duration,
     /// How long until the action is undone, if ever.
     pub duration: Option<Duration>,
-}
-
-/// The number of this process's host, if it is in a cluster.
-pub fn this_host() -> Option<usize> {
-    values::host(&std::env::var(HOST_VARIABLE).ok()?).ok()
 }
 
 impl Rule {
@@ -94,6 +116,15 @@ impl Faults {
             Some(count) => format!("the cluster has host0 to host{}", count - 1),
         };
         Err(FaultError::new(None, format!("`{text}` names host{host}, but {existing}")))
+    }
+
+    /// Fails if one open context on this host could not carry out a rule by itself.
+    pub(super) fn check_for_context(&self, host: Option<usize>) -> Result<(), FaultError> {
+        let removal = self.rules.iter().find(|it| it.effect == Effect::Device(Condition::Removed));
+        removal.map_or(self.check_for_nic(host), |Rule { text, .. }| {
+            let reason = "only `bnxt-re fault` and `bnxt-re run --fault` can do that";
+            Err(FaultError::new(None, format!("`{text}` acts on a whole NIC, and {reason}")))
+        })
     }
 
     /// Fails if a NIC on this host could not carry out a rule.

@@ -67,6 +67,20 @@ pub enum Condition {
     PortUp,
     Partition([Selector; 2]),
     Fatal,
+    /// Latency for each packet that arrives.
+    Delay(Duration),
+    /// The device is unplugged.
+    Removed,
+}
+
+impl Condition {
+    /// False for a partition between other devices.
+    pub fn concerns(self, device: Identity) -> bool {
+        match self {
+            Self::Partition(sides) => sides.iter().any(|side| side.matches(device)),
+            _ => true,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -113,7 +127,7 @@ struct Builder {
 
 type Setter = fn(&mut Builder, &str) -> Result<(), String>;
 
-const KEYS: [(&str, Setter); 25] = [
+const KEYS: [(&str, Setter); 26] = [
     ("on", |rule, it| set_once(&mut rule.on, values::trigger(it)?, "`on`")),
     ("nth", |rule, it| rule.frequency(Frequency::Nth(values::count(it)?))),
     ("every", |rule, it| rule.frequency(Frequency::Every(values::count(it)?))),
@@ -140,6 +154,9 @@ const KEYS: [(&str, Setter); 25] = [
     }),
     ("fatal", |rule, it| {
         rule.effect(Effect::Device(values::keyword("true", it, [("true", Condition::Fatal)])?))
+    }),
+    ("remove", |rule, it| {
+        rule.effect(Effect::Device(values::keyword("true", it, [("true", Condition::Removed)])?))
     }),
     ("drop", |rule, it| rule.packet_effect(PacketEffect::Drop, it)),
     ("duplicate", |rule, it| rule.packet_effect(PacketEffect::Duplicate, it)),
@@ -203,8 +220,11 @@ impl Rule {
         }
         let Builder { on, frequency, host, devices, qp, nth_qp, effect, after, duration } = builder;
         let no_effect = "the rule has no effect: give one of errno, status, delay, rnr, bandwidth, \
-                         port, partition, fatal, power, drop, duplicate, reorder and corrupt";
-        let effect = effect.ok_or(FaultError::new(line, no_effect))?;
+                         port, partition, fatal, remove, power, drop, duplicate, reorder and corrupt";
+        let effect = match effect.ok_or(FaultError::new(line, no_effect))? {
+            Effect::Delay(delay) if on.is_none() => Effect::Device(Condition::Delay(delay)),
+            effect => effect,
+        };
         let on = on.or(matches!(effect, Effect::Packet(_)).then_some(Trigger::Packet));
         let (text, after) = (text.join(" "), after.unwrap_or_default());
         let (is_counted, frequency) =
@@ -214,8 +234,32 @@ impl Rule {
     }
 
     pub fn applies_to(&self, host: Option<usize>, device: Identity) -> bool {
-        (self.host.is_none() || self.host == host)
-            && self.devices.iter().all(|selector| selector.matches(device))
+        self.is_for_host(host) && self.devices.iter().all(|selector| selector.matches(device))
+    }
+
+    pub fn is_for_host(&self, host: Option<usize>) -> bool {
+        self.host.is_none() || self.host == host
+    }
+
+    /// Whether a launcher or `bnxt-re fault` gives the rule to the NIC, and not to its open contexts.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.effect, Effect::Device(_) | Effect::Packet(_)) && !self.is_narrowed()
+    }
+
+    /// Whether the rule is shared, and does harm that no `for` ends.
+    pub fn is_open_ended(&self) -> bool {
+        let ends = self.duration.is_some() && (self.on.is_none() || self.needs_packets());
+        self.is_shared() && !ends && self.effect != Effect::Device(Condition::PortUp)
+    }
+
+    /// Whether requests within a fabric must travel as packets, for the rule to act on them.
+    pub fn needs_packets(&self) -> bool {
+        matches!(self.effect, Effect::Packet(_) | Effect::Device(Condition::Delay(_)))
+    }
+
+    /// The times that `after` and `for` give, counted from `time`.
+    pub fn window(&self, time: Duration) -> (Duration, Option<Duration>) {
+        (time + self.after, self.duration.map(|duration| time + self.after + duration))
     }
 
     /// Whether the rule is limited to some of a NIC's processes or QPs.
@@ -256,11 +300,14 @@ impl Rule {
                 "a packet takes drop, duplicate, reorder or corrupt"
             }
             (_, E::Device(Condition::Fatal | Condition::PortUp)) if self.duration.is_some() => {
-                "`for` suits only a bandwidth cap, a partition or a port that goes down"
+                "`for` suits neither `fatal` nor `port=up`"
             }
-            (_, E::Device(_)) => return None,
+            (_, E::Device(Condition::Removed)) if self.is_narrowed() => {
+                "a device is removed for every process, so `remove` takes no `pid`, `rank` or QP"
+            }
+            (_, E::Device(_) | E::Packet(_)) => return None,
             _ if self.duration.is_some() || !self.after.is_zero() => {
-                "`after` and `for` suit only bandwidth, port, partition and fatal"
+                "`after` and `for` suit only conditions and the effects on packets"
             }
             (None, _) => "the rule needs `on`: a control call or an opcode",
             (Some(T::Call(_)), E::Errno(_) | E::Delay(_)) => return None,

@@ -123,9 +123,11 @@ impl Common {
                     sentence
                 })
             }
-            Cause::DeviceFailed(_) => self.journal.record(repeat_key(cause), || {
-                format!("The event DEVICE_FATAL was raised: {cause}")
-            }),
+            Cause::DeviceFailed(_) | Cause::DeviceRemoved(_) => {
+                self.journal.record(repeat_key(cause), || {
+                    format!("The event DEVICE_FATAL was raised: {cause}")
+                })
+            }
             _ => {}
         }
     }

@@ -55,7 +55,12 @@ impl Nic {
         EpollSource::Hooks.register(descriptor, &self.common)
     }
 
-    /// Cancels the delays of a bandwidth limit or, with `any`, all injected delays.
+    /// Undoes [`Self::watch`].
+    pub fn unwatch(&self, descriptor: impl AsFd) {
+        EpollSource::unregister(descriptor, &self.common);
+    }
+
+    /// Cancels the delays of a bandwidth limit and of a link that is no longer delayed or, with `any`, all injected delays.
     pub fn cancel_delays(&self, any: bool) {
         self.engines.each(|engine| engine.cancel_delays(any));
     }

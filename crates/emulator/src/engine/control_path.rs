@@ -84,6 +84,9 @@ impl Engine {
     /// Ends its QPs' waits for a bandwidth cap or, with `any`, all their injected delays.
     pub fn cancel_delays(&mut self, any: bool) {
         self.qps.iter_mut().for_each(|(_, qp)| qp.cancel_delay(any, &mut self.links, &mut self.cx));
+        if self.cx.common.fault(|hooks| hooks.link_delay()).is_none() {
+            self.release_packets(u64::MAX);
+        }
         self.finish_deferred();
     }
 

@@ -3,6 +3,7 @@
 //! This file has the loop that moves requests and responses between the QPs and the links.
 
 mod control_path;
+mod delay_line;
 mod direct;
 mod packets;
 mod polling_mode;
@@ -252,6 +253,7 @@ impl Engine {
                 Timer::DelayedAck => self.send_overdue_ack(),
                 Timer::Congestion => self.on_congestion_timer(now),
                 Timer::HeldPacket => self.cx.send_held_packet(&mut self.links.wire().outbox),
+                Timer::DelayedPackets(end) => self.release_packets(end),
                 Timer::HeldCompletions => self.cx.write_held_completions(),
             }
         }

@@ -127,6 +127,19 @@ impl Engine {
         from: Option<Identity>,
         are_new: bool,
     ) -> (bool, bool) {
+        if self.cx.common.is_injecting() && self.delay_packets(is_remote, from, are_new) {
+            // More may be waiting in the socket.
+            return (false, true);
+        }
+        self.serve_inbox(is_remote, from, are_new)
+    }
+
+    pub(super) fn serve_inbox(
+        &mut self,
+        is_remote: bool,
+        from: Option<Identity>,
+        are_new: bool,
+    ) -> (bool, bool) {
         let mut inbox = self.links.wire().inbox.take().expect("no packet is being served");
         let Batch { bytes, entries } = &mut inbox;
         if self.cx.common.link_fault(|| from).is_some() {

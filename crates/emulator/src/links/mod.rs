@@ -16,7 +16,7 @@ mod wire;
 pub use inbound::{Inbound, Issued};
 pub use outbound::{Outbound, Outstanding, SendCursor};
 pub use waker::{Role, Wake, Waker};
-pub use wire::{ENVELOPE_BYTES, Outbox, Wire};
+pub use wire::{DelayedPackets, ENVELOPE_BYTES, Outbox, Wire};
 
 use crate::common::Common;
 use crate::fabric::{BLOCK_SIZE, EngineAddress};

@@ -8,8 +8,9 @@ use super::{Links, Outstanding};
 use crate::common::{Common, PacketPath};
 use crate::transport::roce::{Batch, Capture, Header, IpUdpFields, Port};
 use crate::transport::shm::{Fragment, Tag};
-use bnxt_re_backend::Counters;
+use bnxt_re_backend::{Counters, Identity};
 use bnxt_re_os::uncancelled;
+use std::collections::VecDeque;
 
 /// The room for an envelope before a packet in a link.
 pub const ENVELOPE_BYTES: usize = 64;
@@ -52,11 +53,30 @@ impl Outbox {
     }
 }
 
+/// Packets that arrived together, and how.
+pub struct DelayedPackets {
+    pub packets: Vec<(IpUdpFields, Vec<u8>)>,
+    pub is_remote: bool,
+    pub from: Option<Identity>,
+    /// Whether the capture lacks them.
+    pub are_new: bool,
+}
+
+/// The packets that a fault is delaying, oldest first.
+#[derive(Default)]
+pub struct DelayLine {
+    pub batches: VecDeque<DelayedPackets>,
+    pub bytes: usize,
+    /// How many batches have left.
+    pub released: u64,
+}
+
 pub struct Wire {
     pub port: Option<Box<dyn Port>>,
     pub outbox: Outbox,
     /// The received packets. It is `None` while they are being served.
     pub inbox: Option<Batch>,
+    pub delay_line: DelayLine,
     /// The slots of QPs that may have an ACK to send.
     pub ack_pending: Vec<u32>,
     /// The slots of QPs that may have a READ response to continue.
@@ -81,6 +101,7 @@ impl Links {
                     delayed_ack: DelayedAck::default(),
                 },
                 inbox: Some(Batch::new(INCOMING_BYTES)),
+                delay_line: DelayLine::default(),
                 ack_pending: Vec::new(),
                 reading: Vec::new(),
                 strangers: 0,

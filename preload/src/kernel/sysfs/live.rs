@@ -4,7 +4,7 @@ use crate::device::identity;
 use crate::device::settings::{fabric, interface_state, settings};
 use bnxt_re::{Counters, Identity};
 use bnxt_re_diag::{Diagnostics, is_port_down};
-use bnxt_re_emulator::{Outputs, sum_counters};
+use bnxt_re_emulator::sum_counters;
 use nix::errno::Errno;
 
 pub type Reading = fn(&Counters) -> u64;
@@ -44,7 +44,7 @@ pub fn is_port_up(device: usize) -> bool {
 
 pub fn is_down_by_rule(device: u8) -> bool {
     let (Ok(diagnostics), Ok(fabric)) = (Diagnostics::from_env(), fabric()) else { return false };
-    is_port_down(&diagnostics.faults, &Outputs::from_env(), &fabric, Identity::here(device))
+    is_port_down(&diagnostics.faults, &fabric, Identity::here(device))
 }
 
 /// A file of the port whose text is computed when it is opened.

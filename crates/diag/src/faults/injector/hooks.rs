@@ -62,8 +62,7 @@ impl Hooks for Injector {
     fn call_fault(&self, call: Call) -> Option<Error> {
         let mut state = self.lock();
         let effects = state.evaluate(None, |rule| rule.on == Some(Trigger::Call(call)), self);
-        // Queries and teardown still work after a fatal error.
-        let fatal = state.fatal.filter(|_| !call.is_teardown() && !call.is_query());
+        let failure = state.failure.filter(|_| !call.is_teardown());
         drop(state);
         for (rule, effect) in effects {
             match effect {
@@ -72,7 +71,10 @@ impl Hooks for Injector {
                 _ => {}
             }
         }
-        fatal.map(Error::DeviceFailed)
+        match failure? {
+            it if it.is_removal => Some(Error::DeviceRemoved { call, rule: it.rule }),
+            it => (!call.is_query()).then_some(Error::DeviceFailed(it.rule)),
+        }
     }
 
     fn send_fault(
@@ -121,12 +123,16 @@ impl Hooks for Injector {
         self.lock().link_fault(self.identity, peer)
     }
 
+    fn link_delay(&self) -> Option<Duration> {
+        self.lock().timeline.delay()
+    }
+
     fn rate_limit(&self, bytes: u32) -> Option<Duration> {
-        self.lock().rate_limit(bytes)
+        self.lock().timeline.rate_limit(bytes)
     }
 
     fn is_rate_limited(&self) -> bool {
-        self.lock().bandwidth().is_some()
+        self.lock().timeline.caps() != 0
     }
 
     fn completion_delay(&self, engine: usize) -> Option<Duration> {
@@ -138,6 +144,6 @@ impl Hooks for Injector {
     }
 
     fn on_readable(&self) {
-        self.nic.upgrade().inspect(|nic| self.run_timers(nic));
+        self.nic.upgrade().inspect(|nic| self.on_wakeup(nic));
     }
 }

@@ -1,31 +1,40 @@
-//! The fault injector of one NIC: adding and clearing rules, and running their timers.
+//! The fault injector of one open context: adding and clearing rules, and running their timers.
 
+mod active_rule;
+mod following;
 mod hooks;
 mod state;
 
 use super::cluster::this_host;
-use super::port_state::PortStateLocks;
-use super::rule::{Condition, Effect};
+use super::rule::Rule;
 use super::rule_set::{Faults, MAX_RULES};
-use bnxt_re_backend::{AsyncEvent, Cause, Error, EventQueue, Identity, OsContext, Result, within};
+use super::shared::{RunRecord, SharedRule, SharedRules, Table};
+use super::timeline::now;
+use bnxt_re_backend::{
+    AsyncEvent, Cause, Error, EventQueue, Identity, OsContext, Result, RuleNumber, within,
+};
 use bnxt_re_emulator::Nic;
+use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::hooks::Timers;
 use bnxt_re_os::sync::{Mutex, MutexGuard, lock};
 use state::State;
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::Duration;
 
 /// Holds a subfolder for each rule that has fired, within the launcher's reports folder.
 const FIRED_FOLDER: &str = "fired";
 
-/// Applies fault rules to one NIC.
+/// Applies fault rules to one open context: its own, and those that its fabric shares.
 pub struct Injector {
     state: Mutex<State>,
     nic: Weak<Nic>,
+    fabric: Fabric,
     identity: Identity,
     host: Option<usize>,
+    opened: Duration,
     events: Arc<EventQueue<AsyncEvent>>,
     /// The rules that the NIC was opened with. Only these are reported to a launcher when they fire.
     initial: Faults,
@@ -37,12 +46,42 @@ impl Injector {
         Self {
             state: Mutex::default(),
             nic: Arc::downgrade(nic),
+            fabric: nic.fabric().clone(),
             identity: nic.identity(),
             host: this_host(),
+            opened: now(),
             events: nic.events().clone(),
             initial: initial.clone(),
             reports: nic.outputs().reports.clone(),
         }
+    }
+
+    /// Takes the fabric's shared rules, and those of the initial rules that are not among them.
+    pub(crate) fn start(&self, nic: &Nic) -> Result<()> {
+        let shared = match Table(&self.fabric).read() {
+            // A process that has dropped root gets the rules with the next change.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Vec::new(),
+            rules => rules.in_order_to("read the fabric's fault rules")?,
+        };
+        if shared.is_empty() && self.initial.is_empty() {
+            return Ok(());
+        }
+        let run = RunRecord::enclosing(&self.fabric);
+        let is_own = |rule: &Rule| !run.as_ref().is_some_and(|run| run.has_shared(rule));
+        let mut own = self.initial.clone();
+        own.rules.retain(is_own);
+        own.check_for_context(self.host)?;
+        let mut state = self.enable(nic, shared.iter().map(|it| &it.rule).chain(&own.rules))?;
+        state.follow(shared, nic, self);
+        state.catch_up(self);
+        state.chaos.seed = own.chaos;
+        for (index, rule) in (0..).zip(&self.initial.rules).filter(|(_, rule)| is_own(rule)) {
+            state.next_id = index.into();
+            state.add(rule, RuleNumber(index + 1), own.seed.unwrap_or(0), self);
+        }
+        state.next_id = self.initial.rules.len() as u64;
+        state.advance(self);
+        Ok(())
     }
 
     /// The injector of a NIC opened by [`Diagnostics::open`](crate::Diagnostics::open).
@@ -54,52 +93,96 @@ impl Injector {
         lock(&self.state)
     }
 
-    /// Adds rules after the existing ones.
-    pub fn inject(&self, faults: &Faults) -> Result<()> {
-        let Some(nic) = self.nic.upgrade().filter(|_| !faults.is_empty()) else { return Ok(()) };
-        faults.check_for_nic(self.host).map_err(|error| Error::Invalid(error.to_string()))?;
-        nic.enable_faults(faults.rules.iter().any(|rule| matches!(rule.effect, Effect::Packet(_))));
+    /// Makes the NIC ready for these rules, and then takes the lock.
+    fn enable<'a>(
+        &self,
+        nic: &Nic,
+        mut rules: impl Iterator<Item = &'a Rule>,
+    ) -> Result<MutexGuard<'_, State>> {
+        nic.enable_faults(rules.any(Rule::needs_packets));
         let mut state = self.lock();
-        let total = state.rules.len() + faults.rules.len();
-        within("the number of fault rules", total as u64, MAX_RULES as u64)?;
         if state.timers.is_none() {
             let timers = Timers::new(None)?;
             nic.watch(&timers).in_order_to("watch the faults' timer")?;
             state.timers = Some(timers);
-            // On a file system without locks, only the port state in sysfs is lost.
-            state.port_locks = PortStateLocks::new(&nic).ok();
         }
+        Ok(state)
+    }
+
+    /// Adds rules for this context alone, after the existing ones.
+    pub fn inject(&self, faults: &Faults) -> Result<()> {
+        let Some(nic) = self.nic.upgrade().filter(|_| !faults.is_empty()) else { return Ok(()) };
+        faults.check_for_context(self.host)?;
+        let mut state = self.enable(&nic, faults.rules.iter())?;
+        let total = state.rules.iter().filter(|it| !it.is_shared).count() + faults.rules.len();
+        within("the number of fault rules", total as u64, MAX_RULES as u64)?;
         state.chaos.seed = faults.chaos.or(state.chaos.seed);
-        faults.rules.iter().for_each(|rule| state.add(rule, faults.seed.unwrap_or(0), self));
+        for rule in &faults.rules {
+            let number = state.next_number();
+            state.add(rule, number, faults.seed.unwrap_or(0), self);
+        }
         Ok(())
     }
 
-    /// Removes all rules, turns chaos off and ends all conditions. A fatal error is permanent.
+    /// Removes this context's own rules, turns chaos off and ends their conditions. A fatal error
+    /// is permanent.
     pub fn clear(&self) {
         self.lock().clear(self);
         self.nic.upgrade().inspect(|nic| nic.cancel_delays(true));
     }
 
-    /// The number of times that each rule has fired.
+    /// The number of times that each rule has fired, in the order of their numbers.
     pub fn fired(&self) -> Vec<u64> {
-        self.lock().rules.iter().map(|rule| rule.fired).collect()
+        let mut rules: Vec<_> = self.lock().rules.iter().map(|it| (it.number, it.fired)).collect();
+        rules.sort_by_key(|(number, _)| number.0);
+        rules.into_iter().map(|(_, fired)| fired).collect()
     }
 
-    /// Begins and ends the conditions whose timers have expired.
-    fn run_timers(&self, nic: &Nic) {
+    /// Reads the fabric's shared rules again. `sent` stands in for them if they cannot be read.
+    pub(crate) fn follow_shared(&self, nic: &Nic, sent: Option<SharedRules>) -> Result<()> {
+        let sent = sent.map(SharedRules::parse).unwrap_or_default();
+        let read = || Table(&self.fabric).read().unwrap_or_else(|_| sent.clone());
+        let needs = |rules: &[SharedRule]| rules.iter().map(|it| it.rule.needs_packets()).max();
+        // The files are read under the lock, or a rule that fires meanwhile would be undone. But
+        // the NIC must be made ready without the lock.
+        let (mut state, mut met) = (self.lock(), None);
+        let rules = loop {
+            let rules = read();
+            if needs(&rules) <= met {
+                break rules;
+            }
+            drop(state);
+            (state, met) = (self.enable(nic, rules.iter().map(|it| &it.rule))?, needs(&rules));
+        };
+        state.follow(rules, nic, self);
+        self.advance(state, nic);
+        Ok(())
+    }
+
+    /// Handles a timer that has expired, or the end of a run.
+    fn on_wakeup(&self, nic: &Nic) {
         let mut state = self.lock();
-        let due = state.timers.as_mut().map(|timers| timers.take_due(Instant::now()));
-        let mut is_uncapped = false;
-        for timer in due.unwrap_or_default() {
-            is_uncapped |= matches!(state.expire(timer, self), Some(Condition::Bandwidth(_)));
+        state.take_alarms();
+        if state.following.has_run_ended() {
+            let rules = state.following.rules.clone();
+            state.follow(rules, nic, self);
         }
-        let fatal = state.fatal.filter(|_| !std::mem::replace(&mut state.has_failed_qps, true));
+        self.advance(state, nic);
+    }
+
+    /// Begins and ends the conditions that are due, and has the NIC act on them.
+    fn advance(&self, mut state: MutexGuard<'_, State>, nic: &Nic) {
+        state.advance(self);
+        let must_cancel_delays = std::mem::take(&mut state.must_cancel_delays);
+        let failure = state.failure.filter(|_| !std::mem::replace(&mut state.has_failed_qps, true));
         drop(state);
-        if is_uncapped {
+        if must_cancel_delays {
             nic.cancel_delays(false);
         }
-        if let Some(rule) = fatal {
-            nic.fail(Cause::DeviceFailed(rule));
+        match failure {
+            Some(it) if it.is_removal => nic.fail(Cause::DeviceRemoved(it.rule)),
+            Some(it) => nic.fail(Cause::DeviceFailed(it.rule)),
+            None => {}
         }
     }
 }

@@ -1,109 +1,79 @@
-//! Decides when rules fire, and tracks the device-wide conditions that they cause.
+//! Fires a context's rules, and raises the events of the conditions that they cause.
 
-use super::{FIRED_FOLDER, Injector};
-use crate::faults::chaos::{Chaos, Stream, seeded_rng};
-use crate::faults::port_state::PortStateLocks;
-use crate::faults::rule::{Condition, Effect, Frequency, Rule};
-use crate::faults::values::Trigger;
-use bnxt_re_backend::{AsyncEvent, Call, Identity, QpNum, Refusal, RuleNumber};
+use super::Injector;
+use super::active_rule::ActiveRule;
+use super::following::Following;
+use crate::faults::chaos::{Chaos, Stream};
+use crate::faults::device_state::PortView;
+use crate::faults::rule::{Condition, Effect, Rule};
+use crate::faults::timeline::{Period, Step, Timeline, now};
+use bnxt_re_backend::{AsyncEvent, Identity, QpNum, Refusal, RuleNumber};
 use bnxt_re_emulator::hooks::{QpView, Timers};
-use bnxt_re_os::uncancelled;
-use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-/// The burst allowed under a bandwidth cap after an idle period, as transmission time.
-const BURST: Duration = Duration::from_micros(500);
-
-/// Matches of `open_device`, by device, initial rule set and rule id. They must outlive each NIC.
-static OPEN_COUNTS: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
-
-/// A rule that has been added to a NIC.
-pub struct ActiveRule {
-    rule: Rule,
-    /// Unlike `number`, an id is not reused after the rules are cleared.
-    id: u64,
-    number: RuleNumber,
-    seed: u64,
-    /// The events that have matched the rule, for each QP. Control calls count under `None`.
-    matches: BTreeMap<Option<QpNum>, u64>,
-    pub fired: u64,
-    /// The rule's `after` timer is running.
-    is_pending: bool,
-    /// The value of `fired` when the rule's condition began.
-    began: u64,
+/// What has ended a context for good.
+#[derive(Clone, Copy)]
+pub struct Failure {
+    pub rule: RuleNumber,
+    pub is_removal: bool,
+    is_shared: bool,
 }
-
-impl ActiveRule {
-    /// Counts an event if the rule applies to the device and the QP. Returns whether the rule fires.
-    fn count_event(&mut self, qp: Option<&QpView<'_>>, injector: &Injector) -> bool {
-        let (rule, identity) = (&self.rule, injector.identity);
-        // The QP's creation order gives each QP an independent, repeatable random sequence.
-        let (number, nth_qp) = (qp.map(|qp| qp.number), qp.map_or(0, |qp| qp.nth));
-        if !rule.applies_to(injector.host, identity)
-            || rule.qp.is_some_and(|wanted| Some(wanted) != number)
-            || rule.nth_qp.is_some_and(|wanted| wanted != nth_qp)
-        {
-            return false;
-        }
-        let mut open_counts;
-        let count = if rule.on == Some(Trigger::Call(Call::OpenDevice)) {
-            open_counts = OPEN_COUNTS.lock().unwrap_or_else(PoisonError::into_inner);
-            open_counts.entry(format!("{identity}: {}: {}", injector.initial, self.id)).or_default()
-        } else {
-            self.matches.entry(number).or_default()
-        };
-        *count += 1;
-        match rule.frequency {
-            Frequency::Nth(nth) => *count == nth,
-            Frequency::Every(period) => count.is_multiple_of(period),
-            Frequency::Probability(p) => {
-                seeded_rng(identity, [self.seed, self.number.0.into(), nth_qp, *count]).f64() < p
-            }
-        }
-    }
-}
-
-/// A rule's id and, if the timer ends a condition, the rule's `began`. `None` begins the condition.
-type RuleTimer = (u64, Option<u64>);
 
 #[derive(Default)]
 pub struct State {
     pub rules: Vec<ActiveRule>,
-    next_id: u64,
+    /// The id of the next rule that is not shared.
+    pub next_id: u64,
     pub chaos: Chaos,
-    /// The conditions in force, by rule id.
-    conditions: BTreeMap<u64, (RuleNumber, Condition)>,
+    pub timeline: Timeline,
+    pub following: Following,
     /// The port state that the last async event reported.
     was_port_down: bool,
-    /// The rule that caused a fatal device error.
-    pub fatal: Option<RuleNumber>,
+    port_view: Option<PortView>,
+    pub failure: Option<Failure>,
     pub has_failed_qps: bool,
-    /// When the bytes already sent under a bandwidth cap will have left.
-    busy_until: Option<Instant>,
+    /// A cap or a delay has ended, and traffic may still be waiting for it.
+    pub must_cancel_delays: bool,
     /// Created with the first rule, so that a NIC without rules needs no descriptors for them.
-    pub timers: Option<Timers<RuleTimer>>,
-    pub port_locks: Option<PortStateLocks>,
+    pub timers: Option<Timers<Duration>>,
+    /// The times for which a timer is running.
+    alarms: BTreeSet<Duration>,
 }
 
 impl State {
-    /// Adds a rule. A rule with no trigger fires at once.
-    pub fn add(&mut self, rule: &Rule, seed: u64, injector: &Injector) {
+    /// The number for the next rule of this context's own.
+    pub fn next_number(&self) -> RuleNumber {
+        RuleNumber(self.rules.iter().map(|rule| rule.number.0).max().unwrap_or(0) + 1)
+    }
+
+    /// Adds a rule of this context's own. A rule with no trigger fires at once.
+    pub fn add(&mut self, rule: &Rule, number: RuleNumber, seed: u64, injector: &Injector) {
         let fires_now = rule.on.is_none() && rule.applies_to(injector.host, injector.identity);
-        let (at, rule, id) = (self.rules.len(), rule.clone(), self.next_id);
-        let number = RuleNumber(at as u32 + 1);
-        let (matches, fired, is_pending, began) = Default::default();
-        self.rules.push(ActiveRule { rule, id, number, seed, matches, fired, is_pending, began });
+        let (rule, id, (matches, fired, is_shared)) =
+            (rule.clone(), self.next_id, Default::default());
+        self.rules.push(ActiveRule {
+            rule,
+            id,
+            number,
+            seed,
+            time: now(),
+            is_shared,
+            matches,
+            fired,
+        });
         self.next_id += 1;
         if fires_now {
-            self.fire(at, injector);
+            self.fire(self.rules.len() - 1, injector);
         }
     }
 
+    /// Removes this context's own rules.
     pub fn clear(&mut self, injector: &Injector) {
-        (self.rules, self.chaos.seed, self.conditions) = Default::default();
-        self.busy_until = None;
-        self.publish_port_state(injector);
+        self.chaos.seed = None;
+        self.rules.retain(|rule| rule.is_shared);
+        self.timeline.0.retain(|period| period.shared.is_some());
+        self.advance(injector);
     }
 
     pub fn remove_qp(&mut self, qp: QpNum) {
@@ -131,108 +101,106 @@ impl State {
     }
 
     fn fire(&mut self, at: usize, injector: &Injector) {
-        let ActiveRule { ref rule, id, ref mut is_pending, .. } = self.rules[at];
-        match (rule.effect, &mut self.timers) {
-            (Effect::Device(_), Some(timers)) if !rule.after.is_zero() => {
-                if !std::mem::replace(is_pending, true) {
-                    timers.start(rule.after, (id, None));
-                }
-            }
-            _ => self.take_effect(at, injector),
-        }
-    }
-
-    fn take_effect(&mut self, at: usize, injector: &Injector) {
         let active = &mut self.rules[at];
-        let ActiveRule { rule: Rule { effect, duration, .. }, id, number, .. } = *active;
-        if let Effect::Device(Condition::Partition(sides)) = effect
-            && !sides.iter().any(|side| side.matches(injector.identity))
-        {
+        let ActiveRule { ref rule, id, number, is_shared, .. } = *active;
+        let Effect::Device(condition) = rule.effect else { return active.count_firing(injector) };
+        let Some(period) = Period::new(rule, (id, number), now(), injector.identity) else {
+            return;
+        };
+        let is_immediate = rule.after.is_zero();
+        let is_up_already = condition == Condition::PortUp && !self.was_port_down && is_immediate;
+        // Firing again neither restarts `after` nor prolongs `for`.
+        if is_up_already || self.timeline.0.iter().any(|period| period.rule == id) {
+            if is_immediate {
+                active.count_firing(injector);
+            }
             return;
         }
-        (active.fired, active.is_pending) = (active.fired + 1, false);
-        let is_initial = id < injector.initial.rules.len() as u64;
-        if let (1, true, Some(reports)) = (active.fired, is_initial, &injector.reports) {
-            let folder = reports.join(FIRED_FOLDER).join(number.0.to_string());
-            // On failure, the launcher merely reports that the rule never fired.
-            let _ = uncancelled(|| std::fs::create_dir_all(folder));
+        if !(is_shared && self.share_firing(id, injector)) {
+            self.timeline.0.push(period);
         }
-        let (Effect::Device(condition), Some(timers)) = (effect, &mut self.timers) else { return };
-        match condition {
-            Condition::PortUp => self.conditions.retain(|_, (_, it)| *it != Condition::PortDown),
-            // A timer fails the QPs, since only the progress thread can take every engine's lock.
-            Condition::Fatal if self.fatal.is_none() => {
-                self.fatal = Some(number);
-                timers.start(Duration::ZERO, (id, Some(0)));
-            }
-            Condition::Fatal => {}
-            _ => {
-                let is_new = self.conditions.insert(id, (number, condition)).is_none();
-                if let Some(duration) = duration.filter(|_| is_new) {
-                    active.began = active.fired;
-                    timers.start(duration, (id, Some(active.began)));
-                }
-            }
+        self.advance(injector);
+        // Only the progress thread can take every engine's lock.
+        if self.must_cancel_delays || self.failure.is_some() && !self.has_failed_qps {
+            self.set_alarm(Duration::ZERO);
         }
-        self.publish_port_state(injector);
     }
 
-    /// Handles an expired timer, and returns the condition that has ended, if any.
-    pub fn expire(&mut self, (id, began): RuleTimer, injector: &Injector) -> Option<Condition> {
-        let at = self.rules.iter().position(|rule| rule.id == id)?;
-        if began.is_none() {
-            self.take_effect(at, injector);
-        }
-        if began != Some(self.rules[at].began) {
-            return None;
-        }
-        let (_, ended) = self.conditions.remove(&id)?;
-        self.busy_until.take_if(|_| matches!(ended, Condition::Bandwidth(_)));
-        self.publish_port_state(injector);
-        Some(ended)
+    /// Brings the conditions up to date as a device opens. What came before raises no event.
+    pub fn catch_up(&mut self, injector: &Injector) {
+        let now = now();
+        while self.step(now, injector) {}
+        self.was_port_down = self.port_down().is_some();
     }
 
-    fn publish_port_state(&mut self, injector: &Injector) {
+    /// Begins and ends the conditions that are due, with their events.
+    pub fn advance(&mut self, injector: &Injector) {
+        let now = now();
+        self.publish(injector);
+        while self.step(now, injector) {
+            self.publish(injector);
+        }
+        self.timeline.next_change().inspect(|&time| self.set_alarm(time));
+    }
+
+    fn step(&mut self, now: Duration, injector: &Injector) -> bool {
+        let (caps, delay) = (self.timeline.caps(), self.timeline.delay());
+        let step = self.timeline.step(now);
+        self.must_cancel_delays |= self.timeline.caps() < caps || self.timeline.delay() < delay;
+        if let Some(Step::Began(id)) = step
+            && let Some(rule) = self.rules.iter_mut().find(|rule| rule.id == id)
+        {
+            rule.count_firing(injector);
+        }
+        step.is_some()
+    }
+
+    fn publish(&mut self, injector: &Injector) {
+        let failed = self.timeline.find(&[Condition::Fatal, Condition::Removed]);
+        self.failure = self.failure.or(failed.map(|period| Failure {
+            rule: period.number,
+            is_removal: period.condition == Condition::Removed,
+            is_shared: period.shared.is_some(),
+        }));
+        // Sysfs changes first, since a thread that the event wakes may read it. Without rules of the
+        // context's own, sysfs needs only the shared ones.
+        let has_failed_alone = self.failure.is_some_and(|failure| !failure.is_shared);
+        let has_view = has_failed_alone || self.failure.is_none() && self.has_own_rules(injector);
+        let shows_down = has_failed_alone || self.timeline.is_down();
+        self.port_view = has_view.then(|| PortView::new(injector.identity, shows_down));
         let is_down = self.port_down().is_some();
-        // Sysfs changes first, since a thread that the event wakes may read it.
-        self.port_locks.iter().for_each(|locks| locks.set_down(is_down || self.fatal.is_some()));
-        if std::mem::replace(&mut self.was_port_down, is_down) != is_down {
+        if std::mem::replace(&mut self.was_port_down, is_down) != is_down && self.failure.is_none()
+        {
             let event = if is_down { AsyncEvent::PortDown } else { AsyncEvent::PortActive };
             injector.events.push(event);
         }
     }
 
+    fn has_own_rules(&self, injector: &Injector) -> bool {
+        !injector.initial.rules.is_empty() || self.rules.iter().any(|rule| !rule.is_shared)
+    }
+
+    fn set_alarm(&mut self, time: Duration) {
+        if let Some(timers) = self.timers.as_mut().filter(|_| self.alarms.insert(time)) {
+            timers.start(time.saturating_sub(now()), time);
+        }
+    }
+
+    /// Takes the timers that have expired, so that their descriptor is no longer readable.
+    pub fn take_alarms(&mut self) {
+        let due = self.timers.as_mut().map(|timers| timers.take_due(Instant::now()));
+        due.iter().flatten().for_each(|time| _ = self.alarms.remove(time));
+    }
+
     fn port_down(&self) -> Option<RuleNumber> {
-        self.conditions.values().find(|(_, it)| *it == Condition::PortDown).map(|&(rule, _)| rule)
+        self.timeline.find(&[Condition::PortDown]).map(|period| period.number)
     }
 
     /// The reason, if any, that no traffic passes between this NIC and a peer.
     pub fn link_fault(&self, own: Identity, peer: Option<Identity>) -> Option<Refusal> {
-        if let Some(rule) = self.fatal.or(self.port_down()) {
-            return Some(Refusal::PortDown { at: own, rule });
+        match self.failure.map(|failure| failure.rule).or(self.port_down()) {
+            Some(rule) => Some(Refusal::PortDown { at: own, rule }),
+            None => self.timeline.partition(own, peer?),
         }
-        self.conditions.values().find_map(|&(rule, it)| {
-            let (Condition::Partition([one, other]), peer) = (it, peer?) else { return None };
-            let separates = |a, b| one.matches(a) && other.matches(b);
-            (separates(own, peer) || separates(peer, own)).then_some(Refusal::Partitioned(rule))
-        })
-    }
-
-    /// The lowest bandwidth cap in force, in bytes per second.
-    pub fn bandwidth(&self) -> Option<f64> {
-        let caps = self.conditions.values().filter_map(|(_, condition)| match condition {
-            Condition::Bandwidth(rate) => Some(*rate),
-            _ => None,
-        });
-        caps.reduce(f64::min)
-    }
-
-    /// Charges bytes to the bandwidth cap, if any, and returns how long the sender must wait.
-    pub fn rate_limit(&mut self, bytes: u32) -> Option<Duration> {
-        let busy_until = self.busy_until.take();
-        let transmission = Duration::from_secs_f64(f64::from(bytes) / self.bandwidth()?);
-        let now = Instant::now();
-        let start = busy_until.map_or(now, |until| until.max(now - BURST));
-        Some(*self.busy_until.insert(start + transmission) - now)
     }
 }

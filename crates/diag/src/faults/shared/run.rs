@@ -1,0 +1,154 @@
+//! A launcher's presence on its fabrics: it bounds the life of the rules that are set in the run.
+
+use super::files::Records;
+use super::{Lifeline, SharedRule, Table};
+use crate::faults::rule::{Condition, Effect, Rule};
+use crate::faults::timeline::now;
+use crate::faults::values::Selector;
+use crate::faults::{Faults, HostFabric};
+use bnxt_re_backend::{OsContext, Result, RuleNumber};
+use bnxt_re_emulator::fabric::Fabric;
+use bnxt_re_os::secret;
+use serde::{Deserialize, Serialize};
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const RUNS: Records = Records { prefix: "run-", header: 0 };
+/// How long a launcher waits for other runs' NICs to follow a change.
+const ANNOUNCE_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// What a fabric knows of a run.
+#[derive(Serialize, Deserialize)]
+pub struct RunRecord {
+    id: u64,
+    /// How many NICs its programs see.
+    pub devices: u8,
+    /// The rules that it was started with.
+    pub rules: Vec<String>,
+}
+
+fn lifeline_path(fabric: &Fabric, id: u64) -> PathBuf {
+    RUNS.path(fabric, id).with_extension("fifo")
+}
+
+fn unregister(fabric: &Fabric, id: u64) {
+    // What cannot be removed does no harm, since a lifeline without a writer shows the end too.
+    let _ = (std::fs::remove_file(lifeline_path(fabric, id)), RUNS.remove(fabric, id));
+}
+
+impl RunRecord {
+    /// The run that this process is in, if that run is on this fabric.
+    pub fn enclosing(fabric: &Fabric) -> Option<Self> {
+        let id = u64::from_str_radix(&std::env::var(Run::VARIABLE).ok()?, 16).ok()?;
+        RUNS.read(fabric, id).ok()?
+    }
+
+    /// The lifeline of the run that this process is in, which may be on another fabric.
+    pub fn enclosing_lifeline(fabric: &Fabric) -> Option<PathBuf> {
+        let find = |fabric: &Fabric| Some(lifeline_path(fabric, Self::enclosing(fabric)?.id));
+        std::env::var_os(Run::VARIABLE)?;
+        let path = find(fabric).or_else(|| find(&Fabric::from_env().ok()?));
+        path.filter(|path| !Lifeline::has_ended(path))
+    }
+
+    /// The runs on a fabric. The files of killed launchers are removed.
+    pub fn all(fabric: &Fabric) -> io::Result<Vec<Self>> {
+        let mut runs: Vec<Self> = RUNS.read_all(fabric)?;
+        let killed = runs.extract_if(.., |run| Lifeline::has_ended(&lifeline_path(fabric, run.id)));
+        killed.for_each(|run| unregister(fabric, run.id));
+        Ok(runs)
+    }
+
+    /// Whether the launcher has given this rule to the fabric, so that a NIC must not add it too.
+    pub fn has_shared(&self, rule: &Rule) -> bool {
+        rule.is_shared() && self.rules.contains(&rule.text)
+    }
+}
+
+/// A launcher's run. The shared rules that are set in it end when this is dropped, or when the
+/// process dies.
+pub struct Run {
+    id: u64,
+    devices: u8,
+    fabrics: Vec<(Fabric, Lifeline)>,
+    rules: Vec<SharedRule>,
+}
+
+impl Run {
+    /// The environment variable that gives a run's processes its [`Self::id`].
+    pub const VARIABLE: &str = "BNXT_RE_RUN";
+
+    /// Registers a run whose hosts each have `devices` NICs, and sets those of `faults` that are
+    /// shared. The run's processes should still get all of `faults`.
+    pub fn begin(hosts: &[HostFabric], devices: u8, faults: &Faults) -> Result<Self> {
+        let mut run = Self { id: secret(), devices, fabrics: Vec::new(), rules: Vec::new() };
+        for HostFabric { host, fabric } in hosts {
+            let rules = (1..).map(RuleNumber).zip(&faults.rules);
+            // A nested run inherits the outer run's rules, and must not start their timers again.
+            let outer = RunRecord::enclosing(fabric);
+            let is_inherited = |rule| outer.as_ref().is_some_and(|outer| outer.has_shared(rule));
+            let lifeline = lifeline_path(fabric, run.id);
+            let rules: Vec<_> = rules
+                .filter(|(_, it)| it.is_shared() && it.is_for_host(*host) && !is_inherited(it))
+                .map(|(number, rule)| {
+                    SharedRule::new(rule, number, faults.seed.unwrap_or(0), Some(lifeline.clone()))
+                })
+                .collect();
+            let registered = run.register(fabric, faults);
+            // A program that has no use for the files must run even if they cannot be written.
+            if !rules.is_empty() {
+                let action = format!("set fault rules in {}", fabric.path().display());
+                registered.and_then(|()| Table(fabric).add(&rules)).in_order_to(action)?;
+                Table(fabric).announce(ANNOUNCE_TIMEOUT)?;
+                run.rules.extend(rules);
+            }
+        }
+        Ok(run)
+    }
+
+    fn register(&mut self, fabric: &Fabric, faults: &Faults) -> io::Result<()> {
+        RunRecord::all(fabric)?;
+        // The lifeline comes first, or another launcher could take this run for a killed one.
+        self.fabrics.push((fabric.clone(), Lifeline::create(&lifeline_path(fabric, self.id))?));
+        let rules = faults.rules().map(Into::into).collect();
+        RUNS.write(fabric, self.id, &RunRecord { id: self.id, devices: self.devices, rules })
+    }
+
+    /// The value for [`Self::VARIABLE`].
+    pub fn id(&self) -> String {
+        format!("{:016x}", self.id)
+    }
+
+    /// The rules on the run's fabrics that were set outside any run, and so may have been forgotten.
+    pub fn standing_rules(&self) -> Vec<String> {
+        let rules = self.fabrics.iter().flat_map(|(it, _)| Table(it).read_unspent()).flatten();
+        let is_standing = |it: &SharedRule| {
+            it.record.run.is_none() && it.rule.effect != Effect::Device(Condition::PortUp)
+        };
+        rules.filter(is_standing).map(|it| it.rule.text).collect()
+    }
+
+    /// Whether the rule of this number has removed a device. No NIC may have been open to say so.
+    pub fn has_removed_device(&self, number: usize) -> bool {
+        let exists = |it: &Selector| matches!(*it, Selector::Device(it) if it < self.devices);
+        self.rules.iter().any(|shared| {
+            shared.record.number.0 as usize == number
+                && shared.rule.effect == Effect::Device(Condition::Removed)
+                && shared.rule.devices.iter().all(exists)
+                && shared.window().is_some_and(|(begins, _)| begins <= now())
+        })
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        self.fabrics.iter().for_each(|(fabric, _)| unregister(fabric, self.id));
+        for (fabric, _) in &self.fabrics {
+            // The hang-up would tell most NICs, but only after the launcher's caller has gone on.
+            if Table(fabric).prune().is_ok_and(|has_changed| has_changed) {
+                let _ = Table(fabric).announce(ANNOUNCE_TIMEOUT);
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Faults that belong to a NIC: they reach all its processes, and end with the run that set them.
+
+use crate::harness::{Lab, Running, Stack, free_port};
+use crate::pingpong::both_ends;
+use std::time::{Duration, Instant};
+
+const DRIVERS: [&str; 2] = ["--driver native", "--driver stock"];
+
+/// `ports` prints each port's state, according to sysfs, netlink and a new context.
+const PRELUDE: &str = r#"
+    fault() { ./bnxt-re fault "$@" >/dev/null; }
+    ports() {
+        echo $(cut -c4- /sys/class/infiniband/*/ports/1/state) \
+            $(rdma link | cut -d' ' -f4) $(ibv_devinfo | sed -n 's/.*PORT_\([A-Z]*\).*/\1/p')
+    }
+"#;
+
+/// The lines that a script prints, without the launcher's.
+fn script(lab: &Lab, text: &str) -> Vec<String> {
+    std::fs::write(lab.path().join("script"), [PRELUDE, text].concat()).unwrap();
+    let output = lab.run("sh -e script").output;
+    output.lines().filter(|it| !it.starts_with("bnxt-re: injecting")).map(Into::into).collect()
+}
+
+fn thrice(states: &str) -> String {
+    [states; 3].join(" ")
+}
+
+fn sees(watcher: Running, event: &str) -> Running {
+    watcher.until("see it", |it| it.output().contains(event))
+}
+
+fn leftovers(lab: &Lab) -> Vec<String> {
+    let entries = std::fs::read_dir(lab.path().join("fabric")).unwrap();
+    let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    names.filter(|name| name.starts_with("fault-") || name.starts_with("run-")).collect()
+}
+
+#[test]
+fn a_restarted_program_does_not_escape_and_the_next_run_is_spared() {
+    for driver in DRIVERS {
+        let lab = Lab::new(Stack::Debian).options(driver).options("--devices 2");
+        let text = "fault port=down device=bnxt_re1; ports; ports; fault --clear; ports
+            fault port=down; fault port=up device=bnxt_re1; ports";
+        let expected = ["ACTIVE DOWN", "ACTIVE DOWN", "ACTIVE ACTIVE", "DOWN ACTIVE"];
+        assert_eq!(script(&lab, text), expected.map(thrice));
+        assert_eq!(leftovers(&lab), [""; 0]);
+        assert_eq!(script(&lab, "ports"), [thrice("ACTIVE ACTIVE")]);
+    }
+}
+
+#[test]
+fn a_launchers_rule_is_timed_and_cleared_once_for_all_its_processes() {
+    let lab = Lab::new(Stack::Debian).options("--fault port=down,for=3s");
+    let text =
+        "ports; sleep 3; ports; ./bnxt-re run -- cat /sys/class/infiniband/*/ports/1/state 2>&-";
+    assert_eq!(script(&lab, text), [thrice("DOWN"), thrice("ACTIVE"), "4: ACTIVE".into()]);
+    let lab = Lab::new(Stack::Debian).options("--fault port=down");
+    assert_eq!(script(&lab, "ports; fault --clear; ports"), ["DOWN", "ACTIVE"].map(thrice));
+}
+
+#[test]
+fn a_rule_narrowed_to_a_rank_shows_only_in_that_rank() {
+    let lab = Lab::new(Stack::Debian).options("--fault port=down,rank=1");
+    let text = "export BNXT_RE_RANK=1; ports; BNXT_RE_RANK=0; ports";
+    assert_eq!(script(&lab, text), ["DOWN", "ACTIVE"].map(thrice));
+}
+
+#[test]
+fn a_condition_ends_when_its_launcher_is_killed() {
+    let lab = Lab::new(Stack::Debian);
+    let watcher = sees(lab.start("ibv_asyncwatch"), "FD");
+    let setter = lab.start("sh -c './bnxt-re fault port=down; sleep 100'");
+    let watcher = sees(watcher, "IBV_EVENT_PORT_ERR");
+    assert_eq!(script(&lab, "ports"), [thrice("DOWN")]);
+    assert!(!watcher.output().contains("IBV_EVENT_PORT_ACTIVE"));
+    drop(setter);
+    let watcher = sees(watcher, "IBV_EVENT_PORT_ACTIVE");
+    assert_eq!(script(&lab, "ports"), [thrice("ACTIVE")]);
+    watcher.stop();
+    assert_eq!(leftovers(&lab), [""; 0]);
+}
+
+#[test]
+fn a_rule_from_outside_any_run_stays_and_later_runs_are_warned() {
+    let lab = Lab::new(Stack::Debian);
+    let said = lab.run("env -u BNXT_RE_RUN ./bnxt-re fault port=down").output;
+    assert!(said.contains("lasts until `bnxt-re fault --clear`"));
+    let said = script(&lab, "ports; fault --clear");
+    assert!(said[0].contains("the fabric has the fault rule `port=down`"));
+    assert_eq!(said[1..], [thrice("DOWN")]);
+    assert_eq!(script(&lab, "ports"), [thrice("ACTIVE")]);
+}
+
+#[test]
+fn a_mistyped_rule_fails_and_changes_nothing() {
+    let lab = Lab::new(Stack::Debian).options("--devices 2");
+    let watcher = sees(lab.start("ibv_asyncwatch"), "FD");
+    let refused =
+        lab.start("./bnxt-re fault 'port=down; port=down device=bnxt_re7 pid=99999'").wait();
+    assert_eq!(refused.status.code(), Some(1));
+    for part in ["pid=99999` matches nothing", "has bnxt_re0, bnxt_re1", "bnxt_re0 of process"] {
+        assert!(refused.output.contains(part), "no {part:?}");
+    }
+    assert!(!watcher.stop().output.contains("PORT_ERR"));
+}
+
+#[test]
+fn the_command_reaches_the_fabric_of_each_host() {
+    let text = "mkdir -m 700 host0 host1; export BNXT_RE_CLUSTER=$PWD
+        on() { export BNXT_RE_HOST=$1 BNXT_RE_FABRIC=$PWD/$1; }
+        show() { for host in host0 host1; do (on $host; cat /sys/class/infiniband/*/ports/1/state); done; }
+        on host0; fault fatal=true host=host1; show; fault fatal=true; show";
+    assert_eq!(
+        script(&Lab::new(Stack::Debian), text),
+        ["4: ACTIVE", "1: DOWN", "1: DOWN", "1: DOWN"]
+    );
+}
+
+#[test]
+fn a_delayed_pingpong_is_slower_and_survives_its_peers_exit() {
+    for driver in DRIVERS {
+        let lab = Lab::new(Stack::Debian).options(driver).options("--fault delay=10ms");
+        let finished = lab.run(&format!("sh -c '{}'", both_ends(free_port(), "-n 20")));
+        let line = finished.output.lines().find(|it| it.contains("20 iters in")).unwrap();
+        assert!(line.split(' ').nth(3).unwrap().parse::<f64>().unwrap() >= 0.39);
+        assert_eq!(finished.counters.requested.sends, 40);
+    }
+}
+
+#[test]
+fn processes_share_a_bandwidth_cap() {
+    let (lab, start) = (Lab::new(Stack::Debian).options("--fault bandwidth=1MB/s"), Instant::now());
+    let rally = || format!("({})", both_ends(free_port(), "-n 25 -s 20000"));
+    let finished = lab.run(&format!("sh -c '{} & {}; wait'", rally(), rally()));
+    assert_eq!(finished.counters.requested.bytes, 2_000_000);
+    assert!(start.elapsed() >= Duration::from_millis(1990));
+}
