@@ -2,8 +2,9 @@
 //!
 //! The command becomes the program, so its input, signals and exit status need no relaying.
 
+use crate::arguments;
 use crate::cluster::{self, Cluster};
-use crate::{arguments, run};
+use crate::run::exec;
 use anyhow::{Context, Result, ensure};
 use std::ffi::{OsStr, OsString};
 use std::process::{Command, ExitStatus};
@@ -49,5 +50,5 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     entry
         .move_here(&mut program)
         .with_context(|| format!("cannot join the namespaces of {host}"))?;
-    Ok(run::exec(program))
+    Ok(exec(program))
 }

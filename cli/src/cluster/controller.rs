@@ -147,7 +147,8 @@ impl<'a> Controller<'a> {
         let host = self.hosts[number].as_mut().with_context(|| {
             format!("{name} has no power; `bnxt-re fault power=on host={name}` restores it")
         })?;
-        let (mounts, fabric) = (self.plan.mounts().join(name), Fabric::at(self.plan.fabric(number))?);
+        let (mounts, fabric) =
+            (self.plan.mounts().join(name), Fabric::at(self.plan.fabric(number))?);
         let pcap = self.plan.pcap.as_deref();
         host.prepare(&self.own, &mounts, &fabric, pcap, |it| settings.apply(it))?;
         Ok((settings, self.user, host))

@@ -52,9 +52,6 @@ impl Nic {
 }
 
 impl Topology {
-    /// The controller holds five descriptors for each host, and a process can often have only 1,024.
-    pub const MAX_HOSTS: usize = 64;
-
     pub fn nics_of(self, host: usize) -> impl Iterator<Item = Nic> + Clone {
         (0..self.devices).map(move |device| Nic { host, device })
     }

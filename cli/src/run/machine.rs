@@ -104,11 +104,9 @@ impl Machine {
 /// Prints the settings as commands for a shell.
 pub fn print_environment(machine: &Machine, out: &mut impl Write) -> Result<()> {
     let shared = machine.shared_variables(machine.devices(false)?)?;
-    for (name, value) in [shared, machine.placement(&machine.fabric()?)?].concat()
-    {
+    for (name, value) in [shared, machine.placement(&machine.fabric()?)?].concat() {
         let quoted = shlex::bytes::try_quote(value.as_bytes())?;
         out.write_all(&[b"export ", name.as_bytes(), b"=", &quoted, b"\n"].concat())?;
     }
     Ok(())
 }
-

@@ -18,16 +18,18 @@ mod supervise;
 mod trace;
 mod watchdog;
 
-use crate::cluster::Topology;
 use crate::text::warning;
 use crate::top;
 use anyhow::{Context, Result};
 use bnxt_re::{Fabric, Pcap};
+use bnxt_re_backend::MAX_HOSTS;
 use bnxt_re_diag::Diagnostics;
 use bnxt_re_emulator::Outputs;
 use clap::Args;
 use deadline::Deadline;
 use descendants::Descendants;
+pub use disconnect::DisconnectorProcess;
+pub use machine::{Machine, print_environment};
 use nix::unistd::Pid;
 use scratch::Scratch;
 use site::{Needs, Site};
@@ -36,8 +38,6 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
-pub use disconnect::DisconnectorProcess;
-pub use machine::{Machine, print_environment};
 pub use supervise::{exec, exit_like, fork_off};
 
 #[derive(Args)]
@@ -47,7 +47,7 @@ pub struct Options {
     private: bool,
     /// Make a cluster of N hosts, each with its own network and NICs, and run the program on host0
     #[arg(long, value_name = "N", conflicts_with_all = ["fabric", "address"])]
-    #[arg(value_parser = clap::value_parser!(u8).range(1..=Topology::MAX_HOSTS as i64))]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=MAX_HOSTS as i64))]
     hosts: Option<u8>,
     /// After this time, such as 90s, say who waits for whom, end the program and exit with 124
     #[arg(long, value_name = "TIME", value_parser = deadline::parse_limit)]
@@ -88,7 +88,8 @@ fn report_waits(fabric: &Fabric, descendants: &Descendants) -> Result<()> {
 pub fn run(options: &Options) -> Result<ExitStatus> {
     let Options { private, timeout, stats, pcap, ranks, explain, check, trace, .. } = options;
     let Options { faults, machine, command, .. } = options;
-    let (hosts, devices) = (options.hosts.map(usize::from), machine.devices(options.hosts.is_some())?);
+    let (hosts, devices) =
+        (options.hosts.map(usize::from), machine.devices(options.hosts.is_some())?);
     let faults = faults.prepare()?;
     let signals = supervise::Signals::hold()?;
     let scratch = Scratch::new(&Fabric::home()?).context("cannot make a folder for this run")?;

@@ -38,6 +38,8 @@ pub fn device_name(number: usize) -> String {
 
 /// The variable that names a process's host in a cluster, as [`host_name`] does.
 pub const HOST_VARIABLE: &str = "BNXT_RE_HOST";
+/// The most hosts in a cluster.
+pub const MAX_HOSTS: usize = 64;
 
 /// `host0`, `host1` and so on.
 pub fn host_name(number: usize) -> String {
@@ -46,7 +48,12 @@ pub fn host_name(number: usize) -> String {
 
 /// The number of this process's host, if it is in a cluster.
 pub fn this_host() -> Option<usize> {
-    std::env::var(HOST_VARIABLE).ok()?.strip_prefix("host")?.parse().ok()
+    std::env::var(HOST_VARIABLE)
+        .ok()?
+        .strip_prefix("host")?
+        .parse()
+        .ok()
+        .filter(|&it| it < MAX_HOSTS)
 }
 
 impl fmt::Display for Identity {

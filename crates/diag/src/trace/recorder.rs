@@ -41,8 +41,8 @@ impl Recorder {
         let info = (DeviceInfo::new().with_process(identity.process).with_device(identity.device))
             .with_has_rank(identity.rank.is_some())
             .with_rank(identity.rank.unwrap_or(0));
-        // A cluster's hosts count as one fabric, so that flows can cross between them. QP numbers are
-        // random, so two hosts are unlikely to share both a number and a PSN.
+        // A cluster's hosts count as one fabric, so that flows can cross between them. They take QP
+        // numbers from different ranges.
         let folder = this_host().and(fabric.path().parent()).unwrap_or(fabric.path());
         let folder = folder.metadata().map(|folder| (folder.dev(), folder.ino())).ok();
         let fabric = BuildHasherDefault::<DefaultHasher>::new().hash_one(folder);

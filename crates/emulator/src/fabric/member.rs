@@ -9,7 +9,7 @@
 use super::Fabric;
 use super::listener::{Listener, Socket};
 use super::{RangeLock, conflicting_lock, try_lock_range};
-use bnxt_re_backend::{Error, Identity, OsContext, QpNum, Result, Transport};
+use bnxt_re_backend::{Error, Identity, MAX_HOSTS, OsContext, QpNum, Result, Transport, this_host};
 use bnxt_re_os::sync::{Mutex, lock};
 use bnxt_re_os::{CloseOnFork, check_file_size, secret};
 use nix::errno::Errno;
@@ -185,7 +185,11 @@ impl Member {
         let mut search = || -> io::Result<Option<u32>> {
             let mut cursor = [0; 4];
             self.numbers.read_at(&mut cursor, cursor_at)?;
-            let start = u32::from_le_bytes(cursor).clamp(blocks.start, blocks.end);
+            let start = match u32::from_le_bytes(cursor) {
+                // A cluster's hosts start far apart, so that a number seldom names two QPs.
+                0 => blocks.start + (blocks.len() * this_host().unwrap_or(0) / MAX_HOSTS) as u32,
+                cursor => cursor.clamp(blocks.start, blocks.end),
+            };
             for block in (start..blocks.end).chain(blocks.start..start) {
                 let at = 8 * u64::from(block);
                 if !leased.contains(&block) && try_lock(&self.numbers, at)? {
