@@ -53,6 +53,8 @@ enum Command {
     },
     /// Show the processes and queues of a fabric, and who waits for whom
     Top(top::Options),
+    /// Print the counters of the enclosing run so far, as JSON
+    Stats,
     /// Measure latency and rate between two processes
     Bench(bench::Options),
     /// Show the fields of a WQE, CQE or doorbell, from its bytes in hex
@@ -76,6 +78,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
         Command::Demo => demo::run(out),
         Command::Devices { json } => devices::run(json, out),
         Command::Top(options) => top::run(&options, out),
+        Command::Stats => run::print_stats(out),
         Command::Bench(options) => bench::run(&options, out),
         Command::Partner => match Partner::join()? {
             (Role::Demo, mut partner) => demo::serve(&mut partner),

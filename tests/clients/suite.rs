@@ -25,6 +25,7 @@ mod pingpong;
 mod privileges;
 mod process;
 mod rdma_cm;
+mod runners;
 mod stock;
 mod sysfs;
 mod taken_away;

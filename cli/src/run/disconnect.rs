@@ -48,6 +48,9 @@ impl DisconnectorProcess {
 
 /// Sends the launcher a line, which is empty on success. A byte or a hang-up then ends the work.
 fn serve(fabric: &Fabric, pcap: Option<&Path>, mut launcher: UnixStream) {
+    // A SIGKILL for the launcher's process group, or for every `bnxt-re`, must spare this process.
+    _ = nix::unistd::setsid();
+    _ = nix::sys::prctl::set_name(c"rdma-disconnect");
     // Each process that it watches takes two descriptors.
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);

@@ -38,6 +38,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
+pub use stats::print_stats;
 pub use supervise::{exec, exit_like, fork_off};
 
 #[derive(Args)]

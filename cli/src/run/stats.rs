@@ -1,9 +1,9 @@
-//! `--stats` and `--require-rdma`: the counters of all of a run's processes.
+//! `--stats`, `--require-rdma` and `bnxt-re stats`: the counters of all of a run's processes.
 
-use crate::cluster::host_name;
+use crate::cluster::{self, Cluster, host_name};
 use crate::text::warning;
 use anyhow::{Context, Result};
-use bnxt_re::{Counters, Traffic};
+use bnxt_re::{Counters, Device, Fabric, Traffic};
 use bnxt_re_backend::device_name;
 use bnxt_re_emulator::outputs::{env_path, files_in};
 use bnxt_re_emulator::{Outputs, sum_counters};
@@ -59,6 +59,22 @@ impl Stats {
         let requests = |it: &Traffic| it.sends + it.writes + it.reads + it.atomics;
         requests(&self.total.requested) + requests(&self.total.served) != 0
     }
+}
+
+/// Prints what `--stats` would write if the enclosing run ended now.
+pub fn print_stats(out: &mut impl Write) -> Result<()> {
+    let mut folder = env_path(Outputs::COUNTERS)
+        .context("counters belong to a run, and this command is not under `bnxt-re run`")?;
+    // On a host the folder is that host's, unless a nested run has its own.
+    let is_of_host = env_path(cluster::HOST_VARIABLE).is_some_and(|host| folder.ends_with(host));
+    let cluster = env_path(cluster::VARIABLE).filter(|_| is_of_host).map(Fabric::at).transpose()?;
+    let fabrics = cluster.as_ref().and_then(Cluster::of).map(|it| it.fabrics()).transpose()?;
+    if fabrics.is_some() {
+        folder.pop();
+    }
+    let stats = Stats::read(&folder, fabrics.map(|it| it.len()), Device::count_from_env()? as u8)
+        .context("cannot read the counters")?;
+    Ok(writeln!(out, "{}", serde_json::to_string_pretty(&stats)?)?)
 }
 
 /// The counters of a run that is in progress.

@@ -63,6 +63,29 @@ fn a_program_that_dies_with_its_launcher_is_disconnected() {
 }
 
 #[test]
+fn a_program_that_dies_with_its_whole_process_group_is_disconnected() {
+    let scene = Scene::new();
+    let _run = scene.near.start(&client("kill -9 0"));
+    scene.expect_disconnections(1);
+}
+
+#[test]
+fn a_cluster_disconnects_a_killed_process_but_not_a_host_that_loses_power() {
+    let lab = compiled(Lab::new(Stack::Debian).options("--hosts 2"));
+    let listen = "./bnxt-re on host1 -- ./link_events 198.18.0.2 >log & echo $! >pid
+        until grep -q listening log; do sleep 0.02; done; rm log";
+    std::fs::write(lab.path().join("listen"), listen).unwrap();
+    let connect = "sh listen 2>&-\nconnect\n  RDMA_CM_EVENT_ADDR_RESOLVED 0
+  RDMA_CM_EVENT_ROUTE_RESOLVED 0\n  RDMA_CM_EVENT_ESTABLISHED 0\n";
+    // The last connection is to the same host after it has booted again.
+    let kill = format!("{connect}kill -9 $(cat pid)\n  RDMA_CM_EVENT_DISCONNECTED 0\n");
+    let outage = "./bnxt-re fault power=off host=host1 >log; sleep 0.3
+./bnxt-re fault power=on host=host1 >log\n";
+    let transcript = format!("{kill}{connect}{outage}{kill}");
+    assert_eq!(lab.run(&command("198.18.0.1 198.18.0.2", &transcript)).output, transcript);
+}
+
+#[test]
 fn nobody_is_told_through_a_port_that_is_down() {
     let scene = Scene::new();
     scene.hosts[1].drop_packets("@th,104,24 1 @th,352,16 0x15");

@@ -60,7 +60,8 @@ impl Nic {
         EpollSource::unregister(descriptor, &self.common);
     }
 
-    /// Cancels the delays of a bandwidth limit and of a link that is no longer delayed or, with `any`, all injected delays.
+    /// Releases the traffic that waits for a bandwidth cap, or for a link delay that has ended. With
+    /// `any`, cancels every injected delay.
     pub fn cancel_delays(&self, any: bool) {
         self.engines.each(|engine| engine.cancel_delays(any));
     }

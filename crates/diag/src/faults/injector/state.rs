@@ -169,8 +169,10 @@ impl State {
         let shows_down = has_failed_alone || self.timeline.is_down();
         self.port_view = has_view.then(|| PortView::new(injector.identity, shows_down));
         let is_down = self.port_down().is_some();
-        if std::mem::replace(&mut self.was_port_down, is_down) != is_down && self.failure.is_none()
-        {
+        let has_changed = std::mem::replace(&mut self.was_port_down, is_down) != is_down;
+        // A port whose interface is down stays down, whatever the rules do.
+        let is_interface_up = || injector.nic.upgrade().is_some_and(|nic| nic.is_interface_up());
+        if has_changed && self.failure.is_none() && is_interface_up() {
             let event = if is_down { AsyncEvent::PortDown } else { AsyncEvent::PortActive };
             injector.events.push(event);
         }
