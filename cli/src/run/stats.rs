@@ -4,7 +4,7 @@ use crate::cluster::{self, Cluster, host_name};
 use crate::text::warning;
 use anyhow::{Context, Result};
 use bnxt_re::{Counters, Device, Fabric, Traffic};
-use bnxt_re_backend::device_name;
+use bnxt_re_backend::{device_name, this_host};
 use bnxt_re_emulator::outputs::{env_path, files_in};
 use bnxt_re_emulator::{Outputs, sum_counters};
 use serde::Serialize;
@@ -66,7 +66,7 @@ pub fn print_stats(out: &mut impl Write) -> Result<()> {
     let mut folder = env_path(Outputs::COUNTERS)
         .context("counters belong to a run, and this command is not under `bnxt-re run`")?;
     // On a host the folder is that host's, unless a nested run has its own.
-    let is_of_host = env_path(cluster::HOST_VARIABLE).is_some_and(|host| folder.ends_with(host));
+    let is_of_host = this_host().is_some_and(|host| folder.ends_with(host_name(host)));
     let cluster = env_path(cluster::VARIABLE).filter(|_| is_of_host).map(Fabric::at).transpose()?;
     let fabrics = cluster.as_ref().and_then(Cluster::of).map(|it| it.fabrics()).transpose()?;
     if fabrics.is_some() {
