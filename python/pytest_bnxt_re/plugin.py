@@ -43,9 +43,17 @@ def pytest_collection_modifyitems(config, items):
         if config.pluginmanager.has_plugin(worker.NAME):
             item.stash[OPTIONS] = options_of(item)
         else:
-            # The worker sets up the fixtures.
-            item.setup = item.teardown = lambda: None
-            item.runtest = functools.partial(launch, item)
+            delegate(item)
+
+
+def delegate(item):
+    """Leaves a test's fixtures, body and `skipif` conditions to a worker."""
+    item.setup = item.teardown = lambda: None
+    item.runtest = functools.partial(launch, item)
+    if shutil.which("bnxt-re"):
+        # A condition often asks whether there is a device, which only the worker can see.
+        markers = item.iter_markers
+        item.iter_markers = lambda name=None: iter(()) if name == "skipif" else markers(name)
 
 
 def options_of(item):

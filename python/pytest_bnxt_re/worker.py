@@ -69,8 +69,8 @@ def main(job):
             config.args = [job["file"]]
             yield
 
-        @pytest.hookimpl(tryfirst=True)
-        def pytest_sessionstart(self):
+        @pytest.hookimpl(trylast=True)
+        def pytest_configure(self):
             # pytest needs a terminal reporter, but only the first process's should be seen.
             plugins = self.config.pluginmanager
             if loud := plugins.get_plugin("terminalreporter"):

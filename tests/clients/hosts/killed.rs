@@ -75,12 +75,12 @@ fn a_cluster_disconnects_a_killed_process_but_not_a_host_that_loses_power() {
     let listen = "./bnxt-re on host1 -- ./link_events 198.18.0.2 >log & echo $! >pid
         until grep -q listening log; do sleep 0.02; done; rm log";
     std::fs::write(lab.path().join("listen"), listen).unwrap();
-    let connect = "sh listen 2>&-\nconnect\n  RDMA_CM_EVENT_ADDR_RESOLVED 0
+    let connect = "sh listen\nconnect\n  RDMA_CM_EVENT_ADDR_RESOLVED 0
   RDMA_CM_EVENT_ROUTE_RESOLVED 0\n  RDMA_CM_EVENT_ESTABLISHED 0\n";
     // The last connection is to the same host after it has booted again.
     let kill = format!("{connect}kill -9 $(cat pid)\n  RDMA_CM_EVENT_DISCONNECTED 0\n");
-    let outage = "./bnxt-re fault power=off host=host1 >log; sleep 0.3
-./bnxt-re fault power=on host=host1 >log\n";
+    let outage = "./bnxt-re fault power=off host=host1 >/dev/null 2>&1; sleep 0.3
+./bnxt-re fault power=on host=host1 >/dev/null 2>&1\n";
     let transcript = format!("{kill}{connect}{outage}{kill}");
     assert_eq!(lab.run(&command("198.18.0.1 198.18.0.2", &transcript)).output, transcript);
 }

@@ -70,6 +70,15 @@ disconnect
   RDMA_CM_EVENT_TIMEWAIT_EXIT 0
 ";
 
+const FAILOVER: &str = "\
+ip link set bond1 type bond active_slave two
+  RDMA_CM_EVENT_ADDR_CHANGE 0
+";
+const BOND_ENDS: &str = "203.0.113.1 203.0.113.2";
+const ADD_BOND: &str = "set -e; ip link add bond1 type bond mode active-backup fail_over_mac active
+    for it in one two; do ip link add $it type dummy; ip link set $it master bond1; done
+    ip address add 203.0.113.1/24 dev bond1; ip link set bond1 addrgenmode none up";
+
 pub fn compiled(lab: Lab) -> Lab {
     lab.compile("link_events", &["tests/clients/hosts/link_events.c"], "-lrdmacm -libverbs");
     lab
@@ -221,28 +230,43 @@ fn the_peer_of_a_killed_process_is_disconnected() {
     assert_eq!(near.run(&command("192.0.2.1 192.0.2.2", KILL)).output, KILL);
 }
 
+/// Takes a transcript's steps in the guest, and waits this long after each for further events.
+fn in_guest(guest: &Guest, settle_ms: u32, ends: &str, transcript: &str) -> String {
+    let line = command(ends, transcript);
+    guest.run(&format!("SETTLE_MS={settle_ms} FAR='ip netns exec far' {line}"))
+}
+
+/// Linux takes our launcher's DREQ as it takes its own, and we take Linux's.
+pub fn killed_peers_are_disconnected_both_ways(guest: &Guest, lab: &Lab) {
+    let listener = guest.start(&doomed_listener("192.0.2.2", lab));
+    guest.until("cat listener.log");
+    assert_eq!(lab.run(&command("192.0.2.1 192.0.2.2", KILL)).output, KILL);
+    listener.finish();
+    let _listener = lab.start(&doomed_listener("192.0.2.1", lab)).listening_on_cm(lab);
+    assert_eq!(in_guest(guest, 100, "192.0.2.2 192.0.2.1", KILL), KILL);
+}
+
+/// Runs this device in the guest, since the machine's kernel may lack bonds. It unloads Soft-RoCE,
+/// which holds the UDP port.
+pub fn a_bonds_failover_changes_the_address(guest: &Guest) {
+    guest.run(&format!("{ADD_BOND}; rdma link delete rxe0; /dev/.boot/busybox rmmod rdma_rxe"));
+    let line = command(BOND_ENDS, FAILOVER);
+    let seen = guest.run(&format!("./bnxt-re run --private --address 203.0.113.1 -- {line}"));
+    assert_eq!(seen, FAILOVER);
+}
+
 #[test]
+#[ignore = "it takes a minute, and checks only the transcripts: run it when one changes"]
 fn soft_roce_gives_the_same_transcripts() {
     let host = Host::new(Family::V4, 1);
     let lab = compiled(Lab::new(Stack::Debian).on(&host));
     let guest = Guest::boot(&host, &lab);
-    let in_guest = |ends, transcript| {
-        guest.run(&format!("SETTLE_MS=1500 FAR='ip netns exec far' {}", command(ends, transcript)))
-    };
+    let record = |ends, transcript| in_guest(&guest, 1500, ends, transcript);
 
-    // Linux disconnects its own killed process for either peer, and takes our DREQ as its own.
-    for is_observed_here in [false, true] {
-        let listener = guest.start(&doomed_listener("192.0.2.2", &lab));
-        guest.until("cat listener.log");
-        let seen = match is_observed_here {
-            true => lab.run(&command("192.0.2.1 192.0.2.2", KILL)).output,
-            false => in_guest("192.0.2.2 192.0.2.2", KILL),
-        };
-        assert_eq!(seen, KILL);
-        listener.finish();
-    }
-    let _listener = lab.start(&doomed_listener("192.0.2.1", &lab)).listening_on_cm(&lab);
-    assert_eq!(in_guest("192.0.2.2 192.0.2.1", KILL), KILL);
+    let listener = guest.start(&doomed_listener("192.0.2.2", &lab));
+    guest.until("cat listener.log");
+    assert_eq!(record("192.0.2.2 192.0.2.2", KILL), KILL);
+    listener.finish();
 
     guest.run(
         "set -e; ip netns add far; ip link add eth1 type veth peer eth1 netns far
@@ -250,27 +274,11 @@ fn soft_roce_gives_the_same_transcripts() {
         ip address add 198.51.100.1/24 dev eth1; ip link set eth1 addrgenmode none up
         rdma link add rxe1 type rxe netdev eth1; sleep 2",
     );
-    assert_eq!(in_guest(IPV4_ENDS, IPV4), IPV4);
+    assert_eq!(record(IPV4_ENDS, IPV4), IPV4);
     guest.run(&format!("{ADD_IPV6}; sleep 2"));
-    assert_eq!(in_guest(IPV6_ENDS, IPV6), IPV6);
+    assert_eq!(record(IPV6_ENDS, IPV6), IPV6);
 
-    // Only a bond's failover gives ADDR_CHANGE. This device runs in the guest too, which has bonds.
-    guest.run(
-        "set -e; ip link add bond1 type bond mode active-backup fail_over_mac active
-        for it in one two; do ip link add $it type dummy; ip link set $it master bond1; done
-        ip address add 203.0.113.1/24 dev bond1; ip link set bond1 addrgenmode none up",
-    );
-    let failover =
-        "ip link set bond1 type bond active_slave $NEXT\n  RDMA_CM_EVENT_ADDR_CHANGE 0\n";
-    let line = command("203.0.113.1 203.0.113.2", failover);
-    let ours = guest.run(&format!(
-        "rdma link delete rxe0; rdma link delete rxe1
-        NEXT=two ./bnxt-re run --private --address 203.0.113.1 -- {line}"
-    ));
-    assert_eq!(ours, failover);
-    let linux = guest.run(&format!(
-        "rdma link add rxe2 type rxe netdev bond1; sleep 2; NEXT=one SETTLE_MS=1500 {line}"
-    ));
+    guest.run(&format!("{ADD_BOND}; rdma link add rxe2 type rxe netdev bond1; sleep 2"));
     // Linux also derives its first GID from the new MAC address.
-    assert_eq!(linux.replace("  GID table change\n", ""), failover);
+    assert_eq!(record(BOND_ENDS, FAILOVER).replace("  GID table change\n", ""), FAILOVER);
 }

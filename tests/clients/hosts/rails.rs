@@ -126,13 +126,17 @@ fn rdma_cm_picks_the_nic_by_bound_address_on_loopback() {
 fn rdma_cm_does_not_pass_a_port_that_a_rule_has_taken_down() {
     let hosts = two_rails();
     let [near, far] = labs(&hosts);
-    let far = far.env("BNXT_RE_FAULTS", "port=down device=bnxt_re1");
-    let server = far.start("stdbuf -oL rping -s -P -d").listening_on_cm(&far);
+    let server = "sh -c './bnxt-re fault port=down device=bnxt_re1 && stdbuf -oL rping -s -P -d'";
+    let server = far.start(server).listening_on_cm(&far);
+    let caller = near.start("stdbuf -oL rping -c -d -V -C 1 -a 198.51.100.2");
+    let caller = caller.until("connect", |it| it.output().contains("cq_thread started"));
+    // This takes two seconds, in which the caller sends its request twice.
     let refused = far.start("rping -c -a 198.51.100.1").wait().output;
     assert!(refused.contains("RDMA_CM_EVENT_ADDR_ERROR, error -110"));
     assert!(refused.contains("the port of bnxt_re1 is down"));
-    let unanswered = near.start("rping -c -a 198.51.100.2").wait().output;
-    assert!(unanswered.contains("RDMA_CM_EVENT_UNREACHABLE, error -110"));
     assert!(!server.output().contains("CONNECT_REQUEST"));
     near.run("rping -c -V -C 1 -a 192.0.2.2");
+    assert!(!caller.output().contains("ESTABLISHED"));
+    far.run("./bnxt-re fault --clear");
+    assert_eq!(caller.finish().counters.served.reads, 1);
 }

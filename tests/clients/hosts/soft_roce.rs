@@ -3,7 +3,7 @@
 
 use super::ends::{self, Case};
 use super::guest::Guest;
-use super::wireshark;
+use super::{link_events, wireshark};
 use crate::harness::{Lab, Stack, free_port};
 use crate::network::{Family, Host};
 use bnxt_re::{Counters, Traffic};
@@ -152,4 +152,7 @@ fn each_side_serves_the_other() {
             wireshark::assert_connection_is_sound(&rig.lab.path().join("last.pcap"));
         }
     }
+    let lab = link_events::compiled(cases.on(&host));
+    link_events::killed_peers_are_disconnected_both_ways(&guest, &lab);
+    link_events::a_bonds_failover_changes_the_address(&guest);
 }

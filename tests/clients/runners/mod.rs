@@ -43,14 +43,14 @@ fn pytest_reports_each_outcome_with_its_explanation() {
     assert!(output.contains("the test's own words") && output.contains(" in test_hang\n"));
     let junit = fs::read_to_string(lab.path().join("junit.xml")).unwrap();
     for (test, fact) in [
-        ("explained", "bnxt-re: ibv_reg_mr"),
+        ("explained", "REMOTE_WRITE also needs LOCAL_WRITE"),
         ("no_traffic", "a device was opened, but no request succeeded"),
         ("skipped", "not today"),
         ("hang", "bnxt-re: timed out after 4s"),
         ("crash", "was killed: Killed"),
         ("early_exit", "exited before the test had ended"),
         ("teardown", "OSError: in teardown"),
-        ("typo_in_rule", "bnxt_re0"),
+        ("typo_in_rule", "matches nothing"),
         ("typo_in_marker", "unexpected argument '--host'"),
     ] {
         let name = format!("name=\"test_{test}\"");

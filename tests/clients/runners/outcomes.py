@@ -35,6 +35,7 @@ class TestMarkers:
         assert request.config.getoption("verbose") == 1
 
     @rdma(devices=3)
+    @pytest.mark.skipif("BNXT_RE_COUNTERS" not in os.environ, reason="only the worker can tell")
     def test_overridden(self):
         assert len(get_device_list()) == 3
 
