@@ -279,6 +279,8 @@ fn soft_roce_gives_the_same_transcripts() {
     assert_eq!(record(IPV6_ENDS, IPV6), IPV6);
 
     guest.run(&format!("{ADD_BOND}; rdma link add rxe2 type rxe netdev bond1; sleep 2"));
-    // Linux also derives its first GID from the new MAC address.
-    assert_eq!(record(BOND_ENDS, FAILOVER).replace("  GID table change\n", ""), FAILOVER);
+    // Linux also derives its first GID from the new MAC address, and Soft-RoCE repeats that the
+    // port is active. These two are listed differences.
+    let linux = FAILOVER.replace("two\n", "two\n  GID table change\n  port active\n");
+    assert_eq!(record(BOND_ENDS, &linux), linux);
 }
