@@ -15,11 +15,13 @@ const PRELUDE: &str = r#"
     }
 "#;
 
-/// The lines that a script prints, without the launcher's.
-fn script(lab: &Lab, text: &str) -> Vec<String> {
+/// The lines that a script prints, without the seeds and the warning about an old provider.
+pub fn script(lab: &Lab, text: &str) -> Vec<String> {
     std::fs::write(lab.path().join("script"), [PRELUDE, text].concat()).unwrap();
     let output = lab.run("sh -e script").output;
-    output.lines().filter(|it| !it.starts_with("bnxt-re: injecting")).map(Into::into).collect()
+    let is_noise =
+        |line: &str| line.contains("faults with seed") || line.contains("the provider of");
+    output.lines().filter(|line| !is_noise(line)).map(Into::into).collect()
 }
 
 fn thrice(states: &str) -> String {
@@ -106,15 +108,52 @@ fn a_mistyped_rule_fails_and_changes_nothing() {
 }
 
 #[test]
-fn the_command_reaches_the_fabric_of_each_host() {
-    let text = "mkdir -m 700 host0 host1; export BNXT_RE_CLUSTER=$PWD
-        on() { export BNXT_RE_HOST=$1 BNXT_RE_FABRIC=$PWD/$1; }
-        show() { for host in host0 host1; do (on $host; cat /sys/class/infiniband/*/ports/1/state); done; }
-        on host0; fault fatal=true host=host1; show; fault fatal=true; show";
-    assert_eq!(
-        script(&Lab::new(Stack::Debian), text),
-        ["4: ACTIVE", "1: DOWN", "1: DOWN", "1: DOWN"]
+fn a_rule_reaches_the_nics_that_it_names_in_a_cluster() {
+    let text = r#"show() {
+            for host in host0 host1; do ./bnxt-re on $host -- sh -c "$1"; done | xargs
+        }
+        sysfs='cut -c4- /sys/class/infiniband/*/ports/1/state'
+        fault port=down host=host1 device=bnxt_re1; fault fatal=true host=host0 device=bnxt_re0
+        show "$sysfs"; fault --clear; fault fatal=true device=bnxt_re1; show "$sysfs"
+        for typo in host=host2 device=bnxt_re2 pid=99999; do fault port=down $typo || echo $?; done"#;
+    let said = script(&Lab::new(Stack::Debian).options("--hosts 2 --devices 2"), text);
+    assert_eq!(said[..2], ["DOWN ACTIVE ACTIVE DOWN", "ACTIVE DOWN ACTIVE DOWN"]);
+    assert_eq!(said.iter().filter(|line| *line == "1").count(), 3);
+    for part in ["the cluster has host0 to host1", "host1 has bnxt_re0, bnxt_re1"] {
+        assert!(said.iter().any(|line| line.contains(part)), "no {part:?}");
+    }
+}
+
+/// Under a rule, the seconds that a ping-pong between host0 and host1 takes on each NIC, and the
+/// run's retries.
+fn rally_under(rule: &str, flags: &str) -> ([f64; 2], u64) {
+    let lab = Lab::new(Stack::Debian).options("--hosts 2 --devices 2");
+    let text = format!(
+        "./bnxt-re fault '{rule}'
+        for nic in 0 1; do
+            line=\"ibv_rc_pingpong -g 3 -e -d bnxt_re$nic -p 1900$nic {flags}\"
+            $line >/dev/null & until ss -ltn | grep -q 1900$nic; do sleep 0.02; done
+            ./bnxt-re on host1 -- $line host0; wait $!
+        done"
     );
+    std::fs::write(lab.path().join("script"), text).unwrap();
+    let finished = lab.run("sh -e script");
+    let lines = finished.output.lines().filter(|line| line.contains("iters in"));
+    let seconds: Vec<f64> =
+        lines.map(|it| it.split(' ').nth(3).unwrap().parse().unwrap()).collect();
+    (seconds.try_into().unwrap(), finished.counters.retries)
+}
+
+#[test]
+fn delay_loss_and_a_cap_apply_to_a_nic_or_a_host() {
+    // In each case, the rule alone accounts for 0.4 s.
+    let ([spared, slowed], retries) = rally_under("delay=20ms host=host1 device=bnxt_re1", "-n 21");
+    assert!(spared < 0.4 && slowed >= 0.4 && retries == 0, "{spared} {slowed} {retries}");
+    let (seconds, _) = rally_under("bandwidth=1MB/s host=host1", "-n 21 -s 20000");
+    assert!(seconds.iter().all(|it| (0.4..4.0).contains(it)), "{seconds:?}");
+    let lossy = "drop=true on=send every=2 host=host1 device=bnxt_re0";
+    let ([slowed, spared], retries) = rally_under(lossy, "-n 8 -s 64");
+    assert!(spared < 0.4 && slowed >= 0.4 && retries >= 7, "{spared} {slowed} {retries}");
 }
 
 #[test]

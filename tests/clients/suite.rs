@@ -7,6 +7,7 @@ mod harness;
 mod network;
 
 mod check;
+mod cluster;
 mod comm;
 mod conformance;
 mod explanations;
@@ -25,6 +26,7 @@ mod pingpong;
 mod privileges;
 mod process;
 mod rdma_cm;
+mod removal;
 mod runners;
 mod stock;
 mod sysfs;

@@ -173,9 +173,9 @@ fn counters_are_live_and_kept_for_each_device() {
 fn a_port_that_a_rule_has_taken_down_shows_so() {
     let lab = Lab::new(Stack::Debian).options("--devices 2 --fault port=down,device=bnxt_re1");
     let script = "show() { (cd /sys/class/infiniband; echo $(cat */ports/1/*state)); }
-        fault() { ./bnxt-re fault $1 >/dev/null; show; }
+        fault() { ./bnxt-re fault $* >/dev/null; show; }
         show; mkfifo news; ibv_asyncwatch -d bnxt_re1 >news & exec <news; read opened
-        show; fault --clear; fault port=down; fault port=up; kill -9 $!; wait; show";
+        show; fault --clear; fault port=down device=1; fault port=up; kill -9 $!; wait; show";
     let up = "5: LinkUp 4: ACTIVE";
     let lines = [false, false, true, false, true, true]
         .map(|is_up| format!("{up} {}", if is_up { up } else { "3: Disabled 1: DOWN" }));

@@ -1,7 +1,7 @@
 //! `--trace` on verbs programs, with our driver and with Broadcom's.
 
 #[path = "../support/traces.rs"]
-mod traces;
+pub mod traces;
 
 use crate::harness::{Lab, Stack, free_port};
 use crate::pingpong::both_ends;

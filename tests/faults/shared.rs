@@ -183,6 +183,36 @@ fn a_failed_or_removed_device_opens_again_only_after_the_rule() {
 }
 
 #[test]
+fn a_fatal_error_with_a_length_kills_only_the_contexts_that_are_open() {
+    let hosts = Hosts::new(1);
+    let (a, _b) = hosts.net().pair();
+    hosts.set("fatal=true for=1us");
+    assert_eq!(event(&a), AsyncEvent::DeviceFatal);
+    let (mut a, mut b) = hosts.net().pair();
+    exchange(&mut a, &mut b);
+}
+
+#[test]
+fn a_context_that_opens_after_a_packet_rule_has_ended_sends_no_packets() {
+    let hosts = Hosts::new(1);
+    hosts.set("drop=true for=1us");
+    let (mut a, mut b) = hosts.net().pair();
+    exchange(&mut a, &mut b);
+    assert_eq!(counters(&a).packets_sent, 0);
+}
+
+#[test]
+fn a_device_that_has_failed_can_still_be_removed() {
+    let hosts = Hosts::new(1);
+    let (a, _b) = hosts.net().pair();
+    for rule in ["fatal=true", "remove=true for=1us"] {
+        hosts.set(rule);
+        assert_eq!(event(&a), AsyncEvent::DeviceFatal);
+    }
+    no_event(&a);
+}
+
+#[test]
 fn a_bandwidth_cap_is_shared_by_a_nics_contexts() {
     let hosts = Hosts::new(1);
     hosts.set("bandwidth=2MB/s device=bnxt_re0");

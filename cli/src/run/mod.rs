@@ -33,12 +33,12 @@ pub use machine::{Machine, print_environment};
 use nix::unistd::Pid;
 use scratch::Scratch;
 use site::{Needs, Site};
+pub use stats::print_stats;
 use std::cell::Cell;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
-pub use stats::print_stats;
 pub use supervise::{exec, exit_like, fork_off};
 
 #[derive(Args)]

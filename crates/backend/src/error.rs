@@ -66,7 +66,9 @@ pub enum Error {
     Inherited,
     #[error("{rule} injected {:?} into {call}", nix::Error::from_raw(*errno))]
     Injected { call: Call, errno: i32, rule: RuleNumber },
-    #[error("the device has had a fatal error, which {0} injected; close it and open it afresh")]
+    #[error(
+        "the device has had a fatal error, which {0} injected; close it, and open it once the rule has ended"
+    )]
     DeviceFailed(RuleNumber),
     #[error("{rule} removed the device; open it afresh once it is back")]
     DeviceRemoved { call: Call, rule: RuleNumber },

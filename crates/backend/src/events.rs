@@ -115,7 +115,9 @@ impl<T: Event> EventQueue<T> {
 
     /// Adds an event that the descriptor does not show until [`Self::notify`].
     pub fn add(&self, event: T) {
-        let State { events, backlog, .. } = &mut *lock(&self.state);
+        let State { events, backlog, is_closed: false, .. } = &mut *lock(&self.state) else {
+            return;
+        };
         backlog.as_ref().filter(|_| events.is_empty()).map(|it| it.fetch_add(1, Relaxed));
         events.push(event);
     }
@@ -148,6 +150,11 @@ impl<T: Event> EventQueue<T> {
     /// Discards every event, and makes [`Self::wait`] fail with EIO from now on.
     pub fn close(&self) {
         self.remove(|events| *events = Pending::new());
+        self.finish();
+    }
+
+    /// Takes no more events, and makes [`Self::wait`] fail with EIO once the rest have been read.
+    pub fn finish(&self) {
         lock(&self.state).is_closed = true;
         self.notify();
     }
@@ -161,10 +168,10 @@ impl<T: Event> EventQueue<T> {
         self.ready.take()?;
         // The descriptor must stay readable for as long as there are events.
         self.notify();
-        if self.is_closed() { Err(Errno::EIO) } else { Ok(()) }
+        if self.is_closed() && self.is_empty() { Err(Errno::EIO) } else { Ok(()) }
     }
 
-    /// Whether [`Self::close`] has been called.
+    /// Whether [`Self::close`] or [`Self::finish`] has been called.
     pub fn is_closed(&self) -> bool {
         lock(&self.state).is_closed
     }

@@ -3,7 +3,7 @@
 use crate::ConnectionManager;
 use crate::explain::{Call, explain_event};
 use crate::ids::{ChannelId, Event, EventKind, Id, IdOption, IdTable, Route};
-use crate::protocol::{ConnParam, PortSpace, RejectReason};
+use crate::protocol::{ConnParam, PortSpace, RejectReason, State};
 use bnxt_re_backend::{QpAttributes, QpState, Transport};
 use bnxt_re_os::ReadyFlag;
 use nix::errno::Errno;
@@ -50,7 +50,10 @@ impl EventChannel {
         self.manager.run(|ids| {
             let checked = ids.check(self.id, id);
             let state = checked.ok().map(|()| ids.entry(id).state);
-            let outcome = checked.and_then(|()| body(ids)).inspect(|_| call.note_success(journal));
+            let outcome = match state {
+                Some(State::Removed) if !matches!(call, Call::Destroy) => Err(Errno::ENXIO),
+                _ => checked.and_then(|()| body(ids)).inspect(|_| call.note_success(journal)),
+            };
             outcome.inspect_err(|&errno| call.explain(errno, state, journal))
         })?
     }
@@ -62,7 +65,7 @@ impl EventChannel {
 
     /// `rdma_destroy_id`, which ends the id's connection. Returns how many of its events were read.
     pub fn destroy(&self, id: Id) -> nix::Result<u32> {
-        self.run(id, Call::Other("rdma_destroy_id"), |ids| Ok(ids.destroy(id)))
+        self.run(id, Call::Destroy, |ids| Ok(ids.destroy(id)))
     }
 
     /// `rdma_migrate_id`, which moves unread events too. Returns how many of its events were read.

@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use std::net::SocketAddr;
 
 const NO_IPOIB: &str = "a RoCE port has no IPoIB port space. Use RDMA_PS_UDP";
+const REMOVED: &str = "a fault rule has removed the device";
 
 /// A call on an id, with the arguments that its explanation needs.
 #[derive(Clone, Copy)]
@@ -22,6 +23,7 @@ pub enum Call {
     Accept(usize),
     Reject(usize),
     Establish,
+    Destroy,
     Other(&'static str),
 }
 
@@ -38,6 +40,7 @@ impl Call {
             Self::Accept(_) => ("rdma_accept", &[ReqReceived]),
             Self::Reject(_) => ("rdma_reject", &[ReqReceived, ReqSent, RepSent, RepReceived]),
             Self::Establish => ("rdma_establish", &[RepReceived]),
+            Self::Destroy => ("rdma_destroy_id", &[]),
             Self::Other(name) => (name, &[]),
         }
     }
@@ -57,6 +60,7 @@ impl Call {
             // The RTU came before `rdma_notify`, which is no mistake.
             (_, Errno::EISCONN, _) => return,
             (.., None) => "the id has been destroyed, or is on another channel".into(),
+            (.., Some(State::Removed)) => format!("{REMOVED}, so the id can only be destroyed"),
             (_, Errno::ENETUNREACH, _) => {
                 "no route leads to the destination. None does from an interface that is down, or \
                  to an IPv4-mapped address"
@@ -101,6 +105,7 @@ fn why_not_bound(at: SocketAddr, errno: Errno) -> String {
     match (errno, check_source(at, false)) {
         (Errno::EINVAL, Err(Errno::EINVAL)) => format!("{ip} is link-local, and needs a scope id"),
         (Errno::EINVAL, _) => NO_IPOIB.into(),
+        (Errno::ENODEV, Ok(()) | Err(Errno::EADDRNOTAVAIL)) => format!("{REMOVED} that has {ip}"),
         (Errno::ENODEV, _) => format!("{ip} is not an address of the interface that is its scope"),
         (Errno::EADDRNOTAVAIL, Err(_)) if ip != ip.to_canonical() => {
             format!("{ip} is IPv4-mapped, which Linux refuses. Use {}", ip.to_canonical())
@@ -132,6 +137,7 @@ fn describe(state: State) -> &'static str {
         State::Established => "is connected",
         State::DreqSent | State::DreqReceived | State::Timewait => "has been disconnected",
         State::Closed => "is finished",
+        State::Removed => "has lost its device",
     }
 }
 
@@ -143,6 +149,7 @@ pub fn explain_event(event: &EventKind, entry: &IdEntry, journal: &Journal) {
         TimedOut | Unreachable(..) => "UNREACHABLE",
         Rejected(..) => "REJECTED",
         Disconnected(Some(_)) => "DISCONNECTED",
+        DeviceRemoved => "DEVICE_REMOVAL",
         _ => return,
     };
     let peer = entry.destination.map_or("the other end".into(), |at| at.to_string());
@@ -151,6 +158,8 @@ pub fn explain_event(event: &EventKind, entry: &IdEntry, journal: &Journal) {
         AddressError(Errno::EINVAL) => {
             format!("the service at {peer} does not use rdma_cm's Q_Key")
         }
+        DeviceRemoved => format!("{REMOVED} {}", device_name(entry.nic.device.into())),
+        AddressError(Errno::ENODEV) => format!("{REMOVED} that leads to the destination"),
         AddressError(Errno::ETIMEDOUT) => format!(
             "the port of {} is down, by a fault rule or for lack of a carrier",
             device_name(entry.nic.device.into())

@@ -16,6 +16,8 @@ pub struct Config {
     pub fabric: Fabric,
     /// The NICs that have an address, and so lead to other hosts.
     pub uplinks: Vec<Uplink>,
+    /// Whether the NIC with some number is removed at present, so that no id can use it.
+    pub is_removed: fn(u8) -> bool,
     /// Where failures are explained. The CM belongs to no one device, so it has its own journal.
     pub journal: Journal,
     /// The capture to which every CM message is added as a packet.
@@ -42,14 +44,14 @@ impl ConnectionManager {
     /// Joins the fabric. If an uplink has virtual time there is no thread, and the CM makes
     /// progress only within calls.
     pub fn start(
-        Config { fabric, uplinks, journal, capture, on_bind }: Config,
+        Config { fabric, uplinks, is_removed, journal, capture, on_bind }: Config,
     ) -> Result<Arc<Self>> {
         let action = format!("manage connections in {}", fabric.path().display());
         let has_uplink = !uplinks.is_empty();
         let mut network = CmTransport::open(fabric, uplinks, capture).in_order_to(action)?;
         network.flush_and_arm(None);
         let (poller, is_virtual) = (network.poller(), network.virtual_time().is_some());
-        let ids = Arc::new(Mutex::new(IdTable::new(network)));
+        let ids = Arc::new(Mutex::new(IdTable::new(network, is_removed)));
         let shared = Arc::clone(&ids);
         let serve = move || {
             poller.wait();
@@ -69,6 +71,11 @@ impl ConnectionManager {
     /// Whether the CM belongs to the parent of this `fork` child. Calls then fail with EACCES.
     pub fn is_inherited(&self) -> bool {
         self.fork_generation.is_inherited()
+    }
+
+    /// Gives DEVICE_REMOVAL to the ids on a NIC, and ends their connections.
+    pub fn remove_device(&self, device: u8) {
+        _ = self.run(|ids| ids.remove_device(device));
     }
 
     pub(crate) fn run<R>(&self, call: impl FnOnce(&mut IdTable) -> R) -> nix::Result<R> {

@@ -26,8 +26,8 @@ pub use check::{
 };
 pub use faults::parse_duration;
 pub use faults::{
-    ClusterAction, ClusterRule, FaultError, Faults, HostFabric, Injector, LiveFaults, Run,
-    SharedRules, fired_rules, is_port_down, removed_devices,
+    ClusterAction, ClusterRule, FaultError, Faults, HostFabric, Injector, LiveFaults,
+    RemovalObserver, Run, SharedRules, fired_rules, is_port_down, removed_devices,
 };
 pub use trace::{Trace, TraceOptions, TraceSummary};
 

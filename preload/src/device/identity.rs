@@ -2,9 +2,11 @@
 
 pub use bnxt_re_backend::{GID_SLOTS, device_name as name};
 
-/// The node GUID, in host order. librdmacm matches a route to a device by its GUID.
+/// The node GUID, in host order. librdmacm matches a route to a device by its GUID. It is
+/// unique in a cluster.
 pub fn guid(device: usize) -> u64 {
-    0x0200_00ff_fe00_0001 + device as u64
+    let host = bnxt_re_backend::this_host().unwrap_or(0);
+    0x0200_00ff_fe00_0001 + (host << 8 | device) as u64
 }
 
 /// A version that no real firmware has.

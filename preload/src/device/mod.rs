@@ -7,5 +7,6 @@ pub mod codes;
 pub mod delayed_acks;
 pub mod failure;
 pub mod identity;
+pub mod removal;
 pub mod settings;
 mod version_check;

@@ -1,6 +1,6 @@
 //! The settings from the launcher's environment variables, and the opening of a NIC with them.
 
-use super::delayed_acks;
+use super::{delayed_acks, removal};
 use crate::broker::broker;
 use bnxt_re::{Device, Error, Fabric, GidEntry, Identity, Profile, Result};
 use bnxt_re_backend::gid_of;
@@ -128,7 +128,10 @@ pub fn open_nic(device: usize) -> Result<RunningNic> {
     let has_packets = config.host.is_some() || config.outputs.pcap.is_some();
     let is_hooked = diagnostics.is_any_on() || bnxt_re_os::valgrind::is_memcheck();
     NEEDS_LARGE_STACK.fetch_or(has_packets || is_hooked, Relaxed);
-    diagnostics.open(config).inspect(|nic| _ = delays_acks.then(|| delayed_acks::watch(nic)))
+    let nic = diagnostics.open(config)?;
+    removal::watch(&nic)?;
+    delays_acks.then(|| delayed_acks::watch(&nic));
+    Ok(nic)
 }
 
 static NEEDS_LARGE_STACK: AtomicBool = AtomicBool::new(false);

@@ -1,6 +1,6 @@
 //! Emulates the kernel's interfaces: sysfs, netlink and the device files. The libc hooks call it.
 
-mod cm;
+pub mod cm;
 mod device_file;
 pub mod netlink;
 pub mod nodes;

@@ -4,8 +4,9 @@ use super::abi::objects as raw;
 use super::context::Context;
 use super::ownership::try_free;
 use super::reply::{Failure, Result};
+use crate::device::removal::allows_destroy;
 use crate::runtime::system_call::as_system_call;
-use bnxt_re::{Call, QpNum};
+use bnxt_re::{Call, Error, QpNum};
 use bnxt_re_backend::Attempt;
 use bnxt_re_emulator::CallInProgress;
 
@@ -89,7 +90,10 @@ impl CurrentCall {
 /// As for [`Context::of_object`].
 pub unsafe fn admit<T>(object: *const T, call: Call) -> Result<()> {
     // SAFETY: the caller's promise.
-    Ok(unsafe { Context::of_object(object) }.map_or(Ok(()), |context| context.nic.admit(call))?)
+    match unsafe { Context::of_object(object) }.map_or(Ok(()), |context| context.nic.admit(call)) {
+        Err(Error::DeviceRemoved { .. }) if call.is_teardown() && allows_destroy() => Ok(()),
+        outcome => Ok(outcome?),
+    }
 }
 
 /// Frees an object, unless a fault rule fails the call or `release` refuses.

@@ -2,8 +2,8 @@
 
 use super::abi::objects as raw;
 use super::reply::{Result, require};
-use crate::device::identity;
 use crate::device::settings::settings;
+use crate::device::{identity, removal};
 use nix::{errno::Errno, libc};
 use std::ffi::{c_char, c_int};
 use std::sync::OnceLock;
@@ -14,9 +14,12 @@ pub struct Device {
     /// Zeros. Other vendors' libraries read past `ibv_device` to recognise their own devices.
     vendor_padding: [usize; 32],
     pub index: usize,
+    pub kernel_index: u32,
+    /// The device that has taken its place after a removal. A program may still hold this one.
+    successor: OnceLock<Box<Device>>,
 }
 
-// SAFETY: nothing changes a device, and its pointers are null.
+// SAFETY: only the `OnceLock` of a device changes, and its pointers are null.
 unsafe impl Send for Device {}
 // SAFETY: as above.
 unsafe impl Sync for Device {}
@@ -29,7 +32,7 @@ pub fn c_text<const N: usize>(text: &str) -> [u8; N] {
 impl Device {
     fn new(index: usize) -> Self {
         const NODE_CA: i32 = 1;
-        let name = identity::name(index);
+        let (name, kernel_index) = (identity::name(index), removal::kernel_index(index));
         let raw = raw::Device {
             node_type: NODE_CA,
             name: c_text(&name),
@@ -38,7 +41,15 @@ impl Device {
             ibdev_path: c_text(&format!("/sys/class/infiniband/{name}")),
             ..Default::default()
         };
-        Self { raw, vendor_padding: [0; _], index }
+        Self { raw, vendor_padding: [0; _], index, kernel_index, successor: OnceLock::new() }
+    }
+
+    /// This device, or its last successor.
+    fn current(&self) -> &Self {
+        match self.kernel_index == removal::kernel_index(self.index) {
+            true => self,
+            false => self.successor.get_or_init(|| Box::new(Self::new(self.index))).current(),
+        }
     }
 
     pub fn name(&self) -> *const c_char {
@@ -48,12 +59,13 @@ impl Device {
 
 pub fn device_list(count: Option<&mut c_int>) -> Result<*mut *const Device> {
     static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
-    let devices = DEVICES.get_or_init(|| (0..settings().devices).map(Device::new).collect());
+    let all = DEVICES.get_or_init(|| (0..settings().devices).map(Device::new).collect());
+    let devices: Vec<_> = removal::present().map(|device| all[device].current()).collect();
     // SAFETY: the call takes no pointers. Its zeros end the list.
     let list: *mut *const Device =
         unsafe { libc::calloc(devices.len() + 1, size_of::<&Device>()) }.cast();
     require(!list.is_null(), Errno::ENOMEM.into())?;
-    for (at, device) in devices.iter().enumerate() {
+    for (at, &device) in devices.iter().enumerate() {
         // SAFETY: the list has a slot for each device.
         unsafe { list.add(at).write(device) };
     }

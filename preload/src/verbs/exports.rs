@@ -136,7 +136,7 @@ exports! {
     fn ibv_free_device_list(list: Any) -> () = nix::libc::free(list);
     fn ibv_get_device_name(device: &Device) -> *const c_char = device.name();
     fn ibv_get_device_guid(device: &Device) -> u64 = identity::guid(device.index).to_be();
-    fn ibv_get_device_index(device: &Device) -> c_int = device.index as c_int;
+    fn ibv_get_device_index(device: &Device) -> c_int = device.kernel_index as c_int;
     fn ibv_open_device(device: Option<&'static Device>) -> *mut Context = open::open(device, functions());
     fn ibv_close_device(context: *mut Context) -> c_int = open::close(context);
     fn ibv_ack_async_event(event: &AsyncEvent) -> () = async_events::acknowledge(event);

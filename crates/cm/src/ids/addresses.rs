@@ -131,8 +131,12 @@ impl IdTable {
     pub fn bind(&mut self, id: Id, address: SocketAddr) -> nix::Result<()> {
         let by_default = address.is_ipv4() || self.sysctls.ipv6_only;
         let is_of_nic = self.network.uplinks.has_address(address.ip());
+        let (nic, is_removed) = (self.network.uplinks.nic_of(address.ip()), self.is_removed);
         let entry = self.entry_in(id, State::Idle)?;
         check_source(address, is_of_nic)?;
+        if !address.ip().is_unspecified() && is_removed(nic.device) {
+            return Err(Errno::ENODEV);
+        }
         if entry.space == PortSpace::Ipoib && !address.ip().is_unspecified() {
             return Err(Errno::EINVAL);
         }
@@ -149,7 +153,7 @@ impl IdTable {
         let entry = self.entry(id);
         (entry.claim, entry.source) = (Some(claim), Some(claim.address));
         entry.af_only = Some(!both_families);
-        self.attach(id, self.network.uplinks.nic_of(address.ip()));
+        self.attach(id, nic);
         self.enter(id, State::Bound);
         Ok(())
     }
@@ -229,6 +233,10 @@ impl IdTable {
         if is_unreachable || space == PortSpace::Ipoib {
             let errno = if is_unreachable { Errno::EHOSTUNREACH } else { Errno::EINVAL };
             self.report(id, EventKind::AddressError(errno));
+            return Ok(());
+        }
+        if (self.is_removed)(nic.device) {
+            self.report(id, EventKind::AddressError(Errno::ENODEV));
             return Ok(());
         }
         destination.set_ip(to);

@@ -46,6 +46,8 @@ pub enum EventKind {
     Disconnected(Option<Errno>),
     /// The id's interface is a bond, which has failed over to another MAC address.
     AddressChanged,
+    /// The id's device has been removed. The id can only be destroyed.
+    DeviceRemoved,
     /// The connection's packets have left the network, so its QP may be reused.
     TimewaitExit,
     /// An event from `rdma_write_cm_event`.

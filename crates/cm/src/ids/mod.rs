@@ -6,6 +6,7 @@ mod addresses;
 mod events;
 mod pending;
 mod qp_attributes;
+mod removal;
 mod state_machine;
 mod sysctl;
 
@@ -90,6 +91,7 @@ pub struct IdEntry {
 
 pub struct IdTable {
     network: CmTransport,
+    is_removed: fn(u8) -> bool,
     /// Tells the CM's thread to exit.
     pub is_stopping: bool,
     entries: HashMap<Id, IdEntry>,
@@ -109,9 +111,10 @@ pub struct IdTable {
 }
 
 impl IdTable {
-    pub fn new(network: CmTransport) -> Self {
+    pub fn new(network: CmTransport, is_removed: fn(u8) -> bool) -> Self {
         Self {
             network,
+            is_removed,
             is_stopping: false,
             entries: HashMap::new(),
             by_channel: BTreeSet::new(),
@@ -245,13 +248,17 @@ impl IdTable {
         self.shut_down(id);
         self.enter(id, State::Closed);
         self.set_peer(id, None, 0);
+        self.release_port(id);
         let entry = self.entries.remove(&id).expect("it was there above");
         self.by_channel.remove(&(entry.channel, id));
-        if let Some(claim) = entry.claim {
+        entry.events_read
+    }
+
+    fn release_port(&mut self, id: Id) {
+        if let Some(claim) = self.entry(id).claim.take() {
             self.network.ports().release(claim);
             self.retry_pending(claim.address.port());
         }
-        entry.events_read
     }
 
     /// Moves an id with its unread events, and returns how many have been read.
@@ -296,6 +303,7 @@ impl IdTable {
             let device = entry.gid().map(|_| entry.nic.device);
             let state = match entry.state {
                 State::Listening => ResourceState::Listen,
+                State::Removed => return None,
                 _ if device.is_none() => return None,
                 State::Idle | State::Bound => ResourceState::AddrBound,
                 State::AddressQuery => ResourceState::AddrQuery,

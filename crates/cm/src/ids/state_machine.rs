@@ -352,6 +352,11 @@ impl IdTable {
 
     /// Gives a request to its listener, keeps it pending, or rejects it.
     fn dispatch_request(&mut self, pending: PendingRequest) {
+        let nic = self.network.uplinks.nic_of(pending.request.destination.ip());
+        // Within the fabric, the caller is on the same device, and gets DEVICE_REMOVAL.
+        if matches!(pending.peer, Peer::Remote(_)) && (self.is_removed)(nic.device) {
+            return self.network.drop_request(pending.peer);
+        }
         if self.must_wait(&pending) {
             return self.pending.push(pending);
         }
@@ -377,7 +382,7 @@ impl IdTable {
         let id = self.create(channel, None, request.space, request.transport);
         let path_params = PathParams::requested(&request);
         self.set_peer(id, Some(peer), from);
-        self.attach(id, self.network.uplinks.nic_of(request.destination.ip()));
+        self.attach(id, nic);
         self.set_addresses(id, request.destination, request.source, is_remote);
         let (entry, param) = (self.entry(id), request.param.mirrored());
         (entry.state, entry.path_params) = (State::ReqReceived, path_params);

@@ -40,4 +40,6 @@ pub enum State {
     Timewait,
     /// Final: the id can only be destroyed.
     Closed,
+    /// Final too: its device has been removed.
+    Removed,
 }

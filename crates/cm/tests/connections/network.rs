@@ -23,6 +23,7 @@ pub fn start(fabric: &Fabric, uplinks: Vec<Uplink>, pcap: Option<&Path>) -> Arc<
     let config = Config {
         fabric: fabric.clone(),
         uplinks,
+        is_removed: |_| false,
         journal: Journal::new(Identity::here(0), &Default::default()).unwrap(),
         capture: pcap.map(|path| Capture::join(path).unwrap()),
         on_bind: Box::new(drop),

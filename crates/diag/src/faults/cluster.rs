@@ -4,7 +4,6 @@ use super::Faults;
 use super::rule::{Condition, Effect, FaultError, Rule};
 use super::values::Selector;
 use bnxt_re_backend::Result;
-pub use bnxt_re_backend::this_host;
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::outputs::env_path;
 use std::path::PathBuf;

@@ -2,11 +2,10 @@
 //! and the device list.
 
 use super::Faults;
-use super::cluster::this_host;
 use super::rule::{Condition, Effect};
 use super::shared::{RunRecord, SharedRule, Table};
 use super::timeline::{Period, Timeline, now};
-use bnxt_re_backend::{Identity, RuleNumber};
+use bnxt_re_backend::{Identity, RuleNumber, this_host};
 use bnxt_re_emulator::fabric::Fabric;
 use std::collections::BTreeSet;
 use std::sync::atomic::AtomicU64;
@@ -80,7 +79,8 @@ pub fn removed_devices(fabric: &Fabric, count: u8) -> BTreeSet<u8> {
     rules.retain(|shared| shared.rule.effect == Effect::Device(Condition::Removed));
     let is_removed = |&device: &u8| {
         let identity = Identity { device, ..Identity::default() };
-        replay(rules.iter().filter_map(|it| it.period(identity))).is_down()
+        let timeline = replay(rules.iter().filter_map(|it| it.period(identity)));
+        timeline.find(&[Condition::Removed]).is_some()
     };
     (0..count).filter(is_removed).collect()
 }

@@ -16,7 +16,7 @@ mod values;
 
 pub use cluster::{ClusterAction, ClusterRule, HostFabric};
 pub use device_state::{is_port_down, removed_devices};
-pub use injector::{Injector, fired_rules};
+pub use injector::{Injector, RemovalObserver, fired_rules};
 pub use live::LiveFaults;
 pub use rule::FaultError;
 pub use rule_set::Faults;

@@ -299,8 +299,8 @@ impl Rule {
             (Some(T::Packet | T::Ack), effect) if !matches!(effect, E::Packet(_)) => {
                 "a packet takes drop, duplicate, reorder or corrupt"
             }
-            (_, E::Device(Condition::Fatal | Condition::PortUp)) if self.duration.is_some() => {
-                "`for` suits neither `fatal` nor `port=up`"
+            (_, E::Device(Condition::PortUp)) if self.duration.is_some() => {
+                "`for` suits `port=down`, but not `port=up`"
             }
             (_, E::Device(Condition::Removed)) if self.is_narrowed() => {
                 "a device is removed for every process, so `remove` takes no `pid`, `rank` or QP"

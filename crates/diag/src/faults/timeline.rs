@@ -121,7 +121,7 @@ impl Timeline {
 
     /// Whether sysfs should show the port as down.
     pub fn is_down(&self) -> bool {
-        self.find(&[Condition::PortDown, Condition::Fatal, Condition::Removed]).is_some()
+        self.find(&[Condition::PortDown, Condition::Fatal]).is_some()
     }
 
     /// The partition, if any, between two devices.

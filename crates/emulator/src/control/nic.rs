@@ -201,6 +201,12 @@ impl Nic {
         Ok(channel)
     }
 
+    /// Makes every wait on a completion channel fail, as closing the device does.
+    pub fn close_channels(&self) {
+        let channels = std::mem::take(&mut *lock(&self.channels));
+        channels.iter().filter_map(Weak::upgrade).for_each(|channel| channel.close());
+    }
+
     /// A bit for each engine that writes to a CQ.
     pub fn engines_of(&self, cq: CqId) -> u32 {
         self.common.cq_engines(cq).load(Acquire) & !Common::STOPPED
@@ -267,8 +273,7 @@ impl Drop for RunningNic {
         self.nic.engines.close_sleep_sets();
         // Another thread may keep the NIC a little longer, but no peer may write to its memory now.
         self.nic.engines.each(|engine| engine.revoke(|_| true));
-        let channels = std::mem::take(&mut *lock(&self.nic.channels));
-        channels.iter().filter_map(Weak::upgrade).for_each(|channel| channel.close());
+        self.nic.close_channels();
         self.nic.common.observe(|hooks| hooks.closed());
     }
 }

@@ -41,6 +41,7 @@ pub mod event {
     pub const REJECTED: u32 = 8;
     pub const ESTABLISHED: u32 = 9;
     pub const DISCONNECTED: u32 = 10;
+    pub const DEVICE_REMOVAL: u32 = 11;
     pub const ADDR_CHANGE: u32 = 14;
     pub const TIMEWAIT_EXIT: u32 = 15;
     pub const USER: u32 = 18;
@@ -85,11 +86,11 @@ layouts! {
         sl: u8, mtu_selector: u8, rate_selector: u8, rate: u8, life_selector: u8, life: u8,
         preference: u8,
     }
-    /// Omits the optional `ibdev_index`, so that librdmacm finds the device by its GUID.
     RouteReply = 200 {
         node_guid: U64, path: PathRecord, alternate: PathRecord, source: Address,
         destination: Address, num_paths: u32, port_num: u8, reserved: [u8; 3],
     }
+    IndexedRouteReply = 208 { route: RouteReply, device_index: u32, reserved: u32 }
     /// `details` is a [`RawConnParam`], a [`RawUdParam`] or a posted event's argument.
     EventReply = 324 { uid: u64, id: u32, event: u32, status: i32, details: [u8; 304] }
 }

@@ -11,7 +11,7 @@ use super::nodes::{self, Node};
 use super::sysfs::live::is_down_by_rule;
 use crate::descriptors::internal::publish;
 use crate::device::failure::errno;
-use crate::device::{codes, delayed_acks};
+use crate::device::{codes, delayed_acks, removal};
 use crate::runtime::per_process::PerProcess;
 use crate::runtime::system_call::{as_system_call, await_event};
 use abi::{Header, IdCommand, command, event};
@@ -53,8 +53,16 @@ fn uplinks(fabric: &Fabric) -> bnxt_re::Result<Vec<Uplink>> {
     failure.filter(|_| uplinks.is_empty()).map_or(Ok(uplinks), Err)
 }
 
+static MANAGER: PerProcess<Arc<ConnectionManager>> = PerProcess::empty();
+
+/// Tells this process's ids, if it has any, that a device has been removed.
+pub fn remove_device(device: u8) {
+    // After the DREQ, the peer would flush a send that has succeeded.
+    delayed_acks::send_all();
+    MANAGER.own().inspect(|manager| manager.remove_device(device));
+}
+
 fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
-    static MANAGER: PerProcess<Arc<ConnectionManager>> = PerProcess::empty();
     MANAGER.own_or_make(|| {
         let fabric = crate::device::settings::fabric()?;
         let uplinks = uplinks(&fabric)?;
@@ -62,7 +70,8 @@ fn manager() -> bnxt_re::Result<&'static Arc<ConnectionManager>> {
         let journal = Journal::new(Identity::here(0), &outputs)?;
         let capture = outputs.pcap.as_deref().map(Capture::join).transpose()?;
         let on_bind = Box::new(move |port| _ = check.then(|| check_port(port, &outputs)));
-        ConnectionManager::start(Config { fabric, uplinks, journal, capture, on_bind })
+        let is_removed = |device| removal::removed().contains(&device);
+        ConnectionManager::start(Config { fabric, uplinks, is_removed, journal, capture, on_bind })
     })
 }
 
@@ -175,7 +184,11 @@ fn serve(channel: &EventChannel, header: Header, body: &[u8]) -> Result<(), Errn
         }
         command::QUERY_ROUTE => {
             let IdCommand { reply, id, .. } = parse(body)?;
-            ReplyTo::new(reply, room)?.put(replies::route(channel.route(Id(id))?));
+            // An older librdmacm has no room for the index, and finds the device by its GUID.
+            match (ReplyTo::new(reply, room), ReplyTo::new(reply, room)?) {
+                (Ok(long), _) => long.put(replies::indexed_route(channel.route(Id(id))?)),
+                (_, short) => short.put(replies::route(channel.route(Id(id))?)),
+            }
         }
         command::INIT_QP_ATTR => {
             let IdCommand { reply, id, argument: qp_state } = parse(body)?;

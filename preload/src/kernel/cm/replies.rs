@@ -1,8 +1,11 @@
 //! Encodes the connection manager's replies and events in the kernel's layouts.
 
-use super::abi::{Address, EventReply, PathRecord, RawConnParam, RawUdParam, RouteReply, event};
+use super::abi::{
+    Address, EventReply, IndexedRouteReply, PathRecord, RawConnParam, RawUdParam, RouteReply, event,
+};
 use crate::device::codes::{RawAttributes, RawPath};
 use crate::device::identity::{DEFAULT_PKEY, guid};
+use crate::device::removal::kernel_index;
 use bnxt_re::{Path, QpAttributes, Transport};
 use bnxt_re_cm::{ConnParam, Event, EventKind, Route};
 use nix::libc::ETIMEDOUT;
@@ -42,6 +45,11 @@ pub fn route(route: Route) -> RouteReply {
         ..reply.path
     };
     reply
+}
+
+pub fn indexed_route(of_id: Route) -> IndexedRouteReply {
+    let device_index = of_id.gid.map_or(0, |_| kernel_index(of_id.device.into()));
+    IndexedRouteReply { route: route(of_id), device_index, reserved: 0 }
 }
 
 fn private_data(param: &ConnParam) -> ([u8; 256], u8) {
@@ -92,6 +100,7 @@ pub fn event(Event { mut id, context, kind }: Event) -> EventReply {
             (event::DISCONNECTED, error.map_or(0, |error| -(error as i32)), vec![])
         }
         EventKind::AddressChanged => (event::ADDR_CHANGE, 0, vec![]),
+        EventKind::DeviceRemoved => (event::DEVICE_REMOVAL, 0, vec![]),
         EventKind::TimewaitExit => (event::TIMEWAIT_EXIT, 0, vec![]),
         EventKind::Posted { code, status, argument } => {
             (code, status, argument.as_bytes().to_vec())

@@ -2,7 +2,7 @@
 
 use super::abi::Attribute;
 use crate::device::identity;
-use crate::device::settings::settings;
+use crate::device::removal::{kernel_index, present};
 use netlink_packet_core::{
     DefaultNla, NLA_F_NESTED, Nla, NlaBuffer, NlasIterator, parse_string, parse_u32,
 };
@@ -39,8 +39,8 @@ impl<'a> Request<'a> {
 
     /// The device index, which the request must have.
     pub fn device(&self) -> Result<usize, Errno> {
-        let device = self.number(Attribute::DEV_INDEX)? as usize;
-        if device < settings().devices { Ok(device) } else { Err(Errno::EINVAL) }
+        let index = self.number(Attribute::DEV_INDEX)?;
+        present().find(|&device| kernel_index(device) == index).ok_or(Errno::EINVAL)
     }
 
     /// The device, for a request that must name a port too.
@@ -65,7 +65,7 @@ impl Attributes {
     /// The index and the name, with which every reply about a device starts.
     pub fn of_device(device: usize) -> Self {
         Self::default()
-            .put(Attribute::DEV_INDEX, device as u32)
+            .put(Attribute::DEV_INDEX, kernel_index(device))
             .text(Attribute::DEV_NAME, &identity::name(device))
     }
 

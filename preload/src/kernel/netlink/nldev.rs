@@ -4,7 +4,7 @@ use super::abi::{Attribute as A, COMMAND_MASK, Command, NLDEV};
 use super::attributes::{Attributes, Request};
 use super::devices;
 use super::resources::{Inventory, Kind};
-use crate::device::settings::settings;
+use crate::device::removal;
 use bnxt_re_diag::{AdminClient, Capability};
 use netlink_packet_core::{
     DefaultMessage, DoneMessage, Emitable, ErrorMessage, NLM_F_ACK, NLM_F_CAPPED, NLM_F_DUMP,
@@ -144,7 +144,7 @@ impl Nldev {
         command: Command,
         request: Result<Request<'_>, Errno>,
     ) -> Option<Result<Vec<Attributes>, Errno>> {
-        let all = 0..settings().devices;
+        let all = removal::present();
         Some(match command {
             Command::GET => Ok(all.map(devices::device).collect()),
             Command::PORT_GET => request.and_then(|it| Ok(vec![devices::port(it.device()?)])),

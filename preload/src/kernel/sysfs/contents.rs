@@ -3,11 +3,12 @@
 use super::live::DynamicFile;
 use super::pci;
 use super::tree::{Content, DEVICES, Tree};
-use crate::device::identity;
 use crate::device::settings::{gids, netdev, settings};
+use crate::device::{identity, removal};
 use crate::kernel::device_file::DeviceFile;
 use bnxt_re::{Gid, GidEntry, GidType, Profile};
 use nix::libc::{major, minor};
+use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
 /// Groups of four hexadecimal digits, with colons between.
@@ -16,14 +17,32 @@ fn grouped(bytes: &[u8]) -> String {
     groups.collect::<Vec<_>>().join(":")
 }
 
-/// The tree, which is built when it is first needed.
-pub fn tree() -> &'static Tree {
-    static TREE: OnceLock<Tree> = OnceLock::new();
-    TREE.get_or_init(describe)
+/// The tree without some devices, in a list that needs no lock to read.
+struct Variant {
+    removed: BTreeSet<u8>,
+    tree: Tree,
+    next: OnceLock<Box<Variant>>,
 }
 
-fn describe() -> Tree {
+/// The tree of the devices that are present now. Each is built when it is first needed.
+pub fn tree() -> &'static Tree {
+    static VARIANTS: OnceLock<Box<Variant>> = OnceLock::new();
+    let (removed, mut place) = (removal::removed(), &VARIANTS);
+    let build = || {
+        let (tree, removed) = (describe(&removed), removed.clone());
+        Box::new(Variant { removed, tree, next: OnceLock::new() })
+    };
+    loop {
+        match place.get_or_init(build) {
+            variant if variant.removed == removed => return &variant.tree,
+            variant => place = &variant.next,
+        }
+    }
+}
+
+fn describe(removed: &BTreeSet<u8>) -> Tree {
     let mut tree = Tree::default();
+    tree.add("/sys/class/infiniband", Content::Directory);
     tree.files("/sys/class/infiniband_verbs", &[("abi_version", &6)]);
     for module in ["bnxt_en", "bnxt_re"] {
         tree.files(&format!("/sys/module/{module}"), &[("initstate", &"live")]);
@@ -31,7 +50,13 @@ fn describe() -> Tree {
     let manager = "/sys/class/misc/rdma_cm";
     tree.link(format!("{manager}/subsystem"), "/sys/class/misc");
     device_file(&mut tree, manager, DeviceFile::RdmaCm);
-    (0..settings().devices).for_each(|device| nic(&mut tree, device));
+    for device in 0..settings().devices {
+        // The PCI function stays, as when the RDMA driver is unbound from it.
+        let parent = pci::function(&mut tree, device);
+        if !removed.contains(&(device as u8)) {
+            nic(&mut tree, device, &parent);
+        }
+    }
     tree
 }
 
@@ -45,13 +70,12 @@ fn device_file(tree: &mut Tree, dir: &str, file: DeviceFile) -> String {
     number
 }
 
-fn nic(tree: &mut Tree, device: usize) {
+fn nic(tree: &mut Tree, device: usize, parent: &str) {
     let (name, file) = (identity::name(device), DeviceFile::Uverbs(device));
-    let parent = pci::function(tree, device);
     let mut member = |class: &str, name: &str| {
         let dir = format!("{parent}/{class}/{name}");
         tree.link(format!("/sys/class/{class}/{name}"), &dir);
-        tree.link(format!("{dir}/device"), &parent);
+        tree.link(format!("{dir}/device"), parent);
         tree.link(format!("{dir}/subsystem"), &format!("/sys/class/{class}"));
         dir
     };

@@ -39,16 +39,17 @@ pub enum Content {
     Unreadable,
 }
 
-/// Contents by their absolute paths, as a program sees them.
-#[derive(Default, Hash)]
-pub struct Tree(BTreeMap<PathBuf, Content>);
+#[derive(Default)]
+pub struct Tree {
+    /// By their absolute paths, as a program sees them.
+    contents: BTreeMap<PathBuf, Content>,
+    /// Where the files are, and the user who can read them.
+    root: OnceLock<(Uid, PathBuf)>,
+}
 
 pub const DEVICES: &str = "/dev/infiniband";
 /// The mode of [`DEVICES`]. Few directories have this mode, so it is a cheap first test.
 pub const DEVICES_MODE: u32 = 0o1755;
-
-/// Where the tree's files are, and the user who can read them.
-static ROOT: OnceLock<(Uid, PathBuf)> = OnceLock::new();
 
 /// The relative target of a symlink in `dir`. As in sysfs, it climbs only to the nearest common
 /// ancestor.
@@ -62,11 +63,11 @@ fn relative(dir: &Path, to: &Path) -> PathBuf {
 impl Tree {
     pub fn add(&mut self, path: impl AsRef<Path>, content: Content) {
         for dir in path.as_ref().ancestors().skip(1) {
-            if self.0.insert(dir.into(), Content::Directory).is_some() {
+            if self.contents.insert(dir.into(), Content::Directory).is_some() {
                 break;
             }
         }
-        self.0.insert(path.as_ref().into(), content);
+        self.contents.insert(path.as_ref().into(), content);
     }
 
     /// Adds files that each hold a line.
@@ -81,11 +82,11 @@ impl Tree {
     }
 
     pub fn at(&self, path: &Path) -> Option<&Content> {
-        self.0.get(path)
+        self.contents.get(path)
     }
 
     pub fn children<'a>(&'a self, dir: &'a Path) -> impl Iterator<Item = (&'a OsStr, &'a Content)> {
-        let children = self.0.iter().filter(move |(path, _)| path.parent() == Some(dir));
+        let children = self.contents.iter().filter(move |(path, _)| path.parent() == Some(dir));
         children.filter_map(|(path, content)| Some((path.file_name()?, content)))
     }
 
@@ -94,14 +95,14 @@ impl Tree {
         let outermost = path.ancestors().take_while(|it| !names::is_merged(it)).last();
         outermost.is_some_and(|outermost| {
             let name = outermost.file_name().unwrap_or_default().as_bytes();
-            self.0.contains_key(outermost)
+            self.contents.contains_key(outermost)
                 || name.starts_with(b"infiniband")
                     && outermost.parent() == Some("/sys/class".as_ref())
         })
     }
 
     fn write(&self, root: &Path) -> io::Result<()> {
-        for (path, content) in self.0.iter().skip(1) {
+        for (path, content) in self.contents.iter().skip(1) {
             let place = below(root, path);
             let create =
                 |mode| File::options().write(true).create_new(true).mode(mode).open(&place);
@@ -123,7 +124,7 @@ impl Tree {
     /// The directory is named by a hash of its contents, so that all of a user's runs can share it.
     fn find_or_write(&self) -> io::Result<PathBuf> {
         let mut hasher = DefaultHasher::new();
-        self.hash(&mut hasher);
+        self.contents.hash(&mut hasher);
         // Each host of a cluster has a tree of its own, which should not outlive the cluster.
         let cluster =
             env_path("BNXT_RE_CLUSTER").filter(|it| eaccess(it, AccessFlags::W_OK).is_ok());
@@ -144,11 +145,11 @@ impl Tree {
     pub fn locate(&self, path: &Path) -> PathBuf {
         static WARNED: Once = Once::new();
         let user = geteuid();
-        if let Some((_, root)) = ROOT.get().filter(|(owner, _)| *owner == user) {
+        if let Some((_, root)) = self.root.get().filter(|(owner, _)| *owner == user) {
             return below(root, path);
         }
         // A failure is not cached, since the disk may have space next time.
-        let root = self.find_or_write().inspect(|root| _ = ROOT.set((user, root.clone())));
+        let root = self.find_or_write().inspect(|root| _ = self.root.set((user, root.clone())));
         let root = root.unwrap_or_else(|error| {
             WARNED.call_once(|| {
                 eprintln!("bnxt-re: no device, since its sysfs files cannot be written: {error}");

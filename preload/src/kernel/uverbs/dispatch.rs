@@ -7,7 +7,7 @@ use super::doorbells::PAGE;
 use super::events::AsyncEvents;
 use crate::device::failure::{Result, require};
 use bnxt_re::hw::{Cqe, Depths};
-use bnxt_re::{Call, Limits};
+use bnxt_re::{Call, Error, Limits};
 use bnxt_re_backend::{Attempt, Backend, COMPLETION_VECTORS};
 use bnxt_re_emulator::CallInProgress;
 use nix::errno::Errno;
@@ -27,7 +27,7 @@ impl Context {
         macro_rules! table {
             ($($number:expr => $serve:ident, $least_reply:literal $(, $call:ident)?;)*) => {
                 [$(($number, stringify!($serve), (|context, command| {
-                    $(context.nic.admit(Call::$call)?;)?
+                    $(context.admit(Call::$call, || context.$serve(command))?;)?
                     context.$serve(command)
                 }) as Serve, $least_reply)),*]
             };
@@ -69,6 +69,16 @@ impl Context {
         let served = require(command.room() >= least_reply, Errno::ENOSPC.into())
             .and_then(|()| serve(self, &mut command));
         served.inspect_err(|failure| failure.explain(Attempt::of(name), progress, &self.nic))
+    }
+
+    /// Applies the fault rules to a command. One that destroys an object of a removed device fails,
+    /// but is carried out, since libibverbs may free the object's memory all the same.
+    fn admit(&self, call: Call, serve: impl FnOnce() -> Result) -> Result {
+        let outcome = self.nic.admit(call);
+        if call.is_teardown() && matches!(outcome, Err(Error::DeviceRemoved { .. })) {
+            _ = serve();
+        }
+        Ok(outcome?)
     }
 
     fn get_context(self: &Arc<Self>, command: &mut Command<'_>) -> Result {

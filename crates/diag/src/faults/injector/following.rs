@@ -4,7 +4,7 @@ use super::Injector;
 use super::active_rule::ActiveRule;
 use super::state::State;
 use crate::faults::rule::Condition;
-use crate::faults::shared::{Lifeline, SharedRule, Table};
+use crate::faults::shared::{RunFifo, SharedRule, Table};
 use crate::faults::timeline::BusyUntil;
 use bnxt_re_emulator::Nic;
 use bnxt_re_os::uncancelled;
@@ -16,24 +16,24 @@ use std::time::Duration;
 pub struct Following {
     /// The rules as they were last read.
     pub rules: Vec<SharedRule>,
-    /// The lifelines of their runs, which the progress thread watches.
-    lifelines: BTreeMap<PathBuf, Lifeline>,
+    /// The FIFOs of their runs, which the progress thread watches.
+    fifos: BTreeMap<PathBuf, RunFifo>,
 }
 
 impl Following {
     pub fn has_run_ended(&self) -> bool {
-        self.lifelines.values().any(Lifeline::has_hung_up)
+        self.fifos.values().any(RunFifo::has_hung_up)
     }
 
     /// Whether a run goes on. If so, its end will wake the progress thread.
     fn watch(&mut self, path: &Path, nic: &Nic) -> bool {
-        if let Some(lifeline) = self.lifelines.get(path) {
-            return !lifeline.has_hung_up();
+        if let Some(fifo) = self.fifos.get(path) {
+            return !fifo.has_hung_up();
         }
-        match Lifeline::follow(path) {
+        match RunFifo::follow(path) {
             Ok(None) => return false,
-            Ok(Some(lifeline)) if nic.watch(&lifeline).is_ok() => {
-                self.lifelines.insert(path.into(), lifeline);
+            Ok(Some(fifo)) if nic.watch(&fifo).is_ok() => {
+                self.fifos.insert(path.into(), fifo);
             }
             // The launcher still announces its end, unless it is killed.
             _ => {}
@@ -46,8 +46,8 @@ impl Following {
         rules.retain(|it| it.record.run.as_ref().is_none_or(|run| self.watch(run, nic)));
         let is_needed =
             |path: &PathBuf| rules.iter().any(|it| it.record.run.as_ref() == Some(path));
-        let unneeded = self.lifelines.extract_if(.., |path, _| !is_needed(path));
-        unneeded.for_each(|(_, lifeline)| nic.unwatch(&lifeline));
+        let unneeded = self.fifos.extract_if(.., |path, _| !is_needed(path));
+        unneeded.for_each(|(_, fifo)| nic.unwatch(&fifo));
     }
 }
 

@@ -62,7 +62,7 @@ impl Hooks for Injector {
     fn call_fault(&self, call: Call) -> Option<Error> {
         let mut state = self.lock();
         let effects = state.evaluate(None, |rule| rule.on == Some(Trigger::Call(call)), self);
-        let failure = state.failure.filter(|_| !call.is_teardown());
+        let failure = state.failure;
         drop(state);
         for (rule, effect) in effects {
             match effect {
@@ -72,8 +72,8 @@ impl Hooks for Injector {
             }
         }
         match failure? {
-            it if it.is_removal => Some(Error::DeviceRemoved { call, rule: it.rule }),
-            it => (!call.is_query()).then_some(Error::DeviceFailed(it.rule)),
+            it if it.removal.is_some() => Some(Error::DeviceRemoved { call, rule: it.rule }),
+            it => (!call.is_query() && !call.is_teardown()).then_some(Error::DeviceFailed(it.rule)),
         }
     }
 

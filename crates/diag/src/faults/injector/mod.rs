@@ -3,21 +3,24 @@
 mod active_rule;
 mod following;
 mod hooks;
+mod removal;
 mod state;
 
-use super::cluster::this_host;
+pub use removal::RemovalObserver;
+
 use super::rule::Rule;
 use super::rule_set::{Faults, MAX_RULES};
 use super::shared::{RunRecord, SharedRule, SharedRules, Table};
 use super::timeline::now;
 use bnxt_re_backend::{
-    AsyncEvent, Cause, Error, EventQueue, Identity, OsContext, Result, RuleNumber, within,
+    AsyncEvent, Cause, Error, EventQueue, Identity, OsContext, Result, RuleNumber, this_host,
+    within,
 };
 use bnxt_re_emulator::Nic;
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::hooks::Timers;
 use bnxt_re_os::sync::{Mutex, MutexGuard, lock};
-use state::State;
+use state::{Failure, State};
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -58,11 +61,13 @@ impl Injector {
 
     /// Takes the fabric's shared rules, and those of the initial rules that are not among them.
     pub(crate) fn start(&self, nic: &Nic) -> Result<()> {
-        let shared = match Table(&self.fabric).read() {
+        let mut shared = match Table(&self.fabric).read() {
             // A process that has dropped root gets the rules with the next change.
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Vec::new(),
             rules => rules.in_order_to("read the fabric's fault rules")?,
         };
+        // A rule that has ended must not keep this context off the fast path.
+        shared.retain(|it| !it.has_expired(self.opened));
         if shared.is_empty() && self.initial.is_empty() {
             return Ok(());
         }
@@ -175,13 +180,18 @@ impl Injector {
         state.advance(self);
         let must_cancel_delays = std::mem::take(&mut state.must_cancel_delays);
         let failure = state.failure.filter(|_| !std::mem::replace(&mut state.has_failed_qps, true));
+        let observer = state.removal_observer;
         drop(state);
         if must_cancel_delays {
             nic.cancel_delays(false);
         }
         match failure {
-            Some(it) if it.is_removal => nic.fail(Cause::DeviceRemoved(it.rule)),
-            Some(it) => nic.fail(Cause::DeviceFailed(it.rule)),
+            Some(Failure { rule, removal: Some(removal), .. }) => {
+                observer.inspect(|observer| observer.before_stop(nic, removal));
+                nic.fail(Cause::DeviceRemoved(rule));
+                observer.inspect(|observer| observer.after_stop(nic));
+            }
+            Some(Failure { rule, .. }) => nic.fail(Cause::DeviceFailed(rule)),
             None => {}
         }
     }

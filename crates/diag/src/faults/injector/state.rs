@@ -3,6 +3,7 @@
 use super::Injector;
 use super::active_rule::ActiveRule;
 use super::following::Following;
+use super::removal::RemovalObserver;
 use crate::faults::chaos::{Chaos, Stream};
 use crate::faults::device_state::PortView;
 use crate::faults::rule::{Condition, Effect, Rule};
@@ -16,7 +17,8 @@ use std::time::{Duration, Instant};
 #[derive(Clone, Copy)]
 pub struct Failure {
     pub rule: RuleNumber,
-    pub is_removal: bool,
+    /// If the device has been removed, the id of that removal.
+    pub removal: Option<u64>,
     is_shared: bool,
 }
 
@@ -33,6 +35,7 @@ pub struct State {
     port_view: Option<PortView>,
     pub failure: Option<Failure>,
     pub has_failed_qps: bool,
+    pub removal_observer: Option<&'static dyn RemovalObserver>,
     /// A cap or a delay has ended, and traffic may still be waiting for it.
     pub must_cancel_delays: bool,
     /// Created with the first rule, so that a NIC without rules needs no descriptors for them.
@@ -155,13 +158,21 @@ impl State {
         step.is_some()
     }
 
+    /// A context fails only once, but a device that has failed can still be removed.
+    fn note_failure(&mut self) {
+        let removed = self.timeline.find(&[Condition::Removed]);
+        let new = match self.failure {
+            None => removed.or(self.timeline.find(&[Condition::Fatal])),
+            Some(failure) => removed.filter(|_| failure.removal.is_none()),
+        };
+        let Some(&Period { number, shared, rule, .. }) = new else { return };
+        let removal = removed.map(|_| shared.unwrap_or(rule));
+        self.failure = Some(Failure { rule: number, removal, is_shared: shared.is_some() });
+        self.has_failed_qps = false;
+    }
+
     fn publish(&mut self, injector: &Injector) {
-        let failed = self.timeline.find(&[Condition::Fatal, Condition::Removed]);
-        self.failure = self.failure.or(failed.map(|period| Failure {
-            rule: period.number,
-            is_removal: period.condition == Condition::Removed,
-            is_shared: period.shared.is_some(),
-        }));
+        self.note_failure();
         // Sysfs changes first, since a thread that the event wakes may read it. Without rules of the
         // context's own, sysfs needs only the shared ones.
         let has_failed_alone = self.failure.is_some_and(|failure| !failure.is_shared);

@@ -63,7 +63,7 @@ impl LiveFaults {
 
     /// Whether any of `faults` would stay until it is cleared, for want of a `for` or a run.
     pub fn would_stand(&self, faults: &Faults) -> bool {
-        let has_run = |it: &HostFabric| RunRecord::enclosing_lifeline(&it.fabric).is_some();
+        let has_run = |it: &HostFabric| RunRecord::enclosing_fifo(&it.fabric).is_some();
         faults.rules.iter().any(super::rule::Rule::is_open_ended) && !self.hosts.iter().any(has_run)
     }
 
@@ -90,7 +90,7 @@ fn shared_rules(
     let runs = RunRecord::all(fabric).in_order_to(action)?;
     let numbers = old.iter().map(|it| it.record.number.0);
     let last = numbers.chain(runs.iter().map(|run| run.rules.len() as u32)).max().unwrap_or(0);
-    let (seed, run) = (faults.seed.unwrap_or(0), RunRecord::enclosing_lifeline(fabric));
+    let (seed, run) = (faults.seed.unwrap_or(0), RunRecord::enclosing_fifo(fabric));
     let rules = faults.rules.iter().filter(|rule| rule.is_shared() && rule.is_for_host(*host));
     let new: Vec<_> = (last + 1..)
         .zip(rules)

@@ -5,15 +5,15 @@
 //! and disappears atomically, so nobody waits for a lock that a stopped process might hold.
 //!
 //! A writer tells the open NICs after changing the files, and a NIC reads the files after joining
-//! the fabric, so no NIC misses a change. A rule that was set in a run ends with its [`Lifeline`].
+//! the fabric, so no NIC misses a change. A rule that was set in a run ends with its [`RunFifo`].
 
 mod files;
-mod lifeline;
 mod run;
+mod run_fifo;
 mod shared_rule;
 mod table;
 
-pub use lifeline::Lifeline;
 pub use run::{Run, RunRecord};
+pub use run_fifo::RunFifo;
 pub use shared_rule::{SharedRule, SharedRules};
 pub use table::Table;

@@ -1,7 +1,7 @@
 //! A launcher's presence on its fabrics: it bounds the life of the rules that are set in the run.
 
 use super::files::Records;
-use super::{Lifeline, SharedRule, Table};
+use super::{RunFifo, SharedRule, Table};
 use crate::faults::rule::{Condition, Effect, Rule};
 use crate::faults::timeline::now;
 use crate::faults::values::Selector;
@@ -28,13 +28,13 @@ pub struct RunRecord {
     pub rules: Vec<String>,
 }
 
-fn lifeline_path(fabric: &Fabric, id: u64) -> PathBuf {
+fn fifo_path(fabric: &Fabric, id: u64) -> PathBuf {
     RUNS.path(fabric, id).with_extension("fifo")
 }
 
 fn unregister(fabric: &Fabric, id: u64) {
-    // What cannot be removed does no harm, since a lifeline without a writer shows the end too.
-    let _ = (std::fs::remove_file(lifeline_path(fabric, id)), RUNS.remove(fabric, id));
+    // What cannot be removed does no harm, since a FIFO without a writer shows the end too.
+    let _ = (std::fs::remove_file(fifo_path(fabric, id)), RUNS.remove(fabric, id));
 }
 
 impl RunRecord {
@@ -44,18 +44,18 @@ impl RunRecord {
         RUNS.read(fabric, id).ok()?
     }
 
-    /// The lifeline of the run that this process is in, which may be on another fabric.
-    pub fn enclosing_lifeline(fabric: &Fabric) -> Option<PathBuf> {
-        let find = |fabric: &Fabric| Some(lifeline_path(fabric, Self::enclosing(fabric)?.id));
+    /// The FIFO of the run that this process is in, which may be on another fabric.
+    pub fn enclosing_fifo(fabric: &Fabric) -> Option<PathBuf> {
+        let find = |fabric: &Fabric| Some(fifo_path(fabric, Self::enclosing(fabric)?.id));
         std::env::var_os(Run::VARIABLE)?;
         let path = find(fabric).or_else(|| find(&Fabric::from_env().ok()?));
-        path.filter(|path| !Lifeline::has_ended(path))
+        path.filter(|path| !RunFifo::has_ended(path))
     }
 
     /// The runs on a fabric. The files of killed launchers are removed.
     pub fn all(fabric: &Fabric) -> io::Result<Vec<Self>> {
         let mut runs: Vec<Self> = RUNS.read_all(fabric)?;
-        let killed = runs.extract_if(.., |run| Lifeline::has_ended(&lifeline_path(fabric, run.id)));
+        let killed = runs.extract_if(.., |run| RunFifo::has_ended(&fifo_path(fabric, run.id)));
         killed.for_each(|run| unregister(fabric, run.id));
         Ok(runs)
     }
@@ -71,7 +71,7 @@ impl RunRecord {
 pub struct Run {
     id: u64,
     devices: u8,
-    fabrics: Vec<(Fabric, Lifeline)>,
+    fabrics: Vec<(Fabric, RunFifo)>,
     rules: Vec<SharedRule>,
 }
 
@@ -88,11 +88,11 @@ impl Run {
             // A nested run inherits the outer run's rules, and must not start their timers again.
             let outer = RunRecord::enclosing(fabric);
             let is_inherited = |rule| outer.as_ref().is_some_and(|outer| outer.has_shared(rule));
-            let lifeline = lifeline_path(fabric, run.id);
+            let fifo = fifo_path(fabric, run.id);
             let rules: Vec<_> = rules
                 .filter(|(_, it)| it.is_shared() && it.is_for_host(*host) && !is_inherited(it))
                 .map(|(number, rule)| {
-                    SharedRule::new(rule, number, faults.seed.unwrap_or(0), Some(lifeline.clone()))
+                    SharedRule::new(rule, number, faults.seed.unwrap_or(0), Some(fifo.clone()))
                 })
                 .collect();
             let registered = run.register(fabric, faults);
@@ -109,8 +109,8 @@ impl Run {
 
     fn register(&mut self, fabric: &Fabric, faults: &Faults) -> io::Result<()> {
         RunRecord::all(fabric)?;
-        // The lifeline comes first, or another launcher could take this run for a killed one.
-        self.fabrics.push((fabric.clone(), Lifeline::create(&lifeline_path(fabric, self.id))?));
+        // The FIFO comes first, or another launcher could take this run for a killed one.
+        self.fabrics.push((fabric.clone(), RunFifo::create(&fifo_path(fabric, self.id))?));
         let rules = faults.rules().map(Into::into).collect();
         RUNS.write(fabric, self.id, &RunRecord { id: self.id, devices: self.devices, rules })
     }

@@ -20,7 +20,7 @@ pub struct Record {
     pub time: Duration,
     /// The boot that the clock belongs to, since a fabric in `/tmp` can outlive it.
     boot: Option<String>,
-    /// The lifeline of the run in which the rule was set.
+    /// The FIFO of the run in which the rule was set.
     pub run: Option<PathBuf>,
     /// If this records that a rule with a trigger has fired: that rule's id, and the device.
     pub firing: Option<(u64, u8)>,

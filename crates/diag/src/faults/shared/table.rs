@@ -1,7 +1,7 @@
 //! Reading and changing the shared rules of one fabric.
 
 use super::files::Records;
-use super::{Lifeline, SharedRule, SharedRules};
+use super::{RunFifo, SharedRule, SharedRules};
 use crate::faults::rule::{Condition, Effect};
 use crate::faults::timeline::now;
 use crate::{AdminClient, AdminOutcome, AdminRequest};
@@ -19,7 +19,7 @@ const RULES: Records = Records { prefix: "fault-", header: 8 << u8::BITS };
 pub struct Table<'a>(pub &'a Fabric);
 
 fn is_orphan(shared: &SharedRule) -> bool {
-    shared.is_from_earlier_boot() || shared.record.run.as_deref().is_some_and(Lifeline::has_ended)
+    shared.is_from_earlier_boot() || shared.record.run.as_deref().is_some_and(RunFifo::has_ended)
 }
 
 /// The order in which a rule sets the port to this state, if it does so without a trigger.

@@ -10,9 +10,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-pub struct Lifeline(CloseOnFork<File>);
+pub struct RunFifo(CloseOnFork<File>);
 
-impl Lifeline {
+impl RunFifo {
     fn open(path: &Path, writes: bool) -> io::Result<Self> {
         let open = || File::options().read(true).write(writes).custom_flags(O_NONBLOCK).open(path);
         CloseOnFork::open(open).map(Self)
@@ -28,7 +28,7 @@ impl Lifeline {
     pub fn follow(path: &Path) -> io::Result<Option<Self>> {
         match Self::open(path, false) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            opened => Ok(Some(opened?).filter(|lifeline| !lifeline.has_hung_up())),
+            opened => Ok(Some(opened?).filter(|fifo| !fifo.has_hung_up())),
         }
     }
 
@@ -42,7 +42,7 @@ impl Lifeline {
     }
 }
 
-impl AsFd for Lifeline {
+impl AsFd for RunFifo {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
