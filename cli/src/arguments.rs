@@ -35,7 +35,7 @@ pub fn profile(name: &str) -> Result<Profile, &'static str> {
         .ok_or("it must be thor or thor2")
 }
 
-/// The rules of a file, and then the others. Those that have no seed get a new one.
+/// The rules of a file, and then the others.
 pub fn fault_rules(file: Option<&Path>, others: &[Faults]) -> Result<Faults> {
     let read = |path: &Path| -> Result<Faults> {
         let text = std::io::read_to_string(File::open(path)?.take(Faults::MOST_BYTES as u64 + 1))?;
@@ -49,9 +49,11 @@ pub fn fault_rules(file: Option<&Path>, others: &[Faults]) -> Result<Faults> {
         file.map(|path| read(path).with_context(|| format!("cannot use {}", path.display())));
     let mut faults = file.transpose()?.unwrap_or_default();
     others.iter().try_for_each(|more| faults.extend(more.clone()))?;
-    if faults.rules().len() != 0 {
-        let seed = faults.seed.get_or_insert(fastrand::u64(..1_000_000));
-        warning!("injecting faults with seed={seed}");
-    }
     Ok(faults)
+}
+
+/// Prints the rules' seed, after choosing one if they have none.
+pub fn announce_seed(faults: &mut Faults) {
+    let seed = faults.seed.get_or_insert(fastrand::u64(..1_000_000));
+    warning!("injecting faults with seed={seed}");
 }

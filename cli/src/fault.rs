@@ -52,9 +52,12 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         return report(target.clear()?, "has forgotten its rules", out);
     }
     let rule: Faults = options.rule.join(" ").parse()?;
-    let faults = arguments::fault_rules(options.faults.as_deref(), &[rule])?;
+    let mut faults = arguments::fault_rules(options.faults.as_deref(), &[rule])?;
     ensure!(!faults.is_empty(), "there is no rule to inject");
     target.check(&faults)?;
+    if faults.has_random_rule() {
+        arguments::announce_seed(&mut faults);
+    }
     let (link_rules, faults) = match cluster {
         Some(_) => faults.split_cluster_rules(),
         None => (Vec::new(), faults),

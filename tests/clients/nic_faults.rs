@@ -104,6 +104,8 @@ fn a_mistyped_rule_fails_and_changes_nothing() {
     for part in ["pid=99999` matches nothing", "has bnxt_re0, bnxt_re1", "bnxt_re0 of process"] {
         assert!(refused.output.contains(part), "no {part:?}");
     }
+    assert!(!refused.output.contains("seed"));
+    assert!(lab.run("./bnxt-re fault drop=1%").output.contains("faults with seed="));
     assert!(!watcher.stop().output.contains("PORT_ERR"));
 }
 

@@ -25,6 +25,9 @@ impl Options {
     pub fn prepare(&self) -> Result<Faults> {
         let others = [&self.fault[..], &[Diagnostics::from_env()?.faults]].concat();
         let mut faults = crate::arguments::fault_rules(self.faults.as_deref(), &others)?;
+        if faults.rules().len() != 0 {
+            crate::arguments::announce_seed(&mut faults);
+        }
         faults.chaos = self.chaos.or(faults.chaos);
         if let Some(seed) = faults.chaos {
             warning!("chaos with seed {seed}");

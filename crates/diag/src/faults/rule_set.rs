@@ -1,6 +1,6 @@
 //! A set of fault rules, parsed from a TOML file or from one line.
 
-use super::rule::{FaultError, Rule, Setting};
+use super::rule::{FaultError, Frequency, Rule, Setting};
 use super::values;
 use std::fmt;
 use std::str::FromStr;
@@ -116,6 +116,11 @@ impl Faults {
     /// Each rule in the one-line syntax. Messages number the rules from 1.
     pub fn rules(&self) -> impl ExactSizeIterator<Item = &str> {
         self.rules.iter().map(|rule| rule.text.as_str())
+    }
+
+    /// Whether any rule has a probability, and so depends on the seed.
+    pub fn has_random_rule(&self) -> bool {
+        self.rules.iter().any(|rule| matches!(rule.frequency, Frequency::Probability(_)))
     }
 
     /// Whether there are no rules and chaos mode is off.
