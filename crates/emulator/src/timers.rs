@@ -81,6 +81,12 @@ impl<T: Copy + Ord> Timers<T> {
         }
     }
 
+    /// Whether a timer is due at this real time.
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.pending.peek().is_some_and(|Reverse((at, _))| *at <= now)
+            && self.virtual_time().is_none()
+    }
+
     /// Takes the timers that are due at `now`.
     pub fn take_due(&mut self, now: Instant) -> Vec<T> {
         let mut due = Vec::new();

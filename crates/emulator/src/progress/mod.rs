@@ -273,6 +273,12 @@ impl Engines {
             is_due = now - *engine.idle_since.get_or_insert(now) >= period;
             (engine.empty_looks, engine.idle_since) = (0, engine.idle_since.filter(|_| !is_due));
             engine.links.outbound.iter_mut().for_each(|(_, link)| link.wake_if_stalled(now));
+            // Beside threads that spin, the progress thread would add milliseconds to each injected
+            // delay.
+            if self.common.is_injecting() && engine.cx.timers.is_due(now) {
+                engine.run_timers(now);
+                return Progress::Moved;
+            }
             // Otherwise the progress thread would take all the work while this one awaits its core,
             // and polls would never be useful enough for polling mode.
             if is_due && !is_spinning() && cell.oversubscription.tick() > TICK {
