@@ -42,7 +42,14 @@ pub trait Hooks: Any + Send + Sync {
     /// as when its copy faults on the fast path.
     fn arriving(&self, qp: &QpView<'_>, fragment: &Fragment) {}
     /// A fragment has been accepted or refused. Its CQE follows.
-    fn answered(&self, fragment: &Fragment, payload: Span<'_>, refusal: Option<&Refusal>) {}
+    fn answered(
+        &self,
+        qp: &QpView<'_>,
+        fragment: &Fragment,
+        payload: Span<'_>,
+        refusal: Option<&Refusal>,
+    ) {
+    }
     /// A peer is about to reach pages that the program has unmapped or protected.
     fn indirect_access(&self, qp: QpNum, claim: Claim, region: &Region) {}
     /// The result of a READ or an atomic is about to be stored.

@@ -17,6 +17,7 @@ use std::path::Path;
 pub struct Recorder {
     writer: BiasedLock<Writer>,
     payloads: bool,
+    is_in_cluster: bool,
 }
 
 /// Copies a WQE into an array, and returns the array and the number of words used.
@@ -50,8 +51,8 @@ impl Recorder {
         let host = this_host().map(|host| format!(" on {}", host_name(host))).unwrap_or_default();
         let program = &[program.trim_ascii(), host.as_bytes()].concat();
         Record::Device { info, fabric, program }.append_to(writer.now());
-        let payloads = writer.wants_payloads;
-        Ok(Self { writer: BiasedLock::new(writer, Barrier::new()), payloads })
+        let (payloads, is_in_cluster) = (writer.wants_payloads, this_host().is_some());
+        Ok(Self { writer: BiasedLock::new(writer, Barrier::new()), payloads, is_in_cluster })
     }
 }
 
@@ -93,8 +94,19 @@ impl Hooks for Recorder {
         record.append_to(&mut self.writer.lock());
     }
 
-    fn answered(&self, fragment: &Fragment, payload: Span<'_>, refusal: Option<&Refusal>) {
-        let &Fragment { route, tag, remaining, .. } = fragment;
+    fn answered(
+        &self,
+        qp: &QpView<'_>,
+        fragment: &Fragment,
+        payload: Span<'_>,
+        refusal: Option<&Refusal>,
+    ) {
+        let &Fragment { mut route, tag, remaining, .. } = fragment;
+        // An RC packet from another host does not name its sender.
+        if self.is_in_cluster && route.from() == 0 {
+            let peer = qp.attributes.dest_qp.and_then(|peer| route.with_from_checked(peer.0).ok());
+            route = peer.unwrap_or(route);
+        }
         let (is_first, is_refused) = (tag.first() || tag.datagram(), refusal.is_some());
         if !is_first && !tag.last() && !is_refused {
             return;

@@ -276,7 +276,7 @@ impl<const HOOKED: bool> HookCaller<'_, HOOKED> {
         }
         copy().inspect(|()| {
             if HOOKED {
-                self.0.observe(|hooks| hooks.answered(fragment, payload, None));
+                self.0.observe(|hooks| hooks.answered(self.1, fragment, payload, None));
             }
         })
     }

@@ -62,7 +62,7 @@ impl Qp {
         let admitted = self.inject_on_arrival(*fragment, from, cx);
         let outcome = admitted.and_then(|()| self.respond(fragment, payload, operands, cx));
         let refusal = outcome.as_ref().err().map(|refusal| &**refusal);
-        cx.common.observe(|hooks| hooks.answered(fragment, payload, refusal));
+        cx.common.observe(|hooks| hooks.answered(&self.view(), fragment, payload, refusal));
         outcome
     }
 }
