@@ -13,7 +13,7 @@ OPTIONS = pytest.StashKey[dict]()
 def command(*arguments):
     """Runs `bnxt-re` and returns its output. An error fails the test."""
     __tracebackhide__ = True
-    done = subprocess.run(["bnxt-re", *arguments], capture_output=True, text=True)
+    done = subprocess.run(["bnxt-re", *arguments], check=False, capture_output=True, text=True)
     if done.returncode != 0:
         pytest.fail(done.stdout + done.stderr)
     return done.stdout

@@ -98,9 +98,9 @@ def launch(item):
             pass_fds=[stderr.fileno()],
         )
     reports, said = worker.read_reports(config, folder), log.read_text(errors="replace").rstrip()
-    if all(report.passed for report in reports):
-        if status != 0 or not any(report.when == "teardown" for report in reports):
-            pytest.fail(f"{describe_end(status)}\n{said}", pytrace=False)
+    has_ended_well = status == 0 and any(report.when == "teardown" for report in reports)
+    if not has_ended_well and all(report.passed for report in reports):
+        pytest.fail(f"{describe_end(status)}\n{said}", pytrace=False)
     item.stash[RESULT] = reports, said
 
 

@@ -73,7 +73,7 @@ fn a_program_that_dies_with_its_whole_process_group_is_disconnected() {
 fn a_cluster_disconnects_a_killed_process_but_not_a_host_that_loses_power() {
     let lab = compiled(Lab::new(Stack::Debian).options("--hosts 2"));
     let listen = "./bnxt-re on host1 -- ./link_events 198.18.0.2 >log & echo $! >pid
-        until grep -q listening log; do sleep 0.02; done; rm log";
+        until grep -qs listening log; do sleep 0.02; done; rm log";
     std::fs::write(lab.path().join("listen"), listen).unwrap();
     let connect = "sh listen\nconnect\n  RDMA_CM_EVENT_ADDR_RESOLVED 0
   RDMA_CM_EVENT_ROUTE_RESOLVED 0\n  RDMA_CM_EVENT_ESTABLISHED 0\n";
