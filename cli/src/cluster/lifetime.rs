@@ -45,7 +45,7 @@ impl Running {
         namespaces::map_ids(running.controller)?;
         running.user = Some(Namespace::of(format!("/proc/{}", running.controller), "user")?);
         running.socket.write_all(&[0])?;
-        control::receive_reply::<()>(&running.socket)?;
+        control::receive_reply::<()>(&running.socket).context("cannot start the cluster")?;
         Ok(running)
     }
 }

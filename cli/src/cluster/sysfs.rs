@@ -6,7 +6,7 @@
 
 use super::permission::explain;
 use anyhow::{Context, Result, ensure};
-use rustix::mount::{MountFlags, mount, mount_bind_recursive, mount_move};
+use rustix::mount::{MountFlags, mount, mount_bind, mount_bind_recursive, mount_move};
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -81,13 +81,15 @@ fn merge(real: &Path, tree: &Path, to: &Path) -> io::Result<()> {
 
 /// Mounts `/sys` in this process's namespaces, which are a host's. It is assembled under `folder`.
 pub fn mount_for_host(folder: &Path, configure: impl FnOnce(&mut Command)) -> Result<()> {
-    let [sys, merged] = ["sys", "merged"].map(|name| folder.join(name));
-    [&sys, &merged].into_iter().try_for_each(fs::create_dir_all)?;
+    let [sys, merged, whole] = ["sys", "merged", "whole"].map(|name| folder.join(name));
+    [&sys, &merged, &whole].into_iter().try_for_each(fs::create_dir_all)?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     // If the machine's sysfs is read-only, as in a container, so must ours be.
     mount("sysfs", &sys, "sysfs", flags, None)
         .or_else(|_| mount("sysfs", &sys, "sysfs", flags | MountFlags::RDONLY, None))
         .map_err(|error| explain("mount sysfs", error))?;
+    // Linux lets a nested cluster or container mount sysfs only if one is visible in full.
+    mount_bind(&sys, &whole)?;
     let tree = tree_root(configure)?;
     for name in names(&tree)?.into_iter().filter(|name| sys.join(name).exists()) {
         mount("tmpfs", &merged, "tmpfs", flags, c"mode=755")?;

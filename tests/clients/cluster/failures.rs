@@ -40,7 +40,7 @@ fn a_port_that_is_down_stops_tcp_and_rdma_on_that_nic_only() {
         port_is host1 bnxt_re0 DOWN
         is_cut host1-eth0
 
-        bnxt-re fault port=down host=host2 after=100ms for=1s
+        bnxt-re fault port=down host=host2 after=100ms for=2s
         await port_is host2 bnxt_re0 DOWN
         await port_is host2 bnxt_re0 ACTIVE
         works host2",

@@ -49,6 +49,15 @@ fn nothing_is_left_when_the_launcher_is_killed() {
     }
 }
 
+#[test]
+fn a_host_can_hold_a_cluster_of_its_own() {
+    let finished = run(
+        &lab("--hosts 1 --devices 2"),
+        "bnxt-re run --hosts 3 --devices 1 -- bnxt-re on host2 'hostname; ls /sys/class/infiniband'",
+    );
+    assert_eq!(finished.output, "host2\nbnxt_re0\n");
+}
+
 /// All have the same addresses and ports, and none goes on until all of them listen.
 #[test]
 fn ten_clusters_do_not_meet() {
