@@ -298,7 +298,8 @@ CASE(the_brokers_udp_sockets_are_bound_to_the_roce_port)
 		socklen_t length = sizeof(bound);
 		int udp = udp_socket_from_broker(argument);
 
-		if (!address) {
+		/* The bits above the lowest choose an address, and there is at most one. */
+		if (!address || argument > 1) {
 			EQUAL(udp, -EACCES);
 			continue;
 		}

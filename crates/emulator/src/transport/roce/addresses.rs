@@ -49,7 +49,7 @@ impl Addresses {
         let count = text.parse().ok().filter(|count| (1..=MAX_DEVICES).contains(count));
         count.map(Some).ok_or_else(|| {
             let name = Self::DEVICES_VARIABLE;
-            Error::Invalid(format!("{name} is {text:?}, and must give 1 to {MAX_DEVICES} devices"))
+            Error::Invalid(format!("{name} is {text:?}, and must be 1 to {MAX_DEVICES} devices"))
         })
     }
 
