@@ -20,7 +20,7 @@ pub use query::{ProcessIds, list_ids};
 pub use uplinks::{LocalNic, Reach, Uplink};
 
 use crate::protocol::{Addressed, Body, ConnectRequest, IdResource, Incoming, Mad};
-use bnxt_re_backend::{Gid, gid_of};
+use bnxt_re_backend::gid_of;
 use bnxt_re_emulator::GidEntry;
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::transport::roce::Capture;
@@ -29,7 +29,7 @@ use local::{Frame, LocalSockets, Poller, SocketId};
 use nix::errno::Errno;
 use ports::Ports;
 use qp1::Qp1;
-use remote::{CommId, Connections, local_fields, owner_of};
+use remote::{CommId, Connections, RoutedMad, local_fields, owner_of};
 use std::io;
 use std::time::Instant;
 use uplinks::Uplinks;
@@ -175,9 +175,8 @@ impl CmTransport {
         received
     }
 
-    /// Reads an uplink's MADs. Those for another instance are forwarded, and the rest kept, each
-    /// after its source and its destination.
-    fn read_port(&mut self, index: usize, kept: &mut Vec<(Gid, Gid, Mad)>) {
+    /// Reads an uplink's MADs. Those for another instance are forwarded, and the rest kept.
+    fn read_port(&mut self, index: usize, kept: &mut Vec<RoutedMad>) {
         for _ in 0..MAX_READS {
             let uplink = &mut self.uplinks.0[index];
             let Some(mads) = self.qp1.receive(&mut *uplink.port) else { return };

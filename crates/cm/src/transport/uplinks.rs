@@ -16,13 +16,17 @@ pub struct Uplink {
     pub port: Box<dyn Port>,
     /// Follows the NIC's interface, if it has one.
     pub monitor: Option<Box<dyn InterfaceMonitor>>,
-    /// Whether a fault rule has taken down the port of the NIC with some number.
-    pub is_down_by_rule: fn(u8) -> bool,
+    /// Whether a fault rule has taken down the NIC's port. It is asked for each MAD.
+    pub is_down_by_rule: Box<dyn Fn() -> bool + Send>,
 }
 
 impl Uplink {
     /// Opens a port for QP 1 at a NIC's address.
-    pub fn open(device: u8, host: Arc<dyn Host>, is_down_by_rule: fn(u8) -> bool) -> Result<Self> {
+    pub fn open(
+        device: u8,
+        host: Arc<dyn Host>,
+        is_down_by_rule: Box<dyn Fn() -> bool + Send>,
+    ) -> Result<Self> {
         let (port, monitor) = (host.open_manager()?, host.monitor()?);
         Ok(Self { device, host, port, monitor, is_down_by_rule })
     }
@@ -33,7 +37,7 @@ impl Uplink {
 
     /// Whether packets pass.
     pub(crate) fn is_up(&self) -> bool {
-        self.interface().is_up() && !(self.is_down_by_rule)(self.device)
+        self.interface().is_up() && !(self.is_down_by_rule)()
     }
 
     fn nic(&self) -> LocalNic {

@@ -97,7 +97,8 @@ impl Network {
         self.state().ports.push(Some(address));
         let host = Arc::new(Interface { network: self.clone(), address, mtu });
         let port = Box::new(Socket { network: self.clone(), number });
-        let uplink = Uplink { device: 0, host, port, monitor: None, is_down_by_rule: |_| false };
+        let uplink =
+            Uplink { device: 0, host, port, monitor: None, is_down_by_rule: Box::new(|| false) };
         EventChannel::open(&start(fabric, vec![uplink], pcap)).unwrap()
     }
 

@@ -63,7 +63,8 @@ pub fn is_port_down(faults: &Faults, fabric: &Fabric, identity: Identity) -> boo
     if up != 0 || down != 0 {
         return down != 0;
     }
-    let (shared, run) = (Table(fabric).read().unwrap_or_default(), RunRecord::enclosing(fabric));
+    let shared = Table(fabric).read().unwrap_or_default();
+    let run = if faults.rules.is_empty() { None } else { RunRecord::enclosing(fabric) };
     let own = (1..).zip(&faults.rules).filter(|(_, rule)| {
         rule.on.is_none()
             && rule.applies_to(this_host(), identity)

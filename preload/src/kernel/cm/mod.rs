@@ -8,7 +8,6 @@ mod replies;
 pub use abi::Address;
 
 use super::nodes::{self, Node};
-use super::sysfs::live::is_down_by_rule;
 use crate::descriptors::internal::publish;
 use crate::device::failure::errno;
 use crate::device::{codes, delayed_acks, removal};
@@ -20,7 +19,7 @@ use bnxt_re_cm::{
     Config, ConnParam, ConnectionManager, EventChannel, Id, IdOption, PortSpace, RejectReason,
     Uplink,
 };
-use bnxt_re_diag::{Diagnostics, check_port};
+use bnxt_re_diag::{Diagnostics, check_port, is_port_down};
 use bnxt_re_emulator::transport::roce::{Addresses, Capture, Interface, UdpHost};
 use bnxt_re_emulator::{Journal, Outputs};
 use bnxt_re_os::ReadyFlag;
@@ -43,11 +42,13 @@ fn uplinks(fabric: &Fabric) -> bnxt_re::Result<Vec<Uplink>> {
         match Interface::with(address) {
             // A NIC that has lost its address must not take the others with it.
             Err(error @ Error::Invalid(_)) => failure = Some(error),
-            _ => uplinks.push(Uplink::open(
-                device,
-                UdpHost::start(fabric, address)?,
-                is_down_by_rule,
-            )?),
+            _ => {
+                let host = UdpHost::start(fabric, address)?;
+                let (fabric, faults) = (fabric.clone(), Diagnostics::from_env()?.faults);
+                let identity = Identity::here(device);
+                let is_down_by_rule = Box::new(move || is_port_down(&faults, &fabric, identity));
+                uplinks.push(Uplink::open(device, host, is_down_by_rule)?);
+            }
         }
     }
     failure.filter(|_| uplinks.is_empty()).map_or(Ok(uplinks), Err)

@@ -42,7 +42,7 @@ pub fn is_port_up(device: usize) -> bool {
     interface_state(device).is_up() && !is_down_by_rule(device as u8)
 }
 
-pub fn is_down_by_rule(device: u8) -> bool {
+fn is_down_by_rule(device: u8) -> bool {
     let (Ok(diagnostics), Ok(fabric)) = (Diagnostics::from_env(), fabric()) else { return false };
     is_port_down(&diagnostics.faults, &fabric, Identity::here(device))
 }

@@ -29,6 +29,9 @@ const REMOTE_ID: u32 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CommId(u32);
 
+/// A MAD, after its source and its destination.
+pub type RoutedMad = (Gid, Gid, Mad);
+
 type Timers = BTreeSet<(Instant, CommId)>;
 
 fn local_token(id: u32) -> u64 {
@@ -71,8 +74,8 @@ pub struct Connections {
     /// The same for those that no program answered. Any host can cause these, so they have a limit
     /// of their own and never evict the others.
     unanswered: Timers,
-    /// The MADs to send, each after its source and its destination.
-    pub outbox: Vec<(Gid, Gid, Mad)>,
+    /// The MADs to send.
+    pub outbox: Vec<RoutedMad>,
     /// The connections whose state has changed since [`Self::take_exit_mads`].
     changed: BTreeSet<CommId>,
     /// What to pass up to the id table.
@@ -141,7 +144,7 @@ impl Connections {
     }
 
     /// Each connection that has changed, with what to send for it if the process dies.
-    pub fn take_exit_mads(&mut self, now: Instant) -> Vec<(CommId, Option<(Gid, Gid, Mad)>)> {
+    pub fn take_exit_mads(&mut self, now: Instant) -> Vec<(CommId, Option<RoutedMad>)> {
         let exit_mad = |it: &Connection| Some((it.own_address, it.address, it.exit_mad(now)?));
         let changed = std::mem::take(&mut self.changed).into_iter();
         changed.map(|id| (id, self.by_id.get(&id).and_then(exit_mad))).collect()
