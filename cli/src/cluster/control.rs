@@ -3,6 +3,7 @@
 //! A request is a line of JSON. The reply is one byte, with any descriptors, and then a line of JSON.
 
 use super::namespaces::{self, Namespace, Namespaces};
+use crate::run::helper::await_answer;
 use anyhow::{Context, Error, Result, anyhow};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -85,6 +86,7 @@ pub fn reply<T: Serialize>(
 }
 
 pub fn receive_reply<T: DeserializeOwned>(stream: &UnixStream) -> Result<(T, Vec<OwnedFd>)> {
+    await_answer(stream).context("cannot reach the cluster's controller, rdma-cluster")?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut rights = RecvAncillaryBuffer::new(&mut space);
     let outcome =

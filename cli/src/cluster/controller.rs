@@ -7,7 +7,7 @@ use super::host::Host;
 use super::namespaces::{Namespace, Namespaces};
 use super::switch::Switch;
 use super::topology::{Topology, host_name};
-use super::{VARIABLE, processes, resolver};
+use super::{VARIABLE, resolver};
 use crate::text::warning;
 use anyhow::{Context, Result};
 use bnxt_re::Fabric;
@@ -97,16 +97,23 @@ impl<'a> Controller<'a> {
     pub fn serve(&mut self, launcher: &UnixStream) -> Result<()> {
         loop {
             let timeout = self.schedule.next_change().map(|time| (time - Instant::now()).into());
-            let mut sockets = [launcher.as_fd(), self.listener.as_fd()]
-                .map(|socket| PollFd::new(socket, PollFlags::POLLIN));
+            let monitored = self.hosts.iter().enumerate().filter_map(|(number, host)| {
+                host.as_ref()?.link_changes().map(|monitor| (number, monitor))
+            });
+            let (numbers, monitors): (Vec<_>, Vec<_>) = monitored.unzip();
+            let sockets = [launcher.as_fd(), self.listener.as_fd()].into_iter().chain(monitors);
+            let mut sockets = Vec::from_iter(sockets.map(|it| PollFd::new(it, PollFlags::POLLIN)));
             match ppoll(&mut sockets, timeout, None) {
                 Err(nix::Error::EINTR) => continue,
                 ready => ready?,
             };
-            let [has_ended, has_client] = sockets.map(|socket| socket.any() == Some(true));
+            let ready = Vec::from_iter(sockets.iter().map(|socket| socket.any() == Some(true)));
+            let (has_ended, has_client) = (ready[0], ready[1]);
             if has_ended {
                 return Ok(());
             }
+            let changed = numbers.into_iter().zip(&ready[2..]).filter(|(_, is_ready)| **is_ready);
+            changed.for_each(|(number, _)| self.update_port_states(number));
             if let Err(error) = self.catch_up() {
                 warning!("cannot carry out a fault rule: {error:#}");
             }
@@ -114,6 +121,12 @@ impl<'a> Controller<'a> {
                 // The client may have been killed, perhaps by its own request.
                 let _ = self.answer(&self.listener.accept()?.0);
             }
+        }
+    }
+
+    fn update_port_states(&self, number: usize) {
+        if let Some(host) = &self.hosts[number] {
+            host.update_port_states(self.plan.topology.nics_of(number));
         }
     }
 
@@ -151,6 +164,7 @@ impl<'a> Controller<'a> {
             (self.plan.mounts().join(name), Fabric::at(self.plan.fabric(number))?);
         let pcap = self.plan.pcap.as_deref();
         host.prepare(&self.own, &mounts, &fabric, pcap, |it| settings.apply(it))?;
+        host.update_port_states(self.plan.topology.nics_of(number));
         Ok((settings, self.user, host))
     }
 
@@ -186,7 +200,10 @@ impl<'a> Controller<'a> {
                 changed.push((nic, host));
             }
         }
-        changed.into_iter().for_each(|(nic, host)| self.switch.settle(nic, &host.netlink));
+        for (nic, host) in changed {
+            self.switch.settle(nic, &host.netlink);
+            self.update_port_states(nic.host);
+        }
         filtered
     }
 
@@ -197,7 +214,7 @@ impl<'a> Controller<'a> {
             for nic in self.plan.topology.nics_of(number) {
                 self.switch.set_port(nic, false)?;
             }
-            let killed = processes::kill_host(&host.namespaces);
+            let killed = host.kill();
             self.switch.detach(number).and(killed)?;
         } else if is_on && self.hosts[number].is_none() {
             let host = Host::new(number, &self.own)?;

@@ -1,12 +1,14 @@
 //! A host that has power.
 
 use super::namespaces::Namespaces;
-use super::netlink::Netlink;
-use super::topology::host_name;
-use super::{resolver, sysfs};
+use super::netlink::{LinkMonitor, Netlink};
+use super::topology::{Nic, host_name};
+use super::{processes, resolver, switch, sysfs};
 use crate::run::DisconnectorProcess;
+use crate::text::warning;
 use anyhow::{Context, Result};
 use bnxt_re::Fabric;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::process::Command;
 
@@ -17,8 +19,14 @@ const NEW_UUID: &str = "/proc/sys/kernel/random/uuid";
 pub struct Host {
     pub namespaces: Namespaces,
     pub netlink: Netlink,
-    /// Present once the host is ready for programs.
-    disconnector: Option<DisconnectorProcess>,
+    prepared: Option<Prepared>,
+}
+
+/// What a host has once it is ready for programs.
+struct Prepared {
+    tree: sysfs::Tree,
+    links: LinkMonitor,
+    disconnector: DisconnectorProcess,
 }
 
 impl Host {
@@ -29,7 +37,7 @@ impl Host {
         let netlink = Netlink::open();
         own.join()?;
         named?;
-        Ok(Self { namespaces, netlink: netlink?, disconnector: None })
+        Ok(Self { namespaces, netlink: netlink?, prepared: None })
     }
 
     /// Runs `work` on the host, and returns to the controller's `own` namespaces.
@@ -49,13 +57,46 @@ impl Host {
         pcap: Option<&Path>,
         configure: impl FnOnce(&mut Command),
     ) -> Result<()> {
-        if self.disconnector.is_none() {
-            self.disconnector = Some(self.visit(own, || {
-                sysfs::mount_for_host(folder, configure).context("cannot make a host's /sys")?;
+        if self.prepared.is_none() {
+            self.prepared = Some(self.visit(own, || {
+                let tree = sysfs::mount_for_host(folder, configure);
+                let tree = tree.context("cannot make a host's /sys")?;
                 resolver::replace_file(BOOT_ID, folder, &std::fs::read_to_string(NEW_UUID)?)?;
-                DisconnectorProcess::start(fabric, pcap)
+                let links = LinkMonitor::open()?;
+                Ok(Prepared {
+                    tree,
+                    links,
+                    disconnector: DisconnectorProcess::start(fabric, pcap)?,
+                })
             })?);
         }
         Ok(())
+    }
+
+    /// Is readable when [`Self::update_port_states`] may have something to do.
+    pub fn link_changes(&self) -> Option<BorrowedFd<'_>> {
+        self.prepared.as_ref().map(|prepared| prepared.links.as_fd())
+    }
+
+    /// Makes the mounted `/sys` agree with the interfaces of the host's `nics`.
+    pub fn update_port_states(&self, nics: impl Iterator<Item = Nic>) {
+        let Some(Prepared { tree, links, .. }) = &self.prepared else { return };
+        links.clear();
+        for nic in nics {
+            if let Err(error) =
+                tree.set_port_state(nic.device, switch::has_link(nic, &self.netlink))
+            {
+                warning!("cannot update a port's state in {}'s /sys: {error}", host_name(nic.host));
+            }
+        }
+    }
+
+    /// Kills its processes, and its disconnector with them.
+    pub fn kill(self) -> Result<()> {
+        let killed = processes::kill_host(&self.namespaces);
+        if let Some(prepared) = self.prepared {
+            prepared.disconnector.discard();
+        }
+        killed
     }
 }

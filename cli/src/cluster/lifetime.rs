@@ -6,21 +6,22 @@
 use super::controller::{Controller, Plan};
 use super::namespaces::{self, Namespace};
 use super::{Cluster, control, processes};
-use crate::run::fork_off;
+use crate::run::helper::{Helper, await_end};
 use crate::text::warning;
 use anyhow::{Context, Result};
-use nix::sys::wait::waitpid;
-use nix::unistd::{Pid, setsid};
+use nix::sys::prctl::set_child_subreaper;
 use std::io::{Read, Write};
-use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+
+/// What the launcher sends once it has mapped the ids.
+const MAPPED: u8 = 1;
 
 /// The launcher's hold on its cluster, which ends when this is dropped.
 pub struct Running {
     pub cluster: Cluster,
-    controller: Pid,
-    socket: UnixStream,
-    user: Option<Namespace>,
+    controller: Helper,
+    user: Namespace,
 }
 
 impl Running {
@@ -28,61 +29,62 @@ impl Running {
     pub fn start(plan: &Plan) -> Result<Self> {
         // Without this list, no process could be found to be killed.
         crate::process::parents()?;
-        let (socket, launcher) = UnixStream::pair()?;
-        let mut socket = Some(socket);
-        let controller = fork_off(|| {
-            socket = None;
-            control_cluster(plan, &launcher);
-        });
-        drop(launcher);
-        let mut running = Self {
-            cluster: Cluster { folder: plan.folder.clone() },
-            controller: controller.context("cannot start the cluster's controller")?,
-            socket: socket.expect("only the copy closes it"),
-            user: None,
-        };
-        control::receive_reply::<()>(&running.socket)?;
-        namespaces::map_ids(running.controller)?;
-        running.user = Some(Namespace::of(format!("/proc/{}", running.controller), "user")?);
-        running.socket.write_all(&[0])?;
-        control::receive_reply::<()>(&running.socket).context("cannot start the cluster")?;
+        let controller = Helper::start(c"rdma-cluster", |launcher| control_cluster(plan, launcher))
+            .context("cannot start the cluster's controller")?;
+        control::receive_reply::<()>(controller.socket())?;
+        namespaces::map_ids(controller.id())?;
+        let user = Namespace::of(format!("/proc/{}", controller.id()), "user")?;
+        let running = Self { cluster: Cluster { folder: plan.folder.clone() }, controller, user };
+        let mut socket = running.controller.socket();
+        socket.write_all(&[MAPPED])?;
+        control::receive_reply::<()>(socket).context("cannot start the cluster")?;
         Ok(running)
+    }
+
+    /// A socket that hangs up if the controller dies.
+    pub fn controller_socket(&self) -> BorrowedFd<'_> {
+        self.controller.socket().as_fd()
+    }
+
+    /// Ends the cluster. Fails if its controller, and so its network, has not lasted until now.
+    pub fn end(mut self) -> Result<()> {
+        self.controller.end().context("the cluster has lost its controller")
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if self.user.is_some() {
-            let _ = self.socket.write_all(&[0]);
+        if let Err(error) = self.controller.end() {
+            warning!("{error}");
         }
-        let _ = self.socket.shutdown(Shutdown::Write);
-        let _ = waitpid(self.controller, None);
-        if let Some(Err(error)) = self.user.as_ref().map(processes::kill_cluster) {
+        if let Err(error) = processes::kill_cluster(&self.user) {
             warning!("cannot end the cluster: {error:#}");
         }
     }
 }
 
-/// The controller's life. The launcher sends one byte once it has mapped the ids, and another to end
-/// the cluster. If it closes the socket in between, it has been killed.
+/// The controller's life.
 fn control_cluster(plan: &Plan, mut launcher: &UnixStream) {
-    // A SIGKILL for the launcher's process group, or for every `bnxt-re`, must spare this process.
-    let _ = setsid();
-    let _ = nix::sys::prctl::set_name(c"rdma-cluster");
+    // It adopts its disconnectors, since a container's init may not reap them.
+    let _ = set_child_subreaper(true);
     let _ = control::reply(launcher, namespaces::unshare_user(), &[]);
-    let is_mapped = launcher.read_exact(&mut [0]).is_ok();
-    let (true, Ok(user)) = (is_mapped, Namespace::of("/proc/self", "user")) else { return };
+    let mut message = [0];
+    if launcher.read_exact(&mut message).is_err() {
+        let _ = std::fs::remove_dir_all(&plan.scratch);
+    }
+    let ([MAPPED], Ok(user)) = (message, Namespace::of("/proc/self", "user")) else { return };
     match Controller::new(plan, &user) {
         Err(error) => _ = control::reply::<()>(launcher, Err(error), &[]),
         Ok(mut controller) => {
             let _ = control::reply(launcher, Ok(()), &[]);
             if let Err(error) = controller.serve(launcher) {
                 warning!("the cluster has failed: {error:#}");
+                drop(controller);
                 let _ = processes::kill_cluster(&user);
             }
         }
     }
-    if launcher.read_exact(&mut [0]).is_err() {
+    if await_end(launcher) {
         let _ = processes::kill_cluster(&user);
         let _ = std::fs::remove_dir_all(&plan.scratch);
     }

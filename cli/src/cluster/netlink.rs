@@ -16,15 +16,40 @@ use netlink_packet_route::tc::{
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use nix::libc;
+use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, SocketFlags, SocketType};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, BorrowedFd};
 
 const CREATE: u16 = NLM_F_CREATE | NLM_F_EXCL;
 
 /// A socket to the namespace that the process was in when it opened the socket.
 pub struct Netlink(File);
+
+/// A socket that becomes readable when an interface changes, in the namespace where it was opened.
+pub struct LinkMonitor(File);
+
+impl LinkMonitor {
+    pub fn open() -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = net::socket_with(net::AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
+        net::bind(&socket, &SocketAddrNetlink::new(0, libc::RTMGRP_LINK as u32))?;
+        Ok(Self(socket.into()))
+    }
+
+    /// Discards the notifications so far.
+    pub fn clear(&self) {
+        while (&self.0).read(&mut [0]).is_ok() {}
+    }
+}
+
+impl AsFd for LinkMonitor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 /// A message about the interface with this index.
 pub fn link(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {

@@ -31,6 +31,12 @@ fn port_index(nic: Nic) -> u32 {
     interface_index(nic.device) + FIRST_INDEX * (nic.host as u32 + 1)
 }
 
+/// Whether a NIC's interface is up and has a carrier. `inside` is a socket to its host.
+pub fn has_link(nic: Nic, inside: &Netlink) -> bool {
+    let flags = inside.flags(interface_index(nic.device));
+    flags.is_ok_and(|flags| flags.contains(LinkFlags::Up | LinkFlags::LowerUp))
+}
+
 fn kind(kind: InfoKind, data: InfoData) -> LinkAttribute {
     LinkAttribute::LinkInfo(vec![LinkInfo::Kind(kind), LinkInfo::Data(data)])
 }

@@ -6,16 +6,18 @@
 
 use super::permission::explain;
 use anyhow::{Context, Result, ensure};
+use bnxt_re_backend::device_name;
 use rustix::mount::{MountFlags, mount, mount_bind, mount_bind_recursive, mount_move};
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use tempfile::NamedTempFile;
 
 const CLASS: &str = "/sys/class/infiniband";
 /// These have other file systems mounted in them, such as cgroups.
@@ -79,8 +81,37 @@ fn merge(real: &Path, tree: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// The devices' tree that is mounted on a host.
+pub struct Tree {
+    /// Where its `/sys` really is.
+    root: PathBuf,
+    /// A folder on the same file system, which programs do not list.
+    drafts: PathBuf,
+}
+
+impl Tree {
+    /// Makes the files of a device's port say whether it is up. Each is replaced whole, so that no
+    /// reader finds it half written.
+    pub fn set_port_state(&self, device: u8, is_up: bool) -> io::Result<()> {
+        let port = format!("class/infiniband/{}/ports/1", device_name(device.into()));
+        let texts =
+            if is_up { ["4: ACTIVE\n", "5: LinkUp\n"] } else { ["1: DOWN\n", "3: Disabled\n"] };
+        for (name, text) in ["state", "phys_state"].into_iter().zip(texts) {
+            let path = self.root.join(&port).join(name);
+            // A device that had been removed has no files.
+            if fs::read_to_string(&path).is_ok_and(|old| old != text) {
+                let mut draft = NamedTempFile::new_in(&self.drafts)?;
+                draft.write_all(text.as_bytes())?;
+                draft.as_file().set_permissions(Permissions::from_mode(0o444))?;
+                draft.persist(path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
 /// Mounts `/sys` in this process's namespaces, which are a host's. It is assembled under `folder`.
-pub fn mount_for_host(folder: &Path, configure: impl FnOnce(&mut Command)) -> Result<()> {
+pub fn mount_for_host(folder: &Path, configure: impl FnOnce(&mut Command)) -> Result<Tree> {
     let [sys, merged, whole] = ["sys", "merged", "whole"].map(|name| folder.join(name));
     [&sys, &merged, &whole].into_iter().try_for_each(fs::create_dir_all)?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
@@ -99,5 +130,6 @@ pub fn mount_for_host(folder: &Path, configure: impl FnOnce(&mut Command)) -> Re
     for name in KEPT.into_iter().filter(|name| sys.join(name).exists()) {
         mount_bind_recursive(Path::new("/sys").join(name), sys.join(name))?;
     }
-    Ok(mount_move(&sys, "/sys")?)
+    mount_move(&sys, "/sys")?;
+    Ok(Tree { root: tree, drafts: folder.into() })
 }

@@ -3,16 +3,14 @@
 //! A process of its own does this, so that it still happens when the launcher is killed with SIGKILL
 //! and takes the program with it.
 
-use super::supervise::fork_off;
+use super::helper::{Helper, await_answer, await_end};
 use anyhow::{Context, Result, ensure};
 use bnxt_re::{Fabric, Faults, Identity};
 use bnxt_re_cm::Disconnector;
 use bnxt_re_diag::is_port_down;
 use bnxt_re_emulator::transport::roce::Capture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::wait::waitpid;
-use nix::unistd::Pid;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -21,36 +19,31 @@ use std::time::Duration;
 /// How long the programs of a killed launcher may take to die.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// A child that runs a [`Disconnector`]. Dropping this waits until it has told every peer.
-pub struct DisconnectorProcess {
-    id: Pid,
-    control: UnixStream,
-}
+/// A helper that runs a [`Disconnector`]. Dropping this waits until it has told every peer.
+pub struct DisconnectorProcess(Helper);
 
 impl DisconnectorProcess {
     /// Starts it for a fabric whose processes are in the caller's network namespace.
     pub fn start(fabric: &Fabric, pcap: Option<&Path>) -> Result<Self> {
         const ACTION: &str = "cannot start a process to disconnect killed programs";
-        let (control, launcher) = UnixStream::pair().context(ACTION)?;
-        let mut control = Some(control);
-        let work = || {
-            control = None;
-            serve(fabric, pcap, launcher);
-        };
-        let id = fork_off(work).context(ACTION)?;
-        let process = Self { id, control: control.expect("only the copy closes it") };
+        let helper = Helper::start(c"rdma-disconnect", |owner| serve(fabric, pcap, owner));
+        let helper = helper.context(ACTION)?;
+        await_answer(helper.socket()).context(ACTION)?;
         let mut error = String::new();
-        BufReader::new(&process.control).read_line(&mut error).context(ACTION)?;
+        // Nothing after the line may be consumed.
+        BufReader::with_capacity(1, helper.socket()).read_line(&mut error).context(ACTION)?;
         ensure!(error == "\n", "{ACTION}: {}", error.trim_end());
-        Ok(process)
+        Ok(Self(helper))
+    }
+
+    /// Lets go of one that has been killed on purpose, with no warning.
+    pub fn discard(mut self) {
+        _ = self.0.end();
     }
 }
 
-/// Sends the launcher a line, which is empty on success. A byte or a hang-up then ends the work.
-fn serve(fabric: &Fabric, pcap: Option<&Path>, mut launcher: UnixStream) {
-    // A SIGKILL for the launcher's process group, or for every `bnxt-re`, must spare this process.
-    _ = nix::unistd::setsid();
-    _ = nix::sys::prctl::set_name(c"rdma-disconnect");
+/// Sends the launcher a line, which is empty on success, and works until it is ended.
+fn serve(fabric: &Fabric, pcap: Option<&Path>, mut launcher: &UnixStream) {
     // Each process that it watches takes two descriptors.
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
@@ -65,14 +58,6 @@ fn serve(fabric: &Fabric, pcap: Option<&Path>, mut launcher: UnixStream) {
     disconnector.capture(pcap.and_then(|path| Capture::join(path).ok()));
     _ = writeln!(launcher);
     disconnector.run_until(launcher.as_fd());
-    let was_killed = !matches!(launcher.read(&mut [0]), Ok(1));
+    let was_killed = await_end(launcher);
     disconnector.finish(if was_killed { GRACE } else { Duration::ZERO });
-}
-
-impl Drop for DisconnectorProcess {
-    fn drop(&mut self) {
-        // It has been killed already if its host has lost power.
-        _ = self.control.write_all(&[0]);
-        _ = waitpid(self.id, None);
-    }
 }

@@ -6,6 +6,7 @@ mod descendants;
 mod disconnect;
 mod explain;
 mod fault_options;
+pub mod helper;
 mod library;
 mod machine;
 mod openshmem;
@@ -36,10 +37,11 @@ use site::{Needs, Site};
 pub use stats::print_stats;
 use std::cell::Cell;
 use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
-pub use supervise::{exec, exit_like, fork_off};
+pub use supervise::{exec, exit_like};
 
 #[derive(Args)]
 pub struct Options {
@@ -114,6 +116,9 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         None => Site::on_fabric(needs, machine)?,
         Some(hosts) => Site::in_cluster(needs, hosts, scratch.path(), counting.folder())?,
     };
+    if let Site::Cluster { running, .. } = &site {
+        signals.fail_on_hang_up(running.controller_socket())?;
+    }
     let program = |rank| {
         let mut program = Command::new(&command[0]);
         site.place(program.args(&command[1..]), rank).map(|()| program)
@@ -133,11 +138,18 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         is_explained.set(true);
     };
     let deadline = Deadline::after(*timeout, &diagnose);
-    let status = match *ranks {
-        None => signals.supervise(program(0)?, &deadline)?,
-        Some(size) => ranks::run(&signals, &fabric, size.into(), &deadline, program)?,
+    let outcome = match *ranks {
+        None => program(0).and_then(|program| signals.supervise(program, &deadline)),
+        Some(size) => ranks::run(&signals, &fabric, size.into(), &deadline, program),
     };
-    drop(site);
+    // The loss of the cluster is the cause of whatever became of the program.
+    let status = match site.end() {
+        Ok(()) => outcome?,
+        Err(error) => {
+            warning!("{error:#}");
+            ExitStatus::from_raw(1 << 8)
+        }
+    };
     let traced = trace.map_or(Ok(()), trace::finish);
     fault_options::report(&rules.faults, &rules.run, &reports);
     let status = check.report(&reports, status)?;

@@ -3,7 +3,7 @@
 use super::deadline::Deadline;
 use super::descendants::Descendants;
 use super::supervise::{Signals, reap, stop_with};
-use super::watchdog::Watchdog;
+use super::watchdog;
 use crate::cluster::Cluster;
 use crate::text::warning;
 use anyhow::Result;
@@ -34,7 +34,7 @@ pub fn run(
 ) -> Result<ExitStatus> {
     let name = format!("{:016x}", fastrand::u64(..));
     // The watchdog starts first, so as not to count among the job's descendants.
-    let _watchdog = Watchdog::start(&name)?;
+    let _watchdog = watchdog::start(&name)?;
     let descendants = Descendants::watch()?;
     let mut job = Job { signals, fabric, name, running: BTreeMap::new() };
     let mut start_and_wait = || {

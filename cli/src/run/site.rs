@@ -92,4 +92,12 @@ impl Site {
         }
         Ok(())
     }
+
+    /// As dropping it, but fails if a cluster has not lasted until now.
+    pub fn end(self) -> Result<()> {
+        match self {
+            Self::Fabric { .. } => Ok(()),
+            Self::Cluster { running, .. } => running.end(),
+        }
+    }
 }

@@ -9,7 +9,7 @@ use super::deadline::Deadline;
 use super::descendants::Descendants;
 use crate::process::raise_blocked;
 use crate::text::warning;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl::{set_dumpable, set_pdeathsig};
@@ -17,11 +17,12 @@ use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{ForkResult, Pid, fork, getpgrp, getpid, getsid, tcgetpgrp};
-use std::cell::Cell;
-use std::fs::File;
+use std::cell::{Cell, RefCell};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -46,6 +47,8 @@ pub struct Signals {
     callers_mask: SigSet,
     callers_on_child: SigHandler,
     interrupted: Cell<bool>,
+    /// A socket to a process without which the run cannot go on.
+    required: RefCell<Option<OwnedFd>>,
 }
 
 impl Signals {
@@ -57,9 +60,32 @@ impl Signals {
         Ok(Self {
             callers_on_child,
             interrupted: Cell::new(false),
+            required: RefCell::new(None),
             pending: SignalFd::with_flags(&SigSet::all(), SfdFlags::SFD_CLOEXEC)?,
             callers_mask,
         })
+    }
+
+    /// Makes [`Self::relay`] fail, once, when this socket hangs up.
+    pub fn fail_on_hang_up(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        self.required.replace(Some(socket.try_clone_to_owned()?));
+        Ok(())
+    }
+
+    /// Waits for a signal, and returns whether one came in time.
+    fn await_signal(&self, timeout: PollTimeout) -> Result<bool> {
+        let required = self.required.take();
+        let mut watched = vec![PollFd::new(self.pending.as_fd(), PollFlags::POLLIN)];
+        watched.extend(required.iter().map(|it| PollFd::new(it.as_fd(), PollFlags::empty())));
+        let ready = loop {
+            match poll(&mut watched, timeout) {
+                Err(nix::Error::EINTR) => {}
+                ready => break ready?,
+            }
+        };
+        ensure!(watched[1..].iter().all(|it| it.any() == Some(false)), "a helper has died");
+        self.required.replace(required);
+        Ok(ready != 0)
     }
 
     /// Whether SIGINT, SIGTERM or SIGQUIT has arrived. The program may still have exited with 0.
@@ -110,11 +136,9 @@ impl Signals {
         // On a hangup, the terminal signals only the session leader.
         let leads_session = getsid(None) == Ok(getpid());
         loop {
-            match poll(&mut [PollFd::new(self.pending.as_fd(), PollFlags::POLLIN)], timeout) {
-                Ok(0) => return Ok(()),
-                Err(nix::Error::EINTR) => continue,
-                ready => ready?,
-            };
+            if !self.await_signal(timeout)? {
+                return Ok(());
+            }
             let Some(info) = self.pending.read_signal()? else { continue };
             let number = info.ssi_signo as i32;
             if number == libc::SIGCHLD {
@@ -155,15 +179,29 @@ pub fn exec(mut program: Command) -> ExitStatus {
     failed_to_start(&program, error)
 }
 
-/// Runs `work` in a `fork` child, in which every signal stays blocked.
-pub fn fork_off(work: impl FnOnce()) -> nix::Result<Pid> {
+/// Runs `work` in a `fork` child, in which every signal stays blocked. The descriptors that `exec`
+/// would close are closed there, except for `kept`, so `work` must neither use nor own them.
+pub fn fork_off(kept: BorrowedFd<'_>, work: impl FnOnce()) -> nix::Result<Pid> {
     // SAFETY: the launcher has one thread, so the child finds no lock held.
     if let ForkResult::Parent { child } = unsafe { fork() }? {
         return Ok(child);
     }
-    work();
+    for descriptor in open_descriptors().into_iter().filter(|&it| it != kept.as_raw_fd()) {
+        // SAFETY: the child never returns or unwinds to the descriptor's owner.
+        unsafe {
+            if libc::fcntl(descriptor, libc::F_GETFD) == libc::FD_CLOEXEC {
+                libc::close(descriptor);
+            }
+        }
+    }
+    let has_panicked = catch_unwind(AssertUnwindSafe(work)).is_err();
     // SAFETY: `_exit` only ends the child. The launcher runs the destructors.
-    unsafe { libc::_exit(0) }
+    unsafe { libc::_exit(has_panicked.into()) }
+}
+
+fn open_descriptors() -> Vec<RawFd> {
+    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
 /// The children that have ended.
