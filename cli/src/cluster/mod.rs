@@ -24,6 +24,7 @@ mod netlink;
 mod permission;
 mod processes;
 mod resolver;
+mod router;
 mod switch;
 mod sysfs;
 mod topology;

@@ -6,11 +6,16 @@ use netlink_packet_core::{
 };
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::{
-    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute, LinkFlags, LinkHeader, LinkMessage,
+    AfSpecInet, AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InetDevConf, LinkAttribute, LinkFlags,
+    LinkHeader, LinkMessage,
 };
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
 };
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteScope, RouteType,
+};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::tc::{
     TcAttribute, TcBpfFlags, TcFilterBpf, TcFilterBpfOption, TcHandle, TcMessage, TcOption,
 };
@@ -129,6 +134,48 @@ impl Netlink {
         self.change(Message::NewAddress(message), CREATE)
     }
 
+    /// Forwards the IPv4 packets that arrive on an interface.
+    pub fn enable_forwarding(&self, index: u32) -> io::Result<()> {
+        let mut settings = InetDevConf::default();
+        settings.forwarding = 1;
+        let settings = AfSpecUnspec::Inet(vec![AfSpecInet::DevConfRequest(settings)]);
+        let message = link(index, vec![LinkAttribute::AfSpecUnspec(vec![settings])]);
+        self.change(Message::SetLink(message), 0)
+    }
+
+    /// Adds a route through an interface, to the network that has `address`.
+    pub fn add_route(
+        &self,
+        table: u8,
+        (address, prefix): (Ipv4Addr, u8),
+        index: u32,
+        gateway: Option<Ipv4Addr>,
+    ) -> io::Result<()> {
+        let mut message = RouteMessage::default();
+        let header = &mut message.header;
+        (header.address_family, header.table) = (AddressFamily::Inet, table);
+        (header.kind, header.protocol) = (RouteType::Unicast, RouteProtocol::Static);
+        header.scope = if gateway.is_some() { RouteScope::Universe } else { RouteScope::Link };
+        header.destination_prefix_length = prefix;
+        let network = Ipv4Addr::from_bits(address.to_bits() & !(u32::MAX >> prefix));
+        message.attributes = vec![
+            RouteAttribute::Destination(RouteAddress::Inet(network)),
+            RouteAttribute::Oif(index),
+        ];
+        message.attributes.extend(gateway.map(RouteAddress::Inet).map(RouteAttribute::Gateway));
+        self.change(Message::NewRoute(message), CREATE)
+    }
+
+    /// Looks in `table`, before the main one, for the routes of packets from `source`.
+    pub fn add_source_rule(&self, source: Ipv4Addr, table: u8) -> io::Result<()> {
+        let mut message = RuleMessage::default();
+        let header = &mut message.header;
+        (header.family, header.src_len) = (AddressFamily::Inet, Ipv4Addr::BITS as u8);
+        (header.action, header.table) = (RuleAction::ToTable, table);
+        message.attributes = vec![RuleAttribute::Source(source.into())];
+        self.change(Message::NewRule(message), CREATE)
+    }
+
     pub fn add_permanent_neighbour(
         &self,
         index: u32,
@@ -146,7 +193,8 @@ impl Netlink {
         self.change(Message::NewNeighbour(message), CREATE)
     }
 
-    /// Drops the frames that leave an interface if their source MAC address ends with `source`.
+    /// Drops the frames that leave an interface if their source MAC address ends with `source`, or their
+    /// source IP address differs from it only in the third byte, as those that the router forwards do.
     /// `id` names the filter among the interface's, and is not 0.
     pub fn add_drop_filter(&self, index: u32, id: u16, source: [u8; 4]) -> io::Result<()> {
         let mut qdisc = TcMessage::with_index(index as i32);
@@ -181,14 +229,26 @@ fn drop_program(source: [u8; 4]) -> [TcFilterBpfOption; 3] {
     const TC_ACT_UNSPEC: u32 = u32::MAX;
     const TC_ACT_SHOT: u32 = 2;
     const END_OF_SOURCE_MAC: u32 = 8;
-    let instruction = |code: u32, skip_if_false: u8, operand: u32| {
-        [&(code as u16).to_ne_bytes()[..], &[0, skip_if_false], &operand.to_ne_bytes()].concat()
+    const ETHER_TYPE: u32 = 12;
+    const SOURCE_IP: u32 = 26;
+    const ANY_SWITCH: u32 = 0xffff_00ff;
+    // `skips` counts the instructions to skip if a test is true, and if it is false.
+    let instruction = |code: u32, skips: [u8; 2], operand: u32| {
+        [&(code as u16).to_ne_bytes()[..], &skips, &operand.to_ne_bytes()].concat()
     };
+    let load = |size, offset| instruction(libc::BPF_LD | size | libc::BPF_ABS, [0, 0], offset);
+    let equals = |value, skips| instruction(libc::BPF_JMP | libc::BPF_JEQ, skips, value);
+    let source = u32::from_be_bytes(source);
     let program = [
-        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, END_OF_SOURCE_MAC),
-        instruction(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, u32::from_be_bytes(source)),
-        instruction(libc::BPF_RET | libc::BPF_K, 0, TC_ACT_SHOT),
-        instruction(libc::BPF_RET | libc::BPF_K, 0, TC_ACT_UNSPEC),
+        load(libc::BPF_W, END_OF_SOURCE_MAC),
+        equals(source, [5, 0]),
+        load(libc::BPF_H, ETHER_TYPE),
+        equals(libc::ETH_P_IP as u32, [0, 4]),
+        load(libc::BPF_W, SOURCE_IP),
+        instruction(libc::BPF_ALU | libc::BPF_AND, [0, 0], ANY_SWITCH),
+        equals(source & ANY_SWITCH, [0, 1]),
+        instruction(libc::BPF_RET, [0, 0], TC_ACT_SHOT),
+        instruction(libc::BPF_RET, [0, 0], TC_ACT_UNSPEC),
     ];
     let length = (program.len() as u16).to_ne_bytes();
     [

@@ -1,8 +1,9 @@
 //! The switches: one bridge for each device number, with a veth pair as the cable to each host.
 //!
-//! They are in the controller's network namespace, which has no other interface and no address.
+//! They are in the controller's network namespace, which has no other interface.
 
 use super::netlink::{Netlink, allow, link};
+use super::router;
 use super::topology::{Nic, Topology};
 use anyhow::{Context, Result};
 use netlink_packet_route::link::{
@@ -57,10 +58,18 @@ impl Switch {
         for device in 0..topology.devices {
             let (index, name) = (interface_index(device), format!("switch{device}"));
             let floods = InfoData::Bridge(vec![InfoBridge::MulticastSnooping(false)]);
-            let bridge = vec![LinkAttribute::IfName(name), kind(InfoKind::Bridge, floods)];
+            let bridge = vec![
+                LinkAttribute::IfName(name),
+                LinkAttribute::Address(Nic::gateway(device).mac()),
+                kind(InfoKind::Bridge, floods),
+            ];
             netlink.add_link(link(index, bridge)).context("cannot make a bridge")?;
             netlink.disable_link_local(index)?;
             netlink.set_up(index, true)?;
+            if topology.has_router() {
+                router::add_gateway(&netlink, index, device, topology)
+                    .context("cannot make the router")?;
+            }
         }
         Ok(Self { topology, netlink, up: BTreeSet::new(), filters: BTreeSet::new() })
     }
@@ -92,6 +101,11 @@ impl Switch {
             // All namespaces share one table of 1,024 neighbours, but permanent ones do not count.
             for other in self.topology.neighbours(nic) {
                 inside.add_permanent_neighbour(index, other.address(), other.mac())?;
+            }
+            if self.topology.has_router() {
+                router::add_routes(inside, index, nic).context(
+                    "cannot route by source address, which takes Linux's CONFIG_IP_MULTIPLE_TABLES",
+                )?;
             }
         }
         Ok(())

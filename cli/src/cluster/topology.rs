@@ -30,6 +30,11 @@ pub fn host_at(address: Ipv4Addr) -> Option<usize> {
 impl Nic {
     pub const PREFIX_LENGTH: u8 = 24;
 
+    /// The router's interface on a switch, which has the subnet's last address.
+    pub fn gateway(device: u8) -> Self {
+        Self { host: 253, device }
+    }
+
     pub fn address(self) -> Ipv4Addr {
         Ipv4Addr::new(NETWORK[0], NETWORK[1], self.device, self.host as u8 + 1)
     }
@@ -52,6 +57,13 @@ impl Nic {
 }
 
 impl Topology {
+    /// The prefix that covers every switch.
+    pub const PREFIX_LENGTH: u8 = 16;
+
+    pub fn has_router(self) -> bool {
+        self.devices > 1
+    }
+
     pub fn nics_of(self, host: usize) -> impl Iterator<Item = Nic> + Clone {
         (0..self.devices).map(move |device| Nic { host, device })
     }

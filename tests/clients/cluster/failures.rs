@@ -62,6 +62,21 @@ fn a_partition_cuts_two_hosts_on_every_rail_and_no_port_goes_down() {
 }
 
 #[test]
+fn nics_on_different_switches_need_only_their_own_links_and_obey_a_partition() {
+    with_servers(
+        "",
+        "across() { timeout $1 rping -c -C 3 -S 60000 -V -I 198.18.0.1 -a $2; }
+        bnxt-re fault port=down host=host0 device=bnxt_re1
+        bnxt-re fault port=down host=host1 device=bnxt_re0
+        await across 30 host1-eth1
+        await across 30 host2-eth1
+        bnxt-re fault partition=host0,host2
+        fails across 0.5 host2-eth1
+        across 30 host1-eth1",
+    );
+}
+
+#[test]
 fn a_host_loses_power_in_silence_and_boots_empty() {
     with_servers(
         "",
