@@ -1,9 +1,9 @@
 //! Values that several subcommands take: a fabric, a chip and fault rules.
 
-use crate::cluster::Cluster;
 use crate::text::warning;
 use anyhow::{Context, Result, ensure};
 use bnxt_re::{Fabric, Faults, Profile};
+use bnxt_re_diag::HostFabric;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -23,7 +23,7 @@ pub fn existing_fabric(given: Option<&str>) -> Result<Fabric> {
     if let Some(path) = given.filter(|given| given.contains('/')) {
         ensure!(Path::new(path).exists(), "there is no fabric at {path}; try `bnxt-re top --list`");
     }
-    match Cluster::folder_from_env().filter(|folder| given.is_none() && folder.exists()) {
+    match HostFabric::cluster_folder().filter(|folder| given.is_none() && folder.exists()) {
         Some(folder) => Ok(Fabric::at(folder)?),
         None => fabric(given),
     }

@@ -4,7 +4,7 @@ use crate::arguments;
 use crate::cluster::Cluster;
 use anyhow::{Result, ensure};
 use bnxt_re::Faults;
-use bnxt_re_diag::{AdminOutcome, AdminResponse, HostFabric, LiveFaults};
+use bnxt_re_diag::{AdminClient, AdminOutcome, AdminResponse, HostFabric, LiveFaults};
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -33,10 +33,7 @@ fn target(fabric: Option<&str>) -> Result<(LiveFaults, Option<Cluster>)> {
     let found = arguments::existing_fabric(fabric)?;
     let cluster = Cluster::of(&found);
     let hosts = match &cluster {
-        Some(cluster) => {
-            let fabrics = cluster.fabrics()?.into_iter().enumerate();
-            fabrics.map(|(host, fabric)| HostFabric { host: Some(host), fabric }).collect()
-        }
+        Some(cluster) => cluster.hosts()?,
         None => vec![HostFabric { host: None, fabric: found }],
     };
     // `bnxt-re env` sets this too, and has no launcher to tell the fabric.
@@ -54,7 +51,8 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
     let rule: Faults = options.rule.join(" ").parse()?;
     let mut faults = arguments::fault_rules(options.faults.as_deref(), &[rule])?;
     ensure!(!faults.is_empty(), "there is no rule to inject");
-    target.check(&faults)?;
+    let mut admin = AdminClient::default();
+    target.check(&faults, &mut admin)?;
     if faults.has_random_rule() {
         arguments::announce_seed(&mut faults);
     }
@@ -62,7 +60,7 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         Some(_) => faults.split_cluster_rules(),
         None => (Vec::new(), faults),
     };
-    let outcomes = target.inject(&faults)?;
+    let outcomes = target.inject(&faults, &mut admin)?;
     // These come last, since one may cut the power of this process's own host.
     if let Some(cluster) = &cluster {
         cluster.inject(&link_rules)?;

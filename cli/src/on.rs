@@ -3,9 +3,10 @@
 //! The command becomes the program, so its input, signals and exit status need no relaying.
 
 use crate::arguments;
-use crate::cluster::{self, Cluster};
+use crate::cluster::Cluster;
 use crate::run::exec;
 use anyhow::{Context, Result, ensure};
+use bnxt_re_backend::CLUSTER_VARIABLE;
 use std::ffi::{OsStr, OsString};
 use std::process::{Command, ExitStatus};
 
@@ -15,7 +16,7 @@ use std::process::{Command, ExitStatus};
 )]
 pub struct Options {
     /// The cluster's folder, as `bnxt-re top --list` shows it
-    #[arg(long, value_name = "PATH", env = cluster::VARIABLE)]
+    #[arg(long, value_name = "PATH", env = CLUSTER_VARIABLE)]
     cluster: Option<String>,
     /// A host's name or address, then `--` and a program. Without `--`, the words are a line for the
     /// shell, as with ssh

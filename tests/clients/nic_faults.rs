@@ -34,7 +34,8 @@ fn sees(watcher: Running, event: &str) -> Running {
 
 fn leftovers(lab: &Lab) -> Vec<String> {
     let entries = std::fs::read_dir(lab.path().join("fabric")).unwrap();
-    let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let rules = std::fs::read_dir(lab.path().join("fabric/faults")).into_iter().flatten();
+    let names = entries.chain(rules).map(|entry| entry.unwrap().file_name().into_string().unwrap());
     names.filter(|name| name.starts_with("fault-") || name.starts_with("run-")).collect()
 }
 

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use bnxt_re::*;
-use bnxt_re_diag::{HostFabric, LiveFaults};
+use bnxt_re_diag::{AdminClient, HostFabric, LiveFaults};
 use std::time::{Duration, Instant};
 
 /// Fabrics with two NICs each. More than one make a cluster.
@@ -37,9 +37,9 @@ impl Hosts {
     }
 
     fn try_set(&self, rules: &str) -> Result<()> {
-        let faults = rules.parse().unwrap();
-        self.0.check(&faults)?;
-        assert!(self.0.inject(&faults)?.iter().all(|(_, outcome)| !outcome.has_failed()));
+        let (faults, admin) = (rules.parse().unwrap(), &mut AdminClient::default());
+        self.0.check(&faults, admin)?;
+        assert!(self.0.inject(&faults, admin)?.iter().all(|(_, outcome)| !outcome.has_failed()));
         Ok(())
     }
 
@@ -48,10 +48,7 @@ impl Hosts {
     }
 
     fn rule_files(&self) -> usize {
-        let names = std::fs::read_dir(self.0.hosts[0].fabric.path()).unwrap();
-        names
-            .filter(|it| it.as_ref().unwrap().file_name().to_str().unwrap().starts_with("fault-"))
-            .count()
+        self.0.hosts[0].fabric.path().join("faults").read_dir().map_or(0, Iterator::count)
     }
 }
 
@@ -311,4 +308,19 @@ fn a_rule_reaches_every_host_or_the_one_that_it_names() {
     assert_eq!(ports(), [false; 3]);
     hosts.0.clear().unwrap();
     assert_eq!(ports(), [true; 3]);
+}
+
+/// rdma_cm asks this for every batch of MADs, and a fabric has files for each of its processes.
+#[test]
+fn looking_for_rules_takes_no_longer_on_a_crowded_fabric() {
+    let fabric = Fabric::private().unwrap();
+    let look = |_| {
+        let start = Instant::now();
+        assert!(bnxt_re_diag::removed_devices(&fabric, 2).is_empty());
+        start.elapsed()
+    };
+    let alone = (0..100).map(look).min().unwrap();
+    (0..3000).for_each(|it| std::fs::write(fabric.path().join(format!("other{it}")), "").unwrap());
+    let crowded = (0..100).map(look).min().unwrap();
+    assert!(crowded < 10 * alone, "{alone:?} became {crowded:?}");
 }

@@ -5,13 +5,13 @@ use super::control::{self, Request, Settings};
 use super::faults::{Outage, Schedule};
 use super::host::Host;
 use super::namespaces::{Namespace, Namespaces};
+use super::resolver;
 use super::switch::Switch;
 use super::topology::{Topology, host_name};
-use super::{VARIABLE, resolver};
 use crate::text::warning;
 use anyhow::{Context, Result};
 use bnxt_re::Fabric;
-use bnxt_re_backend::HOST_VARIABLE;
+use bnxt_re_backend::{CLUSTER_VARIABLE, HOST_VARIABLE};
 use bnxt_re_emulator::Outputs;
 use bnxt_re_emulator::transport::roce::Addresses;
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -52,7 +52,7 @@ impl Plan {
     fn settings(&self, host: usize) -> Settings {
         let addresses = self.topology.nics_of(host).map(|nic| nic.address().to_string());
         let own: [(_, OsString); _] = [
-            (VARIABLE, self.folder.path().into()),
+            (CLUSTER_VARIABLE, self.folder.path().into()),
             (HOST_VARIABLE, host_name(host).into()),
             (Fabric::VARIABLE, self.fabric(host).into()),
             (Addresses::VARIABLE, Vec::from_iter(addresses).join(",").into()),

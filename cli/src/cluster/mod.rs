@@ -37,12 +37,8 @@ pub use topology::{Topology, host_at, host_name};
 
 use anyhow::Result;
 use bnxt_re::Fabric;
-use bnxt_re_diag::ClusterRule;
-use bnxt_re_emulator::outputs::env_path;
+use bnxt_re_diag::{ClusterRule, HostFabric};
 use control::Request;
-
-/// The variable that names a cluster's folder.
-pub const VARIABLE: &str = "BNXT_RE_CLUSTER";
 
 /// A running cluster. Its folder holds the controller's socket and each host's fabric, and is itself
 /// the fabric on which ranks meet.
@@ -56,21 +52,14 @@ impl Cluster {
         folder.path().join(control::SOCKET).exists().then(|| Self { folder: folder.clone() })
     }
 
-    /// The folder of this process's cluster, unless the process has been given an unrelated fabric.
-    pub fn folder_from_env() -> Option<std::path::PathBuf> {
-        let fabric = env_path(Fabric::VARIABLE);
-        env_path(VARIABLE).filter(|folder| fabric.is_none_or(|fabric| fabric.starts_with(folder)))
-    }
-
     /// Whether the controller is there. A folder is left if it is killed together with the launcher.
     pub fn is_running(&self) -> bool {
         control::connect(self.folder.path()).is_ok()
     }
 
     /// Each host's fabric, by the host's number.
-    pub fn fabrics(&self) -> Result<Vec<Fabric>> {
-        let paths = (0..).map(|host| self.folder.path().join(host_name(host)));
-        Ok(paths.take_while(|path| path.exists()).map(Fabric::at).collect::<Result<_, _>>()?)
+    pub fn hosts(&self) -> Result<Vec<HostFabric>> {
+        Ok(HostFabric::all_in(self.folder.path())?)
     }
 
     /// What a process needs to move to a host, which is given by name or by address.

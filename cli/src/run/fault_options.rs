@@ -3,8 +3,10 @@
 use crate::text::warning;
 use anyhow::Result;
 use bnxt_re::Faults;
-use bnxt_re_diag::{Diagnostics, HostFabric, Run, fired_rules};
+use bnxt_re_diag::{ClusterRule, Diagnostics, HostFabric, Run, fired_rules};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 #[derive(clap::Args)]
 #[group(id = "fault-options")]
@@ -45,11 +47,32 @@ pub fn begin(hosts: &[HostFabric], devices: u8, faults: &Faults) -> Result<Run> 
     Ok(run)
 }
 
-/// Warns of each rule that never fired.
-pub fn report(faults: &Faults, run: &Run, reports: &Path) {
-    let fired = fired_rules(reports);
-    let has_fired = |number| fired.contains(&number) || run.has_removed_device(number);
-    for (number, rule) in (1..).zip(faults.rules()).filter(|(it, _)| !has_fired(*it)) {
-        warning!("fault rule {number} never fired: {rule}");
+/// The rules that a run has set.
+pub struct Rules {
+    /// Those that the NICs carry out.
+    pub nics: Faults,
+    /// Those that a cluster's controller carries out.
+    pub links: Vec<ClusterRule>,
+    /// Bounds their life.
+    pub run: Run,
+    pub began: Instant,
+}
+
+impl Rules {
+    /// Warns of each rule that never fired, in a run of this length.
+    pub fn report(&self, length: Duration, reports: &Path) {
+        let (fired, mut idle) = (fired_rules(reports), BTreeMap::new());
+        for (place, (number, text)) in (1..).zip(self.nics.numbered_rules()) {
+            if !fired.contains(&place) && !self.run.has_removed_device(number) {
+                idle.insert(number.0, text);
+            }
+        }
+        for rule in &self.links {
+            match rule.after > length {
+                true => idle.insert(rule.number.0, &rule.text),
+                false => idle.remove(&rule.number.0),
+            };
+        }
+        idle.iter().for_each(|(number, text)| warning!("fault rule {number} never fired: {text}"));
     }
 }

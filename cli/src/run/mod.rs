@@ -111,7 +111,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
     variables.extend(trace.iter().map(|trace| (Diagnostics::TRACE, trace.recording().into())));
     variables.extend(pcap.iter().map(|pcap| (Outputs::PCAP, pcap.path().into())));
     let pcap = pcap.as_ref().map(Pcap::path);
-    let needs = Needs { fabric: &fabric, devices, faults: &faults, pcap, variables };
+    let needs = Needs { fabric: &fabric, devices, ranks: *ranks, faults: &faults, pcap, variables };
     let (site, rules) = match hosts {
         None => Site::on_fabric(needs, machine)?,
         Some(hosts) => Site::in_cluster(needs, hosts, scratch.path(), counting.folder())?,
@@ -142,6 +142,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         None => program(0).and_then(|program| signals.supervise(program, &deadline)),
         Some(size) => ranks::run(&signals, &fabric, size.into(), &deadline, program),
     };
+    let length = rules.began.elapsed();
     // The loss of the cluster is the cause of whatever became of the program.
     let status = match site.end() {
         Ok(()) => outcome?,
@@ -151,7 +152,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
         }
     };
     let traced = trace.map_or(Ok(()), trace::finish);
-    fault_options::report(&rules.faults, &rules.run, &reports);
+    rules.report(length, &reports);
     let status = check.report(&reports, status)?;
     let counted = counting.finish(devices, status);
     let has_failed = !counted.as_ref().unwrap_or(&status).success();

@@ -1,10 +1,10 @@
 //! `--stats`, `--require-rdma` and `bnxt-re stats`: the counters of all of a run's processes.
 
-use crate::cluster::{self, Cluster, host_name};
+use crate::cluster::{Cluster, host_name};
 use crate::text::warning;
 use anyhow::{Context, Result};
 use bnxt_re::{Counters, Device, Fabric, Traffic};
-use bnxt_re_backend::{device_name, this_host};
+use bnxt_re_backend::{CLUSTER_VARIABLE, device_name, this_host};
 use bnxt_re_emulator::outputs::{env_path, files_in};
 use bnxt_re_emulator::{Outputs, sum_counters};
 use serde::Serialize;
@@ -67,8 +67,8 @@ pub fn print_stats(out: &mut impl Write) -> Result<()> {
         .context("counters belong to a run, and this command is not under `bnxt-re run`")?;
     // On a host the folder is that host's, unless a nested run has its own.
     let is_of_host = this_host().is_some_and(|host| folder.ends_with(host_name(host)));
-    let cluster = env_path(cluster::VARIABLE).filter(|_| is_of_host).map(Fabric::at).transpose()?;
-    let fabrics = cluster.as_ref().and_then(Cluster::of).map(|it| it.fabrics()).transpose()?;
+    let cluster = env_path(CLUSTER_VARIABLE).filter(|_| is_of_host).map(Fabric::at).transpose()?;
+    let fabrics = cluster.as_ref().and_then(Cluster::of).map(|it| it.hosts()).transpose()?;
     if fabrics.is_some() {
         folder.pop();
     }

@@ -39,7 +39,7 @@ fn examine(path: PathBuf, scratch: Option<PathBuf>) -> Option<InUse> {
     let count = |fabric: &Fabric| fabric.device_count().unwrap_or(0);
     // A cluster is listed even with no device open, since `bnxt-re on` needs its name.
     let devices = match Cluster::of(&fabric).filter(Cluster::is_running) {
-        Some(cluster) => cluster.fabrics().ok()?.iter().map(count).sum(),
+        Some(cluster) => cluster.hosts().ok()?.iter().map(|host| count(&host.fabric)).sum(),
         None => Some(count(&fabric)).filter(|&devices| devices != 0)?,
     };
     let launcher = scratch.and_then(|folder| process::holder_of(folder.metadata().ok()?.ino()));

@@ -48,7 +48,7 @@ pub struct Sampler {
 impl Sampler {
     pub fn new(fabric: Fabric) -> Result<Self> {
         let parts = match Cluster::of(&fabric) {
-            Some(cluster) => (0..).map(Some).zip(cluster.fabrics()?).collect(),
+            Some(cluster) => cluster.hosts()?.into_iter().map(|it| (it.host, it.fabric)).collect(),
             None => vec![(None, fabric.clone())],
         };
         Ok(Self { fabric, parts, admin: AdminClient::default(), commands: HashMap::new() })

@@ -36,6 +36,8 @@ pub fn device_name(number: usize) -> String {
     format!("bnxt_re{number}")
 }
 
+/// The variable that names the folder of a process's cluster.
+pub const CLUSTER_VARIABLE: &str = "BNXT_RE_CLUSTER";
 /// The variable that names a process's host in a cluster, as [`host_name`] does.
 pub const HOST_VARIABLE: &str = "BNXT_RE_HOST";
 /// The most hosts in a cluster.

@@ -33,7 +33,9 @@ pub use counters::{Counters, Traffic};
 pub use diagnostic::{Attempt, DriverDiagnostic, Subject};
 pub use error::{Error, OsContext, Result, within};
 pub use events::{AsyncEvent, EventQueue};
-pub use identity::{HOST_VARIABLE, Identity, MAX_HOSTS, device_name, host_name, this_host};
+pub use identity::{
+    CLUSTER_VARIABLE, HOST_VARIABLE, Identity, MAX_HOSTS, device_name, host_name, this_host,
+};
 pub use ids::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType, gid_of};
 pub use nak::NakKind;
 pub use pending::Event;

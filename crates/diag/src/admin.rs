@@ -131,7 +131,7 @@ impl Hooks for AdminServer {
 
 /// Sends admin requests to the NICs of one fabric.
 ///
-/// A NIC that has timed out gets no new request until it has served the old one. Requests would
+/// A NIC that has timed out gets no new broadcast until it has served the old one. Requests would
 /// otherwise fill a stopped process's listen backlog, and its peers could not connect.
 #[derive(Default)]
 pub struct AdminClient {
@@ -162,6 +162,27 @@ impl AdminClient {
         request: &AdminRequest,
         timeout: Duration,
     ) -> Result<Vec<AdminOutcome>> {
+        self.send(fabric, request, timeout, false)
+    }
+
+    /// As [`Self::broadcast`], for a change that no NIC may miss. One that has timed out gets it too,
+    /// but is not waited for again.
+    pub(crate) fn deliver(
+        &mut self,
+        fabric: &Fabric,
+        request: &AdminRequest,
+        timeout: Duration,
+    ) -> Result<Vec<AdminOutcome>> {
+        self.send(fabric, request, timeout, true)
+    }
+
+    fn send(
+        &mut self,
+        fabric: &Fabric,
+        request: &AdminRequest,
+        timeout: Duration,
+        must_deliver: bool,
+    ) -> Result<Vec<AdminOutcome>> {
         self.timed_out.retain(|_, connection| !wait_for_close(connection, Instant::now()));
         let action = format!("ask {}", fabric.path().display());
         let (mut outcomes, mut in_flight) = (Vec::new(), Vec::new());
@@ -169,7 +190,7 @@ impl AdminClient {
             |member, process| AdminOutcome { member, process, response: None, declined: None };
         for batch in fabric.members().in_order_to(&action)?.chunks(BATCH) {
             for &member in batch {
-                if let Some(connection) = self.timed_out.get(&member) {
+                if let Some(connection) = self.timed_out.get(&member).filter(|_| !must_deliver) {
                     outcomes.push(no_response(member, connection.process()));
                     continue;
                 }
@@ -190,7 +211,8 @@ impl AdminClient {
             let deadline = Instant::now() + timeout;
             for (member, connection, file) in in_flight.drain(..) {
                 let mut outcome = no_response(member, connection.process());
-                if !wait_for_close(&connection, deadline) {
+                let is_silent = self.timed_out.contains_key(&member);
+                if !wait_for_close(&connection, if is_silent { Instant::now() } else { deadline }) {
                     self.timed_out.insert(member, connection);
                 } else if let Some(Payload::Response(identity, response)) = Payload::load(&file) {
                     outcome.response = Some((identity, response));

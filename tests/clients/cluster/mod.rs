@@ -5,6 +5,7 @@ mod failures;
 mod layout;
 mod lifetime;
 mod programs;
+mod rules;
 
 use crate::harness::{Finished, Lab, Running, Stack};
 use serde_json::Value;

@@ -2,15 +2,13 @@
 
 use super::Faults;
 use super::rule::{Condition, Effect, FaultError, Rule};
+use super::shared::RunRecord;
 use super::values::Selector;
-use bnxt_re_backend::Result;
+use bnxt_re_backend::{CLUSTER_VARIABLE, Result, RuleNumber, host_name};
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::outputs::env_path;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
-
-/// The environment variable that names the folder in which `hostN` is that host's fabric.
-const CLUSTER_VARIABLE: &str = "BNXT_RE_CLUSTER";
 
 /// A fabric and, in a cluster, the number of its host.
 #[derive(Clone, Debug)]
@@ -22,15 +20,17 @@ pub struct HostFabric {
 }
 
 impl HostFabric {
-    /// The hosts of this process's cluster, unless it has none or has moved to another fabric.
-    pub fn of_cluster() -> Result<Option<Vec<Self>>> {
+    /// The folder of this process's cluster, unless the process has been given an unrelated fabric.
+    pub fn cluster_folder() -> Option<PathBuf> {
         let own = env_path(Fabric::VARIABLE);
-        let is_within = |it: &PathBuf| own.as_ref().is_none_or(|own| own.parent() == Some(it));
-        let Some(cluster) = env_path(CLUSTER_VARIABLE).filter(is_within) else { return Ok(None) };
-        let folders = (0..).map(|host| (host, cluster.join(format!("host{host}"))));
+        env_path(CLUSTER_VARIABLE).filter(|folder| own.is_none_or(|own| own.starts_with(folder)))
+    }
+
+    /// The hosts of the cluster that has this folder, in order.
+    pub fn all_in(cluster: &Path) -> Result<Vec<Self>> {
+        let folders = (0..).map(|host| (host, cluster.join(host_name(host))));
         let hosts = folders.take_while(|(_, folder)| folder.is_dir());
-        let hosts = hosts.map(|(host, it)| Ok(Self { host: Some(host), fabric: Fabric::at(it)? }));
-        Ok(Some(hosts.collect::<Result<Vec<_>>>()?).filter(|hosts| !hosts.is_empty()))
+        hosts.map(|(host, it)| Ok(Self { host: Some(host), fabric: Fabric::at(it)? })).collect()
     }
 }
 
@@ -54,6 +54,8 @@ pub enum ClusterAction {
 pub struct ClusterRule {
     /// The rule in the one-line syntax.
     pub text: String,
+    /// Its place among the user's rules.
+    pub number: RuleNumber,
     /// What it does.
     pub action: ClusterAction,
     /// The `N` of `host=hostN`, or `None` for every host. Power has one, and a partition has none.
@@ -79,8 +81,30 @@ impl Rule {
             Selector::Device(index) => Some(*index),
             _ => None,
         });
-        let Self { host, after, duration, .. } = *self;
-        Some(ClusterRule { text: self.text.clone(), action, host, device, after, duration })
+        let Self { number, host, after, duration, .. } = *self;
+        Some(ClusterRule { text: self.text.clone(), number, action, host, device, after, duration })
+    }
+
+    /// Whether a cluster's NICs need the rule. A `port=up` also undoes a `port=down` inside a NIC.
+    pub(super) fn is_for_cluster_nics(&self) -> bool {
+        self.for_cluster().is_none_or(|rule| rule.action == ClusterAction::PortUp)
+    }
+
+    /// The sides of a partition between two processes. A device is on every host.
+    pub(super) fn partitioned_processes(&self) -> Option<[Selector; 2]> {
+        let Effect::Device(Condition::Partition(sides)) = self.effect else { return None };
+        sides.iter().all(|side| !matches!(side, Selector::Device(_))).then_some(sides)
+    }
+
+    /// The error for a partition whose sides are on these two hosts. A packet from another host does
+    /// not say which process sent it.
+    pub(super) fn spans_hosts(&self, hosts: [usize; 2]) -> FaultError {
+        let (text, [one, other]) = (&self.text, hosts.map(host_name));
+        let reason = format!(
+            "the sides of `{text}` are on different hosts, which only `partition={one},{other}` \
+             can separate"
+        );
+        FaultError::new(None, reason)
     }
 
     /// Every host that the rule names.
@@ -94,10 +118,10 @@ impl Rule {
 }
 
 impl Faults {
-    /// Separates the rules for a cluster's launcher from the rest, which are for the NICs.
+    /// Separates the rules for a cluster's launcher from those for the NICs. `port=up` is for both.
     pub fn split_cluster_rules(&self) -> (Vec<ClusterRule>, Self) {
         let mut rest = self.clone();
-        rest.rules.retain(|rule| rule.for_cluster().is_none());
+        rest.rules.retain(Rule::is_for_cluster_nics);
         (self.rules.iter().filter_map(Rule::for_cluster).collect(), rest)
     }
 
@@ -117,6 +141,35 @@ impl Faults {
         Err(FaultError::new(None, format!("`{text}` names host{host}, but {existing}")))
     }
 
+    /// Fails unless the processes on the sides of each partition are sure to share a host, in a
+    /// cluster of several. `host_of` gives a rank's host, if the launcher chooses it.
+    pub fn check_sides(&self, host_of: impl Fn(u32) -> Option<usize>) -> Result<(), FaultError> {
+        for rule in &self.rules {
+            let Some(sides) = rule.partitioned_processes() else { continue };
+            let host = |side| if let Selector::Rank(rank) = side { host_of(rank) } else { None };
+            match sides.map(|side| host(side).or(rule.host)) {
+                [Some(one), Some(other)] if one == other => {}
+                [Some(one), Some(other)] => return Err(rule.spans_hosts([one, other])),
+                _ => {
+                    let reason = format!(
+                        "the sides of `{}` may be on different hosts, which only \
+                         `partition=hostA,hostB` can separate; if they share one, name it with `host`",
+                        rule.text
+                    );
+                    return Err(FaultError::new(None, reason));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The rules that do not come from the enclosing run on this fabric.
+    pub fn not_inherited(&self, fabric: &Fabric) -> Self {
+        let (mut new, outer) = (self.clone(), RunRecord::enclosing(fabric));
+        new.rules.retain(|rule| !outer.as_ref().is_some_and(|outer| outer.has(rule)));
+        new
+    }
+
     /// Fails if one open context on this host could not carry out a rule by itself.
     pub(super) fn check_for_context(&self, host: Option<usize>) -> Result<(), FaultError> {
         let removal = self.rules.iter().find(|it| it.effect == Effect::Device(Condition::Removed));
@@ -127,7 +180,7 @@ impl Faults {
     }
 
     /// Fails if a NIC on this host could not carry out a rule.
-    pub(super) fn check_for_nic(&self, host: Option<usize>) -> Result<(), FaultError> {
+    pub fn check_for_nic(&self, host: Option<usize>) -> Result<(), FaultError> {
         if host.is_none() {
             return self.check_hosts(None);
         }

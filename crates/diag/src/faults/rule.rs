@@ -2,7 +2,7 @@
 
 use super::cluster::ClusterAction;
 use super::values::{self, Selector, Trigger};
-use bnxt_re_backend::{Identity, QpNum};
+use bnxt_re_backend::{Identity, QpNum, RuleNumber};
 use bnxt_re_emulator::hooks::InjectedError;
 use bnxt_re_hw::RequesterStatus;
 use std::fmt;
@@ -87,6 +87,8 @@ impl Condition {
 pub struct Rule {
     /// The rule in the one-line syntax.
     pub text: String,
+    /// Its place among the user's rules, which stays when others are split off.
+    pub number: RuleNumber,
     /// Without a trigger, the rule fires once, when it is added.
     pub on: Option<Trigger>,
     pub frequency: Frequency,
@@ -209,7 +211,11 @@ impl Builder {
 
 impl Rule {
     /// Parses and validates the rule that starts on `line`.
-    pub fn new(settings: &[Setting], line: Option<usize>) -> Result<Self, FaultError> {
+    pub fn new(
+        settings: &[Setting],
+        number: RuleNumber,
+        line: Option<usize>,
+    ) -> Result<Self, FaultError> {
         let (mut builder, mut text) = (Builder::default(), Vec::new());
         for Setting { key, value, line } in settings {
             let value: String = value.split_whitespace().collect();
@@ -229,7 +235,19 @@ impl Rule {
         let (text, after) = (text.join(" "), after.unwrap_or_default());
         let (is_counted, frequency) =
             (frequency.is_some(), frequency.unwrap_or(Frequency::Every(1)));
-        let rule = Self { text, on, frequency, host, devices, qp, nth_qp, effect, after, duration };
+        let rule = Self {
+            text,
+            number,
+            on,
+            frequency,
+            host,
+            devices,
+            qp,
+            nth_qp,
+            effect,
+            after,
+            duration,
+        };
         rule.conflict(is_counted).map_or(Ok(rule), |reason| Err(FaultError::new(line, reason)))
     }
 

@@ -2,6 +2,7 @@
 
 use super::rule::{FaultError, Frequency, Rule, Setting};
 use super::values;
+use bnxt_re_backend::RuleNumber;
 use std::fmt;
 use std::str::FromStr;
 use toml::Spanned;
@@ -92,10 +93,15 @@ impl Faults {
                     value: to_text(value, file),
                     line: line_at(key.span().start),
                 });
-                faults.add(Rule::new(&settings.collect::<Vec<_>>(), line)?, line)?;
+                let settings: Vec<_> = settings.collect();
+                faults.add(Rule::new(&settings, faults.next_number(), line)?, line)?;
             }
         }
         Ok(faults)
+    }
+
+    fn next_number(&self) -> RuleNumber {
+        RuleNumber(self.rules.last().map_or(0, |rule| rule.number.0) + 1)
     }
 
     fn add(&mut self, rule: Rule, line: Option<usize>) -> Result<(), FaultError> {
@@ -110,12 +116,20 @@ impl Faults {
     /// Appends the rules of `more`. Any seeds in `more` replace the current seeds.
     pub fn extend(&mut self, more: Self) -> Result<(), FaultError> {
         (self.seed, self.chaos) = (more.seed.or(self.seed), more.chaos.or(self.chaos));
-        more.rules.into_iter().try_for_each(|rule| self.add(rule, None))
+        more.rules
+            .into_iter()
+            .try_for_each(|rule| self.add(Rule { number: self.next_number(), ..rule }, None))
     }
 
     /// Each rule in the one-line syntax. Messages number the rules from 1.
     pub fn rules(&self) -> impl ExactSizeIterator<Item = &str> {
         self.rules.iter().map(|rule| rule.text.as_str())
+    }
+
+    /// As [`Self::rules`], with the numbers.
+    #[doc(hidden)]
+    pub fn numbered_rules(&self) -> impl Iterator<Item = (RuleNumber, &str)> {
+        self.rules.iter().map(|rule| (rule.number, rule.text.as_str()))
     }
 
     /// Whether any rule has a probability, and so depends on the seed.
@@ -171,7 +185,7 @@ impl FromStr for Faults {
                 }
             }
             if !settings.is_empty() {
-                faults.add(Rule::new(&settings, None)?, None)?;
+                faults.add(Rule::new(&settings, faults.next_number(), None)?, None)?;
             }
         }
         Ok(faults)

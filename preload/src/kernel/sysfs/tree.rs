@@ -4,6 +4,7 @@ use super::live::DynamicFile;
 use super::names;
 use crate::kernel::device_file::DeviceFile;
 use bnxt_re::Fabric;
+use bnxt_re_backend::CLUSTER_VARIABLE;
 use bnxt_re_emulator::outputs::env_path;
 use nix::unistd::{AccessFlags, Uid, eaccess, geteuid};
 use std::collections::BTreeMap;
@@ -127,7 +128,7 @@ impl Tree {
         self.contents.hash(&mut hasher);
         // Each host of a cluster has a tree of its own, which should not outlive the cluster.
         let cluster =
-            env_path("BNXT_RE_CLUSTER").filter(|it| eaccess(it, AccessFlags::W_OK).is_ok());
+            env_path(CLUSTER_VARIABLE).filter(|it| eaccess(it, AccessFlags::W_OK).is_ok());
         let home = cluster.map_or_else(Fabric::home, Ok).map_err(io::Error::other)?;
         let root = home.join(format!("{}{:016x}", names::TREE_PREFIX, hasher.finish()));
         if !root.exists() {

@@ -3,6 +3,7 @@
 use super::Injector;
 use super::active_rule::ActiveRule;
 use super::state::State;
+use crate::AdminClient;
 use crate::faults::rule::Condition;
 use crate::faults::shared::{RunFifo, SharedRule, Table};
 use crate::faults::timeline::BusyUntil;
@@ -95,7 +96,7 @@ impl State {
         uncancelled(|| {
             let is_written = table.add(std::slice::from_ref(&firing)).is_ok();
             if is_written {
-                let _ = table.announce(Duration::ZERO);
+                let _ = table.announce(&mut AdminClient::default(), Duration::ZERO);
                 self.add_shared(&firing, injector);
                 self.following.rules.push(firing);
             }

@@ -82,7 +82,8 @@ impl Injector {
         state.chaos.seed = own.chaos;
         for (index, rule) in (0..).zip(&self.initial.rules).filter(|(_, rule)| is_own(rule)) {
             state.next_id = index.into();
-            state.add(rule, RuleNumber(index + 1), own.seed.unwrap_or(0), self);
+            let number = run.as_ref().and_then(|run| run.number_of(index as usize, rule));
+            state.add(rule, number.unwrap_or(RuleNumber(index + 1)), own.seed.unwrap_or(0), self);
         }
         state.next_id = self.initial.rules.len() as u64;
         state.advance(self);
@@ -197,7 +198,8 @@ impl Injector {
     }
 }
 
-/// The numbers of the rules that have fired in any process that reports to the folder `reports`.
+/// The places, from 1, of the initial rules that have fired in any process that reports to the
+/// folder `reports`.
 pub fn fired_rules(reports: &Path) -> BTreeSet<usize> {
     let entries = std::fs::read_dir(reports.join(FIRED_FOLDER)).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()

@@ -22,6 +22,8 @@ enum Context {
 struct Host {
     number: Option<usize>,
     devices: BTreeSet<u8>,
+    /// Whether its open devices have been asked. If not, `contexts` is empty.
+    is_asked: bool,
     contexts: Vec<Context>,
 }
 
@@ -87,6 +89,11 @@ impl Host {
         }
     }
 
+    /// Whether a process that has answered is on this side of a partition.
+    fn is_known_to_have(&self, side: Selector) -> bool {
+        self.contexts.iter().any(|it| matches!(it, Context::Known(it, _) if side.matches(*it)))
+    }
+
     fn matches(&self, rule: &Rule) -> bool {
         let is_for_nic = rule.is_shared() || matches!(rule.effect, Effect::Cluster(_));
         let has_side =
@@ -103,6 +110,7 @@ impl Host {
         let devices = list(self.devices.iter().map(|&it| device_name(it.into())), ", ");
         let open = list(self.contexts.iter().map(Context::describe), "\n  ");
         match (devices.is_empty(), open.is_empty()) {
+            _ if !self.is_asked => format!("{name} has {devices}."),
             (true, _) => format!("{name} has these open:\n  {open}"),
             (false, true) => format!("{name} has {devices}, and no device is open."),
             (false, false) => format!("{name} has {devices}, and these are open:\n  {open}"),
@@ -111,8 +119,8 @@ impl Host {
 }
 
 impl Inventory {
-    /// Asks the open devices for as much as `faults` could name.
-    pub fn take(live: &LiveFaults, faults: &Faults) -> Result<Self> {
+    /// Asks the open devices that `faults` would reach for as much as the rules could name.
+    pub fn take(live: &LiveFaults, faults: &Faults, admin: &mut AdminClient) -> Result<Self> {
         let request = match faults.rules.iter().any(|rule| rule.qp.is_some()) {
             true => AdminRequest::Snapshot,
             false => AdminRequest::Identify,
@@ -120,11 +128,15 @@ impl Inventory {
         let examine = |HostFabric { host, fabric }: &HostFabric| -> Result<Host> {
             let runs = RunRecord::all(fabric).in_order_to("list the fabric's runs")?;
             let count = runs.iter().map(|run| run.devices).fold(live.devices, u8::max);
-            let replies = AdminClient::default().broadcast(fabric, &request, live.timeout)?;
+            let reaches = |rule: &Rule| rule.is_for_host(*host) && rule.is_for_cluster_nics();
+            let is_asked =
+                host.is_none() || faults.chaos.is_some() || faults.rules.iter().any(reaches);
+            let replies = is_asked.then(|| admin.broadcast(fabric, &request, live.timeout));
+            let replies = replies.transpose()?.unwrap_or_default();
             let open = replies.iter().filter_map(|it| Some(it.response.as_ref()?.0.device));
             let devices = (0..count).chain(open).collect();
             let contexts = replies.into_iter().map(Context::of).collect();
-            Ok(Host { number: *host, devices, contexts })
+            Ok(Host { number: *host, devices, is_asked, contexts })
         };
         let place = match &live.hosts[..] {
             [HostFabric { host: None, fabric }] => {
@@ -135,12 +147,26 @@ impl Inventory {
         Ok(Self { hosts: live.hosts.iter().map(examine).collect::<Result<_>>()?, place })
     }
 
+    /// Fails if a partition's sides have been found, but on no host together.
+    fn check_sides(&self, rule: &Rule) -> Result<(), FaultError> {
+        let Some(sides) = rule.partitioned_processes() else { return Ok(()) };
+        let [one, other] = sides.map(|side| {
+            let hosts = self.hosts.iter().filter(|host| host.is_known_to_have(side));
+            hosts.filter_map(|host| host.number).collect::<BTreeSet<_>>()
+        });
+        match one.first().zip(other.first()).filter(|_| one.is_disjoint(&other)) {
+            Some((&one, &other)) => Err(rule.spans_hosts([one, other])),
+            None => Ok(()),
+        }
+    }
+
     pub fn check(&self, faults: &Faults) -> Result<(), FaultError> {
         let is_idle = self.hosts.iter().all(|host| host.contexts.is_empty());
         let is_empty = is_idle && self.hosts.iter().all(|host| host.devices.is_empty());
         if is_empty || is_idle && faults.chaos.is_some() {
             return Err(FaultError::new(None, format!("no device is open {}", self.place)));
         }
+        faults.rules.iter().try_for_each(|rule| self.check_sides(rule))?;
         let unmatched =
             faults.rules.iter().find(|it| !self.hosts.iter().any(|host| host.matches(it)));
         let Some(rule) = unmatched else { return Ok(()) };

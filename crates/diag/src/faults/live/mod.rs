@@ -25,15 +25,18 @@ type Outcomes = Vec<(Option<usize>, AdminOutcome)>;
 
 impl LiveFaults {
     /// Fails, with a list of what exists, if a rule matches nothing.
-    pub fn check(&self, faults: &Faults) -> Result<()> {
+    pub fn check(&self, faults: &Faults, admin: &mut AdminClient) -> Result<()> {
         let count = self.hosts.iter().filter_map(|it| Some(it.host? + 1)).max();
         faults.check_hosts(count)?;
-        Ok(Inventory::take(self, faults)?.check(faults)?)
+        Ok(Inventory::take(self, faults, admin)?.check(faults)?)
     }
 
     /// Sets rules that have passed [`Self::check`]. Those that are not shared reach only the
     /// devices that are open now.
-    pub fn inject(&self, faults: &Faults) -> Result<Outcomes> {
+    ///
+    /// Pass the check's `admin`, which knows the devices that do not answer. Waiting for them now
+    /// would use up the rules' `for`.
+    pub fn inject(&self, faults: &Faults, admin: &mut AdminClient) -> Result<Outcomes> {
         faults.check_for_nic(self.hosts.first().and_then(|it| it.host))?;
         let new = self.hosts.iter().map(|host| shared_rules(host, faults));
         let new = new.collect::<Result<Vec<_>>>()?;
@@ -48,13 +51,13 @@ impl LiveFaults {
             own.rules.retain(|rule| !rule.is_shared() && rule.is_for_host(*host));
             let mut replies = Vec::new();
             if !shared.is_empty() {
-                replies = Table(fabric).announce(self.timeout)?;
+                replies = Table(fabric).announce(admin, self.timeout)?;
             }
             if !own.is_empty() {
                 let request = AdminRequest::Inject(own.to_string());
                 // A device that took the shared rules is reported once.
                 replies.retain(AdminOutcome::has_failed);
-                replies.extend(AdminClient::default().broadcast(fabric, &request, self.timeout)?);
+                replies.extend(admin.deliver(fabric, &request, self.timeout)?);
             }
             outcomes.extend(replies.into_iter().map(|reply| (*host, reply)));
         }
@@ -89,7 +92,8 @@ fn shared_rules(
     let old = Table(fabric).read_unspent().in_order_to(action)?;
     let runs = RunRecord::all(fabric).in_order_to(action)?;
     let numbers = old.iter().map(|it| it.record.number.0);
-    let last = numbers.chain(runs.iter().map(|run| run.rules.len() as u32)).max().unwrap_or(0);
+    let initial = runs.iter().flat_map(|run| &run.rules).map(|(number, _)| number.0);
+    let last = numbers.chain(initial).max().unwrap_or(0);
     let (seed, run) = (faults.seed.unwrap_or(0), RunRecord::enclosing_fifo(fabric));
     let rules = faults.rules.iter().filter(|rule| rule.is_shared() && rule.is_for_host(*host));
     let new: Vec<_> = (last + 1..)

@@ -10,21 +10,27 @@ use std::path::PathBuf;
 
 /// One kind of record.
 pub struct Records {
+    /// The subfolder that holds them, if any. The first record creates it.
+    pub folder: Option<&'static str>,
     pub prefix: &'static str,
     /// The zero bytes before the record, which processes may map and change.
     pub header: usize,
 }
 
 impl Records {
+    fn folder(&self, fabric: &Fabric) -> PathBuf {
+        self.folder.map_or_else(|| fabric.path().into(), |name| fabric.path().join(name))
+    }
+
     pub fn path(&self, fabric: &Fabric, id: u64) -> PathBuf {
-        fabric.path().join(format!("{}{id:016x}", self.prefix))
+        self.folder(fabric).join(format!("{}{id:016x}", self.prefix))
     }
 
     pub fn ids(&self, fabric: &Fabric) -> io::Result<Vec<u64>> {
         let id = |entry: fs::DirEntry| {
             u64::from_str_radix(entry.file_name().to_str()?.strip_prefix(self.prefix)?, 16).ok()
         };
-        match fs::read_dir(fabric.path()) {
+        match fs::read_dir(self.folder(fabric)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
             entries => Ok(entries?.flatten().filter_map(id).collect()),
         }
@@ -55,7 +61,10 @@ impl Records {
     pub fn write(&self, fabric: &Fabric, id: u64, record: &impl Serialize) -> io::Result<()> {
         let bytes = postcard::to_extend(record, vec![0; self.header]).map_err(io::Error::other)?;
         check_file_size(bytes.len() as u64)?;
-        let mut draft = tempfile::NamedTempFile::new_in(fabric.path())?;
+        let folder = self.folder(fabric);
+        fs::create_dir(&folder)
+            .or_else(|error| if folder.is_dir() { Ok(()) } else { Err(error) })?;
+        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
         draft.write_all(&bytes)?;
         Ok(draft.persist(self.path(fabric, id)).map(drop)?)
     }

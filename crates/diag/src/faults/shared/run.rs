@@ -6,15 +6,17 @@ use crate::faults::rule::{Condition, Effect, Rule};
 use crate::faults::timeline::now;
 use crate::faults::values::Selector;
 use crate::faults::{Faults, HostFabric};
+use crate::{AdminClient, AdminRequest};
 use bnxt_re_backend::{OsContext, Result, RuleNumber};
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_os::secret;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-const RUNS: Records = Records { prefix: "run-", header: 0 };
+const RUNS: Records = Records { folder: None, prefix: "run-", header: 0 };
 /// How long a launcher waits for other runs' NICs to follow a change.
 const ANNOUNCE_TIMEOUT: Duration = Duration::from_millis(200);
 
@@ -24,8 +26,8 @@ pub struct RunRecord {
     id: u64,
     /// How many NICs its programs see.
     pub devices: u8,
-    /// The rules that it was started with.
-    pub rules: Vec<String>,
+    /// The rules that it was started with and gives its processes, with the user's numbers.
+    pub rules: Vec<(RuleNumber, String)>,
 }
 
 fn fifo_path(fabric: &Fabric, id: u64) -> PathBuf {
@@ -60,9 +62,19 @@ impl RunRecord {
         Ok(runs)
     }
 
+    /// Whether the run was started with this rule.
+    pub fn has(&self, rule: &Rule) -> bool {
+        self.rules.iter().any(|(_, text)| *text == rule.text)
+    }
+
+    /// The user's number for a rule, if the run has given it to its processes at this index.
+    pub fn number_of(&self, index: usize, rule: &Rule) -> Option<RuleNumber> {
+        self.rules.get(index).filter(|(_, text)| *text == rule.text).map(|(number, _)| *number)
+    }
+
     /// Whether the launcher has given this rule to the fabric, so that a NIC must not add it too.
     pub fn has_shared(&self, rule: &Rule) -> bool {
-        rule.is_shared() && self.rules.contains(&rule.text)
+        rule.is_shared() && self.has(rule)
     }
 }
 
@@ -83,35 +95,41 @@ impl Run {
     /// shared. The run's processes should still get all of `faults`.
     pub fn begin(hosts: &[HostFabric], devices: u8, faults: &Faults) -> Result<Self> {
         let mut run = Self { id: secret(), devices, fabrics: Vec::new(), rules: Vec::new() };
-        for HostFabric { host, fabric } in hosts {
-            let rules = (1..).map(RuleNumber).zip(&faults.rules);
+        let new_rules = |HostFabric { host, fabric }: &HostFabric| {
             // A nested run inherits the outer run's rules, and must not start their timers again.
-            let outer = RunRecord::enclosing(fabric);
-            let is_inherited = |rule| outer.as_ref().is_some_and(|outer| outer.has_shared(rule));
-            let fifo = fifo_path(fabric, run.id);
-            let rules: Vec<_> = rules
-                .filter(|(_, it)| it.is_shared() && it.is_for_host(*host) && !is_inherited(it))
-                .map(|(number, rule)| {
-                    SharedRule::new(rule, number, faults.seed.unwrap_or(0), Some(fifo.clone()))
-                })
-                .collect();
+            let mut rules = faults.not_inherited(fabric).rules;
+            rules.retain(|rule| rule.is_shared() && rule.is_for_host(*host));
+            rules
+        };
+        let new: Vec<_> = hosts.iter().map(|it| (&it.fabric, new_rules(it))).collect();
+        // Stopped processes are found first, so that waiting for them uses up no rule's `for`.
+        let mut admin = AdminClient::default();
+        for (fabric, _) in new.iter().filter(|(_, rules)| !rules.is_empty()) {
+            admin.broadcast(fabric, &AdminRequest::Identify, ANNOUNCE_TIMEOUT)?;
+        }
+        for (fabric, rules) in new {
+            let (seed, fifo) = (faults.seed.unwrap_or(0), fifo_path(fabric, run.id));
+            let share = |rule: &Rule| SharedRule::new(rule, rule.number, seed, Some(fifo.clone()));
+            let rules: Vec<_> = rules.iter().map(share).collect();
             let registered = run.register(fabric, faults);
             // A program that has no use for the files must run even if they cannot be written.
             if !rules.is_empty() {
                 let action = format!("set fault rules in {}", fabric.path().display());
                 registered.and_then(|()| Table(fabric).add(&rules)).in_order_to(action)?;
-                Table(fabric).announce(ANNOUNCE_TIMEOUT)?;
+                Table(fabric).announce(&mut admin, ANNOUNCE_TIMEOUT)?;
                 run.rules.extend(rules);
             }
         }
         Ok(run)
     }
 
-    fn register(&mut self, fabric: &Fabric, faults: &Faults) -> io::Result<()> {
+    /// Registers the run on another fabric, and sets no rules there. Its processes that move there
+    /// then do not take the shared rules among `faults` for their own.
+    pub fn register(&mut self, fabric: &Fabric, faults: &Faults) -> io::Result<()> {
         RunRecord::all(fabric)?;
         // The FIFO comes first, or another launcher could take this run for a killed one.
         self.fabrics.push((fabric.clone(), RunFifo::create(&fifo_path(fabric, self.id))?));
-        let rules = faults.rules().map(Into::into).collect();
+        let rules = faults.numbered_rules().map(|(number, text)| (number, text.into())).collect();
         RUNS.write(fabric, self.id, &RunRecord { id: self.id, devices: self.devices, rules })
     }
 
@@ -121,7 +139,7 @@ impl Run {
     }
 
     /// The rules on the run's fabrics that were set outside any run, and so may have been forgotten.
-    pub fn standing_rules(&self) -> Vec<String> {
+    pub fn standing_rules(&self) -> BTreeSet<String> {
         let rules = self.fabrics.iter().flat_map(|(it, _)| Table(it).read_unspent()).flatten();
         let is_standing = |it: &SharedRule| {
             it.record.run.is_none() && it.rule.effect != Effect::Device(Condition::PortUp)
@@ -130,10 +148,10 @@ impl Run {
     }
 
     /// Whether the rule of this number has removed a device. No NIC may have been open to say so.
-    pub fn has_removed_device(&self, number: usize) -> bool {
+    pub fn has_removed_device(&self, number: RuleNumber) -> bool {
         let exists = |it: &Selector| matches!(*it, Selector::Device(it) if it < self.devices);
         self.rules.iter().any(|shared| {
-            shared.record.number.0 as usize == number
+            shared.record.number == number
                 && shared.rule.effect == Effect::Device(Condition::Removed)
                 && shared.rule.devices.iter().all(exists)
                 && shared.window().is_some_and(|(begins, _)| begins <= now())
@@ -147,7 +165,7 @@ impl Drop for Run {
         for (fabric, _) in &self.fabrics {
             // The hang-up would tell most NICs, but only after the launcher's caller has gone on.
             if Table(fabric).prune().is_ok_and(|has_changed| has_changed) {
-                let _ = Table(fabric).announce(ANNOUNCE_TIMEOUT);
+                let _ = Table(fabric).announce(&mut AdminClient::default(), ANNOUNCE_TIMEOUT);
             }
         }
     }

@@ -12,8 +12,9 @@ use std::fs::File;
 use std::io;
 use std::time::Duration;
 
-/// The header has a word for each device number, in which a bandwidth cap is accounted.
-const RULES: Records = Records { prefix: "fault-", header: 8 << u8::BITS };
+/// The header has a word for each device number, in which a bandwidth cap is accounted. rdma_cm
+/// lists the rules often, so they are kept apart from the fabric's many sockets.
+const RULES: Records = Records { folder: Some("faults"), prefix: "fault-", header: 8 << u8::BITS };
 
 #[derive(Clone, Copy)]
 pub struct Table<'a>(pub &'a Fabric);
@@ -96,10 +97,10 @@ impl Table<'_> {
     }
 
     /// Tells the open NICs that the rules have changed, and waits up to `timeout` for them.
-    pub fn announce(self, timeout: Duration) -> Result<Vec<AdminOutcome>> {
+    pub fn announce(self, admin: &mut AdminClient, timeout: Duration) -> Result<Vec<AdminOutcome>> {
         let rules = self.read().in_order_to("read the fabric's fault rules")?;
         let rules = SharedRules(rules.into_iter().map(|it| it.record).collect());
-        AdminClient::default().broadcast(self.0, &AdminRequest::FollowShared(rules), timeout)
+        admin.deliver(self.0, &AdminRequest::FollowShared(rules), timeout)
     }
 
     /// Maps the word in which a device's processes account a bandwidth cap.
