@@ -1,9 +1,9 @@
 //! A waiter's epoll set. The thread keeps it between waits, until a NIC that it covers has no CQ.
 
 use super::Engines;
-use bnxt_re_os::lock;
+use bnxt_re_os::sync::{Mutex, lock};
 use nix::sys::epoll::Epoll;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 #[derive(Default)]
 pub struct SleepSet(Mutex<Option<Arc<Epoll>>>);
