@@ -61,8 +61,15 @@ impl Operation {
     #[inline]
     pub fn of(opcode: RmaOpcode, op: Op, offset: usize, bytes: usize) -> Self {
         let words = 1 + usize::from(opcode != RmaOpcode::Update) + bytes.div_ceil(8);
-        let header = Self::new().with_words(words).with_opcode(opcode).with_op(op as usize);
-        header.with_padding(bytes.wrapping_neg() % 8).with_offset(offset)
+        assert!(words >> Self::WORDS_BITS == 0 && offset as u64 >> Self::OFFSET_BITS == 0);
+        // The generated setters are not inlined into other crates, which costs a third of the rate of puts.
+        Self(
+            (words as u64) << Self::WORDS_OFFSET
+                | u64::from(opcode.into_bits()) << Self::OPCODE_OFFSET
+                | (op as u64) << Self::OP_OFFSET
+                | (bytes.wrapping_neg() as u64 % 8) << Self::PADDING_OFFSET
+                | (offset as u64) << Self::OFFSET_OFFSET,
+        )
     }
 }
 
