@@ -60,9 +60,10 @@ pub use api::{
     SharedReceiveQueue, Source, Window,
 };
 pub use bnxt_re_backend::{
-    Access, AhId, AsyncEvent, AttributeMask, Call, Capabilities, Cause, Counters, CqId, Error, Gid,
-    Identity, Key, KeyFault, KeyRefusal, Mtu, OsContext, Path, PdId, QpAttributes, QpNum, QpState,
-    Refusal, Result, RuleNumber, SrqId, Traffic, Transport, WindowType, WqeFault,
+    Access, AhId, AsyncEvent, Atomicity, AttributeMask, Call, Capabilities, Cause, Counters, CqId,
+    Error, Features, Gid, GidEntry, GidType, Identity, Key, KeyFault, KeyRefusal, Limits,
+    LinkLayer, Mtu, OsContext, Path, PdId, QpAttributes, QpNum, QpState, Refusal, Result,
+    RuleNumber, SrqId, Traffic, Transport, WindowType, WqeFault,
 };
 #[cfg(feature = "diag")]
 pub use bnxt_re_diag::{
@@ -70,6 +71,7 @@ pub use bnxt_re_diag::{
 };
 pub use bnxt_re_driver::{CompletionOpcode, Refused, Status};
 pub use bnxt_re_emulator::fabric::Fabric;
-pub use bnxt_re_emulator::{Explanation, GidEntry, GidType, Incident, Limits};
+pub use bnxt_re_emulator::{Explanation, Incident};
 pub use bnxt_re_hw as hw;
 pub use bnxt_re_hw::{Profile, Sge};
+pub use bnxt_re_verbs::{DeviceInfo, PortInfo};

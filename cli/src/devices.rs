@@ -12,6 +12,7 @@ fn protocol(kind: GidType) -> &'static str {
     match kind {
         GidType::RoceV1 => "RoCE v1",
         GidType::RoceV2 => "RoCE v2",
+        _ => "InfiniBand",
     }
 }
 
@@ -37,7 +38,7 @@ fn to_json(device: &Device, netdev: Option<String>) -> Result<Value> {
     let gids: Vec<_> = (device.gids().iter().enumerate())
         .map(|(index, entry)| json!({ "index": index, "gid": entry.gid, "type": protocol(entry.kind) }))
         .collect();
-    let (chip, fabric) = (device.profile(), device.fabric().path().display().to_string());
+    let (chip, fabric) = (device.profile()?, device.fabric()?.path().display().to_string());
     Ok(json!({
         "name": device.name(),
         "chip": chip.name(),
@@ -50,7 +51,8 @@ fn to_json(device: &Device, netdev: Option<String>) -> Result<Value> {
 }
 
 fn print(device: &Device, netdev: Option<String>, out: &mut impl Write) -> Result<()> {
-    let (name, chip, fabric) = (device.name(), device.profile(), device.fabric().path().display());
+    let (name, chip, fabric) =
+        (device.name(), device.profile()?, device.fabric()?.path().display());
     let (vendor, part, mtu) = (Profile::VENDOR_ID, chip.part_id(), device.mtu().bytes());
     writeln!(out, "{name}")?;
     writeln!(out, "  chip    {chip}, emulated (vendor {vendor:#x}, part {part:#x})")?;

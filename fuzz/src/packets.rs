@@ -176,7 +176,7 @@ pub fn run(bytes: &[u8]) {
         completed: 0,
     };
     let options = ConnectOptions { mtu, timeout: 7, ..Default::default() };
-    connect(&mut scene.rc, Endpoint { gid: address(2), qp: PEER, psn }, [psn; 2], options);
+    connect(&mut scene.rc, Endpoint::new(address(2), PEER, psn), [psn; 2], options);
     while input.goes_on() {
         let packet = match input.below(8) {
             0 | 1 => Some(scene.request(input)),

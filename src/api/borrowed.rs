@@ -26,7 +26,8 @@ pub struct BorrowedRegion {
 pub struct BorrowedSlice(Sge);
 
 impl ProtectionDomain {
-    /// Registers `bytes` for local reads while `act` runs. No page is touched.
+    /// Registers `bytes` for local reads while `act` runs. The emulator touches no page, and a real
+    /// device pins them all.
     ///
     /// `act` should wait for the requests that use them. One that the device reaches later fails
     /// with a local protection error.
@@ -68,7 +69,7 @@ impl BorrowedRegion {
         let is_inside = range.start <= range.end && range.end <= self.len;
         assert!(is_inside, "{range:?} is outside a region of {} bytes", self.len);
         let length = range.len().try_into().expect("a slice is under 4 GiB");
-        BorrowedSlice(Sge::new(self.iova + range.start as u64, self.registration.key.0, length))
+        BorrowedSlice(Sge::new(self.iova + range.start as u64, self.registration.lkey.0, length))
     }
 }
 

@@ -58,7 +58,7 @@ impl ProtectionDomain {
             .in_order_to(format_args!("allocate {count} buffer(s) of {len} bytes"))?;
         let registration = Arc::new(self.register_memory(whole, Access::LOCAL_WRITE)?);
         let buffer = |piece: Piece| {
-            let sge = Sge::new(piece.address() as u64, registration.key.0, len as u32);
+            let sge = Sge::new(piece.address() as u64, registration.lkey.0, len as u32);
             Buffer(Box::new(Node {
                 sge,
                 next: Buffers::default(),

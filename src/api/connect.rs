@@ -1,7 +1,9 @@
 //! Connecting RC QPs.
 
 use super::QueuePair;
-use bnxt_re_backend::{Access, Error, Gid, Mtu, Path, QpAttributes, QpNum, QpState, Result};
+use bnxt_re_backend::{
+    Access, Atomicity, Error, Gid, Mtu, Path, QpAttributes, QpNum, QpState, Result,
+};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
@@ -16,12 +18,66 @@ pub struct Endpoint {
     pub qp: QpNum,
     /// The first PSN that the QP will send.
     pub psn: u32,
+    /// The port's LID, which is 0 on Ethernet.
+    #[serde(default)]
+    pub lid: u16,
+    /// The port's MTU. A connection takes the smaller of the two ends'.
+    #[serde(default)]
+    pub mtu: Mtu,
+    /// The most reads and atomics that the device serves at once on a QP.
+    #[serde(default = "default_read_depth")]
+    pub read_depth: u8,
 }
 
-/// `GID/QP/PSN`, with the numbers in hexadecimal.
+fn default_read_depth() -> u8 {
+    crate::Limits::of(crate::Profile::default()).max_rd_atomic as u8
+}
+
+impl Endpoint {
+    /// A QP on a RoCE port that is taken to allow any MTU and read depth.
+    pub fn new(gid: Gid, qp: QpNum, psn: u32) -> Self {
+        Self { gid, qp, psn, lid: 0, mtu: Mtu::default(), read_depth: default_read_depth() }
+    }
+
+    /// The path to its port, for an [address handle](super::ProtectionDomain::address_handle).
+    pub fn path(self) -> Path {
+        Path { lid: self.lid, ..Path::to(self.gid) }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let number = |hex| u32::from_str_radix(hex, 16).ok().filter(|&number| number < 1 << 24);
+        let mut parts = text.trim().split('/');
+        let mut endpoint = Self::new(
+            parts.next()?.parse().ok()?,
+            QpNum(number(parts.next()?)?),
+            number(parts.next()?)?,
+        );
+        for part in parts {
+            match part.split_once('=')? {
+                ("lid", lid) => endpoint.lid = lid.parse().ok()?,
+                ("mtu", bytes) => {
+                    endpoint.mtu =
+                        Mtu::ALL.into_iter().find(|mtu| bytes.parse() == Ok(mtu.bytes()))?
+                }
+                ("reads", depth) => endpoint.read_depth = depth.parse().ok()?,
+                _ => return None,
+            }
+        }
+        Some(endpoint)
+    }
+}
+
+/// `GID/QP/PSN`, with the numbers in hexadecimal. `/lid=N`, `/mtu=N` and `/reads=N` follow in decimal,
+/// where they differ from those of [`Endpoint::new`].
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{:x}/{:x}", self.gid, self.qp.0, self.psn)
+        write!(f, "{}/{:x}/{:x}", self.gid, self.qp.0, self.psn)?;
+        let fields = |it: Self| {
+            [("lid", it.lid.into()), ("mtu", it.mtu.bytes()), ("reads", it.read_depth.into())]
+        };
+        let usual = fields(Self::new(self.gid, self.qp, self.psn));
+        let mut unusual = fields(*self).into_iter().filter(|field| !usual.contains(field));
+        unusual.try_for_each(|(name, value)| write!(f, "/{name}={value}"))
     }
 }
 
@@ -29,13 +85,7 @@ impl FromStr for Endpoint {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let number = |hex| u32::from_str_radix(hex, 16).ok().filter(|&number| number < 1 << 24);
-        let parse = || {
-            let (gid, numbers) = text.trim().split_once('/')?;
-            let (qp, psn) = numbers.split_once('/')?;
-            Some(Self { gid: gid.parse().ok()?, qp: QpNum(number(qp)?), psn: number(psn)? })
-        };
-        parse().ok_or_else(|| {
+        Self::parse(text).ok_or_else(|| {
             Error::Invalid(format!(
                 "{text:?} is not an endpoint, such as ::ffff:127.0.0.1/10000/2a"
             ))
@@ -48,7 +98,7 @@ impl FromStr for Endpoint {
 pub struct ConnectOptions {
     /// What the peer may do; everything by default. Each region has its own rights too.
     pub access: Access,
-    /// 4,096 by default. It is lowered to [the port's](super::Device::mtu).
+    /// 4,096 by default. It is lowered to the MTU of either end's port.
     pub mtu: Mtu,
     /// 14 by default, which is 67 ms.
     pub timeout: u8,
@@ -58,7 +108,8 @@ pub struct ConnectOptions {
     pub rnr_retry: u8,
     /// 12 by default, which is 0.64 ms.
     pub min_rnr_timer: u8,
-    /// Outstanding reads and atomics, in each direction; the device's limit by default.
+    /// Outstanding reads and atomics, in each direction. It is 126 by default, and is lowered to
+    /// either device's limit.
     pub read_depth: u8,
 }
 
@@ -71,20 +122,35 @@ impl Default for ConnectOptions {
             retry_count: 7,
             rnr_retry: 7,
             min_rnr_timer: 12,
-            read_depth: crate::Limits::of(crate::Profile::default()).max_rd_atomic as u8,
+            read_depth: default_read_depth(),
         }
     }
 }
 
-/// The part of the move to INIT that RC and UD share.
-pub(super) fn to_init() -> QpAttributes {
-    QpAttributes { pkey_index: Some(0), port: Some(1), ..QpAttributes::to(QpState::Init) }
-}
-
 impl QueuePair {
+    /// The part of the move to INIT that RC and UD share.
+    pub(super) fn to_init(&self) -> QpAttributes {
+        let port = Some(self.pd.device().port());
+        QpAttributes { pkey_index: Some(0), port, ..QpAttributes::to(QpState::Init) }
+    }
+
+    /// Moves an RC QP to INIT, with those of these rights that the device has.
+    pub(super) fn init(&mut self, mut access: Access) -> Result<()> {
+        if self.pd.device().features().atomics == Atomicity::None {
+            access -= Access::REMOTE_ATOMIC;
+        }
+        self.modify(&QpAttributes { access: Some(access), ..self.to_init() }).map(drop)
+    }
+
     /// What a peer needs in order to reach this QP.
     pub fn endpoint(&self) -> Endpoint {
-        Endpoint { gid: self.pd.device().gid(), qp: self.number(), psn: self.first_psn }
+        let device = self.pd.device();
+        Endpoint {
+            lid: device.lid(),
+            mtu: device.mtu(),
+            read_depth: device.queried_limits().max_rd_atomic.try_into().unwrap_or(u8::MAX),
+            ..Endpoint::new(device.gid(), self.number(), self.first_psn)
+        }
     }
 
     /// Takes an RC QP from RESET or INIT to RTS, connected to `peer`, which must do the same.
@@ -94,13 +160,15 @@ impl QueuePair {
 
     /// As [`Self::connect`], with other attributes.
     pub fn connect_with(&mut self, peer: Endpoint, options: ConnectOptions) -> Result<()> {
-        self.modify(&QpAttributes { access: Some(options.access), ..to_init() })?;
+        let own = self.endpoint();
+        let read_depth = options.read_depth.min(own.read_depth);
+        self.init(options.access)?;
         self.modify(&QpAttributes {
-            path: Some(Path::to(peer.gid)),
-            path_mtu: Some(options.mtu.min(self.pd.device().mtu())),
+            path: Some(peer.path()),
+            path_mtu: Some(options.mtu.min(own.mtu).min(peer.mtu)),
             dest_qp: Some(peer.qp),
             rq_psn: Some(peer.psn),
-            max_dest_rd_atomic: Some(options.read_depth),
+            max_dest_rd_atomic: Some(read_depth),
             min_rnr_timer: Some(options.min_rnr_timer),
             ..QpAttributes::to(QpState::Rtr)
         })?;
@@ -109,7 +177,7 @@ impl QueuePair {
             timeout: Some(options.timeout),
             retry_count: Some(options.retry_count),
             rnr_retry: Some(options.rnr_retry),
-            max_rd_atomic: Some(options.read_depth),
+            max_rd_atomic: Some(read_depth.min(peer.read_depth)),
             ..QpAttributes::to(QpState::Rts)
         })?;
         Ok(())

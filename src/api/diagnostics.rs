@@ -5,6 +5,9 @@ use bnxt_re_backend::Result;
 use bnxt_re_diag::{Checker, Diagnostics, Faults, Finding, Injector, Trace};
 use std::path::PathBuf;
 
+const CHECKER: &str = "the checker";
+const FAULTS: &str = "fault injection";
+
 /// The diagnostics that a builder's calls have chosen.
 #[derive(Clone, Debug, Default)]
 pub(super) struct DiagnosticOptions {
@@ -14,6 +17,12 @@ pub(super) struct DiagnosticOptions {
 }
 
 impl DiagnosticOptions {
+    /// The name of one that has been chosen, if any has.
+    pub fn first_chosen(&self) -> Option<&'static str> {
+        let faults = self.faults.as_ref().and(Some(FAULTS));
+        self.check.then_some(CHECKER).or(faults).or(self.trace.as_ref().and(Some("tracing")))
+    }
+
     /// Takes from the environment whatever has not been chosen.
     pub fn or_from_env(self) -> Result<Diagnostics> {
         let from_env = Diagnostics::from_env()?;
@@ -48,22 +57,22 @@ impl DeviceBuilder {
 impl Device {
     /// The mistakes that [`DeviceBuilder::check`] has found so far. With that off, there are none.
     pub fn findings(&self) -> Result<Vec<Finding>> {
-        Ok(self.nic().hooks()?.map(Checker::findings).unwrap_or_default())
+        Ok(self.nic(CHECKER)?.hooks()?.map(Checker::findings).unwrap_or_default())
     }
 
     /// Adds fault rules for this open device alone. From then on its requests take a slower path.
     pub fn inject(&self, faults: &Faults) -> Result<()> {
-        Injector::of(self.nic())?.inject(faults)
+        Injector::of(self.nic(FAULTS)?)?.inject(faults)
     }
 
     /// Forgets its own fault rules and its chaos, and ends their conditions. A fatal error stays, and
     /// so do the rules that a launcher or `bnxt-re fault` has given the whole NIC.
     pub fn clear_faults(&self) -> Result<()> {
-        Injector::of(self.nic()).map(Injector::clear)
+        Injector::of(self.nic(FAULTS)?).map(Injector::clear)
     }
 
     /// How often each of its fault rules has fired.
     pub fn faults_fired(&self) -> Result<Vec<u64>> {
-        Injector::of(self.nic()).map(Injector::fired)
+        Injector::of(self.nic(FAULTS)?).map(Injector::fired)
     }
 }

@@ -1,5 +1,6 @@
 //! The safe API, in which ownership keeps the program and the device out of each other's memory.
 
+mod backend;
 mod borrowed;
 mod buffer;
 mod builder;
@@ -10,6 +11,7 @@ mod device;
 #[cfg(feature = "diag")]
 mod diagnostics;
 mod domain;
+mod emulated_cq;
 pub mod inspect;
 mod opening;
 #[cfg(feature = "roce")]
@@ -17,6 +19,7 @@ mod pcap;
 mod qp;
 mod raw;
 mod reachability;
+mod real_devices;
 mod region;
 mod request;
 mod srq;

@@ -1,5 +1,6 @@
 //! Queue pairs and their states. The posting calls are in `raw`.
 
+use super::backend::{ByBackend, on_either};
 use super::{Buffers, CompletionQueue, ProtectionDomain, SharedReceiveQueue};
 use bnxt_re_backend::{Capabilities, QpAttributes, QpNum, QpState, Result, Transport};
 use bnxt_re_driver::{Qp, SendChain};
@@ -10,7 +11,7 @@ use std::fmt;
 /// Dropping it destroys the QP, and then frees the buffers of its outstanding requests.
 pub struct QueuePair {
     // This field comes first, so that the QP is destroyed before its CQs, SRQ and PD.
-    pub(super) driver: Qp<Buffers>,
+    pub(super) driver: ByBackend<Qp<Buffers>, bnxt_re_verbs::Qp<Buffers>>,
     pub(super) first_psn: u32,
     pub(super) send_cq: CompletionQueue,
     pub(super) recv_cq: CompletionQueue,
@@ -19,20 +20,20 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    /// Its number, which no other QP on the fabric has.
+    /// Its number, which no other QP on its device or fabric has.
     #[inline]
     pub fn number(&self) -> QpNum {
-        self.driver.number()
+        on_either!(&self.driver, qp => qp.number())
     }
 
     /// RC or UD.
     pub fn transport(&self) -> Transport {
-        self.driver.config().transport
+        on_either!(&self.driver, qp => qp.config().transport)
     }
 
     /// Its queue sizes and limits, as granted.
     pub fn capabilities(&self) -> Capabilities {
-        self.driver.config().capabilities
+        on_either!(&self.driver, qp => qp.config().capabilities)
     }
 
     /// Its protection domain.
@@ -60,12 +61,15 @@ impl QueuePair {
     /// Starts a chain of requests, which one doorbell announces when it is dropped.
     #[inline]
     pub fn chain(&mut self) -> Chain<'_> {
-        Chain(self.driver.send.chain())
+        Chain(match &mut self.driver {
+            ByBackend::Emulated(qp) => ByBackend::Emulated(qp.send.chain()),
+            ByBackend::Verbs(qp) => ByBackend::Verbs(qp.chain()),
+        })
     }
 
     /// Its attributes, as the device has them now.
     pub fn query(&self) -> Result<QpAttributes> {
-        self.driver.query()
+        on_either!(&self.driver, qp => qp.query())
     }
 
     /// Its state. A failure changes it with no call from the program.
@@ -78,12 +82,12 @@ impl QueuePair {
     /// A move to [`QpState::Error`] flushes every request. A move to [`QpState::Reset`]
     /// discards them and their unread completions, and returns their buffers.
     pub fn modify(&mut self, change: &QpAttributes) -> Result<Buffers> {
-        self.driver.modify(change)
+        on_either!(&mut self.driver, qp => qp.modify(change))
     }
 
     /// Destroys it, and returns the buffers of the requests whose completions were not polled.
     pub fn destroy(self) -> Buffers {
-        self.driver.destroy()
+        on_either!(self.driver, qp => qp.destroy())
     }
 }
 
@@ -106,11 +110,13 @@ impl fmt::Debug for QueuePair {
 /// chain.post_send(Request::send(()))?;
 /// # Ok::<(), Error>(())
 /// ```
-pub struct Chain<'a>(pub(super) SendChain<'a, Buffers>);
+pub struct Chain<'a>(
+    pub(super) ByBackend<SendChain<'a, Buffers>, bnxt_re_verbs::SendChain<'a, Buffers>>,
+);
 
 impl Chain<'_> {
     /// How many requests have been accepted, which is also the index of one just refused.
     pub fn accepted(&self) -> usize {
-        self.0.accepted()
+        on_either!(&self.0, chain => chain.accepted())
     }
 }

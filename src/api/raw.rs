@@ -4,14 +4,15 @@
 //! driver holds that owner until the device has finished, so no reference can reach the memory.
 #![allow(unsafe_code)]
 
+use super::backend::{ByBackend, on_either};
 use super::domain::Registration;
-use super::request::returned;
+use super::request::{restored, returned};
 use super::{
-    Buffers, Chain, Destination, ProtectionDomain, QueuePair, RemoteAddress, Request,
-    SharedReceiveQueue, Source,
+    Chain, Destination, ProtectionDomain, QueuePair, RemoteAddress, Request, SharedReceiveQueue,
+    Source,
 };
-use bnxt_re_backend::{Access, Error, RawRange, RegionMemory, Result};
-use bnxt_re_driver::{Payload, Refused};
+use bnxt_re_backend::{Access, RawRange, RegionMemory, Result};
+use bnxt_re_driver::Refused;
 use bnxt_re_hw::Sge;
 
 /// A registration of memory that the caller owns. Once this is dropped, nothing touches it.
@@ -25,19 +26,20 @@ impl RawRegion {
     /// A scatter entry for `length` bytes from `offset`. The device checks its bounds.
     #[inline]
     pub fn sge(&self, offset: usize, length: u32) -> Sge {
-        Sge::new(self.remote().at(offset).address, self.registration.key.0, length)
+        Sge::new(self.remote().at(offset).address, self.registration.lkey.0, length)
     }
 
     /// What a peer needs to reach its first byte.
     #[inline]
     pub fn remote(&self) -> RemoteAddress {
-        RemoteAddress { address: self.address, key: self.registration.key }
+        RemoteAddress { address: self.address, key: self.registration.rkey }
     }
 }
 
 impl ProtectionDomain {
-    /// Registers any memory of this process: heap, stack or a mapped file. No page is pinned
-    /// or remapped, and only the last of a mapped file is touched, to see that it exists.
+    /// Registers any memory of this process: heap, stack or a mapped file. The emulator pins
+    /// no page, and touches only the last of a mapped file, to see that it exists. A real device pins
+    /// them all, and Linux does not let it write to a file on disk.
     ///
     /// # Safety
     /// Until the result is dropped, the range must stay mapped, and writable if `access` has
@@ -64,34 +66,27 @@ impl QueuePair {
         request: Request<D>,
     ) -> Result<(), Refused<D::Returned>> {
         // SAFETY: a `Source` owns its memory, or is copied.
-        unsafe { self.driver.send.post_send(&request.raw, request.data) }.map_err(returned)
+        unsafe {
+            match &mut self.driver {
+                ByBackend::Emulated(qp) => {
+                    qp.send.post_send(&request.raw, request.data).map_err(returned)
+                }
+                ByBackend::Verbs(qp) => {
+                    qp.post_send(&request.raw, request.data).map_err(restored::<D>)
+                }
+            }
+        }
     }
 
     /// Posts a receive. On UD, its first 40 bytes are for the GRH.
     #[inline(always)]
     pub fn post_recv<D: Destination>(&mut self, id: u64, into: D) -> Result<(), Refused<D>> {
         // SAFETY: a `Destination` owns its memory.
-        unsafe { self.post_any_recv(id, into) }
-    }
-
-    /// # Safety
-    /// As for [`Self::post_send_raw`], unless `data` owns its memory.
-    #[inline(always)]
-    unsafe fn post_any_recv<D: Payload<Buffers>>(
-        &mut self,
-        id: u64,
-        data: D,
-    ) -> Result<(), Refused<D>> {
-        match &mut self.driver.receive {
-            // SAFETY: as the caller promises.
-            Some(queue) => unsafe { queue.post_recv(id, data) },
-            None => Err(Refused {
-                error: self.driver.send.refuse_for_qp(
-                    "post_recv",
-                    Error::Malformed("this QP takes its receives from an SRQ"),
-                ),
-                data,
-            }),
+        unsafe {
+            match &mut self.driver {
+                ByBackend::Emulated(qp) => qp.post_recv(id, into),
+                ByBackend::Verbs(qp) => qp.post_recv(id, into).map_err(restored::<D>),
+            }
         }
     }
 
@@ -104,7 +99,12 @@ impl QueuePair {
     #[inline]
     pub unsafe fn post_send_raw(&mut self, request: Request<&[Sge]>) -> Result<()> {
         // SAFETY: as the caller promises.
-        Ok(unsafe { self.driver.send.post_send(&request.raw, request.data) }?)
+        unsafe {
+            match &mut self.driver {
+                ByBackend::Emulated(qp) => Ok(qp.send.post_send(&request.raw, request.data)?),
+                ByBackend::Verbs(qp) => Ok(qp.post_send(&request.raw, request.data)?),
+            }
+        }
     }
 
     /// Posts a receive on scatter entries.
@@ -114,7 +114,7 @@ impl QueuePair {
     #[inline]
     pub unsafe fn post_recv_raw(&mut self, id: u64, into: &[Sge]) -> Result<()> {
         // SAFETY: as the caller promises.
-        Ok(unsafe { self.post_any_recv(id, into) }?)
+        on_either!(&mut self.driver, qp => Ok(unsafe { qp.post_recv(id, into) }?))
     }
 }
 
@@ -126,7 +126,16 @@ impl Chain<'_> {
         request: Request<D>,
     ) -> Result<(), Refused<D::Returned>> {
         // SAFETY: a `Source` owns its memory, or is copied.
-        unsafe { self.0.push(&request.raw, request.data) }.map_err(returned)
+        unsafe {
+            match &mut self.0 {
+                ByBackend::Emulated(chain) => {
+                    chain.push(&request.raw, request.data).map_err(returned)
+                }
+                ByBackend::Verbs(chain) => {
+                    chain.push(&request.raw, request.data).map_err(restored::<D>)
+                }
+            }
+        }
     }
 }
 
@@ -135,7 +144,12 @@ impl SharedReceiveQueue {
     #[inline]
     pub fn post_recv<D: Destination>(&self, id: u64, into: D) -> Result<(), Refused<D>> {
         // SAFETY: a `Destination` owns its memory.
-        unsafe { self.driver.chain().push(id, into) }
+        unsafe {
+            match &self.driver {
+                ByBackend::Emulated(srq) => srq.chain().push(id, into),
+                ByBackend::Verbs(srq) => srq.post_recv(id, into).map_err(restored::<D>),
+            }
+        }
     }
 
     /// Posts a receive on scatter entries.
@@ -145,6 +159,11 @@ impl SharedReceiveQueue {
     #[inline]
     pub unsafe fn post_recv_raw(&self, id: u64, into: &[Sge]) -> Result<()> {
         // SAFETY: as the caller promises.
-        Ok(unsafe { self.driver.chain().push(id, into) }?)
+        unsafe {
+            match &self.driver {
+                ByBackend::Emulated(srq) => Ok(srq.chain().push(id, into)?),
+                ByBackend::Verbs(srq) => Ok(srq.post_recv(id, into)?),
+            }
+        }
     }
 }

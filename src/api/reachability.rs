@@ -32,7 +32,7 @@ impl Device {
     /// With no `peer`, it gives the shortage for which this device has declined a link, whose
     /// origin it could not learn. Other hosts need no link, so their `gid` gives `None`.
     pub fn link_shortage(&self, gid: Gid, peer: Option<QpNum>, since: Instant) -> Option<Refusal> {
-        self.is_local(gid).then(|| self.nic().link_failure(peer, since))?
+        self.nic("links").ok().filter(|_| self.is_local(gid))?.link_failure(peer, since)
     }
 
     /// Whether `gid` is on this host. QP numbers on other hosts mean nothing to this device.

@@ -59,7 +59,12 @@ impl ProtectionDomain {
     /// After their first request, peers on this host map it directly: they copy at the speed of
     /// `memcpy`, and use the processor's atomics. That holds for unfenced requests that are inline
     /// or have one buffer. Other requests go through the responder as usual.
+    ///
+    /// On a real device it is an ordinary region.
     pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
+        if !self.device().is_emulated() {
+            return self.region(len, access);
+        }
         let memory =
             SharedMemory::allocate(len).in_order_to(format_args!("allocate {len} shared bytes"))?;
         self.open_region(memory, access)
@@ -92,7 +97,7 @@ impl Region {
 
     /// What a peer needs to reach its first byte.
     pub fn remote(&self) -> RemoteAddress {
-        RemoteAddress { address: self.memory.span().address() as u64, key: self.registration.key }
+        RemoteAddress { address: self.memory.span().address() as u64, key: self.registration.rkey }
     }
 
     #[inline]
@@ -132,8 +137,9 @@ impl Region {
         self.memory.clone().into_vec()
     }
 
-    /// The word at `offset`. Peers' atomics are atomic with these, and a WRITE that ends on the
-    /// word stores it whole and last.
+    /// The word at `offset`. Peers' atomics are atomic with these if the device's
+    /// [`atomics`](crate::Features::atomics) are global. On the emulator, a WRITE that ends on the word
+    /// stores it whole and last. Verbs promises no such order.
     ///
     /// It cannot outlive the region, whose bytes may become a vector again:
     ///

@@ -3,6 +3,7 @@
 use super::{AddressHandle, BorrowedSlice, Buffer, Buffers, RemoteAddress};
 use bnxt_re_backend::{Key, QpNum};
 use bnxt_re_driver::{Datagram, Opcode, Payload, Refused, SendFlags, SendRequest};
+use std::convert::identity;
 
 mod sealed {
     /// Data that stays valid for as long as the device may use it. Only this crate can guarantee
@@ -35,12 +36,24 @@ pub trait Source: sealed::Owned + Payload<Buffers> {
 
     /// Converts the data of a refused request.
     fn returned(self) -> Self::Returned;
+
+    /// Recovers the data of a refused request from the buffers that its queue held.
+    #[doc(hidden)]
+    fn restored(buffers: Buffers) -> Self::Returned;
 }
 
 /// Drops any borrowed bytes from a refused request.
 #[inline]
 pub(super) fn returned<D: Source>(Refused { error, data }: Refused<D>) -> Refused<D::Returned> {
     Refused { error, data: data.returned() }
+}
+
+/// As [`returned`], for a real device, whose queues take the buffers before the provider can refuse.
+#[inline]
+pub(super) fn restored<D: Source>(
+    Refused { error, data }: Refused<Buffers>,
+) -> Refused<D::Returned> {
+    Refused { error, data: D::restored(data) }
 }
 
 /// Data that a request can put bytes in: a [`Buffer`], [`Buffers`], or `()` for none.
@@ -51,10 +64,10 @@ pub(super) fn returned<D: Source>(Refused { error, data }: Refused<D>) -> Refuse
 /// qp.post_recv(0, b"borrowed bytes cannot be written later")?;
 /// # Ok::<(), bnxt_re::Error>(())
 /// ```
-pub trait Destination: Source {}
+pub trait Destination: Source<Returned = Self> {}
 
 macro_rules! owned {
-    ($($type:ty),*) => {$(
+    ($($type:ty = $restore:expr),*) => {$(
         impl sealed::Owned for $type {}
         impl Destination for $type {}
         impl Source for $type {
@@ -64,17 +77,28 @@ macro_rules! owned {
             fn returned(self) -> Self {
                 self
             }
+
+            #[inline]
+            fn restored(buffers: Buffers) -> Self {
+                $restore(buffers)
+            }
         }
     )*};
 }
 
-owned!(Buffer, Buffers, ());
+owned!(Buffer = only_buffer, Buffers = identity, () = drop);
+
+fn only_buffer(mut buffers: Buffers) -> Buffer {
+    buffers.next().expect("a refusal returns the buffer")
+}
 
 impl sealed::Owned for BorrowedSlice {}
 impl Source for BorrowedSlice {
     type Returned = ();
 
     fn returned(self) {}
+
+    fn restored(_: Buffers) {}
 }
 
 impl sealed::Owned for &[u8] {}
@@ -82,6 +106,8 @@ impl Source for &[u8] {
     type Returned = ();
 
     fn returned(self) {}
+
+    fn restored(_: Buffers) {}
 }
 
 impl<const N: usize> sealed::Owned for &[u8; N] {}
@@ -89,6 +115,8 @@ impl<const N: usize> Source for &[u8; N] {
     type Returned = ();
 
     fn returned(self) {}
+
+    fn restored(_: Buffers) {}
 }
 
 impl Payload<Buffers> for () {

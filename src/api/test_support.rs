@@ -9,10 +9,10 @@ pub type SharedHost = std::sync::Arc<dyn bnxt_re_emulator::transport::roce::Host
 
 /// The driver's side of a CQ.
 pub fn cq(cq: &CompletionQueue) -> &bnxt_re_driver::Cq<Buffers> {
-    cq.driver()
+    &cq.0.emulated("this").unwrap().driver
 }
 
 /// The NIC behind a device.
 pub fn nic(device: &Device) -> &bnxt_re_emulator::Nic {
-    device.nic()
+    device.nic("this").unwrap()
 }

@@ -1,8 +1,10 @@
 //! Memory windows.
 
+use super::backend::ByBackend;
 use super::{ProtectionDomain, Region, RemoteAddress, Request};
 use bnxt_re_backend::{Access, Backend, Key, Result, WindowType};
 use bnxt_re_driver::{Bind, Opcode};
+use std::fmt;
 use std::ops::Range;
 
 /// A memory window: an rkey for part of a [`Region`], which a request can rebind or invalidate.
@@ -22,18 +24,24 @@ use std::ops::Range;
 /// assert_eq!(&region.to_vec()[64..72], b"8 bytes!");
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Debug)]
 pub struct Window {
     remote: RemoteAddress,
     kind: WindowType,
+    /// A real device's window, which frees itself.
+    real: Option<bnxt_re_verbs::Mw>,
     pd: ProtectionDomain,
 }
 
 impl ProtectionDomain {
     /// A window that is not yet bound.
     pub fn window(&self, kind: WindowType) -> Result<Window> {
-        let key = self.device().nic().alloc_mw(self.id(), kind)?;
-        Ok(Window { remote: RemoteAddress { address: 0, key }, kind, pd: self.clone() })
+        let (key, real) = match self.backend() {
+            ByBackend::Emulated(pd) => (pd.nic.alloc_mw(pd.id, kind)?, None),
+            ByBackend::Verbs(pd) => {
+                bnxt_re_verbs::Mw::new(pd, kind).map(|mw| (mw.first_key(), Some(mw)))?
+            }
+        };
+        Ok(Window { remote: RemoteAddress { address: 0, key }, kind, real, pd: self.clone() })
     }
 }
 
@@ -64,7 +72,7 @@ impl Window {
         let RemoteAddress { address, key } = region.remote().at(range.start);
         self.remote = RemoteAddress {
             address: if zero_based { 0 } else { address },
-            key: self.remote.key.next(),
+            key: self.real.as_mut().map_or(self.remote.key.next(), bnxt_re_verbs::Mw::next_key),
         };
         let (window, window_type, length) = (self.remote.key, self.kind, range.len() as u64);
         let mut request = Request::new(Opcode::BIND_MW, ());
@@ -84,8 +92,16 @@ impl Window {
     }
 }
 
+impl fmt::Debug for Window {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Window({:?}, {:?})", self.kind, self.remote)
+    }
+}
+
 impl Drop for Window {
     fn drop(&mut self) {
-        let _ = self.pd.device().nic().dealloc_mw(self.remote.key);
+        if let ByBackend::Emulated(pd) = self.pd.backend() {
+            let _ = pd.nic.dealloc_mw(self.remote.key);
+        }
     }
 }

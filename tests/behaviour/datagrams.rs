@@ -17,6 +17,7 @@ fn the_payload_follows_the_header_of_its_gid_type() {
         let (mut a, mut b, _) = sockets(net);
         assert!(a.number().0 < 1 << 16);
         for (source_index, &GidEntry { gid, kind }) in (0..).zip(net.near.device().gids()) {
+            let source_index = Some(source_index);
             let path = Path { source_index, hop_limit: 9, traffic_class: 0xa4, ..Path::to(gid) };
             let (way, bytes) = (net.near.address_handle(path).unwrap(), pattern(1, 4096));
             receive(&mut b, 1, GRH + 4096);

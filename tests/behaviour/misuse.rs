@@ -79,7 +79,7 @@ fn a_forgotten_qp_keeps_what_it_uses() {
     let message = holding(&a, &pattern(2, 100_000));
     run(&mut a, Request::send(message));
     same_bytes(done(&cq).data(), &pattern(2, 100_000));
-    sweep(a.pd().device().fabric());
+    sweep(a.pd().device().fabric().unwrap());
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn forgotten_completions_and_buffers_take_no_room_from_a_queue() {
         forget(done(b.recv_cq()).into_buffers());
     }
     assert_eq!(a.destroy().chain(b.destroy()).count(), 0);
-    sweep(net.far.device().fabric());
+    sweep(net.far.device().fabric().unwrap());
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn forgotten_regions_and_windows_stay_valid() {
     let bytes = region.revoke();
     fails(&mut a, Request::write(b"too late", remote), Status::RemoteAccess);
     assert_eq!(bytes, [7; 64]);
-    sweep(net.far.device().fabric());
+    sweep(net.far.device().fabric().unwrap());
 }
 
 #[test]
@@ -165,7 +165,7 @@ fn busy_handles() -> (Fabric, Vec<Box<dyn Any + Send>>) {
         a.post_send(Request::write(buffers.remove(0), region.remote())).unwrap();
         a.post_send(Request::read(buffers.remove(0), region.remote())).unwrap();
     }
-    let (fabric, [ordinary, shared]) = (net.far.device().fabric().clone(), regions);
+    let (fabric, [ordinary, shared]) = (net.far.device().fabric().unwrap().clone(), regions);
     macro_rules! boxed {
         ($($handle:expr),*) => { vec![$(Box::new($handle)),*] };
     }
@@ -217,7 +217,7 @@ fn a_panic_in_a_chain_rings_its_doorbell() {
 #[test]
 fn a_panic_in_an_iterator_frees_the_buffers_that_it_gave() {
     let pd = Device::private().unwrap().alloc_pd().unwrap();
-    let fabric = pd.device().fabric().clone();
+    let fabric = pd.device().fabric().unwrap().clone();
     let buffers = pd.buffers(100_000, 1).unwrap().into_iter();
     panics(|| drop(buffers.chain(std::iter::from_fn(|| fail())).collect::<Buffers>()));
     drop(pd);

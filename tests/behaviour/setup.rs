@@ -41,7 +41,7 @@ fn different_chips_meet_on_a_path_too_long_for_a_socket() {
 #[test]
 fn a_private_fabric_goes_with_the_last_thing_made_on_it() {
     let device = Device::private().unwrap();
-    let path = device.fabric().path().to_owned();
+    let path = device.fabric().unwrap().path().to_owned();
     let (mut a, mut b) = device.alloc_pd().unwrap().connected_pair().unwrap();
     drop(device);
     exchange(&mut a, &mut b);
@@ -102,8 +102,7 @@ fn the_deepest_send_queue_fills_and_wraps() {
 
 #[test]
 fn addresses_survive_text_and_bytes() {
-    let endpoint =
-        Endpoint { gid: "::ffff:127.0.0.1".parse().unwrap(), qp: QpNum(0x10000), psn: 42 };
+    let endpoint = Endpoint::new("::ffff:127.0.0.1".parse().unwrap(), QpNum(0x10000), 42);
     assert_eq!(endpoint.to_string(), "::ffff:127.0.0.1/10000/2a");
     assert_eq!(format!(" {endpoint}\n").parse::<Endpoint>().unwrap(), endpoint);
     for text in ["", "::1/1", "::1/1/2/3", "::1/g/1", "::1/1000000/1", "::1/1/-1", "nonsense/1/1"] {

@@ -24,7 +24,7 @@ fn what_is_forgotten_holds_up_nothing() {
         windows[0].put(1, 999, &[7]).unwrap();
         assert_eq!(at_once(windows, |window| window.free().unwrap())[1][999], 7);
         converse(a, b);
-        let fabric = a.devices()[0].fabric().clone();
+        let fabric = a.devices()[0].fabric().unwrap().clone();
         at_once(jobs, |job| job.leave().unwrap());
         sweep(&fabric);
     });
@@ -41,7 +41,7 @@ fn a_forgotten_window_goes_on_serving() {
         forget(target);
         drop(b);
         assert_eq!(origin.get(1, 0, 1).unwrap().wait().unwrap(), [9]);
-        let fabric = a.devices()[0].fabric().clone();
+        let fabric = a.devices()[0].fabric().unwrap().clone();
         drop((origin, a));
         sweep(&fabric);
     });

@@ -119,7 +119,7 @@ pub fn with_process_set<const N: usize>(
         line.listen::<()>();
     });
     in_time(move || {
-        let (mut peer, fabric) = (stage.start(), stage.pd.device().fabric());
+        let (mut peer, fabric) = (stage.start(), stage.pd.device().fabric().unwrap());
         let jobs = at_once(0..N, |rank| set(seat(fabric, rank, N + 1)).join().unwrap());
         peer.meet();
         test(jobs.try_into().unwrap(), peer);

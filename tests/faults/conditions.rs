@@ -47,7 +47,8 @@ fn retries_carry_a_connection_over_a_short_outage() {
 fn a_partition_divides_only_its_two_sides() {
     for (injected_end, sides) in [(0, "rank0,rank1"), (1, "bnxt_re0,bnxt_re1")] {
         let net = net_with("");
-        let third = Device::builder().fabric(net.near.device().fabric()).number(2).open().unwrap();
+        let third =
+            Device::builder().fabric(net.near.device().fabric().unwrap()).number(2).open().unwrap();
         let third = third.alloc_pd().unwrap();
         let injected_at = [&net.near, &net.far][injected_end];
         inject(injected_at, &format!("partition={sides}"));

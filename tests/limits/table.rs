@@ -18,7 +18,7 @@ fn the_device_reports_the_stated_limits() {
         let reported = serde_json::to_value(device.limits()).unwrap();
         for (name, limit) in reported.as_object().unwrap() {
             let row = rows().find(|row| row.rust == name).expect(name);
-            assert_eq!(Some(row.limit(device.profile())), limit.as_u64(), "{name}");
+            assert_eq!(Some(row.limit(device.profile().unwrap())), limit.as_u64(), "{name}");
         }
         assert_eq!(device.mtu().bytes() as usize, stated("Bytes in a datagram"));
     });

@@ -14,10 +14,10 @@ use std::time::Instant;
 
 /// A member of the domain's fabric, and a QP that is connected to one of its numbers.
 fn fake_member(pd: &ProtectionDomain) -> (Member, Route, QueuePair) {
-    let member = Member::join(pd.device().fabric().clone()).unwrap();
+    let member = Member::join(pd.device().fabric().unwrap().clone()).unwrap();
     let number = member.lease(Transport::Rc, 0).unwrap().next().unwrap();
     let mut qp = pd.qp().rc().unwrap();
-    let endpoint = Endpoint { gid: pd.device().gid(), qp: number, psn: 0 };
+    let endpoint = Endpoint::new(pd.device().gid(), number, 0);
     qp.connect(endpoint).unwrap();
     (member, Route::new().with_to(qp.number().0).with_from(number.0), qp)
 }

@@ -109,7 +109,7 @@ fn a_killed_peer_ends_an_endless_wait_for_its_receive() {
 #[test]
 fn killed_processes_leave_nothing_that_misleads_the_next() {
     let stage = Stage::with_peer(sleeping_target);
-    let files = || std::fs::read_dir(stage.pd.device().fabric().path()).unwrap().count();
+    let files = || std::fs::read_dir(stage.pd.device().fabric().unwrap().path()).unwrap().count();
     let (mut numbers, mut first) = (HashSet::new(), None);
     let mut orphans = Vec::<QueuePair>::new();
     for memory in Memory::ALL.repeat(4) {

@@ -118,7 +118,8 @@ fn its_only_sockets_are_unix_ones_in_the_fabrics_directory() {
         });
         let name = std::path::PathBuf::from(name.unwrap());
         assert!(
-            name.as_os_str().is_empty() || name.starts_with(stage.pd.device().fabric().path()),
+            name.as_os_str().is_empty()
+                || name.starts_with(stage.pd.device().fabric().unwrap().path()),
             "{name:?}"
         );
     }

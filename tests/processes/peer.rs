@@ -117,11 +117,12 @@ impl Stage {
         let (ours, theirs) = UnixStream::pair().unwrap();
         ours.set_read_timeout(Some(3 * PATIENCE)).unwrap();
         let device = self.pd.device();
-        let chip = Profile::ALL.into_iter().find(|&chip| chip != device.profile()).unwrap();
+        let chip =
+            Profile::ALL.into_iter().find(|&chip| chip != device.profile().unwrap()).unwrap();
         let child = Command::new(std::env::current_exe().unwrap())
             .args([std::thread::current().name().unwrap(), "--exact", "--nocapture"])
             .env(IS_PEER, "1")
-            .env(Fabric::VARIABLE, device.fabric().path())
+            .env(Fabric::VARIABLE, device.fabric().unwrap().path())
             .env(Device::PROFILE_VARIABLE, chip.name())
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())

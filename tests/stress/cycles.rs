@@ -8,7 +8,7 @@ use bnxt_re::*;
 
 /// Connects a new device to a lasting one, so that state leaked for each peer shows too.
 fn cycle(lasting: &ProtectionDomain) {
-    let pd = Device::open_on(lasting.device().fabric()).unwrap().alloc_pd().unwrap();
+    let pd = Device::open_on(lasting.device().fabric().unwrap()).unwrap().alloc_pd().unwrap();
     let (mut brief, mut other) = join(pd.qp(), lasting.qp());
     let regions = [lasting, &pd].map(|pd| Memory::Shared.region(pd, 8, Access::REMOTE));
     for (qp, region) in [&mut brief, &mut other].into_iter().zip(&regions) {
@@ -33,7 +33,7 @@ fn cycles_of_open_connect_and_close_leave_nothing() {
         drop(lasting);
         closed.await_release();
     });
-    let (files_before, mut peer) = (files(stage.pd.device().fabric()), stage.start());
+    let (files_before, mut peer) = (files(stage.pd.device().fabric().unwrap()), stage.start());
     let mut batch = || -> ([usize; 3], String) {
         peer.tell(true);
         peer.hear()
@@ -50,5 +50,5 @@ fn cycles_of_open_connect_and_close_leave_nothing() {
     assert!(resident < 2048 && mapped < 2048, "{resident} KiB more resident, {mapped} mapped");
     peer.tell(false);
     peer.finish();
-    assert_eq!(files(stage.pd.device().fabric()), files_before);
+    assert_eq!(files(stage.pd.device().fabric().unwrap()), files_before);
 }

@@ -98,7 +98,8 @@ impl Supervisor {
 fn traffic_stays_whole_among_processes_that_are_killed_stopped_and_forked() {
     let stage = Stage::with_peer(work);
     let (kills, seed) = (setting("BNXT_RE_KILLS", 150), setting("BNXT_RE_STRESS_SEED", 1));
-    let (folder, files_before) = (tempfile::tempdir().unwrap(), files(stage.pd.device().fabric()));
+    let (folder, files_before) =
+        (tempfile::tempdir().unwrap(), files(stage.pd.device().fabric().unwrap()));
     let (board, rng) = (Board::in_folder(folder.path()), Rng::with_seed(seed));
     let workers = (0..SLOTS).map(|_| None).collect();
     let mut run =
@@ -128,5 +129,5 @@ fn traffic_stays_whole_among_processes_that_are_killed_stopped_and_forked() {
         run.kills, run.stops, run.departures
     );
     assert!(!is_missing(&run.board));
-    assert_eq!(files(run.stage.pd.device().fabric()), files_before);
+    assert_eq!(files(run.stage.pd.device().fabric().unwrap()), files_before);
 }

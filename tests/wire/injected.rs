@@ -28,7 +28,7 @@ impl Responder {
         let (mut qp, region) =
             (pd.qp().rc().unwrap(), pd.region(REGION_BYTES, Access::REMOTE).unwrap());
         let options = ConnectOptions { mtu: Mtu::B1024, ..Default::default() };
-        connect(&mut qp, Endpoint { gid: address(2), qp: PEER, psn: 0 }, [0, FIRST], options);
+        connect(&mut qp, Endpoint::new(address(2), PEER, 0), [0, FIRST], options);
         Self { network, qp, region }
     }
 

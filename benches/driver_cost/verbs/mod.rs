@@ -2,8 +2,6 @@
 //! Each is called as the header's inline function calls it, through the context's table.
 #![allow(unsafe_code)]
 
-#[path = "../../../preload/src/verbs/abi/mod.rs"]
-mod abi;
 #[path = "../../../preload/src/verbs/data_path/mod.rs"]
 #[allow(dead_code, unused_imports)] // The rest is for the preload.
 mod data_path;
@@ -15,6 +13,7 @@ use abi::objects::{self as raw, Context, Operations};
 use abi::work::{RecvWr, SEND_INLINE, SendWr, Sge, Wc};
 use bnxt_re::{Profile, Result};
 use bnxt_re_driver::{Opcode, Qp, QpControl, SendFlags};
+use bnxt_re_verbs::abi;
 use data_path::{CqObject, QpObject, WorkQueues};
 use std::ffi::c_int;
 use std::mem::transmute;

@@ -109,7 +109,7 @@ impl Initiator {
 
     fn one_request(&mut self, out: &mut impl Write) -> Result<()> {
         let buffer = self.qp.pd().buffer_from(WRITTEN.to_uppercase().as_bytes())?;
-        let start = rings::Positions::of(&self.qp);
+        let start = rings::Positions::of(&self.qp)?;
         let _ = self.complete(Request::write(buffer, self.region.at(INBOX)))?.ok()?;
         self.confirm(Question::Inbox, &WRITTEN.to_uppercase())?;
         Ok(start.show_request(&self.qp, out)?)
@@ -128,7 +128,7 @@ pub fn run(out: &mut impl Write) -> Result<()> {
     let mut partner = Partner::start(Role::Demo)?;
     let qp = connect(&mut partner)?;
     let (pid, peer, region): (u32, bnxt_re::QpNum, RemoteAddress) = partner.receive()?;
-    let chip = qp.pd().device().profile();
+    let chip = qp.pd().device().profile()?;
     writeln!(out, "Two processes, each with an emulated Broadcom NIC ({chip}):\n")?;
     writeln!(out, "  initiator  pid {}, QP {}", std::process::id(), qp.number())?;
     writeln!(out, "  target     pid {pid}, QP {peer}, with {REGION_BYTES} bytes open to it")?;

@@ -18,28 +18,28 @@ fn slots_per_index(chip: Profile) -> u32 {
 }
 
 impl Positions {
-    pub fn of(qp: &QueuePair) -> Self {
-        let index = inspect::send_doorbell(qp).index();
-        let cqe = inspect::next_cqe_index(qp.send_cq());
-        Self { slot: index * slots_per_index(qp.pd().device().profile()), cqe }
+    pub fn of(qp: &QueuePair) -> bnxt_re::Result<Self> {
+        let index = inspect::send_doorbell(qp)?.index();
+        let cqe = inspect::next_cqe_index(qp.send_cq())?;
+        Ok(Self { slot: index * slots_per_index(qp.pd().device().profile()?), cqe })
     }
 
     /// Shows the one request, with one scatter entry, that has been posted and completed since.
     pub fn show_request(&self, qp: &QueuePair, out: &mut impl Write) -> io::Result<()> {
         let slot = self.slot;
-        let header = inspect::send_words(qp, slot);
-        let entry = inspect::send_words(qp, slot + HEADER_SLOTS);
+        let header = inspect::send_words(qp, slot)?;
+        let entry = inspect::send_words(qp, slot + HEADER_SLOTS)?;
         writeln!(out, "\n  1. The driver writes a WQE at slot {slot} of the send queue.")?;
         dump(&header, out)?;
         dump(&entry, out)?;
         writeln!(out, "     {}\n     from {}", SendHeader(header), Sge::from_words(entry))?;
 
-        let doorbell = inspect::send_doorbell(qp);
+        let doorbell = inspect::send_doorbell(qp)?;
         writeln!(out, "\n  2. It rings the doorbell, and the NIC fetches the WQE.")?;
         dump(&[doorbell.into_bits().to_le()], out)?;
         writeln!(out, "     {doorbell}")?;
 
-        let cqe = inspect::cqe_words(qp.send_cq(), self.cqe);
+        let cqe = inspect::cqe_words(qp.send_cq(), self.cqe)?;
         writeln!(out, "\n  3. The target accepts it, and the NIC writes CQE {}.", self.cqe)?;
         dump(&cqe, out)?;
         writeln!(out, "     {}", Cqe::from_words(cqe))

@@ -122,8 +122,11 @@ pub const GID_SLOTS: u32 = 8;
 pub struct Path {
     /// The destination GID.
     pub gid: Gid,
-    /// Which of this port's GIDs is the source.
-    pub source_index: u8,
+    /// The destination LID, which only InfiniBand uses.
+    pub lid: u16,
+    /// Which of this port's GIDs is the source. With `None`, the device takes its own GID, or a
+    /// RoCE v2 GID of the destination's IP version if that differs.
+    pub source_index: Option<u8>,
     /// The IP hop limit.
     pub hop_limit: u8,
     /// The IP traffic class.
@@ -135,10 +138,22 @@ pub struct Path {
 }
 
 impl Path {
-    /// The path to `gid`, from the RoCE v2 GID of the same family.
+    /// The path to a RoCE port. InfiniBand needs a [`lid`](Self::lid) too.
     pub fn to(gid: Gid) -> Self {
-        let source_index = if gid.to_ipv4_mapped().is_some() { 3 } else { 1 };
-        Self { gid, source_index, hop_limit: 64, traffic_class: 0, flow_label: 0, service_level: 0 }
+        Self {
+            gid,
+            lid: 0,
+            source_index: None,
+            hop_limit: 64,
+            traffic_class: 0,
+            flow_label: 0,
+            service_level: 0,
+        }
+    }
+
+    /// The index of the source GID on an emulated NIC.
+    pub fn emulated_source(self) -> u8 {
+        self.source_index.unwrap_or(if self.gid.to_ipv4_mapped().is_some() { 3 } else { 1 })
     }
 }
 
@@ -191,9 +206,9 @@ attributes! {
     notify_drained: bool = EN_SQD_ASYNC_NOTIFY << 2,
     /// What the peer may do through this QP.
     access: Access = ACCESS_FLAGS << 3,
-    /// The partition; there is only index 0.
+    /// The partition. An emulated NIC has only index 0.
     pkey_index: u16 = PKEY_INDEX << 4,
-    /// The port; there is only port 1.
+    /// The port. An emulated NIC has only port 1.
     port: u8 = PORT << 5,
     /// The key that datagrams to this QP must carry.
     qkey: u32 = QKEY << 6,

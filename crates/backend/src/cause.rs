@@ -1,6 +1,6 @@
 //! Why a request failed, with the numbers involved.
 
-use super::{Access, AhId, CqId, Gid, Identity, Key, PdId, QpNum, QpState, Transport};
+use super::{Access, AhId, CqId, Gid, Identity, Key, PdId, QpNum, QpState, Status, Transport};
 use bnxt_re_hw::{RequesterStatus, WqeType};
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -39,6 +39,12 @@ pub enum Cause {
     DeviceFailed(RuleNumber),
     #[error("{0} removed the device")]
     DeviceRemoved(RuleNumber),
+    /// A real device gives only a status, and a code whose meaning its vendor defines.
+    #[error("{} (vendor error {vendor_error:#x})", status.likely_cause())]
+    Reported { status: Status, vendor_error: u32 },
+    /// A real device's provider refused a request of a chain that had been accepted.
+    #[error("the provider refused to post it: {}", std::io::Error::from_raw_os_error(*errno))]
+    NotPosted { errno: i32 },
 }
 
 /// A fault rule's position in its device's list, from 1.

@@ -57,6 +57,10 @@ pub enum Error {
     InUse { what: String, users: String },
     #[error("the device does not support {0}")]
     Unsupported(&'static str),
+    #[error("only the emulator has {0}, and this is a real device")]
+    EmulatorOnly(&'static str),
+    #[error("there is no RDMA device {name:?}; {}", others(available))]
+    NoSuchDevice { name: String, available: Vec<String> },
     /// An error completion.
     #[error("{summary}{}", cause.as_ref().map(|cause| format!(": {cause}{}", cause.advice())).unwrap_or_default())]
     Failed { summary: String, cause: Option<Arc<Cause>> },
@@ -85,6 +89,16 @@ pub enum Error {
 }
 
 impl Error {
+    /// The refusal of a receive by a QP that is on an SRQ.
+    pub const RECEIVES_FROM_SRQ: Self = Self::Malformed("this QP takes its receives from an SRQ");
+
+    /// The refusal of a move from SQE to RTS while flushed sends still hold their places.
+    pub fn unpolled_in_sqe(qp: QpNum, sends: usize) -> Self {
+        Self::Invalid(format!(
+            "QP {qp} cannot leave SQE until its {sends} flushed sends have been polled"
+        ))
+    }
+
     /// The positive `errno` that the same failure has in verbs.
     pub fn errno(&self) -> i32 {
         match self {
@@ -114,7 +128,8 @@ impl Error {
             }
             Self::Unreachable(_) => libc::ENETUNREACH,
             Self::Busy { .. } | Self::InUse { .. } => libc::EBUSY,
-            Self::Unsupported(_) => libc::EOPNOTSUPP,
+            Self::NoSuchDevice { .. } => libc::ENODEV,
+            Self::Unsupported(_) | Self::EmulatorOnly(_) => libc::EOPNOTSUPP,
             Self::DeviceRemoved { call: Call::OpenDevice, .. } => libc::ENODEV,
             Self::Failed { .. } | Self::DeviceFailed(_) | Self::DeviceRemoved { .. } => libc::EIO,
             Self::Injected { errno, .. } => *errno,
@@ -130,6 +145,13 @@ impl Error {
             Self::Failed { cause, .. } => cause.as_deref(),
             _ => None,
         }
+    }
+}
+
+fn others(names: &[String]) -> String {
+    match names {
+        [] => "this machine has none".into(),
+        _ => format!("this machine has {}", names.join(", ")),
     }
 }
 

@@ -39,6 +39,10 @@ pub enum AsyncEvent {
     DeviceFatal,
     /// An entry of the port's GID table has been added or removed.
     GidChange,
+    /// A real device's SRQ has failed, with all its QPs.
+    SrqError(SrqId),
+    /// Another `ibv_event_type` from a real device, such as InfiniBand's change of LID.
+    Other(u32),
 }
 
 impl AsyncEvent {
@@ -60,7 +64,7 @@ impl Event for AsyncEvent {
     fn subject(self) -> Option<Subject> {
         match self {
             Self::CqError(cq) => Some(cq.into()),
-            Self::SrqLimitReached(srq) => Some(srq.into()),
+            Self::SrqLimitReached(srq) | Self::SrqError(srq) => Some(srq.into()),
             other => other.qp().map(Subject::Qp),
         }
     }
@@ -210,12 +214,16 @@ impl<T: Event> EventQueue<T> {
         if self.fork_generation.is_inherited() {
             return Err(super::Error::Inherited);
         }
-        let left =
-            deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
-        match ppoll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], left, None) {
-            Ok(_) | Err(nix::Error::EINTR) => Ok(()),
-            Err(error) => Err(error).in_order_to("wait for an event"),
-        }
+        sleep_until_readable(self.as_fd(), deadline)
+    }
+}
+
+/// Sleeps until a descriptor is readable, a signal arrives or the deadline passes.
+pub fn sleep_until_readable(descriptor: BorrowedFd<'_>, deadline: Option<Instant>) -> Result<()> {
+    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
+    match ppoll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], left, None) {
+        Ok(_) | Err(nix::Error::EINTR) => Ok(()),
+        Err(error) => Err(error).in_order_to("wait for an event"),
     }
 }
 

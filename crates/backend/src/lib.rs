@@ -16,9 +16,11 @@ mod identity;
 mod ids;
 mod nak;
 mod pending;
+mod port;
 mod queues;
 mod region;
 mod status;
+mod transitions;
 mod usage;
 
 pub use advice::Advice;
@@ -32,17 +34,19 @@ pub use cause::{Cause, KeyFault, KeyRefusal, Refusal, RuleNumber, WqeFault};
 pub use counters::{Counters, Traffic};
 pub use diagnostic::{Attempt, DriverDiagnostic, Subject};
 pub use error::{Error, OsContext, Result, within};
-pub use events::{AsyncEvent, EventQueue};
+pub use events::{AsyncEvent, EventQueue, sleep_until_readable};
 pub use identity::{
     CLUSTER_VARIABLE, HOST_VARIABLE, Identity, MAX_HOSTS, device_name, host_name, this_host,
 };
 pub use ids::{AhId, CqId, Gid, Key, PdId, QpNum, SrqId, WindowType, gid_of};
 pub use nak::NakKind;
 pub use pending::Event;
+pub use port::{Atomicity, Features, GidEntry, GidType, Limits, LinkLayer};
 pub use queues::{
     COMPLETION_VECTORS, Capabilities, CqSpec, QpSpec, ReceiveRing, ReceiveSource, Side, SrqSpec,
     check_completion_vector, check_cq_size, check_srq_mask, check_srq_size,
 };
 pub use region::{MAX_REGION_BYTES, RawRange, RegionFlags, RegionMemory};
 pub use status::Status;
+pub use transitions::check_transition;
 pub use usage::{CqUsage, Fill};

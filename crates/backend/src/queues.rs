@@ -1,9 +1,7 @@
 //! The descriptions of queues that a driver gives a device, and the limits on their sizes.
 
-use super::{CqId, Error, PdId, Result, SrqId, Transport, within};
-use bnxt_re_hw::{
-    Depths, MAX_CQE, MAX_SRQ_SGE, MAX_SRQ_WR, Profile, ReceiveGeometry, SendGeometry,
-};
+use super::{CqId, Error, Limits, PdId, Result, SrqId, Transport, within};
+use bnxt_re_hw::{Depths, Profile, ReceiveGeometry, SendGeometry};
 use bnxt_re_os::{QueueRegisters, Words};
 use std::sync::Arc;
 
@@ -23,14 +21,19 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
+    /// Refuses a size that is above a device's limit.
+    pub fn check(self, limits: &Limits) -> Result<()> {
+        within("max_send_wr", self.max_send_wr, limits.max_qp_wr)?;
+        within("max_recv_wr", self.max_recv_wr, limits.max_qp_wr)?;
+        within("max_send_sge", self.max_send_sge, limits.max_sge)?;
+        within("max_recv_sge", self.max_recv_sge, limits.max_sge)?;
+        within("max_inline_data", self.max_inline, limits.max_inline)
+    }
+
     /// The sizes that a chip grants for this request. A QP on an SRQ gets no receive queue, but
     /// Linux's driver still checks the receive sizes.
     pub fn granted(self, profile: Profile, on_srq: bool) -> Result<Self> {
-        within("max_send_wr", self.max_send_wr, profile.max_wr())?;
-        within("max_recv_wr", self.max_recv_wr, profile.max_wr())?;
-        within("max_send_sge", self.max_send_sge, profile.max_sge())?;
-        within("max_recv_sge", self.max_recv_sge, profile.max_sge())?;
-        within("max_inline_data", self.max_inline, profile.max_inline())?;
+        self.check(&Limits::of(profile))?;
         let mut granted =
             if on_srq { Self { max_recv_wr: 0, max_recv_sge: 0, ..self } } else { self };
         if !profile.is_variable() && granted.max_inline > 0 {
@@ -55,18 +58,22 @@ pub fn check_completion_vector(vector: u32) -> Result<()> {
 }
 
 /// Checks the size of a new or resized CQ.
-pub fn check_cq_size(capacity: u32) -> Result<()> {
+pub fn check_cq_size(capacity: u32, limit: u32) -> Result<()> {
     match capacity {
         0 => Err(Error::Invalid("a CQ needs room for at least 1 completion".into())),
-        _ => within("the CQ's size", capacity, MAX_CQE),
+        _ => within("the CQ's size", capacity, limit),
     }
 }
 
 /// Checks the sizes of a new SRQ.
-pub fn check_srq_size(max_wr: u32, max_sge: u32) -> Result<()> {
+pub fn check_srq_size(max_wr: u32, max_sge: u32, limits: &Limits) -> Result<()> {
     match max_wr {
         0 => Err(Error::Invalid("max_wr is 0, and an SRQ needs room for a receive".into())),
-        _ => within("max_wr", max_wr, MAX_SRQ_WR).and(within("max_sge", max_sge, MAX_SRQ_SGE)),
+        _ => within("max_wr", max_wr, limits.max_srq_wr).and(within(
+            "max_sge",
+            max_sge,
+            limits.max_srq_sge,
+        )),
     }
 }
 

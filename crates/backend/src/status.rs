@@ -38,6 +38,56 @@ pub enum Status {
     General = 21,
 }
 
+impl Status {
+    /// What usually gives this status, for a device that says no more.
+    pub fn likely_cause(self) -> &'static str {
+        match self {
+            Self::Success => "nothing failed",
+            Self::LocalLength => {
+                "the message is probably longer than the receive's buffer, or than the port's MTU \
+                 for a datagram"
+            }
+            Self::LocalQpOperation => {
+                "the request is probably one that this QP cannot do, or its address handle or \
+                 window is gone"
+            }
+            Self::LocalProtection => {
+                "its own memory was probably registered in another protection domain, or is no \
+                 longer registered"
+            }
+            Self::Flushed => {
+                "the QP is in the error state, probably since it was disconnected or has refused a \
+                 request from its peer"
+            }
+            Self::WindowBind => {
+                "the region probably lacks WINDOW_BIND or the range, or a type 2 window was still \
+                 bound"
+            }
+            Self::BadResponse => "the two QPs probably disagree on their PSNs or their path MTU",
+            Self::LocalAccess => {
+                "the peer's WRITE with immediate probably had a wrong key or range"
+            }
+            Self::RemoteInvalidRequest => {
+                "the peer's receive is probably too short, an atomic's address is not a multiple \
+                 of 8, or the peer's QP does not allow the operation or so many reads"
+            }
+            Self::RemoteAccess => {
+                "the key is probably wrong or revoked, the range is outside the peer's region, or \
+                 the region lacks the right"
+            }
+            Self::RemoteOperation => "the peer's receive probably names memory that it cannot use",
+            Self::RetriesExceeded => {
+                "the peer did not answer: it has probably exited, is not connected to this QP, or \
+                 cannot be reached from this GID with this MTU"
+            }
+            Self::RnrRetriesExceeded => {
+                "the peer had no receive posted; post one first, or raise rnr_retry"
+            }
+            Self::General => "the device has probably failed; see the kernel's log",
+        }
+    }
+}
+
 impl From<RequesterStatus> for Status {
     fn from(status: RequesterStatus) -> Self {
         match status {

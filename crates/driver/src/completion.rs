@@ -94,8 +94,9 @@ pub struct WorkCompletion {
 static_assertions::assert_eq_size!(WorkCompletion, [u8; 8 + 5 * 4 + 4]);
 
 impl WorkCompletion {
+    /// A successful completion that carries nothing else.
     #[inline(always)]
-    pub(super) fn success(id: u64, qp: QpNum, opcode: CompletionOpcode, length: u32) -> Self {
+    pub fn success(id: u64, qp: QpNum, opcode: CompletionOpcode, length: u32) -> Self {
         Self {
             id,
             length,

@@ -10,7 +10,8 @@ use bnxt_re_backend::{
     Attempt, Backend, CqId, CqSpec, CqUsage, Error, Progress, Result, Side, check_cq_size,
 };
 use bnxt_re_hw::{
-    Cqe, CqeType, Depths, DoorbellType, ReceiveStatus, RequesterCqe, RequesterStatus, cq_request,
+    Cqe, CqeType, Depths, DoorbellType, MAX_CQE, ReceiveStatus, RequesterCqe, RequesterStatus,
+    cq_request,
 };
 use bnxt_re_os::sync::{AtomicBool, Mutex, lock};
 use bnxt_re_os::{Barrier, BiasedLock, Words};
@@ -49,7 +50,7 @@ pub enum FastPoll<R> {
 
 /// Maps a ring for `capacity` completions, and says whether it has twice that many entries.
 fn allocate(capacity: u32) -> Result<(Words, bool)> {
-    check_cq_size(capacity)?;
+    check_cq_size(capacity, MAX_CQE)?;
     let (request, doubled) = cq_request(capacity);
     Ok((cq_ring::map(Depths::Exact.entries(request))?, doubled))
 }

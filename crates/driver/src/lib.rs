@@ -140,3 +140,4 @@ pub use receive::ReceiveQueue;
 pub use request::{Bind, Datagram, Inline, Payload, Refused, SendFlags, SendRequest, Token};
 pub use send::SendQueue;
 pub use srq::{Srq, SrqChain};
+pub use wqe::Validator;

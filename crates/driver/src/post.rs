@@ -2,7 +2,8 @@
 //! in a request's scatter entries, within the regions that their keys name.
 #![allow(unsafe_code)]
 
-use super::{Payload, ReceiveQueue, Refused, SendQueue, SendRequest, SrqChain, Token};
+use super::{Payload, Qp, ReceiveQueue, Refused, SendQueue, SendRequest, SrqChain, Token};
+use bnxt_re_backend::Error;
 
 impl<T: Token> SendQueue<T> {
     /// Posts one request and rings the doorbell, as `ibv_post_send` does. A refusal returns
@@ -117,6 +118,24 @@ impl<T: Token> ReceiveQueue<T> {
         let Err(data) = self.enqueue_fast(id, data) else { return Ok(()) };
         std::hint::cold_path();
         self.enqueue_slow(id, data)
+    }
+}
+
+impl<T: Token> Qp<T> {
+    /// As [`ReceiveQueue::post_recv`], but a QP that is on an SRQ refuses it.
+    ///
+    /// # Safety
+    /// As for [`SendQueue::post_send`].
+    #[inline(always)]
+    pub unsafe fn post_recv<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<P>> {
+        match &mut self.receive {
+            // SAFETY: the caller's promise.
+            Some(queue) => unsafe { queue.post_recv(id, data) },
+            None => Err(Refused {
+                error: self.send.refuse_for_qp("post_recv", Error::RECEIVES_FROM_SRQ),
+                data,
+            }),
+        }
     }
 }
 

@@ -198,11 +198,7 @@ impl<T: Token> QpControl<T> {
         // If the caller claims SQE, the QP may have entered SQE by the time the device gets the call.
         let resuming = from.is_some() && [from, change.current_state].contains(&Some(QpState::Sqe));
         if resuming && send.outstanding() != 0 {
-            let error = Error::Invalid(format!(
-                "QP {} cannot leave SQE until its {} flushed sends have been polled",
-                self.number,
-                send.outstanding()
-            ));
+            let error = Error::unpolled_in_sqe(self.number, send.outstanding());
             return Err(Attempt::of("modify_qp").on(self.number).refused(error, &**device));
         }
         if resuming {

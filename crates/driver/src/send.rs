@@ -9,7 +9,7 @@ use super::raw::records::Producer;
 use super::retire::SendRecord;
 use super::shared::QpShared;
 use super::unsignalled::UnsignalledScan;
-use super::wqe::{SHORT_INLINE, Validator, Violation, WqeLayout};
+use super::wqe::{SHORT_INLINE, Validator, WqeLayout};
 use super::{Cq, Payload, QpControl, Refused, SendRequest, Token, doorbell};
 use bnxt_re_backend::{
     Attempt, DoorbellPage, DriverDiagnostic, Error, Mtu, QpNum, QpState, Result, Side, Transport,
@@ -288,11 +288,7 @@ impl<T: Token> SendQueue<T> {
         data: &impl Payload<T>,
     ) -> Result<WqeLayout> {
         let (qp, transport) = (QpNum(self.counters.tail.id()), self.transport);
-        let layout = (request.opcode.translate().ok_or(Violation::Opcode))
-            .and_then(|it| self.validator.check::<false, _>(transport, *it, request, data))
-            .map_err(|violation| {
-                self.validator.explain(violation, transport, request, data.measure())
-            })?;
+        let layout = self.validator.layout(transport, request, data)?;
         if self.state < QpState::Rts {
             return Err(Error::NotReady { qp, state: self.state, needed: QpState::Rts });
         }

@@ -5,7 +5,8 @@ use super::receive::{count_entries, write_wqe};
 use super::retire::ReceiveRecord;
 use super::{Payload, Refused, Token, doorbell};
 use bnxt_re_backend::{
-    Attempt, Backend, Error, OsContext, PdId, ReceiveRing, Result, SrqId, SrqSpec, check_srq_size,
+    Attempt, Backend, Error, Limits, OsContext, PdId, ReceiveRing, Result, SrqId, SrqSpec,
+    check_srq_size,
 };
 use bnxt_re_hw::{
     Depths, Doorbell, DoorbellType, HEADER_SLOTS, ReceiveGeometry, ReceiveHeader, STATIC_SLOTS,
@@ -51,7 +52,7 @@ impl<T: Token> Srq<T> {
         limit: u32,
     ) -> Result<Self> {
         let refused = |error| Attempt::of("create_srq").refused(error, &*device);
-        check_srq_size(max_wr, max_sge).map_err(refused)?;
+        check_srq_size(max_wr, max_sge, &Limits::of(device.profile())).map_err(refused)?;
         let geometry = ReceiveGeometry::shared(Depths::Exact, max_wr);
         let ring = Words::private(geometry.words()).in_order_to("map an SRQ").map_err(refused)?;
         let per_entry = size_of::<(Option<ReceiveRecord<T>>, u32)>();

@@ -1,7 +1,7 @@
 //! Checks a send request, and writes its WQE.
 
 use super::opcode::{DataUse, Translation};
-use super::{Bind, Payload, SendFlags, SendRequest};
+use super::{Bind, CompletionOpcode, Payload, SendFlags, SendRequest};
 use bnxt_re_backend::{Access, Capabilities, Error, Transport, WindowType};
 use bnxt_re_hw::{
     AtomicHeader, BindAccess, BindFlags, BindHeader, HEADER_SLOTS, MAX_MESSAGE, MAX_SGE,
@@ -16,7 +16,7 @@ pub const SHORT_INLINE: RangeInclusive<usize> = 8..=16;
 
 /// A send queue's limits and flags, against which requests are checked.
 pub struct Validator {
-    pub max_sge: u32,
+    pub(super) max_sge: u32,
     max_inline: u64,
     /// The WQE's flags for each value of a request's.
     flags: [WqeFlags; 8],
@@ -59,6 +59,7 @@ fn require(condition: bool, violation: Violation) -> Result<(), Violation> {
 }
 
 impl Validator {
+    /// The checks for a QP with these limits.
     pub fn new(limits: Capabilities, signal_all: bool) -> Self {
         let flags = std::array::from_fn(|bits| {
             let (asked, mut flags) = (SendFlags::from_bits_retain(bits as u8), WqeFlags::empty());
@@ -70,9 +71,44 @@ impl Validator {
         Self { max_sge: limits.max_send_sge, max_inline: limits.max_inline.into(), flags }
     }
 
+    /// Gives the opcode and the length that a valid request's completion will have.
+    pub fn validate<T>(
+        &self,
+        transport: Transport,
+        request: &SendRequest,
+        data: &impl Payload<T>,
+    ) -> Result<(CompletionOpcode, u32), Error> {
+        self.layout(transport, request, data).map(|it| (it.translation.completion, it.length))
+    }
+
+    /// As [`Self::validate`] with a limit of one scatter entry, for a fast path. It makes no call.
+    #[inline(always)]
+    pub fn validate_single<T>(
+        &self,
+        transport: Transport,
+        request: &SendRequest,
+        data: &impl Payload<T>,
+    ) -> Option<(CompletionOpcode, u32)> {
+        let translation = *request.opcode.translate()?;
+        let layout = self.check::<true, _>(transport, translation, request, data).ok()?;
+        Some((translation.completion, layout.length))
+    }
+
+    #[inline]
+    pub(super) fn layout<T>(
+        &self,
+        transport: Transport,
+        request: &SendRequest,
+        data: &impl Payload<T>,
+    ) -> Result<WqeLayout, Error> {
+        (request.opcode.translate().ok_or(Violation::Opcode))
+            .and_then(|it| self.check::<false, _>(transport, *it, request, data))
+            .map_err(|violation| self.explain(violation, transport, request, data.measure()))
+    }
+
     /// With `FAST`, the limit is one scatter entry, and the caller checks that `max_sge` is not 0.
     #[inline(always)]
-    pub fn check<const FAST: bool, T>(
+    pub(super) fn check<const FAST: bool, T>(
         &self,
         transport: Transport,
         translation: Translation,
@@ -117,7 +153,7 @@ impl Validator {
     }
 
     #[cold]
-    pub fn explain(
+    fn explain(
         &self,
         violation: Violation,
         transport: Transport,

@@ -42,6 +42,7 @@ mod timers;
 pub mod transport;
 mod wqe;
 
+pub use bnxt_re_backend::{GidEntry, GidType, Limits};
 pub use common::{GRH_BYTES, Incident};
 pub use control::{
     CqResource, Nic, NicConfig, QpResource, RegionResource, Resources, RunningNic, Snapshot,
@@ -53,7 +54,7 @@ pub use cq::CqWriter;
 pub use hooks::Object;
 pub use journal::{CallInProgress, Explanation, Journal, Summary, explain_inherited};
 pub use outputs::Outputs;
-pub use port::{GID_ADVICE, GidEntry, GidType, Limits, is_this_host};
+pub use port::{GID_ADVICE, is_this_host};
 pub use progress::{Waiter, Wakeups};
 pub use qp::{PacketCount, QpSnapshot};
 pub use threads::block_signals;

@@ -1,14 +1,10 @@
 //! Converts between Rust types and the codes that libibverbs and the kernel's ABI share.
 
-use bnxt_re::{
-    Access, AsyncEvent, AttributeMask, Error, Mtu, Path, QpAttributes, QpNum, QpState, Result,
-    Transport, WindowType,
-};
+use bnxt_re::{AttributeMask, Error, Path, QpAttributes, Result, Transport, WindowType};
 use bnxt_re_emulator::{GID_ADVICE, Nic};
-
-fn invalid<T>(what: &str, value: u32) -> Result<T> {
-    Err(Error::Invalid(format!("there is no {what} {value:#x}")))
-}
+use bnxt_re_verbs::abi::attributes::QpAttr;
+use bnxt_re_verbs::codes::invalid;
+pub use bnxt_re_verbs::codes::{event_type, qp_type, state};
 
 pub fn window_type(code: u32) -> Result<WindowType> {
     match code {
@@ -24,35 +20,6 @@ pub fn transport(qp_type: u32) -> Result<Transport> {
         4 => Ok(Transport::Ud),
         3 | 8..=10 | 0xff => Err(Error::Unsupported("QPs other than RC and UD")),
         other => invalid("QP type", other),
-    }
-}
-
-pub fn qp_type(transport: Transport) -> u32 {
-    if transport == Transport::Rc { 2 } else { 4 }
-}
-
-pub fn state(code: u32) -> Result<QpState> {
-    use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
-    [Reset, Init, Rtr, Rts, Sqd, Sqe, Error]
-        .get(code as usize)
-        .map_or_else(|| invalid("QP state", code), |&state| Ok(state))
-}
-
-/// The `ibv_event_type` of an event.
-pub fn event_type(event: AsyncEvent) -> u32 {
-    match event {
-        AsyncEvent::CqError(_) => 0,
-        AsyncEvent::QpRequestError(_) => 2,
-        AsyncEvent::QpAccessError(_) => 3,
-        AsyncEvent::CommunicationEstablished(_) => 4,
-        AsyncEvent::SendQueueDrained(_) => 5,
-        AsyncEvent::DeviceFatal => 8,
-        AsyncEvent::PortActive => 9,
-        AsyncEvent::PortDown => 10,
-        AsyncEvent::SrqLimitReached(_) => 15,
-        AsyncEvent::LastWqeReached(_) => 16,
-        AsyncEvent::GidChange => 18,
-        _ => 1,
     }
 }
 
@@ -87,7 +54,8 @@ impl RawPath {
         let &Self { flow_label, hop_limit, traffic_class, .. } = self;
         Ok(Path {
             gid: self.dgid.into(),
-            source_index: self.sgid_index,
+            lid: 0,
+            source_index: Some(self.sgid_index),
             hop_limit,
             traffic_class,
             flow_label,
@@ -97,7 +65,8 @@ impl RawPath {
     }
 
     pub fn encode(path: Path) -> Self {
-        let (dgid, sgid_index, sl) = (path.gid.octets(), path.source_index, path.service_level);
+        let (dgid, sgid_index, sl) =
+            (path.gid.octets(), path.emulated_source(), path.service_level);
         let rest = Self { dgid, sgid_index, sl, is_global: 1, port_num: 1, ..Self::default() };
         copy_fields!(path => Self { ..rest } flow_label hop_limit traffic_class)
     }
@@ -129,62 +98,15 @@ impl RawAttributes {
     /// Decodes the attributes in `mask`. The other fields may be uninitialised.
     fn decode(&self, mask: u32) -> Result<QpAttributes> {
         let mask = AttributeMask::decode(mask)?;
-        let mtu = || {
-            Mtu::ALL
-                .get((self.path_mtu as usize).wrapping_sub(1))
-                .map_or_else(|| invalid("MTU", self.path_mtu), |&mtu| Ok(mtu))
-        };
-        let all = QpAttributes {
-            state: mask.contains(AttributeMask::STATE).then(|| state(self.qp_state)).transpose()?,
-            current_state: mask
-                .contains(AttributeMask::CUR_STATE)
-                .then(|| state(self.cur_qp_state))
-                .transpose()?,
-            path: mask.contains(AttributeMask::AV).then(|| self.path.decode()).transpose()?,
-            path_mtu: mask.contains(AttributeMask::PATH_MTU).then(mtu).transpose()?,
-            // `masked` would branch on this value, which may be uninitialised.
-            notify_drained: mask
-                .contains(AttributeMask::EN_SQD_ASYNC_NOTIFY)
-                .then_some(self.en_sqd_async_notify != 0),
-            access: Some(Access::from_bits_truncate(self.qp_access_flags as u8)),
-            pkey_index: Some(self.pkey_index),
-            port: Some(self.port_num),
-            qkey: Some(self.qkey),
-            timeout: Some(self.timeout),
-            retry_count: Some(self.retry_cnt),
-            rnr_retry: Some(self.rnr_retry),
-            rq_psn: Some(self.rq_psn),
-            max_rd_atomic: Some(self.max_rd_atomic),
-            min_rnr_timer: Some(self.min_rnr_timer),
-            sq_psn: Some(self.sq_psn),
-            max_dest_rd_atomic: Some(self.max_dest_rd_atomic),
-            dest_qp: Some(QpNum(self.dest_qp_num)),
-        };
-        Ok(all.masked(mask))
+        let rest =
+            copy_qp_fields!(self => QpAttr { rate_limit: 0 }).decode(mask - AttributeMask::AV)?;
+        let path = mask.contains(AttributeMask::AV).then(|| self.path.decode()).transpose()?;
+        Ok(QpAttributes { path, ..rest })
     }
 
     pub fn encode(attributes: &QpAttributes) -> Self {
-        let state = attributes.state.unwrap_or_default() as u32;
-        Self {
-            mask: attributes.mask().bits(),
-            qp_state: state,
-            cur_qp_state: state,
-            path_mtu: attributes.path_mtu.unwrap_or_default() as u32,
-            qkey: attributes.qkey.unwrap_or(0),
-            rq_psn: attributes.rq_psn.unwrap_or(0),
-            sq_psn: attributes.sq_psn.unwrap_or(0),
-            dest_qp_num: attributes.dest_qp.unwrap_or_default().0,
-            qp_access_flags: attributes.access.unwrap_or_default().bits().into(),
-            path: attributes.path.map(RawPath::encode).unwrap_or_default(),
-            pkey_index: attributes.pkey_index.unwrap_or(0),
-            max_rd_atomic: attributes.max_rd_atomic.unwrap_or(0),
-            max_dest_rd_atomic: attributes.max_dest_rd_atomic.unwrap_or(0),
-            min_rnr_timer: attributes.min_rnr_timer.unwrap_or(0),
-            port_num: attributes.port.unwrap_or(1),
-            timeout: attributes.timeout.unwrap_or(0),
-            retry_cnt: attributes.retry_count.unwrap_or(0),
-            rnr_retry: attributes.rnr_retry.unwrap_or(0),
-            ..Self::default()
-        }
+        let (raw, mask) = (QpAttr::encode(attributes), attributes.mask().bits());
+        let path = attributes.path.map(RawPath::encode).unwrap_or_default();
+        copy_qp_fields!(raw => Self { mask, path })
     }
 }

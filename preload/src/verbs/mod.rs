@@ -7,7 +7,6 @@
 //! to. Each kind of object has a file of its name.
 #![allow(unsafe_code)]
 
-pub mod abi;
 mod ah;
 mod async_events;
 mod call;
@@ -32,3 +31,5 @@ mod reply;
 mod split_lock;
 mod srq;
 mod wrapped_ops;
+
+use bnxt_re_verbs::abi;

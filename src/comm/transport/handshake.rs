@@ -231,7 +231,7 @@ impl Channel {
                 && let (Some(own), Some((qp, psn))) = (&mut connection.qp, offer.qps[path as usize])
             {
                 let options = ConnectOptions { mtu: offer.mtu, ..ConnectOptions::default() };
-                own.connect_with(Endpoint { gid: offer.gid, qp, psn }, options)?;
+                own.connect_with(Endpoint::new(offer.gid, qp, psn), options)?;
                 handshake.connected_qps += 1;
             }
             if connection.is_open || handshake.connected_qps.min(offer.connected_qps) <= step {

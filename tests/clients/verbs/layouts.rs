@@ -1,11 +1,7 @@
 //! Has the C compiler compare our structs with each version's headers.
 
-#[path = "../../../preload/src/verbs/abi/mod.rs"]
-#[allow(unsafe_code)]
-mod abi;
-
 use crate::harness::{Lab, Stack};
-use abi::Layout;
+use bnxt_re_verbs::abi::{self, Layout};
 
 /// Structs and fields that rdma-core 44 lacks. Each such field comes after all that it has.
 const NEWER: [&str; 3] = ["struct ibv_mr_init_attr", "active_speed_ex", "wr_flush"];

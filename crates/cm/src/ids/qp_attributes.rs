@@ -67,7 +67,7 @@ impl IdEntry {
     pub fn path(&self) -> Option<Path> {
         let gid = self.destination_gid().filter(|_| self.state >= State::RouteResolved)?;
         let (source_index, traffic_class) = (self.gid_index()?, self.path_params.traffic_class);
-        Some(Path { source_index, traffic_class, ..Path::to(gid) })
+        Some(Path { source_index: Some(source_index), traffic_class, ..Path::to(gid) })
     }
 
     pub fn route(&self) -> Route {

@@ -206,7 +206,7 @@ fn a_datagram_service_is_found_or_says_why_not() {
     server.accept(passive, ACCEPTED, &param(80, b"me")).unwrap();
     let EventKind::ServiceFound(found, path) = client.next().kind else { panic!("not found") };
     assert_eq!(found, ConnParam { qkey: UDP_QKEY, ..param(80, &padded(b"me", 136)) });
-    assert_eq!((path.gid.to_string().as_str(), path.source_index), ("::ffff:127.0.0.1", 3));
+    assert_eq!((path.gid.to_string().as_str(), path.emulated_source()), ("::ffff:127.0.0.1", 3));
 
     ask(b"").unwrap();
     server.reject(server.request().0, RejectReason::CONSUMER, b"no").unwrap();

@@ -102,7 +102,7 @@ fn each_side_gets_a_path_to_the_other_with_the_active_sides_mtu() {
             let [ready, sending] =
                 [QpState::Rtr, QpState::Rts].map(|to| channel.qp_attributes(id, to).unwrap());
             let path = ready.path.unwrap();
-            assert_eq!((path.gid, path.source_index), (gid(other), 3));
+            assert_eq!((path.gid, path.emulated_source()), (gid(other), 3));
             assert_eq!((ready.path_mtu, ready.dest_qp), (Some(Mtu::B1024), Some(QpNum(qp))));
             (ready.rq_psn, sending.sq_psn)
         });

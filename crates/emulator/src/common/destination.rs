@@ -17,11 +17,11 @@ pub struct Destination {
 
 impl Destination {
     pub fn resolve(path: Path, common: &Common) -> Result<Self> {
-        within("the source GID's index", path.source_index, GidEntry::TABLE.len() as u8 - 1)?;
+        within("the source GID's index", path.emulated_source(), GidEntry::TABLE.len() as u8 - 1)?;
         // The header has room for 20 bits, and UCX sets all 32.
         let path = Path { flow_label: path.flow_label & 0xf_ffff, ..path };
         within("the service level", path.service_level, 15_u8)?;
-        let (gid, source) = (path.gid, common.gids[usize::from(path.source_index)]);
+        let (gid, source) = (path.gid, common.gids[usize::from(path.emulated_source())]);
         if gid.is_unspecified() {
             return Err(Error::Invalid(format!("the destination GID is zero{GID_ADVICE}")));
         }

@@ -12,7 +12,7 @@ const ROUTE_HOP_LIMIT: u8 = 64;
 impl Nic {
     /// Completes a path as Linux would, or refuses it if the destination is unreachable.
     pub fn resolve_path(&self, path: Path) -> Result<Path> {
-        let Path { gid, source_index, .. } = path;
+        let (gid, source_index) = (path.gid, path.emulated_source());
         within("the source GID's index", source_index, GID_SLOTS - 1)?;
         if usize::from(source_index) >= self.gids().len() {
             return Err(Error::EmptyGidSlot(source_index));

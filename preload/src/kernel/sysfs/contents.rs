@@ -120,8 +120,8 @@ fn port(tree: &mut Tree, port: &str, device: usize) {
     for index in 0..identity::GID_SLOTS as usize {
         let entry = gids(device).get(index).copied();
         let kind = entry.map(|entry| match entry.kind {
-            GidType::RoceV1 => "IB/RoCE v1",
             GidType::RoceV2 => "RoCE v2",
+            _ => "IB/RoCE v1",
         });
         let gid = |gid: Gid| grouped(&gid.octets());
         for (dir, text, empty) in [

@@ -11,15 +11,15 @@ use super::events::Channel;
 use super::handles::Kind;
 use crate::device::codes::{self, RawAttributes};
 use crate::device::failure::{Result, invalid, require};
-use crate::verbs::abi::objects as raw;
 use bnxt_re::hw::{Cqe, ReceiveGeometry, SendGeometry};
 use bnxt_re::{Capabilities, Error, QpNum};
 use bnxt_re_backend::{
-    Attempt, Backend, CqSpec, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, Subject,
+    Attempt, Backend, CqSpec, Limits, QpSpec, ReceiveRing, ReceiveSource, SrqSpec, Subject,
     check_completion_vector, check_cq_size, check_srq_mask, check_srq_size, within,
 };
 use bnxt_re_emulator::Object;
 use bnxt_re_os::Words;
+use bnxt_re_verbs::abi::objects as raw;
 use nix::errno::Errno;
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -45,7 +45,7 @@ fn remove(queues: &mut Queues, queue: impl Into<Subject>) -> Result<Queue> {
 impl Context {
     /// The ring that a command passes for `capacity` completions, and its actual capacity.
     fn cq_ring(&self, command: &Command<'_>, capacity: u32) -> Result<(Words, u32)> {
-        check_cq_size(capacity)?;
+        check_cq_size(capacity, Limits::of(self.nic.profile()).max_cqe)?;
         let entries = self.depths()?.entries(capacity);
         Ok((ring(command.provider_part(), entries as usize * Cqe::WORDS)?, entries - 1))
     }
@@ -91,7 +91,7 @@ impl Context {
 
     pub fn create_srq(&self, command: &mut Command<'_>) -> Result {
         let CreateSrq { user_handle, pd, max_wr, max_sge, srq_limit: limit } = command.take()?;
-        check_srq_size(max_wr, max_sge)?;
+        check_srq_size(max_wr, max_sge, &Limits::of(self.nic.profile()))?;
         let geometry = ReceiveGeometry::shared(self.depths()?, max_wr);
         let receives = receive_ring(command.provider_part(), geometry)?;
         let mut queues = self.queues()?;

@@ -1,5 +1,6 @@
-//! The structs of `infiniband/verbs.h`, under its own field names.
-#![allow(dead_code)] // The program reads fields that this library only writes.
+//! The structs of `infiniband/verbs.h`, under its own field names. The preload implements the
+//! same interface, and uses them too.
+#![allow(missing_docs)] // The header and its manual pages describe them.
 
 use std::ffi::c_void;
 
@@ -7,7 +8,6 @@ use std::ffi::c_void;
 pub type Function = *const c_void;
 
 /// A struct's layout, for the test that compares it with the headers.
-#[cfg(test)]
 pub struct Layout {
     pub c_type: &'static str,
     pub size: usize,
@@ -32,8 +32,7 @@ macro_rules! c_structs {
             }
         )*
 
-        #[cfg(test)]
-        pub const LAYOUTS: &[super::Layout] = &[$(super::Layout {
+        pub const LAYOUTS: &[$crate::abi::Layout] = &[$($crate::abi::Layout {
             c_type: $c_type,
             size: size_of::<$name>(),
             fields: &[$((stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>()),)*],
