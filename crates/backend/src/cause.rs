@@ -40,11 +40,15 @@ pub enum Cause {
     #[error("{0} removed the device")]
     DeviceRemoved(RuleNumber),
     /// A real device gives only a status, and a code whose meaning its vendor defines.
-    #[error("{} (vendor error {vendor_error:#x})", status.likely_cause())]
+    #[error("{}{}", status.likely_cause(), vendor_note(*vendor_error))]
     Reported { status: Status, vendor_error: u32 },
     /// A real device's provider refused a request of a chain that had been accepted.
     #[error("the provider refused to post it: {}", std::io::Error::from_raw_os_error(*errno))]
     NotPosted { errno: i32 },
+}
+
+fn vendor_note(code: u32) -> String {
+    if code == 0 { String::new() } else { format!(" (vendor error {code:#x})") }
 }
 
 /// A fault rule's position in its device's list, from 1.
