@@ -2,50 +2,78 @@
 
 use super::{Buffer, Buffers};
 use bnxt_re_backend::{Cause, Error, Key, QpNum, Result};
-use bnxt_re_driver::{CompletionFlags, CompletionOpcode, Polled, Status};
+use bnxt_re_driver::{CompletionFlags, CompletionOpcode, Polled, Status, WorkCompletion};
 use std::fmt;
 use std::sync::Arc;
 
 /// A work completion, with the buffers of its request.
 #[must_use = "the request may have failed: call `ok` or `status`"]
-pub struct Completion(pub(super) Polled<Buffers>);
+pub struct Completion {
+    work: WorkCompletion,
+    buffers: Buffers,
+    /// Those of the unsignalled requests before it.
+    earlier: Buffers,
+    cause: FailureCause,
+}
+
+/// An `Arc`'s own drop takes its address, which would force every completion out of registers.
+struct FailureCause(Option<Arc<Cause>>);
+
+impl Drop for FailureCause {
+    #[inline(always)]
+    fn drop(&mut self) {
+        /// `extern "C"` rules out unwinding, for the same reason.
+        #[cold]
+        #[inline(never)]
+        #[allow(improper_ctypes_definitions)]
+        extern "C" fn free(_: Arc<Cause>) {}
+        if let Some(cause) = self.0.take() {
+            free(cause);
+        }
+    }
+}
 
 impl Completion {
+    #[inline(always)]
+    pub(super) fn new(Polled { work, token, earlier, cause }: Polled<Buffers>) -> Self {
+        Self { work, buffers: token, earlier, cause: FailureCause(cause) }
+    }
+
     /// The bytes at the start of a UD receive that hold the global routing header (GRH).
     pub const GRH_BYTES: usize = 40;
 
     /// The request's id.
     #[inline]
     pub fn id(&self) -> u64 {
-        self.0.work.id
+        self.work.id
     }
 
     /// The QP that the request was on.
     #[inline]
     pub fn qp(&self) -> QpNum {
-        self.0.work.qp
+        self.work.qp
     }
 
     /// The kind of request.
     #[inline(always)]
     pub fn opcode(&self) -> CompletionOpcode {
-        self.0.work.opcode
+        self.work.opcode
     }
 
     /// Its status.
     #[inline(always)]
     pub fn status(&self) -> Status {
-        self.0.work.status
+        self.work.status
     }
 
     /// The hardware's own status, as `vendor_err` has it in verbs.
     pub fn vendor_error(&self) -> u8 {
-        self.0.work.vendor_error as u8
+        self.work.vendor_error as u8
     }
 
     /// Why the request failed or, if it was flushed, why its QP did.
     pub fn cause(&self) -> Option<&Cause> {
-        self.0.cause.as_deref()
+        self.cause.0.as_deref()
     }
 
     /// The completion if it succeeded, or else an error that explains it. To keep a failed
@@ -56,31 +84,31 @@ impl Completion {
             return Ok(self);
         }
         std::hint::cold_path();
-        let Polled { work, token, earlier, cause } = self.0;
-        drop((token, earlier));
-        Err(explain(work.opcode, work.id, work.qp, work.status, cause))
+        let Self { work, buffers, earlier, mut cause } = self;
+        drop((buffers, earlier));
+        Err(explain(work.opcode, work.id, work.qp, work.status, cause.0.take()))
     }
 
     /// An error that explains it, if it failed.
     #[inline]
     pub fn error(&self) -> Option<Error> {
         let (opcode, id, qp, status) = (self.opcode(), self.id(), self.qp(), self.status());
-        (status != Status::Success).then(|| explain(opcode, id, qp, status, self.0.cause.clone()))
+        (status != Status::Success).then(|| explain(opcode, id, qp, status, self.cause.0.clone()))
     }
 
     /// The bytes that the request transferred. For a UD receive this includes the GRH.
     #[inline(always)]
     pub fn byte_len(&self) -> usize {
-        self.0.work.length as usize
+        self.work.length as usize
     }
 
     /// The bytes that were transferred, as far as the first buffer holds them. A UD receive's GRH
     /// is left out.
     #[inline(always)]
     pub fn data(&self) -> &[u8] {
-        let first = self.0.token.slices().next().unwrap_or_default();
+        let first = self.buffers.slices().next().unwrap_or_default();
         let start =
-            if self.0.work.flags.contains(CompletionFlags::GRH) { Self::GRH_BYTES } else { 0 };
+            if self.work.flags.contains(CompletionFlags::GRH) { Self::GRH_BYTES } else { 0 };
         let end = if self.opcode() == CompletionOpcode::ReceiveWrite { 0 } else { self.byte_len() };
         first.get(start..end.min(first.len())).unwrap_or_default()
     }
@@ -96,17 +124,17 @@ impl Completion {
     /// The immediate data of a received message.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.0.work.flags.contains(CompletionFlags::WITH_IMM).then_some(self.0.work.immediate)
+        self.work.flags.contains(CompletionFlags::WITH_IMM).then_some(self.work.immediate)
     }
 
     /// The key that a received message invalidated.
     pub fn invalidated(&self) -> Option<Key> {
-        self.0.work.flags.contains(CompletionFlags::WITH_INV).then_some(Key(self.0.work.immediate))
+        self.work.flags.contains(CompletionFlags::WITH_INV).then_some(Key(self.work.immediate))
     }
 
     /// The QP that sent a received datagram.
     pub fn source_qp(&self) -> Option<QpNum> {
-        self.0.work.flags.contains(CompletionFlags::GRH).then_some(self.0.work.source_qp)
+        self.work.flags.contains(CompletionFlags::GRH).then_some(self.work.source_qp)
     }
 
     /// Takes the request's first buffer.
@@ -118,16 +146,16 @@ impl Completion {
     /// Takes all of the request's buffers.
     #[inline(always)]
     pub fn into_buffers(self) -> Buffers {
-        let Polled { token, earlier, cause, .. } = self.0;
+        let Self { buffers, earlier, cause, .. } = self;
         drop(earlier);
         drop(cause);
-        token
+        buffers
     }
 
     /// Takes the buffers of the unsignalled requests that came before it, in posting order.
     #[inline]
     pub fn take_unsignalled(&mut self) -> Buffers {
-        std::mem::take(&mut self.0.earlier)
+        std::mem::take(&mut self.earlier)
     }
 }
 

@@ -42,13 +42,13 @@ impl CompletionQueue {
     /// Takes the next completion, if there is one. It fails if the queue has overrun.
     #[inline(always)]
     pub fn poll(&self) -> Result<Option<Completion>> {
-        Ok(on_either!(&self.0, cq => cq.poll_one()?).map(Completion))
+        on_either!(&self.0, cq => cq.poll_one_into(Completion::new))
     }
 
     /// Appends up to `max` completions, and says how many.
     #[inline]
     pub fn poll_into(&self, completions: &mut Vec<Completion>, max: usize) -> Result<usize> {
-        on_either!(&self.0, cq => cq.poll_cq(max, |polled| completions.push(Completion(polled))))
+        on_either!(&self.0, cq => cq.poll_cq(max, |polled| completions.push(Completion::new(polled))))
     }
 
     /// Takes the next completion, polling briefly and then sleeping. After `timeout` it fails
@@ -56,7 +56,7 @@ impl CompletionQueue {
     pub fn wait(&self, timeout: Duration) -> Result<Completion> {
         (0..LOOKS_PER_CLOCK)
             .find_map(|_| self.poll().transpose())
-            .unwrap_or_else(|| on_either!(&self.0, cq => cq.wait(timeout)).map(Completion))
+            .unwrap_or_else(|| on_either!(&self.0, cq => cq.wait(timeout)).map(Completion::new))
     }
 
     /// The descriptor that [`Self::arm`] makes readable. Do not read from it.

@@ -72,6 +72,7 @@ impl QueuePair {
                     qp.send.post_send(&request.raw, request.data).map_err(returned)
                 }
                 ByBackend::Verbs(qp) => {
+                    request.check_destination().map_err(restored::<D>)?;
                     qp.post_send(&request.raw, request.data).map_err(restored::<D>)
                 }
             }
@@ -132,6 +133,7 @@ impl Chain<'_> {
                     chain.push(&request.raw, request.data).map_err(returned)
                 }
                 ByBackend::Verbs(chain) => {
+                    request.check_destination().map_err(restored::<D>)?;
                     chain.push(&request.raw, request.data).map_err(restored::<D>)
                 }
             }

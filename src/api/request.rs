@@ -1,14 +1,17 @@
 //! Send requests, and the data that they can carry.
 
 use super::{AddressHandle, BorrowedSlice, Buffer, Buffers, RemoteAddress};
-use bnxt_re_backend::{Key, QpNum};
+use bnxt_re_backend::{Error, Key, QpNum};
 use bnxt_re_driver::{Datagram, Opcode, Payload, Refused, SendFlags, SendRequest};
 use std::convert::identity;
 
 mod sealed {
     /// Data that stays valid for as long as the device may use it. Only this crate can guarantee
     /// that.
-    pub trait Owned {}
+    pub trait Owned {
+        /// Whether it is registered memory that the device may only read.
+        const IS_READ_ONLY: bool = false;
+    }
 }
 
 /// Data that a request can take its bytes from.
@@ -92,7 +95,10 @@ fn only_buffer(mut buffers: Buffers) -> Buffer {
     buffers.next().expect("a refusal returns the buffer")
 }
 
-impl sealed::Owned for BorrowedSlice {}
+impl sealed::Owned for BorrowedSlice {
+    const IS_READ_ONLY: bool = true;
+}
+
 impl Source for BorrowedSlice {
     type Returned = ();
 
@@ -269,6 +275,24 @@ impl<D> Request<D> {
     #[inline]
     pub fn to(self, ah: &AddressHandle, qp: QpNum, qkey: u32) -> Self {
         self.with(|raw| raw.datagram = Some(Datagram { ah: ah.id, qp, qkey }))
+    }
+}
+
+impl<D: Source> Request<D> {
+    /// Refuses a READ or an atomic into borrowed bytes. A real device cannot be left to do so, since some
+    /// providers copy a short response themselves, with no check of the key.
+    #[inline(always)]
+    pub(super) fn check_destination(&self) -> Result<(), Refused<Buffers>> {
+        use Opcode as Op;
+        match self.raw.opcode {
+            Op::RDMA_READ | Op::ATOMIC_CMP_AND_SWP | Op::ATOMIC_FETCH_AND_ADD
+                if D::IS_READ_ONLY =>
+            {
+                let error = Error::Malformed("a READ or an atomic cannot write to borrowed bytes");
+                Err(Refused { error, data: Buffers::default() })
+            }
+            _ => Ok(()),
+        }
     }
 }
 

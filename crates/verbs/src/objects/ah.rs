@@ -7,6 +7,7 @@ use crate::library::created;
 use bnxt_re_backend::{AhId, Error, OsContext, Path, Result};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// An address handle, which requests can name until this is dropped.
 pub struct Ah {
@@ -17,6 +18,7 @@ pub struct Ah {
 /// An `ibv_ah`, which a send queue keeps alive while its provider may read it.
 pub struct AhHandle {
     pub raw: NonNull<raw::Ah>,
+    is_held: AtomicBool,
     pd: Arc<Pd>,
 }
 
@@ -36,13 +38,22 @@ impl Ah {
         let raw = raw.in_order_to(format_args!("reach {}", port.describe(&address)))?;
         // The top bit keeps an emulated NIC's handles from matching.
         let id = AhId(Context::next_id() | 1 << 31);
-        pd.address_handles().insert(id, Arc::new(AhHandle { raw, pd: pd.clone() }));
+        pd.address_handles()
+            .insert(id, Arc::new(AhHandle { raw, is_held: true.into(), pd: pd.clone() }));
         Ok(Self { id, pd: pd.clone() })
     }
 
     /// The number by which a request names it.
     pub fn id(&self) -> AhId {
         self.id
+    }
+}
+
+impl AhHandle {
+    /// Whether the program still has its [`Ah`].
+    #[inline(always)]
+    pub fn is_held(&self) -> bool {
+        self.is_held.load(Relaxed)
     }
 }
 
@@ -57,7 +68,10 @@ impl Pd {
 impl Drop for Ah {
     fn drop(&mut self) {
         if !self.pd.context().is_inherited() {
-            self.pd.address_handles().remove(&self.id);
+            self.pd
+                .address_handles()
+                .remove(&self.id)
+                .inspect(|it| it.is_held.store(false, Relaxed));
         }
     }
 }

@@ -3,6 +3,7 @@
 use super::channel::Channel;
 use super::lock::{FlagLock, Guard};
 use super::reader::Reader;
+use super::retire::Success;
 use crate::Context;
 use crate::abi::{Function, objects as raw};
 use crate::library::{created, pinning, status};
@@ -10,8 +11,10 @@ use bnxt_re_backend::{CqId, Error, OsContext, Result, check_cq_size, sleep_until
 use bnxt_re_driver::{Polled, Token};
 use bnxt_re_os::sync::spin::spin;
 use nix::errno::Errno;
+use std::convert::identity;
 use std::ffi::c_int;
 use std::hint::cold_path;
+use std::mem::replace;
 use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, without_provenance_mut};
 use std::sync::Arc;
@@ -85,46 +88,58 @@ impl<T: Token> Cq<T> {
         &self.handle.context
     }
 
-    /// Takes the next completion.
+    fn poll_one(&self) -> Result<Option<Polled<T>>> {
+        self.poll_one_into(identity)
+    }
+
+    /// Takes the next completion, and converts it.
     #[inline(always)]
-    pub fn poll_one(&self) -> Result<Option<Polled<T>>> {
-        let fetched = match self.reader.try_unflagged() {
-            Some(mut reader) => {
-                let code = reader.fetch(1);
-                // SAFETY: it has just been fetched.
-                if code > 0 {
-                    // SAFETY: it has just been fetched.
-                    if let Some(polled) = unsafe { reader.retire_first() } {
-                        return Ok(Some(polled));
-                    }
-                } else if code == 0 {
-                    return Ok(None);
+    pub fn poll_one_into<R>(&self, convert: impl Fn(Polled<T>) -> R) -> Result<Option<R>> {
+        let mut fetched = None;
+        if let Some(mut reader) = self.reader.try_unflagged() {
+            let code = reader.fetch(1);
+            // SAFETY: it has just been fetched. The slow path gets it only if neither call has retired it.
+            if let Some(success) =
+                (code > 0).then(|| unsafe { Success::of(reader.first()) }).flatten()
+            {
+                // Separate returns let the program's own tests of the completion fold away.
+                if let Some(polled) = success.retire_send() {
+                    drop(reader);
+                    return Ok(Some(convert(polled)));
                 }
-                Some((reader, code))
+                if let Some(polled) = success.retire_receive() {
+                    drop(reader);
+                    return Ok(Some(convert(polled)));
+                }
+            } else if code == 0 {
+                return Ok(None);
             }
-            None => None,
-        };
+            fetched = Some((reader, code));
+        }
         cold_path();
         // A return value would force the fast path's result into memory as well.
-        let mut polled = None;
-        self.poll_slow(fetched, &mut polled)?;
-        Ok(polled.take())
+        let mut outcome = Ok(None);
+        self.poll_slow(fetched, &mut outcome);
+        Ok(replace(&mut outcome, Ok(None))?.map(convert))
     }
 
     #[inline(never)]
     fn poll_slow(
         &self,
         fetched: Option<(Guard<'_, Reader<T>>, c_int)>,
-        polled: &mut Option<Polled<T>>,
-    ) -> Result<()> {
-        let mut sink = |found| *polled = Some(found);
-        if let Some((mut reader, code)) = fetched
-            // SAFETY: the fast path has left it alone.
-            && unsafe { reader.deliver(code, &mut sink) }? != 0
-        {
-            return Ok(());
+        outcome: &mut Result<Option<Polled<T>>>,
+    ) {
+        let mut sink = |found| *outcome = Ok(Some(found));
+        // SAFETY: the fast path has left it alone.
+        let delivered =
+            fetched.map(|(mut reader, code)| unsafe { reader.deliver(code, &mut sink) });
+        let delivered = match delivered {
+            None | Some(Ok(0)) => self.poll_cq(1, sink),
+            Some(delivered) => delivered,
+        };
+        if let Err(error) = delivered {
+            *outcome = Err(error);
         }
-        self.poll_cq(1, sink).map(drop)
     }
 
     /// Passes up to `max` completions to `sink`, and returns their number. `sink` must not use this CQ.

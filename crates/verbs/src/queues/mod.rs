@@ -16,10 +16,12 @@ mod reader;
 mod receive;
 mod records;
 mod retire;
+mod reusable;
 mod send;
 mod srq;
 mod staging;
 mod wiped;
+mod work_request;
 
 pub use cq::Cq;
 pub use qp::{Qp, QpConfig, max_inline};

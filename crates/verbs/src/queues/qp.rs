@@ -39,7 +39,7 @@ pub struct QpConfig<T: Token> {
 /// A queue pair. Dropping it stops the device, and only then frees its requests' tokens.
 pub struct Qp<T: Token> {
     send: SendQueue<T>,
-    receive: Option<ReceiveQueue<T>>,
+    receive: ReceiveQueue<T>,
     /// `None` once it has been destroyed.
     raw: Option<NonNull<raw::Qp>>,
     number: QpNum,
@@ -169,19 +169,14 @@ impl<T: Token> Qp<T> {
     pub fn create(mut config: QpConfig<T>) -> Result<Self> {
         config.check()?;
         let sends = Producer::new(config.capabilities.max_send_wr)?;
-        let (receives, receive_ring) = match &config.srq {
-            Some(srq) => (None, srq.ring.clone()),
-            None => Producer::new(config.capabilities.max_recv_wr).map(|own| {
-                let ring = own.ring().clone();
-                (Some(own), ring)
-            })?,
-        };
+        let receives =
+            Producer::new(config.srq.as_ref().map_or(config.capabilities.max_recv_wr, |_| 0))?;
         let (raw, granted) = config.create().or_else(|errno| config.explain(errno))?;
         config.capabilities = granted;
         let entry = Arc::new(QpEntry {
             transport: config.transport,
             sends: sends.ring().clone(),
-            receives: receive_ring,
+            receives: config.srq.as_ref().map_or(receives.ring(), |srq| &srq.ring).clone(),
             cause: Mutex::default(),
             pd: config.pd.clone(),
         });
@@ -196,7 +191,7 @@ impl<T: Token> Qp<T> {
             (
                 QpNum(raw.as_ref().qp_num),
                 SendQueue::new(raw, sends, validator, entry.clone(), config.send_cq.clone()),
-                receives.map(|own| ReceiveQueue::new(context, raw.cast(), kind, own, max_sge)),
+                ReceiveQueue::new(context, raw.cast(), kind, receives, max_sge),
             )
         };
         let known = AttributeMask::STATE;
@@ -245,11 +240,8 @@ impl<T: Token> Qp<T> {
     /// As for [`Self::post_send`].
     #[inline(always)]
     pub unsafe fn post_recv<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<T>> {
-        match &mut self.receive {
-            // SAFETY: as the caller promises.
-            Some(queue) => unsafe { queue.post_recv(id, data) },
-            None => Err(Refused { error: Error::RECEIVES_FROM_SRQ, data: data.into_token() }),
-        }
+        // SAFETY: as the caller promises.
+        unsafe { self.receive.post_recv(id, data) }
     }
 
     fn raw(&self) -> *mut raw::Qp {
@@ -258,9 +250,7 @@ impl<T: Token> Qp<T> {
 
     fn set_state(&mut self, state: QpState) {
         self.send.set_state(state);
-        if let Some(receive) = &mut self.receive {
-            receive.in_reset = Some(self.number).filter(|_| state == QpState::Reset);
-        }
+        self.receive.set_state(self.number, state);
     }
 
     /// Its state, and the attributes that have been set, as the device has them now.
@@ -367,7 +357,7 @@ impl<T: Token> Qp<T> {
                 while let Some(slot) = self.entry.sends.oldest() {
                     tokens.absorb(self.entry.take_send(slot, false).1.token);
                 }
-                let receives = self.receive.iter().flat_map(|queue| queue.records.full_slots());
+                let receives = self.receive.records.full_slots();
                 receives.for_each(|slot| tokens.absorb(slot.take().token));
             }
             readers.iter_mut().for_each(|reader| reader.purge(self.number, &mut tokens));

@@ -1,6 +1,6 @@
 //! The state of a CQ that its lock guards.
 
-use super::retire::{QpEntry, retire_fast};
+use super::retire::{QpEntry, Success};
 use crate::abi::work::Wc;
 use crate::abi::{Function, objects as raw};
 use bnxt_re_backend::{OsContext, QpNum, Result};
@@ -52,20 +52,16 @@ impl<T: Token> Reader<T> {
         unsafe { (self.poll_cq)(self.raw.as_ptr(), max.min(BATCH) as _, self.batch.as_mut_ptr()) }
     }
 
-    /// Retires the request of the first completion, if that takes the fast path.
-    ///
-    /// # Safety
-    /// [`Self::fetch`] must have just given one, which nothing has retired yet.
+    /// The first completion of the last [`Self::fetch`].
     #[inline(always)]
-    pub unsafe fn retire_first(&mut self) -> Option<Polled<T>> {
-        // SAFETY: as the caller promises, and only the lock's holder has `&mut self`.
-        unsafe { retire_fast(&self.batch[0]) }
+    pub fn first(&self) -> &Wc {
+        &self.batch[0]
     }
 
     /// Passes on the completions for which [`Self::fetch`] has returned `code`, and says how many.
     ///
     /// # Safety
-    /// As for [`Self::retire_first`], for each of them.
+    /// They must just have been fetched, and nothing may have retired them.
     #[inline(always)]
     pub unsafe fn deliver(
         &mut self,
@@ -75,7 +71,9 @@ impl<T: Token> Reader<T> {
         let mut delivered = 0;
         for wc in &self.batch[..count(code)?] {
             // SAFETY: as the caller promises.
-            match unsafe { retire_fast(wc) } {
+            match unsafe { Success::of(wc) }
+                .and_then(|it| it.retire_send().or_else(|| it.retire_receive()))
+            {
                 Some(polled) => sink(polled),
                 // SAFETY: as above.
                 None => match unsafe { self.retire(wc) } {

@@ -51,6 +51,18 @@ impl Kind {
     }
 }
 
+/// Whether a fast path may fill a slot. It is the kind that the slot must have, so one comparison
+/// tests both the queue's state and its room.
+#[derive(Clone, Copy)]
+pub struct Permit(Kind);
+
+impl Permit {
+    pub const fn given(is_allowed: bool) -> Self {
+        const NO_SUCH_KIND: Kind = Kind(0xfe);
+        Self(if is_allowed { Kind::FREE } else { NO_SUCH_KIND })
+    }
+}
+
 /// What is remembered of a request.
 pub struct Record<T> {
     pub id: u64,
@@ -217,8 +229,14 @@ impl<T> Producer<T> {
     /// The next slot, if it is free. In a `fork` child it never is.
     #[inline(always)]
     pub fn vacancy(&mut self) -> Option<Vacancy<'_, T>> {
+        self.vacancy_with(Permit::given(true))
+    }
+
+    #[inline(always)]
+    pub fn vacancy_with(&mut self, Permit(wanted): Permit) -> Option<Vacancy<'_, T>> {
+        let slot = self.current;
         // SAFETY: this end keeps the ring alive.
-        (unsafe { self.current.kind() } == Kind::FREE).then_some(Vacancy(&mut self.current))
+        (unsafe { slot.kind() } == wanted).then_some(Vacancy { slot, cursor: &mut self.current })
     }
 
     /// Each slot once, from the next to fill. The full ones come in posting order.
@@ -256,12 +274,15 @@ impl<T> Producer<T> {
 }
 
 /// A free slot.
-pub struct Vacancy<'a, T>(&'a mut Slot<T>);
+pub struct Vacancy<'a, T> {
+    slot: Slot<T>,
+    cursor: &'a mut Slot<T>,
+}
 
 impl<T> Vacancy<'_, T> {
     #[inline(always)]
     pub fn fill(self, kind: Kind, id: u64, token: T, detail: Option<u32>) -> Slot<T> {
-        let (slot, raw) = (*self.0, self.0.0.as_ptr());
+        let (slot, raw) = (self.slot, self.slot.0.as_ptr());
         // SAFETY: the slot is free, so it is the producer's until its kind is stored.
         unsafe {
             (*raw).id = id;
@@ -269,7 +290,7 @@ impl<T> Vacancy<'_, T> {
             if let Some(detail) = detail {
                 (*raw).detail = detail;
             }
-            *self.0 = (*raw).next;
+            *self.cursor = (*raw).next;
             (*raw).kind.store(kind.0, Release);
         }
         slot

@@ -18,25 +18,41 @@ pub struct QpEntry<T> {
     pub pd: Arc<Pd>,
 }
 
-/// Retires a successful transfer with no unsignalled request before it, or a successful receive on an
-/// RC QP's own queue.
-///
-/// # Safety
-/// The caller must hold the lock of the CQ that has just given this completion.
-#[inline(always)]
-pub unsafe fn retire_fast<T: Token>(wc: &Wc) -> Option<Polled<T>> {
-    if wc.status != Status::Success as u32 {
-        return None;
+/// A successful completion, with its request's slot.
+pub struct Success<'a, T> {
+    wc: &'a Wc,
+    slot: Slot<T>,
+    kind: Kind,
+}
+
+impl<'a, T: Token> Success<'a, T> {
+    /// # Safety
+    /// The caller must hold the lock of the CQ that has given this completion, and retire it only once.
+    #[inline(always)]
+    pub unsafe fn of(wc: &'a Wc) -> Option<Self> {
+        // SAFETY: a successful completion is for an outstanding request, whose QP is in the CQ's table.
+        (wc.status == Status::Success as u32).then(|| unsafe {
+            let slot = Slot::from_wr_id(wc.wr_id);
+            Self { wc, slot, kind: slot.kind() }
+        })
     }
-    // SAFETY: a successful completion is for an outstanding request, whose QP is in the CQ's table.
-    unsafe {
-        let slot = Slot::from_wr_id(wc.wr_id);
-        let kind = slot.kind();
-        match kind.transfer() {
-            Some(opcode) if slot.is_oldest() => Some(sent(wc, opcode, slot.take_oldest())),
-            None if kind == Kind::CONNECTED_RECEIVE => Some(received(wc, slot.take(), false)),
-            _ => None,
+
+    /// The fast path for a send that has moved its data, with no unsignalled request before it.
+    #[inline(always)]
+    pub fn retire_send(&self) -> Option<Polled<T>> {
+        // SAFETY: as the caller of `of` has promised.
+        unsafe {
+            let opcode = self.kind.transfer().filter(|_| self.slot.is_oldest())?;
+            Some(sent(self.wc, opcode, self.slot.take_oldest()))
         }
+    }
+
+    /// The fast path for a receive on an RC QP's own queue.
+    #[inline(always)]
+    pub fn retire_receive(&self) -> Option<Polled<T>> {
+        // SAFETY: as the caller of `of` has promised.
+        (self.kind == Kind::CONNECTED_RECEIVE)
+            .then(|| received(self.wc, unsafe { self.slot.take() }, false))
     }
 }
 
@@ -75,7 +91,7 @@ impl<T: Token> QpEntry<T> {
     /// repeat one, which gives `None`.
     ///
     /// # Safety
-    /// As for [`retire_fast`].
+    /// As for [`Success::of`].
     pub unsafe fn retire(&self, wc: &Wc) -> Option<Polled<T>> {
         let status = codes::status(wc.status);
         let mut polled = match self.receives.find(wc.wr_id) {
@@ -98,7 +114,7 @@ impl<T: Token> QpEntry<T> {
     /// Retires a send, and the unsignalled ones before it.
     ///
     /// # Safety
-    /// As for [`retire_fast`].
+    /// As for [`Success::of`].
     unsafe fn retire_sends(&self, wc: &Wc, status: Status) -> Option<Polled<T>> {
         self.sends.find(wc.wr_id)?;
         let mut earlier = T::default();
@@ -136,7 +152,7 @@ impl<T: Token> QpEntry<T> {
     /// The token of the SRQ's receive that a completion is for, if it is for one.
     ///
     /// # Safety
-    /// As for [`retire_fast`].
+    /// As for [`Success::of`].
     pub unsafe fn take_shared_receive(&self, wc: &Wc) -> Option<T> {
         let slot = self.receives.find(wc.wr_id)?;
         // SAFETY: the slot is full, and its request has completed.

@@ -2,11 +2,13 @@
 //! handles every request.
 
 use super::Cq;
-use super::records::{Kind, Producer, Slot};
+use super::records::{Kind, Permit, Producer, Slot};
 use super::retire::QpEntry;
-use super::staging::{Staging, encode, inline_sge, sge};
+use super::reusable::Reusable;
+use super::staging::Staging;
+use super::work_request::{Class, classify, encode, is_atomic, only_entry};
 use crate::abi::attributes::QpAttr;
-use crate::abi::work::{BindMw, MwBind, SendWr, Sge};
+use crate::abi::work::{BindMw, MwBind, SendWr};
 use crate::abi::{Function, objects as raw};
 use crate::library::status;
 use crate::objects::AhHandle;
@@ -22,24 +24,16 @@ use nix::errno::Errno;
 use std::ffi::c_int;
 use std::hint::cold_path;
 use std::mem::transmute;
-use std::ptr::{NonNull, null_mut};
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 type PostSend = unsafe extern "C" fn(*mut raw::Qp, *mut SendWr, *mut *mut SendWr) -> c_int;
 
-/// The classes of request that the fast path takes, as bits.
-const CONNECTED: u8 = 1;
-const ATOMIC: u8 = 2;
-const DATAGRAM: u8 = 4;
-
 /// The posting end of a QP's send queue. It takes no lock.
 pub struct SendQueue<T: Token> {
-    /// It is 0 before RTS, and while requests are staged.
-    fast_classes: u8,
-    /// The fast path's work request. It is kept, so that a post sets only the fields that change.
-    wr: SendWr,
-    sge: Sge,
-    refused: *mut SendWr,
+    /// By [`Class`]. There are none before RTS, or while requests are staged.
+    permits: [Permit; 3],
+    fast: Reusable<SendWr>,
     raw: NonNull<raw::Qp>,
     post_send: PostSend,
     pub(super) records: Producer<T>,
@@ -54,14 +48,10 @@ pub struct SendQueue<T: Token> {
     cq: Arc<Cq<T>>,
 }
 
-// SAFETY: any thread may post. The work requests' pointers are set by each post that uses them.
+// SAFETY: any thread may post. The work requests point only to what this value owns.
 unsafe impl<T: Token> Send for SendQueue<T> {}
 // SAFETY: nothing is reached through `&self`.
 unsafe impl<T: Token> Sync for SendQueue<T> {}
-
-fn is_atomic(opcode: Opcode) -> bool {
-    matches!(opcode, Opcode::ATOMIC_CMP_AND_SWP | Opcode::ATOMIC_FETCH_AND_ADD)
-}
 
 impl<T: Token> SendQueue<T> {
     /// # Safety
@@ -79,10 +69,8 @@ impl<T: Token> SendQueue<T> {
             (transmute::<Function, PostSend>(context.operations().post_send), raw.as_ref().qp_num)
         };
         Self {
-            fast_classes: 0,
-            wr: SendWr::default(),
-            sge: Sge::default(),
-            refused: null_mut(),
+            permits: [Permit::given(false); 3],
+            fast: Reusable::new(|sg_list| SendWr { sg_list, ..SendWr::default() }),
             raw,
             post_send,
             records,
@@ -103,12 +91,10 @@ impl<T: Token> SendQueue<T> {
             self.staging.clear();
         }
         self.state = state;
-        self.fast_classes = match self.entry.transport {
-            _ if state < QpState::Rts => 0,
-            Transport::Rc if self.has_atomics => CONNECTED | ATOMIC,
-            Transport::Rc => CONNECTED,
-            Transport::Ud => DATAGRAM,
-        };
+        let is_rc = self.entry.transport == Transport::Rc;
+        let classes = [is_rc, is_rc && self.has_atomics, !is_rc];
+        self.permits =
+            classes.map(|is_possible| Permit::given(is_possible && state >= QpState::Rts));
     }
 
     /// # Safety
@@ -119,17 +105,22 @@ impl<T: Token> SendQueue<T> {
         request: &SendRequest,
         data: P,
     ) -> Result<(), Refused<T>> {
-        if let Some((kind, length)) = self.prepare_fast(request, &data)
-            && let Some(vacancy) = self.records.vacancy()
+        if let Some((class, ah)) = classify(request, &self.last_ah)
+            && let Some((opcode, length)) =
+                self.validator.validate_single(class.transport(), request, &data)
+            && let Some(only) = only_entry(&data, length)
+            && let Some(vacancy) = self.records.vacancy_with(self.permits[class as usize])
         {
+            let (mut fast, is_inline) = (self.fast.borrow(), data.is_inline());
+            fast.wr().num_sge = only.map(|only| fast.set_sge(only)).is_some().into();
+            encode(fast.wr(), request, is_inline, ah);
             // Inline data must last until the provider has copied it.
-            let token = if data.is_inline() { T::default() } else { data.into_token() };
-            let slot = vacancy.fill(kind, request.id, token, Some(length));
-            (self.wr.wr_id, self.wr.sg_list) = (slot.wr_id(), &raw const self.sge);
+            let token = if is_inline { T::default() } else { data.into_token() };
+            fast.wr().wr_id =
+                vacancy.fill(Kind::of(opcode), request.id, token, Some(length)).wr_id();
+            let (wr, refused) = fast.arguments();
             // SAFETY: the request is valid, and the caller answers for its memory.
-            return match unsafe {
-                (self.post_send)(self.raw.as_ptr(), &mut self.wr, &mut self.refused)
-            } {
+            return match unsafe { (self.post_send)(self.raw.as_ptr(), wr, refused) } {
                 0 => Ok(()),
                 code => self.undo_fast(code),
             };
@@ -139,49 +130,33 @@ impl<T: Token> SendQueue<T> {
         self.post_slow(&{ *request }, data)
     }
 
-    /// Fills in the fast path's work request, if that path takes this request.
-    #[inline(always)]
-    fn prepare_fast(
-        &mut self,
-        request: &SendRequest,
-        data: &impl Payload<T>,
-    ) -> Option<(Kind, u32)> {
-        let (class, transport, ah) = match (request.datagram, &self.last_ah) {
-            (None, _) if is_atomic(request.opcode) => (ATOMIC, Transport::Rc, None),
-            (None, _) => (CONNECTED, Transport::Rc, None),
-            (Some(to), Some((id, ah))) if to.ah == *id => (DATAGRAM, Transport::Ud, Some(&**ah)),
-            _ => return None,
-        };
-        if self.fast_classes & class == 0 || !data.is_single() || request.opcode == Opcode::BIND_MW
-        {
-            return None;
-        }
-        let (opcode, length) = self.validator.validate_single(transport, request, data)?;
-        let only = match data.is_inline() {
-            true => data.bytes().next().map(inline_sge),
-            false => data.entries().next().map(sge),
-        };
-        if let Some(only) = only {
-            self.sge = Some(only).filter(|only| only.length == length && length != 0)?;
-        }
-        self.wr.num_sge = only.is_some().into();
-        encode(&mut self.wr, request, data.is_inline(), ah);
-        Some((Kind::of(opcode), length))
-    }
-
     #[cold]
     #[inline(never)]
     fn undo_fast(&mut self, code: c_int) -> Result<(), Refused<T>> {
         let Some(errno) = self.refusal(code) else { return Ok(()) };
         // SAFETY: the fast path has just filled that slot, and the provider has refused its request.
-        let (_, record) = unsafe { self.records.retract(Slot::from_wr_id(self.wr.wr_id)) };
+        let (_, record) =
+            unsafe { self.records.retract(Slot::from_wr_id(self.fast.borrow().wr().wr_id)) };
         Err(Refused { error: self.explain(errno.0), data: record.token })
     }
 
     /// The error of a post, and the first request that it did not take. Soft-RoCE names none if only
-    /// the doorbell has failed: its queue then has them all, so their records must stay.
+    /// the doorbell has failed. Its queue then has them all, so their records stay and the QP fails.
     fn refusal(&mut self, code: c_int) -> Option<(Errno, NonNull<SendWr>)> {
-        status(code).err().zip(NonNull::new(std::mem::replace(&mut self.refused, null_mut())))
+        let (errno, first) = (status(code).err()?, self.fast.borrow().take_refused());
+        if first.is_none() {
+            self.fail(errno);
+        }
+        Some((errno, first?))
+    }
+
+    /// Stops the QP, after a refusal that no call can report.
+    fn fail(&self, errno: Errno) {
+        *self.entry.cause() = Some(Cause::NotPosted { errno: errno as i32 }.into());
+        let mut attributes = QpAttr::encode(&QpAttributes::to(QpState::Error));
+        let (modify, mask) = (self.entry.pd.library().ibv_modify_qp, AttributeMask::STATE.bits());
+        // SAFETY: the QP exists, and the call only reads the attributes.
+        unsafe { modify(self.raw.as_ptr(), &mut attributes, mask as c_int) };
     }
 
     fn explain(&self, errno: Errno) -> Error {
@@ -249,7 +224,7 @@ impl<T: Token> SendQueue<T> {
             return Ok(None);
         };
         let ah = match self.last_ah.take() {
-            Some((id, ah)) if id == to.ah => ah,
+            Some((id, ah)) if id == to.ah && ah.is_held() => ah,
             _ => self.entry.pd.address_handle(to.ah)?,
         };
         Ok(Some(self.last_ah.insert((to.ah, ah)).1.clone()))
@@ -268,7 +243,7 @@ impl<T: Token> SendQueue<T> {
         let vacancy = self.records.vacancy().expect("the check has found room");
         wr.wr_id =
             vacancy.fill(Kind::of(opcode), request.id, data.into_token(), Some(length)).wr_id();
-        self.fast_classes = 0;
+        self.permits = [Permit::given(false); 3];
         Ok(())
     }
 
@@ -277,7 +252,8 @@ impl<T: Token> SendQueue<T> {
     fn submit(&mut self) -> Option<(Errno, Vec<Polled<T>>)> {
         let first = self.staging.link();
         // SAFETY: each request is valid, and its poster answers for its memory.
-        let code = unsafe { (self.post_send)(self.raw.as_ptr(), first, &mut self.refused) };
+        let code =
+            unsafe { (self.post_send)(self.raw.as_ptr(), first, self.fast.borrow().arguments().1) };
         let refused = self.refusal(code).map(|(errno, first_refused)| {
             let cause = Arc::new(Cause::NotPosted { errno: errno as i32 });
             let requests = self.staging.requests.iter().rev();
@@ -308,12 +284,8 @@ impl<T: Token> SendQueue<T> {
         if self.staging.requests.is_empty() || self.cq.context().is_inherited() {
             return;
         }
-        let Some((_, refused)) = self.submit() else { return };
-        *self.entry.cause() = refused.first().and_then(|polled| polled.cause.clone());
-        let mut attributes = QpAttr::encode(&QpAttributes::to(QpState::Error));
-        let (modify, mask) = (self.entry.pd.library().ibv_modify_qp, AttributeMask::STATE.bits());
-        // SAFETY: the QP exists, and the call only reads the attributes.
-        unsafe { modify(self.raw.as_ptr(), &mut attributes, mask as c_int) };
+        let Some((errno, refused)) = self.submit() else { return };
+        self.fail(errno);
         _ = self.cq.with_reader(|reader| {
             reader.move_to_backlog(self.cq.entries(reader));
             refused.into_iter().rev().for_each(|polled| reader.add_unposted(polled));
@@ -347,7 +319,9 @@ impl<T: Token> SendQueue<T> {
         encode(&mut wr, request, false, None);
         if bind.window_type == WindowType::Two {
             // SAFETY: the caller's hold on the table keeps the window and the region alive.
-            let code = unsafe { (self.post_send)(self.raw.as_ptr(), &mut wr, &mut self.refused) };
+            let code = unsafe {
+                (self.post_send)(self.raw.as_ptr(), &mut wr, self.fast.borrow().arguments().1)
+            };
             return self.refusal(code).map_or(Ok(()), |(errno, _)| Err(errno));
         }
         let mut how = MwBind { wr_id, send_flags: wr.send_flags, bind_info: bind_mw.bind_info };

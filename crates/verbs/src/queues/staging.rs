@@ -1,52 +1,10 @@
 //! Send requests that wait to be posted as one list.
 
-use crate::abi::work::{Atomic, Rdma, SEND_INLINE, SendWr, Sge, Ud};
+use super::work_request::{encode, entries, inline_sge};
+use crate::abi::work::{SEND_INLINE, SendWr, Sge};
 use crate::objects::AhHandle;
-use bnxt_re_driver::{Opcode, Payload, SendRequest, hw};
+use bnxt_re_driver::{Payload, SendRequest};
 use std::sync::Arc;
-
-#[inline(always)]
-pub fn sge(entry: hw::Sge) -> Sge {
-    Sge { addr: entry.address.get(), length: entry.length.get(), lkey: entry.lkey.get() }
-}
-
-/// A payload's scatter entries. Empty ones are left out, since some devices read 0 as 2 GiB.
-pub fn entries<T>(data: &impl Payload<T>) -> impl Iterator<Item = Sge> {
-    data.entries().map(sge).filter(|entry| entry.length != 0)
-}
-
-#[inline(always)]
-pub fn inline_sge(bytes: &[u8]) -> Sge {
-    Sge { addr: bytes.as_ptr().expose_provenance() as u64, length: bytes.len() as u32, lkey: 0 }
-}
-
-/// Sets the fields of a work request that its opcode reads, apart from the data and a bind's.
-#[inline(always)]
-pub fn encode(wr: &mut SendWr, request: &SendRequest, is_inline: bool, ah: Option<&AhHandle>) {
-    let &SendRequest { opcode, address: remote_addr, compare_add, swap, .. } = request;
-    let flags = u32::from(request.flags.bits()) | if is_inline { SEND_INLINE } else { 0 };
-    (wr.opcode, wr.send_flags) = (opcode.0, flags);
-    match opcode {
-        Opcode::SEND_WITH_IMM | Opcode::RDMA_WRITE_WITH_IMM => {
-            wr.imm_data = request.immediate.to_be()
-        }
-        Opcode::SEND_WITH_INV | Opcode::LOCAL_INV => wr.imm_data = request.immediate,
-        _ => {}
-    }
-    let rkey = request.rkey.0;
-    match (opcode, request.datagram.zip(ah)) {
-        (_, Some((to, ah))) => {
-            wr.wr.ud = Ud { ah: ah.raw.as_ptr(), remote_qpn: to.qp.0, remote_qkey: to.qkey };
-        }
-        (Opcode::RDMA_WRITE | Opcode::RDMA_WRITE_WITH_IMM | Opcode::RDMA_READ, _) => {
-            wr.wr.rdma = Rdma { remote_addr, rkey };
-        }
-        (Opcode::ATOMIC_CMP_AND_SWP | Opcode::ATOMIC_FETCH_AND_ADD, _) => {
-            wr.wr.atomic = Atomic { remote_addr, compare_add, swap, rkey };
-        }
-        _ => {}
-    }
-}
 
 /// Work requests, and all that they point to.
 #[derive(Default)]
