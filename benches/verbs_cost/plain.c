@@ -1,4 +1,4 @@
-// The benchmark's loops in C: `plain CASE ROUNDS`. Each round posts one request and polls it.
+// The benchmark's loops in C: `plain CASE ROUNDS`. Each round makes one post and one poll.
 // With -DKEPT the work request is filled in once, as perftest does, and a round sets only its id.
 #include <assert.h>
 #include <infiniband/verbs.h>
@@ -59,6 +59,28 @@ static uint64_t receives(struct queues *q, uint64_t rounds) {
     return sum;
 }
 
+static uint64_t chains(struct queues *q, uint64_t rounds) {
+    enum { CHAIN = 16 };
+    uint64_t sum = 0;
+    EACH_ROUND(
+        struct ibv_sge sges[CHAIN];
+        struct ibv_send_wr wrs[CHAIN];
+        for (int i = 0; i < CHAIN; i++) {
+            sges[i] = ((struct ibv_sge){(uintptr_t)q->mr->addr, q->mr->length, q->mr->lkey});
+            wrs[i] = ((struct ibv_send_wr){
+                .next = i + 1 < CHAIN ? &wrs[i + 1] : NULL, .sg_list = &sges[i], .num_sge = 1,
+                .opcode = IBV_WR_RDMA_WRITE, .send_flags = i + 1 < CHAIN ? 0 : IBV_SEND_SIGNALED,
+                .wr.rdma = {q->remote_addr, q->rkey}});
+        },
+        struct ibv_send_wr *bad;
+        wrs[CHAIN - 1].wr_id = id;
+        if (ibv_post_send(q->qp, wrs, &bad))
+            abort();
+        sum += poll_one(q->cq);
+    )
+    return sum;
+}
+
 __attribute__((noipa)) static uint64_t run(struct queues *q, const char *name, uint64_t rounds) {
     if (!strcmp(name, "send"))
         return sends(q, rounds, IBV_WR_SEND, 0);
@@ -66,6 +88,8 @@ __attribute__((noipa)) static uint64_t run(struct queues *q, const char *name, u
         return sends(q, rounds, IBV_WR_SEND, IBV_SEND_INLINE);
     if (!strcmp(name, "write"))
         return sends(q, rounds, IBV_WR_RDMA_WRITE, 0);
+    if (!strcmp(name, "chain"))
+        return chains(q, rounds);
     return receives(q, rounds);
 }
 

@@ -17,7 +17,8 @@ use std::process::Command;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const ROUNDS: u64 = 100_000;
+const ROUNDS: u64 = 20_000;
+const CHAIN: usize = 16;
 const BYTES: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,13 +27,15 @@ enum Case {
     Inline,
     Write,
     Receive,
+    Chain,
 }
 
-const CASES: [(Case, &str, &str); 4] = [
+const CASES: [(Case, &str, &str); 5] = [
     (Case::Send, "send", "SEND"),
     (Case::Inline, "inline", "SEND, inline"),
     (Case::Write, "write", "WRITE"),
     (Case::Receive, "receive", "Receive"),
+    (Case::Chain, "chain", "16 WRITEs in one call, the last signalled"),
 ];
 
 /// Posts and polls a request for each id below `rounds`, and gives the sum of the completions' ids.

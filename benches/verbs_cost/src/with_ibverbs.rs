@@ -14,7 +14,7 @@ pub fn run(case: Case, rounds: u64) -> Result<Option<u64>> {
         match case {
             Case::Send => each_round(&cq, rounds, |id| qp.post_send(&mut region, .., id)),
             Case::Receive => each_round(&cq, rounds, |id| qp.post_receive(&mut region, .., id)),
-            Case::Inline | Case::Write => Ok(None),
+            Case::Inline | Case::Write | Case::Chain => Ok(None),
         }
     }
 }

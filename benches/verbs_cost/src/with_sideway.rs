@@ -1,6 +1,6 @@
 //! The loops on the `sideway` crate, through `ibv_post_send` and through `ibv_wr_*`.
 
-use crate::{BYTES, Case, Result};
+use crate::{BYTES, CHAIN, Case, Result};
 use sideway::ibverbs::AccessFlags;
 use sideway::ibverbs::completion::{GenericCompletionQueue, WorkCompletionStatus};
 use sideway::ibverbs::device::DeviceList;
@@ -61,6 +61,17 @@ fn run<Q: QueuePair>(
             Case::Write => each_round(rounds, poll, |id| {
                 let mut guard = qp.start_post_send();
                 guard.construct_wr(id, flags).setup_write(1, 4096).setup_sge(lkey, address, length);
+                Ok(guard.post()?)
+            }),
+            Case::Chain => each_round(rounds, poll, |id| {
+                let mut guard = qp.start_post_send();
+                for index in 1..=CHAIN {
+                    let flags = if index == CHAIN { flags } else { WorkRequestFlags::none() };
+                    guard
+                        .construct_wr(id, flags)
+                        .setup_write(1, 4096)
+                        .setup_sge(lkey, address, length);
+                }
                 Ok(guard.post()?)
             }),
             Case::Receive => each_round(rounds, poll, |id| {

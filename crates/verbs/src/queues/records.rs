@@ -44,6 +44,7 @@ impl Kind {
         })
     }
 
+    #[inline]
     pub fn opcode(self) -> CompletionOpcode {
         let local = [CompletionOpcode::Bind, CompletionOpcode::LocalInvalidate];
         let local = local.into_iter().find(|&opcode| Self::of(opcode) == self);
@@ -189,8 +190,11 @@ impl<T> Ring<T> {
     /// # Safety
     /// The caller must hold the CQ's lock.
     pub unsafe fn oldest(&self) -> Option<Slot<T>> {
-        // SAFETY: as the caller promises.
-        self.find(unsafe { (*self.slot(0).0.as_ptr()).oldest }.wr_id())
+        // SAFETY: as the caller promises. A ring with no slots has never set the field.
+        (self.len != 0).then(|| unsafe { (*self.slot(0).0.as_ptr()).oldest }).filter(
+            // SAFETY: the slot is this ring's.
+            |slot| unsafe { slot.kind() } != Kind::FREE,
+        )
     }
 }
 

@@ -136,6 +136,7 @@ impl<T: Token> QpEntry<T> {
     ///
     /// # Safety
     /// As for [`Slot::take_oldest`].
+    #[inline(always)]
     pub unsafe fn take_send(
         &self,
         slot: Slot<T>,
@@ -144,9 +145,14 @@ impl<T: Token> QpEntry<T> {
         // SAFETY: as the caller promises.
         let (opcode, mut record) = unsafe { (slot.kind().opcode(), slot.take_oldest()) };
         if opcode == CompletionOpcode::Bind {
-            self.pd.windows().settle(Key(std::mem::take(&mut record.detail)), has_succeeded);
+            self.settle_bind(Key(std::mem::take(&mut record.detail)), has_succeeded);
         }
         (opcode, record)
+    }
+
+    #[cold]
+    fn settle_bind(&self, key: Key, has_succeeded: bool) {
+        self.pd.windows().settle(key, has_succeeded);
     }
 
     /// The token of the SRQ's receive that a completion is for, if it is for one.

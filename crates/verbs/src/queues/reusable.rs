@@ -1,4 +1,4 @@
-//! The work request of a fast path.
+//! Work requests that are kept from one post to the next.
 
 use crate::abi::work::Sge;
 use std::marker::PhantomData;
@@ -48,6 +48,13 @@ impl<W> Borrowed<'_, W> {
     pub fn set_sge(&mut self, sge: Sge) {
         // SAFETY: as in `wr`.
         unsafe { (*self.0.as_ptr()).sge = sge };
+    }
+
+    /// The address of the scatter entry.
+    #[inline(always)]
+    pub fn sge(&self) -> *const Sge {
+        // SAFETY: as in `wr`.
+        unsafe { &raw const (*self.0.as_ptr()).sge }
     }
 
     /// The last two arguments of a post: the request, and the place for a refused one's address.

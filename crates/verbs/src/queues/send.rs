@@ -2,11 +2,11 @@
 //! handles every request.
 
 use super::Cq;
-use super::records::{Kind, Permit, Producer, Slot};
+use super::records::{Kind, Permit, Producer, Slot, Vacancy};
 use super::retire::QpEntry;
 use super::reusable::Reusable;
 use super::staging::Staging;
-use super::work_request::{Class, classify, encode, is_atomic, only_entry};
+use super::work_request::{classify, encode, is_atomic, only_entry};
 use crate::abi::attributes::QpAttr;
 use crate::abi::work::{BindMw, MwBind, SendWr};
 use crate::abi::{Function, objects as raw};
@@ -29,9 +29,13 @@ use std::sync::Arc;
 
 type PostSend = unsafe extern "C" fn(*mut raw::Qp, *mut SendWr, *mut *mut SendWr) -> c_int;
 
+const NO_PERMITS: [Permit; 3] = [Permit::given(false); 3];
+
 /// The posting end of a QP's send queue. It takes no lock.
 pub struct SendQueue<T: Token> {
-    /// By [`Class`]. There are none before RTS, or while requests are staged.
+    /// For a chain's fast path, by the request's class. There are none before RTS.
+    chain_permits: [Permit; 3],
+    /// The same for a single post. There are none during a chain, which it would overtake if leaked.
     permits: [Permit; 3],
     fast: Reusable<SendWr>,
     raw: NonNull<raw::Qp>,
@@ -69,7 +73,8 @@ impl<T: Token> SendQueue<T> {
             (transmute::<Function, PostSend>(context.operations().post_send), raw.as_ref().qp_num)
         };
         Self {
-            permits: [Permit::given(false); 3],
+            chain_permits: NO_PERMITS,
+            permits: NO_PERMITS,
             fast: Reusable::new(|sg_list| SendWr { sg_list, ..SendWr::default() }),
             raw,
             post_send,
@@ -95,6 +100,7 @@ impl<T: Token> SendQueue<T> {
         let classes = [is_rc, is_rc && self.has_atomics, !is_rc];
         self.permits =
             classes.map(|is_possible| Permit::given(is_possible && state >= QpState::Rts));
+        self.chain_permits = self.permits;
     }
 
     /// # Safety
@@ -179,10 +185,9 @@ impl<T: Token> SendQueue<T> {
         request: &SendRequest,
         data: P,
     ) -> Result<(), Refused<T>> {
-        self.post_staged();
+        self.end_chain();
         if request.opcode == Opcode::BIND_MW {
-            let outcome = self.check(request, &data).and_then(|_| self.post_bind(request));
-            return outcome.map_err(|error| Refused { error, data: data.into_token() });
+            return self.post_bind_now(request, data);
         }
         self.stage(request, data)?;
         match self.submit() {
@@ -192,6 +197,24 @@ impl<T: Token> SendQueue<T> {
             }
             None => Ok(()),
         }
+    }
+
+    /// A type 1 bind has a call of its own, so it cannot join a list.
+    #[inline(never)]
+    fn post_bind_now<P: Payload<T>>(
+        &mut self,
+        request: &SendRequest,
+        data: P,
+    ) -> Result<(), Refused<T>> {
+        self.post_staged();
+        let outcome = self.check(request, &data).and_then(|_| self.post_bind(request));
+        outcome.map_err(|error| Refused { error, data: data.into_token() })
+    }
+
+    #[inline]
+    fn end_chain(&mut self) {
+        self.post_staged();
+        self.permits = self.chain_permits;
     }
 
     /// Makes every check, and gives the opcode and the length of the request's completion.
@@ -219,49 +242,43 @@ impl<T: Token> SendQueue<T> {
         Ok(checked)
     }
 
-    fn address_handle(&mut self, request: &SendRequest) -> Result<Option<Arc<AhHandle>>> {
-        let Some(to) = request.datagram.filter(|_| self.entry.transport == Transport::Ud) else {
-            return Ok(None);
-        };
-        let ah = match self.last_ah.take() {
-            Some((id, ah)) if id == to.ah && ah.is_held() => ah,
-            _ => self.entry.pd.address_handle(to.ah)?,
-        };
-        Ok(Some(self.last_ah.insert((to.ah, ah)).1.clone()))
+    /// Makes a datagram's address handle the last one.
+    fn find_address_handle(&mut self, request: &SendRequest) -> Result<()> {
+        if let Some(to) = request.datagram.filter(|_| self.entry.transport == Transport::Ud) {
+            let earlier = self.last_ah.replace((to.ah, self.entry.pd.address_handle(to.ah)?));
+            self.staging.address_handles.extend(earlier.map(|(_, ah)| ah));
+        }
+        Ok(())
     }
 
     /// Records a request, and adds it to those that [`Self::submit`] will post.
-    #[inline]
+    #[inline(never)]
     fn stage<P: Payload<T>>(&mut self, request: &SendRequest, data: P) -> Result<(), Refused<T>> {
         let checked = self.check(request, &data);
-        let ((opcode, length), ah) =
-            match checked.and_then(|it| Ok((it, self.address_handle(request)?))) {
-                Ok(checked) => checked,
-                Err(error) => return Err(Refused { error, data: data.into_token() }),
-            };
-        let wr = self.staging.push(request, &data, ah);
-        let vacancy = self.records.vacancy().expect("the check has found room");
-        wr.wr_id =
-            vacancy.fill(Kind::of(opcode), request.id, data.into_token(), Some(length)).wr_id();
-        self.permits = [Permit::given(false); 3];
-        Ok(())
+        match checked.and_then(|checked| self.find_address_handle(request).map(|()| checked)) {
+            Ok(checked) => {
+                let vacancy = self.records.vacancy().expect("the check has found room");
+                let ah = self.last_ah.as_ref().map(|(_, ah)| &**ah);
+                add(&mut self.staging, vacancy, request, data, checked, ah);
+                Ok(())
+            }
+            Err(error) => Err(Refused { error, data: data.into_token() }),
+        }
     }
 
     /// Posts the staged requests. Returns those that the provider has refused, newest first, as
     /// failed completions.
     fn submit(&mut self) -> Option<(Errno, Vec<Polled<T>>)> {
-        let first = self.staging.link();
+        let (post, qp, refused) =
+            (self.post_send, self.raw.as_ptr(), self.fast.borrow().arguments().1);
         // SAFETY: each request is valid, and its poster answers for its memory.
-        let code =
-            unsafe { (self.post_send)(self.raw.as_ptr(), first, self.fast.borrow().arguments().1) };
+        let code = self.staging.with_list(|first| unsafe { post(qp, first, refused) });
         let refused = self.refusal(code).map(|(errno, first_refused)| {
             let cause = Arc::new(Cause::NotPosted { errno: errno as i32 });
-            let requests = self.staging.requests.iter().rev();
-            let refused =
-                requests.take_while(|&wr| std::ptr::from_ref(wr) >= first_refused.as_ptr());
-            let retract = |wr: &SendWr| {
+            let refused = self.staging.ids_from(first_refused.as_ptr()).into_iter();
+            let retract = |wr_id| {
                 // SAFETY: these are the last slots to have been filled, newest first.
-                let (kind, record) = unsafe { self.records.retract(Slot::from_wr_id(wr.wr_id)) };
+                let (kind, record) = unsafe { self.records.retract(Slot::from_wr_id(wr_id)) };
                 let work = WorkCompletion::success(record.id, self.number, kind.opcode(), 0);
                 let work = WorkCompletion { status: Status::LocalQpOperation, ..work };
                 Polled {
@@ -274,14 +291,13 @@ impl<T: Token> SendQueue<T> {
             (errno, refused.map(retract).collect())
         });
         self.staging.clear();
-        self.set_state(self.state);
         refused
     }
 
     /// Posts a chain's requests. Its calls have returned by now, so any that the provider refuses fail
     /// by a completion, and stop the QP as a failure on the device would.
     pub(super) fn post_staged(&mut self) {
-        if self.staging.requests.is_empty() || self.cq.context().is_inherited() {
+        if self.staging.is_empty() || self.cq.context().is_inherited() {
             return;
         }
         let Some((errno, refused)) = self.submit() else { return };
@@ -335,8 +351,25 @@ impl<T: Token> SendQueue<T> {
     /// Starts a chain of requests that one call posts.
     #[inline]
     pub fn chain(&mut self) -> SendChain<'_, T> {
+        self.permits = NO_PERMITS;
         SendChain { queue: self, accepted: 0 }
     }
+}
+
+/// Stages a request that has been checked, and records it.
+#[inline(always)]
+fn add<T>(
+    staging: &mut Staging,
+    vacancy: Vacancy<'_, T>,
+    request: &SendRequest,
+    data: impl Payload<T>,
+    (opcode, length): (CompletionOpcode, u32),
+    ah: Option<&AhHandle>,
+) {
+    let mut staged = staging.push(&data);
+    encode(staged.wr(), request, data.is_inline(), ah);
+    let slot = vacancy.fill(Kind::of(opcode), request.id, data.into_token(), Some(length));
+    staged.wr().wr_id = slot.wr_id();
 }
 
 /// Send requests that are posted together when the chain is dropped.
@@ -350,17 +383,24 @@ impl<T: Token> SendChain<'_, T> {
     ///
     /// # Safety
     /// As for [`bnxt_re_driver::SendQueue::post_send`].
-    #[inline(never)]
+    #[inline(always)]
     pub unsafe fn push<P: Payload<T>>(
         &mut self,
         request: &SendRequest,
         data: P,
     ) -> Result<(), Refused<T>> {
-        match request.opcode {
-            // A type 1 bind has a call of its own.
-            Opcode::BIND_MW => self.queue.post_slow(request, data),
-            _ => self.queue.stage(request, data),
-        }?;
+        let SendQueue { chain_permits, last_ah, validator, records, staging, .. } = self.queue;
+        if let Some((class, ah)) = classify(request, last_ah)
+            && let Some(checked) = validator.validate_single(class.transport(), request, &data)
+            && let Some(vacancy) = records.vacancy_with(chain_permits[class as usize])
+        {
+            add(staging, vacancy, request, data, checked, ah);
+        } else if request.opcode == Opcode::BIND_MW {
+            self.queue.post_bind_now(&{ *request }, data)?;
+        } else {
+            cold_path();
+            self.queue.stage(&{ *request }, data)?;
+        }
         self.accepted += 1;
         Ok(())
     }
@@ -374,6 +414,6 @@ impl<T: Token> SendChain<'_, T> {
 impl<T: Token> Drop for SendChain<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.queue.post_staged();
+        self.queue.end_chain();
     }
 }

@@ -1,69 +1,92 @@
 //! Send requests that wait to be posted as one list.
 
-use super::work_request::{encode, entries, inline_sge};
-use crate::abi::work::{SEND_INLINE, SendWr, Sge};
+use super::reusable::{Borrowed, Reusable};
+use super::work_request::{entries, inline_sge};
+use crate::abi::work::{SendWr, Sge};
 use crate::objects::AhHandle;
-use bnxt_re_driver::{Payload, SendRequest};
+use bnxt_re_driver::Payload;
 use std::sync::Arc;
 
-/// Work requests, and all that they point to.
+/// A list of work requests, with all that they point to. It keeps its links and its room when it is
+/// cleared, so a chain allocates nothing.
 #[derive(Default)]
 pub struct Staging {
-    pub requests: Vec<SendWr>,
+    list: Vec<Staged>,
+    /// How many of the list are in use.
+    len: usize,
+    /// Handles that a staged request may use, and that the send queue no longer holds.
+    pub address_handles: Vec<Arc<AhHandle>>,
+}
+
+struct Staged {
+    request: Reusable<SendWr>,
+    /// Its scatter entries, if there are several.
     entries: Vec<Sge>,
-    /// Copies of the inline data, whose borrow ends before a chain does.
+    /// A copy of its inline data, whose borrow ends before a chain does.
     bytes: Vec<u8>,
-    address_handles: Vec<Arc<AhHandle>>,
 }
 
 impl Staging {
-    /// Adds a request, whose `wr_id` is still to be set.
     #[inline]
-    pub fn push<T>(
-        &mut self,
-        request: &SendRequest,
-        data: &impl Payload<T>,
-        ah: Option<Arc<AhHandle>>,
-    ) -> &mut SendWr {
-        let (first_entry, first_byte) = (self.entries.len(), self.bytes.len());
-        if data.is_inline() {
-            data.bytes().for_each(|piece| self.bytes.extend_from_slice(piece));
-            let copy = Some(&self.bytes[first_byte..]).filter(|copy| !copy.is_empty());
-            self.entries.extend(copy.map(inline_sge));
-        } else {
-            self.entries.extend(entries(data));
-        }
-        let num_sge = (self.entries.len() - first_entry) as u32;
-        self.requests.push(SendWr { num_sge, ..SendWr::default() });
-        let wr = self.requests.last_mut().expect("one has just been added");
-        encode(wr, request, data.is_inline(), ah.as_deref());
-        self.address_handles.extend(ah);
-        wr
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
     }
 
-    /// Sets every pointer, now that the vectors have stopped growing, and gives the first request.
-    pub fn link(&mut self) -> *mut SendWr {
-        let (first, count) = (self.requests.as_mut_ptr(), self.requests.len());
-        let (mut entries, mut bytes) = (&mut self.entries[..], &self.bytes[..]);
-        for index in 0..count {
-            // SAFETY: the index is in the vector. Each pointer comes from `first`, so all stay valid.
-            let wr = unsafe { &mut *first.add(index) };
-            let own = entries.split_off_mut(..wr.num_sge as usize).expect("each has its entries");
-            if let ([entry], true) = (&mut *own, wr.send_flags & SEND_INLINE != 0) {
-                *entry =
-                    inline_sge(bytes.split_off(..entry.length as usize).expect("and its bytes"));
-            }
-            wr.sg_list = own.as_ptr();
-            wr.next =
-                if index + 1 < count { first.wrapping_add(index + 1) } else { std::ptr::null() };
+    /// Adds a request that has this data. The caller sets its other fields.
+    #[inline(always)]
+    pub fn push<T>(&mut self, data: &impl Payload<T>) -> Borrowed<'_, SendWr> {
+        if self.len >= self.list.len() {
+            self.grow();
         }
-        first
+        let Staged { request, entries: several, bytes } = &mut self.list[self.len];
+        let mut request = request.borrow();
+        self.len += 1;
+        let only = if data.is_inline() {
+            bytes.clear();
+            data.bytes().for_each(|piece| bytes.extend_from_slice(piece));
+            Some(inline_sge(bytes)).filter(|copy| copy.length != 0)
+        } else if data.entries().nth(1).is_none() {
+            entries(data).next()
+        } else {
+            several.clear();
+            several.extend(entries(data));
+            (request.wr().sg_list, request.wr().num_sge) = (several.as_ptr(), several.len() as u32);
+            return request;
+        };
+        request.wr().sg_list = request.sge();
+        request.wr().num_sge = only.map(|only| request.set_sge(only)).is_some().into();
+        request
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let mut request = Reusable::new(|_| SendWr::default());
+        if let Some(last) = self.list.last_mut() {
+            last.request.borrow().wr().next = request.borrow().arguments().0;
+        }
+        self.list.push(Staged { request, entries: Vec::new(), bytes: Vec::new() });
+    }
+
+    /// Calls `post` with the first request, while the list ends at the last that is in use.
+    pub fn with_list<R>(&mut self, post: impl FnOnce(*mut SendWr) -> R) -> R {
+        let last = self.len - 1;
+        let rest = std::mem::take(&mut self.list[last].request.borrow().wr().next);
+        let outcome = post(self.list[0].request.borrow().arguments().0);
+        self.list[last].request.borrow().wr().next = rest;
+        outcome
+    }
+
+    /// The `wr_id` of each request from `first` on, newest first.
+    pub fn ids_from(&mut self, first: *mut SendWr) -> Vec<u64> {
+        let requests = self.list[..self.len].iter_mut().map(|staged| staged.request.borrow());
+        let requests = requests.map(|mut it| (it.arguments().0, it.wr().wr_id));
+        let mut ids: Vec<_> = requests.skip_while(|it| it.0 != first).map(|it| it.1).collect();
+        ids.reverse();
+        ids
     }
 
     pub fn clear(&mut self) {
-        self.requests.clear();
-        self.entries.clear();
-        self.bytes.clear();
+        self.len = 0;
         self.address_handles.clear();
     }
 }
