@@ -2,7 +2,8 @@
 //!
 //! This crate is a userspace driver for the queues of Broadcom's bnxt_re NICs, and an emulated
 //! NIC behind them. Every request is written as a real WQE, announced by a real doorbell and
-//! answered by a real CQE. Every failure says why it happened.
+//! answered by a real CQE. Every failure says why it happened. The same program runs on the
+//! machine's own RDMA devices, through a libibverbs that is loaded at run time.
 //!
 //! ```
 //! use bnxt_re::{Device, Request};
@@ -20,8 +21,8 @@
 //!
 //! # Where to start
 //!
-//! - A [`Device`] is a NIC on a [`Fabric`]. [`Device::open`] joins the fabric of this user's other
-//!   processes.
+//! - A [`Device`] is an emulated NIC on a [`Fabric`], or one of the machine's real ones. [`Device::open`]
+//!   joins the fabric of this user's other processes, or opens the device that `BNXT_RE_NIC` names.
 //! - A [`ProtectionDomain`] makes memory and queues.
 //! - A [`Buffer`] is memory for this process's own requests. It moves into a post and comes
 //!   back in the [`Completion`].
