@@ -75,7 +75,7 @@ impl<T: Token> ReceiveQueue<T> {
 
     /// Writes a valid receive of one scatter entry, and returns the new tail. Any other receive is
     /// returned, with the queue unchanged.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enqueue_fast<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<Doorbell, P> {
         match self.takes_single && data.is_single() && !data.is_inline() && data.measure().0 == 1 {
             true => self.write(id, 1, data),

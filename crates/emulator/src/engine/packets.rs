@@ -187,10 +187,10 @@ impl Engine {
         let is_polling = self.links.waker.is_polling_any();
         // In interrupt mode the delay needs a timer. That pays only for a WRITE, whose requester then
         // keeps polling until the reply, which so wakes no thread.
-        let may_delay = self.cx.common.delays_acks
+        let may_delay = self.links.wire().ack_pending.len() == 1
+            && self.cx.common.delays_acks
             && !self.cx.common.is_injecting()
-            && (is_polling || !self.cx.has_staged())
-            && self.links.wire().ack_pending.len() == 1;
+            && (is_polling || !self.cx.has_staged());
         while let Some(slot) = self.links.wire().ack_pending.pop() {
             self.qps[slot as usize].send_ack(may_delay, &mut self.links, &mut self.cx);
         }

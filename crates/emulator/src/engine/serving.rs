@@ -63,7 +63,7 @@ impl Engine {
             && link.ring.memory().requester().is_asleep()
             && !link.ring.has_work()
             && let Some(qp) = receiver.map(|slot| &mut self.qps[slot])
-            && let Some(outbound) = qp.link().filter(|_| qp.seems_to_reply())
+            && let Some(outbound) = qp.link().filter(|_| qp.take_has_sent())
         {
             return self.links.defer_wakeup(index, outbound as usize);
         }

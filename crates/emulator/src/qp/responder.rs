@@ -40,7 +40,7 @@ pub struct Responder {
     /// The route of the QP's own next request, as it was at the last receive. A change shows that
     /// the QP has sent since.
     pub route_sent: Route,
-    /// The same at the last call of [`Qp::seems_to_reply`].
+    /// The same at the last call of [`Qp::take_has_sent`].
     route_at_ack: Route,
     /// Whether the QP's state and its peer have been checked since its attributes last changed.
     is_validated: bool,
@@ -143,7 +143,7 @@ pub fn atomic(kind: WqeType, operand: u64, compare: u64) -> Atomic {
 
 impl Qp {
     /// Whether it has sent a request since the last call, as each end of a ping-pong has.
-    pub fn seems_to_reply(&mut self) -> bool {
+    pub fn take_has_sent(&mut self) -> bool {
         std::mem::replace(&mut self.rq.route_at_ack, self.sq.next.route) != self.sq.next.route
     }
 

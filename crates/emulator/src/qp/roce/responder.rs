@@ -234,7 +234,7 @@ impl Qp {
             let last = self.rq.expected.psn().plus(u32::MAX);
             let ack = self.response(Operation::Ack, last, Syndrome::ACK);
             let path = PacketPath::new(&destination, self.number);
-            let will_reply = self.seems_to_reply() && self.sq.in_flight == 0 && path.is_remote;
+            let will_reply = self.take_has_sent() && self.sq.in_flight == 0 && path.is_remote;
             if !(may_delay
                 && will_reply
                 && links.wire().outbox.delayed_ack.keep(path.envelope, ack))
