@@ -274,7 +274,8 @@ impl<T: Token> Qp<T> {
 
     /// Changes its state or attributes. A move to RESET returns the discarded requests' tokens.
     pub fn modify(&mut self, change: &QpAttributes) -> Result<T> {
-        if change.state != Some(QpState::Reset) {
+        // The requests of a leaked chain must not run just as the program stops the QP.
+        if !matches!(change.state, Some(QpState::Reset | QpState::Error)) {
             self.send.post_staged();
         }
         let from = self.state()?;
@@ -300,6 +301,7 @@ impl<T: Token> Qp<T> {
             _ => {}
         }
         self.set_state(to);
+        self.send.post_staged();
         Ok(tokens)
     }
 
