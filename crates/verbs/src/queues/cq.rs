@@ -183,6 +183,8 @@ impl<T: Token> Cq<T> {
             // SAFETY: the CQ exists.
             match status(unsafe { (context.library().ibv_resize_cq)(self.raw(), capacity as _) }) {
                 Err(Errno::EOPNOTSUPP | Errno::ENOSYS) => Err(Error::Unsupported("resizing a CQ")),
+                // Broadcom's provider says this if the ring that it has is of the right size.
+                Err(Errno::ENOMEM) if self.entries(reader) >= capacity as usize => Ok(()),
                 outcome => pinning(outcome, format_args!("resize a CQ to {capacity} completions")),
             }?;
             self.capacity.store(capacity, Relaxed);
