@@ -29,6 +29,14 @@ impl Access {
     pub const fn lets_peers_write(self) -> bool {
         self.intersects(Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC))
     }
+
+    /// Refuses rights that no region can have.
+    pub fn check_for_region(self) -> Result<()> {
+        match self.lets_peers_write() && !self.contains(Self::LOCAL_WRITE) {
+            true => Err(Error::Invalid(format!("{self} also needs LOCAL_WRITE"))),
+            false => Ok(()),
+        }
+    }
 }
 
 impl fmt::Display for Access {

@@ -41,9 +41,7 @@ impl Rights {
         let rights = flags & !(ZERO_BASED | ON_DEMAND | HUGETLB | FLUSH | OPTIONAL);
         let access = (u8::try_from(rights).ok().and_then(Access::from_bits))
             .ok_or_else(|| Error::Invalid(format!("there is no set of access flags {flags:#x}")))?;
-        if access.lets_peers_write() && !access.contains(Access::LOCAL_WRITE) {
-            return Err(Error::Invalid(format!("{access} also needs LOCAL_WRITE")));
-        }
+        access.check_for_region()?;
         match flags & (ON_DEMAND | FLUSH) {
             0 => Ok(Self { access, zero_based: flags & ZERO_BASED != 0 }),
             _ => Err(Error::Unsupported("on-demand paging or flushes")),

@@ -27,6 +27,7 @@ impl Mr {
     /// Registers and pins memory, which requests address from `iova`.
     pub fn new(pd: &Arc<Pd>, memory: RegionMemory, iova: u64, access: Access) -> Result<Self> {
         pd.context().check_owner()?;
+        access.check_for_region()?;
         let (address, length) = match &memory {
             RegionMemory::Owned(it) | RegionMemory::VerbsBuffer(it) => {
                 (it.span().address() as u64, it.span().len() as u64)
