@@ -3,12 +3,16 @@
 use super::handle::{DeviceList, Handle};
 use super::port::{GidChoice, Port, PortInfo, is_active};
 use crate::abi::attributes::DeviceAttr;
-use crate::abi::objects as raw;
-use crate::library::{Library, set_nonblocking};
+use crate::abi::work::{MW_TYPE_1, MW_TYPE_2};
+use crate::abi::{Function, objects as raw};
+use crate::library::{Library, created, set_nonblocking};
 use bnxt_re_backend::{Atomicity, Error, Features, Limits, Result};
 use bnxt_re_driver::hw::MAX_MESSAGE;
-use std::sync::Arc;
+use nix::errno::Errno;
+use std::ffi::c_int;
+use std::mem::transmute;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 /// A device, opened on one of its ports.
 pub struct Context {
@@ -16,6 +20,7 @@ pub struct Context {
     name: String,
     attributes: DeviceAttr,
     port: Port,
+    has_windows: OnceLock<bool>,
 }
 
 impl Context {
@@ -32,7 +37,8 @@ impl Context {
         let handle = device.open()?;
         let attributes = handle.query_device()?;
         let port = Port::choose(name, PortInfo::all(&handle, &attributes)?, port, gid)?;
-        let context = Self { handle, name: name.into(), attributes, port };
+        let context =
+            Self { handle, name: name.into(), attributes, port, has_windows: OnceLock::new() };
         set_nonblocking(context.event_descriptor())?;
         Ok(Arc::new(context))
     }
@@ -75,17 +81,36 @@ impl Context {
     pub fn features(&self) -> Features {
         const MEM_WINDOW: u32 = 1 << 17;
         const MEM_WINDOW_TYPE_2: u32 = 1 << 23 | 1 << 24;
-        let (flags, ops) = (self.attributes.device_cap_flags, self.operations());
+        let flags = self.attributes.device_cap_flags;
         let mut features = Features::default();
         features.atomics = match self.attributes.atomic_cap {
             0 => Atomicity::None,
             1 => Atomicity::Device,
             _ => Atomicity::Global,
         };
-        let has_windows = self.attributes.max_mw != 0 && !ops.alloc_mw.is_null();
+        let kind = if flags & MEM_WINDOW != 0 { MW_TYPE_1 } else { MW_TYPE_2 };
+        let has_windows = self.attributes.max_mw != 0 && self.provider_has_windows(kind);
         features.windows_1 = has_windows && flags & MEM_WINDOW != 0;
         features.windows_2 = has_windows && flags & MEM_WINDOW_TYPE_2 != 0;
         features
+    }
+
+    /// libibverbs fills the slot of a function that a provider lacks with one that fails, so only a
+    /// call can tell.
+    fn provider_has_windows(&self, kind: u32) -> bool {
+        type Alloc = unsafe extern "C" fn(*mut raw::Pd, u32) -> *mut raw::Mw;
+        type Dealloc = unsafe extern "C" fn(*mut raw::Mw) -> c_int;
+        let (library, ops) = (self.library(), self.operations());
+        // SAFETY: the context is open, the slots have these types, and each object is freed once.
+        let probe = || unsafe {
+            let pd = created(|| (library.ibv_alloc_pd)(self.raw()))?.as_ptr();
+            let window = created(|| transmute::<Function, Alloc>(ops.alloc_mw)(pd, kind))
+                .map(|window| transmute::<Function, Dealloc>(ops.dealloc_mw)(window.as_ptr()));
+            (library.ibv_dealloc_pd)(pd);
+            window
+        };
+        let is_missing = || !self.is_inherited() && probe() == Err(Errno::EOPNOTSUPP);
+        *self.has_windows.get_or_init(|| !ops.alloc_mw.is_null() && !is_missing())
     }
 
     /// Fails in a `fork` child, whose calls would act on its parent's objects.
