@@ -39,7 +39,8 @@ impl CompletionQueue {
         on_either!(&self.0, cq => cq.resize(capacity))
     }
 
-    /// Takes the next completion, if there is one. It fails if the queue has overrun.
+    /// Takes the next completion, if there is one. It fails if the queue has overrun, though a real device
+    /// may report that only by [`CqError`](crate::AsyncEvent::CqError).
     #[inline(always)]
     pub fn poll(&self) -> Result<Option<Completion>> {
         on_either!(&self.0, cq => cq.poll_one_into(Completion::new))
@@ -78,7 +79,7 @@ impl CompletionQueue {
     }
 
     /// As [`Self::arm`], but only for a failure or a [solicited](crate::Request::solicited)
-    /// message.
+    /// message. On a real device, any completion that is already unread counts too.
     pub fn arm_solicited(&self) -> Result<()> {
         on_either!(&self.0, cq => cq.arm(true))
     }

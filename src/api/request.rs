@@ -259,7 +259,8 @@ impl<D> Request<D> {
         self.with(|raw| raw.flags.remove(SendFlags::SIGNALLED))
     }
 
-    /// Starts only when all earlier requests have finished.
+    /// Starts only when the earlier READs and atomics have finished. The emulator waits for all earlier
+    /// requests.
     #[inline]
     pub fn fenced(self) -> Self {
         self.with(|raw| raw.flags.insert(SendFlags::FENCE))

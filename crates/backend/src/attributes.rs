@@ -132,8 +132,8 @@ pub struct Path {
     pub gid: Gid,
     /// The destination LID, which only InfiniBand uses.
     pub lid: u16,
-    /// Which of this port's GIDs is the source. With `None`, the device takes its own GID, or a
-    /// RoCE v2 GID of the destination's IP version if that differs.
+    /// Which of this port's GIDs is the source. With `None`, the device takes its own GID. For a
+    /// datagram to another IP version, it takes a RoCE v2 GID of that version.
     pub source_index: Option<u8>,
     /// The IP hop limit.
     pub hop_limit: u8,

@@ -106,12 +106,6 @@ pub fn created<T>(call: impl FnOnce() -> *mut T) -> nix::Result<NonNull<T>> {
     NonNull::new(call()).ok_or_else(Errno::last)
 }
 
-/// Whether a call that destroys an object has stopped its use of memory. It gives EIO once the
-/// device has been removed, which has stopped everything.
-pub fn is_destroyed(code: c_int) -> bool {
-    matches!(status(code), Ok(()) | Err(Errno::EIO))
-}
-
 /// The error of a call that pins memory. ENOMEM there usually comes from the limit on locked memory.
 pub fn pinning<T>(result: nix::Result<T>, action: impl Display) -> Result<T> {
     match (&result, getrlimit(Resource::RLIMIT_MEMLOCK)) {

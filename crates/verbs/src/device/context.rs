@@ -5,7 +5,7 @@ use super::port::{GidChoice, Port, PortInfo, is_active};
 use crate::abi::attributes::DeviceAttr;
 use crate::abi::work::{MW_TYPE_1, MW_TYPE_2};
 use crate::abi::{Function, objects as raw};
-use crate::library::{Library, created, set_nonblocking};
+use crate::library::{Library, created, set_nonblocking, status};
 use bnxt_re_backend::{Atomicity, Error, Features, Limits, Result};
 use bnxt_re_driver::hw::MAX_MESSAGE;
 use nix::errno::Errno;
@@ -31,8 +31,10 @@ impl Context {
             let available = list.devices().map(|device| device.name()).collect();
             return Err(Error::NoSuchDevice { name: name.into(), available });
         };
-        if device.is_iwarp() {
-            return Err(Error::Unsupported("RoCE or InfiniBand: it is an iWARP device"));
+        if !device.has_ib_transport() {
+            return Err(Error::Unsupported(
+                "RoCE or InfiniBand: it has another transport, such as iWARP or EFA",
+            ));
         }
         let handle = device.open()?;
         let attributes = handle.query_device()?;
@@ -116,6 +118,20 @@ impl Context {
     /// Fails in a `fork` child, whose calls would act on its parent's objects.
     pub fn check_owner(&self) -> Result<()> {
         if self.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
+    }
+
+    /// Whether a call that destroys an object has stopped its use of memory. Once the device has been
+    /// removed, which stops everything, all calls give EIO. A firmware error can give that for one call.
+    pub(crate) fn is_destroyed(&self, code: c_int) -> bool {
+        let is_removed = || {
+            self.handle
+                .query_port(self.port.info().number)
+                .is_err_and(|it| it.errno() == Errno::EIO as i32)
+        };
+        match status(code) {
+            Err(Errno::EIO) => is_removed(),
+            outcome => outcome.is_ok(),
+        }
     }
 
     pub(crate) fn is_inherited(&self) -> bool {

@@ -53,9 +53,9 @@ impl Listed<'_> {
         CStr::from_bytes_until_nul(&self.0.name).unwrap_or_default().to_string_lossy().into()
     }
 
-    pub fn is_iwarp(&self) -> bool {
-        const TRANSPORT_IWARP: i32 = 1;
-        self.0.transport_type == TRANSPORT_IWARP
+    /// Whether it speaks InfiniBand's transport, as RoCE does too.
+    pub fn has_ib_transport(&self) -> bool {
+        self.0.transport_type == 0
     }
 
     pub fn open(&self) -> Result<Handle> {

@@ -182,6 +182,21 @@ impl Port {
         self.gid_index
     }
 
+    /// The address vector of an RC QP. Its peer expects the GID that it was given, so no other will do.
+    pub(crate) fn connected_address(&self, path: Path) -> Result<AhAttr> {
+        let (own, is_v4) = (self.gid(), |gid: Gid| gid.to_ipv4_mapped().is_some());
+        let is_roce = self.info.link_layer == LinkLayer::Ethernet && !path.gid.is_unspecified();
+        if is_roce && path.source_index.is_none() && is_v4(own) != is_v4(path.gid) {
+            return Err(Error::Invalid(format!(
+                "the peer's GID {} and this device's {} are of different IP versions. Choose another \
+                 at one end, with BNXT_RE_GID_INDEX",
+                path.gid.to_canonical(),
+                own.to_canonical()
+            )));
+        }
+        self.address(Path { source_index: path.source_index.or(Some(self.gid_index)), ..path })
+    }
+
     /// The address vector of a path from this port.
     pub(crate) fn address(&self, path: Path) -> Result<AhAttr> {
         let (PortInfo { number, needs_grh, .. }, own) = (&self.info, self.gid());

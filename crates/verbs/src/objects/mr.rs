@@ -2,7 +2,7 @@
 
 use super::Pd;
 use crate::abi::objects as raw;
-use crate::library::{created, is_destroyed, pinning};
+use crate::library::{created, pinning};
 use bnxt_re_backend::{Access, Key, OsContext, RegionMemory, Result};
 use nix::errno::Errno;
 use std::ptr::NonNull;
@@ -76,8 +76,8 @@ impl Drop for Mr {
         // Soft-RoCE reports success for a region that still has windows, and leaves them usable.
         let is_unbound = self.pd.windows().remove_region(self.pd.context(), raw);
         // SAFETY: it is deregistered once, and no bind can name it any more.
-        if !(is_unbound && is_destroyed(unsafe { (self.pd.library().ibv_dereg_mr)(raw.as_ptr()) }))
-        {
+        let deregister = || unsafe { (self.pd.library().ibv_dereg_mr)(raw.as_ptr()) };
+        if !(is_unbound && self.pd.context().is_destroyed(deregister())) {
             std::mem::forget(self.memory.take());
         }
     }

@@ -6,7 +6,7 @@
 use crate::Context;
 use crate::abi::work::{BindInfo, BindMw, MW_TYPE_1, MW_TYPE_2};
 use crate::abi::{Function, objects as raw};
-use crate::library::{created, is_destroyed};
+use crate::library::created;
 use bnxt_re_backend::{Error, Key, OsContext, QpNum, Result, WindowType};
 use bnxt_re_driver::Bind;
 use nix::errno::Errno;
@@ -21,6 +21,8 @@ pub struct Windows {
     windows: BTreeMap<usize, Window>,
     /// The regions that allow binds, by rkey.
     regions: BTreeMap<Key, NonNull<raw::Mr>>,
+    /// The window of each outstanding bind, by the bind's serial number.
+    pending: BTreeMap<u32, usize>,
 }
 
 struct Window {
@@ -35,6 +37,8 @@ struct Window {
 }
 
 struct Binding {
+    /// Keys recur, so a completion finds its bind by this.
+    serial: u32,
     key: Key,
     region: Option<NonNull<raw::Mr>>,
     /// The QP that a type 2 window is tied to.
@@ -46,10 +50,13 @@ impl Window {
         self.bindings.last().expect("a window always has a binding").key
     }
 
-    fn free(self, context: &Context) -> bool {
+    /// Says whether the window has gone. If not, it stays in the table and keeps its regions' memory.
+    fn free(&mut self, context: &Context) -> bool {
         type Dealloc = unsafe extern "C" fn(*mut raw::Mw) -> c_int;
-        // SAFETY: a provider that has allocated a window has this function, and it is called once.
-        is_destroyed(unsafe {
+        self.is_key_unknown = true;
+        // SAFETY: a provider that has allocated a window has this function. After it has succeeded,
+        // the caller forgets the window.
+        context.is_destroyed(unsafe {
             transmute::<Function, Dealloc>(context.operations().dealloc_mw)(self.raw.as_ptr())
         })
     }
@@ -75,26 +82,22 @@ impl Windows {
         };
         // SAFETY: the call has just made it.
         let key = Key(unsafe { (*raw.as_ptr()).rkey });
-        let bindings = vec![Binding { key, region: None, qp: None }];
+        let bindings = vec![Binding { serial, key, region: None, qp: None }];
         let window = Window { raw, serial, kind, bindings, is_key_unknown: false };
         self.windows.insert(key.index(), window);
         Ok(key)
     }
 
-    fn find(&self, any_key: Key, serial: u32) -> Option<&Window> {
-        self.windows.get(&any_key.index()).filter(|it| it.serial == serial)
-    }
-
     /// A window's key as of its last bind, unless that is unknown or the window has been freed.
     pub(super) fn current_key(&self, any_key: Key, serial: u32) -> Option<Key> {
-        self.find(any_key, serial).filter(|it| !it.is_key_unknown).map(Window::key)
+        let window = self.windows.get(&any_key.index());
+        window.filter(|it| it.serial == serial && !it.is_key_unknown).map(Window::key)
     }
 
     pub(super) fn free(&mut self, context: &Context, any_key: Key, serial: u32) {
-        if self.find(any_key, serial).is_some()
-            && let Some(window) = self.windows.remove(&any_key.index())
-        {
-            window.free(context);
+        let window = self.windows.get_mut(&any_key.index()).filter(|it| it.serial == serial);
+        if window.is_some_and(|window| window.free(context)) {
+            self.windows.remove(&any_key.index());
         }
     }
 
@@ -119,18 +122,17 @@ impl Windows {
     }
 
     fn free_where(&mut self, context: &Context, is_affected: impl Fn(&Binding) -> bool) -> bool {
-        let affected = self.windows.iter().filter(|(_, it)| it.bindings.iter().any(&is_affected));
-        let indices: Vec<_> = affected.map(|(&index, _)| index).collect();
-        let windows = indices.iter().filter_map(|index| self.windows.remove(index));
-        windows.map(|window| window.free(context)).filter(|is_freed| !is_freed).count() == 0
+        let is_affected = |window: &Window| window.bindings.iter().any(&is_affected);
+        self.windows.retain(|_, window| !(is_affected(window) && window.free(context)));
+        !self.windows.values().any(is_affected)
     }
 
-    /// Calls `post` with the provider's arguments for a bind, and records the bind if that succeeds.
+    /// Calls `post` with the provider's arguments for a bind and its serial number, and records the bind if that succeeds.
     pub fn bind(
         &mut self,
         bind: &Bind,
         qp: QpNum,
-        post: impl FnOnce(BindMw) -> Result<()>,
+        post: impl FnOnce(BindMw, u32) -> Result<()>,
     ) -> Result<()> {
         const ZERO_BASED: u32 = 1 << 5;
         let window = self.windows.get_mut(&bind.window.index());
@@ -151,19 +153,22 @@ impl Windows {
             mw_access_flags: u32::from(bind.access.bits())
                 | (ZERO_BASED * u32::from(bind.zero_based)),
         };
-        post(BindMw { mw: window.raw.as_ptr(), rkey: bind.window.0, bind_info })?;
+        let serial = Context::next_id();
+        post(BindMw { mw: window.raw.as_ptr(), rkey: bind.window.0, bind_info }, serial)?;
+        self.pending.insert(serial, bind.window.index());
         let qp = Some(qp).filter(|_| window.kind == WindowType::Two);
-        window.bindings.push(Binding { key: bind.window, region: Some(region), qp });
+        window.bindings.push(Binding { serial, key: bind.window, region: Some(region), qp });
         // Providers read the current key from the struct, and update it only for type 1.
         // SAFETY: the window is alive, and only posts that hold this table read the field.
         unsafe { (*window.raw.as_ptr()).rkey = bind.window.0 };
         Ok(())
     }
 
-    /// Records the end of the bind that was to give a window this key.
-    pub fn settle(&mut self, key: Key, has_succeeded: bool) {
-        let Some(window) = self.windows.get_mut(&key.index()) else { return };
-        match window.bindings[1..].iter().position(|it| it.key == key) {
+    /// Records the end of a bind. One that is not known to have succeeded may still have taken effect.
+    pub fn settle(&mut self, serial: u32, has_succeeded: bool) {
+        let index = self.pending.remove(&serial);
+        let Some(window) = index.and_then(|index| self.windows.get_mut(&index)) else { return };
+        match window.bindings[1..].iter().position(|it| it.serial == serial) {
             Some(before) if has_succeeded => drop(window.bindings.drain(..=before)),
             Some(_) => window.is_key_unknown = true,
             None => {}

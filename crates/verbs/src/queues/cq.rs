@@ -99,9 +99,8 @@ impl<T: Token> Cq<T> {
         if let Some(mut reader) = self.reader.try_unflagged() {
             let code = reader.fetch(1);
             // SAFETY: it has just been fetched. The slow path gets it only if neither call has retired it.
-            if let Some(success) =
-                (code > 0).then(|| unsafe { Success::of(reader.first()) }).flatten()
-            {
+            let success = if code > 0 { unsafe { Success::of(reader.first()) } } else { None };
+            if let Some(success) = success {
                 // Separate returns let the program's own tests of the completion fold away.
                 if let Some(polled) = success.retire_send() {
                     drop(reader);
@@ -198,9 +197,10 @@ impl<T: Token> Cq<T> {
     }
 
     /// Clears the descriptor, and makes it readable at the next completion, or at once if one is unread.
+    /// A completion does not say whether it was solicited, so any unread one counts.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
         self.request_event(solicited_only)?;
-        if self.with_reader(|reader| reader.has_unread(solicited_only))? {
+        if self.with_reader(|reader| reader.has_unread())? {
             self.channel.signal();
         }
         Ok(())
@@ -209,12 +209,15 @@ impl<T: Token> Cq<T> {
     fn request_event(&self, solicited_only: bool) -> Result<()> {
         type Notify = unsafe extern "C" fn(*mut raw::Cq, c_int) -> c_int;
         self.descriptor()?;
-        self.channel.clear();
-        // SAFETY: every provider has this function, and the CQ exists.
-        let code = unsafe {
+        // Providers count events and read the consumer's index with no lock of their own.
+        let code = self.with_reader(|_| {
+            self.channel.clear();
             let notify = self.context().operations().req_notify_cq;
-            std::mem::transmute::<Function, Notify>(notify)(self.raw(), solicited_only.into())
-        };
+            // SAFETY: every provider has this function, and the CQ exists.
+            unsafe {
+                std::mem::transmute::<Function, Notify>(notify)(self.raw(), solicited_only.into())
+            }
+        })?;
         status(code).in_order_to("arm a CQ")
     }
 

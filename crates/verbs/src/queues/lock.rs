@@ -1,4 +1,5 @@
-//! A CQ's lock. It spins, as providers' own locks do, since a poll holds it only briefly.
+//! A CQ's lock. Releasing it is one store, so a waiter yields and never sleeps. A poll holds it
+//! briefly. Arming or resizing the CQ, and resetting or destroying one of its QPs, hold it across a system call.
 
 use super::wiped::WipedOnFork;
 use bnxt_re_backend::{Error, Result};

@@ -6,7 +6,7 @@ use super::retire::QpEntry;
 use super::{Cq, ReceiveQueue, SendChain, SendQueue, Srq};
 use crate::abi::attributes::{QpAttr, QpInit};
 use crate::abi::objects as raw;
-use crate::library::{created, is_destroyed, pinning, status};
+use crate::library::{created, pinning, status};
 use crate::{Context, Pd, codes};
 use bnxt_re_backend::{
     AttributeMask, Capabilities, Cause, Error, OsContext, QpAttributes, QpNum, QpState, Result,
@@ -321,7 +321,7 @@ impl<T: Token> Qp<T> {
         // Programs pass their peer's value, which the emulator lowers too.
         attributes.max_rd_atomic = u32::from(attributes.max_rd_atomic).min(read_depth) as u8;
         attributes.ah_attr =
-            change.path.map(|path| port.address(path)).transpose()?.unwrap_or_default();
+            change.path.map(|path| port.connected_address(path)).transpose()?.unwrap_or_default();
         let (modify, mask) = (context.library().ibv_modify_qp, change.mask());
         // SAFETY: the QP exists, and the call only reads the attributes.
         let outcome = status(unsafe { modify(self.raw(), &mut attributes, mask.bits() as c_int) });
@@ -384,7 +384,11 @@ impl<T: Token> Qp<T> {
         let tokens = self.stop(|qp| {
             // SAFETY: it is destroyed once.
             let code = unsafe { (qp.config.pd.library().ibv_destroy_qp)(qp.raw()) };
-            is_destroyed(code).then_some(()).ok_or(Error::Busy { what: "QP", users: 1 })
+            qp.config
+                .context()
+                .is_destroyed(code)
+                .then_some(())
+                .ok_or(Error::Busy { what: "QP", users: 1 })
         });
         self.raw = None;
         let Ok(tokens) = tokens else {

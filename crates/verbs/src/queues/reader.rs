@@ -134,13 +134,12 @@ impl<T: Token> Reader<T> {
         self.backlog.len()
     }
 
-    /// Whether a completion is unread, or with `only_failures` a failed one.
-    pub fn has_unread(&mut self, only_failures: bool) -> bool {
+    /// Whether a completion is unread.
+    pub fn has_unread(&mut self) -> bool {
         if !self.has_backlog() {
             self.move_to_backlog(1);
         }
-        let is_success = |it: &Unread<T>| matches!(it, Unread::Reported(Wc { status: 0, .. }));
-        self.backlog.iter().any(|it| !(only_failures && is_success(it)))
+        self.has_backlog()
     }
 
     /// Empties the device's queue into the backlog, but stops after `enough` completions.

@@ -68,7 +68,7 @@ impl Permit {
 pub struct Record<T> {
     pub id: u64,
     pub token: T,
-    /// A send's length, or the key that a bind gives its window.
+    /// A send's length, or a bind's serial number.
     pub detail: u32,
 }
 

@@ -3,7 +3,7 @@
 use super::records::{Kind, Record, Ring, Slot};
 use crate::abi::work::Wc;
 use crate::{Pd, codes};
-use bnxt_re_backend::{Cause, Key, QpNum, Status, Transport};
+use bnxt_re_backend::{Cause, QpNum, Status, Transport};
 use bnxt_re_driver::{CompletionFlags, CompletionOpcode, Polled, Token, WorkCompletion};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -122,8 +122,7 @@ impl<T: Token> QpEntry<T> {
         while let Some(slot) = unsafe { self.sends.oldest() } {
             let is_last = slot.wr_id() == wc.wr_id;
             // SAFETY: as above.
-            let (opcode, record) =
-                unsafe { self.take_send(slot, !is_last || status == Status::Success) };
+            let (opcode, record) = unsafe { self.take_send(slot, status == Status::Success) };
             if is_last {
                 return Some(Polled { earlier: earlier.release(), ..sent(wc, opcode, record) });
             }
@@ -145,14 +144,14 @@ impl<T: Token> QpEntry<T> {
         // SAFETY: as the caller promises.
         let (opcode, mut record) = unsafe { (slot.kind().opcode(), slot.take_oldest()) };
         if opcode == CompletionOpcode::Bind {
-            self.settle_bind(Key(std::mem::take(&mut record.detail)), has_succeeded);
+            self.settle_bind(std::mem::take(&mut record.detail), has_succeeded);
         }
         (opcode, record)
     }
 
     #[cold]
-    fn settle_bind(&self, key: Key, has_succeeded: bool) {
-        self.pd.windows().settle(key, has_succeeded);
+    fn settle_bind(&self, bind: u32, has_succeeded: bool) {
+        self.pd.windows().settle(bind, has_succeeded);
     }
 
     /// The token of the SRQ's receive that a completion is for, if it is for one.

@@ -312,10 +312,10 @@ impl<T: Token> SendQueue<T> {
     /// Posts a bind that has been checked.
     fn post_bind(&mut self, request: &SendRequest) -> Result<()> {
         let (bind, pd) = (request.bind.expect("it has been checked"), self.entry.pd.clone());
-        pd.windows().bind(&bind, self.number, |arguments| {
+        pd.windows().bind(&bind, self.number, |arguments, serial| {
             let vacancy = self.records.vacancy().expect("the check has found room");
             let kind = Kind::of(CompletionOpcode::Bind);
-            let slot = vacancy.fill(kind, request.id, T::default(), Some(bind.window.0));
+            let slot = vacancy.fill(kind, request.id, T::default(), Some(serial));
             let outcome = self.call_bind(request, &bind, arguments, slot.wr_id());
             // SAFETY: the slot has just been filled, and the provider has refused its request.
             let outcome = outcome.inspect_err(|_| drop(unsafe { self.records.retract(slot) }));

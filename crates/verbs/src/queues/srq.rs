@@ -4,7 +4,7 @@ use super::ReceiveQueue;
 use super::records::{Kind, Producer, Ring};
 use crate::abi::attributes::{SrqAttr, SrqInit};
 use crate::abi::objects as raw;
-use crate::library::{created, is_destroyed, pinning, status};
+use crate::library::{created, pinning, status};
 use crate::{Context, Pd};
 use bnxt_re_backend::{Error, OsContext, Result, SrqId, check_srq_size, within};
 use bnxt_re_driver::{Payload, Refused, Token};
@@ -102,8 +102,8 @@ impl<T: Token> Srq<T> {
 impl<T: Token> Drop for Srq<T> {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once, and each QP on it holds a reference.
-        let destroy = || is_destroyed(unsafe { (self.pd.library().ibv_destroy_srq)(self.raw()) });
-        if !self.pd.context().is_inherited() && destroy() {
+        let destroy = || unsafe { (self.pd.library().ibv_destroy_srq)(self.raw()) };
+        if !self.pd.context().is_inherited() && self.pd.context().is_destroyed(destroy()) {
             let queue = self.queue.get_mut().unwrap_or_else(PoisonError::into_inner);
             // SAFETY: the device has stopped, and no CQ has a completion for these.
             queue.records.full_slots().for_each(|slot| drop(unsafe { slot.take() }));
