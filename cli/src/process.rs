@@ -49,24 +49,25 @@ pub fn is_stopped(pid: u32) -> bool {
     matches!(stat_field(pid, 0).as_deref(), Some("T" | "t"))
 }
 
-fn parent_of(pid: u32) -> Option<u32> {
-    stat_field(pid, 1)?.parse().ok()
+fn parent_of(process: Pid) -> Option<Pid> {
+    stat_field(process.as_raw() as u32, 1)?.parse().ok().map(Pid::from_raw)
 }
 
-/// The parent of each process.
-pub fn parents() -> Result<BTreeMap<Pid, Pid>> {
+/// Every process.
+pub fn processes() -> Result<Vec<Pid>> {
     // The ids in another PID namespace's /proc would name other processes here.
     ensure!(
         fs::read_link("/proc/self").is_ok_and(|own| *own == *getpid().to_string()),
         "cannot list processes: /proc is missing, or is that of another PID namespace; mount one \
          for this namespace, as `unshare --mount-proc` does"
     );
-    let read = |entry: fs::DirEntry| {
-        let id = entry.file_name().to_str()?.parse().ok()?;
-        let [id, parent] = [id, parent_of(id)?].map(|id| Pid::from_raw(id as i32));
-        Some((id, parent))
-    };
-    Ok(fs::read_dir("/proc").context("cannot list processes")?.flatten().filter_map(read).collect())
+    let id = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw);
+    Ok(fs::read_dir("/proc").context("cannot list processes")?.flatten().filter_map(id).collect())
+}
+
+/// The parent of each process.
+pub fn parents() -> Result<BTreeMap<Pid, Pid>> {
+    Ok(processes()?.into_iter().filter_map(|id| Some((id, parent_of(id)?))).collect())
 }
 
 /// The process that holds a `flock` on the file with this inode.

@@ -28,7 +28,7 @@ impl Running {
     /// Returns once every host's links are up.
     pub fn start(plan: &Plan) -> Result<Self> {
         // Without this list, no process could be found to be killed.
-        crate::process::parents()?;
+        crate::process::processes()?;
         let controller = Helper::start(c"rdma-cluster", |launcher| control_cluster(plan, launcher))
             .context("cannot start the cluster's controller")?;
         control::receive_reply::<()>(controller.socket())?;

@@ -1,7 +1,7 @@
 //! Killing the processes of a host or of a cluster, whoever their parents are.
 
 use super::namespaces::{Namespace, Namespaces};
-use crate::process::parents;
+use crate::process::processes;
 use anyhow::{Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpid};
@@ -22,8 +22,7 @@ fn live_thread(process: Pid) -> Option<PathBuf> {
 fn kill_all(is_member: impl Fn(&Path) -> bool) -> Result<()> {
     let start = Instant::now();
     loop {
-        let parents = parents()?;
-        let others = parents.keys().copied().filter(|&process| process != getpid());
+        let others = processes()?.into_iter().filter(|&process| process != getpid());
         let members = others.filter(|&it| live_thread(it).is_some_and(|it| is_member(&it)));
         let members: Vec<_> = members.collect();
         if members.is_empty() {

@@ -1,7 +1,7 @@
 //! The launcher's descendants. They share its process group, so a signal to the group would hit the
 //! launcher and its caller too.
 
-use crate::process::parents;
+use crate::process::{parents, processes};
 use anyhow::{Context, Result};
 use nix::poll::PollTimeout;
 use nix::sys::prctl::set_child_subreaper;
@@ -63,7 +63,7 @@ pub fn started_with(setting: &str) -> Result<Vec<Pid>> {
         let environment = fs::read(format!("/proc/{id}/environ")).unwrap_or_default();
         environment.split(|&byte| byte == 0).any(|entry| entry == setting.as_bytes())
     };
-    Ok(parents()?.into_keys().filter(has_it).collect())
+    Ok(processes()?.into_iter().filter(has_it).collect())
 }
 
 fn children(parents: &BTreeMap<Pid, Pid>, of: Pid) -> impl Iterator<Item = Pid> {
