@@ -1,7 +1,7 @@
 //! The rules that name hosts, and those that a cluster's launcher carries out on its links.
 
 use super::Faults;
-use super::rule::{Condition, Effect, FaultError, Rule};
+use super::rule::{ClusterAction, Condition, Effect, FaultError, Rule};
 use super::shared::RunRecord;
 use super::values::Selector;
 use bnxt_re_backend::{CLUSTER_VARIABLE, Result, RuleNumber, host_name};
@@ -32,21 +32,6 @@ impl HostFabric {
         let hosts = folders.take_while(|(_, folder)| folder.is_dir());
         hosts.map(|(host, it)| Ok(Self { host: Some(host), fabric: Fabric::at(it)? })).collect()
     }
-}
-
-/// What a [`ClusterRule`] does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ClusterAction {
-    /// `port=down`.
-    PortDown,
-    /// `port=up`.
-    PortUp,
-    /// `partition=hostA,hostB`. The two hosts differ.
-    Partition([usize; 2]),
-    /// `power=off`.
-    PowerOff,
-    /// `power=on`.
-    PowerOn,
 }
 
 /// A rule that must affect TCP too, and so acts on a cluster's links or hosts.

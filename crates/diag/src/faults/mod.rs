@@ -14,11 +14,11 @@ mod shared;
 mod timeline;
 mod values;
 
-pub use cluster::{ClusterAction, ClusterRule, HostFabric};
+pub use cluster::{ClusterRule, HostFabric};
 pub use device_state::{is_port_down, removed_devices};
 pub use injector::{Injector, RemovalObserver, fired_rules};
 pub use live::LiveFaults;
-pub use rule::FaultError;
+pub use rule::{ClusterAction, FaultError};
 pub use rule_set::Faults;
 pub use shared::{Run, SharedRules};
 pub use values::duration as parse_duration;

@@ -1,6 +1,5 @@
 //! One fault rule: its trigger, the devices and QPs that it applies to, and its effect.
 
-use super::cluster::ClusterAction;
 use super::values::{self, Selector, Trigger};
 use bnxt_re_backend::{Identity, QpNum, RuleNumber};
 use bnxt_re_emulator::hooks::InjectedError;
@@ -47,6 +46,21 @@ pub enum Effect {
     Packet(PacketEffect),
     /// Power, or a partition between hosts.
     Cluster(ClusterAction),
+}
+
+/// What a [`ClusterRule`](super::ClusterRule) does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClusterAction {
+    /// `port=down`.
+    PortDown,
+    /// `port=up`.
+    PortUp,
+    /// `partition=hostA,hostB`. The two hosts differ.
+    Partition([usize; 2]),
+    /// `power=off`.
+    PowerOff,
+    /// `power=on`.
+    PowerOn,
 }
 
 /// An effect on one packet.

@@ -4,6 +4,7 @@ mod active_rule;
 mod following;
 mod hooks;
 mod removal;
+mod sharing;
 mod state;
 
 pub use removal::RemovalObserver;
