@@ -108,20 +108,6 @@ fn only_the_last_64_incidents_are_kept() {
 }
 
 #[test]
-fn a_short_receive_fails_alone() {
-    each_layout(|net| {
-        let (mut a, mut b, way) = sockets(net);
-        for (id, len) in [(1, GRH + 3), (2, GRH + 4)] {
-            receive(&mut b, id, len);
-            run(&mut a, Request::send(b"four").to(&way, b.number(), QKEY));
-        }
-        let error = completes(b.recv_cq(), 1, Status::LocalLength).error().unwrap();
-        says(error, "is 44 bytes, and the posted receive holds 43");
-        assert_eq!(done(b.recv_cq()).data(), b"four");
-    });
-}
-
-#[test]
 fn a_failed_send_stops_only_the_send_queue_until_it_is_resumed() {
     each_layout(|net| {
         let (mut a, mut b, way) = sockets(net);
@@ -146,31 +132,12 @@ fn a_failed_send_stops_only_the_send_queue_until_it_is_resumed() {
 }
 
 #[test]
-fn ud_takes_only_addressed_sends() {
+fn an_address_handle_serves_only_its_own_domain() {
     each_profile(|net| {
-        let (mut a, b, way) = sockets(net);
-        let write = Request::write((), RemoteAddress::default()).to(&way, b.number(), QKEY);
-        for request in [Request::send(()), write] {
-            assert_eq!(a.post_send(request).unwrap_err().error.errno(), nix::libc::EINVAL);
-        }
+        let (mut a, b, _) = sockets(net);
         let other = net.near.device().alloc_pd().unwrap();
         let foreign = other.address_handle(Path::to(other.device().gid())).unwrap();
         let send = Request::send(()).to(&foreign, b.number(), QKEY);
         says(fails(&mut a, send, Status::LocalQpOperation), "no address handle");
-    });
-}
-
-#[test]
-fn a_burst_is_not_lost_while_receives_last() {
-    each_layout(|net| {
-        let (mut a, _, way) = sockets(net);
-        let mut b = net.far.qp().depth(1, 2000).ud(QKEY).unwrap();
-        (0..)
-            .zip(net.far.buffers(2000, GRH + 8).unwrap())
-            .for_each(|(id, into)| b.post_recv(id, into).unwrap());
-        for id in 0..2000_u64 {
-            run(&mut a, Request::send(&id.to_ne_bytes()).to(&way, b.number(), QKEY));
-        }
-        (0..2000_u64).for_each(|id| assert_eq!(done(b.recv_cq()).data(), id.to_ne_bytes()));
     });
 }

@@ -1,8 +1,8 @@
 //! Access checks on the fast paths. A QP's first request, and the first with each key, takes the
 //! slow path, so these tests use the connection before they break a rule.
 
-use crate::protection::OneSided;
-use crate::raw_memory::{post, register};
+use crate::support::raw::{post, register};
+use crate::support::requests::OneSided;
 use crate::support::*;
 use bnxt_re::*;
 

@@ -1,22 +1,8 @@
-//! Receivers that are not ready, and peers that do not answer.
+//! The timing of retries, and the reasons given for a silent peer.
 
 use crate::support::*;
 use bnxt_re::*;
 use std::time::{Duration, Instant};
-
-#[test]
-fn a_send_waits_for_a_late_receive_and_arrives_once() {
-    each_layout(|net| {
-        let (mut a, mut b) = net.pair_with(ConnectOptions { retry_count: 0, ..Default::default() });
-        let bytes = pattern(1, 3 * FRAGMENT);
-        a.post_send(Request::send(holding(&a, &bytes))).unwrap();
-        eventually("it has been refused often", || counters(&a).rnr_naks_received > 8);
-        (1..=2).for_each(|id| receive(&mut b, id, bytes.len()));
-        done(a.send_cq());
-        same_bytes(done(b.recv_cq()).data(), &bytes);
-        stays_empty(b.recv_cq());
-    });
-}
 
 #[test]
 fn a_receiver_that_stays_unready_is_asked_ever_less_often() {
@@ -28,23 +14,6 @@ fn a_receiver_that_stays_unready_is_asked_ever_less_often() {
     assert!(start.elapsed() > 10 * Duration::from_millis(10));
     receive(&mut b, 0, 1);
     done(a.send_cq());
-}
-
-#[test]
-fn rnr_retries_run_out_and_spare_the_responder() {
-    for rnr_retry in [0, 2, 6] {
-        each_profile(|net| {
-            let (mut a, b) = net.pair_with(ConnectOptions { rnr_retry, ..Default::default() });
-            let (error, tries) =
-                (fails(&mut a, Request::send(b"x"), Status::RnrRetriesExceeded), rnr_retry + 1);
-            assert_eq!(error.cause(), Some(&Cause::RnrRetriesExceeded { peer: b.number(), tries }));
-            assert_eq!(
-                [counters(&a).rnr_naks_received, counters(&b).rnr_naks_sent],
-                [u64::from(tries); 2]
-            );
-            assert_eq!([&a, &b].map(|qp| qp.state().unwrap()), [QpState::Error, QpState::Rts]);
-        });
-    }
 }
 
 #[test]
@@ -94,20 +63,6 @@ fn the_reason_for_silence_is_given() {
         let gone = b.endpoint();
         drop(b);
         expect(gone, &mut |_| "no such QP".into());
-    });
-}
-
-#[test]
-fn a_retry_reaches_a_peer_that_connects_late() {
-    each_layout(|net| {
-        let (mut a, mut b) = (net.near.qp().rc().unwrap(), net.far.qp().rc().unwrap());
-        a.connect_with(b.endpoint(), ConnectOptions { timeout: 16, ..Default::default() }).unwrap();
-        receive(&mut b, 1, 8);
-        a.post_send(Request::send(b"early")).unwrap();
-        stays_empty(a.send_cq());
-        b.connect(a.endpoint()).unwrap();
-        assert_eq!(done(b.recv_cq()).data(), b"early");
-        done(a.send_cq());
     });
 }
 

@@ -1,6 +1,6 @@
 //! Regions that a requester maps directly.
 
-use crate::protection::OneSided;
+use crate::support::requests::OneSided;
 use crate::support::*;
 use bnxt_re::*;
 

@@ -2,6 +2,8 @@
 #![allow(dead_code)] // No test binary uses all of it.
 
 pub mod procfs;
+pub mod raw;
+pub mod requests;
 
 use bnxt_re::*;
 use nix::poll::{PollFd, PollFlags, poll};

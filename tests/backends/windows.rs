@@ -1,5 +1,6 @@
 //! Memory windows of both types.
 
+use crate::backend::*;
 use crate::support::*;
 use bnxt_re::*;
 
@@ -42,61 +43,65 @@ fn refused(qp: &mut QueuePair, at: RemoteAddress) -> Error {
 
 #[test]
 fn a_window_opens_only_its_range_and_rights() {
-    each_layout(|net| {
+    each_net(|net| {
         for kind in TYPES {
             let mut it = Bound::new(net, kind);
-            says(refused(&mut it.a, it.window.remote().at(1)), "1 byte past the 8-byte region");
+            explains(refused(&mut it.a, it.window.remote().at(1)), "1 byte past the 8-byte region");
             let mut it = Bound::new(net, kind);
             let read = Request::read(room(&it.a, 8), it.window.remote());
-            says(fails(&mut it.a, read, Status::RemoteAccess), "lacks REMOTE_READ");
+            explains(fails(&mut it.a, read, Status::RemoteAccess), "lacks REMOTE_READ");
             let mut it = Bound::new(net, kind);
-            says(refused(&mut it.a, it.region.remote().at(64)), "lacks REMOTE_WRITE");
+            explains(refused(&mut it.a, it.region.remote().at(64)), "lacks REMOTE_WRITE");
         }
     });
 }
 
 #[test]
 fn type_1_rebinds_at_will_and_the_old_key_dies() {
-    each_layout(|net| {
+    each_net(|net| {
         let mut it = Bound::new(net, WindowType::One);
         let old = it.window.remote();
         run(&mut it.b, it.window.bind(&it.region, 128..136, Access::REMOTE_WRITE));
         it.writes_at(128);
-        says(refused(&mut it.a, old), format!("key {} is not its window's current key", old.key));
+        explains(
+            refused(&mut it.a, old),
+            format!("key {} is not its window's current key", old.key),
+        );
 
         let mut it = Bound::new(net, WindowType::One);
         run(&mut it.b, it.window.bind(&it.region, 64..64, Access::REMOTE_WRITE));
         refused(&mut it.a, it.window.remote());
         let mut it = Bound::new(net, WindowType::One);
-        let error = fails(&mut it.b, Request::invalidate(it.window.key()), Status::WindowBind);
-        says(error, "not a type 2 window");
+        let error =
+            fails_locally(&mut it.b, Request::invalidate(it.window.key()), Status::WindowBind);
+        explains(error, "not a type 2 window");
     });
 }
 
 #[test]
 fn a_refused_key_is_told_by_what_became_of_its_window() {
-    each_profile(|net| {
+    each_net(|net| {
         for (is_dropped, words) in [(false, "current key"), (true, "has been deregistered")] {
             let Bound { mut a, mut b, region, mut window } = Bound::new(net, WindowType::One);
             let first = window.remote();
             (0..3).for_each(|_| _ = run(&mut b, window.bind(&region, 0..8, Access::REMOTE_WRITE)));
             let _kept = (!is_dropped).then_some(window);
-            says(refused(&mut a, first), words);
+            explains(refused(&mut a, first), words);
         }
         for kind in TYPES {
             let ((mut a, _b), window) = (net.pair(), net.far.window(kind).unwrap());
-            says(refused(&mut a, window.remote()), "has never been bound");
+            explains(refused(&mut a, window.remote()), "has never been bound");
         }
         let Bound { mut b, region, .. } = Bound::new(net, WindowType::One);
         let mut window = net.far.window(WindowType::Two).unwrap();
         let empty = window.bind(&region, 8..8, Access::REMOTE_WRITE);
-        says(fails(&mut b, empty, Status::WindowBind), "the bind is of 0 bytes");
+        explains(fails_locally(&mut b, empty, Status::WindowBind), "the bind is of 0 bytes");
     });
 }
 
 #[test]
 fn type_2_rebinds_only_after_an_invalidation() {
-    each_layout(|net| {
+    each_net(|net| {
         let mut it = Bound::new(net, WindowType::Two);
         let invalidated = run(&mut it.b, Request::invalidate(it.window.key()));
         assert_eq!(invalidated.opcode(), CompletionOpcode::LocalInvalidate);
@@ -104,67 +109,67 @@ fn type_2_rebinds_only_after_an_invalidation() {
         assert_eq!(it.window.remote().address, 0);
         it.writes_at(16);
         let again = it.window.bind(&it.region, 0..8, Access::REMOTE_WRITE);
-        says(fails(&mut it.b, again, Status::WindowBind), "still bound");
+        explains(fails_locally(&mut it.b, again, Status::WindowBind), "still bound");
 
         let mut it = Bound::new(net, WindowType::Two);
         run(&mut it.b, Request::invalidate(it.window.key()));
-        says(refused(&mut it.a, it.window.remote()), "invalidated");
+        explains(refused(&mut it.a, it.window.remote()), "invalidated");
     });
 }
 
 #[test]
 fn a_send_invalidates_a_type_2_window_and_no_other_key() {
-    each_layout(|net| {
+    each_net(|net| {
         let mut it = Bound::new(net, WindowType::Two);
         receive(&mut it.b, 1, 8);
         run(&mut it.a, Request::send_with_invalidate(b"done", it.window.key()));
         let got = done(it.b.recv_cq());
         assert_eq!((got.invalidated(), got.immediate()), (Some(it.window.key()), None));
-        says(refused(&mut it.a, it.window.remote()), "invalidated");
+        explains(refused(&mut it.a, it.window.remote()), "invalidated");
 
         let mut it = Bound::new(net, WindowType::Two);
         receive(&mut it.b, 1, 8);
         let send = Request::send_with_invalidate((), it.region.remote().key);
-        says(fails(&mut it.a, send, Status::RemoteAccess), "not a type 2 window");
-        assert!(completes(it.b.recv_cq(), 1, Status::WindowBind).cause().is_some());
+        explains(fails(&mut it.a, send, Status::RemoteAccess), "not a type 2 window");
+        explains(completes(it.b.recv_cq(), 1, Status::WindowBind).error().unwrap(), "type 2");
     });
 }
 
 #[test]
 fn only_type_1_serves_other_qps() {
-    each_layout(|net| {
+    each_net(|net| {
         let (mut other, _its_peer) = net.pair();
         let it = Bound::new(net, WindowType::One);
         run(&mut other, Request::write(b"any QP", it.window.remote()));
         let mut it = Bound::new(net, WindowType::Two);
         let message = format!("is bound to QP {}", it.b.number());
-        says(refused(&mut other, it.window.remote()), &message);
+        explains(refused(&mut other, it.window.remote()), &message);
         let (mut other, mut its_peer) = net.pair();
         receive(&mut its_peer, 1, 8);
         let send = Request::send_with_invalidate((), it.window.key());
-        says(fails(&mut other, send, Status::RemoteAccess), &message);
+        explains(fails(&mut other, send, Status::RemoteAccess), &message);
         it.writes_at(64);
     });
 }
 
 #[test]
 fn dropping_the_region_or_the_window_closes_it() {
-    each_layout(|net| {
+    each_net(|net| {
         for kind in TYPES {
             let mut it = Bound::new(net, kind);
             assert_eq!(&it.region.revoke()[64..72], b"a window");
-            says(refused(&mut it.a, it.window.remote()), "deregistered");
+            explains(refused(&mut it.a, it.window.remote()), "deregistered");
             let mut it = Bound::new(net, kind);
             let remote = it.window.remote();
             drop(it.window);
-            says(refused(&mut it.a, remote), "deregistered");
+            explains(refused(&mut it.a, remote), "deregistered");
         }
     });
 }
 
 #[test]
 fn a_bind_is_checked_against_its_region() {
-    each_layout(|net| {
+    each_net(|net| {
         let other = net.far.device().alloc_pd().unwrap();
         let cases = [
             (&net.far, Access::REMOTE, 0..8, "lacks WINDOW_BIND"),
@@ -176,8 +181,35 @@ fn a_bind_is_checked_against_its_region() {
                 let (region, (_a, mut b)) = (pd.region(64, access).unwrap(), net.pair());
                 let mut window = net.far.window(kind).unwrap();
                 let bind = window.bind(&region, range.clone(), Access::REMOTE_READ);
-                says(fails(&mut b, bind, Status::WindowBind), message);
+                explains(fails_locally(&mut b, bind, Status::WindowBind), message);
             }
         }
     });
+}
+
+#[test]
+fn a_bind_that_outlives_its_region_opens_nothing() {
+    let net = net();
+    let (mut a, _b) = net.pair();
+    let region = net.near.register(vec![7; 64], Access::WINDOW_BIND).unwrap();
+    let mut window = net.near.window(WindowType::Two).unwrap();
+    let bind = window.bind(&region, 0..64, Access::REMOTE_WRITE);
+    let _bytes = region.revoke();
+    let error = fails_locally(&mut a, bind, Status::WindowBind);
+    on_the_emulator(|| assert!(matches!(error.cause(), Some(Cause::Window(_))), "{error}"));
+}
+
+#[test]
+fn a_forgotten_window_closes_with_its_region() {
+    let net = net();
+    let (mut a, mut b) = net.pair();
+    let region = net.far.register(vec![7; 64], Access::WINDOW_BIND).unwrap();
+    let mut window = net.far.window(WindowType::Two).unwrap();
+    run(&mut b, window.bind(&region, 0..64, Access::REMOTE_WRITE));
+    let remote = window.remote();
+    forget(window);
+    let bytes = region.revoke();
+    fails(&mut a, Request::write(b"too late", remote), Status::RemoteAccess);
+    assert_eq!(bytes, [7; 64]);
+    sweep_after(net.far.device());
 }

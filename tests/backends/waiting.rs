@@ -1,5 +1,6 @@
 //! Waiting for completions: timeouts, the descriptor, and several threads.
 
+use crate::backend::*;
 use crate::support::*;
 use bnxt_re::*;
 use std::thread;
@@ -11,7 +12,7 @@ fn notified(qp: &QueuePair, within: Duration) -> bool {
 
 #[test]
 fn a_wait_lasts_its_whole_timeout() {
-    let cq = Net::one_device(Profile::default()).near.device().create_cq(1).unwrap();
+    let cq = net().near.device().create_cq(1).unwrap();
     for timeout in [Duration::ZERO, QUIET] {
         let start = Instant::now();
         let error = cq.wait(timeout).unwrap_err();
@@ -23,7 +24,7 @@ fn a_wait_lasts_its_whole_timeout() {
 
 #[test]
 fn the_descriptor_fires_only_when_armed_and_with_no_poll() {
-    each_layout(|net| {
+    each_net(|net| {
         let (mut a, mut b) = net.pair();
         (0..3).for_each(|id| receive(&mut b, id, 8));
         assert!(!notified(&b, Duration::ZERO));
@@ -43,7 +44,7 @@ fn the_descriptor_fires_only_when_armed_and_with_no_poll() {
 
 #[test]
 fn arming_for_solicited_ignores_other_messages_but_not_failures() {
-    each_layout(|net| {
+    each_net(|net| {
         let (mut a, mut b) = net.pair();
         (0..3).for_each(|id| receive(&mut b, id, 8));
         b.recv_cq().arm_solicited().unwrap();
@@ -61,7 +62,7 @@ fn arming_for_solicited_ignores_other_messages_but_not_failures() {
 
 #[test]
 fn a_post_to_a_failed_qp_wakes_a_sleeper() {
-    each_profile(|net| {
+    each_net(|net| {
         let (mut a, _b) = net.pair();
         move_to(&mut a, QpState::Error);
         stays_empty(a.recv_cq());
@@ -74,7 +75,7 @@ fn a_post_to_a_failed_qp_wakes_a_sleeper() {
 
 #[test]
 fn each_of_several_waiting_threads_gets_one_completion() {
-    each_layout(|net| {
+    each_net(|net| {
         let (mut a, mut b) = net.pair();
         for round in 0..40 {
             (0..4).for_each(|id| receive(&mut b, id, 8));

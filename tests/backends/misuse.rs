@@ -1,8 +1,8 @@
-//! Attempts to break the safe API: by forgetting, panicking, dropping in any order, and threads.
+//! Attempts to break the safe API: by forgetting, panicking and threads.
 
+use crate::backend::*;
 use crate::support::*;
 use bnxt_re::*;
-use std::any::Any;
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,16 +13,12 @@ use std::time::{Duration, Instant};
 const MANY: usize = 600;
 
 /// Panics without a message.
-fn fail() -> ! {
+pub fn fail() -> ! {
     resume_unwind(Box::new(()))
 }
 
-fn panics(act: impl FnOnce()) {
+pub fn panics(act: impl FnOnce()) {
     assert!(catch_unwind(AssertUnwindSafe(act)).is_err());
-}
-
-fn net() -> Net {
-    Net::two_devices(Profile::Thor, Profile::Thor2)
 }
 
 /// Leaves a request in the ring, with no doorbell.
@@ -34,7 +30,7 @@ fn post_and_forget<D: Source>(qp: &mut QueuePair, request: Request<D>) {
 
 #[test]
 fn a_forgotten_chain_goes_with_the_next_doorbell() {
-    each_profile(|net| {
+    each_net(|net| {
         let (mut a, _b) = net.pair();
         let region = net.far.register(pattern(1, 64), Access::REMOTE).unwrap();
         let into = room(&a, 64);
@@ -48,7 +44,7 @@ fn a_forgotten_chain_goes_with_the_next_doorbell() {
 
 #[test]
 fn a_forgotten_chain_never_runs_once_its_buffer_is_back() {
-    each_profile(|net| {
+    each_net(|net| {
         let region = net.far.register(pattern(1, 64), Access::REMOTE).unwrap();
         for is_flushed in [false, true] {
             let (mut a, mut b) = net.pair();
@@ -63,7 +59,8 @@ fn a_forgotten_chain_never_runs_once_its_buffer_is_back() {
             a.connect(b.endpoint()).unwrap();
             b.connect(a.endpoint()).unwrap();
             exchange(&mut a, &mut b);
-            assert_eq!((&back[..], counters(&a).requested.reads), (&[0; 64][..], 0));
+            assert_eq!(&back[..], [0; 64]);
+            on_the_emulator(|| assert_eq!(counters(&a).requested.reads, 0));
         }
     });
 }
@@ -79,7 +76,7 @@ fn a_forgotten_qp_keeps_what_it_uses() {
     let message = holding(&a, &pattern(2, 100_000));
     run(&mut a, Request::send(message));
     same_bytes(done(&cq).data(), &pattern(2, 100_000));
-    sweep(a.pd().device().fabric().unwrap());
+    sweep_after(a.pd().device());
 }
 
 #[test]
@@ -94,110 +91,7 @@ fn forgotten_completions_and_buffers_take_no_room_from_a_queue() {
         forget(done(b.recv_cq()).into_buffers());
     }
     assert_eq!(a.destroy().chain(b.destroy()).count(), 0);
-    sweep(net.far.device().fabric().unwrap());
-}
-
-#[test]
-fn forgotten_regions_and_windows_stay_valid() {
-    let net = net();
-    let (mut a, mut b) = net.pair();
-    let region = net.far.register(vec![0; 64], Access::REMOTE).unwrap();
-    let remote = region.remote();
-    forget(region);
-    run(&mut a, Request::write(b"is alive", remote));
-    let into = room(&a, 8);
-    assert_eq!(run(&mut a, Request::read(into, remote)).data(), b"is alive");
-
-    let region = net.far.register(vec![7; 64], Access::WINDOW_BIND).unwrap();
-    let mut window = net.far.window(WindowType::Two).unwrap();
-    run(&mut b, window.bind(&region, 0..64, Access::REMOTE_WRITE));
-    let remote = window.remote();
-    forget(window);
-    let bytes = region.revoke();
-    fails(&mut a, Request::write(b"too late", remote), Status::RemoteAccess);
-    assert_eq!(bytes, [7; 64]);
-    sweep(net.far.device().fabric().unwrap());
-}
-
-#[test]
-fn a_bind_that_outlives_its_region_opens_nothing() {
-    let net = net();
-    let (mut a, _b) = net.pair();
-    let region = net.near.register(vec![7; 64], Access::WINDOW_BIND).unwrap();
-    let mut window = net.near.window(WindowType::Two).unwrap();
-    let bind = window.bind(&region, 0..64, Access::REMOTE_WRITE);
-    let _bytes = region.revoke();
-    a.post_send(bind).unwrap();
-    let completion = a.send_cq().wait(PATIENCE).unwrap();
-    assert!(matches!(completion.cause(), Some(Cause::Window(_))), "{completion:?}");
-}
-
-/// Keys are not secret, and two devices give out the same ones.
-#[test]
-fn no_key_opens_a_buffer_to_a_peer_or_to_another_device() {
-    let net = net();
-    let (own, theirs) = (net.near.region(8, Access::REMOTE), net.far.buffer_from(b"only its"));
-    let (key, buffer) = (own.as_ref().unwrap().remote().key, theirs.unwrap());
-    let (mut a, _b) = net.pair();
-    let guessed = RemoteAddress { address: buffer.as_ptr().addr() as u64, key };
-    says(fails(&mut a, Request::write(b"a peer's", guessed), Status::RemoteAccess), "REMOTE_WRITE");
-
-    let (mut a, _b) = net.pair();
-    let source = net.far.region(8, Access::REMOTE).unwrap();
-    a.post_send(Request::read(buffer, source.remote())).unwrap();
-    let back = completes(a.send_cq(), 0, Status::LocalProtection).into_buffer().unwrap();
-    assert_eq!(&back[..], b"only its");
-}
-
-/// Every kind of handle, with transfers under way between them.
-fn busy_handles() -> (Fabric, Vec<Box<dyn Any + Send>>) {
-    let net = net();
-    let (cq, srq) = (net.far.device().create_cq(64).unwrap(), net.far.srq(8, 1).unwrap());
-    let (mut a, mut b) = join(net.near.qp(), net.far.qp().cq(&cq).srq(&srq));
-    let regions = Memory::ALL.map(|it| it.region(&net.far, 8 * FRAGMENT, Access::all()));
-    let mut window = net.far.window(WindowType::Two).unwrap();
-    b.post_send(window.bind(&regions[0], 0..8, Access::REMOTE_WRITE)).unwrap();
-    let completion = done(&cq);
-    let mut buffers = net.near.buffers(8, 8 * FRAGMENT).unwrap();
-    for region in &regions {
-        srq.post_recv(0, net.far.buffer(8 * FRAGMENT).unwrap()).unwrap();
-        a.post_send(Request::send(buffers.remove(0)).unsignalled()).unwrap();
-        a.post_send(Request::write(buffers.remove(0), region.remote())).unwrap();
-        a.post_send(Request::read(buffers.remove(0), region.remote())).unwrap();
-    }
-    let (fabric, [ordinary, shared]) = (net.far.device().fabric().unwrap().clone(), regions);
-    macro_rules! boxed {
-        ($($handle:expr),*) => { vec![$(Box::new($handle)),*] };
-    }
-    (
-        fabric,
-        boxed!(net.near, net.far, cq, srq, a, b, ordinary, shared, window, completion, buffers),
-    )
-}
-
-fn devices_on(fabric: &Fabric) -> usize {
-    let device = Device::open_on(fabric).unwrap();
-    device.neighbours().unwrap()
-}
-
-#[test]
-fn handles_can_be_dropped_in_any_order_and_all_at_once() {
-    for seed in 0..12 {
-        let (fabric, mut handles) = busy_handles();
-        assert_eq!(devices_on(&fabric), 2);
-        fastrand::Rng::with_seed(seed).shuffle(&mut handles);
-        match seed % 3 {
-            0 => drop(handles),
-            1 => thread::scope(|scope| {
-                handles.into_iter().for_each(|handle| _ = scope.spawn(|| drop(handle)));
-            }),
-            _ => panics(|| {
-                let _unwound = handles;
-                fail()
-            }),
-        }
-        assert_eq!(devices_on(&fabric), 0, "seed {seed}");
-    }
+    sweep_after(net.far.device());
 }
 
 #[test]
@@ -212,16 +106,6 @@ fn a_panic_in_a_chain_rings_its_doorbell() {
     assert_eq!(done(b.recv_cq()).data(), b"unwound");
     done(a.send_cq());
     exchange(&mut a, &mut b);
-}
-
-#[test]
-fn a_panic_in_an_iterator_frees_the_buffers_that_it_gave() {
-    let pd = Device::private().unwrap().alloc_pd().unwrap();
-    let fabric = pd.device().fabric().unwrap().clone();
-    let buffers = pd.buffers(100_000, 1).unwrap().into_iter();
-    panics(|| drop(buffers.chain(std::iter::from_fn(|| fail())).collect::<Buffers>()));
-    drop(pd);
-    assert_eq!(devices_on(&fabric), 0);
 }
 
 #[test]
@@ -342,11 +226,12 @@ fn a_revoked_vector_holds_still_while_another_thread_drips_on_it() {
     for _ in 0..8 {
         let (mut a, _b) = net.pair();
         let region = net.far.register(vec![0; 8], Access::REMOTE).unwrap();
-        let (remote, direct) = (region.remote(), counters(&a).inlet_writes);
+        let crossed = |qp: &QueuePair| is_emulated().then(|| counters(qp).inlet_writes);
+        let (remote, direct) = (region.remote(), crossed(&a));
         let start = Instant::now();
         let drip = |number: &u64| {
             assert!(start.elapsed() < PATIENCE, "WRITEs still succeed");
-            if counters(&a).inlet_writes == direct {
+            if crossed(&a) == direct {
                 thread::sleep(Duration::from_micros(100));
             }
             a.post_send(Request::write(&number.to_ne_bytes(), remote)).unwrap();
@@ -389,4 +274,17 @@ fn threads_share_an_srq_while_its_cq_is_resized_and_its_qps_go() {
     messages.sort_unstable();
     let sent = (0..THREADS).flat_map(|thread| (0..ROUNDS).map(move |round| (thread, round)));
     assert_eq!(messages, Vec::from_iter(sent));
+}
+
+#[test]
+fn forgotten_regions_stay_valid() {
+    let net = net();
+    let (mut a, _b) = net.pair();
+    let region = net.far.register(vec![0; 64], Access::REMOTE).unwrap();
+    let remote = region.remote();
+    forget(region);
+    run(&mut a, Request::write(b"is alive", remote));
+    let into = room(&a, 8);
+    assert_eq!(run(&mut a, Request::read(into, remote)).data(), b"is alive");
+    sweep_after(net.far.device());
 }

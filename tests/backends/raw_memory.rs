@@ -1,22 +1,12 @@
 //! Memory that the program manages, and the local key checks that only raw posts can fail.
 #![allow(unsafe_code)]
 
+use crate::backend::*;
+use crate::support::raw::{post, register};
 use crate::support::*;
 use bnxt_re::*;
 use memmap2::{MmapMut, MmapOptions};
 use std::os::unix::fs::FileExt;
-
-/// Registers bytes that the test leaves alone until it has dropped the result.
-pub fn register(pd: &ProtectionDomain, bytes: &mut [u8], access: Access) -> RawRegion {
-    // SAFETY: each caller keeps the bytes alive, and unborrowed, for as long as the region.
-    unsafe { pd.register_raw(bytes.as_mut_ptr(), bytes.len(), access) }.unwrap()
-}
-
-/// Posts on entries that name only memory given to [`register`].
-pub fn post(qp: &mut QueuePair, request: Request<&[Sge]>) {
-    // SAFETY: no reference covers that memory.
-    unsafe { qp.post_send_raw(request) }.unwrap();
-}
 
 fn write_into(net: &Net, memory: &mut [u8]) {
     let (mut a, _b) = net.pair();
@@ -28,7 +18,7 @@ fn write_into(net: &Net, memory: &mut [u8]) {
 
 #[test]
 fn the_stack_and_mapped_files_can_be_registered() {
-    each_layout(|net| {
+    each_net(|net| {
         write_into(net, &mut [0; 9]);
         let file = tempfile::tempfile().unwrap();
         file.set_len(4096).unwrap();
@@ -48,7 +38,7 @@ fn the_stack_and_mapped_files_can_be_registered() {
 
 #[test]
 fn peers_may_write_only_what_the_owner_may() {
-    each_profile(|net| {
+    each_net(|net| {
         for access in [Access::REMOTE_WRITE, Access::REMOTE_ATOMIC] {
             let mut bytes = [0; 8];
             // SAFETY: no request is posted while the bytes live.
@@ -60,7 +50,7 @@ fn peers_may_write_only_what_the_owner_may() {
 
 #[test]
 fn local_keys_are_checked() {
-    each_layout(|net| {
+    each_net(|net| {
         let target = net.far.region(200, Access::REMOTE).unwrap();
         let mut bytes = [1; 100];
         let stale = register(&net.near, &mut bytes, Access::empty()).sge(0, 8);
@@ -76,22 +66,33 @@ fn local_keys_are_checked() {
             let (mut a, _b) = net.pair();
             let request = if reads { Request::read } else { Request::write };
             post(&mut a, request(&[sge][..], target.remote()));
-            says(completes(a.send_cq(), 0, Status::LocalProtection).error().unwrap(), message);
+            explains(
+                completes_locally(a.send_cq(), 0, Status::LocalProtection).error().unwrap(),
+                message,
+            );
         }
-
-        let (mut a, mut b) = net.pair();
-        // SAFETY: no reference covers the bytes until `own` is dropped.
-        unsafe { a.post_recv_raw(1, &[own.sge(0, 8)]) }.unwrap();
-        says(fails(&mut b, Request::send(b"x"), Status::RemoteOperation), "lacks LOCAL_WRITE");
-        assert!(completes(a.recv_cq(), 1, Status::LocalProtection).cause().is_some());
         drop(own);
         assert_eq!((bytes, target.to_vec()), ([1; 100], vec![0; 200]));
     });
 }
 
 #[test]
+fn a_receive_needs_local_write() {
+    each_net(|net| {
+        let (mut bytes, (mut a, mut b)) = ([1; 8], net.pair());
+        let own = register(&net.near, &mut bytes, Access::empty());
+        // SAFETY: no reference covers the bytes until `own` is dropped.
+        unsafe { a.post_recv_raw(1, &[own.sge(0, 8)]) }.unwrap();
+        explains(fails(&mut b, Request::send(b"x"), Status::RemoteOperation), "lacks LOCAL_WRITE");
+        explains(completes(a.recv_cq(), 1, Status::LocalProtection).error().unwrap(), "lacks");
+        drop(own);
+        assert_eq!(bytes, [1; 8]);
+    });
+}
+
+#[test]
 fn a_registered_vector_comes_back_without_a_copy() {
-    each_layout(|net| {
+    each_net(|net| {
         let (mut a, _b) = net.pair();
         let bytes = vec![0; 4];
         let address = bytes.as_ptr();

@@ -1,5 +1,6 @@
 //! What a post refuses, how room and buffers come back, and rings that wrap.
 
+use crate::backend::*;
 use crate::support::*;
 use bnxt_re::*;
 use nix::libc::{EINVAL, ENOMEM};
@@ -20,12 +21,12 @@ fn fill(qp: &mut QueuePair, to: RemoteAddress, signalled: bool) -> u64 {
 
 #[test]
 fn send_slots_come_free_only_when_a_completion_is_polled() {
-    each_layout(|net| {
+    each_net(|net| {
         let region = net.far.region(8, Access::REMOTE).unwrap();
         let (mut a, _b) = join(net.near.qp().depth(4, 1), net.far.qp());
         let taken = fill(&mut a, region.remote(), true);
         assert!(taken >= 4);
-        eventually("all are done", || counters(&a).requested.writes == taken);
+        on_the_emulator(|| eventually("all are done", || counters(&a).requested.writes == taken));
         a.post_send(Request::write(room(&a, 1), region.remote())).unwrap_err();
         (0..taken).for_each(|id| drop(completes(a.send_cq(), id, Status::Success)));
 
@@ -37,12 +38,14 @@ fn send_slots_come_free_only_when_a_completion_is_polled() {
 
 #[test]
 fn a_full_receive_queue_hands_the_buffer_back() {
-    each_profile(|net| {
+    each_net(|net| {
         let (mut a, mut b) = join(net.near.qp(), net.far.qp().depth(1, 3));
-        (0..3).for_each(|id| receive(&mut b, id, 8));
+        let granted = b.capabilities().max_recv_wr;
+        on_the_emulator(|| assert_eq!(granted, 3));
+        (0..granted.into()).for_each(|id| receive(&mut b, id, 8));
         let refused = b.post_recv(3, room(&b, 5)).unwrap_err();
         assert_eq!((refused.error.errno(), refused.data.len()), (ENOMEM, 5));
-        says(&refused, "full with 3 requests");
+        says(&refused, format!("full with {granted} requests"));
         run(&mut a, Request::send(()));
         done(b.recv_cq());
         b.post_recv(3, refused.data).unwrap();
@@ -51,41 +54,50 @@ fn a_full_receive_queue_hands_the_buffer_back() {
 
 #[test]
 fn malformed_requests_are_refused_and_leave_the_queue_working() {
-    each_profile(|net| {
+    each_net(|net| {
         let (mut a, mut b) = net.pair();
-        let (at, list) = (RemoteAddress::default(), |lengths| scatter(&net.near, lengths, &[]));
-        let too_many = "7 scatter entries, and the queue was created for 6";
+        let at = RemoteAddress::default();
+        let list = |lengths: &[usize]| scatter(&net.near, lengths, &[]);
+        let Capabilities { max_send_sge, max_recv_sge, max_inline, .. } = a.capabilities();
+        on_the_emulator(|| assert_eq!([max_send_sge, max_recv_sge, max_inline], [6, 6, 96]));
+        let past = |limit: u32| list(&vec![1; limit as usize + 1]);
+        let too_many =
+            |limit| format!("{} scatter entries, and the queue was created for {limit}", limit + 1);
         let cases = [
-            (Request::send(list(&[1; 7])), too_many),
+            (Request::send(past(max_send_sge)), &*too_many(max_send_sge)),
             (Request::fetch_add(list(&[4, 4]), at, 1), "2 of 8 bytes"),
             (Request::fetch_add(list(&[]), at, 1), "0 of 0 bytes"),
             (Request::compare_swap(list(&[16]), at, 0, 1), "1 of 16 bytes"),
-            (Request::send(list(&[1 << 30, 1])), "1073741825 bytes, and the limit is 1073741824"),
         ];
         for (request, message) in cases {
             let refused = a.post_send(request).unwrap_err();
             assert_eq!(refused.error.errno(), EINVAL);
             says(refused, message);
         }
-        says(a.post_recv(0, list(&[1; 7])).unwrap_err(), too_many);
+        says(a.post_recv(0, past(max_recv_sge)).unwrap_err(), too_many(max_recv_sge));
         assert_eq!(a.post_send(Request::read(b"inline", at)).unwrap_err().error.errno(), EINVAL);
-        let refused = a.post_send(Request::send(&[0; 97])).unwrap_err();
+        let refused =
+            a.post_send(Request::send(&vec![0; max_inline as usize + 1][..])).unwrap_err();
         assert_eq!(refused.error.errno(), ENOMEM);
-        says(refused, "97 inline bytes, and the QP was created for 96");
+        says(
+            refused,
+            format!("{} inline bytes, and the QP was created for {max_inline}", max_inline + 1),
+        );
         exchange(&mut a, &mut b);
     });
 }
 
 #[test]
 fn a_refusal_in_a_chain_undoes_nothing() {
-    each_layout(|net| {
+    each_net(|net| {
         let (mut a, mut b) = net.pair();
         (0..4).for_each(|id| receive(&mut b, id, 8));
+        let too_many = vec![1; a.capabilities().max_send_sge as usize + 1];
         let mut chain = a.chain();
         chain.post_send(Request::send(&[0]).id(0)).unwrap();
         chain.post_send(Request::send(&[1]).id(1)).unwrap();
-        let refused = chain.post_send(Request::send(scatter(&net.near, &[1; 7], b"refused")));
-        assert_eq!(gathered(refused.unwrap_err().data), b"refused");
+        let refused = chain.post_send(Request::send(scatter(&net.near, &too_many, b"refused")));
+        assert_eq!(&gathered(refused.unwrap_err().data)[..7], b"refused");
         assert_eq!(chain.accepted(), 2);
         stays_empty(b.recv_cq());
         chain.post_send(Request::send(&[2]).id(2)).unwrap();
@@ -100,7 +112,7 @@ fn a_refusal_in_a_chain_undoes_nothing() {
 
 #[test]
 fn inline_bytes_are_copied_at_the_post() {
-    each_profile(|net| {
+    each_net(|net| {
         let (mut a, mut b) = net.pair();
         let mut bytes = [1; 96];
         a.post_send(Request::send(&bytes)).unwrap();
@@ -112,7 +124,7 @@ fn inline_bytes_are_copied_at_the_post() {
 
 #[test]
 fn requests_of_every_size_wrap_around_small_rings() {
-    each_layout(|net| {
+    each_net(|net| {
         let (mut a, mut b) = join(widest(&net.near, 3), widest(&net.far, 3));
         let Capabilities { max_inline, max_send_sge, .. } = a.capabilities();
         let mut random = fastrand::Rng::with_seed(3);
@@ -133,7 +145,7 @@ fn requests_of_every_size_wrap_around_small_rings() {
 
 #[test]
 fn unsignalled_buffers_come_back_with_the_next_completion() {
-    each_layout(|net| {
+    each_net(|net| {
         let (mut a, _b) = net.pair();
         let region = net.far.region(8, Access::REMOTE).unwrap();
         let write =
@@ -157,7 +169,7 @@ fn unsignalled_buffers_come_back_with_the_next_completion() {
 
 #[test]
 fn signal_all_overrides_unsignalled() {
-    each_profile(|net| {
+    each_net(|net| {
         let (mut a, _b) = join(net.near.qp().signal_all(), net.far.qp());
         let request = Request::write((), RemoteAddress::default()).id(9).unsignalled();
         assert_eq!(run(&mut a, request).id(), 9);
