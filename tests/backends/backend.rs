@@ -7,7 +7,7 @@ use std::process::Command;
 
 /// Whether the devices under test are the emulator's.
 pub fn is_emulated() -> bool {
-    std::env::var_os("BNXT_RE_NIC").is_none_or(|names| names.is_empty())
+    Device::nics_from_env().unwrap().is_empty()
 }
 
 /// Two devices that can reach each other. A real NIC is opened twice.

@@ -94,7 +94,7 @@ fn bound_windows_can_be_among_them() {
 #[test]
 fn each_handle_can_be_forgotten_while_the_rest_are_dropped() {
     alone(&[], || {
-        let has_windows = open_twice().near.window(WindowType::Two).is_ok();
+        let has_windows = open_twice().near.device().features().windows_2;
         for index in 0..busy_handles(has_windows).len() {
             let mut handles = busy_handles(has_windows);
             forget(handles.remove(index));

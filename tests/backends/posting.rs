@@ -175,3 +175,43 @@ fn signal_all_overrides_unsignalled() {
         assert_eq!(run(&mut a, request).id(), 9);
     });
 }
+
+#[test]
+fn an_unsignalled_success_keeps_its_buffer_through_a_flush_or_a_destruction() {
+    each_net(|net| {
+        for is_flushed in [true, false] {
+            let (mut a, mut b) = net.pair();
+            receive(&mut b, 0, 8);
+            a.post_send(Request::send(holding(&a, b"a")).unsignalled()).unwrap();
+            done(b.recv_cq());
+            // This one waits for a receive.
+            a.post_send(Request::send(holding(&a, b"b")).id(2).unsignalled()).unwrap();
+            stays_empty(a.send_cq());
+            if is_flushed {
+                move_to(&mut a, QpState::Error);
+                let mut flushed = completes(a.send_cq(), 2, Status::Flushed);
+                assert_eq!(gathered(flushed.take_unsignalled()), b"a");
+                assert_eq!(gathered(flushed.into_buffers()), b"b");
+            }
+            assert_eq!(gathered(a.destroy()), if is_flushed { &b""[..] } else { b"ab" });
+        }
+    });
+}
+
+#[test]
+fn a_chain_can_fill_the_queue_and_every_id_comes_back() {
+    each_net(|net| {
+        let (mut a, _b) = net.pair();
+        let depth = a.capabilities().max_send_wr;
+        for _ in 0..3 {
+            // Ids need not be small, nor differ.
+            let ids = (0..u64::from(depth)).map(|index| u64::MAX - index / 2);
+            let mut chain = a.chain();
+            for id in ids.clone() {
+                chain.post_send(Request::write((), RemoteAddress::default()).id(id)).unwrap();
+            }
+            drop(chain);
+            ids.for_each(|id| drop(completes(a.send_cq(), id, Status::Success)));
+        }
+    });
+}

@@ -115,3 +115,20 @@ fn each_destroyed_qp_gives_back_its_own_among_polls_wraps_and_resizes() {
         }
     });
 }
+
+#[test]
+fn a_reset_returns_the_receives_of_unread_completions_and_no_others() {
+    each_net(|net| {
+        let srq = net.far.srq(3, 1).unwrap();
+        (0..3).for_each(|id| srq.post_recv(id, net.far.buffer(1).unwrap()).unwrap());
+        let (mut a, mut b) = join(net.near.qp(), net.far.qp().srq(&srq));
+        [b"a", b"b"].map(|byte| run(&mut a, Request::send(byte)));
+        assert_eq!(gathered(move_to(&mut b, QpState::Reset)), b"ab");
+        stays_empty(b.recv_cq());
+        move_to(&mut a, QpState::Reset);
+        a.connect(b.endpoint()).unwrap();
+        b.connect(a.endpoint()).unwrap();
+        run(&mut a, Request::send(b"c"));
+        assert_eq!(completes(b.recv_cq(), 2, Status::Success).data(), b"c");
+    });
+}

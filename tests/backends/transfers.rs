@@ -162,3 +162,52 @@ fn reads_beyond_the_read_depth_wait_their_turn() {
         (0..100).for_each(|count| assert_eq!(done(a.send_cq()).fetched(), Some(count)));
     });
 }
+
+#[test]
+fn empty_buffers_and_regions_can_be_made_and_used() {
+    each_net(|net| {
+        let (mut a, mut b) = net.pair();
+        assert!(net.near.buffers(0, 8).unwrap().is_empty());
+        let regions = [net.far.region(0, Access::REMOTE), net.far.register(Vec::new(), Access::REMOTE)];
+        for region in regions.map(Result::unwrap) {
+            let mut shortened = room(&a, 8);
+            shortened.set_len(0);
+            for empty in [room(&a, 0), shortened] {
+                let written = run(&mut a, Request::write(empty, region.remote()));
+                let read = run(&mut a, Request::read(written.into_buffers(), region.remote()));
+                assert_eq!((read.byte_len(), read.into_buffers().count()), (0, 1));
+            }
+            assert_eq!(region.revoke(), []);
+        }
+        receive(&mut b, 1, 0);
+        net.near.with_registered(&[], |none| run(&mut a, Request::send(none.slice(0..0)))).unwrap();
+        assert_eq!(done(b.recv_cq()).into_buffers().count(), 1);
+    });
+}
+
+#[test]
+fn borrowed_bytes_are_sent_in_place_and_only_while_they_are_registered() {
+    each_net(|net| {
+        let ((mut a, _b), bytes) = (net.pair(), pattern(1, 10_000));
+        let target = net.far.region(9000, Access::REMOTE).unwrap();
+        let late = net.near.with_registered(&bytes, |region| {
+            run(&mut a, Request::write(region.slice(1000..10_000), target.remote()));
+            region.slice(0..9000)
+        });
+        // This may be given the key that the slice has.
+        let _next = net.near.buffer(10_000).unwrap();
+        fails_locally(&mut a, Request::write(late.unwrap(), target.remote()), Status::LocalProtection);
+        same_bytes(&target.to_vec(), &bytes[1000..]);
+    });
+}
+
+#[test]
+fn constant_bytes_can_be_borrowed() {
+    static BYTES: [u8; 200] = [7; 200];
+    each_net(|net| {
+        let (mut a, mut b) = net.pair();
+        receive(&mut b, 1, 200);
+        net.near.with_registered(&BYTES, |all| run(&mut a, Request::send(all.slice(0..200)))).unwrap();
+        assert_eq!(done(b.recv_cq()).data(), BYTES);
+    });
+}

@@ -213,3 +213,51 @@ fn a_forgotten_window_closes_with_its_region() {
     assert_eq!(bytes, [7; 64]);
     sweep_after(net.far.device());
 }
+
+#[test]
+fn a_window_binds_again_after_a_bind_that_failed() {
+    each_net(|net| {
+        for kind in TYPES {
+            let region = net.far.region(256, Access::WINDOW_BIND).unwrap();
+            let ((_a, mut b), mut window) = (net.pair(), net.far.window(kind).unwrap());
+            let too_long = window.bind(&region, 0..257, Access::REMOTE_WRITE);
+            fails_locally(&mut b, too_long, Status::WindowBind);
+            // Nor does one that is never posted matter.
+            drop(window.bind(&region, 0..8, Access::REMOTE_WRITE));
+            let (a, mut b) = net.pair();
+            run(&mut b, window.bind(&region, 8..16, Access::REMOTE_WRITE));
+            Bound { a, b, region, window }.writes_at(8);
+        }
+    });
+}
+
+#[test]
+fn a_region_is_closed_though_the_qp_that_bound_its_window_has_gone() {
+    each_net(|net| {
+        for kind in TYPES {
+            let Bound { a, b, region, window } = Bound::new(net, kind);
+            drop((a, b));
+            let bytes = region.revoke();
+            let (mut a, _b) = net.pair();
+            refused(&mut a, window.remote());
+            assert_eq!(&bytes[64..72], b"a window");
+        }
+    });
+}
+
+#[test]
+fn a_bind_that_outlives_its_window_opens_nothing() {
+    each_net(|net| {
+        for kind in TYPES {
+            let ((_a, mut b), mut window) = (net.pair(), net.far.window(kind).unwrap());
+            let region = net.far.region(8, Access::WINDOW_BIND).unwrap();
+            let (bind, remote) = (window.bind(&region, 0..8, Access::REMOTE_WRITE), window.remote());
+            drop(window);
+            if b.post_send(bind).is_ok() {
+                assert_ne!(b.send_cq().wait(PATIENCE).unwrap().status(), Status::Success);
+            }
+            let (mut a, _b) = net.pair();
+            refused(&mut a, remote);
+        }
+    });
+}

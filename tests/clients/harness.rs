@@ -121,13 +121,18 @@ impl Lab {
     /// Copies in a program from the build folder, which the user may not be able to reach.
     pub fn with_built(self, path: &str) -> Self {
         let built = Path::new(env!("CARGO_BIN_EXE_bnxt-re")).with_file_name(path);
-        let here = self.path().join(built.file_name().unwrap());
+        self.bring(&built, built.file_name().unwrap());
+        self
+    }
+
+    /// Copies in any program, as `./NAME`.
+    pub fn bring(&self, built: &Path, name: impl AsRef<Path>) {
+        let here = self.path().join(name);
         // A copy made by this process could be held open by another thread's child, and executing
         // it would then fail with ETXTBSY.
-        if fs::hard_link(&built, &here).is_err() {
+        if fs::hard_link(built, &here).is_err() {
             assert!(Command::new("cp").arg(built).arg(here).status().unwrap().success());
         }
-        self
     }
 
     /// Adds options of `bnxt-re run`, such as `--driver stock`.

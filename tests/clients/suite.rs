@@ -6,6 +6,7 @@ mod harness;
 #[allow(dead_code)]
 mod network;
 
+mod backends;
 mod check;
 mod cluster;
 mod comm;

@@ -3,30 +3,10 @@
 
 use crate::exits::{fails_and_flushes, load};
 use crate::peer::*;
+use crate::support::fork::{forked, succeeds};
 use crate::support::*;
 use bnxt_re::*;
-use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{ForkResult, Pid, fork};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-/// Runs `child` in a fork of this peer, with the fork's copy of `state`.
-fn forked<T>(state: T, child: impl FnOnce(T)) -> (Pid, T) {
-    // SAFETY: a peer's other threads are the device's, the harness's, which is waiting, and pollers.
-    // None holds a lock that the child waits for, and the allocator handles forks itself.
-    match unsafe { fork() }.unwrap() {
-        ForkResult::Parent { child } => (child, state),
-        ForkResult::Child => {
-            let failed = catch_unwind(AssertUnwindSafe(|| child(state))).is_err();
-            // SAFETY: it takes no pointers.
-            unsafe { nix::libc::_exit(failed.into()) }
-        }
-    }
-}
-
-fn succeeds(child: Pid) {
-    assert_eq!(waitpid(child, None).unwrap(), WaitStatus::Exited(child, 0));
-}
 
 #[test]
 fn a_child_cannot_disturb_its_parents_queues() {

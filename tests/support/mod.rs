@@ -1,6 +1,7 @@
 //! What the tests of the library share.
 #![allow(dead_code)] // No test binary uses all of it.
 
+pub mod fork;
 pub mod procfs;
 pub mod raw;
 pub mod requests;

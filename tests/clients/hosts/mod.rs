@@ -17,3 +17,5 @@ mod ports;
 mod rails;
 mod soft_roce;
 mod wireshark;
+
+pub use guest::Guest;

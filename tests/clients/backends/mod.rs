@@ -1,0 +1,5 @@
+//! The safe API on libibverbs: the suite in `tests/backends`, the command, and a mock library.
+
+mod providers;
+mod soft_roce;
+mod verdicts;
