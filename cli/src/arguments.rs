@@ -1,8 +1,8 @@
-//! Values that several subcommands take: a fabric, a chip and fault rules.
+//! Values that several subcommands take: a fabric, a chip, real NICs and fault rules.
 
 use crate::text::warning;
 use anyhow::{Context, Result, ensure};
-use bnxt_re::{Fabric, Faults, Profile};
+use bnxt_re::{Device, Fabric, Faults, Profile};
 use bnxt_re_diag::HostFabric;
 use std::fs::File;
 use std::io::Read;
@@ -33,6 +33,28 @@ pub fn profile(name: &str) -> Result<Profile, &'static str> {
     Profile::from_name(name)
         .or(name.is_empty().then(Profile::default))
         .ok_or("it must be thor or thor2")
+}
+
+/// The real NICs that a command uses in place of the emulator.
+#[derive(clap::Args)]
+pub struct Nics {
+    /// Use this real NIC, such as rxe0 or mlx5_0:2, or several with commas between [env: BNXT_RE_NIC]
+    #[arg(long, value_name = "NAME[:PORT]", value_delimiter = ',')]
+    nic: Vec<String>,
+}
+
+impl Nics {
+    /// Those of the option, or else of the variable. None means the emulator.
+    pub fn names(&self) -> Result<Vec<String>> {
+        Ok(if self.nic.is_empty() { Device::nics_from_env()? } else { self.nic.clone() })
+    }
+}
+
+/// Warns, if the environment names a real NIC, that a command is about the emulator all the same.
+pub fn warn_of_real_nic(reason: &str) {
+    if !Device::nics_from_env().is_ok_and(|names| names.is_empty()) {
+        warning!("ignoring BNXT_RE_NIC, since {reason}");
+    }
 }
 
 /// The rules of a file, and then the others.

@@ -31,7 +31,8 @@ struct Arguments {
 const ENVIRONMENT: &str = "Environment:
   BNXT_RE_PROFILE  The chip: thor (the default) or thor2
   BNXT_RE_ADDRESS  The IP addresses from which the NICs speak RoCEv2, with commas between
-  BNXT_RE_FABRIC   The fabric on which devices meet, by name or by path";
+  BNXT_RE_FABRIC   The fabric on which devices meet, by name or by path
+  BNXT_RE_NIC      The real NICs for `devices`, `bench` and Rust programs, with commas between";
 
 #[derive(Subcommand)]
 enum Command {
@@ -45,12 +46,8 @@ enum Command {
     Fault(fault::Options),
     /// Do each kind of RDMA between two processes, and show what goes through the rings
     Demo,
-    /// Describe the device and the fabric that it is on
-    Devices {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    /// Describe the devices that a program would open, emulated or real
+    Devices(devices::Options),
     /// Show the processes and queues of a fabric, and who waits for whom
     Top(top::Options),
     /// Print the counters of the enclosing run so far, as JSON
@@ -67,7 +64,24 @@ enum Command {
     SysfsRoot,
 }
 
+impl Command {
+    /// Why it would be wrong to expect this command to use a real NIC.
+    fn emulator_only(&self) -> Option<&'static str> {
+        match self {
+            Self::Demo => {
+                Some("the demo shows the emulator's rings; `bnxt-re bench` uses a real NIC")
+            }
+            Self::Top(_) => Some("only emulated NICs show their queues; try `rdma resource show`"),
+            Self::Fault(_) => Some("faults can be injected only into emulated NICs"),
+            _ => None,
+        }
+    }
+}
+
 fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
+    if let Some(reason) = command.emulator_only() {
+        arguments::warn_of_real_nic(reason);
+    }
     let done = match command {
         Command::Run(options) => return run::run(&options).map(run::exit_like),
         Command::On(options) => return on::run(&options).map(run::exit_like),
@@ -76,7 +90,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
         Command::Decode(options) => decode::run(&options, out),
         Command::Fault(options) => fault::run(&options, out),
         Command::Demo => demo::run(out),
-        Command::Devices { json } => devices::run(json, out),
+        Command::Devices(options) => devices::run(&options, out),
         Command::Top(options) => top::run(&options, out),
         Command::Stats => run::print_stats(out),
         Command::Bench(options) => bench::run(&options, out),

@@ -131,6 +131,41 @@ fn devices_counts_the_others_on_its_fabric() {
 }
 
 #[test]
+fn devices_needs_no_working_libibverbs() {
+    let (shell, fabric, libraries) =
+        (Shell::new(), Fabric::private().unwrap(), TempDir::new().unwrap());
+    fs::write(libraries.path().join("libibverbs.so.1"), "").unwrap();
+    let command = |line| {
+        let mut command = shell.command(line);
+        command.env(Fabric::VARIABLE, fabric.path()).env("LD_LIBRARY_PATH", libraries.path());
+        command
+    };
+    assert!(
+        shell
+            .succeed(&mut command("devices"))
+            .contains("GID 3  RoCE v2  ::ffff:127.0.0.1  (chosen)")
+    );
+    let all: Value =
+        serde_json::from_str(&shell.succeed(&mut command("devices --all --json"))).unwrap();
+    assert_eq!((all.as_array().unwrap().len(), &all[0]["emulated"]), (1, &Value::Bool(true)));
+    for line in ["devices --nic rxe0", "bench send --nic rxe0"] {
+        shell.fail(&mut command(line), "cannot load libibverbs");
+    }
+}
+
+#[test]
+fn commands_for_the_emulator_say_that_they_ignore_a_real_nic() {
+    let (shell, fabric) = (Shell::new(), Fabric::private().unwrap());
+    for (line, succeeds) in [("demo", true), ("top --json", true), ("fault port=down", false)] {
+        let mut command = shell.command(line);
+        command.env(Device::NIC_VARIABLE, "absent0").env(Fabric::VARIABLE, fabric.path());
+        let output = shell.finish(command.spawn().unwrap());
+        let warns = String::from_utf8_lossy(&output.stderr).contains("ignoring BNXT_RE_NIC, since");
+        assert_eq!((warns, output.status.success()), (true, succeeds), "{output:?}");
+    }
+}
+
+#[test]
 fn bench_moves_and_checks_awkward_sizes() {
     for size in [1, 13, 64, 65, 70_001] {
         for case in ["send", "write", "read", "write --memory device", "read --memory device"] {
@@ -169,6 +204,7 @@ fn bad_input_is_explained() {
         ("bench send --size 2G", "from 1 byte to 1 GiB"),
         ("bench faa --size 16", "faa works on 8 bytes"),
         ("bench send --seconds 0", "above 0"),
+        ("bench send --nic a,b,c", "one NIC or two"),
         ("partner", "only `demo` and `bench`"),
     ] {
         shell.fail(shell.command(arguments).stdin(Stdio::null()), reason);

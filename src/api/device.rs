@@ -3,8 +3,8 @@
 use super::backend::{ByBackend, on_either};
 use super::{CompletionQueue, DeviceBuilder, ProtectionDomain};
 use bnxt_re_backend::{
-    AsyncEvent, Backend, Counters, Error, Features, Gid, GidEntry, Limits, LinkLayer, Mtu, Result,
-    sleep_until_readable,
+    AsyncEvent, Backend, Counters, Error, Features, Gid, GidEntry, Limits, LinkLayer, Mtu, Path,
+    Result, sleep_until_readable,
 };
 use bnxt_re_emulator::fabric::Fabric;
 use bnxt_re_emulator::{Explanation, Incident, Nic, RunningNic};
@@ -177,6 +177,14 @@ impl Device {
         match &self.0 {
             ByBackend::Emulated(nic) => nic.gid(),
             ByBackend::Verbs(real) => real.port().gid(),
+        }
+    }
+
+    /// The index of [`Self::gid`] in [`Self::gids`].
+    pub fn gid_index(&self) -> u8 {
+        match &self.0 {
+            ByBackend::Emulated(nic) => Path::to(nic.gid()).emulated_source(),
+            ByBackend::Verbs(real) => real.port().gid_index(),
         }
     }
 

@@ -37,7 +37,7 @@ pub fn on_the_emulator(check: impl FnOnce()) {
 pub fn explains(error: impl std::borrow::Borrow<Error>, part: impl Display) {
     match is_emulated() {
         true => says(error.borrow(), part),
-        false => says(error.borrow(), "ikely"),
+        false => says(error.borrow(), "probably"),
     }
 }
 

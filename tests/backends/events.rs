@@ -63,9 +63,15 @@ fn an_overrun_is_reported_and_loses_no_buffer() {
         let cq = net.far.device().create_cq(4).unwrap();
         let far = net.far.qp().depth(1, RECEIVES as u32).cq(&cq);
         let (mut a, mut b) = join_with(net.near.qp(), far, impatient());
-        net.far.buffers(RECEIVES, 1).unwrap().into_iter().for_each(|it| b.post_recv(0, it).unwrap());
+        net.far
+            .buffers(RECEIVES, 1)
+            .unwrap()
+            .into_iter()
+            .for_each(|it| b.post_recv(0, it).unwrap());
         let device = net.far.device();
-        for _ in (0..RECEIVES).take_while(|_| !readable(device.event_descriptor(), Default::default())) {
+        for _ in
+            (0..RECEIVES).take_while(|_| !readable(device.event_descriptor(), Default::default()))
+        {
             a.post_send(Request::send(())).unwrap();
             a.send_cq().wait(PATIENCE).unwrap();
         }

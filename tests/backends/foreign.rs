@@ -40,8 +40,10 @@ fn a_qp_takes_no_cq_or_srq_of_another_device() {
 fn a_buffer_of_another_device_is_never_written() {
     each_stranger(|own, foreign| {
         // Two devices may give out the same keys.
-        let (_same_key, theirs) = (own.buffer(8).unwrap(), foreign.buffer_from(b"only its").unwrap());
-        let ((mut a, _b), source) = (own.connected_pair().unwrap(), own.region(8, Access::REMOTE).unwrap());
+        let (_same_key, theirs) =
+            (own.buffer(8).unwrap(), foreign.buffer_from(b"only its").unwrap());
+        let ((mut a, _b), source) =
+            (own.connected_pair().unwrap(), own.region(8, Access::REMOTE).unwrap());
         let back = never_succeeds(&mut a, Request::read(theirs, source.remote()));
         assert_eq!(gathered(back), b"only its");
     });

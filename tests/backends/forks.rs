@@ -18,20 +18,24 @@ fn a_child_that_posts_polls_and_drops_leaves_its_parent_alone() {
         run(&mut a, Request::send(b"before"));
         assert!(readable(b.recv_cq().descriptor().unwrap(), PATIENCE));
 
-        let (child, kept) = forked((net, srq, a, b, region, way), |(net, srq, mut a, b, region, _way)| {
-            // A post may reach the child's own copy of a ring, but must get no further.
-            let _ = a.post_send(Request::send(b"child's"));
-            let _ = a.chain().post_send(Request::write(b"child's", region.remote()));
-            let _ = a.post_recv(9, ());
-            let _ = srq.post_recv(9, ());
-            let _ = b.recv_cq().arm();
-            let mut polls: Vec<_> = (0..4).map(|_| b.recv_cq().wait(QUIET)).collect();
-            assert!(matches!(polls.pop(), Some(Err(Error::Inherited))));
-            assert!(matches!(a.modify(&QpAttributes::to(QpState::Error)), Err(Error::Inherited)));
-            assert!(matches!(b.recv_cq().resize(4096), Err(Error::Inherited)));
-            assert!(matches!(net.near.buffer(8), Err(Error::Inherited)));
-            assert!(matches!(net.far.device().next_event(QUIET), Err(Error::Inherited)));
-        });
+        let (child, kept) =
+            forked((net, srq, a, b, region, way), |(net, srq, mut a, b, region, _way)| {
+                // A post may reach the child's own copy of a ring, but must get no further.
+                let _ = a.post_send(Request::send(b"child's"));
+                let _ = a.chain().post_send(Request::write(b"child's", region.remote()));
+                let _ = a.post_recv(9, ());
+                let _ = srq.post_recv(9, ());
+                let _ = b.recv_cq().arm();
+                let mut polls: Vec<_> = (0..4).map(|_| b.recv_cq().wait(QUIET)).collect();
+                assert!(matches!(polls.pop(), Some(Err(Error::Inherited))));
+                assert!(matches!(
+                    a.modify(&QpAttributes::to(QpState::Error)),
+                    Err(Error::Inherited)
+                ));
+                assert!(matches!(b.recv_cq().resize(4096), Err(Error::Inherited)));
+                assert!(matches!(net.near.buffer(8), Err(Error::Inherited)));
+                assert!(matches!(net.far.device().next_event(QUIET), Err(Error::Inherited)));
+            });
         succeeds(child);
         let (_net, _srq, mut a, mut b, region, _way) = kept;
         assert!(readable(b.recv_cq().descriptor().unwrap(), QUIET), "the child took the wake-up");

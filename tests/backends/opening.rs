@@ -17,7 +17,10 @@ fn the_variable_chooses_between_the_emulator_and_a_listed_device() {
         let device = Device::open().unwrap();
         assert_eq!(device.is_emulated(), is_emulated());
         assert_eq!(Device::count_from_env().unwrap(), 1);
-        assert!(device.is_port_up() && device.gids().iter().any(|it| it.gid == device.gid()));
+        assert!(
+            device.is_port_up()
+                && device.gids()[usize::from(device.gid_index())].gid == device.gid()
+        );
         if !is_emulated() {
             assert_eq!(device.name(), nic());
             assert!(Device::list().unwrap().iter().any(|listed| listed.name == nic()));
@@ -64,7 +67,10 @@ fn an_unknown_port_or_gid_index_is_refused() {
         for port in [0, 9] {
             says(Device::builder().port(port).open().unwrap_err(), format!("port {port}"));
         }
-        says(Device::builder().gid_index(200).open().unwrap_err(), "200");
+        match Device::builder().gid_index(200).open() {
+            Ok(device) => assert!(device.is_emulated(), "only the emulator ignores the index"),
+            Err(error) => says(error, "no GID at index 200"),
+        }
     });
 }
 
@@ -86,7 +92,10 @@ fn a_list_gives_each_number_its_own_entry() {
         let open = |number| Device::builder().number(number).open();
         match first {
             "absent0" => says(open(0).unwrap_err(), first),
-            _ => assert_eq!(open(0).map(|it| (it.name().into(), it.port())).unwrap(), (first.to_owned(), 1)),
+            _ => assert_eq!(
+                open(0).map(|it| (it.name().into(), it.port())).unwrap(),
+                (first.to_owned(), 1)
+            ),
         }
         says(open(1).unwrap_err(), "absent1");
         says(open(2).unwrap_err(), "BNXT_RE_NIC");

@@ -168,7 +168,8 @@ fn empty_buffers_and_regions_can_be_made_and_used() {
     each_net(|net| {
         let (mut a, mut b) = net.pair();
         assert!(net.near.buffers(0, 8).unwrap().is_empty());
-        let regions = [net.far.region(0, Access::REMOTE), net.far.register(Vec::new(), Access::REMOTE)];
+        let regions =
+            [net.far.region(0, Access::REMOTE), net.far.register(Vec::new(), Access::REMOTE)];
         for region in regions.map(Result::unwrap) {
             let mut shortened = room(&a, 8);
             shortened.set_len(0);
@@ -177,7 +178,7 @@ fn empty_buffers_and_regions_can_be_made_and_used() {
                 let read = run(&mut a, Request::read(written.into_buffers(), region.remote()));
                 assert_eq!((read.byte_len(), read.into_buffers().count()), (0, 1));
             }
-            assert_eq!(region.revoke(), []);
+            assert!(region.revoke().is_empty());
         }
         receive(&mut b, 1, 0);
         net.near.with_registered(&[], |none| run(&mut a, Request::send(none.slice(0..0)))).unwrap();
@@ -196,7 +197,11 @@ fn borrowed_bytes_are_sent_in_place_and_only_while_they_are_registered() {
         });
         // This may be given the key that the slice has.
         let _next = net.near.buffer(10_000).unwrap();
-        fails_locally(&mut a, Request::write(late.unwrap(), target.remote()), Status::LocalProtection);
+        fails_locally(
+            &mut a,
+            Request::write(late.unwrap(), target.remote()),
+            Status::LocalProtection,
+        );
         same_bytes(&target.to_vec(), &bytes[1000..]);
     });
 }
@@ -207,7 +212,9 @@ fn constant_bytes_can_be_borrowed() {
     each_net(|net| {
         let (mut a, mut b) = net.pair();
         receive(&mut b, 1, 200);
-        net.near.with_registered(&BYTES, |all| run(&mut a, Request::send(all.slice(0..200)))).unwrap();
+        net.near
+            .with_registered(&BYTES, |all| run(&mut a, Request::send(all.slice(0..200))))
+            .unwrap();
         assert_eq!(done(b.recv_cq()).data(), BYTES);
     });
 }

@@ -251,7 +251,8 @@ fn a_bind_that_outlives_its_window_opens_nothing() {
         for kind in TYPES {
             let ((_a, mut b), mut window) = (net.pair(), net.far.window(kind).unwrap());
             let region = net.far.region(8, Access::WINDOW_BIND).unwrap();
-            let (bind, remote) = (window.bind(&region, 0..8, Access::REMOTE_WRITE), window.remote());
+            let (bind, remote) =
+                (window.bind(&region, 0..8, Access::REMOTE_WRITE), window.remote());
             drop(window);
             if b.post_send(bind).is_ok() {
                 assert_ne!(b.send_cq().wait(PATIENCE).unwrap().status(), Status::Success);

@@ -29,6 +29,14 @@ enum Phase {
     Rdma(Mode),
 }
 
+/// Where one process runs.
+#[derive(Serialize, Deserialize)]
+struct Place {
+    /// A real NIC, or else the emulator.
+    nic: Option<String>,
+    cpu: Option<usize>,
+}
+
 /// One process's side of a case.
 struct Side<'a> {
     partner: &'a mut Partner,
@@ -38,8 +46,12 @@ struct Side<'a> {
 }
 
 impl<'a> Side<'a> {
-    fn open(case: Case, partner: &'a mut Partner, cpu: Option<usize>) -> Result<Self> {
-        let queues = Queues::connect(case, &Device::open_on(&partner.fabric)?, partner)?;
+    fn open(case: Case, partner: &'a mut Partner, Place { nic, cpu }: Place) -> Result<Self> {
+        let device = match nic {
+            Some(name) => Device::builder().nic(&name).open(),
+            None => Device::open_on(&partner.fabric),
+        };
+        let queues = Queues::connect(case, &device?, partner)?;
         let lines = CacheLines::open(partner.fabric.path())?;
         // This comes last, so that the progress thread may use any core.
         let _pinned = cpu.map(Pinned::to).transpose().context("cannot pin to a core")?;
@@ -117,12 +129,15 @@ impl Series {
     }
 }
 
-/// Measures a case for about `time`, as the initiator.
-pub fn measure(case: Case, time: Duration) -> Result<Report> {
+/// Measures a case for about `time`, as the initiator. That takes the first of `nics`, and the
+/// target the last.
+pub fn measure(case: Case, nics: &[String], time: Duration) -> Result<Report> {
     let mut partner = Partner::start(Role::Bench)?;
     let cpus = cores::choose_two();
-    partner.send(&(case, cpus.map(|[_, theirs]| theirs)))?;
-    let mut side = Side::open(case, &mut partner, cpus.map(|[ours, _]| ours))?;
+    partner
+        .send(&(case, Place { nic: nics.last().cloned(), cpu: cpus.map(|[_, theirs]| theirs) }))?;
+    let place = Place { nic: nics.first().cloned(), cpu: cpus.map(|[ours, _]| ours) };
+    let mut side = Side::open(case, &mut partner, place)?;
     let group = if case.size <= GROUPED_SIZE { GROUP } else { 1 };
     let mut all = [
         Series::new(Phase::CacheLine, 2, Some(GROUP), false),
@@ -144,6 +159,7 @@ pub fn measure(case: Case, time: Duration) -> Result<Report> {
     let trips = if case.operation.is_ping_pong() { 2.0 } else { 1.0 };
     Ok(Report {
         case,
+        nics: nics.into(),
         latency_ns: latency.median_ns() / trips,
         messages_per_second: rate.per_second(),
         bytes_per_second: rate.per_second() * case.size as f64,
@@ -153,8 +169,8 @@ pub fn measure(case: Case, time: Duration) -> Result<Report> {
 
 /// Runs the target's side of a case.
 pub fn serve(partner: &mut Partner) -> Result<()> {
-    let (case, cpu) = partner.receive()?;
-    let mut side = Side::open(case, partner, cpu)?;
+    let (case, place) = partner.receive()?;
+    let mut side = Side::open(case, partner, place)?;
     while let Some((phase, batch)) = side.partner.receive::<Option<(Phase, Range<u64>)>>()? {
         side.run(phase, batch.clone(), batch.end - batch.start)?;
     }

@@ -11,7 +11,9 @@ mod report;
 
 pub use measure::serve;
 
+use crate::arguments::Nics;
 use anyhow::{Result, ensure};
+use bnxt_re::{Atomicity, Device};
 use case::{Case, Memory, Operation, name};
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -38,6 +40,8 @@ pub struct Options {
     /// How long to measure each case [default: 2 with OP, else 0.4]
     #[arg(long, value_parser = parse_seconds)]
     seconds: Option<Duration>,
+    #[command(flatten)]
+    nics: Nics,
     /// Print one JSON object for each case
     #[arg(long)]
     json: bool,
@@ -48,7 +52,35 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     time.filter(|time| !time.is_zero()).ok_or("it must be a number above 0")
 }
 
+/// Why one of these real NICs cannot run a case.
+fn obstacle(case: &Case, nics: &[Device]) -> Option<String> {
+    nics.iter().find_map(|nic| match (case.memory, case.operation) {
+        (Memory::Device, _) => {
+            Some(format!("only the emulator has device memory, and {} is real", nic.name()))
+        }
+        (_, Operation::Cas | Operation::Faa) if nic.features().atomics == Atomicity::None => {
+            Some(format!("{} has no atomics", nic.name()))
+        }
+        _ => None,
+    })
+}
+
 impl Options {
+    /// The cases that these NICs can run. There must be one.
+    fn possible_cases(&self, nics: &[String]) -> Result<Vec<Case>> {
+        ensure!(
+            nics.len() <= 2,
+            "there are two processes, so name one NIC or two, not {}",
+            nics.len()
+        );
+        let nics = nics.iter().map(|name| Device::builder().nic(name).open());
+        let (nics, mut cases) = (nics.collect::<Result<Vec<_>, _>>()?, self.cases()?);
+        let first_obstacle = cases.iter().find_map(|case| obstacle(case, &nics));
+        cases.retain(|case| obstacle(case, &nics).is_none());
+        ensure!(!cases.is_empty(), first_obstacle.unwrap_or_default());
+        Ok(cases)
+    }
+
     fn cases(&self) -> Result<Vec<Case>> {
         let idle_qps = self.idle_qps;
         if let Some(operation) = self.operation {
@@ -75,7 +107,8 @@ impl Options {
 
 /// Measures each case that the options select, and prints the results.
 pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
-    let cases = options.cases()?;
+    let nics = options.nics.names()?;
+    let cases = options.possible_cases(&nics)?;
     let is_sweep = options.operation.is_none();
     let time = options.seconds.unwrap_or(Duration::from_millis(if is_sweep { 400 } else { 2000 }));
     let bar = if is_sweep { ProgressBar::new(cases.len() as u64) } else { ProgressBar::hidden() }
@@ -83,7 +116,7 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<()> {
         .with_finish(ProgressFinish::AndClear);
     for (index, case) in cases.into_iter().enumerate() {
         bar.set_message(case.to_string());
-        let report = measure::measure(case, time)?;
+        let report = measure::measure(case, &nics, time)?;
         let line = if options.json { serde_json::to_string(&report)? } else { report.row() };
         if index == 0 && !options.json {
             bar.suspend(|| writeln!(out, "{}", report::heading()))?;

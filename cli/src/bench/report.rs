@@ -11,6 +11,9 @@ The last column is the time for one cache line to cross between the same two pro
 pub struct Report {
     #[serde(flatten)]
     pub case: Case,
+    /// The real NICs, if it did not run on the emulator.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nics: Vec<String>,
     pub latency_ns: f64,
     pub messages_per_second: f64,
     pub bytes_per_second: f64,

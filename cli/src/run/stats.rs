@@ -3,9 +3,10 @@
 use crate::cluster::{Cluster, host_name};
 use crate::text::warning;
 use anyhow::{Context, Result};
-use bnxt_re::{Counters, Device, Fabric, Traffic};
+use bnxt_re::{Counters, Fabric, Traffic};
 use bnxt_re_backend::{CLUSTER_VARIABLE, device_name, this_host};
 use bnxt_re_emulator::outputs::{env_path, files_in};
+use bnxt_re_emulator::transport::roce::Addresses;
 use bnxt_re_emulator::{Outputs, sum_counters};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -72,7 +73,8 @@ pub fn print_stats(out: &mut impl Write) -> Result<()> {
     if fabrics.is_some() {
         folder.pop();
     }
-    let stats = Stats::read(&folder, fabrics.map(|it| it.len()), Device::count_from_env()? as u8)
+    let devices = Addresses::from_env()?.device_count(Addresses::devices_from_env()?)?;
+    let stats = Stats::read(&folder, fabrics.map(|it| it.len()), devices as u8)
         .context("cannot read the counters")?;
     Ok(writeln!(out, "{}", serde_json::to_string_pretty(&stats)?)?)
 }

@@ -1,5 +1,7 @@
 //! The safe API on libibverbs: the suite in `tests/backends`, the command, and a mock library.
 
+mod command;
+mod counters;
 mod providers;
 mod soft_roce;
 mod verdicts;

@@ -1,25 +1,15 @@
 //! The suite and the command on Linux's Soft-RoCE. The guest takes a while to boot, so one test
 //! runs everything.
 
+use super::command;
+use super::counters::counted;
 use super::verdicts::{Exclusion, Plan};
 use crate::harness::{Lab, Stack};
 use crate::hosts::Guest;
 use crate::network::{Family, Host};
-use std::collections::BTreeMap;
 
 /// The numbers are those of the causes in `tests/conformance/soft-roce.txt`.
 const EXCLUSIONS: &[Exclusion] = &[];
-
-/// How much each of the kernel's counters for `rxe0` grows while a line runs, and the line's output.
-pub fn counted(guest: &Guest, line: &str) -> (BTreeMap<String, u64>, String) {
-    let read = || -> BTreeMap<String, u64> {
-        let text = guest.run("cd /sys/class/infiniband/rxe0/ports/1/hw_counters && echo 0 >lifespan && grep . *");
-        let pairs = text.lines().filter_map(|line| line.split_once(':'));
-        pairs.map(|(name, value)| (name.into(), value.parse().unwrap())).collect()
-    };
-    let (before, output) = (read(), guest.run(line));
-    (read().into_iter().map(|(name, value)| (name.clone(), value - before[&name])).collect(), output)
-}
 
 fn tests_move_their_own_number_of_packets(guest: &Guest) {
     let cases: [(&str, &[(&str, u64)]); 3] = [
@@ -28,7 +18,10 @@ fn tests_move_their_own_number_of_packets(guest: &Guest) {
             &[("sent_pkts", 2000), ("rcvd_pkts", 2000), ("rdma_recvs", 2000)],
         ),
         // Each of 100 atomics has a response.
-        ("transfers::reads_beyond_the_read_depth_wait_their_turn", &[("sent_pkts", 200), ("rcvd_pkts", 200)]),
+        (
+            "transfers::reads_beyond_the_read_depth_wait_their_turn",
+            &[("sent_pkts", 200), ("rcvd_pkts", 200)],
+        ),
         // Three SENDs are tried 1, 3 and 7 times.
         (
             "retries::rnr_retries_run_out_and_spare_the_responder",
@@ -37,7 +30,9 @@ fn tests_move_their_own_number_of_packets(guest: &Guest) {
     ];
     for (test, expected) in cases {
         let (grown, _) = counted(guest, &format!("BNXT_RE_NIC=rxe0 ./backends --exact {test}"));
-        expected.iter().for_each(|&(name, count)| assert_eq!(grown[name], count, "{test}: {grown:?}"));
+        expected
+            .iter()
+            .for_each(|&(name, count)| assert_eq!(grown[name], count, "{test}: {grown:?}"));
     }
 }
 
@@ -47,6 +42,8 @@ fn the_suite_and_the_command_work() {
     let plan = Plan::new(&lab, EXCLUSIONS);
     let guest = Guest::boot(&host, &lab);
     tests_move_their_own_number_of_packets(&guest);
+    command::devices_describes_the_nic(&guest);
+    command::bench_measures_the_nic(&guest);
     // With CAP_IPC_LOCK, `ulimit -l` would not apply.
     let line = format!("BNXT_RE_NIC=rxe0 setpriv --bounding-set -ipc_lock sh -c '{}'", plan.line());
     let (grown, output) = counted(&guest, &line);

@@ -18,14 +18,23 @@ pub struct Exclusion {
 
 impl Exclusion {
     fn covers(&self, test: &str) -> bool {
-        self.tests.iter().any(|&name| name == test || name.ends_with("::") && test.starts_with(name))
+        self.tests
+            .iter()
+            .any(|&name| name == test || name.ends_with("::") && test.starts_with(name))
     }
 }
 
 /// The suite's program, which `cargo test` has usually built already.
 static PROGRAM: LazyLock<String> = LazyLock::new(|| {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["test", "--test", "backends", "--no-run", "--message-format", "json-render-diagnostics"]);
+    cargo.args([
+        "test",
+        "--test",
+        "backends",
+        "--no-run",
+        "--message-format",
+        "json-render-diagnostics",
+    ]);
     let output = cargo.current_dir(source("")).env_remove("CARGO_MANIFEST_DIR").output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
@@ -64,7 +73,8 @@ impl Plan {
     /// run at once, beside the others.
     pub fn line(&self) -> String {
         let failing: Vec<_> = self.failing.keys().map(String::as_str).collect();
-        let (threads, failing, passing) = (failing.len() + 1, failing.join(" "), self.passing.join(" "));
+        let (threads, failing, passing) =
+            (failing.len() + 1, failing.join(" "), self.passing.join(" "));
         // With no name at all, it would run every test.
         format!(
             "./backends --exact --test-threads {threads} none {failing} >failing.log 2>&1 & \
@@ -74,11 +84,15 @@ impl Plan {
 
     /// Checks the output of [`Self::line`].
     pub fn check(&self, output: &str) {
-        let has = |test: &str, verdict: &str| output.contains(&format!("test {test} ... {verdict}\n"));
+        let has =
+            |test: &str, verdict: &str| output.contains(&format!("test {test} ... {verdict}\n"));
         let failed: Vec<_> = self.passing.iter().filter(|test| !has(test, "ok")).collect();
         assert!(failed.is_empty(), "these did not pass: {failed:#?}");
         for (test, Exclusion { symptom, reason, .. }) in &self.failing {
-            assert!(has(test, "FAILED"), "{test} does not fail, so it is no longer true that {reason}");
+            assert!(
+                has(test, "FAILED"),
+                "{test} does not fail, so it is no longer true that {reason}"
+            );
             let (_, rest) = output.split_once(&format!("---- {test} stdout ----")).unwrap();
             let report = rest.split("\n---- ").next().unwrap();
             assert!(report.contains(symptom.unwrap()), "{test} fails for a new reason: {report}");
