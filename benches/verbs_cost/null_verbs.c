@@ -10,6 +10,11 @@
 #undef ibv_query_port
 #undef ibv_reg_mr
 
+// The tests' mock library renames the functions that it replaces. This one's name is a macro already.
+#ifndef QUERY_PORT
+#define QUERY_PORT ibv_query_port
+#endif
+
 struct entry {
     uint64_t wr_id;
     uint32_t opcode, qp_num;
@@ -178,7 +183,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr) 
     return 0;
 }
 
-int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *old) {
+int QUERY_PORT(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *old) {
     struct ibv_port_attr attr = {
         .state = IBV_PORT_ACTIVE, .max_mtu = IBV_MTU_4096, .active_mtu = IBV_MTU_4096,
         .gid_tbl_len = 1, .max_msg_sz = 1 << 30, .link_layer = IBV_LINK_LAYER_ETHERNET,

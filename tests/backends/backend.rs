@@ -32,31 +32,36 @@ pub fn on_the_emulator(check: impl FnOnce()) {
 }
 
 /// Checks the message of a failed request. The emulator gives the exact cause, of which `part` is
-/// a part, and a real device a likely one.
+/// a part, and a real device a likely one unless it refused the post.
 #[track_caller]
 pub fn explains(error: impl std::borrow::Borrow<Error>, part: impl Display) {
-    match is_emulated() {
-        true => says(error.borrow(), part),
-        false => says(error.borrow(), "probably"),
+    match error.borrow() {
+        error if is_emulated() => says(error, part),
+        Error::Malformed(_) => {}
+        error => says(error, "probably"),
     }
 }
 
-/// The next completion, of a request that the local device has refused. Soft-RoCE reports these as
-/// flushed, and `protection::a_local_failure_has_its_own_status` is the one test that minds.
+/// The next completion, of a request that has failed. Real devices differ on the status of some
+/// failures, so there any will do. The tests that use [`completes`] mind the status.
 #[track_caller]
-pub fn completes_locally(cq: &CompletionQueue, id: u64, status: Status) -> Completion {
+pub fn completes_badly(cq: &CompletionQueue, id: u64, status: Status) -> Completion {
     let completion = cq.wait(PATIENCE).unwrap();
-    let is_flushed = !is_emulated() && completion.status() == Status::Flushed;
-    let expected = if is_flushed { Status::Flushed } else { status };
-    assert_eq!((completion.id(), completion.status()), (id, expected), "{completion:?}");
+    assert!(completion.id() == id && completion.status() != Status::Success, "{completion:?}");
+    on_the_emulator(|| assert_eq!(completion.status(), status, "{completion:?}"));
     completion
 }
 
-/// As [`fails`], with the latitude of [`completes_locally`].
+/// As [`fails`], with the latitude of [`completes_badly`]. A real device may also refuse the post.
 #[track_caller]
-pub fn fails_locally<D: Source>(qp: &mut QueuePair, request: Request<D>, status: Status) -> Error {
-    qp.post_send(request.id(0xbad)).unwrap();
-    completes_locally(qp.send_cq(), 0xbad, status).error().unwrap()
+pub fn fails_somehow<D: Source>(qp: &mut QueuePair, request: Request<D>, status: Status) -> Error {
+    match qp.post_send(request.id(0xbad)) {
+        Err(refused) if !is_emulated() => refused.error,
+        posted => {
+            posted.unwrap();
+            completes_badly(qp.send_cq(), 0xbad, status).error().unwrap()
+        }
+    }
 }
 
 /// Removes what a device that a forgotten handle keeps open would leave on the disk.

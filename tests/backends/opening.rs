@@ -4,7 +4,7 @@ use crate::backend::*;
 use crate::support::*;
 use bnxt_re::*;
 use nix::libc::{EINVAL, ENOMEM};
-use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 /// The NIC under test, or on the emulator a name that no NIC has.
 fn nic() -> String {
@@ -159,7 +159,8 @@ fn a_queue_past_a_limit_is_refused_with_that_limit() {
     let pd = net().near;
     let (limits, usual) = (pd.device().limits(), pd.qp().rc().unwrap().capabilities());
     let qp = |capabilities| pd.qp().capabilities(capabilities).rc().map(drop);
-    let cases: [(u32, &dyn Fn(u32) -> Result<()>); 7] = [
+    type Make<'a> = &'a dyn Fn(u32) -> Result<()>;
+    let cases: [(u32, Make); 7] = [
         (limits.max_qp_wr, &|max_send_wr| qp(Capabilities { max_send_wr, ..usual })),
         (limits.max_qp_wr, &|max_recv_wr| qp(Capabilities { max_recv_wr, ..usual })),
         (limits.max_sge, &|max_send_sge| qp(Capabilities { max_send_sge, ..usual })),
@@ -183,7 +184,8 @@ fn a_queue_past_a_limit_is_refused_with_that_limit() {
 fn only_a_real_device_is_held_to_the_limit_on_locked_memory() {
     alone(&[], || {
         let pd = net().near;
-        setrlimit(Resource::RLIMIT_MEMLOCK, 1 << 20, 1 << 20).unwrap();
+        let limit = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap().1.min(1 << 20);
+        setrlimit(Resource::RLIMIT_MEMLOCK, limit, limit).unwrap();
         let outcomes = [pd.buffer(2 << 20).map(drop), pd.region(2 << 20, Access::REMOTE).map(drop)];
         for outcome in outcomes {
             assert_eq!(outcome.is_ok(), is_emulated(), "2 MiB were registered");

@@ -156,9 +156,14 @@ fn unsignalled_buffers_come_back_with_the_next_completion() {
         let mut last = run(&mut a, write(&[1, 1], b"de").id(4));
         assert_eq!((last.id(), gathered(last.take_unsignalled())), (4, b"abc".to_vec()));
         assert_eq!(gathered(last.into_buffers()), b"de");
+    });
+}
 
-        // A failure is reported even when unsignalled, and brings the earlier ones back too.
-        a.post_send(write(&[1], b"f").unsignalled()).unwrap();
+#[test]
+fn an_unsignalled_failure_is_reported_and_brings_back_the_earlier_buffers() {
+    each_net(|net| {
+        let ((mut a, _b), region) = (net.pair(), net.far.region(8, Access::REMOTE).unwrap());
+        a.post_send(Request::write(holding(&a, b"f"), region.remote()).unsignalled()).unwrap();
         let bad = Request::write(holding(&a, b"g"), RemoteAddress::default());
         a.post_send(bad.id(6).unsignalled()).unwrap();
         let mut failed = completes(a.send_cq(), 6, Status::RemoteAccess);

@@ -61,8 +61,11 @@ fn the_qp_must_allow_the_operation_too() {
         for (operation, right) in OneSided::ALL {
             let access = Access::REMOTE - right;
             let (mut a, _b) = net.pair_with(ConnectOptions { access, ..Default::default() });
-            let error =
-                fails(&mut a, operation.at(&net.near, region.remote()), Status::RemoteAccess);
+            let error = fails_somehow(
+                &mut a,
+                operation.at(&net.near, region.remote()),
+                Status::RemoteAccess,
+            );
             explains(error, format!("access flags lack {right}"));
         }
         assert_eq!(region.to_vec(), [0; 8]);
@@ -101,7 +104,7 @@ fn a_local_failure_waits_for_the_requests_before_it() {
         for (id, status) in
             [(1, Status::Success), (2, Status::LocalProtection), (3, Status::Flushed)]
         {
-            let completion = completes_locally(a.send_cq(), id, status);
+            let completion = completes(a.send_cq(), id, status);
             assert_eq!(completion.error().is_some(), id > 1);
             on_the_emulator(|| assert_eq!(completion.cause().is_some(), id > 1));
         }

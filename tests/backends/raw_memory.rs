@@ -16,23 +16,28 @@ fn write_into(net: &Net, memory: &mut [u8]) {
     assert_eq!(&memory[..9], b"\0written\0");
 }
 
+fn write_into_file(net: &Net, file: std::fs::File) {
+    file.set_len(4096).unwrap();
+    let stored = || {
+        let mut bytes = [0; 7];
+        file.read_exact_at(&mut bytes, 1).unwrap();
+        bytes
+    };
+    // SAFETY: the file has no name, so nothing else changes it.
+    write_into(net, &mut unsafe { MmapOptions::new().map_copy(&file) }.unwrap());
+    assert_eq!(stored(), [0; 7]);
+    // SAFETY: as above.
+    write_into(net, &mut unsafe { MmapMut::map_mut(&file) }.unwrap());
+    assert_eq!(&stored(), b"written");
+}
+
 #[test]
 fn the_stack_and_mapped_files_can_be_registered() {
     each_net(|net| {
         write_into(net, &mut [0; 9]);
-        let file = tempfile::tempfile().unwrap();
-        file.set_len(4096).unwrap();
-        let stored = || {
-            let mut bytes = [0; 7];
-            file.read_exact_at(&mut bytes, 1).unwrap();
-            bytes
-        };
-        // SAFETY: the file has no name, so nothing else changes it.
-        write_into(net, &mut unsafe { MmapOptions::new().map_copy(&file) }.unwrap());
-        assert_eq!(stored(), [0; 7]);
-        // SAFETY: as above.
-        write_into(net, &mut unsafe { MmapMut::map_mut(&file) }.unwrap());
-        assert_eq!(&stored(), b"written");
+        write_into_file(net, tempfile::tempfile_in("/dev/shm").unwrap());
+        // Linux refuses to pin the pages of a file on disk for writing.
+        on_the_emulator(|| write_into_file(net, tempfile::tempfile().unwrap()));
     });
 }
 
@@ -67,7 +72,7 @@ fn local_keys_are_checked() {
             let request = if reads { Request::read } else { Request::write };
             post(&mut a, request(&[sge][..], target.remote()));
             explains(
-                completes_locally(a.send_cq(), 0, Status::LocalProtection).error().unwrap(),
+                completes_badly(a.send_cq(), 0, Status::LocalProtection).error().unwrap(),
                 message,
             );
         }

@@ -7,7 +7,9 @@ use bnxt_re::*;
 #[test]
 fn a_send_waits_for_a_late_receive_and_arrives_once() {
     each_net(|net| {
-        let (mut a, mut b) = net.pair_with(ConnectOptions { retry_count: 0, ..Default::default() });
+        // Soft-RoCE can spend a retry on the packets that follow a refused one.
+        let retry_count = if is_emulated() { 0 } else { 7 };
+        let (mut a, mut b) = net.pair_with(ConnectOptions { retry_count, ..Default::default() });
         let bytes = pattern(1, 3 * FRAGMENT);
         a.post_send(Request::send(holding(&a, &bytes))).unwrap();
         stays_empty(a.send_cq());

@@ -54,8 +54,8 @@ fn a_failed_qp_reaches_its_last_wqe_and_leaves_the_rest_to_others() {
         let srq = stocked(net, 4);
         let [(mut a, b), (mut c, mut d)] =
             [(); 2].map(|()| join(net.near.qp(), net.far.qp().srq(&srq)));
-        fails(&mut a, Request::send(b"nine byte"), Status::RemoteInvalidRequest);
-        assert!(completes(b.recv_cq(), 0, Status::LocalLength).into_buffer().is_some());
+        fails_somehow(&mut a, Request::send(b"nine byte"), Status::RemoteInvalidRequest);
+        assert!(completes_badly(b.recv_cq(), 0, Status::LocalLength).into_buffer().is_some());
         assert_eq!(event(&b), AsyncEvent::LastWqeReached(b.number()));
         stays_empty(b.recv_cq());
         drop(b);

@@ -197,7 +197,7 @@ fn borrowed_bytes_are_sent_in_place_and_only_while_they_are_registered() {
         });
         // This may be given the key that the slice has.
         let _next = net.near.buffer(10_000).unwrap();
-        fails_locally(
+        fails_somehow(
             &mut a,
             Request::write(late.unwrap(), target.remote()),
             Status::LocalProtection,

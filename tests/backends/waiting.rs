@@ -43,7 +43,7 @@ fn the_descriptor_fires_only_when_armed_and_with_no_poll() {
 }
 
 #[test]
-fn arming_for_solicited_ignores_other_messages_but_not_failures() {
+fn arming_for_solicited_ignores_other_messages() {
     each_net(|net| {
         let (mut a, mut b) = net.pair();
         (0..3).for_each(|id| receive(&mut b, id, 8));
@@ -53,6 +53,14 @@ fn arming_for_solicited_ignores_other_messages_but_not_failures() {
         run(&mut a, Request::send(()).solicited());
         assert!(notified(&b, PATIENCE));
         assert_eq!(b.recv_cq().poll_into(&mut Vec::new(), 8).unwrap(), 2);
+    });
+}
+
+#[test]
+fn a_flush_counts_as_solicited() {
+    each_net(|net| {
+        let (_a, mut b) = net.pair();
+        receive(&mut b, 0, 8);
         b.recv_cq().arm_solicited().unwrap();
         assert!(!notified(&b, QUIET));
         move_to(&mut b, QpState::Error);
@@ -64,7 +72,9 @@ fn arming_for_solicited_ignores_other_messages_but_not_failures() {
 fn a_post_to_a_failed_qp_wakes_a_sleeper() {
     each_net(|net| {
         let (mut a, _b) = net.pair();
+        receive(&mut a, 0, 8);
         move_to(&mut a, QpState::Error);
+        completes(a.recv_cq(), 0, Status::Flushed);
         stays_empty(a.recv_cq());
         a.recv_cq().arm().unwrap();
         receive(&mut a, 1, 8);

@@ -42,11 +42,19 @@ fn refused(qp: &mut QueuePair, at: RemoteAddress) -> Error {
 }
 
 #[test]
-fn a_window_opens_only_its_range_and_rights() {
+fn a_window_opens_only_its_range() {
     each_net(|net| {
         for kind in TYPES {
             let mut it = Bound::new(net, kind);
             explains(refused(&mut it.a, it.window.remote().at(1)), "1 byte past the 8-byte region");
+        }
+    });
+}
+
+#[test]
+fn a_window_gives_only_its_rights_and_only_to_its_key() {
+    each_net(|net| {
+        for kind in TYPES {
             let mut it = Bound::new(net, kind);
             let read = Request::read(room(&it.a, 8), it.window.remote());
             explains(fails(&mut it.a, read, Status::RemoteAccess), "lacks REMOTE_READ");
@@ -73,7 +81,7 @@ fn type_1_rebinds_at_will_and_the_old_key_dies() {
         refused(&mut it.a, it.window.remote());
         let mut it = Bound::new(net, WindowType::One);
         let error =
-            fails_locally(&mut it.b, Request::invalidate(it.window.key()), Status::WindowBind);
+            fails_somehow(&mut it.b, Request::invalidate(it.window.key()), Status::WindowBind);
         explains(error, "not a type 2 window");
     });
 }
@@ -95,7 +103,7 @@ fn a_refused_key_is_told_by_what_became_of_its_window() {
         let Bound { mut b, region, .. } = Bound::new(net, WindowType::One);
         let mut window = net.far.window(WindowType::Two).unwrap();
         let empty = window.bind(&region, 8..8, Access::REMOTE_WRITE);
-        explains(fails_locally(&mut b, empty, Status::WindowBind), "the bind is of 0 bytes");
+        explains(fails_somehow(&mut b, empty, Status::WindowBind), "the bind is of 0 bytes");
     });
 }
 
@@ -109,7 +117,7 @@ fn type_2_rebinds_only_after_an_invalidation() {
         assert_eq!(it.window.remote().address, 0);
         it.writes_at(16);
         let again = it.window.bind(&it.region, 0..8, Access::REMOTE_WRITE);
-        explains(fails_locally(&mut it.b, again, Status::WindowBind), "still bound");
+        explains(fails_somehow(&mut it.b, again, Status::WindowBind), "still bound");
 
         let mut it = Bound::new(net, WindowType::Two);
         run(&mut it.b, Request::invalidate(it.window.key()));
@@ -118,15 +126,30 @@ fn type_2_rebinds_only_after_an_invalidation() {
 }
 
 #[test]
-fn a_send_invalidates_a_type_2_window_and_no_other_key() {
+fn a_send_invalidates_a_type_2_window() {
     each_net(|net| {
         let mut it = Bound::new(net, WindowType::Two);
         receive(&mut it.b, 1, 8);
         run(&mut it.a, Request::send_with_invalidate(b"done", it.window.key()));
+        assert_eq!(done(it.b.recv_cq()).data(), b"done");
+        explains(refused(&mut it.a, it.window.remote()), "invalidated");
+    });
+}
+
+#[test]
+fn a_receive_names_the_key_that_it_invalidated() {
+    each_net(|net| {
+        let mut it = Bound::new(net, WindowType::Two);
+        receive(&mut it.b, 1, 8);
+        run(&mut it.a, Request::send_with_invalidate((), it.window.key()));
         let got = done(it.b.recv_cq());
         assert_eq!((got.invalidated(), got.immediate()), (Some(it.window.key()), None));
-        explains(refused(&mut it.a, it.window.remote()), "invalidated");
+    });
+}
 
+#[test]
+fn a_send_invalidates_no_other_key() {
+    each_net(|net| {
         let mut it = Bound::new(net, WindowType::Two);
         receive(&mut it.b, 1, 8);
         let send = Request::send_with_invalidate((), it.region.remote().key);
@@ -144,6 +167,15 @@ fn only_type_1_serves_other_qps() {
         let mut it = Bound::new(net, WindowType::Two);
         let message = format!("is bound to QP {}", it.b.number());
         explains(refused(&mut other, it.window.remote()), &message);
+        it.writes_at(64);
+    });
+}
+
+#[test]
+fn a_send_invalidates_a_window_only_through_the_qp_that_bound_it() {
+    each_net(|net| {
+        let mut it = Bound::new(net, WindowType::Two);
+        let message = format!("is bound to QP {}", it.b.number());
         let (mut other, mut its_peer) = net.pair();
         receive(&mut its_peer, 1, 8);
         let send = Request::send_with_invalidate((), it.window.key());
@@ -181,7 +213,7 @@ fn a_bind_is_checked_against_its_region() {
                 let (region, (_a, mut b)) = (pd.region(64, access).unwrap(), net.pair());
                 let mut window = net.far.window(kind).unwrap();
                 let bind = window.bind(&region, range.clone(), Access::REMOTE_READ);
-                explains(fails_locally(&mut b, bind, Status::WindowBind), message);
+                explains(fails_somehow(&mut b, bind, Status::WindowBind), message);
             }
         }
     });
@@ -195,7 +227,7 @@ fn a_bind_that_outlives_its_region_opens_nothing() {
     let mut window = net.near.window(WindowType::Two).unwrap();
     let bind = window.bind(&region, 0..64, Access::REMOTE_WRITE);
     let _bytes = region.revoke();
-    let error = fails_locally(&mut a, bind, Status::WindowBind);
+    let error = fails_somehow(&mut a, bind, Status::WindowBind);
     on_the_emulator(|| assert!(matches!(error.cause(), Some(Cause::Window(_))), "{error}"));
 }
 
@@ -221,7 +253,7 @@ fn a_window_binds_again_after_a_bind_that_failed() {
             let region = net.far.region(256, Access::WINDOW_BIND).unwrap();
             let ((_a, mut b), mut window) = (net.pair(), net.far.window(kind).unwrap());
             let too_long = window.bind(&region, 0..257, Access::REMOTE_WRITE);
-            fails_locally(&mut b, too_long, Status::WindowBind);
+            fails_somehow(&mut b, too_long, Status::WindowBind);
             // Nor does one that is never posted matter.
             drop(window.bind(&region, 0..8, Access::REMOTE_WRITE));
             let (a, mut b) = net.pair();

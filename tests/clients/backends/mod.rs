@@ -2,6 +2,7 @@
 
 mod command;
 mod counters;
+mod mock;
 mod providers;
 mod soft_roce;
 mod verdicts;

@@ -10,9 +10,8 @@ use std::sync::LazyLock;
 pub struct Exclusion {
     /// Their names. One that ends in `::` stands for a whole module.
     pub tests: &'static [&'static str],
-    /// A part of what each prints as it fails, or `None` if they cannot be run: they hang or crash,
-    /// or fail only at times.
-    pub symptom: Option<&'static str>,
+    /// A part of what each prints as it fails.
+    pub symptom: &'static str,
     pub reason: &'static str,
 }
 
@@ -42,6 +41,11 @@ static PROGRAM: LazyLock<String> = LazyLock::new(|| {
     built["executable"].as_str().unwrap().into()
 });
 
+/// Gives a lab the program, as `./backends`.
+pub fn bring_suite(lab: &Lab) {
+    lab.bring(PROGRAM.as_ref(), "backends");
+}
+
 /// The suite's tests, divided by what one device must do with them.
 pub struct Plan {
     passing: Vec<String>,
@@ -49,9 +53,9 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Also gives the lab the program, as `./backends`.
+    /// Also gives the lab the program.
     pub fn new(lab: &Lab, exclusions: &'static [Exclusion]) -> Self {
-        lab.bring(PROGRAM.as_ref(), "backends");
+        bring_suite(lab);
         let list = Command::new(&*PROGRAM).arg("--list").output().unwrap().stdout;
         let list = String::from_utf8(list).unwrap();
         let all: Vec<_> = list.lines().filter_map(|line| line.strip_suffix(": test")).collect();
@@ -62,23 +66,21 @@ impl Plan {
         for test in all {
             match exclusions.iter().find(|exclusion| exclusion.covers(test)) {
                 None => plan.passing.push(test.into()),
-                Some(Exclusion { symptom: None, .. }) => {}
                 Some(exclusion) => _ = plan.failing.insert(test.into(), exclusion),
             }
         }
         plan
     }
 
-    /// A shell's line that runs the tests. Many of those that fail wait for a timeout, so they all
-    /// run at once, beside the others.
+    /// A shell's line that runs the tests. Many of those that fail wait for a timeout, so each has
+    /// a process, beside the others. Those run in turn: opening a device briefly zeroes the limits that
+    /// Broadcom's provider checks another thread's new QP against.
     pub fn line(&self) -> String {
         let failing: Vec<_> = self.failing.keys().map(String::as_str).collect();
-        let (threads, failing, passing) =
-            (failing.len() + 1, failing.join(" "), self.passing.join(" "));
-        // With no name at all, it would run every test.
+        let (failing, passing) = (failing.join(" "), self.passing.join(" "));
         format!(
-            "./backends --exact --test-threads {threads} none {failing} >failing.log 2>&1 & \
-             ./backends --exact --test-threads 2 {passing}; wait; cat failing.log"
+            "for test in {failing}; do ./backends --exact $test >$test.out 2>&1 & done; \
+             ./backends --exact --test-threads 1 {passing}; wait; cat *.out"
         )
     }
 
@@ -94,8 +96,8 @@ impl Plan {
                 "{test} does not fail, so it is no longer true that {reason}"
             );
             let (_, rest) = output.split_once(&format!("---- {test} stdout ----")).unwrap();
-            let report = rest.split("\n---- ").next().unwrap();
-            assert!(report.contains(symptom.unwrap()), "{test} fails for a new reason: {report}");
+            let report = rest.split("\nfailures:").next().unwrap();
+            assert!(report.contains(symptom), "{test} fails for a new reason: {report}");
         }
     }
 }
