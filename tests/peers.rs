@@ -47,19 +47,29 @@ impl Board {
 }
 
 fn records(host: &str, gid: &str, devices: &[&str]) -> Vec<Record> {
-    let (gid, qp, qkey) = (gid.parse().unwrap(), QpNum(0x01_0203), 0x0a0b_0c0d);
-    devices
-        .iter()
-        .map(|&name| Record { host: host.into(), device: name.into(), gid, qp, qkey })
-        .collect()
+    let record = |&name: &&str| Record {
+        host: host.into(),
+        device: name.into(),
+        gid: gid.parse().unwrap(),
+        lid: 0,
+        is_emulated: true,
+        qp: QpNum(0x01_0203),
+        qkey: 0x0a0b_0c0d,
+    };
+    devices.iter().map(record).collect()
+}
+
+/// A host's one real device.
+fn real(host: &str, gid: &str, lid: u16) -> Vec<Record> {
+    vec![Record { lid, is_emulated: false, ..records(host, gid, &["r"]).remove(0) }]
 }
 
 fn sample() -> Vec<Record> {
     records("ab", LOOPBACK, &["d"])
 }
 
-const SAMPLE: &[u8] = b"BNXP\x00\x01\x01\
-    \0\0\0\0\0\0\0\0\0\0\xff\xff\x7f\0\0\x01\x00\x01\x02\x03\x0a\x0b\x0c\x0d\x02ab\x01d";
+const SAMPLE: &[u8] = b"BNXP\x00\x02\x01\
+    \0\0\0\0\0\0\0\0\0\0\xff\xff\x7f\0\0\x01\x00\x01\x02\x03\x0a\x0b\x0c\x0d\0\0\x01\x02ab\x01d";
 
 fn on_threads<T: Send>(count: usize, each: impl Fn(usize) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {
@@ -95,9 +105,9 @@ fn bad_records_make_one_peer_unreachable() {
     };
     let with = |at: usize, byte| [&SAMPLE[..at], &[byte], &SAMPLE[at + 1..]].concat();
     assert_eq!(reason(b""), Unreachable::Empty);
-    assert_eq!(reason(b"BNXP\x00\x01\x00"), Unreachable::Empty);
+    assert_eq!(reason(b"BNXP\x00\x02\x00"), Unreachable::Empty);
     assert_eq!(reason(b"BNXP\x01\x02"), Unreachable::OtherVersion(0x102));
-    let mut malformed = vec![with(0, b'b'), with(6, 2), with(23, 1), with(32, 0xff)];
+    let mut malformed = vec![with(0, b'b'), with(6, 2), with(23, 1), with(35, 0xff)];
     malformed.push([SAMPLE, b"\0"].concat());
     malformed.extend((1..SAMPLE.len()).map(|length| SAMPLE[..length].to_vec()));
     for bytes in malformed {
@@ -165,6 +175,18 @@ fn the_automatic_choice_prefers_equal_names_and_needs_a_way() {
     let routable = records("a", "::ffff:192.0.2.1", &["x"]);
     assert_eq!(auto(&routable, &records("b", "::ffff:192.0.2.2", &["y"])).unwrap(), "x-y");
     assert_refused(auto(&routable, &records("b", "2001:db8::2", &["x"])), "one IP version");
+}
+
+#[test]
+fn real_devices_need_one_kind_of_network() {
+    let auto = |a: &[Record], b: &[Record]| chosen(&Pairings::default(), [a, b]);
+    let (infiniband, roce) = (real("a", "fe80::1", 7), real("a", "::ffff:192.0.2.1", 0));
+    assert_eq!(auto(&infiniband, &real("b", "fe80::2", 8)).unwrap(), "r-r");
+    assert_refused(auto(&infiniband, &real("b", "fec0::2", 8)), "one InfiniBand subnet");
+    assert_refused(auto(&infiniband, &real("a", "fe80::2", 0)), "one InfiniBand subnet");
+    assert_eq!(auto(&roce, &roce).unwrap(), "r-r");
+    assert_eq!(auto(&roce, &records("b", "::ffff:192.0.2.2", &["x"])).unwrap(), "r-x");
+    assert_refused(auto(&roce, &records("a", LOOPBACK, &["x"])), "emulated device and a real one");
 }
 
 const PAIRS: &str = r#"[[pair]]

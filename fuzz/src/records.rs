@@ -32,8 +32,9 @@ impl Exchange for Seat {
     }
 }
 
-/// A host, a device and a GID from the lists, a QP and a Q_Key.
-type RecordChoice = ([u8; 3], u16, u32);
+/// A host, a device and a GID from the lists, a QP, a Q_Key, perhaps a LID, and whether the
+/// device is emulated.
+type RecordChoice = ([u8; 3], u16, u32, Option<u16>, bool);
 /// Perhaps a host, and a device.
 type EndChoice = (Option<u8>, u8);
 
@@ -63,9 +64,10 @@ fn name(choice: u8) -> String {
     NAMES[usize::from(choice) % NAMES.len()].into()
 }
 
-fn record(([host, device, gid], qp, qkey): RecordChoice) -> Record {
+fn record(([host, device, gid], qp, qkey, lid, is_emulated): RecordChoice) -> Record {
     let gid: Gid = GIDS[usize::from(gid) % GIDS.len()].parse().unwrap();
-    Record { host: name(host), device: name(device), gid, qp: QpNum(qp.into()), qkey }
+    let (host, device, lid) = (name(host), name(device), lid.unwrap_or(0));
+    Record { host, device, gid, lid, is_emulated, qp: QpNum(qp.into()), qkey }
 }
 
 fn end((host, device): EndChoice) -> String {

@@ -43,6 +43,12 @@ impl<T> FreeList<T> {
             }
         }
     }
+
+    /// Frees every entry, and says whether there was any.
+    fn clear(&self) -> bool {
+        let (spare, _) = std::mem::take(&mut *lock(&self.spare));
+        !spare.is_empty()
+    }
 }
 
 /// One device's registered buffers.
@@ -67,10 +73,25 @@ impl Pool {
         }
     }
 
+    /// Runs a registration. Spare buffers count against `ulimit -l`, so if it fails for lack of
+    /// memory they are freed, and it runs again.
+    #[inline(never)]
+    pub fn register<T>(
+        &self,
+        mut register: impl FnMut(&ProtectionDomain) -> crate::Result<T>,
+    ) -> crate::Result<T> {
+        register(&self.pd).or_else(|error| {
+            let has_freed = error.errno() == nix::libc::ENOMEM
+                && self.free_lists.iter().filter(|list| list.clear()).count() != 0;
+            if has_freed { register(&self.pd) } else { Err(error) }
+        })
+    }
+
     /// A buffer of that length, which may hold bytes from its last use.
     pub fn take(&self, bytes: usize) -> crate::Result<Buffer> {
         let (free_list, size) = self.list_for(bytes);
-        let mut buffer = free_list.take(size).map_or_else(|| self.pd.buffer(size), Ok)?;
+        let new = || self.register(|pd| pd.buffer(size));
+        let mut buffer = free_list.take(size).map_or_else(new, Ok)?;
         buffer.set_len(bytes);
         Ok(buffer)
     }

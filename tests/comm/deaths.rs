@@ -6,6 +6,7 @@ use crate::support::*;
 use bnxt_re::comm::{Error, Failure, Job, Kinds, Lock, Op, Result, State, Window, WindowFault};
 use std::fmt::Debug;
 use std::thread;
+use std::time::Duration;
 
 #[track_caller]
 fn assert_died(dead: usize, result: Result<impl Debug>) {
@@ -46,6 +47,34 @@ fn pending_sends_fail_with_the_cause_and_other_peers_go_on() {
             assert_died(2, to_peer.send(b"late"));
             converse(&a, &b);
             assert_died(2, a.leave());
+        },
+    );
+}
+
+/// This holds on any device. A real one learns of a death only from its retries and timeouts.
+#[test]
+fn a_stopped_rank_is_awaited_and_a_killed_one_is_reported() {
+    with_process(
+        |job| job.connect_timeout(Duration::from_secs(3)),
+        |job, _| (0..2).for_each(|_| job.send(0, &job.recv().unwrap()).unwrap()),
+        |[a, b], mut peer| {
+            let to_peer = a.endpoint(2).unwrap();
+            to_peer.send(&[1; 400]).unwrap();
+            to_peer.recv().unwrap();
+            peer.stop();
+            to_peer.send(b"again").unwrap();
+            // This outlasts all the retries of a request.
+            assert!(to_peer.recv_within(Duration::from_secs(5)).unwrap().is_none());
+            peer.resume();
+            assert_eq!(&*to_peer.recv().unwrap(), b"again");
+            peer.kill();
+            let errors = at_once([&a, &b], |job| job.recv_from(2).unwrap_err());
+            println!("{errors:?}");
+            assert_died(2, Err::<(), _>(errors[0].clone()));
+            // The other rank was never connected to it.
+            let Error::Peer { rank: 2, cause } = &errors[1] else { panic!("{}", errors[1]) };
+            assert!(matches!(cause, Failure::Gone(_) | Failure::Silent(_)));
+            converse(&a, &b);
         },
     );
 }

@@ -68,6 +68,18 @@ fn a_failed_call_is_reported() {
 }
 
 #[test]
+fn spare_buffers_are_freed_when_a_registration_lacks_memory() {
+    directed(|[a, b]| {
+        converse(&a, &b);
+        let (to_b, device) = (a.endpoint(1).unwrap(), &a.devices()[0]);
+        to_b.flush().unwrap();
+        device.inject(&"on=reg_mr nth=1 errno=ENOMEM".parse().unwrap()).unwrap();
+        to_b.buffer(1 << 20).unwrap();
+        assert_eq!(device.faults_fired().unwrap(), [1]);
+    });
+}
+
+#[test]
 fn a_lost_device_is_reported() {
     let effects = ["port=down", "fatal=true", "partition=rank1,rank2"];
     let places = ["send nth=1", "any nth=30", "read nth=1"];

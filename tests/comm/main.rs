@@ -2,6 +2,7 @@
 //! to be stopped or killed.
 //!
 //! `PROPTEST_CASES` raises the number of random cases, and `PROPTEST_RNG_SEED` picks other ones.
+//! `BNXT_RE_NIC` puts the ranks on that device, where the tests that need the emulator fail.
 
 #[path = "../processes/peer.rs"]
 #[allow(dead_code, unused_must_use)] // Its helpers for bare QPs.

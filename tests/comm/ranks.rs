@@ -3,7 +3,7 @@
 use crate::peer::{Line, Peer, Stage};
 use crate::support::*;
 use bnxt_re::comm::{Counter, Element, FabricExchange, Job, JobBuilder, Kinds, Limits, Window};
-use bnxt_re::{Counters, Fabric};
+use bnxt_re::{Counters, Device, Fabric};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::{panic, thread};
@@ -59,7 +59,8 @@ pub fn at_once<T: Send, R: Send>(
 
 fn seat(fabric: &Fabric, rank: usize, size: usize) -> JobBuilder {
     let exchange = FabricExchange::new(fabric, "test", rank, size).timeout(3 * PATIENCE);
-    Job::builder().fabric(fabric).exchange(exchange).devices(1).limits(TINY)
+    let job = Job::builder().exchange(exchange).devices(1).limits(TINY);
+    if Device::nics_from_env().unwrap().is_empty() { job.fabric(fabric) } else { job }
 }
 
 /// Every rank of a new job, with [`TINY`] limits unless `set` changes them.
@@ -131,10 +132,11 @@ pub fn windows<T: Element, const N: usize>(jobs: &[Job; N], length: usize) -> [W
     at_once(jobs, |job| job.allocate_window(length).unwrap()).try_into().unwrap()
 }
 
-/// The totals of a rank's devices.
+/// The totals of a rank's emulated devices.
 pub fn totals(job: &Job) -> Counters {
     let mut totals = Counters::default();
-    job.devices().iter().for_each(|device| totals += device.counters().unwrap());
+    let emulated = job.devices().iter().filter(|device| device.is_emulated());
+    emulated.for_each(|device| totals += device.counters().unwrap());
     totals
 }
 

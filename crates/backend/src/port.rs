@@ -74,12 +74,15 @@ pub struct Features {
     pub windows_1: bool,
     /// Type 2 memory windows.
     pub windows_2: bool,
+    /// Whether a WRITE to this device stores its last word last, and is in memory by the time that it
+    /// completes. Verbs promises neither, so no real device is taken to have this.
+    pub ordered_writes: bool,
 }
 
 impl Features {
     /// The features of an emulated NIC.
     pub const EMULATED: Self =
-        Self { atomics: Atomicity::Global, windows_1: true, windows_2: true };
+        Self { atomics: Atomicity::Global, windows_1: true, windows_2: true, ordered_writes: true };
 }
 
 /// What a device's atomics are atomic with, as in `ibv_atomic_cap`.

@@ -6,7 +6,7 @@ use crate::comm::peers::{Directory, exchange_from_env};
 use crate::comm::progress::{Engine, Exit, SharedEngine};
 use crate::comm::transport::{LocalDevice, Network};
 use crate::comm::{Error, Exchange, Limits, Pairings, Result};
-use crate::{Device, Fabric, OsContext};
+use crate::{Device, DeviceBuilder, Fabric, OsContext};
 use bnxt_re_os::{Thread, after_destructors};
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,12 +37,13 @@ pub struct JobBuilder {
 }
 
 impl JobBuilder {
-    /// Opens the devices on this fabric.
+    /// Opens emulated devices on this fabric, whatever `BNXT_RE_NIC` says.
     pub fn fabric(self, fabric: &Fabric) -> Self {
         Self { fabric: Some(fabric.clone()), ..self }
     }
 
-    /// Opens this many devices, from 1 to 32. They are named `bnxt_re0` and so on.
+    /// Opens this many devices, from 1 to 32. They are the first that `BNXT_RE_NIC` lists, or else
+    /// emulated ones that are named `bnxt_re0` and so on.
     pub fn devices(self, count: usize) -> Self {
         Self { devices: Some(count), ..self }
     }
@@ -81,11 +82,11 @@ impl JobBuilder {
     pub fn join(self) -> Result<Job> {
         let (limits, count) = (self.limits, self.device_count()?);
         limits.check()?;
-        let fabric = self.fabric.map_or_else(Fabric::from_env, Ok)?;
         let pairings = self.pairings.map_or_else(Pairings::from_env, Ok)?;
-        let exchange = self.exchange.map_or_else(|| exchange_from_env(&fabric), Ok)?;
+        let exchange = self.exchange.map_or_else(|| exchange_from_env(self.fabric.as_ref()), Ok)?;
         let timeout = self.connect_timeout.unwrap_or(Duration::from_secs(60));
-        let builder = Device::builder().fabric(&fabric).rank(exchange.rank() as u32);
+        let builder = Device::builder().rank(exchange.rank() as u32);
+        let builder = self.fabric.iter().fold(builder, DeviceBuilder::fabric);
         let open = |index| builder.clone().number(index as u8).open();
         let devices: Vec<_> = (0..count).map(open).collect::<Result<_, _>>()?;
         let prepare = |device| LocalDevice::new(device, &*exchange, limits, timeout);

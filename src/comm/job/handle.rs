@@ -40,7 +40,7 @@ impl Job {
         self.0.directory.size()
     }
 
-    /// Its devices, for their counters and incidents.
+    /// Its devices.
     pub fn devices(&self) -> &[Device] {
         &self.0.devices
     }

@@ -11,14 +11,18 @@ const TIMEOUT_VARIABLE: &str = "BNXT_RE_JOIN_TIMEOUT";
 /// The variables in which launchers without PMIx give the size of a job.
 const FOREIGN_SIZES: [&str; 2] = ["SLURM_STEP_NUM_TASKS", "PMI_SIZE"];
 
-/// The exchange of the innermost launcher, or else that of a job with one rank.
-pub(crate) fn exchange_from_env(fabric: &Fabric) -> Result<Box<dyn Exchange>, ExchangeError> {
+/// The exchange of the innermost launcher, or else that of a job with one rank. Without PMIx the
+/// ranks meet on a fabric, even if their devices are real.
+pub(crate) fn exchange_from_env(
+    fabric: Option<&Fabric>,
+) -> Result<Box<dyn Exchange>, ExchangeError> {
     let seconds = number(TIMEOUT_VARIABLE)?;
     let timeout = seconds.map_or(DEFAULT_TIMEOUT, |seconds| Duration::from_secs(seconds as u64));
     // `bnxt-re run --ranks` removes this variable, so whatever set it was started later.
     if variable("PMIX_NAMESPACE").is_some() {
         return Ok(Box::new(PmixExchange::connect(timeout)?));
     }
+    let fabric = &fabric.cloned().map_or_else(Fabric::from_env, Ok).map_err(ExchangeError::new)?;
     let job = variable(FabricExchange::JOB_VARIABLE);
     let rank = number(FabricExchange::RANK_VARIABLE)?;
     let exchange = match (job, rank, number(FabricExchange::SIZE_VARIABLE)?) {

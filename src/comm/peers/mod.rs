@@ -16,7 +16,6 @@ pub(crate) use launcher::exchange_from_env;
 pub use pairings::{Pairings, PairingsError};
 pub use peer::{Peer, Route, Unreachable};
 pub use record::Record;
-pub(crate) use record::host_name;
 
 /// An environment variable's value, unless it is empty.
 fn variable(name: &str) -> Option<std::ffi::OsString> {

@@ -146,7 +146,10 @@ impl Pairings {
             devices: theirs.iter().map(|record| record.device.clone()).collect(),
             why: match (own, &*self.pairs) {
                 ([], _) => "this rank has no device",
-                (_, []) => "between hosts, both need routable addresses of one IP version",
+                (_, []) => {
+                    "between hosts, or an emulated device and a real one, both need routable \
+                     addresses of one IP version, or ports on one InfiniBand subnet"
+                }
                 _ => "no [[pair]] of the pairings joins them",
             },
         })
@@ -173,11 +176,19 @@ impl End {
     }
 }
 
-/// Another host's loopback address would lead to some unrelated QP on this one.
 fn can_talk(a: &Record, b: &Record) -> bool {
-    let leaves_host = |gid: Gid| !gid.to_canonical().is_loopback() && !gid.is_unicast_link_local();
+    if a.lid != 0 || b.lid != 0 {
+        let subnet = |record: &Record| record.gid.to_bits() >> 64;
+        return a.lid != 0 && b.lid != 0 && subnet(a) == subnet(b);
+    }
+    let is_loopback = |gid: Gid| gid.to_canonical().is_loopback();
+    // Another host's loopback address would lead to some unrelated QP on this one.
+    let leaves_host = |gid: Gid| !is_loopback(gid) && !gid.is_unicast_link_local();
+    // A real device cannot reach an emulated one that has no address.
+    let is_local = a.is_on(&b.host)
+        && (a.is_emulated == b.is_emulated || is_loopback(a.gid) == is_loopback(b.gid));
     a.gid.to_canonical().is_ipv4() == b.gid.to_canonical().is_ipv4()
-        && (a.is_on(&b.host) || a.gid != b.gid && leaves_host(a.gid) && leaves_host(b.gid))
+        && (is_local || a.gid != b.gid && leaves_host(a.gid) && leaves_host(b.gid))
 }
 
 fn read_text(path: &Path) -> Result<String, PairingsError> {

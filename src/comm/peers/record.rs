@@ -1,22 +1,27 @@
 //! What a rank publishes about each of its devices. `docs/contributing/formats.md` has the layout.
 
 use super::{ExchangeError, Unreachable};
-use crate::{Gid, QpNum};
+use crate::{Device, Gid, QpNum};
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 4] = *b"BNXP";
-pub(super) const VERSION: u16 = 1;
+pub(super) const VERSION: u16 = 2;
 
 /// Where one device of a rank is to be found.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     /// The host's name, in 1 to 255 bytes.
     pub host: String,
-    /// The device's name, in 1 to 255 bytes.
+    /// The device's name, in 1 to 255 bytes. A port other than the first follows it, as in
+    /// `mlx5_0:2`.
     pub device: String,
     /// The port's address.
     pub gid: Gid,
+    /// The port's LID on InfiniBand, and otherwise zero.
+    pub lid: u16,
+    /// Whether the device is the emulator.
+    pub is_emulated: bool,
     /// The UD QP that takes connection requests.
     pub qp: QpNum,
     /// That QP's Q_Key.
@@ -29,17 +34,29 @@ struct Address {
     gid: [u8; 16],
     qp: U32,
     qkey: U32,
+    lid: U16,
+    is_emulated: u8,
 }
 
-static_assertions::assert_eq_size!(Address, [u8; 24]);
+static_assertions::assert_eq_size!(Address, [u8; 27]);
 
 /// This host's name.
-pub(crate) fn host_name() -> String {
+fn host_name() -> String {
     let name = nix::unistd::gethostname().ok().filter(|name| !name.is_empty());
     name.map_or_else(|| "localhost".to_owned(), |name| name.to_string_lossy().into_owned())
 }
 
 impl Record {
+    /// The record of a device in this process.
+    pub(crate) fn of(device: &Device, qp: QpNum, qkey: u32) -> Self {
+        let name = match device.port() {
+            1 => device.name().to_owned(),
+            port => format!("{}:{port}", device.name()),
+        };
+        let (gid, lid, is_emulated) = (device.gid(), device.lid(), device.is_emulated());
+        Self { host: host_name(), device: name, gid, lid, is_emulated, qp, qkey }
+    }
+
     pub(super) fn is_on(&self, host: &str) -> bool {
         self.host.eq_ignore_ascii_case(host)
     }
@@ -66,10 +83,15 @@ pub(super) fn encode(records: &[Record]) -> Result<Vec<u8>, ExchangeError> {
         record.check().map_err(|why| {
             ExchangeError::new(format_args!("cannot publish {:?}: {why}", record.device))
         })?;
-        let Record { host, device, gid, qp, qkey } = record;
-        let address = Address { gid: gid.octets(), qp: qp.0.into(), qkey: (*qkey).into() };
+        let address = Address {
+            gid: record.gid.octets(),
+            qp: record.qp.0.into(),
+            qkey: record.qkey.into(),
+            lid: record.lid.into(),
+            is_emulated: record.is_emulated.into(),
+        };
         bytes.extend(address.as_bytes());
-        for name in [host, device] {
+        for name in [&record.host, &record.device] {
             bytes.push(name.len() as u8);
             bytes.extend(name.as_bytes());
         }
@@ -114,9 +136,11 @@ fn take_name(rest: &mut &[u8]) -> Result<String, Unreachable> {
 }
 
 fn take_record(rest: &mut &[u8]) -> Result<Record, Unreachable> {
-    let Address { gid, qp, qkey } = take(rest)?;
+    let Address { gid, qp, qkey, lid, is_emulated } = take(rest)?;
     let (host, device) = (take_name(rest)?, take_name(rest)?);
-    let record = Record { host, device, gid: gid.into(), qp: QpNum(qp.get()), qkey: qkey.get() };
+    let (gid, lid, is_emulated) = (gid.into(), lid.get(), is_emulated != 0);
+    let record =
+        Record { host, device, gid, lid, is_emulated, qp: QpNum(qp.get()), qkey: qkey.get() };
     record.check().map_err(Unreachable::Malformed)?;
     Ok(record)
 }

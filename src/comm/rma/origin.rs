@@ -282,8 +282,15 @@ impl Windows {
             state.outbound[target].rdma_bytes -= buffer.len();
         }
         channel.pool.give(buffer);
-        if let Some(notice) = notice {
-            _ = network.notify(target, window, notice);
-        }
+        _ = match notice {
+            // In verbs, a WRITE's completion does not say that the target can see the bytes. A
+            // later receive on the same QP does, and every later record waits for this one.
+            Some(Notice::Wrote) if !channel.stream.handshake.peer_orders_writes => {
+                let wrote = Control::Window(Notice::Wrote);
+                network.with(target, |to| to.send_after_rdma(window, wrote, OpCounts::NONE))
+            }
+            Some(notice) => network.notify(target, window, notice),
+            None => Ok(()),
+        };
     }
 }

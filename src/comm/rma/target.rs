@@ -2,7 +2,7 @@
 
 use super::origin::{Gate, RdmaPermit};
 use super::registry::{WindowAccess, WindowState, Windows};
-use crate::comm::transport::{Channel, Context, Control, Kind, Network, Notice};
+use crate::comm::transport::{Channel, Context, Control, Kind, Network, Notice, Work};
 use crate::comm::{Error, Failure, Kinds, OpCounts, WindowFault};
 
 /// The target's state for one origin.
@@ -21,6 +21,7 @@ const DROPPED: Notice = Notice::Fault(WindowFault::Dropped);
 /// then deregister the memory.
 fn confirm_revoke(network: &mut Network, rank: usize, window: Context) {
     _ = network.with(rank, |to| {
+        to.queue_on_max(Work::Fence)?;
         to.send_after_rdma(window, Control::Window(Notice::RdmaStopped), OpCounts::NONE)
     });
 }

@@ -1,6 +1,7 @@
 //! One RC QP, with its send tokens (free send queue slots) and its backlog.
 
-use super::{Posted, SendPath, Work, WrId};
+use super::device::INLINE_BYTES;
+use super::{Posted, RmaChunk, SendPath, Work, WrId};
 use crate::comm::{Failure, Limits, OpCounts};
 use crate::{Buffer, QueuePair, Request, Source};
 use std::collections::VecDeque;
@@ -15,6 +16,8 @@ pub struct Connection {
     /// Whether both QPs are connected.
     pub is_open: bool,
     pub backlog: VecDeque<Work>,
+    /// The longest fragment that is posted inline.
+    pub inline_bytes: usize,
     id: u64,
     tokens: u16,
     /// Requests posted since the last signalled one, and the limit on them.
@@ -33,6 +36,11 @@ impl Connection {
         Self { id, tokens, max_unsignalled: tokens / 2, ..Self::default() }
     }
 
+    pub fn attach(&mut self, qp: QueuePair) {
+        self.inline_bytes = qp.capabilities().max_inline.min(INLINE_BYTES) as usize;
+        self.qp = Some(qp);
+    }
+
     pub fn has_token(&self) -> bool {
         self.is_open && self.tokens != 0
     }
@@ -44,6 +52,19 @@ impl Connection {
 
     pub fn awaits_completion(&self) -> bool {
         !self.in_flight.is_empty()
+    }
+
+    /// Takes the head of the backlog, unless it must wait for a credit or for READs.
+    #[inline]
+    pub fn next_work(&mut self, has_credit: bool) -> Option<Work> {
+        let is_read = |(posted, _): &(Posted, u16)| {
+            posted.rma.is_some_and(|rma| matches!(rma.chunk, RmaChunk::Get { .. }))
+        };
+        self.backlog.pop_front_if(|work| match work {
+            Work::Fragment { .. } => has_credit,
+            Work::Fence => !self.in_flight.iter().any(is_read),
+            Work::Write { .. } | Work::Access { .. } => true,
+        })
     }
 
     /// Whether the last request was unsignalled, so that only a later one can confirm it.

@@ -136,6 +136,8 @@ impl Channel {
     /// SENDs.
     #[cold]
     pub(super) fn open_ring(&mut self, allowed: bool) -> Result<bool, Failure> {
+        // A trailer proves that its fragment has arrived only if the device stores it last.
+        let allowed = allowed && self.pool.pd.device().features().ordered_writes;
         let incoming = &mut self.stream.incoming;
         incoming.sent_fragments = 0;
         if allowed && incoming.ring.is_none() {
@@ -179,8 +181,7 @@ mod tests {
     fn channel() -> Channel {
         let (pd, limits) =
             (crate::Device::private().unwrap().alloc_pd().unwrap(), Limits::default());
-        let (host, device, qp, qkey) = Default::default();
-        let remote = crate::comm::Record { host, device, gid: pd.device().gid(), qp, qkey };
+        let remote = crate::comm::Record::of(pd.device(), Default::default(), 0);
         let (pool, room) = (Pool::new(pd, &limits).into(), FreeList::for_large().into());
         let mut channel = Channel::new(1, Route { local: 0, remote }, limits, pool, room);
         channel.stream.incoming.ring = Some(RingReader::new(&channel.pool.pd, &limits).unwrap());

@@ -5,11 +5,11 @@
 //! protocol is symmetric, so a simultaneous open needs no special case. The connection sequence
 //! number orders attempts: the higher one wins, and a lower one is stale.
 
-use super::posting::INLINE_BYTES;
+use super::device::DATAGRAM_BYTES;
 use super::timers::PROBE_EVERY;
 use super::{Channel, LocalDevice, SendPath, State};
+use crate::Endpoint;
 use crate::comm::{Failure, Limits};
-use crate::{ConnectOptions, Endpoint, Gid, Mtu, QpNum};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 
@@ -44,11 +44,10 @@ struct Offer {
     limits: Limits,
     /// The index of the sender's device.
     device: u8,
-    gid: Gid,
-    /// The MTU of the sender's port. Both sides use the smaller.
-    mtu: Mtu,
-    /// The number and first PSN of each QP that the sender has created.
-    qps: [Option<(QpNum, u32)>; 2],
+    /// Whether that device has [ordered WRITEs](crate::Features::ordered_writes).
+    ordered_writes: bool,
+    /// Each QP that the sender has created.
+    qps: [Option<Endpoint>; 2],
     /// How many of those QPs the sender has connected.
     connected_qps: u8,
     is_done: bool,
@@ -77,6 +76,8 @@ pub struct Handshake {
     connected_qps: u8,
     /// The index of the peer's device, once its offer has arrived.
     pub peer_device: Option<u8>,
+    /// Whether a WRITE to that device is in memory by the time that it completes.
+    pub peer_orders_writes: bool,
     began: Option<Instant>,
     /// When to retransmit the offer.
     pub retransmit_at: Option<Instant>,
@@ -87,7 +88,7 @@ pub struct Handshake {
 impl Channel {
     fn send_cm(&self, attempt: u32, body: CmBody, local: &mut LocalDevice) -> Result<(), Failure> {
         let (message, room) =
-            (CmMessage { from: local.rank, attempt, body }, &mut [0; INLINE_BYTES]);
+            (CmMessage { from: local.rank, attempt, body }, &mut [0; DATAGRAM_BYTES]);
         let bytes = postcard::to_slice(&message, room).expect("every greeting fits");
         Ok(local.send(&self.route.remote, bytes)?)
     }
@@ -98,14 +99,13 @@ impl Channel {
             (now - *handshake.began.get_or_insert(now), self.state == State::Connected);
         handshake.retransmit_at =
             (!is_done).then(|| now + waited.clamp(MIN_RETRANSMIT, MAX_RETRANSMIT));
-        let own =
+        let qps =
             self.stream.connections.each_ref().map(|own| own.qp.as_ref().map(|qp| qp.endpoint()));
         let offer = Offer {
             limits: self.limits,
             device: self.route.local as u8,
-            gid: local.record.gid,
-            mtu: self.pool.pd.device().mtu(),
-            qps: own.map(|own| own.map(|own| (own.qp, own.psn))),
+            ordered_writes: self.pool.pd.device().features().ordered_writes,
+            qps,
             connected_qps: handshake.connected_qps,
             is_done,
         };
@@ -114,9 +114,9 @@ impl Channel {
 
     fn make_qp(&mut self, path: SendPath, device: &LocalDevice) -> Result<(), Failure> {
         let connection = &mut self.stream.connections[path as usize];
-        connection.qp = Some(device.create_qp(path)?);
+        connection.attach(device.create_qp(path)?);
         let (count, bytes) = (path.receives(&self.limits) as usize, path.bytes(&self.limits));
-        let mut buffers = self.pool.pd.buffers(count, bytes)?.into_iter();
+        let mut buffers = self.pool.register(|pd| pd.buffers(count, bytes))?.into_iter();
         buffers.try_for_each(|buffer| connection.post_receive(buffer))
     }
 
@@ -224,14 +224,14 @@ impl Channel {
     /// done.
     fn accept(&mut self, offer: Offer, local: &mut LocalDevice) -> Result<(), Failure> {
         self.stream.handshake.peer_device = Some(offer.device);
+        self.stream.handshake.peer_orders_writes = offer.ordered_writes;
         for (step, path) in (0..).zip(SendPath::CONNECTIONS) {
             let (connection, handshake) =
                 (&mut self.stream.connections[path as usize], &mut self.stream.handshake);
             if handshake.connected_qps == step
-                && let (Some(own), Some((qp, psn))) = (&mut connection.qp, offer.qps[path as usize])
+                && let (Some(own), Some(peer)) = (&mut connection.qp, offer.qps[path as usize])
             {
-                let options = ConnectOptions { mtu: offer.mtu, ..ConnectOptions::default() };
-                own.connect_with(Endpoint::new(offer.gid, qp, psn), options)?;
+                own.connect_with(peer, local.connect_options(&self.route.remote))?;
                 handshake.connected_qps += 1;
             }
             if connection.is_open || handshake.connected_qps.min(offer.connected_qps) <= step {

@@ -5,9 +5,6 @@ use super::{Channel, Chunk, Posted, RmaChunk, SendPath, Trailer, WORD, Work};
 use crate::comm::{Failure, OpCounts, Result};
 use crate::{RemoteAddress, Request};
 
-/// The inline size that every chip supports.
-pub const INLINE_BYTES: usize = 96;
-
 /// An address in the peer's ring, or `None` for a fragment that goes by SEND.
 type RingAddress = Option<RemoteAddress>;
 
@@ -58,7 +55,7 @@ impl Channel {
         }
         let (sequence, counts) =
             (outgoing.next_sequence(), std::mem::take(&mut outgoing.open_counts));
-        if length > INLINE_BYTES
+        if length > eager.inline_bytes
             || outgoing.credits[path] == 0
             || !eager.has_token()
             || !eager.backlog.is_empty()
@@ -87,9 +84,7 @@ impl Channel {
         let (outgoing, connection) =
             (&mut self.stream.outgoing, &mut self.stream.connections[on as usize]);
         while connection.has_token() {
-            let has_credit = outgoing.credits[path] != 0;
-            let can_go = |work: &mut Work| has_credit || !matches!(work, Work::Fragment { .. });
-            let Some(work) = connection.backlog.pop_front_if(can_go) else { break };
+            let Some(work) = connection.next_work(outgoing.credits[path] != 0) else { break };
             let (mut posted, mut is_signalled) = (Posted::default(), true);
             let request = match work {
                 Work::Fragment { mut buffer, sequence, counts } => {
@@ -119,6 +114,7 @@ impl Channel {
                         RmaChunk::Put { .. } => Request::write(buffer, at),
                     }
                 }
+                Work::Fence => continue,
             };
             connection.post(request, is_signalled.then_some(posted))?;
         }
@@ -170,7 +166,11 @@ impl Channel {
         // Signal it: WRITEs to the ring take the device's slow path until this SEND has been
         // acknowledged.
         let posted = outgoing.ring.at.map(|_| Posted::default());
-        eager.post(Request::send(&outgoing.seal(0, WORD, None).0), posted)
+        let (trailer, _) = outgoing.seal(0, WORD, None);
+        if eager.inline_bytes < WORD {
+            return eager.post(Request::send(self.pool.copy(&trailer)?), Some(Posted::default()));
+        }
+        eager.post(Request::send(&trailer), posted)
     }
 
     /// Posts an empty WRITE, which needs no credit. Its completion covers the unsignalled

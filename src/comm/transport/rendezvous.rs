@@ -70,15 +70,15 @@ pub struct RendezvousRecv {
 }
 
 impl Network {
-    /// While a large message is arriving, a count of bytes that shows progress. The sender's WRITEs
-    /// give no completion here.
+    /// While a large message is arriving at an emulated device, which polls drive, a count of bytes
+    /// that shows progress. The sender's WRITEs give no completion here.
     #[cold]
     pub fn rendezvous_bytes(&self) -> Option<u64> {
         let mut channels = self.known.iter().filter_map(|&rank| self.get(rank));
         channels.find(|channel| !channel.stream.incoming.rendezvous.is_empty())?;
-        let counters =
-            self.devices.iter().filter_map(|device| device.pool.pd.device().counters().ok());
-        Some(counters.map(|counters| counters.served.bytes).sum())
+        let emulated = self.devices.iter().filter(|device| device.record.is_emulated);
+        let counters = emulated.filter_map(|device| device.pool.pd.device().counters().ok());
+        counters.map(|counters| counters.served.bytes).reduce(u64::wrapping_add)
     }
 }
 
@@ -150,10 +150,14 @@ impl Channel {
         }
         // Zeroed memory from the allocator is not touched until the bytes arrive.
         let new = || u8::new_vec_zeroed(size).ok().inspect(prefer_huge_pages);
-        let mut bytes =
-            self.large_buffers.take(size).or_else(new).ok_or(Failure::NoMemory(length))?;
-        bytes.resize(size, 0);
-        let region = self.pool.pd.register(bytes, Access::REMOTE_WRITE)?;
+        let region = self.pool.register(|pd| {
+            let Some(mut bytes) = self.large_buffers.take(size).or_else(new) else {
+                return Ok(None);
+            };
+            bytes.resize(size, 0);
+            pd.register(bytes, Access::REMOTE_WRITE).map(Some)
+        });
+        let region = region?.ok_or(Failure::NoMemory(length))?;
         let at = region.remote();
         self.stream.incoming.rendezvous.push(RendezvousRecv { id, context, region });
         self.inbox.await_large(context, id);

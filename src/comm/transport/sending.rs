@@ -220,7 +220,8 @@ impl Channel {
         self.send_control(context, control).and_then(|()| self.close_fragment())
     }
 
-    /// Sends a control record that arrives only after the RDMA that has been queued.
+    /// Sends a control record on the connection that carries the RDMA. When it arrives, the earlier
+    /// WRITEs are in memory.
     pub fn send_after_rdma(
         &mut self,
         context: Context,

@@ -12,7 +12,7 @@ pub const WORD: usize = 8;
 /// No [`Control`] is longer.
 pub const CONTROL_BYTES: usize = 40;
 
-/// A fragment's last word, which an RDMA WRITE stores last.
+/// A fragment's last word, which a device that has a ring stores last.
 #[bitfield(u64)]
 pub struct Trailer {
     /// The fragment's position in the stream, across all paths. A bare credit update has none.

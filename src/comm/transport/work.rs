@@ -68,6 +68,9 @@ pub enum Work {
     Write { chunk: Chunk, to: RemoteAddress, id: u32 },
     /// A READ or a WRITE on a window.
     Access { buffer: Buffer, at: RemoteAddress, rma: RmaTransfer, counts: OpCounts },
+    /// Holds back what follows until the earlier READs have completed. A responder may deliver a
+    /// SEND while it still serves a READ, or before the READ is retransmitted.
+    Fence,
 }
 
 /// What to do when a signalled request completes.

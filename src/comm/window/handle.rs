@@ -56,8 +56,9 @@ pub struct Part {
 type Allocate = fn(&ProtectionDomain, usize, Access) -> crate::Result<Region>;
 
 impl Job {
-    /// Opens a window of `length` zeros, in the device's own memory. On one host, large puts and
-    /// gets then take one copy less, and none of the target's time.
+    /// Opens a window of `length` zeros, in a [shared region](ProtectionDomain::shared_region).
+    /// Between emulated devices on one host, large puts and gets then take one copy less, and none
+    /// of the target's time.
     ///
     /// It is collective, as [`Self::barrier`] is. Each rank chooses its own length.
     pub fn allocate_window<T: Element>(&self, length: usize) -> Result<Window<T>> {
@@ -75,18 +76,19 @@ impl Job {
         values: &[T],
         allocate: Allocate,
     ) -> Result<Window<T>> {
-        let (context, pd) = {
+        let (context, pool) = {
             let engine = &mut *self.shared().lock();
             engine.windows.opened = engine.windows.opened.wrapping_add(1);
-            (Context::of_window(engine.windows.opened), engine.network.devices[0].pool.pd.clone())
+            (Context::of_window(engine.windows.opened), engine.network.devices[0].pool.clone())
         };
         let bytes =
             length.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= Operation::MAX_BYTES);
         let too_large =
             || Error::Invalid(format!("a window of {length} {} is 4 TiB or more", T::NAME));
         let rights = Access::REMOTE_READ | Access::REMOTE_WRITE;
-        let memory =
-            bytes.ok_or_else(too_large).and_then(|bytes| Ok(allocate(&pd, bytes, rights)?));
+        let memory = bytes
+            .ok_or_else(too_large)
+            .and_then(|bytes| Ok(pool.register(|pd| allocate(pd, bytes, rights))?));
         // The other ranks must be told of a failure, or they would wait for this one.
         let report = |error: Error| {
             self.gather(CollectiveKind::OpenWindow, Err(error.clone())).err().unwrap_or(error)
