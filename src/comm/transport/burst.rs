@@ -3,6 +3,8 @@
 use std::time::{Duration, Instant};
 
 const SAMPLE_SENDS: u32 = 8;
+/// The send of each sample whose post is timed.
+const TIMED_SEND: u32 = 7;
 /// If a sample takes less than this, not counting copies, the cost of posting limits the sender.
 const STREAM_SAMPLE_TIME: Duration = Duration::from_micros(4);
 const BYTES_PER_NANOSECOND: usize = 4;
@@ -14,6 +16,8 @@ pub struct BurstDetector {
     sends: u32,
     sampled: Option<Instant>,
     is_streaming: bool,
+    /// How long two recent posts took. The shorter counts, since either may have been preempted.
+    post_times: [Duration; 2],
 }
 
 impl BurstDetector {
@@ -38,12 +42,23 @@ impl BurstDetector {
         self.pass == pass && self.is_streaming && self.sends >= 2 * SAMPLE_SENDS
     }
 
+    /// Whether to time the post of the send that was just counted.
+    pub fn wants_post_time(&self) -> bool {
+        if self.is_streaming { self.sends == 1 } else { self.sends % SAMPLE_SENDS == TIMED_SEND }
+    }
+
+    pub fn note_post_time(&mut self, time: Duration) {
+        self.post_times = [time, self.post_times[0]];
+    }
+
     #[cold]
     fn sample(&mut self, length: usize) {
         let copying = Duration::from_nanos((length / BYTES_PER_NANOSECOND) as u64) * SAMPLE_SENDS;
         let now = Instant::now();
         if let Some(before) = self.sampled.replace(now).filter(|_| self.sends > SAMPLE_SENDS) {
-            self.is_streaming = now - before < STREAM_SAMPLE_TIME + copying;
+            // Where a post is slow, as when it is a system call, it limits slower senders too.
+            let posting = self.post_times[0].min(self.post_times[1]) * SAMPLE_SENDS;
+            self.is_streaming = now - before < (STREAM_SAMPLE_TIME + copying).max(2 * posting);
         }
     }
 }
@@ -61,5 +76,18 @@ mod tests {
         }
         burst.is_streaming = true;
         assert!((1..100).all(|pass| !burst.should_coalesce(pass, 8)));
+    }
+
+    #[test]
+    fn a_sender_that_slow_posts_limit_is_a_stream() {
+        let streams_with = |post_times: [u64; 2]| {
+            let mut burst = BurstDetector::default();
+            post_times.iter().for_each(|&time| burst.note_post_time(Duration::from_secs(time)));
+            (0..2 * SAMPLE_SENDS).any(|_| {
+                std::thread::sleep(Duration::from_micros(10));
+                burst.should_coalesce(0, 8)
+            })
+        };
+        assert_eq!([[1, 1], [0, 1], [1, 0]].map(streams_with), [true, false, false]);
     }
 }

@@ -9,6 +9,7 @@ use super::{
 };
 use crate::Buffer;
 use crate::comm::{Failure, Limits, OpCounts};
+use std::time::Instant;
 
 /// The outstanding requests at which a sender polls its CQ, so that it reuses a few cached buffers.
 const POLL_LOAD: usize = 3;
@@ -155,7 +156,17 @@ impl Channel {
             self.stream.outgoing.is_batching = true;
             return Ok(());
         }
+        if self.stream.outgoing.burst.wants_post_time() {
+            return self.close_fragment_timed();
+        }
         self.close_fragment()
+    }
+
+    #[cold]
+    fn close_fragment_timed(&mut self) -> Result<(), Failure> {
+        let (start, outcome) = (Instant::now(), self.close_fragment());
+        self.stream.outgoing.burst.note_post_time(start.elapsed());
+        outcome
     }
 
     /// Sends the message that aborts collective calls, at most once in a stream. Returns `None` if
