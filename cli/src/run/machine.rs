@@ -53,6 +53,10 @@ impl Machine {
         arguments::fabric(self.fabric.as_deref())
     }
 
+    pub(super) fn has_nic_options(&self) -> bool {
+        !self.address.is_empty() || self.devices.is_some()
+    }
+
     pub(super) fn addresses(&self) -> Result<Addresses> {
         Ok(match self.address[..] {
             [] => Addresses::from_env()?,

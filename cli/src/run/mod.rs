@@ -12,6 +12,7 @@ mod machine;
 mod openshmem;
 mod preloadable;
 mod ranks;
+mod real_nics;
 mod scratch;
 mod site;
 mod stats;
@@ -89,6 +90,11 @@ fn report_waits(fabric: &Fabric, descendants: &Descendants) -> Result<()> {
 
 /// Runs the program to its end.
 pub fn run(options: &Options) -> Result<ExitStatus> {
+    if let Some(size) = options.ranks
+        && real_nics::are_named()?
+    {
+        return real_nics::run(options, size);
+    }
     let Options { private, timeout, stats, pcap, ranks, explain, check, trace, .. } = options;
     let Options { faults, machine, command, .. } = options;
     let (hosts, devices) =

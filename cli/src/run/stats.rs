@@ -90,6 +90,10 @@ pub struct Counting {
 }
 
 impl Options {
+    pub fn is_given(&self) -> bool {
+        self.stats.is_some() || self.require_rdma
+    }
+
     /// Creates the file, so that a bad path fails before the program starts.
     pub fn begin(&self, scratch: &Path, hosts: Option<usize>) -> Result<Counting> {
         let create = |path: &PathBuf| {

@@ -22,6 +22,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn is_given(&self) -> bool {
+        self.trace.is_some()
+    }
+
     /// Begins the trace, if one is wanted, with its records in `folder`.
     pub fn begin(&self, folder: &Path) -> Result<Option<Trace>> {
         let limit = self.trace_limit.unwrap_or(TraceOptions::default().limit);
