@@ -3,12 +3,17 @@
 use crate::harness::{Finished, Lab, Stack};
 use std::fs;
 
-const EXAMPLES: [&str; 3] = ["histogram", "halo", "tour"];
+pub const EXAMPLES: [&str; 3] = ["histogram", "halo", "tour"];
 const MPIRUN: &str = "mpirun --oversubscribe";
 
-fn lab(stack: Stack) -> Lab {
+/// Copies in the examples, and the tests of `tests/comm` as `comm-tests`.
+pub fn with_programs(lab: Lab) -> Lab {
     let bring = |lab: Lab, name| lab.with_built(&format!("examples/{name}"));
-    let lab = EXAMPLES.into_iter().fold(Lab::new(stack), bring);
+    EXAMPLES.into_iter().fold(lab, bring).with_built("comm-tests")
+}
+
+pub fn lab(stack: Stack) -> Lab {
+    let lab = with_programs(Lab::new(stack));
     match stack {
         Stack::Debian => lab,
         _ => lab.env("BNXT_RE_PMIX_LIBRARY", stack.prefix().join("lib/libpmix.so.2").display()),
@@ -16,10 +21,15 @@ fn lab(stack: Stack) -> Lab {
 }
 
 #[track_caller]
-fn assert_right(finished: Finished, size: usize) {
+pub fn assert_all_right(output: &str, size: usize, jobs: usize) {
     for rank in 0..size {
-        assert_eq!(finished.output.matches(&format!("rank {rank} of {size} is right")).count(), 1);
+        assert_eq!(output.matches(&format!("rank {rank} of {size} is right")).count(), jobs);
     }
+}
+
+#[track_caller]
+fn assert_right(finished: Finished, size: usize) {
+    assert_all_right(&finished.output, size, 1);
     assert_eq!(finished.counters.rnr_naks_sent, 0);
 }
 
@@ -42,6 +52,22 @@ fn the_examples_are_right_under_mpirun() {
             assert_right(lab.run(&format!("{MPIRUN} -n 4 ./{name}")), 4);
         }
     }
+}
+
+#[test]
+fn the_examples_are_right_over_libibverbs() {
+    let lab = lab(Stack::Debian).options("--ranks 4").env("BNXT_RE_NIC", "bnxt_re0");
+    EXAMPLES.iter().for_each(|name| assert_right(lab.run(&format!("./{name}")), 4));
+}
+
+#[test]
+fn the_tests_of_any_device_pass_over_libibverbs() {
+    // The other modules need the emulator's faults or counters, or a rank that is a process.
+    const TESTS: &str = "message_model::messages_arrive window_model:: collectives::every_size";
+    let lab = lab(Stack::Debian).env("BNXT_RE_NIC", "bnxt_re0").env("PROPTEST_CASES", 4);
+    let Finished { output, counters, .. } = lab.run(&format!("./comm-tests {TESTS}"));
+    assert!(output.contains("test window_model::") && counters.requested.reads > 0);
+    assert_eq!(counters.rnr_naks_sent, 0);
 }
 
 #[test]

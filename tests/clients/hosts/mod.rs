@@ -8,6 +8,7 @@ mod ends;
 mod guest;
 mod inside;
 mod isolation;
+mod jobs;
 mod killed;
 mod link_events;
 mod loss;
@@ -15,6 +16,7 @@ mod mpi;
 mod pingpong;
 mod ports;
 mod rails;
+mod slurm;
 mod soft_roce;
 mod wireshark;
 

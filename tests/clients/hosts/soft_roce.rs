@@ -3,7 +3,8 @@
 
 use super::ends::{self, Case};
 use super::guest::Guest;
-use super::{link_events, wireshark};
+use super::{jobs, link_events, wireshark};
+use crate::comm::with_programs;
 use crate::harness::{Lab, Stack, free_port};
 use crate::network::{Family, Host};
 use bnxt_re::{Counters, Traffic};
@@ -130,7 +131,7 @@ impl Rig<'_> {
 #[test]
 fn each_side_serves_the_other() {
     let host = Host::new(Family::V4, 1);
-    let cases = ends::lab(None);
+    let cases = with_programs(ends::lab(None));
     let guest = Guest::boot(&host, &cases);
     host.administer(&format!("ip address add {}/64 dev eth0 nodad", Family::V6.address(1)));
     let rig = |family: Family, client| {
@@ -152,6 +153,7 @@ fn each_side_serves_the_other() {
             wireshark::assert_connection_is_sound(&rig.lab.path().join("last.pcap"));
         }
     }
+    jobs::run_all(&guest, &host, &cases);
     let lab = link_events::compiled(cases.on(&host));
     link_events::killed_peers_are_disconnected_both_ways(&guest, &lab);
     link_events::a_bonds_failover_changes_the_address(&guest);
