@@ -33,13 +33,18 @@ pub struct WindowState {
 }
 
 impl WindowState {
-    /// A window of `T`, whose fragments hold up to `words`.
-    pub fn new<T: Element>(id: Context, memory: Arc<Region>, ranks: usize, words: usize) -> Self {
+    /// A window of `T`.
+    pub fn new<T: Element>(
+        id: Context,
+        memory: Arc<Region>,
+        ranks: usize,
+        staging: Staging,
+    ) -> Self {
         Self {
             context: id,
             memory,
             apply: apply::<T>,
-            staging: Arc::new(Staging::new(ranks, words)),
+            staging: Arc::new(staging),
             free: Vec::new(),
             outbound: (0..ranks).map(|_| Outbound::default()).collect(),
             inbound: vec![Inbound::default(); ranks],

@@ -23,6 +23,7 @@ struct Active {
 pub struct Staging {
     targets: Box<[BiasedLock<Active>]>,
     words: usize,
+    operations: usize,
 }
 
 /// Fragments that are not in use.
@@ -33,7 +34,12 @@ impl Staging {
     pub fn new(targets: usize, words: usize) -> Self {
         let barrier = Barrier::new();
         let targets = (0..targets).map(|_| BiasedLock::new(Active::default(), barrier)).collect();
-        Self { targets, words }
+        Self { targets, words, operations: OPERATIONS }
+    }
+
+    /// Makes it fill each fragment, for a device on which a post costs more than the overlap gains.
+    pub fn filling(self) -> Self {
+        Self { operations: self.words, ..self }
     }
 
     /// Adds an operation to a target's fragment. Returns `false` if there is none or it is full:
@@ -67,7 +73,7 @@ impl Staging {
     /// Gives a fragment to a target that has none, for operations of `each` words.
     pub fn open(&self, target: usize, each: usize, free: &mut SpareFragments) {
         let mut words = free.pop().unwrap_or_default();
-        words.resize(self.words.min(OPERATIONS * each), 0);
+        words.resize(self.words.min(self.operations * each), 0);
         self.targets[target].lock().words = words;
     }
 

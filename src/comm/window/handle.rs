@@ -96,7 +96,9 @@ impl Job {
         let memory = Arc::new(memory.map_err(report)?);
         memory.write(0, values.as_bytes());
         let (ranks, words) = (self.size(), self.limits().largest_eager_message() / 8);
-        let state = WindowState::new::<T>(context, memory.clone(), ranks, words);
+        let staging = Staging::new(ranks, words);
+        let staging = if pool.pd.device().is_emulated() { staging } else { staging.filling() };
+        let state = WindowState::new::<T>(context, memory.clone(), ranks, staging);
         let staging = state.staging.clone();
         self.shared().lock().windows.open.insert(context, state);
         let own = Part { length, at: memory.remote() };
