@@ -75,3 +75,18 @@ fn a_peer_that_has_gone_fails_one_request_and_flushes_the_rest() {
         }
     });
 }
+
+#[test]
+fn the_default_options_outwait_a_late_receive_but_not_a_peer_that_has_gone() {
+    each_net(|net| {
+        let (mut a, mut b) = net.pair();
+        a.post_send(Request::send(room(&a, FRAGMENT))).unwrap();
+        // This is twice as long as all the retries.
+        let outcome = a.send_cq().wait(std::time::Duration::from_millis(1100));
+        assert!(matches!(outcome, Err(Error::TimedOut(_))), "{outcome:?}");
+        receive(&mut b, 1, FRAGMENT);
+        done(a.send_cq());
+        drop(b);
+        fails(&mut a, Request::send(b"late"), Status::RetriesExceeded);
+    });
+}

@@ -115,9 +115,8 @@ impl LocalDevice {
         if self.record.is_emulated && peer.is_emulated {
             return ConnectOptions::default();
         }
-        // A dead peer shows only as a lack of ACKs, so allow for congestion: seven tries of 0.54 s.
-        // Soft-RoCE takes a count of 7 to mean for ever.
-        ConnectOptions { timeout: 17, retry_count: 6, ..ConnectOptions::default() }
+        // A dead peer shows only as a lack of ACKs, so allow for congestion: each try takes 0.54 s.
+        ConnectOptions { timeout: 17, ..ConnectOptions::default() }
     }
 
     /// Sends a datagram. If the send queue is full it is dropped, and later retransmitted.

@@ -115,6 +115,13 @@ impl Context {
         *self.has_windows.get_or_init(|| !ops.alloc_mw.is_null() && !is_missing())
     }
 
+    /// The largest `retry_cnt` at which the device gives up. Soft-RoCE takes 7 to mean for ever, as only
+    /// `rnr_retry` should, and would never report a dead peer.
+    pub(crate) fn max_retry_count(&self) -> u8 {
+        const SOFT_ROCE: u32 = 0xff_ffff;
+        if self.attributes.vendor_id == SOFT_ROCE { 6 } else { 7 }
+    }
+
     /// Fails in a `fork` child, whose calls would act on its parent's objects.
     pub fn check_owner(&self) -> Result<()> {
         if self.is_inherited() { Err(Error::Inherited) } else { Ok(()) }

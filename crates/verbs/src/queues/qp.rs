@@ -320,6 +320,7 @@ impl<T: Token> Qp<T> {
         let mut attributes = QpAttr::encode(change);
         // Programs pass their peer's value, which the emulator lowers too.
         attributes.max_rd_atomic = u32::from(attributes.max_rd_atomic).min(read_depth) as u8;
+        attributes.retry_cnt = attributes.retry_cnt.min(context.max_retry_count());
         attributes.ah_attr =
             change.path.map(|path| port.connected_address(path)).transpose()?.unwrap_or_default();
         let (modify, mask) = (context.library().ibv_modify_qp, change.mask());
