@@ -30,4 +30,6 @@ pub use protocol::{
 };
 #[cfg(feature = "test-support")]
 pub use protocol::{Body, ConnectRequest, Mad, Message, MsgResponse, OptionalFields, RetryPolicy};
-pub use transport::{Disconnector, ProcessIds, Uplink, list_ids};
+#[cfg(feature = "roce")]
+pub use transport::Disconnector;
+pub use transport::{ProcessIds, Uplink, list_ids};

@@ -54,7 +54,7 @@ pub fn allows_destroy() -> bool {
 
 /// Has a context told of its device's removal.
 pub fn watch(nic: &Nic) -> Result<()> {
-    Injector::of(nic)?.observe_removal(&Disassociation)
+    Injector::of(nic)?.observe_removal(std::sync::Arc::new(Disassociation))
 }
 
 /// What `ib_unregister_device` does in its clients, rdma_cm and uverbs.

@@ -45,6 +45,7 @@ pub struct ExitRecord {
 
 impl ExitRecord {
     /// The records in a dead process's file.
+    #[cfg(feature = "roce")]
     pub fn read_all(file: &File) -> Vec<Self> {
         let (mut records, mut slot, mut at) = (Vec::new(), [0; SLOT_BYTES], 0);
         while file.read_exact_at(&mut slot, at).is_ok() {

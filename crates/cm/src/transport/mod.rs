@@ -5,6 +5,7 @@
 //! with MADs on QP 1 (`qp1`), which `remote` retransmits, through the NIC that `uplinks` chooses.
 //! When a process dies, a `disconnector` sends them the MADs that it has left in `exit_records`.
 
+#[cfg(feature = "roce")]
 mod disconnector;
 mod exit_records;
 mod local;
@@ -14,6 +15,7 @@ mod query;
 mod remote;
 mod uplinks;
 
+#[cfg(feature = "roce")]
 pub use disconnector::Disconnector;
 pub use ports::Claim;
 pub use query::{ProcessIds, list_ids};

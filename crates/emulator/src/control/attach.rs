@@ -42,6 +42,11 @@ impl Nic {
         &self.common.outputs
     }
 
+    /// Its network interface, if it has an address.
+    pub fn host(&self) -> Option<&Arc<dyn crate::transport::roce::Host>> {
+        self.common.host.as_ref()
+    }
+
     /// Starts to consult the hooks for faults. With `of_packets`, requests within the fabric are
     /// sent as RoCE packets, so that packet faults apply to them.
     pub fn enable_faults(&self, of_packets: bool) {

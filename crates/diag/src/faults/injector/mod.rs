@@ -182,14 +182,14 @@ impl Injector {
         state.advance(self);
         let must_cancel_delays = std::mem::take(&mut state.must_cancel_delays);
         let failure = state.failure.filter(|_| !std::mem::replace(&mut state.has_failed_qps, true));
-        let observer = state.removal_observer;
+        let observer = failure.and_then(|_| state.removal_observer.clone());
         drop(state);
         if must_cancel_delays {
             nic.cancel_delays(false);
         }
         match failure {
             Some(Failure { rule, removal: Some(removal), .. }) => {
-                observer.inspect(|observer| observer.before_stop(nic, removal));
+                observer.as_ref().inspect(|observer| observer.before_stop(nic, removal));
                 nic.fail(Cause::DeviceRemoved(rule));
                 observer.inspect(|observer| observer.after_stop(nic));
             }

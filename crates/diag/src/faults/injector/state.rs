@@ -35,7 +35,7 @@ pub struct State {
     port_view: Option<PortView>,
     pub failure: Option<Failure>,
     pub has_failed_qps: bool,
-    pub removal_observer: Option<&'static dyn RemovalObserver>,
+    pub removal_observer: Option<std::sync::Arc<dyn RemovalObserver>>,
     /// A cap or a delay has ended, and traffic may still be waiting for it.
     pub must_cancel_delays: bool,
     /// Created with the first rule, so that a NIC without rules needs no descriptors for them.
