@@ -1,77 +1,49 @@
-//! Awaits completions in tokio, through a completion queue's descriptor.
+//! A server and three clients in tokio, which await connections and completions.
 //!
-//! `cargo run --example tokio`
+//! `cargo run --example tokio --features tokio`
 
-use bnxt_re::{Completion, CompletionQueue, Device, Request};
-use std::io;
-use std::os::fd::OwnedFd;
-use std::time::Duration;
-use tokio::io::{Interest, unix::AsyncFd};
-use tokio::time::{sleep, timeout};
+use bnxt_re::{AsyncQueuePair, Device, Listener, ProtectionDomain, Request, Result};
+use std::net::SocketAddr;
+use tokio::task::JoinSet;
 
-const MESSAGES: [&[u8]; 3] = [b"one", b"two", b"three"];
-
-struct AsyncCq {
-    cq: CompletionQueue,
-    descriptor: AsyncFd<OwnedFd>,
+async fn serve(listener: Listener, pd: ProtectionDomain) -> Result<()> {
+    loop {
+        let (qp, _) = listener.accept_async(&pd.qp()).await?;
+        tokio::spawn(echo(AsyncQueuePair::new(qp)?));
+    }
 }
 
-impl AsyncCq {
-    #[allow(unsafe_code)]
-    fn new(cq: CompletionQueue) -> io::Result<Self> {
-        let descriptor = cq.descriptor()?.try_clone_to_owned()?;
-        // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.
-        let descriptor =
-            unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE)? };
-        Ok(Self { cq, descriptor })
+/// Sends each message back. When the client leaves, the receive is flushed, which ends the task.
+async fn echo(qp: AsyncQueuePair) -> Result<()> {
+    qp.post_recv(0, qp.pd().buffer(64)?)?;
+    loop {
+        let message = qp.recv().await?.ok()?;
+        _ = qp.post_send(Request::send(message.data()))?.await?.ok()?;
+        qp.post_recv(0, message.into_buffers())?;
     }
+}
 
-    /// The next completion. Dropping the future loses none.
-    async fn next(&mut self) -> io::Result<Completion> {
-        loop {
-            if let Some(completion) = self.cq.poll()? {
-                return Ok(completion);
-            }
-            // A second poll finds a completion that came just before the CQ was armed.
-            self.cq.arm()?;
-            if let Some(completion) = self.cq.poll()? {
-                return Ok(completion);
-            }
-            self.descriptor.readable().await?.clear_ready();
-        }
-    }
+async fn greet(pd: ProtectionDomain, server: SocketAddr, greeting: &str) -> Result<()> {
+    let mut qp = pd.qp().rc()?;
+    qp.post_recv(0, pd.buffer(64)?)?;
+    qp.connect_to_async(server).await?;
+    let qp = AsyncQueuePair::new(qp)?;
+
+    _ = qp.post_send(Request::send(greeting.as_bytes()))?.await?.ok()?;
+    assert_eq!(qp.recv().await?.ok()?.data(), greeting.as_bytes());
+    println!("{greeting:?} came back");
+    Ok(())
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let pd = Device::private()?.alloc_pd()?;
-    let (mut sender, mut receiver) = pd.connected_pair()?;
-    for buffer in pd.buffers(MESSAGES.len(), 64)? {
-        receiver.post_recv(0, buffer)?;
-    }
-    let mut sent = AsyncCq::new(sender.send_cq().clone())?;
-    let mut received = AsyncCq::new(receiver.recv_cq().clone())?;
+async fn main() -> Result<()> {
+    let pd = Device::open()?.alloc_pd()?;
+    let listener = Listener::bind(pd.device(), "127.0.0.1:0")?;
+    let server = listener.local_addr();
+    tokio::spawn(serve(listener, pd.clone()));
 
-    let sending = tokio::spawn(async move {
-        for message in MESSAGES {
-            sleep(Duration::from_millis(20)).await;
-            sender.post_send(Request::send(message))?;
-            assert_eq!(sent.next().await?.ok()?.byte_len(), message.len());
-        }
-        io::Result::Ok(())
-    });
-    let receiving = tokio::spawn(async move {
-        for message in MESSAGES {
-            let completion = received.next().await?.ok()?;
-            assert_eq!(completion.data(), message);
-            println!("received {:?}", String::from_utf8_lossy(completion.data()));
-        }
-        io::Result::Ok(())
-    });
-    for task in [sending, receiving] {
-        timeout(Duration::from_secs(30), task).await???;
-    }
-    Ok(())
+    let clients = ["one", "two", "three"].map(|greeting| greet(pd.clone(), server, greeting));
+    JoinSet::from_iter(clients).join_all().await.into_iter().collect()
 }
 
 #[test]

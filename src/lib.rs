@@ -28,19 +28,23 @@
 //!   back in the [`Completion`].
 //! - A [`Region`] is memory that peers may read and write, so it is reached by copy or atomic.
 //! - A [`QueuePair`] connects to a peer's [`Endpoint`], and takes each [`Request`].
-//! - A [`CompletionQueue`] is polled, waited on, or awaited through its descriptor.
+//! - A `Listener` and `QueuePair::connect_to` connect QPs by `"host:port"`, as in `std::net`.
+//! - A [`CompletionQueue`] is polled or waited on. With the `tokio` feature it is awaited, and an
+//!   `AsyncQueuePair` gives each task the completions of its own requests.
 //! - The module `comm` has jobs of several ranks, with messages, counters and one-sided windows.
 //!
 //! # Features
 //!
-//! All three are on by default. Without them the crate builds faster, and keeps the verbs API
+//! All but `tokio` are on by default. Without them the crate builds faster, and keeps the verbs API
 //! between the processes of one host.
 //!
 //! | Feature | Adds | Variables that need it |
 //! | --- | --- | --- |
+//! | `cm` | Connections by address | |
 //! | `comm` | The module `comm` | |
 //! | `roce` | RoCEv2 between hosts, and `Pcap` | `BNXT_RE_ADDRESS`, `BNXT_RE_PCAP` |
 //! | `diag` | `Faults`, `Trace` and the checker | `BNXT_RE_FAULTS`, `BNXT_RE_TRACE`, `BNXT_RE_CHECK` |
+//! | `tokio` | Awaitable completions and connections | |
 //!
 //! If a variable asks for a feature that is off, opening a device fails with an error that names
 //! the feature.
@@ -60,6 +64,10 @@ pub use api::{
     ProtectionDomain, QpBuilder, QueuePair, RawRegion, Region, RemoteAddress, Request,
     SharedReceiveQueue, Source, Window,
 };
+#[cfg(feature = "tokio")]
+pub use api::{AsyncCompletionQueue, AsyncQueuePair, SendPermit};
+#[cfg(feature = "cm")]
+pub use api::{ConnectRequest, Connection, ConnectionBuilder, Listener};
 pub use bnxt_re_backend::{
     Access, AhId, AsyncEvent, Atomicity, AttributeMask, Call, Capabilities, Cause, Counters, CqId,
     Error, Features, Gid, GidEntry, GidType, Identity, Key, KeyFault, KeyRefusal, Limits,

@@ -111,7 +111,16 @@ impl QpBuilder {
         };
         let (pd, srq) = (self.pd.clone(), self.srq.clone());
         let first_psn = bnxt_re_os::secret() as u32 >> 8;
-        Ok(QueuePair { driver, first_psn, send_cq, recv_cq, srq, pd })
+        Ok(QueuePair {
+            #[cfg(feature = "cm")]
+            attachment: None,
+            driver,
+            first_psn,
+            send_cq,
+            recv_cq,
+            srq,
+            pd,
+        })
     }
 
     /// The size of a CQ that one such QP cannot overrun.

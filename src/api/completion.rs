@@ -9,7 +9,7 @@ use std::sync::Arc;
 /// A work completion, with the buffers of its request.
 #[must_use = "the request may have failed: call `ok` or `status`"]
 pub struct Completion {
-    work: WorkCompletion,
+    pub(super) work: WorkCompletion,
     buffers: Buffers,
     /// Those of the unsignalled requests before it.
     earlier: Buffers,

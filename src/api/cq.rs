@@ -12,16 +12,24 @@ use std::time::Duration;
 
 /// A completion queue (CQ). Clones are handles to the same queue, and any thread may use one.
 #[derive(Clone)]
-pub struct CompletionQueue(pub(super) ByBackend<EmulatedCq, Arc<bnxt_re_verbs::Cq<Buffers>>>);
+pub struct CompletionQueue(
+    pub(super) ByBackend<EmulatedCq, Arc<bnxt_re_verbs::Cq<Buffers>>>,
+    #[cfg(feature = "tokio")] pub(super) super::awaiting::Registration,
+);
 
 impl CompletionQueue {
     pub(super) fn new(device: &Device, capacity: u32) -> Result<Self> {
-        Ok(Self(match &device.0 {
+        let cq = match &device.0 {
             ByBackend::Emulated(nic) => ByBackend::Emulated(EmulatedCq::new(nic, capacity)?),
             ByBackend::Verbs(real) => {
                 ByBackend::Verbs(Arc::new(bnxt_re_verbs::Cq::create(&real.context, capacity)?))
             }
-        }))
+        };
+        Ok(Self(
+            cq,
+            #[cfg(feature = "tokio")]
+            Default::default(),
+        ))
     }
 
     /// Its number, as events give it.
@@ -63,7 +71,7 @@ impl CompletionQueue {
     /// The descriptor that [`Self::arm`] makes readable. Do not read from it.
     ///
     /// To await a completion: `poll`, and if that gives none, `arm` and `poll` again. If there is still
-    /// none, wait until the descriptor is readable and start again. `examples/tokio.rs` does so.
+    /// none, wait until the descriptor is readable and start again. The `tokio` feature does so.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         on_either!(&self.0, cq => cq.descriptor())
     }

@@ -23,7 +23,10 @@ use std::time::{Duration, Instant};
 ///
 /// The calls that only the emulator has fail on a real device with [`Error::EmulatorOnly`].
 #[derive(Clone)]
-pub struct Device(pub(super) ByBackend<Arc<RunningNic>, Arc<RealDevice>>);
+pub struct Device(
+    pub(super) ByBackend<Arc<RunningNic>, Arc<RealDevice>>,
+    #[cfg(feature = "cm")] pub(super) Arc<super::cm::LazyManager>,
+);
 
 pub(super) struct RealDevice {
     pub context: Arc<Context>,
@@ -82,12 +85,20 @@ impl Device {
         Self::builder().fabric(fabric).profile(profile).open()
     }
 
+    fn of(backend: ByBackend<Arc<RunningNic>, Arc<RealDevice>>) -> Self {
+        Self(
+            backend,
+            #[cfg(feature = "cm")]
+            Arc::default(),
+        )
+    }
+
     pub(super) fn emulated(nic: RunningNic) -> Self {
-        Self(ByBackend::Emulated(Arc::new(nic)))
+        Self::of(ByBackend::Emulated(Arc::new(nic)))
     }
 
     pub(super) fn real(context: Arc<Context>) -> Self {
-        Self(ByBackend::Verbs(Arc::new(RealDevice { context, max_inline: OnceLock::new() })))
+        Self::of(ByBackend::Verbs(Arc::new(RealDevice { context, max_inline: OnceLock::new() })))
     }
 
     /// The emulated NIC, or an error that says that only the emulator has `what`.

@@ -1,9 +1,13 @@
 //! The safe API, in which ownership keeps the program and the device out of each other's memory.
 
+#[cfg(feature = "tokio")]
+mod awaiting;
 mod backend;
 mod borrowed;
 mod buffer;
 mod builder;
+#[cfg(feature = "cm")]
+mod cm;
 mod completion;
 mod connect;
 mod cq;
@@ -27,9 +31,13 @@ mod srq;
 pub mod test_support;
 mod window;
 
+#[cfg(feature = "tokio")]
+pub use awaiting::{AsyncCompletionQueue, AsyncQueuePair, SendPermit};
 pub use borrowed::{BorrowedRegion, BorrowedSlice};
 pub use buffer::{Buffer, Buffers};
 pub use builder::QpBuilder;
+#[cfg(feature = "cm")]
+pub use cm::{ConnectRequest, Connection, ConnectionBuilder, Listener};
 pub use completion::Completion;
 pub use connect::{ConnectOptions, Endpoint};
 pub use cq::CompletionQueue;

@@ -10,7 +10,9 @@ use std::fmt;
 ///
 /// Dropping it destroys the QP, and then frees the buffers of its outstanding requests.
 pub struct QueuePair {
-    // This field comes first, so that the QP is destroyed before its CQs, SRQ and PD.
+    // The connection ends first, and the QP is destroyed before its CQs, SRQ and PD.
+    #[cfg(feature = "cm")]
+    pub(super) attachment: Option<super::cm::Attachment>,
     pub(super) driver: ByBackend<Qp<Buffers>, bnxt_re_verbs::Qp<Buffers>>,
     pub(super) first_psn: u32,
     pub(super) send_cq: CompletionQueue,
@@ -80,13 +82,21 @@ impl QueuePair {
     /// Changes its state or attributes, by the rules of verbs. A refusal changes nothing.
     ///
     /// A move to [`QpState::Error`] flushes every request. A move to [`QpState::Reset`]
-    /// discards them and their unread completions, and returns their buffers.
+    /// discards them and their unread completions, and returns their buffers. It also ends a
+    /// connection that was made by address.
     pub fn modify(&mut self, change: &QpAttributes) -> Result<Buffers> {
+        #[cfg(feature = "cm")]
+        if change.state == Some(QpState::Reset) && self.attachment.is_some() {
+            bnxt_re_backend::check_transition(self.transport(), self.state()?, change)?;
+            self.attachment = None;
+        }
         on_either!(&mut self.driver, qp => qp.modify(change))
     }
 
     /// Destroys it, and returns the buffers of the requests whose completions were not polled.
     pub fn destroy(self) -> Buffers {
+        #[cfg(feature = "cm")]
+        drop(self.attachment);
         on_either!(self.driver, qp => qp.destroy())
     }
 }

@@ -11,6 +11,7 @@ mod backend;
 mod support;
 
 mod completion_queues;
+mod connections;
 mod datagrams;
 mod drop_order;
 mod events;
@@ -25,6 +26,7 @@ mod raw_memory;
 mod retries;
 mod shared_receives;
 mod states;
+mod tasks;
 mod transfers;
 mod waiting;
 mod windows;

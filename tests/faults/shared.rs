@@ -324,3 +324,18 @@ fn looking_for_rules_takes_no_longer_on_a_crowded_fabric() {
     let crowded = (0..100).map(look).min().unwrap();
     assert!(crowded < 10 * alone, "{alone:?} became {crowded:?}");
 }
+
+#[test]
+fn removing_a_device_ends_its_connections_and_listeners() {
+    let hosts = Hosts::new(1);
+    let net = hosts.net();
+    let listener = Listener::bind(net.far.device(), "127.0.0.1:0").unwrap();
+    let (mut client, address) = (net.near.qp().rc().unwrap(), listener.local_addr());
+    let dialling = std::thread::spawn(move || client.connect_to(address).map(|it| (client, it)));
+    let (_server, accepted) = listener.accept_timeout(&net.far.qp(), PATIENCE).unwrap();
+    let (_client, made) = dialling.join().unwrap().unwrap();
+
+    hosts.set("remove=true device=bnxt_re1");
+    [accepted, made].iter().for_each(|end| end.wait_disconnected(PATIENCE).unwrap());
+    says(listener.request_timeout(PATIENCE).unwrap_err(), "bnxt_re1 has been removed");
+}

@@ -1,24 +1,24 @@
-//! `echo.c` on tokio: a server and its client processes, on CQs' descriptors or on TCP.
+//! `echo.c` on tokio: a server and its client processes, on awaited CQs or on TCP.
 
 use anyhow::{Result, ensure};
-use bnxt_re::{Buffer, Completion, CompletionOpcode, Device, ProtectionDomain, QueuePair, Request};
+use bnxt_re::{
+    AsyncCompletionQueue, Buffer, CompletionOpcode, Device, ProtectionDomain, QueuePair, Request,
+};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::os::fd::OwnedFd;
 use std::process::Command;
 use std::time::Instant;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest, unix::AsyncFd};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const BYTES: usize = 200;
 
 enum Connection {
     Tcp(tokio::net::TcpStream),
-    Verbs { qp: Box<QueuePair>, ready: AsyncFd<OwnedFd>, spare: Vec<Buffer> },
+    Verbs { qp: Box<QueuePair>, cq: AsyncCompletionQueue, spare: Vec<Buffer> },
 }
 
 impl Connection {
     /// Connects a QP to the one at the socket's other end.
-    #[allow(unsafe_code)]
     fn verbs(mut socket: &TcpStream, pd: &ProtectionDomain) -> Result<Self> {
         let (mut qp, mut line) = (Box::new(pd.qp().rc()?), String::new());
         socket.write_all(format!("{}\n", qp.endpoint()).as_bytes())?;
@@ -26,10 +26,8 @@ impl Connection {
         qp.connect(line.parse()?)?;
         let mut spare = pd.buffers(4, BYTES)?;
         spare.drain(..2).try_for_each(|buffer| qp.post_recv(0, buffer))?;
-        let ready = qp.recv_cq().descriptor()?.try_clone_to_owned()?;
-        // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.
-        let ready = unsafe { AsyncFd::register_with_interest(ready, Interest::READABLE)? };
-        Ok(Self::Verbs { qp, ready, spare })
+        let cq = AsyncCompletionQueue::new(qp.recv_cq())?;
+        Ok(Self::Verbs { qp, cq, spare })
     }
 
     fn tcp(socket: TcpStream) -> Result<Self> {
@@ -53,8 +51,8 @@ impl Connection {
     async fn receive(&mut self, message: &mut [u8; BYTES]) -> Result<()> {
         match self {
             Self::Tcp(socket) => _ = socket.read_exact(message).await?,
-            Self::Verbs { qp, ready, spare } => loop {
-                let done = next(qp, ready).await?.ok()?;
+            Self::Verbs { qp, cq, spare } => loop {
+                let done = cq.next().await?.ok()?;
                 if done.opcode() == CompletionOpcode::Receive {
                     message.copy_from_slice(done.data());
                     break done.into_buffer().into_iter().try_for_each(|it| qp.post_recv(0, it))?;
@@ -63,20 +61,6 @@ impl Connection {
             },
         }
         Ok(())
-    }
-}
-
-/// As in `examples/tokio.rs`.
-async fn next(qp: &mut QueuePair, ready: &AsyncFd<OwnedFd>) -> Result<Completion> {
-    loop {
-        if let Some(completion) = qp.recv_cq().poll()? {
-            return Ok(completion);
-        }
-        qp.recv_cq().arm()?;
-        if let Some(completion) = qp.recv_cq().poll()? {
-            return Ok(completion);
-        }
-        ready.readable().await?.clear_ready();
     }
 }
 

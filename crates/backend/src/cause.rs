@@ -31,7 +31,7 @@ pub enum Cause {
     Dropped { from: QpNum, to: QpNum, refusal: Refusal },
     #[error("CQ {cq} overran its {entries} entries; poll it sooner, or make it larger")]
     Overrun { cq: CqId, entries: u32 },
-    #[error("the program moved it to the error state")]
+    #[error("the program moved it to the error state, or its rdma_cm connection ended")]
     MovedToError,
     #[error("{rule} injected this failure")]
     Injected { status: RequesterStatus, rule: RuleNumber },

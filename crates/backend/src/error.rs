@@ -4,6 +4,7 @@ use super::{AttributeMask, Call, Cause, Gid, QpNum, QpState, RuleNumber, Transpo
 use bnxt_re_os::{exhausted_map_count, uncancelled};
 use nix::libc;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -61,6 +62,12 @@ pub enum Error {
     EmulatorOnly(&'static str),
     #[error("there is no RDMA device {name:?}; {}", others(available))]
     NoSuchDevice { name: String, available: Vec<String> },
+    /// A server has rejected a connection. The wire has no length, so zeros follow its data.
+    #[error("{peer} rejected the connection{}", rejection(private_data))]
+    Rejected { peer: Box<SocketAddr>, private_data: Vec<u8> },
+    /// Any other failure to listen, connect or accept.
+    #[error("{reason}")]
+    Connection { errno: i32, reason: String },
     /// An error completion.
     #[error("{summary}{}", cause.as_ref().map(|cause| format!(": {cause}{}", cause.advice())).unwrap_or_default())]
     Failed { summary: String, cause: Option<Arc<Cause>> },
@@ -132,7 +139,8 @@ impl Error {
             Self::Unsupported(_) | Self::EmulatorOnly(_) => libc::EOPNOTSUPP,
             Self::DeviceRemoved { call: Call::OpenDevice, .. } => libc::ENODEV,
             Self::Failed { .. } | Self::DeviceFailed(_) | Self::DeviceRemoved { .. } => libc::EIO,
-            Self::Injected { errno, .. } => *errno,
+            Self::Injected { errno, .. } | Self::Connection { errno, .. } => *errno,
+            Self::Rejected { .. } => libc::ECONNREFUSED,
             Self::TimedOut(_) => libc::ETIMEDOUT,
             Self::Inherited => libc::EACCES,
             Self::Os { error, .. } => os_errno(error).unwrap_or(libc::EIO),
@@ -145,6 +153,15 @@ impl Error {
             Self::Failed { cause, .. } => cause.as_deref(),
             _ => None,
         }
+    }
+}
+
+fn rejection(private_data: &[u8]) -> String {
+    match private_data.iter().rposition(|&byte| byte != 0) {
+        Some(last) => format!(", and said \"{}\"", private_data[..=last].escape_ascii()),
+        None => ". Its program refused or exited, has a full backlog, or listens on that port at \
+                 another address or device"
+            .into(),
     }
 }
 

@@ -8,6 +8,7 @@ mod attributes;
 mod backend;
 mod calls;
 mod cause;
+pub mod cm;
 mod counters;
 mod diagnostic;
 mod error;

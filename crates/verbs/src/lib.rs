@@ -13,13 +13,17 @@
 //! | `device/` | Listing and opening devices, ports, addresses and asynchronous events |
 //! | `objects/` | Protection domains, regions, windows and address handles |
 //! | `queues/` | CQs, QPs and SRQs |
+//! | [`cm`] | rdma_cm, through librdmacm |
 #![allow(unsafe_code)]
 
 #[macro_use]
 pub mod abi;
+#[macro_use]
+mod library;
+
+pub mod cm;
 pub mod codes;
 mod device;
-mod library;
 mod objects;
 mod queues;
 

@@ -14,12 +14,10 @@ use std::fmt::Display;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::OnceLock;
 
-const FILE: &str = "libibverbs.so.1";
-
-macro_rules! functions {
-    ($(fn $name:ident($($type:ty),*) $(-> $result:ty)?;)*) => {
+/// Declares `Library`, with the functions of a shared library and how to install that.
+macro_rules! library {
+    ($file:literal, $advice:literal; $(fn $name:ident($($type:ty),*) $(-> $result:ty)?;)*) => {
         pub struct Library {
             $(pub $name: unsafe extern "C" fn($($type),*) $(-> $result)?,)*
             _loaded: libloading::Library,
@@ -28,17 +26,27 @@ macro_rules! functions {
         impl Library {
             fn load() -> Result<Self, libloading::Error> {
                 // SAFETY: the library's constructors only set up its own state, and each function
-                // has the type that `verbs.h` declares.
+                // has the type that its header declares.
                 unsafe {
-                    let loaded = libloading::Library::new(FILE)?;
+                    let loaded = libloading::Library::new(concat!($file, ".so.1"))?;
                     Ok(Self { $($name: *loaded.get(stringify!($name).as_bytes())?,)* _loaded: loaded })
                 }
+            }
+
+            /// Loads the library, which then stays loaded.
+            pub fn get() -> bnxt_re_backend::Result<&'static Self> {
+                static LOADED: std::sync::OnceLock<Result<Library, String>> = std::sync::OnceLock::new();
+                let loaded = LOADED.get_or_init(|| Self::load().map_err(|error| error.to_string()));
+                loaded.as_ref().map_err(|reason| $crate::library::missing($file, reason, $advice))
             }
         }
     };
 }
 
-functions! {
+library! {
+    "libibverbs",
+    "Install rdma-core 32 or later: libibverbs1 and ibverbs-providers on Debian, or libibverbs on Fedora";
+
     fn ibv_get_device_list(*mut c_int) -> *mut *const Device;
     fn ibv_free_device_list(*mut *const Device);
     fn ibv_open_device(*const Device) -> *mut Context;
@@ -71,22 +79,10 @@ functions! {
     fn ibv_destroy_qp(*mut Qp) -> c_int;
 }
 
-impl Library {
-    /// Loads the library, which then stays loaded.
-    pub fn get() -> Result<&'static Self> {
-        static LOADED: OnceLock<Result<Library, String>> = OnceLock::new();
-        let loaded = LOADED.get_or_init(|| Self::load().map_err(|error| error.to_string()));
-        loaded.as_ref().map_err(|reason| Error::Os {
-            action: "load libibverbs".into(),
-            error: io::Error::new(
-                io::ErrorKind::NotFound,
-                format!(
-                    "{reason}. Install rdma-core 32 or later: libibverbs1 and ibverbs-providers \
-                     on Debian, or libibverbs on Fedora"
-                ),
-            ),
-        })
-    }
+/// The error for a library that cannot be loaded.
+pub fn missing(file: &str, reason: &str, advice: &str) -> Error {
+    let error = io::Error::new(io::ErrorKind::NotFound, format!("{reason}. {advice}"));
+    Error::Os { action: format!("load {file}"), error }
 }
 
 /// The result of a call that returns 0 or an `errno`. Some providers negate it, and others return

@@ -35,7 +35,7 @@ fn conditions(&Layout { c_type, size, fields }: &Layout, stack: Stack) -> Vec<St
 fn assert_in_c(stack: Stack, conditions: &[String]) {
     assert!(conditions.len() > 80, "{conditions:?}");
     let lines = conditions.iter().map(|test| format!("_Static_assert({test}, \"{test}\");\n"));
-    let program = format!("#include <infiniband/verbs.h>\n{}", lines.collect::<String>());
+    let program = format!("#include <rdma/rdma_cma.h>\n{}", lines.collect::<String>());
     let lab = Lab::new(stack);
     let file = lab.path().join("layouts.c");
     std::fs::write(&file, program).unwrap();
@@ -45,7 +45,12 @@ fn assert_in_c(stack: Stack, conditions: &[String]) {
 #[test]
 fn our_structs_match_the_headers() {
     for stack in Stack::BOTH {
-        let layouts = [abi::attributes::LAYOUTS, abi::objects::LAYOUTS, abi::work::LAYOUTS];
+        let layouts = [
+            abi::attributes::LAYOUTS,
+            abi::objects::LAYOUTS,
+            abi::work::LAYOUTS,
+            bnxt_re_verbs::cm::abi::LAYOUTS,
+        ];
         let all = layouts.into_iter().flatten().flat_map(|layout| conditions(layout, stack));
         assert_in_c(stack, &all.collect::<Vec<_>>());
     }

@@ -10,6 +10,7 @@
 
 mod channel;
 mod cq;
+mod flusher;
 mod lock;
 mod qp;
 mod reader;

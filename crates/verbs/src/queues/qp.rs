@@ -1,5 +1,6 @@
 //! Queue pairs: their creation, changes of state and teardown.
 
+use super::flusher::Flusher;
 use super::reader::Reader;
 use super::records::{Kind, Producer};
 use super::retire::QpEntry;
@@ -16,6 +17,7 @@ use bnxt_re_driver::{Payload, Refused, SendRequest, Token, Validator};
 use nix::errno::Errno;
 use std::ffi::c_int;
 use std::ptr::{NonNull, null};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 /// The arguments of [`Qp::create`], as in `ibv_qp_init_attr`.
@@ -42,6 +44,7 @@ pub struct Qp<T: Token> {
     receive: ReceiveQueue<T>,
     /// `None` once it has been destroyed.
     raw: Option<NonNull<raw::Qp>>,
+    flusher: Arc<Flusher>,
     number: QpNum,
     /// The attributes that have been set since the last RESET.
     known: AttributeMask,
@@ -195,7 +198,9 @@ impl<T: Token> Qp<T> {
             )
         };
         let known = AttributeMask::STATE;
-        let mut qp = Self { send, receive, raw: Some(raw), number, known, entry, config };
+        // SAFETY: `tear_down` revokes it.
+        let flusher = Arc::new(unsafe { Flusher::new(raw) });
+        let mut qp = Self { send, receive, raw: Some(raw), flusher, number, known, entry, config };
         for cq in qp.config.cqs() {
             cq.with_reader(|reader| reader.qps.insert(number, qp.entry.clone()))?;
         }
@@ -241,7 +246,13 @@ impl<T: Token> Qp<T> {
     #[inline(always)]
     pub unsafe fn post_recv<P: Payload<T>>(&mut self, id: u64, data: P) -> Result<(), Refused<T>> {
         // SAFETY: as the caller promises.
-        unsafe { self.receive.post_recv(id, data) }
+        unsafe { self.receive.post_recv(id, data) }?;
+        // Soft-RoCE flushes receives only at a move to ERR. The poster may not know of the last one,
+        // and would wait for ever.
+        if self.flusher.has_flushed.load(Relaxed) {
+            self.flusher.flush(self.config.pd.library());
+        }
+        Ok(())
     }
 
     fn raw(&self) -> *mut raw::Qp {
@@ -288,6 +299,7 @@ impl<T: Token> Qp<T> {
         if to == QpState::Reset {
             tokens = self.stop(|qp| qp.apply(change))?;
             self.known = AttributeMask::STATE;
+            self.flusher.has_flushed.store(false, Relaxed);
         } else {
             self.apply(change)?;
             self.known |=
@@ -303,6 +315,17 @@ impl<T: Token> Qp<T> {
         self.set_state(to);
         self.send.post_staged();
         Ok(tokens)
+    }
+
+    /// A call that moves the QP to ERR from any thread. It does nothing once the QP is destroyed.
+    pub fn flusher(&self) -> impl FnOnce() + Send + use<T> {
+        let (flusher, entry) = (self.flusher.clone(), self.entry.clone());
+        move || {
+            if !entry.pd.context().is_inherited() {
+                entry.cause().get_or_insert_with(|| Cause::MovedToError.into());
+                flusher.flush(entry.pd.library());
+            }
+        }
     }
 
     /// Checks a change against the device's limits, and makes it.
@@ -381,6 +404,7 @@ impl<T: Token> Qp<T> {
         if self.raw.is_none() || self.config.context().is_inherited() {
             return T::default();
         }
+        self.flusher.revoke();
         self.config.pd.windows().remove_qp(self.config.context(), self.number);
         let tokens = self.stop(|qp| {
             // SAFETY: it is destroyed once.
