@@ -2,6 +2,7 @@
 //! runs everything.
 
 use super::command;
+use super::connections;
 use super::counters::counted;
 use super::verdicts::{Exclusion, Plan};
 use crate::harness::{Lab, Stack};
@@ -111,10 +112,12 @@ fn tests_move_their_own_number_of_packets(guest: &Guest) {
 
 #[test]
 fn the_suite_and_the_command_work() {
-    let (host, lab) = (Host::new(Family::V4, 1), Lab::new(Stack::Debian));
+    let (host, lab) =
+        (Host::new(Family::V4, 1), connections::with_examples(Lab::new(Stack::Debian)));
     let plan = Plan::new(&lab, EXCLUSIONS);
     let guest = Guest::boot(&host, &lab);
     tests_move_their_own_number_of_packets(&guest);
+    connections::run_on_soft_roce(&guest, &host);
     command::devices_describes_the_nic(&guest);
     command::bench_measures_the_nic(&guest);
     // With CAP_IPC_LOCK, `ulimit -l` would not apply.
