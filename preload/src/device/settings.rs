@@ -31,7 +31,10 @@ impl Settings {
     fn from_env() -> Self {
         crate::imports::bind();
         let profile = Device::profile_from_env().map_err(|error| error.to_string());
-        let devices = Device::count_from_env().map_err(|error| error.to_string());
+        // `Device::count_from_env` would count the names in BNXT_RE_NIC, which choose among these.
+        let devices = Addresses::from_env()
+            .and_then(|addresses| addresses.device_count(Addresses::devices_from_env()?))
+            .map_err(|error| error.to_string());
         let stock = read("BNXT_RE_DRIVER", "native or stock", |text| match text {
             "" | "native" => Some(false),
             "stock" => Some(true),
