@@ -12,6 +12,7 @@ fn main() -> bnxt_re::Result<()> {
     println!("listening at {}", listener.local_addr());
     loop {
         let (mut qp, connection) = listener.accept(&pd.qp())?;
+        println!("{} has connected", connection.peer_addr());
         qp.post_recv(0, pd.buffer(64)?)?;
         // When the client leaves, the receive is flushed.
         while let Ok(message) = qp.recv_cq().wait(Duration::MAX)?.ok() {

@@ -5,6 +5,7 @@
 //! pending, so dropping one loses nothing.
 
 mod cq;
+mod dispatcher;
 mod mailbox;
 mod qp;
 mod reactor;

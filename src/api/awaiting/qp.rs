@@ -7,9 +7,9 @@ use crate::{
 };
 use bnxt_re_backend::{Error, QpNum, Result};
 use bnxt_re_driver::SendFlags;
-use bnxt_re_os::lock;
+use bnxt_re_os::{Barrier, BiasedLock};
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 /// A QP that tasks share, on which each send is a future of its own completion. Clones are handles
 /// to the same QP, which is destroyed with the last handle or future.
@@ -35,7 +35,7 @@ pub struct AsyncQueuePair(Arc<Shared>);
 
 struct Shared {
     // This field comes first, so that the QP has no completions left when its mailbox goes.
-    qp: Mutex<QueuePair>,
+    qp: BiasedLock<QueuePair>,
     routing: Routing,
     pd: ProtectionDomain,
     connection: Option<Connection>,
@@ -47,7 +47,7 @@ struct Shared {
 /// A QP's mailbox, and the CQs that deliver to it.
 struct Routing {
     number: QpNum,
-    mailbox: Arc<Mutex<Mailbox>>,
+    mailbox: Arc<BiasedLock<Mailbox>>,
     send_cq: AsyncCompletionQueue,
     recv_cq: AsyncCompletionQueue,
 }
@@ -65,9 +65,10 @@ impl AsyncQueuePair {
     /// as by [`AsyncCompletionQueue::new`].
     pub fn new(qp: QueuePair) -> Result<Self> {
         let (number, depth) = (qp.number(), qp.capabilities().max_send_wr);
+        let barrier = Barrier::new();
         let routing = Routing {
             number,
-            mailbox: Arc::new(Mutex::new(Mailbox::new(depth))),
+            mailbox: Arc::new(BiasedLock::new(Mailbox::new(depth), barrier)),
             send_cq: AsyncCompletionQueue::new(qp.send_cq())?,
             recv_cq: AsyncCompletionQueue::new(qp.recv_cq())?,
         };
@@ -75,7 +76,7 @@ impl AsyncQueuePair {
             cq.0.add(number, &routing.mailbox);
         }
         let (pd, connection) = (qp.pd().clone(), qp.connection().cloned());
-        let (qp, reserving) = (Mutex::new(qp), Default::default());
+        let (qp, reserving) = (BiasedLock::new(qp, barrier), Default::default());
         Ok(Self(Arc::new(Shared { qp, routing, pd, connection, depth, reserving })))
     }
 
@@ -105,7 +106,7 @@ impl AsyncQueuePair {
     ) -> Result<impl Future<Output = Result<Completion>> + Send + use<D>, Refused<D::Returned>>
     {
         // Abandoned requests give up their places only when some task polls the CQ.
-        let polled = || self.0.routing.send_cq.0.look(&mut |_| self.try_reserve()).transpose();
+        let polled = || self.0.routing.send_cq.0.try_take(|_| self.try_reserve()).transpose();
         let full =
             || Error::SendQueueFull { qp: self.number(), outstanding: self.0.depth as usize };
         match self.try_reserve().map(Ok).or_else(polled).unwrap_or_else(|| Err(full())) {
@@ -122,7 +123,7 @@ impl AsyncQueuePair {
     }
 
     fn try_reserve(&self) -> Option<SendPermit<'_>> {
-        let mut mailbox = lock(&self.0.routing.mailbox);
+        let mut mailbox = self.0.routing.mailbox.lock();
         mailbox.room = mailbox.room.checked_sub(1)?;
         Some(SendPermit(self))
     }
@@ -131,20 +132,20 @@ impl AsyncQueuePair {
     /// until then, so a program that drops such futures should call this now and then.
     pub fn take_abandoned(&self) -> Result<Vec<Completion>> {
         let Routing { mailbox, send_cq, .. } = &self.0.routing;
-        send_cq.0.look(&mut |_| None::<()>)?;
-        Ok(std::mem::take(&mut lock(mailbox).abandoned))
+        send_cq.0.try_take(|_| None::<()>)?;
+        Ok(std::mem::take(&mut mailbox.lock().abandoned))
     }
 
     /// Posts a receive, whose completion [`Self::recv`] gives.
     pub fn post_recv<D: Destination>(&self, id: u64, into: D) -> Result<(), Refused<D>> {
-        lock(&self.0.qp).post_recv(id, into)
+        self.0.qp.lock().post_recv(id, into)
     }
 
     /// The completion of this QP's next receive, also if that was posted to an SRQ. Dropping the
     /// future loses none.
     pub async fn recv(&self) -> Result<Completion> {
         let Routing { mailbox, recv_cq, .. } = &self.0.routing;
-        recv_cq.0.wait_for(|_| lock(mailbox).received.pop_front()).await
+        recv_cq.0.wait_for(|_| mailbox.lock().received.pop_front()).await
     }
 }
 
@@ -167,10 +168,10 @@ impl SendPermit<'_> {
     ) -> Result<impl Future<Output = Result<Completion>> + Send + use<D>, Refused<D::Returned>>
     {
         let shared = &self.0.0;
-        let tag = lock(&shared.routing.mailbox).expect(request.raw.id);
+        let tag = shared.routing.mailbox.lock().expect(request.raw.id);
         request.raw.flags.insert(SendFlags::SIGNALLED);
-        let posted = lock(&shared.qp).post_send(request.id(tag));
-        posted.inspect_err(|_| lock(&shared.routing.mailbox).cancel(tag))?;
+        let posted = shared.qp.lock().post_send(request.id(tag));
+        posted.inspect_err(|_| shared.routing.mailbox.lock().cancel(tag))?;
         // The request has the room now, and its completion gives it back.
         std::mem::forget(self);
         Ok(Posted { shared: shared.clone(), tag, is_taken: false }.completion())
@@ -180,7 +181,7 @@ impl SendPermit<'_> {
 impl Drop for SendPermit<'_> {
     fn drop(&mut self) {
         let Routing { mailbox, send_cq, .. } = &self.0.0.routing;
-        lock(mailbox).room += 1;
+        mailbox.lock().room += 1;
         send_cq.0.wake_all();
     }
 }
@@ -195,7 +196,7 @@ struct Posted {
 impl Posted {
     async fn completion(mut self) -> Result<Completion> {
         let Routing { mailbox, send_cq, .. } = &self.shared.routing;
-        let completion = send_cq.0.wait_for(|_| lock(mailbox).take(self.tag)).await?;
+        let completion = send_cq.0.wait_for(|_| mailbox.lock().take(self.tag)).await?;
         self.is_taken = true;
         Ok(completion)
     }
@@ -204,7 +205,7 @@ impl Posted {
 impl Drop for Posted {
     fn drop(&mut self) {
         if !self.is_taken {
-            lock(&self.shared.routing.mailbox).abandon(self.tag);
+            self.shared.routing.mailbox.lock().abandon(self.tag);
         }
     }
 }
