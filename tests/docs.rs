@@ -21,6 +21,16 @@ fn the_guide_to_comm_shows_the_whole_of_the_tested_tour() {
     assert_eq!(code(&shown), code(include_str!("../examples/tour.rs")));
 }
 
+#[test]
+fn the_guide_to_connections_shows_the_tested_examples() {
+    let guide = include_str!("../docs/guide/connections.md");
+    for example in
+        [include_str!("../examples/echo/server.rs"), include_str!("../examples/echo/client.rs")]
+    {
+        assert!(guide.contains(&example[example.find("fn main()").unwrap()..]));
+    }
+}
+
 /// The anchor that GitHub gives a heading.
 fn anchor(heading: &str) -> String {
     let words = heading.trim_start_matches('#').trim().to_lowercase();

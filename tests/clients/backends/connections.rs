@@ -85,9 +85,9 @@ mod hosts {
         let server = until_it_says(far.start("./echo_server 0.0.0.0:7471"), "listening");
         let line = format!("./echo_client {}:7471", hosts[1].address());
         // The delay keeps the client connected until it is killed.
-        let client =
-            near.start(&format!("env BNXT_RE_FAULTS='on=send delay=60s' timeout -s KILL 1 {line}"));
-        assert!(!client.wait().status.success());
+        let client = near.start(&format!("env BNXT_RE_FAULTS='on=send delay=60s' {line}"));
+        let server = until_it_says(server, "has connected");
+        drop(client);
         assert_eq!(until_it_says(server, "has left").stop().counters.served.sends, 0);
     }
 
