@@ -114,6 +114,11 @@ impl QpBuilder {
         Ok(QueuePair {
             #[cfg(feature = "cm")]
             attachment: None,
+            #[cfg(feature = "tokio")]
+            unclaimed: super::awaiting::UnclaimedCompletions::new(
+                on_either!(&driver, qp => qp.number()),
+                [&send_cq, &recv_cq],
+            ),
             driver,
             first_psn,
             send_cq,

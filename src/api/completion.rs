@@ -159,6 +159,19 @@ impl Completion {
     }
 }
 
+#[cfg(feature = "tokio")]
+impl Completion {
+    #[inline]
+    pub(super) fn is_receive(&self) -> bool {
+        matches!(self.opcode(), CompletionOpcode::Receive | CompletionOpcode::ReceiveWrite)
+    }
+
+    /// The buffers of the unsignalled requests before it, and then its own.
+    pub(super) fn into_all_buffers(mut self) -> impl Iterator<Item = Buffer> {
+        self.take_unsignalled().chain(self.into_buffers())
+    }
+}
+
 /// This takes separate fields, since taking a reference would force every completion out of
 /// registers.
 #[cold]

@@ -14,6 +14,8 @@ pub struct QueuePair {
     #[cfg(feature = "cm")]
     pub(super) attachment: Option<super::cm::Attachment>,
     pub(super) driver: ByBackend<Qp<Buffers>, bnxt_re_verbs::Qp<Buffers>>,
+    #[cfg(feature = "tokio")]
+    pub(super) unclaimed: super::awaiting::UnclaimedCompletions,
     pub(super) first_psn: u32,
     pub(super) send_cq: CompletionQueue,
     pub(super) recv_cq: CompletionQueue,
@@ -90,14 +92,23 @@ impl QueuePair {
             bnxt_re_backend::check_transition(self.transport(), self.state()?, change)?;
             self.attachment = None;
         }
-        on_either!(&mut self.driver, qp => qp.modify(change))
+        let buffers = on_either!(&mut self.driver, qp => qp.modify(change))?;
+        #[cfg(feature = "tokio")]
+        if change.state == Some(QpState::Reset) {
+            return Ok(self.unclaimed.discard(buffers));
+        }
+        Ok(buffers)
     }
 
     /// Destroys it, and returns the buffers of the requests whose completions were not polled.
     pub fn destroy(self) -> Buffers {
         #[cfg(feature = "cm")]
         drop(self.attachment);
-        on_either!(self.driver, qp => qp.destroy())
+        let buffers = on_either!(self.driver, qp => qp.destroy());
+        #[cfg(feature = "tokio")]
+        let buffers = self.unclaimed.discard(buffers);
+        #[allow(clippy::let_and_return)] // It is so only without that feature.
+        buffers
     }
 }
 

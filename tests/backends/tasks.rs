@@ -306,6 +306,87 @@ fn a_silent_client_holds_up_no_other_and_times_out() {
 }
 
 #[test]
+fn a_message_wakes_only_the_task_that_wants_it() {
+    on_each_runtime(async |net| {
+        let shared = net.far.qp().depth(1, 1).cq(&net.far.device().create_cq(64)?);
+        let (idle_polls, mut idle, mut peers) =
+            (Arc::new(AtomicU32::new(0)), JoinSet::new(), Vec::new());
+        for _ in 0..8 {
+            let ((peer, qp), polls) =
+                (async_pair(net.near.qp(), shared.clone())?, idle_polls.clone());
+            let mut receiving = Box::pin(async move { qp.recv().await });
+            idle.spawn(std::future::poll_fn(move |cx| {
+                polls.fetch_add(1, Relaxed);
+                receiving.as_mut().poll(cx)
+            }));
+            peers.push(peer);
+        }
+        let (sender, receiver) = async_pair(net.near.qp(), shared)?;
+        for _ in 0..20 {
+            receiver.post_recv(0, ())?;
+            let sending = async {
+                sleep(Duration::from_millis(1)).await;
+                sender.post_send(Request::send(()))?.await
+            };
+            tokio::try_join!(receiver.recv(), sending)?.0.ok()?;
+        }
+        assert_eq!(idle_polls.load(Relaxed), 8);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_reset_takes_back_the_completions_that_another_task_has_polled() {
+    on_each_runtime(async |net| {
+        let shared = net.far.qp().cq(&net.far.device().create_cq(1024)?);
+        let (mut first, mut reused) = join(net.near.qp(), shared.clone());
+        let (other, poller) = async_pair(net.near.qp(), shared)?;
+        receive(&mut reused, 1, 3);
+        run(&mut first, Request::send(b"old"));
+        poller.post_recv(0, ())?;
+        other.post_send(Request::send(()))?.await?.ok()?;
+        poller.recv().await?.ok()?;
+        assert_eq!(gathered(move_to(&mut reused, QpState::Reset)), b"old");
+
+        let mut second = net.near.qp().rc()?;
+        second.connect(reused.endpoint())?;
+        reused.connect(second.endpoint())?;
+        receive(&mut reused, 2, 3);
+        let reused = AsyncQueuePair::new(reused)?;
+        run(&mut second, Request::send(b"new"));
+        assert_eq!(reused.recv().await?.data(), b"new");
+        Ok(())
+    });
+}
+
+#[test]
+fn destroying_a_qp_returns_the_shared_receives_that_no_task_has_taken() {
+    on_each_runtime(async |net| {
+        let srq = net.far.srq(4, 1)?;
+        let (sender, receiver) = async_pair(net.near.qp(), net.far.qp().srq(&srq))?;
+        for byte in 0..3 {
+            srq.post_recv(0, net.far.buffer(1)?)?;
+            sender.post_send(Request::send(&[byte]))?.await?.ok()?;
+            if byte == 1 {
+                // This leaves two in the mailbox, and the third stays in the CQ.
+                receiver.take_abandoned()?;
+            }
+        }
+        assert!(receiver.clone().destroy().is_none());
+        assert_eq!(gathered(receiver.destroy().unwrap()), [0, 1, 2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_wait_fails_once_the_runtime_of_its_cq_has_gone() {
+    let runtime = || Builder::new_current_thread().enable_all().build().unwrap();
+    let cq = net().near.device().create_cq(1).unwrap();
+    let cq = runtime().block_on(async { AsyncCompletionQueue::new(&cq) }).unwrap();
+    says(runtime().block_on(cq.next()).unwrap_err(), "has shut down");
+}
+
+#[test]
 fn registering_outside_a_runtime_is_an_error() {
     let cq = net().near.device().create_cq(1).unwrap();
     says(AsyncCompletionQueue::new(&cq).unwrap_err(), "Tokio 1.x runtime");

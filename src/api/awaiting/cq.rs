@@ -1,6 +1,7 @@
 //! A CQ whose completions are awaited.
 
 use super::dispatcher::Dispatcher;
+use super::routing::Topic;
 use crate::{Completion, CompletionQueue};
 use bnxt_re_backend::Result;
 use bnxt_re_os::lock;
@@ -18,11 +19,12 @@ pub type Registration = Arc<Mutex<Weak<Dispatcher>>>;
 pub struct AsyncCompletionQueue(pub(super) Arc<Dispatcher>);
 
 impl AsyncCompletionQueue {
-    /// Registers a CQ with the current runtime, which must have I/O enabled. If the CQ is
+    /// Registers a CQ with the current runtime, which must have I/O enabled, and spawns a task that
+    /// watches it. If the CQ is
     /// registered already, this gives another handle to that.
     pub fn new(cq: &CompletionQueue) -> Result<Self> {
         let mut known = lock(&cq.1);
-        let dispatcher = known.upgrade().map_or_else(|| Dispatcher::new(cq).map(Arc::new), Ok)?;
+        let dispatcher = known.upgrade().map_or_else(|| Dispatcher::new(cq), Ok)?;
         *known = Arc::downgrade(&dispatcher);
         Ok(Self(dispatcher))
     }
@@ -30,7 +32,7 @@ impl AsyncCompletionQueue {
     /// The next completion, apart from those of an [`AsyncQueuePair`](super::AsyncQueuePair).
     /// Dropping the future loses none.
     pub fn next(&self) -> impl Future<Output = Result<Completion>> + Send {
-        self.0.wait_for(|unclaimed| unclaimed.pop_front())
+        self.0.wait_for(Topic::Unclaimed, |routing| routing.unclaimed.pop_front())
     }
 }
 

@@ -1,223 +1,216 @@
-//! Shares one CQ, and its one descriptor, among any number of waiting tasks.
+//! Shares one CQ among any number of waiting tasks.
+//!
+//! While a task sleeps, the CQ is armed, or has an event that the watcher will see, or the watcher is
+//! about to arm it. Whoever arms the CQ then polls it.
 
-use super::mailbox::Mailbox;
-use super::reactor;
-use crate::{Completion, CompletionQueue};
-use bnxt_re_backend::{OsContext, QpNum, Result};
+use super::routing::{Routing, Topic};
+use super::watcher;
+use crate::CompletionQueue;
+use bnxt_re_backend::{Error, OsContext, Result};
 use bnxt_re_os::{Barrier, BiasedLock};
-use std::collections::{BTreeMap, VecDeque};
 use std::future::poll_fn;
-use std::os::fd::OwnedFd;
-use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
-use tokio::io::unix::AsyncFd;
-use tokio::sync::{Notify, futures::Notified};
+use std::task::{Context, Poll, Waker};
 use tokio::task::coop;
-
-/// The completions of QPs that have no mailbox.
-type Unclaimed = VecDeque<Completion>;
 
 pub struct Dispatcher {
     pub cq: CompletionQueue,
-    descriptor: AsyncFd<OwnedFd>,
     /// Held from a poll until its completion is delivered, which keeps the completions in order.
     state: BiasedLock<State>,
-    changed: Notify,
 }
 
 #[derive(Default)]
 struct State {
-    mailboxes: BTreeMap<QpNum, Arc<BiasedLock<Mailbox>>>,
-    unclaimed: Unclaimed,
-    /// How many tasks have had to wait.
-    waiters: usize,
-    /// A task sleeps only while this is set. Whoever sets it arms the CQ and then polls it. Whoever
-    /// may have used up that arming clears it, and wakes the rest.
-    is_armed: bool,
-}
-
-/// What a task that has found nothing does before it looks again.
-#[derive(Clone, Copy, PartialEq)]
-enum Step {
-    Yield,
-    Arm,
-    Sleep,
+    routing: Routing,
+    /// The waits that have found nothing at first, and have not ended.
+    waits: usize,
+    last_serial: u64,
+    watcher: Option<Waker>,
+    /// Whether an event or a new wait has come since the CQ was last armed. A new wait counts because
+    /// arming spins briefly on the emulator.
+    needs_arming: bool,
+    /// Whether the watcher has gone.
+    is_closed: bool,
 }
 
 /// One wait by one task.
 struct Wait<'a> {
     dispatcher: &'a Dispatcher,
-    /// Whether it is among [`State::waiters`].
-    is_counted: bool,
-    step: Step,
+    topic: Topic,
+    /// It has one once it counts among [`State::waits`].
+    serial: Option<u64>,
 }
 
 impl Dispatcher {
-    pub fn new(cq: &CompletionQueue) -> Result<Self> {
-        let descriptor =
-            reactor::register(cq.descriptor()?).in_order_to("register a CQ with tokio")?;
+    pub fn new(cq: &CompletionQueue) -> Result<Arc<Self>> {
         let state = BiasedLock::new(State::default(), Barrier::new());
-        Ok(Self { cq: cq.clone(), descriptor, state, changed: Notify::new() })
+        let dispatcher = Arc::new(Self { cq: cq.clone(), state });
+        watcher::spawn(&dispatcher, cq.descriptor()?).in_order_to("register a CQ with tokio")?;
+        Ok(dispatcher)
     }
 
-    pub fn add(&self, qp: QpNum, mailbox: &Arc<BiasedLock<Mailbox>>) {
-        let State { mailboxes, unclaimed, .. } = &mut *self.state.lock();
-        mailboxes.insert(qp, mailbox.clone());
-        // Another task may have polled its first completions already.
-        let (its, rest) = unclaimed.drain(..).partition::<Unclaimed, _>(|it| it.qp() == qp);
-        its.into_iter().for_each(|completion| mailbox.lock().deliver(completion));
-        *unclaimed = rest;
-    }
-
-    /// Forgets the mailbox of a destroyed QP, unless a new QP has its number by now.
-    pub fn remove(&self, qp: QpNum, mailbox: &Arc<BiasedLock<Mailbox>>) {
-        let mailboxes = &mut self.state.lock().mailboxes;
-        if mailboxes.get(&qp).is_some_and(|known| Arc::ptr_eq(known, mailbox)) {
-            mailboxes.remove(&qp);
+    /// Wakes tasks only after unlocking, since a wake-up can drop a future, which takes the lock.
+    #[inline]
+    fn with_state<R>(&self, act: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let outcome = act(&mut state);
+        if !state.routing.woken.is_empty() {
+            let woken = std::mem::take(&mut state.routing.woken);
+            drop(state);
+            woken.into_iter().for_each(Waker::wake);
         }
+        outcome
     }
 
-    /// Has every waiting task look again, and one of them arm the CQ.
-    pub fn wake_all(&self) {
-        self.state.lock().is_armed = false;
-        self.changed.notify_waiters();
+    #[inline]
+    pub fn with_routing<R>(&self, act: impl FnOnce(&mut Routing) -> R) -> R {
+        self.with_state(|state| act(&mut state.routing))
     }
 
     /// Delivers completions until `take` finds what it wants, or the CQ is empty.
     pub fn try_take<T>(
         &self,
-        mut take: impl FnMut(&mut Unclaimed) -> Option<T>,
+        mut take: impl FnMut(&mut Routing) -> Option<T>,
     ) -> Result<Option<T>> {
-        let (found, has_news) = self.state.lock().drain(&self.cq, &mut take);
-        if has_news {
-            self.changed.notify_waiters();
-        }
-        found
+        self.with_routing(|routing| routing.drain(&self.cq, &mut take))
     }
 
-    /// As [`Self::try_take`], but waits until `take` finds something.
-    pub async fn wait_for<T>(
+    /// As [`Self::try_take`], but waits on a topic until `take` finds something.
+    pub fn wait_for<T>(
         &self,
-        mut take: impl FnMut(&mut Unclaimed) -> Option<T>,
-    ) -> Result<T> {
-        let mut wait = Wait { dispatcher: self, is_counted: false, step: Step::Sleep };
-        if !coop::has_budget_remaining() {
-            // The next task then sees that it has company, and yields before it spins.
-            wait.join(&mut self.state.lock());
-        }
-        coop::consume_budget().await;
-        loop {
-            let changed = self.changed.notified();
-            if let Some(found) = wait.look(&mut take)? {
-                return Ok(found);
-            }
-            match wait.step {
-                Step::Yield => yield_once().await,
-                Step::Arm => self.cq.arm().inspect_err(|_| self.wake_all())?,
-                Step::Sleep => self.sleep(changed).await?,
-            }
-        }
+        topic: Topic,
+        mut take: impl FnMut(&mut Routing) -> Option<T>,
+    ) -> impl Future<Output = Result<T>> {
+        let mut wait = Wait { dispatcher: self, topic, serial: None };
+        poll_fn(move |cx| wait.poll(cx, &mut take))
     }
 
-    async fn sleep(&self, changed: Notified<'_>) -> Result<()> {
-        let (mut changed, mut readable) = (pin!(changed), pin!(self.descriptor.readable()));
-        let woken = poll_fn(|cx| match readable.as_mut().poll(cx) {
-            Poll::Ready(readiness) => Poll::Ready(Some(readiness)),
-            Poll::Pending => changed.as_mut().poll(cx).map(|()| None),
+    /// Has `waker` woken when a wait wants the CQ armed, and says whether one does.
+    pub fn wants_arming(&self, waker: &Waker) -> bool {
+        self.with_state(|state| {
+            state.watcher.get_or_insert_with(|| waker.clone());
+            state.needs_arming && !state.routing.sleepers.is_empty()
+        })
+    }
+
+    /// Delivers the completions that have raised an event, and says whether any task still sleeps.
+    pub fn handle_event(&self) -> Result<bool> {
+        self.with_state(|state| {
+            state.needs_arming = true;
+            state.routing.drain(&self.cq, &mut |_| None::<()>)?;
+            Ok(!state.routing.sleepers.is_empty())
+        })
+    }
+
+    pub fn arm(&self) -> Result<()> {
+        self.with_state(|state| state.needs_arming = false);
+        self.cq.arm()?;
+        self.try_take(|_| None::<()>).map(drop)
+    }
+
+    pub fn close(&self) {
+        self.with_state(|state| {
+            state.is_closed = true;
+            state.routing.wake_all();
         });
-        if let Some(readiness) = woken.await {
-            readiness.in_order_to("await a CQ")?.clear_ready();
-            self.wake_all();
+    }
+}
+
+impl Drop for Dispatcher {
+    fn drop(&mut self) {
+        // The watcher ends when it next runs.
+        if let Some(watcher) =
+            self.state.lock_unless_inherited().and_then(|mut it| it.watcher.take())
+        {
+            watcher.wake();
         }
-        Ok(())
     }
 }
 
 impl Wait<'_> {
     #[inline]
-    fn join(&mut self, state: &mut State) {
-        if !std::mem::replace(&mut self.is_counted, true) {
-            state.waiters += 1;
-            // Arming spins briefly, which a new wait should do even if an older one is asleep.
-            state.is_armed = false;
+    fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        take: &mut impl FnMut(&mut Routing) -> Option<T>,
+    ) -> Poll<Result<T>> {
+        let dispatcher = self.dispatcher;
+        // A CQ that is never empty must let other tasks run.
+        let Poll::Ready(budget) = coop::poll_proceed(cx) else {
+            dispatcher.with_state(|state| self.join(state));
+            return Poll::Pending;
+        };
+        let mut has_armed = false;
+        loop {
+            match dispatcher.with_state(|state| self.step(state, cx.waker(), has_armed, take)) {
+                Step::Ready(outcome) => {
+                    budget.made_progress();
+                    return Poll::Ready(outcome);
+                }
+                Step::Sleep => return Poll::Pending,
+                Step::Arm => dispatcher.cq.arm()?,
+            }
+            has_armed = true;
         }
     }
 
-    /// As [`Dispatcher::try_take`]. If it finds nothing, it chooses the next step.
     #[inline]
-    fn look<T>(&mut self, take: &mut impl FnMut(&mut Unclaimed) -> Option<T>) -> Result<Option<T>> {
-        let mut state = self.dispatcher.state.lock();
-        let has_company = state.waiters > usize::from(self.is_counted);
-        let (found, has_news) = state.drain(&self.dispatcher.cq, take);
-        if matches!(found, Ok(None)) {
-            self.join(&mut state);
-            self.step = match self.step {
-                _ if state.is_armed => Step::Sleep,
-                // The other tasks go before the spin, so that their requests overlap.
-                last if has_company && last != Step::Yield => Step::Yield,
-                _ => Step::Arm,
-            };
-            state.is_armed |= self.step == Step::Arm;
-        } else {
-            state.waiters -= usize::from(std::mem::take(&mut self.is_counted));
+    fn step<T>(
+        &mut self,
+        state: &mut State,
+        waker: &Waker,
+        has_armed: bool,
+        take: &mut impl FnMut(&mut Routing) -> Option<T>,
+    ) -> Step<T> {
+        if let Some(serial) = self.serial.filter(|_| !has_armed) {
+            state.routing.sleepers.remove(&(self.topic, serial));
         }
-        drop(state);
-        if has_company && has_news {
-            self.dispatcher.changed.notify_waiters();
+        if let Some(outcome) = state.routing.drain(&self.dispatcher.cq, take).transpose() {
+            state.waits -= usize::from(self.serial.take().is_some());
+            return Step::Ready(outcome);
         }
-        found
+        if state.is_closed {
+            let reason =
+                "the runtime that the CQ was registered with has shut down, or the CQ has failed";
+            return Step::Ready(Err(Error::Invalid(reason.into())));
+        }
+        let serial = self.join(state);
+        // A lone wait arms the CQ itself, which spares two task switches. With several, the watcher
+        // does so after the other tasks have run, so that their requests overlap.
+        state.needs_arming |= !has_armed;
+        if state.needs_arming && state.waits == 1 {
+            state.needs_arming = false;
+            return Step::Arm;
+        }
+        state.routing.woken.extend(state.watcher.as_ref().filter(|_| state.needs_arming).cloned());
+        state.routing.sleepers.insert((self.topic, serial), waker.clone());
+        Step::Sleep
+    }
+
+    #[inline]
+    fn join(&mut self, state: &mut State) -> u64 {
+        *self.serial.get_or_insert_with(|| {
+            state.waits += 1;
+            state.last_serial += 1;
+            state.last_serial
+        })
     }
 }
 
-impl State {
-    /// Delivers completions until `take` finds what it wants, or the CQ is empty. Also says whether
-    /// the other tasks must look again.
-    #[inline]
-    fn drain<T>(
-        &mut self,
-        cq: &CompletionQueue,
-        take: &mut impl FnMut(&mut Unclaimed) -> Option<T>,
-    ) -> (Result<Option<T>>, bool) {
-        let mut has_delivered = false;
-        let found = loop {
-            if let Some(found) = take(&mut self.unclaimed) {
-                break Ok(Some(found));
-            }
-            match cq.poll() {
-                Ok(Some(completion)) => match self.mailboxes.get(&completion.qp()) {
-                    Some(mailbox) => mailbox.lock().deliver(completion),
-                    None => self.unclaimed.push_back(completion),
-                },
-                Ok(None) if !has_delivered => return (Ok(None), false),
-                Ok(None) => break Ok(None),
-                Err(error) => break Err(error),
-            }
-            has_delivered = true;
-        };
-        self.is_armed = false;
-        (found, true)
-    }
+enum Step<T> {
+    Ready(Result<T>),
+    Arm,
+    Sleep,
 }
 
 impl Drop for Wait<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.is_counted {
-            self.dispatcher.state.lock().waiters -= 1;
+        if let Some(serial) = self.serial {
+            self.dispatcher.with_state(|state| {
+                state.waits -= 1;
+                state.routing.sleepers.remove(&(self.topic, serial))
+            });
         }
     }
-}
-
-/// Goes to the back of the run queue. tokio's own `yield_now` also makes a system call.
-async fn yield_once() {
-    let mut has_yielded = false;
-    poll_fn(|cx| {
-        if std::mem::replace(&mut has_yielded, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }

@@ -1,6 +1,6 @@
 //! Where a QP's completions wait for the tasks that want them.
 
-use crate::{Completion, CompletionOpcode};
+use crate::Completion;
 use slab::Slab;
 use std::collections::VecDeque;
 
@@ -28,6 +28,11 @@ impl Mailbox {
         Self { sends: Slab::new(), room, received: VecDeque::new(), abandoned: Vec::new() }
     }
 
+    /// Takes a place in the send queue, if there is one.
+    pub fn reserve(&mut self) -> Option<()> {
+        self.room.checked_sub(1).map(|left| self.room = left)
+    }
+
     /// Notes a send that is about to be posted, and returns its id on the device.
     pub fn expect(&mut self, id: u64) -> u64 {
         TAG | self.sends.insert(Send::Awaited(id)) as u64
@@ -38,11 +43,7 @@ impl Mailbox {
         self.sends.remove(key(tag));
     }
 
-    pub fn deliver(&mut self, mut completion: Completion) {
-        use CompletionOpcode::{Receive, ReceiveWrite};
-        if matches!(completion.opcode(), Receive | ReceiveWrite) {
-            return self.received.push_back(completion);
-        }
+    pub fn complete_send(&mut self, mut completion: Completion) {
         let key = key(completion.id());
         match self.sends.get_mut(key) {
             Some(send @ &mut Send::Awaited(id)) => {
@@ -77,6 +78,11 @@ impl Mailbox {
             let completion = self.take(tag);
             self.abandoned.extend(completion);
         }
+    }
+
+    /// The completions that no task has taken. No send may still have a future.
+    pub fn into_completions(self) -> impl Iterator<Item = Completion> {
+        self.abandoned.into_iter().chain(self.received)
     }
 }
 

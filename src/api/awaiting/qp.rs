@@ -2,8 +2,10 @@
 
 use super::AsyncCompletionQueue;
 use super::mailbox::Mailbox;
+use super::routing::Topic;
 use crate::{
-    Completion, Connection, Destination, ProtectionDomain, QueuePair, Refused, Request, Source,
+    Buffers, Completion, CompletionQueue, Connection, Destination, ProtectionDomain, QueuePair,
+    Refused, Request, Source,
 };
 use bnxt_re_backend::{Error, QpNum, Result};
 use bnxt_re_driver::SendFlags;
@@ -34,9 +36,11 @@ use std::sync::Arc;
 pub struct AsyncQueuePair(Arc<Shared>);
 
 struct Shared {
-    // This field comes first, so that the QP has no completions left when its mailbox goes.
-    qp: BiasedLock<QueuePair>,
-    routing: Routing,
+    // This field comes first, so that the QP has no completions left when its mailboxes go.
+    qp: BiasedLock<Option<QueuePair>>,
+    sends: Subscription,
+    /// It is `None` if the QP has one CQ.
+    receives: Option<Subscription>,
     pd: ProtectionDomain,
     connection: Option<Connection>,
     depth: u32,
@@ -44,19 +48,44 @@ struct Shared {
     reserving: tokio::sync::Mutex<()>,
 }
 
-/// A QP's mailbox, and the CQs that deliver to it.
-struct Routing {
+/// A QP's mailbox at one of its CQs.
+struct Subscription {
+    cq: AsyncCompletionQueue,
     number: QpNum,
-    mailbox: Arc<BiasedLock<Mailbox>>,
-    send_cq: AsyncCompletionQueue,
-    recv_cq: AsyncCompletionQueue,
+    key: usize,
 }
 
-impl Drop for Routing {
+impl Subscription {
+    fn new(cq: &CompletionQueue, qp: &QueuePair) -> Result<Self> {
+        let (cq, number) = (AsyncCompletionQueue::new(cq)?, qp.number());
+        let key = cq.0.with_routing(|routing| routing.add(number, qp.capabilities().max_send_wr));
+        Ok(Self { cq, number, key })
+    }
+
+    #[inline]
+    fn with_mailbox<R>(&self, act: impl FnOnce(&mut Mailbox) -> R) -> R {
+        self.cq.0.with_routing(|routing| act(&mut routing.mailboxes[self.key]))
+    }
+
+    fn wait_for<T>(
+        &self,
+        topic: Topic,
+        take: impl Fn(&mut Mailbox) -> Option<T>,
+    ) -> impl Future<Output = Result<T>> {
+        self.cq.0.wait_for(topic, move |routing| take(&mut routing.mailboxes[self.key]))
+    }
+}
+
+impl Drop for Subscription {
     fn drop(&mut self) {
-        for cq in [&self.send_cq, &self.recv_cq] {
-            cq.0.remove(self.number, &self.mailbox);
-        }
+        self.cq.0.with_routing(|routing| routing.remove(self.number, self.key));
+    }
+}
+
+impl Shared {
+    #[inline]
+    fn with_qp<R>(&self, act: impl FnOnce(&mut QueuePair) -> R) -> R {
+        act(self.qp.lock().as_mut().expect("only the last handle destroys the QP"))
     }
 }
 
@@ -64,25 +93,31 @@ impl AsyncQueuePair {
     /// Takes over a QP that is ready to send, with any receives that it has. Its CQs are registered
     /// as by [`AsyncCompletionQueue::new`].
     pub fn new(qp: QueuePair) -> Result<Self> {
-        let (number, depth) = (qp.number(), qp.capabilities().max_send_wr);
-        let barrier = Barrier::new();
-        let routing = Routing {
-            number,
-            mailbox: Arc::new(BiasedLock::new(Mailbox::new(depth), barrier)),
-            send_cq: AsyncCompletionQueue::new(qp.send_cq())?,
-            recv_cq: AsyncCompletionQueue::new(qp.recv_cq())?,
-        };
-        for cq in [&routing.send_cq, &routing.recv_cq] {
-            cq.0.add(number, &routing.mailbox);
-        }
-        let (pd, connection) = (qp.pd().clone(), qp.connection().cloned());
-        let (qp, reserving) = (BiasedLock::new(qp, barrier), Default::default());
-        Ok(Self(Arc::new(Shared { qp, routing, pd, connection, depth, reserving })))
+        let sends = Subscription::new(qp.send_cq(), &qp)?;
+        let recv_cq = Some(qp.recv_cq()).filter(|cq| !Arc::ptr_eq(&cq.1, &qp.send_cq().1));
+        let receives = recv_cq.map(|cq| Subscription::new(cq, &qp)).transpose()?;
+        let (pd, connection, depth) =
+            (qp.pd().clone(), qp.connection().cloned(), qp.capabilities().max_send_wr);
+        let (qp, reserving) = (BiasedLock::new(Some(qp), Barrier::new()), Default::default());
+        Ok(Self(Arc::new(Shared { qp, sends, receives, pd, connection, depth, reserving })))
+    }
+
+    /// If this is the last handle and no send's future is left, destroys the QP and returns the buffers
+    /// that no task has taken. Dropping it would free them, so an SRQ's would never be posted again.
+    pub fn destroy(self) -> Option<Buffers> {
+        let Shared { qp, sends, receives, .. } = &Arc::into_inner(self.0)?;
+        let outstanding = qp.lock().take()?.destroy();
+        let mailboxes = std::iter::once(sends).chain(receives).map(|subscription| {
+            subscription.with_mailbox(|mailbox| std::mem::replace(mailbox, Mailbox::new(0)))
+        });
+        let completed =
+            mailboxes.flat_map(Mailbox::into_completions).flat_map(Completion::into_all_buffers);
+        Some(completed.chain(outstanding).collect())
     }
 
     /// Its number.
     pub fn number(&self) -> QpNum {
-        self.0.routing.number
+        self.0.sends.number
     }
 
     /// Its protection domain.
@@ -106,11 +141,12 @@ impl AsyncQueuePair {
     ) -> Result<impl Future<Output = Result<Completion>> + Send + use<D>, Refused<D::Returned>>
     {
         // Abandoned requests give up their places only when some task polls the CQ.
-        let polled = || self.0.routing.send_cq.0.try_take(|_| self.try_reserve()).transpose();
+        let Subscription { cq, key, .. } = &self.0.sends;
+        let reserved = cq.0.try_take(|routing| routing.mailboxes[*key].reserve());
         let full =
             || Error::SendQueueFull { qp: self.number(), outstanding: self.0.depth as usize };
-        match self.try_reserve().map(Ok).or_else(polled).unwrap_or_else(|| Err(full())) {
-            Ok(permit) => permit.post_send(request),
+        match reserved.and_then(|reserved| reserved.ok_or_else(full)) {
+            Ok(()) => SendPermit(self).post_send(request),
             Err(error) => Err(Refused { error, data: request.data.returned() }),
         }
     }
@@ -119,33 +155,29 @@ impl AsyncQueuePair {
     /// only its turn.
     pub async fn reserve(&self) -> Result<SendPermit<'_>> {
         let _turn = self.0.reserving.lock().await;
-        self.0.routing.send_cq.0.wait_for(|_| self.try_reserve()).await
-    }
-
-    fn try_reserve(&self) -> Option<SendPermit<'_>> {
-        let mut mailbox = self.0.routing.mailbox.lock();
-        mailbox.room = mailbox.room.checked_sub(1)?;
-        Some(SendPermit(self))
+        self.0.sends.wait_for(Topic::Room(self.0.sends.key), Mailbox::reserve).await?;
+        Ok(SendPermit(self))
     }
 
     /// Takes the completions that have come for sends whose futures were dropped. They are kept
     /// until then, so a program that drops such futures should call this now and then.
     pub fn take_abandoned(&self) -> Result<Vec<Completion>> {
-        let Routing { mailbox, send_cq, .. } = &self.0.routing;
-        send_cq.0.try_take(|_| None::<()>)?;
-        Ok(std::mem::take(&mut mailbox.lock().abandoned))
+        self.0.sends.cq.0.try_take(|_| None::<()>)?;
+        Ok(self.0.sends.with_mailbox(|mailbox| std::mem::take(&mut mailbox.abandoned)))
     }
 
     /// Posts a receive, whose completion [`Self::recv`] gives.
     pub fn post_recv<D: Destination>(&self, id: u64, into: D) -> Result<(), Refused<D>> {
-        self.0.qp.lock().post_recv(id, into)
+        self.0.with_qp(|qp| qp.post_recv(id, into))
     }
 
     /// The completion of this QP's next receive, also if that was posted to an SRQ. Dropping the
     /// future loses none.
     pub async fn recv(&self) -> Result<Completion> {
-        let Routing { mailbox, recv_cq, .. } = &self.0.routing;
-        recv_cq.0.wait_for(|_| mailbox.lock().received.pop_front()).await
+        let receives = self.0.receives.as_ref().unwrap_or(&self.0.sends);
+        receives
+            .wait_for(Topic::Receive(receives.key), |mailbox| mailbox.received.pop_front())
+            .await
     }
 }
 
@@ -168,10 +200,10 @@ impl SendPermit<'_> {
     ) -> Result<impl Future<Output = Result<Completion>> + Send + use<D>, Refused<D::Returned>>
     {
         let shared = &self.0.0;
-        let tag = shared.routing.mailbox.lock().expect(request.raw.id);
+        let tag = shared.sends.with_mailbox(|mailbox| mailbox.expect(request.raw.id));
         request.raw.flags.insert(SendFlags::SIGNALLED);
-        let posted = shared.qp.lock().post_send(request.id(tag));
-        posted.inspect_err(|_| shared.routing.mailbox.lock().cancel(tag))?;
+        let posted = shared.with_qp(|qp| qp.post_send(request.id(tag)));
+        posted.inspect_err(|_| shared.sends.with_mailbox(|mailbox| mailbox.cancel(tag)))?;
         // The request has the room now, and its completion gives it back.
         std::mem::forget(self);
         Ok(Posted { shared: shared.clone(), tag, is_taken: false }.completion())
@@ -180,9 +212,11 @@ impl SendPermit<'_> {
 
 impl Drop for SendPermit<'_> {
     fn drop(&mut self) {
-        let Routing { mailbox, send_cq, .. } = &self.0.0.routing;
-        mailbox.lock().room += 1;
-        send_cq.0.wake_all();
+        let Subscription { cq, key, .. } = &self.0.0.sends;
+        cq.0.with_routing(|routing| {
+            routing.mailboxes[*key].room += 1;
+            routing.wake(Topic::Room(*key));
+        });
     }
 }
 
@@ -195,8 +229,9 @@ struct Posted {
 
 impl Posted {
     async fn completion(mut self) -> Result<Completion> {
-        let Routing { mailbox, send_cq, .. } = &self.shared.routing;
-        let completion = send_cq.0.wait_for(|_| mailbox.lock().take(self.tag)).await?;
+        let (sends, tag) = (&self.shared.sends, self.tag);
+        let completion =
+            sends.wait_for(Topic::Send(sends.key, tag), |mailbox| mailbox.take(tag)).await?;
         self.is_taken = true;
         Ok(completion)
     }
@@ -205,7 +240,7 @@ impl Posted {
 impl Drop for Posted {
     fn drop(&mut self) {
         if !self.is_taken {
-            self.shared.routing.mailbox.lock().abandon(self.tag);
+            self.shared.sends.with_mailbox(|mailbox| mailbox.abandon(self.tag));
         }
     }
 }
