@@ -101,7 +101,7 @@ impl<'a> Client<'a> {
         loop {
             let (target, handle) = self.attempt.take().map_or_else(|| self.start(), Ok)?;
             let outcome = match &handle.table()?.entry(handle.id).phase {
-                Phase::Answered(reply) => Some(Ok(reply.clone())),
+                Phase::ReplyReceived(reply) => Some(Ok(reply.clone())),
                 Phase::Ended(failure) => Some(Err(failure.clone())),
                 _ => None,
             };
@@ -125,7 +125,7 @@ impl<'a> Client<'a> {
         };
         let handle = Handle::create(device, &self.signal)?;
         let mut table = handle.table()?;
-        handle.limit(&mut table, timeout)?;
+        handle.set_timeout(&mut table, timeout)?;
         table.connect(handle.id, target.ends(), self.settings.offer(self.qp, None), timeout);
         drop(table);
         Ok((target, handle))

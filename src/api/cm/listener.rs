@@ -236,7 +236,7 @@ impl ConnectRequest {
             return Err(Failure::Withdrawn.into_error(action, &handle.device));
         }
         table.enter(handle.id, Phase::ReplySent);
-        handle.limit(&mut table, settings.timeout)?;
+        handle.set_timeout(&mut table, settings.timeout)?;
         drop(table);
         Ok(Connection::attach(qp, handle, addresses, param.private_data))
     }

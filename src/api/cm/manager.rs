@@ -156,7 +156,7 @@ impl Handle {
     }
 
     /// Has the handshake fail unless it is over within this time.
-    pub fn limit(&self, table: &mut Table, timeout: Duration) -> Result<()> {
+    pub fn set_timeout(&self, table: &mut Table, timeout: Duration) -> Result<()> {
         table.set_deadline(self.id, Instant::now().checked_add(timeout));
         self.device.manager().map(|manager| _ = manager.shared.waker.write(1))
     }

@@ -46,7 +46,7 @@ pub enum Phase {
     },
     RequestSent,
     /// The server has accepted, and the program has yet to ready its QP.
-    Answered(Param),
+    ReplyReceived(Param),
     /// The program has accepted, and the client has yet to confirm.
     ReplySent,
     Established,
@@ -94,7 +94,7 @@ impl Table {
 
     /// Changes an id's phase, and returns the old one.
     pub fn enter(&mut self, id: Id, phase: Phase) -> Phase {
-        if matches!(phase, Phase::Answered(_) | Phase::Established | Phase::Ended(_)) {
+        if matches!(phase, Phase::ReplyReceived(_) | Phase::Established | Phase::Ended(_)) {
             self.set_deadline(id, None);
         }
         let entry = self.entry(id);
@@ -195,7 +195,7 @@ impl Table {
                 self.enter(id, Phase::RequestSent);
             }
             (Phase::RequestSent, Event::Response(reply)) => {
-                self.enter(id, Phase::Answered(reply));
+                self.enter(id, Phase::ReplyReceived(reply));
             }
             (Phase::ReplySent, Event::Established) => _ = self.enter(id, Phase::Established),
             (_, Event::Disconnected) => {
