@@ -5,6 +5,7 @@ use super::manager::Handle;
 use crate::QueuePair;
 use bnxt_re_backend::cm::Param;
 use bnxt_re_backend::{Access, Error, OsContext, QpAttributes, QpState, Result, Transport, within};
+use nix::errno::Errno;
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -115,6 +116,7 @@ impl ConnectionBuilder {
     }
 
     /// Takes a QP to RTS, with the path, the MTU, the PSNs and the retry counts of its handshake.
+    /// A failure that the peer may have caused is an [`Error::Connection`].
     pub(super) fn make_ready(
         &self,
         qp: &mut QueuePair,
@@ -132,17 +134,23 @@ impl ConnectionBuilder {
         let served =
             if agreed.responder_resources == 0 { Access::REMOTE_WRITE } else { Access::REMOTE };
         qp.modify(&QpAttributes { access: Some(self.access & served), ..init })?;
+        let refused = |error: Error| {
+            Failure::Modify(Errno::from_raw(error.errno()), error.to_string())
+                .into_error(action, &handle.device)
+        };
         qp.modify(&QpAttributes {
             max_dest_rd_atomic: Some(agreed.responder_resources),
             // rdma_cm would choose 655 ms.
             min_rnr_timer: Some(self.min_rnr_timer),
             ..rtr
-        })?;
+        })
+        .map_err(refused)?;
         qp.modify(&QpAttributes {
             max_rd_atomic: Some(agreed.initiator_depth),
             timeout: self.ack_timeout.or(rts.timeout),
             ..rts
-        })?;
+        })
+        .map_err(refused)?;
         Ok(())
     }
 }

@@ -10,6 +10,8 @@ use std::net::SocketAddr;
 pub enum Failure {
     /// This call of rdma_cm has failed.
     Call(&'static str, Errno),
+    /// The QP has refused the path or the other attributes of this handshake, with this message.
+    Modify(Errno, String),
     Unbound(Errno),
     Unresolved(Errno),
     /// The address belongs to this other device and port.
@@ -62,6 +64,7 @@ impl Failure {
         let (name, own) = (device.name(), device.gid().to_canonical());
         match self {
             Self::Call(call, errno) => (errno, format!("{call} failed: {}", errno.desc())),
+            Self::Modify(errno, message) => (errno, message),
             Self::Unbound(errno) => (errno, why_unbound(errno, device)),
             Self::Unresolved(errno @ Errno::ETIMEDOUT) => (
                 errno,

@@ -107,6 +107,9 @@ impl Listener {
     /// later call may therefore return a QP from this call's builder. The peer may send at once,
     /// and by default repeats that until a receive is posted.
     ///
+    /// A request that cannot be answered, as when there is no route back, is rejected and skipped.
+    /// An error is therefore the listener's, the device's or the builder's.
+    ///
     /// To see a request first, or to post receives first, use [`Self::request`].
     pub fn accept(&self, qp: &QpBuilder) -> Result<(QueuePair, Connection)> {
         self.accept_timeout(qp, Duration::MAX)
@@ -176,7 +179,8 @@ impl Listener {
             let mut qp = builder.rc()?;
             match request.accept(&mut qp) {
                 Ok(connection) => answered.push_back((qp, connection)),
-                Err(error) if error.errno() == Errno::ECONNABORTED as i32 => {}
+                // This failure is the request's own, and the request has been rejected.
+                Err(Error::Connection { .. }) => {}
                 Err(error) => return Err(error),
             }
         }

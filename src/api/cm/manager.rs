@@ -77,8 +77,9 @@ impl Manager {
             ByBackend::Verbs(_) => Arc::new(bnxt_re_verbs::cm::EventChannel::open()?),
         };
         let waker = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        let port = (device.name().into(), device.port());
         let shared = Arc::new(Shared {
-            table: Mutex::new(Table::new(channel.clone(), (device.name().into(), device.port()))),
+            table: Mutex::new(Table::new(channel.clone(), port, device.mtu())),
             waker: waker.in_order_to("make an eventfd")?,
             is_stopping: AtomicBool::new(false),
         });

@@ -3,6 +3,7 @@
 use super::failure::Failure;
 use super::signal::Signal;
 use bnxt_re_backend::cm::{Channel, Event, Id, Param};
+use bnxt_re_backend::{Mtu, QpState};
 use bnxt_re_cm::RejectReason;
 use nix::errno::Errno;
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -14,6 +15,8 @@ use std::time::{Duration, Instant};
 pub const BACKLOG: usize = 1024;
 /// The longest timeout that rdma_cm takes: it counts milliseconds in an `int`.
 const MAX_RESOLUTION: Duration = Duration::from_millis(i32::MAX as u64);
+/// Linux lets a program reject only as a consumer, so this private data stands for `INVALID_MTU`.
+const MTU_REJECTION: &[u8] = b"bnxt-re: the path MTU is too large\0";
 
 /// Moves a QP to ERR, from any thread.
 pub type Flush = Box<dyn FnOnce() + Send>;
@@ -68,13 +71,14 @@ pub struct Table {
     pub channel: Arc<dyn Channel>,
     /// The name and the port of the device that the program has opened.
     device: (String, u8),
+    mtu: Mtu,
     entries: HashMap<Id, Entry>,
     deadlines: BTreeSet<(Instant, Id)>,
 }
 
 impl Table {
-    pub fn new(channel: Arc<dyn Channel>, device: (String, u8)) -> Self {
-        Self { channel, device, entries: HashMap::new(), deadlines: BTreeSet::new() }
+    pub fn new(channel: Arc<dyn Channel>, device: (String, u8), mtu: Mtu) -> Self {
+        Self { channel, device, mtu, entries: HashMap::new(), deadlines: BTreeSet::new() }
     }
 
     pub fn insert(&mut self, id: Id, signals: Vec<Arc<Signal>>) {
@@ -205,7 +209,10 @@ impl Table {
             }
             (_, Event::Unresolved(errno)) => return Err(Failure::Unresolved(errno)),
             (_, Event::Rejected(reason, private_data)) => {
-                return Err(Failure::Rejected(RejectReason(reason), private_data));
+                return Err(match private_data.starts_with(MTU_REJECTION) {
+                    true => Failure::Rejected(RejectReason::INVALID_MTU, Vec::new()),
+                    false => Failure::Rejected(RejectReason(reason), private_data),
+                });
             }
             (_, Event::Unanswered) => return Err(Failure::Unanswered),
             (_, Event::DeviceRemoved) => return Err(Failure::DeviceRemoved),
@@ -216,7 +223,14 @@ impl Table {
 
     /// Keeps a request for the listener's program, or else rejects it.
     fn queue_request(&mut self, listener: Id, id: Id, param: Param) {
-        let (addresses, entry) = (self.addresses(id), self.entry(listener));
+        let addresses = self.addresses(id);
+        // Linux passes on the client's MTU unchecked.
+        let asked = self.channel.qp_attributes(id, QpState::Rtr).ok().and_then(|it| it.path_mtu);
+        if addresses.is_ok() && asked > Some(self.mtu) {
+            _ = self.channel.reject(id, MTU_REJECTION);
+            return self.channel.destroy(id);
+        }
+        let entry = self.entry(listener);
         match (&mut entry.phase, addresses) {
             (Phase::Listening { address, requests }, Ok(addresses))
                 if requests.len() < BACKLOG && admits(*address, addresses) =>
@@ -246,12 +260,5 @@ fn admits(listener: SocketAddr, Addresses { local, peer }: Addresses) -> bool {
     !listener.ip().is_loopback() || peer.ip().is_loopback() || peer.ip() == local.ip()
 }
 
-#[test]
-fn a_listener_on_loopback_admits_only_its_own_host() {
-    let admitted = |listener: &str, peer: &str| {
-        let [listener, local, peer] = [listener, "192.0.2.2:1", peer].map(|it| it.parse().unwrap());
-        admits(listener, Addresses { local, peer })
-    };
-    assert!(admitted("127.0.0.1:1", "192.0.2.2:2") && admitted("0.0.0.0:1", "192.0.2.3:2"));
-    assert!(!admitted("127.0.0.1:1", "192.0.2.3:2"));
-}
+#[cfg(all(test, feature = "diag"))]
+mod tests;

@@ -1,0 +1,56 @@
+//! Cases that need the emulator's faults, or a table in a state that only Linux gives it.
+
+use super::*;
+use crate::{Connection, Device, Error, Fabric, Listener, ProtectionDomain, Result};
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// A listener, its PD, and a PD of another device for its clients.
+fn listening(address: &str) -> (Listener, ProtectionDomain, ProtectionDomain) {
+    let fabric = Fabric::private().unwrap();
+    let builder = Device::builder().fabric(&fabric).faults("".parse().unwrap());
+    let [server, clients] = [(); 2].map(|()| builder.clone().open().unwrap().alloc_pd().unwrap());
+    (Listener::bind(server.device(), address).unwrap(), server, clients)
+}
+
+fn connect(pd: &ProtectionDomain, listener: &Listener) -> Result<Connection> {
+    let address = ("127.0.0.1", listener.local_addr().port());
+    Connection::builder().timeout(PATIENCE).connect(&mut pd.qp().rc()?, address)
+}
+
+#[track_caller]
+fn fails_with(error: Error, errno: Errno, part: &str) {
+    assert!(matches!(error, Error::Connection { .. }), "{error:?}");
+    assert!(error.errno() == errno as i32 && error.to_string().contains(part), "{error:?}");
+}
+
+#[test]
+fn a_listener_on_loopback_admits_only_its_own_host() {
+    let admitted = |listener: &str, peer: &str| {
+        let [listener, local, peer] = [listener, "192.0.2.2:1", peer].map(|it| it.parse().unwrap());
+        admits(listener, Addresses { local, peer })
+    };
+    assert!(admitted("127.0.0.1:1", "192.0.2.2:2") && admitted("0.0.0.0:1", "192.0.2.3:2"));
+    assert!(!admitted("127.0.0.1:1", "192.0.2.3:2"));
+}
+
+#[test]
+fn a_client_with_a_larger_mtu_is_told_so_and_never_queued() {
+    let (listener, server, clients) = listening("127.0.0.1:0");
+    server.device().manager().unwrap().table().mtu = Mtu::B1024;
+    fails_with(connect(&clients, &listener).unwrap_err(), Errno::ECONNREFUSED, "an MTU of 4096");
+    assert!(matches!(listener.request_timeout(Duration::ZERO), Err(Error::TimedOut(_))));
+}
+
+#[test]
+fn accept_skips_a_request_whose_path_the_qp_refuses() {
+    let (listener, server, clients) = listening("127.0.0.1:0");
+    // The move to RTR follows two to INIT.
+    server.device().inject(&"on=modify_qp nth=3 errno=ETIMEDOUT".parse().unwrap()).unwrap();
+    std::thread::scope(|scope| {
+        let accepting = scope.spawn(|| listener.accept_timeout(&server.qp(), PATIENCE).unwrap());
+        assert!(matches!(connect(&clients, &listener), Err(Error::Rejected { .. })));
+        let second = connect(&clients, &listener).unwrap();
+        assert_eq!(accepting.join().unwrap().1.peer_addr(), second.local_addr());
+    });
+}
