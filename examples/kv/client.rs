@@ -14,8 +14,18 @@ pub struct Client {
     layout: Layout,
     /// Buffers for reuse, since registering memory is slow.
     spare: std::sync::Mutex<Vec<Buffer>>,
-    /// Whether the last PUT's reply is still to be taken. The lock keeps to one PUT at a time.
-    is_reply_due: Mutex<bool>,
+    /// The lock keeps to one PUT at a time.
+    last_reply: Mutex<Reply>,
+}
+
+/// What has become of the last PUT's reply.
+#[derive(Default)]
+enum Reply {
+    #[default]
+    Taken,
+    Due,
+    /// Its receive has failed for this reason. None is posted now, so no other reply can come.
+    Failed(String),
 }
 
 impl Client {
@@ -26,8 +36,8 @@ impl Client {
         let connection = settings.connect_async(&mut qp, address).await?;
         let layout = Layout::from_bytes(connection.private_data())
             .ok_or_else(|| Error::new(ErrorKind::InvalidData, "that is not a kv server"))?;
-        let (spare, is_reply_due) = Default::default();
-        Ok(Self { qp: AsyncQueuePair::new(qp)?, layout, spare, is_reply_due })
+        let (spare, last_reply) = Default::default();
+        Ok(Self { qp: AsyncQueuePair::new(qp)?, layout, spare, last_reply })
     }
 
     pub async fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
@@ -51,18 +61,22 @@ impl Client {
 
     pub async fn put(&self, key: &[u8], value: &[u8]) -> Result<()> {
         let slot = table::encode(key, value)?;
-        let mut is_reply_due = self.is_reply_due.lock().await;
-        if *is_reply_due {
-            // The last PUT's future was dropped.
-            self.reply(&mut is_reply_due).await?;
+        let mut last_reply = self.last_reply.lock().await;
+        match &*last_reply {
+            Reply::Taken => {}
+            // The last PUT has failed, or its future was dropped.
+            Reply::Due => _ = self.reply(&mut last_reply).await?,
+            Reply::Failed(reason) => {
+                return Err(Error::new(ErrorKind::NotConnected, reason.clone()));
+            }
         }
         let room = self.qp.reserve().await?;
         let mut message = self.buffer(slot.len())?;
         message.copy_from_slice(&slot);
         let sent = room.post_send(Request::send(message))?;
-        *is_reply_due = true;
+        *last_reply = Reply::Due;
         self.recycle(sent.await?.ok()?);
-        match self.reply(&mut is_reply_due).await? {
+        match self.reply(&mut last_reply).await? {
             Some(table::STORED) => Ok(()),
             Some(table::FULL) => {
                 Err(Error::new(ErrorKind::StorageFull, "the key's bucket is full"))
@@ -71,9 +85,14 @@ impl Client {
         }
     }
 
-    async fn reply(&self, is_due: &mut bool) -> Result<Option<u8>> {
-        let reply = self.qp.recv().await?;
-        *is_due = false;
+    async fn reply(&self, state: &mut Reply) -> Result<Option<u8>> {
+        let code = self.read_and_repost(self.qp.recv().await?);
+        *state =
+            code.as_ref().map_or_else(|error| Reply::Failed(error.to_string()), |_| Reply::Taken);
+        code
+    }
+
+    fn read_and_repost(&self, reply: Completion) -> Result<Option<u8>> {
         let reply = reply.ok()?;
         let code = reply.data().first().copied();
         self.qp.post_recv(0, reply.into_buffers())?;

@@ -9,6 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::task::{JoinHandle, JoinSet};
 
+const PATIENCE: Duration = Duration::from_secs(20);
+
 /// A server with one bucket, and a device for its clients.
 struct Bed {
     server: ProtectionDomain,
@@ -168,7 +170,10 @@ async fn a_client_notices_that_its_server_has_stopped() -> Result<()> {
     let client = bed.client().await;
     bed.serving.abort();
     assert!(bed.serving.await.unwrap_err().is_cancelled());
-    assert!(client.put(b"key", b"value").await.is_err());
+    for _ in 0..5 {
+        let put = tokio::time::timeout(PATIENCE, client.put(b"key", b"value"));
+        assert!(put.await.expect("the PUT hangs").is_err());
+    }
     let again = Client::connect(&bed.clients, &bed.address).await;
     assert_eq!(again.err().unwrap().kind(), ErrorKind::ConnectionRefused);
     Ok(())
