@@ -124,12 +124,17 @@ impl ConnectionBuilder {
         agreed: &Param,
         action: Action,
     ) -> Result<()> {
-        let channel = handle.table()?.channel.clone();
+        let table = handle.table()?;
         // All are fetched first, so that a peer that has given up leaves the QP as it was.
         let [init, rtr, rts] = [QpState::Init, QpState::Rtr, QpState::Rts].map(|state| {
-            let attributes = channel.qp_attributes(handle.id, state);
-            attributes.map_err(|_| Failure::Withdrawn.into_error(action, &handle.device))
+            let attributes = table.channel.qp_attributes(handle.id, state);
+            attributes.map_err(|errno| {
+                table
+                    .cause(handle.id, "rdma_init_qp_attr", errno)
+                    .into_error(action, &handle.device)
+            })
         });
+        drop(table);
         let (init, rtr, rts) = (init?, rtr?, rts?);
         let served =
             if agreed.responder_resources == 0 { Access::REMOTE_WRITE } else { Access::REMOTE };

@@ -161,7 +161,8 @@ impl<'a> Client<'a> {
         self.settings.make_ready(self.qp, &handle, &agreed, action)?;
         let mut table = handle.table()?;
         let confirmed = table.addresses(handle.id).and_then(|addresses| {
-            table.channel.establish(handle.id).map_err(|_| Failure::Withdrawn)?;
+            let sent = table.channel.establish(handle.id);
+            sent.map_err(|errno| table.cause(handle.id, "rdma_establish", errno))?;
             table.enter(handle.id, Phase::Established);
             Ok(addresses)
         });
@@ -169,7 +170,8 @@ impl<'a> Client<'a> {
         match confirmed {
             Ok(addresses) => Ok(Connection::attach(self.qp, handle, addresses, reply.private_data)),
             Err(failure) => {
-                self.qp.modify(&QpAttributes::to(QpState::Error))?;
+                // This fails too on a removed device, and would hide the cause.
+                _ = self.qp.modify(&QpAttributes::to(QpState::Error));
                 Err(failure.into_error(action, &handle.device))
             }
         }

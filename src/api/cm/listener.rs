@@ -234,10 +234,12 @@ impl ConnectRequest {
         let (action, reply) = (Action::Accept(addresses.peer), settings.offer(qp, Some(&param)));
         settings.make_ready(qp, &handle, &reply, action)?;
         let mut table = handle.table()?;
-        if table.channel.accept(handle.id, &reply).is_err() {
+        if let Err(errno) = table.channel.accept(handle.id, &reply) {
+            let failure = table.cause(handle.id, "rdma_accept", errno);
             drop(table);
-            qp.modify(&QpAttributes::to(QpState::Error))?;
-            return Err(Failure::Withdrawn.into_error(action, &handle.device));
+            // This fails too on a removed device, and would hide the cause.
+            _ = qp.modify(&QpAttributes::to(QpState::Error));
+            return Err(failure.into_error(action, &handle.device));
         }
         table.enter(handle.id, Phase::ReplySent);
         handle.set_timeout(&mut table, settings.timeout)?;

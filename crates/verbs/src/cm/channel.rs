@@ -243,7 +243,8 @@ impl Channel for EventChannel {
         let (mut raw, mut mask) = (QpAttr { qp_state: state as u32, ..QpAttr::default() }, 0);
         // SAFETY: the id is live, and the call fills in the other two.
         self.call(id, |id| unsafe { (self.library.rdma_init_qp_attr)(id, &mut raw, &mut mask) })?;
-        raw.decode(AttributeMask::from_bits_truncate(mask as u32)).or(Err(Errno::EINVAL))
+        // EINVAL would say that the id is in the wrong state.
+        raw.decode(AttributeMask::from_bits_truncate(mask as u32)).or(Err(Errno::EPROTO))
     }
 
     fn connect(&self, id: Id, param: &Param) -> nix::Result<()> {

@@ -153,6 +153,9 @@ impl Table {
 
     /// An id's addresses. It fails if they belong to another device than the program's.
     pub fn addresses(&self, id: Id) -> Result<Addresses, Failure> {
+        if let Some(Phase::Ended(failure)) = self.entries.get(&id).map(|entry| &entry.phase) {
+            return Err(failure.clone());
+        }
         let failed = |errno| Failure::Call("rdma_query_route", errno);
         let route = self.channel.route(id).map_err(failed)?;
         if let Some((name, port)) = route.device.filter(|device| *device != self.device) {
@@ -160,6 +163,16 @@ impl Table {
         }
         let local = route.local.ok_or(failed(Errno::EINVAL))?;
         Ok(Addresses { local, peer: route.peer.unwrap_or(local) })
+    }
+
+    /// Why a call in the middle of an id's handshake has failed.
+    pub fn cause(&self, id: Id, call: &'static str, errno: Errno) -> Failure {
+        match (&self.entries[&id].phase, errno) {
+            (Phase::Ended(failure), _) => failure.clone(),
+            // The peer's REJ has changed the id's state.
+            (_, Errno::EINVAL) => Failure::Withdrawn,
+            _ => Failure::Call(call, errno),
+        }
     }
 
     /// Starts to resolve an address. The request follows without the program's help.

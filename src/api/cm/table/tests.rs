@@ -1,6 +1,7 @@
 //! Cases that need the emulator's faults, or a table in a state that only Linux gives it.
 
 use super::*;
+use crate::api::cm::manager::Handle;
 use crate::{Connection, Device, Error, Fabric, Listener, ProtectionDomain, Result};
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -53,4 +54,14 @@ fn accept_skips_a_request_whose_path_the_qp_refuses() {
         let second = connect(&clients, &listener).unwrap();
         assert_eq!(accepting.join().unwrap().1.peer_addr(), second.local_addr());
     });
+}
+
+#[test]
+fn only_a_wrong_state_is_blamed_on_the_peer() {
+    let handle = Handle::create(&Device::private().unwrap(), &Arc::default()).unwrap();
+    let cause = |errno| handle.table().unwrap().cause(handle.id, "rdma_accept", errno);
+    assert!(matches!(cause(Errno::EINVAL), Failure::Withdrawn));
+    assert!(matches!(cause(Errno::ENOMEM), Failure::Call("rdma_accept", Errno::ENOMEM)));
+    handle.close(Failure::DeviceRemoved);
+    assert!(matches!(cause(Errno::EINVAL), Failure::DeviceRemoved));
 }
