@@ -83,7 +83,7 @@ fn listen(table: &mut Table, id: Id, wanted: SocketAddr) -> Result<SocketAddr, F
     })?;
     let address = table.addresses(id)?.local;
     channel.listen(id).map_err(Failure::Unbound)?;
-    table.enter(id, Phase::Listening { address, requests: VecDeque::new() });
+    table.enter(id, Phase::Listening { address, requests: VecDeque::new(), pruned_at: None });
     Ok(address)
 }
 

@@ -15,6 +15,8 @@ use std::time::{Duration, Instant};
 pub const BACKLOG: usize = 1024;
 /// The longest timeout that rdma_cm takes: it counts milliseconds in an `int`.
 const MAX_RESOLUTION: Duration = Duration::from_millis(i32::MAX as u64);
+/// How often a full backlog is searched for withdrawn requests, which takes a call for each.
+const PRUNE_INTERVAL: Duration = Duration::from_millis(100);
 /// Linux lets a program reject only as a consumer, so this private data stands for `INVALID_MTU`.
 const MTU_REJECTION: &[u8] = b"bnxt-re: the path MTU is too large\0";
 
@@ -41,6 +43,7 @@ pub enum Phase {
     Listening {
         address: SocketAddr,
         requests: VecDeque<Incoming>,
+        pruned_at: Option<Instant>,
     },
     /// The request is sent once the address and the route are resolved.
     Resolving {
@@ -243,15 +246,32 @@ impl Table {
             _ = self.channel.reject(id, MTU_REJECTION);
             return self.channel.destroy(id);
         }
+        self.prune_backlog(listener);
         let entry = self.entry(listener);
         match (&mut entry.phase, addresses) {
-            (Phase::Listening { address, requests }, Ok(addresses))
+            (Phase::Listening { address, requests, .. }, Ok(addresses))
                 if requests.len() < BACKLOG && admits(*address, addresses) =>
             {
                 requests.push_back(Incoming { id, addresses, param });
                 entry.signals.iter().for_each(|signal| signal.raise());
             }
             _ => self.channel.destroy(id),
+        }
+    }
+
+    /// Drops the withdrawn requests from a full backlog. rdma_cm gives an id no events until it is
+    /// accepted, so only a call shows that its client has given up.
+    fn prune_backlog(&mut self, listener: Id) {
+        let channel = self.channel.clone();
+        if let Phase::Listening { requests, pruned_at, .. } = &mut self.entry(listener).phase
+            && requests.len() >= BACKLOG
+            && pruned_at.is_none_or(|then| then.elapsed() >= PRUNE_INTERVAL)
+        {
+            requests.retain(|request| {
+                let probed = channel.qp_attributes(request.id, QpState::Rtr);
+                probed.inspect_err(|_| channel.destroy(request.id)).is_ok()
+            });
+            *pruned_at = Some(Instant::now());
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::api::cm::manager::Handle;
-use crate::{Connection, Device, Error, Fabric, Listener, ProtectionDomain, Result};
+use crate::{Connection, Device, Error, Fabric, Listener, ProtectionDomain, QpNum, Result};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -64,4 +64,28 @@ fn only_a_wrong_state_is_blamed_on_the_peer() {
     assert!(matches!(cause(Errno::ENOMEM), Failure::Call("rdma_accept", Errno::ENOMEM)));
     handle.close(Failure::DeviceRemoved);
     assert!(matches!(cause(Errno::EINVAL), Failure::DeviceRemoved));
+}
+
+#[test]
+fn withdrawn_requests_make_room_in_a_full_backlog() {
+    let (listener, server, clients) = listening("127.0.0.1:0");
+    let ask = |number: usize| {
+        let handle = Handle::create(clients.device(), &Arc::default()).unwrap();
+        let param = Param { qp: QpNum(0x10_0000 + number as u32), ..Param::default() };
+        handle.table().unwrap().connect(handle.id, (None, listener.local_addr()), param, PATIENCE);
+        handle
+    };
+    let until_queued = |count| {
+        let has_count = |entry: &Entry| matches!(&entry.phase, Phase::Listening { requests, .. } if requests.len() == count);
+        let start = Instant::now();
+        while !server.device().manager().unwrap().table().entries.values().any(has_count) {
+            assert!(start.elapsed() < PATIENCE, "the backlog never had {count} requests");
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    };
+    let mut waiting = Vec::from_iter((0..BACKLOG).map(ask));
+    until_queued(BACKLOG);
+    waiting.truncate(1);
+    waiting.push(ask(BACKLOG));
+    until_queued(2);
 }
