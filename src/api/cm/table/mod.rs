@@ -231,7 +231,12 @@ impl Table {
                 });
             }
             (_, Event::Unanswered) => return Err(Failure::Unanswered),
-            (_, Event::DeviceRemoved) => return Err(Failure::DeviceRemoved),
+            // A listener on a wildcard address, or on Linux's loopback, gets no event of its own.
+            (_, Event::DeviceRemoved) => {
+                for id in Vec::from_iter(self.entries.keys().copied()) {
+                    self.close(id, Failure::DeviceRemoved);
+                }
+            }
             _ => {}
         }
         Ok(())

@@ -89,3 +89,11 @@ fn withdrawn_requests_make_room_in_a_full_backlog() {
     waiting.push(ask(BACKLOG));
     until_queued(2);
 }
+
+#[test]
+fn a_removal_ends_a_wildcard_listener_too() {
+    let (wildcard, server, _) = listening("0.0.0.0:0");
+    let other = Handle::create(server.device(), &Arc::default()).unwrap();
+    other.table().unwrap().handle(other.id, Event::DeviceRemoved);
+    fails_with(wildcard.request_timeout(PATIENCE).unwrap_err(), Errno::ENODEV, "been removed");
+}
