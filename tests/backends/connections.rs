@@ -197,6 +197,20 @@ fn loopback_and_wildcards_work_on_any_device() {
 }
 
 #[test]
+fn a_client_can_choose_its_source() {
+    let net = net();
+    let (listener, own) = (listen(&net.far), any_port(&net.near).ip());
+    let (_client, server) = connected(&net, Connection::builder().source(own), &listener);
+    assert_eq!(server.connection().unwrap().peer_addr().ip(), own);
+
+    let mut qp = net.near.qp().rc().unwrap();
+    let foreign = Connection::builder().source([203, 0, 113, 1]);
+    let port = listener.local_addr().port();
+    says(foreign.connect(&mut qp, ("127.0.0.1", port)).unwrap_err(), "the source cannot be bound");
+    fails_with(foreign.connect(&mut qp, ("::1", port)), Errno::EINVAL, "IP version of the source");
+}
+
+#[test]
 fn a_failure_to_bind_names_its_cause() {
     let net = net();
     let (device, taken) = (net.near.device(), listen(&net.far));

@@ -7,7 +7,7 @@ use bnxt_re_backend::cm::Param;
 use bnxt_re_backend::{Access, Error, OsContext, QpAttributes, QpState, Result, Transport, within};
 use nix::errno::Errno;
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 /// Settings for [connecting](Self::connect) to an address, or for a [listener](Self::bind) and the
@@ -17,6 +17,7 @@ use std::time::Duration;
 pub struct ConnectionBuilder {
     pub(super) private_data: Vec<u8>,
     pub(super) timeout: Duration,
+    pub(super) source: Option<IpAddr>,
     access: Access,
     read_depth: u8,
     retry_count: u8,
@@ -32,6 +33,7 @@ impl Default for ConnectionBuilder {
         Self {
             private_data: Vec::new(),
             timeout: Duration::from_secs(30),
+            source: None,
             access,
             read_depth: u8::MAX,
             retry_count,
@@ -51,6 +53,14 @@ impl ConnectionBuilder {
     /// Limits the handshake with each address or client. It is 30 seconds by default.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Connects from this address of the QP's device, and only to addresses of its IP version. By
+    /// default the route chooses. A listener ignores it.
+    ///
+    /// On InfiniBand, give the port's IPoIB address if the route leads through another port.
+    pub fn source(self, address: impl Into<IpAddr>) -> Self {
+        Self { source: Some(address.into().to_canonical()), ..self }
     }
 
     /// Sets what the peer may do; everything by default. Each region has its own rights too.

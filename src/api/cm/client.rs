@@ -8,9 +8,9 @@ use super::table::Phase;
 use super::{Connection, ConnectionBuilder};
 use crate::QueuePair;
 use bnxt_re_backend::cm::Param;
-use bnxt_re_backend::{QpAttributes, QpState, Result};
+use bnxt_re_backend::{Error, Gid, LinkLayer, QpAttributes, QpState, Result};
 use std::collections::VecDeque;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -55,23 +55,32 @@ impl ConnectionBuilder {
 }
 
 /// One address to try.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Target {
     /// As the program gave it.
     address: SocketAddr,
-    /// The device's own address, once the kernel's choice of a source has failed.
-    source: Option<SocketAddr>,
+    /// With `None`, the route chooses.
+    source: Option<IpAddr>,
+    destination: SocketAddr,
 }
 
 impl Target {
-    fn ends(self) -> (Option<SocketAddr>, SocketAddr) {
-        match self.source {
-            Some(own) if self.address.ip().is_loopback() => {
-                (Some(own), SocketAddr::new(own.ip(), self.address.port()))
-            }
-            source => (source, self.address),
-        }
+    /// The same from the device's own address, which also stands in for loopback.
+    fn through(self, own: IpAddr) -> Self {
+        let Self { address, .. } = self;
+        let destination =
+            if address.ip().is_loopback() { (own, address.port()).into() } else { address };
+        Self { address, source: Some(own), destination }
     }
+
+    fn ends(self) -> (Option<SocketAddr>, SocketAddr) {
+        (self.source.map(|ip| (ip, 0).into()), self.destination)
+    }
+}
+
+/// The IP address in a port's GID. InfiniBand's GIDs have none.
+fn ip_address(link_layer: LinkLayer, gid: Gid) -> Option<IpAddr> {
+    (link_layer == LinkLayer::Ethernet).then(|| gid.to_canonical())
 }
 
 struct Client<'a> {
@@ -92,8 +101,17 @@ impl<'a> Client<'a> {
     ) -> Result<Self> {
         settings.check(Connection::MAX_REQUEST_DATA)?;
         check_qp(qp)?;
-        let untried =
-            addresses.into_iter().map(|address| Target { address, source: None }).collect();
+        let source = settings.source;
+        let untried: VecDeque<_> = addresses
+            .into_iter()
+            .filter(|address| source.is_none_or(|source| source.is_ipv4() == address.is_ipv4()))
+            .map(|address| Target { address, source, destination: address })
+            .collect();
+        if let Some(source) = source.filter(|_| untried.is_empty()) {
+            return Err(Error::Invalid(format!(
+                "no address has the IP version of the source {source}"
+            )));
+        }
         Ok(Self { settings, qp, signal: Arc::default(), untried, attempt: None, failure: None })
     }
 
@@ -134,15 +152,17 @@ impl<'a> Client<'a> {
     /// Records a failure, and decides what to try next.
     fn note(&mut self, target: Target, failure: Failure) {
         let (device, address) = (self.qp.pd().device(), target.address);
-        let own = device.gid().to_canonical();
+        let own = self.settings.source.or(ip_address(device.link_layer(), device.gid()));
         let needs_source = match &failure {
             Failure::OtherDevice(..) => true,
             // On Linux, a RoCE port reaches its own host only by the port's address.
             Failure::Unresolved(_) => address.ip().is_loopback() && !device.is_emulated(),
             _ => false,
         };
-        if needs_source && target.source.is_none() && own.is_ipv4() == address.is_ipv4() {
-            self.untried.push_front(Target { address, source: Some((own, 0).into()) });
+        if let Some(own) = own.filter(|own| needs_source && own.is_ipv4() == address.is_ipv4())
+            && target.through(own) != target
+        {
+            self.untried.push_front(target.through(own));
         }
         // A rejection without data may only mean that the server listens at another address.
         if matches!(&failure, Failure::Rejected(_, data) if data.iter().any(|&byte| byte != 0)) {
@@ -176,4 +196,11 @@ impl<'a> Client<'a> {
             }
         }
     }
+}
+
+#[test]
+fn only_a_roce_gid_serves_as_a_source() {
+    let gid: Gid = "fe80::2:c903:1:2".parse().unwrap();
+    assert_eq!(ip_address(LinkLayer::Ethernet, gid), Some(gid.into()));
+    assert_eq!(ip_address(LinkLayer::InfiniBand, gid), None);
 }

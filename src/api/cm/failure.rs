@@ -50,6 +50,9 @@ impl Failure {
                 return Error::Rejected { peer: peer.into(), private_data };
             }
             (Self::Rejected(..), Action::Accept(_)) => Self::Withdrawn.explain(device),
+            (Self::Unbound(errno), Action::Connect(_)) => {
+                (errno, format!("the source cannot be bound: {}", why_unbound(errno, device)))
+            }
             (failure, _) => failure.explain(device),
         };
         let reason = match action {

@@ -189,7 +189,11 @@ impl Table {
         let timeout = timeout.clamp(Duration::from_millis(1), MAX_RESOLUTION);
         self.enter(id, Phase::Resolving { request, timeout });
         if let Err(errno) = self.channel.resolve_address(id, source, destination, timeout) {
-            self.close(id, Failure::Unresolved(errno));
+            let failure = match errno {
+                Errno::EADDRNOTAVAIL | Errno::ENODEV if source.is_some() => Failure::Unbound(errno),
+                _ => Failure::Unresolved(errno),
+            };
+            self.close(id, failure);
         }
     }
 
