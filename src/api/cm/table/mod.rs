@@ -298,6 +298,7 @@ impl Table {
 }
 
 /// Linux takes a listener on loopback for one on a wildcard, and so gives it other hosts' requests.
+/// The client writes these addresses, so this stops mistakes and not forgeries.
 fn admits(listener: SocketAddr, Addresses { local, peer }: Addresses) -> bool {
     !listener.ip().is_loopback() || peer.ip().is_loopback() || peer.ip() == local.ip()
 }
