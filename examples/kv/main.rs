@@ -23,6 +23,8 @@ use std::io::{Error, ErrorKind, Result};
 const USAGE: &str = "usage: kv serve ADDRESS | put ADDRESS KEY VALUE | get ADDRESS KEY";
 /// Room for 16,384 entries, in 4 MiB.
 const BUCKETS: u32 = 2048;
+/// Each client costs the server a QP, its CQs and a buffer.
+const MAX_CLIENTS: usize = 256;
 
 #[tokio::main]
 async fn main() -> std::process::ExitCode {
@@ -35,14 +37,14 @@ async fn run(arguments: &[&str]) -> Result<()> {
     let pd = Device::open()?.alloc_pd()?;
     match *arguments {
         ["serve", address] => {
-            let server = Server::bind(&pd, address, BUCKETS)?;
+            let server = Server::bind(&pd, address, BUCKETS, MAX_CLIENTS)?;
             println!("listening at {}", server.local_addr());
             server.run().await
         }
         ["put", address, key, value] => put(&pd, address, key, value).await,
         ["get", address, key] => get(&pd, address, key).await,
         [] => {
-            let server = Server::bind(&pd, "127.0.0.1:0", BUCKETS)?;
+            let server = Server::bind(&pd, "127.0.0.1:0", BUCKETS, MAX_CLIENTS)?;
             let address = server.local_addr().to_string();
             tokio::spawn(server.run());
             put(&pd, &address, "colour", "blue").await?;

@@ -14,6 +14,7 @@ pub struct Server {
     pd: ProtectionDomain,
     listener: Listener,
     store: Arc<Store>,
+    max_clients: usize,
 }
 
 struct Store {
@@ -23,7 +24,12 @@ struct Store {
 }
 
 impl Server {
-    pub fn bind(pd: &ProtectionDomain, address: &str, buckets: u32) -> Result<Self> {
+    pub fn bind(
+        pd: &ProtectionDomain,
+        address: &str,
+        buckets: u32,
+        max_clients: usize,
+    ) -> Result<Self> {
         let slots = table::empty_slot().repeat(buckets as usize * BUCKET_BYTES / SLOT_BYTES);
         let region = pd.register(slots, Access::REMOTE_READ)?;
         let layout = Layout { start: region.remote(), buckets };
@@ -33,6 +39,7 @@ impl Server {
             pd: pd.clone(),
             listener,
             store: Arc::new(Store { region: region.into(), layout }),
+            max_clients,
         })
     }
 
@@ -45,15 +52,21 @@ impl Server {
         let mut clients = JoinSet::new();
         loop {
             tokio::select! {
-                request = self.listener.request_async() => {
-                    let (request, pd, store) = (request?, self.pd.clone(), self.store.clone());
-                    let peer = request.peer_addr();
-                    clients.spawn(async move { (peer, serve(request, &pd, &store).await) });
-                }
+                // Clients that have left make room before the next one is counted.
+                biased;
                 Some(finished) = clients.join_next() => {
                     if let (peer, Err(error)) = finished? {
                         eprintln!("kv: dropped {peer}: {error}");
                     }
+                }
+                request = self.listener.request_async() => {
+                    let (request, pd, store) = (request?, self.pd.clone(), self.store.clone());
+                    if clients.len() >= self.max_clients {
+                        request.reject(table::BUSY)?;
+                        continue;
+                    }
+                    let peer = request.peer_addr();
+                    clients.spawn(async move { (peer, serve(request, &pd, &store).await) });
                 }
             }
         }

@@ -15,6 +15,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 /// A client's private data. A server rejects any other, and answers with its own.
 pub const PROTOCOL: &[u8] = b"kv/1\0";
+/// The private data with which a server rejects a client beyond its limit.
+pub const BUSY: &[u8] = b"too many clients";
 pub const SLOT_BYTES: usize = 256;
 pub const BUCKET_BYTES: usize = 8 * SLOT_BYTES;
 /// The most bytes of a key and its value together.

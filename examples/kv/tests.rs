@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::task::{JoinHandle, JoinSet};
 
+const MAX_CLIENTS: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(20);
 
 /// A server with one bucket, and a device for its clients.
@@ -26,7 +27,7 @@ impl Bed {
         let builder = Device::builder().fabric(&fabric).check().faults(faults.parse().unwrap());
         let [server, clients] =
             [(); 2].map(|()| builder.clone().open().unwrap().alloc_pd().unwrap());
-        let bound = Server::bind(&server, "127.0.0.1:0", 1).unwrap();
+        let bound = Server::bind(&server, "127.0.0.1:0", 1, MAX_CLIENTS).unwrap();
         let address = bound.local_addr().to_string();
         Self { server, clients, address, serving: tokio::spawn(bound.run()) }
     }
@@ -78,6 +79,23 @@ async fn the_limits_are_errors() -> Result<()> {
     let Err(bnxt_re::Error::Rejected { private_data, .. }) = refused else { panic!("{refused:?}") };
     assert!(private_data.starts_with(table::PROTOCOL));
     Ok(())
+}
+
+#[tokio::test]
+async fn a_client_beyond_the_limit_is_rejected_until_another_leaves() -> Result<()> {
+    let bed = Bed::new("");
+    let mut clients = Vec::new();
+    for _ in 0..MAX_CLIENTS {
+        clients.push(bed.client().await);
+    }
+    let connect = || Client::connect(&bed.clients, &bed.address);
+    let error = connect().await.err().unwrap().to_string();
+    assert!(error.contains("too many clients"), "{error}");
+
+    clients.pop();
+    let admitted = async { while connect().await.is_err() {} };
+    tokio::time::timeout(PATIENCE, admitted).await?;
+    clients[0].put(b"key", b"value").await
 }
 
 #[test]
