@@ -2,8 +2,8 @@
 
 /// An object of the emulator, or its counterpart on a device that libibverbs drives.
 ///
-/// It is not a trait object, so that posts and polls are inlined into the program. The explicit tag
-/// takes one instruction to test.
+/// It is not a trait object, so that a release build inlines posts and polls into the program. A debug
+/// build does not, since it would compile much more slowly. The explicit tag takes one instruction to test.
 #[derive(Clone, Debug)]
 #[repr(u8)]
 pub(super) enum ByBackend<E, V> {

@@ -49,7 +49,7 @@ impl CompletionQueue {
 
     /// Takes the next completion, if there is one. It fails if the queue has overrun, though a real device
     /// may report that only by [`CqError`](crate::AsyncEvent::CqError).
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn poll(&self) -> Result<Option<Completion>> {
         on_either!(&self.0, cq => cq.poll_one_into(Completion::new))
     }

@@ -60,7 +60,7 @@ impl ProtectionDomain {
 
 impl QueuePair {
     /// Posts a request. A refusal hands its data back, and leaves the queue as it was.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post_send<D: Source>(
         &mut self,
         request: Request<D>,
@@ -80,7 +80,7 @@ impl QueuePair {
     }
 
     /// Posts a receive. On UD, its first 40 bytes are for the GRH.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post_recv<D: Destination>(&mut self, id: u64, into: D) -> Result<(), Refused<D>> {
         // SAFETY: a `Destination` owns its memory.
         unsafe {
@@ -121,7 +121,7 @@ impl QueuePair {
 
 impl Chain<'_> {
     /// Adds a request. A refusal hands its data back, and does not undo those before it.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn post_send<D: Source>(
         &mut self,
         request: Request<D>,
