@@ -51,6 +51,9 @@ impl<T> FreeList<T> {
     }
 }
 
+/// The part of `ulimit -l` that large messages leave for fragments and new connections.
+const RESERVE_BYTES: usize = 2 << 20;
+
 /// One device's registered buffers.
 #[derive(Debug)]
 pub struct Pool {
@@ -58,12 +61,19 @@ pub struct Pool {
     /// The buffer sizes of the first two free lists. The third has all larger buffers.
     sizes: [usize; 2],
     free_lists: [FreeList<Buffer>; 3],
+    /// Registered only to be freed when a registration that must succeed does not.
+    reserve: Mutex<Option<Buffer>>,
 }
 
 impl Pool {
     pub fn new(pd: ProtectionDomain, limits: &Limits) -> Self {
         let free_lists = [FreeList::holding(1024), FreeList::holding(256), FreeList::for_large()];
-        Self { pd, sizes: [limits.eager_bytes, limits.max_bytes], free_lists }
+        Self {
+            pd,
+            sizes: [limits.eager_bytes, limits.max_bytes],
+            free_lists,
+            reserve: Mutex::new(None),
+        }
     }
 
     fn list_for(&self, bytes: usize) -> (&FreeList<Buffer>, usize) {
@@ -73,18 +83,46 @@ impl Pool {
         }
     }
 
-    /// Runs a registration. Spare buffers count against `ulimit -l`, so if it fails for lack of
-    /// memory they are freed, and it runs again.
+    fn free_spares(&self) -> bool {
+        self.free_lists.iter().filter(|list| list.clear()).count() != 0
+    }
+
+    /// Runs a registration, and runs it again if it lacked memory and `free` has freed some.
+    fn retrying<T>(
+        &self,
+        mut register: impl FnMut(&ProtectionDomain) -> crate::Result<T>,
+        free: impl FnOnce() -> bool,
+    ) -> crate::Result<T> {
+        register(&self.pd).or_else(|error| {
+            let has_freed = error.errno() == nix::libc::ENOMEM && free();
+            if has_freed { register(&self.pd) } else { Err(error) }
+        })
+    }
+
+    /// Runs a registration. The spare buffers and the reserve count against `ulimit -l`, so it may
+    /// free them.
     #[inline(never)]
     pub fn register<T>(
         &self,
+        register: impl FnMut(&ProtectionDomain) -> crate::Result<T>,
+    ) -> crate::Result<T> {
+        self.retrying(register, || self.free_spares() | lock(&self.reserve).take().is_some())
+    }
+
+    /// Runs a registration that only saves copies. It fails unless the reserve fits beside it.
+    pub fn register_optional<T>(
+        &self,
         mut register: impl FnMut(&ProtectionDomain) -> crate::Result<T>,
     ) -> crate::Result<T> {
-        register(&self.pd).or_else(|error| {
-            let has_freed = error.errno() == nix::libc::ENOMEM
-                && self.free_lists.iter().filter(|list| list.clear()).count() != 0;
-            if has_freed { register(&self.pd) } else { Err(error) }
-        })
+        let beside_reserve = |pd: &ProtectionDomain| {
+            if !pd.device().is_emulated()
+                && let reserve @ None = &mut *lock(&self.reserve)
+            {
+                *reserve = Some(pd.buffer(RESERVE_BYTES)?);
+            }
+            register(pd)
+        };
+        self.retrying(beside_reserve, || self.free_spares())
     }
 
     /// A buffer of that length, which may hold bytes from its last use.

@@ -2,7 +2,7 @@
 
 use crate::ranks::*;
 use crate::support::*;
-use bnxt_re::comm::{Error, Job, Lock, Op, Result};
+use bnxt_re::comm::{Error, Job, Kinds, Lock, Op, Result};
 use std::time::Duration;
 
 const RANKS: usize = 3;
@@ -76,6 +76,31 @@ fn spare_buffers_are_freed_when_a_registration_lacks_memory() {
         device.inject(&"on=reg_mr nth=1 errno=ENOMEM".parse().unwrap()).unwrap();
         to_b.buffer(1 << 20).unwrap();
         assert_eq!(device.faults_fired().unwrap(), [1]);
+    });
+}
+
+#[test]
+fn a_large_message_that_its_receiver_cannot_register_arrives_in_order() {
+    directed(|[a, b]| {
+        converse(&a, &b);
+        // This gives the receiver spare buffers for its replies.
+        drop([8; 16].map(|length| b.endpoint(0).unwrap().buffer(length).unwrap()));
+        let (to_b, device) = (a.endpoint(1).unwrap(), &b.devices()[0]);
+        let sent = bound(&a, Kinds::SEND);
+        // Unlike ENOMEM, this leaves it those buffers.
+        device.inject(&"on=reg_mr errno=EFAULT".parse().unwrap()).unwrap();
+        let messages = [3000, 8, 5000, 100_001, 400, 20_000, 9000].map(|it| pattern(it as _, it));
+        let [copied @ .., built, tried] = &messages;
+        copied.iter().for_each(|message| to_b.send(message).unwrap());
+        let mut buffer = to_b.buffer(built.len()).unwrap();
+        buffer.copy_from_slice(built);
+        to_b.send_buffer(buffer).and_then(|()| to_b.flush()).unwrap();
+        to_b.try_send(tried).and_then(|()| to_b.flush()).unwrap();
+        messages.iter().for_each(|message| same_bytes(&b.recv().unwrap(), message));
+        assert_eq!(sent.value(), 7);
+        // Five of them are large. Attempts to open a ring count too.
+        assert!(device.faults_fired().unwrap()[0] >= 5);
+        never_met_an_empty_queue(&b);
     });
 }
 

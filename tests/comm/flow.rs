@@ -269,3 +269,27 @@ fn quick_replies_are_whole_counted_and_paid_for() {
         assert_eq!(received.value(), 2000);
     });
 }
+
+/// The guest runs this with 8 MiB of `ulimit -l` for each rank. The first messages, which also make
+/// the connections, almost fill that, and the last exceed it.
+#[test]
+fn two_ranks_exchange_messages_of_many_mebibytes() {
+    fn exchange(job: &bnxt_re::comm::Job) {
+        let other = 1 - job.rank();
+        for length in [7400 << 10, 4 << 20, 9 << 20] {
+            // A prime period shows misplaced bytes, and repeating it is quick in the guest.
+            let message = |rank| pattern(rank as _, 4099).repeat(length / 4099);
+            job.send(other, &message(job.rank())).unwrap();
+            assert!(*job.recv_from(other).unwrap() == message(other), "{length} bytes differ");
+        }
+        job.endpoint(other).unwrap().flush().unwrap();
+    }
+    with_process_set(
+        [|job| job.limits(Limits::default()); 2],
+        |job, _| exchange(job),
+        |[job], peer| {
+            exchange(&job);
+            peer.finish();
+        },
+    );
+}

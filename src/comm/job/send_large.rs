@@ -54,8 +54,10 @@ impl Job {
         if may_wait && bytes.len() > MAX_CHUNKS * limits.max_bytes {
             let pool = self.shared().lock().network.channel(to.rank)?.pool.clone();
             let send = |region: &BorrowedRegion| self.send_borrowed(message, bytes.len(), region);
-            if let Ok(sent) = pool.pd.with_registered(bytes, send) {
-                return sent;
+            if let Ok(is_sent) = pool.register_optional(|pd| pd.with_registered(bytes, send))
+                && is_sent?
+            {
+                return Ok(());
             }
         }
         let copy = |pool: &Pool, range: Range<usize>| pool.copy(&bytes[range]).map(Chunk::Owned);
@@ -63,12 +65,13 @@ impl Job {
     }
 
     /// WRITEs a large message from the caller's memory, and waits until the WRITEs have completed.
+    /// Returns `false` if the receiver has no registered destination, so that nothing was sent.
     fn send_borrowed(
         &self,
         message: RendezvousId,
         length: usize,
         region: &BorrowedRegion,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         // Use several chunks, so that their completions keep the waiting thread from sleeping.
         let parts = ranges(length, self.limits().rendezvous_threshold());
         self.supply(message, parts, true, |_, part| {
@@ -76,8 +79,11 @@ impl Job {
         })?;
         self.shared().wait(|engine| {
             let channel = engine.network.existing(message.rank)?;
-            let is_written = !channel.stream.outgoing.rendezvous.has_borrowed(message.id);
-            channel.outcome_of(message.stream).or(is_written.then_some(Ok(())))
+            if let Some(outcome) = channel.outcome_of(message.stream) {
+                return Some(outcome.map(|()| true));
+            }
+            let rendezvous = &channel.stream.outgoing.rendezvous;
+            (!rendezvous.has_borrowed(message.id)).then(|| Ok(!rendezvous.is_open(message.id)))
         })
     }
 

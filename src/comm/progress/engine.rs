@@ -189,6 +189,7 @@ impl Engine {
             }
             (_, Some(control)) => channel.on_control(context, control),
             (Kind::PART, _) => channel.on_part(record),
+            (Kind::RENDEZVOUS_DATA, _) => channel.on_rendezvous_data(body),
             (Kind::OPERATIONS, _) => self.windows.on_operations(context, body, channel),
             (Kind::REPLY, _) => self.windows.fetches.on_reply(body, channel),
             _ => Err(Failure::Protocol("a record of an unknown kind")),

@@ -144,6 +144,9 @@ impl Channel {
                 self.post_backlog(path)?;
             }
         }
+        if !self.stream.outgoing.rendezvous.is_empty() {
+            self.send_unregistered()?;
+        }
         let is_due = SendPath::ALL.into_iter().any(|path| self.is_due(path, 0));
         if is_due { self.send_credits() } else { Ok(()) }
     }

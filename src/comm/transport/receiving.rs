@@ -170,6 +170,7 @@ impl Channel {
                 return self.on_rendezvous_request(context, id, length);
             }
             Control::RendezvousReply { id, at } => return self.on_rendezvous_reply(id, at),
+            Control::RendezvousUnregistered { id } => return self.on_rendezvous_unregistered(id),
             Control::RendezvousDone { id } => return self.on_rendezvous_done(id),
             Control::Consumed(charge) => {
                 outgoing.unreceived = outgoing.unreceived.saturating_sub(charge as usize);

@@ -147,7 +147,7 @@ impl Channel {
         if bytes.len() > self.limits.largest_eager_message() {
             let fits = bytes.len() <= self.limits.largest_fragment_message();
             return match self.stream.outgoing.ring.at {
-                None if fits => self.send_on_max(Kind::MESSAGE, context, bytes, counts),
+                None if fits => self.send_on_max(Kind::MESSAGE, context, [bytes, &[]], counts),
                 _ => self.send_in_parts(context, bytes, counts),
             };
         }
@@ -241,7 +241,7 @@ impl Channel {
     ) -> Result<(), Failure> {
         let needed = self.stream.outgoing.needed;
         let room = &mut [0; CONTROL_BYTES];
-        let sent = self.send_on_max(Kind::CONTROL, context, control.encode(room), counts);
+        let sent = self.send_on_max(Kind::CONTROL, context, [control.encode(room), &[]], counts);
         if !matches!(control, Control::RendezvousDone { .. }) {
             self.stream.outgoing.needed = needed;
         }
@@ -249,19 +249,19 @@ impl Channel {
     }
 
     #[inline(never)]
-    fn send_on_max(
+    pub(super) fn send_on_max(
         &mut self,
         kind: Kind,
         context: Context,
-        body: &[u8],
+        parts: [&[u8]; 2],
         counts: OpCounts,
     ) -> Result<(), Failure> {
-        let size = WireRecord::size(body.len());
+        let size = WireRecord::size(parts[0].len() + parts[1].len());
         let buffer = self.close_fragment().and_then(|()| Ok(self.pool.take(size + WORD)?));
         let outgoing = &mut self.stream.outgoing;
         outgoing.needed = outgoing.fragments + 1;
         let mut buffer = buffer.inspect_err(|_| outgoing.open_counts += counts)?;
-        WireRecord::write(&mut buffer[..size], kind, context, body, &[]);
+        WireRecord::write(&mut buffer[..size], kind, context, parts[0], parts[1]);
         let sequence = outgoing.next_sequence();
         self.queue_on_max(Work::Fragment { buffer, sequence, counts })
     }

@@ -75,6 +75,8 @@ impl Kind {
     pub const REPLY: Self = Self(4);
     /// The length of a message, and its next bytes.
     pub const PART: Self = Self(5);
+    /// The id of a large message that has no registered destination, and its next bytes.
+    pub const RENDEZVOUS_DATA: Self = Self(6);
 }
 
 #[bitfield(u64)]
@@ -108,6 +110,8 @@ pub enum Control {
     Disconnect { taken: u64, is_final: bool },
     /// A notice for the window that the record's context names.
     Window(Notice),
+    /// No destination could be registered for the message `id`, so it must come in fragments.
+    RendezvousUnregistered { id: u32 },
 }
 
 impl Control {

@@ -48,6 +48,12 @@ fn a_killed_rank_is_reported(guest: &Guest) {
     assert!(output.contains("1 passed") && output.contains("RETRY_EXC_ERR") && packets > 0);
 }
 
+fn messages_too_large_to_register_arrive(guest: &Guest) {
+    let test = "flow::two_ranks_exchange_messages_of_many_mebibytes";
+    let (output, packets) = on_soft_roce(guest, &format!("./comm-tests --exact {test}"));
+    assert!(output.contains("1 passed") && packets > (40 << 20) / 4096, "{packets} packets");
+}
+
 /// `mpirun` starts ranks 0 and 1 on the emulator, and ranks 2 and 3 in the guest. In place of ssh,
 /// its agent leaves the daemon's command line in a file.
 fn one_job_has_both_kinds_of_device(guest: &Guest, host: &Host, folder: &Lab) {
@@ -77,5 +83,6 @@ pub fn run_all(guest: &Guest, host: &Host, folder: &Lab) {
     the_examples_are_right_under_each_launcher(guest);
     what_cannot_work_is_explained(guest);
     a_killed_rank_is_reported(guest);
+    messages_too_large_to_register_arrive(guest);
     one_job_has_both_kinds_of_device(guest, host, folder);
 }
