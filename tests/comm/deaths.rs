@@ -283,3 +283,19 @@ fn a_dead_holder_frees_a_shared_lock_and_spoils_an_exclusive_one() {
         },
     );
 }
+
+#[test]
+fn a_wait_for_any_of_many_silent_ranks_ends_after_one_timeout() {
+    const TIMEOUT: Duration = Duration::from_secs(3);
+    directed_with(
+        |_, job| job.connect_timeout(TIMEOUT),
+        // Each of the others is pinged at every third probe.
+        |[job, others @ ..]: [Job; 25]| {
+            let silence = "drop=true".parse().unwrap();
+            others.iter().for_each(|other| other.devices()[0].inject(&silence).unwrap());
+            let start = std::time::Instant::now();
+            assert_fails!(job.recv(), Error::Alone);
+            assert!((TIMEOUT..3 * TIMEOUT).contains(&start.elapsed()), "{:?}", start.elapsed());
+        },
+    );
+}

@@ -6,7 +6,6 @@
 //! number orders attempts: the higher one wins, and a lower one is stale.
 
 use super::device::DATAGRAM_BYTES;
-use super::timers::PROBE_EVERY;
 use super::{Channel, LocalDevice, SendPath, State};
 use crate::Endpoint;
 use crate::comm::{Failure, Limits};
@@ -18,6 +17,8 @@ const MAX_RETRANSMIT: Duration = Duration::from_millis(250);
 /// A lack of descriptors or memory fails a wait only after this many unanswered pings, since a
 /// brief shortage loses nothing.
 const PINGS_BEFORE_SHORTAGE: u32 = 2;
+/// Pings may be rare, and some may be lost, so a timeout also needs this many to be unanswered.
+const PINGS_BEFORE_TIMEOUT: u32 = 3;
 
 /// A connection management datagram.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -82,7 +83,8 @@ pub struct Handshake {
     /// When to retransmit the offer.
     pub retransmit_at: Option<Instant>,
     unanswered_pings: u32,
-    pinged_at: Option<Instant>,
+    /// When the first and the last of those were sent.
+    pinged_at: Option<(Instant, Instant)>,
 }
 
 impl Channel {
@@ -149,11 +151,13 @@ impl Channel {
     /// Pings the peer. Fails if earlier pings have been unanswered for too long.
     pub(super) fn ping(&mut self, local: &mut LocalDevice) -> Result<(), Failure> {
         let Handshake { unanswered_pings: unanswered, pinged_at, .. } = &mut self.stream.handshake;
-        let last = pinged_at.replace(Instant::now());
-        if let Some(last) = last.filter(|_| *unanswered >= PINGS_BEFORE_SHORTAGE) {
+        let now = Instant::now();
+        let (first, last) = pinged_at.filter(|_| *unanswered != 0).unwrap_or((now, now));
+        *pinged_at = Some((first, now));
+        if *unanswered >= PINGS_BEFORE_SHORTAGE {
             local.check_link(&self.route.remote, last, true)?;
         }
-        if PROBE_EVERY * *unanswered > local.timeout {
+        if *unanswered >= PINGS_BEFORE_TIMEOUT && now - first > local.timeout {
             return Err(Failure::Silent(local.timeout));
         }
         *unanswered += 1;

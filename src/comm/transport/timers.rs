@@ -7,7 +7,7 @@ use super::{Channel, Network, State};
 use crate::comm::Failure;
 use std::time::{Duration, Instant};
 
-pub const PROBE_EVERY: Duration = Duration::from_millis(250);
+const PROBE_EVERY: Duration = Duration::from_millis(250);
 /// During a wait for any message, how many unconnected ranks each probe pings.
 const PINGS_PER_PROBE: usize = 8;
 
