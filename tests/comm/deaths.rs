@@ -299,3 +299,24 @@ fn a_wait_for_any_of_many_silent_ranks_ends_after_one_timeout() {
         },
     );
 }
+
+#[test]
+fn an_abort_for_a_silent_rank_does_not_hold_up_leaving() {
+    with_process(
+        |job| job,
+        |_, _| {},
+        |[a, b], peer| {
+            converse(&a, &b);
+            peer.stop();
+            a.leave().unwrap();
+            b.recv_from(0).unwrap_err();
+            b.barrier().unwrap_err();
+            assert_eq!(b.endpoint(2).unwrap().state(), State::ConnectingEager);
+            let start = std::time::Instant::now();
+            b.leave().unwrap();
+            assert!(start.elapsed() < Duration::from_secs(10), "{:?}", start.elapsed());
+            peer.resume();
+            peer.finish();
+        },
+    );
+}

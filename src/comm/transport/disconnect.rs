@@ -7,6 +7,11 @@
 
 use super::{Channel, Context, Control, Network, State};
 use crate::comm::{Failure, Result};
+use std::time::Duration;
+
+/// How long a rank that leaves keeps trying to make a connection that has no data to deliver. The
+/// peer may have exited, which a real device cannot tell.
+const CONNECT_GRACE: Duration = Duration::from_secs(2);
 
 /// The state of a release.
 #[derive(Default)]
@@ -21,6 +26,13 @@ pub struct Release {
 impl Channel {
     /// Sends `Disconnect` once everything else is delivered. Says whether the stream can end.
     fn step_disconnect(&mut self, has_left: bool) -> Result<bool, Failure> {
+        if has_left
+            && self.state == State::ConnectingEager
+            && !self.stream.outgoing.has_unconfirmed_data()
+            && self.stream.handshake.has_lasted(CONNECT_GRACE)
+        {
+            return Ok(true);
+        }
         let is_drained = self.drain()?;
         let (stream, release) = (&self.stream, &self.stream.release);
         if !is_drained || stream.is_closing || release.sent_at.is_some() {

@@ -87,6 +87,13 @@ pub struct Handshake {
     pinged_at: Option<(Instant, Instant)>,
 }
 
+impl Handshake {
+    /// Whether the first offer was sent at least this long ago.
+    pub fn has_lasted(&self, time: Duration) -> bool {
+        self.began.is_some_and(|began| began.elapsed() >= time)
+    }
+}
+
 impl Channel {
     fn send_cm(&self, attempt: u32, body: CmBody, local: &mut LocalDevice) -> Result<(), Failure> {
         let (message, room) =
@@ -142,7 +149,7 @@ impl Channel {
         if let Some(began) = began.filter(|_| self.state == State::ConnectingEager) {
             local.check_link(&self.route.remote, began, peer_device.is_none())?;
         }
-        if began.is_some_and(|began| began.elapsed() >= local.timeout) {
+        if self.stream.handshake.has_lasted(local.timeout) {
             return Err(Failure::Silent(local.timeout));
         }
         self.offer(local)
