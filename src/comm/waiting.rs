@@ -21,16 +21,9 @@ pub struct WaitQueue {
     sleepers: AtomicU32,
     changes: Mutex<u64>,
     changed: Condvar,
-    /// How often a spin that has found nothing is repeated before a sleep.
-    extra_spins: u32,
 }
 
 impl WaitQueue {
-    /// A queue whose waiters repeat a spin this often before they sleep.
-    pub fn with_extra_spins(extra_spins: u32) -> Self {
-        Self { extra_spins, ..Self::default() }
-    }
-
     /// Whether any thread is asleep here.
     pub fn has_sleepers(&self) -> bool {
         self.sleepers.load(Relaxed) != 0
@@ -77,20 +70,17 @@ impl WaitQueue {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let polls = if cfg!(loom) { 1 } else { LOOKS_PER_CLOCK };
         let is_busy = |step: &WaitStep<R>| !matches!(step, WaitStep::Idle);
-        let mut spins_left = self.extra_spins;
         loop {
             let has_expired = deadline.is_some_and(|deadline| Instant::now() >= deadline);
             match spin(deadline, |_| (0..polls).map(|_| step()).find(is_busy)) {
                 Some(WaitStep::Done(result)) => return Some(result),
                 _ if has_expired => return None,
-                Some(_) => spins_left = self.extra_spins,
-                None if spins_left != 0 => spins_left -= 1,
                 None if deadline.is_none_or(|deadline| Instant::now() < deadline) => {
                     if let Some(result) = self.sleep(deadline, &mut step, &hand_over) {
                         return Some(result);
                     }
                 }
-                None => {}
+                _ => {}
             }
         }
     }

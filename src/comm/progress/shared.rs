@@ -9,10 +9,6 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
-/// On a real device a sleep costs an interrupt and two wake-ups, and a reply crosses a network. Each
-/// spin that fails halves the next, so these add about twice the thread's budget, and a yield each.
-const EXTRA_SPINS_ON_REAL_DEVICES: u32 = 32;
-
 /// What a job's handles share with its progress thread.
 pub struct SharedEngine {
     engine: BiasedLock<Engine>,
@@ -46,10 +42,9 @@ fn bump(count: &AtomicU32) {
 impl SharedEngine {
     pub fn new(engine: Engine, exit: Exit) -> Result<Self> {
         let waker = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        let spins = if engine.network.is_emulated() { 0 } else { EXTRA_SPINS_ON_REAL_DEVICES };
         Ok(Self {
             engine: BiasedLock::new(engine, Barrier::new()),
-            waiters: WaitQueue::with_extra_spins(spins),
+            waiters: WaitQueue::default(),
             exit,
             passes: 0.into(),
             deferred_calls: 0.into(),

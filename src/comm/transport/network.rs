@@ -210,11 +210,6 @@ impl Network {
         self.known.clone().into_iter().for_each(|rank| _ = self.fail(rank, failure.clone()));
     }
 
-    /// Whether this rank's devices are emulated. They are all of one kind.
-    pub fn is_emulated(&self) -> bool {
-        self.devices.iter().all(|device| device.record.is_emulated)
-    }
-
     pub fn is_broken(&self) -> bool {
         self.broken.is_some()
     }
