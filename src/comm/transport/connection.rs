@@ -124,3 +124,27 @@ impl Connection {
         total
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::super::{Context, FetchId, RmaTransfer};
+    use super::*;
+
+    #[test]
+    fn a_fence_waits_for_reads_and_for_nothing_else() {
+        let get = RmaChunk::Get { fetch: FetchId { slot: 0, serial: 0 }, offset: 0 };
+        let put = RmaChunk::Put { is_last: true };
+        let mut connection = Connection::default();
+        for chunk in [put, get, put] {
+            let rma = Some(RmaTransfer { window: Context::of_window(0), chunk });
+            connection.in_flight.push_back((Posted { rma, ..Posted::default() }, 1));
+        }
+        connection.backlog.push_back(Work::Fence);
+        for _ in 0..2 {
+            assert!(connection.next_work(true).is_none());
+            connection.complete();
+        }
+        assert!(matches!(connection.next_work(false), Some(Work::Fence)));
+        assert!(connection.awaits_completion());
+    }
+}
