@@ -187,6 +187,9 @@ fn real_devices_need_one_kind_of_network() {
     assert_eq!(auto(&roce, &roce).unwrap(), "r-r");
     assert_eq!(auto(&roce, &records("b", "::ffff:192.0.2.2", &["x"])).unwrap(), "r-x");
     assert_refused(auto(&roce, &records("a", LOOPBACK, &["x"])), "emulated device and a real one");
+    let on_loopback = real("a", LOOPBACK, 0);
+    assert_refused(auto(&on_loopback, &records("a", LOOPBACK, &["x"])), "emulated device and a");
+    assert_eq!(auto(&on_loopback, &on_loopback).unwrap(), "r-r");
 }
 
 const PAIRS: &str = r#"[[pair]]

@@ -184,9 +184,9 @@ fn can_talk(a: &Record, b: &Record) -> bool {
     let is_loopback = |gid: Gid| gid.to_canonical().is_loopback();
     // Another host's loopback address would lead to some unrelated QP on this one.
     let leaves_host = |gid: Gid| !is_loopback(gid) && !gid.is_unicast_link_local();
-    // A real device cannot reach an emulated one that has no address.
+    // An emulated device with no address has the loopback GID, and no real device can reach it.
     let is_local = a.is_on(&b.host)
-        && (a.is_emulated == b.is_emulated || is_loopback(a.gid) == is_loopback(b.gid));
+        && (a.is_emulated == b.is_emulated || !is_loopback(a.gid) && !is_loopback(b.gid));
     a.gid.to_canonical().is_ipv4() == b.gid.to_canonical().is_ipv4()
         && (is_local || a.gid != b.gid && leaves_host(a.gid) && leaves_host(b.gid))
 }
