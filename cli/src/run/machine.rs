@@ -57,6 +57,10 @@ impl Machine {
         !self.address.is_empty() || self.devices.is_some()
     }
 
+    pub(super) fn has_chip_options(&self) -> bool {
+        self.driver != Driver::Native || self.profile != Profile::default()
+    }
+
     pub(super) fn addresses(&self) -> Result<Addresses> {
         Ok(match self.address[..] {
             [] => Addresses::from_env()?,

@@ -30,6 +30,7 @@ pub fn run(options: &Options, size: u16) -> Result<ExitStatus> {
         ("--trace", trace.is_given()),
         ("a fault rule", !faults.prepare()?.is_empty()),
         ("--address or --devices", machine.has_nic_options()),
+        ("--driver stock or --profile thor2", machine.has_chip_options()),
     ];
     if let Some((what, _)) = of_the_emulator.iter().find(|(_, is_given)| *is_given) {
         bail!("{what} needs the emulator, and BNXT_RE_NIC names a real device");

@@ -34,6 +34,8 @@ fn the_examples_are_right_under_each_launcher(guest: &Guest) {
 fn what_cannot_work_is_explained(guest: &Guest) {
     for (line, reason) in [
         ("./bnxt-re run --ranks 2 --check ./tour", "--check needs the emulator"),
+        ("./bnxt-re run --ranks 2 --driver stock ./tour", "thor2 needs the emulator"),
+        ("./bnxt-re run --ranks 2 --profile thor2 ./tour", "thor2 needs the emulator"),
         ("prlimit --memlock=65536 ./tour", "ulimit -l"),
     ] {
         let (output, _) = on_soft_roce(guest, &format!("sh -c '! {line}'"));
