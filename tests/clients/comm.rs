@@ -70,6 +70,34 @@ fn the_tests_of_any_device_pass_over_libibverbs() {
     assert_eq!(counters.rnr_naks_sent, 0);
 }
 
+/// Runs a job over libibverbs, and checks that every rule fired.
+fn assert_right_despite(faults: &str) {
+    let lab = lab(Stack::Debian).options("--ranks 4").env("BNXT_RE_NIC", "bnxt_re0");
+    let finished = lab.env("BNXT_RE_FAULTS", faults).run("./tour");
+    assert!(!finished.output.contains("never fired"), "{}", finished.output);
+    assert_right(finished, 4);
+}
+
+#[test]
+fn a_device_need_not_resize_its_cqs() {
+    assert_right_despite("on=resize_cq errno=EOPNOTSUPP");
+}
+
+#[test]
+fn a_device_need_not_have_inline_data() {
+    // A device's first QPs are those of the binary search for its inline limit. The rules
+    // count only the steps that are within the chip's limit.
+    const SEARCH_STEPS: usize = 8;
+    let refusing = |count| {
+        let rules = (1..=count).map(|nth| format!("on=create_qp nth={nth} errno=EINVAL"));
+        Vec::from_iter(rules).join(";")
+    };
+    assert_right_despite(&refusing(SEARCH_STEPS));
+    // The next QP is one that the job needs, so every size was refused.
+    let lab = lab(Stack::Debian).env("BNXT_RE_NIC", "bnxt_re0");
+    assert_fails(&lab.env("BNXT_RE_FAULTS", refusing(SEARCH_STEPS + 1)), "./tour", "create a QP");
+}
+
 #[test]
 fn the_innermost_launcher_makes_the_job() {
     let lab = lab(Stack::Debian);
