@@ -2,7 +2,10 @@
 
 use crate::comm::{EXAMPLES, assert_all_right, lab};
 use crate::harness::{Stack, source};
-use std::process::Command;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
 /// A command line that runs each example in turn under a Slurm cluster of the test's own.
 pub fn srun_line(size: usize, examples: &[&str]) -> String {
@@ -21,4 +24,15 @@ fn the_examples_are_right_under_srun() {
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success(), "{text}");
     assert_all_right(&text, 4, EXAMPLES.len());
+}
+
+#[test]
+fn the_cluster_ends_when_its_script_is_terminated() {
+    let mut command = Command::new(source("scripts/private-slurm"));
+    command.args(["--", "sh", "-c", "echo up; sleep 20; echo survived"]).stdout(Stdio::piped());
+    let mut script = command.spawn().unwrap();
+    let mut lines = BufReader::new(script.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.next().unwrap(), "up");
+    kill(Pid::from_raw(script.id() as i32), Signal::SIGTERM).unwrap();
+    assert_eq!((lines.next(), script.wait().unwrap().code()), (None, Some(143)));
 }
