@@ -36,7 +36,7 @@
 //! # Features
 //!
 //! All but `tokio` are on by default. Without them the crate builds faster, and keeps the verbs API
-//! between the processes of one host.
+//! on real devices, and on the emulator within one host.
 //!
 //! | Feature | Adds | Variables that need it |
 //! | --- | --- | --- |
@@ -44,7 +44,7 @@
 //! | `comm` | The module `comm` | |
 //! | `roce` | RoCEv2 between hosts, and `Pcap` | `BNXT_RE_ADDRESS`, `BNXT_RE_PCAP` |
 //! | `diag` | `Faults`, `Trace` and the checker | `BNXT_RE_FAULTS`, `BNXT_RE_TRACE`, `BNXT_RE_CHECK` |
-//! | `tokio` | Awaitable completions and connections | |
+//! | `tokio` | Awaitable completions and connections. It turns on `cm` | |
 //!
 //! If a variable asks for a feature that is off, opening a device fails with an error that names
 //! the feature.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::Mutex;
 
 /// How long a slot may stay torn. Only a server that stops in the middle of a write takes so long.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Client {
     qp: AsyncQueuePair,
@@ -42,7 +42,7 @@ impl Client {
 
     pub async fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
         let (bucket, start) = (self.layout.start.at(self.layout.bucket_of(key)), Instant::now());
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TIMEOUT {
             let room = self.qp.reserve().await?;
             let read = room.post_send(Request::read(self.buffer(BUCKET_BYTES)?, bucket))?;
             let read = read.await?.ok()?;

@@ -10,17 +10,17 @@ use std::time::Duration;
 use tokio::task::{JoinHandle, JoinSet};
 
 const MAX_CLIENTS: usize = 3;
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A server with one bucket, and a device for its clients.
-struct Bed {
+struct Fixture {
     server: ProtectionDomain,
     clients: ProtectionDomain,
     address: String,
     serving: JoinHandle<Result<()>>,
 }
 
-impl Bed {
+impl Fixture {
     /// Gives both devices these fault rules.
     fn new(faults: &str) -> Self {
         let fabric = Fabric::private().unwrap();
@@ -50,23 +50,23 @@ impl Bed {
 
 #[tokio::test]
 async fn a_get_is_one_read_and_no_message() -> Result<()> {
-    let bed = Bed::new("");
-    let client = bed.client().await;
+    let fixture = Fixture::new("");
+    let client = fixture.client().await;
     client.put(b"colour", b"red").await?;
     client.put(b"colour", b"blue").await?;
 
     // Any SEND would now fail, and so would a third READ.
-    bed.inject("on=send status=retry_exc_err; on=read nth=3 status=retry_exc_err");
+    fixture.inject("on=send status=retry_exc_err; on=read nth=3 status=retry_exc_err");
     assert_eq!(client.get(b"colour").await?.unwrap(), b"blue");
     assert_eq!(client.get(b"shape").await?, None);
-    bed.assert_no_findings();
+    fixture.assert_no_findings();
     Ok(())
 }
 
 #[tokio::test]
 async fn the_limits_are_errors() -> Result<()> {
-    let bed = Bed::new("");
-    let client = bed.client().await;
+    let fixture = Fixture::new("");
+    let client = fixture.client().await;
     for key in 0..8 {
         client.put(&[key], &[key; table::MAX_ENTRY - 1]).await?;
     }
@@ -74,8 +74,9 @@ async fn the_limits_are_errors() -> Result<()> {
     let too_long = client.put(&[0], &[0; table::MAX_ENTRY]).await;
     assert_eq!(too_long.unwrap_err().kind(), ErrorKind::InvalidInput);
 
-    let (settings, mut qp) = (Connection::builder().private_data(b"kv/2"), bed.clients.qp().rc()?);
-    let refused = settings.connect_async(&mut qp, &bed.address).await;
+    let (settings, mut qp) =
+        (Connection::builder().private_data(b"kv/2"), fixture.clients.qp().rc()?);
+    let refused = settings.connect_async(&mut qp, &fixture.address).await;
     let Err(bnxt_re::Error::Rejected { private_data, .. }) = refused else { panic!("{refused:?}") };
     assert!(private_data.starts_with(table::PROTOCOL));
     Ok(())
@@ -83,18 +84,18 @@ async fn the_limits_are_errors() -> Result<()> {
 
 #[tokio::test]
 async fn a_client_beyond_the_limit_is_rejected_until_another_leaves() -> Result<()> {
-    let bed = Bed::new("");
+    let fixture = Fixture::new("");
     let mut clients = Vec::new();
     for _ in 0..MAX_CLIENTS {
-        clients.push(bed.client().await);
+        clients.push(fixture.client().await);
     }
-    let connect = || Client::connect(&bed.clients, &bed.address);
+    let connect = || Client::connect(&fixture.clients, &fixture.address);
     let error = connect().await.err().unwrap().to_string();
     assert!(error.contains("too many clients"), "{error}");
 
     clients.pop();
     let admitted = async { while connect().await.is_err() {} };
-    tokio::time::timeout(PATIENCE, admitted).await?;
+    tokio::time::timeout(TIMEOUT, admitted).await?;
     clients[0].put(b"key", b"value").await
 }
 
@@ -117,8 +118,8 @@ fn no_mix_of_two_versions_passes_for_either() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn readers_see_whole_values_in_order_under_chaos() -> Result<()> {
     const LAST: u8 = 200;
-    let bed = Bed::new("chaos=7");
-    let (writer, reader) = (bed.client().await, Arc::new(bed.client().await));
+    let fixture = Fixture::new("chaos=7");
+    let (writer, reader) = (fixture.client().await, Arc::new(fixture.client().await));
     writer.put(b"key", &[0; 200]).await?;
     let read_until_last = |reader: Arc<Client>| async move {
         let mut seen = 0;
@@ -134,65 +135,65 @@ async fn readers_see_whole_values_in_order_under_chaos() -> Result<()> {
         writer.put(b"key", &[version; 200]).await?;
     }
     readers.join_all().await;
-    bed.assert_no_findings();
+    fixture.assert_no_findings();
     Ok(())
 }
 
 #[tokio::test]
 async fn lost_packets_lose_no_put() -> Result<()> {
     // The first loss is a PUT, and the second a READ.
-    let bed = Bed::new("");
-    bed.inject("on=send nth=2 drop=true; on=read nth=3 drop=true");
-    let client = bed.client().await;
+    let fixture = Fixture::new("");
+    fixture.inject("on=send nth=2 drop=true; on=read nth=3 drop=true");
+    let client = fixture.client().await;
     for version in 0..4 {
         client.put(b"key", &[version]).await?;
         assert_eq!(client.get(b"key").await?.unwrap(), [version]);
     }
-    assert_eq!(bed.clients.device().faults_fired()?, [1, 1]);
+    assert_eq!(fixture.clients.device().faults_fired()?, [1, 1]);
     Ok(())
 }
 
 #[tokio::test]
 async fn calls_that_time_out_leave_the_client_usable() -> Result<()> {
-    let bed = Bed::new("");
-    let client = bed.client().await;
-    bed.inject("on=any nth=1 delay=60s");
+    let fixture = Fixture::new("");
+    let client = fixture.client().await;
+    fixture.inject("on=any nth=1 delay=60s");
     for version in 0..3 {
         let value = [version];
         let both = async { tokio::join!(client.put(b"key", &value), client.get(b"key")) };
         assert!(tokio::time::timeout(Duration::from_millis(5), both).await.is_err());
     }
-    bed.clients.device().clear_faults()?;
+    fixture.clients.device().clear_faults()?;
     client.put(b"key", b"last").await?;
     assert_eq!(client.get(b"key").await?.unwrap(), b"last");
-    bed.assert_no_findings();
+    fixture.assert_no_findings();
     Ok(())
 }
 
 #[tokio::test]
 async fn a_failed_connection_is_an_error_for_that_client_alone() -> Result<()> {
-    let bed = Bed::new("");
-    let (unlucky, other) = (bed.client().await, bed.client().await);
+    let fixture = Fixture::new("");
+    let (unlucky, other) = (fixture.client().await, fixture.client().await);
     other.put(b"key", b"value").await?;
-    bed.inject("on=read nth_qp=1 status=retry_exc_err");
+    fixture.inject("on=read nth_qp=1 status=retry_exc_err");
     let error = unlucky.get(b"key").await.unwrap_err().to_string();
     assert!(error.contains("RETRY_EXC_ERR"), "{error}");
     assert_eq!(other.get(b"key").await?.unwrap(), b"value");
-    assert_eq!(bed.client().await.get(b"key").await?.unwrap(), b"value");
+    assert_eq!(fixture.client().await.get(b"key").await?.unwrap(), b"value");
     Ok(())
 }
 
 #[tokio::test]
 async fn a_client_notices_that_its_server_has_stopped() -> Result<()> {
-    let bed = Bed::new("");
-    let client = bed.client().await;
-    bed.serving.abort();
-    assert!(bed.serving.await.unwrap_err().is_cancelled());
+    let fixture = Fixture::new("");
+    let client = fixture.client().await;
+    fixture.serving.abort();
+    assert!(fixture.serving.await.unwrap_err().is_cancelled());
     for _ in 0..5 {
-        let put = tokio::time::timeout(PATIENCE, client.put(b"key", b"value"));
+        let put = tokio::time::timeout(TIMEOUT, client.put(b"key", b"value"));
         assert!(put.await.expect("the PUT hangs").is_err());
     }
-    let again = Client::connect(&bed.clients, &bed.address).await;
+    let again = Client::connect(&fixture.clients, &fixture.address).await;
     assert_eq!(again.err().unwrap().kind(), ErrorKind::ConnectionRefused);
     Ok(())
 }
