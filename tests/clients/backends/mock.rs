@@ -2,12 +2,13 @@
 
 use crate::harness::{Lab, Stack};
 use bnxt_re::*;
+use nix::poll::{PollFd, PollFlags, poll};
 use serde_json::{Value, json};
 use std::fmt::Display;
 use std::fs;
 use std::process::{Command, Output};
 
-/// The immediate of a request that the mock's provider refuses.
+/// The immediate of a request that the mock's provider refuses, and the length of a region that it keeps.
 const REFUSED: u32 = 0xbad;
 
 fn run_on_mock(command: &mut Command) -> Output {
@@ -177,6 +178,58 @@ fn a_post_that_the_provider_refuses_loses_no_buffer() {
             assert_eq!(*completion.into_buffer().unwrap(), [id as u8]);
         }
         assert_eq!((a.state().unwrap(), a.destroy().count()), (QpState::Error, 0));
+    });
+}
+
+#[test]
+fn memory_that_the_device_may_still_reach_is_never_handed_back() {
+    on_mock(|| {
+        let pd = open("sparse0");
+        let is_handed_back = |length| {
+            let region = pd.register(vec![1; length], Access::REMOTE_WRITE).unwrap();
+            let (address, bytes) = (region.remote().address, region.revoke());
+            assert_eq!(bytes, vec![1; length]);
+            bytes.as_ptr() as u64 == address
+        };
+        assert_eq!([100, REFUSED as usize].map(is_handed_back), [true, false]);
+    });
+}
+
+#[test]
+fn a_read_into_borrowed_bytes_never_reaches_the_provider() {
+    on_mock(|| {
+        let pd = open("sparse0");
+        let (mut a, _b) = pd.connected_pair().unwrap();
+        let checked = pd.with_registered(&[0; 8], |region| {
+            let read = || Request::read(region.slice(0..8), RemoteAddress::default());
+            says(a.post_send(read()).unwrap_err(), "borrowed bytes");
+            says(a.chain().post_send(read()).unwrap_err(), "borrowed bytes");
+        });
+        checked.unwrap();
+        assert!(a.send_cq().poll().unwrap().is_none());
+    });
+}
+
+#[test]
+fn a_qp_keeps_the_gid_that_its_peer_was_given() {
+    on_mock(|| {
+        let mut qp = open("sparse0").qp().rc().unwrap();
+        let peer = Endpoint::new("2001:db8::9".parse().unwrap(), QpNum(5), 0);
+        says(qp.connect(peer).unwrap_err(), "2001:db8::9 and this device's 192.0.2.1");
+    });
+}
+
+#[test]
+fn an_unread_completion_wakes_a_cq_that_is_armed_for_solicited_ones() {
+    on_mock(|| {
+        let (mut a, _b) = open("sparse0").connected_pair().unwrap();
+        let is_woken = |cq: &CompletionQueue| {
+            cq.arm_solicited().unwrap();
+            poll(&mut [PollFd::new(cq.descriptor().unwrap(), PollFlags::POLLIN)], 0_u8) == Ok(1)
+        };
+        assert!(!is_woken(a.recv_cq()));
+        a.post_recv(0, ()).unwrap();
+        assert!(is_woken(a.recv_cq()));
     });
 }
 

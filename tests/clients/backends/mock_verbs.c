@@ -7,12 +7,13 @@
 //   iwarp0   iWARP
 //   locked0  It cannot be opened
 //
-// A post refuses the request whose immediate is REFUSED. What the calls are given is appended to the
-// file calls.txt.
+// A post refuses the request whose immediate is REFUSED, and a region of REFUSED bytes cannot be
+// deregistered. What the calls are given is appended to the file calls.txt.
 #include <infiniband/verbs.h>
 
 #define ibv_create_ah null_create_ah
 #define ibv_create_qp null_create_qp
+#define ibv_dereg_mr null_dereg_mr
 #define ibv_get_device_list null_get_device_list
 #define ibv_modify_qp null_modify_qp
 #define ibv_open_device null_open_device
@@ -22,6 +23,7 @@
 #include "../../../benches/verbs_cost/null_verbs.c"
 #undef ibv_create_ah
 #undef ibv_create_qp
+#undef ibv_dereg_mr
 #undef ibv_get_device_list
 #undef ibv_modify_qp
 #undef ibv_open_device
@@ -184,3 +186,5 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr) {
     record_address("address", attr);
     return null_create_ah(pd, attr);
 }
+
+int ibv_dereg_mr(struct ibv_mr *mr) { return mr->length == REFUSED ? EIO : null_dereg_mr(mr); }
