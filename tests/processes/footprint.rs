@@ -150,13 +150,13 @@ fn ten_thousand_idle_qps_take_no_descriptor_and_little_memory() {
         for qp in qps.iter_mut().step_by(10) {
             run(qp, Request::write((), RemoteAddress::default()));
         }
-        let figures = (descriptors(peer.pid()).len(), kib(&peer, "VmRSS"));
+        let figures = (descriptors(peer.pid()), kib(&peer, "VmRSS"));
         peer.meet();
         figures
     });
     let each = (after - before) * 1024 / QPS;
-    println!("{each} bytes resident for each QP; {open_before} descriptors, then {open_after}");
-    assert_eq!(open_after, open_before);
+    println!("{each} bytes resident for each QP; descriptors {open_before:?}, then {open_after:?}");
+    assert_eq!(open_after.len(), open_before.len());
     assert!(each < 16 << 10);
     peer.finish();
 }

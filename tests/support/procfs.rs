@@ -31,5 +31,6 @@ pub fn threads(process: impl Display) -> Vec<String> {
 /// shared-memory ring.
 pub fn may_reach(process: impl Display) -> bool {
     let flags = fs::read_to_string("/proc/cpuinfo").unwrap();
-    flags.contains(" fsrm") && fs::File::open(format!("/proc/{process}/mem")).is_ok()
+    let is_wanted = bnxt_re_emulator::outputs::env_switch("BNXT_RE_CROSS_MEMORY");
+    is_wanted && flags.contains(" fsrm") && fs::File::open(format!("/proc/{process}/mem")).is_ok()
 }

@@ -31,7 +31,7 @@ pub fn devices_describes_the_nic(guest: &Guest) {
     );
     assert_eq!(
         real["features"],
-        json!({ "atomics": "device", "windows_1": true, "windows_2": true })
+        json!({ "atomics": "device", "ordered_writes": false, "windows_1": true, "windows_2": true })
     );
     assert_eq!(json!([real["limits"]["max_sge"], real["limits"]["max_inline"]]), json!([32, 512]));
     assert_eq!(

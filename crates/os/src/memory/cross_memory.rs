@@ -4,8 +4,8 @@ use crate::sync::AtomicU64;
 use nix::libc;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-/// Whether the kernel copies an aligned word with a single store, which takes FSRM on x86-64.
-/// Without it the word is stored twice, and the second store could overwrite the program's reply to
+/// Whether the kernel copies an aligned word with a single instruction, which takes FSRM on x86-64.
+/// Without it the word is always stored twice, and the second store could overwrite the program's reply to
 /// the first.
 pub fn kernel_stores_words_once() -> bool {
     const FAST_SHORT_REP_MOV: u32 = 1 << 4;

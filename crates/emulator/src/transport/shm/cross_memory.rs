@@ -15,6 +15,7 @@ use super::ring::{
 };
 use super::thread_state::ThreadState;
 use super::{Connection, MappingHandle, ShmRing, has_descriptor_headroom};
+use crate::outputs::env_switch;
 use bnxt_re_backend::{Key, QpNum};
 use bnxt_re_os::sync::{AtomicU64, fence};
 use bnxt_re_os::{
@@ -97,10 +98,13 @@ pub struct CrossMemoryWriter {
 }
 
 impl CrossMemoryWriter {
-    /// Opens the responder's memory, where the kernel allows that.
+    /// Opens the responder's memory, if the user has asked for that and the kernel allows it.
+    ///
+    /// It is off by default. If an interrupt comes during the kernel's `rep movsb`, the CPU can store
+    /// the last byte again afterwards, over whatever the responder's program has put there since.
     pub fn open(connection: &Connection) -> Option<Self> {
-        let (_, memory) =
-            kernel_stores_words_once().then(|| open_memory(connection, true))?.ok()?;
+        let is_wanted = env_switch("BNXT_RE_CROSS_MEMORY") && kernel_stores_words_once();
+        let (_, memory) = is_wanted.then(|| open_memory(connection, true))?.ok()?;
         has_descriptor_headroom(&*memory).then(|| Self { memory, secret: Box::new(secret()) })
     }
 
