@@ -97,8 +97,9 @@ impl Dispatcher {
     pub fn handle_event(&self) -> Result<bool> {
         self.with_state(|state| {
             state.needs_arming = true;
-            state.routing.drain(&self.cq, &mut |_| None::<()>)?;
-            Ok(!state.routing.sleepers.is_empty())
+            // A task that is awake polls for itself, and on the emulator an empty poll may yield the core.
+            let all_awake = &mut |routing: &mut Routing| routing.sleepers.is_empty().then_some(());
+            Ok(state.routing.drain(&self.cq, all_awake)?.is_none())
         })
     }
 
