@@ -104,8 +104,9 @@ pub fn created<T>(call: impl FnOnce() -> *mut T) -> nix::Result<NonNull<T>> {
 
 /// The error of a call that pins memory. ENOMEM there usually comes from the limit on locked memory.
 pub fn pinning<T>(result: nix::Result<T>, action: impl Display) -> Result<T> {
-    match (&result, getrlimit(Resource::RLIMIT_MEMLOCK)) {
-        (Err(Errno::ENOMEM | Errno::EPERM), Ok((limit, _))) if limit != RLIM_INFINITY => {
+    let is_short = matches!(result, Err(Errno::ENOMEM | Errno::EPERM));
+    match is_short.then(|| getrlimit(Resource::RLIMIT_MEMLOCK)) {
+        Some(Ok((limit, _))) if limit != RLIM_INFINITY => {
             let limit = limit / 1024;
             result.in_order_to(format_args!(
                 "{action} within the {limit} KiB of locked memory that `ulimit -l` allows"

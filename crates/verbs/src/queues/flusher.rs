@@ -40,11 +40,20 @@ impl Flusher {
     #[cold]
     pub fn flush(&self, library: &Library) {
         self.has_flushed.store(true, SeqCst);
-        let mut attributes = QpAttr::encode(&QpAttributes::to(QpState::Error));
         if let Some(qp) = *self.lock() {
-            let mask = AttributeMask::STATE.bits() as c_int;
-            // SAFETY: the QP exists while the lock is held, and the call only reads the attributes.
-            unsafe { (library.ibv_modify_qp)(qp.as_ptr(), &mut attributes, mask) };
+            // SAFETY: the QP exists while the lock is held.
+            unsafe { move_to_error(library, qp) };
         }
     }
+}
+
+/// Moves a QP to ERR, for a caller that has nobody to report a failure to.
+///
+/// # Safety
+/// The QP must exist.
+pub unsafe fn move_to_error(library: &Library, qp: NonNull<raw::Qp>) {
+    let mut attributes = QpAttr::encode(&QpAttributes::to(QpState::Error));
+    let mask = AttributeMask::STATE.bits() as c_int;
+    // SAFETY: as the caller promises, and the call only reads the attributes.
+    unsafe { (library.ibv_modify_qp)(qp.as_ptr(), &mut attributes, mask) };
 }

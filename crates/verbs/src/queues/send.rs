@@ -2,19 +2,18 @@
 //! handles every request.
 
 use super::Cq;
+use super::flusher::move_to_error;
 use super::records::{Kind, Permit, Producer, Slot, Vacancy};
 use super::retire::QpEntry;
 use super::reusable::Reusable;
 use super::staging::Staging;
 use super::work_request::{classify, encode, is_atomic, only_entry};
-use crate::abi::attributes::QpAttr;
 use crate::abi::work::{BindMw, MwBind, SendWr};
 use crate::abi::{Function, objects as raw};
 use crate::library::status;
 use crate::objects::AhHandle;
 use bnxt_re_backend::{
-    AhId, Atomicity, AttributeMask, Cause, Error, OsContext, QpAttributes, QpNum, QpState, Result,
-    Status, Transport, WindowType,
+    AhId, Atomicity, Cause, Error, OsContext, QpNum, QpState, Result, Status, Transport, WindowType,
 };
 use bnxt_re_driver::{
     Bind, CompletionOpcode, Opcode, Payload, Polled, Refused, SendRequest, Token, Validator,
@@ -159,10 +158,8 @@ impl<T: Token> SendQueue<T> {
     /// Stops the QP, after a refusal that no call can report.
     fn fail(&self, errno: Errno) {
         *self.entry.cause() = Some(Cause::NotPosted { errno: errno as i32 }.into());
-        let mut attributes = QpAttr::encode(&QpAttributes::to(QpState::Error));
-        let (modify, mask) = (self.entry.pd.library().ibv_modify_qp, AttributeMask::STATE.bits());
-        // SAFETY: the QP exists, and the call only reads the attributes.
-        unsafe { modify(self.raw.as_ptr(), &mut attributes, mask as c_int) };
+        // SAFETY: the QP outlives its send queue's use.
+        unsafe { move_to_error(self.entry.pd.library(), self.raw) };
     }
 
     fn explain(&self, errno: Errno) -> Error {
